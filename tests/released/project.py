@@ -1,0 +1,96 @@
+"""The project folder that a release left behind: its commands, and where it is unpacked."""
+
+import io
+import json
+import shutil
+import tarfile
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+from filelock import FileLock
+
+HERE = Path(__file__).parent
+# Runs and caches hold absolute paths under their digests. So they are unpacked where they were written, unedited.
+PLACE = Path("/tmp/ftpipe-released")
+
+_COMMON = "device=cpu device.precision=fp32 device.threads=1 train.batch_size=4 train.lr=3e-3 data.eval_rows=4"
+_ON_ROWS = f"{_COMMON} model.name=model data.path=rows.jsonl"
+FINISHED = {
+    "lora": f"{_ON_ROWS} train.max_steps=4 method.rank=4",
+    "qlora": f"{_ON_ROWS} train.max_steps=4 method=qlora method.rank=4",
+    "full": f"{_ON_ROWS} train.max_steps=4 method=full",
+    "osft": f"{_ON_ROWS} train.max_steps=4 method=osft",
+    "dpo": f"{_COMMON} model.name=model data.path=pairs.jsonl train.max_steps=4 objective=dpo method.rank=4",
+    "chained": f"{_COMMON} model.name=runs/lora data.path=rows.jsonl train.max_steps=4 method=dora method.rank=4",
+}
+INTERRUPTED = f"{_ON_ROWS} train.max_steps=40 method.rank=2 method.dropout=0.1"
+# Only keyed, which needs no device.
+KEYED = [
+    "device=cpu device.precision=fp32",
+    "device=cuda device.precision=bf16 method=qlora method.double_quant=false train.optimizer=paged_adamw_8bit",
+    "device=cuda device.precision=fp16 train.loss_scale_start=1024",
+    "device=cuda device.precision=fp16 train.loss_scale=128 method=dora method.rslora=true",
+    "device=hpu method=full engine=fsdp train.length_groups=2 device.master_weights=true",
+    "device=hpu method=osft method.unfreeze_rank_ratio=0.5 train.schedule=wsd train.warmup_steps=2",
+    "device=mlx device.precision=bf16 method=qlora train.epochs=2.5 seed=7",
+    "device=cpu device.precision=bf16 device.master_weights=false train.shuffle=false train.schedule=constant",
+    "device=hpu method.targets=[q_proj,v_proj] method.modules_to_save=[lm_head] method.alpha=8",
+    "device=hpu train.early_stopping=2 train.eval_every=epoch train.weight_decay=0.1 train.max_grad_norm=0",
+    "device=hpu data.system=Brief. data.reasoning=strip data.max_length=64 data.overflow=truncate",
+    "device=hpu data.streaming=true train.max_steps=2 data.shuffle_buffer=8 data.broken_rows=skip",
+    "device=hpu data.columns={prompt:answer,answer:question} data.eval_path=more.jsonl model.chat_template=chatml",
+    "device=hpu data.path=pairs.jsonl objective=dpo",
+    "device=hpu data.path=pairs.jsonl objective=dpo objective.loss=simpo objective.sft_weight=0.5",
+    "device=hpu data.path=[{path:rows.jsonl,weight:2},more.jsonl] data.encoding=utf-8",
+]
+
+
+@contextmanager
+def occupied():
+    """The place, empty, for one process at a time."""
+    with FileLock(PLACE.with_suffix(".lock"), mode=0o666):
+        shutil.rmtree(PLACE, ignore_errors=True)
+        PLACE.mkdir()
+        try:
+            yield PLACE
+        finally:
+            shutil.rmtree(PLACE)
+
+
+def unpack(release):
+    with tarfile.open(HERE / release / "project.tar.xz") as archive:
+        archive.extractall(PLACE, filter="data")
+
+
+def printed(*arguments):
+    """Run a command that must succeed, and return its stdout."""
+    from ftpipe.cli.main import main
+
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)) as stdout:
+        assert main([str(each) for each in arguments]) == 0
+    return stdout.buffer.getvalue().decode()
+
+
+def keys_of(line):
+    import ftpipe
+
+    rows = [] if "data.path=" in line else ["data.path=rows.jsonl"]
+    record = ftpipe.run(["model.name=model", *rows, *line.split(), "until=tokenize", "cache=keyed", "log_level=error"])
+    return {**{name: stage["key"] for name, stage in record["stages"].items()}, "train": record["train_key"]}
+
+
+def losses_of(run):
+    return [json.loads(line)["loss"] for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def record_of(run):
+    return json.loads(Path(run, "run.json").read_text())
+
+
+def plain_logits(folder):
+    """A few logits of a merged model, as plain transformers computes them."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    with torch.no_grad():
+        return AutoModelForCausalLM.from_pretrained(folder)(torch.arange(1, 300, 20)[None]).logits[0, -1, :12].tolist()

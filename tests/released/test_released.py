@@ -1,0 +1,157 @@
+"""What users stored with a release, and what they wrote against it, works with this checkout."""
+
+import json
+import shutil
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+import pytest
+
+import ftpipe
+from ftpipe.config.compose import compose
+from ftpipe.config.hydra_app import HydraApp
+from ftpipe.pipeline.settings import setting, spec_of
+from ftpipe.stages.settings import Config
+from ftpipe.training.settings import TrainSettings
+from tests.released.interface import fields_of, interface
+from tests.released.project import (
+    FINISHED,
+    HERE,
+    INTERRUPTED,
+    PLACE,
+    keys_of,
+    losses_of,
+    occupied,
+    plain_logits,
+    printed,
+    record_of,
+    unpack,
+)
+from tests.support import STAGES, Run
+
+RELEASES = sorted(path.parent.name for path in HERE.glob("*/project.tar.xz"))
+pytestmark = pytest.mark.xdist_group("released")
+each_run = pytest.mark.parametrize("name", FINISHED)
+
+
+def close_to(values):
+    """The release ran on another CPU."""
+    return pytest.approx(values, rel=1e-4, abs=1e-5)
+
+
+@pytest.fixture(params=RELEASES)
+def expected(request, workspace, monkeypatch):
+    """What the release itself went on to compute. Its project is the current folder."""
+    if PLACE.resolve() != PLACE:
+        pytest.skip(f"the released runs name {PLACE}, which is a link here")
+    with occupied():
+        unpack(request.param)
+        monkeypatch.chdir(PLACE)
+        yield json.loads((HERE / request.param / "expected.json").read_text())
+
+
+def test_every_release_is_frozen():
+    assert RELEASES == ["6b36cf5"]
+
+
+@each_run
+def test_its_command_finds_the_training_cached_and_keeps_the_record(expected, name):
+    folder = Path("runs", name)
+    before, losses = record_of(folder), losses_of(folder)
+    weights = {path: path.read_bytes() for path in folder.rglob("*.safetensors")}
+    run = Run.of(ftpipe.run([*FINISHED[name].split(), f"output={folder}"]))
+    assert run.executed == []
+    assert [run.record["stages"][stage]["key"] for stage in STAGES[:4]] == [
+        before["stages"][stage]["key"] for stage in STAGES[:4]
+    ]
+    for field in ("train_key", "training", "eval_loss", "data", "tokens", "lineage", "evaluations"):
+        assert run.record.get(field) == before.get(field), field
+    assert run.losses == losses and weights == {path: path.read_bytes() for path in weights}
+
+
+@each_run
+def test_without_its_cache_a_run_evaluates_exports_and_continues(expected, name):
+    shutil.rmtree(".ftpipe")
+    folder, wanted = Path("runs", name), expected["runs"][name]
+    before = record_of(folder)
+    result = json.loads(printed("eval", folder, "--json", "--score", "none"))
+    assert {"before": result["base"]["loss"], "after": result["tuned"]["loss"]} == close_to(before["eval_loss"])
+    shutil.rmtree(folder / "merged", ignore_errors=True)
+    printed("export", folder, "export.formats=[merged]")
+    assert record_of(folder)["exports"]["merged"]["check"]["status"] == "passed"
+    assert plain_logits(folder / "merged") == close_to(wanted["logits"])
+    printed("continue", folder, "train.max_steps=6", "output=continued")
+    assert losses_of("continued") == close_to(wanted["continued"])
+
+
+@each_run
+def test_its_shared_recipe_reproduces_a_run_with_every_field_of_its_record(expected, name):
+    shutil.rmtree(".ftpipe")
+    before = record_of(f"runs/{name}")
+    # A recipe names its files as lying beside it.
+    Path("lora").symlink_to("runs/lora")
+    run = Run.of(ftpipe.run([f"+recipe={name}.yaml", "device=cpu", "device.precision=fp32", "device.threads=1"]))
+    assert set(run.record["reproduction"].values()) == {"matches"} and "eval_loss" in run.record["reproduction"]
+    assert run.losses == close_to(losses_of(f"runs/{name}"))
+    assert run.record["tokens_fingerprint"] == before["tokens_fingerprint"]
+    # Later commands added these to one run, and the last is named after the user's files.
+    others = (*(["evaluations", "exports.merged"] if name == "lora" else []), "data_commits.")
+    assert {field for field in fields_of(before) if not field.startswith(others)} <= fields_of(run.record)
+    first_line = json.loads(Path("runs", name, "metrics.jsonl").read_text().splitlines()[0])
+    assert fields_of(first_line) <= fields_of(run.metrics[0])
+    # And the old folder still gives that recipe.
+    assert set(Path(f"{name}.yaml").read_text().splitlines()[1:]) <= set(printed("share", f"runs/{name}").splitlines())
+
+
+def test_a_stored_evaluation_is_found_again(expected):
+    (stored,) = record_of("runs/lora")["evaluations"]
+    printed("eval", "runs/lora", "--max-new-tokens", 4)
+    (again,) = record_of("runs/lora")["evaluations"]
+    assert again.items() >= stored.items()
+
+
+def test_an_interrupted_run_resumes_to_the_unbroken_runs_losses(expected):
+    done = len(losses_of("runs/interrupted"))
+    run = Run.of(ftpipe.run([*INTERRUPTED.split(), "output=runs/interrupted"]))
+    assert run.record["stages"]["train"]["reason"] == f"from step {done}" and 0 < done < 40
+    assert run.losses == close_to(expected["unbroken"])
+
+
+def test_its_runs_and_its_cache_are_listed(expected):
+    listed = {Path(each["path"]).name for each in json.loads(printed("runs", "--json"))}
+    assert listed == {*FINISHED, "interrupted"}
+    kinds = [each["kind"] for each in json.loads(printed("cache", "ls", "--json"))]
+    assert kinds.count("train") == len(listed)
+
+
+def test_its_keys_are_unchanged(expected):
+    assert len(expected["keys"]) >= 12
+    assert {line: keys_of(line) for line in expected["keys"]} == expected["keys"]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_its_interface_has_only_grown(release):
+    frozen, current = json.loads((HERE / release / "interface.json").read_text()), interface()
+    # A default is left out of keys, so changing one would also serve old results for new settings.
+    assert current["defaults"].items() >= frozen.pop("defaults").items()
+    for part, members in frozen.items():
+        for name, items in members.items():
+            assert set(items) <= set(current[part][name]), f"{part} of {name}"
+    assert current["python"]["run"][0] == frozen["python"]["run"][0]
+
+
+def test_a_new_setting_enters_a_key_only_when_it_leaves_its_default():
+    @dataclass(frozen=True)
+    class LaterTrain(TrainSettings):
+        label_smoothing: float = setting(0.1, "A setting of some later release.", "train")
+
+    @dataclass(frozen=True)
+    class Later(Config):
+        train: LaterTrain
+
+    config = compose(HydraApp(), ["data.path=rows.jsonl"]).config
+    sections = {each.name: getattr(config, each.name) for each in fields(config)}
+    later = Later(**{**sections, "train": LaterTrain(**vars(config.train))})
+    assert spec_of(later, "train") == spec_of(config, "train")
+    changed = replace(later, train=replace(later.train, label_smoothing=0.0))
+    assert spec_of(changed, "train") == {**spec_of(config, "train"), "train.label_smoothing": 0.0}
