@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
 from typing import Any, get_type_hints
 
+from ftpipe.pipeline.format_1 import KEYED_AT_DEFAULT
+
 RUNTIME = "runtime"  # Changes how a run executes, never its result.
 CONTENT = "content"  # Names files. Their content enters the keys, so moving them reruns nothing.
 
@@ -75,13 +77,19 @@ def values_in_effect(config: object) -> dict[str, Any]:
 
 
 def spec_of(config: object, stage: str) -> dict[str, Any]:
-    """The settings that shape a stage. Unset ones are left out, so adding a setting keeps existing keys valid."""
+    """Return the settings that enter a stage's key.
+
+    Those that are unset or at their default are left out, so adding a setting keeps existing keys valid. A new
+    setting's default must therefore be what ftpipe did before it existed, and must never change.
+    """
     schema: type = type(config)
     declared = settings_of(schema)
     return {
         key: value
         for key, value in values_in_effect(config).items()
-        if stage in declared[key].rules.shapes and value is not None
+        if stage in declared[key].rules.shapes
+        and value is not None
+        and (value != declared[key].default or key in KEYED_AT_DEFAULT)
     }
 
 
