@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -62,8 +63,10 @@ def _stamp(stat: os.stat_result) -> list[int]:
 
 def _wait_for_next_tick(stat: os.stat_result) -> None:
     """A second write within one tick of the file system's clock would leave the stamp as it is."""
-    tick = 2.0 if stat.st_ctime_ns % _SECOND == 0 else 0.02
-    age = (time.time_ns() - stat.st_ctime_ns) / _SECOND
+    # On Windows, ctime is when the file was created.
+    changed = stat.st_mtime_ns if sys.platform == "win32" else stat.st_ctime_ns
+    tick = 2.0 if changed % _SECOND == 0 else 0.02
+    age = (time.time_ns() - changed) / _SECOND
     if 0 <= age < tick:
         time.sleep(tick - age)
 

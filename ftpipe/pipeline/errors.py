@@ -1,10 +1,16 @@
 """Failures that ftpipe can explain. Their text gives the cause, the place and the fix."""
 
 import errno
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
+
+from ftpipe.pipeline.busy_files import is_in_use
+
+# Windows has numbers of its own: access denied, write-protected, and two for a full disk.
+_FROM_WINDOWS = {5: errno.EACCES, 19: errno.EROFS, 39: errno.ENOSPC, 112: errno.ENOSPC}
 
 
 class FtpipeError(Exception):
@@ -46,6 +52,11 @@ def explain_write_failures(*folders: Path) -> Iterator[None]:
                 f"The disk is full: no room to write in {place}. Finished stages and the last checkpoint are intact. "
                 "Free some space and run the same command again, or point cache= and output= at a larger disk."
             ) from error
+        if is_in_use(error):
+            raise FtpipeError(
+                f"Cannot replace {getattr(error, 'filename2', None) or place}: it is in use or read-only. "
+                "Close the program that has it open, and run the same command again."
+            ) from error
         if code in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
             raise InputError(
                 f"Cannot use {place}: {first_line(error)}. Fix its permissions, or choose another cache= or output=."
@@ -59,4 +70,6 @@ def _error_number(error: Exception) -> int | None:
     # safetensors reports the system's error in its text only.
     _, found, rest = str(error).partition("(os error ")
     number = rest.partition(")")[0]
-    return int(number) if found and number.isdigit() else None
+    if not (found and number.isdigit()):
+        return None
+    return _FROM_WINDOWS.get(int(number)) if sys.platform == "win32" else int(number)

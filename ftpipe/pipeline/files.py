@@ -3,14 +3,16 @@
 import json
 import os
 import shutil
+import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ftpipe.pipeline.busy_files import once_free
 from ftpipe.pipeline.reporting import Reporter
 
 SCRATCH_SUFFIX = ".unfinished"
@@ -26,20 +28,38 @@ def replacing(target: Path) -> Iterator[Path]:
     try:
         yield scratch
         for path in files_under(scratch) if scratch.is_dir() else [scratch]:
-            with path.open("rb") as written:
-                os.fsync(written.fileno())
+            _sync(path)
         if target.is_dir():
             remove(target)
-        scratch.replace(target)
+        move(scratch, target)
     finally:
-        remove(scratch)
+        discard(scratch)
+
+
+def _sync(path: Path) -> None:
+    """Flush a file to the disk. Windows does that only through a handle that can write."""
+    if not (mode := path.stat().st_mode) & stat.S_IWUSR:
+        path.chmod(mode | stat.S_IWUSR)
+    with path.open("r+b") as written:
+        os.fsync(written.fileno())
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename a file or a folder. The target may be an existing file, but not an existing folder."""
+    once_free(lambda: source.replace(target))
 
 
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
+        once_free(lambda: shutil.rmtree(path))
     else:
-        path.unlink(missing_ok=True)
+        once_free(lambda: path.unlink(missing_ok=True))
+
+
+def discard(path: Path) -> None:
+    """Remove failed work without hiding the failure, whose traceback may hold a file open. A later run clears it."""
+    with suppress(OSError):
+        remove(path)
 
 
 def remove_scratch(folder: Path) -> None:
@@ -49,12 +69,20 @@ def remove_scratch(folder: Path) -> None:
 
 
 def files_under(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file())
+    # The order enters keys, and Windows would compare whole paths without case.
+    return sorted((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.parts)
 
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8", newline="\n")
+
+
+def undo_newline_translation(paths: Iterable[Path]) -> None:
+    """Give text files that a library has just written the same bytes, and so the same digests, on every system."""
+    if os.linesep != "\n":
+        for path in paths:
+            path.write_bytes(path.read_bytes().replace(os.linesep.encode(), b"\n"))
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -80,6 +108,14 @@ def clone(source: Path, target: Path) -> None:
             fcntl.ioctl(copy.fileno(), _FICLONE, original.fileno())
             return
     shutil.copyfile(source, target)
+
+
+def link_or_clone(source: Path, target: Path) -> None:
+    """Make a file readable under another name. Windows allows symbolic links only to some users."""
+    try:
+        target.symlink_to(source.absolute())
+    except OSError:
+        clone(source, target)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ftpipe.pipeline.files import read_json, remove
+from ftpipe.pipeline.files import move, read_json, remove
 from ftpipe.pipeline.leases import USED, keys_in_use, last_use
 from ftpipe.pipeline.store import KEY, MANIFEST
 
@@ -69,10 +69,10 @@ def remove_together(group: Sequence[Item]) -> bool:
     with keys_in_use(root) as keys:
         if any(item.is_among(keys) or last_use(root, item.key) > item.last_used for item in group):
             return False
-        doomed = [
-            item.path.rename(item.path.with_name(f".{item.path.name}{_DOOMED}")) for item in group if item.path.exists()
-        ]
-    for path in doomed:
+        doomed = {item.path: item.path.with_name(f".{item.path.name}{_DOOMED}") for item in group if item.path.exists()}
+        for path, hidden in doomed.items():
+            move(path, hidden)
+    for path in doomed.values():
         remove(path)
     return True
 

@@ -57,7 +57,7 @@ class RunFolder:
         write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines))
 
     def append_metrics(self, line: dict[str, Any]) -> None:
-        with (self.path / METRICS).open("a", encoding="utf-8") as file:
+        with (self.path / METRICS).open("a", encoding="utf-8", newline="\n") as file:
             file.write(json.dumps(line) + "\n")
 
     def publish(self, source: Path, name: str) -> None:

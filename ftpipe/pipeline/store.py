@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from ftpipe.pipeline.digests import Digests, digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import files_under, locked, read_json, remove, remove_scratch, write_json
+from ftpipe.pipeline.files import discard, files_under, locked, move, read_json, remove, remove_scratch, write_json
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.leases import Lease
 from ftpipe.pipeline.reporting import Reporter
@@ -104,12 +104,12 @@ class Store:
                 self._reporter.warn(f"The cache entry {folder} is damaged ({damage}); building it again.")
                 reason = "its cache entry was damaged"
                 remove(work.folder)
-                folder.rename(work.folder)
+                move(folder, work.folder)
             else:
                 reason = task.why_new(self._earlier_tasks(task.kind))
             self._reporter.debug(f"{task.kind} {task.key}: {task.record}")
             result = self._build(task, build, work, resumable)
-            work.folder.rename(folder)
+            move(work.folder, folder)
         status: Status = "resumed" if work.resumed else "ran"
         return Entry(task.key, folder, result, status, work.resumed or reason, time.perf_counter() - started)
 
@@ -180,7 +180,7 @@ class Store:
             write_json(work.folder / MANIFEST, {**content, "digest": digest_of(content)})
         except BaseException:
             if not resumable:
-                remove(work.folder)
+                discard(work.folder)
             raise
         return result
 

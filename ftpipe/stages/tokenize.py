@@ -16,7 +16,7 @@ from ftpipe.data.shards import ShardRows, is_intact
 from ftpipe.data.tokenizer import chosen_template, load_tokenizer, use_template
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import replacing
+from ftpipe.pipeline.files import files_under, replacing, undo_newline_translation
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.settings import spec_of
@@ -116,6 +116,7 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
             encoder.tokenizer.eos_token = encoder.chat.terminators[0]
         with replacing(work.folder / "tokenizer") as scratch:
             encoder.tokenizer.save_pretrained(scratch)
+            undo_newline_translation(path for path in files_under(scratch) if path.suffix in (".json", ".jinja"))
         started.unlink()
         return result
 

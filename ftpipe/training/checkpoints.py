@@ -39,7 +39,7 @@ class TrainingState:
 def read_state(folder: Path) -> TrainingState:
     saved = json.loads((folder / STATE).read_bytes())
     execution = Execution(**{**saved["execution"], "fast_paths": tuple(saved["execution"]["fast_paths"])})
-    history = [json.loads(line) for line in (folder / HISTORY).read_text().splitlines()]
+    history = [json.loads(line) for line in (folder / HISTORY).read_bytes().splitlines()]
     scale = LossScale(**saved["loss_scale"]) if saved.get("loss_scale") else None
     return TrainingState(saved["step"], saved["rows_read"], execution, saved["evaluation_key"], history, scale)
 
@@ -70,7 +70,7 @@ class Checkpoints:
         with replacing(self.path(state.step)) as scratch:
             scratch.mkdir()
             write_tensors(scratch)
-            (scratch / HISTORY).write_text("".join(json.dumps(line) + "\n" for line in state.history))
+            (scratch / HISTORY).write_bytes("".join(json.dumps(line) + "\n" for line in state.history).encode())
             paths = files_under(scratch)
             content = {
                 "format": FORMAT,

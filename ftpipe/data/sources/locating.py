@@ -1,6 +1,7 @@
 """From data.path to lists of files, and their fingerprints."""
 
 import glob
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,7 +81,9 @@ def _locate(key: str, item: dict[str, Any], streaming: bool, store: Store) -> So
     if not split:
         raise InputError(f"Cannot read the split {item['split']}. Write train, train[:1000] or train[10%:20%].")
     path = Path(name).expanduser()
-    matches = [] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
+    matches = [] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
+    # The order enters keys, and a backslash sorts elsewhere than a slash.
+    matches.sort(key=lambda match: match.replace(os.sep, "/"))
     is_local = path.exists() or bool(matches)
     if is_local and revision:
         raise InputError(f"data.revision has no effect on {name}, which is not on the Hub. Remove it.")

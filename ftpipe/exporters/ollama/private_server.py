@@ -21,7 +21,7 @@ from ftpipe.exporters.gguf.prompting import AWKWARD_TEXT, Prompting, conversatio
 from ftpipe.exporters.ollama.layout import layout_of
 from ftpipe.exporters.settings import PATHS
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.pipeline.files import clone
+from ftpipe.pipeline.files import clone, link_or_clone
 
 _MODEL = "checked"
 _ROOM_FOR_AN_ANSWER = 256
@@ -55,7 +55,7 @@ def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, g
     with private_ollama(modelfile.parent) as (server, environment):
         home = Path(environment["HOME"])
         clone(modelfile, home / PATHS["ollama"])
-        (home / PATHS["gguf"]).symlink_to(gguf.absolute())
+        link_or_clone(gguf, home / PATHS["gguf"])
         run_program(["ollama", "create", _MODEL], "ollama create", "Update Ollama.", env=environment, cwd=home)
         for sent, trained in cases:
             request = {"model": _MODEL, "messages": sent, "stream": False, "options": options}

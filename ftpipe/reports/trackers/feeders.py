@@ -1,9 +1,10 @@
 """Starting and ending the processes that feed a run's trackers. Whatever goes wrong with one is a warning."""
 
-import os
 import subprocess
 import sys
+import tempfile
 import time
+import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -23,29 +24,26 @@ class Feeders:
         self._folder, self._reporter = folder.absolute(), reporter
         self._messages = None if verbose else subprocess.DEVNULL
         self._unstarted = list(dict.fromkeys(trackers))
-        # Each process, with the pipe on which it says what went wrong.
-        self._running: dict[str, tuple[subprocess.Popen[bytes], int]] = {}
+        # Each process, with the file that it creates to say what went wrong. Windows cannot hand it a pipe.
+        self._running: dict[str, tuple[subprocess.Popen[bytes], Path]] = {}
 
     def start(self) -> None:
         while self._unstarted:
-            tracker, (problem, its_end) = self._unstarted.pop(0), os.pipe()
-            os.set_blocking(problem, False)
+            tracker = self._unstarted.pop(0)
             try:
+                problem = Path(tempfile.gettempdir(), f"ftpipe-{uuid.uuid4().hex}")
                 process = subprocess.Popen(
-                    [sys.executable, "-c", _START, tracker, str(self._folder), str(its_end), *sys.path],
+                    [sys.executable, "-c", _START, tracker, str(self._folder), str(problem), *sys.path],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     stderr=self._messages,
-                    pass_fds=[its_end],
                     # Ctrl-C is for training. The tracker is told of it afterwards.
                     start_new_session=True,
+                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
                 )
                 self._running[tracker] = process, problem
             except OSError as error:
-                os.close(problem)
                 self._warn(tracker, first_line(error))
-            finally:
-                os.close(its_end)
 
     def check(self) -> None:
         """Tell of those that have failed. Never waits."""
@@ -77,9 +75,9 @@ class Feeders:
         status, said = process.poll(), b""
         with process:
             process.kill()
-        with suppress(BlockingIOError):
-            said = os.read(problem, 4096)
-        os.close(problem)
+        with suppress(OSError):
+            said = problem.read_bytes()
+            problem.unlink()
         if status != 0:
             silence = (
                 f"it did not finish in {duration(PATIENCE_SECONDS)}" if status is None else f"exit status {status}"

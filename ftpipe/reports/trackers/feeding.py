@@ -63,10 +63,17 @@ def follow(tracker: str, folder: Path, ended: threading.Event) -> None:
             return
     (folder / tracker).mkdir(exist_ok=True)
     # The process that fed a killed run may still be finishing.
-    with FileLock(folder / tracker / "feeding.lock"), (folder / METRICS).open("rb") as metrics:
+    with FileLock(folder / tracker / "feeding.lock"):
+        followed, position = (folder / METRICS).stat(), 0
         feeding, rest = Feeding(tracker, RunFiles.read(folder)), b""
         while not ended.wait(_POLL_SECONDS):
-            *lines, rest = (rest + metrics.read()).split(b"\n")
+            # Not kept open, since Windows could then not replace it. The replacement is read whole at the end.
+            with (folder / METRICS).open("rb") as metrics:
+                if not os.path.samestat(followed, os.fstat(metrics.fileno())):
+                    continue
+                metrics.seek(position)
+                *lines, rest = (rest + metrics.read()).split(b"\n")
+                position = metrics.tell()
             feeding.send(parse_metrics(lines))
         feeding.finish(RunFiles.read(folder))
 
@@ -79,12 +86,13 @@ def _await_the_end(ended: threading.Event) -> None:
     os._exit(1)
 
 
-def main(tracker: str, folder: str, problem_pipe: str) -> None:
+def main(tracker: str, folder: str, problem: str) -> None:
     ended = threading.Event()
     threading.Thread(target=_await_the_end, args=[ended], daemon=True).start()
     try:
         follow(tracker, Path(folder), ended)
     except Exception as error:
         # Clients write much else to stderr.
-        os.write(int(problem_pipe), first_line(error)[:300].encode(errors="replace"))
+        Path(problem).touch(0o600, exist_ok=False)
+        Path(problem).write_bytes(first_line(error)[:300].encode(errors="replace"))
         raise
