@@ -171,6 +171,9 @@ class Zero(Spread):
         if engine.shards_weights:
             # A block is let go as soon as it has run, and the next is fetched ahead.
             zero |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": bucket}
+            if self._job.method.has_adapter and self._job.device.precision != "fp32":
+                # DeepSpeed 0.16 gathers the small weights that it keeps whole in the dtype of the first of them.
+                zero["stage3_param_persistence_threshold"] = 0
         on_cpu = {"device": "cpu", "pin_memory": self._job.device.kind == "cuda"}
         zero |= {"offload_optimizer": on_cpu} if engine.offload != "none" else {}
         zero |= {"offload_param": on_cpu} if engine.offload == "parameters" else {}
