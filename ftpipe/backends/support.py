@@ -1,5 +1,10 @@
 """Which combinations of device, engine, method and precision run. docs/devices.md and docs/scaling.md show them."""
 
+import re
+from functools import cache
+from importlib import metadata
+
+from ftpipe.backends.hardware import Device
 from ftpipe.backends.settings import DeviceSettings, EngineSettings
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.settings import MethodSettings, TrainSettings
@@ -29,6 +34,32 @@ def check_supported(
             f"train.optimizer={train.optimizer} pages a CUDA card's memory, and has no effect on a CPU. "
             f"Use train.optimizer={train.optimizer.removeprefix('paged_')}."
         )
+
+
+def check_torch(device: Device, engine: EngineSettings, method: MethodSettings) -> None:
+    """Refuse what the installed torch is too old for. It is not imported, so a cached run stays quick."""
+    if engine.name != "fsdp" or not (version := torch_version()):
+        return
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if device.kind == "cpu" and release < (2, 7):
+        raise InputError(
+            f"engine=fsdp on a CPU needs torch 2.7 or later, and this is {version}. "
+            "Use engine=ddp or zero3, or upgrade torch."
+        )
+    if method.has_adapter and device.precision != "fp32" and release < (2, 8):
+        raise InputError(
+            f"engine=fsdp needs torch 2.8 or later for method={method.name} in {device.precision}, and this is "
+            f"{version}, which cannot shard {device.precision} weights together with fp32 adapters. "
+            "Use engine=zero3 or ddp, or device.precision=fp32."
+        )
+
+
+@cache
+def torch_version() -> str | None:
+    try:
+        return metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def _check_engine(

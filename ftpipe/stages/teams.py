@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ftpipe.backends.hardware import CARD_NAMES, Device, require_package
+from ftpipe.backends.support import check_torch
 from ftpipe.backends.team.launched import Launched
 from ftpipe.backends.team.outer import Joined, outer_ranks
 from ftpipe.backends.team.protocol import Outcome, Team
@@ -39,6 +40,7 @@ def check_engine(config: Config, device: Device) -> None:
         return
     if sys.platform == "win32":
         raise InputError(f"engine={engine.name} does not run on Windows. Use WSL, or engine=single.")
+    check_torch(device, engine, config.method)
     if engine.uses_deepspeed:
         require_package("deepspeed", f"engine={engine.name}", "deepspeed ninja")
     if outer > 1:
