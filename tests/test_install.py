@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from importlib.metadata import requires
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tests.support import ROOT
 
@@ -88,3 +90,23 @@ def test_every_requirement_is_pinned_within_its_range():
     for requirement in requirements():
         assert requirement.specifier.contains(pins[canonicalize_name(requirement.name)]), requirement
     assert not any("+" in version for version in pins.values())
+
+
+@pytest.mark.parametrize("name", ["transformers", "peft", "bitsandbytes", "deepspeed", "mlx-lm"])
+def test_a_library_whose_private_names_are_used_is_capped_at_its_tested_minor_version(name):
+    tested = Version(re.search(f"^{name}==(.+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1])
+    ranges = [requirement.specifier for requirement in requirements() if requirement.name == name]
+    assert ranges and not any(each.contains(f"{tested.major}.{tested.minor + 1}") for each in ranges)
+
+
+def test_intels_deepspeed_is_never_replaced():
+    (deepspeed,) = (requirement for requirement in requirements() if requirement.name == "deepspeed")
+    assert deepspeed.specifier.contains("0.16.1+hpu.synapse.v1.22.0")
+
+
+@pytest.mark.parametrize("python", ["3.10", "3.11", "3.12", "3.13"])
+def test_each_python_has_one_range_of_transformers_and_only_the_oldest_admits_the_broken_tokenizers(python):
+    ranges = [each for each in requirements() if each.name == "transformers"]
+    (own,) = (each.specifier for each in ranges if each.marker.evaluate({"python_version": python}))
+    assert own.contains("5.20.2") == (python == "3.10")
+    assert own.contains("5.22.0") and not own.contains("5.17.0")
