@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ftpipe.data.round_trip import check_round_trip
 from ftpipe.data.rows import RowError
 from ftpipe.data.words import Encoded, Words
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.errors import InputError, first_line
+from ftpipe.pipeline.files import read_json
 
 # The one template that ftpipe brings, for base models that have none.
 CHATML = (
@@ -36,12 +38,10 @@ def chosen_template(choice: str | None) -> str | None:
 
 
 def load_tokenizer(model: ModelFiles, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model.tokenizer_folder, trust_remote_code=trust_remote_code)
+        tokenizer = load_saved_tokenizer(model.tokenizer_folder, trust_remote_code)
     except Exception as error:  # tokenizers raises plain Exceptions.
-        if "trust_remote_code" in str(error):
+        if not trust_remote_code and "trust_remote_code" in str(error) and _declares_code(model.tokenizer_folder):
             raise InputError(
                 f"model.name={model.name} comes with Python code of its own. If you trust it, add "
                 "model.trust_remote_code=true."
@@ -56,13 +56,19 @@ def load_tokenizer(model: ModelFiles, trust_remote_code: bool) -> Any:
             f"model.name={model.name} has no tokenizer that reports where each token stands in the text, which "
             "labels need. Save a tokenizer.json into the model's folder."
         )
+    check_round_trip(tokenizer, model.name, model.tokenizer_folder)
     return tokenizer
 
 
 def load_saved_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    # Where mistral-common is installed, a tekken.json would get a class that has no offsets and no Jinja template.
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
+
+
+def _declares_code(folder: Path) -> bool:
+    return any((read_json(folder / name) or {}).get("auto_map") for name in ("tokenizer_config.json", "config.json"))
 
 
 def use_template(tokenizer: Any, template: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ftpipe.data.rendering import ANSWER, QUESTION, Renderer
 from ftpipe.data.rows import Message
-from ftpipe.data.tokenizer import any_of, leading_ids
+from ftpipe.data.tokenizer import any_of, leading_ids, load_saved_tokenizer
 from ftpipe.exporters.gguf.architecture import Unsupported
 from ftpipe.exporters.gguf.tokenizer_rules import Spacing, rules_of
 from ftpipe.exporters.settings import ExportSettings
@@ -50,9 +50,7 @@ def prompting_of(trained: Trained) -> Prompting:
 
 def load_prompting(folder: Path, trust_remote_code: bool, date: str | None, settings: ExportSettings) -> Prompting:
     """`date` is the chat template's, and None for raw text."""
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    tokenizer = load_saved_tokenizer(folder, trust_remote_code)
     renderer = Renderer(tokenizer, date) if date else None
     # A converter decides for itself about spaces.
     return prompting_for(tokenizer, renderer, "never" if settings.converter else rules_of(tokenizer).spacing)
