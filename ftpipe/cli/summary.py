@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from ftpipe.exporters.vllm import vllm_advice
 from ftpipe.pipeline.reporting import duration
 from ftpipe.pipeline.run_folder import REPORT
 from ftpipe.stages.expectations import verdict
@@ -40,6 +41,9 @@ def summary(record: dict[str, Any], config: Config, seconds: float) -> str:
         str(folder / {"gguf": "model.gguf", "ollama": "Modelfile"}.get(name, name))
         for name in config.export.formats or []
     ]
+    export_command = f"{_program()} export {shlex.quote(str(folder))}"
+    if advice := vllm_advice(record["exports"], config.export.wanted, folder, export_command):
+        lines.append(advice)
     lines.append(f"The model is in {' and '.join(models)}, and the report in {folder / REPORT}. To try it:")
     return "\n".join([*lines, f"  {_program()} chat {shlex.quote(str(folder))} --compare"])
 

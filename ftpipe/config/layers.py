@@ -74,6 +74,8 @@ class Merged:
         wants_adapter = "adapter" in (formats if isinstance(formats, list) else [formats])
         if wants_adapter and self.get("method.name") not in ADAPTER_METHODS:
             idle["export.formats"] = Idle("method.name", "lora")
+        if self.get("export.precision") and formats and "merged" not in formats:
+            idle["export.precision"] = Idle("export.formats", "[merged]")
         return idle
 
     def drop_inapplicable(self, excused: Collection[str]) -> None:

@@ -1,17 +1,18 @@
-"""A PEFT adapter with its tokenizer. Needs no model and no heavy import."""
+"""A PEFT adapter with its tokenizer. Needs no model and no torch."""
 
 from pathlib import Path
 
 from ftpipe.exporters.card import CARD
+from ftpipe.exporters.portable_tokenizer import write_tokenizer
 from ftpipe.exporters.trained import Trained
 from ftpipe.pipeline.files import clone, files_under, read_json, write_json
 
 
 def write_adapter(trained: Trained, folder: Path) -> None:
     assert trained.adapter_folder is not None
-    for source in (trained.adapter_folder, trained.tokenizer_folder):
-        for path in files_under(source):
-            clone(path, folder / path.relative_to(source))
+    for path in files_under(trained.adapter_folder):
+        clone(path, folder / path.relative_to(trained.adapter_folder))
+    write_tokenizer(trained.tokenizer_folder, folder)
     # peft's is an empty form.
     (folder / CARD).unlink(missing_ok=True)
     config = read_json(folder / "adapter_config.json") or {}

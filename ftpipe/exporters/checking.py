@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.pipeline.errors import FtpipeError
+from ftpipe.models.loading import OUT_OF_MEMORY
+from ftpipe.pipeline.errors import FtpipeError, first_line
 
 Logits = NDArray[np.floating[Any]]
 Check = dict[str, Any]
@@ -17,6 +18,7 @@ PRECISION_LIMITS = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 5e-2}
 _ABOVE_NOISE = 3
 # A loss of less than this share of the limit can be the format's own rounding, or chance among so few positions.
 _SHARE_OF_LIMIT = 0.1
+_SHORT_OF_MEMORY = "there was too little memory; the same command tries again"
 
 
 class NotRun(Exception):
@@ -24,14 +26,29 @@ class NotRun(Exception):
 
 
 def attempted(check: Callable[[], Check], limit: float | None = None) -> Check:
-    """A check's result in run.json's shape, also where it cannot run or cannot read the export."""
+    """Return a check's result in run.json's shape, also where it cannot run or crashes."""
     blank = {"status": PASSED, "kl": None, "limit": limit, "kl_to_base": None, "kl_learned": None, "reason": None}
     try:
         return blank | check()
     except NotRun as error:
         return blank | {"status": NOT_RUN, "reason": str(error)}
-    except FtpipeError as error:
-        return blank | {"status": FAILED, "reason": str(error)}
+    except Exception as error:
+        if _lacks_memory(error):
+            return blank | {"status": NOT_RUN, "reason": _SHORT_OF_MEMORY}
+        crash = f"the check crashed with {type(error).__name__}: {first_line(error)}"
+        return blank | {"status": FAILED, "reason": str(error) if isinstance(error, FtpipeError) else crash}
+
+
+def is_final(check: Check) -> bool:
+    """Tell whether this result may be reused. A failure or a lack of memory may not happen again."""
+    return bool(check["status"] != FAILED and check["reason"] != _SHORT_OF_MEMORY)
+
+
+def _lacks_memory(error: BaseException | None) -> bool:
+    # ftpipe's own errors can quote another program, whose failure to allocate may come from a damaged file.
+    while isinstance(error, FtpipeError):
+        error = error.__cause__
+    return isinstance(error, MemoryError) or any(words in str(error) for words in OUT_OF_MEMORY)
 
 
 def compared(exported: Logits, tuned: Logits, base: Logits, limit: float) -> Check:

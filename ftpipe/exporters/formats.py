@@ -17,6 +17,8 @@ def spec_of_format(name: str, trained: Trained) -> dict[str, Any]:
     if name == "adapter":
         # An adapter names its base.
         return {"the model's place": trained.base.place, "what its check lacks": missing_for_adapter_check()}
+    if name == "merged" and trained.settings.precision:
+        return {"export.precision": trained.settings.precision}
     if name == "gguf":
         from ftpipe.exporters.gguf.export import gguf_spec
 
@@ -32,7 +34,7 @@ def write_format(name: str, trained: Trained, path: Path, reporter: Reporter) ->
     if name == "adapter":
         write_adapter(trained, path)
     elif name == "merged":
-        write_merged(trained, path, reporter)
+        write_merged(trained, path, reporter, trained.settings.precision)
     elif name == "gguf":
         from ftpipe.exporters.gguf.export import write_gguf
 
@@ -48,18 +50,21 @@ def check_format(
 ) -> Check:
     """`gguf` is the file that a Modelfile refers to."""
 
-    def by_logits(reload: Callable[[], Logits], rounding: float = 0) -> Check:
-        limit = PRECISION_LIMITS[trained.precision] + rounding
+    of_run = PRECISION_LIMITS[trained.precision]
+
+    def by_logits(reload: Callable[[], Logits], limit: float) -> Check:
         return attempted(lambda: compared(reload(), tuned, base, limit), limit)
 
     if name == "adapter":
-        return by_logits(lambda: adapter_logits(trained, path, reporter))
+        return by_logits(lambda: adapter_logits(trained, path, reporter), of_run)
     if name == "merged":
-        return by_logits(lambda: merged_logits(trained, path, reporter))
+        # A finer format does not take the run's rounding out of the logits that it is compared with.
+        of_format = PRECISION_LIMITS[trained.settings.precision or trained.precision]
+        return by_logits(lambda: merged_logits(trained, path, reporter), max(of_run, of_format))
     if name == "gguf":
         from ftpipe.exporters.gguf.export import KL_LIMITS, gguf_logits
 
-        return by_logits(lambda: gguf_logits(trained, path), KL_LIMITS[trained.settings.quantization])
+        return by_logits(lambda: gguf_logits(trained, path), of_run + KL_LIMITS[trained.settings.quantization])
     from ftpipe.exporters.ollama.export import check_modelfile
 
     return attempted(lambda: {"reason": check_modelfile(trained, path, gguf)})

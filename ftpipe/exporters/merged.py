@@ -3,29 +3,38 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ftpipe.exporters.portable_config import portable_config
+from ftpipe.exporters.portable_tokenizer import write_tokenizer
 from ftpipe.exporters.trained import Trained
 from ftpipe.models.quantized import QUANTIZATION_KEYS
-from ftpipe.pipeline.files import clone, files_under, write_json
+from ftpipe.pipeline.files import clone, read_json, write_json
 from ftpipe.pipeline.reporting import Reporter
 
 if TYPE_CHECKING:
     from ftpipe.exporters.merged_tensors import MergedTensors
 
+_PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
-def write_merged(trained: Trained, folder: Path, reporter: Reporter) -> None:
+
+def write_merged(trained: Trained, folder: Path, reporter: Reporter, precision: str | None = None) -> None:
+    """Write the model in `precision`, or else in the run's."""
     from ftpipe.exporters.merged_tensors import MergedTensors
     from ftpipe.exporters.shards import write_shards
 
-    tensors = MergedTensors(trained, reporter)
+    tensors = MergedTensors(trained, reporter, precision)
     write_shards(tensors, tensors.blanks, folder)
-    write_json(folder / "config.json", merged_config(trained, tensors))
+    write_json(folder / "config.json", portable_config(merged_config(trained, tensors)))
     write_json(folder / "generation_config.json", trained.generation_config())
     companions = {"*processor_config.json": not tensors.base.is_cut_to_text, "*.py": trained.trust_remote_code}
     for pattern in (pattern for pattern, is_needed in companions.items() if is_needed):
         for path in trained.base.folder.glob(pattern):
             clone(path, folder / path.name)
-    for path in files_under(trained.tokenizer_folder):
-        clone(path, folder / path.relative_to(trained.tokenizer_folder))
+    write_tokenizer(trained.tokenizer_folder, folder)
+
+
+def stored_precision(folder: Path) -> str | None:
+    """Return the float format of the merged model in this folder, or None where it holds none."""
+    return _PRECISIONS.get(str((read_json(folder / "config.json") or {}).get("dtype")))
 
 
 def merged_config(trained: Trained, tensors: "MergedTensors") -> dict[str, Any]:
@@ -35,6 +44,9 @@ def merged_config(trained: Trained, tensors: "MergedTensors") -> dict[str, Any]:
     config: dict[str, Any] = _unquantized(stored, dtype) | {"dtype": dtype, "architectures": [type(model).__name__]}
     text = config.get("text_config") or config
     text["vocab_size"] = len(model.get_input_embeddings().weight)
+    if text is not config:
+        # transformers 4 goes by the language model's value, and 5 by the whole model's.
+        text["tie_word_embeddings"] = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     for part in (config, text):
         part["eos_token_id"] = trained.generation_config()["eos_token_id"]
         if "vocab_size" in part:

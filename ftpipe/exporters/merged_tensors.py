@@ -16,13 +16,14 @@ from ftpipe.pipeline.reporting import Reporter
 
 
 class MergedTensors(Mapping[str, Tensor]):
-    """Named as in the base's files, in the run's precision. Reading in order reads each of the base's tensors once.
+    """Named as in the base's files, in `precision` or else the run's.
 
+    Reading in order reads each of the base's tensors once.
     A QLoRA adapter is merged into the dequantized weights that it was trained on, not the original ones.
     """
 
-    def __init__(self, trained: Trained, reporter: Reporter) -> None:
-        self.dtype = DTYPES[trained.precision]
+    def __init__(self, trained: Trained, reporter: Reporter, precision: str | None = None) -> None:
+        self.dtype = DTYPES[precision or trained.precision]
         self.base = Base(trained.base, trained.trust_remote_code, trained.chat_token_ids, self.dtype, reporter)
         self._learned = Learned(trained, self.base.is_cut_to_text)
         self._as_trained = AsTrained(self.base, trained)
@@ -70,7 +71,10 @@ class MergedTensors(Mapping[str, Tensor]):
             raise FtpipeError(f"The trained {name} has the shape {[*tensor.shape]}, and the model's {[*blank.shape]}.")
         tensor = tensor.to(blank.dtype)
         if blank.dtype == torch.float16 and tensor.isinf().any():
-            raise FtpipeError(f"The merged {name} is too large for fp16. Train with device.precision=bf16 or fp32.")
+            raise FtpipeError(
+                f"The merged {name} is too large for fp16. Use export.precision=bf16 or fp32; "
+                "for GGUF, set device.precision to one of those."
+            )
         return tensor
 
     def _blank(self, name: str, stored: Tensor) -> Tensor:

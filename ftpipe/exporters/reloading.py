@@ -1,21 +1,14 @@
 """The probe's logits from an adapter or a merged model on disk."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from ftpipe.exporters.checking import Logits, NotRun
-from ftpipe.exporters.sizes import parameter_count
 from ftpipe.exporters.trained import Trained
-from ftpipe.models.loading import OUT_OF_MEMORY
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import Reporter
-
-# An adapter is written in a moment, but checking it reads the whole base and runs it on the CPU.
-LARGEST_BASE = 10 * 10**9
 
 
 def missing_for_adapter_check() -> list[str]:
@@ -26,10 +19,6 @@ def adapter_logits(trained: Trained, folder: Path, reporter: Reporter) -> Logits
     """Loaded by peft, onto the base as training held it."""
     if missing := missing_for_adapter_check():
         raise NotRun(f"it needs {' and '.join(missing)}")
-    if parameter_count(trained.base.with_weights(reporter)) > LARGEST_BASE:
-        raise NotRun(
-            f"a base of over {LARGEST_BASE // 10**9} billion parameters would take minutes; `merged` is always checked"
-        )
     import torch
     from peft import PeftModel
 
@@ -37,20 +26,16 @@ def adapter_logits(trained: Trained, folder: Path, reporter: Reporter) -> Logits
     from ftpipe.exporters.base import Base
     from ftpipe.exporters.streamed import Streamed
 
-    with _unless_it_cannot_run():
-        base = Base(trained.base, trained.trust_remote_code, trained.chat_token_ids, torch.float32, reporter)
-        if base.is_cut_to_text:
-            raise NotRun("peft cannot load this MLX base")
-        streamed = Streamed(base, AsTrained(base, trained))
+    base = Base(trained.base, trained.trust_remote_code, trained.chat_token_ids, torch.float32, reporter)
+    if base.is_cut_to_text:
+        raise NotRun("peft cannot load this MLX base")
+    streamed = Streamed(base, AsTrained(base, trained))
     try:
         with torch.random.fork_rng(devices=[]):
             PeftModel.from_pretrained(streamed.model, folder, torch_device="cpu")
     except Exception as error:
-        if _lacks_memory(error):
-            raise NotRun("there is too little memory") from error
         raise FtpipeError(f"peft cannot load it: {first_line(error)}") from error
-    with _unless_it_cannot_run():
-        return streamed.logits(trained.probe)
+    return streamed.logits(trained.probe)
 
 
 def merged_logits(trained: Trained, folder: Path, reporter: Reporter) -> Logits:
@@ -67,20 +52,4 @@ def merged_logits(trained: Trained, folder: Path, reporter: Reporter) -> Logits:
         raise FtpipeError("its weights and its config.json do not make a model") from error
     if merged.was_untied:
         raise FtpipeError("its config.json ties weights that differ")
-    with _unless_it_cannot_run():
-        return Streamed(merged).logits(trained.probe)
-
-
-@contextmanager
-def _unless_it_cannot_run() -> Iterator[None]:
-    """Some models' code needs a card, or its weights all at once. That says nothing about the export."""
-    try:
-        yield
-    except NotRun:
-        raise
-    except Exception as error:
-        raise NotRun(f"this model cannot be run block by block on the CPU: {first_line(error)}") from error
-
-
-def _lacks_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or any(words in str(error) for words in OUT_OF_MEMORY)
+    return Streamed(merged).logits(trained.probe)

@@ -22,6 +22,9 @@ class ExportSettings:
         "What to write; `ollama` implies `gguf`. Unset: `adapter`, or `merged` where the method has no adapter.",
         "export",
     )
+    precision: Literal["fp32", "bf16", "fp16"] | None = setting(
+        None, "The float format of `merged`. Unset: the run's precision.", "export"
+    )
     quantization: Quantization = setting(
         "q8_0", "The GGUF file's number format. Those with a `k` need llama.cpp's `llama-quantize`.", "export"
     )
@@ -46,7 +49,8 @@ class ExportSettings:
         return [name for name in PATHS if name in named or (name == "gguf" and "ollama" in named)]
 
     def refuse_idle(self) -> None:
-        for name, needed in {"quantization": "gguf", "converter": "gguf", "ollama_name": "ollama"}.items():
+        formats = {"precision": "merged", "quantization": "gguf", "converter": "gguf", "ollama_name": "ollama"}
+        for name, needed in formats.items():
             if getattr(self, name) != getattr(ExportSettings, name) and needed not in self.wanted:
                 raise InputError(f"export.{name} has no effect without {needed}. Add that to export.formats.")
         if self.hub_public and self.hub_repo is None:

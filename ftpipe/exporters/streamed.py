@@ -13,6 +13,9 @@ from ftpipe.exporters.base import Base
 from ftpipe.exporters.checking import Logits
 from ftpipe.training.token_facts import ProbeRow
 
+# These rescale every block's weights in place before the first block runs, so they are held whole.
+_HELD_WHOLE = ("rwkv",)
+
 
 class Streamed:
     """Takes over `base.model`. `change` is applied to each weight that is read."""
@@ -29,7 +32,8 @@ class Streamed:
             stored = base.stored_alias(name) or name
             self._set(name, made.setdefault(stored, nn.Parameter(_hollow(blank), requires_grad=False)))
             self._names[made[stored]] = stored
-        self._parts = {name: list(self.model.get_submodule(name).parameters()) for name in _large_parts(self.model)}
+        parts = [] if self.model.config.model_type in _HELD_WHOLE else _large_parts(self.model)
+        self._parts = {name: list(self.model.get_submodule(name).parameters()) for name in parts}
         streamed = {each for parameters in self._parts.values() for each in parameters}
         self._fill([each for each in self._names if each not in streamed])
 

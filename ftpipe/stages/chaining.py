@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ftpipe.exporters.merged import stored_precision
 from ftpipe.exporters.settings import PATHS
 from ftpipe.models.files import ModelFiles, RunResult, find_model, tokenizer_fingerprint
 from ftpipe.models.quantized import QUANTIZATION_KEYS
@@ -15,6 +16,9 @@ from ftpipe.pipeline.run_folder import RECORD, TOKENIZER
 from ftpipe.pipeline.saved_run import SavedRun
 from ftpipe.pipeline.store import Store
 from ftpipe.training.checkpoints import WEIGHTS, recorded_digests
+
+# Holds the merged model that later runs start from, where the run's own is in another format than its precision.
+FOR_CHAINING = "for-chaining"
 
 
 def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
@@ -38,9 +42,22 @@ def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
     return ModelFiles(run.name, None, folder, config, tokenizer_fingerprint(tokenizer, store), store, result)
 
 
-def merged_source(weights_digest: str, method: str, device_kind: str, precision: str) -> str:
-    """Identifies what a merged model holds. MLX quantizes QLoRA's base in a format of its own."""
-    return digest_of([weights_digest, precision, method == "qlora" and device_kind == "mlx"])
+def merged_source(weights_digest: str, method: str, device_kind: str, precision: str, stored_as: str) -> str:
+    """Identify what a merged model holds. MLX quantizes QLoRA's base in a format of its own."""
+    # Chained runs' keys hold this digest, so the usual format adds nothing to it.
+    other_format = [] if stored_as == precision else [stored_as]
+    return digest_of([weights_digest, precision, method == "qlora" and device_kind == "mlx", *other_format])
+
+
+def chaining_folder(run: SavedRun) -> Path:
+    """Return the folder whose merged/ later runs start from. A merged/ in another format is the user's, and stays."""
+    own, apart = run.export_folder, run.export_folder / FOR_CHAINING
+    # Once it is there, later runs' adapters name it as their base.
+    if stored_precision(apart / PATHS["merged"]):
+        return apart
+    stored_as = stored_precision(own / PATHS["merged"]) or run.value("export.precision")
+    is_taken = stored_as not in (None, run.record.get("precision"))
+    return apart if is_taken and run.result_step in run.checkpoints() else own
 
 
 def is_merged(run: SavedRun, store: Store) -> bool:
@@ -57,10 +74,12 @@ def is_merged(run: SavedRun, store: Store) -> bool:
 
 
 def cannot_merge(run: SavedRun, cause: InputError) -> InputError:
+    precision = run.record["precision"]
+    replacing = "" if chaining_folder(run) == run.export_folder else f" export.precision={precision}"
     return InputError(
         f"The run {run.name} has no merged model to start from, and it cannot be made here: {cause} "
         f"To make it yourself, with such settings or on another machine: ftpipe export {run.name} "
-        f"export.formats=[merged] device.precision={run.record['precision']}"
+        f"export.formats=[merged] device.precision={precision}{replacing}"
     )
 
 
@@ -69,15 +88,16 @@ def _source_of(run: SavedRun) -> str:
     if run.result_step not in run.checkpoints() and "source" in (export := _merged_export(run)):
         return str(export["source"])
     weights = recorded_digests(run.checkpoint())[WEIGHTS]
-    return merged_source(weights, run.value("method.name"), run.record["device"], run.record["precision"])
+    precision = run.record["precision"]
+    return merged_source(weights, run.value("method.name"), run.record["device"], precision, precision)
 
 
 def _merged_folder(run: SavedRun) -> Path:
-    return run.export_folder.resolve() / PATHS["merged"]
+    return chaining_folder(run).resolve() / PATHS["merged"]
 
 
 def _merged_export(run: SavedRun) -> dict[str, Any]:
-    return dict((read_json(run.export_folder / RECORD) or {}).get("exports", {}).get("merged", {}))
+    return dict((read_json(chaining_folder(run) / RECORD) or {}).get("exports", {}).get("merged", {}))
 
 
 def _unquantized(config: dict[str, Any]) -> dict[str, Any]:

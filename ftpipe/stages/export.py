@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from ftpipe.backends.hardware import Device
-from ftpipe.exporters.checking import FAILED, Check
+from ftpipe.exporters.checking import FAILED, Check, is_final
 from ftpipe.exporters.formats import check_format, spec_of_format, write_format
 from ftpipe.exporters.settings import MODEL_FILE, PATHS
 from ftpipe.exporters.trained import Trained
+from ftpipe.exporters.vllm import vllm_obstacles
 from ftpipe.models.files import weight_files
 from ftpipe.models.quantized import quantization_of
 from ftpipe.pipeline.digests import digest_of
@@ -21,7 +22,7 @@ from ftpipe.pipeline.files import files_under
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.run_folder import RunFolder
 from ftpipe.pipeline.saved_run import SavedRun
-from ftpipe.pipeline.store import Entry, Work
+from ftpipe.pipeline.store import Entry, Store, Work
 from ftpipe.stages.chaining import merged_source
 from ftpipe.stages.context import Context
 from ftpipe.stages.export_handover import card_maker, hand_over, write_cards
@@ -30,7 +31,7 @@ from ftpipe.stages.snapshot import Snapshot, snapshot_task
 from ftpipe.training.checkpoints import WEIGHTS
 from ftpipe.training.token_facts import TokenFacts
 
-VERSION = 3
+VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,11 @@ def export(
         if error.name not in entries:
             _record(folder, error.name, None, 0, error.check)
         write_cards(card_of, folder, entries)
-        raise FtpipeError(f"{error} {_what_is_left(error.name, entries, folder)}") from error
+        raise FtpipeError(f"{error} {_what_is_left(error.name, trained, entries, folder)}") from error
+    left = folder.record["exports"].get("adapter")
+    if left and snapshot.adapter_folder and "adapter" not in entries and not is_final(left["check"]):
+        # A failed export left it. It was not asked for, so it cannot fail this run.
+        write_cards(card_of, folder, {"adapter": _deliver(context, trained, snapshot, folder, "adapter")})
     write_cards(card_of, folder, entries)
     told = [f"{name} ({_told(entry.result)})" for name, entry in entries.items()]
     summary = "; ".join([", ".join(told), *hand_over(context, card_of, folder, entries)])
@@ -90,11 +95,24 @@ def export(
 
 
 def formats_to_write(context: Context, device: Device, tokens: TokenFacts, checkpoint: Path) -> list[str]:
-    """Those that the cache does not hold."""
+    """List the formats that the cache does not hold, or holds unchecked for lack of memory."""
     key = snapshot_task(Session(context, device, tokens), checkpoint).key
     trained = _trained(context, device, tokens, checkpoint, None)
     tasks = {name: _task(context, trained, key, name) for name in trained.settings.wanted}
-    return [name for name, task in tasks.items() if context.store.peek(task)[0] != "cached"]
+    return [name for name, task in tasks.items() if not _is_done(context.store, task)]
+
+
+def _is_done(store: Store, task: Task) -> bool:
+    return store.peek(task)[0] == "cached" and _final_check(store, task, store.result_of(task)[1]) is not None
+
+
+def _final_check(store: Store, task: Task, first: Check) -> Check | None:
+    """Return the check that was made along with a cached export or, if that lacked memory, a later one."""
+    return first if is_final(first) else store.recall(_later_check(task))
+
+
+def _later_check(task: Task) -> list[str]:
+    return ["the check of an export", task.key]
 
 
 def _task(context: Context, trained: Trained, snapshot_key: str, name: str) -> Task:
@@ -129,31 +147,53 @@ def _trained(context: Context, device: Device, tokens: TokenFacts, checkpoint: P
 
 
 def _deliver(context: Context, trained: Trained, snapshot: Snapshot, folder: RunFolder, name: str) -> Entry:
-    def build(work: Work) -> Check:
-        path, reporter = work.folder / PATHS[name], context.reporter
-        with reporter.progress(f"writing {name}"):
-            write_format(name, trained, path, reporter)
+    store, reporter, task = context.store, context.reporter, _task(context, trained, snapshot.key, name)
+
+    def checked(path: Path) -> Check:
         with reporter.progress(f"checking {name}"):
             tuned, base = np.load(snapshot.tuned_logits), np.load(snapshot.base_logits)
             check = check_format(name, trained, path, tuned, base, folder.path / PATHS["gguf"], reporter)
-        # An adapter is kept whatever its check says, since it may be the only copy of what was learned.
-        if check["status"] == FAILED and name != "adapter":
-            raise _Rejected(name, check)
-        return check
+        if check["status"] != FAILED:
+            return check
+        # An adapter is delivered whatever its check says, since it may be the only copy of what was learned.
+        if name == "adapter":
+            _publish(folder, name, path, check)
+        # This keeps it out of the cache.
+        raise _Rejected(name, check)
 
-    entry = context.store.obtain(_task(context, trained, snapshot.key, name), build)
-    source = entry.folder / PATHS[name]
+    def build(work: Work) -> Check:
+        with reporter.progress(f"writing {name}"):
+            write_format(name, trained, work.folder / PATHS[name], reporter)
+        return checked(work.folder / PATHS[name])
+
+    try:
+        entry = store.obtain(task, build)
+        if entry.status == "cached":
+            if (check := _final_check(store, task, entry.result)) is None:
+                entry = replace(entry, status="ran", reason="its check had lacked memory")
+                if is_final(check := checked(entry.folder / PATHS[name])):
+                    store.note(_later_check(task), check)
+            entry = replace(entry, result=check)
+    except _Rejected as rejected:
+        if name != "adapter":
+            raise
+        return Entry(task.key, folder.path, rejected.check, "ran", "", 0)
+    _publish(folder, name, entry.folder / PATHS[name], entry.result)
+    return entry
+
+
+def _publish(folder: RunFolder, name: str, source: Path, check: Check) -> None:
     (folder.publish if source.is_dir() else folder.publish_file)(source, PATHS[name])
     for path in (folder.path / PATHS[name]).glob("*"):
         if MODEL_FILE.fullmatch(path.name) and not (source / path.name).exists():
             path.unlink()
     size = sum(path.stat().st_size for path in (files_under(source) if source.is_dir() else [source]))
-    _record(folder, name, PATHS[name], size, entry.result)
-    return entry
+    facts = {"vllm_obstacles": vllm_obstacles(source)} if name == "adapter" else {}
+    _record(folder, name, PATHS[name], size, check, **facts)
 
 
-def _record(folder: RunFolder, name: str, path: str | None, size: int, check: Check) -> None:
-    exports: dict[str, Any] = {**folder.record["exports"], name: {"path": path, "bytes": size, "check": check}}
+def _record(folder: RunFolder, name: str, path: str | None, size: int, check: Check, **facts: Any) -> None:
+    exports = {**folder.record["exports"], name: {"path": path, "bytes": size, "check": check, **facts}}
     folder.update(exports={each: exports[each] for each in PATHS if each in exports})
 
 
@@ -161,8 +201,10 @@ def _identify_merged(context: Context, device: Device, snapshot: Snapshot, folde
     """So that a run that starts from this one can tell that the merged model is its result."""
     digests, merged = context.store.digests, entry.folder / PATHS["merged"]
     weights = digests.of(snapshot.checkpoint / WEIGHTS)
+    stored_as = context.config.export.precision or device.precision
     folder.record["exports"]["merged"] |= {
-        "source": merged_source(weights, context.config.method.name, device.kind, device.precision),
+        "precision": stored_as,
+        "source": merged_source(weights, context.config.method.name, device.kind, device.precision, stored_as),
         "files": {path.name: digests.of(path) for path in [merged / "config.json", *weight_files(merged)]},
     }
     folder.update()
@@ -173,12 +215,14 @@ def _told(check: Check) -> str:
     return f"check {check['status']}{distance}" + (f": {check['reason']}" if check["reason"] else "")
 
 
-def _what_is_left(name: str, entries: dict[str, Entry], folder: RunFolder) -> str:
+def _what_is_left(name: str, trained: Trained, entries: dict[str, Entry], folder: RunFolder) -> str:
     parts = ["Training need not be repeated."]
     if "adapter" in entries:
         parts.append(f"The adapter is in {folder.path / PATHS['adapter']}.")
     if name not in entries and (folder.path / PATHS[name]).exists():
         parts.append(f"{folder.path / PATHS[name]} is from an earlier export.")
+    if name == "merged" and (trained.settings.precision or trained.precision) != "fp32":
+        parts.append("A finer export.precision may pass.")
     if name == "gguf":
         parts.append("A finer export.quantization may pass.")
     return " ".join(parts)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.backends.hardware import Device, require_package
+from ftpipe.exporters.merged import stored_precision
 from ftpipe.exporters.pushing import check_push_possible
 from ftpipe.exporters.settings import PATHS
 from ftpipe.exporters.sizes import check_room, parameter_count
@@ -29,8 +30,11 @@ def check_exports_possible(context: Context, device: Device, output_folder: Path
         from ftpipe.exporters.ollama.export import check_ollama_possible
 
         check_ollama_possible(context.model, settings)
-    large = [name for name in ("merged", "gguf") if name in settings.wanted]
-    if missing := [name for name in large if not (output_folder / PATHS[name]).exists()]:
+    is_there = {
+        "merged": stored_precision(output_folder / PATHS["merged"]) == (settings.precision or device.precision),
+        "gguf": (output_folder / PATHS["gguf"]).exists(),
+    }
+    if missing := [name for name in is_there if name in settings.wanted and not is_there[name]]:
         for package in ("torch", "accelerate"):
             require_package(package, f"export.formats=[{missing[0]}]")
         question = {"parameters to merge": context.model.weights_digest, "transformers": version_of("transformers")}
@@ -89,7 +93,7 @@ def _if_mergeable(context: Context) -> dict[str, Any]:
 
 def export_bytes(context: Context, device: Device, name: str, parameters: int) -> int:
     if name == "merged":
-        return parameters * (4 if device.precision == "fp32" else 2)
+        return parameters * (4 if (context.config.export.precision or device.precision) == "fp32" else 2)
     from ftpipe.exporters.gguf.export import gguf_bytes
 
     return gguf_bytes(parameters, context.config.export)

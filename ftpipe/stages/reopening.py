@@ -1,17 +1,19 @@
 """A finished run's model, for the commands that use it, and for a run that starts from it."""
 
+import shlex
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ftpipe.backends.hardware import Device
+from ftpipe.exporters.vllm import vllm_advice
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.run_folder import RECORD, TOKENIZER, RunFolder
 from ftpipe.pipeline.saved_run import SavedRun
-from ftpipe.stages.chaining import cannot_merge, is_merged, model_of
+from ftpipe.stages.chaining import cannot_merge, chaining_folder, is_merged, model_of
 from ftpipe.stages.context import Context
 from ftpipe.stages.export import export
 from ftpipe.stages.export_refusals import check_exports_possible, check_prompts_possible, check_same_four_bits
@@ -38,10 +40,12 @@ class Reopened:
         tokens = replace(self.tokens, longest=max(self.tokens.longest, longest))
         return Session(self.context, self.device, tokens, trains=False)
 
-    def export(self) -> None:
+    def export(self, destination: Path | None = None) -> None:
+        """Export to `destination`, or else to where this step's exports belong."""
         context, state = self.context, read_state(self.checkpoint)
-        is_the_result = self.saved.export_folder == self.folder.path
-        folder = self.folder if is_the_result else self._folder_of_step(state)
+        destination = destination or self.saved.export_folder
+        is_the_result = destination == self.folder.path
+        folder = self.folder if is_the_result else self._folder_apart(destination, state)
         check_same_four_bits(context, self.device, trained_on=self.folder.record["device"])
         check_exports_possible(context, self.device, folder.path)
         check_prompts_possible(context, self.tokens)
@@ -56,10 +60,13 @@ class Reopened:
         finally:
             finish_watching(context, self.folder)
         context.reporter.info(f"Step {state.step:,} is exported to {folder.path}: {exported.summary}")
+        command = f"ftpipe export {shlex.quote(self.saved.name)}"
+        if advice := vllm_advice(folder.record["exports"], context.config.export.wanted, folder.path, command):
+            context.reporter.info(advice)
 
-    def _folder_of_step(self, state: TrainingState) -> RunFolder:
+    def _folder_apart(self, path: Path, state: TrainingState) -> RunFolder:
         """The run's own exports stay as they are, and so do its results, which are not this step's."""
-        folder = RunFolder(self.saved.export_folder, self.context.store.digests)
+        folder = RunFolder(path, self.context.store.digests)
         folder.record = {
             **{name: self.folder.record.get(name) for name in ("model", "data_fingerprint", "command")},
             "training": {"steps": state.step, "tokens": sum(line["tokens"] for line in state.history)},
@@ -98,7 +105,7 @@ def merge_earlier_run(context: Context, device: Device) -> None:
             if not is_merged(run, store):
                 context.reporter.info(f"Merging {config.model.name}, which this run starts from.")
                 try:
-                    reopen(run, merging_config(run, config, device), context.reporter).export()
+                    reopen(run, merging_config(run, config, device), context.reporter).export(chaining_folder(run))
                 except InputError as error:
                     raise cannot_merge(run, error) from None
     context.model = model_of(config.model, store)

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import gc
 import json
 import sys
 from dataclasses import replace
@@ -10,10 +11,13 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from ftpipe import FtpipeError
+from ftpipe.cli.main import main
 from ftpipe.exporters import formats, reloading
+from ftpipe.exporters.adapter import write_adapter
 from ftpipe.exporters.base import Base
 from ftpipe.exporters.checking import attempted, compared
 from ftpipe.exporters.streamed import Streamed
@@ -109,6 +113,8 @@ def test_a_wrong_adapter_fails_but_is_kept(trained, pipeline, monkeypatch, chang
         with pytest.raises(FtpipeError, match=f"adapter export failed its check: .*{message}"):
             trained("output=out")
     assert "Check of `adapter`: failed" in (pipeline.folder / "out/adapter/README.md").read_text()
+    monkeypatch.setattr(formats, "write_adapter", write_adapter)
+    assert trained("output=out").executed == ["export"]
 
 
 def test_a_barely_trained_model_passes_and_says_that_it_cannot_be_told_from_its_base(trained):
@@ -122,8 +128,51 @@ def test_a_check_that_does_not_run_says_why_and_runs_once_it_can(trained, monkey
         check = trained(checked=()).record["exports"]["adapter"]["check"]
     assert (check["status"], check["kl"], check["reason"]) == ("not run", None, "it needs torch and peft")
     assert trained().executed == ["export"]
-    monkeypatch.setattr(reloading, "LARGEST_BASE", 1000)
-    assert trained("seed=1", checked=()).record["exports"]["adapter"]["check"]["status"] == "not run"
+
+
+def raising(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("name", ["adapter", "merged"])
+def test_a_check_that_crashes_has_failed_and_is_not_cached(trained, pipeline, monkeypatch, name):
+    settings, out = (f"export.formats=[{name}]", "output=out", "device.fast_paths=false"), pipeline.folder / "out"
+    message = f"{name} export failed its check: the check crashed with KeyError: 'cos'.*The adapter is in out"
+    with monkeypatch.context() as patch, pytest.raises(FtpipeError, match=message):
+        patch.setattr(Streamed, "logits", raising(KeyError("cos")))
+        trained(*settings)
+    record = read_json(out / "run.json")
+    assert (record["status"], record["exports"][name]["check"]["status"]) == ("failed", "failed")
+    assert (out / "adapter/adapter_model.safetensors").is_file() and not (out / "merged").exists()
+    assert not list((pipeline.folder / ".ftpipe/export").iterdir())
+    assert trained(*settings).executed == ["export"]
+
+
+def test_a_check_that_lacks_memory_is_made_again_without_writing_again(trained, pipeline, monkeypatch, capsys):
+    def planned():
+        capsys.readouterr()
+        assert main(["plan", *pipeline.overrides(*settings), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["stages"]["export"]["status"]
+
+    settings = BOTH, "device.fast_paths=false", "train.lr=1e-2", "train.show_answers=0"
+    with monkeypatch.context() as patch:
+        patch.setattr(Streamed, "logits", raising(RuntimeError("DefaultCPUAllocator: can't allocate memory")))
+        for _ in range(2):
+            run = pipeline.run(*settings)
+            assert "export" in run.executed and (run.path / "merged/model.safetensors").is_file()
+            for check in (each["check"] for each in run.record["exports"].values()):
+                assert check["status"] == "not run" and "too little memory" in check["reason"]
+    assert planned() == "will run"
+    for name in ("write_adapter", "write_merged"):
+        monkeypatch.setattr(formats, name, raising(AssertionError("written again")))
+    for executed in (["export"], []):
+        run = pipeline.run(*settings)
+        assert run.executed == executed
+        assert [each["check"]["status"] for each in run.record["exports"].values()] == ["passed", "passed"]
+    assert planned() == "cached"
 
 
 @pytest.mark.parametrize(
@@ -153,7 +202,12 @@ def test_verdicts(learned, kept, noise, status, reason):
 
 @pytest.mark.parametrize(
     ("architecture", "options"),
-    [("gemma2", {"head_dim": 8, "attn_logit_softcapping": 0.1, "sliding_window": 4}), ("opt", {}), ("mamba", {})],
+    [
+        ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 0.1, "sliding_window": 4}),
+        ("opt", {}),
+        ("mamba", {}),
+        ("rwkv", {"rescale_every": 1}),
+    ],
 )
 def test_block_by_block_is_the_plain_model(tmp_path, recorder, architecture, options):
     base = tiny_model(tmp_path / "base", architecture, **options)
@@ -174,3 +228,22 @@ def test_the_check_never_holds_the_whole_model(tmp_path, recorder):
     watch()
     Streamed(Base(files, False, [], torch.float32, recorder), watch).logits(PROBE)
     assert len(sizes) > 100 and max(sizes) - sizes[0] < (base / "model.safetensors").stat().st_size / 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs glibc's malloc_trim")
+def test_an_adapters_check_never_holds_the_whole_base_so_its_size_sets_no_limit(tmp_path, recorder, monkeypatch):
+    def watched(base, name):
+        ctypes.CDLL(None).malloc_trim(0)
+        sizes.append(psutil.Process().memory_info().rss)
+        return read(base, name)
+
+    sizes, read = [], Base.tensor
+    base = tiny_model(tmp_path / "base", num_hidden_layers=12, hidden_size=256, intermediate_size=2048)
+    adapter = LoraConfig(r=1, target_modules=["up_proj"], use_dora=True)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), adapter).save_pretrained(tmp_path / "adapter")
+    gc.collect()
+    monkeypatch.setattr(Base, "tensor", watched)
+    trained = replace(as_trained(base, tmp_path / "weights"), probe=PROBE)
+    logits = reloading.adapter_logits(trained, tmp_path / "adapter", recorder)
+    assert len(sizes) > 100 and max(sizes) - sizes[0] < (base / "model.safetensors").stat().st_size / 3
+    torch.testing.assert_close(torch.from_numpy(logits), plain_logits(base, PROBE), atol=1e-3, rtol=1e-3)

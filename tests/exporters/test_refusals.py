@@ -20,7 +20,9 @@ def refused(pipeline):
     return run
 
 
-@pytest.mark.parametrize("setting", ["quantization=f16", "converter=convert.py", "ollama_name=mine", "hub_public=true"])
+@pytest.mark.parametrize(
+    "setting", ["precision=bf16", "quantization=f16", "converter=convert.py", "ollama_name=mine", "hub_public=true"]
+)
 def test_a_setting_without_its_format(refused, setting):
     refused(f"export.{setting.partition('=')[0]}.* has no effect", f"export.{setting}")
 
@@ -43,3 +45,5 @@ def test_the_disk_must_hold_the_caches_copy_and_the_runs_unless_they_are_there(r
     pipeline.run("export.formats=[merged]")
     leave(0)
     assert not pipeline.run("export.formats=[merged]").executed
+    with pytest.raises(InputError, match=r"The exports need 172\.7 kB"):
+        pipeline.run("export.formats=[merged]", "export.precision=bf16")

@@ -60,7 +60,8 @@ def test_its_command_finds_the_training_cached_and_keeps_the_record(expected, na
     before, losses = record_of(folder), losses_of(folder)
     weights = {path: path.read_bytes() for path in folder.rglob("*.safetensors")}
     run = Run.of(ftpipe.run([*FINISHED[name].split(), f"output={folder}"]))
-    assert run.executed == []
+    # The exports are written again, for transformers 4. docs/upgrading.md says so.
+    assert run.executed == ["export"]
     assert [run.record["stages"][stage]["key"] for stage in STAGES[:4]] == [
         before["stages"][stage]["key"] for stage in STAGES[:4]
     ]

@@ -6,6 +6,7 @@ from pathlib import Path
 from ftpipe.exporters.gguf.programs import run_program
 from ftpipe.exporters.gguf.prompting import prompting_of
 from ftpipe.exporters.merged import write_merged
+from ftpipe.exporters.portable_tokenizer import TOKENIZER_CONFIG
 from ftpipe.exporters.trained import Trained
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import clone, read_json, write_json
@@ -20,7 +21,7 @@ def convert(
     # Saving a tokenizer leaves out this file and the two keys below, which the converter reads.
     for pieces in trained.base.folder.glob("tokenizer.model"):
         clone(pieces, merged / pieces.name)
-    prompting, config = prompting_of(trained), merged / "tokenizer_config.json"
+    prompting, config = prompting_of(trained), merged / TOKENIZER_CONFIG
     added = {number: token.__getstate__() for number, token in prompting.tokenizer.added_tokens_decoder.items()}
     write_json(
         config, {**(read_json(config) or {}), "add_bos_token": prompting.adds_bos, "added_tokens_decoder": added}
