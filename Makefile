@@ -31,8 +31,7 @@ bench-data: install
 	$(BIN)/python -m benchmarks.data
 
 gpu-check: install
-	$(BIN)/pytest -m cuda
-	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m tests.cards.check $(ARGS)
 
 docs: install
 	$(BIN)/python -m scripts.config_reference

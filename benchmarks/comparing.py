@@ -43,12 +43,13 @@ def best_of_trl(results: Results) -> str:
     return max(peers, key=lambda name: results[name][0]["tokens_per_second"])
 
 
-def matmul_rate(device: str, precision: str) -> float:
+def matmul_rate(device: str, precision: str, size: int = 1536) -> float:
     """The best of many timings, in FLOP/s."""
     import torch
 
-    size, dtype = 8192 if device == "cuda" else 1536, torch.bfloat16 if precision == "bf16" else torch.float32
-    left, right, product = torch.randn(3, size, size, device=device).to(dtype)
+    from ftpipe.backends.torch.tensors import DTYPES
+
+    left, right, product = torch.randn(3, size, size, device=device).to(DTYPES[precision])
     timings = []
     for _ in range(20):
         started = time.perf_counter()

@@ -86,6 +86,7 @@ def with_trl(workload: Workload, folder: Path) -> Outcome:
         "lr_scheduler_type": "constant",
         "max_length": 2048,
         "bf16": workload.precision == "bf16",
+        "fp16": workload.precision == "fp16",
         "use_cpu": workload.device == "cpu",
         "logging_steps": 1,
         "save_strategy": "no",
@@ -93,7 +94,8 @@ def with_trl(workload: Workload, folder: Path) -> Outcome:
         **workload.options,
     }
     adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    dtype = torch.bfloat16 if workload.precision == "bf16" and workload.method != "full" else torch.float32
+    halves = {"bf16": torch.bfloat16, "fp16": torch.float16} if workload.method != "full" else {}
+    dtype = halves.get(workload.precision, torch.float32)
     trainer = SFTTrainer(
         model=_load(workload, workload.model, dtype),
         args=SFTConfig(**settings),
@@ -152,7 +154,7 @@ def main(folder: Path) -> None:
         from ftpipe.backends.settings import DeviceSettings
 
         set_environment(DeviceSettings())
-        torch.cuda.set_per_process_memory_fraction(workload.memory_cap / torch.cuda.mem_get_info()[1])
+        torch.cuda.set_per_process_memory_fraction(min(workload.memory_cap / torch.cuda.mem_get_info()[1], 1.0))
     outcome = {"ftpipe": with_ftpipe, "trl": with_trl}[task["contender"]](workload, folder)
     timed = outcome.steps[workload.warmup_steps :]
     result = {

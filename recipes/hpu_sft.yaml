@@ -1,4 +1,4 @@
-# It has run on a stand-in only: check your machine with 'ftpipe doctor' first.
+# It has run on a simulated Gaudi only: check your machine with 'ftpipe doctor' first.
 # For your own data, add data.path=mine.jsonl.
 about:
   purpose: Chat, all of Llama 3.1 8B on eight Gaudi cards

@@ -1,27 +1,10 @@
 import gc
 import os
-import shutil
 
 import pytest
 
 from tests.mock_hub import MockHub
 from tests.support import ROOT, Pipeline, Recorder, tiny_model
-
-
-def pytest_collection_modifyitems(config, items):
-    """Tests that need a card are deselected without one, so that a skip always means something is missing."""
-    on_cuda = [item for item in items if item.get_closest_marker("cuda")]
-    if on_cuda and not _has_card():
-        config.hook.pytest_deselected(items=on_cuda)
-        items[:] = [item for item in items if item not in on_cuda]
-
-
-def _has_card():
-    if not shutil.which("nvidia-smi"):
-        return False
-    import torch
-
-    return torch.cuda.is_available()
 
 
 def pytest_sessionfinish(session):

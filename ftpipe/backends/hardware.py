@@ -45,11 +45,8 @@ def choose_eager_hpu() -> None:
     os.environ.update(PT_HPU_LAZY_MODE="0", PT_HPU_AUTOLOAD="1")
 
 
-def set_hpu_environment(settings: DeviceSettings, cache: Path) -> None:
+def set_hpu_environment(cache: Path) -> None:
     choose_eager_hpu()
-    if not settings.compile:
-        # With this cache, Gaudi 1.21 is reported to confuse fused attention's inputs of equal size and other shape.
-        os.environ.setdefault("PT_HPU_ENABLE_EAGER_JIT_CACHE", "0")
     if "," not in str(cache):
         os.environ.setdefault("PT_HPU_RECIPE_CACHE_CONFIG", f"{cache / 'hpu-graphs'},false,{_GRAPH_CACHE_MB}")
 
@@ -71,9 +68,10 @@ def choose_device(settings: DeviceSettings, *, must_exist: bool) -> Device:
         )
     if must_exist and found.count < len(settings.card_list or []):
         raise InputError(f"device.cards names {settings.card_list}, but only {found.count} of those cards exist.")
-    precision = settings.precision if settings.precision != "auto" else "bf16" if found.has_bf16 else "fp32"
-    if kind == "cuda" and precision == "bf16" and not found.has_bf16:
-        raise InputError("This card has no bf16 arithmetic, which came with Ampere. Use device.precision=fp16.")
+    precision = _fastest_precision(found, settings) if settings.precision == "auto" else settings.precision
+    if kind == "cuda" and not found.has_bf16 and (precision == "bf16" or not settings.master_weights):
+        fix = "Use device.precision=fp16 or fp32" if settings.master_weights else "Remove device.master_weights=false"
+        raise InputError(f"This card has no bf16 arithmetic, which came with Ampere, MI100 and RDNA 3. {fix}.")
     if settings.tf32 and precision != "fp32":
         raise InputError(f"device.tf32 has no effect in {precision}. Add device.precision=fp32, or remove it.")
     if not settings.master_weights and precision != "bf16":
@@ -96,6 +94,13 @@ def require_package(module: str, needed_for: str, install: str | None = None) ->
         raise InputError(
             f"{needed_for} needs the package {module}, which is missing. Run: pip install {install or module}"
         )
+
+
+def _fastest_precision(found: Cards, settings: DeviceSettings) -> str:
+    if found.has_bf16:
+        return "bf16"
+    # TF32 is a kind of fp32, so whoever sets it has chosen that.
+    return "fp16" if found.has_fp16 and not settings.tf32 else "fp32"
 
 
 def _best() -> tuple[str, Cards, str]:

@@ -1,7 +1,7 @@
 """The self-check's rows, and how two answers for them are compared. The same on every backend."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,22 @@ from ftpipe.training.preference import Pair
 from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS, Ids
 from ftpipe.training.settings import ObjectiveSettings
 
-# Relative limits: on the loss, on the whole gradient, and on any one parameter's. Rounding stays well below them.
+# Raised when the check judges differently, so that cached verdicts are dropped.
+SELF_CHECK_VERSION = 2
+# Relative limits on the loss, the whole gradient and any one parameter's, where there is no more exact answer.
 _LIMITS = {"fp32": (1e-4, 2e-3, 1e-2), "bf16": (2e-2, 0.15, 0.5), "fp16": (1e-2, 0.1, 0.5)}
+# Where there is one, a fast path may be so many times as far from it as the plain path is, and at least this far.
+# On SmolLM2 in bf16, the most seen of a right one is 2.3 times.
+_TIMES_THE_PLAIN_ERROR = 5
+_ALWAYS_ALLOWED = 2e-2, 0.02, 0.04
+# Between two answers in fp32 from 16-bit weights, whose gradients may be stored in bf16.
+_IN_FP32 = 1e-3, 0.01, 0.02
 # Keeps the probe's gradients clear of both ends of fp16's range.
 PROBE_LOSS_SCALE = 64.0
 PROBE_BUDGET = 32
 # Weighs a pair's tokens about as much as the other rows', and lets little rounding through the sigmoid.
 _PROBE_OBJECTIVE = ObjectiveSettings("dpo", "simpo", beta=1.0, sft_weight=16.0)
+_EXACT = "the plain model's in fp32"
 CRASHED = "it failed on a probe: "
 # A full fine-tune has no room for a second copy of its gradients.
 _SAMPLES_PER_PARAMETER = 1 << 16
@@ -72,18 +81,63 @@ def is_lasting(verdict: dict[str, str]) -> bool:
 
 
 def disagreement(fast: Outcome, plain: Outcome, precision: str) -> str | None:
-    """Written so that NaN disagrees."""
-    limits = _LIMITS[precision]
-    if not abs(fast.loss - plain.loss) <= limits[0] * max(plain.loss, 1):
-        return f"its loss on a probe is {fast.loss:.5f}, and the plain model's {plain.loss:.5f}"
-    names = list(plain.gradients)
-    sizes = np.array([np.linalg.norm(plain.gradients[name]) for name in names])
-    errors = np.array([np.linalg.norm(fast.gradients[name] - plain.gradients[name]) for name in names])
-    size, error = np.linalg.norm(sizes), np.linalg.norm(errors)
-    if not error <= limits[1] * size:
-        return f"its gradients on a probe differ from the plain model's by {error / size:.1%}"
+    """Say how the fast answer differs from the plain one by more than a fixed limit, if it does."""
+    return _excess(_errors(fast, plain), _Errors(*_LIMITS[precision]), plain, "the plain model's")
+
+
+def is_close(fast: Outcome, plain: Outcome) -> bool:
+    """Return whether two 16-bit answers are so close that no exact one is needed to judge them."""
+    return mistake(fast, plain) is None
+
+
+def mistake(fast: Outcome, exact: Outcome) -> str | None:
+    """Say how a fast path differs from the plain one when both compute in fp32 from 16-bit weights, if it does."""
+    return _excess(_errors(fast, exact), _Errors(*_IN_FP32), exact, _EXACT)
+
+
+def excess_error(fast: Outcome, plain: Outcome, exact: Outcome, precision: str) -> str | None:
+    """Say how the fast answer lies much further from the exact one than rounding puts the plain one, if it does.
+
+    How far that is depends on the model and the rows: for SmolLM2's gradients in bf16, from 4% to 18%.
+    """
+    own, (loss, gradient, parameter) = _errors(plain, exact), _ALWAYS_ALLOWED
+    if not np.isfinite([own.loss, own.gradient]).all():
+        # The plain path overflows, so its error is no measure.
+        return _excess(_errors(fast, exact), _Errors(*_LIMITS[precision]), exact, _EXACT)
+    # One parameter's error can be small by luck, so it counts as no less than a typical one's.
+    parameters = np.maximum(own.parameters, max(np.median(own.parameters), own.gradient))
+    limits = _Errors(
+        max(_TIMES_THE_PLAIN_ERROR * own.loss, loss),
+        max(_TIMES_THE_PLAIN_ERROR * own.gradient, gradient),
+        np.maximum(_TIMES_THE_PLAIN_ERROR * parameters, parameter),
+    )
+    return _excess(_errors(fast, exact), limits, exact, _EXACT)
+
+
+class _Errors(NamedTuple):
+    """Relative errors, or limits for them: of the loss, of the whole gradient, and of each parameter's."""
+
+    loss: float
+    gradient: float
+    parameters: Any
+
+
+def _errors(outcome: Outcome, truth: Outcome) -> _Errors:
+    sizes = np.array([np.linalg.norm(each) for each in truth.gradients.values()])
+    errors = np.array([np.linalg.norm(outcome.gradients[name] - each) for name, each in truth.gradients.items()])
+    size = np.linalg.norm(sizes) + 1e-12
     # A gradient that is zero in theory is all rounding, so small ones are measured against a typical one.
-    shares = errors / np.maximum(sizes, 0.1 * size / len(sizes) ** 0.5 + 1e-12)
-    if not shares.max() <= limits[2]:
-        return f"its gradient for {names[int(shares.argmax())]} differs from the plain model's by {shares.max():.1%}"
+    shares = errors / np.maximum(sizes, 0.1 * size / len(sizes) ** 0.5)
+    return _Errors(abs(outcome.loss - truth.loss) / max(truth.loss, 1), float(np.linalg.norm(errors) / size), shares)
+
+
+def _excess(errors: _Errors, limits: _Errors, truth: Outcome, whose: str) -> str | None:
+    """Written so that NaN exceeds every limit."""
+    if not errors.loss <= limits.loss:
+        return f"its loss on a probe differs from {whose} by {errors.loss:.2%}"
+    if not errors.gradient <= limits.gradient:
+        return f"its gradients on a probe differ from {whose} by {errors.gradient:.1%}"
+    worst = int(np.argmax(excess := errors.parameters / limits.parameters))
+    if not excess[worst] <= 1:
+        return f"its gradient for {[*truth.gradients][worst]} differs from {whose} by {errors.parameters[worst]:.1%}"
     return None

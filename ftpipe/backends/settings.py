@@ -11,7 +11,9 @@ _WITH_RANKS = {"engine.name": ("ddp", "zero2", "zero3", "fsdp")}
 class DeviceSettings:
     kind: Literal["auto", "cpu", "cuda", "hpu", "mlx"] = setting("auto", "Chosen with `device=`.", "train")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "The arithmetic's precision. `auto` is bf16 where the hardware has instructions for it.", "train"
+        "auto",
+        "The arithmetic's precision. `auto` is bf16 where the hardware has it, fp16 on a T4 or V100, and else fp32.",
+        "train",
     )
     master_weights: bool = setting(
         True,

@@ -6,6 +6,7 @@ from typing import Any
 
 from ftpipe.backends.anatomy import Anatomy
 from ftpipe.backends.hardware import Device, choose_eager_hpu
+from ftpipe.backends.settings import DeviceSettings
 from ftpipe.training.plan import Plan
 from ftpipe.training.settings import MethodSettings
 
@@ -25,10 +26,10 @@ def arithmetic_of(plan: Plan, anatomy: Anatomy, method: MethodSettings, checkpoi
     return plan.computed_tokens * per_token + plan.labelled_tokens * 2 * sweeps * shape.hidden * shape.vocabulary
 
 
-def expected_rate(device: Device, threads: int | None) -> float:
+def expected_rate(device: Device, settings: DeviceSettings) -> float:
     """In operations a second, from a moment's matrix products."""
     size = 4096 if device.cards else 768
-    multiply = _on_mlx(size, device.precision) if device.kind == "mlx" else _on_torch(size, device, threads)
+    multiply = _on_mlx(size, device.precision) if device.kind == "mlx" else _on_torch(size, device, settings)
     timings: list[float] = []
     while len(timings) < 2 or sum(timings[1:]) < _TIMING_SECONDS:
         started = time.perf_counter()
@@ -37,17 +38,16 @@ def expected_rate(device: Device, threads: int | None) -> float:
     return (_SHARE_ON_A_CPU if device.kind == "cpu" else _SHARE_ON_A_CARD) * 2 * size**3 / min(timings)
 
 
-def _on_torch(size: int, device: Device, threads: int | None) -> Callable[[], Any]:
+def _on_torch(size: int, device: Device, settings: DeviceSettings) -> Callable[[], Any]:
     if device.kind == "hpu":
         choose_eager_hpu()
         import habana_frameworks.torch  # noqa: F401
     import torch
 
-    from ftpipe.backends.torch.tensors import DEVICE_TYPES, DTYPES
+    from ftpipe.backends.torch.devices import open_device
+    from ftpipe.backends.torch.tensors import DTYPES
 
-    if threads:
-        torch.set_num_threads(threads)
-    matrix = torch.rand(size, size).to(DEVICE_TYPES.get(device.kind, device.kind), DTYPES[device.precision])
+    matrix = torch.rand(size, size).to(open_device(device.kind, settings).device, DTYPES[device.precision])
     return lambda: (matrix @ matrix)[0, 0].item()
 
 

@@ -1,4 +1,4 @@
-"""Which combinations of device, engine, method and precision run. docs/devices.md and docs/scaling.md show them."""
+"""Which combinations of device, engine, method and precision run. docs/hardware.md and docs/scaling.md show them."""
 
 import re
 from functools import cache

@@ -6,6 +6,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from ftpipe.models.hub_kernels import use_built_in_kernels
 from ftpipe.models.layers import is_multimodal
 from ftpipe.pipeline.errors import InputError, first_line
 
@@ -23,7 +24,9 @@ def load_config(name: str, folder: Path, trust_remote_code: bool) -> Any:
     from transformers import AutoConfig
 
     with explain_model_failures(name):
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    use_built_in_kernels(config)
+    return config
 
 
 def auto_class(config: Any) -> Any:
@@ -48,6 +51,7 @@ def load_causal_lm(name: str, folder: Path, trust_remote_code: bool, config: Any
             folder,
             config=config,
             use_safetensors=True,
+            use_kernels=False,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
             **options,
@@ -76,7 +80,8 @@ def explain_model_failures(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if "trust_remote_code" in str(error):
+        # Errors about kernels name trust_remote_code too, and trusting the model would not help there.
+        if "contains custom code" in str(error):
             advice = "comes with Python code of its own. If you trust it, add model.trust_remote_code=true."
         elif isinstance(error, MemoryError) or any(word in str(error) for word in OUT_OF_MEMORY):
             advice = "does not fit in memory. These help: method=qlora, device.precision=bf16, a smaller model."

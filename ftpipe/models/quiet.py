@@ -1,4 +1,4 @@
-"""Keeping the libraries' messages out of a run's output, and their imports quick."""
+"""Keeping the libraries' messages out of a run's output, their code off the Hub, and their imports quick."""
 
 import gc
 import logging
@@ -7,6 +7,8 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+
+from ftpipe.models.hub_kernels import without_hub_kernels
 
 _ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
@@ -21,10 +23,11 @@ _LOGGERS = ("transformers", "huggingface_hub", "datasets", "peft", "bitsandbytes
 @contextmanager
 def quiet_libraries(verbose: bool) -> Iterator[None]:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if verbose:
-        yield
-        return
     with ExitStack() as restore:
+        restore.enter_context(without_hub_kernels())
+        if verbose:
+            yield
+            return
         restore.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         # Libraries that are not imported yet read the environment. Those that are must be told.

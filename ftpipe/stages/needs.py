@@ -16,7 +16,7 @@ from ftpipe.backends.hardware import Device, find
 from ftpipe.backends.job import Setup
 from ftpipe.backends.memory import free_main_memory
 from ftpipe.backends.speed import arithmetic_of
-from ftpipe.backends.support import check_supported
+from ftpipe.backends.support import check_supported, check_torch
 from ftpipe.exporters.sizes import nearest_existing
 from ftpipe.models.files import has_weights
 from ftpipe.pipeline.errors import FtpipeError, InputError
@@ -153,8 +153,9 @@ class Needs:
             yield Change("device.gradient_checkpointing=true", 0.2, "settings", {"gradient_checkpointing": True})
         if not setup.engine.shards_weights and (setup.device.cards > 1 or self.ranks > 1):
             yield Change("engine=fsdp", 0.5, "engine", {"name": "fsdp"})
-        if setup.device.precision == "fp32" and find(setup.device.kind).has_bf16:
-            yield Change("device.precision=bf16", 1, "device", {"precision": "bf16"})
+        if setup.device.precision == "fp32" and ((found := find(setup.device.kind)).has_bf16 or found.has_fp16):
+            half = "bf16" if found.has_bf16 else "fp16"
+            yield Change(f"device.precision={half}", 1, "device", {"precision": half})
         if setup.train.optimizer == "adamw":
             yield Change("train.optimizer=adamw_8bit", 2, "train", {"optimizer": "adamw_8bit"})
         if not method.has_adapter:
@@ -177,6 +178,7 @@ class Needs:
             ranks = setup.device.cards
         try:
             check_supported(setup.device.kind, setup.settings, setup.engine, setup.method, setup.train)
+            check_torch(setup.device, setup.engine, setup.method)
         except InputError:
             return None
         return footprint(setup, self.anatomy, steps[:2], ranks, self.room).peak

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ftpipe.backends.hardware import Device, choose_device, find, set_environment
 from ftpipe.backends.speed import expected_rate
-from ftpipe.backends.support import check_supported
+from ftpipe.backends.support import check_supported, check_torch
 from ftpipe.data.filling import broken_row, problem_at
 from ftpipe.data.outcomes import Flag, count_flags, describe_drops
 from ftpipe.data.workers import encode_range
@@ -73,6 +73,8 @@ def plan_run(config: Config, name: str, reporter: Reporter, memory: int | None) 
     set_environment(config.device)
     device = choose_device(config.device, must_exist=False)
     check_supported(device.kind, config.device, config.engine, config.method, config.train)
+    if config.trains:
+        check_torch(device, config.engine, config.method)
     config.export.refuse_idle()
     context = Context(config, reporter)
     context.data_store = _Rehearsal(context.data_store.root, reporter)
@@ -189,7 +191,7 @@ def _time(context: Context, needs: Needs, tokens: float) -> dict[str, Any] | Non
     known = context.store.recall(speed_question(context, device))
     if not known and find(device.kind).obstacle:
         return None
-    rate = known["rate"] if known else expected_rate(device, config.device.threads)
+    rate = known["rate"] if known else expected_rate(device, config.device)
     # Ranks on a CPU share the cores that were just timed.
     rate *= needs.ranks if known or device.cards else 1
     if config.objective.needs_reference:

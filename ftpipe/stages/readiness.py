@@ -24,7 +24,7 @@ def ready_device(config: Config, reporter: Reporter) -> Device:
     if device.reason:
         reporter.info(f"device=auto picked {device.kind}: {device.reason}.")
     if device.kind == "hpu":
-        set_hpu_environment(config.device, Path(config.cache or "").expanduser().absolute())
+        set_hpu_environment(Path(config.cache or "").expanduser().absolute())
     if device.kind != "mlx":
         for package in ["torch", "peft"] + ["bitsandbytes"] * (config.method.name == "qlora"):
             require_package(package, f"method={config.method.name}")

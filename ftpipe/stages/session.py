@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from ftpipe.backends.hardware import CARD_NAMES, Device
 from ftpipe.backends.job import Job
 from ftpipe.backends.memory import release_memory
 from ftpipe.backends.opening import open_backend
+from ftpipe.backends.probe import SELF_CHECK_VERSION
 from ftpipe.data.decoding import Decoder
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
@@ -22,7 +23,7 @@ from ftpipe.stages.versions import package_versions
 from ftpipe.training.backend import Backend
 from ftpipe.training.checkpoints import WEIGHTS
 from ftpipe.training.fitting import Fitter
-from ftpipe.training.plan import PACKING, Execution
+from ftpipe.training.plan import Execution
 from ftpipe.training.token_facts import TokenFacts
 
 VERSION = 1
@@ -36,7 +37,7 @@ def train_spec(config: Config, device: Device) -> dict[str, Any]:
 
 class Session:
     def __init__(self, context: Context, device: Device, tokens: TokenFacts, *, trains: bool = True) -> None:
-        self.context, self.tokens, self._device, self._trains = context, tokens, device, trains
+        self.context, self.tokens, self.device, self._trains = context, tokens, device, trains
         # The checkpoint whose weights the model holds; None for the untrained ones.
         self.holds: Path | None = None
 
@@ -49,7 +50,7 @@ class Session:
 
     def task(self, kind: str, checkpoint: Path | None, spec: dict[str, Any], inputs: dict[str, Any]) -> Task:
         """For something computed from a checkpoint, or from the base, where it serves runs that train otherwise too."""
-        context, training = self.context, train_spec(self.context.config, self._device)
+        context, training = self.context, train_spec(self.context.config, self.device)
         own = {
             key: value
             for key, value in training.items()
@@ -66,7 +67,8 @@ class Session:
         job = self._job()
         with context.reporter.progress("loading the model"):
             backend = open_backend(job, context.team)
-            refused = backend.check_fast_paths(self._remember_verdict) if job.settings.fast_paths else {}
+            remember = partial(self._remember_verdict, backend.facts()["hardware"])
+            refused = backend.check_fast_paths(remember) if job.settings.fast_paths else {}
         if self._trains:
             self._announce(backend, refused)
         return backend
@@ -119,7 +121,7 @@ class Session:
             method=config.method,
             train=config.train,
             has_pairs=config.objective.has_pairs,
-            device=self._device,
+            device=self.device,
             settings=config.device,
             seed=config.seed,
             engine=config.engine,
@@ -127,13 +129,23 @@ class Session:
         )
 
     def _remember_verdict(
-        self, probe: Any, check: Callable[[], dict[str, Any]], is_lasting: Callable[[dict[str, Any]], bool]
+        self,
+        hardware: str,
+        probe: Any,
+        check: Callable[[], dict[str, Any]],
+        is_lasting: Callable[[dict[str, Any]], bool],
     ) -> dict[str, Any]:
         config = self.context.config
         question = {
             "fast paths for": self.context.model.weights_digest,
             "method": {key: value for key, value in spec_of(config, "train").items() if key.startswith("method.")},
-            "device": [self._device.kind, self._device.precision, config.device.master_weights],
+            "check": SELF_CHECK_VERSION,
+            "device": [
+                self.device.kind,
+                self.device.cards and hardware,
+                self.device.precision,
+                config.device.master_weights,
+            ],
             "settings": [config.device.compile, config.device.tf32, config.device.static_shapes],
             "versions": package_versions(),
             "probe": [probe, config.objective.has_pairs],
@@ -157,13 +169,16 @@ class Session:
             f"{'on' if execution.gradient_checkpointing else 'off'}\n"
             f"  fast      {paths if execution.fast_paths else 'none: the plain path'}"
         )
-        if self._device.cards > 1 and config.engine.name == "single":
+        if self.device.cards > 1 and config.engine.name == "single":
             reporter.info(
-                f"  This run uses one of {self._device.cards} {CARD_NAMES[self._device.kind]}s. "
+                f"  This run uses one of {self.device.cards} {CARD_NAMES[self.device.kind]}s. "
                 "To use them all, add engine=ddp, or engine=fsdp if the model does not fit on one."
             )
-        if PACKING in refused:
-            reporter.warn(f"This model takes the plain path, without packing: {refused[PACKING]}.")
-        else:
-            for path, reason in refused.items():
-                reporter.warn(f"This model takes the plain path in place of {path}: {reason}.")
+        if facts.get("unpacks_4_bits_wrongly"):
+            reporter.warn(
+                "On this CPU, bitsandbytes unpacks this model's 4-bit layers with the wrong scales, since their width "
+                "is no multiple of 64. The adapter will not suit the model elsewhere. Use method=lora, or a card."
+            )
+        for reason in dict.fromkeys(refused.values()):
+            paths = " and ".join(path for path in refused if refused[path] == reason)
+            reporter.warn(f"This model takes the plain path in place of {paths}: {reason}.")

@@ -126,7 +126,7 @@ def _train(
     newest = checkpoints.newest()
     state = read_state(newest) if newest else TrainingState(0, 0, backend.execution, None, [])
     state.for_evaluation(tokenized.evaluation_key)
-    is_scaled = config.device.precision == "fp16"
+    is_scaled = session.device.precision == "fp16"
     state.loss_scale = (state.loss_scale or LossScale.start(config.train)) if is_scaled else None
 
     shortfall = origin.shortfall(config.train) if origin else 0

@@ -87,3 +87,16 @@ def test_modules_to_save_keep_the_fast_paths_beside_4_bit_weights_in_bf16(tmp_pa
 def test_modules_that_cannot_be_saved_are_refused(model_folder, method, message):
     with pytest.raises(InputError, match=message):
         load(model_folder, method)
+
+
+@pytest.mark.parametrize("width", [32, 64])
+def test_a_cpu_that_unpacks_4_bits_wrongly_is_named(pipeline, tmp_path, capsys, width):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    # Rows of very different sizes, so that a neighbour's scale is far off.
+    weight = torch.ones(64, width) * 2.0 ** (torch.arange(64 * width).view(64, width) // 64 % 8)
+    is_wrong = not torch.allclose(dequantize_4bit(*quantize_4bit(weight, quant_type="nf4")), weight)
+    model = tiny_model(tmp_path / "model", hidden_size=width)
+    pipeline.run(f"model.name={model}", "method=qlora", "train.max_steps=1", "data.eval_rows=0", "until=train")
+    assert ("with the wrong scales" in capsys.readouterr().err) == is_wrong
+    assert not (is_wrong and width == 64)

@@ -10,7 +10,7 @@ from ftpipe.backends.torch import attention, loss
 from ftpipe.backends.torch.fused.linear import AdaptedLinear
 from ftpipe.backends.torch.fused.mlp import AdaptedMlp
 from ftpipe.backends.torch.fused.norm import Norm
-from ftpipe.training.plan import CHUNKED_LOSS, FAST_PATHS, FUSED_LAYERS, PACKING, Execution, plan_step
+from ftpipe.training.plan import CHUNKED_LOSS, FAST_PATHS, FUSED_LAYERS, PACKING, PREFIX_SHARING, Execution, plan_step
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.support import tiny_model
 
@@ -35,9 +35,9 @@ def test_every_cut_matches_plain_transformers_and_peft(tmp_path, architecture, m
 def test_each_combination_of_fast_paths_matches(model_folder):
     backend = load(model_folder)
     expected = plain_answer(backend, model_folder, sequences())
-    for size in range(3):
-        for others in combinations(FAST_PATHS[1:], size):
-            backend.execution = Execution(60, False, (PACKING, *others))
+    for paths in (paths for size in range(1, 4) for paths in combinations(FAST_PATHS, size)):
+        if PACKING in paths or PREFIX_SHARING not in paths:
+            backend.execution = Execution(60, False, paths)
             assert_same(gradients_of(backend, sequences()), expected)
 
 
@@ -94,11 +94,11 @@ def test_a_shared_prefix_enters_the_model_once_however_many_passes_there_are(mod
     assert sum(str(ids).count(str(prefix)[1:-1]) for ids in seen) == 1
 
 
-def test_a_state_space_hybrid_takes_the_plain_path(tmp_path):
+def test_a_state_space_hybrid_loses_packing_and_keeps_the_other_paths(tmp_path):
     folder = tiny_model(tmp_path / "model", "jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1)
     backend = load(folder)
     assert "state-space" in check(backend)[PACKING]
-    assert backend.execution.fast_paths == ()
+    assert backend.execution.fast_paths == (CHUNKED_LOSS, FUSED_LAYERS)
     assert_same(gradients_of(backend, sequences()), plain_answer(backend, folder, sequences()))
 
 
@@ -107,7 +107,7 @@ def test_a_window_that_only_the_mask_knows_is_caught(tmp_path, monkeypatch):
     segment = attention._segment
     monkeypatch.setattr(attention, "_segment", lambda *given: segment(*given[:5], None, None))
     assert check(load(folder, longest=60)) == {}
-    assert set(check(load(folder, longest=61))) == set(FAST_PATHS)
+    assert set(check(load(folder, longest=61))) == {PACKING, PREFIX_SHARING}
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,8 @@ def test_a_window_that_only_the_mask_knows_is_caught(tmp_path, monkeypatch):
         (loss._ChunkedLoss, 0, {CHUNKED_LOSS}),
     ],
 )
-def test_the_self_check_catches_a_broken_backward(model_folder, monkeypatch, function, which, refused):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_self_check_catches_a_broken_backward(model_folder, monkeypatch, function, which, refused, precision):
     backward = function.backward
 
     def slightly_wrong(ctx, grad):
@@ -131,7 +132,7 @@ def test_the_self_check_catches_a_broken_backward(model_folder, monkeypatch, fun
         return tuple(gradients)
 
     monkeypatch.setattr(function, "backward", staticmethod(slightly_wrong))
-    backend = load(model_folder)
+    backend = load(model_folder, device=("cpu", precision))
     for name, parameter in backend.parameters.items():
         if "lora_B" in name:
             parameter.data.zero_()

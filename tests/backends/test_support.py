@@ -1,4 +1,4 @@
-"""docs/devices.md's table, and the refusals behind it."""
+"""docs/hardware.md's table, and the refusals behind it."""
 
 import re
 from itertools import product
@@ -21,7 +21,7 @@ def choices(key):
 
 def test_the_table_has_every_combination_and_refuses_what_validation_refuses():
     rows = re.findall(
-        r"^\| (\w+) \| (\w+) \| (\S+) \| (\S+) \| (\S+) \|$", (ROOT / "docs/devices.md").read_text(), re.M
+        r"^\| (\w+) \| (\w+) \| (\S+) \| (\S+) \| (\S+) \|$", (ROOT / "docs/hardware.md").read_text(), re.M
     )
     precisions, app = rows[0][2:], HydraApp()
     table = {(*row[:2], name): cell for row in rows[1:] for name, cell in zip(precisions, row[2:], strict=True)}
@@ -32,7 +32,7 @@ def test_the_table_has_every_combination_and_refuses_what_validation_refuses():
             with pytest.raises(InputError, match="not supported"):
                 compose(app, overrides)
         else:
-            assert cell in ("hardware", "stand-in") and compose(app, overrides).config.device.kind == device
+            assert cell in ("real", "simulated") and compose(app, overrides).config.device.kind == device
 
 
 def test_a_recipe_for_one_device_loses_what_another_has_no_use_for():

@@ -42,6 +42,8 @@ def main():
 def _write_project():
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     tiny_model("model", **sizes, tie_word_embeddings=True)
+    # How bitsandbytes unpacks narrower layers depends on the CPU.
+    tiny_model("wide", hidden_size=64, num_hidden_layers=1, tie_word_embeddings=True, dtype="bfloat16")
     write_rows("rows.jsonl", chat_rows(24))
     write_rows("more.jsonl", chat_rows(32)[24:])
     write_rows("pairs.jsonl", pair_rows(24))

@@ -17,7 +17,7 @@ _COMMON = "device=cpu device.precision=fp32 device.threads=1 train.batch_size=4 
 _ON_ROWS = f"{_COMMON} model.name=model data.path=rows.jsonl"
 FINISHED = {
     "lora": f"{_ON_ROWS} train.max_steps=4 method.rank=4",
-    "qlora": f"{_ON_ROWS} train.max_steps=4 method=qlora method.rank=4",
+    "qlora": f"{_COMMON} model.name=wide data.path=rows.jsonl train.max_steps=4 method=qlora method.rank=4",
     "full": f"{_ON_ROWS} train.max_steps=4 method=full",
     "osft": f"{_ON_ROWS} train.max_steps=4 method=osft",
     "dpo": f"{_COMMON} model.name=model data.path=pairs.jsonl train.max_steps=4 objective=dpo method.rank=4",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
+from ftpipe.backends.torch.devices import Cpu
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.pipeline.permutation import seed_from
 
@@ -23,16 +24,19 @@ def decay_groups(parameters: Iterable[nn.Parameter], weight_decay: float) -> lis
     return [group for group in groups if group["params"]]
 
 
-def make_adamw(parameters: Iterable[nn.Parameter], job: Job, fused: bool) -> torch.optim.Optimizer:
+def make_adamw(parameters: Iterable[nn.Parameter], job: Job, hardware: Cpu) -> torch.optim.Optimizer:
     groups, kind = decay_groups(parameters, job.train.weight_decay), job.train.optimizer
     if kind != "adamw":
         return _from_bitsandbytes(groups, kind)
+    fused = hardware.has_fused_adamw and job.settings.master_weights
     adamw = (
-        torch.optim.AdamW(groups, fused=fused or None) if job.settings.master_weights else Bf16AdamW(groups, job.seed)
+        torch.optim.AdamW(groups, fused=fused or None)
+        if job.settings.master_weights
+        else Bf16AdamW(groups, job.seed, hardware)
     )
     for group in groups:
         for each in group["params"]:
-            step = torch.zeros((), device=each.device if fused and job.settings.master_weights else "cpu")
+            step = torch.zeros((), device=each.device if fused else "cpu")
             adamw.state[each] = {"step": step, "exp_avg": torch.zeros_like(each), "exp_avg_sq": torch.zeros_like(each)}
     return adamw
 
@@ -52,9 +56,9 @@ def _from_bitsandbytes(groups: list[dict[str, Any]], kind: str) -> torch.optim.O
 class Bf16AdamW(torch.optim.Optimizer):
     """For bf16 weights and moments. Most updates are below bf16's spacing, so they are rounded at random, not away."""
 
-    def __init__(self, groups: list[dict[str, Any]], seed: int) -> None:
+    def __init__(self, groups: list[dict[str, Any]], seed: int, hardware: Cpu) -> None:
         super().__init__(groups, {"lr": 0.0})
-        self._seed = seed
+        self._seed, self._hardware = seed, hardware
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -62,7 +66,7 @@ class Bf16AdamW(torch.optim.Optimizer):
         for number, (each, group) in enumerate(members):
             state = self.state[each]
             step = int(state["step"].add_(1))
-            generator = torch.Generator(each.device).manual_seed(seed_from("rounding", self._seed, step, number))
+            generator = self._hardware.generator(seed_from("rounding", self._seed, step, number))
             tensors = each, each.grad, state["exp_avg"], state["exp_avg_sq"]
             for weight, grad, mean, square in zip(*(t.view(-1).split(_ELEMENTS_AT_ONCE) for t in tensors), strict=True):
                 new_mean = mean.float().lerp_(grad.float(), 1 - BETAS[0])
@@ -74,7 +78,7 @@ class Bf16AdamW(torch.optim.Optimizer):
                     target.copy_(_rounded_at_random(exact, generator))
 
 
-def _rounded_at_random(exact: Tensor, generator: torch.Generator) -> Tensor:
+def _rounded_at_random(exact: Tensor, generator: torch.Generator | None) -> Tensor:
     """bf16 is fp32's upper half. Noise in the lower half carries over as often as the remainder deserves."""
     noise = torch.randint(1 << 16, exact.shape, generator=generator, device=exact.device, dtype=torch.int32)
     return noise.add_(exact.view(torch.int32)).bitwise_and_(-(1 << 16)).view(torch.float32)

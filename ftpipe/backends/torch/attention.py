@@ -1,7 +1,7 @@
 """Attention over a packed pass, in which each segment sees itself and its ancestors and nothing else."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from transformers import AttentionInterface
 from ftpipe.backends.torch.tensors import to_device
 
 PACKED_ATTENTION = "ftpipe_packed"
+# bf16 rounds to about 0.5%, and a misplaced mask is off by over 50%.
+_FLASH_TOLERANCE = 0.05
 KeysAndValues = dict[nn.Module, tuple[Tensor, Tensor]]
 
 
@@ -27,6 +29,7 @@ class Layout:
     inherited: list[KeysAndValues]
     # Filled with this pass's own keys and values, where later passes need them.
     kept: KeysAndValues | None = None
+    use_flash: bool = False
     layers_seen: set[nn.Module] = field(default_factory=set)
     _masks: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
 
@@ -77,8 +80,7 @@ def packed_attention(
     )
     size = query.shape[-1]
     scale = size**-0.5 if scaling is None else scaling
-    suits_flash = query.dtype != torch.float32 and not softcap and size == value.shape[-1] <= 256 and size % 8 == 0
-    if query.is_cuda and suits_flash:
+    if layout.use_flash and not softcap and size == value.shape[-1] and _suits_flash(query.dtype, size):
         return _flash(query, _joined(keys), _joined(values), layout, scale, sliding_window).unsqueeze(0), None
     # One call for each segment. One masked call for the whole pass would compute, and discard, all pairs of rows.
     own_lengths = layout.lengths[len(layout.inherited) :]
@@ -88,6 +90,32 @@ def packed_attention(
         seen = _joined([keys[at] for at in path]), _joined([values[at] for at in path])
         outputs.append(_segment(queries, *seen, layout, scale, sliding_window, softcap))
     return _joined(outputs).unsqueeze(0), None
+
+
+@cache
+def flash_is_right(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+    """Try the flash kernel against SDPA, forward and backward. Builds differ in head sizes, windows and masks."""
+    if not _suits_flash(dtype, size):
+        return False
+    generator = torch.Generator().manual_seed(0)
+    query, key, value, grad = (torch.randn(1, heads, 24, size, generator=generator) for heads in (4, 2, 2, 4))
+
+    def results(use_flash: bool, window: int | None) -> list[Tensor]:
+        q, k, v = inputs = [each.to(device, dtype).requires_grad_() for each in (query, key, value)]
+        layout = Layout([9, 8, 7], [[0], [0, 1], [0, 2]], device, [], use_flash=use_flash)
+        output, _ = packed_attention(nn.Module(), q, k, v, None, ftpipe_layout=layout, sliding_window=window)
+        return [output, *torch.autograd.grad(output, inputs, grad.to(output).transpose(1, 2).contiguous())]
+
+    try:
+        with torch.enable_grad():
+            pairs = [pair for at in (None, 5) for pair in zip(results(True, at), results(False, at), strict=True)]
+    except RuntimeError:
+        return False
+    return all((ours - plain).float().norm() <= _FLASH_TOLERANCE * plain.float().norm() for ours, plain in pairs)
+
+
+def _suits_flash(dtype: torch.dtype, size: int) -> bool:
+    return dtype != torch.float32 and 0 < size <= 256 and size % 8 == 0
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:

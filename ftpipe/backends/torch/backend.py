@@ -26,7 +26,16 @@ from ftpipe.backends.trainable import Floats
 from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.training.backend import OnPass, OnToken, OutOfMemory, Remember
-from ftpipe.training.plan import CHUNKED_LOSS, COMPILED_BLOCKS, FAST_PATHS, FUSED_ATTENTION, PACKING, Execution, Plan
+from ftpipe.training.plan import (
+    CHUNKED_LOSS,
+    COMPILED_BLOCKS,
+    FAST_PATHS,
+    FUSED_ATTENTION,
+    PACKING,
+    PREFIX_SHARING,
+    Execution,
+    Plan,
+)
 from ftpipe.training.preference import PairScores
 
 Result = TypeVar("Result")
@@ -34,9 +43,10 @@ Result = TypeVar("Result")
 
 class TorchBackend:
     def __init__(self, job: Job, ranks: Ranks | None = None) -> None:
-        self._job, self._ranks, self._hardware = job, ranks, open_device(job, ranks.local_rank if ranks else 0)
+        self._job, self._ranks, local_rank = job, ranks, ranks.local_rank if ranks else 0
+        self._hardware = open_device(job.device.kind, job.settings, local_rank, saves_memory=job.engine.needs_lockstep)
         self._device = self._hardware.device
-        self.model, added = load_base(job, self._device)
+        self.model, added = load_base(job, self._hardware)
         self.can_checkpoint_gradients: bool = self.model.supports_gradient_checkpointing
         if job.settings.gradient_checkpointing is True and not self.can_checkpoint_gradients:
             raise InputError("This model has no gradient checkpointing. Use device.gradient_checkpointing=false.")
@@ -56,6 +66,7 @@ class TorchBackend:
         return {
             **observed_facts(self.model, self._device, self._loss_model.autocast()),
             "hardware": self._hardware.name(),
+            "flash_attention": self._loss_model.uses_flash and PACKING in self.execution.fast_paths,
         }
 
     def peak_memory(self) -> int:
@@ -65,17 +76,19 @@ class TorchBackend:
         job, wanted = self._job, self.execution.fast_paths
         window = window_to_cover(self.model.config.get_text_config(), job.longest)
 
-        def check() -> dict[str, str]:
-            return self_check.check_fast_paths(self._loss_model, self.engine, self.execution, job, window)
-
+        refused = {}
         if PACKING in wanted and (obstacle := self_check.obstacle_to_packing(self.model, job.longest)):
-            refused = dict.fromkeys(wanted, obstacle)
-        else:
-            question = [window, self.execution.gradient_checkpointing, self.token_rows]
-            try:
-                refused = remember(question, lambda: self._guarded(check), is_lasting)
-            except OutOfMemory:
-                refused = dict.fromkeys(wanted, "there was too little memory to check it")
+            refused = dict.fromkeys((PACKING, PREFIX_SHARING), obstacle)
+        tried = replace(self.execution, fast_paths=tuple(path for path in wanted if path not in refused))
+
+        def check() -> dict[str, str]:
+            return self_check.check_fast_paths(self._loss_model, self.engine, tried, job, window)
+
+        question = [window, tried.fast_paths, tried.gradient_checkpointing, self.token_rows]
+        try:
+            refused |= remember(question, lambda: self._guarded(check), is_lasting)
+        except OutOfMemory:
+            refused |= dict.fromkeys(tried.fast_paths, "there was too little memory to check it")
         if refused:
             self.execution = self._fitting(tuple(path for path in wanted if path not in refused))
         return refused

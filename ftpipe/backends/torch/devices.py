@@ -6,11 +6,10 @@ from contextlib import suppress
 
 import torch
 
-from ftpipe.backends.job import Job
 from ftpipe.backends.memory import free_main_memory, peak_main_memory
 from ftpipe.backends.settings import DeviceSettings
 from ftpipe.models.loading import OUT_OF_MEMORY
-from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.pipeline.reporting import count
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
@@ -35,6 +34,16 @@ class Cpu:
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 
+    def generator(self, seed: int) -> torch.Generator | None:
+        """Return what to pass as `generator=` for random numbers on this device that follow from the seed."""
+        return torch.Generator(self.device).manual_seed(seed)
+
+    def may_have_flash_attention(self) -> bool:
+        return False
+
+    def prepare_for_4_bits(self) -> None:
+        """Supply what bitsandbytes lacks on this device."""
+
 
 class Cuda(Cpu):
     def __init__(self, settings: DeviceSettings, index: int) -> None:
@@ -47,6 +56,23 @@ class Cuda(Cpu):
         # A scheduler may show each rank its own card only.
         self.device = torch.device("cuda", index if torch.cuda.device_count() > 1 else 0)
         torch.cuda.set_device(self.device)
+        try:
+            torch.ones(1, device=self.device).add(1).item()
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise InputError(
+                    f"The {self.name()} is full. End what uses it, or name another in device.cards."
+                ) from None
+            raise InputError(
+                f"torch {torch.__version__} cannot compute on the {self.name()}: {first_line(error)}. It was built for "
+                f"{', '.join(torch.cuda.get_arch_list())}. Install a build for this card from pytorch.org."
+            ) from None
+
+    def may_have_flash_attention(self) -> bool:
+        """NVIDIA's kernel needs Ampere, and builds for Windows lack it."""
+        return (
+            torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(self.device)[0] >= 8
+        )
 
     def name(self) -> str:
         return torch.cuda.get_device_name(self.device)
@@ -61,16 +87,16 @@ class Cuda(Cpu):
         return torch.cuda.max_memory_allocated(self.device)
 
 
-def open_device(job: Job, local_rank: int) -> Cpu:
-    if job.settings.threads:
-        torch.set_num_threads(job.settings.threads)
-    if job.device.kind == "hpu":
+def open_device(kind: str, settings: DeviceSettings, local_rank: int = 0, *, saves_memory: bool = False) -> Cpu:
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    if kind == "hpu":
         from ftpipe.backends.torch.hpu import Hpu
 
-        return Hpu()
-    if job.device.kind == "cuda":
-        return Cuda(job.settings, local_rank)
-    _tune_allocator(saves_memory=job.engine.needs_lockstep)
+        return Hpu(local_rank)
+    if kind == "cuda":
+        return Cuda(settings, local_rank)
+    _tune_allocator(saves_memory=saves_memory)
     return Cpu()
 
 

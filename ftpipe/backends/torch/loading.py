@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 from transformers import BitsAndBytesConfig
 
 from ftpipe.backends.job import Job
+from ftpipe.backends.torch.devices import Cpu
 from ftpipe.backends.torch.tensors import DTYPES, full_shape
 from ftpipe.models.layers import is_linear, is_multimodal, other_modules, quantizable_layers, stays_in_fp32
 from ftpipe.models.loading import empty_model, grow_embeddings, load_causal_lm, load_config
@@ -24,9 +25,9 @@ def trainable_dtype(job: Job) -> torch.dtype:
     return torch.float32 if job.settings.master_weights else torch.bfloat16
 
 
-def load_base(job: Job, device: torch.device) -> tuple[Any, list[int]]:
+def load_base(job: Job, hardware: Cpu) -> tuple[Any, list[int]]:
     """The model, and the tokens whose embedding rows had to be added."""
-    dtype = DTYPES[job.device.precision]
+    dtype, device = DTYPES[job.device.precision], hardware.device
     config = load_config(job.model_name, job.model_folder, job.trust_remote_code)
     _switch_off_dropout(config.get_text_config())
     options: dict[str, Any] = {"dtype": _base_dtype(job)}
@@ -34,7 +35,10 @@ def load_base(job: Job, device: torch.device) -> tuple[Any, list[int]]:
         # Unconverted and on the CPU, the weights are only a map of their file. The engine settles them block by block.
         options["dtype"], device = "auto", torch.device("cpu")
     stored_quantization = getattr(config, "quantization_config", None)
-    if device.type != "cpu" or job.method.name == "qlora" or stored_quantization:
+    is_4_bit = job.method.name == "qlora" or stored_quantization
+    if is_4_bit:
+        hardware.prepare_for_4_bits()
+    if device.type != "cpu" or is_4_bit:
         options["device_map"] = {"": device}
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         # SDPA has no soft cap.
@@ -116,7 +120,26 @@ def observed_facts(model: Any, device: torch.device, autocast: AbstractContextMa
         "quantization": quantization,
         "parameters": sizes.total() + sum(state.shape.numel() for state in states),
         "trainable_parameters": sum(full_shape(each).numel() for each in parameters if each.requires_grad),
+        "unpacks_4_bits_wrongly": device.type == "cpu" and _unpacks_wrongly(parameters),
     }
+
+
+def _unpacks_wrongly(parameters: list[Any]) -> bool:
+    """With AVX-512, bitsandbytes takes the wrong scale where a block of 4-bit weights spans two rows."""
+    uneven = [
+        each
+        for each in parameters
+        if (state := getattr(each, "quant_state", None)) and state.shape[-1] % state.blocksize
+    ]
+    for weight in {each.quant_state.shape: each for each in uneven}.values():
+        from bitsandbytes.functional import dequantize_4bit
+
+        as_one_row = copy(weight.quant_state)
+        as_one_row.shape = torch.Size([1, as_one_row.shape.numel()])
+        usual, right = (dequantize_4bit(weight.data, state).flatten() for state in (weight.quant_state, as_one_row))
+        if not torch.allclose(usual, right, rtol=0.02):
+            return True
+    return False
 
 
 def _cast_stored_base(model: Any, dtype: torch.dtype) -> None:

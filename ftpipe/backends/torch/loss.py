@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ftpipe.backends.torch.kernels import Kernels
+from ftpipe.backends.torch.tensors import ComputeDtype
 
 # Each row's weight in a sum, or any other way from the rows' losses to the one loss.
 Weights = Tensor | Callable[[Tensor], Tensor]
@@ -27,7 +28,7 @@ class _Options:
 
 
 class ChunkedHead:
-    def __init__(self, model: Any, dtype: torch.dtype, kernels: Kernels, device: torch.device) -> None:
+    def __init__(self, model: Any, dtype: ComputeDtype, kernels: Kernels, device: torch.device) -> None:
         head, config = model.get_output_embeddings(), model.config.get_text_config()
         tokens = getattr(head, "token_adapter", None)
         self._layer: nn.Linear = tokens.get_base_layer() if tokens else head
@@ -38,7 +39,7 @@ class ChunkedHead:
         self._dtype, self._kernels = dtype, kernels
 
     def loss(self, hidden: Tensor, targets: Tensor, weights: Weights) -> Tensor:
-        options = _Options(self._dtype, self._softcap, self._kernels, self._row_ids, torch.is_grad_enabled())
+        options = _Options(self._dtype(), self._softcap, self._kernels, self._row_ids, torch.is_grad_enabled())
         hidden = hidden if self._scale == 1 else hidden * self._scale
         with torch.autocast(hidden.device.type, enabled=False):
             layer = self._layer

@@ -1,7 +1,7 @@
 """Running a plan's passes through the model."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.torch.attention import PACKED_ATTENTION, KeysAndValues, Layout
+from ftpipe.backends.torch.attention import PACKED_ATTENTION, KeysAndValues, Layout, flash_is_right
 from ftpipe.backends.torch.compiling import compiled_blocks, room_for_every_shape
 from ftpipe.backends.torch.devices import Cpu
+from ftpipe.backends.torch.float32 import InFloat32
 from ftpipe.backends.torch.fused.layers import fused_layers
 from ftpipe.backends.torch.kernels import kernels
 from ftpipe.backends.torch.loss import ChunkedHead
@@ -50,12 +51,15 @@ class LossModel(nn.Module):
         self._dtype, self._device = DTYPES[job.device.precision], hardware.device
         self._plain_attention = self._attention = model.get_decoder().config._attn_implementation
         self._fused_attention = hardware.fused_attention
+        self.uses_flash = hardware.may_have_flash_attention() and flash_is_right(
+            self._device, self._dtype, _head_size(model.config.get_text_config())
+        )
         elementwise = kernels(job.settings.compile and not job.has_static_shapes)
-        self._head = ChunkedHead(model, self._dtype, elementwise, self._device)
+        self._head = ChunkedHead(model, lambda: self._dtype, elementwise, self._device)
         # The forwards that a fast path puts on modules.
         self._forwards: dict[str, dict[nn.Module, Callable[..., Any]]] = {}
         if not job.has_static_shapes:
-            self._forwards[FUSED_LAYERS] = fused_layers(model, self._dtype, elementwise)
+            self._forwards[FUSED_LAYERS] = fused_layers(model, lambda: self._dtype, elementwise)
         elif job.settings.compile:
             self._forwards[COMPILED_BLOCKS] = compiled_blocks(model, hardware.compile_backend)
         self._execution = Execution(1, False, ())
@@ -87,6 +91,17 @@ class LossModel(nn.Module):
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._device.type, self._dtype) if self._dtype != torch.float32 else nullcontext()
+
+    @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """Make every path compute in fp32, whatever the weights' precision."""
+        usual, self._dtype = self._dtype, torch.float32
+        try:
+            # Nothing is worth compiling for one probe.
+            with torch.compiler.set_stance("force_eager"), InFloat32():
+                yield
+        finally:
+            self._dtype = usual
 
     def compiling(self) -> AbstractContextManager[Any]:
         return room_for_every_shape() if COMPILED_BLOCKS in self._execution.fast_paths else nullcontext()
@@ -171,13 +186,20 @@ class LossModel(nn.Module):
         paths = [[numbers[seen] for seen in segment.path()] for segment in segments]
         tokens = np.concatenate([[s.tokens, s.start + np.arange(len(s.tokens))] for s in segments], axis=1)
         ids, positions = to_device(tokens, self._device)
-        layout = Layout([len(s.tokens) for s in numbers], paths, self._device, [loose for _, loose in held], kept)
+        lengths, inherited = [len(segment.tokens) for segment in numbers], [loose for _, loose in held]
+        layout = Layout(lengths, paths, self._device, inherited, kept, self.uses_flash)
         return {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False, "ftpipe_layout": layout}
 
     def _check_all_layers_were_packed(self, layout: Layout) -> None:
         blocks = self.model.config.get_text_config().num_hidden_layers
         if len(layout.layers_seen) < blocks:
             raise CannotPack(f"only {len(layout.layers_seen)} of its {blocks} blocks use attention that can be packed")
+
+
+def _head_size(config: Any) -> int:
+    """Return the size of an attention head, or 0 for a model that has none."""
+    heads = getattr(config, "num_attention_heads", None)
+    return getattr(config, "head_dim", None) or (config.hidden_size // heads if isinstance(heads, int) and heads else 0)
 
 
 def _at_every_place(predictions: Ids, places: int) -> Ids:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from ftpipe.backends.probe import (
     PROBE_LOSS_SCALE,
     Outcome,
     disagreement,
+    excess_error,
+    is_close,
+    mistake,
     probe_plan,
     probe_rows,
     sampling_stride,
@@ -23,7 +27,8 @@ from ftpipe.backends.torch.devices import is_out_of_memory
 from ftpipe.backends.torch.engines.single import Single
 from ftpipe.backends.torch.passes import CannotPack, LossModel
 from ftpipe.pipeline.errors import InputError, first_line
-from ftpipe.training.plan import PACKING, Execution, Plan
+from ftpipe.training.batches import Row
+from ftpipe.training.plan import PACKING, PREFIX_SHARING, Execution
 
 
 def obstacle_to_packing(model: Any, longest: int) -> str | None:
@@ -38,18 +43,60 @@ def obstacle_to_packing(model: Any, longest: int) -> str | None:
     return None
 
 
-def check_fast_paths(model: LossModel, engine: Single, execution: Execution, job: Job, window: int) -> dict[str, str]:
-    """Why each of the execution's fast paths that cannot be used cannot."""
-    probe, wanted = probe_rows(job.sample_tokens, window), execution.fast_paths
+class _Probe:
+    """A few rows, with the plain model's answers for them."""
 
-    def outcome(paths: tuple[str, ...]) -> Outcome:
+    def __init__(self, model: LossModel, engine: Single, execution: Execution, job: Job, rows: Row) -> None:
+        self._model, self._engine, self._execution, self._job, self._rows = model, engine, execution, job, rows
+        self._plain = self._outcome(())
+
+    def objection(self, paths: tuple[str, ...]) -> str | None:
+        fast, precision = self._outcome(paths), self._job.device.precision
+        if precision == "fp32":
+            return disagreement(fast, self._plain, precision)
+        if is_close(fast, self._plain):
+            return None
+        if not (self._exact and (fast_in_fp32 := self._in_float32(paths))):
+            return disagreement(fast, self._plain, precision)
+        # Rounding can be large enough to hide a wrong formula, so that is looked for without it.
+        return mistake(fast_in_fp32, self._exact) or excess_error(fast, self._plain, self._exact, precision)
+
+    @cached_property
+    def _exact(self) -> Outcome | None:
+        return self._in_float32(())
+
+    def _in_float32(self, paths: tuple[str, ...]) -> Outcome | None:
+        """Return None where that answer cannot be had, as for lack of memory."""
+        try:
+            with self._model.in_float32():
+                return self._outcome(paths)
+        except (RuntimeError, MemoryError):
+            # The other ranks would be waiting inside the pass.
+            if self._execution.lockstep:
+                raise
+            return None
+
+    def _outcome(self, paths: tuple[str, ...]) -> Outcome:
         # The plain model takes the short rows in one pass, which is quicker and changes nothing.
-        cut = replace(execution, max_tokens=PROBE_BUDGET if paths else 8 * PROBE_BUDGET, fast_paths=paths)
-        return _outcome(model, engine, probe_plan(probe, cut, with_pair=job.has_pairs), cut)
+        cut = replace(self._execution, max_tokens=PROBE_BUDGET if paths else 8 * PROBE_BUDGET, fast_paths=paths)
+        engine, plan = self._engine, probe_plan(self._rows, cut, with_pair=self._job.has_pairs)
+        engine.forget_gradients()
+        self._model.configure(cut, training=True)
+        loss = engine.run(plan, lambda tokens: None, PROBE_LOSS_SCALE)
+        gradients = {}
+        for name in engine.parameters:
+            gradient = engine.gradient(name).flatten()
+            gradients[name] = gradient[:: sampling_stride(len(gradient))].to("cpu", torch.float32, copy=True).numpy()
+        return Outcome(engine.agreed(loss.item()), gradients)
+
+
+def check_fast_paths(model: LossModel, engine: Single, execution: Execution, job: Job, window: int) -> dict[str, str]:
+    """Return the execution's fast paths that cannot be used, each with the reason."""
+    wanted = execution.fast_paths
 
     def objection(paths: tuple[str, ...]) -> str | None:
         try:
-            return disagreement(outcome(paths), plain, job.device.precision)
+            return probe.objection(paths)
         except CannotPack as obstacle:
             return str(obstacle)
         except Exception as error:
@@ -63,15 +110,17 @@ def check_fast_paths(model: LossModel, engine: Single, execution: Execution, job
             return f"{CRASHED}{first_line(error)}"
 
     with _probe_weights(model, engine):
-        plain = outcome(())
+        probe = _Probe(model, engine, execution, job, probe_rows(job.sample_tokens, window))
         if objection(wanted) is None:
             return {}
         refused: dict[str, str] = {}
         for number, path in enumerate(wanted, 1):
+            if path in refused:
+                continue
             if reason := objection(tuple(other for other in wanted[:number] if other not in refused)):
-                if path == PACKING:
-                    return dict.fromkeys(wanted, reason)
                 refused[path] = reason
+                if path == PACKING:
+                    refused[PREFIX_SHARING] = reason
         return refused
 
 
@@ -92,14 +141,3 @@ def _probe_weights(model: Any, engine: Single) -> Iterator[None]:
         engine.set_weights(ups)
         for module, rate in dropouts.items():
             module.p = rate
-
-
-def _outcome(model: LossModel, engine: Single, plan: Plan, execution: Execution) -> Outcome:
-    engine.forget_gradients()
-    model.configure(execution, training=True)
-    loss = engine.run(plan, lambda tokens: None, PROBE_LOSS_SCALE)
-    gradients = {}
-    for name in engine.parameters:
-        gradient = engine.gradient(name).flatten()
-        gradients[name] = gradient[:: sampling_stride(len(gradient))].to("cpu", torch.float32, copy=True).numpy()
-    return Outcome(engine.agreed(loss.item()), gradients)

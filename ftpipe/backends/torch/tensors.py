@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -6,8 +7,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# A stand-in for a card maps its kind to the CPU.
-DEVICE_TYPES = {"hpu": "hpu"}
+# Returns the dtype to compute in. The self-check switches it to fp32 for a moment.
+ComputeDtype = Callable[[], torch.dtype]
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -7,13 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 
 from ftpipe.backends.torch.engines.spread import Spread
 from ftpipe.backends.torch.tensors import whole
 from ftpipe.training.backend import OnPass
 from ftpipe.training.plan import Plan
+
+# From torch 2.8, FSDP can average by summing and then dividing. Before, it can only be made to sum.
+_AVERAGES = hasattr(FSDPModule, "set_force_sum_reduction_for_comms")
 
 
 class Fsdp(Spread):
@@ -32,8 +36,8 @@ class Fsdp(Spread):
         return result
 
     def finish_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
-        # FSDP averages, and each rank's loss was already divided by the whole step's tokens.
-        own, norm = super().finish_gradients(loss, loss_scale / self._ranks.size)
+        # Each rank's loss was already divided by the whole step's tokens, so the sum is what is wanted.
+        own, norm = super().finish_gradients(loss, loss_scale / self._ranks.size if _AVERAGES else loss_scale)
         total, squares = self._ranks.sum(own, norm * norm)
         return total, math.sqrt(squares)
 
@@ -51,3 +55,12 @@ class Fsdp(Spread):
         offload = CPUOffloadPolicy(pin_memory=self._job.device.kind == "cuda") if is_offloaded else OffloadPolicy()
         for part in self._settled_parts():
             self._sharded: Any = fully_shard(part, mesh=mesh, offload_policy=offload)
+            _reduce_by_summing(self._sharded)
+
+
+def _reduce_by_summing(part: Any) -> None:
+    """FSDP would ask for ReduceOp.AVG, which Gaudi's hccl lacks."""
+    if _AVERAGES:
+        part.set_force_sum_reduction_for_comms(True)
+    elif group := part._get_fsdp_state()._fsdp_param_group:
+        group.reduce_scatter_reduce_op = ReduceOp.SUM

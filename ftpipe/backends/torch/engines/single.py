@@ -99,7 +99,7 @@ class Single:
     def _optimizer(self) -> torch.optim.Optimizer:
         if not self._job.trains:
             return torch.optim.SGD(self.parameters.values())
-        return make_adamw(self.parameters.values(), self._job, self._hardware.has_fused_adamw)
+        return make_adamw(self.parameters.values(), self._job, self._hardware)
 
     def _local_gradients(self) -> list[Tensor]:
         return [local(each.grad) for each in self.parameters.values() if each.grad is not None]

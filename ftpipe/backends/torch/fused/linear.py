@@ -7,11 +7,13 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ftpipe.backends.torch.tensors import ComputeDtype
+
 
 class Adapted:
-    def __init__(self, module: Any, dtype: torch.dtype) -> None:
+    def __init__(self, module: Any, dtype: ComputeDtype) -> None:
         self._down, self._up = module.lora_A["default"], module.lora_B["default"]
-        self.dtype = dtype
+        self._dtype = dtype
         dropout = module.lora_dropout["default"]
         self.dropout = dropout if isinstance(dropout, nn.Dropout) else None
         self._base, self._scale = module.get_base_layer(), module.scaling["default"]
@@ -29,13 +31,13 @@ class Adapted:
         return up
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        inputs = inputs.to(self.dtype)
+        inputs = inputs.to(self._dtype())
         dropped = self.dropout(inputs) if self.dropout and self.dropout.training else None
         return AdaptedLinear.apply(inputs, dropped, self.down, self.up, self)
 
     def project(self, inputs: Tensor, adapter_inputs: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The outputs, and the small tensors that the gradients need."""
-        down, up = self.down.to(self.dtype), self.up.to(self.dtype)
+        down, up = self.down.to(self._dtype()), self.up.to(self._dtype())
         narrow = functional.linear(adapter_inputs.flatten(0, -2), down).mul_(self._scale)
         # The narrow product comes first: the wide one is bound by arithmetic, and adds to it for free.
         outputs = functional.linear(narrow.unflatten(0, inputs.shape[:-1]), up, self._base.bias)
@@ -63,10 +65,10 @@ class Adapted:
             weight = dequantize_4bit(weight.data, state)
         elif self._is_transposed:
             weight = weight.T
-        return weight.to(self.dtype)
+        return weight.to(self._dtype())
 
 
-def adapted_linear(module: Any, dtype: torch.dtype) -> Adapted | None:
+def adapted_linear(module: Any, dtype: ComputeDtype) -> Adapted | None:
     """None for a variant such as DoRA, which keeps peft's own forward."""
     is_plain_lora = isinstance(module, LoraLayer) and "default" in module.lora_A and not module.lora_variant
     return Adapted(module, dtype) if is_plain_lora else None

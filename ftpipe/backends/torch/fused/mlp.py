@@ -9,14 +9,15 @@ from torch.nn import functional
 
 from ftpipe.backends.torch.fused.linear import Adapted, adapted_linear
 from ftpipe.backends.torch.kernels import Kernels
+from ftpipe.backends.torch.tensors import ComputeDtype
 
 
-def gated_mlp(module: Any, dtype: torch.dtype, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
+def gated_mlp(module: Any, dtype: ComputeDtype, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
     children = {name for name, _ in module.named_children()}
     is_split = children == {"gate_proj", "up_proj", "down_proj", "act_fn"}
     if not is_split and children != {"gate_up_proj", "down_proj", "activation_fn"}:
         return None
-    activation = _name_of(module.act_fn if is_split else module.activation_fn)
+    activation = _name_of(module.act_fn if is_split else module.activation_fn, next(module.parameters()).device)
     if activation is None:
         return None
     if is_split:
@@ -24,7 +25,7 @@ def gated_mlp(module: Any, dtype: torch.dtype, kernels: Kernels) -> Callable[[Te
         layers = [layer for layer in found if layer and not layer.dropout]
         if len(layers) == 3:
             return lambda inputs: AdaptedMlp.apply(
-                inputs.to(dtype),
+                inputs.to(dtype()),
                 layers,
                 activation,
                 kernels,
@@ -41,10 +42,10 @@ def gated_mlp(module: Any, dtype: torch.dtype, kernels: Kernels) -> Callable[[Te
     return forward
 
 
-def _name_of(activation: nn.Module) -> str | None:
+def _name_of(activation: nn.Module, device: torch.device) -> str | None:
     if any(True for _ in activation.parameters()):
         return None
-    sample = torch.linspace(-4, 4, 64)
+    sample = torch.linspace(-4, 4, 64, device=device)
     known = {"silu": functional.silu(sample), "gelu": functional.gelu(sample, approximate="tanh")}
     return next((name for name, values in known.items() if torch.allclose(activation(sample), values, atol=1e-6)), None)
 

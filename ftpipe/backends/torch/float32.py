@@ -1,0 +1,36 @@
+"""Running a 16-bit model in fp32 without a second copy of its weights, for the self-check's reference answer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+class InFloat32(TorchDispatchMode):
+    """Widens the embeddings' output, and from there each 16-bit tensor that meets an fp32 one, for that one operation.
+
+    It works below autograd, which therefore keeps the 16-bit weights for the backward pass, and not their copies.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        dtypes = {each.dtype for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.dim()}
+        if func is torch.ops.aten.embedding.default:
+            return func(*args, **kwargs).float()
+        if func.namespace == "bitsandbytes":
+            # Its operators take the dtype to unpack 4-bit weights to.
+            args = [torch.float32 if isinstance(each, torch.dtype) and each in _HALVES else each for each in args]
+        if torch.float32 in dtypes and not func._schema.is_mutable:
+            args = [_widened(each) for each in args]
+            kwargs = {name: _widened(each) for name, each in kwargs.items()}
+            # Layers round their input to their weight's dtype. In the backward pass, a gradient must take that dtype.
+            if func is torch.ops.aten._to_copy.default and kwargs.get("dtype") in _HALVES and torch.is_grad_enabled():
+                kwargs["dtype"] = torch.float32
+        return func(*args, **kwargs)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value

@@ -1,0 +1,83 @@
+"""The fast paths on the card, against plain transformers and peft."""
+
+from dataclasses import replace
+from itertools import product
+
+import pytest
+import torch
+
+from ftpipe.training.plan import plan_step
+from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
+from tests.support import tiny_model
+
+TOLERANCE = {"fp32": 1e-4, "bf16": 0.1, "fp16": 0.02}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "method"),
+    [
+        pytest.param(*each, marks=[] if each == ("mistral", "lora") else [pytest.mark.thorough])
+        for each in product(ARCHITECTURES, ["lora", "full"])
+    ],
+)
+@pytest.mark.parametrize("half", [pytest.param(False, marks=pytest.mark.thorough), True], ids=["fp32", "16-bit"])
+def test_every_cut_matches_plain_transformers_and_peft(tmp_path, card, architecture, method, half):
+    settings, precision = ARCHITECTURES[architecture], card.precision if half else "fp32"
+    if "moe" in architecture and half:
+        # Rounding would send some tokens to other experts than in the fp32 reference.
+        settings = {**settings, "num_experts_per_tok": settings["num_experts"]}
+    folder = tiny_model(tmp_path / "model", architecture, **settings)
+    backend = load(folder, {"name": method}, device=(card.kind, precision))
+    refused = check(backend)
+    # Gaudi's kernel has no soft cap.
+    assert refused.keys() <= ({"fused attention"} if architecture == "gemma2" else set())
+    expected, paths = plain_answer(backend, folder, sequences(), use_kernels=False), backend.execution.fast_paths
+    for tokens, checkpointing, fast_paths in ((1000, False, paths), (1, True, paths), (150, False, ())):
+        backend.execution = replace(
+            backend.execution, max_tokens=tokens, gradient_checkpointing=checkpointing, fast_paths=fast_paths
+        )
+        assert_same(gradients_of(backend, sequences()), expected, TOLERANCE[precision])
+
+
+@pytest.mark.needs("cuda")
+def test_flash_attention_is_used_where_the_card_and_the_build_have_it(model_folder, card):
+    has_it = torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability() >= (8, 0)
+    used = load(model_folder, device=("cuda", card.precision)).facts()["flash_attention"]
+    # Some of ROCm's builds fail the trial, which is no fault.
+    assert used == has_it or (torch.version.hip and not used)
+
+
+@pytest.mark.needs("cuda")
+@pytest.mark.parametrize(
+    "method", ["lora", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("qlora", "full"))]
+)
+def test_the_host_never_waits_while_gradients_are_computed(model_folder, card, method):
+    backend = load(model_folder, {"name": method}, device=("cuda", card.precision), max_tokens=60)
+    gradients_of(backend, sequences())
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        backend.compute_gradients(plan_step(sequences(), backend.execution), 0, lambda tokens: None)
+        backend.engine.step(1e-3, 0.5)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert backend.apply_gradients(0.0)[1] > 0
+
+
+@pytest.mark.needs("cuda", "bf16", "real")
+@pytest.mark.shows("device.tf32")
+def test_tf32_changes_the_rounding_only(model_folder):
+    exact, rounded = (
+        gradients_of(load(model_folder, device=("cuda", "fp32"), tf32=tf32), sequences()) for tf32 in (False, True)
+    )
+    torch.set_float32_matmul_precision("highest")
+    assert exact[0] != rounded[0] or torch.version.hip
+    assert_same(rounded, exact, tolerance=1e-2)
+
+
+@pytest.mark.needs("cuda")
+@pytest.mark.thorough
+def test_compiled_kernels_match(model_folder, card):
+    backend = load(model_folder, device=("cuda", card.precision), compile=True)
+    assert check(backend) == {}
+    expected = plain_answer(backend, model_folder, sequences(), use_kernels=False)
+    assert_same(gradients_of(backend, sequences()), expected, TOLERANCE[card.precision])

@@ -1,0 +1,38 @@
+"""The main job and the headline recipe on real rows. They need downloads, so `make gpu-check` leaves them out."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import ftpipe
+from tests.cards.simulated.catalog import simulated_card
+
+pytestmark = pytest.mark.real_rows
+
+
+def test_the_main_job(card, workspace, shared_data):
+    data = f"data.path={shared_data}/gsm8k_train.jsonl", f"data.eval_path={shared_data}/gsm8k_test.jsonl"
+    short = "data.eval_rows=1 train.max_steps=2 train.batch_size=1 train.lr=5e-4 train.shuffle=false"
+    record = ftpipe.run([f"model.name={os.environ['SMOLLM2']}", *data, *short.split()])
+    assert (record["training"]["device"], record["precision"]) == (card.kind, card.precision)
+    assert record["training"]["fast_paths"] == card.fast_paths
+    assert record["eval_loss"]["after"] < record["eval_loss"]["before"] - 0.05
+    # By plain peft, in fp32 on the CPU.
+    assert record["exports"]["adapter"]["check"]["status"] == "passed"
+
+
+@pytest.mark.shows("device.cards")
+def test_the_headline_command(card, pipeline, shared_data, as_users_start):
+    """In a process of its own, so that the libraries are imported as they are for users."""
+    last = str(simulated_card().count - 1)
+    own = f"model.name={pipeline.model}", f"data.path={shared_data}/alpaca_en_demo.json", f"device.cards=[{last}]"
+    short = "train.max_steps=2 train.batch_size=2 data.eval_rows=2 output=run"
+    done = pipeline.command("+recipe=llama_qlora", f"device={card.kind}", *own, *short.split())
+    assert done.returncode == 0 and "warning" not in done.stderr and "GPU" not in done.stderr, done.stderr
+    record = json.loads(Path("run/run.json").read_text())
+    facts = record["training"]
+    assert (facts["device"], facts["quantization"]) == (card.kind, "nf4, double quantization")
+    assert facts["gradient_checkpointing"] and facts["fast_paths"] == card.fast_paths
+    assert record["exports"]["adapter"]["check"]["status"] == "passed"

@@ -1,3 +1,0 @@
-from torch import distributed
-
-distributed.Backend.register_backend("hccl", distributed.ProcessGroupGloo, devices=["hpu"])
