@@ -22,6 +22,10 @@ def saved_layer(run: SavedRun, wanted: Callable[[str], bool]) -> Layer:
     values |= {"model.name": escaped(run.model_name), "model.revision": escaped(run.record["model"]["revision"])}
     if values.get("model.chat_template") not in (None, "chatml"):
         values["model.chat_template"] = escaped(str(run.path.resolve() / TOKENIZER / "chat_template.jinja"))
+    trained_in = run.record.get("device"), run.record.get("precision")
+    if values.get("device.precision") == "auto" and trained_in == ("cuda", "fp32"):
+        # `auto` gave a T4 or V100 fp32 when format 1 was released, and would give it fp16 now.
+        values["device.precision"] = "fp32"
     if (cache := run.cache) and (cache / "store.json").is_file():
         values["cache"] = escaped(str(cache))
     return Layer(origin, values)

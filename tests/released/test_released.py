@@ -10,6 +10,8 @@ import pytest
 import ftpipe
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
+from ftpipe.config.saved import saved_layer
+from ftpipe.pipeline.saved_run import SavedRun
 from ftpipe.pipeline.settings import setting, spec_of
 from ftpipe.stages.settings import Config
 from ftpipe.training.settings import TrainSettings
@@ -156,3 +158,12 @@ def test_a_new_setting_enters_a_key_only_when_it_leaves_its_default():
     assert spec_of(later, "train") == spec_of(config, "train")
     changed = replace(later, train=replace(later.train, label_smoothing=0.0))
     assert spec_of(changed, "train") == {**spec_of(config, "train"), "train.label_smoothing": 0.0}
+
+
+def test_a_run_that_auto_gave_fp32_on_a_t4_stays_in_fp32(expected):
+    folder = Path("runs/lora")
+    settings = (folder / "config.yaml").read_text()
+    (folder / "config.yaml").write_text(settings.replace("precision: fp32", "precision: auto"))
+    assert saved_layer(SavedRun.open(str(folder)), lambda key: True).values["device.precision"] == "auto"
+    (folder / "run.json").write_text(json.dumps({**record_of(folder), "device": "cuda"}))
+    assert saved_layer(SavedRun.open(str(folder)), lambda key: True).values["device.precision"] == "fp32"
