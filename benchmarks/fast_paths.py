@@ -8,18 +8,18 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.measuring import GSM8K
-from ftpipe.backends.hardware import choose_device
-from ftpipe.cli.display import Display
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
+from ftpipe.hardware.selection import choose_device
+from ftpipe.inference.session import Session
+from ftpipe.reports.console import Display
+from ftpipe.runs.context import Context
 from ftpipe.stages.bound import bound
-from ftpipe.stages.context import Context
 from ftpipe.stages.prepare import prepare
-from ftpipe.stages.session import Session
 from ftpipe.stages.tokenize import tokenize
 from ftpipe.training.batches import Batches
-from ftpipe.training.dealing import plan_rows
-from ftpipe.training.plan import FAST_PATHS
+from ftpipe.training.batching.plan import FAST_PATHS
+from ftpipe.training.batching.planner import plan_rows
 
 
 def main() -> None:

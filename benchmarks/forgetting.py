@@ -12,8 +12,8 @@ from benchmarks.comparing import save
 from benchmarks.measuring import GSM8K, ROOT, Workload, chat_row, read_gsm8k, write_rows
 from benchmarks.training import MODEL
 from benchmarks.worker import held_out_loss
-from ftpipe.backends.hardware import set_environment
-from ftpipe.backends.settings import DeviceSettings
+from ftpipe.hardware.selection import set_environment
+from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.training.settings import ADAPTER_LR, FULL_LR
 
 _DEFAULT_RATES = {"full": FULL_LR, "lora": ADAPTER_LR, "osft": FULL_LR}

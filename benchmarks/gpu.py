@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from benchmarks.comparing import compare, flops_per_token, matmul_rate, record, save, table
 from benchmarks.measuring import Workload, chat_row, measure, write_rows
-from ftpipe.backends.hardware import choose_device
-from ftpipe.backends.settings import DeviceSettings
+from ftpipe.hardware.selection import choose_device
+from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.models.hub_kernels import without_hub_kernels
 
 # The shapes of Llama 3.2 1B and Llama 3.1 8B.

@@ -42,20 +42,20 @@ def _make(folder: Path, depth: int) -> dict[str, Any]:
 def _export(folder: Path) -> dict[str, Any]:
     import importlib
 
-    from ftpipe.cli.display import Display
+    from ftpipe.exporters.inputs import Trained
     from ftpipe.exporters.merged import write_merged
     from ftpipe.exporters.reloading import merged_logits
     from ftpipe.exporters.settings import ExportSettings
-    from ftpipe.exporters.trained import Trained
     from ftpipe.models.files import find_model
     from ftpipe.models.settings import ModelSettings
     from ftpipe.pipeline.store import Store
-    from ftpipe.training.token_facts import ProbeRow
+    from ftpipe.reports.console import Display
+    from ftpipe.training.token_info import ProbeRow
 
     def peak_mb() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
-    for library in ("ftpipe.exporters.streamed", "transformers.models.llama.modeling_llama"):
+    for library in ("ftpipe.exporters.weights.streamed", "transformers.models.llama.modeling_llama"):
         importlib.import_module(library)
     reporter, peaks = Display("error"), {"libraries_mb": peak_mb()}
     trained = Trained(

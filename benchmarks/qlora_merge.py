@@ -11,8 +11,8 @@ import ftpipe
 from benchmarks.comparing import save
 from benchmarks.measuring import GSM8K, ROOT, chat_row, read_gsm8k, write_rows
 from benchmarks.training import MODEL
-from ftpipe.backends.hardware import set_environment
-from ftpipe.backends.settings import DeviceSettings
+from ftpipe.hardware.selection import set_environment
+from ftpipe.hardware.settings import DeviceSettings
 
 Rows = list[dict[str, Any]]
 _BATCH_SIZE = 4
@@ -57,7 +57,7 @@ def _bases(name: str) -> dict[str, Any]:
     import torch
     from transformers import AutoModelForCausalLM
 
-    from ftpipe.exporters.stored import through_nf4
+    from ftpipe.exporters.weights.dequantize import through_nf4
     from ftpipe.models.layers import quantizable_layers
 
     original: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -150,8 +150,8 @@ def main(folder: Path) -> None:
     if workload.memory_cap:
         import torch
 
-        from ftpipe.backends.hardware import set_environment
-        from ftpipe.backends.settings import DeviceSettings
+        from ftpipe.hardware.selection import set_environment
+        from ftpipe.hardware.settings import DeviceSettings
 
         set_environment(DeviceSettings())
         torch.cuda.set_per_process_memory_fraction(min(workload.memory_cap / torch.cuda.mem_get_info()[1], 1.0))

@@ -13,7 +13,7 @@ __all__ = ["FtpipeError", "InputError", "run"]
 
 def run(overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Run, reuse or resume what the command line would, and return run.json's record with the folder as `path`."""
-    from ftpipe.cli.run import run_once
+    from ftpipe.commands.run import run_once
 
     if isinstance(overrides, str):
         raise InputError('ftpipe.run takes a list of overrides, such as ["+recipe=quickstart", "train.lr=1e-4"].')

@@ -1,10 +1,12 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ftpipe.backends.hardware import Device
-from ftpipe.backends.settings import DeviceSettings, EngineSettings
-from ftpipe.training.prefix_tree import Ids
-from ftpipe.training.settings import MethodSettings, TrainSettings
+from ftpipe.backends.settings import EngineSettings
+from ftpipe.hardware.selection import Device
+from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.methods.settings import MethodSettings
+from ftpipe.training.batching.prefix_tree import Ids
+from ftpipe.training.settings import TrainSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,61 +3,7 @@ from typing import Literal
 
 from ftpipe.pipeline.settings import RUNTIME, setting
 
-_ON_TORCH = {"device.kind": ("auto", "cpu", "cuda", "hpu")}
 _WITH_RANKS = {"engine.name": ("ddp", "zero2", "zero3", "fsdp")}
-
-
-@dataclass(frozen=True)
-class DeviceSettings:
-    kind: Literal["auto", "cpu", "cuda", "hpu", "mlx"] = setting("auto", "Chosen with `device=`.", "train")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto",
-        "The arithmetic's precision. `auto` is bf16 where the hardware has it, fp16 on a T4 or V100, and else fp32.",
-        "train",
-    )
-    master_weights: bool = setting(
-        True,
-        "Keep trainable weights and optimizer state in fp32. Without, they are bf16, which halves their memory.",
-        "train",
-        needs={"device.precision": ("auto", "bf16"), "train.optimizer": ("adamw",)},
-    )
-    max_tokens: int | None = setting(
-        None, "Tokens in one micro-batch. Unset: what fits the free memory.", RUNTIME, at_least=1
-    )
-    gradient_checkpointing: bool | Literal["auto"] = setting(
-        "auto", "Recompute activations to save memory. `auto` does so when the longest row needs it.", RUNTIME
-    )
-    fast_paths: bool = setting(True, "Packing, prefix sharing, chunked loss and fused layers.", RUNTIME)
-    static_shapes: bool = setting(
-        False,
-        "Pad rows to a few fixed lengths instead of packing them. Always so on an HPU.",
-        RUNTIME,
-        needs={"device.kind": ("auto", "cpu", "cuda")},
-    )
-    compile: bool = setting(
-        False,
-        "Use torch.compile: on whole blocks with static shapes, else on the fast paths' element-wise work.",
-        RUNTIME,
-        needs={"device.fast_paths": (True,), **_ON_TORCH},
-    )
-    threads: int | None = setting(None, "CPU threads. Unset: the library's choice.", RUNTIME, at_least=1)
-    cards: int | list[int] | None = setting(
-        None,
-        "Which cards to use, by index: `[0,1]`. Unset: the first visible one, or all under an engine.",
-        RUNTIME,
-        at_least=0,
-        needs={"device.kind": ("auto", "cuda", "hpu")},
-    )
-    tf32: bool = setting(
-        False,
-        "Let fp32 matrix products on a CUDA card round to TF32.",
-        RUNTIME,
-        needs={"device.kind": ("auto", "cuda")},
-    )
-
-    @property
-    def card_list(self) -> list[int] | None:
-        return [self.cards] if isinstance(self.cards, int) else self.cards
 
 
 @dataclass(frozen=True)

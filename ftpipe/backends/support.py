@@ -4,10 +4,12 @@ import re
 from functools import cache
 from importlib import metadata
 
-from ftpipe.backends.hardware import Device
-from ftpipe.backends.settings import DeviceSettings, EngineSettings
+from ftpipe.backends.settings import EngineSettings
+from ftpipe.hardware.selection import Device
+from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.methods.settings import MethodSettings
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.settings import MethodSettings, TrainSettings
+from ftpipe.training.settings import TrainSettings
 
 
 def check_supported(

@@ -30,3 +30,10 @@ def byte_count(text: str) -> int:
         raise argparse.ArgumentTypeError(f"{text} is not a size such as 500MB or 24GB")
     power = "kmgt".index(match[2]) + 1 if match[2] else 0
     return int(float(match[1] or 0) * (1024 if match[3] else 1000) ** power)
+
+
+def run_parser(name: str, description: str | None, examples: str) -> Parser:
+    parser = subcommand_parser(name, description)
+    parser.add_argument("run", metavar="RUN", help="a run folder; RUN@STEP names one of its kept checkpoints")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help=f"such as {examples}")
+    return parser

@@ -7,11 +7,11 @@ from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 
 from ftpipe.cli.arguments import byte_count, subcommand_parser
-from ftpipe.cli.display import Display, printable
 from ftpipe.pipeline.errors import InputError, explain_write_failures
 from ftpipe.pipeline.inventory import Item, items_in, removal_order, remove_leftovers, remove_together
 from ftpipe.pipeline.reporting import count, size
 from ftpipe.pipeline.store import Store, default_cache
+from ftpipe.reports.console import Display, printable
 
 _SECONDS = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _LARGEST = 10

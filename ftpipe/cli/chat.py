@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from ftpipe.cli.arguments import positive
-from ftpipe.cli.display import printable
-from ftpipe.cli.using import run_parser, using
+from ftpipe.cli.arguments import positive, run_parser
+from ftpipe.commands.chat import Conversation
+from ftpipe.commands.reopen import using
 from ftpipe.pipeline.errors import InputError
-from ftpipe.stages.conversation import Conversation
+from ftpipe.reports.console import printable
 
 
 def main(arguments: list[str]) -> int:

@@ -4,13 +4,13 @@ import re
 import shlex
 from dataclasses import replace
 
-from ftpipe.cli.run import run_composed
-from ftpipe.cli.using import run_parser
+from ftpipe.cli.arguments import run_parser
+from ftpipe.commands.run import run_composed
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.saved import saved_layer
-from ftpipe.pipeline.saved_run import SavedRun
-from ftpipe.pipeline.yaml_text import escaped
+from ftpipe.runs.recipe_yaml import escaped
+from ftpipe.runs.saved import SavedRun
 
 
 def main(arguments: list[str]) -> int:

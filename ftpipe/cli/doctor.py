@@ -8,14 +8,14 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from ftpipe.backends.hardware import CARD_NAMES, find
 from ftpipe.cli.arguments import subcommand_parser
-from ftpipe.cli.run import run_once
+from ftpipe.commands.run import run_once
+from ftpipe.hardware.selection import CARD_NAMES, find
 from ftpipe.models.toy import write_toy_model
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.run_folder import METRICS
-from ftpipe.stages.versions import package_versions, version_of
+from ftpipe.pipeline.versions import package_versions, version_of
+from ftpipe.runs.folder import METRICS
 
 _PACKAGES = ("datasets", "hydra-core", "deepspeed", "habana-torch-plugin", "gguf")
 _PROGRAMS = ("nvidia-smi", "hl-smi", "c++", "llama-server", "llama-quantize", "ollama", "sbatch")

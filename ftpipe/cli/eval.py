@@ -4,14 +4,14 @@ import json
 import re
 from typing import Any
 
-from ftpipe.cli.arguments import positive
-from ftpipe.cli.display import printable
-from ftpipe.cli.using import key_of, run_parser, using
+from ftpipe.cli.arguments import positive, run_parser
+from ftpipe.commands.eval import compare
+from ftpipe.commands.reopen import key_of, using
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
-from ftpipe.stages.comparing import compare
-from ftpipe.stages.watching import finish_watching
-from ftpipe.training.matching import Metric
+from ftpipe.reports.callbacks import finish_watching
+from ftpipe.reports.console import printable
+from ftpipe.scorers.answers import Metric
 
 
 def main(arguments: list[str]) -> int:

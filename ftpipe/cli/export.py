@@ -1,6 +1,7 @@
 """Export a run, or one of its kept checkpoints, again. It needs neither the data nor the cache."""
 
-from ftpipe.cli.using import run_parser, using
+from ftpipe.cli.arguments import run_parser
+from ftpipe.commands.reopen import using
 
 
 def main(arguments: list[str]) -> int:

@@ -11,12 +11,12 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from ftpipe.cli.display import printable
-from ftpipe.data.outcomes import DROPS, Tokens, count_flags, notes_for, warnings_for
+from ftpipe.commands.inspect import Inspection, Survey
+from ftpipe.data.tokens.counts import DROPS, Tokens, count_flags, notes_for, warnings_for
 from ftpipe.pipeline.reporting import Reporter, count
-from ftpipe.stages.context import Context
-from ftpipe.stages.inspect import Inspection, Survey
-from ftpipe.stages.settings import Config
+from ftpipe.reports.console import printable
+from ftpipe.runs.context import Context
+from ftpipe.runs.settings import Config
 
 NO_LOSS = -100
 SIDES = ("chosen", "rejected")

@@ -12,20 +12,20 @@ from typing import NoReturn
 
 import yaml
 
-from ftpipe.backends.team.outer import dismiss, follow, is_follower, outer_ranks
-from ftpipe.backends.team.protocol import Outcome
 from ftpipe.cli.arguments import Parser
-from ftpipe.cli.display import Display
-from ftpipe.cli.run import announced, run_composed
+from ftpipe.commands.run import announced, run_composed
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.recipes import recipe_folders, recipe_names
 from ftpipe.config.schema import GROUPS
+from ftpipe.distributed.external import dismiss, follow, is_follower, outer_ranks
+from ftpipe.distributed.rpc import Outcome
 from ftpipe.models.quiet import quiet_libraries
 from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted, did_you_mean, explain_write_failures
 from ftpipe.pipeline.settings import nested, values_in_effect
-from ftpipe.stages.settings import Config
-from ftpipe.stages.versions import package_versions
+from ftpipe.pipeline.versions import package_versions
+from ftpipe.reports.console import Display
+from ftpipe.runs.settings import Config
 
 _USAGE = """ftpipe [+recipe=NAME|PATH|URL] [group=choice] [key=value ...]   run, reuse or resume
        ftpipe -m train.lr=1e-4,3e-4 ...            sweep
@@ -118,7 +118,7 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
         with quiet_libraries(verbose=composed.config.log_level == "debug"), explain_write_failures(Path.cwd()):
             inspect(composed.config, announced(composed), options.json)
     elif options.multirun:
-        from ftpipe.cli.sweep import run_sweep
+        from ftpipe.commands.sweep import run_sweep
 
         return run_sweep(options.overrides, app)
     else:

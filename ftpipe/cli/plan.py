@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.cli.arguments import byte_count, subcommand_parser
-from ftpipe.cli.display import printable
-from ftpipe.cli.run import announced
+from ftpipe.commands.plan import plan_run
+from ftpipe.commands.run import announced
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.models.quiet import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import explain_write_failures
 from ftpipe.pipeline.reporting import count, duration, size
-from ftpipe.stages.planning import plan_run
+from ftpipe.reports.console import printable
 
 
 def main(arguments: list[str]) -> int:

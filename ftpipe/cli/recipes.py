@@ -3,13 +3,13 @@
 import json
 
 from ftpipe.cli.arguments import subcommand_parser
-from ftpipe.cli.display import Display, printable
 from ftpipe.config.bundled import RECIPES
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.json_schema import recipe_schema
 from ftpipe.config.recipe_text import About, about_in
 from ftpipe.config.recipes import find_recipe, read_recipe, recipe_folders, recipe_names
 from ftpipe.pipeline.errors import InputError
+from ftpipe.reports.console import Display, printable
 
 
 def main(arguments: list[str]) -> int:

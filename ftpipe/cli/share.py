@@ -5,13 +5,13 @@ import sys
 from typing import Any
 
 from ftpipe.cli.arguments import subcommand_parser
-from ftpipe.cli.display import Display
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.saved_run import SavedRun
 from ftpipe.pipeline.settings import nested
-from ftpipe.pipeline.yaml_text import recipe_text
-from ftpipe.stages.expectations import expectations_of
-from ftpipe.stages.recipe_of import local_files, recipe_of_run
+from ftpipe.reports.console import Display
+from ftpipe.runs.expectations import expectations_of
+from ftpipe.runs.recipe import local_files, recipe_of_run
+from ftpipe.runs.recipe_yaml import recipe_text
+from ftpipe.runs.saved import SavedRun
 
 
 def main(arguments: list[str]) -> int:

@@ -20,7 +20,7 @@ from ftpipe.config.schema import GROUPS, MAPPINGS, SECTIONS, SETTINGS, checked, 
 from ftpipe.config.validate import completed
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.settings import nested
-from ftpipe.stages.settings import Config
+from ftpipe.runs.settings import Config
 
 # A sweep composes many times, and must not meet another version of a recipe on the way.
 _RECIPES: WeakKeyDictionary[HydraApp, Recipes] = WeakKeyDictionary()

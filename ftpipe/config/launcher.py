@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ftpipe.backends.hardware import CARD_NAMES, choose_device
-from ftpipe.backends.slots import usable_cores
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.overrides import quoted
+from ftpipe.hardware.selection import CARD_NAMES, choose_device
+from ftpipe.hardware.slots import usable_cores
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
-from ftpipe.stages.settings import Config
+from ftpipe.runs.settings import Config
 
 # Each holds a model of its own in the same memory.
 _ON_A_CPU = 2

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.config.schema import MAPPINGS, SETTINGS, shown
+from ftpipe.methods.settings import ADAPTER_METHODS
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.settings import ADAPTER_METHODS
 
 
 @dataclass

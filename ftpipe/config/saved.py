@@ -6,9 +6,9 @@ from ftpipe.config.layers import Layer
 from ftpipe.config.recipe_limits import PATH_KEYS
 from ftpipe.config.recipes import anchored
 from ftpipe.config.schema import SETTINGS, flatten
-from ftpipe.pipeline.run_folder import TOKENIZER
-from ftpipe.pipeline.saved_run import SavedRun
-from ftpipe.pipeline.yaml_text import escaped
+from ftpipe.runs.folder import TOKENIZER
+from ftpipe.runs.recipe_yaml import escaped
+from ftpipe.runs.saved import SavedRun
 
 
 def saved_layer(run: SavedRun, wanted: Callable[[str], bool]) -> Layer:

@@ -10,7 +10,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from ftpipe.config.other_trainers import advice, equivalent_of
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.settings import Setting, settings_of
-from ftpipe.stages.settings import Config
+from ftpipe.runs.settings import Config
 
 SETTINGS = settings_of(Config)
 GROUPS = ("model", "method", "device", "data", "objective", "engine")

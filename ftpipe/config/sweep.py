@@ -15,7 +15,7 @@ from ftpipe.config.launcher import Launcher, plan_launcher
 from ftpipe.config.overrides import Typed, parse_overrides
 from ftpipe.config.schema import GROUPS
 from ftpipe.pipeline.errors import InputError
-from ftpipe.stages.settings import Config
+from ftpipe.runs.settings import Config
 
 # The usual ones interpolate what only a running job knows.
 _UNUSED_FOLDER = "hydra.sweep.dir=.", "hydra.sweep.subdir=."

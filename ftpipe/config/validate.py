@@ -10,7 +10,7 @@ from ftpipe.backends.support import check_supported
 from ftpipe.data.settings import COLUMN_ROLES, SOURCE_KEYS, DataSettings
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.store import default_cache
-from ftpipe.stages.settings import Config
+from ftpipe.runs.settings import Config
 from ftpipe.training.settings import (
     ADAPTER_LR,
     BETA,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.data.round_trip import check_round_trip
-from ftpipe.data.rows import RowError
+from ftpipe.data.rows.records import RowError
 from ftpipe.data.words import Encoded, Words
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.errors import InputError, first_line

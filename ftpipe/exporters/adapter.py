@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from ftpipe.exporters.card import CARD
+from ftpipe.exporters.inputs import Trained
 from ftpipe.exporters.portable_tokenizer import write_tokenizer
-from ftpipe.exporters.trained import Trained
 from ftpipe.pipeline.files import clone, files_under, read_json, write_json
+from ftpipe.reports.model_card import CARD
 
 
 def write_adapter(trained: Trained, folder: Path) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 from ftpipe.exporters.adapter import write_adapter
 from ftpipe.exporters.checking import PRECISION_LIMITS, Check, Logits, attempted, compared
+from ftpipe.exporters.inputs import Trained
 from ftpipe.exporters.merged import write_merged
 from ftpipe.exporters.reloading import adapter_logits, merged_logits, missing_for_adapter_check
-from ftpipe.exporters.trained import Trained
 from ftpipe.pipeline.reporting import Reporter
 
 

@@ -3,23 +3,23 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ftpipe.exporters.inputs import Trained
 from ftpipe.exporters.portable_config import portable_config
 from ftpipe.exporters.portable_tokenizer import write_tokenizer
-from ftpipe.exporters.trained import Trained
 from ftpipe.models.quantized import QUANTIZATION_KEYS
 from ftpipe.pipeline.files import clone, read_json, write_json
 from ftpipe.pipeline.reporting import Reporter
 
 if TYPE_CHECKING:
-    from ftpipe.exporters.merged_tensors import MergedTensors
+    from ftpipe.exporters.weights.merged_tensors import MergedTensors
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def write_merged(trained: Trained, folder: Path, reporter: Reporter, precision: str | None = None) -> None:
     """Write the model in `precision`, or else in the run's."""
-    from ftpipe.exporters.merged_tensors import MergedTensors
-    from ftpipe.exporters.shards import write_shards
+    from ftpipe.exporters.weights.merged_tensors import MergedTensors
+    from ftpipe.exporters.weights.shards import write_shards
 
     tensors = MergedTensors(trained, reporter, precision)
     write_shards(tensors, tensors.blanks, folder)

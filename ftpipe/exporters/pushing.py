@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ftpipe.exporters.card import CARD
 from ftpipe.exporters.settings import MODEL_FILE, PATHS, ExportSettings
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.pipeline.files import files_under
+from ftpipe.reports.model_card import CARD
 
 _LOG_IN = "Run 'hf auth login', or set HF_TOKEN, with a token that may write there."
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ftpipe.exporters.checking import Logits, NotRun
-from ftpipe.exporters.trained import Trained
+from ftpipe.exporters.inputs import Trained
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import Reporter
@@ -22,9 +22,9 @@ def adapter_logits(trained: Trained, folder: Path, reporter: Reporter) -> Logits
     import torch
     from peft import PeftModel
 
-    from ftpipe.exporters.as_trained import AsTrained
-    from ftpipe.exporters.base import Base
-    from ftpipe.exporters.streamed import Streamed
+    from ftpipe.exporters.weights.as_trained import AsTrained
+    from ftpipe.exporters.weights.base_weights import Base
+    from ftpipe.exporters.weights.streamed import Streamed
 
     base = Base(trained.base, trained.trust_remote_code, trained.chat_token_ids, torch.float32, reporter)
     if base.is_cut_to_text:
@@ -41,8 +41,8 @@ def adapter_logits(trained: Trained, folder: Path, reporter: Reporter) -> Logits
 def merged_logits(trained: Trained, folder: Path, reporter: Reporter) -> Logits:
     import torch
 
-    from ftpipe.exporters.base import Base
-    from ftpipe.exporters.streamed import Streamed
+    from ftpipe.exporters.weights.base_weights import Base
+    from ftpipe.exporters.weights.streamed import Streamed
 
     config = read_json(folder / "config.json") or {}
     files = replace(trained.base, name=folder.name, commit=None, folder=folder, config=config, result=None)

@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import weight_files
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import size
@@ -41,3 +42,11 @@ def check_room(needs: list[tuple[Path, int]]) -> None:
 
 def nearest_existing(folder: Path) -> Path:
     return next(place for place in (folder.absolute(), *folder.absolute().parents) if place.exists())
+
+
+def export_bytes(name: str, parameters: int, settings: ExportSettings, precision: str) -> int:
+    if name == "merged":
+        return parameters * (4 if (settings.precision or precision) == "fp32" else 2)
+    from ftpipe.exporters.gguf.export import gguf_bytes
+
+    return gguf_bytes(parameters, settings)

@@ -9,12 +9,12 @@ from typing import Any
 import yaml
 from jinja2 import Environment, PackageLoader
 
-from ftpipe.data.outcomes import describe_drops
+from ftpipe.data.tokens.counts import describe_drops
 from ftpipe.pipeline.files import replacing
 from ftpipe.pipeline.reporting import count, duration, size
-from ftpipe.pipeline.run_folder import REPORT
 from ftpipe.reports.charts import COLORS, Chart, Series, averaged, chart, compact
 from ftpipe.reports.reading import RunFiles
+from ftpipe.runs.folder import REPORT
 
 _NOISY_STEPS = 100
 _HELD_OUT = "eval_loss", "eval_reward_accuracy", "eval_reward_margin"

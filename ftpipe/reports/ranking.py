@@ -11,10 +11,10 @@ from urllib.parse import quote
 
 from ftpipe.pipeline.files import replacing
 from ftpipe.pipeline.reporting import duration
-from ftpipe.pipeline.run_folder import REPORT
 from ftpipe.reports.charts import COLORS, Series, averaged, chart
 from ftpipe.reports.page import templates
 from ftpipe.reports.reading import RunFiles
+from ftpipe.runs.folder import REPORT
 
 # These say where things go, or follow from other settings.
 _NOT_SHOWN = ("output", "cache", "data_cache", "log_level", "trackers", "export.", "expect.")

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from ftpipe.pipeline.files import read_json
-from ftpipe.pipeline.run_folder import CONFIG, METRICS, RECORD
+from ftpipe.runs.folder import CONFIG, METRICS, RECORD
 
 Line = dict[str, Any]
 

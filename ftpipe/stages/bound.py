@@ -16,8 +16,8 @@ from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import Entry, Work
+from ftpipe.runs.context import Context
 from ftpipe.stages import prepare
-from ftpipe.stages.context import Context
 from ftpipe.stages.prepare import Prepared, data_inputs
 
 VERSION = 1

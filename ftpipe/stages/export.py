@@ -8,28 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.backends.hardware import Device
 from ftpipe.exporters.checking import FAILED, Check, is_final
 from ftpipe.exporters.formats import check_format, spec_of_format, write_format
+from ftpipe.exporters.inputs import Trained
 from ftpipe.exporters.settings import MODEL_FILE, PATHS
-from ftpipe.exporters.trained import Trained
 from ftpipe.exporters.vllm import vllm_obstacles
+from ftpipe.hardware.selection import Device
+from ftpipe.inference.probe_logits import Snapshot, snapshot_task
+from ftpipe.inference.session import Session
 from ftpipe.models.files import weight_files
 from ftpipe.models.quantized import quantization_of
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import files_under
 from ftpipe.pipeline.keys import Task
-from ftpipe.pipeline.run_folder import RunFolder
-from ftpipe.pipeline.saved_run import SavedRun
 from ftpipe.pipeline.store import Entry, Store, Work
-from ftpipe.stages.chaining import merged_source
-from ftpipe.stages.context import Context
-from ftpipe.stages.export_handover import card_maker, hand_over, write_cards
-from ftpipe.stages.session import Session
-from ftpipe.stages.snapshot import Snapshot, snapshot_task
+from ftpipe.reports.publishing import card_maker, hand_over, write_cards
+from ftpipe.runs.chaining import merged_source
+from ftpipe.runs.context import Context
+from ftpipe.runs.folder import RunFolder
+from ftpipe.runs.saved import SavedRun
 from ftpipe.training.checkpoints import WEIGHTS
-from ftpipe.training.token_facts import TokenFacts
+from ftpipe.training.token_info import TokenFacts
 
 VERSION = 4
 

@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any
 
-from ftpipe.data.detection import SAMPLE_ROWS, check_objective, detect_shape, expected_names, parse_sample
 from ftpipe.data.order import ROWS_FOR_FULL_HOLD_OUT
-from ftpipe.data.shapes import Shape
+from ftpipe.data.rows.detection import SAMPLE_ROWS, check_objective, detect_shape, expected_names, parse_sample
+from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sources.indexing import index_source
 from ftpipe.data.sources.locating import Source
 from ftpipe.data.sources.reading import TYPED_FORMATS
@@ -17,7 +17,7 @@ from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import Entry, Work
-from ftpipe.stages.context import Context
+from ftpipe.runs.context import Context
 
 VERSION = 1
 

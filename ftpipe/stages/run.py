@@ -6,31 +6,30 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from ftpipe.backends.hardware import Device
-from ftpipe.backends.team.protocol import Outcome as TeamOutcome
+from ftpipe.commands.reopen import merge_earlier_run
+from ftpipe.distributed.rpc import Outcome as TeamOutcome
+from ftpipe.distributed.setup import serve_as_node, team_for
+from ftpipe.hardware.selection import Device
 from ftpipe.models.quiet import fewer_collections, quiet_libraries
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import explain_write_failures, first_line
 from ftpipe.pipeline.reporting import Reporter, duration
-from ftpipe.pipeline.run_folder import RunFolder
 from ftpipe.pipeline.settings import nested, values_in_effect
 from ftpipe.pipeline.store import Entry
+from ftpipe.pipeline.versions import package_versions
+from ftpipe.reports.callbacks import check_trackers, data_sample, finish_watching
+from ftpipe.runs.context import Context
+from ftpipe.runs.continuing import Origin
+from ftpipe.runs.expectations import check_inputs, check_result, check_tokens
+from ftpipe.runs.folder import RunFolder
+from ftpipe.runs.lineage import lineage_of
+from ftpipe.runs.settings import Config
 from ftpipe.stages.bound import bound
-from ftpipe.stages.context import Context
-from ftpipe.stages.continuing import Origin
-from ftpipe.stages.expectations import check_inputs, check_result, check_tokens
 from ftpipe.stages.export import export
-from ftpipe.stages.export_refusals import check_exports_possible, check_prompts_possible
-from ftpipe.stages.lineage import lineage_of
+from ftpipe.stages.preflight import check_exports_possible, check_model, check_prompts_possible, ready_device
 from ftpipe.stages.prepare import prepare
-from ftpipe.stages.readiness import check_model, ready_device
-from ftpipe.stages.reopening import merge_earlier_run
-from ftpipe.stages.settings import Config
-from ftpipe.stages.teams import serve_as_node, team_for
 from ftpipe.stages.tokenize import tokenize
 from ftpipe.stages.train import train, train_task
-from ftpipe.stages.versions import package_versions
-from ftpipe.stages.watching import check_trackers, data_sample, finish_watching
 
 
 class Outcome(Protocol):

@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.encoding import Encoder
 from ftpipe.data.feeds import Feed
-from ftpipe.data.filling import Chain
-from ftpipe.data.outcomes import describe_drops, length_advice, warnings_for
-from ftpipe.data.rows import RowError, parse_record
+from ftpipe.data.rows.records import RowError, parse_record
 from ftpipe.data.settings import DEFAULT_MAX_LENGTH, DataSettings
-from ftpipe.data.shards import ShardRows, is_intact
 from ftpipe.data.tokenizer import chosen_template, load_tokenizer, use_template
+from ftpipe.data.tokens.counts import describe_drops, length_advice, warnings_for
+from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.data.tokens.shard_writer import Chain
+from ftpipe.data.tokens.shards import ShardRows, is_intact
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import files_under, replacing, undo_newline_translation
@@ -21,11 +21,11 @@ from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import Entry, Work
+from ftpipe.runs.context import Context
 from ftpipe.stages import bound, prepare
 from ftpipe.stages.bound import Bounded
-from ftpipe.stages.context import Context
 from ftpipe.stages.prepare import Prepared
-from ftpipe.training.token_facts import TokenFacts, probe_of
+from ftpipe.training.token_info import TokenFacts, probe_of
 
 VERSION = 2
 _ROWS_SEARCHED_FOR_A_SYSTEM_PROMPT = 16

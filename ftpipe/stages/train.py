@@ -6,25 +6,25 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from ftpipe.backends.hardware import Device
+from ftpipe.estimate.resources import Needs, needs_of_a_run, speed_question
+from ftpipe.hardware.selection import Device
+from ftpipe.inference.evaluation import answers_to, loss_on
+from ftpipe.inference.log_probs import with_objective
+from ftpipe.inference.probe_logits import Snapshot, base_logits, take_snapshot
+from ftpipe.inference.session import Session, train_spec
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.run_folder import BEST, CHECKPOINT, TOKENIZER, RunFolder
 from ftpipe.pipeline.store import Entry, Work
-from ftpipe.stages.context import Context
-from ftpipe.stages.continuing import Origin
-from ftpipe.stages.needs import Needs, needs_of_a_run, speed_question
-from ftpipe.stages.reference import with_objective
-from ftpipe.stages.scoring import answers_to, loss_on
-from ftpipe.stages.session import Session, train_spec
-from ftpipe.stages.snapshot import Snapshot, base_logits, take_snapshot
+from ftpipe.reports.callbacks import watching
+from ftpipe.runs.context import Context
+from ftpipe.runs.continuing import Origin
+from ftpipe.runs.folder import BEST, CHECKPOINT, TOKENIZER, RunFolder
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
-from ftpipe.stages.watching import watching
 from ftpipe.training.batches import Batches, TokenRows
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, read_state
+from ftpipe.training.early_stopping import best_step
 from ftpipe.training.loop import Loop
 from ftpipe.training.loss_scale import LossScale, overflow_advice
-from ftpipe.training.stopping_early import best_step
 
 VERSION = 1
 _HEAVY_SKIPPING = 0.1

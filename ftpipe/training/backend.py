@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.training.plan import Execution, Plan
-from ftpipe.training.preference import PairScores
+from ftpipe.objectives.dpo import PairScores
+from ftpipe.training.batching.plan import Execution, Plan
 
 # Called with each pass's token count once it has run. It may raise, to abandon the step.
 OnPass = Callable[[int], None]

@@ -10,8 +10,8 @@ from ftpipe.pipeline.digests import Digests, digest_of
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.files import clone, files_under, read_json, remove, replacing, write_json
 from ftpipe.pipeline.reporting import Reporter
+from ftpipe.training.batching.plan import Execution
 from ftpipe.training.loss_scale import LossScale
-from ftpipe.training.plan import Execution
 
 FORMAT = 1
 WEIGHTS, OPTIMIZER, STATE, HISTORY = "weights.safetensors", "optimizer.safetensors", "state.json", "metrics.jsonl"

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ftpipe.objectives.dpo import REWARD_FIGURES, Pair, PairRows, Scores, figures_of, in_order
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.training.backend import Backend, OnPass, OutOfMemory
 from ftpipe.training.batches import Row, TokenRows
-from ftpipe.training.fitting import Fitter
-from ftpipe.training.plan import Plan
-from ftpipe.training.preference import REWARD_FIGURES, Pair, PairRows, Scores, figures_of, in_order
+from ftpipe.training.batching.plan import Plan
+from ftpipe.training.oom_retry import Fitter
 
 _ROWS_AT_ONCE = 64
 _PROMPTS_AT_ONCE = 16

@@ -6,20 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ftpipe.objectives.dpo import described
 from ftpipe.pipeline.errors import FtpipeError, Interrupted
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.pipeline.reporting import Progress, Reporter, count
 from ftpipe.training.batches import Batches, TokenRows
+from ftpipe.training.batching.plan import Plan
 from ftpipe.training.checkpoints import Checkpoints, TrainingState
+from ftpipe.training.early_stopping import best_step, has_stalled
 from ftpipe.training.evaluation import held_out_figures, reporting_share, step_figures
-from ftpipe.training.fitting import Fitter
 from ftpipe.training.loss_scale import LossScale, overflow_advice
-from ftpipe.training.plan import Plan
-from ftpipe.training.preference import described
+from ftpipe.training.oom_retry import Fitter
 from ftpipe.training.schedule import learning_rate
 from ftpipe.training.settings import TrainSettings
-from ftpipe.training.stopping import StopRequested, deferred_signals
-from ftpipe.training.stopping_early import best_step, has_stalled
+from ftpipe.training.signals import StopRequested, deferred_signals
 
 
 @dataclass

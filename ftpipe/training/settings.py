@@ -3,91 +3,10 @@ from typing import Literal
 
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, setting
 
-ADAPTER_METHODS = ("lora", "qlora", "dora")
 ADAPTER_LR, FULL_LR, WARMUP_RATIO = 2e-4, 2e-5, 0.05
 PAIR_ADAPTER_LR, PAIR_FULL_LR, BETA, SIMPO_BETA = 2e-5, 1e-6, 0.1, 2.0
-_ON_PAIRS = {"objective.name": ("dpo",)}
-_WITH_ADAPTER = {"method.name": ADAPTER_METHODS}
 _IN_FP16 = {"device.precision": ("fp16",)}
 _DYNAMIC_SCALE = {**_IN_FP16, "train.loss_scale": ("dynamic",)}
-
-
-@dataclass(frozen=True)
-class MethodSettings:
-    name: Literal["lora", "qlora", "dora", "full", "osft"] = setting("lora", "Chosen with `method=`.", "train")
-    rank: int = setting(16, "The adapter's rank.", "train", at_least=1, needs=_WITH_ADAPTER)
-    alpha: float = setting(32.0, "The adapter is scaled by alpha / rank.", "train", above=0, needs=_WITH_ADAPTER)
-    rslora: bool = setting(False, "Scale by alpha / √rank instead (rsLoRA).", "train", needs=_WITH_ADAPTER)
-    dropout: float = setting(0.0, "Dropout on the adapter's input.", "train", at_least=0, below=1, needs=_WITH_ADAPTER)
-    targets: list[str] | None = setting(
-        None,
-        "Layers to adapt, by the end of their names: `[q_proj,v_proj]`. Unset: all linear layers of the blocks.",
-        "train",
-        needs={"method.name": (*ADAPTER_METHODS, "osft")},
-    )
-    modules_to_save: list[str] | None = setting(
-        None,
-        "Modules to train in full beside the adapter, and to store in it: `[embed_tokens,lm_head]`.",
-        "train",
-        needs=_WITH_ADAPTER,
-    )
-    double_quant: bool = setting(
-        True,
-        "Quantize the quantization constants too.",
-        "train",
-        needs={"method.name": ("qlora",), "device.kind": ("auto", "cpu", "cuda", "hpu")},
-    )
-    unfreeze_rank_ratio: float = setting(
-        0.25,
-        "The share of each weight's singular directions that trains, from the smallest up.",
-        "train",
-        at_least=0,
-        at_most=1,
-        needs={"method.name": ("osft",)},
-    )
-
-    @property
-    def has_adapter(self) -> bool:
-        return self.name in ADAPTER_METHODS
-
-
-@dataclass(frozen=True)
-class ObjectiveSettings:
-    name: Literal["sft", "dpo"] = setting("sft", "Chosen with `objective=`.", "train")
-    loss: Literal["sigmoid", "orpo", "simpo"] = setting(
-        "sigmoid", "DPO's own loss, or one of the two that need no reference.", "train", needs=_ON_PAIRS
-    )
-    beta: float | None = setting(
-        None,
-        f"The rewards' scale; for `orpo`, the weight of the odds ratio. Unset: {BETA}, or {SIMPO_BETA} for `simpo`.",
-        "train",
-        above=0,
-        needs=_ON_PAIRS,
-        describes="objective.loss",
-    )
-    gamma: float = setting(
-        0.5,
-        "The margin by which the chosen answer's reward should be higher.",
-        "train",
-        at_least=0,
-        needs={**_ON_PAIRS, "objective.loss": ("simpo",)},
-    )
-    sft_weight: float | None = setting(
-        None,
-        "Adds so much of the chosen answer's mean token loss. Unset: 0, or 1 for `orpo`.",
-        "train",
-        at_least=0,
-        needs=_ON_PAIRS,
-        describes="objective.loss",
-    )
-
-    @property
-    def has_pairs(self) -> bool:
-        return self.name == "dpo"
-
-    @property
-    def needs_reference(self) -> bool:
-        return self.has_pairs and self.loss == "sigmoid"
 
 
 @dataclass(frozen=True)

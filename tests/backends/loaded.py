@@ -3,12 +3,13 @@
 import numpy as np
 import torch
 
-from ftpipe.backends.hardware import Device
 from ftpipe.backends.job import Job
-from ftpipe.backends.settings import DeviceSettings
 from ftpipe.backends.torch.backend import TorchBackend
-from ftpipe.training.plan import plan_step
-from ftpipe.training.settings import MethodSettings, TrainSettings
+from ftpipe.hardware.selection import Device
+from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.methods.settings import MethodSettings
+from ftpipe.training.batching.plan import plan_step
+from ftpipe.training.settings import TrainSettings
 
 ARCHITECTURES = {
     "llama": {},

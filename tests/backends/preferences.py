@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch.nn.functional import logsigmoid
 
-from ftpipe.training.preference import Pair
-from ftpipe.training.settings import ObjectiveSettings
+from ftpipe.objectives.dpo import Pair
+from ftpipe.objectives.settings import ObjectiveSettings
 
 OBJECTIVES = {
     "sigmoid": ObjectiveSettings("dpo", "sigmoid", beta=0.3, sft_weight=0.0),

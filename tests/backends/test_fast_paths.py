@@ -10,7 +10,15 @@ from ftpipe.backends.torch import attention, loss
 from ftpipe.backends.torch.fused.linear import AdaptedLinear
 from ftpipe.backends.torch.fused.mlp import AdaptedMlp
 from ftpipe.backends.torch.fused.norm import Norm
-from ftpipe.training.plan import CHUNKED_LOSS, FAST_PATHS, FUSED_LAYERS, PACKING, PREFIX_SHARING, Execution, plan_step
+from ftpipe.training.batching.plan import (
+    CHUNKED_LOSS,
+    FAST_PATHS,
+    FUSED_LAYERS,
+    PACKING,
+    PREFIX_SHARING,
+    Execution,
+    plan_step,
+)
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.support import tiny_model
 

@@ -6,10 +6,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from ftpipe import InputError
-from ftpipe.backends.torch import osft
-from ftpipe.backends.trainable import frozen_rank
+from ftpipe.backends.torch.methods import osft
+from ftpipe.methods.trainable import frozen_rank
+from ftpipe.training.batching.plan import FAST_PATHS, Execution, plan_step
 from ftpipe.training.checkpoints import WEIGHTS
-from ftpipe.training.plan import FAST_PATHS, Execution, plan_step
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.support import tiny_model
 from tests.training.test_resume import at_step, crash

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ftpipe.backends.torch.devices import Cpu
+from ftpipe.backends.torch.devices.base import Cpu
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batches import Batches
-from ftpipe.training.plan import CHUNKED_LOSS, Execution, bucket, plan_step
+from ftpipe.training.batching.plan import CHUNKED_LOSS, Execution, bucket, plan_step
 from ftpipe.training.settings import TrainSettings
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.support import tiny_model, write_rows

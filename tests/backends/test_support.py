@@ -6,11 +6,11 @@ from typing import get_args
 
 import pytest
 
-from ftpipe.backends import hardware
-from ftpipe.backends.cards import Cards
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.schema import SETTINGS
+from ftpipe.hardware import selection as hardware
+from ftpipe.hardware.discovery import Cards
 from ftpipe.pipeline.errors import InputError
 from tests.support import ROOT
 
@@ -52,7 +52,7 @@ def test_auto_says_what_it_picked_and_is_checked_like_a_named_device(pipeline, c
 
 
 def test_a_run_on_one_card_of_several_says_how_to_use_them_all(pipeline, capsys, monkeypatch):
-    monkeypatch.setattr("ftpipe.stages.readiness.choose_device", lambda *_, **__: hardware.Device("cpu", "fp32", 4))
+    monkeypatch.setattr("ftpipe.stages.preflight.choose_device", lambda *_, **__: hardware.Device("cpu", "fp32", 4))
     monkeypatch.setitem(hardware.CARD_NAMES, "cpu", "card")
     pipeline.run("until=train")
     assert "one of 4 cards. To use them all, add engine=ddp" in capsys.readouterr().err

@@ -16,10 +16,10 @@ from importlib import metadata
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ftpipe.backends.hardware import choose_device
-from ftpipe.backends.settings import DeviceSettings
+from ftpipe.hardware.selection import choose_device
+from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.pipeline.reporting import duration
-from ftpipe.stages.versions import version_of
+from ftpipe.pipeline.versions import version_of
 from tests.cards.simulated.catalog import CARDS, environment
 from tests.support import ROOT
 

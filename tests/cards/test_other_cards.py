@@ -7,17 +7,17 @@ import sys
 
 import pytest
 
-from ftpipe.backends.torch.passes import LossModel
+from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.plan import FAST_PATHS
+from ftpipe.training.batching.plan import FAST_PATHS
 from tests.cards.simulated.catalog import environment
 from tests.support import Run, chat_rows, write_rows
 
 AUTO = "device=auto", "device.precision=auto", "data.eval_rows=0", "train.max_steps=2", "until=train", "output=run"
 DESCRIBE = """
 import json, os, sys
-from ftpipe.backends.hardware import choose_device, set_environment, set_hpu_environment
-from ftpipe.backends.settings import DeviceSettings
+from ftpipe.hardware.selection import choose_device, set_environment, set_hpu_environment
+from ftpipe.hardware.settings import DeviceSettings
 from pathlib import Path
 settings = DeviceSettings(**json.loads(sys.argv[1]))
 set_environment(settings)

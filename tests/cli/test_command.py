@@ -10,8 +10,8 @@ import time
 import pytest
 import yaml
 
-from ftpipe.cli.display import Display
 from ftpipe.cli.main import main
+from ftpipe.reports.console import Display
 from tests.support import STAGES, chat_rows, write_rows
 
 HEAVY = {"torch", "transformers", "peft", "datasets", "pyarrow", "huggingface_hub"}

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from ftpipe.cli.main import main
-from ftpipe.stages import needs, planning
+from ftpipe.commands import plan as planning
+from ftpipe.estimate import resources as needs
 from tests.support import STAGES, chat_rows, pair_rows, tiny_model, write_rows
 from tests.training.test_resume import at_step, crash
 

@@ -14,7 +14,7 @@ import ftpipe
 from ftpipe.cli.main import main
 from ftpipe.config.schema import SETTINGS
 from ftpipe.pipeline.settings import RUNTIME, by_key
-from ftpipe.stages.settings import Config
+from ftpipe.runs.settings import Config
 from tests.support import Run, chat_rows, tiny_model, write_rows
 
 HERE = ["device=cpu", "device.precision=fp32", "device.threads=1", "device.fast_paths=false", "until=train"]

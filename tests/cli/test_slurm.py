@@ -11,11 +11,11 @@ from hydra.core.config_store import ConfigStore
 
 from ftpipe import FtpipeError
 from ftpipe.cli.main import main
-from ftpipe.cli.trial import Trial
+from ftpipe.commands.trial import Trial
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.sweep import plan_sweep
 from ftpipe.pipeline.errors import Interrupted
-from ftpipe.training.stopping import StopRequested, deferred_signals
+from ftpipe.training.signals import StopRequested, deferred_signals
 from tests.support import Run
 
 submitit = pytest.importorskip("submitit", reason="the slurm extra is not installed")

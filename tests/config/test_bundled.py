@@ -10,13 +10,13 @@ import yaml
 from jsonschema import Draft7Validator
 from transformers import AutoConfig
 
-from ftpipe.backends.anatomy import Anatomy
-from ftpipe.backends.footprint import footprint
-from ftpipe.backends.hardware import Device
 from ftpipe.backends.job import Setup
 from ftpipe.cli.main import main
 from ftpipe.config.bundled import CONF, RECIPES
 from ftpipe.config.json_schema import recipe_schema
+from ftpipe.estimate.memory import footprint
+from ftpipe.estimate.model_stats import Anatomy
+from ftpipe.hardware.selection import Device
 from ftpipe.models.loading import empty_model
 from tests.data.labelling import tokenizer_for, trl_template
 from tests.support import chat_rows, pair_rows, tiny_model, write_rows

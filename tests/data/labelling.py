@@ -9,11 +9,11 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from ftpipe.data.encoding import Encoder
+from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.settings import DataSettings
-from ftpipe.data.shapes import Shape
 from ftpipe.data.sources.table import RawRow
 from ftpipe.data.tokenizer import CHATML
+from ftpipe.data.tokens.encoder import Encoder
 
 TRL_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 # What stands for a token in a template's source.

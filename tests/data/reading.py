@@ -3,9 +3,9 @@
 from ftpipe import InputError
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.data.rows import Document, RowError, parse_record
+from ftpipe.data.rows.records import Document, RowError, parse_record
+from ftpipe.runs.context import Context
 from ftpipe.stages.bound import bound
-from ftpipe.stages.context import Context
 from ftpipe.stages.prepare import prepare
 from tests.support import Recorder
 

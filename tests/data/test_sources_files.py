@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
-from ftpipe.data.rows import MAX_ROW_BYTES
+from ftpipe.data.rows.records import MAX_ROW_BYTES
 from tests.data.reading import IN_FILE_ORDER, bounded, contents, pairs, read, refusal
 from tests.support import chat_rows, write_rows
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ftpipe.training.plan import FAST_PATHS
+from ftpipe.training.batching.plan import FAST_PATHS
 from tests.support import ROOT, Pipeline, Run, chat_rows, pair_rows, tiny_model, write_rows
 
 # One worker runs the whole file, so that the ranks start once.

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.dealing import deal, plan_rows
-from ftpipe.training.plan import FAST_PATHS, Execution
+from ftpipe.training.batching.plan import FAST_PATHS, Execution
+from ftpipe.training.batching.planner import deal, plan_rows
 
 LENGTHS = st.lists(st.integers(2, 80), min_size=1, max_size=20)
 

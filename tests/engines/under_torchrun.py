@@ -9,9 +9,9 @@ from pathlib import Path
 
 import ftpipe
 from ftpipe.backends import support
-from ftpipe.backends.team.backend import TeamBackend
+from ftpipe.distributed.remote_backend import TeamBackend
 from ftpipe.pipeline.settings import settings_of
-from ftpipe.stages.settings import Config
+from ftpipe.runs.settings import Config
 
 # Offloading is refused on a CPU, where it gains nothing. Its code runs there all the same.
 settings_of(Config)["engine.offload"].rules.needs.pop("device.kind")

@@ -12,13 +12,13 @@ from safetensors.torch import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
+from ftpipe.exporters.inputs import Trained
 from ftpipe.exporters.settings import ExportSettings
-from ftpipe.exporters.trained import Trained
 from ftpipe.models.files import find_model
 from ftpipe.models.loading import auto_class
 from ftpipe.models.settings import ModelSettings
 from ftpipe.pipeline.store import Store
-from ftpipe.training.token_facts import ProbeRow
+from ftpipe.training.token_info import ProbeRow
 from tests.support import CHATML, Recorder, chat_rows
 
 needs_llama_cpp = pytest.mark.skipif(

@@ -1,8 +1,8 @@
 import torch
 from transformers import AutoTokenizer
 
+from ftpipe.exporters.inputs import Trained
 from ftpipe.exporters.settings import ExportSettings
-from ftpipe.exporters.trained import Trained
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.files import read_json
 from tests.plain import mean_loss, plain_rows

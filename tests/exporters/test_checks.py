@@ -18,11 +18,11 @@ from ftpipe import FtpipeError
 from ftpipe.cli.main import main
 from ftpipe.exporters import formats, reloading
 from ftpipe.exporters.adapter import write_adapter
-from ftpipe.exporters.base import Base
 from ftpipe.exporters.checking import attempted, compared
-from ftpipe.exporters.streamed import Streamed
+from ftpipe.exporters.weights.base_weights import Base
+from ftpipe.exporters.weights.streamed import Streamed
 from ftpipe.pipeline.files import read_json, write_json
-from ftpipe.training.token_facts import ProbeRow
+from ftpipe.training.token_info import ProbeRow
 from tests.exporters.measuring import BOTH, as_trained
 from tests.exporters.test_merged import rewrite
 from tests.support import tiny_model

@@ -4,7 +4,7 @@ import pytest
 import yaml
 from huggingface_hub import ModelCard
 
-from ftpipe.exporters.card import model_card
+from ftpipe.reports.model_card import model_card
 from tests.exporters.measuring import BOTH
 from tests.mock_hub import TOKEN
 

@@ -11,9 +11,9 @@ import ftpipe
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.saved import saved_layer
-from ftpipe.pipeline.saved_run import SavedRun
 from ftpipe.pipeline.settings import setting, spec_of
-from ftpipe.stages.settings import Config
+from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.settings import Config
 from ftpipe.training.settings import TrainSettings
 from tests.released.interface import fields_of, interface
 from tests.released.project import (

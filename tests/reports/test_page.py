@@ -10,9 +10,9 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from ftpipe.pipeline.reporting import duration
+from ftpipe.reports import callbacks as watching
 from ftpipe.reports import page as page_module
 from ftpipe.reports.page import write_report
-from ftpipe.stages import watching
 from tests.reports.pages import curves, page_of, parse, part, refreshes, words
 from tests.support import write_rows
 from tests.training.test_resume import at_step, crash

@@ -16,12 +16,12 @@ from transformers import AutoTokenizer
 
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.data import workers
-from ftpipe.data.encoding import Encoder
 from ftpipe.data.tokenizer import CHATML
+from ftpipe.data.tokens import workers
+from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.pipeline.errors import InputError
+from ftpipe.runs.context import Context
 from ftpipe.stages.bound import bound
-from ftpipe.stages.context import Context
 from ftpipe.stages.prepare import prepare
 from ftpipe.stages.tokenize import rows_key, tokenize
 from tests.data.labelling import TOOLS, assistant, call, save_model, trl_template, user
@@ -185,7 +185,10 @@ def test_another_process_hits_the_cache_without_heavy_imports():
 import sys
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.stages import bound, context, prepare, tokenize
+from ftpipe.stages import bound
+from ftpipe.runs import context
+from ftpipe.stages import prepare
+from ftpipe.stages import tokenize
 from tests.support import Recorder
 run = context.Context(compose(HydraApp(), ["model.name=model", "data.path=data.jsonl"]).config, Recorder())
 prepared = prepare.prepare(run)

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftpipe.training.plan import FAST_PATHS, PACKING, Execution, plan_step
+from ftpipe.training.batching.plan import FAST_PATHS, PACKING, Execution, plan_step
 
 # Rows made of a few blocks, so that they often share prefixes, of all lengths.
 _BLOCKS = [[1] * 9, [2] * 8, [1] * 5 + [3] * 7, [4], [5, 6, 7]]

@@ -7,11 +7,11 @@ import pytest
 
 from ftpipe import InputError
 from ftpipe.backends import support
-from ftpipe.backends.hardware import Device, choose_device
 from ftpipe.cli.main import main
+from ftpipe.commands import plan as planning
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.stages import planning
+from ftpipe.hardware.selection import Device, choose_device
 from tests.cli.test_plan import large  # noqa: F401
 from tests.support import ROOT
 

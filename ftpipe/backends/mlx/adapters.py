@@ -7,13 +7,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ftpipe.backends import trainable
 from ftpipe.backends.job import Job
 from ftpipe.backends.mlx.arrays import save_arrays
 from ftpipe.backends.mlx.layers import Linear, Lora, Table
 from ftpipe.backends.mlx.model import HEAD, Model
 from ftpipe.backends.mlx.parameters import trainable_dtype
 from ftpipe.backends.mlx.quantizing import quantize
+from ftpipe.methods import trainable
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import write_json
 

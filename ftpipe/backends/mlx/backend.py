@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import mlx.core as mx
 import numpy as np
 
-from ftpipe.backends.budget import Shape, fitting_execution
 from ftpipe.backends.job import Job
-from ftpipe.backends.mlx import memory, passes
+from ftpipe.backends.mlx import memory
+from ftpipe.backends.mlx import micro_batches as passes
 from ftpipe.backends.mlx.adapters import Adapter
 from ftpipe.backends.mlx.arrays import DTYPES, Arrays
 from ftpipe.backends.mlx.generation import greedy_tokens
@@ -19,12 +19,13 @@ from ftpipe.backends.mlx.model import Model
 from ftpipe.backends.mlx.optimizer import Optimizer, gradient_norm
 from ftpipe.backends.mlx.quantizing import described_quantization
 from ftpipe.backends.mlx.self_check import check_chunked_loss
-from ftpipe.backends.probe import is_lasting
-from ftpipe.backends.trainable import Floats
+from ftpipe.backends.self_check import is_lasting
+from ftpipe.backends.token_budget import Shape, fitting_execution
+from ftpipe.methods.trainable import Floats
+from ftpipe.objectives.dpo import PairScores
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.backend import OnPass, OnToken, OutOfMemory, Remember
-from ftpipe.training.plan import CHUNKED_LOSS, Execution, Plan
-from ftpipe.training.preference import PairScores
+from ftpipe.training.batching.plan import CHUNKED_LOSS, Execution, Plan
 
 Result = TypeVar("Result")
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

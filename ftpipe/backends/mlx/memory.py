@@ -4,7 +4,7 @@ import platform
 
 import mlx.core as mx
 
-from ftpipe.backends.memory import free_main_memory
+from ftpipe.hardware.memory import free_main_memory
 
 _OUT_OF_MEMORY = ("malloc]", "bad_alloc", "insufficient memory", "outofmemory", "out of memory")
 _MOST_CACHED_BYTES = 1 << 30

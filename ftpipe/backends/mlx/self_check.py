@@ -7,9 +7,9 @@ import numpy as np
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.mlx.memory import is_out_of_memory
+from ftpipe.backends.mlx.micro_batches import loss_and_gradients
 from ftpipe.backends.mlx.model import Model
-from ftpipe.backends.mlx.passes import loss_and_gradients
-from ftpipe.backends.probe import (
+from ftpipe.backends.self_check import (
     CRASHED,
     PROBE_BUDGET,
     PROBE_LOSS_SCALE,
@@ -20,7 +20,7 @@ from ftpipe.backends.probe import (
     sampling_stride,
 )
 from ftpipe.pipeline.errors import first_line
-from ftpipe.training.plan import CHUNKED_LOSS, Execution
+from ftpipe.training.batching.plan import CHUNKED_LOSS, Execution
 
 
 def check_chunked_loss(model: Model, execution: Execution, job: Job) -> dict[str, str]:

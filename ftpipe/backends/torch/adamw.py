@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.torch.devices import Cpu
+from ftpipe.backends.torch.devices.base import Cpu
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.pipeline.permutation import seed_from
 

@@ -9,24 +9,25 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ftpipe.backends.budget import Shape, fitting_execution
 from ftpipe.backends.job import Job
-from ftpipe.backends.memory import release_memory
-from ftpipe.backends.probe import is_lasting, window_to_cover
+from ftpipe.backends.self_check import is_lasting, window_to_cover
+from ftpipe.backends.token_budget import Shape, fitting_execution
 from ftpipe.backends.torch import self_check
-from ftpipe.backends.torch.adapters import add_adapter, rows_to_train
-from ftpipe.backends.torch.devices import is_out_of_memory, open_device
-from ftpipe.backends.torch.engines.choosing import open_engine
-from ftpipe.backends.torch.engines.ranks import Ranks
+from ftpipe.backends.torch.devices.base import is_out_of_memory, open_device
+from ftpipe.backends.torch.engines.process_group import Ranks
+from ftpipe.backends.torch.engines.table import open_engine
 from ftpipe.backends.torch.generation import greedy
 from ftpipe.backends.torch.loading import load_base, observed_facts
-from ftpipe.backends.torch.passes import LossModel
+from ftpipe.backends.torch.methods.adapter import add_adapter, rows_to_train
+from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.backends.torch.tensors import full_shape
-from ftpipe.backends.trainable import Floats
+from ftpipe.hardware.memory import release_memory
+from ftpipe.methods.trainable import Floats
 from ftpipe.models.loading import explain_model_failures
+from ftpipe.objectives.dpo import PairScores
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.training.backend import OnPass, OnToken, OutOfMemory, Remember
-from ftpipe.training.plan import (
+from ftpipe.training.batching.plan import (
     CHUNKED_LOSS,
     COMPILED_BLOCKS,
     FAST_PATHS,
@@ -36,7 +37,6 @@ from ftpipe.training.plan import (
     Execution,
     Plan,
 )
-from ftpipe.training.preference import PairScores
 
 Result = TypeVar("Result")
 

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import BitsAndBytesConfig
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.torch.devices import Cpu
+from ftpipe.backends.torch.devices.base import Cpu
 from ftpipe.backends.torch.tensors import DTYPES, full_shape
 from ftpipe.models.layers import is_linear, is_multimodal, other_modules, quantizable_layers, stays_in_fp32
 from ftpipe.models.loading import empty_model, grow_embeddings, load_causal_lm, load_config

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.probe import (
+from ftpipe.backends.self_check import (
     CRASHED,
     PROBE_BUDGET,
     PROBE_LOSS_SCALE,
@@ -23,12 +23,12 @@ from ftpipe.backends.probe import (
     probe_rows,
     sampling_stride,
 )
-from ftpipe.backends.torch.devices import is_out_of_memory
+from ftpipe.backends.torch.devices.base import is_out_of_memory
 from ftpipe.backends.torch.engines.single import Single
-from ftpipe.backends.torch.passes import CannotPack, LossModel
+from ftpipe.backends.torch.micro_batches import CannotPack, LossModel
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.training.batches import Row
-from ftpipe.training.plan import PACKING, PREFIX_SHARING, Execution
+from ftpipe.training.batching.plan import PACKING, PREFIX_SHARING, Execution
 
 
 def obstacle_to_packing(model: Any, longest: int) -> str | None:

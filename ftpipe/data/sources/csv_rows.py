@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
-from ftpipe.data.rows import MAX_ROW_BYTES, TOO_LARGE, broken, normalise_name
+from ftpipe.data.rows.records import MAX_ROW_BYTES, TOO_LARGE, broken, normalise_name
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
 

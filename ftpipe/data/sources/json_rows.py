@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ftpipe.data.rows import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, broken
+from ftpipe.data.rows.records import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, broken
 from ftpipe.pipeline.errors import InputError
 
 _DECODER = json.JSONDecoder()

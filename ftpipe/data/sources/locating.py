@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.detection import expected_names
-from ftpipe.data.rows import normalise_name
+from ftpipe.data.rows.detection import expected_names
+from ftpipe.data.rows.records import normalise_name
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.csv_rows import find_header
 from ftpipe.data.sources.opening import FORMATS, format_of, is_remote, open_bytes

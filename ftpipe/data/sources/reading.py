@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator
 from typing import IO
 
-from ftpipe.data.rows import CONTINUES, Payload
+from ftpipe.data.rows.records import CONTINUES, Payload
 from ftpipe.data.sources import csv_rows, json_rows
 from ftpipe.data.sources.opening import open_text
 

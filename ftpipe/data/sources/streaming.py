@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.data.detection import SAMPLE_ROWS, detect_shape, expected_names, parse_sample
 from ftpipe.data.order import Mixture
-from ftpipe.data.rows import Payload, RowError, broken, parse_record
-from ftpipe.data.shapes import Shape
+from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, expected_names, parse_sample
+from ftpipe.data.rows.records import Payload, RowError, broken, parse_record
+from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sources.locating import Source
 from ftpipe.data.sources.opening import detect_encoding, is_remote
 from ftpipe.data.sources.reading import TYPED_FORMATS, read_rows

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.rows import MAX_ROW_BYTES, TOO_LARGE, Payload, broken
-from ftpipe.data.shapes import Shape
+from ftpipe.data.rows.records import MAX_ROW_BYTES, TOO_LARGE, Payload, broken
+from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sources.indexing import Part
 from ftpipe.data.sources.locating import Source
 from ftpipe.data.sources.opening import BLOCK

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from ftpipe.exporters.gguf.programs import run_program
 from ftpipe.exporters.gguf.prompting import prompting_of
+from ftpipe.exporters.inputs import Trained
 from ftpipe.exporters.merged import write_merged
 from ftpipe.exporters.portable_tokenizer import TOKENIZER_CONFIG
-from ftpipe.exporters.trained import Trained
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import clone, read_json, write_json
 from ftpipe.pipeline.reporting import Reporter

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from ftpipe.exporters.checking import NotRun
 from ftpipe.exporters.gguf.architecture import Unsupported, architecture_of
 from ftpipe.exporters.gguf.tokenizer_rules import rules_of
+from ftpipe.exporters.inputs import Trained
 from ftpipe.exporters.settings import ExportSettings
-from ftpipe.exporters.trained import Trained
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import replacing

@@ -11,7 +11,7 @@ import numpy as np
 
 from ftpipe.exporters.gguf.programs import LOOPBACK, Server, environment_without, free_port, serving, threads
 from ftpipe.exporters.gguf.prompting import AWKWARD_TEXT, Prompting, conversation, prompting_of
-from ftpipe.exporters.trained import Trained
+from ftpipe.exporters.inputs import Trained
 from ftpipe.pipeline.errors import FtpipeError
 
 _CONTEXT_TOKENS = 512

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.rendering import ANSWER, QUESTION, Renderer
-from ftpipe.data.rows import Message
+from ftpipe.data.chat.rendering import ANSWER, QUESTION, Renderer
+from ftpipe.data.rows.records import Message
 from ftpipe.data.tokenizer import any_of, leading_ids, load_saved_tokenizer
 from ftpipe.exporters.gguf.architecture import Unsupported
 from ftpipe.exporters.gguf.tokenizer_rules import Spacing, rules_of
+from ftpipe.exporters.inputs import Trained
 from ftpipe.exporters.settings import ExportSettings
-from ftpipe.exporters.trained import Trained
 
 # Text on which tokenizers tend to differ.
 AWKWARD_TEXT = (

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ftpipe.exporters.gguf.architecture import Architecture, Unsupported
-from ftpipe.exporters.merged_tensors import MergedTensors
+from ftpipe.exporters.weights.merged_tensors import MergedTensors
 from ftpipe.models.layers import text_modules
 
 EMBEDDING = "token_embd.weight"

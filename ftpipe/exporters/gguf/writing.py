@@ -12,8 +12,8 @@ from ftpipe.exporters.gguf.architecture import architecture_of
 from ftpipe.exporters.gguf.prompting import prompting_of, stop_ids
 from ftpipe.exporters.gguf.tensors import EMBEDDING, plan_tensors
 from ftpipe.exporters.gguf.vocabulary import add_vocabulary
-from ftpipe.exporters.merged_tensors import MergedTensors
-from ftpipe.exporters.trained import Trained
+from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.weights.merged_tensors import MergedTensors
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.reporting import Reporter
 

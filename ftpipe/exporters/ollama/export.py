@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 from ftpipe.exporters.checking import NotRun
+from ftpipe.exporters.inputs import Trained
 from ftpipe.exporters.settings import PATHS, ExportSettings
-from ftpipe.exporters.trained import Trained
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.files import write_text

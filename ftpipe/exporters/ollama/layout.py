@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ftpipe.data.rendering import ANSWER, QUESTION, SYSTEM, Renderer
-from ftpipe.data.rows import Message
+from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM, Renderer
+from ftpipe.data.rows.records import Message
 from ftpipe.exporters.gguf.prompting import Prompting, conversation
 from ftpipe.pipeline.errors import InputError
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ftpipe.data.rendering import ANSWER, QUESTION, SYSTEM
-from ftpipe.data.rows import Message
+from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM
+from ftpipe.data.rows.records import Message
 from ftpipe.exporters.gguf.programs import (
     LOOPBACK,
     Server,

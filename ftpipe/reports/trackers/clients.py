@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import yaml
 
 from ftpipe.reports.reading import RunFiles
-from ftpipe.reports.trackers.figures import Figures, Sent
+from ftpipe.reports.trackers.metrics import Figures, Sent
 
 Steps = list[tuple[int, Figures]]
 Lineage = list[dict[str, Any]]

@@ -12,7 +12,7 @@ from pathlib import Path
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.reporting import Reporter, duration
 from ftpipe.reports.reading import RunFiles
-from ftpipe.reports.trackers.figures import Sent, ending
+from ftpipe.reports.trackers.metrics import Sent, ending
 
 PATIENCE_SECONDS = 60.0
 # `python -m` would search the current folder first, and take a user's tokenize.py for the standard library's.

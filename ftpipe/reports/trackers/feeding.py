@@ -9,10 +9,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from ftpipe.pipeline.errors import first_line
-from ftpipe.pipeline.run_folder import METRICS
 from ftpipe.reports.reading import Line, RunFiles, parse_metrics
 from ftpipe.reports.trackers.clients import CLIENTS
-from ftpipe.reports.trackers.figures import Sent, ending, final_figures, step_figures
+from ftpipe.reports.trackers.metrics import Sent, ending, final_figures, step_figures
+from ftpipe.runs.folder import METRICS
 
 _POLL_SECONDS = 2
 # MLflow takes 1,000 figures in one request, which keeps a batch whole.

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from ftpipe.backends.hardware import Device
 from ftpipe.backends.job import Job
-from ftpipe.backends.opening import open_backend
-from ftpipe.backends.settings import DeviceSettings
-from ftpipe.training.plan import plan_step
-from ftpipe.training.settings import MethodSettings, TrainSettings
+from ftpipe.hardware.selection import Device
+from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.inference.session import open_backend
+from ftpipe.methods.settings import MethodSettings
+from ftpipe.training.batching.plan import plan_step
+from ftpipe.training.settings import TrainSettings
 
 
 def load(folder, method=None, precision="fp32", kind="mlx", train=None, job=None, **settings):

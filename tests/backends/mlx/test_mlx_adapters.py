@@ -4,7 +4,7 @@ from safetensors.torch import load_file
 
 from ftpipe import InputError
 from ftpipe.models.loading import grow_embeddings
-from ftpipe.training.plan import plan_step
+from ftpipe.training.batching.plan import plan_step
 from tests.backends.loaded import assert_same, check
 from tests.backends.mlx.opened import (
     answer,

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ftpipe.training.backend import OutOfMemory
-from ftpipe.training.plan import CHUNKED_LOSS
+from ftpipe.training.batching.plan import CHUNKED_LOSS
 from tests.backends.loaded import assert_same, check
 from tests.backends.mlx.opened import answer, disturb, load, plain_answer, plain_model, rows, saved, step
 from tests.support import tiny_model
@@ -56,8 +56,8 @@ def peak_bytes(backend, sequences):
 
 
 def test_chunks_of_logits_save_memory_and_change_no_gradient(tmp_path, monkeypatch):
-    monkeypatch.setattr("ftpipe.backends.mlx.passes._LOGITS_AT_ONCE", 1)
-    monkeypatch.setattr("ftpipe.backends.mlx.passes._FEWEST_POSITIONS", 16)
+    monkeypatch.setattr("ftpipe.backends.mlx.micro_batches._LOGITS_AT_ONCE", 1)
+    monkeypatch.setattr("ftpipe.backends.mlx.micro_batches._FEWEST_POSITIONS", 16)
     folder = tiny_model(tmp_path, vocab_size=8192, hidden_size=8, **TIED)
     sequences = rows() * 8
     (chunked, low), (plain, high) = (peak_bytes(load(folder, FULL, fast_paths=on), sequences) for on in (True, False))
@@ -72,7 +72,9 @@ def test_gradient_checkpointing_saves_memory(tmp_path):
 
 
 def test_the_self_check_drops_a_chunked_loss_that_is_wrong(tmp_path, monkeypatch):
-    monkeypatch.setattr("ftpipe.backends.mlx.passes.logits_of", lambda model, hidden: model.vocabulary.head(hidden))
+    monkeypatch.setattr(
+        "ftpipe.backends.mlx.micro_batches.logits_of", lambda model, hidden: model.vocabulary.head(hidden)
+    )
     backend = load(tiny_model(tmp_path / "model", "granite", logits_scaling=4.0))
     before = saved(backend, tmp_path)
     assert "its loss on a probe" in check(backend)[CHUNKED_LOSS]

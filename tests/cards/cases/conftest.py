@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from ftpipe.backends.hardware import choose_device, choose_eager_hpu, set_environment
-from ftpipe.backends.settings import DeviceSettings
+from ftpipe.hardware.selection import choose_device, choose_eager_hpu, set_environment
+from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.models.hub_kernels import without_hub_kernels
 from tests.cards.simulated.catalog import simulated_card
 from tests.support import Pipeline, chat_rows, pair_rows, tiny_model, write_rows

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 
-from ftpipe.training.plan import plan_step
+from ftpipe.training.batching.plan import plan_step
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.support import tiny_model
 

@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from ftpipe.backends.memory import release_memory
 from ftpipe.cli.main import main
+from ftpipe.hardware.memory import release_memory
 from tests.support import chat_rows, tiny_model, write_rows
 
 

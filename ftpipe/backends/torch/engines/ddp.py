@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ftpipe.backends.torch.engines.spread import Spread
+from ftpipe.backends.torch.engines.distributed import Spread
 
 
 class _Touch(nn.Module):

@@ -11,10 +11,10 @@ from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 
-from ftpipe.backends.torch.engines.spread import Spread
+from ftpipe.backends.torch.engines.distributed import Spread
 from ftpipe.backends.torch.tensors import whole
 from ftpipe.training.backend import OnPass
-from ftpipe.training.plan import Plan
+from ftpipe.training.batching.plan import Plan
 
 # From torch 2.8, FSDP can average by summing and then dividing. Before, it can only be made to sum.
 _AVERAGES = hasattr(FSDPModule, "set_force_sum_reduction_for_comms")

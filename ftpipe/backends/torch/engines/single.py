@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.adamw import make_adamw
-from ftpipe.backends.torch.adapters import plain_name
-from ftpipe.backends.torch.devices import Cpu
-from ftpipe.backends.torch.osft import Subspaces
-from ftpipe.backends.torch.passes import LossModel
+from ftpipe.backends.torch.devices.base import Cpu
+from ftpipe.backends.torch.methods.adapter import plain_name
+from ftpipe.backends.torch.methods.osft import Subspaces
+from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.backends.torch.tensors import assign, local, whole
 from ftpipe.training.backend import OnPass
+from ftpipe.training.batching.plan import Plan
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
-from ftpipe.training.plan import Plan
 
 
 class Single:

@@ -17,12 +17,12 @@ from deepspeed import utils
 from torch import Tensor
 
 from ftpipe.backends.torch.adamw import decay_groups
-from ftpipe.backends.torch.engines.spread import Spread
+from ftpipe.backends.torch.engines.distributed import Spread
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.training.backend import OnPass
+from ftpipe.training.batching.plan import Plan
+from ftpipe.training.batching.planner import idle_pass
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
-from ftpipe.training.dealing import idle_pass
-from ftpipe.training.plan import Plan
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # In elements. DeepSpeed's default of 500 million takes gigabytes of buffers, even for an adapter.

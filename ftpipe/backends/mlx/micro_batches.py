@@ -1,0 +1,122 @@
+"""Running a plan's passes through the model."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from ftpipe.backends.mlx.arrays import Arrays, number
+from ftpipe.backends.mlx.memory import trim_cache
+from ftpipe.backends.mlx.model import HEAD, Model
+from ftpipe.objectives.dpo import PairScores, pair_losses
+from ftpipe.pipeline.permutation import seed_from
+from ftpipe.training.backend import OnPass
+from ftpipe.training.batching.plan import CHUNKED_LOSS, Execution, Pass, Plan
+
+_LOGITS_AT_ONCE = 1 << 24
+_FEWEST_POSITIONS = 128
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A pass, padded on the right. No mask is needed: a causal model never sees the padding that follows a row."""
+
+    ids: mx.array
+    # For each label, row by row: the place in the flattened ids that predicts it, the token, and its weight.
+    places: mx.array
+    targets: mx.array
+    counts: mx.array
+
+    @classmethod
+    def of(cls, current: Pass) -> "Rows":
+        segments = current.segments
+        ids = np.zeros((len(segments), max(len(segment.tokens) for segment in segments)), np.int32)
+        for row, segment in zip(ids, segments, strict=True):
+            row[: len(segment.tokens)] = segment.tokens
+        labels = [segment.targets + np.c_[[at * ids.shape[1], 0, 0]] for at, segment in enumerate(segments)]
+        return cls(mx.array(ids), *map(mx.array, np.concatenate(labels, 1).astype(np.int32)))
+
+
+def label_log_probabilities(model: Model, rows: Rows, execution: Execution) -> mx.array:
+    """One for each label, in fp32."""
+    if CHUNKED_LOSS not in execution.fast_paths:
+        return _log_probabilities(model.whole(rows.ids).flatten(0, 1)[rows.places], rows.targets)
+    hidden = model.trunk(rows.ids, None).flatten(0, 1)[rows.places]
+    size = max(_LOGITS_AT_ONCE // len(model.vocabulary.head.weight), _FEWEST_POSITIONS)
+    if len(hidden) <= size:
+        return _log_probabilities(logits_of(model, hidden), rows.targets)
+    # Checkpointed, so that a chunk's logits are not kept for the backward pass.
+    weights = {**model.parameters.read(f"{model.embedding_name}."), **model.parameters.read(f"{HEAD}.")}
+
+    def chunk(hidden: mx.array, targets: mx.array) -> mx.array:
+        run = model.parameters.as_argument(lambda hidden: _log_probabilities(logits_of(model, hidden), targets))
+        return mx.checkpoint(run)(weights, hidden)
+
+    cuts = list(range(size, len(hidden), size))
+    return mx.concatenate(list(map(chunk, mx.split(hidden, cuts), mx.split(rows.targets, cuts))))
+
+
+def logits_of(model: Model, hidden: mx.array) -> mx.array:
+    """What mlx-lm's models do after their last norm."""
+    logits, options = model.vocabulary.head(hidden), model.whole.args
+    if (scale := getattr(options, "logit_scale", 1) / getattr(options, "logits_scaling", 1)) != 1:
+        logits = logits * scale
+    cap = getattr(options, "final_logit_softcapping", None)
+    return mx.tanh(logits / cap) * cap if cap else logits
+
+
+def summed_loss(model: Model, plan: Plan, execution: Execution, on_pass: OnPass) -> tuple[float, PairScores]:
+    total, scored = 0.0, PairScores()
+    for current in plan.passes:
+        loss, scores = _loss(model, current, execution, 1.0)
+        total += number(loss)
+        scored |= _by_number(current, scores)
+        trim_cache()
+        on_pass(current.tokens)
+    return total, scored
+
+
+def loss_and_gradients(
+    model: Model, plan: Plan, execution: Execution, seed: int | None, on_pass: OnPass, loss_scale: float
+) -> tuple[float, Arrays, PairScores]:
+    """The plan's mean loss, and the scaled loss's gradients. Without a seed there is no dropout."""
+    differentiate = mx.value_and_grad(model.parameters.as_argument(_loss))
+    total, gradients, scored = 0.0, Arrays(), PairScores()
+    try:
+        model.mode.checkpointing = execution.gradient_checkpointing
+        for at, current in enumerate(plan.passes):
+            model.mode.dropout_seed = None if seed is None else seed_from(seed, at)
+            scale = loss_scale / plan.terms
+            (loss, scores), own = differentiate(model.parameters.read(), model, current, execution, scale)
+            gradients = {name: gradients[name] + own[name] for name in own} if gradients else own
+            # With no other reference to them, MLX adds in place.
+            del own
+            mx.eval(loss, scores, gradients)
+            total += number(loss)
+            scored |= _by_number(current, scores)
+            trim_cache()
+            on_pass(current.tokens)
+    finally:
+        model.mode.checkpointing, model.mode.dropout_seed = False, None
+    return total / loss_scale, gradients, scored
+
+
+def _loss(model: Model, current: Pass, execution: Execution, scale: float) -> tuple[mx.array, mx.array]:
+    """The scaled loss, and the scores of any pairs."""
+    rows, coupling = Rows.of(current), current.coupling
+    log_probabilities = label_log_probabilities(model, rows, execution)
+    if coupling is None:
+        return -(log_probabilities * (rows.counts * scale)).sum(), mx.zeros((0, 2))
+    members = mx.array(current.sides == np.arange(coupling.lengths.size)[:, None])
+    scores = (members * log_probabilities).sum(1).reshape(-1, 2)
+    losses = pair_losses(mx, coupling.objective, scores, mx.array(coupling.lengths), mx.array(coupling.reference))
+    return losses.sum() * scale, scores
+
+
+def _by_number(current: Pass, scores: mx.array) -> PairScores:
+    return dict(zip(current.coupling.numbers, np.array(scores).tolist(), strict=True)) if current.coupling else {}
+
+
+def _log_probabilities(logits: mx.array, targets: mx.array) -> mx.array:
+    logits = logits.astype(mx.float32)
+    return mx.take_along_axis(logits, targets[:, None], -1)[:, 0] - mx.logsumexp(logits, -1)

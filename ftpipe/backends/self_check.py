@@ -1,0 +1,143 @@
+"""The self-check's rows, and how two answers for them are compared. The same on every backend."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ftpipe.methods.trainable import Floats
+from ftpipe.objectives.dpo import Pair
+from ftpipe.objectives.settings import ObjectiveSettings
+from ftpipe.training.batches import TokenSequence
+from ftpipe.training.batching.pair_plan import plan_pairs
+from ftpipe.training.batching.plan import Execution, Plan, plan_step
+from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids
+
+# Raised when the check judges differently, so that cached verdicts are dropped.
+SELF_CHECK_VERSION = 2
+# Relative limits on the loss, the whole gradient and any one parameter's, where there is no more exact answer.
+_LIMITS = {"fp32": (1e-4, 2e-3, 1e-2), "bf16": (2e-2, 0.15, 0.5), "fp16": (1e-2, 0.1, 0.5)}
+# Where there is one, a fast path may be so many times as far from it as the plain path is, and at least this far.
+# On SmolLM2 in bf16, the most seen of a right one is 2.3 times.
+_TIMES_THE_PLAIN_ERROR = 5
+_ALWAYS_ALLOWED = 2e-2, 0.02, 0.04
+# Between two answers in fp32 from 16-bit weights, whose gradients may be stored in bf16.
+_IN_FP32 = 1e-3, 0.01, 0.02
+# Keeps the probe's gradients clear of both ends of fp16's range.
+PROBE_LOSS_SCALE = 64.0
+PROBE_BUDGET = 32
+# Weighs a pair's tokens about as much as the other rows', and lets little rounding through the sigmoid.
+_PROBE_OBJECTIVE = ObjectiveSettings("dpo", "simpo", beta=1.0, sft_weight=16.0)
+_EXACT = "the plain model's in fp32"
+CRASHED = "it failed on a probe: "
+# A full fine-tune has no room for a second copy of its gradients.
+_SAMPLES_PER_PARAMETER = 1 << 16
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float
+    gradients: dict[str, Floats]
+
+
+def sampling_stride(size: int) -> int:
+    return size // _SAMPLES_PER_PARAMETER | 1
+
+
+def window_to_cover(config: Any, longest: int) -> int:
+    """The widest attention window that the run's rows outgrow, or 0."""
+    windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
+    return max((window for window in windows if isinstance(window, int) and window < longest), default=0)
+
+
+def probe_rows(tokens: Ids, window: int) -> list[TokenSequence]:
+    """A prefix that spans passes, a branch inside one pass, and a row past the window. `tokens` is any real text."""
+    pool = np.resize(tokens, window + max(window // 8, 48))
+    prefix, branch = pool[: MIN_SHARED_TOKENS + 1], pool[10 : 10 + MIN_SHARED_TOKENS]
+    # Of one length, so that static shapes compile once for them.
+    rows = [
+        np.concatenate([prefix, branch, pool[19:24]]),
+        np.concatenate([prefix, branch, pool[25:30]]),
+        np.concatenate([prefix, pool[31:44]]),
+    ]
+    probe = [(row, np.arange(len(row)) >= 4) for row in rows]
+    if window:
+        long = pool[::-1]
+        probe.append((long, np.arange(len(long)) >= len(long) - 16))
+    return probe
+
+
+def probe_plan(probe: list[TokenSequence], execution: Execution, *, with_pair: bool) -> Plan:
+    plan = plan_step(probe, execution)
+    if not with_pair:
+        return plan
+    pair = Pair([probe[0], probe[2]], 0, np.zeros(2, np.float32), _PROBE_OBJECTIVE)
+    return replace(plan, passes=[*plan.passes, *plan_pairs([pair], execution).passes])
+
+
+def is_lasting(verdict: dict[str, str]) -> bool:
+    """A crash may have a cause that passes, so it is not remembered."""
+    return not any(reason.startswith(CRASHED) for reason in verdict.values())
+
+
+def disagreement(fast: Outcome, plain: Outcome, precision: str) -> str | None:
+    """Say how the fast answer differs from the plain one by more than a fixed limit, if it does."""
+    return _excess(_errors(fast, plain), _Errors(*_LIMITS[precision]), plain, "the plain model's")
+
+
+def is_close(fast: Outcome, plain: Outcome) -> bool:
+    """Return whether two 16-bit answers are so close that no exact one is needed to judge them."""
+    return mistake(fast, plain) is None
+
+
+def mistake(fast: Outcome, exact: Outcome) -> str | None:
+    """Say how a fast path differs from the plain one when both compute in fp32 from 16-bit weights, if it does."""
+    return _excess(_errors(fast, exact), _Errors(*_IN_FP32), exact, _EXACT)
+
+
+def excess_error(fast: Outcome, plain: Outcome, exact: Outcome, precision: str) -> str | None:
+    """Say how the fast answer lies much further from the exact one than rounding puts the plain one, if it does.
+
+    How far that is depends on the model and the rows: for SmolLM2's gradients in bf16, from 4% to 18%.
+    """
+    own, (loss, gradient, parameter) = _errors(plain, exact), _ALWAYS_ALLOWED
+    if not np.isfinite([own.loss, own.gradient]).all():
+        # The plain path overflows, so its error is no measure.
+        return _excess(_errors(fast, exact), _Errors(*_LIMITS[precision]), exact, _EXACT)
+    # One parameter's error can be small by luck, so it counts as no less than a typical one's.
+    parameters = np.maximum(own.parameters, max(np.median(own.parameters), own.gradient))
+    limits = _Errors(
+        max(_TIMES_THE_PLAIN_ERROR * own.loss, loss),
+        max(_TIMES_THE_PLAIN_ERROR * own.gradient, gradient),
+        np.maximum(_TIMES_THE_PLAIN_ERROR * parameters, parameter),
+    )
+    return _excess(_errors(fast, exact), limits, exact, _EXACT)
+
+
+class _Errors(NamedTuple):
+    """Relative errors, or limits for them: of the loss, of the whole gradient, and of each parameter's."""
+
+    loss: float
+    gradient: float
+    parameters: Any
+
+
+def _errors(outcome: Outcome, truth: Outcome) -> _Errors:
+    sizes = np.array([np.linalg.norm(each) for each in truth.gradients.values()])
+    errors = np.array([np.linalg.norm(outcome.gradients[name] - each) for name, each in truth.gradients.items()])
+    size = np.linalg.norm(sizes) + 1e-12
+    # A gradient that is zero in theory is all rounding, so small ones are measured against a typical one.
+    shares = errors / np.maximum(sizes, 0.1 * size / len(sizes) ** 0.5)
+    return _Errors(abs(outcome.loss - truth.loss) / max(truth.loss, 1), float(np.linalg.norm(errors) / size), shares)
+
+
+def _excess(errors: _Errors, limits: _Errors, truth: Outcome, whose: str) -> str | None:
+    """Written so that NaN exceeds every limit."""
+    if not errors.loss <= limits.loss:
+        return f"its loss on a probe differs from {whose} by {errors.loss:.2%}"
+    if not errors.gradient <= limits.gradient:
+        return f"its gradients on a probe differ from {whose} by {errors.gradient:.1%}"
+    worst = int(np.argmax(excess := errors.parameters / limits.parameters))
+    if not excess[worst] <= 1:
+        return f"its gradient for {[*truth.gradients][worst]} differs from {whose} by {errors.parameters[worst]:.1%}"
+    return None

@@ -1,0 +1,144 @@
+"""Orthogonal subspace fine-tuning: a weight's top singular directions are frozen; the rest stay clear of them."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from ftpipe.backends.job import Job
+from ftpipe.backends.torch.methods.adapter import target_layers
+from ftpipe.backends.torch.tensors import assign, whole
+from ftpipe.methods.trainable import frozen_rank
+from ftpipe.pipeline.errors import InputError
+
+# U, S and V, where the weight is U·diag(S)·V.
+Factors = tuple[Tensor, Tensor, Tensor]
+
+
+def decompose(weight: Tensor) -> Factors:
+    """The thin SVD, largest values first. Its signs are arbitrary, so processes must share one result."""
+    u, s, v = torch.linalg.svd(weight.detach().to("cpu", torch.float32), full_matrices=False)
+    return u, s, v
+
+
+def clear_of_columns(matrix: Tensor, basis: Tensor) -> Tensor:
+    """In fp32, the matrix less the part of each column that lies along the basis's orthonormal columns."""
+    with torch.autocast(matrix.device.type, enabled=False):
+        matrix, basis = matrix.float(), basis.float()
+        return torch.addmm(matrix, basis, basis.T @ matrix, alpha=-1)
+
+
+def clear_of_rows(matrix: Tensor, basis: Tensor) -> Tensor:
+    return clear_of_columns(matrix.T, basis.T).T
+
+
+class SplitLinear(nn.Module):
+    """Stands in for a layer whose weight, as it was stored, is the sum of the high and the low factors' products."""
+
+    def __init__(self, layer: nn.Linear | Conv1D, factors: Factors, rank: int) -> None:
+        super().__init__()
+
+        def parameter(values: Tensor, trains: bool) -> nn.Parameter:
+            return nn.Parameter(values.to(layer.weight, copy=True, memory_format=torch.contiguous_format), trains)
+
+        u, s, v = factors
+        self.u_high, self.s_high, self.v_high = (parameter(each, False) for each in (u[:, :rank], s[:rank], v[:rank]))
+        self.u_low, self.s_low, self.v_low = (parameter(each, True) for each in (u[:, rank:], s[rank:], v[rank:]))
+        self.bias = layer.bias
+        self.frozen_rank = rank
+        # Conv1D stores its weight as (inputs, outputs).
+        self._is_transposed = isinstance(layer, Conv1D)
+
+    @property
+    def weight(self) -> Tensor:
+        """Only for models that read a layer's weight instead of calling the layer, as Mamba does."""
+        return (self.u_high * self.s_high) @ self.v_high + (self.u_low * self.s_low) @ self.v_low
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self._through(inputs, self.u_low, self.s_low, self.v_low, self.bias)
+        if self.frozen_rank:
+            outputs = outputs + self._through(inputs, self.u_high, self.s_high, self.v_high, None)
+        return outputs
+
+    def _through(self, inputs: Tensor, u: Tensor, s: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+        down, up = (u.T, v.T) if self._is_transposed else (v, u)
+        narrow = functional.linear(inputs, down)
+        # Under autocast, fp32 values would widen the activations that are kept for the backward.
+        return functional.linear(narrow * s.to(narrow.dtype), up, bias)
+
+
+class Subspaces:
+    """The target layers. Factors are looked up at each use, since an engine may replace them."""
+
+    def __init__(self, model: Any, job: Job) -> None:
+        self._model, self._ratio = model, job.method.unfreeze_rank_ratio
+        self._waiting = target_layers(model, job.method.targets)
+        _check_splittable(model, self._waiting)
+        self._layers: dict[str, SplitLinear] = {}
+
+    def split(self, part: nn.Module, factors_of: Callable[[Tensor], Factors] | None = None) -> None:
+        """Replace those within a part of the model, one by one, so that each dense weight is freed before the next."""
+        inside = {id(module) for module in part.modules()}
+        for name in [name for name in self._waiting if id(self._model.get_submodule(name)) in inside]:
+            dense = self._model.get_submodule(name)
+            rank = frozen_rank(min(dense.weight.shape), self._ratio)
+            self._layers[name] = SplitLinear(dense, (factors_of or decompose)(dense.weight), rank)
+            self._model.set_submodule(name, self._layers[name])
+            self._waiting.remove(name)
+
+    @property
+    def frozen(self) -> dict[str, nn.Parameter]:
+        """A checkpoint needs them, since a fresh SVD may choose another basis."""
+        return {
+            f"{name}.{factor}": layer.get_parameter(factor)
+            for name, layer in self._layers.items()
+            for factor in ("u_high", "s_high", "v_high")
+        }
+
+    def project_gradients(self) -> None:
+        self._project(lambda parameter: parameter.grad)
+
+    def project_parameters(self) -> None:
+        """AdamW scales each element on its own, so even a projected gradient gives a step that leaks."""
+        self._project(lambda parameter: parameter)
+
+    @torch.no_grad()
+    def _project(self, pick: Callable[[nn.Parameter], Any]) -> None:
+        for layer in self._layers.values():
+            if layer.frozen_rank:
+                u, v = pick(layer.u_low), pick(layer.v_low)
+                assign(u, clear_of_columns(whole(u), whole(layer.u_high)))
+                assign(v, clear_of_rows(whole(v), whole(layer.v_high)))
+
+
+def _check_splittable(model: Any, names: list[str]) -> None:
+    owners = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
+    for name in names:
+        layer = model.get_submodule(name)
+        if owners[id(layer.weight)] > 1:
+            obstacle = "shares its weight with another layer"
+        elif not torch.isfinite(layer.weight).all():
+            obstacle = "has weights that are not finite"
+        elif type(layer) not in (nn.Linear, Conv1D) and not _is_plain_product(layer):
+            obstacle = "does more than multiply by its weight"
+        else:
+            continue
+        raise InputError(
+            f"method=osft cannot split {name}, which {obstacle}. Name the other layers in method.targets, "
+            "or use another method."
+        )
+
+
+@torch.no_grad()
+def _is_plain_product(layer: Any) -> bool:
+    """Some models subclass nn.Linear only to reorder its arithmetic, and others to route tokens to experts."""
+    sample = layer.weight[:2]
+    try:
+        outputs, plain = layer(sample), functional.linear(sample, layer.weight, layer.bias)
+    except RuntimeError:
+        return False
+    return isinstance(outputs, Tensor) and bool((outputs - plain).norm() <= 0.01 * plain.norm())

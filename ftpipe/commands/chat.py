@@ -1,0 +1,72 @@
+"""A conversation with a tuned model, in the very format that it was trained on."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from ftpipe.commands.reopen import Reopened
+from ftpipe.data.chat.rendering import Renderer
+from ftpipe.data.rows.records import Message, RowError
+from ftpipe.data.tokenizer import load_saved_tokenizer
+from ftpipe.pipeline.errors import InputError
+
+
+class Conversation:
+    def __init__(self, run: Reopened, system: str | None, limit: int, stack: ExitStack, *, with_base: bool) -> None:
+        config = run.context.config
+        self._run, self._limit = run, limit
+        self._tokenizer = load_saved_tokenizer(run.tokens.tokenizer_folder, config.model.trust_remote_code)
+        self._renderer = Renderer(self._tokenizer, config.data.template_date) if run.tokens.is_chat else None
+        self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._turns: list[Message] = []
+        self._tuned = self._base = stack.enter_context(closing(run.session()))
+        self._untrained: Path | None = None
+        if with_base and config.method.has_adapter:
+            # Swapping adapters spares a second copy of the model.
+            self._untrained = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            self._tuned.backend.save(self._untrained)
+        elif with_base:
+            self._base = stack.enter_context(closing(run.session()))
+        self._tuned.holding(run.checkpoint)
+
+    def forget(self) -> None:
+        self._turns = []
+
+    def answer(self, said: str, on_text: Callable[[str], None], *, by_base: bool = False) -> str:
+        """`on_text` gets the answer so far, again and again. Only the tuned model's answers become history."""
+        session, weights = (self._base, self._untrained) if by_base else (self._tuned, self._run.checkpoint)
+        decoder, stops, tokens = session.decoder, self._run.tokens.stop_token_ids, []
+
+        def on_token(token: int) -> None:
+            tokens.append(token)
+            # A character can span several tokens.
+            if token not in stops and not (text := decoder.text(tokens)).endswith("\ufffd"):
+                on_text(text)
+
+        session.holding(weights).generate([self._prompt(said)], self._limit, on_token)
+        on_text(answer := decoder.answer(tokens))
+        if not by_base:
+            kept = decoder.text([token for token in tokens if token not in stops])
+            self._turns += [{"role": "user", "content": said}, {"role": "assistant", "content": kept}]
+        return answer
+
+    def _prompt(self, said: str) -> list[int]:
+        room = self._run.context.model.context_length
+        while True:
+            ids = self._encoded(said)
+            if room is None or len(ids) + (min(self._limit, room // 2) if self._turns else 1) <= room:
+                return ids
+            if not self._turns:
+                raise InputError(f"That is {len(ids):,} tokens, and the model has room for {room:,}. Shorten it.")
+            self._run.context.reporter.warn("The conversation has outgrown the model, so its first turn is forgotten.")
+            self._turns = self._turns[2:]
+
+    def _encoded(self, said: str) -> list[int]:
+        if self._renderer is None:
+            return list(self._tokenizer.encode(said))
+        try:
+            text = self._renderer.render([*self._opening, *self._turns, {"role": "user", "content": said}], prompt=True)
+        except RowError as error:
+            raise InputError(f"Cannot ask that: {error}. If it is the system prompt, add --system ''.") from None
+        return list(self._tokenizer.encode(text, add_special_tokens=False))

@@ -1,0 +1,102 @@
+"""Base and tuned model side by side on held-out rows, for `ftpipe eval`."""
+
+import json
+import math
+from contextlib import closing
+from dataclasses import asdict, replace
+from typing import Any
+
+from ftpipe.commands.reopen import Reopened
+from ftpipe.inference.evaluation import answers_to, loss_on
+from ftpipe.inference.log_probs import with_objective
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import write_text
+from ftpipe.runs.context import Context
+from ftpipe.scorers.answers import Metric
+from ftpipe.stages.bound import bound
+from ftpipe.stages.prepare import prepare
+from ftpipe.stages.tokenize import rows_key, tokenize
+from ftpipe.training.batches import TokenRows
+from ftpipe.training.checkpoints import read_state
+from ftpipe.training.evaluation import sample_prompts
+
+_LARGEST_EXPONENT = 700
+
+
+def compare(run: Reopened, *, on_other_data: bool, metric: Metric | str, limit: int | None) -> dict[str, Any]:
+    """`metric` may be "auto" or "none". The result is also stored in the run."""
+    rows, key, name = _rows(run, on_other_data)
+    with closing(run.session(rows.longest)) as session:
+        rows = with_objective(session, rows, key)
+        references = list(map(session.decoder.answer, sample_prompts(rows, len(rows))[1]))
+        scoring = metric if isinstance(metric, Metric) else None
+        # A chosen answer is the better of two, not the only right one.
+        if metric == "auto" and run.tokens.is_chat and not run.context.config.objective.has_pairs:
+            scoring = Metric.suiting(references)
+        scored = sum(scoring.essence(each) is not None for each in references) if scoring else 0
+        if scoring and not scored:
+            raise InputError(f"No answer in the data can be scored by {scoring}. The first is: {references[0][:200]}")
+        sides, answers = {}, {}
+        for side, checkpoint in (("base", None), ("tuned", run.checkpoint)):
+            figures = loss_on(session, checkpoint, rows, key).result
+            answers[side] = answers_to(session, checkpoint, rows, key, len(rows) if scoring else 0, limit)
+            right = sum(bool(scoring and scoring.is_right(each["answer"], each["reference"])) for each in answers[side])
+            perplexity = math.exp(min(figures.get("chosen_loss", figures["loss"]), _LARGEST_EXPONENT))
+            sides[side] = {**figures, "perplexity": perplexity, "score": right / scored if scored else None}
+    step = read_state(run.checkpoint).step
+    identity = digest_of([key, step, str(scoring), limit, asdict(run.context.config.objective)])[:8]
+    result: dict[str, Any] = {
+        "id": identity,
+        "data": name,
+        "step": step,
+        "rows": len(rows),
+        "scored_rows": scored,
+        **sides,
+    }
+    result["metric"] = scoring and str(scoring)
+    if scoring:
+        result["answers"] = f"evaluations/{identity}.jsonl"
+        write_text(run.folder.path / result["answers"], "".join(_lines(scoring, answers["base"], answers["tuned"])))
+    earlier = [each for each in run.folder.record.get("evaluations", []) if each["id"] != identity]
+    run.folder.update(evaluations=[*earlier, result])
+    return result
+
+
+def _rows(run: Reopened, on_other_data: bool) -> tuple[TokenRows, str, str]:
+    """The data stages, for no training row beyond the one that they insist on."""
+    config = run.context.config
+    data, train = config.data, replace(config.train, epochs=None, max_steps=1, batch_size=1, length_groups=None)
+    if on_other_data:
+        # Read as training data would be, but in order and with nothing set aside.
+        if data.eval_rows == 0 or (data.streaming and data.eval_rows is None):
+            raise InputError("Say how many rows to evaluate on, with data.eval_rows=100 or so.")
+        amount: dict[str, Any] = {"max_steps": data.eval_rows, "epochs": None if data.eval_rows else 1.0}
+        train = replace(train, shuffle=False, **amount)
+        data = replace(data, eval_rows=0, eval_path=None, eval_split=None)
+    train = replace(train, eval_every=None, show_answers=0)
+    context = Context(replace(config, data=data, train=train), run.context.reporter)
+    sources = context.sources
+    if not on_other_data and [source.fingerprint for source in sources] != run.folder.record["data_fingerprint"]:
+        raise InputError(
+            f"{sources[0].name} has changed since the run, so its held-out rows are no longer known. "
+            "Name rows to evaluate on with data.path=."
+        )
+    prepared = prepare(context)
+    tokenized = tokenize(context, prepared, bound(context, prepared))
+    if on_other_data:
+        key = digest_of([rows_key(context), len(tokenized.train)])
+        return tokenized.train, key, ", ".join(source.name for source in sources)
+    if tokenized.evaluation is None:
+        raise InputError(f"{run.folder.path} held no rows out. Name some to evaluate on with data.path=.")
+    return tokenized.evaluation, tokenized.evaluation_key, "the held-out rows"
+
+
+def _lines(metric: Metric, base: list[dict[str, str]], tuned: list[dict[str, str]]) -> list[str]:
+    lines = []
+    for old, new in zip(base, tuned, strict=True):
+        line: dict[str, Any] = {"prompt": old["prompt"], "reference": old["reference"]}
+        for side, each in (("base", old), ("tuned", new)):
+            line |= {side: each["answer"], f"{side}_is_right": metric.is_right(each["answer"], each["reference"])}
+        lines.append(json.dumps(line, ensure_ascii=False) + "\n")
+    return lines

@@ -1,0 +1,120 @@
+"""Inspect: every row as the model would see it, in file order. It stores no tokens and loads no weights."""
+
+import hashlib
+import sys
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ftpipe.data.feeds import Feed, TableFeed
+from ftpipe.data.sources.streaming import Placed, source_rows
+from ftpipe.data.tokens.counts import Flag, Tokens, count_flags
+from ftpipe.data.tokens.shard_writer import broken_row, problem_at
+from ftpipe.data.tokens.workers import encode_range
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.reporting import Progress
+from ftpipe.runs.context import Context
+from ftpipe.stages.bound import bound, order_key, stream_feed
+from ftpipe.stages.prepare import prepare
+from ftpipe.stages.tokenize import load_encoder
+
+_SAMPLES, _EXAMPLES = 3, 5
+
+
+class SourceRow(NamedTuple):
+    # From 1, in file order.
+    number: int
+    flags: Flag
+    # Empty for a dropped row.
+    sequences: list[Tokens]
+
+
+@dataclass
+class Survey:
+    samples: list[SourceRow] = field(default_factory=list)
+    # How many sequences have each length.
+    lengths: Counter[int] = field(default_factory=Counter)
+    labelled: int = 0
+    counts: dict[str, Any] = field(default_factory=dict)
+    # The first few row numbers, under the names of the counts.
+    examples: dict[str, list[int]] = field(default_factory=dict)
+
+
+class Inspection:
+    def __init__(self, context: Context) -> None:
+        self._context, self.has_pairs = context, context.config.objective.has_pairs
+        self.prepared = prepare(context)
+        self.bounded = bound(context, self.prepared)
+        self.encoder, _ = load_encoder(context, self.prepared)
+        table = self.prepared.table
+        self.feed = self._head_of_streams() if table is None else TableFeed(table, len(table))
+
+    def rows(self) -> Iterator[SourceRow]:
+        return self._rows_of(self.feed)
+
+    def survey(self, progress: Progress) -> Survey:
+        survey = Survey()
+        all_flags, digests = array("H"), array("Q")
+        for row in self.rows():
+            all_flags.append(row.flags)
+            digests.append(_digest(row.sequences))
+            if row.sequences and len(survey.samples) < _SAMPLES:
+                survey.samples.append(row)
+            for ids, labelled in row.sequences:
+                survey.lengths[len(ids)] += 1
+                survey.labelled += int(np.count_nonzero(labelled))
+            if row.number % 1024 == 0:
+                progress.update(row.number)
+        flags, identities = np.array(all_flags, np.uint16), np.array(digests, np.uint64)
+        repeats = identities != 0
+        repeats[np.unique(identities, return_index=True)[1]] = False
+        evaluated = self._evaluated()
+        shared = np.isin(identities, np.array(evaluated, np.uint64))
+        survey.counts = {**count_flags(flags), "duplicates": int(repeats.sum()), "shared": int(shared.sum())}
+        marked = {name.lower(): flags & flag.value for name, flag in Flag.__members__.items()} | {"duplicates": repeats}
+        if self.bounded.held_out:
+            # Each held-out row is among these rows, and matches itself.
+            survey.counts["shared"] -= len(evaluated)
+        else:
+            marked["shared"] = shared
+        survey.examples = {name: (np.flatnonzero(rows)[:_EXAMPLES] + 1).tolist() for name, rows in marked.items()}
+        return survey
+
+    def _evaluated(self) -> list[int]:
+        rows = self._rows_of(self.bounded.evaluation) if self.bounded.evaluation else ()
+        return [_digest(row.sequences) for row in rows if row.sequences]
+
+    def _rows_of(self, feed: Feed) -> Iterator[SourceRow]:
+        data, position = self._context.config.data, 0
+        with closing(encode_range(self.encoder, feed, 0, feed.length or sys.maxsize, data.workers)) as shards:
+            for shard in shards:
+                bounds = shard.source_bounds.tolist()
+                for flags, first, stop in zip(map(Flag, shard.flags.tolist()), bounds, bounds[1:], strict=False):
+                    if Flag.BROKEN in flags and data.broken_rows == "stop":
+                        raise broken_row(feed.place(position), problem_at(self.encoder, feed, position))
+                    position += 1
+                    yield SourceRow(
+                        position, flags, [tokens for row in range(first, stop) for tokens in shard.row(row)]
+                    )
+
+    def _head_of_streams(self) -> Feed:
+        """A stream may have no end, so each is read as far as training could reach."""
+        context, limit = self._context, (self.bounded.target or 0) + self.bounded.held_out
+
+        def rows() -> Iterator[Placed]:
+            encoding = context.config.data.encoding
+            return chain.from_iterable(islice(source_rows(source, encoding), limit) for source in context.sources)
+
+        return stream_feed(context, rows, digest_of(["inspect", order_key(context), limit])[:32])
+
+
+def _digest(sequences: list[Tokens]) -> int:
+    """0 for a dropped row."""
+    content = b"".join(ids.tobytes() for ids, _ in sequences)
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little") if content else 0

@@ -1,0 +1,201 @@
+"""Plan: what a run would do and need. It loads no weights, and leaves no stage finished that was not."""
+
+import json
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftpipe.backends.support import check_supported, check_torch
+from ftpipe.data.tokens.counts import Flag, count_flags, describe_drops
+from ftpipe.data.tokens.shard_writer import broken_row, problem_at
+from ftpipe.data.tokens.workers import encode_range
+from ftpipe.estimate.resources import Needs, speed_question
+from ftpipe.estimate.speed import expected_rate
+from ftpipe.hardware.selection import Device, choose_device, find, set_environment
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.keys import Task
+from ftpipe.pipeline.reporting import Reporter, count
+from ftpipe.pipeline.store import Entry, Store, Work
+from ftpipe.runs.context import Context
+from ftpipe.runs.continuing import Origin
+from ftpipe.runs.folder import CHECKPOINT, RECORD
+from ftpipe.runs.settings import Config
+from ftpipe.stages.bound import Bounded, bound
+from ftpipe.stages.export import formats_to_write
+from ftpipe.stages.preflight import check_model
+from ftpipe.stages.prepare import Prepared, prepare
+from ftpipe.stages.run import folder_for
+from ftpipe.stages.tokenize import Tokenized, has_its_shards, load_encoder, tokenize, tokenize_task
+from ftpipe.stages.train import train_task
+from ftpipe.training.batches import Batches, Row, TokenRows
+
+_SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 2 << 20
+# An id and a label.
+_BYTES_PER_TOKEN = 5
+Stage = dict[str, str | None]
+
+
+class _Rehearsal(Store):
+    """Keeps only the index of the rows, which the run would otherwise read the whole data for again."""
+
+    def obtain(self, task: Task, build: Callable[[Work], dict[str, Any]], **options: Any) -> Entry:
+        outlook, reason = self.peek(task)
+        if outlook == "cached" or task.kind not in ("prepare", "bound"):
+            return super().obtain(task, build, **options)
+        return Entry(task.key, self.root, json.loads(json.dumps(build(Work(self.root)))), "ran", reason, 0)
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """Stands for all the usable rows, by repeating the first ones."""
+
+    rows: list[Row]
+    total: int
+    longest: int
+
+    def __len__(self) -> int:
+        return self.total
+
+    def row(self, index: int) -> Row:
+        return self.rows[index % len(self.rows)]
+
+    def lengths(self) -> NDArray[np.int64]:
+        return np.resize([sum(len(ids) for ids, _ in row) for row in self.rows], self.total)
+
+
+def plan_run(config: Config, name: str, reporter: Reporter, memory: int | None) -> dict[str, Any]:
+    set_environment(config.device)
+    device = choose_device(config.device, must_exist=False)
+    check_supported(device.kind, config.device, config.engine, config.method, config.train)
+    if config.trains:
+        check_torch(device, config.engine, config.method)
+    config.export.refuse_idle()
+    context = Context(config, reporter)
+    context.data_store = _Rehearsal(context.data_store.root, reporter)
+    prepared = prepare(context)
+    bounded = bound(context, prepared)
+    check_model(context, device)
+    if origin := Origin.of(config):
+        origin.check(context, device)
+    stages = {
+        stage: _stage("cached" if entry.status == "cached" else "new", entry.reason)
+        for stage, entry in (("prepare", prepared.entry), ("bound", bounded.entry))
+    }
+    outlook, reason = context.data_store.peek(tokenize_task(context), still_valid=lambda r: has_its_shards(context, r))
+    stages["tokenize"] = _stage(outlook, reason)
+    tokenized = tokenize(context, prepared, bounded) if outlook == "cached" else None
+    rows, sampled = (tokenized.train, None) if tokenized else _sample(context, prepared, bounded)
+
+    batches = Batches(rows, config.train, config.seed, origin.shortfall(config.train) if origin else 0)
+    epochs, rest = divmod(batches.total_rows, len(rows))
+    lengths = rows.lengths()
+    tokens = int(epochs * lengths.sum() + lengths[:rest].sum())
+    task = train_task(context, device)
+    folder = folder_for(config, name, task.key)
+    stages["train"], done = _training(context, task, folder, batches.steps)
+    done = max(done, origin.state.step if origin else 0)
+    stages["export"] = _export(context, device, task, tokenized)
+    needs = Needs(context, device, rows, memory)
+    disk = {**needs.disk(batches.steps), "tokens": int(lengths.sum()) * _BYTES_PER_TOKEN * (outlook != "cached")}
+    if stages["train"]["status"] == "cached":
+        disk |= {"checkpoints": 0, "exports": disk["exports"] * (stages["export"]["status"] != "cached")}
+    execution, change = needs.memory.execution, needs.smallest_change() if needs.fits is False else None
+    return {
+        "path": str(folder),
+        "stages": dict(list(stages.items())[: list(stages).index(config.until) + 1]),
+        "model": context.model.name,
+        "parameters": needs.anatomy.parameters,
+        "trainable_parameters": needs.anatomy.counts(config.method)[0],
+        "device": device.kind,
+        "precision": device.precision,
+        "device_is_here": not find(device.kind).obstacle,
+        "ranks": needs.ranks,
+        "rows": len(rows),
+        "available_rows": bounded.train.length,
+        "eval_rows": bounded.entry.result["eval_rows"],
+        "steps": batches.steps,
+        "tokens": tokens,
+        "longest": rows.longest,
+        "sampled_rows": sampled,
+        "max_tokens": execution.max_tokens,
+        "gradient_checkpointing": execution.gradient_checkpointing,
+        "memory": {
+            "peak": needs.memory.peak,
+            "parts": needs.memory.parts,
+            "available": needs.room,
+            "fits": needs.fits,
+            "change": change and change[0],
+        },
+        "disk": {"total": sum(disk.values()), "parts": {part: amount for part, amount in disk.items() if amount}},
+        "time": _time(context, needs, tokens * (1 - done / batches.steps)),
+        "warnings": list(filter(None, [needs.shortage(), needs.disk_shortage(batches.steps, folder)])),
+    }
+
+
+def _stage(outlook: str, reason: str) -> Stage:
+    return {"status": {"new": "will run", "partial": "will resume"}.get(outlook, outlook), "reason": reason or None}
+
+
+def _sample(context: Context, prepared: Prepared, bounded: Bounded) -> tuple[TokenRows, int | None]:
+    """With how many source rows the figures come from, unless that is all that the run will read."""
+    (encoder, _), feed = load_encoder(context, prepared), bounded.train
+    limit = min(_SAMPLE_ROWS, max(int(_SAMPLE_BYTES / max(feed.bytes_per_row, 1)), 8), feed.length or _SAMPLE_ROWS)
+    with closing(encode_range(encoder, feed, 0, limit, workers=1)) as encoded:
+        shards = list(encoded)
+    flags = np.concatenate([shard.flags for shard in shards])
+    rows = [shard.row(number) for shard in shards for number in range(len(shard))][: bounded.target]
+    if context.config.data.broken_rows == "stop":
+        usable = np.cumsum(np.concatenate([np.diff(shard.source_bounds) for shard in shards]))
+        for position in np.flatnonzero((flags & Flag.BROKEN.value > 0) & (usable < (bounded.target or np.inf)))[:1]:
+            raise broken_row(feed.place(int(position)), problem_at(encoder, feed, int(position)))
+    if not rows:
+        raise InputError(
+            f"None of the first {count(len(flags), 'row')} can be trained on: {describe_drops(count_flags(flags))}. "
+            "ftpipe inspect shows them."
+        )
+    is_whole = len(rows) == bounded.target or len(flags) == feed.length or len(flags) < limit
+    everything = round(len(rows) * feed.length / len(flags)) if feed.length else bounded.target or 0
+    total = len(rows) if is_whole else min(bounded.target or everything, everything)
+    return _Sample(rows, total, max(len(ids) for row in rows for ids, _ in row)), None if is_whole else len(flags)
+
+
+def _training(context: Context, task: Task, folder: Path, steps: int) -> tuple[Stage, int]:
+    """With the steps that need not be taken again."""
+    outlook, reason = context.store.peek(task)
+    if outlook == "cached":
+        return _stage(outlook, reason), steps
+    saved = list((context.store.root / task.kind).glob(f"{task.key}*/step-*"))
+    if (read_json(folder / RECORD) or {}).get("train_key") == task.key:
+        saved.append(folder / CHECKPOINT)
+    done = max((state["step"] for each in saved if (state := read_json(each / "state.json"))), default=0)
+    return _stage("partial", f"from step {done:,}") if done else _stage("new", reason), done
+
+
+def _export(context: Context, device: Device, training: Task, tokenized: Tokenized | None) -> Stage:
+    if context.store.peek(training)[0] != "cached" or tokenized is None:
+        return _stage("new", "an earlier stage runs first")
+    folder, result = context.store.result_of(training)
+    missing = formats_to_write(context, device, tokenized.tokens, folder / result["chosen"])
+    return _stage("new", f"{' and '.join(missing)} not in the cache") if missing else _stage("cached", "")
+
+
+def _time(context: Context, needs: Needs, tokens: float) -> dict[str, Any] | None:
+    """Of the steps that are left, with a reference's pass over their pairs."""
+    device, config = needs.setup.device, context.config
+    known = context.store.recall(speed_question(context, device))
+    if not known and find(device.kind).obstacle:
+        return None
+    rate = known["rate"] if known else expected_rate(device, config.device)
+    # Ranks on a CPU share the cores that were just timed.
+    rate *= needs.ranks if known or device.cards else 1
+    if config.objective.needs_reference:
+        # A forward pass is about a third of a step, and is made once.
+        tokens += tokens / 3 / max(config.train.epochs or 1, 1)
+    basis = f"as measured on {known['hardware']}" if known else "judging by a matrix product on this device"
+    return {"seconds": round(tokens * needs.arithmetic(needs.memory.execution) / rate, 1), "basis": basis}

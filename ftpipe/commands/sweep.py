@@ -1,0 +1,91 @@
+"""`ftpipe -m`: launching the trials, and telling what came of them."""
+
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from ftpipe.commands.runs import show_ranking
+from ftpipe.commands.trial import Result, Trial
+from ftpipe.config.hydra_app import HydraApp
+from ftpipe.config.sweep import plan_sweep
+from ftpipe.pipeline.errors import FtpipeError, Interrupted, explain_write_failures
+from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.reporting import count
+from ftpipe.reports.console import Display
+from ftpipe.reports.ranking import Ranking
+from ftpipe.reports.reading import RunFiles
+
+
+def run_sweep(overrides: Sequence[str], app: HydraApp) -> int:
+    """A trial that fails does not stop the others. Returns the worst exit status."""
+    sweep, display = plan_sweep(app, overrides), Display()
+    if logs := sweep.launcher.logs:
+        display.info(f"Submitting {count(sweep.size, 'job')} and waiting. The logs are in {logs}")
+    with _explain_lost_jobs(logs) if logs else _explain_lost_processes(), _quiet_search():
+        if logs:
+            logs.parent.mkdir(parents=True, exist_ok=True)
+        # Other nodes reach the logs' folder.
+        with tempfile.TemporaryDirectory(dir=logs and logs.parent) as scratch:
+            results = app.sweep(sweep.lines, Trial(app, sweep, Path.cwd(), Path(scratch)))
+            results += [Result(**read_json(path) or {}) for path in sorted(Path(scratch).glob("*.json"))]
+    runs = [
+        replace(RunFiles.read(Path(result.path)), record=result.record, config_text=result.config_text)
+        for result in results
+        if result.path
+    ]
+    display.info("")
+    for result in results:
+        if result.status:
+            display.error(f"{result.title} {result.error}")
+        elif logs:
+            display.info(f"{result.title} done in {result.path}.")
+    if runs:
+        show_ranking(Ranking(runs, sweep.folder), "sweep.html", display)
+    if failed := sum(bool(result.status) for result in results):
+        display.error(f"{failed} of {len(results)} trials failed.")
+    return max((result.status for result in results), default=0)
+
+
+@contextmanager
+def _quiet_search() -> Iterator[None]:
+    """Optuna announces its study, and warns of its own deprecations."""
+    logger = logging.getLogger("optuna.storages._in_memory")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="optuna")
+        usual, logger.disabled = logger.disabled, True
+        try:
+            yield
+        finally:
+            logger.disabled = usual
+
+
+@contextmanager
+def _explain_lost_processes() -> Iterator[None]:
+    try:
+        yield
+    except BrokenExecutor:
+        raise FtpipeError(
+            "A trial's process was killed, most likely for lack of memory, and joblib has stopped the others. "
+            "Run the same command with a lower hydra.launcher.n_jobs: finished trials are kept, and the rest resume."
+        ) from None
+
+
+@contextmanager
+def _explain_lost_jobs(logs: Path) -> Iterator[None]:
+    from submitit.core.utils import UncompletedJobError
+
+    try:
+        with explain_write_failures(logs.parent):
+            yield
+    except UncompletedJobError as error:
+        raise FtpipeError(
+            f"A job was refused, cancelled or killed; any others go on. The logs are in {logs}. "
+            f"Run the same command to continue. submitit says:\n{str(error).strip()}"
+        ) from None
+    except KeyboardInterrupt:
+        raise Interrupted("Stopped waiting. Jobs that Slurm has accepted go on; scancel ends them.") from None

@@ -1,0 +1,89 @@
+"""One trial of a sweep. A launcher may send it to another process, so all that it yields is in its result."""
+
+import math
+import os
+import traceback
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ftpipe.commands.run import run_composed
+from ftpipe.config.compose import compose
+from ftpipe.config.hydra_app import HydraApp
+from ftpipe.config.sweep import Sweep
+from ftpipe.distributed.rpc import Outcome
+from ftpipe.hardware.memory import release_memory
+from ftpipe.hardware.slots import take_slot
+from ftpipe.pipeline.errors import FtpipeError
+from ftpipe.pipeline.files import write_json
+from ftpipe.reports.console import Display
+from ftpipe.runs.folder import CONFIG
+
+
+@dataclass(frozen=True)
+class Result:
+    title: str
+    status: int = 0
+    error: str = ""
+    # Of a trial that finished: its folder, with run.json and config.yaml as it left them. Trials that train alike
+    # share a folder.
+    path: str | None = None
+    record: dict[str, Any] = field(default_factory=dict)
+    config_text: str = ""
+
+    @property
+    def loss(self) -> float | None:
+        loss: float | None = self.record.get("eval_loss", {}).get("after")
+        return loss
+
+    def __float__(self) -> float:
+        """What Optuna minimises."""
+        return math.inf if self.loss is None else self.loss
+
+
+@dataclass(frozen=True)
+class Trial:
+    app: HydraApp
+    sweep: Sweep
+    # Where the user started, which relative paths refer to.
+    folder: Path
+    # Where parallel trials agree on their shares, and those of a search leave their results.
+    scratch: Path
+
+    def __call__(self, number: int, lines: list[str]) -> Result:
+        result = self._run(number, lines)
+        if self.sweep.is_search:
+            write_json(self.scratch / f"{number:08}.json", asdict(result))
+        return result
+
+    def _run(self, number: int, lines: list[str]) -> Result:
+        swept = [line.lstrip("+") for line in lines if line.lstrip("+").partition("=")[0] in self.sweep.swept_keys]
+        title = " ".join([f"Trial {number + 1} of {self.sweep.size}:", *swept])
+        launcher = self.sweep.launcher
+        is_job, label = launcher.logs is not None, f"[{number + 1}] " * (launcher.at_once > 1)
+
+        def run() -> dict[str, Any]:
+            share = label and f" (on {take_slot(self.scratch, launcher.at_once, launcher.cores, launcher.cards)})"
+            Display(label=label).info(f"\n{title}{share}")
+            os.chdir(self.folder)
+            return run_composed(compose(self.app, lines, self.sweep.excused), in_sweep=True, label=label)
+
+        try:
+            if is_job:
+                from ftpipe.commands.slurm_job import run_as_job
+
+                record = run_as_job(run)
+            else:
+                record = run()
+        except (KeyboardInterrupt, Exception) as error:
+            if isinstance(error, KeyboardInterrupt) and not is_job:
+                raise
+            if not isinstance(error, FtpipeError | KeyboardInterrupt):
+                traceback.print_exc()
+            outcome = Outcome.of(error)
+            Display(label=label).error(outcome.message)
+            return Result(title, outcome.status, outcome.message)
+        finally:
+            release_memory()
+        config_text = Path(record["path"], CONFIG).read_text(encoding="utf-8") if record["path"] else ""
+        return Result(title, path=record["path"], record=record, config_text=config_text)

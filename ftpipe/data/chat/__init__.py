@@ -1,0 +1,1 @@
+"""Rendering chat templates, and finding the assistant's turns in them."""

@@ -1,0 +1,86 @@
+"""Rendering conversations with the tokenizer's own template, on a fixed date."""
+
+import string
+from collections.abc import Callable
+from datetime import date
+from functools import partial
+from typing import Any
+
+from ftpipe.data.rows.records import Message, RowError
+from ftpipe.pipeline.errors import InputError, first_line
+
+Tools = list[dict[str, Any]] | None
+
+# Stand-ins for a row's text, by which a template shows what it does with each part.
+QUESTION, ANSWER, SYSTEM, THOUGHT = "Zq1question", "Zq2answer", "Zq3system", "Zq4thought"
+
+
+def unusable_template(cause: str) -> InputError:
+    return InputError(
+        f"Labels cannot be derived from this chat template: {cause}. "
+        "Choose another with model.chat_template=chatml or model.chat_template=FILE."
+    )
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, today: str) -> None:
+        if not tokenizer.chat_template:
+            raise InputError(
+                "The data holds conversations, but the model has no chat template, as is usual for a base model. "
+                "Add model.chat_template=chatml, or name the model's instruct version."
+            )
+        self._tokenizer = tokenizer
+        try:
+            # A model can have a second template for rows with tools.
+            plain, with_tools = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[{}])
+        except ValueError:
+            raise unusable_template("the model has several templates and none is the default") from None
+        self.shows_date = "strftime_now" in plain + with_tools
+        clock = _stopped_clock(date.fromisoformat(today)) if self.shows_date else ""
+        self._plain, self._with_tools = clock + plain, clock + with_tools
+        self._direct: Callable[..., str] | None = None
+        self._direct = self._checked_shortcut()
+
+    def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
+        template = self._with_tools if tools else self._plain
+        try:
+            if self._direct and not tools and all(map(_is_plain, messages)):
+                return self._direct(messages=messages, add_generation_prompt=prompt)
+            text: str = self._tokenizer.apply_chat_template(
+                messages, tools=tools, chat_template=template, add_generation_prompt=prompt, tokenize=False
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise RowError(f"the chat template fails on this conversation ({first_line(error)})") from None
+        return text
+
+    def attempt(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
+        """The text, or none at all where the template refuses."""
+        try:
+            return self.render(messages, tools, prompt=prompt)
+        except RowError:
+            return ""
+
+    def _checked_shortcut(self) -> Callable[..., str] | None:
+        """The compiled template itself. apply_chat_template takes longer to copy plain messages than to render them."""
+        from transformers.utils import chat_template_utils
+
+        variables = {"tools": None, "documents": None, **self._tokenizer.special_tokens_map}
+        messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
+        try:
+            direct = partial(chat_template_utils._compile_jinja_template(self._plain).render, variables)
+            agrees = direct(messages=messages, add_generation_prompt=True) == self.render(messages, prompt=True)
+        except Exception:  # The function is private, and a tokenizer class can render in a way of its own.
+            return None
+        return direct if agrees else None
+
+
+def _is_plain(message: Message) -> bool:
+    return len(message) == 2 and isinstance(message["content"], str)
+
+
+def _stopped_clock(today: date) -> str:
+    """A macro that shadows the template's clock. Functions cannot be passed in as template variables."""
+    codes = [f"%{letter}" for letter in string.ascii_letters if letter not in "EOnst"]
+    values = {code: today.strftime(code) for code in codes} | {"%-d": str(today.day), "%-m": str(today.month)}
+    filters = "".join(f" | replace('{code}', '{value}')" for code, value in values.items())
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"

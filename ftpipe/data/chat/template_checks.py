@@ -1,0 +1,36 @@
+"""Checking that a template printed what a row holds. Templates drop text without a word."""
+
+from collections import Counter
+
+from ftpipe.data.chat.rendering import SYSTEM, Tools
+from ftpipe.data.chat.turns import ChatFormat, Turn
+from ftpipe.data.rows.records import Message, RowError
+from ftpipe.data.tokens.counts import Flag
+
+
+def check_answer(message: Message, turn: Turn) -> Flag:
+    """What is missing from a trained turn, where the rest is still worth learning."""
+    text, flags = turn.own_text, Flag(0)
+    thought, _, content = message["content"].rpartition("</think>")
+    thoughts = (thought.rpartition("<think>")[2], message.get("reasoning_content", ""))
+    if any(thought.strip() not in text for thought in thoughts):
+        flags |= Flag.LOST_REASONING
+    calls = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
+    if any(text.count(name) < number for name, number in calls.items()):
+        raise RowError("the chat template leaves out a tool call; some show only one call in a turn")
+    # From the header on, since the prompt can have begun the answer.
+    if content.strip() not in text and content.strip() not in turn.text[max(turn.start - 32, 0) : turn.end]:
+        if not calls:
+            raise RowError("the chat template changes or leaves out the text of an answer")
+        flags |= Flag.LOST_TEXT
+    return flags
+
+
+def check_context(chat: ChatFormat, history: list[Message], tools: Tools, turn: Turn) -> None:
+    for index, message in enumerate(history):
+        if message["role"] == "assistant" or turn.text.find(message["content"].strip(), 0, turn.start) >= 0:
+            continue
+        # The template may only have escaped or edited the text, which it will do in use as well.
+        marked = [*history[:index], {**message, "content": SYSTEM}, *history[index + 1 :]]
+        if SYSTEM not in chat.renderer.attempt(chat.dialect.spell(marked), tools, prompt=True):
+            raise RowError(f"the chat template leaves out message {index + 1}, of the role {message['role']}")

@@ -1,0 +1,162 @@
+"""Where an assistant's turn begins and ends in the text that a chat template renders."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+from typing import Any
+
+from ftpipe.data.chat.dialect import (
+    ANSWERED,
+    ASKED,
+    CALLED,
+    INSTRUCTED,
+    PROBE_CALL,
+    PROBE_TOOLS,
+    RETURNED,
+    probe_dialect,
+)
+from ftpipe.data.chat.rendering import ANSWER, QUESTION, THOUGHT, Renderer, Tools, unusable_template
+from ftpipe.data.rows.records import Conversation, Message, RowError
+from ftpipe.data.tokenizer import Vocabulary, any_of
+
+_TAG = r"<[^<>\s]+>"
+_UNCERTAIN = "so its labels would be a guess"
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A conversation up to and including one assistant turn, which is text[start:end]."""
+
+    text: str
+    start: int
+    end: int
+
+    @property
+    def own_text(self) -> str:
+        return self.text[self.start : self.end]
+
+
+def merged(turns: Sequence[Turn]) -> list[list[Turn]]:
+    """One group for each sequence. A turn joins a later one that repeats it and its history unchanged."""
+    groups: list[list[Turn]] = []
+    for turn in reversed(turns):
+        own = turn.text[: turn.end]
+        for group in groups:
+            if group[-1].text.startswith(own) and turn.end <= group[0].start:
+                group.insert(0, turn)
+                break
+        else:
+            groups.insert(0, [turn])
+    return groups
+
+
+class ChatFormat:
+    """What a template does, learnt by rendering stand-in conversations. Refuses one that cannot be labelled."""
+
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, today: str) -> None:
+        self.renderer = Renderer(tokenizer, today)
+        self.dialect = probe_dialect(self.renderer)
+        self._marker = re.compile(f"{any_of(vocabulary.added.values()).pattern}|{_TAG}")
+        try:
+            self._probe_answer(tokenizer.eos_token)
+        except RowError as error:
+            raise unusable_template(str(error)) from None
+        if self.dialect.has_calls:
+            self._probe_calls()
+
+    def turn(self, messages: list[Message], index: int, tools: Tools) -> Turn:
+        """`messages` are already in the template's dialect."""
+        history = messages[:index]
+        prompt = self.renderer.render(history, tools, prompt=True)
+        text = self.renderer.render(messages[: index + 1], tools)
+        start = self._start(prompt, text, history, tools)
+        if start is None:
+            text, start = self._grafted(prompt, text, history, tools)
+        end = len(self._without_trailer(text))
+        if not text.endswith(tuple(self.terminators), start, end):
+            raise RowError(f"the chat template does not close message {index + 1} with a stop token, {_UNCERTAIN}")
+        return Turn(text, start, end)
+
+    def plain_sample(self) -> str:
+        """Text with every token that the template emits for an ordinary conversation."""
+        opening = [INSTRUCTED] * self.dialect.has_system
+        return self._shown([*opening, ASKED, ANSWERED, ASKED, ANSWERED]) + self._shown([ASKED], prompt=True)
+
+    def rare_sample(self) -> str:
+        """The same for reasoning and tools."""
+        text = self._shown([ASKED, {**ANSWERED, "reasoning_content": THOUGHT}])
+        return text + "".join(self._with_tools(rest) for rest in ([CALLED], [CALLED, RETURNED, ANSWERED]))
+
+    def _start(self, prompt: str, text: str, history: list[Message], tools: Tools) -> int | None:
+        if text.startswith(prompt):
+            return len(prompt)
+        # A generation prompt can go past the header and begin the answer, with <think> say.
+        shared = _shared(prompt, text)
+        history_ends = len(_shared(prompt, self.renderer.render(history, tools)))
+        return len(shared) if len(shared) > history_ends else None
+
+    def _grafted(self, prompt: str, text: str, history: list[Message], tools: Tools) -> tuple[str, int]:
+        """For a template that renders the history differently once it is answered: the real prompt, then the turn."""
+        stand_in = self.renderer.render([*history, *self.dialect.spell([ANSWERED])], tools)
+        before, found, _ = stand_in.rpartition(self._lead + ANSWER)
+        if not found or not text.startswith(before):
+            raise RowError(f"the chat template hides where message {len(history) + 1} begins, {_UNCERTAIN}")
+        header = prompt.removesuffix(self._prefill)
+        text = header + text[len(before) :]
+        return text, len(prompt if text.startswith(prompt) else header)
+
+    def _without_trailer(self, text: str) -> str:
+        return text.removesuffix(self._trailer).rstrip()
+
+    def _probe_answer(self, eos: str | None) -> None:
+        asked = self.dialect.spell([ASKED])
+        prompt, text = self.renderer.render(asked, prompt=True), self._shown([ASKED, ANSWERED])
+        start = self._start(prompt, text, asked, None)
+        if start is None or ANSWER not in text[start:]:
+            raise RowError("its prompt for an answer is not how it begins a finished answer")
+        self._prefill = prompt[start:]
+        self._lead, _, closing = text[start:].rpartition(ANSWER)
+        if self._lead.strip() and prompt == self.renderer.render(asked):
+            raise RowError("it ignores add_generation_prompt, so the role's header cannot be told from the answer")
+        terminator = self._marker.search(closing)
+        if terminator is None:
+            raise RowError("it puts no stop token after an answer, so the model would not learn to stop")
+        # Some close the answer's text with one token and the turn with the next. That next one is no part of the turn
+        # if it comes only at the very end, or also follows a question, where it opens a header.
+        after_question = prompt.rpartition(QUESTION)[2]
+        in_history = self._shown([ASKED, ANSWERED, ASKED], prompt=True).rpartition(ANSWER)[2]
+        while terminator[0] != eos and (following := self._marker.match(closing, terminator.end())):
+            if not in_history.startswith(closing[: following.end()]) or terminator[0] + following[0] in after_question:
+                break
+            terminator = following
+        self._trailer = closing[terminator.end() :]
+        # The one that ends an answer, then any other that ends a tool call.
+        self.terminators = [terminator[0]]
+
+    def _probe_calls(self) -> None:
+        text = self._without_trailer(self._with_tools([CALLED]))
+        if text.endswith(self.terminators[0]):
+            return
+        last = [match[0] for match in self._marker.finditer(text) if match.end() == len(text)]
+        twice = self._with_tools([{**CALLED, "tool_calls": [PROBE_CALL] * 2}]).rpartition(QUESTION)[2]
+        # A token that follows each of two calls closes a call, not the turn.
+        if last and twice.count(last[0]) <= 1 and (not twice or self._without_trailer(twice).endswith(last[0])):
+            self.terminators += last
+        else:
+            self.dialect = replace(self.dialect, has_calls=False, has_results=False)
+
+    def _shown(self, messages: list[Message], *, prompt: bool = False) -> str:
+        return self.renderer.attempt(self.dialect.spell(messages), prompt=prompt)
+
+    def _with_tools(self, answers: list[Message]) -> str:
+        messages = [ASKED, *answers]
+        conversation = self.dialect.with_tools_as_text(Conversation(messages, [False] * len(messages), PROBE_TOOLS))
+        return self.renderer.attempt(self.dialect.spell(conversation.messages), conversation.tools)
+
+
+def _shared(first: str, second: str) -> str:
+    """The start that two texts have in common, not ending inside a tag."""
+    shared = commonprefix([first, second])  # noqa: RUF071
+    opened = re.search(r"<[^<>\s]*\Z", shared[-64:])
+    return shared[: -len(opened[0])] if opened else shared

@@ -1,0 +1,1 @@
+"""From a file's records to conversations, preference pairs and documents."""

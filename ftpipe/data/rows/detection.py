@@ -1,0 +1,177 @@
+"""Working out a file's shape from its first rows, or refusing to guess."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+
+from ftpipe.data.rows.messages import as_text, read_messages
+from ftpipe.data.rows.records import CONTINUES, Payload, RowError, parse_record
+from ftpipe.data.rows.shapes import (
+    OPTIONAL_COLUMNS,
+    Record,
+    Shape,
+    as_turns,
+    columns_named_in,
+    holds_media,
+    media_refusal,
+)
+from ftpipe.pipeline.errors import InputError, did_you_mean
+
+SAMPLE_ROWS = 100
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_PROMPTS = ("instruction", "prompt", "question", "user", "human", "query", "problem", "input")
+_ANSWERS = ("output", "completion", "answer", "response", "assistant", "solution")
+# Beside a question these hold what the answer depends on, and leaving them out would train guessing.
+_EVIDENCE = ("context", "passage", "choices", "options")
+_SIDES = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("preferred_output", "non_preferred_output"),
+)
+_KNOWN = {*_CONVERSATIONS, *_PROMPTS, *_ANSWERS, "text", *chain(*OPTIONAL_COLUMNS.values(), *_SIDES)}
+
+
+def expected_names(columns: dict[str, str] | None) -> set[str]:
+    """Names that mark a table's header row."""
+    return {name for source in columns.values() for name in columns_named_in(source)} if columns else _KNOWN
+
+
+def parse_sample(payloads: Sequence[Payload], place: Callable[[int], str]) -> list[Record]:
+    """The readable rows. Broken ones are dealt with when training reaches them, unless there are no others."""
+    records, errors = [], []
+    for payload in payloads:
+        try:
+            records.append(parse_record(payload))
+        except RowError as error:
+            errors.append(error)
+    if not records:
+        raise InputError(f"{place(0)}: {errors[0]}. None of the file's first rows can be read.")
+    return records
+
+
+def detect_shape(sample: list[Record], columns: dict[str, str] | None, file: str) -> Shape:
+    names = list(dict.fromkeys(name for record in sample for name in record if name != CONTINUES))
+    _refuse_columnwise(sample, file)
+    if columns:
+        for role, source in columns.items():
+            for name in columns_named_in(source):
+                if name not in names:
+                    raise InputError(
+                        f"data.columns takes {role} from a column {name}, which {file} does not have."
+                        f"{did_you_mean(name, names)} Its columns are: {', '.join(names)}."
+                    )
+        return Shape(columns, detected=False)
+    filled = [name for name in names if any(record.get(name) not in (None, "", []) for record in sample)]
+    candidates = _candidates(filled, sample) or _candidates(names, sample)
+    used = set(candidates[0].values()) if len(candidates) == 1 else _KNOWN
+    _refuse_media(sample, [name for name in filled if name not in used], file, holds_media)
+    if len(candidates) != 1:
+        options = candidates or [_guess(names)]
+        problem = "could be read in several ways" if candidates else "has no columns that ftpipe knows"
+        choices = "\n".join("  " + " ".join(_override(*item) for item in option.items()) for option in options[:6])
+        raise InputError(
+            f"{file} {problem}. Its columns are: {', '.join(names)}. Say which to use, such as:\n{choices}"
+        )
+    _refuse_media(sample, [name for name in filled if name == candidates[0].get("prompt")], file, _is_only_media)
+    return Shape(candidates[0], detected=True)
+
+
+def _candidates(names: list[str], sample: list[Record]) -> list[dict[str, str]]:
+    found = [{"messages": name} for name in _CONVERSATIONS if name in names]
+    prompts = [name for name in _PROMPTS if name in names and not (name == "input" and "instruction" in names)]
+    if sides := next(({"chosen": a, "rejected": b} for a, b in _SIDES if a in names and b in names), None):
+        prompts += [option["messages"] for option in found]
+        if not prompts or any(_begins_with_question(record.get(sides["chosen"])) for record in sample):
+            # The other columns repeat what the sides hold, unless they hold an opening that the sides lack.
+            prompts = [name for name in prompts if any(_is_opening(record.get(name)) for record in sample)]
+        return [{"prompt": prompt, **sides} for prompt in prompts] or [sides]
+    answers = [name for name in _ANSWERS if name in names]
+    for prompt in prompts:
+        for answer in answers:
+            found.append({"prompt": prompt, "answer": answer})
+            absorbed = "context" if prompt == "instruction" and "input" not in names else None
+            extras = [name for name in (*_EVIDENCE, "text") if name in names and name != absorbed]
+            for extra in extras:
+                if not _repeats(sample, extra, (prompt, answer)):
+                    found.append({"prompt": f"{{{extra}}} {{{prompt}}}", "answer": answer})
+    if "text" in names and not any("prompt" in option for option in found):
+        if answers and not found:
+            found.append({"prompt": "text", "answer": answers[0]})
+        found.append({"text": "text"})
+    return found
+
+
+def _roles(value: object) -> list[str]:
+    try:
+        return [message["role"] for message in read_messages(as_turns(value, has_prompt=False))[0]]
+    except RowError:
+        return []
+
+
+def _begins_with_question(side: object) -> bool:
+    return _roles(side)[:1] in (["system"], ["user"])
+
+
+def _is_opening(prompt: object) -> bool:
+    return _roles(prompt) == ["system"]
+
+
+def _repeats(sample: list[Record], column: str, others: tuple[str, ...]) -> bool:
+    """Whether a column only restates others, as the ready-rendered `text` of many datasets does."""
+    try:
+        return all(
+            as_text(record.get(other)).strip() in as_text(record.get(column)) for record in sample for other in others
+        )
+    except RowError:
+        return False
+
+
+def _refuse_columnwise(sample: list[Record], file: str) -> None:
+    """pandas saves a table as one object of columns by default, which would otherwise train as a single row."""
+
+    def is_column(value: object) -> bool:
+        if isinstance(value, list):
+            return len(value) > 1 and not any(isinstance(item, dict) for item in value)
+        return isinstance(value, dict) and bool(value) and all(key.isdigit() for key in value)
+
+    if len(sample) == 1 and sample[0] and all(map(is_column, sample[0].values())):
+        raise InputError(
+            f"{file} holds a table column by column, not row by row. Save one object for each row; "
+            'in pandas: to_json(path, orient="records", lines=True).'
+        )
+
+
+def _refuse_media(sample: list[Record], names: list[str], file: str, is_media: Callable[[object], bool]) -> None:
+    for name in names:
+        values = [record[name] for record in sample if record.get(name) not in (None, "", [])]
+        if sum(map(is_media, values)) * 2 > len(values):
+            raise InputError(f"{file}: {media_refusal(name)}.")
+
+
+def _is_only_media(value: object) -> bool:
+    """A prompt may mention a file, so here only a bare name or the content itself counts."""
+    return holds_media(value) and not (isinstance(value, str) and " " in value)
+
+
+def check_objective(shape: Shape, wants_pairs: bool, file: str) -> None:
+    if shape.is_pair and not wants_pairs:
+        columns = shape.columns
+        alone = {"prompt": columns["prompt"], "answer": columns["chosen"]} if "prompt" in columns else None
+        chosen = " ".join(_override(*item) for item in (alone or {"messages": columns["chosen"]}).items())
+        raise InputError(
+            f"{file} holds preference pairs ({columns['chosen']}, {columns['rejected']}), which objective=sft cannot "
+            f"use. Add objective=dpo, or to train on the chosen answers alone: {chosen}"
+        )
+    if wants_pairs and not shape.is_pair:
+        raise InputError(
+            f"objective=dpo needs preference pairs, but {file} is read as {shape.describe()}. Use objective=sft, or "
+            "name two answers: data.columns.prompt=COLUMN data.columns.chosen=COLUMN data.columns.rejected=COLUMN"
+        )
+
+
+def _guess(names: list[str]) -> dict[str, str]:
+    return {"prompt": names[0], "answer": names[-1]} if len(names) > 1 else {"text": "".join(names) or "COLUMN"}
+
+
+def _override(role: str, source: str) -> str:
+    typed = f"data.columns.{role}={source}"
+    return typed if source.isidentifier() else f"'{typed}'"

@@ -1,0 +1,42 @@
+"""Preference pairs: two answers to one history, however the file spreads them over its columns."""
+
+import re
+from itertools import takewhile
+
+from ftpipe.data.rows.records import Conversation, Message, Pair, RowError
+
+Side = tuple[list[Message], list[bool]]
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):[ ]?")
+
+
+def transcript(text: str) -> list[Message] | None:
+    """The turns of a "Human: ... Assistant: ..." text, or None for any other text."""
+    before, *parts = _SPEAKER.split(text)
+    if before or parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
+        return None
+    return [{"role": role, "content": content} for role, content in zip(parts[::2], parts[1::2], strict=True)]
+
+
+def joined(prompt: list[Message], side: Side) -> Side:
+    """A side that begins with the question is whole, and the prompt column only repeats it."""
+    messages, trained = side
+    if prompt and prompt[-1]["role"] == "user" and messages and messages[0]["role"] in ("system", "user"):
+        prompt = []
+    if messages[: len(prompt)] == prompt:
+        prompt = []
+    return [*prompt, *messages], [*[False] * len(prompt), *trained]
+
+
+def pair_of(chosen: Conversation, rejected: Conversation) -> Pair:
+    """All that the two begin with is the prompt, however many turns that is. Only what follows is labelled."""
+    both = zip(chosen.messages, rejected.messages, strict=False)
+    shared = sum(1 for _ in takewhile(lambda messages: messages[0] == messages[1], both))
+    rests = [side.messages[shared:] for side in (chosen, rejected)]
+    if any(rest and rest[0]["role"] != "assistant" for rest in rests):
+        raise RowError(f"chosen and rejected differ at message {shared + 1}, before either has answered")
+    if any(rests) and all(message["role"] == "system" for message in chosen.messages[:shared]):
+        raise RowError("the pair has no prompt; name its column with data.columns.prompt")
+    first, second = (
+        Conversation(side.messages, [False] * shared + side.trained[shared:], side.tools) for side in (chosen, rejected)
+    )
+    return Pair(first, second)

@@ -1,0 +1,1 @@
+"""From rows to labelled tokens, stored in shards."""

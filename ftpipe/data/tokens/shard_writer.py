@@ -1,0 +1,124 @@
+"""Extending a chain of shards until it holds enough usable rows. Whatever an earlier run left is used first."""
+
+import math
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftpipe.data.feeds import Feed
+from ftpipe.data.settings import DataSettings
+from ftpipe.data.tokens.counts import Flag, count_flags
+from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.data.tokens.shards import Shard, is_intact
+from ftpipe.data.tokens.workers import encode_range
+from ftpipe.pipeline.digests import Digests
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import remove, remove_scratch
+from ftpipe.pipeline.reporting import Reporter
+
+# A stream can be endless, so one that has given nothing by now is given up.
+_HOPELESS_STREAM_ROWS = 10_000
+_MOST_AT_ONCE = 1 << 30
+
+
+def broken_row(place: str, problem: str | None) -> InputError:
+    return InputError(f"{place}: {problem}. Fix the row, or leave such rows out with data.broken_rows=skip.")
+
+
+def problem_at(encoder: Encoder, feed: Feed, position: int) -> str | None:
+    return encoder.encode(feed.read(position, position + 1)[0]).problem
+
+
+@dataclass
+class Chain:
+    """The part of a feed's shards that one run uses. Rows past the target count for nothing, broken or not."""
+
+    feed: Feed
+    target: int | None
+    folder: Path
+    encoder: Encoder
+    settings: DataSettings
+    shards: list[tuple[str, int]] = field(default_factory=list)
+    flags: list[NDArray[np.uint16]] = field(default_factory=list)
+    first_broken: dict[str, Any] | None = None
+    read: int = 0
+    usable: int = 0
+    sequences: int = 0
+    tokens: int = 0
+    labelled: int = 0
+    longest: int = 0
+
+    @property
+    def is_complete(self) -> bool:
+        if self.feed.length is None and not self.usable and self.read >= _HOPELESS_STREAM_ROWS:
+            return True
+        return self.usable == self.target or self.read == self.feed.length
+
+    def reuse(self, digests: Digests, reporter: Reporter) -> None:
+        remove_scratch(self.folder)
+        for path in sorted(self.folder.glob("*.safetensors")):
+            if self.is_complete:
+                break
+            if not path.name.startswith(f"{self.read:010}-"):
+                remove(path)
+            elif is_intact(path, digests):
+                self._add(path.name, Shard.open(path))
+            else:
+                reporter.warn(f"The shard {path} is damaged; tokenizing again from there.")
+                remove(path)
+
+    def extend(self, label: str, reporter: Reporter) -> None:
+        if self.is_complete:
+            return
+        by_target = self.target is not None and self.target < (self.feed.length or math.inf)
+        total = self.target if by_target else self.feed.length
+        with reporter.progress(label, total, self.usable if by_target else self.read) as progress:
+            while not self.is_complete:
+                stop = self.read + self._rows_to_read()
+                with closing(encode_range(self.encoder, self.feed, self.read, stop, self.settings.workers)) as shards:
+                    for shard in shards:
+                        self._add(shard.save(self.folder, self.read), shard)
+                        progress.update(self.usable if by_target else self.read)
+                        if self.is_complete:
+                            return
+                if self.read < stop:
+                    return
+
+    def result(self) -> dict[str, Any]:
+        counts = count_flags(np.concatenate([np.empty(0, np.uint16), *self.flags]))
+        sizes = {name: getattr(self, name) for name in ("usable", "sequences", "tokens", "labelled", "longest")}
+        return {"shards": self.shards, "first_broken": self.first_broken, "counts": {**counts, **sizes}}
+
+    def _rows_to_read(self) -> int:
+        left = _MOST_AT_ONCE if self.feed.length is None else self.feed.length - self.read
+        if self.target is None:
+            return left
+        if self.usable:
+            usable_per_row = self.usable / self.read
+        elif self.read:
+            return min(max(self.read, self.target), left)
+        else:
+            # A long document gives many rows, at about four bytes a token.
+            usable_per_row = max(self.feed.bytes_per_row / (4 * self.encoder.max_length), 1)
+        return min(math.ceil((self.target - self.usable) / usable_per_row), left)
+
+    def _add(self, name: str, shard: Shard) -> None:
+        shard = shard.head(None if self.target is None else self.target - self.usable)
+        broken = np.flatnonzero(shard.flags & Flag.BROKEN.value)
+        if len(broken) and self.first_broken is None:
+            position = self.read + int(broken[0])
+            self.first_broken = {"position": position, "problem": problem_at(self.encoder, self.feed, position)}
+            if self.settings.broken_rows == "stop":
+                raise broken_row(self.feed.place(position), self.first_broken["problem"])
+        self.shards.append((name, len(shard)))
+        self.flags.append(shard.flags.copy())
+        self.read += len(shard.flags)
+        self.usable += len(shard)
+        self.sequences += len(shard.sequence_bounds) - 1
+        self.tokens += len(shard.ids)
+        self.labelled += int(np.count_nonzero(shard.labelled))
+        self.longest = max(self.longest, int(np.diff(shard.sequence_bounds).max(initial=0)))

@@ -1,0 +1,145 @@
+"""Tokens on disk: safetensors files that each hold a run of source rows, read through memory maps."""
+
+import hashlib
+import json
+import mmap
+from bisect import bisect_right
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftpipe.data.tokens.counts import Outcome, Tokens
+from ftpipe.pipeline.digests import Digests
+from ftpipe.pipeline.files import replacing
+
+_TYPES = {"I32": np.int32, "I64": np.int64, "U16": np.uint16, "BOOL": np.bool_}
+# Each map holds a file open, and macOS allows a process 256.
+_OPEN_SHARDS = 64
+
+
+@dataclass(frozen=True)
+class Shard:
+    ids: NDArray[np.int32]
+    labelled: NDArray[np.bool_]
+    # Each level's boundaries in the level below: sequences in tokens, rows in sequences, source rows in rows.
+    sequence_bounds: NDArray[np.int64]
+    row_bounds: NDArray[np.int64]
+    source_bounds: NDArray[np.int64]
+    # One for each source row.
+    flags: NDArray[np.uint16]
+
+    @classmethod
+    def of(cls, outcomes: Sequence[Outcome]) -> "Shard":
+        rows = [row for outcome in outcomes for row in outcome.rows]
+        sequences = [sequence for row in rows for sequence in row]
+        return cls(
+            np.concatenate([np.empty(0, np.int32), *(ids for ids, _ in sequences)]),
+            np.concatenate([np.empty(0, np.bool_), *(labelled for _, labelled in sequences)]),
+            np.cumsum([0, *(len(ids) for ids, _ in sequences)], dtype=np.int64),
+            np.cumsum([0, *map(len, rows)], dtype=np.int64),
+            np.cumsum([0, *(len(outcome.rows) for outcome in outcomes)], dtype=np.int64),
+            np.array([outcome.flags for outcome in outcomes], np.uint16),
+        )
+
+    @classmethod
+    def open(cls, path: Path) -> "Shard":
+        # The library's NumPy reader copies whole tensors, where training wants one row at a time.
+        with path.open("rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        body = 8 + int.from_bytes(content[:8], "little")
+        arrays: dict[str, Any] = {
+            name: np.frombuffer(content, _TYPES[tensor["dtype"]], tensor["shape"][0], body + tensor["data_offsets"][0])
+            for name, tensor in json.loads(content[8:body]).items()
+        }
+        return cls(**arrays)
+
+    def save(self, folder: Path, start: int) -> str:
+        """Write the shard under a name that gives its source rows and its digest."""
+        from safetensors.numpy import save
+
+        content = save({member.name: getattr(self, member.name) for member in fields(self)})
+        name = f"{start:010}-{start + len(self.flags):010}-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
+        with replacing(folder / name) as scratch:
+            scratch.write_bytes(content)
+        return name
+
+    def __len__(self) -> int:
+        return len(self.row_bounds) - 1
+
+    def row(self, number: int) -> list[Tokens]:
+        bounds = self.sequence_bounds[self.row_bounds[number] : self.row_bounds[number + 1] + 1].tolist()
+        return [(self.ids[a:b], self.labelled[a:b]) for a, b in pairwise(bounds)]
+
+    def head(self, rows: int | None) -> "Shard":
+        """The first rows, and only the source rows that had to be read for them."""
+        if rows is None or rows > len(self):
+            return self
+        sources = int(np.searchsorted(self.source_bounds, rows))
+        sequences = int(self.row_bounds[rows])
+        tokens = int(self.sequence_bounds[sequences])
+        return Shard(
+            self.ids[:tokens],
+            self.labelled[:tokens],
+            self.sequence_bounds[: sequences + 1],
+            self.row_bounds[: rows + 1],
+            np.minimum(self.source_bounds[: sources + 1], rows),
+            self.flags[:sources],
+        )
+
+
+def is_intact(path: Path, digests: Digests) -> bool:
+    return path.is_file() and digests.of(path)[:16] == path.stem.rpartition("-")[2]
+
+
+class ShardRows:
+    """The usable rows of a chain of shards, by position."""
+
+    def __init__(self, folder: Path, shards: Sequence[tuple[str, int]], longest: int) -> None:
+        """`shards` gives each file's name and how many of its rows are used."""
+        self.longest = longest
+        self._paths = [folder / name for name, _ in shards]
+        self._starts = [0, *accumulate(rows for _, rows in shards)]
+        self._open = lru_cache(_OPEN_SHARDS)(Shard.open)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def row(self, position: int) -> list[Tokens]:
+        if not 0 <= position < len(self):
+            raise IndexError(position)
+        number = bisect_right(self._starts, position) - 1
+        tokens = self._open(self._paths[number]).row(position - self._starts[number])
+        # Copies, so that rows which are kept do not keep their files open.
+        return [(ids.copy(), labelled.copy()) for ids, labelled in tokens]
+
+    def lengths(self) -> NDArray[np.int64]:
+        """Each row's tokens."""
+        return np.concatenate([np.diff(shard.sequence_bounds[shard.row_bounds]) for shard in self._shards()])
+
+    def fingerprint(self) -> str:
+        """Of the rows' tokens and labels, however they are cut into shards."""
+        digests = [hashlib.sha256() for _ in range(4)]
+        for shard in self._shards():
+            parts = shard.ids, shard.labelled, np.diff(shard.sequence_bounds), np.diff(shard.row_bounds)
+            for digest, part in zip(digests, parts, strict=True):
+                digest.update(part.data)
+        return hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()
+
+    def occurring(self, ids: Collection[int]) -> set[int]:
+        """Those of these tokens that some row holds."""
+        missing = set(ids)
+        for shard in self._shards():
+            if not missing:
+                break
+            missing -= set(shard.ids[np.isin(shard.ids, list(missing))].tolist())
+        return set(ids) - missing
+
+    def _shards(self) -> Iterator[Shard]:
+        for number, path in enumerate(self._paths):
+            yield Shard.open(path).head(self._starts[number + 1] - self._starts[number])

@@ -1,0 +1,72 @@
+"""Running under the user's own torchrun or srun, where this process is one of the ranks."""
+
+import os
+import re
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from ftpipe.distributed.rpc import Outcome, Reply
+from ftpipe.hardware.discovery import has_gaudi_software
+from ftpipe.hardware.selection import choose_eager_hpu
+from ftpipe.models.quiet import quiet_libraries
+from ftpipe.training.backend import OnPass
+
+if TYPE_CHECKING:
+    from ftpipe.distributed.worker import Member
+
+_FIRST_PORT, _PORTS = 20_000, 10_000
+
+
+def outer_ranks() -> int:
+    """How many ranks a launcher outside ftpipe started; 1 if none did."""
+    if "LOCAL_RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+        _translate_slurm()
+    return int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else 1
+
+
+def is_follower() -> bool:
+    return outer_ranks() > 1 and os.environ["RANK"] != "0"
+
+
+def follow() -> int:
+    """Serve the first rank, which alone reads the config, prints and writes. Returns the exit status."""
+    with quiet_libraries(verbose=False):
+        return _member().follow().status
+
+
+def dismiss(outcome: Outcome) -> None:
+    """The others wait for the first rank, even if it had nothing to train."""
+    if outer_ranks() > 1 and not is_follower():
+        _member().dismiss(outcome)
+
+
+class Joined:
+    def call(self, method: str, *arguments: Any, on_pass: OnPass | None = None) -> Reply:
+        return _member().lead(method, arguments, on_pass)
+
+    def close(self, outcome: Outcome) -> None:
+        """Only the model goes. The ranks stay, for a sweep's next trial."""
+        if _member.cache_info().currsize and _member().is_ready:
+            self.call("close")
+
+
+@cache
+def _member() -> "Member":
+    if has_gaudi_software():
+        choose_eager_hpu()
+    from ftpipe.distributed.worker import Member
+
+    return Member(None)
+
+
+def _translate_slurm() -> None:
+    slurm = os.environ
+    # The first host of a list such as gpu[03-06,09],cpu1.
+    first = re.match(r"(?:[^,\[]|\[[^\]]*\])*", slurm.get("SLURM_STEP_NODELIST", "localhost"))
+    assert first is not None
+    slurm.setdefault("MASTER_ADDR", re.sub(r"\[(\d+)[^\]]*\]", r"\1", first[0]))
+    step = int(slurm.get("SLURM_JOB_ID", "0")) * 16 + int(slurm.get("SLURM_STEP_ID", "0"))
+    slurm.setdefault("MASTER_PORT", str(_FIRST_PORT + step % _PORTS))
+    ranks, nodes = int(slurm["SLURM_STEP_NUM_TASKS"]), int(slurm.get("SLURM_STEP_NUM_NODES", "1"))
+    slurm.update(RANK=slurm["SLURM_PROCID"], LOCAL_RANK=slurm["SLURM_LOCALID"], WORLD_SIZE=str(ranks))
+    slurm.update(LOCAL_WORLD_SIZE=str(-(-ranks // nodes)))

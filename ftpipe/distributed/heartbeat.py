@@ -1,0 +1,56 @@
+"""A thread on each rank that keeps in touch with the others, whatever the main thread is waiting for."""
+
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+from torch import distributed
+
+from ftpipe.distributed.rpc import Outcome
+
+_BEAT_SECONDS = 0.25
+# A host that vanishes closes no connection.
+_LONGEST_SILENCE = timedelta(minutes=10)
+
+
+class Pulse:
+    def __init__(self, on_failure: Callable[[Outcome | None], None]) -> None:
+        """`on_failure` gets the error of the rank that failed, or None where one is simply gone."""
+        self.wants_to_stop = self.any_wants_to_stop = False
+        self.failure: Outcome | None = None
+        self._own_failure: Outcome | None = None
+        self._is_done = False
+        self._on_failure, self._ended = on_failure, threading.Event()
+        self._group = distributed.new_group(backend="gloo", timeout=_LONGEST_SILENCE)
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    def end(self, failure: Outcome | None = None) -> None:
+        """Returns once every rank is done, or knows of a failure."""
+        self._own_failure, self._is_done = failure, True
+        self._ended.wait()
+
+    def _beat(self) -> None:
+        try:
+            while True:
+                flags = torch.tensor([self._own_failure is not None, self.wants_to_stop, not self._is_done]).int()
+                distributed.all_reduce(flags, group=self._group)
+                failed, self.any_wants_to_stop, busy = flags.bool().tolist()
+                if failed:
+                    failures: list[Outcome | None] = [None] * distributed.get_world_size()
+                    distributed.all_gather_object(failures, self._own_failure, self._group)
+                    self.failure = next(filter(None, failures))
+                    break
+                if not busy:
+                    self._ended.set()
+                    return
+                time.sleep(_BEAT_SECONDS)
+        except RuntimeError:
+            pass
+        self._ended.set()
+        self._on_failure(self.failure)

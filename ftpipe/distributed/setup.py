@@ -1,0 +1,120 @@
+"""Giving a run its ranks, and a node other than the first its part in the run."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ftpipe.backends.support import check_torch
+from ftpipe.distributed.external import Joined, outer_ranks
+from ftpipe.distributed.launcher import Launched
+from ftpipe.distributed.rpc import Outcome, Team
+from ftpipe.hardware.selection import CARD_NAMES, Device, require_package
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.keys import Task
+from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.settings import CONTENT, settings_of, values_in_effect
+from ftpipe.runs.context import Context
+from ftpipe.runs.settings import Config
+
+_PROCESSES_ON_A_CPU = 2
+_EACH_NODES_OWN = (
+    *("engine.node_rank", "engine.rendezvous", "engine.processes_per_node", "device.cards", "device.threads"),
+    *("data.workers", "output", "cache", "data_cache", "log_level"),
+)
+
+
+def ranks_per_node(config: Config, device: Device) -> int:
+    if config.engine.name == "single":
+        return 1
+    return config.engine.processes_per_node or device.cards or _PROCESSES_ON_A_CPU
+
+
+def check_engine(config: Config, device: Device) -> None:
+    engine, outer = config.engine, outer_ranks()
+    if outer > 1 and engine.name == "single":
+        raise InputError(
+            f"torchrun or srun started {outer} processes, but engine=single uses one. Add engine=ddp, or start one."
+        )
+    if engine.name == "single":
+        return
+    if sys.platform == "win32":
+        raise InputError(f"engine={engine.name} does not run on Windows. Use WSL, or engine=single.")
+    check_torch(device, engine, config.method)
+    if engine.uses_deepspeed:
+        require_package("deepspeed", f"engine={engine.name}", "deepspeed ninja")
+    if outer > 1:
+        chosen = {"device.cards": config.device.cards is not None, "engine.rendezvous": engine.rendezvous}
+        if idle := next((key for key, is_set in chosen.items() if is_set), None):
+            raise InputError(f"{idle} has no effect under your own torchrun or srun, which decides it. Remove it.")
+        if engine.processes_per_node and engine.processes_per_node * engine.nodes != outer:
+            raise InputError(
+                f"engine.processes_per_node={engine.processes_per_node} on {count(engine.nodes, 'node')} is not the "
+                f"{outer} processes that torchrun or srun started. Remove it."
+            )
+    elif engine.nodes > 1 and (engine.rendezvous is None or engine.node_rank is None):
+        raise InputError(
+            f"engine.nodes={engine.nodes} needs the same command on each node, with engine.rendezvous=HOST:PORT naming "
+            f"the first, and engine.node_rank from 0 to {engine.nodes - 1}. Or start it with srun or torchrun."
+        )
+    elif 0 < device.cards < (engine.processes_per_node or 0):
+        raise InputError(
+            f"engine.processes_per_node={engine.processes_per_node} needs a card for each, but there are only "
+            f"{count(device.cards, CARD_NAMES[device.kind])}. Lower it."
+        )
+
+
+@contextmanager
+def team_for(context: Context, device: Device, training: Task) -> Iterator[Team | None]:
+    """On one node, the ranks start only if something needs the model. Other nodes are waiting in any case."""
+    config = context.config
+    if config.engine.name == "single" or not config.trains:
+        yield None
+        return
+    team: Team = Joined() if outer_ranks() > 1 else _launched(context, device, training, {})
+    try:
+        if config.engine.nodes > 1 and outer_ranks() == 1:
+            with context.reporter.progress(f"waiting for {count(config.engine.nodes - 1, 'more node')}"):
+                _refuse_differences(team.call("meet").value)
+        yield team
+    except BaseException as error:
+        team.close(Outcome.of(error))
+        raise
+    team.close(Outcome())
+
+
+def serve_as_node(context: Context, device: Device, training: Task) -> dict[str, Any]:
+    """The first node has the tokens and writes the results. This one needs the model, and data only to compare."""
+    engine = context.config.engine
+    team = _launched(context, device, training, {"model_folder": str(context.model.with_weights(context.reporter))})
+    context.reporter.info(f"Node {engine.node_rank} joins {engine.rendezvous}, which shows the progress.")
+    try:
+        outcome = team.follow()
+    finally:
+        team.close(Outcome())
+    if outcome.status:
+        raise outcome.as_error()
+    return {"status": "done", "train_key": training.key, "node_rank": engine.node_rank, "path": None}
+
+
+def _launched(context: Context, device: Device, training: Task, node: dict[str, Any]) -> Launched:
+    config, declared = context.config, settings_of(Config)
+    shared = {
+        key: value
+        for key, value in values_in_effect(config).items()
+        if key not in _EACH_NODES_OWN and CONTENT not in declared[key].rules.shapes
+    }
+    inputs = {"the data": [source.fingerprint for source in context.sources], **training.inputs}
+    claim = {"node": config.engine.node_rank, "run": {**shared, **training.spec, **inputs}}
+    processes = ranks_per_node(config, device)
+    return Launched(config.engine, processes, {**node, "claim": claim}, verbose=config.log_level == "debug")
+
+
+def _refuse_differences(claims: list[dict[str, Any]]) -> None:
+    first = claims[0]["run"]
+    for claim in claims:
+        if differing := [key for key in {**first, **claim["run"]} if first.get(key) != claim["run"].get(key)]:
+            raise InputError(
+                f"Node {claim['node']} and node 0 differ in {', '.join(differing[:4])}. "
+                "Give every node the same command, and the same data and model."
+            )

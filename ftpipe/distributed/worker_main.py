@@ -1,0 +1,40 @@
+"""The process that torchrun starts for each rank. The first one relays the driver's commands."""
+
+import os
+import socket
+import sys
+from dataclasses import asdict
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from ftpipe.distributed.rpc import NODE, OUTCOME, SOCKET, Outcome
+from ftpipe.models.quiet import fewer_collections, quiet_libraries
+from ftpipe.pipeline.errors import first_line
+from ftpipe.pipeline.files import read_json, write_json
+
+
+def main(folder: Path) -> None:
+    try:
+        from ftpipe.distributed.worker import Member
+
+        member = Member(folder)
+    except Exception as error:
+        message = f"Rank {os.environ['RANK']} could not start: {first_line(error)} log_level=debug shows more."
+        write_json(folder / OUTCOME, asdict(Outcome(1, message)))
+        raise
+    if member.ranks.rank:
+        member.follow()
+        return
+    with socket.socket(socket.AF_UNIX) as own:
+        own.connect(str(folder / SOCKET))
+        driver = Connection(own.detach())
+    method = ""
+    while method != "dismiss":
+        method, arguments = driver.recv()
+        driver.send(member.lead(method, arguments, driver.send))
+
+
+if __name__ == "__main__":
+    node = Path(sys.argv[1])
+    with quiet_libraries(verbose=(read_json(node / NODE) or {})["verbose"]), fewer_collections():
+        main(node)

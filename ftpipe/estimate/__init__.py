@@ -1,0 +1,1 @@
+"""Estimates of the memory, disk and time that training needs."""

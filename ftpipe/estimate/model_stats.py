@@ -1,0 +1,98 @@
+"""A model's sizes, from its config alone, and how many of its numbers each method trains."""
+
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from typing import Any
+
+from ftpipe.backends.token_budget import Shape
+from ftpipe.methods import trainable
+from ftpipe.methods.settings import MethodSettings
+from ftpipe.models.files import ModelFiles
+from ftpipe.models.layers import adaptable_layers, is_transposed, quantizable_layers, text_modules
+from ftpipe.models.loading import empty_model, load_config
+from ftpipe.models.quantized import QUANTIZATION_KEYS, quantization_of
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    config: dict[str, Any]
+    parameters: int
+    # Those outside a multimodal model's towers, and those that QLoRA stores in 4 bits.
+    of_text: int
+    quantizable: int
+    # Outputs and inputs of each layer that can be adapted.
+    linear: dict[str, list[int]]
+    # The parameters of each module that has its own. A tied head has the embedding's name among its `ties`.
+    modules: dict[str, int]
+    ties: dict[str, str]
+    can_checkpoint: bool
+
+    @classmethod
+    def of(cls, files: ModelFiles, trust_remote_code: bool) -> "Anatomy":
+        def measure() -> dict[str, Any]:
+            config = load_config(files.name, files.folder, trust_remote_code)
+            for key in QUANTIZATION_KEYS:
+                vars(config).pop(key, None)
+            return asdict(cls.of_model(empty_model(files.name, config, trust_remote_code), files.config))
+
+        question = ["anatomy", _VERSION, files.config, metadata.version("transformers")]
+        return cls(**files.store.remember(question, measure, lambda _: True))
+
+    @classmethod
+    def of_model(cls, model: Any, config: dict[str, Any]) -> "Anatomy":
+        model.tie_weights()
+        text, owners = text_modules(model), dict[Any, str]()
+        modules, ties = dict[str, int](), dict[str, str]()
+        for name, module in text.items():
+            for parameter in module.parameters(recurse=False):
+                if owners.setdefault(parameter, name) == name:
+                    modules[name] = modules.get(name, 0) + parameter.numel()
+                else:
+                    ties[name] = owners[parameter]
+        shapes = {name: list(text[name].weight.shape) for name in adaptable_layers(model)}
+        return cls(
+            config=config,
+            parameters=sum(each.numel() for each in model.parameters()),
+            of_text=sum(modules.values()),
+            quantizable=sum(text[name].weight.numel() for name in quantizable_layers(model)),
+            linear={name: shape[::-1] if is_transposed(text[name]) else shape for name, shape in shapes.items()},
+            modules=modules,
+            ties=ties,
+            can_checkpoint=bool(model.supports_gradient_checkpointing),
+        )
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.of(self.config)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(quantization_of(self.config))
+
+    @property
+    def file_bytes(self) -> int:
+        config = {**(self.config.get("text_config") or {}), **self.config}
+        width = 2 if (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16") else 4
+        packed = self.quantizable * self.is_quantized
+        return (self.parameters - packed) * width + packed * 9 // 16
+
+    def counts(self, method: MethodSettings) -> tuple[int, int]:
+        """The trained numbers, and the frozen ones."""
+        if method.name == "full":
+            return self.of_text, self.parameters - self.of_text
+        targets = trainable.target_layers(list(self.linear), method.targets)
+        if method.name == "osft":
+            sizes = [self.linear[name] for name in targets]
+            dense, factors = sum(a * b for a, b in sizes), sum(min(a, b) * (a + b + 1) for a, b in sizes)
+            frozen = sum(trainable.frozen_rank(min(a, b), method.unfreeze_rank_ratio) * (a + b + 1) for a, b in sizes)
+            return self.of_text - dense + factors - frozen, self.parameters - self.of_text + frozen
+        whole: set[str] = set()
+        if wanted := method.modules_to_save:
+            what = "layer of this model that has weights"
+            found = trainable.matching([*self.modules, *self.ties], wanted, "method.modules_to_save", what)
+            whole = {self.ties.get(name, name) for name in found}
+        sizes = [self.linear[name] for name in targets if name not in whole]
+        adapters = sum(method.rank * (a + b) + a * (method.name == "dora") for a, b in sizes)
+        return adapters + sum(self.modules[name] for name in whole), self.parameters

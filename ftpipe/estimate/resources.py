@@ -1,0 +1,208 @@
+"""What training will need of memory, disk and time, and the smallest change that makes it fit."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ftpipe.backends.job import Setup
+from ftpipe.backends.support import check_supported, check_torch
+from ftpipe.distributed.setup import ranks_per_node
+from ftpipe.estimate.memory import Footprint, footprint
+from ftpipe.estimate.model_stats import Anatomy
+from ftpipe.estimate.speed import arithmetic_of
+from ftpipe.exporters.sizes import export_bytes, nearest_existing
+from ftpipe.hardware.memory import free_main_memory
+from ftpipe.hardware.selection import Device, find
+from ftpipe.models.files import has_weights
+from ftpipe.objectives.dpo import PairRows
+from ftpipe.pipeline.errors import FtpipeError, InputError
+from ftpipe.pipeline.reporting import size
+from ftpipe.runs.context import Context
+from ftpipe.training.batches import Row, TokenRows
+from ftpipe.training.batching.plan import Execution, Plan
+from ftpipe.training.batching.planner import plan_rows
+
+_STEPS_LOOKED_AT, _ROWS_LOOKED_AT, _MOST_CHANGES, _SHORTEST = 16, 512, 4, 256
+
+
+@dataclass(frozen=True)
+class Change:
+    typed: str
+    # How much it changes what is learned. Changes are added up, and the lowest sum wins.
+    cost: float
+    part: str
+    values: dict[str, Any]
+
+
+class Needs:
+    def __init__(self, context: Context, device: Device, rows: TokenRows, memory: int | None = None) -> None:
+        """`rows` need only be the first ones. `memory` stands in for the device's."""
+        config = context.config
+        self._context, self._local_ranks = context, ranks_per_node(config, device)
+        self.anatomy = Anatomy.of(context.model, config.model.trust_remote_code)
+        self.setup = Setup(
+            method=config.method,
+            train=config.train,
+            device=device,
+            settings=config.device,
+            engine=config.engine,
+            longest=rows.longest,
+        )
+        rows = PairRows(rows, config.objective) if config.objective.has_pairs else rows
+        batch = config.train.batch_size
+        steps = min(_STEPS_LOOKED_AT, -(-min(len(rows), _ROWS_LOOKED_AT) // batch), config.train.max_steps or len(rows))
+        self._steps = [[rows.row((step * batch + at) % len(rows)) for at in range(batch)] for step in range(steps)]
+        self._memory = memory or (free_main_memory() if device.kind in ("cpu", "mlx") else find(device.kind).memory)
+
+    @property
+    def ranks(self) -> int:
+        return self._local_ranks * self.setup.engine.nodes
+
+    @property
+    def room(self) -> int | None:
+        """Each rank's. None where the device is not here."""
+        return self._memory and self._memory // (self._local_ranks if self.setup.device.kind == "cpu" else 1)
+
+    @cached_property
+    def memory(self) -> Footprint:
+        return footprint(self.setup, self.anatomy, self._steps, self.ranks, self.room)
+
+    @property
+    def fits(self) -> bool | None:
+        return None if self.room is None else self.memory.peak <= self.room
+
+    def typical_plans(self, execution: Execution) -> list[Plan]:
+        return [plan_rows(rows, execution) for rows in self._steps]
+
+    def arithmetic(self, execution: Execution) -> float:
+        """For each of the tokens that metrics.jsonl counts."""
+        plans, checkpointing = self.typical_plans(execution), execution.gradient_checkpointing
+        total = sum(arithmetic_of(plan, self.anatomy, self.setup.method, checkpointing) for plan in plans)
+        return total / sum(plan.tokens for plan in plans)
+
+    def smallest_change(self) -> tuple[list[str], int] | None:
+        """The overrides that make it fit, and the peak with them."""
+        changes = list(self._changes())
+        sets = (each for length in range(1, _MOST_CHANGES + 1) for each in combinations(changes, length))
+        for chosen in sorted(sets, key=lambda each: sum(change.cost for change in each)):
+            if len({change.typed.partition("=")[0] for change in chosen}) == len(chosen):
+                peak = self._peak_with(chosen)
+                if peak and peak <= (self.room or 0):
+                    return [change.typed for change in chosen], peak
+        return None
+
+    def shortage(self) -> str | None:
+        if self.fits is not False:
+            return None
+        found = self.smallest_change()
+        advice = "No change of a few settings makes it fit: use a smaller model, or more memory."
+        if found:
+            advice = f"The smallest change that fits: {' '.join(found[0])} ({size(found[1])})."
+        return f"Training needs about {size(self.memory.peak)}, and there is room for {size(self.room or 0)}. {advice}"
+
+    def disk(self, steps: int) -> dict[str, int]:
+        """The most that is written, by part. Results are in the cache and in the run folder."""
+        context, setup, train = self._context, self.setup, self.setup.train
+        trained, frozen = self.anatomy.counts(setup.method)
+        master = 4 if setup.settings.master_weights else 2
+        checkpoint = trained * (master + (2 if train.optimizer.endswith("8bit") else 2 * master))
+        checkpoint += frozen * master * (setup.method.name == "osft")
+        # The oldest goes only once a new one is whole.
+        kept = min(train.keep_checkpoints + 1, steps) + train.keep_final_checkpoint
+        formats = context.config.export.wanted * (context.config.until == "export")
+        exports = [
+            trained * master
+            if name == "adapter"
+            else export_bytes(name, self.anatomy.parameters, context.config.export, setup.device.precision)
+            for name in formats
+            if name != "ollama"
+        ]
+        is_here = has_weights(context.model.folder)
+        return {
+            "download": 0 if is_here else self.anatomy.file_bytes,
+            "checkpoints": checkpoint * (kept + (1 + train.keep_final_checkpoint) * (train.result == "best")),
+            "exports": 2 * sum(exports),
+        }
+
+    def disk_shortage(self, steps: int, output: Path) -> str | None:
+        needed = sum(amount for part, amount in self.disk(steps).items() if part != "download")
+        places = {place.stat().st_dev: place for place in map(nearest_existing, (self._context.store.root, output))}
+        free = sum(shutil.disk_usage(place).free for place in places.values())
+        if needed <= free:
+            return None
+        return (
+            f"Checkpoints and exports take up to {size(needed)}, and {size(free)} is free. Lower "
+            "train.keep_checkpoints, run ftpipe cache gc, or point cache= and output= at a larger disk."
+        )
+
+    def _changes(self) -> Iterator[Change]:
+        setup = self.setup
+        settings, method = setup.settings, setup.method
+        if settings.max_tokens:
+            yield Change("device.max_tokens=null", 0.1, "settings", {"max_tokens": None})
+        if not settings.fast_paths:
+            yield Change("device.fast_paths=true", 0.1, "settings", {"fast_paths": True})
+        if not self.memory.execution.gradient_checkpointing and self.anatomy.can_checkpoint:
+            yield Change("device.gradient_checkpointing=true", 0.2, "settings", {"gradient_checkpointing": True})
+        if not setup.engine.shards_weights and (setup.device.cards > 1 or self.ranks > 1):
+            yield Change("engine=fsdp", 0.5, "engine", {"name": "fsdp"})
+        if setup.device.precision == "fp32" and ((found := find(setup.device.kind)).has_bf16 or found.has_fp16):
+            half = "bf16" if found.has_bf16 else "fp16"
+            yield Change(f"device.precision={half}", 1, "device", {"precision": half})
+        if setup.train.optimizer == "adamw":
+            yield Change("train.optimizer=adamw_8bit", 2, "train", {"optimizer": "adamw_8bit"})
+        if not method.has_adapter:
+            yield Change("method=lora", 6, "method", {"name": "lora"})
+        if method.name != "qlora":
+            yield Change("method=qlora", 3 if method.has_adapter else 9, "method", {"name": "qlora"})
+        for halvings in range(1, 5):
+            if (length := 1 << (setup.longest - 1).bit_length() >> halvings) >= _SHORTEST:
+                yield Change(f"data.max_length={length}", 4 + 3 * halvings, "longest", {"tokens": length})
+
+    def _peak_with(self, changes: tuple[Change, ...]) -> int | None:
+        setup, steps, ranks = self.setup, self._steps, self.ranks
+        for change in changes:
+            if change.part == "longest":
+                setup = replace(setup, longest=change.values["tokens"])
+                steps = [[_cut(row, setup.longest) for row in rows] for rows in steps]
+            else:
+                setup = replace(setup, **{change.part: replace(getattr(setup, change.part), **change.values)})
+        if setup.engine.name != self.setup.engine.name and ranks == 1:
+            ranks = setup.device.cards
+        try:
+            check_supported(setup.device.kind, setup.settings, setup.engine, setup.method, setup.train)
+            check_torch(setup.device, setup.engine, setup.method)
+        except InputError:
+            return None
+        return footprint(setup, self.anatomy, steps[:2], ranks, self.room).peak
+
+
+def speed_question(context: Context, device: Device) -> list[Any]:
+    """Under which the cache keeps the rate of the last run that computed alike."""
+    config = context.config
+    shape = context.model.config.get("text_config", context.model.config)
+    return ["speed", device.kind, device.precision, config.method.name, config.engine.name, shape.get("hidden_size")]
+
+
+def needs_of_a_run(context: Context, device: Device, rows: TokenRows, steps: int, output: Path) -> Needs | None:
+    """Warns of what will not fit. An estimate never stops a run; what is wrong with the model, loading it will tell."""
+    try:
+        needs = Needs(context, device, rows)
+        shortages = needs.shortage(), needs.disk_shortage(steps, output)
+    except (FtpipeError, ImportError, RuntimeError) as error:
+        context.reporter.debug(f"No estimate of the memory: {error}")
+        return None
+    for shortage in filter(None, shortages):
+        context.reporter.warn(shortage)
+    return needs
+
+
+def _cut(row: Row, length: int) -> Row:
+    """Only its length matters here."""
+    return [(ids[:length], np.ones(min(len(ids), length), np.bool_)) for ids, _ in row]

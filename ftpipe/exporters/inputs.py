@@ -1,0 +1,39 @@
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ftpipe.exporters.settings import ExportSettings
+from ftpipe.models.files import ModelFiles
+from ftpipe.pipeline.files import read_json
+from ftpipe.training.token_info import ProbeRow
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What training left, as exporters need it."""
+
+    base: ModelFiles
+    trust_remote_code: bool
+    precision: str
+    weights_file: Path
+    adapter_folder: Path | None
+    tokenizer_folder: Path
+    stop_token_ids: list[int]
+    chat_token_ids: list[int]
+    probe: list[ProbeRow]
+    system: str | None
+    is_chat: bool
+    template_date: str
+    settings: ExportSettings
+    # The 4-bit format, bitsandbytes' or MLX's, to which training quantized the base while loading it.
+    quantized_to: Literal["nf4", "affine"] | None = None
+    double_quant: bool = True
+
+    def generation_config(self) -> dict[str, Any]:
+        """The base model's, stopping first of all on the tokens that training taught."""
+        config = read_json(self.base.folder / "generation_config.json") or {}
+        config.pop("_from_model_config", None)
+        model = {**(self.base.config.get("text_config") or {}), **self.base.config}
+        own = config.get("eos_token_id", model.get("eos_token_id"))
+        stops = list(dict.fromkeys([*self.stop_token_ids, *([own] if isinstance(own, int) else own or [])]))
+        return {**config, "eos_token_id": stops[0] if len(stops) == 1 else stops}

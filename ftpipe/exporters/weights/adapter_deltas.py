@@ -1,0 +1,59 @@
+"""What a checkpoint holds, as changes to the base model's parameters."""
+
+import math
+import re
+
+import torch
+from torch import Tensor
+
+from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.weights.dequantize import TensorFiles
+from ftpipe.pipeline.errors import FtpipeError
+from ftpipe.pipeline.files import read_json
+
+_WHOLE, _ROWS = "whole", "token_adapter.trainable_tokens_delta"
+_DOWN, _UP, _MAGNITUDES = "lora_A.weight", "lora_B.weight", "lora_magnitude_vector.weight"
+_FACTORS = [f"{factor}_{part}" for part in ("high", "low") for factor in "usv"]
+_COMPLETE = [{_WHOLE}, {_ROWS}, {_DOWN, _UP}, {_DOWN, _UP, _MAGNITUDES}, {*_FACTORS}]
+_PART_OF_A_WEIGHT = re.compile(rf"(.+)\.({'|'.join(map(re.escape, [_ROWS, _DOWN, _UP, _MAGNITUDES, *_FACTORS]))})")
+
+
+class Learned:
+    def __init__(self, trained: Trained, is_cut_to_text: bool) -> None:
+        self._file = TensorFiles([trained.weights_file])
+        self._adapter = (trained.adapter_folder and read_json(trained.adapter_folder / "adapter_config.json")) or {}
+        # For each changed parameter, the checkpoint's names for its parts.
+        self.changes: dict[str, dict[str, str]] = {}
+        for name in self._file.shapes:
+            match = _PART_OF_A_WEIGHT.fullmatch(name)
+            parameter = f"{match[1]}.weight" if match else name.replace(".modules_to_save.", ".")
+            parameter = parameter.replace(".language_model.", ".", 1) if is_cut_to_text else parameter
+            self.changes.setdefault(parameter, {})[match[2] if match else _WHOLE] = name
+        for parameter, parts in self.changes.items():
+            if {*parts} not in _COMPLETE:
+                raise FtpipeError(f"{trained.weights_file} is incomplete: {parameter} has only {', '.join(parts)}.")
+
+    def replaces(self, parameter: str) -> bool:
+        """Whether the result owes nothing to the base's weight."""
+        return bool(self.changes.get(parameter, {}).keys() & {_WHOLE, *_FACTORS})
+
+    def applied(self, parameter: str, base: Tensor, is_transposed: bool, dtype: torch.dtype) -> Tensor:
+        """Summed in fp32, and only then rounded. A transposed layer's weight is (inputs, outputs)."""
+        names = self.changes[parameter]
+        parts = {part: self._file.read(name).float() for part, name in names.items()}
+        if _WHOLE in parts:
+            return parts[_WHOLE].to(dtype)
+        if self.replaces(parameter):
+            high, low = ((parts[f"u_{part}"] * parts[f"s_{part}"]) @ parts[f"v_{part}"] for part in ("high", "low"))
+            return high.add_(low).to(dtype)
+        if _ROWS in parts:
+            rows = self._adapter["trainable_token_indices"][names[_ROWS].removesuffix(f".{_ROWS}")]
+            return base.to(dtype, copy=True).index_copy_(0, torch.tensor(rows), parts[_ROWS].to(dtype))
+        weight = base.to(torch.float32, copy=True)
+        rank = len(parts[_DOWN])
+        scale = self._adapter["lora_alpha"] / (math.sqrt(rank) if self._adapter.get("use_rslora") else rank)
+        by_output = weight.T if is_transposed else weight
+        by_output.addmm_(parts[_UP], parts[_DOWN], alpha=scale)
+        if _MAGNITUDES in parts:
+            by_output.mul_((parts[_MAGNITUDES] / by_output.norm(dim=1))[:, None])
+        return weight.to(dtype)

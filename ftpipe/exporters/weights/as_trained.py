@@ -1,0 +1,35 @@
+"""The base's weights as training held them: quantized, and with rows for added tokens."""
+
+import torch
+from torch import Tensor
+
+from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.weights.base_weights import Base
+from ftpipe.exporters.weights.dequantize import through_affine, through_nf4
+from ftpipe.models.layers import quantizable_layers
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class AsTrained:
+    def __init__(self, base: Base, trained: Trained) -> None:
+        self._base, self._trained = base, trained
+        self._quantized = {f"{layer}.weight" for layer in quantizable_layers(base.model) if trained.quantized_to}
+
+    def __call__(self, name: str, tensor: Tensor) -> Tensor:
+        if name in self._quantized:
+            is_transposed = self._base.is_transposed(name)
+            weight = (tensor.T if is_transposed else tensor).to(DTYPES[self._trained.precision])
+            if self._trained.quantized_to == "nf4":
+                weight = through_nf4(weight, self._trained.double_quant)
+            else:
+                weight = through_affine(weight)
+            tensor = weight.T if is_transposed else weight
+        like = self._base.tensors.get(name, tensor)
+        return tensor if tensor.shape == like.shape else _grown(tensor, len(like))
+
+
+def _grown(table: Tensor, rows: int) -> Tensor:
+    """A new row is the mean of the others, and a new bias is zero."""
+    new = table.mean(0, dtype=torch.float32).to(table.dtype) if table.dim() > 1 else table.new_zeros(())
+    return torch.cat([table, new.expand(rows - len(table), *new.shape)])

@@ -1,0 +1,89 @@
+"""Running a model on the CPU, in fp32, with only one block's weights in memory at a time."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from ftpipe.exporters.checking import Logits
+from ftpipe.exporters.weights.base_weights import Base
+from ftpipe.training.token_info import ProbeRow
+
+# These rescale every block's weights in place before the first block runs, so they are held whole.
+_HELD_WHOLE = ("rwkv",)
+
+
+class Streamed:
+    """Takes over `base.model`. `change` is applied to each weight that is read."""
+
+    def __init__(self, base: Base, change: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor) -> None:
+        self._base, self._change, self.model = base, change, base.model
+        if getattr(self.model.config.get_text_config(), "attn_logit_softcapping", None):
+            # SDPA has no soft cap.
+            self.model.set_attn_implementation("eager")
+        self._compute_buffers()
+        self._names: dict[Tensor, str] = {}
+        made: dict[str, nn.Parameter] = {}
+        for name, blank in list(self.model.named_parameters(remove_duplicate=False)):
+            stored = base.stored_alias(name) or name
+            self._set(name, made.setdefault(stored, nn.Parameter(_hollow(blank), requires_grad=False)))
+            self._names[made[stored]] = stored
+        parts = [] if self.model.config.model_type in _HELD_WHOLE else _large_parts(self.model)
+        self._parts = {name: list(self.model.get_submodule(name).parameters()) for name in parts}
+        streamed = {each for parameters in self._parts.values() for each in parameters}
+        self._fill([each for each in self._names if each not in streamed])
+
+    @torch.no_grad()
+    def logits(self, probe: list[ProbeRow]) -> Logits:
+        # Hooked only now, since peft wraps some of these modules and then uses their weights without calling them.
+        for name, parameters in self._parts.items():
+            module = self.model.get_submodule(name)
+            module.register_forward_pre_hook(partial(self._fill, parameters))
+            module.register_forward_hook(partial(_empty, parameters))
+        # One batch, so that each weight is read once. No token sees the padding that follows it.
+        ids = nn.utils.rnn.pad_sequence([torch.tensor(row.ids) for row in probe], batch_first=True)
+        logits = self.model.eval()(input_ids=ids, use_cache=False).logits
+        return torch.cat([each[row.positions] for each, row in zip(logits, probe, strict=True)]).float().numpy()
+
+    def _fill(self, parameters: list[Tensor], *_: Any) -> None:
+        for parameter in parameters:
+            name = self._names[parameter]
+            parameter.data = self._change(name, self._base.tensor(name)).float()
+
+    def _compute_buffers(self) -> None:
+        """Those that no file holds, such as the rotary frequencies."""
+        with init_empty_weights(include_buffers=False):
+            computed = type(self.model)._from_config(deepcopy(self.model.config), dtype=torch.float32)
+        for name, buffer in computed.named_buffers(remove_duplicate=False):
+            stored = self._base.stored_alias(name)
+            self._set(name, self._base.tensor(stored).to(buffer.dtype) if stored else buffer)
+
+    def _set(self, name: str, tensor: Tensor) -> None:
+        owner, _, own = name.rpartition(".")
+        setattr(self.model.get_submodule(owner), own, tensor)
+
+
+def _large_parts(model: Any) -> list[str]:
+    """The blocks, the embeddings and the head."""
+    parts: list[str] = []
+    head = model.get_output_embeddings()
+    for name, module in model.named_modules():
+        is_block = isinstance(model.get_submodule(name.rpartition(".")[0]), nn.ModuleList)
+        is_large = is_block or isinstance(module, nn.Embedding) or module is head
+        if is_large and not isinstance(module, nn.ModuleList) and not (parts and name.startswith(f"{parts[-1]}.")):
+            parts.append(name)
+    return parts
+
+
+def _empty(parameters: list[Tensor], *_: Any) -> None:
+    for parameter in parameters:
+        parameter.data = _hollow(parameter)
+
+
+def _hollow(like: Tensor) -> Tensor:
+    """Takes no memory. Unlike a tensor on the meta device, it lets code ask where the model is."""
+    return torch.ones((), dtype=torch.float32).expand(like.shape)

@@ -1,0 +1,1 @@
+"""A description of each device type, and how to find one without importing torch."""

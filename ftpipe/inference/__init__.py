@@ -1,0 +1,1 @@
+"""A loaded model, and its cached losses, log-probabilities and generations."""

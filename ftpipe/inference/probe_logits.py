@@ -1,0 +1,55 @@
+"""What exports need from a loaded model: its adapter, and logits to be checked against."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ftpipe.inference.session import Session
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.keys import Task
+from ftpipe.pipeline.store import Work
+from ftpipe.training.checkpoints import read_state
+
+_LOGITS = "logits.npy"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    # Identifies the weights by content: training again after the cache was damaged need not round the same way.
+    key: str
+    step: int
+    checkpoint: Path
+    adapter_folder: Path | None
+    # .npy files in fp32, with a row for each of the probe's positions, as the training backend computed them.
+    base_logits: Path
+    tuned_logits: Path
+
+
+def base_logits(session: Session) -> Path:
+    """Call this before the session's model has been trained or restored."""
+    return _taken(session, None)[1] / _LOGITS
+
+
+def take_snapshot(session: Session, checkpoint: Path, base: Path) -> Snapshot:
+    key, folder = _taken(session, checkpoint)
+    adapter = folder / "adapter" if session.context.config.method.has_adapter else None
+    return Snapshot(key, read_state(checkpoint).step, checkpoint, adapter, base, folder / _LOGITS)
+
+
+def snapshot_task(session: Session, checkpoint: Path | None) -> Task:
+    return session.task("snapshot", checkpoint, {}, {"the probe": digest_of(session.tokens.to_json()["probe"])})
+
+
+def _taken(session: Session, checkpoint: Path | None) -> tuple[str, Path]:
+    def build(work: Work) -> dict[str, Any]:
+        backend = session.holding(checkpoint)
+        logits = [backend.logits(row.ids, row.positions) for row in session.tokens.probe]
+        np.save(work.folder / _LOGITS, np.concatenate(logits))
+        if checkpoint and session.context.config.method.has_adapter:
+            backend.save_adapter(work.folder / "adapter")
+        return {}
+
+    entry = session.context.store.obtain(snapshot_task(session, checkpoint), build)
+    return entry.key, entry.folder

@@ -1,0 +1,1 @@
+"""What training minimizes. Nothing here imports a tensor library."""

@@ -1,0 +1,122 @@
+"""The model card: Hub metadata, base model, data fingerprint, results, recipe and lineage. It names no local folder."""
+
+import re
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+
+from ftpipe.pipeline.settings import nested
+from ftpipe.runs.recipe_yaml import recipe_text
+
+CARD = "README.md"
+_LIBRARIES = {"adapter": "peft", "merged": "transformers", "gguf": "gguf"}
+_PLACES = ("name", "chat_template", "path", "eval_path")
+_RELATIONS = {"chained": "Its result was the next run's base", "continued": "The next run continued it"}
+
+
+def model_card(kind: str, recipe: dict[str, Any], record: dict[str, Any], step: int) -> str:
+    """`kind` is the format that it describes, `recipe` holds settings by dotted key, and `record` is run.json's."""
+    base, lineage = record["model"], record.get("lineage") or []
+    method, objective = recipe["method.name"], recipe["objective.name"]
+    metadata = {"library_name": _LIBRARIES[kind], "pipeline_tag": "text-generation"}
+    # An adapter fits only its own base. A whole model descends from the first run's too.
+    bases = [base] if kind == "adapter" else [base, *(run["model"] for run in reversed(lineage))]
+    if on_hub := next((each["name"] for each in bases if each.get("revision")), None):
+        metadata |= {"base_model": on_hub, "base_model_relation": "adapter" if kind == "adapter" else "finetune"}
+    fingerprints = ", ".join(map(_code, record.get("data_fingerprint") or []))
+    lines = [
+        f"---\n{_yaml({**metadata, 'tags': ['ftpipe', method, objective]})}---\n",
+        f"# {_code(on_hub or _name_of(base))}, fine-tuned with ftpipe\n",
+        f"- Base model: {_described(base)}",
+        f"- Method: {method}, on {record['device']} in {record['precision']}",
+        f"- Objective: {objective}",
+        f"- Data fingerprint: {fingerprints or 'unknown'}\n",
+        "## Results\n",
+        *_results(record, step),
+        "\n## Recipe\n",
+        "Save this as `recipe.yaml`, put any files that it names beside it, and run `ftpipe +recipe=recipe.yaml`.\n",
+        _recipe_block(recipe),
+        *_lineage(lineage),
+    ]
+    return "\n".join(lines)
+
+
+def _results(record: dict[str, Any], step: int) -> list[str]:
+    training, loss = record.get("training") or {}, record.get("eval_loss") or {}
+    lines = []
+    if training:
+        lines.append(f"- Trained for {training['steps']:,} steps on {training['tokens']:,} tokens")
+    if step != training.get("steps"):
+        lines.append(f"- These are the weights of step {step:,}")
+    if loss.get("after") is not None and step == training.get("exported_step"):
+        lines.append(f"- Held-out loss: {loss['before']:.4f} before, {loss['after']:.4f} after")
+    lines += [_evaluation(each) for each in record.get("evaluations") or [] if each["step"] == step]
+    for name, export in record["exports"].items():
+        check = export["check"]
+        distance = "" if check["kl"] is None else f", KL divergence {check['kl']:.2g} from the trained model"
+        lines.append(f"- Check of `{name}`: {check['status']}{distance}")
+    return lines
+
+
+def _evaluation(result: dict[str, Any]) -> str:
+    base, tuned = result["base"], result["tuned"]
+    data = ", ".join(PurePath(name).name for name in result["data"].split(", "))
+    line = f"- On {_code(data)} ({result['rows']:,} rows): loss {base['loss']:.4f} before, {tuned['loss']:.4f} after"
+    if tuned["score"] is not None:
+        line += f"; right by {_code(result['metric'])}: {base['score']:.1%} before, {tuned['score']:.1%} after"
+    return line
+
+
+def _lineage(runs: list[dict[str, Any]]) -> list[str]:
+    lines = ["## Lineage\n", "The runs that came before this one, oldest first.\n"] if runs else []
+    for number, run in enumerate(runs, 1):
+        lines += [
+            f"### {number}. {_code(run['run'])}\n",
+            f"- Base model: {_described(run['model'])}",
+            f"- Method {_code(run['method'])}, objective {_code(run['objective'])}, {run['steps']:,} steps",
+            f"- Train key: {_code(run['train_key'])}",
+            f"- {_RELATIONS[run['relation']]}\n",
+            _recipe_block(run["recipe"]),
+        ]
+    return lines
+
+
+def _name_of(model: dict[str, Any]) -> str:
+    return str(model["name"] if model.get("revision") else PurePath(model["name"]).name)
+
+
+def _described(model: dict[str, Any]) -> str:
+    if model.get("revision"):
+        return f"{_code(model['name'])}, at revision {_code(model['revision'])}"
+    digest = f" with the fingerprint {_code(model['digest'])}" if model.get("digest") else ""
+    return f"{_code(_name_of(model))}, a local model{digest}"
+
+
+def _recipe_block(settings: dict[str, Any]) -> str:
+    text = recipe_text(_publishable(nested(settings)))
+    return f"{_ticks(text, 3)}yaml\n{text}{_ticks(text, 3)}\n"
+
+
+def _publishable(value: Any, name: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: _publishable(each, key) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_publishable(each, name) for each in value]
+    if isinstance(value, str) and name in _PLACES and value.startswith(("/", "~", "..")):
+        return f"./{PurePath(value).name}"
+    return value
+
+
+def _yaml(value: Any) -> str:
+    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True, width=120)
+
+
+def _ticks(text: str, at_least: int) -> str:
+    """More backticks than the text has in a row, so that it cannot end its own quotation."""
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    ticks, gap = _ticks(text, 1), " " * ("`" in text)
+    return f"{ticks}{gap}{' '.join(text.split())}{gap}{ticks}"

@@ -1,0 +1,62 @@
+"""A run's last lines: how long it took, what came of it, where the model is, and what to type next."""
+
+import os
+import shlex
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from ftpipe.exporters.vllm import vllm_advice
+from ftpipe.pipeline.reporting import duration
+from ftpipe.runs.expectations import verdict
+from ftpipe.runs.folder import REPORT
+from ftpipe.runs.settings import Config
+
+_SHOWN_CHARACTERS = 300
+
+
+def summary(record: dict[str, Any], config: Config, seconds: float) -> str:
+    if record["path"] is None:
+        return f"Done in {duration(seconds)}. The results are on node 0."
+    path = Path(record["path"])
+    folder = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    lines = [""]
+    trained = "train" in record["stages"]
+    for sample in record["answers"] if trained else []:
+        lines += [_labelled(label, sample[label]) for label in ("prompt", "before", "after")] + [""]
+    done = f"Done in {duration(seconds)}."
+    if trained and record["eval_loss"]["after"] is not None:
+        done += f" Held-out loss {record['eval_loss']['before']:.4f} → {record['eval_loss']['after']:.4f}."
+        if config.objective.has_pairs:
+            before, after = (record["eval_rewards"][when]["accuracy"] for when in ("before", "after"))
+            done += f" Reward accuracy {before:.0%} → {after:.0%}."
+    elif trained:
+        done += f" Last training loss {record['training']['loss']:.4f}; no rows were held out."
+    lines += filter(None, [done, verdict(record)])
+    if config.until != "export":
+        return "\n".join([*lines, f"Stopped after {config.until}, in {folder}. Run it again without until= to go on."])
+    models = [
+        str(folder / {"gguf": "model.gguf", "ollama": "Modelfile"}.get(name, name))
+        for name in config.export.formats or []
+    ]
+    export_command = f"{_program()} export {shlex.quote(str(folder))}"
+    if advice := vllm_advice(record["exports"], config.export.wanted, folder, export_command):
+        lines.append(advice)
+    lines.append(f"The model is in {' and '.join(models)}, and the report in {folder / REPORT}. To try it:")
+    return "\n".join([*lines, f"  {_program()} chat {shlex.quote(str(folder))} --compare"])
+
+
+def _program() -> str:
+    """The command, also where its environment is not activated."""
+    own = Path(sys.executable).with_name("ftpipe")
+    if shutil.which("ftpipe") == str(own) or not own.exists():
+        return "ftpipe"
+    return shlex.quote(os.path.relpath(own) if own.is_relative_to(Path.cwd()) else str(own))
+
+
+def _labelled(label: str, text: str) -> str:
+    text = " ".join(text.split())
+    text = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"
+    return textwrap.fill(text or "(nothing)", 110, initial_indent=f"{label:<8}", subsequent_indent=" " * 8)

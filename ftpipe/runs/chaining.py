@@ -1,0 +1,108 @@
+"""A run folder as model.name. Its result is known from its records; only training needs it merged."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ftpipe.exporters.merged import stored_precision
+from ftpipe.exporters.settings import PATHS
+from ftpipe.models.files import ModelFiles, RunResult, find_model, tokenizer_fingerprint
+from ftpipe.models.quantized import QUANTIZATION_KEYS
+from ftpipe.models.settings import ModelSettings
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import read_json
+from ftpipe.runs.folder import RECORD, TOKENIZER
+from ftpipe.runs.saved import SavedRun
+from ftpipe.pipeline.store import Store
+from ftpipe.training.checkpoints import WEIGHTS, recorded_digests
+
+# Holds the merged model that later runs start from, where the run's own is in another format than its precision.
+FOR_CHAINING = "for-chaining"
+
+
+def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
+    run = SavedRun.as_model(settings.name)
+    if run is None:
+        return find_model(settings, store)
+    if settings.revision:
+        raise InputError(f"model.revision has no effect on the run {run.path}. Remove it; RUN@STEP picks a checkpoint.")
+    digest = digest_of([run.record["train_key"], _source_of(run)])
+    tokenizer, merged = run.path.resolve() / TOKENIZER, _merged_folder(run)
+    if not tokenizer.is_dir():
+        raise InputError(f"{run.path} has lost its {TOKENIZER}/ folder. Run its command again to restore it.")
+    folder, config = merged, read_json(merged / "config.json")
+    if config is None:
+        try:
+            base = model_of(replace(settings, name=run.model_name, revision=run.record["model"]["revision"]), store)
+        except InputError as error:
+            raise cannot_merge(run, error) from None
+        folder, config = base.folder, _unquantized(base.config)
+    result = RunResult(digest, tokenizer, merged)
+    return ModelFiles(run.name, None, folder, config, tokenizer_fingerprint(tokenizer, store), store, result)
+
+
+def merged_source(weights_digest: str, method: str, device_kind: str, precision: str, stored_as: str) -> str:
+    """Identify what a merged model holds. MLX quantizes QLoRA's base in a format of its own."""
+    # Chained runs' keys hold this digest, so the usual format adds nothing to it.
+    other_format = [] if stored_as == precision else [stored_as]
+    return digest_of([weights_digest, precision, method == "qlora" and device_kind == "mlx", *other_format])
+
+
+def chaining_folder(run: SavedRun) -> Path:
+    """Return the folder whose merged/ later runs start from. A merged/ in another format is the user's, and stays."""
+    own, apart = run.export_folder, run.export_folder / FOR_CHAINING
+    # Once it is there, later runs' adapters name it as their base.
+    if stored_precision(apart / PATHS["merged"]):
+        return apart
+    stored_as = stored_precision(own / PATHS["merged"]) or run.value("export.precision")
+    is_taken = stored_as not in (None, run.record.get("precision"))
+    return apart if is_taken and run.result_step in run.checkpoints() else own
+
+
+def is_merged(run: SavedRun, store: Store) -> bool:
+    """Whether the run's folder holds its result as a merged model, just as it was exported."""
+    export, folder = _merged_export(run), _merged_folder(run)
+    if export.get("source") != _source_of(run) or not all((folder / name).is_file() for name in export["files"]):
+        return False
+    if change := store.digests.mismatch(folder, export["files"]):
+        raise InputError(
+            f"{folder} is no longer the result of {run.path} ({change}). Delete it to have it merged again, "
+            f"or train on it as it is, with model.name={folder}."
+        )
+    return True
+
+
+def cannot_merge(run: SavedRun, cause: InputError) -> InputError:
+    precision = run.record["precision"]
+    replacing = "" if chaining_folder(run) == run.export_folder else f" export.precision={precision}"
+    return InputError(
+        f"The run {run.name} has no merged model to start from, and it cannot be made here: {cause} "
+        f"To make it yourself, with such settings or on another machine: ftpipe export {run.name} "
+        f"export.formats=[merged] device.precision={precision}{replacing}"
+    )
+
+
+def _source_of(run: SavedRun) -> str:
+    # A merged model is enough where the checkpoint is gone.
+    if run.result_step not in run.checkpoints() and "source" in (export := _merged_export(run)):
+        return str(export["source"])
+    weights = recorded_digests(run.checkpoint())[WEIGHTS]
+    precision = run.record["precision"]
+    return merged_source(weights, run.value("method.name"), run.record["device"], precision, precision)
+
+
+def _merged_folder(run: SavedRun) -> Path:
+    return chaining_folder(run).resolve() / PATHS["merged"]
+
+
+def _merged_export(run: SavedRun) -> dict[str, Any]:
+    return dict((read_json(chaining_folder(run) / RECORD) or {}).get("exports", {}).get("merged", {}))
+
+
+def _unquantized(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _unquantized(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in QUANTIZATION_KEYS
+    }

@@ -1,0 +1,141 @@
+"""Going on from an earlier run's checkpoint, with its optimizer state and its place in the data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ftpipe.hardware.selection import Device
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.reporting import count
+from ftpipe.runs.saved import SavedRun
+from ftpipe.pipeline.settings import CONTENT, RUNTIME, by_key, settings_of, values_in_effect
+from ftpipe.runs.context import Context
+from ftpipe.runs.settings import Config
+from ftpipe.stages.tokenize import Tokenized
+from ftpipe.training.batches import Batches
+from ftpipe.training.checkpoints import Checkpoints, TrainingState, damage_to, read_state, recorded_digests
+from ftpipe.training.schedule import learning_rate
+from ftpipe.training.settings import TrainSettings
+from ftpipe.training.early_stopping import best_step, has_stalled
+
+# By how their keys begin. The checkpoint's tensors and the rows' order depend on none of these.
+_MAY_CHANGE = (
+    *("train.max_steps", "train.epochs", "train.lr", "train.min_lr", "train.schedule", "train.decay_ratio"),
+    *("train.warmup_", "train.weight_decay", "train.max_grad_norm", "train.loss_scale", "train.early_stopping"),
+    *("train.result", "device.kind", "device.precision", "model.trust_remote_code", "export."),
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    run: SavedRun
+    checkpoint: Path
+    state: TrainingState
+
+    @classmethod
+    def of(cls, config: Config) -> "Origin | None":
+        if config.train.continue_from is None:
+            return None
+        run = SavedRun.open(config.train.continue_from)
+        # The last step, also where an earlier one was exported as the best.
+        checkpoint = SavedRun(
+            run.path, run.record, run.step or run.record.get("training", {}).get("steps")
+        ).checkpoint()
+        try:
+            return cls(run, checkpoint, read_state(checkpoint))
+        except (OSError, ValueError, KeyError):
+            raise _damaged(checkpoint, "its state is unreadable") from None
+
+    @property
+    def digest(self) -> str:
+        return digest_of([self.run.record["train_key"], recorded_digests(self.checkpoint)])
+
+    def shortfall(self, train: TrainSettings) -> int:
+        return self.state.step * train.batch_size - self.state.rows_read
+
+    def check(self, context: Context, device: Device) -> None:
+        """All that can be refused before the data is read."""
+        config, run, record = context.config, self.run, self.run.record
+        if change := _first_change(config, run):
+            raise InputError(
+                f"{change}, so its training cannot be continued. Leave that as it was, or start a new training "
+                f"from its result with model.name={run.path}."
+            )
+        if context.model.weights_digest != record["model"]["digest"]:
+            raise InputError(f"model.name={config.model.name} is not the model that {run.path} was trained from.")
+        if [source.fingerprint for source in context.sources] != record["data_fingerprint"]:
+            raise InputError(
+                f"The data has changed since {run.path}, so its place in the rows is lost. Name the original with "
+                f"data.path=, or train on this data from that run's result with model.name={run.path}."
+            )
+        held_out = 0 if record["eval_data_fingerprint"] else run.value("data.eval_rows")
+        if held_out != (0 if context.eval_sources else config.data.eval_rows):
+            raise InputError(
+                f"Other rows would be held out than in {run.path}, which changes the order of the rest. "
+                "Leave data.eval_rows and data.eval_path as they were."
+            )
+        if config.method.name == "qlora" and (record["device"] == "mlx") != (device.kind == "mlx"):
+            raise InputError(f"{run.path} was trained in the 4-bit format of {record['device']}. Continue it there.")
+        if (config.train.max_steps or self.state.step + 1) <= self.state.step:
+            raise self._nothing_left(config.train)
+        if has_stalled(self.state.history, config.train):
+            raise InputError(f"{run.path} would stop early at once. Raise train.early_stopping, or set it to null.")
+        if (best := self._best(config.train)) and best not in run.checkpoints():
+            raise InputError(f"Step {best} may stay the best, but {run.path} did not keep it. Add train.result=last.")
+        if damage := damage_to(self.checkpoint, context.store.digests):
+            raise _damaged(self.checkpoint, damage)
+
+    def outlook(self, context: Context, tokenized: Tokenized) -> str:
+        """What the learning rate will do. Refuses what only the tokens can show."""
+        train, run = context.config.train, self.run
+        batches = Batches(tokenized.train, train, context.config.seed, self.shortfall(train))
+        if batches.total_rows <= self.state.rows_read:
+            raise self._nothing_left(train)
+        if tokenized.tokens.to_json()["probe"][:1] != run.record["tokens"]["probe"][:1]:
+            raise InputError(
+                f"The first row's tokens are not those of {run.path}, so the tokenizer or the chat template has "
+                "changed. Name the original with model.chat_template=FILE."
+            )
+        step, steps, last = self.state.step, batches.steps, self.state.history[-1]["lr"]
+        rates = [learning_rate(train, each, steps) for each in range(step + 1, steps + 1)]
+        opening = f"Continuing {run.path.name} after step {step:,}, to step {steps:,}. The learning rate"
+        if {last} == set(rates):
+            return f"{opening} stays at {last:.2e}."
+        peak = f", peaks at {max(rates):.2e}" * (max(rates) > max(rates[0], rates[-1]))
+        return (
+            f"{opening} was {last:.2e}. It now follows the {train.schedule} schedule of a {steps:,}-step run: "
+            f"it starts at {rates[0]:.2e}{peak} and ends at {rates[-1]:.2e}."
+        )
+
+    def hand_over(self, train: TrainSettings, checkpoints: Checkpoints) -> None:
+        """Copy in the checkpoints that the new run starts with."""
+        best = self._best(train)
+        for checkpoint in [self.run.checkpoints()[best], self.checkpoint] if best else [self.checkpoint]:
+            if not checkpoints.adopt(checkpoint):
+                raise _damaged(checkpoint, "a file has changed")
+
+    def _best(self, train: TrainSettings) -> int | None:
+        return best_step(self.state.history) if train.result == "best" else None
+
+    def _nothing_left(self, train: TrainSettings) -> InputError:
+        length = f"train.max_steps={train.max_steps}" if train.max_steps else f"train.epochs={train.epochs:g}"
+        return InputError(
+            f"{self.run.path} has already taken {count(self.state.step, 'step')}, so {length} leaves nothing to do. "
+            f"Give the new total, such as train.max_steps={2 * self.state.step}, or more train.epochs."
+        )
+
+
+def _first_change(config: Config, run: SavedRun) -> str | None:
+    declared, saved = settings_of(Config), by_key(run.settings(), Config)
+    for key, value in values_in_effect(config).items():
+        is_free = key.startswith(_MAY_CHANGE) or {RUNTIME, CONTENT} & set(declared[key].rules.shapes)
+        # A setting that the run does not hold had no effect there, or is newer than it.
+        earlier: Any = saved.get(key, declared[key].default)
+        if not is_free and value != earlier:
+            return f"{key} is {value}, but was {earlier} in {run.path}"
+    return None
+
+
+def _damaged(checkpoint: Path, damage: str) -> InputError:
+    return InputError(f"The checkpoint {checkpoint} is damaged ({damage}). Run that run's command again to repair it.")

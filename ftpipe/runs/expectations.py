@@ -1,0 +1,128 @@
+"""What a run records so that it can be shared, and how it compares with the shared run that it repeats."""
+
+import re
+from typing import Any
+
+from ftpipe.data.sources.locating import Source
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.runs.folder import RunFolder
+from ftpipe.runs.context import Context
+from ftpipe.stages.tokenize import Tokenized, max_length_of
+
+# Where the Hub's client puts a dataset's commit: in a downloaded file's path, and in a streamed one's address.
+_COMMIT = re.compile(r"(?:/datasets--[^/]+/snapshots/|^hf://datasets/[^@]+@)([0-9a-f]{40})/")
+_LOSSES = {"eval_loss": "held-out loss", "train_loss": "last training loss"}
+
+
+def expectations_of(record: dict[str, Any]) -> dict[str, Any]:
+    """The `expect` section for a run that is to repeat the one that `record` tells of."""
+    losses = _losses(record)
+    name = "eval_loss" if losses["eval_loss"] is not None else "train_loss"
+    expected = {
+        "data": record.get("data_fingerprint"),
+        "eval_data": record.get("eval_data_fingerprint"),
+        # A revision already pins a Hub model. Trained weights differ in rounding from machine to machine.
+        "model": None if record["model"]["revision"] or record.get("lineage") else record["model"]["digest"],
+        "tokens": record.get("tokens_fingerprint"),
+    }
+    return {**{key: value for key, value in expected.items() if value}, name: round(losses[name], 4)}
+
+
+def default_band(loss: float) -> float:
+    return round(max(0.02 * loss, 0.01), 4)
+
+
+def check_inputs(context: Context, folder: RunFolder) -> None:
+    expect, sources = context.config.expect, context.sources + context.eval_sources
+    folder.update(
+        eval_data_fingerprint=[source.fingerprint for source in context.eval_sources],
+        data_commits={source.name: _commit_of(source) for source in sources},
+        max_length=max_length_of(context),
+        reproduction=None,
+    )
+    for name, found in {"data": context.sources, "eval_data": context.eval_sources}.items():
+        if (wanted := getattr(expect, name)) is not None:
+            others = [source.name for source in found if source.fingerprint not in wanted]
+            _note(
+                context,
+                folder,
+                name,
+                [source.fingerprint for source in found] == wanted,
+                f"The {'evaluation ' * (name != 'data')}data differs from the shared run's: "
+                + (f"{', '.join(others)} has" if others else "the list of sources has")
+                + " other content, or is read with other columns, weights or ranges.",
+            )
+    if expect.model is not None:
+        problem = f"The model differs from the shared run's: {context.model.name} has other weights."
+        _note(context, folder, "model", context.model.weights_digest == expect.model, problem)
+
+
+def check_tokens(context: Context, tokenized: Tokenized, folder: RunFolder) -> None:
+    wanted = context.config.expect.tokens
+    if not (context.config.trains or wanted):
+        return
+    rows = [each for each in (tokenized.train, tokenized.evaluation) if each]
+    # The shards' names hold their digests, so a cached run need not read them.
+    shards = [tokenized.entry.result[name]["shards"] for name in ("train", "evaluation")[: len(rows)]]
+    found = context.data_store.remember(
+        ["tokens", digest_of(shards)],
+        lambda: {"fingerprint": digest_of([each.fingerprint() for each in rows])},
+        lambda _: True,
+    )["fingerprint"]
+    folder.update(tokens_fingerprint=found)
+    if wanted:
+        cause = (
+            "as the inputs do"
+            if "differs" in (folder.record["reproduction"] or {}).values()
+            else "so the tokenizer, the chat template, a setting or a library's version is not the same. "
+            "ftpipe inspect shows them"
+        )
+        _note(context, folder, "tokens", found == wanted, f"The tokens differ from the shared run's, {cause}.")
+
+
+def check_result(context: Context, folder: RunFolder) -> None:
+    expect = context.config.expect
+    for name, found in _losses(folder.record).items():
+        if (wanted := getattr(expect, name)) is None:
+            continue
+        band = default_band(wanted) if expect.band is None else expect.band
+        is_within = found is not None and abs(found - wanted) <= band
+        stated = f"the shared run's band of {wanted:.4f} ± {band:g}"
+        result = f"No rows are held out, so there is no loss to compare with {stated}."
+        if found is not None:
+            result = f"The {_LOSSES[name]} {found:.4f} is {'within' if is_within else 'outside'} {stated}."
+        _note(context, folder, name, is_within, result)
+        if is_within:
+            context.reporter.info(f"  {result}")
+
+
+def verdict(record: dict[str, Any]) -> str | None:
+    """One line on all that was compared; None if nothing was."""
+    words = {"eval_data": "evaluation data", **dict.fromkeys(_LOSSES, "result")}
+    compared = record.get("reproduction") or {}
+    same, other = (
+        ", ".join(dict.fromkeys(words.get(name, name) for name, outcome in compared.items() if outcome == wanted))
+        for wanted in ("matches", "differs")
+    )
+    if other:
+        return f"This does not reproduce the shared run. Different: {other}." + f" As expected: {same}." * bool(same)
+    if compared.keys() & _LOSSES.keys():
+        return f"This reproduces the shared run. As expected: {same}."
+    return f"As in the shared run: {same}. No result was compared." if same else None
+
+
+def _losses(record: dict[str, Any]) -> dict[str, Any]:
+    return {"eval_loss": record["eval_loss"]["after"], "train_loss": record["training"]["loss"]}
+
+
+def _commit_of(source: Source) -> str | None:
+    found = _COMMIT.search(source.files[0])
+    # A local path may lead into the Hub's cache too.
+    is_hub = found and (source.files[0].startswith("hf://") or source.name.replace("/", "--") in found[0])
+    return found[1] if found and is_hub else None
+
+
+def _note(context: Context, folder: RunFolder, name: str, matches: bool, problem: str) -> None:
+    folder.update(reproduction={**(folder.record["reproduction"] or {}), name: "matches" if matches else "differs"})
+    if not matches:
+        context.reporter.warn(problem)

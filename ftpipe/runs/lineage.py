@@ -1,0 +1,34 @@
+"""The runs that a run came from, for run.json. It names no place on this machine."""
+
+from pathlib import Path
+from typing import Any
+
+from ftpipe.runs.saved import SavedRun
+from ftpipe.pipeline.settings import nested
+from ftpipe.runs.context import Context
+from ftpipe.runs.continuing import Origin
+from ftpipe.runs.recipe import recipe_of_run
+
+
+def lineage_of(context: Context) -> list[dict[str, Any]]:
+    """Oldest first."""
+    if origin := Origin.of(context.config):
+        return _through(origin.run, "continued", origin.state.step)
+    if run := SavedRun.as_model(context.config.model.name):
+        return _through(run, "chained", run.result_step)
+    return []
+
+
+def _through(run: SavedRun, relation: str, steps: int | None) -> list[dict[str, Any]]:
+    name, revision = run.record["model"]["name"], run.record["model"]["revision"]
+    own = {
+        "relation": relation,
+        "run": run.path.resolve().name,
+        "train_key": run.record["train_key"],
+        "method": run.value("method.name"),
+        "objective": run.value("objective.name"),
+        "steps": steps,
+        "model": {"name": name if revision else Path(name).name, "revision": revision},
+        "recipe": nested(recipe_of_run(run)),
+    }
+    return [*run.record.get("lineage", []), own]

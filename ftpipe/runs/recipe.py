@@ -1,0 +1,138 @@
+"""A run's settings in the form that others can use: what shapes the result, and nothing of this machine."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ftpipe.models.hub import is_hub_id
+from ftpipe.runs.saved import SavedRun
+from ftpipe.pipeline.settings import RUNTIME, by_key, settings_of, values_in_effect
+from ftpipe.runs.settings import Config
+
+_DATA = ("data.path", "data.eval_path")
+
+
+def recipe_of(config: Config, record: dict[str, Any], *, pinned: bool = True) -> dict[str, Any]:
+    """Settings by dotted key; `record` is run.json's. With `pinned`, those at their defaults are spelled out too.
+
+    A local file is named `./name`, as if it lay beside the recipe. Text is final: `${` in it is not yet escaped.
+    """
+    return _shareable(values_in_effect(config), record, pinned)
+
+
+def recipe_of_run(run: SavedRun, *, pinned: bool = True) -> dict[str, Any]:
+    """The same from a run folder."""
+    return _shareable(by_key(run.settings(), Config), run.record, pinned)
+
+
+def local_files(recipe: dict[str, Any]) -> list[str]:
+    """What must lie beside a recipe that `recipe_of` made."""
+    names = [item["path"] for key in _DATA for item in _items(recipe.get(key))]
+    names += [recipe.get(key, "") for key in ("model.name", "model.chat_template", "train.continue_from")]
+    return [name for name in dict.fromkeys(names) if name.startswith("./")]
+
+
+def _shareable(values: dict[str, Any], record: dict[str, Any], pinned: bool) -> dict[str, Any]:
+    values = {**values, **_places(values, record)}
+    if pinned:
+        values["data.max_length"] = values.get("data.max_length") or record.get("max_length")
+    # Paging moves the optimizer's state and leaves its arithmetic alone.
+    values["train.optimizer"] = values.get("train.optimizer", "adamw").removeprefix("paged_")
+    return {
+        key: values[key]
+        for key, declared in settings_of(Config).items()
+        if values.get(key) is not None
+        and _shapes_the_result(key, values)
+        and (pinned or values[key] != declared.default)
+    }
+
+
+def _shapes_the_result(key: str, values: dict[str, Any]) -> bool:
+    declared = settings_of(Config)
+    special = {
+        # They are already filled in.
+        "vars": False,
+        "train.eval_every": bool(values.get("train.early_stopping")) or values.get("train.result") == "best",
+        "data.shuffle_buffer": bool(values.get("train.shuffle")),
+        "export.quantization": bool({"gguf", "ollama"} & set(values.get("export.formats") or [])),
+    }
+    rules = declared[key].rules
+    # Such as the loss scale, which only fp16 has.
+    needs_a_device = any(
+        other.startswith("device.") and declared[other].default not in allowed for other, allowed in rules.needs.items()
+    )
+    is_of_this_machine = key.startswith("device.") or needs_a_device or not rules.in_recipes
+    return special.get(key, not is_of_this_machine and RUNTIME not in rules.shapes)
+
+
+def _places(values: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+    """Hub repositories at their commits, and local files without their folders."""
+    model, commits = record.get("model") or {}, record.get("data_commits") or {}
+    started_in = Path(record.get("started_in", "."))
+
+    def absolute(name: str) -> Path:
+        return Path(os.path.normpath((started_in / Path(name).expanduser()).absolute()))
+
+    def is_local(name: str) -> bool:
+        if name in commits:
+            return commits[name] is None
+        return not is_hub_id(name) or absolute(name).exists()
+
+    def pinned_item(item: dict[str, Any]) -> dict[str, Any]:
+        if is_local(item["path"]):
+            return {**item, "path": short[absolute(item["path"])]}
+        commit = commits.get(item["path"])
+        return {**item, "revision": commit} if commit else item
+
+    names = [item["path"] for key in _DATA for item in _items(values.get(key))]
+    short = _short_names({absolute(name) for name in names if is_local(name)})
+    places: dict[str, Any] = {}
+    for key in _DATA:
+        items = [pinned_item(item) for item in _items(values.get(key))]
+        if isinstance(values.get(key), str) and key == "data.path":
+            places[key], places["data.revision"] = (
+                items[0]["path"],
+                items[0].get("revision", values.get("data.revision")),
+            )
+        elif items:
+            plain = [item["path"] if len(item) == 1 else item for item in items]
+            places[key] = plain[0] if isinstance(values[key], str) and len(items[0]) == 1 else plain
+    if values.get("data.eval_path") and values["data.eval_path"] == values.get("data.path"):
+        # Being equal is what makes them share a subset and a revision.
+        places["data.eval_path"] = places["data.path"]
+
+    name = values.get("model.name", "")
+    if model.get("revision") and model.get("name") == name:
+        places["model.revision"] = model["revision"]
+    elif model or not is_hub_id(name) or absolute(name).exists():
+        places["model.name"] = f"./{absolute(name).name}"
+    if (template := values.get("model.chat_template")) not in (None, "chatml"):
+        places["model.chat_template"] = f"./{absolute(template).name}"
+    if earlier := values.get("train.continue_from"):
+        places["train.continue_from"] = f"./{absolute(earlier).name}"
+    return places
+
+
+def _items(paths: Any) -> list[dict[str, Any]]:
+    listed = [paths] if isinstance(paths, str) else paths or []
+    return [{"path": item} if isinstance(item, str) else item for item in listed]
+
+
+def _short_names(paths: set[Path]) -> dict[Path, str]:
+    """Each path's shortest ending that tells it from the others. `./` keeps a folder from passing as a Hub id."""
+
+    def own_parts(path: Path) -> int:
+        """A glob's begin at its first wildcard."""
+        wild = (number for number, part in enumerate(path.parts) if set(part) & set("*?[") and not path.exists())
+        return len(path.parts) - next(wild, len(path.parts) - 1)
+
+    folders = {path.parts[: -own_parts(path)] for path in paths}
+    names = {}
+    for path in paths:
+        length = own_parts(path)
+        # Without its folder, a glob would match the other files too.
+        length += len(folders) > 1 and bool(set("".join(path.parts[-length:])) & set("*?["))
+        while any(other != path and other.parts[-length:] == path.parts[-length:] for other in paths):
+            length += 1
+        names[path] = "/".join([".", *path.parts[1:][-length:]])
+    return names

@@ -1,0 +1,68 @@
+"""The whole config: every group's settings, and those of the run itself."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ftpipe.backends.settings import EngineSettings
+from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.data.settings import DataSettings
+from ftpipe.exporters.settings import ExportSettings
+from ftpipe.models.settings import ModelSettings
+from ftpipe.pipeline.settings import CONTENT, RUNTIME, setting
+from ftpipe.training.settings import TrainSettings
+from ftpipe.objectives.settings import ObjectiveSettings
+from ftpipe.methods.settings import MethodSettings
+
+
+@dataclass(frozen=True)
+class ExpectSettings:
+    """What `ftpipe share` writes into a recipe. A run says how it compares, and trains the same either way."""
+
+    data: list[str] | None = setting(None, "The fingerprint of each training source in the shared run.", RUNTIME)
+    eval_data: list[str] | None = setting(None, "The same for its evaluation data.", RUNTIME)
+    model: str | None = setting(None, "The fingerprint of its model, if that was a local folder.", RUNTIME)
+    tokens: str | None = setting(None, "The fingerprint of its tokens and labels, in their order.", RUNTIME)
+    eval_loss: float | None = setting(None, "Its held-out loss after training.", RUNTIME, at_least=0)
+    train_loss: float | None = setting(None, "Its last training loss, if it held no rows out.", RUNTIME, at_least=0)
+    band: float | None = setting(
+        None, "How far either way the loss may lie from that. Unset: 2% of it, and at least 0.01.", RUNTIME, at_least=0
+    )
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelSettings
+    method: MethodSettings
+    device: DeviceSettings
+    data: DataSettings
+    objective: ObjectiveSettings
+    engine: EngineSettings
+    train: TrainSettings
+    export: ExportSettings
+    expect: ExpectSettings
+    seed: int = setting(
+        0, "Seeds the row order, the adapter's start and dropout.", "bound", "train", at_least=0, below=2**63
+    )
+    output: str | None = setting(
+        None, "The run folder. Unset: `runs/<recipe>-<start of the train key>`.", RUNTIME, in_recipes=False
+    )
+    cache: str | None = setting(
+        None, "Where finished work is kept. Unset: `$FTPIPE_CACHE`, else `.ftpipe`.", RUNTIME, in_recipes=False
+    )
+    data_cache: str | None = setting(
+        None, "Where the data stages keep theirs, such as a RAM disk. Unset: `cache`.", RUNTIME, in_recipes=False
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = setting(
+        "info", "How much to print. `debug` adds each key's record and the libraries' messages.", RUNTIME
+    )
+    trackers: list[Literal["tensorboard", "mlflow", "wandb"]] | None = setting(
+        None, "Also send the metrics to these. See [Report and trackers](report.md).", RUNTIME, in_recipes=False
+    )
+    until: Literal["prepare", "bound", "tokenize", "train", "export"] = setting(
+        "export", "The last stage to run.", RUNTIME
+    )
+    vars: dict[str, Any] = setting({}, "Your own values, for `${vars.name}`.", CONTENT)
+
+    @property
+    def trains(self) -> bool:
+        return self.until in ("train", "export")

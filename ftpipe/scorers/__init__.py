@@ -1,0 +1,1 @@
+"""Ways to compare a model's answer with the data's."""
