@@ -42,7 +42,7 @@ def _make(folder: Path, depth: int) -> dict[str, Any]:
 def _export(folder: Path) -> dict[str, Any]:
     import importlib
 
-    from ftpipe.exporters.inputs import Trained
+    from ftpipe.exporters.inputs import ExportInputs
     from ftpipe.exporters.merged import write_merged
     from ftpipe.exporters.reloading import merged_logits
     from ftpipe.exporters.settings import ExportSettings
@@ -58,7 +58,7 @@ def _export(folder: Path) -> dict[str, Any]:
     for library in ("ftpipe.exporters.weights.streamed", "transformers.models.llama.modeling_llama"):
         importlib.import_module(library)
     reporter, peaks = Display("error"), {"libraries_mb": peak_mb()}
-    trained = Trained(
+    trained = ExportInputs(
         base=find_model(ModelSettings(name=str(folder / "base")), Store(folder / "cache", reporter)),
         trust_remote_code=False,
         precision="bf16",

@@ -14,7 +14,7 @@ from benchmarks.measuring import Workload
 
 
 @dataclass
-class Outcome:
+class ExitStatus:
     # When the first step began, then each step's tokens and seconds.
     began: float
     steps: list[tuple[int, float]]
@@ -22,7 +22,7 @@ class Outcome:
     facts: dict[str, Any]
 
 
-def with_ftpipe(workload: Workload, folder: Path) -> Outcome:
+def with_ftpipe(workload: Workload, folder: Path) -> ExitStatus:
     import ftpipe
 
     metrics = folder / "run" / "metrics.jsonl"
@@ -56,10 +56,10 @@ def with_ftpipe(workload: Workload, folder: Path) -> Outcome:
     watcher.join()
     steps = [(line["tokens"], line["seconds"]) for line in map(json.loads, metrics.read_text().splitlines())]
     result = folder / "run" / ("merged" if workload.method == "full" else "adapter")
-    return Outcome(first_line[0] - steps[0][1], steps, result, record["training"])
+    return ExitStatus(first_line[0] - steps[0][1], steps, result, record["training"])
 
 
-def with_trl(workload: Workload, folder: Path) -> Outcome:
+def with_trl(workload: Workload, folder: Path) -> ExitStatus:
     import torch
     from datasets import load_dataset
     from peft import LoraConfig
@@ -107,7 +107,7 @@ def with_trl(workload: Workload, folder: Path) -> Outcome:
     if workload.held_out:
         trainer.save_model(str(folder / "model"))
     steps = [(now[1] - then[1], now[0] - then[0]) for then, now in pairwise(moments)]
-    return Outcome(moments[0][0], steps, folder / "model", {})
+    return ExitStatus(moments[0][0], steps, folder / "model", {})
 
 
 def _load(workload: Workload, name: str, dtype: Any) -> Any:

@@ -10,7 +10,7 @@ from ftpipe.objectives.dpo import Pair
 from ftpipe.objectives.settings import ObjectiveSettings
 from ftpipe.training.batches import TokenSequence
 from ftpipe.training.batching.pair_plan import plan_pairs
-from ftpipe.training.batching.plan import Execution, Plan, plan_step
+from ftpipe.training.batching.plan import ExecutionOptions, StepPlan, plan_step
 from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids
 
 # Raised when the check judges differently, so that cached verdicts are dropped.
@@ -35,7 +35,7 @@ _SAMPLES_PER_PARAMETER = 1 << 16
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ProbeResult:
     loss: float
     gradients: dict[str, Floats]
 
@@ -67,12 +67,12 @@ def probe_rows(tokens: Ids, window: int) -> list[TokenSequence]:
     return probe
 
 
-def probe_plan(probe: list[TokenSequence], execution: Execution, *, with_pair: bool) -> Plan:
+def probe_plan(probe: list[TokenSequence], execution: ExecutionOptions, *, with_pair: bool) -> StepPlan:
     plan = plan_step(probe, execution)
     if not with_pair:
         return plan
     pair = Pair([probe[0], probe[2]], 0, np.zeros(2, np.float32), _PROBE_OBJECTIVE)
-    return replace(plan, passes=[*plan.passes, *plan_pairs([pair], execution).passes])
+    return replace(plan, micro_batches=[*plan.micro_batches, *plan_pairs([pair], execution).micro_batches])
 
 
 def is_lasting(verdict: dict[str, str]) -> bool:
@@ -80,22 +80,22 @@ def is_lasting(verdict: dict[str, str]) -> bool:
     return not any(reason.startswith(CRASHED) for reason in verdict.values())
 
 
-def disagreement(fast: Outcome, plain: Outcome, precision: str) -> str | None:
+def disagreement(fast: ProbeResult, plain: ProbeResult, precision: str) -> str | None:
     """Say how the fast answer differs from the plain one by more than a fixed limit, if it does."""
     return _excess(_errors(fast, plain), _Errors(*_LIMITS[precision]), plain, "the plain model's")
 
 
-def is_close(fast: Outcome, plain: Outcome) -> bool:
+def is_close(fast: ProbeResult, plain: ProbeResult) -> bool:
     """Return whether two 16-bit answers are so close that no exact one is needed to judge them."""
     return mistake(fast, plain) is None
 
 
-def mistake(fast: Outcome, exact: Outcome) -> str | None:
+def mistake(fast: ProbeResult, exact: ProbeResult) -> str | None:
     """Say how a fast path differs from the plain one when both compute in fp32 from 16-bit weights, if it does."""
     return _excess(_errors(fast, exact), _Errors(*_IN_FP32), exact, _EXACT)
 
 
-def excess_error(fast: Outcome, plain: Outcome, exact: Outcome, precision: str) -> str | None:
+def excess_error(fast: ProbeResult, plain: ProbeResult, exact: ProbeResult, precision: str) -> str | None:
     """Say how the fast answer lies much further from the exact one than rounding puts the plain one, if it does.
 
     How far that is depends on the model and the rows: for SmolLM2's gradients in bf16, from 4% to 18%.
@@ -122,7 +122,7 @@ class _Errors(NamedTuple):
     parameters: Any
 
 
-def _errors(outcome: Outcome, truth: Outcome) -> _Errors:
+def _errors(outcome: ProbeResult, truth: ProbeResult) -> _Errors:
     sizes = np.array([np.linalg.norm(each) for each in truth.gradients.values()])
     errors = np.array([np.linalg.norm(outcome.gradients[name] - each) for name, each in truth.gradients.items()])
     size = np.linalg.norm(sizes) + 1e-12
@@ -131,7 +131,7 @@ def _errors(outcome: Outcome, truth: Outcome) -> _Errors:
     return _Errors(abs(outcome.loss - truth.loss) / max(truth.loss, 1), float(np.linalg.norm(errors) / size), shares)
 
 
-def _excess(errors: _Errors, limits: _Errors, truth: Outcome, whose: str) -> str | None:
+def _excess(errors: _Errors, limits: _Errors, truth: ProbeResult, whose: str) -> str | None:
     """Written so that NaN exceeds every limit."""
     if not errors.loss <= limits.loss:
         return f"its loss on a probe differs from {whose} by {errors.loss:.2%}"

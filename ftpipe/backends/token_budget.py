@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ftpipe.backends.job import Setup
-from ftpipe.training.batching.plan import CHUNKED_LOSS, FUSED_LAYERS, Execution
+from ftpipe.training.batching.plan import CHUNKED_LOSS, FUSED_LAYERS, ExecutionOptions
 
 # Each pass reads all the weights, so larger ones are faster. Past these sizes the gain is not worth the memory.
 _ENOUGH_TOKENS = {"cpu": 1536, "cuda": 16384, "hpu": 16384, "mlx": 4096}
@@ -44,20 +44,20 @@ def bytes_for_logits(kind: str) -> int:
 
 
 def fitting_execution(
-    setup: Setup, shape: Shape, room: int, fast_paths: tuple[str, ...], can_checkpoint: bool
-) -> Execution:
+    setup: Setup, shape: Shape, free_bytes: int, fast_paths: tuple[str, ...], can_checkpoint: bool
+) -> ExecutionOptions:
     """`room` is the free memory less what the gradients will take, in bytes."""
     settings, kind = setup.settings, setup.device.kind
 
     def tokens_that_fit(checkpointing: bool) -> int:
         each = shape.bytes_per_token(setup.device.precision, fast_paths, checkpointing)
-        return int((room - bytes_for_logits(kind)) * _USABLE_SHARE / max(each, 1))
+        return int((free_bytes - bytes_for_logits(kind)) * _USABLE_SHARE / max(each, 1))
 
     checkpointing = settings.gradient_checkpointing
     if checkpointing == "auto":
         checkpointing = can_checkpoint and tokens_that_fit(False) < setup.longest
     budget = min(_ENOUGH_TOKENS[kind], max(tokens_that_fit(bool(checkpointing)), 64))
-    return Execution(
+    return ExecutionOptions(
         settings.max_tokens or budget,
         bool(checkpointing),
         fast_paths,

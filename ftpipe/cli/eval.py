@@ -9,9 +9,9 @@ from ftpipe.commands.eval import compare
 from ftpipe.commands.reopen import key_of, using
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
-from ftpipe.reports.callbacks import finish_watching
+from ftpipe.reports.callbacks import finish_reports
 from ftpipe.reports.console import printable
-from ftpipe.scorers.answers import Metric
+from ftpipe.scorers.answers import Scorer
 
 
 def main(arguments: list[str]) -> int:
@@ -24,9 +24,9 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--max-new-tokens", type=positive, metavar="N", help="the longest answer (by the data's own)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     options = parser.parse_intermixed_args(arguments)
-    metric = Metric(options.score) if options.score in ("exact", "json") else options.score
+    metric = Scorer(options.score) if options.score in ("exact", "json") else options.score
     if options.regex is not None:
-        metric = Metric("regex", _checked(options.regex))
+        metric = Scorer("regex", _checked(options.regex))
     if options.max_new_tokens and metric == "none":
         raise InputError("--max-new-tokens has no effect with --score none, which writes no answers. Remove it.")
     typed = {key_of(line) for line in options.overrides}
@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> int:
     fresh = ["data.eval_rows=null"] * (on_other_data and "data.eval_rows" not in typed)
     with using(options.run, [*fresh, *options.overrides], ["data", "data_cache", "objective"]) as run:
         result = compare(run, on_other_data=on_other_data, metric=metric, limit=options.max_new_tokens)
-        finish_watching(run.context, run.folder)
+        finish_reports(run.context, run.folder)
         print(json.dumps(result) if options.json else printable(_table(result)))
         if result["metric"]:
             run.context.reporter.info(f"\nEvery answer is in {run.folder.path / result['answers']}.")

@@ -18,8 +18,8 @@ from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.recipes import recipe_folders, recipe_names
 from ftpipe.config.schema import GROUPS
-from ftpipe.distributed.external import dismiss, follow, is_follower, outer_ranks
-from ftpipe.distributed.rpc import Outcome
+from ftpipe.distributed.external import dismiss, external_ranks, follow, is_follower
+from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.models.quiet import quiet_libraries
 from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted, did_you_mean, explain_write_failures
 from ftpipe.pipeline.settings import nested, values_in_effect
@@ -55,7 +55,7 @@ def entry_point() -> NoReturn:
     # Outside the training loop, which saves first, SIGTERM ends a run as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = follow() if is_follower() else main(sys.argv[1:], owns_process=True)
-    dismiss(Outcome(status))
+    dismiss(ExitStatus(status))
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -131,7 +131,7 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
 
 def _do_without_torch(config: Config) -> None:
     """For a process that only tokenizes. transformers imports torch if it finds it, which doubles the time."""
-    if not config.model.trust_remote_code and outer_ranks() == 1:
+    if not config.model.trust_remote_code and external_ranks() == 1:
         # Python's own way to mark a module as absent.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 

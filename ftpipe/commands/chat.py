@@ -28,7 +28,7 @@ class Conversation:
             self._tuned.backend.save(self._untrained)
         elif with_base:
             self._base = stack.enter_context(closing(run.session()))
-        self._tuned.holding(run.checkpoint)
+        self._tuned.backend_at(run.checkpoint)
 
     def forget(self) -> None:
         self._turns = []
@@ -44,7 +44,7 @@ class Conversation:
             if token not in stops and not (text := decoder.text(tokens)).endswith("\ufffd"):
                 on_text(text)
 
-        session.holding(weights).generate([self._prompt(said)], self._limit, on_token)
+        session.backend_at(weights).generate([self._prompt(said)], self._limit, on_token)
         on_text(answer := decoder.answer(tokens))
         if not by_base:
             kept = decoder.text([token for token in tokens if token not in stops])

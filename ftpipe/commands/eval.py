@@ -13,7 +13,7 @@ from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import write_text
 from ftpipe.runs.context import Context
-from ftpipe.scorers.answers import Metric
+from ftpipe.scorers.answers import Scorer
 from ftpipe.stages.bound import bound
 from ftpipe.stages.prepare import prepare
 from ftpipe.stages.tokenize import rows_key, tokenize
@@ -24,17 +24,17 @@ from ftpipe.training.evaluation import sample_prompts
 _LARGEST_EXPONENT = 700
 
 
-def compare(run: Reopened, *, on_other_data: bool, metric: Metric | str, limit: int | None) -> dict[str, Any]:
+def compare(run: Reopened, *, on_other_data: bool, metric: Scorer | str, limit: int | None) -> dict[str, Any]:
     """`metric` may be "auto" or "none". The result is also stored in the run."""
     rows, key, name = _rows(run, on_other_data)
     with closing(run.session(rows.longest)) as session:
         rows = with_objective(session, rows, key)
         references = list(map(session.decoder.answer, sample_prompts(rows, len(rows))[1]))
-        scoring = metric if isinstance(metric, Metric) else None
+        scoring = metric if isinstance(metric, Scorer) else None
         # A chosen answer is the better of two, not the only right one.
         if metric == "auto" and run.tokens.is_chat and not run.context.config.objective.has_pairs:
-            scoring = Metric.suiting(references)
-        scored = sum(scoring.essence(each) is not None for each in references) if scoring else 0
+            scoring = Scorer.suiting(references)
+        scored = sum(scoring.extract(each) is not None for each in references) if scoring else 0
         if scoring and not scored:
             raise InputError(f"No answer in the data can be scored by {scoring}. The first is: {references[0][:200]}")
         sides, answers = {}, {}
@@ -92,7 +92,7 @@ def _rows(run: Reopened, on_other_data: bool) -> tuple[TokenRows, str, str]:
     return tokenized.evaluation, tokenized.evaluation_key, "the held-out rows"
 
 
-def _lines(metric: Metric, base: list[dict[str, str]], tuned: list[dict[str, str]]) -> list[str]:
+def _lines(metric: Scorer, base: list[dict[str, str]], tuned: list[dict[str, str]]) -> list[str]:
     lines = []
     for old, new in zip(base, tuned, strict=True):
         line: dict[str, Any] = {"prompt": old["prompt"], "reference": old["reference"]}

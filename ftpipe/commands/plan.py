@@ -14,7 +14,7 @@ from ftpipe.backends.support import check_supported, check_torch
 from ftpipe.data.tokens.counts import Flag, count_flags, describe_drops
 from ftpipe.data.tokens.shard_writer import broken_row, problem_at
 from ftpipe.data.tokens.workers import encode_range
-from ftpipe.estimate.resources import Needs, speed_question
+from ftpipe.estimate.resources import ResourceEstimate, throughput_key
 from ftpipe.estimate.speed import expected_rate
 from ftpipe.hardware.selection import Device, choose_device, find, set_environment
 from ftpipe.pipeline.errors import InputError
@@ -23,7 +23,7 @@ from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import Reporter, count
 from ftpipe.pipeline.store import Entry, Store, Work
 from ftpipe.runs.context import Context
-from ftpipe.runs.continuing import Origin
+from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.folder import CHECKPOINT, RECORD
 from ftpipe.runs.settings import Config
 from ftpipe.stages.bound import Bounded, bound
@@ -44,10 +44,10 @@ Stage = dict[str, str | None]
 class _Rehearsal(Store):
     """Keeps only the index of the rows, which the run would otherwise read the whole data for again."""
 
-    def obtain(self, task: Task, build: Callable[[Work], dict[str, Any]], **options: Any) -> Entry:
-        outlook, reason = self.peek(task)
-        if outlook == "cached" or task.kind not in ("prepare", "bound"):
-            return super().obtain(task, build, **options)
+    def get_or_build(self, task: Task, build: Callable[[Work], dict[str, Any]], **options: Any) -> Entry:
+        state, reason = self.peek(task)
+        if state == "cached" or task.kind not in ("prepare", "bound"):
+            return super().get_or_build(task, build, **options)
         return Entry(task.key, self.root, json.loads(json.dumps(build(Work(self.root)))), "ran", reason, 0)
 
 
@@ -81,18 +81,18 @@ def plan_run(config: Config, name: str, reporter: Reporter, memory: int | None) 
     prepared = prepare(context)
     bounded = bound(context, prepared)
     check_model(context, device)
-    if origin := Origin.of(config):
+    if origin := ContinuedRun.of(config):
         origin.check(context, device)
     stages = {
         stage: _stage("cached" if entry.status == "cached" else "new", entry.reason)
         for stage, entry in (("prepare", prepared.entry), ("bound", bounded.entry))
     }
-    outlook, reason = context.data_store.peek(tokenize_task(context), still_valid=lambda r: has_its_shards(context, r))
-    stages["tokenize"] = _stage(outlook, reason)
-    tokenized = tokenize(context, prepared, bounded) if outlook == "cached" else None
+    state, reason = context.data_store.peek(tokenize_task(context), still_valid=lambda r: has_its_shards(context, r))
+    stages["tokenize"] = _stage(state, reason)
+    tokenized = tokenize(context, prepared, bounded) if state == "cached" else None
     rows, sampled = (tokenized.train, None) if tokenized else _sample(context, prepared, bounded)
 
-    batches = Batches(rows, config.train, config.seed, origin.shortfall(config.train) if origin else 0)
+    batches = Batches(rows, config.train, config.seed, origin.unfilled_rows(config.train) if origin else 0)
     epochs, rest = divmod(batches.total_rows, len(rows))
     lengths = rows.lengths()
     tokens = int(epochs * lengths.sum() + lengths[:rest].sum())
@@ -101,21 +101,21 @@ def plan_run(config: Config, name: str, reporter: Reporter, memory: int | None) 
     stages["train"], done = _training(context, task, folder, batches.steps)
     done = max(done, origin.state.step if origin else 0)
     stages["export"] = _export(context, device, task, tokenized)
-    needs = Needs(context, device, rows, memory)
-    disk = {**needs.disk(batches.steps), "tokens": int(lengths.sum()) * _BYTES_PER_TOKEN * (outlook != "cached")}
+    estimate = ResourceEstimate(context, device, rows, memory)
+    disk = {**estimate.disk(batches.steps), "tokens": int(lengths.sum()) * _BYTES_PER_TOKEN * (state != "cached")}
     if stages["train"]["status"] == "cached":
         disk |= {"checkpoints": 0, "exports": disk["exports"] * (stages["export"]["status"] != "cached")}
-    execution, change = needs.memory.execution, needs.smallest_change() if needs.fits is False else None
+    execution, change = estimate.memory.execution, estimate.smallest_change() if estimate.fits is False else None
     return {
         "path": str(folder),
         "stages": dict(list(stages.items())[: list(stages).index(config.until) + 1]),
         "model": context.model.name,
-        "parameters": needs.anatomy.parameters,
-        "trainable_parameters": needs.anatomy.counts(config.method)[0],
+        "parameters": estimate.stats.parameters,
+        "trainable_parameters": estimate.stats.counts(config.method)[0],
         "device": device.kind,
         "precision": device.precision,
         "device_is_here": not find(device.kind).obstacle,
-        "ranks": needs.ranks,
+        "ranks": estimate.ranks,
         "rows": len(rows),
         "available_rows": bounded.train.length,
         "eval_rows": bounded.entry.result["eval_rows"],
@@ -126,20 +126,20 @@ def plan_run(config: Config, name: str, reporter: Reporter, memory: int | None) 
         "max_tokens": execution.max_tokens,
         "gradient_checkpointing": execution.gradient_checkpointing,
         "memory": {
-            "peak": needs.memory.peak,
-            "parts": needs.memory.parts,
-            "available": needs.room,
-            "fits": needs.fits,
+            "peak": estimate.memory.peak,
+            "parts": estimate.memory.parts,
+            "available": estimate.free_bytes,
+            "fits": estimate.fits,
             "change": change and change[0],
         },
         "disk": {"total": sum(disk.values()), "parts": {part: amount for part, amount in disk.items() if amount}},
-        "time": _time(context, needs, tokens * (1 - done / batches.steps)),
-        "warnings": list(filter(None, [needs.shortage(), needs.disk_shortage(batches.steps, folder)])),
+        "time": _time(context, estimate, tokens * (1 - done / batches.steps)),
+        "warnings": list(filter(None, [estimate.shortage(), estimate.disk_shortage(batches.steps, folder)])),
     }
 
 
-def _stage(outlook: str, reason: str) -> Stage:
-    return {"status": {"new": "will run", "partial": "will resume"}.get(outlook, outlook), "reason": reason or None}
+def _stage(state: str, reason: str) -> Stage:
+    return {"status": {"new": "will run", "partial": "will resume"}.get(state, state), "reason": reason or None}
 
 
 def _sample(context: Context, prepared: Prepared, bounded: Bounded) -> tuple[TokenRows, int | None]:
@@ -167,13 +167,13 @@ def _sample(context: Context, prepared: Prepared, bounded: Bounded) -> tuple[Tok
 
 def _training(context: Context, task: Task, folder: Path, steps: int) -> tuple[Stage, int]:
     """With the steps that need not be taken again."""
-    outlook, reason = context.store.peek(task)
-    if outlook == "cached":
-        return _stage(outlook, reason), steps
+    state, reason = context.store.peek(task)
+    if state == "cached":
+        return _stage(state, reason), steps
     saved = list((context.store.root / task.kind).glob(f"{task.key}*/step-*"))
     if (read_json(folder / RECORD) or {}).get("train_key") == task.key:
         saved.append(folder / CHECKPOINT)
-    done = max((state["step"] for each in saved if (state := read_json(each / "state.json"))), default=0)
+    done = max((kept["step"] for each in saved if (kept := read_json(each / "state.json"))), default=0)
     return _stage("partial", f"from step {done:,}") if done else _stage("new", reason), done
 
 
@@ -185,17 +185,17 @@ def _export(context: Context, device: Device, training: Task, tokenized: Tokeniz
     return _stage("new", f"{' and '.join(missing)} not in the cache") if missing else _stage("cached", "")
 
 
-def _time(context: Context, needs: Needs, tokens: float) -> dict[str, Any] | None:
+def _time(context: Context, estimate: ResourceEstimate, tokens: float) -> dict[str, Any] | None:
     """Of the steps that are left, with a reference's pass over their pairs."""
-    device, config = needs.setup.device, context.config
-    known = context.store.recall(speed_question(context, device))
+    device, config = estimate.setup.device, context.config
+    known = context.store.get(throughput_key(context, device))
     if not known and find(device.kind).obstacle:
         return None
     rate = known["rate"] if known else expected_rate(device, config.device)
     # Ranks on a CPU share the cores that were just timed.
-    rate *= needs.ranks if known or device.cards else 1
+    rate *= estimate.ranks if known or device.cards else 1
     if config.objective.needs_reference:
         # A forward pass is about a third of a step, and is made once.
         tokens += tokens / 3 / max(config.train.epochs or 1, 1)
     basis = f"as measured on {known['hardware']}" if known else "judging by a matrix product on this device"
-    return {"seconds": round(tokens * needs.arithmetic(needs.memory.execution) / rate, 1), "basis": basis}
+    return {"seconds": round(tokens * estimate.arithmetic(estimate.memory.execution) / rate, 1), "basis": basis}

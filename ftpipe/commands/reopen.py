@@ -11,19 +11,19 @@ from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.saved import saved_layer
 from ftpipe.exporters.vllm import vllm_advice
 from ftpipe.hardware.selection import Device
-from ftpipe.inference.probe_logits import base_logits, take_snapshot
+from ftpipe.inference.probe_logits import base_logits, probe_checkpoint
 from ftpipe.inference.session import Session
 from ftpipe.models.quiet import fewer_collections, quiet_libraries
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError, explain_write_failures
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.reports.callbacks import finish_watching
+from ftpipe.reports.callbacks import finish_reports
 from ftpipe.reports.console import Display
 from ftpipe.runs.chaining import cannot_merge, chaining_folder, is_merged, model_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder import RECORD, TOKENIZER, RunFolder
-from ftpipe.runs.merge_config import merging_config
+from ftpipe.runs.merge_config import merge_config_of
 from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
 from ftpipe.stages.export import export
@@ -36,7 +36,7 @@ from ftpipe.stages.preflight import (
     ready_device,
 )
 from ftpipe.training.checkpoints import TrainingState, damage_to, read_state
-from ftpipe.training.token_info import TokenFacts
+from ftpipe.training.token_info import TokenInfo
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Reopened:
     saved: SavedRun
     context: Context
     device: Device
-    tokens: TokenFacts
+    tokens: TokenInfo
     checkpoint: Path
     folder: RunFolder
 
@@ -62,15 +62,15 @@ class Reopened:
         check_exports_possible(context, self.device, folder.path)
         check_prompts_possible(context, self.tokens)
         with closing(self.session()) as session:
-            snapshot = take_snapshot(session, self.checkpoint, base_logits(session))
+            probed = probe_checkpoint(session, self.checkpoint, base_logits(session))
         try:
-            exported = export(context, self.device, self.tokens, snapshot, folder, self.folder)
+            exported = export(context, self.device, self.tokens, probed, folder, self.folder)
             if is_the_result and folder.record["status"] == "failed" and "train" in folder.record["stages"]:
                 # Its export was all that failed.
                 folder.record.pop("error", None)
                 folder.update(status="done")
         finally:
-            finish_watching(context, self.folder)
+            finish_reports(context, self.folder)
         context.reporter.info(f"Step {state.step:,} is exported to {folder.path}: {exported.summary}")
         command = f"ftpipe export {shlex.quote(self.saved.name)}"
         if advice := vllm_advice(folder.record["exports"], context.config.export.wanted, folder.path, command):
@@ -98,14 +98,14 @@ def reopen(run: SavedRun, config: Config, reporter: Reporter) -> Reopened:
         raise InputError(
             f"The checkpoint {checkpoint} is damaged ({damage}). Run the run's command again to repair it."
         )
-    merge_earlier_run(context, device)
+    merge_parent_run(context, device)
     folder = RunFolder(run.path, context.store.digests)
     folder.record = run.record
-    tokens = TokenFacts.from_json(run.record["tokens"], run.path / TOKENIZER)
+    tokens = TokenInfo.from_json(run.record["tokens"], run.path / TOKENIZER)
     return Reopened(run, context, device, tokens, checkpoint, folder)
 
 
-def merge_earlier_run(context: Context, device: Device) -> None:
+def merge_parent_run(context: Context, device: Device) -> None:
     """Where model.name is a run, have its merged model in its folder. Call this before the weights are used."""
     config, store = context.config, context.store
     if (run := SavedRun.as_model(config.model.name)) is None:
@@ -117,7 +117,7 @@ def merge_earlier_run(context: Context, device: Device) -> None:
             if not is_merged(run, store):
                 context.reporter.info(f"Merging {config.model.name}, which this run starts from.")
                 try:
-                    reopen(run, merging_config(run, config, device), context.reporter).export(chaining_folder(run))
+                    reopen(run, merge_config_of(run, config, device), context.reporter).export(chaining_folder(run))
                 except InputError as error:
                     raise cannot_merge(run, error) from None
     context.model = model_of(config.model, store)

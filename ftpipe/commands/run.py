@@ -7,7 +7,7 @@ from typing import Any
 from ftpipe.config.compose import Composed, compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.distributed.external import dismiss, follow, is_follower
-from ftpipe.distributed.rpc import Outcome
+from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.reports.console import Display
 from ftpipe.reports.summary import summary
 from ftpipe.stages.run import run_stages
@@ -27,7 +27,7 @@ def on_first_rank(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         status = 0
         return record
     finally:
-        dismiss(Outcome(status))
+        dismiss(ExitStatus(status))
 
 
 def announced(composed: Composed, label: str = "") -> Display:

@@ -9,8 +9,8 @@ from submitit import JobEnvironment
 from submitit.core.utils import UncompletedJobError
 
 from ftpipe.commands.run import on_first_rank
-from ftpipe.distributed.external import is_follower, outer_ranks
-from ftpipe.distributed.rpc import Outcome
+from ftpipe.distributed.external import external_ranks, is_follower
+from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.reports.console import Display
 from ftpipe.training.signals import scheduler_signals
@@ -20,7 +20,7 @@ _GRACE_SECONDS = 600.0
 
 
 def run_as_job(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    if JobEnvironment().num_tasks > 1 and outer_ranks() == 1:
+    if JobEnvironment().num_tasks > 1 and external_ranks() == 1:
         raise InputError(
             "Only Slurm's tasks can train together. With this launcher, keep hydra.launcher.tasks_per_node=1 "
             "and set engine.processes_per_node."
@@ -38,7 +38,7 @@ def run_as_job(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
             # Slurm signals child processes too, whose death may be noticed first.
             if not (sent := [number for number in signals.received if number in signals.numbers]):
                 raise
-            Display().info(f"The job got {signal.Signals(sent[0]).name}. {Outcome.of(error).message}")
+            Display().info(f"The job got {signal.Signals(sent[0]).name}. {ExitStatus.of(error).message}")
             # scancel sends SIGTERM alone, and a cancelled job must not come back.
             if not signals.wait_for(warning, _GRACE_SECONDS):
                 raise

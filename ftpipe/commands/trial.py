@@ -11,7 +11,7 @@ from ftpipe.commands.run import run_composed
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.sweep import Sweep
-from ftpipe.distributed.rpc import Outcome
+from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.hardware.memory import release_memory
 from ftpipe.hardware.slots import take_slot
 from ftpipe.pipeline.errors import FtpipeError
@@ -80,7 +80,7 @@ class Trial:
                 raise
             if not isinstance(error, FtpipeError | KeyboardInterrupt):
                 traceback.print_exc()
-            outcome = Outcome.of(error)
+            outcome = ExitStatus.of(error)
             Display(label=label).error(outcome.message)
             return Result(title, outcome.status, outcome.message)
         finally:

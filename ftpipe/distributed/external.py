@@ -5,19 +5,19 @@ import re
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from ftpipe.distributed.rpc import Outcome, Reply
+from ftpipe.distributed.rpc import ExitStatus, Reply
 from ftpipe.hardware.discovery import has_gaudi_software
 from ftpipe.hardware.selection import choose_eager_hpu
 from ftpipe.models.quiet import quiet_libraries
 from ftpipe.training.backend import OnPass
 
 if TYPE_CHECKING:
-    from ftpipe.distributed.worker import Member
+    from ftpipe.distributed.worker import Worker
 
 _FIRST_PORT, _PORTS = 20_000, 10_000
 
 
-def outer_ranks() -> int:
+def external_ranks() -> int:
     """How many ranks a launcher outside ftpipe started; 1 if none did."""
     if "LOCAL_RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         _translate_slurm()
@@ -25,38 +25,38 @@ def outer_ranks() -> int:
 
 
 def is_follower() -> bool:
-    return outer_ranks() > 1 and os.environ["RANK"] != "0"
+    return external_ranks() > 1 and os.environ["RANK"] != "0"
 
 
 def follow() -> int:
     """Serve the first rank, which alone reads the config, prints and writes. Returns the exit status."""
     with quiet_libraries(verbose=False):
-        return _member().follow().status
+        return _worker().follow().status
 
 
-def dismiss(outcome: Outcome) -> None:
+def dismiss(outcome: ExitStatus) -> None:
     """The others wait for the first rank, even if it had nothing to train."""
-    if outer_ranks() > 1 and not is_follower():
-        _member().dismiss(outcome)
+    if external_ranks() > 1 and not is_follower():
+        _worker().dismiss(outcome)
 
 
-class Joined:
+class ExternalWorkers:
     def call(self, method: str, *arguments: Any, on_pass: OnPass | None = None) -> Reply:
-        return _member().lead(method, arguments, on_pass)
+        return _worker().lead(method, arguments, on_pass)
 
-    def close(self, outcome: Outcome) -> None:
+    def close(self, outcome: ExitStatus) -> None:
         """Only the model goes. The ranks stay, for a sweep's next trial."""
-        if _member.cache_info().currsize and _member().is_ready:
+        if _worker.cache_info().currsize and _worker().is_ready:
             self.call("close")
 
 
 @cache
-def _member() -> "Member":
+def _worker() -> "Worker":
     if has_gaudi_software():
         choose_eager_hpu()
-    from ftpipe.distributed.worker import Member
+    from ftpipe.distributed.worker import Worker
 
-    return Member(None)
+    return Worker(None)
 
 
 def _translate_slurm() -> None:

@@ -6,33 +6,33 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.torch.engines.process_group import Ranks
+from ftpipe.backends.torch.engines.process_group import ProcessGroup
 from ftpipe.hardware.memory import release_memory
 from ftpipe.methods.trainable import Floats
-from ftpipe.models.files import fetch_like, glance_at
-from ftpipe.objectives.dpo import PairScores
+from ftpipe.models.files import fetch_same_model, quick_digest
+from ftpipe.objectives.dpo import SequenceLogProbs
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.training.backend import OnPass, Remember
-from ftpipe.training.batching.plan import Execution, Plan
+from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
 
 
 class Commands:
     on_pass: OnPass
 
-    def __init__(self, ranks: Ranks, node: dict[str, Any]) -> None:
+    def __init__(self, ranks: ProcessGroup, node: dict[str, Any]) -> None:
         self._ranks, self._node = ranks, node
 
     def meet(self) -> list[dict[str, Any]]:
         """What each rank's node believes the run to be."""
-        return self._ranks.gather(self._node["claim"])
+        return self._ranks.all_gather(self._node["claim"])
 
-    def open(self, job: Job) -> tuple[Execution, bool, list[int]]:
+    def open(self, job: Job) -> tuple[ExecutionOptions, bool, list[int]]:
         # Only now, so that a rank that is merely dismissed need not import transformers.
         from ftpipe.backends.torch.backend import TorchBackend
 
-        folder = Path(self._node.get("model_folder") or fetch_like(job.model_name, job.model_folder))
-        if len(set(self._ranks.gather(glance_at(folder)))) > 1:
+        folder = Path(self._node.get("model_folder") or fetch_same_model(job.model_name, job.model_folder))
+        if len(set(self._ranks.all_gather(quick_digest(folder)))) > 1:
             raise InputError(f"model.name={job.model_name} holds different weights on different nodes. Copy it anew.")
         # Threads are each node's own, and come through its environment.
         settings = replace(job.settings, threads=None) if self._node else job.settings
@@ -45,14 +45,14 @@ class Commands:
             del backend
             release_memory()
 
-    def facts(self) -> dict[str, Any]:
-        return {**self._backend.facts(), "peak_memory_by_rank": self.peak_memory()}
+    def info(self) -> dict[str, Any]:
+        return {**self._backend.info(), "peak_memory_by_rank": self.peak_memory()}
 
-    def check_fast_paths(self, remember: Remember) -> tuple[dict[str, str], Execution]:
-        verdicts = self._ranks.gather(self._backend.check_fast_paths(remember))
+    def check_fast_paths(self, remember: Remember) -> tuple[dict[str, str], ExecutionOptions]:
+        verdicts = self._ranks.all_gather(self._backend.check_fast_paths(remember))
         return {path: why for verdict in verdicts for path, why in verdict.items()}, self._common_execution()
 
-    def compute_gradients(self, execution: Execution, plan: Plan, seed: int, loss_scale: float) -> None:
+    def compute_gradients(self, execution: ExecutionOptions, plan: StepPlan, seed: int, loss_scale: float) -> None:
         self._backend.execution = execution
         own_seed = seed_from(seed, self._ranks.rank) if self._ranks.rank else seed
         self._backend.compute_gradients(self._share(plan), own_seed, self.on_pass, loss_scale)
@@ -60,13 +60,15 @@ class Commands:
     def apply_gradients(self, lr: float) -> tuple[float, float]:
         return self._backend.apply_gradients(lr)
 
-    def evaluate(self, execution: Execution, plan: Plan) -> float:
+    def evaluate(self, execution: ExecutionOptions, plan: StepPlan) -> float:
         self._backend.execution = execution
         return self._backend.evaluate(self._share(plan), self.on_pass)
 
-    def pair_scores(self) -> PairScores:
+    def pair_scores(self) -> SequenceLogProbs:
         return {
-            number: sides for own in self._ranks.gather(self._backend.pair_scores()) for number, sides in own.items()
+            number: sides
+            for own in self._ranks.all_gather(self._backend.pair_scores())
+            for number, sides in own.items()
         }
 
     def generate(self, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> list[list[int]]:
@@ -76,7 +78,7 @@ class Commands:
         return self._backend.logits(ids, positions)
 
     def peak_memory(self) -> list[int]:
-        return self._ranks.gather(self._backend.peak_memory())
+        return self._ranks.all_gather(self._backend.peak_memory())
 
     def save(self, folder: Path) -> None:
         self._backend.save(folder)
@@ -87,12 +89,12 @@ class Commands:
     def save_adapter(self, folder: Path) -> None:
         self._backend.save_adapter(folder)
 
-    def _share(self, plan: Plan) -> Plan:
-        return plan.shares[self._ranks.rank] if plan.shares else plan
+    def _share(self, plan: StepPlan) -> StepPlan:
+        return plan.rank_plans[self._ranks.rank] if plan.rank_plans else plan
 
-    def _common_execution(self) -> Execution:
+    def _common_execution(self) -> ExecutionOptions:
         """The most cautious of the ranks' choices."""
-        own = self._ranks.gather(self._backend.execution)
+        own = self._ranks.all_gather(self._backend.execution)
         checkpointing = any(each.gradient_checkpointing for each in own)
         tightest = min(own, key=lambda each: each.max_tokens)
         return replace(tightest, gradient_checkpointing=checkpointing, ranks=self._ranks.size)

@@ -8,19 +8,19 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
-from ftpipe.distributed.rpc import Outcome
+from ftpipe.distributed.rpc import ExitStatus
 
 _BEAT_SECONDS = 0.25
 # A host that vanishes closes no connection.
 _LONGEST_SILENCE = timedelta(minutes=10)
 
 
-class Pulse:
-    def __init__(self, on_failure: Callable[[Outcome | None], None]) -> None:
+class Heartbeat:
+    def __init__(self, on_failure: Callable[[ExitStatus | None], None]) -> None:
         """`on_failure` gets the error of the rank that failed, or None where one is simply gone."""
         self.wants_to_stop = self.any_wants_to_stop = False
-        self.failure: Outcome | None = None
-        self._own_failure: Outcome | None = None
+        self.failure: ExitStatus | None = None
+        self._own_failure: ExitStatus | None = None
         self._is_done = False
         self._on_failure, self._ended = on_failure, threading.Event()
         self._group = distributed.new_group(backend="gloo", timeout=_LONGEST_SILENCE)
@@ -30,7 +30,7 @@ class Pulse:
     def has_ended(self) -> bool:
         return self._ended.is_set()
 
-    def end(self, failure: Outcome | None = None) -> None:
+    def end(self, failure: ExitStatus | None = None) -> None:
         """Returns once every rank is done, or knows of a failure."""
         self._own_failure, self._is_done = failure, True
         self._ended.wait()
@@ -42,7 +42,7 @@ class Pulse:
                 distributed.all_reduce(flags, group=self._group)
                 failed, self.any_wants_to_stop, busy = flags.bool().tolist()
                 if failed:
-                    failures: list[Outcome | None] = [None] * distributed.get_world_size()
+                    failures: list[ExitStatus | None] = [None] * distributed.get_world_size()
                     distributed.all_gather_object(failures, self._own_failure, self._group)
                     self.failure = next(filter(None, failures))
                     break

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import psutil
 
 from ftpipe.backends.settings import EngineSettings
-from ftpipe.distributed.rpc import EXITS, NODE, OUTCOME, SOCKET, Outcome, Reply
+from ftpipe.distributed.rpc import EXITS, NODE, OUTCOME, SOCKET, ExitStatus, Reply
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.training.backend import OnPass
@@ -24,7 +24,7 @@ from ftpipe.training.signals import StopRequested, deferred_signals
 _POLL_SECONDS, _PARTING_SECONDS, _MEETING_SECONDS = 0.1, 3.0, 1800
 
 
-class Launched:
+class LaunchedWorkers:
     def __init__(self, engine: EngineSettings, processes: int, node: dict[str, Any], *, verbose: bool) -> None:
         """`node` is handed to this node's ranks. They start with the first call."""
         self._engine, self._processes, self._node, self._verbose = engine, processes, node, verbose
@@ -48,7 +48,7 @@ class Launched:
         except (EOFError, ConnectionError):
             self._fail()
 
-    def follow(self) -> Outcome:
+    def follow(self) -> ExitStatus:
         """On a node other than the first: let the ranks serve until they are dismissed."""
         self._start()
         with deferred_signals() as check:
@@ -60,7 +60,7 @@ class Launched:
                     self._pass_stop_on()
         return self._outcome()
 
-    def close(self, outcome: Outcome) -> None:
+    def close(self, outcome: ExitStatus) -> None:
         if self._agent is None:
             return
         if self._is_idle and self._engine.nodes > 1:
@@ -146,21 +146,21 @@ class Launched:
         outcome = self._outcome()
         raise outcome.as_error() if outcome.status else FtpipeError("The ranks ended before their work was done.")
 
-    def _outcome(self) -> Outcome:
+    def _outcome(self) -> ExitStatus:
         deadline = time.monotonic() + _PARTING_SECONDS
         while not self._has_ended() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         if told := read_json(self._folder / OUTCOME):
-            return Outcome(**told)
+            return ExitStatus(**told)
         again = "Run the same command to continue from the last checkpoint."
         for rank, code in (read_json(self._folder / EXITS) or {}).items():
             if code < 0:
                 why = ", most likely for lack of memory" if code == -signal.SIGKILL else ""
-                return Outcome(1, f"Rank {rank} was killed by {signal.Signals(-code).name}{why}. {again}")
+                return ExitStatus(1, f"Rank {rank} was killed by {signal.Signals(-code).name}{why}. {again}")
         last_words = (self._folder / "log").read_text(errors="replace").strip().splitlines()[-1:]
         if self._engine.nodes > 1 and (self._folder / EXITS).exists():
-            return Outcome(1, f"Lost contact with another node; see its output. {again}")
-        return Outcome(1, f"torchrun ended: {''.join(last_words)[:300] or 'no message'} log_level=debug shows more.")
+            return ExitStatus(1, f"Lost contact with another node; see its output. {again}")
+        return ExitStatus(1, f"torchrun ended: {''.join(last_words)[:300] or 'no message'} log_level=debug shows more.")
 
 
 def process_tree(pid: int) -> list[psutil.Process]:

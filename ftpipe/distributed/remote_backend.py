@@ -10,11 +10,11 @@ from typing import Any
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.self_check import is_lasting
-from ftpipe.distributed.rpc import Team
+from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.methods.trainable import Floats
-from ftpipe.objectives.dpo import PairScores
+from ftpipe.objectives.dpo import SequenceLogProbs
 from ftpipe.training.backend import OnPass, OnToken, OutOfMemory, Remember
-from ftpipe.training.batching.plan import Execution, Plan
+from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
 from ftpipe.training.signals import StopRequested
 
 
@@ -28,15 +28,15 @@ class _Memory:
         return ask() if self.verdict is None else self.verdict
 
 
-class TeamBackend:
-    def __init__(self, job: Job, team: Team) -> None:
-        self._job, self._team = job, team
+class RemoteBackend:
+    def __init__(self, job: Job, workers: WorkerGroup) -> None:
+        self._job, self._team = job, workers
         self._has_passed_stop_on = False
-        self.execution: Execution
+        self.execution: ExecutionOptions
         self.execution, self.can_checkpoint_gradients, self.token_rows = self._call("open", job)
 
-    def facts(self) -> dict[str, Any]:
-        return dict(self._call("facts"))
+    def info(self) -> dict[str, Any]:
+        return dict(self._call("info"))
 
     def check_fast_paths(self, remember: Remember) -> dict[str, str]:
         question = [self._job.engine.name, self._job.longest, self.execution.gradient_checkpointing, self.token_rows]
@@ -44,7 +44,7 @@ class TeamBackend:
         refused, self.execution = self._call("check_fast_paths", _Memory(verdict))
         return dict(refused)
 
-    def compute_gradients(self, plan: Plan, seed: int, on_pass: OnPass, loss_scale: float = 1.0) -> None:
+    def compute_gradients(self, plan: StepPlan, seed: int, on_pass: OnPass, loss_scale: float = 1.0) -> None:
         self._call("compute_gradients", self.execution, plan, seed, loss_scale, on_pass=_scaled(on_pass, plan))
 
     def apply_gradients(self, lr: float) -> tuple[float, float]:
@@ -56,10 +56,10 @@ class TeamBackend:
         loss, grad_norm = reply.value
         return loss, grad_norm
 
-    def evaluate(self, plan: Plan, on_pass: OnPass) -> float:
+    def evaluate(self, plan: StepPlan, on_pass: OnPass) -> float:
         return float(self._call("evaluate", self.execution, plan, on_pass=_scaled(on_pass, plan)))
 
-    def pair_scores(self) -> PairScores:
+    def pair_scores(self) -> SequenceLogProbs:
         return dict(self._call("pair_scores"))
 
     def generate(
@@ -91,9 +91,9 @@ class TeamBackend:
         return reply.value
 
 
-def _scaled(on_pass: OnPass, plan: Plan) -> OnPass:
+def _scaled(on_pass: OnPass, plan: StepPlan) -> OnPass:
     """The first rank's progress stands for all. Ranks cannot leave a step half done, so a stop waits for its end."""
-    own = sum(each.all_tokens for each in (plan.shares[0] if plan.shares else plan).passes)
+    own = sum(each.all_tokens for each in (plan.rank_plans[0] if plan.rank_plans else plan).micro_batches)
 
     def report(tokens: int) -> None:
         with suppress(StopRequested):

@@ -14,14 +14,14 @@ SHARED_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHU
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ExitStatus:
     """How a team's work ended."""
 
     status: int = 0
     message: str = ""
 
     @classmethod
-    def of(cls, error: BaseException | None) -> "Outcome":
+    def of(cls, error: BaseException | None) -> "ExitStatus":
         if error is None:
             return cls()
         if isinstance(error, KeyboardInterrupt):
@@ -40,8 +40,8 @@ class Reply:
     stop_requested: bool = False
 
 
-class Team(Protocol):
+class WorkerGroup(Protocol):
     def call(self, method: str, *arguments: Any, on_pass: OnPass | None = None) -> Reply:
         """Run a method of `Commands` on every rank, and return the first rank's result."""
 
-    def close(self, outcome: Outcome) -> None: ...
+    def close(self, outcome: ExitStatus) -> None: ...

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from ftpipe.backends.support import check_torch
-from ftpipe.distributed.external import Joined, outer_ranks
-from ftpipe.distributed.launcher import Launched
-from ftpipe.distributed.rpc import Outcome, Team
+from ftpipe.distributed.external import ExternalWorkers, external_ranks
+from ftpipe.distributed.launcher import LaunchedWorkers
+from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
 from ftpipe.hardware.selection import CARD_NAMES, Device, require_package
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.keys import Task
@@ -31,7 +31,7 @@ def ranks_per_node(config: Config, device: Device) -> int:
 
 
 def check_engine(config: Config, device: Device) -> None:
-    engine, outer = config.engine, outer_ranks()
+    engine, outer = config.engine, external_ranks()
     if outer > 1 and engine.name == "single":
         raise InputError(
             f"torchrun or srun started {outer} processes, but engine=single uses one. Add engine=ddp, or start one."
@@ -65,39 +65,39 @@ def check_engine(config: Config, device: Device) -> None:
 
 
 @contextmanager
-def team_for(context: Context, device: Device, training: Task) -> Iterator[Team | None]:
+def worker_group(context: Context, device: Device, training: Task) -> Iterator[WorkerGroup | None]:
     """On one node, the ranks start only if something needs the model. Other nodes are waiting in any case."""
     config = context.config
     if config.engine.name == "single" or not config.trains:
         yield None
         return
-    team: Team = Joined() if outer_ranks() > 1 else _launched(context, device, training, {})
+    workers: WorkerGroup = ExternalWorkers() if external_ranks() > 1 else _launched(context, device, training, {})
     try:
-        if config.engine.nodes > 1 and outer_ranks() == 1:
+        if config.engine.nodes > 1 and external_ranks() == 1:
             with context.reporter.progress(f"waiting for {count(config.engine.nodes - 1, 'more node')}"):
-                _refuse_differences(team.call("meet").value)
-        yield team
+                _refuse_differences(workers.call("meet").value)
+        yield workers
     except BaseException as error:
-        team.close(Outcome.of(error))
+        workers.close(ExitStatus.of(error))
         raise
-    team.close(Outcome())
+    workers.close(ExitStatus())
 
 
 def serve_as_node(context: Context, device: Device, training: Task) -> dict[str, Any]:
     """The first node has the tokens and writes the results. This one needs the model, and data only to compare."""
     engine = context.config.engine
-    team = _launched(context, device, training, {"model_folder": str(context.model.with_weights(context.reporter))})
+    workers = _launched(context, device, training, {"model_folder": str(context.model.with_weights(context.reporter))})
     context.reporter.info(f"Node {engine.node_rank} joins {engine.rendezvous}, which shows the progress.")
     try:
-        outcome = team.follow()
+        outcome = workers.follow()
     finally:
-        team.close(Outcome())
+        workers.close(ExitStatus())
     if outcome.status:
         raise outcome.as_error()
     return {"status": "done", "train_key": training.key, "node_rank": engine.node_rank, "path": None}
 
 
-def _launched(context: Context, device: Device, training: Task, node: dict[str, Any]) -> Launched:
+def _launched(context: Context, device: Device, training: Task, node: dict[str, Any]) -> LaunchedWorkers:
     config, declared = context.config, settings_of(Config)
     shared = {
         key: value
@@ -107,7 +107,7 @@ def _launched(context: Context, device: Device, training: Task, node: dict[str, 
     inputs = {"the data": [source.fingerprint for source in context.sources], **training.inputs}
     claim = {"node": config.engine.node_rank, "run": {**shared, **training.spec, **inputs}}
     processes = ranks_per_node(config, device)
-    return Launched(config.engine, processes, {**node, "claim": claim}, verbose=config.log_level == "debug")
+    return LaunchedWorkers(config.engine, processes, {**node, "claim": claim}, verbose=config.log_level == "debug")
 
 
 def _refuse_differences(claims: list[dict[str, Any]]) -> None:

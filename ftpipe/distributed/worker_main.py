@@ -7,7 +7,7 @@ from dataclasses import asdict
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from ftpipe.distributed.rpc import NODE, OUTCOME, SOCKET, Outcome
+from ftpipe.distributed.rpc import NODE, OUTCOME, SOCKET, ExitStatus
 from ftpipe.models.quiet import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.files import read_json, write_json
@@ -15,12 +15,12 @@ from ftpipe.pipeline.files import read_json, write_json
 
 def main(folder: Path) -> None:
     try:
-        from ftpipe.distributed.worker import Member
+        from ftpipe.distributed.worker import Worker
 
-        member = Member(folder)
+        member = Worker(folder)
     except Exception as error:
         message = f"Rank {os.environ['RANK']} could not start: {first_line(error)} log_level=debug shows more."
-        write_json(folder / OUTCOME, asdict(Outcome(1, message)))
+        write_json(folder / OUTCOME, asdict(ExitStatus(1, message)))
         raise
     if member.ranks.rank:
         member.follow()

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from ftpipe.backends.job import Setup
 from ftpipe.backends.token_budget import bytes_for_logits, fitting_execution
-from ftpipe.estimate.model_stats import Anatomy
+from ftpipe.estimate.model_stats import ModelStats
 from ftpipe.training.batches import Row
-from ftpipe.training.batching.plan import CHUNKED_LOSS, FAST_PATHS, Execution
+from ftpipe.training.batching.plan import CHUNKED_LOSS, FAST_PATHS, ExecutionOptions
 from ftpipe.training.batching.planner import plan_rows
 
 # Python with its libraries where that shares the memory; on a card, the driver's context and workspaces.
@@ -18,44 +18,44 @@ _AMPLE_BYTES = 1 << 50
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     # In bytes, for one rank.
     parts: dict[str, int]
-    execution: Execution
+    execution: ExecutionOptions
 
     @property
     def peak(self) -> int:
         return sum(self.parts.values())
 
 
-def footprint(
-    setup: Setup, anatomy: Anatomy, steps: Sequence[Sequence[Row]], ranks: int, room: int | None
-) -> Footprint:
+def estimate_memory(
+    setup: Setup, stats: ModelStats, steps: Sequence[Sequence[Row]], ranks: int, free_bytes: int | None
+) -> MemoryEstimate:
     """`steps` holds some steps' rows. As a run does, this picks the token budget for `room`, a rank's free memory."""
-    kind, shape = setup.device.kind, anatomy.shape
-    parts = {**_lasting_parts(setup, anatomy, ranks), "runtime": _RUNTIME_BYTES[kind]}
+    kind, shape = setup.device.kind, stats.shape
+    parts = {**_lasting_parts(setup, stats, ranks), "runtime": _RUNTIME_BYTES[kind]}
     paths = (CHUNKED_LOSS,) if setup.has_static_shapes or kind == "mlx" else FAST_PATHS
-    left = int((room or _AMPLE_BYTES) - sum(parts.values()))
-    execution = fitting_execution(setup, shape, left, paths * setup.settings.fast_paths, anatomy.can_checkpoint)
+    left = int((free_bytes or _AMPLE_BYTES) - sum(parts.values()))
+    execution = fitting_execution(setup, shape, left, paths * setup.settings.fast_paths, stats.can_checkpoint)
     if execution.gradient_checkpointing and setup.settings.gradient_checkpointing == "auto":
         checkpointing = replace(setup, settings=replace(setup.settings, gradient_checkpointing=True))
-        return footprint(checkpointing, anatomy, steps, ranks, room)
+        return estimate_memory(checkpointing, stats, steps, ranks, free_bytes)
     execution = replace(execution, ranks=ranks)
     tokens = max([setup.longest, *(plan_rows(rows, execution).peak_tokens for rows in steps)])
     each = shape.bytes_per_token(setup.device.precision, execution.fast_paths, execution.gradient_checkpointing)
     parts["activations"] = tokens * each + bytes_for_logits(kind)
     if kind in ("cpu", "mlx") and not setup.engine.shards_weights:
         # While they are converted, the files' weights are in memory beside the model's.
-        loading = anatomy.file_bytes - sum(parts[name] for name in ("gradients", "optimizer", "activations"))
+        loading = stats.file_bytes - sum(parts[name] for name in ("gradients", "optimizer", "activations"))
         parts["loading"] = max(loading, 0)
-    return Footprint({name: int(amount) for name, amount in parts.items() if amount}, execution)
+    return MemoryEstimate({name: int(amount) for name, amount in parts.items() if amount}, execution)
 
 
-def _lasting_parts(setup: Setup, anatomy: Anatomy, ranks: int) -> dict[str, float]:
+def _lasting_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
     method, engine = setup.method, setup.engine
-    trained, frozen = anatomy.counts(method)
+    trained, frozen = stats.counts(method)
     narrow, master = 4 if setup.device.precision == "fp32" else 2, 4 if setup.settings.master_weights else 2
-    packed = anatomy.quantizable * (method.name == "qlora" or anatomy.is_quantized)
+    packed = stats.quantizable * (method.name == "qlora" or stats.is_quantized)
     base = narrow if method.has_adapter else master
     weights = packed * _QUANTIZED_WIDTH + (frozen - packed) * base + trained * master
     gradients, optimizer = trained * master, trained * (2 if setup.train.optimizer.endswith("8bit") else 2 * master)
@@ -63,7 +63,7 @@ def _lasting_parts(setup: Setup, anatomy: Anatomy, ranks: int) -> dict[str, floa
     copies = trained * narrow * (narrow < master and setup.settings.gradient_checkpointing is not True)
     if engine.shards_weights:
         # The block at work, the next one, and the embeddings.
-        gathered = weights / max(anatomy.shape.layers, 1) * 2 + (anatomy.parameters - anatomy.quantizable) * base
+        gathered = weights / max(stats.shape.layers, 1) * 2 + (stats.parameters - stats.quantizable) * base
         weights = gathered + (engine.offload != "parameters") * weights / ranks
     sharing = ranks if engine.needs_lockstep else 1
     kept = engine.offload == "none"

@@ -16,7 +16,7 @@ _VERSION = 1
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelStats:
     config: dict[str, Any]
     parameters: int
     # Those outside a multimodal model's towers, and those that QLoRA stores in 4 bits.
@@ -30,7 +30,7 @@ class Anatomy:
     can_checkpoint: bool
 
     @classmethod
-    def of(cls, files: ModelFiles, trust_remote_code: bool) -> "Anatomy":
+    def of(cls, files: ModelFiles, trust_remote_code: bool) -> "ModelStats":
         def measure() -> dict[str, Any]:
             config = load_config(files.name, files.folder, trust_remote_code)
             for key in QUANTIZATION_KEYS:
@@ -38,10 +38,10 @@ class Anatomy:
             return asdict(cls.of_model(empty_model(files.name, config, trust_remote_code), files.config))
 
         question = ["anatomy", _VERSION, files.config, metadata.version("transformers")]
-        return cls(**files.store.remember(question, measure, lambda _: True))
+        return cls(**files.store.memoize(question, measure, lambda _: True))
 
     @classmethod
-    def of_model(cls, model: Any, config: dict[str, Any]) -> "Anatomy":
+    def of_model(cls, model: Any, config: dict[str, Any]) -> "ModelStats":
         model.tie_weights()
         text, owners = text_modules(model), dict[Any, str]()
         modules, ties = dict[str, int](), dict[str, str]()

@@ -13,9 +13,9 @@ import numpy as np
 from ftpipe.backends.job import Setup
 from ftpipe.backends.support import check_supported, check_torch
 from ftpipe.distributed.setup import ranks_per_node
-from ftpipe.estimate.memory import Footprint, footprint
-from ftpipe.estimate.model_stats import Anatomy
-from ftpipe.estimate.speed import arithmetic_of
+from ftpipe.estimate.memory import MemoryEstimate, estimate_memory
+from ftpipe.estimate.model_stats import ModelStats
+from ftpipe.estimate.speed import step_flops
 from ftpipe.exporters.sizes import export_bytes, nearest_existing
 from ftpipe.hardware.memory import free_main_memory
 from ftpipe.hardware.selection import Device, find
@@ -25,7 +25,7 @@ from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.reporting import size
 from ftpipe.runs.context import Context
 from ftpipe.training.batches import Row, TokenRows
-from ftpipe.training.batching.plan import Execution, Plan
+from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
 from ftpipe.training.batching.planner import plan_rows
 
 _STEPS_LOOKED_AT, _ROWS_LOOKED_AT, _MOST_CHANGES, _SHORTEST = 16, 512, 4, 256
@@ -40,12 +40,12 @@ class Change:
     values: dict[str, Any]
 
 
-class Needs:
+class ResourceEstimate:
     def __init__(self, context: Context, device: Device, rows: TokenRows, memory: int | None = None) -> None:
         """`rows` need only be the first ones. `memory` stands in for the device's."""
         config = context.config
         self._context, self._local_ranks = context, ranks_per_node(config, device)
-        self.anatomy = Anatomy.of(context.model, config.model.trust_remote_code)
+        self.stats = ModelStats.of(context.model, config.model.trust_remote_code)
         self.setup = Setup(
             method=config.method,
             train=config.train,
@@ -65,25 +65,25 @@ class Needs:
         return self._local_ranks * self.setup.engine.nodes
 
     @property
-    def room(self) -> int | None:
+    def free_bytes(self) -> int | None:
         """Each rank's. None where the device is not here."""
         return self._memory and self._memory // (self._local_ranks if self.setup.device.kind == "cpu" else 1)
 
     @cached_property
-    def memory(self) -> Footprint:
-        return footprint(self.setup, self.anatomy, self._steps, self.ranks, self.room)
+    def memory(self) -> MemoryEstimate:
+        return estimate_memory(self.setup, self.stats, self._steps, self.ranks, self.free_bytes)
 
     @property
     def fits(self) -> bool | None:
-        return None if self.room is None else self.memory.peak <= self.room
+        return None if self.free_bytes is None else self.memory.peak <= self.free_bytes
 
-    def typical_plans(self, execution: Execution) -> list[Plan]:
+    def typical_plans(self, execution: ExecutionOptions) -> list[StepPlan]:
         return [plan_rows(rows, execution) for rows in self._steps]
 
-    def arithmetic(self, execution: Execution) -> float:
+    def arithmetic(self, execution: ExecutionOptions) -> float:
         """For each of the tokens that metrics.jsonl counts."""
         plans, checkpointing = self.typical_plans(execution), execution.gradient_checkpointing
-        total = sum(arithmetic_of(plan, self.anatomy, self.setup.method, checkpointing) for plan in plans)
+        total = sum(step_flops(plan, self.stats, self.setup.method, checkpointing) for plan in plans)
         return total / sum(plan.tokens for plan in plans)
 
     def smallest_change(self) -> tuple[list[str], int] | None:
@@ -93,7 +93,7 @@ class Needs:
         for chosen in sorted(sets, key=lambda each: sum(change.cost for change in each)):
             if len({change.typed.partition("=")[0] for change in chosen}) == len(chosen):
                 peak = self._peak_with(chosen)
-                if peak and peak <= (self.room or 0):
+                if peak and peak <= (self.free_bytes or 0):
                     return [change.typed for change in chosen], peak
         return None
 
@@ -104,12 +104,12 @@ class Needs:
         advice = "No change of a few settings makes it fit: use a smaller model, or more memory."
         if found:
             advice = f"The smallest change that fits: {' '.join(found[0])} ({size(found[1])})."
-        return f"Training needs about {size(self.memory.peak)}, and there is room for {size(self.room or 0)}. {advice}"
+        return f"Training needs about {size(self.memory.peak)}, and there is room for {size(self.free_bytes or 0)}. {advice}"
 
     def disk(self, steps: int) -> dict[str, int]:
         """The most that is written, by part. Results are in the cache and in the run folder."""
         context, setup, train = self._context, self.setup, self.setup.train
-        trained, frozen = self.anatomy.counts(setup.method)
+        trained, frozen = self.stats.counts(setup.method)
         master = 4 if setup.settings.master_weights else 2
         checkpoint = trained * (master + (2 if train.optimizer.endswith("8bit") else 2 * master))
         checkpoint += frozen * master * (setup.method.name == "osft")
@@ -119,13 +119,13 @@ class Needs:
         exports = [
             trained * master
             if name == "adapter"
-            else export_bytes(name, self.anatomy.parameters, context.config.export, setup.device.precision)
+            else export_bytes(name, self.stats.parameters, context.config.export, setup.device.precision)
             for name in formats
             if name != "ollama"
         ]
         is_here = has_weights(context.model.folder)
         return {
-            "download": 0 if is_here else self.anatomy.file_bytes,
+            "download": 0 if is_here else self.stats.file_bytes,
             "checkpoints": checkpoint * (kept + (1 + train.keep_final_checkpoint) * (train.result == "best")),
             "exports": 2 * sum(exports),
         }
@@ -148,7 +148,7 @@ class Needs:
             yield Change("device.max_tokens=null", 0.1, "settings", {"max_tokens": None})
         if not settings.fast_paths:
             yield Change("device.fast_paths=true", 0.1, "settings", {"fast_paths": True})
-        if not self.memory.execution.gradient_checkpointing and self.anatomy.can_checkpoint:
+        if not self.memory.execution.gradient_checkpointing and self.stats.can_checkpoint:
             yield Change("device.gradient_checkpointing=true", 0.2, "settings", {"gradient_checkpointing": True})
         if not setup.engine.shards_weights and (setup.device.cards > 1 or self.ranks > 1):
             yield Change("engine=fsdp", 0.5, "engine", {"name": "fsdp"})
@@ -180,27 +180,29 @@ class Needs:
             check_torch(setup.device, setup.engine, setup.method)
         except InputError:
             return None
-        return footprint(setup, self.anatomy, steps[:2], ranks, self.room).peak
+        return estimate_memory(setup, self.stats, steps[:2], ranks, self.free_bytes).peak
 
 
-def speed_question(context: Context, device: Device) -> list[Any]:
+def throughput_key(context: Context, device: Device) -> list[Any]:
     """Under which the cache keeps the rate of the last run that computed alike."""
     config = context.config
     shape = context.model.config.get("text_config", context.model.config)
     return ["speed", device.kind, device.precision, config.method.name, config.engine.name, shape.get("hidden_size")]
 
 
-def needs_of_a_run(context: Context, device: Device, rows: TokenRows, steps: int, output: Path) -> Needs | None:
+def warn_of_shortages(
+    context: Context, device: Device, rows: TokenRows, steps: int, output: Path
+) -> ResourceEstimate | None:
     """Warns of what will not fit. An estimate never stops a run; what is wrong with the model, loading it will tell."""
     try:
-        needs = Needs(context, device, rows)
-        shortages = needs.shortage(), needs.disk_shortage(steps, output)
+        estimate = ResourceEstimate(context, device, rows)
+        shortages = estimate.shortage(), estimate.disk_shortage(steps, output)
     except (FtpipeError, ImportError, RuntimeError) as error:
         context.reporter.debug(f"No estimate of the memory: {error}")
         return None
     for shortage in filter(None, shortages):
         context.reporter.warn(shortage)
-    return needs
+    return estimate
 
 
 def _cut(row: Row, length: int) -> Row:

@@ -4,20 +4,20 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ftpipe.estimate.model_stats import Anatomy
+from ftpipe.estimate.model_stats import ModelStats
 from ftpipe.hardware.selection import Device, choose_eager_hpu
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
-from ftpipe.training.batching.plan import Plan
+from ftpipe.training.batching.plan import StepPlan
 
 # Of a device's best matrix product, as benchmarks/memory.py and gpu.py show it.
 _SHARE_ON_A_CPU, _SHARE_ON_A_CARD = 0.6, 0.35
 _TIMING_SECONDS = 0.3
 
 
-def arithmetic_of(plan: Plan, anatomy: Anatomy, method: MethodSettings, checkpointing: bool) -> float:
+def step_flops(plan: StepPlan, stats: ModelStats, method: MethodSettings, checkpointing: bool) -> float:
     """A step's floating-point operations: blocks, the head on labelled tokens, and attention."""
-    shape = anatomy.shape
+    shape = stats.shape
     # Forward, backward for the inputs, and backward for weights that train.
     sweeps = 2 if method.has_adapter else 3
     block = shape.hidden * (3 * shape.hidden + 3 * shape.inner)

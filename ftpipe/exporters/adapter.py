@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.portable_tokenizer import write_tokenizer
 from ftpipe.pipeline.files import clone, files_under, read_json, write_json
 from ftpipe.reports.model_card import CARD
 
 
-def write_adapter(trained: Trained, folder: Path) -> None:
+def write_adapter(trained: ExportInputs, folder: Path) -> None:
     assert trained.adapter_folder is not None
     for path in files_under(trained.adapter_folder):
         clone(path, folder / path.relative_to(trained.adapter_folder))

@@ -7,13 +7,13 @@ from typing import Any
 
 from ftpipe.exporters.adapter import write_adapter
 from ftpipe.exporters.checking import PRECISION_LIMITS, Check, Logits, attempted, compared
-from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.merged import write_merged
 from ftpipe.exporters.reloading import adapter_logits, merged_logits, missing_for_adapter_check
 from ftpipe.pipeline.reporting import Reporter
 
 
-def spec_of_format(name: str, trained: Trained) -> dict[str, Any]:
+def spec_of_format(name: str, trained: ExportInputs) -> dict[str, Any]:
     if name == "adapter":
         # An adapter names its base.
         return {"the model's place": trained.base.place, "what its check lacks": missing_for_adapter_check()}
@@ -30,7 +30,7 @@ def spec_of_format(name: str, trained: Trained) -> dict[str, Any]:
     return {}
 
 
-def write_format(name: str, trained: Trained, path: Path, reporter: Reporter) -> None:
+def write_format(name: str, trained: ExportInputs, path: Path, reporter: Reporter) -> None:
     if name == "adapter":
         write_adapter(trained, path)
     elif name == "merged":
@@ -46,7 +46,7 @@ def write_format(name: str, trained: Trained, path: Path, reporter: Reporter) ->
 
 
 def check_format(
-    name: str, trained: Trained, path: Path, tuned: Logits, base: Logits, gguf: Path, reporter: Reporter
+    name: str, trained: ExportInputs, path: Path, tuned: Logits, base: Logits, gguf: Path, reporter: Reporter
 ) -> Check:
     """`gguf` is the file that a Modelfile refers to."""
 

@@ -9,7 +9,7 @@ from ftpipe.training.token_info import ProbeRow
 
 
 @dataclass(frozen=True)
-class Trained:
+class ExportInputs:
     """What training left, as exporters need it."""
 
     base: ModelFiles

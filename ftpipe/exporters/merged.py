@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.portable_config import portable_config
 from ftpipe.exporters.portable_tokenizer import write_tokenizer
 from ftpipe.models.quantized import QUANTIZATION_KEYS
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
-def write_merged(trained: Trained, folder: Path, reporter: Reporter, precision: str | None = None) -> None:
+def write_merged(trained: ExportInputs, folder: Path, reporter: Reporter, precision: str | None = None) -> None:
     """Write the model in `precision`, or else in the run's."""
     from ftpipe.exporters.weights.merged_tensors import MergedTensors
     from ftpipe.exporters.weights.shards import write_shards
@@ -37,7 +37,7 @@ def stored_precision(folder: Path) -> str | None:
     return _PRECISIONS.get(str((read_json(folder / "config.json") or {}).get("dtype")))
 
 
-def merged_config(trained: Trained, tensors: "MergedTensors") -> dict[str, Any]:
+def merged_config(trained: ExportInputs, tensors: "MergedTensors") -> dict[str, Any]:
     """The base's config.json with as few changes as possible, so that whatever read the base reads this too."""
     model, dtype = tensors.base.model, str(tensors.dtype).removeprefix("torch.")
     stored = model.config.to_diff_dict() if tensors.base.is_cut_to_text else trained.base.config

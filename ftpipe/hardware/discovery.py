@@ -32,7 +32,7 @@ _AMD_WITHOUT_BF16 = ("gfx900", "gfx906", "gfx10")
 
 
 @dataclass(frozen=True)
-class Cards:
+class DeviceInfo:
     count: int = 0
     # Where there are none: completes "needs a card, but ...".
     obstacle: str = ""
@@ -59,7 +59,7 @@ def show_only(kind: str, cards: list[int]) -> None:
     os.environ[variable] = wanted
 
 
-def find_cuda() -> Cards:
+def find_cuda() -> DeviceInfo:
     """Find the cards that torch calls `cuda`: NVIDIA's, or AMD's where torch was built for ROCm."""
     if _torch_build("hip"):
         return _find_amd_cards()
@@ -67,36 +67,36 @@ def find_cuda() -> Cards:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         if Path("/dev/kfd").exists():
-            return Cards(obstacle="the card here is AMD's, and the installed torch was built without ROCm")
-        return Cards(obstacle="this machine has no NVIDIA driver")
+            return DeviceInfo(obstacle="the card here is AMD's, and the installed torch was built without ROCm")
+        return DeviceInfo(obstacle="this machine has no NVIDIA driver")
     major, minor, count, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
     if driver.cuInit(0) or any(
         driver.cuDeviceGetAttribute(ctypes.byref(part), attribute, 0)
         for part, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True)
     ):
-        return Cards(obstacle="the driver shows none (see nvidia-smi, device.cards and CUDA_VISIBLE_DEVICES)")
+        return DeviceInfo(obstacle="the driver shows none (see nvidia-smi, device.cards and CUDA_VISIBLE_DEVICES)")
     capability, toolkit = (major.value, minor.value), _torch_build("cuda")
     if toolkit is None:
-        return Cards(obstacle="the installed torch was built without CUDA (see pytorch.org for a build with it)")
+        return DeviceInfo(obstacle="the installed torch was built without CUDA (see pytorch.org for a build with it)")
     if capability < _TURING and int(toolkit.partition(".")[0]) >= 13:
-        return Cards(
+        return DeviceInfo(
             obstacle=f"the installed torch was built for CUDA {toolkit}, which has no kernels for this card's compute "
             f"capability {major.value}.{minor.value} (see pytorch.org for a build for CUDA 12.6)"
         )
     driver.cuDeviceGetCount(ctypes.byref(count))
     driver.cuDeviceTotalMem_v2(ctypes.byref(memory), 0)
-    return Cards(count.value, "", capability >= _AMPERE, memory.value or None, has_fp16=capability >= _VOLTA)
+    return DeviceInfo(count.value, "", capability >= _AMPERE, memory.value or None, has_fp16=capability >= _VOLTA)
 
 
-def _find_amd_cards() -> Cards:
+def _find_amd_cards() -> DeviceInfo:
     """Torch is asked, since its wheels bring their own ROCm runtime, and loading another one first breaks them."""
     asked = _ask(_DESCRIBE_AMD_CARDS, *(os.environ.get(f"{name}_VISIBLE_DEVICES") for name in ("CUDA", "HIP", "ROCR")))
     if asked.returncode:
-        return Cards(obstacle=f"torch's ROCm build does not start ({_last_line(asked.stderr)})")
+        return DeviceInfo(obstacle=f"torch's ROCm build does not start ({_last_line(asked.stderr)})")
     count, memory, architecture = json.loads(_last_line(asked.stdout))
     if not count:
-        return Cards(obstacle="ROCm shows none (see amd-smi, device.cards and HIP_VISIBLE_DEVICES)")
-    return Cards(count, "", not architecture.startswith(_AMD_WITHOUT_BF16), memory, has_fp16=True)
+        return DeviceInfo(obstacle="ROCm shows none (see amd-smi, device.cards and HIP_VISIBLE_DEVICES)")
+    return DeviceInfo(count, "", not architecture.startswith(_AMD_WITHOUT_BF16), memory, has_fp16=True)
 
 
 def _torch_build(platform: str) -> str | None:
@@ -108,21 +108,21 @@ def _torch_build(platform: str) -> str | None:
     return found[1] if found else None
 
 
-def find_hpus() -> Cards:
+def find_hpus() -> DeviceInfo:
     if not has_gaudi_software():
-        return Cards(obstacle="Intel's Gaudi software (the package habana_frameworks) is not installed")
+        return DeviceInfo(obstacle="Intel's Gaudi software (the package habana_frameworks) is not installed")
     count = sum(map(_is_habana, Path("/dev/accel").glob("accel[0-9]*")))
     if not count:
         asked = _ask(_COUNT_HPUS, os.environ.get(VISIBLE["hpu"]))
         if asked.returncode:
-            return Cards(obstacle=f"Intel's Gaudi software does not start ({_last_line(asked.stderr)})")
+            return DeviceInfo(obstacle=f"Intel's Gaudi software does not start ({_last_line(asked.stderr)})")
         count = int(_last_line(asked.stdout))
     if visible := os.environ.get(VISIBLE["hpu"]):
         count = min(count, len(visible.split(",")))
     return (
-        Cards(count, memory=_SMALLEST_HPU_BYTES)
+        DeviceInfo(count, memory=_SMALLEST_HPU_BYTES)
         if count
-        else Cards(obstacle="the Gaudi driver shows none (see hl-smi, device.cards and HABANA_VISIBLE_MODULES)")
+        else DeviceInfo(obstacle="the Gaudi driver shows none (see hl-smi, device.cards and HABANA_VISIBLE_MODULES)")
     )
 
 

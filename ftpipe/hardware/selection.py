@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from ftpipe.hardware.discovery import Cards, find_cuda, find_hpus, has_gaudi_software, show_only
+from ftpipe.hardware.discovery import DeviceInfo, find_cuda, find_hpus, has_gaudi_software, show_only
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
@@ -79,13 +79,13 @@ def choose_device(settings: DeviceSettings, *, must_exist: bool) -> Device:
     return Device(kind, precision, found.count, reason)
 
 
-def find(kind: str) -> Cards:
+def find(kind: str) -> DeviceInfo:
     if kind == "cpu":
-        return Cards(has_bf16=_cpu_has_bf16())
+        return DeviceInfo(has_bf16=_cpu_has_bf16())
     if kind == "mlx":
         missing = [name for name in ("mlx", "mlx_lm") if importlib.util.find_spec(name) is None]
         obstacle = f"the package {missing[0]} is missing (run: pip install '.[mlx]' in a clone)" if missing else ""
-        return Cards(obstacle=obstacle, has_bf16=_is_apple_silicon())
+        return DeviceInfo(obstacle=obstacle, has_bf16=_is_apple_silicon())
     return find_cuda() if kind == "cuda" else find_hpus()
 
 
@@ -96,14 +96,14 @@ def require_package(module: str, needed_for: str, install: str | None = None) ->
         )
 
 
-def _fastest_precision(found: Cards, settings: DeviceSettings) -> str:
+def _fastest_precision(found: DeviceInfo, settings: DeviceSettings) -> str:
     if found.has_bf16:
         return "bf16"
     # TF32 is a kind of fp32, so whoever sets it has chosen that.
     return "fp16" if found.has_fp16 and not settings.tf32 else "fp32"
 
 
-def _best() -> tuple[str, Cards, str]:
+def _best() -> tuple[str, DeviceInfo, str]:
     obstacles = []
     for kind in ("cuda", "hpu"):
         found = find(kind)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ftpipe.inference.log_probs import scores_under
+from ftpipe.inference.log_probs import cached_log_probs
 from ftpipe.inference.session import Session
 from ftpipe.objectives.dpo import PairRows, described, figures_of
 from ftpipe.pipeline.store import Entry, Work
@@ -17,16 +17,16 @@ def loss_on(session: Session, checkpoint: Path | None, rows: TokenRows, rows_key
     reporter = session.context.reporter
 
     def build(_: Work) -> dict[str, Any]:
-        session.holding(checkpoint)
+        session.backend_at(checkpoint)
         with reporter.progress("evaluating row", len(rows)) as bar:
-            return held_out_figures(session.fitter, rows, bar.update)
+            return held_out_figures(session.oom_retry, rows, bar.update)
 
     if isinstance(rows, PairRows):
         # The scores are what is cached, since they hold whatever the loss makes of them.
-        entry, scores = scores_under(session, checkpoint, rows, rows_key)
+        entry, scores = cached_log_probs(session, checkpoint, rows, rows_key)
         entry = replace(entry, result=figures_of(list(map(rows.row, range(len(rows)))), scores))
     else:
-        entry = session.context.store.obtain(session.task("evaluate", checkpoint, {}, {"rows": rows_key}), build)
+        entry = session.context.store.get_or_build(session.task("evaluate", checkpoint, {}, {"rows": rows_key}), build)
     if entry.status != "cached":
         when = "after" if checkpoint else "before"
         reporter.info(f"  held-out loss {entry.result['loss']:.4f}{described(entry.result)} {when} training")
@@ -39,7 +39,7 @@ def answers_to(
     """For each of the first rows: its last question, the answer that the data gives, and the model's."""
 
     def build(_: Work) -> dict[str, Any]:
-        backend, decoder = session.holding(checkpoint), session.decoder
+        backend, decoder = session.backend_at(checkpoint), session.decoder
         prompts, references, fair_limit = sample_prompts(rows, how_many)
         with session.context.reporter.progress("writing answer", len(prompts)) as bar:
             answers = sample_answers(backend, prompts, limit or fair_limit, bar.update)
@@ -51,4 +51,4 @@ def answers_to(
     if not how_many:
         return []
     task = session.task("answer", checkpoint, {"answers": min(how_many, len(rows)), "limit": limit}, {"rows": rows_key})
-    return list(session.context.store.obtain(task, build).result["answers"])
+    return list(session.context.store.get_or_build(task, build).result["answers"])

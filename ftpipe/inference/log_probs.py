@@ -23,11 +23,11 @@ def with_objective(session: Session, rows: TokenRows, rows_key: str) -> TokenRow
     if not objective.has_pairs:
         return rows
     return PairRows(
-        rows, objective, scores_under(session, None, rows, rows_key)[1] if objective.needs_reference else None
+        rows, objective, cached_log_probs(session, None, rows, rows_key)[1] if objective.needs_reference else None
     )
 
 
-def scores_under(session: Session, checkpoint: Path | None, rows: TokenRows, rows_key: str) -> tuple[Entry, Scores]:
+def cached_log_probs(session: Session, checkpoint: Path | None, rows: TokenRows, rows_key: str) -> tuple[Entry, Scores]:
     """With the last block's entry. `rows_key` need not tell their number: a longer run scores only further pairs."""
     blocks: list[Scores] = []
     while (done := sum(map(len, blocks))) < len(rows):
@@ -43,16 +43,16 @@ def _block(session: Session, checkpoint: Path | None, rows: TokenRows, rows_key:
         return session.task("score", checkpoint, {}, {"rows": rows_key, "pairs": [start, stop]})
 
     def build(work: Work) -> dict[str, Any]:
-        session.holding(checkpoint)
+        session.backend_at(checkpoint)
         pairs = PairRows(rows, context.config.objective)
         with context.reporter.progress("scoring pair", len(rows), start) as bar:
-            np.save(work.folder / _SCORES, scores_of(session.fitter, pairs, range(start, stop), bar.update))
+            np.save(work.folder / _SCORES, scores_of(session.oom_retry, pairs, range(start, stop), bar.update))
         return {}
 
     # The first run to get here decides where the block ends, and later ones follow.
-    stop = store.remember(
+    stop = store.memoize(
         ["the end of a block of scores", task(start).key],
         lambda: {"stop": min(start + max(_FEWEST_PAIRS, int(start * _GROWTH)), len(rows))},
         lambda known: known["stop"] <= len(rows) or store.peek(task(known["stop"]))[0] == "cached",
     )["stop"]
-    return store.obtain(task(stop), build)
+    return store.get_or_build(task(stop), build)

@@ -16,7 +16,7 @@ _LOGITS = "logits.npy"
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class ProbedCheckpoint:
     # Identifies the weights by content: training again after the cache was damaged need not round the same way.
     key: str
     step: int
@@ -32,24 +32,24 @@ def base_logits(session: Session) -> Path:
     return _taken(session, None)[1] / _LOGITS
 
 
-def take_snapshot(session: Session, checkpoint: Path, base: Path) -> Snapshot:
+def probe_checkpoint(session: Session, checkpoint: Path, base: Path) -> ProbedCheckpoint:
     key, folder = _taken(session, checkpoint)
     adapter = folder / "adapter" if session.context.config.method.has_adapter else None
-    return Snapshot(key, read_state(checkpoint).step, checkpoint, adapter, base, folder / _LOGITS)
+    return ProbedCheckpoint(key, read_state(checkpoint).step, checkpoint, adapter, base, folder / _LOGITS)
 
 
-def snapshot_task(session: Session, checkpoint: Path | None) -> Task:
+def probe_task(session: Session, checkpoint: Path | None) -> Task:
     return session.task("snapshot", checkpoint, {}, {"the probe": digest_of(session.tokens.to_json()["probe"])})
 
 
 def _taken(session: Session, checkpoint: Path | None) -> tuple[str, Path]:
     def build(work: Work) -> dict[str, Any]:
-        backend = session.holding(checkpoint)
+        backend = session.backend_at(checkpoint)
         logits = [backend.logits(row.ids, row.positions) for row in session.tokens.probe]
         np.save(work.folder / _LOGITS, np.concatenate(logits))
         if checkpoint and session.context.config.method.has_adapter:
             backend.save_adapter(work.folder / "adapter")
         return {}
 
-    entry = session.context.store.obtain(snapshot_task(session, checkpoint), build)
+    entry = session.context.store.get_or_build(probe_task(session, checkpoint), build)
     return entry.key, entry.folder

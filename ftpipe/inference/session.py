@@ -11,8 +11,8 @@ import numpy as np
 from ftpipe.backends.job import Job
 from ftpipe.backends.self_check import SELF_CHECK_VERSION
 from ftpipe.data.tokens.decoder import Decoder
-from ftpipe.distributed.remote_backend import TeamBackend
-from ftpipe.distributed.rpc import Team
+from ftpipe.distributed.remote_backend import RemoteBackend
+from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.hardware.memory import release_memory
 from ftpipe.hardware.selection import CARD_NAMES, Device
 from ftpipe.pipeline.keys import Task
@@ -22,10 +22,10 @@ from ftpipe.pipeline.versions import package_versions
 from ftpipe.runs.context import Context
 from ftpipe.runs.settings import Config
 from ftpipe.training.backend import Backend
-from ftpipe.training.batching.plan import Execution
+from ftpipe.training.batching.plan import ExecutionOptions
 from ftpipe.training.checkpoints import WEIGHTS
-from ftpipe.training.oom_retry import Fitter
-from ftpipe.training.token_info import TokenFacts
+from ftpipe.training.oom_retry import OomRetry
+from ftpipe.training.token_info import TokenInfo
 
 VERSION = 1
 _SHAPE_THE_BASE = ("device.kind", "device.precision", "method.double_quant")
@@ -37,12 +37,12 @@ def train_spec(config: Config, device: Device) -> dict[str, Any]:
 
 
 class Session:
-    def __init__(self, context: Context, device: Device, tokens: TokenFacts, *, trains: bool = True) -> None:
+    def __init__(self, context: Context, device: Device, tokens: TokenInfo, *, trains: bool = True) -> None:
         self.context, self.tokens, self.device, self._trains = context, tokens, device, trains
         # The checkpoint whose weights the model holds; None for the untrained ones.
         self.holds: Path | None = None
 
-    def holding(self, checkpoint: Path | None) -> Backend:
+    def backend_at(self, checkpoint: Path | None) -> Backend:
         if checkpoint != self.holds:
             assert checkpoint, "the untrained model is asked for first"
             self.backend.restore(checkpoint)
@@ -67,35 +67,35 @@ class Session:
         context = self.context
         job = self._job()
         with context.reporter.progress("loading the model"):
-            backend = open_backend(job, context.team)
-            remember = partial(self._remember_verdict, backend.facts()["hardware"])
+            backend = open_backend(job, context.workers)
+            remember = partial(self._remember_verdict, backend.info()["hardware"])
             refused = backend.check_fast_paths(remember) if job.settings.fast_paths else {}
         if self._trains:
             self._announce(backend, refused)
         return backend
 
     @cached_property
-    def fitter(self) -> Fitter:
+    def oom_retry(self) -> OomRetry:
         automatic = self.context.config.device.gradient_checkpointing == "auto"
         may_checkpoint = automatic and self.backend.can_checkpoint_gradients
-        return Fitter(self.backend, self.context.reporter, may_checkpoint=may_checkpoint)
+        return OomRetry(self.backend, self.context.reporter, may_checkpoint=may_checkpoint)
 
     @cached_property
     def decoder(self) -> Decoder:
         return Decoder(self.tokens.tokenizer_folder, self.tokens.stop_token_ids, self.tokens.chat_token_ids)
 
-    def facts(self, backend: Backend | None = None) -> dict[str, Any]:
+    def info(self, backend: Backend | None = None) -> dict[str, Any]:
         backend = backend or self.backend
         rows = self.decoder.names(backend.token_rows) if backend.token_rows else []
-        return {**backend.facts(), "trained_token_rows": rows}
+        return {**backend.info(), "trained_token_rows": rows}
 
     def close(self) -> None:
         """Free the model for the export or the next trial."""
-        vars(self).pop("fitter", None)
+        vars(self).pop("oom_retry", None)
         if vars(self).pop("backend", None):
             release_memory()
 
-    def continue_as(self, earlier: Execution) -> None:
+    def continue_as(self, earlier: ExecutionOptions) -> None:
         """What was chosen automatically stays as it was, so that the resumed run rounds as the unbroken one would."""
         settings, execution = self.context.config.device, self.backend.execution
         if execution == replace(
@@ -151,11 +151,11 @@ class Session:
             "versions": package_versions(),
             "probe": [probe, config.objective.has_pairs],
         }
-        return self.context.store.remember(question, check, is_lasting)
+        return self.context.store.memoize(question, check, is_lasting)
 
     def _announce(self, backend: Backend, refused: dict[str, str]) -> None:
         config, reporter = self.context.config, self.context.reporter
-        facts, execution = self.facts(backend), backend.execution
+        facts, execution = self.info(backend), backend.execution
         weights = f"{facts['quantization']} weights" if facts["quantization"] else f"{facts['weights']} weights"
         share = facts["trainable_parameters"] / facts["parameters"]
         paths = ", ".join(execution.fast_paths) + " (checked against the plain model)"
@@ -185,9 +185,9 @@ class Session:
             reporter.warn(f"This model takes the plain path in place of {paths}: {reason}.")
 
 
-def open_backend(job: Job, team: Team | None = None) -> Backend:
-    if team:
-        return TeamBackend(job, team)
+def open_backend(job: Job, workers: WorkerGroup | None = None) -> Backend:
+    if workers:
+        return RemoteBackend(job, workers)
     if job.device.kind == "mlx":
         from ftpipe.backends.mlx.backend import MlxBackend
 

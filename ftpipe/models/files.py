@@ -94,7 +94,7 @@ def find_model(settings: ModelSettings, store: Store) -> ModelFiles:
         paths = _small_files(folder)
     elif is_hub_id(settings.name):
         # Remembered, so that a cached run needs no network and a resumed one never meets a newer model.
-        found = store.remember(
+        found = store.memoize(
             ["model", settings.name, settings.revision],
             lambda: _fetch_small_files(settings.name, settings.revision),
             lambda found: all(Path(found["folder"], name).is_file() for name in found["files"]),
@@ -114,7 +114,7 @@ def tokenizer_fingerprint(folder: Path, store: Store) -> str:
     return _fingerprint(_small_files(folder), store)
 
 
-def fetch_like(name: str, folder: Path) -> Path:
+def fetch_same_model(name: str, folder: Path) -> Path:
     """The model that another node has in `folder`."""
     if has_weights(folder):
         return folder
@@ -124,7 +124,7 @@ def fetch_like(name: str, folder: Path) -> Path:
     return _download(name, folder.name, [*_SMALL_FILES, _WEIGHT_FILES])
 
 
-def glance_at(folder: Path) -> str:
+def quick_digest(folder: Path) -> str:
     """Tells two copies of a model apart in a moment, by each weight file's size and end."""
     digest = hashlib.sha256()
     for path in weight_files(folder):

@@ -16,7 +16,7 @@ from ftpipe.training.batches import Row, TokenRows, TokenSequence
 
 Scores = NDArray[np.float32]
 # By the pair's number.
-PairScores = dict[int, list[float]]
+SequenceLogProbs = dict[int, list[float]]
 REWARD_FIGURES = ("reward_accuracy", "reward_margin")
 # A certain answer has infinite odds.
 _HIGHEST_LOG_PROBABILITY = -1e-6
@@ -98,7 +98,7 @@ def figures_of(pairs: Sequence[Pair], scores: Scores) -> dict[str, float]:
     }
 
 
-def in_order(numbers: Sequence[int], scores: PairScores) -> Scores:
+def in_order(numbers: Sequence[int], scores: SequenceLogProbs) -> Scores:
     return np.array([scores[number] for number in numbers], np.float32)
 
 

@@ -22,7 +22,7 @@ MANIFEST = "entry.json"
 KEY = re.compile(r"[0-9a-f]{32}")
 
 Status = Literal["ran", "cached", "resumed"]
-Outlook = Literal["cached", "partial", "new"]
+CacheState = Literal["cached", "partial", "new"]
 
 
 def default_cache() -> str:
@@ -82,7 +82,7 @@ class Store:
                 "Upgrade ftpipe, or choose another folder with cache=DIR."
             )
 
-    def obtain(
+    def get_or_build(
         self,
         task: Task,
         build: Callable[[Work], dict[str, Any]],
@@ -115,8 +115,8 @@ class Store:
 
     def peek(
         self, task: Task, *, still_valid: Callable[[dict[str, Any]], bool] = lambda result: True
-    ) -> tuple[Outlook, str]:
-        """What `obtain` would find, and why it would build. Takes no lock, builds nothing and counts as no use."""
+    ) -> tuple[CacheState, str]:
+        """What `get_or_build` would find, and why it would build. Takes no lock, builds nothing and counts as no use."""
         folder = self.root / task.kind / task.key
         if folder.exists():
             manifest = read_json(folder / MANIFEST) or {}
@@ -141,20 +141,20 @@ class Store:
         self._locked.append(name)
         return locked(self.root / "locks" / f"{name}.lock", what, self._reporter)
 
-    def remember(
+    def memoize(
         self, question: Any, ask: Callable[[], dict[str, Any]], still_valid: Callable[[dict[str, Any]], bool]
     ) -> dict[str, Any]:
         """Ask a slow or remote question once, such as which commit a branch names."""
-        answer = self.recall(question)
+        answer = self.get(question)
         if answer is None or not still_valid(answer):
-            self.note(question, answer := ask())
+            self.put(question, answer := ask())
         return answer
 
-    def recall(self, question: Any) -> dict[str, Any] | None:
+    def get(self, question: Any) -> dict[str, Any] | None:
         memo = read_json(self._memo(question)) or {}
         return dict(memo["answer"]) if "answer" in memo and memo.get("digest") == digest_of(memo["answer"]) else None
 
-    def note(self, question: Any, answer: dict[str, Any]) -> None:
+    def put(self, question: Any, answer: dict[str, Any]) -> None:
         write_json(self._memo(question), {"question": question, "answer": answer, "digest": digest_of(answer)})
 
     def _memo(self, question: Any) -> Path:

@@ -30,7 +30,9 @@ def check_trackers(config: Config) -> None:
 
 
 @contextmanager
-def watching(context: Context, folder: RunFolder, history: list[Line], steps: int) -> Iterator[Callable[[Line], None]]:
+def step_callback(
+    context: Context, folder: RunFolder, history: list[Line], steps: int
+) -> Iterator[Callable[[Line], None]]:
     """`history` holds the steps that a resumed run has behind it, and grows as the loop goes on."""
     folder.update(planned_steps=steps, resumed_from=len(history))
     feeders = context.feeders = _feeders_for(context, folder)
@@ -50,7 +52,7 @@ def watching(context: Context, folder: RunFolder, history: list[Line], steps: in
         _refresh_report(context, folder)
 
 
-def finish_watching(context: Context, folder: RunFolder) -> None:
+def finish_reports(context: Context, folder: RunFolder) -> None:
     """Call this once run.json has its last word, however the run ended."""
     _refresh_report(context, folder)
     with _only_warning(context, "finish the trackers"):
@@ -67,7 +69,7 @@ def data_sample(context: Context, tokenized: Tokenized) -> dict[str, Any]:
         return {"shown": shown, "sequences": len(sequences)}
 
     with _only_warning(context, "decode a sample row for the report"):
-        return context.store.remember(["sample", _SAMPLE_VERSION, rows_key(context)], decode, lambda sample: True)
+        return context.store.memoize(["sample", _SAMPLE_VERSION, rows_key(context)], decode, lambda sample: True)
     return {}
 
 

@@ -37,9 +37,7 @@ def write_cards(card_of: Callable[[str], str], folder: RunFolder, entries: dict[
             write_text(path, card)
 
 
-def hand_over(
-    context: Context, card_of: Callable[[str], str], folder: RunFolder, entries: dict[str, Entry]
-) -> list[str]:
+def publish(context: Context, card_of: Callable[[str], str], folder: RunFolder, entries: dict[str, Entry]) -> list[str]:
     """Says what it did."""
     settings, done = context.config.export, []
     if settings.ollama_name:

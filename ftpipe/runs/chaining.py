@@ -12,9 +12,9 @@ from ftpipe.models.settings import ModelSettings
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.store import Store
 from ftpipe.runs.folder import RECORD, TOKENIZER
 from ftpipe.runs.saved import SavedRun
-from ftpipe.pipeline.store import Store
 from ftpipe.training.checkpoints import WEIGHTS, recorded_digests
 
 # Holds the merged model that later runs start from, where the run's own is in another format than its precision.

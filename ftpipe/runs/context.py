@@ -3,8 +3,8 @@
 from functools import cached_property
 from pathlib import Path
 
-from ftpipe.distributed.rpc import Team
 from ftpipe.data.sources.locating import Source, locate_evaluation_data, locate_training_data
+from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.store import Store
@@ -18,7 +18,7 @@ class Context:
         assert config.cache and config.data_cache
         self.config, self.reporter = config, reporter
         # The ranks, under an engine that has several.
-        self.team: Team | None = None
+        self.workers: WorkerGroup | None = None
         # What feeds the trackers, from the first step until the run's final figures are known.
         self.feeders: Feeders | None = None
         self.store = Store(Path(config.cache).expanduser().absolute(), reporter)

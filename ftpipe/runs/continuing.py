@@ -8,16 +8,16 @@ from ftpipe.hardware.selection import Device
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
-from ftpipe.runs.saved import SavedRun
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, by_key, settings_of, values_in_effect
 from ftpipe.runs.context import Context
+from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.batches import Batches
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, damage_to, read_state, recorded_digests
+from ftpipe.training.early_stopping import best_step, has_stalled
 from ftpipe.training.schedule import learning_rate
 from ftpipe.training.settings import TrainSettings
-from ftpipe.training.early_stopping import best_step, has_stalled
 
 # By how their keys begin. The checkpoint's tensors and the rows' order depend on none of these.
 _MAY_CHANGE = (
@@ -28,13 +28,13 @@ _MAY_CHANGE = (
 
 
 @dataclass(frozen=True)
-class Origin:
+class ContinuedRun:
     run: SavedRun
     checkpoint: Path
     state: TrainingState
 
     @classmethod
-    def of(cls, config: Config) -> "Origin | None":
+    def of(cls, config: Config) -> "ContinuedRun | None":
         if config.train.continue_from is None:
             return None
         run = SavedRun.open(config.train.continue_from)
@@ -51,7 +51,7 @@ class Origin:
     def digest(self) -> str:
         return digest_of([self.run.record["train_key"], recorded_digests(self.checkpoint)])
 
-    def shortfall(self, train: TrainSettings) -> int:
+    def unfilled_rows(self, train: TrainSettings) -> int:
         return self.state.step * train.batch_size - self.state.rows_read
 
     def check(self, context: Context, device: Device) -> None:
@@ -86,10 +86,10 @@ class Origin:
         if damage := damage_to(self.checkpoint, context.store.digests):
             raise _damaged(self.checkpoint, damage)
 
-    def outlook(self, context: Context, tokenized: Tokenized) -> str:
+    def describe_schedule(self, context: Context, tokenized: Tokenized) -> str:
         """What the learning rate will do. Refuses what only the tokens can show."""
         train, run = context.config.train, self.run
-        batches = Batches(tokenized.train, train, context.config.seed, self.shortfall(train))
+        batches = Batches(tokenized.train, train, context.config.seed, self.unfilled_rows(train))
         if batches.total_rows <= self.state.rows_read:
             raise self._nothing_left(train)
         if tokenized.tokens.to_json()["probe"][:1] != run.record["tokens"]["probe"][:1]:
@@ -108,7 +108,7 @@ class Origin:
             f"it starts at {rates[0]:.2e}{peak} and ends at {rates[-1]:.2e}."
         )
 
-    def hand_over(self, train: TrainSettings, checkpoints: Checkpoints) -> None:
+    def copy_checkpoints(self, train: TrainSettings, checkpoints: Checkpoints) -> None:
         """Copy in the checkpoints that the new run starts with."""
         best = self._best(train)
         for checkpoint in [self.run.checkpoints()[best], self.checkpoint] if best else [self.checkpoint]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from ftpipe.data.sources.locating import Source
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.runs.folder import RunFolder
 from ftpipe.runs.context import Context
+from ftpipe.runs.folder import RunFolder
 from ftpipe.stages.tokenize import Tokenized, max_length_of
 
 # Where the Hub's client puts a dataset's commit: in a downloaded file's path, and in a streamed one's address.
@@ -64,7 +64,7 @@ def check_tokens(context: Context, tokenized: Tokenized, folder: RunFolder) -> N
     rows = [each for each in (tokenized.train, tokenized.evaluation) if each]
     # The shards' names hold their digests, so a cached run need not read them.
     shards = [tokenized.entry.result[name]["shards"] for name in ("train", "evaluation")[: len(rows)]]
-    found = context.data_store.remember(
+    found = context.data_store.memoize(
         ["tokens", digest_of(shards)],
         lambda: {"fingerprint": digest_of([each.fingerprint() for each in rows])},
         lambda _: True,

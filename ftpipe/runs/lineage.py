@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from ftpipe.runs.saved import SavedRun
 from ftpipe.pipeline.settings import nested
 from ftpipe.runs.context import Context
-from ftpipe.runs.continuing import Origin
+from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.recipe import recipe_of_run
+from ftpipe.runs.saved import SavedRun
 
 
 def lineage_of(context: Context) -> list[dict[str, Any]]:
     """Oldest first."""
-    if origin := Origin.of(context.config):
+    if origin := ContinuedRun.of(context.config):
         return _through(origin.run, "continued", origin.state.step)
     if run := SavedRun.as_model(context.config.model.name):
         return _through(run, "chained", run.result_step)

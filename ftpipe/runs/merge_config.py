@@ -3,17 +3,17 @@
 from dataclasses import replace
 from typing import Any, get_type_hints
 
-from ftpipe.hardware.selection import Device, find
 from ftpipe.backends.settings import EngineSettings
-from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.exporters.settings import ExportSettings
+from ftpipe.hardware.selection import Device, find
+from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.pipeline.errors import InputError
-from ftpipe.runs.saved import SavedRun
 from ftpipe.pipeline.settings import nested, settings_of
+from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
 
 
-def merging_config(run: SavedRun, later: Config, device: Device) -> Config:
+def merge_config_of(run: SavedRun, later: Config, device: Device) -> Config:
     """`later` and `device` are those of the run that starts from `run`."""
     saved = _saved_config(run)
     model = replace(saved.model, name=run.model_name, revision=run.record["model"]["revision"])

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.models.hub import is_hub_id
-from ftpipe.runs.saved import SavedRun
 from ftpipe.pipeline.settings import RUNTIME, by_key, settings_of, values_in_effect
+from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
 
 _DATA = ("data.path", "data.eval_path")

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ftpipe.backends.settings import EngineSettings
-from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.data.settings import DataSettings
 from ftpipe.exporters.settings import ExportSettings
+from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.settings import ModelSettings
+from ftpipe.objectives.settings import ObjectiveSettings
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, setting
 from ftpipe.training.settings import TrainSettings
-from ftpipe.objectives.settings import ObjectiveSettings
-from ftpipe.methods.settings import MethodSettings
 
 
 @dataclass(frozen=True)

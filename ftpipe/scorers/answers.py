@@ -11,23 +11,23 @@ _GROUPED_NUMBER = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 
 
 @dataclass(frozen=True)
-class Metric:
+class Scorer:
     kind: str
     pattern: str | None = None
 
     @classmethod
-    def suiting(cls, references: Sequence[str]) -> "Metric":
+    def suiting(cls, references: Sequence[str]) -> "Scorer":
         """The first that can read every reference."""
         candidates = [
             cls("regex", _FINAL_NUMBER),
             *[cls("json")] * all(each.lstrip()[:1] in "{[" for each in references),
         ]
-        return next((each for each in candidates if None not in map(each.essence, references)), cls("exact"))
+        return next((each for each in candidates if None not in map(each.extract, references)), cls("exact"))
 
     def __str__(self) -> str:
         return {"exact": "exact match", "json": "equal JSON"}.get(self.kind) or f"same group of {self.pattern}"
 
-    def essence(self, text: str) -> str | None:
+    def extract(self, text: str) -> str | None:
         """What is compared, or None where the text has no such thing."""
         if self.kind == "json":
             try:
@@ -45,8 +45,8 @@ class Metric:
 
     def is_right(self, answer: str, reference: str) -> bool | None:
         """None where the reference itself cannot be read."""
-        wanted = self.essence(reference)
-        return None if wanted is None else self.essence(answer) == wanted
+        wanted = self.extract(reference)
+        return None if wanted is None else self.extract(answer) == wanted
 
 
 def _number(text: str) -> Any:

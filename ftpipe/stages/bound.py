@@ -89,7 +89,7 @@ def bound(context: Context, prepared: Prepared) -> Bounded:
         return {"held_out": 0, "eval_rows": min(config.data.eval_rows or rows, rows)}
 
     inputs = {**data_inputs(context), "ftpipe's way of reading rows": prepare.VERSION}
-    entry = context.data_store.obtain(Task("bound", VERSION, bound_spec(context), inputs), build)
+    entry = context.data_store.get_or_build(Task("bound", VERSION, bound_spec(context), inputs), build)
     held_out, eval_rows = entry.result["held_out"], entry.result["eval_rows"]
     if not eval_rows:
         refuse_idle_evaluation_settings(context)

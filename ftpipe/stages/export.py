@@ -10,11 +10,11 @@ import numpy as np
 
 from ftpipe.exporters.checking import FAILED, Check, is_final
 from ftpipe.exporters.formats import check_format, spec_of_format, write_format
-from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.settings import MODEL_FILE, PATHS
 from ftpipe.exporters.vllm import vllm_obstacles
 from ftpipe.hardware.selection import Device
-from ftpipe.inference.probe_logits import Snapshot, snapshot_task
+from ftpipe.inference.probe_logits import ProbedCheckpoint, probe_task
 from ftpipe.inference.session import Session
 from ftpipe.models.files import weight_files
 from ftpipe.models.quantized import quantization_of
@@ -23,13 +23,13 @@ from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import files_under
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.store import Entry, Store, Work
-from ftpipe.reports.publishing import card_maker, hand_over, write_cards
+from ftpipe.reports.publishing import card_maker, publish, write_cards
 from ftpipe.runs.chaining import merged_source
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder import RunFolder
 from ftpipe.runs.saved import SavedRun
 from ftpipe.training.checkpoints import WEIGHTS
-from ftpipe.training.token_info import TokenFacts
+from ftpipe.training.token_info import TokenInfo
 
 VERSION = 4
 
@@ -49,33 +49,33 @@ class _Rejected(FtpipeError):
 def export(
     context: Context,
     device: Device,
-    tokens: TokenFacts,
-    snapshot: Snapshot,
+    tokens: TokenInfo,
+    probed: ProbedCheckpoint,
     folder: RunFolder,
     run: RunFolder | None = None,
 ) -> Exported:
     """`run` is the run's own folder, where the exports go to another."""
     run = run or folder
-    card_of = card_maker(context, snapshot.step, SavedRun(run.path, run.record), folder)
+    card_of = card_maker(context, probed.step, SavedRun(run.path, run.record), folder)
     started, trained = (
         time.perf_counter(),
-        _trained(context, device, tokens, snapshot.checkpoint, snapshot.adapter_folder),
+        _trained(context, device, tokens, probed.checkpoint, probed.adapter_folder),
     )
     earlier = folder.record.get("exports", {})
     folder.update(exports={name: each for name, each in earlier.items() if (folder.path / PATHS[name]).exists()})
     entries: dict[str, Entry] = {}
     try:
         for name in trained.settings.wanted:
-            entries[name] = _deliver(context, trained, snapshot, folder, name)
+            entries[name] = _deliver(context, trained, probed, folder, name)
             if entries[name].result["status"] == FAILED:
                 raise _Rejected(name, entries[name].result)
             if name == "merged":
-                _identify_merged(context, device, snapshot, folder, entries[name])
+                _identify_merged(context, device, probed, folder, entries[name])
     except Exception as error:
-        if snapshot.adapter_folder and "adapter" not in entries:
+        if probed.adapter_folder and "adapter" not in entries:
             # The disk may be what failed.
             with suppress(OSError, FtpipeError):
-                entries["adapter"] = _deliver(context, trained, snapshot, folder, "adapter")
+                entries["adapter"] = _deliver(context, trained, probed, folder, "adapter")
         if not isinstance(error, _Rejected):
             raise
         if error.name not in entries:
@@ -83,20 +83,20 @@ def export(
         write_cards(card_of, folder, entries)
         raise FtpipeError(f"{error} {_what_is_left(error.name, trained, entries, folder)}") from error
     left = folder.record["exports"].get("adapter")
-    if left and snapshot.adapter_folder and "adapter" not in entries and not is_final(left["check"]):
+    if left and probed.adapter_folder and "adapter" not in entries and not is_final(left["check"]):
         # A failed export left it. It was not asked for, so it cannot fail this run.
-        write_cards(card_of, folder, {"adapter": _deliver(context, trained, snapshot, folder, "adapter")})
+        write_cards(card_of, folder, {"adapter": _deliver(context, trained, probed, folder, "adapter")})
     write_cards(card_of, folder, entries)
     told = [f"{name} ({_told(entry.result)})" for name, entry in entries.items()]
-    summary = "; ".join([", ".join(told), *hand_over(context, card_of, folder, entries)])
+    summary = "; ".join([", ".join(told), *publish(context, card_of, folder, entries)])
     telling = min(entries.values(), key=lambda entry: entry.status == "cached")
     key = digest_of([entry.key for entry in entries.values()])[:32]
     return Exported(replace(telling, key=key, seconds=time.perf_counter() - started), summary)
 
 
-def formats_to_write(context: Context, device: Device, tokens: TokenFacts, checkpoint: Path) -> list[str]:
+def formats_to_write(context: Context, device: Device, tokens: TokenInfo, checkpoint: Path) -> list[str]:
     """List the formats that the cache does not hold, or holds unchecked for lack of memory."""
-    key = snapshot_task(Session(context, device, tokens), checkpoint).key
+    key = probe_task(Session(context, device, tokens), checkpoint).key
     trained = _trained(context, device, tokens, checkpoint, None)
     tasks = {name: _task(context, trained, key, name) for name in trained.settings.wanted}
     return [name for name, task in tasks.items() if not _is_done(context.store, task)]
@@ -108,26 +108,28 @@ def _is_done(store: Store, task: Task) -> bool:
 
 def _final_check(store: Store, task: Task, first: Check) -> Check | None:
     """Return the check that was made along with a cached export or, if that lacked memory, a later one."""
-    return first if is_final(first) else store.recall(_later_check(task))
+    return first if is_final(first) else store.get(_later_check(task))
 
 
 def _later_check(task: Task) -> list[str]:
     return ["the check of an export", task.key]
 
 
-def _task(context: Context, trained: Trained, snapshot_key: str, name: str) -> Task:
+def _task(context: Context, trained: ExportInputs, probed_key: str, name: str) -> Task:
     inputs = {
-        "the trained weights": snapshot_key,
+        "the trained weights": probed_key,
         "the generation settings": trained.generation_config(),
         "the tokenizer": digest_of(context.store.digests.of_each(files_under(trained.tokenizer_folder))),
     }
     return Task("export", VERSION, {"export.formats": name, **spec_of_format(name, trained)}, inputs)
 
 
-def _trained(context: Context, device: Device, tokens: TokenFacts, checkpoint: Path, adapter: Path | None) -> Trained:
+def _trained(
+    context: Context, device: Device, tokens: TokenInfo, checkpoint: Path, adapter: Path | None
+) -> ExportInputs:
     config = context.config
     was_quantized = config.method.name == "qlora" and not quantization_of(context.model.config)
-    return Trained(
+    return ExportInputs(
         base=context.model,
         trust_remote_code=config.model.trust_remote_code,
         precision=device.precision,
@@ -146,12 +148,12 @@ def _trained(context: Context, device: Device, tokens: TokenFacts, checkpoint: P
     )
 
 
-def _deliver(context: Context, trained: Trained, snapshot: Snapshot, folder: RunFolder, name: str) -> Entry:
-    store, reporter, task = context.store, context.reporter, _task(context, trained, snapshot.key, name)
+def _deliver(context: Context, trained: ExportInputs, probed: ProbedCheckpoint, folder: RunFolder, name: str) -> Entry:
+    store, reporter, task = context.store, context.reporter, _task(context, trained, probed.key, name)
 
     def checked(path: Path) -> Check:
         with reporter.progress(f"checking {name}"):
-            tuned, base = np.load(snapshot.tuned_logits), np.load(snapshot.base_logits)
+            tuned, base = np.load(probed.tuned_logits), np.load(probed.base_logits)
             check = check_format(name, trained, path, tuned, base, folder.path / PATHS["gguf"], reporter)
         if check["status"] != FAILED:
             return check
@@ -167,12 +169,12 @@ def _deliver(context: Context, trained: Trained, snapshot: Snapshot, folder: Run
         return checked(work.folder / PATHS[name])
 
     try:
-        entry = store.obtain(task, build)
+        entry = store.get_or_build(task, build)
         if entry.status == "cached":
             if (check := _final_check(store, task, entry.result)) is None:
                 entry = replace(entry, status="ran", reason="its check had lacked memory")
                 if is_final(check := checked(entry.folder / PATHS[name])):
-                    store.note(_later_check(task), check)
+                    store.put(_later_check(task), check)
             entry = replace(entry, result=check)
     except _Rejected as rejected:
         if name != "adapter":
@@ -197,10 +199,12 @@ def _record(folder: RunFolder, name: str, path: str | None, size: int, check: Ch
     folder.update(exports={each: exports[each] for each in PATHS if each in exports})
 
 
-def _identify_merged(context: Context, device: Device, snapshot: Snapshot, folder: RunFolder, entry: Entry) -> None:
+def _identify_merged(
+    context: Context, device: Device, probed: ProbedCheckpoint, folder: RunFolder, entry: Entry
+) -> None:
     """So that a run that starts from this one can tell that the merged model is its result."""
     digests, merged = context.store.digests, entry.folder / PATHS["merged"]
-    weights = digests.of(snapshot.checkpoint / WEIGHTS)
+    weights = digests.of(probed.checkpoint / WEIGHTS)
     stored_as = context.config.export.precision or device.precision
     folder.record["exports"]["merged"] |= {
         "precision": stored_as,
@@ -215,7 +219,7 @@ def _told(check: Check) -> str:
     return f"check {check['status']}{distance}" + (f": {check['reason']}" if check["reason"] else "")
 
 
-def _what_is_left(name: str, trained: Trained, entries: dict[str, Entry], folder: RunFolder) -> str:
+def _what_is_left(name: str, trained: ExportInputs, entries: dict[str, Entry], folder: RunFolder) -> str:
     parts = ["Training need not be repeated."]
     if "adapter" in entries:
         parts.append(f"The adapter is in {folder.path / PATHS['adapter']}.")

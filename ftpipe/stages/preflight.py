@@ -20,7 +20,7 @@ from ftpipe.pipeline.versions import version_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
-from ftpipe.training.token_info import TokenFacts
+from ftpipe.training.token_info import TokenInfo
 
 
 def ready_device(config: Config, reporter: Reporter) -> Device:
@@ -83,12 +83,12 @@ def check_exports_possible(context: Context, device: Device, output_folder: Path
         for package in ("torch", "accelerate"):
             require_package(package, f"export.formats=[{missing[0]}]")
         question = {"parameters to merge": context.model.weights_digest, "transformers": version_of("transformers")}
-        parameters = context.store.remember(question, lambda: _if_mergeable(context), lambda _: True)["parameters"]
+        parameters = context.store.memoize(question, lambda: _if_mergeable(context), lambda _: True)["parameters"]
         size = sum(export_bytes(name, parameters, settings, device.precision) for name in missing)
         check_room([(context.store.root, size), (output_folder, size)])
 
 
-def check_prompts_possible(context: Context, tokens: TokenFacts) -> None:
+def check_prompts_possible(context: Context, tokens: TokenInfo) -> None:
     """What only the chat template in use can show: whether llama.cpp and Ollama can prompt as training does."""
     config, settings = context.config, context.config.export
 
@@ -111,7 +111,7 @@ def check_prompts_possible(context: Context, tokens: TokenFacts) -> None:
     if "gguf" in settings.wanted and tokens.is_chat:
         tokenizer = tokenizer_fingerprint(tokens.tokenizer_folder, context.store)
         question = ["can be prompted", tokenizer, "ollama" in settings.wanted, bool(settings.converter)]
-        context.store.remember(question, judge, lambda _: True)
+        context.store.memoize(question, judge, lambda _: True)
 
 
 def check_same_four_bits(context: Context, device: Device, trained_on: str) -> None:
@@ -128,9 +128,9 @@ def check_same_four_bits(context: Context, device: Device, trained_on: str) -> N
 def _if_mergeable(context: Context) -> dict[str, Any]:
     import torch
 
-    from ftpipe.exporters.weights.base_weights import Base
+    from ftpipe.exporters.weights.base_weights import BaseWeights
 
     files = context.model
     with explain_model_failures(files.name):
-        Base(files, context.config.model.trust_remote_code, [], torch.float32, context.reporter)
+        BaseWeights(files, context.config.model.trust_remote_code, [], torch.float32, context.reporter)
     return {"parameters": parameter_count(files.folder)}

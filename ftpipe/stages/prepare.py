@@ -69,7 +69,7 @@ def prepare(context: Context) -> Prepared:
         return {"shapes": _distinct(table.shapes), "sizes": table.source_sizes}
 
     task = Task("prepare", VERSION, spec_of(context.config, "prepare"), data_inputs(context))
-    entry = context.data_store.obtain(task, build)
+    entry = context.data_store.get_or_build(task, build)
     if not tables:
         open_tables()
     prepared = Prepared(entry, tables["train"], tables["eval"])
@@ -100,7 +100,7 @@ def _readers(context: Context, source: Source) -> list[PartReader]:
         return {"parts": parts}
 
     spec = {"data.encoding": encoding, "data.columns": source.columns}
-    entry = context.data_store.obtain(Task("index", VERSION, spec, {"the data": source.digest}), build)
+    entry = context.data_store.get_or_build(Task("index", VERSION, spec, {"the data": source.digest}), build)
     for part in entry.result["parts"]:
         check_objective(Shape(**part["shape"]), context.config.objective.has_pairs, source.files[part["file"]])
     if guessed := [part for part in entry.result["parts"] if part.get("guessed_cp1252")]:

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from ftpipe.commands.reopen import merge_earlier_run
-from ftpipe.distributed.rpc import Outcome as TeamOutcome
-from ftpipe.distributed.setup import serve_as_node, team_for
+from ftpipe.commands.reopen import merge_parent_run
+from ftpipe.distributed.rpc import ExitStatus
+from ftpipe.distributed.setup import serve_as_node, worker_group
 from ftpipe.hardware.selection import Device
 from ftpipe.models.quiet import fewer_collections, quiet_libraries
 from ftpipe.pipeline.digests import digest_of
@@ -17,9 +17,9 @@ from ftpipe.pipeline.reporting import Reporter, duration
 from ftpipe.pipeline.settings import nested, values_in_effect
 from ftpipe.pipeline.store import Entry
 from ftpipe.pipeline.versions import package_versions
-from ftpipe.reports.callbacks import check_trackers, data_sample, finish_watching
+from ftpipe.reports.callbacks import check_trackers, data_sample, finish_reports
 from ftpipe.runs.context import Context
-from ftpipe.runs.continuing import Origin
+from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.expectations import check_inputs, check_result, check_tokens
 from ftpipe.runs.folder import RunFolder
 from ftpipe.runs.lineage import lineage_of
@@ -32,7 +32,7 @@ from ftpipe.stages.tokenize import tokenize
 from ftpipe.stages.train import train, train_task
 
 
-class Outcome(Protocol):
+class StageResult(Protocol):
     @property
     def entry(self) -> Entry: ...
 
@@ -58,11 +58,11 @@ def run_stages(
         _ = context.sources, context.eval_sources
         if config.trains:
             check_model(context, device)
-        if origin := Origin.of(config):
+        if origin := ContinuedRun.of(config):
             origin.check(context, device)
         training = train_task(context, device)
         if config.trains:
-            merge_earlier_run(context, device)
+            merge_parent_run(context, device)
         if config.engine.node_rank and config.trains:
             return serve_as_node(context, device, training)
         key = training.key
@@ -71,13 +71,13 @@ def run_stages(
         if config.until == "export":
             check_exports_possible(context, device, path)
         lock = context.store.lock(digest_of(str(path.resolve()))[:32], str(path))
-        with team_for(context, device, training) as context.team, lock:
+        with worker_group(context, device, training) as context.workers, lock:
             folder.claim(key, nested(values_in_effect(config)))
             folder.update(command=command, lineage=lineage_of(context))
             try:
                 _record_stages(context, device, folder)
             finally:
-                finish_watching(context, folder)
+                finish_reports(context, folder)
     return {**folder.record, "path": str(path.absolute())}
 
 
@@ -104,7 +104,7 @@ def _record_stages(context: Context, device: Device, folder: RunFolder) -> None:
     folder.update(status="done", seconds=round(time.perf_counter() - started, 3))
 
 
-def _stages(context: Context, device: Device, folder: RunFolder) -> Iterator[tuple[str, Outcome]]:
+def _stages(context: Context, device: Device, folder: RunFolder) -> Iterator[tuple[str, StageResult]]:
     check_inputs(context, folder)
     prepared = prepare(context)
     yield "prepare", prepared
@@ -119,8 +119,8 @@ def _stages(context: Context, device: Device, folder: RunFolder) -> Iterator[tup
     trained = train(context, device, tokenized, folder)
     folder.update(**trained.facts)
     check_result(context, folder)
-    if context.team:
+    if context.workers:
         # The export needs their memory more than it needs them.
-        context.team.close(TeamOutcome())
+        context.workers.close(ExitStatus())
     yield "train", trained
-    yield "export", export(context, device, tokenized.tokens, trained.snapshot, folder)
+    yield "export", export(context, device, tokenized.tokens, trained.probed, folder)

@@ -12,7 +12,7 @@ from ftpipe.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from ftpipe.data.tokenizer import chosen_template, load_tokenizer, use_template
 from ftpipe.data.tokens.counts import describe_drops, length_advice, warnings_for
 from ftpipe.data.tokens.encoder import Encoder
-from ftpipe.data.tokens.shard_writer import Chain
+from ftpipe.data.tokens.shard_writer import ShardWriter
 from ftpipe.data.tokens.shards import ShardRows, is_intact
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
@@ -25,7 +25,7 @@ from ftpipe.runs.context import Context
 from ftpipe.stages import bound, prepare
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
-from ftpipe.training.token_info import TokenFacts, probe_of
+from ftpipe.training.token_info import TokenInfo, probe_of
 
 VERSION = 2
 _ROWS_SEARCHED_FOR_A_SYSTEM_PROMPT = 16
@@ -38,7 +38,7 @@ class Tokenized:
     train: ShardRows
     evaluation: ShardRows | None
     evaluation_key: str
-    tokens: TokenFacts
+    tokens: TokenInfo
     counts: dict[str, Any]
 
 
@@ -102,7 +102,7 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
         started.touch()
         result: dict[str, Any] = {"template_is_foreign": is_foreign, "system": _common_system(bounded)}
         for name, (feed, target) in feeds.items():
-            chain = Chain(feed, target, folders[name], encoder, context.config.data)
+            chain = ShardWriter(feed, target, folders[name], encoder, context.config.data)
             with store.lock(folders[name].name, "the same rows"):
                 chain.reuse(store.digests, context.reporter)
                 if name == "train" and chain.read and was_interrupted:
@@ -120,7 +120,9 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
         started.unlink()
         return result
 
-    entry = store.obtain(tokenize_task(context), build, resumable=True, still_valid=partial(has_its_shards, context))
+    entry = store.get_or_build(
+        tokenize_task(context), build, resumable=True, still_valid=partial(has_its_shards, context)
+    )
     result = entry.result
     for name, (feed, _) in feeds.items():
         _report(context, name, result[name], feed)
@@ -138,7 +140,7 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
         rows["train"],
         rows.get("evaluation") or None,
         evaluation_key(context),
-        TokenFacts(
+        TokenInfo(
             entry.folder / "tokenizer",
             result["stop_token_ids"],
             result["chat_token_ids"],

@@ -6,18 +6,18 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from ftpipe.estimate.resources import Needs, needs_of_a_run, speed_question
+from ftpipe.estimate.resources import ResourceEstimate, throughput_key, warn_of_shortages
 from ftpipe.hardware.selection import Device
 from ftpipe.inference.evaluation import answers_to, loss_on
 from ftpipe.inference.log_probs import with_objective
-from ftpipe.inference.probe_logits import Snapshot, base_logits, take_snapshot
+from ftpipe.inference.probe_logits import ProbedCheckpoint, base_logits, probe_checkpoint
 from ftpipe.inference.session import Session, train_spec
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Entry, Work
-from ftpipe.reports.callbacks import watching
+from ftpipe.reports.callbacks import step_callback
 from ftpipe.runs.context import Context
-from ftpipe.runs.continuing import Origin
+from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.folder import BEST, CHECKPOINT, TOKENIZER, RunFolder
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
 from ftpipe.training.batches import Batches, TokenRows
@@ -34,7 +34,7 @@ _HEAVY_SKIPPING = 0.1
 class TrainResult:
     entry: Entry
     summary: str
-    snapshot: Snapshot
+    probed: ProbedCheckpoint
     # For run.json.
     facts: dict[str, Any]
 
@@ -44,22 +44,22 @@ def train_task(context: Context, device: Device) -> Task:
     inputs = {"the training rows": rows_key(context), "the model": context.model.weights_digest}
     if train.is_steered_by_evaluation:
         spec["train.eval_every"], inputs["the evaluation rows"] = train.eval_every, evaluation_key(context)
-    if origin := Origin.of(context.config):
+    if origin := ContinuedRun.of(context.config):
         inputs["the run that it continues"] = origin.digest
     return Task("train", VERSION, spec, inputs)
 
 
 def train(context: Context, device: Device, tokenized: Tokenized, folder: RunFolder) -> TrainResult:
     started, settings = time.perf_counter(), context.config.train
-    origin = Origin.of(context.config)
+    origin = ContinuedRun.of(context.config)
     if origin:
-        context.reporter.info(f"  {origin.outlook(context, tokenized)}")
+        context.reporter.info(f"  {origin.describe_schedule(context, tokenized)}")
     folder.publish(tokenized.tokens.tokenizer_folder, TOKENIZER)
     folder.update(tokens=tokenized.tokens.to_json())
-    task, needs = train_task(context, device), None
+    task, estimate = train_task(context, device), None
     if context.store.peek(task)[0] != "cached":
         steps = Batches(tokenized.train, settings, context.config.seed).steps
-        needs = needs_of_a_run(context, device, tokenized.train, steps, folder.path)
+        estimate = warn_of_shortages(context, device, tokenized.train, steps, folder.path)
     with closing(Session(context, device, tokenized.tokens)) as session:
         key = tokenized.evaluation_key
         held_out = with_objective(session, tokenized.evaluation, key) if tokenized.evaluation else None
@@ -69,26 +69,26 @@ def train(context: Context, device: Device, tokenized: Tokenized, folder: RunFol
         base = base_logits(session)
         folder.update(eval_loss={"before": before.get("loss"), "after": None})
         build = partial(_train, session, tokenized, held_out, folder, origin)
-        entry = context.store.obtain(task, build, resumable=True)
+        entry = context.store.get_or_build(task, build, resumable=True)
         final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
         if entry.status != "cached":
             session.holds = final
         after = loss_on(session, chosen, *rows) if rows else None
         tuned = answers_to(session, chosen, *rows, settings.show_answers) if rows else []
-        snapshot = take_snapshot(session, chosen, base)
+        probed = probe_checkpoint(session, chosen, base)
 
     state = read_state(final)
-    if needs:
-        _note_speed(context, needs, state, entry.result["facts"]["hardware"])
+    if estimate:
+        _note_speed(context, estimate, state, entry.result["facts"]["hardware"])
     state.for_evaluation(tokenized.evaluation_key)
     if after:
-        state.history[snapshot.step - 1] |= {f"eval_{name}": value for name, value in after.result.items()}
+        state.history[probed.step - 1] |= {f"eval_{name}": value for name, value in after.result.items()}
     folder.write_metrics(state.history)
     if settings.keep_final_checkpoint:
         folder.publish(final, CHECKPOINT)
         if chosen != final:
             folder.publish(chosen, BEST)
-    totals = {**entry.result["facts"], **_totals(state), "exported_step": snapshot.step}
+    totals = {**entry.result["facts"], **_totals(state), "exported_step": probed.step}
     summary = _summary(context, totals)
     if after and entry.status == "cached" and after.status != "cached":
         summary += "; evaluated again"
@@ -105,7 +105,7 @@ def train(context: Context, device: Device, tokenized: Tokenized, folder: RunFol
             when: {"accuracy": figures["reward_accuracy"], "margin": figures["reward_margin"]}
             for when, figures in (("before", before), ("after", after.result))
         }
-    return TrainResult(replace(entry, seconds=time.perf_counter() - started), summary, snapshot, facts)
+    return TrainResult(replace(entry, seconds=time.perf_counter() - started), summary, probed, facts)
 
 
 def _train(
@@ -113,24 +113,24 @@ def _train(
     tokenized: Tokenized,
     held_out: TokenRows | None,
     folder: RunFolder,
-    origin: Origin | None,
+    origin: ContinuedRun | None,
     work: Work,
 ) -> dict[str, Any]:
-    context, config, backend = session.context, session.context.config, session.holding(None)
+    context, config, backend = session.context, session.context.config, session.backend_at(None)
     checkpoints = Checkpoints(work.folder, config.train.keep_checkpoints, context.store.digests, context.reporter)
     if checkpoints.newest() is None:
         for name in (BEST, CHECKPOINT):
             checkpoints.adopt(folder.path / name)
     if origin and checkpoints.newest() is None:
-        origin.hand_over(config.train, checkpoints)
+        origin.copy_checkpoints(config.train, checkpoints)
     newest = checkpoints.newest()
     state = read_state(newest) if newest else TrainingState(0, 0, backend.execution, None, [])
     state.for_evaluation(tokenized.evaluation_key)
     is_scaled = session.device.precision == "fp16"
     state.loss_scale = (state.loss_scale or LossScale.start(config.train)) if is_scaled else None
 
-    shortfall = origin.shortfall(config.train) if origin else 0
-    batches = Batches(tokenized.train, config.train, config.seed, shortfall)
+    unfilled_rows = origin.unfilled_rows(config.train) if origin else 0
+    batches = Batches(tokenized.train, config.train, config.seed, unfilled_rows)
     facts: dict[str, Any] = {"engine": config.engine.name, "planned_steps": batches.steps}
     if state.step < batches.steps:
         # Before the checkpoint is restored, since a reference is the starting policy.
@@ -138,9 +138,9 @@ def _train(
         rows = with_objective(session, tokenized.train, rows_key(context))
         if config.objective.needs_reference:
             facts["reference_seconds"] = round(time.perf_counter() - started, 3)
-        batches = Batches(rows, config.train, config.seed, shortfall)
+        batches = Batches(rows, config.train, config.seed, unfilled_rows)
     if newest:
-        session.holding(newest)
+        session.backend_at(newest)
         session.continue_as(state.execution)
     if state.step > (origin.state.step if origin else 0):
         work.resumed = f"from step {state.step}"
@@ -151,13 +151,13 @@ def _train(
             f"train.warmup_steps={config.train.warmup_steps} is more than the run's {count(batches.steps, 'step')}, "
             "so the learning rate never reaches train.lr."
         )
-    with watching(context, folder, state.history, batches.steps) as on_step:
+    with step_callback(context, folder, state.history, batches.steps) as on_step:
         Loop(
             train=config.train,
             seed=config.seed,
             batches=batches,
             evaluation_rows=held_out,
-            fitter=session.fitter,
+            oom_retry=session.oom_retry,
             checkpoints=checkpoints,
             state=state,
             reporter=context.reporter,
@@ -167,16 +167,16 @@ def _train(
     return {
         "checkpoint": checkpoints.path(state.step).name,
         "chosen": checkpoints.whole(chosen or state.step).name,
-        "facts": {**session.facts(), **asdict(backend.execution), **facts},
+        "facts": {**session.info(), **asdict(backend.execution), **facts},
     }
 
 
-def _note_speed(context: Context, needs: Needs, state: TrainingState, hardware: str) -> None:
+def _note_speed(context: Context, estimate: ResourceEstimate, state: TrainingState, hardware: str) -> None:
     """For `ftpipe plan`. The first step also warms the device up."""
     lines = state.history[1:] or state.history
     speed = sum(line["tokens"] for line in lines) / sum(line["seconds"] for line in lines)
-    rate = speed * needs.arithmetic(state.execution) / state.execution.ranks
-    context.store.note(speed_question(context, needs.setup.device), {"rate": rate, "hardware": hardware})
+    rate = speed * estimate.arithmetic(state.execution) / state.execution.ranks
+    context.store.put(throughput_key(context, estimate.setup.device), {"rate": rate, "hardware": hardware})
 
 
 def _totals(state: TrainingState) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.objectives.dpo import PairScores
-from ftpipe.training.batching.plan import Execution, Plan
+from ftpipe.objectives.dpo import SequenceLogProbs
+from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
 
 # Called with each pass's token count once it has run. It may raise, to abandon the step.
 OnPass = Callable[[int], None]
@@ -22,27 +22,27 @@ class OutOfMemory(Exception):
 
 
 class Backend(Protocol):
-    execution: Execution
+    execution: ExecutionOptions
     can_checkpoint_gradients: bool
     # The tokens whose embedding rows an adapter trains.
     token_rows: list[int]
 
-    def facts(self) -> dict[str, Any]:
+    def info(self) -> dict[str, Any]:
         """As observed: device, hardware, weights, arithmetic, quantization, parameters, trainable_parameters."""
 
     def check_fast_paths(self, remember: Remember) -> dict[str, str]:
         """Switch off those that disagree with the plain model, and say why."""
 
-    def compute_gradients(self, plan: Plan, seed: int, on_pass: OnPass, loss_scale: float = 1.0) -> None:
+    def compute_gradients(self, plan: StepPlan, seed: int, on_pass: OnPass, loss_scale: float = 1.0) -> None:
         """Of the mean loss over the plan's terms, times the scale. `seed` seeds dropout."""
 
     def apply_gradients(self, lr: float) -> tuple[float, float]:
         """Unscale, clip and step. Returns the loss and the norm before clipping, and steps only if both are finite."""
 
-    def evaluate(self, plan: Plan, on_pass: OnPass) -> float:
+    def evaluate(self, plan: StepPlan, on_pass: OnPass) -> float:
         """The summed loss."""
 
-    def pair_scores(self) -> PairScores:
+    def pair_scores(self) -> SequenceLogProbs:
         """Of the pairs in the plan that last ran."""
 
     def generate(

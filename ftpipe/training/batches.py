@@ -29,22 +29,22 @@ class TokenRows(Protocol):
 class Batches:
     """Epochs follow each other without a gap, so only a run's very last step can be short."""
 
-    def __init__(self, rows: TokenRows, train: TrainSettings, seed: int, shortfall: int = 0) -> None:
+    def __init__(self, rows: TokenRows, train: TrainSettings, seed: int, unfilled_rows: int = 0) -> None:
         """`shortfall` counts the rows that the last steps of the runs that this one continues did not fill."""
-        self._shortfall = shortfall
+        self._unfilled_rows = unfilled_rows
         self._rows, self._batch_size = rows, train.batch_size
         self._seed = seed if train.shuffle else None
         self._groups = _length_groups(rows, train.length_groups) if train.length_groups else None
         self._grouped: tuple[int, NDArray[np.int64]] | None = None
         if train.max_steps is not None:
-            self.total_rows = train.max_steps * train.batch_size - shortfall
+            self.total_rows = train.max_steps * train.batch_size - unfilled_rows
         else:
             assert train.epochs is not None
             self.total_rows = max(round(train.epochs * len(rows)), 1)
-        self.steps = math.ceil((self.total_rows + shortfall) / train.batch_size)
+        self.steps = math.ceil((self.total_rows + unfilled_rows) / train.batch_size)
 
     def rows_read(self, step: int) -> int:
-        return min(step * self._batch_size - self._shortfall, self.total_rows)
+        return min(step * self._batch_size - self._unfilled_rows, self.total_rows)
 
     def ends_epoch(self, step: int) -> bool:
         return self.rows_read(step) // len(self._rows) > self.rows_read(step - 1) // len(self._rows)

@@ -10,7 +10,7 @@ from ftpipe.pipeline.digests import Digests, digest_of
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.files import clone, files_under, read_json, remove, replacing, write_json
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.training.batching.plan import Execution
+from ftpipe.training.batching.plan import ExecutionOptions
 from ftpipe.training.loss_scale import LossScale
 
 FORMAT = 1
@@ -21,7 +21,7 @@ WEIGHTS, OPTIMIZER, STATE, HISTORY = "weights.safetensors", "optimizer.safetenso
 class TrainingState:
     step: int
     rows_read: int
-    execution: Execution
+    execution: ExecutionOptions
     # Which evaluation rows the history's eval_loss values belong to.
     evaluation_key: str | None
     history: list[dict[str, Any]]
@@ -38,7 +38,7 @@ class TrainingState:
 
 def read_state(folder: Path) -> TrainingState:
     saved = json.loads((folder / STATE).read_bytes())
-    execution = Execution(**{**saved["execution"], "fast_paths": tuple(saved["execution"]["fast_paths"])})
+    execution = ExecutionOptions(**{**saved["execution"], "fast_paths": tuple(saved["execution"]["fast_paths"])})
     history = [json.loads(line) for line in (folder / HISTORY).read_bytes().splitlines()]
     scale = LossScale(**saved["loss_scale"]) if saved.get("loss_scale") else None
     return TrainingState(saved["step"], saved["rows_read"], execution, saved["evaluation_key"], history, scale)

@@ -9,28 +9,28 @@ from ftpipe.objectives.dpo import REWARD_FIGURES, Pair, PairRows, Scores, figure
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.training.backend import Backend, OnPass, OutOfMemory
 from ftpipe.training.batches import Row, TokenRows
-from ftpipe.training.batching.plan import Plan
-from ftpipe.training.oom_retry import Fitter
+from ftpipe.training.batching.plan import StepPlan
+from ftpipe.training.oom_retry import OomRetry
 
 _ROWS_AT_ONCE = 64
 _PROMPTS_AT_ONCE = 16
 _MAX_ANSWER_TOKENS = 512
 
 
-def held_out_figures(fitter: Fitter, rows: TokenRows, on_rows: Callable[[float], None]) -> dict[str, float]:
+def held_out_figures(oom_retry: OomRetry, rows: TokenRows, on_rows: Callable[[float], None]) -> dict[str, float]:
     """The loss, and whatever else the objective measures. `on_rows` is told how many rows are done."""
     everything = range(len(rows))
     if isinstance(rows, PairRows):
-        return figures_of(list(map(rows.row, everything)), scores_of(fitter, rows, everything, on_rows))
+        return figures_of(list(map(rows.row, everything)), scores_of(oom_retry, rows, everything, on_rows))
     losses, terms = zip(
-        *((loss, plan.terms) for _, plan, loss in _evaluated(fitter, rows, everything, on_rows)), strict=True
+        *((loss, plan.terms) for _, plan, loss in _evaluated(oom_retry, rows, everything, on_rows)), strict=True
     )
     return {"loss": sum(losses) / sum(terms)}
 
 
-def scores_of(fitter: Fitter, rows: PairRows, which: range, on_rows: Callable[[float], None]) -> Scores:
-    blocks = _evaluated(fitter, rows, which, on_rows)
-    return np.concatenate([in_order(block, fitter.backend.pair_scores()) for block, _, _ in blocks])
+def scores_of(oom_retry: OomRetry, rows: PairRows, which: range, on_rows: Callable[[float], None]) -> Scores:
+    blocks = _evaluated(oom_retry, rows, which, on_rows)
+    return np.concatenate([in_order(block, oom_retry.backend.pair_scores()) for block, _, _ in blocks])
 
 
 def step_figures(backend: Backend, rows: list[Row]) -> dict[str, float | None]:
@@ -44,18 +44,18 @@ def step_figures(backend: Backend, rows: list[Row]) -> dict[str, float | None]:
 
 
 def _evaluated(
-    fitter: Fitter, rows: TokenRows, which: range, on_rows: Callable[[float], None]
-) -> Iterator[tuple[range, Plan, float]]:
+    oom_retry: OomRetry, rows: TokenRows, which: range, on_rows: Callable[[float], None]
+) -> Iterator[tuple[range, StepPlan, float]]:
     """Each block of rows with its summed loss."""
-    at_once = _ROWS_AT_ONCE * fitter.backend.execution.ranks
+    at_once = _ROWS_AT_ONCE * oom_retry.backend.execution.ranks
     for first in range(0, len(which), at_once):
         block = which[first : first + at_once]
 
-        def compute(plan: Plan, block: range = block) -> float:
+        def compute(plan: StepPlan, block: range = block) -> float:
             on_pass = reporting_share(plan.computed_tokens, lambda share: on_rows(block.start + share * len(block)))
-            return fitter.backend.evaluate(plan, on_pass)
+            return oom_retry.backend.evaluate(plan, on_pass)
 
-        plan, loss = fitter.run([rows.row(index) for index in block], compute)
+        plan, loss = oom_retry.run([rows.row(index) for index in block], compute)
         if not math.isfinite(loss):
             raise FtpipeError(f"The held-out loss is {loss}. Lower train.lr, or try device.precision=fp32.")
         yield block, plan, loss

@@ -11,12 +11,12 @@ from ftpipe.pipeline.errors import FtpipeError, Interrupted
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.pipeline.reporting import Progress, Reporter, count
 from ftpipe.training.batches import Batches, TokenRows
-from ftpipe.training.batching.plan import Plan
+from ftpipe.training.batching.plan import StepPlan
 from ftpipe.training.checkpoints import Checkpoints, TrainingState
 from ftpipe.training.early_stopping import best_step, has_stalled
 from ftpipe.training.evaluation import held_out_figures, reporting_share, step_figures
 from ftpipe.training.loss_scale import LossScale, overflow_advice
-from ftpipe.training.oom_retry import Fitter
+from ftpipe.training.oom_retry import OomRetry
 from ftpipe.training.schedule import learning_rate
 from ftpipe.training.settings import TrainSettings
 from ftpipe.training.signals import StopRequested, deferred_signals
@@ -28,7 +28,7 @@ class Loop:
     seed: int
     batches: Batches
     evaluation_rows: TokenRows | None
-    fitter: Fitter
+    oom_retry: OomRetry
     checkpoints: Checkpoints
     state: TrainingState
     reporter: Reporter
@@ -56,21 +56,21 @@ class Loop:
 
     def _take_step(self, step: int, bar: Progress, check: Callable[[], None]) -> dict[str, Any]:
         started = time.perf_counter()
-        backend, scale = self.fitter.backend, self.state.loss_scale
+        backend, scale = self.oom_retry.backend, self.state.loss_scale
 
         def on_share(share: float) -> None:
             if share < 1:
                 bar.update(step - 1 + share)
                 check()
 
-        def compute(plan: Plan) -> None:
+        def compute(plan: StepPlan) -> None:
             on_pass = reporting_share(plan.computed_tokens, on_share)
             backend.compute_gradients(
                 plan, seed_from("dropout", self.seed, step), on_pass, scale.value if scale else 1.0
             )
 
         rows = self.batches.rows(step)
-        plan, _ = self.fitter.run(rows, compute)
+        plan, _ = self.oom_retry.run(rows, compute)
         lr = learning_rate(self.train, step, self.batches.steps)
         loss, grad_norm = backend.apply_gradients(lr)
         overflowed = not (math.isfinite(loss) and math.isfinite(grad_norm))
@@ -113,7 +113,7 @@ class Loop:
         interruption = (lambda: None) if self.train.is_steered_by_evaluation else check
         try:
             if self.evaluation_rows and is_due:
-                figures = held_out_figures(self.fitter, self.evaluation_rows, lambda rows: interruption())
+                figures = held_out_figures(self.oom_retry, self.evaluation_rows, lambda rows: interruption())
                 line |= {f"eval_{name}": value for name, value in figures.items()}
         finally:
             self.on_step(line)
@@ -140,8 +140,8 @@ class Loop:
 
     def _save(self) -> None:
         if self.state.step > self._saved_step:
-            self.state.execution = self.fitter.backend.execution
-            self.checkpoints.save(self.state, self.fitter.backend.save, self._best())
+            self.state.execution = self.oom_retry.backend.execution
+            self.checkpoints.save(self.state, self.oom_retry.backend.save, self._best())
             self._saved_step, self._saved_at = self.state.step, time.monotonic()
 
     def _where_saved(self) -> str:

@@ -8,18 +8,18 @@ from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.training.backend import Backend, OutOfMemory
 from ftpipe.training.batches import Row
-from ftpipe.training.batching.plan import Execution, Plan
+from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
 from ftpipe.training.batching.planner import plan_rows
 
 Result = TypeVar("Result")
 
 
-class Fitter:
+class OomRetry:
     def __init__(self, backend: Backend, reporter: Reporter, *, may_checkpoint: bool) -> None:
         self.backend = backend
         self._reporter, self._may_checkpoint = reporter, may_checkpoint
 
-    def run(self, rows: Sequence[Row], compute: Callable[[Plan], Result]) -> tuple[Plan, Result]:
+    def run(self, rows: Sequence[Row], compute: Callable[[StepPlan], Result]) -> tuple[StepPlan, Result]:
         while True:
             plan = plan_rows(rows, self.backend.execution)
             try:
@@ -27,7 +27,7 @@ class Fitter:
             except OutOfMemory:
                 self.backend.execution = self._smaller(self.backend.execution, plan)
 
-    def _smaller(self, execution: Execution, plan: Plan) -> Execution:
+    def _smaller(self, execution: ExecutionOptions, plan: StepPlan) -> ExecutionOptions:
         if execution.max_tokens > 1 and (plan.peak_tokens > plan.longest or execution.max_tokens > plan.longest):
             budget = max(min(execution.max_tokens, plan.peak_tokens) // 2, 1)
             self._reporter.warn(f"Out of memory. Trying again with device.max_tokens={budget}; results do not change.")

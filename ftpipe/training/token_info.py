@@ -20,7 +20,7 @@ class ProbeRow:
 
 
 @dataclass(frozen=True)
-class TokenFacts:
+class TokenInfo:
     # With the template in use and any added tokens. For conversations, its EOS is the trained terminator.
     tokenizer_folder: Path
     # The terminators that training labels, the main one first.
@@ -39,7 +39,7 @@ class TokenFacts:
         return {name: value for name, value in asdict(self).items() if name != "tokenizer_folder"}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any], tokenizer_folder: Path) -> "TokenFacts":
+    def from_json(cls, saved: dict[str, Any], tokenizer_folder: Path) -> "TokenInfo":
         return cls(tokenizer_folder, **{**saved, "probe": [ProbeRow(**row) for row in saved["probe"]]})
 
 

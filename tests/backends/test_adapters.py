@@ -62,7 +62,7 @@ def test_modules_to_save_train_in_full(tmp_path, architecture, tied, wanted, who
 
     assert (owners(".modules_to_save.weight"), owners(".token_adapter.")) == (whole, with_rows)
     added = sum(each.numel() for name, each in backend.parameters.items() if "modules_to_save" not in name)
-    assert backend.facts()["parameters"] == AutoModelForCausalLM.from_pretrained(folder).num_parameters() + added
+    assert backend.info()["parameters"] == AutoModelForCausalLM.from_pretrained(folder).num_parameters() + added
     for name in whole:
         backend.parameters[f"{name}.modules_to_save.weight"].data.mul_(1.2).add_(0.01)
     assert_as_in_peft(backend, folder)

@@ -16,7 +16,7 @@ from ftpipe.training.batching.plan import (
     FUSED_LAYERS,
     PACKING,
     PREFIX_SHARING,
-    Execution,
+    ExecutionOptions,
     plan_step,
 )
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
@@ -31,10 +31,10 @@ def test_every_cut_matches_plain_transformers_and_peft(tmp_path, architecture, m
     assert check(backend) == {}
     expected = plain_answer(backend, folder, sequences())
     for execution in (
-        Execution(1000, False, FAST_PATHS),
-        Execution(100, False, FAST_PATHS),
-        Execution(1, True, FAST_PATHS),
-        Execution(150, True, ()),
+        ExecutionOptions(1000, False, FAST_PATHS),
+        ExecutionOptions(100, False, FAST_PATHS),
+        ExecutionOptions(1, True, FAST_PATHS),
+        ExecutionOptions(150, True, ()),
     ):
         backend.execution = execution
         assert_same(gradients_of(backend, sequences()), expected)
@@ -45,7 +45,7 @@ def test_each_combination_of_fast_paths_matches(model_folder):
     expected = plain_answer(backend, model_folder, sequences())
     for paths in (paths for size in range(1, 4) for paths in combinations(FAST_PATHS, size)):
         if PACKING in paths or PREFIX_SHARING not in paths:
-            backend.execution = Execution(60, False, paths)
+            backend.execution = ExecutionOptions(60, False, paths)
             assert_same(gradients_of(backend, sequences()), expected)
 
 
@@ -83,17 +83,17 @@ def test_bf16_passes_the_check_and_keeps_fp32_weights(model_folder, method):
 def test_fused_dropout_gives_the_gradients_of_pefts(model_folder):
     backend = load(model_folder, {"dropout": 0.3})
     row = sequences()[-1:]
-    backend.execution = Execution(1000, False, ())
+    backend.execution = ExecutionOptions(1000, False, ())
     expected = gradients_of(backend, row)
     for checkpointing in (False, True):
-        backend.execution = Execution(1000, checkpointing, FAST_PATHS)
+        backend.execution = ExecutionOptions(1000, checkpointing, FAST_PATHS)
         assert_same(gradients_of(backend, row), expected)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_shared_prefix_enters_the_model_once_however_many_passes_there_are(model_folder, checkpointing):
     backend = load(model_folder)
-    backend.execution = Execution(40, checkpointing, FAST_PATHS)
+    backend.execution = ExecutionOptions(40, checkpointing, FAST_PATHS)
     seen = []
     backend.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0][0].tolist()))
     gradients_of(backend, sequences())

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from ftpipe import InputError
 from ftpipe.backends.torch.methods import osft
 from ftpipe.methods.trainable import frozen_rank
-from ftpipe.training.batching.plan import FAST_PATHS, Execution, plan_step
+from ftpipe.training.batching.plan import FAST_PATHS, ExecutionOptions, plan_step
 from ftpipe.training.checkpoints import WEIGHTS
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.support import tiny_model
@@ -141,7 +141,11 @@ def test_fast_and_plain_paths_match_transformers_and_never_build_a_weight(folder
     assert check(backend) == {}
     assert backend.execution.fast_paths == FAST_PATHS
     expected = by_the_chain_rule(backend, folders[architecture])
-    for execution in Execution(1000, False, FAST_PATHS), Execution(60, True, FAST_PATHS), Execution(150, False, ()):
+    for execution in (
+        ExecutionOptions(1000, False, FAST_PATHS),
+        ExecutionOptions(60, True, FAST_PATHS),
+        ExecutionOptions(150, False, ()),
+    ):
         backend.execution = execution
         assert_same(gradients_of(backend, sequences()), expected)
 

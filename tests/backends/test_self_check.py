@@ -116,7 +116,7 @@ def test_without_memory_for_the_reference_the_fixed_limits_apply(model_folder, m
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_what_is_not_finite_never_passes_and_never_sets_the_limit(bad):
     def outcome(value):
-        return probe.Outcome(1.0, {"a": np.full(4, value, np.float32), "b": np.ones(4, np.float32)})
+        return probe.ProbeResult(1.0, {"a": np.full(4, value, np.float32), "b": np.ones(4, np.float32)})
 
     assert probe.excess_error(outcome(bad), outcome(1.01), outcome(1), "fp16")
     assert probe.excess_error(outcome(2), outcome(bad), outcome(1), "fp16")

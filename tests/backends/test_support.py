@@ -10,7 +10,7 @@ from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.schema import SETTINGS
 from ftpipe.hardware import selection as hardware
-from ftpipe.hardware.discovery import Cards
+from ftpipe.hardware.discovery import DeviceInfo
 from ftpipe.pipeline.errors import InputError
 from tests.support import ROOT
 
@@ -43,7 +43,7 @@ def test_a_recipe_for_one_device_loses_what_another_has_no_use_for():
 
 
 def test_auto_says_what_it_picked_and_is_checked_like_a_named_device(pipeline, capsys, monkeypatch):
-    monkeypatch.setattr(hardware, "find_cuda", lambda: Cards(obstacle="this machine has no NVIDIA driver"))
+    monkeypatch.setattr(hardware, "find_cuda", lambda: DeviceInfo(obstacle="this machine has no NVIDIA driver"))
     pipeline.run("device=auto", "until=train")
     assert "device=auto picked cpu: this machine has no NVIDIA driver." in capsys.readouterr().err
     monkeypatch.setattr(hardware, "_is_apple_silicon", lambda: True)

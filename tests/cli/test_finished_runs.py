@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ftpipe.cli.main import main
 from ftpipe.pipeline.errors import InputError
-from ftpipe.scorers.answers import Metric
+from ftpipe.scorers.answers import Scorer
 from tests.plain import mean_loss, plain_rows
 from tests.support import chat_rows, write_rows
 from tests.training.test_resume import at_step, crash
@@ -123,7 +123,7 @@ def test_mistakes_are_explained(pipeline, capsys, monkeypatch, arguments, messag
 def test_a_run_folder_is_trusted_no_more_than_a_recipe(pipeline, capsys, monkeypatch):
     run = pipeline.run("output=run", "model.trust_remote_code=true", "until=train")
     jobs = []
-    monkeypatch.setattr("ftpipe.inference.session.open_backend", lambda job, team: jobs.append(job) or crash(None))
+    monkeypatch.setattr("ftpipe.inference.session.open_backend", lambda job, workers: jobs.append(job) or crash(None))
     with pytest.raises(ZeroDivisionError):
         say(capsys, monkeypatch, "chat", run.path)
     assert [job.trust_remote_code for job in jobs] == [False]
@@ -132,13 +132,13 @@ def test_a_run_folder_is_trusted_no_more_than_a_recipe(pipeline, capsys, monkeyp
 @pytest.mark.parametrize(
     ("metric", "answer", "reference", "right"),
     [
-        (Metric("exact"), " Paris\n", "Paris", True),
-        (Metric("exact"), "paris", "Paris", False),
-        (Metric("json"), '{"b": 1.0, "a": [2]}', '{"a":[2],"b":1}', True),
-        (Metric("json"), '{"a": true}', '{"a": 1}', False),
-        (Metric("json"), "{", "{}", False),
-        (Metric.suiting(["#### 5"]), "#### 3, no: #### 1,200.", "So.\n#### 1200", True),
-        (Metric("regex", r"\d+"), "12", "no number", None),
+        (Scorer("exact"), " Paris\n", "Paris", True),
+        (Scorer("exact"), "paris", "Paris", False),
+        (Scorer("json"), '{"b": 1.0, "a": [2]}', '{"a":[2],"b":1}', True),
+        (Scorer("json"), '{"a": true}', '{"a": 1}', False),
+        (Scorer("json"), "{", "{}", False),
+        (Scorer.suiting(["#### 5"]), "#### 3, no: #### 1,200.", "So.\n#### 1200", True),
+        (Scorer("regex", r"\d+"), "12", "no number", None),
     ],
 )
 def test_what_counts_as_right(metric, answer, reference, right):

@@ -14,8 +14,8 @@ from ftpipe.backends.job import Setup
 from ftpipe.cli.main import main
 from ftpipe.config.bundled import CONF, RECIPES
 from ftpipe.config.json_schema import recipe_schema
-from ftpipe.estimate.memory import footprint
-from ftpipe.estimate.model_stats import Anatomy
+from ftpipe.estimate.memory import estimate_memory
+from ftpipe.estimate.model_stats import ModelStats
 from ftpipe.hardware.selection import Device
 from ftpipe.models.loading import empty_model
 from tests.data.labelling import tokenizer_for, trl_template
@@ -82,7 +82,7 @@ def test_a_recipe_states_the_least_memory_that_plan_finds_for_its_longest_rows(c
     architecture, _, sizes, vocabulary, is_tied = MODELS[wanted.model.name.rpartition("/")[2]]
     sized = dict(zip(SIZES, sizes, strict=True), vocab_size=vocabulary, tie_word_embeddings=is_tied, dtype="bfloat16")
     whole = AutoConfig.for_model(architecture, **sized)
-    anatomy = Anatomy.of_model(empty_model(name, whole, False), sized)
+    stats = ModelStats.of_model(empty_model(name, whole, False), sized)
     about = yaml.safe_load(RECIPE_FILES[name].read_text(encoding="utf-8"))["about"]
     ranks, stated = re.fullmatch(r"(?:(\d+) × )?(\d+) GB", about["memory"]).groups("1")
     device = Device("hpu" if wanted.device.kind == "hpu" else "cuda", "bf16")
@@ -98,7 +98,7 @@ def test_a_recipe_states_the_least_memory_that_plan_finds_for_its_longest_rows(c
     if "on a CPU" in about["purpose"]:
         # All of a step's short rows in one pass.
         setup = replace(setup, device=Device("cpu", "fp32"), longest=1000)
-    least = footprint(setup, anatomy, [], int(ranks), None if "on a CPU" in about["purpose"] else 1).peak / 1e9
+    least = estimate_memory(setup, stats, [], int(ranks), None if "on a CPU" in about["purpose"] else 1).peak / 1e9
     assert int(stated) == math.ceil(least)
 
 

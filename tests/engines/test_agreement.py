@@ -62,7 +62,7 @@ def inside(folder):
         os.environ.update(environment)
 
 
-class Ranks:
+class ProcessGroup:
     def __init__(self, folder, model):
         self.pipeline = pipeline = Pipeline(folder, model)
         write_rows(pipeline.data, chat_rows(14))
@@ -102,7 +102,7 @@ class Ranks:
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory, model_folder):
-    return Ranks(tmp_path_factory.mktemp("ranks"), model_folder)
+    return ProcessGroup(tmp_path_factory.mktemp("ranks"), model_folder)
 
 
 def assert_same_run(run, alone, tolerance=1e-4):

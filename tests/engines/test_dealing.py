@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.batching.plan import FAST_PATHS, Execution
-from ftpipe.training.batching.planner import deal, plan_rows
+from ftpipe.training.batching.plan import FAST_PATHS, ExecutionOptions
+from ftpipe.training.batching.planner import balance_ranks, plan_rows
 
 LENGTHS = st.lists(st.integers(2, 80), min_size=1, max_size=20)
 
@@ -26,7 +26,7 @@ def predictions(passes):
 @settings(derandomize=True, deadline=None)
 @given(LENGTHS, st.integers(2, 5))
 def test_hands_differ_by_no_more_than_one_row(lengths, ranks):
-    loads = [sum(len(row[0][0]) for row in hand) for hand in deal(rows_of(lengths), ranks)]
+    loads = [sum(len(row[0][0]) for row in hand) for hand in balance_ranks(rows_of(lengths), ranks)]
     assert sum(loads) == sum(lengths) + 20 * len(lengths)
     assert max(loads) - min(loads) <= max(lengths) + 20
 
@@ -34,14 +34,14 @@ def test_hands_differ_by_no_more_than_one_row(lengths, ranks):
 @settings(derandomize=True, deadline=None)
 @given(LENGTHS, st.integers(2, 5), st.integers(1, 300), st.booleans())
 def test_every_label_is_on_one_rank_and_lockstep_ranks_make_as_many_passes(lengths, ranks, budget, lockstep):
-    plan = plan_rows(rows_of(lengths), Execution(budget, False, FAST_PATHS, lockstep=lockstep, ranks=ranks))
-    assert len(plan.shares) == ranks and all(share.passes for share in plan.shares)
+    plan = plan_rows(rows_of(lengths), ExecutionOptions(budget, False, FAST_PATHS, lockstep=lockstep, ranks=ranks))
+    assert len(plan.rank_plans) == ranks and all(share.micro_batches for share in plan.rank_plans)
     labelled = sum(lengths) - len(lengths)
-    assert sum(predictions(share.passes) for share in plan.shares) == labelled
-    assert {share.labelled_tokens for share in plan.shares} == {labelled}
+    assert sum(predictions(share.micro_batches) for share in plan.rank_plans) == labelled
+    assert {share.labelled_tokens for share in plan.rank_plans} == {labelled}
     if lockstep:
-        assert len({len(share.passes) for share in plan.shares}) == 1
-        assert not any(each.dependents for each in plan.passes)
+        assert len({len(share.micro_batches) for share in plan.rank_plans}) == 1
+        assert not any(each.dependents for each in plan.micro_batches)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import ftpipe
 from ftpipe.backends import support
-from ftpipe.distributed.remote_backend import TeamBackend
+from ftpipe.distributed.remote_backend import RemoteBackend
 from ftpipe.pipeline.settings import settings_of
 from ftpipe.runs.settings import Config
 
@@ -18,7 +18,7 @@ settings_of(Config)["engine.offload"].rules.needs.pop("device.kind")
 check_engine = support._check_engine
 support._check_engine = lambda kind, *rest: check_engine("cuda", *rest)
 
-apply_gradients, steps_left = TeamBackend.apply_gradients, None
+apply_gradients, steps_left = RemoteBackend.apply_gradients, None
 
 
 def counting_down(self, lr):
@@ -29,7 +29,7 @@ def counting_down(self, lr):
     return apply_gradients(self, lr)
 
 
-TeamBackend.apply_gradients = counting_down
+RemoteBackend.apply_gradients = counting_down
 records = {}
 for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
     # As in conftest.py.

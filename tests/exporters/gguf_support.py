@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
-from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import find_model
 from ftpipe.models.loading import auto_class
@@ -103,7 +103,7 @@ def untrained(folder, *, system=None, is_chat=True, stop="</s>", **settings):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     save_file({}, weights := folder.parent / "nothing.safetensors")
     ids = tokenizer.encode(" ".join(TEXTS * 2))[:60]
-    return Trained(
+    return ExportInputs(
         base=files_of(folder),
         trust_remote_code=False,
         precision="fp32",

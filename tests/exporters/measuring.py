@@ -1,7 +1,7 @@
 import torch
 from transformers import AutoTokenizer
 
-from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.files import read_json
@@ -30,4 +30,4 @@ def as_trained(base, weights_file, adapter_folder=None, **more):
     tokenizer = weights_file.parent / "tokenizer"
     AutoTokenizer.from_pretrained(base).save_pretrained(tokenizer)
     usual = {"probe": [], "system": None, "is_chat": True, "template_date": "2026-01-01", "settings": ExportSettings()}
-    return Trained(files, False, "fp32", weights_file, adapter_folder, tokenizer, [2], [1, 2], **usual | more)
+    return ExportInputs(files, False, "fp32", weights_file, adapter_folder, tokenizer, [2], [1, 2], **usual | more)

@@ -19,7 +19,7 @@ from ftpipe.cli.main import main
 from ftpipe.exporters import formats, reloading
 from ftpipe.exporters.adapter import write_adapter
 from ftpipe.exporters.checking import attempted, compared
-from ftpipe.exporters.weights.base_weights import Base
+from ftpipe.exporters.weights.base_weights import BaseWeights
 from ftpipe.exporters.weights.streamed import Streamed
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.training.token_info import ProbeRow
@@ -226,7 +226,7 @@ def test_the_check_never_holds_the_whole_model(tmp_path, recorder):
     sizes, base = [], tiny_model(tmp_path / "base", num_hidden_layers=12, hidden_size=256, intermediate_size=2048)
     files = as_trained(base, tmp_path / "weights").base
     watch()
-    Streamed(Base(files, False, [], torch.float32, recorder), watch).logits(PROBE)
+    Streamed(BaseWeights(files, False, [], torch.float32, recorder), watch).logits(PROBE)
     assert len(sizes) > 100 and max(sizes) - sizes[0] < (base / "model.safetensors").stat().st_size / 3
 
 
@@ -237,12 +237,12 @@ def test_an_adapters_check_never_holds_the_whole_base_so_its_size_sets_no_limit(
         sizes.append(psutil.Process().memory_info().rss)
         return read(base, name)
 
-    sizes, read = [], Base.tensor
+    sizes, read = [], BaseWeights.tensor
     base = tiny_model(tmp_path / "base", num_hidden_layers=12, hidden_size=256, intermediate_size=2048)
     adapter = LoraConfig(r=1, target_modules=["up_proj"], use_dora=True)
     get_peft_model(AutoModelForCausalLM.from_pretrained(base), adapter).save_pretrained(tmp_path / "adapter")
     gc.collect()
-    monkeypatch.setattr(Base, "tensor", watched)
+    monkeypatch.setattr(BaseWeights, "tensor", watched)
     trained = replace(as_trained(base, tmp_path / "weights"), probe=PROBE)
     logits = reloading.adapter_logits(trained, tmp_path / "adapter", recorder)
     assert len(sizes) > 100 and max(sizes) - sizes[0] < (base / "model.safetensors").stat().st_size / 3

@@ -25,7 +25,7 @@ def build(work):
     sys.stdin.readline()
     return {{"by": "the other process"}}
 
-Store(pathlib.Path(sys.argv[1]), Recorder()).obtain({TASK!r}, build, resumable=True)
+Store(pathlib.Path(sys.argv[1]), Recorder()).get_or_build({TASK!r}, build, resumable=True)
 """
 
 
@@ -52,7 +52,7 @@ def never(work):
 
 
 def test_work_is_done_once_and_reads_the_same_either_way(store):
-    first, second = store.obtain(TASK, build), store.obtain(TASK, never)
+    first, second = store.get_or_build(TASK, build), store.get_or_build(TASK, never)
     assert (first.status, first.reason, second.status) == ("ran", "not in the cache", "cached")
     assert first.result == second.result == {"lengths": {"2": [1, 2], "10": [3, 4]}}
     assert (second.folder / "weights").read_bytes() == b"12345"
@@ -67,9 +67,9 @@ def test_work_is_done_once_and_reads_the_same_either_way(store):
     ],
 )
 def test_a_rerun_names_what_differs_from_the_nearest_entry(store, task, reason):
-    store.obtain(TASK, build)
-    store.obtain(Task("train", 1, {"train.lr": 9, "seed": 1}, {"the data": "x"}), build)
-    assert store.obtain(task, build).reason == reason
+    store.get_or_build(TASK, build)
+    store.get_or_build(Task("train", 1, {"train.lr": 9, "seed": 1}, {"the data": "x"}), build)
+    assert store.get_or_build(task, build).reason == reason
 
 
 def test_a_key_ignores_the_order_of_settings():
@@ -87,15 +87,15 @@ def test_a_key_ignores_the_order_of_settings():
     ],
 )
 def test_a_damaged_entry_is_a_miss_with_a_warning(store, recorder, name, content):
-    path = store.obtain(TASK, build).folder / name
+    path = store.get_or_build(TASK, build).folder / name
     path.unlink()
     if content:
         path.write_bytes(content)
-    assert store.obtain(Task("train", 2, {}, {}), build).status == "ran"
-    rebuilt = store.obtain(TASK, build)
+    assert store.get_or_build(Task("train", 2, {}, {}), build).status == "ran"
+    rebuilt = store.get_or_build(TASK, build)
     assert (rebuilt.status, (rebuilt.folder / "weights").read_bytes()) == ("ran", b"12345")
     assert len(recorder.warnings) == 1 and name in recorder.warnings[0]
-    assert store.obtain(TASK, never).status == "cached"
+    assert store.get_or_build(TASK, never).status == "cached"
 
 
 @pytest.mark.parametrize("resumable", [False, True])
@@ -105,8 +105,8 @@ def test_a_failed_build_publishes_nothing(store, resumable):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        store.obtain(TASK, fail, resumable=resumable)
-    entry = store.obtain(TASK, lambda work: {"kept": (work.folder / "weights").exists()}, resumable=resumable)
+        store.get_or_build(TASK, fail, resumable=resumable)
+    entry = store.get_or_build(TASK, lambda work: {"kept": (work.folder / "weights").exists()}, resumable=resumable)
     assert entry.result == {"kept": resumable}
 
 
@@ -117,7 +117,7 @@ def test_of_two_processes_one_builds_and_the_other_waits(store, builder, recorde
         builder.stdin.close()
 
     recorder.info = release_the_builder
-    entry = store.obtain(TASK, never)
+    entry = store.get_or_build(TASK, never)
     assert (entry.status, entry.result) == ("cached", {"by": "the other process"})
     assert recorder.lines == ["Another process is working on the same train step; waiting for it."]
 
@@ -129,7 +129,7 @@ def test_a_killed_builder_frees_the_lock_and_leaves_its_work(store, builder):
 
     builder.kill()
     builder.wait()
-    entry = store.obtain(TASK, go_on, resumable=True)
+    entry = store.get_or_build(TASK, go_on, resumable=True)
     assert (entry.status, entry.reason, entry.result) == ("resumed", "from the half", {"found": "done"})
 
 
@@ -137,7 +137,7 @@ def test_an_answer_is_remembered_while_it_is_intact_and_valid(store):
     answers = iter(range(3))
 
     def ask(valid=True):
-        return store.remember("which?", lambda: {"number": next(answers)}, lambda answer: valid)["number"]
+        return store.memoize("which?", lambda: {"number": next(answers)}, lambda answer: valid)["number"]
 
     assert [ask(), ask(), ask(valid=False)] == [0, 0, 1]
     (memo,) = (store.root / "answers").iterdir()

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftpipe.training.batching.plan import FAST_PATHS, PACKING, Execution, plan_step
+from ftpipe.training.batching.plan import FAST_PATHS, PACKING, ExecutionOptions, plan_step
 
 # Rows made of a few blocks, so that they often share prefixes, of all lengths.
 _BLOCKS = [[1] * 9, [2] * 8, [1] * 5 + [3] * 7, [4], [5, 6, 7]]
@@ -31,9 +31,9 @@ def _walk(passes, held=()):
 @given(ROWS, st.integers(1, 120), st.sampled_from([(), (PACKING,), FAST_PATHS]))
 def test_every_label_is_predicted_once_from_exactly_its_own_context(rows, budget, fast_paths):
     sequences = _sequences(rows)
-    plan = plan_step(sequences, Execution(budget, False, fast_paths))
+    plan = plan_step(sequences, ExecutionOptions(budget, False, fast_paths))
     predicted, computed = Counter(), []
-    for each, held in _walk(plan.passes):
+    for each, held in _walk(plan.micro_batches):
         assert each.tokens <= budget or len(each.segments) == 1
         for number, segment in enumerate(each.segments):
             assert set(segment.path()) <= {*held, *each.segments[: number + 1]}
@@ -53,5 +53,5 @@ def test_a_shared_prompt_counts_once_under_any_budget():
     rows = [np.concatenate([np.arange(500), np.full(51, 1000 + row)]) for row in range(8)]
     sequences = [(row, np.arange(len(row)) >= 500) for row in rows]
     for budget in (1, 100, 600, 10_000):
-        plan = plan_step(sequences, Execution(budget, False, FAST_PATHS))
+        plan = plan_step(sequences, ExecutionOptions(budget, False, FAST_PATHS))
         assert (plan.tokens, plan.computed_tokens, plan.shared_tokens) == (8 * 551, 500 + 8 * 50, 7 * 500)

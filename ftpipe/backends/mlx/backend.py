@@ -10,8 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.mlx import memory
-from ftpipe.backends.mlx import micro_batches as passes
+from ftpipe.backends.mlx import memory, micro_batches
 from ftpipe.backends.mlx.adapters import Adapter
 from ftpipe.backends.mlx.arrays import DTYPES, Arrays
 from ftpipe.backends.mlx.generation import greedy_tokens
@@ -22,10 +21,10 @@ from ftpipe.backends.mlx.self_check import check_chunked_loss
 from ftpipe.backends.self_check import is_lasting
 from ftpipe.backends.token_budget import Shape, fitting_execution
 from ftpipe.methods.trainable import Floats
-from ftpipe.objectives.dpo import PairScores
+from ftpipe.objectives.dpo import SequenceLogProbs
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.backend import OnPass, OnToken, OutOfMemory, Remember
-from ftpipe.training.batching.plan import CHUNKED_LOSS, Execution, Plan
+from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, StepPlan
 
 Result = TypeVar("Result")
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -37,7 +36,7 @@ class MlxBackend:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._loss, self._loss_scale, self._gradients = 0.0, 1.0, Arrays()
-        self._scores = PairScores()
+        self._scores = SequenceLogProbs()
         try:
             self._guarded(self._load)
         except OutOfMemory:
@@ -48,7 +47,7 @@ class MlxBackend:
         self.token_rows = self._adapter.token_rows if self._adapter else []
         self.execution = self._fitting((CHUNKED_LOSS,) if job.settings.fast_paths else ())
 
-    def facts(self) -> dict[str, Any]:
+    def info(self) -> dict[str, Any]:
         model, sizes = self.model, self.model.sizes()
         weights = next(dtype for dtype, _ in sizes.most_common() if dtype in _DTYPE_NAMES)
         trainable = sum(each.size for each in model.parameters.read().values())
@@ -78,10 +77,10 @@ class MlxBackend:
             self.execution = self._fitting(())
         return refused
 
-    def compute_gradients(self, plan: Plan, seed: int, on_pass: OnPass, loss_scale: float = 1.0) -> None:
+    def compute_gradients(self, plan: StepPlan, seed: int, on_pass: OnPass, loss_scale: float = 1.0) -> None:
         self._gradients, self._loss_scale = {}, loss_scale
         self._loss, self._gradients, self._scores = self._guarded(
-            lambda: passes.loss_and_gradients(self.model, plan, self.execution, seed, on_pass, loss_scale)
+            lambda: micro_batches.loss_and_gradients(self.model, plan, self.execution, seed, on_pass, loss_scale)
         )
 
     def apply_gradients(self, lr: float) -> tuple[float, float]:
@@ -91,11 +90,11 @@ class MlxBackend:
             self._optimizer.step(gradients, self._loss_scale, norm, lr)
         return self._loss, norm
 
-    def evaluate(self, plan: Plan, on_pass: OnPass) -> float:
-        loss, self._scores = self._guarded(lambda: passes.summed_loss(self.model, plan, self.execution, on_pass))
+    def evaluate(self, plan: StepPlan, on_pass: OnPass) -> float:
+        loss, self._scores = self._guarded(lambda: micro_batches.summed_loss(self.model, plan, self.execution, on_pass))
         return loss
 
-    def pair_scores(self) -> PairScores:
+    def pair_scores(self) -> SequenceLogProbs:
         return self._scores
 
     def generate(
@@ -146,7 +145,7 @@ class MlxBackend:
         self._optimizer = Optimizer(model.parameters, job)
         mx.clear_cache()
 
-    def _fitting(self, fast_paths: tuple[str, ...]) -> Execution:
+    def _fitting(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
         room = memory.free_bytes() - sum(each.nbytes for each in self.model.parameters.read().values())
         return fitting_execution(self._job, Shape.of(self.model.architecture.config), room, fast_paths, True)
 

@@ -8,10 +8,10 @@ import numpy as np
 from ftpipe.backends.mlx.arrays import Arrays, number
 from ftpipe.backends.mlx.memory import trim_cache
 from ftpipe.backends.mlx.model import HEAD, Model
-from ftpipe.objectives.dpo import PairScores, pair_losses
+from ftpipe.objectives.dpo import SequenceLogProbs, pair_losses
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.training.backend import OnPass
-from ftpipe.training.batching.plan import CHUNKED_LOSS, Execution, Pass, Plan
+from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, MicroBatch, StepPlan
 
 _LOGITS_AT_ONCE = 1 << 24
 _FEWEST_POSITIONS = 128
@@ -28,7 +28,7 @@ class Rows:
     counts: mx.array
 
     @classmethod
-    def of(cls, current: Pass) -> "Rows":
+    def of(cls, current: MicroBatch) -> "Rows":
         segments = current.segments
         ids = np.zeros((len(segments), max(len(segment.tokens) for segment in segments)), np.int32)
         for row, segment in zip(ids, segments, strict=True):
@@ -37,7 +37,7 @@ class Rows:
         return cls(mx.array(ids), *map(mx.array, np.concatenate(labels, 1).astype(np.int32)))
 
 
-def label_log_probabilities(model: Model, rows: Rows, execution: Execution) -> mx.array:
+def label_log_probabilities(model: Model, rows: Rows, execution: ExecutionOptions) -> mx.array:
     """One for each label, in fp32."""
     if CHUNKED_LOSS not in execution.fast_paths:
         return _log_probabilities(model.whole(rows.ids).flatten(0, 1)[rows.places], rows.targets)
@@ -65,9 +65,11 @@ def logits_of(model: Model, hidden: mx.array) -> mx.array:
     return mx.tanh(logits / cap) * cap if cap else logits
 
 
-def summed_loss(model: Model, plan: Plan, execution: Execution, on_pass: OnPass) -> tuple[float, PairScores]:
-    total, scored = 0.0, PairScores()
-    for current in plan.passes:
+def summed_loss(
+    model: Model, plan: StepPlan, execution: ExecutionOptions, on_pass: OnPass
+) -> tuple[float, SequenceLogProbs]:
+    total, scored = 0.0, SequenceLogProbs()
+    for current in plan.micro_batches:
         loss, scores = _loss(model, current, execution, 1.0)
         total += number(loss)
         scored |= _by_number(current, scores)
@@ -77,14 +79,14 @@ def summed_loss(model: Model, plan: Plan, execution: Execution, on_pass: OnPass)
 
 
 def loss_and_gradients(
-    model: Model, plan: Plan, execution: Execution, seed: int | None, on_pass: OnPass, loss_scale: float
-) -> tuple[float, Arrays, PairScores]:
+    model: Model, plan: StepPlan, execution: ExecutionOptions, seed: int | None, on_pass: OnPass, loss_scale: float
+) -> tuple[float, Arrays, SequenceLogProbs]:
     """The plan's mean loss, and the scaled loss's gradients. Without a seed there is no dropout."""
     differentiate = mx.value_and_grad(model.parameters.as_argument(_loss))
-    total, gradients, scored = 0.0, Arrays(), PairScores()
+    total, gradients, scored = 0.0, Arrays(), SequenceLogProbs()
     try:
         model.mode.checkpointing = execution.gradient_checkpointing
-        for at, current in enumerate(plan.passes):
+        for at, current in enumerate(plan.micro_batches):
             model.mode.dropout_seed = None if seed is None else seed_from(seed, at)
             scale = loss_scale / plan.terms
             (loss, scores), own = differentiate(model.parameters.read(), model, current, execution, scale)
@@ -101,7 +103,7 @@ def loss_and_gradients(
     return total / loss_scale, gradients, scored
 
 
-def _loss(model: Model, current: Pass, execution: Execution, scale: float) -> tuple[mx.array, mx.array]:
+def _loss(model: Model, current: MicroBatch, execution: ExecutionOptions, scale: float) -> tuple[mx.array, mx.array]:
     """The scaled loss, and the scores of any pairs."""
     rows, coupling = Rows.of(current), current.coupling
     log_probabilities = label_log_probabilities(model, rows, execution)
@@ -113,7 +115,7 @@ def _loss(model: Model, current: Pass, execution: Execution, scale: float) -> tu
     return losses.sum() * scale, scores
 
 
-def _by_number(current: Pass, scores: mx.array) -> PairScores:
+def _by_number(current: MicroBatch, scores: mx.array) -> SequenceLogProbs:
     return dict(zip(current.coupling.numbers, np.array(scores).tolist(), strict=True)) if current.coupling else {}
 
 

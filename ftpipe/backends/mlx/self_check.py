@@ -13,26 +13,26 @@ from ftpipe.backends.self_check import (
     CRASHED,
     PROBE_BUDGET,
     PROBE_LOSS_SCALE,
-    Outcome,
+    ProbeResult,
     disagreement,
     probe_plan,
     probe_rows,
     sampling_stride,
 )
 from ftpipe.pipeline.errors import first_line
-from ftpipe.training.batching.plan import CHUNKED_LOSS, Execution
+from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions
 
 
-def check_chunked_loss(model: Model, execution: Execution, job: Job) -> dict[str, str]:
+def check_chunked_loss(model: Model, execution: ExecutionOptions, job: Job) -> dict[str, str]:
     # Both paths attend alike, so the probe need not outgrow a window.
     probe = probe_rows(job.sample_tokens, 0)
 
-    def outcome(paths: tuple[str, ...]) -> Outcome:
+    def outcome(paths: tuple[str, ...]) -> ProbeResult:
         cut = replace(execution, max_tokens=8 * PROBE_BUDGET, fast_paths=paths)
         plan = probe_plan(probe, cut, with_pair=job.has_pairs)
         loss, gradients, _ = loss_and_gradients(model, plan, cut, None, lambda _: None, PROBE_LOSS_SCALE)
         samples = {name: each.flatten()[:: sampling_stride(each.size)] for name, each in gradients.items()}
-        return Outcome(loss, {name: np.array(each.astype(mx.float32)) for name, each in samples.items()})
+        return ProbeResult(loss, {name: np.array(each.astype(mx.float32)) for name, each in samples.items()})
 
     # A new adapter's up matrices are zero, and so would the other half's gradients be.
     ups = {

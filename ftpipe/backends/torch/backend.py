@@ -14,17 +14,17 @@ from ftpipe.backends.self_check import is_lasting, window_to_cover
 from ftpipe.backends.token_budget import Shape, fitting_execution
 from ftpipe.backends.torch import self_check
 from ftpipe.backends.torch.devices.base import is_out_of_memory, open_device
-from ftpipe.backends.torch.engines.process_group import Ranks
+from ftpipe.backends.torch.engines.process_group import ProcessGroup
 from ftpipe.backends.torch.engines.table import open_engine
 from ftpipe.backends.torch.generation import greedy
-from ftpipe.backends.torch.loading import load_base, observed_facts
+from ftpipe.backends.torch.loading import load_base, observed_info
 from ftpipe.backends.torch.methods.adapter import add_adapter, rows_to_train
 from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.hardware.memory import release_memory
 from ftpipe.methods.trainable import Floats
 from ftpipe.models.loading import explain_model_failures
-from ftpipe.objectives.dpo import PairScores
+from ftpipe.objectives.dpo import SequenceLogProbs
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.training.backend import OnPass, OnToken, OutOfMemory, Remember
 from ftpipe.training.batching.plan import (
@@ -34,15 +34,15 @@ from ftpipe.training.batching.plan import (
     FUSED_ATTENTION,
     PACKING,
     PREFIX_SHARING,
-    Execution,
-    Plan,
+    ExecutionOptions,
+    StepPlan,
 )
 
 Result = TypeVar("Result")
 
 
 class TorchBackend:
-    def __init__(self, job: Job, ranks: Ranks | None = None) -> None:
+    def __init__(self, job: Job, ranks: ProcessGroup | None = None) -> None:
         self._job, self._ranks, local_rank = job, ranks, ranks.local_rank if ranks else 0
         self._hardware = open_device(job.device.kind, job.settings, local_rank, saves_memory=job.engine.needs_lockstep)
         self._device = self._hardware.device
@@ -62,9 +62,9 @@ class TorchBackend:
         self._loss, self._loss_scale = torch.zeros(()), 1.0
         self.execution = self._fitting(self._fast_paths_to_try())
 
-    def facts(self) -> dict[str, Any]:
+    def info(self) -> dict[str, Any]:
         return {
-            **observed_facts(self.model, self._device, self._loss_model.autocast()),
+            **observed_info(self.model, self._device, self._loss_model.autocast()),
             "hardware": self._hardware.name(),
             "flash_attention": self._loss_model.uses_flash and PACKING in self.execution.fast_paths,
         }
@@ -93,8 +93,8 @@ class TorchBackend:
             self.execution = self._fitting(tuple(path for path in wanted if path not in refused))
         return refused
 
-    def compute_gradients(self, plan: Plan, seed: int, on_pass: OnPass, loss_scale: float = 1.0) -> None:
-        self.engine.forget_gradients()
+    def compute_gradients(self, plan: StepPlan, seed: int, on_pass: OnPass, loss_scale: float = 1.0) -> None:
+        self.engine.zero_grad()
         self._loss_model.configure(self.execution, training=True)
         if self._job.method.dropout:
             self._hardware.seed(seed)
@@ -102,22 +102,24 @@ class TorchBackend:
         self._loss_scale = loss_scale
 
     def apply_gradients(self, lr: float) -> tuple[float, float]:
-        loss, grad_norm = self.engine.finish_gradients(self._loss, self._loss_scale)
+        loss, grad_norm = self.engine.unscale_gradients(self._loss, self._loss_scale)
         if math.isfinite(loss) and math.isfinite(grad_norm):
             limit = self._job.train.max_grad_norm
             self.engine.step(lr, limit / (grad_norm + 1e-6) if 0 < limit < grad_norm else 1.0)
-        self.engine.forget_gradients()
+        self.engine.zero_grad()
         return loss, grad_norm
 
     @torch.no_grad()
-    def evaluate(self, plan: Plan, on_pass: OnPass) -> float:
+    def evaluate(self, plan: StepPlan, on_pass: OnPass) -> float:
         self._loss_model.configure(self.execution, training=False)
         return self._guarded(lambda: self.engine.run(plan, on_pass)).item() * plan.terms
 
-    def pair_scores(self) -> PairScores:
-        passes = self._loss_model.scored
+    def pair_scores(self) -> SequenceLogProbs:
+        micro_batches = self._loss_model.scored
         return {
-            number: sides for numbers, scores in passes for number, sides in zip(numbers, scores.tolist(), strict=True)
+            number: sides
+            for numbers, scores in micro_batches
+            for number, sides in zip(numbers, scores.tolist(), strict=True)
         }
 
     def generate(
@@ -172,7 +174,7 @@ class TorchBackend:
         }
         return tuple(path for path, is_wanted in wanted.items() if is_wanted)
 
-    def _fitting(self, fast_paths: tuple[str, ...]) -> Execution:
+    def _fitting(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
         gradients = sum(full_shape(each).numel() * each.element_size() for each in self.parameters.values())
         free = self._hardware.free_bytes()
         if self._ranks:
@@ -194,6 +196,6 @@ class TorchBackend:
                 "which continues from the last checkpoint."
             )
         # Outside the handler, so that the traceback no longer holds the failed pass's tensors.
-        self.engine.forget_gradients()
+        self.engine.zero_grad()
         release_memory()
         raise OutOfMemory

@@ -100,7 +100,7 @@ def is_quantized(module: nn.Module) -> bool:
     return any(getattr(each, "quant_state", None) for each in module.parameters(recurse=False))
 
 
-def observed_facts(model: Any, device: torch.device, autocast: AbstractContextManager[Any]) -> dict[str, Any]:
+def observed_info(model: Any, device: torch.device, autocast: AbstractContextManager[Any]) -> dict[str, Any]:
     # peft keeps the frozen original of a module that is trained in full.
     parameters = [each for name, each in model.named_parameters() if ".original_module." not in name]
     states = [state for each in parameters if (state := getattr(each, "quant_state", None))]

@@ -27,9 +27,9 @@ from ftpipe.training.batching.plan import (
     FUSED_ATTENTION,
     FUSED_LAYERS,
     PACKING,
-    Execution,
-    Pass,
-    Plan,
+    ExecutionOptions,
+    MicroBatch,
+    StepPlan,
     bucket,
 )
 from ftpipe.training.batching.prefix_tree import Ids, Segment
@@ -62,11 +62,11 @@ class LossModel(nn.Module):
             self._forwards[FUSED_LAYERS] = fused_layers(model, lambda: self._dtype, elementwise)
         elif job.settings.compile:
             self._forwards[COMPILED_BLOCKS] = compiled_blocks(model, hardware.compile_backend)
-        self._execution = Execution(1, False, ())
+        self._execution = ExecutionOptions(1, False, ())
         # The numbers and scores of the pairs in each pass since the last `configure`.
         self.scored: list[tuple[list[int], Tensor]] = []
 
-    def configure(self, execution: Execution, *, training: bool) -> None:
+    def configure(self, execution: ExecutionOptions, *, training: bool) -> None:
         if training != self.model.training:
             self.model.train(training)
         paths = execution.fast_paths
@@ -106,13 +106,13 @@ class LossModel(nn.Module):
     def compiling(self) -> AbstractContextManager[Any]:
         return room_for_every_shape() if COMPILED_BLOCKS in self._execution.fast_paths else nullcontext()
 
-    def run(self, plan: Plan, on_pass: OnPass, loss_scale: float = 1.0) -> Tensor:
+    def run(self, plan: StepPlan, on_pass: OnPass, loss_scale: float = 1.0) -> Tensor:
         """The plan's mean loss. Where gradients are enabled, the scaled loss's are added to the parameters'."""
         scale = loss_scale / plan.terms
         with self.compiling():
-            return torch.stack([self._run(each, [], scale, on_pass) for each in plan.passes]).sum() / loss_scale
+            return torch.stack([self._run(each, [], scale, on_pass) for each in plan.micro_batches]).sum() / loss_scale
 
-    def _run(self, current: Pass, held: list[Held], scale: float, on_pass: OnPass) -> Tensor:
+    def _run(self, current: MicroBatch, held: list[Held], scale: float, on_pass: OnPass) -> Tensor:
         kept: KeysAndValues = {}
         loss = self(partial(self.loss_of, current, held, kept if current.dependents else None, scale))
         total = loss.detach()
@@ -134,7 +134,7 @@ class LossModel(nn.Module):
         """A sharded engine gathers weights only inside this call. It would search plain arguments for tensors."""
         return compute()
 
-    def loss_of(self, current: Pass, held: Sequence[Held], kept: KeysAndValues | None, scale: float) -> Tensor:
+    def loss_of(self, current: MicroBatch, held: Sequence[Held], kept: KeysAndValues | None, scale: float) -> Tensor:
         segments, execution = current.segments, self._execution
         packed, chunked = PACKING in execution.fast_paths, CHUNKED_LOSS in execution.fast_paths
         lengths = [len(segment.tokens) for segment in segments]

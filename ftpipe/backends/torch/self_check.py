@@ -14,7 +14,7 @@ from ftpipe.backends.self_check import (
     CRASHED,
     PROBE_BUDGET,
     PROBE_LOSS_SCALE,
-    Outcome,
+    ProbeResult,
     disagreement,
     excess_error,
     is_close,
@@ -24,11 +24,11 @@ from ftpipe.backends.self_check import (
     sampling_stride,
 )
 from ftpipe.backends.torch.devices.base import is_out_of_memory
-from ftpipe.backends.torch.engines.single import Single
+from ftpipe.backends.torch.engines.single import Engine
 from ftpipe.backends.torch.micro_batches import CannotPack, LossModel
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.training.batches import Row
-from ftpipe.training.batching.plan import PACKING, PREFIX_SHARING, Execution
+from ftpipe.training.batching.plan import PACKING, PREFIX_SHARING, ExecutionOptions
 
 
 def obstacle_to_packing(model: Any, longest: int) -> str | None:
@@ -46,7 +46,7 @@ def obstacle_to_packing(model: Any, longest: int) -> str | None:
 class _Probe:
     """A few rows, with the plain model's answers for them."""
 
-    def __init__(self, model: LossModel, engine: Single, execution: Execution, job: Job, rows: Row) -> None:
+    def __init__(self, model: LossModel, engine: Engine, execution: ExecutionOptions, job: Job, rows: Row) -> None:
         self._model, self._engine, self._execution, self._job, self._rows = model, engine, execution, job, rows
         self._plain = self._outcome(())
 
@@ -62,10 +62,10 @@ class _Probe:
         return mistake(fast_in_fp32, self._exact) or excess_error(fast, self._plain, self._exact, precision)
 
     @cached_property
-    def _exact(self) -> Outcome | None:
+    def _exact(self) -> ProbeResult | None:
         return self._in_float32(())
 
-    def _in_float32(self, paths: tuple[str, ...]) -> Outcome | None:
+    def _in_float32(self, paths: tuple[str, ...]) -> ProbeResult | None:
         """Return None where that answer cannot be had, as for lack of memory."""
         try:
             with self._model.in_float32():
@@ -76,21 +76,23 @@ class _Probe:
                 raise
             return None
 
-    def _outcome(self, paths: tuple[str, ...]) -> Outcome:
+    def _outcome(self, paths: tuple[str, ...]) -> ProbeResult:
         # The plain model takes the short rows in one pass, which is quicker and changes nothing.
         cut = replace(self._execution, max_tokens=PROBE_BUDGET if paths else 8 * PROBE_BUDGET, fast_paths=paths)
         engine, plan = self._engine, probe_plan(self._rows, cut, with_pair=self._job.has_pairs)
-        engine.forget_gradients()
+        engine.zero_grad()
         self._model.configure(cut, training=True)
         loss = engine.run(plan, lambda tokens: None, PROBE_LOSS_SCALE)
         gradients = {}
         for name in engine.parameters:
             gradient = engine.gradient(name).flatten()
             gradients[name] = gradient[:: sampling_stride(len(gradient))].to("cpu", torch.float32, copy=True).numpy()
-        return Outcome(engine.agreed(loss.item()), gradients)
+        return ProbeResult(engine.broadcast_scalar(loss.item()), gradients)
 
 
-def check_fast_paths(model: LossModel, engine: Single, execution: Execution, job: Job, window: int) -> dict[str, str]:
+def check_fast_paths(
+    model: LossModel, engine: Engine, execution: ExecutionOptions, job: Job, window: int
+) -> dict[str, str]:
     """Return the execution's fast paths that cannot be used, each with the reason."""
     wanted = execution.fast_paths
 
@@ -125,7 +127,7 @@ def check_fast_paths(model: LossModel, engine: Single, execution: Execution, job
 
 
 @contextmanager
-def _probe_weights(model: Any, engine: Single) -> Iterator[None]:
+def _probe_weights(model: Any, engine: Engine) -> Iterator[None]:
     """A new adapter's up matrices are zero, and so would the other half's gradients be. Dropout is held off."""
     ups = {name: engine.weight(name).clone() for name in engine.parameters if "lora_B" in name}
     dropouts = {module: module.p for module in model.modules() if isinstance(module, nn.Dropout)}
@@ -136,8 +138,8 @@ def _probe_weights(model: Any, engine: Single) -> Iterator[None]:
             module.p = 0.0
         yield
     finally:
-        engine.forget_gradients()
-        model.configure(Execution(1, False, ()), training=True)
+        engine.zero_grad()
+        model.configure(ExecutionOptions(1, False, ()), training=True)
         engine.set_weights(ups)
         for module, rate in dropouts.items():
             module.p = rate

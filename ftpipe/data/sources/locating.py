@@ -151,7 +151,7 @@ def _dataset_files(
     if Path(name).is_dir():
         paths = _visible_files(Path(name))
         layout = [[str(path), store.digests.of(path) if path.name == "README.md" else None] for path in paths]
-    found = store.remember(
+    found = store.memoize(
         ["dataset", name, subset, revision, split, streaming, digest_of(layout)],
         lambda: {"files": _ask_datasets(key, name, subset, revision, split, streaming)},
         lambda found: all(is_remote(file) or Path(file).is_file() for file in found["files"]),

@@ -32,7 +32,7 @@ class Flag(IntFlag):
 
 
 @dataclass
-class Outcome:
+class EncodedRow:
     # A conversation gives one row, of one or more sequences. A split document gives several rows.
     rows: list[list[Tokens]] = field(default_factory=list)
     flags: Flag = Flag(0)  # noqa: RUF009

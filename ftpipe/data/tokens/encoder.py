@@ -15,7 +15,7 @@ from ftpipe.data.rows.records import Conversation, Document, Message, Pair, RowE
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.table import RawRow
 from ftpipe.data.tokenizer import Vocabulary, any_of
-from ftpipe.data.tokens.counts import Flag, Outcome, Tokens
+from ftpipe.data.tokens.counts import EncodedRow, Flag, Tokens
 from ftpipe.pipeline.errors import InputError
 
 
@@ -42,21 +42,21 @@ class Encoder:
             )
         return chat
 
-    def encode(self, row: RawRow) -> Outcome:
+    def encode(self, row: RawRow) -> EncodedRow:
         try:
             content = row.shape.read(parse_record(row.payload))
             if isinstance(content, Pair):
                 return self.pair(content)
             return self.document(content) if isinstance(content, Document) else self.conversation(content)
         except RowError as error:
-            return Outcome(flags=Flag.BROKEN, problem=str(error))
+            return EncodedRow(flags=Flag.BROKEN, problem=str(error))
 
-    def document(self, document: Document) -> Outcome:
+    def document(self, document: Document) -> EncodedRow:
         leading, eos, overflow = self.vocabulary.leading, self.vocabulary.eos, self._settings.overflow
         if eos is None:
             raise InputError("The tokenizer has no eos_token to end a document with. Set one in tokenizer_config.json.")
         if not document.text.strip():
-            return Outcome(flags=Flag.EMPTY)
+            return EncodedRow(flags=Flag.EMPTY)
         flags = Flag.CONTROL_TOKENS if self._special.search(document.text) else Flag(0)
         ids = self.vocabulary.encode(document.text, None if overflow == "turns" else self.max_length).ids
         if ids[: len(leading)] == leading:
@@ -64,12 +64,12 @@ class Encoder:
         if document.ends and ids[-1:] != [eos]:
             ids.append(eos)
         if len(leading) + len(ids) < 2:
-            return Outcome(flags=Flag.EMPTY)
+            return EncodedRow(flags=Flag.EMPTY)
         room = self.max_length - len(leading)
         cuts = [*range(0, len(ids), room), len(ids)]
         if len(ids) > room:
             if overflow == "drop":
-                return Outcome(flags=Flag.TOO_LONG)
+                return EncodedRow(flags=Flag.TOO_LONG)
             flags |= Flag.SPLIT if overflow == "turns" else Flag.TRUNCATED
             if overflow == "truncate":
                 cuts = cuts[:2]
@@ -77,14 +77,14 @@ class Encoder:
                 # A token alone has nothing to be predicted from.
                 cuts[-2] -= 1
         chunks = [np.array(leading + ids[start:stop], np.int32) for start, stop in pairwise(cuts)]
-        return Outcome([[(chunk, np.ones(len(chunk), np.bool_))] for chunk in chunks], flags)
+        return EncodedRow([[(chunk, np.ones(len(chunk), np.bool_))] for chunk in chunks], flags)
 
-    def conversation(self, conversation: Conversation) -> Outcome:
+    def conversation(self, conversation: Conversation) -> EncodedRow:
         conversation, flags = self._as_trained(conversation)
         messages, tools = conversation.messages, conversation.tools
         wanted = [index for index, trained in enumerate(conversation.trained) if trained]
         if not wanted:
-            return Outcome(flags=Flag.NO_ANSWER)
+            return EncodedRow(flags=Flag.NO_ANSWER)
         turns = list(self._reachable_turns(self.chat.dialect.spell(messages), wanted, tools))
         for index, turn in zip(wanted, turns, strict=False):
             flags |= check_answer(messages[index], turn)
@@ -99,12 +99,12 @@ class Encoder:
             elif self._settings.overflow == "turns":
                 sequences = self._sequences([turn for turn in turns if turn in fitting])
         row = [tokens for tokens in map(self._labelled, sequences) if tokens[1].any()]
-        return Outcome([row], flags) if row else Outcome(flags=Flag.TOO_LONG)
+        return EncodedRow([row], flags) if row else EncodedRow(flags=Flag.TOO_LONG)
 
-    def pair(self, pair: Pair) -> Outcome:
+    def pair(self, pair: Pair) -> EncodedRow:
         """One row of two sequences. Where either side is left with nothing to learn from, the pair is dropped."""
         if pair.chosen.messages == pair.rejected.messages:
-            return Outcome(flags=Flag.SAME_ANSWERS)
+            return EncodedRow(flags=Flag.SAME_ANSWERS)
         first, second = sides = [self.conversation(side) for side in (pair.chosen, pair.rejected)]
         if dropped := next((side for side in sides if not side.rows), None):
             return dropped
@@ -113,8 +113,8 @@ class Encoder:
             raise RowError("an answer has several turns, and the chat template cannot show them in one sequence")
         flags = first.flags | second.flags
         if np.array_equal(row[0][0], row[1][0]):
-            return Outcome(flags=Flag.TOO_LONG if Flag.TRUNCATED in flags else Flag.SAME_ANSWERS)
-        return Outcome([row], flags)
+            return EncodedRow(flags=Flag.TOO_LONG if Flag.TRUNCATED in flags else Flag.SAME_ANSWERS)
+        return EncodedRow([row], flags)
 
     def _as_trained(self, conversation: Conversation) -> tuple[Conversation, Flag]:
         """The conversation under the data settings, with only those turns marked that can be learnt from."""

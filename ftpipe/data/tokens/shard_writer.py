@@ -34,7 +34,7 @@ def problem_at(encoder: Encoder, feed: Feed, position: int) -> str | None:
 
 
 @dataclass
-class Chain:
+class ShardWriter:
     """The part of a feed's shards that one run uses. Rows past the target count for nothing, broken or not."""
 
     feed: Feed

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.tokens.counts import Outcome, Tokens
+from ftpipe.data.tokens.counts import EncodedRow, Tokens
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.files import replacing
 
@@ -35,7 +35,7 @@ class Shard:
     flags: NDArray[np.uint16]
 
     @classmethod
-    def of(cls, outcomes: Sequence[Outcome]) -> "Shard":
+    def of(cls, outcomes: Sequence[EncodedRow]) -> "Shard":
         rows = [row for outcome in outcomes for row in outcome.rows]
         sequences = [sequence for row in rows for sequence in row]
         return cls(

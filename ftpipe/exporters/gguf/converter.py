@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ftpipe.exporters.gguf.programs import run_program
 from ftpipe.exporters.gguf.prompting import prompting_of
-from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.merged import write_merged
 from ftpipe.exporters.portable_tokenizer import TOKENIZER_CONFIG
 from ftpipe.pipeline.errors import FtpipeError
@@ -14,7 +14,7 @@ from ftpipe.pipeline.reporting import Reporter
 
 
 def convert(
-    converter: Path, trained: Trained, path: Path, number_format: str, scratch: Path, reporter: Reporter
+    converter: Path, trained: ExportInputs, path: Path, number_format: str, scratch: Path, reporter: Reporter
 ) -> None:
     merged = scratch / "merged"
     write_merged(trained, merged, reporter)

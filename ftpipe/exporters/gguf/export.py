@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ftpipe.exporters.checking import NotRun
 from ftpipe.exporters.gguf.architecture import Unsupported, architecture_of
 from ftpipe.exporters.gguf.tokenizer_rules import rules_of
-from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.errors import InputError
@@ -64,7 +64,7 @@ def check_gguf_possible(base: ModelFiles, settings: ExportSettings, trust_remote
         return {}
 
     # Remembered, so that a cached run does not import transformers.
-    base.store.remember(["fits GGUF", _VERSION, base.config, base.tokenizer_digest], judge, lambda _: True)
+    base.store.memoize(["fits GGUF", _VERSION, base.config, base.tokenizer_digest], judge, lambda _: True)
 
 
 def refusal(base: ModelFiles, cause: Unsupported) -> InputError:
@@ -94,7 +94,7 @@ def gguf_spec(settings: ExportSettings) -> dict[str, Any]:
     }
 
 
-def write_gguf(trained: Trained, path: Path, reporter: Reporter) -> None:
+def write_gguf(trained: ExportInputs, path: Path, reporter: Reporter) -> None:
     from ftpipe.exporters.gguf.programs import run_program, threads
 
     wanted = trained.settings.quantization
@@ -108,7 +108,7 @@ def write_gguf(trained: Trained, path: Path, reporter: Reporter) -> None:
         run_program(command, "llama-quantize", "Update llama.cpp, or use export.quantization=q8_0.")
 
 
-def gguf_logits(trained: Trained, path: Path) -> "ndarray":
+def gguf_logits(trained: ExportInputs, path: Path) -> "ndarray":
     """llama.cpp's log-probabilities, one row for each of the probe's positions."""
     if not shutil.which("llama-server"):
         raise NotRun("llama.cpp's llama-server is not on PATH")
@@ -117,7 +117,7 @@ def gguf_logits(trained: Trained, path: Path) -> "ndarray":
     return probe_logits(trained, path)
 
 
-def _write(trained: Trained, path: Path, number_format: str, scratch: Path, reporter: Reporter) -> None:
+def _write(trained: ExportInputs, path: Path, number_format: str, scratch: Path, reporter: Reporter) -> None:
     if converter := _converter(trained.settings):
         from ftpipe.exporters.gguf.converter import convert
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ftpipe.exporters.gguf.programs import LOOPBACK, Server, environment_without, free_port, serving, threads
 from ftpipe.exporters.gguf.prompting import AWKWARD_TEXT, Prompting, conversation, prompting_of
-from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.pipeline.errors import FtpipeError
 
 _CONTEXT_TOKENS = 512
@@ -32,7 +32,7 @@ def llama_server(path: Path) -> Iterator[Server]:
         yield server
 
 
-def probe_logits(trained: Trained, path: Path) -> np.ndarray:
+def probe_logits(trained: ExportInputs, path: Path) -> np.ndarray:
     prompting = prompting_of(trained)
     tokenizer = prompting.tokenizer
     letter = tokenizer.encode("a", add_special_tokens=False)[-1]

@@ -9,7 +9,7 @@ from ftpipe.data.rows.records import Message
 from ftpipe.data.tokenizer import any_of, leading_ids, load_saved_tokenizer
 from ftpipe.exporters.gguf.architecture import Unsupported
 from ftpipe.exporters.gguf.tokenizer_rules import Spacing, rules_of
-from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 
 # Text on which tokenizers tend to differ.
@@ -43,7 +43,7 @@ class Prompting:
         return self.lead + (text.removeprefix(self.tokenizer.bos_token) if self.adds_bos else text)
 
 
-def prompting_of(trained: Trained) -> Prompting:
+def prompting_of(trained: ExportInputs) -> Prompting:
     date = trained.template_date if trained.is_chat else None
     return load_prompting(trained.tokenizer_folder, trained.trust_remote_code, date, trained.settings)
 
@@ -78,7 +78,7 @@ def conversation(*texts: str, system: str | None = None) -> list[Message]:
     return [{"role": "system", "content": system}, *turns] if system else turns
 
 
-def stop_ids(trained: Trained) -> list[int]:
+def stop_ids(trained: ExportInputs) -> list[int]:
     stops = trained.generation_config()["eos_token_id"]
     return [stops] if isinstance(stops, int) else list(stops)
 

@@ -12,7 +12,7 @@ from ftpipe.exporters.gguf.architecture import architecture_of
 from ftpipe.exporters.gguf.prompting import prompting_of, stop_ids
 from ftpipe.exporters.gguf.tensors import EMBEDDING, plan_tensors
 from ftpipe.exporters.gguf.vocabulary import add_vocabulary
-from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.weights.merged_tensors import MergedTensors
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.reporting import Reporter
@@ -20,7 +20,7 @@ from ftpipe.pipeline.reporting import Reporter
 _LARGEST_F16 = float(np.finfo(np.float16).max)
 
 
-def write_directly(trained: Trained, path: Path, number_format: str, reporter: Reporter) -> None:
+def write_directly(trained: ExportInputs, path: Path, number_format: str, reporter: Reporter) -> None:
     merged = MergedTensors(trained, reporter)
     architecture = architecture_of(merged.base.model.config)
     planned = plan_tensors(merged, architecture)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from ftpipe.exporters.checking import NotRun
-from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.settings import PATHS, ExportSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.errors import FtpipeError, InputError
@@ -31,14 +31,14 @@ def check_ollama_possible(base: ModelFiles, settings: ExportSettings) -> None:
         )
 
 
-def write_modelfile(trained: Trained, path: Path) -> None:
+def write_modelfile(trained: ExportInputs, path: Path) -> None:
     from ftpipe.exporters.gguf.prompting import prompting_of, stop_ids
     from ftpipe.exporters.ollama.modelfile import modelfile
 
     write_text(path, modelfile(prompting_of(trained), trained.system, stop_ids(trained)))
 
 
-def check_modelfile(trained: Trained, path: Path, gguf: Path) -> str:
+def check_modelfile(trained: ExportInputs, path: Path, gguf: Path) -> str:
     """Says what was verified."""
     if not shutil.which("ollama"):
         raise NotRun("ollama is not on PATH")

@@ -6,7 +6,7 @@ import re
 import torch
 from torch import Tensor
 
-from ftpipe.exporters.inputs import Trained
+from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.weights.dequantize import TensorFiles
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import read_json
@@ -18,8 +18,8 @@ _COMPLETE = [{_WHOLE}, {_ROWS}, {_DOWN, _UP}, {_DOWN, _UP, _MAGNITUDES}, {*_FACT
 _PART_OF_A_WEIGHT = re.compile(rf"(.+)\.({'|'.join(map(re.escape, [_ROWS, _DOWN, _UP, _MAGNITUDES, *_FACTORS]))})")
 
 
-class Learned:
-    def __init__(self, trained: Trained, is_cut_to_text: bool) -> None:
+class AdapterDeltas:
+    def __init__(self, trained: ExportInputs, is_cut_to_text: bool) -> None:
         self._file = TensorFiles([trained.weights_file])
         self._adapter = (trained.adapter_folder and read_json(trained.adapter_folder / "adapter_config.json")) or {}
         # For each changed parameter, the checkpoint's names for its parts.

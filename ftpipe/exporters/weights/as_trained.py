@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ftpipe.exporters.inputs import Trained
-from ftpipe.exporters.weights.base_weights import Base
+from ftpipe.exporters.inputs import ExportInputs
+from ftpipe.exporters.weights.base_weights import BaseWeights
 from ftpipe.exporters.weights.dequantize import through_affine, through_nf4
 from ftpipe.models.layers import quantizable_layers
 
@@ -12,7 +12,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class AsTrained:
-    def __init__(self, base: Base, trained: Trained) -> None:
+    def __init__(self, base: BaseWeights, trained: ExportInputs) -> None:
         self._base, self._trained = base, trained
         self._quantized = {f"{layer}.weight" for layer in quantizable_layers(base.model) if trained.quantized_to}
 

@@ -17,7 +17,7 @@ from ftpipe.pipeline.reporting import Reporter
 _TEXT = "language_model."
 
 
-class Base:
+class BaseWeights:
     def __init__(
         self, files: ModelFiles, trust_remote_code: bool, token_ids: list[int], dtype: torch.dtype, reporter: Reporter
     ) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from ftpipe.exporters.inputs import Trained
-from ftpipe.exporters.weights.adapter_deltas import Learned
+from ftpipe.exporters.inputs import ExportInputs
+from ftpipe.exporters.weights.adapter_deltas import AdapterDeltas
 from ftpipe.exporters.weights.as_trained import DTYPES, AsTrained
-from ftpipe.exporters.weights.base_weights import Base
+from ftpipe.exporters.weights.base_weights import BaseWeights
 from ftpipe.exporters.weights.weight_mapping import Group
 from ftpipe.models.layers import stays_in_fp32
 from ftpipe.pipeline.errors import FtpipeError
@@ -22,10 +22,10 @@ class MergedTensors(Mapping[str, Tensor]):
     A QLoRA adapter is merged into the dequantized weights that it was trained on, not the original ones.
     """
 
-    def __init__(self, trained: Trained, reporter: Reporter, precision: str | None = None) -> None:
+    def __init__(self, trained: ExportInputs, reporter: Reporter, precision: str | None = None) -> None:
         self.dtype = DTYPES[precision or trained.precision]
-        self.base = Base(trained.base, trained.trust_remote_code, trained.chat_token_ids, self.dtype, reporter)
-        self._learned = Learned(trained, self.base.is_cut_to_text)
+        self.base = BaseWeights(trained.base, trained.trust_remote_code, trained.chat_token_ids, self.dtype, reporter)
+        self._learned = AdapterDeltas(trained, self.base.is_cut_to_text)
         self._as_trained = AsTrained(self.base, trained)
         # Each tensor's shape and dtype, on the meta device.
         self.blanks: dict[str, Tensor] = {}

@@ -10,7 +10,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from ftpipe.exporters.checking import Logits
-from ftpipe.exporters.weights.base_weights import Base
+from ftpipe.exporters.weights.base_weights import BaseWeights
 from ftpipe.training.token_info import ProbeRow
 
 # These rescale every block's weights in place before the first block runs, so they are held whole.
@@ -20,7 +20,7 @@ _HELD_WHOLE = ("rwkv",)
 class Streamed:
     """Takes over `base.model`. `change` is applied to each weight that is read."""
 
-    def __init__(self, base: Base, change: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor) -> None:
+    def __init__(self, base: BaseWeights, change: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor) -> None:
         self._base, self._change, self.model = base, change, base.model
         if getattr(self.model.config.get_text_config(), "attn_logit_softcapping", None):
             # SDPA has no soft cap.

@@ -6,11 +6,19 @@ from dataclasses import replace
 import numpy as np
 
 from ftpipe.objectives.dpo import Coupling, Pair
-from ftpipe.training.batching.plan import PREFIX_SHARING, Execution, Pass, Plan, budget_after, can_span, plan_forest
+from ftpipe.training.batching.plan import (
+    PREFIX_SHARING,
+    ExecutionOptions,
+    MicroBatch,
+    StepPlan,
+    budget_after,
+    can_span,
+    plan_forest,
+)
 from ftpipe.training.batching.prefix_tree import Segment, build_forest, inseparable
 
 
-def plan_pairs(pairs: Sequence[Pair], execution: Execution) -> Plan:
+def plan_pairs(pairs: Sequence[Pair], execution: ExecutionOptions) -> StepPlan:
     def forest_of(places: list[int]) -> list[Segment]:
         owners = [2 * place + side for place in places for side in (0, 1)]
         sequences = [pairs[owner // 2][owner % 2] for owner in owners]
@@ -26,7 +34,9 @@ def plan_pairs(pairs: Sequence[Pair], execution: Execution) -> Plan:
     forest = fitting(sorted(range(len(pairs)), key=lambda place: pairs[place][0][0].tobytes()))
     plan = plan_forest(forest, [sequence for pair in pairs for sequence in pair], execution)
     longest = max(sum(tree.size for tree in forest_of([place])) for place in range(len(pairs)))
-    return replace(plan, passes=[_coupled(each, pairs) for each in plan.passes], pairs=len(pairs), longest=longest)
+    return replace(
+        plan, micro_batches=[_coupled(each, pairs) for each in plan.micro_batches], pairs=len(pairs), longest=longest
+    )
 
 
 def _fits(trees: list[Segment], budget: int, *, may_span: bool) -> bool:
@@ -39,10 +49,10 @@ def _fits(trees: list[Segment], budget: int, *, may_span: bool) -> bool:
     )
 
 
-def _coupled(current: Pass, pairs: Sequence[Pair]) -> Pass:
+def _coupled(current: MicroBatch, pairs: Sequence[Pair]) -> MicroBatch:
     dependents = [_coupled(each, pairs) for each in current.dependents]
     owners = np.concatenate([segment.owners for segment in current.segments])
     if not len(owners):
-        return Pass(current.segments, dependents)
+        return MicroBatch(current.segments, dependents)
     present, sides = np.unique(owners, return_inverse=True)
-    return Pass(current.segments, dependents, Coupling.of([pairs[owner // 2] for owner in present[::2]]), sides)
+    return MicroBatch(current.segments, dependents, Coupling.of([pairs[owner // 2] for owner in present[::2]]), sides)

@@ -19,7 +19,7 @@ FUSED_ATTENTION, COMPILED_BLOCKS = "fused attention", "compiled blocks"
 
 
 @dataclass(frozen=True)
-class Execution:
+class ExecutionOptions:
     """How steps are computed. It is kept in checkpoints, since it decides how sums are rounded."""
 
     max_tokens: int
@@ -32,12 +32,12 @@ class Execution:
 
 
 @dataclass(frozen=True)
-class Pass:
+class MicroBatch:
     """One forward and one backward run of the model. Parents come before their children."""
 
     segments: list[Segment]
     # Passes that continue this one's tokens. They run between its forward and its backward.
-    dependents: list["Pass"] = field(default_factory=list)
+    dependents: list["MicroBatch"] = field(default_factory=list)
     # Where its labels belong to pairs: those pairs, and for each prediction which of their sides it counts for.
     coupling: Coupling | None = None
     sides: Ids | None = None
@@ -57,8 +57,8 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Plan:
-    passes: list[Pass]
+class StepPlan:
+    micro_batches: list[MicroBatch]
     # The sequences in full; those of their tokens that are computed; those that sharing spares; those with a label.
     tokens: int
     computed_tokens: int
@@ -66,7 +66,7 @@ class Plan:
     labelled_tokens: int
     longest: int
     # Each rank's part, where there are several.
-    shares: tuple["Plan", ...] = ()
+    rank_plans: tuple["StepPlan", ...] = ()
     pairs: int = 0
 
     @property
@@ -76,22 +76,22 @@ class Plan:
 
     @property
     def peak_tokens(self) -> int:
-        return max(each.peak_tokens for each in self.passes)
+        return max(each.peak_tokens for each in self.micro_batches)
 
 
-def plan_step(sequences: Sequence[TokenSequence], execution: Execution) -> Plan:
+def plan_step(sequences: Sequence[TokenSequence], execution: ExecutionOptions) -> StepPlan:
     forest = build_forest(sequences, share=PREFIX_SHARING in execution.fast_paths)
     if execution.lockstep and PREFIX_SHARING in execution.fast_paths:
         forest = _within_budget(sorted(sequences, key=lambda sequence: sequence[0].tobytes()), execution.max_tokens)
     return plan_forest(forest, sequences, execution)
 
 
-def plan_forest(forest: list[Segment], sequences: Sequence[TokenSequence], execution: Execution) -> Plan:
+def plan_forest(forest: list[Segment], sequences: Sequence[TokenSequence], execution: ExecutionOptions) -> StepPlan:
     cut = _bucketed if execution.static_shapes else _packed if PACKING in execution.fast_paths else _padded
     computed = sum(root.size for root in forest)
     needed = [int(labelled.nonzero()[0][-1]) for _, labelled in sequences if labelled.any()]
-    return Plan(
-        passes=cut(forest, execution.max_tokens),
+    return StepPlan(
+        micro_batches=cut(forest, execution.max_tokens),
         tokens=sum(len(ids) for ids, _ in sequences),
         computed_tokens=computed,
         shared_tokens=sum(needed) - computed,
@@ -120,7 +120,7 @@ def budget_after(prefix: Segment, budget: int) -> int:
     return max(budget - len(prefix.tokens), budget // 2, 1)
 
 
-def _packed(trees: list[Segment], budget: int) -> list[Pass]:
+def _packed(trees: list[Segment], budget: int) -> list[MicroBatch]:
     units = [(sum(tree.size for tree in unit), unit) for unit in inseparable(trees)]
     spanning = [unit[0] for size, unit in units if size > budget and can_span(unit)]
     whole = sorted((each for each in units if each[1][0] not in spanning), key=lambda each: -each[0])
@@ -135,19 +135,22 @@ def _packed(trees: list[Segment], budget: int) -> list[Pass]:
             loads.append(0)
         bins[emptiest].extend(segment for tree in unit for segment in tree.with_descendants())
         loads[emptiest] += size
-    passes = [Pass(segments) for segments in bins if segments]
-    return passes + [Pass([tree], _packed(tree.children, budget_after(tree, budget))) for tree in spanning]
+    micro_batches = [MicroBatch(segments) for segments in bins if segments]
+    return micro_batches + [MicroBatch([tree], _packed(tree.children, budget_after(tree, budget))) for tree in spanning]
 
 
-def _padded(rows: list[Segment], budget: int) -> list[Pass]:
+def _padded(rows: list[Segment], budget: int) -> list[MicroBatch]:
     """Rows of similar length side by side, padded on the right, as the unmodified model takes them."""
-    passes: list[Pass] = []
+    micro_batches: list[MicroBatch] = []
     for unit in sorted(inseparable(rows), key=lambda unit: -_width(unit)):
-        if passes and (len(passes[-1].segments) + len(unit)) * _width(passes[-1].segments) <= budget:
-            passes[-1].segments.extend(unit)
+        if (
+            micro_batches
+            and (len(micro_batches[-1].segments) + len(unit)) * _width(micro_batches[-1].segments) <= budget
+        ):
+            micro_batches[-1].segments.extend(unit)
         else:
-            passes.append(Pass(unit))
-    return passes
+            micro_batches.append(MicroBatch(unit))
+    return micro_batches
 
 
 def _width(rows: list[Segment]) -> int:
@@ -160,15 +163,15 @@ def bucket(length: int) -> int:
     return -(-length // spacing) * spacing
 
 
-def _bucketed(rows: list[Segment], budget: int) -> list[Pass]:
+def _bucketed(rows: list[Segment], budget: int) -> list[MicroBatch]:
     """Rows of one bucket side by side, a power of two at a time: few shapes, and no row that is all padding."""
     buckets: dict[int, list[list[Segment]]] = {}
     for unit in inseparable(rows):
         buckets.setdefault(bucket(_width(unit)), []).append(unit)
-    passes = []
+    micro_batches = []
     for length, waiting in sorted(buckets.items(), reverse=True):
         while waiting:
             taken = 1 << (min(len(waiting), max(budget // (length * len(waiting[0])), 1)).bit_length() - 1)
-            passes.append(Pass([row for unit in waiting[:taken] for row in unit]))
+            micro_batches.append(MicroBatch([row for unit in waiting[:taken] for row in unit]))
             waiting = waiting[taken:]
-    return passes
+    return micro_batches

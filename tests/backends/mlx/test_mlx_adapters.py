@@ -105,7 +105,7 @@ def test_qlora_equals_peft_on_the_dequantized_weights(tmp_path, inner, described
     round_through_4_bits(base, lambda name, each: name.endswith("proj") and {32: 32, 64: 64}.get(each.in_features))
     disturb(backend, tmp_path / "checkpoint")
     assert_same(answer(backend, rows()), plain_answer(with_adapter(base, backend, tmp_path / "adapter"), rows()))
-    facts = backend.facts()
+    facts = backend.info()
     assert facts["quantization"] == described
     assert facts["parameters"] - facts["trainable_parameters"] == size
 
@@ -131,6 +131,6 @@ def test_a_base_that_is_already_4_bit_trains_with_an_adapter(tmp_path, name):
     expected = plain_answer(with_adapter(base, backend, tmp_path / "adapter"), sequences)
     assert_same(answer(backend, sequences), expected)
     assert [step(backend, sequences, 1e-2)[0] for _ in range(3)][-1] < expected[0] - 0.2
-    assert backend.facts()["quantization"] == "4-bit affine"
+    assert backend.info()["quantization"] == "4-bit affine"
     with pytest.raises(InputError, match="is quantized, so method=full"):
         load(folder, {"name": "full"})

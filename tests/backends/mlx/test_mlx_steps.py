@@ -36,7 +36,7 @@ def test_either_backend_goes_on_from_the_others_checkpoint(tmp_path, method, con
         assert step(reader, rows(384), 1e-3) == pytest.approx(step(writer, rows(384), 1e-3), 1e-5)
         torch.testing.assert_close(saved(reader, tmp_path), saved(writer, tmp_path), atol=1e-5, rtol=1e-4)
     assert pair[0].token_rows == pair[1].token_rows
-    assert pair[0].facts()["trainable_parameters"] == pair[1].facts()["trainable_parameters"]
+    assert pair[0].info()["trainable_parameters"] == pair[1].info()["trainable_parameters"]
 
 
 @pytest.mark.parametrize("settings", [{"fast_paths": False}, {"max_tokens": 8, "gradient_checkpointing": True}])
@@ -92,7 +92,7 @@ def test_16_bits_follow_fp32_and_keep_fp32_master_weights(model_folder, tmp_path
     np.testing.assert_allclose(steps[:, 0, 0], steps[:, 1, 0], rtol=0.01)
     np.testing.assert_allclose(steps[:, 0, 1], steps[:, 1, 1], rtol=0.05)
     assert steps[-1, 0, 0] < steps[0, 0, 0] - 0.1
-    assert backend.facts()["arithmetic"] == precision
+    assert backend.info()["arithmetic"] == precision
     assert {each.dtype for each in saved(backend, tmp_path).values()} == {torch.float32}
 
 

@@ -42,7 +42,7 @@ def test_every_cut_matches_plain_transformers_and_peft(tmp_path, card, architect
 @pytest.mark.needs("cuda")
 def test_flash_attention_is_used_where_the_card_and_the_build_have_it(model_folder, card):
     has_it = torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability() >= (8, 0)
-    used = load(model_folder, device=("cuda", card.precision)).facts()["flash_attention"]
+    used = load(model_folder, device=("cuda", card.precision)).info()["flash_attention"]
     # Some of ROCm's builds fail the trial, which is no fault.
     assert used == has_it or (torch.version.hip and not used)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ftpipe.backends.torch.engines.distributed import Spread
+from ftpipe.backends.torch.engines.distributed import DistributedEngine
 
 
 class _Touch(nn.Module):
@@ -20,16 +20,16 @@ class _Touch(nn.Module):
         return torch.stack([each.sum() for each in self.touched]).sum() * 0
 
 
-class Ddp(Spread):
+class Ddp(DistributedEngine):
     """Ranks run their passes alone, however many, and may retry them. DDP then reduces the gradients once."""
 
-    def finish_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
+    def unscale_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
         self._reducer().backward()
         # DDP averages, and each rank's loss was already divided by the whole step's tokens.
-        own, norm = super().finish_gradients(loss, loss_scale / self._ranks.size)
-        return self._ranks.sum(own)[0], self._ranks.from_first(norm)
+        own, norm = super().unscale_gradients(loss, loss_scale / self._ranks.size)
+        return self._ranks.all_reduce(own)[0], self._ranks.broadcast(norm)
 
-    def forget_gradients(self) -> None:
+    def zero_grad(self) -> None:
         # They are views of DDP's buckets, and so take no memory of their own.
         self._adamw.zero_grad(set_to_none=False)
 

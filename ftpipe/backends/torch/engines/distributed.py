@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.compiling import blocks_of
 from ftpipe.backends.torch.devices.base import Cpu
-from ftpipe.backends.torch.engines.process_group import Ranks
-from ftpipe.backends.torch.engines.single import Single
+from ftpipe.backends.torch.engines.process_group import ProcessGroup
+from ftpipe.backends.torch.engines.single import Engine
 from ftpipe.backends.torch.loading import settle
 from ftpipe.backends.torch.methods.osft import Factors, decompose
 from ftpipe.backends.torch.micro_batches import LossModel
@@ -17,8 +17,8 @@ from ftpipe.models.tensor_files import write_tensors
 from ftpipe.pipeline.errors import InputError
 
 
-class Spread(Single):
-    def __init__(self, root: LossModel, job: Job, hardware: Cpu, ranks: Ranks) -> None:
+class DistributedEngine(Engine):
+    def __init__(self, root: LossModel, job: Job, hardware: Cpu, ranks: ProcessGroup) -> None:
         self._ranks = ranks
         super().__init__(root, job, hardware)
 
@@ -36,12 +36,12 @@ class Spread(Single):
             yield part
 
     def _shared_factors(self, weight: Tensor) -> Factors:
-        u, s, v = map(self._ranks.tensor_from_first, [None] * 3 if self._ranks.rank else decompose(weight))
+        u, s, v = map(self._ranks.broadcast_tensor, [None] * 3 if self._ranks.rank else decompose(weight))
         return u, s, v
 
     def _stored(self, path: Path, names: set[str]) -> Iterator[tuple[str, Tensor]]:
         own = ((name, None) for name in sorted(names)) if self._ranks.rank else super()._stored(path, names)
-        return ((name, self._ranks.tensor_from_first(value)) for name, value in own)
+        return ((name, self._ranks.broadcast_tensor(value)) for name, value in own)
 
     def _save_gathered(self, path: Path, blanks: dict[str, Tensor], gather: Callable[[str], Tensor]) -> None:
         """Every rank gathers each tensor, and holds one at a time."""

@@ -11,17 +11,17 @@ from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 
-from ftpipe.backends.torch.engines.distributed import Spread
+from ftpipe.backends.torch.engines.distributed import DistributedEngine
 from ftpipe.backends.torch.tensors import whole
 from ftpipe.training.backend import OnPass
-from ftpipe.training.batching.plan import Plan
+from ftpipe.training.batching.plan import StepPlan
 
 # From torch 2.8, FSDP can average by summing and then dividing. Before, it can only be made to sum.
 _AVERAGES = hasattr(FSDPModule, "set_force_sum_reduction_for_comms")
 
 
-class Fsdp(Spread):
-    def run(self, plan: Plan, on_pass: OnPass, loss_scale: float = 1.0) -> Tensor:
+class Fsdp(DistributedEngine):
+    def run(self, plan: StepPlan, on_pass: OnPass, loss_scale: float = 1.0) -> Tensor:
         try:
             return super().run(plan, on_pass, loss_scale)
         finally:
@@ -35,14 +35,14 @@ class Fsdp(Spread):
             self._sharded.reshard()
         return result
 
-    def finish_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
+    def unscale_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
         # Each rank's loss was already divided by the whole step's tokens, so the sum is what is wanted.
-        own, norm = super().finish_gradients(loss, loss_scale / self._ranks.size if _AVERAGES else loss_scale)
-        total, squares = self._ranks.sum(own, norm * norm)
+        own, norm = super().unscale_gradients(loss, loss_scale / self._ranks.size if _AVERAGES else loss_scale)
+        total, squares = self._ranks.all_reduce(own, norm * norm)
         return total, math.sqrt(squares)
 
-    def agreed(self, number: float) -> float:
-        return self._ranks.from_first(number)
+    def broadcast_scalar(self, number: float) -> float:
+        return self._ranks.broadcast(number)
 
     def save(self, folder: Path) -> None:
         for file, tensors in self._files().items():

@@ -16,7 +16,7 @@ Value = TypeVar("Value")
 _PATIENCE, _EXCHANGE_LIMIT = timedelta(days=7), timedelta(minutes=30)
 
 
-class Ranks:
+class ProcessGroup:
     def __init__(self, meeting_file: Path | None) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.local_rank, self.local_size = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
@@ -28,23 +28,23 @@ class Ranks:
         distributed.init_process_group(backends, method, _EXCHANGE_LIMIT, self.size, self.rank)
         self._commands = distributed.new_group(backend="gloo", timeout=_PATIENCE)
 
-    def from_first(self, value: Value) -> Value:
+    def broadcast(self, value: Value) -> Value:
         box = [value]
         distributed.broadcast_object_list(box, 0, self._commands)
         return box[0]
 
-    def gather(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         values = [value] * self.size
         distributed.all_gather_object(values, value, self._commands)
         return values
 
-    def sum(self, *numbers: float) -> list[float]:
+    def all_reduce(self, *numbers: float) -> list[float]:
         totals = torch.tensor(numbers, dtype=torch.float64)
         distributed.all_reduce(totals, group=self._commands)
         return list(totals.tolist())
 
-    def tensor_from_first(self, tensor: Tensor | None) -> Tensor:
-        shape, dtype = self.from_first(
+    def broadcast_tensor(self, tensor: Tensor | None) -> Tensor:
+        shape, dtype = self.broadcast(
             (tensor.shape, tensor.dtype) if tensor is not None else (torch.Size(), torch.uint8)
         )
         shared = (

@@ -16,11 +16,11 @@ from ftpipe.backends.torch.methods.osft import Subspaces
 from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.backends.torch.tensors import assign, local, whole
 from ftpipe.training.backend import OnPass
-from ftpipe.training.batching.plan import Plan
+from ftpipe.training.batching.plan import StepPlan
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
 
 
-class Single:
+class Engine:
     def __init__(self, root: LossModel, job: Job, hardware: Cpu) -> None:
         self._root, self._job, self._hardware = root, job, hardware
         self._subspaces = Subspaces(root.model, job) if job.method.name == "osft" else None
@@ -28,14 +28,14 @@ class Single:
         self.parameters = {plain_name(name): each for name, each in root.model.named_parameters() if each.requires_grad}
         self._adamw = self._optimizer()
 
-    def run(self, plan: Plan, on_pass: OnPass, loss_scale: float = 1.0) -> Tensor:
+    def run(self, plan: StepPlan, on_pass: OnPass, loss_scale: float = 1.0) -> Tensor:
         return self._root.run(plan, on_pass, loss_scale)
 
     def with_weights(self, compute: Callable[[], Tensor]) -> Tensor:
         """Run something that calls the model itself."""
         return compute()
 
-    def finish_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
+    def unscale_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
         """Unscale and project them. Returns the step's loss and their norm, in the step's one wait for the device."""
         for each in self.parameters.values():
             if each.grad is None:
@@ -59,14 +59,14 @@ class Single:
         if self._subspaces:
             self._subspaces.project_parameters()
 
-    def forget_gradients(self) -> None:
+    def zero_grad(self) -> None:
         self._adamw.zero_grad()
 
     def gradient(self, name: str) -> Tensor:
         each = self.parameters[name]
         return whole(torch.zeros_like(each) if each.grad is None else each.grad)
 
-    def agreed(self, number: float) -> float:
+    def broadcast_scalar(self, number: float) -> float:
         """One value on all ranks, where they must take the same turn."""
         return number
 

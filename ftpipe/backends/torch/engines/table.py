@@ -4,14 +4,14 @@ from pathlib import Path
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.devices.base import Cpu
-from ftpipe.backends.torch.engines.process_group import Ranks
-from ftpipe.backends.torch.engines.single import Single
+from ftpipe.backends.torch.engines.process_group import ProcessGroup
+from ftpipe.backends.torch.engines.single import Engine
 from ftpipe.backends.torch.micro_batches import LossModel
 
 
-def open_engine(root: LossModel, job: Job, hardware: Cpu, ranks: Ranks | None) -> Single:
+def open_engine(root: LossModel, job: Job, hardware: Cpu, ranks: ProcessGroup | None) -> Engine:
     if ranks is None:
-        return Single(root, job, hardware)
+        return Engine(root, job, hardware)
     if job.engine.name == "ddp":
         from ftpipe.backends.torch.engines.ddp import Ddp
 

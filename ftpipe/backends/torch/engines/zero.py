@@ -17,11 +17,11 @@ from deepspeed import utils
 from torch import Tensor
 
 from ftpipe.backends.torch.adamw import decay_groups
-from ftpipe.backends.torch.engines.distributed import Spread
+from ftpipe.backends.torch.engines.distributed import DistributedEngine
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.training.backend import OnPass
-from ftpipe.training.batching.plan import Plan
-from ftpipe.training.batching.planner import idle_pass
+from ftpipe.training.batching.plan import StepPlan
+from ftpipe.training.batching.planner import idle_micro_batch
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -53,12 +53,12 @@ def _with_input_gradient(block: torch.nn.Module, inputs: tuple[Tensor, ...]) -> 
     return inputs if inputs[0].requires_grad else (inputs[0].detach().requires_grad_(), *inputs[1:])
 
 
-class Zero(Spread):
-    def run(self, plan: Plan, on_pass: OnPass, loss_scale: float = 1.0) -> Tensor:
+class Zero(DistributedEngine):
+    def run(self, plan: StepPlan, on_pass: OnPass, loss_scale: float = 1.0) -> Tensor:
         losses = []
         with self._root.compiling():
-            for number, current in enumerate(plan.passes, 1):
-                self._deepspeed.set_gradient_accumulation_boundary(number == len(plan.passes))
+            for number, current in enumerate(plan.micro_batches, 1):
+                self._deepspeed.set_gradient_accumulation_boundary(number == len(plan.micro_batches))
                 loss = self._deepspeed(partial(self._root.loss_of, current, [], None, loss_scale / plan.terms))
                 if torch.is_grad_enabled():
                     self._deepspeed.backward(loss)
@@ -71,12 +71,12 @@ class Zero(Spread):
         result: Tensor = self._deepspeed(compute)
         return result
 
-    def finish_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
+    def unscale_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
         # DeepSpeed averages, and each rank's loss was already divided by the whole step's tokens.
         self._unscaling = self._ranks.size / loss_scale
         read = utils.safe_get_local_grad if self._job.engine.shards_weights else utils.safe_get_full_grad
         norm = torch.stack([read(each).norm().to(loss) for each in self.parameters.values()]).norm().item()
-        total, squares = self._ranks.sum(
+        total, squares = self._ranks.all_reduce(
             loss.item(), norm * norm * (self._job.engine.shards_weights or not self._ranks.rank)
         )
         return total, math.sqrt(squares) * self._unscaling
@@ -86,7 +86,7 @@ class Zero(Spread):
             group["lr"] = lr
         self._step(self._unscaling * clipping)
 
-    def forget_gradients(self) -> None:
+    def zero_grad(self) -> None:
         if self._has_gradients:
             self._step(None)
 
@@ -94,8 +94,8 @@ class Zero(Spread):
         gradient: Tensor = utils.safe_get_full_grad(self.parameters[name])
         return gradient
 
-    def agreed(self, number: float) -> float:
-        return self._ranks.from_first(number)
+    def broadcast_scalar(self, number: float) -> float:
+        return self._ranks.broadcast(number)
 
     def weight(self, name: str) -> Tensor:
         weight: Tensor = utils.safe_get_full_fp32_param(self.parameters[name])
@@ -193,7 +193,7 @@ class Zero(Spread):
     def _idle_step(self) -> None:
         """Copies the fp32 partitions into the model's weights, which only a step does."""
         with torch.enable_grad():
-            self.run(Plan([idle_pass()], 0, 0, 0, 1, 0), lambda tokens: None)
+            self.run(StepPlan([idle_micro_batch()], 0, 0, 0, 1, 0), lambda tokens: None)
         self._step(None)
 
     def _steps(self) -> list[Tensor]:
