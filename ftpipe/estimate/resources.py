@@ -104,7 +104,8 @@ class ResourceEstimate:
         advice = "No change of a few settings makes it fit: use a smaller model, or more memory."
         if found:
             advice = f"The smallest change that fits: {' '.join(found[0])} ({size(found[1])})."
-        return f"Training needs about {size(self.memory.peak)}, and there is room for {size(self.free_bytes or 0)}. {advice}"
+        needed, free = size(self.memory.peak), size(self.free_bytes or 0)
+        return f"Training needs about {needed}, and there is room for {free}. {advice}"
 
     def disk(self, steps: int) -> dict[str, int]:
         """The most that is written, by part. Results are in the cache and in the run folder."""

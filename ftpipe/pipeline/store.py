@@ -116,7 +116,7 @@ class Store:
     def peek(
         self, task: Task, *, still_valid: Callable[[dict[str, Any]], bool] = lambda result: True
     ) -> tuple[CacheState, str]:
-        """What `get_or_build` would find, and why it would build. Takes no lock, builds nothing and counts as no use."""
+        """Return what `get_or_build` would find, and why it would build. Takes no lock and counts as no use."""
         folder = self.root / task.kind / task.key
         if folder.exists():
             manifest = read_json(folder / MANIFEST) or {}
