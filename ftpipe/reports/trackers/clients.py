@@ -103,10 +103,10 @@ class MLflow:
         self._client.log_batch(self._id, tags=tags, synchronous=True)
 
     def log(self, steps: Steps) -> None:
-        from mlflow.entities import Scorer
+        from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        metrics = [Scorer(name, value, now, step) for step, figures in steps for name, value in figures.items()]
+        metrics = [Metric(name, value, now, step) for step, figures in steps for name, value in figures.items()]
         self._client.log_batch(self._id, metrics=metrics, synchronous=True)
 
     def close(self, step: int, figures: Figures, status: str) -> None:
