@@ -19,7 +19,7 @@ from ftpipe.training.signals import StopRequested, deferred_signals
 from tests.support import Run
 
 submitit = pytest.importorskip("submitit", reason="the slurm extra is not installed")
-from ftpipe.cli import job  # noqa: E402
+from ftpipe.commands import slurm_job as job  # noqa: E402
 
 TERM, USR2 = signal.SIGTERM, signal.SIGUSR2
 LOCAL = ("-m", "hydra/launcher=submitit_local")
