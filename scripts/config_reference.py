@@ -4,8 +4,7 @@ import json
 from itertools import groupby
 from pathlib import Path
 
-from ftpipe.config import other_trainers
-from ftpipe.config.bundled import CONF
+from ftpipe.config import CONF, other_trainers
 from ftpipe.config.json_schema import recipe_schema
 from ftpipe.config.schema import SETTINGS, describe, describe_range, shown
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, Setting

@@ -16,7 +16,7 @@ from ftpipe.cli.arguments import Parser
 from ftpipe.commands.run import announced, run_composed
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.recipes import recipe_folders, recipe_names
+from ftpipe.config.recipes import recipe_names
 from ftpipe.config.schema import GROUPS
 from ftpipe.distributed.external import dismiss, external_ranks, follow, is_follower
 from ftpipe.distributed.rpc import ExitStatus
@@ -40,10 +40,11 @@ _USAGE = """ftpipe [+recipe=NAME|PATH|URL] [group=choice] [key=value ...]   run,
        ftpipe recipes                              list the recipes
        ftpipe cache ls|gc                          show or free the cache's space
        ftpipe doctor                               check this machine's devices"""
-# The module here whose `main` is each subcommand.
+# Each subcommand's module in this package, and its function there.
 _SUBCOMMANDS = {
-    **{name: name for name in ("plan", "chat", "eval", "export", "share", "runs", "recipes", "cache", "doctor")},
-    "continue": "continuing",
+    **{name: (name, "main") for name in ("plan", "chat", "eval", "recipes", "cache", "doctor")},
+    **{name: ("runs", name) for name in ("export", "share", "runs")},
+    "continue": ("runs", "continue_"),
 }
 _EXAMPLES = """examples:
   ftpipe +recipe=quickstart
@@ -83,7 +84,8 @@ def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
 
 def _dispatch(arguments: list[str], owns_process: bool) -> int:
     if arguments and arguments[0] in _SUBCOMMANDS:
-        return int(importlib.import_module(f"ftpipe.cli.{_SUBCOMMANDS[arguments[0]]}").main(arguments[1:]))
+        module, function = _SUBCOMMANDS[arguments[0]]
+        return int(getattr(importlib.import_module(f"ftpipe.cli.{module}"), function)(arguments[1:]))
     inspecting = arguments[:1] == ["inspect"]
     if arguments and arguments[0].isalpha() and not inspecting and arguments[0] != "help":
         known = ["inspect", *_SUBCOMMANDS]
@@ -118,9 +120,7 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
         with quiet_libraries(verbose=composed.config.log_level == "debug"), explain_write_failures(Path.cwd()):
             inspect(composed.config, announced(composed), options.json)
     elif options.multirun:
-        from ftpipe.commands.sweep import run_sweep
-
-        return run_sweep(options.overrides, app)
+        return _sweep(options.overrides, app)
     else:
         composed = compose(app, options.overrides)
         if owns_process and not composed.config.trains:
@@ -129,8 +129,20 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
     return 0
 
 
+def _sweep(overrides: list[str], app: HydraApp) -> int:
+    from ftpipe.cli.runs import show_ranking
+    from ftpipe.commands.sweep import run_sweep
+
+    results, ranking = run_sweep(overrides, app)
+    if ranking:
+        show_ranking(ranking, "sweep.html", Display())
+    if failed := sum(bool(result.status) for result in results):
+        Display().error(f"{failed} of {len(results)} trials failed.")
+    return max((result.status for result in results), default=0)
+
+
 def _do_without_torch(config: Config) -> None:
-    """For a process that only tokenizes. transformers imports torch if it finds it, which doubles the time."""
+    """Hide torch from a process that only tokenizes. transformers would import it, which doubles the time."""
     if not config.model.trust_remote_code and external_ranks() == 1:
         # Python's own way to mark a module as absent.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
@@ -155,6 +167,6 @@ def _parser() -> Parser:
 
 
 def _help(parser: Parser, app: HydraApp) -> str:
-    choices = {"+recipe": recipe_names(recipe_folders(app.config_dir)), **{name: app.choices(name) for name in GROUPS}}
+    choices = {"+recipe": recipe_names(app.recipes.folders), **{name: app.choices(name) for name in GROUPS}}
     groups = "\n".join(f"  {name + '=':<12}{', '.join(options)}" for name, options in choices.items())
     return f"{parser.format_help()}\nchoices:\n{groups}\n\n{_EXAMPLES}"

@@ -3,12 +3,10 @@
 import json
 
 from ftpipe.cli.arguments import subcommand_parser
-from ftpipe.config.bundled import RECIPES
+from ftpipe.commands.recipes import list_recipes
+from ftpipe.config import RECIPES
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.json_schema import recipe_schema
-from ftpipe.config.recipe_text import About, about_in
-from ftpipe.config.recipes import find_recipe, read_recipe, recipe_folders, recipe_names
-from ftpipe.pipeline.errors import InputError
 from ftpipe.reports.console import Display, printable
 
 
@@ -20,16 +18,10 @@ def main(arguments: list[str]) -> int:
     if options.schema:
         print(json.dumps(recipe_schema(), indent=1))
         return 0
-    folders = recipe_folders(HydraApp(options.config_dir).config_dir)
     rows = [("recipe", "memory", "purpose")]
-    for name in recipe_names(folders):
-        path = find_recipe(name, folders)
-        try:
-            about = about_in(read_recipe(path), path)
-        except InputError as error:
-            about = About(f"Broken. {error}")
-        whose = f" [{path}]" * (path.parent != RECIPES)
-        rows.append((name, " ".join(about.memory.split()) or "?", " ".join(f"{about.purpose}{whose}".split())))
+    for name, path, about in list_recipes(HydraApp(options.config_dir)):
+        purpose = about.purpose if path.parent == RECIPES else f"{about.purpose} [{path}]"
+        rows.append((name, " ".join(about.memory.split()) or "?", " ".join(purpose.split())))
     names, memories = (max(len(row[column]) for row in rows) for column in (0, 1))
     for name, memory, purpose in rows:
         print(printable(f"{name:<{names}}  {memory:>{memories}}  {purpose}"))

@@ -1,24 +1,27 @@
-"""Rank the runs in a folder by held-out loss, and write a page with their curves overlaid."""
+"""The subcommands that rank, share, export and continue finished runs, and the ranking that ends a sweep."""
 
 import json
+import shlex
+import sys
 from pathlib import Path
 
-from ftpipe.cli.arguments import subcommand_parser
-from ftpipe.commands.runs import runs_under, show_ranking
-from ftpipe.pipeline.errors import InputError
-from ftpipe.reports.console import Display
+from ftpipe.cli.arguments import run_parser, subcommand_parser
+from ftpipe.commands.continuing import continue_run
+from ftpipe.commands.reopen import using
+from ftpipe.commands.runs import rank_runs
+from ftpipe.commands.share import share_run
+from ftpipe.pipeline.errors import first_line
+from ftpipe.reports.console import Display, printable
 from ftpipe.reports.ranking import Ranking
 
 
-def main(arguments: list[str]) -> int:
-    parser = subcommand_parser("runs", __doc__)
+def runs(arguments: list[str]) -> int:
+    parser = subcommand_parser("runs", "Rank the runs in a folder by held-out loss, and write a page of their curves.")
     parser.add_argument("folder", nargs="?", default="runs", metavar="DIR", help="searched at any depth (runs)")
     parser.add_argument("--json", action="store_true", help="print each run's record, with its path")
     options = parser.parse_args(arguments)
     folder, display = Path(options.folder).expanduser(), Display()
-    if not folder.is_dir():
-        raise InputError(f"There is no folder {folder} (looked in {Path.cwd()}). Name the one that holds the runs.")
-    ranking = Ranking(list(runs_under(folder, display)), folder)
+    ranking = rank_runs(folder, display)
     if options.json:
         print(json.dumps([{**run.record, "path": str(run.path.absolute())} for run in ranking.runs]))
     elif ranking.runs:
@@ -26,3 +29,39 @@ def main(arguments: list[str]) -> int:
     else:
         display.info(f"There are no runs in {folder}.")
     return 0
+
+
+def share(arguments: list[str]) -> int:
+    parser = subcommand_parser("share", "Print a recipe that repeats a run on another machine, and checks that it did.")
+    parser.add_argument("run", metavar="RUN", help="a finished run's folder")
+    recipe, files = share_run(parser.parse_args(arguments).run)
+    # Bytes, so that a file is UTF-8 whatever the terminal's encoding.
+    sys.stdout.buffer.write(recipe.encode())
+    if files:
+        Display().info(f"Send {' and '.join(files)} with it.")
+    return 0
+
+
+def export(arguments: list[str]) -> int:
+    about = "Export a run, or one of its kept checkpoints, again. It needs neither the data nor the cache."
+    options = run_parser("export", about, "export.formats=[gguf]").parse_intermixed_args(arguments)
+    with using(options.run, ["device.fast_paths=false", *options.overrides], ["export"]) as run:
+        run.export()
+    return 0
+
+
+def continue_(arguments: list[str]) -> int:
+    about = "Train a finished run further, into a new run folder. train.max_steps and train.epochs give the new total."
+    options = run_parser("continue", about, "train.max_steps=300").parse_intermixed_args(arguments)
+    continue_run(options.run, options.overrides, shlex.join(["ftpipe", "continue", *arguments]))
+    return 0
+
+
+def show_ranking(ranking: Ranking, page: str, display: Display) -> None:
+    print(printable(ranking.table()), flush=True)
+    if ranking.caution:
+        display.warn(ranking.caution)
+    try:
+        display.info(f"The curves are in {ranking.write_page(page)}.")
+    except OSError as error:
+        display.warn(f"Could not write {page}: {first_line(error)}.")

@@ -1,28 +1,24 @@
-"""Finding the runs in a folder, and showing how they rank."""
+"""Finding the runs in a folder, and ranking them."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ftpipe.pipeline.errors import first_line
+from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
-from ftpipe.reports.console import Display, printable
+from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.ranking import Ranking
 from ftpipe.reports.reading import RunFiles
 from ftpipe.runs.folder import FORMAT, RECORD
 
 
-def show_ranking(ranking: Ranking, page: str, display: Display) -> None:
-    print(printable(ranking.table()), flush=True)
-    if ranking.caution:
-        display.warn(ranking.caution)
-    try:
-        display.info(f"The curves are in {ranking.write_page(page)}.")
-    except OSError as error:
-        display.warn(f"Could not write {page}: {first_line(error)}.")
+def rank_runs(folder: Path, reporter: Reporter) -> Ranking:
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder} (looked in {Path.cwd()}). Name the one that holds the runs.")
+    return Ranking(list(_runs_under(folder, reporter)), folder)
 
 
-def runs_under(folder: Path, display: Display) -> Iterator[RunFiles]:
+def _runs_under(folder: Path, reporter: Reporter) -> Iterator[RunFiles]:
     for place, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         # Links are followed only to runs, so that none leads in a circle.
@@ -30,6 +26,6 @@ def runs_under(folder: Path, display: Display) -> Iterator[RunFiles]:
         for path in [Path(place)] if RECORD in files else linked:
             record = read_json(path / RECORD)
             if record is None or ("train_key" in record and record.get("format") != FORMAT):
-                display.warn(f"{path} is left out: its {RECORD} is damaged, or from a newer ftpipe.")
+                reporter.warn(f"{path} is left out: its {RECORD} is damaged, or from a newer ftpipe.")
             elif "train_key" in record:
                 yield RunFiles.read(path)

@@ -1,4 +1,4 @@
-"""`ftpipe -m`: launching the trials, and telling what came of them."""
+"""`ftpipe -m`: launching the trials, and collecting their results."""
 
 import logging
 import tempfile
@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from ftpipe.commands.runs import show_ranking
 from ftpipe.commands.trial import Result, Trial
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.sweep import plan_sweep
@@ -21,8 +20,8 @@ from ftpipe.reports.ranking import Ranking
 from ftpipe.reports.reading import RunFiles
 
 
-def run_sweep(overrides: Sequence[str], app: HydraApp) -> int:
-    """A trial that fails does not stop the others. Returns the worst exit status."""
+def run_sweep(overrides: Sequence[str], app: HydraApp) -> tuple[list[Result], Ranking | None]:
+    """Run every trial, even after one fails, and return their results and the ranking of those that finished."""
     sweep, display = plan_sweep(app, overrides), Display()
     if logs := sweep.launcher.logs:
         display.info(f"Submitting {count(sweep.size, 'job')} and waiting. The logs are in {logs}")
@@ -44,16 +43,12 @@ def run_sweep(overrides: Sequence[str], app: HydraApp) -> int:
             display.error(f"{result.title} {result.error}")
         elif logs:
             display.info(f"{result.title} done in {result.path}.")
-    if runs:
-        show_ranking(Ranking(runs, sweep.folder), "sweep.html", display)
-    if failed := sum(bool(result.status) for result in results):
-        display.error(f"{failed} of {len(results)} trials failed.")
-    return max((result.status for result in results), default=0)
+    return results, Ranking(runs, sweep.folder) if runs else None
 
 
 @contextmanager
 def _quiet_search() -> Iterator[None]:
-    """Optuna announces its study, and warns of its own deprecations."""
+    """Silence Optuna, which announces its study and warns of its own deprecations."""
     logger = logging.getLogger("optuna.storages._in_memory")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="optuna")

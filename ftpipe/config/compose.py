@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, get_type_hints
-from weakref import WeakKeyDictionary
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -15,15 +14,12 @@ from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.layers import Layer, Merged
 from ftpipe.config.overrides import COMMAND_LINE, Typed, parse_overrides
 from ftpipe.config.recipe_limits import PATH_KEYS, VAR, check_filled_in, check_vars_of_recipes
-from ftpipe.config.recipes import Recipes, anchored, recipe_folders
+from ftpipe.config.recipes import anchored
 from ftpipe.config.schema import GROUPS, MAPPINGS, SECTIONS, SETTINGS, checked, flatten, setting_for, takes_text
 from ftpipe.config.validate import completed
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.settings import nested
 from ftpipe.runs.settings import Config
-
-# A sweep composes many times, and must not meet another version of a recipe on the way.
-_RECIPES: WeakKeyDictionary[HydraApp, Recipes] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -66,11 +62,10 @@ def merge(app: HydraApp, lines: Sequence[str], base: Layer | None = None) -> tup
     inherited = {key: value for key, value in base.values.items() if not key.startswith("expect.")} if base else {}
     layers = [replace(base, values=inherited)] if base else []
     name = "run"
-    recipes = _RECIPES.setdefault(app, Recipes(recipe_folders(app.config_dir)))
     for override in typed:
         if override.key == "recipe":
             for wanted in override.value if isinstance(override.value, list) else [override.value]:
-                name, found = recipes.load(str(wanted))
+                name, found = app.recipes.load(str(wanted))
                 layers += found
     own_groups = [override for override in typed if is_own_group(app, override)]
     layers.append(_command_line([o for o in typed if o.key != "recipe" and o not in own_groups]))

@@ -22,8 +22,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ftpipe.config.bundled import CONF
-from ftpipe.config.recipes import recipe_folders, recipe_names
+from ftpipe.config import CONF
+from ftpipe.config.recipes import Recipes, recipe_folders, recipe_names
 from ftpipe.config.schema import SETTINGS
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.settings import nested
@@ -58,6 +58,8 @@ class HydraApp:
         self._files = loader.repository
         self.hydra = Hydra(task_name="ftpipe", config_loader=loader)
         self.parser = OverridesParser.create(self.hydra.config_loader)
+        # A sweep composes many times, and must not meet another version of a recipe on the way.
+        self.recipes = Recipes(recipe_folders(self.config_dir))
         self._composed = {} if self.flags else _bundled_compositions
         if self.config_name != "config" and not self._picks_its_own_groups(self.config_name):
             ConfigStore.instance().store(_OVER_DEFAULTS, {"defaults": ["config", self.config_name, "_self_"]})
@@ -133,7 +135,7 @@ class HydraApp:
         store = ConfigStore.instance()
         defaults = nested({key: declared.default for key, declared in SETTINGS.items()})
         store.store(_EVERY_KEY, {"defaults": ["_self_", self.config_name], **defaults})
-        for name in recipe_names(recipe_folders(self.config_dir)):
+        for name in recipe_names(self.recipes.folders):
             store.store(name, {}, group="recipe", package="_global_")
         try:
             self.hydra.shell_completion(_EVERY_KEY, list(arguments))

@@ -3,7 +3,7 @@
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
-from ftpipe.config.bundled import CONF
+from ftpipe.config import CONF
 from ftpipe.config.recipe_text import ABOUT
 from ftpipe.config.schema import GROUPS, SECTIONS, SETTINGS, alternatives
 from ftpipe.data.settings import COLUMN_ROLES, SOURCE_KEYS

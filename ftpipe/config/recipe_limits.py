@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ftpipe.config.bundled import RECIPES
+from ftpipe.config import RECIPES
 from ftpipe.config.layers import Merged
 from ftpipe.config.overrides import COMMAND_LINE
 from ftpipe.config.schema import SETTINGS, setting_for, shown

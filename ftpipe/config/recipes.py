@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ftpipe.config.bundled import RECIPES
+from ftpipe.config import RECIPES
 from ftpipe.config.layers import Layer
 from ftpipe.config.recipe_limits import PATH_KEYS, as_typed, refuse_interpolations, refuse_local_files, refuse_reserved
 from ftpipe.config.recipe_text import checked_about, parse_recipe

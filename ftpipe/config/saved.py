@@ -7,7 +7,7 @@ from ftpipe.config.recipe_limits import PATH_KEYS
 from ftpipe.config.recipes import anchored
 from ftpipe.config.schema import SETTINGS, flatten
 from ftpipe.runs.folder import TOKENIZER
-from ftpipe.runs.recipe_yaml import escaped
+from ftpipe.runs.recipe import escaped
 from ftpipe.runs.saved import SavedRun
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from ftpipe.pipeline.settings import nested
-from ftpipe.runs.recipe_yaml import recipe_text
+from ftpipe.runs.recipe import recipe_text
 
 CARD = "README.md"
 _LIBRARIES = {"adapter": "peft", "merged": "transformers", "gguf": "gguf"}

@@ -1,8 +1,11 @@
-"""A run's settings in the form that others can use: what shapes the result, and nothing of this machine."""
+"""A run's settings as a recipe that others can use: what shapes the result, and nothing of this machine."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.settings import RUNTIME, by_key, settings_of, values_in_effect
@@ -13,20 +16,20 @@ _DATA = ("data.path", "data.eval_path")
 
 
 def recipe_of(config: Config, record: dict[str, Any], *, pinned: bool = True) -> dict[str, Any]:
-    """Settings by dotted key; `record` is run.json's. With `pinned`, those at their defaults are spelled out too.
+    """Return the settings that shape the result, by dotted key. With `pinned`, those at their defaults are included.
 
-    A local file is named `./name`, as if it lay beside the recipe. Text is final: `${` in it is not yet escaped.
+    A local file is named `./name`, as if it lay beside the recipe. `${` in text is not yet escaped.
     """
     return _shareable(values_in_effect(config), record, pinned)
 
 
 def recipe_of_run(run: SavedRun, *, pinned: bool = True) -> dict[str, Any]:
-    """The same from a run folder."""
+    """Return what `recipe_of` would, from a run folder."""
     return _shareable(by_key(run.settings(), Config), run.record, pinned)
 
 
 def local_files(recipe: dict[str, Any]) -> list[str]:
-    """What must lie beside a recipe that `recipe_of` made."""
+    """Return the files that must lie beside a recipe that `recipe_of` made."""
     names = [item["path"] for key in _DATA for item in _items(recipe.get(key))]
     names += [recipe.get(key, "") for key in ("model.name", "model.chat_template", "train.continue_from")]
     return [name for name in dict.fromkeys(names) if name.startswith("./")]
@@ -66,7 +69,7 @@ def _shapes_the_result(key: str, values: dict[str, Any]) -> bool:
 
 
 def _places(values: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
-    """Hub repositories at their commits, and local files without their folders."""
+    """Return the settings that name inputs: Hub repositories at their commits, local files without their folders."""
     model, commits = record.get("model") or {}, record.get("data_commits") or {}
     started_in = Path(record.get("started_in", "."))
 
@@ -119,10 +122,10 @@ def _items(paths: Any) -> list[dict[str, Any]]:
 
 
 def _short_names(paths: set[Path]) -> dict[Path, str]:
-    """Each path's shortest ending that tells it from the others. `./` keeps a folder from passing as a Hub id."""
+    """Return each path's shortest ending that no other has. `./` keeps a folder from being taken for a Hub id."""
 
     def own_parts(path: Path) -> int:
-        """A glob's begin at its first wildcard."""
+        """Count the parts to keep: the file's name, or all of a glob from its first wildcard on."""
         wild = (number for number, part in enumerate(path.parts) if set(part) & set("*?[") and not path.exists())
         return len(path.parts) - next(wild, len(path.parts) - 1)
 
@@ -131,8 +134,40 @@ def _short_names(paths: set[Path]) -> dict[Path, str]:
     for path in paths:
         length = own_parts(path)
         # Without its folder, a glob would match the other files too.
-        length += len(folders) > 1 and bool(set("".join(path.parts[-length:])) & set("*?["))
+        if len(folders) > 1 and set("".join(path.parts[-length:])) & set("*?["):
+            length += 1
         while any(other != path and other.parts[-length:] == path.parts[-length:] for other in paths):
             length += 1
         names[path] = "/".join([".", *path.parts[1:][-length:]])
     return names
+
+
+def recipe_text(settings: dict[str, Any]) -> str:
+    """Return YAML that reads back, as a recipe, to the very same values."""
+    return yaml.dump(escaped(settings), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def escaped(value: Any) -> Any:
+    """Escape each `${` in a value's text, so that it is not read as an interpolation."""
+    if isinstance(value, dict):
+        return {name: escaped(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(escaped, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # A recipe's reader takes more for a number than this writer does, such as 1e5.
+        return self.represent_scalar("tag:yaml.org,2002:str", data, "'" if data[:1] in "+-0123456789" else None)
+
+    def represent_list(self, data: Any) -> yaml.SequenceNode:
+        is_flat = not any(isinstance(item, dict) for item in data)
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=is_flat)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_representer(list, _Dumper.represent_list)

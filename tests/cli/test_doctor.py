@@ -1,7 +1,7 @@
 import re
 
-from ftpipe.cli import doctor
 from ftpipe.cli.main import main
+from ftpipe.commands import doctor
 
 
 def test_doctor_lists_what_is_here_and_trains_on_each_device(workspace, capsys, monkeypatch):

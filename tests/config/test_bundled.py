@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 from ftpipe.backends.job import Setup
 from ftpipe.cli.main import main
-from ftpipe.config.bundled import CONF, RECIPES
+from ftpipe.config import CONF, RECIPES
 from ftpipe.config.json_schema import recipe_schema
 from ftpipe.estimate.memory import estimate_memory
 from ftpipe.estimate.model_stats import ModelStats

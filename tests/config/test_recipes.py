@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ftpipe.config.bundled import RECIPES
+from ftpipe.config import RECIPES
 
 
 def test_llama_qlora(config):

@@ -1,23 +1,18 @@
-"""Print a recipe that repeats a run on another machine, and checks that it did."""
+"""Writing the recipe that repeats a run on another machine."""
 
 import shlex
-import sys
 from typing import Any
 
-from ftpipe.cli.arguments import subcommand_parser
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.settings import nested
-from ftpipe.reports.console import Display
 from ftpipe.runs.expectations import expectations_of
-from ftpipe.runs.recipe import local_files, recipe_of_run
-from ftpipe.runs.recipe_yaml import recipe_text
+from ftpipe.runs.recipe import local_files, recipe_of_run, recipe_text
 from ftpipe.runs.saved import SavedRun
 
 
-def main(arguments: list[str]) -> int:
-    parser = subcommand_parser("share", __doc__)
-    parser.add_argument("run", metavar="RUN", help="a finished run's folder")
-    run = SavedRun.open(parser.parse_args(arguments).run)
+def share_run(name: str) -> tuple[str, list[str]]:
+    """Return the recipe's text, and the local files that must be sent with it."""
+    run = SavedRun.open(name)
     if "training" not in run.record:
         raise InputError(f"{run.path} has not finished training, so there is no result to expect. Finish it first.")
     if run.export_folder != run.path:
@@ -29,11 +24,7 @@ def main(arguments: list[str]) -> int:
     if run.value("model.trust_remote_code"):
         opening.append("The model comes with code of its own. If you trust it, add model.trust_remote_code=true")
     body = recipe_text({**nested(recipe), "expect": expectations_of(record)})
-    # Bytes, so that a file is UTF-8 whatever the terminal's encoding.
-    sys.stdout.buffer.write((_commented(opening) + body + _commented(_lineage(record))).encode())
-    if files:
-        Display().info(f"Send {' and '.join(files)} with it.")
-    return 0
+    return _commented(opening) + body + _commented(_lineage(record)), files
 
 
 def _lineage(record: dict[str, Any]) -> list[str]:
@@ -48,5 +39,5 @@ def _lineage(record: dict[str, Any]) -> list[str]:
 
 
 def _commented(lines: list[str]) -> str:
-    """A name with a line break in it stays within the comment."""
+    # A name with a line break in it must stay within the comment.
     return "".join(f"# {part}".rstrip() + "\n" for line in lines for part in line.splitlines() or [""])

@@ -1,9 +1,0 @@
-"""Where the shipped conf/ and recipes/ are: inside the package in a wheel, beside it in a checkout."""
-
-from pathlib import Path
-
-_PACKAGE = Path(__file__).resolve().parent.parent
-_ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
-
-CONF = _ROOT / "conf"
-RECIPES = _ROOT / "recipes"
