@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from tests.fork_server import ForkedPopen, with_checkout
+
 ROOT = Path(__file__).resolve().parent.parent
 STAGES = ["prepare", "bound", "tokenize", "train", "export"]
 
@@ -191,17 +193,16 @@ class Pipeline:
 
     def command(self, *args, **options):
         """Run the command with exactly these arguments, and return the CompletedProcess."""
-        return subprocess.run(self._arguments(args), **{"timeout": 600, **self._options(options)})
+        with self.start(*args, **options) as process:
+            try:
+                output = process.communicate(timeout=600)
+            finally:
+                process.kill()
+        return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
-    def start(self, *args, **options):
-        return subprocess.Popen(self._arguments(args), **self._options(options))
-
-    def _arguments(self, args):
-        return [sys.executable, "-m", "ftpipe", *map(str, args)]
-
-    def _options(self, options):
-        environment = dict(options.get("env", os.environ))
-        # The checkout is tested even where the package is not installed.
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), environment.get("PYTHONPATH")]))
+    def start(self, *args, fresh=False, env=None, **options):
+        """Start the command. It finds torch and transformers imported already, unless it is to be `fresh`."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return {"cwd": self.folder, "text": True, **pipes, **options, "env": environment}
+        options = {"cwd": self.folder, "text": True, **pipes, **options, "env": with_checkout(env or os.environ)}
+        popen = subprocess.Popen if fresh else ForkedPopen
+        return popen([sys.executable, "-m", "ftpipe", *map(str, args)], **options)

@@ -37,8 +37,9 @@ def training(pipeline, *processes):
     return [child for process in processes for child in psutil.Process(process.pid).children(recursive=True)]
 
 
-def rank(processes, number):
-    return next(each for each in processes if each.environ().get("RANK") == str(number))
+def last_rank(processes):
+    """torchrun starts them in order."""
+    return max(processes, key=lambda each: (each.create_time(), each.pid))
 
 
 def assert_all_end(processes):
@@ -66,7 +67,7 @@ def test_a_run_survives_a_dead_rank_ctrl_c_and_its_own_death(pipeline):
     assert len(started) == 3
     listening = {each.laddr.ip for child in started for each in child.net_connections() if each.status == "LISTEN"}
     assert listening <= {"127.0.0.1", "::1"}
-    rank(started, 1).kill()
+    last_rank(started).kill()
     errors = process.communicate(timeout=30)[1]
     assert process.returncode == 1 and "Rank 1 was killed by SIGKILL" in errors and "Traceback" not in errors
     assert_all_end(started)
