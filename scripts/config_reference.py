@@ -1,12 +1,15 @@
-"""Rewrite the docs that follow from the code: the settings, other trainers' names for them, and a recipe's schema."""
+"""Rewrite the files that follow from the settings: their docs, a recipe's schema, and the group files in conf/."""
 
 import json
+import textwrap
 from itertools import groupby
 from pathlib import Path
 
+import yaml
+
 from ftpipe.config import CONF, other_trainers
 from ftpipe.config.json_schema import recipe_schema
-from ftpipe.config.schema import SETTINGS, describe, describe_range, shown
+from ftpipe.config.schema import SELECTORS, SETTINGS, describe, describe_range, literal_values, shown
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, Setting
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
@@ -22,7 +25,35 @@ def files() -> dict[Path, str]:
             for path, new in pages.items()
         },
         DOCS / "recipe.schema.json": json.dumps(recipe_schema()) + "\n",
+        **{
+            CONF / selector.partition(".")[0] / f"{choice}.yaml": _group_file(selector, choice)
+            for selector in SELECTORS
+            for choice in literal_values(SETTINGS[selector].type)
+        },
     }
+
+
+def _group_file(selector: str, choice: str) -> str:
+    """Return the YAML that shows the settings which this method, device, objective or engine takes."""
+    group, _, field = selector.partition(".")
+    values = {key: declared.default for key, declared in SETTINGS.items()} | {selector: choice}
+    lines = [
+        f"# The defaults of {group}={choice}, written by `make docs`. See docs/config.md.",
+        f"{field}: {choice}",
+    ]
+    for key, declared in SETTINGS.items():
+        needs = declared.rules.needs
+        if key.startswith(f"{group}.") and key != selector and choice in needs.get(selector, (choice,)):
+            unmet = {other: allowed for other, allowed in needs.items() if values[other] not in allowed}
+            comment = declared.rules.meaning
+            if literal_values(declared.type):
+                comment += f" Takes {describe(declared.type)}."
+            comment += "".join(f" Needs {other}={' or '.join(map(shown, unmet[other]))}." for other in unmet)
+            lines += ["", *textwrap.wrap(comment.replace("`", ""), 120, initial_indent="# ", subsequent_indent="# ")]
+            line = yaml.safe_dump({key.partition(".")[2]: declared.default}).rstrip()
+            # A copy of the file must not set what has no effect.
+            lines.append(f"# {line}" if unmet else line)
+    return "\n".join(lines) + "\n"
 
 
 def _equivalents() -> str:

@@ -1,1 +1,27 @@
+# The defaults of device=hpu, written by `make docs`. See docs/config.md.
 kind: hpu
+
+# The arithmetic's precision. auto is bf16 where the hardware has it, fp16 on a T4 or V100, and else fp32. Takes auto,
+# fp32, bf16 or fp16.
+precision: auto
+
+# Keep trainable weights and optimizer state in fp32. Without, they are bf16, which halves their memory.
+master_weights: true
+
+# Tokens in one micro-batch. Unset: what fits the free memory.
+max_tokens: null
+
+# Recompute activations to save memory. auto does so when the longest row needs it. Takes true or false or auto.
+gradient_checkpointing: auto
+
+# Packing, prefix sharing, chunked loss and fused layers.
+fast_paths: true
+
+# Use torch.compile: on whole blocks with static shapes, else on the fast paths' element-wise work.
+compile: false
+
+# CPU threads. Unset: the library's choice.
+threads: null
+
+# Which cards to use, by index: [0,1]. Unset: the first visible one, or all under an engine.
+cards: null

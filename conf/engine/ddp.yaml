@@ -1,1 +1,14 @@
+# The defaults of engine=ddp, written by `make docs`. See docs/config.md.
 name: ddp
+
+# Ranks on this node. Unset: one for each card, or 2 on a CPU.
+processes_per_node: null
+
+# How many machines take part.
+nodes: 1
+
+# This machine's number among them, from 0.
+node_rank: null
+
+# Where the nodes meet: node 0's HOST:PORT.
+rendezvous: null

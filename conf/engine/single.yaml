@@ -1,1 +1,2 @@
+# The defaults of engine=single, written by `make docs`. See docs/config.md.
 name: single

@@ -1,1 +1,8 @@
+# The defaults of method=osft, written by `make docs`. See docs/config.md.
 name: osft
+
+# Layers to adapt, by the end of their names: [q_proj,v_proj]. Unset: all linear layers of the blocks.
+targets: null
+
+# The share of each weight's singular directions that trains, from the smallest up.
+unfreeze_rank_ratio: 0.25

@@ -1,1 +1,14 @@
+# The defaults of objective=dpo, written by `make docs`. See docs/config.md.
 name: dpo
+
+# DPO's own loss, or one of the two that need no reference. Takes sigmoid, orpo or simpo.
+loss: sigmoid
+
+# The rewards' scale; for orpo, the weight of the odds ratio. Unset: 0.1, or 2.0 for simpo.
+beta: null
+
+# The margin by which the chosen answer's reward should be higher. Needs objective.loss=simpo.
+# gamma: 0.5
+
+# Adds so much of the chosen answer's mean token loss. Unset: 0, or 1 for orpo.
+sft_weight: null

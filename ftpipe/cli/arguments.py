@@ -1,3 +1,5 @@
+"""The argument parsers and types that the subcommands share."""
+
 import argparse
 import re
 from typing import NoReturn
@@ -7,7 +9,7 @@ from ftpipe.pipeline.errors import InputError
 
 
 class Parser(argparse.ArgumentParser):
-    """Raises where argparse would exit on an error."""
+    """A parser that raises InputError where argparse would exit."""
 
     def error(self, message: str) -> NoReturn:
         flags = re.findall(r"(?<= )--[\w-]+", message) if message.startswith("unrecognized") else []
@@ -17,6 +19,11 @@ class Parser(argparse.ArgumentParser):
 
 def subcommand_parser(name: str, description: str | None) -> Parser:
     return Parser(f"ftpipe {name}", description=description, allow_abbrev=False)
+
+
+def add_config_flags(parser: Parser) -> None:
+    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own presets and recipes")
+    parser.add_argument("-cn", "--config-name", metavar="NAME", help="your own top-level config in that folder")
 
 
 def positive(text: str) -> int:

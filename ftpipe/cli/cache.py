@@ -51,9 +51,8 @@ def _list(root: Path, items: list[Item], as_json: bool) -> None:
     items.sort(key=lambda item: -item.bytes)
     if as_json:
         fields = ("kind", "key", "bytes", "last_used", "in_use", "is_unfinished_training", "spec")
-        print(
-            json.dumps([{"path": str(item.path), **{name: getattr(item, name) for name in fields}} for item in items])
-        )
+        entries = [{"path": str(item.path), **{name: getattr(item, name) for name in fields}} for item in items]
+        print(json.dumps(entries))
         return
     print(printable(f"{root} holds {size(total_bytes(items))}.\n"))
     kinds = {item.kind: [other for other in items if other.kind == item.kind] for item in items}

@@ -1,6 +1,5 @@
 """The entry point. Only this module turns a failure into an exit status."""
 
-import argparse
 import gc
 import importlib
 import os
@@ -10,9 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-import yaml
-
-from ftpipe.cli.arguments import Parser
+from ftpipe.cli.arguments import Parser, add_config_flags
+from ftpipe.cli.hydra_flags import show_config
 from ftpipe.commands.run import announced, run_composed
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
@@ -22,7 +20,6 @@ from ftpipe.distributed.external import dismiss, external_ranks, follow, is_foll
 from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.models.quiet import quiet_libraries
 from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted, did_you_mean, explain_write_failures
-from ftpipe.pipeline.settings import nested, values_in_effect
 from ftpipe.pipeline.versions import package_versions
 from ftpipe.reports.console import Display
 from ftpipe.runs.settings import Config
@@ -98,8 +95,10 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
     app = HydraApp(options.config_dir, options.config_name)
     if options.json and not inspecting:
         raise InputError("--json belongs to ftpipe plan and inspect. A run's record is in its run.json.")
-    if options.multirun and (inspecting or options.cfg):
-        raise InputError("-m runs a sweep, and cannot be combined with inspect or --cfg.")
+    if options.multirun and (inspecting or options.cfg or options.info):
+        raise InputError("-m runs a sweep, and cannot be combined with inspect, --cfg or --info.")
+    if options.package and not options.cfg:
+        raise InputError(f"--package picks a part of what --cfg prints. Write --cfg job --package {options.package}.")
     if options.help or arguments in ([], ["help"]):
         print(_help(parser, app))
         return 0 if arguments else 2
@@ -107,10 +106,10 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
         print(f"ftpipe {package_versions()['ftpipe']}")
     elif options.shell_completion:
         app.complete(options.overrides)
-    elif options.cfg:
-        composed = compose(app, options.overrides)
-        announced(composed)
-        print(yaml.safe_dump(nested(values_in_effect(composed.config)), sort_keys=False, allow_unicode=True), end="")
+    elif options.hydra_help:
+        app.show_help(parser, options)
+    elif options.cfg or options.info:
+        show_config(app, options)
     elif inspecting:
         from ftpipe.cli.inspect import inspect
 
@@ -150,15 +149,18 @@ def _do_without_torch(config: Config) -> None:
 
 def _parser() -> Parser:
     parser = Parser("ftpipe", _USAGE, "make for fine-tuning language models.", add_help=False, allow_abbrev=False)
-    parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="a setting, a group's choice or a recipe")
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
+    parser.add_argument("--hydra-help", action="store_true", help="show Hydra's flags, launchers and sweepers")
     parser.add_argument("--version", action="store_true", help="show ftpipe's version")
     parser.add_argument("-m", "--multirun", action="store_true", help="run every combination of the listed values")
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the composed config and stop")
-    # Hydra's flag. The printed config is always resolved.
-    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
-    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own presets and recipes")
-    parser.add_argument("-cn", "--config-name", metavar="NAME", help="your own top-level config in that folder")
+    showing = parser.add_mutually_exclusive_group()
+    showing.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the composed config and stop")
+    topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
+    showing.add_argument("-i", "--info", nargs="?", const="all", choices=topics, help="print how Hydra composes it")
+    parser.add_argument("-p", "--package", metavar="KEY", help="with --cfg: print only this part, such as method")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg: fill in Hydra's own interpolations too")
+    add_config_flags(parser)
     parser.add_argument(
         "-sc", "--shell-completion", action="store_true", help='for bash: eval "$(ftpipe -sc install=bash)"'
     )

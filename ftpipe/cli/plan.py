@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ftpipe.cli.arguments import byte_count, subcommand_parser
+from ftpipe.cli.arguments import add_config_flags, byte_count, subcommand_parser
 from ftpipe.commands.plan import plan_run
 from ftpipe.commands.run import announced
 from ftpipe.config.compose import compose
@@ -21,8 +21,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as +recipe=llama_qlora device=cuda")
     parser.add_argument("--memory", type=byte_count, metavar="SIZE", help="plan for a device with this much: 24GB")
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
-    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own presets and recipes")
-    parser.add_argument("-cn", "--config-name", metavar="NAME", help="your own top-level config in that folder")
+    add_config_flags(parser)
     options = parser.parse_intermixed_args(arguments)
     composed = compose(HydraApp(options.config_dir, options.config_name), options.overrides)
     config, display = composed.config, announced(composed)

@@ -30,12 +30,14 @@ class Composed:
     notes: list[str]
     # A shell line that composes the same config.
     command: str
+    # The presets that the recipes and the command line picked, by group.
+    choices: dict[str, str]
 
 
 def compose(app: HydraApp, lines: Sequence[str], excused: Collection[str] = (), base: Layer | None = None) -> Composed:
-    """`excused` names typed settings that may be without effect here, since they apply to another trial.
+    """Build and check the config that these overrides describe, over `base` if there is one.
 
-    `base` lies under the recipe and the command line.
+    `excused` names typed settings that may be without effect here, since they apply to another trial of a sweep.
     """
     merged, name = merge(app, lines, base)
     merged.drop_inapplicable(excused)
@@ -47,13 +49,13 @@ def compose(app: HydraApp, lines: Sequence[str], excused: Collection[str] = (), 
     tree = nested({key: checked(SETTINGS[key], value, _origin(merged, key)) for key, value in values.items()})
     sections = {name: kind(**tree.pop(name, {})) for name, kind in get_type_hints(Config).items() if name in SECTIONS}
     # A sweep forces its keys in with ++, and carries settings that only other trials have a use for.
-    typed = [line.removeprefix("++").replace("recipe=", "+recipe=", line.startswith("++recipe=")) for line in lines]
+    typed = [line[1:] if line.startswith("++recipe=") else line.removeprefix("++") for line in lines]
     idle = {key for key in excused if key not in merged.values}
     command = ["ftpipe", *app.flags, *(line for line in typed if line.partition("=")[0] not in idle)]
     expect = sections["expect"]
     if expect.band is not None and expect.eval_loss is None and expect.train_loss is None:
         raise InputError("expect.band has no effect without expect.eval_loss or expect.train_loss. Remove it.")
-    return Composed(completed(Config(**sections, **tree)), name, merged.notes, shlex.join(command))
+    return Composed(completed(Config(**sections, **tree)), name, merged.notes, shlex.join(command), merged.choices)
 
 
 def merge(app: HydraApp, lines: Sequence[str], base: Layer | None = None) -> tuple[Merged, str]:
@@ -67,13 +69,21 @@ def merge(app: HydraApp, lines: Sequence[str], base: Layer | None = None) -> tup
             for wanted in override.value if isinstance(override.value, list) else [override.value]:
                 name, found = app.recipes.load(str(wanted))
                 layers += found
-    own_groups = [override for override in typed if is_own_group(app, override)]
+    own_groups = [override for override in typed if _is_own_group(app, override)]
     layers.append(_command_line([o for o in typed if o.key != "recipe" and o not in own_groups]))
     return Merged(_with_presets(app, layers, [override.line for override in own_groups])), name
 
 
-def is_own_group(app: HydraApp, override: Typed) -> bool:
-    """Whether an override picks from a group that the user's --config-dir adds, such as +experiment=a."""
+def for_hydra(app: HydraApp, override: Typed) -> str:
+    """Return an override in the form that Hydra's own composition accepts."""
+    if override.is_for_hydra or _is_own_group(app, override):
+        return override.line
+    # Hydra sees the presets only, so any other key must be forced in.
+    return override.line.lstrip("+") if override.key in GROUPS else f"++{override.line.lstrip('+')}"
+
+
+def _is_own_group(app: HydraApp, override: Typed) -> bool:
+    """Tell whether an override picks from a group that the user's --config-dir adds, such as +experiment=a."""
     if app.config_dir is None or override.key in (*GROUPS, "recipe", *SETTINGS) or override.is_for_hydra:
         return False
     return bool(app.choices(override.key))
@@ -110,8 +120,7 @@ def _with_presets(app: HydraApp, layers: list[Layer], own_groups: list[str]) -> 
                     f"There is no {group}={choice} ({layer.origin}).{did_you_mean(choice, known)} "
                     f"The choices are: {', '.join(known)}.{other.get(group, '')}"
                 )
-            origin = f"by {group}={choice}"
-            origin += f" {layer.origin}" * layer.from_url
+            origin = f"by {group}={choice} {layer.origin}" if layer.from_url else f"by {group}={choice}"
             values = dict(flatten(app.preset(group, choice), origin))
             stacked.append(Layer(origin, values, preset_of=group, from_url=layer.from_url))
         stacked.append(layer)
@@ -139,7 +148,7 @@ def vars_used(merged: Merged) -> list[str]:
 
 
 def _resolve(merged: Merged) -> dict[str, Any]:
-    """Each set value, with mappings assembled and interpolations filled in."""
+    """Return each set value, with mappings assembled and interpolations filled in."""
     values = {key: held.value for key, held in merged.values.items() if key in SETTINGS}
     for key, held in merged.values.items():
         owner, _, name = key.rpartition(".")
@@ -167,7 +176,7 @@ def _resolve(merged: Merged) -> dict[str, Any]:
 
 
 def _beside_its_recipe(merged: Merged, key: str, value: Any) -> Any:
-    """A path that begins with a var is relative to the recipe that gave the var its value."""
+    """Make a path that begins with a var relative to the recipe that gave the var its value."""
 
     def placed(written: Any, filled: Any) -> Any:
         if isinstance(written, list):
@@ -185,7 +194,7 @@ def _beside_its_recipe(merged: Merged, key: str, value: Any) -> Any:
 
 
 def _as_wanted(key: str, value: Any, written: Any) -> Any:
-    """A var has no declared type, so the setting that uses it decides between text and number."""
+    """Convert a filled-in var to text or a number, as the setting that uses it wants. A var has no type."""
     if value == written:
         return value
     if takes_text(key):

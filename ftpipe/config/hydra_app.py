@@ -1,6 +1,8 @@
 """The one place that drives Hydra. Its own entry point is not used, since it exits on every error."""
 
+import logging
 import tempfile
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -11,20 +13,24 @@ from typing import Any, TypeVar
 import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ftpipe.config import CONF
 from ftpipe.config.recipes import Recipes, recipe_folders, recipe_names
-from ftpipe.config.schema import SETTINGS
+from ftpipe.config.schema import SELECTORS, SETTINGS
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.settings import nested
 
@@ -41,6 +47,20 @@ _PLUGINS = {
 _bundled_compositions: dict[tuple[str, ...], dict[Any, Any]] = {}
 
 
+class _Presets(ConfigRepository):
+    """Hydra's config files, where a default that a bundled file only shows does not count as set."""
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        found = super().load_config(config_path)
+        if found and found.provider == "main" and isinstance(found.config, DictConfig):
+            group = config_path.partition("/")[0]
+            for name, value in found.config.items_ex(resolve=False):
+                key = f"{group}.{name!s}"
+                if key in SETTINGS and key not in SELECTORS and value == SETTINGS[key].default:
+                    del found.config[name]
+        return found
+
+
 class HydraApp:
     def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
         self.config_dir = Path(config_dir).expanduser().resolve() if config_dir else None
@@ -55,7 +75,7 @@ class HydraApp:
             search_path.prepend("command-line", f"file://{self.config_dir}", SearchPathQuery(provider="schema"))
         version.setbase("1.3")
         loader = ConfigLoaderImpl(search_path)
-        self._files = loader.repository
+        self._files = loader.repository = _Presets(search_path)
         self.hydra = Hydra(task_name="ftpipe", config_loader=loader)
         self.parser = OverridesParser.create(self.hydra.config_loader)
         # A sweep composes many times, and must not meet another version of a recipe on the way.
@@ -66,18 +86,18 @@ class HydraApp:
             self.config_name = _OVER_DEFAULTS
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A launcher that sends a trial to another process gets a fresh app there."""
+        """Build a fresh app in the process that a launcher sends a trial to."""
         return HydraApp, (self.config_dir and str(self.config_dir), self._given_name)
 
     def choices(self, group: str) -> list[str]:
         return self.hydra.config_loader.get_group_options(group)
 
     def presets(self, picks: Sequence[str]) -> dict[Any, Any]:
-        """What the config files say under these group choices, unresolved and without the schema's defaults."""
+        """Return what the config files set under these group choices, unresolved."""
         return self._compose(self.config_name, *picks)
 
     def preset(self, group: str, choice: str) -> dict[Any, Any]:
-        """What one preset says, with those that it extends."""
+        """Return what one preset sets, together with those that it extends."""
         with _explained():
             found = self._files.load_config(f"{group}/{choice}")
         assert found is not None
@@ -97,7 +117,7 @@ class HydraApp:
         return deepcopy(self._composed[(name, *picks)])
 
     def _picks_its_own_groups(self, name: str) -> bool:
-        """Whether a user's primary config is whole. One that only changes things is laid over the bundled one."""
+        """Tell whether a user's primary config is whole. One that only changes things is laid over the bundled one."""
         with _explained():
             found = self._files.load_config(name)
         if found is None:
@@ -106,13 +126,33 @@ class HydraApp:
             )
         return any(not item.is_self() and not item.is_override() for item in found.defaults_list or [])
 
+    def hydra_settings(self, lines: Sequence[str], *, resolve: bool) -> dict[Any, Any]:
+        """Return the `hydra` node of the config, as `--cfg hydra` shows it."""
+        with _explained():
+            composed = self.hydra.compose_config(self.config_name, list(lines), RunMode.RUN)
+            HydraConfig.instance().set_config(composed)
+            OmegaConf.set_readonly(composed.hydra, None)
+            if resolve:
+                OmegaConf.resolve(composed.hydra)
+            tree = OmegaConf.to_container(self.hydra.get_sanitized_hydra_cfg(composed).hydra, enum_to_str=True)
+        assert isinstance(tree, dict)
+        return tree
+
     def plugin_settings(self, lines: Sequence[str]) -> tuple[dict[Any, Any], dict[Any, Any]]:
-        """The launcher's and the sweeper's."""
+        """Return the settings of a sweep's launcher and of its sweeper."""
         with _explained():
             hydra = self.hydra.compose_config(self.config_name, list(lines), RunMode.MULTIRUN).hydra
             launcher, sweeper = (OmegaConf.to_container(each, resolve=True) for each in (hydra.launcher, hydra.sweeper))
         assert isinstance(launcher, dict) and isinstance(sweeper, dict)
         return launcher, sweeper
+
+    def show_info(self, topic: str, lines: Sequence[str]) -> None:
+        with _explained(), _root_logger_restored():
+            self.hydra.show_info(topic, self.config_name, list(lines))
+
+    def show_help(self, parser: ArgumentParser, options: Namespace) -> None:
+        with _explained(), _root_logger_restored():
+            self.hydra.hydra_help(self.config_name, parser, options)
 
     def sweep(self, lines: Sequence[str], trial: Callable[[int, list[str]], T]) -> list[T]:
         """Let Hydra's sweeper and launcher call `trial` with each trial's number and overrides.
@@ -131,7 +171,7 @@ class HydraApp:
         return [job.return_value for batch in batches or [] for job in batch]
 
     def complete(self, arguments: Sequence[str]) -> None:
-        """Hydra's tab completion, over a config that holds every key and a group that holds every recipe."""
+        """Run Hydra's tab completion, over a config that holds every key and a group that holds every recipe."""
         store = ConfigStore.instance()
         defaults = nested({key: declared.default for key, declared in SETTINGS.items()})
         store.store(_EVERY_KEY, {"defaults": ["_self_", self.config_name], **defaults})
@@ -145,11 +185,29 @@ class HydraApp:
             store.repo.pop("recipe", None)
 
 
+def combinations(overrides: list[Override]) -> list[list[str]]:
+    """Return the overrides of each trial of a grid."""
+    (trials,) = BasicSweeper.split_arguments(overrides, None)
+    return trials
+
+
 def _call(trial: Callable[[int, list[str]], T], _: DictConfig) -> T:
     hydra = HydraConfig.get()
     typed = OmegaConf.to_container(hydra.overrides.task, resolve=False)
     assert isinstance(typed, list)
     return trial(hydra.job.num, typed)
+
+
+@contextmanager
+def _root_logger_restored() -> Iterator[None]:
+    """Take back the handler through which Hydra prints, since it adds another for each call."""
+    root = logging.getLogger()
+    handlers, level = root.handlers[:], root.level
+    try:
+        yield
+    finally:
+        root.handlers = handlers
+        root.setLevel(level)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ftpipe.config.schema import MAPPINGS, SETTINGS, shown
+from ftpipe.config.schema import MAPPINGS, SELECTORS, SETTINGS, shown
 from ftpipe.methods.settings import ADAPTER_METHODS
 from ftpipe.pipeline.errors import InputError
 
@@ -51,6 +51,7 @@ class Merged:
     def __init__(self, layers: list[Layer]) -> None:
         self.values: dict[str, Value] = {}
         self.notes: list[str] = []
+        self.choices = {group: choice for layer in layers for group, choice in layer.choices.items()}
         for depth, layer in enumerate(layers):
             self._apply(layer, depth)
 
@@ -137,4 +138,4 @@ class Merged:
 
 
 def _as_typed(key: str) -> str:
-    return key.partition(".")[0] if key in ("method.name", "device.kind", "objective.name", "engine.name") else key
+    return key.partition(".")[0] if key in SELECTORS else key

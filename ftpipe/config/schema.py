@@ -14,6 +14,8 @@ from ftpipe.runs.settings import Config
 
 SETTINGS = settings_of(Config)
 GROUPS = ("model", "method", "device", "data", "objective", "engine")
+# The settings that `method=`, `device=`, `objective=` and `engine=` set.
+SELECTORS = ("method.name", "device.kind", "objective.name", "engine.name")
 SECTIONS = {key.partition(".")[0] for key in SETTINGS if "." in key}
 # Settings whose entries can be set one by one: vars.name=value.
 MAPPINGS = ("vars", "data.columns")
@@ -48,7 +50,7 @@ def _nearest(key: str) -> str:
 
 
 def flatten(tree: dict[Any, Any], origin: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A tree's values by dotted key. Unknown keys are refused."""
+    """Yield a tree's values by dotted key, and refuse unknown keys."""
     for name, value in tree.items():
         key = f"{prefix}{name}"
         if key in SECTIONS and value is None:
@@ -67,12 +69,12 @@ def takes_text(key: str) -> bool:
 
 
 def checked(declared: Setting, value: Any, origin: str) -> Any:
-    """The value in its declared type, so that equal settings give equal keys."""
+    """Check a value and return it in its declared type, so that equal settings give equal keys."""
     where = f"{declared.key}={shown(value)} ({origin})"
     try:
         value = _convert(value, declared.type)
     except _Mismatch:
-        hint = did_you_mean(str(value), _words(declared.type))
+        hint = did_you_mean(str(value), literal_values(declared.type))
         raise InputError(f"{where} must be {describe(declared.type)}.{hint}") from None
     rules = declared.rules
     for number in value if isinstance(value, list) else [value]:
@@ -89,7 +91,7 @@ def checked(declared: Setting, value: Any, origin: str) -> Any:
 
 
 def shown(value: Any) -> str:
-    """A value as one would type it."""
+    """Return a value as one would type it."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
@@ -117,7 +119,7 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
     return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
-def _words(annotation: Any) -> list[str]:
+def literal_values(annotation: Any) -> list[str]:
     return [word for option in alternatives(annotation) if get_origin(option) is Literal for word in get_args(option)]
 
 

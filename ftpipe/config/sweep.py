@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.types import Override
 
-from ftpipe.config.compose import compose, is_own_group, merge, vars_used
-from ftpipe.config.hydra_app import HydraApp
+from ftpipe.config.compose import compose, for_hydra, merge, vars_used
+from ftpipe.config.hydra_app import HydraApp, combinations
 from ftpipe.config.launcher import Launcher, plan_launcher
 from ftpipe.config.overrides import Typed, parse_overrides
-from ftpipe.config.schema import GROUPS
 from ftpipe.pipeline.errors import InputError
 from ftpipe.runs.settings import Config
 
@@ -46,7 +44,7 @@ def plan_sweep(app: HydraApp, lines: Sequence[str]) -> Sweep:
     if sweeper.get("params") or sweeper.get("search_space"):
         raise InputError("hydra.sweeper.params has no effect here. Type the values to sweep as overrides.")
 
-    (trials,) = BasicSweeper.split_arguments([_extremes(app, override, is_search) for override in ours], None)
+    trials = combinations([_extremes(app, override, is_search) for override in ours])
     excused: set[str] = set()
     for trial in trials:
         merged, _ = merge(app, trial)
@@ -56,21 +54,16 @@ def plan_sweep(app: HydraApp, lines: Sequence[str]) -> Sweep:
     swept = [override.key for override in ours if override.parsed.is_sweep_override()]
     if is_search:
         _check_search(sweeper, swept, configs)
-
-    def for_hydra(line: str, key: str) -> str:
-        # Hydra sees the presets only, so any other key must be forced in.
-        return line.lstrip("+") if key in GROUPS else f"++{line.lstrip('+')}"
-
-    handed = [o.line if o.is_for_hydra or is_own_group(app, o) else for_hydra(o.line, o.key) for o in typed]
     launcher = plan_launcher(app, [o.line for o in typed if o.is_for_hydra], configs)
     parents = {Path(config.output or "runs").expanduser() for config in configs}
     folder = parents.pop() if len(parents) == 1 else Path(os.path.commonpath([each.absolute() for each in parents]))
     size = sweeper["n_trials"] if is_search else len(trials)
-    return Sweep([*handed, *launcher.lines], excused, swept, size, launcher, is_search, folder)
+    handed = [for_hydra(app, override) for override in typed] + launcher.lines
+    return Sweep(handed, excused, swept, size, launcher, is_search, folder)
 
 
 def _extremes(app: HydraApp, override: Typed, is_search: bool) -> Override:
-    """The values to check. Of a search's ranges, those are the ends."""
+    """Return the override with the values to check, which for a search's range are its ends."""
     parsed, values = override.parsed, override.value
     if parsed.is_interval_sweep() and not is_search:
         raise InputError(

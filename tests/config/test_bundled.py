@@ -141,5 +141,6 @@ def test_the_recipes_hold_what_they_promise(config):
 @pytest.mark.parametrize("path", sorted(CONF.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}")
 def test_a_preset_reaches_the_config(config, path):
     section = getattr(config(f"{path.parent.name}={path.stem}"), path.parent.name)
-    values = yaml.safe_load(path.read_text())
+    # null leaves a setting unset, and its value may then follow from others.
+    values = {name: value for name, value in yaml.safe_load(path.read_bytes()).items() if value is not None}
     assert values and {name: getattr(section, name) for name in values} == values
