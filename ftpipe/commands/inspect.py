@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ftpipe.data.feeds import Feed, TableFeed
-from ftpipe.data.sources.streaming import Placed, source_rows
+from ftpipe.data.sources.streaming import Placed, StreamFeed, source_rows
 from ftpipe.data.tokens.counts import Flag, Tokens, count_flags
 from ftpipe.data.tokens.shard_writer import broken_row, problem_at
 from ftpipe.data.tokens.workers import encode_range
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.reporting import Progress
 from ftpipe.runs.context import Context
-from ftpipe.stages.bound import bound, order_key, stream_feed
+from ftpipe.stages.bound import bound, order_key
 from ftpipe.stages.prepare import prepare
 from ftpipe.stages.tokenize import load_encoder
 
@@ -108,10 +108,10 @@ class Inspection:
         context, limit = self._context, (self.bounded.target or 0) + self.bounded.held_out
 
         def rows() -> Iterator[Placed]:
-            encoding = context.config.data.encoding
-            return chain.from_iterable(islice(source_rows(source, encoding), limit) for source in context.sources)
+            return chain.from_iterable(islice(source_rows(source), limit) for source in context.sources)
 
-        return stream_feed(context, rows, digest_of(["inspect", order_key(context), limit])[:32])
+        key = digest_of(["inspect", order_key(context), limit])[:32]
+        return StreamFeed(rows, context.data_store.root / "streams" / key)
 
 
 def _digest(sequences: list[Tokens]) -> int:

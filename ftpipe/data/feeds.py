@@ -1,24 +1,28 @@
-"""Rows by position: what tokenizing reads from."""
+"""Feeds give the tokenize stage its rows by position, from a table or from a stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
-from ftpipe.data.order import Indices
+from ftpipe.data.order import Indices, Order, held_out_rows
+from ftpipe.data.sources import streaming
+from ftpipe.data.sources.locating import Source
 from ftpipe.data.sources.table import RawRow, Table
 
 
 class Feed(Protocol):
     @property
     def length(self) -> int | None:
-        """None for a stream."""
+        """Return the number of rows, or None for a stream."""
 
     @property
     def bytes_per_row(self) -> float: ...
 
     def read(self, start: int, stop: int) -> list[RawRow]:
-        """Fewer rows than asked for at the end."""
+        """Return the rows at these positions, as far as there are any."""
 
     def place(self, position: int) -> str: ...
 
@@ -37,3 +41,21 @@ class TableFeed:
 
     def place(self, position: int) -> str:
         return self._table.place(int(self._rows(position, position + 1)[0]))
+
+
+def split_table(table: Table, sources: Sequence[Source], held_out: int, seed: int | None) -> tuple[Feed, Feed]:
+    """Return a table's training rows in their order, and its held-out rows."""
+    held = held_out_rows(len(table), held_out)
+    weights = [source.weight or 1 for source in sources] if any(source.weight for source in sources) else None
+    order = Order(table.source_sizes, weights, held, seed)
+    return TableFeed(table, len(order), order.rows), TableFeed(table, held_out, lambda start, stop: held[start:stop])
+
+
+def split_streams(
+    sources: Sequence[Source], held_out: int, seed: int | None, buffer: int, train_folder: Path, eval_folder: Path
+) -> tuple[Feed, Feed]:
+    """Return the streams' training rows in their order, and their held-out rows. The folders keep what is read."""
+    return (
+        streaming.StreamFeed(partial(streaming.training_rows, sources, held_out, seed, buffer), train_folder),
+        streaming.StreamFeed(partial(streaming.held_out_rows, sources, held_out), eval_folder),
+    )

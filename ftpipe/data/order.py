@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.permutation import permuted, seed_from
+from ftpipe.pipeline.reporting import count
 
 Indices = NDArray[np.int64]
 
@@ -15,13 +17,23 @@ ROWS_FOR_FULL_HOLD_OUT = 10 * _MAX_AUTOMATIC_HOLD_OUT
 _MIXTURE_PERIOD = 10_000
 
 
-def automatic_hold_out(rows: int) -> int:
-    return min(rows // 10, _MAX_AUTOMATIC_HOLD_OUT) if rows >= _MIN_ROWS_FOR_HOLD_OUT else 0
+def hold_out_size(asked: int | None, sizes: Sequence[int], *, is_stream: bool) -> int:
+    """Return how many rows to hold out. A stream's size is counted only up to ROWS_FOR_FULL_HOLD_OUT."""
+    if asked is None:
+        # Each stream gives an equal share, so the shortest one sets the size.
+        rows = min(sizes) * len(sizes) if is_stream else sum(sizes)
+        return min(rows // 10, _MAX_AUTOMATIC_HOLD_OUT) if rows >= _MIN_ROWS_FOR_HOLD_OUT else 0
+    if asked >= sum(sizes) and not (is_stream and ROWS_FOR_FULL_HOLD_OUT in sizes):
+        raise InputError(
+            f"data.eval_rows={asked} leaves nothing to train on: the data has {count(sum(sizes), 'row')}. "
+            "Lower it, or give the evaluation rows in a file of their own with data.eval_path."
+        )
+    return asked
 
 
-def held_out_rows(total: int, count: int) -> Indices:
+def held_out_rows(total: int, size: int) -> Indices:
     """The same for every seed, so that runs which differ in seed are scored on the same rows."""
-    return permuted(np.arange(count), total, seed_from("held out"))
+    return permuted(np.arange(size), total, seed_from("held out"))
 
 
 class Mixture:
@@ -30,7 +42,7 @@ class Mixture:
     def __init__(self, weights: Sequence[float]) -> None:
         counts = [max(round(weight / sum(weights) * _MIXTURE_PERIOD), 1) for weight in weights]
         sources = np.repeat(np.arange(len(counts)), counts)
-        draws = np.concatenate([np.arange(count) for count in counts])
+        draws = np.concatenate([np.arange(each) for each in counts])
         self._counts = np.array(counts)
         order = np.argsort((draws + 0.5) / self._counts[sources], kind="stable")
         self._sources, self._draws = sources[order], draws[order]

@@ -1,15 +1,11 @@
 """Bound: set evaluation rows aside, fix the order, and say how many rows training can reach."""
 
-import os
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from typing import Any
 
-from ftpipe.data.feeds import Feed, TableFeed
-from ftpipe.data.order import ROWS_FOR_FULL_HOLD_OUT, Order, automatic_hold_out, held_out_rows
-from ftpipe.data.sources import streaming
+from ftpipe.data.feeds import Feed, TableFeed, split_streams, split_table
+from ftpipe.data.order import hold_out_size
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.keys import Task
@@ -55,7 +51,7 @@ class Bounded:
 
 
 def order_key(context: Context) -> str:
-    """Identifies which source row stands at each position of the training order."""
+    """Return the key of which source row stands at each position of the training order."""
     config = context.config
     spec = {key: value for key, value in spec_of(config, "bound").items() if key not in _AMOUNTS}
     if not config.train.shuffle:
@@ -79,14 +75,14 @@ def bound_spec(context: Context) -> dict[str, Any]:
 
 
 def bound(context: Context, prepared: Prepared) -> Bounded:
-    config = context.config
+    config, data = context.config, context.config.data
 
     def build(work: Work) -> dict[str, Any]:
         if prepared.eval_table is None:
-            held_out = _hold_out(config.data.eval_rows, prepared)
+            held_out = hold_out_size(data.eval_rows, prepared.entry.result["sizes"], is_stream=data.streaming)
             return {"held_out": held_out, "eval_rows": held_out}
         rows = len(prepared.eval_table)
-        return {"held_out": 0, "eval_rows": min(config.data.eval_rows or rows, rows)}
+        return {"held_out": 0, "eval_rows": min(data.eval_rows or rows, rows)}
 
     inputs = {**data_inputs(context), "ftpipe's way of reading rows": prepare.VERSION}
     entry = context.data_store.get_or_build(Task("bound", VERSION, bound_spec(context), inputs), build)
@@ -94,13 +90,19 @@ def bound(context: Context, prepared: Prepared) -> Bounded:
     if not eval_rows:
         refuse_idle_evaluation_settings(context)
     _warn_of_misleading_evaluation(context, prepared, held_out)
-    train, evaluation = _feeds(context, prepared, held_out)
+    seed = config.seed if config.train.shuffle else None
+    if prepared.table is None:
+        keys = order_key(context), evaluation_order_key(context)
+        folders = [context.data_store.root / "streams" / key for key in keys]
+        train, evaluation = split_streams(context.sources, held_out, seed, data.shuffle_buffer, *folders)
+    else:
+        train, evaluation = split_table(prepared.table, context.sources, held_out, seed)
     if prepared.eval_table is not None:
         evaluation = TableFeed(prepared.eval_table, eval_rows)
-    # Groups are cut from all the rows, so any of them can come first.
+    # Length groups are cut from all the rows, so any of them can come first.
     steps = None if config.train.length_groups else config.train.max_steps
     target = steps and steps * config.train.batch_size
-    return Bounded(entry, train, target, evaluation if eval_rows else None, held_out or config.data.eval_rows)
+    return Bounded(entry, train, target, evaluation if eval_rows else None, held_out or data.eval_rows)
 
 
 def refuse_idle_evaluation_settings(context: Context) -> None:
@@ -120,47 +122,8 @@ def _warn_of_misleading_evaluation(context: Context, prepared: Prepared, held_ou
     if prepared.table is not None and held_out * 2 > len(prepared.table):
         warn(f"data.eval_rows={held_out} holds out most of the {len(prepared.table):,} rows. Consider fewer.")
     for training, evaluation in product(context.sources, context.eval_sources):
-        # Two ranges of one file are the user's own split.
-        if not (any(training.row_range) and any(evaluation.row_range)):
-            trained_on = set(map(os.path.realpath, training.files))
-            if both := [file for file in evaluation.files if os.path.realpath(file) in trained_on]:
-                warn(
-                    f"{both[0]} is both trained on and evaluated on, so the held-out loss is not held out. "
-                    "Leave it out of data.path."
-                )
-
-
-def _hold_out(asked: int | None, prepared: Prepared) -> int:
-    sizes = prepared.entry.result["sizes"]
-    is_stream = prepared.table is None
-    if asked is None:
-        # Each stream gives an equal share, so the shortest one sets the size.
-        return automatic_hold_out(min(sizes) * len(sizes) if is_stream else sum(sizes))
-    if asked >= sum(sizes) and not (is_stream and ROWS_FOR_FULL_HOLD_OUT in sizes):
-        raise InputError(
-            f"data.eval_rows={asked} leaves nothing to train on: the data has {count(sum(sizes), 'row')}. "
-            "Lower it, or give the evaluation rows in a file of their own with data.eval_path."
-        )
-    return asked
-
-
-def _feeds(context: Context, prepared: Prepared, held_out: int) -> tuple[Feed, Feed]:
-    """The training rows in their order, and the held-out ones."""
-    config, sources, table = context.config, context.sources, prepared.table
-    seed = config.seed if config.train.shuffle else None
-    if table is None:
-        data = config.data
-        training = partial(streaming.training_rows, sources, data.encoding, held_out, seed, data.shuffle_buffer)
-        evaluation = partial(streaming.held_out_rows, sources, data.encoding, held_out)
-        return (
-            stream_feed(context, training, order_key(context)),
-            stream_feed(context, evaluation, evaluation_order_key(context)),
-        )
-    held = held_out_rows(len(table), held_out)
-    weights = [source.weight or 1 for source in sources] if any(source.weight for source in sources) else None
-    order = Order(table.source_sizes, weights, held, seed)
-    return TableFeed(table, len(order), order.rows), TableFeed(table, held_out, lambda start, stop: held[start:stop])
-
-
-def stream_feed(context: Context, rows: Callable[[], Iterator[streaming.Placed]], key: str) -> Feed:
-    return streaming.StreamFeed(rows, context.data_store.root / "streams" / key)
+        for file in evaluation.files_shared_with(training)[:1]:
+            warn(
+                f"{file} is both trained on and evaluated on, so the held-out loss is not held out. "
+                "Leave it out of data.path."
+            )

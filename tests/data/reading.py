@@ -51,3 +51,7 @@ def refusal(path, *overrides):
 
 def pairs(rows):
     return [(row["question"], row["answer"]) for row in rows]
+
+
+def sources(*overrides):
+    return Context(compose(HydraApp(), overrides).config, Recorder()).sources

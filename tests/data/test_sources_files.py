@@ -10,7 +10,6 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import zstandard
 
 from ftpipe.data.rows.records import MAX_ROW_BYTES
 from tests.data.reading import IN_FILE_ORDER, bounded, contents, pairs, read, refusal
@@ -49,6 +48,10 @@ def ipc(opener):
     return typed(write)
 
 
+def zstd(content):
+    return pa.compress(content, "zstd", asbytes=True)
+
+
 def saved(name, content):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return name
@@ -64,7 +67,11 @@ SAME_ROWS = {
     "file.arrow": ipc(pa.ipc.new_file),
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
     "packed.csv.gz": gzip.compress(table().encode("utf-16")),
-    "frames.json.zst": zstandard.compress(ARRAY[:50].encode()) + zstandard.compress(ARRAY[50:].encode()),
+    "frames.json.zst": zstd(ARRAY[:50].encode()) + zstd(ARRAY[50:].encode()),
+    "gzip-unnamed.jsonl": gzip.compress(LINES.encode()),
+    "zstd-unnamed.csv": zstd(table().encode("cp1252")),
+    "unpacked.jsonl.gz": LINES,
+    "padded.jsonl.gz": gzip.compress(LINES.encode()) + bytes(512),
     "UPPER.JSONL": LINES,
     "no-suffix": LINES,
     "array.jsonl": ARRAY,
@@ -79,6 +86,7 @@ SAME_ROWS = {
     "joined-boms.jsonl": "".join("\ufeff" + line + "\n" for line in LINES.splitlines()),
     "utf16.jsonl": LINES.encode("utf-16"),
     "utf16-unmarked.json": ARRAY.encode("utf-16-be"),
+    "utf32.csv": table().encode("utf-32"),
     "excel-unicode.txt": table("\t").replace("\n", "\r\n").encode("utf-16"),
     "lines.txt": LINES,
     "cp1252.jsonl": LINES.encode("cp1252"),
@@ -104,17 +112,11 @@ def test_each_way_of_saving_gives_the_same_rows(name):
     assert read(name, *STREAM) == pairs(ROWS)
 
 
-def test_a_guessed_encoding_is_reported(recorder):
-    read(saved("a.csv", table().encode("cp1252")), reporter=recorder)
-    assert "read as Windows-1252" in recorder.warnings[0]
-
-
-@pytest.mark.shows("data.encoding")
-def test_an_encoding_that_cannot_be_guessed_is_asked_for():
-    saved("a.csv", "question,answer\nКак дела?,Хорошо\n".encode("cp1251"))
-    assert "data.encoding=cp1251" in refusal("a.csv")
-    assert read("a.csv", "data.encoding=cp1251") == [("Как дела?", "Хорошо")]
-    assert "is not valid ascii" in refusal("a.csv", "data.encoding=ascii")
+def test_an_array_may_hold_what_python_and_people_write_beyond_strict_json():
+    rows = '{"question": "q", "answer": "a", "score": NaN}, {"question": "\\ud83d", "answer": "b"}'
+    first, second, third = read(saved("a.json", f'[{rows}, {{"question": "r", "answer": "c", "id": {10**30}}},]'))
+    assert (first, third) == (("q", "a"), ("r", "c"))
+    assert "item 2: the row holds half of a character" in second
 
 
 def test_text_and_markdown_files_are_documents():
@@ -202,7 +204,10 @@ def test_a_row_past_the_size_limit_is_refused_quickly(name):
         ("a.csv", "question,answer,Answer\nq,a,b\n", "two columns are named answer"),
         ("a.csv", "q1,a1\nq2,a2\n", "Its columns are: q1, a1"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "damaged or cut short"),
-        ("a.jsonl.zst", zstandard.compress(LINES.encode())[:-9], "damaged or cut short"),
+        ("a.jsonl.zst", zstd(LINES.encode())[:-9], "damaged or cut short"),
+        ("a.jsonl.zst", zstd(GOOD * 9000) + zstd(GOOD)[:-1], "damaged or cut short"),
+        ("a.jsonl.gz", gzip.compress(GOOD)[:-8] + bytes(8), "damaged or cut short"),
+        ("a.csv", bytes(range(256)) * 3, "does not look like text"),
         ("a.parquet", SAME_ROWS["clean.parquet"][:-9], "not a whole parquet file"),
         ("a.parquet", b"PAR1" + b"\xff" * 60 + SAME_ROWS["clean.parquet"][64:], "not a whole parquet file"),
         ("a.arrow", SAME_ROWS["stream.arrow"][:-30], "not a whole arrow file"),

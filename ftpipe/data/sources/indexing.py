@@ -5,33 +5,37 @@ A JSON Lines file in UTF-8 and an Arrow file are read where they lie. Anything e
 
 import codecs
 from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, expected_names, parse_sample
 from ftpipe.data.sources.json_rows import is_json_lines
 from ftpipe.data.sources.locating import Source
-from ftpipe.data.sources.opening import BLOCK, detect_encoding, is_compressed
-from ftpipe.data.sources.reading import TYPED_FORMATS, head_of, read_rows
-
-# One readable unit: a file, or a run of text files. Plain JSON, as it is stored in the entry.
-Part = dict[str, Any]
+from ftpipe.data.sources.opening import BLOCK, TYPED_FORMATS, is_compressed
+from ftpipe.data.sources.reading import head_of, read_rows
+from ftpipe.data.sources.table import Part, PartReader
 
 
-def index_source(source: Source, encoding: str | None, expected_names: Collection[str], folder: Path) -> list[Part]:
+def index_source(source: Source, folder: Path) -> list[Part]:
+    """Index a source's files into `folder` and detect their shapes. Files without rows are left out."""
     parts = []
     for file_format, numbers in groupby(range(len(source.files)), key=source.formats.__getitem__):
         for group in [list(numbers)] if file_format == "text" else [[number] for number in numbers]:
             stem = folder / str(group[0])
+            part: Part = {"file": group[0], "format": file_format}
             if file_format in TYPED_FORMATS:
-                facts = _index_typed(source.files[group[0]], file_format, stem)
+                part |= _index_typed(source.files[group[0]], file_format, stem)
             else:
-                facts = _index_text(source, group, encoding, expected_names, stem)
-            parts.append({"file": group[0], "format": file_format, **facts})
+                part |= _index_text(source, group, stem)
+            if part["rows"]:
+                reader = PartReader(source, part, folder)
+                sample = parse_sample(reader.read(range(min(part["rows"], SAMPLE_ROWS))), reader.place)
+                parts.append({**part, "shape": asdict(detect_shape(sample, source.columns, reader.file))})
     return parts
 
 
@@ -47,9 +51,10 @@ def _index_typed(file: str, file_format: str, stem: Path) -> Part:
     }
 
 
-def _index_text(source: Source, group: list[int], chosen: str | None, names: Collection[str], stem: Path) -> Part:
+def _index_text(source: Source, group: list[int], stem: Path) -> Part:
     file_format, first = source.formats[group[0]], source.files[group[0]]
-    encodings = [detect_encoding(source.files[number], chosen, read_all=True) for number in group]
+    encodings = [source.encodings[number].codec for number in group]
+    names = expected_names(source.columns)
     copied = file_format != "json" or not _is_plain_json_lines(first, encodings[0])
     if copied:
         origins = array("q")
@@ -62,7 +67,7 @@ def _index_text(source: Source, group: list[int], chosen: str | None, names: Col
         np.save(stem.with_suffix(".origins.npy"), np.frombuffer(origins, np.int64).reshape(-1, 2))
     starts = np.concatenate([np.empty(0, np.int64), *_row_starts(stem.with_suffix(".rows") if copied else Path(first))])
     np.save(stem.with_suffix(".starts.npy"), starts)
-    return {"copied": copied, "rows": len(starts), "guessed_cp1252": "cp1252" in encodings and not chosen}
+    return {"copied": copied, "rows": len(starts)}
 
 
 def _is_plain_json_lines(file: str, encoding: str) -> bool:
@@ -74,7 +79,7 @@ def _is_plain_json_lines(file: str, encoding: str) -> bool:
 
 
 def _row_starts(path: Path) -> Iterator[NDArray[np.int64]]:
-    """Where each line that is not blank begins, without parsing any."""
+    """Yield the byte offsets of the lines that are not blank, without parsing any."""
     with path.open("rb") as file, path.open("rb") as lookup:
         offset = len(codecs.BOM_UTF8) if file.read(3) == codecs.BOM_UTF8 else 0
         file.seek(offset)

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,13 @@ from ftpipe.data.rows.detection import expected_names
 from ftpipe.data.rows.records import normalise_name
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.csv_rows import find_header
-from ftpipe.data.sources.opening import FORMATS, format_of, is_remote, open_bytes
+from ftpipe.data.sources.encodings import Encoding, encoding_of
+from ftpipe.data.sources.opening import FORMATS, TYPED_FORMATS, format_of, is_remote, open_bytes
 from ftpipe.models.hub import explain_hub_failures, is_hub_id
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import files_under, read_json
+from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Store
 
 _SPLIT = re.compile(r"(\w[\w.-]*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
@@ -28,11 +30,12 @@ class Source:
     name: str
     files: list[str]
     formats: list[str]
+    encodings: list[Encoding]
     # The ends of a split's range as typed: rows, or percentages.
     row_range: tuple[str | None, str | None]
     columns: dict[str, str] | None
     weight: float | None
-    # Of the files' content alone.
+    # Identifies the files' text, whatever the range, the columns and the weight.
     digest: str
 
     @property
@@ -46,36 +49,57 @@ class Source:
         )
         return range(total)[first:last]
 
+    def encoding_warnings(self) -> list[str]:
+        """Return one warning for each doubtful encoding, with a sample from the first file that has it."""
+        doubtful: dict[str, list[tuple[str, str]]] = {}
+        for file, encoding in zip(self.files, self.encodings, strict=True):
+            if encoding.warning:
+                doubtful.setdefault(encoding.codec, []).append((file, encoding.warning))
+        return [
+            f"{file}, like {count(len(others), 'other file')}, {warning}" if others else f"{file} {warning}"
+            for (file, warning), *others in doubtful.values()
+        ]
+
+    def no_rows(self) -> InputError:
+        if any(self.row_range):
+            first, last = (end or "" for end in self.row_range)
+            return InputError(f"{self.name} has no rows in the range [{first}:{last}]. Widen the split's range.")
+        return InputError(f"{self.name} holds no rows. Check that it is the right file and was saved in full.")
+
+    def files_shared_with(self, other: "Source") -> list[str]:
+        # Two ranges of one file are the user's own split.
+        if any(self.row_range) and any(other.row_range):
+            return []
+        others = set(map(os.path.realpath, other.files))
+        return [file for file in self.files if os.path.realpath(file) in others]
+
 
 def locate_training_data(data: DataSettings, store: Store) -> list[Source]:
     if not data.path:
         raise InputError("There is no data to train on. Add data.path=mine.jsonl, or try ftpipe +recipe=quickstart.")
     shared = {"split": data.split, "subset": data.subset, "revision": data.revision, "columns": data.columns}
-    return _locate_all("data.path", data.path, shared, data.streaming, store)
+    return [_locate("data.path", item, data.encoding, data.streaming, store) for item in _items(data.path, shared)]
 
 
 def locate_evaluation_data(data: DataSettings, store: Store) -> list[Source]:
     if data.eval_rows == 0 or not (data.eval_path or data.eval_split):
         return []
-    shared: dict[str, Any] = {"split": data.eval_split, "columns": data.columns}
     if data.eval_path and data.eval_path != data.path:
-        return _locate_all("data.eval_path", data.eval_path, shared, False, store)
-    shared.update(subset=data.subset, revision=data.revision)
-    items = [{k: v for k, v in item.items() if k not in ("split", "weight")} for item in _items(data.path)]
-    return _locate_all("data.path", items, shared, False, store)
+        key, items = "data.eval_path", _items(data.eval_path, {"split": data.eval_split, "columns": data.columns})
+    else:
+        shared = {"subset": data.subset, "revision": data.revision, "columns": data.columns}
+        key = "data.path"
+        items = [{**item, "split": data.eval_split, "weight": None} for item in _items(data.path, shared)]
+    return [_locate(key, item, data.encoding, False, store) for item in items]
 
 
-def _items(paths: Any) -> list[dict[str, Any]]:
-    return [
-        {"path": item} if isinstance(item, str) else item for item in ([paths] if isinstance(paths, str) else paths)
-    ]
+def _items(paths: Any, shared: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return each item of data.path as a mapping, with the `shared` settings as its defaults."""
+    items = [paths] if isinstance(paths, str) else paths
+    return [{**shared, **({"path": item} if isinstance(item, str) else item)} for item in items]
 
 
-def _locate_all(key: str, paths: Any, shared: dict[str, Any], streaming: bool, store: Store) -> list[Source]:
-    return [_locate(key, {**shared, **item}, streaming, store) for item in _items(paths)]
-
-
-def _locate(key: str, item: dict[str, Any], streaming: bool, store: Store) -> Source:
+def _locate(key: str, item: dict[str, Any], encoding: str | None, streaming: bool, store: Store) -> Source:
     name, subset, revision = item["path"], item.get("subset"), item.get("revision")
     split = _SPLIT.fullmatch(item.get("split") or "train")
     if not split:
@@ -109,7 +133,27 @@ def _locate(key: str, item: dict[str, Any], streaming: bool, store: Store) -> So
     # A remote file's address holds its commit.
     digests = files if is_remote(files[0]) else store.digests.of_each([Path(file) for file in files])
     digest = digest_of([formats, digests])
-    return Source(name, files, formats, (split[2], split[3]), item.get("columns"), item.get("weight"), digest)
+    found = store.memoize(
+        ["encodings", digest, encoding, streaming],
+        lambda: {"files": [asdict(each) for each in _encodings(name, files, formats, encoding, streaming)]},
+        lambda found: True,
+    )
+    encodings = [Encoding(**each) for each in found["files"]]
+    if any(each.is_keyed for each in encodings):
+        digest = digest_of([digest, [each.codec for each in encodings]])
+    row_range = split[2], split[3]
+    return Source(name, files, formats, encodings, row_range, item.get("columns"), item.get("weight"), digest)
+
+
+def _encodings(name: str, files: list[str], formats: list[str], chosen: str | None, streaming: bool) -> list[Encoding]:
+    def of(file: str, file_format: str) -> Encoding:
+        return Encoding() if file_format in TYPED_FORMATS else encoding_of(file, chosen, head_only=streaming)
+
+    if not is_remote(files[0]):
+        return list(map(of, files, formats))
+    # A stream from the Hub can have thousands of files, so the first stands for all.
+    with explain_hub_failures("data.path", name):
+        return [of(files[0], formats[0])] * len(files)
 
 
 def _visible_files(folder: Path) -> list[Path]:

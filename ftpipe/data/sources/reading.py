@@ -6,9 +6,8 @@ from typing import IO
 
 from ftpipe.data.rows.records import CONTINUES, Payload
 from ftpipe.data.sources import csv_rows, json_rows
-from ftpipe.data.sources.opening import open_text
+from ftpipe.data.sources.opening import TYPED_FORMATS, open_text
 
-TYPED_FORMATS = ("parquet", "arrow")
 # A text file is handed on in pieces, so that a large one is shuffled, bounded and tokenized in parallel like rows.
 _PIECE_CHARACTERS = 1 << 18
 
@@ -21,7 +20,7 @@ def head_of(location: str, encoding: str) -> str:
 def read_rows(
     location: str, file_format: str, encoding: str, expected_names: Collection[str]
 ) -> Iterator[tuple[int, Payload]]:
-    """Each row with the line that it starts on, or its number in a format without lines."""
+    """Yield each row with the line that it starts on, or with its number in a format without lines."""
     if file_format in TYPED_FORMATS:
         from ftpipe.data.sources import arrow_rows
 

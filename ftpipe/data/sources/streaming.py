@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.data.order import Mixture
+from ftpipe.data.order import ROWS_FOR_FULL_HOLD_OUT, Mixture
 from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, expected_names, parse_sample
 from ftpipe.data.rows.records import Payload, RowError, broken, parse_record
 from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sources.locating import Source
-from ftpipe.data.sources.opening import detect_encoding, is_remote
-from ftpipe.data.sources.reading import TYPED_FORMATS, read_rows
+from ftpipe.data.sources.opening import TYPED_FORMATS, is_remote
+from ftpipe.data.sources.reading import read_rows
 from ftpipe.data.sources.table import RawRow
 from ftpipe.models.hub import explain_hub_failures
 from ftpipe.pipeline.digests import digest_of
@@ -28,7 +28,7 @@ Placed = tuple[str, RawRow]
 _STORED_TOGETHER = 256
 
 
-def source_rows(source: Source, encoding: str | None, seed: int | None = None) -> Iterator[Placed]:
+def source_rows(source: Source, *, seed: int | None = None) -> Iterator[Placed]:
     """A source's rows with their places. A seed shuffles the files, unless a range pins their order."""
     if any(end and not end.isdigit() for end in source.row_range):
         raise InputError(f"A stream's length is unknown, so the range of {source.name} must count rows from the start.")
@@ -36,42 +36,48 @@ def source_rows(source: Source, encoding: str | None, seed: int | None = None) -
     numbers = np.arange(len(source.files))
     if seed is not None and first is None and last is None:
         numbers = permuted(numbers, len(numbers), seed_from("files", seed))
-    return islice(chain.from_iterable(_file_rows(source, number, encoding) for number in numbers.tolist()), first, last)
+    return islice(chain.from_iterable(_file_rows(source, number) for number in numbers.tolist()), first, last)
 
 
-def _file_rows(source: Source, number: int, chosen: str | None) -> Iterator[Placed]:
+def _file_rows(source: Source, number: int) -> Iterator[Placed]:
     file = source.files[number]
     with explain_hub_failures("data.path", source.name) if is_remote(file) else nullcontext():
-        rows = _placed_payloads(file, source.formats[number], chosen, expected_names(source.columns))
+        rows = _placed_payloads(source, number)
         if head := list(islice(rows, SAMPLE_ROWS)):
             sample = parse_sample([payload for _, payload in head], lambda row: head[row][0])
             shape = detect_shape(sample, source.columns, file)
             yield from ((place, RawRow(payload, shape)) for place, payload in chain(head, rows))
 
 
-def _placed_payloads(file: str, file_format: str, chosen: str | None, names: set[str]) -> Iterator[tuple[str, Payload]]:
+def _placed_payloads(source: Source, number: int) -> Iterator[tuple[str, Payload]]:
     """No two rows have the same place, since held-out rows are known by theirs."""
-    typed = file_format in TYPED_FORMATS
-    encoding = "utf-8" if typed else detect_encoding(file, chosen, read_all=False)
+    file, file_format = source.files[number], source.formats[number]
+    rows = read_rows(file, file_format, source.encodings[number].codec, expected_names(source.columns))
     previous = None
-    for item, (line, payload) in enumerate(read_rows(file, file_format, encoding, names), 1):
-        place = f"{file}, {'row' if typed else 'line'} {line}"
+    for item, (line, payload) in enumerate(rows, 1):
+        place = f"{file}, {'row' if file_format in TYPED_FORMATS else 'line'} {line}"
         yield f"{place}, item {item}" if line == previous else place, payload
         previous = line
 
 
-def held_out_rows(sources: Sequence[Source], encoding: str | None, held_out: int) -> Iterator[Placed]:
+def leading_shapes(source: Source) -> list[Shape]:
+    """Return the shapes of a stream's first rows, just enough to tell whether it can spare a full hold-out."""
+    shapes = [row.shape for _, row in islice(source_rows(source), ROWS_FOR_FULL_HOLD_OUT)]
+    if not shapes:
+        raise source.no_rows()
+    return shapes
+
+
+def held_out_rows(sources: Sequence[Source], held_out: int) -> Iterator[Placed]:
     """A stream holds out the first rows of each source's first file."""
     for source, share in zip(sources, _shares(held_out, len(sources)), strict=True):
-        yield from islice(source_rows(source, encoding), share)
+        yield from islice(source_rows(source), share)
 
 
-def training_rows(
-    sources: Sequence[Source], encoding: str | None, held_out: int, seed: int | None, buffer: int
-) -> Iterator[Placed]:
+def training_rows(sources: Sequence[Source], held_out: int, seed: int | None, buffer: int) -> Iterator[Placed]:
     def stream(source: Source, share: int) -> Iterator[Placed]:
-        excluded = {place for place, _ in islice(source_rows(source, encoding), share)}
-        return (row for row in source_rows(source, encoding, seed) if row[0] not in excluded)
+        excluded = {place for place, _ in islice(source_rows(source), share)}
+        return (row for row in source_rows(source, seed=seed) if row[0] not in excluded)
 
     shares = _shares(held_out, len(sources))
     if any(source.weight for source in sources):

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from ftpipe.data.rows.records import MAX_ROW_BYTES, TOO_LARGE, Payload, broken
 from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.sources.indexing import Part
 from ftpipe.data.sources.locating import Source
-from ftpipe.data.sources.opening import BLOCK
-from ftpipe.data.sources.reading import TYPED_FORMATS
+from ftpipe.data.sources.opening import BLOCK, TYPED_FORMATS
+
+# The index of one file, or of a run of text files. It is plain JSON, as stored in the cache.
+Part = dict[str, Any]
 
 
 class RawRow(NamedTuple):
@@ -24,9 +25,10 @@ class RawRow(NamedTuple):
 class PartReader:
     def __init__(self, source: Source, part: Part, index_folder: Path) -> None:
         self.part = part
+        self.file = source.files[part["file"]]
         self._source = source
         self._stem = index_folder / str(part["file"])
-        self._path = self._stem.with_suffix(".rows") if part["copied"] else Path(source.files[part["file"]])
+        self._path = self._stem.with_suffix(".rows") if part["copied"] else Path(self.file)
 
     def read(self, rows: Sequence[int]) -> list[Payload]:
         if self.part["format"] in TYPED_FORMATS:
@@ -42,9 +44,8 @@ class PartReader:
         return payloads
 
     def place(self, row: int) -> str:
-        file = self._source.files[self.part["file"]]
         if self.part["format"] in TYPED_FORMATS:
-            return f"{file}, row {row + 1}"
+            return f"{self.file}, row {row + 1}"
         if self.part["copied"]:
             origins = self._array("origins")
             number, line = origins[row]
@@ -54,7 +55,7 @@ class PartReader:
         with self._path.open("rb") as content:
             while remaining and (block := content.read(min(BLOCK, remaining))):
                 line, remaining = line + block.count(b"\n"), remaining - len(block)
-        return f"{file}, line {line}"
+        return f"{self.file}, line {line}"
 
     @property
     def size_in_bytes(self) -> int:
@@ -78,6 +79,8 @@ class Table:
         sizes = []
         for source, readers in indexed:
             wanted = source.rows_in_range(sum(reader.part["rows"] for reader in readers))
+            if not wanted:
+                raise source.no_rows()
             self.source_sizes.append(len(wanted))
             offset = 0
             for reader in readers:
@@ -93,7 +96,11 @@ class Table:
 
     @property
     def shapes(self) -> list[Shape]:
-        return [Shape(**reader.part["shape"]) for reader, _ in self._readers]
+        return [shape for _, shape in self.shapes_by_file]
+
+    @property
+    def shapes_by_file(self) -> list[tuple[str, Shape]]:
+        return [(reader.file, Shape(**reader.part["shape"])) for reader, _ in self._readers]
 
     @property
     def bytes_per_row(self) -> float:
