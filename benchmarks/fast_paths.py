@@ -19,7 +19,8 @@ from ftpipe.stages.prepare import prepare
 from ftpipe.stages.tokenize import tokenize
 from ftpipe.training.batches import Batches
 from ftpipe.training.batching.plan import FAST_PATHS
-from ftpipe.training.batching.planner import plan_rows
+from ftpipe.training.batching.planner import plan_step
+from ftpipe.training.objective import ExampleSet
 
 
 def main() -> None:
@@ -34,7 +35,8 @@ def main() -> None:
         prepared = prepare(context)
         tokenized = tokenize(context, prepared, bound(context, prepared))
         backend = Session(context, choose_device(config.device, must_exist=True), tokenized.tokens).backend
-        rows = Batches(tokenized.train, config.train, config.seed).rows(1)
+        data = ExampleSet(tokenized.train, config.objective.build())
+        examples = data.take(Batches(tokenized.train, config.train, config.seed).indices(1))
 
     # The others build on packing, so it cannot be left out alone.
     choices = {"all": FAST_PATHS, "packing alone": FAST_PATHS[:1], "none": ()}
@@ -43,7 +45,7 @@ def main() -> None:
     for name in ["all", *list(choices) * options.rounds]:
         backend.execution = replace(backend.execution, fast_paths=choices[name])
         started = time.perf_counter()
-        backend.compute_gradients(plan_rows(rows, backend.execution), 0, lambda tokens: None)
+        backend.compute_gradients(plan_step(examples, data.objective, backend.execution), 0, lambda tokens: None)
         seconds[name].append(time.perf_counter() - started)
     # The very first step warmed the allocator up.
     typical = {name: median(times[-options.rounds :]) for name, times in seconds.items()}

@@ -14,9 +14,9 @@ from benchmarks.training import MODEL
 from benchmarks.worker import held_out_loss
 from ftpipe.hardware.selection import set_environment
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.training.settings import ADAPTER_LR, FULL_LR
+from ftpipe.objectives.sft import Sft
 
-_DEFAULT_RATES = {"full": FULL_LR, "lora": ADAPTER_LR, "osft": FULL_LR}
+_DEFAULT_RATES = {"full": Sft.full_lr, "lora": Sft.adapter_lr, "osft": Sft.full_lr}
 # Multiples of each method's default, since the runs are short. B has two, since a higher rate buys learning with
 # forgetting, and one point would not show the price.
 _PACE_OF_A, _PACES_OF_B = 5, (5, 15)

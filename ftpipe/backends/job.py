@@ -5,7 +5,9 @@ from ftpipe.backends.settings import EngineSettings
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
+from ftpipe.objectives.sft import Sft
 from ftpipe.training.batching.prefix_tree import Ids
+from ftpipe.training.objective import Objective
 from ftpipe.training.settings import TrainSettings
 
 
@@ -20,6 +22,7 @@ class Setup:
     # The longest sequence.
     longest: int
     engine: EngineSettings = field(default_factory=EngineSettings)
+    objective: Objective = field(default_factory=Sft)
 
     @property
     def has_static_shapes(self) -> bool:
@@ -43,4 +46,3 @@ class Job(Setup):
     seed: int
     # Without training there is no optimizer, and restoring reads the weights only.
     trains: bool = True
-    has_pairs: bool = False

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ftpipe.data.tokens.sequence import Row, TokenSequence
 from ftpipe.methods.trainable import Floats
-from ftpipe.objectives.dpo import Pair
-from ftpipe.objectives.settings import ObjectiveSettings
-from ftpipe.training.batches import TokenSequence
-from ftpipe.training.batching.pair_plan import plan_pairs
-from ftpipe.training.batching.plan import ExecutionOptions, StepPlan, plan_step
+from ftpipe.objectives.sft import Sft
+from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
+from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids
+from ftpipe.training.objective import Array, Example, LossBatch, Objective
 
 # Raised when the check judges differently, so that cached verdicts are dropped.
 SELF_CHECK_VERSION = 2
@@ -26,10 +26,8 @@ _IN_FP32 = 1e-3, 0.01, 0.02
 # Keeps the probe's gradients clear of both ends of fp16's range.
 PROBE_LOSS_SCALE = 64.0
 PROBE_BUDGET = 32
-# Weighs a pair's tokens about as much as the other rows', and lets little rounding through the sigmoid.
-_PROBE_OBJECTIVE = ObjectiveSettings("dpo", "simpo", beta=1.0, sft_weight=16.0)
 _EXACT = "the plain model's in fp32"
-CRASHED = "it failed on a probe: "
+CRASHED, NO_MEMORY = "it failed on a probe: ", "there was too little memory to check it"
 # A full fine-tune has no room for a second copy of its gradients.
 _SAMPLES_PER_PARAMETER = 1 << 16
 
@@ -40,18 +38,27 @@ class ProbeResult:
     gradients: dict[str, Floats]
 
 
+class _ProbeObjective(Objective):
+    """Stands for any loss that couples sequences."""
+
+    def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
+        # This weighs the tokens about as much as the other rows', and lets little rounding through the sigmoid.
+        means = batch.sequence_log_probs / batch.lengths
+        return xp.logaddexp(xp.zeros_like(means[0]), means[1] - means[0] + 0.5) - 16 * means[0]
+
+
 def sampling_stride(size: int) -> int:
     return size // _SAMPLES_PER_PARAMETER | 1
 
 
 def window_to_cover(config: Any, longest: int) -> int:
-    """The widest attention window that the run's rows outgrow, or 0."""
-    windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
+    """Return the widest attention window that the run's rows outgrow, or 0."""
+    windows = [getattr(config.get_text_config(), name, None) for name in ("sliding_window", "attention_chunk_size")]
     return max((window for window in windows if isinstance(window, int) and window < longest), default=0)
 
 
-def probe_rows(tokens: Ids, window: int) -> list[TokenSequence]:
-    """A prefix that spans passes, a branch inside one pass, and a row past the window. `tokens` is any real text."""
+def probe_rows(tokens: Ids, window: int) -> Row:
+    """Cut from real text a prefix that spans micro-batches, a branch inside one, and a row past the window."""
     pool = np.resize(tokens, window + max(window // 8, 48))
     prefix, branch = pool[: MIN_SHARED_TOKENS + 1], pool[10 : 10 + MIN_SHARED_TOKENS]
     # Of one length, so that static shapes compile once for them.
@@ -60,24 +67,26 @@ def probe_rows(tokens: Ids, window: int) -> list[TokenSequence]:
         np.concatenate([prefix, branch, pool[25:30]]),
         np.concatenate([prefix, pool[31:44]]),
     ]
-    probe = [(row, np.arange(len(row)) >= 4) for row in rows]
+    probe = [TokenSequence(row, np.arange(len(row)) >= 4) for row in rows]
     if window:
         long = pool[::-1]
-        probe.append((long, np.arange(len(long)) >= len(long) - 16))
+        probe.append(TokenSequence(long, np.arange(len(long)) >= len(long) - 16))
     return probe
 
 
-def probe_plan(probe: list[TokenSequence], execution: ExecutionOptions, *, with_pair: bool) -> StepPlan:
-    plan = plan_step(probe, execution)
-    if not with_pair:
+def probe_plan(probe: Row, execution: ExecutionOptions, objective: Objective) -> StepPlan:
+    """Plan the probe, which every rank runs whole. It covers each way of computing a loss that the objective uses."""
+    execution = replace(execution, ranks=1)
+    plan = plan_step([Example(probe)], Sft(), execution)
+    if objective.is_cross_entropy:
         return plan
-    pair = Pair([probe[0], probe[2]], 0, np.zeros(2, np.float32), _PROBE_OBJECTIVE)
-    return replace(plan, micro_batches=[*plan.micro_batches, *plan_pairs([pair], execution).micro_batches])
+    coupled = plan_step([Example([probe[0], probe[2]])], _ProbeObjective(), execution)
+    return replace(plan, micro_batches=[*plan.micro_batches, *coupled.micro_batches])
 
 
 def is_lasting(verdict: dict[str, str]) -> bool:
-    """A crash may have a cause that passes, so it is not remembered."""
-    return not any(reason.startswith(CRASHED) for reason in verdict.values())
+    """Say whether a verdict may be cached. A crash or a lack of memory may have a cause that passes."""
+    return not any(reason.startswith((CRASHED, NO_MEMORY)) for reason in verdict.values())
 
 
 def disagreement(fast: ProbeResult, plain: ProbeResult, precision: str) -> str | None:

@@ -19,7 +19,6 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.settings import Config
 
 NO_LOSS = -100
-SIDES = ("chosen", "rejected")
 _TRAINED = "black on green"
 _SHOWN_CHARACTERS, _SHOWN_SEQUENCES = 1200, 3
 _BINS, _BAR = 8, 40
@@ -49,7 +48,7 @@ def _print_json(inspection: Inspection, reporter: Reporter) -> None:
         flags.append(row.flags)
         for number, (ids, labelled) in enumerate(row.sequences):
             labels = np.where(labelled, ids, NO_LOSS)
-            side = {"side": SIDES[number]} if inspection.has_pairs else {}
+            side = {"side": inspection.sequence_names[number]} if inspection.sequence_names else {}
             print(json.dumps({"row": row.number, **side, "input_ids": ids.tolist(), "labels": labels.tolist()}))
     for warning in warnings_for(count_flags(np.array(flags, np.uint16)), "row", inspection.encoder.max_length):
         reporter.warn(warning)
@@ -62,8 +61,8 @@ def _samples(inspection: Inspection, survey: Survey, brackets: tuple[str, str]) 
         place = inspection.feed.place(row.number - 1)
         for number, (ids, labelled) in enumerate(row.sequences[:_SHOWN_SEQUENCES], 1):
             part = f", sequence {number} of {len(row.sequences)}" if len(row.sequences) > 1 else ""
-            if inspection.has_pairs:
-                part = f", {SIDES[number - 1]}"
+            if inspection.sequence_names:
+                part = f", {inspection.sequence_names[number - 1]}"
             yield Text(f"\nRow {row.number}{part} ({place}): {len(ids):,} tokens, {labelled.sum():,} trained", "bold")
             yield _highlighted(inspection.encoder.tokenizer, (ids, labelled), brackets)
 

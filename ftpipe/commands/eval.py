@@ -8,7 +8,7 @@ from typing import Any
 
 from ftpipe.commands.reopen import Reopened
 from ftpipe.inference.evaluation import answers_to, loss_on
-from ftpipe.inference.log_probs import with_objective
+from ftpipe.inference.log_probs import example_set
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import write_text
@@ -25,24 +25,24 @@ _LARGEST_EXPONENT = 700
 
 
 def compare(run: Reopened, *, on_other_data: bool, metric: Scorer | str, limit: int | None) -> dict[str, Any]:
-    """`metric` may be "auto" or "none". The result is also stored in the run."""
+    """Evaluate the base and the tuned model, and store the result in the run. `metric` may be "auto" or "none"."""
     rows, key, name = _rows(run, on_other_data)
     with closing(run.session(rows.longest)) as session:
-        rows = with_objective(session, rows, key)
-        references = list(map(session.decoder.answer, sample_prompts(rows, len(rows))[1]))
+        data = example_set(session, rows, key)
+        references = list(map(session.decoder.answer, sample_prompts(data, len(rows))[1]))
         scoring = metric if isinstance(metric, Scorer) else None
         # A chosen answer is the better of two, not the only right one.
-        if metric == "auto" and run.tokens.is_chat and not run.context.config.objective.has_pairs:
+        if metric == "auto" and run.tokens.is_chat and data.objective.row_kind == "completion":
             scoring = Scorer.suiting(references)
         scored = sum(scoring.extract(each) is not None for each in references) if scoring else 0
         if scoring and not scored:
             raise InputError(f"No answer in the data can be scored by {scoring}. The first is: {references[0][:200]}")
         sides, answers = {}, {}
         for side, checkpoint in (("base", None), ("tuned", run.checkpoint)):
-            figures = loss_on(session, checkpoint, rows, key).result
-            answers[side] = answers_to(session, checkpoint, rows, key, len(rows) if scoring else 0, limit)
+            figures = loss_on(session, checkpoint, data, key).result
+            answers[side] = answers_to(session, checkpoint, data, key, len(rows) if scoring else 0, limit)
             right = sum(bool(scoring and scoring.is_right(each["answer"], each["reference"])) for each in answers[side])
-            perplexity = math.exp(min(figures.get("chosen_loss", figures["loss"]), _LARGEST_EXPONENT))
+            perplexity = math.exp(min(figures[data.objective.perplexity_metric], _LARGEST_EXPONENT))
             sides[side] = {**figures, "perplexity": perplexity, "score": right / scored if scored else None}
     step = read_state(run.checkpoint).step
     identity = digest_of([key, step, str(scoring), limit, asdict(run.context.config.objective)])[:8]
@@ -64,7 +64,7 @@ def compare(run: Reopened, *, on_other_data: bool, metric: Scorer | str, limit: 
 
 
 def _rows(run: Reopened, on_other_data: bool) -> tuple[TokenRows, str, str]:
-    """The data stages, for no training row beyond the one that they insist on."""
+    """Run the data stages, for no training row beyond the one that they insist on."""
     config = run.context.config
     data, train = config.data, replace(config.train, epochs=None, max_steps=1, batch_size=1, length_groups=None)
     if on_other_data:

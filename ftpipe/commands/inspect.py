@@ -48,7 +48,7 @@ class Survey:
 
 class Inspection:
     def __init__(self, context: Context) -> None:
-        self._context, self.has_pairs = context, context.config.objective.has_pairs
+        self._context, self.sequence_names = context, context.config.objective.build().sequence_names
         self.prepared = prepare(context)
         self.bounded = bound(context, self.prepared)
         self.encoder, _ = load_encoder(context, self.prepared)

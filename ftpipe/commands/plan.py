@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ftpipe.backends.support import check_supported, check_torch
 from ftpipe.data.tokens.counts import Flag, count_flags, describe_drops
+from ftpipe.data.tokens.sequence import Row, TokenSequence
 from ftpipe.data.tokens.shard_writer import broken_row, problem_at
 from ftpipe.data.tokens.workers import encode_range
 from ftpipe.estimate.resources import ResourceEstimate, throughput_key
@@ -33,7 +34,7 @@ from ftpipe.stages.prepare import Prepared, prepare
 from ftpipe.stages.run import folder_for
 from ftpipe.stages.tokenize import Tokenized, has_its_shards, load_encoder, tokenize, tokenize_task
 from ftpipe.stages.train import train_task
-from ftpipe.training.batches import Batches, Row, TokenRows
+from ftpipe.training.batches import Batches, TokenRows
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 2 << 20
 # An id and a label.
@@ -66,7 +67,7 @@ class _Sample:
         return self.rows[index % len(self.rows)]
 
     def lengths(self) -> NDArray[np.int64]:
-        return np.resize([sum(len(ids) for ids, _ in row) for row in self.rows], self.total)
+        return np.resize([sum(map(len, row)) for row in self.rows], self.total)
 
 
 def plan_run(config: Config, name: str, reporter: Reporter, memory: int | None) -> dict[str, Any]:
@@ -143,13 +144,14 @@ def _stage(state: str, reason: str) -> Stage:
 
 
 def _sample(context: Context, prepared: Prepared, bounded: Bounded) -> tuple[TokenRows, int | None]:
-    """With how many source rows the figures come from, unless that is all that the run will read."""
+    """Tokenize a sample. Return it with the number of source rows read, or None if the run reads no more."""
     (encoder, _), feed = load_encoder(context, prepared), bounded.train
     limit = min(_SAMPLE_ROWS, max(int(_SAMPLE_BYTES / max(feed.bytes_per_row, 1)), 8), feed.length or _SAMPLE_ROWS)
     with closing(encode_range(encoder, feed, 0, limit, workers=1)) as encoded:
         shards = list(encoded)
     flags = np.concatenate([shard.flags for shard in shards])
-    rows = [shard.row(number) for shard in shards for number in range(len(shard))][: bounded.target]
+    rows = [[TokenSequence(*each) for each in shard.row(at)] for shard in shards for at in range(len(shard))]
+    rows = rows[: bounded.target]
     if context.config.data.broken_rows == "stop":
         usable = np.cumsum(np.concatenate([np.diff(shard.source_bounds) for shard in shards]))
         for position in np.flatnonzero((flags & Flag.BROKEN.value > 0) & (usable < (bounded.target or np.inf)))[:1]:
@@ -162,11 +164,11 @@ def _sample(context: Context, prepared: Prepared, bounded: Bounded) -> tuple[Tok
     is_whole = len(rows) == bounded.target or len(flags) == feed.length or len(flags) < limit
     everything = round(len(rows) * feed.length / len(flags)) if feed.length else bounded.target or 0
     total = len(rows) if is_whole else min(bounded.target or everything, everything)
-    return _Sample(rows, total, max(len(ids) for row in rows for ids, _ in row)), None if is_whole else len(flags)
+    return _Sample(rows, total, max(len(each) for row in rows for each in row)), None if is_whole else len(flags)
 
 
 def _training(context: Context, task: Task, folder: Path, steps: int) -> tuple[Stage, int]:
-    """With the steps that need not be taken again."""
+    """Return the train stage's status, and the steps that need not be taken again."""
     state, reason = context.store.peek(task)
     if state == "cached":
         return _stage(state, reason), steps
@@ -186,7 +188,7 @@ def _export(context: Context, device: Device, training: Task, tokenized: Tokeniz
 
 
 def _time(context: Context, estimate: ResourceEstimate, tokens: float) -> dict[str, Any] | None:
-    """Of the steps that are left, with a reference's pass over their pairs."""
+    """Estimate the time of the steps that are left, and of their reference log-probabilities."""
     device, config = estimate.setup.device, context.config
     known = context.store.get(throughput_key(context, device))
     if not known and find(device.kind).obstacle:
@@ -194,7 +196,7 @@ def _time(context: Context, estimate: ResourceEstimate, tokens: float) -> dict[s
     rate = known["rate"] if known else expected_rate(device, config.device)
     # Ranks on a CPU share the cores that were just timed.
     rate *= estimate.ranks if known or device.cards else 1
-    if config.objective.needs_reference:
+    if config.objective.build().needs_reference:
         # A forward pass is about a third of a step, and is made once.
         tokens += tokens / 3 / max(config.train.epochs or 1, 1)
     basis = f"as measured on {known['hardware']}" if known else "judging by a matrix product on this device"

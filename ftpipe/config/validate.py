@@ -11,16 +11,7 @@ from ftpipe.data.settings import COLUMN_ROLES, SOURCE_KEYS, DataSettings
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.store import default_cache
 from ftpipe.runs.settings import Config
-from ftpipe.training.settings import (
-    ADAPTER_LR,
-    BETA,
-    FULL_LR,
-    PAIR_ADAPTER_LR,
-    PAIR_FULL_LR,
-    SIMPO_BETA,
-    WARMUP_RATIO,
-    TrainSettings,
-)
+from ftpipe.training.settings import WARMUP_RATIO, TrainSettings
 
 
 def completed(config: Config) -> Config:
@@ -39,14 +30,10 @@ def completed(config: Config) -> Config:
 
 
 def _with_derived_defaults(config: Config) -> Config:
-    train, objective = config.train, config.objective
+    train, objective = config.train, config.objective.build()
+    unset = {name: value for name, value in objective.defaults().items() if getattr(objective, name) is None}
     if train.lr is None:
-        adapter_lr, full_lr = (PAIR_ADAPTER_LR, PAIR_FULL_LR) if objective.has_pairs else (ADAPTER_LR, FULL_LR)
-        train = replace(train, lr=adapter_lr if config.method.has_adapter else full_lr)
-    if objective.has_pairs and objective.beta is None:
-        objective = replace(objective, beta=SIMPO_BETA if objective.loss == "simpo" else BETA)
-    if objective.has_pairs and objective.sft_weight is None:
-        objective = replace(objective, sft_weight=float(objective.loss == "orpo"))
+        train = replace(train, lr=objective.adapter_lr if config.method.has_adapter else objective.full_lr)
     if train.max_steps is None and train.epochs is None:
         train = replace(train, epochs=1.0)
     if train.warmup_steps is None and train.warmup_ratio is None:
@@ -58,7 +45,7 @@ def _with_derived_defaults(config: Config) -> Config:
     return replace(
         config,
         train=train,
-        objective=objective,
+        objective=replace(config.objective, **unset),
         export=replace(config.export, formats=sorted(set(formats))),
         cache=cache,
         data_cache=config.data_cache or cache,

@@ -5,11 +5,10 @@ import re
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from ftpipe.distributed.rpc import ExitStatus, Reply
+from ftpipe.distributed.rpc import ExitStatus, Relay, Reply
 from ftpipe.hardware.discovery import has_gaudi_software
 from ftpipe.hardware.selection import choose_eager_hpu
 from ftpipe.models.quiet import quiet_libraries
-from ftpipe.training.backend import OnPass
 
 if TYPE_CHECKING:
     from ftpipe.distributed.worker import Worker
@@ -18,7 +17,7 @@ _FIRST_PORT, _PORTS = 20_000, 10_000
 
 
 def external_ranks() -> int:
-    """How many ranks a launcher outside ftpipe started; 1 if none did."""
+    """Return how many ranks a launcher outside ftpipe started, or 1 if none did."""
     if "LOCAL_RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         _translate_slurm()
     return int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else 1
@@ -35,17 +34,17 @@ def follow() -> int:
 
 
 def dismiss(outcome: ExitStatus) -> None:
-    """The others wait for the first rank, even if it had nothing to train."""
+    """Let the other ranks exit. They wait for this even if the first had nothing to train."""
     if external_ranks() > 1 and not is_follower():
         _worker().dismiss(outcome)
 
 
 class ExternalWorkers:
-    def call(self, method: str, *arguments: Any, on_pass: OnPass | None = None) -> Reply:
-        return _worker().lead(method, arguments, on_pass)
+    def call(self, method: str, *arguments: Any, callback: Relay | None = None) -> Reply:
+        return _worker().lead(method, arguments, callback)
 
     def close(self, outcome: ExitStatus) -> None:
-        """Only the model goes. The ranks stay, for a sweep's next trial."""
+        """Unload the model. The ranks stay, for a sweep's next trial."""
         if _worker.cache_info().currsize and _worker().is_ready:
             self.call("close")
 

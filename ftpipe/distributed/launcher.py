@@ -15,10 +15,9 @@ from typing import Any, NoReturn
 import psutil
 
 from ftpipe.backends.settings import EngineSettings
-from ftpipe.distributed.rpc import EXITS, NODE, OUTCOME, SOCKET, ExitStatus, Reply
+from ftpipe.distributed.rpc import EXITS, NODE, OUTCOME, SOCKET, ExitStatus, Relay, Reply
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import read_json, write_json
-from ftpipe.training.backend import OnPass
 from ftpipe.training.signals import StopRequested, deferred_signals
 
 _POLL_SECONDS, _PARTING_SECONDS, _MEETING_SECONDS = 0.1, 3.0, 1800
@@ -26,14 +25,14 @@ _POLL_SECONDS, _PARTING_SECONDS, _MEETING_SECONDS = 0.1, 3.0, 1800
 
 class LaunchedWorkers:
     def __init__(self, engine: EngineSettings, processes: int, node: dict[str, Any], *, verbose: bool) -> None:
-        """`node` is handed to this node's ranks. They start with the first call."""
+        """Prepare this node's workers, which are given `node`. They start with the first call."""
         self._engine, self._processes, self._node, self._verbose = engine, processes, node, verbose
         self._agent: subprocess.Popen[bytes] | None = None
         self._connection: Connection | None = None
         self._is_idle = False
         self._seen: set[psutil.Process] = set()
 
-    def call(self, method: str, *arguments: Any, on_pass: OnPass | None = None) -> Reply:
+    def call(self, method: str, *arguments: Any, callback: Relay | None = None) -> Reply:
         connection = self._connection or self._connect()
         self._is_idle = False
         try:
@@ -43,13 +42,13 @@ class LaunchedWorkers:
                 if isinstance(message := connection.recv(), Reply):
                     self._is_idle = True
                     return message
-                if on_pass:
-                    on_pass(message)
+                if callback:
+                    callback(message)
         except (EOFError, ConnectionError):
             self._fail()
 
     def follow(self) -> ExitStatus:
-        """On a node other than the first: let the ranks serve until they are dismissed."""
+        """Let the workers of a node other than the first serve until they are dismissed."""
         self._start()
         with deferred_signals() as check:
             while not self._has_ended():

@@ -1,21 +1,22 @@
-"""What the driver and the ranks say to each other."""
+"""What the driver and the workers say to each other."""
 
 import signal
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted, first_line
-from ftpipe.training.backend import OnPass
 
 # In a node's private folder: what its ranks need to know, the driver's socket, how it ended, and who died how.
 NODE, SOCKET, OUTCOME, EXITS = "node.json", "driver", "outcome.json", "exits.json"
 # Those that a terminal or a scheduler may send to every process of a run.
 SHARED_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR2") if hasattr(signal, name)]
+Relay = Callable[[Any], None]
 
 
 @dataclass(frozen=True)
 class ExitStatus:
-    """How a team's work ended."""
+    """How the workers' job ended."""
 
     status: int = 0
     message: str = ""
@@ -40,8 +41,12 @@ class Reply:
     stop_requested: bool = False
 
 
+class Callback:
+    """Takes the place of a function among a call's arguments. The first worker sends its calls back to the driver."""
+
+
 class WorkerGroup(Protocol):
-    def call(self, method: str, *arguments: Any, on_pass: OnPass | None = None) -> Reply:
-        """Run a method of `Commands` on every rank, and return the first rank's result."""
+    def call(self, method: str, *arguments: Any, callback: Relay | None = None) -> Reply:
+        """Run a method of the backend, or `meet`, `open` or `close`, on every worker. Return the first one's reply."""
 
     def close(self, outcome: ExitStatus) -> None: ...

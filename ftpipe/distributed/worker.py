@@ -1,4 +1,4 @@
-"""One rank: it takes the driver's commands from the first rank, and carries out its share of each."""
+"""One worker process: it gets the driver's calls through the first rank, and makes each on its own backend."""
 
 import atexit
 import os
@@ -8,17 +8,20 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from ftpipe.backends.job import Job
 from ftpipe.backends.torch.engines.process_group import ProcessGroup
-from ftpipe.distributed.handlers import Commands
 from ftpipe.distributed.heartbeat import Heartbeat
-from ftpipe.distributed.rpc import NODE, OUTCOME, SHARED_SIGNALS, ExitStatus, Reply
-from ftpipe.pipeline.errors import FtpipeError, explain_write_failures, first_line
+from ftpipe.distributed.rpc import NODE, OUTCOME, SHARED_SIGNALS, Callback, ExitStatus, Relay, Reply
+from ftpipe.hardware.memory import release_memory
+from ftpipe.models.files import fetch_same_model, quick_digest
+from ftpipe.pipeline.errors import FtpipeError, InputError, explain_write_failures, first_line
 from ftpipe.pipeline.files import read_json, write_json
-from ftpipe.training.backend import OnPass, OutOfMemory
+from ftpipe.training.backend import OutOfMemory
+from ftpipe.training.batching.plan import ExecutionOptions
 
 _LOST = ExitStatus(1, "Lost contact with another rank, which may have been killed. Run the same command to continue.")
 _UNWINDING_SECONDS = 1.0
@@ -26,12 +29,12 @@ _UNWINDING_SECONDS = 1.0
 
 class Worker:
     def __init__(self, folder: Path | None) -> None:
-        """`folder` is the node's where ftpipe launched the ranks, and None under the user's own launcher."""
+        """Join the process group. `folder` is the node's, or None under the user's own launcher."""
         self._folder = folder
-        node = (folder and read_json(folder / NODE)) or {}
+        node = self._node = (folder and read_json(folder / NODE)) or {}
         self.ranks = ProcessGroup(folder / "ranks" if folder and node["alone"] else None)
         self._is_driver = folder is None and self.ranks.rank == 0
-        self._commands = Commands(self.ranks, node)
+        self._backend: Any = None
         self.is_ready, self._has_raised = True, False
         self._heartbeat = Heartbeat(self._on_failure)
         if folder is None:
@@ -41,38 +44,59 @@ class Worker:
             for number in SHARED_SIGNALS:
                 signal.signal(number, self._on_signal)
 
-    def lead(self, method: str, arguments: tuple[Any, ...], on_pass: OnPass | None) -> Reply:
-        return self._guarded(lambda: self._execute(*self.ranks.broadcast((method, arguments)), on_pass))
+    def lead(self, method: str, arguments: tuple[Any, ...], callback: Relay | None) -> Reply:
+        return self._guarded(lambda: self._execute(*self.ranks.broadcast((method, arguments)), callback))
 
     def dismiss(self, outcome: ExitStatus) -> None:
         if self.is_ready:
             self.lead("dismiss", (outcome,), None)
 
     def follow(self) -> ExitStatus:
-        """Until the first rank dismisses the others."""
+        """Serve calls until the first rank dismisses the others."""
         while not isinstance(value := self.lead("", (), None).value, ExitStatus):
             pass
         return value
 
-    def _execute(self, method: str, arguments: tuple[Any, ...], on_pass: OnPass | None) -> Reply:
+    def _execute(self, method: str, arguments: tuple[Any, ...], callback: Relay | None) -> Reply:
         if method == "dismiss":
             if self._folder:
                 # Each node ends its ranks as soon as it is told, which must not look like a death to the others.
                 self._heartbeat.end()
                 self._tell(arguments[0])
             return Reply(arguments[0])
-        self._commands.on_pass = on_pass or (lambda tokens: None)
+        own: dict[str, Callable[..., Any]] = {"meet": self._meet, "open": self._open, "close": self._close}
+        given = [(callback or (lambda _: None)) if isinstance(each, Callback) else each for each in arguments]
         try:
             with explain_write_failures(*(each for each in arguments if isinstance(each, Path))):
-                value, out_of_memory = getattr(self._commands, method)(*arguments), False
+                value = (own.get(method) or getattr(self._backend, method))(*given)
         except OutOfMemory:
-            value, out_of_memory = None, True
-        # A sum waits until here, since a rank that ran out of memory would not have joined it.
-        results = self.ranks.all_gather((out_of_memory, value if method == "evaluate" else None))
-        if any(failed for failed, _ in results):
             return Reply(out_of_memory=True)
-        value = sum(loss or 0.0 for _, loss in results) if method == "evaluate" else value
+        # A reply says that every rank is done.
+        self.ranks.barrier()
         return Reply(value, stop_requested=self._heartbeat.any_wants_to_stop)
+
+    def _meet(self) -> list[dict[str, Any]]:
+        """Return what each rank's node believes the run to be."""
+        return self.ranks.all_gather(self._node["claim"])
+
+    def _open(self, job: Job) -> tuple[ExecutionOptions, bool, list[int]]:
+        # Only now, so that a rank that is merely dismissed need not import transformers.
+        from ftpipe.backends.torch.backend import TorchBackend
+
+        self._close()
+        folder = Path(self._node.get("model_folder") or fetch_same_model(job.model_name, job.model_folder))
+        if len(set(self.ranks.all_gather(quick_digest(folder)))) > 1:
+            raise InputError(f"model.name={job.model_name} holds different weights on different nodes. Copy it anew.")
+        # Threads are each node's own, and come through its environment.
+        settings = replace(job.settings, threads=None) if self._node else job.settings
+        backend = self._backend = TorchBackend(replace(job, model_folder=folder, settings=settings), self.ranks)
+        return backend.execution, backend.can_checkpoint_gradients, backend.token_rows
+
+    def _close(self) -> None:
+        if self._backend:
+            self._backend.engine.close()
+            self._backend = None
+            release_memory()
 
     def _guarded(self, act: Callable[[], Reply]) -> Reply:
         self.is_ready = False
@@ -85,14 +109,14 @@ class Worker:
                 traceback.print_exc()
                 cause = f"{type(error).__name__}: {first_line(error)}"
                 told = ExitStatus(1, f"Rank {self.ranks.rank} failed with {cause}")
-            # Where a rank has died, the others fail too, and the pulse has nothing to tell.
+            # Where a rank has died, the others fail too, and the heartbeat has nothing to tell.
             self._heartbeat.end(told)
             failure = self._heartbeat.failure or _LOST
         else:
             self.is_ready = True
             return reply
         if not self._is_driver:
-            # The pulse ends this process.
+            # The heartbeat ends this process.
             threading.Event().wait()
         self._has_raised = True
         raise failure.as_error()
@@ -101,7 +125,7 @@ class Worker:
         self._heartbeat.wants_to_stop = True
 
     def _on_failure(self, failure: ExitStatus | None) -> None:
-        """The main thread may be waiting for a card that will never answer, so this ends the process."""
+        """End the process, since its main thread may be waiting for a GPU that will never answer."""
         if self._is_driver:
             time.sleep(_UNWINDING_SECONDS)
             if self._has_raised:

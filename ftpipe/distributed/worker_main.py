@@ -17,13 +17,13 @@ def main(folder: Path) -> None:
     try:
         from ftpipe.distributed.worker import Worker
 
-        member = Worker(folder)
+        worker = Worker(folder)
     except Exception as error:
         message = f"Rank {os.environ['RANK']} could not start: {first_line(error)} log_level=debug shows more."
         write_json(folder / OUTCOME, asdict(ExitStatus(1, message)))
         raise
-    if member.ranks.rank:
-        member.follow()
+    if worker.ranks.rank:
+        worker.follow()
         return
     with socket.socket(socket.AF_UNIX) as own:
         own.connect(str(folder / SOCKET))
@@ -31,7 +31,7 @@ def main(folder: Path) -> None:
     method = ""
     while method != "dismiss":
         method, arguments = driver.recv()
-        driver.send(member.lead(method, arguments, driver.send))
+        driver.send(worker.lead(method, arguments, driver.send))
 
 
 if __name__ == "__main__":

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from ftpipe.backends.job import Setup
 from ftpipe.backends.token_budget import bytes_for_logits, fitting_execution
 from ftpipe.estimate.model_stats import ModelStats
-from ftpipe.training.batches import Row
 from ftpipe.training.batching.plan import CHUNKED_LOSS, FAST_PATHS, ExecutionOptions
-from ftpipe.training.batching.planner import plan_rows
+from ftpipe.training.batching.planner import plan_step
+from ftpipe.training.objective import Example
 
 # Python with its libraries where that shares the memory; on a card, the driver's context and workspaces.
 _RUNTIME_BYTES = {"cpu": 550e6, "mlx": 550e6, "cuda": 800e6, "hpu": 2e9}
@@ -29,9 +29,9 @@ class MemoryEstimate:
 
 
 def estimate_memory(
-    setup: Setup, stats: ModelStats, steps: Sequence[Sequence[Row]], ranks: int, free_bytes: int | None
+    setup: Setup, stats: ModelStats, steps: Sequence[Sequence[Example]], ranks: int, free_bytes: int | None
 ) -> MemoryEstimate:
-    """`steps` holds some steps' rows. As a run does, this picks the token budget for `room`, a rank's free memory."""
+    """Estimate a rank's peak memory on some typical steps, with the token budget that a run would pick."""
     kind, shape = setup.device.kind, stats.shape
     parts = {**_lasting_parts(setup, stats, ranks), "runtime": _RUNTIME_BYTES[kind]}
     paths = (CHUNKED_LOSS,) if setup.has_static_shapes or kind == "mlx" else FAST_PATHS
@@ -41,7 +41,7 @@ def estimate_memory(
         checkpointing = replace(setup, settings=replace(setup.settings, gradient_checkpointing=True))
         return estimate_memory(checkpointing, stats, steps, ranks, free_bytes)
     execution = replace(execution, ranks=ranks)
-    tokens = max([setup.longest, *(plan_rows(rows, execution).peak_tokens for rows in steps)])
+    tokens = max([setup.longest, *(plan_step(step, setup.objective, execution).peak_tokens for step in steps)])
     each = shape.bytes_per_token(setup.device.precision, execution.fast_paths, execution.gradient_checkpointing)
     parts["activations"] = tokens * each + bytes_for_logits(kind)
     if kind in ("cpu", "mlx") and not setup.engine.shards_weights:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ftpipe.backends.job import Setup
 from ftpipe.backends.support import check_supported, check_torch
+from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.distributed.setup import ranks_per_node
 from ftpipe.estimate.memory import MemoryEstimate, estimate_memory
 from ftpipe.estimate.model_stats import ModelStats
@@ -20,13 +21,13 @@ from ftpipe.exporters.sizes import export_bytes, nearest_existing
 from ftpipe.hardware.memory import free_main_memory
 from ftpipe.hardware.selection import Device, find
 from ftpipe.models.files import has_weights
-from ftpipe.objectives.dpo import PairRows
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.reporting import size
 from ftpipe.runs.context import Context
-from ftpipe.training.batches import Row, TokenRows
+from ftpipe.training.batches import TokenRows
 from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
-from ftpipe.training.batching.planner import plan_rows
+from ftpipe.training.batching.planner import plan_step
+from ftpipe.training.objective import Example, ExampleSet
 
 _STEPS_LOOKED_AT, _ROWS_LOOKED_AT, _MOST_CHANGES, _SHORTEST = 16, 512, 4, 256
 
@@ -52,12 +53,12 @@ class ResourceEstimate:
             device=device,
             settings=config.device,
             engine=config.engine,
+            objective=config.objective.build(),
             longest=rows.longest,
         )
-        rows = PairRows(rows, config.objective) if config.objective.has_pairs else rows
-        batch = config.train.batch_size
+        data, batch = ExampleSet(rows, self.setup.objective), config.train.batch_size
         steps = min(_STEPS_LOOKED_AT, -(-min(len(rows), _ROWS_LOOKED_AT) // batch), config.train.max_steps or len(rows))
-        self._steps = [[rows.row((step * batch + at) % len(rows)) for at in range(batch)] for step in range(steps)]
+        self._steps = [data.take((step * batch + at) % len(rows) for at in range(batch)) for step in range(steps)]
         self._memory = memory or (free_main_memory() if device.kind in ("cpu", "mlx") else find(device.kind).memory)
 
     @property
@@ -78,7 +79,7 @@ class ResourceEstimate:
         return None if self.free_bytes is None else self.memory.peak <= self.free_bytes
 
     def typical_plans(self, execution: ExecutionOptions) -> list[StepPlan]:
-        return [plan_rows(rows, execution) for rows in self._steps]
+        return [plan_step(examples, self.setup.objective, execution) for examples in self._steps]
 
     def arithmetic(self, execution: ExecutionOptions) -> float:
         """For each of the tokens that metrics.jsonl counts."""
@@ -206,6 +207,7 @@ def warn_of_shortages(
     return estimate
 
 
-def _cut(row: Row, length: int) -> Row:
-    """Only its length matters here."""
-    return [(ids[:length], np.ones(min(len(ids), length), np.bool_)) for ids, _ in row]
+def _cut(example: Example, length: int) -> Example:
+    """Shorten an example's sequences. Only their lengths matter here."""
+    cut = [each.ids[:length] for each in example.sequences]
+    return Example([TokenSequence(ids, np.ones(len(ids), np.bool_)) for ids in cut])

@@ -6,41 +6,43 @@ from typing import Any
 
 from ftpipe.inference.log_probs import cached_log_probs
 from ftpipe.inference.session import Session
-from ftpipe.objectives.dpo import PairRows, described, figures_of
+from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import Entry, Work
-from ftpipe.training.batches import TokenRows
-from ftpipe.training.evaluation import held_out_figures, sample_answers, sample_prompts
+from ftpipe.training.evaluation import held_out_metrics, metrics_from, sample_answers, sample_prompts
+from ftpipe.training.objective import ExampleSet
 
 
-def loss_on(session: Session, checkpoint: Path | None, rows: TokenRows, rows_key: str) -> Entry:
-    """Of the base model where there is no checkpoint. That result serves every run on the same base."""
-    reporter = session.context.reporter
+def loss_on(session: Session, checkpoint: Path | None, data: ExampleSet, rows_key: str) -> Entry:
+    """Return the held-out metrics of a checkpoint, or of the base model, which serve every run on that base."""
+    context, objective = session.context, data.objective
 
     def build(_: Work) -> dict[str, Any]:
         session.backend_at(checkpoint)
-        with reporter.progress("evaluating row", len(rows)) as bar:
-            return held_out_figures(session.oom_retry, rows, bar.update)
+        with context.reporter.progress("evaluating row", len(data)) as bar:
+            return held_out_metrics(session.oom_retry, data, bar.update)
 
-    if isinstance(rows, PairRows):
-        # The scores are what is cached, since they hold whatever the loss makes of them.
-        entry, scores = cached_log_probs(session, checkpoint, rows, rows_key)
-        entry = replace(entry, result=figures_of(list(map(rows.row, range(len(rows)))), scores))
+    if objective.is_sequence_level:
+        # The log-probabilities are what is cached, since they hold whatever the objective's settings are.
+        entry, log_probs = cached_log_probs(session, checkpoint, data.rows, rows_key)
+        entry = replace(entry, result=metrics_from(data, log_probs))
     else:
-        entry = session.context.store.get_or_build(session.task("evaluate", checkpoint, {}, {"rows": rows_key}), build)
+        settings = {key: value for key, value in spec_of(context.config, "train").items() if "objective." in key}
+        task = session.task("evaluate", checkpoint, {} if objective.is_cross_entropy else settings, {"rows": rows_key})
+        entry = context.store.get_or_build(task, build)
     if entry.status != "cached":
-        when = "after" if checkpoint else "before"
-        reporter.info(f"  held-out loss {entry.result['loss']:.4f}{described(entry.result)} {when} training")
+        result, when = entry.result, "after" if checkpoint else "before"
+        context.reporter.info(f"  held-out loss {result['loss']:.4f}{objective.describe(result)} {when} training")
     return entry
 
 
 def answers_to(
-    session: Session, checkpoint: Path | None, rows: TokenRows, rows_key: str, how_many: int, limit: int | None = None
+    session: Session, checkpoint: Path | None, data: ExampleSet, rows_key: str, how_many: int, limit: int | None = None
 ) -> list[dict[str, str]]:
-    """For each of the first rows: its last question, the answer that the data gives, and the model's."""
+    """Return, for each of the first rows, its last question, the answer that the data gives, and the model's."""
 
     def build(_: Work) -> dict[str, Any]:
         backend, decoder = session.backend_at(checkpoint), session.decoder
-        prompts, references, fair_limit = sample_prompts(rows, how_many)
+        prompts, references, fair_limit = sample_prompts(data, how_many)
         with session.context.reporter.progress("writing answer", len(prompts)) as bar:
             answers = sample_answers(backend, prompts, limit or fair_limit, bar.update)
         texts = zip(map(decoder.question_in, prompts), references, answers, strict=True)
@@ -50,5 +52,5 @@ def answers_to(
 
     if not how_many:
         return []
-    task = session.task("answer", checkpoint, {"answers": min(how_many, len(rows)), "limit": limit}, {"rows": rows_key})
+    task = session.task("answer", checkpoint, {"answers": min(how_many, len(data)), "limit": limit}, {"rows": rows_key})
     return list(session.context.store.get_or_build(task, build).result["answers"])

@@ -28,7 +28,7 @@ class ProbedCheckpoint:
 
 
 def base_logits(session: Session) -> Path:
-    """Call this before the session's model has been trained or restored."""
+    """Return the file that holds the untrained model's logits."""
     return _taken(session, None)[1] / _LOGITS
 
 

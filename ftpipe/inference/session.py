@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.self_check import SELF_CHECK_VERSION
+from ftpipe.backends.self_check import SELF_CHECK_VERSION, is_lasting
 from ftpipe.data.tokens.decoder import Decoder
 from ftpipe.distributed.remote_backend import RemoteBackend
 from ftpipe.distributed.rpc import WorkerGroup
@@ -23,7 +23,7 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.settings import Config
 from ftpipe.training.backend import Backend
 from ftpipe.training.batching.plan import ExecutionOptions
-from ftpipe.training.checkpoints import WEIGHTS
+from ftpipe.training.checkpoints import WEIGHTS, read_state
 from ftpipe.training.oom_retry import OomRetry
 from ftpipe.training.token_info import TokenInfo
 
@@ -37,20 +37,42 @@ def train_spec(config: Config, device: Device) -> dict[str, Any]:
 
 
 class Session:
-    def __init__(self, context: Context, device: Device, tokens: TokenInfo, *, trains: bool = True) -> None:
-        self.context, self.tokens, self.device, self._trains = context, tokens, device, trains
-        # The checkpoint whose weights the model holds; None for the untrained ones.
-        self.holds: Path | None = None
+    def __init__(
+        self,
+        context: Context,
+        device: Device,
+        tokens: TokenInfo,
+        workers: WorkerGroup | None = None,
+        *,
+        trains: bool = True,
+    ) -> None:
+        self.context, self.tokens, self.device = context, tokens, device
+        self._workers, self._trains, self._announces = workers, trains, trains
+        # The digest of the checkpoint whose weights the model holds; None for the untrained ones.
+        self._weights: str | None = None
 
     def backend_at(self, checkpoint: Path | None) -> Backend:
-        if checkpoint != self.holds:
-            assert checkpoint, "the untrained model is asked for first"
-            self.backend.restore(checkpoint)
-            self.holds = checkpoint
+        """Return the backend with a checkpoint's weights, or the untrained ones. Going back to those reloads it."""
+        if (wanted := self._digest(checkpoint)) != self._weights:
+            if checkpoint:
+                self.backend.restore(checkpoint)
+            else:
+                self.close()
+            self._weights = wanted
         return self.backend
 
+    def train(self, start: Path | None, run: Callable[[OomRetry], Path]) -> None:
+        """Train from a checkpoint, or from the base. `run` takes the steps and returns its last checkpoint."""
+        if start:
+            self.backend.restore(start)
+            self._resume_execution(read_state(start).execution)
+        else:
+            self.backend_at(None)
+        self._weights = "changing"
+        self._weights = self._digest(run(self.oom_retry))
+
     def task(self, kind: str, checkpoint: Path | None, spec: dict[str, Any], inputs: dict[str, Any]) -> Task:
-        """For something computed from a checkpoint, or from the base, where it serves runs that train otherwise too."""
+        """Return the cache task for something computed from a checkpoint. The base's results serve other runs too."""
         context, training = self.context, train_spec(self.context.config, self.device)
         own = {
             key: value
@@ -58,19 +80,20 @@ class Session:
             if key in _SHAPE_THE_BASE or (checkpoint and key.startswith("method."))
         }
         own["quantized"] = context.config.method.name == "qlora"
-        weights = [context.model.weights_digest, checkpoint and context.store.digests.of(checkpoint / WEIGHTS)]
+        weights = [context.model.weights_digest, self._digest(checkpoint)]
         tokens = [self.tokens.stop_token_ids, self.tokens.chat_token_ids]
         return Task(kind, VERSION, {**own, **spec}, {**inputs, "weights": weights, "special tokens": tokens})
 
     @cached_property
     def backend(self) -> Backend:
-        context = self.context
         job = self._job()
-        with context.reporter.progress("loading the model"):
-            backend = open_backend(job, context.workers)
-            remember = partial(self._remember_verdict, backend.info()["hardware"])
-            refused = backend.check_fast_paths(remember) if job.settings.fast_paths else {}
-        if self._trains:
+        with self.context.reporter.progress("loading the model"):
+            backend = open_backend(job, self._workers)
+            wanted = backend.execution.fast_paths
+            if refused := self._refused_fast_paths(backend) if wanted else {}:
+                backend.execution = backend.fit_execution(tuple(path for path in wanted if path not in refused))
+        if self._announces:
+            self._announces = False
             self._announce(backend, refused)
         return backend
 
@@ -91,12 +114,16 @@ class Session:
 
     def close(self) -> None:
         """Free the model for the export or the next trial."""
+        self._weights = None
         vars(self).pop("oom_retry", None)
         if vars(self).pop("backend", None):
             release_memory()
 
-    def continue_as(self, earlier: ExecutionOptions) -> None:
-        """What was chosen automatically stays as it was, so that the resumed run rounds as the unbroken one would."""
+    def _digest(self, checkpoint: Path | None) -> str | None:
+        return self.context.store.digests.of(checkpoint / WEIGHTS) if checkpoint else None
+
+    def _resume_execution(self, earlier: ExecutionOptions) -> None:
+        """Keep what was chosen automatically, so that the resumed run rounds as the unbroken one would."""
         settings, execution = self.context.config.device, self.backend.execution
         if execution == replace(
             earlier, max_tokens=execution.max_tokens, gradient_checkpointing=execution.gradient_checkpointing
@@ -121,7 +148,7 @@ class Session:
             sample_tokens=np.array([token for row in tokens.probe for token in row.ids[-24:]], np.int64),
             method=config.method,
             train=config.train,
-            has_pairs=config.objective.has_pairs,
+            objective=config.objective.build(),
             device=self.device,
             settings=config.device,
             seed=config.seed,
@@ -129,13 +156,8 @@ class Session:
             trains=self._trains,
         )
 
-    def _remember_verdict(
-        self,
-        hardware: str,
-        probe: Any,
-        check: Callable[[], dict[str, Any]],
-        is_lasting: Callable[[dict[str, Any]], bool],
-    ) -> dict[str, Any]:
+    def _refused_fast_paths(self, backend: Backend) -> dict[str, str]:
+        """Run the self-check, unless its verdict is cached."""
         config = self.context.config
         question = {
             "fast paths for": self.context.model.weights_digest,
@@ -143,15 +165,15 @@ class Session:
             "check": SELF_CHECK_VERSION,
             "device": [
                 self.device.kind,
-                self.device.cards and hardware,
+                self.device.cards and backend.info()["hardware"],
                 self.device.precision,
                 config.device.master_weights,
             ],
             "settings": [config.device.compile, config.device.tf32, config.device.static_shapes],
             "versions": package_versions(),
-            "probe": [probe, config.objective.has_pairs],
+            "probe": [backend.fast_path_key(), config.objective.build().is_cross_entropy],
         }
-        return self.context.store.memoize(question, check, is_lasting)
+        return self.context.store.memoize(question, backend.check_fast_paths, is_lasting)
 
     def _announce(self, backend: Backend, refused: dict[str, str]) -> None:
         config, reporter = self.context.config, self.context.reporter
@@ -187,7 +209,7 @@ class Session:
 
 def open_backend(job: Job, workers: WorkerGroup | None = None) -> Backend:
     if workers:
-        return RemoteBackend(job, workers)
+        return cast(Backend, RemoteBackend(job, workers))
     if job.device.kind == "mlx":
         from ftpipe.backends.mlx.backend import MlxBackend
 

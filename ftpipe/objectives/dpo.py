@@ -1,114 +1,77 @@
-"""The preference objective: rows that are pairs, and their loss as a function of each side's score.
+"""Preference optimization: DPO, ORPO and SimPO. Each example is a chosen and a rejected sequence, in that order."""
 
-A score is the summed log-probability of a sequence's labelled tokens. The formulas stand once, for NumPy, torch and
-MLX alike: `xp` is that library, and the last axis of every array is chosen, then rejected.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ftpipe.objectives.settings import ObjectiveSettings
-from ftpipe.training.batches import Row, TokenRows, TokenSequence
+from ftpipe.training.objective import Array, LossBatch, Metrics, Objective
 
-Scores = NDArray[np.float32]
-# By the pair's number.
-SequenceLogProbs = dict[int, list[float]]
-REWARD_FIGURES = ("reward_accuracy", "reward_margin")
+BETA, SIMPO_BETA = 0.1, 2.0
+_CHOSEN, _REJECTED = slice(0, None, 2), slice(1, None, 2)
 # A certain answer has infinite odds.
-_HIGHEST_LOG_PROBABILITY = -1e-6
-
-
-class Pair(list[TokenSequence]):
-    """A row of two sequences that share a prompt: the chosen, then the rejected."""
-
-    def __init__(self, sequences: Row, number: int, reference: Scores, objective: ObjectiveSettings) -> None:
-        super().__init__(sequences)
-        self.number, self.reference, self.objective = number, reference, objective
-
-    @property
-    def lengths(self) -> list[int]:
-        return [int(labelled[1:].sum()) for _, labelled in self]
-
-
-class PairRows:
-    """Tokenized rows as pairs. `reference` holds the starting policy's scores, where the loss has a use for them."""
-
-    def __init__(self, rows: TokenRows, objective: ObjectiveSettings, reference: Scores | None = None) -> None:
-        self._rows, self._objective = rows, objective
-        self._reference = np.zeros((len(rows), 2), np.float32) if reference is None else reference
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def row(self, index: int) -> Pair:
-        return Pair(self._rows.row(index), index, self._reference[index], self._objective)
-
-    def lengths(self) -> NDArray[np.int64]:
-        return self._rows.lengths()
-
-    @property
-    def longest(self) -> int:
-        return self._rows.longest
+_HIGHEST_LOG_PROB = -1e-6
 
 
 @dataclass(frozen=True)
-class Coupling:
-    """All that the loss of some pairs needs beside their scores."""
+class Dpo(Objective):
+    loss: str
+    beta: float
+    gamma: float
+    sft_weight: float
 
-    objective: ObjectiveSettings
-    numbers: list[int]
-    lengths: Scores
-    reference: Scores
+    row_kind, sequence_names = "pair", ("chosen", "rejected")
+    adapter_lr, full_lr = 2e-5, 1e-6
+    is_sequence_level = True
+    step_metrics, perplexity_metric = ("reward_accuracy", "reward_margin"), "chosen_loss"
 
-    @classmethod
-    def of(cls, pairs: Sequence[Pair]) -> "Coupling":
-        lengths = np.array([pair.lengths for pair in pairs], np.float32)
-        return cls(pairs[0].objective, [pair.number for pair in pairs], lengths, np.stack([p.reference for p in pairs]))
+    @property
+    def needs_reference(self) -> bool:
+        return self.loss == "sigmoid"
 
+    def defaults(self) -> dict[str, Any]:
+        return {"beta": SIMPO_BETA if self.loss == "simpo" else BETA, "sft_weight": float(self.loss == "orpo")}
 
-def pair_losses(xp: Any, objective: ObjectiveSettings, scores: Any, lengths: Any, reference: Any) -> Any:
-    def minus_log_sigmoid(values: Any) -> Any:
-        return xp.logaddexp(xp.zeros_like(values), -values)
+    def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
+        def minus_log_sigmoid(values: Array) -> Array:
+            return xp.logaddexp(xp.zeros_like(values), -values)
 
-    means = scores / lengths
-    if objective.loss == "orpo":
-        capped = xp.minimum(means, xp.zeros_like(means) + _HIGHEST_LOG_PROBABILITY)
-        log_odds = capped - xp.log(-xp.expm1(capped))
-        losses = objective.beta * minus_log_sigmoid(log_odds[:, 0] - log_odds[:, 1])
-    else:
-        gap = objective.gamma if objective.loss == "simpo" else 0.0
-        losses = minus_log_sigmoid(_margins(objective, scores, lengths, reference) - gap)
-    return losses - objective.sft_weight * means[:, 0]
+        means = batch.sequence_log_probs / batch.lengths
+        if self.loss == "orpo":
+            capped = xp.minimum(means, xp.zeros_like(means) + _HIGHEST_LOG_PROB)
+            log_odds = capped - xp.log(-xp.expm1(capped))
+            losses = self.beta * minus_log_sigmoid(log_odds[_CHOSEN] - log_odds[_REJECTED])
+        else:
+            losses = minus_log_sigmoid(self._margins(batch) - (self.gamma if self.loss == "simpo" else 0.0))
+        return (losses - self.sft_weight * means[_CHOSEN]).sum()
 
+    def metrics(self, batch: LossBatch) -> Metrics:
+        margins = self._margins(batch)
+        return {
+            # A tie, as before the first step, is half right.
+            "reward_accuracy": float(np.mean(np.sign(margins) + 1) / 2),
+            "reward_margin": float(margins.mean()),
+            "chosen_loss": float(-batch.sequence_log_probs[_CHOSEN].sum() / batch.lengths[_CHOSEN].sum()),
+        }
 
-def figures_of(pairs: Sequence[Pair], scores: Scores) -> dict[str, float]:
-    """Means over the pairs. A tie, as before the first step, is half right."""
-    coupling = Coupling.of(pairs)
-    arguments = coupling.objective, scores.astype(np.float64), coupling.lengths, coupling.reference
-    margins = _margins(*arguments)
-    return {
-        "loss": float(pair_losses(np, *arguments).mean()),
-        "reward_accuracy": float(np.mean(np.sign(margins) + 1) / 2),
-        "reward_margin": float(margins.mean()),
-        "chosen_loss": float(-scores[:, 0].sum() / coupling.lengths[:, 0].sum()),
-    }
+    def describe(self, metrics: Mapping[str, Any], prefix: str = "") -> str:
+        accuracy, margin = (metrics.get(prefix + name) for name in self.step_metrics)
+        return "" if accuracy is None or margin is None else f", accuracy {accuracy:.0%}, margin {margin:.2f}"
 
+    def record(self, before: Metrics, after: Metrics) -> dict[str, Any]:
+        rewards = {
+            when: {"accuracy": metrics["reward_accuracy"], "margin": metrics["reward_margin"]}
+            for when, metrics in (("before", before), ("after", after))
+        }
+        return {"eval_rewards": rewards}
 
-def in_order(numbers: Sequence[int], scores: SequenceLogProbs) -> Scores:
-    return np.array([scores[number] for number in numbers], np.float32)
+    def summary(self, record: Mapping[str, Any]) -> str:
+        before, after = (record["eval_rewards"][when]["accuracy"] for when in ("before", "after"))
+        return f" Reward accuracy {before:.0%} → {after:.0%}."
 
-
-def described(figures: dict[str, Any], prefix: str = "") -> str:
-    """The reward figures among these, if any, to follow a loss."""
-    accuracy, margin = (figures.get(prefix + name) for name in REWARD_FIGURES)
-    return "" if accuracy is None or margin is None else f", accuracy {accuracy:.0%}, margin {margin:.2f}"
-
-
-def _margins(objective: ObjectiveSettings, scores: Any, lengths: Any, reference: Any) -> Any:
-    """By how much the chosen side's reward is higher."""
-    rewards = objective.beta * (scores - reference if objective.needs_reference else scores / lengths)
-    return rewards[:, 0] - rewards[:, 1]
+    def _margins(self, batch: LossBatch) -> Array:
+        """Return by how much each chosen sequence's reward is higher than the rejected one's."""
+        log_probs = batch.sequence_log_probs
+        rewards = log_probs - batch.reference_log_probs if self.needs_reference else log_probs / batch.lengths
+        return self.beta * rewards[_CHOSEN] - self.beta * rewards[_REJECTED]

@@ -1,14 +1,15 @@
 """How a setting is declared: once, with its default, meaning, limits and the stages that it shapes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
-from typing import Any, get_type_hints
+from typing import Any, Literal, TypeVar, get_type_hints
 
 from ftpipe.pipeline.format_1 import KEYED_AT_DEFAULT
 
 RUNTIME = "runtime"  # Changes how a run executes, never its result.
 CONTENT = "content"  # Names files. Their content enters the keys, so moving them reruns nothing.
+Member = TypeVar("Member")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Rules:
     # A setting that says the same thing another way. Setting either clears the other.
     excludes: str | None = None
     in_recipes: bool = True
+    # The names in a table, for a setting of type `str` or `list[str] | None` that picks from it.
+    choices: tuple[str, ...] = ()
 
 
 def setting(default: Any, meaning: str, *shapes: str, **rules: Any) -> Any:
@@ -47,7 +50,7 @@ class Setting:
 
 @cache
 def settings_of(schema: type) -> dict[str, Setting]:
-    """Every setting under a dataclass, by dotted key."""
+    """Return every setting under a dataclass, by dotted key."""
     return {found.key: found for found in _walk(schema, "")}
 
 
@@ -58,7 +61,21 @@ def _walk(schema: type, prefix: str) -> Iterator[Setting]:
         if isinstance(member_type, type) and is_dataclass(member_type):
             yield from _walk(member_type, f"{prefix}{member.name}.")
         else:
-            yield Setting(prefix + member.name, member_type, member.metadata["default"], member.metadata["rules"])
+            rules = member.metadata["rules"]
+            if rules.choices:
+                one: Any = Literal[rules.choices]
+                member_type = one if member_type is str else list[one] | None
+            yield Setting(prefix + member.name, member_type, member.metadata["default"], rules)
+
+
+def taking(table: Mapping[str, Any], name: str) -> tuple[str, ...]:
+    """Return the names of the dataclasses in a table that have a field for this setting."""
+    return tuple(key for key, member in table.items() if name in {each.name for each in fields(member)})
+
+
+def build_from(member: type[Member], settings: object) -> Member:
+    """Build a dataclass from the settings that its fields name."""
+    return member(**{each.name: getattr(settings, each.name) for each in fields(member)})  # type: ignore[arg-type]
 
 
 def value_of(config: object, key: str) -> Any:
@@ -105,7 +122,7 @@ def nested(flat: dict[str, Any]) -> dict[str, Any]:
 
 
 def by_key(tree: dict[str, Any], schema: type, prefix: str = "") -> dict[str, Any]:
-    """The reverse of `nested`. Whatever the schema does not know is left out."""
+    """Flatten nested settings to dotted keys. Whatever the schema does not know is left out."""
     flat = {}
     for name, value in tree.items():
         if f"{prefix}{name}" in settings_of(schema):

@@ -65,7 +65,10 @@ def data_sample(context: Context, tokenized: Tokenized) -> dict[str, Any]:
     def decode() -> dict[str, Any]:
         sequences, tokens = tokenized.train.row(0), tokenized.tokens
         decoder = Decoder(tokens.tokenizer_folder, tokens.stop_token_ids, tokens.chat_token_ids)
-        shown = [pieces_of(ids.tolist(), marks.tolist(), decoder.text) for ids, marks in sequences[:_SAMPLE_SEQUENCES]]
+        shown = [
+            pieces_of(each.ids.tolist(), each.loss_mask.tolist(), decoder.text)
+            for each in sequences[:_SAMPLE_SEQUENCES]
+        ]
         return {"shown": shown, "sequences": len(sequences)}
 
     with _only_warning(context, "decode a sample row for the report"):

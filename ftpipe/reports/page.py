@@ -10,6 +10,7 @@ import yaml
 from jinja2 import Environment, PackageLoader
 
 from ftpipe.data.tokens.counts import describe_drops
+from ftpipe.objectives.table import OBJECTIVES
 from ftpipe.pipeline.files import replacing
 from ftpipe.pipeline.reporting import count, duration, size
 from ftpipe.reports.charts import COLORS, Chart, Series, averaged, chart, compact
@@ -29,6 +30,7 @@ def write_report(folder: Path) -> None:
         name=run.name,
         run=run.record,
         config=run.config,
+        sequence_names=OBJECTIVES[run.config["objective"]["name"]].sequence_names,
         config_text=run.config_text,
         planned_steps=steps,
         steps=len(run.metrics),

@@ -29,9 +29,7 @@ def summary(record: dict[str, Any], config: Config, seconds: float) -> str:
     done = f"Done in {duration(seconds)}."
     if trained and record["eval_loss"]["after"] is not None:
         done += f" Held-out loss {record['eval_loss']['before']:.4f} → {record['eval_loss']['after']:.4f}."
-        if config.objective.has_pairs:
-            before, after = (record["eval_rewards"][when]["accuracy"] for when in ("before", "after"))
-            done += f" Reward accuracy {before:.0%} → {after:.0%}."
+        done += config.objective.build().summary(record)
     elif trained:
         done += f" Last training loss {record['training']['loss']:.4f}; no rows were held out."
     lines += filter(None, [done, verdict(record)])

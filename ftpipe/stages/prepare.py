@@ -74,15 +74,20 @@ def prepare(context: Context) -> Prepared:
     prepared = Prepared(context.data_store.get_or_build(task, build), *tables())
     if config.data.streaming:
         for shape in prepared.shapes:
-            check_objective(shape, config.objective.has_pairs, " or ".join(each.name for each in context.sources))
+            _check_shape(context, shape, " or ".join(each.name for each in context.sources))
     return prepared
 
 
 def _table(context: Context, sources: list[Source]) -> Table:
     table = Table([(source, _index(context, source)) for source in sources])
     for file, shape in table.shapes_by_file:
-        check_objective(shape, context.config.objective.has_pairs, file)
+        _check_shape(context, shape, file)
     return table
+
+
+def _check_shape(context: Context, shape: Shape, file: str) -> None:
+    objective = context.config.objective
+    check_objective(shape, objective.name, objective.build().row_kind, file)
 
 
 def _index(context: Context, source: Source) -> list[PartReader]:

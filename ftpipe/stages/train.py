@@ -4,12 +4,13 @@ import time
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ftpipe.estimate.resources import ResourceEstimate, throughput_key, warn_of_shortages
 from ftpipe.hardware.selection import Device
 from ftpipe.inference.evaluation import answers_to, loss_on
-from ftpipe.inference.log_probs import with_objective
+from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.probe_logits import ProbedCheckpoint, base_logits, probe_checkpoint
 from ftpipe.inference.session import Session, train_spec
 from ftpipe.pipeline.keys import Task
@@ -20,11 +21,13 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.folder import BEST, CHECKPOINT, TOKENIZER, RunFolder
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
-from ftpipe.training.batches import Batches, TokenRows
+from ftpipe.training.batches import Batches
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, read_state
 from ftpipe.training.early_stopping import best_step
 from ftpipe.training.loop import Loop
 from ftpipe.training.loss_scale import LossScale, overflow_advice
+from ftpipe.training.objective import ExampleSet
+from ftpipe.training.oom_retry import OomRetry
 
 VERSION = 1
 _HEAVY_SKIPPING = 0.1
@@ -60,9 +63,9 @@ def train(context: Context, device: Device, tokenized: Tokenized, folder: RunFol
     if context.store.peek(task)[0] != "cached":
         steps = Batches(tokenized.train, settings, context.config.seed).steps
         estimate = warn_of_shortages(context, device, tokenized.train, steps, folder.path)
-    with closing(Session(context, device, tokenized.tokens)) as session:
+    with closing(Session(context, device, tokenized.tokens, context.workers)) as session:
         key = tokenized.evaluation_key
-        held_out = with_objective(session, tokenized.evaluation, key) if tokenized.evaluation else None
+        held_out = example_set(session, tokenized.evaluation, key) if tokenized.evaluation else None
         rows = held_out and (held_out, key)
         before = loss_on(session, None, *rows).result if rows else {}
         untrained = answers_to(session, None, *rows, settings.show_answers) if rows else []
@@ -71,8 +74,6 @@ def train(context: Context, device: Device, tokenized: Tokenized, folder: RunFol
         build = partial(_train, session, tokenized, held_out, folder, origin)
         entry = context.store.get_or_build(task, build, resumable=True)
         final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
-        if entry.status != "cached":
-            session.holds = final
         after = loss_on(session, chosen, *rows) if rows else None
         tuned = answers_to(session, chosen, *rows, settings.show_answers) if rows else []
         probed = probe_checkpoint(session, chosen, base)
@@ -100,18 +101,15 @@ def train(context: Context, device: Device, tokenized: Tokenized, folder: RunFol
             for old, new in zip(untrained, tuned, strict=True)
         ],
     }
-    if after and context.config.objective.has_pairs:
-        facts["eval_rewards"] = {
-            when: {"accuracy": figures["reward_accuracy"], "margin": figures["reward_margin"]}
-            for when, figures in (("before", before), ("after", after.result))
-        }
+    if after and held_out:
+        facts |= held_out.objective.record(before, after.result)
     return TrainResult(replace(entry, seconds=time.perf_counter() - started), summary, probed, facts)
 
 
 def _train(
     session: Session,
     tokenized: Tokenized,
-    held_out: TokenRows | None,
+    held_out: ExampleSet | None,
     folder: RunFolder,
     origin: ContinuedRun | None,
     work: Work,
@@ -132,16 +130,11 @@ def _train(
     unfilled_rows = origin.unfilled_rows(config.train) if origin else 0
     batches = Batches(tokenized.train, config.train, config.seed, unfilled_rows)
     facts: dict[str, Any] = {"engine": config.engine.name, "planned_steps": batches.steps}
-    if state.step < batches.steps:
-        # Before the checkpoint is restored, since a reference is the starting policy.
+    data = ExampleSet(tokenized.train, config.objective.build())
+    if state.step < batches.steps and data.objective.needs_reference:
         started = time.perf_counter()
-        rows = with_objective(session, tokenized.train, rows_key(context))
-        if config.objective.needs_reference:
-            facts["reference_seconds"] = round(time.perf_counter() - started, 3)
-        batches = Batches(rows, config.train, config.seed, unfilled_rows)
-    if newest:
-        session.backend_at(newest)
-        session.continue_as(state.execution)
+        data = example_set(session, tokenized.train, rows_key(context))
+        facts["reference_seconds"] = round(time.perf_counter() - started, 3)
     if state.step > (origin.state.step if origin else 0):
         work.resumed = f"from step {state.step}"
         context.reporter.info(f"  resuming from step {state.step}")
@@ -151,18 +144,24 @@ def _train(
             f"train.warmup_steps={config.train.warmup_steps} is more than the run's {count(batches.steps, 'step')}, "
             "so the learning rate never reaches train.lr."
         )
-    with step_callback(context, folder, state.history, batches.steps) as on_step:
-        Loop(
-            train=config.train,
-            seed=config.seed,
-            batches=batches,
-            evaluation_rows=held_out,
-            oom_retry=session.oom_retry,
-            checkpoints=checkpoints,
-            state=state,
-            reporter=context.reporter,
-            on_step=on_step,
-        ).run()
+
+    def run(oom_retry: OomRetry) -> Path:
+        with step_callback(context, folder, state.history, batches.steps) as on_step:
+            Loop(
+                config.train,
+                config.seed,
+                batches,
+                data,
+                held_out,
+                oom_retry,
+                checkpoints,
+                state,
+                context.reporter,
+                on_step,
+            ).run()
+        return checkpoints.path(state.step)
+
+    session.train(newest, run)
     chosen = best_step(state.history) if config.train.result == "best" else None
     return {
         "checkpoint": checkpoints.path(state.step).name,

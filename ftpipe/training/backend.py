@@ -2,23 +2,32 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.objectives.dpo import SequenceLogProbs
-from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
+from ftpipe.training.batching.plan import ExecutionOptions, OnProgress, StepPlan
+from ftpipe.training.objective import SequenceLogProbs
 
-# Called with each pass's token count once it has run. It may raise, to abandon the step.
-OnPass = Callable[[int], None]
 OnToken = Callable[[int], None]
-# Store.remember: takes a question, the way to answer it, and whether a stored answer still holds.
-Remember = Callable[[Any, Callable[[], dict[str, Any]], Callable[[dict[str, Any]], bool]], dict[str, Any]]
 
 
 class OutOfMemory(Exception):
     """The device ran out of memory. Weights and optimizer are as they were."""
+
+
+class StepResult(NamedTuple):
+    loss: float
+    # Before clipping.
+    grad_norm: float
+    # Empty where the objective is plain cross-entropy.
+    log_probs: SequenceLogProbs
+
+
+class EvalResult(NamedTuple):
+    loss_sum: float
+    log_probs: SequenceLogProbs
 
 
 class Backend(Protocol):
@@ -28,33 +37,35 @@ class Backend(Protocol):
     token_rows: list[int]
 
     def info(self) -> dict[str, Any]:
-        """As observed: device, hardware, weights, arithmetic, quantization, parameters, trainable_parameters."""
+        """Return what was observed: device, hardware, weights, arithmetic, quantization and parameter counts."""
 
-    def check_fast_paths(self, remember: Remember) -> dict[str, str]:
-        """Switch off those that disagree with the plain model, and say why."""
+    def fast_path_key(self) -> list[Any]:
+        """Return what this backend's self-check depends on, beside the model and the settings."""
 
-    def compute_gradients(self, plan: StepPlan, seed: int, on_pass: OnPass, loss_scale: float = 1.0) -> None:
-        """Of the mean loss over the plan's terms, times the scale. `seed` seeds dropout."""
+    def check_fast_paths(self) -> dict[str, str]:
+        """Return the fast paths that disagree with the plain model, each with the reason."""
 
-    def apply_gradients(self, lr: float) -> tuple[float, float]:
-        """Unscale, clip and step. Returns the loss and the norm before clipping, and steps only if both are finite."""
+    def fit_execution(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
+        """Return the token budget and gradient checkpointing that fit in memory with these fast paths."""
 
-    def evaluate(self, plan: StepPlan, on_pass: OnPass) -> float:
-        """The summed loss."""
+    def compute_gradients(self, plan: StepPlan, seed: int, on_progress: OnProgress, loss_scale: float = 1.0) -> None:
+        """Compute the gradients of the step's mean loss, times the scale. `seed` seeds dropout."""
 
-    def pair_scores(self) -> SequenceLogProbs:
-        """Of the pairs in the plan that last ran."""
+    def apply_gradients(self, lr: float) -> StepResult:
+        """Unscale, clip and step. The weights move only if the loss and the gradient's norm are finite."""
+
+    def evaluate(self, plan: StepPlan, on_progress: OnProgress) -> EvalResult: ...
 
     def generate(
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int, on_token: OnToken | None = None
     ) -> list[list[int]]:
-        """Greedy answers, each through its stop token if it reached one. `on_token` follows a single prompt's."""
+        """Return greedy answers, each through its stop token. `on_token` streams the answer to a single prompt."""
 
     def logits(self, ids: Sequence[int], positions: Sequence[int]) -> NDArray[np.float32]:
-        """The plain model's, a row for each position."""
+        """Return the plain model's logits, a row for each position."""
 
     def peak_memory(self) -> int:
-        """In bytes, on the device, so far."""
+        """Return the most bytes that the device has held so far."""
 
     def save(self, folder: Path) -> None:
         """Write a checkpoint's tensors."""
@@ -62,4 +73,4 @@ class Backend(Protocol):
     def restore(self, folder: Path) -> None: ...
 
     def save_adapter(self, folder: Path) -> None:
-        """In PEFT's format."""
+        """Write the adapter in PEFT's format."""

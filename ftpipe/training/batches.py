@@ -1,18 +1,15 @@
 """Which rows make up each step."""
 
 import math
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ftpipe.data.tokens.sequence import Row
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.permutation import permuted, seed_from
 from ftpipe.training.settings import TrainSettings
-
-# Token ids, and which of them are labelled. Unshifted.
-TokenSequence = tuple[NDArray[Any], NDArray[np.bool_]]
-Row = list[TokenSequence]
 
 
 class TokenRows(Protocol):
@@ -30,7 +27,7 @@ class Batches:
     """Epochs follow each other without a gap, so only a run's very last step can be short."""
 
     def __init__(self, rows: TokenRows, train: TrainSettings, seed: int, unfilled_rows: int = 0) -> None:
-        """`shortfall` counts the rows that the last steps of the runs that this one continues did not fill."""
+        """Lay out the steps. `unfilled_rows` counts what the last steps of the continued runs left empty."""
         self._unfilled_rows = unfilled_rows
         self._rows, self._batch_size = rows, train.batch_size
         self._seed = seed if train.shuffle else None
@@ -60,9 +57,6 @@ class Batches:
                 indices[chosen] = permuted(indices[chosen], len(self._rows), seed_from("epoch", self._seed, epoch))
         return list(indices.tolist())
 
-    def rows(self, step: int) -> list[Row]:
-        return [self._rows.row(index) for index in self.indices(step)]
-
     def _grouped_order(self, groups: list[NDArray[np.int64]], epoch: int) -> NDArray[np.int64]:
         def shuffled(size: int, *what: object) -> NDArray[np.int64]:
             return permuted(np.arange(size), size, seed_from("length groups", self._seed, epoch, *what))
@@ -74,7 +68,7 @@ class Batches:
 
 
 def _length_groups(rows: TokenRows, how_many: int) -> list[NDArray[np.int64]]:
-    """Of equal size, with the remainder in the last."""
+    """Split the rows by length into groups of equal size, with the remainder in the last."""
     if how_many > len(rows):
         raise InputError(f"train.length_groups={how_many} is more than the {len(rows):,} rows to train on. Lower it.")
     return np.split(np.argsort(rows.lengths(), kind="stable"), np.arange(1, how_many) * (len(rows) // how_many))

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ftpipe.objectives.dpo import described
 from ftpipe.pipeline.errors import FtpipeError, Interrupted
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.pipeline.reporting import Progress, Reporter, count
-from ftpipe.training.batches import Batches, TokenRows
+from ftpipe.training.batches import Batches
 from ftpipe.training.batching.plan import StepPlan
 from ftpipe.training.checkpoints import Checkpoints, TrainingState
 from ftpipe.training.early_stopping import best_step, has_stalled
-from ftpipe.training.evaluation import held_out_figures, reporting_share, step_figures
+from ftpipe.training.evaluation import held_out_metrics, step_metrics
 from ftpipe.training.loss_scale import LossScale, overflow_advice
+from ftpipe.training.objective import ExampleSet
 from ftpipe.training.oom_retry import OomRetry
 from ftpipe.training.schedule import learning_rate
 from ftpipe.training.settings import TrainSettings
@@ -27,7 +27,8 @@ class Loop:
     train: TrainSettings
     seed: int
     batches: Batches
-    evaluation_rows: TokenRows | None
+    data: ExampleSet
+    held_out: ExampleSet | None
     oom_retry: OomRetry
     checkpoints: Checkpoints
     state: TrainingState
@@ -58,21 +59,20 @@ class Loop:
         started = time.perf_counter()
         backend, scale = self.oom_retry.backend, self.state.loss_scale
 
-        def on_share(share: float) -> None:
+        def on_progress(share: float) -> None:
             if share < 1:
                 bar.update(step - 1 + share)
                 check()
 
         def compute(plan: StepPlan) -> None:
-            on_pass = reporting_share(plan.computed_tokens, on_share)
             backend.compute_gradients(
-                plan, seed_from("dropout", self.seed, step), on_pass, scale.value if scale else 1.0
+                plan, seed_from("dropout", self.seed, step), on_progress, scale.value if scale else 1.0
             )
 
-        rows = self.batches.rows(step)
-        plan, _ = self.oom_retry.run(rows, compute)
+        objective, examples = self.data.objective, self.data.take(self.batches.indices(step))
+        plan, _ = self.oom_retry.run(examples, objective, compute)
         lr = learning_rate(self.train, step, self.batches.steps)
-        loss, grad_norm = backend.apply_gradients(lr)
+        loss, grad_norm, log_probs = backend.apply_gradients(lr)
         overflowed = not (math.isfinite(loss) and math.isfinite(grad_norm))
         if scale:
             self.state.loss_scale = scale.after(overflowed, self.train)
@@ -85,7 +85,7 @@ class Loop:
         return {
             "step": step,
             "loss": loss if math.isfinite(loss) else None,
-            **step_figures(backend, rows),
+            **step_metrics(objective, examples, log_probs),
             "lr": lr,
             "grad_norm": None if overflowed else grad_norm,
             "tokens": plan.tokens,
@@ -112,20 +112,21 @@ class Loop:
         # A run that evaluation steers must not be saved without it.
         interruption = (lambda: None) if self.train.is_steered_by_evaluation else check
         try:
-            if self.evaluation_rows and is_due:
-                figures = held_out_figures(self.oom_retry, self.evaluation_rows, lambda rows: interruption())
-                line |= {f"eval_{name}": value for name, value in figures.items()}
+            if self.held_out and is_due:
+                metrics = held_out_metrics(self.oom_retry, self.held_out, lambda rows: interruption())
+                line |= {f"eval_{name}": value for name, value in metrics.items()}
         finally:
             self.on_step(line)
         recent = self.state.history[-10:]
         speed = sum(each["tokens"] for each in recent) / sum(each["seconds"] for each in recent)
         loss = math.nan if line["loss"] is None else line["loss"]
-        detail = f"loss {loss:.4f}{described(line)}  lr {line['lr']:.2e}  {speed:,.0f} tokens/s"
+        describe = self.data.objective.describe
+        detail = f"loss {loss:.4f}{describe(line)}  lr {line['lr']:.2e}  {speed:,.0f} tokens/s"
         if "loss_scale" in line:
-            detail += f"  scale {line['loss_scale']:g}" + " (overflow: skipped)" * line["skipped"]
+            detail += f"  scale {line['loss_scale']:g}" + (" (overflow: skipped)" if line["skipped"] else "")
         bar.update(step, detail, announce=is_last or step % self.train.log_every == 0)
         if "eval_loss" in line:
-            self.reporter.info(f"  held-out loss {line['eval_loss']:.4f}{described(line, 'eval_')} after step {step}")
+            self.reporter.info(f"  held-out loss {line['eval_loss']:.4f}{describe(line, 'eval_')} after step {step}")
 
     def _is_best(self, step: int) -> bool:
         return "eval_loss" in self.state.history[-1] and self._best() == step

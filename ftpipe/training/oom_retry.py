@@ -7,9 +7,9 @@ from typing import TypeVar
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.training.backend import Backend, OutOfMemory
-from ftpipe.training.batches import Row
 from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
-from ftpipe.training.batching.planner import plan_rows
+from ftpipe.training.batching.planner import plan_step
+from ftpipe.training.objective import Example, Objective
 
 Result = TypeVar("Result")
 
@@ -19,9 +19,11 @@ class OomRetry:
         self.backend = backend
         self._reporter, self._may_checkpoint = reporter, may_checkpoint
 
-    def run(self, rows: Sequence[Row], compute: Callable[[StepPlan], Result]) -> tuple[StepPlan, Result]:
+    def run(
+        self, examples: Sequence[Example], objective: Objective, compute: Callable[[StepPlan], Result]
+    ) -> tuple[StepPlan, Result]:
         while True:
-            plan = plan_rows(rows, self.backend.execution)
+            plan = plan_step(examples, objective, self.backend.execution)
             try:
                 return plan, compute(plan)
             except OutOfMemory:

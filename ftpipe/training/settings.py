@@ -3,8 +3,7 @@ from typing import Literal
 
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, setting
 
-ADAPTER_LR, FULL_LR, WARMUP_RATIO = 2e-4, 2e-5, 0.05
-PAIR_ADAPTER_LR, PAIR_FULL_LR, BETA, SIMPO_BETA = 2e-5, 1e-6, 0.1, 2.0
+WARMUP_RATIO = 0.05
 _IN_FP16 = {"device.precision": ("fp16",)}
 _DYNAMIC_SCALE = {**_IN_FP16, "train.loss_scale": ("dynamic",)}
 
@@ -38,13 +37,7 @@ class TrainSettings:
     optimizer: Literal["adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit"] = setting(
         "adamw", "8-bit moments take a quarter of the memory; paged ones can leave a full CUDA card.", "train"
     )
-    lr: float | None = setting(
-        None,
-        f"The peak learning rate. Unset: {ADAPTER_LR} for adapters, else {FULL_LR}; "
-        f"with `objective=dpo`, {PAIR_ADAPTER_LR} and {PAIR_FULL_LR}.",
-        "train",
-        above=0,
-    )
+    lr: float | None = setting(None, "The peak learning rate. Unset: see `objective.name`.", "train", above=0)
     schedule: Literal["cosine", "linear", "constant", "wsd"] = setting(
         "cosine", "How the rate falls after warm-up. `wsd` holds it, then decays linearly.", "train"
     )

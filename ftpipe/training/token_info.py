@@ -44,13 +44,13 @@ class TokenInfo:
 
 
 def probe_of(rows: TokenRows) -> list[ProbeRow]:
-    """The start of the first rows' answers, where training changes a model most."""
+    """Return the start of the first rows' answers, where training changes a model most."""
     probe = []
     for index in range(min(_PROBE_ROWS, len(rows))):
-        ids, labelled = rows.row(index)[0]
-        places = np.flatnonzero(labelled[1:])
+        sequence = rows.row(index)[0]
+        places = np.flatnonzero(sequence.loss_mask[1:])
         places = places[places < places[0] + _ANSWER_TOKENS] if len(places) else np.zeros(1, np.int64)
         start = max(int(places[0]) - _CONTEXT_TOKENS, 0)
         chosen = np.unique(places[np.linspace(0, len(places) - 1, _POSITIONS_IN_A_ROW).astype(int)])
-        probe.append(ProbeRow(ids[start : chosen[-1] + 1].tolist(), (chosen - start).tolist()))
+        probe.append(ProbeRow(sequence.ids[start : chosen[-1] + 1].tolist(), (chosen - start).tolist()))
     return probe

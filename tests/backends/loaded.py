@@ -8,8 +8,8 @@ from ftpipe.backends.torch.backend import TorchBackend
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
-from ftpipe.training.batching.plan import plan_step
 from ftpipe.training.settings import TrainSettings
+from tests.planning import sft_plan
 
 ARCHITECTURES = {
     "llama": {},
@@ -52,7 +52,10 @@ def load(folder, method=None, device=("cpu", "fp32"), train=None, foreign=False,
 
 
 def check(backend):
-    return backend.check_fast_paths(lambda question, ask, still_valid: ask())
+    refused, wanted = backend.check_fast_paths(), backend.execution.fast_paths
+    if refused:
+        backend.execution = backend.fit_execution(tuple(path for path in wanted if path not in refused))
+    return refused
 
 
 def sequences():
@@ -65,7 +68,7 @@ def sequences():
 
 
 def gradients_of(backend, rows):
-    backend.compute_gradients(plan_step(rows, backend.execution), 0, lambda tokens: None)
+    backend.compute_gradients(sft_plan(rows, backend.execution), 0, lambda tokens: None)
     gradients = {name: _gradient(each) for name, each in backend.parameters.items()}
     return backend.apply_gradients(0.0)[0], gradients
 

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch.nn.functional import logsigmoid
 
-from ftpipe.objectives.dpo import Pair
+from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.objectives.settings import ObjectiveSettings
+from ftpipe.training.objective import Example
 
 OBJECTIVES = {
     "sigmoid": ObjectiveSettings("dpo", "sigmoid", beta=0.3, sft_weight=0.0),
@@ -15,7 +16,7 @@ OBJECTIVES = {
 }
 
 
-def pairs_for(objective):
+def pairs():
     """A shared system prompt, two pairs with one question, answers that begin alike, and a pair that shares nothing."""
     random = np.random.default_rng(0)
 
@@ -24,7 +25,7 @@ def pairs_for(objective):
 
     def side(prompt, *answer):
         ids = np.concatenate([prompt, *answer])
-        return ids, np.arange(len(ids)) >= len(prompt)
+        return TokenSequence(ids, np.arange(len(ids)) >= len(prompt))
 
     system, opening = tokens(20), tokens(9)
     first, second, short = np.concatenate([system, tokens(11)]), np.concatenate([system, tokens(14)]), tokens(3)
@@ -35,8 +36,8 @@ def pairs_for(objective):
         [side(first, tokens(10)), side(first, tokens(1))],
     ]
     # Near the policy's own scores, so that no sigmoid is saturated.
-    references = [[-6.0 * labelled.sum() + random.normal() for _, labelled in row] for row in rows]
-    return [Pair(row, number, np.float32(references[number]), objective) for number, row in enumerate(rows)]
+    references = [[-6.0 * each.loss_mask.sum() + random.normal() for each in row] for row in rows]
+    return [Example(row, reference_log_probs=np.float32(references[number])) for number, row in enumerate(rows)]
 
 
 def log_probability(model, ids, labelled):
@@ -45,13 +46,13 @@ def log_probability(model, ids, labelled):
     return each[torch.tensor(np.asarray(labelled[1:]))].sum()
 
 
-def papers_loss(model, pair):
+def papers_loss(model, objective, pair):
     """Rafailov et al. 2023, equation 7; Hong et al. 2024, equations 3 to 7; Meng et al. 2024, equation 6."""
-    objective = pair.objective
-    chosen, rejected = (log_probability(model, *side) for side in pair)
-    chosen_mean, rejected_mean = chosen / pair[0][1].sum(), rejected / pair[1][1].sum()
+    sides, reference = pair.sequences, pair.reference_log_probs
+    chosen, rejected = (log_probability(model, side.ids, side.loss_mask) for side in sides)
+    chosen_mean, rejected_mean = chosen / sides[0].loss_mask.sum(), rejected / sides[1].loss_mask.sum()
     if objective.loss == "sigmoid":
-        loss = -logsigmoid(objective.beta * ((chosen - pair.reference[0]) - (rejected - pair.reference[1])))
+        loss = -logsigmoid(objective.beta * ((chosen - reference[0]) - (rejected - reference[1])))
     elif objective.loss == "simpo":
         loss = -logsigmoid(objective.beta * chosen_mean - objective.beta * rejected_mean - objective.gamma)
     else:
@@ -60,8 +61,8 @@ def papers_loss(model, pair):
     return loss - objective.sft_weight * chosen_mean
 
 
-def papers_answer(model, pairs):
-    loss = sum(papers_loss(model, pair) for pair in pairs) / len(pairs)
+def papers_answer(model, objective, pairs):
+    loss = sum(papers_loss(model, objective, pair) for pair in pairs) / len(pairs)
     loss.backward()
     named = {name.removeprefix("base_model.model.").replace(".default", ""): p for name, p in model.named_parameters()}
     return loss.item(), {name: each.grad for name, each in named.items() if each.requires_grad}

@@ -17,9 +17,9 @@ from ftpipe.training.batching.plan import (
     PACKING,
     PREFIX_SHARING,
     ExecutionOptions,
-    plan_step,
 )
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
+from tests.planning import sft_plan
 from tests.support import tiny_model
 
 
@@ -68,7 +68,7 @@ def test_qlora_matches_bitsandbytes_under_peft(model_folder):
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     assert check(backend) == {}
     expected = plain_answer(backend, model_folder, sequences(), quantization_config=config, device_map="cpu")
-    backend.evaluate(plan_step(sequences(), replace(backend.execution, fast_paths=())), lambda tokens: None)
+    backend.evaluate(sft_plan(sequences(), replace(backend.execution, fast_paths=())), lambda tokens: None)
     assert_same(gradients_of(backend, sequences()), expected)
 
 
@@ -163,7 +163,7 @@ def test_fused_layers_stay_on_after_an_evaluation(model_folder, monkeypatch):
     for function in (AdaptedLinear, AdaptedMlp, Norm):
         monkeypatch.setattr(function, "apply", lambda *given, apply=function.apply: calls.append(1) or apply(*given))
     gradients_of(backend, sequences())
-    backend.evaluate(plan_step(sequences(), backend.execution), lambda tokens: None)
+    backend.evaluate(sft_plan(sequences(), backend.execution), lambda tokens: None)
     gradients_of(backend, sequences())
     assert len(calls) == 3 * (2 * (4 + 1 + 2) + 1)
 

@@ -8,9 +8,10 @@ from transformers import AutoModelForCausalLM
 from ftpipe import InputError
 from ftpipe.backends.torch.methods import osft
 from ftpipe.methods.trainable import frozen_rank
-from ftpipe.training.batching.plan import FAST_PATHS, ExecutionOptions, plan_step
+from ftpipe.training.batching.plan import FAST_PATHS, ExecutionOptions
 from ftpipe.training.checkpoints import WEIGHTS
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
+from tests.planning import sft_plan
 from tests.support import tiny_model
 from tests.training.test_resume import at_step, crash
 
@@ -41,7 +42,7 @@ def split_layers(backend):
 def train(backend, steps, lr=1e-2, loss_scale=1.0):
     losses = []
     for _ in range(steps):
-        backend.compute_gradients(plan_step(sequences()[:1], backend.execution), 0, lambda tokens: None, loss_scale)
+        backend.compute_gradients(sft_plan(sequences()[:1], backend.execution), 0, lambda tokens: None, loss_scale)
         losses.append(backend.apply_gradients(lr)[0])
     return losses
 
@@ -112,7 +113,7 @@ def test_without_the_parameter_projection_adamw_leaks(model_folder, monkeypatch)
 
 def test_gradients_are_projected_before_their_norm_is_taken(model_folder):
     backend = load(model_folder, OSFT)
-    backend.compute_gradients(plan_step(sequences(), backend.execution), 0, lambda tokens: None)
+    backend.compute_gradients(sft_plan(sequences(), backend.execution), 0, lambda tokens: None)
     expected = {name: each.grad.clone() for name, each in backend.parameters.items()}
     for name, layer in split_layers(backend).items():
         assert overlap(layer.u_high, layer.v_high, layer.u_low.grad, layer.v_low.grad) > 0.1

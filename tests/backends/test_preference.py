@@ -7,10 +7,10 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from ftpipe.training.batching.planner import plan_rows
+from ftpipe.training.batching.planner import plan_step
 from tests.backends.loaded import assert_same, load
 from tests.backends.mlx import opened
-from tests.backends.preferences import OBJECTIVES, pairs_for, papers_answer
+from tests.backends.preferences import OBJECTIVES, pairs, papers_answer
 
 
 def plain_model(backend, folder, scratch, method):
@@ -23,9 +23,9 @@ def plain_model(backend, folder, scratch, method):
     return model.train()
 
 
-def answer(backend, pairs, **changes):
+def answer(backend, objective, **changes):
     usual, backend.execution = backend.execution, replace(backend.execution, **changes)
-    backend.compute_gradients(plan_rows(pairs, backend.execution), 0, lambda tokens: None)
+    backend.compute_gradients(plan_step(pairs(), objective.build(), backend.execution), 0, lambda tokens: None)
     gradients = {name: each.grad.clone() for name, each in backend.parameters.items()}
     backend.execution = usual
     return backend.apply_gradients(0.0)[0], gradients
@@ -37,12 +37,11 @@ def test_however_a_step_is_cut_it_gives_the_papers_loss_and_gradients(model_fold
     backend, static = (load(model_folder, {"name": method}, static_shapes=static) for static in (False, True))
     model = plain_model(backend, model_folder, tmp_path, method)
     for objective in OBJECTIVES.values():
-        pairs = pairs_for(objective)
         model.zero_grad()
-        expected = papers_answer(model, pairs)
-        assert_same(answer(static, pairs), expected)
+        expected = papers_answer(model, objective, pairs())
+        assert_same(answer(static, objective), expected)
         for changes in ({}, {"max_tokens": 60, "gradient_checkpointing": True}, {"max_tokens": 1}, {"fast_paths": ()}):
-            assert_same(answer(backend, pairs, **changes), expected)
+            assert_same(answer(backend, objective, **changes), expected)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -53,20 +52,19 @@ def test_mlx_gives_the_papers_loss_and_gradients(model_folder, tmp_path, method)
         opened.disturb(backend, tmp_path / "disturbed")
     model = plain_model(backend, model_folder, tmp_path, method)
     for objective in OBJECTIVES.values():
-        pairs = pairs_for(objective)
-        backend.compute_gradients(plan_rows(pairs, backend.execution), 0, lambda tokens: None)
+        backend.compute_gradients(plan_step(pairs(), objective.build(), backend.execution), 0, lambda tokens: None)
         gradients = {name: opened.as_torch(each) for name, each in backend._gradients.items()}
         model.zero_grad()
-        assert_same((backend.apply_gradients(0.0)[0], gradients), papers_answer(model, pairs), 1e-3)
+        assert_same((backend.apply_gradients(0.0)[0], gradients), papers_answer(model, objective, pairs()), 1e-3)
 
 
 def test_a_prompt_is_computed_once_for_both_answers(model_folder):
-    backend, (pair, *_) = load(model_folder), pairs_for(OBJECTIVES["sigmoid"])
+    backend, (pair, *_) = load(model_folder), pairs()
     seen = []
     embedding = backend.model.get_input_embeddings()
     embedding.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
     with torch.no_grad():
-        backend.evaluate(plan_rows([pair], backend.execution), lambda tokens: None)
+        backend.evaluate(plan_step([pair], OBJECTIVES["sigmoid"].build(), backend.execution), lambda tokens: None)
     prompt, answers = 31, (6, 13)
     # An answer's last token predicts nothing.
     assert seen == [prompt + sum(answers) - 2]

@@ -10,9 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ftpipe.backends.torch.devices.base import Cpu
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batches import Batches
-from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, bucket, plan_step
+from ftpipe.training.batching.micro_batches import bucket
+from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions
 from ftpipe.training.settings import TrainSettings
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
+from tests.planning import sft_plan
 from tests.support import tiny_model, write_rows
 
 
@@ -28,7 +30,7 @@ def test_buckets_are_few_and_pad_less_than_an_eighth():
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.lists(st.integers(1, 600), min_size=1, max_size=40), st.integers(1, 3000))
 def test_a_pass_is_a_power_of_two_of_rows_from_one_bucket(lengths, budget):
-    passes = plan_step(rows_of(lengths), ExecutionOptions(budget, False, (), static_shapes=True)).micro_batches
+    passes = sft_plan(rows_of(lengths), ExecutionOptions(budget, False, (), static_shapes=True)).micro_batches
     assert sorted(row.size for each in passes for row in each.segments) == sorted(lengths)
     for each in passes:
         (width,) = {bucket(row.size) for row in each.segments}
@@ -64,7 +66,7 @@ class Operations(TorchDispatchMode):
 def test_no_shape_depends_on_the_rows_or_their_labels(model_folder, fast_paths):
     backend, traces = load(model_folder, static_shapes=True, fast_paths=fast_paths), []
     for lengths in ([65, 72], [70, 66]):
-        plan = plan_step(rows_of(lengths), backend.execution)
+        plan = sft_plan(rows_of(lengths), backend.execution)
         with Operations() as operations:
             backend.compute_gradients(plan, 0, lambda tokens: None)
         traces.append(operations.seen)

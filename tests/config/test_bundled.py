@@ -50,7 +50,7 @@ TOOL = {"type": "function", "function": {"name": "find", "description": "Find it
 
 def rows_for(name, wanted):
     rows = chat_rows(24)
-    if wanted.objective.has_pairs:
+    if wanted.objective.name == "dpo":
         return pair_rows(24)
     if name == "smollm_pretrain":
         return [{"text": row["answer"]} for row in rows]
@@ -86,7 +86,7 @@ def test_a_recipe_states_the_least_memory_that_plan_finds_for_its_longest_rows(c
     about = yaml.safe_load(RECIPE_FILES[name].read_text(encoding="utf-8"))["about"]
     ranks, stated = re.fullmatch(r"(?:(\d+) × )?(\d+) GB", about["memory"]).groups("1")
     device = Device("hpu" if wanted.device.kind == "hpu" else "cuda", "bf16")
-    longest = (wanted.device.max_tokens or wanted.data.max_length or 0) * (1 + wanted.objective.has_pairs)
+    longest = (wanted.device.max_tokens or wanted.data.max_length or 0) * (1 + (wanted.objective.name == "dpo"))
     setup = Setup(
         method=wanted.method,
         train=wanted.train,

@@ -7,7 +7,8 @@ from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batching.plan import FAST_PATHS, ExecutionOptions
-from ftpipe.training.batching.planner import balance_ranks, plan_rows
+from ftpipe.training.batching.planner import balance_ranks
+from tests.planning import examples_of, sft_plan
 
 LENGTHS = st.lists(st.integers(2, 80), min_size=1, max_size=20)
 
@@ -15,7 +16,7 @@ LENGTHS = st.lists(st.integers(2, 80), min_size=1, max_size=20)
 def rows_of(lengths):
     """All begin with the same 20 tokens."""
     sequences = [np.r_[np.arange(20), np.full(length, 50 + number)] for number, length in enumerate(lengths)]
-    return [[(ids, np.arange(len(ids)) > 20)] for ids in sequences]
+    return [(ids, np.arange(len(ids)) > 20) for ids in sequences]
 
 
 def predictions(passes):
@@ -25,8 +26,8 @@ def predictions(passes):
 
 @settings(derandomize=True, deadline=None)
 @given(LENGTHS, st.integers(2, 5))
-def test_hands_differ_by_no_more_than_one_row(lengths, ranks):
-    loads = [sum(len(row[0][0]) for row in hand) for hand in balance_ranks(rows_of(lengths), ranks)]
+def test_ranks_differ_by_no_more_than_one_row(lengths, ranks):
+    loads = [sum(20 + lengths[at] for at in share) for share in balance_ranks(examples_of(rows_of(lengths)), ranks)]
     assert sum(loads) == sum(lengths) + 20 * len(lengths)
     assert max(loads) - min(loads) <= max(lengths) + 20
 
@@ -34,11 +35,11 @@ def test_hands_differ_by_no_more_than_one_row(lengths, ranks):
 @settings(derandomize=True, deadline=None)
 @given(LENGTHS, st.integers(2, 5), st.integers(1, 300), st.booleans())
 def test_every_label_is_on_one_rank_and_lockstep_ranks_make_as_many_passes(lengths, ranks, budget, lockstep):
-    plan = plan_rows(rows_of(lengths), ExecutionOptions(budget, False, FAST_PATHS, lockstep=lockstep, ranks=ranks))
+    plan = sft_plan(rows_of(lengths), ExecutionOptions(budget, False, FAST_PATHS, lockstep=lockstep, ranks=ranks))
     assert len(plan.rank_plans) == ranks and all(share.micro_batches for share in plan.rank_plans)
     labelled = sum(lengths) - len(lengths)
     assert sum(predictions(share.micro_batches) for share in plan.rank_plans) == labelled
-    assert {share.labelled_tokens for share in plan.rank_plans} == {labelled}
+    assert {share.normalizer for share in plan.rank_plans} == {labelled}
     if lockstep:
         assert len({len(share.micro_batches) for share in plan.rank_plans}) == 1
         assert not any(each.dependents for each in plan.micro_batches)

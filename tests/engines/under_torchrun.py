@@ -18,7 +18,7 @@ settings_of(Config)["engine.offload"].rules.needs.pop("device.kind")
 check_engine = support._check_engine
 support._check_engine = lambda kind, *rest: check_engine("cuda", *rest)
 
-apply_gradients, steps_left = RemoteBackend.apply_gradients, None
+steps_left = None
 
 
 def counting_down(self, lr):
@@ -26,7 +26,7 @@ def counting_down(self, lr):
     steps_left -= 1
     if steps_left == 0:
         signal.raise_signal(signal.SIGTERM)
-    return apply_gradients(self, lr)
+    return self._call("apply_gradients", lr)
 
 
 RemoteBackend.apply_gradients = counting_down

@@ -45,7 +45,9 @@ class Stages:
 
     def ids(self, part="train"):
         rows = getattr(self.tokenized, part)
-        return [[(ids.tolist(), mask.tolist()) for ids, mask in rows.row(number)] for number in range(len(rows))]
+        return [
+            [(each.ids.tolist(), each.loss_mask.tolist()) for each in rows.row(number)] for number in range(len(rows))
+        ]
 
     def texts(self, part="train"):
         tokenizer = self.tokenizer()

@@ -4,7 +4,12 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftpipe.training.batching.plan import FAST_PATHS, PACKING, ExecutionOptions, plan_step
+from ftpipe.data.tokens.sequence import Media, TokenSequence
+from ftpipe.objectives.sft import Sft
+from ftpipe.training.batching.plan import FAST_PATHS, PACKING, ExecutionOptions
+from ftpipe.training.batching.planner import plan_step
+from ftpipe.training.objective import Example
+from tests.planning import sft_plan
 
 # Rows made of a few blocks, so that they often share prefixes, of all lengths.
 _BLOCKS = [[1] * 9, [2] * 8, [1] * 5 + [3] * 7, [4], [5, 6, 7]]
@@ -31,7 +36,7 @@ def _walk(passes, held=()):
 @given(ROWS, st.integers(1, 120), st.sampled_from([(), (PACKING,), FAST_PATHS]))
 def test_every_label_is_predicted_once_from_exactly_its_own_context(rows, budget, fast_paths):
     sequences = _sequences(rows)
-    plan = plan_step(sequences, ExecutionOptions(budget, False, fast_paths))
+    plan = sft_plan(sequences, ExecutionOptions(budget, False, fast_paths))
     predicted, computed = Counter(), []
     for each, held in _walk(plan.micro_batches):
         assert each.tokens <= budget or len(each.segments) == 1
@@ -53,5 +58,14 @@ def test_a_shared_prompt_counts_once_under_any_budget():
     rows = [np.concatenate([np.arange(500), np.full(51, 1000 + row)]) for row in range(8)]
     sequences = [(row, np.arange(len(row)) >= 500) for row in rows]
     for budget in (1, 100, 600, 10_000):
-        plan = plan_step(sequences, ExecutionOptions(budget, False, FAST_PATHS))
+        plan = sft_plan(sequences, ExecutionOptions(budget, False, FAST_PATHS))
         assert (plan.tokens, plan.computed_tokens, plan.shared_tokens) == (8 * 551, 500 + 8 * 50, 7 * 500)
+
+
+def test_equal_tokens_are_not_shared_past_different_media():
+    def shared_tokens(*digests):
+        ids = np.arange(60)
+        examples = [Example([TokenSequence(ids, ids >= 50, media=(Media(20, 30, each),))]) for each in digests]
+        return plan_step(examples, Sft(), ExecutionOptions(1000, False, FAST_PATHS)).shared_tokens
+
+    assert (shared_tokens("cat", "cat"), shared_tokens("cat", "dog")) == (59, 20)

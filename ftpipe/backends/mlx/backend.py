@@ -18,13 +18,13 @@ from ftpipe.backends.mlx.model import Model
 from ftpipe.backends.mlx.optimizer import Optimizer, gradient_norm
 from ftpipe.backends.mlx.quantizing import described_quantization
 from ftpipe.backends.mlx.self_check import check_chunked_loss
-from ftpipe.backends.self_check import is_lasting
+from ftpipe.backends.self_check import NO_MEMORY
 from ftpipe.backends.token_budget import Shape, fitting_execution
 from ftpipe.methods.trainable import Floats
-from ftpipe.objectives.dpo import SequenceLogProbs
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.backend import OnPass, OnToken, OutOfMemory, Remember
-from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, StepPlan
+from ftpipe.training.backend import EvalResult, OnToken, OutOfMemory, StepResult
+from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, OnProgress, StepPlan
+from ftpipe.training.objective import SequenceLogProbs
 
 Result = TypeVar("Result")
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -36,7 +36,7 @@ class MlxBackend:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._loss, self._loss_scale, self._gradients = 0.0, 1.0, Arrays()
-        self._scores = SequenceLogProbs()
+        self._log_probs = SequenceLogProbs()
         try:
             self._guarded(self._load)
         except OutOfMemory:
@@ -45,7 +45,7 @@ class MlxBackend:
                 "These help: method=qlora, device.precision=bf16, a smaller model."
             ) from None
         self.token_rows = self._adapter.token_rows if self._adapter else []
-        self.execution = self._fitting((CHUNKED_LOSS,) if job.settings.fast_paths else ())
+        self.execution = self.fit_execution((CHUNKED_LOSS,) if job.settings.fast_paths else ())
 
     def info(self) -> dict[str, Any]:
         model, sizes = self.model, self.model.sizes()
@@ -62,40 +62,34 @@ class MlxBackend:
             "trainable_parameters": trainable,
         }
 
-    def check_fast_paths(self, remember: Remember) -> dict[str, str]:
-        def check() -> dict[str, str]:
-            return check_chunked_loss(self.model, self.execution, self._job)
+    def fast_path_key(self) -> list[Any]:
+        return [self.execution.gradient_checkpointing, self.token_rows]
 
-        if not self.execution.fast_paths:
-            return {}
+    def check_fast_paths(self) -> dict[str, str]:
         try:
-            question = [self.execution.gradient_checkpointing, self.token_rows]
-            refused = remember(question, lambda: self._guarded(check), is_lasting)
+            return self._guarded(lambda: check_chunked_loss(self.model, self.execution, self._job))
         except OutOfMemory:
-            refused = {CHUNKED_LOSS: "there was too little memory to check it"}
-        if refused:
-            self.execution = self._fitting(())
-        return refused
+            return {CHUNKED_LOSS: NO_MEMORY}
 
-    def compute_gradients(self, plan: StepPlan, seed: int, on_pass: OnPass, loss_scale: float = 1.0) -> None:
+    def fit_execution(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
+        free = memory.free_bytes() - sum(each.nbytes for each in self.model.parameters.read().values())
+        return fitting_execution(self._job, Shape.of(self.model.architecture.config), free, fast_paths, True)
+
+    def compute_gradients(self, plan: StepPlan, seed: int, on_progress: OnProgress, loss_scale: float = 1.0) -> None:
         self._gradients, self._loss_scale = {}, loss_scale
-        self._loss, self._gradients, self._scores = self._guarded(
-            lambda: micro_batches.loss_and_gradients(self.model, plan, self.execution, seed, on_pass, loss_scale)
+        self._loss, self._gradients, self._log_probs = self._guarded(
+            lambda: micro_batches.loss_and_gradients(self.model, plan, seed, on_progress, loss_scale)
         )
 
-    def apply_gradients(self, lr: float) -> tuple[float, float]:
+    def apply_gradients(self, lr: float) -> StepResult:
         gradients, self._gradients = self._gradients, {}
         norm = gradient_norm(gradients, self._loss_scale)
         if math.isfinite(self._loss) and math.isfinite(norm):
             self._optimizer.step(gradients, self._loss_scale, norm, lr)
-        return self._loss, norm
+        return StepResult(self._loss, norm, self._log_probs)
 
-    def evaluate(self, plan: StepPlan, on_pass: OnPass) -> float:
-        loss, self._scores = self._guarded(lambda: micro_batches.summed_loss(self.model, plan, self.execution, on_pass))
-        return loss
-
-    def pair_scores(self) -> SequenceLogProbs:
-        return self._scores
+    def evaluate(self, plan: StepPlan, on_progress: OnProgress) -> EvalResult:
+        return self._guarded(lambda: micro_batches.evaluate(self.model, plan, on_progress))
 
     def generate(
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int, on_token: OnToken | None = None
@@ -145,17 +139,13 @@ class MlxBackend:
         self._optimizer = Optimizer(model.parameters, job)
         mx.clear_cache()
 
-    def _fitting(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
-        room = memory.free_bytes() - sum(each.nbytes for each in self.model.parameters.read().values())
-        return fitting_execution(self._job, Shape.of(self.model.architecture.config), room, fast_paths, True)
-
     def _guarded(self, compute: Callable[[], Result]) -> Result:
         try:
             return compute()
         except (RuntimeError, MemoryError) as error:
             if not memory.is_out_of_memory(error):
                 raise
-        # Outside the handler, so that the traceback no longer holds the failed pass's arrays.
+        # Outside the handler, so that the traceback no longer holds the failed micro-batch's arrays.
         gc.collect()
         mx.clear_cache()
         raise OutOfMemory

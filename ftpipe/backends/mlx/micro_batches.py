@@ -1,4 +1,4 @@
-"""Running a plan's passes through the model."""
+"""Running a plan's micro-batches through the model."""
 
 from dataclasses import dataclass
 
@@ -8,10 +8,10 @@ import numpy as np
 from ftpipe.backends.mlx.arrays import Arrays, number
 from ftpipe.backends.mlx.memory import trim_cache
 from ftpipe.backends.mlx.model import HEAD, Model
-from ftpipe.objectives.dpo import SequenceLogProbs, pair_losses
 from ftpipe.pipeline.permutation import seed_from
-from ftpipe.training.backend import OnPass
-from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, MicroBatch, StepPlan
+from ftpipe.training.backend import EvalResult
+from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, MicroBatch, OnProgress, StepPlan
+from ftpipe.training.objective import SequenceLogProbs
 
 _LOGITS_AT_ONCE = 1 << 24
 _FEWEST_POSITIONS = 128
@@ -19,7 +19,7 @@ _FEWEST_POSITIONS = 128
 
 @dataclass(frozen=True)
 class Rows:
-    """A pass, padded on the right. No mask is needed: a causal model never sees the padding that follows a row."""
+    """A micro-batch, padded on the right. A causal model needs no mask for that."""
 
     ids: mx.array
     # For each label, row by row: the place in the flattened ids that predicts it, the token, and its weight.
@@ -38,7 +38,7 @@ class Rows:
 
 
 def label_log_probabilities(model: Model, rows: Rows, execution: ExecutionOptions) -> mx.array:
-    """One for each label, in fp32."""
+    """Return each label's log-probability, in fp32."""
     if CHUNKED_LOSS not in execution.fast_paths:
         return _log_probabilities(model.whole(rows.ids).flatten(0, 1)[rows.places], rows.targets)
     hidden = model.trunk(rows.ids, None).flatten(0, 1)[rows.places]
@@ -57,7 +57,7 @@ def label_log_probabilities(model: Model, rows: Rows, execution: ExecutionOption
 
 
 def logits_of(model: Model, hidden: mx.array) -> mx.array:
-    """What mlx-lm's models do after their last norm."""
+    """Compute logits as mlx-lm's models do after their last norm."""
     logits, options = model.vocabulary.head(hidden), model.whole.args
     if (scale := getattr(options, "logit_scale", 1) / getattr(options, "logits_scaling", 1)) != 1:
         logits = logits * scale
@@ -65,58 +65,54 @@ def logits_of(model: Model, hidden: mx.array) -> mx.array:
     return mx.tanh(logits / cap) * cap if cap else logits
 
 
-def summed_loss(
-    model: Model, plan: StepPlan, execution: ExecutionOptions, on_pass: OnPass
-) -> tuple[float, SequenceLogProbs]:
-    total, scored = 0.0, SequenceLogProbs()
+def evaluate(model: Model, plan: StepPlan, on_progress: OnProgress) -> EvalResult:
+    total, log_probs, count = 0.0, SequenceLogProbs(), plan.token_counter(on_progress)
     for current in plan.micro_batches:
-        loss, scores = _loss(model, current, execution, 1.0)
+        loss, sums = _loss(model, current, plan.execution, 1.0)
         total += number(loss)
-        scored |= _by_number(current, scores)
+        log_probs |= _by_example(current, sums)
         trim_cache()
-        on_pass(current.tokens)
-    return total, scored
+        count(current.tokens)
+    return EvalResult(total, log_probs)
 
 
 def loss_and_gradients(
-    model: Model, plan: StepPlan, execution: ExecutionOptions, seed: int | None, on_pass: OnPass, loss_scale: float
+    model: Model, plan: StepPlan, seed: int | None, on_progress: OnProgress | None, loss_scale: float
 ) -> tuple[float, Arrays, SequenceLogProbs]:
-    """The plan's mean loss, and the scaled loss's gradients. Without a seed there is no dropout."""
+    """Return the plan's mean loss, and the scaled loss's gradients. Without a seed there is no dropout."""
     differentiate = mx.value_and_grad(model.parameters.as_argument(_loss))
-    total, gradients, scored = 0.0, Arrays(), SequenceLogProbs()
+    total, gradients, log_probs, count = 0.0, Arrays(), SequenceLogProbs(), plan.token_counter(on_progress)
     try:
-        model.mode.checkpointing = execution.gradient_checkpointing
+        model.mode.checkpointing = plan.execution.gradient_checkpointing
         for at, current in enumerate(plan.micro_batches):
             model.mode.dropout_seed = None if seed is None else seed_from(seed, at)
-            scale = loss_scale / plan.terms
-            (loss, scores), own = differentiate(model.parameters.read(), model, current, execution, scale)
+            scale = loss_scale / plan.normalizer
+            (loss, sums), own = differentiate(model.parameters.read(), model, current, plan.execution, scale)
             gradients = {name: gradients[name] + own[name] for name in own} if gradients else own
             # With no other reference to them, MLX adds in place.
             del own
-            mx.eval(loss, scores, gradients)
+            mx.eval(loss, sums, gradients)
             total += number(loss)
-            scored |= _by_number(current, scores)
+            log_probs |= _by_example(current, sums)
             trim_cache()
-            on_pass(current.tokens)
+            count(current.tokens)
     finally:
         model.mode.checkpointing, model.mode.dropout_seed = False, None
-    return total / loss_scale, gradients, scored
+    return total / loss_scale, gradients, log_probs
 
 
 def _loss(model: Model, current: MicroBatch, execution: ExecutionOptions, scale: float) -> tuple[mx.array, mx.array]:
-    """The scaled loss, and the scores of any pairs."""
-    rows, coupling = Rows.of(current), current.coupling
-    log_probabilities = label_log_probabilities(model, rows, execution)
-    if coupling is None:
-        return -(log_probabilities * (rows.counts * scale)).sum(), mx.zeros((0, 2))
-    members = mx.array(current.sides == np.arange(coupling.lengths.size)[:, None])
-    scores = (members * log_probabilities).sum(1).reshape(-1, 2)
-    losses = pair_losses(mx, coupling.objective, scores, mx.array(coupling.lengths), mx.array(coupling.reference))
-    return losses.sum() * scale, scores
+    """Return the scaled loss, and the sequences' log-probabilities if the objective tells them apart."""
+    rows = Rows.of(current)
+    log_probs = label_log_probabilities(model, rows, execution)
+    if current.loss is None:
+        return -(log_probs * (rows.counts * scale)).sum(), mx.zeros(0)
+    total, sums = current.loss.compute(mx, mx.array, log_probs)
+    return total * scale, sums
 
 
-def _by_number(current: MicroBatch, scores: mx.array) -> SequenceLogProbs:
-    return dict(zip(current.coupling.numbers, np.array(scores).tolist(), strict=True)) if current.coupling else {}
+def _by_example(current: MicroBatch, sums: mx.array) -> SequenceLogProbs:
+    return current.loss.by_example(np.array(sums).tolist()) if current.loss else {}
 
 
 def _log_probabilities(logits: mx.array, targets: mx.array) -> mx.array:

@@ -29,8 +29,8 @@ def check_chunked_loss(model: Model, execution: ExecutionOptions, job: Job) -> d
 
     def outcome(paths: tuple[str, ...]) -> ProbeResult:
         cut = replace(execution, max_tokens=8 * PROBE_BUDGET, fast_paths=paths)
-        plan = probe_plan(probe, cut, with_pair=job.has_pairs)
-        loss, gradients, _ = loss_and_gradients(model, plan, cut, None, lambda _: None, PROBE_LOSS_SCALE)
+        plan = probe_plan(probe, cut, job.objective)
+        loss, gradients, _ = loss_and_gradients(model, plan, None, None, PROBE_LOSS_SCALE)
         samples = {name: each.flatten()[:: sampling_stride(each.size)] for name, each in gradients.items()}
         return ProbeResult(loss, {name: np.array(each.astype(mx.float32)) for name, each in samples.items()})
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.self_check import is_lasting, window_to_cover
+from ftpipe.backends.self_check import NO_MEMORY, window_to_cover
 from ftpipe.backends.token_budget import Shape, fitting_execution
 from ftpipe.backends.torch import self_check
 from ftpipe.backends.torch.devices.base import is_out_of_memory, open_device
@@ -24,9 +24,9 @@ from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.hardware.memory import release_memory
 from ftpipe.methods.trainable import Floats
 from ftpipe.models.loading import explain_model_failures
-from ftpipe.objectives.dpo import SequenceLogProbs
 from ftpipe.pipeline.errors import FtpipeError, InputError
-from ftpipe.training.backend import OnPass, OnToken, OutOfMemory, Remember
+from ftpipe.pipeline.permutation import seed_from
+from ftpipe.training.backend import EvalResult, OnToken, OutOfMemory, StepResult
 from ftpipe.training.batching.plan import (
     CHUNKED_LOSS,
     COMPILED_BLOCKS,
@@ -35,17 +35,21 @@ from ftpipe.training.batching.plan import (
     PACKING,
     PREFIX_SHARING,
     ExecutionOptions,
+    OnProgress,
     StepPlan,
 )
+from ftpipe.training.objective import SequenceLogProbs
 
 Result = TypeVar("Result")
 
 
 class TorchBackend:
+    """With several ranks, each holds one of these, makes the same calls, and gets the result of the whole step."""
+
     def __init__(self, job: Job, ranks: ProcessGroup | None = None) -> None:
         self._job, self._ranks, local_rank = job, ranks, ranks.local_rank if ranks else 0
         self._hardware = open_device(job.device.kind, job.settings, local_rank, saves_memory=job.engine.needs_lockstep)
-        self._device = self._hardware.device
+        self._device, self._rank = self._hardware.device, ranks.rank if ranks else 0
         self.model, added = load_base(job, self._hardware)
         self.can_checkpoint_gradients: bool = self.model.supports_gradient_checkpointing
         if job.settings.gradient_checkpointing is True and not self.can_checkpoint_gradients:
@@ -60,67 +64,74 @@ class TorchBackend:
             self.engine = open_engine(self._loss_model, job, self._hardware, ranks)
         self.parameters = self.engine.parameters
         self._loss, self._loss_scale = torch.zeros(()), 1.0
-        self.execution = self._fitting(self._fast_paths_to_try())
+        self.fit_execution(self._fast_paths_to_try())
 
     def info(self) -> dict[str, Any]:
         return {
             **observed_info(self.model, self._device, self._loss_model.autocast()),
             "hardware": self._hardware.name(),
             "flash_attention": self._loss_model.uses_flash and PACKING in self.execution.fast_paths,
+            **({"peak_memory_by_rank": self._all_gather(self._hardware.peak_bytes())} if self._ranks else {}),
         }
 
     def peak_memory(self) -> int:
-        return self._hardware.peak_bytes()
+        return max(self._all_gather(self._hardware.peak_bytes()))
 
-    def check_fast_paths(self, remember: Remember) -> dict[str, str]:
-        job, wanted = self._job, self.execution.fast_paths
-        window = window_to_cover(self.model.config.get_text_config(), job.longest)
+    def fast_path_key(self) -> list[Any]:
+        execution, longest = self.execution, self._job.longest
+        limits = window_to_cover(self.model.config, longest), self_check.obstacle_to_packing(self.model, longest)
+        return [*limits, execution.fast_paths, execution.gradient_checkpointing, self.token_rows, self._job.engine.name]
 
-        refused = {}
+    def check_fast_paths(self) -> dict[str, str]:
+        job, wanted, refused = self._job, self.execution.fast_paths, {}
         if PACKING in wanted and (obstacle := self_check.obstacle_to_packing(self.model, job.longest)):
             refused = dict.fromkeys((PACKING, PREFIX_SHARING), obstacle)
         tried = replace(self.execution, fast_paths=tuple(path for path in wanted if path not in refused))
-
-        def check() -> dict[str, str]:
-            return self_check.check_fast_paths(self._loss_model, self.engine, tried, job, window)
-
-        question = [window, tried.fast_paths, tried.gradient_checkpointing, self.token_rows]
+        window = window_to_cover(self.model.config, job.longest)
         try:
-            refused |= remember(question, lambda: self._guarded(check), is_lasting)
+            refused |= self._guarded(
+                lambda: self_check.check_fast_paths(self._loss_model, self.engine, tried, job, window)
+            )
         except OutOfMemory:
-            refused |= dict.fromkeys(tried.fast_paths, "there was too little memory to check it")
-        if refused:
-            self.execution = self._fitting(tuple(path for path in wanted if path not in refused))
-        return refused
+            refused |= dict.fromkeys(tried.fast_paths, NO_MEMORY)
+        return {path: reason for verdict in self._all_gather(refused) for path, reason in verdict.items()}
 
-    def compute_gradients(self, plan: StepPlan, seed: int, on_pass: OnPass, loss_scale: float = 1.0) -> None:
+    def fit_execution(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
+        gradients = sum(full_shape(each).numel() * each.element_size() for each in self.parameters.values())
+        free = self._hardware.free_bytes()
+        if self._ranks:
+            gradients //= self._ranks.size if self._job.engine.needs_lockstep else 1
+            free //= self._ranks.local_size if self._job.device.kind == "cpu" else 1
+        shape = Shape.of(self.model.config.to_dict())
+        own = fitting_execution(self._job, shape, free - gradients, fast_paths, self.can_checkpoint_gradients)
+        # All ranks take the most cautious of their choices.
+        choices = self._all_gather(own)
+        self.execution: ExecutionOptions = replace(
+            min(choices, key=lambda each: each.max_tokens),
+            gradient_checkpointing=any(each.gradient_checkpointing for each in choices),
+            ranks=len(choices),
+        )
+        return self.execution
+
+    def compute_gradients(self, plan: StepPlan, seed: int, on_progress: OnProgress, loss_scale: float = 1.0) -> None:
         self.engine.zero_grad()
-        self._loss_model.configure(self.execution, training=True)
         if self._job.method.dropout:
-            self._hardware.seed(seed)
-        self._loss = self._guarded(lambda: self.engine.run(plan, on_pass, loss_scale))
-        self._loss_scale = loss_scale
+            self._hardware.seed(seed_from(seed, self._rank) if self._rank else seed)
+        self._loss, self._loss_scale = self._run(plan, on_progress, loss_scale, training=True), loss_scale
 
-    def apply_gradients(self, lr: float) -> tuple[float, float]:
+    def apply_gradients(self, lr: float) -> StepResult:
         loss, grad_norm = self.engine.unscale_gradients(self._loss, self._loss_scale)
+        log_probs = self._sequence_log_probs()
         if math.isfinite(loss) and math.isfinite(grad_norm):
             limit = self._job.train.max_grad_norm
             self.engine.step(lr, limit / (grad_norm + 1e-6) if 0 < limit < grad_norm else 1.0)
         self.engine.zero_grad()
-        return loss, grad_norm
+        return StepResult(loss, grad_norm, log_probs)
 
     @torch.no_grad()
-    def evaluate(self, plan: StepPlan, on_pass: OnPass) -> float:
-        self._loss_model.configure(self.execution, training=False)
-        return self._guarded(lambda: self.engine.run(plan, on_pass)).item() * plan.terms
-
-    def pair_scores(self) -> SequenceLogProbs:
-        micro_batches = self._loss_model.scored
-        return {
-            number: sides
-            for numbers, scores in micro_batches
-            for number, sides in zip(numbers, scores.tolist(), strict=True)
-        }
+    def evaluate(self, plan: StepPlan, on_progress: OnProgress) -> EvalResult:
+        own = self._run(plan, on_progress, 1.0, training=False).item() * plan.normalizer
+        return EvalResult(sum(self._all_gather(own)), self._sequence_log_probs())
 
     def generate(
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int, on_token: OnToken | None = None
@@ -148,10 +159,21 @@ class TorchBackend:
             for name, each in self._adapter.named_parameters(remove_duplicate=False)
             if id(each) in owners
         }
-        if not (self._ranks and self._ranks.rank):
+        if self._rank == 0:
             state = weights if self._job.engine.shards_weights else None
             self._adapter.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
             (folder / "README.md").unlink(missing_ok=True)
+
+    def _run(self, plan: StepPlan, on_progress: OnProgress, loss_scale: float, *, training: bool) -> Tensor:
+        self.execution, own = plan.execution, plan.rank_plans[self._rank] if plan.rank_plans else plan
+        self._loss_model.configure(plan.execution, training=training)
+        return self._guarded(lambda: self.engine.run(own, on_progress, loss_scale))
+
+    def _sequence_log_probs(self) -> SequenceLogProbs:
+        return {at: row for own in self._all_gather(self._loss_model.sequence_log_probs()) for at, row in own.items()}
+
+    def _all_gather(self, value: Result) -> list[Result]:
+        return self._ranks.all_gather(value) if self._ranks else [value]
 
     def _plainly(self, compute: Callable[[], Tensor]) -> Tensor:
         self._loss_model.configure(replace(self.execution, fast_paths=()), training=False)
@@ -174,28 +196,23 @@ class TorchBackend:
         }
         return tuple(path for path, is_wanted in wanted.items() if is_wanted)
 
-    def _fitting(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
-        gradients = sum(full_shape(each).numel() * each.element_size() for each in self.parameters.values())
-        free = self._hardware.free_bytes()
-        if self._ranks:
-            gradients //= self._ranks.size if self._job.engine.needs_lockstep else 1
-            free //= self._ranks.local_size if self._job.device.kind == "cpu" else 1
-        shape, room = Shape.of(self.model.config.to_dict()), free - gradients
-        return fitting_execution(self._job, shape, room, fast_paths, self.can_checkpoint_gradients)
-
     def _guarded(self, compute: Callable[[], Result]) -> Result:
+        """Run `compute`, and raise OutOfMemory on all ranks if any of them runs out."""
+        results = []
         try:
-            return compute()
+            results.append(compute())
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-        if self.execution.lockstep:
+        if self.execution.lockstep and not results:
             raise FtpipeError(
                 f"Out of memory. Under engine={self._job.engine.name} a step cannot be retried: run again with "
                 f"device.max_tokens={self.execution.max_tokens // 2} or device.gradient_checkpointing=true, "
                 "which continues from the last checkpoint."
             )
-        # Outside the handler, so that the traceback no longer holds the failed pass's tensors.
+        if all(self._all_gather(bool(results))):
+            return results[0]
+        # Outside the handler, so that the traceback no longer holds the failed micro-batch's tensors.
         self.engine.zero_grad()
         release_memory()
         raise OutOfMemory

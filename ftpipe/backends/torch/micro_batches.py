@@ -1,9 +1,10 @@
-"""Running a plan's passes through the model."""
+"""Running a plan's micro-batches through the model."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,8 +20,7 @@ from ftpipe.backends.torch.fused.layers import fused_layers
 from ftpipe.backends.torch.kernels import kernels
 from ftpipe.backends.torch.loss import ChunkedHead
 from ftpipe.backends.torch.tensors import DTYPES, to_device
-from ftpipe.objectives.dpo import Coupling, pair_losses
-from ftpipe.training.backend import OnPass
+from ftpipe.training.batching.micro_batches import bucket
 from ftpipe.training.batching.plan import (
     CHUNKED_LOSS,
     COMPILED_BLOCKS,
@@ -29,12 +29,13 @@ from ftpipe.training.batching.plan import (
     PACKING,
     ExecutionOptions,
     MicroBatch,
+    OnProgress,
     StepPlan,
-    bucket,
 )
 from ftpipe.training.batching.prefix_tree import Ids, Segment
+from ftpipe.training.objective import MicroBatchLoss, SequenceLogProbs
 
-# A prefix whose pass is waiting for its backward, with its keys and values cut loose from that pass's graph.
+# A prefix that is waiting for its backward, with its keys and values detached from its graph.
 Held = tuple[Segment, KeysAndValues]
 
 
@@ -43,7 +44,7 @@ class CannotPack(Exception):
 
 
 class LossModel(nn.Module):
-    """The root module: a pass goes in, and its loss comes out."""
+    """The root module: a micro-batch goes in, and its loss comes out."""
 
     def __init__(self, model: Any, job: Job, hardware: Cpu) -> None:
         super().__init__()
@@ -62,9 +63,9 @@ class LossModel(nn.Module):
             self._forwards[FUSED_LAYERS] = fused_layers(model, lambda: self._dtype, elementwise)
         elif job.settings.compile:
             self._forwards[COMPILED_BLOCKS] = compiled_blocks(model, hardware.compile_backend)
-        self._execution = ExecutionOptions(1, False, ())
-        # The numbers and scores of the pairs in each pass since the last `configure`.
-        self.scored: list[tuple[list[int], Tensor]] = []
+        self.execution = ExecutionOptions(1, False, ())
+        # They stay on the device until the step's end, so that no micro-batch waits for them.
+        self._log_probs: list[tuple[MicroBatchLoss, Tensor]] = []
 
     def configure(self, execution: ExecutionOptions, *, training: bool) -> None:
         if training != self.model.training:
@@ -74,11 +75,11 @@ class LossModel(nn.Module):
         if (attention := special or self._plain_attention) != self._attention:
             self.model.get_decoder().set_attn_implementation(attention)
             self._attention = attention
-        if execution.gradient_checkpointing and not self._execution.gradient_checkpointing:
+        if execution.gradient_checkpointing and not self.execution.gradient_checkpointing:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
             # Only the reentrant kind needs a gradient for the embeddings' output.
             self.model.disable_input_require_grads()
-        elif self._execution.gradient_checkpointing and not execution.gradient_checkpointing:
+        elif self.execution.gradient_checkpointing and not execution.gradient_checkpointing:
             self.model.gradient_checkpointing_disable()
         # Every time, since train() and eval() make transformers reset the forward of some modules.
         for path, forwards in self._forwards.items():
@@ -87,7 +88,7 @@ class LossModel(nn.Module):
                     vars(module)["forward"] = forward
                 else:
                     vars(module).pop("forward", None)
-        self._execution, self.scored = execution, []
+        self.execution, self._log_probs = execution, []
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._device.type, self._dtype) if self._dtype != torch.float32 else nullcontext()
@@ -104,15 +105,19 @@ class LossModel(nn.Module):
             self._dtype = usual
 
     def compiling(self) -> AbstractContextManager[Any]:
-        return room_for_every_shape() if COMPILED_BLOCKS in self._execution.fast_paths else nullcontext()
+        return room_for_every_shape() if COMPILED_BLOCKS in self.execution.fast_paths else nullcontext()
 
-    def run(self, plan: StepPlan, on_pass: OnPass, loss_scale: float = 1.0) -> Tensor:
-        """The plan's mean loss. Where gradients are enabled, the scaled loss's are added to the parameters'."""
-        scale = loss_scale / plan.terms
+    def run(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0) -> Tensor:
+        """Return the plan's mean loss, and accumulate the scaled loss's gradients if gradients are enabled."""
+        scale, count = loss_scale / plan.normalizer, plan.token_counter(on_progress)
         with self.compiling():
-            return torch.stack([self._run(each, [], scale, on_pass) for each in plan.micro_batches]).sum() / loss_scale
+            return torch.stack([self._run(each, [], scale, count) for each in plan.micro_batches]).sum() / loss_scale
 
-    def _run(self, current: MicroBatch, held: list[Held], scale: float, on_pass: OnPass) -> Tensor:
+    def sequence_log_probs(self) -> SequenceLogProbs:
+        """Return the log-probabilities of the examples that ran since the last `configure`."""
+        return {at: row for loss, values in self._log_probs for at, row in loss.by_example(values.tolist()).items()}
+
+    def _run(self, current: MicroBatch, held: list[Held], scale: float, count: Callable[[int], None]) -> Tensor:
         kept: KeysAndValues = {}
         loss = self(partial(self.loss_of, current, held, kept if current.dependents else None, scale))
         total = loss.detach()
@@ -121,21 +126,21 @@ class LossModel(nn.Module):
             for layer, (key, value) in kept.items()
         }
         for dependent in current.dependents:
-            total = total + self._run(dependent, [*held, (current.segments[0], loose)], scale, on_pass)
+            total = total + self._run(dependent, [*held, (current.segments[0], loose)], scale, count)
         if torch.is_grad_enabled():
             # The dependents left their gradients on the loose copies. One backward carries them all on.
             pairs = [pair for layer in kept for pair in zip(kept[layer], loose[layer], strict=True)]
             roots = {original: copy.grad for original, copy in pairs if copy.grad is not None}
             torch.autograd.backward([loss, *roots], [torch.ones_like(loss), *roots.values()])
-        on_pass(current.tokens)
+        count(current.tokens)
         return total
 
     def forward(self, compute: Callable[[], Tensor]) -> Tensor:
-        """A sharded engine gathers weights only inside this call. It would search plain arguments for tensors."""
+        """Run `compute`. A sharded engine gathers weights only in this call, and would search other arguments."""
         return compute()
 
     def loss_of(self, current: MicroBatch, held: Sequence[Held], kept: KeysAndValues | None, scale: float) -> Tensor:
-        segments, execution = current.segments, self._execution
+        segments, execution = current.segments, self.execution
         packed, chunked = PACKING in execution.fast_paths, CHUNKED_LOSS in execution.fast_paths
         lengths = [len(segment.tokens) for segment in segments]
         width = bucket(max(lengths)) if execution.static_shapes else max(lengths)
@@ -143,14 +148,14 @@ class LossModel(nn.Module):
         predictions = np.concatenate(
             [s.targets + np.c_[[at, 0, 0]] for s, at in zip(segments, offsets, strict=True)], 1
         )
-        if current.sides is not None:
-            predictions = np.vstack([predictions, current.sides])
+        loss = current.loss
         if execution.static_shapes:
-            predictions = _at_every_place(predictions, len(segments) * width)
-        places, targets, counts, *sides = to_device(predictions, self._device)
-        weights = (
-            partial(self._pair_loss, current.coupling, sides[0], counts, scale) if current.coupling else counts * scale
-        )
+            # Every position gets a prediction, of no weight where it has no label, so no shape depends on the labels.
+            labelled, size = predictions[0], len(segments) * width
+            loss = loss and replace(loss, owners=_spread(loss.owners, labelled, size, -1))
+            predictions = _spread(predictions, labelled, size, 0)
+        places, targets, counts = to_device(predictions, self._device)
+        weights = partial(self._objective_loss, loss, scale) if loss else counts * scale
         inputs = self._packed(segments, held, kept) if packed else self._padded(segments, width)
         with self.autocast():
             if chunked:
@@ -166,16 +171,13 @@ class LossModel(nn.Module):
         losses = functional.cross_entropy(outputs.float(), targets, reduction="none")
         return losses @ weights if isinstance(weights, Tensor) else weights(losses)
 
-    def _pair_loss(self, coupling: Coupling, sides: Tensor, counts: Tensor, scale: float, losses: Tensor) -> Tensor:
-        # Masked sums. Scattering adds in no fixed order on a card, and a product would round to TF32.
-        members = sides == torch.arange(coupling.lengths.size, device=self._device)[:, None]
-        scores = -(members * (losses * counts)).sum(1).view(-1, 2)
-        self.scored.append((coupling.numbers, scores.detach()))
-        lengths, reference = to_device(np.stack([coupling.lengths, coupling.reference]), self._device)
-        return pair_losses(torch, coupling.objective, scores, lengths, reference).sum() * scale
+    def _objective_loss(self, loss: MicroBatchLoss, scale: float, token_losses: Tensor) -> Tensor:
+        total, sequence_log_probs = loss.compute(torch, partial(to_device, device=self._device), -token_losses)
+        self._log_probs.append((loss, sequence_log_probs.detach()))
+        return cast(Tensor, total * scale)
 
     def _padded(self, segments: Sequence[Segment], width: int) -> dict[str, Any]:
-        """No mask is needed: a causal model never sees the padding that follows a row."""
+        """Pad on the right. No mask is needed: a causal model never sees the padding that follows a row."""
         ids = np.zeros((len(segments), width), np.int64)
         for row, segment in zip(ids, segments, strict=True):
             row[: len(segment.tokens)] = segment.tokens
@@ -202,8 +204,7 @@ def _head_size(config: Any) -> int:
     return getattr(config, "head_dim", None) or (config.hidden_size // heads if isinstance(heads, int) and heads else 0)
 
 
-def _at_every_place(predictions: Ids, places: int) -> Ids:
-    """A prediction for each position, counted no times where there is no label, so that no shape depends on labels."""
-    dense = np.zeros((len(predictions), places), np.int64)
-    dense[:, predictions[0]] = predictions
+def _spread(values: Ids, places: Ids, size: int, fill: int) -> Ids:
+    dense = np.full((*values.shape[:-1], size), fill, np.int64)
+    dense[..., places] = values
     return dense

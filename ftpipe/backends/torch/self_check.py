@@ -26,13 +26,13 @@ from ftpipe.backends.self_check import (
 from ftpipe.backends.torch.devices.base import is_out_of_memory
 from ftpipe.backends.torch.engines.single import Engine
 from ftpipe.backends.torch.micro_batches import CannotPack, LossModel
+from ftpipe.data.tokens.sequence import Row
 from ftpipe.pipeline.errors import InputError, first_line
-from ftpipe.training.batches import Row
 from ftpipe.training.batching.plan import PACKING, PREFIX_SHARING, ExecutionOptions
 
 
 def obstacle_to_packing(model: Any, longest: int) -> str | None:
-    """What a small probe could miss."""
+    """Return a reason against packing that a small probe could miss, if there is one."""
     if any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules()):
         return "its state-space or convolution layers would carry one row into the next"
     config = model.config.get_text_config()
@@ -71,18 +71,18 @@ class _Probe:
             with self._model.in_float32():
                 return self._outcome(paths)
         except (RuntimeError, MemoryError):
-            # The other ranks would be waiting inside the pass.
+            # The other ranks would be waiting inside the forward.
             if self._execution.lockstep:
                 raise
             return None
 
     def _outcome(self, paths: tuple[str, ...]) -> ProbeResult:
-        # The plain model takes the short rows in one pass, which is quicker and changes nothing.
+        # The plain model takes the short rows in one micro-batch, which is quicker and changes nothing.
         cut = replace(self._execution, max_tokens=PROBE_BUDGET if paths else 8 * PROBE_BUDGET, fast_paths=paths)
-        engine, plan = self._engine, probe_plan(self._rows, cut, with_pair=self._job.has_pairs)
+        engine, plan = self._engine, probe_plan(self._rows, cut, self._job.objective)
         engine.zero_grad()
         self._model.configure(cut, training=True)
-        loss = engine.run(plan, lambda tokens: None, PROBE_LOSS_SCALE)
+        loss = engine.run(plan, None, PROBE_LOSS_SCALE)
         gradients = {}
         for name in engine.parameters:
             gradient = engine.gradient(name).flatten()
@@ -106,7 +106,7 @@ def check_fast_paths(
                 raise
             if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
                 raise InputError(
-                    f"device.compile failed: {first_line(error)}. It needs a C++ compiler, and Triton on a card. "
+                    f"device.compile failed: {first_line(error)}. It needs a C++ compiler, and Triton on a GPU. "
                     "Install them, or use device.compile=false."
                 ) from error
             return f"{CRASHED}{first_line(error)}"
@@ -128,7 +128,7 @@ def check_fast_paths(
 
 @contextmanager
 def _probe_weights(model: Any, engine: Engine) -> Iterator[None]:
-    """A new adapter's up matrices are zero, and so would the other half's gradients be. Dropout is held off."""
+    """Switch dropout off and randomize `lora_B`, which starts at zero and would make `lora_A`'s gradients zero."""
     ups = {name: engine.weight(name).clone() for name in engine.parameters if "lora_B" in name}
     dropouts = {module: module.p for module in model.modules() if isinstance(module, nn.Dropout)}
     generator = torch.Generator().manual_seed(0)

@@ -152,19 +152,21 @@ def _is_only_media(value: object) -> bool:
     return holds_media(value) and not (isinstance(value, str) and " " in value)
 
 
-def check_objective(shape: Shape, wants_pairs: bool, file: str) -> None:
+def check_objective(shape: Shape, objective: str, row_kind: str, file: str) -> None:
+    wants_pairs = row_kind == "pair"
     if shape.is_pair and not wants_pairs:
         columns = shape.columns
         alone = {"prompt": columns["prompt"], "answer": columns["chosen"]} if "prompt" in columns else None
         chosen = " ".join(_override(*item) for item in (alone or {"messages": columns["chosen"]}).items())
         raise InputError(
-            f"{file} holds preference pairs ({columns['chosen']}, {columns['rejected']}), which objective=sft cannot "
-            f"use. Add objective=dpo, or to train on the chosen answers alone: {chosen}"
+            f"{file} holds preference pairs ({columns['chosen']}, {columns['rejected']}), which objective={objective} "
+            f"cannot use. Add objective=dpo, or to train on the chosen answers alone: {chosen}"
         )
     if wants_pairs and not shape.is_pair:
         raise InputError(
-            f"objective=dpo needs preference pairs, but {file} is read as {shape.describe()}. Use objective=sft, or "
-            "name two answers: data.columns.prompt=COLUMN data.columns.chosen=COLUMN data.columns.rejected=COLUMN"
+            f"objective={objective} needs preference pairs, but {file} is read as {shape.describe()}. "
+            "Use objective=sft, or name two answers: "
+            "data.columns.prompt=COLUMN data.columns.chosen=COLUMN data.columns.rejected=COLUMN"
         )
 
 

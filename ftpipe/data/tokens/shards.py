@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.data.tokens.counts import EncodedRow, Tokens
+from ftpipe.data.tokens.sequence import Row, TokenSequence
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.files import replacing
 
@@ -77,7 +78,7 @@ class Shard:
         return [(self.ids[a:b], self.labelled[a:b]) for a, b in pairwise(bounds)]
 
     def head(self, rows: int | None) -> "Shard":
-        """The first rows, and only the source rows that had to be read for them."""
+        """Return the first rows, and only the source rows that had to be read for them."""
         if rows is None or rows > len(self):
             return self
         sources = int(np.searchsorted(self.source_bounds, rows))
@@ -101,7 +102,7 @@ class ShardRows:
     """The usable rows of a chain of shards, by position."""
 
     def __init__(self, folder: Path, shards: Sequence[tuple[str, int]], longest: int) -> None:
-        """`shards` gives each file's name and how many of its rows are used."""
+        """Chain the shards. `shards` gives each file's name and how many of its rows are used."""
         self.longest = longest
         self._paths = [folder / name for name, _ in shards]
         self._starts = [0, *accumulate(rows for _, rows in shards)]
@@ -110,20 +111,20 @@ class ShardRows:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def row(self, position: int) -> list[Tokens]:
+    def row(self, position: int) -> Row:
         if not 0 <= position < len(self):
             raise IndexError(position)
         number = bisect_right(self._starts, position) - 1
         tokens = self._open(self._paths[number]).row(position - self._starts[number])
         # Copies, so that rows which are kept do not keep their files open.
-        return [(ids.copy(), labelled.copy()) for ids, labelled in tokens]
+        return [TokenSequence(ids.copy(), labelled.copy()) for ids, labelled in tokens]
 
     def lengths(self) -> NDArray[np.int64]:
-        """Each row's tokens."""
+        """Return each row's token count."""
         return np.concatenate([np.diff(shard.sequence_bounds[shard.row_bounds]) for shard in self._shards()])
 
     def fingerprint(self) -> str:
-        """Of the rows' tokens and labels, however they are cut into shards."""
+        """Return a digest of the rows' tokens and labels, however they are cut into shards."""
         digests = [hashlib.sha256() for _ in range(4)]
         for shard in self._shards():
             parts = shard.ids, shard.labelled, np.diff(shard.sequence_bounds), np.diff(shard.row_bounds)
@@ -132,7 +133,7 @@ class ShardRows:
         return hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()
 
     def occurring(self, ids: Collection[int]) -> set[int]:
-        """Those of these tokens that some row holds."""
+        """Return those of these tokens that some row holds."""
         missing = set(ids)
         for shard in self._shards():
             if not missing:

@@ -7,12 +7,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ftpipe.objectives.table import OBJECTIVES
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.reports.reading import Line, RunFiles
 
 Figures = dict[str, float]
 _NOTE = "sent.json"
+_OF_OBJECTIVES = [name for objective in OBJECTIVES.values() for name in objective.step_metrics]
 _NAMES = {
     "loss": "train/loss",
     "lr": "train/lr",
@@ -20,11 +22,9 @@ _NAMES = {
     "tokens_per_second": "train/tokens_per_second",
     "peak_memory": "train/peak_memory",
     "loss_scale": "train/loss_scale",
-    "reward_accuracy": "train/reward_accuracy",
-    "reward_margin": "train/reward_margin",
+    **{name: f"train/{name}" for name in _OF_OBJECTIVES},
     "eval_loss": "eval/loss",
-    "eval_reward_accuracy": "eval/reward_accuracy",
-    "eval_reward_margin": "eval/reward_margin",
+    **{f"eval_{name}": f"eval/{name}" for name in _OF_OBJECTIVES},
 }
 _DESTINATIONS = {
     "mlflow": ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"),

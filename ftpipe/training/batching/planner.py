@@ -1,55 +1,93 @@
-"""Sharing a step's rows out among ranks. However they are dealt, the gradient is the same."""
+"""Planning a step: balancing its examples across ranks, and cutting each rank's into micro-batches."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ftpipe.objectives.dpo import Pair
-from ftpipe.training.batches import Row
-from ftpipe.training.batching.pair_plan import plan_pairs
-from ftpipe.training.batching.plan import ExecutionOptions, MicroBatch, StepPlan, plan_step
-from ftpipe.training.batching.prefix_tree import Segment
+from ftpipe.training.batching.micro_batches import cut_forest, fits
+from ftpipe.training.batching.plan import PREFIX_SHARING, ExecutionOptions, MicroBatch, StepPlan
+from ftpipe.training.batching.prefix_tree import Segment, build_forest
+from ftpipe.training.objective import Example, MicroBatchLoss, Objective
 
 # Long enough for any model's kernels.
 _IDLE_TOKENS = 8
 
 
-def plan_rows(rows: Sequence[Row], execution: ExecutionOptions) -> StepPlan:
-    if execution.ranks == 1:
-        pairs = [row for row in rows if isinstance(row, Pair)]
-        return plan_pairs(pairs, execution) if pairs else plan_step([each for row in rows for each in row], execution)
-    plans = [plan_rows(hand, replace(execution, ranks=1)) for hand in balance_ranks(rows, execution.ranks) if hand]
-    whole = StepPlan(
-        micro_batches=[each for plan in plans for each in plan.micro_batches],
-        tokens=sum(plan.tokens for plan in plans),
-        computed_tokens=sum(plan.computed_tokens for plan in plans),
-        shared_tokens=sum(plan.shared_tokens for plan in plans),
-        labelled_tokens=sum(plan.labelled_tokens for plan in plans),
-        longest=max(plan.longest for plan in plans),
-        pairs=sum(plan.pairs for plan in plans),
+def plan_step(examples: Sequence[Example], objective: Objective, execution: ExecutionOptions) -> StepPlan:
+    """Plan one step. However it is balanced and cut, the gradient is the same."""
+    is_tied = not objective.is_cross_entropy
+    shares = balance_ranks(examples, execution.ranks) if execution.ranks > 1 else [list(range(len(examples)))]
+    forests = [_forest({position: examples[position] for position in share}, is_tied, execution) for share in shares]
+    by_rank = [[_with_loss(each, examples, objective) for each in cut_forest(forest, execution)] for forest in forests]
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    needed = [int(sequence.loss_mask.nonzero()[0][-1]) for sequence in sequences if sequence.loss_mask.any()]
+    computed = sum(tree.size for forest in forests for tree in forest)
+    alone = (_forest({0: example}, is_tied, execution) for example in examples)
+    plan = StepPlan(
+        execution,
+        micro_batches=[each for own in by_rank for each in own],
+        normalizer=objective.normalizer(examples),
+        tokens=sum(map(len, sequences)),
+        computed_tokens=computed,
+        shared_tokens=sum(needed) - computed,
+        labelled_tokens=sum(sequence.labelled_tokens for sequence in sequences),
+        longest=max(sum(tree.size for tree in forest) for forest in alone) if is_tied else max(needed),
     )
-    hands = [plan.micro_batches for plan in plans] + [[]] * (execution.ranks - len(plans))
-    needed = max(map(len, hands)) if execution.lockstep else 1
-    # Each share keeps the whole step's count of terms, which its loss is divided by.
-    rank_plans = [
-        replace(whole, micro_batches=[*micro_batches, *[idle_micro_batch()] * (needed - len(micro_batches))])
-        for micro_batches in hands
-    ]
-    return replace(whole, rank_plans=tuple(rank_plans))
+    if execution.ranks == 1:
+        return plan
+    at_least = max(map(len, by_rank)) if execution.lockstep else 1
+    padded = ([*own, *[idle_micro_batch()] * (at_least - len(own))] for own in by_rank)
+    return replace(plan, rank_plans=tuple(replace(plan, micro_batches=own) for own in padded))
 
 
-def balance_ranks(rows: Sequence[Row], ranks: int) -> list[list[Row]]:
-    """Longest first, each to the rank that has the fewest tokens so far."""
-    hands: list[list[Row]] = [[] for _ in range(ranks)]
+def balance_ranks(examples: Sequence[Example], ranks: int) -> list[list[int]]:
+    """Return the positions of each rank's examples. The longest go first, each to the rank with the fewest tokens."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
-    for size, number in sorted((-sum(len(ids) for ids, _ in row), number) for number, row in enumerate(rows)):
+    for size, position in sorted((-sum(map(len, each.sequences)), at) for at, each in enumerate(examples)):
         lightest = loads.index(min(loads))
-        hands[lightest].append(rows[number])
+        shares[lightest].append(position)
         loads[lightest] -= size
-    return hands
+    return shares
 
 
 def idle_micro_batch() -> MicroBatch:
-    """Takes part in every exchange between ranks, and adds nothing: its one prediction counts no times."""
+    """Return a micro-batch that joins every collective and adds nothing: its one prediction has a weight of zero."""
     return MicroBatch([Segment(np.zeros(_IDLE_TOKENS, np.int64), 0, None, np.zeros((3, 1), np.int64))])
+
+
+def _forest(examples: dict[int, Example], is_tied: bool, execution: ExecutionOptions) -> list[Segment]:
+    """Build one rank's prefix trees. With `is_tied`, all of an example's labels must stay in one micro-batch."""
+    share = PREFIX_SHARING in execution.fast_paths
+    units = [[(sequence, (at, n)) for n, sequence in enumerate(each.sequences)] for at, each in examples.items()]
+    if not is_tied:
+        units = [[owned] for unit in units for owned in unit]
+
+    def build(start: int, stop: int) -> list[Segment]:
+        owned = [each for unit in units[start:stop] for each in unit]
+        owners = [owner for _, owner in owned] if is_tied else None
+        return build_forest([sequence for sequence, _ in owned], share=share, owners=owners)
+
+    def fitting(start: int, stop: int) -> list[Segment]:
+        # Where a shared prefix binds more tokens together than fit, it is computed once for each half.
+        forest, middle = build(start, stop), (start + stop) // 2
+        if stop - start <= 1 or fits(forest, execution.max_tokens, may_span=not execution.lockstep):
+            return forest
+        return fitting(start, middle) + fitting(middle, stop)
+
+    if not is_tied and not (share and execution.lockstep):
+        return build(0, len(units))
+    units.sort(key=lambda unit: unit[0][0].ids.tobytes())
+    return fitting(0, len(units))
+
+
+def _with_loss(micro_batch: MicroBatch, examples: Sequence[Example], objective: Objective) -> MicroBatch:
+    dependents = [_with_loss(each, examples, objective) for each in micro_batch.dependents]
+    positions, numbers = np.concatenate([segment.owners for segment in micro_batch.segments], axis=1)
+    if not len(positions):
+        return MicroBatch(micro_batch.segments, dependents)
+    present, which = np.unique(positions, return_inverse=True)
+    own = {position: examples[position] for position in present.tolist()}
+    firsts = np.cumsum([0, *(len(example.sequences) for example in own.values())])
+    return MicroBatch(micro_batch.segments, dependents, MicroBatchLoss(objective, own, firsts[which] + numbers))

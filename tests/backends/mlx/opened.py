@@ -11,8 +11,8 @@ from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.inference.session import open_backend
 from ftpipe.methods.settings import MethodSettings
-from ftpipe.training.batching.plan import plan_step
 from ftpipe.training.settings import TrainSettings
+from tests.planning import sft_plan
 
 
 def load(folder, method=None, precision="fp32", kind="mlx", train=None, job=None, **settings):
@@ -43,8 +43,8 @@ def rows(*tokens):
 
 
 def step(backend, sequences, lr=0.0, seed=0, loss_scale=1.0):
-    backend.compute_gradients(plan_step(sequences, backend.execution), seed, lambda tokens: None, loss_scale)
-    return backend.apply_gradients(lr)
+    backend.compute_gradients(sft_plan(sequences, backend.execution), seed, lambda tokens: None, loss_scale)
+    return backend.apply_gradients(lr)[:2]
 
 
 def saved(backend, folder):
@@ -67,7 +67,7 @@ def disturb(backend, folder):
 
 def answer(backend, sequences, seed=0):
     """The loss and gradients."""
-    plan = plan_step(sequences, backend.execution)
+    plan = sft_plan(sequences, backend.execution)
     backend.compute_gradients(plan, seed, lambda tokens: None)
     gradients = {name: as_torch(each) for name, each in backend._gradients.items()}
     return backend.apply_gradients(0.0)[0], gradients

@@ -4,7 +4,6 @@ from safetensors.torch import load_file
 
 from ftpipe import InputError
 from ftpipe.models.loading import grow_embeddings
-from ftpipe.training.batching.plan import plan_step
 from tests.backends.loaded import assert_same, check
 from tests.backends.mlx.opened import (
     answer,
@@ -19,6 +18,7 @@ from tests.backends.mlx.opened import (
     step,
     with_adapter,
 )
+from tests.planning import sft_plan
 from tests.support import tiny_model
 
 ADDED = {"chat_token_ids": [0, 2, 384, 386], "template_is_foreign": True}
@@ -80,8 +80,10 @@ def test_dropout_follows_the_seed_survives_checkpointing_and_is_off_in_evaluatio
     assert_same(answer(again, rows(), seed=1), first, 1e-5)
     plain_loss = answer(without, rows())[0]
     assert len({round(loss, 4) for loss in (first[0], answer(dropping, rows(), seed=2)[0], plain_loss)}) == 3
-    plan = plan_step(rows(), dropping.execution)
-    assert dropping.evaluate(plan, lambda tokens: None) / plan.labelled_tokens == pytest.approx(plain_loss, 1e-6)
+    plan = sft_plan(rows(), dropping.execution)
+    assert dropping.evaluate(plan, lambda tokens: None).loss_sum / plan.labelled_tokens == pytest.approx(
+        plain_loss, 1e-6
+    )
 
 
 def round_through_4_bits(model, group_sizes):

@@ -6,8 +6,8 @@ from itertools import product
 import pytest
 import torch
 
-from ftpipe.training.batching.plan import plan_step
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
+from tests.planning import sft_plan
 from tests.support import tiny_model
 
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.1, "fp16": 0.02}
@@ -56,7 +56,7 @@ def test_the_host_never_waits_while_gradients_are_computed(model_folder, card, m
     gradients_of(backend, sequences())
     torch.cuda.set_sync_debug_mode("error")
     try:
-        backend.compute_gradients(plan_step(sequences(), backend.execution), 0, lambda tokens: None)
+        backend.compute_gradients(sft_plan(sequences(), backend.execution), 0, lambda tokens: None)
         backend.engine.step(1e-3, 0.5)
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -13,17 +13,16 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, 
 
 from ftpipe.backends.torch.engines.distributed import DistributedEngine
 from ftpipe.backends.torch.tensors import whole
-from ftpipe.training.backend import OnPass
-from ftpipe.training.batching.plan import StepPlan
+from ftpipe.training.batching.plan import OnProgress, StepPlan
 
 # From torch 2.8, FSDP can average by summing and then dividing. Before, it can only be made to sum.
 _AVERAGES = hasattr(FSDPModule, "set_force_sum_reduction_for_comms")
 
 
 class Fsdp(DistributedEngine):
-    def run(self, plan: StepPlan, on_pass: OnPass, loss_scale: float = 1.0) -> Tensor:
+    def run(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0) -> Tensor:
         try:
-            return super().run(plan, on_pass, loss_scale)
+            return super().run(plan, on_progress, loss_scale)
         finally:
             # Without a backward, the outer weights would stay gathered, and miss what a restore writes to the shards.
             self._sharded.reshard()

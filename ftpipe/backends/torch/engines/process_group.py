@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 from ftpipe.hardware.discovery import has_gaudi_software
 
 Value = TypeVar("Value")
-# The others wait while the first rank tokenizes or saves. It is the pulse that notices a death.
+# The others wait while the first rank tokenizes or saves. It is the heartbeat that notices a death.
 _PATIENCE, _EXCHANGE_LIMIT = timedelta(days=7), timedelta(minutes=30)
 
 
@@ -32,6 +32,9 @@ class ProcessGroup:
         box = [value]
         distributed.broadcast_object_list(box, 0, self._commands)
         return box[0]
+
+    def barrier(self) -> None:
+        distributed.barrier(self._commands)
 
     def all_gather(self, value: Value) -> list[Value]:
         values = [value] * self.size

@@ -15,8 +15,7 @@ from ftpipe.backends.torch.methods.adapter import plain_name
 from ftpipe.backends.torch.methods.osft import Subspaces
 from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.backends.torch.tensors import assign, local, whole
-from ftpipe.training.backend import OnPass
-from ftpipe.training.batching.plan import StepPlan
+from ftpipe.training.batching.plan import OnProgress, StepPlan
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
 
 
@@ -28,8 +27,8 @@ class Engine:
         self.parameters = {plain_name(name): each for name, each in root.model.named_parameters() if each.requires_grad}
         self._adamw = self._optimizer()
 
-    def run(self, plan: StepPlan, on_pass: OnPass, loss_scale: float = 1.0) -> Tensor:
-        return self._root.run(plan, on_pass, loss_scale)
+    def run(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0) -> Tensor:
+        return self._root.run(plan, on_progress, loss_scale)
 
     def with_weights(self, compute: Callable[[], Tensor]) -> Tensor:
         """Run something that calls the model itself."""

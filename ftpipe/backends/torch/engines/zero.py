@@ -19,8 +19,7 @@ from torch import Tensor
 from ftpipe.backends.torch.adamw import decay_groups
 from ftpipe.backends.torch.engines.distributed import DistributedEngine
 from ftpipe.backends.torch.tensors import full_shape
-from ftpipe.training.backend import OnPass
-from ftpipe.training.batching.plan import StepPlan
+from ftpipe.training.batching.plan import OnProgress, StepPlan
 from ftpipe.training.batching.planner import idle_micro_batch
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
 
@@ -54,17 +53,17 @@ def _with_input_gradient(block: torch.nn.Module, inputs: tuple[Tensor, ...]) -> 
 
 
 class Zero(DistributedEngine):
-    def run(self, plan: StepPlan, on_pass: OnPass, loss_scale: float = 1.0) -> Tensor:
-        losses = []
+    def run(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0) -> Tensor:
+        losses, count = [], plan.token_counter(on_progress)
         with self._root.compiling():
             for number, current in enumerate(plan.micro_batches, 1):
                 self._deepspeed.set_gradient_accumulation_boundary(number == len(plan.micro_batches))
-                loss = self._deepspeed(partial(self._root.loss_of, current, [], None, loss_scale / plan.terms))
+                loss = self._deepspeed(partial(self._root.loss_of, current, [], None, loss_scale / plan.normalizer))
                 if torch.is_grad_enabled():
                     self._deepspeed.backward(loss)
                     self._has_gradients = True
                 losses.append(loss.detach())
-                on_pass(current.tokens)
+                count(current.tokens)
         return torch.stack(losses).sum() / loss_scale
 
     def with_weights(self, compute: Callable[[], Tensor]) -> Tensor:
@@ -193,7 +192,7 @@ class Zero(DistributedEngine):
     def _idle_step(self) -> None:
         """Copies the fp32 partitions into the model's weights, which only a step does."""
         with torch.enable_grad():
-            self.run(StepPlan([idle_micro_batch()], 0, 0, 0, 1, 0), lambda tokens: None)
+            self.run(StepPlan(self._root.execution, [idle_micro_batch()]), None)
         self._step(None)
 
     def _steps(self) -> list[Tensor]:

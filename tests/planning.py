@@ -1,0 +1,14 @@
+"""Step plans for sequences that tests write as (ids, loss mask)."""
+
+from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.objectives.sft import Sft
+from ftpipe.training.batching.planner import plan_step
+from ftpipe.training.objective import Example
+
+
+def examples_of(sequences):
+    return [Example([TokenSequence(*each)]) for each in sequences]
+
+
+def sft_plan(sequences, execution):
+    return plan_step(examples_of(sequences), Sft(), execution)
