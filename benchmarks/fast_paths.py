@@ -10,7 +10,6 @@ from statistics import median
 from benchmarks.measuring import GSM8K
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.hardware.selection import choose_device
 from ftpipe.inference.session import Session
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import Context
@@ -29,12 +28,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as cache:
-        data = f"data.path={options.gsm8k / 'gsm8k_train.jsonl'}"
-        config = compose(HydraApp(), [data, f"cache={cache}", "train.max_steps=1", "device=cpu"]).config
+        path = f"data.path={options.gsm8k / 'gsm8k_train.jsonl'}"
+        config = compose(HydraApp(), [path, f"cache={cache}", "train.max_steps=1", "device=cpu"]).config
         context = Context(config, Display("error"))
         prepared = prepare(context)
         tokenized = tokenize(context, prepared, bound(context, prepared))
-        backend = Session(context, choose_device(config.device, must_exist=True), tokenized.tokens).backend
+        backend = Session(context, tokenized.tokens).backend
         data = ExampleSet(tokenized.train, config.objective.build())
         examples = data.take(Batches(tokenized.train, config.train, config.seed).indices(1))
 

@@ -43,8 +43,7 @@ def _export(folder: Path) -> dict[str, Any]:
     import importlib
 
     from ftpipe.exporters.inputs import ExportInputs
-    from ftpipe.exporters.merged import write_merged
-    from ftpipe.exporters.reloading import merged_logits
+    from ftpipe.exporters.merged import merged_logits, write_merged
     from ftpipe.exporters.settings import ExportSettings
     from ftpipe.models.files import find_model
     from ftpipe.models.settings import ModelSettings

@@ -26,8 +26,8 @@ compile: false
 # CPU threads. Unset: the library's choice.
 threads: null
 
-# Which cards to use, by index: [0,1]. Unset: the first visible one, or all under an engine.
+# Which GPUs or HPUs to use, by index: [0,1]. Unset: the first visible one, or all under an engine.
 cards: null
 
-# Let fp32 matrix products on a CUDA card round to TF32.
+# Let fp32 matrix products on a CUDA GPU round to TF32.
 tf32: false

@@ -23,5 +23,5 @@ compile: false
 # CPU threads. Unset: the library's choice.
 threads: null
 
-# Which cards to use, by index: [0,1]. Unset: the first visible one, or all under an engine.
+# Which GPUs or HPUs to use, by index: [0,1]. Unset: the first visible one, or all under an engine.
 cards: null

@@ -1,7 +1,7 @@
 # The defaults of engine=ddp, written by `make docs`. See docs/config.md.
 name: ddp
 
-# Ranks on this node. Unset: one for each card, or 2 on a CPU.
+# Ranks on this node. Unset: one for each GPU, or 2 on a CPU.
 processes_per_node: null
 
 # How many machines take part.

@@ -1,7 +1,7 @@
 # The defaults of engine=zero3, written by `make docs`. See docs/config.md.
 name: zero3
 
-# Ranks on this node. Unset: one for each card, or 2 on a CPU.
+# Ranks on this node. Unset: one for each GPU, or 2 on a CPU.
 processes_per_node: null
 
 # How many machines take part.
@@ -13,6 +13,6 @@ node_rank: null
 # Where the nodes meet: node 0's HOST:PORT.
 rendezvous: null
 
-# What to keep in main memory instead of on the cards: the optimizer's state, or the weights as well. Takes none,
+# What to keep in main memory instead of on the GPUs: the optimizer's state, or the weights as well. Takes none,
 # optimizer or parameters.
 offload: none

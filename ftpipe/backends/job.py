@@ -1,3 +1,5 @@
+"""What a backend is given."""
+
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,7 +28,7 @@ class Setup:
 
     @property
     def has_static_shapes(self) -> bool:
-        return self.settings.static_shapes or self.device.kind == "hpu"
+        return self.settings.static_shapes or self.device.type.needs_static_shapes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ftpipe.data.tokens.sequence import Row, TokenSequence
-from ftpipe.methods.trainable import Floats
 from ftpipe.objectives.sft import Sft
+from ftpipe.training.backend import Floats
 from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
 from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids

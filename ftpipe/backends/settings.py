@@ -1,16 +1,39 @@
+"""The engines, and the `engine` settings."""
+
 from dataclasses import dataclass
 from typing import Literal
 
+from ftpipe.hardware.table import devices_taking
 from ftpipe.pipeline.settings import RUNTIME, setting
 
-_WITH_RANKS = {"engine.name": ("ddp", "zero2", "zero3", "fsdp")}
+
+@dataclass(frozen=True)
+class EngineType:
+    # The `module:Class` that runs on each rank. One process needs none.
+    implementation: str = ""
+    uses_deepspeed: bool = False
+    shards_weights: bool = False
+    # The values of engine.offload that it has.
+    offloads: tuple[str, ...] = ()
+
+
+_ZERO = "ftpipe.backends.torch.engines.zero:Zero"
+ENGINES = {
+    "single": EngineType(),
+    "ddp": EngineType("ftpipe.backends.torch.engines.ddp:Ddp"),
+    "zero2": EngineType(_ZERO, uses_deepspeed=True, offloads=("optimizer",)),
+    "zero3": EngineType(_ZERO, uses_deepspeed=True, shards_weights=True, offloads=("optimizer", "parameters")),
+    "fsdp": EngineType("ftpipe.backends.torch.engines.fsdp:Fsdp", shards_weights=True, offloads=("parameters",)),
+}
+_WITH_RANKS = {"engine.name": tuple(name for name, each in ENGINES.items() if each.implementation)}
+_OFFLOADING = {"engine.name": tuple(name for name, each in ENGINES.items() if each.offloads)}
 
 
 @dataclass(frozen=True)
 class EngineSettings:
-    name: Literal["single", "ddp", "zero2", "zero3", "fsdp"] = setting("single", "Chosen with `engine=`.", RUNTIME)
+    name: str = setting("single", "Chosen with `engine=`.", RUNTIME, choices=tuple(ENGINES))
     processes_per_node: int | None = setting(
-        None, "Ranks on this node. Unset: one for each card, or 2 on a CPU.", RUNTIME, at_least=1, needs=_WITH_RANKS
+        None, "Ranks on this node. Unset: one for each GPU, or 2 on a CPU.", RUNTIME, at_least=1, needs=_WITH_RANKS
     )
     nodes: int = setting(1, "How many machines take part.", RUNTIME, at_least=1, needs=_WITH_RANKS)
     node_rank: int | None = setting(
@@ -21,20 +44,28 @@ class EngineSettings:
     )
     offload: Literal["none", "optimizer", "parameters"] = setting(
         "none",
-        "What to keep in main memory instead of on the cards: the optimizer's state, or the weights as well.",
+        "What to keep in main memory instead of on the GPUs: the optimizer's state, or the weights as well.",
         RUNTIME,
-        needs={"engine.name": ("zero2", "zero3", "fsdp"), "device.kind": ("auto", "cuda", "hpu")},
+        needs={**_OFFLOADING, **devices_taking("engine.offload")},
     )
 
     @property
+    def type(self) -> EngineType:
+        return ENGINES[self.name]
+
+    @property
+    def is_distributed(self) -> bool:
+        return bool(self.type.implementation)
+
+    @property
     def uses_deepspeed(self) -> bool:
-        return self.name in ("zero2", "zero3")
+        return self.type.uses_deepspeed
 
     @property
     def shards_weights(self) -> bool:
-        return self.name in ("zero3", "fsdp")
+        return self.type.shards_weights
 
     @property
     def needs_lockstep(self) -> bool:
-        """Whether ranks exchange tensors within each pass, and so must all make the same number of them."""
+        """Return whether ranks communicate within each micro-batch, and so must all run equally many."""
         return self.uses_deepspeed or self.shards_weights

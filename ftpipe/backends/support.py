@@ -1,49 +1,110 @@
 """Which combinations of device, engine, method and precision run. docs/hardware.md and docs/scaling.md show them."""
 
 import re
-from functools import cache
-from importlib import metadata
+from pkgutil import resolve_name
+from typing import Any
 
-from ftpipe.backends.settings import EngineSettings
+from ftpipe.backends.frameworks import FRAMEWORKS
+from ftpipe.backends.settings import ENGINES, EngineSettings
+from ftpipe.hardware.base import DeviceType
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.hardware.table import BITSANDBYTES_DEVICES, DEVICES
 from ftpipe.methods.settings import MethodSettings
+from ftpipe.models.files import ModelFiles
+from ftpipe.models.quantized import format_name, four_bit_format, quantization_of
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.versions import require_package, version_of
 from ftpipe.training.settings import TrainSettings
+
+_USE_THE_ORIGINAL = "Name the unquantized model; method=qlora quantizes it while loading."
 
 
 def check_supported(
     kind: str, device: DeviceSettings, engine: EngineSettings, method: MethodSettings, train: TrainSettings
 ) -> None:
-    """Called at validation, and again once `auto` has become a device."""
-    _check_engine(kind, device, engine, method, train)
-    if kind == "hpu" and device.precision == "fp16":
-        raise InputError("device.precision=fp16 is not supported on an HPU. Use bf16, which needs no loss scaling.")
-    if kind == "mlx" and method.name == "osft":
-        raise InputError("method=osft is not supported on MLX. Use device=cpu, or another method.")
-    if kind == "mlx" and not method.double_quant:
-        raise InputError("method.double_quant has no effect on MLX, which has a 4-bit format of its own. Remove it.")
-    if kind == "mlx" and (device.compile or device.static_shapes):
-        idle = "device.compile" if device.compile else "device.static_shapes"
-        raise InputError(f"{idle} has no effect on MLX. Remove it, or use device=cpu.")
-    if train.optimizer != "adamw" and kind in ("hpu", "mlx"):
+    """Refuse a combination that cannot run. This is done at validation, and again once `auto` is resolved."""
+    chosen = DEVICES.get(kind)
+    _check_engine(chosen, device, engine, method, train)
+    if chosen is None:
+        return
+    if device.precision not in ("auto", *chosen.precisions):
         raise InputError(
-            f"train.optimizer={train.optimizer} comes from bitsandbytes, which has none for {kind.upper()}. "
+            f"device.precision={device.precision} is not supported on {chosen.label}. "
+            f"Use {' or '.join(reversed(chosen.precisions))}."
+        )
+    if chosen.framework not in method.build().implementations:
+        raise InputError(f"method={method.name} is not supported on {chosen.label}. Use device=cpu, or another method.")
+    if not method.double_quant and kind not in BITSANDBYTES_DEVICES:
+        raise InputError(
+            f"method.double_quant has no effect on {chosen.label}, which has a 4-bit format of its own. Remove it."
+        )
+    static_shapes = device.static_shapes and not chosen.needs_static_shapes
+    for key, is_set in {"device.compile": device.compile, "device.static_shapes": static_shapes}.items():
+        if is_set and key not in chosen.settings:
+            raise InputError(f"{key} has no effect on {chosen.label}. Remove it, or use device=cpu.")
+    if train.optimizer not in chosen.optimizers:
+        unpaged = train.optimizer.removeprefix("paged_")
+        raise InputError(
+            f"train.optimizer={train.optimizer} pages a CUDA GPU's memory, and has no effect on {chosen.label}. "
+            f"Use train.optimizer={unpaged}."
+            if unpaged in chosen.optimizers
+            else f"train.optimizer={train.optimizer} comes from bitsandbytes, which has none for {kind.upper()}. "
             "Use train.optimizer=adamw; device.master_weights=false also saves memory."
         )
-    if train.optimizer.startswith("paged") and kind == "cpu":
+
+
+def check_packages(device: Device, method: MethodSettings, train: TrainSettings) -> None:
+    framework = FRAMEWORKS[device.type.framework]
+    for package in framework.packages + (framework.four_bit_packages if method.build().quantizes_base else ()):
+        require_package(package, f"method={method.name}")
+    if train.optimizer != "adamw":
+        require_package("bitsandbytes", f"train.optimizer={train.optimizer}")
+
+
+def check_base(model: ModelFiles, device: DeviceType, method: MethodSettings, engine: EngineSettings) -> None:
+    """Refuse a base that this run cannot train. Only its config is needed."""
+    if settings := quantization_of(model.config):
+        _check_quantized(model, settings, device, method)
+        if engine.shards_weights:
+            raise InputError(f"engine={engine.name} cannot shard a 4-bit model. Use engine=ddp or zero2.")
+    if check := FRAMEWORKS[device.framework].model_check:
+        resolve_name(check)(model.name, model.config)
+
+
+def _check_quantized(model: ModelFiles, settings: dict[str, Any], device: DeviceType, method: MethodSettings) -> None:
+    subject, stored = f"model.name={model.name}", four_bit_format(model.config)
+    if stored is None:
         raise InputError(
-            f"train.optimizer={train.optimizer} pages a CUDA card's memory, and has no effect on a CPU. "
-            f"Use train.optimizer={train.optimizer.removeprefix('paged_')}."
+            f"{subject} is already quantized, as {format_name(model.config)}. Of quantized models, ftpipe trains only "
+            f"4-bit ones from bitsandbytes and MLX. {_USE_THE_ORIGINAL}"
+        )
+    if not method.has_adapter:
+        raise InputError(
+            f"{subject} has 4-bit weights, which method={method.name} cannot change. "
+            "Use method=lora or method=dora, or name the unquantized model."
+        )
+    if stored != device.four_bit_format:
+        readers = " or ".join(name for name, each in DEVICES.items() if each.four_bit_format == stored)
+        raise InputError(
+            f"{subject} is in the 4-bit format of {stored}, which {device.label} cannot read: it needs "
+            f"device={readers}. {_USE_THE_ORIGINAL}"
+        )
+    if not device.reads_fp4 and settings.get("bnb_4bit_quant_type", "fp4") != "nf4":
+        raise InputError(f"{subject} is quantized as FP4, and {device.label} reads only NF4. {_USE_THE_ORIGINAL}")
+    if not method.double_quant and settings.get("bnb_4bit_use_double_quant"):
+        raise InputError(
+            f"method.double_quant=false has no effect on {subject}, which is stored with double quantization. "
+            "Remove the setting, or name the unquantized model."
         )
 
 
 def check_torch(device: Device, engine: EngineSettings, method: MethodSettings) -> None:
     """Refuse what the installed torch is too old for. It is not imported, so a cached run stays quick."""
-    if engine.name != "fsdp" or not (version := torch_version()):
+    if engine.name != "fsdp" or not (version := version_of("torch")):
         return
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    if device.kind == "cpu" and release < (2, 7):
+    if device.uses_main_memory and release < (2, 7):
         raise InputError(
             f"engine=fsdp on a CPU needs torch 2.7 or later, and this is {version}. "
             "Use engine=ddp or zero3, or upgrade torch."
@@ -56,37 +117,35 @@ def check_torch(device: Device, engine: EngineSettings, method: MethodSettings) 
         )
 
 
-@cache
-def torch_version() -> str | None:
-    try:
-        return metadata.version("torch")
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def _check_engine(
-    kind: str, device: DeviceSettings, engine: EngineSettings, method: MethodSettings, train: TrainSettings
+    chosen: DeviceType | None,
+    device: DeviceSettings,
+    engine: EngineSettings,
+    method: MethodSettings,
+    train: TrainSettings,
 ) -> None:
-    if engine.name == "single":
+    if not engine.is_distributed:
         if len(device.card_list or []) > 1:
             raise InputError(
-                "device.cards names several cards, but engine=single uses one. Add engine=ddp, or name one."
+                "device.cards names several devices, but engine=single uses one. Add engine=ddp, or name one."
             )
         return
-    obstacles = {
-        "MLX": (kind == "mlx", "single"),
-        "method=qlora": (method.name == "qlora" and engine.shards_weights, "ddp or zero2"),
-        "method=osft": (method.name == "osft" and engine.uses_deepspeed, "ddp or fsdp"),
-        f"train.optimizer={train.optimizer}": (train.optimizer != "adamw" and engine.needs_lockstep, "ddp"),
-        "device.master_weights=false": (not device.master_weights and engine.needs_lockstep, "ddp"),
-        "engine.offload=optimizer": (engine.offload == "optimizer" and engine.name == "fsdp", "zero2 or zero3"),
-        "engine.offload=parameters": (engine.offload == "parameters" and engine.name == "zero2", "zero3 or fsdp"),
-    }
-    for what, (applies, others) in obstacles.items():
+    traits, offloading = method.build(), [name for name, each in ENGINES.items() if engine.offload in each.offloads]
+    obstacles = [
+        (chosen and not FRAMEWORKS[chosen.framework].has_engines, chosen and chosen.label, "single"),
+        (traits.quantizes_base and engine.shards_weights, f"method={method.name}", "ddp or zero2"),
+        (not traits.works_with_deepspeed and engine.uses_deepspeed, f"method={method.name}", "ddp or fsdp"),
+        (train.optimizer != "adamw" and engine.needs_lockstep, f"train.optimizer={train.optimizer}", "ddp"),
+        (not device.master_weights and engine.needs_lockstep, "device.master_weights=false", "ddp"),
+        (offloading and engine.name not in offloading, f"engine.offload={engine.offload}", " or ".join(offloading)),
+    ]
+    for applies, what, others in obstacles:
         if applies:
             raise InputError(f"engine={engine.name} does not work with {what}. Use engine={others}.")
-    if engine.offload != "none" and kind == "cpu":
-        raise InputError("engine.offload has no effect on a CPU, where everything is in main memory. Remove it.")
+    if engine.offload != "none" and chosen and "engine.offload" not in chosen.settings:
+        raise InputError(
+            f"engine.offload has no effect on {chosen.label}, where everything is in main memory. Remove it."
+        )
     if engine.nodes == 1 and (engine.node_rank or engine.rendezvous):
         raise InputError("engine.node_rank and engine.rendezvous have no effect on one node. Add engine.nodes.")
     if (engine.node_rank or 0) >= engine.nodes:

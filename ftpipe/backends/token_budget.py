@@ -6,8 +6,6 @@ from typing import Any
 from ftpipe.backends.job import Setup
 from ftpipe.training.batching.plan import CHUNKED_LOSS, FUSED_LAYERS, ExecutionOptions
 
-# Each pass reads all the weights, so larger ones are faster. Past these sizes the gain is not worth the memory.
-_ENOUGH_TOKENS = {"cpu": 1536, "cuda": 16384, "hpu": 16384, "mlx": 4096}
 _USABLE_SHARE = 0.8
 
 
@@ -21,7 +19,7 @@ class Shape:
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape":
-        """From a transformers config, as a dict."""
+        """Read the sizes from a transformers config."""
         config = {**config, **(config.get("text_config") or {})}
 
         def size(*names: str) -> int:
@@ -38,25 +36,20 @@ class Shape:
         return stored * self.layers + 3 * block + (0 if CHUNKED_LOSS in fast_paths else 16 * self.vocabulary)
 
 
-def bytes_for_logits(kind: str) -> int:
-    """What the chunked loss works in."""
-    return 2 << 30 if kind in ("cuda", "hpu") else 1 << 27
-
-
 def fitting_execution(
     setup: Setup, shape: Shape, free_bytes: int, fast_paths: tuple[str, ...], can_checkpoint: bool
 ) -> ExecutionOptions:
-    """`room` is the free memory less what the gradients will take, in bytes."""
-    settings, kind = setup.settings, setup.device.kind
+    """Choose the options that fit `free_bytes`, the memory that the weights, gradients and optimizer leave."""
+    settings, device = setup.settings, setup.device.type
 
     def tokens_that_fit(checkpointing: bool) -> int:
         each = shape.bytes_per_token(setup.device.precision, fast_paths, checkpointing)
-        return int((free_bytes - bytes_for_logits(kind)) * _USABLE_SHARE / max(each, 1))
+        return int((free_bytes - device.logits_bytes) * _USABLE_SHARE / max(each, 1))
 
     checkpointing = settings.gradient_checkpointing
     if checkpointing == "auto":
         checkpointing = can_checkpoint and tokens_that_fit(False) < setup.longest
-    budget = min(_ENOUGH_TOKENS[kind], max(tokens_that_fit(bool(checkpointing)), 64))
+    budget = min(device.enough_tokens, max(tokens_that_fit(bool(checkpointing)), 64))
     return ExecutionOptions(
         settings.max_tokens or budget,
         bool(checkpointing),

@@ -9,7 +9,6 @@ from ftpipe.commands.eval import compare
 from ftpipe.commands.reopen import key_of, using
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
-from ftpipe.reports.callbacks import finish_reports
 from ftpipe.reports.console import printable
 from ftpipe.scorers.answers import Scorer
 
@@ -36,10 +35,9 @@ def main(arguments: list[str]) -> int:
     if idle := sorted(typed & {"data.eval_path", "data.eval_split"}):
         raise InputError(f"{idle[0]} has no effect here. The rows to evaluate on are data.path and data.split.")
     # The run's own count belongs to its own data.
-    fresh = ["data.eval_rows=null"] * (on_other_data and "data.eval_rows" not in typed)
+    fresh = ["data.eval_rows=null"] if on_other_data and "data.eval_rows" not in typed else []
     with using(options.run, [*fresh, *options.overrides], ["data", "data_cache", "objective"]) as run:
         result = compare(run, on_other_data=on_other_data, metric=metric, limit=options.max_new_tokens)
-        finish_reports(run.context, run.folder)
         print(json.dumps(result) if options.json else printable(_table(result)))
         if result["metric"]:
             run.context.reporter.info(f"\nEvery answer is in {run.folder.path / result['answers']}.")

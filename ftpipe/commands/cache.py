@@ -4,10 +4,13 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from ftpipe.hardware.table import DEVICES
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.inventory import Item, items_in, removal_order, remove_leftovers, remove_together
 from ftpipe.pipeline.reporting import Reporter, count, size
 from ftpipe.pipeline.store import Store
+
+_DEVICE_FOLDERS = [each.cache_folder for each in DEVICES.values() if each.cache_folder]
 
 
 def list_cache(root: Path, reporter: Reporter) -> list[Item]:
@@ -15,7 +18,7 @@ def list_cache(root: Path, reporter: Reporter) -> list[Item]:
         raise InputError(f"{root} is not a cache of ftpipe's: it has no store.json. Name one with cache=DIR.")
     # Opening the store refuses a format that this release does not know.
     Store(root, reporter)
-    return items_in(root)
+    return items_in(root, _DEVICE_FOLDERS)
 
 
 def free_cache(

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ftpipe.commands.run import run_once
-from ftpipe.hardware.selection import CARD_NAMES, find
+from ftpipe.hardware.base import DeviceInfo
+from ftpipe.hardware.table import ACCELERATORS, DEVICES, FALLBACK
 from ftpipe.models.toy import write_toy_model
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.reporting import count
@@ -28,12 +29,6 @@ _CHECKS = {
     "fp16": (["device.precision=fp16", "train.loss_scale=128"], 0.02),
     "4-bit": (["method=qlora"], 0.25),
     "compiled": (["device.precision=bf16", "device.compile=true"], 0.05),
-}
-_CHECKS_OF = {
-    "cpu": ["fp32", "bf16", "fp16", "4-bit"],
-    "cuda": ["fp32", "bf16", "fp16", "4-bit"],
-    "hpu": ["fp32", "bf16", "4-bit", "compiled"],
-    "mlx": ["fp32", "bf16", "fp16", "4-bit"],
 }
 
 
@@ -67,19 +62,24 @@ def check_devices() -> Iterator[Presence | Check]:
     with tempfile.TemporaryDirectory() as scratch:
         common = _write_inputs(Path(scratch))
         expected: list[float] = []
-        for kind, checks in _CHECKS_OF.items():
-            found = find(kind)
+        for kind, each in DEVICES.items():
+            found = each.find()
             yield Presence(kind, found.obstacle or _present(kind, found.count))
             if found.obstacle:
                 continue
             # A device reads its environment when torch is first imported, and its crash should not end the report.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 if not expected:
-                    plain = [*common, "device=cpu", "device.precision=fp32", "device.fast_paths=false"]
+                    plain = [*common, f"device={FALLBACK}", "device.precision=fp32", "device.fast_paths=false"]
                     expected, _ = process.submit(_train, plain, scratch).result()
-                for name in checks:
-                    if name != "bf16" or kind != "cuda" or found.has_bf16:
-                        yield _check(process, name, [*common, f"device={kind}"], scratch, expected)
+                for name in _checks_for(kind, found):
+                    yield _check(process, name, [*common, f"device={kind}"], scratch, expected)
+
+
+def _checks_for(kind: str, found: DeviceInfo) -> list[str]:
+    # A CPU without bf16 instructions emulates them, and an accelerator does not.
+    precisions = [name for name in DEVICES[kind].precisions if name != "bf16" or found.has_bf16 or not found.count]
+    return [*precisions, "4-bit", *(["compiled"] if DEVICES[kind].needs_static_shapes else [])]
 
 
 def _check(process: ProcessPoolExecutor, name: str, overrides: list[str], scratch: str, expected: list[float]) -> Check:
@@ -97,8 +97,10 @@ def _train(overrides: list[str], scratch: str) -> tuple[list[float], str]:
     folder = tempfile.mkdtemp(dir=scratch)
     record = run_once([*overrides, f"cache='{folder}/cache'", f"data_cache='{scratch}/data'", f"output='{folder}/run'"])
     lines = map(json.loads, Path(record["path"], METRICS).read_text().splitlines())
-    facts = record["training"]
-    return [line["loss"] for line in lines], f"{facts['hardware']}; {', '.join(facts['fast_paths']) or 'plain path'}"
+    training = record["training"]
+    return [
+        line["loss"] for line in lines
+    ], f"{training['hardware']}; {', '.join(training['fast_paths']) or 'plain path'}"
 
 
 def _write_inputs(folder: Path) -> list[str]:
@@ -109,5 +111,5 @@ def _write_inputs(folder: Path) -> list[str]:
     return [f"model.name='{folder / 'model'}'", f"data.path='{folder / 'rows.jsonl'}'", *settings.split()]
 
 
-def _present(kind: str, cards: int) -> str:
-    return count(cards, CARD_NAMES[kind]) if cards else platform.machine()
+def _present(kind: str, number: int) -> str:
+    return count(number, ACCELERATORS[kind].noun) if number else platform.machine()

@@ -12,6 +12,7 @@ from ftpipe.inference.log_probs import example_set
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import write_text
+from ftpipe.reports.callbacks import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.scorers.answers import Scorer
 from ftpipe.stages.bound import bound
@@ -60,6 +61,7 @@ def compare(run: Reopened, *, on_other_data: bool, metric: Scorer | str, limit: 
         write_text(run.folder.path / result["answers"], "".join(_lines(scoring, answers["base"], answers["tuned"])))
     earlier = [each for each in run.folder.record.get("evaluations", []) if each["id"] != identity]
     run.folder.update(evaluations=[*earlier, result])
+    Monitor(run.context, run.folder).close()
     return result
 
 

@@ -17,7 +17,7 @@ from ftpipe.data.tokens.shard_writer import broken_row, problem_at
 from ftpipe.data.tokens.workers import encode_range
 from ftpipe.estimate.resources import ResourceEstimate, throughput_key
 from ftpipe.estimate.speed import expected_rate
-from ftpipe.hardware.selection import Device, choose_device, find, set_environment
+from ftpipe.exporters.format import refuse_idle_settings
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.keys import Task
@@ -25,7 +25,7 @@ from ftpipe.pipeline.reporting import Reporter, count
 from ftpipe.pipeline.store import Entry, Store, Work
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
-from ftpipe.runs.folder import CHECKPOINT, RECORD
+from ftpipe.runs.folder import CHECKPOINT, read_record
 from ftpipe.runs.settings import Config
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.export import formats_to_write
@@ -71,19 +71,18 @@ class _Sample:
 
 
 def plan_run(config: Config, name: str, reporter: Reporter, memory: int | None) -> dict[str, Any]:
-    set_environment(config.device)
-    device = choose_device(config.device, must_exist=False)
+    context = Context(config, reporter, dry_run=True)
+    device = context.device
     check_supported(device.kind, config.device, config.engine, config.method, config.train)
     if config.trains:
         check_torch(device, config.engine, config.method)
-    config.export.refuse_idle()
-    context = Context(config, reporter)
+    refuse_idle_settings(config.export)
     context.data_store = _Rehearsal(context.data_store.root, reporter)
     prepared = prepare(context)
     bounded = bound(context, prepared)
-    check_model(context, device)
+    check_model(context)
     if origin := ContinuedRun.of(config):
-        origin.check(context, device)
+        origin.check(context)
     stages = {
         stage: _stage("cached" if entry.status == "cached" else "new", entry.reason)
         for stage, entry in (("prepare", prepared.entry), ("bound", bounded.entry))
@@ -97,25 +96,25 @@ def plan_run(config: Config, name: str, reporter: Reporter, memory: int | None) 
     epochs, rest = divmod(batches.total_rows, len(rows))
     lengths = rows.lengths()
     tokens = int(epochs * lengths.sum() + lengths[:rest].sum())
-    task = train_task(context, device)
+    task = train_task(context)
     folder = folder_for(config, name, task.key)
     stages["train"], done = _training(context, task, folder, batches.steps)
     done = max(done, origin.state.step if origin else 0)
-    stages["export"] = _export(context, device, task, tokenized)
-    estimate = ResourceEstimate(context, device, rows, memory)
-    disk = {**estimate.disk(batches.steps), "tokens": int(lengths.sum()) * _BYTES_PER_TOKEN * (state != "cached")}
+    stages["export"] = _export(context, task, tokenized)
+    estimate = ResourceEstimate(context, rows, memory)
+    disk = {**estimate.disk(batches.steps), "tokens": 0 if tokenized else int(lengths.sum()) * _BYTES_PER_TOKEN}
     if stages["train"]["status"] == "cached":
-        disk |= {"checkpoints": 0, "exports": disk["exports"] * (stages["export"]["status"] != "cached")}
+        disk |= {"checkpoints": 0, "exports": 0 if stages["export"]["status"] == "cached" else disk["exports"]}
     execution, change = estimate.memory.execution, estimate.smallest_change() if estimate.fits is False else None
     return {
         "path": str(folder),
         "stages": dict(list(stages.items())[: list(stages).index(config.until) + 1]),
         "model": context.model.name,
         "parameters": estimate.stats.parameters,
-        "trainable_parameters": estimate.stats.counts(config.method)[0],
+        "trainable_parameters": estimate.parameter_counts[0],
         "device": device.kind,
         "precision": device.precision,
-        "device_is_here": not find(device.kind).obstacle,
+        "device_is_here": not device.type.find().obstacle,
         "ranks": estimate.ranks,
         "rows": len(rows),
         "available_rows": bounded.train.length,
@@ -173,31 +172,31 @@ def _training(context: Context, task: Task, folder: Path, steps: int) -> tuple[S
     if state == "cached":
         return _stage(state, reason), steps
     saved = list((context.store.root / task.kind).glob(f"{task.key}*/step-*"))
-    if (read_json(folder / RECORD) or {}).get("train_key") == task.key:
+    if read_record(folder).get("train_key") == task.key:
         saved.append(folder / CHECKPOINT)
     done = max((kept["step"] for each in saved if (kept := read_json(each / "state.json"))), default=0)
     return _stage("partial", f"from step {done:,}") if done else _stage("new", reason), done
 
 
-def _export(context: Context, device: Device, training: Task, tokenized: Tokenized | None) -> Stage:
+def _export(context: Context, training: Task, tokenized: Tokenized | None) -> Stage:
     if context.store.peek(training)[0] != "cached" or tokenized is None:
         return _stage("new", "an earlier stage runs first")
     folder, result = context.store.result_of(training)
-    missing = formats_to_write(context, device, tokenized.tokens, folder / result["chosen"])
+    missing = formats_to_write(context, tokenized.tokens, folder / result["chosen"])
     return _stage("new", f"{' and '.join(missing)} not in the cache") if missing else _stage("cached", "")
 
 
 def _time(context: Context, estimate: ResourceEstimate, tokens: float) -> dict[str, Any] | None:
     """Estimate the time of the steps that are left, and of their reference log-probabilities."""
     device, config = estimate.setup.device, context.config
-    known = context.store.get(throughput_key(context, device))
-    if not known and find(device.kind).obstacle:
+    known = context.store.get(throughput_key(context))
+    if not known and device.type.find().obstacle:
         return None
     rate = known["rate"] if known else expected_rate(device, config.device)
     # Ranks on a CPU share the cores that were just timed.
-    rate *= estimate.ranks if known or device.cards else 1
+    rate *= estimate.ranks if known or device.count else 1
     if config.objective.build().needs_reference:
         # A forward pass is about a third of a step, and is made once.
         tokens += tokens / 3 / max(config.train.epochs or 1, 1)
     basis = f"as measured on {known['hardware']}" if known else "judging by a matrix product on this device"
-    return {"seconds": round(tokens * estimate.arithmetic(estimate.memory.execution) / rate, 1), "basis": basis}
+    return {"seconds": round(tokens * estimate.flops_per_token(estimate.memory.execution) / rate, 1), "basis": basis}

@@ -3,38 +3,32 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.saved import saved_layer
-from ftpipe.exporters.vllm import vllm_advice
-from ftpipe.hardware.selection import Device
+from ftpipe.exporters.format import notes_on, with_implied
+from ftpipe.hardware.table import BITSANDBYTES_DEVICES, FALLBACK
 from ftpipe.inference.probe_logits import base_logits, probe_checkpoint
 from ftpipe.inference.session import Session
+from ftpipe.models.quantized import quantization_of
 from ftpipe.models.quiet import fewer_collections, quiet_libraries
-from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError, explain_write_failures
-from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.reports.callbacks import finish_reports
+from ftpipe.reports.callbacks import Monitor
 from ftpipe.reports.console import Display
 from ftpipe.runs.chaining import cannot_merge, chaining_folder, is_merged, model_of
 from ftpipe.runs.context import Context
-from ftpipe.runs.folder import RECORD, TOKENIZER, RunFolder
+from ftpipe.runs.folder import TOKENIZER, RunFolder, read_record
 from ftpipe.runs.merge_config import merge_config_of
+from ftpipe.runs.record import RunRecord
 from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
 from ftpipe.stages.export import export
-from ftpipe.stages.preflight import (
-    check_exports_possible,
-    check_model,
-    check_prompts_possible,
-    check_same_four_bits,
-    check_same_model,
-    ready_device,
-)
+from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_template
 from ftpipe.training.checkpoints import TrainingState, damage_to, read_state
 from ftpipe.training.token_info import TokenInfo
 
@@ -43,14 +37,13 @@ from ftpipe.training.token_info import TokenInfo
 class Reopened:
     saved: SavedRun
     context: Context
-    device: Device
     tokens: TokenInfo
     checkpoint: Path
     folder: RunFolder
 
     def session(self, longest: int = 0) -> Session:
         tokens = replace(self.tokens, longest=max(self.tokens.longest, longest))
-        return Session(self.context, self.device, tokens, trains=False)
+        return Session(self.context, tokens, trains=False)
 
     def export(self, destination: Path | None = None) -> None:
         """Export to `destination`, or else to where this step's exports belong."""
@@ -58,69 +51,104 @@ class Reopened:
         destination = destination or self.saved.export_folder
         is_the_result = destination == self.folder.path
         folder = self.folder if is_the_result else self._folder_apart(destination, state)
-        check_same_four_bits(context, self.device, trained_on=self.folder.record["device"])
-        check_exports_possible(context, self.device, folder.path)
-        check_prompts_possible(context, self.tokens)
+        self._check_same_four_bits()
+        check_exports(context, folder.path)
+        check_template(context, self.tokens)
         with closing(self.session()) as session:
             probed = probe_checkpoint(session, self.checkpoint, base_logits(session))
-        try:
-            exported = export(context, self.device, self.tokens, probed, folder, self.folder)
+        with closing(Monitor(context, self.folder)):
+            exported = export(context, self.tokens, probed, folder, self.folder)
             if is_the_result and folder.record["status"] == "failed" and "train" in folder.record["stages"]:
                 # Its export was all that failed.
                 folder.record.pop("error", None)
                 folder.update(status="done")
-        finally:
-            finish_reports(context, self.folder)
         context.reporter.info(f"Step {state.step:,} is exported to {folder.path}: {exported.summary}")
         command = f"ftpipe export {shlex.quote(self.saved.name)}"
-        if advice := vllm_advice(folder.record["exports"], context.config.export.wanted, folder.path, command):
-            context.reporter.info(advice)
+        for note in notes_on(folder.record["exports"], context.config.export, folder.path, command):
+            context.reporter.info(note)
+
+    def _check_same_four_bits(self) -> None:
+        """Refuse to merge QLoRA into weights that it never saw, which the export's check would not notice."""
+        context, trained_on = self.context, self.saved.record["device"]
+        merges = not all(each.is_adapter for each in with_implied(context.config.export.formats).values())
+        if (
+            merges
+            and self.saved.four_bit_format != context.four_bit_format
+            and not quantization_of(context.model.config)
+        ):
+            raise InputError(
+                f"This QLoRA run was trained on {trained_on}, whose 4-bit format differs from that on "
+                f"{context.device.kind}, so it cannot be merged there. "
+                f"Add device={FALLBACK if trained_on in BITSANDBYTES_DEVICES else trained_on}."
+            )
 
     def _folder_apart(self, path: Path, state: TrainingState) -> RunFolder:
-        """The run's own exports stay as they are, and so do its results, which are not this step's."""
-        folder = RunFolder(path, self.context.store.digests)
-        folder.record = {
-            **{name: self.folder.record.get(name) for name in ("model", "data_fingerprint", "command")},
-            "training": {"steps": state.step, "tokens": sum(line["tokens"] for line in state.history)},
-            "eval_loss": {"before": None, "after": None},
-            "exports": (read_json(folder.path / RECORD) or {}).get("exports", {}),
-        }
-        return folder
+        """Return a folder for another step's exports, so that the run's own exports and results stay as they are."""
+        run = self.folder.record
+        record = RunRecord(
+            model=run["model"],
+            data_fingerprint=run["data_fingerprint"],
+            command=run["command"],
+            training={"steps": state.step, "tokens": sum(line["tokens"] for line in state.history)},
+            eval_loss={"before": None, "after": None},
+            exports=read_record(path).get("exports", {}),
+        )
+        return RunFolder(path, self.context.store.digests, record)
 
 
 def reopen(run: SavedRun, config: Config, reporter: Reporter) -> Reopened:
-    checkpoint = run.checkpoint()
-    device = ready_device(config, reporter)
-    context = Context(config, reporter)
-    check_same_model(context, run)
-    check_model(context, device)
+    checkpoint, context = run.checkpoint(), Context(config, reporter)
+    check_machine(context)
+    _check_same_model(context, run)
+    check_model(context)
     if damage := damage_to(checkpoint, context.store.digests):
         raise InputError(
             f"The checkpoint {checkpoint} is damaged ({damage}). Run the run's command again to repair it."
         )
-    merge_parent_run(context, device)
-    folder = RunFolder(run.path, context.store.digests)
-    folder.record = run.record
     tokens = TokenInfo.from_json(run.record["tokens"], run.path / TOKENIZER)
-    return Reopened(run, context, device, tokens, checkpoint, folder)
+    folder = RunFolder(run.path, context.store.digests, run.record)
+    return Reopened(run, with_parent_merged(context), tokens, checkpoint, folder)
 
 
-def merge_parent_run(context: Context, device: Device) -> None:
-    """Where model.name is a run, have its merged model in its folder. Call this before the weights are used."""
+def _check_same_model(context: Context, run: SavedRun) -> None:
+    name = context.config.model.name
+    if run.chained_from and not any(Path(each).expanduser().exists() for each in (name, name.rsplit("@", 1)[0])):
+        raise InputError(f"{run.path} started from the run {name}, which is gone. Add model.name= with its new place.")
+    if context.model.weights_digest != run.record["model"]["digest"]:
+        raise InputError(
+            f"model.name={name} is no longer the model that {run.path} was trained from. "
+            "Add model.name= with the original's place."
+        )
+
+
+def with_parent_merged(context: Context) -> Context:
+    """Return a context whose model has its weights on disk. If model.name is a run, that run is merged first."""
     config, store = context.config, context.store
     if (run := SavedRun.as_model(config.model.name)) is None:
-        return
+        return context
     if not is_merged(run, store):
-        # The lock that a run holds on its folder. The trials of a sweep merge once.
-        with store.lock(digest_of(str(run.export_folder.resolve()))[:32], str(run.export_folder)):
+        # With the lock, the trials of a sweep merge once.
+        with context.lock_folder(run.export_folder):
             run = SavedRun.open(config.model.name)
             if not is_merged(run, store):
                 context.reporter.info(f"Merging {config.model.name}, which this run starts from.")
                 try:
-                    reopen(run, merge_config_of(run, config, device), context.reporter).export(chaining_folder(run))
+                    reopen(run, merge_config_of(run, config, context.device), context.reporter).export(
+                        chaining_folder(run)
+                    )
                 except InputError as error:
                     raise cannot_merge(run, error) from None
-    context.model = model_of(config.model, store)
+    merged = copy(context)
+    merged.model = model_of(config.model, store)
+    return merged
+
+
+@contextmanager
+def guarded(config: Config, output: Path) -> Iterator[None]:
+    """Keep the libraries quiet, and explain a failed write, for as long as a command runs."""
+    quiet = quiet_libraries(verbose=config.log_level == "debug")
+    with quiet, explain_write_failures(Path(config.cache or ""), output), fewer_collections():
+        yield
 
 
 _ALWAYS_OPEN = ("device", "cache", "log_level", "model.name", "model.trust_remote_code")
@@ -142,7 +170,7 @@ def key_of(override: str) -> str:
 
 @contextmanager
 def using(name: str, overrides: Sequence[str], also_open: Sequence[str] = ()) -> Iterator[Reopened]:
-    """`also_open` are the further settings, or sections of them, that this command has a use for."""
+    """Open a run for a command. `also_open` are the further settings or sections that it has a use for."""
     open_to = (*_ALWAYS_OPEN, *also_open)
     for key in map(key_of, overrides):
         if not f"{key}.".startswith(tuple(f"{each}." for each in open_to)):
@@ -150,6 +178,5 @@ def using(name: str, overrides: Sequence[str], also_open: Sequence[str] = ()) ->
     run = SavedRun.open(name)
     run.checkpoint()
     config = compose(HydraApp(), overrides, base=saved_layer(run, lambda key: not key.startswith(_LEFT_BEHIND))).config
-    quiet = quiet_libraries(verbose=config.log_level == "debug")
-    with quiet, explain_write_failures(run.path, Path(config.cache or "")), fewer_collections():
+    with guarded(config, run.path):
         yield reopen(run, config, Display(config.log_level))

@@ -2,14 +2,18 @@
 
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+from ftpipe.commands.reopen import guarded, with_parent_merged
 from ftpipe.config.compose import Composed, compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.distributed.external import dismiss, follow, is_follower
 from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.reports.console import Display
 from ftpipe.reports.summary import summary
+from ftpipe.runs.context import Context
+from ftpipe.stages.preflight import preflight
 from ftpipe.stages.run import run_stages
 
 
@@ -18,7 +22,7 @@ def run_once(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def on_first_rank(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Where torchrun or srun started several processes, the others serve the first until it is done."""
+    """Call `run` on the first of the processes that torchrun or srun started. The others serve it meanwhile."""
     if is_follower():
         return {"status": "failed" if follow() else "done", "path": None}
     status = 1
@@ -40,6 +44,11 @@ def announced(composed: Composed, label: str = "") -> Display:
 def run_composed(composed: Composed, *, in_sweep: bool = False, label: str = "") -> dict[str, Any]:
     started = time.perf_counter()
     display = announced(composed, label)
-    record = run_stages(composed.config, composed.name, composed.command, display, in_sweep=in_sweep)
+    with guarded(composed.config, Path(composed.config.output or "runs")):
+        context = Context(composed.config, display)
+        preflight(context)
+        if composed.config.trains:
+            context = with_parent_merged(context)
+        record = run_stages(context, composed.name, composed.command, in_sweep=in_sweep)
     display.info(summary(record, composed.config, time.perf_counter() - started))
     return record

@@ -1,12 +1,12 @@
 """Writing the recipe that repeats a run on another machine."""
 
 import shlex
-from typing import Any
 
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.settings import nested
 from ftpipe.runs.expectations import expectations_of
 from ftpipe.runs.recipe import local_files, recipe_of_run, recipe_text
+from ftpipe.runs.record import RunRecord
 from ftpipe.runs.saved import SavedRun
 
 
@@ -27,7 +27,7 @@ def share_run(name: str) -> tuple[str, list[str]]:
     return _commented(opening) + body + _commented(_lineage(record)), files
 
 
-def _lineage(record: dict[str, Any]) -> list[str]:
+def _lineage(record: RunRecord) -> list[str]:
     runs = record.get("lineage") or []
     lines = ["", "It builds on these runs, oldest first. To make one, save its recipe here and run its command."]
     for number, run in enumerate(runs, 1):

@@ -37,7 +37,7 @@ class Result:
         return loss
 
     def __float__(self) -> float:
-        """What Optuna minimises."""
+        """Return what Optuna minimizes."""
         return math.inf if self.loss is None else self.loss
 
 
@@ -60,10 +60,12 @@ class Trial:
         swept = [line.lstrip("+") for line in lines if line.lstrip("+").partition("=")[0] in self.sweep.swept_keys]
         title = " ".join([f"Trial {number + 1} of {self.sweep.size}:", *swept])
         launcher = self.sweep.launcher
-        is_job, label = launcher.logs is not None, f"[{number + 1}] " * (launcher.at_once > 1)
+        is_job, label = launcher.logs is not None, f"[{number + 1}] " if launcher.at_once > 1 else ""
 
         def run() -> dict[str, Any]:
-            share = label and f" (on {take_slot(self.scratch, launcher.at_once, launcher.cores, launcher.cards)})"
+            share = (
+                label and f" (on {take_slot(self.scratch, launcher.at_once, launcher.cores, launcher.accelerators)})"
+            )
             Display(label=label).info(f"\n{title}{share}")
             os.chdir(self.folder)
             return run_composed(compose(self.app, lines, self.sweep.excused), in_sweep=True, label=label)

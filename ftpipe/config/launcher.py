@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.overrides import quoted
-from ftpipe.hardware.selection import CARD_NAMES, choose_device
+from ftpipe.hardware.selection import choose_device
 from ftpipe.hardware.slots import usable_cores
+from ftpipe.hardware.table import ACCELERATORS
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
 from ftpipe.runs.settings import Config
@@ -25,9 +26,9 @@ class Launcher:
     logs: Path | None = None
     # How many trials share this machine at a time.
     at_once: int = 1
-    # What they share out: the cores, and how many cards there are of each kind.
+    # What they share out: the cores, and how many accelerators there are of each kind.
     cores: list[int] = field(default_factory=usable_cores)
-    cards: dict[str, int] = field(default_factory=dict)
+    accelerators: dict[str, int] = field(default_factory=dict)
 
 
 def plan_launcher(app: HydraApp, lines: Sequence[str], trials: Sequence[Config]) -> Launcher:
@@ -40,7 +41,7 @@ def plan_launcher(app: HydraApp, lines: Sequence[str], trials: Sequence[Config])
     if "submitit_folder" not in settings:
         return Launcher([])
     tasks = settings["nodes"] * settings["tasks_per_node"]
-    if tasks > 1 and any(config.engine.name == "single" for config in trials):
+    if tasks > 1 and not all(config.engine.is_distributed for config in trials):
         raise InputError(
             f"hydra.launcher.nodes and tasks_per_node ask for {tasks} tasks, but engine=single uses one. "
             "Add engine=ddp, or ask for one task."
@@ -62,21 +63,22 @@ def plan_launcher(app: HydraApp, lines: Sequence[str], trials: Sequence[Config])
 def _in_parallel(asked: int, trials: Sequence[Config]) -> Launcher:
     if any(config.device.cards is not None for config in trials):
         raise InputError(
-            "device.cards has no effect on parallel trials, which are each given cards of their own. "
-            "Remove it, and narrow the cards with CUDA_VISIBLE_DEVICES or HABANA_VISIBLE_MODULES."
+            "device.cards has no effect on parallel trials, which are each given devices of their own. "
+            "Remove it, and narrow the devices with CUDA_VISIBLE_DEVICES or HABANA_VISIBLE_MODULES."
         )
     if any(config.engine.nodes > 1 for config in trials):
         raise InputError("Parallel trials share one machine. For several nodes, use hydra/launcher=slurm.")
     devices = [choose_device(settings, must_exist=False) for settings in {config.device for config in trials}]
-    cards = {device.kind: device.cards for device in devices if device.cards}
-    unit, units = next(((CARD_NAMES[kind], number) for kind, number in cards.items()), ("core", len(usable_cores())))
+    found = {device.kind: device.count for device in devices if device.count}
+    shared = ((ACCELERATORS[kind].noun, number) for kind, number in found.items())
+    unit, units = next(shared, ("core", len(usable_cores())))
     most = max(units // max(config.engine.processes_per_node or 1 for config in trials), 1)
     if asked == 0 or asked > most:
         raise InputError(
             f"hydra.launcher.n_jobs={asked} must be from 1 to {most}, since trials share no {unit} and this machine "
             f"has {count(units, unit)}."
         )
-    at_once = asked if asked > 0 else most if cards else min(most, _ON_A_CPU)
+    at_once = asked if asked > 0 else most if found else min(most, _ON_A_CPU)
     # After some cached trials, joblib would hand one process several at a time.
     lines = [f"hydra.launcher.n_jobs={at_once}", "hydra.launcher.batch_size=1"]
-    return Launcher(lines, at_once=at_once, cards=cards)
+    return Launcher(lines, at_once=at_once, accelerators=found)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.config.schema import MAPPINGS, SELECTORS, SETTINGS, shown
-from ftpipe.methods.settings import ADAPTER_METHODS
+from ftpipe.exporters.format import missing_format, with_implied
+from ftpipe.methods.table import METHODS
 from ftpipe.pipeline.errors import InputError
 
 
@@ -72,11 +73,15 @@ class Merged:
         if self.get("train.shuffle") is False and "data.shuffle_buffer" in self.values:
             idle.setdefault("data.shuffle_buffer", Idle("train.shuffle", "true"))
         formats = self.get("export.formats")
-        wants_adapter = "adapter" in (formats if isinstance(formats, list) else [formats])
-        if wants_adapter and self.get("method.name") not in ADAPTER_METHODS:
-            idle["export.formats"] = Idle("method.name", "lora")
-        if self.get("export.precision") and formats and "merged" not in formats:
-            idle["export.precision"] = Idle("export.formats", "[merged]")
+        names = formats if isinstance(formats, list) else [formats]
+        with_adapter = [name for name, each in METHODS.items() if each.has_adapter]
+        if (
+            any(each.is_adapter for each in with_implied(names).values())
+            and self.get("method.name") not in with_adapter
+        ):
+            idle["export.formats"] = Idle("method.name", with_adapter[0])
+        if self.get("export.precision") and formats and (needed := missing_format("export.precision", names)):
+            idle["export.precision"] = Idle("export.formats", f"[{needed}]")
         return idle
 
     def drop_inapplicable(self, excused: Collection[str]) -> None:

@@ -12,7 +12,7 @@ from ftpipe.runs.saved import SavedRun
 
 
 def saved_layer(run: SavedRun, wanted: Callable[[str], bool]) -> Layer:
-    """A folder may come from someone else, so it is trusted no more than a recipe."""
+    """Return a run's settings. Its folder may come from someone else, so it is trusted no more than a recipe."""
     origin = f"in the run {run.path}"
     values = {
         key: anchored(escaped(value), run.started_in) if key in PATH_KEYS else escaped(value)

@@ -8,6 +8,8 @@ from typing import Any
 
 from ftpipe.backends.support import check_supported
 from ftpipe.data.settings import COLUMN_ROLES, SOURCE_KEYS, DataSettings
+from ftpipe.exporters.format import with_implied
+from ftpipe.exporters.table import default_format
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.store import default_cache
 from ftpipe.runs.settings import Config
@@ -18,7 +20,7 @@ def completed(config: Config) -> Config:
     config = _with_derived_defaults(config)
     if not config.model.name:
         raise InputError("model.name is empty. Give a Hub id or a folder.")
-    if not config.method.has_adapter and "adapter" in (config.export.formats or []):
+    if not config.method.has_adapter and any(each.is_adapter for each in with_implied(config.export.formats).values()):
         raise InputError(
             f"export.formats asks for an adapter, but method={config.method.name} trains none. "
             "Use export.formats=[merged]."
@@ -40,7 +42,7 @@ def _with_derived_defaults(config: Config) -> Config:
         train = replace(train, warmup_ratio=0.0 if train.schedule == "constant" else WARMUP_RATIO)
     if train.result is None:
         train = replace(train, result="best" if train.early_stopping else "last")
-    formats = config.export.formats or ["adapter" if config.method.has_adapter else "merged"]
+    formats = config.export.formats or [default_format(has_adapter=config.method.has_adapter)]
     cache = config.cache or default_cache()
     return replace(
         config,

@@ -6,8 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from ftpipe.distributed.rpc import ExitStatus, Relay, Reply
-from ftpipe.hardware.discovery import has_gaudi_software
-from ftpipe.hardware.selection import choose_eager_hpu
+from ftpipe.hardware.table import DEVICES
 from ftpipe.models.quiet import quiet_libraries
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ def is_follower() -> bool:
 
 
 def follow() -> int:
-    """Serve the first rank, which alone reads the config, prints and writes. Returns the exit status."""
+    """Serve the first rank, which alone reads the config, prints and writes. Return the exit status."""
     with quiet_libraries(verbose=False):
         return _worker().follow().status
 
@@ -51,8 +50,9 @@ class ExternalWorkers:
 
 @cache
 def _worker() -> "Worker":
-    if has_gaudi_software():
-        choose_eager_hpu()
+    for each in DEVICES.values():
+        if each.is_expected():
+            each.set_environment(None)
     from ftpipe.distributed.worker import Worker
 
     return Worker(None)

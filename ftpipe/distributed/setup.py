@@ -9,11 +9,13 @@ from ftpipe.backends.support import check_torch
 from ftpipe.distributed.external import ExternalWorkers, external_ranks
 from ftpipe.distributed.launcher import LaunchedWorkers
 from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
-from ftpipe.hardware.selection import CARD_NAMES, Device, require_package
+from ftpipe.hardware.selection import Device
+from ftpipe.hardware.table import ACCELERATORS
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.settings import CONTENT, settings_of, values_in_effect
+from ftpipe.pipeline.versions import require_package
 from ftpipe.runs.context import Context
 from ftpipe.runs.settings import Config
 
@@ -25,18 +27,18 @@ _EACH_NODES_OWN = (
 
 
 def ranks_per_node(config: Config, device: Device) -> int:
-    if config.engine.name == "single":
+    if not config.engine.is_distributed:
         return 1
-    return config.engine.processes_per_node or device.cards or _PROCESSES_ON_A_CPU
+    return config.engine.processes_per_node or device.count or _PROCESSES_ON_A_CPU
 
 
 def check_engine(config: Config, device: Device) -> None:
     engine, outer = config.engine, external_ranks()
-    if outer > 1 and engine.name == "single":
+    if outer > 1 and not engine.is_distributed:
         raise InputError(
             f"torchrun or srun started {outer} processes, but engine=single uses one. Add engine=ddp, or start one."
         )
-    if engine.name == "single":
+    if not engine.is_distributed:
         return
     if sys.platform == "win32":
         raise InputError(f"engine={engine.name} does not run on Windows. Use WSL, or engine=single.")
@@ -57,21 +59,21 @@ def check_engine(config: Config, device: Device) -> None:
             f"engine.nodes={engine.nodes} needs the same command on each node, with engine.rendezvous=HOST:PORT naming "
             f"the first, and engine.node_rank from 0 to {engine.nodes - 1}. Or start it with srun or torchrun."
         )
-    elif 0 < device.cards < (engine.processes_per_node or 0):
+    elif 0 < device.count < (engine.processes_per_node or 0):
         raise InputError(
-            f"engine.processes_per_node={engine.processes_per_node} needs a card for each, but there are only "
-            f"{count(device.cards, CARD_NAMES[device.kind])}. Lower it."
+            f"engine.processes_per_node={engine.processes_per_node} needs {device.type.label} for each, but there are "
+            f"only {count(device.count, ACCELERATORS[device.kind].noun)}. Lower it."
         )
 
 
 @contextmanager
-def worker_group(context: Context, device: Device, training: Task) -> Iterator[WorkerGroup | None]:
-    """On one node, the ranks start only if something needs the model. Other nodes are waiting in any case."""
+def worker_group(context: Context, training: Task) -> Iterator[WorkerGroup | None]:
+    """Yield the run's workers, if it has any. On one node, they start only when something needs the model."""
     config = context.config
-    if config.engine.name == "single" or not config.trains:
+    if not config.engine.is_distributed or not config.trains:
         yield None
         return
-    workers: WorkerGroup = ExternalWorkers() if external_ranks() > 1 else _launched(context, device, training, {})
+    workers: WorkerGroup = ExternalWorkers() if external_ranks() > 1 else _launched(context, training, {})
     try:
         if config.engine.nodes > 1 and external_ranks() == 1:
             with context.reporter.progress(f"waiting for {count(config.engine.nodes - 1, 'more node')}"):
@@ -83,10 +85,10 @@ def worker_group(context: Context, device: Device, training: Task) -> Iterator[W
     workers.close(ExitStatus())
 
 
-def serve_as_node(context: Context, device: Device, training: Task) -> dict[str, Any]:
-    """The first node has the tokens and writes the results. This one needs the model, and data only to compare."""
+def serve_as_node(context: Context, training: Task) -> dict[str, Any]:
+    """Serve the first node, which has the tokens and writes the results. This one reads the data only to compare."""
     engine = context.config.engine
-    workers = _launched(context, device, training, {"model_folder": str(context.model.with_weights(context.reporter))})
+    workers = _launched(context, training, {"model_folder": str(context.model.with_weights(context.reporter))})
     context.reporter.info(f"Node {engine.node_rank} joins {engine.rendezvous}, which shows the progress.")
     try:
         outcome = workers.follow()
@@ -97,7 +99,7 @@ def serve_as_node(context: Context, device: Device, training: Task) -> dict[str,
     return {"status": "done", "train_key": training.key, "node_rank": engine.node_rank, "path": None}
 
 
-def _launched(context: Context, device: Device, training: Task, node: dict[str, Any]) -> LaunchedWorkers:
+def _launched(context: Context, training: Task, node: dict[str, Any]) -> LaunchedWorkers:
     config, declared = context.config, settings_of(Config)
     shared = {
         key: value
@@ -106,7 +108,7 @@ def _launched(context: Context, device: Device, training: Task, node: dict[str, 
     }
     inputs = {"the data": [source.fingerprint for source in context.sources], **training.inputs}
     claim = {"node": config.engine.node_rank, "run": {**shared, **training.spec, **inputs}}
-    processes = ranks_per_node(config, device)
+    processes = ranks_per_node(config, context.device)
     return LaunchedWorkers(config.engine, processes, {**node, "claim": claim}, verbose=config.log_level == "debug")
 
 

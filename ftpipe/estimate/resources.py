@@ -15,18 +15,19 @@ from ftpipe.backends.support import check_supported, check_torch
 from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.distributed.setup import ranks_per_node
 from ftpipe.estimate.memory import MemoryEstimate, estimate_memory
-from ftpipe.estimate.model_stats import ModelStats
 from ftpipe.estimate.speed import step_flops
-from ftpipe.exporters.sizes import export_bytes, nearest_existing
+from ftpipe.exporters.format import with_implied
+from ftpipe.exporters.sizes import nearest_existing
 from ftpipe.hardware.memory import free_main_memory
-from ftpipe.hardware.selection import Device, find
 from ftpipe.models.files import has_weights
+from ftpipe.models.stats import ModelStats
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.reporting import size
 from ftpipe.runs.context import Context
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
 from ftpipe.training.batching.planner import plan_step
+from ftpipe.training.checkpoints import TrainingState
 from ftpipe.training.objective import Example, ExampleSet
 
 _STEPS_LOOKED_AT, _ROWS_LOOKED_AT, _MOST_CHANGES, _SHORTEST = 16, 512, 4, 256
@@ -42,9 +43,9 @@ class Change:
 
 
 class ResourceEstimate:
-    def __init__(self, context: Context, device: Device, rows: TokenRows, memory: int | None = None) -> None:
-        """`rows` need only be the first ones. `memory` stands in for the device's."""
-        config = context.config
+    def __init__(self, context: Context, rows: TokenRows, memory: int | None = None) -> None:
+        """Estimate from the first `rows`, for a device with this much `memory`, or else for the one that is here."""
+        config, device = context.config, context.device
         self._context, self._local_ranks = context, ranks_per_node(config, device)
         self.stats = ModelStats.of(context.model, config.model.trust_remote_code)
         self.setup = Setup(
@@ -59,7 +60,8 @@ class ResourceEstimate:
         data, batch = ExampleSet(rows, self.setup.objective), config.train.batch_size
         steps = min(_STEPS_LOOKED_AT, -(-min(len(rows), _ROWS_LOOKED_AT) // batch), config.train.max_steps or len(rows))
         self._steps = [data.take((step * batch + at) % len(rows) for at in range(batch)) for step in range(steps)]
-        self._memory = memory or (free_main_memory() if device.kind in ("cpu", "mlx") else find(device.kind).memory)
+        self._memory = memory or (free_main_memory() if device.uses_main_memory else device.type.find().memory)
+        self.parameter_counts = config.method.build().count_parameters(self.stats)
 
     @property
     def ranks(self) -> int:
@@ -67,8 +69,8 @@ class ResourceEstimate:
 
     @property
     def free_bytes(self) -> int | None:
-        """Each rank's. None where the device is not here."""
-        return self._memory and self._memory // (self._local_ranks if self.setup.device.kind == "cpu" else 1)
+        """Return each rank's free memory, or None if the device is not here."""
+        return self._memory and self._memory // (self._local_ranks if self.setup.device.uses_main_memory else 1)
 
     @cached_property
     def memory(self) -> MemoryEstimate:
@@ -81,14 +83,22 @@ class ResourceEstimate:
     def typical_plans(self, execution: ExecutionOptions) -> list[StepPlan]:
         return [plan_step(examples, self.setup.objective, execution) for examples in self._steps]
 
-    def arithmetic(self, execution: ExecutionOptions) -> float:
-        """For each of the tokens that metrics.jsonl counts."""
+    def flops_per_token(self, execution: ExecutionOptions) -> float:
+        """Return the FLOPs for each of the tokens that metrics.jsonl counts."""
         plans, checkpointing = self.typical_plans(execution), execution.gradient_checkpointing
         total = sum(step_flops(plan, self.stats, self.setup.method, checkpointing) for plan in plans)
         return total / sum(plan.tokens for plan in plans)
 
+    def note_speed(self, state: TrainingState, hardware: str) -> None:
+        """Cache the FLOPs a second that training reached, for `ftpipe plan`."""
+        # The first step also warms the device up.
+        lines = state.history[1:] or state.history
+        speed = sum(line["tokens"] for line in lines) / sum(line["seconds"] for line in lines)
+        rate = speed * self.flops_per_token(state.execution) / state.execution.ranks
+        self._context.store.put(throughput_key(self._context), {"rate": rate, "hardware": hardware})
+
     def smallest_change(self) -> tuple[list[str], int] | None:
-        """The overrides that make it fit, and the peak with them."""
+        """Return the overrides that make it fit, and the peak with them."""
         changes = list(self._changes())
         sets = (each for length in range(1, _MOST_CHANGES + 1) for each in combinations(changes, length))
         for chosen in sorted(sets, key=lambda each: sum(change.cost for change in each)):
@@ -109,26 +119,24 @@ class ResourceEstimate:
         return f"Training needs about {needed}, and there is room for {free}. {advice}"
 
     def disk(self, steps: int) -> dict[str, int]:
-        """The most that is written, by part. Results are in the cache and in the run folder."""
+        """Return the most bytes that are written, by part. Results are in the cache and in the run folder."""
         context, setup, train = self._context, self.setup, self.setup.train
-        trained, frozen = self.stats.counts(setup.method)
+        trained, frozen = self.parameter_counts
         master = 4 if setup.settings.master_weights else 2
         checkpoint = trained * (master + (2 if train.optimizer.endswith("8bit") else 2 * master))
-        checkpoint += frozen * master * (setup.method.name == "osft")
+        if setup.method.build().checkpoints_frozen_weights:
+            checkpoint += frozen * master
         # The oldest goes only once a new one is whole.
         kept = min(train.keep_checkpoints + 1, steps) + train.keep_final_checkpoint
-        formats = context.config.export.wanted * (context.config.until == "export")
+        export, parameters = context.config.export, self.stats.parameters
         exports = [
-            trained * master
-            if name == "adapter"
-            else export_bytes(name, self.stats.parameters, context.config.export, setup.device.precision)
-            for name in formats
-            if name != "ollama"
+            trained * master if each.is_adapter else each.size(parameters, export, setup.device.precision)
+            for each in with_implied(export.formats if context.config.until == "export" else []).values()
         ]
         is_here = has_weights(context.model.folder)
         return {
             "download": 0 if is_here else self.stats.file_bytes,
-            "checkpoints": checkpoint * (kept + (1 + train.keep_final_checkpoint) * (train.result == "best")),
+            "checkpoints": checkpoint * (kept + (1 + train.keep_final_checkpoint if train.result == "best" else 0)),
             "exports": 2 * sum(exports),
         }
 
@@ -152,16 +160,16 @@ class ResourceEstimate:
             yield Change("device.fast_paths=true", 0.1, "settings", {"fast_paths": True})
         if not self.memory.execution.gradient_checkpointing and self.stats.can_checkpoint:
             yield Change("device.gradient_checkpointing=true", 0.2, "settings", {"gradient_checkpointing": True})
-        if not setup.engine.shards_weights and (setup.device.cards > 1 or self.ranks > 1):
+        if not setup.engine.shards_weights and (setup.device.count > 1 or self.ranks > 1):
             yield Change("engine=fsdp", 0.5, "engine", {"name": "fsdp"})
-        if setup.device.precision == "fp32" and ((found := find(setup.device.kind)).has_bf16 or found.has_fp16):
+        if setup.device.precision == "fp32" and ((found := setup.device.type.find()).has_bf16 or found.has_fp16):
             half = "bf16" if found.has_bf16 else "fp16"
             yield Change(f"device.precision={half}", 1, "device", {"precision": half})
         if setup.train.optimizer == "adamw":
             yield Change("train.optimizer=adamw_8bit", 2, "train", {"optimizer": "adamw_8bit"})
         if not method.has_adapter:
             yield Change("method=lora", 6, "method", {"name": "lora"})
-        if method.name != "qlora":
+        if not method.build().quantizes_base:
             yield Change("method=qlora", 3 if method.has_adapter else 9, "method", {"name": "qlora"})
         for halvings in range(1, 5):
             if (length := 1 << (setup.longest - 1).bit_length() >> halvings) >= _SHORTEST:
@@ -176,7 +184,7 @@ class ResourceEstimate:
             else:
                 setup = replace(setup, **{change.part: replace(getattr(setup, change.part), **change.values)})
         if setup.engine.name != self.setup.engine.name and ranks == 1:
-            ranks = setup.device.cards
+            ranks = setup.device.count
         try:
             check_supported(setup.device.kind, setup.settings, setup.engine, setup.method, setup.train)
             check_torch(setup.device, setup.engine, setup.method)
@@ -185,19 +193,17 @@ class ResourceEstimate:
         return estimate_memory(setup, self.stats, steps[:2], ranks, self.free_bytes).peak
 
 
-def throughput_key(context: Context, device: Device) -> list[Any]:
-    """Under which the cache keeps the rate of the last run that computed alike."""
-    config = context.config
+def throughput_key(context: Context) -> list[Any]:
+    """Return the key under which the cache keeps the speed of the last similar run."""
+    config, device = context.config, context.device
     shape = context.model.config.get("text_config", context.model.config)
     return ["speed", device.kind, device.precision, config.method.name, config.engine.name, shape.get("hidden_size")]
 
 
-def warn_of_shortages(
-    context: Context, device: Device, rows: TokenRows, steps: int, output: Path
-) -> ResourceEstimate | None:
-    """Warns of what will not fit. An estimate never stops a run; what is wrong with the model, loading it will tell."""
+def warn_of_shortages(context: Context, rows: TokenRows, steps: int, output: Path) -> ResourceEstimate | None:
+    """Warn of what will not fit. An estimate never stops a run, since loading tells better what is wrong."""
     try:
-        estimate = ResourceEstimate(context, device, rows)
+        estimate = ResourceEstimate(context, rows)
         shortages = estimate.shortage(), estimate.disk_shortage(steps, output)
     except (FtpipeError, ImportError, RuntimeError) as error:
         context.reporter.debug(f"No estimate of the memory: {error}")

@@ -1,22 +1,91 @@
-"""A PEFT adapter with its tokenizer. Needs no model and no torch."""
+"""A PEFT adapter with its tokenizer. Writing it needs no model and no torch."""
 
+import shlex
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
+from ftpipe.exporters.checking import PRECISION_LIMITS, Check, Logits, NotRun, Reference
+from ftpipe.exporters.format import MODEL_CARD, ExportRecord, Format
 from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.portable_tokenizer import write_tokenizer
+from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import clone, files_under, read_json, write_json
-from ftpipe.reports.model_card import CARD
+from ftpipe.pipeline.reporting import Reporter
+
+# The most that vLLM's --max-lora-rank can be.
+_HIGHEST_VLLM_RANK = 512
 
 
-def write_adapter(trained: ExportInputs, folder: Path) -> None:
-    assert trained.adapter_folder is not None
-    for path in files_under(trained.adapter_folder):
-        clone(path, folder / path.relative_to(trained.adapter_folder))
-    write_tokenizer(trained.tokenizer_folder, folder)
-    # peft's is an empty form.
-    (folder / CARD).unlink(missing_ok=True)
-    config = read_json(folder / "adapter_config.json") or {}
-    base = {"base_model_name_or_path": trained.base.place, "revision": trained.base.commit}
-    # peft writes this set in an order that differs from process to process.
-    write_json(folder / "adapter_config.json", {**config, **base, "target_modules": sorted(config["target_modules"])})
-    write_json(folder / "generation_config.json", trained.generation_config())
+class Adapter(Format):
+    path, card_path = "adapter", f"adapter/{MODEL_CARD}"
+    library, hub_priority = "peft", 2
+    is_adapter = True
+
+    def spec(self, trained: ExportInputs) -> dict[str, Any]:
+        # An adapter names its base.
+        return {"the model's place": trained.base.place, "what its check lacks": _missing_for_check()}
+
+    def write(self, trained: ExportInputs, path: Path, reporter: Reporter) -> None:
+        assert trained.adapter_folder is not None
+        for file in files_under(trained.adapter_folder):
+            clone(file, path / file.relative_to(trained.adapter_folder))
+        write_tokenizer(trained.tokenizer_folder, path)
+        # peft's is an empty form.
+        (path / MODEL_CARD).unlink(missing_ok=True)
+        config = read_json(path / "adapter_config.json") or {}
+        config |= {"base_model_name_or_path": trained.base.place, "revision": trained.base.commit}
+        # peft writes this set in an order that differs from process to process.
+        write_json(path / "adapter_config.json", {**config, "target_modules": sorted(config["target_modules"])})
+        write_json(path / "generation_config.json", trained.generation_config())
+
+    def check(self, trained: ExportInputs, path: Path, reference: Reference, reporter: Reporter) -> Check:
+        return reference.compare(lambda: adapter_logits(trained, path, reporter), PRECISION_LIMITS[trained.precision])
+
+    def details(self, trained: ExportInputs, path: Path) -> ExportRecord:
+        """List what makes vLLM refuse it, by the rules in vLLM's `lora/peft_helper.py` and `lora/utils.py`."""
+        config = read_json(path / "adapter_config.json") or {}
+        obstacles = {
+            "trained token rows": config.get("trainable_token_indices"),
+            "DoRA": config.get("use_dora"),
+            "modules_to_save": config.get("modules_to_save"),
+            f"a rank above {_HIGHEST_VLLM_RANK}": config.get("r", 0) > _HIGHEST_VLLM_RANK,
+        }
+        return {"vllm_obstacles": [name for name, is_present in obstacles.items() if is_present]}
+
+    def note(self, exports: dict[str, ExportRecord], wanted: list[str], folder: Path, command: str) -> str:
+        if not (obstacles := exports.get("adapter", {}).get("vllm_obstacles")):
+            return ""
+        refusal = f"vLLM cannot load this adapter, which has {' and '.join(obstacles)}."
+        if merged := exports.get("merged", {}).get("path"):
+            return f"{refusal} Serve {folder / merged} there."
+        # The other formats stay, since the run may have settings that are refused without them.
+        override = shlex.quote(f"export.formats=[{','.join([*wanted, 'merged'])}]")
+        return f"{refusal} Serve the merged model there. To write it:\n  {command} {override}"
+
+
+def adapter_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> Logits:
+    """Load the adapter with peft, onto the base as training held it, and return the probe's logits."""
+    if missing := _missing_for_check():
+        raise NotRun(f"it needs {' and '.join(missing)}")
+    import torch
+    from peft import PeftModel
+
+    from ftpipe.exporters.weights.as_trained import AsTrained
+    from ftpipe.exporters.weights.base_weights import BaseWeights
+    from ftpipe.exporters.weights.streamed import Streamed
+
+    base = BaseWeights(trained.base, trained.trust_remote_code, trained.chat_token_ids, torch.float32, reporter)
+    if base.is_cut_to_text:
+        raise NotRun("peft cannot load this MLX base")
+    streamed = Streamed(base, AsTrained(base, trained))
+    try:
+        with torch.random.fork_rng(devices=[]):
+            PeftModel.from_pretrained(streamed.model, folder, torch_device="cpu")
+    except Exception as error:
+        raise FtpipeError(f"peft cannot load it: {first_line(error)}") from error
+    return streamed.logits(trained.probe)
+
+
+def _missing_for_check() -> list[str]:
+    return [package for package in ("torch", "peft") if find_spec(package) is None]

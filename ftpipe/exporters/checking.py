@@ -1,6 +1,8 @@
 """Whether an export, read back from disk, is the model that was trained."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,19 @@ _ABOVE_NOISE = 3
 # A loss of less than this share of the limit can be the format's own rounding, or chance among so few positions.
 _SHARE_OF_LIMIT = 0.1
 _SHORT_OF_MEMORY = "there was too little memory; the same command tries again"
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What an export is checked against: the probe's logits, as the training backend computed them."""
+
+    tuned: Logits
+    base: Logits
+    # It holds the formats that were written before this one.
+    run_folder: Path
+
+    def compare(self, reload: Callable[[], Logits], limit: float) -> Check:
+        return attempted(lambda: compared(reload(), self.tuned, self.base, limit), limit)
 
 
 class NotRun(Exception):
@@ -72,7 +87,7 @@ def compared(exported: Logits, tuned: Logits, base: Logits, limit: float) -> Che
 
 
 def divergence(truth: Logits, other: Logits) -> float:
-    """KL(truth ‖ other), the mean over the rows."""
+    """Return KL(truth ‖ other), as the mean over the rows."""
     with np.errstate(invalid="ignore"):
         first, second = _log_softmax(truth), _log_softmax(other)
         return float(np.maximum((np.exp(first) * (first - second)).sum(-1).mean(), 0))
@@ -83,3 +98,8 @@ def _log_softmax(logits: Logits) -> Logits:
     shifted = np.maximum(logits.astype(np.float64) - logits.max(-1, keepdims=True), -1e4)
     result: Logits = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
     return result
+
+
+def describe(check: Check) -> str:
+    distance = "" if check["kl"] is None else f", KL {check['kl']:.2g}"
+    return f"check {check['status']}{distance}" + (f": {check['reason']}" if check["reason"] else "")

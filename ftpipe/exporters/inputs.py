@@ -1,11 +1,25 @@
+"""What export formats are given."""
+
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import ModelFiles
+from ftpipe.models.quantized import FourBitFormat, quantization_of
 from ftpipe.pipeline.files import read_json
 from ftpipe.training.token_info import ProbeRow
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """The template in use, which is known before training."""
+
+    base: ModelFiles
+    trust_remote_code: bool
+    tokenizer_folder: Path
+    template_date: str
+    settings: ExportSettings
 
 
 @dataclass(frozen=True)
@@ -25,12 +39,17 @@ class ExportInputs:
     is_chat: bool
     template_date: str
     settings: ExportSettings
-    # The 4-bit format, bitsandbytes' or MLX's, to which training quantized the base while loading it.
-    quantized_to: Literal["nf4", "affine"] | None = None
+    # The device's 4-bit format, if the method quantizes the base.
+    four_bit_format: FourBitFormat | None = None
     double_quant: bool = True
 
+    @property
+    def quantized_to(self) -> FourBitFormat | None:
+        """Return the format to which training quantized the base while loading it, if it was not stored so."""
+        return None if quantization_of(self.base.config) else self.four_bit_format
+
     def generation_config(self) -> dict[str, Any]:
-        """The base model's, stopping first of all on the tokens that training taught."""
+        """Return the base model's generation config, with the stop tokens that training taught in front."""
         config = read_json(self.base.folder / "generation_config.json") or {}
         config.pop("_from_model_config", None)
         model = {**(self.base.config.get("text_config") or {}), **self.base.config}

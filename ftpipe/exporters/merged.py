@@ -1,12 +1,19 @@
 """An ordinary transformers model that holds what was learned. It is never in memory as a whole."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ftpipe.exporters.checking import PRECISION_LIMITS, Check, Logits, Reference
+from ftpipe.exporters.format import MODEL_CARD, ExportRecord, Format
 from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.portable_config import portable_config
 from ftpipe.exporters.portable_tokenizer import write_tokenizer
-from ftpipe.models.quantized import QUANTIZATION_KEYS
+from ftpipe.exporters.settings import ExportSettings
+from ftpipe.models.files import weight_files
+from ftpipe.models.quantized import FourBitFormat, unquantized
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import clone, read_json, write_json
 from ftpipe.pipeline.reporting import Reporter
 
@@ -14,6 +21,66 @@ if TYPE_CHECKING:
     from ftpipe.exporters.weights.merged_tensors import MergedTensors
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+class Merged(Format):
+    path, card_path = "merged", f"merged/{MODEL_CARD}"
+    library, hub_priority = "transformers", 3
+    settings = ("export.precision",)
+
+    def size(self, parameters: int, settings: ExportSettings, precision: str) -> int:
+        return parameters * (4 if (settings.precision or precision) == "fp32" else 2)
+
+    def is_present(self, path: Path, settings: ExportSettings, precision: str) -> bool:
+        return stored_precision(path) == (settings.precision or precision)
+
+    def spec(self, trained: ExportInputs) -> dict[str, Any]:
+        return {"export.precision": trained.settings.precision} if trained.settings.precision else {}
+
+    def write(self, trained: ExportInputs, path: Path, reporter: Reporter) -> None:
+        write_merged(trained, path, reporter, trained.settings.precision)
+
+    def check(self, trained: ExportInputs, path: Path, reference: Reference, reporter: Reporter) -> Check:
+        # A finer format does not take the run's rounding out of the logits that it is compared with.
+        limit = max(PRECISION_LIMITS[trained.precision], PRECISION_LIMITS[_stored_as(trained)])
+        return reference.compare(lambda: merged_logits(trained, path, reporter), limit)
+
+    def details(self, trained: ExportInputs, path: Path) -> ExportRecord:
+        """Identify it, so that a run that starts from this one can tell that it is this one's result."""
+        digests, stored_as = trained.base.store.digests, _stored_as(trained)
+        source = merged_source(digests.of(trained.weights_file), trained.four_bit_format, trained.precision, stored_as)
+        files = {file.name: digests.of(file) for file in [path / "config.json", *weight_files(path)]}
+        return {"precision": stored_as, "source": source, "files": files}
+
+    def failure_advice(self, trained: ExportInputs) -> str:
+        return "" if _stored_as(trained) == "fp32" else "A finer export.precision may pass."
+
+
+def _stored_as(trained: ExportInputs) -> str:
+    return trained.settings.precision or trained.precision
+
+
+def merged_source(weights_digest: str, four_bit_format: FourBitFormat | None, precision: str, stored_as: str) -> str:
+    """Identify what a merged model holds. Chained runs' keys include this, so the usual cases add nothing to it."""
+    other_format = [] if stored_as == precision else [stored_as]
+    return digest_of([weights_digest, precision, four_bit_format == "mlx", *other_format])
+
+
+def merged_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> Logits:
+    import torch
+
+    from ftpipe.exporters.weights.base_weights import BaseWeights
+    from ftpipe.exporters.weights.streamed import Streamed
+
+    config = read_json(folder / "config.json") or {}
+    files = replace(trained.base, name=folder.name, commit=None, folder=folder, config=config, result=None)
+    try:
+        merged = BaseWeights(files, trained.trust_remote_code, [], torch.float32, reporter)
+    except FtpipeError as error:
+        raise FtpipeError("its weights and its config.json do not make a model") from error
+    if merged.was_untied:
+        raise FtpipeError("its config.json ties weights that differ")
+    return Streamed(merged).logits(trained.probe)
 
 
 def write_merged(trained: ExportInputs, folder: Path, reporter: Reporter, precision: str | None = None) -> None:
@@ -38,10 +105,10 @@ def stored_precision(folder: Path) -> str | None:
 
 
 def merged_config(trained: ExportInputs, tensors: "MergedTensors") -> dict[str, Any]:
-    """The base's config.json with as few changes as possible, so that whatever read the base reads this too."""
+    """Return the base's config with as few changes as possible, so that whatever read the base reads this too."""
     model, dtype = tensors.base.model, str(tensors.dtype).removeprefix("torch.")
     stored = model.config.to_diff_dict() if tensors.base.is_cut_to_text else trained.base.config
-    config: dict[str, Any] = _unquantized(stored, dtype) | {"dtype": dtype, "architectures": [type(model).__name__]}
+    config: dict[str, Any] = unquantized(stored, dtype) | {"dtype": dtype, "architectures": [type(model).__name__]}
     text = config.get("text_config") or config
     text["vocab_size"] = len(model.get_input_embeddings().weight)
     if text is not config:
@@ -54,15 +121,3 @@ def merged_config(trained: ExportInputs, tensors: "MergedTensors") -> dict[str, 
         if tensors.base.was_untied:
             part["tie_word_embeddings"] = False
     return config
-
-
-def _unquantized(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    return {
-        key: dtype
-        if key in ("dtype", "torch_dtype")
-        else _unquantized(value, dtype)
-        if isinstance(value, dict)
-        else value
-        for key, value in config.items()
-        if key not in QUANTIZATION_KEYS
-    }

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ftpipe.exporters.settings import MODEL_FILE, PATHS, ExportSettings
+from ftpipe.exporters.format import MODEL_CARD, MODEL_FILE, format_named
+from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.pipeline.files import files_under
-from ftpipe.reports.model_card import CARD
 
 _LOG_IN = "Run 'hf auth login', or set HF_TOKEN, with a token that may write there."
 
@@ -28,18 +28,18 @@ def check_push_possible(settings: ExportSettings) -> None:
 
 
 def main_format(formats: list[str]) -> str:
-    """The one that a repository is loaded as."""
-    return next(name for name in ("merged", "adapter", "gguf") if name in formats)
+    """Return the format that a repository is loaded as."""
+    return max(formats, key=lambda name: format_named(name).hub_priority)
 
 
 def push(settings: ExportSettings, exports: dict[str, Path], card: str) -> str:
-    """`exports` gives each format's file or folder. Returns the repository's address."""
+    """Upload each format's file or folder, and return the repository's address."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     api, repo, main = HfApi(), settings.hub_repo or "", main_format(list(exports))
-    files: dict[str, Path | bytes] = {CARD: card.encode()}
+    files: dict[str, Path | bytes] = {MODEL_CARD: card.encode()}
     for name, path in exports.items():
-        place = Path("" if name == main and path.is_dir() else PATHS[name])
+        place = Path("" if name == main and path.is_dir() else format_named(name).path)
         for file in files_under(path) if path.is_dir() else [path]:
             files[(place / file.relative_to(path)).as_posix()] = file
     with _explained(repo, FtpipeError, "did not get the exports, which are in the run folder"):
@@ -53,7 +53,7 @@ def push(settings: ExportSettings, exports: dict[str, Path], card: str) -> str:
 
 
 def _check_rights(repo: str, user: dict[str, Any]) -> None:
-    """What a fine-grained token may do shows only when it is used."""
+    """Refuse a token that cannot write there. What a fine-grained one may do shows only when it is used."""
     from huggingface_hub import HfApi
 
     role = ((user.get("auth") or {}).get("accessToken") or {}).get("role")

@@ -1,20 +1,37 @@
-"""How much room exports need, told from the headers of the base's files."""
+"""How much disk space exports need, told from the headers of the base's files."""
 
 import math
 import shutil
 from collections import Counter
 from pathlib import Path
 
-from ftpipe.exporters.settings import ExportSettings
-from ftpipe.models.files import weight_files
+from ftpipe.models.files import ModelFiles, weight_files
+from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import size
+from ftpipe.pipeline.reporting import Reporter, size
+from ftpipe.pipeline.versions import version_of
 
 # How many 4-bit weights a stored element holds.
 _PACKED = {"U8": 2, "U32": 8}
 
 
-def parameter_count(folder: Path) -> int:
+def mergeable_parameters(base: ModelFiles, trust_remote_code: bool, reporter: Reporter) -> int:
+    """Count the base's parameters, and refuse a base whose files cannot be merged. The answer is cached."""
+
+    def measure() -> dict[str, int]:
+        import torch
+
+        from ftpipe.exporters.weights.base_weights import BaseWeights
+
+        with explain_model_failures(base.name):
+            BaseWeights(base, trust_remote_code, [], torch.float32, reporter)
+        return {"parameters": _parameter_count(base.folder)}
+
+    question = {"parameters to merge": base.weights_digest, "transformers": version_of("transformers")}
+    return int(base.store.memoize(question, measure, lambda _: True)["parameters"])
+
+
+def _parameter_count(folder: Path) -> int:
     from safetensors import safe_open
 
     total = 0
@@ -25,8 +42,8 @@ def parameter_count(folder: Path) -> int:
     return total
 
 
-def check_room(needs: list[tuple[Path, int]]) -> None:
-    """Folders, which need not exist yet, with the bytes that will be written to each."""
+def check_disk_space(needs: list[tuple[Path, int]]) -> None:
+    """Refuse to write so many bytes to each of these folders, which need not exist yet, if a disk lacks the space."""
     disks = [(nearest_existing(folder), amount) for folder, amount in needs]
     totals: Counter[int] = Counter()
     for place, amount in disks:
@@ -42,11 +59,3 @@ def check_room(needs: list[tuple[Path, int]]) -> None:
 
 def nearest_existing(folder: Path) -> Path:
     return next(place for place in (folder.absolute(), *folder.absolute().parents) if place.exists())
-
-
-def export_bytes(name: str, parameters: int, settings: ExportSettings, precision: str) -> int:
-    if name == "merged":
-        return parameters * (4 if (settings.precision or precision) == "fp32" else 2)
-    from ftpipe.exporters.gguf.export import gguf_bytes
-
-    return gguf_bytes(parameters, settings)

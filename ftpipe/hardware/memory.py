@@ -19,7 +19,7 @@ def free_main_memory() -> int:
 
 
 def release_memory() -> None:
-    """Models hold reference cycles, so dropping one is not enough."""
+    """Free the memory of dropped models, which hold reference cycles."""
     gc.collect()
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -31,7 +31,7 @@ def release_memory() -> None:
 
 
 def peak_main_memory() -> int:
-    """This process's, since it started."""
+    """Return this process's peak since it started."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     import resource

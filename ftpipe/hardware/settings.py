@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ftpipe.hardware.table import DEVICES, devices_taking
 from ftpipe.pipeline.settings import RUNTIME, setting
-
-_ON_TORCH = {"device.kind": ("auto", "cpu", "cuda", "hpu")}
 
 
 @dataclass(frozen=True)
 class DeviceSettings:
-    kind: Literal["auto", "cpu", "cuda", "hpu", "mlx"] = setting("auto", "Chosen with `device=`.", "train")
+    kind: str = setting("auto", "Chosen with `device=`.", "train", choices=("auto", *DEVICES))
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto",
         "The arithmetic's precision. `auto` is bf16 where the hardware has it, fp16 on a T4 or V100, and else fp32.",
@@ -33,27 +32,27 @@ class DeviceSettings:
         False,
         "Pad rows to a few fixed lengths instead of packing them. Always so on an HPU.",
         RUNTIME,
-        needs={"device.kind": ("auto", "cpu", "cuda")},
+        needs=devices_taking("device.static_shapes"),
     )
     compile: bool = setting(
         False,
         "Use torch.compile: on whole blocks with static shapes, else on the fast paths' element-wise work.",
         RUNTIME,
-        needs={"device.fast_paths": (True,), **_ON_TORCH},
+        needs={"device.fast_paths": (True,), **devices_taking("device.compile")},
     )
     threads: int | None = setting(None, "CPU threads. Unset: the library's choice.", RUNTIME, at_least=1)
     cards: int | list[int] | None = setting(
         None,
-        "Which cards to use, by index: `[0,1]`. Unset: the first visible one, or all under an engine.",
+        "Which GPUs or HPUs to use, by index: `[0,1]`. Unset: the first visible one, or all under an engine.",
         RUNTIME,
         at_least=0,
-        needs={"device.kind": ("auto", "cuda", "hpu")},
+        needs=devices_taking("device.cards"),
     )
     tf32: bool = setting(
         False,
-        "Let fp32 matrix products on a CUDA card round to TF32.",
+        "Let fp32 matrix products on a CUDA GPU round to TF32.",
         RUNTIME,
-        needs={"device.kind": ("auto", "cuda")},
+        needs=devices_taking("device.tf32"),
     )
 
     @property

@@ -4,23 +4,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, cast
 
 import numpy as np
 
+from ftpipe.backends.frameworks import FRAMEWORKS
 from ftpipe.backends.job import Job
 from ftpipe.backends.self_check import SELF_CHECK_VERSION, is_lasting
 from ftpipe.data.tokens.decoder import Decoder
 from ftpipe.distributed.remote_backend import RemoteBackend
 from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.hardware.memory import release_memory
-from ftpipe.hardware.selection import CARD_NAMES, Device
+from ftpipe.inference.banner import announce
 from ftpipe.pipeline.keys import Task
-from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.versions import package_versions
 from ftpipe.runs.context import Context
-from ftpipe.runs.settings import Config
 from ftpipe.training.backend import Backend
 from ftpipe.training.batching.plan import ExecutionOptions
 from ftpipe.training.checkpoints import WEIGHTS, read_state
@@ -31,22 +31,17 @@ VERSION = 1
 _SHAPE_THE_BASE = ("device.kind", "device.precision", "method.double_quant")
 
 
-def train_spec(config: Config, device: Device) -> dict[str, Any]:
-    resolved: dict[str, Any] = {"kind": device.kind, "precision": device.precision}
+def train_spec(context: Context) -> dict[str, Any]:
+    config = context.config
+    resolved: dict[str, Any] = {"kind": context.device.kind, "precision": context.device.precision}
     return spec_of(replace(config, device=replace(config.device, **resolved)), "train")
 
 
 class Session:
     def __init__(
-        self,
-        context: Context,
-        device: Device,
-        tokens: TokenInfo,
-        workers: WorkerGroup | None = None,
-        *,
-        trains: bool = True,
+        self, context: Context, tokens: TokenInfo, workers: WorkerGroup | None = None, *, trains: bool = True
     ) -> None:
-        self.context, self.tokens, self.device = context, tokens, device
+        self.context, self.tokens = context, tokens
         self._workers, self._trains, self._announces = workers, trains, trains
         # The digest of the checkpoint whose weights the model holds; None for the untrained ones.
         self._weights: str | None = None
@@ -73,13 +68,13 @@ class Session:
 
     def task(self, kind: str, checkpoint: Path | None, spec: dict[str, Any], inputs: dict[str, Any]) -> Task:
         """Return the cache task for something computed from a checkpoint. The base's results serve other runs too."""
-        context, training = self.context, train_spec(self.context.config, self.device)
+        context, training = self.context, train_spec(self.context)
         own = {
             key: value
             for key, value in training.items()
             if key in _SHAPE_THE_BASE or (checkpoint and key.startswith("method."))
         }
-        own["quantized"] = context.config.method.name == "qlora"
+        own["quantized"] = context.config.method.build().quantizes_base
         weights = [context.model.weights_digest, self._digest(checkpoint)]
         tokens = [self.tokens.stop_token_ids, self.tokens.chat_token_ids]
         return Task(kind, VERSION, {**own, **spec}, {**inputs, "weights": weights, "special tokens": tokens})
@@ -94,7 +89,7 @@ class Session:
                 backend.execution = backend.fit_execution(tuple(path for path in wanted if path not in refused))
         if self._announces:
             self._announces = False
-            self._announce(backend, refused)
+            announce(self.context, self.info(backend), backend.execution, refused)
         return backend
 
     @cached_property
@@ -149,7 +144,7 @@ class Session:
             method=config.method,
             train=config.train,
             objective=config.objective.build(),
-            device=self.device,
+            device=self.context.device,
             settings=config.device,
             seed=config.seed,
             engine=config.engine,
@@ -158,15 +153,15 @@ class Session:
 
     def _refused_fast_paths(self, backend: Backend) -> dict[str, str]:
         """Run the self-check, unless its verdict is cached."""
-        config = self.context.config
+        config, device = self.context.config, self.context.device
         question = {
             "fast paths for": self.context.model.weights_digest,
             "method": {key: value for key, value in spec_of(config, "train").items() if key.startswith("method.")},
             "check": SELF_CHECK_VERSION,
             "device": [
-                self.device.kind,
-                self.device.cards and backend.info()["hardware"],
-                self.device.precision,
+                device.kind,
+                device.count and backend.info()["hardware"],
+                device.precision,
                 config.device.master_weights,
             ],
             "settings": [config.device.compile, config.device.tf32, config.device.static_shapes],
@@ -175,45 +170,8 @@ class Session:
         }
         return self.context.store.memoize(question, backend.check_fast_paths, is_lasting)
 
-    def _announce(self, backend: Backend, refused: dict[str, str]) -> None:
-        config, reporter = self.context.config, self.context.reporter
-        facts, execution = self.info(backend), backend.execution
-        weights = f"{facts['quantization']} weights" if facts["quantization"] else f"{facts['weights']} weights"
-        share = facts["trainable_parameters"] / facts["parameters"]
-        paths = ", ".join(execution.fast_paths) + " (checked against the plain model)"
-        reporter.info(
-            f"  model     {config.model.name}, {weights}\n"
-            f"  device    {facts['device']} ({facts['hardware']}), {facts['arithmetic']} arithmetic\n"
-            + f"  engine    {config.engine.name}, {count(execution.ranks, 'rank')}\n" * (config.engine.name != "single")
-            + f"  trainable {facts['trainable_parameters']:,} of {facts['parameters']:,} parameters ({share:.1%})"
-            + (f", with embeddings for {' '.join(facts['trained_token_rows'])}" if facts["trained_token_rows"] else "")
-            + f"\n  passes    up to {execution.max_tokens:,} tokens{' in static shapes' * execution.static_shapes}, "
-            "gradient checkpointing "
-            f"{'on' if execution.gradient_checkpointing else 'off'}\n"
-            f"  fast      {paths if execution.fast_paths else 'none: the plain path'}"
-        )
-        if self.device.cards > 1 and config.engine.name == "single":
-            reporter.info(
-                f"  This run uses one of {self.device.cards} {CARD_NAMES[self.device.kind]}s. "
-                "To use them all, add engine=ddp, or engine=fsdp if the model does not fit on one."
-            )
-        if facts.get("unpacks_4_bits_wrongly"):
-            reporter.warn(
-                "On this CPU, bitsandbytes unpacks this model's 4-bit layers with the wrong scales, since their width "
-                "is no multiple of 64. The adapter will not suit the model elsewhere. Use method=lora, or a card."
-            )
-        for reason in dict.fromkeys(refused.values()):
-            paths = " and ".join(path for path in refused if refused[path] == reason)
-            reporter.warn(f"This model takes the plain path in place of {paths}: {reason}.")
-
 
 def open_backend(job: Job, workers: WorkerGroup | None = None) -> Backend:
     if workers:
         return cast(Backend, RemoteBackend(job, workers))
-    if job.device.kind == "mlx":
-        from ftpipe.backends.mlx.backend import MlxBackend
-
-        return MlxBackend(job)
-    from ftpipe.backends.torch.backend import TorchBackend
-
-    return TorchBackend(job)
+    return cast(Backend, resolve_name(FRAMEWORKS[job.device.type.framework].backend)(job))

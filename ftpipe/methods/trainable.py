@@ -4,13 +4,11 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ftpipe.backends.job import Job
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.permutation import seed_from
+from ftpipe.training.backend import Floats
 
-Floats = NDArray[np.float32]
 # Reads a run of an embedding table's rows. Past the end it gives none.
 Table = Callable[[int, int], Floats]
 
@@ -22,19 +20,13 @@ _ROWS_AT_ONCE = 8192
 
 
 def down_matrix(seed: int, name: str, shape: tuple[int, ...]) -> Floats:
-    """LoRA's A, as (rank, inputs). As peft's own start, but from NumPy, so that every backend begins alike."""
+    """Return LoRA's initial A, as (rank, inputs). It is drawn as peft's is, but by NumPy, so all backends agree."""
     generator = np.random.Generator(np.random.PCG64(seed_from("adapter", seed, name)))
     return ((generator.random(shape) * 2 - 1) / math.sqrt(shape[1])).astype(np.float32)
 
 
-def frozen_rank(rank: int, unfreeze_ratio: float) -> int:
-    """How many of a weight's singular directions OSFT freezes."""
-    # Rounded first, since 10 * (1 - 0.9) falls just short of 1.
-    return min(math.floor(round(rank * (1 - unfreeze_ratio), 6)), rank - 1)
-
-
-def matching(names: Sequence[str], wanted: list[str] | None, key: str, what: str) -> list[str]:
-    """The names that end as one of `wanted` does, or all of them."""
+def _matching(names: Sequence[str], wanted: list[str] | None, key: str, what: str) -> list[str]:
+    """Return the names that end as one of `wanted` does, or all of them."""
     for ending in wanted or []:
         if not any(_ends_with(name, ending) for name in names):
             known = sorted({last for name in names if not (last := name.rpartition(".")[2]).isdigit()})
@@ -47,22 +39,49 @@ def matching(names: Sequence[str], wanted: list[str] | None, key: str, what: str
 def target_layers(linear: Sequence[str], wanted: list[str] | None) -> list[str]:
     # A block's layers have its number in their names.
     in_blocks = [name for name in linear if any(part.isdigit() for part in name.split("."))]
-    return matching(in_blocks, wanted, "method.targets", "linear layer of this model's blocks")
+    return _matching(in_blocks, wanted, "method.targets", "linear layer of this model's blocks")
+
+
+def saved_modules(names: Sequence[str], wanted: list[str] | None) -> list[str]:
+    return _matching(names, wanted, "method.modules_to_save", "layer of this model that has weights") if wanted else []
+
+
+def layers_to_adapt(linear: Sequence[str], wanted: list[str] | None, saved: list[str]) -> list[str]:
+    targets = target_layers(linear, wanted)
+    layers = [name for name in targets if name not in saved]
+    if not targets:
+        raise InputError("This model's blocks have no linear layers to adapt. Use method=full.")
+    if not layers or (wanted and layers != targets):
+        raise InputError(
+            f"{next(name for name in targets if name in saved)} is in both method.targets and method.modules_to_save. "
+            "A layer is either adapted or trained in full, and at least one must be adapted."
+        )
+    return layers
+
+
+def refuse_quantized(saved: list[str]) -> None:
+    """Refuse these modules, which are to train in full but have 4-bit weights."""
+    if saved:
+        raise InputError(
+            f"method.modules_to_save names {saved[0]}, whose 4-bit weights cannot be trained. "
+            "Remove it, or use method=lora on an unquantized model."
+        )
 
 
 def shortest_names(layers: list[str], all_names: Iterable[str]) -> list[str]:
-    """`q_proj` and the like where that selects the same layers, as serving engines expect."""
+    """Return `q_proj` and the like where that selects the same layers, as serving engines expect."""
     endings = {name.rpartition(".")[2] for name in layers}
     return (
         sorted(endings) if {name for name in all_names if name.rpartition(".")[2] in endings} == {*layers} else layers
     )
 
 
-def token_rows(job: Job, tables: Iterable[Table], added: Iterable[int]) -> list[int]:
-    """The tokens whose embedding rows an adapter must train. `tables` are the input's and, if untied, the head's."""
-    if job.template_is_foreign:
-        return sorted({*job.chat_token_ids, *added})
-    return sorted({*added, *(token for table in tables for token in _untrained(table, job.chat_token_ids))})
+def token_rows(tables: Iterable[Table], chat_tokens: list[int], added: Iterable[int], is_foreign: bool) -> list[int]:
+    """Return the tokens whose embedding rows an adapter must train. `tables` are the input's and an untied head's."""
+    # Under a template that is not its own, the model has not seen the chat tokens in these roles.
+    if is_foreign:
+        return sorted({*chat_tokens, *added})
+    return sorted({*added, *(token for table in tables for token in _untrained(table, chat_tokens))})
 
 
 def _untrained(table: Table, token_ids: list[int]) -> list[int]:

@@ -12,7 +12,7 @@ from ftpipe.pipeline.leases import USED, keys_in_use, last_use
 from ftpipe.pipeline.store import KEY, MANIFEST
 
 # Stages fill these themselves, without a manifest.
-_SHARDS, _STREAMS, _GRAPHS = "shards", "streams", "hpu-graphs"
+_SHARDS, _STREAMS = "shards", "streams"
 _DOOMED = ".removing"
 
 
@@ -36,24 +36,23 @@ class Item:
         return self.kind == "train" and self.path.suffix == ".partial" and self.step is not None
 
     def is_among(self, keys: set[str]) -> bool:
-        # These are read without the store's knowledge, so any running command may be using them.
-        return bool(keys) if self.kind in (_STREAMS, _GRAPHS) else self.key in keys
+        return bool(keys) if _is_unleased(self.root, self.path) else self.key in keys
 
 
-def items_in(root: Path) -> list[Item]:
-    """Only what ftpipe made and can make again: never the user's files, nor the remembered commits."""
+def items_in(root: Path, other_folders: Sequence[str] = ()) -> list[Item]:
+    """List what can be made again: the keyed entries, and `other_folders`, which other programs fill."""
     items = []
-    for path in [*root.glob("*/*"), root / _GRAPHS]:
+    for path in [*root.glob("*/*"), *(root / name for name in other_folders)]:
         # A running command may rename it meanwhile.
         with suppress(FileNotFoundError):
-            if path.is_dir() and not path.is_symlink() and (path == root / _GRAPHS or _is_keyed(path)):
+            if path.is_dir() and not path.is_symlink() and (path.parent == root or _is_keyed(path)):
                 items.append(_item(root, path))
     with keys_in_use(root) as keys:
         return [replace(item, in_use=item.is_among(keys)) for item in items]
 
 
 def removal_order(items: Sequence[Item], *, unfinished: bool) -> list[list[Item]]:
-    """Least recently used first. Shards go together with the entries that refer to them, which would be damaged."""
+    """Group the items, least recently used first. Shards go together with the entries that refer to them."""
     groups = [[*_users_of(item, items), item] for item in items]
     free = [
         group
@@ -64,7 +63,7 @@ def removal_order(items: Sequence[Item], *, unfinished: bool) -> list[list[Item]
 
 
 def remove_together(group: Sequence[Item]) -> bool:
-    """False if a command has used any of them since they were listed."""
+    """Remove these items, unless a command has used any since they were listed. Return whether they were."""
     root = group[0].root
     with keys_in_use(root) as keys:
         if any(item.is_among(keys) or last_use(root, item.key) > item.last_used for item in group):
@@ -78,8 +77,8 @@ def remove_together(group: Sequence[Item]) -> bool:
 
 
 def remove_leftovers(root: Path) -> None:
-    """What a killed clean-up left, and the marks of keys that are gone."""
-    for path in [*root.glob(f"*/.*{_DOOMED}"), root / f".{_GRAPHS}{_DOOMED}"]:
+    """Remove what a killed clean-up left, and the marks of keys that are gone."""
+    for path in [*root.glob(f"*/.*{_DOOMED}"), *root.glob(f".*{_DOOMED}")]:
         if KEY.match(path.name[1:]) or path.parent == root:
             remove(path)
     with keys_in_use(root) as keys:
@@ -92,6 +91,11 @@ def remove_leftovers(root: Path) -> None:
 def _users_of(item: Item, items: Sequence[Item]) -> Iterator[Item]:
     if item.kind == _SHARDS:
         yield from (other for other in items if other.root == item.root and item.key in other.needs)
+
+
+def _is_unleased(root: Path, path: Path) -> bool:
+    """Return whether this is read without the store's knowledge, so that any running command may be using it."""
+    return path.parent in (root, root / _STREAMS)
 
 
 def _is_keyed(path: Path) -> bool:
@@ -108,9 +112,9 @@ def _item(root: Path, path: Path) -> Item:
             if file.is_file():
                 files.append(file.lstat())
     steps = [int(match[1]) for each in path.iterdir() if (match := re.fullmatch(r"step-(\d+)", each.name))]
-    kind = _GRAPHS if path.parent == root else path.parent.name
+    kind = path.name if path.parent == root else path.parent.name
     times = [last_use(root, path.stem), *(stat.st_mtime for stat in files)]
-    if kind in (_STREAMS, _GRAPHS):
+    if _is_unleased(root, path):
         times += [stat.st_atime for stat in files]
     return Item(
         root,

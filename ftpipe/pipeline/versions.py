@@ -1,6 +1,10 @@
+"""Which packages are installed, found without importing them."""
+
 import platform
 from functools import cache
-from importlib import metadata
+from importlib import metadata, util
+
+from ftpipe.pipeline.errors import InputError
 
 _PACKAGES = ("ftpipe", "torch", "transformers", "peft", "bitsandbytes", "mlx", "mlx-lm")
 
@@ -8,6 +12,13 @@ _PACKAGES = ("ftpipe", "torch", "transformers", "peft", "bitsandbytes", "mlx", "
 @cache
 def package_versions() -> dict[str, str | None]:
     return {"python": platform.python_version(), **{name: version_of(name) for name in _PACKAGES}}
+
+
+def require_package(module: str, needed_for: str, install: str | None = None) -> None:
+    if util.find_spec(module) is None:
+        raise InputError(
+            f"{needed_for} needs the package {module}, which is missing. Run: pip install {install or module}"
+        )
 
 
 def version_of(package: str) -> str | None:

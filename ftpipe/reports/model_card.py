@@ -6,24 +6,24 @@ from typing import Any
 
 import yaml
 
+from ftpipe.exporters.format import format_named
 from ftpipe.pipeline.settings import nested
 from ftpipe.runs.recipe import recipe_text
 
-CARD = "README.md"
-_LIBRARIES = {"adapter": "peft", "merged": "transformers", "gguf": "gguf"}
 _PLACES = ("name", "chat_template", "path", "eval_path")
 _RELATIONS = {"chained": "Its result was the next run's base", "continued": "The next run continued it"}
 
 
 def model_card(kind: str, recipe: dict[str, Any], record: dict[str, Any], step: int) -> str:
-    """`kind` is the format that it describes, `recipe` holds settings by dotted key, and `record` is run.json's."""
+    """Return the card for the format `kind`. `recipe` holds settings by dotted key, and `record` is run.json's."""
     base, lineage = record["model"], record.get("lineage") or []
     method, objective = recipe["method.name"], recipe["objective.name"]
-    metadata = {"library_name": _LIBRARIES[kind], "pipeline_tag": "text-generation"}
+    is_adapter = format_named(kind).is_adapter
+    metadata = {"library_name": format_named(kind).library, "pipeline_tag": "text-generation"}
     # An adapter fits only its own base. A whole model descends from the first run's too.
-    bases = [base] if kind == "adapter" else [base, *(run["model"] for run in reversed(lineage))]
+    bases = [base] if is_adapter else [base, *(run["model"] for run in reversed(lineage))]
     if on_hub := next((each["name"] for each in bases if each.get("revision")), None):
-        metadata |= {"base_model": on_hub, "base_model_relation": "adapter" if kind == "adapter" else "finetune"}
+        metadata |= {"base_model": on_hub, "base_model_relation": "adapter" if is_adapter else "finetune"}
     fingerprints = ", ".join(map(_code, record.get("data_fingerprint") or []))
     lines = [
         f"---\n{_yaml({**metadata, 'tags': ['ftpipe', method, objective]})}---\n",
@@ -113,10 +113,10 @@ def _yaml(value: Any) -> str:
 
 
 def _ticks(text: str, at_least: int) -> str:
-    """More backticks than the text has in a row, so that it cannot end its own quotation."""
+    """Return more backticks than the text has in a row, so that it cannot end its own quotation."""
     return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _code(text: str) -> str:
-    ticks, gap = _ticks(text, 1), " " * ("`" in text)
+    ticks, gap = _ticks(text, 1), " " if "`" in text else ""
     return f"{ticks}{gap}{' '.join(text.split())}{gap}{ticks}"

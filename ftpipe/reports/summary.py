@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from ftpipe.exporters.vllm import vllm_advice
+from ftpipe.exporters.format import format_named, notes_on
 from ftpipe.pipeline.reporting import duration
 from ftpipe.runs.expectations import verdict
 from ftpipe.runs.folder import REPORT
@@ -17,7 +17,7 @@ from ftpipe.runs.settings import Config
 _SHOWN_CHARACTERS = 300
 
 
-def summary(record: dict[str, Any], config: Config, seconds: float) -> str:
+def summary(record: Any, config: Config, seconds: float) -> str:
     if record["path"] is None:
         return f"Done in {duration(seconds)}. The results are on node 0."
     path = Path(record["path"])
@@ -35,19 +35,14 @@ def summary(record: dict[str, Any], config: Config, seconds: float) -> str:
     lines += filter(None, [done, verdict(record)])
     if config.until != "export":
         return "\n".join([*lines, f"Stopped after {config.until}, in {folder}. Run it again without until= to go on."])
-    models = [
-        str(folder / {"gguf": "model.gguf", "ollama": "Modelfile"}.get(name, name))
-        for name in config.export.formats or []
-    ]
-    export_command = f"{_program()} export {shlex.quote(str(folder))}"
-    if advice := vllm_advice(record["exports"], config.export.wanted, folder, export_command):
-        lines.append(advice)
+    models = [str(folder / format_named(name).path) for name in config.export.formats or []]
+    lines += notes_on(record["exports"], config.export, folder, f"{_program()} export {shlex.quote(str(folder))}")
     lines.append(f"The model is in {' and '.join(models)}, and the report in {folder / REPORT}. To try it:")
     return "\n".join([*lines, f"  {_program()} chat {shlex.quote(str(folder))} --compare"])
 
 
 def _program() -> str:
-    """The command, also where its environment is not activated."""
+    """Return how to call ftpipe, also where its environment is not activated."""
     own = Path(sys.executable).with_name("ftpipe")
     if shutil.which("ftpipe") == str(own) or not own.exists():
         return "ftpipe"

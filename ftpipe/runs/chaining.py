@@ -2,18 +2,17 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from ftpipe.exporters.merged import stored_precision
-from ftpipe.exporters.settings import PATHS
+from ftpipe.exporters.format import ExportRecord
+from ftpipe.exporters.merged import Merged, merged_source, stored_precision
 from ftpipe.models.files import ModelFiles, RunResult, find_model, tokenizer_fingerprint
-from ftpipe.models.quantized import QUANTIZATION_KEYS
+from ftpipe.models.quantized import unquantized
 from ftpipe.models.settings import ModelSettings
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.store import Store
-from ftpipe.runs.folder import RECORD, TOKENIZER
+from ftpipe.runs.folder import TOKENIZER, read_record
 from ftpipe.runs.saved import SavedRun
 from ftpipe.training.checkpoints import WEIGHTS, recorded_digests
 
@@ -37,31 +36,24 @@ def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
             base = model_of(replace(settings, name=run.model_name, revision=run.record["model"]["revision"]), store)
         except InputError as error:
             raise cannot_merge(run, error) from None
-        folder, config = base.folder, _unquantized(base.config)
+        folder, config = base.folder, unquantized(base.config)
     result = RunResult(digest, tokenizer, merged)
     return ModelFiles(run.name, None, folder, config, tokenizer_fingerprint(tokenizer, store), store, result)
-
-
-def merged_source(weights_digest: str, method: str, device_kind: str, precision: str, stored_as: str) -> str:
-    """Identify what a merged model holds. MLX quantizes QLoRA's base in a format of its own."""
-    # Chained runs' keys hold this digest, so the usual format adds nothing to it.
-    other_format = [] if stored_as == precision else [stored_as]
-    return digest_of([weights_digest, precision, method == "qlora" and device_kind == "mlx", *other_format])
 
 
 def chaining_folder(run: SavedRun) -> Path:
     """Return the folder whose merged/ later runs start from. A merged/ in another format is the user's, and stays."""
     own, apart = run.export_folder, run.export_folder / FOR_CHAINING
     # Once it is there, later runs' adapters name it as their base.
-    if stored_precision(apart / PATHS["merged"]):
+    if stored_precision(apart / Merged.path):
         return apart
-    stored_as = stored_precision(own / PATHS["merged"]) or run.value("export.precision")
+    stored_as = stored_precision(own / Merged.path) or run.value("export.precision")
     is_taken = stored_as not in (None, run.record.get("precision"))
     return apart if is_taken and run.result_step in run.checkpoints() else own
 
 
 def is_merged(run: SavedRun, store: Store) -> bool:
-    """Whether the run's folder holds its result as a merged model, just as it was exported."""
+    """Return whether the run's folder holds its result as a merged model, just as it was exported."""
     export, folder = _merged_export(run), _merged_folder(run)
     if export.get("source") != _source_of(run) or not all((folder / name).is_file() for name in export["files"]):
         return False
@@ -89,20 +81,12 @@ def _source_of(run: SavedRun) -> str:
         return str(export["source"])
     weights = recorded_digests(run.checkpoint())[WEIGHTS]
     precision = run.record["precision"]
-    return merged_source(weights, run.value("method.name"), run.record["device"], precision, precision)
+    return merged_source(weights, run.four_bit_format, precision, precision)
 
 
 def _merged_folder(run: SavedRun) -> Path:
-    return chaining_folder(run).resolve() / PATHS["merged"]
+    return chaining_folder(run).resolve() / Merged.path
 
 
-def _merged_export(run: SavedRun) -> dict[str, Any]:
-    return dict((read_json(chaining_folder(run) / RECORD) or {}).get("exports", {}).get("merged", {}))
-
-
-def _unquantized(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _unquantized(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in QUANTIZATION_KEYS
-    }
+def _merged_export(run: SavedRun) -> ExportRecord:
+    return read_record(chaining_folder(run)).get("exports", {}).get("merged", {})

@@ -1,28 +1,43 @@
-"""What every stage of one run is given."""
+"""What every stage of one run is given. Each part is looked up when it is first needed."""
 
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
+from ftpipe.data.settings import DEFAULT_MAX_LENGTH
 from ftpipe.data.sources.locating import Source, locate_evaluation_data, locate_training_data
-from ftpipe.distributed.rpc import WorkerGroup
+from ftpipe.hardware.selection import Device, choose_device, set_environment
+from ftpipe.methods.table import four_bit_format_of
 from ftpipe.models.files import ModelFiles
+from ftpipe.models.quantized import FourBitFormat
+from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.store import Store
-from ftpipe.reports.trackers.feeders import Feeders
 from ftpipe.runs.chaining import model_of
 from ftpipe.runs.settings import Config
 
 
 class Context:
-    def __init__(self, config: Config, reporter: Reporter) -> None:
-        assert config.cache and config.data_cache
+    def __init__(self, config: Config, reporter: Reporter, *, dry_run: bool = False) -> None:
+        """A dry run loads no model, so its device need not exist."""
         self.config, self.reporter = config, reporter
-        # The ranks, under an engine that has several.
-        self.workers: WorkerGroup | None = None
-        # What feeds the trackers, from the first step until the run's final figures are known.
-        self.feeders: Feeders | None = None
-        self.store = Store(Path(config.cache).expanduser().absolute(), reporter)
-        self.data_store = Store(Path(config.data_cache).expanduser().absolute(), reporter)
+        self._uses_device = config.trains and not dry_run
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(_absolute(self.config.cache), self.reporter)
+
+    @cached_property
+    def data_store(self) -> Store:
+        return Store(_absolute(self.config.data_cache), self.reporter)
+
+    @cached_property
+    def device(self) -> Device:
+        set_environment(self.config.device)
+        device = choose_device(self.config.device, must_exist=self._uses_device)
+        if self._uses_device:
+            device.type.set_environment(_absolute(self.config.cache))
+        return device
 
     @cached_property
     def sources(self) -> list[Source]:
@@ -35,3 +50,19 @@ class Context:
     @cached_property
     def model(self) -> ModelFiles:
         return model_of(self.config.model, self.store)
+
+    @property
+    def max_length(self) -> int:
+        return self.config.data.max_length or min(DEFAULT_MAX_LENGTH, self.model.context_length or DEFAULT_MAX_LENGTH)
+
+    @property
+    def four_bit_format(self) -> FourBitFormat | None:
+        return four_bit_format_of(self.config.method.name, self.device.kind)
+
+    def lock_folder(self, folder: Path) -> AbstractContextManager[object]:
+        return self.store.lock(digest_of(str(folder.resolve()))[:32], str(folder))
+
+
+def _absolute(cache: str | None) -> Path:
+    assert cache
+    return Path(cache).expanduser().absolute()

@@ -1,10 +1,9 @@
-"""Going on from an earlier run's checkpoint, with its optimizer state and its place in the data."""
+"""Continuing from an earlier run's checkpoint, with its optimizer state and its place in the data."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ftpipe.hardware.selection import Device
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
@@ -12,12 +11,12 @@ from ftpipe.pipeline.settings import CONTENT, RUNTIME, by_key, settings_of, valu
 from ftpipe.runs.context import Context
 from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
-from ftpipe.stages.tokenize import Tokenized
-from ftpipe.training.batches import Batches
+from ftpipe.training.batches import Batches, TokenRows
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, damage_to, read_state, recorded_digests
 from ftpipe.training.early_stopping import best_step, has_stalled
 from ftpipe.training.schedule import learning_rate
 from ftpipe.training.settings import TrainSettings
+from ftpipe.training.token_info import TokenInfo
 
 # By how their keys begin. The checkpoint's tensors and the rows' order depend on none of these.
 _MAY_CHANGE = (
@@ -54,8 +53,8 @@ class ContinuedRun:
     def unfilled_rows(self, train: TrainSettings) -> int:
         return self.state.step * train.batch_size - self.state.rows_read
 
-    def check(self, context: Context, device: Device) -> None:
-        """All that can be refused before the data is read."""
+    def check(self, context: Context) -> None:
+        """Refuse all that can be refused before the data is read."""
         config, run, record = context.config, self.run, self.run.record
         if change := _first_change(config, run):
             raise InputError(
@@ -75,7 +74,7 @@ class ContinuedRun:
                 f"Other rows would be held out than in {run.path}, which changes the order of the rest. "
                 "Leave data.eval_rows and data.eval_path as they were."
             )
-        if config.method.name == "qlora" and (record["device"] == "mlx") != (device.kind == "mlx"):
+        if run.four_bit_format != context.four_bit_format:
             raise InputError(f"{run.path} was trained in the 4-bit format of {record['device']}. Continue it there.")
         if (config.train.max_steps or self.state.step + 1) <= self.state.step:
             raise self._nothing_left(config.train)
@@ -86,13 +85,13 @@ class ContinuedRun:
         if damage := damage_to(self.checkpoint, context.store.digests):
             raise _damaged(self.checkpoint, damage)
 
-    def describe_schedule(self, context: Context, tokenized: Tokenized) -> str:
-        """What the learning rate will do. Refuses what only the tokens can show."""
+    def describe_schedule(self, context: Context, rows: TokenRows, tokens: TokenInfo) -> str:
+        """Say what the learning rate will do, and refuse what only the tokens can show."""
         train, run = context.config.train, self.run
-        batches = Batches(tokenized.train, train, context.config.seed, self.unfilled_rows(train))
+        batches = Batches(rows, train, context.config.seed, self.unfilled_rows(train))
         if batches.total_rows <= self.state.rows_read:
             raise self._nothing_left(train)
-        if tokenized.tokens.to_json()["probe"][:1] != run.record["tokens"]["probe"][:1]:
+        if tokens.to_json()["probe"][:1] != run.record["tokens"]["probe"][:1]:
             raise InputError(
                 f"The first row's tokens are not those of {run.path}, so the tokenizer or the chat template has "
                 "changed. Name the original with model.chat_template=FILE."
@@ -102,7 +101,7 @@ class ContinuedRun:
         opening = f"Continuing {run.path.name} after step {step:,}, to step {steps:,}. The learning rate"
         if {last} == set(rates):
             return f"{opening} stays at {last:.2e}."
-        peak = f", peaks at {max(rates):.2e}" * (max(rates) > max(rates[0], rates[-1]))
+        peak = f", peaks at {max(rates):.2e}" if max(rates) > max(rates[0], rates[-1]) else ""
         return (
             f"{opening} was {last:.2e}. It now follows the {train.schedule} schedule of a {steps:,}-step run: "
             f"it starts at {rates[0]:.2e}{peak} and ends at {rates[-1]:.2e}."

@@ -4,18 +4,19 @@ import re
 from typing import Any
 
 from ftpipe.data.sources.locating import Source
+from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder import RunFolder
-from ftpipe.stages.tokenize import Tokenized, max_length_of
+from ftpipe.runs.record import RunRecord
 
 # Where the Hub's client puts a dataset's commit: in a downloaded file's path, and in a streamed one's address.
 _COMMIT = re.compile(r"(?:/datasets--[^/]+/snapshots/|^hf://datasets/[^@]+@)([0-9a-f]{40})/")
 _LOSSES = {"eval_loss": "held-out loss", "train_loss": "last training loss"}
 
 
-def expectations_of(record: dict[str, Any]) -> dict[str, Any]:
-    """The `expect` section for a run that is to repeat the one that `record` tells of."""
+def expectations_of(record: RunRecord) -> dict[str, Any]:
+    """Return the `expect` section for a run that is to reproduce this one."""
     losses = _losses(record)
     name = "eval_loss" if losses["eval_loss"] is not None else "train_loss"
     expected = {
@@ -37,7 +38,7 @@ def check_inputs(context: Context, folder: RunFolder) -> None:
     folder.update(
         eval_data_fingerprint=[source.fingerprint for source in context.eval_sources],
         data_commits={source.name: _commit_of(source) for source in sources},
-        max_length=max_length_of(context),
+        max_length=context.max_length,
         reproduction=None,
     )
     for name, found in {"data": context.sources, "eval_data": context.eval_sources}.items():
@@ -48,7 +49,7 @@ def check_inputs(context: Context, folder: RunFolder) -> None:
                 folder,
                 name,
                 [source.fingerprint for source in found] == wanted,
-                f"The {'evaluation ' * (name != 'data')}data differs from the shared run's: "
+                f"The {'' if name == 'data' else 'evaluation '}data differs from the shared run's: "
                 + (f"{', '.join(others)} has" if others else "the list of sources has")
                 + " other content, or is read with other columns, weights or ranges.",
             )
@@ -57,15 +58,13 @@ def check_inputs(context: Context, folder: RunFolder) -> None:
         _note(context, folder, "model", context.model.weights_digest == expect.model, problem)
 
 
-def check_tokens(context: Context, tokenized: Tokenized, folder: RunFolder) -> None:
+def check_tokens(context: Context, folder: RunFolder, rows: list[ShardRows]) -> None:
     wanted = context.config.expect.tokens
     if not (context.config.trains or wanted):
         return
-    rows = [each for each in (tokenized.train, tokenized.evaluation) if each]
     # The shards' names hold their digests, so a cached run need not read them.
-    shards = [tokenized.entry.result[name]["shards"] for name in ("train", "evaluation")[: len(rows)]]
     found = context.data_store.memoize(
-        ["tokens", digest_of(shards)],
+        ["tokens", digest_of([each.shards for each in rows])],
         lambda: {"fingerprint": digest_of([each.fingerprint() for each in rows])},
         lambda _: True,
     )["fingerprint"]
@@ -96,8 +95,8 @@ def check_result(context: Context, folder: RunFolder) -> None:
             context.reporter.info(f"  {result}")
 
 
-def verdict(record: dict[str, Any]) -> str | None:
-    """One line on all that was compared; None if nothing was."""
+def verdict(record: RunRecord) -> str | None:
+    """Sum up all that was compared in one line, or return None if nothing was."""
     words = {"eval_data": "evaluation data", **dict.fromkeys(_LOSSES, "result")}
     compared = record.get("reproduction") or {}
     same, other = (
@@ -105,13 +104,15 @@ def verdict(record: dict[str, Any]) -> str | None:
         for wanted in ("matches", "differs")
     )
     if other:
-        return f"This does not reproduce the shared run. Different: {other}." + f" As expected: {same}." * bool(same)
+        return f"This does not reproduce the shared run. Different: {other}." + (
+            f" As expected: {same}." if same else ""
+        )
     if compared.keys() & _LOSSES.keys():
         return f"This reproduces the shared run. As expected: {same}."
     return f"As in the shared run: {same}. No result was compared." if same else None
 
 
-def _losses(record: dict[str, Any]) -> dict[str, Any]:
+def _losses(record: RunRecord) -> dict[str, Any]:
     return {"eval_loss": record["eval_loss"]["after"], "train_loss": record["training"]["loss"]}
 
 

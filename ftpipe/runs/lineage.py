@@ -11,7 +11,7 @@ from ftpipe.runs.saved import SavedRun
 
 
 def lineage_of(context: Context) -> list[dict[str, Any]]:
-    """Oldest first."""
+    """List the runs that this one continues or starts from, oldest first."""
     if origin := ContinuedRun.of(context.config):
         return _through(origin.run, "continued", origin.state.step)
     if run := SavedRun.as_model(context.config.model.name):

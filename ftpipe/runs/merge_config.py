@@ -5,8 +5,9 @@ from typing import Any, get_type_hints
 
 from ftpipe.backends.settings import EngineSettings
 from ftpipe.exporters.settings import ExportSettings
-from ftpipe.hardware.selection import Device, find
+from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.hardware.table import DEVICES, FALLBACK
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.settings import nested, settings_of
 from ftpipe.runs.saved import SavedRun
@@ -14,7 +15,7 @@ from ftpipe.runs.settings import Config
 
 
 def merge_config_of(run: SavedRun, later: Config, device: Device) -> Config:
-    """`later` and `device` are those of the run that starts from `run`."""
+    """Return the config that merges `run`, for the run with this config and device that starts from it."""
     saved = _saved_config(run)
     model = replace(saved.model, name=run.model_name, revision=run.record["model"]["revision"])
     on_device = DeviceSettings(
@@ -36,7 +37,7 @@ def merge_config_of(run: SavedRun, later: Config, device: Device) -> Config:
 
 
 def _saved_config(run: SavedRun) -> Config:
-    """As far as a recipe could say it, since the folder may come from someone else."""
+    """Read only what a recipe could set, since the folder may come from someone else."""
     tree = nested(
         {
             key: value
@@ -49,11 +50,11 @@ def _saved_config(run: SavedRun) -> Config:
 
 
 def _device_kind(run: SavedRun, available: Device) -> str:
-    """The one that trained it, whose logits the cache may still hold. Else any that computes the same model."""
-    kind, method = str(run.record["device"]), run.value("method.name")
-    obstacle = find(kind).obstacle
-    if not obstacle:
+    """Return the device that trained the run, whose logits may be cached, or else one that computes the same."""
+    kind = run.record["device"]
+    if not (obstacle := DEVICES[kind].find().obstacle):
         return kind
-    if kind == "mlx" and method == "qlora":
-        raise InputError(f"it was trained on a base in MLX's 4-bit format, and {obstacle}.")
-    return "cpu" if available.kind == "mlx" or run.record["precision"] == "fp16" else available.kind
+    if run.four_bit_format not in (None, DEVICES[FALLBACK].four_bit_format):
+        raise InputError(f"it was trained on a base in {DEVICES[kind].label}'s 4-bit format, and {obstacle}.")
+    is_able = not available.uses_main_memory and run.record["precision"] != "fp16"
+    return available.kind if is_able else FALLBACK

@@ -7,15 +7,17 @@ from typing import Any
 
 import yaml
 
+from ftpipe.exporters.format import missing_format
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.settings import RUNTIME, by_key, settings_of, values_in_effect
+from ftpipe.runs.record import RunRecord
 from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
 
 _DATA = ("data.path", "data.eval_path")
 
 
-def recipe_of(config: Config, record: dict[str, Any], *, pinned: bool = True) -> dict[str, Any]:
+def recipe_of(config: Config, record: RunRecord, *, pinned: bool = True) -> dict[str, Any]:
     """Return the settings that shape the result, by dotted key. With `pinned`, those at their defaults are included.
 
     A local file is named `./name`, as if it lay beside the recipe. `${` in text is not yet escaped.
@@ -35,7 +37,7 @@ def local_files(recipe: dict[str, Any]) -> list[str]:
     return [name for name in dict.fromkeys(names) if name.startswith("./")]
 
 
-def _shareable(values: dict[str, Any], record: dict[str, Any], pinned: bool) -> dict[str, Any]:
+def _shareable(values: dict[str, Any], record: RunRecord, pinned: bool) -> dict[str, Any]:
     values = {**values, **_places(values, record)}
     if pinned:
         values["data.max_length"] = values.get("data.max_length") or record.get("max_length")
@@ -57,7 +59,7 @@ def _shapes_the_result(key: str, values: dict[str, Any]) -> bool:
         "vars": False,
         "train.eval_every": bool(values.get("train.early_stopping")) or values.get("train.result") == "best",
         "data.shuffle_buffer": bool(values.get("train.shuffle")),
-        "export.quantization": bool({"gguf", "ollama"} & set(values.get("export.formats") or [])),
+        "export.quantization": not missing_format("export.quantization", values.get("export.formats")),
     }
     rules = declared[key].rules
     # Such as the loss scale, which only fp16 has.
@@ -68,9 +70,9 @@ def _shapes_the_result(key: str, values: dict[str, Any]) -> bool:
     return special.get(key, not is_of_this_machine and RUNTIME not in rules.shapes)
 
 
-def _places(values: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+def _places(values: dict[str, Any], record: RunRecord) -> dict[str, Any]:
     """Return the settings that name inputs: Hub repositories at their commits, local files without their folders."""
-    model, commits = record.get("model") or {}, record.get("data_commits") or {}
+    model, commits = record.get("model"), record.get("data_commits") or {}
     started_in = Path(record.get("started_in", "."))
 
     def absolute(name: str) -> Path:
@@ -105,7 +107,7 @@ def _places(values: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
         places["data.eval_path"] = places["data.path"]
 
     name = values.get("model.name", "")
-    if model.get("revision") and model.get("name") == name:
+    if model and model.get("revision") and model.get("name") == name:
         places["model.revision"] = model["revision"]
     elif model or not is_hub_id(name) or absolute(name).exists():
         places["model.name"] = f"./{absolute(name).name}"

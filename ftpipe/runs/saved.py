@@ -7,9 +7,12 @@ from typing import Any
 
 import yaml
 
+from ftpipe.methods.table import four_bit_format_of
+from ftpipe.models.quantized import FourBitFormat
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import read_json
-from ftpipe.runs.folder import BEST, CHECKPOINT, CONFIG, FORMAT, RECORD
+from ftpipe.runs.folder import BEST, CHECKPOINT, CONFIG, FORMAT, RECORD, read_record
+from ftpipe.runs.record import RunRecord
 
 _STEP_FOLDER = re.compile(r"step-(\d+)")
 
@@ -17,7 +20,7 @@ _STEP_FOLDER = re.compile(r"step-(\d+)")
 @dataclass(frozen=True)
 class SavedRun:
     path: Path
-    record: dict[str, Any]
+    record: RunRecord
     # None for the checkpoint that the run exported.
     step: int | None = None
 
@@ -28,7 +31,7 @@ class SavedRun:
         # The last lines of a run name the model's own folder, which is inside.
         candidates = [path, Path("runs") / path, path.parent][: 3 if path.is_dir() else 2]
         for candidate in candidates:
-            if "train_key" in (record := read_json(candidate / RECORD) or {}):
+            if "train_key" in (record := read_record(candidate)):
                 if record.get("format") != FORMAT:
                     raise InputError(f"{candidate} was written by a newer ftpipe. Upgrade to use it.")
                 return cls(candidate, record, _step_in(path) if step is None and candidate == path.parent else step)
@@ -39,7 +42,7 @@ class SavedRun:
 
     @classmethod
     def as_model(cls, name: str) -> "SavedRun | None":
-        """The run that model.name means, or None where it means a model."""
+        """Return the run that model.name means, or None where it means a model."""
         folder, step = _split(name)
         path = Path(folder).expanduser()
         if (path / "config.json").is_file() and step is None:
@@ -52,12 +55,12 @@ class SavedRun:
 
     @property
     def name(self) -> str:
-        """What opens it again, from any folder."""
-        return str(self.path.resolve()) + f"@{self.step}" * (self.step is not None)
+        """Return a name that opens it from any folder."""
+        return str(self.path.resolve()) + ("" if self.step is None else f"@{self.step}")
 
     @property
     def result_step(self) -> int | None:
-        """None for an unfinished run that is named without a step."""
+        """Return the step that is meant, or None for an unfinished run that is named without one."""
         return self._exported_step if self.step is None else self.step
 
     @property
@@ -71,23 +74,27 @@ class SavedRun:
 
     @property
     def chained_from(self) -> dict[str, Any] | None:
-        """The lineage's entry for the run whose result is this one's model."""
+        """Return the lineage's entry for the run whose result is this one's model."""
         return next((each for each in reversed(self.record.get("lineage", [])) if each["relation"] == "chained"), None)
 
     @property
     def model_name(self) -> str:
-        """Where its model is now: a run that it was chained from may have moved along with it."""
+        """Return where its base is now. A run that it was chained from may have moved along with it."""
         name = str(self.record["model"]["name"])
         if parent := self.chained_from:
             beside = self.path.resolve().parent / Path(name).name
             for place in (name, str(beside)):
-                if (read_json(Path(_split(place)[0]) / RECORD) or {}).get("train_key") == parent["train_key"]:
+                if read_record(Path(_split(place)[0])).get("train_key") == parent["train_key"]:
                     return place
         return name
 
     @property
+    def four_bit_format(self) -> FourBitFormat | None:
+        return four_bit_format_of(self.value("method.name"), self.record["device"])
+
+    @property
     def started_in(self) -> Path:
-        """What the settings' relative paths refer to."""
+        """Return the folder that the settings' relative paths refer to."""
         return Path(self.record.get("started_in", "."))
 
     @property
@@ -102,14 +109,14 @@ class SavedRun:
             raise InputError(f"Cannot read {self.path / CONFIG}: {first_line(error)}.") from None
 
     def value(self, key: str) -> Any:
-        """A saved setting by its dotted key, or None where it had no effect."""
+        """Return a saved setting by its dotted key, or None where it had no effect."""
         value: Any = self.settings()
         for name in key.split("."):
             value = value.get(name) if isinstance(value, dict) else None
         return value
 
     def checkpoints(self) -> dict[int, Path]:
-        """By step: the folder's own, and those that its cache still keeps."""
+        """Return the checkpoints by step: the folder's own, and those that its cache still keeps."""
         cached = (self.cache / "train").glob(f"{self.record['train_key']}*/step-*") if self.cache else ()
         folders = [*cached, self.path / BEST, self.path / CHECKPOINT]
         return {state["step"]: each for each in folders if (state := read_json(each / "state.json"))}
@@ -136,7 +143,7 @@ def _split(name: str) -> tuple[str, int | None]:
 
 
 def _step_in(part: Path) -> int | None:
-    """The step of a checkpoint in a run folder, or of another step's exports."""
+    """Return the step of a checkpoint in a run folder, or of another step's exports."""
     if match := _STEP_FOLDER.fullmatch(part.name):
         return int(match[1])
     return (read_json(part / "state.json") or {}).get("step")

@@ -38,6 +38,11 @@ class Prepared:
         return not all(shape.is_text for shape in self.shapes)
 
     @property
+    def any_conversations(self) -> bool:
+        """Return whether the training or the evaluation rows have any."""
+        return not all(shape.is_text for shape in self.shapes + (self.eval_table.shapes if self.eval_table else []))
+
+    @property
     def summary(self) -> str:
         rows = "a stream" if self.table is None else count(len(self.table), "row")
         return f"{rows}, {'; '.join(dict.fromkeys(shape.describe() for shape in self.shapes))}"

@@ -2,33 +2,29 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from ftpipe.commands.reopen import merge_parent_run
-from ftpipe.distributed.rpc import ExitStatus
+from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
 from ftpipe.distributed.setup import serve_as_node, worker_group
-from ftpipe.hardware.selection import Device
-from ftpipe.models.quiet import fewer_collections, quiet_libraries
-from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.errors import explain_write_failures, first_line
-from ftpipe.pipeline.reporting import Reporter, duration
+from ftpipe.pipeline.errors import first_line
+from ftpipe.pipeline.reporting import duration
 from ftpipe.pipeline.settings import nested, values_in_effect
 from ftpipe.pipeline.store import Entry
 from ftpipe.pipeline.versions import package_versions
-from ftpipe.reports.callbacks import check_trackers, data_sample, finish_reports
+from ftpipe.reports.callbacks import Monitor
 from ftpipe.runs.context import Context
-from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.expectations import check_inputs, check_result, check_tokens
 from ftpipe.runs.folder import RunFolder
 from ftpipe.runs.lineage import lineage_of
+from ftpipe.runs.record import StageRecord
 from ftpipe.runs.settings import Config
 from ftpipe.stages.bound import bound
 from ftpipe.stages.export import export
-from ftpipe.stages.preflight import check_exports_possible, check_model, check_prompts_possible, ready_device
+from ftpipe.stages.preflight import check_exports, check_template
 from ftpipe.stages.prepare import prepare
-from ftpipe.stages.tokenize import tokenize
+from ftpipe.stages.tokenize import rows_key, tokenize
 from ftpipe.stages.train import train, train_task
 
 
@@ -45,54 +41,69 @@ def folder_for(config: Config, name: str, train_key: str, *, in_sweep: bool = Fa
     return path / f"{name}-{train_key[:8]}" if in_sweep or not config.output else path
 
 
-def run_stages(
-    config: Config, name: str, command: str, reporter: Reporter, *, in_sweep: bool = False
-) -> dict[str, Any]:
-    """Returns run.json's record, with the folder as `path`. A sweep's trials get folders under `output`."""
-    device = ready_device(config, reporter)
-    check_trackers(config)
-    places = Path(config.cache or ""), Path(config.output or "runs")
-    with quiet_libraries(verbose=config.log_level == "debug"), explain_write_failures(*places), fewer_collections():
-        context = Context(config, reporter)
-        # A missing file is reported before anything is downloaded.
-        _ = context.sources, context.eval_sources
-        if config.trains:
-            check_model(context, device)
-        if origin := ContinuedRun.of(config):
-            origin.check(context, device)
-        training = train_task(context, device)
-        if config.trains:
-            merge_parent_run(context, device)
-        if config.engine.node_rank and config.trains:
-            return serve_as_node(context, device, training)
-        key = training.key
-        path = folder_for(config, name, key, in_sweep=in_sweep)
-        folder = RunFolder(path, context.store.digests)
-        if config.until == "export":
-            check_exports_possible(context, device, path)
-        lock = context.store.lock(digest_of(str(path.resolve()))[:32], str(path))
-        with worker_group(context, device, training) as context.workers, lock:
-            folder.claim(key, nested(values_in_effect(config)))
-            folder.update(command=command, lineage=lineage_of(context))
-            try:
-                _record_stages(context, device, folder)
-            finally:
-                finish_reports(context, folder)
-    return {**folder.record, "path": str(path.absolute())}
+def run_stages(context: Context, name: str, command: str, *, in_sweep: bool = False) -> dict[str, Any]:
+    """Return run.json's record, with the folder as `path`. A sweep's trials get folders under `output`."""
+    config, training = context.config, train_task(context)
+    if config.engine.node_rank and config.trains:
+        return serve_as_node(context, training)
+    folder = RunFolder(folder_for(config, name, training.key, in_sweep=in_sweep), context.store.digests)
+    if config.until == "export":
+        check_exports(context, folder.path)
+    with worker_group(context, training) as workers, context.lock_folder(folder.path):
+        folder.claim(training.key, nested(values_in_effect(config)))
+        folder.update(command=command, lineage=lineage_of(context))
+        with closing(Monitor(context, folder)) as monitor:
+            _record(context, folder, _stages(context, folder, workers, monitor))
+    return {**folder.record, "path": str(folder.path.absolute())}
 
 
-def _record_stages(context: Context, device: Device, folder: RunFolder) -> None:
-    started = time.perf_counter()
-    model = {"name": context.model.name, "revision": context.model.commit, "digest": context.model.weights_digest}
-    folder.update(device=device.kind, precision=device.precision, model=model, versions=package_versions())
-    folder.update(started_in=str(Path.cwd()), data_fingerprint=[source.fingerprint for source in context.sources])
+def _stages(
+    context: Context, folder: RunFolder, workers: WorkerGroup | None, monitor: Monitor
+) -> Iterator[tuple[str, StageResult]]:
+    check_inputs(context, folder)
+    prepared = prepare(context)
+    yield "prepare", prepared
+
+    bounded = bound(context, prepared)
+    yield "bound", bounded
+
+    tokenized = tokenize(context, prepared, bounded)
+    sample = monitor.data_sample(tokenized.train, tokenized.tokens, rows_key(context))
+    folder.update(data={**tokenized.counts, "available": bounded.train.length}, sample=sample)
+    check_tokens(context, folder, [rows for rows in (tokenized.train, tokenized.evaluation) if rows])
+    yield "tokenize", tokenized
+
+    if context.config.until == "export":
+        check_template(context, tokenized.tokens)
+    trained = train(context, tokenized, folder, workers, monitor)
+    check_result(context, folder)
+    if workers:
+        # The export needs their memory more than it needs them.
+        workers.close(ExitStatus())
+    yield "train", trained
+
+    yield "export", export(context, tokenized.tokens, trained.probed, folder, folder)
+
+
+def _record(context: Context, folder: RunFolder, stages: Iterator[tuple[str, StageResult]]) -> None:
+    """Run the stages as far as `until`, and write how each went into run.json."""
+    started, model = time.perf_counter(), context.model
+    folder.update(
+        device=context.device.kind,
+        precision=context.device.precision,
+        model={"name": model.name, "revision": model.commit, "digest": model.weights_digest},
+        versions=package_versions(),
+        started_in=str(Path.cwd()),
+        data_fingerprint=[source.fingerprint for source in context.sources],
+    )
     try:
-        for stage, outcome in _stages(context, device, folder):
-            entry = outcome.entry
-            record = {"status": entry.status, "key": entry.key, "seconds": round(entry.seconds, 3)}
-            folder.update(stages={**folder.record["stages"], stage: {**record, "reason": entry.reason or None}})
+        for stage, result in stages:
+            entry = result.entry
+            seconds, reason = round(entry.seconds, 3), entry.reason or None
+            record = StageRecord(status=entry.status, key=entry.key, seconds=seconds, reason=reason)
+            folder.update(stages={**folder.record["stages"], stage: record})
             how = "" if entry.status == "cached" else f" in {duration(entry.seconds)} ({entry.reason})"
-            context.reporter.info(f"{stage:<9} {entry.status}{how}: {outcome.summary}")
+            context.reporter.info(f"{stage:<9} {entry.status}{how}: {result.summary}")
             if stage == context.config.until:
                 break
     except BaseException as error:
@@ -102,25 +113,3 @@ def _record_stages(context: Context, device: Device, folder: RunFolder) -> None:
             folder.update(status="interrupted" if stopped else "failed", error=first_line(error))
         raise
     folder.update(status="done", seconds=round(time.perf_counter() - started, 3))
-
-
-def _stages(context: Context, device: Device, folder: RunFolder) -> Iterator[tuple[str, StageResult]]:
-    check_inputs(context, folder)
-    prepared = prepare(context)
-    yield "prepare", prepared
-    bounded = bound(context, prepared)
-    yield "bound", bounded
-    tokenized = tokenize(context, prepared, bounded)
-    folder.update(data={**tokenized.counts, "available": bounded.train.length}, sample=data_sample(context, tokenized))
-    check_tokens(context, tokenized, folder)
-    yield "tokenize", tokenized
-    if context.config.until == "export":
-        check_prompts_possible(context, tokenized.tokens)
-    trained = train(context, device, tokenized, folder)
-    folder.update(**trained.facts)
-    check_result(context, folder)
-    if context.workers:
-        # The export needs their memory more than it needs them.
-        context.workers.close(ExitStatus())
-    yield "train", trained
-    yield "export", export(context, device, tokenized.tokens, trained.probed, folder)

@@ -1,4 +1,4 @@
-"""Train: steps, evaluates, checkpoints. Evaluations are cached apart, so new evaluation data retrains nothing."""
+"""Train: take the steps, and evaluate. Evaluations are cached apart, so new evaluation data retrains nothing."""
 
 import time
 from contextlib import closing
@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ftpipe.estimate.resources import ResourceEstimate, throughput_key, warn_of_shortages
-from ftpipe.hardware.selection import Device
+from ftpipe.distributed.rpc import WorkerGroup
+from ftpipe.estimate.resources import warn_of_shortages
 from ftpipe.inference.evaluation import answers_to, loss_on
 from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.probe_logits import ProbedCheckpoint, base_logits, probe_checkpoint
@@ -16,7 +16,7 @@ from ftpipe.inference.session import Session, train_spec
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Entry, Work
-from ftpipe.reports.callbacks import step_callback
+from ftpipe.reports.callbacks import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.folder import BEST, CHECKPOINT, TOKENIZER, RunFolder
@@ -25,12 +25,12 @@ from ftpipe.training.batches import Batches
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, read_state
 from ftpipe.training.early_stopping import best_step
 from ftpipe.training.loop import Loop
-from ftpipe.training.loss_scale import LossScale, overflow_advice
+from ftpipe.training.loss_scale import LossScale
 from ftpipe.training.objective import ExampleSet
 from ftpipe.training.oom_retry import OomRetry
+from ftpipe.training.totals import summarize, totals_of
 
 VERSION = 1
-_HEAVY_SKIPPING = 0.1
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,10 @@ class TrainResult:
     entry: Entry
     summary: str
     probed: ProbedCheckpoint
-    # For run.json.
-    facts: dict[str, Any]
 
 
-def train_task(context: Context, device: Device) -> Task:
-    spec, train = train_spec(context.config, device), context.config.train
+def train_task(context: Context) -> Task:
+    spec, train = train_spec(context), context.config.train
     inputs = {"the training rows": rows_key(context), "the model": context.model.weights_digest}
     if train.is_steered_by_evaluation:
         spec["train.eval_every"], inputs["the evaluation rows"] = train.eval_every, evaluation_key(context)
@@ -52,18 +50,20 @@ def train_task(context: Context, device: Device) -> Task:
     return Task("train", VERSION, spec, inputs)
 
 
-def train(context: Context, device: Device, tokenized: Tokenized, folder: RunFolder) -> TrainResult:
+def train(
+    context: Context, tokenized: Tokenized, folder: RunFolder, workers: WorkerGroup | None, monitor: Monitor
+) -> TrainResult:
     started, settings = time.perf_counter(), context.config.train
     origin = ContinuedRun.of(context.config)
     if origin:
-        context.reporter.info(f"  {origin.describe_schedule(context, tokenized)}")
+        context.reporter.info(f"  {origin.describe_schedule(context, tokenized.train, tokenized.tokens)}")
     folder.publish(tokenized.tokens.tokenizer_folder, TOKENIZER)
     folder.update(tokens=tokenized.tokens.to_json())
-    task, estimate = train_task(context, device), None
+    task, estimate = train_task(context), None
     if context.store.peek(task)[0] != "cached":
         steps = Batches(tokenized.train, settings, context.config.seed).steps
-        estimate = warn_of_shortages(context, device, tokenized.train, steps, folder.path)
-    with closing(Session(context, device, tokenized.tokens, context.workers)) as session:
+        estimate = warn_of_shortages(context, tokenized.train, steps, folder.path)
+    with closing(Session(context, tokenized.tokens, workers)) as session:
         key = tokenized.evaluation_key
         held_out = example_set(session, tokenized.evaluation, key) if tokenized.evaluation else None
         rows = held_out and (held_out, key)
@@ -71,7 +71,7 @@ def train(context: Context, device: Device, tokenized: Tokenized, folder: RunFol
         untrained = answers_to(session, None, *rows, settings.show_answers) if rows else []
         base = base_logits(session)
         folder.update(eval_loss={"before": before.get("loss"), "after": None})
-        build = partial(_train, session, tokenized, held_out, folder, origin)
+        build = partial(_train, session, tokenized, held_out, monitor, origin)
         entry = context.store.get_or_build(task, build, resumable=True)
         final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
         after = loss_on(session, chosen, *rows) if rows else None
@@ -80,7 +80,7 @@ def train(context: Context, device: Device, tokenized: Tokenized, folder: RunFol
 
     state = read_state(final)
     if estimate:
-        _note_speed(context, estimate, state, entry.result["facts"]["hardware"])
+        estimate.note_speed(state, entry.result["facts"]["hardware"])
     state.for_evaluation(tokenized.evaluation_key)
     if after:
         state.history[probed.step - 1] |= {f"eval_{name}": value for name, value in after.result.items()}
@@ -89,28 +89,27 @@ def train(context: Context, device: Device, tokenized: Tokenized, folder: RunFol
         folder.publish(final, CHECKPOINT)
         if chosen != final:
             folder.publish(chosen, BEST)
-    totals = {**entry.result["facts"], **_totals(state), "exported_step": probed.step}
-    summary = _summary(context, totals)
+    totals = {**entry.result["facts"], **totals_of(state), "exported_step": probed.step}
+    summary = summarize(totals, settings, context.reporter)
     if after and entry.status == "cached" and after.status != "cached":
         summary += "; evaluated again"
-    facts = {
-        "training": totals,
-        "eval_loss": {"before": before.get("loss"), "after": after and after.result["loss"]},
-        "answers": [
+    folder.update(
+        training=totals,
+        eval_loss={"before": before.get("loss"), "after": after.result["loss"] if after else None},
+        answers=[
             {"prompt": old["prompt"], "before": old["answer"], "after": new["answer"]}
             for old, new in zip(untrained, tuned, strict=True)
         ],
-    }
-    if after and held_out:
-        facts |= held_out.objective.record(before, after.result)
-    return TrainResult(replace(entry, seconds=time.perf_counter() - started), summary, probed, facts)
+        **(held_out.objective.record(before, after.result) if after and held_out else {}),
+    )
+    return TrainResult(replace(entry, seconds=time.perf_counter() - started), summary, probed)
 
 
 def _train(
     session: Session,
     tokenized: Tokenized,
     held_out: ExampleSet | None,
-    folder: RunFolder,
+    monitor: Monitor,
     origin: ContinuedRun | None,
     work: Work,
 ) -> dict[str, Any]:
@@ -118,27 +117,26 @@ def _train(
     checkpoints = Checkpoints(work.folder, config.train.keep_checkpoints, context.store.digests, context.reporter)
     if checkpoints.newest() is None:
         for name in (BEST, CHECKPOINT):
-            checkpoints.adopt(folder.path / name)
+            checkpoints.adopt(monitor.folder.path / name)
     if origin and checkpoints.newest() is None:
         origin.copy_checkpoints(config.train, checkpoints)
     newest = checkpoints.newest()
     state = read_state(newest) if newest else TrainingState(0, 0, backend.execution, None, [])
     state.for_evaluation(tokenized.evaluation_key)
-    is_scaled = session.device.precision == "fp16"
+    is_scaled = context.device.precision == "fp16"
     state.loss_scale = (state.loss_scale or LossScale.start(config.train)) if is_scaled else None
 
     unfilled_rows = origin.unfilled_rows(config.train) if origin else 0
     batches = Batches(tokenized.train, config.train, config.seed, unfilled_rows)
-    facts: dict[str, Any] = {"engine": config.engine.name, "planned_steps": batches.steps}
+    observed: dict[str, Any] = {"engine": config.engine.name, "planned_steps": batches.steps}
     data = ExampleSet(tokenized.train, config.objective.build())
     if state.step < batches.steps and data.objective.needs_reference:
         started = time.perf_counter()
         data = example_set(session, tokenized.train, rows_key(context))
-        facts["reference_seconds"] = round(time.perf_counter() - started, 3)
+        observed["reference_seconds"] = round(time.perf_counter() - started, 3)
     if state.step > (origin.state.step if origin else 0):
         work.resumed = f"from step {state.step}"
         context.reporter.info(f"  resuming from step {state.step}")
-    folder.write_metrics(state.history)
     if (config.train.warmup_steps or 0) > batches.steps:
         context.reporter.warn(
             f"train.warmup_steps={config.train.warmup_steps} is more than the run's {count(batches.steps, 'step')}, "
@@ -146,19 +144,9 @@ def _train(
         )
 
     def run(oom_retry: OomRetry) -> Path:
-        with step_callback(context, folder, state.history, batches.steps) as on_step:
-            Loop(
-                config.train,
-                config.seed,
-                batches,
-                data,
-                held_out,
-                oom_retry,
-                checkpoints,
-                state,
-                context.reporter,
-                on_step,
-            ).run()
+        with monitor.training(state.history, batches.steps) as on_step:
+            parts = batches, data, held_out, oom_retry, checkpoints, state
+            Loop(config.train, config.seed, *parts, context.reporter, on_step).run()
         return checkpoints.path(state.step)
 
     session.train(newest, run)
@@ -166,41 +154,5 @@ def _train(
     return {
         "checkpoint": checkpoints.path(state.step).name,
         "chosen": checkpoints.whole(chosen or state.step).name,
-        "facts": {**session.info(), **asdict(backend.execution), **facts},
+        "facts": {**session.info(), **asdict(backend.execution), **observed},
     }
-
-
-def _note_speed(context: Context, estimate: ResourceEstimate, state: TrainingState, hardware: str) -> None:
-    """For `ftpipe plan`. The first step also warms the device up."""
-    lines = state.history[1:] or state.history
-    speed = sum(line["tokens"] for line in lines) / sum(line["seconds"] for line in lines)
-    rate = speed * estimate.arithmetic(state.execution) / state.execution.ranks
-    context.store.put(throughput_key(context, estimate.setup.device), {"rate": rate, "hardware": hardware})
-
-
-def _totals(state: TrainingState) -> dict[str, Any]:
-    summed = ["tokens", "shared_tokens"]
-    totals = {name: sum(line[name] for line in state.history) for name in summed}
-    if state.loss_scale:
-        totals["skipped_steps"] = sum(line.get("skipped", 0) for line in state.history)
-    loss = next(line["loss"] for line in reversed(state.history) if line["loss"] is not None)
-    return {"steps": state.step, **totals, "loss": loss}
-
-
-def _summary(context: Context, totals: dict[str, Any]) -> str:
-    steps, tokens = totals["steps"], totals["tokens"]
-    summary = f"{count(steps, 'step')}, {count(tokens, 'token')}"
-    if totals["shared_tokens"]:
-        summary += f", {totals['shared_tokens'] / tokens:.0%} of them saved by sharing prefixes"
-    if steps < totals["planned_steps"]:
-        summary += f"; stopped early, of {totals['planned_steps']:,}"
-    if context.config.train.result == "best":
-        summary += f"; step {totals['exported_step']:,} was the best"
-    if skipped := totals.get("skipped_steps"):
-        summary += f"; {count(skipped, 'step')} skipped for fp16 overflow"
-        if skipped > _HEAVY_SKIPPING * steps:
-            context.reporter.warn(
-                f"{skipped} of {count(steps, 'step')} overflowed, so their rows taught nothing. "
-                + overflow_advice(context.config.train)
-            )
-    return summary

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ftpipe.training.batching.plan import ExecutionOptions, OnProgress, StepPlan
 from ftpipe.training.objective import SequenceLogProbs
 
+Floats = NDArray[np.float32]
 OnToken = Callable[[int], None]
 
 
@@ -61,7 +62,7 @@ class Backend(Protocol):
     ) -> list[list[int]]:
         """Return greedy answers, each through its stop token. `on_token` streams the answer to a single prompt."""
 
-    def logits(self, ids: Sequence[int], positions: Sequence[int]) -> NDArray[np.float32]:
+    def logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
         """Return the plain model's logits, a row for each position."""
 
     def peak_memory(self) -> int:

@@ -52,7 +52,7 @@ def test_each_combination_of_fast_paths_matches(model_folder):
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_chunked_loss_in_many_chunks_with_trainable_rows_or_head(tmp_path, monkeypatch, tied, method):
-    monkeypatch.setitem(loss._LOGITS_AT_ONCE, "cpu", 1)
+    monkeypatch.setattr("ftpipe.hardware.cpu.Cpu.logits_at_once", 1)
     folder = tiny_model(tmp_path / "model", tie_word_embeddings=tied)
     backend = load(folder, {"name": method}, foreign=True)
     rows = sequences()

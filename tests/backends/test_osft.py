@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from ftpipe import InputError
 from ftpipe.backends.torch.methods import osft
-from ftpipe.methods.trainable import frozen_rank
+from ftpipe.methods.osft import frozen_rank
 from ftpipe.training.batching.plan import FAST_PATHS, ExecutionOptions
 from ftpipe.training.checkpoints import WEIGHTS
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
@@ -105,7 +105,7 @@ def test_training_starts_at_the_base_and_stays_out_of_the_frozen_subspace(folder
 
 
 def test_without_the_parameter_projection_adamw_leaks(model_folder, monkeypatch):
-    monkeypatch.setattr(osft.Subspaces, "project_parameters", lambda self: None)
+    monkeypatch.setattr(osft.Subspaces, "after_step", lambda self: None)
     backend = load(model_folder, OSFT)
     train(backend, 15)
     assert min(leaks(backend)) > math.sin(math.radians(1))
@@ -187,10 +187,10 @@ def test_shared_and_broken_weights_are_refused(model_folder):
     first, second = (block.mlp.up_proj for block in model.model.layers)
     second.weight.data[0, 0] = math.nan
     with pytest.raises(InputError, match=r"layers\.1\.mlp\.up_proj, which has weights that are not finite"):
-        osft.Subspaces(model, job)
+        osft.Subspaces(model, job, [])
     second.weight = first.weight
     with pytest.raises(InputError, match="shares its weight"):
-        osft.Subspaces(model, job)
+        osft.Subspaces(model, job, [])
 
 
 @pytest.mark.shows("method.unfreeze_rank_ratio")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ftpipe.backends.torch.devices.base import Cpu
+from ftpipe.backends.torch.devices.cpu import CpuDevice
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batches import Batches
 from ftpipe.training.batching.micro_batches import bucket
@@ -79,7 +79,9 @@ def test_no_shape_depends_on_the_rows_or_their_labels(model_folder, fast_paths):
 
 def test_a_repeated_shape_is_not_compiled_again(model_folder, monkeypatch):
     graphs = []
-    monkeypatch.setattr(Cpu, "compile_backend", staticmethod(lambda graph, inputs: graphs.append(1) or graph.forward))
+    monkeypatch.setattr(
+        CpuDevice, "compile_backend", staticmethod(lambda graph, inputs: graphs.append(1) or graph.forward)
+    )
     backend = load(model_folder, static_shapes=True, compile=True)
     # More shapes than dynamo would compile by itself.
     lengths = [33, 37, 41, 45, 49, 53]

@@ -5,12 +5,11 @@ from itertools import product
 from typing import get_args
 
 import pytest
+from ftpipe.hardware.discovery import DeviceInfo
 
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.schema import SETTINGS
-from ftpipe.hardware import selection as hardware
-from ftpipe.hardware.discovery import DeviceInfo
 from ftpipe.pipeline.errors import InputError
 from tests.support import ROOT
 
@@ -43,16 +42,16 @@ def test_a_recipe_for_one_device_loses_what_another_has_no_use_for():
 
 
 def test_auto_says_what_it_picked_and_is_checked_like_a_named_device(pipeline, capsys, monkeypatch):
-    monkeypatch.setattr(hardware, "find_cuda", lambda: DeviceInfo(obstacle="this machine has no NVIDIA driver"))
+    monkeypatch.setattr(Cuda, "find", lambda self: DeviceInfo(obstacle="this machine has no NVIDIA driver"))
     pipeline.run("device=auto", "until=train")
     assert "device=auto picked cpu: this machine has no NVIDIA driver." in capsys.readouterr().err
-    monkeypatch.setattr(hardware, "_is_apple_silicon", lambda: True)
+    monkeypatch.setattr(Mlx, "is_expected", lambda self: True)
     with pytest.raises(InputError, match="osft is not supported on MLX"):
         pipeline.run("device=auto", "method=osft")
 
 
 def test_a_run_on_one_card_of_several_says_how_to_use_them_all(pipeline, capsys, monkeypatch):
-    monkeypatch.setattr("ftpipe.stages.preflight.choose_device", lambda *_, **__: hardware.Device("cpu", "fp32", 4))
-    monkeypatch.setitem(hardware.CARD_NAMES, "cpu", "card")
+    monkeypatch.setattr("ftpipe.runs.context.choose_device", lambda *_, **__: Device("cpu", "fp32", 4))
+    monkeypatch.setattr("ftpipe.inference.banner.ACCELERATORS", {"cpu": Cuda()})
     pipeline.run("until=train")
-    assert "one of 4 cards. To use them all, add engine=ddp" in capsys.readouterr().err
+    assert "one of 4 CUDA GPUs. To use them all, add engine=ddp" in capsys.readouterr().err

@@ -75,7 +75,7 @@ def main(arguments=None):
             kind, variables = CARDS[options.simulate].kind, environment(options.simulate, Path(scratch, "faults"))
         else:
             device = choose_device(DeviceSettings(), must_exist=True)
-            if not device.cards:
+            if not device.count:
                 sys.exit(f"This needs a card, but {device.reason}.")
             kind, variables = device.kind, {**os.environ, "HF_HUB_OFFLINE": "1"}
         return _check(kind, {"OMP_NUM_THREADS": "1", **variables}, options, Path(scratch))

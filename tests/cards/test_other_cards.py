@@ -16,14 +16,13 @@ from tests.support import Run, chat_rows, write_rows
 AUTO = "device=auto", "device.precision=auto", "data.eval_rows=0", "train.max_steps=2", "until=train", "output=run"
 DESCRIBE = """
 import json, os, sys
-from ftpipe.hardware.selection import choose_device, set_environment, set_hpu_environment
+from ftpipe.hardware.selection import choose_device, set_environment
 from ftpipe.hardware.settings import DeviceSettings
 from pathlib import Path
 settings = DeviceSettings(**json.loads(sys.argv[1]))
 set_environment(settings)
 device = choose_device(settings, must_exist=True)
-if device.kind == "hpu":
-    set_hpu_environment(Path("cache"))
+device.type.set_environment(Path("cache"))
 assert "torch" not in sys.modules
 print(json.dumps({**vars(device), **os.environ}))
 """
@@ -51,7 +50,7 @@ def described(variables, **settings):
 )
 def test_without_a_usable_flash_kernel_all_four_fast_paths_stay(pipeline, on, name, changes, precision):
     done = pipeline.command(*pipeline.overrides(*AUTO), env=on(name, **changes))
-    assert done.returncode == 0 and "device=auto picked cuda: found 1 CUDA card." in done.stderr, done.stderr
+    assert done.returncode == 0 and "device=auto picked cuda: found 1 CUDA GPU." in done.stderr, done.stderr
     run = Run.of({**json.loads((pipeline.folder / "run/run.json").read_text()), "path": pipeline.folder / "run"})
     facts = run.record["training"]
     assert (facts["arithmetic"], facts["fast_paths"], facts["flash_attention"]) == (precision, list(FAST_PATHS), False)
@@ -60,7 +59,7 @@ def test_without_a_usable_flash_kernel_all_four_fast_paths_stay(pipeline, on, na
 
 def test_a_torch_without_kernels_for_the_card_is_named(pipeline, on):
     early = pipeline.command("+recipe=llama_qlora", "device=cuda", env=on("v100", cuda="13.0"))
-    assert early.returncode == 2 and "no kernels for this card's compute capability 7.0" in early.stderr
+    assert early.returncode == 2 and "no kernels for this GPU's compute capability 7.0" in early.stderr
     assert "no kernels" in described(on("v100", cuda="13.0"))["reason"]
     late = pipeline.command(*pipeline.overrides(*AUTO), env=on("v100", cuda="12.8", oldest_generation=(7, 5)))
     assert late.returncode == 2 and "Traceback" not in late.stderr
@@ -78,12 +77,12 @@ def test_auto_precision_follows_the_generation(on):
 
 def test_device_cards_narrows_the_variable_that_rocm_reads(on):
     found = described({**on("mi300", count=4), "HIP_VISIBLE_DEVICES": "2,3"}, cards=[1])
-    assert (found["kind"], found["cards"], found["HIP_VISIBLE_DEVICES"]) == ("cuda", 1, "3")
+    assert (found["kind"], found["count"], found["HIP_VISIBLE_DEVICES"]) == ("cuda", 1, "3")
 
 
 def test_gaudis_variables_are_set_before_torch_is_imported(on):
     found = described(on("gaudi"), cards=[1])
-    wanted = {"PT_HPU_LAZY_MODE": "0", "PT_HPU_AUTOLOAD": "1", "HABANA_VISIBLE_MODULES": "1", "kind": "hpu", "cards": 1}
+    wanted = {"PT_HPU_LAZY_MODE": "0", "PT_HPU_AUTOLOAD": "1", "HABANA_VISIBLE_MODULES": "1", "kind": "hpu", "count": 1}
     assert found.items() >= wanted.items() and found["PT_HPU_RECIPE_CACHE_CONFIG"].startswith("cache/hpu-graphs")
     assert described(on("gaudi"))["reason"] == "found 2 HPUs"
 

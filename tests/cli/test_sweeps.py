@@ -15,7 +15,7 @@ from ftpipe.cli.main import main
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.sweep import plan_sweep
 from ftpipe.hardware import slots
-from ftpipe.hardware.discovery import DeviceInfo
+from ftpipe.hardware.base import DeviceInfo
 from ftpipe.hardware.memory import release_memory
 from tests.reports.pages import curves, parse, part, words
 from tests.training.test_resume import at_step
@@ -133,7 +133,7 @@ def test_parallel_trials_get_cores_of_their_own_and_share_the_data_stages(pipeli
 
 def test_parallel_trials_share_out_the_visible_cards(workspace, monkeypatch):
     pytest.importorskip("joblib")
-    monkeypatch.setattr("ftpipe.hardware.selection.find_cuda", lambda: DeviceInfo(4))
+    monkeypatch.setattr("ftpipe.hardware.cuda.Cuda.find", lambda self: DeviceInfo(4))
     monkeypatch.setattr(os, "sched_setaffinity", lambda *_: None, raising=False)
     typed = "hydra/launcher=parallel", "device=cuda", "seed=1,2"
     assert plan_sweep(HydraApp(), typed).launcher.at_once == 4
@@ -142,7 +142,7 @@ def test_parallel_trials_share_out_the_visible_cards(workspace, monkeypatch):
     for _ in range(launcher.at_once):
         # As in a process of its own.
         slots._free_slot.cache_clear()
-        slots.take_slot(workspace, launcher.at_once, launcher.cores, launcher.cards)
+        slots.take_slot(workspace, launcher.at_once, launcher.cores, launcher.accelerators)
         given.append(os.environ["CUDA_VISIBLE_DEVICES"])
     assert given == ["1,3", "5,7"]
 

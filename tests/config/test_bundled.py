@@ -15,9 +15,9 @@ from ftpipe.cli.main import main
 from ftpipe.config import CONF, RECIPES
 from ftpipe.config.json_schema import recipe_schema
 from ftpipe.estimate.memory import estimate_memory
-from ftpipe.estimate.model_stats import ModelStats
 from ftpipe.hardware.selection import Device
 from ftpipe.models.loading import empty_model
+from ftpipe.models.stats import ModelStats
 from tests.data.labelling import tokenizer_for, trl_template
 from tests.support import chat_rows, pair_rows, tiny_model, write_rows
 

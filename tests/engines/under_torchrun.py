@@ -10,13 +10,14 @@ from pathlib import Path
 import ftpipe
 from ftpipe.backends import support
 from ftpipe.distributed.remote_backend import RemoteBackend
+from ftpipe.hardware.table import DEVICES
 from ftpipe.pipeline.settings import settings_of
 from ftpipe.runs.settings import Config
 
 # Offloading is refused on a CPU, where it gains nothing. Its code runs there all the same.
 settings_of(Config)["engine.offload"].rules.needs.pop("device.kind")
 check_engine = support._check_engine
-support._check_engine = lambda kind, *rest: check_engine("cuda", *rest)
+support._check_engine = lambda device, *rest: check_engine(DEVICES["cuda"], *rest)
 
 steps_left = None
 

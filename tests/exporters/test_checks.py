@@ -16,9 +16,10 @@ from transformers import AutoModelForCausalLM
 
 from ftpipe import FtpipeError
 from ftpipe.cli.main import main
-from ftpipe.exporters import formats, reloading
-from ftpipe.exporters.adapter import write_adapter
+from ftpipe.exporters.adapter import Adapter, adapter_logits
 from ftpipe.exporters.checking import attempted, compared
+from ftpipe.exporters.format import format_named
+from ftpipe.exporters.merged import Merged, merged_logits
 from ftpipe.exporters.weights.base_weights import BaseWeights
 from ftpipe.exporters.weights.streamed import Streamed
 from ftpipe.pipeline.files import read_json, write_json
@@ -37,8 +38,9 @@ def plain_logits(folder, probe):
 
 
 def after_writing(monkeypatch, name, damage):
-    write = getattr(formats, f"write_{name}")
-    monkeypatch.setattr(formats, f"write_{name}", lambda *given: (write(*given), damage(given[1])))
+    kind = type(format_named(name))
+    write = kind.write
+    monkeypatch.setattr(kind, "write", lambda *given: (write(*given), damage(given[2])))
 
 
 def test_the_record_and_the_line_tell_the_checks_and_a_new_format_redoes_no_other(trained, pipeline, capsys):
@@ -108,12 +110,13 @@ def test_a_wrong_adapter_fails_but_is_kept(trained, pipeline, monkeypatch, chang
     def damage(folder):
         write_json(folder / "adapter_config.json", read_json(folder / "adapter_config.json") | changes)
 
+    write = Adapter.write
     after_writing(monkeypatch, "adapter", damage)
     for _ in range(2):
         with pytest.raises(FtpipeError, match=f"adapter export failed its check: .*{message}"):
             trained("output=out")
     assert "Check of `adapter`: failed" in (pipeline.folder / "out/adapter/README.md").read_text()
-    monkeypatch.setattr(formats, "write_adapter", write_adapter)
+    monkeypatch.setattr(Adapter, "write", write)
     assert trained("output=out").executed == ["export"]
 
 
@@ -124,7 +127,7 @@ def test_a_barely_trained_model_passes_and_says_that_it_cannot_be_told_from_its_
 
 def test_a_check_that_does_not_run_says_why_and_runs_once_it_can(trained, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(reloading, "find_spec", lambda package: None)
+        patch.setattr("ftpipe.exporters.adapter.find_spec", lambda package: None)
         check = trained(checked=()).record["exports"]["adapter"]["check"]
     assert (check["status"], check["kl"], check["reason"]) == ("not run", None, "it needs torch and peft")
     assert trained().executed == ["export"]
@@ -166,8 +169,8 @@ def test_a_check_that_lacks_memory_is_made_again_without_writing_again(trained, 
             for check in (each["check"] for each in run.record["exports"].values()):
                 assert check["status"] == "not run" and "too little memory" in check["reason"]
     assert planned() == "will run"
-    for name in ("write_adapter", "write_merged"):
-        monkeypatch.setattr(formats, name, raising(AssertionError("written again")))
+    for kind in (Adapter, Merged):
+        monkeypatch.setattr(kind, "write", raising(AssertionError("written again")))
     for executed in (["export"], []):
         run = pipeline.run(*settings)
         assert run.executed == executed
@@ -212,7 +215,7 @@ def test_verdicts(learned, kept, noise, status, reason):
 def test_block_by_block_is_the_plain_model(tmp_path, recorder, architecture, options):
     base = tiny_model(tmp_path / "base", architecture, **options)
     rewrite(base, lambda tensors: {name: each.bfloat16() for name, each in tensors.items()})
-    logits = reloading.merged_logits(replace(as_trained(base, tmp_path / "weights"), probe=PROBE), base, recorder)
+    logits = merged_logits(replace(as_trained(base, tmp_path / "weights"), probe=PROBE), base, recorder)
     torch.testing.assert_close(torch.from_numpy(logits), plain_logits(base, PROBE), atol=1e-4, rtol=1e-4)
 
 
@@ -244,6 +247,6 @@ def test_an_adapters_check_never_holds_the_whole_base_so_its_size_sets_no_limit(
     gc.collect()
     monkeypatch.setattr(BaseWeights, "tensor", watched)
     trained = replace(as_trained(base, tmp_path / "weights"), probe=PROBE)
-    logits = reloading.adapter_logits(trained, tmp_path / "adapter", recorder)
+    logits = adapter_logits(trained, tmp_path / "adapter", recorder)
     assert len(sizes) > 100 and max(sizes) - sizes[0] < (base / "model.safetensors").stat().st_size / 3
     torch.testing.assert_close(torch.from_numpy(logits), plain_logits(base, PROBE), atol=1e-3, rtol=1e-3)

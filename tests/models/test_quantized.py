@@ -3,8 +3,11 @@ from pathlib import Path
 import pytest
 
 from ftpipe import InputError
+from ftpipe.backends.settings import EngineSettings
+from ftpipe.backends.support import check_base
+from ftpipe.hardware.table import DEVICES
+from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.files import ModelFiles
-from ftpipe.models.quantized import check_base
 
 
 def bitsandbytes(**more):
@@ -21,7 +24,8 @@ FP4 = bitsandbytes(bnb_4bit_quant_type="fp4")
 
 
 def check(config, device="cpu", method="lora", double_quant=True):
-    check_base(ModelFiles("org/tiny", "commit", Path("absent"), config, "", None), device, method, double_quant)
+    model = ModelFiles("org/tiny", "commit", Path("absent"), {"model_type": "llama", **config}, "", None)
+    check_base(model, DEVICES[device], MethodSettings(method, double_quant=double_quant), EngineSettings())
 
 
 @pytest.mark.parametrize(

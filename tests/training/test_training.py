@@ -227,7 +227,7 @@ def test_a_row_that_does_not_fit_gets_checkpointing_or_advice(pipeline, monkeypa
 
 def test_little_free_memory_lowers_the_budget_and_turns_checkpointing_on(pipeline, monkeypatch):
     roomy = pipeline.run().record["training"]
-    monkeypatch.setattr("ftpipe.backends.torch.devices.base.free_main_memory", lambda: (1 << 27) + 300_000)
+    monkeypatch.setattr("ftpipe.backends.torch.devices.cpu.free_main_memory", lambda: (1 << 27) + 300_000)
     tight = pipeline.run("cache=other", "output=second").record["training"]
     assert (roomy["gradient_checkpointing"], tight["gradient_checkpointing"]) == (False, True)
     assert tight["max_tokens"] < roomy["max_tokens"]

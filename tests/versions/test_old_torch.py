@@ -8,7 +8,6 @@ import pytest
 from ftpipe import InputError
 from ftpipe.backends import support
 from ftpipe.cli.main import main
-from ftpipe.commands import plan as planning
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.hardware.selection import Device, choose_device
@@ -18,7 +17,7 @@ from tests.support import ROOT
 
 @pytest.fixture
 def install_torch(monkeypatch):
-    return lambda version: monkeypatch.setattr(support, "torch_version", lambda: version)
+    return lambda version: monkeypatch.setattr(support, "version_of", lambda package: version)
 
 
 def check(*overrides):
@@ -79,7 +78,7 @@ def test_the_data_can_still_be_tokenized_for_another_machine(pipeline, install_t
 
 def test_plan_does_not_suggest_it(pipeline, large, install_torch, monkeypatch, capsys):  # noqa: F811
     monkeypatch.setattr(
-        planning, "choose_device", lambda *given, **more: replace(choose_device(*given, **more), cards=8)
+        "ftpipe.runs.context.choose_device", lambda *given, **more: replace(choose_device(*given, **more), count=8)
     )
     for version, change in {"2.8.0": "engine=fsdp", "2.7.1": "method=qlora"}.items():
         install_torch(version)

@@ -1,4 +1,4 @@
-"""Making a loaded model trainable as peft would, and writing the result in peft's format."""
+"""The MLX half of each method. Adapters are built as peft would build them, and written in its format."""
 
 import math
 from pathlib import Path
@@ -12,7 +12,7 @@ from ftpipe.backends.mlx.arrays import save_arrays
 from ftpipe.backends.mlx.layers import Linear, Lora, Table
 from ftpipe.backends.mlx.model import HEAD, Model
 from ftpipe.backends.mlx.parameters import trainable_dtype
-from ftpipe.backends.mlx.quantizing import quantize
+from ftpipe.backends.mlx.quantizing import described_quantization, quantize
 from ftpipe.methods import trainable
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import write_json
@@ -20,15 +20,29 @@ from ftpipe.pipeline.files import write_json
 _SAVED, _MAGNITUDE, _ROWS = "modules_to_save", "lora_magnitude_vector", "token_adapter.trainable_tokens_delta"
 
 
+class AllWeights:
+    """Full fine-tuning."""
+
+    def __init__(self, model: Model, job: Job) -> None:
+        if described_quantization(model):
+            raise InputError(
+                f"model.name={job.model_name} is quantized, so method={job.method.name} cannot train its weights. "
+                "Use method=lora, or name the unquantized model."
+            )
+        self.token_rows: list[int] = []
+        for name, module, key in model.weights():
+            model.parameters.add(f"{name}.{key}", module, key)
+
+
 class Adapter:
     def __init__(self, model: Model, job: Job) -> None:
         self._model, self._job = model, job
         method = job.method
         linear = model.linear_layers()
-        if method.name == "qlora":
+        if method.build().quantizes_base:
             quantize(model)
         self._saved = _saved_modules(model, method.modules_to_save)
-        self._targets = _layers_to_adapt(model, method.targets, self._saved)
+        self._targets = trainable.layers_to_adapt(list(linear), method.targets, self._saved)
         for name, module, key in model.weights():
             if name in self._saved:
                 model.parameters.add(f"{name}.{_SAVED}.{key}", module, key)
@@ -67,7 +81,7 @@ class Adapter:
             "lora_alpha": int(method.alpha) if method.alpha.is_integer() else method.alpha,
             "lora_dropout": method.dropout,
             "use_rslora": method.rslora,
-            "use_dora": method.name == "dora",
+            "use_dora": method.build().has_magnitudes,
             "bias": "none",
             "target_modules": self._config_names(self._targets),
             "modules_to_save": self._config_names(self._saved) or None,
@@ -87,7 +101,9 @@ class Adapter:
             return lambda start, stop: np.array(table.weight[start:stop].astype(mx.float32))
 
         model, tables = self._model, self._model.tables()
-        tokens = trainable.token_rows(self._job, map(reader, tables.values()), model.added_tokens)
+        tokens = trainable.token_rows(
+            map(reader, tables.values()), self._job.chat_token_ids, model.added_tokens, self._job.template_is_foreign
+        )
         for name in self._row_owners if tokens else ():
             tables[name].set_rows_apart(tokens)
             model.parameters.add(f"{name}.{_ROWS}", tables[name], "rows")
@@ -101,7 +117,7 @@ class Adapter:
         model.replace(name, layer)
         model.parameters.add(f"{name}.lora_A.weight", layer, "down")
         model.parameters.add(f"{name}.lora_B.weight", layer, "up")
-        if method.name == "dora":
+        if method.build().has_magnitudes:
             layer.magnitude = layer.row_norms()
             mx.eval(layer.magnitude)
             model.parameters.add(f"{name}.{_MAGNITUDE}.weight", layer, "magnitude")
@@ -111,23 +127,8 @@ def _saved_modules(model: Model, wanted: list[str] | None) -> list[str]:
     if not wanted:
         return []
     known = [model.embedding_name, *model.modules, HEAD]
-    names = trainable.matching(known, wanted, "method.modules_to_save", "layer of this model that has weights")
-    if quantized := next((name for name, each in model.linear_layers().items() if each.bits and name in names), None):
-        raise InputError(
-            f"method.modules_to_save names {quantized}, whose 4-bit weights cannot be trained. "
-            "Remove it, or use method=lora on an unquantized model."
-        )
+    names = trainable.saved_modules(known, wanted)
+    trainable.refuse_quantized([name for name, each in model.linear_layers().items() if each.bits and name in names])
     tied = [model.embedding_name, HEAD] if model.is_tied else []
     # Tied tables train as one, whichever is named.
     return list(dict.fromkeys([*names, *tied])) if {*names} & {*tied} else names
-
-
-def _layers_to_adapt(model: Model, wanted: list[str] | None, saved: list[str]) -> list[str]:
-    targets = trainable.target_layers(list(model.linear_layers()), wanted)
-    layers = [name for name in targets if name not in saved]
-    if not layers or (wanted and layers != targets):
-        raise InputError(
-            f"{next(name for name in targets if name in saved)} is in both method.targets and method.modules_to_save. "
-            "A layer is either adapted or trained in full, and at least one must be adapted."
-        )
-    return layers

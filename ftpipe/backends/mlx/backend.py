@@ -4,6 +4,7 @@ import gc
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -11,7 +12,6 @@ import numpy as np
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.mlx import memory, micro_batches
-from ftpipe.backends.mlx.adapters import Adapter
 from ftpipe.backends.mlx.arrays import DTYPES, Arrays
 from ftpipe.backends.mlx.generation import greedy_tokens
 from ftpipe.backends.mlx.model import Model
@@ -20,9 +20,8 @@ from ftpipe.backends.mlx.quantizing import described_quantization
 from ftpipe.backends.mlx.self_check import check_chunked_loss
 from ftpipe.backends.self_check import NO_MEMORY
 from ftpipe.backends.token_budget import Shape, fitting_execution
-from ftpipe.methods.trainable import Floats
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.backend import EvalResult, OnToken, OutOfMemory, StepResult
+from ftpipe.training.backend import EvalResult, Floats, OnToken, OutOfMemory, StepResult
 from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, OnProgress, StepPlan
 from ftpipe.training.objective import SequenceLogProbs
 
@@ -44,7 +43,7 @@ class MlxBackend:
                 f"model.name={job.model_name} does not fit in memory. "
                 "These help: method=qlora, device.precision=bf16, a smaller model."
             ) from None
-        self.token_rows = self._adapter.token_rows if self._adapter else []
+        self.token_rows = self._method.token_rows
         self.execution = self.fit_execution((CHUNKED_LOSS,) if job.settings.fast_paths else ())
 
     def info(self) -> dict[str, Any]:
@@ -58,7 +57,7 @@ class MlxBackend:
             # Known without computing anything, since MLX is lazy.
             "arithmetic": _DTYPE_NAMES[model.whole(mx.array([[0]])).dtype],
             "quantization": described_quantization(model),
-            "parameters": sizes.total() + (trainable if self._adapter else 0),
+            "parameters": sizes.total() + (trainable if self._job.method.has_adapter else 0),
             "trainable_parameters": trainable,
         }
 
@@ -118,21 +117,12 @@ class MlxBackend:
         self._optimizer.restore(folder)
 
     def save_adapter(self, folder: Path) -> None:
-        assert self._adapter is not None
-        self._adapter.save(folder)
+        self._method.save(folder)
 
     def _load(self) -> None:
         job = self._job
         self.model = model = Model(job)
-        self._adapter = Adapter(model, job) if job.method.has_adapter else None
-        if not self._adapter:
-            if described_quantization(model):
-                raise InputError(
-                    f"model.name={job.model_name} is quantized, so method={job.method.name} cannot train its weights. "
-                    "Use method=lora, or name the unquantized model."
-                )
-            for name, module, key in model.weights():
-                model.parameters.add(f"{name}.{key}", module, key)
+        self._method = resolve_name(job.method.build().implementations["mlx"])(model, job)
         # One at a time, so that each stored tensor is dropped as soon as it has been converted.
         for module in (*model.tables().values(), *model.linear_layers().values(), model.trunk):
             mx.eval(module.parameters())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.torch.devices.base import Cpu
+from ftpipe.backends.torch.devices.base import TorchDevice
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.pipeline.permutation import seed_from
 
@@ -24,7 +24,7 @@ def decay_groups(parameters: Iterable[nn.Parameter], weight_decay: float) -> lis
     return [group for group in groups if group["params"]]
 
 
-def make_adamw(parameters: Iterable[nn.Parameter], job: Job, hardware: Cpu) -> torch.optim.Optimizer:
+def make_adamw(parameters: Iterable[nn.Parameter], job: Job, hardware: TorchDevice) -> torch.optim.Optimizer:
     groups, kind = decay_groups(parameters, job.train.weight_decay), job.train.optimizer
     if kind != "adamw":
         return _from_bitsandbytes(groups, kind)
@@ -56,7 +56,7 @@ def _from_bitsandbytes(groups: list[dict[str, Any]], kind: str) -> torch.optim.O
 class Bf16AdamW(torch.optim.Optimizer):
     """For bf16 weights and moments. Most updates are below bf16's spacing, so they are rounded at random, not away."""
 
-    def __init__(self, groups: list[dict[str, Any]], seed: int, hardware: Cpu) -> None:
+    def __init__(self, groups: list[dict[str, Any]], seed: int, hardware: TorchDevice) -> None:
         super().__init__(groups, {"lr": 0.0})
         self._seed, self._hardware = seed, hardware
 

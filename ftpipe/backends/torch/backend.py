@@ -1,9 +1,12 @@
 """The torch backend: a loaded model, its optimizer, and the operations that the loop asks for."""
 
 import math
+import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 import torch
@@ -14,19 +17,18 @@ from ftpipe.backends.self_check import NO_MEMORY, window_to_cover
 from ftpipe.backends.token_budget import Shape, fitting_execution
 from ftpipe.backends.torch import self_check
 from ftpipe.backends.torch.devices.base import is_out_of_memory, open_device
+from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.engines.process_group import ProcessGroup
-from ftpipe.backends.torch.engines.table import open_engine
 from ftpipe.backends.torch.generation import greedy
 from ftpipe.backends.torch.loading import load_base, observed_info
-from ftpipe.backends.torch.methods.adapter import add_adapter, rows_to_train
+from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.hardware.memory import release_memory
-from ftpipe.methods.trainable import Floats
 from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.permutation import seed_from
-from ftpipe.training.backend import EvalResult, OnToken, OutOfMemory, StepResult
+from ftpipe.training.backend import EvalResult, Floats, OnToken, OutOfMemory, StepResult
 from ftpipe.training.batching.plan import (
     CHUNKED_LOSS,
     COMPILED_BLOCKS,
@@ -48,20 +50,19 @@ class TorchBackend:
 
     def __init__(self, job: Job, ranks: ProcessGroup | None = None) -> None:
         self._job, self._ranks, local_rank = job, ranks, ranks.local_rank if ranks else 0
-        self._hardware = open_device(job.device.kind, job.settings, local_rank, saves_memory=job.engine.needs_lockstep)
+        self._hardware = open_device(job.device, job.settings, local_rank, saves_memory=job.engine.needs_lockstep)
         self._device, self._rank = self._hardware.device, ranks.rank if ranks else 0
         self.model, added = load_base(job, self._hardware)
         self.can_checkpoint_gradients: bool = self.model.supports_gradient_checkpointing
         if job.settings.gradient_checkpointing is True and not self.can_checkpoint_gradients:
             raise InputError("This model has no gradient checkpointing. Use device.gradient_checkpointing=false.")
-        self.token_rows: list[int] = []
-        self._adapter = None
-        if job.method.has_adapter:
-            self.token_rows = rows_to_train(self.model, job, added)
-            self._adapter = add_adapter(self.model, job, self.token_rows)
-        self._loss_model = LossModel(self.model, job, self._hardware)
         with explain_model_failures(job.model_name):
-            self.engine = open_engine(self._loss_model, job, self._hardware, ranks)
+            self._method: TorchMethod = resolve_name(job.method.build().implementations["torch"])(
+                self.model, job, added
+            )
+            self._loss_model = LossModel(self.model, job, self._hardware)
+            self.engine = self._open_engine()
+        self.token_rows = self._method.token_rows
         self.parameters = self.engine.parameters
         self._loss, self._loss_scale = torch.zeros(()), 1.0
         self.fit_execution(self._fast_paths_to_try())
@@ -101,7 +102,7 @@ class TorchBackend:
         free = self._hardware.free_bytes()
         if self._ranks:
             gradients //= self._ranks.size if self._job.engine.needs_lockstep else 1
-            free //= self._ranks.local_size if self._job.device.kind == "cpu" else 1
+            free //= self._ranks.local_size if self._job.device.uses_main_memory else 1
         shape = Shape.of(self.model.config.to_dict())
         own = fitting_execution(self._job, shape, free - gradients, fast_paths, self.can_checkpoint_gradients)
         # All ranks take the most cautious of their choices.
@@ -151,18 +152,19 @@ class TorchBackend:
         self.engine.restore(folder)
 
     def save_adapter(self, folder: Path) -> None:
-        assert self._adapter is not None
-        owners = {id(each): name for name, each in self.parameters.items()}
-        # Every rank takes part in gathering. Tied modules share a parameter, which peft stores under each name.
-        weights = {
-            name: self.engine.weight(owners[id(each)]).cpu().clone()
-            for name, each in self._adapter.named_parameters(remove_duplicate=False)
-            if id(each) in owners
-        }
-        if self._rank == 0:
-            state = weights if self._job.engine.shards_weights else None
-            self._adapter.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
-            (folder / "README.md").unlink(missing_ok=True)
+        names = {id(each): name for name, each in self.parameters.items()}
+        self._method.save_adapter(None if self._rank else folder, lambda each: self.engine.weight(names[id(each)]))
+
+    def _open_engine(self) -> Engine:
+        job, parts = self._job, (self._loss_model, self._method, self._job, self._hardware)
+        if self._ranks is None:
+            return Engine(*parts)
+        if job.engine.uses_deepspeed:
+            os.environ["DS_ACCELERATOR"] = job.device.kind
+            # On a CPU, DeepSpeed builds an extension with ninja, which is beside python even outside an environment.
+            os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+        engine: Engine = resolve_name(job.engine.type.implementation)(*parts, self._ranks)
+        return engine
 
     def _run(self, plan: StepPlan, on_progress: OnProgress, loss_scale: float, *, training: bool) -> Tensor:
         self.execution, own = plan.execution, plan.rank_plans[self._rank] if plan.rank_plans else plan

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import BitsAndBytesConfig
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.torch.devices.base import Cpu
+from ftpipe.backends.torch.devices.base import TorchDevice
 from ftpipe.backends.torch.tensors import DTYPES, full_shape
 from ftpipe.models.layers import is_linear, is_multimodal, other_modules, quantizable_layers, stays_in_fp32
 from ftpipe.models.loading import empty_model, grow_embeddings, load_causal_lm, load_config
@@ -25,8 +25,8 @@ def trainable_dtype(job: Job) -> torch.dtype:
     return torch.float32 if job.settings.master_weights else torch.bfloat16
 
 
-def load_base(job: Job, hardware: Cpu) -> tuple[Any, list[int]]:
-    """The model, and the tokens whose embedding rows had to be added."""
+def load_base(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
+    """Return the model, and the tokens whose embedding rows had to be added."""
     dtype, device = DTYPES[job.device.precision], hardware.device
     config = load_config(job.model_name, job.model_folder, job.trust_remote_code)
     _switch_off_dropout(config.get_text_config())
@@ -35,7 +35,8 @@ def load_base(job: Job, hardware: Cpu) -> tuple[Any, list[int]]:
         # Unconverted and on the CPU, the weights are only a map of their file. The engine settles them block by block.
         options["dtype"], device = "auto", torch.device("cpu")
     stored_quantization = getattr(config, "quantization_config", None)
-    is_4_bit = job.method.name == "qlora" or stored_quantization
+    quantizes = job.method.build().quantizes_base
+    is_4_bit = quantizes or stored_quantization
     if is_4_bit:
         hardware.prepare_for_4_bits()
     if device.type != "cpu" or is_4_bit:
@@ -45,7 +46,7 @@ def load_base(job: Job, hardware: Cpu) -> tuple[Any, list[int]]:
         options["attn_implementation"] = "eager"
     if stored_quantization:
         stored_quantization["bnb_4bit_compute_dtype"] = dtype
-    elif job.method.name == "qlora":
+    elif quantizes:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
@@ -85,7 +86,7 @@ def _base_dtype(job: Job) -> torch.dtype:
 
 
 def _prepare_for_settling(model: Any, job: Job) -> None:
-    """What the file's precision would otherwise round: new embedding rows, and constants such as Gemma's scale."""
+    """Convert early what the file's precision would round: new embedding rows, and constants such as Gemma's scale."""
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         layer.weight.data = layer.weight.data.to(_base_dtype(job))
     with init_empty_weights(include_buffers=False):
@@ -125,7 +126,7 @@ def observed_info(model: Any, device: torch.device, autocast: AbstractContextMan
 
 
 def _unpacks_wrongly(parameters: list[Any]) -> bool:
-    """With AVX-512, bitsandbytes takes the wrong scale where a block of 4-bit weights spans two rows."""
+    """Test for a bitsandbytes bug: with AVX-512, a block of 4-bit weights that spans two rows gets a wrong scale."""
     uneven = [
         each
         for each in parameters
@@ -143,7 +144,7 @@ def _unpacks_wrongly(parameters: list[Any]) -> bool:
 
 
 def _cast_stored_base(model: Any, dtype: torch.dtype) -> None:
-    """transformers leaves a 4-bit base in the precision that it was quantized from, whichever is asked for."""
+    """Convert a 4-bit base, which transformers leaves in the precision that it was quantized from."""
     for name, parameter in model.named_parameters():
         if state := getattr(parameter, "quant_state", None):
             state.dtype = dtype
@@ -152,7 +153,7 @@ def _cast_stored_base(model: Any, dtype: torch.dtype) -> None:
 
 
 def _not_to_quantize(job: Job, config: Any) -> list[str] | None:
-    """None leaves it to transformers, which spares only the output layer."""
+    """List the layers that stay unquantized. None leaves it to transformers, which spares the output layer."""
     if not is_multimodal(config):
         return None
     model = empty_model(job.model_name, config, job.trust_remote_code)
@@ -161,7 +162,7 @@ def _not_to_quantize(job: Job, config: Any) -> list[str] | None:
 
 
 def _switch_off_dropout(config: Any) -> None:
-    """Only method.dropout applies. Few models set any of their own, and attention kernels differ in having it."""
+    """Leave only method.dropout. Few models set any of their own, and not every attention kernel has it."""
     for name, value in list(vars(config).items()):
         if "drop" in name and isinstance(value, float):
             setattr(config, name, 0.0)

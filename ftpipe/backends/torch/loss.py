@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.backends.torch.tensors import ComputeDtype
+from ftpipe.hardware.table import DEVICES
 
 # Each row's weight in a sum, or any other way from the rows' losses to the one loss.
 Weights = Tensor | Callable[[Tensor], Tensor]
-_LOGITS_AT_ONCE = {"cpu": 1 << 23, "cuda": 1 << 27}
 _MIN_ROWS_AT_ONCE = 64
 
 
@@ -99,10 +99,10 @@ def _sweep(
     weights: Tensor,
     gradients: Sequence[Tensor | None],
 ) -> Tensor:
-    """Each row's loss. The gradients of their weighted sum are added to those of `gradients` that are given."""
+    """Return each row's loss, and add the gradients of their weighted sum to those `gradients` that are given."""
     grad_hidden, grad_weight, grad_bias, grad_rows = gradients
     dtype, row_ids, with_gradient = options.dtype, options.row_ids, any(each is not None for each in gradients)
-    most_rows = max(_LOGITS_AT_ONCE.get(hidden.device.type, 1 << 25) // len(weight), _MIN_ROWS_AT_ONCE)
+    most_rows = max(DEVICES[hidden.device.type].logits_at_once // len(weight), _MIN_ROWS_AT_ONCE)
     chunks = max(-(-len(hidden) // most_rows), 1)
     size = max(-(-len(hidden) // chunks), 1)
     losses = torch.empty_like(weights)

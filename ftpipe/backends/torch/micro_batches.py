@@ -14,7 +14,7 @@ from torch.nn import functional
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.attention import PACKED_ATTENTION, KeysAndValues, Layout, flash_is_right
 from ftpipe.backends.torch.compiling import compiled_blocks, room_for_every_shape
-from ftpipe.backends.torch.devices.base import Cpu
+from ftpipe.backends.torch.devices.base import TorchDevice
 from ftpipe.backends.torch.float32 import InFloat32
 from ftpipe.backends.torch.fused.layers import fused_layers
 from ftpipe.backends.torch.kernels import kernels
@@ -46,7 +46,7 @@ class CannotPack(Exception):
 class LossModel(nn.Module):
     """The root module: a micro-batch goes in, and its loss comes out."""
 
-    def __init__(self, model: Any, job: Job, hardware: Cpu) -> None:
+    def __init__(self, model: Any, job: Job, hardware: TorchDevice) -> None:
         super().__init__()
         self.model = model
         self._dtype, self._device = DTYPES[job.device.precision], hardware.device

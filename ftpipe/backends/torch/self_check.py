@@ -24,7 +24,7 @@ from ftpipe.backends.self_check import (
     sampling_stride,
 )
 from ftpipe.backends.torch.devices.base import is_out_of_memory
-from ftpipe.backends.torch.engines.single import Engine
+from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.micro_batches import CannotPack, LossModel
 from ftpipe.data.tokens.sequence import Row
 from ftpipe.pipeline.errors import InputError, first_line

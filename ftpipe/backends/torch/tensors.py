@@ -1,3 +1,5 @@
+"""Moving tensors to a device, and reading and writing sharded ones."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -6,37 +8,39 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ftpipe.hardware.table import DEVICES
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Returns the dtype to compute in. The self-check switches it to fp32 for a moment.
 ComputeDtype = Callable[[], torch.dtype]
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A copy from ordinary memory would make the host wait for the card."""
+    """Copy an array to the device, through pinned memory where that spares the host a wait."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True) if DEVICES[device.type].pins_memory else tensor.to(device)
 
 
 def full_shape(parameter: Tensor) -> torch.Size:
-    """ZeRO-3 empties a parameter between uses."""
+    """Return a parameter's shape, also while ZeRO-3 has emptied it."""
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def whole(tensor: Any) -> Tensor:
-    """Gathered from all ranks, if FSDP has sharded it."""
+    """Return the whole tensor, gathered from all ranks if FSDP has sharded it."""
     gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return gathered
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's rows, if FSDP has sharded it."""
+    """Return this rank's rows if FSDP has sharded the tensor, and else all."""
     own: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return own
 
 
 @torch.no_grad()
 def assign(target: Any, value: Tensor) -> None:
-    """`value` is whole, whether or not `target` is."""
+    """Copy a whole tensor into `target`, which may be sharded."""
     if hasattr(target, "to_local"):
         rows = -(-len(value) // target.device_mesh.size())
         value = value[rows * target.device_mesh.get_local_rank() :][:rows]

@@ -103,7 +103,7 @@ class ShardRows:
 
     def __init__(self, folder: Path, shards: Sequence[tuple[str, int]], longest: int) -> None:
         """Chain the shards. `shards` gives each file's name and how many of its rows are used."""
-        self.longest = longest
+        self.shards, self.longest = shards, longest
         self._paths = [folder / name for name, _ in shards]
         self._starts = [0, *accumulate(rows for _, rows in shards)]
         self._open = lru_cache(_OPEN_SHARDS)(Shard.open)

@@ -1,24 +1,26 @@
-"""What the export stage needs for a GGUF file. Cached runs import this, so all that is heavy is imported late."""
+"""A GGUF file, for llama.cpp."""
 
 import hashlib
 import shutil
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from ftpipe.exporters.checking import NotRun
+from ftpipe.exporters.checking import PRECISION_LIMITS, Check, Logits, NotRun, Reference
+from ftpipe.exporters.format import Format
 from ftpipe.exporters.gguf.architecture import Unsupported, architecture_of
 from ftpipe.exporters.gguf.tokenizer_rules import rules_of
-from ftpipe.exporters.inputs import ExportInputs
+from ftpipe.exporters.inputs import ChatTemplate, ExportInputs
 from ftpipe.exporters.settings import ExportSettings
-from ftpipe.models.files import ModelFiles
+from ftpipe.models.files import ModelFiles, tokenizer_fingerprint
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import replacing
 from ftpipe.pipeline.reporting import Reporter
 
 if TYPE_CHECKING:
-    from numpy import ndarray
+    from ftpipe.exporters.gguf.prompting import Prompting
 
 _VERSION = 1
 # The mean KL divergence from the trained model, in nats, past which an export fails. docs/gguf.md has the measurements.
@@ -41,30 +43,92 @@ _DIRECT = {"f16": 16.0, "bf16": 16.0, "q8_0": 8.5}
 _VOCABULARY_BYTES = 16 << 20
 
 
-def check_gguf_possible(base: ModelFiles, settings: ExportSettings, trust_remote_code: bool = False) -> None:
-    if settings.quantization not in _DIRECT and not shutil.which("llama-quantize"):
-        raise InputError(
-            f"export.quantization={settings.quantization} needs llama-quantize, which is not on PATH. "
-            "Install llama.cpp, or use q8_0, f16 or bf16."
-        )
-    if _converter(settings):
-        return
-    if not find_spec("gguf"):
-        raise InputError("A GGUF export needs the gguf package. Install it with: pip install 'ftpipe[gguf]'")
+class Gguf(Format):
+    path, card_path = "model.gguf", "model.gguf.md"
+    library, hub_priority = "gguf", 1
+    settings = ("export.quantization", "export.converter")
+
+    def preflight(self, base: ModelFiles, settings: ExportSettings, trust_remote_code: bool) -> None:
+        if settings.quantization not in _DIRECT and not shutil.which("llama-quantize"):
+            raise InputError(
+                f"export.quantization={settings.quantization} needs llama-quantize, which is not on PATH. "
+                "Install llama.cpp, or use q8_0, f16 or bf16."
+            )
+        if _converter(settings):
+            return
+        if not find_spec("gguf"):
+            raise InputError("A GGUF export needs the gguf package. Install it with: pip install 'ftpipe[gguf]'")
+
+        def judge() -> dict[str, Any]:
+            from ftpipe.data.tokenizer import load_tokenizer
+            from ftpipe.models.loading import load_config
+
+            try:
+                architecture_of(load_config(base.name, base.folder, trust_remote_code))
+                rules_of(load_tokenizer(base, trust_remote_code))
+            except Unsupported as cause:
+                raise refusal(base, cause) from None
+            return {}
+
+        # Remembered, so that a cached run does not import transformers.
+        base.store.memoize(["fits GGUF", _VERSION, base.config, base.tokenizer_digest], judge, lambda _: True)
+
+    def preflight_template(self, template: ChatTemplate) -> None:
+        check_prompting(template, "llama.cpp", lambda prompting: None)
+
+    def size(self, parameters: int, settings: ExportSettings, precision: str) -> int:
+        # No k-quant is larger than q8_0, unless its rows fit no block.
+        final = _DIRECT.get(settings.quantization, _DIRECT["q8_0"])
+        # A merged model can be in fp32.
+        on_the_way = (32 if settings.converter else 0) + (0 if settings.quantization in _DIRECT else 16)
+        return int(parameters * (final + on_the_way) / 8) + _VOCABULARY_BYTES
+
+    def spec(self, trained: ExportInputs) -> dict[str, Any]:
+        converter = _converter(trained.settings)
+        return {
+            "ftpipe's way of writing GGUF": _VERSION,
+            "export.quantization": trained.settings.quantization,
+            **({"export.converter": hashlib.sha256(converter.read_bytes()).hexdigest()} if converter else {}),
+            # So that installing llama.cpp gets the file checked.
+            "what its check lacks": None if shutil.which("llama-server") else "llama-server",
+        }
+
+    def write(self, trained: ExportInputs, path: Path, reporter: Reporter) -> None:
+        from ftpipe.exporters.gguf.programs import run_program, threads
+
+        wanted = trained.settings.quantization
+        with replacing(path.absolute()) as final, TemporaryDirectory(dir=final.parent) as scratch:
+            if wanted in _DIRECT:
+                _write(trained, final, wanted, Path(scratch), reporter)
+                return
+            whole = Path(scratch, "whole.gguf")
+            _write(trained, whole, "bf16" if trained.precision == "bf16" else "f16", Path(scratch), reporter)
+            command: list[str | Path] = ["llama-quantize", whole, final, wanted.upper(), str(threads())]
+            run_program(command, "llama-quantize", "Update llama.cpp, or use export.quantization=q8_0.")
+
+    def check(self, trained: ExportInputs, path: Path, reference: Reference, reporter: Reporter) -> Check:
+        limit = PRECISION_LIMITS[trained.precision] + KL_LIMITS[trained.settings.quantization]
+        return reference.compare(lambda: gguf_logits(trained, path), limit)
+
+    def failure_advice(self, trained: ExportInputs) -> str:
+        return "A finer export.quantization may pass."
+
+
+def check_prompting(template: ChatTemplate, program: str, check: Callable[["Prompting"], object]) -> None:
+    """Refuse a chat template with which `program` cannot prompt as training does. A pass is cached."""
 
     def judge() -> dict[str, Any]:
-        from ftpipe.data.tokenizer import load_tokenizer
-        from ftpipe.models.loading import load_config
+        from ftpipe.exporters.gguf.prompting import load_prompting
 
         try:
-            architecture_of(load_config(base.name, base.folder, trust_remote_code))
-            rules_of(load_tokenizer(base, trust_remote_code))
+            check(load_prompting(folder, template.trust_remote_code, template.template_date, template.settings))
         except Unsupported as cause:
-            raise refusal(base, cause) from None
+            raise refusal(template.base, cause) from None
         return {}
 
-    # Remembered, so that a cached run does not import transformers.
-    base.store.memoize(["fits GGUF", _VERSION, base.config, base.tokenizer_digest], judge, lambda _: True)
+    store, folder = template.base.store, template.tokenizer_folder
+    question = ["can be prompted", program, tokenizer_fingerprint(folder, store), bool(template.settings.converter)]
+    store.memoize(question, judge, lambda _: True)
 
 
 def refusal(base: ModelFiles, cause: Unsupported) -> InputError:
@@ -74,42 +138,8 @@ def refusal(base: ModelFiles, cause: Unsupported) -> InputError:
     )
 
 
-def gguf_bytes(parameters: int, settings: ExportSettings) -> int:
-    """The most that is on disk at once. No k-quant is larger than q8_0, unless its rows fit no block."""
-    final = _DIRECT.get(settings.quantization, _DIRECT["q8_0"])
-    # A merged model can be in fp32.
-    on_the_way = 32 * bool(settings.converter) + 16 * (settings.quantization not in _DIRECT)
-    ollamas_copy = final * ("ollama" in (settings.formats or []))
-    return int(parameters * (final + max(on_the_way, ollamas_copy)) / 8) + _VOCABULARY_BYTES
-
-
-def gguf_spec(settings: ExportSettings) -> dict[str, Any]:
-    converter = _converter(settings)
-    return {
-        "ftpipe's way of writing GGUF": _VERSION,
-        "export.quantization": settings.quantization,
-        **({"export.converter": hashlib.sha256(converter.read_bytes()).hexdigest()} if converter else {}),
-        # So that installing llama.cpp gets the file checked.
-        "what its check lacks": None if shutil.which("llama-server") else "llama-server",
-    }
-
-
-def write_gguf(trained: ExportInputs, path: Path, reporter: Reporter) -> None:
-    from ftpipe.exporters.gguf.programs import run_program, threads
-
-    wanted = trained.settings.quantization
-    with replacing(path.absolute()) as final, TemporaryDirectory(dir=final.parent) as scratch:
-        if wanted in _DIRECT:
-            _write(trained, final, wanted, Path(scratch), reporter)
-            return
-        whole = Path(scratch, "whole.gguf")
-        _write(trained, whole, "bf16" if trained.precision == "bf16" else "f16", Path(scratch), reporter)
-        command: list[str | Path] = ["llama-quantize", whole, final, wanted.upper(), str(threads())]
-        run_program(command, "llama-quantize", "Update llama.cpp, or use export.quantization=q8_0.")
-
-
-def gguf_logits(trained: ExportInputs, path: Path) -> "ndarray":
-    """llama.cpp's log-probabilities, one row for each of the probe's positions."""
+def gguf_logits(trained: ExportInputs, path: Path) -> Logits:
+    """Return llama.cpp's log-probabilities, one row for each of the probe's positions."""
     if not shutil.which("llama-server"):
         raise NotRun("llama.cpp's llama-server is not on PATH")
     from ftpipe.exporters.gguf.llama_server import probe_logits

@@ -1,12 +1,16 @@
-"""What the export stage needs for Ollama. Cached runs import this, so all that is heavy is imported late."""
+"""A Modelfile for Ollama, beside the GGUF file that it names."""
 
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from ftpipe.exporters.checking import NotRun
-from ftpipe.exporters.inputs import ExportInputs
-from ftpipe.exporters.settings import PATHS, ExportSettings
+from ftpipe.exporters.checking import Check, NotRun, Reference, attempted
+from ftpipe.exporters.format import Format
+from ftpipe.exporters.gguf.export import Gguf, check_prompting
+from ftpipe.exporters.inputs import ChatTemplate, ExportInputs
+from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.files import write_text
@@ -15,31 +19,68 @@ from ftpipe.pipeline.reporting import Reporter, count
 _NAME = re.compile(r"(\w[\w-]{0,79}/)?\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
 
 
-def check_ollama_possible(base: ModelFiles, settings: ExportSettings) -> None:
-    """Writing a Modelfile needs no program. Registering it does."""
-    if (name := settings.ollama_name) is None:
-        return
-    if not _NAME.fullmatch(name):
-        raise InputError(
-            f"export.ollama_name={name} is not a name for Ollama. Write NAME, NAME:TAG or OWNER/NAME, "
-            "in letters, digits, '_', '-' and '.'."
+class Ollama(Format):
+    path = "Modelfile"
+    implies, settings = ("gguf",), ("export.ollama_name",)
+
+    def preflight(self, base: ModelFiles, settings: ExportSettings, trust_remote_code: bool) -> None:
+        # Writing a Modelfile needs no program. Registering it does.
+        if (name := settings.ollama_name) is None:
+            return
+        if not _NAME.fullmatch(name):
+            raise InputError(
+                f"export.ollama_name={name} is not a name for Ollama. Write NAME, NAME:TAG or OWNER/NAME, "
+                "in letters, digits, '_', '-' and '.'."
+            )
+        if not shutil.which("ollama"):
+            raise InputError(
+                f"export.ollama_name={name} needs the ollama program, which is not on PATH. Install Ollama, or remove "
+                "the setting and register the Modelfile elsewhere."
+            )
+
+    def preflight_template(self, template: ChatTemplate) -> None:
+        check_prompting(template, "Ollama", _layout_of)
+
+    def size(self, parameters: int, settings: ExportSettings, precision: str) -> int:
+        # The check gives Ollama a copy of the GGUF file.
+        return Gguf().size(parameters, replace(settings, converter=None), precision)
+
+    def spec(self, trained: ExportInputs) -> dict[str, Any]:
+        prompts = {"data.system": trained.system, "data.template_date": trained.template_date, "chat": trained.is_chat}
+        # Its check loads the GGUF file.
+        return {**Gguf().spec(trained), **prompts, "Ollama's presence": bool(shutil.which("ollama"))}
+
+    def write(self, trained: ExportInputs, path: Path, reporter: Reporter) -> None:
+        from ftpipe.exporters.gguf.prompting import prompting_of, stop_ids
+        from ftpipe.exporters.ollama.modelfile import modelfile
+
+        write_text(path, modelfile(Gguf.path, prompting_of(trained), trained.system, stop_ids(trained)))
+
+    def check(self, trained: ExportInputs, path: Path, reference: Reference, reporter: Reporter) -> Check:
+        return attempted(lambda: {"reason": check_modelfile(trained, path, reference.run_folder / Gguf.path)})
+
+    def publish(self, settings: ExportSettings, run_folder: Path, reporter: Reporter) -> str:
+        if not (name := settings.ollama_name):
+            return ""
+        from ftpipe.exporters.gguf.programs import run_program
+
+        # Ollama would take a missing file for the name of a model to download.
+        if not (gguf := run_folder / Gguf.path).is_file():
+            raise FtpipeError(f"{gguf} is missing, and the Modelfile needs it. Run the same command again.")
+        advice = (
+            f"The exports in {run_folder} are complete. If Ollama is not running, start it with `ollama serve`, "
+            "then run the same command again."
         )
-    if not shutil.which("ollama"):
-        raise InputError(
-            f"export.ollama_name={name} needs the ollama program, which is not on PATH. Install Ollama, or remove "
-            "the setting and register the Modelfile elsewhere."
-        )
-
-
-def write_modelfile(trained: ExportInputs, path: Path) -> None:
-    from ftpipe.exporters.gguf.prompting import prompting_of, stop_ids
-    from ftpipe.exporters.ollama.modelfile import modelfile
-
-    write_text(path, modelfile(prompting_of(trained), trained.system, stop_ids(trained)))
+        with reporter.progress(f"registering {name} with Ollama"):
+            run_program(
+                ["ollama", "create", name, "--file", self.path], f"ollama create {name}", advice, cwd=run_folder
+            )
+        reporter.info(f"Registered with Ollama. Try it with: ollama run {name}")
+        return f"registered with Ollama as {name}"
 
 
 def check_modelfile(trained: ExportInputs, path: Path, gguf: Path) -> str:
-    """Says what was verified."""
+    """Have a private Ollama server render some prompts, and say what that verified."""
     if not shutil.which("ollama"):
         raise NotRun("ollama is not on PATH")
     from ftpipe.exporters.gguf.prompting import prompting_of
@@ -49,18 +90,7 @@ def check_modelfile(trained: ExportInputs, path: Path, gguf: Path) -> str:
     return f"Ollama loads it, and gives {count(prompts, 'prompt')} the text and the number of tokens that training did"
 
 
-def register(run_folder: Path, name: str, reporter: Reporter) -> None:
-    from ftpipe.exporters.gguf.programs import run_program
+def _layout_of(prompting: Any) -> object:
+    from ftpipe.exporters.ollama.layout import layout_of
 
-    # Ollama would take a missing file for the name of a model to download.
-    if not (gguf := run_folder / PATHS["gguf"]).is_file():
-        raise FtpipeError(f"{gguf} is missing, and the Modelfile needs it. Run the same command again.")
-    advice = (
-        f"The exports in {run_folder} are complete. If Ollama is not running, start it with `ollama serve`, "
-        "then run the same command again."
-    )
-    with reporter.progress(f"registering {name} with Ollama"):
-        run_program(
-            ["ollama", "create", name, "--file", PATHS["ollama"]], f"ollama create {name}", advice, cwd=run_folder
-        )
-    reporter.info(f"Registered with Ollama. Try it with: ollama run {name}")
+    return layout_of(prompting)

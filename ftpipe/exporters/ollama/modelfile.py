@@ -2,14 +2,13 @@
 
 from ftpipe.exporters.gguf.prompting import Prompting
 from ftpipe.exporters.ollama.layout import Layout, ending_of, layout_of
-from ftpipe.exporters.settings import PATHS
 
 _ESCAPES = {"\\": r"\\", '"': r"\x22", "\n": r"\n"}
 
 
-def modelfile(prompting: Prompting, system: str | None, stop_ids: list[int]) -> str:
+def modelfile(gguf_name: str, prompting: Prompting, system: str | None, stop_ids: list[int]) -> str:
     stops = [text for text in (prompting.tokenizer.decode([number]) for number in stop_ids) if text.strip()]
-    lines = [f"FROM ./{PATHS['gguf']}"]
+    lines = [f"FROM ./{gguf_name}"]
     if prompting.renderer is None:
         lines.append('TEMPLATE "{{ .Prompt }}"')
     else:
@@ -65,7 +64,7 @@ def _go_string(text: str) -> str:
 
 
 def _quoted(text: str) -> str | None:
-    """None where Ollama would end the value early, or drop a character such as a no-break space."""
+    """Quote a value. Return None where Ollama would end it early, or drop a character such as a no-break space."""
     if '"""' in f'"{text}"' or not all(c.isprintable() or c in "\n\t" for c in text):
         return None
     return f'"""{text}"""' if '"' in text or "\n" in text else f'"{text}"'

@@ -8,6 +8,7 @@ from typing import Any
 
 from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM
 from ftpipe.data.rows.records import Message
+from ftpipe.exporters.gguf.export import Gguf
 from ftpipe.exporters.gguf.programs import (
     LOOPBACK,
     Server,
@@ -19,7 +20,6 @@ from ftpipe.exporters.gguf.programs import (
 )
 from ftpipe.exporters.gguf.prompting import AWKWARD_TEXT, Prompting, conversation
 from ftpipe.exporters.ollama.layout import layout_of
-from ftpipe.exporters.settings import PATHS
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import clone, link_or_clone
 
@@ -54,8 +54,8 @@ def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, g
     options = {"num_predict": 1, "num_ctx": longest + _ROOM_FOR_AN_ANSWER, "num_gpu": 0, "num_thread": threads()}
     with private_ollama(modelfile.parent) as (server, environment):
         home = Path(environment["HOME"])
-        clone(modelfile, home / PATHS["ollama"])
-        link_or_clone(gguf, home / PATHS["gguf"])
+        clone(modelfile, home / "Modelfile")
+        link_or_clone(gguf, home / Gguf.path)
         run_program(["ollama", "create", _MODEL], "ollama create", "Update Ollama.", env=environment, cwd=home)
         for sent, trained in cases:
             request = {"model": _MODEL, "messages": sent, "stream": False, "options": options}

@@ -20,7 +20,7 @@ class AsTrained:
         if name in self._quantized:
             is_transposed = self._base.is_transposed(name)
             weight = (tensor.T if is_transposed else tensor).to(DTYPES[self._trained.precision])
-            if self._trained.quantized_to == "nf4":
+            if self._trained.quantized_to == "bitsandbytes":
                 weight = through_nf4(weight, self._trained.double_quant)
             else:
                 weight = through_affine(weight)
@@ -30,6 +30,6 @@ class AsTrained:
 
 
 def _grown(table: Tensor, rows: int) -> Tensor:
-    """A new row is the mean of the others, and a new bias is zero."""
+    """Add rows, each the mean of the others, or zeros to a bias."""
     new = table.mean(0, dtype=torch.float32).to(table.dtype) if table.dim() > 1 else table.new_zeros(())
     return torch.cat([table, new.expand(rows - len(table), *new.shape)])

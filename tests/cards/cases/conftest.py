@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ftpipe.hardware.selection import choose_device, choose_eager_hpu, set_environment
+from ftpipe.hardware.selection import choose_device, set_environment
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.models.hub_kernels import without_hub_kernels
 from tests.cards.simulated.catalog import simulated_card
@@ -17,7 +17,7 @@ from tests.support import Pipeline, chat_rows, pair_rows, tiny_model, write_rows
 set_environment(DeviceSettings())
 DEVICE = choose_device(DeviceSettings(), must_exist=True)
 if DEVICE.kind == "hpu":
-    choose_eager_hpu()
+    DEVICE.type.set_environment(None)
 # As in every command. Some cases call a backend directly, and importing them imports bitsandbytes.
 _session = ExitStack()
 _session.enter_context(without_hub_kernels())
@@ -56,7 +56,7 @@ class Card:
 @pytest.fixture(scope="session", autouse=True)
 def card():
     """The card that `device=auto` finds."""
-    assert DEVICE.cards, f"These cases need a card, but {DEVICE.reason}."
+    assert DEVICE.count, f"These cases need a card, but {DEVICE.reason}."
     return Card(DEVICE.kind, DEVICE.precision)
 
 

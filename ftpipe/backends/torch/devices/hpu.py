@@ -1,4 +1,4 @@
-"""Intel Gaudi. Written from the bridge's source and tested on a simulated card; it has not run on a real one."""
+"""Torch on Intel Gaudi. It is written from the bridge's source, and has run only on a simulated device."""
 
 import os
 from contextlib import suppress
@@ -12,24 +12,31 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
-from ftpipe.backends.torch.devices.base import Cpu
-from ftpipe.hardware.discovery import VISIBLE
+from ftpipe.backends.torch.devices.base import TorchDevice
+from ftpipe.hardware.hpu import Hpu
+from ftpipe.hardware.settings import DeviceSettings
 
 _FUSED_ATTENTION = "ftpipe_gaudi"
 
 
-class Hpu(Cpu):
+class HpuDevice(TorchDevice):
     compile_backend = "hpu_backend"
     has_fused_adamw = False
     fused_attention = _FUSED_ATTENTION
 
-    def __init__(self, local_rank: int) -> None:
+    def __init__(self, settings: DeviceSettings, local_rank: int, saves_memory: bool) -> None:
         self._api: Any = vars(torch)["hpu"]
-        if visible := os.environ.get(VISIBLE["hpu"]):
-            # Else a single process takes any free card, even one that is not named. A scheduler may show it just one.
+        if visible := os.environ.get(Hpu.visible_variable):
+            # Else a single process takes any free HPU, even one that is not named. A scheduler may show it just one.
             self._api.set_device(local_rank if "," in visible else 0)
-        # Each process acquires a card of its own, whose index does not follow from its rank.
+        # Each process acquires an HPU of its own, whose index does not follow from its rank.
         self.device = torch.device("hpu", self._api.current_device())
+
+    @staticmethod
+    def collective_backend() -> str:
+        import habana_frameworks.torch.distributed.hccl  # noqa: F401
+
+        return "hccl"
 
     def name(self) -> str:
         return str(self._api.get_device_name())
@@ -45,7 +52,7 @@ class Hpu(Cpu):
         self._api.manual_seed_all(seed)
 
     def generator(self, seed: int) -> None:
-        """Seed the card's default generator, since stock torch 2.6 makes no other for an HPU."""
+        """Seed the device's default generator, since stock torch 2.6 makes no other for an HPU."""
         self._api.manual_seed_all(seed)
 
     def prepare_for_4_bits(self) -> None:

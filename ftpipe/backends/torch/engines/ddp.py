@@ -21,7 +21,7 @@ class _Touch(nn.Module):
 
 
 class Ddp(DistributedEngine):
-    """Ranks run their passes alone, however many, and may retry them. DDP then reduces the gradients once."""
+    """Ranks run their micro-batches alone, however many, and may retry them. DDP then reduces the gradients once."""
 
     def unscale_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
         self._reducer().backward()
@@ -38,7 +38,6 @@ class Ddp(DistributedEngine):
             super().save(folder)
 
     def _place(self) -> None:
-        if self._subspaces:
-            self._subspaces.split(self._root, self._shared_factors)
+        self._method.prepare(self._root, self._on_first_rank)
         trainable = [each for each in self._root.parameters() if each.requires_grad]
         self._reducer = DistributedDataParallel(_Touch(trainable), gradient_as_bucket_view=True)

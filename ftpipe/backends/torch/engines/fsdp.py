@@ -51,7 +51,7 @@ class Fsdp(DistributedEngine):
     def _place(self) -> None:
         mesh = init_device_mesh(self._hardware.device.type, (self._ranks.size,))
         is_offloaded = self._job.engine.offload != "none"
-        offload = CPUOffloadPolicy(pin_memory=self._job.device.kind == "cuda") if is_offloaded else OffloadPolicy()
+        offload = CPUOffloadPolicy(pin_memory=self._job.device.type.pins_memory) if is_offloaded else OffloadPolicy()
         for part in self._settled_parts():
             self._sharded: Any = fully_shard(part, mesh=mesh, offload_policy=offload)
             _reduce_by_summing(self._sharded)

@@ -1,15 +1,15 @@
 """The few things that ranks do together, apart from their engine's own exchanges."""
 
-import importlib
 import os
 from datetime import timedelta
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
 
-from ftpipe.hardware.discovery import has_gaudi_software
+from ftpipe.hardware.table import ACCELERATORS
 
 Value = TypeVar("Value")
 # The others wait while the first rank tokenizes or saves. It is the heartbeat that notices a death.
@@ -21,10 +21,10 @@ class ProcessGroup:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.local_rank, self.local_size = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         method = meeting_file.as_uri() if meeting_file else "env://"
-        backends = "cpu:gloo" + ",cuda:nccl" * (torch.cuda.is_available() and distributed.is_nccl_available())
-        if has_gaudi_software():
-            importlib.import_module("habana_frameworks.torch.distributed.hccl")
-            backends += ",hpu:hccl"
+        backends = "cpu:gloo"
+        for kind, each in ACCELERATORS.items():
+            if each.is_expected() and (backend := resolve_name(each.torch_device).collective_backend()):
+                backends += f",{kind}:{backend}"
         distributed.init_process_group(backends, method, _EXCHANGE_LIMIT, self.size, self.rank)
         self._commands = distributed.new_group(backend="gloo", timeout=_PATIENCE)
 

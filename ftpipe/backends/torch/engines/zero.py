@@ -173,7 +173,7 @@ class Zero(DistributedEngine):
             if self._job.method.has_adapter and self._job.device.precision != "fp32":
                 # DeepSpeed 0.16 gathers the small weights that it keeps whole in the dtype of the first of them.
                 zero["stage3_param_persistence_threshold"] = 0
-        on_cpu = {"device": "cpu", "pin_memory": self._job.device.kind == "cuda"}
+        on_cpu = {"device": "cpu", "pin_memory": self._job.device.type.pins_memory}
         zero |= {"offload_optimizer": on_cpu} if engine.offload != "none" else {}
         zero |= {"offload_param": on_cpu} if engine.offload == "parameters" else {}
         return {

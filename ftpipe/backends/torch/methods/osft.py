@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,23 +11,25 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.torch.methods.adapter import target_layers
+from ftpipe.backends.torch.methods.base import OnFirstRank, TorchMethod
 from ftpipe.backends.torch.tensors import assign, whole
-from ftpipe.methods.trainable import frozen_rank
+from ftpipe.methods.osft import frozen_rank
+from ftpipe.methods.trainable import target_layers
+from ftpipe.models.layers import adaptable_layers
 from ftpipe.pipeline.errors import InputError
 
 # U, S and V, where the weight is U·diag(S)·V.
-Factors = tuple[Tensor, Tensor, Tensor]
+Factors = tuple[Tensor, ...]
 
 
 def decompose(weight: Tensor) -> Factors:
-    """The thin SVD, largest values first. Its signs are arbitrary, so processes must share one result."""
+    """Return the thin SVD, largest values first. Its signs are arbitrary, so processes must share one result."""
     u, s, v = torch.linalg.svd(weight.detach().to("cpu", torch.float32), full_matrices=False)
     return u, s, v
 
 
 def clear_of_columns(matrix: Tensor, basis: Tensor) -> Tensor:
-    """In fp32, the matrix less the part of each column that lies along the basis's orthonormal columns."""
+    """Return the matrix, in fp32, less the part of each column that lies along the basis's orthonormal columns."""
     with torch.autocast(matrix.device.type, enabled=False):
         matrix, basis = matrix.float(), basis.float()
         return torch.addmm(matrix, basis, basis.T @ matrix, alpha=-1)
@@ -37,7 +40,7 @@ def clear_of_rows(matrix: Tensor, basis: Tensor) -> Tensor:
 
 
 class SplitLinear(nn.Module):
-    """Stands in for a layer whose weight, as it was stored, is the sum of the high and the low factors' products."""
+    """A linear layer whose weight is the sum of the high and the low factors' products."""
 
     def __init__(self, layer: nn.Linear | Conv1D, factors: Factors, rank: int) -> None:
         super().__init__()
@@ -55,7 +58,7 @@ class SplitLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """Only for models that read a layer's weight instead of calling the layer, as Mamba does."""
+        """Rebuild the weight, for models that read it instead of calling the layer, as Mamba does."""
         return (self.u_high * self.s_high) @ self.v_high + (self.u_low * self.s_low) @ self.v_low
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -71,39 +74,38 @@ class SplitLinear(nn.Module):
         return functional.linear(narrow * s.to(narrow.dtype), up, bias)
 
 
-class Subspaces:
+class Subspaces(TorchMethod):
     """The target layers. Factors are looked up at each use, since an engine may replace them."""
 
-    def __init__(self, model: Any, job: Job) -> None:
+    def __init__(self, model: Any, job: Job, added_tokens: list[int]) -> None:
+        super().__init__(model, job, added_tokens)
         self._model, self._ratio = model, job.method.unfreeze_rank_ratio
-        self._waiting = target_layers(model, job.method.targets)
+        self._waiting = target_layers(adaptable_layers(model), job.method.targets)
         _check_splittable(model, self._waiting)
         self._layers: dict[str, SplitLinear] = {}
 
-    def split(self, part: nn.Module, factors_of: Callable[[Tensor], Factors] | None = None) -> None:
-        """Replace those within a part of the model, one by one, so that each dense weight is freed before the next."""
+    def prepare(self, part: nn.Module, on_first_rank: OnFirstRank) -> None:
+        """Split the layers within a part of the model one by one, so each dense weight is freed before the next."""
         inside = {id(module) for module in part.modules()}
         for name in [name for name in self._waiting if id(self._model.get_submodule(name)) in inside]:
             dense = self._model.get_submodule(name)
             rank = frozen_rank(min(dense.weight.shape), self._ratio)
-            self._layers[name] = SplitLinear(dense, (factors_of or decompose)(dense.weight), rank)
+            self._layers[name] = SplitLinear(dense, on_first_rank(partial(decompose, dense.weight)), rank)
             self._model.set_submodule(name, self._layers[name])
             self._waiting.remove(name)
 
-    @property
-    def frozen(self) -> dict[str, nn.Parameter]:
-        """A checkpoint needs them, since a fresh SVD may choose another basis."""
+    def frozen_state(self) -> dict[str, nn.Parameter]:
         return {
             f"{name}.{factor}": layer.get_parameter(factor)
             for name, layer in self._layers.items()
             for factor in ("u_high", "s_high", "v_high")
         }
 
-    def project_gradients(self) -> None:
+    def before_step(self) -> None:
         self._project(lambda parameter: parameter.grad)
 
-    def project_parameters(self) -> None:
-        """AdamW scales each element on its own, so even a projected gradient gives a step that leaks."""
+    def after_step(self) -> None:
+        # AdamW scales each element on its own, so even a projected gradient gives a step that leaks.
         self._project(lambda parameter: parameter)
 
     @torch.no_grad()
@@ -135,7 +137,7 @@ def _check_splittable(model: Any, names: list[str]) -> None:
 
 @torch.no_grad()
 def _is_plain_product(layer: Any) -> bool:
-    """Some models subclass nn.Linear only to reorder its arithmetic, and others to route tokens to experts."""
+    """Try a subclass of nn.Linear. Some only reorder its arithmetic, and others route tokens to experts."""
     sample = layer.weight[:2]
     try:
         outputs, plain = layer(sample), functional.linear(sample, layer.weight, layer.bias)

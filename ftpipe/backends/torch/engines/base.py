@@ -1,4 +1,4 @@
-"""One process. The other engines change what ranks make different."""
+"""The engine: from gradients to new weights. This one runs in one process, and the others extend it to ranks."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.adamw import make_adamw
-from ftpipe.backends.torch.devices.base import Cpu
+from ftpipe.backends.torch.devices.base import TorchDevice
 from ftpipe.backends.torch.methods.adapter import plain_name
-from ftpipe.backends.torch.methods.osft import Subspaces
+from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.backends.torch.tensors import assign, local, whole
 from ftpipe.training.batching.plan import OnProgress, StepPlan
@@ -20,9 +20,8 @@ from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
 
 
 class Engine:
-    def __init__(self, root: LossModel, job: Job, hardware: Cpu) -> None:
-        self._root, self._job, self._hardware = root, job, hardware
-        self._subspaces = Subspaces(root.model, job) if job.method.name == "osft" else None
+    def __init__(self, root: LossModel, method: TorchMethod, job: Job, hardware: TorchDevice) -> None:
+        self._root, self._method, self._job, self._hardware = root, method, job, hardware
         self._place()
         self.parameters = {plain_name(name): each for name, each in root.model.named_parameters() if each.requires_grad}
         self._adamw = self._optimizer()
@@ -35,28 +34,26 @@ class Engine:
         return compute()
 
     def unscale_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
-        """Unscale and project them. Returns the step's loss and their norm, in the step's one wait for the device."""
+        """Unscale the gradients, and return the loss and their norm. This is the step's one wait for the device."""
         for each in self.parameters.values():
             if each.grad is None:
                 # An expert that no token reached is treated alike however the step was cut.
                 each.grad = torch.zeros_like(each)
         if loss_scale != 1:
             torch._foreach_div_(self._local_gradients(), loss_scale)
-        if self._subspaces:
-            self._subspaces.project_gradients()
+        self._method.before_step()
         norm = nn.utils.get_total_norm(self._local_gradients()).to(loss)
         loss_value, norm_value = torch.stack([loss, norm]).tolist()
         return loss_value, norm_value
 
     def step(self, lr: float, clipping: float) -> None:
-        """`clipping` is the factor that brings the gradient within its limit."""
+        """Multiply the gradients by `clipping`, and take an optimizer step."""
         if clipping != 1:
             torch._foreach_mul_(self._local_gradients(), clipping)
         for group in self._adamw.param_groups:
             group["lr"] = lr
         self._adamw.step()
-        if self._subspaces:
-            self._subspaces.project_parameters()
+        self._method.after_step()
 
     def zero_grad(self) -> None:
         self._adamw.zero_grad()
@@ -66,7 +63,7 @@ class Engine:
         return whole(torch.zeros_like(each) if each.grad is None else each.grad)
 
     def broadcast_scalar(self, number: float) -> float:
-        """One value on all ranks, where they must take the same turn."""
+        """Return the first rank's value, where all ranks must take the same branch."""
         return number
 
     def weight(self, name: str) -> Tensor:
@@ -92,8 +89,7 @@ class Engine:
         """Let go of whatever outlives this object."""
 
     def _place(self) -> None:
-        if self._subspaces:
-            self._subspaces.split(self._root)
+        self._method.prepare(self._root, lambda compute: compute())
 
     def _optimizer(self) -> torch.optim.Optimizer:
         if not self._job.trains:
@@ -115,4 +111,4 @@ class Engine:
             for kind, value in self._adamw.state[each].items()
             if not kind.startswith("qmap")
         }
-        return {WEIGHTS: {**self.parameters, **(self._subspaces.frozen if self._subspaces else {})}, OPTIMIZER: state}
+        return {WEIGHTS: {**self.parameters, **self._method.frozen_state()}, OPTIMIZER: state}

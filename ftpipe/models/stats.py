@@ -1,12 +1,9 @@
-"""A model's sizes, from its config alone, and how many of its numbers each method trains."""
+"""A model's sizes, from its config alone."""
 
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from typing import Any
 
-from ftpipe.backends.token_budget import Shape
-from ftpipe.methods import trainable
-from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.layers import adaptable_layers, is_transposed, quantizable_layers, text_modules
 from ftpipe.models.loading import empty_model, load_config
@@ -64,10 +61,6 @@ class ModelStats:
         )
 
     @property
-    def shape(self) -> Shape:
-        return Shape.of(self.config)
-
-    @property
     def is_quantized(self) -> bool:
         return bool(quantization_of(self.config))
 
@@ -75,24 +68,5 @@ class ModelStats:
     def file_bytes(self) -> int:
         config = {**(self.config.get("text_config") or {}), **self.config}
         width = 2 if (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16") else 4
-        packed = self.quantizable * self.is_quantized
+        packed = self.quantizable if self.is_quantized else 0
         return (self.parameters - packed) * width + packed * 9 // 16
-
-    def counts(self, method: MethodSettings) -> tuple[int, int]:
-        """The trained numbers, and the frozen ones."""
-        if method.name == "full":
-            return self.of_text, self.parameters - self.of_text
-        targets = trainable.target_layers(list(self.linear), method.targets)
-        if method.name == "osft":
-            sizes = [self.linear[name] for name in targets]
-            dense, factors = sum(a * b for a, b in sizes), sum(min(a, b) * (a + b + 1) for a, b in sizes)
-            frozen = sum(trainable.frozen_rank(min(a, b), method.unfreeze_rank_ratio) * (a + b + 1) for a, b in sizes)
-            return self.of_text - dense + factors - frozen, self.parameters - self.of_text + frozen
-        whole: set[str] = set()
-        if wanted := method.modules_to_save:
-            what = "layer of this model that has weights"
-            found = trainable.matching([*self.modules, *self.ties], wanted, "method.modules_to_save", what)
-            whole = {self.ties.get(name, name) for name in found}
-        sizes = [self.linear[name] for name in targets if name not in whole]
-        adapters = sum(method.rank * (a + b) + a * (method.name == "dora") for a, b in sizes)
-        return adapters + sum(self.modules[name] for name in whole), self.parameters

@@ -1,0 +1,58 @@
+"""Telling the user what became of the training rows, or of the evaluation rows."""
+
+from typing import Any
+
+from ftpipe.data.feeds import Feed
+from ftpipe.data.tokens.counts import describe_drops, length_advice, warnings_for
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.reporting import Reporter, count
+
+
+def _first_broken(chain: dict[str, Any], feed: Feed) -> str:
+    return f"{feed.place(chain['first_broken']['position'])}: {chain['first_broken']['problem']}"
+
+
+def nothing_usable(name: str, chain: dict[str, Any], feed: Feed, max_length: int) -> InputError:
+    counts = chain["counts"]
+    if not counts["read"]:
+        return InputError("The hold-out takes every row of the stream. Lower data.eval_rows.")
+    if "too_long" in counts["dropped"]:
+        advice = length_advice(max_length)
+    elif chain["first_broken"]:
+        advice = f"The first is {_first_broken(chain, feed)}."
+    else:
+        advice = "Check that the right columns are read, and name others with data.columns."
+    purpose = "train" if name == "train" else "evaluate"
+    return InputError(
+        f"No row is left to {purpose} on. Of {count(counts['read'], 'row')} read: {describe_drops(counts)}. {advice}"
+    )
+
+
+def report(
+    name: str, chain: dict[str, Any], feed: Feed, max_length: int, limit: int | None, reporter: Reporter
+) -> None:
+    """Warn of what was dropped or cut. Refuse a sequence beyond `limit`, the model's number of positions."""
+    counts = chain["counts"]
+    noun = "row" if name == "train" else "evaluation row"
+    if limit and counts["longest"] > limit:
+        raise InputError(
+            f"data.max_length={max_length} lets through a sequence of {counts['longest']:,} tokens, but "
+            f"the model has positions for {limit:,}. Set data.max_length={limit} or less."
+        )
+    if chain["first_broken"]:
+        skipped = count(counts["dropped"]["broken"], f"broken {noun}")
+        reporter.warn(f"Skipped {skipped}, such as {_first_broken(chain, feed)}.")
+    for warning in warnings_for(counts, noun, max_length) if counts["read"] else []:
+        reporter.warn(warning)
+
+
+def summarize(counts: dict[str, Any], available: int | None) -> str:
+    if counts["split"]:
+        rows = f"{count(counts['usable'], 'row')} from {count(counts['read'], 'document')}"
+    elif available is None or counts["usable"] == available:
+        rows = count(counts["usable"], "row")
+    else:
+        rows = f"{counts['usable']:,} of {count(available, 'row')}"
+    losses = {"dropped": sum(counts["dropped"].values()), "truncated": counts["truncated"]}
+    parts = [rows, count(counts["tokens"], "token"), f"{counts['labelled'] / counts['tokens']:.0%} trained"]
+    return ", ".join(parts + [f"{number:,} {what}" for what, number in losses.items() if number])

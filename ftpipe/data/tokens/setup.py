@@ -1,0 +1,81 @@
+"""Setting up the encoder for a model, and finding the special tokens and the system prompt that its rows use."""
+
+from contextlib import suppress
+from typing import Any
+
+from ftpipe.data.feeds import Feed
+from ftpipe.data.rows.records import RowError, parse_record
+from ftpipe.data.settings import DataSettings
+from ftpipe.data.tokenizer import chosen_template, load_tokenizer, use_template
+from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.data.tokens.shards import ShardRows
+from ftpipe.models.files import ModelFiles
+from ftpipe.models.settings import ModelSettings
+from ftpipe.pipeline.errors import InputError
+
+_ROWS_SEARCHED_FOR_A_SYSTEM_PROMPT = 16
+
+
+def open_encoder(
+    files: ModelFiles, model: ModelSettings, data: DataSettings, max_length: int, has_conversations: bool
+) -> tuple[Encoder, bool]:
+    """Return the encoder, and whether its template is other than the model's own."""
+    if not has_conversations:
+        _refuse_chat_settings(model, data)
+    tokenizer = load_tokenizer(files, model.trust_remote_code)
+    own_template = tokenizer.chat_template
+    if (template := chosen_template(model.chat_template)) is not None:
+        use_template(tokenizer, template)
+    encoder = Encoder(tokenizer, data, max_length)
+    # Probing the template here refuses an unusable one before any row is read.
+    shows_date = has_conversations and encoder.chat.renderer.shows_date
+    if data.template_date != DataSettings.template_date and not shows_date:
+        raise InputError("data.template_date has no effect, since no chat template prints a date here. Remove it.")
+    return encoder, tokenizer.chat_template != own_template
+
+
+def _refuse_chat_settings(model: ModelSettings, data: DataSettings) -> None:
+    undoing = {
+        "data.system=null": data.system,
+        "data.reasoning=keep": data.reasoning == "strip",
+        "model.chat_template=null": model.chat_template,
+    }
+    if fixes := [fix for fix, is_set in undoing.items() if is_set]:
+        idle = " and ".join(fix.partition("=")[0] for fix in fixes)
+        raise InputError(
+            f"{idle} {'has' if len(fixes) == 1 else 'have'} no effect on raw text, which has no turns. "
+            f"Add {' '.join(fixes)}, or name a prompt and an answer with data.columns."
+        )
+
+
+def common_system(feed: Feed, target: int | None) -> str | None:
+    """Return the system prompt that the first rows share, if they do."""
+    prompts = set()
+    limits = _ROWS_SEARCHED_FOR_A_SYSTEM_PROMPT, target, feed.length
+    for row in feed.read(0, min(filter(None, limits))):
+        with suppress(RowError):
+            first = getattr(row.shape.read(parse_record(row.payload)), "messages", [])[:1]
+            prompts.add(next((message["content"] for message in first if message["role"] == "system"), None))
+    return prompts.pop() if len(prompts) == 1 else None
+
+
+def special_tokens(encoder: Encoder, rows: ShardRows, *, has_conversations: bool, has_text: bool) -> dict[str, Any]:
+    """Find the tokens that end an answer, and the added tokens that the template emits for these rows."""
+    vocabulary = encoder.vocabulary
+    stops: list[int | None] = []
+    emitted: set[int] = set()
+    spelt = None
+    if has_conversations:
+        chat = encoder.chat
+        emitted = set(vocabulary.added_in(chat.plain_sample()))
+        emitted |= rows.occurring(set(vocabulary.added_in(chat.rare_sample())) - emitted)
+        numbers = {text: number for number, text in vocabulary.added.items()}
+        stops = [numbers[text] for text in chat.terminators if numbers.get(text) in emitted]
+        spelt = None if chat.terminators[0] in numbers else chat.terminators[0]
+    if not stops or has_text:
+        stops.append(vocabulary.eos)
+    return {
+        "stop_token_ids": [number for number in dict.fromkeys(stops) if number is not None],
+        "chat_token_ids": sorted(emitted),
+        "spelt_terminator": spelt,
+    }

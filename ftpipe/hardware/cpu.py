@@ -1,0 +1,22 @@
+"""The CPU."""
+
+from pathlib import Path
+
+from ftpipe.hardware.base import DeviceInfo, DeviceType
+
+
+class Cpu(DeviceType):
+    label = "a CPU"
+    torch_device = "ftpipe.backends.torch.devices.cpu:CpuDevice"
+    settings = ("device.static_shapes", "device.compile")
+    optimizers = ("adamw", "adamw_8bit")
+    enough_tokens, efficiency = 1536, 0.6
+
+    def find(self) -> DeviceInfo:
+        try:
+            with Path("/proc/cpuinfo").open() as info:
+                flags = next((line.split() for line in info if line.startswith("flags")), [])
+        except OSError:
+            flags = []
+        # With these instructions bf16 is about three times as fast as fp32. Without them it is several times slower.
+        return DeviceInfo(has_bf16="avx512_bf16" in flags or "amx_bf16" in flags)

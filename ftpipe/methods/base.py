@@ -1,0 +1,28 @@
+"""The method seam: what the rest of ftpipe asks about a way of fine-tuning."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ftpipe.models.stats import ModelStats
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """A subclass is a frozen dataclass whose fields are the `method` settings that it takes."""
+
+    # For each framework that it runs on, the `module:Class` that makes a loaded model trainable.
+    implementations: ClassVar[Mapping[str, str]]
+    # It freezes the base and trains a PEFT adapter.
+    has_adapter: ClassVar[bool] = False
+    # It quantizes the base to 4 bits while loading it.
+    quantizes_base: ClassVar[bool] = False
+    # Its adapter has DoRA's magnitude vectors.
+    has_magnitudes: ClassVar[bool] = False
+    checkpoints_frozen_weights: ClassVar[bool] = False
+    works_with_deepspeed: ClassVar[bool] = True
+
+    @abstractmethod
+    def count_parameters(self, model: ModelStats) -> tuple[int, int]:
+        """Return how many parameters train, and how many stay frozen."""

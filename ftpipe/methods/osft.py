@@ -1,0 +1,32 @@
+"""Orthogonal subspace fine-tuning: each weight's top singular directions are frozen, and the rest train."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ftpipe.methods.base import Method
+from ftpipe.methods.trainable import target_layers
+from ftpipe.models.stats import ModelStats
+
+
+@dataclass(frozen=True)
+class Osft(Method):
+    targets: list[str] | None
+    unfreeze_rank_ratio: float
+
+    implementations: ClassVar = {"torch": "ftpipe.backends.torch.methods.osft:Subspaces"}
+    # A fresh SVD may choose another basis.
+    checkpoints_frozen_weights = True
+    works_with_deepspeed = False
+
+    def count_parameters(self, model: ModelStats) -> tuple[int, int]:
+        shapes = [model.linear[name] for name in target_layers(list(model.linear), self.targets)]
+        dense, factors = sum(a * b for a, b in shapes), sum(min(a, b) * (a + b + 1) for a, b in shapes)
+        frozen = sum(frozen_rank(min(a, b), self.unfreeze_rank_ratio) * (a + b + 1) for a, b in shapes)
+        return model.of_text - dense + factors - frozen, model.parameters - model.of_text + frozen
+
+
+def frozen_rank(rank: int, unfreeze_ratio: float) -> int:
+    """Return how many of a weight's singular directions are frozen."""
+    # Rounded first, since 10 * (1 - 0.9) falls just short of 1.
+    return min(math.floor(round(rank * (1 - unfreeze_ratio), 6)), rank - 1)

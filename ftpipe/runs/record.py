@@ -1,0 +1,70 @@
+"""run.json, a public format. Fields are only ever added, and each is absent until its stage has run."""
+
+from typing import Any, Literal, TypedDict
+
+from ftpipe.exporters.format import ExportRecord
+
+Status = Literal["running", "done", "failed", "interrupted"]
+
+
+class ModelRecord(TypedDict):
+    name: str
+    # The Hub commit; None for a local folder or a run.
+    revision: str | None
+    digest: str
+
+
+class StageRecord(TypedDict):
+    status: str
+    key: str
+    seconds: float
+    reason: str | None
+
+
+class HeldOutLoss(TypedDict):
+    before: float | None
+    after: float | None
+
+
+class RunRecord(TypedDict, total=False):
+    format: int
+    status: Status
+    error: str
+    command: str
+    train_key: str
+    stages: dict[str, StageRecord]
+    seconds: float
+    # The folder that the config's relative paths refer to.
+    started_in: str
+    versions: dict[str, str | None]
+    device: str
+    precision: str
+    model: ModelRecord
+    # The runs that this one continues or starts from, oldest first.
+    lineage: list[dict[str, Any]]
+
+    data_fingerprint: list[str]
+    eval_data_fingerprint: list[str]
+    # The Hub commit of each source; None for a local one.
+    data_commits: dict[str, str | None]
+    max_length: int
+    # Counts of rows and tokens, and of what was dropped.
+    data: dict[str, Any]
+    # The first training row, for the report.
+    sample: dict[str, Any]
+    tokens: dict[str, Any]
+    tokens_fingerprint: str
+
+    planned_steps: int
+    resumed_from: int
+    # The totals, and what was observed of the model and the device.
+    training: dict[str, Any]
+    eval_loss: HeldOutLoss
+    eval_rewards: dict[str, dict[str, float]]
+    answers: list[dict[str, str]]
+    # "matches" or "differs", for each thing that was compared with a shared run.
+    reproduction: dict[str, str] | None
+
+    exports: dict[str, ExportRecord]
+    # What `ftpipe eval` has added.
+    evaluations: list[dict[str, Any]]
