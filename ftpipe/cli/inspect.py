@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ftpipe.commands.inspect import Inspection, Survey
-from ftpipe.data.tokens.counts import DROPS, Tokens, count_flags, notes_for, warnings_for
+from ftpipe.data.rows.counts import DROPS, Tokens, count_flags, notes_for, warnings_for
 from ftpipe.pipeline.reporting import Reporter, count
 from ftpipe.reports.console import printable
 from ftpipe.runs.context import Context

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ftpipe.data.feeds import Feed, TableFeed
+from ftpipe.data.rows.counts import Flag, Tokens, count_flags
 from ftpipe.data.sources.streaming import Placed, StreamFeed, source_rows
-from ftpipe.data.tokens.counts import Flag, Tokens, count_flags
 from ftpipe.data.tokens.shard_writer import broken_row, problem_at
 from ftpipe.data.tokens.workers import encode_range
 from ftpipe.pipeline.digests import digest_of

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.backends.support import check_supported, check_torch
-from ftpipe.data.tokens.counts import Flag, count_flags, describe_drops
+from ftpipe.data.rows.counts import Flag, count_flags, describe_drops
 from ftpipe.data.tokens.sequence import Row, TokenSequence
 from ftpipe.data.tokens.shard_writer import broken_row, problem_at
 from ftpipe.data.tokens.workers import encode_range

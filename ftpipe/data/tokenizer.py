@@ -7,7 +7,6 @@ from typing import Any
 
 from ftpipe.data.round_trip import check_round_trip
 from ftpipe.data.rows.records import RowError
-from ftpipe.data.words import Encoded, Words
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.pipeline.files import read_json
@@ -108,10 +107,10 @@ class Vocabulary:
         backend.no_truncation()
         backend.no_padding()
         backend.post_processor = None
-        self.words = Words(backend)
+        self._backend = backend
 
-    def encode(self, text: str, enough: int | None = None) -> Encoded:
-        """A giant text is read only until there are more than `enough` tokens."""
+    def encode(self, text: str, enough: int | None = None) -> Any:
+        """Return the text's ids and offsets. A giant one is read only until there are more than `enough` tokens."""
         size = len(text) if enough is None else 8 * (enough + _MARGIN)
         while True:
             piece = text[:size]
@@ -119,8 +118,8 @@ class Vocabulary:
                 piece.encode()
             except UnicodeEncodeError as error:
                 raise RowError(f"the text holds {piece[error.start]!a}, which is half of a character") from None
-            encoded = self.words.encode(piece)
-            if enough is None or size >= len(text) or len(encoded.ids) > enough + _MARGIN:
+            encoded = self._backend.encode(piece, add_special_tokens=False)
+            if enough is None or size >= len(text) or len(encoded) > enough + _MARGIN:
                 return encoded
             size *= 2
 

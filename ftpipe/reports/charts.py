@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 from xml.etree import ElementTree
 
 import leather
@@ -11,7 +10,7 @@ from markupsafe import Markup
 
 Point = tuple[int, float]
 COLORS = ("#2f6fde", "#e8710a", "#12a071", "#b04fd6", "#d93a5b", "#0aa2c0", "#a08a12", "#7a8699")
-_MOST_POINTS, _MOST_DOTS = 300, 20
+_MOST_POINTS = 300
 
 
 @dataclass(frozen=True)
@@ -26,10 +25,8 @@ class Series:
 @dataclass(frozen=True)
 class Chart:
     title: str
-    # Holds numbers only. Names reach the page through the template, which escapes them.
+    # ElementTree has escaped the series' names.
     svg: Markup
-    # Each series' name and color.
-    legend: list[tuple[str, str]]
 
 
 def chart(
@@ -41,7 +38,7 @@ def chart(
     last_step: int = 0,
     size: tuple[int, int] = (360, 190),
 ) -> Chart | None:
-    """The series overlaid, or None where they have no points. The steps' axis reaches at least `last_step`."""
+    """Draw the series overlaid, or return None if they have no points. The x axis reaches at least `last_step`."""
     finite = [[point for point in each.points if math.isfinite(point[1])] for each in series]
     curves = [thinned(points) for points in finite]
     values = [value for points in curves for _, value in points]
@@ -52,25 +49,26 @@ def chart(
     low, high = min(values) / unit, max(values) / unit
     if from_zero or high - low < 1e-2:
         low, high = min(low, 0), max(high, 0)
-    drawing, legend = leather.Chart(), []
+    drawing = leather.Chart()
     for number, (each, points) in enumerate(zip(series, curves, strict=True)):
-        if points:
-            color = (each.color or COLORS[number % len(COLORS)]) + "55" * each.faint
-            scaled = leather.Series([(step, value / unit) for step, value in points])
-            drawing.add_series(scaled, _Curve(color, 1 if each.faint else 2))
-            legend.append((each.name, color))
-    steps = _Scale(0, max(3, last_step, *(points[-1][0] for points in curves if points)))
+        color = (each.color or COLORS[number % len(COLORS)]) + ("55" if each.faint else "")
+        scaled = [(step, value / unit) for step, value in points]
+        if len(points) > 1:
+            drawing.add_line(scaled, name=each.name, stroke_color=color, width=1 if each.faint else 2)
+        elif points:
+            drawing.add_dots(scaled, name=each.name, fill_color=color)
+    steps = leather.Linear(0, max(3, last_step, *(points[-1][0] for points in curves if points)))
     drawing.set_x_scale(steps)
-    drawing.set_y_scale(_Scale(low, high))
+    drawing.add_y_scale(low, high)
     drawing.add_x_axis([tick for tick in steps.ticks() if tick % 1 == 0], lambda tick, *_: compact(float(tick)))
     drawing.add_y_axis(tick_formatter=lambda tick, *_: label(float(tick) * unit))
     root = ElementTree.Element("svg", viewBox=f"0 0 {size[0]} {size[1]}", role="img")
     root.append(drawing.to_svg_group(*size))
-    return Chart(title, Markup(ElementTree.tostring(root, encoding="unicode")), legend)
+    return Chart(title, Markup(ElementTree.tostring(root, encoding="unicode")))
 
 
 def thinned(points: Sequence[Point]) -> list[Point]:
-    """The ends, and each stretch's lowest and highest point, so that no spike is lost."""
+    """Return the ends, and each stretch's lowest and highest point, so that no spike is lost."""
     if len(points) <= _MOST_POINTS:
         return list(points)
     stretches = _stretches(points, _MOST_POINTS // 2)
@@ -79,7 +77,7 @@ def thinned(points: Sequence[Point]) -> list[Point]:
 
 
 def averaged(points: Sequence[Point], count: int = 50) -> list[Point]:
-    """The means of at most `count` equal stretches."""
+    """Return the means of at most `count` equal stretches."""
     return [
         (stretch[len(stretch) // 2][0], sum(value for _, value in stretch) / len(stretch))
         for stretch in _stretches(points, count)
@@ -96,25 +94,3 @@ def compact(number: float) -> str:
 def _stretches(points: Sequence[Point], count: int) -> list[Sequence[Point]]:
     length = max(1, math.ceil(len(points) / count))
     return [points[start : start + length] for start in range(0, len(points), length)]
-
-
-class _Scale(leather.Linear):
-    def project(self, value: Any, range_min: float, range_max: float) -> float:
-        """To a tenth of a pixel, where leather writes 28 digits."""
-        low, high = float(self.ticks()[0]), float(self.ticks()[-1])
-        return round(range_min + (range_max - range_min) * (float(value) - low) / (high - low), 1)
-
-
-class _Curve(leather.Line):
-    """A line, with dots if it has few points."""
-
-    def to_svg(self, width: float, height: float, x_scale: Any, y_scale: Any, series: Any, palette: Any) -> Any:
-        where = width, height, x_scale, y_scale, series, palette
-        group = super().to_svg(*where)
-        if len(series.values(0)) <= _MOST_DOTS:
-            group.append(leather.Dots(self._stroke_color).to_svg(*where))
-        return group
-
-    def legend_to_svg(self, series: Any, palette: Any) -> list[Any]:
-        """The page draws the legend, where long names can wrap."""
-        return []

@@ -61,14 +61,10 @@ class Ranking:
     def write_page(self, name: str) -> Path:
         # Past these, colours could not be told apart.
         drawn = list(enumerate(self.runs[: len(COLORS)]))
-        labels = [
-            ", ".join(f"{key}={column[place]}" for key, column in self._columns.items() if column[place] != "–")
-            for place, _ in drawn
-        ]
         charts = [
             chart(
                 title,
-                [Series(labels[at] or run.name, averaged(run.curve(figure), 100), COLORS[at]) for at, run in drawn],
+                [Series(f"#{at + 1}", averaged(run.curve(figure), 100), COLORS[at]) for at, run in drawn],
                 from_zero=False,
                 size=(620, 380),
             )
@@ -134,6 +130,7 @@ def _shortened(cells: list[str]) -> list[str]:
 
     def cut(cell: str) -> str:
         start = max(min(shared - 8, len(cell) - _LONGEST_CELL), 0)
-        return "…" * bool(start) + cell[start : start + _LONGEST_CELL] + "…" * (len(cell) > start + _LONGEST_CELL)
+        stop = start + _LONGEST_CELL
+        return ("…" if start else "") + cell[start:stop] + ("…" if len(cell) > stop else "")
 
     return list(map(cut, cells))

@@ -5,7 +5,6 @@ from itertools import product
 from typing import get_args
 
 import pytest
-from ftpipe.hardware.discovery import DeviceInfo
 
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp

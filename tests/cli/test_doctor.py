@@ -5,7 +5,10 @@ from ftpipe.commands import doctor
 
 
 def test_doctor_lists_what_is_here_and_trains_on_each_device(workspace, capsys, monkeypatch):
-    monkeypatch.setitem(doctor._CHECKS_OF, "cpu", ["fp32", "wrong", "refused"])
+    usual = doctor._checks_for
+    monkeypatch.setattr(
+        doctor, "_checks_for", lambda kind, found: ["fp32", "wrong", "refused"] if kind == "cpu" else usual(kind, found)
+    )
     monkeypatch.setitem(doctor._CHECKS, "wrong", (["train.max_grad_norm=1e-12"], 0.25))
     monkeypatch.setitem(doctor._CHECKS, "refused", (["train.optimizer=paged_adamw"], 1))
     assert main(["doctor"]) == 1

@@ -7,9 +7,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from ftpipe.data.rows.counts import Flag
 from ftpipe.data.rows.records import Document
 from ftpipe.data.tokenizer import CHATML, use_template
-from ftpipe.data.tokens.counts import Flag
 from ftpipe.pipeline.errors import InputError
 from tests.data.labelling import (
     TOOLS,

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import pytest
 
-from ftpipe.data.tokens.counts import Flag
+from ftpipe.data.rows.counts import Flag
 from ftpipe.pipeline.errors import InputError
 from tests.data.labelling import (
     TOOLS,

@@ -25,15 +25,18 @@ def test_overlaid_series_stand_where_the_axes_say(scale, from_zero):
         assert [read_off(drawing, "left", y) / scale for _, y in curve] == pytest.approx(
             [y / scale for _, y in each.points], abs=0.01
         )
-    assert made.legend == list(zip("ab", [path.get("stroke") for path in drawing.iter("path")], strict=True))
-    assert made.legend[0][1] != made.legend[1][1]
+    legend = [(key.findtext("text"), key[0].get("fill")) for key in drawing.findall(".//g[rect][text]")]
+    assert legend == list(zip("ab", [path.get("stroke") for path in drawing.iter("path")], strict=True))
+    assert legend[0][1] != legend[1][1]
 
 
 @pytest.mark.parametrize("values", [[0], [7.0], [0, 0], [5, 5, 5], [1, 1 + 1e-12], [-2, -2], [1, math.nan, math.inf]])
 def test_flat_short_and_broken_curves_are_visible(values):
     drawing = parse(chart("x", [Series("x", list(enumerate(values)))], from_zero=False).svg)
-    dots = [read_off(drawing, "left", float(dot.get("cy"))) for dot in drawing.iter("circle")]
-    assert dots == pytest.approx(list(filter(math.isfinite, values)), abs=0.01)
+    heights = [float(dot.get("cy")) for dot in drawing.iter("circle")] or [y for _, y in curves(drawing)[0]]
+    assert [read_off(drawing, "left", y) for y in heights] == pytest.approx(
+        list(filter(math.isfinite, values)), abs=0.01
+    )
 
 
 def test_no_points_give_no_chart():

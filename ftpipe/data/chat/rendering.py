@@ -1,9 +1,7 @@
 """Rendering conversations with the tokenizer's own template, on a fixed date."""
 
 import string
-from collections.abc import Callable
 from datetime import date
-from functools import partial
 from typing import Any
 
 from ftpipe.data.rows.records import Message, RowError
@@ -38,14 +36,10 @@ class Renderer:
         self.shows_date = "strftime_now" in plain + with_tools
         clock = _stopped_clock(date.fromisoformat(today)) if self.shows_date else ""
         self._plain, self._with_tools = clock + plain, clock + with_tools
-        self._direct: Callable[..., str] | None = None
-        self._direct = self._checked_shortcut()
 
     def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         template = self._with_tools if tools else self._plain
         try:
-            if self._direct and not tools and all(map(_is_plain, messages)):
-                return self._direct(messages=messages, add_generation_prompt=prompt)
             text: str = self._tokenizer.apply_chat_template(
                 messages, tools=tools, chat_template=template, add_generation_prompt=prompt, tokenize=False
             )
@@ -59,23 +53,6 @@ class Renderer:
             return self.render(messages, tools, prompt=prompt)
         except RowError:
             return ""
-
-    def _checked_shortcut(self) -> Callable[..., str] | None:
-        """The compiled template itself. apply_chat_template takes longer to copy plain messages than to render them."""
-        from transformers.utils import chat_template_utils
-
-        variables = {"tools": None, "documents": None, **self._tokenizer.special_tokens_map}
-        messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
-        try:
-            direct = partial(chat_template_utils._compile_jinja_template(self._plain).render, variables)
-            agrees = direct(messages=messages, add_generation_prompt=True) == self.render(messages, prompt=True)
-        except Exception:  # The function is private, and a tokenizer class can render in a way of its own.
-            return None
-        return direct if agrees else None
-
-
-def _is_plain(message: Message) -> bool:
-    return len(message) == 2 and isinstance(message["content"], str)
 
 
 def _stopped_clock(today: date) -> str:

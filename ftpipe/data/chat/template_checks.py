@@ -4,8 +4,8 @@ from collections import Counter
 
 from ftpipe.data.chat.rendering import SYSTEM, Tools
 from ftpipe.data.chat.turns import ChatFormat, Turn
+from ftpipe.data.rows.counts import Flag
 from ftpipe.data.rows.records import Message, RowError
-from ftpipe.data.tokens.counts import Flag
 
 
 def check_answer(message: Message, turn: Turn) -> Flag:

@@ -40,7 +40,10 @@ def line_rows(file: IO[str]) -> Iterator[tuple[int, bytes]]:
 
 
 def value_rows(file: IO[str], location: str) -> Iterator[tuple[int, bytes]]:
-    """The items of arrays, or top-level objects, read piecewise so that memory stays flat."""
+    """Yield the items of arrays, or top-level objects, reading piecewise so that memory stays flat.
+
+    Python's own decoder parses each. ijson refuses the NaN that Python writes, and turns half a character into "?".
+    """
     scanner = _Scanner(file, location)
     wrapper = _WRAPPER.match(scanner.text)
     if wrapper:

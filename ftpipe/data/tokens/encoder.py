@@ -1,6 +1,7 @@
 """From a source row to labelled token sequences that fit the length limit."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
@@ -10,12 +11,12 @@ import numpy as np
 
 from ftpipe.data.chat.template_checks import check_answer, check_context
 from ftpipe.data.chat.turns import ChatFormat, Turn, merged
+from ftpipe.data.rows.counts import EncodedRow, Flag, Tokens
 from ftpipe.data.rows.messages import without_reasoning
 from ftpipe.data.rows.records import Conversation, Document, Message, Pair, RowError, parse_record
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.table import RawRow
 from ftpipe.data.tokenizer import Vocabulary, any_of
-from ftpipe.data.tokens.counts import EncodedRow, Flag, Tokens
 from ftpipe.pipeline.errors import InputError
 
 
@@ -156,13 +157,13 @@ class Encoder:
         sequences = []
         for group in merged(turns):
             encoded = self.vocabulary.encode(group[-1].text, self.max_length)
-            ids, spans = encoded.ids, []
+            ids, offsets, spans = encoded.ids, encoded.offsets, []
             for turn in group:
-                first = encoded.ended_by(turn.start)
+                first = bisect_right(offsets, turn.start, key=_END)
                 # A token that straddles the start holds some of the answer, unless it is a header eating spaces.
-                if first < encoded.begun_by(turn.start) and ids[first] in self.vocabulary.added:
+                if first < bisect_left(offsets, turn.start, key=_START) and ids[first] in self.vocabulary.added:
                     first += 1
-                spans.append((turn, first, encoded.begun_by(turn.end)))
+                spans.append((turn, first, bisect_left(offsets, turn.end, key=_START)))
             sequences.append(_Sequence(ids, spans))
         return sequences
 

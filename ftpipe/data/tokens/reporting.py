@@ -3,7 +3,7 @@
 from typing import Any
 
 from ftpipe.data.feeds import Feed
-from ftpipe.data.tokens.counts import describe_drops, length_advice, warnings_for
+from ftpipe.data.rows.counts import describe_drops, length_advice, warnings_for
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter, count
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.data.feeds import Feed
+from ftpipe.data.rows.counts import Flag, count_flags
 from ftpipe.data.settings import DataSettings
-from ftpipe.data.tokens.counts import Flag, count_flags
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.data.tokens.shards import Shard, is_intact
 from ftpipe.data.tokens.workers import encode_range

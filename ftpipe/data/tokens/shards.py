@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.tokens.counts import EncodedRow, Tokens
+from ftpipe.data.rows.counts import EncodedRow, Tokens
 from ftpipe.data.tokens.sequence import Row, TokenSequence
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.files import replacing
