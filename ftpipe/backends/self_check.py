@@ -141,7 +141,7 @@ def _errors(outcome: ProbeResult, truth: ProbeResult) -> _Errors:
 
 
 def _excess(errors: _Errors, limits: _Errors, truth: ProbeResult, whose: str) -> str | None:
-    """Written so that NaN exceeds every limit."""
+    """Say which error exceeds its limit, if any does. NaN exceeds every limit."""
     if not errors.loss <= limits.loss:
         return f"its loss on a probe differs from {whose} by {errors.loss:.2%}"
     if not errors.gradient <= limits.gradient:

@@ -40,8 +40,8 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
     trained, about = plan["trainable_parameters"], "about " * bool(plan["sampled_rows"])
     yield f"\nmodel     {plan['model']}"
     yield f"trainable {trained:,} parameters; the model has {plan['parameters']:,}"
-    ranks = f", {count(plan['ranks'], 'rank')}" * (plan["ranks"] > 1)
-    absent = " (not on this machine)" * (not plan["device_is_here"])
+    ranks = f", {count(plan['ranks'], 'rank')}" if plan["ranks"] > 1 else ""
+    absent = "" if plan["device_is_here"] else " (not on this machine)"
     yield f"device    {plan['device']}{absent}, {plan['precision']}{ranks}"
     of_all = f" of {plan['available_rows']:,}" if (plan["available_rows"] or 0) > plan["rows"] else ""
     yield f"rows      {about}{plan['rows']:,}{of_all} for training, {plan['eval_rows']:,} for evaluation"
@@ -49,10 +49,10 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
     yield f"steps     {about}{plan['steps']:,}"
     yield f"tokens    {about}{plan['tokens']:,}, at most {plan['longest']:,} in a sequence{sampled}"
     checkpointing = "on" if plan["gradient_checkpointing"] else "off"
-    yield f"passes    up to {plan['max_tokens']:,} tokens, gradient checkpointing {checkpointing}"
+    yield f"batching  micro-batches of up to {plan['max_tokens']:,} tokens, gradient checkpointing {checkpointing}"
 
     memory, disk, time = plan["memory"], plan["disk"], plan["time"]
-    verdict = "add --memory 24GB, or your card's, to see whether that fits"
+    verdict = "add --memory 24GB, or your GPU's, to see whether that fits"
     if memory["available"]:
         verdict = f"{'fits' if memory['fits'] else 'does not fit'} in {size(memory['available'])}"
     yield f"\nmemory    {size(memory['peak'])} at the peak{' for each rank' * bool(ranks)}; {verdict}"

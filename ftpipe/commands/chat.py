@@ -34,7 +34,7 @@ class Conversation:
         self._turns = []
 
     def answer(self, said: str, on_text: Callable[[str], None], *, by_base: bool = False) -> str:
-        """`on_text` gets the answer so far, again and again. Only the tuned model's answers become history."""
+        """Generate an answer, calling `on_text` with the text so far. Only the tuned model's become history."""
         session, weights = (self._base, self._untrained) if by_base else (self._tuned, self._run.checkpoint)
         decoder, stops, tokens = session.decoder, self._run.tokens.stop_token_ids, []
 

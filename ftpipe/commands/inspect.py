@@ -104,7 +104,7 @@ class Inspection:
                     )
 
     def _head_of_streams(self) -> Feed:
-        """A stream may have no end, so each is read as far as training could reach."""
+        """Read each stream as far as training could reach, since it may have no end."""
         context, limit = self._context, (self.bounded.target or 0) + self.bounded.held_out
 
         def rows() -> Iterator[Placed]:
@@ -115,6 +115,6 @@ class Inspection:
 
 
 def _digest(sequences: list[Tokens]) -> int:
-    """0 for a dropped row."""
+    """Hash a row's tokens. A dropped row gives 0."""
     content = b"".join(ids.tobytes() for ids, _ in sequences)
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little") if content else 0

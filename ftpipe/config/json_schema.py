@@ -48,7 +48,7 @@ def _picks() -> dict[str, str]:
 
 
 def _preset(group: str) -> Schema:
-    """Suggested, not required, since --config-dir can add more."""
+    """Suggest a group's presets without requiring one, since --config-dir can add more."""
     return {**_TEXT, "examples": sorted(path.stem for path in (CONF / group).glob("*.yaml"))}
 
 
@@ -59,7 +59,11 @@ def _closed(properties: dict[str, Schema]) -> Schema:
 def _setting(declared: Setting) -> Schema:
     options = _options(declared.type, declared)
     default = {} if declared.default in (None, "", {}) else {"default": declared.default}
-    return {"description": declared.rules.meaning, **default, "anyOf": options + [_OPEN] * (_TEXT not in options)}
+    return {
+        "description": declared.rules.meaning,
+        **default,
+        "anyOf": options if _TEXT in options else [*options, _OPEN],
+    }
 
 
 def _options(annotation: Any, declared: Setting) -> list[Schema]:
@@ -81,7 +85,7 @@ def _options(annotation: Any, declared: Setting) -> list[Schema]:
             options.append(mappings.get(declared.key) or {**_closed(source), "required": ["path"]})
         elif option in (int, float):
             options.append({"type": _TYPES[option], **{name: at for name, at in limits.items() if at is not None}})
-            options += [_EXPONENT] * (option is float)
+            options += [_EXPONENT] if option is float else []
         else:
             options.append({"type": _TYPES[option]})
     return options

@@ -25,7 +25,7 @@ def _all(names: str, ours: str | None, note: str = "") -> Equivalent:
 
 _BATCH = (
     "`train.batch_size` is the rows of a whole optimizer step: rows per device × accumulation steps × devices. "
-    "ftpipe cuts a step into passes by itself, of at most `device.max_tokens` tokens."
+    "ftpipe cuts a step into micro-batches by itself, of at most `device.max_tokens` tokens."
 )
 _ON_ANSWERS = "Only the assistant's turns are trained. To train on every token, map a template to `data.columns.text`."
 _E = Equivalent
@@ -77,7 +77,7 @@ SECTIONS = {
            _BATCH),
         _all("gradient_accumulation_steps", "train.batch_size", _BATCH),
         _E("eval_batch_size", "per_device_eval_batch_size", "per_device_eval_batch_size", "device.max_tokens",
-           "Passes are sized in tokens, by default to fit the free memory."),
+           "Micro-batches are sized in tokens, by default to fit the free memory."),
         _all("learning_rate", "train.lr"),
         _E("num_epochs", "num_train_epochs", "num_train_epochs", "train.epochs"),
         _all("max_steps", "train.max_steps"),
@@ -130,7 +130,7 @@ _BY_NAME = {name: each for rows in SECTIONS.values() for each in rows for name i
 
 
 def equivalent_of(key: str) -> Equivalent | None:
-    """Whatever section the name was put in, and with dashes as on those trainers' command lines."""
+    """Look up another trainer's name for a setting, in any section, and with dashes or underscores."""
     return _BY_NAME.get(key.rpartition(".")[2].lstrip("-").replace("-", "_"))
 
 

@@ -75,13 +75,13 @@ def _parse(line: str, parser: OverridesParser, sweep: bool) -> Typed:
 
 
 def _refuse_foreign_name(key: str) -> None:
-    """Another trainer's name comes with its way of writing values, and the name is the first thing to fix."""
+    # Another trainer's name comes with its way of writing values, and the name is the first thing to fix.
     if equivalent_of(key) and not key.startswith("hydra"):
         setting_for(key, COMMAND_LINE)
 
 
 def _was_reinterpreted(key: str, text: str, value: Any) -> bool:
-    """Whether Hydra made a number, list or mapping of what the setting wants as text, such as revision=007."""
+    """Return whether Hydra made a number, list or mapping of what the setting wants as text, such as revision=007."""
     if value is None or isinstance(value, str):
         return False
     if isinstance(value, list | dict):

@@ -22,7 +22,7 @@ _LONGEST_VALUE = 1 << 20
 
 
 def as_typed(key: str, value: Any) -> str:
-    """The override that sets this, quoted for a shell."""
+    """Return the override that sets this, quoted for a shell."""
     return shlex.quote(f"{key}={_in_hydra_grammar(value) if isinstance(value, list | dict) else shown(value)}")
 
 
@@ -58,14 +58,14 @@ def refuse_reserved(key: str, value: Any, origin: str) -> None:
 
 
 def refuse_local_files(key: str, value: Any, origin: str) -> None:
-    """For a value that came from a URL. What still holds a var is checked again once that is filled in."""
+    """Refuse a local path in a value that came from a URL. One with a var is checked once that is filled."""
     for name in _texts(value, "path") if key in PATH_KEYS else ():
         if name != "???" and not VAR.search(name):
             _refuse_local(key, name, origin)
 
 
 def check_vars_of_recipes(merged: Merged) -> None:
-    """Before they are filled in: a var must not do what the recipe itself may not."""
+    """Refuse, before they are filled in, vars that do what the recipe itself may not."""
     for key, held in merged.values.items():
         if key in SETTINGS and not SETTINGS[key].rules.in_recipes:
             for var in _vars_behind(merged, key):
@@ -94,7 +94,7 @@ def check_vars_of_recipes(merged: Merged) -> None:
 
 
 def check_filled_in(merged: Merged, values: dict[str, Any]) -> None:
-    """`values` are final, so whatever way a name took, it is seen here."""
+    """Check the final values, which show a name whatever way it took."""
     for key, value in values.items():
         if key not in (*PATH_KEYS, "model.revision", "data.revision"):
             continue
@@ -112,7 +112,7 @@ def check_filled_in(merged: Merged, values: dict[str, Any]) -> None:
 
 
 def _is_a_typed_var(merged: Merged, key: str) -> bool:
-    """Then the user named the file, and the recipe only asked for one."""
+    """Return whether the user named this file through a var, and the recipe only asked for one."""
     value = merged.get(key)
     is_one_var = isinstance(value, str) and value.startswith("${") and VAR.fullmatch(value)
     return bool(is_one_var) and all(merged.values[var].origin == COMMAND_LINE for var in _vars_behind(merged, key))
@@ -137,7 +137,7 @@ def _refuse_local(key: str, name: str, origin: str) -> None:
 
 
 def _texts(value: Any, field: str, bare: bool = True) -> Iterator[str]:
-    """The value itself or its items; of an item that is a mapping, this field."""
+    """Yield the value or its items. Of an item that is a mapping, yield this field."""
     for item in value if isinstance(value, list) else [value]:
         text = item.get(field) if isinstance(item, dict) else item if bare else None
         if isinstance(text, str):
@@ -151,7 +151,7 @@ def _vars_in(value: Any) -> list[str]:
 
 
 def _vars_behind(merged: Merged, key: str) -> list[str]:
-    """The vars that a setting uses, and those that they use."""
+    """Return the vars that a setting uses, and those that they use."""
     found = [key]
     for each in found:
         found += [var for var in dict.fromkeys(_vars_in(merged.get(each))) if var in merged.values and var not in found]

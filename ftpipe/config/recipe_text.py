@@ -48,7 +48,7 @@ def checked_about(about: Any, origin: str) -> About:
 
 
 def about_in(content: bytes, place: object) -> About:
-    """Where no purpose is stated, the first sentence of an opening comment stands in."""
+    """Read a recipe's description. Without a stated purpose, an opening comment's first sentence is used."""
     about = checked_about(parse_recipe(content, place).get("about", {}), f"in recipe {place}")
     comment = re.match(
         r"(?:# *yaml-language-server:.*\n)?# *(?!yaml-language-server:)(.+?)(?:\. |$)", _decoded(content), re.M

@@ -27,17 +27,17 @@ def is_url(name: str) -> bool:
 
 
 def without_secrets(url: str) -> str:
-    """A user name or a query can hold a token."""
+    """Strip the user name and the query, which can hold a token."""
     return re.sub(r"(?<=://)[^/]*@", "", re.split("[?#]", url)[0])
 
 
 def name_in(url: str) -> str:
-    """It becomes part of a folder's name."""
+    """Return the recipe's name in a URL, made safe for a folder's name."""
     return re.sub(r"[^\w-]+", "_", PurePosixPath(unquote(urlsplit(url).path)).stem).strip("_-")[:60] or "recipe"
 
 
 def linked_from(url: str, name: str) -> str | None:
-    """The address that a recipe at `url` means by `name`, or None if that is on another server."""
+    """Return the address that a recipe at `url` means by `name`, or None if that is on another server."""
     try:
         linked = urljoin(url, name)
         return linked if urlsplit(linked)[:2] == urlsplit(url)[:2] else None
@@ -76,7 +76,7 @@ def fetch(url: str) -> Fetched:
 
 
 def _opener() -> Any:
-    """urllib's usual opener would also read file: and ftp: addresses, and follow redirects unseen."""
+    """Build an opener for HTTP alone. urllib's usual one also reads file: and ftp:, and hides redirects."""
     from urllib.request import HTTPSHandler, OpenerDirector, ProxyHandler
 
     opener = OpenerDirector()

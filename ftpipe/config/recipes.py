@@ -59,7 +59,7 @@ class Recipes:
     _loaded: int = 0
 
     def load(self, wanted: str) -> tuple[str, list[Layer]]:
-        """The recipe's name, and its layers: those of the recipes that it extends, then its own."""
+        """Return the recipe's name, and its layers: those of the recipes that it extends, then its own."""
         self._loaded = 0
         place = wanted if is_url(wanted) else find_recipe(wanted, self.folders)
         layers = self._layers(place, ())

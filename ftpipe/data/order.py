@@ -32,7 +32,7 @@ def hold_out_size(asked: int | None, sizes: Sequence[int], *, is_stream: bool) -
 
 
 def held_out_rows(total: int, size: int) -> Indices:
-    """The same for every seed, so that runs which differ in seed are scored on the same rows."""
+    """Pick the held-out rows. They do not depend on the seed, so runs with different seeds compare."""
     return permuted(np.arange(size), total, seed_from("held out"))
 
 
@@ -48,7 +48,7 @@ class Mixture:
         self._sources, self._draws = sources[order], draws[order]
 
     def at(self, positions: Indices) -> tuple[Indices, Indices]:
-        """Each position's source, and how many rows that source gave before it."""
+        """Return each position's source, and how many rows that source gave before it."""
         cycles, slots = np.divmod(positions, len(self._sources))
         sources = self._sources[slots]
         return sources, cycles * self._counts[sources] + self._draws[slots]

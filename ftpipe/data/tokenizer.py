@@ -24,7 +24,7 @@ _MARGIN = 64
 
 
 def chosen_template(choice: str | None) -> str | None:
-    """The text of model.chat_template."""
+    """Return the text of model.chat_template."""
     if choice is None or choice == "chatml":
         return choice and CHATML
     try:
@@ -84,7 +84,7 @@ def use_template(tokenizer: Any, template: str) -> None:
 
 
 def leading_ids(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before any text."""
+    """Return what the tokenizer puts before any text."""
     plain, dressed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     return list(dressed[: dressed.index(plain[0])]) if plain else []
 

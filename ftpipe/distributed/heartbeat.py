@@ -17,7 +17,7 @@ _LONGEST_SILENCE = timedelta(minutes=10)
 
 class Heartbeat:
     def __init__(self, on_failure: Callable[[ExitStatus | None], None]) -> None:
-        """`on_failure` gets the error of the rank that failed, or None where one is simply gone."""
+        """Start beating. `on_failure` gets the error of the rank that failed, or None if one is simply gone."""
         self.wants_to_stop = self.any_wants_to_stop = False
         self.failure: ExitStatus | None = None
         self._own_failure: ExitStatus | None = None
@@ -31,7 +31,7 @@ class Heartbeat:
         return self._ended.is_set()
 
     def end(self, failure: ExitStatus | None = None) -> None:
-        """Returns once every rank is done, or knows of a failure."""
+        """Wait until every rank is done, or knows of a failure."""
         self._own_failure, self._is_done = failure, True
         self._ended.wait()
 

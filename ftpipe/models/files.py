@@ -44,7 +44,7 @@ class ModelFiles:
 
     @property
     def place(self) -> str:
-        """What other programs should load."""
+        """Return what other programs should load."""
         return str(self.result.merged_folder) if self.result else self.name
 
     @property
@@ -71,7 +71,7 @@ class ModelFiles:
         return length if isinstance(length, int) else None
 
     def with_weights(self, reporter: Reporter) -> Path:
-        """The model's folder, once its weights are in it."""
+        """Return the model's folder, once its weights are in it."""
         assert not self.result or self.folder == self.result.merged_folder, "a run's result is merged first"
         if self.commit and not has_weights(self.folder):
             with reporter.progress(f"downloading {self.name}"):
@@ -110,12 +110,12 @@ def find_model(settings: ModelSettings, store: Store) -> ModelFiles:
 
 
 def tokenizer_fingerprint(folder: Path, store: Store) -> str:
-    """Of a folder that holds a saved tokenizer and nothing else."""
+    """Fingerprint a folder that holds a saved tokenizer and nothing else."""
     return _fingerprint(_small_files(folder), store)
 
 
 def fetch_same_model(name: str, folder: Path) -> Path:
-    """The model that another node has in `folder`."""
+    """Return the model that another node has in `folder`."""
     if has_weights(folder):
         return folder
     if not is_hub_id(name):
@@ -125,7 +125,7 @@ def fetch_same_model(name: str, folder: Path) -> Path:
 
 
 def quick_digest(folder: Path) -> str:
-    """Tells two copies of a model apart in a moment, by each weight file's size and end."""
+    """Hash each weight file's size and end, which tells two copies of a model apart in a moment."""
     digest = hashlib.sha256()
     for path in weight_files(folder):
         with path.open("rb") as file:

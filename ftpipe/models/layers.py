@@ -11,7 +11,7 @@ def is_multimodal(config: Any) -> bool:
 
 
 def text_modules(model: Any) -> dict[str, Any]:
-    """By name, the modules that text passes through: all of them, unless the model is multimodal."""
+    """Return the modules that text goes through, by name: all of them, unless the model is multimodal."""
     if not is_multimodal(model.config):
         return dict(model.named_modules())
     inside = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
@@ -28,19 +28,19 @@ def is_linear(module: Any) -> bool:
 
 
 def is_transposed(module: Any) -> bool:
-    """GPT-2's linear layers, which store their weight as (inputs, outputs)."""
+    """Return whether this is one of GPT-2's linear layers, which store their weight as (inputs, outputs)."""
     from transformers.pytorch_utils import Conv1D
 
     return isinstance(module, Conv1D)
 
 
 def stays_in_fp32(model: Any, parameter: str, dtype: Any) -> bool:
-    """Some models keep a few parameters, such as a router's, in fp32 when the rest are loaded as `dtype`."""
+    """Return whether a parameter, such as a router's, stays in fp32 when the rest are loaded as `dtype`."""
     return any(re.search(part.replace("*", ".*"), parameter) for part in model._get_dtype_plan(dtype))
 
 
 def quantizable_layers(model: Any) -> set[str]:
-    """Those that QLoRA quantizes. transformers spares subclasses of Linear, and what a model wants in fp32."""
+    """List what QLoRA quantizes. transformers spares subclasses of Linear, and what a model wants in fp32."""
     from transformers.quantizers.quantizers_utils import should_convert_module
 
     head, spared = model.get_output_embeddings(), list(model._keep_in_fp32_modules or [])
@@ -53,7 +53,7 @@ def quantizable_layers(model: Any) -> set[str]:
 
 def adaptable_layers(model: Any) -> list[str]:
     def is_bypassed(name: str) -> bool:
-        """State-space mixers hand these layers' weights straight to a kernel, past any adapter."""
+        """Return whether a state-space mixer hands this layer's weight straight to a kernel, past any adapter."""
         parent, _, own = name.rpartition(".")
         return own in ("out_proj", "dt_proj") and hasattr(model.get_submodule(parent), "A_log")
 

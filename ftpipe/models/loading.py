@@ -30,14 +30,14 @@ def load_config(name: str, folder: Path, trust_remote_code: bool) -> Any:
 
 
 def auto_class(config: Any) -> Any:
-    """AutoModelForCausalLM refuses some multimodal models, and loads only the language model of others."""
+    """Pick the Auto class. AutoModelForCausalLM refuses some multimodal models, and loads half of others."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
 
 
 def empty_model(name: str, config: Any, trust_remote_code: bool, **options: Any) -> Any:
-    """The model's modules, names and shapes, without any weights."""
+    """Return the model's modules, names and shapes, without any weights."""
     from accelerate import init_empty_weights
 
     # With buffers included this is torch's own meta device, and patches nothing.

@@ -49,7 +49,7 @@ def quiet_libraries(verbose: bool) -> Iterator[None]:
 
 @contextmanager
 def fewer_collections() -> Iterator[None]:
-    """Importing torch and transformers makes millions of objects, and the collector would walk them again and again."""
+    """Collect garbage less often. Importing torch makes millions of objects, which each collection walks."""
     usual = gc.get_threshold()
     gc.set_threshold(max(usual[0], 100_000), *usual[1:])
     try:

@@ -18,7 +18,7 @@ _TYPE_NAMES = {
 
 
 def write_tensors(path: Path | None, blanks: dict[str, Any], make: Callable[[str], Any]) -> None:
-    """`blanks` give each torch tensor's shape and dtype. With no path they are only made, in the same order."""
+    """Write tensors one at a time, with the shapes and dtypes of `blanks`. With no path, only make them."""
     # The widest types come first, so that every tensor is aligned.
     names = sorted(blanks, key=lambda name: -blanks[name].element_size())
     if path is None:

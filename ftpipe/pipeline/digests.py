@@ -48,7 +48,7 @@ class Digests:
         return [digests[identity] for identity in identities]
 
     def mismatch(self, folder: Path, expected: dict[str, str]) -> str | None:
-        """What is wrong with a folder whose files should have these digests, if anything."""
+        """Say what is wrong with a folder whose files should have these digests, if anything."""
         for name, digest in expected.items():
             if not (folder / name).is_file():
                 return f"{name} is missing"
@@ -62,7 +62,7 @@ def _stamp(stat: os.stat_result) -> list[int]:
 
 
 def _wait_for_next_tick(stat: os.stat_result) -> None:
-    """A second write within one tick of the file system's clock would leave the stamp as it is."""
+    # A second write within one tick of the file system's clock would leave the stamp as it is.
     # On Windows, ctime is when the file was created.
     changed = stat.st_mtime_ns if sys.platform == "win32" else stat.st_ctime_ns
     tick = 2.0 if changed % _SECOND == 0 else 0.02

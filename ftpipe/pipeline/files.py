@@ -90,7 +90,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """The object in a file, or None where the file is missing or damaged."""
+    """Return the object in a file, or None where the file is missing or damaged."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -99,7 +99,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def clone(source: Path, target: Path) -> None:
-    """An independent copy, sharing disk blocks where the file system can."""
+    """Make an independent copy, which shares disk blocks where the file system can."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if sys.platform == "linux":
         import fcntl

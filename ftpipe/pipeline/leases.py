@@ -43,7 +43,7 @@ class Lease:
 
 @contextmanager
 def keys_in_use(root: Path) -> Iterator[set[str]]:
-    """No command takes up another key until the block ends, so keep it short."""
+    """Yield the keys in use. No command takes up another until the block ends, so keep it short."""
     with _guard(root):
         keys: set[str] = set()
         for listed in (root / LEASES).glob("*.keys"):

@@ -13,7 +13,7 @@ def seed_from(*parts: object) -> int:
 
 
 def permuted(positions: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
-    """What stands at these positions of a shuffled range(size).
+    """Return what stands at these positions of a shuffled range(size).
 
     A Feistel network permutes the next power of four, and is applied again to whatever lands outside the range.
     It uses no library's random generator, so the order is the same in every release.

@@ -132,7 +132,7 @@ class Store:
         return "new", task.why_new(self._earlier_tasks(task.kind))
 
     def result_of(self, task: Task) -> tuple[Path, dict[str, Any]]:
-        """The folder and the result of a task that `peek` has found to be cached."""
+        """Return the folder and the result of a task that `peek` has found to be cached."""
         folder = self.root / task.kind / task.key
         return folder, (read_json(folder / MANIFEST) or {})["result"]
 
@@ -190,7 +190,7 @@ class Store:
         return self.digests.mismatch(folder, manifest["files"])
 
     def _earlier_tasks(self, kind: str) -> Iterator[dict[str, Any]]:
-        """Newest first, so that among equally similar tasks the user's last run explains the change."""
+        """Yield earlier tasks, newest first, so that of equally similar ones the last explains the change."""
         manifests = [read_json(path) or {} for path in (self.root / kind).glob(f"*/{MANIFEST}")]
         for manifest in sorted(filter(_is_intact, manifests), key=lambda manifest: -manifest["finished"]):
             yield manifest["task"]

@@ -23,7 +23,7 @@ def printable(text: str) -> str:
 
 class Display:
     def __init__(self, level: str = "info", longest_silence: float = _LONGEST_SILENCE_SECONDS, label: str = "") -> None:
-        """A label begins each line, where several trials write to one terminal."""
+        # A label begins each line, where several trials write to one terminal.
         self._label = label
         self._level = _LEVELS.index(level)
         self._longest_silence = longest_silence

@@ -59,7 +59,7 @@ def templates() -> Environment:
 
 
 def _change(run: RunFiles, name: str) -> list[float]:
-    """A held-out figure before training, and that of the result or else the latest, as far as they are known."""
+    """Return a held-out figure before training, and that of the result or else the latest, as far as they are known."""
     curve = dict(run.curve(name))
     before = curve.pop(0, None)
     after = run.held_out("after").get(name, curve[max(curve)] if curve else None)
@@ -67,7 +67,7 @@ def _change(run: RunFiles, name: str) -> list[float]:
 
 
 def _paired_chart(run: RunFiles, title: str, name: str, steps: int, **looks: Any) -> Chart | None:
-    """A figure of the training rows, with the same figure of the held-out rows."""
+    """Return a figure of the training rows, with the same figure of the held-out rows."""
     points = run.curve(name)
     series = [Series("training", points, COLORS[0], faint=len(points) > _NOISY_STEPS)]
     if series[0].faint:
@@ -100,7 +100,7 @@ def _other_charts(run: RunFiles, steps: int) -> list[Chart]:
 
 
 def _step_times(run: RunFiles) -> dict[str, float]:
-    """The steps that the latest command reused, the time that they once took, and the time of its new ones."""
+    """Return the steps that the latest command reused, the time that they once took, and the time of its new ones."""
     stages = run.record.get("stages", {})
     if "tokenize" not in stages or run.config.get("until") == "tokenize":
         # The folder's steps are an earlier command's.

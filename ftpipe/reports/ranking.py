@@ -25,7 +25,7 @@ _LONGEST_CELL = 36
 
 class Ranking:
     def __init__(self, runs: Sequence[RunFiles], folder: Path) -> None:
-        """`folder` is what the runs are named from, and where the page goes."""
+        # `folder` is what the runs are named from, and where the page goes.
         self._folder = folder
         self.runs = sorted(runs, key=lambda run: math.inf if (loss := _loss(run)) is None else loss)
         settings = [_settings_of(run) for run in self.runs]
@@ -43,7 +43,7 @@ class Ranking:
         return None
 
     def rows(self) -> list[list[str]]:
-        """The header, then a row for each run."""
+        """Return the header, then a row for each run."""
         rows = [["#", "held-out loss", *self._columns, "steps", "time", "status", "run"]]
         for place, run in enumerate(self.runs):
             loss, seconds = _loss(run), sum(line["seconds"] for line in run.metrics)
@@ -100,7 +100,7 @@ def _yardstick(run: RunFiles) -> str:
 
 
 def _settings_of(run: RunFiles) -> dict[str, str]:
-    """With one spelling for each file and commit, however it was typed."""
+    """Return a run's settings, with one spelling for each file and commit, however it was typed."""
     settings = dict(_flat(run.config))
     settings.pop("model.revision", None)
     if commit := run.record.get("model", {}).get("revision"):
@@ -123,7 +123,7 @@ def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _shortened(cells: list[str]) -> list[str]:
-    """Long values lose the beginning that they share first, so that what differs stays."""
+    """Shorten long values. They lose their shared beginning first, so that what differs stays."""
     cells = [" ".join(cell.split()) for cell in cells]
     long = [cell for cell in cells if len(cell) > _LONGEST_CELL]
     shared = next((at for at, letters in enumerate(zip(*long, strict=False)) if len({*letters}) > 1), sys.maxsize)

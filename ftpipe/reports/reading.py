@@ -44,7 +44,7 @@ class RunFiles:
         return self.record.get("lineage") or []
 
     def held_out(self, when: str) -> Line:
-        """What was measured "before" or "after" training, under the names of metrics.jsonl."""
+        """Return what was measured "before" or "after" training, under the names of metrics.jsonl."""
         rewards = (self.record.get("eval_rewards") or {}).get(when) or {}
         figures = {"eval_loss": (self.record.get("eval_loss") or {}).get(when)}
         figures |= {f"eval_reward_{name}": value for name, value in rewards.items()}
@@ -52,7 +52,7 @@ class RunFiles:
 
     @cached_property
     def lines(self) -> list[Line]:
-        """The metrics, with the held-out figures of the untrained model as step 0, and those of the exported step."""
+        """Return the metrics, with the held-out ones of the untrained model as step 0, and of the exported step."""
         exported, after = self.record.get("training", {}).get("exported_step"), self.held_out("after")
         steps = (after | line if line["step"] == exported else line for line in self.metrics)
         return [{"step": 0, **self.held_out("before")}, *steps]

@@ -9,7 +9,7 @@ _LONGEST_CHARACTER, _SEARCHED_TOKENS = 4, 16
 
 
 def pieces_of(ids: list[int], labelled: Sequence[bool], decode: Callable[[list[int]], str]) -> list[dict[str, Any]]:
-    """Each piece has `text` and `trained`, or counts the tokens `omitted` from the middle of a long run."""
+    """Cut a sequence into pieces, each with `text` and `trained`, or the count of tokens `omitted`."""
 
     def splits_a_character(place: int) -> bool:
         # Some decoders give up on a whole run of bytes if its other end is cut, so every length is tried.
@@ -20,7 +20,7 @@ def pieces_of(ids: list[int], labelled: Sequence[bool], decode: Callable[[list[i
         )
 
     def whole(cut: int) -> int:
-        """The next place that is not inside a character, whose bytes may be spread over tokens."""
+        """Return the next place that is not inside a character, whose bytes may be spread over tokens."""
         return next((place for place in range(cut, cut + _SEARCHED_TOKENS) if not splits_a_character(place)), cut)
 
     def text(start: int, stop: int) -> str:

@@ -19,7 +19,7 @@ from ftpipe.runs.settings import Config
 
 class Context:
     def __init__(self, config: Config, reporter: Reporter, *, dry_run: bool = False) -> None:
-        """A dry run loads no model, so its device need not exist."""
+        # A dry run loads no model, so its device need not exist.
         self.config, self.reporter = config, reporter
         self._uses_device = config.trains and not dry_run
 

@@ -17,18 +17,17 @@ class Scorer:
 
     @classmethod
     def suiting(cls, references: Sequence[str]) -> "Scorer":
-        """The first that can read every reference."""
-        candidates = [
-            cls("regex", _FINAL_NUMBER),
-            *[cls("json")] * all(each.lstrip()[:1] in "{[" for each in references),
-        ]
+        """Return the first scorer that can read every reference."""
+        candidates = [cls("regex", _FINAL_NUMBER)]
+        if all(each.lstrip()[:1] in "{[" for each in references):
+            candidates.append(cls("json"))
         return next((each for each in candidates if None not in map(each.extract, references)), cls("exact"))
 
     def __str__(self) -> str:
         return {"exact": "exact match", "json": "equal JSON"}.get(self.kind) or f"same group of {self.pattern}"
 
     def extract(self, text: str) -> str | None:
-        """What is compared, or None where the text has no such thing."""
+        """Return what is compared, or None where the text has no such thing."""
         if self.kind == "json":
             try:
                 return json.dumps(json.loads(text, parse_float=_number), sort_keys=True)
@@ -44,12 +43,12 @@ class Scorer:
         return found.strip().replace(",", "") if _GROUPED_NUMBER.fullmatch(found.strip()) else found.strip()
 
     def is_right(self, answer: str, reference: str) -> bool | None:
-        """None where the reference itself cannot be read."""
+        """Score an answer, or return None if the reference itself cannot be read."""
         wanted = self.extract(reference)
         return None if wanted is None else self.extract(answer) == wanted
 
 
 def _number(text: str) -> Any:
-    """1.0 is 1, while true stays apart from it, as Python's own equality would not keep it."""
+    """Normalize a number: 1.0 is 1, while true stays apart from it, unlike in Python."""
     value = float(text)
     return int(value) if value.is_integer() else value

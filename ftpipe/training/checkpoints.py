@@ -45,7 +45,7 @@ def read_state(folder: Path) -> TrainingState:
 
 
 def recorded_digests(folder: Path) -> dict[str, str]:
-    """Of a checkpoint's files, as they were when it was saved."""
+    """Return the digests of a checkpoint's files, as they were when it was saved."""
     return dict(json.loads((folder / STATE).read_bytes())["files"])
 
 
@@ -66,7 +66,7 @@ class Checkpoints:
         return self._folder / f"step-{step:08}"
 
     def save(self, state: TrainingState, write_tensors: Callable[[Path], None], spare: int | None = None) -> None:
-        """Older ones are pruned, but for the step to `spare`."""
+        """Save a checkpoint, and prune older ones except for the step to `spare`."""
         with replacing(self.path(state.step)) as scratch:
             scratch.mkdir()
             write_tensors(scratch)
@@ -87,7 +87,7 @@ class Checkpoints:
                 remove(old)
 
     def newest(self) -> Path | None:
-        """The newest checkpoint that is whole. Damaged ones are removed, so that they never push out good ones."""
+        """Return the newest whole checkpoint. Damaged ones are removed, so that they never push out good ones."""
         for folder in reversed(self._all()):
             damage = damage_to(folder, self._digests)
             if damage is None:

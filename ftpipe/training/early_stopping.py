@@ -11,7 +11,7 @@ def best_step(history: list[dict[str, Any]]) -> int | None:
 
 
 def has_stalled(history: list[dict[str, Any]], train: TrainSettings) -> bool:
-    """A function of the history alone, so that a resumed run stops where the unbroken one would."""
+    """Decide on early stopping from the history alone, so that a resumed run stops at the same step."""
     lowest, waited = float("inf"), 0
     for loss in (line["eval_loss"] for line in history if "eval_loss" in line):
         lowest, waited = (loss, 0) if loss < lowest - (train.early_stopping_delta or 0) else (lowest, waited + 1)

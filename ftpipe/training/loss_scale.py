@@ -29,6 +29,6 @@ class LossScale:
 def overflow_advice(train: TrainSettings) -> str:
     lower = "train.loss_scale_start" if train.loss_scale == "dynamic" else "train.loss_scale"
     return (
-        "Use device.precision=bf16, or fp32 on a card without bf16, since many models that were trained in bf16 do not "
+        "Use device.precision=bf16, or fp32 on a GPU without bf16, since many models that were trained in bf16 do not "
         f"fit fp16's range. Or, with device.precision=fp16, lower {lower} or train.lr."
     )

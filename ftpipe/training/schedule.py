@@ -6,7 +6,7 @@ from ftpipe.training.settings import TrainSettings
 
 
 def learning_rate(train: TrainSettings, step: int, total_steps: int) -> float:
-    """Steps count from 1. No step has a rate of zero: warm-up starts above it and decay ends just short of it."""
+    """Return the rate of a step, counted from 1. It is never zero: not in warm-up, nor at the end."""
     assert train.lr is not None
     warmup = train.warmup_steps
     if warmup is None:

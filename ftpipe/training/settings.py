@@ -35,7 +35,7 @@ class TrainSettings:
         needs={"train.shuffle": (True,), "data.streaming": (False,)},
     )
     optimizer: Literal["adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit"] = setting(
-        "adamw", "8-bit moments take a quarter of the memory; paged ones can leave a full CUDA card.", "train"
+        "adamw", "8-bit moments take a quarter of the memory; paged ones can leave a full CUDA GPU.", "train"
     )
     lr: float | None = setting(None, "The peak learning rate. Unset: see `objective.name`.", "train", above=0)
     schedule: Literal["cosine", "linear", "constant", "wsd"] = setting(

@@ -30,7 +30,7 @@ _scheduler: ContextVar[SchedulerSignals | None] = ContextVar("scheduler", defaul
 
 @contextmanager
 def scheduler_signals(*numbers: int) -> Iterator[SchedulerSignals]:
-    """The first of these signals stops the run as Ctrl-C does. Later ones are only noted, and let it clean up."""
+    """Make the first of these signals stop the run as Ctrl-C does. Later ones let it clean up."""
     signals = SchedulerSignals(numbers)
 
     def handle(number: int, _frame: object) -> None:

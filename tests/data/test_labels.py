@@ -2,6 +2,7 @@
 
 import json
 from datetime import date
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -227,8 +228,9 @@ def test_overflow(overflow, max_length, expected, flags):
 
 def test_a_giant_row_is_not_read_far_past_the_limit(monkeypatch):
     encoder = encoder_for(max_length=60)
-    sizes, encode_words = [], encoder.vocabulary.words.encode
-    monkeypatch.setattr(encoder.vocabulary.words, "encode", lambda text: sizes.append(len(text)) or encode_words(text))
+    sizes, backend = [], encoder.vocabulary._backend
+    counting = SimpleNamespace(encode=lambda text, **more: sizes.append(len(text)) or backend.encode(text, **more))
+    monkeypatch.setattr(encoder.vocabulary, "_backend", counting)
     assert trained(encoder, encode(encoder, PAIR * 5000)) == ["Hello<|im_end|>"] * 2
     assert encode(encoder, [user("Hi"), assistant("word " * 500_000)]).flags == Flag.TOO_LONG
     assert sum(sizes) < 10_000

@@ -56,7 +56,7 @@ class Architecture:
 
     @classmethod
     def of(cls, name: str, whole: dict[str, Any]) -> "Architecture":
-        """From config.json alone, so that a refusal comes before the weights download."""
+        """Read the architecture from config.json alone, so that a refusal comes before the download."""
         kind = _MULTIMODAL.get(whole["model_type"], whole["model_type"])
         if kind not in DEFAULTS:
             raise InputError(
@@ -71,7 +71,7 @@ class Architecture:
 
     @property
     def trunk_name(self) -> str:
-        """What transformers calls the module that holds the embeddings and the blocks."""
+        """Return what transformers calls the module that holds the embeddings and the blocks."""
         return "model.language_model" if self.is_multimodal else "model"
 
     @property
@@ -98,7 +98,7 @@ class Architecture:
         raise InputError(f"model.name={self.model_name} has {what}, which device=mlx does not support. {fix}")
 
     def _check_options(self) -> None:
-        """Those that change the arithmetic in transformers, and that mlx-lm's code for this type lacks."""
+        """Refuse options that change transformers' arithmetic, and that mlx-lm's code for this type lacks."""
         config, is_gemma = self.config, self.kind.startswith("gemma")
         activation = "hidden_activation" if is_gemma else "hidden_act"
         if config[activation] != DEFAULTS[self.kind][activation]:

@@ -11,7 +11,7 @@ _PROMPT_TOKENS_AT_ONCE = 512
 
 
 def greedy_tokens(model: Model, prompt: Sequence[int], max_new_tokens: int, stops: Collection[int]) -> Iterator[int]:
-    """Through the stop token, if one is reached."""
+    """Yield a greedy answer's tokens, up to and including the stop token."""
     caches = [model_code("cache").KVCache() for _ in model.trunk.layers]
     *known, token = map(int, prompt)
     for start in range(0, len(known), _PROMPT_TOKENS_AT_ONCE):

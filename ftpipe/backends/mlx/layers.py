@@ -13,7 +13,7 @@ from ftpipe.pipeline.permutation import seed_from
 
 @dataclass
 class Mode:
-    """How the current pass runs. One object, shared by a model's layers."""
+    """How the current micro-batch runs. One object, shared by a model's layers."""
 
     checkpointing: bool = False
     # None switches dropout off.
@@ -105,7 +105,7 @@ class Lora(nn.Module):
         self._name, self._scale, self._dropout, self._mode = name, scale, dropout, mode
 
     def row_norms(self) -> mx.array:
-        """Of the adapted weight. DoRA treats them as constants."""
+        """Return the adapted weight's row norms, which DoRA treats as constants."""
         down, up = (mx.stop_gradient(each).astype(mx.float32) for each in (self.down, self.up))
         return mx.linalg.norm(self.base.dense_weight().astype(mx.float32) + (self._scale * up) @ down, axis=1)
 

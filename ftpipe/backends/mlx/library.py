@@ -12,7 +12,7 @@ _PACKAGE = "ftpipe_mlx_lm_models"
 
 
 def model_code(name: str) -> Any:
-    """The module `mlx_lm.models.<name>`."""
+    """Import the module `mlx_lm.models.<name>`."""
     if _PACKAGE not in sys.modules:
         library = importlib.util.find_spec("mlx_lm")
         assert library and library.origin

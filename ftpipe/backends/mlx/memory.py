@@ -27,7 +27,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def trim_cache() -> None:
-    """MLX keeps freed buffers by size, and passes differ in size, so most would never be used again."""
+    # MLX keeps freed buffers by size, and micro-batches differ in size, so most are never used again.
     if mx.get_cache_memory() > _MOST_CACHED_BYTES:
         mx.clear_cache()
 

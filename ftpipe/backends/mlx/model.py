@@ -66,12 +66,12 @@ class Model:
         return {name: module for name, module in self.modules.items() if isinstance(module, Linear)}
 
     def weights(self) -> Iterator[tuple[str, Any, str]]:
-        """The base's, each as its module's name, that module, and its key there."""
+        """Yield each of the base's weights as its module's name, that module, and its key there."""
         for name, module in {**self.tables(), **self.modules}.items():
             yield from ((name, module, key) for key in ("weight", "bias") if key in module)
 
     def sizes(self) -> Counter[mx.Dtype]:
-        """How many of the base's weights have each type."""
+        """Return how many of the base's weights have each type."""
         sizes: Counter[mx.Dtype] = Counter()
         for _, module, key in self.weights():
             is_packed = module[key].dtype == mx.uint32
@@ -113,7 +113,7 @@ class Model:
         return Vocabulary(embedding, head, config.get("pad_token_id"), scale)
 
     def _grow_vocabulary(self, needed: int) -> list[int]:
-        """As models.loading.grow_embeddings."""
+        """Add embedding rows as `models.loading.grow_embeddings` does, and return their tokens."""
         added = list(range(len(self.vocabulary.embedding.weight), needed))
         for table in self.tables().values() if added else ():
             mean = table.weight.astype(mx.float32).mean(0, keepdims=True).astype(table.weight.dtype)
@@ -124,7 +124,7 @@ class Model:
 
 
 def _skeleton(architecture: Architecture) -> Any:
-    """Without windows, scaled positions or an output layer of its own. Its random weights are never computed."""
+    """Build mlx-lm's model without windows, scaled positions or a head. Its random weights are never computed."""
     rope = rope_parameters(architecture, "full_attention")
     config = {
         **architecture.config,

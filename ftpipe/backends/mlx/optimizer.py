@@ -28,7 +28,7 @@ class Optimizer:
         mx.eval(self._moments)
 
     def step(self, gradients: Arrays, loss_scale: float, norm: float, lr: float) -> None:
-        """`norm` is that of the unscaled gradients. They are used up, to free their memory."""
+        """Take a step, given the unscaled gradients' `norm`. The gradients are used up, to free their memory."""
         limit = self._job.train.max_grad_norm
         factor = (limit / (norm + 1e-6) if limit and norm > limit else 1.0) / loss_scale
         self._steps += 1
@@ -87,6 +87,6 @@ def _load_like(path: Path, present: Arrays) -> Arrays:
 
 
 def _rounded_at_random(exact: mx.array, key: mx.array) -> mx.array:
-    """bf16 is fp32's upper half. Noise in the lower half carries over as often as the remainder deserves."""
+    """Round to bf16 stochastically. bf16 is fp32's upper half, so noise in the lower half carries over."""
     noise = mx.random.randint(0, 1 << 16, exact.shape, mx.uint32, key=key)
     return ((exact.view(mx.uint32) + noise) >> 16).astype(mx.uint16).view(mx.bfloat16)

@@ -40,7 +40,7 @@ class Parameters:
             self.write(before)
 
     def as_argument(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The function with weights as its first argument, since MLX differentiates by arguments only."""
+        """Return the function with weights as its first argument, since MLX differentiates by arguments only."""
 
         def with_weights(values: Arrays, *arguments: Any) -> Any:
             with self.replaced(values):

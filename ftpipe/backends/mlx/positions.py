@@ -29,7 +29,7 @@ def rope_parameters(architecture: Architecture, layer_type: str) -> dict[str, An
 
 
 def fixed_up_to(architecture: Architecture) -> int | None:
-    """The length past which transformers changes the encoding with each micro-batch's longest row."""
+    """Return the length past which transformers changes the encoding with each micro-batch's longest row."""
     rope = rope_parameters(architecture, "full_attention")
     lengths = {
         "longrope": rope["original_max_position_embeddings"],
@@ -39,7 +39,7 @@ def fixed_up_to(architecture: Architecture) -> int | None:
 
 
 def make_rope(architecture: Architecture, layer_type: str, unscaled: Any) -> Any:
-    """In place of the plain encoding that mlx-lm built, which knows the width and the order of pairs."""
+    """Return a rotary encoding to replace mlx-lm's plain one, which knows the width and the order of pairs."""
     code, rope = model_code("rope_utils"), rope_parameters(architecture, layer_type)
     kind, context = rope["type"], architecture.config.get("max_position_embeddings")
     if kind == "longrope":

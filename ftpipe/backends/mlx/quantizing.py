@@ -9,7 +9,7 @@ _BITS, _GROUP_SIZES = 4, (64, 32)
 
 
 def quantize(model: Model) -> None:
-    """A layer whose width no group size divides stays as it is. So does a base that is already quantized."""
+    """Quantize the linear layers, except those that already are, or whose width no group size divides."""
     if described_quantization(model):
         return
     for layer in model.linear_layers().values():

@@ -65,5 +65,5 @@ class StoredWeights:
 
 
 def _text_name(name: str) -> str:
-    """Multimodal checkpoints come in two layouts."""
+    """Return a weight's name within the language model. Multimodal checkpoints come in two layouts."""
     return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)

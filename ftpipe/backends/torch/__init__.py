@@ -1,1 +1,1 @@
-"""The PyTorch backend, for CPUs and CUDA cards."""
+"""The PyTorch backend, for CPUs, GPUs and HPUs."""

@@ -79,6 +79,6 @@ class Bf16AdamW(torch.optim.Optimizer):
 
 
 def _rounded_at_random(exact: Tensor, generator: torch.Generator | None) -> Tensor:
-    """bf16 is fp32's upper half. Noise in the lower half carries over as often as the remainder deserves."""
+    """Round to bf16 stochastically. bf16 is fp32's upper half, so noise in the lower half carries over."""
     noise = torch.randint(1 << 16, exact.shape, generator=generator, device=exact.device, dtype=torch.int32)
     return noise.add_(exact.view(torch.int32)).bitwise_and_(-(1 << 16)).view(torch.float32)

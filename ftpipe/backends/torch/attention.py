@@ -1,4 +1,4 @@
-"""Attention over a packed pass, in which each segment sees itself and its ancestors and nothing else."""
+"""Attention over a packed micro-batch, in which each segment sees itself and its ancestors and nothing else."""
 
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -21,13 +21,13 @@ KeysAndValues = dict[nn.Module, tuple[Tensor, Tensor]]
 
 @dataclass
 class Layout:
-    # Of the prefixes that earlier passes left, then of this pass's own segments.
+    # Of the prefixes that earlier micro-batches left, then of this one's own segments.
     lengths: list[int]
-    # For each of this pass's segments, the numbers of those that it sees, its own last.
+    # For each of this micro-batch's segments, the numbers of those that it sees, its own last.
     paths: list[list[int]]
     device: torch.device
     inherited: list[KeysAndValues]
-    # Filled with this pass's own keys and values, where later passes need them.
+    # Filled with this micro-batch's own keys and values, where later ones need them.
     kept: KeysAndValues | None = None
     use_flash: bool = False
     layers_seen: set[nn.Module] = field(default_factory=set)
@@ -35,7 +35,7 @@ class Layout:
 
     @cached_property
     def for_flash(self) -> tuple[Tensor | None, Tensor, Tensor, int, int]:
-        """Which keys to gather (None if they already lie right), and where each segment's queries and keys end."""
+        """Return which keys to gather (None if they are in order), and where each segment's queries and keys end."""
         query_lengths = self.lengths[len(self.inherited) :]
         key_lengths = [sum(self.lengths[seen] for seen in path) for path in self.paths]
         gather = None
@@ -47,7 +47,7 @@ class Layout:
         return gather, ends[0], ends[1], max(query_lengths), max(key_lengths)
 
     def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        """To add to the scores of the last so many queries. Made once for all layers."""
+        """Return the additive mask for the last so many queries. It is made once for all layers."""
         if (shape := (queries, keys, window, dtype)) not in self._masks:
             hidden = torch.full((queries, keys), float("-inf"), dtype=dtype, device=self.device)
             future = hidden.triu(keys - queries + 1)
@@ -82,7 +82,7 @@ def packed_attention(
     scale = size**-0.5 if scaling is None else scaling
     if layout.use_flash and not softcap and size == value.shape[-1] and _suits_flash(query.dtype, size):
         return _flash(query, _joined(keys), _joined(values), layout, scale, sliding_window).unsqueeze(0), None
-    # One call for each segment. One masked call for the whole pass would compute, and discard, all pairs of rows.
+    # One call for each segment. One masked call for all of them would compute, and discard, all pairs of rows.
     own_lengths = layout.lengths[len(layout.inherited) :]
     keys[-1:], values[-1:] = key.split(own_lengths), value.split(own_lengths)
     outputs = []
@@ -119,7 +119,7 @@ def _suits_flash(dtype: torch.dtype, size: int) -> bool:
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
-    """Torch's own variable-length kernel. Its causal mask lines up the last query with the last key, as we need."""
+    """Call torch's variable-length kernel, whose causal mask lines up the last query with the last key."""
     gather, query_ends, key_ends, most_queries, most_keys = layout.for_flash
     if gather is not None:
         key, value = key.index_select(0, gather), value.index_select(0, gather)

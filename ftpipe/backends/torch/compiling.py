@@ -12,14 +12,14 @@ _LIMITS = {"cache_size_limit": 10_000, "accumulated_cache_size_limit": 20_000}
 
 
 def blocks_of(model: Any) -> list[nn.Module]:
-    """The decoder's blocks, without those of a vision tower."""
+    """Return the decoder's blocks, without those of a vision tower."""
     count = model.config.get_text_config().num_hidden_layers
     lists = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList) and len(each) == count]
     return list(lists[0]) if lists else []
 
 
 def compiled_blocks(model: Any, backend: str) -> dict[nn.Module, Callable[..., Any]]:
-    """Blocks share their graphs. Compiling the whole model instead would make transformers build a mask."""
+    """Compile each block. They share their graphs, and compiling the whole model would build a mask."""
     return {block: torch.compile(block.forward, backend=backend, dynamic=False) for block in blocks_of(model)}
 
 

@@ -21,13 +21,13 @@ class _Streamer:
             self._on_token(int(tokens[0]))
 
     def end(self) -> None:
-        """transformers calls this, and nothing is held back."""
+        """Do nothing. transformers calls this, and no token is held back."""
 
 
 def greedy(
     model: Any, job: Job, device: torch.device, prompts: Sequence[Sequence[int]], limit: int, on_token: OnToken | None
 ) -> Tensor:
-    """The new tokens, padded with stop tokens."""
+    """Return the new tokens, padded with stop tokens."""
     stops, width = job.stop_token_ids, max(map(len, prompts))
     ids = [[stops[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]

@@ -16,7 +16,7 @@ def gate(gates: Tensor, values: Tensor, activation: str) -> Tensor:
 def gate_backward(
     grad: Tensor, gates: Tensor, values: Tensor, activation: str, with_output: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The gradients for gates and values, and on request the forward's output again."""
+    """Return the gradients for gates and values, and on request the forward's output again."""
     if activation == "silu":
         grad_gates = torch.ops.aten.silu_backward(grad, gates)
     else:
@@ -33,14 +33,14 @@ def norm(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor
 
 
 def norm_backward(grad: Tensor, unit: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    """`unit` is the input scaled to a mean square of one."""
+    """Return RMSNorm's input gradient. `unit` is the input scaled to a mean square of one."""
     weighted = grad.float() * weight
     along = (weighted * unit).mean(-1, keepdim=True)
     return weighted.addcmul_(unit, along, value=-1).mul_(scale).to(grad.dtype)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, softcap: float | None, with_gradient: bool) -> Tensor:
-    """Each row's loss. With `with_gradient`, the logits are overwritten with its gradient."""
+    """Return each row's loss. With `with_gradient`, the logits are overwritten with its gradient."""
     capped = logits.float().div(softcap).tanh_() if softcap else None
     scores = capped * softcap if capped is not None and softcap else logits
     log_probabilities = torch.log_softmax(scores, -1, dtype=torch.float32)

@@ -42,7 +42,7 @@ class Dialect:
     has_text_beside_reasoning: bool = True
 
     def rewrites(self, conversation: Conversation) -> bool:
-        """Whether any tool, call or result of this conversation is written into the text."""
+        """Return whether any tool, call or result of this conversation is written into the text."""
         return bool(conversation.tools and not self.has_tools) or any(
             (message.get("tool_calls") and not self.has_calls) or (message["role"] == "tool" and not self.has_results)
             for message in conversation.messages
@@ -80,7 +80,7 @@ class Dialect:
         return Conversation(messages, trained)
 
     def spell(self, messages: list[Message]) -> list[Message]:
-        """The same messages, one for one, as the template takes them."""
+        """Return the same messages, one for one, as the template takes them."""
         if not self.has_system and any(message["role"] == "system" for message in messages):
             raise RowError(
                 "the row has a system prompt, and the chat template has no place for one; move it into the first "
@@ -142,7 +142,7 @@ def probe_dialect(renderer: Renderer) -> Dialect:
 
 
 def _shows_call(text: str) -> bool:
-    """Whether the arguments are there, and are neither encoded twice nor printed as a Python dict."""
+    """Return whether the arguments are there, and are neither encoded twice nor printed as a Python dict."""
     return _VALUE in text and f'\\"{_VALUE}' not in text and f"'{_KEY}'" not in text
 
 

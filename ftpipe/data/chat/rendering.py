@@ -9,7 +9,7 @@ from ftpipe.pipeline.errors import InputError, first_line
 
 Tools = list[dict[str, Any]] | None
 
-# Stand-ins for a row's text, by which a template shows what it does with each part.
+# Placeholders for a row's text, by which a template shows what it does with each part.
 QUESTION, ANSWER, SYSTEM, THOUGHT = "Zq1question", "Zq2answer", "Zq3system", "Zq4thought"
 
 
@@ -48,7 +48,7 @@ class Renderer:
         return text
 
     def attempt(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
-        """The text, or none at all where the template refuses."""
+        """Return the text, or none at all where the template refuses."""
         try:
             return self.render(messages, tools, prompt=prompt)
         except RowError:
@@ -56,7 +56,7 @@ class Renderer:
 
 
 def _stopped_clock(today: date) -> str:
-    """A macro that shadows the template's clock. Functions cannot be passed in as template variables."""
+    """Return a macro that shadows the template's clock. Functions cannot be passed in as template variables."""
     codes = [f"%{letter}" for letter in string.ascii_letters if letter not in "EOnst"]
     values = {code: today.strftime(code) for code in codes} | {"%-d": str(today.day), "%-m": str(today.month)}
     filters = "".join(f" | replace('{code}', '{value}')" for code, value in values.items())

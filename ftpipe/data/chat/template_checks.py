@@ -9,7 +9,7 @@ from ftpipe.data.rows.records import Message, RowError
 
 
 def check_answer(message: Message, turn: Turn) -> Flag:
-    """What is missing from a trained turn, where the rest is still worth learning."""
+    """Flag what the template left out of a trained turn, or refuse it if the rest is not worth learning."""
     text, flags = turn.own_text, Flag(0)
     thought, _, content = message["content"].rpartition("</think>")
     thoughts = (thought.rpartition("<think>")[2], message.get("reasoning_content", ""))

@@ -38,7 +38,7 @@ class Turn:
 
 
 def merged(turns: Sequence[Turn]) -> list[list[Turn]]:
-    """One group for each sequence. A turn joins a later one that repeats it and its history unchanged."""
+    """Group the turns into sequences. A turn joins a later one that repeats it and its history unchanged."""
     groups: list[list[Turn]] = []
     for turn in reversed(turns):
         own = turn.text[: turn.end]
@@ -52,7 +52,7 @@ def merged(turns: Sequence[Turn]) -> list[list[Turn]]:
 
 
 class ChatFormat:
-    """What a template does, learnt by rendering stand-in conversations. Refuses one that cannot be labelled."""
+    """What a template does, learnt by rendering placeholder conversations. Refuses one that cannot be labelled."""
 
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary, today: str) -> None:
         self.renderer = Renderer(tokenizer, today)
@@ -66,7 +66,7 @@ class ChatFormat:
             self._probe_calls()
 
     def turn(self, messages: list[Message], index: int, tools: Tools) -> Turn:
-        """`messages` are already in the template's dialect."""
+        """Render one assistant turn and find its span. `messages` are already in the template's dialect."""
         history = messages[:index]
         prompt = self.renderer.render(history, tools, prompt=True)
         text = self.renderer.render(messages[: index + 1], tools)
@@ -79,12 +79,12 @@ class ChatFormat:
         return Turn(text, start, end)
 
     def plain_sample(self) -> str:
-        """Text with every token that the template emits for an ordinary conversation."""
-        opening = [INSTRUCTED] * self.dialect.has_system
+        """Return text with every token that the template emits for an ordinary conversation."""
+        opening = [INSTRUCTED] if self.dialect.has_system else []
         return self._shown([*opening, ASKED, ANSWERED, ASKED, ANSWERED]) + self._shown([ASKED], prompt=True)
 
     def rare_sample(self) -> str:
-        """The same for reasoning and tools."""
+        """Return text with every token that the template emits for reasoning and tools."""
         text = self._shown([ASKED, {**ANSWERED, "reasoning_content": THOUGHT}])
         return text + "".join(self._with_tools(rest) for rest in ([CALLED], [CALLED, RETURNED, ANSWERED]))
 
@@ -97,7 +97,7 @@ class ChatFormat:
         return len(shared) if len(shared) > history_ends else None
 
     def _grafted(self, prompt: str, text: str, history: list[Message], tools: Tools) -> tuple[str, int]:
-        """For a template that renders the history differently once it is answered: the real prompt, then the turn."""
+        """Join the real prompt and the turn, for a template that renders an answered history differently."""
         stand_in = self.renderer.render([*history, *self.dialect.spell([ANSWERED])], tools)
         before, found, _ = stand_in.rpartition(self._lead + ANSWER)
         if not found or not text.startswith(before):
@@ -156,7 +156,7 @@ class ChatFormat:
 
 
 def _shared(first: str, second: str) -> str:
-    """The start that two texts have in common, not ending inside a tag."""
+    """Return the start that two texts have in common, not ending inside a tag."""
     shared = commonprefix([first, second])  # noqa: RUF071
     opened = re.search(r"<[^<>\s]*\Z", shared[-64:])
     return shared[: -len(opened[0])] if opened else shared

@@ -31,12 +31,12 @@ _KNOWN = {*_CONVERSATIONS, *_PROMPTS, *_ANSWERS, "text", *chain(*OPTIONAL_COLUMN
 
 
 def expected_names(columns: dict[str, str] | None) -> set[str]:
-    """Names that mark a table's header row."""
+    """Return names that mark a table's header row."""
     return {name for source in columns.values() for name in columns_named_in(source)} if columns else _KNOWN
 
 
 def parse_sample(payloads: Sequence[Payload], place: Callable[[int], str]) -> list[Record]:
-    """The readable rows. Broken ones are dealt with when training reaches them, unless there are no others."""
+    """Return the readable rows. Broken ones wait until training reaches them, unless there are no others."""
     records, errors = [], []
     for payload in payloads:
         try:
@@ -116,7 +116,7 @@ def _is_opening(prompt: object) -> bool:
 
 
 def _repeats(sample: list[Record], column: str, others: tuple[str, ...]) -> bool:
-    """Whether a column only restates others, as the ready-rendered `text` of many datasets does."""
+    """Return whether a column only restates others, as the ready-rendered `text` of many datasets does."""
     try:
         return all(
             as_text(record.get(other)).strip() in as_text(record.get(column)) for record in sample for other in others
@@ -126,7 +126,7 @@ def _repeats(sample: list[Record], column: str, others: tuple[str, ...]) -> bool
 
 
 def _refuse_columnwise(sample: list[Record], file: str) -> None:
-    """pandas saves a table as one object of columns by default, which would otherwise train as a single row."""
+    """Refuse a table saved as one object of columns, as pandas does by default. It would train as one row."""
 
     def is_column(value: object) -> bool:
         if isinstance(value, list):
@@ -148,7 +148,7 @@ def _refuse_media(sample: list[Record], names: list[str], file: str, is_media: C
 
 
 def _is_only_media(value: object) -> bool:
-    """A prompt may mention a file, so here only a bare name or the content itself counts."""
+    """Return whether a value is a bare media file name or its content. A prompt may mention a file."""
     return holds_media(value) and not (isinstance(value, str) and " " in value)
 
 

@@ -22,7 +22,7 @@ ONLY_TEXT = "ftpipe trains on text only"
 
 
 def read_messages(value: Any) -> tuple[list[Message], list[bool]]:
-    """The messages, and for each whether it is trained."""
+    """Return the messages, and for each whether it is trained."""
     items = as_list(value, "the conversation")
     read = [_read_message(item, number) for number, item in enumerate(items, 1)]
     messages: list[Message] = []
@@ -57,7 +57,7 @@ def without_reasoning(message: Message) -> Message:
 
 
 def as_list(value: Any, what: str) -> list[Any]:
-    """A list, also where a CSV cell or a careless export holds it as JSON text."""
+    """Return a list, also where a CSV cell or a careless export holds it as JSON text."""
     if isinstance(value, str):
         value = parse_json(value, what)
     if isinstance(value, dict):
@@ -68,7 +68,7 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 
 def as_text(value: Any) -> str:
-    """Text as written; numbers and structures as JSON."""
+    """Return text as it is, and numbers and structures as JSON."""
     if value is None or isinstance(value, str):
         return value or ""
     is_typed_list = isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
@@ -155,7 +155,7 @@ def _read_call(call: Any) -> dict[str, Any]:
 
 
 def _name_tool_results(messages: list[Message]) -> None:
-    """Some templates print the tool's name with its result, which most data leaves to be inferred."""
+    """Add the tool's name to each result. Some templates print it, and most data leaves it out."""
     waiting: list[dict[str, Any]] = []
     for message in messages:
         if message["role"] == "assistant":

@@ -10,7 +10,7 @@ _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):[ ]?")
 
 
 def transcript(text: str) -> list[Message] | None:
-    """The turns of a "Human: ... Assistant: ..." text, or None for any other text."""
+    """Return the turns of a "Human: ... Assistant: ..." text, or None for any other text."""
     before, *parts = _SPEAKER.split(text)
     if before or parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
         return None
@@ -18,7 +18,7 @@ def transcript(text: str) -> list[Message] | None:
 
 
 def joined(prompt: list[Message], side: Side) -> Side:
-    """A side that begins with the question is whole, and the prompt column only repeats it."""
+    """Put the prompt before one side, unless that side already begins with the question."""
     messages, trained = side
     if prompt and prompt[-1]["role"] == "user" and messages and messages[0]["role"] in ("system", "user"):
         prompt = []
@@ -28,7 +28,7 @@ def joined(prompt: list[Message], side: Side) -> Side:
 
 
 def pair_of(chosen: Conversation, rejected: Conversation) -> Pair:
-    """All that the two begin with is the prompt, however many turns that is. Only what follows is labelled."""
+    """Make a pair whose prompt is all the turns that both sides begin with. Only what follows is labelled."""
     both = zip(chosen.messages, rejected.messages, strict=False)
     shared = sum(1 for _ in takewhile(lambda messages: messages[0] == messages[1], both))
     rests = [side.messages[shared:] for side in (chosen, rejected)]

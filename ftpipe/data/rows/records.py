@@ -50,12 +50,12 @@ class Document:
 
 
 def broken(reason: str) -> bytes:
-    """Stands in for a row that a reader could not read, so that it can be skipped or reported when its turn comes."""
+    """Return a marker for an unreadable row, so that it can be skipped or reported when its turn comes."""
     return json.dumps({_BROKEN: reason}).encode()
 
 
 def parse_record(payload: Payload) -> dict[str, Any]:
-    """A row's values by normalised column name."""
+    """Return a row's values by normalised column name."""
     value = payload if isinstance(payload, dict) else parse_json(_decoded(payload), "the row")
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
         value = {"messages": value}

@@ -139,7 +139,7 @@ def _column(record: Record, name: str) -> Any:
 
 
 def as_turns(side: Any, *, has_prompt: bool) -> Any:
-    """One side of a pair as messages: its answer alone, or its whole conversation."""
+    """Return one side of a pair as messages: its answer alone, or its whole conversation."""
     if _is_conversation(side):
         return side
     return (None if has_prompt else transcript(as_text(side))) or [{"role": "assistant", "content": as_text(side)}]
@@ -151,12 +151,12 @@ def _is_conversation(value: Any) -> bool:
 
 
 def _is_request(value: Any) -> TypeGuard[Record]:
-    """OpenAI's form of a prompt: the messages, and perhaps tools."""
+    """Return whether this is a prompt in OpenAI's form: the messages, and perhaps tools."""
     return isinstance(value, dict) and _is_conversation(value.get("messages"))
 
 
 def _history(value: Any) -> list[Any]:
-    """Alpaca's earlier turns: pairs of a prompt and its answer."""
+    """Read Alpaca's earlier turns, which are pairs of a prompt and its answer."""
     messages = []
     for item in as_list(value or [], "history"):
         if isinstance(item, dict):

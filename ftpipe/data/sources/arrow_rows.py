@@ -24,7 +24,7 @@ def batches(location: str, file_format: str) -> Iterator[Any]:
 
 
 def unpack_parquet(location: str, target: Path) -> None:
-    """Parquet decodes a whole row group to give one row. Arrow gives any row straight from a memory map."""
+    """Copy Parquet to Arrow, which gives any row from a memory map without decoding its row group."""
     with _explained(location, "parquet"):
         schema = pq.read_schema(location)
     with pa.ipc.new_stream(str(target), schema) as writer:

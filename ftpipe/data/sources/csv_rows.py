@@ -25,7 +25,7 @@ class Header:
 
 
 def find_header(head: str, expected: Collection[str]) -> Header:
-    """The line and delimiter that give the most expected names, which passes over a title. Failing that, most cells."""
+    """Find the line and delimiter that give the most expected names, or else the most cells."""
     lines = head.split("\n")[:_HEADER_WITHIN_LINES]
     candidates = []
     for number, line in enumerate(lines):

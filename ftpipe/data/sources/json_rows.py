@@ -69,7 +69,7 @@ class _Scanner:
         self._position, self._line = 0, 1
 
     def peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
+        """Return the next character that is not white space, or nothing at the end."""
         while True:
             space: Any = _SPACE.match(self.text, self._position)
             self.advance(space.end() - self._position)

@@ -171,7 +171,7 @@ def _data_files(folder: Path, key: str) -> list[str]:
 
 
 def _has_splits(folder: Path) -> bool:
-    """Whether a folder is laid out as a dataset, whose test rows must not be trained on."""
+    """Return whether a folder is laid out as a dataset, whose test rows must not be trained on."""
     card = folder / "README.md"
     if card.is_file() and re.match(rb"---\s.*?^configs:", card.read_bytes(), re.DOTALL | re.MULTILINE):
         return True
@@ -180,7 +180,7 @@ def _has_splits(folder: Path) -> bool:
 
 
 def _saved_split(folder: Path, split: str) -> list[str]:
-    """The files of a dataset that `save_to_disk` wrote."""
+    """Return the files of a dataset that `save_to_disk` wrote."""
     splits = (read_json(folder / "dataset_dict.json") or {}).get("splits", [])
     if split not in splits:
         raise InputError(f"{folder} has no split {split}. Set data.split to one of: {', '.join(splits)}.")
@@ -218,11 +218,11 @@ def _ask_datasets(key: str, name: str, subset: str | None, revision: str | None,
     if not splits.get(split):
         raise InputError(f"{name} has no split {split}. Its splits are: {', '.join(map(str, splits))}.")
     files = [str(file) for file in splits[split]]
-    # A card on the Hub could otherwise have this machine's files read.
+    # A dataset card on the Hub could otherwise have this machine's files read.
     is_on_hub = not Path(name).is_dir()
     if elsewhere := next((file for file in files if ("://" in file or is_on_hub) and not is_remote(file)), None):
         raise InputError(
-            f"The card of {name} points outside the dataset, to {elsewhere}. Download it and name the file."
+            f"The dataset card of {name} points outside the dataset, to {elsewhere}. Download it and name the file."
         )
     if stream or not is_remote(files[0]):
         return files
@@ -245,7 +245,7 @@ def _format(file: str) -> str:
 
 
 def _format_of_text(file: str, columns: dict[str, str] | None) -> str:
-    """Excel's "Unicode text" is a TSV named .txt, and JSON Lines get that name too. The first line tells."""
+    """Tell a .txt file's format by its first line. Excel's "Unicode text" is a TSV, and JSON Lines occur too."""
     with open_bytes(file) as content:
         # Only ASCII names are looked for, and UTF-16 spells those with zero bytes between.
         head = content.read(1 << 16).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")

@@ -29,7 +29,7 @@ _STORED_TOGETHER = 256
 
 
 def source_rows(source: Source, *, seed: int | None = None) -> Iterator[Placed]:
-    """A source's rows with their places. A seed shuffles the files, unless a range pins their order."""
+    """Yield a source's rows with their places. A seed shuffles the files, unless a range pins their order."""
     if any(end and not end.isdigit() for end in source.row_range):
         raise InputError(f"A stream's length is unknown, so the range of {source.name} must count rows from the start.")
     first, last = (int(end) if end else None for end in source.row_range)
@@ -50,7 +50,7 @@ def _file_rows(source: Source, number: int) -> Iterator[Placed]:
 
 
 def _placed_payloads(source: Source, number: int) -> Iterator[tuple[str, Payload]]:
-    """No two rows have the same place, since held-out rows are known by theirs."""
+    """Yield a file's rows, each with a unique place, since held-out rows are known by theirs."""
     file, file_format = source.files[number], source.formats[number]
     rows = read_rows(file, file_format, source.encodings[number].codec, expected_names(source.columns))
     previous = None
@@ -69,7 +69,7 @@ def leading_shapes(source: Source) -> list[Shape]:
 
 
 def held_out_rows(sources: Sequence[Source], held_out: int) -> Iterator[Placed]:
-    """A stream holds out the first rows of each source's first file."""
+    """Yield the held-out rows, which are the first of each source's first file."""
     for source, share in zip(sources, _shares(held_out, len(sources)), strict=True):
         yield from islice(source_rows(source), share)
 
@@ -101,7 +101,7 @@ def _in_turns(streams: list[Iterator[Placed]]) -> Iterator[Placed]:
 
 
 def _mixed(open_stream: Callable[[int], Iterator[Placed]], weights: list[float]) -> Iterator[Placed]:
-    """A source that ends starts again, until all have ended once."""
+    """Mix streams by weight. One that ends starts again, until all have ended once."""
     mixture = Mixture(weights)
     streams = [open_stream(number) for number in range(len(weights))]
     unfinished = set(range(len(weights)))

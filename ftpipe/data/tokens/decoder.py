@@ -23,11 +23,11 @@ class Decoder:
         return [self._tokenizer.id_to_token(token) or "" for token in tokens]
 
     def answer(self, tokens: Sequence[int]) -> str:
-        """Without its stop token, or with an ellipsis where it never reached one."""
+        """Decode an answer without its stop token, or with an ellipsis if it never reached one."""
         return self.text(tokens[:-1]) if tokens and tokens[-1] in self._stops else self.text(tokens) + "…"
 
     def question_in(self, prompt: Sequence[int]) -> str:
-        """The prompt's last message: the text between the template's last markers."""
+        """Return the prompt's last message: the text between the template's last markers."""
         runs = [list(run) for is_marker, run in groupby(prompt, self._markers.__contains__) if not is_marker]
         texts = [_ROLE_LINE.sub("", self.text(run)).strip() for run in runs]
         return next((text for text in reversed(texts) if text), "")

@@ -5,6 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,9 @@ from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.table import RawRow
 from ftpipe.data.tokenizer import Vocabulary, any_of
 from ftpipe.pipeline.errors import InputError
+
+# The ends of a token's offsets in the text.
+_START, _END = itemgetter(0), itemgetter(1)
 
 
 class _Sequence(NamedTuple):
@@ -103,7 +107,7 @@ class Encoder:
         return EncodedRow([row], flags) if row else EncodedRow(flags=Flag.TOO_LONG)
 
     def pair(self, pair: Pair) -> EncodedRow:
-        """One row of two sequences. Where either side is left with nothing to learn from, the pair is dropped."""
+        """Encode a pair as one row of two sequences. It is dropped if either side has nothing to learn from."""
         if pair.chosen.messages == pair.rejected.messages:
             return EncodedRow(flags=Flag.SAME_ANSWERS)
         first, second = sides = [self.conversation(side) for side in (pair.chosen, pair.rejected)]
@@ -118,7 +122,7 @@ class Encoder:
         return EncodedRow([row], flags)
 
     def _as_trained(self, conversation: Conversation) -> tuple[Conversation, Flag]:
-        """The conversation under the data settings, with only those turns marked that can be learnt from."""
+        """Return the conversation under the data settings, with only those turns marked that can be learnt from."""
         messages, flags = conversation.messages, Flag(0)
         if self._settings.reasoning == "strip":
             messages = [without_reasoning(message) for message in messages]
@@ -143,7 +147,7 @@ class Encoder:
         return any_of(text for text in {*self.vocabulary.special, *emitted} if text not in ("<think>", "</think>"))
 
     def _reachable_turns(self, messages: list[Message], wanted: list[int], tools: Any) -> Iterator[Turn]:
-        """Stops once the history alone is too long, since each turn renders all that came before it."""
+        """Yield turns until the history alone is too long, since each renders all that came before it."""
         check_from = 4 * self.max_length
         for index in wanted:
             turn = self.chat.turn(messages, index, tools)

@@ -27,7 +27,7 @@ _encoder: Encoder
 
 
 def encode_range(encoder: Encoder, feed: Feed, start: int, stop: int, workers: int | None) -> Shards:
-    """Shards that cover these positions, or as many of them as the feed has."""
+    """Yield shards that cover these positions, or as many of them as the feed has."""
     size = max(min(_SHARD_ROWS, int(_SHARD_BYTES / max(feed.bytes_per_row, 1))), 1)
     batches = _batches(feed, start, stop, size)
     processes = min(workers or _cores(), (stop - start) // size)
@@ -84,7 +84,7 @@ def _start_worker(encoder: Encoder, parent: int) -> None:
 
 
 def _exit_with(parent: int) -> None:
-    """A worker inherits its parent's file locks, and would hold them for ever after the parent is killed."""
+    """End this worker when its parent dies, since it would hold the parent's file locks for ever."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)

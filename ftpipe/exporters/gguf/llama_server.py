@@ -23,7 +23,7 @@ _LEAST_LOG_PROBABILITY = -104.0
 
 @contextmanager
 def llama_server(path: Path) -> Iterator[Server]:
-    """On the CPU, since training may still hold the card."""
+    """Serve a GGUF file on the CPU, since training may still hold the GPU."""
     server = Server("llama-server", free_port(), secrets.token_hex(16))
     options = f"--host {LOOPBACK} --port {server.port} --ctx-size {_CONTEXT_TOKENS} --threads {threads()}"
     fixed = "--parallel 1 --device none --no-warmup --no-webui --offline"

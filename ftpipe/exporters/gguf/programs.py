@@ -94,7 +94,7 @@ def free_port() -> int:
 
 
 def environment_without(prefix: str) -> dict[str, str]:
-    """The user's settings for a server of their own must not reach a private one."""
+    """Return the environment without the user's settings for their own server."""
     return {name: value for name, value in os.environ.items() if not name.startswith(prefix)}
 
 
@@ -104,7 +104,7 @@ def threads() -> int:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """Ollama runs a model in a child process."""
+    """Stop a process with its children, in one of which Ollama runs the model."""
     children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
     process.kill()
     for child in children:

@@ -31,7 +31,7 @@ class Prompting:
     lead: str
 
     def text(self, messages: list[Message]) -> str:
-        """The prompt as training rendered it."""
+        """Return the prompt as training rendered it."""
         return self.renderer.render(messages, prompt=True) if self.renderer else str(messages[-1]["content"])
 
     def ids(self, messages: list[Message]) -> list[int]:
@@ -39,7 +39,7 @@ class Prompting:
         return [*first, *self.tokenizer.encode(self.text(messages), add_special_tokens=False)]
 
     def as_sent(self, text: str) -> str:
-        """What llama.cpp must be given for a rendered prompt."""
+        """Return what llama.cpp must be given for a rendered prompt."""
         return self.lead + (text.removeprefix(self.tokenizer.bos_token) if self.adds_bos else text)
 
 
@@ -49,7 +49,7 @@ def prompting_of(trained: ExportInputs) -> Prompting:
 
 
 def load_prompting(folder: Path, trust_remote_code: bool, date: str | None, settings: ExportSettings) -> Prompting:
-    """`date` is the chat template's, and None for raw text."""
+    """Work out how llama.cpp must be prompted. `date` is the chat template's, and None for raw text."""
     tokenizer = load_saved_tokenizer(folder, trust_remote_code)
     renderer = Renderer(tokenizer, date) if date else None
     # A converter decides for itself about spaces.
@@ -67,7 +67,7 @@ def prompting_for(tokenizer: Any, renderer: Renderer | None, spacing: Spacing) -
     spaces_first = bool(first) and _gets_space(first, spacing, is_first=True)
     spaces_later = {_gets_space(stretch, spacing, is_first=False) for stretch in later if stretch}
     if True not in spaces_later:
-        return Prompting(tokenizer, renderer, adds_bos, False, " " * spaces_first)
+        return Prompting(tokenizer, renderer, adds_bos, False, " " if spaces_first else "")
     if False in spaces_later or (first and not spaces_first):
         raise Unsupported("its tokenizer adds a space after some of the template's tokens and not after others")
     return Prompting(tokenizer, renderer, adds_bos, True, "")

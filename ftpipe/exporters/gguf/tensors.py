@@ -56,7 +56,7 @@ def _made(merged: MergedTensors, stored: str, name: str, architecture: Architect
 
 
 def _query_scale(architecture: Architecture) -> float:
-    """llama.cpp infers Gemma's attention scale from the model's size. This makes up for any difference."""
+    """Return the factor that corrects Gemma's attention scale, which llama.cpp infers from the model's size."""
     config = architecture.config
     is_largest = config.num_hidden_layers == _LAYERS_OF_THE_LARGEST_GEMMA
     assumed = config.hidden_size // config.num_attention_heads if is_largest else architecture.head_size

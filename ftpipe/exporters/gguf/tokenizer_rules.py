@@ -42,7 +42,7 @@ class Rules:
 
 
 def rules_of(tokenizer: Any) -> Rules:
-    """From the loaded tokenizer, since its class can replace what tokenizer.json says."""
+    """Read the rules from the loaded tokenizer, since its class can replace what tokenizer.json says."""
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     model = rules["model"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:

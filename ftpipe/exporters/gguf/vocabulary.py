@@ -12,7 +12,7 @@ _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def add_vocabulary(writer: GGUFWriter, prompting: Prompting, rows: int, stops: list[int]) -> None:
-    """One token for each of the embedding's rows, of which a model can have more or fewer than its tokenizer."""
+    """Write a token for each embedding row. A model can have more or fewer rows than its tokenizer."""
     tokenizer, rules = prompting.tokenizer, rules_of(prompting.tokenizer)
     texts = {number: text for text, number in tokenizer.get_vocab().items()}
     tokens = [texts.get(number, f"[unused row {number}]") for number in range(rows)]
@@ -54,7 +54,7 @@ def _kinds(tokenizer: Any, rules: Rules, texts: dict[int, str]) -> dict[int, Tok
 
 
 def _scores(tokens: list[str], rules: Rules) -> list[float]:
-    """llama.cpp makes the token with the highest score first, and transformers the one with the earliest merge."""
+    """Score tokens by their merges: llama.cpp takes the highest score first, transformers the earliest merge."""
     ranks: dict[str, int] = {}
     for pair in rules.merges:
         ranks.setdefault("".join(pair), len(ranks))

@@ -47,7 +47,7 @@ def write_directly(trained: ExportInputs, path: Path, number_format: str, report
 
 
 def _kind(shape: tuple[int, ...], wanted: Kind) -> Kind:
-    """llama.cpp needs norms and biases in f32, and a quantized row in whole blocks."""
+    """Choose a tensor's type. llama.cpp needs norms and biases in f32, and a quantized row in whole blocks."""
     if len(shape) == 1:
         return Kind.F32
     block, _ = gguf.GGML_QUANT_SIZES[wanted]

@@ -1,4 +1,4 @@
-"""The fixed texts that a chat template puts around messages, found by rendering stand-ins."""
+"""The fixed texts that a chat template puts around messages, found by rendering placeholders."""
 
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ class Layout:
     cue: str
 
     def render(self, texts: list[str], system: str | None) -> str:
-        """What the Go template makes of these questions and answers."""
+        """Return what the Go template makes of these questions and answers."""
         place, opening, last = self.system, self.opening, texts[-1]
         if system and place and place.is_late:
             last = system + place.after + last
@@ -68,7 +68,7 @@ def layout_of(prompting: Prompting) -> Layout:
 
 
 def ending_of(renderer: Renderer) -> str:
-    """The line that follows an answer."""
+    """Return the line that follows an answer."""
     return renderer.attempt(conversation(QUESTION, ANSWER)).partition(ANSWER)[2].strip().partition("\n")[0]
 
 

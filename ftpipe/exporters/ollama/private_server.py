@@ -29,7 +29,7 @@ _ROOM_FOR_AN_ANSWER = 256
 
 @contextmanager
 def private_ollama(parent: Path) -> Iterator[tuple[Server, dict[str, str]]]:
-    """The server, and the environment in which the `ollama` command talks to it. It copies models into `parent`."""
+    """Yield a server that stores models in `parent`, and the environment in which `ollama` talks to it."""
     server = Server("Ollama", free_port())
     with TemporaryDirectory(dir=parent.absolute()) as home:
         own = {"OLLAMA_HOST": f"{LOOPBACK}:{server.port}", "OLLAMA_MODELS": f"{home}/models", "OLLAMA_NO_CLOUD": "1"}
@@ -39,7 +39,7 @@ def private_ollama(parent: Path) -> Iterator[tuple[Server, dict[str, str]]]:
 
 
 def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, gguf: Path) -> int:
-    """Returns how many prompts Ollama rendered as training did, and cut into as many tokens."""
+    """Check that Ollama renders and tokenizes some prompts as training did, and return how many."""
     # What a client sends, and what training would have rendered for it.
     cases = [(conversation(AWKWARD_TEXT), conversation(AWKWARD_TEXT))]
     if prompting.renderer:
@@ -50,7 +50,7 @@ def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, g
             (conversation(*turns, system=SYSTEM), conversation(*turns, system=SYSTEM if has_system else None)),
         ]
     longest = max(len(prompting.ids(trained)) for _, trained in cases)
-    # On the CPU, since training may still hold the card.
+    # On the CPU, since training may still hold the GPU.
     options = {"num_predict": 1, "num_ctx": longest + _ROOM_FOR_AN_ANSWER, "num_gpu": 0, "num_thread": threads()}
     with private_ollama(modelfile.parent) as (server, environment):
         home = Path(environment["HOME"])

@@ -34,11 +34,11 @@ class AdapterDeltas:
                 raise FtpipeError(f"{trained.weights_file} is incomplete: {parameter} has only {', '.join(parts)}.")
 
     def replaces(self, parameter: str) -> bool:
-        """Whether the result owes nothing to the base's weight."""
+        """Return whether the result owes nothing to the base's weight."""
         return bool(self.changes.get(parameter, {}).keys() & {_WHOLE, *_FACTORS})
 
     def applied(self, parameter: str, base: Tensor, is_transposed: bool, dtype: torch.dtype) -> Tensor:
-        """Summed in fp32, and only then rounded. A transposed layer's weight is (inputs, outputs)."""
+        """Return the trained weight, summed in fp32 and only then rounded. A transposed one is (inputs, outputs)."""
         names = self.changes[parameter]
         parts = {part: self._file.read(name).float() for part, name in names.items()}
         if _WHOLE in parts:

@@ -50,14 +50,14 @@ class BaseWeights:
         return self._oriented(group, group.as_loaded(lambda name: self._stored.read(self._stored_as[name])))
 
     def stored_alias(self, name: str) -> str | None:
-        """Of a tensor's names, the first under which the files hold it."""
+        """Return the first of a tensor's names under which the files hold it."""
         return next((alias for alias in self.aliases.get(name, []) if alias in self._homes), None)
 
     def tensor(self, name: str) -> Tensor:
         return self.read(self._homes[name])[name]
 
     def blanks(self, group: Group) -> dict[str, Tensor]:
-        """As `read`, but shapes only."""
+        """Return what `read` would, but as shapes without data."""
         blanks = {
             name: torch.empty(self._stored.shapes[self._stored_as[name]], device="meta") for name in group.sources
         }
@@ -67,13 +67,13 @@ class BaseWeights:
         return name in self._transposed
 
     def _oriented(self, group: Group, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Quantizing turns every linear layer's weight to (outputs, inputs)."""
+        """Transpose dequantized weights back where needed, since quantizing stores all as (outputs, inputs)."""
         if not any(self._stored_as[name] in self._stored.packed for name in group.sources):
             return tensors
         return {name: tensor.T if self.is_transposed(name) else tensor for name, tensor in tensors.items()}
 
     def _find_aliases(self) -> None:
-        """transformers unties weights that are stored apart and differ, whatever the config says."""
+        """Find the tied weights. transformers unties those that are stored apart and differ."""
         by_tensor: dict[int, list[str]] = {}
         for name, tensor in self.tensors.items():
             by_tensor.setdefault(id(tensor), []).append(name)
@@ -85,7 +85,7 @@ class BaseWeights:
             self.aliases |= {name: names if is_tied else [name] for name in names}
 
     def _first_misfit(self) -> str | None:
-        """A parameter that the files lack, or hold in another shape. Only the vocabulary may have grown."""
+        """Return a parameter that the files lack, or hold in another shape. Only the vocabulary may have grown."""
         tables = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         growing = {each for table in tables for each in table.parameters()}
         for name, parameter in self.model.named_parameters():

@@ -77,7 +77,7 @@ class StoredTensors:
 
 
 def through_nf4(weight: Tensor, double_quant: bool) -> Tensor:
-    """What is left of an (outputs, inputs) weight once QLoRA has quantized it."""
+    """Return what is left of an (outputs, inputs) weight once QLoRA has quantized it."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     packed, state = quantize_4bit(weight.contiguous(), quant_type="nf4", compress_statistics=double_quant)
@@ -86,7 +86,7 @@ def through_nf4(weight: Tensor, double_quant: bool) -> Tensor:
 
 
 def through_affine(weight: Tensor) -> Tensor:
-    """The same for QLoRA on MLX, which spares a layer whose width no group size divides."""
+    """Return what is left of a weight once MLX has quantized it, unless no group size divides its width."""
     import mlx.core as mx
     import numpy as np
 
@@ -100,7 +100,7 @@ def through_affine(weight: Tensor) -> Tensor:
 
 
 def _unpack_mlx(packed: Tensor, scales: Tensor, biases: Tensor, *, columns: int) -> Tensor:
-    """Each row is a little-endian run of bits. Single layers of a 4-bit model can have another width."""
+    """Dequantize rows that are little-endian runs of bits. Single layers can have another bit width."""
     bits = packed.shape[-1] * 32 // columns
     # So many bytes hold eight values.
     octets = packed.view(torch.uint8).unflatten(-1, (-1, bits))

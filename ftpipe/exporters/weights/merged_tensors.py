@@ -78,7 +78,7 @@ class MergedTensors(Mapping[str, Tensor]):
         return tensor
 
     def _blank(self, name: str, stored: Tensor) -> Tensor:
-        """A tensor that the model does not use, such as a draft head that a server may, is carried along."""
+        """Return a tensor's shape and dtype. An unused one, such as a server's draft head, is carried along."""
         like = self.base.tensors.get(name)
         dtype = self.dtype if like is None else like.dtype
         if dtype.is_floating_point and stays_in_fp32(self.base.model, name, self.dtype):
@@ -86,5 +86,5 @@ class MergedTensors(Mapping[str, Tensor]):
         return torch.empty((stored if like is None else like).shape, dtype=dtype, device="meta")
 
     def _changed_as(self, name: str) -> str:
-        """A checkpoint holds a tied weight under only one of its names."""
+        """Return the one name under which the checkpoint holds a weight that may be tied."""
         return next((alias for alias in self.base.aliases.get(name, []) if alias in self._learned.changes), name)

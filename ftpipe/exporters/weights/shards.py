@@ -14,7 +14,7 @@ SHARD_BYTES = 5 * 10**9
 def write_shards(
     tensors: Mapping[str, Tensor], blanks: dict[str, Tensor], folder: Path, shard_bytes: int = SHARD_BYTES
 ) -> None:
-    """`blanks` give each tensor's shape and dtype beforehand, for the files' headers."""
+    """Write safetensors shards. `blanks` give each tensor's shape and dtype beforehand, for the headers."""
     shards: list[dict[str, Tensor]] = []
     room = 0
     for name, blank in blanks.items():

@@ -55,7 +55,7 @@ class Streamed:
             parameter.data = self._change(name, self._base.tensor(name)).float()
 
     def _compute_buffers(self) -> None:
-        """Those that no file holds, such as the rotary frequencies."""
+        """Compute the buffers that no file holds, such as the rotary frequencies."""
         with init_empty_weights(include_buffers=False):
             computed = type(self.model)._from_config(deepcopy(self.model.config), dtype=torch.float32)
         for name, buffer in computed.named_buffers(remove_duplicate=False):
@@ -68,7 +68,7 @@ class Streamed:
 
 
 def _large_parts(model: Any) -> list[str]:
-    """The blocks, the embeddings and the head."""
+    """Return the blocks, the embeddings and the head."""
     parts: list[str] = []
     head = model.get_output_embeddings()
     for name, module in model.named_modules():
@@ -85,5 +85,5 @@ def _empty(parameters: list[Tensor], *_: Any) -> None:
 
 
 def _hollow(like: Tensor) -> Tensor:
-    """Takes no memory. Unlike a tensor on the meta device, it lets code ask where the model is."""
+    """Return a tensor that takes no memory. Unlike a meta tensor, it lets code ask where the model is."""
     return torch.ones((), dtype=torch.float32).expand(like.shape)

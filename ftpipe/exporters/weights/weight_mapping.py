@@ -43,7 +43,7 @@ class Group:
 
 
 def groups_of(model: Any, stored_names: Iterable[str]) -> list[Group]:
-    """Follows `from_pretrained`. A tensor that the model does not use keeps its name, in a group of its own."""
+    """Map stored names to parameters as `from_pretrained` does. An unused tensor gets a group of its own."""
     rules, known = get_model_conversion_mapping(model), model.state_dict()
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]

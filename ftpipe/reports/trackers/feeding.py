@@ -37,7 +37,7 @@ class Feeding:
         self.send(run.lines)
 
     def send(self, lines: list[Line]) -> None:
-        """Steps that a resumed run takes a second time are not sent again."""
+        """Send new steps. Those that a resumed run takes a second time are not sent again."""
         new = [(line["step"], step_figures(line)) for line in lines if self._sent.step < line["step"] != self._last]
         for start in range(0, len(new), _STEPS_IN_A_BATCH):
             batch = new[start : start + _STEPS_IN_A_BATCH]

@@ -50,7 +50,7 @@ class Sent:
 
 
 def ending(run: RunFiles, tracker: str) -> str:
-    """Changes whenever there is something new to tell, or somewhere new to tell it."""
+    """Return a digest that changes whenever there is something new to tell, or somewhere new to tell it."""
     destination = [os.environ.get(name) for name in _DESTINATIONS.get(tracker, ())]
     return digest_of([run.record.get("status"), len(run.metrics), final_figures(run), destination])[:32]
 

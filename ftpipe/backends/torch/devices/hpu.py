@@ -61,7 +61,7 @@ class HpuDevice(TorchDevice):
 
 @cache
 def _register_scale_dequantization() -> None:
-    """bitsandbytes has no HPU kernel for double quantization's scales. Its default asks Inductor, which Gaudi lacks."""
+    # bitsandbytes has no HPU kernel for double quantization's scales. Its default asks Inductor, which Gaudi lacks.
     import bitsandbytes  # noqa: F401
 
     def dequantize(codes: Tensor, absmax: Tensor, table: Tensor, blocksize: int, dtype: torch.dtype) -> Tensor:
@@ -84,7 +84,7 @@ def _fused_attention(
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Gaudi's kernel, called directly: the switch that makes SDPA use it differs from release to release."""
+    """Call Gaudi's kernel directly, since the switch that makes SDPA use it differs between releases."""
     groups = query.shape[1] // key.shape[1]
     key, value = (each.repeat_interleave(groups, dim=1) for each in (key, value))
     # Gaudi 1.21 is reported to confuse transposed views of equal size, so the kernel is never given one.

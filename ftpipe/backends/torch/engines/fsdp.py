@@ -58,7 +58,7 @@ class Fsdp(DistributedEngine):
 
 
 def _reduce_by_summing(part: Any) -> None:
-    """FSDP would ask for ReduceOp.AVG, which Gaudi's hccl lacks."""
+    # FSDP would ask for ReduceOp.AVG, which Gaudi's hccl lacks.
     if _AVERAGES:
         part.set_force_sum_reduction_for_comms(True)
     elif group := part._get_fsdp_state()._fsdp_param_group:

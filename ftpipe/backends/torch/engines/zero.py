@@ -48,7 +48,7 @@ class _ScaledAdamW(torch.optim.AdamW):
 
 
 def _with_input_gradient(block: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """ZeRO-3 reduces a block's gradients when its input's arrives. Behind a frozen embedding it would not wait."""
+    # ZeRO-3 reduces a block's gradients when its input's arrives. Behind a frozen embedding it would not wait.
     return inputs if inputs[0].requires_grad else (inputs[0].detach().requires_grad_(), *inputs[1:])
 
 
@@ -190,7 +190,7 @@ class Zero(DistributedEngine):
         self._deepspeed.step()
 
     def _idle_step(self) -> None:
-        """Copies the fp32 partitions into the model's weights, which only a step does."""
+        """Copy the fp32 partitions into the model's weights, which only a step does."""
         with torch.enable_grad():
             self.run(StepPlan(self._root.execution, [idle_micro_batch()]), None)
         self._step(None)

@@ -36,7 +36,7 @@ class Adapted:
         return AdaptedLinear.apply(inputs, dropped, self.down, self.up, self)
 
     def project(self, inputs: Tensor, adapter_inputs: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """The outputs, and the small tensors that the gradients need."""
+        """Return the outputs, and the small tensors that the gradients need."""
         down, up = self.down.to(self._dtype()), self.up.to(self._dtype())
         narrow = functional.linear(adapter_inputs.flatten(0, -2), down).mul_(self._scale)
         # The narrow product comes first: the wide one is bound by arithmetic, and adds to it for free.
@@ -45,19 +45,19 @@ class Adapted:
         return outputs, (narrow, down, up)
 
     def narrow_gradient(self, grad: Tensor, up: Tensor) -> Tensor:
-        """For the down matrix's output."""
+        """Return the gradient of the down matrix's output."""
         return (grad @ up).mul_(self._scale)
 
     def adapter_gradients(self, grad: Tensor, grad_narrow: Tensor, inputs: Tensor, narrow: Tensor) -> list[Tensor]:
-        """For the down and the up matrix."""
+        """Return the gradients of the down and the up matrix."""
         return [grad_narrow.T @ inputs.flatten(0, -2), grad.T @ narrow]
 
     def input_gradient(self, grad: Tensor, total: Tensor | None) -> Tensor:
-        """Through the frozen weight alone, added to `total` if there is one."""
+        """Return the input's gradient through the frozen weight alone, added to `total` if there is one."""
         return grad @ self._weight() if total is None else total.addmm_(grad, self._weight())
 
     def _weight(self) -> Tensor:
-        """As (outputs, inputs). A quantized one is unpacked for each product, and never kept."""
+        """Return the weight as (outputs, inputs). A quantized one is unpacked for each product, and never kept."""
         weight: Tensor = self._base.weight
         if state := getattr(weight, "quant_state", None):
             from bitsandbytes.functional import dequantize_4bit
@@ -69,7 +69,7 @@ class Adapted:
 
 
 def adapted_linear(module: Any, dtype: ComputeDtype) -> Adapted | None:
-    """None for a variant such as DoRA, which keeps peft's own forward."""
+    """Wrap a linear layer, or return None for a variant such as DoRA, which keeps peft's own forward."""
     is_plain_lora = isinstance(module, LoraLayer) and "default" in module.lora_A and not module.lora_variant
     return Adapted(module, dtype) if is_plain_lora else None
 
