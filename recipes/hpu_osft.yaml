@@ -1,7 +1,7 @@
 # It has run on a simulated Gaudi only: check your machine with 'ftpipe doctor' first.
 # For your own data, add data.path=mine.jsonl.
 about:
-  purpose: Chat, Llama 3.1 8B with OSFT on eight Gaudi cards
+  purpose: Chat, Llama 3.1 8B with OSFT on eight Gaudi HPUs
   memory: 8 × 36 GB
 
 defaults:

@@ -1,7 +1,7 @@
 # It has run on a simulated Gaudi only: check your machine with 'ftpipe doctor' first.
 # For your own data, add data.path=mine.jsonl.
 about:
-  purpose: Chat, all of Llama 3.1 8B on eight Gaudi cards
+  purpose: Chat, all of Llama 3.1 8B on eight Gaudi HPUs
   memory: 8 × 41 GB
 
 defaults:
@@ -23,5 +23,5 @@ train:
   epochs: 1
   batch_size: 128
   lr: 1e-5
-  # Similar lengths in a step mean fuller passes and fewer compiled shapes.
+  # Similar lengths in a step mean fuller micro-batches and fewer compiled shapes.
   length_groups: 8

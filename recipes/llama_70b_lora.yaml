@@ -1,5 +1,5 @@
 # On each node, add engine.rendezvous=NODE0:29500 and engine.node_rank=0 or 1; or start it with srun.
-# It has run on two CPU processes with a tiny model, not on cards.
+# It has run on two CPU processes with a tiny model, not on GPUs.
 about:
   purpose: Chat, Llama 3.3 70B with LoRA and FSDP on two nodes
   memory: 16 × 35 GB

@@ -1,4 +1,4 @@
-# It has run on two CPU processes with a tiny model, not on cards.
+# It has run on two CPU processes with a tiny model, not on GPUs.
 # For your own data, add data.path=mine.jsonl.
 about:
   purpose: Chat, all of Llama 3.1 8B with ZeRO-3 on one node

@@ -1,7 +1,7 @@
 # The model is gated: accept its licence, then run 'hf auth login'.
 # For your own data, add data.path=mine.jsonl.
 about:
-  purpose: Chat, Llama 3.1 8B with QLoRA, for one 24 GB card
+  purpose: Chat, Llama 3.1 8B with QLoRA, for one 24 GB GPU
   memory: 12 GB
 
 defaults:

@@ -1,6 +1,6 @@
 # For your own data, add data.path=mine.jsonl.
 about:
-  purpose: Chat, Mistral 7B v0.3 with QLoRA, for one 12 GB card
+  purpose: Chat, Mistral 7B v0.3 with QLoRA, for one 12 GB GPU
   memory: 10 GB
 
 defaults:

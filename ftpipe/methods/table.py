@@ -7,7 +7,13 @@ from ftpipe.methods.lora import Dora, Lora, QLora
 from ftpipe.methods.osft import Osft
 from ftpipe.models.quantized import FourBitFormat
 
-METHODS: dict[str, type[Method]] = {"lora": Lora, "qlora": QLora, "dora": Dora, "full": Full, "osft": Osft}
+METHODS: dict[str, type[Method]] = {
+    "lora": Lora,
+    "qlora": QLora,
+    "dora": Dora,
+    "full": Full,
+    "osft": Osft,
+}
 
 
 def four_bit_format_of(method: str, device: str) -> FourBitFormat | None:

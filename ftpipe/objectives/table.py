@@ -4,4 +4,7 @@ from ftpipe.objectives.dpo import Dpo
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.objective import Objective
 
-OBJECTIVES: dict[str, type[Objective]] = {"sft": Sft, "dpo": Dpo}
+OBJECTIVES: dict[str, type[Objective]] = {
+    "sft": Sft,
+    "dpo": Dpo,
+}
