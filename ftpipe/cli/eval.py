@@ -11,6 +11,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
 from ftpipe.reports.console import printable
 from ftpipe.scorers.answers import Scorer
+from ftpipe.training.objective import Objective
 
 
 def main(arguments: list[str]) -> int:
@@ -38,7 +39,7 @@ def main(arguments: list[str]) -> int:
     fresh = ["data.eval_rows=null"] if on_other_data and "data.eval_rows" not in typed else []
     with using(options.run, [*fresh, *options.overrides], ["data", "data_cache", "objective"]) as run:
         result = compare(run, on_other_data=on_other_data, metric=metric, limit=options.max_new_tokens)
-        print(json.dumps(result) if options.json else printable(_table(result)))
+        print(json.dumps(result) if options.json else printable(_table(result, run.context.config.objective.build())))
         if result["metric"]:
             run.context.reporter.info(f"\nEvery answer is in {run.folder.path / result['answers']}.")
     return 0
@@ -52,7 +53,7 @@ def _checked(pattern: str) -> str:
     return pattern
 
 
-def _table(result: dict[str, Any]) -> str:
+def _table(result: dict[str, Any], objective: Objective) -> str:
     def line(label: str, figure: str, style: str) -> str:
         return f"{label:<14}" + "".join(f"{result[side][figure]:>10{style}}" for side in ("base", "tuned"))
 
@@ -61,9 +62,8 @@ def _table(result: dict[str, Any]) -> str:
         f"{'base':>24}{'tuned':>10}",
     ]
     lines += [line("loss", "loss", ".4f"), line("perplexity", "perplexity", ",.2f")]
-    if "reward_accuracy" in result["tuned"]:
-        lines[-1] += "   of the chosen answers"
-        lines += [line("accuracy", "reward_accuracy", ".1%"), line("reward margin", "reward_margin", ".4f")]
+    lines[-1] = f"{lines[-1]}   {objective.perplexity_note}".rstrip()
+    lines += [line(each.label, each.name, ".1%" if each.is_share else ".4f") for each in objective.step_metrics]
     if result["metric"]:
         lines.append(f"{line('right answers', 'score', '.1%')}   of {result['scored_rows']:,}, by {result['metric']}")
     return "\n".join(lines)

@@ -37,7 +37,8 @@ def recipe_schema() -> Schema:
     # A setting may also be written by its dotted key.
     for key in (key for key in allowed if "." in key):
         section, _, name = key.partition(".")
-        properties[key] = {"$ref": f"#/properties/{section}{'/anyOf/0' * (section in GROUPS)}/properties/{name}"}
+        mapping = f"{section}/anyOf/0" if section in GROUPS else section
+        properties[key] = {"$ref": f"#/properties/{mapping}/properties/{name}"}
     return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "An ftpipe recipe", **_closed(properties)}
 
 

@@ -134,7 +134,8 @@ class LaunchedWorkers:
         for rank in self._ranks():
             with suppress(psutil.Error):
                 rank.terminate()
-        if not self._ranks():
+        # Workers that have saved and gone leave their outcome, which says more than a bare interrupt.
+        if not self._ranks() and not self._has_ended():
             raise KeyboardInterrupt
 
     def _has_ended(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.training.objective import Array, LossBatch, Metrics, Objective
+from ftpipe.training.objective import Array, LossBatch, Metric, Metrics, Objective
 
 BETA, SIMPO_BETA = 0.1, 2.0
 _CHOSEN, _REJECTED = slice(0, None, 2), slice(1, None, 2)
@@ -24,7 +24,8 @@ class Dpo(Objective):
     row_kind, sequence_names = "pair", ("chosen", "rejected")
     adapter_lr, full_lr = 2e-5, 1e-6
     is_sequence_level = True
-    step_metrics, perplexity_metric = ("reward_accuracy", "reward_margin"), "chosen_loss"
+    step_metrics = Metric("reward_accuracy", "accuracy", is_share=True), Metric("reward_margin", "margin")
+    perplexity_metric, perplexity_note = "chosen_loss", "of the chosen answers"
 
     @property
     def needs_reference(self) -> bool:
@@ -55,16 +56,17 @@ class Dpo(Objective):
             "chosen_loss": float(-batch.sequence_log_probs[_CHOSEN].sum() / batch.lengths[_CHOSEN].sum()),
         }
 
-    def describe(self, metrics: Mapping[str, Any], prefix: str = "") -> str:
-        accuracy, margin = (metrics.get(prefix + name) for name in self.step_metrics)
-        return "" if accuracy is None or margin is None else f", accuracy {accuracy:.0%}, margin {margin:.2f}"
-
     def record(self, before: Metrics, after: Metrics) -> dict[str, Any]:
         rewards = {
             when: {"accuracy": metrics["reward_accuracy"], "margin": metrics["reward_margin"]}
             for when, metrics in (("before", before), ("after", after))
         }
         return {"eval_rewards": rewards}
+
+    @staticmethod
+    def recorded(record: Mapping[str, Any], when: str) -> Metrics:
+        rewards = (record.get("eval_rewards") or {}).get(when) or {}
+        return {f"reward_{name}": value for name, value in rewards.items()}
 
     def summary(self, record: Mapping[str, Any]) -> str:
         before, after = (record["eval_rewards"][when]["accuracy"] for when in ("before", "after"))

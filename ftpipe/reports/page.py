@@ -10,15 +10,14 @@ import yaml
 from jinja2 import Environment, PackageLoader
 
 from ftpipe.data.rows.counts import describe_drops
-from ftpipe.objectives.table import OBJECTIVES
 from ftpipe.pipeline.files import replacing
 from ftpipe.pipeline.reporting import count, duration, size
 from ftpipe.reports.charts import COLORS, Chart, Series, averaged, chart, compact
 from ftpipe.reports.reading import RunFiles
 from ftpipe.runs.folder import REPORT
+from ftpipe.training.objective import Metric
 
 _NOISY_STEPS = 100
-_HELD_OUT = "eval_loss", "eval_reward_accuracy", "eval_reward_margin"
 
 
 def write_report(folder: Path) -> None:
@@ -30,17 +29,17 @@ def write_report(folder: Path) -> None:
         name=run.name,
         run=run.record,
         config=run.config,
-        sequence_names=OBJECTIVES[run.config["objective"]["name"]].sequence_names,
+        sequence_names=run.objective.sequence_names,
         config_text=run.config_text,
         planned_steps=steps,
         steps=len(run.metrics),
         totals=totals,
         losses=run.curve("loss"),
-        held_out={name: change for name in _HELD_OUT if (change := _change(run, name))},
+        held_out=_held_out(run),
         lineage=run.lineage,
         peak_memory=max((value for _, value in run.curve("peak_memory")), default=None),
         loss_chart=_paired_chart(run, "Loss", "loss", steps, from_zero=False, size=(620, 400)),
-        reward_charts=_reward_charts(run, steps),
+        metric_charts=_metric_charts(run, steps),
         charts=_other_charts(run, steps),
         step_times=_step_times(run),
         now=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
@@ -54,8 +53,20 @@ def write_report(folder: Path) -> None:
 def templates() -> Environment:
     environment = Environment(loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(number=_number, size=_size, duration=duration, counted=count, drops=describe_drops)
-    environment.filters.update(percent=_percent, yaml=_yaml)
+    environment.filters.update(yaml=_yaml)
     return environment
+
+
+def _held_out(run: RunFiles) -> dict[str, str]:
+    """Return how each held-out metric has changed, by its label."""
+    changes = {
+        each: _change(run, f"eval_{each.name}") for each in (Metric("loss", "loss"), *run.objective.step_metrics)
+    }
+    return {
+        each.label: " → ".join(map(_percent if each.is_share else _number, values))
+        for each, values in changes.items()
+        if values
+    }
 
 
 def _change(run: RunFiles, name: str) -> list[float]:
@@ -76,11 +87,11 @@ def _paired_chart(run: RunFiles, title: str, name: str, steps: int, **looks: Any
     return chart(title, series, last_step=steps, **looks) if points else None
 
 
-def _reward_charts(run: RunFiles, steps: int) -> list[Chart]:
-    charts = (
-        _paired_chart(run, "Reward accuracy", "reward_accuracy", steps, label=_percent, size=(620, 240)),
-        _paired_chart(run, "Reward margin", "reward_margin", steps, size=(620, 240)),
-    )
+def _metric_charts(run: RunFiles, steps: int) -> list[Chart]:
+    charts = []
+    for each in run.objective.step_metrics:
+        title, looks = each.name.replace("_", " ").capitalize(), {"label": _percent} if each.is_share else {}
+        charts.append(_paired_chart(run, title, each.name, steps, size=(620, 240), **looks))
     return [each for each in charts if each]
 
 

@@ -10,8 +10,10 @@ from typing import Any
 
 import yaml
 
+from ftpipe.objectives.table import OBJECTIVES
 from ftpipe.pipeline.files import read_json
 from ftpipe.runs.folder import CONFIG, METRICS, RECORD
+from ftpipe.training.objective import Objective
 
 Line = dict[str, Any]
 
@@ -40,14 +42,17 @@ class RunFiles:
         return {}
 
     @property
+    def objective(self) -> type[Objective]:
+        return OBJECTIVES.get(self.config.get("objective", {}).get("name"), Objective)
+
+    @property
     def lineage(self) -> list[dict[str, Any]]:
         return self.record.get("lineage") or []
 
     def held_out(self, when: str) -> Line:
         """Return what was measured "before" or "after" training, under the names of metrics.jsonl."""
-        rewards = (self.record.get("eval_rewards") or {}).get(when) or {}
         figures = {"eval_loss": (self.record.get("eval_loss") or {}).get(when)}
-        figures |= {f"eval_reward_{name}": value for name, value in rewards.items()}
+        figures |= {f"eval_{name}": value for name, value in self.objective.recorded(self.record, when).items()}
         return {name: value for name, value in figures.items() if value is not None}
 
     @cached_property

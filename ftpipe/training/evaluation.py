@@ -46,7 +46,8 @@ def step_metrics(objective: Objective, examples: list[Example], log_probs: Seque
         return {}
     with np.errstate(all="ignore"):
         metrics = objective.metrics(_batch(examples, map(log_probs.__getitem__, range(len(examples)))))
-    return {name: metrics[name] if math.isfinite(metrics[name]) else None for name in objective.step_metrics}
+    logged = {each.name: metrics[each.name] for each in objective.step_metrics}
+    return {name: value if math.isfinite(value) else None for name, value in logged.items()}
 
 
 def _batch(examples: list[Example], log_probs: Iterable[Sequence[float]]) -> LossBatch:

@@ -59,6 +59,16 @@ class LossBatch:
 
 
 @dataclass(frozen=True)
+class Metric:
+    """A metric that each step logs, and that the console, the report and `ftpipe eval` show."""
+
+    name: str
+    # The word that stands before it in a line of text.
+    label: str
+    is_share: bool = False
+
+
+@dataclass(frozen=True)
 class Objective(ABC):
     """A loss. A subclass is a frozen dataclass whose fields are the `objective` settings that it takes."""
 
@@ -74,8 +84,9 @@ class Objective(ABC):
     # The loss reads no single token's log-probability, so held-out metrics can come from cached sums.
     is_sequence_level: ClassVar[bool] = False
     # Those of `metrics` that each step logs, and the metric whose exponential is the perplexity.
-    step_metrics: ClassVar[tuple[str, ...]] = ()
+    step_metrics: ClassVar[tuple[Metric, ...]] = ()
     perplexity_metric: ClassVar[str] = "loss"
+    perplexity_note: ClassVar[str] = ""
 
     @property
     def needs_reference(self) -> bool:
@@ -104,10 +115,16 @@ class Objective(ABC):
 
     def describe(self, metrics: Mapping[str, Any], prefix: str = "") -> str:
         """Return the text that follows a printed loss. The metrics' names start with `prefix`."""
-        return ""
+        known = [(each, value) for each in self.step_metrics if (value := metrics.get(prefix + each.name)) is not None]
+        return "".join(f", {each.label} {value:{'.0%' if each.is_share else '.2f'}}" for each, value in known)
 
     def record(self, before: Metrics, after: Metrics) -> dict[str, Any]:
         """Return the fields that the held-out metrics add to run.json."""
+        return {}
+
+    @staticmethod
+    def recorded(record: Mapping[str, Any], when: str) -> Metrics:
+        """Read back from run.json what `record` wrote for "before" or "after" training."""
         return {}
 
     def summary(self, record: Mapping[str, Any]) -> str:

@@ -113,9 +113,7 @@ def test_asking_for_a_card_never_falls_back(pipeline, setting):
     arguments = pipeline.overrides("device=auto", setting) if "." in setting else pipeline.overrides(setting)
     result = pipeline.command(*arguments, env={**os.environ, "CUDA_VISIBLE_DEVICES": "63"})
     assert result.returncode == 2
-    assert re.fullmatch(
-        r"error: device\S+ needs a CUDA card, but .* use device=cpu; until=tokenize .*\n", result.stderr
-    )
+    assert re.fullmatch(r"error: device\S+ needs a CUDA GPU, but .* use device=cpu; until=tokenize .*\n", result.stderr)
 
 
 def test_a_missing_package_is_named_before_any_work(pipeline, monkeypatch, capsys):

@@ -16,5 +16,5 @@ def test_doctor_lists_what_is_here_and_trains_on_each_device(workspace, capsys, 
     assert re.search(r"^packages .*torch \d", printed, re.MULTILINE) and "habana_frameworks" in printed
     verdicts = re.findall(r"^  (\S+) +(ok|FAILED)", printed, re.MULTILINE)
     assert verdicts[:3] == [("fp32", "ok"), ("wrong", "FAILED"), ("refused", "FAILED")]
-    assert verdicts[-4:] == [(name, "ok") for name in doctor._CHECKS_OF["mlx"]]
+    assert verdicts[-4:] == [(name, "ok") for name in ("fp32", "bf16", "fp16", "4-bit")]
     assert printed.endswith("2 checks failed.\n") and not list(workspace.iterdir())

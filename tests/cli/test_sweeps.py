@@ -151,7 +151,7 @@ def test_parallel_trials_share_out_the_visible_cards(workspace, monkeypatch):
     ("typed", "message"),
     [
         ("hydra/launcher=parallel hydra.launcher.n_jobs=9999", "trials share no core"),
-        ("hydra/launcher=parallel device=cuda device.cards=0,1", "given cards of their own"),
+        ("hydra/launcher=parallel device=cuda device.cards=0,1", "given devices of their own"),
         ("hydra/sweeper=search", "nothing to vary"),
         ("hydra/sweeper=search train.lr=interval(0,1)", "must be above 0"),
         ("hydra/sweeper=search seed=1,2 data.eval_rows=0", "needs each trial's held-out loss"),

@@ -76,7 +76,7 @@ def test_an_unknown_key_is_refused_with_the_nearest(refusal, prefix, typed, near
         ("method=full export.formats=[adapter]", "trains none"),
         ("method=full export.formats=adapter", "trains none"),
         ("device=cpu device.cards=[0]", "has no effect with device=cpu"),
-        ("device.cards=[0,1]", "several cards"),
+        ("device.cards=[0,1]", "several devices"),
         ("train.decay_ratio=0.5", "use train.schedule=wsd"),
         ("data.eval_rows=0 train.eval_every=5", "has no effect with data.eval_rows=0"),
         ("data.streaming=true", "needs train.max_steps"),
