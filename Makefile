@@ -1,18 +1,28 @@
 # The pins in constraints.txt need Python 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadgroup
+# The quick tier: the config, the data stages, the store, the arithmetic of a step, and whole runs in one process.
+QUICK := tests/config tests/data tests/models tests/pipeline tests/stages/test_reuse.py tests/training/test_plan.py \
+	tests/backends/test_fast_paths.py tests/backends/test_preference.py tests/engines/test_dealing.py
 
-.PHONY: install demo lint test bench bench-data gpu-check docs
+.PHONY: install demo lint check test bench bench-data gpu-check docs
 
-install: $(INSTALLED)
+install: .venv/.installed
 
-$(INSTALLED): pyproject.toml constraints.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev,deepspeed,mlx,gguf,slurm,sweeps,tensorboard,mlflow,wandb]'
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP_INSTALL) .
 	touch $@
 
-demo: install
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP_INSTALL) '.[dev,deepspeed,mlx,gguf,slurm,sweeps,tensorboard,mlflow,wandb]'
+	touch .venv/.core $@
+
+demo: .venv/.core
 	$(BIN)/ftpipe +recipe=quickstart
 
 lint: install
@@ -21,8 +31,12 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+check: lint
+	$(PYTEST) -n 2 $(QUICK)
+
+# One worker more than two cores, since many tests wait for other processes.
 test: lint
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
+	$(PYTEST) -n 3
 
 bench: install
 	$(BIN)/python -m benchmarks.training

@@ -36,7 +36,7 @@ _PRELOADED = (
     "ftpipe.reports.page",
 )
 # Python and the preloaded libraries read these once, so a process with other values cannot be a fork.
-_READ_AT_IMPORT = ("PYTHON", "HF_HOME", "HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_MODULES_CACHE", "CUDA_", "SIMULATED_")
+_READ_AT_IMPORT = ("PYTHON", "HF_HOME", "HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_MODULES_CACHE", "CUDA_")
 _ROOT = str(Path(__file__).resolve().parent.parent)
 _PR_SET_CHILD_SUBREAPER = 36
 _execute_child = subprocess.Popen._execute_child
@@ -62,7 +62,9 @@ def _start(process, arguments, fork):
     environment = dict(os.environ if given["env"] is None else given["env"])
     command = [] if isinstance(given["args"], str) else [*map(str, given["args"])]
     is_python = command[:1] == [sys.executable] and not given["pass_fds"] and not given["preexec_fn"]
-    if sys.platform != "linux" or not is_python or _read_at_import(environment) != _read_at_import(_ENVIRONMENT):
+    # A simulated card checks the order of imports, which a fork has behind it.
+    is_alike = _read_at_import(environment) == _read_at_import(_ENVIRONMENT) and "SIMULATED_CARD" not in environment
+    if sys.platform != "linux" or not is_python or not is_alike:
         return _execute_child(process, *arguments)
     ends = [given[name] for name in ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")]
     streams = [number if end == -1 else end for number, end in enumerate([ends[0], ends[3], ends[5]])]

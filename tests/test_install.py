@@ -71,9 +71,19 @@ def requirements():
     return [Requirement(line) for line in PROJECT["dependencies"] + extras]
 
 
-def test_a_vendors_torch_is_never_replaced():
+@pytest.mark.parametrize("version", ["2.6.0+hpu.1.21", "2.8.0a0+5228986"])
+def test_pip_keeps_a_vendors_torch(workspace, version):
+    (workspace / f"torch-{version}.dist-info").mkdir()
+    (workspace / f"torch-{version}.dist-info/METADATA").write_text(f"Name: torch\nVersion: {version}\n")
+    # With no index, pip fails if it wants any other torch than the one that it finds first.
+    wanted = [sys.executable, "-m", "pip", "install", "--dry-run", "--no-index", *PROJECT["dependencies"]]
+    done = subprocess.run(wanted, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": str(workspace)})
+    assert done.returncode == 0 and f"({version})" in done.stdout, done.stderr
+
+
+def test_torch_has_no_cap():
     (torch,) = (requirement for requirement in requirements() if requirement.name == "torch")
-    for version in ("2.6.0", "2.6.0+hpu.1.21", "2.7.1+rocm6.3", "2.8.0a0+5228986", "3.0"):
+    for version in ("2.6.0", "2.7.1+rocm6.3", "3.0"):
         assert torch.specifier.contains(version, prereleases=True)
 
 

@@ -16,7 +16,7 @@ def saved_layer(run: SavedRun, wanted: Callable[[str], bool]) -> Layer:
     origin = f"in the run {run.path}"
     values = {
         key: anchored(escaped(value), run.started_in) if key in PATH_KEYS else escaped(value)
-        for key, value in flatten({name: each for name, each in run.settings().items() if name != "vars"}, origin)
+        for key, value in flatten({name: each for name, each in run.settings.items() if name != "vars"}, origin)
         if wanted(key) and SETTINGS[key].rules.in_recipes
     }
     values |= {"model.name": escaped(run.model_name), "model.revision": escaped(run.record["model"]["revision"])}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from xml.etree import ElementTree
 
 import leather
@@ -11,6 +12,8 @@ from markupsafe import Markup
 Point = tuple[int, float]
 COLORS = ("#2f6fde", "#e8710a", "#12a071", "#b04fd6", "#d93a5b", "#0aa2c0", "#a08a12", "#7a8699")
 _MOST_POINTS = 300
+# Finding a scale's ticks takes longer than drawing, and most charts have the same few scales.
+_scale = lru_cache(256)(leather.Linear)
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,10 @@ def chart(
             drawing.add_line(scaled, name=each.name, stroke_color=color, width=1 if each.faint else 2)
         elif points:
             drawing.add_dots(scaled, name=each.name, fill_color=color)
-    steps = leather.Linear(0, max(3, last_step, *(points[-1][0] for points in curves if points)))
+    steps = _scale(0, max(3, last_step, *(points[-1][0] for points in curves if points)))
     drawing.set_x_scale(steps)
-    drawing.add_y_scale(low, high)
+    grain = 10.0 ** (math.floor(math.log10(high - low or 1)) - 1)
+    drawing.set_y_scale(_scale(math.floor(low / grain) * grain, math.ceil(high / grain) * grain))
     drawing.add_x_axis([tick for tick in steps.ticks() if tick % 1 == 0], lambda tick, *_: compact(float(tick)))
     drawing.add_y_axis(tick_formatter=lambda tick, *_: label(float(tick) * unit))
     root = ElementTree.Element("svg", viewBox=f"0 0 {size[0]} {size[1]}", role="img")

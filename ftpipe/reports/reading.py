@@ -12,7 +12,7 @@ import yaml
 
 from ftpipe.objectives.table import OBJECTIVES
 from ftpipe.pipeline.files import read_json
-from ftpipe.runs.folder import CONFIG, METRICS, RECORD
+from ftpipe.runs.folder import CONFIG, METRICS, RECORD, parse_config
 from ftpipe.training.objective import Objective
 
 Line = dict[str, Any]
@@ -38,7 +38,7 @@ class RunFiles:
     @cached_property
     def config(self) -> dict[str, Any]:
         with suppress(yaml.YAMLError, TypeError, ValueError):
-            return dict(yaml.load(self.config_text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+            return parse_config(self.config_text)
         return {}
 
     @property

@@ -126,7 +126,7 @@ class ContinuedRun:
 
 
 def _first_change(config: Config, run: SavedRun) -> str | None:
-    declared, saved = settings_of(Config), by_key(run.settings(), Config)
+    declared, saved = settings_of(Config), by_key(run.settings, Config)
     for key, value in values_in_effect(config).items():
         is_free = key.startswith(_MAY_CHANGE) or {RUNTIME, CONTENT} & set(declared[key].rules.shapes)
         # A setting that the run does not hold had no effect there, or is newer than it.

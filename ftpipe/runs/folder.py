@@ -36,6 +36,10 @@ def read_record(folder: Path) -> RunRecord:
     return cast(RunRecord, read_json(folder / RECORD) or {})
 
 
+def parse_config(text: str) -> dict[str, Any]:
+    return dict(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+
+
 class RunFolder:
     def __init__(self, path: Path, digests: Digests, record: RunRecord | None = None) -> None:
         self.path = path

@@ -27,7 +27,7 @@ def recipe_of(config: Config, record: RunRecord, *, pinned: bool = True) -> dict
 
 def recipe_of_run(run: SavedRun, *, pinned: bool = True) -> dict[str, Any]:
     """Return what `recipe_of` would, from a run folder."""
-    return _shareable(by_key(run.settings(), Config), run.record, pinned)
+    return _shareable(by_key(run.settings, Config), run.record, pinned)
 
 
 def local_files(recipe: dict[str, Any]) -> list[str]:

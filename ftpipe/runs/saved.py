@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from ftpipe.methods.table import four_bit_format_of
 from ftpipe.models.quantized import FourBitFormat
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import read_json
-from ftpipe.runs.folder import BEST, CHECKPOINT, CONFIG, FORMAT, RECORD, read_record
+from ftpipe.runs.folder import BEST, CHECKPOINT, CONFIG, FORMAT, RECORD, parse_config, read_record
 from ftpipe.runs.record import RunRecord
 
 _STEP_FOLDER = re.compile(r"step-(\d+)")
@@ -99,18 +100,19 @@ class SavedRun:
 
     @property
     def cache(self) -> Path | None:
-        cache = self.settings().get("cache")
+        cache = self.settings.get("cache")
         return self.started_in / Path(cache).expanduser() if cache else None
 
+    @cached_property
     def settings(self) -> dict[str, Any]:
         try:
-            return dict(yaml.safe_load((self.path / CONFIG).read_text(encoding="utf-8")))
+            return parse_config((self.path / CONFIG).read_text(encoding="utf-8"))
         except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
             raise InputError(f"Cannot read {self.path / CONFIG}: {first_line(error)}.") from None
 
     def value(self, key: str) -> Any:
         """Return a saved setting by its dotted key, or None where it had no effect."""
-        value: Any = self.settings()
+        value: Any = self.settings
         for name in key.split("."):
             value = value.get(name) if isinstance(value, dict) else None
         return value

@@ -1,7 +1,6 @@
 """Cards and builds that differ from the three main simulated ones in one respect, and machines without a card."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -103,7 +102,10 @@ def test_fsdp_on_two_gaudis_asks_only_for_reductions_that_hccl_has(pipeline, on)
 
 @pytest.mark.parametrize(("installed", "cause"), [(False, "habana_frameworks"), (True, "hl-smi")])
 def test_without_an_hpu_it_exits_before_any_download(pipeline, hub, on, installed, cause):
-    variables = {**(on("gaudi", count=0) if installed else os.environ), **hub.environment}
+    variables = hub.environment
+    if installed:
+        gaudi = on("gaudi", count=0)
+        variables |= {name: gaudi[name] for name in gaudi if name.startswith(("PYTHONPATH", "SIMULATED_"))}
     done = pipeline.command("+recipe=llama_qlora", "device=hpu", env=variables)
     assert done.returncode == 2 and cause in done.stderr and "needs an HPU" in done.stderr
     assert "Traceback" not in done.stderr and "GPU" not in done.stderr

@@ -22,7 +22,7 @@ from tests.data.labelling import tokenizer_for, trl_template
 from tests.support import chat_rows, pair_rows, tiny_model, write_rows
 
 RECIPE_FILES = {path.stem: path for path in sorted(RECIPES.rglob("*")) if path.suffix in (".yaml", ".yml")}
-# What a recipe needs typed. Devices and ranks have tests of their own, and here give way to one CPU process.
+# What a recipe needs typed.
 NEEDS = {"persona": ["vars.user_name=Ada"], "two_step_dpo": ["model.name=HuggingFaceTB/SmolLM2-135M-Instruct"]}
 SIZES = (
     "hidden_size",
@@ -68,8 +68,14 @@ def test_a_recipe_trains_a_step_on_a_tiny_model_of_its_architecture(pipeline, co
     tiny_model("tiny", architecture, head_dim=8, tie_word_embeddings=is_tied)
     tokenizer_for(trl_template(template)).save_pretrained("tiny")
     write_rows(pipeline.data, rows_for(name, wanted))
-    here = "model.name=tiny", "train.max_steps=1", "engine=single", "device.fast_paths=false"
+    here = "model.name=tiny", "train.max_steps=1"
+    if wanted.engine.is_distributed:
+        done = pipeline.command(*pipeline.overrides(*typed, *here))
+        assert done.returncode == 0, done.stderr
     run = pipeline.run(*typed, *here)
+    training = run.record["training"]
+    assert training["engine"] == wanted.engine.name and "chunked loss" in training["fast_paths"]
+    assert "packing" in training["fast_paths"] or training["static_shapes"]
     assert run.path.name.startswith(f"{name}-") and run.record["status"] == "done" and len(run.losses) == 1
     assert yaml.safe_load((run.path / "config.yaml").read_text())["method"]["name"] == wanted.method.name
     if wanted.method.has_adapter:

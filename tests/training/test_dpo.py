@@ -90,7 +90,7 @@ def test_only_the_bounded_pairs_are_scored_and_only_once(dpo, monkeypatch):
     evaluate, scored = TorchBackend.evaluate, []
 
     def counting(self, plan, on_pass):
-        scored.append(plan.pairs)
+        scored.append(plan.normalizer)
         return evaluate(self, plan, on_pass)
 
     def pairs_scored_by(*more):

@@ -48,6 +48,6 @@ def test_plans_estimate_covers_the_peak(runs, card, tmp_path, capsys, record_pro
 
 
 def test_a_card_that_is_not_there_is_refused(runs):
-    result = runs.pipeline.command(*runs.overrides("device.cards=[63]"))
+    result = runs.pipeline.command(*runs.overrides("device.cards=[63]"), fresh=True)
     assert result.returncode == 2 and "Traceback" not in result.stderr
     assert "device.cards" in result.stderr

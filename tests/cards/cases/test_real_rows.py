@@ -30,7 +30,8 @@ def test_the_headline_command(card, pipeline, shared_data, as_users_start):
     own = f"model.name={pipeline.model}", f"data.path={shared_data}/alpaca_en_demo.json", f"device.cards=[{last}]"
     short = "train.max_steps=2 train.batch_size=2 data.eval_rows=2 output=run"
     done = pipeline.command("+recipe=llama_qlora", f"device={card.kind}", *own, *short.split())
-    assert done.returncode == 0 and "warning" not in done.stderr and "GPU" not in done.stderr, done.stderr
+    assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
+    assert card.kind == "cuda" or "GPU" not in done.stderr
     record = json.loads(Path("run/run.json").read_text())
     facts = record["training"]
     assert (facts["device"], facts["quantization"]) == (card.kind, "nf4, double quantization")

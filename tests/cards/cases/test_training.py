@@ -35,7 +35,9 @@ def test_a_method_trains_generates_and_exports_as_auto_picks(runs, card, method)
     run = runs.on_card(f"method={method}", "device=auto", "train.show_answers=1", f"export.formats={formats}")
     assert (run.record["precision"], run.record["training"]["fast_paths"]) == (card.precision, card.fast_paths)
     assert run.record["training"]["quantization"] == ("nf4, double quantization" if method == "qlora" else None)
-    assert run.record["answers"][0]["after"] and "merged" in run.record["exports"]
+    # Three steps can teach a model to stop at once, so its answer may be empty.
+    (answer,) = run.record["answers"]
+    assert answer["before"] and answer["after"] != answer["before"] and "merged" in run.record["exports"]
     assert run.record["training"]["static_shapes"] == (card.kind == "hpu")
     assert all(("loss_scale" in line) == (card.precision == "fp16") for line in run.metrics)
     assert_learns_the_same(run, runs.on_cpu(f"method={method}"))
