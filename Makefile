@@ -5,7 +5,8 @@ PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --edita
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadgroup
 # The quick tier: the config, the data stages, the store, the arithmetic of a step, and whole runs in one process.
 QUICK := tests/config tests/data tests/models tests/pipeline tests/stages/test_reuse.py tests/training/test_plan.py \
-	tests/backends/test_fast_paths.py tests/backends/test_preference.py tests/engines/test_dealing.py
+	tests/backends/test_fast_paths.py tests/backends/test_preference.py tests/engines/test_balancing.py \
+	--ignore tests/config/test_bundled.py --ignore tests/data/test_sources_datasets.py
 
 .PHONY: install demo lint check test bench bench-data gpu-check docs
 

@@ -70,6 +70,7 @@ def test_a_recipe_trains_a_step_on_a_tiny_model_of_its_architecture(pipeline, co
     write_rows(pipeline.data, rows_for(name, wanted))
     here = "model.name=tiny", "train.max_steps=1"
     if wanted.engine.is_distributed:
+        here += ("engine.nodes=1",)
         done = pipeline.command(*pipeline.overrides(*typed, *here))
         assert done.returncode == 0, done.stderr
     run = pipeline.run(*typed, *here)
