@@ -9,6 +9,7 @@ from pathlib import Path
 from ftpipe.cli.arguments import byte_count, subcommand_parser
 from ftpipe.commands.cache import free_cache, list_cache, total_bytes
 from ftpipe.pipeline.errors import explain_write_failures
+from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.inventory import Item
 from ftpipe.pipeline.reporting import size
 from ftpipe.pipeline.store import default_cache
@@ -31,7 +32,7 @@ def main(arguments: list[str]) -> int:
     for each in (listing, freeing):
         each.add_argument("cache", nargs="?", metavar="cache=DIR", help="unset: $FTPIPE_CACHE, else .ftpipe")
     options = parser.parse_args(arguments)
-    root = Path((options.cache or default_cache()).removeprefix("cache=")).expanduser()
+    root = user_path((options.cache or default_cache()).removeprefix("cache="))
     display = Display()
     if not (root.exists() or options.cache):
         display.info(f"There is no cache in {root}. To name another, add cache=DIR.")
@@ -43,7 +44,7 @@ def main(arguments: list[str]) -> int:
             _list(root, list_cache(root, display), options.json)
         else:
             limits = {name: getattr(options, name) for name in ("older_than", "max_size", "unfinished", "dry_run")}
-            free_cache(root, display, lambda item: print(_line(item)), **limits)
+            free_cache(root, display, lambda item: print(printable(_line(item))), **limits)
     return 0
 
 
@@ -58,7 +59,7 @@ def _list(root: Path, items: list[Item], as_json: bool) -> None:
     kinds = {item.kind: [other for other in items if other.kind == item.kind] for item in items}
     for kind, members in sorted(kinds.items(), key=lambda each: -total_bytes(each[1])):
         print(f"{size(total_bytes(members)):>10}  {kind} ({len(members):,})")
-    print("\nThe largest:" if items else "", *map(_line, items[:_LARGEST]), sep="\n")
+    print("\nThe largest:" if items else "", *(printable(_line(item)) for item in items[:_LARGEST]), sep="\n")
 
 
 def _line(item: Item) -> str:

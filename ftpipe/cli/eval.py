@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
     # The run's own count belongs to its own data.
     fresh = ["data.eval_rows=null"] if on_other_data and "data.eval_rows" not in typed else []
     with using(options.run, [*fresh, *options.overrides], ["data", "data_cache", "objective"]) as run:
-        result = compare(run, on_other_data=on_other_data, metric=metric, limit=options.max_new_tokens)
+        result = compare(run, typed, on_other_data=on_other_data, metric=metric, limit=options.max_new_tokens)
         print(json.dumps(result) if options.json else printable(_table(result, run.context.config.objective.build())))
         if result["metric"]:
             run.context.reporter.info(f"\nEvery answer is in {run.folder.path / result['answers']}.")
@@ -55,15 +55,17 @@ def _checked(pattern: str) -> str:
 
 def _table(result: dict[str, Any], objective: Objective) -> str:
     def line(label: str, figure: str, style: str) -> str:
-        return f"{label:<14}" + "".join(f"{result[side][figure]:>10{style}}" for side in ("base", "tuned"))
+        return f"{label:<14}" + "".join(f" {result[side][figure]:>9{style}}" for side in ("base", "tuned"))
 
     lines = [
         f"Step {result['step']:,} on {result['data']} ({count(result['rows'], 'row')})",
         f"{'base':>24}{'tuned':>10}",
     ]
-    lines += [line("loss", "loss", ".4f"), line("perplexity", "perplexity", ",.2f")]
-    lines[-1] = f"{lines[-1]}   {objective.perplexity_note}".rstrip()
-    lines += [line(each.label, each.name, ".1%" if each.is_share else ".4f") for each in objective.step_metrics]
+    lines.append(line("loss", "loss", ".4f"))
+    if result["tuned"]["perplexity"] is not None:
+        lines.append(f"{line('perplexity', 'perplexity', ',.2f')}   {objective.perplexity_note}".rstrip())
+    measured = [each for each in objective.step_metrics if each.name in result["tuned"]]
+    lines += [line(each.label, each.name, ".1%" if each.is_share else ".4f") for each in measured]
     if result["metric"]:
         lines.append(f"{line('right answers', 'score', '.1%')}   of {result['scored_rows']:,}, by {result['metric']}")
     return "\n".join(lines)

@@ -12,11 +12,12 @@ from rich.console import Console
 from rich.text import Text
 
 from ftpipe.commands.inspect import Inspection, Survey
+from ftpipe.config.compose import Composed
 from ftpipe.data.rows.counts import DROPS, Tokens, count_flags, notes_for, warnings_for
 from ftpipe.pipeline.reporting import Reporter, count
 from ftpipe.reports.console import printable
 from ftpipe.runs.context import Context
-from ftpipe.runs.settings import Config
+from ftpipe.stages.inherited import without_idle_settings
 
 NO_LOSS = -100
 _TRAINED = "black on green"
@@ -24,8 +25,8 @@ _SHOWN_CHARACTERS, _SHOWN_SEQUENCES = 1200, 3
 _BINS, _BAR = 8, 40
 
 
-def inspect(config: Config, reporter: Reporter, as_json: bool) -> None:
-    inspection = Inspection(Context(config, reporter))
+def inspect(composed: Composed, reporter: Reporter, as_json: bool) -> None:
+    inspection = Inspection(without_idle_settings(Context(composed.config, reporter), composed.inherited))
     if as_json:
         _print_json(inspection, reporter)
         return
@@ -56,9 +57,9 @@ def _print_json(inspection: Inspection, reporter: Reporter) -> None:
 
 def _samples(inspection: Inspection, survey: Survey, brackets: tuple[str, str]) -> Iterator[Text]:
     marked = Text("trained".join(brackets), _TRAINED)
-    yield Text.assemble(f"{inspection.prepared.summary}. Trained tokens look like this: ", marked)
+    yield Text.assemble(f"{printable(inspection.prepared.summary)}. Trained tokens look like this: ", marked)
     for row in survey.samples:
-        place = inspection.feed.place(row.number - 1)
+        place = printable(inspection.feed.place(row.number - 1))
         for number, (ids, labelled) in enumerate(row.sequences[:_SHOWN_SEQUENCES], 1):
             part = f", sequence {number} of {len(row.sequences)}" if len(row.sequences) > 1 else ""
             if inspection.sequence_names:

@@ -1,5 +1,6 @@
 """The entry point. Only this module turns a failure into an exit status."""
 
+import errno
 import gc
 import importlib
 import os
@@ -52,6 +53,8 @@ _EXAMPLES = """examples:
 def entry_point() -> NoReturn:
     # Outside the training loop, which saves first, SIGTERM ends a run as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # With stdout closed, a write then fails as any other does, and a run that prints nothing there goes on.
+    sys.stdout = sys.stdout or open(os.open(os.devnull, os.O_RDONLY), "w")  # noqa: SIM115, PTH123
     status = follow() if is_follower() else main(sys.argv[1:], owns_process=True)
     dismiss(ExitStatus(status))
     for stream in (sys.stdout, sys.stderr):
@@ -67,7 +70,9 @@ def entry_point() -> NoReturn:
 
 def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     try:
-        return _dispatch(list(arguments), owns_process)
+        status = _dispatch(list(arguments), owns_process)
+        sys.stdout.flush()
+        return status
     except FtpipeError as error:
         Display().error(str(error))
         return error.exit_status
@@ -77,6 +82,12 @@ def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
     except BrokenPipeError:
         # A reader of stdout, such as `head`, has seen enough.
         return 0
+    except OSError as error:
+        # Failures of the cache and the run folder have been explained further down, so one without a file is stdout's.
+        if not (error.filename or error.errno in (errno.ENOSPC, errno.EBADF, errno.EDQUOT, errno.EFBIG)):
+            raise
+        Display().error(f"Cannot use {error.filename or 'the standard output'}: {error.strerror}.")
+        return 1
 
 
 def _dispatch(arguments: list[str], owns_process: bool) -> int:
@@ -117,7 +128,7 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
         if owns_process:
             _do_without_torch(composed.config)
         with quiet_libraries(verbose=composed.config.log_level == "debug"), explain_write_failures(Path.cwd()):
-            inspect(composed.config, announced(composed), options.json)
+            inspect(composed, announced(composed), options.json)
     elif options.multirun:
         return _sweep(options.overrides, app)
     else:

@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> int:
     config, display = composed.config, announced(composed)
     quiet = quiet_libraries(verbose=config.log_level == "debug")
     with quiet, explain_write_failures(Path(config.cache or "")), fewer_collections():
-        plan = plan_run(config, composed.name, display, options.memory)
+        plan = plan_run(composed, display, options.memory)
     print(json.dumps(plan) if options.json else printable("\n".join(_lines(plan))), flush=True)
     for warning in plan["warnings"]:
         display.warn(warning)

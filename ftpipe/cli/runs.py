@@ -3,7 +3,6 @@
 import json
 import shlex
 import sys
-from pathlib import Path
 
 from ftpipe.cli.arguments import run_parser, subcommand_parser
 from ftpipe.commands.continuing import continue_run
@@ -11,6 +10,7 @@ from ftpipe.commands.reopen import using
 from ftpipe.commands.runs import rank_runs
 from ftpipe.commands.share import share_run
 from ftpipe.pipeline.errors import first_line
+from ftpipe.pipeline.files import user_path
 from ftpipe.reports.console import Display, printable
 from ftpipe.reports.ranking import Ranking
 
@@ -20,7 +20,7 @@ def runs(arguments: list[str]) -> int:
     parser.add_argument("folder", nargs="?", default="runs", metavar="DIR", help="searched at any depth (runs)")
     parser.add_argument("--json", action="store_true", help="print each run's record, with its path")
     options = parser.parse_args(arguments)
-    folder, display = Path(options.folder).expanduser(), Display()
+    folder, display = user_path(options.folder), Display()
     ranking = rank_runs(folder, display)
     if options.json:
         print(json.dumps([{**run.record, "path": str(run.path.absolute())} for run in ranking.runs]))

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from ftpipe.commands.reopen import Reopened
+from ftpipe.data.chat.dialect import probe_dialect
 from ftpipe.data.chat.rendering import Renderer
 from ftpipe.data.rows.records import Message, RowError
 from ftpipe.data.tokenizer import load_saved_tokenizer
@@ -17,7 +18,10 @@ class Conversation:
         config = run.context.config
         self._run, self._limit = run, limit
         self._tokenizer = load_saved_tokenizer(run.tokens.tokenizer_folder, config.model.trust_remote_code)
-        self._renderer = Renderer(self._tokenizer, config.data.template_date) if run.tokens.is_chat else None
+        self._renderer = None
+        if run.tokens.is_chat:
+            self._renderer = Renderer(self._tokenizer, config.data.template_date, config.data.template_args)
+            self._dialect = probe_dialect(self._renderer)
         self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self._turns: list[Message] = []
         self._tuned = self._base = stack.enter_context(closing(run.session()))
@@ -66,7 +70,8 @@ class Conversation:
         if self._renderer is None:
             return list(self._tokenizer.encode(said))
         try:
-            text = self._renderer.render([*self._opening, *self._turns, {"role": "user", "content": said}], prompt=True)
+            messages = [*self._opening, *self._turns, {"role": "user", "content": said}]
+            text = self._renderer.render(self._dialect.spell(messages), prompt=True)
         except RowError as error:
             raise InputError(f"Cannot ask that: {error}. If it is the system prompt, add --system ''.") from None
         return list(self._tokenizer.encode(text, add_special_tokens=False))

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Collection
 from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any
@@ -16,8 +17,9 @@ from ftpipe.reports.callbacks import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.scorers.answers import Scorer
 from ftpipe.stages.bound import bound
+from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.prepare import prepare
-from ftpipe.stages.tokenize import rows_key, tokenize
+from ftpipe.stages.tokenize import retire_outdated_shards, rows_key, tokenize, tokenize_task
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.checkpoints import read_state
 from ftpipe.training.evaluation import sample_prompts
@@ -25,9 +27,11 @@ from ftpipe.training.evaluation import sample_prompts
 _LARGEST_EXPONENT = 700
 
 
-def compare(run: Reopened, *, on_other_data: bool, metric: Scorer | str, limit: int | None) -> dict[str, Any]:
+def compare(
+    run: Reopened, typed: Collection[str], *, on_other_data: bool, metric: Scorer | str, limit: int | None
+) -> dict[str, Any]:
     """Evaluate the base and the tuned model, and store the result in the run. `metric` may be "auto" or "none"."""
-    rows, key, name = _rows(run, on_other_data)
+    rows, key, name = _rows(run, typed, on_other_data)
     with closing(run.session(rows.longest)) as session:
         data = example_set(session, rows, key)
         references = list(map(session.decoder.answer, sample_prompts(data, len(rows))[1]))
@@ -43,7 +47,8 @@ def compare(run: Reopened, *, on_other_data: bool, metric: Scorer | str, limit: 
             figures = loss_on(session, checkpoint, data, key).result
             answers[side] = answers_to(session, checkpoint, data, key, len(rows) if scoring else 0, limit)
             right = sum(bool(scoring and scoring.is_right(each["answer"], each["reference"])) for each in answers[side])
-            perplexity = math.exp(min(figures[data.objective.perplexity_metric], _LARGEST_EXPONENT))
+            exponent = figures.get(data.objective.perplexity_metric)
+            perplexity = None if exponent is None else math.exp(min(exponent, _LARGEST_EXPONENT))
             sides[side] = {**figures, "perplexity": perplexity, "score": right / scored if scored else None}
     step = read_state(run.checkpoint).step
     identity = digest_of([key, step, str(scoring), limit, asdict(run.context.config.objective)])[:8]
@@ -59,25 +64,36 @@ def compare(run: Reopened, *, on_other_data: bool, metric: Scorer | str, limit: 
     if scoring:
         result["answers"] = f"evaluations/{identity}.jsonl"
         write_text(run.folder.path / result["answers"], "".join(_lines(scoring, answers["base"], answers["tuned"])))
-    earlier = [each for each in run.folder.record.get("evaluations", []) if each["id"] != identity]
-    run.folder.update(evaluations=[*earlier, result])
+    with run.folder.changing() as record:
+        record["evaluations"] = [*(each for each in record.get("evaluations", []) if each["id"] != identity), result]
     Monitor(run.context, run.folder).close()
     return result
 
 
-def _rows(run: Reopened, on_other_data: bool) -> tuple[TokenRows, str, str]:
+def _rows(run: Reopened, typed: Collection[str], on_other_data: bool) -> tuple[TokenRows, str, str]:
     """Run the data stages, for no training row beyond the one that they insist on."""
     config = run.context.config
     data, train = config.data, replace(config.train, epochs=None, max_steps=1, batch_size=1, length_groups=None)
+    kept: dict[str, Any] = {}
     if on_other_data:
         # Read as training data would be, but in order and with nothing set aside.
         if data.eval_rows == 0 or (data.streaming and data.eval_rows is None):
             raise InputError("Say how many rows to evaluate on, with data.eval_rows=100 or so.")
+        if isinstance(data.eval_rows, float):
+            raise InputError(f"data.eval_rows={data.eval_rows} is a share. Here it takes a number of rows.")
         amount: dict[str, Any] = {"max_steps": data.eval_rows, "epochs": None if data.eval_rows else 1.0}
         train = replace(train, shuffle=False, **amount)
-        data = replace(data, eval_rows=0, eval_path=None, eval_split=None)
+        kept = {key: value for key, value in run.saved.row_format.items() if not any(t.startswith(key) for t in typed)}
+        data = replace(
+            data, eval_rows=0, eval_path=None, eval_split=None, **{key.removeprefix("data."): kept[key] for key in kept}
+        )
+        # As for held-out rows, only answers count.
+        data = replace(data, train_on="answers") if data.train_on == "all" else data
     train = replace(train, eval_every=None, show_answers=0)
     context = Context(replace(config, data=data, train=train), run.context.reporter)
+    context = without_idle_settings(context, dict.fromkeys(kept, f"in the run {run.saved.path}"))
+    context = _with_its_tokenizer(context, run, on_other_data)
+    retire_outdated_shards(context)
     sources = context.sources
     if not on_other_data and [source.fingerprint for source in sources] != run.folder.record["data_fingerprint"]:
         raise InputError(
@@ -92,6 +108,17 @@ def _rows(run: Reopened, on_other_data: bool) -> tuple[TokenRows, str, str]:
     if tokenized.evaluation is None:
         raise InputError(f"{run.folder.path} held no rows out. Name some to evaluate on with data.path=.")
     return tokenized.evaluation, tokenized.evaluation_key, "the held-out rows"
+
+
+def _with_its_tokenizer(context: Context, run: Reopened, on_other_data: bool) -> Context:
+    """Use the run's own tokenizer and template, unless the base's are sure to be the same, and so are cached."""
+    trained = run.saved.record["stages"].get("tokenize")
+    if not on_other_data and trained and trained["key"] == tokenize_task(run.context).key:
+        return context
+    model = replace(context.config.model, chat_template=None)
+    own = Context(replace(context.config, model=model), context.reporter)
+    own.model = context.model.with_tokenizer(run.tokens.tokenizer_folder)
+    return own
 
 
 def _lines(metric: Scorer, base: list[dict[str, str]], tuned: list[dict[str, str]]) -> list[str]:

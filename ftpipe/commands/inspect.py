@@ -15,6 +15,7 @@ import numpy as np
 from ftpipe.data.feeds import Feed, TableFeed
 from ftpipe.data.rows.counts import Flag, Tokens, count_flags
 from ftpipe.data.sources.streaming import Placed, StreamFeed, source_rows
+from ftpipe.data.tokens.reporting import check_new_leftovers
 from ftpipe.data.tokens.shard_writer import broken_row, problem_at
 from ftpipe.data.tokens.workers import encode_range
 from ftpipe.pipeline.digests import digest_of
@@ -24,7 +25,7 @@ from ftpipe.stages.bound import bound, order_key
 from ftpipe.stages.prepare import prepare
 from ftpipe.stages.tokenize import load_encoder
 
-_SAMPLES, _EXAMPLES = 3, 5
+_SAMPLES, _EXAMPLES, _MOST_NEW_LEFTOVERS = 3, 5, 1000
 
 
 class SourceRow(NamedTuple):
@@ -92,16 +93,21 @@ class Inspection:
 
     def _rows_of(self, feed: Feed) -> Iterator[SourceRow]:
         data, position = self._context.config.data, 0
+        news: list[int] = []
         with closing(encode_range(self.encoder, feed, 0, feed.length or sys.maxsize, data.workers)) as shards:
             for shard in shards:
                 bounds = shard.source_bounds.tolist()
                 for flags, first, stop in zip(map(Flag, shard.flags.tolist()), bounds, bounds[1:], strict=False):
                     if Flag.BROKEN in flags and data.broken_rows == "stop":
                         raise broken_row(feed.place(position), problem_at(self.encoder, feed, position))
+                    if Flag.NEW_LEFTOVER in flags:
+                        news.append(position)
                     position += 1
                     yield SourceRow(
                         position, flags, [tokens for row in range(first, stop) for tokens in shard.row(row)]
                     )
+        if feed is self.feed:
+            check_new_leftovers(news[:_MOST_NEW_LEFTOVERS], feed, data, self._context.reporter)
 
     def _head_of_streams(self) -> Feed:
         """Read each stream as far as training could reach, since it may have no end."""
@@ -111,7 +117,7 @@ class Inspection:
             return chain.from_iterable(islice(source_rows(source), limit) for source in context.sources)
 
         key = digest_of(["inspect", order_key(context), limit])[:32]
-        return StreamFeed(rows, context.data_store.root / "streams" / key)
+        return StreamFeed(rows, context.data_store.root / "streams" / key, context.sources)
 
 
 def _digest(sequences: list[Tokens]) -> int:

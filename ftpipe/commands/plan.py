@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.backends.support import check_supported, check_torch
+from ftpipe.config.compose import Composed
 from ftpipe.data.rows.counts import Flag, count_flags, describe_drops
 from ftpipe.data.tokens.sequence import Row, TokenSequence
 from ftpipe.data.tokens.shard_writer import broken_row, problem_at
@@ -26,9 +27,9 @@ from ftpipe.pipeline.store import Entry, Store, Work
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.folder import CHECKPOINT, read_record
-from ftpipe.runs.settings import Config
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.export import formats_to_write
+from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.preflight import check_model
 from ftpipe.stages.prepare import Prepared, prepare
 from ftpipe.stages.run import folder_for
@@ -70,9 +71,9 @@ class _Sample:
         return np.resize([sum(map(len, row)) for row in self.rows], self.total)
 
 
-def plan_run(config: Config, name: str, reporter: Reporter, memory: int | None) -> dict[str, Any]:
-    context = Context(config, reporter, dry_run=True)
-    device = context.device
+def plan_run(composed: Composed, reporter: Reporter, memory: int | None) -> dict[str, Any]:
+    context = without_idle_settings(Context(composed.config, reporter, dry_run=True), composed.inherited)
+    config, device = context.config, context.device
     check_supported(device.kind, config.device, config.engine, config.method, config.train)
     if config.trains:
         check_torch(device, config.engine, config.method)
@@ -97,7 +98,7 @@ def plan_run(config: Config, name: str, reporter: Reporter, memory: int | None) 
     lengths = rows.lengths()
     tokens = int(epochs * lengths.sum() + lengths[:rest].sum())
     task = train_task(context)
-    folder = folder_for(config, name, task.key)
+    folder = folder_for(config, composed.name, task.key)
     stages["train"], done = _training(context, task, folder, batches.steps)
     done = max(done, origin.state.step if origin else 0)
     stages["export"] = _export(context, task, tokenized)

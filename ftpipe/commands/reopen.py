@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
@@ -17,19 +18,20 @@ from ftpipe.inference.session import Session
 from ftpipe.models.quantized import quantization_of
 from ftpipe.models.quiet import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import InputError, explain_write_failures
+from ftpipe.pipeline.files import clone, user_path
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.callbacks import Monitor
 from ftpipe.reports.console import Display
 from ftpipe.runs.chaining import cannot_merge, chaining_folder, is_merged, model_of
 from ftpipe.runs.context import Context
-from ftpipe.runs.folder import TOKENIZER, RunFolder, read_record
+from ftpipe.runs.folder import TOKENIZER, RunFolder
 from ftpipe.runs.merge_config import merge_config_of
 from ftpipe.runs.record import RunRecord
 from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
 from ftpipe.stages.export import export
 from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_template
-from ftpipe.training.checkpoints import TrainingState, damage_to, read_state
+from ftpipe.training.checkpoints import STATE, TrainingState, damage_to, read_state, recorded_digests
 from ftpipe.training.token_info import TokenInfo
 
 
@@ -49,19 +51,20 @@ class Reopened:
         """Export to `destination`, or else to where this step's exports belong."""
         context, state = self.context, read_state(self.checkpoint)
         destination = destination or self.saved.export_folder
-        is_the_result = destination == self.folder.path
-        folder = self.folder if is_the_result else self._folder_apart(destination, state)
+        apart = None if destination == self.folder.path else self._folder_apart(destination, state)
+        folder = apart or self.folder
         self._check_same_four_bits()
         check_exports(context, folder.path)
         check_template(context, self.tokens)
         with closing(self.session()) as session:
             probed = probe_checkpoint(session, self.checkpoint, base_logits(session))
-        with closing(Monitor(context, self.folder)):
-            exported = export(context, self.tokens, probed, folder, self.folder)
-            if is_the_result and folder.record["status"] == "failed" and "train" in folder.record["stages"]:
-                # Its export was all that failed.
-                folder.record.pop("error", None)
-                folder.update(status="done")
+        with folder.working(), closing(Monitor(context, self.folder)):
+            exported = export(context, self.tokens, probed, self.folder, apart)
+            with folder.changing() as record:
+                if record.get("status") == "failed" and "train" in record["stages"]:
+                    # Its export was all that failed.
+                    record.pop("error", None)
+                    record["status"] = "done"
         context.reporter.info(f"Step {state.step:,} is exported to {folder.path}: {exported.summary}")
         command = f"ftpipe export {shlex.quote(self.saved.name)}"
         for note in notes_on(folder.record["exports"], context.config.export, folder.path, command):
@@ -91,13 +94,14 @@ class Reopened:
             command=run["command"],
             training={"steps": state.step, "tokens": sum(line["tokens"] for line in state.history)},
             eval_loss={"before": None, "after": None},
-            exports=read_record(path).get("exports", {}),
         )
-        return RunFolder(path, self.context.store.digests, record)
+        return RunFolder(path, self.context.store.digests, self.context.reporter, record)
 
 
-def reopen(run: SavedRun, config: Config, reporter: Reporter) -> Reopened:
-    checkpoint, context = run.checkpoint(), Context(config, reporter)
+def reopen(run: SavedRun, config: Config, reporter: Reporter, checkpoint: Path | None = None) -> Reopened:
+    checkpoint, context = checkpoint or run.checkpoint(), Context(config, reporter)
+    if not (run.path / TOKENIZER / "tokenizer.json").is_file():
+        raise InputError(f"{run.path} has lost its {TOKENIZER}/ folder. Run its command again to restore it.")
     check_machine(context)
     _check_same_model(context, run)
     check_model(context)
@@ -105,14 +109,14 @@ def reopen(run: SavedRun, config: Config, reporter: Reporter) -> Reopened:
         raise InputError(
             f"The checkpoint {checkpoint} is damaged ({damage}). Run the run's command again to repair it."
         )
-    tokens = TokenInfo.from_json(run.record["tokens"], run.path / TOKENIZER)
-    folder = RunFolder(run.path, context.store.digests, run.record)
+    tokens = TokenInfo.from_json(run.record["tokens"], run.path / TOKENIZER, run.record["data"])
+    folder = RunFolder(run.path, context.store.digests, reporter, run.record)
     return Reopened(run, with_parent_merged(context), tokens, checkpoint, folder)
 
 
 def _check_same_model(context: Context, run: SavedRun) -> None:
     name = context.config.model.name
-    if run.chained_from and not any(Path(each).expanduser().exists() for each in (name, name.rsplit("@", 1)[0])):
+    if run.chained_from and not any(user_path(each).exists() for each in (name, name.rsplit("@", 1)[0])):
         raise InputError(f"{run.path} started from the run {name}, which is gone. Add model.name= with its new place.")
     if context.model.weights_digest != run.record["model"]["digest"]:
         raise InputError(
@@ -128,7 +132,7 @@ def with_parent_merged(context: Context) -> Context:
         return context
     if not is_merged(run, store):
         # With the lock, the trials of a sweep merge once.
-        with context.lock_folder(run.export_folder):
+        with RunFolder(run.export_folder, store.digests, context.reporter).working():
             run = SavedRun.open(config.model.name)
             if not is_merged(run, store):
                 context.reporter.info(f"Merging {config.model.name}, which this run starts from.")
@@ -178,5 +182,23 @@ def using(name: str, overrides: Sequence[str], also_open: Sequence[str] = ()) ->
     run = SavedRun.open(name)
     run.checkpoint()
     config = compose(HydraApp(), overrides, base=saved_layer(run, lambda key: not key.startswith(_LEFT_BEHIND))).config
-    with guarded(config, run.path):
-        yield reopen(run, config, Display(config.log_level))
+    with guarded(config, run.path), _held_checkpoint(run) as checkpoint:
+        yield reopen(run, config, Display(config.log_level), checkpoint)
+
+
+@contextmanager
+def _held_checkpoint(run: SavedRun) -> Iterator[Path]:
+    """Yield the run's checkpoint. One of a training in progress is copied, since that may move or prune it."""
+    if (checkpoint := run.checkpoint()).parent.suffix != ".partial":
+        yield checkpoint
+        return
+    with TemporaryDirectory(prefix=".", dir=run.path, ignore_cleanup_errors=True) as scratch:
+        try:
+            for name in [*recorded_digests(checkpoint), STATE]:
+                clone(checkpoint / Path(name).name, Path(scratch, Path(name).name))
+        except FileNotFoundError:
+            # It has moved on just now.
+            with _held_checkpoint(run) as moved:
+                yield moved
+        else:
+            yield Path(scratch)

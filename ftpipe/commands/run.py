@@ -13,7 +13,8 @@ from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.reports.console import Display
 from ftpipe.reports.summary import summary
 from ftpipe.runs.context import Context
-from ftpipe.stages.preflight import preflight
+from ftpipe.stages.inherited import without_idle_settings
+from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.run import run_stages
 
 
@@ -46,6 +47,8 @@ def run_composed(composed: Composed, *, in_sweep: bool = False, label: str = "")
     display = announced(composed, label)
     with guarded(composed.config, Path(composed.config.output or "runs")):
         context = Context(composed.config, display)
+        check_machine(context)
+        context = without_idle_settings(context, composed.inherited)
         preflight(context)
         if composed.config.trains:
             context = with_parent_merged(context)

@@ -3,7 +3,7 @@
 import math
 import os
 import traceback
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,11 @@ from ftpipe.hardware.memory import release_memory
 from ftpipe.hardware.slots import take_slot
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import write_json
+from ftpipe.pipeline.settings import value_of
 from ftpipe.reports.console import Display
 from ftpipe.runs.folder import CONFIG
+
+_EXPORT_VARIANTS = ("export.quantization", "export.precision")
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,12 @@ class Trial:
             )
             Display(label=label).info(f"\n{title}{share}")
             os.chdir(self.folder)
-            return run_composed(compose(self.app, lines, self.sweep.excused), in_sweep=True, label=label)
+            composed = compose(self.app, lines, self.sweep.excused)
+            # These trials train alike, and would write their different exports to one file.
+            variants = [str(value_of(composed.config, key)) for key in _EXPORT_VARIANTS if key in self.sweep.swept_keys]
+            return run_composed(
+                replace(composed, name="-".join([composed.name, *variants])), in_sweep=True, label=label
+            )
 
         try:
             if is_job:

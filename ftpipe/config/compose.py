@@ -15,6 +15,7 @@ from ftpipe.config.layers import Layer, Merged
 from ftpipe.config.overrides import COMMAND_LINE, Typed, parse_overrides
 from ftpipe.config.recipe_limits import PATH_KEYS, VAR, check_filled_in, check_vars_of_recipes
 from ftpipe.config.recipes import anchored
+from ftpipe.config.saved import parent_layer
 from ftpipe.config.schema import GROUPS, MAPPINGS, SECTIONS, SETTINGS, checked, flatten, setting_for, takes_text
 from ftpipe.config.validate import completed
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
@@ -32,6 +33,8 @@ class Composed:
     command: str
     # The presets that the recipes and the command line picked, by group.
     choices: dict[str, str]
+    # The settings that were made before the data was chosen, with their origins. They yield if it rules them out.
+    inherited: dict[str, str]
 
 
 def compose(app: HydraApp, lines: Sequence[str], excused: Collection[str] = (), base: Layer | None = None) -> Composed:
@@ -55,7 +58,8 @@ def compose(app: HydraApp, lines: Sequence[str], excused: Collection[str] = (), 
     expect = sections["expect"]
     if expect.band is not None and expect.eval_loss is None and expect.train_loss is None:
         raise InputError("expect.band has no effect without expect.eval_loss or expect.train_loss. Remove it.")
-    return Composed(completed(Config(**sections, **tree)), name, merged.notes, shlex.join(command), merged.choices)
+    config = completed(Config(**sections, **tree))
+    return Composed(config, name, merged.notes, shlex.join(command), merged.choices, merged.older_than_the_data())
 
 
 def merge(app: HydraApp, lines: Sequence[str], base: Layer | None = None) -> tuple[Merged, str]:
@@ -71,7 +75,14 @@ def merge(app: HydraApp, lines: Sequence[str], base: Layer | None = None) -> tup
                 layers += found
     own_groups = [override for override in typed if _is_own_group(app, override)]
     layers.append(_command_line([o for o in typed if o.key != "recipe" and o not in own_groups]))
-    return Merged(_with_presets(app, layers, [override.line for override in own_groups])), name
+    defaults, *layers = _with_presets(app, layers, [override.line for override in own_groups])
+    merged = Merged([defaults, *layers])
+    # A saved run has all that it took from its parent among its own settings.
+    if not base and (parent := parent_layer(merged.get("model.name"))):
+        if any(key.startswith("data.columns.") for key in merged.values):
+            parent[0].values.pop("data.columns", None)
+        merged = Merged([defaults, *parent, *layers])
+    return merged, name
 
 
 def for_hydra(app: HydraApp, override: Typed) -> str:

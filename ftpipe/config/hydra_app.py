@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
@@ -32,6 +31,7 @@ from ftpipe.config import CONF
 from ftpipe.config.recipes import Recipes, recipe_folders, recipe_names
 from ftpipe.config.schema import SELECTORS, SETTINGS
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.settings import nested
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class _Presets(ConfigRepository):
 
 class HydraApp:
     def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
-        self.config_dir = Path(config_dir).expanduser().resolve() if config_dir else None
+        self.config_dir = user_path(config_dir).resolve() if config_dir else None
         self.config_name = self._given_name = config_name or "config"
         self.flags = [f"--config-dir={config_dir}"] if config_dir else []
         if self.config_name != "config":

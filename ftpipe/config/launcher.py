@@ -11,6 +11,7 @@ from ftpipe.hardware.selection import choose_device
 from ftpipe.hardware.slots import usable_cores
 from ftpipe.hardware.table import ACCELERATORS
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import count
 from ftpipe.runs.settings import Config
 
@@ -33,7 +34,7 @@ class Launcher:
 
 def plan_launcher(app: HydraApp, lines: Sequence[str], trials: Sequence[Config]) -> Launcher:
     # The nodes read their work from this folder, so it goes beside the results, which they must reach anyway.
-    folder = Path(trials[0].output or "runs").expanduser().absolute() / "jobs"
+    folder = user_path(trials[0].output or "runs").absolute() / "jobs"
     lasting = [f"hydra.sweep.dir={quoted(str(folder))}", "hydra.sweep.subdir=."]
     settings, _ = app.plugin_settings([*lasting, *lines])
     if "joblib" in settings["_target_"]:

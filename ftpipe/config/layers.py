@@ -101,6 +101,16 @@ class Merged:
                     f"Remove it, or use {_as_typed(idle.cause)}={idle.needed}."
                 )
 
+    def older_than_the_data(self) -> dict[str, str]:
+        """Return the origin of each value that a preset gave, or a layer under the one that names the data."""
+        data = self.values.get("data.path")
+        named = {key.rpartition(".")[0] for key in self.values} & {*MAPPINGS}
+        return {
+            key: held.origin
+            for key, held in self.values.items()
+            if key not in named and (held.layer.preset_of or (data and held.depth < data.depth))
+        }
+
     def _apply(self, layer: Layer, depth: int) -> None:
         changed = {
             key

@@ -27,7 +27,7 @@ _BATCH = (
     "`train.batch_size` is the rows of a whole optimizer step: rows per device × accumulation steps × devices. "
     "ftpipe cuts a step into micro-batches by itself, of at most `device.max_tokens` tokens."
 )
-_ON_ANSWERS = "Only the assistant's turns are trained. To train on every token, map a template to `data.columns.text`."
+_EVERY = "It takes steps, `epoch`, or a share of an epoch."
 _E = Equivalent
 
 SECTIONS = {
@@ -36,7 +36,7 @@ SECTIONS = {
         _E("revision_of_model", "model_revision", "model_revision", "model.revision"),
         _all("trust_remote_code", "model.trust_remote_code"),
         _E("chat_template chat_template_jinja", "template", "chat_template_path", "model.chat_template",
-           "Unset, the tokenizer's own template is used. It takes `chatml` or a Jinja file, not a family's name."),
+           "Unset, the tokenizer's own template is used. It takes `chatml`, `alpaca` or a Jinja file."),
         _E("adapter", "finetuning_type", "use_peft", "method", "Write `method=lora`, `qlora`, `dora` or `full`."),
         _E("load_in_4bit", "quantization_bit", "load_in_4bit", "method", "Write `method=qlora`."),
         _E("load_in_8bit", "", "load_in_8bit", None, "There is no 8-bit base. `method=qlora` uses 4 bits."),
@@ -58,14 +58,17 @@ SECTIONS = {
         _E("", "", "dataset_train_split", "data.split"),
         _E("", "", "dataset_test_split", "data.eval_split"),
         _E("test_datasets", "eval_dataset", "", "data.eval_path"),
-        _E("val_set_size", "val_size", "", "data.eval_rows", "It is a number of rows, not a share."),
+        _E("val_set_size", "val_size", "", "data.eval_rows"),
         _E("", "max_samples", "", "data.split", "Write `data.split=train[:1000]`."),
         _E("", "interleave_probs mix_strategy", "", "data.path", "Give each item of its list a `weight`."),
         _E("pretraining_dataset", "streaming", "dataset_streaming", "data.streaming"),
         _E("field_messages", "", "dataset_text_field", "data.columns", "It maps roles to columns: `{text: body}`."),
         _E("sequence_len", "cutoff_len", "max_length max_seq_length", "data.max_length"),
         _E("default_system_message", "default_system", "", "data.system"),
-        _E("train_on_inputs", "train_on_prompt", "assistant_only_loss completion_only_loss", None, _ON_ANSWERS),
+        _E("train_on_inputs", "train_on_prompt mask_history", "assistant_only_loss completion_only_loss",
+           "data.train_on", "It is `answers`, `last` or `all`."),
+        _E("chat_template_kwargs", "enable_thinking", "chat_template_kwargs", "data.template_args"),
+        _E("tokens", "add_special_tokens", "", "model.special_tokens"),
         _E("sample_packing pad_to_sequence_len", "packing neat_packing", "packing padding_free", None,
            "Rows are always packed, and a step still holds `train.batch_size` rows."),
         _E("dataset_processes", "preprocessing_num_workers", "dataset_num_proc", "data.workers"),
@@ -87,7 +90,9 @@ SECTIONS = {
         _all("weight_decay", "train.weight_decay"),
         _all("max_grad_norm", "train.max_grad_norm"),
         _E("optimizer", "optim", "optim", "train.optimizer"),
-        _all("adam_beta1 adam_beta2 adam_epsilon", None, "They are fixed at 0.9, 0.999 and 1e-8."),
+        _all("adam_beta1", "train.adam_beta1"),
+        _all("adam_beta2", "train.adam_beta2"),
+        _all("adam_epsilon", "train.adam_epsilon"),
         _all("neftune_noise_alpha", None, "NEFTune is not offered."),
         _all("group_by_length", "train.length_groups", "Packed rows need no grouping; it serves static shapes."),
         _E("rl", "stage", "", "objective", "Raw text is detected, so pretraining is `objective=sft` too."),
@@ -99,9 +104,9 @@ SECTIONS = {
            "The reference is always the starting model, and its scores are computed once."),
         _all("logging_steps", "train.log_every"),
         _all("eval_steps", "train.eval_every"),
-        _E("evals_per_epoch", "eval_strategy", "eval_strategy", "train.eval_every", "It takes steps, or `epoch`."),
+        _E("evals_per_epoch", "eval_strategy", "eval_strategy", "train.eval_every", _EVERY),
         _all("save_steps", "train.save_every"),
-        _E("saves_per_epoch", "save_strategy", "save_strategy", "train.save_every", "It takes steps, or `epoch`."),
+        _E("saves_per_epoch", "save_strategy", "save_strategy", "train.save_every", _EVERY),
         _all("save_total_limit", "train.keep_checkpoints"),
         _E("early_stopping_patience", "early_stopping_steps", "", "train.early_stopping"),
         _all("load_best_model_at_end", "train.result", "Write `train.result=best`."),

@@ -14,6 +14,7 @@ from ftpipe.pipeline.errors import InputError, first_line
 
 COMMAND_LINE = "on the command line"
 _TAKE_PATHS = ("data.path", "data.eval_path", "recipe")
+_KEEP_THEIR_TYPE = ("data.filter.", "data.template_args.")
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def _parse(line: str, parser: OverridesParser, sweep: bool) -> Typed:
             f"{line} gives several values. Add -m to sweep over them, write {key}=[{text}] for a list, "
             f"""or "{key}='{text}'" for one value."""
         )
-    if is_text and equals and _was_reinterpreted(key, text, parsed.value()):
+    if is_text and equals and _was_reinterpreted(key, text, parsed.value(), sweep):
         return _as_text(head, text, parser)
     return Typed(key, line, parsed)
 
@@ -80,9 +81,13 @@ def _refuse_foreign_name(key: str) -> None:
         setting_for(key, COMMAND_LINE)
 
 
-def _was_reinterpreted(key: str, text: str, value: Any) -> bool:
+def _was_reinterpreted(key: str, text: str, value: Any, sweep: bool) -> bool:
     """Return whether Hydra made a number, list or mapping of what the setting wants as text, such as revision=007."""
-    if value is None or isinstance(value, str):
+    if isinstance(value, str):
+        # Hydra drops the backslash from \( and the like. A sweep needs \, for a comma, and a path may need \=.
+        is_escaped = "\\" in text and text[0] not in "'\"" and key not in _TAKE_PATHS
+        return is_escaped and not (sweep and "\\," in text)
+    if value is None or key.startswith(_KEEP_THEIR_TYPE):
         return False
     if isinstance(value, list | dict):
         return key not in _TAKE_PATHS and not key.startswith("vars.")

@@ -11,6 +11,7 @@ from ftpipe.config import RECIPES
 from ftpipe.config.layers import Merged
 from ftpipe.config.overrides import COMMAND_LINE
 from ftpipe.config.schema import SETTINGS, setting_for, shown
+from ftpipe.data.bundled_templates import BUNDLED_TEMPLATES
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import InputError
 
@@ -120,9 +121,9 @@ def _is_a_typed_var(merged: Merged, key: str) -> bool:
 
 def _refuse_local(key: str, name: str, origin: str) -> None:
     if key == "model.chat_template":
-        if name == "chatml":
+        if name in BUNDLED_TEMPLATES:
             return
-        why = "Of templates it may name chatml only."
+        why = f"Of templates it may name {' and '.join(BUNDLED_TEMPLATES)} only."
     # Without an owner, `datasets` takes a name such as json to mean the files in the current folder.
     elif not is_hub_id(name) or "/" not in name:
         why = "It may name Hub repositories only, as owner/name."

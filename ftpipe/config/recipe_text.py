@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from ftpipe.config.recipe_urls import MAX_BYTES
 from ftpipe.pipeline.errors import InputError, first_line
 
+_DEEPEST = 30
 ABOUT = {"purpose": "What the recipe trains, in a line.", "memory": "The memory that it needs, such as 12 GB."}
 
 
@@ -25,9 +26,7 @@ def parse_recipe(content: bytes, place: object) -> dict[Any, Any]:
         raise InputError(f"The recipe {place} is over 1 MB. Is it a data file? Those go in data.path.")
     try:
         text = _decoded(content)
-        # Nested aliases can expand to gigabytes.
-        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
-            raise InputError(f"The recipe {place} uses a YAML alias (*name). Use ${{vars.name}} to repeat a value.")
+        _check_structure(text, place)
         tree = OmegaConf.to_container(OmegaConf.create(text), resolve=False)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -39,6 +38,17 @@ def parse_recipe(content: bytes, place: object) -> dict[Any, Any]:
     if not tree:
         raise InputError(f"The recipe {place} is empty, so the run would train the defaults. Check the file.")
     return tree
+
+
+def _check_structure(text: str, place: object) -> None:
+    depth = 0
+    for event in yaml.parse(text):
+        # Nested aliases can expand to gigabytes, and deep nesting takes the parser minutes.
+        if isinstance(event, yaml.AliasEvent):
+            raise InputError(f"The recipe {place} uses a YAML alias (*name). Use ${{vars.name}} to repeat a value.")
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > _DEEPEST:
+            raise InputError(f"The recipe {place} is nested over {_DEEPEST} levels deep. Check its brackets.")
 
 
 def checked_about(about: Any, origin: str) -> About:

@@ -11,8 +11,10 @@ from ftpipe.config.recipe_limits import PATH_KEYS, as_typed, refuse_interpolatio
 from ftpipe.config.recipe_text import checked_about, parse_recipe
 from ftpipe.config.recipe_urls import MAX_BYTES, Fetched, fetch, is_url, linked_from, name_in, without_secrets
 from ftpipe.config.schema import GROUPS, flatten, shown
+from ftpipe.data.bundled_templates import BUNDLED_TEMPLATES
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
+from ftpipe.pipeline.files import user_path
 
 _SUFFIXES = (".yaml", ".yml")
 # A server could make up new parents without end.
@@ -31,7 +33,7 @@ def recipe_names(folders: Sequence[Path]) -> list[str]:
 
 
 def find_recipe(name: str, folders: Sequence[Path], beside: Path = Path()) -> Path:
-    path = beside / Path(name).expanduser()
+    path = beside / user_path(name)
     candidates = [path] if path.suffix in _SUFFIXES or "/" in name else []
     candidates += [folder / f"{name}{suffix}" for folder in folders for suffix in ("", *_SUFFIXES)]
     for candidate in candidates:
@@ -159,7 +161,7 @@ def anchored(value: Any, folder: Path) -> Any:
         return [anchored(item, folder) for item in value]
     if isinstance(value, dict):
         return {name: anchored(item, folder) if name == "path" else item for name, item in value.items()}
-    if not isinstance(value, str) or value in ("", "???", "chatml") or value.startswith(("~", "${")):
+    if not isinstance(value, str) or value in ("", "???", *BUNDLED_TEMPLATES) or value.startswith(("~", "${")):
         return value
     if is_hub_id(value) and not (folder / value).exists():
         return value

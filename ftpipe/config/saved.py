@@ -1,11 +1,12 @@
 """A run folder's settings as the layer under a new command."""
 
 from collections.abc import Callable
+from typing import Any
 
 from ftpipe.config.layers import Layer
 from ftpipe.config.recipe_limits import PATH_KEYS
-from ftpipe.config.recipes import anchored
 from ftpipe.config.schema import SETTINGS, flatten
+from ftpipe.data.bundled_templates import BUNDLED_TEMPLATES
 from ftpipe.runs.folder import TOKENIZER
 from ftpipe.runs.recipe import escaped
 from ftpipe.runs.saved import SavedRun
@@ -15,13 +16,15 @@ def saved_layer(run: SavedRun, wanted: Callable[[str], bool]) -> Layer:
     """Return a run's settings. Its folder may come from someone else, so it is trusted no more than a recipe."""
     origin = f"in the run {run.path}"
     values = {
-        key: anchored(escaped(value), run.started_in) if key in PATH_KEYS else escaped(value)
+        key: escaped(_relocated(value, run) if key in PATH_KEYS else value)
         for key, value in flatten({name: each for name, each in run.settings.items() if name != "vars"}, origin)
         if wanted(key) and SETTINGS[key].rules.in_recipes
     }
     values |= {"model.name": escaped(run.model_name), "model.revision": escaped(run.record["model"]["revision"])}
-    if values.get("model.chat_template") not in (None, "chatml"):
+    if values.get("model.chat_template") not in (None, *BUNDLED_TEMPLATES):
         values["model.chat_template"] = escaped(str(run.path.resolve() / TOKENIZER / "chat_template.jinja"))
+    # A run from before this setting was trained on its rows as they are.
+    values.setdefault("data.check_fields", False)
     trained_in = run.record.get("device"), run.record.get("precision")
     if values.get("device.precision") == "auto" and trained_in == ("cuda", "fp32"):
         # `auto` gave a T4 or V100 fp32 when format 1 was released, and would give it fp16 now.
@@ -29,3 +32,20 @@ def saved_layer(run: SavedRun, wanted: Callable[[str], bool]) -> Layer:
     if (cache := run.cache) and (cache / "store.json").is_file():
         values["cache"] = escaped(str(cache))
     return Layer(origin, values)
+
+
+def parent_layer(model_name: Any) -> list[Layer]:
+    """Return the format of the run that model.name means, if it means one. Its tokenizer brings the template."""
+    if not isinstance(model_name, str) or "${" in model_name or not (run := SavedRun.as_model(model_name)):
+        return []
+    values = {key: escaped(value) for key, value in run.row_format.items()}
+    return [Layer(f"in the run {run.path}", values, has_fixed_inputs=True)]
+
+
+def _relocated(value: Any, run: SavedRun) -> Any:
+    if isinstance(value, list):
+        return [_relocated(item, run) for item in value]
+    if isinstance(value, dict):
+        return {name: _relocated(item, run) if name == "path" else item for name, item in value.items()}
+    is_path = isinstance(value, str) and value not in BUNDLED_TEMPLATES and not value.startswith("~")
+    return run.relocated(value) if is_path else value

@@ -18,7 +18,7 @@ GROUPS = ("model", "method", "device", "data", "objective", "engine")
 SELECTORS = ("method.name", "device.kind", "objective.name", "engine.name")
 SECTIONS = {key.partition(".")[0] for key in SETTINGS if "." in key}
 # Settings whose entries can be set one by one: vars.name=value.
-MAPPINGS = ("vars", "data.columns")
+MAPPINGS = ("vars", "data.columns", "data.filter", "data.template_args")
 
 _NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or false", NoneType: "null"}
 

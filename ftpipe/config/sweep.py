@@ -13,6 +13,7 @@ from ftpipe.config.hydra_app import HydraApp, combinations
 from ftpipe.config.launcher import Launcher, plan_launcher
 from ftpipe.config.overrides import Typed, parse_overrides
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import user_path
 from ftpipe.runs.settings import Config
 
 # The usual ones interpolate what only a running job knows.
@@ -55,7 +56,7 @@ def plan_sweep(app: HydraApp, lines: Sequence[str]) -> Sweep:
     if is_search:
         _check_search(sweeper, swept, configs)
     launcher = plan_launcher(app, [o.line for o in typed if o.is_for_hydra], configs)
-    parents = {Path(config.output or "runs").expanduser() for config in configs}
+    parents = {user_path(config.output or "runs") for config in configs}
     folder = parents.pop() if len(parents) == 1 else Path(os.path.commonpath([each.absolute() for each in parents]))
     size = sweeper["n_trials"] if is_search else len(trials)
     handed = [for_hydra(app, override) for override in typed] + launcher.lines

@@ -7,10 +7,12 @@ from datetime import date
 from typing import Any
 
 from ftpipe.backends.support import check_supported
-from ftpipe.data.settings import COLUMN_ROLES, SOURCE_KEYS, DataSettings
+from ftpipe.data.rows.filters import RowFilter
+from ftpipe.data.settings import COLUMN_ROLES, ROW_ROLES, SOURCE_KEYS, DataSettings
 from ftpipe.exporters.format import with_implied
 from ftpipe.exporters.table import default_format
 from ftpipe.pipeline.errors import InputError, did_you_mean
+from ftpipe.pipeline.settings import value_of
 from ftpipe.pipeline.store import default_cache
 from ftpipe.runs.settings import Config
 from ftpipe.training.settings import WARMUP_RATIO, TrainSettings
@@ -26,6 +28,7 @@ def completed(config: Config) -> Config:
             "Use export.formats=[merged]."
         )
     check_supported(config.device.kind, config.device, config.engine, config.method, config.train)
+    _check_shares(config)
     _check_train(config.train)
     _check_data(config.data, config.train)
     return config
@@ -52,6 +55,15 @@ def _with_derived_defaults(config: Config) -> Config:
         cache=cache,
         data_cache=config.data_cache or cache,
     )
+
+
+def _check_shares(config: Config) -> None:
+    for key in ("data.eval_rows", "train.eval_every", "train.save_every"):
+        value = value_of(config, key)
+        if isinstance(value, float) and value > 1:
+            raise InputError(f"{key}={value} must be a whole number, or a share below 1.")
+        if isinstance(value, float) and config.data.streaming:
+            raise InputError(f"{key}={value} is a share, and a stream's length is unknown. Give a whole number.")
 
 
 def _check_train(train: TrainSettings) -> None:
@@ -84,6 +96,10 @@ def _check_data(data: DataSettings, train: TrainSettings) -> None:
         "".encode(codecs.lookup(data.encoding or "utf-8").name)
     except LookupError:
         raise InputError(f"data.encoding={data.encoding} is unknown. Try utf-8, cp1251 or shift_jis.") from None
+    try:
+        RowFilter(data.filter)
+    except ValueError as error:
+        raise InputError(f"{error} must be one value, or a comparison with a number such as '>=4'.") from None
     _check_columns(data.columns, "data.columns")
     _check_sources(data.path, "data.path")
     _check_sources(data.eval_path, "data.eval_path")
@@ -123,13 +139,7 @@ def _check_columns(columns: Any, key: str) -> None:
         if role not in COLUMN_ROLES:
             hint = did_you_mean(usual.get(role) or role, COLUMN_ROLES)
             raise InputError(f"{key} has no role {role}.{hint} The roles are: {', '.join(COLUMN_ROLES)}.")
-    shapes = [
-        ({"messages"}, {"tools", "system"}),
-        ({"prompt", "answer"}, {"tools", "system", "history", "reasoning"}),
-        ({"chosen", "rejected"}, {"prompt", "tools", "system", "history"}),
-        ({"text"}, set()),
-    ]
-    if not any(needed <= set(columns) <= needed | optional for needed, optional in shapes):
+    if not any({*needed} <= set(columns) <= {*needed, *optional} for needed, optional in ROW_ROLES.items()):
         raise InputError(
             f"{key} maps {', '.join(columns) or 'nothing'}, which is not a whole row. Map prompt and answer "
             "(with system, history, reasoning or tools if you have them), or messages (with system or tools), or text; "

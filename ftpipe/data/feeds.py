@@ -56,6 +56,6 @@ def split_streams(
 ) -> tuple[Feed, Feed]:
     """Return the streams' training rows in their order, and their held-out rows. The folders keep what is read."""
     return (
-        streaming.StreamFeed(partial(streaming.training_rows, sources, held_out, seed, buffer), train_folder),
-        streaming.StreamFeed(partial(streaming.held_out_rows, sources, held_out), eval_folder),
+        streaming.StreamFeed(partial(streaming.training_rows, sources, held_out, seed, buffer), train_folder, sources),
+        streaming.StreamFeed(partial(streaming.held_out_rows, sources, held_out), eval_folder, sources),
     )

@@ -17,18 +17,24 @@ ROWS_FOR_FULL_HOLD_OUT = 10 * _MAX_AUTOMATIC_HOLD_OUT
 _MIXTURE_PERIOD = 10_000
 
 
-def hold_out_size(asked: int | None, sizes: Sequence[int], *, is_stream: bool) -> int:
+def hold_out_size(asked: float | None, sizes: Sequence[int], *, is_stream: bool) -> int:
     """Return how many rows to hold out. A stream's size is counted only up to ROWS_FOR_FULL_HOLD_OUT."""
     if asked is None:
         # Each stream gives an equal share, so the shortest one sets the size.
         rows = min(sizes) * len(sizes) if is_stream else sum(sizes)
         return min(rows // 10, _MAX_AUTOMATIC_HOLD_OUT) if rows >= _MIN_ROWS_FOR_HOLD_OUT else 0
+    asked = rows_for(asked, sum(sizes))
     if asked >= sum(sizes) and not (is_stream and ROWS_FOR_FULL_HOLD_OUT in sizes):
         raise InputError(
             f"data.eval_rows={asked} leaves nothing to train on: the data has {count(sum(sizes), 'row')}. "
             "Lower it, or give the evaluation rows in a file of their own with data.eval_path."
         )
     return asked
+
+
+def rows_for(amount: float, total: int) -> int:
+    """Return a number of rows as it is, and a share below 1 as so many of `total`."""
+    return max(round(amount * total), 1) if 0 < amount < 1 else int(amount)
 
 
 def held_out_rows(total: int, size: int) -> Indices:

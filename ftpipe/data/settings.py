@@ -4,7 +4,16 @@ from typing import Any, Literal
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, setting
 
 DEFAULT_MAX_LENGTH = 2048
-COLUMN_ROLES = ("messages", "tools", "system", "history", "prompt", "reasoning", "answer", "chosen", "rejected", "text")
+# The roles that make a whole row, each with those that may come with them.
+_CHAT_ROLES = ("system", "tools", "documents", "template_args")
+ROW_ROLES = {
+    ("prompt", "answer"): ("context", "history", "reasoning", *_CHAT_ROLES),
+    ("messages",): _CHAT_ROLES,
+    ("chosen", "rejected"): ("prompt", "context", "history", *_CHAT_ROLES),
+    ("text",): (),
+    ("input_ids",): (),
+}
+COLUMN_ROLES = tuple(dict.fromkeys(role for needed, optional in ROW_ROLES.items() for role in (*needed, *optional)))
 # What an item of a data.path list may hold in place of a plain path.
 SOURCE_KEYS = ("path", "weight", "split", "subset", "revision", "columns")
 
@@ -34,21 +43,36 @@ class DataSettings:
         "prepare",
         describes="data.path",
     )
+    check_fields: bool = setting(
+        True, "Refuse or warn of [fields that training leaves out](data.md#every-field-is-used-or-named).", RUNTIME
+    )
+    filter: dict[str, Any] | None = setting(
+        None,
+        "Keep only the rows whose columns meet these conditions: `{label: true, rating: '>=4'}`.",
+        "tokenize",
+        describes="data.path",
+    )
     eval_path: str | list[str | dict[str, Any]] | None = setting(
         None, "Evaluation data. Unset, rows of `data.path` are held out.", CONTENT, describes="data.path"
     )
     eval_split: str | None = setting(
         None, "The split to evaluate on, of `data.eval_path` or else `data.path`.", CONTENT, describes="data.path"
     )
-    eval_rows: int | None = setting(
+    eval_rows: int | float | None = setting(
         None,
-        "Rows to hold out, or the first so many of the evaluation data; 0 for none. "
+        "Rows to hold out, or the first so many of the evaluation data; 0 for none. Below 1, a share of the rows. "
         "Unset: a tenth of the rows up to 64, or all of the evaluation data.",
         CONTENT,
         at_least=0,
         describes="data.path",
     )
     system: str | None = setting(None, "A system prompt for conversations that have none.", "tokenize")
+    template_args: dict[str, Any] | None = setting(
+        None, "Variables for the chat template, such as `enable_thinking`. A row's own win.", "tokenize"
+    )
+    train_on: Literal["answers", "last", "all"] = setting(
+        "answers", "What is trained of a conversation: each answer, the last answer, or every token.", "tokenize"
+    )
     reasoning: Literal["keep", "strip"] = setting("keep", "Whether chain of thought is trained.", "tokenize")
     max_length: int | None = setting(
         None,

@@ -5,19 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ftpipe.data.bundled_templates import BUNDLED_TEMPLATES, CHATML
 from ftpipe.data.round_trip import check_round_trip
 from ftpipe.data.rows.records import RowError
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.errors import InputError, first_line
-from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.files import read_json, user_path
 
-# The one template that ftpipe brings, for base models that have none.
-CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
 _CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 # Cutting a text can change its last few tokens, so this many more are read than are needed.
 _MARGIN = 64
@@ -25,14 +19,14 @@ _MARGIN = 64
 
 def chosen_template(choice: str | None) -> str | None:
     """Return the text of model.chat_template."""
-    if choice is None or choice == "chatml":
-        return choice and CHATML
+    if choice is None or choice in BUNDLED_TEMPLATES:
+        return choice and BUNDLED_TEMPLATES[choice]
     try:
-        return Path(choice).expanduser().read_text(encoding="utf-8-sig")
+        return user_path(choice).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(
             f"Cannot read model.chat_template={choice} (looked from {Path.cwd()}): {first_line(error)}. "
-            "Give chatml, or a Jinja file in UTF-8."
+            "Give chatml, alpaca, or a Jinja file in UTF-8."
         ) from None
 
 
@@ -40,6 +34,7 @@ def load_tokenizer(model: ModelFiles, trust_remote_code: bool) -> Any:
     try:
         tokenizer = load_saved_tokenizer(model.tokenizer_folder, trust_remote_code)
     except Exception as error:  # tokenizers raises plain Exceptions.
+        model.watch.check()
         if not trust_remote_code and "trust_remote_code" in str(error) and _declares_code(model.tokenizer_folder):
             raise InputError(
                 f"model.name={model.name} comes with Python code of its own. If you trust it, add "
@@ -55,6 +50,11 @@ def load_tokenizer(model: ModelFiles, trust_remote_code: bool) -> Any:
             f"model.name={model.name} has no tokenizer that reports where each token stands in the text, which "
             "labels need. Save a tokenizer.json into the model's folder."
         )
+    # A multimodal model may keep its template where only its processor looks.
+    for name in ("chat_template.json", "processor_config.json"):
+        stored = read_json(model.tokenizer_folder / name) or {}
+        tokenizer.chat_template = tokenizer.chat_template or stored.get("chat_template")
+    model.watch.check()
     check_round_trip(tokenizer, model.name, model.tokenizer_folder)
     return tokenizer
 
@@ -72,15 +72,19 @@ def _declares_code(folder: Path) -> bool:
 
 def use_template(tokenizer: Any, template: str) -> None:
     if template == CHATML:
-        from tokenizers import AddedToken
-
-        known = tokenizer.get_added_vocab()
-        missing = [AddedToken(text, special=True, normalized=False) for text in _CHATML_TOKENS if text not in known]
-        tokenizer.add_tokens(missing, special_tokens=True)
-        # A model that was pretrained with a first token does much worse without it.
-        if tokenizer.bos_token_id in leading_ids(tokenizer):
-            template = "{{ bos_token }}" + template
+        add_special_tokens(tokenizer, _CHATML_TOKENS)
+    # A model that was pretrained with a first token does much worse without it.
+    if template in BUNDLED_TEMPLATES.values() and tokenizer.bos_token_id in leading_ids(tokenizer):
+        template = "{{ bos_token }}" + template
     tokenizer.chat_template = template
+
+
+def add_special_tokens(tokenizer: Any, texts: Iterable[str]) -> None:
+    from tokenizers import AddedToken
+
+    known = tokenizer.get_added_vocab()
+    missing = [AddedToken(text, special=True, normalized=False) for text in texts if text not in known]
+    tokenizer.add_tokens(missing, special_tokens=True)
 
 
 def leading_ids(tokenizer: Any) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 from ftpipe.exporters.checking import PRECISION_LIMITS, Check, Logits, NotRun, Reference
 from ftpipe.exporters.format import MODEL_CARD, ExportRecord, Format
 from ftpipe.exporters.inputs import ExportInputs
-from ftpipe.exporters.portable_tokenizer import write_tokenizer
+from ftpipe.exporters.portable_tokenizer import write_served_tokenizer
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import clone, files_under, read_json, write_json
 from ftpipe.pipeline.reporting import Reporter
@@ -30,7 +30,7 @@ class Adapter(Format):
         assert trained.adapter_folder is not None
         for file in files_under(trained.adapter_folder):
             clone(file, path / file.relative_to(trained.adapter_folder))
-        write_tokenizer(trained.tokenizer_folder, path)
+        write_served_tokenizer(trained, path)
         # peft's is an empty form.
         (path / MODEL_CARD).unlink(missing_ok=True)
         config = read_json(path / "adapter_config.json") or {}

@@ -14,7 +14,7 @@ from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.store import Entry, Work
 
-VERSION = 4
+VERSION = 5
 
 
 class Rejected(FtpipeError):
@@ -47,7 +47,7 @@ class CachedExports:
             return check
 
         def build(work: Work) -> Check:
-            with reporter.progress(f"writing {name}"):
+            with reporter.progress(f"writing {name}"), trained.base.watch.reading():
                 each.write(trained, work.folder / each.path, reporter)
             return checked(work.folder / each.path)
 
@@ -70,5 +70,6 @@ class CachedExports:
             "the trained weights": self._weights_key,
             "the generation settings": trained.generation_config(),
             "the tokenizer": digest_of(self._store.digests.of_each(files_under(trained.tokenizer_folder))),
+            "the prompt's defaults": [trained.system, trained.template_args, trained.has_tools_as_text],
         }
         return Task("export", VERSION, {"export.formats": name, **format_named(name).spec(trained)}, inputs)

@@ -1,9 +1,10 @@
 """What export formats are given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ftpipe.data.chat.serving import served_template
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.quantized import FourBitFormat, quantization_of
@@ -42,11 +43,22 @@ class ExportInputs:
     # The device's 4-bit format, if the method quantizes the base.
     four_bit_format: FourBitFormat | None = None
     double_quant: bool = True
+    template_args: dict[str, Any] = field(default_factory=dict)
+    has_tools_as_text: bool = False
 
     @property
     def quantized_to(self) -> FourBitFormat | None:
         """Return the format to which training quantized the base while loading it, if it was not stored so."""
         return None if quantization_of(self.base.config) else self.four_bit_format
+
+    def served_template(self, tokenizer: Any, *, with_system: bool = True) -> Any:
+        """Return the template with which other programs prompt as training did."""
+        if not self.is_chat:
+            return tokenizer.chat_template
+        system = self.system if with_system else None
+        return served_template(
+            tokenizer, self.template_date, system, self.template_args, has_tools_as_text=self.has_tools_as_text
+        )
 
     def generation_config(self) -> dict[str, Any]:
         """Return the base model's generation config, with the stop tokens that training taught in front."""

@@ -8,7 +8,7 @@ from ftpipe.exporters.checking import PRECISION_LIMITS, Check, Logits, Reference
 from ftpipe.exporters.format import MODEL_CARD, ExportRecord, Format
 from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.portable_config import portable_config
-from ftpipe.exporters.portable_tokenizer import write_tokenizer
+from ftpipe.exporters.portable_tokenizer import write_served_tokenizer
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import weight_files
 from ftpipe.models.quantized import FourBitFormat, unquantized
@@ -96,7 +96,7 @@ def write_merged(trained: ExportInputs, folder: Path, reporter: Reporter, precis
     for pattern in (pattern for pattern, is_needed in companions.items() if is_needed):
         for path in trained.base.folder.glob(pattern):
             clone(path, folder / path.name)
-    write_tokenizer(trained.tokenizer_folder, folder)
+    write_served_tokenizer(trained, folder)
 
 
 def stored_precision(folder: Path) -> str | None:

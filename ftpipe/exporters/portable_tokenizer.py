@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from ftpipe.pipeline.files import clone, files_under, read_json, write_json
+from ftpipe.data.tokenizer import load_saved_tokenizer
+from ftpipe.exporters.inputs import ExportInputs
+from ftpipe.pipeline.files import clone, files_under, read_json, write_json, write_text
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 # In both versions this class takes tokenizer.json as it is. Version 4 lacks some others, and some rebuild a part.
@@ -27,6 +29,16 @@ def write_tokenizer(source: Path, folder: Path) -> None:
         # Version 4 overwrites the pre-tokenizer's value with this one.
         config["add_prefix_space"] = pre_tokenizer["add_prefix_space"]
     write_json(folder / TOKENIZER_CONFIG, config)
+
+
+def write_served_tokenizer(trained: ExportInputs, folder: Path) -> None:
+    """Write the run's tokenizer, with a template that gives the run's own prompts by default."""
+    write_tokenizer(trained.tokenizer_folder, folder)
+    if trained.is_chat:
+        served = trained.served_template(load_saved_tokenizer(trained.tokenizer_folder, trained.trust_remote_code))
+        for name, text in served.items() if isinstance(served, dict) else [("default", served)]:
+            file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
+            write_text(folder / file, text)
 
 
 def _with_older_token_keys(saved: dict[str, Any]) -> dict[str, Any]:

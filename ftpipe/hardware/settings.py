@@ -9,11 +9,12 @@ from ftpipe.pipeline.settings import RUNTIME, setting
 
 @dataclass(frozen=True)
 class DeviceSettings:
-    kind: str = setting("auto", "Chosen with `device=`.", "train", choices=("auto", *DEVICES))
+    kind: str = setting("auto", "Chosen with `device=`.", "train", "base", choices=("auto", *DEVICES))
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto",
         "The arithmetic's precision. `auto` is bf16 where the hardware has it, fp16 on a T4 or V100, and else fp32.",
         "train",
+        "base",
     )
     master_weights: bool = setting(
         True,

@@ -28,13 +28,18 @@ from ftpipe.training.oom_retry import OomRetry
 from ftpipe.training.token_info import TokenInfo
 
 VERSION = 1
-_SHAPE_THE_BASE = ("device.kind", "device.precision", "method.double_quant")
+# In place of a checkpoint: the model as it was before training.
+UNTRAINED = None
 
 
-def train_spec(context: Context) -> dict[str, Any]:
+def train_spec(context: Context, stage: str = "train") -> dict[str, Any]:
+    """Return the settings in train's key or, for "base", those that shape the untrained model's results."""
     config = context.config
     resolved: dict[str, Any] = {"kind": context.device.kind, "precision": context.device.precision}
-    return spec_of(replace(config, device=replace(config.device, **resolved)), "train")
+    spec = spec_of(replace(config, device=replace(config.device, **resolved)), stage)
+    # The order of layers' names means nothing, but released keys hold it.
+    layers = {key: names for key, names in spec.items() if key.startswith("method.") and isinstance(names, list)}
+    return spec | {key: context.store.first_spelling(sorted({*names}), names) for key, names in layers.items()}
 
 
 class Session:
@@ -68,13 +73,11 @@ class Session:
 
     def task(self, kind: str, checkpoint: Path | None, spec: dict[str, Any], inputs: dict[str, Any]) -> Task:
         """Return the cache task for something computed from a checkpoint. The base's results serve other runs too."""
-        context, training = self.context, train_spec(self.context)
-        own = {
-            key: value
-            for key, value in training.items()
-            if key in _SHAPE_THE_BASE or (checkpoint and key.startswith("method."))
-        }
-        own["quantized"] = context.config.method.build().quantizes_base
+        context, method = self.context, self.context.config.method.build()
+        own = {key: value for key, value in train_spec(context).items() if checkpoint and key.startswith("method.")}
+        own |= {**train_spec(context, "base"), "quantized": method.quantizes_base}
+        if context.device.precision != "fp32":
+            own["held in fp32"] = context.config.device.master_weights and not method.has_adapter
         weights = [context.model.weights_digest, self._digest(checkpoint)]
         tokens = [self.tokens.stop_token_ids, self.tokens.chat_token_ids]
         return Task(kind, VERSION, {**own, **spec}, {**inputs, "weights": weights, "special tokens": tokens})
@@ -83,7 +86,8 @@ class Session:
     def backend(self) -> Backend:
         job = self._job()
         with self.context.reporter.progress("loading the model"):
-            backend = open_backend(job, self._workers)
+            with self.context.model.watch.reading():
+                backend = open_backend(job, self._workers)
             wanted = backend.execution.fast_paths
             if refused := self._refused_fast_paths(backend) if wanted else {}:
                 backend.execution = backend.fit_execution(tuple(path for path in wanted if path not in refused))

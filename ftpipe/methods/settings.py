@@ -15,7 +15,7 @@ def _needs(name: str) -> dict[str, tuple[str, ...]]:
 @dataclass(frozen=True)
 class MethodSettings:
     name: str = setting("lora", "Chosen with `method=`.", "train", choices=tuple(METHODS))
-    rank: int = setting(16, "The adapter's rank.", "train", at_least=1, needs=_needs("rank"))
+    rank: int = setting(16, "The adapter's rank.", "train", at_least=1, at_most=65_536, needs=_needs("rank"))
     alpha: float = setting(32.0, "The adapter is scaled by alpha / rank.", "train", above=0, needs=_needs("alpha"))
     rslora: bool = setting(False, "Scale by alpha / √rank instead (rsLoRA).", "train", needs=_needs("rslora"))
     dropout: float = setting(
@@ -37,6 +37,7 @@ class MethodSettings:
         True,
         "Quantize the quantization constants too.",
         "train",
+        "base",
         needs={**_needs("double_quant"), "device.kind": ("auto", *BITSANDBYTES_DEVICES)},
     )
     unfreeze_rank_ratio: float = setting(

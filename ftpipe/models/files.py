@@ -2,21 +2,23 @@
 
 import hashlib
 import platform
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ftpipe.models.hub import explain_hub_failures, is_hub_id
 from ftpipe.models.settings import ModelSettings
-from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.digests import Watch, digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.files import read_json, user_path
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.store import Store
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py", "additional_chat_templates/*.jinja")
 _WEIGHT_FILES = "model*.safetensors"
+_FOR_TOKENIZING = re.compile(r"token|vocab|merges|template|tekken|processor_config|\.(jinja|model)$")
 _NOT_FOR_TOKENIZING = ("config.json", "generation_config.json", "model.safetensors.index.json")
 
 
@@ -41,6 +43,9 @@ class ModelFiles:
     tokenizer_digest: str
     store: Store
     result: RunResult | None = None
+    # Of a local folder's files.
+    watch: Watch = field(default_factory=Watch)
+    other_tokenizer: Path | None = None
 
     @property
     def place(self) -> str:
@@ -49,7 +54,11 @@ class ModelFiles:
 
     @property
     def tokenizer_folder(self) -> Path:
-        return self.result.tokenizer_folder if self.result else self.folder
+        return self.other_tokenizer or (self.result.tokenizer_folder if self.result else self.folder)
+
+    def with_tokenizer(self, folder: Path) -> "ModelFiles":
+        """Return the same model with a saved tokenizer, such as a run's, in place of its own."""
+        return replace(self, other_tokenizer=folder, tokenizer_digest=tokenizer_fingerprint(folder, self.store))
 
     @cached_property
     def weights_digest(self) -> str:
@@ -85,7 +94,7 @@ class ModelFiles:
 
 
 def find_model(settings: ModelSettings, store: Store) -> ModelFiles:
-    local = Path(settings.name).expanduser()
+    local = user_path(settings.name)
     if local.is_dir():
         if settings.revision:
             raise InputError(f"model.revision has no effect on the folder {local}. Remove it.")
@@ -103,10 +112,18 @@ def find_model(settings: ModelSettings, store: Store) -> ModelFiles:
         commit, paths = folder.name, [folder / file for file in found["files"]]
     else:
         raise InputError(f"model.name={settings.name} is not a folder (looked in {Path.cwd()}) and not a Hub id.")
-    config = _read_config(folder, settings)
-    tokenizer = _fingerprint([path for path in paths if path.name not in _NOT_FOR_TOKENIZING], store)
+    small = [path for path in paths if path.name not in _NOT_FOR_TOKENIZING]
+    # Code of a model's own may read any file.
+    has_code = any(path.suffix == ".py" for path in small)
+    read = [path for path in small if has_code or _FOR_TOKENIZING.search(path.name)]
+    watched = filter(Path.is_file, [*read, folder / "config.json", *weight_files(folder)])
+    watch, config = Watch([] if commit else list(watched)), _read_config(folder, settings)
+    tokenizer = _fingerprint(small, store)
+    if not commit:
+        # Released keys hold every small file, such as notes.txt, so the first fingerprint stands for later ones.
+        tokenizer = store.first_spelling(["tokenizer", _fingerprint(read, store)], tokenizer)
     # The model's type picks the tokenizer's class where the tokenizer's own files name none.
-    return ModelFiles(name, commit, folder, config, digest_of([tokenizer, config["model_type"]]), store)
+    return ModelFiles(name, commit, folder, config, digest_of([tokenizer, config["model_type"]]), store, watch=watch)
 
 
 def tokenizer_fingerprint(folder: Path, store: Store) -> str:

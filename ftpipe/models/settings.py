@@ -17,7 +17,10 @@ class ModelSettings:
         describes="model.name",
     )
     chat_template: str | None = setting(
-        None, "`chatml` or a Jinja file, in place of the model's own template.", CONTENT, describes="model.name"
+        None, "`chatml`, `alpaca` or a Jinja file, in place of the model's own.", CONTENT, describes="model.name"
+    )
+    special_tokens: list[str] | None = setting(
+        None, "Tokens to add to the tokenizer. Their embedding rows are trained.", "tokenize"
     )
     trust_remote_code: bool = setting(
         False,

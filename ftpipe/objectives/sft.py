@@ -9,7 +9,7 @@ from ftpipe.training.objective import Array, Example, LossBatch, Objective
 
 @dataclass(frozen=True)
 class Sft(Objective):
-    is_cross_entropy = True
+    is_cross_entropy, perplexity_metric = True, "loss"
 
     def normalizer(self, examples: Sequence[Example]) -> int:
         return sum(sequence.labelled_tokens for example in examples for sequence in example.sequences)

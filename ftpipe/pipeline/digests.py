@@ -5,11 +5,13 @@ import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import read_json, write_json
 
 # Smaller files are hashed faster than they are looked up.
@@ -55,6 +57,35 @@ class Digests:
             if self.of(folder / name) != digest:
                 return f"{name} has changed"
         return None
+
+
+class Watch:
+    """Notices when an input changes. Make it before the files' digests are taken, and check it after each read."""
+
+    def __init__(self, paths: Sequence[Path] = ()) -> None:
+        stats = {path: path.stat() for path in paths}
+        self._stamps = {path: [stat.st_ino, *_stamp(stat)] for path, stat in stats.items()}
+        for stat in stats.values():
+            _wait_for_next_tick(stat)
+
+    def check(self, only: Path | None = None) -> None:
+        for path in self._stamps.keys() & {only} if only else self._stamps:
+            stat = path.stat() if path.exists() else None
+            if not stat or [stat.st_ino, *_stamp(stat)] != self._stamps[path]:
+                raise FtpipeError(
+                    f"{path} changed while it was being read, so nothing of that reading is stored. "
+                    "Run the same command again once the file is saved."
+                )
+
+    @contextmanager
+    def reading(self, only: Path | None = None) -> Iterator[None]:
+        """Check after the block, also where it fails, since the change is then the likely cause."""
+        try:
+            yield
+        except Exception:
+            self.check(only)
+            raise
+        self.check(only)
 
 
 def _stamp(stat: os.stat_result) -> list[int]:

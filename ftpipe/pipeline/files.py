@@ -10,13 +10,27 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 from filelock import FileLock, Timeout
 
 from ftpipe.pipeline.busy_files import once_free
+from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter
 
 SCRATCH_SUFFIX = ".unfinished"
 _FICLONE = 0x40049409
+
+
+def user_path(text: str) -> Path:
+    """Return a path as a user typed it, with ~ filled in."""
+    try:
+        path = Path(text).expanduser()
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            path.lstat()
+    except (RuntimeError, OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise InputError(f"Cannot use the path {text}: {cause}. Check how it is written.") from None
+    return path
 
 
 @contextmanager
@@ -62,10 +76,12 @@ def discard(path: Path) -> None:
         remove(path)
 
 
-def remove_scratch(folder: Path) -> None:
-    """Clear what killed processes left behind. The caller holds the folder's lock."""
+def remove_scratch(folder: Path, *, is_shared: bool = False) -> None:
+    """Clear what killed processes left behind. Unless the folder `is_shared`, the caller holds its lock."""
     for path in list(folder.rglob(f".*{SCRATCH_SUFFIX}")):
-        remove(path)
+        writer = path.stem.rpartition(".")[2]
+        if not (is_shared and writer.isdigit() and int(writer) != os.getpid() and psutil.pid_exists(int(writer))):
+            remove(path)
 
 
 def files_under(folder: Path) -> list[Path]:
@@ -119,9 +135,9 @@ def link_or_clone(source: Path, target: Path) -> None:
 
 
 @contextmanager
-def locked(path: Path, what: str, reporter: Reporter) -> Iterator[None]:
+def locked(path: Path, what: str, reporter: Reporter, *, is_reentrant: bool = False) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path)
+    lock = FileLock(path.absolute(), is_singleton=is_reentrant)
     try:
         lock.acquire(timeout=0)
     except Timeout:

@@ -15,7 +15,7 @@ Member = TypeVar("Member")
 @dataclass(frozen=True)
 class Rules:
     meaning: str
-    # The stages whose key holds this setting, or RUNTIME or CONTENT.
+    # The stages whose key holds this setting, or RUNTIME or CONTENT. "base" adds the untrained model's results.
     shapes: tuple[str, ...]
     at_least: float | None = None
     at_most: float | None = None

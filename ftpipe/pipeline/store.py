@@ -150,6 +150,10 @@ class Store:
             self.put(question, answer := ask())
         return answer
 
+    def first_spelling(self, meaning: Any, spelling: Any) -> Any:
+        """Return the first spelling that this cache saw of something, so that others find its work."""
+        return self.memoize(["first spelling", meaning], lambda: {"spelling": spelling}, lambda _: True)["spelling"]
+
     def get(self, question: Any) -> dict[str, Any] | None:
         memo = read_json(self._memo(question)) or {}
         return dict(memo["answer"]) if "answer" in memo and memo.get("digest") == digest_of(memo["answer"]) else None

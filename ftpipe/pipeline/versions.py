@@ -14,6 +14,13 @@ def package_versions() -> dict[str, str | None]:
     return {"python": platform.python_version(), **{name: version_of(name) for name in _PACKAGES}}
 
 
+def changes_since(earlier: dict[str, str | None]) -> str:
+    now = package_versions()
+    return ", ".join(
+        f"{name} {old} (now {now[name]})" for name, old in earlier.items() if old and now.get(name, old) != old
+    )
+
+
 def require_package(module: str, needed_for: str, install: str | None = None) -> None:
     if util.find_spec(module) is None:
         raise InputError(

@@ -82,7 +82,7 @@ class Display:
 
         def render() -> Table:
             row = Table.grid(padding=(0, 1))
-            row.add_row(" ", ProgressBar(task.total, task.done, width=14), Text(task.line(), no_wrap=True))
+            row.add_row(" ", ProgressBar(task.total, task.done, width=14), Text(printable(task.line()), no_wrap=True))
             return row
 
         with Live(console=Console(stderr=True), get_renderable=render, transient=True, redirect_stdout=False) as live:

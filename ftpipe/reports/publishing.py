@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from ftpipe.exporters.format import format_named
 from ftpipe.exporters.pushing import main_format, push
-from ftpipe.pipeline.files import write_text
 from ftpipe.pipeline.store import Entry
 from ftpipe.reports.model_card import model_card
 from ftpipe.runs.context import Context
@@ -26,9 +25,7 @@ class Publisher:
         """Write the model cards. They are not cached, since results can change while the weights stay."""
         for name in formats:
             if place := format_named(name).card_path:
-                path, card = self.folder.path / place, self._card(name)
-                if not path.is_file() or path.read_bytes() != card.encode():
-                    write_text(path, card)
+                self.folder.publish_text(self._card(name), place)
 
     def publish(self, entries: dict[str, Entry]) -> list[str]:
         """Hand the exports to wherever the settings say, and list what was done."""

@@ -1,16 +1,16 @@
 """What every stage of one run is given. Each part is looked up when it is first needed."""
 
-from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
 from ftpipe.data.settings import DEFAULT_MAX_LENGTH
 from ftpipe.data.sources.locating import Source, locate_evaluation_data, locate_training_data
+from ftpipe.data.tokenizer import chosen_template
 from ftpipe.hardware.selection import Device, choose_device, set_environment
 from ftpipe.methods.table import four_bit_format_of
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.quantized import FourBitFormat
-from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.store import Store
 from ftpipe.runs.chaining import model_of
@@ -20,7 +20,7 @@ from ftpipe.runs.settings import Config
 class Context:
     def __init__(self, config: Config, reporter: Reporter, *, dry_run: bool = False) -> None:
         # A dry run loads no model, so its device need not exist.
-        self.config, self.reporter = config, reporter
+        self.config, self.reporter, self.is_dry_run = config, reporter, dry_run
         self._uses_device = config.trains and not dry_run
 
     @cached_property
@@ -51,6 +51,11 @@ class Context:
     def model(self) -> ModelFiles:
         return model_of(self.config.model, self.store)
 
+    @cached_property
+    def chat_template(self) -> str | None:
+        """Read model.chat_template once, so that the text that is used is the text that is in the keys."""
+        return chosen_template(self.config.model.chat_template)
+
     @property
     def max_length(self) -> int:
         return self.config.data.max_length or min(DEFAULT_MAX_LENGTH, self.model.context_length or DEFAULT_MAX_LENGTH)
@@ -59,10 +64,7 @@ class Context:
     def four_bit_format(self) -> FourBitFormat | None:
         return four_bit_format_of(self.config.method.name, self.device.kind)
 
-    def lock_folder(self, folder: Path) -> AbstractContextManager[object]:
-        return self.store.lock(digest_of(str(folder.resolve()))[:32], str(folder))
-
 
 def _absolute(cache: str | None) -> Path:
     assert cache
-    return Path(cache).expanduser().absolute()
+    return user_path(cache).absolute()

@@ -1,12 +1,12 @@
 """Continuing from an earlier run's checkpoint, with its optimizer state and its place in the data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.reporting import Reporter, count
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, by_key, settings_of, values_in_effect
 from ftpipe.runs.context import Context
 from ftpipe.runs.saved import SavedRun
@@ -22,7 +22,7 @@ from ftpipe.training.token_info import TokenInfo
 _MAY_CHANGE = (
     *("train.max_steps", "train.epochs", "train.lr", "train.min_lr", "train.schedule", "train.decay_ratio"),
     *("train.warmup_", "train.weight_decay", "train.max_grad_norm", "train.loss_scale", "train.early_stopping"),
-    *("train.result", "device.kind", "device.precision", "model.trust_remote_code", "export."),
+    *("train.adam_", "train.result", "device.kind", "device.precision", "model.trust_remote_code", "export."),
 )
 
 
@@ -38,9 +38,8 @@ class ContinuedRun:
             return None
         run = SavedRun.open(config.train.continue_from)
         # The last step, also where an earlier one was exported as the best.
-        checkpoint = SavedRun(
-            run.path, run.record, run.step or run.record.get("training", {}).get("steps")
-        ).checkpoint()
+        step = run.record.get("training", {}).get("steps") if run.step is None else run.step
+        checkpoint = SavedRun(run.path, run.record, step).checkpoint()
         try:
             return cls(run, checkpoint, read_state(checkpoint))
         except (OSError, ValueError, KeyError):
@@ -107,6 +106,16 @@ class ContinuedRun:
             f"it starts at {rates[0]:.2e}{peak} and ends at {rates[-1]:.2e}."
         )
 
+    def with_its_token_rows(self, tokens: TokenInfo, reporter: Reporter) -> TokenInfo:
+        """Keep the run's chat tokens, which decide the embedding rows that its checkpoint holds."""
+        own = self.run.record["tokens"]["chat_token_ids"]
+        if further := {*tokens.chat_token_ids} - {*own}:
+            reporter.warn(
+                f"The further rows hold {count(len(further), 'chat token')} that {self.run.path} never met. If the "
+                "model has not learnt those, an adapter leaves them unlearnt: train afresh for the whole length."
+            )
+        return replace(tokens, chat_token_ids=own)
+
     def copy_checkpoints(self, train: TrainSettings, checkpoints: Checkpoints) -> None:
         """Copy in the checkpoints that the new run starts with."""
         best = self._best(train)
@@ -131,6 +140,8 @@ def _first_change(config: Config, run: SavedRun) -> str | None:
         is_free = key.startswith(_MAY_CHANGE) or {RUNTIME, CONTENT} & set(declared[key].rules.shapes)
         # A setting that the run does not hold had no effect there, or is newer than it.
         earlier: Any = saved.get(key, declared[key].default)
+        if key.startswith("method.") and isinstance(value, list) and isinstance(earlier, list):
+            value, earlier = sorted({*value}), sorted({*earlier})
         if not is_free and value != earlier:
             return f"{key} is {value}, but was {earlier} in {run.path}"
     return None

@@ -6,6 +6,7 @@ from typing import Any
 from ftpipe.data.sources.locating import Source
 from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.errors import InputError
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder import RunFolder
 from ftpipe.runs.record import RunRecord
@@ -58,7 +59,8 @@ def check_inputs(context: Context, folder: RunFolder) -> None:
         _note(context, folder, "model", context.model.weights_digest == expect.model, problem)
 
 
-def check_tokens(context: Context, folder: RunFolder, rows: list[ShardRows]) -> None:
+def check_tokens(context: Context, folder: RunFolder, rows: list[ShardRows], key: str) -> None:
+    """Compare the tokens, whose stage has this `key`, with the shared run's and with the folder's own."""
     wanted = context.config.expect.tokens
     if not (context.config.trains or wanted):
         return
@@ -68,7 +70,14 @@ def check_tokens(context: Context, folder: RunFolder, rows: list[ShardRows]) -> 
         lambda: {"fingerprint": digest_of([each.fingerprint() for each in rows])},
         lambda _: True,
     )["fingerprint"]
-    folder.update(tokens_fingerprint=found)
+    # After an upgrade, a new cache can give other tokens under the same key.
+    record = folder.record
+    if "planned_steps" in record and record.get("tokens_key") == key and record["tokens_fingerprint"] != found:
+        raise InputError(
+            f"{folder.path} was trained on other tokens than these rows give now, since ftpipe or a library has been "
+            "upgraded. It stays as it is. To train again, choose another output=DIR."
+        )
+    folder.update(tokens_fingerprint=found, tokens_key=key)
     if wanted:
         cause = (
             "as the inputs do"

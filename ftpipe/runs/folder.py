@@ -1,11 +1,15 @@
 """The folder that a run's results go to. It holds its own copies and never depends on the cache."""
 
+import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import yaml
+from filelock import FileLock
 
 from ftpipe.exporters.format import MODEL_FILE, ExportRecord, format_named
 from ftpipe.exporters.table import FORMATS
@@ -15,12 +19,15 @@ from ftpipe.pipeline.files import (
     SCRATCH_SUFFIX,
     clone,
     files_under,
+    locked,
     read_json,
     remove_scratch,
     replacing,
     write_json,
     write_text,
 )
+from ftpipe.pipeline.reporting import Reporter
+from ftpipe.runs.own_files import EDITABLE_SUFFIXES, place_for
 from ftpipe.runs.record import RunRecord
 
 if TYPE_CHECKING:
@@ -29,6 +36,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 RECORD, CONFIG, METRICS = "run.json", "config.yaml", "metrics.jsonl"
 TOKENIZER, CHECKPOINT, BEST, REPORT = "tokenizer", "checkpoint", "best_checkpoint", "report.html"
+_LOCKS = ".locks"
 
 
 def read_record(folder: Path) -> RunRecord:
@@ -41,32 +49,55 @@ def parse_config(text: str) -> dict[str, Any]:
 
 
 class RunFolder:
-    def __init__(self, path: Path, digests: Digests, record: RunRecord | None = None) -> None:
+    """Several commands may hold one folder, so each change is made to run.json as it is on disk."""
+
+    def __init__(self, path: Path, digests: Digests, reporter: Reporter, record: RunRecord | None = None) -> None:
         self.path = path
         self.record: RunRecord = {} if record is None else record
-        self._digests = digests
+        self._digests, self._reporter = digests, reporter
 
-    def claim(self, train_key: str, config: dict[str, Any]) -> None:
-        """Take the folder for this training run, or refuse if that would overwrite anything else."""
+    def working(self) -> AbstractContextManager[None]:
+        """Keep other commands from training or exporting here meanwhile. The lock is here, since caches differ."""
+        return locked(self.path / _LOCKS / "work", str(self.path), self._reporter, is_reentrant=True)
+
+    def refuse_others(self, train_key: str) -> None:
+        """Refuse if training with this key would overwrite anything else."""
         earlier = read_record(self.path)
-        same_run = earlier.get("train_key") == train_key
         if earlier.get("format", FORMAT) != FORMAT and "train_key" in earlier:
             raise InputError(f"{self.path} was written by a newer ftpipe. Upgrade, or choose another output=DIR.")
-        if not same_run and not self._holds_no_result(ours="train_key" in earlier):
+        if earlier.get("train_key") != train_key and not self._holds_no_result(ours="train_key" in earlier):
             held = "another training run" if "train_key" in earlier else "files that ftpipe did not write"
             raise InputError(
                 f"The output folder {self.path} holds {held}, and ftpipe never overwrites those. "
                 "Choose another output=DIR, leave output unset to get a new folder, or delete this one."
             )
-        self.record = earlier if same_run else {}
-        self.record.pop("error", None)
-        self.update(format=FORMAT, status="running", train_key=train_key, stages={})
-        remove_scratch(self.path)
-        write_text(self.path / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+
+    def claim(self, train_key: str, config: dict[str, Any]) -> None:
+        """Take the folder for this training run."""
+        self.refuse_others(train_key)
+        with self.changing() as record:
+            if record.get("train_key") != train_key:
+                self.record = record = RunRecord(written=record.get("written", {}))
+            if "tokens_fingerprint" in record and "tokenize" in record["stages"]:
+                # Release 6b36cf5 has this key only among the stages, which start afresh now.
+                record.setdefault("tokens_key", record["stages"]["tokenize"]["key"])
+            record.pop("error", None)
+            record.update(RunRecord(format=FORMAT, status="running", train_key=train_key, stages={}))
+        remove_scratch(self.path, is_shared=True)
+        self.publish_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), CONFIG)
+
+    @contextmanager
+    def changing(self) -> Iterator[RunRecord]:
+        """Yield the current record, and write it after the block."""
+        (self.path / _LOCKS).mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path / _LOCKS / "record"):
+            self.record = read_record(self.path) or self.record
+            yield self.record
+            write_json(self.path / RECORD, self.record)
 
     def update(self, **fields: "Unpack[RunRecord]") -> None:
-        self.record.update(fields)
-        write_json(self.path / RECORD, self.record)
+        with self.changing() as record:
+            record.update(fields)
 
     def write_metrics(self, lines: Iterable[dict[str, Any]]) -> None:
         write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines))
@@ -76,29 +107,39 @@ class RunFolder:
             file.write(json.dumps(line) + "\n")
 
     def publish(self, source: Path, name: str) -> None:
-        """Copy a folder in. One that is there already is repaired file by file, which spares the user's additions."""
+        """Copy a file or a folder in. One that is there already is renewed file by file, which spares additions."""
         target = self.path / name
-        files = [path.relative_to(source) for path in files_under(source)]
-        if not target.is_dir():
+        paths = files_under(source) if source.is_dir() else [source]
+        names = [(name / path.relative_to(source)).as_posix() for path in paths]
+        if source.is_dir() and not target.is_dir():
             with replacing(target) as scratch:
-                for file in files:
-                    clone(source / file, scratch / file)
-                copies = [scratch / file for file in files]
+                copies = [scratch / path.relative_to(source) for path in paths]
+                for path, copy in zip(paths, copies, strict=True):
+                    clone(path, copy)
                 # Reading the copies now, while they are in memory, keeps the next cached run quick.
                 self._digests.of_each(copies)
-            return
-        for file in files:
-            self.publish_file(source / file, f"{name}/{file}")
+        files = zip(names, self._digests.of_each(paths), paths, strict=True)
+        self._write({name: (digest, partial(clone, path)) for name, digest, path in files})
 
-    def publish_file(self, source: Path, name: str) -> None:
-        target = self.path / name
-        if not target.is_file() or self._digests.of(target) != self._digests.of(source):
-            with replacing(target) as scratch:
-                clone(source, scratch)
+    def publish_text(self, text: str, name: str) -> None:
+        content = text.encode()
+        self._write({name: (hashlib.sha256(content).hexdigest(), lambda path: path.write_bytes(content))})
+
+    def _write(self, files: dict[str, tuple[str, Callable[[Path], object]]]) -> None:
+        written = read_record(self.path).get("written", {})
+        for name, (digest, write) in files.items():
+            target, is_ours = self.path / name, name.partition("/")[0] in (CONFIG, TOKENIZER, CHECKPOINT, BEST)
+            is_editable = not is_ours and target.suffix in EDITABLE_SUFFIXES
+            if place := place_for(target, digest, written.get(name), is_editable, self._digests, self._reporter):
+                with replacing(place) as scratch:
+                    write(scratch)
+        if changed := {name: digest for name, (digest, _) in files.items() if written.get(name) != digest}:
+            with self.changing() as record:
+                record["written"] = {**record.get("written", {}), **changed}
 
     def publish_export(self, name: str, source: Path, record: ExportRecord) -> None:
         place = format_named(name).path
-        (self.publish if source.is_dir() else self.publish_file)(source, place)
+        self.publish(source, place)
         for path in (self.path / place).glob("*"):
             if MODEL_FILE.fullmatch(path.name) and not (source / path.name).exists():
                 path.unlink()
@@ -106,12 +147,14 @@ class RunFolder:
         self.record_export(name, {"path": place, "bytes": size, **record})
 
     def record_export(self, name: str, record: ExportRecord) -> None:
-        exports = {**self.record["exports"], name: record}
-        self.update(exports={each: exports[each] for each in FORMATS if each in exports})
+        with self.changing() as run:
+            exports = {**run["exports"], name: record}
+            run["exports"] = {each: exports[each] for each in FORMATS if each in exports}
 
     def forget_deleted_exports(self) -> None:
-        exports = self.record.get("exports", {}).items()
-        self.update(exports={name: each for name, each in exports if (self.path / format_named(name).path).exists()})
+        with self.changing() as run:
+            exports = run.get("exports", {}).items()
+            run["exports"] = {name: each for name, each in exports if (self.path / format_named(name).path).exists()}
 
     def _holds_no_result(self, ours: bool) -> bool:
         """Return whether the folder is empty, or holds a run that ended before its first step."""
@@ -121,10 +164,11 @@ class RunFolder:
             return False
         return all(
             path.name.endswith(SCRATCH_SUFFIX)
+            or path.name == _LOCKS
             or (
                 ours
                 and (
-                    path.name in (RECORD, CONFIG, TOKENIZER, REPORT)
+                    path.name.partition(".old")[0] in (RECORD, CONFIG, TOKENIZER, REPORT)
                     or (path.name == METRICS and path.stat().st_size == 0)
                 )
             )

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from ftpipe.data.bundled_templates import BUNDLED_TEMPLATES
 from ftpipe.exporters.format import missing_format
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.settings import RUNTIME, by_key, settings_of, values_in_effect
@@ -43,12 +44,15 @@ def _shareable(values: dict[str, Any], record: RunRecord, pinned: bool) -> dict[
         values["data.max_length"] = values.get("data.max_length") or record.get("max_length")
     # Paging moves the optimizer's state and leaves its arithmetic alone.
     values["train.optimizer"] = values.get("train.optimizer", "adamw").removeprefix("paged_")
+    # A chained run that does without these must say so, or it would take its parent's.
+    is_chained = any(run["relation"] == "chained" for run in record.get("lineage") or [])
+    stated = ("data.system", "data.template_args", "data.columns") if is_chained else ()
     return {
-        key: values[key]
+        key: values.get(key)
         for key, declared in settings_of(Config).items()
-        if values.get(key) is not None
+        if (values.get(key) is not None or key in stated)
         and _shapes_the_result(key, values)
-        and (pinned or values[key] != declared.default)
+        and (pinned or values.get(key) != declared.default)
     }
 
 
@@ -57,6 +61,8 @@ def _shapes_the_result(key: str, values: dict[str, Any]) -> bool:
     special = {
         # They are already filled in.
         "vars": False,
+        # Without it, the rows would be refused.
+        "data.check_fields": values.get("data.check_fields") is False,
         "train.eval_every": bool(values.get("train.early_stopping")) or values.get("train.result") == "best",
         "data.shuffle_buffer": bool(values.get("train.shuffle")),
         "export.quantization": not missing_format("export.quantization", values.get("export.formats")),
@@ -111,7 +117,7 @@ def _places(values: dict[str, Any], record: RunRecord) -> dict[str, Any]:
         places["model.revision"] = model["revision"]
     elif model or not is_hub_id(name) or absolute(name).exists():
         places["model.name"] = f"./{absolute(name).name}"
-    if (template := values.get("model.chat_template")) not in (None, "chatml"):
+    if (template := values.get("model.chat_template")) and template not in BUNDLED_TEMPLATES:
         places["model.chat_template"] = f"./{absolute(template).name}"
     if earlier := values.get("train.continue_from"):
         places["train.continue_from"] = f"./{absolute(earlier).name}"

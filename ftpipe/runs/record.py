@@ -36,6 +36,7 @@ class RunRecord(TypedDict, total=False):
     seconds: float
     # The folder that the config's relative paths refer to.
     started_in: str
+    # Those that trained it, also where a later command found that cached.
     versions: dict[str, str | None]
     device: str
     precision: str
@@ -54,6 +55,8 @@ class RunRecord(TypedDict, total=False):
     sample: dict[str, Any]
     tokens: dict[str, Any]
     tokens_fingerprint: str
+    # The key of the tokenize stage that gave those tokens.
+    tokens_key: str
 
     planned_steps: int
     resumed_from: int
@@ -66,5 +69,7 @@ class RunRecord(TypedDict, total=False):
     reproduction: dict[str, str] | None
 
     exports: dict[str, ExportRecord]
+    # The digest of each file that ftpipe has put into the folder, which tells its own from the user's edits.
+    written: dict[str, str]
     # What `ftpipe eval` has added.
     evaluations: list[dict[str, Any]]

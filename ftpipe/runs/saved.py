@@ -3,15 +3,17 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from glob import has_magic
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ftpipe.methods.table import four_bit_format_of
+from ftpipe.models.hub import is_hub_id
 from ftpipe.models.quantized import FourBitFormat
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
-from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.files import read_json, user_path
 from ftpipe.runs.folder import BEST, CHECKPOINT, CONFIG, FORMAT, RECORD, parse_config, read_record
 from ftpipe.runs.record import RunRecord
 
@@ -28,7 +30,7 @@ class SavedRun:
     @classmethod
     def open(cls, name: str) -> "SavedRun":
         folder, step = _split(name)
-        path = Path(folder).expanduser()
+        path = user_path(folder)
         # The last lines of a run name the model's own folder, which is inside.
         candidates = [path, Path("runs") / path, path.parent][: 3 if path.is_dir() else 2]
         for candidate in candidates:
@@ -45,7 +47,7 @@ class SavedRun:
     def as_model(cls, name: str) -> "SavedRun | None":
         """Return the run that model.name means, or None where it means a model."""
         folder, step = _split(name)
-        path = Path(folder).expanduser()
+        path = user_path(folder)
         if (path / "config.json").is_file() and step is None:
             return None
         is_part = (path / "adapter_config.json").is_file() or _step_in(path) is not None
@@ -81,7 +83,8 @@ class SavedRun:
     @property
     def model_name(self) -> str:
         """Return where its base is now. A run that it was chained from may have moved along with it."""
-        name = str(self.record["model"]["name"])
+        name = self.record["model"]["name"]
+        name = name if self.record["model"]["revision"] else self.relocated(name)
         if parent := self.chained_from:
             beside = self.path.resolve().parent / Path(name).name
             for place in (name, str(beside)):
@@ -93,15 +96,32 @@ class SavedRun:
     def four_bit_format(self) -> FourBitFormat | None:
         return four_bit_format_of(self.value("method.name"), self.record["device"])
 
-    @property
+    @cached_property
     def started_in(self) -> Path:
-        """Return the folder that the settings' relative paths refer to."""
-        return Path(self.record.get("started_in", "."))
+        """Return the folder that the settings' relative paths refer to. It may have moved, with the run in it."""
+        then, here = Path(self.record.get("started_in", ".")), self.path.resolve()
+        output = then / (self.settings.get("output") or "runs")
+        if output.is_relative_to(then) and ".." not in (parts := output.relative_to(then).parts):
+            # A sweep's trials, and runs without `output`, lie one level down.
+            for folder in (here, here.parent) if self.settings.get("output") else (here.parent,):
+                if parts and folder.parts[-len(parts) :] == parts:
+                    return folder.parents[len(parts) - 1]
+        return then
+
+    def relocated(self, name: str) -> str:
+        """Return where a file that the run used is now: in the folder that has moved, or else where it was."""
+        then = Path(self.record.get("started_in", "."))
+        if not (path := then / name).is_relative_to(then):
+            return name
+        moved = self.started_in / path.relative_to(then)
+        if self.started_in != then and (Path(_split(str(moved))[0]).exists() or has_magic(name)):
+            return str(moved)
+        return str(path) if path.exists() or not is_hub_id(name) else name
 
     @property
     def cache(self) -> Path | None:
         cache = self.settings.get("cache")
-        return self.started_in / Path(cache).expanduser() if cache else None
+        return user_path(self.relocated(str(user_path(cache)))) if cache else None
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -116,6 +136,18 @@ class SavedRun:
         for name in key.split("."):
             value = value.get(name) if isinstance(value, dict) else None
         return value
+
+    @property
+    def row_format(self) -> dict[str, Any]:
+        """Return the settings with which other rows are read and prompted as the run's own were."""
+        path = self.value("data.path")
+        items = [item for item in path if isinstance(item, dict)] if isinstance(path, list) else []
+        settings = {
+            "data.system": self.record.get("tokens", {}).get("system"),
+            "data.template_args": self.value("data.template_args"),
+            "data.columns": self.value("data.columns") or next(filter(None, (i.get("columns") for i in items)), None),
+        }
+        return {key: value for key, value in settings.items() if value}
 
     def checkpoints(self) -> dict[int, Path]:
         """Return the checkpoints by step: the folder's own, and those that its cache still keeps."""

@@ -5,7 +5,7 @@ from itertools import product
 from typing import Any
 
 from ftpipe.data.feeds import Feed, TableFeed, split_streams, split_table
-from ftpipe.data.order import hold_out_size
+from ftpipe.data.order import hold_out_size, rows_for
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.keys import Task
@@ -82,7 +82,7 @@ def bound(context: Context, prepared: Prepared) -> Bounded:
             held_out = hold_out_size(data.eval_rows, prepared.entry.result["sizes"], is_stream=data.streaming)
             return {"held_out": held_out, "eval_rows": held_out}
         rows = len(prepared.eval_table)
-        return {"held_out": 0, "eval_rows": min(data.eval_rows or rows, rows)}
+        return {"held_out": 0, "eval_rows": min(rows_for(data.eval_rows or rows, rows), rows)}
 
     inputs = {**data_inputs(context), "ftpipe's way of reading rows": prepare.VERSION}
     entry = context.data_store.get_or_build(Task("bound", VERSION, bound_spec(context), inputs), build)
@@ -102,7 +102,8 @@ def bound(context: Context, prepared: Prepared) -> Bounded:
     # Length groups are cut from all the rows, so any of them can come first.
     steps = None if config.train.length_groups else config.train.max_steps
     target = steps and steps * config.train.batch_size
-    return Bounded(entry, train, target, evaluation if eval_rows else None, held_out or data.eval_rows)
+    eval_target = eval_rows if held_out or data.eval_rows else None
+    return Bounded(entry, train, target, evaluation if eval_rows else None, eval_target)
 
 
 def refuse_idle_evaluation_settings(context: Context) -> None:
@@ -120,7 +121,7 @@ def _warn_of_misleading_evaluation(context: Context, prepared: Prepared, held_ou
     if data.eval_rows == 0 and (data.eval_path or data.eval_split):
         warn("data.eval_rows=0 switches evaluation off, so the evaluation data is not read.")
     if prepared.table is not None and held_out * 2 > len(prepared.table):
-        warn(f"data.eval_rows={held_out} holds out most of the {len(prepared.table):,} rows. Consider fewer.")
+        warn(f"data.eval_rows={data.eval_rows} holds out most of the {len(prepared.table):,} rows. Consider fewer.")
     for training, evaluation in product(context.sources, context.eval_sources):
         for file in evaluation.files_shared_with(training)[:1]:
             warn(

@@ -1,6 +1,7 @@
 """Export: write each format, reload it and compare it with the trained model."""
 
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,57 +32,71 @@ class Exported:
 
 
 def export(
-    context: Context, tokens: TokenInfo, probed: ProbedCheckpoint, folder: RunFolder, run: RunFolder
+    context: Context, tokens: TokenInfo, probed: ProbedCheckpoint, run: RunFolder, apart: RunFolder | None = None
 ) -> Exported:
-    """Export a checkpoint of `run` into `folder`, which is usually the run's own."""
-    started, trained = time.perf_counter(), _inputs(context, tokens, probed.checkpoint, probed.adapter_folder)
-    cache = CachedExports(trained, probed.key, context.reporter)
+    """Export a checkpoint of `run` into its folder, or into a folder `apart`."""
+    started, folder = time.perf_counter(), apart or run
+    delivery, entries = _Delivery(context, tokens, probed, folder), {}
     publisher = Publisher(context, probed.step, run, folder)
-    # An adapter may be the only copy of what was learned, so it is delivered whatever else fails, even its check.
-    adapter = default_format(has_adapter=True) if probed.adapter_folder else None
-    entries: dict[str, Entry] = {}
-
-    def reference() -> Reference:
-        return Reference(np.load(probed.tuned_logits), np.load(probed.base_logits), folder.path)
-
-    def deliver(name: str) -> Entry:
-        each = format_named(name)
-
-        def copy(source: Path, check: Check) -> None:
-            folder.publish_export(name, source, {"check": check, **each.details(trained, source)})
-
-        entry = cache.get_or_build(name, reference, on_rejected=copy if name == adapter else lambda *_: None)
-        copy(entry.folder / each.path, entry.result)
-        return entry
-
     folder.forget_deleted_exports()
-    try:
-        for name in with_implied(trained.settings.formats):
-            entries[name] = deliver(name)
-    except Exception as error:
-        if adapter and adapter not in entries and name != adapter:
-            # The disk may be what failed.
-            with suppress(OSError, FtpipeError):
-                deliver(adapter)
-        if not isinstance(error, Rejected):
+    for name in with_implied(context.config.export.formats):
+        try:
+            entries[name] = delivery.deliver(name)
+        except Rejected as error:
+            left = delivery.after_failure(name, error, done=entries)
+            publisher.write_cards([*entries, *left])
+            raise FtpipeError(f"{error} {_what_is_left(name, left, delivery.trained, folder)}") from error
+        except Exception as error:
+            delivery.after_failure(name, error, done=entries)
             raise
-        if name != adapter:
-            folder.record_export(name, {"path": None, "bytes": 0, "check": error.check})
-        delivered = [adapter] if adapter in folder.record["exports"] else []
-        publisher.write_cards([*entries, *delivered])
-        raise FtpipeError(f"{error} {_what_is_left(name, delivered, trained, folder)}") from error
-    left = folder.record["exports"].get(adapter or "")
-    if adapter and left and adapter not in entries and not is_final(left["check"]):
-        # A failed export left it. It was not asked for, so it cannot fail this run.
-        with suppress(Rejected):
-            deliver(adapter)
-        publisher.write_cards([adapter])
-    publisher.write_cards(entries)
+    publisher.write_cards([*delivery.recheck_adapter(done=entries), *entries])
     checks = ", ".join(f"{name} ({describe(entry.result)})" for name, entry in entries.items())
     summary = "; ".join([checks, *publisher.publish(entries)])
     newest = min(entries.values(), key=lambda entry: entry.status == "cached")
     key = digest_of([entry.key for entry in entries.values()])[:32]
     return Exported(replace(newest, key=key, seconds=time.perf_counter() - started), summary)
+
+
+class _Delivery:
+    """Copies exports into a folder. An adapter may be the only copy of what was learnt, so it always arrives."""
+
+    def __init__(self, context: Context, tokens: TokenInfo, probed: ProbedCheckpoint, folder: RunFolder) -> None:
+        self.trained = _inputs(context, tokens, probed.checkpoint, probed.adapter_folder)
+        self._cache = CachedExports(self.trained, probed.key, context.reporter)
+        self._probed, self._folder = probed, folder
+        self._adapter = default_format(has_adapter=True) if probed.adapter_folder else ""
+
+    def deliver(self, name: str) -> Entry:
+        each, probed = format_named(name), self._probed
+
+        def reference() -> Reference:
+            return Reference(np.load(probed.tuned_logits), np.load(probed.base_logits), self._folder.path)
+
+        def copy(source: Path, check: Check) -> None:
+            self._folder.publish_export(name, source, {"check": check, **each.details(self.trained, source)})
+
+        entry = self._cache.get_or_build(name, reference, on_rejected=copy if each.is_adapter else lambda *_: None)
+        copy(entry.folder / each.path, entry.result)
+        return entry
+
+    def after_failure(self, failed: str, error: Exception, done: Collection[str]) -> list[str]:
+        """Record a failure and deliver the adapter. Return its name if the folder then holds it."""
+        if self._adapter and self._adapter not in (failed, *done):
+            # The disk may be what failed.
+            with suppress(OSError, FtpipeError):
+                self.deliver(self._adapter)
+        if isinstance(error, Rejected) and failed != self._adapter:
+            self._folder.record_export(failed, {"path": None, "bytes": 0, "check": error.check})
+        return [self._adapter] if self._adapter in self._folder.record["exports"] else []
+
+    def recheck_adapter(self, done: Collection[str]) -> list[str]:
+        """Check an adapter that a failed export left. It was not asked for, so it cannot fail this run."""
+        left = self._folder.record["exports"].get(self._adapter)
+        if not left or self._adapter in done or is_final(left["check"]):
+            return []
+        with suppress(Rejected):
+            self.deliver(self._adapter)
+        return [self._adapter]
 
 
 def formats_to_write(context: Context, tokens: TokenInfo, checkpoint: Path) -> list[str]:
@@ -109,6 +124,8 @@ def _inputs(context: Context, tokens: TokenInfo, checkpoint: Path, adapter: Path
         settings=config.export,
         four_bit_format=context.four_bit_format,
         double_quant=config.method.double_quant,
+        template_args=config.data.template_args or {},
+        has_tools_as_text=tokens.has_tools_as_text,
     )
 
 

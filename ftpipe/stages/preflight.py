@@ -15,8 +15,7 @@ from ftpipe.training.token_info import TokenInfo
 
 
 def preflight(context: Context) -> None:
-    """Check all that can be checked before the data is read and the weights are downloaded."""
-    check_machine(context)
+    """Check all else that can be checked before the data is read and the weights are downloaded."""
     for name in context.config.trackers or []:
         require_package(name, f"trackers={name}", f"'ftpipe[{name}]'")
     # A missing file is reported before anything is downloaded.

@@ -1,14 +1,16 @@
 """Prepare: fingerprint the sources, index their rows and detect their shape."""
 
-from dataclasses import asdict, dataclass
-from functools import cache
+import time
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from ftpipe.data.rows.accounting import check_filter, check_leftovers, unused_names
 from ftpipe.data.rows.detection import check_objective
+from ftpipe.data.rows.filters import RowFilter
 from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sources.indexing import index_source
 from ftpipe.data.sources.locating import Source
-from ftpipe.data.sources.opening import TYPED_FORMATS
+from ftpipe.data.sources.opening import BINARY_FORMATS
 from ftpipe.data.sources.streaming import leading_shapes
 from ftpipe.data.sources.table import PartReader, Table
 from ftpipe.pipeline.errors import InputError
@@ -19,6 +21,8 @@ from ftpipe.pipeline.store import Entry, Work
 from ftpipe.runs.context import Context
 
 VERSION = 1
+# An index holds each file's shape, so this rises with the rules of detection. It is in no stage's key.
+_DETECTION_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -28,24 +32,24 @@ class Prepared:
     table: Table | None
     # None where there is no separate evaluation data.
     eval_table: Table | None
+    shapes: list[Shape]
+    # The fields that training does not use, as a list to print.
+    unused: str
 
     @property
-    def shapes(self) -> list[Shape]:
-        return [Shape(**shape) for shape in self.entry.result["shapes"]]
-
-    @property
-    def has_conversations(self) -> bool:
+    def trains_on_chat(self) -> bool:
         return not all(shape.is_text for shape in self.shapes)
 
     @property
-    def any_conversations(self) -> bool:
-        """Return whether the training or the evaluation rows have any."""
+    def needs_template(self) -> bool:
+        """Return whether the training or the evaluation rows hold conversations."""
         return not all(shape.is_text for shape in self.shapes + (self.eval_table.shapes if self.eval_table else []))
 
     @property
     def summary(self) -> str:
         rows = "a stream" if self.table is None else count(len(self.table), "row")
-        return f"{rows}, {'; '.join(dict.fromkeys(shape.describe() for shape in self.shapes))}"
+        unused = f"; not used: {self.unused}" if self.unused else ""
+        return f"{rows}, {'; '.join(dict.fromkeys(shape.describe() for shape in self.shapes))}{unused}"
 
 
 def data_inputs(context: Context) -> dict[str, Any]:
@@ -57,51 +61,65 @@ def data_inputs(context: Context) -> dict[str, Any]:
 
 def prepare(context: Context) -> Prepared:
     config, sources = context.config, context.sources + context.eval_sources
-    if config.data.encoding and all(name in TYPED_FORMATS for source in sources for name in source.formats):
-        raise InputError("data.encoding has no effect on Parquet or Arrow files, which are always UTF-8. Remove it.")
+    if config.data.encoding and all(name in BINARY_FORMATS for source in sources for name in source.formats):
+        raise InputError(
+            "data.encoding has no effect on Parquet or Arrow files or on workbooks, which have their own. Remove it."
+        )
     for warning in dict.fromkeys(warning for source in sources for warning in source.encoding_warnings()):
         context.reporter.warn(warning)
 
-    @cache
-    def tables() -> tuple[Table | None, Table | None]:
-        table = None if config.data.streaming else _table(context, context.sources)
-        return table, _table(context, context.eval_sources) if context.eval_sources else None
-
-    def build(work: Work) -> dict[str, Any]:
-        if table := tables()[0]:
-            shapes, sizes = table.shapes, table.source_sizes
-        else:
-            heads = [leading_shapes(source) for source in context.sources]
-            shapes, sizes = [shape for head in heads for shape in head], [len(head) for head in heads]
-        return {"shapes": list({repr(shape): asdict(shape) for shape in shapes}.values()), "sizes": sizes}
-
+    started = time.perf_counter()
+    table = None if config.data.streaming else _table(context, context.sources)
+    eval_table = _table(context, context.eval_sources) if context.eval_sources else None
+    heads = [] if table else [(source.name, *leading_rows(context, source)) for source in context.sources]
+    by_file = table.shapes_by_file if table else [(name, shape) for name, shapes, _ in heads for shape in shapes]
+    _check_shapes(context, by_file + (eval_table.shapes_by_file if eval_table else []))
+    shapes, sizes = [shape for _, shape in by_file], table.source_sizes if table else [size for _, _, size in heads]
     task = Task("prepare", VERSION, spec_of(config, "prepare"), data_inputs(context))
-    prepared = Prepared(context.data_store.get_or_build(task, build), *tables())
-    if config.data.streaming:
-        for shape in prepared.shapes:
-            _check_shape(context, shape, " or ".join(each.name for each in context.sources))
-    return prepared
+    entry = context.data_store.get_or_build(task, lambda work: {"sizes": sizes})
+    unused = unused_names(shapes, RowFilter(config.data.filter).conditions)
+    return Prepared(replace(entry, seconds=time.perf_counter() - started), table, eval_table, shapes, unused)
+
+
+def leading_rows(context: Context, source: Source) -> tuple[list[Shape], int]:
+    """Return the shapes of a source's first rows, and how many rows those are. Nothing is indexed."""
+
+    def read() -> dict[str, Any]:
+        shapes = leading_shapes(source)
+        return {
+            "shapes": [asdict(shape) for shape in {id(each): each for each in shapes}.values()],
+            "rows": len(shapes),
+        }
+
+    question = ["leading rows", _DETECTION_VERSION, source.fingerprint, context.config.data.encoding]
+    found = context.data_store.memoize(question, read, lambda _: True)
+    return [Shape(**shape) for shape in found["shapes"]], found["rows"]
+
+
+def _check_shapes(context: Context, by_file: list[tuple[str, Shape]]) -> None:
+    data, objective = context.config.data, context.config.objective
+    filtered = RowFilter(data.filter).conditions
+    check_filter(filtered, [shape for _, shape in by_file])
+    # The files of one source are mostly alike, and the first stands for them.
+    for file, shape in {repr(shape): (file, shape) for file, shape in reversed(by_file)}.values():
+        check_objective(shape, objective.name, objective.build().row_kind, file)
+        if shape.is_pair and data.train_on != "answers":
+            raise InputError("data.train_on has no effect on pairs, of which only the answers count. Remove it.")
+        for warning in check_leftovers(shape, file, filtered) if data.check_fields else ():
+            context.reporter.warn(warning)
 
 
 def _table(context: Context, sources: list[Source]) -> Table:
-    table = Table([(source, _index(context, source)) for source in sources])
-    for file, shape in table.shapes_by_file:
-        _check_shape(context, shape, file)
-    return table
-
-
-def _check_shape(context: Context, shape: Shape, file: str) -> None:
-    objective = context.config.objective
-    check_objective(shape, objective.name, objective.build().row_kind, file)
+    return Table([(source, _index(context, source)) for source in sources])
 
 
 def _index(context: Context, source: Source) -> list[PartReader]:
     """Index a source in a cache entry of its own, which other mixtures and ranges reuse."""
 
     def build(work: Work) -> dict[str, Any]:
-        with context.reporter.progress(f"indexing {source.name}"):
+        with context.reporter.progress(f"indexing {source.name}"), source.watch.reading():
             return {"parts": index_source(source, work.folder)}
 
     spec = {"data.encoding": context.config.data.encoding, "data.columns": source.columns}
-    entry = context.data_store.get_or_build(Task("index", VERSION, spec, {"the data": source.digest}), build)
+    entry = context.data_store.get_or_build(Task("index", _DETECTION_VERSION, spec, {"the data": source.digest}), build)
     return [PartReader(source, part, entry.folder) for part in entry.result["parts"]]

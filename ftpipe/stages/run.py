@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
 from ftpipe.distributed.setup import serve_as_node, worker_group
 from ftpipe.pipeline.errors import first_line
+from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import duration
 from ftpipe.pipeline.settings import nested, values_in_effect
 from ftpipe.pipeline.store import Entry
@@ -24,7 +25,7 @@ from ftpipe.stages.bound import bound
 from ftpipe.stages.export import export
 from ftpipe.stages.preflight import check_exports, check_template
 from ftpipe.stages.prepare import prepare
-from ftpipe.stages.tokenize import rows_key, tokenize
+from ftpipe.stages.tokenize import retire_outdated_shards, rows_key, tokenize
 from ftpipe.stages.train import train, train_task
 
 
@@ -37,19 +38,23 @@ class StageResult(Protocol):
 
 
 def folder_for(config: Config, name: str, train_key: str, *, in_sweep: bool = False) -> Path:
-    path = Path(config.output or "runs").expanduser()
+    path = user_path(config.output or "runs")
     return path / f"{name}-{train_key[:8]}" if in_sweep or not config.output else path
 
 
 def run_stages(context: Context, name: str, command: str, *, in_sweep: bool = False) -> dict[str, Any]:
     """Return run.json's record, with the folder as `path`. A sweep's trials get folders under `output`."""
+    retire_outdated_shards(context)
     config, training = context.config, train_task(context)
     if config.engine.node_rank and config.trains:
         return serve_as_node(context, training)
-    folder = RunFolder(folder_for(config, name, training.key, in_sweep=in_sweep), context.store.digests)
+    folder = RunFolder(
+        folder_for(config, name, training.key, in_sweep=in_sweep), context.store.digests, context.reporter
+    )
+    folder.refuse_others(training.key)
     if config.until == "export":
         check_exports(context, folder.path)
-    with worker_group(context, training) as workers, context.lock_folder(folder.path):
+    with worker_group(context, training) as workers, folder.working():
         folder.claim(training.key, nested(values_in_effect(config)))
         folder.update(command=command, lineage=lineage_of(context))
         with closing(Monitor(context, folder)) as monitor:
@@ -70,7 +75,9 @@ def _stages(
     tokenized = tokenize(context, prepared, bounded)
     sample = monitor.data_sample(tokenized.train, tokenized.tokens, rows_key(context))
     folder.update(data={**tokenized.counts, "available": bounded.train.length}, sample=sample)
-    check_tokens(context, folder, [rows for rows in (tokenized.train, tokenized.evaluation) if rows])
+    check_tokens(
+        context, folder, [rows for rows in (tokenized.train, tokenized.evaluation) if rows], tokenized.entry.key
+    )
     yield "tokenize", tokenized
 
     if context.config.until == "export":
@@ -82,7 +89,7 @@ def _stages(
         workers.close(ExitStatus())
     yield "train", trained
 
-    yield "export", export(context, tokenized.tokens, trained.probed, folder, folder)
+    yield "export", export(context, trained.tokens, trained.probed, folder)
 
 
 def _record(context: Context, folder: RunFolder, stages: Iterator[tuple[str, StageResult]]) -> None:
@@ -92,7 +99,7 @@ def _record(context: Context, folder: RunFolder, stages: Iterator[tuple[str, Sta
         device=context.device.kind,
         precision=context.device.precision,
         model={"name": model.name, "revision": model.commit, "digest": model.weights_digest},
-        versions=package_versions(),
+        versions=folder.record["versions"] if "planned_steps" in folder.record else package_versions(),
         started_in=str(Path.cwd()),
         data_fingerprint=[source.fingerprint for source in context.sources],
     )

@@ -1,13 +1,15 @@
 """Tokenize: apply the template to the rows that training will reach, label them and count what is dropped."""
 
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.tokenizer import chosen_template
+from ftpipe.data.feeds import Feed
 from ftpipe.data.tokens.encoder import Encoder
-from ftpipe.data.tokens.reporting import nothing_usable, report, summarize
+from ftpipe.data.tokens.provenance import is_unchecked, recheck, successor
+from ftpipe.data.tokens.reporting import check_new_leftovers, nothing_usable, report, summarize
 from ftpipe.data.tokens.setup import common_system, open_encoder, special_tokens
 from ftpipe.data.tokens.shard_writer import ShardWriter
 from ftpipe.data.tokens.shards import ShardRows, is_intact
@@ -17,6 +19,7 @@ from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import Entry, Work
+from ftpipe.reports.console import Display
 from ftpipe.runs.context import Context
 from ftpipe.stages import bound, prepare
 from ftpipe.stages.bound import Bounded
@@ -35,6 +38,8 @@ class Tokenized:
     evaluation_key: str
     tokens: TokenInfo
     counts: dict[str, Any]
+    # The usable rows of a whole epoch. Of a bounded run, they are estimated from those that it read.
+    epoch_rows: float
 
 
 def rows_key(context: Context) -> str:
@@ -47,6 +52,10 @@ def evaluation_key(context: Context) -> str:
 
 
 def _key(context: Context, order: str) -> str:
+    return successor(context.data_store.root / "shards", _plain_key(context, order))
+
+
+def _plain_key(context: Context, order: str) -> str:
     return digest_of([VERSION, order, _spec(context), _inputs(context)])[:32]
 
 
@@ -55,7 +64,7 @@ def _spec(context: Context) -> dict[str, Any]:
 
 
 def _inputs(context: Context) -> dict[str, Any]:
-    template = chosen_template(context.config.model.chat_template)
+    template = context.chat_template
     return {"the tokenizer": context.model.tokenizer_digest, "the chat template": template and digest_of(template)}
 
 
@@ -67,6 +76,9 @@ def _shard_folders(context: Context) -> dict[str, Path]:
 def tokenize_task(context: Context) -> Task:
     inputs = {**prepare.data_inputs(context), **_inputs(context)}
     inputs["ftpipe's way of reading rows"] = [prepare.VERSION, bound.VERSION]
+    orders = bound.order_key(context), bound.evaluation_order_key(context)
+    if (keys := [_key(context, order) for order in orders]) != [_plain_key(context, order) for order in orders]:
+        inputs["the way that these rows are tokenized"] = keys
     return Task("tokenize", VERSION, {**bound.bound_spec(context), **_spec(context)}, inputs)
 
 
@@ -78,80 +90,107 @@ def has_its_shards(context: Context, result: dict[str, Any]) -> bool:
     )
 
 
+def retire_outdated_shards(context: Context) -> None:
+    """Give rows a new key if their cached tokens are not what this ftpipe, with its libraries, makes of them."""
+    folders = {name: folder for name, folder in _shard_folders(context).items() if is_unchecked(folder)}
+    if not folders:
+        return
+    # The stages themselves say all that there is to say about the data.
+    quiet = copy(context)
+    quiet.reporter = Display("error")
+    prepared = prepare.prepare(quiet)
+    feeds, (encoder, _) = _feeds(bound.bound(quiet, prepared)), load_encoder(quiet, prepared)
+    for name in folders.keys() & feeds.keys():
+        own = encoder if name == "train" else encoder.for_evaluation()
+        with context.data_store.lock(folders[name].name, "the same rows"):
+            if cause := recheck(folders[name], own, feeds[name][0], context.data_store.digests, context.reporter):
+                context.reporter.warn(
+                    f"The cached {name} rows came out differently with {cause}, so they are made anew."
+                )
+
+
 def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenized:
-    store = context.data_store
-    folders = _shard_folders(context)
-    feeds = {"train": (bounded.train, bounded.target)}
-    if bounded.evaluation is not None:
-        feeds["evaluation"] = bounded.evaluation, bounded.eval_target
-
-    def build(work: Work) -> dict[str, Any]:
-        # Shards alone do not show an interruption, since a shorter run leaves some too.
-        started = work.folder / "started"
-        was_interrupted = started.exists()
-        encoder, is_foreign = load_encoder(context, prepared)
-        started.touch()
-        result: dict[str, Any] = {
-            "template_is_foreign": is_foreign,
-            "system": common_system(bounded.train, bounded.target),
-        }
-        for name, (feed, target) in feeds.items():
-            chain = ShardWriter(feed, target, folders[name], encoder, context.config.data)
-            with store.lock(folders[name].name, "the same rows"):
-                chain.reuse(store.digests, context.reporter)
-                if name == "train" and chain.read and was_interrupted:
-                    work.resumed = f"after {count(chain.read, 'row')}"
-                chain.extend("tokenizing" if name == "train" else "tokenizing evaluation rows", context.reporter)
-            result[name] = chain.result()
-            if not chain.usable and (name == "train" or context.eval_sources or context.config.data.eval_rows):
-                raise nothing_usable(name, result[name], feed, context.max_length)
-        rows, has_text = _rows(folders["train"], result["train"]), any(shape.is_text for shape in prepared.shapes)
-        result |= special_tokens(encoder, rows, has_conversations=prepared.any_conversations, has_text=has_text)
-        if prepared.has_conversations and not result["spelt_terminator"]:
-            encoder.tokenizer.eos_token = encoder.chat.terminators[0]
-        with replacing(work.folder / "tokenizer") as scratch:
-            encoder.tokenizer.save_pretrained(scratch)
-            undo_newline_translation(path for path in files_under(scratch) if path.suffix in (".json", ".jinja"))
-        started.unlink()
-        return result
-
-    entry = store.get_or_build(
-        tokenize_task(context), build, resumable=True, still_valid=partial(has_its_shards, context)
-    )
-    result = entry.result
+    data, folders, feeds = context.config.data, _shard_folders(context), _feeds(bounded)
+    build, still_valid = partial(_build, context, prepared, bounded), partial(has_its_shards, context)
+    entry = context.data_store.get_or_build(tokenize_task(context), build, resumable=True, still_valid=still_valid)
+    result, counts = entry.result, entry.result["train"]["counts"]
     for name, (feed, _) in feeds.items():
+        check_new_leftovers(result[name].get("new_leftovers", []), feed, data, context.reporter)
         report(name, result[name], feed, context.max_length, context.model.context_length, context.reporter)
     if result["spelt_terminator"]:
         context.reporter.warn(
             f"The chat template ends a turn with {result['spelt_terminator']}, which is no single token of this "
-            "tokenizer, so generation will not stop there by itself. Use the model's own template or chatml."
+            "tokenizer, so generation will not stop there by itself. Add it to model.special_tokens, or use chatml."
         )
     rows = {name: _rows(folders[name], result[name]) for name in feeds}
     if not rows.get("evaluation"):
         bound.refuse_idle_evaluation_settings(context)
+    # Evaluation rows are in no train key, so their conversations must not decide which embedding rows train.
+    has_chat_tokens = prepared.trains_on_chat or result["template_is_foreign"] or context.config.model.special_tokens
+    tokens = TokenInfo(
+        tokenizer_folder=entry.folder / "tokenizer",
+        stop_token_ids=result["stop_token_ids"],
+        chat_token_ids=result["chat_token_ids"] if has_chat_tokens else [],
+        template_is_foreign=result["template_is_foreign"],
+        is_chat=prepared.trains_on_chat,
+        system=data.system or result["system"],
+        longest=max(each.longest for each in rows.values()),
+        probe=probe_of(rows["train"]),
+        has_tools_as_text=bool(counts["tools_as_text"]),
+    )
+    available, is_bounded = bounded.train.length, len(rows["train"]) == bounded.target
     return Tokenized(
-        entry,
-        summarize(result["train"]["counts"], bounded.train.length),
-        rows["train"],
-        rows.get("evaluation") or None,
-        evaluation_key(context),
-        TokenInfo(
-            entry.folder / "tokenizer",
-            result["stop_token_ids"],
-            result["chat_token_ids"],
-            result["template_is_foreign"],
-            prepared.has_conversations,
-            context.config.data.system or result["system"],
-            max(each.longest for each in rows.values()),
-            probe_of(rows["train"]),
-        ),
-        {**result["train"]["counts"], "evaluation": result.get("evaluation", {}).get("counts")},
+        entry=entry,
+        summary=summarize(counts, available),
+        train=rows["train"],
+        evaluation=rows.get("evaluation") or None,
+        evaluation_key=evaluation_key(context),
+        tokens=tokens,
+        counts={**counts, "evaluation": result.get("evaluation", {}).get("counts")},
+        epoch_rows=available * counts["usable"] / counts["read"] if available and is_bounded else len(rows["train"]),
     )
 
 
+def _build(context: Context, prepared: Prepared, bounded: Bounded, work: Work) -> dict[str, Any]:
+    store, folders = context.data_store, _shard_folders(context)
+    # Shards alone do not show an interruption, since a shorter run leaves some too.
+    started = work.folder / "started"
+    was_interrupted = started.exists()
+    encoder, is_foreign = load_encoder(context, prepared)
+    started.touch()
+    result: dict[str, Any] = {"template_is_foreign": is_foreign, "system": common_system(bounded.train, bounded.target)}
+    for name, (feed, target) in _feeds(bounded).items():
+        is_train = name == "train"
+        chain = ShardWriter(
+            feed, target, folders[name], encoder if is_train else encoder.for_evaluation(), context.config.data
+        )
+        with store.lock(folders[name].name, "the same rows"):
+            chain.reuse(store.digests, context.reporter)
+            if is_train and chain.read and was_interrupted:
+                work.resumed = f"after {count(chain.read, 'row')}"
+            chain.extend("tokenizing" if is_train else "tokenizing evaluation rows", context.reporter)
+        result[name] = chain.result()
+        if not chain.usable and (is_train or context.eval_sources or context.config.data.eval_rows):
+            raise nothing_usable(name, result[name], feed, context.max_length)
+    rows, has_text = _rows(folders["train"], result["train"]), any(shape.is_text for shape in prepared.shapes)
+    result |= special_tokens(encoder, rows, has_conversations=prepared.needs_template, has_text=has_text)
+    if prepared.trains_on_chat and not result["spelt_terminator"]:
+        encoder.tokenizer.eos_token = encoder.chat.terminators[0]
+    with replacing(work.folder / "tokenizer") as scratch:
+        encoder.tokenizer.save_pretrained(scratch)
+        undo_newline_translation(path for path in files_under(scratch) if path.suffix in (".json", ".jinja"))
+    started.unlink()
+    return result
+
+
+def _feeds(bounded: Bounded) -> dict[str, tuple[Feed, int | None]]:
+    evaluation = {} if bounded.evaluation is None else {"evaluation": (bounded.evaluation, bounded.eval_target)}
+    return {"train": (bounded.train, bounded.target), **evaluation}
+
+
 def load_encoder(context: Context, prepared: Prepared) -> tuple[Encoder, bool]:
-    config = context.config
-    return open_encoder(context.model, config.model, config.data, context.max_length, prepared.any_conversations)
+    model, data = context.config.model, context.config.data
+    return open_encoder(context.model, model, context.chat_template, data, context.max_length, prepared.needs_template)
 
 
 def _rows(folder: Path, chain: dict[str, Any]) -> ShardRows:

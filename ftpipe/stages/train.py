@@ -12,10 +12,11 @@ from ftpipe.estimate.resources import warn_of_shortages
 from ftpipe.inference.evaluation import answers_to, loss_on
 from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.probe_logits import ProbedCheckpoint, base_logits, probe_checkpoint
-from ftpipe.inference.session import Session, train_spec
+from ftpipe.inference.session import UNTRAINED, Session, train_spec
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Entry, Work
+from ftpipe.pipeline.versions import changes_since, package_versions
 from ftpipe.reports.callbacks import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
@@ -28,6 +29,7 @@ from ftpipe.training.loop import Loop
 from ftpipe.training.loss_scale import LossScale
 from ftpipe.training.objective import ExampleSet
 from ftpipe.training.oom_retry import OomRetry
+from ftpipe.training.token_info import TokenInfo
 from ftpipe.training.totals import summarize, totals_of
 
 VERSION = 1
@@ -38,6 +40,7 @@ class TrainResult:
     entry: Entry
     summary: str
     probed: ProbedCheckpoint
+    tokens: TokenInfo
 
 
 def train_task(context: Context) -> Task:
@@ -57,6 +60,7 @@ def train(
     origin = ContinuedRun.of(context.config)
     if origin:
         context.reporter.info(f"  {origin.describe_schedule(context, tokenized.train, tokenized.tokens)}")
+        tokenized = replace(tokenized, tokens=origin.with_its_token_rows(tokenized.tokens, context.reporter))
     folder.publish(tokenized.tokens.tokenizer_folder, TOKENIZER)
     folder.update(tokens=tokenized.tokens.to_json())
     task, estimate = train_task(context), None
@@ -66,22 +70,26 @@ def train(
     with closing(Session(context, tokenized.tokens, workers)) as session:
         key = tokenized.evaluation_key
         held_out = example_set(session, tokenized.evaluation, key) if tokenized.evaluation else None
-        rows = held_out and (held_out, key)
-        before = loss_on(session, None, *rows).result if rows else {}
-        untrained = answers_to(session, None, *rows, settings.show_answers) if rows else []
+        before = loss_on(session, UNTRAINED, held_out, key).result if held_out else {}
+        untrained = answers_to(session, UNTRAINED, held_out, key, settings.show_answers) if held_out else []
         base = base_logits(session)
         folder.update(eval_loss={"before": before.get("loss"), "after": None})
         build = partial(_train, session, tokenized, held_out, monitor, origin)
         entry = context.store.get_or_build(task, build, resumable=True)
         final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
-        after = loss_on(session, chosen, *rows) if rows else None
-        tuned = answers_to(session, chosen, *rows, settings.show_answers) if rows else []
+        after = loss_on(session, chosen, held_out, key) if held_out else None
+        tuned = answers_to(session, chosen, held_out, key, settings.show_answers) if held_out else []
         probed = probe_checkpoint(session, chosen, base)
 
     state = read_state(final)
     if estimate:
         estimate.note_speed(state, entry.result["facts"]["hardware"])
     state.for_evaluation(tokenized.evaluation_key)
+    if after and entry.status == "cached" and settings.eval_every and not best_step(state.history[:-1]):
+        context.reporter.warn(
+            "train.eval_every gives no curve, since this training is cached and was not evaluated on the way. "
+            "To train it again, choose another cache= and output=."
+        )
     if after:
         state.history[probed.step - 1] |= {f"eval_{name}": value for name, value in after.result.items()}
     folder.write_metrics(state.history)
@@ -95,6 +103,7 @@ def train(
         summary += "; evaluated again"
     folder.update(
         training=totals,
+        versions=entry.result.get("versions", folder.record["versions"]),
         eval_loss={"before": before.get("loss"), "after": after.result["loss"] if after else None},
         answers=[
             {"prompt": old["prompt"], "before": old["answer"], "after": new["answer"]}
@@ -102,7 +111,7 @@ def train(
         ],
         **(held_out.objective.record(before, after.result) if after and held_out else {}),
     )
-    return TrainResult(replace(entry, seconds=time.perf_counter() - started), summary, probed)
+    return TrainResult(replace(entry, seconds=time.perf_counter() - started), summary, probed, tokenized.tokens)
 
 
 def _train(
@@ -113,7 +122,7 @@ def _train(
     origin: ContinuedRun | None,
     work: Work,
 ) -> dict[str, Any]:
-    context, config, backend = session.context, session.context.config, session.backend_at(None)
+    context, config, backend = session.context, session.context.config, session.backend_at(UNTRAINED)
     checkpoints = Checkpoints(work.folder, config.train.keep_checkpoints, context.store.digests, context.reporter)
     if checkpoints.newest() is None:
         for name in (BEST, CHECKPOINT):
@@ -123,6 +132,7 @@ def _train(
     newest = checkpoints.newest()
     state = read_state(newest) if newest else TrainingState(0, 0, backend.execution, None, [])
     state.for_evaluation(tokenized.evaluation_key)
+    first_step = state.step
     is_scaled = context.device.precision == "fp16"
     state.loss_scale = (state.loss_scale or LossScale.start(config.train)) if is_scaled else None
 
@@ -137,6 +147,8 @@ def _train(
     if state.step > (origin.state.step if origin else 0):
         work.resumed = f"from step {state.step}"
         context.reporter.info(f"  resuming from step {state.step}")
+        if state.step < batches.steps and (changes := changes_since(monitor.folder.record["versions"])):
+            context.reporter.warn(f"The steps so far were taken with other versions: {changes}.")
     if (config.train.warmup_steps or 0) > batches.steps:
         context.reporter.warn(
             f"train.warmup_steps={config.train.warmup_steps} is more than the run's {count(batches.steps, 'step')}, "
@@ -146,7 +158,7 @@ def _train(
     def run(oom_retry: OomRetry) -> Path:
         with monitor.training(state.history, batches.steps) as on_step:
             parts = batches, data, held_out, oom_retry, checkpoints, state
-            Loop(config.train, config.seed, *parts, context.reporter, on_step).run()
+            Loop(config.train, config.seed, *parts, context.reporter, on_step, tokenized.epoch_rows).run()
         return checkpoints.path(state.step)
 
     session.train(newest, run)
@@ -154,5 +166,6 @@ def _train(
     return {
         "checkpoint": checkpoints.path(state.step).name,
         "chosen": checkpoints.whole(chosen or state.step).name,
+        "versions": package_versions() if state.step > first_step else monitor.folder.record["versions"],
         "facts": {**session.info(), **asdict(backend.execution), **observed},
     }

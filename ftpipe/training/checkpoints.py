@@ -1,7 +1,8 @@
 """Checkpoints in a form that belongs to no backend: safetensors by parameter name, and JSON."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from ftpipe.pipeline.reporting import Reporter
 from ftpipe.training.batching.plan import ExecutionOptions
 from ftpipe.training.loss_scale import LossScale
 
-FORMAT = 1
+# Format 2 may hold the history's older steps in files of their own. A checkpoint without any is format 1.
+FORMATS = (1, 2)
+_STEPS_IN_A_FILE = 1000
 WEIGHTS, OPTIMIZER, STATE, HISTORY = "weights.safetensors", "optimizer.safetensors", "state.json", "metrics.jsonl"
 
 
@@ -39,7 +42,8 @@ class TrainingState:
 def read_state(folder: Path) -> TrainingState:
     saved = json.loads((folder / STATE).read_bytes())
     execution = ExecutionOptions(**{**saved["execution"], "fast_paths": tuple(saved["execution"]["fast_paths"])})
-    history = [json.loads(line) for line in (folder / HISTORY).read_bytes().splitlines()]
+    files = [*sorted(folder.glob("metrics-*.jsonl")), folder / HISTORY]
+    history = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
     scale = LossScale(**saved["loss_scale"]) if saved.get("loss_scale") else None
     return TrainingState(saved["step"], saved["rows_read"], execution, saved["evaluation_key"], history, scale)
 
@@ -53,14 +57,33 @@ def damage_to(folder: Path, digests: Digests) -> str | None:
     saved = read_json(folder / STATE) or {}
     if saved.get("digest") != digest_of({name: value for name, value in saved.items() if name != "digest"}):
         return f"{STATE} is unreadable or has changed"
-    if saved["format"] != FORMAT:
+    if saved["format"] not in FORMATS:
         raise InputError(f"The checkpoint {folder} was written by a newer ftpipe. Upgrade to continue from it.")
     return digests.mismatch(folder, saved["files"])
+
+
+def check_tensors(folder: Path, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Refuse a checkpoint whose weights have other names or shapes than those that the model trains."""
+    from safetensors import safe_open
+
+    with safe_open(folder / WEIGHTS, "np") as file:
+        saved = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    own = {name: list(shape) for name, shape in shapes.items()}
+    for name in sorted(saved.keys() | own.keys()):
+        if saved.get(name) != own.get(name):
+            raise InputError(
+                f"The checkpoint {folder} does not fit the model as it is set up now: {name} is "
+                f"{saved.get(name, 'missing')} there, and {own.get(name, 'not trained')} here. "
+                "Use the model, the method and the chat template that it was trained with."
+            )
 
 
 class Checkpoints:
     def __init__(self, folder: Path, keep: int, digests: Digests, reporter: Reporter) -> None:
         self._folder, self._keep, self._digests, self._reporter = folder, keep, digests, reporter
+        # The last save's checkpoint, and the digests of its files of older steps.
+        self._last: Path | None = None
+        self._older: dict[str, str] = {}
 
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step:08}"
@@ -70,18 +93,20 @@ class Checkpoints:
         with replacing(self.path(state.step)) as scratch:
             scratch.mkdir()
             write_tensors(scratch)
-            (scratch / HISTORY).write_bytes("".join(json.dumps(line) + "\n" for line in state.history).encode())
-            paths = files_under(scratch)
+            self._write_history(scratch, state.history)
+            paths = [path for path in files_under(scratch) if path.name not in self._older]
             content = {
-                "format": FORMAT,
+                "format": 2 if self._older else 1,
                 "step": state.step,
                 "rows_read": state.rows_read,
                 "execution": asdict(state.execution),
                 "evaluation_key": state.evaluation_key,
                 "loss_scale": state.loss_scale and asdict(state.loss_scale),
-                "files": dict(zip((path.name for path in paths), self._digests.of_each(paths), strict=True)),
+                "files": dict(zip((path.name for path in paths), self._digests.of_each(paths), strict=True))
+                | self._older,
             }
             write_json(scratch / STATE, {**content, "digest": digest_of(content)})
+        self._last = self.path(state.step)
         for old in self._all()[: -self._keep]:
             if spare is None or old != self.path(spare):
                 remove(old)
@@ -109,9 +134,23 @@ class Checkpoints:
             return None
         target = self.path(read_state(folder).step)
         with replacing(target) as scratch:
-            for name in (WEIGHTS, OPTIMIZER, HISTORY, STATE):
+            for name in (WEIGHTS, OPTIMIZER, HISTORY, STATE, *(path.name for path in folder.glob("metrics-*.jsonl"))):
                 clone(folder / name, scratch / name)
         return target
+
+    def _write_history(self, folder: Path, history: list[dict[str, Any]]) -> None:
+        """Write the latest steps, and link the older ones, so that a save takes no longer as the run goes on."""
+        for start in range(0, len(history) or 1, _STEPS_IN_A_FILE):
+            is_older = start + _STEPS_IN_A_FILE < len(history)
+            path = folder / (f"metrics-{start:09}.jsonl" if is_older else HISTORY)
+            if self._last and path.name in self._older:
+                # Not every file system has links.
+                with suppress(OSError):
+                    path.hardlink_to(self._last / path.name)
+                    continue
+            path.write_bytes("".join(json.dumps(line) + "\n" for line in history[start:][:_STEPS_IN_A_FILE]).encode())
+            if is_older:
+                self._older[path.name] = self._digests.of(path)
 
     def _all(self) -> list[Path]:
         return sorted(self._folder.glob("step-*"))

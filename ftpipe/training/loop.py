@@ -34,6 +34,7 @@ class Loop:
     state: TrainingState
     reporter: Reporter
     on_step: Callable[[dict[str, Any]], None]
+    epoch_rows: float
     _saved_step: int = field(init=False)
     _saved_at: float = field(init=False)
 
@@ -134,9 +135,13 @@ class Loop:
     def _best(self) -> int | None:
         return best_step(self.state.history) if self.train.result == "best" else None
 
-    def _is_due(self, interval: int | str | None, step: int) -> bool:
+    def _is_due(self, interval: float | str | None, step: int) -> bool:
         if isinstance(interval, int):
             return step % interval == 0
+        if isinstance(interval, float):
+            before, after = (self.batches.rows_read(at) / (interval * self.epoch_rows) for at in (step - 1, step))
+            # The margin keeps a share such as 0.1 from falling just short of its row.
+            return int(after + 1e-9) > int(before + 1e-9)
         return interval == "epoch" and self.batches.ends_epoch(step)
 
     def _save(self) -> None:

@@ -60,7 +60,7 @@ class LossBatch:
 
 @dataclass(frozen=True)
 class Metric:
-    """A metric that each step logs, and that the console, the report and `ftpipe eval` show."""
+    """A metric that each step logs. Evaluations give it too, if the objective `is_sequence_level`."""
 
     name: str
     # The word that stands before it in a line of text.
@@ -83,9 +83,9 @@ class Objective(ABC):
     is_cross_entropy: ClassVar[bool] = False
     # The loss reads no single token's log-probability, so held-out metrics can come from cached sums.
     is_sequence_level: ClassVar[bool] = False
-    # Those of `metrics` that each step logs, and the metric whose exponential is the perplexity.
+    # Those of `metrics` that each step logs, and any metric whose exponential is a perplexity.
     step_metrics: ClassVar[tuple[Metric, ...]] = ()
-    perplexity_metric: ClassVar[str] = "loss"
+    perplexity_metric: ClassVar[str] = ""
     perplexity_note: ClassVar[str] = ""
 
     @property

@@ -68,6 +68,9 @@ class TrainSettings:
         excludes="train.warmup_steps",
     )
     weight_decay: float = setting(0.0, "AdamW's decay, on matrices only.", "train", at_least=0)
+    adam_beta1: float = setting(0.9, "How slowly the gradient's running mean moves.", "train", at_least=0, below=1)
+    adam_beta2: float = setting(0.999, "The same for the mean of its square.", "train", at_least=0, below=1)
+    adam_epsilon: float = setting(1e-8, "What is added to the divisor of AdamW's update.", "train", above=0)
     max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0 for no clipping.", "train", at_least=0)
     loss_scale: float | Literal["dynamic"] = setting(
         "dynamic", "What the loss is multiplied by. A number fixes it.", "train", above=0, needs=_IN_FP16
@@ -85,8 +88,8 @@ class TrainSettings:
         25, "Steps in a row that may overflow before the run stops.", RUNTIME, at_least=1, needs=_IN_FP16
     )
     log_every: int = setting(10, "Steps between progress lines in a log.", RUNTIME, at_least=1)
-    eval_every: int | Literal["epoch"] | None = setting(
-        None, "Steps between evaluations. Unset: before and after training only.", RUNTIME, at_least=1
+    eval_every: int | float | Literal["epoch"] | None = setting(
+        None, "Steps between evaluations; below 1, a share of an epoch. Unset: before and after only.", RUNTIME, above=0
     )
     early_stopping: int | None = setting(
         None, "Stop after so many evaluations in a row without a better held-out loss.", "train", at_least=1
@@ -98,12 +101,18 @@ class TrainSettings:
         None, "Which checkpoint is exported. Unset: `best` with early stopping, else `last`.", "train"
     )
     show_answers: int = setting(0, "Evaluation prompts to answer before and after training.", RUNTIME, at_least=0)
-    save_every: int | Literal["epoch"] | None = setting(None, "Steps between checkpoints.", RUNTIME, at_least=1)
+    save_every: int | float | Literal["epoch"] | None = setting(
+        None, "Steps between checkpoints; below 1, a share of an epoch.", RUNTIME, above=0
+    )
     save_minutes: float = setting(5.0, "The longest time between checkpoints.", RUNTIME, above=0)
     keep_checkpoints: int = setting(2, "Checkpoints kept in the cache.", RUNTIME, at_least=1)
     keep_final_checkpoint: bool = setting(
         True, "Copy the last checkpoint, with its optimizer state, into the run folder.", RUNTIME
     )
+
+    @property
+    def betas(self) -> tuple[float, float]:
+        return self.adam_beta1, self.adam_beta2
 
     @property
     def is_steered_by_evaluation(self) -> bool:

@@ -34,13 +34,18 @@ class TokenInfo:
     system: str | None
     longest: int
     probe: list[ProbeRow]
+    # Training wrote tools into the text, since the template cannot show them. run.json has this among its counts.
+    has_tools_as_text: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "tokenizer_folder"}
+        return {
+            name: value for name, value in asdict(self).items() if name not in ("tokenizer_folder", "has_tools_as_text")
+        }
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any], tokenizer_folder: Path) -> "TokenInfo":
-        return cls(tokenizer_folder, **{**saved, "probe": [ProbeRow(**row) for row in saved["probe"]]})
+    def from_json(cls, saved: dict[str, Any], tokenizer_folder: Path, counts: dict[str, Any]) -> "TokenInfo":
+        saved = {**saved, "probe": [ProbeRow(**row) for row in saved["probe"]]}
+        return cls(tokenizer_folder, **saved, has_tools_as_text=bool(counts["tools_as_text"]))
 
 
 def probe_of(rows: TokenRows) -> list[ProbeRow]:

@@ -76,7 +76,7 @@ def main(arguments=None):
         else:
             device = choose_device(DeviceSettings(), must_exist=True)
             if not device.count:
-                sys.exit(f"This needs a card, but {device.reason}.")
+                sys.exit(f"This needs a GPU or an HPU, but {device.reason}. --simulate h100 runs without one.")
             kind, variables = device.kind, {**os.environ, "HF_HUB_OFFLINE": "1"}
         return _check(kind, {"OMP_NUM_THREADS": "1", **variables}, options, Path(scratch))
 

@@ -21,7 +21,7 @@ def test_it_stops_on_a_library_that_is_not_the_pinned_one(monkeypatch):
 
 def test_it_stops_without_a_card(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    with pytest.raises(SystemExit, match="This needs a card, but"):
+    with pytest.raises(SystemExit, match="This needs a GPU or an HPU, but"):
         check.main([])
 
 

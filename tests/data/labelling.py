@@ -9,10 +9,10 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from ftpipe.data.bundled_templates import CHATML
 from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.table import RawRow
-from ftpipe.data.tokenizer import CHATML
 from ftpipe.data.tokens.encoder import Encoder
 
 TRL_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"

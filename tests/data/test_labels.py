@@ -8,9 +8,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from ftpipe.data.bundled_templates import CHATML
 from ftpipe.data.rows.counts import Flag
 from ftpipe.data.rows.records import Document
-from ftpipe.data.tokenizer import CHATML, use_template
+from ftpipe.data.tokenizer import use_template
 from ftpipe.pipeline.errors import InputError
 from tests.data.labelling import (
     TOOLS,
@@ -104,7 +105,10 @@ def test_reasoning_that_history_drops_gives_each_turn_its_own_sequence():
     [("deepseek_r1_distill", assistant("<think>Hm</think>Hello")), ("llama3", assistant("Hello", reasoning="Hm"))],
 )
 def test_lost_reasoning_is_flagged(template, answer):
-    assert encode(encoder_for(trl_template(template)), [user("Hi"), answer]).flags == Flag.LOST_REASONING
+    assert (
+        encode(encoder_for(trl_template(template)), [user("Hi"), answer]).flags & ~Flag.OTHER_PROMPT
+        == Flag.LOST_REASONING
+    )
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "deepseekv3", "gptoss", "smollm2"])

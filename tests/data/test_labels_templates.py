@@ -7,7 +7,6 @@ from functools import lru_cache
 import pytest
 
 from ftpipe.data.rows.counts import Flag
-from ftpipe.pipeline.errors import InputError
 from tests.data.labelling import (
     TOOLS,
     TRL_TEMPLATES,
@@ -24,9 +23,8 @@ from tests.data.labelling import (
 )
 
 NAMES = sorted(path.stem for path in TRL_TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
-# These end a turn with the next role's header, and have no stop token of their own.
-REFUSED = [name for name in NAMES if name.startswith("glm")]
-LABELLED = [name for name in NAMES if name not in REFUSED]
+# These end a turn with the next role's marker, which follows the text that the template renders.
+GLM = [name for name in NAMES if name.startswith("glm")]
 # What a prompt may write of the reasoning beyond the header, and a finished answer leaves out.
 PREFILL = re.compile(r"(\s|</?think>|<\|channel>thought|<channel\|>)*")
 NO_SYSTEM = ["gemma", "mistral_v3"]
@@ -50,7 +48,7 @@ def encoder_of(name):
     return encoder_for(trl_template(name))
 
 
-@pytest.fixture(scope="module", params=LABELLED)
+@pytest.fixture(scope="module", params=NAMES)
 def name(request):
     return request.param
 
@@ -64,19 +62,14 @@ def check_turns(encoder, outcome, answers):
         assert not any(word in span for word in ("question", "Be brief", "Sleet", "Looks up"))
 
 
-@pytest.mark.parametrize("refused", REFUSED)
-def test_a_template_without_a_stop_token_is_refused(refused):
-    with pytest.raises(InputError, match=r"no stop token.*model\.chat_template=chatml"):
-        encode(encoder_of(refused), SINGLE)
-
-
 def test_ids_are_those_of_apply_chat_template(name):
     # On today's date, which is the only one that the tokenizer itself can render.
     encoder = encoder_for(trl_template(name), template_date=date.today().isoformat())
     for messages in (SINGLE, MULTI, REASONED[:2]):
         (row,) = encode(encoder, messages).rows
         expected = encoder.tokenizer.apply_chat_template(encoder.chat.dialect.spell(messages))
-        assert row[-1][0].tolist() == expected["input_ids"]
+        closer = encoder.tokenizer.encode("<|user|>") if name in GLM else []
+        assert row[-1][0].tolist() == expected["input_ids"] + closer
 
 
 @pytest.mark.parametrize("messages", [MULTI, REASONED], ids=["plain", "reasoned"])
@@ -88,6 +81,7 @@ def test_each_turn_is_trained_after_the_prompt_that_generation_would_use(name, m
         prompt = encoder.chat.renderer.render(encoder.chat.dialect.spell(messages[:turn]), prompt=True)
         contexts = [text[: text.index(span)] for text in texts(encoder, outcome) if span in text]
         assert any(prompt.startswith(text) and PREFILL.fullmatch(prompt[len(text) :]) for text in contexts)
+        assert prompt.rstrip() in map(str.rstrip, contexts) or Flag.OTHER_PROMPT in outcome.flags
 
 
 def test_system_prompts_are_context_or_refused(name):
@@ -126,7 +120,7 @@ def test_the_answers_text_does_not_move_the_labels(name, answer):
     assert "".join(span.split()) == "".join(usual.replace("First answer.", answer).split())
 
 
-@pytest.mark.parametrize("marked", [name for name in LABELLED if (TRL_TEMPLATES / f"{name}_training.jinja").exists()])
+@pytest.mark.parametrize("marked", [name for name in NAMES if (TRL_TEMPLATES / f"{name}_training.jinja").exists()])
 def test_labels_agree_with_trls_generation_markers(marked):
     encoder = encoder_of(marked)
     theirs = encoder.tokenizer.apply_chat_template(
@@ -166,6 +160,12 @@ def test_labels_agree_with_trls_generation_markers(marked):
         ("mistral", " {}</s>", None),
         ("mistral_v3", "{}</s>", None),
         ("mistral_medium_3_5", "{}</s>", '[TOOL_CALLS]get_weather[ARGS]{"city": "Oslo"}</s>'),
+        (
+            "glm4moe",
+            "\n<think></think>\n{}<|user|>",
+            "\n<think></think>\n<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n"
+            "</tool_call><|observation|>",
+        ),
         ("phi3", "{}<|end|>", None),
         ("phi3_5", "{}<|end|>", None),
         ("phi4", "{}<|im_end|>", None),

@@ -138,7 +138,7 @@ def test_columns_and_templates_map_anything_else():
 @pytest.mark.parametrize(
     "row",
     [
-        {"title": "Q", "the body": "A"},
+        {"user query": "Q", "id": 1, "the reply": "A"},
         {"question": "Q", "answer": "A", "response": "B"},
         {"question": "Q", "context": "C", "answer": "A"},
         {"messages": [USER, ASSISTANT], "prompt": "Q", "completion": "B"},
@@ -147,7 +147,7 @@ def test_columns_and_templates_map_anything_else():
 )
 def test_an_ambiguous_file_is_refused_with_its_columns_and_overrides_that_work(row):
     problem, *options = refusal(write_rows("a.jsonl", [row])).splitlines()
-    assert f"Its columns are: {', '.join(row).replace('the body', 'the_body')}." in problem
+    assert f"Its columns are: {', '.join(name.replace(' ', '_') for name in row)}." in problem
     readings = [read("a.jsonl", *shlex.split(option))[0] for option in options]
     assert readings and len(set(readings)) == len(readings) and all(len(texts) == 2 for texts in readings)
 

@@ -211,7 +211,7 @@ def test_a_row_past_the_size_limit_is_refused_quickly(name):
         ("a.parquet", SAME_ROWS["clean.parquet"][:-9], "not a whole parquet file"),
         ("a.parquet", b"PAR1" + b"\xff" * 60 + SAME_ROWS["clean.parquet"][64:], "not a whole parquet file"),
         ("a.arrow", SAME_ROWS["stream.arrow"][:-30], "not a whole arrow file"),
-        ("a.xlsx", b"PK\x03\x04", "can be saved as CSV"),
+        ("a.xlsx", b"PK\x03\x04", "is not a whole workbook"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )

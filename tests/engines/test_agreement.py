@@ -22,6 +22,7 @@ COMMON = [
     "train.lr=3e-3",
     "train.max_grad_norm=0.5",
     "train.weight_decay=0.1",
+    "train.adam_beta1=0.8",
     "data.eval_rows=3",
     "export.formats=[merged]",
 ]

@@ -9,9 +9,9 @@ from ftpipe.runs.folder import RunFolder
 
 
 @pytest.fixture
-def claim(tmp_path):
+def claim(tmp_path, recorder):
     def claimed(key):
-        folder = RunFolder(tmp_path / "run", Digests(tmp_path / "memos"))
+        folder = RunFolder(tmp_path / "run", Digests(tmp_path / "memos"), recorder)
         folder.claim(key, {"data": {"system": "año"}})
         return folder
 
@@ -26,7 +26,9 @@ def test_the_same_run_may_return_and_another_may_not(claim):
     with pytest.raises(InputError, match="holds another training run"):
         claim("b")
     assert json.loads((folder.path / "run.json").read_text())["status"] == "failed"
-    assert claim("a").record == {"format": 1, "status": "running", "train_key": "a", "stages": {}}
+    record = claim("a").record
+    assert list(record.pop("written")) == ["config.yaml"]
+    assert record == {"format": 1, "status": "running", "train_key": "a", "stages": {}}
 
 
 def test_a_run_that_never_took_a_step_gives_way(claim):
@@ -53,12 +55,13 @@ def test_a_newer_format_is_refused(claim):
 def test_results_are_independent_copies_and_are_repaired(claim, tmp_path):
     source = tmp_path / "entry"
     source.mkdir()
-    (source / "weights").write_text("trained")
+    (source / "weights.bin").write_text("trained")
     folder = claim("a")
     folder.publish(source, "adapter")
-    with (folder.path / "adapter/weights").open("r+") as file:
+    with (folder.path / "adapter/weights.bin").open("r+") as file:
         file.write("edited!")
     (folder.path / "adapter/README.md").write_text("mine")
-    assert (source / "weights").read_text() == "trained"
+    assert (source / "weights.bin").read_text() == "trained"
     folder.publish(source, "adapter")
-    assert [path.read_text() for path in sorted((folder.path / "adapter").iterdir())] == ["mine", "trained"]
+    found = {path.name: path.read_text() for path in (folder.path / "adapter").iterdir()}
+    assert found == {"README.md": "mine", "weights.bin": "trained", "weights.bin.old": "edited!"}

@@ -110,7 +110,9 @@ def test_without_master_weights_all_is_bf16_and_it_learns_alike(pipeline, monkey
 def test_updates_far_below_bf16s_spacing_still_add_up():
     weight = torch.nn.Parameter(torch.ones(4096, dtype=torch.bfloat16))
     cpu = open_device(Device("cpu", "bf16"), DeviceSettings(), 0, saves_memory=False)
-    adamw = Bf16AdamW([{"params": [weight], "lr": 1e-4, "weight_decay": 0.0}], 0, cpu)
+    adamw = Bf16AdamW(
+        [{"params": [weight], "lr": 1e-4, "weight_decay": 0.0, "betas": (0.9, 0.999), "eps": 1e-8}], 0, cpu
+    )
     moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
     adamw.state[weight], weight.grad = {"step": torch.zeros(()), **moments}, torch.ones_like(weight)
     for _ in range(200):

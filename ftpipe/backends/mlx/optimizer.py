@@ -9,9 +9,8 @@ from ftpipe.backends.mlx.arrays import Arrays, load_arrays, number, save_arrays
 from ftpipe.backends.mlx.parameters import Parameters
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.permutation import seed_from
-from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
+from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS, check_tensors
 
-BETAS, EPSILON = (0.9, 0.999), 1e-8
 _ELEMENTS_AT_ONCE = 1 << 24
 
 
@@ -48,6 +47,7 @@ class Optimizer:
         )
 
     def restore(self, folder: Path) -> None:
+        check_tensors(folder, {name: each.shape for name, each in self._parameters.read().items()})
         weights = _load_like(folder / WEIGHTS, self._parameters.read())
         self._parameters.write(weights)
         self._moments = _load_like(folder / OPTIMIZER, self._moments)
@@ -56,12 +56,13 @@ class Optimizer:
 
     def _update(self, name: str, weight: mx.array, gradient: mx.array, lr: float) -> list[mx.array]:
         keys = f"{name}.exp_avg", f"{name}.exp_avg_sq"
+        betas = self._job.train.betas
         mean, square = (self._moments[key].astype(mx.float32) for key in keys)
-        mean = mean + (gradient - mean) * (1 - BETAS[0])
-        square = square * BETAS[1] + gradient.square() * (1 - BETAS[1])
-        spread = square.sqrt() / (1 - BETAS[1] ** self._steps) ** 0.5 + EPSILON
+        mean = mean + (gradient - mean) * (1 - betas[0])
+        square = square * betas[1] + gradient.square() * (1 - betas[1])
+        spread = square.sqrt() / (1 - betas[1] ** self._steps) ** 0.5 + self._job.train.adam_epsilon
         decay = self._job.train.weight_decay if weight.ndim > 1 else 0.0
-        exact = weight.astype(mx.float32) * (1 - lr * decay) - mean / spread * (lr / (1 - BETAS[0] ** self._steps))
+        exact = weight.astype(mx.float32) * (1 - lr * decay) - mean / spread * (lr / (1 - betas[0] ** self._steps))
         new = [exact, mean, square]
         if weight.dtype == mx.bfloat16:
             seeds = mx.random.split(mx.random.key(seed_from("rounding", self._job.seed, self._steps, name)), len(new))

@@ -10,22 +10,22 @@ from ftpipe.backends.job import Job
 from ftpipe.backends.torch.devices.base import TorchDevice
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.pipeline.permutation import seed_from
+from ftpipe.training.settings import TrainSettings
 
-BETAS, EPSILON = (0.9, 0.999), 1e-8
 _ELEMENTS_AT_ONCE = 1 << 24
 
 
-def decay_groups(parameters: Iterable[nn.Parameter], weight_decay: float) -> list[dict[str, Any]]:
+def parameter_groups(parameters: Iterable[nn.Parameter], train: TrainSettings) -> list[dict[str, Any]]:
     listed = list(parameters)
     groups = [
-        {"params": [each for each in listed if len(full_shape(each)) > 1], "weight_decay": weight_decay},
+        {"params": [each for each in listed if len(full_shape(each)) > 1], "weight_decay": train.weight_decay},
         {"params": [each for each in listed if len(full_shape(each)) <= 1], "weight_decay": 0.0},
     ]
-    return [group for group in groups if group["params"]]
+    return [{**group, "betas": train.betas, "eps": train.adam_epsilon} for group in groups if group["params"]]
 
 
 def make_adamw(parameters: Iterable[nn.Parameter], job: Job, hardware: TorchDevice) -> torch.optim.Optimizer:
-    groups, kind = decay_groups(parameters, job.train.weight_decay), job.train.optimizer
+    groups, kind = parameter_groups(parameters, job.train), job.train.optimizer
     if kind != "adamw":
         return _from_bitsandbytes(groups, kind)
     fused = hardware.has_fused_adamw and job.settings.master_weights
@@ -64,16 +64,16 @@ class Bf16AdamW(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         members = [(each, group) for group in self.param_groups for each in group["params"]]
         for number, (each, group) in enumerate(members):
-            state = self.state[each]
+            state, betas = self.state[each], group["betas"]
             step = int(state["step"].add_(1))
             generator = self._hardware.generator(seed_from("rounding", self._seed, step, number))
             tensors = each, each.grad, state["exp_avg"], state["exp_avg_sq"]
             for weight, grad, mean, square in zip(*(t.view(-1).split(_ELEMENTS_AT_ONCE) for t in tensors), strict=True):
-                new_mean = mean.float().lerp_(grad.float(), 1 - BETAS[0])
-                new_square = square.float().lerp_(grad.float().square_(), 1 - BETAS[1])
-                spread = (new_square / (1 - BETAS[1] ** step)).sqrt_().add_(EPSILON)
+                new_mean = mean.float().lerp_(grad.float(), 1 - betas[0])
+                new_square = square.float().lerp_(grad.float().square_(), 1 - betas[1])
+                spread = (new_square / (1 - betas[1] ** step)).sqrt_().add_(group["eps"])
                 new_weight = weight.float().mul_(1 - group["lr"] * group["weight_decay"])
-                new_weight.addcdiv_(new_mean, spread, value=-group["lr"] / (1 - BETAS[0] ** step))
+                new_weight.addcdiv_(new_mean, spread, value=-group["lr"] / (1 - betas[0] ** step))
                 for target, exact in ((weight, new_weight), (mean, new_mean), (square, new_square)):
                     target.copy_(_rounded_at_random(exact, generator))
 

@@ -40,6 +40,7 @@ from ftpipe.training.batching.plan import (
     OnProgress,
     StepPlan,
 )
+from ftpipe.training.checkpoints import check_tensors
 from ftpipe.training.objective import SequenceLogProbs
 
 Result = TypeVar("Result")
@@ -149,6 +150,8 @@ class TorchBackend:
         self.engine.save(folder)
 
     def restore(self, folder: Path) -> None:
+        held = {**self.parameters, **self._method.frozen_state()}
+        check_tensors(folder, {name: full_shape(each) for name, each in held.items()})
         self.engine.restore(folder)
 
     def save_adapter(self, folder: Path) -> None:

@@ -11,7 +11,8 @@ from ftpipe.data.rows.records import Conversation, Message, RowError
 
 _TOOL, _PURPOSE, _KEY, _VALUE, _RESULT = "zq5tool", "Zq6purpose", "zq7key", "Zq8value", "Zq9result"
 _PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string", "description": "A key."}}, "required": [_KEY]}
-PROBE_TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": _PURPOSE, "parameters": _PARAMETERS}}]
+PROBE_TOOL = {"name": _TOOL, "description": _PURPOSE, "parameters": _PARAMETERS}
+PROBE_TOOLS = [{"type": "function", "function": PROBE_TOOL}]
 PROBE_CALL = {"type": "function", "function": {"name": _TOOL, "arguments": {_KEY: _VALUE}}}
 ASKED: Message = {"role": "user", "content": QUESTION}
 ANSWERED: Message = {"role": "assistant", "content": ANSWER}
@@ -21,7 +22,7 @@ INSTRUCTED: Message = {"role": "system", "content": SYSTEM}
 
 # Mistral's templates accept no other kind of id, and the others accept any.
 _STRICT_ID = re.compile(r"[A-Za-z0-9]{9}")
-_TOOLS_AS_TEXT = (
+TOOLS_AS_TEXT = (
     "You may call these functions:\n<tools>\n{}\n</tools>\n"
     "To call one, write a JSON object with its name and arguments between <tool_call> and </tool_call>."
 )
@@ -68,8 +69,8 @@ class Dialect:
             trained.append(is_trained)
             after_result = is_result
         if not conversation.tools or self.has_tools:
-            return Conversation(messages, trained, conversation.tools)
-        listing = _TOOLS_AS_TEXT.format("\n".join(map(_json, conversation.tools)))
+            return replace(conversation, messages=messages, trained=trained)
+        listing = TOOLS_AS_TEXT.format("\n".join(map(_json, conversation.tools)))
         first = messages[0]
         if first["role"] == "system":
             messages[0] = {**first, "content": f"{first['content']}\n\n{listing}"}
@@ -77,7 +78,7 @@ class Dialect:
             messages[0] = {**first, "content": f"{listing}\n\n{first['content']}"}
         else:
             messages, trained = [{"role": "system", "content": listing}, *messages], [False, *trained]
-        return Conversation(messages, trained)
+        return replace(conversation, messages=messages, trained=trained, tools=None)
 
     def spell(self, messages: list[Message]) -> list[Message]:
         """Return the same messages, one for one, as the template takes them."""

@@ -1,6 +1,9 @@
 """Rendering conversations with the tokenizer's own template, on a fixed date."""
 
+import inspect
+import re
 import string
+from copy import copy
 from datetime import date
 from typing import Any
 
@@ -8,6 +11,7 @@ from ftpipe.data.rows.records import Message, RowError
 from ftpipe.pipeline.errors import InputError, first_line
 
 Tools = list[dict[str, Any]] | None
+Variables = dict[str, Any]
 
 # Placeholders for a row's text, by which a template shows what it does with each part.
 QUESTION, ANSWER, SYSTEM, THOUGHT = "Zq1question", "Zq2answer", "Zq3system", "Zq4thought"
@@ -21,7 +25,7 @@ def unusable_template(cause: str) -> InputError:
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, today: str) -> None:
+    def __init__(self, tokenizer: Any, today: str, variables: Variables | None = None) -> None:
         if not tokenizer.chat_template:
             raise InputError(
                 "The data holds conversations, but the model has no chat template, as is usual for a base model. "
@@ -36,12 +40,34 @@ class Renderer:
         self.shows_date = "strftime_now" in plain + with_tools
         clock = _stopped_clock(date.fromisoformat(today)) if self.shows_date else ""
         self._plain, self._with_tools = clock + plain, clock + with_tools
+        # A row must not reach the function's own arguments, such as chat_template.
+        reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+        self._names = set(re.findall(r"\w+", plain + with_tools)) - reserved - {"messages"}
+        self.variables = {name: value for name, value in (variables or {}).items() if self.reads(name)}
+        # Some templates loop over the tools without asking whether there are any.
+        self.no_tools: Tools = None
+        asked = [{"role": "user", "content": QUESTION}]
+        if not self.attempt(asked) and self.attempt(asked, []):
+            self.no_tools = []
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._names
+
+    def with_documents(self, documents: list[dict[str, Any]]) -> "Renderer":
+        other = copy(self)
+        other.variables = {**self.variables, "documents": documents}
+        return other
 
     def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
         template = self._with_tools if tools else self._plain
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=template, add_generation_prompt=prompt, tokenize=False
+                messages,
+                tools=self.no_tools if tools is None else tools,
+                chat_template=template,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                **self.variables,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RowError(f"the chat template fails on this conversation ({first_line(error)})") from None

@@ -10,7 +10,7 @@ from ftpipe.data.rows.records import Message, RowError
 
 def check_answer(message: Message, turn: Turn) -> Flag:
     """Flag what the template left out of a trained turn, or refuse it if the rest is not worth learning."""
-    text, flags = turn.own_text, Flag(0)
+    text, flags = turn.own_text, Flag.OTHER_PROMPT if turn.has_other_prompt else Flag(0)
     thought, _, content = message["content"].rpartition("</think>")
     thoughts = (thought.rpartition("<think>")[2], message.get("reasoning_content", ""))
     if any(thought.strip() not in text for thought in thoughts):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
@@ -16,7 +17,7 @@ from ftpipe.data.chat.dialect import (
     RETURNED,
     probe_dialect,
 )
-from ftpipe.data.chat.rendering import ANSWER, QUESTION, THOUGHT, Renderer, Tools, unusable_template
+from ftpipe.data.chat.rendering import ANSWER, QUESTION, THOUGHT, Renderer, Tools, Variables, unusable_template
 from ftpipe.data.rows.records import Conversation, Message, RowError
 from ftpipe.data.tokenizer import Vocabulary, any_of
 
@@ -31,6 +32,8 @@ class Turn:
     text: str
     start: int
     end: int
+    # Generation would begin this turn with text that it does not have.
+    has_other_prompt: bool = False
 
     @property
     def own_text(self) -> str:
@@ -54,8 +57,9 @@ def merged(turns: Sequence[Turn]) -> list[list[Turn]]:
 class ChatFormat:
     """What a template does, learnt by rendering placeholder conversations. Refuses one that cannot be labelled."""
 
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, today: str) -> None:
-        self.renderer = Renderer(tokenizer, today)
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, today: str, variables: Variables | None = None) -> None:
+        self.renderer = Renderer(tokenizer, today, variables)
+        self._added = any_of(vocabulary.added.values())
         self.dialect = probe_dialect(self.renderer)
         self._marker = re.compile(f"{any_of(vocabulary.added.values()).pattern}|{_TAG}")
         try:
@@ -65,6 +69,11 @@ class ChatFormat:
         if self.dialect.has_calls:
             self._probe_calls()
 
+    def with_documents(self, documents: list[dict[str, Any]]) -> "ChatFormat":
+        other = copy(self)
+        other.renderer = self.renderer.with_documents(documents)
+        return other
+
     def turn(self, messages: list[Message], index: int, tools: Tools) -> Turn:
         """Render one assistant turn and find its span. `messages` are already in the template's dialect."""
         history = messages[:index]
@@ -73,10 +82,11 @@ class ChatFormat:
         start = self._start(prompt, text, history, tools)
         if start is None:
             text, start = self._grafted(prompt, text, history, tools)
+        text += self._call_closer if messages[index].get("tool_calls") else self._closer
         end = len(self._without_trailer(text))
         if not text.endswith(tuple(self.terminators), start, end):
             raise RowError(f"the chat template does not close message {index + 1} with a stop token, {_UNCERTAIN}")
-        return Turn(text, start, end)
+        return Turn(text, start, end, has_other_prompt=bool(prompt[start:].strip()))
 
     def plain_sample(self) -> str:
         """Return text with every token that the template emits for an ordinary conversation."""
@@ -94,6 +104,9 @@ class ChatFormat:
         # A generation prompt can go past the header and begin the answer, with <think> say.
         shared = _shared(prompt, text)
         history_ends = len(_shared(prompt, self.renderer.render(history, tools)))
+        if self._always_prompts:
+            # No text of such a template ends with the history.
+            history_ends = len(prompt) - len(self._after_question)
         return len(shared) if len(shared) > history_ends else None
 
     def _grafted(self, prompt: str, text: str, history: list[Message], tools: Tools) -> tuple[str, int]:
@@ -112,36 +125,55 @@ class ChatFormat:
     def _probe_answer(self, eos: str | None) -> None:
         asked = self.dialect.spell([ASKED])
         prompt, text = self.renderer.render(asked, prompt=True), self._shown([ASKED, ANSWERED])
+        unprompted, closing = self.renderer.render(asked), text.rpartition(ANSWER)[2]
+        in_history = self._shown([ASKED, ANSWERED, ASKED], prompt=True).rpartition(ANSWER)[2]
+        self._after_question = prompt.rpartition(QUESTION)[2]
+        self._always_prompts = prompt == unprompted and not in_history.startswith(closing.rstrip())
         start = self._start(prompt, text, asked, None)
         if start is None or ANSWER not in text[start:]:
             raise RowError("its prompt for an answer is not how it begins a finished answer")
         self._prefill = prompt[start:]
-        self._lead, _, closing = text[start:].rpartition(ANSWER)
-        if self._lead.strip() and prompt == self.renderer.render(asked):
+        self._lead = text[start:].rpartition(ANSWER)[0]
+        if self._lead.strip() and prompt == unprompted and not self._always_prompts:
             raise RowError("it ignores add_generation_prompt, so the role's header cannot be told from the answer")
+        # Some end a turn only once another follows, with a token of its own or with the next role's marker.
+        self._closer = self._call_closer = "" if closing.strip() else self._next_token(closing, in_history)
+        closing += self._closer
         terminator = self._marker.search(closing)
         if terminator is None:
             raise RowError("it puts no stop token after an answer, so the model would not learn to stop")
         # Some close the answer's text with one token and the turn with the next. That next one is no part of the turn
-        # if it comes only at the very end, or also follows a question, where it opens a header.
-        after_question = prompt.rpartition(QUESTION)[2]
-        in_history = self._shown([ASKED, ANSWERED, ASKED], prompt=True).rpartition(ANSWER)[2]
+        # if it comes only at the very end, or opens a header: it then follows a question only in a prompt.
+        ends_question = "" if prompt == unprompted else unprompted.rpartition(QUESTION)[2]
         while terminator[0] != eos and (following := self._marker.match(closing, terminator.end())):
-            if not in_history.startswith(closing[: following.end()]) or terminator[0] + following[0] in after_question:
+            both = terminator[0] + following[0]
+            opens_header = both in self._after_question and both not in ends_question and following[0] != eos
+            if opens_header or not in_history.startswith(closing[: following.end()]):
                 break
             terminator = following
         self._trailer = closing[terminator.end() :]
         # The one that ends an answer, then any other that ends a tool call.
         self.terminators = [terminator[0]]
 
+    def _next_token(self, text: str, longer: str) -> str:
+        """Return the added token with which `longer` goes on from `text`, with any space before it."""
+        rest = longer.removeprefix(text) if longer.startswith(text) else ""
+        found = self._added.search(rest)
+        return rest[: found.end()] if found and not rest[: found.start()].strip() else ""
+
     def _probe_calls(self) -> None:
-        text = self._without_trailer(self._with_tools([CALLED]))
+        text = self._with_tools([CALLED])
+        if self._closer:
+            self._call_closer = self._next_token(text, self._with_tools([CALLED, RETURNED]))
+        text = self._without_trailer(text + self._call_closer)
         if text.endswith(self.terminators[0]):
             return
         last = [match[0] for match in self._marker.finditer(text) if match.end() == len(text)]
         twice = self._with_tools([{**CALLED, "tool_calls": [PROBE_CALL] * 2}]).rpartition(QUESTION)[2]
         # A token that follows each of two calls closes a call, not the turn.
-        if last and twice.count(last[0]) <= 1 and (not twice or self._without_trailer(twice).endswith(last[0])):
+        if self._call_closer or (
+            last and twice.count(last[0]) <= 1 and (not twice or self._without_trailer(twice).endswith(last[0]))
+        ):
             self.terminators += last
         else:
             self.dialect = replace(self.dialect, has_calls=False, has_results=False)

@@ -29,6 +29,11 @@ class Flag(IntFlag):
     TOOLS_AS_TEXT = auto()
     UNPROMPTED = auto()
     SAME_ANSWERS = auto()
+    FILTERED = auto()
+    # It has a leftover that matters, and that the file's sampled rows did not have.
+    NEW_LEFTOVER = auto()
+    OTHER_PROMPT = auto()
+    LOST_VARIABLES = auto()
 
 
 @dataclass
@@ -46,6 +51,7 @@ DROPS = {
     "empty": "empty",
     "too_long": "too long for data.max_length",
     "same_answers": "with the same answer twice",
+    "filtered": "left out by data.filter",
 }
 _NOTES = {
     "lost_reasoning": "The chat template leaves out the reasoning of {rows}, so it is not trained. Choose a model "
@@ -54,7 +60,12 @@ _NOTES = {
     "control_tokens": "The text of {rows} holds control tokens, which the model reads as such and not as text. "
     "If the data already has a template applied, give the plain messages instead.",
     "tools_as_text": "The chat template cannot show all of tools, calls and results, so in {rows} they are written "
-    "into the text (<tools>, <tool_call>, <tool_response>). Prompt the model in the same way; ftpipe inspect shows it.",
+    "into the text (<tools>, <tool_call>, <tool_response>). The exported template writes them in the same way.",
+    "other_prompt": "When generating, the chat template begins the answer itself, with <think> say. In {rows} the "
+    "answer does not begin so, and is trained after another text than generation gives. Give the rows reasoning, or "
+    "switch that opening off, as with data.template_args.enable_thinking, or with a copy of the template.",
+    "lost_variables": "The chat template has no use for the documents or chat_template_kwargs of {rows}, so they "
+    "change nothing. To train on documents, put them into the prompt with data.columns.",
     "unprompted": "In {rows} the assistant speaks first. That turn has no prompt, so it is context and is not trained.",
 }
 
@@ -76,7 +87,7 @@ def length_advice(max_length: int) -> str:
 def warnings_for(counts: dict[str, Any], noun: str, max_length: int) -> list[str]:
     read, dropped = counts["read"], counts["dropped"]
     found = []
-    if sum(dropped.values()) >= _HEAVY_SHARE * read:
+    if sum(dropped.values()) - dropped.get("filtered", 0) >= _HEAVY_SHARE * read:
         advice = length_advice(max_length) if "too_long" in dropped else "ftpipe inspect shows which."
         found.append(f"Dropped {sum(dropped.values()):,} of {count(read, noun)}: {describe_drops(counts)}. {advice}")
     if counts["truncated"] >= _HEAVY_SHARE * read:
@@ -85,4 +96,4 @@ def warnings_for(counts: dict[str, Any], noun: str, max_length: int) -> list[str
 
 
 def notes_for(counts: dict[str, Any], noun: str) -> list[str]:
-    return [text.format(rows=count(counts[name], noun)) for name, text in _NOTES.items() if counts[name]]
+    return [text.format(rows=count(counts[name], noun)) for name, text in _NOTES.items() if counts.get(name)]

@@ -3,17 +3,15 @@
 from collections.abc import Callable, Sequence
 from itertools import chain
 
-from ftpipe.data.rows.messages import as_text, read_messages
-from ftpipe.data.rows.records import CONTINUES, Payload, RowError, parse_record
-from ftpipe.data.rows.shapes import (
-    OPTIONAL_COLUMNS,
-    Record,
-    Shape,
-    as_turns,
-    columns_named_in,
-    holds_media,
-    media_refusal,
-)
+from ftpipe.data.rows.accounting import with_leftovers
+from ftpipe.data.rows.envelopes import messages_in
+from ftpipe.data.rows.leftovers import Leftovers
+from ftpipe.data.rows.media import holds_media, media_refusal
+from ftpipe.data.rows.messages import read_messages
+from ftpipe.data.rows.pairs import transcript
+from ftpipe.data.rows.records import CONTINUES, Payload, Record, RowError, as_text, parse_record
+from ftpipe.data.rows.shapes import OPTIONAL_COLUMNS, Shape, columns_named_in, is_span
+from ftpipe.data.rows.suggestions import guessed_columns, overrides_for
 from ftpipe.pipeline.errors import InputError, did_you_mean
 
 SAMPLE_ROWS = 100
@@ -26,8 +24,23 @@ _SIDES = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
     ("preferred_output", "non_preferred_output"),
+    ("chosen_messages", "rejected_messages"),
+    ("messages", "rejected_messages"),
+    ("messages", "rejected_response"),
+    ("response", "rejected_response"),
+)
+# Whole shapes that some one tool writes. They count only where no usual column is there.
+_OF_OTHER_TOOLS = (
+    {"messages": "contents"},
+    {"prompt": "request", "answer": "response"},
+    {"prompt": "inputs", "answer": "outputs"},
+    {"input_ids": "input_ids"},
 )
 _KNOWN = {*_CONVERSATIONS, *_PROMPTS, *_ANSWERS, "text", *chain(*OPTIONAL_COLUMNS.values(), *_SIDES)}
+
+
+class MissingColumn(InputError):
+    """data.columns names a column that a file does not have."""
 
 
 def expected_names(columns: dict[str, str] | None) -> set[str]:
@@ -48,14 +61,21 @@ def parse_sample(payloads: Sequence[Payload], place: Callable[[int], str]) -> li
     return records
 
 
-def detect_shape(sample: list[Record], columns: dict[str, str] | None, file: str) -> Shape:
+def detect_shape(
+    sample: list[Record], columns: dict[str, str] | None, file: str, later: Sequence[Payload] = ()
+) -> Shape:
+    """Return the shape of the first rows, with what it leaves of those and of some `later` ones."""
+    return with_leftovers(_shape_of(sample, columns, file), [*sample, *later])
+
+
+def _shape_of(sample: list[Record], columns: dict[str, str] | None, file: str) -> Shape:
     names = list(dict.fromkeys(name for record in sample for name in record if name != CONTINUES))
     _refuse_columnwise(sample, file)
     if columns:
         for role, source in columns.items():
             for name in columns_named_in(source):
                 if name not in names:
-                    raise InputError(
+                    raise MissingColumn(
                         f"data.columns takes {role} from a column {name}, which {file} does not have."
                         f"{did_you_mean(name, names)} Its columns are: {', '.join(names)}."
                     )
@@ -65,9 +85,9 @@ def detect_shape(sample: list[Record], columns: dict[str, str] | None, file: str
     used = set(candidates[0].values()) if len(candidates) == 1 else _KNOWN
     _refuse_media(sample, [name for name in filled if name not in used], file, holds_media)
     if len(candidates) != 1:
-        options = candidates or [_guess(names)]
+        options = candidates or guessed_columns(names, sample)
         problem = "could be read in several ways" if candidates else "has no columns that ftpipe knows"
-        choices = "\n".join("  " + " ".join(_override(*item) for item in option.items()) for option in options[:6])
+        choices = "\n".join(f"  {overrides_for(option)}" for option in options[:6])
         raise InputError(
             f"{file} {problem}. Its columns are: {', '.join(names)}. Say which to use, such as:\n{choices}"
         )
@@ -79,11 +99,16 @@ def _candidates(names: list[str], sample: list[Record]) -> list[dict[str, str]]:
     found = [{"messages": name} for name in _CONVERSATIONS if name in names]
     prompts = [name for name in _PROMPTS if name in names and not (name == "input" and "instruction" in names)]
     if sides := next(({"chosen": a, "rejected": b} for a, b in _SIDES if a in names and b in names), None):
+        if sides["chosen"] == "messages":
+            return [sides]
         prompts += [option["messages"] for option in found]
         if not prompts or any(_begins_with_question(record.get(sides["chosen"])) for record in sample):
             # The other columns repeat what the sides hold, unless they hold an opening that the sides lack.
             prompts = [name for name in prompts if any(_is_opening(record.get(name)) for record in sample)]
         return [{"prompt": prompt, **sides} for prompt in prompts] or [sides]
+    spans = [name for name in ("answers", "answer") if any(is_span(record.get(name)) for record in sample)]
+    if spans and {"context", "question"} <= set(names):
+        return [{"prompt": "{context}\n\n{question}", "answer": spans[0]}]
     answers = [name for name in _ANSWERS if name in names]
     for prompt in prompts:
         for answer in answers:
@@ -97,12 +122,13 @@ def _candidates(names: list[str], sample: list[Record]) -> list[dict[str, str]]:
         if answers and not found:
             found.append({"prompt": "text", "answer": answers[0]})
         found.append({"text": "text"})
-    return found
+    return found or [shape for shape in _OF_OTHER_TOOLS if set(shape.values()) <= set(names)][:1]
 
 
 def _roles(value: object) -> list[str]:
     try:
-        return [message["role"] for message in read_messages(as_turns(value, has_prompt=False))[0]]
+        turns = messages_in(value) or transcript(as_text(value)) or []
+        return [message["role"] for message in read_messages(turns, Leftovers())[0]]
     except RowError:
         return []
 
@@ -133,7 +159,7 @@ def _refuse_columnwise(sample: list[Record], file: str) -> None:
             return len(value) > 1 and not any(isinstance(item, dict) for item in value)
         return isinstance(value, dict) and bool(value) and all(key.isdigit() for key in value)
 
-    if len(sample) == 1 and sample[0] and all(map(is_column, sample[0].values())):
+    if len(sample) == 1 and sample[0] and "input_ids" not in sample[0] and all(map(is_column, sample[0].values())):
         raise InputError(
             f"{file} holds a table column by column, not row by row. Save one object for each row; "
             'in pandas: to_json(path, orient="records", lines=True).'
@@ -157,7 +183,7 @@ def check_objective(shape: Shape, objective: str, row_kind: str, file: str) -> N
     if shape.is_pair and not wants_pairs:
         columns = shape.columns
         alone = {"prompt": columns["prompt"], "answer": columns["chosen"]} if "prompt" in columns else None
-        chosen = " ".join(_override(*item) for item in (alone or {"messages": columns["chosen"]}).items())
+        chosen = overrides_for(alone or {"messages": columns["chosen"]})
         raise InputError(
             f"{file} holds preference pairs ({columns['chosen']}, {columns['rejected']}), which objective={objective} "
             f"cannot use. Add objective=dpo, or to train on the chosen answers alone: {chosen}"
@@ -168,12 +194,3 @@ def check_objective(shape: Shape, objective: str, row_kind: str, file: str) -> N
             "Use objective=sft, or name two answers: "
             "data.columns.prompt=COLUMN data.columns.chosen=COLUMN data.columns.rejected=COLUMN"
         )
-
-
-def _guess(names: list[str]) -> dict[str, str]:
-    return {"prompt": names[0], "answer": names[-1]} if len(names) > 1 else {"text": "".join(names) or "COLUMN"}
-
-
-def _override(role: str, source: str) -> str:
-    typed = f"data.columns.{role}={source}"
-    return typed if source.isidentifier() else f"'{typed}'"

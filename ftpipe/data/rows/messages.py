@@ -1,10 +1,13 @@
 """Every way of writing a conversation, brought to one: OpenAI's, with tool arguments as objects."""
 
-import json
 import re
 from typing import Any
 
-from ftpipe.data.rows.records import Message, RowError, normalise_keys, parse_json
+from ftpipe.data.rows.envelopes import plain_items
+from ftpipe.data.rows.leftovers import Leftovers
+from ftpipe.data.rows.parts import Content, are_parts, read_parts, text_of
+from ftpipe.data.rows.records import ONLY_TEXT, Message, Record, RowError, as_list, is_empty, take
+from ftpipe.data.rows.tools import read_call
 
 _ROLE_NAMES = {
     "system": ("system", "developer"),
@@ -15,36 +18,45 @@ _ROLE_NAMES = {
 }
 _ROLES = {alias: role for role, aliases in _ROLE_NAMES.items() for alias in aliases}
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _MEDIA_KEYS = ("images", "image", "audio", "audios", "video", "videos")
+# How other tools say that a turn is trained, and that it is not.
+_TRAINED_FLAGS = (
+    *("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"),
+    *("train", "training", "trainable", "is_trainable", "learn"),
+)
+_UNTRAINED_FLAGS = ("masked", "ignore", "no_loss", "skip_loss")
+_FLAG_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+# Each would change what is learnt, in a way that ftpipe cannot follow.
+_REFUSED_KEYS = {
+    **dict.fromkeys(("replies", "children"), "a tree of turns; write each path through it as a row of its own"),
+    **dict.fromkeys(("train_detail", "training_detail"), "labels for parts of a turn; only whole turns can be chosen"),
+    "mask": 'which could mean trained or not trained; write "weight": 0 or 1 in its place',
+}
 _LEADING_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
-ONLY_TEXT = "ftpipe trains on text only"
 
 
-def read_messages(value: Any) -> tuple[list[Message], list[bool]]:
+def read_messages(value: Any, leftovers: Leftovers) -> tuple[list[Message], list[bool]]:
     """Return the messages, and for each whether it is trained."""
-    items = as_list(value, "the conversation")
-    read = [_read_message(item, number) for number, item in enumerate(items, 1)]
     messages: list[Message] = []
     trained: list[bool] = []
-    for item, (message, weight) in zip(items, read, strict=True):
-        if _is_call_turn(item) and "tool_calls" in message and messages and messages[-1]["role"] == "assistant":
+    for number, item in enumerate(plain_items(as_list(value, "the conversation")), 1):
+        role = _role(item, number)
+        is_trained = _is_trained(item, role, number)
+        read = _read_message(item, role, number, leftovers)
+        if role == "call" and "tool_calls" in read[-1] and messages and messages[-1]["role"] == "assistant":
             # ShareGPT writes the text and the calls of one turn as separate items.
-            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
+            if is_trained != trained[-1]:
+                raise RowError(
+                    f"the call in message {number} and the message before it form one turn, but only one of them is "
+                    "marked as trained; give both the same weight"
+                )
+            _join(messages[-1], read[-1])
         else:
-            messages.append(message)
-            trained.append(weight)
+            messages += read
+            trained += [is_trained and message["role"] == "assistant" for message in read]
     _name_tool_results(messages)
     return messages, trained
-
-
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    if value is None or (isinstance(value, str) and not value.strip()):
-        return None
-    tools = [parse_json(tool, "a tool") if isinstance(tool, str) else tool for tool in as_list(value, "tools")]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise RowError("each tool must be an object with a name and parameters")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
 
 
 def without_reasoning(message: Message) -> Message:
@@ -56,102 +68,76 @@ def without_reasoning(message: Message) -> Message:
     return stripped
 
 
-def as_list(value: Any, what: str) -> list[Any]:
-    """Return a list, also where a CSV cell or a careless export holds it as JSON text."""
-    if isinstance(value, str):
-        value = parse_json(value, what)
-    if isinstance(value, dict):
-        return [value]
-    if not isinstance(value, list):
-        raise RowError(f"{what} must be a list, not {type(value).__name__ if value is not None else 'null'}")
-    return value
+def _role(item: Record, number: int) -> str:
+    written = take(item, "role", "from")
+    if role := _ROLES.get(str(written).strip().lower()):
+        return role
+    problem = "has no role" if written is None else f"has the unknown role {written!r}"
+    raise RowError(f"message {number} {problem}; known roles are {', '.join(_ROLES)}")
 
 
-def as_text(value: Any) -> str:
-    """Return text as it is, and numbers and structures as JSON."""
-    if value is None or isinstance(value, str):
-        return value or ""
-    is_typed_list = isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
-    if is_typed_list and any(map(_is_content_part, value)):
-        return "".join(map(_part_text, value))
-
-    def spelled(other: Any) -> str:
-        if isinstance(other, bytes):
-            raise RowError(f"the row holds binary data, such as an image or audio; {ONLY_TEXT}")
-        return str(other)
-
-    if isinstance(value, dict | list | bool | int | float):
-        return json.dumps(value, ensure_ascii=False, default=spelled)
-    return spelled(value)
+def _is_trained(item: Record, role: str, number: int) -> bool:
+    """Read a turn's flags. One that asks to train another role than the assistant's is left, and so gets named."""
+    is_trained = is_answer = role in ("assistant", "call")
+    for name in [name for name in (*_TRAINED_FLAGS, *_UNTRAINED_FLAGS) if not is_empty(item.get(name))]:
+        flag = _FLAG_VALUES.get(str(item[name]).strip().lower())
+        if flag is None:
+            raise RowError(f"message {number} has {name} {item[name]!r}; only 0 (not trained) and 1 are supported")
+        is_wanted = flag == (name in _TRAINED_FLAGS)
+        is_trained &= is_wanted
+        del item[name]
+        if is_wanted and not is_answer:
+            item[f"{name} in the {role}'s turn"] = "asks to train what only data.train_on=all trains"
+    return is_trained
 
 
-def _is_content_part(part: dict[str, Any]) -> bool:
-    kind = str(part["type"])
-    return kind in _TEXT_PARTS or any(word in kind for word in ("image", "audio", "video"))
-
-
-def _part_text(part: Any) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
-    if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-        raise RowError(f"the row holds a content part of type {kind} with no text; {ONLY_TEXT}")
-    return str(part["text"])
-
-
-def _role_of(item: dict[str, Any]) -> Any:
-    return item["role"] if item.get("role") is not None else item.get("from")
-
-
-def _is_call_turn(item: dict[str, Any]) -> bool:
-    return _ROLES.get(str(_role_of(normalise_keys(item))).strip().lower()) == "call"
-
-
-def _read_message(item: Any, number: int) -> tuple[Message, bool]:
-    if not isinstance(item, dict):
-        raise RowError(f'message {number} is not an object such as {{"role": "user", "content": "..."}}')
-    item = normalise_keys(item)
-    written = _role_of(item)
-    role = _ROLES.get(str(written).strip().lower())
-    if role is None:
-        problem = "has no role" if written is None else f"has the unknown role {written!r}"
-        raise RowError(f"message {number} {problem}; known roles are {', '.join(_ROLES)}")
+def _read_message(item: Record, role: str, number: int, leftovers: Leftovers) -> list[Message]:
+    """Return the message, after any tool results that it holds."""
     if any(item.get(key) for key in _MEDIA_KEYS):
         raise RowError(f"message {number} holds an image, audio or video; {ONLY_TEXT}")
-    calls = item.get("tool_calls") or item.get("function_call")
-    if not calls and not {"content", "value", "text"} & set(item):
+    for key in _REFUSED_KEYS.keys() & item.keys():
+        if not is_empty(item[key]):
+            raise RowError(f"message {number} has {key}, {_REFUSED_KEYS[key]}")
+    if not (item.get("tool_calls") or item.get("function_call")) and item.keys().isdisjoint(_CONTENT_KEYS):
         raise RowError(f"message {number} has no content")
-    content = next((item[key] for key in ("content", "value", "text") if item.get(key) is not None), None)
+    content = _content(take(item, *_CONTENT_KEYS), role, number, leftovers)
+    message: Message = {"role": "assistant" if role == "call" else role, "content": content.text}
+    message.update({key: item.pop(key) for key in ("name", "tool_call_id") if isinstance(item.get(key), str)})
+    if message["role"] == "assistant":
+        if reasoning := content.reasoning or text_of(take(item, *REASONING_KEYS), leftovers):
+            message["reasoning_content"] = reasoning
+        listed = as_list(take(item, "tool_calls", "function_call") or [], f"message {number}'s tool call")
+        # LangChain keeps Anthropic's parts, and lists the same calls again.
+        if calls := [read_call(call, leftovers) for call in listed] or content.calls:
+            message["tool_calls"] = calls
+    elif content.calls or content.reasoning:
+        raise RowError(f"message {number} holds a tool call or reasoning, but is not the assistant's")
+    item.pop("type", None)
+    leftovers.leave(item, "a message")
+    return [*content.results, *([message] if content.text or not content.results else [])]
+
+
+def _content(value: Any, role: str, number: int, leftovers: Leftovers) -> Content:
     if role == "call":
-        role, content, calls = "assistant", None, content
-    if isinstance(content, dict) and "type" in content and _is_content_part(content):
-        content = [content]
-    if isinstance(content, list) and role != "tool":
-        content = "".join(_part_text(part) for part in content)
-    message: Message = {"role": role, "content": as_text(content)}
-    message.update({key: item[key] for key in ("name", "tool_call_id") if isinstance(item.get(key), str)})
-    if role == "assistant":
-        if reasoning := next((item[key] for key in REASONING_KEYS if item.get(key)), None):
-            message["reasoning_content"] = as_text(reasoning)
-        if (calls or _is_call_turn(item)) and (listed := as_list(calls, f"message {number}'s tool call")):
-            message["tool_calls"] = [_read_call(call) for call in listed]
-    weight = item.get("weight")
-    if weight not in (None, 0, 1):
-        raise RowError(f"message {number} has weight {weight!r}; only 0 (not trained) and 1 are supported")
-    return message, role == "assistant" and weight != 0
+        thought = _LEADING_THOUGHT.match(value) if isinstance(value, str) else None
+        calls = as_list(value[thought.end() :] if thought else value, f"message {number}'s tool call")
+        reasoning = thought[0].strip().removeprefix("<think>").removesuffix("</think>").strip() if thought else ""
+        return Content(reasoning=reasoning, calls=[read_call(call, leftovers) for call in calls])
+    if isinstance(value, dict) and are_parts([value]) and "type" in value:
+        value = [value]
+    # A tool's result is often data, which the model is meant to read as JSON.
+    holds_results = isinstance(value, list) and any("functionResponse" in p for p in value if isinstance(p, dict))
+    if isinstance(value, list) and (role != "tool" or holds_results):
+        return read_parts(value, leftovers)
+    if isinstance(value, dict) and role != "tool":
+        leftovers.structures.append(("content of a message", value))
+    return Content(text_of(value, leftovers))
 
 
-def _read_call(call: Any) -> dict[str, Any]:
-    function = call.get("function") or call if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise RowError("a tool call has no name")
-    arguments = function.get("arguments", function.get("parameters"))
-    if isinstance(arguments, str):
-        arguments = parse_json(arguments.strip() or "{}", f"the text of the arguments to {function['name']}")
-    if not isinstance(arguments, dict | None):
-        raise RowError(f"the arguments to {function['name']} must be an object")
-    identity = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
+def _join(turn: Message, call: Message) -> None:
+    turn.setdefault("tool_calls", []).extend(call["tool_calls"])
+    if "reasoning_content" in call:
+        turn["reasoning_content"] = "\n".join(filter(None, [turn.get("reasoning_content"), call["reasoning_content"]]))
 
 
 def _name_tool_results(messages: list[Message]) -> None:

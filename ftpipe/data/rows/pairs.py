@@ -1,6 +1,7 @@
 """Preference pairs: two answers to one history, however the file spreads them over its columns."""
 
 import re
+from dataclasses import replace
 from itertools import takewhile
 
 from ftpipe.data.rows.records import Conversation, Message, Pair, RowError
@@ -36,7 +37,5 @@ def pair_of(chosen: Conversation, rejected: Conversation) -> Pair:
         raise RowError(f"chosen and rejected differ at message {shared + 1}, before either has answered")
     if any(rests) and all(message["role"] == "system" for message in chosen.messages[:shared]):
         raise RowError("the pair has no prompt; name its column with data.columns.prompt")
-    first, second = (
-        Conversation(side.messages, [False] * shared + side.trained[shared:], side.tools) for side in (chosen, rejected)
-    )
+    first, second = (replace(side, trained=[False] * shared + side.trained[shared:]) for side in (chosen, rejected))
     return Pair(first, second)

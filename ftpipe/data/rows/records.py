@@ -1,14 +1,18 @@
 """A row on its way from a file to the tokenizer."""
 
+import ast
 import json
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 MAX_ROW_BYTES = 16 << 20
 MAX_NESTING = 100
+MAX_COLUMNS = 10_000
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_BYTES >> 20} MB"
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
+ONLY_TEXT = "ftpipe trains on text only"
 # Readers' own keys. No file's column can be named with a NUL.
 _BROKEN = "\0broken"
 CONTINUES = "\0continues"
@@ -17,6 +21,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 # JSON text from a text format, or a record from a typed one.
 Payload = bytes | dict[str, Any]
+Record = dict[str, Any]
 Message = dict[str, Any]
 
 
@@ -30,6 +35,8 @@ class Conversation:
     # Whether each message is one to learn from.
     trained: list[bool]
     tools: list[dict[str, Any]] | None = None
+    # The row's own variables for the chat template, such as `documents` or `enable_thinking`.
+    variables: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,21 @@ class Document:
     ends: bool = True
 
 
+@dataclass(frozen=True)
+class Pretokenized:
+    ids: list[int]
+    loss_mask: list[bool]
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or value in ("", [], {})
+
+
+def take(mapping: dict[str, Any], *names: str) -> Any:
+    """Remove the first of these keys that holds something, and return its value. What remains was not used."""
+    return next((mapping.pop(name) for name in names if not is_empty(mapping.get(name))), None)
+
+
 def broken(reason: str) -> bytes:
     """Return a marker for an unreadable row, so that it can be skipped or reported when its turn comes."""
     return json.dumps({_BROKEN: reason}).encode()
@@ -63,6 +85,8 @@ def parse_record(payload: Payload) -> dict[str, Any]:
         raise RowError('the row is not a JSON object such as {"prompt": ..., "answer": ...}')
     if _BROKEN in value:
         raise RowError(value[_BROKEN])
+    if len(value) > MAX_COLUMNS:
+        raise RowError(f"the row has over {MAX_COLUMNS:,} columns")
     record = normalise_keys(value)
     if len(record) < len(value):
         raise RowError(f"two columns differ only in letter case or spaces: {', '.join(value)}")
@@ -82,6 +106,42 @@ def parse_json(text: str, what: str) -> Any:
     if _SURROGATE_ESCAPE.search(text) and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
         raise RowError(f"{what} holds half of a character (a lone \\ud800 to \\udfff), as left by cutting an emoji")
     return value
+
+
+def parse_structure(text: str, what: str) -> Any:
+    """Parse JSON, or the Python literal that pandas writes into a CSV cell."""
+    try:
+        return parse_json(text, what)
+    except RowError:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            # NumPy prints no commas between an array's items. A literal's own line breaks are escaped.
+            literal = ast.literal_eval(text.strip().replace("}\n {", "}, {"))
+            return parse_json(json.dumps(literal), what)
+        raise
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    """Return a list, also where a CSV cell or a careless export holds it as text."""
+    if isinstance(value, str):
+        value = parse_structure(value, what)
+    if isinstance(value, dict):
+        return [value]
+    if not isinstance(value, list):
+        raise RowError(f"{what} must be a list, not {type(value).__name__ if value is not None else 'null'}")
+    return value
+
+
+def as_text(value: Any) -> str:
+    """Return text as it is, and numbers and structures as JSON."""
+
+    def spelled(other: Any) -> str:
+        if isinstance(other, bytes):
+            raise RowError(f"the row holds binary data, such as an image or audio; {ONLY_TEXT}")
+        return str(other)
+
+    if isinstance(value, dict | list | bool | int | float):
+        return json.dumps(value, ensure_ascii=False, default=spelled)
+    return "" if value is None else spelled(value)
 
 
 def normalise_name(name: str) -> str:

@@ -1,30 +1,46 @@
 """Which columns play which role, and how a record becomes a conversation, a pair of them or a document."""
 
 import re
-from dataclasses import dataclass
-from typing import Any, TypeGuard
+from dataclasses import dataclass, field
+from typing import Any
 
-from ftpipe.data.rows.messages import ONLY_TEXT, REASONING_KEYS, as_list, as_text, read_messages, read_tools
+from ftpipe.data.rows.envelopes import messages_in
+from ftpipe.data.rows.leftovers import Kinds, Leftovers
+from ftpipe.data.rows.media import holds_media, media_refusal
+from ftpipe.data.rows.messages import REASONING_KEYS, read_messages
 from ftpipe.data.rows.pairs import Side, joined, pair_of, transcript
-from ftpipe.data.rows.records import CONTINUES, Conversation, Document, Message, Pair, RowError, normalise_name
+from ftpipe.data.rows.parts import are_parts, text_of
+from ftpipe.data.rows.pretokenized import read_pretokenized
+from ftpipe.data.rows.records import (
+    CONTINUES,
+    Conversation,
+    Document,
+    Message,
+    Pair,
+    Pretokenized,
+    Record,
+    RowError,
+    as_list,
+    normalise_name,
+    parse_structure,
+    take,
+)
+from ftpipe.data.rows.tools import read_tools
 
-Record = dict[str, Any]
+RowContent = Conversation | Pair | Document | Pretokenized
 
 _PLACEHOLDER = re.compile(r"\{([^{}\"':\s][^{}\"':\n]*)\}")
 # Columns that a detected shape picks up wherever a row has them, since the first rows may not.
 OPTIONAL_COLUMNS = {
-    "system": ("system", "system_prompt"),
-    "tools": ("tools", "functions"),
+    "system": ("system", "system_prompt", "systeminstruction", "system_instruction"),
+    "tools": ("tools", "functions", "toolconfig"),
     "history": ("history",),
     "reasoning": REASONING_KEYS,
     "context": ("input", "context"),
+    "documents": ("documents",),
+    "template_args": ("chat_template_kwargs",),
 }
-_MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
 _BLANK_PROMPT = {"role": "user", "content": ""}
-_MEDIA = re.compile(
-    r"^data:(image|audio|video)/|^\S[^\n]{0,400}\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|m4a|mp4|avi|mov)$",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -33,10 +49,15 @@ class Shape:
     columns: dict[str, str]
     # Whether ftpipe chose the columns. A user's own choice is taken as complete.
     detected: bool
+    # What training leaves of the file's sampled rows.
+    leftovers: Kinds = field(default_factory=dict)
+    # The optional columns that those rows use, by role. A suggested override must name them too.
+    optional: dict[str, str] = field(default_factory=dict)
 
     @property
     def is_text(self) -> bool:
-        return "text" in self.columns
+        """Return whether the rows have no turns, and so need no chat template."""
+        return "text" in self.columns or "input_ids" in self.columns
 
     @property
     def is_pair(self) -> bool:
@@ -45,70 +66,147 @@ class Shape:
     def describe(self) -> str:
         if self.is_pair:
             return f"pairs, {self.columns['chosen']} over {self.columns['rejected']}"
-        return "raw text" if self.columns == {"text": "text"} else " → ".join(self.columns.values())
+        return "raw text" if self.columns == {"text": "text"} else " ".join(" → ".join(self.columns.values()).split())
 
-    def read(self, record: Record) -> Conversation | Pair | Document:
-        if self.detected:
-            self._refuse_media(record)
-        if self.is_text:
-            return Document(as_text(self._value("text", record)), ends=CONTINUES not in record)
-        if self.is_pair:
-            return pair_of(*(self._conversation(record, self._side(role, record)) for role in ("chosen", "rejected")))
-        if "messages" in self.columns:
-            return self._conversation(record, read_messages(self._value("messages", record) or []))
-        conversation = self._conversation(record, self._answered(record))
-        if self.detected and conversation.messages[0] == _BLANK_PROMPT and len(conversation.messages) == 2:
+    def read(self, record: Record) -> RowContent:
+        return _Reading(self, record).content()
+
+    def read_with_leftovers(self, record: Record) -> tuple[RowContent, list[tuple[str, str]]]:
+        """Return the row's content, and the name and kind of each field that is not used as it stands."""
+        reading = _Reading(self, record)
+        content, leftovers = reading.content(), reading.leftovers
+        leftovers.leave(reading.rest)
+        texts = [message["content"] for message in getattr(content, "messages", [])] or [getattr(content, "text", "")]
+        return content, list(leftovers.kinds(texts, is_raw_text="text" in self.columns, is_pair=self.is_pair))
+
+
+class _Reading:
+    """One record on its way through a shape. A column stays in `rest` until it is used."""
+
+    def __init__(self, shape: Shape, record: Record) -> None:
+        self._shape, self._columns, self._record = shape, shape.columns, record
+        self.rest = {name: value for name, value in record.items() if name != CONTINUES}
+        self.leftovers = Leftovers()
+
+    def content(self) -> RowContent:
+        if self._shape.detected:
+            self._refuse_media()
+        if "input_ids" in self._columns:
+            return read_pretokenized(self._value("input_ids"), self.rest)
+        if "text" in self._columns:
+            return Document(self._text("text"), ends=CONTINUES not in self._record)
+        if self._shape.is_pair:
+            chosen = self._side("chosen")
+            return pair_of(self._conversation(chosen), self._conversation(self._side("rejected", chosen)))
+        if "messages" in self._columns:
+            return self._conversation(self._messages(self._value("messages") or []))
+        conversation = self._conversation(self._answered())
+        if self._shape.detected and conversation.messages[0] == _BLANK_PROMPT and len(conversation.messages) == 2:
             # A blank cell would teach this answer as the reply to nothing, so the row counts as an empty one.
             return Document("")
         return conversation
 
-    def _conversation(self, record: Record, side: Side) -> Conversation:
+    def _conversation(self, side: Side) -> Conversation:
         messages, trained = side
-        system = as_text(self._value("system", record))
-        if system.strip() and not any(message["role"] == "system" for message in messages):
+        if not any(message["role"] == "system" for message in messages) and (system := self._system()).strip():
             messages, trained = [{"role": "system", "content": system}, *messages], [False, *trained]
-        request = self._value("prompt", record) if "prompt" in self.columns else None
-        tools = request.get("tools") if _is_request(request) else None
-        return Conversation(messages, trained, read_tools(tools or self._value("tools", record)))
+        request = self._value("prompt") if "prompt" in self._columns else None
+        tools = request.get("tools") if isinstance(request, dict) and "messages" in request else None
+        return Conversation(messages, trained, read_tools(tools or self._value("tools")), self._variables())
 
-    def _answered(self, record: Record) -> Side:
-        messages, trained = read_messages(_history(self._value("history", record)))
-        asked, answer = self._asked(record), self._value("answer", record)
-        if not _is_conversation(answer):
-            answer = [{"role": "assistant", "content": as_text(answer), "reasoning": self._value("reasoning", record)}]
-        answered, answer_trained = read_messages(answer)
+    def _system(self) -> str:
+        value = self._value("system")
+        # Gemini's is a message.
+        return self._text("system", value["parts"] if isinstance(value, dict) and "parts" in value else value)
+
+    def _variables(self) -> dict[str, Any]:
+        given = self._value("template_args") or {}
+        variables = parse_structure(given, "chat_template_kwargs") if isinstance(given, str) else given
+        if not isinstance(variables, dict):
+            raise RowError('chat_template_kwargs must be an object such as {"enable_thinking": false}')
+        if documents := self._value("documents"):
+            is_prose = isinstance(documents, str) and not documents.lstrip().startswith(("[", "{"))
+            listed = [documents] if is_prose else as_list(documents, "documents")
+            return {**variables, "documents": [each if isinstance(each, dict) else {"text": each} for each in listed]}
+        return variables
+
+    def _answered(self) -> Side:
+        messages, trained = self._history()
+        asked, value = self._asked(), self._value("answer")
+        answer = messages_in(value)
+        # A written-out dialogue can be the very text that a model is to produce.
+        if answer is None or (isinstance(value, str) and len(answer) > 1 and not messages_in(self._value("prompt"))):
+            text = self._text("answer", _first_span(value))
+            answer = [{"role": "assistant", "content": text, "reasoning": self._value("reasoning")}]
+        answered, answer_trained = self._messages(answer)
+        if len(answered) > len(asked) and answered[: len(asked)] == asked:
+            # The answer's column holds the whole conversation.
+            asked = []
         return [*messages, *asked, *answered], [*trained, *[False] * len(asked), *answer_trained]
 
-    def _side(self, role: str, record: Record) -> Side:
-        prompt = read_messages(_history(self._value("history", record)))[0]
-        if "prompt" in self.columns and (asked := self._asked(record)) != [_BLANK_PROMPT]:
+    def _side(self, role: str, chosen: Side | None = None) -> Side:
+        prompt, value = self._history()[0], self._value(role)
+        if "prompt" in self._columns and (asked := self._asked()) != [_BLANK_PROMPT]:
             prompt += asked
-        return joined(prompt, read_messages(as_turns(self._value(role, record), has_prompt=bool(prompt))))
+        turns = messages_in(value)
+        if turns is None:
+            text = self._text(role, value)
+            turns = (None if prompt else transcript(text)) or [{"role": "assistant", "content": text}]
+        side = self._messages(turns)
+        if chosen and not prompt and [message["role"] for message in side[0]] == ["assistant"]:
+            # ms-swift gives a whole conversation, and another last answer.
+            prompt = chosen[0][:-1]
+        return joined(prompt, side)
 
-    def _asked(self, record: Record) -> list[Message]:
-        prompt = self._value("prompt", record)
-        if _is_request(prompt):
-            prompt = prompt["messages"]
-        if _is_conversation(prompt):
-            return read_messages(prompt)[0]
-        parts = [as_text(prompt)]
-        if self.detected and self.columns["prompt"] == "instruction":
-            parts.append(as_text(self._value("context", record)))
+    def _asked(self) -> list[Message]:
+        if turns := messages_in(self._value("prompt")):
+            return self._messages(turns)[0]
+        parts = [self._text("prompt")]
+        if "context" in self._columns or (self._shape.detected and self._columns["prompt"] == "instruction"):
+            parts.append(self._text("context"))
         return [{"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}]
 
-    def _value(self, role: str, record: Record) -> Any:
-        if role not in self.columns:
-            names = OPTIONAL_COLUMNS[role] if self.detected else ()
-            return next((record[name] for name in names if record.get(name)), None)
-        source = self.columns[role]
-        if not _PLACEHOLDER.search(source):
-            return record.get(normalise_name(source)) if role in OPTIONAL_COLUMNS else _column(record, source)
-        # One pass of plain substitution: braces in the data, and anything else in the template, stay text.
-        return _PLACEHOLDER.sub(lambda match: as_text(_column(record, match[1])), source)
+    def _history(self) -> Side:
+        """Read Alpaca's earlier turns, which are pairs of a prompt and its answer."""
+        messages = []
+        for item in as_list(self._value("history") or [], "history"):
+            if isinstance(item, dict):
+                messages.append(item)
+            elif isinstance(item, list) and len(item) == 2:
+                messages += [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
+            else:
+                raise RowError("each item of history must be a [prompt, answer] pair")
+        return self._messages(messages)
 
-    def _refuse_media(self, record: Record) -> None:
-        for name, value in record.items():
-            if not isinstance(value, str) and name not in self.columns.values() and holds_media(value):
+    def _messages(self, value: Any) -> Side:
+        return read_messages(value, self.leftovers)
+
+    def _text(self, role: str, value: Any = None) -> str:
+        value = self._value(role) if value is None else value
+        if value and isinstance(value, dict | list) and not are_parts(value):
+            self.leftovers.structures.append((self._columns.get(role, role), value))
+        return text_of(value, self.leftovers)
+
+    def _value(self, role: str) -> Any:
+        if role not in self._columns:
+            names = [name for name in OPTIONAL_COLUMNS[role] if self._shape.detected and self._record.get(name)]
+            return self._column(names[0]) if names else None
+        source = self._columns[role]
+        if not _PLACEHOLDER.search(source):
+            is_absent = role in OPTIONAL_COLUMNS and normalise_name(source) not in self._record
+            return None if is_absent else self._column(source)
+        # One pass of plain substitution: braces in the data, and anything else in the template, stay text.
+        return _PLACEHOLDER.sub(lambda match: text_of(self._column(match[1]), self.leftovers), source)
+
+    def _column(self, name: str) -> Any:
+        if (key := normalise_name(name)) not in self._record:
+            raise RowError(f"the row has no column {name}; it has {', '.join(self._record) or 'none'}")
+        take(self.rest, key)
+        return self._record[key]
+
+    def _refuse_media(self) -> None:
+        for name, value in self._record.items():
+            if not isinstance(value, str) and name not in self._columns.values() and holds_media(value):
                 raise RowError(media_refusal(name))
 
 
@@ -116,53 +214,15 @@ def columns_named_in(source: str) -> list[str]:
     return [normalise_name(name) for name in _PLACEHOLDER.findall(source) or [source]]
 
 
-def holds_media(value: Any) -> bool:
-    if isinstance(value, list):
-        return bool(value) and holds_media(value[0])
-    if isinstance(value, dict):
-        return "sampling_rate" in value or any(holds_media(value.get(key)) for key in ("bytes", "path", "url"))
-    return isinstance(value, bytes) or (isinstance(value, str) and bool(_MEDIA.search(value[:500])))
-
-
-def media_refusal(column: str) -> str:
-    return (
-        f"the column {column} holds images, audio or video, and {ONLY_TEXT}; "
-        "if the text stands without them, name its columns with data.columns"
-    )
-
-
-def _column(record: Record, name: str) -> Any:
-    try:
-        return record[normalise_name(name)]
-    except KeyError:
-        raise RowError(f"the row has no column {name}; it has {', '.join(record) or 'none'}") from None
-
-
-def as_turns(side: Any, *, has_prompt: bool) -> Any:
-    """Return one side of a pair as messages: its answer alone, or its whole conversation."""
-    if _is_conversation(side):
-        return side
-    return (None if has_prompt else transcript(as_text(side))) or [{"role": "assistant", "content": as_text(side)}]
-
-
-def _is_conversation(value: Any) -> bool:
+def is_span(value: Any) -> bool:
+    """Return whether an answer is SQuAD's: texts with their places in the context, by column or by answer."""
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and any(keys <= set(first) for keys in _MESSAGE_KEYS)
+    return isinstance(first, dict) and {"text", "answer_start"} <= set(first)
 
 
-def _is_request(value: Any) -> TypeGuard[Record]:
-    """Return whether this is a prompt in OpenAI's form: the messages, and perhaps tools."""
-    return isinstance(value, dict) and _is_conversation(value.get("messages"))
-
-
-def _history(value: Any) -> list[Any]:
-    """Read Alpaca's earlier turns, which are pairs of a prompt and its answer."""
-    messages = []
-    for item in as_list(value or [], "history"):
-        if isinstance(item, dict):
-            messages.append(item)
-        elif isinstance(item, list) and len(item) == 2:
-            messages += [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
-        else:
-            raise RowError("each item of history must be a [prompt, answer] pair")
-    return messages
+def _first_span(value: Any) -> Any:
+    """Return the first of SQuAD's answers, which are rewordings of each other, and any other value as it is."""
+    if not is_span(value):
+        return value
+    text = (value[0] if isinstance(value, list) else value)["text"]
+    return next(iter(text), "") if isinstance(text, list) else text

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,23 @@ def map_table(path: Path) -> Any:
 
 def records(rows: Any) -> list[dict[str, Any]]:
     fields = list(rows.schema)
-    return [{field.name: _plain(row[field.name], field.type) for field in fields} for row in rows.to_pylist()]
+    found = [{field.name: _plain(row[field.name], field.type) for field in fields} for row in rows.to_pylist()]
+    for column, names in _class_names((rows.schema.metadata or {}).get(b"huggingface")).items():
+        for row in found:
+            if isinstance(number := row.get(column), int):
+                # -1 marks a row without a label, as in a test split.
+                row[column] = names[number] if 0 <= number < len(names) else None
+    return found
+
+
+@lru_cache(16)
+def _class_names(metadata: bytes | None) -> dict[str, list[str]]:
+    """Return the names of each ClassLabel column. `datasets` stores numbers, and keeps the names in the schema."""
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        features = json.loads(metadata or b"")["info"]["features"]
+        labels = {name: each for name, each in features.items() if isinstance(each, dict)}
+        return {name: each["names"] for name, each in labels.items() if each.get("_type") == "ClassLabel"}
+    return {}
 
 
 def _ipc_batches(file: Any) -> Iterator[Any]:

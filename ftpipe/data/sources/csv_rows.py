@@ -3,18 +3,19 @@
 import csv
 import io
 import json
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
-from ftpipe.data.rows.records import MAX_ROW_BYTES, TOO_LARGE, broken, normalise_name
+from ftpipe.data.rows.records import MAX_COLUMNS, MAX_ROW_BYTES, TOO_LARGE, broken, normalise_name
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
 
 _DELIMITERS = ",\t;|"
-_HEADER_WITHIN_LINES = 30
+HEADER_WITHIN_LINES = 30
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,18 @@ class Header:
 
 
 def find_header(head: str, expected: Collection[str]) -> Header:
-    """Find the line and delimiter that give the most expected names, or else the most cells."""
-    lines = head.split("\n")[:_HEADER_WITHIN_LINES]
+    lines = head.split("\n")[:HEADER_WITHIN_LINES]
     candidates = []
     for number, line in enumerate(lines):
         for delimiter in _DELIMITERS:
             with suppress(csv.Error):
                 cells = next(csv.reader(io.StringIO(line), delimiter=delimiter, skipinitialspace=True), [])
                 candidates.append(Header(number, delimiter, cells))
+    return fittest(candidates, expected)
+
+
+def fittest(candidates: list[Header], expected: Collection[str]) -> Header:
+    """Return the header with the most expected names, or else the most cells."""
 
     def fitness(header: Header) -> tuple[int, int, int]:
         names = {normalise_name(cell) for cell in header.cells} - {""}
@@ -42,13 +47,28 @@ def find_header(head: str, expected: Collection[str]) -> Header:
     return max(candidates, key=fitness, default=Header(0, ",", []))
 
 
+def column_names(header: Header, location: str) -> list[str]:
+    names, place = [normalise_name(cell) for cell in header.cells], f"{location}, line {header.lines_above + 1}"
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"{place}: the table has over {MAX_COLUMNS:,} columns. Save only those to train on.")
+    if repeated := [name for name, times in Counter(names).items() if name and times > 1]:
+        raise InputError(f"{place}: two columns are named {repeated[0]}. Rename one.")
+    return names
+
+
+def _lines(file: IO[str], location: str) -> Iterator[str]:
+    """Yield the lines, and never hold more of one than shows it to be over the limit."""
+    for number, line in enumerate(iter(lambda: file.readline(2 * MAX_ROW_BYTES), ""), 1):
+        if len(line) == 2 * MAX_ROW_BYTES:
+            raise InputError(f"{location}, line {number}: {TOO_LARGE}. Shorten or remove it.")
+        yield line
+
+
 def csv_rows(file: IO[str], header: Header, location: str) -> Iterator[tuple[int, bytes]]:
-    names = [normalise_name(cell) for cell in header.cells]
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise InputError(f"{location}, line {header.lines_above + 1}: two columns are named {repeated[0]}. Rename one.")
-    header_line = "".join(islice(file, header.lines_above, header.lines_above + 1))
+    names, lines = column_names(header, location), _lines(file, location)
+    header_line = "".join(islice(lines, header.lines_above, header.lines_above + 1))
     spaced = len(names) > 1 and header_line.count(f"{header.delimiter} ") == len(names) - 1
-    reader = csv.reader(file, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
     while True:
         line = header.lines_above + reader.line_num + 2
         # The limit belongs to the whole process, so it is raised only while a row is read.
@@ -69,15 +89,13 @@ def csv_rows(file: IO[str], header: Header, location: str) -> Iterator[tuple[int
         if cells is None:
             return
         if any(cell.strip() for cell in cells) and cells != header.cells:
-            yield line, _row(names, cells, header.delimiter)
+            yield line, row_of(names, cells, header.delimiter)
 
 
-def _row(names: list[str], cells: list[str], delimiter: str) -> bytes:
+def row_of(names: list[str], cells: list[str], delimiter: str = "") -> bytes:
     last_named = max(position for position, name in enumerate(names) if name) + 1 if any(names) else 0
     if len(cells) < last_named or any(cell.strip() for cell in cells[last_named:]):
-        return broken(
-            f"the row has {count(len(cells), 'cell')} and the header {last_named}; a cell that holds {delimiter!r} "
-            "or a line break must be in quotes"
-        )
+        fix = f"a cell that holds {delimiter!r} or a line break must be in quotes" if delimiter else "name each column"
+        return broken(f"the row has {count(len(cells), 'cell')} and the header {last_named}; {fix}")
     record = {name: cell for name, cell in zip(names, cells, strict=False) if name}
     return json.dumps(record, ensure_ascii=False).encode(errors="surrogateescape")

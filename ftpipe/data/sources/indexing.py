@@ -13,12 +13,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, expected_names, parse_sample
+from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, parse_sample
 from ftpipe.data.sources.json_rows import is_json_lines
 from ftpipe.data.sources.locating import Source
 from ftpipe.data.sources.opening import BLOCK, TYPED_FORMATS, is_compressed
 from ftpipe.data.sources.reading import head_of, read_rows
 from ftpipe.data.sources.table import Part, PartReader
+
+_LATER_ROWS = 100
 
 
 def index_source(source: Source, folder: Path) -> list[Part]:
@@ -35,7 +37,9 @@ def index_source(source: Source, folder: Path) -> list[Part]:
             if part["rows"]:
                 reader = PartReader(source, part, folder)
                 sample = parse_sample(reader.read(range(min(part["rows"], SAMPLE_ROWS))), reader.place)
-                parts.append({**part, "shape": asdict(detect_shape(sample, source.columns, reader.file))})
+                # A sorted file shows its other labels, ratings or columns only further on.
+                later = reader.read(range(SAMPLE_ROWS, part["rows"], max(part["rows"] // _LATER_ROWS, 1)))
+                parts.append({**part, "shape": asdict(detect_shape(sample, source.columns, reader.file, later))})
     return parts
 
 
@@ -53,14 +57,12 @@ def _index_typed(file: str, file_format: str, stem: Path) -> Part:
 
 def _index_text(source: Source, group: list[int], stem: Path) -> Part:
     file_format, first = source.formats[group[0]], source.files[group[0]]
-    encodings = [source.encodings[number].codec for number in group]
-    names = expected_names(source.columns)
-    copied = file_format != "json" or not _is_plain_json_lines(first, encodings[0])
+    copied = file_format != "json" or not _is_plain_json_lines(first, source.encodings[group[0]].codec)
     if copied:
         origins = array("q")
         with stem.with_suffix(".rows").open("wb") as copy:
-            for number, encoding in zip(group, encodings, strict=True):
-                for line, payload in read_rows(source.files[number], file_format, encoding, names):
+            for number in group:
+                for line, payload in read_rows(source, number):
                     assert isinstance(payload, bytes)
                     copy.write(payload + b"\n")
                     origins.extend((number, line))

@@ -4,22 +4,25 @@ import glob
 import os
 import re
 from dataclasses import asdict, dataclass
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ftpipe.data.rows.detection import expected_names
 from ftpipe.data.rows.records import normalise_name
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.csv_rows import find_header
 from ftpipe.data.sources.encodings import Encoding, encoding_of
-from ftpipe.data.sources.opening import FORMATS, TYPED_FORMATS, format_of, is_remote, open_bytes
+from ftpipe.data.sources.opening import BINARY_FORMATS, FORMATS, format_of, is_remote, open_bytes
 from ftpipe.models.hub import explain_hub_failures, is_hub_id
-from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.digests import Watch, digest_of
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
-from ftpipe.pipeline.files import files_under, read_json
+from ftpipe.pipeline.files import files_under, read_json, user_path
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Store
 
+File = TypeVar("File", str, Path)
 _SPLIT = re.compile(r"(\w[\w.-]*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _SPLIT_IN_NAME = re.compile(r"(^|[-._ /0-9])(test|testing|validation|valid|dev|val|eval|evaluation)([-._ /0-9]|$)")
 _NOT_DATA = re.compile(r"(readme|license|dataset_infos?|dataset_dict|state)\.\w+", re.IGNORECASE)
@@ -37,6 +40,9 @@ class Source:
     weight: float | None
     # Identifies the files' text, whatever the range, the columns and the weight.
     digest: str
+    watch: Watch
+    # Which sheet of a workbook is read, if the user has named one.
+    sheet: str | None
 
     @property
     def fingerprint(self) -> str:
@@ -104,11 +110,15 @@ def _locate(key: str, item: dict[str, Any], encoding: str | None, streaming: boo
     split = _SPLIT.fullmatch(item.get("split") or "train")
     if not split:
         raise InputError(f"Cannot read the split {item['split']}. Write train, train[:1000] or train[10%:20%].")
-    path = Path(name).expanduser()
+    path = user_path(name)
     matches = [] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
+    matches = _without_own_files(matches, Path(*takewhile(lambda part: not glob.has_magic(part), path.parts)))
     # The order enters keys, and a backslash sorts elsewhere than a slash.
     matches.sort(key=lambda match: match.replace(os.sep, "/"))
     is_local = path.exists() or bool(matches)
+    sheet = None
+    if is_local and not path.is_dir() and all(format_of(file) == "workbook" for file in matches or [name]):
+        sheet, subset = subset, None
     if is_local and revision:
         raise InputError(f"data.revision has no effect on {name}, which is not on the Hub. Remove it.")
     if path.is_dir() and (path / "dataset_dict.json").is_file():
@@ -127,27 +137,31 @@ def _locate(key: str, item: dict[str, Any], encoding: str | None, streaming: boo
         raise InputError(
             f"{key}={name}: no such file or folder (looked from {Path.cwd()}).{did_you_mean(name, nearby)}"
         )
+    watch = Watch([Path(file) for file in files if not is_remote(file)])
     formats = [_format(file) for file in files]
     if formats == ["text"] and path.is_file():
         formats = [_format_of_text(files[0], item.get("columns"))]
     # A remote file's address holds its commit.
     digests = files if is_remote(files[0]) else store.digests.of_each([Path(file) for file in files])
-    digest = digest_of([formats, digests])
-    found = store.memoize(
-        ["encodings", digest, encoding, streaming],
-        lambda: {"files": [asdict(each) for each in _encodings(name, files, formats, encoding, streaming)]},
-        lambda found: True,
-    )
+    digest = digest_of([formats, digests, sheet] if sheet else [formats, digests])
+
+    def detect() -> dict[str, Any]:
+        with watch.reading():
+            return {"files": [asdict(each) for each in _encodings(name, files, formats, encoding, streaming)]}
+
+    found = store.memoize(["encodings", digest, encoding, streaming], detect, lambda found: True)
     encodings = [Encoding(**each) for each in found["files"]]
     if any(each.is_keyed for each in encodings):
         digest = digest_of([digest, [each.codec for each in encodings]])
     row_range = split[2], split[3]
-    return Source(name, files, formats, encodings, row_range, item.get("columns"), item.get("weight"), digest)
+    return Source(
+        name, files, formats, encodings, row_range, item.get("columns"), item.get("weight"), digest, watch, sheet
+    )
 
 
 def _encodings(name: str, files: list[str], formats: list[str], chosen: str | None, streaming: bool) -> list[Encoding]:
     def of(file: str, file_format: str) -> Encoding:
-        return Encoding() if file_format in TYPED_FORMATS else encoding_of(file, chosen, head_only=streaming)
+        return Encoding() if file_format in BINARY_FORMATS else encoding_of(file, chosen, head_only=streaming)
 
     if not is_remote(files[0]):
         return list(map(of, files, formats))
@@ -157,11 +171,26 @@ def _encodings(name: str, files: list[str], formats: list[str], chosen: str | No
 
 
 def _visible_files(folder: Path) -> list[Path]:
-    return [path for path in files_under(folder) if not any(p.startswith(".") for p in path.relative_to(folder).parts)]
+    paths = [path for path in files_under(folder) if not any(p.startswith(".") for p in path.relative_to(folder).parts)]
+    return _without_own_files(paths, folder)
+
+
+def _without_own_files(files: list[File], named: Path) -> list[File]:
+    """Leave out what lies in a run folder or a cache below the folder that the user `named`."""
+
+    @cache
+    def is_ours(folder: Path) -> bool:
+        is_run = "train_key" in (read_json(folder / "run.json") or {})
+        return is_run or (read_json(folder / "store.json") or {}).keys() == {"format"}
+
+    depth = len(named.parts)
+    return [file for file in files if not any(is_ours(up) for up in Path(file).parents if len(up.parts) > depth)]
 
 
 def _data_files(folder: Path, key: str) -> list[str]:
     paths = [path for path in _visible_files(folder) if format_of(path.name)]
+    # A workbook beside other data is usually what that was exported from.
+    paths = [path for path in paths if format_of(path.name) != "workbook"] or paths
     tables = [path for path in paths if format_of(path.name) != "text" and not _NOT_DATA.fullmatch(path.name)]
     if tables:
         paths = [path for path in paths if not _NOT_DATA.fullmatch(path.name)]
@@ -238,10 +267,7 @@ def _format(file: str) -> str:
         with open_bytes(file) as content:
             if content.read(256).lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
                 return "json"
-    raise InputError(
-        f"{file} is not in a format that ftpipe reads: {', '.join(FORMATS)}, also as .gz or .zst. "
-        "A spreadsheet can be saved as CSV."
-    )
+    raise InputError(f"{file} is not in a format that ftpipe reads: {', '.join(FORMATS)}, also as .gz or .zst.")
 
 
 def _format_of_text(file: str, columns: dict[str, str] | None) -> str:

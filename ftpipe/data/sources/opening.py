@@ -15,10 +15,13 @@ FORMATS = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".txt", ".md", ".markdown"), "text"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "workbook"),
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
 TYPED_FORMATS = ("parquet", "arrow")
+# These have no text encoding to choose, and rows in place of lines.
+BINARY_FORMATS = (*TYPED_FORMATS, "workbook")
 _COMPRESSED = (".gz", ".zst", ".zstd")
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 BLOCK = 4 << 20

@@ -1,11 +1,13 @@
 """Reading any file's rows from first to last."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import IO
 
+from ftpipe.data.rows.detection import expected_names
 from ftpipe.data.rows.records import CONTINUES, Payload
 from ftpipe.data.sources import csv_rows, json_rows
+from ftpipe.data.sources.locating import Source
 from ftpipe.data.sources.opening import TYPED_FORMATS, open_text
 
 # A text file is handed on in pieces, so that a large one is shuffled, bounded and tokenized in parallel like rows.
@@ -17,10 +19,14 @@ def head_of(location: str, encoding: str) -> str:
         return file.read(json_rows.HEAD_CHARACTERS)
 
 
-def read_rows(
-    location: str, file_format: str, encoding: str, expected_names: Collection[str]
-) -> Iterator[tuple[int, Payload]]:
-    """Yield each row with the line that it starts on, or with its number in a format without lines."""
+def read_rows(source: Source, number: int) -> Iterator[tuple[int, Payload]]:
+    """Yield each row of a source's file with the line that it starts on, or its number in a format without lines."""
+    location, file_format, encoding = source.files[number], source.formats[number], source.encodings[number].codec
+    if file_format == "workbook":
+        from ftpipe.data.sources.workbook_rows import workbook_rows
+
+        yield from workbook_rows(location, source.sheet, expected_names(source.columns))
+        return
     if file_format in TYPED_FORMATS:
         from ftpipe.data.sources import arrow_rows
 
@@ -31,7 +37,7 @@ def read_rows(
         if file_format == "text":
             yield from _pieces(file)
         elif file_format == "csv":
-            header = csv_rows.find_header(head_of(location, encoding), expected_names)
+            header = csv_rows.find_header(head_of(location, encoding), expected_names(source.columns))
             yield from csv_rows.csv_rows(file, header, location)
         elif json_rows.is_json_lines(head_of(location, encoding)):
             yield from json_rows.line_rows(file)

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from ftpipe.data.order import ROWS_FOR_FULL_HOLD_OUT, Mixture
-from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, expected_names, parse_sample
+from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, parse_sample
 from ftpipe.data.rows.records import Payload, RowError, broken, parse_record
 from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sources.locating import Source
-from ftpipe.data.sources.opening import TYPED_FORMATS, is_remote
+from ftpipe.data.sources.opening import BINARY_FORMATS, is_remote
 from ftpipe.data.sources.reading import read_rows
 from ftpipe.data.sources.table import RawRow
 from ftpipe.models.hub import explain_hub_failures
@@ -52,17 +52,18 @@ def _file_rows(source: Source, number: int) -> Iterator[Placed]:
 def _placed_payloads(source: Source, number: int) -> Iterator[tuple[str, Payload]]:
     """Yield a file's rows, each with a unique place, since held-out rows are known by theirs."""
     file, file_format = source.files[number], source.formats[number]
-    rows = read_rows(file, file_format, source.encodings[number].codec, expected_names(source.columns))
+    rows = read_rows(source, number)
     previous = None
     for item, (line, payload) in enumerate(rows, 1):
-        place = f"{file}, {'row' if file_format in TYPED_FORMATS else 'line'} {line}"
+        place = f"{file}, {'row' if file_format in BINARY_FORMATS else 'line'} {line}"
         yield f"{place}, item {item}" if line == previous else place, payload
         previous = line
 
 
 def leading_shapes(source: Source) -> list[Shape]:
     """Return the shapes of a stream's first rows, just enough to tell whether it can spare a full hold-out."""
-    shapes = [row.shape for _, row in islice(source_rows(source), ROWS_FOR_FULL_HOLD_OUT)]
+    with source.watch.reading():
+        shapes = [row.shape for _, row in islice(source_rows(source), ROWS_FOR_FULL_HOLD_OUT)]
     if not shapes:
         raise source.no_rows()
     return shapes
@@ -138,8 +139,8 @@ class StreamFeed:
     length = None
     bytes_per_row = 4096.0
 
-    def __init__(self, open_stream: Callable[[], Iterator[Placed]], folder: Path) -> None:
-        self._open_stream, self._folder = open_stream, folder
+    def __init__(self, open_stream: Callable[[], Iterator[Placed]], folder: Path, sources: Sequence[Source]) -> None:
+        self._open_stream, self._folder, self._sources = open_stream, folder, sources
         self._stream: Iterator[Placed] | None = None
         self._position = 0
 
@@ -162,6 +163,8 @@ class StreamFeed:
         skipped = start - self._position
         rows = [_storable(*row) for row in islice(self._stream, skipped, skipped + _STORED_TOGETHER)]
         self._position = start + _STORED_TOGETHER
+        for source in self._sources:
+            source.watch.check()
         write_json(path, {"rows": rows, "digest": digest_of(rows)})
         return rows
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ftpipe.data.rows.records import MAX_ROW_BYTES, TOO_LARGE, Payload, broken
 from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sources.locating import Source
-from ftpipe.data.sources.opening import BLOCK, TYPED_FORMATS
+from ftpipe.data.sources.opening import BINARY_FORMATS, BLOCK, TYPED_FORMATS
 
 # The index of one file, or of a run of text files. It is plain JSON, as stored in the cache.
 Part = dict[str, Any]
@@ -31,6 +31,10 @@ class PartReader:
         self._path = self._stem.with_suffix(".rows") if part["copied"] else Path(self.file)
 
     def read(self, rows: Sequence[int]) -> list[Payload]:
+        with self._source.watch.reading(self._path):
+            return self._read(rows)
+
+    def _read(self, rows: Sequence[int]) -> list[Payload]:
         if self.part["format"] in TYPED_FORMATS:
             from ftpipe.data.sources.arrow_rows import records
 
@@ -50,7 +54,8 @@ class PartReader:
             origins = self._array("origins")
             number, line = origins[row]
             shares_line = self.part["format"] == "json" and row > 0 and origins[row - 1][1] == line
-            return f"{self._source.files[number]}, line {line}" + (f", item {row + 1}" if shares_line else "")
+            unit = "row" if self.part["format"] in BINARY_FORMATS else "line"
+            return f"{self._source.files[number]}, {unit} {line}" + (f", item {row + 1}" if shares_line else "")
         line, remaining = 1, int(self._array("starts")[row])
         with self._path.open("rb") as content:
             while remaining and (block := content.read(min(BLOCK, remaining))):

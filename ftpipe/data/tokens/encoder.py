@@ -1,9 +1,11 @@
 """From a source row to labelled token sequences that fit the length limit."""
 
+import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -13,8 +15,10 @@ import numpy as np
 from ftpipe.data.chat.template_checks import check_answer, check_context
 from ftpipe.data.chat.turns import ChatFormat, Turn, merged
 from ftpipe.data.rows.counts import EncodedRow, Flag, Tokens
+from ftpipe.data.rows.filters import RowFilter
+from ftpipe.data.rows.leftovers import is_news
 from ftpipe.data.rows.messages import without_reasoning
-from ftpipe.data.rows.records import Conversation, Document, Message, Pair, RowError, parse_record
+from ftpipe.data.rows.records import Conversation, Document, Message, Pair, Pretokenized, RowError, parse_record
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.table import RawRow
 from ftpipe.data.tokenizer import Vocabulary, any_of
@@ -31,15 +35,25 @@ class _Sequence(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, settings: DataSettings, max_length: int) -> None:
+    def __init__(self, tokenizer: Any, settings: DataSettings, max_length: int, own_tokens: Sequence[str] = ()) -> None:
+        """`own_tokens` are the special tokens that the user added, and so means to have in the text."""
         self.tokenizer, self.max_length = tokenizer, max_length
         self.vocabulary = Vocabulary(tokenizer)
-        self._settings = settings
-        self._special = any_of(self.vocabulary.special)
+        self._settings, self._filter = settings, RowFilter(settings.filter)
+        self.own_tokens = own_tokens
+        self._special = any_of({*self.vocabulary.special} - {*own_tokens})
+        # A template can lay turns out differently under each set of variables, so each is probed.
+        self._chat_under = lru_cache(64)(self._probed_chat)
+
+    def for_evaluation(self) -> "Encoder":
+        """Return the encoder for held-out rows. Their prompts are never labelled, so that answers can be found."""
+        if self._settings.train_on != "all":
+            return self
+        return Encoder(self.tokenizer, replace(self._settings, train_on="answers"), self.max_length, self.own_tokens)
 
     @cached_property
     def chat(self) -> ChatFormat:
-        chat = ChatFormat(self.tokenizer, self.vocabulary, self._settings.template_date)
+        chat = ChatFormat(self.tokenizer, self.vocabulary, self._settings.template_date, self._settings.template_args)
         if self._settings.system and not chat.dialect.has_system:
             raise InputError(
                 "data.system is set, but the chat template has no place for a system prompt. Add data.system=null, "
@@ -49,12 +63,32 @@ class Encoder:
 
     def encode(self, row: RawRow) -> EncodedRow:
         try:
-            content = row.shape.read(parse_record(row.payload))
+            if not self._filter.keeps(record := parse_record(row.payload)):
+                return EncodedRow(flags=Flag.FILTERED)
+            content, leftovers = row.shape.read_with_leftovers(record)
             if isinstance(content, Pair):
-                return self.pair(content)
-            return self.document(content) if isinstance(content, Document) else self.conversation(content)
+                encoded = self.pair(content)
+            elif isinstance(content, Pretokenized):
+                encoded = self.pretokenized(content)
+            else:
+                encoded = self.document(content) if isinstance(content, Document) else self.conversation(content)
         except RowError as error:
             return EncodedRow(flags=Flag.BROKEN, problem=str(error))
+        if row.shape.detected and any(is_news(row.shape.leftovers, *each) for each in leftovers):
+            encoded.flags |= Flag.NEW_LEFTOVER
+        return encoded
+
+    def pretokenized(self, row: Pretokenized) -> EncodedRow:
+        size = len(self.tokenizer)
+        if not all(0 <= token < size for token in row.ids):
+            raise RowError(f"input_ids are not all among this tokenizer's {size:,}; were they made for another model?")
+        if not any(row.loss_mask[1:]):
+            return EncodedRow(flags=Flag.NO_ANSWER)
+        ids, labelled = np.array(row.ids[: self.max_length], np.int32), np.array(row.loss_mask[: self.max_length])
+        if len(ids) == len(row.ids):
+            return EncodedRow([[(ids, labelled)]])
+        is_kept = self._settings.overflow == "truncate" and labelled[1:].any()
+        return EncodedRow([[(ids, labelled)]], Flag.TRUNCATED) if is_kept else EncodedRow(flags=Flag.TOO_LONG)
 
     def document(self, document: Document) -> EncodedRow:
         leading, eos, overflow = self.vocabulary.leading, self.vocabulary.eos, self._settings.overflow
@@ -85,16 +119,19 @@ class Encoder:
         return EncodedRow([[(chunk, np.ones(len(chunk), np.bool_))] for chunk in chunks], flags)
 
     def conversation(self, conversation: Conversation) -> EncodedRow:
-        conversation, flags = self._as_trained(conversation)
+        chat, flags = self._chat_for(conversation.variables)
+        conversation, notes = self._as_trained(chat, conversation)
+        flags |= notes
         messages, tools = conversation.messages, conversation.tools
         wanted = [index for index, trained in enumerate(conversation.trained) if trained]
         if not wanted:
             return EncodedRow(flags=Flag.NO_ANSWER)
-        turns = list(self._reachable_turns(self.chat.dialect.spell(messages), wanted, tools))
+        wanted = wanted[-1:] if self._settings.train_on == "last" else wanted
+        turns = list(self._reachable_turns(chat, chat.dialect.spell(messages), wanted, tools))
         for index, turn in zip(wanted, turns, strict=False):
             flags |= check_answer(messages[index], turn)
         if turns:
-            check_context(self.chat, messages[: wanted[len(turns) - 1]], tools, turns[-1])
+            check_context(chat, messages[: wanted[len(turns) - 1]], tools, turns[-1])
         sequences = self._sequences(turns)
         fitting = {turn for sequence in sequences for turn, _, stop in sequence.spans if stop <= self.max_length}
         if len(fitting) < len(wanted):
@@ -104,6 +141,8 @@ class Encoder:
             elif self._settings.overflow == "turns":
                 sequences = self._sequences([turn for turn in turns if turn in fitting])
         row = [tokens for tokens in map(self._labelled, sequences) if tokens[1].any()]
+        if self._settings.train_on == "all":
+            _label_prompts(row)
         return EncodedRow([row], flags) if row else EncodedRow(flags=Flag.TOO_LONG)
 
     def pair(self, pair: Pair) -> EncodedRow:
@@ -121,11 +160,33 @@ class Encoder:
             return EncodedRow(flags=Flag.TOO_LONG if Flag.TRUNCATED in flags else Flag.SAME_ANSWERS)
         return EncodedRow([row], flags)
 
-    def _as_trained(self, conversation: Conversation) -> tuple[Conversation, Flag]:
+    def _chat_for(self, variables: dict[str, Any]) -> tuple[ChatFormat, Flag]:
+        """Return the chat format under a row's own variables."""
+        if not variables:
+            return self.chat, Flag(0)
+        used = {name: value for name, value in variables.items() if self.chat.renderer.reads(name)}
+        flags = Flag(0) if len(used) == len(variables) else Flag.LOST_VARIABLES
+        documents = used.pop("documents", None)
+        chat = self._chat_under(json.dumps(used, sort_keys=True, default=str)) if used else self.chat
+        return chat.with_documents(documents) if documents else chat, flags
+
+    def _probed_chat(self, own: str) -> ChatFormat:
+        variables = {**(self._settings.template_args or {}), **json.loads(own)}
+        try:
+            return ChatFormat(self.tokenizer, self.vocabulary, self._settings.template_date, variables)
+        except InputError as error:
+            raise RowError(f"its chat_template_kwargs cannot be used. {error}".rstrip(".")) from None
+
+    def _as_trained(self, chat: ChatFormat, conversation: Conversation) -> tuple[Conversation, Flag]:
         """Return the conversation under the data settings, with only those turns marked that can be learnt from."""
         messages, flags = conversation.messages, Flag(0)
         if self._settings.reasoning == "strip":
             messages = [without_reasoning(message) for message in messages]
+        is_left_out = (
+            m["role"] == "assistant" and not flag for m, flag in zip(messages, conversation.trained, strict=True)
+        )
+        if self._settings.train_on == "all" and any(is_left_out):
+            raise RowError("an answer in it is not to be trained, but data.train_on=all trains every token")
         trained = [wanted and _says_something(m) for m, wanted in zip(messages, conversation.trained, strict=True)]
         if not any(trained):
             return Conversation(messages, trained), flags
@@ -134,8 +195,8 @@ class Encoder:
         if self._settings.system and not any(message["role"] == "system" for message in messages):
             messages, trained = [{"role": "system", "content": self._settings.system}, *messages], [False, *trained]
         conversation = Conversation(messages, trained, conversation.tools)
-        if self.chat.dialect.rewrites(conversation):
-            conversation, flags = self.chat.dialect.with_tools_as_text(conversation), flags | Flag.TOOLS_AS_TEXT
+        if chat.dialect.rewrites(conversation):
+            conversation, flags = chat.dialect.with_tools_as_text(conversation), flags | Flag.TOOLS_AS_TEXT
         if conversation.trained[0]:
             conversation.trained[0], flags = False, flags | Flag.UNPROMPTED
         return conversation, flags
@@ -144,13 +205,17 @@ class Encoder:
     def _control(self) -> re.Pattern[str]:
         # Not every model marks its role tokens as special. <think> is at home in an answer.
         emitted = [self.vocabulary.added[number] for number in self.vocabulary.added_in(self.chat.plain_sample())]
-        return any_of(text for text in {*self.vocabulary.special, *emitted} if text not in ("<think>", "</think>"))
+        return any_of(
+            {*self.vocabulary.special, *emitted} - {"<think>", "</think>"} - ({*self.own_tokens} - {*emitted})
+        )
 
-    def _reachable_turns(self, messages: list[Message], wanted: list[int], tools: Any) -> Iterator[Turn]:
+    def _reachable_turns(
+        self, chat: ChatFormat, messages: list[Message], wanted: list[int], tools: Any
+    ) -> Iterator[Turn]:
         """Yield turns until the history alone is too long, since each renders all that came before it."""
         check_from = 4 * self.max_length
         for index in wanted:
-            turn = self.chat.turn(messages, index, tools)
+            turn = chat.turn(messages, index, tools)
             if turn.start > check_from:
                 if len(self.vocabulary.encode(turn.text[: turn.start], self.max_length).ids) > self.max_length:
                     return
@@ -177,6 +242,16 @@ class Encoder:
         for _, first, stop in sequence.spans:
             labelled[first:stop] = True
         return ids, labelled
+
+
+def _label_prompts(row: list[Tokens]) -> None:
+    """Label all that comes before each sequence's last answer, except what an earlier sequence has already."""
+    previous = np.empty(0, np.int32)
+    for ids, labelled in row:
+        common = min(len(ids), len(previous))
+        start = next(iter(np.flatnonzero(ids[:common] != previous[:common])), common)
+        labelled[start : np.flatnonzero(labelled)[-1]] = True
+        previous = ids
 
 
 def _says_something(message: Message) -> bool:

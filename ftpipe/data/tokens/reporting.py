@@ -1,9 +1,16 @@
 """Telling the user what became of the training rows, or of the evaluation rows."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from ftpipe.data.feeds import Feed
+from ftpipe.data.rows.accounting import check_leftovers
 from ftpipe.data.rows.counts import describe_drops, length_advice, warnings_for
+from ftpipe.data.rows.filters import RowFilter
+from ftpipe.data.rows.leftovers import is_news
+from ftpipe.data.rows.records import parse_record
+from ftpipe.data.settings import DataSettings
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter, count
 
@@ -44,6 +51,20 @@ def report(
         reporter.warn(f"Skipped {skipped}, such as {_first_broken(chain, feed)}.")
     for warning in warnings_for(counts, noun, max_length) if counts["read"] else []:
         reporter.warn(warning)
+
+
+def check_new_leftovers(positions: Iterable[int], feed: Feed, data: DataSettings, reporter: Reporter) -> None:
+    """Refuse or warn of these rows' leftovers, which their file's sample did not show. Each is named once."""
+    told, filtered = set(), RowFilter(data.filter).conditions
+    for position in positions if data.check_fields else ():
+        (row,) = feed.read(position, position + 1)
+        known = row.shape.leftovers
+        for name, kind in row.shape.read_with_leftovers(parse_record(row.payload))[1]:
+            if (name, kind) not in told and is_news(known, name, kind):
+                told.add((name, kind))
+                shape = replace(row.shape, leftovers={name: [*known.get(name, []), kind]})
+                for warning in check_leftovers(shape, feed.place(position), filtered):
+                    reporter.warn(warning)
 
 
 def summarize(counts: dict[str, Any], available: int | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from ftpipe.data.feeds import Feed
 from ftpipe.data.rows.records import RowError, parse_record
 from ftpipe.data.settings import DataSettings
-from ftpipe.data.tokenizer import chosen_template, load_tokenizer, use_template
+from ftpipe.data.tokenizer import add_special_tokens, load_tokenizer, use_template
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.models.files import ModelFiles
@@ -17,27 +17,35 @@ _ROWS_SEARCHED_FOR_A_SYSTEM_PROMPT = 16
 
 
 def open_encoder(
-    files: ModelFiles, model: ModelSettings, data: DataSettings, max_length: int, has_conversations: bool
+    files: ModelFiles, model: ModelSettings, template: str | None, data: DataSettings, max_length: int, has_chat: bool
 ) -> tuple[Encoder, bool]:
-    """Return the encoder, and whether its template is other than the model's own."""
-    if not has_conversations:
+    """Return the encoder, and whether its template or its special tokens are other than the model's own."""
+    if not has_chat:
         _refuse_chat_settings(model, data)
     tokenizer = load_tokenizer(files, model.trust_remote_code)
-    own_template = tokenizer.chat_template
-    if (template := chosen_template(model.chat_template)) is not None:
+    own = tokenizer.chat_template, len(tokenizer)
+    if template is not None:
         use_template(tokenizer, template)
-    encoder = Encoder(tokenizer, data, max_length)
+    add_special_tokens(tokenizer, model.special_tokens or [])
+    encoder = Encoder(tokenizer, data, max_length, model.special_tokens or [])
     # Probing the template here refuses an unusable one before any row is read.
-    shows_date = has_conversations and encoder.chat.renderer.shows_date
+    shows_date = has_chat and encoder.chat.renderer.shows_date
     if data.template_date != DataSettings.template_date and not shows_date:
         raise InputError("data.template_date has no effect, since no chat template prints a date here. Remove it.")
-    return encoder, tokenizer.chat_template != own_template
+    for name in data.template_args or {}:
+        if not encoder.chat.renderer.reads(name):
+            raise InputError(
+                f"data.template_args.{name} has no effect: the chat template has no such variable. Remove it."
+            )
+    return encoder, (tokenizer.chat_template, len(tokenizer)) != own
 
 
 def _refuse_chat_settings(model: ModelSettings, data: DataSettings) -> None:
     undoing = {
         "data.system=null": data.system,
         "data.reasoning=keep": data.reasoning == "strip",
+        "data.train_on=answers": data.train_on != "answers",
+        "data.template_args=null": data.template_args,
         "model.chat_template=null": model.chat_template,
     }
     if fixes := [fix for fix, is_set in undoing.items() if is_set]:
@@ -76,6 +84,6 @@ def special_tokens(encoder: Encoder, rows: ShardRows, *, has_conversations: bool
         stops.append(vocabulary.eos)
     return {
         "stop_token_ids": [number for number in dict.fromkeys(stops) if number is not None],
-        "chat_token_ids": sorted(emitted),
+        "chat_token_ids": sorted(emitted | set(encoder.tokenizer.convert_tokens_to_ids(list(encoder.own_tokens)))),
         "spelt_terminator": spelt,
     }

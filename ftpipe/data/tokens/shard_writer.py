@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.data.feeds import Feed
-from ftpipe.data.rows.counts import Flag, count_flags
+from ftpipe.data.rows.counts import Flag, count_flags, describe_drops, length_advice
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.data.tokens.provenance import note_makers
 from ftpipe.data.tokens.shards import Shard, is_intact
 from ftpipe.data.tokens.workers import encode_range
 from ftpipe.pipeline.digests import Digests
@@ -23,6 +24,7 @@ from ftpipe.pipeline.reporting import Reporter
 # A stream can be endless, so one that has given nothing by now is given up.
 _HOPELESS_STREAM_ROWS = 10_000
 _MOST_AT_ONCE = 1 << 30
+_MOST_NEW_LEFTOVERS, _WORRYING_ROWS = 200, 200
 
 
 def broken_row(place: str, problem: str | None) -> InputError:
@@ -45,6 +47,8 @@ class ShardWriter:
     shards: list[tuple[str, int]] = field(default_factory=list)
     flags: list[NDArray[np.uint16]] = field(default_factory=list)
     first_broken: dict[str, Any] | None = None
+    # The positions of the first rows with leftovers that the file's sample did not show.
+    new_leftovers: list[int] = field(default_factory=list)
     read: int = 0
     usable: int = 0
     sequences: int = 0
@@ -60,6 +64,7 @@ class ShardWriter:
 
     def reuse(self, digests: Digests, reporter: Reporter) -> None:
         remove_scratch(self.folder)
+        note_makers(self.folder)
         for path in sorted(self.folder.glob("*.safetensors")):
             if self.is_complete:
                 break
@@ -85,13 +90,25 @@ class ShardWriter:
                         progress.update(self.usable if by_target else self.read)
                         if self.is_complete:
                             return
+                        if not self.usable and self.read - len(shard.flags) < _WORRYING_ROWS <= self.read:
+                            self._warn_that_none_is_usable(reporter)
                 if self.read < stop:
                     return
 
     def result(self) -> dict[str, Any]:
         counts = count_flags(np.concatenate([np.empty(0, np.uint16), *self.flags]))
         sizes = {name: getattr(self, name) for name in ("usable", "sequences", "tokens", "labelled", "longest")}
-        return {"shards": self.shards, "first_broken": self.first_broken, "counts": {**counts, **sizes}}
+        return {
+            "shards": self.shards,
+            "first_broken": self.first_broken,
+            "new_leftovers": self.new_leftovers,
+            "counts": {**counts, **sizes},
+        }
+
+    def _warn_that_none_is_usable(self, reporter: Reporter) -> None:
+        counts = self.result()["counts"]
+        advice = length_advice(self.encoder.max_length) if "too_long" in counts["dropped"] else ""
+        reporter.warn(f"None of the first {self.read:,} rows is usable: {describe_drops(counts)}. Reading on. {advice}")
 
     def _rows_to_read(self) -> int:
         left = _MOST_AT_ONCE if self.feed.length is None else self.feed.length - self.read
@@ -114,6 +131,8 @@ class ShardWriter:
             self.first_broken = {"position": position, "problem": problem_at(self.encoder, self.feed, position)}
             if self.settings.broken_rows == "stop":
                 raise broken_row(self.feed.place(position), self.first_broken["problem"])
+        self.new_leftovers += (self.read + np.flatnonzero(shard.flags & Flag.NEW_LEFTOVER.value)).tolist()
+        del self.new_leftovers[_MOST_NEW_LEFTOVERS:]
         self.shards.append((name, len(shard)))
         self.flags.append(shard.flags.copy())
         self.read += len(shard.flags)

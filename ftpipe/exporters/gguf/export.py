@@ -16,7 +16,7 @@ from ftpipe.exporters.inputs import ChatTemplate, ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import ModelFiles, tokenizer_fingerprint
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import replacing
+from ftpipe.pipeline.files import replacing, user_path
 from ftpipe.pipeline.reporting import Reporter
 
 if TYPE_CHECKING:
@@ -118,10 +118,10 @@ def check_prompting(template: ChatTemplate, program: str, check: Callable[["Prom
     """Refuse a chat template with which `program` cannot prompt as training does. A pass is cached."""
 
     def judge() -> dict[str, Any]:
-        from ftpipe.exporters.gguf.prompting import load_prompting
+        from ftpipe.exporters.gguf.prompting import prompting_before_training
 
         try:
-            check(load_prompting(folder, template.trust_remote_code, template.template_date, template.settings))
+            check(prompting_before_training(template))
         except Unsupported as cause:
             raise refusal(template.base, cause) from None
         return {}
@@ -164,7 +164,7 @@ def _write(trained: ExportInputs, path: Path, number_format: str, scratch: Path,
 def _converter(settings: ExportSettings) -> Path | None:
     if settings.converter is None:
         return None
-    path = Path(settings.converter).expanduser()
+    path = user_path(settings.converter)
     if not path.is_file():
         raise InputError(
             f"export.converter={settings.converter} is not a file (looked from {Path.cwd()}). "

@@ -1,15 +1,14 @@
 """What llama.cpp and Ollama must add to a prompt's text, so that the model sees the tokens that it was trained on."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from ftpipe.data.chat.rendering import ANSWER, QUESTION, Renderer
+from ftpipe.data.chat.rendering import ANSWER, QUESTION, Renderer, Tools
 from ftpipe.data.rows.records import Message
 from ftpipe.data.tokenizer import any_of, leading_ids, load_saved_tokenizer
 from ftpipe.exporters.gguf.architecture import Unsupported
 from ftpipe.exporters.gguf.tokenizer_rules import Spacing, rules_of
-from ftpipe.exporters.inputs import ExportInputs
+from ftpipe.exporters.inputs import ChatTemplate, ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 
 # Text on which tokenizers tend to differ.
@@ -30,13 +29,13 @@ class Prompting:
     # A space that transformers adds at the very start only. It becomes part of the template.
     lead: str
 
-    def text(self, messages: list[Message]) -> str:
+    def text(self, messages: list[Message], tools: Tools = None) -> str:
         """Return the prompt as training rendered it."""
-        return self.renderer.render(messages, prompt=True) if self.renderer else str(messages[-1]["content"])
+        return self.renderer.render(messages, tools, prompt=True) if self.renderer else str(messages[-1]["content"])
 
-    def ids(self, messages: list[Message]) -> list[int]:
+    def ids(self, messages: list[Message], tools: Tools = None) -> list[int]:
         first = [] if self.renderer else leading_ids(self.tokenizer)
-        return [*first, *self.tokenizer.encode(self.text(messages), add_special_tokens=False)]
+        return [*first, *self.tokenizer.encode(self.text(messages, tools), add_special_tokens=False)]
 
     def as_sent(self, text: str) -> str:
         """Return what llama.cpp must be given for a rendered prompt."""
@@ -44,16 +43,23 @@ class Prompting:
 
 
 def prompting_of(trained: ExportInputs) -> Prompting:
-    date = trained.template_date if trained.is_chat else None
-    return load_prompting(trained.tokenizer_folder, trained.trust_remote_code, date, trained.settings)
+    """Work out how llama.cpp must be prompted. Only the tokenizer's template adds the run's system prompt."""
+    tokenizer = load_saved_tokenizer(trained.tokenizer_folder, trained.trust_remote_code)
+    served = trained.served_template(tokenizer)
+    tokenizer.chat_template = trained.served_template(tokenizer, with_system=False)
+    renderer = Renderer(tokenizer, trained.template_date) if trained.is_chat else None
+    tokenizer.chat_template = served
+    return prompting_for(tokenizer, renderer, _spacing(tokenizer, trained.settings))
 
 
-def load_prompting(folder: Path, trust_remote_code: bool, date: str | None, settings: ExportSettings) -> Prompting:
-    """Work out how llama.cpp must be prompted. `date` is the chat template's, and None for raw text."""
-    tokenizer = load_saved_tokenizer(folder, trust_remote_code)
-    renderer = Renderer(tokenizer, date) if date else None
+def prompting_before_training(template: ChatTemplate) -> Prompting:
+    tokenizer = load_saved_tokenizer(template.tokenizer_folder, template.trust_remote_code)
+    return prompting_for(tokenizer, Renderer(tokenizer, template.template_date), _spacing(tokenizer, template.settings))
+
+
+def _spacing(tokenizer: Any, settings: ExportSettings) -> Spacing:
     # A converter decides for itself about spaces.
-    return prompting_for(tokenizer, renderer, "never" if settings.converter else rules_of(tokenizer).spacing)
+    return "never" if settings.converter else rules_of(tokenizer).spacing
 
 
 def prompting_for(tokenizer: Any, renderer: Renderer | None, spacing: Spacing) -> Prompting:

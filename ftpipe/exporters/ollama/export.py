@@ -87,7 +87,8 @@ def check_modelfile(trained: ExportInputs, path: Path, gguf: Path) -> str:
     from ftpipe.exporters.ollama.private_server import compare_prompts
 
     prompts = compare_prompts(prompting_of(trained), trained.system, path, gguf)
-    return f"Ollama loads it, and gives {count(prompts, 'prompt')} the text and the number of tokens that training did"
+    said = f"Ollama loads it, and gives {count(prompts, 'prompt')} the text and the number of tokens that training did"
+    return said if ".Tools" in path.read_text(encoding="utf-8") else f"{said}; it takes no tools with this template"
 
 
 def _layout_of(prompting: Any) -> object:

@@ -1,9 +1,10 @@
 """A Modelfile's text. Whatever comes from the user or the model stays text, for Ollama's parser and for Go's."""
 
 from ftpipe.exporters.gguf.prompting import Prompting
+from ftpipe.exporters.ollama.go import go_string, template_of, write
+from ftpipe.exporters.ollama.go_tools import JSON_AS_TRAINED, calls_and_results, opening_with_tools
 from ftpipe.exporters.ollama.layout import Layout, ending_of, layout_of
-
-_ESCAPES = {"\\": r"\\", '"': r"\x22", "\n": r"\n"}
+from ftpipe.exporters.ollama.tool_layout import ToolLayout, tool_layout_of
 
 
 def modelfile(gguf_name: str, prompting: Prompting, system: str | None, stop_ids: list[int]) -> str:
@@ -18,7 +19,9 @@ def modelfile(gguf_name: str, prompting: Prompting, system: str | None, stop_ids
             system = system.strip()
         # A Modelfile has no escapes, but Go's strings do.
         quoted = _quoted(system) if system else None
-        lines.append(f'TEMPLATE """{_go_template(layout, None if quoted else system)}"""')
+        lines.append(
+            f'TEMPLATE """{_go_template(layout, tool_layout_of(prompting, layout), None if quoted else system)}"""'
+        )
         if quoted:
             lines.append(f"SYSTEM {quoted}")
         # A template can end a turn with text that is no token.
@@ -28,39 +31,29 @@ def modelfile(gguf_name: str, prompting: Prompting, system: str | None, stop_ids
     return "\n".join(lines) + "\n"
 
 
-def _go_template(layout: Layout, default_system: str | None) -> str:
+def _go_template(layout: Layout, tools: ToolLayout | None, default_system: str | None) -> str:
     place = layout.system
-    opening, in_last_question = _write(layout.opening), []
+    opening, in_last_question = write(layout.opening), []
     if place and place.is_late:
-        in_last_question = ["if and $last $system", "$system", *_write(place.after), "end"]
+        in_last_question = ["if and $last $system", "$system", *write(place.after), "end"]
     elif place:
-        opening = ["if $system", *_write(place.before), "$system", *_write(place.after), "else", *opening, "end"]
+        opening = ["if $system", *write(place.before), "$system", *write(place.after), "else", *opening, "end"]
+    if tools:
+        opening = ["if .Tools", *opening_with_tools(tools), "else", *opening, "end"]
     actions = [
-        f"$system := or .System {_go_string(default_system)}" if default_system else "$system := .System",
+        f"$system := or .System {go_string(default_system)}" if default_system else "$system := .System",
         *opening,
         "range $i, $message := .Messages",
         "$last := eq (len (slice $.Messages $i)) 1",
         *['if eq .Role "user"', *in_last_question, ".Content"],
-        *["if $last", *_write(layout.cue), "else", *_write(layout.before_answer), "end"],
+        *["if $last", *write(layout.cue), "else", *write(layout.before_answer), "end"],
+        *(calls_and_results(tools) if tools else []),
         # An answer at the very end is left open, to be continued.
-        *['else if eq .Role "assistant"', ".Content", "if not $last", *_write(layout.after_answer), "end"],
+        *['else if eq .Role "assistant"', ".Content", "if not $last", *write(layout.after_answer), "end"],
         "end",
         "end",
     ]
-    lines, depth = [], 0
-    for action in actions:
-        depth -= action.startswith(("else", "end"))
-        lines.append("  " * depth + "{{- " + action + " }}")
-        depth += action.startswith(("if ", "else", "range "))
-    return "\n".join(lines)
-
-
-def _write(text: str) -> list[str]:
-    return [_go_string(text)] if text else []
-
-
-def _go_string(text: str) -> str:
-    return '"' + "".join(_ESCAPES.get(c, c if c.isprintable() else f"\\U{ord(c):08x}") for c in text) + '"'
+    return template_of([*(JSON_AS_TRAINED if tools else []), *actions])
 
 
 def _quoted(text: str) -> str | None:

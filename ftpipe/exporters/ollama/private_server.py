@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM
+from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM, Tools
 from ftpipe.data.rows.records import Message
 from ftpipe.exporters.gguf.export import Gguf
 from ftpipe.exporters.gguf.programs import (
@@ -20,6 +20,7 @@ from ftpipe.exporters.gguf.programs import (
 )
 from ftpipe.exporters.gguf.prompting import AWKWARD_TEXT, Prompting, conversation
 from ftpipe.exporters.ollama.layout import layout_of
+from ftpipe.exporters.ollama.tool_layout import PROBED_TOOLS, PROBED_TURNS, tool_layout_of
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import clone, link_or_clone
 
@@ -40,16 +41,18 @@ def private_ollama(parent: Path) -> Iterator[tuple[Server, dict[str, str]]]:
 
 def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, gguf: Path) -> int:
     """Check that Ollama renders and tokenizes some prompts as training did, and return how many."""
-    # What a client sends, and what training would have rendered for it.
-    cases = [(conversation(AWKWARD_TEXT), conversation(AWKWARD_TEXT))]
+    # What a client sends, what training would have rendered for it, and the tools.
+    cases: list[tuple[list[Message], list[Message], Tools]] = [(asked := conversation(AWKWARD_TEXT), asked, None)]
     if prompting.renderer:
-        has_system = layout_of(prompting).system is not None
-        turns = [QUESTION, ANSWER, QUESTION]
+        layout, turns = layout_of(prompting), [QUESTION, ANSWER, QUESTION]
+        default = conversation(system=system if layout.system else None)
         cases = [
-            (conversation(AWKWARD_TEXT), conversation(AWKWARD_TEXT, system=system if has_system else None)),
-            (conversation(*turns, system=SYSTEM), conversation(*turns, system=SYSTEM if has_system else None)),
+            (asked, default + asked, None),
+            (conversation(*turns, system=SYSTEM), conversation(*turns, system=SYSTEM if layout.system else None), None),
         ]
-    longest = max(len(prompting.ids(trained)) for _, trained in cases)
+        if tool_layout_of(prompting, layout):
+            cases.append((PROBED_TURNS, default + PROBED_TURNS, PROBED_TOOLS))
+    longest = max(len(prompting.ids(trained, tools)) for _, trained, tools in cases)
     # On the CPU, since training may still hold the GPU.
     options = {"num_predict": 1, "num_ctx": longest + _ROOM_FOR_AN_ANSWER, "num_gpu": 0, "num_thread": threads()}
     with private_ollama(modelfile.parent) as (server, environment):
@@ -57,14 +60,17 @@ def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, g
         clone(modelfile, home / "Modelfile")
         link_or_clone(gguf, home / Gguf.path)
         run_program(["ollama", "create", _MODEL], "ollama create", "Update Ollama.", env=environment, cwd=home)
-        for sent, trained in cases:
-            request = {"model": _MODEL, "messages": sent, "stream": False, "options": options}
+        for sent, trained, tools in cases:
+            request = {"model": _MODEL, "messages": sent, "tools": tools, "stream": False, "options": options}
             _compare(server, request, prompting, trained)
     return len(cases)
 
 
 def _compare(server: Server, request: dict[str, Any], prompting: Prompting, messages: list[Message]) -> None:
-    text, tokens = prompting.as_sent(prompting.text(messages)), len(prompting.ids(messages))
+    text, tokens = (
+        prompting.as_sent(prompting.text(messages, request["tools"])),
+        len(prompting.ids(messages, request["tools"])),
+    )
     advice = "Update Ollama, or use export.formats=[gguf] with llama.cpp."
     shown = server.post("/api/chat", request | {"_debug_render_only": True}).get("_debug_info", {})
     if (seen := shown.get("rendered_template")) != text:

@@ -15,6 +15,8 @@ Ids = NDArray[np.int64]
 # Sharing fewer tokens saves less than the extra attention call costs.
 MIN_SHARED_TOKENS = 8
 _NO_TARGET = -1
+# Trees are walked by recursion, here and in the backends.
+_DEEPEST = 48
 
 
 @dataclass(eq=False)
@@ -62,7 +64,7 @@ def build_forest(
 ) -> list[Segment]:
     """Build the sequences' prefix trees. Without `owners`, equal predictions are merged and counted."""
     rows = [_shifted(each, owners[at] if owners else None) for at, each in enumerate(sequences) if each.labelled_tokens]
-    return _grow(rows, 0, None) if share else [_segment([row], 0, len(row.inputs), None) for row in rows]
+    return _shallow_trees(rows) if share else [_segment([row], 0, len(row.inputs), None) for row in rows]
 
 
 def inseparable(trees: Sequence[Segment]) -> list[list[Segment]]:
@@ -89,7 +91,22 @@ def _shifted(sequence: TokenSequence, owner: tuple[int, int] | None) -> _Shifted
     return _Shifted(ids[:-1], np.where(sequence.loss_mask[1 : end + 1], ids[1:], _NO_TARGET), contents, owner)
 
 
-def _grow(rows: list[_Shifted], start: int, parent: Segment | None) -> list[Segment]:
+class _TooDeep(Exception):
+    pass
+
+
+def _shallow_trees(rows: list[_Shifted]) -> list[Segment]:
+    """Build the trees. Where one would branch too often, as in a very long chat, each half gets its own."""
+    try:
+        return _grow(rows, 0, None, 0)
+    except _TooDeep:
+        rows = sorted(rows, key=lambda row: row.contents.tobytes())
+        return _shallow_trees(rows[: len(rows) // 2]) + _shallow_trees(rows[len(rows) // 2 :])
+
+
+def _grow(rows: list[_Shifted], start: int, parent: Segment | None, depth: int) -> list[Segment]:
+    if depth > _DEEPEST:
+        raise _TooDeep
     groups: dict[bytes, list[_Shifted]] = {}
     for row in rows:
         if len(row.inputs) > start:
@@ -101,7 +118,7 @@ def _grow(rows: list[_Shifted], start: int, parent: Segment | None) -> list[Segm
             differences = np.flatnonzero(row.contents[start:stop] != group[0].contents[start:stop])
             stop = start + int(differences[0]) if len(differences) else stop
         segments.append(_segment(group, start, stop, parent))
-        segments[-1].children = _grow(group, stop, segments[-1])
+        segments[-1].children = _grow(group, stop, segments[-1], depth + 1)
     return segments
 
 

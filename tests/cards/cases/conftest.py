@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(config, items):
     """Leave out what this card cannot have, so that a skip always means that something is missing."""
     lacking = "fp16" if DEVICE.kind == "hpu" else None if DEVICE.precision == "bf16" else "bf16"
     features = {DEVICE.kind, "simulated" if simulated_card() else "real", *{"fp32", "bf16", "fp16"} - {lacking}}
+    # A Gaudi needs Intel's fork of DeepSpeed. The usual one computes norms in float64, which the simulation refuses.
+    features |= set() if DEVICE.kind == "hpu" and simulated_card() else {"deepspeed"}
 
     def needs(item):
         named = {each for mark in item.iter_markers("needs") for each in mark.args}

@@ -44,7 +44,8 @@ def test_plans_estimate_covers_the_peak(runs, card, tmp_path, capsys, record_pro
     # Torch does not count the driver's share, and so small a vocabulary needs none of the 2 GiB for logits.
     estimate = plan["memory"]["peak"] - plan["memory"]["parts"]["runtime"] - (2 << 30)
     record_property("figure", f"estimate {estimate / 1e6:.0f} MB, measured {peak / 1e6:.0f} MB")
-    assert 0.7 * peak <= estimate <= 1.6 * peak
+    # The estimate is fitted to CUDA. No Gaudi has been measured, so there it is meant to err on the high side.
+    assert 0.7 * peak <= estimate <= (1.6 if card.kind == "cuda" else 2.5) * peak
 
 
 def test_a_card_that_is_not_there_is_refused(runs):

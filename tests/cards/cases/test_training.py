@@ -83,6 +83,7 @@ def test_an_optimizer_from_bitsandbytes_trains_and_continues(runs, tmp_path, opt
     # Only a tensor of over 100,000 numbers is paged.
     model = tiny_model(tmp_path / "wide", intermediate_size=4096, num_hidden_layers=1, initializer_range=0.02)
     common = f"model.name={model}", "method=full", "train.lr=3e-4", "train.schedule=constant", "until=train"
+    common += "train.adam_beta1=0.8", "train.adam_beta2=0.95", "train.adam_epsilon=1e-6"
     first = runs.on_card(*common, f"train.optimizer={optimizer}", "train.max_steps=2")
     run = runs.on_card(*common, f"train.optimizer={optimizer}", f"train.continue_from={first.path}")
     assert_learns_the_same(run, runs.on_cpu(*common), 1e-2)
@@ -148,7 +149,10 @@ def test_an_interrupted_run_resumes_and_is_evaluated(runs, monkeypatch, capsys):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp"])
+@pytest.mark.parametrize(
+    "engine",
+    ["ddp", "fsdp", *(pytest.param(each, marks=pytest.mark.needs("deepspeed")) for each in ("zero2", "zero3"))],
+)
 def test_an_engine_on_one_rank(runs, card, engine):
     run = runs.on_card(f"engine={engine}", "engine.processes_per_node=1", "train.show_answers=1")
     assert (run.record["training"]["engine"], run.record["training"]["fast_paths"]) == (engine, card.fast_paths)

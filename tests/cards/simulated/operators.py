@@ -29,6 +29,9 @@ def on_card(operator, inputs, args, kwargs):
         _check_on_gaudi(operator, inputs, args)
         if operator.namespace == "bitsandbytes":
             return _bitsandbytes_on_gaudi(operator, args, kwargs)
+    if operator is aten.histc.default:
+        # The CPU counts floats only.
+        return operator(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     if operator in _PRODUCTS and inputs[-1].dtype in _HALVES:
         return _product(operator, inputs, kwargs)
     return operator(*args, **kwargs)

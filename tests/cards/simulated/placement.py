@@ -207,7 +207,6 @@ _ON_THE_CARD = {
     Tensor.is_cuda.__get__: lambda tensor: CARD.kind == "cuda",
     Tensor.is_cpu.__get__: lambda tensor: False,
     Tensor.get_device: lambda tensor: 0,
-    Tensor.record_stream: lambda tensor, stream: None,
     Tensor.numpy: _refuse_numpy,
     Tensor.__array__: _refuse_numpy,
     Tensor.tolist: _listed,

@@ -70,11 +70,13 @@ def install():
         _install_cuda()
     torch.accelerator.is_available = lambda: not torch.compiler.is_compiling()
     torch.accelerator.current_accelerator = lambda check_available=False: torch.device(CARD.kind)
-    torch.accelerator.current_stream = COMMON["current_stream"]
+    torch.accelerator.current_stream = lambda device=None: Stream()
     torch.accelerator.current_device_index = lambda: 0
+    torch.Tensor.record_stream = lambda tensor, stream: None
     _autocast_on_the_cpu()
     _generators()
     _compiling()
+    _ddp_buckets_on_the_card()
     # Torch saves some tensors from inside a function, where `Names` is off, and compares their devices later.
     checkpoint._allowed_determinism_checks_to_fns["default"] = lambda tensor: {"kind": (tensor.shape, tensor.dtype)}
     bootstrap = threading.Thread._bootstrap_inner
@@ -87,6 +89,9 @@ def _install_cuda():
     major, minor = CARD.generation
     properties = SimpleNamespace(name=CARD.name, major=major, minor=minor, total_memory=CARD.memory)
     properties.gcnArchName = f"gfx{major}{minor}2"
+    # In kHz and bits. transformers picks the experts' kernel by them.
+    properties.memory_clock_rate, properties.memory_bus_width = 2_619_000, 5120
+    torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop = lambda message: 0, lambda: 0
     vars(torch.cuda).update(
         COMMON,
         current_device=lambda: 0,
@@ -117,6 +122,13 @@ def collectives_over_gloo(name):
         start(f"cpu:gloo,{CARD.kind}:gloo", *arguments, **options)
 
     distributed.init_process_group = init_process_group
+
+
+def _ddp_buckets_on_the_card():
+    """DDP makes its buckets in C++, where the parameters' device still has the CPU's name."""
+    ddp = torch.nn.parallel.DistributedDataParallel
+    for name in ("_ddp_init_helper", "_pre_forward"):
+        setattr(ddp, name, placement.placing(None, True)(getattr(ddp, name)))
 
 
 def _autocast_on_the_cpu():

@@ -16,7 +16,7 @@ import torch
 from deepspeed import utils
 from torch import Tensor
 
-from ftpipe.backends.torch.adamw import decay_groups
+from ftpipe.backends.torch.adamw import parameter_groups
 from ftpipe.backends.torch.engines.distributed import DistributedEngine
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.training.batching.plan import OnProgress, StepPlan
@@ -153,7 +153,7 @@ class Zero(DistributedEngine):
             deepspeed.zero.register_external_parameter(self._root, each)
 
     def _optimizer(self) -> torch.optim.Optimizer:
-        groups = decay_groups(self.parameters.values(), self._job.train.weight_decay)
+        groups = parameter_groups(self.parameters.values(), self._job.train)
         self._inner = _ScaledAdamW(groups, fused=self._hardware.has_fused_adamw or None)
         self._deepspeed, *_ = deepspeed.initialize(model=self._root, optimizer=self._inner, config=self._config())
         # Stage 2 maps all groups' moments after stepping the first, so they must all exist by then.

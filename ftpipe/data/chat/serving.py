@@ -1,0 +1,126 @@
+"""The chat template that exports carry: training's own, after a prelude that does what training did before it.
+
+The prelude keeps to the Jinja that both transformers and llama.cpp read. It mirrors `Dialect.with_tools_as_text`.
+"""
+
+from typing import Any
+
+from ftpipe.data.chat.dialect import TOOLS_AS_TEXT, Dialect
+from ftpipe.data.chat.rendering import Renderer, Variables
+from ftpipe.data.chat.turns import ChatFormat
+from ftpipe.data.tokenizer import Vocabulary
+
+_ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"})
+
+
+def served_template(
+    tokenizer: Any, today: str, system: str | None, variables: Variables, *, has_tools_as_text: bool
+) -> str | dict[str, str]:
+    """Return the tokenizer's template, or each of its named ones, with the run's defaults built in."""
+    renderer = Renderer(tokenizer, today, variables)
+    statements = [
+        f"set {name} = {name} if {name} is defined else {_literal(v)}" for name, v in renderer.variables.items()
+    ]
+    if system or has_tools_as_text:
+        dialect = ChatFormat(tokenizer, Vocabulary(tokenizer), today, variables).dialect
+        statements += _default_system(dialect, system) if system and dialect.has_system else []
+        statements += [*_turns_as_text(dialect), *_listing_as_text(dialect)] if has_tools_as_text else []
+    if renderer.no_tools is not None:
+        statements.append("set tools = tools or []")
+    own: str | dict[str, str] = tokenizer.chat_template
+    if not statements:
+        return own
+    # The last tag keeps the white space with which the template itself may begin.
+    prelude = "".join(f"{{%- {statement} %}}\n" for statement in statements) + "{{- '' }}"
+    return prelude + own if isinstance(own, str) else {name: prelude + text for name, text in own.items()}
+
+
+def _default_system(dialect: Dialect, system: str) -> list[str]:
+    return [
+        "if not (messages | selectattr('role', 'equalto', 'system') | list)",
+        f"set messages = [{_message(dialect, _literal('system'), _literal(system))}] + messages",
+        "endif",
+    ]
+
+
+def _turns_as_text(dialect: Dialect) -> list[str]:
+    def add(role: str) -> str:
+        return f"set ftpipe.messages = ftpipe.messages + [{_message(dialect, _literal(role), 'ftpipe.text')}]"
+
+    results = [
+        "elif each['role'] == 'tool'",
+        "set follows_result = not loop.first and messages[loop.index0 - 1]['role'] == 'tool'",
+        "set ftpipe.messages = ftpipe.messages[:-1] if follows_result else ftpipe.messages",
+        r"set ftpipe.text = ftpipe.text + '\n' if follows_result else ''",
+        rf"set ftpipe.text = ftpipe.text + '<tool_response>\n' + {_text_of('each')} + '\n</tool_response>'",
+        add("user"),
+    ]
+    calls = [
+        "elif each['tool_calls']",
+        f"set ftpipe.text = {_text_of('each')}",
+        "for tool_call in each['tool_calls']",
+        "set given = tool_call['function']['arguments']",
+        r"""set ftpipe.text = ftpipe.text + ('\n' if ftpipe.text else '') + '<tool_call>\n{"name": '""",
+        """set ftpipe.text = ftpipe.text + (tool_call['function']['name'] | tojson) + ', "arguments": '""",
+        r"set ftpipe.text = ftpipe.text + (given if given is string else given | tojson) + '}\n</tool_call>'",
+        "endfor",
+        add("assistant"),
+    ]
+    unchanged = "set ftpipe.messages = ftpipe.messages + [each]"
+    return [
+        "set ftpipe = namespace(messages=[], text='')",
+        "for each in messages",
+        *["if each['role'] == 'user'", unchanged],
+        *([] if dialect.has_results else results),
+        *([] if dialect.has_calls else calls),
+        *["else", unchanged, "endif", "endfor"],
+        "set messages = ftpipe.messages",
+    ]
+
+
+def _listing_as_text(dialect: Dialect) -> list[str]:
+    before, after = map(_literal, TOOLS_AS_TEXT.split("{}"))
+    first = _text_of("messages[0]")
+    in_question = [
+        "elif messages[0]['role'] == 'user'",
+        f"set messages = [{_message(dialect, _literal('user'), 'ftpipe.text + gap + ' + first)}] + messages[1:]",
+    ]
+    listing = [
+        "if tools",
+        f"set ftpipe.text = {before}",
+        *[
+            "for tool in tools",
+            r"set ftpipe.text = ftpipe.text + ('' if loop.first else '\n') + (tool | tojson)",
+            "endfor",
+        ],
+        f"set ftpipe.text = ftpipe.text + {after}",
+        r"set gap = '\n\n'",
+        "if messages[0]['role'] == 'system'",
+        f"set messages = [{_message(dialect, _literal('system'), first + ' + gap + ftpipe.text')}] + messages[1:]",
+        *([] if dialect.has_system else in_question),
+        "else",
+        f"set messages = [{_message(dialect, _literal('system'), 'ftpipe.text')}] + messages",
+        *["endif", "set tools = none", "endif"],
+    ]
+    return [] if dialect.has_tools else listing
+
+
+def _message(dialect: Dialect, role: str, text: str) -> str:
+    content = f"[{{'type': 'text', 'text': {text}}}]" if dialect.content_as_parts else text
+    return f"{{'role': {role}, 'content': {content}}}"
+
+
+def _text_of(message: str) -> str:
+    content = f"{message}['content']"
+    return f"({content} if {content} is string else {content}[0]['text'] if {content} else '')"
+
+
+def _literal(value: Any) -> str:
+    """Return a Jinja expression for a value. Text stays text, whatever tags it holds."""
+    if isinstance(value, str):
+        return f"'{value.translate(_ESCAPES)}'"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+    return str(value).lower()

@@ -1,0 +1,131 @@
+"""Accounting for every field of a file: each is used, named, warned of or refused."""
+
+import re
+import shlex
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from ftpipe.data.rows.filters import comparable
+from ftpipe.data.rows.leftovers import CLASS, JSON, LIST, LITERAL, TEXT, VERDICT, Kinds, is_bookkeeping
+from ftpipe.data.rows.records import Payload, Record, RowError, parse_record
+from ftpipe.data.rows.shapes import OPTIONAL_COLUMNS, Shape, columns_named_in
+from ftpipe.data.rows.suggestions import overrides_for
+from ftpipe.pipeline.errors import InputError, did_you_mean
+
+_MOST_KINDS, _MOST_NAMES, _LONGEST_CLASS = 6, 12, 40
+_PYTHON_LITERAL = re.compile(r"[\[{]+'.*[\]}]", re.DOTALL)
+_BAD_VERDICT = re.compile(r"0(\.0)?|-.*|false|no|bad|wrong|incorrect|negative|rejected|undesirable|(thumbs_)?down")
+_WRITTEN_OUT = (JSON, LIST, LITERAL)
+
+
+def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
+    """Return the shape with what it leaves of these rows, and the optional columns that it takes from them."""
+    kinds: Kinds = {}
+    records = []
+    for payload in sample:
+        # A broken row waits until training reaches it.
+        with suppress(RowError):
+            records.append(record := parse_record(payload))
+            for name, kind in shape.read_with_leftovers(record)[1]:
+                seen = kinds.setdefault(name, [])
+                if kind not in seen and len(seen) < _MOST_KINDS:
+                    seen.append(kind)
+    others = [name for name in kinds if not is_bookkeeping(name)]
+    if "text" in shape.columns and len(others) == 1 and _has_few_short_values(records, others[0]):
+        kinds[others[0]].append(CLASS)
+    for role, name in shape.columns.items():
+        values = [value for record in records if isinstance(value := record.get(name), str)]
+        literals = [value for value in values if _PYTHON_LITERAL.fullmatch(value) and not _is_read(value, role)]
+        if 2 * len(literals) > len(records):
+            kinds.setdefault(name, []).append(LITERAL)
+    taken = {name for record in records for name in record if record[name]} - {*kinds, *shape.columns.values()}
+    optional = {role: name for role, names in OPTIONAL_COLUMNS.items() for name in names if name in taken}
+    if shape.columns.get("prompt") != "instruction":
+        optional.pop("context", None)
+    return replace(shape, leftovers=kinds, optional=optional)
+
+
+def _is_read(literal: str, role: str) -> bool:
+    return role in ("messages", "tools", "history") or bool(re.match(r"\[\{'(role|content|from|value)'", literal))
+
+
+def _has_few_short_values(records: list[Record], name: str) -> bool:
+    values = [str(record.get(name)) for record in records]
+    return 1 < len(set(values)) <= len(values) / 2 and max(map(len, values)) <= _LONGEST_CLASS
+
+
+def unused_names(shapes: Sequence[Shape], filtered: Collection[str]) -> str:
+    """Return the fields that training does not use, as a list to print."""
+    names = [
+        name
+        for name, kinds in {name: kinds for shape in shapes for name, kinds in shape.leftovers.items()}.items()
+        if name not in filtered and not any(kind in _WRITTEN_OUT for kind in kinds)
+    ]
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def check_filter(filtered: Collection[str], shapes: Sequence[Shape]) -> None:
+    sources = [source for shape in shapes for source in (*shape.columns.values(), *shape.optional.values())]
+    known = {name for source in sources for name in columns_named_in(source)}.union(
+        *(each.leftovers for each in shapes)
+    )
+    for name in set(filtered) - known:
+        raise InputError(
+            f"data.filter.{name} has no effect: the data has no such column, or it is empty.{did_you_mean(name, known)}"
+        )
+
+
+def check_leftovers(shape: Shape, place: str, filtered: Collection[str]) -> list[str]:
+    """Refuse a field that would change what is learnt, and return warnings for the others that matter."""
+    warnings = []
+    # Naming the columns says that the others are not wanted.
+    for name, kinds in shape.leftovers.items() if shape.detected else ():
+        if name in filtered:
+            continue
+        what, as_it_is = name if " " in name else f"the column {name}", overrides_for(shape.columns | shape.optional)
+        verdicts = [kind.removeprefix(VERDICT) for kind in kinds if kind.startswith(VERDICT)]
+        if CLASS in kinds:
+            raise InputError(
+                f"{place} could be read in several ways. Say which to use:\n"
+                f"  {overrides_for({'prompt': shape.columns['text'], 'answer': name})}   (learn to give the {name})\n"
+                f"  {as_it_is}   (learn the text alone)"
+            )
+        if len(verdicts) > 1 or any(map(_BAD_VERDICT.fullmatch, verdicts)):
+            raise InputError(f"{place}: {what} {_on_verdicts(name, verdicts)}\n  To train on every answer: {as_it_is}")
+        if LIST in kinds or LITERAL in kinds:
+            raise InputError(
+                f"{place}: {what} holds {'lists' if LIST in kinds else 'Python literals'}, which would be trained "
+                f"with their brackets and quotes. Save it as text or, if that is meant, name the columns: {as_it_is}"
+            )
+        if JSON in kinds:
+            warnings.append(f"{place}: {what} holds objects, which are trained as JSON. To confirm that: {as_it_is}")
+        elif TEXT in kinds:
+            using = _override_that_uses(shape, name)
+            warnings.append(
+                f"{place}: {what} holds text that is not trained on.\n  {using}\n  To leave it out: {as_it_is}"
+            )
+    return warnings
+
+
+def _on_verdicts(name: str, verdicts: list[str]) -> str:
+    problem = f"rates the answers ({', '.join(verdicts)}), and all would be learnt alike, bad ones too."
+    if " " in name:
+        return f'{problem} Give the turns that should not be learnt "weight": 0, and remove that key.'
+    values = set(map(comparable, verdicts))
+    if values <= {0, 1}:
+        keep = shlex.quote(f"data.filter.{name}=true")
+        return f"{problem} Such rows suit objective=kto, which ftpipe lacks so far.\n  To keep the good rows: {keep}"
+    wanted = ">=LOWEST" if all(isinstance(value, float) for value in values) else "VALUE"
+    return f"{problem}\n  To keep some rows: {shlex.quote(f'data.filter.{name}={wanted}')}"
+
+
+def _override_that_uses(shape: Shape, name: str) -> str:
+    columns = shape.columns | shape.optional
+    if " " in name:
+        return "To use it, move it into the message's content."
+    role = next((role for role in ("text", "prompt") if role in columns), "system")
+    own = columns.get(role, "")
+    rest = own if "{" in own or not own else f"{{{own}}}"
+    return f"To put it into the {role}: {overrides_for({**columns, role: f'{{{name}}} {rest}'.strip()})}"

@@ -1,0 +1,82 @@
+"""The fields of a row that training does not use as they stand, and how much each matters."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ftpipe.data.rows.records import is_empty
+
+# The kinds of leftover. A verdict's kind is followed by its value, since one that never varies says nothing.
+QUIET, TEXT, VERDICT, CLASS, JSON, LIST, LITERAL = "quiet", "text", "verdict ", "class", "json", "list", "literal"
+# Each leftover's name, with the kinds that it was seen to have.
+Kinds = dict[str, list[str]]
+
+# Beside an answer, these say whether or how much it should be learnt.
+_VERDICTS = re.compile(
+    r"labels?|kto_tag|rating|score|reward|rank|feedback|votes?|thumbs?(_up|_down)?|preference|(loss_|sample_)?weight"
+    r"|loss|train|helpfulness|correctness|(is_)?(correct|good|bad|desirable|accepted|preferred)"
+)
+# Beside raw text, these are what a classifier would predict.
+_CLASSES = re.compile(r"labels?(_\w+)?|category|class(_name)?|intent|sentiment|emotion|target|summary|translation")
+_BOOKKEEPING = re.compile(
+    r"(.*_)?(u?u?id|idx|index|hash|ur[il]|link|path|file(name)?|source|dataset|split|license|date|time(stamp)?|at"
+    r"|lang(uage)?|model|version|author|meta(data)?|kwargs|signature)s?|unnamed.*"
+)
+# Three words, or a run of a script that has no spaces.
+_PROSE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u9fff]{6}")
+_LONGEST_VERDICT = 24
+
+
+@dataclass
+class Leftovers:
+    unused: list[tuple[str, Any]] = field(default_factory=list)
+    # Lists and mappings that were written into the text as JSON.
+    structures: list[tuple[str, Any]] = field(default_factory=list)
+
+    def leave(self, mapping: dict[str, Any], owner: str = "") -> None:
+        """Note what is left of a row, or of an `owner` such as "a message"."""
+        suffix = f" of {owner}" if owner else ""
+        self.unused += [(name + suffix, value) for name, value in mapping.items() if not is_empty(value)]
+
+    def kinds(self, used_texts: list[str], *, is_raw_text: bool, is_pair: bool) -> Iterator[tuple[str, str]]:
+        for name, value in self.structures:
+            # A list of plain values is often several answers, and only an answer is usually meant as JSON.
+            is_nested = isinstance(value, dict) or any(isinstance(item, dict | list) for item in value)
+            yield name, JSON if is_nested else LIST
+        for name, value in self.unused:
+            key = name.partition(" ")[0]
+            is_short = not isinstance(value, dict | list) and len(str(value)) <= _LONGEST_VERDICT
+            if is_raw_text and _CLASSES.fullmatch(key):
+                yield name, CLASS
+            elif not (is_raw_text or is_pair) and is_short and _VERDICTS.fullmatch(key):
+                yield name, VERDICT + str(value).strip().lower()
+            else:
+                is_text = not is_bookkeeping(key) and any(_is_new_prose(each, used_texts) for each in _strings(value))
+                yield name, TEXT if is_text else QUIET
+
+
+def is_bookkeeping(name: str) -> bool:
+    return bool(_BOOKKEEPING.fullmatch(name))
+
+
+def is_news(known: Kinds, name: str, kind: str) -> bool:
+    """Return whether a row's leftover says more than those of the sampled rows did."""
+    seen = known.get(name, [])
+    varies = kind.startswith(VERDICT) and sum(each.startswith(VERDICT) for each in seen) > 1
+    return kind != QUIET and kind not in seen and not varies
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _is_new_prose(text: str, used_texts: list[str]) -> bool:
+    """Return whether this is prose that neither repeats a part of what is trained, nor is all of it rendered."""
+    if not _PROSE.search(text[:2000]) or any(text.strip() in used for used in used_texts):
+        return False
+    return len(used_texts) < 2 or not all(used.strip() in text for used in used_texts)

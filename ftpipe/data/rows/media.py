@@ -1,0 +1,26 @@
+"""Recognising images, audio and video by their values."""
+
+import re
+from typing import Any
+
+from ftpipe.data.rows.records import ONLY_TEXT
+
+_MEDIA = re.compile(
+    r"^data:(image|audio|video)/|^\S[^\n]{0,400}\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|m4a|mp4|avi|mov)$",
+    re.IGNORECASE,
+)
+
+
+def holds_media(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and holds_media(value[0])
+    if isinstance(value, dict):
+        return "sampling_rate" in value or any(holds_media(value.get(key)) for key in ("bytes", "path", "url"))
+    return isinstance(value, bytes) or (isinstance(value, str) and bool(_MEDIA.search(value[:500])))
+
+
+def media_refusal(column: str) -> str:
+    return (
+        f"the column {column} holds images, audio or video, and {ONLY_TEXT}; "
+        "if the text stands without them, name its columns with data.columns"
+    )

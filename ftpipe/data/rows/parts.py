@@ -1,0 +1,87 @@
+"""A message's content as a list of parts: text, reasoning, calls and their results, in each vendor's spelling."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from ftpipe.data.rows.leftovers import Leftovers
+from ftpipe.data.rows.records import ONLY_TEXT, Message, RowError, as_list, as_text, take
+from ftpipe.data.rows.tools import read_call
+
+_TYPES = {
+    "text": ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"),
+    "reasoning": ("thinking", "reasoning", "reasoningContent"),
+    "call": ("tool_use", "tool_call", "toolUse", "functionCall", "function_call"),
+    "result": ("tool_result", "toolResult", "functionResponse", "function_response"),
+}
+_KINDS = {name: kind for kind, names in _TYPES.items() for name in names}
+_MEDIA = re.compile("image|audio|video|inline_?data|file_?data", re.IGNORECASE)
+
+
+@dataclass
+class Content:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    # Anthropic, Bedrock and Gemini put a tool's results into a user's turn. Each becomes a message of its own.
+    results: list[Message] = field(default_factory=list)
+
+
+def are_parts(value: Any) -> bool:
+    """Return whether a value is content parts, and not data that happens to be a list of objects."""
+
+    def is_part(part: Any) -> bool:
+        if not isinstance(part, dict):
+            return False
+        if "type" in part:
+            return part["type"] in _TYPES["text"] or bool(_MEDIA.search(str(part["type"])))
+        return part.keys() == {"text"} and isinstance(part["text"], str)
+
+    return isinstance(value, list) and any(map(is_part, value)) and all(is_part(p) or _has_type(p) for p in value)
+
+
+def _has_type(part: Any) -> bool:
+    return isinstance(part, dict) and "type" in part
+
+
+def text_of(value: Any, leftovers: Leftovers) -> str:
+    """Return the text of content parts, and any other value as `as_text` does."""
+    return read_parts(value, leftovers).text if are_parts(value) else as_text(value)
+
+
+def read_parts(parts: list[Any], leftovers: Leftovers) -> Content:
+    content = Content()
+    for given in parts:
+        part = dict(given) if isinstance(given, dict) else {"text": given}
+        # Gemini and Bedrock name the type by the key that holds the content.
+        keyed = next((key for key in part if key in _KINDS and part[key] is not None), next(iter(part), "text"))
+        name = str(take(part, "type") or keyed)
+        kind = "reasoning" if part.pop("thought", None) is True else _KINDS.get(name)
+        body = next((part.pop(key) for key in (name, "text", "value") if part.get(key) is not None), None)
+        if kind == "call":
+            # Anthropic's part is the call itself.
+            calls, part = ([part], {}) if body is None else (as_list(body, "a tool call"), part)
+            content.calls += [read_call(call, leftovers) for call in calls]
+        elif kind == "result":
+            part = dict(body) if isinstance(body, dict) else {"content": body, **part}
+            content.results.append(_result(part, leftovers))
+        elif kind == "reasoning" and isinstance(thought := _thought(body), str):
+            content.reasoning += thought
+        elif kind == "text" and isinstance(body, str):
+            content.text += body
+        else:
+            raise RowError(f"the row holds a content part of type {name} with no text; {ONLY_TEXT}")
+        leftovers.leave(part, "a part")
+    return content
+
+
+def _thought(body: Any) -> Any:
+    return (body.get("reasoningText") or {}).get("text") if isinstance(body, dict) else body
+
+
+def _result(part: dict[str, Any], leftovers: Leftovers) -> Message:
+    value = take(part, "content", "response")
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict) and value[0].keys() == {"json"}:
+        value = value[0]["json"]
+    known = {"name": take(part, "name"), "tool_call_id": take(part, "tool_use_id", "toolUseId", "id")}
+    return {"role": "tool", "content": text_of(value, leftovers), **{key: v for key, v in known.items() if v}}
