@@ -48,5 +48,5 @@ bench-data: install
 gpu-check: install
 	$(BIN)/python -m tests.cards.check $(ARGS)
 
-docs: install
+docs: .venv/.core
 	$(BIN)/python -m scripts.config_reference

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import Workload
+from ftpipe.models.hub_kernels import without_hub_kernels
 
 
 @dataclass
-class ExitStatus:
+class Measurement:
     # When the first step began, then each step's tokens and seconds.
     began: float
     steps: list[tuple[int, float]]
@@ -22,7 +23,7 @@ class ExitStatus:
     facts: dict[str, Any]
 
 
-def with_ftpipe(workload: Workload, folder: Path) -> ExitStatus:
+def with_ftpipe(workload: Workload, folder: Path) -> Measurement:
     import ftpipe
 
     metrics = folder / "run" / "metrics.jsonl"
@@ -56,10 +57,10 @@ def with_ftpipe(workload: Workload, folder: Path) -> ExitStatus:
     watcher.join()
     steps = [(line["tokens"], line["seconds"]) for line in map(json.loads, metrics.read_text().splitlines())]
     result = folder / "run" / ("merged" if workload.method == "full" else "adapter")
-    return ExitStatus(first_line[0] - steps[0][1], steps, result, record["training"])
+    return Measurement(first_line[0] - steps[0][1], steps, result, record["training"])
 
 
-def with_trl(workload: Workload, folder: Path) -> ExitStatus:
+def with_trl(workload: Workload, folder: Path) -> Measurement:
     import torch
     from datasets import load_dataset
     from peft import LoraConfig
@@ -107,7 +108,7 @@ def with_trl(workload: Workload, folder: Path) -> ExitStatus:
     if workload.held_out:
         trainer.save_model(str(folder / "model"))
     steps = [(now[1] - then[1], now[0] - then[0]) for then, now in pairwise(moments)]
-    return ExitStatus(moments[0][0], steps, folder / "model", {})
+    return Measurement(moments[0][0], steps, folder / "model", {})
 
 
 def _load(workload: Workload, name: str, dtype: Any) -> Any:
@@ -155,7 +156,9 @@ def main(folder: Path) -> None:
 
         set_environment(DeviceSettings())
         torch.cuda.set_per_process_memory_fraction(min(workload.memory_cap / torch.cuda.mem_get_info()[1], 1.0))
-    outcome = {"ftpipe": with_ftpipe, "trl": with_trl}[task["contender"]](workload, folder)
+    # Under TRL too, or transformers would ask the Hub for kernels as soon as it sees a GPU.
+    with without_hub_kernels():
+        outcome = {"ftpipe": with_ftpipe, "trl": with_trl}[task["contender"]](workload, folder)
     timed = outcome.steps[workload.warmup_steps :]
     result = {
         "tokens_per_second": sum(tokens for tokens, _ in timed) / sum(seconds for _, seconds in timed),

@@ -38,7 +38,7 @@ def _group_file(selector: str, choice: str) -> str:
     group, _, field = selector.partition(".")
     values = {key: declared.default for key, declared in SETTINGS.items()} | {selector: choice}
     lines = [
-        f"# The defaults of {group}={choice}, written by `make docs`. See docs/config.md.",
+        f"# The defaults of {group}={choice}, written anew by `make docs`. Put your own in a --config-dir.",
         f"{field}: {choice}",
     ]
     for key, declared in SETTINGS.items():

@@ -1,4 +1,4 @@
-# The defaults of device=cpu, written by `make docs`. See docs/config.md.
+# The defaults of device=cpu, written anew by `make docs`. Put your own in a --config-dir.
 kind: cpu
 
 # The arithmetic's precision. auto is bf16 where the hardware has it, fp16 on a T4 or V100, and else fp32. Takes auto,

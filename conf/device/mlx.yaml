@@ -1,4 +1,4 @@
-# The defaults of device=mlx, written by `make docs`. See docs/config.md.
+# The defaults of device=mlx, written anew by `make docs`. Put your own in a --config-dir.
 kind: mlx
 
 # The arithmetic's precision. auto is bf16 where the hardware has it, fp16 on a T4 or V100, and else fp32. Takes auto,

@@ -1,4 +1,4 @@
-# The defaults of engine=ddp, written by `make docs`. See docs/config.md.
+# The defaults of engine=ddp, written anew by `make docs`. Put your own in a --config-dir.
 name: ddp
 
 # Ranks on this node. Unset: one for each GPU, or 2 on a CPU.

@@ -1,2 +1,2 @@
-# The defaults of engine=single, written by `make docs`. See docs/config.md.
+# The defaults of engine=single, written anew by `make docs`. Put your own in a --config-dir.
 name: single

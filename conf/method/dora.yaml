@@ -1,4 +1,4 @@
-# The defaults of method=dora, written by `make docs`. See docs/config.md.
+# The defaults of method=dora, written anew by `make docs`. Put your own in a --config-dir.
 name: dora
 
 # The adapter's rank.

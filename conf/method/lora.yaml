@@ -1,4 +1,4 @@
-# The defaults of method=lora, written by `make docs`. See docs/config.md.
+# The defaults of method=lora, written anew by `make docs`. Put your own in a --config-dir.
 name: lora
 
 # The adapter's rank.

@@ -1,4 +1,4 @@
-# The defaults of method=osft, written by `make docs`. See docs/config.md.
+# The defaults of method=osft, written anew by `make docs`. Put your own in a --config-dir.
 name: osft
 
 # Layers to adapt, by the end of their names: [q_proj,v_proj]. Unset: all linear layers of the blocks.

@@ -1,4 +1,4 @@
-# The defaults of method=qlora, written by `make docs`. See docs/config.md.
+# The defaults of method=qlora, written anew by `make docs`. Put your own in a --config-dir.
 name: qlora
 
 # The adapter's rank.

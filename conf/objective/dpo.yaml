@@ -1,4 +1,4 @@
-# The defaults of objective=dpo, written by `make docs`. See docs/config.md.
+# The defaults of objective=dpo, written anew by `make docs`. Put your own in a --config-dir.
 name: dpo
 
 # DPO's own loss, or one of the two that need no reference. Takes sigmoid, orpo or simpo.

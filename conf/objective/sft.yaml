@@ -1,2 +1,2 @@
-# The defaults of objective=sft, written by `make docs`. See docs/config.md.
+# The defaults of objective=sft, written anew by `make docs`. Put your own in a --config-dir.
 name: sft

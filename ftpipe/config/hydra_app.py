@@ -28,6 +28,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ftpipe.config import CONF
+from ftpipe.config.overrides import requoted
 from ftpipe.config.recipes import Recipes, recipe_folders, recipe_names
 from ftpipe.config.schema import SELECTORS, SETTINGS
 from ftpipe.pipeline.errors import InputError
@@ -188,14 +189,14 @@ class HydraApp:
 def combinations(overrides: list[Override]) -> list[list[str]]:
     """Return the overrides of each trial of a grid."""
     (trials,) = BasicSweeper.split_arguments(overrides, None)
-    return trials
+    return [list(map(requoted, trial)) for trial in trials]
 
 
 def _call(trial: Callable[[int, list[str]], T], _: DictConfig) -> T:
     hydra = HydraConfig.get()
     typed = OmegaConf.to_container(hydra.overrides.task, resolve=False)
     assert isinstance(typed, list)
-    return trial(hydra.job.num, typed)
+    return trial(hydra.job.num, list(map(requoted, typed)))
 
 
 @contextmanager

@@ -41,6 +41,13 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
+def requoted(line: str) -> str:
+    """Return an override that Hydra wrote, with quotes in place of the backslashes that would be taken as typed."""
+    if "\\" not in line or not isinstance(value := OverridesParser.create().parse_override(line).value(), str):
+        return line
+    return f"{line.partition('=')[0]}={quoted(value)}"
+
+
 def _parse(line: str, parser: OverridesParser, sweep: bool) -> Typed:
     head, equals, text = line.partition("=")
     key = head.lstrip("+~")

@@ -61,6 +61,10 @@ def train(
     if origin:
         context.reporter.info(f"  {origin.describe_schedule(context, tokenized.train, tokenized.tokens)}")
         tokenized = replace(tokenized, tokens=origin.with_its_token_rows(tokenized.tokens, context.reporter))
+    if "planned_steps" in folder.record:
+        # These decide which embedding rows its checkpoints hold, and an earlier release may have chosen others.
+        own = replace(tokenized.tokens, chat_token_ids=folder.record["tokens"]["chat_token_ids"])
+        tokenized = replace(tokenized, tokens=own)
     folder.publish(tokenized.tokens.tokenizer_folder, TOKENIZER)
     folder.update(tokens=tokenized.tokens.to_json())
     task, estimate = train_task(context), None

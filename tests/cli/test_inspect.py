@@ -22,7 +22,7 @@ def shown(workspace, recorder, capsys, monkeypatch):
     write_rows("data.jsonl", chat_rows(40))
 
     def run(*overrides, as_json=False):
-        inspect(compose(HydraApp(), [*BASE, *overrides]).config, recorder, as_json)
+        inspect(compose(HydraApp(), [*BASE, *overrides]), recorder, as_json)
         text = capsys.readouterr().out
         return [json.loads(line) for line in text.splitlines()] if as_json else text
 

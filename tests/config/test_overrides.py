@@ -55,7 +55,7 @@ def test_an_unknown_key_is_refused_with_the_nearest(refusal, prefix, typed, near
         ("train.batch_size=null", "must be a whole number"),
         ("train.shuffle=1", "must be true or false"),
         ("train.schedule=cosin", "Did you mean cosine?"),
-        ("train.eval_every=0", "at least 1"),
+        ("train.eval_every=0", "above 0"),
         ("method.dropout=1", "at least 0 and below 1"),
         ("seed=-1", "at least 0"),
         ("export.formats=[]", "empty list"),

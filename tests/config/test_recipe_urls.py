@@ -102,6 +102,7 @@ def test_every_setting_that_takes_free_text_has_been_judged():
     )
     harmless += " data.subset data.revision data.encoding data.columns data.eval_path data.eval_split data.system vars"
     harmless += " data.template_date train.continue_from expect.data expect.eval_data expect.model expect.tokens"
+    harmless += " data.filter data.template_args model.special_tokens"
     free = {
         key
         for key, declared in SETTINGS.items()

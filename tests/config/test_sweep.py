@@ -38,6 +38,11 @@ def test_text_survives_the_trip_through_hydra(workspace):
     assert (found[1].data.path, found[1].data.columns) == ("año=1.jsonl", {"text": "{a}: {b}"})
 
 
+def test_backslashes_stay_as_typed_in_a_sweep(workspace):
+    assert [c.data.system for c in trials("seed=1,2", r"data.system=Write \(x\)")] == [r"Write \(x\)"] * 2
+    assert [c.data.system for c in trials(r"data.system=a\, b,c d")] == ["a, b", "c d"]
+
+
 def test_own_groups_can_be_swept(write):
     for steps in (1, 2):
         write(f"own/length/n{steps}.yaml", f"# @package _global_\ntrain: {{max_steps: {steps}}}")

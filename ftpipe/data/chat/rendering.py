@@ -5,6 +5,7 @@ import re
 import string
 from copy import copy
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 from ftpipe.data.rows.records import Message, RowError
@@ -40,9 +41,6 @@ class Renderer:
         self.shows_date = "strftime_now" in plain + with_tools
         clock = _stopped_clock(date.fromisoformat(today)) if self.shows_date else ""
         self._plain, self._with_tools = clock + plain, clock + with_tools
-        # A row must not reach the function's own arguments, such as chat_template.
-        reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
-        self._names = set(re.findall(r"\w+", plain + with_tools)) - reserved - {"messages"}
         self.variables = {name: value for name, value in (variables or {}).items() if self.reads(name)}
         # Some templates loop over the tools without asking whether there are any.
         self.no_tools: Tools = None
@@ -52,6 +50,20 @@ class Renderer:
 
     def reads(self, variable: str) -> bool:
         return variable in self._names
+
+    @cached_property
+    def _names(self) -> set[str]:
+        from jinja2 import Environment, TemplateError, nodes
+
+        # Only transformers knows the generation tag.
+        text = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", self._plain + self._with_tools)
+        try:
+            tree = Environment(extensions=["jinja2.ext.loopcontrols"]).parse(text)
+        except TemplateError as error:
+            raise unusable_template(first_line(error)) from None
+        # A row must not reach the function's own arguments, such as chat_template.
+        reserved = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+        return {each.name for each in tree.find_all(nodes.Name)} - reserved - {"messages"}
 
     def with_documents(self, documents: list[dict[str, Any]]) -> "Renderer":
         other = copy(self)
