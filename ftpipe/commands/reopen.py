@@ -24,7 +24,7 @@ from ftpipe.reports.callbacks import Monitor
 from ftpipe.reports.console import Display
 from ftpipe.runs.chaining import cannot_merge, chaining_folder, is_merged, model_of
 from ftpipe.runs.context import Context
-from ftpipe.runs.folder import TOKENIZER, RunFolder
+from ftpipe.runs.folder import RunFolder
 from ftpipe.runs.merge_config import merge_config_of
 from ftpipe.runs.record import RunRecord
 from ftpipe.runs.saved import SavedRun
@@ -100,8 +100,6 @@ class Reopened:
 
 def reopen(run: SavedRun, config: Config, reporter: Reporter, checkpoint: Path | None = None) -> Reopened:
     checkpoint, context = checkpoint or run.checkpoint(), Context(config, reporter)
-    if not (run.path / TOKENIZER / "tokenizer.json").is_file():
-        raise InputError(f"{run.path} has lost its {TOKENIZER}/ folder. Run its command again to restore it.")
     check_machine(context)
     _check_same_model(context, run)
     check_model(context)
@@ -109,7 +107,7 @@ def reopen(run: SavedRun, config: Config, reporter: Reporter, checkpoint: Path |
         raise InputError(
             f"The checkpoint {checkpoint} is damaged ({damage}). Run the run's command again to repair it."
         )
-    tokens = TokenInfo.from_json(run.record["tokens"], run.path / TOKENIZER, run.record["data"])
+    tokens = TokenInfo.from_json(run.record["tokens"], run.tokenizer_folder, run.record["data"])
     folder = RunFolder(run.path, context.store.digests, reporter, run.record)
     return Reopened(run, with_parent_merged(context), tokens, checkpoint, folder)
 

@@ -79,8 +79,9 @@ def merge(app: HydraApp, lines: Sequence[str], base: Layer | None = None) -> tup
     merged = Merged([defaults, *layers])
     # A saved run has all that it took from its parent among its own settings.
     if not base and (parent := parent_layer(merged.get("model.name"))):
-        if any(key.startswith("data.columns.") for key in merged.values):
-            parent[0].values.pop("data.columns", None)
+        # The user's own entries start a new mapping.
+        for mapping in {key.rpartition(".")[0] for key in merged.values} & {"data.columns", "data.filter"}:
+            parent[0].values.pop(mapping, None)
         merged = Merged([defaults, *parent, *layers])
     return merged, name
 

@@ -38,7 +38,8 @@ def parent_layer(model_name: Any) -> list[Layer]:
     """Return the format of the run that model.name means, if it means one. Its tokenizer brings the template."""
     if not isinstance(model_name, str) or "${" in model_name or not (run := SavedRun.as_model(model_name)):
         return []
-    values = {key: escaped(value) for key, value in run.row_format.items()}
+    taken = {**run.row_format, "model.special_tokens": run.value("model.special_tokens")}
+    values = {key: escaped(value) for key, value in taken.items() if value}
     return [Layer(f"in the run {run.path}", values, has_fixed_inputs=True)]
 
 

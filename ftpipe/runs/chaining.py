@@ -12,7 +12,7 @@ from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.store import Store
-from ftpipe.runs.folder import TOKENIZER, read_record
+from ftpipe.runs.folder import read_record
 from ftpipe.runs.saved import SavedRun
 from ftpipe.training.checkpoints import WEIGHTS, recorded_digests
 
@@ -27,9 +27,7 @@ def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
     if settings.revision:
         raise InputError(f"model.revision has no effect on the run {run.path}. Remove it; RUN@STEP picks a checkpoint.")
     digest = digest_of([run.record["train_key"], _source_of(run)])
-    tokenizer, merged = run.path.resolve() / TOKENIZER, _merged_folder(run)
-    if not tokenizer.is_dir():
-        raise InputError(f"{run.path} has lost its {TOKENIZER}/ folder. Run its command again to restore it.")
+    tokenizer, merged = run.tokenizer_folder, _merged_folder(run)
     folder, config = merged, read_json(merged / "config.json")
     if config is None:
         try:

@@ -22,7 +22,7 @@ def place_for(
         return target
     if is_editable and written and target.stat().st_size:
         if wanted == written:
-            reporter.info(f"  {target} was edited, and stays as it is. Delete it to have it written again.")
+            reporter.info(f"  {target} was edited, and stays as it is, unchecked. Delete it to have it written again.")
             return None
         reporter.warn(f"{target} was edited, and stays as it is. What would replace it is in {target.name}.new.")
         return target.with_name(f"{target.name}.new")

@@ -46,7 +46,7 @@ def _shareable(values: dict[str, Any], record: RunRecord, pinned: bool) -> dict[
     values["train.optimizer"] = values.get("train.optimizer", "adamw").removeprefix("paged_")
     # A chained run that does without these must say so, or it would take its parent's.
     is_chained = any(run["relation"] == "chained" for run in record.get("lineage") or [])
-    stated = ("data.system", "data.template_args", "data.columns") if is_chained else ()
+    stated = ("data.system", "data.template_args", "data.columns", "data.filter") if is_chained else ()
     return {
         key: values.get(key)
         for key, declared in settings_of(Config).items()

@@ -1,5 +1,6 @@
 """Reading a run folder that a user names, as RUN or RUN@STEP."""
 
+import hashlib
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +15,7 @@ from ftpipe.models.hub import is_hub_id
 from ftpipe.models.quantized import FourBitFormat
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import read_json, user_path
-from ftpipe.runs.folder import BEST, CHECKPOINT, CONFIG, FORMAT, RECORD, parse_config, read_record
+from ftpipe.runs.folder import BEST, CHECKPOINT, CONFIG, FORMAT, RECORD, TOKENIZER, parse_config, read_record
 from ftpipe.runs.record import RunRecord
 
 _STEP_FOLDER = re.compile(r"step-(\d+)")
@@ -125,10 +126,28 @@ class SavedRun:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
+        self._refuse_edits(CONFIG)
         try:
             return parse_config((self.path / CONFIG).read_text(encoding="utf-8"))
         except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
             raise InputError(f"Cannot read {self.path / CONFIG}: {first_line(error)}.") from None
+
+    @cached_property
+    def tokenizer_folder(self) -> Path:
+        if not (self.path / TOKENIZER / "tokenizer.json").is_file():
+            raise InputError(f"{self.path} has lost its {TOKENIZER}/ folder. Run its command again to restore it.")
+        self._refuse_edits(TOKENIZER)
+        return self.path.resolve() / TOKENIZER
+
+    def _refuse_edits(self, part: str) -> None:
+        """Refuse to take an edited file for what was trained."""
+        for name, digest in self.record.get("written", {}).items():
+            is_wanted = name.partition("/")[0] == part and (self.path / name).is_file()
+            if is_wanted and hashlib.sha256((self.path / name).read_bytes()).hexdigest() != digest:
+                raise InputError(
+                    f"{self.path / name} was edited, so it no longer says how the run was trained. Undo the edit, or "
+                    "run the run's command again, which restores it. To use other settings, type them as overrides."
+                )
 
     def value(self, key: str) -> Any:
         """Return a saved setting by its dotted key, or None where it had no effect."""
@@ -145,6 +164,7 @@ class SavedRun:
         settings = {
             "data.system": self.record.get("tokens", {}).get("system"),
             "data.template_args": self.value("data.template_args"),
+            "data.filter": self.value("data.filter"),
             "data.columns": self.value("data.columns") or next(filter(None, (i.get("columns") for i in items)), None),
         }
         return {key: value for key, value in settings.items() if value}

@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from ftpipe.data.rows.accounting import known_columns
 from ftpipe.data.rows.detection import MissingColumn
+from ftpipe.data.rows.filters import RowFilter
 from ftpipe.pipeline.settings import settings_of, value_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.settings import Config
@@ -24,6 +26,10 @@ def without_idle_settings(context: Context, inherited: dict[str, str]) -> Contex
             fits = False
         if not fits:
             context = _without(context, "data.columns", inherited, "the data has other columns")
+    if "data.filter" in inherited and config.data.filter:
+        shapes = [shape for source in context.sources for shape in leading_rows(context, source)[0]]
+        if not RowFilter(config.data.filter).conditions.keys() & known_columns(shapes):
+            context = _without(context, "data.filter", inherited, "the data has no such column")
     declared = settings_of(Config)
     keys = [key for key in _FOR_CONVERSATIONS if key in inherited and value_of(config, key) != declared[key].default]
     sources = context.sources + context.eval_sources if keys else []

@@ -8,7 +8,7 @@ import pytest
 from ftpipe import InputError
 from ftpipe.cli.main import main
 from tests.data.labelling import assistant, call, user
-from tests.data.reading import IN_FILE_ORDER, bounded, read, refusal
+from tests.data.reading import IN_FILE_ORDER, bounded, contents, read, refusal
 from tests.data.test_shapes import shaped
 from tests.support import chat_rows, write_rows
 
@@ -49,6 +49,31 @@ def test_text_that_is_left_out_gets_a_warning_whose_overrides_work_and_lose_noth
 def test_so_does_a_key_further_in(recorder, message, name):
     (warning,) = warnings_on([{"messages": [user("Q"), message]}], recorder)
     assert f"{name} holds text" in warning
+
+
+def test_options_and_reasoning_are_offered_their_own_places(recorder):
+    (warning,) = warnings_on([{"question": "Q", "A": "0 m", "B": "1 m", "Complex_CoT": PROSE, "answer": "B"}], recorder)
+    (found,) = contents(bounded("data.path=a.jsonl", *IN_FILE_ORDER, *offered(warning)[0]).train)
+    assert found.messages == [user("Q A) 0 m B) 1 m"), assistant("B", reasoning_content=PROSE)]
+
+
+def test_each_reading_of_an_ambiguous_file_keeps_the_optional_columns():
+    write_rows(
+        "a.jsonl",
+        [{"system": "S", "instruction": "Q", "input": "I", "output": "A", "messages": [user("Q"), assistant("B")]}],
+    )
+    assert [read("a.jsonl", *each) for each in offered(refusal("a.jsonl"))] == [
+        [("S", "Q", "B")],
+        [("S", "Q\n\nI", "A")],
+    ]
+
+
+def test_single_turns_cut_answers_and_test_rows_are_noticed(recorder):
+    assert "each row seems to be one turn" in refusal(write_rows("a.jsonl", [{"text": "Hi", "role": "prompter"}]))
+    response = {"choices": [{"message": assistant("It is cut of"), "finish_reason": "length"}]}
+    assert "was cut off" in shaped({"request": {"messages": [user("Q")]}, "response": response})[0]
+    rows = [{"question": "Q", "answer": "A", "split": split} for split in ("train", "test")]
+    assert "data.filter.split=train" in warnings_on(rows, recorder)[0] and not warnings_on(rows[1:], recorder)
 
 
 def test_ids_and_repeats_stay_quiet_and_are_listed(pipeline, capsys):

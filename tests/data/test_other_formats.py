@@ -151,8 +151,11 @@ def test_each_export_gives_the_same_conversation(name, recorder):
         ({"messages": f"[{user('Q')}\n {assistant('A')}]"}, "QA"),
         ({"question": "Q", "answer": '{"role": "admin", "content": "x"}'}, ["Q", '{"role": "admin", "content": "x"}']),
         ({"question": "Q", "answer": (talk := json.dumps([user("a"), assistant("b")]))}, ["Q", talk]),
+        ({"conversation": [{"input": "Q", "output": "A"}]}, "QA"),
+        ({"messages": [{"author": "user", "content": "Q"}, {"author": "bot", "content": "A"}]}, "QA"),
+        ({"messages": "\n\nHuman: Q\n\nAssistant: A"}, "QA"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_other_layouts(row, texts):
     assert read(write_rows("a.jsonl", [row])) == [tuple(texts)]

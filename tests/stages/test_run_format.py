@@ -69,6 +69,25 @@ def test_edits_survive_a_repeated_command_and_a_changed_export(pipeline):
     assert "Check of `merged`" in (folder / "adapter/README.md.new").read_text()
 
 
+@pytest.mark.parametrize("name", ["config.yaml", "tokenizer/chat_template.jinja"])
+def test_an_edited_setting_or_template_is_never_taken_for_what_was_trained(pipeline, capsys, name):
+    path = pipeline.run(*QUICK).path / name
+    path.write_text(path.read_text().replace("alpha: 32", "alpha: 320").replace("assistant", "bot"))
+    for command in (["eval", "runs/a"], ["export", "runs/a"], pipeline.overrides("model.name=runs/a")):
+        assert main(command) == 2 and f"{name} was edited" in capsys.readouterr().err
+    pipeline.run(*QUICK)
+    assert main(["export", "runs/a"]) == 0
+
+
+def test_eval_filters_another_file_as_training_did(pipeline):
+    write_rows(pipeline.data, [{**row, "label": number % 4 > 0} for number, row in enumerate(chat_rows(40))])
+    pipeline.run(*QUICK, "data.filter.label=true")
+    files = pipeline.data, write_rows("plain.jsonl", chat_rows(8))
+    assert [
+        json.loads(printed("eval", "runs/a", f"data.path={each}", "--score=none", "--json"))["rows"] for each in files
+    ] == [30, 8]
+
+
 def test_commands_on_one_run_keep_each_others_records_whatever_their_caches(pipeline):
     pipeline.run(*QUICK)
     with (

@@ -7,10 +7,22 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ftpipe.data.rows.filters import comparable
-from ftpipe.data.rows.leftovers import CLASS, JSON, LIST, LITERAL, TEXT, VERDICT, Kinds, is_bookkeeping
+from ftpipe.data.rows.leftovers import (
+    CLASS,
+    JSON,
+    LIST,
+    LITERAL,
+    QUIET,
+    TEST_SPLIT,
+    TEXT,
+    THREAD,
+    VERDICT,
+    Kinds,
+    is_bookkeeping,
+)
 from ftpipe.data.rows.records import Payload, Record, RowError, parse_record
 from ftpipe.data.rows.shapes import OPTIONAL_COLUMNS, Shape, columns_named_in
-from ftpipe.data.rows.suggestions import overrides_for
+from ftpipe.data.rows.suggestions import overrides_for, using_also
 from ftpipe.pipeline.errors import InputError, did_you_mean
 
 _MOST_KINDS, _MOST_NAMES, _LONGEST_CLASS = 6, 12, 40
@@ -43,6 +55,8 @@ def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
     optional = {role: name for role, names in OPTIONAL_COLUMNS.items() for name in names if name in taken}
     if shape.columns.get("prompt") != "instruction":
         optional.pop("context", None)
+    if shape.is_text:
+        optional.clear()
     return replace(shape, leftovers=kinds, optional=optional)
 
 
@@ -66,11 +80,14 @@ def unused_names(shapes: Sequence[Shape], filtered: Collection[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + more
 
 
-def check_filter(filtered: Collection[str], shapes: Sequence[Shape]) -> None:
+def known_columns(shapes: Sequence[Shape]) -> set[str]:
     sources = [source for shape in shapes for source in (*shape.columns.values(), *shape.optional.values())]
-    known = {name for source in sources for name in columns_named_in(source)}.union(
-        *(each.leftovers for each in shapes)
-    )
+    used = {name for source in sources for name in columns_named_in(source)}
+    return used.union(*(shape.leftovers for shape in shapes))
+
+
+def check_filter(filtered: Collection[str], shapes: Sequence[Shape]) -> None:
+    known = known_columns(shapes)
     for name in set(filtered) - known:
         raise InputError(
             f"data.filter.{name} has no effect: the data has no such column, or it is empty.{did_you_mean(name, known)}"
@@ -79,12 +96,16 @@ def check_filter(filtered: Collection[str], shapes: Sequence[Shape]) -> None:
 
 def check_leftovers(shape: Shape, place: str, filtered: Collection[str]) -> list[str]:
     """Refuse a field that would change what is learnt, and return warnings for the others that matter."""
-    warnings = []
     # Naming the columns says that the others are not wanted.
-    for name, kinds in shape.leftovers.items() if shape.detected else ():
-        if name in filtered:
-            continue
-        what, as_it_is = name if " " in name else f"the column {name}", overrides_for(shape.columns | shape.optional)
+    leftovers = {name: kinds for name, kinds in shape.leftovers.items() if shape.detected and name not in filtered}
+    as_it_is, warnings = overrides_for(shape.columns | shape.optional), []
+    if any(THREAD in kinds for kinds in leftovers.values()):
+        raise InputError(
+            f"{place} has a role beside each text, so each row seems to be one turn. Join each conversation's turns "
+            f"into one row of messages or, to learn the texts alone: {as_it_is}"
+        )
+    for name, kinds in leftovers.items():
+        what = name if " " in name else f"the column {name}"
         verdicts = [kind.removeprefix(VERDICT) for kind in kinds if kind.startswith(VERDICT)]
         if CLASS in kinds:
             raise InputError(
@@ -101,11 +122,19 @@ def check_leftovers(shape: Shape, place: str, filtered: Collection[str]) -> list
             )
         if JSON in kinds:
             warnings.append(f"{place}: {what} holds objects, which are trained as JSON. To confirm that: {as_it_is}")
-        elif TEXT in kinds:
-            using = _override_that_uses(shape, name)
+        elif TEST_SPLIT in kinds and QUIET in kinds:
             warnings.append(
-                f"{place}: {what} holds text that is not trained on.\n  {using}\n  To leave it out: {as_it_is}"
+                f"{place}: {what} marks test rows among the others. To leave them out: data.filter.split=train"
             )
+        elif TEXT in kinds and " " in name:
+            using = "To use it, move it into the message's content."
+            warnings.append(f"{place}: {what} holds text that is not trained on. {using} To leave it out: {as_it_is}")
+    if names := [name for name, kinds in leftovers.items() if TEXT in kinds and " " not in name]:
+        what = f"the column {names[0]} holds" if len(names) == 1 else f"the columns {', '.join(names)} hold"
+        using = overrides_for(using_also(shape.columns | shape.optional, names))
+        warnings.append(
+            f"{place}: {what} text that is not trained on.\n  To use it: {using}\n  To leave it out: {as_it_is}"
+        )
     return warnings
 
 
@@ -119,13 +148,3 @@ def _on_verdicts(name: str, verdicts: list[str]) -> str:
         return f"{problem} Such rows suit objective=kto, which ftpipe lacks so far.\n  To keep the good rows: {keep}"
     wanted = ">=LOWEST" if all(isinstance(value, float) for value in values) else "VALUE"
     return f"{problem}\n  To keep some rows: {shlex.quote(f'data.filter.{name}={wanted}')}"
-
-
-def _override_that_uses(shape: Shape, name: str) -> str:
-    columns = shape.columns | shape.optional
-    if " " in name:
-        return "To use it, move it into the message's content."
-    role = next((role for role in ("text", "prompt") if role in columns), "system")
-    own = columns.get(role, "")
-    rest = own if "{" in own or not own else f"{{{own}}}"
-    return f"To put it into the {role}: {overrides_for({**columns, role: f'{{{name}}} {rest}'.strip()})}"

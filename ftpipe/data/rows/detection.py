@@ -86,8 +86,10 @@ def _shape_of(sample: list[Record], columns: dict[str, str] | None, file: str) -
     _refuse_media(sample, [name for name in filled if name not in used], file, holds_media)
     if len(candidates) != 1:
         options = candidates or guessed_columns(names, sample)
+        # Naming some columns would switch off those that detection takes by itself.
+        options = [option | with_leftovers(Shape(option, detected=True), sample).optional for option in options[:6]]
         problem = "could be read in several ways" if candidates else "has no columns that ftpipe knows"
-        choices = "\n".join(f"  {overrides_for(option)}" for option in options[:6])
+        choices = "\n".join(f"  {overrides_for(option)}" for option in options)
         raise InputError(
             f"{file} {problem}. Its columns are: {', '.join(names)}. Say which to use, such as:\n{choices}"
         )

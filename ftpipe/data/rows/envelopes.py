@@ -8,6 +8,9 @@ from typing import Any
 from ftpipe.data.rows.records import Record, RowError, normalise_keys, parse_structure, take
 
 _MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"role", "parts"}, {"from", "value"})
+ROLE_KEYS = ("role", "from", "author")
+# ms-swift, XTuner and others have a question and its answer in one item.
+_EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
 _LANGCHAIN_TYPES = ("human", "ai", "system", "tool")
 _RESPONSE_ITEMS = ("function_call", "function_call_output", "reasoning")
 _WRITTEN_LIST = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:.*\]\s*""", re.DOTALL)
@@ -37,6 +40,9 @@ def messages_in(value: Any) -> Any:
     if isinstance(value, dict) and not is_message(value):
         # A request, or a chat completion.
         with suppress(KeyError, IndexError, TypeError):
+            if (reason := value["choices"][0]["finish_reason"]) in ("length", "content_filter"):
+                raise RowError(f"its answer was cut off (finish_reason is {reason}), and would teach stopping there")
+        with suppress(KeyError, IndexError, TypeError):
             value = value.get("messages") or value.get("message") or value["choices"][0]["message"]
     return value if is_message(value[0] if isinstance(value, list) and value else value) else None
 
@@ -48,7 +54,7 @@ def plain_items(items: list[Any]) -> Iterator[Record]:
         if not isinstance(given, dict):
             raise RowError(f'message {number} is not an object such as {{"role": "user", "content": "..."}}')
         item = normalise_keys(given)
-        if "role" in item or "from" in item:
+        if not item.keys().isdisjoint(ROLE_KEYS):
             plain = [item]
         elif item.get("type") == "reasoning":
             reasoning = take(item, "content", "summary")
@@ -61,9 +67,9 @@ def plain_items(items: list[Any]) -> Iterator[Record]:
 
 
 def _with_roles(item: Record) -> list[Record]:
-    # ms-swift has a question and its answer in one item.
-    if {"human", "assistant"} <= set(item):
-        turns = [{"role": role, "content": item.pop(role, None)} for role in ("system", "human", "assistant")]
+    if keys := next((keys for keys in _EXCHANGES if set(keys) <= set(item)), None):
+        said = zip(("system", "user", "assistant"), ("system", *keys), strict=True)
+        turns = [{"role": role, "content": item.pop(key, None)} for role, key in said]
         return [*(turns[:2] if turns[0]["content"] else turns[1:2]), turns[2] | item]
     kind = take(item, "type")
     if kind == "function_call":

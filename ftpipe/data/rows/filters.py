@@ -13,6 +13,8 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "!=": operator.ne,
     ">": operator.gt,
     "<": operator.lt,
+    "==": operator.eq,
+    "=": operator.eq,
     "": operator.eq,
 }
 _CONDITION = re.compile(f"({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
@@ -25,7 +27,7 @@ def comparable(value: Any) -> float | str:
     try:
         return float(_TRUTHS.get(text, text))
     except ValueError:
-        return text
+        return "" if text == "null" else text
 
 
 class RowFilter:
@@ -35,7 +37,7 @@ class RowFilter:
         for name, condition in (conditions or {}).items():
             match: Any = _CONDITION.fullmatch(as_text(condition).strip())
             sign, wanted = match[1], comparable(match[2])
-            if isinstance(condition, dict | list) or (sign not in ("", "!=") and isinstance(wanted, str)):
+            if isinstance(condition, dict | list) or (sign not in ("", "=", "==", "!=") and isinstance(wanted, str)):
                 raise ValueError(f"data.filter.{name}={as_text(condition)}")
             self.conditions[normalise_name(name)] = sign, wanted
 

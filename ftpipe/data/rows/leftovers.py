@@ -9,16 +9,21 @@ from ftpipe.data.rows.records import is_empty
 
 # The kinds of leftover. A verdict's kind is followed by its value, since one that never varies says nothing.
 QUIET, TEXT, VERDICT, CLASS, JSON, LIST, LITERAL = "quiet", "text", "verdict ", "class", "json", "list", "literal"
+THREAD, TEST_SPLIT = "thread", "test split"
 # Each leftover's name, with the kinds that it was seen to have.
 Kinds = dict[str, list[str]]
 
 # Beside an answer, these say whether or how much it should be learnt.
 _VERDICTS = re.compile(
     r"labels?|kto_tag|rating|score|reward|rank|feedback|votes?|thumbs?(_up|_down)?|preference|(loss_|sample_)?weight"
-    r"|loss|train|helpfulness|correctness|(is_)?(correct|good|bad|desirable|accepted|preferred)"
+    r"|loss|train|helpfulness|correctness|(is_)?(correct|good|bad|desirable|accepted|preferred|(un)?safe)"
 )
 # Beside raw text, these are what a classifier would predict.
-_CLASSES = re.compile(r"labels?(_\w+)?|category|class(_name)?|intent|sentiment|emotion|target|summary|translation")
+_CLASSES = re.compile(
+    r"(\w+_)?(labels?|sentiment)|label_\w+|category|class(_name)?|intent|emotion|target|summary|translation"
+)
+# The options of a multiple-choice question matter however short they are.
+OPTION = re.compile(r"((option|choice|answer|op)_?)?[a-h]|(option|choice)_?\d")
 _BOOKKEEPING = re.compile(
     r"(.*_)?(u?u?id|idx|index|hash|ur[il]|link|path|file(name)?|source|dataset|split|license|date|time(stamp)?|at"
     r"|lang(uage)?|model|version|author|meta(data)?|kwargs|signature)s?|unnamed.*"
@@ -47,7 +52,13 @@ class Leftovers:
         for name, value in self.unused:
             key = name.partition(" ")[0]
             is_short = not isinstance(value, dict | list) and len(str(value)) <= _LONGEST_VERDICT
-            if is_raw_text and _CLASSES.fullmatch(key):
+            if is_raw_text and key == "role":
+                yield name, THREAD
+            elif key == "split" and str(value).lower() in ("test", "validation", "valid", "dev", "eval"):
+                yield name, TEST_SPLIT
+            elif not is_raw_text and OPTION.fullmatch(name):
+                yield name, TEXT
+            elif is_raw_text and _CLASSES.fullmatch(key):
                 yield name, CLASS
             elif not (is_raw_text or is_pair) and is_short and _VERDICTS.fullmatch(key):
                 yield name, VERDICT + str(value).strip().lower()

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ftpipe.data.rows.envelopes import plain_items
+from ftpipe.data.rows.envelopes import ROLE_KEYS, plain_items
 from ftpipe.data.rows.leftovers import Leftovers
 from ftpipe.data.rows.parts import Content, are_parts, read_parts, text_of
 from ftpipe.data.rows.records import ONLY_TEXT, Message, Record, RowError, as_list, is_empty, take
@@ -69,7 +69,7 @@ def without_reasoning(message: Message) -> Message:
 
 
 def _role(item: Record, number: int) -> str:
-    written = take(item, "role", "from")
+    written = take(item, *ROLE_KEYS)
     if role := _ROLES.get(str(written).strip().lower()):
         return role
     problem = "has no role" if written is None else f"has the unknown role {written!r}"

@@ -99,7 +99,8 @@ class _Reading:
             chosen = self._side("chosen")
             return pair_of(self._conversation(chosen), self._conversation(self._side("rejected", chosen)))
         if "messages" in self._columns:
-            return self._conversation(self._messages(self._value("messages") or []))
+            value = self._value("messages") or []
+            return self._conversation(self._messages((isinstance(value, str) and transcript(value)) or value))
         conversation = self._conversation(self._answered())
         if self._shape.detected and conversation.messages[0] == _BLANK_PROMPT and len(conversation.messages) == 2:
             # A blank cell would teach this answer as the reply to nothing, so the row counts as an empty one.

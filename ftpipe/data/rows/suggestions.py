@@ -5,7 +5,7 @@ import shlex
 from contextlib import suppress
 
 from ftpipe.data.rows.envelopes import messages_in
-from ftpipe.data.rows.leftovers import is_bookkeeping
+from ftpipe.data.rows.leftovers import OPTION, is_bookkeeping
 from ftpipe.data.rows.records import Record, RowError
 
 _HINTS = {
@@ -14,6 +14,7 @@ _HINTS = {
     "chosen": "chosen|preferred|accepted|winner|better|good|positive",
     "rejected": "rejected|dispreferred|loser|worse|bad|negative",
 }
+_THOUGHT = re.compile(r"(^|_)(cot|reasoning|thinking|thoughts?|rationale)($|_)")
 
 
 def overrides_for(columns: dict[str, str]) -> str:
@@ -37,7 +38,20 @@ def guessed_columns(names: list[str], sample: list[Record]) -> list[dict[str, st
         return [{"messages": talks[0]}]
     if len(names) == 1 and isinstance(sample[0].get(names[0]), str):
         return [{"text": names[0]}]
-    return [{"prompt": sole["prompt"], "answer": sole["answer"]}]
+    columns, options = {"prompt": sole["prompt"], "answer": sole["answer"]}, list(filter(OPTION.fullmatch, names))
+    return [using_also(columns, options) if len(options) > 2 else columns]
+
+
+def using_also(columns: dict[str, str], names: list[str]) -> dict[str, str]:
+    """Return the columns with these others worked in: as reasoning, as options after the prompt, or before it."""
+    if "answer" in columns and "reasoning" not in columns and (thoughts := list(filter(_THOUGHT.search, names))):
+        columns, names = {**columns, "reasoning": thoughts[0]}, [name for name in names if name != thoughts[0]]
+    role = next((role for role in ("text", "prompt") if role in columns), "system")
+    own = columns.get(role, "")
+    before = [f"{{{name}}}" for name in names if not OPTION.fullmatch(name)]
+    after = [f"{name[-1].upper()}) {{{name}}}" for name in names if OPTION.fullmatch(name)]
+    parts = [*before, own if "{" in own or not own else f"{{{own}}}", *after]
+    return {**columns, role: " ".join(filter(None, parts))} if names else columns
 
 
 def _holds_messages(value: object) -> bool:

@@ -49,6 +49,10 @@ def report(
     if chain["first_broken"]:
         skipped = count(counts["dropped"]["broken"], f"broken {noun}")
         reporter.warn(f"Skipped {skipped}, such as {_first_broken(chain, feed)}.")
+    if name != "train" and 2 * counts["dropped"].get("filtered", 0) > counts["read"]:
+        reporter.warn(
+            f"data.filter leaves {counts['usable']:,} of {count(counts['read'], noun)}. Raise data.eval_rows."
+        )
     for warning in warnings_for(counts, noun, max_length) if counts["read"] else []:
         reporter.warn(warning)
 
