@@ -1,5 +1,6 @@
 """`ftpipe share`, and the recipe that it prints in another folder."""
 
+import hashlib
 import json
 import os
 import re
@@ -94,9 +95,10 @@ def test_a_hub_model_is_pinned_to_its_commit_and_an_unfinished_run_is_refused(pi
     run = pipeline.run(*HERE)
     record = json.loads((run.path / "run.json").read_text())
     record["model"] |= {"name": "owner/model", "revision": "0123e5"}
-    (run.path / "run.json").write_text(json.dumps(record))
     config = run.path / "config.yaml"
     config.write_text(config.read_text().replace(str(pipeline.model), "owner/model"))
+    record["written"]["config.yaml"] = hashlib.sha256(config.read_bytes()).hexdigest()
+    (run.path / "run.json").write_text(json.dumps(record))
     assert main(["share", str(run.path)]) == 0
     Path("shared.yaml").write_text(capsys.readouterr().out)
     assert main(["--cfg=job", "+recipe=shared.yaml"]) == 0

@@ -61,7 +61,7 @@ def test_a_precision(runs, card, method, precision):
 )
 def test_dpo(runs, card, loss):
     settings = *DPO, f"objective.loss={loss}", "train.lr=3e-4"
-    run = runs.on_card(*settings)
+    run = runs.on_card(*settings, f"device.precision={card.precision}", *SETTINGS_OF[card.precision])
     assert run.record["training"]["fast_paths"] == card.fast_paths
     assert_learns_the_same(run, runs.on_cpu(*settings))
 

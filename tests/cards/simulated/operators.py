@@ -11,6 +11,8 @@ from tests.cards.simulated.machine import CARD
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.addmm_.default, aten.bmm.default, aten.baddbmm.default}
+# Only CUDA writes a product of 16-bit factors as fp32. TRL, the benchmark's peer, uses that.
+_WIDER_PRODUCTS = {aten.mm.dtype_out: aten.mm.default, aten.addmm.dtype_out: aten.addmm.default}
 _NOT_ON_GAUDI = {aten._linalg_svd.default, aten._fused_adamw_.default}
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -34,6 +36,9 @@ def on_card(operator, inputs, args, kwargs):
         return operator(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     if operator in _PRODUCTS and inputs[-1].dtype in _HALVES:
         return _product(operator, inputs, kwargs)
+    if operator in _WIDER_PRODUCTS and CARD.kind == "cuda":
+        factors = [each.float() for each in args if isinstance(each, torch.Tensor)]
+        return kwargs["out"].copy_(_WIDER_PRODUCTS[operator](*factors))
     return operator(*args, **kwargs)
 
 
