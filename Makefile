@@ -35,9 +35,8 @@ lint: install
 check: lint
 	$(PYTEST) -n 2 $(QUICK)
 
-# One worker more than two cores, since many tests wait for other processes.
 test: lint
-	$(PYTEST) -n 3
+	$(PYTEST) -n 2
 
 bench: install
 	$(BIN)/python -m benchmarks.training

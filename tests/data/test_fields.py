@@ -51,6 +51,16 @@ def test_so_does_a_key_further_in(recorder, message, name):
     assert f"{name} holds text" in warning
 
 
+@pytest.mark.parametrize(
+    ("value", "is_text"),
+    [("QUJD" * 5000, False), ("ab12" * 400 + " ok", False), ("1 2 3 4", False), ("Gate-12, 30 m", True)],
+    ids=["base64", "two words", "numbers", "a word that ends in digits"],
+)
+def test_three_words_are_text_and_one_long_string_is_not(recorder, value, is_text):
+    rows = [{**row, "blob": value} for row in chat_rows(200)]
+    assert bool(warnings_on(rows, recorder)) == is_text
+
+
 def test_options_and_reasoning_are_offered_their_own_places(recorder):
     (warning,) = warnings_on([{"question": "Q", "A": "0 m", "B": "1 m", "Complex_CoT": PROSE, "answer": "B"}], recorder)
     (found,) = contents(bounded("data.path=a.jsonl", *IN_FILE_ORDER, *offered(warning)[0]).train)

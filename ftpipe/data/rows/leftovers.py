@@ -28,8 +28,9 @@ _BOOKKEEPING = re.compile(
     r"(.*_)?(u?u?id|idx|index|hash|ur[il]|link|path|file(name)?|source|dataset|split|license|date|time(stamp)?|at"
     r"|lang(uage)?|model|version|author|meta(data)?|kwargs|signature)s?|unnamed.*"
 )
-# Three words, or a run of a script that has no spaces.
-_PROSE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u9fff]{6}")
+# Three words, or a run of a script that has no spaces. The match starts at a word's last letter: trying each of its
+# letters takes quadratic time on a long hash or on base64.
+_PROSE = re.compile(r"[^\W\d](?:[^\w\s]|\d)*\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u9fff]{6}")
 _LONGEST_VERDICT = 24
 
 
