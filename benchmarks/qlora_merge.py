@@ -57,8 +57,8 @@ def _bases(name: str) -> dict[str, Any]:
     import torch
     from transformers import AutoModelForCausalLM
 
-    from ftpipe.exporters.weights.dequantize import through_nf4
     from ftpipe.models.layers import quantizable_layers
+    from ftpipe.weights.dequantize import through_nf4
 
     original: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     dequantized = deepcopy(original)

@@ -72,10 +72,10 @@ def adapter_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> L
     from peft import PeftModel
 
     from ftpipe.exporters.weights.as_trained import AsTrained
-    from ftpipe.exporters.weights.base_weights import BaseWeights
     from ftpipe.exporters.weights.streamed import Streamed
+    from ftpipe.weights.base_weights import BaseWeights
 
-    base = BaseWeights(trained.base, trained.trust_remote_code, trained.chat_token_ids, torch.float32, reporter)
+    base = BaseWeights.of(trained.base, trained.trust_remote_code, trained.chat_token_ids, torch.float32, reporter)
     if base.is_cut_to_text:
         raise NotRun("peft cannot load this MLX base")
     streamed = Streamed(base, AsTrained(base, trained))

@@ -69,13 +69,13 @@ def merged_source(weights_digest: str, four_bit_format: FourBitFormat | None, pr
 def merged_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> Logits:
     import torch
 
-    from ftpipe.exporters.weights.base_weights import BaseWeights
     from ftpipe.exporters.weights.streamed import Streamed
+    from ftpipe.weights.base_weights import BaseWeights
 
     config = read_json(folder / "config.json") or {}
     files = replace(trained.base, name=folder.name, commit=None, folder=folder, config=config, result=None)
     try:
-        merged = BaseWeights(files, trained.trust_remote_code, [], torch.float32, reporter)
+        merged = BaseWeights.of(files, trained.trust_remote_code, [], torch.float32, reporter)
     except FtpipeError as error:
         raise FtpipeError("its weights and its config.json do not make a model") from error
     if merged.was_untied:

@@ -21,10 +21,10 @@ def mergeable_parameters(base: ModelFiles, trust_remote_code: bool, reporter: Re
     def measure() -> dict[str, int]:
         import torch
 
-        from ftpipe.exporters.weights.base_weights import BaseWeights
+        from ftpipe.weights.base_weights import BaseWeights
 
         with explain_model_failures(base.name):
-            BaseWeights(base, trust_remote_code, [], torch.float32, reporter)
+            BaseWeights.of(base, trust_remote_code, [], torch.float32, reporter)
         return {"parameters": _parameter_count(base.folder)}
 
     question = {"parameters to merge": base.weights_digest, "transformers": version_of("transformers")}

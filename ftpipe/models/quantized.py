@@ -25,6 +25,11 @@ def four_bit_format(config: dict[str, Any]) -> FourBitFormat | None:
     return "bitsandbytes" if is_bitsandbytes else None
 
 
+def is_dequantized_on_loading(config: dict[str, Any]) -> bool:
+    """Return whether the base is stored in FP8 or MXFP4, in which nothing trains. It is then used as a plain model."""
+    return quantization_of(config).get("quant_method") in ("fp8", "mxfp4")
+
+
 def unquantized(config: dict[str, Any], dtype: str | None = None) -> dict[str, Any]:
     """Return a model's config without its quantization, and with `dtype` wherever it names one."""
     kept = {key: value for key, value in config.items() if key not in QUANTIZATION_KEYS}

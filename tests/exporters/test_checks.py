@@ -20,10 +20,10 @@ from ftpipe.exporters.adapter import Adapter, adapter_logits
 from ftpipe.exporters.checking import attempted, compared
 from ftpipe.exporters.format import format_named
 from ftpipe.exporters.merged import Merged, merged_logits
-from ftpipe.exporters.weights.base_weights import BaseWeights
 from ftpipe.exporters.weights.streamed import Streamed
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.training.token_info import ProbeRow
+from ftpipe.weights.base_weights import BaseWeights
 from tests.exporters.measuring import BOTH, as_trained
 from tests.exporters.test_merged import rewrite
 from tests.support import tiny_model
@@ -229,7 +229,7 @@ def test_the_check_never_holds_the_whole_model(tmp_path, recorder):
     sizes, base = [], tiny_model(tmp_path / "base", num_hidden_layers=12, hidden_size=256, intermediate_size=2048)
     files = as_trained(base, tmp_path / "weights").base
     watch()
-    Streamed(BaseWeights(files, False, [], torch.float32, recorder), watch).logits(PROBE)
+    Streamed(BaseWeights.of(files, False, [], torch.float32, recorder), watch).logits(PROBE)
     assert len(sizes) > 100 and max(sizes) - sizes[0] < (base / "model.safetensors").stat().st_size / 3
 
 

@@ -8,8 +8,8 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from ftpipe.cli.main import main
-from ftpipe.exporters.weights.dequantize import StoredTensors
 from ftpipe.training.batching.plan import FAST_PATHS
+from ftpipe.weights.dequantize import StoredTensors
 from tests.exporters.measuring import BOTH, loaded, loss_of
 from tests.support import tiny_model, tiny_tokenizer
 from tests.tiny_multimodal import tiny_multimodal

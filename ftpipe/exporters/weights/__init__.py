@@ -1,1 +1,1 @@
-"""Reading a base model and a checkpoint, and merging them one tensor at a time."""
+"""Merging a base model and a checkpoint, one tensor at a time."""

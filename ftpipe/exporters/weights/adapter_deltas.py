@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ftpipe.exporters.inputs import ExportInputs
-from ftpipe.exporters.weights.dequantize import TensorFiles
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import read_json
+from ftpipe.weights.dequantize import TensorFiles
 
 _WHOLE, _ROWS = "whole", "token_adapter.trainable_tokens_delta"
 _DOWN, _UP, _MAGNITUDES = "lora_A.weight", "lora_B.weight", "lora_magnitude_vector.weight"

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from ftpipe.exporters.inputs import ExportInputs
-from ftpipe.exporters.weights.base_weights import BaseWeights
-from ftpipe.exporters.weights.dequantize import through_affine, through_nf4
 from ftpipe.models.layers import quantizable_layers
+from ftpipe.weights.base_weights import BaseWeights
+from ftpipe.weights.dequantize import through_affine, through_nf4
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.weights.adapter_deltas import AdapterDeltas
 from ftpipe.exporters.weights.as_trained import DTYPES, AsTrained
-from ftpipe.exporters.weights.base_weights import BaseWeights
-from ftpipe.exporters.weights.weight_mapping import Group
 from ftpipe.models.layers import stays_in_fp32
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.reporting import Reporter
+from ftpipe.weights.base_weights import BaseWeights
+from ftpipe.weights.weight_mapping import Group
 
 
 class MergedTensors(Mapping[str, Tensor]):
@@ -24,7 +24,9 @@ class MergedTensors(Mapping[str, Tensor]):
 
     def __init__(self, trained: ExportInputs, reporter: Reporter, precision: str | None = None) -> None:
         self.dtype = DTYPES[precision or trained.precision]
-        self.base = BaseWeights(trained.base, trained.trust_remote_code, trained.chat_token_ids, self.dtype, reporter)
+        self.base = BaseWeights.of(
+            trained.base, trained.trust_remote_code, trained.chat_token_ids, self.dtype, reporter
+        )
         self._learned = AdapterDeltas(trained, self.base.is_cut_to_text)
         self._as_trained = AsTrained(self.base, trained)
         # Each tensor's shape and dtype, on the meta device.

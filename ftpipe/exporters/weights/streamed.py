@@ -10,8 +10,8 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from ftpipe.exporters.checking import Logits
-from ftpipe.exporters.weights.base_weights import BaseWeights
 from ftpipe.training.token_info import ProbeRow
+from ftpipe.weights.base_weights import BaseWeights
 
 # These rescale every block's weights in place before the first block runs, so they are held whole.
 _HELD_WHOLE = ("rwkv",)

@@ -1,36 +1,44 @@
 """The base model's stored tensors, matched with the parameters of the model that was trained."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ftpipe.exporters.weights.dequantize import StoredTensors
-from ftpipe.exporters.weights.weight_mapping import Group, groups_of
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.layers import is_multimodal, is_transposed
 from ftpipe.models.loading import empty_model, load_config
 from ftpipe.models.quantized import QUANTIZATION_KEYS, four_bit_format
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter
+from ftpipe.weights.dequantize import StoredTensors
+from ftpipe.weights.weight_mapping import Group, groups_of
 
 _TEXT = "language_model."
 
 
 class BaseWeights:
     def __init__(
-        self, files: ModelFiles, trust_remote_code: bool, token_ids: list[int], dtype: torch.dtype, reporter: Reporter
+        self,
+        name: str,
+        folder: Path,
+        stored_config: dict[str, Any],
+        trust_remote_code: bool,
+        token_ids: Sequence[int],
+        dtype: torch.dtype,
     ) -> None:
-        self._stored = StoredTensors(files.with_weights(reporter), files.config)
-        config = load_config(files.name, files.folder, trust_remote_code)
+        self._stored = StoredTensors(folder, stored_config)
+        config = load_config(name, folder, trust_remote_code)
         # MLX's converters drop a multimodal model's towers, or store them in a layout of their own.
-        self.is_cut_to_text = four_bit_format(files.config) == "mlx" and is_multimodal(config)
+        self.is_cut_to_text = four_bit_format(stored_config) == "mlx" and is_multimodal(config)
         self._stored_as = {name: name for name in self._stored.shapes}
         if self.is_cut_to_text:
             config = config.get_text_config()
             self._stored_as = {name.removeprefix(_TEXT): name for name in self._stored_as if name.startswith(_TEXT)}
         # Without weights, unquantized, and with room for the tokens that training added.
-        self.model = _empty_model(files.name, config, trust_remote_code, token_ids, dtype)
+        self.model = _empty_model(name, config, trust_remote_code, token_ids, dtype)
         self.tensors: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         # Noted now, since peft later wraps these layers in others.
         self._transposed = {f"{name}.weight" for name, layer in self.model.named_modules() if is_transposed(layer)}
@@ -42,9 +50,15 @@ class BaseWeights:
         self._find_aliases()
         if misfit := self._first_misfit():
             raise InputError(
-                f"model.name={files.name} cannot be merged: its files do not hold {misfit} as transformers needs it. "
+                f"model.name={name} cannot be merged: its files do not hold {misfit} as transformers needs it. "
                 "Use export.formats=[adapter], or train on the model that it was converted from."
             )
+
+    @classmethod
+    def of(
+        cls, files: ModelFiles, trust_remote_code: bool, token_ids: list[int], dtype: torch.dtype, reporter: Reporter
+    ) -> "BaseWeights":
+        return cls(files.name, files.with_weights(reporter), files.config, trust_remote_code, token_ids, dtype)
 
     def read(self, group: Group) -> dict[str, Tensor]:
         return self._oriented(group, group.as_loaded(lambda name: self._stored.read(self._stored_as[name])))
@@ -96,7 +110,7 @@ class BaseWeights:
         return None
 
 
-def _empty_model(name: str, config: Any, trust_remote_code: bool, token_ids: list[int], dtype: torch.dtype) -> Any:
+def _empty_model(name: str, config: Any, trust_remote_code: bool, token_ids: Sequence[int], dtype: torch.dtype) -> Any:
     for key in QUANTIZATION_KEYS:
         vars(config).pop(key, None)
     model = empty_model(name, config, trust_remote_code, dtype=dtype)
