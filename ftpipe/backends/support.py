@@ -12,7 +12,7 @@ from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.hardware.table import BITSANDBYTES_DEVICES, DEVICES
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.files import ModelFiles
-from ftpipe.models.quantized import format_name, four_bit_format, quantization_of
+from ftpipe.models.quantized import format_name, four_bit_format, quantization_of, scaled_format
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package, version_of
 from ftpipe.training.settings import TrainSettings
@@ -64,7 +64,13 @@ def check_packages(device: Device, method: MethodSettings, train: TrainSettings)
 
 def check_base(model: ModelFiles, device: DeviceType, method: MethodSettings, engine: EngineSettings) -> None:
     """Refuse a base that this run cannot train. Only its config is needed."""
-    if settings := quantization_of(model.config):
+    if stored := scaled_format(model.config):
+        if device.framework != "torch":
+            raise InputError(
+                f"model.name={model.name} is already quantized, as {format_name(model.config)}, and {device.label} "
+                f"cannot read {stored}. Use device=cpu, which dequantizes it, or name the unquantized model."
+            )
+    elif settings := quantization_of(model.config):
         _check_quantized(model, settings, device, method)
         if engine.shards_weights:
             raise InputError(f"engine={engine.name} cannot shard a 4-bit model. Use engine=ddp or zero2.")
@@ -77,7 +83,7 @@ def _check_quantized(model: ModelFiles, settings: dict[str, Any], device: Device
     if stored is None:
         raise InputError(
             f"{subject} is already quantized, as {format_name(model.config)}. Of quantized models, ftpipe trains only "
-            f"4-bit ones from bitsandbytes and MLX. {_USE_THE_ORIGINAL}"
+            f"those in FP8 or MXFP4, and 4-bit ones from bitsandbytes and MLX. {_USE_THE_ORIGINAL}"
         )
     if not method.has_adapter:
         raise InputError(

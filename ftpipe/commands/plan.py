@@ -79,9 +79,11 @@ def plan_run(composed: Composed, reporter: Reporter, memory: int | None) -> dict
         check_torch(device, config.engine, config.method)
     refuse_idle_settings(config.export)
     context.data_store = _Rehearsal(context.data_store.root, reporter)
+    # As in a run, a missing file is reported first, and a model that cannot train before the data is read.
+    _ = context.sources, context.eval_sources
+    check_model(context)
     prepared = prepare(context)
     bounded = bound(context, prepared)
-    check_model(context)
     if origin := ContinuedRun.of(config):
         origin.check(context)
     stages = {

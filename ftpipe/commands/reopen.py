@@ -15,7 +15,7 @@ from ftpipe.exporters.format import notes_on, with_implied
 from ftpipe.hardware.table import BITSANDBYTES_DEVICES, FALLBACK
 from ftpipe.inference.probe_logits import base_logits, probe_checkpoint
 from ftpipe.inference.session import Session
-from ftpipe.models.quantized import quantization_of
+from ftpipe.models.quantized import four_bit_format
 from ftpipe.models.quiet import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import InputError, explain_write_failures
 from ftpipe.pipeline.files import clone, user_path
@@ -77,7 +77,7 @@ class Reopened:
         if (
             merges
             and self.saved.four_bit_format != context.four_bit_format
-            and not quantization_of(context.model.config)
+            and not four_bit_format(context.model.config)
         ):
             raise InputError(
                 f"This QLoRA run was trained on {trained_on}, whose 4-bit format differs from that on "

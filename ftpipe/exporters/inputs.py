@@ -7,7 +7,7 @@ from typing import Any
 from ftpipe.data.chat.serving import served_template
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import ModelFiles
-from ftpipe.models.quantized import FourBitFormat, quantization_of
+from ftpipe.models.quantized import FourBitFormat, four_bit_format
 from ftpipe.pipeline.files import read_json
 from ftpipe.training.token_info import ProbeRow
 
@@ -49,7 +49,7 @@ class ExportInputs:
     @property
     def quantized_to(self) -> FourBitFormat | None:
         """Return the format to which training quantized the base while loading it, if it was not stored so."""
-        return None if quantization_of(self.base.config) else self.four_bit_format
+        return None if four_bit_format(self.base.config) else self.four_bit_format
 
     def served_template(self, tokenizer: Any, *, with_system: bool = True) -> Any:
         """Return the template with which other programs prompt as training did."""

@@ -5,14 +5,11 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
-from ftpipe.models.files import ModelFiles, weight_files
+from ftpipe.models.files import ModelFiles
 from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter, size
 from ftpipe.pipeline.versions import version_of
-
-# How many 4-bit weights a stored element holds.
-_PACKED = {"U8": 2, "U32": 8}
 
 
 def mergeable_parameters(base: ModelFiles, trust_remote_code: bool, reporter: Reporter) -> int:
@@ -22,24 +19,14 @@ def mergeable_parameters(base: ModelFiles, trust_remote_code: bool, reporter: Re
         import torch
 
         from ftpipe.weights.base_weights import BaseWeights
+        from ftpipe.weights.dequantize import StoredTensors
 
         with explain_model_failures(base.name):
             BaseWeights.of(base, trust_remote_code, [], torch.float32, reporter)
-        return {"parameters": _parameter_count(base.folder)}
+        return {"parameters": sum(map(math.prod, StoredTensors(base.folder, base.config).shapes.values()))}
 
     question = {"parameters to merge": base.weights_digest, "transformers": version_of("transformers")}
     return int(base.store.memoize(question, measure, lambda _: True)["parameters"])
-
-
-def _parameter_count(folder: Path) -> int:
-    from safetensors import safe_open
-
-    total = 0
-    for path in weight_files(folder):
-        with safe_open(path, "np") as file:
-            for stored in map(file.get_slice, file.keys()):
-                total += math.prod(stored.get_shape()) * _PACKED.get(stored.get_dtype(), 1)
-    return total
 
 
 def check_disk_space(needs: list[tuple[Path, int]]) -> None:

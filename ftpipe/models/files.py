@@ -3,6 +3,8 @@
 import hashlib
 import platform
 import re
+import shlex
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +20,8 @@ from ftpipe.pipeline.store import Store
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py", "additional_chat_templates/*.jinja")
 _WEIGHT_FILES = "model*.safetensors"
+_PICKLED_WEIGHTS = re.compile(r"pytorch_model[^/]*\.bin(\.index\.json)?")
+_SAFE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _FOR_TOKENIZING = re.compile(r"token|vocab|merges|template|tekken|processor_config|\.(jinja|model)$")
 _NOT_FOR_TOKENIZING = ("config.json", "generation_config.json", "model.safetensors.index.json")
 
@@ -46,6 +50,8 @@ class ModelFiles:
     # Of a local folder's files.
     watch: Watch = field(default_factory=Watch)
     other_tokenizer: Path | None = None
+    # Whether its only weights are .bin files.
+    is_pickled: bool = False
 
     @property
     def place(self) -> str:
@@ -79,9 +85,25 @@ class ModelFiles:
         length = config.get("max_position_embeddings") or config.get("n_positions")
         return length if isinstance(length, int) else None
 
+    def refuse_pickled(self) -> None:
+        if not self.is_pickled:
+            return
+        source = repr(self.name) + (f", revision={self.commit!r}" if self.commit else "")
+        code = (
+            "import transformers as t; "
+            f"t.AutoModelForCausalLM.from_pretrained({source}).save_pretrained('converted'); "
+            f"t.AutoTokenizer.from_pretrained({source}).save_pretrained('converted')"
+        )
+        quoted = shlex.quote(code) if re.search(r'["$`!\\]', code) else f'"{code}"'
+        raise InputError(
+            f"model.name={self.name} has only .bin weights, and ftpipe loads no pickled weights, which can run code. "
+            f"If you trust them, convert them to safetensors once, then use model.name=converted:\n  python -c {quoted}"
+        )
+
     def with_weights(self, reporter: Reporter) -> Path:
         """Return the model's folder, once its weights are in it."""
         assert not self.result or self.folder == self.result.merged_folder, "a run's result is merged first"
+        self.refuse_pickled()
         if self.commit and not has_weights(self.folder):
             with reporter.progress(f"downloading {self.name}"):
                 _download(self.name, self.commit, [_WEIGHT_FILES])
@@ -99,7 +121,8 @@ def find_model(settings: ModelSettings, store: Store) -> ModelFiles:
         if settings.revision:
             raise InputError(f"model.revision has no effect on the folder {local}. Remove it.")
         name, commit, folder = str(local.resolve()), None, local.resolve()
-        _refuse_gguf(settings.name, [path.name for path in folder.iterdir()])
+        listed = [path.name for path in folder.iterdir()]
+        _refuse_gguf(settings.name, listed)
         paths = _small_files(folder)
     elif is_hub_id(settings.name):
         # Remembered, so that a cached run needs no network and a resumed one never meets a newer model.
@@ -110,6 +133,7 @@ def find_model(settings: ModelSettings, store: Store) -> ModelFiles:
         )
         name, folder = settings.name, Path(found["folder"])
         commit, paths = folder.name, [folder / file for file in found["files"]]
+        listed = found.get("listed", [])
     else:
         raise InputError(f"model.name={settings.name} is not a folder (looked in {Path.cwd()}) and not a Hub id.")
     small = [path for path in paths if path.name not in _NOT_FOR_TOKENIZING]
@@ -123,7 +147,9 @@ def find_model(settings: ModelSettings, store: Store) -> ModelFiles:
         # Released keys hold every small file, such as notes.txt, so the first fingerprint stands for later ones.
         tokenizer = store.first_spelling(["tokenizer", _fingerprint(read, store)], tokenizer)
     # The model's type picks the tokenizer's class where the tokenizer's own files name none.
-    return ModelFiles(name, commit, folder, config, digest_of([tokenizer, config["model_type"]]), store, watch=watch)
+    digest = digest_of([tokenizer, config["model_type"]])
+    is_pickled = any(map(_PICKLED_WEIGHTS.fullmatch, listed)) and not {*listed} & {*_SAFE_WEIGHTS}
+    return ModelFiles(name, commit, folder, config, digest, store, watch=watch, is_pickled=is_pickled)
 
 
 def tokenizer_fingerprint(folder: Path, store: Store) -> str:
@@ -164,14 +190,24 @@ def _read_config(folder: Path, settings: ModelSettings) -> dict[str, Any]:
 
 
 def _fetch_small_files(name: str, revision: str | None) -> dict[str, Any]:
-    from huggingface_hub import list_repo_files
-
     folder = _download(name, revision, list(_SMALL_FILES))
+    listed: list[str] = []
     # A GGUF file holds its own config and tokenizer, so such repositories lack one or both.
     if not (folder / "config.json").is_file() or not any(folder.glob("tokenizer*")):
-        with explain_hub_failures("model.name", name):
-            _refuse_gguf(name, list_repo_files(name, revision=folder.name))
-    return {"folder": str(folder), "files": [path.relative_to(folder).as_posix() for path in _small_files(folder)]}
+        _refuse_gguf(name, listed := _list_files(name, folder.name))
+    elif not any((folder / file).is_file() for file in _SAFE_WEIGHTS):
+        # Offline, the small files may be all that is needed.
+        with suppress(InputError):
+            listed = _list_files(name, folder.name)
+    small = [path.relative_to(folder).as_posix() for path in _small_files(folder)]
+    return {"folder": str(folder), "files": small, "listed": listed}
+
+
+def _list_files(name: str, commit: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    with explain_hub_failures("model.name", name):
+        return list_repo_files(name, revision=commit)
 
 
 def _refuse_gguf(name: str, files: list[str]) -> None:

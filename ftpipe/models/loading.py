@@ -8,7 +8,9 @@ from typing import Any
 
 from ftpipe.models.hub_kernels import use_built_in_kernels
 from ftpipe.models.layers import is_multimodal
+from ftpipe.models.quantized import is_dequantized_on_loading
 from ftpipe.pipeline.errors import InputError, first_line
+from ftpipe.pipeline.files import read_json
 
 # The last is Gaudi's wording.
 OUT_OF_MEMORY = (
@@ -26,6 +28,9 @@ def load_config(name: str, folder: Path, trust_remote_code: bool) -> Any:
     with explain_model_failures(name):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     use_built_in_kernels(config)
+    if is_dequantized_on_loading(read_json(folder / "config.json") or {}):
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
     return config
 
 
@@ -46,9 +51,13 @@ def empty_model(name: str, config: Any, trust_remote_code: bool, **options: Any)
 
 
 def load_causal_lm(name: str, folder: Path, trust_remote_code: bool, config: Any, **options: Any) -> Any:
+    """Load the folder's weights, or in their place the `state_dict` among the options, which FP8 and MXFP4 need."""
+    is_given = "state_dict" in options
+    # An Auto class takes only a folder.
+    kind = type(empty_model(name, config, trust_remote_code)) if is_given else auto_class(config)
     with explain_model_failures(name):
-        model, report = auto_class(config).from_pretrained(
-            folder,
+        model, report = kind.from_pretrained(
+            None if is_given else folder,
             config=config,
             use_safetensors=True,
             use_kernels=False,
@@ -62,6 +71,9 @@ def load_causal_lm(name: str, folder: Path, trust_remote_code: bool, config: Any
             f"model.name={name} lacks {len(missing)} of the weights that a causal language model needs, such as "
             f"{missing[0]}. Name a complete text-generation model."
         )
+    if is_given:
+        # peft records it as the adapter's base.
+        model.name_or_path = model.config.name_or_path = str(folder)
     return model
 
 

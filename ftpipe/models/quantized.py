@@ -3,8 +3,10 @@
 from typing import Any, Literal
 
 FourBitFormat = Literal["bitsandbytes", "mlx"]
+ScaledFormat = Literal["FP8", "MXFP4"]
 # The keys of config.json that describe quantization: transformers', and MLX's.
 QUANTIZATION_KEYS = ("quantization_config", "quantization")
+_USUAL_FP8_BLOCK = [128, 128]
 
 
 def quantization_of(config: dict[str, Any]) -> dict[str, Any]:
@@ -25,9 +27,36 @@ def four_bit_format(config: dict[str, Any]) -> FourBitFormat | None:
     return "bitsandbytes" if is_bitsandbytes else None
 
 
+def scaled_format(config: dict[str, Any]) -> ScaledFormat | None:
+    """Return the format of a base that is stored as small floats with scales."""
+    settings = quantization_of(config)
+    method = settings.get("quant_method")
+    if method == "compressed-tensors":
+        kinds = {(each.get("type"), each.get("num_bits")) for each in _compressed_weights(settings)}
+        is_dense = (settings.get("sparsity_config") or {}).get("format", "dense") == "dense"
+        # A transform rotates the weights, and has to be undone on the activations.
+        return "FP8" if kinds == {("float", 8)} and is_dense and not settings.get("transform_config") else None
+    return "FP8" if method in ("fp8", "fbgemm_fp8") else "MXFP4" if method == "mxfp4" else None
+
+
+def fp8_block(config: dict[str, Any]) -> list[int]:
+    """Return the rows and columns of a block of weights that share a scale, where the scales are by block."""
+    settings = quantization_of(config)
+    stated = [
+        settings.get("weight_block_size"),
+        *(each.get("block_structure") for each in _compressed_weights(settings)),
+    ]
+    return next((each for each in stated if each and isinstance(each, list)), _USUAL_FP8_BLOCK)
+
+
+def _compressed_weights(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    groups = (settings.get("config_groups") or {}).values()
+    return [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
+
+
 def is_dequantized_on_loading(config: dict[str, Any]) -> bool:
     """Return whether the base is stored in FP8 or MXFP4, in which nothing trains. It is then used as a plain model."""
-    return quantization_of(config).get("quant_method") in ("fp8", "mxfp4")
+    return scaled_format(config) is not None
 
 
 def unquantized(config: dict[str, Any], dtype: str | None = None) -> dict[str, Any]:

@@ -1,15 +1,17 @@
 """A model's sizes, from its config alone."""
 
+import math
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from typing import Any
 
+from ftpipe.models.experts import Experts, weights_to_quantize
 from ftpipe.models.files import ModelFiles
-from ftpipe.models.layers import adaptable_layers, is_transposed, quantizable_layers, text_modules
+from ftpipe.models.layers import adaptable_layers, is_transposed, text_modules
 from ftpipe.models.loading import empty_model, load_config
-from ftpipe.models.quantized import QUANTIZATION_KEYS, quantization_of
+from ftpipe.models.quantized import QUANTIZATION_KEYS, four_bit_format
 
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class ModelStats:
     modules: dict[str, int]
     ties: dict[str, str]
     can_checkpoint: bool
+    experts: Experts
+    # transformers defines a load-balancing loss for its routers.
+    has_router_loss: bool
 
     @classmethod
     def of(cls, files: ModelFiles, trust_remote_code: bool) -> "ModelStats":
@@ -35,7 +40,8 @@ class ModelStats:
             return asdict(cls.of_model(empty_model(files.name, config, trust_remote_code), files.config))
 
         question = ["anatomy", _VERSION, files.config, metadata.version("transformers")]
-        return cls(**files.store.memoize(question, measure, lambda _: True))
+        found = files.store.memoize(question, measure, lambda _: True)
+        return cls(**{**found, "experts": Experts(**found["experts"])})
 
     @classmethod
     def of_model(cls, model: Any, config: dict[str, Any]) -> "ModelStats":
@@ -49,20 +55,27 @@ class ModelStats:
                 else:
                     ties[name] = owners[parameter]
         shapes = {name: list(text[name].weight.shape) for name in adaptable_layers(model)}
+        experts = Experts.of(model)
         return cls(
             config=config,
             parameters=sum(each.numel() for each in model.parameters()),
             of_text=sum(modules.values()),
-            quantizable=sum(text[name].weight.numel() for name in quantizable_layers(model)),
+            quantizable=sum(model.get_parameter(name).numel() for name in weights_to_quantize(model)),
             linear={name: shape[::-1] if is_transposed(text[name]) else shape for name, shape in shapes.items()},
             modules=modules,
             ties=ties,
             can_checkpoint=bool(model.supports_gradient_checkpointing),
+            experts=experts,
+            has_router_loss=bool(experts.active) and hasattr(model.config.get_text_config(), "router_aux_loss_coef"),
         )
 
     @property
     def is_quantized(self) -> bool:
-        return bool(quantization_of(self.config))
+        return four_bit_format(self.config) is not None
+
+    @property
+    def stacked_parameters(self) -> int:
+        return sum(math.prod(shape) for shape in self.experts.stacks.values())
 
     @property
     def file_bytes(self) -> int:

@@ -37,6 +37,7 @@ def check_machine(context: Context) -> None:
 
 
 def check_model(context: Context) -> None:
+    context.model.refuse_pickled()
     check_base(context.model, context.device.type, context.config.method, context.config.engine)
 
 

@@ -1,6 +1,7 @@
-"""The tensors in a model's safetensors files, read one at a time. 4-bit ones come out unpacked."""
+"""The tensors in a model's safetensors files, read one at a time. Quantized ones come out dequantized."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +10,28 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ftpipe.models.files import weight_files
-from ftpipe.models.quantized import four_bit_format, quantization_of
+from ftpipe.models.quantized import four_bit_format, fp8_block, quantization_of, scaled_format
+from ftpipe.pipeline.errors import InputError
+from ftpipe.weights.scaled import blocks_of, unpack_fp8, unpack_mxfp4
 
 # Those that the MLX backend tries, in its order.
 _MLX_GROUP_SIZES = 64, 32
+# What FP8 checkpoints keep beside a layer for quantizing its inputs and the KV cache, which training does not do.
+_FOR_SERVING = re.compile(r"[._](activation_scale|input_scale|input_scale_ub|qscale_act)$|attn\.(k|v|kv)_scale$")
 
 
 class TensorFiles:
     def __init__(self, paths: list[Path]) -> None:
         self._paths: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        # As safetensors names them.
+        self.types: dict[str, str] = {}
         for path in paths:
             with safe_open(path, "pt") as file:
                 names = file.keys()
                 self._paths |= dict.fromkeys(names, path)
                 self.shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in names}
+                self.types |= {name: file.get_slice(name).get_dtype() for name in names}
 
     def read(self, name: str) -> Tensor:
         # Opened anew each time: an open file is mapped, and would keep all that was read from it in memory.
@@ -35,11 +43,19 @@ class TensorFiles:
 class StoredTensors:
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self._files = TensorFiles(weight_files(folder))
-        self._format, self._settings = four_bit_format(config), quantization_of(config)
+        self._folder, self._settings = folder, quantization_of(config)
+        self._format = four_bit_format(config) or scaled_format(config)
         self.shapes = dict(self._files.shapes)
         # Each 4-bit weight, with the names of the tensors that hold its scales.
         self.packed: dict[str, list[str]] = {}
-        if self._format == "bitsandbytes":
+        # Each FP8 weight, with the name of its scales and the size of the blocks that share one.
+        self._fp8: dict[str, tuple[str, list[int]]] = {}
+        self._mxfp4: set[str] = set()
+        if self._format == "FP8":
+            self._find_fp8(fp8_block(config))
+        elif self._format == "MXFP4":
+            self._find_mxfp4()
+        elif self._format == "bitsandbytes":
             self._find_bitsandbytes()
         elif self._format == "mlx":
             self._find_mlx()
@@ -47,7 +63,12 @@ class StoredTensors:
             del self.shapes[part]
 
     def read(self, name: str) -> Tensor:
+        if name in self._mxfp4:
+            return unpack_mxfp4(self._files.read(f"{name}_blocks"), self._files.read(f"{name}_scales"))
         tensor = self._files.read(name)
+        if name in self._fp8:
+            scales, blocks = self._fp8[name]
+            return unpack_fp8(tensor, self._files.read(scales), blocks)
         if name not in self.packed:
             return tensor
         parts = {part: self._files.read(part) for part in self.packed[name]}
@@ -59,6 +80,41 @@ class StoredTensors:
         state.dtype = torch.float32
         unpacked: Tensor = dequantize_4bit(tensor, state)
         return unpacked.reshape(self.shapes[name])
+
+    def lazily(self) -> dict[str, Any]:
+        """Return a state dict for `from_pretrained`, whose tensors are read only when it asks for each."""
+        return {name: _Unread(self, name) for name in self.shapes}
+
+    def _find_fp8(self, block: list[int]) -> None:
+        types = self._files.types
+        for name in [name for name, kind in types.items() if kind in ("F8_E4M3", "F8_E5M2", "I8")]:
+            layer = name.removesuffix(".weight")
+            spellings = f"{name}_scale_inv", f"{name}_scale", f"{layer}.scale", f"{layer}.qscale_weight"
+            scales = next((each for each in spellings if each in self.shapes), None)
+            if scales is None:
+                raise self._damaged(name, f"has no scales, such as {spellings[0]}")
+            if types[name] == "I8":
+                self.shapes[name] = (*self.shapes[name][:-1], self.shapes[name][-1] * 2)
+            grid = self.shapes.pop(scales)
+            if not (blocks := blocks_of(self.shapes[name], grid, block)):
+                raise self._damaged(name, f"has the shape {[*self.shapes[name]]}, and its scales {[*grid]}")
+            self._fp8[name] = scales, blocks
+        self.shapes = {name: shape for name, shape in self.shapes.items() if not _FOR_SERVING.search(name)}
+
+    def _find_mxfp4(self) -> None:
+        for name in [name.removesuffix("_blocks") for name in self.shapes if name.endswith("_blocks")]:
+            shape = self.shapes.pop(f"{name}_blocks")
+            if len(shape) != 4 or self.shapes.pop(f"{name}_scales", None) != shape[:-1]:
+                raise self._damaged(f"{name}_blocks", f"has no {name}_scales with a scale for each block")
+            experts, outputs, count, width = shape
+            self.shapes[name] = experts, count * width * 2, outputs
+            self._mxfp4.add(name)
+
+    def _damaged(self, name: str, fault: str) -> InputError:
+        return InputError(
+            f"The {self._format} weights in {self._folder} cannot be dequantized: {name} {fault}. "
+            "Download the model again, or name the unquantized one."
+        )
 
     def _find_bitsandbytes(self) -> None:
         for state in [name for name in self.shapes if ".quant_state.bitsandbytes__" in name]:
@@ -74,6 +130,16 @@ class StoredTensors:
             *rows, groups = self.shapes[f"{layer}.scales"]
             self.packed[f"{layer}.weight"] = [f"{layer}.scales", f"{layer}.biases"]
             self.shapes[f"{layer}.weight"] = (*rows, groups * group_size)
+
+
+class _Unread:
+    """Like a safetensors slice, it gives its tensor when it is indexed."""
+
+    def __init__(self, stored: StoredTensors, name: str) -> None:
+        self._stored, self._name = stored, name
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._stored.read(self._name)[index]
 
 
 def through_nf4(weight: Tensor, double_quant: bool) -> Tensor:

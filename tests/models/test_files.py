@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from ftpipe import InputError
+from ftpipe.cli.main import main
 from ftpipe.models.files import find_model
 from ftpipe.models.settings import ModelSettings
 from ftpipe.pipeline.store import Store
@@ -57,3 +58,12 @@ def test_other_faults_of_a_folder(find, copy, recorder):
     (copy / "tiny.Q4_K_M.gguf").touch()
     with pytest.raises(InputError, match="holds GGUF files"):
         find(copy)
+
+
+@pytest.mark.parametrize("command", [[], ["plan"]])
+def test_pickled_weights_are_refused_before_the_data_is_read(pipeline, copy, capsys, command):
+    (copy / "model.safetensors").rename(copy / "pytorch_model-00001-of-00001.bin")
+    pipeline.data.write_text("not JSON\n")
+    assert main([*command, *pipeline.overrides(f"model.name={copy}")]) == 2
+    said = capsys.readouterr().err
+    assert "only .bin weights" in said and "save_pretrained('converted')" in said

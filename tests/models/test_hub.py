@@ -79,3 +79,13 @@ def test_each_failure_says_what_to_do(hub, look_up):
     assert "HF_HUB_OFFLINE" in look_up("org/tiny", HF_HUB_OFFLINE="1")["error"]
     hub.stop()
     assert "cannot be reached" in look_up("org/tiny")["error"]
+
+
+def test_a_repository_with_only_pickled_weights_is_refused_before_any_are_fetched(hub, look_up):
+    files = model_files()
+    del files["model.safetensors"]
+    commit = hub.push("model", "org/old", files)
+    for _ in ("from the Hub", "from the cache"):
+        error = look_up("org/old", weights=True)["error"]
+        assert "only .bin weights" in error and f"from_pretrained('org/old', revision='{commit}')" in error
+    assert sorted(hub.downloads) == ["config.json", "tokenizer.json"]

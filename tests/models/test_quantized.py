@@ -51,7 +51,7 @@ def test_a_4_bit_base_needs_a_run_that_suits_it(config, accepted, refused, messa
     [
         *(
             ({"quantization_config": {"quant_method": name, "bits": 4, "group_size": 128}}, name)
-            for name in ("gptq", "awq", "fp8", "compressed-tensors", "mxfp4")
+            for name in ("gptq", "awq", "compressed-tensors")
         ),
         ({"text_config": {"quantization_config": {"quant_method": "awq"}}}, "awq"),
         (bitsandbytes(load_in_4bit=False, load_in_8bit=True), "8-bit bitsandbytes"),
@@ -63,3 +63,29 @@ def test_other_formats_are_refused_by_name(config, name):
     for device in ("cpu", "mlx"):
         with pytest.raises(InputError, match=f"already quantized, as {name}"):
             check(config, device)
+
+
+@pytest.mark.parametrize("name", ["fp8", "mxfp4"])
+def test_a_base_that_is_dequantized_takes_any_method_on_torch(name):
+    config = {"quantization_config": {"quant_method": name}}
+    for method in ("lora", "qlora", "full", "osft"):
+        check(config, method=method)
+    with pytest.raises(InputError, match=f"already quantized, as {name}, and MLX cannot read"):
+        check(config, "mlx")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"config_groups": {"all": {"weights": {"type": "int", "num_bits": 8}}}},
+        {"config_groups": {"all": {"weights": {"type": "float", "num_bits": 4}}}},
+        {"sparsity_config": {"format": "sparse-24-bitmask"}},
+        {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}},
+    ],
+)
+def test_of_compressed_tensors_only_plain_fp8_is_taken(change):
+    groups = {"all": {"weights": {"type": "float", "num_bits": 8}}}
+    settings = {"quant_method": "compressed-tensors", "config_groups": groups}
+    check({"quantization_config": settings})
+    with pytest.raises(InputError, match="already quantized, as compressed-tensors"):
+        check({"quantization_config": settings | change})

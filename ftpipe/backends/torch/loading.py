@@ -16,7 +16,10 @@ from ftpipe.backends.torch.devices.base import TorchDevice
 from ftpipe.backends.torch.tensors import DTYPES, full_shape
 from ftpipe.models.layers import is_linear, is_multimodal, other_modules, quantizable_layers, stays_in_fp32
 from ftpipe.models.loading import empty_model, grow_embeddings, load_causal_lm, load_config
+from ftpipe.models.quantized import is_dequantized_on_loading
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import read_json
+from ftpipe.weights.dequantize import StoredTensors
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -54,6 +57,9 @@ def load_base(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
             bnb_4bit_compute_dtype=dtype,
             llm_int8_skip_modules=_not_to_quantize(job, config),
         )
+    if is_dequantized_on_loading(stored := read_json(job.model_folder / "config.json") or {}):
+        # transformers' own dequantizing is wrong where a weight's size is no multiple of the block.
+        options |= {"state_dict": StoredTensors(job.model_folder, stored).lazily(), "dtype": _base_dtype(job)}
     model = load_causal_lm(job.model_name, job.model_folder, job.trust_remote_code, config, **options)
     if stored_quantization:
         _cast_stored_base(model, dtype)
