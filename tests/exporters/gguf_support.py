@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from copy import deepcopy
 from functools import cache
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast
 
 from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.settings import ExportSettings
@@ -38,6 +39,24 @@ TEXTS = [
 _CORPUS = [*TEXTS * 20, *(f"system user assistant {row['question']} {row['answer']}" for row in chat_rows(30))]
 _TAGS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<start_of_turn>", "<end_of_turn>", "[INST]", "[/INST]"]
 _SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+_TOWER = {**_SIZES, "image_size": 16, "patch_size": 4, "head_dim": 16}
+_QWEN_TOWER = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "patch_size": 4,
+}
+_WRAPPERS = {
+    "mistral3": {"vision_config": {**_TOWER, "model_type": "pixtral"}},
+    "gemma3": {"vision_config": _TOWER, "mm_tokens_per_image": 4},
+    "qwen3_5": {"vision_config": _QWEN_TOWER, "tie_word_embeddings": True},
+    "qwen3_5_moe": {"vision_config": _QWEN_TOWER},
+    "gemma4": {"vision_config": {**_TOWER, "num_key_value_heads": 4, "position_embedding_size": 16}},
+    "gemma4_unified": {},
+}
+_GEMMA_4_TAGS = ["<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
 
 
 def byte_level(*splitters, use_regex=False, ignore_merges=False, normalizer=None, adds_bos=False, template=CHATML):
@@ -72,24 +91,37 @@ def sentencepiece(spacing, template=CHATML):
     return _dressed(backend, True, template)
 
 
-def save_model(folder, tokenizer, family="llama", **config):
+def gemma4_tokenizer(template, adds_bos=False):
+    """As published: runs of newlines come from merges, and the template writes BOS."""
+    from transformers.tokenization_utils_base import generate_merges
+
+    pieces = {"<pad>": 0, "<eos>": 0, "<bos>": 0, **_pieces(), "\n": 0, "\n\n": -1, "\n\n\n": -2}
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    merges = generate_merges(vocabulary, pieces)
+    tokenizer = GemmaTokenizer(vocabulary, merges, chat_template=template, add_bos_token=adds_bos)
+    tokenizer.add_tokens([AddedToken(tag, special=True, normalized=False) for tag in _GEMMA_4_TAGS])
+    return tokenizer
+
+
+def save_model(folder, tokenizer, family="llama", *, stacked=False, **config):
     """With random norms and biases too, which transformers starts at one and zero, and with spare embedding rows."""
     text = {**_SIZES, "num_key_value_heads": 2, "vocab_size": len(tokenizer) + 5, "initializer_range": 0.15}
     text |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     text |= config
-    if family in ("gemma3", "mistral3"):
-        tower = {**_SIZES, "image_size": 16, "patch_size": 4, "model_type": "pixtral", "head_dim": 16}
-        whole = {"mm_tokens_per_image": 4} if family == "gemma3" else {}
-        if family == "gemma3":
-            del tower["model_type"]
-        text = {"text_config": text, "vision_config": tower, **whole}
-    config = AutoConfig.for_model(family, **text)
+    # transformers writes into the lists and mappings that it is given.
+    config = AutoConfig.for_model(
+        family, **deepcopy({"text_config": text, **_WRAPPERS[family]} if family in _WRAPPERS else text)
+    )
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = auto_class(config).from_config(config).eval()
-        for parameter in (each for each in model.parameters() if each.dim() == 1):
+        scalars = [buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+        for parameter in (each for each in [*model.parameters(), *scalars] if each.dim() == 1):
             parameter += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
+        # As transformers starts it, the state of linear attention fades within a token or two.
+        for parameter in (each for name, each in model.named_parameters() if name.endswith("A_log")):
+            parameter -= 4
+    model.save_pretrained(folder, save_original_format=not stacked)
     tokenizer.save_pretrained(folder)
     return model
 

@@ -21,6 +21,7 @@ from tests.support import Recorder
 TEMPLATES = [
     *["llama3", "llama3_1", "llama3_2", "mistral", "mistral_v2", "mistral_v3"],
     *["qwen2", "qwen2_5", "qwen3", "qwen3_thinking_2507", "gemma", "gemma3", "phi3", "smollm2"],
+    *["qwen3_5_think", "qwen3_5_nothink"],
 ]
 TURNS = [user(TEXTS[0]), assistant(TEXTS[1]), user(TEXTS[2]), assistant("{{ .System }}"), user(TEXTS[3])]
 SMALL = {"num_ctx": 2048, "num_thread": 1}

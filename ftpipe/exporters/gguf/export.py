@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from ftpipe.exporters.checking import PRECISION_LIMITS, Check, Logits, NotRun, Reference
 from ftpipe.exporters.format import Format
-from ftpipe.exporters.gguf.architecture import Unsupported, architecture_of
+from ftpipe.exporters.gguf.architecture import architecture_of, family_of
+from ftpipe.exporters.gguf.families.family import Unsupported
 from ftpipe.exporters.gguf.tokenizer_rules import rules_of
 from ftpipe.exporters.inputs import ChatTemplate, ExportInputs
 from ftpipe.exporters.settings import ExportSettings
@@ -64,7 +65,7 @@ class Gguf(Format):
             from ftpipe.models.loading import load_config
 
             try:
-                architecture_of(load_config(base.name, base.folder, trust_remote_code))
+                _require_tensor_map(architecture_of(load_config(base.name, base.folder, trust_remote_code)).family.name)
                 rules_of(load_tokenizer(base, trust_remote_code))
             except Unsupported as cause:
                 raise refusal(base, cause) from None
@@ -128,6 +129,8 @@ def check_prompting(template: ChatTemplate, program: str, check: Callable[["Prom
 
     store, folder = template.base.store, template.tokenizer_folder
     question = ["can be prompted", program, tokenizer_fingerprint(folder, store), bool(template.settings.converter)]
+    if (family := family_of(template.base.config)) and family.own_tokenizer:
+        question.append(family.name)
     store.memoize(question, judge, lambda _: True)
 
 
@@ -145,6 +148,13 @@ def gguf_logits(trained: ExportInputs, path: Path) -> Logits:
     from ftpipe.exporters.gguf.llama_server import probe_logits
 
     return probe_logits(trained, path)
+
+
+def _require_tensor_map(family: str) -> None:
+    import gguf
+
+    if family not in gguf.MODEL_ARCH_NAMES.values():
+        raise InputError(f"The installed gguf package is too old for {family}. Update it with: pip install -U gguf")
 
 
 def _write(trained: ExportInputs, path: Path, number_format: str, scratch: Path, reporter: Reporter) -> None:

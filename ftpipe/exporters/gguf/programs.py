@@ -42,8 +42,14 @@ class Server:
     key: str = ""
 
     def post(self, route: str, body: dict[str, Any]) -> Any:
+        return self._ask("POST", route, json.dumps(body))
+
+    def get(self, route: str) -> Any:
+        return self._ask("GET", route)
+
+    def _ask(self, method: str, route: str, body: str | None = None) -> Any:
         try:
-            status, answer = self._request("POST", route, json.dumps(body))
+            status, answer = self._request(method, route, body)
         except (OSError, HTTPException) as error:
             raise FtpipeError(
                 f"{self.name} stopped answering ({error}). Check that the model fits in memory."

@@ -6,7 +6,8 @@ from typing import Any
 from ftpipe.data.chat.rendering import ANSWER, QUESTION, Renderer, Tools
 from ftpipe.data.rows.records import Message
 from ftpipe.data.tokenizer import any_of, leading_ids, load_saved_tokenizer
-from ftpipe.exporters.gguf.architecture import Unsupported
+from ftpipe.exporters.gguf.architecture import family_of
+from ftpipe.exporters.gguf.families.family import Family, Unsupported
 from ftpipe.exporters.gguf.tokenizer_rules import Spacing, rules_of
 from ftpipe.exporters.inputs import ChatTemplate, ExportInputs
 from ftpipe.exporters.settings import ExportSettings
@@ -28,6 +29,8 @@ class Prompting:
     adds_spaces: bool
     # A space that transformers adds at the very start only. It becomes part of the template.
     lead: str
+    # None for a model that only a converter knows.
+    family: Family | None
 
     def text(self, messages: list[Message], tools: Tools = None) -> str:
         """Return the prompt as training rendered it."""
@@ -49,12 +52,13 @@ def prompting_of(trained: ExportInputs) -> Prompting:
     tokenizer.chat_template = trained.served_template(tokenizer, with_system=False)
     renderer = Renderer(tokenizer, trained.template_date) if trained.is_chat else None
     tokenizer.chat_template = served
-    return prompting_for(tokenizer, renderer, _spacing(tokenizer, trained.settings))
+    return prompting_for(tokenizer, renderer, _spacing(tokenizer, trained.settings), family_of(trained.base.config))
 
 
 def prompting_before_training(template: ChatTemplate) -> Prompting:
     tokenizer = load_saved_tokenizer(template.tokenizer_folder, template.trust_remote_code)
-    return prompting_for(tokenizer, Renderer(tokenizer, template.template_date), _spacing(tokenizer, template.settings))
+    renderer, family = Renderer(tokenizer, template.template_date), family_of(template.base.config)
+    return prompting_for(tokenizer, renderer, _spacing(tokenizer, template.settings), family)
 
 
 def _spacing(tokenizer: Any, settings: ExportSettings) -> Spacing:
@@ -62,21 +66,23 @@ def _spacing(tokenizer: Any, settings: ExportSettings) -> Spacing:
     return "never" if settings.converter else rules_of(tokenizer).spacing
 
 
-def prompting_for(tokenizer: Any, renderer: Renderer | None, spacing: Spacing) -> Prompting:
+def prompting_for(tokenizer: Any, renderer: Renderer | None, spacing: Spacing, family: Family | None) -> Prompting:
     adds_bos = leading_ids(tokenizer) == [tokenizer.bos_token_id]
     if renderer is None:
-        return Prompting(tokenizer, None, adds_bos, spacing != "never", "")
+        return Prompting(tokenizer, None, adds_bos, spacing != "never", "", family)
     turns = conversation(QUESTION, ANSWER, QUESTION)
     sample = renderer.attempt(turns, prompt=True) or renderer.render(turns[:1], prompt=True)
+    # Gemma 4's tokenizer can leave BOS to the template.
+    adds_bos |= bool(family and family.own_tokenizer and tokenizer.bos_token)
     adds_bos = adds_bos and sample.startswith(tokenizer.bos_token)
     first, *later = any_of(tokenizer.get_added_vocab()).split(sample)
     spaces_first = bool(first) and _gets_space(first, spacing, is_first=True)
     spaces_later = {_gets_space(stretch, spacing, is_first=False) for stretch in later if stretch}
     if True not in spaces_later:
-        return Prompting(tokenizer, renderer, adds_bos, False, " " if spaces_first else "")
+        return Prompting(tokenizer, renderer, adds_bos, False, " " if spaces_first else "", family)
     if False in spaces_later or (first and not spaces_first):
         raise Unsupported("its tokenizer adds a space after some of the template's tokens and not after others")
-    return Prompting(tokenizer, renderer, adds_bos, True, "")
+    return Prompting(tokenizer, renderer, adds_bos, True, "", family)
 
 
 def conversation(*texts: str, system: str | None = None) -> list[Message]:

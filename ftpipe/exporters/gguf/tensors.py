@@ -5,66 +5,69 @@ from dataclasses import dataclass
 from functools import partial
 
 import gguf
-import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ftpipe.exporters.gguf.architecture import Architecture, Unsupported
+from ftpipe.exporters.gguf.architecture import Architecture
+from ftpipe.exporters.gguf.families.family import Family, Unsupported
 from ftpipe.exporters.weights.merged_tensors import MergedTensors
 from ftpipe.models.layers import text_modules
+from ftpipe.weights.weight_mapping import Group
 
 EMBEDDING = "token_embd.weight"
-_LAYERS_OF_THE_LARGEST_GEMMA = 62
+_SUFFIXES = (".weight", ".bias", ".scale")
 
 
 @dataclass(frozen=True)
 class Planned:
-    shape: tuple[int, ...]
-    # In fp32.
-    make: Callable[[], Tensor]
+    """What one parameter becomes."""
+
+    shapes: dict[str, tuple[int, ...]]
+    make: Callable[[], dict[str, Tensor]]
 
 
-def plan_tensors(merged: MergedTensors, architecture: Architecture) -> dict[str, Planned]:
-    base, config = merged.base, architecture.config
-    family = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture.name)
-    names, modules = gguf.get_tensor_name_map(family, config.num_hidden_layers), text_modules(base.model)
+def plan_tensors(merged: MergedTensors, architecture: Architecture) -> list[Planned]:
+    base, family = merged.base, architecture.family
+    key = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family.name)
+    known, modules = gguf.get_tensor_name_map(key, architecture.config.num_hidden_layers), text_modules(base.model)
     planned = {}
     for group in base.groups:
         # A tied head goes by the embedding's name, which comes first. llama.cpp then uses that for both.
         parameter = base.aliases.get(group.first_parameter, [""])[0]
+        # Left out are towers, and what transformers never loads, such as a draft head.
         if not parameter or parameter.rpartition(".")[0] not in modules:
             continue
-        name = names.get_name(parameter.replace("language_model.", ""), try_suffixes=(".weight", ".bias"))
-        if name is None:
-            raise Unsupported(f"llama.cpp has no place for its {parameter}")
-        [stored] = group.sources
-        planned[name] = Planned(tuple(merged.blanks[stored].shape), partial(_made, merged, stored, name, architecture))
-    if config.rope_parameters.get("rope_type") == "llama3":
-        planned["rope_freqs.weight"] = Planned((architecture.head_size // 2,), partial(_rope_divisors, architecture))
-    return planned
+        names = _names(parameter, family, known)
+        blanks = _arranged(architecture, names, base.tensors[parameter])
+        shapes = {name: tuple(blank.shape) for name, blank in blanks.items()}
+        planned[parameter] = Planned(shapes, partial(_made, merged, group, architecture, names))
+    if (divisors := family.rope_divisors(architecture.config)) is not None:
+        name = "rope_freqs.weight"
+        planned[name] = Planned({name: tuple(divisors.shape)}, lambda: {name: divisors})
+    return list(planned.values())
 
 
-def _made(merged: MergedTensors, stored: str, name: str, architecture: Architecture) -> Tensor:
-    tensor, part = merged[stored].detach().float(), name.split(".")[-2]
-    if architecture.name == "llama" and part in ("attn_q", "attn_k"):
-        # transformers rotates each row of a head's first half with one of its second; llama.cpp rotates neighbours.
-        return tensor.unflatten(0, (-1, 2, architecture.head_size // 2)).transpose(1, 2).reshape(tensor.shape)
-    if architecture.name == "gemma3" and part.endswith("norm"):
-        # Gemma stores a norm's weight less one.
-        return (tensor + 1) * (_query_scale(architecture) if part == "attn_q_norm" else 1)
-    return tensor
+def kind_of(name: str) -> str:
+    """Return attn_q for blk.0.attn_q.weight."""
+    return name.split(".")[2 if name.startswith("blk.") else 0]
 
 
-def _query_scale(architecture: Architecture) -> float:
-    """Return the factor that corrects Gemma's attention scale, which llama.cpp infers from the model's size."""
-    config = architecture.config
-    is_largest = config.num_hidden_layers == _LAYERS_OF_THE_LARGEST_GEMMA
-    assumed = config.hidden_size // config.num_attention_heads if is_largest else architecture.head_size
-    return float((assumed / config.query_pre_attn_scalar) ** 0.5)
+def _names(parameter: str, family: Family, known: gguf.TensorNameMap) -> list[str]:
+    plain = parameter.replace("language_model.", "")
+    end = next((end for end in family.spellings if plain.endswith(f".{end}")), "")
+    spelt = [plain.removesuffix(end) + each for each in family.spellings.get(end, [""])]
+    names = [name for each in spelt if (name := known.get_name(each, try_suffixes=_SUFFIXES))]
+    if len(names) != len(spelt):
+        raise Unsupported(f"llama.cpp has no place for its {parameter}")
+    return names
 
 
-def _rope_divisors(architecture: Architecture) -> Tensor:
-    size, config = architecture.head_size, architecture.config
-    scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
-    divisors: Tensor = config.rope_parameters["rope_theta"] ** -(torch.arange(0, size, 2) / size) / scaled
-    return divisors
+def _made(merged: MergedTensors, group: Group, architecture: Architecture, names: list[str]) -> dict[str, Tensor]:
+    # Experts that the files hold apart are stacked here, as in loading.
+    [tensor] = group.as_loaded(merged.__getitem__).values()
+    return _arranged(architecture, names, tensor)
+
+
+def _arranged(architecture: Architecture, names: list[str], tensor: Tensor) -> dict[str, Tensor]:
+    parts = tensor.detach().chunk(len(names), -2) if len(names) > 1 else [tensor.detach()]
+    arranged = partial(architecture.family.arranged, architecture.config)
+    return {name: arranged(kind_of(name), part) for name, part in zip(names, parts, strict=True)}

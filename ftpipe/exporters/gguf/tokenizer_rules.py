@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ftpipe.exporters.gguf.architecture import Unsupported
+from ftpipe.exporters.gguf.families.family import Unsupported
 
 SPACE = "▁"
 # Where a SentencePiece-style tokenizer adds a space: before `every` stretch of text between added tokens, before each
@@ -17,6 +17,7 @@ _UPPER, _LOWER, _BEFORE = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{
 _SIGNS, _BLANKS = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 LLAMA_3 = "|".join([_WORDS, r"\p{N}{1,3}", _SIGNS + r"[\r\n]*", _BLANKS])
 QWEN_2 = "|".join([_WORDS, r"\p{N}", _SIGNS + r"[\r\n]*", _BLANKS])
+QWEN_3_5 = QWEN_2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(_SIGNS, r" ?[^\s\p{L}\p{M}\p{N}]+")
 TEKKEN = "|".join(
     [f"{_BEFORE}{_UPPER}*{_LOWER}+", f"{_BEFORE}{_UPPER}+{_LOWER}*", r"\p{N}", _SIGNS + r"[\r\n/]*", _BLANKS]
 )
@@ -27,6 +28,7 @@ _PRE_TOKENIZERS = {
     ((LLAMA_3, "bytes"), True): "llama-bpe",
     ((LLAMA_3, "bytes"), False): "smaug-bpe",
     ((QWEN_2, "bytes"), False): "qwen2",
+    ((QWEN_3_5, "bytes"), False): "qwen35",
     ((TEKKEN, "bytes"), True): "tekken",
 }
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}

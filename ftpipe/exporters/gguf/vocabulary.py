@@ -5,25 +5,30 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
+from ftpipe.exporters.gguf.families.family import Family
 from ftpipe.exporters.gguf.prompting import Prompting
 from ftpipe.exporters.gguf.tokenizer_rules import SPACE, Rules, rules_of
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
-def add_vocabulary(writer: GGUFWriter, prompting: Prompting, rows: int, stops: list[int]) -> None:
+def add_vocabulary(writer: GGUFWriter, prompting: Prompting, rows: int, stops: list[int], family: Family) -> None:
     """Write a token for each embedding row. A model can have more or fewer rows than its tokenizer."""
     tokenizer, rules = prompting.tokenizer, rules_of(prompting.tokenizer)
     texts = {number: text for text, number in tokenizer.get_vocab().items()}
     tokens = [texts.get(number, f"[unused row {number}]") for number in range(rows)]
     kinds = _kinds(tokenizer, rules, texts)
-    writer.add_tokenizer_model("gpt2" if rules.pre_tokenizer else "llama")
-    writer.add_tokenizer_pre(rules.pre_tokenizer or "default")
+    kinds |= {number: TokenType.USER_DEFINED for number in kinds if texts[number] in family.shown_tokens}
+    fits_own = not rules.pre_tokenizer and rules.spacing == "never" and prompting.adds_bos
+    own_model = family.own_tokenizer if fits_own else None
+    writer.add_tokenizer_model(own_model or ("gpt2" if rules.pre_tokenizer else "llama"))
+    writer.add_tokenizer_pre(own_model or rules.pre_tokenizer or "default")
     writer.add_token_list(tokens)
     writer.add_token_types([int(kinds.get(number, TokenType.UNUSED)) for number in range(rows)])
-    if rules.pre_tokenizer:
+    # Ollama picks its tokenizer by the family, whatever the file names.
+    if rules.pre_tokenizer or family.own_tokenizer:
         writer.add_token_merges([" ".join(pair) for pair in rules.merges])
-    else:
+    if not rules.pre_tokenizer:
         writer.add_token_scores(_scores(tokens, rules))
         writer.add_add_space_prefix(prompting.adds_spaces)
     named = {"bos": tokenizer.bos_token_id, "unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}
@@ -33,7 +38,8 @@ def add_vocabulary(writer: GGUFWriter, prompting: Prompting, rows: int, stops: l
         if number is not None and number < rows:
             writer.add_uint32(f"tokenizer.ggml.{name}_token_id", number)
     writer.add_array("tokenizer.ggml.eos_token_ids", stops)
-    writer.add_add_bos_token(prompting.adds_bos)
+    # With a family's own tokenizer, llama.cpp adds BOS anyway, and Ollama would add a second to its renderer's.
+    writer.add_add_bos_token(prompting.adds_bos and not (own_model and prompting.renderer))
     writer.add_add_eos_token(False)
     if tokenizer.chat_template:
         own = tokenizer.chat_template

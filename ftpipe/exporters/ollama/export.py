@@ -4,7 +4,7 @@ import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ftpipe.exporters.checking import Check, NotRun, Reference, attempted
 from ftpipe.exporters.format import Format
@@ -15,6 +15,9 @@ from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.files import write_text
 from ftpipe.pipeline.reporting import Reporter, count
+
+if TYPE_CHECKING:
+    from ftpipe.exporters.gguf.prompting import Prompting
 
 _NAME = re.compile(r"(\w[\w-]{0,79}/)?\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
 
@@ -39,7 +42,7 @@ class Ollama(Format):
             )
 
     def preflight_template(self, template: ChatTemplate) -> None:
-        check_prompting(template, "Ollama", _layout_of)
+        check_prompting(template, "Ollama", _judge)
 
     def size(self, parameters: int, settings: ExportSettings, precision: str) -> int:
         # The check gives Ollama a copy of the GGUF file.
@@ -84,14 +87,30 @@ def check_modelfile(trained: ExportInputs, path: Path, gguf: Path) -> str:
     if not shutil.which("ollama"):
         raise NotRun("ollama is not on PATH")
     from ftpipe.exporters.gguf.prompting import prompting_of
+    from ftpipe.exporters.ollama.built_in import ignores_templates
     from ftpipe.exporters.ollama.private_server import compare_prompts
 
-    prompts = compare_prompts(prompting_of(trained), trained.system, path, gguf)
+    prompting = prompting_of(trained)
+    prompts = compare_prompts(prompting, trained.system, path, gguf)
     said = f"Ollama loads it, and gives {count(prompts, 'prompt')} the text and the number of tokens that training did"
+    if ignores_templates(prompting):
+        limit = (
+            "it writes tools its own way" if prompting.renderer else 'it makes a chat of any prompt without "raw": true'
+        )
+        return f"{said}; {limit}"
     return said if ".Tools" in path.read_text(encoding="utf-8") else f"{said}; it takes no tools with this template"
 
 
-def _layout_of(prompting: Any) -> object:
+def _judge(prompting: "Prompting") -> None:
+    from ftpipe.exporters.ollama.built_in import built_in_for
     from ftpipe.exporters.ollama.layout import layout_of
+    from ftpipe.exporters.ollama.private_server import installed_version
 
-    return layout_of(prompting)
+    if not (built_in := built_in_for(prompting)):
+        layout_of(prompting)
+    elif shutil.which("ollama") and (version := installed_version()) and version < built_in.since:
+        have, need = (".".join(map(str, each)) for each in (version, built_in.since))
+        raise InputError(
+            f"Ollama {have} cannot prompt this model as its chat template does. Update Ollama to {need} or later, or "
+            "use export.formats=[gguf] with llama.cpp."
+        )

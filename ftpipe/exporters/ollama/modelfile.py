@@ -1,10 +1,12 @@
 """A Modelfile's text. Whatever comes from the user or the model stays text, for Ollama's parser and for Go's."""
 
 from ftpipe.exporters.gguf.prompting import Prompting
+from ftpipe.exporters.ollama.built_in import BuiltIn, built_in_for
 from ftpipe.exporters.ollama.go import go_string, template_of, write
 from ftpipe.exporters.ollama.go_tools import JSON_AS_TRAINED, calls_and_results, opening_with_tools
 from ftpipe.exporters.ollama.layout import Layout, ending_of, layout_of
 from ftpipe.exporters.ollama.tool_layout import ToolLayout, tool_layout_of
+from ftpipe.pipeline.errors import InputError
 
 
 def modelfile(gguf_name: str, prompting: Prompting, system: str | None, stop_ids: list[int]) -> str:
@@ -12,6 +14,8 @@ def modelfile(gguf_name: str, prompting: Prompting, system: str | None, stop_ids
     lines = [f"FROM ./{gguf_name}"]
     if prompting.renderer is None:
         lines.append('TEMPLATE "{{ .Prompt }}"')
+    elif built_in := built_in_for(prompting):
+        lines += _without_template(built_in, system)
     else:
         layout = layout_of(prompting)
         system = system if layout.system else None
@@ -29,6 +33,18 @@ def modelfile(gguf_name: str, prompting: Prompting, system: str | None, stop_ids
             stops.append(ending)
     lines += [f"PARAMETER stop {text}" for text in map(_quoted, stops) if text]
     return "\n".join(lines) + "\n"
+
+
+def _without_template(built_in: BuiltIn, system: str | None) -> list[str]:
+    lines = [f"RENDERER {built_in.renderer}", f"PARSER {built_in.parser}"]
+    if not system:
+        return lines
+    if not (quoted := _quoted(system.strip())):
+        raise InputError(
+            "A Modelfile for this family cannot hold data.system, which has three quote marks in a row, one at an "
+            "end, or an invisible character. Take those out, or use export.formats=[gguf] with llama.cpp."
+        )
+    return [*lines, f"SYSTEM {quoted}"]
 
 
 def _go_template(layout: Layout, tools: ToolLayout | None, default_system: str | None) -> str:

@@ -1,9 +1,10 @@
 """An Ollama of our own, which shares nothing with the user's, and what it makes of a Modelfile."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM, Tools
@@ -19,6 +20,7 @@ from ftpipe.exporters.gguf.programs import (
     threads,
 )
 from ftpipe.exporters.gguf.prompting import AWKWARD_TEXT, Prompting, conversation
+from ftpipe.exporters.ollama.built_in import ignores_templates
 from ftpipe.exporters.ollama.layout import layout_of
 from ftpipe.exporters.ollama.tool_layout import PROBED_TOOLS, PROBED_TURNS, tool_layout_of
 from ftpipe.pipeline.errors import FtpipeError
@@ -39,10 +41,20 @@ def private_ollama(parent: Path) -> Iterator[tuple[Server, dict[str, str]]]:
             yield server, environment
 
 
+def installed_version() -> tuple[int, ...] | None:
+    """Return None for a build from source, which calls itself 0.0.0."""
+    # `ollama --version` would ask the user's own server.
+    with private_ollama(Path(gettempdir())) as (server, _):
+        version = tuple(map(int, re.findall(r"\d+", server.get("/api/version")["version"])[:3]))
+    return version if any(version) else None
+
+
 def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, gguf: Path) -> int:
     """Check that Ollama renders and tokenizes some prompts as training did, and return how many."""
+    # Ollama's tokenizer for Gemma 4 merges a run of spaces in any order, which no export can change.
+    awkward = re.sub("  +", "\t\t", AWKWARD_TEXT) if ignores_templates(prompting) else AWKWARD_TEXT
     # What a client sends, what training would have rendered for it, and the tools.
-    cases: list[tuple[list[Message], list[Message], Tools]] = [(asked := conversation(AWKWARD_TEXT), asked, None)]
+    cases: list[tuple[list[Message], list[Message], Tools]] = [(asked := conversation(awkward), asked, None)]
     if prompting.renderer:
         layout, turns = layout_of(prompting), [QUESTION, ANSWER, QUESTION]
         default = conversation(system=system if layout.system else None)
@@ -50,7 +62,7 @@ def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, g
             (asked, default + asked, None),
             (conversation(*turns, system=SYSTEM), conversation(*turns, system=SYSTEM if layout.system else None), None),
         ]
-        if tool_layout_of(prompting, layout):
+        if not ignores_templates(prompting) and tool_layout_of(prompting, layout):
             cases.append((PROBED_TURNS, default + PROBED_TURNS, PROBED_TOOLS))
     longest = max(len(prompting.ids(trained, tools)) for _, trained, tools in cases)
     # On the CPU, since training may still hold the GPU.
@@ -67,16 +79,19 @@ def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, g
 
 
 def _compare(server: Server, request: dict[str, Any], prompting: Prompting, messages: list[Message]) -> None:
-    text, tokens = (
-        prompting.as_sent(prompting.text(messages, request["tools"])),
-        len(prompting.ids(messages, request["tools"])),
-    )
+    text, tokens = prompting.text(messages, request["tools"]), len(prompting.ids(messages, request["tools"]))
+    route = "/api/chat"
+    # A built-in renderer writes BOS itself.
+    if not (ignores_templates(prompting) and prompting.renderer):
+        text = prompting.as_sent(text)
+    if ignores_templates(prompting) and not prompting.renderer:
+        route, request = "/api/generate", request | {"prompt": text, "raw": True}
     advice = "Update Ollama, or use export.formats=[gguf] with llama.cpp."
-    shown = server.post("/api/chat", request | {"_debug_render_only": True}).get("_debug_info", {})
+    shown = server.post(route, request | {"_debug_render_only": True}).get("_debug_info", {})
     if (seen := shown.get("rendered_template")) != text:
         raise FtpipeError(f"Ollama renders a prompt as {seen!r}, and training as {text!r}. {advice}")
     # An answer that ends within a character has no counts, so this one is made to begin with JSON's quote mark.
-    counted = server.post("/api/chat", request | {"format": {"const": "a"}}).get("prompt_eval_count")
+    counted = server.post(route, request | {"format": {"const": "a"}}).get("prompt_eval_count")
     if counted != tokens:
         raise FtpipeError(
             f"Ollama cuts the prompt {text!r} into {counted} tokens, and training into {tokens}. {advice}"
