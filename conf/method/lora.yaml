@@ -13,8 +13,14 @@ rslora: false
 # Dropout on the adapter's input.
 dropout: 0.0
 
-# Layers to adapt, by the end of their names: [q_proj,v_proj]. Unset: all linear layers of the blocks.
+# Layers to adapt: [q_proj,v_proj], [layers.8-15], [-experts]. Unset: all of the blocks' but routers.
 targets: null
 
 # Modules to train in full beside the adapter, and to store in it: [embed_tokens,lm_head].
 modules_to_save: null
+
+# Each routed expert's rank. Unset: method.rank divided by the experts that a token goes through.
+expert_rank: null
+
+# Treat a mixture of experts as release 6b36cf5 did: no adapters for the experts, and no 4 bits.
+legacy_experts: false

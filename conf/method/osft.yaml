@@ -1,7 +1,7 @@
 # The defaults of method=osft, written anew by `make docs`. Put your own in a --config-dir.
 name: osft
 
-# Layers to adapt, by the end of their names: [q_proj,v_proj]. Unset: all linear layers of the blocks.
+# Layers to adapt: [q_proj,v_proj], [layers.8-15], [-experts]. Unset: all of the blocks' but routers.
 targets: null
 
 # The share of each weight's singular directions that trains, from the smallest up.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ftpipe.backends.job import Setup
+from ftpipe.models.experts import active_experts
 from ftpipe.training.batching.plan import CHUNKED_LOSS, FUSED_LAYERS, ExecutionOptions
 
 _USABLE_SHARE = 0.8
@@ -16,6 +17,8 @@ class Shape:
     # The width of the MLPs that one token passes through.
     inner: int
     vocabulary: int
+    # How many routed experts a token is copied to.
+    routes: int = 0
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape":
@@ -26,12 +29,22 @@ class Shape:
             return next((value for name in names if isinstance(value := config.get(name), int)), 0)
 
         hidden = size("hidden_size", "n_embd", "d_model")
-        inner = (size("intermediate_size", "n_inner") or 4 * hidden) * (size("num_experts_per_tok") or 1)
-        return cls(size("num_hidden_layers", "n_layer", "n_layers"), hidden, inner, size("vocab_size"))
+        inner, routes = size("intermediate_size", "n_inner") or 4 * hidden, 0
+        if size("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts") > 1:
+            routes, expert = active_experts(config), size("moe_intermediate_size") or inner
+            shared = size(
+                "shared_expert_intermediate_size", "shared_intermediate_size", "moe_shared_expert_intermediate_size"
+            )
+            inner = routes * expert + (shared or expert * size("n_shared_experts", "num_shared_experts"))
+        return cls(size("num_hidden_layers", "n_layer", "n_layers"), hidden, inner, size("vocab_size"), routes)
 
     def bytes_per_token(self, precision: str, fast_paths: tuple[str, ...], checkpointing: bool) -> float:
         width = 4 if precision == "fp32" else 2
-        block = (8 * self.hidden + 3 * self.inner) * width * (1 if FUSED_LAYERS in fast_paths else 2.5)
+        block = (
+            ((8 + self.routes) * self.hidden + (5 if self.routes else 3) * self.inner)
+            * width
+            * (1 if FUSED_LAYERS in fast_paths else 2.5)
+        )
         stored = self.hidden * 4 if checkpointing else block
         return stored * self.layers + 3 * block + (0 if CHUNKED_LOSS in fast_paths else 16 * self.vocabulary)
 

@@ -27,6 +27,7 @@ from ftpipe.pipeline.store import Entry, Store, Work
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.folder import CHECKPOINT, read_record
+from ftpipe.stages.as_released import as_its_run_was_trained
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.export import formats_to_write
 from ftpipe.stages.inherited import without_idle_settings
@@ -82,6 +83,7 @@ def plan_run(composed: Composed, reporter: Reporter, memory: int | None) -> dict
     # As in a run, a missing file is reported first, and a model that cannot train before the data is read.
     _ = context.sources, context.eval_sources
     check_model(context)
+    context = as_its_run_was_trained(context)
     prepared = prepare(context)
     bounded = bound(context, prepared)
     if origin := ContinuedRun.of(config):

@@ -94,6 +94,9 @@ class Recipes:
             else:
                 own.choices[group] = choice
         _fill(own, tree)
+        if own.values.keys() >= {"expect.tokens", "method.rank"}:
+            # `ftpipe share` pins every setting, so a shared recipe without this one is older than it.
+            own.values.setdefault("method.legacy_experts", True)
         return [*layers, own]
 
     def _parent(self, name: str, child: Place) -> Place:

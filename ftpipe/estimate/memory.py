@@ -43,7 +43,12 @@ def estimate_memory(
     tokens = max([setup.longest, *(plan_step(step, setup.objective, execution).peak_tokens for step in steps)])
     each = shape.bytes_per_token(setup.device.precision, execution.fast_paths, execution.gradient_checkpointing)
     parts["activations"] = tokens * each + device.logits_bytes
-    if setup.device.uses_main_memory and not setup.engine.shards_weights:
+    if setup.method.has_adapter:
+        # The plain path, which the self-check runs, holds one layer's experts, their merged copy and its gradient.
+        layer = stats.stacked_parameters / max(len({name.rpartition(".")[0] for name in stats.experts.stacks}), 1)
+        parts["activations"] = max(parts["activations"], 3 * layer * (4 if setup.device.precision == "fp32" else 2))
+    is_streamed = setup.method.build().quantizes_base and stats.experts.active and not setup.method.legacy_experts
+    if setup.device.uses_main_memory and not setup.engine.shards_weights and not is_streamed:
         # While they are converted, the files' weights are in memory beside the model's.
         loading = stats.file_bytes - sum(parts[name] for name in ("gradients", "optimizer", "activations"))
         parts["loading"] = max(loading, 0)
@@ -55,6 +60,8 @@ def _lasting_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, flo
     trained, frozen = method.count_parameters(stats)
     narrow, master = 4 if setup.device.precision == "fp32" else 2, 4 if setup.settings.master_weights else 2
     packed = stats.quantizable if method.quantizes_base or stats.is_quantized else 0
+    if packed and (stats.is_quantized or setup.method.legacy_experts):
+        packed = stats.quantizable_outside_stacks
     base = narrow if method.has_adapter else master
     weights = packed * _QUANTIZED_WIDTH + (frozen - packed) * base + trained * master
     gradients, optimizer = trained * master, trained * (2 if setup.train.optimizer.endswith("8bit") else 2 * master)

@@ -35,8 +35,9 @@ class Adapter(Format):
         (path / MODEL_CARD).unlink(missing_ok=True)
         config = read_json(path / "adapter_config.json") or {}
         config |= {"base_model_name_or_path": trained.base.place, "revision": trained.base.commit}
-        # peft writes this set in an order that differs from process to process.
-        write_json(path / "adapter_config.json", {**config, "target_modules": sorted(config["target_modules"])})
+        # peft writes these sets in an order that differs from process to process.
+        config |= {key: sorted(config[key]) for key in ("target_modules", "target_parameters") if config.get(key)}
+        write_json(path / "adapter_config.json", config)
         write_json(path / "generation_config.json", trained.generation_config())
 
     def check(self, trained: ExportInputs, path: Path, reference: Reference, reporter: Reporter) -> Check:

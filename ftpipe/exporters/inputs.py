@@ -43,6 +43,7 @@ class ExportInputs:
     # The device's 4-bit format, if the method quantizes the base.
     four_bit_format: FourBitFormat | None = None
     double_quant: bool = True
+    legacy_experts: bool = False
     template_args: dict[str, Any] = field(default_factory=dict)
     has_tools_as_text: bool = False
 

@@ -1,8 +1,11 @@
 """The lines that a run prints once its model is loaded. They tell what was observed, not what was asked for."""
 
+from itertools import groupby
 from typing import Any
 
+from ftpipe.backends.self_check import NO_SHARED_STATE
 from ftpipe.hardware.table import ACCELERATORS
+from ftpipe.methods.settings import MethodSettings
 from ftpipe.pipeline.reporting import count
 from ftpipe.runs.context import Context
 from ftpipe.training.batching.plan import ExecutionOptions
@@ -12,11 +15,12 @@ def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions
     config, device, reporter = context.config, context.device, context.reporter
     trainable, total, rows = info["trainable_parameters"], info["parameters"], info["trained_token_rows"]
     lines = {
-        "model": f"{config.model.name}, {info['quantization'] or info['weights']} weights",
+        "model": f"{config.model.name}, {info['quantization'] or info['weights']} weights" + _four_bit_share(info),
         "device": f"{info['device']} ({info['hardware']}), {info['arithmetic']} arithmetic",
         "engine": f"{config.engine.name}, {count(execution.ranks, 'rank')}" if config.engine.is_distributed else "",
         "trainable": f"{trainable:,} of {total:,} parameters ({trainable / total:.1%})"
         + (f", with embeddings for {' '.join(rows)}" if rows else ""),
+        "adapters": _adapters(info, has_dropout=bool(config.method.dropout)),
         "batching": f"micro-batches of up to {execution.max_tokens:,} tokens"
         + (" in static shapes" if execution.static_shapes else "")
         + f", gradient checkpointing {'on' if execution.gradient_checkpointing else 'off'}",
@@ -30,6 +34,13 @@ def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions
             f"  This run uses one of {count(device.count, ACCELERATORS[device.kind].noun)}. "
             "To use them all, add engine=ddp, or engine=fsdp if the model does not fit on one."
         )
+    if info.get("expert_ranks") == [] and not config.method.targets:
+        reporter.warn(f"This model's routed experts get no adapter: {_why_experts_are_frozen(config.method)}")
+    if idle := info.get("layers_without_gradient"):
+        reporter.warn(
+            f"Text gives no gradient to {count(len(idle), 'adapted layer')}, such as {idle[0]}. "
+            "They stay as they are in the base; method.targets can leave them out."
+        )
     if info.get("unpacks_4_bits_wrongly"):
         reporter.warn(
             "On this CPU, bitsandbytes unpacks this model's 4-bit layers with the wrong scales, since their width "
@@ -37,4 +48,34 @@ def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions
         )
     for reason in dict.fromkeys(refused.values()):
         paths = " and ".join(path for path in refused if refused[path] == reason)
-        reporter.warn(f"This model takes the plain path in place of {paths}: {reason}.")
+        if reason == NO_SHARED_STATE:
+            reporter.info(f"  This model trains without {paths}: {reason}.")
+        else:
+            reporter.warn(f"This model takes the plain path in place of {paths}: {reason}.")
+
+
+def _four_bit_share(info: dict[str, Any]) -> str:
+    if not (in_4_bits := info.get("four_bit_parameters")):
+        return ""
+    return f" ({in_4_bits / (info['parameters'] - info['trainable_parameters']):.1%} of them in 4 bits)"
+
+
+def _adapters(info: dict[str, Any], *, has_dropout: bool) -> str:
+    if not (blocks := info.get("adapted_blocks")):
+        return ""
+    names, ranks = list(info["adapted_layers"]), info.get("expert_ranks")
+    if ranks:
+        names.append(f"experts (rank {' and '.join(map(str, ranks))} each{', no dropout if stacked' * has_dropout})")
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(blocks), lambda pair: pair[1] - pair[0])]
+    where = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{', '.join(names)} in {'layers' if len(blocks) > 1 else 'layer'} {where}" + (
+        "; the experts are frozen" if ranks == [] else ""
+    )
+
+
+def _why_experts_are_frozen(method: MethodSettings) -> str:
+    if method.legacy_experts:
+        return "method.legacy_experts=true trains it as an earlier release did."
+    if method.build().has_magnitudes:
+        return "peft has no DoRA for stacked experts. method=lora trains them."
+    return "they are stored in a way that peft cannot adapt, or method.modules_to_save trains them in full."

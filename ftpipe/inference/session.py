@@ -21,6 +21,7 @@ from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.versions import package_versions
 from ftpipe.runs.context import Context
+from ftpipe.runs.legacy_experts import with_experts_keyed
 from ftpipe.training.backend import Backend
 from ftpipe.training.batching.plan import ExecutionOptions
 from ftpipe.training.checkpoints import WEIGHTS, read_state
@@ -37,6 +38,7 @@ def train_spec(context: Context, stage: str = "train") -> dict[str, Any]:
     config = context.config
     resolved: dict[str, Any] = {"kind": context.device.kind, "precision": context.device.precision}
     spec = spec_of(replace(config, device=replace(config.device, **resolved)), stage)
+    spec = with_experts_keyed(spec, context, stage)
     # The order of layers' names means nothing, but released keys hold it.
     layers = {key: names for key, names in spec.items() if key.startswith("method.") and isinstance(names, list)}
     return spec | {key: context.store.first_spelling(sorted({*names}), names) for key, names in layers.items()}

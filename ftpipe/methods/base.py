@@ -26,3 +26,7 @@ class Method(ABC):
     @abstractmethod
     def count_parameters(self, model: ModelStats) -> tuple[int, int]:
         """Return how many parameters train, and how many stay frozen."""
+
+    def differs_from_legacy(self, model: ModelStats) -> bool:
+        """Return whether this trains a mixture of experts otherwise than `method.legacy_experts=true` would."""
+        return False

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ftpipe.methods.base import Method
-from ftpipe.methods.trainable import target_layers
+from ftpipe.methods.targets import select
 from ftpipe.models.stats import ModelStats
 
 
@@ -20,7 +20,7 @@ class Osft(Method):
     works_with_deepspeed = False
 
     def count_parameters(self, model: ModelStats) -> tuple[int, int]:
-        shapes = [model.linear[name] for name in target_layers(list(model.linear), self.targets)]
+        shapes = [model.linear[name] for name in select(list(model.linear), self.targets).layers]
         dense, factors = sum(a * b for a, b in shapes), sum(min(a, b) * (a + b + 1) for a, b in shapes)
         frozen = sum(frozen_rank(min(a, b), self.unfreeze_rank_ratio) * (a + b + 1) for a, b in shapes)
         return model.of_text - dense + factors - frozen, model.parameters - model.of_text + frozen

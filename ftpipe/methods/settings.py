@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ftpipe.hardware.table import BITSANDBYTES_DEVICES
 from ftpipe.methods.base import Method
+from ftpipe.methods.lora import Lora
 from ftpipe.methods.table import METHODS
 from ftpipe.pipeline.settings import build_from, setting, taking
 
@@ -23,7 +24,7 @@ class MethodSettings:
     )
     targets: list[str] | None = setting(
         None,
-        "Layers to adapt, by the end of their names: `[q_proj,v_proj]`. Unset: all linear layers of the blocks.",
+        "Layers to adapt: `[q_proj,v_proj]`, `[layers.8-15]`, `[-experts]`. Unset: all of the blocks' but routers.",
         "train",
         needs=_needs("targets"),
     )
@@ -32,6 +33,20 @@ class MethodSettings:
         "Modules to train in full beside the adapter, and to store in it: `[embed_tokens,lm_head]`.",
         "train",
         needs=_needs("modules_to_save"),
+    )
+    expert_rank: int | None = setting(
+        None,
+        "Each routed expert's rank. Unset: `method.rank` divided by the experts that a token goes through.",
+        "train",
+        at_least=1,
+        at_most=65_536,
+        needs=_needs("expert_rank"),
+    )
+    legacy_experts: bool = setting(
+        False,
+        "Treat a mixture of experts as release 6b36cf5 did: no adapters for the experts, and no 4 bits.",
+        "train",
+        needs=_needs("legacy_experts"),
     )
     double_quant: bool = setting(
         True,
@@ -51,6 +66,11 @@ class MethodSettings:
 
     def build(self) -> Method:
         return build_from(METHODS[self.name], self)
+
+    def build_adapter(self) -> Lora:
+        method = self.build()
+        assert isinstance(method, Lora)
+        return method
 
     @property
     def has_adapter(self) -> bool:

@@ -25,38 +25,16 @@ def down_matrix(seed: int, name: str, shape: tuple[int, ...]) -> Floats:
     return ((generator.random(shape) * 2 - 1) / math.sqrt(shape[1])).astype(np.float32)
 
 
-def _matching(names: Sequence[str], wanted: list[str] | None, key: str, what: str) -> list[str]:
-    """Return the names that end as one of `wanted` does, or all of them."""
+def saved_modules(names: Sequence[str], wanted: list[str] | None) -> list[str]:
+    """Return the names that end as one of `wanted` does."""
     for ending in wanted or []:
         if not any(_ends_with(name, ending) for name in names):
             known = sorted({last for name in names if not (last := name.rpartition(".")[2]).isdigit()})
             raise InputError(
-                f"{key} names {ending}, which is no {what}.{did_you_mean(ending, known)} They are: {', '.join(known)}."
+                f"method.modules_to_save names {ending}, which is no layer of this model that has weights."
+                f"{did_you_mean(ending, known)} They are: {', '.join(known)}."
             )
-    return [name for name in names if not wanted or any(_ends_with(name, ending) for ending in wanted)]
-
-
-def target_layers(linear: Sequence[str], wanted: list[str] | None) -> list[str]:
-    # A block's layers have its number in their names.
-    in_blocks = [name for name in linear if any(part.isdigit() for part in name.split("."))]
-    return _matching(in_blocks, wanted, "method.targets", "linear layer of this model's blocks")
-
-
-def saved_modules(names: Sequence[str], wanted: list[str] | None) -> list[str]:
-    return _matching(names, wanted, "method.modules_to_save", "layer of this model that has weights") if wanted else []
-
-
-def layers_to_adapt(linear: Sequence[str], wanted: list[str] | None, saved: list[str]) -> list[str]:
-    targets = target_layers(linear, wanted)
-    layers = [name for name in targets if name not in saved]
-    if not targets:
-        raise InputError("This model's blocks have no linear layers to adapt. Use method=full.")
-    if not layers or (wanted and layers != targets):
-        raise InputError(
-            f"{next(name for name in targets if name in saved)} is in both method.targets and method.modules_to_save. "
-            "A layer is either adapted or trained in full, and at least one must be adapted."
-        )
-    return layers
+    return [name for name in names if any(_ends_with(name, ending) for ending in wanted or [])]
 
 
 def refuse_quantized(saved: list[str]) -> None:

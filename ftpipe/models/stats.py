@@ -78,8 +78,13 @@ class ModelStats:
         return sum(math.prod(shape) for shape in self.experts.stacks.values())
 
     @property
+    def quantizable_outside_stacks(self) -> int:
+        """Return how many parameters bitsandbytes' own layers hold, which is all that a stored 4-bit base has."""
+        return max(self.quantizable - self.stacked_parameters, 0)
+
+    @property
     def file_bytes(self) -> int:
         config = {**(self.config.get("text_config") or {}), **self.config}
         width = 2 if (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16") else 4
-        packed = self.quantizable if self.is_quantized else 0
+        packed = self.quantizable_outside_stacks if self.is_quantized else 0
         return (self.parameters - packed) * width + packed * 9 // 16

@@ -22,7 +22,17 @@ from ftpipe.training.token_info import TokenInfo
 _MAY_CHANGE = (
     *("train.max_steps", "train.epochs", "train.lr", "train.min_lr", "train.schedule", "train.decay_ratio"),
     *("train.warmup_", "train.weight_decay", "train.max_grad_norm", "train.loss_scale", "train.early_stopping"),
-    *("train.adam_", "train.result", "device.kind", "device.precision", "model.trust_remote_code", "export."),
+    *(
+        "train.adam_",
+        "train.router_loss",
+        "train.result",
+        "device.kind",
+        "device.precision",
+        "model.trust_remote_code",
+        "export.",
+    ),
+    # Not free to change, but taken from the run whatever the config says.
+    "method.legacy_experts",
 )
 
 

@@ -128,9 +128,13 @@ class SavedRun:
     def settings(self) -> dict[str, Any]:
         self._refuse_edits(CONFIG)
         try:
-            return parse_config((self.path / CONFIG).read_text(encoding="utf-8"))
+            settings = parse_config((self.path / CONFIG).read_text(encoding="utf-8"))
         except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
             raise InputError(f"Cannot read {self.path / CONFIG}: {first_line(error)}.") from None
+        if isinstance(method := settings.get("method"), dict) and "rank" in method:
+            # An adapter from before this setting has none for the experts.
+            method.setdefault("legacy_experts", True)
+        return settings
 
     @cached_property
     def tokenizer_folder(self) -> Path:

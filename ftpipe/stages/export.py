@@ -124,6 +124,7 @@ def _inputs(context: Context, tokens: TokenInfo, checkpoint: Path, adapter: Path
         settings=config.export,
         four_bit_format=context.four_bit_format,
         double_quant=config.method.double_quant,
+        legacy_experts=config.method.legacy_experts,
         template_args=config.data.template_args or {},
         has_tools_as_text=tokens.has_tools_as_text,
     )

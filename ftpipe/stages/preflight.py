@@ -8,6 +8,8 @@ from ftpipe.exporters.format import refuse_idle_settings, with_implied
 from ftpipe.exporters.inputs import ChatTemplate
 from ftpipe.exporters.pushing import check_push_possible
 from ftpipe.exporters.sizes import check_disk_space, mergeable_parameters
+from ftpipe.models.stats import ModelStats
+from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
@@ -39,6 +41,12 @@ def check_machine(context: Context) -> None:
 def check_model(context: Context) -> None:
     context.model.refuse_pickled()
     check_base(context.model, context.device.type, context.config.method, context.config.engine)
+    config = context.config
+    if config.train.router_loss and not ModelStats.of(context.model, config.model.trust_remote_code).has_router_loss:
+        raise InputError(
+            f"train.router_loss has no effect on model.name={config.model.name}, which has no routers, or balances "
+            "them by a bias and not by a loss. Remove it."
+        )
 
 
 def check_exports(context: Context, output: Path) -> None:

@@ -21,6 +21,7 @@ from ftpipe.runs.folder import RunFolder
 from ftpipe.runs.lineage import lineage_of
 from ftpipe.runs.record import StageRecord
 from ftpipe.runs.settings import Config
+from ftpipe.stages.as_released import as_its_run_was_trained
 from ftpipe.stages.bound import bound
 from ftpipe.stages.export import export
 from ftpipe.stages.preflight import check_exports, check_template
@@ -45,6 +46,7 @@ def folder_for(config: Config, name: str, train_key: str, *, in_sweep: bool = Fa
 def run_stages(context: Context, name: str, command: str, *, in_sweep: bool = False) -> dict[str, Any]:
     """Return run.json's record, with the folder as `path`. A sweep's trials get folders under `output`."""
     retire_outdated_shards(context)
+    context = as_its_run_was_trained(context)
     config, training = context.config, train_task(context)
     if config.engine.node_rank and config.trains:
         return serve_as_node(context, training)

@@ -24,6 +24,8 @@ class StepResult(NamedTuple):
     grad_norm: float
     # Empty where the objective is plain cross-entropy.
     log_probs: SequenceLogProbs
+    # The load-balancing loss before its weight, where train.router_loss asks for it. It is no part of `loss`.
+    router_loss: float | None = None
 
 
 class EvalResult(NamedTuple):

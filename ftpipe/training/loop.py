@@ -73,7 +73,7 @@ class Loop:
         objective, examples = self.data.objective, self.data.take(self.batches.indices(step))
         plan, _ = self.oom_retry.run(examples, objective, compute)
         lr = learning_rate(self.train, step, self.batches.steps)
-        loss, grad_norm, log_probs = backend.apply_gradients(lr)
+        loss, grad_norm, log_probs, router_loss = backend.apply_gradients(lr)
         overflowed = not (math.isfinite(loss) and math.isfinite(grad_norm))
         if scale:
             self.state.loss_scale = scale.after(overflowed, self.train)
@@ -87,6 +87,7 @@ class Loop:
             "step": step,
             "loss": loss if math.isfinite(loss) else None,
             **step_metrics(objective, examples, log_probs),
+            **({"router_loss": None if overflowed else router_loss} if self.train.router_loss else {}),
             "lr": lr,
             "grad_norm": None if overflowed else grad_norm,
             "tokens": plan.tokens,

@@ -72,6 +72,9 @@ class TrainSettings:
     adam_beta2: float = setting(0.999, "The same for the mean of its square.", "train", at_least=0, below=1)
     adam_epsilon: float = setting(1e-8, "What is added to the divisor of AdamW's update.", "train", above=0)
     max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0 for no clipping.", "train", at_least=0)
+    router_loss: float = setting(
+        0.0, "The weight of a mixture of experts' load-balancing loss, such as 0.001.", "train", at_least=0
+    )
     loss_scale: float | Literal["dynamic"] = setting(
         "dynamic", "What the loss is multiplied by. A number fixes it.", "train", above=0, needs=_IN_FP16
     )

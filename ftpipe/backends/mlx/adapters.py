@@ -14,6 +14,7 @@ from ftpipe.backends.mlx.model import HEAD, Model
 from ftpipe.backends.mlx.parameters import trainable_dtype
 from ftpipe.backends.mlx.quantizing import described_quantization, quantize
 from ftpipe.methods import trainable
+from ftpipe.models.experts import Experts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import write_json
 
@@ -42,7 +43,7 @@ class Adapter:
         if method.build().quantizes_base:
             quantize(model)
         self._saved = _saved_modules(model, method.modules_to_save)
-        self._targets = trainable.layers_to_adapt(list(linear), method.targets, self._saved)
+        self._targets = method.build_adapter().adapted(list(linear), Experts(), self._saved).layers
         for name, module, key in model.weights():
             if name in self._saved:
                 model.parameters.add(f"{name}.{_SAVED}.{key}", module, key)

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -15,18 +16,21 @@ from torch import Tensor
 from ftpipe.backends.job import Job
 from ftpipe.backends.self_check import NO_MEMORY, window_to_cover
 from ftpipe.backends.token_budget import Shape, fitting_execution
-from ftpipe.backends.torch import self_check
+from ftpipe.backends.torch import self_check, trial
 from ftpipe.backends.torch.devices.base import is_out_of_memory, open_device
 from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.engines.process_group import ProcessGroup
 from ftpipe.backends.torch.generation import greedy
-from ftpipe.backends.torch.loading import load_base, observed_info
+from ftpipe.backends.torch.loading import load_base
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.micro_batches import LossModel
+from ftpipe.backends.torch.observed import observed_info
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.hardware.memory import release_memory
+from ftpipe.models.experts import may_have_experts
 from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.errors import FtpipeError, InputError
+from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.training.backend import EvalResult, Floats, OnToken, OutOfMemory, StepResult
 from ftpipe.training.batching.plan import (
@@ -34,6 +38,7 @@ from ftpipe.training.batching.plan import (
     COMPILED_BLOCKS,
     FAST_PATHS,
     FUSED_ATTENTION,
+    FUSED_LAYERS,
     PACKING,
     PREFIX_SHARING,
     ExecutionOptions,
@@ -67,12 +72,15 @@ class TorchBackend:
         self.parameters = self.engine.parameters
         self._loss, self._loss_scale = torch.zeros(()), 1.0
         self.fit_execution(self._fast_paths_to_try())
+        self._idle_layers = self._try_out() if job.trains else []
 
     def info(self) -> dict[str, Any]:
         return {
             **observed_info(self.model, self._device, self._loss_model.autocast()),
             "hardware": self._hardware.name(),
+            "layers_without_gradient": self._idle_layers,
             "flash_attention": self._loss_model.uses_flash and PACKING in self.execution.fast_paths,
+            "flash_linear_attention": self._loss_model.mixers.uses_fla and PACKING in self.execution.fast_paths,
             **({"peak_memory_by_rank": self._all_gather(self._hardware.peak_bytes())} if self._ranks else {}),
         }
 
@@ -82,7 +90,8 @@ class TorchBackend:
     def fast_path_key(self) -> list[Any]:
         execution, longest = self.execution, self._job.longest
         limits = window_to_cover(self.model.config, longest), self_check.obstacle_to_packing(self.model, longest)
-        return [*limits, execution.fast_paths, execution.gradient_checkpointing, self.token_rows, self._job.engine.name]
+        paths = execution.fast_paths, self._loss_model.mixers.uses_fla
+        return [*limits, *paths, execution.gradient_checkpointing, self.token_rows, self._job.engine.name]
 
     def check_fast_paths(self) -> dict[str, str]:
         job, wanted, refused = self._job, self.execution.fast_paths, {}
@@ -116,10 +125,19 @@ class TorchBackend:
         return self.execution
 
     def compute_gradients(self, plan: StepPlan, seed: int, on_progress: OnProgress, loss_scale: float = 1.0) -> None:
+        def run(on_progress: OnProgress) -> Tensor:
+            if self._job.method.dropout:
+                self._hardware.seed(seed_from(seed, self._rank) if self._rank else seed)
+            return self._run(plan, on_progress, loss_scale, training=True)
+
         self.engine.zero_grad()
-        if self._job.method.dropout:
-            self._hardware.seed(seed_from(seed, self._rank) if self._rank else seed)
-        self._loss, self._loss_scale = self._run(plan, on_progress, loss_scale, training=True), loss_scale
+        weight, routers = self._job.train.router_loss, self._loss_model.router_loss
+        with routers.recording() if weight else nullcontext():
+            if weight:
+                with torch.no_grad():
+                    run(lambda _: on_progress(0.0))
+                routers.finish_counting(weight * loss_scale, self._all_gather)
+            self._loss, self._loss_scale = run(on_progress), loss_scale
 
     def apply_gradients(self, lr: float) -> StepResult:
         loss, grad_norm = self.engine.unscale_gradients(self._loss, self._loss_scale)
@@ -128,7 +146,7 @@ class TorchBackend:
             limit = self._job.train.max_grad_norm
             self.engine.step(lr, limit / (grad_norm + 1e-6) if 0 < limit < grad_norm else 1.0)
         self.engine.zero_grad()
-        return StepResult(loss, grad_norm, log_probs)
+        return StepResult(loss, grad_norm, log_probs, self._loss_model.router_loss.value)
 
     @torch.no_grad()
     def evaluate(self, plan: StepPlan, on_progress: OnProgress) -> EvalResult:
@@ -138,8 +156,12 @@ class TorchBackend:
     def generate(
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int, on_token: OnToken | None = None
     ) -> list[list[int]]:
-        outputs = self._plainly(lambda: greedy(self.model, self._job, self._device, prompts, max_new_tokens, on_token))
-        return [self._through_stop(tokens) for tokens in outputs.tolist()]
+        def answers() -> Tensor:
+            # The plain path would merge every expert's adapter anew for each token.
+            self._loss_model.fuse_experts(FUSED_LAYERS in self.execution.fast_paths)
+            return greedy(self.model, self._job, self._device, prompts, max_new_tokens, on_token)
+
+        return [self._through_stop(tokens) for tokens in self._plainly(answers).tolist()]
 
     def logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
         inputs = torch.tensor([ids], device=self._device)
@@ -168,6 +190,15 @@ class TorchBackend:
             os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
         engine: Engine = resolve_name(job.engine.type.implementation)(*parts, self._ranks)
         return engine
+
+    def _try_out(self) -> list[str]:
+        """Refuse a model that cannot be trained on text, and return the adapted layers that text does not reach."""
+        job, parts = self._job, (self._loss_model, self.engine, self.execution, self._job)
+        # Training has its own ways with too little memory.
+        with suppress(OutOfMemory), trial.refusing_crashes(job.model_name):
+            trial.check_causal(self.logits, job, may_have_experts(read_json(job.model_folder / "config.json") or {}))
+            return self._guarded(lambda: trial.layers_without_gradient(*parts))
+        return []
 
     def _run(self, plan: StepPlan, on_progress: OnProgress, loss_scale: float, *, training: bool) -> Tensor:
         self.execution, own = plan.execution, plan.rank_plans[self._rank] if plan.rank_plans else plan

@@ -1,9 +1,7 @@
-"""Loading the base model onto its device, and reading back what was really loaded."""
+"""Loading the base model onto its device."""
 
-from collections import Counter
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
-from copy import copy, deepcopy
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -13,15 +11,16 @@ from transformers import BitsAndBytesConfig
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.devices.base import TorchDevice
-from ftpipe.backends.torch.tensors import DTYPES, full_shape
+from ftpipe.backends.torch.experts.four_bit import four_bit_state
+from ftpipe.backends.torch.four_bit_loading import load_in_4_bits
+from ftpipe.backends.torch.tensors import DTYPES
+from ftpipe.models.experts import Experts, may_have_experts
 from ftpipe.models.layers import is_linear, is_multimodal, other_modules, quantizable_layers, stays_in_fp32
 from ftpipe.models.loading import empty_model, grow_embeddings, load_causal_lm, load_config
 from ftpipe.models.quantized import is_dequantized_on_loading
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.weights.dequantize import StoredTensors
-
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def trainable_dtype(job: Job) -> torch.dtype:
@@ -60,7 +59,10 @@ def load_base(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
     if is_dequantized_on_loading(stored := read_json(job.model_folder / "config.json") or {}):
         # transformers' own dequantizing is wrong where a weight's size is no multiple of the block.
         options |= {"state_dict": StoredTensors(job.model_folder, stored).lazily(), "dtype": _base_dtype(job)}
-    model = load_causal_lm(job.model_name, job.model_folder, job.trust_remote_code, config, **options)
+    if quantizes and not stored_quantization and _has_experts_to_quantize(job, config):
+        model = load_in_4_bits(job, config, device, options.get("attn_implementation"))
+    else:
+        model = load_causal_lm(job.model_name, job.model_folder, job.trust_remote_code, config, **options)
     if stored_quantization:
         _cast_stored_base(model, dtype)
     if is_quantized(model.get_output_embeddings()):
@@ -104,49 +106,7 @@ def _prepare_for_settling(model: Any, job: Job) -> None:
 
 
 def is_quantized(module: nn.Module) -> bool:
-    return any(getattr(each, "quant_state", None) for each in module.parameters(recurse=False))
-
-
-def observed_info(model: Any, device: torch.device, autocast: AbstractContextManager[Any]) -> dict[str, Any]:
-    # peft keeps the frozen original of a module that is trained in full.
-    parameters = [each for name, each in model.named_parameters() if ".original_module." not in name]
-    states = [state for each in parameters if (state := getattr(each, "quant_state", None))]
-    sizes: Counter[torch.dtype] = Counter()
-    for each in parameters:
-        if each.is_floating_point() and not getattr(each, "quant_state", None):
-            sizes[each.dtype] += full_shape(each).numel()
-    weights = sizes.most_common(1)[0][0]
-    with autocast:
-        sample = torch.ones(1, 1, dtype=weights, device=device)
-        arithmetic = (sample @ sample).dtype
-    quantization = states[0].quant_type + (", double quantization" if states[0].nested else "") if states else None
-    return {
-        "device": sample.device.type,
-        "weights": _DTYPE_NAMES.get(weights, str(weights)),
-        "arithmetic": _DTYPE_NAMES.get(arithmetic, str(arithmetic)),
-        "quantization": quantization,
-        "parameters": sizes.total() + sum(state.shape.numel() for state in states),
-        "trainable_parameters": sum(full_shape(each).numel() for each in parameters if each.requires_grad),
-        "unpacks_4_bits_wrongly": device.type == "cpu" and _unpacks_wrongly(parameters),
-    }
-
-
-def _unpacks_wrongly(parameters: list[Any]) -> bool:
-    """Test for a bitsandbytes bug: with AVX-512, a block of 4-bit weights that spans two rows gets a wrong scale."""
-    uneven = [
-        each
-        for each in parameters
-        if (state := getattr(each, "quant_state", None)) and state.shape[-1] % state.blocksize
-    ]
-    for weight in {each.quant_state.shape: each for each in uneven}.values():
-        from bitsandbytes.functional import dequantize_4bit
-
-        as_one_row = copy(weight.quant_state)
-        as_one_row.shape = torch.Size([1, as_one_row.shape.numel()])
-        usual, right = (dequantize_4bit(weight.data, state).flatten() for state in (weight.quant_state, as_one_row))
-        if not torch.allclose(usual, right, rtol=0.02):
-            return True
-    return False
+    return any(map(four_bit_state, module.parameters(recurse=False)))
 
 
 def _cast_stored_base(model: Any, dtype: torch.dtype) -> None:
@@ -156,6 +116,12 @@ def _cast_stored_base(model: Any, dtype: torch.dtype) -> None:
             state.dtype = dtype
         elif parameter.is_floating_point():
             parameter.data = parameter.data.to(torch.float32 if stays_in_fp32(model, name, dtype) else dtype)
+
+
+def _has_experts_to_quantize(job: Job, config: Any) -> bool:
+    if job.method.legacy_experts or not may_have_experts(config.to_dict()):
+        return False
+    return bool(Experts.of(empty_model(job.model_name, config, job.trust_remote_code)).active)
 
 
 def _not_to_quantize(job: Job, config: Any) -> list[str] | None:

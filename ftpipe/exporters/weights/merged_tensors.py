@@ -27,7 +27,7 @@ class MergedTensors(Mapping[str, Tensor]):
         self.base = BaseWeights.of(
             trained.base, trained.trust_remote_code, trained.chat_token_ids, self.dtype, reporter
         )
-        self._learned = AdapterDeltas(trained, self.base.is_cut_to_text)
+        self._learned = AdapterDeltas(trained, self.base)
         self._as_trained = AsTrained(self.base, trained)
         # Each tensor's shape and dtype, on the meta device.
         self.blanks: dict[str, Tensor] = {}

@@ -30,6 +30,8 @@ class Segment:
     # Where a loss tells sequences apart, one column per prediction: its example, and which sequence of that.
     owners: Ids = field(default_factory=lambda: np.empty((2, 0), np.int64))
     children: list["Segment"] = field(default_factory=list)
+    # How many sequences these tokens stand for.
+    sequences: int = 0
 
     @cached_property
     def size(self) -> int:
@@ -132,4 +134,4 @@ def _segment(rows: list[_Shifted], start: int, stop: int, parent: Segment | None
     elif len(rows) > 1:
         predictions, counts = np.unique(predictions, return_counts=True)
     targets = np.stack([predictions >> 32, predictions & 0xFFFFFFFF, counts])
-    return Segment(rows[0].inputs[start:stop], start, parent, targets, owners)
+    return Segment(rows[0].inputs[start:stop], start, parent, targets, owners, sequences=len(rows))

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -70,7 +70,8 @@ class Adapted:
 
 def adapted_linear(module: Any, dtype: ComputeDtype) -> Adapted | None:
     """Wrap a linear layer, or return None for a variant such as DoRA, which keeps peft's own forward."""
-    is_plain_lora = isinstance(module, LoraLayer) and "default" in module.lora_A and not module.lora_variant
+    is_linear = isinstance(module, LoraLayer) and not isinstance(module, ParamWrapper)
+    is_plain_lora = is_linear and "default" in module.lora_A and not module.lora_variant
     return Adapted(module, dtype) if is_plain_lora else None
 
 

@@ -12,10 +12,13 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.pytorch_utils import Conv1D
 
 from ftpipe.backends.job import Job
+from ftpipe.backends.torch.experts.four_bit import unpacked_shapes
 from ftpipe.backends.torch.loading import is_quantized, trainable_dtype
 from ftpipe.backends.torch.methods.base import TorchMethod
+from ftpipe.backends.torch.methods.selection import peft_selection
 from ftpipe.backends.torch.tensors import DTYPES
 from ftpipe.methods import trainable
+from ftpipe.models.experts import Experts
 from ftpipe.models.layers import adaptable_layers, is_multimodal, text_modules
 from ftpipe.pipeline.errors import InputError
 
@@ -43,23 +46,32 @@ def _add_adapter(model: Any, job: Job, token_rows: Sequence[int]) -> Any:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     is_tied = head.weight is embedding.weight
     whole = _modules_to_save(model, method.modules_to_save, [names[embedding], names[head]] if is_tied else [])
-    layers = trainable.layers_to_adapt(adaptable_layers(model), method.targets, whole)
+    experts = Experts.of(model)
+    targets = method.build_adapter().adapted(adaptable_layers(model), experts, whole)
     owners = [names[owner] for owner in ([embedding] if is_tied else [embedding, head]) if names[owner] not in whole]
     saved = trainable.shortest_names(whole, names.values())
+    selection = peft_selection(model, method.build_adapter(), targets, experts)
     config = LoraConfig(
         task_type=_task_type(model),
         r=method.rank,
         lora_alpha=int(method.alpha) if method.alpha.is_integer() else method.alpha,
-        lora_dropout=method.dropout,
+        # peft has no dropout for stacked experts, and would refuse to load an adapter that names any.
+        lora_dropout=0.0 if targets.stacks else method.dropout,
         use_rslora=method.rslora,
         use_dora=method.build().has_magnitudes,
-        target_modules=trainable.shortest_names(layers, names.values()),
-        fan_in_fan_out=isinstance(model.get_submodule(layers[0]), Conv1D),
+        fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in targets.layers[:1]),
         modules_to_save=list(saved) or None,
         ensure_weight_tying=is_tied and names[head] in whole,
         trainable_token_indices={owner: list(token_rows) for owner in owners} if token_rows and owners else None,
+        **selection,
     )
-    wrapper = get_peft_model(model, config)
+    with unpacked_shapes(model):
+        wrapper = get_peft_model(model, config)
+    if experts.stacks and not method.legacy_experts:
+        # peft shortens a long list to endings, which it would take for the experts' too when it loads the adapter.
+        wrapper.peft_config["default"].target_modules = selection["target_modules"]
+    for name in targets.layers if targets.stacks and method.dropout else ():
+        model.get_submodule(name).lora_dropout["default"] = nn.Dropout(method.dropout)
     for name in whole:
         if isinstance(model.get_submodule(name).original_module, nn.Embedding):
             # An fp32 table would widen every block's input, which a 16-bit LayerNorm refuses.

@@ -14,7 +14,7 @@ from ftpipe.backends.job import Job
 from ftpipe.backends.torch.methods.base import OnFirstRank, TorchMethod
 from ftpipe.backends.torch.tensors import assign, whole
 from ftpipe.methods.osft import frozen_rank
-from ftpipe.methods.trainable import target_layers
+from ftpipe.methods.targets import select
 from ftpipe.models.layers import adaptable_layers
 from ftpipe.pipeline.errors import InputError
 
@@ -80,7 +80,7 @@ class Subspaces(TorchMethod):
     def __init__(self, model: Any, job: Job, added_tokens: list[int]) -> None:
         super().__init__(model, job, added_tokens)
         self._model, self._ratio = model, job.method.unfreeze_rank_ratio
-        self._waiting = target_layers(adaptable_layers(model), job.method.targets)
+        self._waiting = select(adaptable_layers(model), job.method.targets).layers
         _check_splittable(model, self._waiting)
         self._layers: dict[str, SplitLinear] = {}
 

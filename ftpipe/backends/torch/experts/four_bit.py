@@ -1,0 +1,75 @@
+"""Stacked experts in NF4. bitsandbytes has layers for single matrices only."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ftpipe.models.experts import QUANTIZATION_BLOCK
+
+# Double quantization gives so many scales one scale of their own.
+_SCALES_BLOCK = 256
+
+
+class FourBitStack:
+    """Each expert is quantized by itself, so any run of them can be unpacked without the others."""
+
+    def __init__(self, stack: Tensor, dtype: torch.dtype, device: torch.device, double_quant: bool) -> None:
+        from bitsandbytes.functional import quantize_4bit
+
+        self.shape, self.nested, self.quant_type = stack.shape, double_quant, "nf4"
+        self.packed = torch.empty(len(stack), stack[0].numel() // 2, dtype=torch.uint8, device=device)
+        states = []
+        for expert, row in zip(stack, self.packed, strict=True):
+            blocks = expert.to(device, dtype).reshape(-1, QUANTIZATION_BLOCK)
+            packed, state = quantize_4bit(
+                blocks, blocksize=QUANTIZATION_BLOCK, quant_type="nf4", compress_statistics=double_quant
+            )
+            row.copy_(packed.flatten())
+            states.append(state)
+        self._code, self._scales = states[0].code, torch.stack([state.absmax for state in states])
+        if double_quant:
+            self._scales = functional.pad(self._scales, (0, -self._scales.shape[1] % _SCALES_BLOCK))
+            self._outer_code = states[0].state2.code
+            self._outer_scales = torch.stack([state.state2.absmax for state in states])
+            self._offsets = torch.stack([state.offset for state in states])
+
+    def unpack(self, experts: slice, dtype: torch.dtype) -> Tensor:
+        from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
+
+        packed, scales = self.packed[experts], self._scales[experts]
+        blocks = packed.shape[1] * 2 // QUANTIZATION_BLOCK
+        if self.nested:
+            outer = self._outer_scales[experts].flatten()
+            state = QuantState(outer, code=self._outer_code, blocksize=_SCALES_BLOCK, dtype=torch.float32)
+            scales = dequantize_blockwise(scales, state).view_as(scales)[:, :blocks] + self._offsets[experts, None]
+        shape = torch.Size([len(packed) * blocks, QUANTIZATION_BLOCK])
+        state = QuantState(scales.flatten(), shape, self._code, QUANTIZATION_BLOCK, self.quant_type, dtype)
+        unpacked: Tensor = dequantize_4bit(packed.view(-1, 1), state)
+        return unpacked.view(len(packed), *self.shape[1:])
+
+    def as_parameter(self) -> nn.Parameter:
+        parameter: Any = nn.Parameter(self.packed, requires_grad=False)
+        parameter.four_bit = self
+        return parameter  # type: ignore[no-any-return]
+
+
+def four_bit_state(parameter: Tensor) -> Any:
+    """Return what describes a 4-bit parameter, a layer's or a stack's, or None for any other."""
+    return getattr(parameter, "quant_state", None) or getattr(parameter, "four_bit", None)
+
+
+@contextmanager
+def unpacked_shapes(model: nn.Module) -> Iterator[None]:
+    """Give 4-bit stacks their real shapes for a moment, without the memory. peft sizes its adapters by them."""
+    stacks = {each: state for each in model.parameters() if (state := getattr(each, "four_bit", None))}
+    try:
+        for parameter, state in stacks.items():
+            parameter.data = torch.zeros((), device=parameter.device).expand(state.shape)
+        yield
+    finally:
+        for parameter, state in stacks.items():
+            parameter.data = state.packed

@@ -1,0 +1,95 @@
+"""Which layers `method.targets` selects."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from fnmatch import translate
+
+from ftpipe.models.experts import Experts
+from ftpipe.pipeline.errors import InputError, did_you_mean
+
+EXPERTS = "experts"
+_RANGE = re.compile(r"(?<![^.])(\d+)-(\d+)(?![^.])")
+_MOST_LAYERS = 10_000
+# One stack holds what other models, and the files of this one, keep in these two layers.
+_FUSED, _HALVES = "gate_up_proj", ("gate_proj", "up_proj")
+_DENSE = Experts()
+
+
+@dataclass(frozen=True)
+class Targets:
+    layers: list[str]
+    # The parameters that hold one matrix for every expert.
+    stacks: list[str]
+
+
+def select(linear: Sequence[str], wanted: list[str] | None, experts: Experts = _DENSE) -> Targets:
+    """Apply the patterns to the blocks' linear layers and expert stacks. A router is taken only by its exact name."""
+    # A block's layers have its number in their names.
+    layers = [name for name in linear if any(part.isdigit() for part in name.split("."))]
+    layers = [name for name in layers if name not in experts.custom_routers]
+    # Each name that a pattern can match, with what it stands for.
+    names = {name: name for name in [*layers, *experts.stacks]}
+    names |= {half: stack for stack in experts.stacks for half in _halves(stack)}
+    patterns = wanted or []
+    taken = {name for each in patterns if not each.startswith("-") for name in _matches(each, names, experts)}
+    if all(each.startswith("-") for each in patterns):
+        taken = names.keys() - experts.routers
+    left_out = {name for each in patterns if each.startswith("-") for name in _matches(each[1:], names, experts)}
+    chosen = _whole(_in_halves(taken, experts) - _in_halves(left_out, experts), names)
+    if wanted and not chosen:
+        raise InputError(f"method.targets=[{','.join(wanted)}] leaves no layer to adapt. Leave out fewer.")
+    return Targets([name for name in layers if name in chosen], [name for name in experts.stacks if name in chosen])
+
+
+def _matches(pattern: str, names: Collection[str], experts: Experts) -> set[str]:
+    if pattern == EXPERTS and (routed := {*experts.stacks, *experts.layers}):
+        return routed
+    expression = _expression(pattern)
+    # The end of a name, or else a module that holds layers.
+    ends, holds = re.compile(rf"(.*\.)?{expression}"), re.compile(rf"(.*\.)?{expression}\..*")
+    found = set(filter(ends.fullmatch, names))
+    if not found or "*" in pattern or "?" in pattern:
+        found = (found or set(filter(holds.fullmatch, names))).difference(experts.routers)
+    if not found:
+        known = sorted({last for name in names if not (last := name.rpartition(".")[2]).isdigit()})
+        known += [EXPERTS] if experts.stacks or experts.layers else []
+        raise InputError(
+            f"method.targets names {pattern}, which is no linear layer of this model's blocks."
+            f"{did_you_mean(pattern, known)} They are: {', '.join(known)}. "
+            f"Patterns such as *_proj and layers.0-3 match names such as {next(iter(names), 'layers.0.mlp.up_proj')}."
+        )
+    return found
+
+
+def _expression(pattern: str) -> str:
+    """Turn wildcards and ranges of layers into a regular expression."""
+    pieces, expression = _RANGE.split(pattern), ""
+    for at in range(0, len(pieces), 3):
+        # fnmatch's own end of the text would stand in the middle.
+        expression += translate(pieces[at]).removesuffix(r"\Z")
+        if at + 1 < len(pieces):
+            first, last = int(pieces[at + 1]), min(int(pieces[at + 2]), _MOST_LAYERS)
+            expression += f"(?:{'|'.join(map(str, range(first, last + 1))) or '(?!)'})"
+    return expression
+
+
+def _halves(stack: str) -> list[str]:
+    owner, _, own = stack.rpartition(".")
+    return [f"{owner}.{half}" for half in _HALVES] if own == _FUSED else []
+
+
+def _in_halves(matched: set[str], experts: Experts) -> set[str]:
+    return {part for name in matched for part in (name in experts.stacks and _halves(name)) or [name]}
+
+
+def _whole(parts: set[str], names: dict[str, str]) -> set[str]:
+    """Return what these names stand for, and refuse half of a stack."""
+    chosen = {names[name] for name in parts}
+    for stack in sorted(chosen - parts):
+        if not parts.issuperset(_halves(stack)):
+            raise InputError(
+                f"method.targets takes only one of {' and '.join(_HALVES)}, which this model's experts hold in one "
+                f"tensor, {stack}. Name both or neither, or leave the experts out with -{EXPERTS}."
+            )
+    return chosen

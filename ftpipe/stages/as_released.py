@@ -1,0 +1,34 @@
+"""Going on with a released run on a mixture of experts as it was trained."""
+
+from copy import copy
+from dataclasses import replace
+
+from ftpipe.models.experts import may_have_experts
+from ftpipe.pipeline.files import user_path
+from ftpipe.runs.context import Context
+from ftpipe.runs.continuing import ContinuedRun
+from ftpipe.runs.folder import read_record
+from ftpipe.stages.train import train_task
+
+
+def as_its_run_was_trained(context: Context) -> Context:
+    """Set `method.legacy_experts` as the run has it that this one continues, or that `output` already holds."""
+    config = context.config
+    if not config.method.has_adapter or not may_have_experts(context.model.config):
+        return context
+    if origin := ContinuedRun.of(config):
+        return _with_legacy(context, bool(origin.run.value("method.legacy_experts")))
+    held = read_record(user_path(config.output)).get("train_key") if config.output else None
+    if held in (None, train_task(context).key) or held != train_task(legacy := _with_legacy(context, True)).key:
+        return context
+    context.reporter.warn(
+        f"{config.output} holds this run as an earlier release trained it, so it stays that way "
+        "(method.legacy_experts=true). To train the experts too, choose another output=DIR."
+    )
+    return legacy
+
+
+def _with_legacy(context: Context, value: bool) -> Context:
+    changed = copy(context)
+    changed.config = replace(context.config, method=replace(context.config.method, legacy_experts=value))
+    return changed
