@@ -23,6 +23,13 @@ FINISHED = {
     "dpo": f"{_COMMON} model.name=model data.path=pairs.jsonl train.max_steps=4 objective=dpo method.rank=4",
     "chained": f"{_COMMON} model.name=runs/lora data.path=rows.jsonl train.max_steps=4 method=dora method.rank=4",
 }
+_SHORT = f"{_COMMON} data.path=rows.jsonl train.max_steps=3 method.rank=2"
+ON_EXPERTS = {
+    "lora": f"{_SHORT} model.name=qwen",
+    "qlora": f"{_SHORT} model.name=qwen method=qlora",
+    # peft adapted its routed experts too, since their names are those of the shared expert's layers.
+    "shared_names": f"{_SHORT} model.name=deepseek",
+}
 INTERRUPTED = f"{_ON_ROWS} train.max_steps=40 method.rank=2 method.dropout=0.1"
 # Only keyed, which needs no device.
 KEYED = [
@@ -57,8 +64,8 @@ def occupied():
             shutil.rmtree(PLACE)
 
 
-def unpack(release):
-    with tarfile.open(HERE / release / "project.tar.xz") as archive:
+def unpack(release, project="project"):
+    with tarfile.open(HERE / release / f"{project}.tar.xz") as archive:
         archive.extractall(PLACE, filter="data")
 
 

@@ -179,11 +179,12 @@ def test_max_length_reaches_the_batches(pipeline):
     assert [line["tokens"] for line in run.metrics] == [4 * 384] * 3
 
 
-def test_a_hybrid_says_that_it_does_without_packing(pipeline, tmp_path, capsys):
+def test_a_hybrid_says_that_it_does_without_prefix_sharing(pipeline, tmp_path, capsys):
     model = tiny_model(tmp_path / "jamba", "jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1)
     run = pipeline.run(f"model.name={model}", "train.max_steps=1")
-    assert "in place of packing and prefix sharing: its state-space" in capsys.readouterr().err
-    assert run.record["training"]["fast_paths"] == ["chunked loss", "fused layers"]
+    said = "".join(capsys.readouterr())
+    assert "trains without prefix sharing: its state-space" in said and "plain path" not in said
+    assert run.record["training"]["fast_paths"] == ["packing", "chunked loss", "fused layers"]
     assert math.isfinite(run.losses[0])
 
 

@@ -76,7 +76,7 @@ class AdapterDeltas:
     def _adapted_stacks(self) -> dict[str, str]:
         """Map peft's wrappers to their stacks. It wraps the experts once for each, so the last stack's is outermost."""
         endings = tuple(f".{each}" for each in self._adapter.get("target_parameters") or [])
-        stacks = {}
+        stacks: dict[str, str] = {}
         for name, module in self._experts.items():
             adapted = [f"{name}.{own}" for own in stack_shapes(module) if f".{name}.{own}".endswith(endings)]
             stacks |= {name + ".base_layer" * depth: stack for depth, stack in enumerate(reversed(adapted))}

@@ -54,7 +54,7 @@ class FourBitStack:
     def as_parameter(self) -> nn.Parameter:
         parameter: Any = nn.Parameter(self.packed, requires_grad=False)
         parameter.four_bit = self
-        return parameter  # type: ignore[no-any-return]
+        return parameter
 
 
 def four_bit_state(parameter: Tensor) -> Any:
