@@ -7,8 +7,8 @@ import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import normalizers
-from transformers import AutoConfig, AutoTokenizer
+from tokenizers import normalizers, pre_tokenizers
+from transformers import AutoConfig, AutoTokenizer, Qwen3_5Tokenizer
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from ftpipe import InputError
@@ -71,7 +71,8 @@ MODELS = {
     "qwen3.5 with experts and a tower": ("qwen3_5_moe", {**QWEN_3_5_MOE, "stacked": True}),
     "gemma4 with shared layers and a tower": ("gemma4", EDGE),
     "gemma4 with experts": ("gemma4_text", GEMMA_4_MOE),
-    "gemma4 unified": ("gemma4_unified", K_IS_V),
+    # With logits so large that a cap would show.
+    "gemma4 unified": ("gemma4_unified", {**K_IS_V, "initializer_range": 0.15}),
 }
 
 
@@ -124,6 +125,18 @@ def test_experts_are_quantized_and_routers_are_not(tmp_path, recorder, name, qua
     kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
     assert kinds["blk.0.ffn_gate_inp.weight"] == "F32" and kinds["blk.0.ffn_down_exps.weight"].startswith("Q")
     assert kl(plain_log_probabilities(model, trained.probe), gguf_logits(trained, path)) < 0.03
+
+
+@needs_llama_cpp
+def test_qwen_3_5_keeps_a_combining_mark_with_its_letter(tmp_path, recorder):
+    # The one merge joins q and the first byte of an acute accent.
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "qÌ", "<|endoftext|>"]
+    tokenizer = Qwen3_5Tokenizer({piece: number for number, piece in enumerate(pieces)}, [("q", "Ì")])
+    save_model(tmp_path / "model", tokenizer, "qwen3_5_text", **QWEN_3_5)
+    Gguf().write(untrained(tmp_path / "model", is_chat=False, stop="<|endoftext|>"), tmp_path / "model.gguf", recorder)
+    with llama_server(tmp_path / "model.gguf") as server:
+        ids = server.post("/tokenize", {"content": "q\u0301"})["tokens"]
+    assert ids == tokenizer.encode("q\u0301") and len(ids) == 2
 
 
 @needs_llama_cpp
@@ -238,3 +251,13 @@ def test_what_llama_cpp_would_compute_differently_is_refused(tmp_path, family, c
     save_file({}, folder / "model.safetensors")
     with pytest.raises(InputError, match=f"as GGUF: .*{cause}.*export.converter"):
         Gguf().preflight(files_of(folder), ExportSettings(), False)
+
+
+@needs_llama_cpp
+@needs_ollama
+def test_a_run_exports_what_its_experts_learned(pipeline):
+    published(pipeline.folder / "base", "qwen3.5 with experts apart")
+    settings = "model.name=base/model", "train.max_steps=2", "train.lr=0.01", "export.quantization=f16"
+    exports = pipeline.run(*settings, "export.formats=[ollama]").record["exports"]
+    assert exports["gguf"]["check"]["status"] == exports["ollama"]["check"]["status"] == "passed"
+    assert exports["gguf"]["check"]["kl"] < 1e-3 < exports["gguf"]["check"]["kl_to_base"]
