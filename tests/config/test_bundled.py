@@ -3,11 +3,14 @@
 import json
 import math
 import re
+from copy import deepcopy
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import yaml
 from jsonschema import Draft7Validator
+from safetensors.numpy import load_file
 from transformers import AutoConfig
 
 from ftpipe.backends.job import Setup
@@ -19,6 +22,9 @@ from ftpipe.hardware.selection import Device
 from ftpipe.models.loading import empty_model
 from ftpipe.models.stats import ModelStats
 from tests.data.labelling import tokenizer_for, trl_template
+from tests.exporters.gguf_support import save_model
+from tests.exporters.test_scaled_bases import MXFP4, twins
+from tests.families import FAMILIES, WITH_EXPERTS
 from tests.support import chat_rows, pair_rows, tiny_model, write_rows
 
 RECIPE_FILES = {path.stem: path for path in sorted(RECIPES.rglob("*")) if path.suffix in (".yaml", ".yml")}
@@ -43,6 +49,33 @@ MODELS = {
     "Phi-4-mini-instruct": ("phi3", "phi3", (3072, 8192, 32, 24, 8, 128), 200064, True),
     "SmolLM2-135M-Instruct": ("llama", "smollm2", (576, 1536, 30, 9, 3, 64), 49152, True),
     "SmolLM2-360M": ("llama", "smollm2", (960, 2560, 32, 15, 5, 64), 49152, True),
+    "Qwen3.5-4B": ("qwen3_5", "qwen3_5_think", (2560, 9216, 32, 16, 4, 256), 248320, True),
+    "Qwen3-30B-A3B": ("qwen3_moe", "qwen3", (2048, 6144, 48, 32, 4, 128), 151936, False),
+    "gemma-4-E4B-it": ("gemma4", "gemma4_v5", (2560, 10240, 42, 8, 2, 256), 262144, True),
+    "gpt-oss-20b": ("gpt_oss", "gptoss", (2880, 2880, 24, 64, 8, 64), 201088, False),
+}
+# What else differs from an architecture's defaults: in the real model, and in the tiny one.
+OPTIONS = {
+    "qwen3_5": ({}, FAMILIES["qwen3_5_text"]),
+    "qwen3_moe": ({"norm_topk_prob": True}, {**FAMILIES["qwen3_moe"], "norm_topk_prob": True}),
+    "gemma4": (
+        {"num_kv_shared_layers": 18},
+        {
+            **FAMILIES["gemma4_text"],
+            "num_hidden_layers": 4,
+            "layer_types": FAMILIES["gemma4_text"]["layer_types"] * 2,
+            "num_kv_shared_layers": 2,
+            "final_logit_softcapping": 30.0,
+            "pad_token_id": 0,
+        },
+    ),
+    "gpt_oss": ({"num_local_experts": 32}, {}),
+}
+TOWERS = {
+    "qwen3_5": {
+        "vision_config": {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
+    },
+    "gemma4": {"vision_config": {}, "audio_config": {}},
 }
 CALL = {"type": "function", "function": {"name": "find", "arguments": {"item": 1}}}
 TOOL = {"type": "function", "function": {"name": "find", "description": "Find it.", "parameters": {"type": "object"}}}
@@ -57,7 +90,9 @@ def rows_for(name, wanted):
     if name == "qwen_tools":
         asked = ({"role": "user", "content": row["question"]} for row in rows)
         return [{"messages": [each, {"role": "assistant", "tool_calls": [CALL]}], "tools": [TOOL]} for each in asked]
-    return [{**row, "reasoning": "Let me look."} for row in rows] if name == "qwen_reasoning" else rows
+    return (
+        [{**row, "reasoning": "Let me look."} for row in rows] if name in ("qwen_reasoning", "gpt_oss_qlora") else rows
+    )
 
 
 @pytest.mark.parametrize("name", RECIPE_FILES)
@@ -65,8 +100,15 @@ def test_a_recipe_trains_a_step_on_a_tiny_model_of_its_architecture(pipeline, co
     typed = [f"+recipe={name}", *NEEDS.get(name, [])]
     wanted = config(*typed, "data.path=mine.jsonl")
     architecture, template, _, _, is_tied = MODELS[wanted.model.name.rpartition("/")[2]]
-    tiny_model("tiny", architecture, head_dim=8, tie_word_embeddings=is_tied)
-    tokenizer_for(trl_template(template)).save_pretrained("tiny")
+    tokenizer = tokenizer_for(trl_template(template))
+    if architecture == "gpt_oss":
+        tokenizer.save_pretrained(twins(Path(), architecture, MXFP4)[0].rename("tiny"))
+    elif architecture in OPTIONS:
+        own = {"vocab_size": 384, "tie_word_embeddings": is_tied, **OPTIONS[architecture][1]}
+        save_model("tiny", tokenizer, architecture, **own)
+    else:
+        tiny_model("tiny", architecture, head_dim=8, tie_word_embeddings=is_tied)
+        tokenizer.save_pretrained("tiny")
     write_rows(pipeline.data, rows_for(name, wanted))
     here = "model.name=tiny", "train.max_steps=1"
     if wanted.engine.is_distributed:
@@ -77,6 +119,10 @@ def test_a_recipe_trains_a_step_on_a_tiny_model_of_its_architecture(pipeline, co
     training = run.record["training"]
     assert training["engine"] == wanted.engine.name and "chunked loss" in training["fast_paths"]
     assert "packing" in training["fast_paths"] or training["static_shapes"]
+    if architecture in OPTIONS:
+        assert {"packing", "chunked loss", "fused layers"} <= {*training["fast_paths"]}
+        adapted = load_file(run.path / "adapter/adapter_model.safetensors")
+        assert any(".experts." in name for name in adapted) == (architecture in WITH_EXPERTS)
     assert run.path.name.startswith(f"{name}-") and run.record["status"] == "done" and len(run.losses) == 1
     assert yaml.safe_load((run.path / "config.yaml").read_text())["method"]["name"] == wanted.method.name
     if wanted.method.has_adapter:
@@ -88,7 +134,10 @@ def test_a_recipe_states_the_least_memory_that_plan_finds_for_its_longest_rows(c
     wanted = config(f"+recipe={name}", *NEEDS.get(name, []))
     architecture, _, sizes, vocabulary, is_tied = MODELS[wanted.model.name.rpartition("/")[2]]
     sized = dict(zip(SIZES, sizes, strict=True), vocab_size=vocabulary, tie_word_embeddings=is_tied, dtype="bfloat16")
-    whole = AutoConfig.for_model(architecture, **sized)
+    sized |= OPTIONS.get(architecture, [{}])[0]
+    if architecture in TOWERS:
+        sized = {"text_config": sized, **TOWERS[architecture], "tie_word_embeddings": is_tied, "dtype": "bfloat16"}
+    whole = AutoConfig.for_model(architecture, **deepcopy(sized))
     stats = ModelStats.of_model(empty_model(name, whole, False), sized)
     about = yaml.safe_load(RECIPE_FILES[name].read_text(encoding="utf-8"))["about"]
     ranks, stated = re.fullmatch(r"(?:(\d+) × )?(\d+) GB", about["memory"]).groups("1")

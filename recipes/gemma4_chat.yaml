@@ -1,0 +1,18 @@
+# For your own data, add data.path=mine.jsonl.
+about:
+  purpose: Chat, Gemma 4 E4B with LoRA
+  memory: 21 GB
+
+defaults:
+  - override /data: alpaca
+
+model:
+  name: google/gemma-4-E4B-it
+
+data:
+  max_length: 2048
+
+train:
+  epochs: 1
+  batch_size: 16
+  lr: 2e-4

@@ -1,0 +1,26 @@
+# Add data.path=mine.jsonl, with reasoning_content in its messages, a reasoning column, or <think> in its answers.
+# The model is published in MXFP4. Its experts are turned into nf4 while loading.
+about:
+  purpose: Reasoning, gpt-oss 20B with QLoRA on your own chains of thought
+  memory: 20 GB
+
+defaults:
+  - override /method: qlora
+
+model:
+  name: openai/gpt-oss-20b
+
+data:
+  reasoning: keep
+  max_length: 4096
+  # A thought that is cut never reaches its answer.
+  overflow: drop
+
+device:
+  gradient_checkpointing: true
+
+train:
+  epochs: 2
+  batch_size: 16
+  lr: 1e-4
+  save_every: 200

@@ -1,0 +1,19 @@
+# On a GPU, install flash-linear-attention: without it, the linear attention layers are slower.
+# For your own data, add data.path=mine.jsonl.
+about:
+  purpose: Chat, Qwen 3.5 4B with LoRA
+  memory: 14 GB
+
+defaults:
+  - override /data: alpaca
+
+model:
+  name: Qwen/Qwen3.5-4B
+
+data:
+  max_length: 2048
+
+train:
+  epochs: 1
+  batch_size: 16
+  lr: 2e-4

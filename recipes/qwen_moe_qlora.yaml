@@ -1,0 +1,24 @@
+# The experts are quantized and adapted. The routers stay as they are.
+# For your own data, add data.path=mine.jsonl.
+about:
+  purpose: Chat, the Qwen 3 30B-A3B mixture of experts with QLoRA
+  memory: 24 GB
+
+defaults:
+  - override /method: qlora
+  - override /data: alpaca
+
+model:
+  name: Qwen/Qwen3-30B-A3B
+
+data:
+  max_length: 2048
+
+device:
+  gradient_checkpointing: true
+
+train:
+  epochs: 1
+  batch_size: 16
+  lr: 1e-4
+  save_every: 200
