@@ -18,6 +18,12 @@ def text_modules(model: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if module in inside}
 
 
+def decoder_of(model: Any) -> Any:
+    """Return the blocks' model. transformers goes by a module's name, and some families call their head `decoder`."""
+    decoder = model.get_decoder()
+    return decoder if hasattr(decoder, "config") else model.base_model
+
+
 def other_modules(model: Any) -> dict[str, Any]:
     inside = text_modules(model)
     return {name: module for name, module in model.named_modules() if name not in inside}
