@@ -14,7 +14,7 @@ from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids
 from ftpipe.training.objective import Array, Example, LossBatch, Objective
 
 # Raised when the check judges differently, so that cached verdicts are dropped.
-SELF_CHECK_VERSION = 2
+SELF_CHECK_VERSION = 3
 # Relative limits on the loss, the whole gradient and any one parameter's, where there is no more exact answer.
 _LIMITS = {"fp32": (1e-4, 2e-3, 1e-2), "bf16": (2e-2, 0.15, 0.5), "fp16": (1e-2, 0.1, 0.5)}
 # Where there is one, a fast path may be so many times as far from it as the plain path is, and at least this far.
@@ -28,6 +28,8 @@ PROBE_LOSS_SCALE = 64.0
 PROBE_BUDGET = 32
 _EXACT = "the plain model's in fp32"
 CRASHED, NO_MEMORY = "it failed on a probe: ", "there was too little memory to check it"
+# A trait of the architecture, which the banner states without a warning.
+NO_SHARED_STATE = "its state-space or convolution layers cannot start from a shared prefix's state"
 # A full fine-tune has no room for a second copy of its gradients.
 _SAMPLES_PER_PARAMETER = 1 << 16
 

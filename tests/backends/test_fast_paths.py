@@ -102,14 +102,6 @@ def test_a_shared_prefix_enters_the_model_once_however_many_passes_there_are(mod
     assert sum(str(ids).count(str(prefix)[1:-1]) for ids in seen) == 1
 
 
-def test_a_state_space_hybrid_loses_packing_and_keeps_the_other_paths(tmp_path):
-    folder = tiny_model(tmp_path / "model", "jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1)
-    backend = load(folder)
-    assert "state-space" in check(backend)[PACKING]
-    assert backend.execution.fast_paths == (CHUNKED_LOSS, FUSED_LAYERS)
-    assert_same(gradients_of(backend, sequences()), plain_answer(backend, folder, sequences()))
-
-
 def test_a_window_that_only_the_mask_knows_is_caught(tmp_path, monkeypatch):
     folder = tiny_model(tmp_path / "model", "mistral", sliding_window=60)
     segment = attention._segment

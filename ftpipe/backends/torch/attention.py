@@ -1,7 +1,6 @@
 """Attention over a packed micro-batch, in which each segment sees itself and its ancestors and nothing else."""
 
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,52 +10,19 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from ftpipe.backends.torch.flash import flash, spans, suits_flash
+from ftpipe.backends.torch.layout import CannotPack, Layout
 from ftpipe.backends.torch.tensors import to_device
 
 PACKED_ATTENTION = "ftpipe_packed"
 # bf16 rounds to about 0.5%, and a misplaced mask is off by over 50%.
 _FLASH_TOLERANCE = 0.05
-KeysAndValues = dict[nn.Module, tuple[Tensor, Tensor]]
-
-
-@dataclass
-class Layout:
-    # Of the prefixes that earlier micro-batches left, then of this one's own segments.
-    lengths: list[int]
-    # For each of this micro-batch's segments, the numbers of those that it sees, its own last.
-    paths: list[list[int]]
-    device: torch.device
-    inherited: list[KeysAndValues]
-    # Filled with this micro-batch's own keys and values, where later ones need them.
-    kept: KeysAndValues | None = None
-    use_flash: bool = False
-    layers_seen: set[nn.Module] = field(default_factory=set)
-    _masks: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
-
-    @cached_property
-    def for_flash(self) -> tuple[Tensor | None, Tensor, Tensor, int, int]:
-        """Return which keys to gather (None if they are in order), and where each segment's queries and keys end."""
-        query_lengths = self.lengths[len(self.inherited) :]
-        key_lengths = [sum(self.lengths[seen] for seen in path) for path in self.paths]
-        gather = None
-        if query_lengths != key_lengths:
-            starts = np.cumsum([0, *self.lengths])
-            ranges = [np.arange(starts[seen], starts[seen + 1]) for path in self.paths for seen in path]
-            gather = to_device(np.concatenate(ranges), self.device)
-        ends = to_device(np.cumsum([[0, *query_lengths], [0, *key_lengths]], axis=1, dtype=np.int32), self.device)
-        return gather, ends[0], ends[1], max(query_lengths), max(key_lengths)
-
-    def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        """Return the additive mask for the last so many queries. It is made once for all layers."""
-        if (shape := (queries, keys, window, dtype)) not in self._masks:
-            hidden = torch.full((queries, keys), float("-inf"), dtype=dtype, device=self.device)
-            future = hidden.triu(keys - queries + 1)
-            self._masks[shape] = future + hidden.tril(keys - queries - window) if window else future
-        return self._masks[shape]
+# Fused kernels want heads of a multiple of this.
+_HEAD_ALIGNMENT = 8
 
 
 def packed_attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -66,44 +32,59 @@ def packed_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    layout = ftpipe_layout
+    layout, sinks, chunk = ftpipe_layout, s_aux, _chunk_size(module)
+    if position_bias is not None:
+        raise CannotPack("its attention adds a bias for every pair of tokens in a micro-batch")
     layout.layers_seen.add(module)
     # To (tokens, heads, size). Under autocast the rotary embedding can leave queries and keys wider than values.
     query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+        query = (query * layout.once(_temperature_correction, module.floor_scale, module.attn_scale)).to(value.dtype)
     if layout.kept is not None:
         # Gradient checkpointing calls this again, with tensors that are not part of the graph.
         layout.kept.setdefault(module, (key, value))
     keys, values = (
         [*(earlier[module][at] for earlier in layout.inherited), own] for at, own in enumerate((key, value))
     )
-    size = query.shape[-1]
+    size, value_size = query.shape[-1], value.shape[-1]
     scale = size**-0.5 if scaling is None else scaling
-    if layout.use_flash and not softcap and size == value.shape[-1] and _suits_flash(query.dtype, size):
-        return _flash(query, _joined(keys), _joined(values), layout, scale, sliding_window).unsqueeze(0), None
+    if layout.use_flash and not softcap and size >= value_size and suits_flash(query.dtype, size):
+        # Latent attention has narrower values than keys, which the kernel does not take.
+        value = functional.pad(_joined(values), (0, size - value_size)) if size > value_size else _joined(values)
+        output = flash(query, _joined(keys), value, layout, scale, sliding_window, chunk, sinks)
+        return (output[..., :value_size] if size > value_size else output).unsqueeze(0), None
     # One call for each segment. One masked call for all of them would compute, and discard, all pairs of rows.
-    own_lengths = layout.lengths[len(layout.inherited) :]
-    keys[-1:], values[-1:] = key.split(own_lengths), value.split(own_lengths)
+    keys[-1:], values[-1:] = key.split(layout.own_lengths), value.split(layout.own_lengths)
     outputs = []
-    for queries, path in zip(query.split(own_lengths), layout.paths, strict=True):
+    for queries, path, start in zip(query.split(layout.own_lengths), layout.paths, layout.starts, strict=True):
         seen = _joined([keys[at] for at in path]), _joined([values[at] for at in path])
-        outputs.append(_segment(queries, *seen, layout, scale, sliding_window, softcap))
+        for first_key, first, end in spans(start, len(queries), chunk):
+            own = _sliced(queries, first - start, end - start)
+            key, value = (_sliced(each, first_key, end) for each in seen)
+            outputs.append(_segment(own, key, value, layout, scale, sliding_window, softcap, sinks))
     return _joined(outputs).unsqueeze(0), None
 
 
 @cache
-def flash_is_right(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+def flash_is_right(device: torch.device, dtype: torch.dtype, size: int, with_sinks: bool) -> bool:
     """Try the flash kernel against SDPA, forward and backward. Builds differ in head sizes, windows and masks."""
-    if not _suits_flash(dtype, size):
+    if not suits_flash(dtype, size):
         return False
     generator = torch.Generator().manual_seed(0)
-    query, key, value, grad = (torch.randn(1, heads, 24, size, generator=generator) for heads in (4, 2, 2, 4))
+    *given, grad = (torch.randn(1, heads, 24, size, generator=generator) for heads in (4, 2, 2, 4))
+    given += [torch.linspace(0, 3, 4)] if with_sinks else []
 
     def results(use_flash: bool, window: int | None) -> list[Tensor]:
-        q, k, v = inputs = [each.to(device, dtype).requires_grad_() for each in (query, key, value)]
+        inputs = [each.to(device, dtype).requires_grad_() for each in given]
+        (q, k, v), sinks = inputs[:3], inputs[3] if with_sinks else None
         layout = Layout([9, 8, 7], [[0], [0, 1], [0, 2]], device, [], use_flash=use_flash)
-        output, _ = packed_attention(nn.Module(), q, k, v, None, ftpipe_layout=layout, sliding_window=window)
+        output, _ = packed_attention(
+            nn.Module(), q, k, v, None, ftpipe_layout=layout, sliding_window=window, s_aux=sinks
+        )
         return [output, *torch.autograd.grad(output, inputs, grad.to(output).transpose(1, 2).contiguous())]
 
     try:
@@ -114,34 +95,41 @@ def flash_is_right(device: torch.device, dtype: torch.dtype, size: int) -> bool:
     return all((ours - plain).float().norm() <= _FLASH_TOLERANCE * plain.float().norm() for ours, plain in pairs)
 
 
-def _suits_flash(dtype: torch.dtype, size: int) -> bool:
-    return dtype != torch.float32 and 0 < size <= 256 and size % 8 == 0
+def _chunk_size(module: Any) -> int | None:
+    """Return the size of the chunks that a layer's attention stays within. Only its mask would tell us otherwise."""
+    config = getattr(module, "config", None)
+    size: int | None = getattr(config, "attention_chunk_size", None)
+    return size if size and module.config.layer_types[module.layer_idx] == "chunked_attention" else None
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
-    """Call torch's variable-length kernel, whose causal mask lines up the last query with the last key."""
-    gather, query_ends, key_ends, most_queries, most_keys = layout.for_flash
-    if gather is not None:
-        key, value = key.index_select(0, gather), value.index_select(0, gather)
-    limits = {"window_size_left": window - 1, "window_size_right": 0} if window and window < most_keys else {}
-    # The operator behind torch.nn.attention.varlen, whose own signature differs from release to release.
-    return torch.ops.aten._flash_attention_forward(
-        query, key, value, query_ends, key_ends, most_queries, most_keys, 0.0, True, False, scale=scale, **limits
-    )[0]
+def _temperature_correction(layout: Layout, floor: float, slope: float) -> Tensor:
+    """Llama 4 scales a query by its index among the packed tokens. Return the factor that makes it its position's."""
+    positions = np.concatenate([at + np.arange(n) for at, n in zip(layout.starts, layout.own_lengths, strict=True)])
+    wanted, applied = (np.log1p((each + 1) // floor) * slope + 1 for each in (positions, np.arange(len(positions))))
+    return to_device((wanted / applied).astype(np.float32), layout.device)[:, None, None]
 
 
 def _segment(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None, softcap: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
+    window, value_size = window if window and window < len(key) else None, value.shape[-1]
+    if sinks is not None:
+        query, key, value = _with_sink(query, key, value, sinks / scale)
     queries, prefix = len(query), len(key) - len(query)
-    window = window if window and window < len(key) else None
     # A causal kernel skips what a mask only hides. Behind a short prefix, idle queries in its place cost less.
     is_causal = not window and not softcap and prefix * 8 <= max(queries - 512, 0)
     if is_causal and prefix:
         query = torch.cat([query.new_zeros(prefix, *query.shape[1:]), query])
     if query.is_cuda or softcap:
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
-    mask = None if is_causal else layout.mask(queries, len(key), window, query.dtype)
+    mask = None if is_causal else layout.once(_mask, queries, len(key), window, sinks is not None, query.dtype)
     query, key, value = [each.unsqueeze(0).transpose(1, 2) for each in (query, key, value)]
     if softcap:
         # Recomputed in the backward pass, since every layer's scores would not fit.
@@ -151,12 +139,36 @@ def _segment(
             query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=True
         )
     output = output.transpose(1, 2).squeeze(0)
+    output = output if sinks is None else output[..., :value_size]
     return output if len(output) == queries else output[prefix:]
+
+
+def _with_sink(query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Make the sink a first key without a value. It alone meets a new part of each query, which holds its score."""
+    extra = functional.pad(scores.to(query.dtype)[:, None], (0, _HEAD_ALIGNMENT - 1))
+    key, value = (functional.pad(each, (0, _HEAD_ALIGNMENT, 0, 0, 1, 0)) for each in (key, value))
+    key[0, :, -_HEAD_ALIGNMENT].fill_(1)
+    return torch.cat([query, extra.expand(len(query), -1, -1)], -1), key, value
+
+
+def _mask(layout: Layout, queries: int, keys: int, window: int | None, has_sink: bool, dtype: torch.dtype) -> Tensor:
+    """Return the additive mask for the last so many queries."""
+    hidden = torch.full((queries, keys), float("-inf"), dtype=dtype, device=layout.device)
+    future = hidden.triu(keys - queries + 1)
+    mask = future + hidden.tril(keys - queries - window) if window else future
+    if has_sink:
+        mask[:, 0].zero_()
+    return mask
 
 
 def _soft_capped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, softcap: float) -> Tensor:
     scores = torch.tanh((query @ key.mT).float() * (scale / softcap)) * softcap
     return torch.softmax(scores + mask, -1).to(value.dtype) @ value
+
+
+def _sliced(tensor: Tensor, start: int, stop: int) -> Tensor:
+    # Even a slice of everything would cost a copy in the backward pass.
+    return tensor if stop - start == len(tensor) else tensor[start:stop]
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:

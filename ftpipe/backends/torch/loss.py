@@ -15,6 +15,10 @@ from ftpipe.hardware.table import DEVICES
 # Each row's weight in a sum, or any other way from the rows' losses to the one loss.
 Weights = Tensor | Callable[[Tensor], Tensor]
 _MIN_ROWS_AT_ONCE = 64
+# What configs call the steps between the output layer and the loss. The self-check catches any other.
+_MULTIPLIERS = "logit_scale", "lm_head_multiplier", "output_multiplier"
+_DIVISORS = "logits_scaling", "logits_mup_width_multiplier"
+_SOFT_CAPS = "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,8 @@ class ChunkedHead:
         self._layer: nn.Linear = tokens.get_base_layer() if tokens else head
         self._deltas = tokens.trainable_tokens_delta if tokens else {}
         self._row_ids = torch.tensor(tokens.token_indices["default"], device=device) if tokens else None
-        self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        self._softcap = getattr(config, "final_logit_softcapping", None)
+        self._scale = (_setting(config, _MULTIPLIERS) or 1.0) / (_setting(config, _DIVISORS) or 1.0)
+        self._softcap = _setting(config, _SOFT_CAPS)
         self._dtype, self._kernels = dtype, kernels
 
     def loss(self, hidden: Tensor, targets: Tensor, weights: Weights) -> Tensor:
@@ -46,6 +50,10 @@ class ChunkedHead:
             return _ChunkedLoss.apply(
                 hidden, layer.weight, layer.bias, self._deltas.get("default"), targets, weights, options
             )
+
+
+def _setting(config: Any, names: Sequence[str]) -> float | None:
+    return next((value for name in names if (value := getattr(config, name, None))), None)
 
 
 class _ChunkedLoss(torch.autograd.Function):

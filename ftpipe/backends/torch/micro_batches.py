@@ -10,16 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.torch.attention import PACKED_ATTENTION, KeysAndValues, Layout, flash_is_right
+from ftpipe.backends.torch.attention import PACKED_ATTENTION, flash_is_right
 from ftpipe.backends.torch.compiling import compiled_blocks, room_for_every_shape
 from ftpipe.backends.torch.devices.base import TorchDevice
+from ftpipe.backends.torch.experts.balancing import RouterLoss
+from ftpipe.backends.torch.experts.layers import expert_layers
 from ftpipe.backends.torch.float32 import InFloat32
 from ftpipe.backends.torch.fused.layers import fused_layers
 from ftpipe.backends.torch.kernels import kernels
+from ftpipe.backends.torch.layout import CannotPack, Carried, Layout
 from ftpipe.backends.torch.loss import ChunkedHead
+from ftpipe.backends.torch.mixers.finding import token_mixers, uses_attention_interface
+from ftpipe.backends.torch.mixers.packing import PackedMixers
 from ftpipe.backends.torch.tensors import DTYPES, to_device
+from ftpipe.models.layers import decoder_of
 from ftpipe.training.batching.micro_batches import bucket
 from ftpipe.training.batching.plan import (
     CHUNKED_LOSS,
@@ -35,12 +42,8 @@ from ftpipe.training.batching.plan import (
 from ftpipe.training.batching.prefix_tree import Ids, Segment
 from ftpipe.training.objective import MicroBatchLoss, SequenceLogProbs
 
-# A prefix that is waiting for its backward, with its keys and values detached from its graph.
-Held = tuple[Segment, KeysAndValues]
-
-
-class CannotPack(Exception):
-    """The model mixes tokens somewhere other than in the attention that we provide."""
+# A prefix that is waiting for its backward, with what its layers carry on detached from its graph.
+Held = tuple[Segment, Carried]
 
 
 class LossModel(nn.Module):
@@ -50,19 +53,26 @@ class LossModel(nn.Module):
         super().__init__()
         self.model = model
         self._dtype, self._device = DTYPES[job.device.precision], hardware.device
-        self._plain_attention = self._attention = model.get_decoder().config._attn_implementation
+        self._plain_attention = self._attention = decoder_of(model).config._attn_implementation
         self._fused_attention = hardware.fused_attention
+        attentions = [module for module in decoder_of(model).modules() if uses_attention_interface(module)]
+        self._packed_attention = PACKED_ATTENTION if attentions else None
+        has_sinks = any(hasattr(module, "sinks") for module in attentions)
         self.uses_flash = hardware.may_have_flash_attention() and flash_is_right(
-            self._device, self._dtype, _head_size(model.config.get_text_config())
+            self._device, self._dtype, _head_size(model.config.get_text_config()), has_sinks
         )
+        may_pack = job.settings.fast_paths and not job.has_static_shapes
+        self.mixers = PackedMixers(token_mixers(model) if may_pack else [], self._device, self._dtype)
         elementwise = kernels(job.settings.compile and not job.has_static_shapes)
         self._head = ChunkedHead(model, lambda: self._dtype, elementwise, self._device)
         # The forwards that a fast path puts on modules.
-        self._forwards: dict[str, dict[nn.Module, Callable[..., Any]]] = {}
+        self._forwards: dict[str, dict[nn.Module, Callable[..., Any]]] = {PACKING: self.mixers.forwards()}
         if not job.has_static_shapes:
             self._forwards[FUSED_LAYERS] = fused_layers(model, lambda: self._dtype, elementwise)
         elif job.settings.compile:
             self._forwards[COMPILED_BLOCKS] = compiled_blocks(model, hardware.compile_backend)
+        self._experts = expert_layers(model, lambda: self._dtype)
+        self.router_loss = RouterLoss(model)
         self.execution = ExecutionOptions(1, False, ())
         # They stay on the device until the step's end, so that no micro-batch waits for them.
         self._log_probs: list[tuple[MicroBatchLoss, Tensor]] = []
@@ -71,9 +81,10 @@ class LossModel(nn.Module):
         if training != self.model.training:
             self.model.train(training)
         paths = execution.fast_paths
-        special = PACKED_ATTENTION if PACKING in paths else self._fused_attention if FUSED_ATTENTION in paths else None
+        fused = self._fused_attention if FUSED_ATTENTION in paths else None
+        special = self._packed_attention if PACKING in paths else fused
         if (attention := special or self._plain_attention) != self._attention:
-            self.model.get_decoder().set_attn_implementation(attention)
+            decoder_of(self.model).set_attn_implementation(attention)
             self._attention = attention
         if execution.gradient_checkpointing and not self.execution.gradient_checkpointing:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -88,7 +99,12 @@ class LossModel(nn.Module):
                     vars(module)["forward"] = forward
                 else:
                     vars(module).pop("forward", None)
+        self.fuse_experts(FUSED_LAYERS in paths)
         self.execution, self._log_probs = execution, []
+
+    def fuse_experts(self, fused: bool) -> None:
+        for layer in self._experts:
+            layer.configure(fused=fused)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._device.type, self._dtype) if self._dtype != torch.float32 else nullcontext()
@@ -118,9 +134,9 @@ class LossModel(nn.Module):
         return {at: row for loss, values in self._log_probs for at, row in loss.by_example(values.tolist()).items()}
 
     def _run(self, current: MicroBatch, held: list[Held], scale: float, count: Callable[[int], None]) -> Tensor:
-        kept: KeysAndValues = {}
+        kept: Carried = {}
         loss = self(partial(self.loss_of, current, held, kept if current.dependents else None, scale))
-        total = loss.detach()
+        total, layout = loss.detach(), self.mixers.layout
         loose = {
             layer: (key.detach().requires_grad_(key.requires_grad), value.detach().requires_grad_(value.requires_grad))
             for layer, (key, value) in kept.items()
@@ -131,7 +147,9 @@ class LossModel(nn.Module):
             # The dependents left their gradients on the loose copies. One backward carries them all on.
             pairs = [pair for layer in kept for pair in zip(kept[layer], loose[layer], strict=True)]
             roots = {original: copy.grad for original, copy in pairs if copy.grad is not None}
+            self.mixers.layout = layout
             torch.autograd.backward([loss, *roots], [torch.ones_like(loss), *roots.values()])
+        self.mixers.layout = None
         count(current.tokens)
         return total
 
@@ -139,7 +157,11 @@ class LossModel(nn.Module):
         """Run `compute`. A sharded engine gathers weights only in this call, and would search other arguments."""
         return compute()
 
-    def loss_of(self, current: MicroBatch, held: Sequence[Held], kept: KeysAndValues | None, scale: float) -> Tensor:
+    def loss_of(self, current: MicroBatch, held: Sequence[Held], kept: Carried | None, scale: float) -> Tensor:
+        loss = self._token_loss(current, held, kept, scale)
+        return self.router_loss.added_to(loss, current.segments, packed=PACKING in self.execution.fast_paths)
+
+    def _token_loss(self, current: MicroBatch, held: Sequence[Held], kept: Carried | None, scale: float) -> Tensor:
         segments, execution = current.segments, self.execution
         packed, chunked = PACKING in execution.fast_paths, CHUNKED_LOSS in execution.fast_paths
         lengths = [len(segment.tokens) for segment in segments]
@@ -159,11 +181,11 @@ class LossModel(nn.Module):
         inputs = self._packed(segments, held, kept) if packed else self._padded(segments, width)
         with self.autocast():
             if chunked:
-                outputs = self.model.base_model(**inputs).last_hidden_state.flatten(0, 1)
+                outputs = _body(self.model)(**inputs).last_hidden_state.flatten(0, 1)
             else:
                 outputs = self.model(**inputs, **({"logits_to_keep": places} if packed else {})).logits.flatten(0, 1)
-        if packed:
-            self._check_all_layers_were_packed(inputs["ftpipe_layout"])
+        if packed and not inputs["ftpipe_layout"].layers_seen:
+            raise CannotPack("none of its blocks mixes tokens in a way that can be packed")
         if not execution.static_shapes and (chunked or not packed):
             outputs = outputs.index_select(0, places)
         if chunked:
@@ -183,25 +205,28 @@ class LossModel(nn.Module):
             row[: len(segment.tokens)] = segment.tokens
         return {"input_ids": to_device(ids, self._device), "use_cache": False}
 
-    def _packed(self, segments: Sequence[Segment], held: Sequence[Held], kept: KeysAndValues | None) -> dict[str, Any]:
+    def _packed(self, segments: Sequence[Segment], held: Sequence[Held], kept: Carried | None) -> dict[str, Any]:
         numbers = {segment: at for at, segment in enumerate([*(prefix for prefix, _ in held), *segments])}
         paths = [[numbers[seen] for seen in segment.path()] for segment in segments]
         tokens = np.concatenate([[s.tokens, s.start + np.arange(len(s.tokens))] for s in segments], axis=1)
         ids, positions = to_device(tokens, self._device)
         lengths, inherited = [len(segment.tokens) for segment in numbers], [loose for _, loose in held]
-        layout = Layout(lengths, paths, self._device, inherited, kept, self.uses_flash)
+        layout = self.mixers.layout = Layout(lengths, paths, self._device, inherited, kept, self.uses_flash)
         return {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False, "ftpipe_layout": layout}
 
-    def _check_all_layers_were_packed(self, layout: Layout) -> None:
-        blocks = self.model.config.get_text_config().num_hidden_layers
-        if len(layout.layers_seen) < blocks:
-            raise CannotPack(f"only {len(layout.layers_seen)} of its {blocks} blocks use attention that can be packed")
+
+def _body(model: Any) -> Any:
+    """Return the model without its output layer. Llama 4's `base_model` is the whole model."""
+    if model.base_model is not model:
+        return model.base_model
+    return next((child for child in model.children() if isinstance(child, PreTrainedModel)), model)
 
 
 def _head_size(config: Any) -> int:
     """Return the size of an attention head, or 0 for a model that has none."""
     heads = getattr(config, "num_attention_heads", None)
-    return getattr(config, "head_dim", None) or (config.hidden_size // heads if isinstance(heads, int) and heads else 0)
+    size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+    return size or (config.hidden_size // heads if isinstance(heads, int) and heads else 0)
 
 
 def _spread(values: Ids, places: Ids, size: int, fill: int) -> Ids:

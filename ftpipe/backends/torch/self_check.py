@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.self_check import (
     CRASHED,
+    NO_SHARED_STATE,
     PROBE_BUDGET,
     PROBE_LOSS_SCALE,
     ProbeResult,
@@ -25,16 +27,18 @@ from ftpipe.backends.self_check import (
 )
 from ftpipe.backends.torch.devices.base import is_out_of_memory
 from ftpipe.backends.torch.engines.base import Engine
-from ftpipe.backends.torch.micro_batches import CannotPack, LossModel
+from ftpipe.backends.torch.layout import CannotPack
+from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.data.tokens.sequence import Row
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.training.batching.plan import PACKING, PREFIX_SHARING, ExecutionOptions
 
+# Rounding can send a token to another expert, which moves gradients as a fault would. A fault shows on every probe.
+_PROBES_WITH_EXPERTS = 4
+
 
 def obstacle_to_packing(model: Any, longest: int) -> str | None:
     """Return a reason against packing that a small probe could miss, if there is one."""
-    if any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules()):
-        return "its state-space or convolution layers would carry one row into the next"
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     fixed_up_to = rope.get("original_max_position_embeddings") or getattr(config, "max_position_embeddings", 0)
@@ -77,8 +81,10 @@ class _Probe:
             return None
 
     def _outcome(self, paths: tuple[str, ...]) -> ProbeResult:
-        # The plain model takes the short rows in one micro-batch, which is quicker and changes nothing.
-        cut = replace(self._execution, max_tokens=PROBE_BUDGET if paths else 8 * PROBE_BUDGET, fast_paths=paths)
+        # The plain model takes the short rows in one micro-batch, which is quicker and changes nothing. So does
+        # packing without shared prefixes, or no row would have a neighbour to leak into.
+        together = not paths or (PACKING in paths and PREFIX_SHARING not in paths)
+        cut = replace(self._execution, max_tokens=8 * PROBE_BUDGET if together else PROBE_BUDGET, fast_paths=paths)
         engine, plan = self._engine, probe_plan(self._rows, cut, self._job.objective)
         engine.zero_grad()
         self._model.configure(cut, training=True)
@@ -94,11 +100,19 @@ def check_fast_paths(
     model: LossModel, engine: Engine, execution: ExecutionOptions, job: Job, window: int
 ) -> dict[str, str]:
     """Return the execution's fast paths that cannot be used, each with the reason."""
-    wanted = execution.fast_paths
+    cannot_share = PREFIX_SHARING in execution.fast_paths and not model.mixers.can_share_prefixes
+    refused = {PREFIX_SHARING: NO_SHARED_STATE} if cannot_share else {}
+    wanted = tuple(path for path in execution.fast_paths if path not in refused)
+    has_experts = any("expert" in name for name, _ in model.named_modules())
+
+    @cache
+    def probe(number: int) -> _Probe:
+        return _Probe(model, engine, execution, job, probe_rows(np.roll(job.sample_tokens, 7 * number), window))
 
     def objection(paths: tuple[str, ...]) -> str | None:
         try:
-            return probe.objection(paths)
+            reason, others = probe(0).objection(paths), range(1, _PROBES_WITH_EXPERTS if has_experts else 1)
+            return reason if reason and all(probe(number).objection(paths) for number in others) else None
         except CannotPack as obstacle:
             return str(obstacle)
         except Exception as error:
@@ -112,10 +126,10 @@ def check_fast_paths(
             return f"{CRASHED}{first_line(error)}"
 
     with _probe_weights(model, engine):
-        probe = _Probe(model, engine, execution, job, probe_rows(job.sample_tokens, window))
+        # Here, since a failure of the plain model is no objection to a fast path.
+        probe(0)
         if objection(wanted) is None:
-            return {}
-        refused: dict[str, str] = {}
+            return refused
         for number, path in enumerate(wanted, 1):
             if path in refused:
                 continue

@@ -84,7 +84,30 @@ def flash_attention(query, key, value, query_ends, key_ends, most_queries, most_
     if query.dtype not in _HALVES or query.shape[-1] % 8 or query_ends.dtype != torch.int32:
         raise fault("FlashAttention takes 16-bit heads of a multiple of 8, and int32 offsets")
     assert causal and not dropout and options.get("window_size_right", 0) == 0
-    outputs = []
+    outputs, log_sums = [], []
+    with torch.autocast("cpu", enabled=False):
+        for _, scores, values in _spans(query, key, value, query_ends, key_ends, most_queries, most_keys, options):
+            outputs.append((scores.softmax(-1) @ values).transpose(0, 1).to(query.dtype))
+            log_sums.append(scores.logsumexp(-1))
+    return torch.cat(outputs), torch.cat(log_sums, 1), query.new_empty(2), query.new_empty(0), query.new_empty(0)
+
+
+def flash_attention_backward(grad, query, key, value, output, log_sum, *rest, **options):
+    """As the kernel does, it takes the softmax's denominator and the output from its caller."""
+    *bounds, dropout, causal, _, _ = rest
+    assert causal and not dropout and log_sum.shape == query.shape[1::-1] and log_sum.dtype == torch.float32
+    assert all(each.is_contiguous() for each in (grad, output, log_sum)) and grad.dtype == output.dtype == query.dtype
+    inputs, total = [each.detach().requires_grad_() for each in (query, key, value)], 0
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        for rows, scores, values in _spans(*inputs, *bounds, options):
+            weights = (scores - log_sum[:, rows, None].detach()).exp()
+            given, answer = (each[rows].detach().transpose(0, 1).float() for each in (grad, output))
+            total = total + (given * (weights @ values - weights.sum(-1, keepdim=True) * answer)).sum()
+        return torch.autograd.grad(total, inputs)
+
+
+def _spans(query, key, value, query_ends, key_ends, most_queries, most_keys, options):
+    """Yield each sequence's rows, its masked scores and its values, with the heads first."""
     for queries, keys in zip(pairwise(query_ends.tolist()), pairwise(key_ends.tolist()), strict=True):
         q, k, v = (
             each[slice(*span)].transpose(0, 1).float() for each, span in ((query, queries), (key, keys), (value, keys))
@@ -94,10 +117,40 @@ def flash_attention(query, key, value, query_ends, key_ends, most_queries, most_
         last = 0 if CARD.flash == "top-left" else k.shape[1] - q.shape[1]
         behind = q.new_ones(q.shape[1]).cumsum(0)[:, None] + last - q.new_ones(k.shape[1]).cumsum(0)
         hidden = (behind < 0) | (behind > options.get("window_size_left", most_keys))
-        with torch.autocast("cpu", enabled=False):
-            scores = (q @ k.mT * options["scale"]).masked_fill(hidden, -torch.inf)
-            outputs.append((scores.softmax(-1) @ v).transpose(0, 1).to(query.dtype))
-    return (torch.cat(outputs),)
+        yield slice(*queries), (q @ k.mT * options["scale"]).masked_fill(hidden, -torch.inf), v
+
+
+def chunk_gated_delta_rule(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    scale=None,
+    initial_state=None,
+    output_final_state=False,
+    use_qk_l2norm_in_kernel=False,
+    cu_seqlens=None,
+    cu_seqlens_cpu=None,
+):
+    """flash-linear-attention's kernel, as transformers' own rule on one sequence at a time."""
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    assert q.is_cuda and q.dtype == k.dtype == v.dtype in _HALVES and len(q) == 1 and scale is None
+    assert cu_seqlens.is_cuda and cu_seqlens.dtype == torch.int64 and cu_seqlens_cpu.is_cpu
+    assert initial_state is None or (len(initial_state), initial_state.dtype) == (len(cu_seqlens) - 1, torch.float32)
+    with torch.autocast("cuda", enabled=False):
+        results = [
+            torch_chunk_gated_delta_rule(
+                *(each[:, start:end] for each in (q, k, v, g, beta)),
+                initial_state=None if initial_state is None else initial_state[number, None],
+                output_final_state=True,
+                use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+            )
+            for number, (start, end) in enumerate(pairwise(cu_seqlens_cpu.tolist()))
+        ]
+    outputs, states = zip(*results, strict=True)
+    return torch.cat(outputs, 1), torch.cat(states) if output_final_state else None
 
 
 def add_paging(functional):

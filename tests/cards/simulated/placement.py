@@ -213,6 +213,7 @@ _ON_THE_CARD = {
     Tensor.__deepcopy__: _copied,
     Tensor.new_tensor: lambda tensor, data, **options: _made(tensor.new_tensor, [data], {"device": DEVICE, **options}),
     aten._flash_attention_forward: operators.flash_attention,
+    aten._flash_attention_backward: operators.flash_attention_backward,
 }
 _BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # Most calls are these, so they take a short way.

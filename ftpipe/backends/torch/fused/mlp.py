@@ -1,6 +1,9 @@
 """A gated MLP that stores its two wide inputs only, and recomputes what is made from them."""
 
 from collections.abc import Callable
+from copy import copy
+from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -11,43 +14,63 @@ from ftpipe.backends.torch.fused.linear import Adapted, adapted_linear
 from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.backends.torch.tensors import ComputeDtype
 
+# The layers that make the gates and the values, or both at once, and the one that follows them.
+_LAYERS = (
+    ("gate_proj", "up_proj", "down_proj"),
+    ("w1", "w3", "w2"),
+    ("gate_up_proj", "down_proj"),
+    ("input_linear", "output_linear"),
+)
+
 
 def gated_mlp(module: Any, dtype: ComputeDtype, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
-    children = {name for name, _ in module.named_children()}
-    is_split = children == {"gate_proj", "up_proj", "down_proj", "act_fn"}
-    if not is_split and children != {"gate_up_proj", "down_proj", "activation_fn"}:
+    children = dict(module.named_children())
+    names = next((names for names in _LAYERS if children.keys() >= set(names)), None)
+    if names is None or (activation := _activation_of(module, names)) is None:
         return None
-    activation = _name_of(module.act_fn if is_split else module.activation_fn, next(module.parameters()).device)
-    if activation is None:
-        return None
-    if is_split:
-        found = [adapted_linear(each, dtype) for each in (module.gate_proj, module.up_proj, module.down_proj)]
-        layers = [layer for layer in found if layer and not layer.dropout]
-        if len(layers) == 3:
-            return lambda inputs: AdaptedMlp.apply(
-                inputs.to(dtype()),
-                layers,
-                activation,
-                kernels,
-                *(matrix for layer in layers for matrix in (layer.down, layer.up)),
-            )
+    found = [adapted_linear(children[name], dtype) for name in names]
+    layers = [layer for layer in found if layer and not layer.dropout]
+    if len(layers) == 3:
+        return lambda inputs: AdaptedMlp.apply(
+            inputs.to(dtype()),
+            layers,
+            activation,
+            kernels,
+            *(matrix for layer in layers for matrix in (layer.down, layer.up)),
+        )
 
     def forward(inputs: Tensor) -> Tensor:
-        both = (
-            (module.gate_proj(inputs), module.up_proj(inputs)) if is_split else module.gate_up_proj(inputs).chunk(2, -1)
-        )
-        outputs: Tensor = module.down_proj(Gate.apply(*both, activation, kernels))
+        # Looked up at each use, since a method may still replace them.
+        *first, last = (getattr(module, name) for name in names)
+        both = [layer(inputs) for layer in first] if first[1:] else first[0](inputs).chunk(2, -1)
+        outputs: Tensor = last(Gate.apply(*both, activation, kernels))
         return outputs
 
     return forward
 
 
-def _name_of(activation: nn.Module, device: torch.device) -> str | None:
-    if any(True for _ in activation.parameters()):
+def _activation_of(module: Any, names: tuple[str, ...]) -> str | None:
+    """Name the activation, if the module does nothing else between its layers. Some also scale or clamp there."""
+    others = [child for name, child in module.named_children() if name not in names]
+    has_weights = any(True for each in others for _ in each.parameters()) or [*module.parameters(recurse=False)]
+    if has_weights or others[1:] or any(isinstance(each, nn.Dropout) for each in others):
         return None
-    sample = torch.linspace(-4, 4, 64, device=device)
-    known = {"silu": functional.silu(sample), "gelu": functional.gelu(sample, approximate="tanh")}
-    return next((name for name, values in known.items() if torch.allclose(activation(sample), values, atol=1e-6)), None)
+    if len(signature(type(module).forward).parameters) != 2:
+        return None
+    # Its own forward runs on a copy, in which the layers give fixed answers.
+    gates = torch.linspace(-6, 6, 64, device=next(module.parameters()).device).sinh()[None, None]
+    values, trial = gates.roll(20), copy(module)
+    answers = [gates, values] if len(names) == 3 else [torch.cat([gates, values], -1)]
+    stand_ins = [*(partial(torch.mul, answer) for answer in answers), torch.neg]
+    vars(trial).update(zip(names, stand_ins, strict=True))
+    try:
+        outputs = type(module).forward(trial, gates.new_ones(1, 1, 1))
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        return None
+    if not isinstance(outputs, Tensor) or outputs.shape != gates.shape:
+        return None
+    known = {"silu": functional.silu(gates), "gelu": functional.gelu(gates, approximate="tanh")}
+    return next((name for name, each in known.items() if torch.allclose(-outputs / values, each, atol=1e-6)), None)
 
 
 class Gate(torch.autograd.Function):

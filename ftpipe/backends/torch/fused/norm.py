@@ -1,12 +1,14 @@
 """RMS norms that store one tensor, which the next layer stores anyway where it can be their output."""
 
 from collections.abc import Callable
+from inspect import Parameter, signature
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ftpipe.backends.torch.fused.mlp import Gate
 from ftpipe.backends.torch.kernels import Kernels
 
 _SMALLEST_DIVISOR = 1e-12
@@ -22,9 +24,27 @@ def rms_norm(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None
         sample = torch.linspace(-1, 2, len(weight), device=weight.device)[None, None]
         expected, normalised = module(sample).float(), functional.rms_norm(sample, weight.shape, eps=epsilon)
         offsets = [one for one in (0, 1) if torch.allclose(normalised * (weight.float() + one), expected, 0.02, 1e-3)]
-    if len(offsets) != 1:
+    return _fused_norm(module, epsilon, offsets[0], kernels) if len(offsets) == 1 else None
+
+
+def gated_rms_norm(module: Any, kernels: Kernels) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """Fuse a norm whose output is multiplied by an activated gate. Mamba's kind, which gates first, is left alone."""
+    epsilon, weight = getattr(module, "variance_epsilon", None), getattr(module, "weight", None)
+    if not type(module).__name__.endswith("RMSNormGated") or epsilon is None or weight is None or weight.dim() != 1:
         return None
-    offset = offsets[0]
+    if [each.default for each in signature(module.forward).parameters.values()] != [Parameter.empty] * 2:
+        return None
+    with torch.no_grad():
+        sample = torch.linspace(-1, 2, len(weight), device=weight.device)[None]
+        ours = functional.rms_norm(sample, weight.shape, eps=epsilon) * weight * functional.silu(sample.flip(1))
+        if not torch.allclose(ours, module(sample, sample.flip(1)).float(), 0.02, 1e-3):
+            return None
+    norm = _fused_norm(module, epsilon, 0, kernels)
+    return lambda inputs, gate: Gate.apply(gate, norm(inputs), "silu", kernels)
+
+
+def _fused_norm(module: Any, epsilon: float, offset: int, kernels: Kernels) -> Callable[[Tensor], Tensor]:
+    weight = module.weight
     is_invertible = not weight.requires_grad and bool((weight.float() + offset).abs().min() > _SMALLEST_DIVISOR)
 
     def forward(inputs: Tensor) -> Tensor:

@@ -1,0 +1,60 @@
+"""Where the segments of a packed micro-batch lie, and which earlier ones each continues."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+# What each layer carries from a prefix to its continuations: keys and values, or a recurrent layer's two states.
+Carried = dict[nn.Module, tuple[Tensor, Tensor]]
+Derived = TypeVar("Derived")
+
+
+class CannotPack(Exception):
+    """The model mixes tokens in a way that cannot be kept within a row."""
+
+
+@dataclass
+class Layout:
+    # Of the prefixes that earlier micro-batches left, then of this one's own segments.
+    lengths: list[int]
+    # For each of this micro-batch's segments, the numbers of those that it sees, its own last.
+    paths: list[list[int]]
+    device: torch.device
+    inherited: list[Carried]
+    # Filled with what this micro-batch carries on, where later ones need it. It then has one segment.
+    kept: Carried | None = None
+    use_flash: bool = False
+    layers_seen: set[nn.Module] = field(default_factory=set)
+    _derived: dict[Hashable, Any] = field(default_factory=dict)
+
+    @cached_property
+    def own_lengths(self) -> list[int]:
+        return self.lengths[len(self.inherited) :]
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Return where each own segment begins among the packed tokens, and last their number."""
+        return [0, *accumulate(self.own_lengths)]
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Return the position of each own segment's first token in its rows."""
+        return [sum(self.lengths[seen] for seen in path[:-1]) for path in self.paths]
+
+    @cached_property
+    def parents(self) -> list[int | None]:
+        """Return the own segment that each continues. The others begin a row, or continue the last inherited prefix."""
+        first = len(self.inherited)
+        return [path[-2] - first if len(path) > 1 and path[-2] >= first else None for path in self.paths]
+
+    def once(self, derive: Callable[..., Derived], *options: Hashable) -> Derived:
+        """Return `derive(self, *options)`, which is worked out once for all layers."""
+        if (key := (derive, *options)) not in self._derived:
+            self._derived[key] = derive(self, *options)
+        derived: Derived = self._derived[key]
+        return derived

@@ -1,0 +1,158 @@
+"""The gated delta rule over packed segments, a chunk at a time, in torch.
+
+Each token decays a head's state S, writes u = beta (v - k S) to it under its key, and reads q S. Queries and keys are
+scaled to unit length first. Within a chunk the writes are the solution of one triangular system (Yang et al. 2024,
+"Gated Delta Networks"), so only the states are computed in turn.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ftpipe.backends.torch.layout import Layout
+from ftpipe.backends.torch.mixers.chunks import Chunks, chunks_of
+
+_EPSILON = 1e-6
+# Stronger decays count as complete. Products of them would be denormal numbers, which are slow on a CPU.
+_LOG_FLOOR, _FLOOR = -31.0, 1e-13
+# A GPU pays for each step, and a CPU for the arithmetic within a chunk and for its padding.
+_CHUNK_ON_CPU, _CHUNK_ON_GPU = 32, 64
+
+
+def delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, log_beta: Tensor, state: Tensor | None, layout: Layout
+) -> tuple[Tensor, Tensor | None]:
+    """Take (tokens, heads, ...) and the inherited state. Return the outputs, and the last state if it is to be kept."""
+    chunks = layout.once(chunks_of, value.shape[1], _CHUNK_ON_CPU if value.is_cpu else _CHUNK_ON_GPU)
+    with torch.autocast(value.device.type, enabled=False):
+        outputs, last = _DeltaRule.apply(query, key, value, log_decay[..., None], log_beta[..., None], state, chunks)
+    return outputs, last
+
+
+class _Chunked:
+    """The inputs in chunks, with what follows from them without any state."""
+
+    def __init__(
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, log_beta: Tensor, chunks: Chunks
+    ) -> None:
+        self.steps, self.query_scale = chunks.steps, query.shape[-1] ** -0.5
+        self.query, self.query_factor = _normalised(chunks.cut(query), self.query_scale)
+        self.key, self.key_factor = _normalised(chunks.cut(key), 1.0)
+        self.value = chunks.cut(value)
+        self.beta = chunks.cut_with_padding(log_beta, -torch.inf).exp_()
+        total = chunks.cut_with_padding(log_decay, 0.0).cumsum_(1)
+        # The decays since the chunk's start, until its end, and between any token and a later one.
+        self.since, self.until = _decay(total.clone()), _decay(total[:, -1:] - total)
+        self.between = _decay(total - total.mT).tril_()
+        self.scores = (self.query @ self.key.mT).mul_(self.between)
+
+    def inverse(self) -> Tensor:
+        """Return the matrix that turns what each token would write alone into what it writes after the others."""
+        overlaps = (self.key @ self.key.mT).mul_(self.between).mul_(self.beta)
+        identity = torch.eye(overlaps.shape[-1], device=overlaps.device).expand_as(overlaps)
+        inverse = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True)
+        return functional.hardshrink(inverse, _FLOOR)
+
+    def scan(self, inverse: Tensor, state: Tensor | None, writes: Tensor) -> Iterator[Tensor | None]:
+        """Fill in `writes`. Yield the states before each step (None stands for zeros), and last the final one."""
+        weights = inverse * self.beta.mT
+        if state is not None:
+            state = state.float().repeat(self.steps[0].entries.stop // len(state), 1, 1)
+        for step in self.steps:
+            yield state
+            at, count = step.entries, step.continued
+            key, missing = self.key[at], self.value[at]
+            if state is not None:
+                missing = torch.addcmul(missing, key @ state, self.since[at], value=-1)
+            written = torch.bmm(weights[at], missing, out=writes[at])
+            after = (key[:count] * self.until[at][:count]).mT @ written[:count]
+            if state is not None:
+                after.addcmul_(state[:count], self.since[at][:count, -1:])
+            state = after if step.handed_to is None else after.index_select(0, step.handed_to)
+        yield state if self.steps[-1].continued else None
+
+
+class _DeltaRule(torch.autograd.Function):
+    """Stores its inputs and each chunk's inverse. The states, which are several times larger, are recomputed."""
+
+    @staticmethod
+    def forward(ctx: Any, *given: Any) -> tuple[Tensor, Tensor | None]:
+        query, key, value, log_decay, log_beta, inherited, chunks = given
+        each = _Chunked(query, key, value, log_decay, log_beta, chunks)
+        inverse, writes, outputs = each.inverse(), torch.empty_like(each.value), torch.empty_like(each.value)
+        states = each.scan(inverse, inherited, writes)
+        for step, state in zip(chunks.steps, states, strict=False):
+            if state is None:
+                outputs[step.entries].zero_()
+            else:
+                torch.bmm(each.query[step.entries], state, out=outputs[step.entries]).mul_(each.since[step.entries])
+        last = next(states)
+        ctx.save_for_backward(query, key, value, log_decay, log_beta, inherited, inverse)
+        ctx.chunks = chunks
+        return chunks.joined(outputs.baddbmm_(each.scores, writes), value), last
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_after: Tensor | None) -> tuple[Tensor | None, ...]:
+        query, key, value, log_decay, log_beta, inherited, inverse = ctx.saved_tensors
+        chunks: Chunks = ctx.chunks
+        each = _Chunked(query, key, value, log_decay, log_beta, chunks)
+        writes = torch.empty_like(each.value)
+        states = [*each.scan(inverse, inherited, writes)][:-1]
+        grad = chunks.cut_with_padding(grad, 0.0)
+        grad_scores = (grad @ writes.mT).mul_(each.between)
+        grad_query, grad_key = grad_scores @ each.key, grad_scores.mT @ each.query
+        grad_writes, grad_value = each.scores.mT @ grad, torch.empty_like(writes)
+        # The gradient of each chunk's first decay, which acts on nothing but the state before it.
+        grad_first = torch.zeros_like(each.since[:, :1])
+        grad_log_beta = torch.empty_like(each.beta)
+        for step in reversed(chunks.steps):
+            at, state, since = step.entries, states.pop(), each.since[step.entries]
+            on = slice(at.start, at.start + step.continued)
+            if grad_after is not None:
+                if step.handed_to is not None:
+                    gathered = grad_after.new_zeros(step.continued, *grad_after.shape[1:])
+                    grad_after = gathered.index_add_(0, step.handed_to, grad_after)
+                grad_writes[on].addcmul_(each.key[on] @ grad_after, each.until[on])
+                grad_key[on].addcmul_(writes[on] @ grad_after.mT, each.until[on])
+            through = torch.bmm(inverse[at].mT, grad_writes[at], out=grad_value[at])
+            grad_log_beta[at] = _dot(through, writes[at])
+            through.mul_(each.beta[at])
+            if state is not None:
+                read, corrected = grad[at] * since, grad_value[at] * -since
+                grad_query[at].baddbmm_(read, state.mT)
+                grad_key[at].baddbmm_(corrected, state.mT)
+                grad_state = (each.query[at].mT @ read).baddbmm_(each.key[at].mT, corrected)
+                if grad_after is not None:
+                    grad_state[: step.continued].addcmul_(grad_after, each.since[on, -1:])
+                grad_first[at] = _dot(grad_state.flatten(1), state.flatten(1))[:, None]
+                grad_after = grad_state
+        grad_overlaps = (grad_value @ writes.mT).mul_(each.between).tril_(-1)
+        grad_key.baddbmm_(grad_overlaps + grad_overlaps.mT, each.key, alpha=-1)
+        along_query, along_key = _dot(grad_query, each.query), _dot(grad_key, each.key)
+        along_value = _dot(grad_value, each.value)
+        # Decaying up to a token is the same as shrinking its query and enlarging its value.
+        grad_total = along_query - along_value
+        grad_log_decay = grad_first - (grad_total.cumsum(1) - grad_total)
+        grad_query.addcmul_(each.query, along_query, value=-(each.query_scale**-2)).mul_(each.query_factor)
+        grad_key.addcmul_(each.key, along_key, value=-1).mul_(each.key_factor)
+        gradients = grad_query, grad_key, grad_value, grad_log_decay, grad_log_beta
+        grad_inherited = None
+        if inherited is not None and grad_after is not None:
+            grad_inherited = grad_after.unflatten(0, (-1, len(inherited))).sum(0)
+        return *map(chunks.joined, gradients, (query, key, value, log_decay, log_beta)), grad_inherited, None
+
+
+def _normalised(vectors: Tensor, length: float) -> tuple[Tensor, Tensor]:
+    factor = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True).square_().add_(_EPSILON).rsqrt_().mul_(length)
+    return vectors.mul_(factor), factor
+
+
+def _decay(logarithm: Tensor) -> Tensor:
+    return functional.threshold(logarithm.clamp_(_LOG_FLOOR, 0).exp_(), _FLOOR, 0.0, inplace=True)
+
+
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(-1, keepdim=True)
