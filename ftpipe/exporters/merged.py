@@ -110,7 +110,8 @@ def merged_config(trained: ExportInputs, tensors: "MergedTensors") -> dict[str, 
     stored = model.config.to_diff_dict() if tensors.base.is_cut_to_text else trained.base.config
     config: dict[str, Any] = unquantized(stored, dtype) | {"dtype": dtype, "architectures": [type(model).__name__]}
     text = config.get("text_config") or config
-    text["vocab_size"] = len(model.get_input_embeddings().weight)
+    # Some embeddings have rows beyond the vocabulary, for tokens that are never predicted.
+    text["vocab_size"] = min(len(each.weight) for each in (model.get_input_embeddings(), model.get_output_embeddings()))
     if text is not config:
         # transformers 4 goes by the language model's value, and 5 by the whole model's.
         text["tie_word_embeddings"] = model.get_output_embeddings().weight is model.get_input_embeddings().weight
@@ -118,6 +119,6 @@ def merged_config(trained: ExportInputs, tensors: "MergedTensors") -> dict[str, 
         part["eos_token_id"] = trained.generation_config()["eos_token_id"]
         if "vocab_size" in part:
             part["vocab_size"] = text["vocab_size"]
-        if tensors.base.was_untied:
+        if tensors.is_untied:
             part["tie_word_embeddings"] = False
     return config

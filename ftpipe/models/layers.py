@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from ftpipe.models.adapter_names import lost_layers
+
 
 def is_multimodal(config: Any) -> bool:
     from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -63,4 +65,6 @@ def adaptable_layers(model: Any) -> list[str]:
         parent, _, own = name.rpartition(".")
         return own in ("out_proj", "dt_proj") and hasattr(model.get_submodule(parent), "A_log")
 
-    return [name for name, module in text_modules(model).items() if is_linear(module) and not is_bypassed(name)]
+    layers = [name for name, module in text_modules(model).items() if is_linear(module) and not is_bypassed(name)]
+    lost = lost_layers(model, layers)
+    return [name for name in layers if name not in lost]

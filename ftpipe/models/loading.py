@@ -80,6 +80,11 @@ def load_causal_lm(name: str, folder: Path, trust_remote_code: bool, config: Any
 def grow_embeddings(model: Any, token_ids: Sequence[int]) -> list[int]:
     """Add rows for tokens beyond the model's vocabulary, at the mean of the others. Returns their ids."""
     known, needed = len(model.get_input_embeddings().weight), max(token_ids, default=0) + 1
+    if needed > (predicted := len(model.get_output_embeddings().weight)) and predicted != known:
+        raise InputError(
+            f"This model's embedding has {known:,} rows and its head {predicted:,}, so no token can be added to it. "
+            "Remove model.special_tokens, or use a chat template whose tokens it has."
+        )
     if needed > known:
         model.resize_token_embeddings(needed, mean_resizing=False)
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
@@ -97,6 +102,8 @@ def explain_model_failures(name: str) -> Iterator[None]:
             advice = "comes with Python code of its own. If you trust it, add model.trust_remote_code=true."
         elif isinstance(error, MemoryError) or any(word in str(error) for word in OUT_OF_MEMORY):
             advice = "does not fit in memory. These help: method=qlora, device.precision=bf16, a smaller model."
+        elif "ignore_mismatched_sizes" in str(error):
+            advice = "has weights of other shapes than its config.json gives them. Check that the two belong together."
         elif isinstance(error, ValueError | OSError | ImportError) or type(error).__name__ == "SafetensorError":
             advice = f"cannot be loaded: {first_line(error)} Check its files, or upgrade transformers."
         else:

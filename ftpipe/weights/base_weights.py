@@ -63,6 +63,9 @@ class BaseWeights:
     def read(self, group: Group) -> dict[str, Tensor]:
         return self._oriented(group, group.as_loaded(lambda name: self._stored.read(self._stored_as[name])))
 
+    def is_stored(self, name: str) -> bool:
+        return name in self._homes
+
     def stored_alias(self, name: str) -> str | None:
         """Return the first of a tensor's names under which the files hold it."""
         return next((alias for alias in self.aliases.get(name, []) if alias in self._homes), None)

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from ftpipe.models.layers import decoder_of
+
 # A graph for each shape is the intent. Past its limit, dynamo would quietly stop compiling.
 _LIMITS = {"cache_size_limit": 10_000, "accumulated_cache_size_limit": 20_000}
 
 
 def blocks_of(model: Any) -> list[nn.Module]:
     """Return the decoder's blocks, without those of a vision tower."""
-    count = model.config.get_text_config().num_hidden_layers
-    lists = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList) and len(each) == count]
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    lists = [each for each in decoder_of(model).modules() if isinstance(each, nn.ModuleList) and len(each) == count]
     return list(lists[0]) if lists else []
 
 

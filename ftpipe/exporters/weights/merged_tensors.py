@@ -33,7 +33,15 @@ class MergedTensors(Mapping[str, Tensor]):
         self.blanks: dict[str, Tensor] = {}
         self._groups: dict[str, Group] = {}
         self._made: dict[str, Tensor] = {}
-        homeless = set(self._learned.changes)
+        self._apart = self._adapted_apart()
+        # transformers has one switch for all ties, so one that has to go takes the others with it.
+        self.is_untied = self.base.was_untied or bool(self._apart)
+        # The tied weights that the files lack and that are now written too, each with the name that they hold.
+        self._copies: dict[str, str] = {}
+        for name in self.base.aliases if self._apart else ():
+            if (stored := self.base.stored_alias(name)) and not self.base.is_stored(name):
+                self._copies[name], self.blanks[name] = stored, self._blank(name, self.base.tensors[name])
+        homeless = set(self._learned.changes).difference(self._copies)
         for group in self.base.groups:
             blanks = {name: self._blank(name, stored) for name, stored in self.base.blanks(group).items()}
             homeless -= {self._changed_as(name) for name in blanks if name in self.base.tensors}
@@ -55,6 +63,8 @@ class MergedTensors(Mapping[str, Tensor]):
         return name in self.blanks
 
     def __getitem__(self, name: str) -> Tensor:
+        if name in self._copies:
+            return self._merged(name, self.base.tensor(self._copies[name]))
         if name not in self._made:
             self._made.clear()
             group = self._groups[name]
@@ -87,6 +97,15 @@ class MergedTensors(Mapping[str, Tensor]):
             dtype = torch.float32
         return torch.empty((stored if like is None else like).shape, dtype=dtype, device="meta")
 
+    def _adapted_apart(self) -> set[str]:
+        """Return the weights that several blocks share, as in Zamba, while each block has an adapter of its own."""
+        table, changes = self.base.model.get_input_embeddings().weight, self._learned.changes
+        shared = [name for name in changes if len(self.base.aliases.get(name, [])) > 1]
+        adapted = [name for name in shared if self.base.tensors[name] is not table and not self._learned.replaces(name)]
+        return {alias for name in adapted for alias in self.base.aliases[name]}
+
     def _changed_as(self, name: str) -> str:
         """Return the one name under which the checkpoint holds a weight that may be tied."""
+        if name in self._apart:
+            return name
         return next((alias for alias in self.base.aliases.get(name, []) if alias in self._learned.changes), name)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ftpipe.backends.torch.tensors import to_device
 from ftpipe.models.experts import active_experts
+from ftpipe.models.layers import decoder_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batching.prefix_tree import Segment
 
@@ -23,7 +24,7 @@ AllGather = Callable[[Any], list[Any]]
 
 class RouterLoss:
     def __init__(self, model: Any) -> None:
-        self._decoder = model.get_decoder()
+        self._decoder = decoder_of(model)
         self._active = active_experts(model.config.get_text_config().to_dict())
         self._logits: Sequence[Tensor] = ()
         # For each expert: how many tokens were sent to it, and the sum of its probabilities.

@@ -15,6 +15,7 @@ from ftpipe.backends.job import Job
 from ftpipe.backends.torch.experts.four_bit import unpacked_shapes
 from ftpipe.backends.torch.loading import is_quantized, trainable_dtype
 from ftpipe.backends.torch.methods.base import TorchMethod
+from ftpipe.backends.torch.methods.respelling import respell_for_peft
 from ftpipe.backends.torch.methods.selection import peft_selection
 from ftpipe.backends.torch.tensors import DTYPES
 from ftpipe.methods import trainable
@@ -36,6 +37,7 @@ class Adapter(TorchMethod):
         if folder:
             state = weights if self._is_sharded else None
             self._wrapper.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
+            respell_for_peft(self._wrapper.get_base_model(), folder / "adapter_model.safetensors")
             (folder / "README.md").unlink(missing_ok=True)
 
 

@@ -8,7 +8,6 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from ftpipe.backends.torch.compiling import blocks_of
 from ftpipe.models.layers import decoder_of
-from ftpipe.models.layers import decoder_of
 
 # Whatever mixes tokens must remember them while generating, so its forward takes one of these.
 _MEMORIES = {"cache", "cache_params", "past_key_values", "past_key_value", "layer_past", "state"}
