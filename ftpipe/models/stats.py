@@ -9,7 +9,7 @@ from ftpipe.models.experts import Experts, weights_to_quantize
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.layers import adaptable_layers, is_transposed, text_modules
 from ftpipe.models.loading import empty_model, load_config
-from ftpipe.models.quantized import QUANTIZATION_KEYS, four_bit_format
+from ftpipe.models.quantized import QUANTIZATION_KEYS, four_bit_format, scaled_format
 
 _VERSION = 2
 
@@ -86,5 +86,9 @@ class ModelStats:
     def file_bytes(self) -> int:
         config = {**(self.config.get("text_config") or {}), **self.config}
         width = 2 if (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16") else 4
+        if scaled := scaled_format(self.config):
+            # MXFP4 holds only the experts, with a byte of scale for 32 weights.
+            small, bits = (self.quantizable, 8) if scaled == "FP8" else (self.stacked_parameters, 4.25)
+            return int((self.parameters - small) * width + small * bits / 8)
         packed = self.quantizable_outside_stacks if self.is_quantized else 0
         return (self.parameters - packed) * width + packed * 9 // 16

@@ -11,6 +11,10 @@ from transformers import AutoModelForCausalLM
 
 from ftpipe import InputError
 from ftpipe.cli.main import main
+from ftpipe.models.files import find_model
+from ftpipe.models.settings import ModelSettings
+from ftpipe.models.stats import ModelStats
+from ftpipe.pipeline.store import Store
 from ftpipe.weights.dequantize import StoredTensors
 from tests.exporters.measuring import BOTH, loaded
 from tests.families import family_model
@@ -91,6 +95,14 @@ def test_each_tensor_is_read_as_its_values(tmp_path, settings):
     tensors, expected = tensors_of(base), load_file(plain / "model.safetensors")
     assert tensors.shapes == {name: each.shape for name, each in expected.items()}
     assert all(torch.equal(tensors.read(name).float(), each) for name, each in expected.items())
+
+
+@pytest.mark.parametrize(("family", "settings"), [("qwen3_moe", BY_BLOCK), ("gpt_oss", MXFP4)])
+def test_the_size_of_the_download_is_known_from_the_config(tmp_path, recorder, family, settings):
+    base = twins(tmp_path, family, settings)[0]
+    stats = ModelStats.of(find_model(ModelSettings(str(base)), Store(tmp_path / "cache", recorder)), False)
+    size = sum(each.nbytes for each in load_file(base / "model.safetensors").values())
+    assert stats.file_bytes == pytest.approx(size, rel=0.01)
 
 
 def test_mxfp4_is_read_as_transformers_reads_it(tmp_path):

@@ -67,7 +67,12 @@ def layers_without_gradient(model: LossModel, engine: Engine, execution: Executi
     plain = replace(execution, max_tokens=8 * PROBE_BUDGET, fast_paths=())
     try:
         model.configure(plain, training=True)
-        engine.run(probe_plan(probe_rows(job.sample_tokens, 0), plain, job.objective), None, PROBE_LOSS_SCALE)
+        try:
+            engine.run(probe_plan(probe_rows(job.sample_tokens, 0), plain, job.objective), None, PROBE_LOSS_SCALE)
+        except RuntimeError as error:
+            # torch refuses a backward that would reach nothing.
+            if "does not require grad" not in str(error) or not job.method.has_adapter:
+                raise
         is_reached = {name: bool(engine.gradient(name).any()) for name in engine.parameters if ".lora_B." in name}
     finally:
         engine.zero_grad()
