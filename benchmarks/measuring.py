@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,8 @@ class Workload:
     memory_cap: int | None = None
     # The contender's own settings.
     options: dict[str, Any] = field(default_factory=dict)
+    # The fields of a LoraConfig with which TRL adapts what ftpipe does.
+    targets: dict[str, Any] = field(default_factory=lambda: {"target_modules": "all-linear"})
 
     @property
     def lr(self) -> float:
@@ -53,6 +56,13 @@ def run_worker(module: str, task: dict[str, Any]) -> dict[str, Any]:
             return {"failed": (folder / "log").read_text()[-1500:]}
         measured = {"wall_seconds": time.perf_counter() - started, "peak_mb": usage.ru_maxrss / 1024}
         return {**measured, **json.loads((folder / "result.json").read_text())}
+
+
+def own_peak_mb() -> float:
+    """Return this process's peak resident memory. Linux's ru_maxrss starts at the parent's, which may hold a model."""
+    if (status := Path("/proc/self/status")).exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def measure(contender: str, workload: Workload) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """One training run by one contender. Started by measuring.py, with a folder that holds its task."""
 
 import json
-import resource
 import sys
 import threading
 import time
@@ -10,7 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import Workload
+from benchmarks.measuring import Workload, own_peak_mb
 from ftpipe.models.hub_kernels import without_hub_kernels
 
 
@@ -94,7 +93,7 @@ def with_trl(workload: Workload, folder: Path) -> Measurement:
         "report_to": [],
         **workload.options,
     }
-    adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    adapter = LoraConfig(r=16, lora_alpha=32, task_type="CAUSAL_LM", **workload.targets)
     halves = {"bf16": torch.bfloat16, "fp16": torch.float16} if workload.method != "full" else {}
     dtype = halves.get(workload.precision, torch.float32)
     trainer = SFTTrainer(
@@ -108,7 +107,8 @@ def with_trl(workload: Workload, folder: Path) -> Measurement:
     if workload.held_out:
         trainer.save_model(str(folder / "model"))
     steps = [(now[1] - then[1], now[0] - then[0]) for then, now in pairwise(moments)]
-    return Measurement(moments[0][0], steps, folder / "model", {})
+    trainable = sum(each.numel() for each in trainer.model.parameters() if each.requires_grad)
+    return Measurement(moments[0][0], steps, folder / "model", {"trainable_parameters": trainable})
 
 
 def _load(workload: Workload, name: str, dtype: Any) -> Any:
@@ -164,7 +164,7 @@ def main(folder: Path) -> None:
         "tokens_per_second": sum(tokens for tokens, _ in timed) / sum(seconds for _, seconds in timed),
         "tokens": sum(tokens for tokens, _ in outcome.steps),
         "first_step_seconds": outcome.began - task["launched"],
-        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "peak_mb": own_peak_mb(),
         "facts": outcome.facts,
     }
     if workload.device == "cuda":

@@ -12,6 +12,9 @@ model:
 
 data:
   max_length: 2048
+  # These rows hold no reasoning.
+  template_args:
+    enable_thinking: false
 
 train:
   epochs: 1

@@ -13,6 +13,9 @@ model:
 
 data:
   max_length: 2048
+  # These rows hold no reasoning.
+  template_args:
+    enable_thinking: false
 
 device:
   gradient_checkpointing: true

@@ -73,7 +73,9 @@ def _options(annotation: Any, declared: Setting) -> list[Schema]:
     limits |= {"exclusiveMinimum": rules.above, "exclusiveMaximum": rules.below}
     columns = _closed(dict.fromkeys(COLUMN_ROLES, _TEXT))
     source = {**dict.fromkeys(SOURCE_KEYS, _TEXT), "weight": {"type": "number"}, "columns": columns}
-    mappings = {"vars": {"type": "object"}, "data.columns": columns}
+    mappings = {"data.columns": columns} | {
+        key: {"type": "object"} for key in ("vars", "data.template_args", "data.filter")
+    }
     for option in alternatives(annotation):
         if get_origin(option) is Literal:
             options.append({"enum": list(get_args(option))})

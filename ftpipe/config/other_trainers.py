@@ -46,7 +46,7 @@ SECTIONS = {
         _all("lora_dropout", "method.dropout"),
         _E("peft_use_rslora", "use_rslora", "use_rslora", "method.rslora"),
         _E("lora_target_modules lora_target_linear", "lora_target", "lora_target_modules target_modules",
-           "method.targets", "It is a list, such as `[q_proj,v_proj]`. Unset, all linear layers of the blocks."),
+           "method.targets", "It is a list, such as `[q_proj,v_proj]`. Unset, the blocks' linear layers and experts."),
         _E("lora_modules_to_save", "additional_target", "lora_modules_to_save", "method.modules_to_save"),
         _E("", "double_quantization", "use_bnb_nested_quant", "method.double_quant"),
         _E("lora_model_dir", "adapter_name_or_path", "", "model.name", "Give it a finished run's folder."),

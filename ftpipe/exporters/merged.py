@@ -112,6 +112,9 @@ def merged_config(trained: ExportInputs, tensors: "MergedTensors") -> dict[str, 
     text = config.get("text_config") or config
     # Some embeddings have rows beyond the vocabulary, for tokens that are never predicted.
     text["vocab_size"] = min(len(each.weight) for each in (model.get_input_embeddings(), model.get_output_embeddings()))
+    if "vocab_size_per_layer_input" in text:
+        # Gemma 4's embeddings for each block grow with the vocabulary.
+        text["vocab_size_per_layer_input"] = model.config.get_text_config().vocab_size_per_layer_input
     if text is not config:
         # transformers 4 goes by the language model's value, and 5 by the whole model's.
         text["tie_word_embeddings"] = model.get_output_embeddings().weight is model.get_input_embeddings().weight

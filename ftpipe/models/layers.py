@@ -31,6 +31,17 @@ def other_modules(model: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if name not in inside}
 
 
+def token_tables(model: Any) -> list[Any]:
+    """Return the layers that have a row for each token. Beside the usual two, Gemma 4 has embeddings for each block."""
+    usual = [model.get_input_embeddings(), model.get_output_embeddings()]
+    rows = len(usual[0].weight)
+    return usual + [
+        module
+        for name, module in text_modules(model).items()
+        if "token" in name and module not in usual and getattr(module, "num_embeddings", None) == rows
+    ]
+
+
 def is_linear(module: Any) -> bool:
     return any(kind.__name__ == "Linear" for kind in type(module).__mro__) or is_transposed(module)
 

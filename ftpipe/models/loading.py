@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.models.hub_kernels import use_built_in_kernels
-from ftpipe.models.layers import is_multimodal
+from ftpipe.models.layers import is_multimodal, token_tables
 from ftpipe.models.quantized import is_dequantized_on_loading
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.pipeline.files import read_json
@@ -87,7 +87,7 @@ def grow_embeddings(model: Any, token_ids: Sequence[int]) -> list[int]:
         )
     if needed > known:
         model.resize_token_embeddings(needed, mean_resizing=False)
-        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for layer in token_tables(model):
             layer.weight.data[known:] = layer.weight.data[:known].float().mean(0)
     return list(range(known, needed))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ftpipe.models.files import ModelFiles
-from ftpipe.models.layers import is_multimodal, is_transposed
+from ftpipe.models.layers import is_multimodal, is_transposed, token_tables
 from ftpipe.models.loading import empty_model, load_config
 from ftpipe.models.quantized import QUANTIZATION_KEYS, four_bit_format
 from ftpipe.pipeline.errors import InputError
@@ -103,7 +103,7 @@ class BaseWeights:
 
     def _first_misfit(self) -> str | None:
         """Return a parameter that the files lack, or hold in another shape. Only the vocabulary may have grown."""
-        tables = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        tables = token_tables(self.model)
         growing = {each for table in tables for each in table.parameters()}
         for name, parameter in self.model.named_parameters():
             home = self.stored_alias(name)

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from ftpipe.training.batching.plan import FAST_PATHS
+from tests.families import family_model
 from tests.support import ROOT, Pipeline, Run, chat_rows, pair_rows, tiny_model, write_rows
 
 # One worker runs the whole file, so that the ranks start once.
@@ -37,12 +38,15 @@ RECIPES = {
     "osft": ["method=osft", "train.lr=1e-3"],
     # A file in bf16, a scaled embedding, a tied head, token rows, and DoRA.
     "awkward": ["model.name=gemma", "method=dora", "model.chat_template=other.jinja"],
+    "experts": [*UNEVEN, "model.name=moe", "train.router_loss=0.1"],
+    "4-bit experts": ["model.name=moe", "method=qlora"],
     "static": ["device.static_shapes=true"],
     "dpo": [*UNEVEN, "objective=dpo", "objective.sft_weight=0.5", "data.path=pairs.jsonl"],
 }
 PAIRS = [(engine, recipe) for engine in ENGINES for recipe in ("lora", "full", "fp16", "dpo")]
 PAIRS += [("ddp", "qlora"), ("zero2", "qlora"), ("ddp", "osft"), ("fsdp", "osft"), ("fsdp", "static")]
 PAIRS += [("zero3", "awkward"), ("fsdp", "awkward")]
+PAIRS += [("zero3", "experts"), ("fsdp", "experts"), ("zero2", "4-bit experts")]
 OFFLOADS = [("zero2", "optimizer"), ("zero3", "parameters"), ("fsdp", "parameters")]
 RELAY = ["method=full", "train.max_steps=6"]
 
@@ -70,6 +74,7 @@ class ProcessGroup:
         write_rows(folder / "pairs.jsonl", pair_rows(14))
         gemma = tiny_model(folder / "gemma", "gemma3_text", head_dim=8, hidden_size=48, dtype="bfloat16")
         assert {each.dtype for each in load_file(gemma / "model.safetensors").values()} == {torch.bfloat16}
+        family_model(folder / "moe", "qwen3_5_moe_text")
         (folder / "other.jinja").write_text((model / "chat_template.jinja").read_text() + "{# not its own #}")
 
         def case(name, *settings, **more):

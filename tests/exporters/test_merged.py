@@ -16,6 +16,7 @@ from ftpipe.exporters.weights.merged_tensors import MergedTensors
 from ftpipe.exporters.weights.shards import write_shards
 from tests.exporters.measuring import BOTH, as_trained, loaded, loss_of
 from tests.exporters.test_exports import base_model_without_chat_tokens
+from tests.families import family_model
 from tests.support import tiny_model
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -148,3 +149,11 @@ def test_memory_does_not_grow_with_the_model(tmp_path, recorder):
     tensors = Watched(learned, recorder)
     write_shards(tensors, tensors.blanks, tmp_path / "merged")
     assert max(sizes) - sizes[0] < (tmp_path / "merged/model.safetensors").stat().st_size / 4
+
+
+def test_embeddings_for_each_block_grow_with_the_vocabulary(pipeline, tmp_path):
+    base = family_model(tmp_path / "base", "gemma4_text")
+    run = pipeline.run(f"model.name={base}", "model.special_tokens=['<new>']", "export.formats=[merged]")
+    table = loaded(AutoModelForCausalLM, run.path / "merged").model.embed_tokens_per_layer.weight
+    assert len(table) == 385 and torch.allclose(table[-1], table[:-1].mean(0), atol=1e-6)
+    assert run.record["exports"]["merged"]["check"]["kl"] < 1e-8
