@@ -68,12 +68,9 @@ def main() -> None:
         if "failed" in result:
             sys.exit(result["failed"])
         share = result["four_bit_parameters"] / (result["parameters"] - result["trainable_parameters"])
-        print(
-            f"| {name} | {result['bytes'] / 1e6:,.0f} | {result['bytes'] / results['lora']['bytes']:.1%} | {share:.1%} |"
-        )
-    print(
-        f"\n{result['parameters']:,} parameters. Loading for QLoRA peaks at {result['peak_mb']:,.0f} MB, libraries included."
-    )
+        size = result["bytes"]
+        print(f"| {name} | {size / 1e6:,.0f} | {size / results['lora']['bytes']:.1%} | {share:.1%} |")
+    print(f"\n{result['parameters']:,} parameters. Loading for QLoRA peaks at {result['peak_mb']:,.0f} MB.")
 
 
 if __name__ == "__main__":
