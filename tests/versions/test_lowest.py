@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from packaging.version import Version
 
+from tests.families import family_model
 from tests.support import ROOT, Pipeline, Run, pair_rows
 
 pytest.importorskip("tomllib", reason="reading pyproject.toml needs Python 3.11")
@@ -24,6 +25,10 @@ pytestmark = [
 ]
 
 BOTH = "export.formats=[adapter,merged]"
+WITHOUT_DENSE_MLPS = (
+    "method.targets=[-mlp.gate_proj,-mlp.up_proj,-mlp.down_proj,"
+    "-shared_experts.gate_proj,-shared_experts.up_proj,-shared_experts.down_proj]"
+)
 COMMON = "train.lr=3e-3", "data.eval_rows=4"
 # Each run's settings, and how far its losses may lie from those with the pinned libraries.
 RUNS = {
@@ -32,6 +37,7 @@ RUNS = {
     "full": (["method=full", "train.optimizer=adamw_8bit"], 1e-4),
     # Its rows are Parquet files in a folder with splits, which takes in datasets and pyarrow.
     "dpo": (["objective=dpo", "data.path=pairs"], 1e-4),
+    "experts": (["model.name=moe", "method=qlora", BOTH], 1e-4),
     "bf16": (["device.precision=bf16", "device.gradient_checkpointing=true"], 5e-3),
 }
 
@@ -42,6 +48,8 @@ def pipeline(tmp_path_factory, model_folder):
     (folder / "pairs").mkdir()
     for split in ("train", "test"):
         pq.write_table(pa.Table.from_pylist(pair_rows(40)), folder / f"pairs/{split}.parquet")
+    family_model(folder / "moe", "qwen3_moe")
+    family_model(folder / "deepseek", "deepseek_v3")
     return Pipeline(folder, model_folder)
 
 
@@ -49,6 +57,8 @@ def pipeline(tmp_path_factory, model_folder):
 def lowest(pipeline):
     """One process runs them all, since most of its time goes to imports."""
     commands = {name: pipeline.overrides(*COMMON, *own, f"output={name}") for name, (own, _) in RUNS.items()}
+    commands["dense MLPs"] = pipeline.overrides("model.name=deepseek")
+    commands["without them"] = pipeline.overrides("model.name=deepseek", WITHOUT_DENSE_MLPS, BOTH)
     commands["fsdp"] = pipeline.overrides("engine=fsdp")
     packages = [name for name in lowest_versions() if name != "python"]
     environment = {"PYTHONPATH": str(ROOT), "PYTHONNOUSERSITE": "1", "FTPIPE_CACHE": "lowest-cache"}
@@ -80,7 +90,8 @@ def test_it_trains_and_exports_as_the_pinned_libraries_do(lowest, pipeline, work
     assert run.record["training"]["fast_paths"] == ["packing", "prefix sharing", "chunked loss", "fused layers"]
     assert [each["check"]["status"] for each in run.record["exports"].values()] == ["passed"] * (1 + (BOTH in settings))
 
-    (workspace / "pairs").symlink_to(pipeline.folder / "pairs")
+    for each in ("pairs", "moe"):
+        (workspace / each).symlink_to(pipeline.folder / each)
     pinned = pipeline.run(*COMMON, *settings, "train.show_answers=0", "device.fast_paths=false", "until=train")
     assert run.record["train_key"] == pinned.record["train_key"]
     assert run.losses == pytest.approx(pinned.losses, abs=tolerance)
@@ -90,3 +101,9 @@ def test_it_trains_and_exports_as_the_pinned_libraries_do(lowest, pipeline, work
 def test_the_oldest_torch_is_recognised(lowest):
     outcome = lowest["outcomes"]["fsdp"]
     assert outcome["status"] == 2 and "engine=fsdp on a CPU needs torch 2.7" in outcome["messages"]
+
+
+def test_layers_that_the_oldest_peft_would_skip_are_refused_with_targets_that_work(lowest):
+    refused, repaired = (lowest["outcomes"][name] for name in ("dense MLPs", "without them"))
+    assert refused["status"] == 2 and "cannot adapt model.layers.0.mlp.gate_proj" in refused["messages"]
+    assert WITHOUT_DENSE_MLPS in refused["messages"] and repaired["status"] == 0, repaired["messages"]

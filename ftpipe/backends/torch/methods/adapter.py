@@ -16,7 +16,7 @@ from ftpipe.backends.torch.experts.four_bit import unpacked_shapes
 from ftpipe.backends.torch.loading import is_quantized, trainable_dtype
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.methods.respelling import respell_for_peft
-from ftpipe.backends.torch.methods.selection import peft_selection
+from ftpipe.backends.torch.methods.selection import peft_selection, refuse_skipped_layers
 from ftpipe.backends.torch.tensors import DTYPES
 from ftpipe.methods import trainable
 from ftpipe.models.experts import Experts
@@ -70,6 +70,7 @@ def _add_adapter(model: Any, job: Job, token_rows: Sequence[int]) -> Any:
     with unpacked_shapes(model):
         wrapper = get_peft_model(model, config)
     if experts.stacks and not method.legacy_experts:
+        refuse_skipped_layers(model, targets)
         # peft shortens a long list to endings, which it would take for the experts' too when it loads the adapter.
         wrapper.peft_config["default"].target_modules = selection["target_modules"]
     for name in targets.layers if targets.stacks and method.dropout else ():

@@ -4,10 +4,14 @@ import math
 import re
 from typing import Any
 
+from peft.tuners.lora import LoraLayer
+
 from ftpipe.methods.lora import Lora
 from ftpipe.methods.targets import Targets
 from ftpipe.methods.trainable import shortest_names
 from ftpipe.models.experts import Experts
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.versions import version_of
 
 # In a model with stacked experts, peft reads these as the names that the experts had in transformers 4.
 _TAKEN_FOR_EXPERTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "gate")
@@ -34,6 +38,16 @@ def peft_selection(model: Any, method: Lora, targets: Targets, experts: Experts)
         "rank_pattern": dict.fromkeys(patterns, rank),
         "alpha_pattern": dict.fromkeys(patterns, int(alpha) if alpha.is_integer() else alpha),
     }
+
+
+def refuse_skipped_layers(model: Any, targets: Targets) -> None:
+    """Refuse what peft 0.21 does: however a dense MLP's layers are spelled, it takes them for the experts'."""
+    if skipped := [name for name in targets.layers if not isinstance(model.get_submodule(name), LoraLayer)]:
+        mlps = dict.fromkeys(f"-{name.split('.')[-2]}.{name.split('.')[-1]}" for name in skipped)
+        raise InputError(
+            f"peft {version_of('peft')} cannot adapt {skipped[0]} in a model with stacked experts. Upgrade to peft "
+            f"0.22, or leave such layers out with 'method.targets=[{','.join(mlps)}]'."
+        )
 
 
 def _short_stacks(stacks: list[str], parameters: list[str]) -> list[str]:
