@@ -8,7 +8,7 @@ QUICK := tests/config tests/data tests/models tests/pipeline tests/stages/test_r
 	tests/backends/test_fast_paths.py tests/backends/test_preference.py tests/engines/test_balancing.py \
 	--ignore tests/config/test_bundled.py --ignore tests/data/test_sources_datasets.py
 
-.PHONY: install demo lint check test bench bench-data gpu-check docs
+.PHONY: install demo lint check test bench bench-data gpu-check families docs
 
 install: .venv/.installed
 
@@ -46,6 +46,9 @@ bench-data: install
 
 gpu-check: install
 	$(BIN)/python -m tests.cards.check $(ARGS)
+
+families: install
+	$(BIN)/python -m tests.sweep $(ARGS)
 
 docs: .venv/.core
 	$(BIN)/python -m scripts.config_reference

@@ -29,7 +29,7 @@ PROBE_BUDGET = 32
 _EXACT = "the plain model's in fp32"
 CRASHED, NO_MEMORY = "it failed on a probe: ", "there was too little memory to check it"
 # A trait of the architecture, which the banner states without a warning.
-NO_SHARED_STATE = "its state-space or convolution layers cannot start from a shared prefix's state"
+NO_SHARED_STATE = "its state-space, convolution or sparse layers cannot start from a shared prefix's state"
 # A full fine-tune has no room for a second copy of its gradients.
 _SAMPLES_PER_PARAMETER = 1 << 16
 

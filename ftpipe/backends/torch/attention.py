@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from ftpipe.backends.torch.flash import flash, spans, suits_flash
-from ftpipe.backends.torch.layout import CannotPack, Layout
+from ftpipe.backends.torch.layout import Layout
 from ftpipe.backends.torch.tensors import to_device
 
 PACKED_ATTENTION = "ftpipe_packed"
@@ -33,12 +33,9 @@ def packed_attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    position_bias: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     layout, sinks, chunk = ftpipe_layout, s_aux, _chunk_size(module)
-    if position_bias is not None:
-        raise CannotPack("its attention adds a bias for every pair of tokens in a micro-batch")
     layout.layers_seen.add(module)
     # To (tokens, heads, size). Under autocast the rotary embedding can leave queries and keys wider than values.
     query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))

@@ -23,7 +23,7 @@ from ftpipe.backends.torch.fused.layers import fused_layers
 from ftpipe.backends.torch.kernels import kernels
 from ftpipe.backends.torch.layout import CannotPack, Carried, Layout
 from ftpipe.backends.torch.loss import ChunkedHead
-from ftpipe.backends.torch.mixers.finding import token_mixers, uses_attention_interface
+from ftpipe.backends.torch.mixers.finding import replaceable_attention, token_mixers
 from ftpipe.backends.torch.mixers.packing import PackedMixers
 from ftpipe.backends.torch.tensors import DTYPES, to_device
 from ftpipe.models.layers import decoder_of
@@ -55,11 +55,12 @@ class LossModel(nn.Module):
         self._dtype, self._device = DTYPES[job.device.precision], hardware.device
         self._plain_attention = self._attention = decoder_of(model).config._attn_implementation
         self._fused_attention = hardware.fused_attention
-        attentions = [module for module in decoder_of(model).modules() if uses_attention_interface(module)]
+        attentions = replaceable_attention(model)
         self._packed_attention = PACKED_ATTENTION if attentions else None
         has_sinks = any(hasattr(module, "sinks") for module in attentions)
+        size = _head_size(model.config.get_text_config()) if attentions else 0
         self.uses_flash = hardware.may_have_flash_attention() and flash_is_right(
-            self._device, self._dtype, _head_size(model.config.get_text_config()), has_sinks
+            self._device, self._dtype, size, has_sinks
         )
         may_pack = job.settings.fast_paths and not job.has_static_shapes
         self.mixers = PackedMixers(token_mixers(model) if may_pack else [], self._device, self._dtype)
@@ -72,6 +73,8 @@ class LossModel(nn.Module):
         elif job.settings.compile:
             self._forwards[COMPILED_BLOCKS] = compiled_blocks(model, hardware.compile_backend)
         self._experts = expert_layers(model, lambda: self._dtype)
+        # Their noise in training is switched off as the model's dropout is: no run could be checked or repeated.
+        self._jittering = [each for each in model.modules() if any("jitter" in key for key in vars(each))]
         self.router_loss = RouterLoss(model)
         self.execution = ExecutionOptions(1, False, ())
         # They stay on the device until the step's end, so that no micro-batch waits for them.
@@ -80,6 +83,8 @@ class LossModel(nn.Module):
     def configure(self, execution: ExecutionOptions, *, training: bool) -> None:
         if training != self.model.training:
             self.model.train(training)
+        for module in self._jittering:
+            module.training = False
         paths = execution.fast_paths
         fused = self._fused_attention if FUSED_ATTENTION in paths else None
         special = self._packed_attention if PACKING in paths else fused
@@ -224,6 +229,9 @@ def _body(model: Any) -> Any:
 
 def _head_size(config: Any) -> int:
     """Return the size of an attention head, or 0 for a model that has none."""
+    if getattr(config, "is_heterogeneous", False):
+        # Such a config refuses to give one size for all its layers.
+        return max(_head_size(config.per_layer_config[at]) for at in range(config.num_hidden_layers))
     heads = getattr(config, "num_attention_heads", None)
     size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
     return size or (config.hidden_size // heads if isinstance(heads, int) and heads else 0)

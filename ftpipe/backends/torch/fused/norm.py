@@ -16,7 +16,8 @@ _SMALLEST_DIVISOR = 1e-12
 
 def rms_norm(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
     epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
-    weight = getattr(module, "weight", None)
+    # A norm without weights may hold a buffer of that name, of any size.
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
     if not type(module).__name__.endswith("RMSNorm") or epsilon is None or weight is None or weight.dim() != 1:
         return None
     # Gemma stores its norms' weights less one. Trying the module tells which kind it is.

@@ -18,13 +18,19 @@ def uses_attention_interface(module: nn.Module) -> bool:
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
 
+def replaceable_attention(model: Any) -> list[nn.Module]:
+    """Return the layers that ours can serve. One that picks its keys or adds a bias keeps the model's own for all."""
+    layers = [module for module in decoder_of(model).modules() if uses_attention_interface(module)]
+    return [] if any(map(_works_on_pairs, layers)) else layers
+
+
 def token_mixers(model: Any) -> list[nn.Module]:
-    """Return the outermost parts of blocks that mix tokens, other than through transformers' attention interface."""
-    blocks, found = set(blocks_of(model)), []
+    """Return the outermost parts of blocks that mix tokens, other than through our attention."""
+    blocks, ours, found = set(blocks_of(model)), set(replaceable_attention(model)), []
 
     def search(module: nn.Module) -> None:
         is_block = module in blocks or isinstance(module, GradientCheckpointingLayer | PreTrainedModel)
-        if not is_block and _has_memory(module) and not any(map(uses_attention_interface, module.modules())):
+        if not is_block and _has_memory(module) and ours.isdisjoint(module.modules()):
             found.append(module)
         else:
             for child in module.children():
@@ -32,6 +38,12 @@ def token_mixers(model: Any) -> list[nn.Module]:
 
     search(decoder_of(model))
     return list(dict.fromkeys(found))
+
+
+def _works_on_pairs(layer: nn.Module) -> bool:
+    makes_bias = "position_bias" in inspect.unwrap(type(layer).forward).__code__.co_varnames
+    indexers = (part for part in layer.children() if _has_memory(part))
+    return makes_bias or any("attention_mask" in inspect.signature(part.forward).parameters for part in indexers)
 
 
 def _has_memory(module: nn.Module) -> bool:

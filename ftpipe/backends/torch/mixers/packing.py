@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ftpipe.backends.torch.layout import Layout
+from ftpipe.backends.self_check import NO_SHARED_STATE
+from ftpipe.backends.torch.layout import CannotPack, Layout
 from ftpipe.backends.torch.mixers.delta_net import delta_net, is_delta_net, kernel_for
-from ftpipe.backends.torch.mixers.restacking import restacked
+from ftpipe.backends.torch.mixers.finding import uses_attention_interface
+from ftpipe.backends.torch.mixers.restacking import restacked, row_by_row
 
 
 class PackedMixers:
@@ -27,7 +29,7 @@ class PackedMixers:
                 self._routes[module] = partial(delta_net, module, kernel)
                 self.uses_fla |= kernel is not None
             else:
-                self._routes[module] = partial(restacked, module)
+                self._routes[module] = partial(row_by_row if uses_attention_interface(module) else restacked, module)
                 self.can_share_prefixes = False
 
     def forwards(self) -> dict[nn.Module, Callable[..., Any]]:
@@ -35,6 +37,8 @@ class PackedMixers:
 
     def _forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         assert self.layout is not None
+        if any(self.layout.starts) and not self.can_share_prefixes:
+            raise CannotPack(NO_SHARED_STATE)
         self.layout.layers_seen.add(module)
         kwargs.pop("ftpipe_layout", None)
         return self._routes[module](self.layout, *args, **kwargs)

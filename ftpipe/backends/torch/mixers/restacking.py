@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,6 @@ class _Stacks:
 
 def restacked(module: nn.Module, layout: Layout, *args: Any, **kwargs: Any) -> Any:
     tokens, forward = layout.offsets[-1], partial(type(module).forward, module)
-    if any(layout.starts):
-        raise CannotPack("its recurrent layers cannot continue from a shared prefix")
     if any(isinstance(each, Tensor) and each.shape[2:] == (tokens, tokens) for each in tree_leaves((args, kwargs))):
         raise CannotPack("its attention does not go through transformers' attention interface")
     if len(layout.paths) == 1:
@@ -39,6 +38,23 @@ def restacked(module: nn.Module, layout: Layout, *args: Any, **kwargs: Any) -> A
     if isinstance(results[0], tuple):
         return tuple(_packed(parts, stacks) for parts in zip(*results, strict=True))
     return _packed(results, stacks)
+
+
+def row_by_row(module: nn.Module, layout: Layout, *args: Any, **kwargs: Any) -> Any:
+    """Run the model's own attention on each row, with that row's square of the mask."""
+    results = []
+    for start, stop in pairwise(layout.offsets):
+        own = partial(_of_row, slice(start, stop), layout.offsets[-1])
+        own_args, own_kwargs = tree_map_only(Tensor, own, (args, kwargs))
+        results.append(type(module).forward(module, *own_args, **own_kwargs))
+    outputs, *others = zip(*results, strict=True)
+    return torch.cat(outputs, 1), *(None for _ in others)
+
+
+def _of_row(row: slice, tokens: int, argument: Tensor) -> Tensor:
+    if argument.shape[2:] == (tokens, tokens):
+        return argument[..., row, row]
+    return argument[:, row] if argument.shape[:2] == (1, tokens) else argument
 
 
 def _stacked(index: Tensor, tokens: int, argument: Tensor) -> Tensor:
