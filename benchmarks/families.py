@@ -14,15 +14,12 @@ from ftpipe.models.hub_kernels import without_hub_kernels
 from ftpipe.models.loading import empty_model, load_config
 from ftpipe.models.stats import ModelStats
 
-_COMMON = {"hidden_size": 768, "vocab_size": 32768, "tie_word_embeddings": True, "head_dim": 128}
+_COMMON: dict[str, Any] = {"hidden_size": 768, "vocab_size": 32768, "tie_word_embeddings": True, "head_dim": 128}
 _COMMON |= {"num_attention_heads": 6, "num_key_value_heads": 2}
 _EXPERTS = {"num_hidden_layers": 14, "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 384}
 # Three layers of the delta rule to each of attention, as in the published models.
 _HYBRID = {"num_hidden_layers": 8, "intermediate_size": 2688, "linear_num_key_heads": 6, "linear_num_value_heads": 6}
-FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
-    "Qwen 3 MoE": ("qwen3_moe", _EXPERTS),
-    "Qwen 3.5": ("qwen3_5_text", _HYBRID),
-}
+FAMILIES = {"Qwen 3 MoE": ("qwen3_moe", _EXPERTS), "Qwen 3.5": ("qwen3_5_text", _HYBRID)}
 # In their place where only the benchmark's own code is tried, as on a simulated card.
 _TINY = {"hidden_size": 32, "vocab_size": 2304, "head_dim": 16, "intermediate_size": 32, "moe_intermediate_size": 16}
 _TINY |= {"num_hidden_layers": 4, "num_experts": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
