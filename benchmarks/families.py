@@ -45,7 +45,7 @@ def _trl_settings(rows: int, on_cpu: bool) -> dict[str, dict[str, Any]]:
 
     grouped = {"train_sampling_strategy": "group_by_length"}
     packed = {"packing": True, "max_length": 1024, "per_device_train_batch_size": round(rows * 224 / 1024)}
-    settings = {"packing": packed, "length grouping": grouped}
+    settings: dict[str, dict[str, Any]] = {"packing": packed, "length grouping": grouped}
     if on_cpu:
         settings |= {f"length grouping, batch 2 × {rows // 2}": {**grouped, **cut(2)}, f"batch 1 × {rows}": cut(1)}
     # ftpipe computes no router loss unless asked to.
