@@ -20,6 +20,7 @@ from tests.backends.preferences import OBJECTIVES, pairs, papers_answer
 from tests.families import FAMILIES, family_model
 from tests.planning import sft_plan
 from tests.support import tiny_model
+from tests.sweep.shrinking import save_tiny
 
 FULL = {"name": "full"}
 UNLISTED = {
@@ -121,6 +122,18 @@ def test_the_published_wrappers_keep_every_fast_path(tmp_path, name):
     config = AutoConfig.for_model(name, text_config=text, vision_config=tower)
     AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
     assert check(load(tmp_path)) == {}
+
+
+def test_llama_4s_wrapper_keeps_the_chunked_loss(tmp_path):
+    assert check(load(save_tiny(tmp_path, "llama4"))) == {}
+
+
+@pytest.mark.parametrize("name", ["glm_moe_dsa", "qwen4_text"])
+def test_sparse_attention_picks_its_keys_within_each_packed_row(tmp_path, name):
+    folder = save_tiny(tmp_path / "model", name)
+    backend = load(folder, {"targets": ["o_proj"]}, max_tokens=1000)
+    assert check(backend) == {PREFIX_SHARING: NO_SHARED_STATE}
+    assert_same(gradients_of(backend, sequences()), plain_answer(backend, folder, sequences()))
 
 
 # Segments shorter than the convolution, of whole chunks, and with several children; then a row that stands alone.

@@ -224,7 +224,8 @@ def _body(model: Any) -> Any:
     """Return the model without its output layer. Llama 4's `base_model` is the whole model."""
     if model.base_model is not model:
         return model.base_model
-    return next((child for child in model.children() if isinstance(child, PreTrainedModel)), model)
+    decoder = decoder_of(model)
+    return next((child for child in decoder.children() if isinstance(child, PreTrainedModel)), decoder)
 
 
 def _head_size(config: Any) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ftpipe.backends.torch.layout import CannotPack, Layout
@@ -48,12 +49,23 @@ def row_by_row(module: nn.Module, layout: Layout, *args: Any, **kwargs: Any) -> 
         own_args, own_kwargs = tree_map_only(Tensor, own, (args, kwargs))
         results.append(type(module).forward(module, *own_args, **own_kwargs))
     outputs, *others = zip(*results, strict=True)
-    return torch.cat(outputs, 1), *(None for _ in others)
+    return torch.cat(outputs, 1), *map(_picked_keys, others)
+
+
+def _picked_keys(parts: Any) -> Tensor | None:
+    """Pack the keys that sparse attention picked, which later layers reuse. A short row has fewer, and -1 is none."""
+    if not all(isinstance(part, Tensor) and part.dim() == 3 and not part.is_floating_point() for part in parts):
+        return None
+    most = max(part.shape[2] for part in parts)
+    return torch.cat([functional.pad(part, (0, most - part.shape[2]), value=-1) for part in parts], 1)
 
 
 def _of_row(row: slice, tokens: int, argument: Tensor) -> Tensor:
     if argument.shape[2:] == (tokens, tokens):
         return argument[..., row, row]
+    if argument.shape == (1, tokens + 1):
+        # Sparse attention's mask counts the tokens so far, from zero.
+        return argument[:, : row.stop - row.start + 1]
     return argument[:, row] if argument.shape[:2] == (1, tokens) else argument
 
 
