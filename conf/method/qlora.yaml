@@ -13,7 +13,7 @@ rslora: false
 # Dropout on the adapter's input.
 dropout: 0.0
 
-# Layers to adapt: [q_proj,v_proj], [layers.8-15], [-experts]. Unset: all in the blocks, except routers.
+# Layers to adapt: [q_proj,v_proj], [layers.8-15], [-experts]. Unset: nearly all in the blocks.
 targets: null
 
 # Modules to train in full beside the adapter, and to store in it: [embed_tokens,lm_head].

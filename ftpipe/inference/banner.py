@@ -34,8 +34,13 @@ def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions
             f"  This run uses one of {count(device.count, ACCELERATORS[device.kind].noun)}. "
             "To use them all, add engine=ddp, or engine=fsdp if the model does not fit on one."
         )
-    if info.get("expert_ranks") == [] and not config.method.targets:
+    if _has_frozen_experts(info) and not config.method.targets:
         reporter.warn(f"This model's routed experts get no adapter: {_why_experts_are_frozen(config.method)}")
+    if info.get("stacks_in_4_bits"):
+        reporter.info(
+            "  transformers cannot load these experts in 4 bits, so outside ftpipe the adapter meets other weights "
+            "than it trains on. export.formats=[merged] gives the trained model."
+        )
     if idle := info.get("layers_without_gradient"):
         reporter.warn(
             f"Text gives no gradient to {count(len(idle), 'adapted layer')}, such as {idle[0]}. "
@@ -65,12 +70,19 @@ def _adapters(info: dict[str, Any], *, has_dropout: bool) -> str:
         return ""
     names, ranks = list(info["adapted_layers"]), info.get("expert_ranks")
     if ranks:
-        names.append(f"experts (rank {' and '.join(map(str, ranks))} each{', no dropout if stacked' * has_dropout})")
+        stacks = info["adapted_stacks"]
+        which = f"experts' {stacks[0]}" if len(stacks) == 1 else "experts"
+        dropout = ", no dropout" if has_dropout and stacks else ""
+        names.append(f"{which} (rank {' and '.join(map(str, ranks))} each{dropout})")
     runs = [[number for _, number in run] for _, run in groupby(enumerate(blocks), lambda pair: pair[1] - pair[0])]
     where = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"{', '.join(names)} in {'layers' if len(blocks) > 1 else 'layer'} {where}" + (
-        "; the experts are frozen" if ranks == [] else ""
+        "; the experts are frozen" if _has_frozen_experts(info) else ""
     )
+
+
+def _has_frozen_experts(info: dict[str, Any]) -> bool:
+    return info.get("expert_ranks") == [] and not info["stacks_train_in_full"]
 
 
 def _why_experts_are_frozen(method: MethodSettings) -> str:
@@ -78,4 +90,7 @@ def _why_experts_are_frozen(method: MethodSettings) -> str:
         return "method.legacy_experts=true trains it as an earlier release did."
     if method.build().has_magnitudes:
         return "peft has no DoRA for stacked experts. method=lora trains them."
-    return "they are stored in a way that peft cannot adapt, or method.modules_to_save trains them in full."
+    if method.modules_to_save:
+        return "method.modules_to_save trains them in full, or they are stored in a way that peft cannot adapt."
+    unquantized = " They are not quantized either." if method.build().quantizes_base else ""
+    return f"they are stored in a way that peft cannot adapt.{unquantized}"

@@ -1,11 +1,13 @@
 """Orthogonal subspace fine-tuning: each weight's top singular directions are frozen, and the rest train."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from ftpipe.methods.base import Method
 from ftpipe.methods.targets import select
+from ftpipe.models.experts import Experts
 from ftpipe.models.stats import ModelStats
 
 
@@ -19,8 +21,12 @@ class Osft(Method):
     checkpoints_frozen_weights = True
     works_with_deepspeed = False
 
+    def split(self, linear: Sequence[str], experts: Experts) -> list[str]:
+        """Return the layers to split. Stacked experts, and routers that do more than multiply, train in full."""
+        return select(linear, self.targets, Experts(custom_routers=experts.custom_routers)).layers
+
     def count_parameters(self, model: ModelStats) -> tuple[int, int]:
-        shapes = [model.linear[name] for name in select(list(model.linear), self.targets).layers]
+        shapes = [model.linear[name] for name in self.split(list(model.linear), model.experts)]
         dense, factors = sum(a * b for a, b in shapes), sum(min(a, b) * (a + b + 1) for a, b in shapes)
         frozen = sum(frozen_rank(min(a, b), self.unfreeze_rank_ratio) * (a + b + 1) for a, b in shapes)
         return model.of_text - dense + factors - frozen, model.parameters - model.of_text + frozen

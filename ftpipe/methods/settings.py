@@ -24,7 +24,7 @@ class MethodSettings:
     )
     targets: list[str] | None = setting(
         None,
-        "Layers to adapt: `[q_proj,v_proj]`, `[layers.8-15]`, `[-experts]`. Unset: all in the blocks, except routers.",
+        "Layers to adapt: `[q_proj,v_proj]`, `[layers.8-15]`, `[-experts]`. Unset: nearly all in the blocks.",
         "train",
         needs=_needs("targets"),
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fnmatch import translate
 
 from ftpipe.models.experts import Experts
+from ftpipe.models.layers import delta_net_outputs
 from ftpipe.pipeline.errors import InputError, did_you_mean
 
 EXPERTS = "experts"
@@ -34,7 +35,8 @@ def select(linear: Sequence[str], wanted: list[str] | None, experts: Experts = _
     patterns = wanted or []
     taken = {name for each in patterns if not each.startswith("-") for name in _matches(each, names, experts)}
     if all(each.startswith("-") for each in patterns):
-        taken = names.keys() - experts.routers
+        # Released runs left a DeltaNet's output alone, and the default stays what they trained.
+        taken = names.keys() - experts.routers - delta_net_outputs(layers)
     left_out = {name for each in patterns if each.startswith("-") for name in _matches(each[1:], names, experts)}
     chosen = _whole(_in_halves(taken, experts) - _in_halves(left_out, experts), names)
     if wanted and not chosen:
@@ -55,11 +57,21 @@ def _matches(pattern: str, names: Collection[str], experts: Experts) -> set[str]
         known = sorted({last for name in names if not (last := name.rpartition(".")[2]).isdigit()})
         known += [EXPERTS] if experts.stacks or experts.layers else []
         raise InputError(
-            f"method.targets names {pattern}, which is no linear layer of this model's blocks."
-            f"{did_you_mean(pattern, known)} They are: {', '.join(known)}. "
+            f"method.targets names {pattern}, which is no linear layer of this model's blocks that can be a target."
+            f"{_why_not(pattern, names, experts) or did_you_mean(pattern, known)} They are: {', '.join(known)}. "
             f"Patterns such as *_proj and layers.0-3 match names such as {next(iter(names), 'layers.0.mlp.up_proj')}."
         )
     return found
+
+
+def _why_not(pattern: str, names: Collection[str], experts: Experts) -> str:
+    """Explain the names that a model may well have, though they cannot be targets."""
+    own = pattern.rpartition(".")[2]
+    if own in ("gate", "router") and experts.active:
+        return " To train the routers, name them in method.modules_to_save."
+    if own in ("out_proj", "dt_proj") and any(name.endswith(".in_proj") for name in names):
+        return " A state-space layer reads that weight directly, past any adapter."
+    return " This method reaches no routed experts in it." if own == EXPERTS else ""
 
 
 def _expression(pattern: str) -> str:

@@ -30,9 +30,11 @@ def saved_modules(names: Sequence[str], wanted: list[str] | None) -> list[str]:
     for ending in wanted or []:
         if not any(_ends_with(name, ending) for name in names):
             known = sorted({last for name in names if not (last := name.rpartition(".")[2]).isdigit()})
+            inside = {ending + f".{name}".partition(f".{ending}")[2] for name in names if f".{ending}." in f".{name}"}
+            advice = f" Name what it holds, such as {min(inside)}." if inside else did_you_mean(ending, known)
             raise InputError(
                 f"method.modules_to_save names {ending}, which is no layer of this model that has weights."
-                f"{did_you_mean(ending, known)} They are: {', '.join(known)}."
+                f"{advice} They are: {', '.join(known)}."
             )
     return [name for name in names if any(_ends_with(name, ending) for ending in wanted or [])]
 

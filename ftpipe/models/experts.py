@@ -8,8 +8,8 @@ from ftpipe.models.layers import is_linear, quantizable_layers, text_modules
 
 # The 4-bit format gives so many weights one scale.
 QUANTIZATION_BLOCK = 64
-_ROUTER_NAME = re.compile(r"(^|_)(gate|router)$")
-_ROUTER_CLASS = re.compile(r"Router|Gating")
+_ROUTER_NAME = re.compile(r"(^|expert_|moe_)gate$|(^|_)router$")
+_ROUTER_CLASS = re.compile(r"Router|Gating$")
 _ACTIVE_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 
 

@@ -1,6 +1,7 @@
 """Sorting a loaded model's modules: the language model from towers and projectors, and linear layers from others."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from ftpipe.models.adapter_names import lost_layers
@@ -22,8 +23,14 @@ def text_modules(model: Any) -> dict[str, Any]:
 
 def decoder_of(model: Any) -> Any:
     """Return the blocks' model. transformers goes by a module's name, and some families call their head `decoder`."""
+    from transformers import PreTrainedModel
+
     decoder = model.get_decoder()
-    return decoder if hasattr(decoder, "config") else model.base_model
+    if not hasattr(decoder, "config"):
+        return model.base_model
+    # Llama 4 gives its language model with the head still on.
+    inner = (child for child in decoder.children() if isinstance(child, PreTrainedModel))
+    return next(inner, decoder) if hasattr(decoder, "lm_head") else decoder
 
 
 def other_modules(model: Any) -> dict[str, Any]:
@@ -59,10 +66,12 @@ def stays_in_fp32(model: Any, parameter: str, dtype: Any) -> bool:
 
 
 def quantizable_layers(model: Any) -> set[str]:
-    """List what QLoRA quantizes. transformers spares subclasses of Linear, and what a model wants in fp32."""
+    """List what QLoRA quantizes. transformers spares subclasses of Linear, tied layers, and what is wanted in fp32."""
+    from transformers.quantizers.base import get_keys_to_not_convert
     from transformers.quantizers.quantizers_utils import should_convert_module
 
     head, spared = model.get_output_embeddings(), list(model._keep_in_fp32_modules or [])
+    spared += [] if is_multimodal(model.config) else get_keys_to_not_convert(model)
     return {
         name
         for name, module in text_modules(model).items()
@@ -76,6 +85,15 @@ def adaptable_layers(model: Any) -> list[str]:
         parent, _, own = name.rpartition(".")
         return own in ("out_proj", "dt_proj") and hasattr(model.get_submodule(parent), "A_log")
 
-    layers = [name for name, module in text_modules(model).items() if is_linear(module) and not is_bypassed(name)]
+    linear = [name for name, module in text_modules(model).items() if is_linear(module)]
+    called = delta_net_outputs(linear)
+    layers = [name for name in linear if name in called or not is_bypassed(name)]
     lost = lost_layers(model, layers)
     return [name for name in layers if name not in lost]
+
+
+def delta_net_outputs(layers: Iterable[str]) -> set[str]:
+    """Return the output projections of the Gated DeltaNets among these layers, which are known by their input's."""
+    return {
+        f"{name.rpartition('.')[0]}.out_proj" for name in layers if name.endswith((".in_proj_qkv", ".in_proj_qkvz"))
+    }

@@ -1,5 +1,6 @@
 """A model's sizes, from its config alone."""
 
+import inspect
 import math
 from dataclasses import asdict, dataclass
 from importlib import metadata
@@ -11,7 +12,7 @@ from ftpipe.models.layers import adaptable_layers, is_transposed, text_modules
 from ftpipe.models.loading import empty_model, load_config
 from ftpipe.models.quantized import QUANTIZATION_KEYS, four_bit_format, scaled_format
 
-_VERSION = 2
+_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class ModelStats:
             ties=ties,
             can_checkpoint=bool(model.supports_gradient_checkpointing),
             experts=experts,
-            has_router_loss=bool(experts.active) and hasattr(model.config.get_text_config(), "router_aux_loss_coef"),
+            has_router_loss=bool(experts.active) and _defines_router_loss(model),
         )
 
     @property
@@ -92,3 +93,9 @@ class ModelStats:
             return int((self.parameters - small) * width + small * bits / 8)
         packed = self.quantizable_outside_stacks if self.is_quantized else 0
         return (self.parameters - packed) * width + packed * 9 // 16
+
+
+def _defines_router_loss(model: Any) -> bool:
+    """Most families give its weight one name. The others are known by the function that computes it."""
+    has_weight = hasattr(model.config.get_text_config(), "router_aux_loss_coef")
+    return has_weight or hasattr(inspect.getmodule(type(model)), "load_balancing_loss_func")

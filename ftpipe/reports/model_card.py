@@ -12,6 +12,10 @@ from ftpipe.runs.recipe import recipe_text
 
 _PLACES = ("name", "chat_template", "path", "eval_path")
 _RELATIONS = {"chained": "Its result was the next run's base", "continued": "The next run continued it"}
+_FOUR_BIT_EXPERTS = (
+    "This adapter was trained on experts in 4 bits. transformers loads them unquantized, which gives a slightly "
+    "different model. The run's `merged` export is the trained one.\n"
+)
 
 
 def model_card(kind: str, recipe: dict[str, Any], record: dict[str, Any], step: int) -> str:
@@ -32,6 +36,7 @@ def model_card(kind: str, recipe: dict[str, Any], record: dict[str, Any], step: 
         f"- Method: {method}, on {record['device']} in {record['precision']}",
         f"- Objective: {objective}",
         f"- Data fingerprint: {fingerprints or 'unknown'}\n",
+        *([_FOUR_BIT_EXPERTS] if is_adapter and (record.get("training") or {}).get("stacks_in_4_bits") else []),
         "## Results\n",
         *_results(record, step),
         "\n## Recipe\n",

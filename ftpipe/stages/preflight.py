@@ -44,8 +44,8 @@ def check_model(context: Context) -> None:
     config = context.config
     if config.train.router_loss and not ModelStats.of(context.model, config.model.trust_remote_code).has_router_loss:
         raise InputError(
-            f"train.router_loss has no effect on model.name={config.model.name}, which has no routers, or balances "
-            "them by a bias and not by a loss. Remove it."
+            f"train.router_loss has no effect on model.name={config.model.name}: transformers defines no "
+            "load-balancing loss for it. It has no routers, or balances them in another way. Remove the setting."
         )
 
 

@@ -13,6 +13,7 @@ from ftpipe.backends.torch.layout import Layout
 from ftpipe.backends.torch.mixers import packing
 from ftpipe.backends.torch.mixers.convolution import causal_convolution
 from ftpipe.backends.torch.mixers.delta_rule import delta_rule
+from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batching.plan import CHUNKED_LOSS, FUSED_LAYERS, PACKING, PREFIX_SHARING
 from ftpipe.training.batching.planner import plan_step
 from tests.backends.loaded import assert_same, check, gradients_of, load, plain_answer, sequences
@@ -113,6 +114,16 @@ def test_adapters_match_peft(tmp_path, name):
     backend = load(folder)
     assert check(backend) == _refusals(name)
     assert_same(gradients_of(backend, sequences()), plain_answer(backend, folder, sequences()))
+
+
+def test_a_delta_nets_output_is_adapted_when_asked_for_and_mambas_is_refused(tmp_path):
+    folder = family_model(tmp_path / "model", "qwen3_5_text")
+    usual, backend = load(folder), load(folder, {"targets": ["*"]})
+    assert {*backend.info()["adapted_layers"]} - {*usual.info()["adapted_layers"]} == {"out_proj"}
+    assert check(backend) == {}
+    assert_same(gradients_of(backend, sequences()), plain_answer(backend, folder, sequences()))
+    with pytest.raises(InputError, match="reads that weight directly"):
+        load(family_model(tmp_path / "mamba", "falcon_h1"), {"targets": ["out_proj"]})
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])

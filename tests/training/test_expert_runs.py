@@ -1,15 +1,18 @@
 """Whole runs on a mixture of experts."""
 
 import json
+import re
 
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ftpipe.cli.main import main
+from ftpipe.models.experts import Experts, active_experts
 from ftpipe.pipeline.errors import InputError
 from tests.families import family_model
+from tests.sweep.shrinking import save_tiny, tiny_config
 
 BOTH = "export.formats=[adapter,merged]"
 
@@ -48,6 +51,8 @@ def test_qlora_is_planned_announced_and_merged_with_its_experts_in_4_bits(pipeli
     assert all(
         each["check"]["kl"] < 1e-8 < 1e-3 < each["check"]["kl_learned"] for each in run.record["exports"].values()
     )
+    assert "cannot load these experts in 4 bits" in printed
+    assert "experts in 4 bits" in (run.path / "adapter/README.md").read_text()
     # A perfect balance gives the number of active experts.
     assert all(2 <= line["router_loss"] < 3 for line in run.metrics)
 
@@ -62,3 +67,50 @@ def test_a_router_loss_that_the_model_does_not_have_is_refused_before_any_work(p
     with pytest.raises(InputError, match=r"train\.router_loss has no effect"):
         pipeline.run(f"model.name={family_model(tmp_path / 'base', family)}", "train.router_loss=0.01")
     assert not (pipeline.folder / "runs").exists()
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "llama4", "jetmoe", "dbrx"])
+def test_the_router_loss_reaches_routers_wherever_a_family_keeps_them(pipeline, tmp_path, family):
+    base = save_tiny(tmp_path / "base", family)
+    run = pipeline.run(f"model.name={base}", "train.router_loss=0.01", "train.max_steps=1", "until=train")
+    active = active_experts(AutoConfig.from_pretrained(base).get_text_config().to_dict())
+    assert active <= run.metrics[0]["router_loss"] < 2 * active
+
+
+@pytest.mark.parametrize("family", [pytest.param("jamba", id="reads a weight"), pytest.param("zamba2", id="tied")])
+def test_qlora_quantizes_as_transformers_does(pipeline, tmp_path, family):
+    base = save_tiny(tmp_path / "base", family)
+    run = pipeline.run(f"model.name={base}", "method=qlora", "train.max_steps=1", BOTH)
+    assert [each["check"]["status"] for each in run.record["exports"].values()] == ["passed"] * 2
+
+
+def test_a_model_that_takes_no_4_bit_weights_is_pointed_to_lora(pipeline, tmp_path):
+    with pytest.raises(InputError, match="try method=lora"):
+        pipeline.run(f"model.name={save_tiny(tmp_path / 'base', 'mamba')}", "method=qlora")
+
+
+def test_osft_leaves_a_router_with_a_class_of_its_own_whole(pipeline, tmp_path, capsys):
+    settings = f"model.name={family_model(tmp_path / 'base', 'llama4_text')}", "method=osft", "train.max_steps=1"
+    assert main(["plan", "--json", *pipeline.overrides(*settings)]) == 0
+    planned = json.loads(capsys.readouterr().out)["trainable_parameters"]
+    assert pipeline.run(*settings, "until=train").record["training"]["trainable_parameters"] == planned
+
+
+def test_experts_that_train_in_full_are_not_called_frozen(pipeline, tmp_path, capsys):
+    base = family_model(tmp_path / "base", "qwen3_moe")
+    pipeline.run(f"model.name={base}", "method.modules_to_save=[experts]", "train.max_steps=1", "until=train")
+    assert not re.search("frozen|get no adapter", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "routers"),
+    [
+        ("moshi", {}, set()),
+        ("qwen2_moe", {}, {"shared_expert_gate"}),
+        ("gemma4_text", {"enable_moe_block": True, "top_k_experts": 2, "moe_intermediate_size": 16}, {"proj"}),
+    ],
+)
+def test_other_gates_are_not_taken_for_routers(family, settings, routers):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(tiny_config(family, **settings))
+    assert {name.rpartition(".")[2] for name in Experts.of(model).routers} == routers

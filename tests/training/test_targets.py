@@ -1,6 +1,7 @@
 import pytest
 
 from ftpipe.methods.settings import MethodSettings
+from ftpipe.methods.trainable import saved_modules
 from ftpipe.models.experts import Experts
 from ftpipe.pipeline.errors import InputError
 
@@ -46,6 +47,7 @@ def test_patterns_select(targets, expected):
     ("settings", "message"),
     [
         ({"targets": ["expert"]}, "names expert, which is no linear layer.*Did you mean experts"),
+        ({"targets": ["gate"]}, "name them in method.modules_to_save"),
         ({"targets": ["-q_prj"]}, "names q_prj"),
         ({"targets": ["layers.2-9"]}, "names layers.2-9"),
         ({"targets": ["layers.9-2"]}, "names layers.9-2"),
@@ -59,3 +61,8 @@ def test_patterns_select(targets, expected):
 def test_what_would_not_take_effect_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         adapted(**settings)
+
+
+def test_a_module_to_save_that_only_holds_layers_is_refused_with_their_names():
+    with pytest.raises(InputError, match=r"Name what it holds, such as router\.proj\."):
+        saved_modules(["model.layers.0.router.proj", "model.norm"], ["router"])

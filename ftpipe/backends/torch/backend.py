@@ -195,7 +195,7 @@ class TorchBackend:
         """Refuse a model that cannot be trained on text, and return the adapted layers that text does not reach."""
         job, parts = self._job, (self._loss_model, self.engine, self.execution, self._job)
         # Training has its own ways with too little memory.
-        with suppress(OutOfMemory), trial.refusing_crashes(job.model_name):
+        with suppress(OutOfMemory), trial.refusing_crashes(job):
             trial.check_causal(self.logits, job, may_have_experts(read_json(job.model_folder / "config.json") or {}))
             return self._guarded(lambda: trial.layers_without_gradient(*parts))
         return []

@@ -39,8 +39,8 @@ def load_in_4_bits(job: Job, config: Any, device: torch.device, attention: str |
                     _quantize_layer(model, name, tensor.T if base.is_transposed(name) else tensor, job, device)
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
             _set(model, name, buffer.to(device))
-    # peft picks its layers for 4-bit weights by this.
-    model.is_loaded_in_4bit = True
+    # peft picks its layers for 4-bit weights by the first. By the second, Jamba calls a layer instead of reading it.
+    model.is_loaded_in_4bit = model.config._is_quantized = True
     return model.eval()
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import PreTrainedModel
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.attention import PACKED_ATTENTION, flash_is_right
@@ -222,10 +221,7 @@ class LossModel(nn.Module):
 
 def _body(model: Any) -> Any:
     """Return the model without its output layer. Llama 4's `base_model` is the whole model."""
-    if model.base_model is not model:
-        return model.base_model
-    decoder = decoder_of(model)
-    return next((child for child in decoder.children() if isinstance(child, PreTrainedModel)), decoder)
+    return decoder_of(model) if model.base_model is model else model.base_model
 
 
 def _head_size(config: Any) -> int:

@@ -71,5 +71,15 @@ def _adapters(model: Any) -> dict[str, Any]:
     return {
         "adapted_layers": list(dict.fromkeys(name.rpartition(".")[2] for name in adapted if name not in routed)),
         "adapted_blocks": sorted(blocks),
-        **({"expert_ranks": sorted({adapted[name].r["default"] for name in routed})} if experts.active else {}),
+        **(_experts(model, experts, [adapted[name] for name in routed]) if experts.active else {}),
+    }
+
+
+def _experts(model: Any, experts: Experts, adapters: list[Any]) -> dict[str, Any]:
+    stacks = [model.get_parameter(name) for name in experts.stacks]
+    return {
+        "expert_ranks": sorted({each.r["default"] for each in adapters}),
+        "adapted_stacks": sorted({each.parameter_name for each in adapters if isinstance(each, ParamWrapper)}),
+        "stacks_train_in_full": any(each.requires_grad for each in stacks),
+        "stacks_in_4_bits": any(map(four_bit_state, stacks)),
     }

@@ -24,7 +24,7 @@ _IN_FP32, _IN_16_BITS, _WITH_ROUTERS = 1e-4, 0.02, 0.3
 
 
 @contextmanager
-def refusing_crashes(name: str) -> Iterator[None]:
+def refusing_crashes(job: Job) -> Iterator[None]:
     try:
         yield
     except (FtpipeError, OutOfMemory):
@@ -33,10 +33,12 @@ def refusing_crashes(name: str) -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         frame = traceback.extract_tb(error.__traceback__)[-1]
+        advice = "Name a text-generation model, or upgrade transformers."
+        if job.method.build().quantizes_base:
+            advice = "Its code may not take 4-bit weights: try method=lora."
         raise InputError(
-            f"model.name={name} cannot be trained: a trial on plain text fails in {Path(frame.filename).name}, with "
-            f"{type(error).__name__}: {first_line(error).rstrip('.')}. "
-            "Name a text-generation model, or upgrade transformers."
+            f"model.name={job.model_name} cannot be trained: a trial on plain text fails in "
+            f"{Path(frame.filename).name}, with {type(error).__name__}: {first_line(error).rstrip('.')}. {advice}"
         ) from error
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.methods.base import OnFirstRank, TorchMethod
 from ftpipe.backends.torch.tensors import assign, whole
-from ftpipe.methods.osft import frozen_rank
-from ftpipe.methods.targets import select
+from ftpipe.methods.osft import Osft, frozen_rank
+from ftpipe.models.experts import Experts
 from ftpipe.models.layers import adaptable_layers
 from ftpipe.pipeline.errors import InputError
 
@@ -80,7 +80,7 @@ class Subspaces(TorchMethod):
     def __init__(self, model: Any, job: Job, added_tokens: list[int]) -> None:
         super().__init__(model, job, added_tokens)
         self._model, self._ratio = model, job.method.unfreeze_rank_ratio
-        self._waiting = select(adaptable_layers(model), job.method.targets).layers
+        self._waiting = cast(Osft, job.method.build()).split(adaptable_layers(model), Experts.of(model))
         _check_splittable(model, self._waiting)
         self._layers: dict[str, SplitLinear] = {}
 
@@ -130,8 +130,8 @@ def _check_splittable(model: Any, names: list[str]) -> None:
         else:
             continue
         raise InputError(
-            f"method=osft cannot split {name}, which {obstacle}. Name the other layers in method.targets, "
-            "or use another method."
+            f"method=osft cannot split {name}, which {obstacle}. "
+            f"Leave it out with 'method.targets=[-{name.rpartition('.')[2]}]', or use another method."
         )
 
 
