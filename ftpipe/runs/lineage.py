@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ftpipe.models.experts import may_have_experts
 from ftpipe.pipeline.settings import nested
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
@@ -13,14 +14,18 @@ from ftpipe.runs.saved import SavedRun
 def lineage_of(context: Context) -> list[dict[str, Any]]:
     """List the runs that this one continues or starts from, oldest first."""
     if origin := ContinuedRun.of(context.config):
-        return _through(origin.run, "continued", origin.state.step)
+        return _through(origin.run, "continued", origin.state.step, context)
     if run := SavedRun.as_model(context.config.model.name):
-        return _through(run, "chained", run.result_step)
+        return _through(run, "chained", run.result_step, context)
     return []
 
 
-def _through(run: SavedRun, relation: str, steps: int | None) -> list[dict[str, Any]]:
+def _through(run: SavedRun, relation: str, steps: int | None, context: Context) -> list[dict[str, Any]]:
     name, revision = run.record["model"]["name"], run.record["model"]["revision"]
+    recipe = recipe_of_run(run)
+    if not may_have_experts(context.model.config):
+        # It says nothing of a dense model, and would change the lineage that a released run recorded.
+        recipe.pop("method.legacy_experts", None)
     own = {
         "relation": relation,
         "run": run.path.resolve().name,
@@ -29,6 +34,6 @@ def _through(run: SavedRun, relation: str, steps: int | None) -> list[dict[str, 
         "objective": run.value("objective.name"),
         "steps": steps,
         "model": {"name": name if revision else Path(name).name, "revision": revision},
-        "recipe": nested(recipe_of_run(run)),
+        "recipe": nested(recipe),
     }
     return [*run.record.get("lineage", []), own]

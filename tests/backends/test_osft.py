@@ -175,11 +175,21 @@ def test_targets_choose_the_layers_that_are_split_and_the_others_train_freely(mo
     assert "model.layers.0.self_attn.q_proj.weight" in backend.parameters
 
 
-def test_a_router_is_refused_and_can_be_left_out(tmp_path):
-    folder = tiny_model(tmp_path / "model", "phimoe", num_local_experts=4)
-    with pytest.raises(InputError, match=r"cannot split model\.layers\.0\.mlp\.router.*method\.targets"):
-        load(folder, OSFT)
-    assert len(split_layers(load(folder, {**OSFT, "targets": ["q_proj"]}))) == 2
+def test_a_router_with_a_class_of_its_own_trains_whole(tmp_path):
+    backend = load(tiny_model(tmp_path / "model", "phimoe", num_local_experts=4), OSFT)
+    assert {name.rpartition(".")[2] for name in split_layers(backend)} == {"q_proj", "k_proj", "v_proj", "o_proj"}
+    assert "model.layers.0.mlp.router.weight" in backend.parameters
+
+
+def test_a_layer_that_does_more_than_multiply_is_refused_with_the_way_to_leave_it_out(model_folder):
+    class Doubling(torch.nn.Linear):
+        def forward(self, inputs):
+            return 2 * super().forward(inputs)
+
+    job, model = load(model_folder, OSFT)._job, AutoModelForCausalLM.from_pretrained(model_folder)
+    model.model.layers[0].mlp.up_proj.__class__ = Doubling
+    with pytest.raises(InputError, match=r"up_proj, which does more than multiply.*method\.targets=\[-up_proj\]"):
+        osft.Subspaces(model, job, [])
 
 
 def test_shared_and_broken_weights_are_refused(model_folder):
