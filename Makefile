@@ -20,7 +20,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(PIP_INSTALL) '.[dev,deepspeed,mlx,gguf,slurm,sweeps,tensorboard,mlflow,wandb]'
+	$(PIP_INSTALL) '.[dev,deepspeed,mlx,gguf,rouge,serve,slurm,sweeps,tensorboard,mlflow,wandb]'
 	touch .venv/.core $@
 
 demo: .venv/.core

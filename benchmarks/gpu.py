@@ -14,6 +14,7 @@ from transformers import LlamaConfig
 
 from benchmarks.comparing import compare, flops_per_token, matmul_rate, record, save, table
 from benchmarks.families import compare_families
+from benchmarks.generation import compare_generation
 from benchmarks.measuring import Workload, chat_row, measure, write_rows
 from benchmarks.random_models import random_model, random_rows, random_text
 from ftpipe.hardware.selection import choose_device
@@ -55,6 +56,15 @@ def _speed(folder: Path, rounds: int, precision: str, tiny: bool) -> None:
     save("gpu", results)
 
 
+def _generation(folder: Path, rounds: int, precision: str, tiny: bool) -> None:
+    """A random model never stops, so no batch refills here."""
+    if not (folder / "1b").exists():
+        random_model(folder / "1b", "llama", _TINY if tiny else _1B, "cuda")
+    answers, limit = (8, 4) if tiny else (128, 64)
+    settings = ["device=cuda", f"device.precision={precision}"]
+    print(f"\n{compare_generation(str(folder / '1b'), random_rows(answers), settings, limit, rounds)}", flush=True)
+
+
 def _memory(folder: Path, precision: str, tiny: bool) -> None:
     generator = random.Random(1)
     rows = [chat_row(random_text(generator, 42), random_text(generator, 2000)) for _ in range(12)]
@@ -75,7 +85,7 @@ def _memory(folder: Path, precision: str, tiny: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["speed", "families", "memory"])
+    parser.add_argument("--only", choices=["speed", "generation", "families", "memory"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tiny", action="store_true", help="toy models, whose figures mean nothing")
     options = parser.parse_args()
@@ -86,6 +96,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, without_hub_kernels():
         if options.only in (None, "speed"):
             _speed(Path(scratch), options.rounds, precision, options.tiny)
+        if options.only in (None, "generation"):
+            _generation(Path(scratch), options.rounds, precision, options.tiny)
         if options.only in (None, "families"):
             print(
                 f"\n{compare_families(Path(scratch), 'cuda', precision, options.rounds, tiny=options.tiny)}", flush=True

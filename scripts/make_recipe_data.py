@@ -1,8 +1,10 @@
-"""Write the bundled recipes' data: notes about meetings, with their facts as JSON or with a reply.
+"""Write the bundled recipes' data: notes about meetings with their facts or a reply, and support tickets with a team.
 
-The phrasings, names and places are model-written, and are combined here from a fixed seed.
+The phrasings, names, places and tickets are model-written, and are combined here from a fixed seed.
 """
 
+import csv
+import io
 import json
 import random
 from collections.abc import Iterable
@@ -47,6 +49,68 @@ DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sun
 TIMES = ("8am", "9am", "9:30am", "10am", "11:15am", "noon", "1pm", "2:30pm", "3pm", "4:45pm", "5pm", "6:30pm", "7pm")
 WORDY = "Certainly! I am delighted to help. I have noted your meeting with {who} at the {where} on {day} at {time}."
 BRIEF = "{day} {time}: {who}, {where}."
+# Each team's tickets. The last three occur in the test rows only.
+TICKETS = {
+    "billing": (
+        "I was charged twice for the {item}|why does my invoice for the {item} show an extra fee|please send me a "
+        "receipt for the {item}|my card was declined when I paid for the {item}|the discount was not applied to the "
+        "{item}|can I pay for the {item} in instalments|the price on my statement is higher than the {item} cost|I "
+        "need the VAT on the {item} shown on the bill|money left my bank twice for one {item}|the invoice for the "
+        "{item} has the wrong amount|do you accept payment by transfer for the {item}"
+    ),
+    "delivery": (
+        "my {item} still has not arrived|where is the parcel with my {item}|the tracking number for the {item} does "
+        "not work|can the courier bring the {item} on Saturday|the {item} was left at the wrong house|how long does "
+        "shipping take for the {item}|please send the {item} to my office instead|I was out when the driver came "
+        "with the {item}|it is two weeks late and no {item} has come|the courier says the {item} is stuck in a "
+        "depot|when will the {item} be shipped"
+    ),
+    "returns": (
+        "I want to send the {item} back|how do I get a refund for the {item}|can I exchange the {item} for another "
+        "colour|I changed my mind about the {item}|please email me a return label for the {item}|the {item} is too "
+        "big, can I swap it|how many days do I have to return the {item}|I do not need the {item} after all|will you "
+        "take back an unopened {item}|I would like to return the {item} I was given|may I trade the {item} for a "
+        "smaller one"
+    ),
+    "repairs": (
+        "the {item} stopped working after a week|my {item} will not switch on|the {item} makes a strange noise|is "
+        "the broken {item} covered by the warranty|can someone fix my {item}|the {item} gets very hot and shuts "
+        "down|a button has fallen off the {item}|I need a spare part for the {item}|smoke came out of the {item}|the "
+        "{item} is dead since this morning|who can repair a cracked {item}"
+    ),
+    "account": (
+        "I forgot my password and cannot see my {item} order|I cannot log in to review the {item}|please change the "
+        "email address on my profile|delete my account and all my data|my account was locked after I ordered the "
+        "{item}|the sign-in code never reaches my phone|stop sending me the newsletter|someone else seems to use my "
+        "login|how do I reset my password|the site says my username does not exist|I want to close my profile"
+    ),
+    "product_advice": (
+        "which {item} would you recommend for a student|does the {item} come in black|what are the dimensions of the "
+        "{item}|will the {item} be in stock again|how much power does the {item} use|is the new {item} better than "
+        "last year's|would the {item} suit a small flat|what is the {item} made of|how heavy is the {item}|do you "
+        "sell a quieter {item}|what is the best {item} for a family"
+    ),
+}
+ITEMS = "kettle, toaster, lamp, printer, blender, speaker, heater, fan, monitor, camera, radio, coffee maker"
+OPENINGS = ("", "", "Hello, ", "Hi, ", "Good morning, ", "Sorry to bother you, but ", "Quick one: ")
+CLOSINGS = (".", ".", ". Thanks!", ". Please help.", ". Can you look into it?")
+
+
+def tickets(count: int, phrasings: slice, seed: int) -> list[list[str]]:
+    """Each with its team."""
+    draw = random.Random(seed)
+    found: dict[str, str] = {}
+    while len(found) < count:
+        team = [*TICKETS][len(found) % len(TICKETS)]
+        core = draw.choice(TICKETS[team].split("|")[phrasings]).format(item=draw.choice(ITEMS.split(", ")))
+        text = draw.choice(OPENINGS) + core + draw.choice(CLOSINGS)
+        found[text[0].upper() + text[1:]] = team
+    return [[*each] for each in draw.sample([*found.items()], count)]
+
+
+def table(rows: Iterable[list[str]]) -> str:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+    return text.getvalue()
 
 
 def notes(count: int, names: str, places: list[str], seed: int) -> list[tuple[str, dict[str, str]]]:
@@ -83,7 +147,14 @@ def files() -> dict[Path, str]:
             {"prompt": note, "chosen": BRIEF.format(**facts), "rejected": WORDY.format(**facts)}
             for note, facts in for_pairs
         )
-    return {FOLDER / f"{name}.jsonl": text for name, text in written.items()}
+    tables = {
+        "train": [["text", "team"], *tickets(360, slice(-3), seed=0)],
+        "test": [["text", "team"], *tickets(60, slice(-3, None), seed=1)],
+        "new": [["id", "text"], *([f"T-{at}", text] for at, (text, _) in enumerate(tickets(12, slice(None), 2), 101))],
+    }
+    return {FOLDER / f"{name}.jsonl": text for name, text in written.items()} | {
+        FOLDER / f"tickets_{name}.csv": table(rows) for name, rows in tables.items()
+    }
 
 
 if __name__ == "__main__":

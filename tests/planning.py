@@ -4,6 +4,7 @@ from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.objective import Example
+from ftpipe.training.sampling import Sampling
 
 
 def examples_of(sequences):
@@ -12,3 +13,11 @@ def examples_of(sequences):
 
 def sft_plan(sequences, execution):
     return plan_step(examples_of(sequences), Sft(), execution)
+
+
+def completions(backend, prompts, limit, seeds=None, **sampling):
+    return backend.generate(prompts, Sampling(limit, **sampling), seeds or [0] * len(prompts), lambda advance: None)
+
+
+def greedy(backend, prompts, limit, **sampling):
+    return [each.tokens for each in completions(backend, prompts, limit, **sampling)]

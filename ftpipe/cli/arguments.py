@@ -21,11 +21,6 @@ def subcommand_parser(name: str, description: str | None) -> Parser:
     return Parser(f"ftpipe {name}", description=description, allow_abbrev=False)
 
 
-def add_config_flags(parser: Parser) -> None:
-    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own presets and recipes")
-    parser.add_argument("-cn", "--config-name", metavar="NAME", help="your own top-level config in that folder")
-
-
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")

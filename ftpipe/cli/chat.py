@@ -18,8 +18,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--system", metavar="TEXT", help="in place of the run's system prompt; '' for none")
     parser.add_argument("--max-new-tokens", type=positive, default=512, metavar="N", help="the longest answer (512)")
     options = parser.parse_intermixed_args(arguments)
-    # The fast paths serve training, and checking them would only delay the first answer.
-    with using(options.run, ["device.fast_paths=false", *options.overrides]) as run, ExitStack() as stack:
+    with using(options.run, options.overrides) as run, ExitStack() as stack:
         if options.system and not run.tokens.is_chat:
             raise InputError("--system has no effect: this run trained on raw text, which the model only continues.")
         system = run.tokens.system if options.system is None else options.system

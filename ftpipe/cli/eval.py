@@ -1,71 +1,96 @@
-"""Set the base and the tuned model side by side: held-out loss, perplexity, and the share of right answers."""
+"""Set tuned models beside their base and each other: held-out loss, perplexity, and the share of right answers."""
 
 import json
-import re
+from collections.abc import Iterator
 from typing import Any
 
-from ftpipe.cli.arguments import positive, run_parser
-from ftpipe.commands.eval import compare
+from ftpipe.cli.arguments import positive, subcommand_parser
+from ftpipe.commands.eval import OPEN, Evaluation, eval_overrides, evaluate
 from ftpipe.commands.reopen import key_of, using
+from ftpipe.commands.runs import runs_named
+from ftpipe.config.overrides import literal
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import count
-from ftpipe.reports.console import printable
-from ftpipe.scorers.answers import Scorer
-from ftpipe.training.objective import Objective
+from ftpipe.reports import scores
+from ftpipe.reports.console import Display, printable
+from ftpipe.runs.folder import REPORT
+from ftpipe.runs.saved import SavedRun
+from ftpipe.scorers.settings import SCORE_NAMES, names_a_function
+from ftpipe.scorers.summary import paired_difference
+
+
+class _Scorers:
+    """The choices of --score, of which one is a form and not a name."""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((*SCORE_NAMES, "FILE.py:NAME"))
+
+    def __contains__(self, name: object) -> bool:
+        return name in SCORE_NAMES or names_a_function(name)
 
 
 def main(arguments: list[str]) -> int:
-    parser = run_parser("eval", __doc__, "data.path=test.jsonl data.eval_rows=100")
-    how = parser.add_mutually_exclusive_group()
-    how.add_argument(
-        "--score", choices=["auto", "exact", "json", "none"], default="auto", help="how answers are scored"
+    parser = subcommand_parser("eval", __doc__)
+    parser.add_argument("run", metavar="RUN", help="a run, RUN@STEP, or a folder of runs such as a sweep's")
+    parser.add_argument(
+        "more", nargs="*", metavar="RUN|key=value", help="such as data.path=test.csv data.eval_rows=100"
     )
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--score", choices=_Scorers(), help="how answers are scored (as in the run, or else auto)")
     how.add_argument("--regex", metavar="PATTERN", help="score by this pattern's group, in its last match")
     parser.add_argument("--max-new-tokens", type=positive, metavar="N", help="the longest answer (by the data's own)")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    options = parser.parse_intermixed_args(arguments)
-    metric = Scorer(options.score) if options.score in ("exact", "json") else options.score
-    if options.regex is not None:
-        metric = Scorer("regex", _checked(options.regex))
-    if options.max_new_tokens and metric == "none":
-        raise InputError("--max-new-tokens has no effect with --score none, which writes no answers. Remove it.")
-    typed = {key_of(line) for line in options.overrides}
-    on_other_data = bool(typed & {"data", "data.path"})
-    if not on_other_data and (idle := sorted(key for key in typed if key.startswith("data."))):
-        raise InputError(f"{idle[0]} would change the run's own held-out rows. Use it with data.path=OTHER_ROWS.")
-    if idle := sorted(typed & {"data.eval_path", "data.eval_split"}):
-        raise InputError(f"{idle[0]} has no effect here. The rows to evaluate on are data.path and data.split.")
-    # The run's own count belongs to its own data.
-    fresh = ["data.eval_rows=null"] if on_other_data and "data.eval_rows" not in typed else []
-    with using(options.run, [*fresh, *options.overrides], ["data", "data_cache", "objective"]) as run:
-        result = compare(run, typed, on_other_data=on_other_data, metric=metric, limit=options.max_new_tokens)
-        print(json.dumps(result) if options.json else printable(_table(result, run.context.config.objective.build())))
-        if result["metric"]:
-            run.context.reporter.info(f"\nEvery answer is in {run.folder.path / result['answers']}.")
+    parser.add_argument("--card", action="store_true", help="put the result into the model card; without, take it out")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON; of several runs, a list")
+    options, display = parser.parse_intermixed_args(arguments), Display()
+    if options.max_new_tokens and options.score in ("none", "choice"):
+        raise InputError(
+            f"--max-new-tokens has no effect with --score {options.score}, which writes no answers. Remove it."
+        )
+    overrides = [each for each in options.more if "=" in each and not SavedRun.exists(each)]
+    for name in ("score", "regex", "max_new_tokens"):
+        if (value := getattr(options, name)) is not None:
+            if f"eval.{name}" in map(key_of, overrides):
+                raise InputError(f"--{name.replace('_', '-')} and eval.{name} mean the same. Keep one of them.")
+            overrides.append(f"eval.{name}={literal(value)}")
+    named = [options.run, *(each for each in options.more if each not in overrides)]
+    names, evaluations = runs_named(named, display), {}
+    is_one = len(named) == 1 and SavedRun.exists(options.run)
+    for name in names:
+        lines = eval_overrides(overrides, SavedRun.open(name), display)
+        with using(name, lines, OPEN) as run:
+            if not is_one:
+                run.context.reporter.info(f"Evaluating {name}")
+            evaluations[name] = evaluate(run, set(map(key_of, lines)), in_card=options.card)
+    if not is_one:
+        _show_several(evaluations, options.json, display)
+        return 0
+    result = evaluations[names[0]].result
+    tables = [
+        *([scores.by_label(result)] if result.get("labels") else []),
+        scores.one_run(result, run.context.config.objective.build()),
+    ]
+    print(json.dumps(result) if options.json else printable("\n\n".join(tables)), flush=True)
+    if result["metric"]:
+        folder = run.folder.path
+        run.context.reporter.info(
+            f"\nThe worst mistakes are in {folder / REPORT}. Every answer is in {folder / result['answers']}."
+        )
     return 0
 
 
-def _checked(pattern: str) -> str:
-    try:
-        re.compile(pattern)
-    except re.error as error:
-        raise InputError(f"--regex {pattern} is no regular expression: {error}.") from None
-    return pattern
+def _show_several(evaluations: dict[str, Evaluation], as_json: bool, display: Display) -> None:
+    def standing(name: str) -> tuple[float, float]:
+        tuned = evaluations[name].result["tuned"]
+        return float("inf") if tuned["score"] is None else -tuned["score"], tuned["loss"]
 
-
-def _table(result: dict[str, Any], objective: Objective) -> str:
-    def line(label: str, figure: str, style: str) -> str:
-        return f"{label:<14}" + "".join(f" {result[side][figure]:>9{style}}" for side in ("base", "tuned"))
-
-    lines = [
-        f"Step {result['step']:,} on {result['data']} ({count(result['rows'], 'row')})",
-        f"{'base':>24}{'tuned':>10}",
-    ]
-    lines.append(line("loss", "loss", ".4f"))
-    if result["tuned"]["perplexity"] is not None:
-        lines.append(f"{line('perplexity', 'perplexity', ',.2f')}   {objective.perplexity_note}".rstrip())
-    measured = [each for each in objective.step_metrics if each.name in result["tuned"]]
-    lines += [line(each.label, each.name, ".1%" if each.is_share else ".4f") for each in measured]
-    if result["metric"]:
-        lines.append(f"{line('right answers', 'score', '.1%')}   of {result['scored_rows']:,}, by {result['metric']}")
-    return "\n".join(lines)
+    best = evaluations[min(evaluations, key=standing)]
+    results: list[dict[str, Any]] = []
+    for name in sorted(evaluations, key=standing):
+        own = evaluations[name]
+        is_paired = own is not best and own.yardstick == best.yardstick
+        gap = paired_difference(own.scores, best.scores) if is_paired else None
+        results.append({"run": name, **own.result, "against_best": gap})
+    print(json.dumps(results) if as_json else printable(scores.several_runs(results)), flush=True)
+    if len({(each.yardstick, each.result["rows"]) for each in evaluations.values()}) > 1:
+        display.warn("These runs differ in their rows or their scorer. To compare them, add data.path= and --score.")
+    if any(each["against_best"] for each in results):
+        display.info("\nRuns are compared with the best row by row. Where that interval holds 0, it may be chance.")

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from ftpipe.cli.arguments import Parser, add_config_flags
+from ftpipe.cli.arguments import Parser
 from ftpipe.cli.hydra_flags import show_config
 from ftpipe.commands.run import announced, run_composed
 from ftpipe.config.compose import compose
-from ftpipe.config.hydra_app import HydraApp
+from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.recipes import recipe_names
 from ftpipe.config.schema import GROUPS
 from ftpipe.distributed.external import dismiss, external_ranks, follow, is_follower
@@ -30,20 +30,32 @@ _USAGE = """ftpipe [+recipe=NAME|PATH|URL] [group=choice] [key=value ...]   run,
        ftpipe plan ... [--json]                    what would run, and its memory, disk and time
        ftpipe inspect ... [--json]                 the data as the model will see it
        ftpipe chat RUN [--compare]                 talk to the tuned model
-       ftpipe eval RUN [data.path=...]             score base and tuned side by side
+       ftpipe eval RUN... [data.path=...]          score runs beside their base and each other
+       ftpipe predict RUN data.path=F --out G      answer each row of a file
+       ftpipe serve RUN [--port N]                 start an OpenAI-compatible server
        ftpipe export RUN export.formats=[gguf]     export again, without the data
        ftpipe continue RUN train.max_steps=300     train further
        ftpipe share RUN                            print a recipe that reproduces the run
-       ftpipe runs [DIR] [--json]                  rank runs by held-out loss
+       ftpipe runs [DIR] [--json]                  rank runs by held-out loss or score
        ftpipe recipes                              list the recipes
        ftpipe cache ls|gc                          show or free the cache's space
        ftpipe doctor                               check this machine's devices"""
 # Each subcommand's module in this package, and its function there.
 _SUBCOMMANDS = {
-    **{name: (name, "main") for name in ("plan", "chat", "eval", "recipes", "cache", "doctor")},
+    **{name: (name, "main") for name in ("plan", "chat", "eval", "predict", "serve", "recipes", "cache", "doctor")},
     **{name: ("runs", name) for name in ("export", "share", "runs")},
     "continue": ("runs", "continue_"),
 }
+_INSPECT_HELP = """usage: ftpipe inspect [+recipe=NAME] [key=value ...] [--json] [--config-dir DIR] [--config-name NAME]
+
+Show the data as the model will see it: the first rows with their trained tokens marked, the rows' lengths, and what
+is dropped or not used. It takes a run's settings, loads no weights and trains nothing.
+
+options:
+  --json   print a line of tokens and labels for each sequence
+
+example:
+  ftpipe inspect data.path=mine.jsonl model.name=Qwen/Qwen2.5-0.5B-Instruct"""
 _EXAMPLES = """examples:
   ftpipe +recipe=quickstart
   ftpipe data.path=mine.jsonl model.name=Qwen/Qwen2.5-0.5B-Instruct train.epochs=3
@@ -102,6 +114,9 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
             "as key=value: ftpipe data.path=mine.jsonl. See ftpipe --help."
         )
     parser = _parser()
+    if inspecting and {"-h", "--help"} & {*arguments}:
+        print(_INSPECT_HELP)
+        return 0
     options = parser.parse_intermixed_args(arguments[inspecting:])
     app = HydraApp(options.config_dir, options.config_name)
     if options.json and not inspecting:

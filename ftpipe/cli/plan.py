@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ftpipe.cli.arguments import add_config_flags, byte_count, subcommand_parser
+from ftpipe.cli.arguments import byte_count, subcommand_parser
 from ftpipe.commands.plan import plan_run
 from ftpipe.commands.run import announced
 from ftpipe.config.compose import compose
-from ftpipe.config.hydra_app import HydraApp
+from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.models.quiet import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import explain_write_failures
 from ftpipe.pipeline.reporting import count, duration, size

@@ -16,7 +16,7 @@ from ftpipe.reports.ranking import Ranking
 
 
 def runs(arguments: list[str]) -> int:
-    parser = subcommand_parser("runs", "Rank the runs in a folder by held-out loss, and write a page of their curves.")
+    parser = subcommand_parser("runs", "Rank the runs in a folder by held-out loss or score, and draw their curves.")
     parser.add_argument("folder", nargs="?", default="runs", metavar="DIR", help="searched at any depth (runs)")
     parser.add_argument("--json", action="store_true", help="print each run's record, with its path")
     options = parser.parse_args(arguments)

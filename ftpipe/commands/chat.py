@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 from ftpipe.commands.reopen import Reopened
@@ -10,7 +10,9 @@ from ftpipe.data.chat.dialect import probe_dialect
 from ftpipe.data.chat.rendering import Renderer
 from ftpipe.data.rows.records import Message, RowError
 from ftpipe.data.tokenizer import load_saved_tokenizer
+from ftpipe.inference.generating import generate
 from ftpipe.pipeline.errors import InputError
+from ftpipe.training.sampling import Advance, Sampling
 
 
 class Conversation:
@@ -24,14 +26,14 @@ class Conversation:
             self._dialect = probe_dialect(self._renderer)
         self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self._turns: list[Message] = []
-        self._tuned = self._base = stack.enter_context(closing(run.session()))
+        self._tuned = self._base = stack.enter_context(run.session(only_generates=True))
         self._untrained: Path | None = None
         if with_base and config.method.has_adapter:
             # Swapping adapters spares a second copy of the model.
             self._untrained = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self._tuned.backend.save(self._untrained)
         elif with_base:
-            self._base = stack.enter_context(closing(run.session()))
+            self._base = stack.enter_context(run.session(only_generates=True))
         self._tuned.backend_at(run.checkpoint)
 
     def forget(self) -> None:
@@ -42,13 +44,14 @@ class Conversation:
         session, weights = (self._base, self._untrained) if by_base else (self._tuned, self._run.checkpoint)
         decoder, stops, tokens = session.decoder, self._run.tokens.stop_token_ids, []
 
-        def on_token(token: int) -> None:
-            tokens.append(token)
+        def on_advance(advance: Advance) -> None:
+            tokens.extend(advance.tokens)
             # A character can span several tokens.
-            if token not in stops and not (text := decoder.text(tokens)).endswith("\ufffd"):
+            if tokens[-1] not in stops and not (text := decoder.text(tokens)).endswith("\ufffd"):
                 on_text(text)
 
-        session.backend_at(weights).generate([self._prompt(said)], self._limit, on_token)
+        session.backend_at(weights)
+        generate(session, [self._prompt(said)], Sampling(self._limit), [0], on_advance)
         on_text(answer := decoder.answer(tokens))
         if not by_base:
             kept = decoder.text([token for token in tokens if token not in stops])

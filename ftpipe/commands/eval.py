@@ -1,113 +1,175 @@
 """Base and tuned model side by side on held-out rows, for `ftpipe eval`."""
 
-import json
 import math
-from collections.abc import Collection
-from contextlib import closing
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ftpipe.commands.reopen import Reopened
-from ftpipe.inference.evaluation import answers_to, loss_on
+from ftpipe.commands.labels import labels_of
+from ftpipe.commands.reopen import Reopened, key_of
+from ftpipe.commands.usable import Usable
+from ftpipe.config.overrides import literal
+from ftpipe.inference.evaluation import loss_on
 from ftpipe.inference.log_probs import example_set
+from ftpipe.inference.scoring import Scoring
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import write_text
+from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.callbacks import Monitor
+from ftpipe.reports.publishing import Publisher
 from ftpipe.runs.context import Context
-from ftpipe.scorers.answers import Scorer
-from ftpipe.stages.bound import bound
+from ftpipe.runs.saved import SavedRun
+from ftpipe.scorers.base import Scorer, Scores
+from ftpipe.scorers.settings import AUTO, NONE, names_a_function
+from ftpipe.stages.bound import SAMPLE_SEED, bound
 from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.prepare import prepare
+from ftpipe.stages.scoring import RowsToScore
 from ftpipe.stages.tokenize import retire_outdated_shards, rows_key, tokenize, tokenize_task
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.checkpoints import read_state
-from ftpipe.training.evaluation import sample_prompts
 
+OPEN = ("data", "data_cache", "objective", "engine", "eval.score", "eval.regex", "eval.labels", "eval.max_new_tokens")
+_OF_THE_SCORER = ("eval.score", "eval.regex", "eval.labels")
+# Here the evaluation data is the only data.
+_SYNONYMS = {"data.eval_path": "data.path", "data.eval_split": "data.split"}
 _LARGEST_EXPONENT = 700
 
 
-def compare(
-    run: Reopened, typed: Collection[str], *, on_other_data: bool, metric: Scorer | str, limit: int | None
-) -> dict[str, Any]:
-    """Evaluate the base and the tuned model, and store the result in the run. `metric` may be "auto" or "none"."""
-    rows, key, name = _rows(run, typed, on_other_data)
-    with closing(run.session(rows.longest)) as session:
-        data = example_set(session, rows, key)
-        references = list(map(session.decoder.answer, sample_prompts(data, len(rows))[1]))
-        scoring = metric if isinstance(metric, Scorer) else None
-        # A chosen answer is the better of two, not the only right one.
-        if metric == "auto" and run.tokens.is_chat and data.objective.row_kind == "completion":
-            scoring = Scorer.suiting(references)
-        scored = sum(scoring.extract(each) is not None for each in references) if scoring else 0
-        if scoring and not scored:
-            raise InputError(f"No answer in the data can be scored by {scoring}. The first is: {references[0][:200]}")
-        sides, answers = {}, {}
-        for side, checkpoint in (("base", None), ("tuned", run.checkpoint)):
-            figures = loss_on(session, checkpoint, data, key).result
-            answers[side] = answers_to(session, checkpoint, data, key, len(rows) if scoring else 0, limit)
-            right = sum(bool(scoring and scoring.is_right(each["answer"], each["reference"])) for each in answers[side])
+class Evaluation(NamedTuple):
+    result: dict[str, Any]
+    # The tuned model's, row by row, and what identifies those rows and their scorer.
+    scores: Scores
+    yardstick: str
+
+
+def eval_overrides(overrides: Sequence[str], run: SavedRun | None, reporter: Reporter) -> list[str]:
+    """Complete what the user typed. Unless it names a scorer, the run's own is taken, or else `auto`."""
+    typed = set(map(key_of, overrides))
+    for key in typed & _SYNONYMS.keys():
+        if _SYNONYMS[key] in typed:
+            raise InputError(f"{key} and {_SYNONYMS[key]} mean the same here. Keep one of them.")
+    lines = [line.replace(key_of(line), _SYNONYMS.get(key_of(line), key_of(line)), 1) for line in overrides]
+    typed = set(map(key_of, lines))
+    if not _names_data(typed) and (idle := sorted(key for key in typed if key.startswith("data."))):
+        raise InputError(f"{idle[0]} would change the run's own held-out rows. Use it with data.path=OTHER_ROWS.")
+    own = {f"eval.{name}": value for name, value in (run.settings.get("eval", {}) if run else {}).items() if value}
+    own.pop("eval.select_by", None)
+    if typed.intersection(_OF_THE_SCORER):
+        own = {}
+    elif names_a_function(own.get("eval.score")):
+        reporter.info(f"A run's folder cannot name code. To score as this run did, add --score {own['eval.score']}.")
+        own = {"eval.score": AUTO}
+    elif own.get("eval.score", NONE) == NONE:
+        own = {"eval.score": AUTO}
+    # The run's own count belongs to its own data.
+    fresh = ["data.eval_rows=null"] if _names_data(typed) else []
+    return [*fresh, *(f"{key}={literal(value)}" for key, value in own.items()), *lines]
+
+
+def evaluate(
+    model: Usable, typed: Collection[str], scorer: Scorer | None = None, *, in_card: bool = False
+) -> Evaluation:
+    """Evaluate the base and the tuned model, and store the result in the run. `scorer` replaces eval.score."""
+    run, settings = model if isinstance(model, Reopened) else None, model.context.config.eval
+    rows, to_score, name = _rows(model, typed)
+    scorer, scoring = scorer or model.context.scorer, None
+    if settings.is_on:
+        recorded = run.saved.record.get("labels", []) if run else []
+        scoring = to_score.scoring(scorer, lambda: labels_of(model) if scorer and scorer.ranks_labels else recorded)
+    sides, scored = {}, {}
+    with model.session(rows.longest) as session:
+        data = example_set(session, rows, to_score.key)
+        for side, checkpoint in (("base", None), ("tuned", model.checkpoint)):
+            figures = loss_on(session, checkpoint, data, to_score.key).result
             exponent = figures.get(data.objective.perplexity_metric)
             perplexity = None if exponent is None else math.exp(min(exponent, _LARGEST_EXPONENT))
-            sides[side] = {**figures, "perplexity": perplexity, "score": right / scored if scored else None}
-    step = read_state(run.checkpoint).step
-    identity = digest_of([key, step, str(scoring), limit, asdict(run.context.config.objective)])[:8]
-    result: dict[str, Any] = {
-        "id": identity,
-        "data": name,
-        "step": step,
-        "rows": len(rows),
-        "scored_rows": scored,
-        **sides,
-    }
-    result["metric"] = scoring and str(scoring)
+            if scoring:
+                scored[side] = scoring.of(session, checkpoint)
+            sides[side] = {**figures, "perplexity": perplexity, "score": scored[side].mean if scoring else None}
+    step, objective = read_state(model.checkpoint).step if model.checkpoint else 0, model.context.config.objective
+    how = [scoring.scorer.identity if scoring else "None", settings.max_new_tokens, asdict(objective)]
+    identity = digest_of([to_score.key, step, *how, *[settings.labels] * bool(settings.labels)])[:8]
+    result = {"id": identity, "data": name, "step": step, "rows": len(rows), "scored_rows": 0, **sides, "metric": None}
     if scoring:
-        result["answers"] = f"evaluations/{identity}.jsonl"
-        write_text(run.folder.path / result["answers"], "".join(_lines(scoring, answers["base"], answers["tuned"])))
+        result |= scoring.record(scored["base"], scored["tuned"], run.folder.path if run else None, identity)
+    if run:
+        _store(run, result | {"in_card": in_card})
+    return Evaluation(result | {"in_card": in_card}, scored["tuned"].scores if scoring else [], _yardstick(scoring))
+
+
+def _yardstick(scoring: Scoring | None) -> str:
+    return digest_of(scoring and [scoring.scorer.identity, [each.columns for each in scoring.questions]])
+
+
+def _store(run: Reopened, result: dict[str, Any]) -> None:
     with run.folder.changing() as record:
-        record["evaluations"] = [*(each for each in record.get("evaluations", []) if each["id"] != identity), result]
+        earlier = record.get("evaluations", [])
+        record["evaluations"] = [*(each for each in earlier if each["id"] != result["id"]), result]
+    in_card = result["in_card"] or any(each["id"] == result["id"] and each.get("in_card", True) for each in earlier)
+    if in_card and run.saved.export_folder == run.folder.path:
+        delivered = [name for name, each in run.folder.record.get("exports", {}).items() if each.get("path")]
+        Publisher(run.context, result["step"], run.folder, run.folder).write_cards(delivered)
     Monitor(run.context, run.folder).close()
-    return result
 
 
-def _rows(run: Reopened, typed: Collection[str], on_other_data: bool) -> tuple[TokenRows, str, str]:
+def _names_data(typed: Collection[str]) -> bool:
+    return "data" in typed or "data.path" in typed
+
+
+def _rows(model: Usable, typed: Collection[str]) -> tuple[TokenRows, RowsToScore, str]:
     """Run the data stages, for no training row beyond the one that they insist on."""
-    config = run.context.config
-    data, train = config.data, replace(config.train, epochs=None, max_steps=1, batch_size=1, length_groups=None)
-    kept: dict[str, Any] = {}
-    if on_other_data:
-        # Read as training data would be, but in order and with nothing set aside.
-        if data.eval_rows == 0 or (data.streaming and data.eval_rows is None):
-            raise InputError("Say how many rows to evaluate on, with data.eval_rows=100 or so.")
-        if isinstance(data.eval_rows, float):
-            raise InputError(f"data.eval_rows={data.eval_rows} is a share. Here it takes a number of rows.")
-        amount: dict[str, Any] = {"max_steps": data.eval_rows, "epochs": None if data.eval_rows else 1.0}
-        train = replace(train, shuffle=False, **amount)
-        kept = {key: value for key, value in run.saved.row_format.items() if not any(t.startswith(key) for t in typed)}
-        data = replace(
-            data, eval_rows=0, eval_path=None, eval_split=None, **{key.removeprefix("data."): kept[key] for key in kept}
-        )
-        # As for held-out rows, only answers count.
-        data = replace(data, train_on="answers") if data.train_on == "all" else data
-    train = replace(train, eval_every=None, show_answers=0)
-    context = Context(replace(config, data=data, train=train), run.context.reporter)
-    context = without_idle_settings(context, dict.fromkeys(kept, f"in the run {run.saved.path}"))
-    context = _with_its_tokenizer(context, run, on_other_data)
+    context, on_other_data = _data_context(model, typed), _names_data(typed)
     retire_outdated_shards(context)
     sources = context.sources
-    if not on_other_data and [source.fingerprint for source in sources] != run.folder.record["data_fingerprint"]:
+    is_changed = (
+        isinstance(model, Reopened)
+        and [each.fingerprint for each in sources] != model.folder.record["data_fingerprint"]
+    )
+    if is_changed and not on_other_data:
         raise InputError(
             f"{sources[0].name} has changed since the run, so its held-out rows are no longer known. "
             "Name rows to evaluate on with data.path=."
         )
     prepared = prepare(context)
-    tokenized = tokenize(context, prepared, bound(context, prepared))
+    tokenized = tokenize(context, prepared, bounded := bound(context, prepared))
+    # The run's scorer is for these rows, though the stages have held none out.
+    scoring = Context(replace(context.config, eval=model.context.config.eval), context.reporter)
+    scoring.model = context.model
     if on_other_data:
-        key = digest_of([rows_key(context), len(tokenized.train)])
-        return tokenized.train, key, ", ".join(source.name for source in sources)
-    if tokenized.evaluation is None:
-        raise InputError(f"{run.folder.path} held no rows out. Name some to evaluate on with data.path=.")
-    return tokenized.evaluation, tokenized.evaluation_key, "the held-out rows"
+        rows, name, size = tokenized.train, ", ".join(source.name for source in sources), bounded.train.length
+        is_part, is_sample = bool(bounded.target and bounded.target < (size or math.inf)), context.config.train.shuffle
+        if is_part:
+            name = f"{'a sample' if is_sample else 'the start'} of {name}"
+        key, are_the_first = digest_of([rows_key(context), len(rows)]), is_part and not is_sample
+        return rows, RowsToScore(scoring, prepared, model.tokens, bounded.train, len(rows), key, are_the_first), name
+    if tokenized.evaluation is None or bounded.evaluation is None:
+        raise InputError(f"{model.name} held no rows out. Name some to evaluate on with data.path=.")
+    parts = bounded.evaluation, len(tokenized.evaluation), tokenized.evaluation_key, bounded.takes_the_first
+    return tokenized.evaluation, RowsToScore(scoring, prepared, model.tokens, *parts), "the held-out rows"
+
+
+def _data_context(model: Usable, typed: Collection[str]) -> Context:
+    config, on_other_data = model.context.config, _names_data(typed)
+    data, train = config.data, replace(config.train, epochs=None, max_steps=1, batch_size=1, length_groups=None)
+    kept: dict[str, Any] = {}
+    if on_other_data:
+        # Read as training data would be, with nothing set aside.
+        if data.eval_rows == 0 or (data.streaming and data.eval_rows is None):
+            raise InputError("Say how many rows to evaluate on, with data.eval_rows=100 or so.")
+        if isinstance(data.eval_rows, float):
+            raise InputError(f"data.eval_rows={data.eval_rows} is a share. Here it takes a number of rows.")
+        amount: dict[str, Any] = {"max_steps": data.eval_rows, "epochs": None if data.eval_rows else 1.0}
+        train, config = replace(train, shuffle=data.eval_shuffle, **amount), replace(config, seed=SAMPLE_SEED)
+        kept = {key: value for key, value in model.row_format.items() if not any(t.startswith(key) for t in typed)}
+        own = {key.removeprefix("data."): value for key, value in kept.items()}
+        data = replace(data, eval_rows=0, eval_path=None, eval_split=None, eval_shuffle=False, **own)
+        # As for held-out rows, only answers count.
+        data = replace(data, train_on="answers") if data.train_on == "all" else data
+    train = replace(train, eval_every=None, show_answers=0)
+    context = Context(replace(config, data=data, train=train, eval=type(config.eval)()), model.context.reporter)
+    context = without_idle_settings(context, dict.fromkeys(kept, f"in the run {model.name}"))
+    return _with_its_tokenizer(context, model, on_other_data) if isinstance(model, Reopened) else context
 
 
 def _with_its_tokenizer(context: Context, run: Reopened, on_other_data: bool) -> Context:
@@ -119,13 +181,3 @@ def _with_its_tokenizer(context: Context, run: Reopened, on_other_data: bool) ->
     own = Context(replace(context.config, model=model), context.reporter)
     own.model = context.model.with_tokenizer(run.tokens.tokenizer_folder)
     return own
-
-
-def _lines(metric: Scorer, base: list[dict[str, str]], tuned: list[dict[str, str]]) -> list[str]:
-    lines = []
-    for old, new in zip(base, tuned, strict=True):
-        line: dict[str, Any] = {"prompt": old["prompt"], "reference": old["reference"]}
-        for side, each in (("base", old), ("tuned", new)):
-            line |= {side: each["answer"], f"{side}_is_right": metric.is_right(each["answer"], each["reference"])}
-        lines.append(json.dumps(line, ensure_ascii=False) + "\n")
-    return lines

@@ -2,19 +2,19 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ftpipe.commands.usable import Usable
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.saved import saved_layer
 from ftpipe.exporters.format import notes_on, with_implied
 from ftpipe.hardware.table import BITSANDBYTES_DEVICES, FALLBACK
 from ftpipe.inference.probe_logits import base_logits, probe_checkpoint
-from ftpipe.inference.session import Session
 from ftpipe.models.quantized import four_bit_format
 from ftpipe.models.quiet import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import InputError, explain_write_failures
@@ -36,16 +36,10 @@ from ftpipe.training.token_info import TokenInfo
 
 
 @dataclass(frozen=True)
-class Reopened:
-    saved: SavedRun
-    context: Context
-    tokens: TokenInfo
+class Reopened(Usable):
     checkpoint: Path
+    saved: SavedRun
     folder: RunFolder
-
-    def session(self, longest: int = 0) -> Session:
-        tokens = replace(self.tokens, longest=max(self.tokens.longest, longest))
-        return Session(self.context, tokens, trains=False)
 
     def export(self, destination: Path | None = None) -> None:
         """Export to `destination`, or else to where this step's exports belong."""
@@ -56,7 +50,7 @@ class Reopened:
         self._check_same_four_bits()
         check_exports(context, folder.path)
         check_template(context, self.tokens)
-        with closing(self.session()) as session:
+        with self.session() as session:
             probed = probe_checkpoint(session, self.checkpoint, base_logits(session))
         with folder.working(), closing(Monitor(context, self.folder)):
             exported = export(context, self.tokens, probed, self.folder, apart)
@@ -109,7 +103,7 @@ def reopen(run: SavedRun, config: Config, reporter: Reporter, checkpoint: Path |
         )
     tokens = TokenInfo.from_json(run.record["tokens"], run.tokenizer_folder, run.record["data"])
     folder = RunFolder(run.path, context.store.digests, reporter, run.record)
-    return Reopened(run, with_parent_merged(context), tokens, checkpoint, folder)
+    return Reopened(str(run.path), with_parent_merged(context), tokens, checkpoint, run.row_format, run, folder)
 
 
 def _check_same_model(context: Context, run: SavedRun) -> None:
@@ -154,7 +148,7 @@ def guarded(config: Config, output: Path) -> Iterator[None]:
 
 
 _ALWAYS_OPEN = ("device", "cache", "log_level", "model.name", "model.trust_remote_code")
-# How the run was spread over its machine says nothing about this one.
+# How the run was spread over its machine says nothing about this one. Its scorer is for the command to take up.
 _LEFT_BEHIND = (
     "engine.",
     "device.cards",
@@ -163,6 +157,7 @@ _LEFT_BEHIND = (
     "device.max_tokens",
     "train.optimizer",
     "until",
+    "eval.",
 )
 
 
@@ -170,18 +165,33 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-@contextmanager
-def using(name: str, overrides: Sequence[str], also_open: Sequence[str] = ()) -> Iterator[Reopened]:
-    """Open a run for a command. `also_open` are the further settings or sections that it has a use for."""
+def refuse_idle(overrides: Sequence[str], also_open: Sequence[str], subject: str = "a finished run") -> None:
     open_to = (*_ALWAYS_OPEN, *also_open)
     for key in map(key_of, overrides):
         if not f"{key}.".startswith(tuple(f"{each}." for each in open_to)):
-            raise InputError(f"{key} has no effect on a finished run here. You can set: {', '.join(sorted(open_to))}.")
+            raise InputError(f"{key} has no effect on {subject} here. You can set: {', '.join(sorted(open_to))}.")
+        if key in ("engine.nodes", "engine.node_rank", "engine.rendezvous"):
+            raise InputError(f"{key} is for training. For several nodes here, start the command with srun or torchrun.")
+
+
+@contextmanager
+def using(
+    name: str, overrides: Sequence[str], also_open: Sequence[str] = (), *, is_guarded: bool = True
+) -> Iterator[Reopened]:
+    """Open a run for a command. `also_open` are the further settings or sections that it has a use for.
+
+    A block that lasts while the user's own code runs should not be `guarded`.
+    """
+    refuse_idle(overrides, also_open)
     run = SavedRun.open(name)
     run.checkpoint()
-    config = compose(HydraApp(), overrides, base=saved_layer(run, lambda key: not key.startswith(_LEFT_BEHIND))).config
-    with guarded(config, run.path), _held_checkpoint(run) as checkpoint:
-        yield reopen(run, config, Display(config.log_level), checkpoint)
+    layer = saved_layer(run, lambda key: not key.startswith(_LEFT_BEHIND))
+    config = compose(HydraApp(), overrides, base=layer).config
+    with ExitStack() as stack:
+        with guarded(config, run.path):
+            reopened = reopen(run, config, Display(config.log_level), stack.enter_context(_held_checkpoint(run)))
+        with guarded(config, run.path) if is_guarded else nullcontext():
+            yield reopened
 
 
 @contextmanager

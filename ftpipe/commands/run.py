@@ -16,10 +16,11 @@ from ftpipe.runs.context import Context
 from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.run import run_stages
+from ftpipe.training.loop import OnStep
 
 
-def run_once(overrides: Sequence[str]) -> dict[str, Any]:
-    return on_first_rank(lambda: run_composed(compose(HydraApp(), overrides)))
+def run_once(overrides: Sequence[str], app: HydraApp | None = None, on_step: OnStep | None = None) -> dict[str, Any]:
+    return on_first_rank(lambda: run_composed(compose(app or HydraApp(), overrides), on_step=on_step))
 
 
 def on_first_rank(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -42,7 +43,9 @@ def announced(composed: Composed, label: str = "") -> Display:
     return display
 
 
-def run_composed(composed: Composed, *, in_sweep: bool = False, label: str = "") -> dict[str, Any]:
+def run_composed(
+    composed: Composed, *, in_sweep: bool = False, label: str = "", on_step: OnStep | None = None
+) -> dict[str, Any]:
     started = time.perf_counter()
     display = announced(composed, label)
     with guarded(composed.config, Path(composed.config.output or "runs")):
@@ -52,6 +55,6 @@ def run_composed(composed: Composed, *, in_sweep: bool = False, label: str = "")
         preflight(context)
         if composed.config.trains:
             context = with_parent_merged(context)
-        record = run_stages(context, composed.name, composed.command, in_sweep=in_sweep)
+        record = run_stages(context, composed.name, composed.command, in_sweep=in_sweep, on_step=on_step)
     display.info(summary(record, composed.config, time.perf_counter() - started))
     return record

@@ -1,21 +1,37 @@
 """Finding the runs in a folder, and ranking them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.files import read_json, user_path
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.ranking import Ranking
 from ftpipe.reports.reading import RunFiles
 from ftpipe.runs.folder import FORMAT, RECORD
+from ftpipe.runs.saved import SavedRun
 
 
 def rank_runs(folder: Path, reporter: Reporter) -> Ranking:
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder} (looked in {Path.cwd()}). Name the one that holds the runs.")
     return Ranking(list(_runs_under(folder, reporter)), folder)
+
+
+def runs_named(names: Sequence[str], reporter: Reporter) -> list[str]:
+    """Return the runs that these names mean. A folder stands for its finished runs."""
+    found = []
+    for name in names:
+        if SavedRun.exists(name) or not user_path(name).is_dir():
+            # Any that is missing is reported before the first is evaluated.
+            SavedRun.open(name).checkpoint()
+            found.append(name)
+        elif runs := [run for run in _runs_under(user_path(name), reporter) if "training" in run.record]:
+            found += {run.path.resolve(): str(run.path) for run in reversed(runs)}.values()
+        else:
+            raise InputError(f"{name} is not a run folder, and holds no finished run.")
+    return list(dict.fromkeys(found))
 
 
 def _runs_under(folder: Path, reporter: Reporter) -> Iterator[RunFiles]:

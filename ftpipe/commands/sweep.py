@@ -18,9 +18,12 @@ from ftpipe.pipeline.reporting import count
 from ftpipe.reports.console import Display
 from ftpipe.reports.ranking import Ranking
 from ftpipe.reports.reading import RunFiles
+from ftpipe.training.loop import OnStep
 
 
-def run_sweep(overrides: Sequence[str], app: HydraApp) -> tuple[list[Result], Ranking | None]:
+def run_sweep(
+    overrides: Sequence[str], app: HydraApp, on_step: OnStep | None = None
+) -> tuple[list[Result], Ranking | None]:
     """Run every trial, even after one fails, and return their results and the ranking of those that finished."""
     sweep, display = plan_sweep(app, overrides), Display()
     if logs := sweep.launcher.logs:
@@ -30,10 +33,14 @@ def run_sweep(overrides: Sequence[str], app: HydraApp) -> tuple[list[Result], Ra
             logs.parent.mkdir(parents=True, exist_ok=True)
         # Other nodes reach the logs' folder.
         with tempfile.TemporaryDirectory(dir=logs and logs.parent) as scratch:
-            results = app.sweep(sweep.lines, Trial(app, sweep, Path.cwd(), Path(scratch)))
+            results = app.sweep(sweep.lines, Trial(app, sweep, Path.cwd(), Path(scratch), on_step))
             results += [Result(**read_json(path) or {}) for path in sorted(Path(scratch).glob("*.json"))]
     runs = [
-        replace(RunFiles.read(Path(result.path)), record=result.record, config_text=result.config_text)
+        replace(
+            RunFiles.read(Path(result.path)),
+            record={**result.record, "swept": result.swept},
+            config_text=result.config_text,
+        )
         for result in results
         if result.path
     ]

@@ -1,6 +1,5 @@
 """One trial of a sweep. A launcher may send it to another process, so all that it yields is in its result."""
 
-import math
 import os
 import traceback
 from dataclasses import asdict, dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import Any
 from ftpipe.commands.run import run_composed
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
+from ftpipe.config.overrides import parse_overrides
 from ftpipe.config.sweep import Sweep
 from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.hardware.memory import release_memory
@@ -18,7 +18,9 @@ from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import write_json
 from ftpipe.pipeline.settings import value_of
 from ftpipe.reports.console import Display
+from ftpipe.reports.reading import RunFiles
 from ftpipe.runs.folder import CONFIG
+from ftpipe.training.loop import OnStep
 
 _EXPORT_VARIANTS = ("export.quantization", "export.precision")
 
@@ -33,15 +35,13 @@ class Result:
     path: str | None = None
     record: dict[str, Any] = field(default_factory=dict)
     config_text: str = ""
-
-    @property
-    def loss(self) -> float | None:
-        loss: float | None = self.record.get("eval_loss", {}).get("after")
-        return loss
+    # The values that set it apart from the other trials.
+    swept: dict[str, Any] = field(default_factory=dict)
 
     def __float__(self) -> float:
         """Return what Optuna minimizes."""
-        return math.inf if self.loss is None else self.loss
+        run = RunFiles(Path(), self.record, [], self.config_text)
+        return run.standing(by_score=run.is_selected_by_score)[0]
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,12 @@ class Trial:
     folder: Path
     # Where parallel trials agree on their shares, and those of a search leave their results.
     scratch: Path
+    on_step: OnStep | None = None
 
     def __call__(self, number: int, lines: list[str]) -> Result:
-        result = self._run(number, lines)
+        typed = parse_overrides(lines, self.app.parser, sweep=False)
+        swept = {each.key: each.value for each in typed if each.key in self.sweep.swept_keys}
+        result = replace(self._run(number, lines), swept=swept)
         if self.sweep.is_search:
             write_json(self.scratch / f"{number:08}.json", asdict(result))
         return result
@@ -75,7 +78,10 @@ class Trial:
             # These trials train alike, and would write their different exports to one file.
             variants = [str(value_of(composed.config, key)) for key in _EXPORT_VARIANTS if key in self.sweep.swept_keys]
             return run_composed(
-                replace(composed, name="-".join([composed.name, *variants])), in_sweep=True, label=label
+                replace(composed, name="-".join([composed.name, *variants])),
+                in_sweep=True,
+                label=label,
+                on_step=self.on_step,
             )
 
         try:

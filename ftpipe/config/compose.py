@@ -16,9 +16,19 @@ from ftpipe.config.overrides import COMMAND_LINE, Typed, parse_overrides
 from ftpipe.config.recipe_limits import PATH_KEYS, VAR, check_filled_in, check_vars_of_recipes
 from ftpipe.config.recipes import anchored
 from ftpipe.config.saved import parent_layer
-from ftpipe.config.schema import GROUPS, MAPPINGS, SECTIONS, SETTINGS, checked, flatten, setting_for, takes_text
+from ftpipe.config.schema import (
+    GROUPS,
+    MAPPINGS,
+    SECTIONS,
+    SETTINGS,
+    checked,
+    flatten,
+    refuse_faults,
+    setting_for,
+    takes_text,
+)
 from ftpipe.config.validate import completed
-from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
+from ftpipe.pipeline.errors import Faults, InputError, did_you_mean, first_line
 from ftpipe.pipeline.settings import nested
 from ftpipe.runs.settings import Config
 
@@ -49,7 +59,12 @@ def compose(app: HydraApp, lines: Sequence[str], excused: Collection[str] = (), 
     values = _resolve(merged)
     check_filled_in(merged, values)
     values |= {key: _beside_its_recipe(merged, key, values[key]) for key in PATH_KEYS if key in values}
-    tree = nested({key: checked(SETTINGS[key], value, _origin(merged, key)) for key, value in values.items()})
+    faults = Faults()
+    for key, value in values.items():
+        with faults.noting():
+            values[key] = checked(SETTINGS[key], value, _origin(merged, key))
+    faults.raise_any()
+    tree = nested(values)
     sections = {name: kind(**tree.pop(name, {})) for name, kind in get_type_hints(Config).items() if name in SECTIONS}
     # A sweep forces its keys in with ++, and carries settings that only other trials have a use for.
     typed = [line[1:] if line.startswith("++recipe=") else line.removeprefix("++") for line in lines]
@@ -86,6 +101,14 @@ def merge(app: HydraApp, lines: Sequence[str], base: Layer | None = None) -> tup
     return merged, name
 
 
+def settled(app: HydraApp, lines: Sequence[str], key: str) -> Any:
+    """Return one setting that no recipe can give, before the rest is complete. Swept values are left out."""
+    typed = [each for each in parse_overrides(lines, app.parser, sweep=True) if not each.is_for_hydra]
+    merged, _ = merge(app, [each.line for each in typed if not each.parsed.is_sweep_override()])
+    merged.values = {name: held for name, held in merged.values.items() if name == key or name.startswith("vars.")}
+    return _resolve(merged).get(key)
+
+
 def for_hydra(app: HydraApp, override: Typed) -> str:
     """Return an override in the form that Hydra's own composition accepts."""
     if override.is_for_hydra or _is_own_group(app, override):
@@ -102,7 +125,7 @@ def _is_own_group(app: HydraApp, override: Typed) -> bool:
 
 
 def _command_line(typed: list[Typed]) -> Layer:
-    layer = Layer(COMMAND_LINE)
+    layer, faults = Layer(COMMAND_LINE), Faults()
     for override in typed:
         if override.is_for_hydra:
             raise InputError(
@@ -115,7 +138,8 @@ def _command_line(typed: list[Typed]) -> Layer:
         elif override.key in GROUPS and not isinstance(override.value, dict):
             layer.choices[override.key] = str(override.value)
         else:
-            layer.values.update(flatten({override.key: override.value}, COMMAND_LINE))
+            layer.values.update(flatten({override.key: override.value}, COMMAND_LINE, faults))
+    refuse_faults(faults, layer.values, COMMAND_LINE)
     return layer
 
 

@@ -186,6 +186,11 @@ class HydraApp:
             store.repo.pop("recipe", None)
 
 
+def add_config_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("-cd", "--config-dir", metavar="DIR", help="a folder with your own presets and recipes")
+    parser.add_argument("-cn", "--config-name", metavar="NAME", help="your own top-level config in that folder")
+
+
 def combinations(overrides: list[Override]) -> list[list[str]]:
     """Return the overrides of each trial of a grid."""
     (trials,) = BasicSweeper.split_arguments(overrides, None)

@@ -70,6 +70,12 @@ class Merged:
         if self.get("data.eval_rows") == 0:
             for key in filter(self.get, ("train.eval_every", "train.show_answers")):
                 idle[key] = Idle("data.eval_rows", "1 or more")
+            if self.get("eval.score") not in (None, "none"):
+                idle["eval.score"] = Idle("data.eval_rows", "1 or more")
+        if self.get("eval.max_new_tokens") and self.get("eval.score") in ("none", "choice"):
+            idle["eval.max_new_tokens"] = Idle("eval.score", "auto")
+        if self.get("eval.select_by") == "score" and self.get("eval.score") == "none":
+            idle["eval.select_by"] = Idle("eval.score", "auto")
         if self.get("train.shuffle") is False and "data.shuffle_buffer" in self.values:
             idle.setdefault("data.shuffle_buffer", Idle("train.shuffle", "true"))
         formats = self.get("export.formats")

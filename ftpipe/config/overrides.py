@@ -1,7 +1,8 @@
 """Reading the command line with Hydra's grammar, and as plain text where a user would expect that."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike, fspath
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -11,6 +12,7 @@ from hydra.errors import HydraException
 from ftpipe.config.other_trainers import equivalent_of
 from ftpipe.config.schema import setting_for, shown, takes_text
 from ftpipe.pipeline.errors import InputError, first_line
+from ftpipe.runs.recipe import escaped
 
 COMMAND_LINE = "on the command line"
 _TAKE_PATHS = ("data.path", "data.eval_path", "recipe")
@@ -39,6 +41,18 @@ def parse_overrides(lines: Sequence[str], parser: OverridesParser, *, sweep: boo
 
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def literal(value: Any) -> str:
+    """Return a Python value in Hydra's grammar. Text stays text, whatever it holds."""
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{name}:{literal(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(literal, value))}]"
+    if isinstance(value, str | PathLike):
+        return quoted(escaped(fspath(value)))
+    # NumPy's numbers and arrays.
+    return literal(value.tolist()) if hasattr(value, "tolist") else shown(value)
 
 
 def requoted(line: str) -> str:

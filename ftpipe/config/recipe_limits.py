@@ -50,7 +50,7 @@ def refuse_interpolations(value: Any, origin: str, key: str = "") -> None:
 
 
 def refuse_reserved(key: str, value: Any, origin: str) -> None:
-    if key.startswith("hydra.") or not setting_for(key, origin).rules.in_recipes:
+    if key.startswith("hydra.") or not setting_for(key, origin).rules.allows_in_recipes(value):
         raise InputError(
             f"{key} ({origin}) cannot be set by a recipe, which may not run code, name programs, reach other hosts "
             "or choose where files are written. Remove it there and, if you want it, type it on the command line: "
@@ -97,10 +97,13 @@ def check_vars_of_recipes(merged: Merged) -> None:
 def check_filled_in(merged: Merged, values: dict[str, Any]) -> None:
     """Check the final values, which show a name whatever way it took."""
     for key, value in values.items():
-        if key not in (*PATH_KEYS, "model.revision", "data.revision"):
+        runs_code = (check := SETTINGS[key].rules.runs_code) and check(value)
+        if key not in (*PATH_KEYS, "model.revision", "data.revision") and not runs_code:
             continue
         authors = [merged.values[each] for each in (key, *_vars_behind(merged, key))]
         if recipe := next((held for held in authors if held.layer.is_recipe), None):
+            if runs_code:
+                refuse_reserved(key, value, recipe.origin)
             # The Hub's client makes a file name of a revision.
             for revision in _texts(value, "revision", bare=key not in PATH_KEYS):
                 if ".." in revision or revision.startswith(("/", "\\")):

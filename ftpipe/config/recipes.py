@@ -10,10 +10,10 @@ from ftpipe.config.layers import Layer
 from ftpipe.config.recipe_limits import PATH_KEYS, as_typed, refuse_interpolations, refuse_local_files, refuse_reserved
 from ftpipe.config.recipe_text import checked_about, parse_recipe
 from ftpipe.config.recipe_urls import MAX_BYTES, Fetched, fetch, is_url, linked_from, name_in, without_secrets
-from ftpipe.config.schema import GROUPS, flatten, shown
+from ftpipe.config.schema import GROUPS, flatten, refuse_faults, shown
 from ftpipe.data.bundled_templates import BUNDLED_TEMPLATES
 from ftpipe.models.hub import is_hub_id
-from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
+from ftpipe.pipeline.errors import Faults, InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import user_path
 
 _SUFFIXES = (".yaml", ".yml")
@@ -124,17 +124,21 @@ def _fill(layer: Layer, tree: dict[Any, Any]) -> None:
     for group in GROUPS:
         if isinstance(tree.get(group), str):
             layer.choices[group] = tree.pop(group)
-    for key, value in tree.items():
-        if str(key).partition(".")[0] == "hydra":
-            while isinstance(value, dict) and value:
-                name, value = next(iter(value.items()))
-                key += f".{name}"
+    faults = Faults()
+    for key in [key for key in tree if str(key).partition(".")[0] == "hydra"]:
+        value = tree.pop(key)
+        while isinstance(value, dict) and value:
+            name, value = next(iter(value.items()))
+            key += f".{name}"
+        with faults.noting():
             refuse_reserved(key, value, layer.origin)
-    for key, value in flatten(tree, layer.origin):
-        refuse_reserved(key, value, layer.origin)
-        if layer.folder is None:
-            refuse_local_files(key, value, layer.origin)
-        layer.values[key] = anchored(value, layer.folder) if layer.folder and key in PATH_KEYS else value
+    for key, value in flatten(tree, layer.origin, faults):
+        with faults.noting():
+            refuse_reserved(key, value, layer.origin)
+            if layer.folder is None:
+                refuse_local_files(key, value, layer.origin)
+            layer.values[key] = anchored(value, layer.folder) if layer.folder and key in PATH_KEYS else value
+    refuse_faults(faults, layer.values, layer.origin)
 
 
 def _defaults(items: Any, origin: str) -> list[tuple[str, str]]:

@@ -16,7 +16,10 @@ def saved_layer(run: SavedRun, wanted: Callable[[str], bool]) -> Layer:
     """Return a run's settings. Its folder may come from someone else, so it is trusted no more than a recipe."""
     origin = f"in the run {run.path}"
     values = {
+        # Code that it names must be named again.
         key: escaped(_relocated(value, run) if key in PATH_KEYS else value)
+        if SETTINGS[key].rules.allows_in_recipes(value)
+        else "???"
         for key, value in flatten({name: each for name, each in run.settings.items() if name != "vars"}, origin)
         if wanted(key) and SETTINGS[key].rules.in_recipes
     }

@@ -3,12 +3,13 @@
 import json
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from difflib import get_close_matches
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from ftpipe.config.other_trainers import advice, equivalent_of
-from ftpipe.pipeline.errors import InputError, did_you_mean
+from ftpipe.pipeline.errors import Faults, InputError, did_you_mean
 from ftpipe.pipeline.settings import Setting, settings_of
 from ftpipe.runs.settings import Config
 
@@ -35,31 +36,46 @@ def setting_for(key: str, origin: str) -> Setting:
         example = next(known for known in SETTINGS if known.startswith(f"{key}."))
         raise InputError(f"{key} ({origin}) is a section, not a setting. Set one of its keys, such as {example}.")
     equivalent = equivalent_of(key)
-    hint = advice(equivalent) if equivalent else f"Did you mean {_nearest(key)}?"
+    hint = advice(equivalent) if equivalent else _nearest(key)
     raise InputError(f"There is no setting {key} ({origin}). {hint}")
 
 
 def _nearest(key: str) -> str:
     known = [*SETTINGS, *GROUPS, "recipe"]
-    name = key.rpartition(".")[2]
-    same_name = [other for other in known if other.rpartition(".")[2] == name]
-    close = get_close_matches(key, same_name, n=1, cutoff=0) or get_close_matches(key, known, n=1, cutoff=0.8)
-    by_name = {other.rpartition(".")[2]: other for other in known}
-    close = close or [by_name[match] for match in get_close_matches(name, by_name, n=1, cutoff=0.75)]
-    return (close or get_close_matches(key, known, n=1, cutoff=0))[0]
+    section, _, name = key.rpartition(".")
+    by_name: dict[str, list[str]] = {}
+    for other in known:
+        by_name.setdefault(other.rpartition(".")[2], []).append(other)
+    # Names are compared without their section, which would make any two in it look alike.
+    near = [other for match in get_close_matches(name, by_name, n=3, cutoff=0.8) for other in by_name[match]]
+    near += [other for other in get_close_matches(key, known, n=1, cutoff=0.93) if section]
+    close = get_close_matches(key, by_name.get(name) or near, n=1, cutoff=0)
+    return f"Did you mean {close[0]}?" if close else "ftpipe --cfg job lists them all."
 
 
-def flatten(tree: dict[Any, Any], origin: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield a tree's values by dotted key, and refuse unknown keys."""
+def flatten(
+    tree: dict[Any, Any], origin: str, faults: Faults | None = None, prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """Yield a tree's values by dotted key. Unknown keys are refused, or noted among the `faults`."""
     for name, value in tree.items():
         key = f"{prefix}{name}"
         if key in SECTIONS and value is None:
             continue
         if isinstance(value, dict) and (key in SECTIONS or key == "vars"):
-            yield from flatten(value, origin, f"{key}.")
-        else:
+            yield from flatten(value, origin, faults, f"{key}.")
+            continue
+        with faults.noting() if faults else nullcontext():
             setting_for(key, origin)
             yield key, value
+
+
+def refuse_faults(faults: Faults, values: dict[str, Any], origin: str) -> None:
+    """Raise any faults of a layer's keys. Those of its values would show only later, and so are told with them."""
+    for key, value in values.items() if faults.found else ():
+        if key in SETTINGS and value != "???" and "${" not in str(value):
+            with faults.noting():
+                checked(SETTINGS[key], value, origin)
+    faults.raise_any()
 
 
 def takes_text(key: str) -> bool:

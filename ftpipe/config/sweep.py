@@ -83,6 +83,9 @@ def _check_search(sweeper: dict[Any, Any], swept: list[str], trials: list[Config
     if any(config.data.eval_rows == 0 or not config.trains for config in trials):
         raise InputError("A search needs each trial's held-out loss. Remove data.eval_rows=0, or until=.")
     if "minimize" not in str(sweeper["direction"]) or isinstance(sweeper["direction"], list):
-        raise InputError("hydra.sweeper.direction must be minimize: a search looks for the lowest held-out loss.")
+        raise InputError(
+            "hydra.sweeper.direction must be minimize: a search looks for the lowest held-out loss, or with "
+            "eval.select_by=score for the highest score."
+        )
     if min(sweeper["n_trials"], sweeper["n_jobs"]) < 1:
         raise InputError("hydra.sweeper.n_trials and n_jobs must be at least 1.")

@@ -1,6 +1,7 @@
 """Checks that span several settings, and the defaults that depend on other settings."""
 
 import codecs
+import re
 import sys
 from dataclasses import replace
 from datetime import date
@@ -15,6 +16,7 @@ from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.settings import value_of
 from ftpipe.pipeline.store import default_cache
 from ftpipe.runs.settings import Config
+from ftpipe.scorers.settings import AUTO, NONE, SCORE_NAMES, EvalSettings, names_a_function
 from ftpipe.training.settings import WARMUP_RATIO, TrainSettings
 
 
@@ -30,6 +32,7 @@ def completed(config: Config) -> Config:
     check_supported(config.device.kind, config.device, config.engine, config.method, config.train)
     _check_shares(config)
     _check_train(config.train)
+    _check_eval(config.eval)
     _check_data(config.data, config.train)
     return config
 
@@ -50,11 +53,36 @@ def _with_derived_defaults(config: Config) -> Config:
     return replace(
         config,
         train=train,
+        eval=replace(config.eval, score=config.eval.score or _implied_score(config.eval)),
         objective=replace(config.objective, **unset),
         export=replace(config.export, formats=sorted(set(formats))),
         cache=cache,
         data_cache=config.data_cache or cache,
     )
+
+
+def _implied_score(settings: EvalSettings) -> str | None:
+    implied = {"regex": settings.regex is not None, "choice": settings.labels, AUTO: settings.by_score}
+    return next((name for name, is_implied in implied.items() if is_implied), None)
+
+
+def _check_eval(settings: EvalSettings) -> None:
+    if settings.score not in (None, *SCORE_NAMES) and not names_a_function(settings.score):
+        raise InputError(
+            f"There is no scorer {settings.score}.{did_you_mean(str(settings.score), SCORE_NAMES)} eval.score takes "
+            f"{', '.join(SCORE_NAMES)}, or your own function as FILE.py:NAME."
+        )
+    if settings.regex is not None and settings.labels:
+        raise InputError("eval.regex and eval.labels belong to different scorers. Keep one of them.")
+    if settings.max_new_tokens and settings.score in (None, NONE, "choice"):
+        raise InputError(
+            f"eval.max_new_tokens has no effect with eval.score={settings.score or 'null'}, which writes no answers. "
+            "Remove it, or name another scorer."
+        )
+    try:
+        re.compile(settings.regex or "")
+    except (re.error, RecursionError, OverflowError) as error:
+        raise InputError(f"eval.regex={settings.regex} is no regular expression: {error}.") from None
 
 
 def _check_shares(config: Config) -> None:

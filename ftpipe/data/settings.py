@@ -66,6 +66,12 @@ class DataSettings:
         at_least=0,
         describes="data.path",
     )
+    eval_shuffle: bool = setting(
+        False,
+        "Take `data.eval_rows` at random from the evaluation data, and not from its start.",
+        CONTENT,
+        describes="data.path",
+    )
     system: str | None = setting(None, "A system prompt for conversations that have none.", "tokenize")
     template_args: dict[str, Any] | None = setting(
         None, "Variables for the chat template, such as `enable_thinking`. A row's own win.", "tokenize"

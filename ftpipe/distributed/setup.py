@@ -67,7 +67,7 @@ def check_engine(config: Config, device: Device) -> None:
 
 
 @contextmanager
-def worker_group(context: Context, training: Task) -> Iterator[WorkerGroup | None]:
+def worker_group(context: Context, training: Task | None) -> Iterator[WorkerGroup | None]:
     """Yield the run's workers, if it has any. On one node, they start only when something needs the model."""
     config = context.config
     if not config.engine.is_distributed or not config.trains:
@@ -99,15 +99,16 @@ def serve_as_node(context: Context, training: Task) -> dict[str, Any]:
     return {"status": "done", "train_key": training.key, "node_rank": engine.node_rank, "path": None}
 
 
-def _launched(context: Context, training: Task, node: dict[str, Any]) -> LaunchedWorkers:
+def _launched(context: Context, training: Task | None, node: dict[str, Any]) -> LaunchedWorkers:
     config, declared = context.config, settings_of(Config)
     shared = {
         key: value
         for key, value in values_in_effect(config).items()
         if key not in _EACH_NODES_OWN and CONTENT not in declared[key].rules.shapes
     }
-    inputs = {"the data": [source.fingerprint for source in context.sources], **training.inputs}
-    claim = {"node": config.engine.node_rank, "run": {**shared, **training.spec, **inputs}}
+    if training:
+        shared |= {**training.spec, "the data": [source.fingerprint for source in context.sources], **training.inputs}
+    claim = {"node": config.engine.node_rank, "run": shared}
     processes = ranks_per_node(config, context.device)
     return LaunchedWorkers(config.engine, processes, {**node, "claim": claim}, verbose=config.log_level == "debug")
 

@@ -9,6 +9,7 @@ from ftpipe.exporters.checking import PRECISION_LIMITS, Check, Logits, NotRun, R
 from ftpipe.exporters.format import MODEL_CARD, ExportRecord, Format
 from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.portable_tokenizer import write_served_tokenizer
+from ftpipe.exporters.usage import python_usage
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import clone, files_under, read_json, write_json
 from ftpipe.pipeline.reporting import Reporter
@@ -53,6 +54,9 @@ class Adapter(Format):
             f"a rank above {_HIGHEST_VLLM_RANK}": config.get("r", 0) > _HIGHEST_VLLM_RANK,
         }
         return {"vllm_obstacles": [name for name, is_present in obstacles.items() if is_present]}
+
+    def usage(self, *, is_chat: bool) -> str:
+        return python_usage("peft", "AutoPeftModelForCausalLM", is_chat=is_chat)
 
     def note(self, exports: dict[str, ExportRecord], wanted: list[str], folder: Path, command: str) -> str:
         if not (obstacles := exports.get("adapter", {}).get("vllm_obstacles")):

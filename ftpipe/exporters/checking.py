@@ -82,7 +82,7 @@ def compared(exported: Logits, tuned: Logits, base: Logits, limit: float) -> Che
     elif kl > limit:
         status, reason = FAILED, f"its KL divergence from the tuned model is {kl:.2g}, above the limit of {limit:.2g}"
     elif not is_distinct or to_base <= kl:
-        reason = f"base and tuned model differ too little (KL {learned:.2g}) to be told apart in this format"
+        reason = f"training changed too little (KL {learned:.2g} between base and tuned model) to show in this format"
     return {"status": status, "kl": kl, "kl_to_base": to_base, "kl_learned": learned, "reason": reason}
 
 
@@ -101,5 +101,7 @@ def _log_softmax(logits: Logits) -> Logits:
 
 
 def describe(check: Check) -> str:
-    distance = "" if check["kl"] is None else f", KL {check['kl']:.2g}"
+    distance = (
+        "" if check["kl"] is None else f", KL {check['kl']:.2g}" + " from the tuned model" * bool(check["reason"])
+    )
     return f"check {check['status']}{distance}" + (f": {check['reason']}" if check["reason"] else "")

@@ -77,6 +77,10 @@ class Format(ABC):
         """Return the fields that it adds to its entry in run.json."""
         return {}
 
+    def usage(self, *, is_chat: bool) -> str:
+        """Return the model card's code for getting an answer, as Markdown."""
+        return ""
+
     def failure_advice(self, trained: ExportInputs) -> str:
         """Return what to try after a failed check."""
         return ""

@@ -10,6 +10,7 @@ from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.portable_config import portable_config
 from ftpipe.exporters.portable_tokenizer import write_served_tokenizer
 from ftpipe.exporters.settings import ExportSettings
+from ftpipe.exporters.usage import python_usage
 from ftpipe.models.files import weight_files
 from ftpipe.models.quantized import FourBitFormat, unquantized
 from ftpipe.pipeline.digests import digest_of
@@ -44,6 +45,9 @@ class Merged(Format):
         # A finer format does not take the run's rounding out of the logits that it is compared with.
         limit = max(PRECISION_LIMITS[trained.precision], PRECISION_LIMITS[_stored_as(trained)])
         return reference.compare(lambda: merged_logits(trained, path, reporter), limit)
+
+    def usage(self, *, is_chat: bool) -> str:
+        return python_usage("transformers", "AutoModelForCausalLM", is_chat=is_chat)
 
     def details(self, trained: ExportInputs, path: Path) -> ExportRecord:
         """Identify it, so that a run that starts from this one can tell that it is this one's result."""

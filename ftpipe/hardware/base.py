@@ -45,6 +45,8 @@ class DeviceType(ABC):
     cache_folder: str | None = None
     # Each micro-batch reads all the weights, so larger ones are faster. Past this size the gain is too small.
     enough_tokens: int
+    # The same for the answers that are generated together, where their cache fits.
+    answers_at_once = 64
     # The memory that the chunked loss works in, and how many logits it computes at once.
     logits_bytes, logits_at_once = 1 << 27, 1 << 23
     # The memory that is taken before any model is loaded.
@@ -73,7 +75,7 @@ class Accelerator(DeviceType):
     noun: str
     # The environment variable that lists the visible ones.
     visible_variable: str
-    enough_tokens, logits_bytes = 16384, 2 << 30
+    enough_tokens, logits_bytes, answers_at_once = 16384, 2 << 30, 256
 
     def why_picked(self, found: DeviceInfo) -> str:
         return f"found {count(found.count, self.noun)}"

@@ -4,12 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ftpipe.inference.generating import greedy_answers
 from ftpipe.inference.log_probs import cached_log_probs
 from ftpipe.inference.session import Session
 from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import Entry, Work
-from ftpipe.training.evaluation import held_out_metrics, metrics_from, sample_answers, sample_prompts
+from ftpipe.training.evaluation import held_out_metrics, metrics_from, sample_prompts
 from ftpipe.training.objective import ExampleSet
+from ftpipe.training.sampling import Sampling
 
 
 def loss_on(session: Session, checkpoint: Path | None, data: ExampleSet, rows_key: str) -> Entry:
@@ -30,21 +32,21 @@ def loss_on(session: Session, checkpoint: Path | None, data: ExampleSet, rows_ke
         task = session.task("evaluate", checkpoint, {} if objective.is_cross_entropy else settings, {"rows": rows_key})
         entry = context.store.get_or_build(task, build)
     if entry.status != "cached":
-        result, when = entry.result, "after" if checkpoint else "before"
-        context.reporter.info(f"  held-out loss {result['loss']:.4f}{objective.describe(result)} {when} training")
+        result = entry.result
+        context.reporter.info(
+            f"  held-out loss {result['loss']:.4f}{objective.describe(result)} {session.when(checkpoint)}"
+        )
     return entry
 
 
 def answers_to(
-    session: Session, checkpoint: Path | None, data: ExampleSet, rows_key: str, how_many: int, limit: int | None = None
+    session: Session, checkpoint: Path | None, data: ExampleSet, rows_key: str, how_many: int
 ) -> list[dict[str, str]]:
     """Return, for each of the first rows, its last question, the answer that the data gives, and the model's."""
 
     def build(_: Work) -> dict[str, Any]:
-        backend, decoder = session.backend_at(checkpoint), session.decoder
-        prompts, references, fair_limit = sample_prompts(data, how_many)
-        with session.context.reporter.progress("writing answer", len(prompts)) as bar:
-            answers = sample_answers(backend, prompts, limit or fair_limit, bar.update)
+        (prompts, references, limit), decoder = sample_prompts(data, how_many), session.decoder
+        answers = [each.tokens for each in greedy_answers(session, checkpoint, prompts, Sampling(limit))]
         texts = zip(map(decoder.question_in, prompts), references, answers, strict=True)
         return {
             "answers": [{"prompt": p, "reference": decoder.answer(r), "answer": decoder.answer(a)} for p, r, a in texts]
@@ -52,5 +54,5 @@ def answers_to(
 
     if not how_many:
         return []
-    task = session.task("answer", checkpoint, {"answers": min(how_many, len(data)), "limit": limit}, {"rows": rows_key})
+    task = session.task("answer", checkpoint, {"answers": min(how_many, len(data)), "limit": None}, {"rows": rows_key})
     return list(session.context.store.get_or_build(task, build).result["answers"])

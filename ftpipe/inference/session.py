@@ -46,9 +46,19 @@ def train_spec(context: Context, stage: str = "train") -> dict[str, Any]:
 
 class Session:
     def __init__(
-        self, context: Context, tokens: TokenInfo, workers: WorkerGroup | None = None, *, trains: bool = True
+        self,
+        context: Context,
+        tokens: TokenInfo,
+        workers: WorkerGroup | None = None,
+        *,
+        trains: bool = True,
+        only_generates: bool = False,
     ) -> None:
-        self.context, self.tokens = context, tokens
+        self.context, self.tokens, self._only_generates = context, tokens, only_generates
+        # It falls when memory runs out.
+        self.answers_at_once = context.device.type.answers_at_once
+        # The reasons against fast generation that the user has been told.
+        self.told = {""}
         self._workers, self._trains, self._announces = workers, trains, trains
         # The digest of the checkpoint whose weights the model holds; None for the untrained ones.
         self._weights: str | None = None
@@ -73,6 +83,12 @@ class Session:
         self._weights = "changing"
         self._weights = self._digest(run(self.oom_retry))
 
+    def when(self, checkpoint: Path | None) -> str:
+        """Return the words that say whose figure it is."""
+        if self._trains:
+            return "after training" if checkpoint else "before training"
+        return "of the tuned model" if checkpoint else "of the base model"
+
     def task(self, kind: str, checkpoint: Path | None, spec: dict[str, Any], inputs: dict[str, Any]) -> Task:
         """Return the cache task for something computed from a checkpoint. The base's results serve other runs too."""
         context, method = self.context, self.context.config.method.build()
@@ -91,7 +107,9 @@ class Session:
             with self.context.model.watch.reading():
                 backend = open_backend(job, self._workers)
             wanted = backend.execution.fast_paths
-            if refused := self._refused_fast_paths(backend) if wanted else {}:
+            # Training's fast paths would only delay the first answer with their check. Generating has its own.
+            unchecked = dict.fromkeys(wanted, "") if self._only_generates else {}
+            if refused := unchecked or (self._refused_fast_paths(backend) if wanted else {}):
                 backend.execution = backend.fit_execution(tuple(path for path in wanted if path not in refused))
         if self._announces:
             self._announces = False

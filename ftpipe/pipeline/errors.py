@@ -11,6 +11,7 @@ from ftpipe.pipeline.busy_files import is_in_use
 
 # Windows has numbers of its own: access denied, write-protected, and two for a full disk.
 _FROM_WINDOWS = {5: errno.EACCES, 19: errno.EROFS, 39: errno.ENOSPC, 112: errno.ENOSPC}
+_MOST_FAULTS = 50
 
 
 class FtpipeError(Exception):
@@ -27,6 +28,34 @@ class InputError(FtpipeError):
 
 class Interrupted(KeyboardInterrupt):
     """Training was asked to stop and has saved a checkpoint. Not an Exception, so that it ends a whole sweep."""
+
+
+class Faults:
+    """Collects what is wrong with one input, so that all of it is told at once."""
+
+    def __init__(self) -> None:
+        self.found: list[str] = []
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.found += getattr(error, "faults", [str(error)])
+
+    def raise_any(self) -> None:
+        if found := list(dict.fromkeys(self.found)):
+            raise _SeveralFaults(found) if found[1:] else InputError(found[0])
+
+
+class _SeveralFaults(InputError):
+    def __init__(self, faults: list[str]) -> None:
+        super().__init__(faults)
+        self.faults = faults
+
+    def __str__(self) -> str:
+        more = [f"And {len(self.faults) - _MOST_FAULTS:,} more."] if self.faults[_MOST_FAULTS:] else []
+        return "\n  ".join([f"There are {len(self.faults):,} faults:", *self.faults[:_MOST_FAULTS], *more])
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """File operations that leave either the old state or the new one, whenever the process dies."""
 
+import glob
 import json
 import os
 import shutil
@@ -76,9 +77,9 @@ def discard(path: Path) -> None:
         remove(path)
 
 
-def remove_scratch(folder: Path, *, is_shared: bool = False) -> None:
-    """Clear what killed processes left behind. Unless the folder `is_shared`, the caller holds its lock."""
-    for path in list(folder.rglob(f".*{SCRATCH_SUFFIX}")):
+def remove_scratch(folder: Path, *, is_shared: bool = False, of: str = "") -> None:
+    """Clear what killed processes left behind, or left `of` one file. Unless `is_shared`, the caller holds the lock."""
+    for path in list(folder.glob(f".{glob.escape(of)}.*{SCRATCH_SUFFIX}" if of else f"**/.*{SCRATCH_SUFFIX}")):
         writer = path.stem.rpartition(".")[2]
         if not (is_shared and writer.isdigit() and int(writer) != os.getpid() and psutil.pid_exists(int(writer))):
             remove(path)
@@ -101,8 +102,8 @@ def undo_newline_translation(paths: Iterable[Path]) -> None:
             path.write_bytes(path.read_bytes().replace(os.linesep.encode(), b"\n"))
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    write_text(path, json.dumps(value, indent=indent) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any] | None:

@@ -23,6 +23,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def figure(score: float, *, is_share: bool) -> str:
+    return f"{score:.1%}" if is_share else f"{score:.4g}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 10:
         return f"{seconds:.1f} s"

@@ -1,6 +1,6 @@
 """How a setting is declared: once, with its default, meaning, limits and the stages that it shapes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
 from typing import Any, Literal, TypeVar, get_type_hints
@@ -28,8 +28,13 @@ class Rules:
     # A setting that says the same thing another way. Setting either clears the other.
     excludes: str | None = None
     in_recipes: bool = True
+    # Says whether a value names code to run. A recipe cannot give such a value.
+    runs_code: Callable[[Any], bool] | None = None
     # The names in a table, for a setting of type `str` or `list[str] | None` that picks from it.
     choices: tuple[str, ...] = ()
+
+    def allows_in_recipes(self, value: Any) -> bool:
+        return self.in_recipes and not (self.runs_code and self.runs_code(value))
 
 
 def setting(default: Any, meaning: str, *shapes: str, **rules: Any) -> Any:

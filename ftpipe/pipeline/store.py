@@ -89,8 +89,12 @@ class Store:
         *,
         resumable: bool = False,
         still_valid: Callable[[dict[str, Any]], bool] = lambda result: True,
+        says_why: bool = True,
     ) -> Entry:
-        """Return the task's entry, building it first if need be. `resumable` keeps the folder of a failed build."""
+        """Return the task's entry, building it first if need be. `resumable` keeps the folder of a failed build.
+
+        Saying why it is new takes reading all entries of its kind.
+        """
         started = time.perf_counter()
         folder = self.root / task.kind / task.key
         work = Work(folder.with_suffix(".partial"))
@@ -106,7 +110,7 @@ class Store:
                 remove(work.folder)
                 move(folder, work.folder)
             else:
-                reason = task.why_new(self._earlier_tasks(task.kind))
+                reason = task.why_new(self._earlier_tasks(task.kind) if says_why else ())
             self._reporter.debug(f"{task.kind} {task.key}: {task.record}")
             result = self._build(task, build, work, resumable)
             move(work.folder, folder)

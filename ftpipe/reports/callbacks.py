@@ -14,6 +14,7 @@ from ftpipe.reports.trackers.feeders import Feeders
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder import REPORT, RunFolder
 from ftpipe.training.batches import TokenRows
+from ftpipe.training.loop import OnStep
 from ftpipe.training.token_info import TokenInfo
 
 _SAMPLE_VERSION = 2
@@ -24,8 +25,8 @@ _SHARE_OF_TIME = 0.004
 
 
 class Monitor:
-    def __init__(self, context: Context, folder: RunFolder) -> None:
-        self._context, self.folder = context, folder
+    def __init__(self, context: Context, folder: RunFolder, users_callback: OnStep | None = None) -> None:
+        self._context, self.folder, self.users_callback = context, folder, users_callback
         trackers, verbose = context.config.trackers or [], context.config.log_level == "debug"
         self._feeders = Feeders(folder.path, trackers, context.reporter, verbose=verbose)
 

@@ -1,4 +1,4 @@
-"""Messages and progress on stderr: a bar in a terminal, plain lines in a log."""
+"""Messages and progress on stderr: a bar in a terminal or a notebook, plain lines in a log."""
 
 import re
 import sys
@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ftpipe.pipeline.reporting import Progress, duration
+from ftpipe.reports.notebook import is_in_notebook, notebook_bar
 
 _LEVELS = ("debug", "info", "warning", "error")
 _LONGEST_SILENCE_SECONDS = 10.0
@@ -29,6 +30,7 @@ class Display:
         self._longest_silence = longest_silence
         self._last_line = time.monotonic()
         self._bar: Any = None
+        self._is_drawn = False
 
     def debug(self, text: str) -> None:
         self._say("debug", text)
@@ -45,14 +47,21 @@ class Display:
     @contextmanager
     def progress(self, label: str, total: int | None = None, done: int = 0) -> Iterator[Progress]:
         task = _Task(self, label, total, done)
-        if not self._shows("info") or self._bar:
+        if not self._shows("info") or self._bar or self._is_drawn:
             yield task
+        elif is_in_notebook():
+            with notebook_bar(lambda: (task.done, task.total, self._label + printable(task.line()))):
+                self._is_drawn = True
+                try:
+                    yield task
+                finally:
+                    self._is_drawn = False
         else:
             with self._as_bar(task) if sys.stderr.isatty() and not self._label else self._as_lines(task):
                 yield task
 
     def announce(self, task: "_Task") -> None:
-        if not self._bar:
+        if not (self._bar or self._is_drawn):
             self.info(f"  {task.line()}")
 
     @contextmanager
@@ -102,8 +111,10 @@ class Display:
         elif self._shows(level):
             # Losing the reader of a log is no reason to lose a run.
             with suppress(OSError):
-                sys.stderr.write(printable(text) + "\n")
-                sys.stderr.flush()
+                # A notebook shows stderr as something that has gone wrong.
+                stream = sys.stdout if level in ("debug", "info") and is_in_notebook() else sys.stderr
+                stream.write(printable(text) + "\n")
+                stream.flush()
 
 
 class _Task:

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from ftpipe.exporters.format import format_named
+from ftpipe.pipeline.reporting import figure
 from ftpipe.pipeline.settings import nested
 from ftpipe.runs.recipe import recipe_text
 
@@ -42,6 +43,7 @@ def model_card(kind: str, recipe: dict[str, Any], record: dict[str, Any], step: 
         "\n## Recipe\n",
         "Save this as `recipe.yaml`, put any files that it names beside it, and run `ftpipe +recipe=recipe.yaml`.\n",
         _recipe_block(recipe),
+        *_usage(kind, record),
         *_lineage(lineage),
     ]
     return "\n".join(lines)
@@ -56,7 +58,11 @@ def _results(record: dict[str, Any], step: int) -> list[str]:
         lines.append(f"- These are the weights of step {step:,}")
     if loss.get("after") is not None and step == training.get("exported_step"):
         lines.append(f"- Held-out loss: {loss['before']:.4f} before, {loss['after']:.4f} after")
-    lines += [_evaluation(each) for each in record.get("evaluations") or [] if each["step"] == step]
+        if scoring := record.get("scoring"):
+            lines.append(f"- Held-out score {_change(scoring, *record['eval_score'].values())}")
+    # One from before `eval --card` has been in the card, and stays.
+    chosen = [each for each in record.get("evaluations") or [] if each.get("in_card", True)]
+    lines += [_evaluation(each) for each in chosen if each["step"] == step]
     for name, export in record["exports"].items():
         check = export["check"]
         distance = "" if check["kl"] is None else f", KL divergence {check['kl']:.2g} from the trained model"
@@ -69,8 +75,19 @@ def _evaluation(result: dict[str, Any]) -> str:
     data = ", ".join(PurePath(name).name for name in result["data"].split(", "))
     line = f"- On {_code(data)} ({result['rows']:,} rows): loss {base['loss']:.4f} before, {tuned['loss']:.4f} after"
     if tuned["score"] is not None:
-        line += f"; right by {_code(result['metric'])}: {base['score']:.1%} before, {tuned['score']:.1%} after"
+        line += f"; score {_change(result, base['score'], tuned['score'])}"
     return line
+
+
+def _change(scoring: dict[str, Any], before: float, after: float) -> str:
+    old, new = (figure(each, is_share=scoring.get("is_share", True)) for each in (before, after))
+    return f"by {_code(scoring['metric'])}: {old} before, {new} after"
+
+
+def _usage(kind: str, record: dict[str, Any]) -> list[str]:
+    if not (usage := format_named(kind).usage(is_chat=record.get("tokens", {}).get("is_chat", True))):
+        return []
+    return ["## Usage\n", usage]
 
 
 def _lineage(runs: list[dict[str, Any]]) -> list[str]:

@@ -53,20 +53,23 @@ def write_report(folder: Path) -> None:
 def templates() -> Environment:
     environment = Environment(loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(number=_number, size=_size, duration=duration, counted=count, drops=describe_drops)
-    environment.filters.update(yaml=_yaml)
+    environment.filters.update(yaml=_yaml, percent=_percent)
     return environment
 
 
 def _held_out(run: RunFiles) -> dict[str, str]:
     """Return how each held-out metric has changed, by its label."""
-    changes = {
-        each: _change(run, f"eval_{each.name}") for each in (Metric("loss", "loss"), *run.objective.step_metrics)
-    }
+    metrics = Metric("loss", "loss"), _score(run), *run.objective.step_metrics
+    changes = {each: _change(run, f"eval_{each.name}") for each in metrics}
     return {
         each.label: " → ".join(map(_percent if each.is_share else _number, values))
         for each, values in changes.items()
         if values
     }
+
+
+def _score(run: RunFiles) -> Metric:
+    return Metric("score", "score", is_share=run.record.get("scoring", {}).get("is_share", False))
 
 
 def _change(run: RunFiles, name: str) -> list[float]:
@@ -88,7 +91,10 @@ def _paired_chart(run: RunFiles, title: str, name: str, steps: int, **looks: Any
 
 
 def _metric_charts(run: RunFiles, steps: int) -> list[Chart]:
-    charts = []
+    charts, scores = [], Series("held out", run.curve("eval_score"), COLORS[1])
+    if len(scores.points) > 2:
+        label = _percent if _score(run).is_share else compact
+        charts.append(chart("Held-out score", [scores], label=label, last_step=steps, size=(620, 240)))
     for each in run.objective.step_metrics:
         title, looks = each.name.replace("_", " ").capitalize(), {"label": _percent} if each.is_share else {}
         charts.append(_paired_chart(run, title, each.name, steps, size=(620, 240), **looks))

@@ -1,9 +1,11 @@
-"""Several runs side by side: a table ranked by held-out loss, and a page with their curves overlaid."""
+"""Several runs side by side: a table ranked by held-out loss or score, and a page with their curves overlaid."""
 
 import json
-import math
 import os
+import shlex
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,20 +16,24 @@ from ftpipe.pipeline.reporting import duration
 from ftpipe.reports.charts import COLORS, Series, averaged, chart
 from ftpipe.reports.page import templates
 from ftpipe.reports.reading import RunFiles
+from ftpipe.reports.scores import aligned
 from ftpipe.runs.folder import REPORT
 
 # These say where things go, or follow from other settings.
 _NOT_SHOWN = ("output", "cache", "data_cache", "log_level", "trackers", "export.", "expect.")
 _AS_TYPED = {"method.name": "method", "device.kind": "device", "objective.name": "objective", "engine.name": "engine"}
 _PLACES = {"model.name", "model.chat_template", "data.path", "data.eval_path", "train.continue_from"}
-_LONGEST_CELL = 36
+_LONGEST_CELL, _WIDTH = 36, 120
 
 
 class Ranking:
     def __init__(self, runs: Sequence[RunFiles], folder: Path) -> None:
         # `folder` is what the runs are named from, and where the page goes.
         self._folder = folder
-        self.runs = sorted(runs, key=lambda run: math.inf if (loss := _loss(run)) is None else loss)
+        evaluated = [run for run in runs if _loss(run) is not None]
+        self.by_score = bool(evaluated) and all(run.is_selected_by_score for run in evaluated)
+        self.runs = sorted(runs, key=lambda run: run.standing(by_score=self.by_score))
+        self._has_scores = any("eval_score" in run.held_out("after") for run in runs)
         settings = [_settings_of(run) for run in self.runs]
         # A setting that some runs lack has no effect there, and another column says why.
         self._columns = {
@@ -40,23 +46,40 @@ class Ranking:
     def caution(self) -> str | None:
         if len({_yardstick(run) for run in self.runs if _loss(run) is not None}) > 1:
             return "These runs differ in their held-out tokens or their objective, so not all losses can be compared."
+        if len({run.record["scoring"]["metric"] for run in self.runs if "scoring" in run.record}) > 1:
+            return "These runs differ in their scorer, so not all scores can be compared."
         return None
 
     def rows(self) -> list[list[str]]:
         """Return the header, then a row for each run."""
-        rows = [["#", "held-out loss", *self._columns, "steps", "time", "status", "run"]]
+        rows = [["#", "held-out loss", *["score"] * self._has_scores, *self._columns, "steps", "time", "status", "run"]]
         for place, run in enumerate(self.runs):
             loss, seconds = _loss(run), sum(line["seconds"] for line in run.metrics)
             standing = ["–", "–"] if loss is None else [str(place + 1), f"{loss:.4f}"]
+            standing += [run.shown_score()] * self._has_scores
             work = [f"{len(run.metrics):,}", duration(seconds) if run.metrics else "–"]
             differences = [column[place] for column in self._columns.values()]
             rows.append([*standing, *differences, *work, str(run.record.get("status")), self._name_of(run)])
         return rows
 
     def table(self) -> str:
-        rows = self.rows()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        """Return it as text, with names that commands take. Settings too many for columns go below their run."""
+        rows, room = self.rows(), shutil.get_terminal_size((_WIDTH, 0)).columns
+        for row, run in zip(rows[1:], self.runs, strict=True):
+            row[-1] = shlex.quote(
+                str(run.path.relative_to(Path.cwd()) if run.path.is_relative_to(Path.cwd()) else run.path)
+            )
+        if max(map(len, (wide := aligned(rows, range(len(rows[0])))).splitlines())) <= room or not self._columns:
+            return wide
+        first = 2 + self._has_scores
+        narrow = [row[:first] + row[first + len(self._columns) :] for row in rows]
+        header, *lines = aligned(narrow, range(len(narrow[0]))).splitlines()
+        for at in range(len(lines)):
+            own = (
+                f"{key}={column[at]}".replace(" ", "\xa0") for key, column in self._columns.items() if column[at] != "–"
+            )
+            lines[at] += "\n" + textwrap.indent(textwrap.fill("  ".join(own), room - 4, break_on_hyphens=False), "    ")
+        return "\n".join([header, *lines]).replace("\xa0", " ")
 
     def write_page(self, name: str) -> Path:
         # Past these, colours could not be told apart.
@@ -68,7 +91,11 @@ class Ranking:
                 from_zero=False,
                 size=(620, 380),
             )
-            for title, figure in (("Training loss", "loss"), ("Held-out loss", "eval_loss"))
+            for title, figure in (
+                ("Training loss", "loss"),
+                ("Held-out loss", "eval_loss"),
+                ("Held-out score", "eval_score"),
+            )
         ]
         header, *rows = self.rows()
         template = templates().get_template("ranking.html")
@@ -80,6 +107,7 @@ class Ranking:
             colors=COLORS,
             charts=list(filter(None, charts)),
             caution=self.caution,
+            by_score=self.by_score,
         )
         with replacing(self._folder / name) as scratch:
             scratch.write_text(page, encoding="utf-8", errors="replace")

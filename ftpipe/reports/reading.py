@@ -1,6 +1,7 @@
 """A run folder's files, as far as they are written."""
 
 import json
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import yaml
 
 from ftpipe.objectives.table import OBJECTIVES
 from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.reporting import figure
 from ftpipe.runs.folder import CONFIG, METRICS, RECORD, parse_config
 from ftpipe.training.objective import Objective
 
@@ -51,9 +53,23 @@ class RunFiles:
 
     def held_out(self, when: str) -> Line:
         """Return what was measured "before" or "after" training, under the names of metrics.jsonl."""
-        figures = {"eval_loss": (self.record.get("eval_loss") or {}).get(when)}
+        figures = {name: (self.record.get(name) or {}).get(when) for name in ("eval_loss", "eval_score")}
         figures |= {f"eval_{name}": value for name, value in self.objective.recorded(self.record, when).items()}
         return {name: value for name, value in figures.items() if value is not None}
+
+    @property
+    def is_selected_by_score(self) -> bool:
+        return bool(self.config.get("eval", {}).get("select_by") == "score")
+
+    def standing(self, *, by_score: bool) -> tuple[float, float]:
+        """Return what runs are ranked by, lowest first. Of equal scores, the lower loss wins."""
+        loss, score = (self.held_out("after").get(name) for name in ("eval_loss", "eval_score"))
+        loss = math.inf if loss is None else loss
+        return (math.inf if score is None else -score) if by_score else loss, loss
+
+    def shown_score(self, when: str = "after") -> str:
+        score = self.held_out(when).get("eval_score")
+        return "–" if score is None else figure(score, is_share=self.record.get("scoring", {}).get("is_share", False))
 
     @cached_property
     def lines(self) -> list[Line]:

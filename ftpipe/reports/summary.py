@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.exporters.format import format_named, notes_on
-from ftpipe.pipeline.reporting import duration
+from ftpipe.pipeline.reporting import count, duration, figure
+from ftpipe.reports.scores import interval
 from ftpipe.runs.expectations import verdict
 from ftpipe.runs.folder import REPORT
 from ftpipe.runs.settings import Config
@@ -32,13 +33,23 @@ def summary(record: Any, config: Config, seconds: float) -> str:
         done += config.objective.build().summary(record)
     elif trained:
         done += f" Last training loss {record['training']['loss']:.4f}; no rows were held out."
-    lines += filter(None, [done, verdict(record)])
+    lines += filter(None, [done, _scores(record) if trained else "", verdict(record)])
     if config.until != "export":
         return "\n".join([*lines, f"Stopped after {config.until}, in {folder}. Run it again without until= to go on."])
     models = [str(folder / format_named(name).path) for name in config.export.formats or []]
     lines += notes_on(record["exports"], config.export, folder, f"{_program()} export {shlex.quote(str(folder))}")
     lines.append(f"The model is in {' and '.join(models)}, and the report in {folder / REPORT}. To try it:")
     return "\n".join([*lines, f"  {_program()} chat {shlex.quote(str(folder))} --compare"])
+
+
+def _scores(record: Any) -> str:
+    if not (scoring := record.get("scoring")):
+        return ""
+    is_share = scoring["is_share"]
+    before, after = (figure(record["eval_score"][when], is_share=is_share) for when in ("before", "after"))
+    ends = f"; 95% interval {interval(ends, is_share=is_share)}" if (ends := scoring["intervals"]["tuned"]) else ""
+    what, rows = "Right answers" if is_share else "Score", count(scoring["scored_rows"], "held-out row")
+    return f"{what} {before} → {after} ({rows}, by {scoring['metric']}{ends})."
 
 
 def _program() -> str:

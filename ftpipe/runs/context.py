@@ -15,6 +15,7 @@ from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.store import Store
 from ftpipe.runs.chaining import model_of
 from ftpipe.runs.settings import Config
+from ftpipe.scorers.base import Scorer
 
 
 class Context:
@@ -55,6 +56,11 @@ class Context:
     def chat_template(self) -> str | None:
         """Read model.chat_template once, so that the text that is used is the text that is in the keys."""
         return chosen_template(self.config.model.chat_template)
+
+    @cached_property
+    def scorer(self) -> Scorer | None:
+        """Read a scorer's file once, for the same reason."""
+        return self.config.eval.build()
 
     @property
     def max_length(self) -> int:

@@ -87,9 +87,9 @@ class ContinuedRun:
             raise InputError(f"{run.path} was trained in the 4-bit format of {record['device']}. Continue it there.")
         if (config.train.max_steps or self.state.step + 1) <= self.state.step:
             raise self._nothing_left(config.train)
-        if has_stalled(self.state.history, config.train):
+        if has_stalled(self.state.history, config.train, by_score=config.eval.by_score):
             raise InputError(f"{run.path} would stop early at once. Raise train.early_stopping, or set it to null.")
-        if (best := self._best(config.train)) and best not in run.checkpoints():
+        if (best := self._best(config)) and best not in run.checkpoints():
             raise InputError(f"Step {best} may stay the best, but {run.path} did not keep it. Add train.result=last.")
         if damage := damage_to(self.checkpoint, context.store.digests):
             raise _damaged(self.checkpoint, damage)
@@ -126,15 +126,15 @@ class ContinuedRun:
             )
         return replace(tokens, chat_token_ids=own)
 
-    def copy_checkpoints(self, train: TrainSettings, checkpoints: Checkpoints) -> None:
+    def copy_checkpoints(self, config: Config, checkpoints: Checkpoints) -> None:
         """Copy in the checkpoints that the new run starts with."""
-        best = self._best(train)
+        best = self._best(config)
         for checkpoint in [self.run.checkpoints()[best], self.checkpoint] if best else [self.checkpoint]:
             if not checkpoints.adopt(checkpoint):
                 raise _damaged(checkpoint, "a file has changed")
 
-    def _best(self, train: TrainSettings) -> int | None:
-        return best_step(self.state.history) if train.result == "best" else None
+    def _best(self, config: Config) -> int | None:
+        return best_step(self.state.history, by_score=config.eval.by_score) if config.train.result == "best" else None
 
     def _nothing_left(self, train: TrainSettings) -> InputError:
         length = f"train.max_steps={train.max_steps}" if train.max_steps else f"train.epochs={train.epochs:g}"

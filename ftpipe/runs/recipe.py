@@ -14,6 +14,7 @@ from ftpipe.pipeline.settings import RUNTIME, by_key, settings_of, values_in_eff
 from ftpipe.runs.record import RunRecord
 from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
+from ftpipe.scorers.settings import names_a_function
 
 _DATA = ("data.path", "data.eval_path")
 
@@ -44,6 +45,10 @@ def _shareable(values: dict[str, Any], record: RunRecord, pinned: bool) -> dict[
         values["data.max_length"] = values.get("data.max_length") or record.get("max_length")
     # Paging moves the optimizer's state and leaves its arithmetic alone.
     values["train.optimizer"] = values.get("train.optimizer", "adamw").removeprefix("paged_")
+    if names_a_function(values.get("eval.score")):
+        # A recipe cannot name code. Where the result depends on it, the recipe asks for it.
+        is_needed = values.get("eval.select_by") == "score"
+        values |= {"eval.score": "???"} if is_needed else dict.fromkeys(("eval.score", "eval.max_new_tokens"))
     # A chained run that does without these must say so, or it would take its parent's.
     is_chained = any(run["relation"] == "chained" for run in record.get("lineage") or [])
     stated = ("data.system", "data.template_args", "data.columns", "data.filter") if is_chained else ()
@@ -64,6 +69,9 @@ def _shapes_the_result(key: str, values: dict[str, Any]) -> bool:
         # Without it, the rows would be refused.
         "data.check_fields": values.get("data.check_fields") is False,
         "train.eval_every": bool(values.get("train.early_stopping")) or values.get("train.result") == "best",
+        **dict.fromkeys(("eval.score", "eval.regex", "eval.labels", "eval.max_new_tokens"), True),
+        "eval.select_by": values.get("eval.select_by") == "score",
+        "data.eval_shuffle": bool(values.get("data.eval_shuffle")),
         "data.shuffle_buffer": bool(values.get("train.shuffle")),
         "export.quantization": not missing_format("export.quantization", values.get("export.formats")),
     }

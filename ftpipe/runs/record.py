@@ -21,7 +21,7 @@ class StageRecord(TypedDict):
     reason: str | None
 
 
-class HeldOutLoss(TypedDict):
+class BeforeAndAfter(TypedDict):
     before: float | None
     after: float | None
 
@@ -62,7 +62,12 @@ class RunRecord(TypedDict, total=False):
     resumed_from: int
     # The totals, and what was observed of the model and the device.
     training: dict[str, Any]
-    eval_loss: HeldOutLoss
+    eval_loss: BeforeAndAfter
+    eval_score: BeforeAndAfter
+    # How that score was taken, with its intervals, its parts and the worst mistakes.
+    scoring: dict[str, Any]
+    # The answers that `choice` picks from.
+    labels: list[str]
     eval_rewards: dict[str, dict[str, float]]
     answers: list[dict[str, str]]
     # "matches" or "differs", for each thing that was compared with a shared run.

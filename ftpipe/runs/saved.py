@@ -45,6 +45,13 @@ class SavedRun:
         raise InputError(f"{folder} is not a run folder: it has no readable {RECORD}.{did_you_mean(folder, nearby)}")
 
     @classmethod
+    def exists(cls, name: str) -> bool:
+        try:
+            return bool(cls.open(name))
+        except InputError:
+            return False
+
+    @classmethod
     def as_model(cls, name: str) -> "SavedRun | None":
         """Return the run that model.name means, or None where it means a model."""
         folder, step = _split(name)

@@ -11,6 +11,7 @@ from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.settings import ModelSettings
 from ftpipe.objectives.settings import ObjectiveSettings
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, setting
+from ftpipe.scorers.settings import EvalSettings
 from ftpipe.training.settings import TrainSettings
 
 
@@ -38,6 +39,7 @@ class Config:
     objective: ObjectiveSettings
     engine: EngineSettings
     train: TrainSettings
+    eval: EvalSettings
     export: ExportSettings
     expect: ExpectSettings
     seed: int = setting(

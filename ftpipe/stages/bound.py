@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from ftpipe.data.feeds import Feed, TableFeed, split_streams, split_table
-from ftpipe.data.order import hold_out_size, rows_for
+from ftpipe.data.order import Order, hold_out_size, rows_for
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.keys import Task
@@ -13,10 +15,13 @@ from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import Entry, Work
 from ftpipe.runs.context import Context
+from ftpipe.scorers.settings import AUTO
 from ftpipe.stages import prepare
 from ftpipe.stages.prepare import Prepared, data_inputs
 
 VERSION = 1
+# Not the run's seed, so that runs with different seeds compare.
+SAMPLE_SEED = 0
 # These say how much of the order is used, and must not change it.
 _AMOUNTS = ("train.max_steps", "train.epochs", "train.batch_size", "train.length_groups")
 
@@ -30,6 +35,12 @@ class Bounded:
     evaluation: Feed | None
     # The most rows to evaluate on, or None for all.
     eval_target: int | None
+    # The size of a separate evaluation file of which only the first rows are taken.
+    first_of: int | None = None
+
+    @property
+    def takes_the_first(self) -> bool:
+        return self.first_of is not None
 
     @property
     def held_out(self) -> int:
@@ -47,6 +58,8 @@ class Bounded:
         evaluated = self.entry.result["eval_rows"]
         if not evaluated:
             return f"{rows}, none for evaluation"
+        if self.first_of:
+            return f"{rows}, the first {evaluated:,} of {self.first_of:,} for evaluation"
         return f"{rows}, {evaluated:,} {'held out' if self.held_out else 'for evaluation'}"
 
 
@@ -62,7 +75,8 @@ def order_key(context: Context) -> str:
 
 def evaluation_order_key(context: Context) -> str:
     origin = "the evaluation data" if context.eval_sources else "the data"
-    return _key(context, origin, data_inputs(context)[origin], context.config.data.eval_rows)
+    data = context.config.data
+    return _key(context, origin, data_inputs(context)[origin], data.eval_rows, *["shuffled"] * data.eval_shuffle)
 
 
 def _key(context: Context, *parts: Any) -> str:
@@ -71,7 +85,8 @@ def _key(context: Context, *parts: Any) -> str:
 
 def bound_spec(context: Context) -> dict[str, Any]:
     config = context.config
-    return {**spec_of(config, "prepare"), **spec_of(config, "bound"), "data.eval_rows": config.data.eval_rows}
+    spec = {**spec_of(config, "prepare"), **spec_of(config, "bound"), "data.eval_rows": config.data.eval_rows}
+    return spec | ({"data.eval_shuffle": True} if config.data.eval_shuffle else {})
 
 
 def bound(context: Context, prepared: Prepared) -> Bounded:
@@ -97,22 +112,31 @@ def bound(context: Context, prepared: Prepared) -> Bounded:
         train, evaluation = split_streams(context.sources, held_out, seed, data.shuffle_buffer, *folders)
     else:
         train, evaluation = split_table(prepared.table, context.sources, held_out, seed)
+    size = 0 if prepared.eval_table is None else len(prepared.eval_table)
     if prepared.eval_table is not None:
-        evaluation = TableFeed(prepared.eval_table, eval_rows)
+        sample_seed = SAMPLE_SEED if data.eval_shuffle else None
+        evaluation = TableFeed(prepared.eval_table, eval_rows, Order([size], None, np.arange(0), sample_seed).rows)
+    elif data.eval_shuffle:
+        raise InputError("data.eval_shuffle has no effect: held-out rows are picked at random anyway. Remove it.")
     # Length groups are cut from all the rows, so any of them can come first.
     steps = None if config.train.length_groups else config.train.max_steps
     target = steps and steps * config.train.batch_size
     eval_target = eval_rows if held_out or data.eval_rows else None
-    return Bounded(entry, train, target, evaluation if eval_rows else None, eval_target)
+    first_of = size if size > eval_rows and not data.eval_shuffle else None
+    return Bounded(entry, train, target, evaluation if eval_rows else None, eval_target, first_of)
 
 
 def refuse_idle_evaluation_settings(context: Context) -> None:
-    train = context.config.train
-    if train.eval_every or train.show_answers:
-        idle, off = ("train.eval_every", "null") if train.eval_every else ("train.show_answers", "0")
+    train, scoring = context.config.train, context.config.eval
+    undoing = {
+        "train.eval_every=null": train.eval_every,
+        "train.show_answers=0": train.show_answers,
+        "eval.score=none": scoring.is_on and scoring.score != AUTO,
+    }
+    if fix := next((fix for fix, is_set in undoing.items() if is_set), None):
         raise InputError(
-            f"{idle} has no effect, since there are no rows to evaluate on. Hold some out with data.eval_rows, "
-            f"give data.eval_path, or add {idle}={off}."
+            f"{fix.partition('=')[0]} has no effect, since there are no rows to evaluate on. Hold some out with "
+            f"data.eval_rows, give data.eval_path, or add {fix}."
         )
 
 

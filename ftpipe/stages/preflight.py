@@ -21,7 +21,7 @@ def preflight(context: Context) -> None:
     for name in context.config.trackers or []:
         require_package(name, f"trackers={name}", f"'ftpipe[{name}]'")
     # A missing file is reported before anything is downloaded.
-    _ = context.sources, context.eval_sources
+    _ = context.sources, context.eval_sources, context.scorer
     if context.config.trains:
         check_model(context)
     if origin := ContinuedRun.of(context.config):

@@ -22,7 +22,7 @@ from ftpipe.runs.context import Context
 
 VERSION = 1
 # An index holds each file's shape, so this rises with the rules of detection. It is in no stage's key.
-_DETECTION_VERSION = 2
+_DETECTION_VERSION = 3
 
 
 @dataclass(frozen=True)

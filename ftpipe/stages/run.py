@@ -26,8 +26,10 @@ from ftpipe.stages.bound import bound
 from ftpipe.stages.export import export
 from ftpipe.stages.preflight import check_exports, check_template
 from ftpipe.stages.prepare import prepare
+from ftpipe.stages.scoring import held_out_scoring
 from ftpipe.stages.tokenize import retire_outdated_shards, rows_key, tokenize
 from ftpipe.stages.train import train, train_task
+from ftpipe.training.loop import OnStep
 
 
 class StageResult(Protocol):
@@ -43,7 +45,9 @@ def folder_for(config: Config, name: str, train_key: str, *, in_sweep: bool = Fa
     return path / f"{name}-{train_key[:8]}" if in_sweep or not config.output else path
 
 
-def run_stages(context: Context, name: str, command: str, *, in_sweep: bool = False) -> dict[str, Any]:
+def run_stages(
+    context: Context, name: str, command: str, *, in_sweep: bool = False, on_step: OnStep | None = None
+) -> dict[str, Any]:
     """Return run.json's record, with the folder as `path`. A sweep's trials get folders under `output`."""
     retire_outdated_shards(context)
     context = as_its_run_was_trained(context)
@@ -59,7 +63,7 @@ def run_stages(context: Context, name: str, command: str, *, in_sweep: bool = Fa
     with worker_group(context, training) as workers, folder.working():
         folder.claim(training.key, nested(values_in_effect(config)))
         folder.update(command=command, lineage=lineage_of(context))
-        with closing(Monitor(context, folder)) as monitor:
+        with closing(Monitor(context, folder, on_step)) as monitor:
             _record(context, folder, _stages(context, folder, workers, monitor))
     return {**folder.record, "path": str(folder.path.absolute())}
 
@@ -84,7 +88,7 @@ def _stages(
 
     if context.config.until == "export":
         check_template(context, tokenized.tokens)
-    trained = train(context, tokenized, folder, workers, monitor)
+    trained = train(context, tokenized, held_out_scoring(context, prepared, bounded, tokenized), workers, monitor)
     check_result(context, folder)
     if workers:
         # The export needs their memory more than it needs them.

@@ -173,7 +173,7 @@ def _build(context: Context, prepared: Prepared, bounded: Bounded, work: Work) -
         if not chain.usable and (is_train or context.eval_sources or context.config.data.eval_rows):
             raise nothing_usable(name, result[name], feed, context.max_length)
     rows, has_text = _rows(folders["train"], result["train"]), any(shape.is_text for shape in prepared.shapes)
-    result |= special_tokens(encoder, rows, has_conversations=prepared.needs_template, has_text=has_text)
+    result |= special_tokens(encoder, rows.occurring, has_conversations=prepared.needs_template, has_text=has_text)
     if prepared.trains_on_chat and not result["spelt_terminator"]:
         encoder.tokenizer.eos_token = encoder.chat.terminators[0]
     with replacing(work.folder / "tokenizer") as scratch:

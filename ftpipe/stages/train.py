@@ -9,9 +9,9 @@ from typing import Any
 
 from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.estimate.resources import warn_of_shortages
-from ftpipe.inference.evaluation import answers_to, loss_on
 from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.probe_logits import ProbedCheckpoint, base_logits, probe_checkpoint
+from ftpipe.inference.scoring import Scoring
 from ftpipe.inference.session import UNTRAINED, Session, train_spec
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
@@ -20,7 +20,8 @@ from ftpipe.pipeline.versions import changes_since, package_versions
 from ftpipe.reports.callbacks import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
-from ftpipe.runs.folder import BEST, CHECKPOINT, TOKENIZER, RunFolder
+from ftpipe.runs.folder import BEST, CHECKPOINT, TOKENIZER
+from ftpipe.stages.held_out import HeldOut
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
 from ftpipe.training.batches import Batches
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, read_state
@@ -48,15 +49,19 @@ def train_task(context: Context) -> Task:
     inputs = {"the training rows": rows_key(context), "the model": context.model.weights_digest}
     if train.is_steered_by_evaluation:
         spec["train.eval_every"], inputs["the evaluation rows"] = train.eval_every, evaluation_key(context)
+        if (settings := context.config.eval).by_score:
+            # A function is known by its source, so moving its file retrains nothing.
+            named = context.scorer.identity if context.scorer else settings.score
+            spec |= {f"eval.{name}": value for name, value in (asdict(settings) | {"score": named}).items() if value}
     if origin := ContinuedRun.of(context.config):
         inputs["the run that it continues"] = origin.digest
     return Task("train", VERSION, spec, inputs)
 
 
 def train(
-    context: Context, tokenized: Tokenized, folder: RunFolder, workers: WorkerGroup | None, monitor: Monitor
+    context: Context, tokenized: Tokenized, scoring: Scoring | None, workers: WorkerGroup | None, monitor: Monitor
 ) -> TrainResult:
-    started, settings = time.perf_counter(), context.config.train
+    started, settings, folder = time.perf_counter(), context.config.train, monitor.folder
     origin = ContinuedRun.of(context.config)
     if origin:
         context.reporter.info(f"  {origin.describe_schedule(context, tokenized.train, tokenized.tokens)}")
@@ -72,30 +77,28 @@ def train(
         steps = Batches(tokenized.train, settings, context.config.seed).steps
         estimate = warn_of_shortages(context, tokenized.train, steps, folder.path)
     with closing(Session(context, tokenized.tokens, workers)) as session:
-        key = tokenized.evaluation_key
-        held_out = example_set(session, tokenized.evaluation, key) if tokenized.evaluation else None
-        before = loss_on(session, UNTRAINED, held_out, key).result if held_out else {}
-        untrained = answers_to(session, UNTRAINED, held_out, key, settings.show_answers) if held_out else []
+        held_out = HeldOut(session, tokenized, scoring)
+        before = held_out.of(UNTRAINED)
         base = base_logits(session)
-        folder.update(eval_loss={"before": before.get("loss"), "after": None})
+        held_out.record(folder, before)
         build = partial(_train, session, tokenized, held_out, monitor, origin)
         entry = context.store.get_or_build(task, build, resumable=True)
         final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
-        after = loss_on(session, chosen, held_out, key) if held_out else None
-        tuned = answers_to(session, chosen, held_out, key, settings.show_answers) if held_out else []
+        after = held_out.of(chosen)
         probed = probe_checkpoint(session, chosen, base)
 
     state = read_state(final)
     if estimate:
         estimate.note_speed(state, entry.result["facts"]["hardware"])
-    state.for_evaluation(tokenized.evaluation_key)
-    if after and entry.status == "cached" and settings.eval_every and not best_step(state.history[:-1]):
+    state.for_evaluation(tokenized.evaluation_key, held_out.scorer_identity)
+    has_curve = best_step(state.history[:-1], by_score=bool(scoring))
+    if after.loss and entry.status == "cached" and settings.eval_every and not has_curve:
+        what, how = ("no curve of the score", "scored") if best_step(state.history[:-1]) else ("no curve", "evaluated")
         context.reporter.warn(
-            "train.eval_every gives no curve, since this training is cached and was not evaluated on the way. "
+            f"train.eval_every gives {what}, since this training is cached and was not {how} on the way. "
             "To train it again, choose another cache= and output=."
         )
-    if after:
-        state.history[probed.step - 1] |= {f"eval_{name}": value for name, value in after.result.items()}
+    state.history[probed.step - 1] |= held_out.metrics(after)
     folder.write_metrics(state.history)
     if settings.keep_final_checkpoint:
         folder.publish(final, CHECKPOINT)
@@ -103,25 +106,17 @@ def train(
             folder.publish(chosen, BEST)
     totals = {**entry.result["facts"], **totals_of(state), "exported_step": probed.step}
     summary = summarize(totals, settings, context.reporter)
-    if after and entry.status == "cached" and after.status != "cached":
+    if after.loss and entry.status == "cached" and after.loss.status != "cached":
         summary += "; evaluated again"
-    folder.update(
-        training=totals,
-        versions=entry.result.get("versions", folder.record["versions"]),
-        eval_loss={"before": before.get("loss"), "after": after.result["loss"] if after else None},
-        answers=[
-            {"prompt": old["prompt"], "before": old["answer"], "after": new["answer"]}
-            for old, new in zip(untrained, tuned, strict=True)
-        ],
-        **(held_out.objective.record(before, after.result) if after and held_out else {}),
-    )
+    held_out.record(folder, before, after)
+    folder.update(training=totals, versions=entry.result.get("versions", folder.record["versions"]))
     return TrainResult(replace(entry, seconds=time.perf_counter() - started), summary, probed, tokenized.tokens)
 
 
 def _train(
     session: Session,
     tokenized: Tokenized,
-    held_out: ExampleSet | None,
+    held_out: HeldOut,
     monitor: Monitor,
     origin: ContinuedRun | None,
     work: Work,
@@ -132,10 +127,10 @@ def _train(
         for name in (BEST, CHECKPOINT):
             checkpoints.adopt(monitor.folder.path / name)
     if origin and checkpoints.newest() is None:
-        origin.copy_checkpoints(config.train, checkpoints)
+        origin.copy_checkpoints(config, checkpoints)
     newest = checkpoints.newest()
     state = read_state(newest) if newest else TrainingState(0, 0, backend.execution, None, [])
-    state.for_evaluation(tokenized.evaluation_key)
+    state.for_evaluation(tokenized.evaluation_key, held_out.scorer_identity)
     first_step = state.step
     is_scaled = context.device.precision == "fp16"
     state.loss_scale = (state.loss_scale or LossScale.start(config.train)) if is_scaled else None
@@ -161,12 +156,13 @@ def _train(
 
     def run(oom_retry: OomRetry) -> Path:
         with monitor.training(state.history, batches.steps) as on_step:
-            parts = batches, data, held_out, oom_retry, checkpoints, state
-            Loop(config.train, config.seed, *parts, context.reporter, on_step, tokenized.epoch_rows).run()
+            parts = batches, data, held_out.examples, oom_retry, checkpoints, state, context.reporter, on_step
+            steering = held_out.score_now, config.eval.by_score, monitor.users_callback
+            Loop(config.train, config.seed, *parts, tokenized.epoch_rows, *steering).run()
         return checkpoints.path(state.step)
 
     session.train(newest, run)
-    chosen = best_step(state.history) if config.train.result == "best" else None
+    chosen = best_step(state.history, by_score=config.eval.by_score) if config.train.result == "best" else None
     return {
         "checkpoint": checkpoints.path(state.step).name,
         "chosen": checkpoints.whole(chosen or state.step).name,

@@ -1,6 +1,6 @@
 """What the training loop and the stages need from whatever does the arithmetic."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from ftpipe.training.batching.plan import ExecutionOptions, OnProgress, StepPlan
 from ftpipe.training.objective import SequenceLogProbs
+from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
 
 Floats = NDArray[np.float32]
-OnToken = Callable[[int], None]
 
 
 class OutOfMemory(Exception):
@@ -59,10 +59,13 @@ class Backend(Protocol):
 
     def evaluate(self, plan: StepPlan, on_progress: OnProgress) -> EvalResult: ...
 
+    def check_generation(self, longest: int) -> str:
+        """Return the reason, if there is one, why sequences of up to this length cannot be generated the fast way."""
+
     def generate(
-        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, on_token: OnToken | None = None
-    ) -> list[list[int]]:
-        """Return greedy answers, each through its stop token. `on_token` streams the answer to a single prompt."""
+        self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance
+    ) -> list[Completion]:
+        """Return an answer for each prompt and its seed. For several samples, give a prompt several times."""
 
     def logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
         """Return the plain model's logits, a row for each position."""

@@ -31,12 +31,15 @@ class TrainingState:
     # In fp16 only.
     loss_scale: LossScale | None = None
 
-    def for_evaluation(self, key: str | None) -> None:
-        if key != self.evaluation_key:
-            self.evaluation_key = key
-            for line in self.history:
-                for name in [name for name in line if name.startswith("eval_")]:
+    def for_evaluation(self, key: str | None, scorer: str | None) -> None:
+        """Forget the held-out figures of other rows, and the scores of another scorer."""
+        for line in self.history:
+            is_stale = "eval_scorer" in line and line["eval_scorer"] != scorer
+            if key != self.evaluation_key or is_stale:
+                stale = "eval_" if key != self.evaluation_key else "eval_score"
+                for name in [name for name in line if name.startswith(stale)]:
                     del line[name]
+        self.evaluation_key = key
 
 
 def read_state(folder: Path) -> TrainingState:

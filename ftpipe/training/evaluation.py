@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from ftpipe.data.questions import last_answer_in
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.training.backend import Backend, EvalResult, OutOfMemory
+from ftpipe.training.backend import EvalResult
 from ftpipe.training.batching.plan import StepPlan
 from ftpipe.training.objective import Example, ExampleSet, LossBatch, Metrics, Objective, SequenceLogProbs
 from ftpipe.training.oom_retry import OomRetry
 
 OnRows = Callable[[float], None]
 _ROWS_AT_ONCE = 64
-_PROMPTS_AT_ONCE = 16
-_MAX_ANSWER_TOKENS = 512
+_MAX_SHOWN_TOKENS = 512
 
 
 def held_out_metrics(oom_retry: OomRetry, data: ExampleSet, on_rows: OnRows) -> Metrics:
@@ -81,30 +81,13 @@ def sample_prompts(data: ExampleSet, how_many: int) -> tuple[list[list[int]], li
         # Named sequences are rival answers, the best first. The model may well answer at another's length.
         rivals = row if data.objective.sequence_names else []
         sequence = row[0 if rivals else -1]
-        end = int(np.flatnonzero(sequence.loss_mask)[-1]) + 1
-        before = np.flatnonzero(~sequence.loss_mask[:end])
-        start = int(before[-1]) + 1 if len(before) else max(min(len(sequence) // 2, 32), 1)
-        prompts.append(sequence.ids[:start].tolist())
-        references.append(sequence.ids[start:end].tolist())
-        longest = max(longest, end - start, *(each.labelled_tokens for each in rivals))
-    return prompts, references, min(longest * 3 // 2 + 8, _MAX_ANSWER_TOKENS)
+        prompt, answer = last_answer_in(sequence.ids, sequence.loss_mask)
+        prompts.append(prompt)
+        references.append(answer)
+        longest = max(longest, len(answer), *(each.labelled_tokens for each in rivals))
+    return prompts, references, min(fair_limit(longest), _MAX_SHOWN_TOKENS)
 
 
-def sample_answers(
-    backend: Backend, prompts: list[list[int]], limit: int, on_done: Callable[[float], None]
-) -> list[list[int]]:
-    """Generate greedy answers, in batches of similar length, which shrink if memory runs out."""
-    waiting = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
-    answers: dict[int, list[int]] = {}
-    at_once = _PROMPTS_AT_ONCE
-    while batch := waiting[len(answers) :][:at_once]:
-        try:
-            answers.update(zip(batch, backend.generate([prompts[number] for number in batch], limit), strict=True))
-        except OutOfMemory:
-            if len(batch) == 1:
-                raise FtpipeError(
-                    f"Out of memory while answering a prompt of {len(prompts[batch[0]]):,} tokens."
-                ) from None
-            at_once = len(batch) // 2
-        on_done(len(answers))
-    return [answers[number] for number in range(len(prompts))]
+def fair_limit(longest: int) -> int:
+    """Return how long an answer may be, given the data's longest. No answer of the data's length is cut off."""
+    return max(min(longest * 3 // 2 + 8, _MAX_SHOWN_TOKENS), longest * 9 // 8)

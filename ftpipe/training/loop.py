@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ftpipe.pipeline.errors import FtpipeError, Interrupted
+from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.pipeline.reporting import Progress, Reporter, count
 from ftpipe.training.batches import Batches
@@ -21,6 +21,8 @@ from ftpipe.training.schedule import learning_rate
 from ftpipe.training.settings import TrainSettings
 from ftpipe.training.signals import StopRequested, deferred_signals
 
+OnStep = Callable[[dict[str, Any]], object]
+
 
 @dataclass
 class Loop:
@@ -33,8 +35,13 @@ class Loop:
     checkpoints: Checkpoints
     state: TrainingState
     reporter: Reporter
-    on_step: Callable[[dict[str, Any]], None]
+    on_step: OnStep
     epoch_rows: float
+    # Scores the held-out rows, calling its argument now and then. Returns a line's fields, and the score as text.
+    score: Callable[[Callable[[], None]], tuple[dict[str, Any], str]]
+    by_score: bool
+    # It may raise, to stop the run at a checkpoint.
+    users_callback: OnStep | None
     _saved_step: int = field(init=False)
     _saved_at: float = field(init=False)
 
@@ -43,10 +50,11 @@ class Loop:
         with deferred_signals() as check, self.reporter.progress("step", self.batches.steps, self.state.step) as bar:
             try:
                 for step in range(self.state.step + 1, self.batches.steps + 1):
-                    if "eval_loss" in (self.state.history or [{}])[-1] and has_stalled(self.state.history, self.train):
+                    if self._has_stalled():
                         break
                     check()
                     self._finish_step(self._take_step(step, bar, check), bar, check)
+                    self._tell_the_user(self.state.history[-1])
                     overdue = time.monotonic() - self._saved_at >= self.train.save_minutes * 60
                     if overdue or self._is_due(self.train.save_every, step) or self._is_best(step):
                         self._save()
@@ -113,10 +121,17 @@ class Loop:
         is_due = self.train.result == "best" if is_last else self._is_due(self.train.eval_every, step)
         # A run that evaluation steers must not be saved without it.
         interruption = (lambda: None) if self.train.is_steered_by_evaluation else check
+        score = ""
         try:
             if self.held_out and is_due:
                 metrics = held_out_metrics(self.oom_retry, self.held_out, lambda rows: interruption())
-                line |= {f"eval_{name}": value for name, value in metrics.items()}
+                scores, score = self.score(interruption)
+                line |= {f"eval_{name}": value for name, value in metrics.items()} | scores
+        except InputError:
+            # The user's scorer has failed. The steps are kept, unless this evaluation decides on them.
+            if not self.train.is_steered_by_evaluation:
+                self._save()
+            raise
         finally:
             self.on_step(line)
         recent = self.state.history[-10:]
@@ -128,13 +143,26 @@ class Loop:
             detail += f"  scale {line['loss_scale']:g}" + (" (overflow: skipped)" if line["skipped"] else "")
         bar.update(step, detail, announce=is_last or step % self.train.log_every == 0)
         if "eval_loss" in line:
-            self.reporter.info(f"  held-out loss {line['eval_loss']:.4f}{describe(line, 'eval_')} after step {step}")
+            figures = f"{line['eval_loss']:.4f}{describe(line, 'eval_')}{score and f', score {score}'}"
+            self.reporter.info(f"  held-out loss {figures} after step {step}")
+
+    def _tell_the_user(self, line: dict[str, Any]) -> None:
+        try:
+            if self.users_callback:
+                self.users_callback(dict(line))
+        except BaseException:
+            self._save()
+            raise
+
+    def _has_stalled(self) -> bool:
+        history = self.state.history
+        return "eval_loss" in (history or [{}])[-1] and has_stalled(history, self.train, by_score=self.by_score)
 
     def _is_best(self, step: int) -> bool:
         return "eval_loss" in self.state.history[-1] and self._best() == step
 
     def _best(self) -> int | None:
-        return best_step(self.state.history) if self.train.result == "best" else None
+        return best_step(self.state.history, by_score=self.by_score) if self.train.result == "best" else None
 
     def _is_due(self, interval: float | str | None, step: int) -> bool:
         if isinstance(interval, int):

@@ -95,10 +95,10 @@ class TrainSettings:
         None, "Steps between evaluations; below 1, a share of an epoch. Unset: before and after only.", RUNTIME, above=0
     )
     early_stopping: int | None = setting(
-        None, "Stop after so many evaluations in a row without a better held-out loss.", "train", at_least=1
+        None, "Stop after so many evaluations in a row without a better held-out loss or score.", "train", at_least=1
     )
     early_stopping_delta: float | None = setting(
-        None, "By how much a loss must be lower to count as better.", "train", at_least=0
+        None, "By how much a loss or score must improve to count as better.", "train", at_least=0
     )
     result: Literal["last", "best"] | None = setting(
         None, "Which checkpoint is exported. Unset: `best` with early stopping, else `last`.", "train"

@@ -26,13 +26,23 @@ ARCHITECTURES = {
 }
 
 
-def load(folder, method=None, device=("cpu", "fp32"), train=None, foreign=False, longest=200, **settings):
+def load(
+    folder,
+    method=None,
+    device=("cpu", "fp32"),
+    train=None,
+    foreign=False,
+    longest=200,
+    stops=(2,),
+    trains=True,
+    **settings,
+):
     job = Job(
         model_name=str(folder),
         model_folder=folder,
         trust_remote_code=False,
         tokenizer_folder=folder,
-        stop_token_ids=[2],
+        stop_token_ids=list(stops),
         chat_token_ids=[1, 2],
         template_is_foreign=foreign,
         longest=longest,
@@ -42,6 +52,7 @@ def load(folder, method=None, device=("cpu", "fp32"), train=None, foreign=False,
         device=Device(*device),
         settings=DeviceSettings(**{"threads": 1, **settings}),
         seed=0,
+        trains=trains,
     )
     backend = TorchBackend(job)
     generator = torch.Generator().manual_seed(0)

@@ -15,7 +15,7 @@ from ftpipe.models.stats import ModelStats
 from ftpipe.training.batching.plan import FUSED_LAYERS
 from tests.backends.loaded import assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.families import WITH_EXPERTS, family_model
-from tests.planning import sft_plan
+from tests.planning import greedy, sft_plan
 
 WIDE = {"hidden_size": 64, "moe_intermediate_size": 64}
 
@@ -119,9 +119,10 @@ def test_qlora_trains_as_lora_does_on_the_rounded_weights(tmp_path, family, size
 
 def test_generating_unpacks_only_the_experts_that_a_token_goes_through(tmp_path, monkeypatch):
     backend = load(family_model(tmp_path, "qwen3_moe", num_experts=16), {"name": "qlora"})
+    assert backend.check_generation(2) == ""
     unpacked, unpack = [], FourBitStack.unpack
     monkeypatch.setattr(FourBitStack, "unpack", lambda *args: unpacked.append(len(found := unpack(*args))) or found)
-    [[token]] = backend.generate([[5]], 1)
+    [[token]] = greedy(backend, [[5]], 1)
     # Two layers, two projections and two experts.
     assert unpacked == [1] * 8
     assert token == backend.logits([5], [0]).argmax()

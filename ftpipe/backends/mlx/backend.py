@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypeVar
@@ -10,10 +11,11 @@ from typing import Any, TypeVar
 import mlx.core as mx
 import numpy as np
 
+from ftpipe.backends.generation.scheduling import answers_for, complete, picker_for, reporting
 from ftpipe.backends.job import Job
 from ftpipe.backends.mlx import memory, micro_batches
 from ftpipe.backends.mlx.arrays import DTYPES, Arrays
-from ftpipe.backends.mlx.generation import greedy_tokens
+from ftpipe.backends.mlx.generation import MlxSlots
 from ftpipe.backends.mlx.model import Model
 from ftpipe.backends.mlx.optimizer import Optimizer, gradient_norm
 from ftpipe.backends.mlx.quantizing import described_quantization
@@ -21,9 +23,10 @@ from ftpipe.backends.mlx.self_check import check_chunked_loss
 from ftpipe.backends.self_check import NO_MEMORY
 from ftpipe.backends.token_budget import Shape, fitting_execution
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.backend import EvalResult, Floats, OnToken, OutOfMemory, StepResult
+from ftpipe.training.backend import EvalResult, Floats, OutOfMemory, StepResult
 from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, OnProgress, StepPlan
 from ftpipe.training.objective import SequenceLogProbs
+from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
 
 Result = TypeVar("Result")
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -90,18 +93,17 @@ class MlxBackend:
     def evaluate(self, plan: StepPlan, on_progress: OnProgress) -> EvalResult:
         return self._guarded(lambda: micro_batches.evaluate(self.model, plan, on_progress))
 
-    def generate(
-        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, on_token: OnToken | None = None
-    ) -> list[list[int]]:
-        def answer(prompt: Sequence[int]) -> list[int]:
-            tokens = []
-            for token in greedy_tokens(self.model, prompt, max_new_tokens, self._job.stop_token_ids):
-                tokens.append(token)
-                if on_token:
-                    on_token(token)
-            return tokens
+    def check_generation(self, longest: int) -> str:
+        # Only architectures whose generation the tests compare with transformers' are accepted.
+        return ""
 
-        return self._guarded(lambda: list(map(answer, prompts)))
+    def generate(
+        self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance
+    ) -> list[Completion]:
+        answers = answers_for(prompts, sampling, seeds, self.model.context)
+        advance = reporting(picker_for(sampling, mx, mx.array, self._job.stop_token_ids), on_advance)
+        self._guarded(lambda: complete(answers, partial(MlxSlots, self.model), sampling.at_once, advance, mx.array))
+        return [each.completion for each in answers]
 
     def logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
         logits = self.model.whole(mx.array([list(ids)]))[0][mx.array(list(positions))]

@@ -136,11 +136,16 @@ class Block(nn.Module):
     def __init__(self, name: str, inner: Any, window: int | None, parameters: Parameters, mode: Mode) -> None:
         super().__init__()
         self.inner, self._name, self._window, self._trainable, self._mode = inner, name, window, parameters, mode
+        # Gemma 2's attention takes only an array as its mask, and has one more axis for heads that share their keys.
+        self._folds_heads = hasattr(inner.self_attn, "attn_logit_softcapping")
 
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-        length, offset = x.shape[1], 0 if cache is None else cache.offset
-        if self._window and offset + length > self._window:
-            mask = model_code("base").create_causal_mask(length, offset, window_size=self._window)
+        if cache is not None:
+            mask = cache.make_mask(x.shape[1], return_array=self._folds_heads, window_size=self._window)
+            if self._folds_heads and self.inner.self_attn.repeats > 1 and getattr(mask, "ndim", 0) == 4:
+                mask = mask[:, None]
+        elif self._window and x.shape[1] > self._window:
+            mask = model_code("base").create_causal_mask(x.shape[1], window_size=self._window)
         if not self._mode.checkpointing:
             return self.inner(x, mask, cache)
         run = self._trainable.as_argument(lambda x: self.inner(x, mask, None))

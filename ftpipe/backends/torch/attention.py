@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from ftpipe.backends.torch.flash import flash, spans, suits_flash
-from ftpipe.backends.torch.layout import Layout
+from ftpipe.backends.torch.layout import Layout, Step
 from ftpipe.backends.torch.tensors import to_device
 
 PACKED_ATTENTION = "ftpipe_packed"
@@ -41,14 +41,16 @@ def packed_attention(
     query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
         query = (query * layout.once(_temperature_correction, module.floor_scale, module.attn_scale)).to(value.dtype)
+    size, value_size = query.shape[-1], value.shape[-1]
+    scale = size**-0.5 if scaling is None else scaling
+    if isinstance(layout, Step):
+        return layout.attend(module, (query, key, value), scale, (sliding_window, chunk), softcap, sinks)[None], None
     if layout.kept is not None:
         # Gradient checkpointing calls this again, with tensors that are not part of the graph.
         layout.kept.setdefault(module, (key, value))
     keys, values = (
         [*(earlier[module][at] for earlier in layout.inherited), own] for at, own in enumerate((key, value))
     )
-    size, value_size = query.shape[-1], value.shape[-1]
-    scale = size**-0.5 if scaling is None else scaling
     if layout.use_flash and not softcap and size >= value_size and suits_flash(query.dtype, size):
         # Latent attention has narrower values than keys, which the kernel does not take.
         value = functional.pad(_joined(values), (0, size - value_size)) if size > value_size else _joined(values)
@@ -101,7 +103,7 @@ def _chunk_size(module: Any) -> int | None:
 
 def _temperature_correction(layout: Layout, floor: float, slope: float) -> Tensor:
     """Llama 4 scales a query by its index among the packed tokens. Return the factor that makes it its position's."""
-    positions = np.concatenate([at + np.arange(n) for at, n in zip(layout.starts, layout.own_lengths, strict=True)])
+    positions = layout.positions
     wanted, applied = (np.log1p((each + 1) // floor) * slope + 1 for each in (positions, np.arange(len(positions))))
     return to_device((wanted / applied).astype(np.float32), layout.device)[:, None, None]
 

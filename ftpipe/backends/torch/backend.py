@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypeVar
@@ -20,7 +21,7 @@ from ftpipe.backends.torch import self_check, trial
 from ftpipe.backends.torch.devices.base import is_out_of_memory, open_device
 from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.engines.process_group import ProcessGroup
-from ftpipe.backends.torch.generation import greedy
+from ftpipe.backends.torch.generation.generator import Generator
 from ftpipe.backends.torch.loading import load_base
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.micro_batches import LossModel
@@ -32,13 +33,12 @@ from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.permutation import seed_from
-from ftpipe.training.backend import EvalResult, Floats, OnToken, OutOfMemory, StepResult
+from ftpipe.training.backend import EvalResult, Floats, OutOfMemory, StepResult
 from ftpipe.training.batching.plan import (
     CHUNKED_LOSS,
     COMPILED_BLOCKS,
     FAST_PATHS,
     FUSED_ATTENTION,
-    FUSED_LAYERS,
     PACKING,
     PREFIX_SHARING,
     ExecutionOptions,
@@ -47,6 +47,7 @@ from ftpipe.training.batching.plan import (
 )
 from ftpipe.training.checkpoints import check_tensors
 from ftpipe.training.objective import SequenceLogProbs
+from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling, shares_of
 
 Result = TypeVar("Result")
 
@@ -68,6 +69,7 @@ class TorchBackend:
             )
             self._loss_model = LossModel(self.model, job, self._hardware)
             self.engine = self._open_engine()
+        self._generator = Generator(self._loss_model, self.engine, job, self._hardware, ranks)
         self.token_rows = self._method.token_rows
         self.parameters = self.engine.parameters
         self._loss, self._loss_scale = torch.zeros(()), 1.0
@@ -130,6 +132,7 @@ class TorchBackend:
                 self._hardware.seed(seed_from(seed, self._rank) if self._rank else seed)
             return self._run(plan, on_progress, loss_scale, training=True)
 
+        self._generator.forget_weights()
         self.engine.zero_grad()
         weight, routers = self._job.train.router_loss, self._loss_model.router_loss
         with routers.recording() if weight else nullcontext():
@@ -153,15 +156,22 @@ class TorchBackend:
         own = self._run(plan, on_progress, 1.0, training=False).item() * plan.normalizer
         return EvalResult(sum(self._all_gather(own)), self._sequence_log_probs())
 
-    def generate(
-        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, on_token: OnToken | None = None
-    ) -> list[list[int]]:
-        def answers() -> Tensor:
-            # The plain path would merge every expert's adapter anew for each token.
-            self._loss_model.fuse_experts(FUSED_LAYERS in self.execution.fast_paths)
-            return greedy(self.model, self._job, self._device, prompts, max_new_tokens, on_token)
+    def check_generation(self, longest: int) -> str:
+        return self._guarded(lambda: self._generator.way_for(longest))[1]
 
-        return [self._through_stop(tokens) for tokens in self._plainly(answers).tolist()]
+    def generate(
+        self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance
+    ) -> list[Completion]:
+        shares = shares_of(prompts, self._ranks.size if self._ranks else 1)
+        own_prompts, own_seeds = [prompts[at] for at in shares[self._rank]], [seeds[at] for at in shares[self._rank]]
+        way, _ = self._guarded(lambda: self._generator.way_for(max(map(len, prompts)) + sampling.longest))
+
+        def report(advance: Advance) -> None:
+            on_advance(advance._replace(finished=advance.finished * len(prompts) // len(own_prompts)))
+
+        own = self._guarded(lambda: self._generator.generate(own_prompts, sampling, own_seeds, report, way))
+        found = dict(zip(chain(*shares), chain(*self._all_gather(own)), strict=True))
+        return [found[at] for at in range(len(prompts))]
 
     def logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
         inputs = torch.tensor([ids], device=self._device)
@@ -174,6 +184,7 @@ class TorchBackend:
     def restore(self, folder: Path) -> None:
         held = {**self.parameters, **self._method.frozen_state()}
         check_tensors(folder, {name: full_shape(each) for name, each in held.items()})
+        self._generator.forget_weights()
         self.engine.restore(folder)
 
     def save_adapter(self, folder: Path) -> None:
@@ -250,5 +261,6 @@ class TorchBackend:
             return results[0]
         # Outside the handler, so that the traceback no longer holds the failed micro-batch's tensors.
         self.engine.zero_grad()
+        self._generator.forget_weights()
         release_memory()
         raise OutOfMemory

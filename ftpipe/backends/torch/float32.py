@@ -15,6 +15,10 @@ class InFloat32(TorchDispatchMode):
     It works below autograd, which therefore keeps the 16-bit weights for the backward pass, and not their copies.
     """
 
+    def __init__(self, *, has_backward: bool = True) -> None:
+        super().__init__()
+        self._has_backward = has_backward
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         dtypes = {each.dtype for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.dim()}
@@ -27,7 +31,8 @@ class InFloat32(TorchDispatchMode):
             args = [_widened(each) for each in args]
             kwargs = {name: _widened(each) for name, each in kwargs.items()}
             # Layers round their input to their weight's dtype. In the backward pass, a gradient must take that dtype.
-            if func is torch.ops.aten._to_copy.default and kwargs.get("dtype") in _HALVES and torch.is_grad_enabled():
+            is_forward = torch.is_grad_enabled() or not self._has_backward
+            if func is torch.ops.aten._to_copy.default and kwargs.get("dtype") in _HALVES and is_forward:
                 kwargs["dtype"] = torch.float32
         return func(*args, **kwargs)
 

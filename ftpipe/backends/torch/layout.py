@@ -1,11 +1,13 @@
 """Where the segments of a packed micro-batch lie, and which earlier ones each continues."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -47,6 +49,11 @@ class Layout:
         return [sum(self.lengths[seen] for seen in path[:-1]) for path in self.paths]
 
     @cached_property
+    def positions(self) -> np.ndarray:
+        """Return each packed token's position in its rows."""
+        return np.concatenate([at + np.arange(n) for at, n in zip(self.starts, self.own_lengths, strict=True)])
+
+    @cached_property
     def parents(self) -> list[int | None]:
         """Return the own segment that each continues. The others begin a row, or continue the last inherited prefix."""
         first = len(self.inherited)
@@ -58,3 +65,23 @@ class Layout:
             self._derived[key] = derive(self, *options)
         derived: Derived = self._derived[key]
         return derived
+
+
+class Step(Layout, ABC):
+    """While generating: each segment is one token, and all that precedes it is in a cache."""
+
+    @abstractmethod
+    def attend(
+        self,
+        module: nn.Module,
+        tensors: tuple[Tensor, Tensor, Tensor],
+        scale: float,
+        reach: tuple[int | None, int | None],
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Store the new keys and values, and attend. `reach` is the layer's sliding window and its chunk size."""
+
+    @abstractmethod
+    def states(self, module: nn.Module) -> tuple[Tensor, Tensor]:
+        """Return a recurrent layer's two states, with a row for each token. They are to be changed in place."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ftpipe.backends.torch.devices.base import Product
 from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.backends.torch.tensors import ComputeDtype
 from ftpipe.hardware.table import DEVICES
@@ -50,6 +51,16 @@ class ChunkedHead:
             return _ChunkedLoss.apply(
                 hidden, layer.weight, layer.bias, self._deltas.get("default"), targets, weights, options
             )
+
+    def logits(self, hidden: Tensor, product: Product) -> Tensor:
+        """Return the logits in fp32. peft would copy the whole table to put the trained rows into it."""
+        hidden = hidden if self._scale == 1 else hidden * self._scale
+        logits = product(hidden).float()
+        if self._row_ids is not None:
+            logits.index_copy_(1, self._row_ids, (hidden @ self._deltas["default"].T).float())
+        if self._layer.bias is not None:
+            logits += self._layer.bias
+        return logits.div_(self._softcap).tanh_().mul_(self._softcap) if self._softcap else logits
 
 
 def _setting(config: Any, names: Sequence[str]) -> float | None:

@@ -14,7 +14,7 @@ from torch.nn import functional
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.attention import PACKED_ATTENTION, flash_is_right
 from ftpipe.backends.torch.compiling import compiled_blocks, room_for_every_shape
-from ftpipe.backends.torch.devices.base import TorchDevice
+from ftpipe.backends.torch.devices.base import Product, TorchDevice
 from ftpipe.backends.torch.experts.balancing import RouterLoss
 from ftpipe.backends.torch.experts.layers import expert_layers
 from ftpipe.backends.torch.float32 import InFloat32
@@ -103,23 +103,28 @@ class LossModel(nn.Module):
                     vars(module)["forward"] = forward
                 else:
                     vars(module).pop("forward", None)
-        self.fuse_experts(FUSED_LAYERS in paths)
+        for layer in self._experts:
+            layer.configure(fused=FUSED_LAYERS in paths)
         self.execution, self._log_probs = execution, []
 
-    def fuse_experts(self, fused: bool) -> None:
-        for layer in self._experts:
-            layer.configure(fused=fused)
+    @property
+    def fused_modules(self) -> set[nn.Module]:
+        return set(self._forwards.get(FUSED_LAYERS, ()))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._device.type, self._dtype) if self._dtype != torch.float32 else nullcontext()
 
     @contextmanager
-    def in_float32(self) -> Iterator[None]:
+    def in_float32(self, *, has_backward: bool = True) -> Iterator[None]:
         """Make every path compute in fp32, whatever the weights' precision."""
         usual, self._dtype = self._dtype, torch.float32
         try:
             # Nothing is worth compiling for one probe.
-            with torch.compiler.set_stance("force_eager"), InFloat32():
+            with torch.compiler.set_stance("force_eager"), InFloat32(has_backward=has_backward):
                 yield
         finally:
             self._dtype = usual
@@ -164,6 +169,17 @@ class LossModel(nn.Module):
     def loss_of(self, current: MicroBatch, held: Sequence[Held], kept: Carried | None, scale: float) -> Tensor:
         loss = self._token_loss(current, held, kept, scale)
         return self.router_loss.added_to(loss, current.segments, packed=PACKING in self.execution.fast_paths)
+
+    def packed_logits(self, tokens: Ids, layout: Layout, places: Ids, product: Product | None) -> Tensor:
+        """Return the logits that follow some of the packed tokens. Without a `product`, from the model's own head."""
+        self.mixers.layout, layout.use_flash = layout, self.uses_flash
+        inputs, wanted = self._inputs(tokens, layout), to_device(places, self._device)
+        if product:
+            logits = self._head.logits(_body(self.model)(**inputs).last_hidden_state[0, wanted], product)
+        else:
+            logits = self.model(**inputs, logits_to_keep=wanted).logits[0].float()
+        self.mixers.layout = None
+        return logits
 
     def _token_loss(self, current: MicroBatch, held: Sequence[Held], kept: Carried | None, scale: float) -> Tensor:
         segments, execution = current.segments, self.execution
@@ -212,10 +228,12 @@ class LossModel(nn.Module):
     def _packed(self, segments: Sequence[Segment], held: Sequence[Held], kept: Carried | None) -> dict[str, Any]:
         numbers = {segment: at for at, segment in enumerate([*(prefix for prefix, _ in held), *segments])}
         paths = [[numbers[seen] for seen in segment.path()] for segment in segments]
-        tokens = np.concatenate([[s.tokens, s.start + np.arange(len(s.tokens))] for s in segments], axis=1)
-        ids, positions = to_device(tokens, self._device)
         lengths, inherited = [len(segment.tokens) for segment in numbers], [loose for _, loose in held]
         layout = self.mixers.layout = Layout(lengths, paths, self._device, inherited, kept, self.uses_flash)
+        return self._inputs(np.concatenate([segment.tokens for segment in segments]), layout)
+
+    def _inputs(self, tokens: Ids, layout: Layout) -> dict[str, Any]:
+        ids, positions = to_device(np.stack([tokens, layout.positions]), self._device)
         return {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False, "ftpipe_layout": layout}
 
 

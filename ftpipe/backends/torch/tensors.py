@@ -1,7 +1,7 @@
 """Moving tensors to a device, and reading and writing sharded ones."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,6 +19,17 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """Copy an array to the device, through pinned memory where that spares the host a wait."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     return tensor.pin_memory().to(device, non_blocking=True) if DEVICES[device.type].pins_memory else tensor.to(device)
+
+
+def dense_weight(layer: Any) -> Tensor:
+    """Return a linear layer's weight as (outputs, inputs), unpacked if it is in 4 bits."""
+    weight: Tensor = layer.weight
+    if state := getattr(weight, "quant_state", None):
+        from bitsandbytes.functional import dequantize_4bit
+
+        return cast(Tensor, dequantize_4bit(weight.data, state))
+    # GPT-2's kind of layer.
+    return weight.T if hasattr(layer, "nf") else weight
 
 
 def full_shape(parameter: Tensor) -> torch.Size:

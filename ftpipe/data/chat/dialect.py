@@ -9,15 +9,15 @@ from typing import Any
 from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM, THOUGHT, Renderer, Tools, unusable_template
 from ftpipe.data.rows.records import Conversation, Message, RowError
 
-_TOOL, _PURPOSE, _KEY, _VALUE, _RESULT = "zq5tool", "Zq6purpose", "zq7key", "Zq8value", "Zq9result"
-_PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string", "description": "A key."}}, "required": [_KEY]}
-PROBE_TOOL = {"name": _TOOL, "description": _PURPOSE, "parameters": _PARAMETERS}
+TOOL, _PURPOSE, KEY, VALUE, _RESULT = "zq5tool", "Zq6purpose", "zq7key", "Zq8value", "Zq9result"
+_PARAMETERS = {"type": "object", "properties": {KEY: {"type": "string", "description": "A key."}}, "required": [KEY]}
+PROBE_TOOL = {"name": TOOL, "description": _PURPOSE, "parameters": _PARAMETERS}
 PROBE_TOOLS = [{"type": "function", "function": PROBE_TOOL}]
-PROBE_CALL = {"type": "function", "function": {"name": _TOOL, "arguments": {_KEY: _VALUE}}}
+PROBE_CALL = {"type": "function", "function": {"name": TOOL, "arguments": {KEY: VALUE}}}
 ASKED: Message = {"role": "user", "content": QUESTION}
 ANSWERED: Message = {"role": "assistant", "content": ANSWER}
 CALLED: Message = {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}
-RETURNED: Message = {"role": "tool", "name": _TOOL, "content": _RESULT}
+RETURNED: Message = {"role": "tool", "name": TOOL, "content": _RESULT}
 INSTRUCTED: Message = {"role": "system", "content": SYSTEM}
 
 # Mistral's templates accept no other kind of id, and the others accept any.
@@ -144,7 +144,7 @@ def probe_dialect(renderer: Renderer) -> Dialect:
 
 def _shows_call(text: str) -> bool:
     """Return whether the arguments are there, and are neither encoded twice nor printed as a Python dict."""
-    return _VALUE in text and f'\\"{_VALUE}' not in text and f"'{_KEY}'" not in text
+    return VALUE in text and f'\\"{VALUE}' not in text and f"'{KEY}'" not in text
 
 
 def _with_ids(messages: list[Message]) -> list[Message]:

@@ -133,6 +133,8 @@ class ChatFormat:
         if start is None or ANSWER not in text[start:]:
             raise RowError("its prompt for an answer is not how it begins a finished answer")
         self._prefill = prompt[start:]
+        # What stands between a question and the start of its answer, without the token that ends the question.
+        self.answer_header = prompt[len(_shared(prompt, unprompted)) : start] or prompt[:start].rpartition(QUESTION)[2]
         self._lead = text[start:].rpartition(ANSWER)[0]
         if self._lead.strip() and prompt == unprompted and not self._always_prompts:
             raise RowError("it ignores add_generation_prompt, so the role's header cannot be told from the answer")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import chain
 
+from ftpipe.data.formulas import PREDICTION
 from ftpipe.data.rows.accounting import with_leftovers
 from ftpipe.data.rows.envelopes import messages_in
 from ftpipe.data.rows.leftovers import Leftovers
@@ -17,7 +18,7 @@ from ftpipe.pipeline.errors import InputError, did_you_mean
 SAMPLE_ROWS = 100
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "question", "user", "human", "query", "problem", "input")
-_ANSWERS = ("output", "completion", "answer", "response", "assistant", "solution")
+ANSWERS = ("output", "completion", "answer", "response", "assistant", "solution")
 # Beside a question these hold what the answer depends on, and leaving them out would train guessing.
 _EVIDENCE = ("context", "passage", "choices", "options")
 _SIDES = (
@@ -36,7 +37,7 @@ _OF_OTHER_TOOLS = (
     {"prompt": "inputs", "answer": "outputs"},
     {"input_ids": "input_ids"},
 )
-_KNOWN = {*_CONVERSATIONS, *_PROMPTS, *_ANSWERS, "text", *chain(*OPTIONAL_COLUMNS.values(), *_SIDES)}
+_KNOWN = {*_CONVERSATIONS, *_PROMPTS, *ANSWERS, "text", *chain(*OPTIONAL_COLUMNS.values(), *_SIDES)}
 
 
 class MissingColumn(InputError):
@@ -65,10 +66,10 @@ def detect_shape(
     sample: list[Record], columns: dict[str, str] | None, file: str, later: Sequence[Payload] = ()
 ) -> Shape:
     """Return the shape of the first rows, with what it leaves of those and of some `later` ones."""
-    return with_leftovers(_shape_of(sample, columns, file), [*sample, *later])
+    return with_leftovers(shape_of(sample, columns, file), [*sample, *later])
 
 
-def _shape_of(sample: list[Record], columns: dict[str, str] | None, file: str) -> Shape:
+def shape_of(sample: list[Record], columns: dict[str, str] | None, file: str) -> Shape:
     names = list(dict.fromkeys(name for record in sample for name in record if name != CONTINUES))
     _refuse_columnwise(sample, file)
     if columns:
@@ -81,7 +82,7 @@ def _shape_of(sample: list[Record], columns: dict[str, str] | None, file: str) -
                     )
         return Shape(columns, detected=False)
     filled = [name for name in names if any(record.get(name) not in (None, "", []) for record in sample)]
-    candidates = _candidates(filled, sample) or _candidates(names, sample)
+    candidates = candidates_for(filled, sample) or candidates_for(names, sample)
     used = set(candidates[0].values()) if len(candidates) == 1 else _KNOWN
     _refuse_media(sample, [name for name in filled if name not in used], file, holds_media)
     if len(candidates) != 1:
@@ -97,7 +98,7 @@ def _shape_of(sample: list[Record], columns: dict[str, str] | None, file: str) -
     return Shape(candidates[0], detected=True)
 
 
-def _candidates(names: list[str], sample: list[Record]) -> list[dict[str, str]]:
+def candidates_for(names: list[str], sample: list[Record]) -> list[dict[str, str]]:
     found = [{"messages": name} for name in _CONVERSATIONS if name in names]
     prompts = [name for name in _PROMPTS if name in names and not (name == "input" and "instruction" in names)]
     if sides := next(({"chosen": a, "rejected": b} for a, b in _SIDES if a in names and b in names), None):
@@ -111,7 +112,14 @@ def _candidates(names: list[str], sample: list[Record]) -> list[dict[str, str]]:
     spans = [name for name in ("answers", "answer") if any(is_span(record.get(name)) for record in sample)]
     if spans and {"context", "question"} <= set(names):
         return [{"prompt": "{context}\n\n{question}", "answer": spans[0]}]
-    answers = [name for name in _ANSWERS if name in names]
+    answers = [name for name in ANSWERS if name in names]
+    if not answers and PREDICTION in names:
+        # What predict wrote. Beside a whole conversation or raw text, it is not certain to be meant.
+        lacks_answer = all(
+            _roles(record.get(each["messages"]))[-1:] != ["assistant"] for each in found for record in sample
+        )
+        if lacks_answer and (prompts := prompts + [each["messages"] for each in found]):
+            answers, found = [PREDICTION], []
     for prompt in prompts:
         for answer in answers:
             found.append({"prompt": prompt, "answer": answer})

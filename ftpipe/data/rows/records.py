@@ -78,6 +78,15 @@ def broken(reason: str) -> bytes:
 
 def parse_record(payload: Payload) -> dict[str, Any]:
     """Return a row's values by normalised column name."""
+    return _parsed(payload)[1]
+
+
+def parse_row(payload: Payload) -> dict[str, Any]:
+    """Return a row's values by the names that its columns are written with."""
+    return _parsed(payload)[0]
+
+
+def _parsed(payload: Payload) -> tuple[Record, Record]:
     value = payload if isinstance(payload, dict) else parse_json(_decoded(payload), "the row")
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
         value = {"messages": value}
@@ -90,7 +99,7 @@ def parse_record(payload: Payload) -> dict[str, Any]:
     record = normalise_keys(value)
     if len(record) < len(value):
         raise RowError(f"two columns differ only in letter case or spaces: {', '.join(value)}")
-    return record
+    return value, record
 
 
 def parse_json(text: str, what: str) -> Any:

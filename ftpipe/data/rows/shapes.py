@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from ftpipe.data.formulas import PREDICTION
 from ftpipe.data.rows.envelopes import messages_in
 from ftpipe.data.rows.leftovers import Kinds, Leftovers
 from ftpipe.data.rows.media import holds_media, media_refusal
@@ -140,6 +141,9 @@ class _Reading:
             text = self._text("answer", _first_span(value))
             answer = [{"role": "assistant", "content": text, "reasoning": self._value("reasoning")}]
         answered, answer_trained = self._messages(answer)
+        if self._columns["answer"] == PREDICTION:
+            # It takes the place of the answer that the conversation had.
+            asked = unanswered(asked)
         if len(answered) > len(asked) and answered[: len(asked)] == asked:
             # The answer's column holds the whole conversation.
             asked = []
@@ -209,6 +213,11 @@ class _Reading:
         for name, value in self._record.items():
             if not isinstance(value, str) and name not in self._columns.values() and holds_media(value):
                 raise RowError(media_refusal(name))
+
+
+def unanswered(messages: list[Message]) -> list[Message]:
+    """Return the messages without the answers that end them."""
+    return messages[: max((at for at, each in enumerate(messages, 1) if each["role"] != "assistant"), default=0)]
 
 
 def columns_named_in(source: str) -> list[str]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
+from ftpipe.data.formulas import PREDICTION, without_guard
 from ftpipe.data.rows.records import MAX_COLUMNS, MAX_ROW_BYTES, TOO_LARGE, broken, normalise_name
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
@@ -47,13 +48,16 @@ def fittest(candidates: list[Header], expected: Collection[str]) -> Header:
     return max(candidates, key=fitness, default=Header(0, ",", []))
 
 
-def column_names(header: Header, location: str) -> list[str]:
+def column_names(header: Header, location: str, as_written: bool) -> list[str]:
     names, place = [normalise_name(cell) for cell in header.cells], f"{location}, line {header.lines_above + 1}"
     if len(names) > MAX_COLUMNS:
         raise InputError(f"{place}: the table has over {MAX_COLUMNS:,} columns. Save only those to train on.")
     if repeated := [name for name, times in Counter(names).items() if name and times > 1]:
         raise InputError(f"{place}: two columns are named {repeated[0]}. Rename one.")
-    return names
+    if not as_written:
+        return names
+    # An index has no name. This is the one that pandas gives it.
+    return [cell or f"Unnamed: {at}" * any(names[at:]) for at, cell in enumerate(map(str.strip, header.cells))]
 
 
 def _lines(file: IO[str], location: str) -> Iterator[str]:
@@ -64,8 +68,9 @@ def _lines(file: IO[str], location: str) -> Iterator[str]:
         yield line
 
 
-def csv_rows(file: IO[str], header: Header, location: str) -> Iterator[tuple[int, bytes]]:
-    names, lines = column_names(header, location), _lines(file, location)
+def csv_rows(file: IO[str], header: Header, location: str, as_written: bool) -> Iterator[tuple[int, bytes]]:
+    names, lines = column_names(header, location, as_written), _lines(file, location)
+    is_predicted = PREDICTION in names and not as_written
     header_line = "".join(islice(lines, header.lines_above, header.lines_above + 1))
     spaced = len(names) > 1 and header_line.count(f"{header.delimiter} ") == len(names) - 1
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
@@ -89,7 +94,7 @@ def csv_rows(file: IO[str], header: Header, location: str) -> Iterator[tuple[int
         if cells is None:
             return
         if any(cell.strip() for cell in cells) and cells != header.cells:
-            yield line, row_of(names, cells, header.delimiter)
+            yield line, row_of(names, list(map(without_guard, cells)) if is_predicted else cells, header.delimiter)
 
 
 def row_of(names: list[str], cells: list[str], delimiter: str = "") -> bytes:

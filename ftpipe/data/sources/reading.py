@@ -19,13 +19,16 @@ def head_of(location: str, encoding: str) -> str:
         return file.read(json_rows.HEAD_CHARACTERS)
 
 
-def read_rows(source: Source, number: int) -> Iterator[tuple[int, Payload]]:
-    """Yield each row of a source's file with the line that it starts on, or its number in a format without lines."""
+def read_rows(source: Source, number: int, *, as_written: bool = False) -> Iterator[tuple[int, Payload]]:
+    """Yield each row of a source's file with the line that it starts on, or its number in a format without lines.
+
+    A table's columns get normalised names, unless they are wanted `as_written`.
+    """
     location, file_format, encoding = source.files[number], source.formats[number], source.encodings[number].codec
     if file_format == "workbook":
         from ftpipe.data.sources.workbook_rows import workbook_rows
 
-        yield from workbook_rows(location, source.sheet, expected_names(source.columns))
+        yield from workbook_rows(location, source.sheet, expected_names(source.columns), as_written)
         return
     if file_format in TYPED_FORMATS:
         from ftpipe.data.sources import arrow_rows
@@ -38,7 +41,7 @@ def read_rows(source: Source, number: int) -> Iterator[tuple[int, Payload]]:
             yield from _pieces(file)
         elif file_format == "csv":
             header = csv_rows.find_header(head_of(location, encoding), expected_names(source.columns))
-            yield from csv_rows.csv_rows(file, header, location)
+            yield from csv_rows.csv_rows(file, header, location, as_written)
         elif json_rows.is_json_lines(head_of(location, encoding)):
             yield from json_rows.line_rows(file)
         else:

@@ -11,10 +11,12 @@ from ftpipe.data.sources.opening import open_raw
 from ftpipe.pipeline.errors import InputError, first_line
 
 
-def workbook_rows(location: str, sheet: str | None, expected: Collection[str]) -> Iterator[tuple[int, bytes]]:
+def workbook_rows(
+    location: str, sheet: str | None, expected: Collection[str], as_written: bool
+) -> Iterator[tuple[int, bytes]]:
     rows = [list(map(_text, row)) for row in _cells(location, sheet)]
     header = fittest([Header(at, "", cells) for at, cells in enumerate(rows[:HEADER_WITHIN_LINES])], expected)
-    names = column_names(header, location)
+    names = column_names(header, location, as_written)
     for number, cells in enumerate(rows[header.lines_above + 1 :], header.lines_above + 2):
         if any(cell.strip() for cell in cells) and cells != header.cells:
             yield number, row_of(names, cells)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
+from ftpipe.data.chat.replies import Reply, ReplyFormat
+
 _ROLE_LINE = re.compile(r"^\s*(user|assistant|model)(\n|$)")
 
 
@@ -25,6 +27,10 @@ class Decoder:
     def answer(self, tokens: Sequence[int]) -> str:
         """Decode an answer without its stop token, or with an ellipsis if it never reached one."""
         return self.text(tokens[:-1]) if tokens and tokens[-1] in self._stops else self.text(tokens) + "…"
+
+    def reply(self, tokens: Sequence[int], markup: ReplyFormat) -> Reply:
+        has_ended = bool(tokens) and tokens[-1] in self._stops
+        return markup.read(self.text(tokens[:-1] if has_ended else tokens), is_cut_off=not has_ended)
 
     def question_in(self, prompt: Sequence[int]) -> str:
         """Return the prompt's last message: the text between the template's last markers."""

@@ -4,6 +4,7 @@ import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -12,13 +13,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ftpipe.data.chat.dialect import ANSWERED
 from ftpipe.data.chat.template_checks import check_answer, check_context
 from ftpipe.data.chat.turns import ChatFormat, Turn, merged
 from ftpipe.data.rows.counts import EncodedRow, Flag, Tokens
 from ftpipe.data.rows.filters import RowFilter
 from ftpipe.data.rows.leftovers import is_news
 from ftpipe.data.rows.messages import without_reasoning
-from ftpipe.data.rows.records import Conversation, Document, Message, Pair, Pretokenized, RowError, parse_record
+from ftpipe.data.rows.records import (
+    MAX_ROW_BYTES,
+    Conversation,
+    Document,
+    Message,
+    Pair,
+    Pretokenized,
+    RowError,
+    parse_record,
+)
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.table import RawRow
 from ftpipe.data.tokenizer import Vocabulary, any_of
@@ -50,6 +61,19 @@ class Encoder:
         if self._settings.train_on != "all":
             return self
         return Encoder(self.tokenizer, replace(self._settings, train_on="answers"), self.max_length, self.own_tokens)
+
+    def without_limit(self) -> "Encoder":
+        other = copy(self)
+        other.max_length = MAX_ROW_BYTES
+        return other
+
+    def prompt(self, history: Conversation) -> list[int]:
+        """Return the tokens after which the model answers, under the same settings as a training row."""
+        chat, _ = self._chat_for(history.variables)
+        trained = [False] * len(history.messages) + [True]
+        whole, _ = self._as_trained(chat, replace(history, messages=[*history.messages, ANSWERED], trained=trained))
+        text = chat.renderer.render(chat.dialect.spell(whole.messages[:-1]), whole.tools, prompt=True)
+        return list(self.vocabulary.encode(text, self.max_length).ids)
 
     @cached_property
     def chat(self) -> ChatFormat:

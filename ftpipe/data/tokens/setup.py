@@ -1,5 +1,6 @@
 """Setting up the encoder for a model, and finding the special tokens and the system prompt that its rows use."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +9,6 @@ from ftpipe.data.rows.records import RowError, parse_record
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.tokenizer import add_special_tokens, load_tokenizer, use_template
 from ftpipe.data.tokens.encoder import Encoder
-from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.settings import ModelSettings
 from ftpipe.pipeline.errors import InputError
@@ -67,8 +67,10 @@ def common_system(feed: Feed, target: int | None) -> str | None:
     return prompts.pop() if len(prompts) == 1 else None
 
 
-def special_tokens(encoder: Encoder, rows: ShardRows, *, has_conversations: bool, has_text: bool) -> dict[str, Any]:
-    """Find the tokens that end an answer, and the added tokens that the template emits for these rows."""
+def special_tokens(
+    encoder: Encoder, occurring: Callable[[set[int]], set[int]], *, has_conversations: bool, has_text: bool
+) -> dict[str, Any]:
+    """Find the tokens that end an answer, and those that the template emits. Rare ones count if `occurring`."""
     vocabulary = encoder.vocabulary
     stops: list[int | None] = []
     emitted: set[int] = set()
@@ -76,7 +78,7 @@ def special_tokens(encoder: Encoder, rows: ShardRows, *, has_conversations: bool
     if has_conversations:
         chat = encoder.chat
         emitted = set(vocabulary.added_in(chat.plain_sample()))
-        emitted |= rows.occurring(set(vocabulary.added_in(chat.rare_sample())) - emitted)
+        emitted |= occurring(set(vocabulary.added_in(chat.rare_sample())) - emitted)
         numbers = {text: number for number, text in vocabulary.added.items()}
         stops = [numbers[text] for text in chat.terminators if numbers.get(text) in emitted]
         spelt = None if chat.terminators[0] in numbers else chat.terminators[0]

@@ -111,6 +111,9 @@ class Gguf(Format):
         limit = PRECISION_LIMITS[trained.precision] + KL_LIMITS[trained.settings.quantization]
         return reference.compare(lambda: gguf_logits(trained, path), limit)
 
+    def usage(self, *, is_chat: bool) -> str:
+        return f"For an OpenAI-compatible server:\n\n```sh\nllama-server --model {self.path} --jinja --temp 0\n```\n"
+
     def failure_advice(self, trained: ExportInputs) -> str:
         return "A finer export.quantization may pass."
 

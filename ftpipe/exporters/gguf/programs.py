@@ -32,7 +32,7 @@ def run_program(command: Sequence[str | Path], name: str, advice: str, **options
     except OSError as error:
         raise FtpipeError(f"Cannot start {name}: {error.strerror}. {advice}") from None
     if done.returncode:
-        raise FtpipeError(f"{name} failed with status {done.returncode}. {advice} It said:\n{_last_words(done.stdout)}")
+        raise FtpipeError(f"{name} failed with status {done.returncode}. {advice} It said:\n{last_words(done.stdout)}")
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Server:
     name: str
     port: int
     key: str = ""
+    host: str = LOOPBACK
 
     def post(self, route: str, body: dict[str, Any]) -> Any:
         return self._ask("POST", route, json.dumps(body))
@@ -55,7 +56,7 @@ class Server:
                 f"{self.name} stopped answering ({error}). Check that the model fits in memory."
             ) from None
         if status != 200:
-            raise FtpipeError(f"{self.name} cannot run the exported model. It said:\n{_last_words(answer)}")
+            raise FtpipeError(f"{self.name} cannot run the exported model. It said:\n{last_words(answer)}")
         return json.loads(answer.decode(errors="replace"))
 
     def answers(self, route: str) -> bool:
@@ -66,7 +67,7 @@ class Server:
 
     def _request(self, method: str, route: str, body: str | None = None) -> tuple[int, bytes]:
         # Unlike urllib, this never goes through a proxy.
-        with closing(HTTPConnection(LOOPBACK, self.port, timeout=_PATIENCE_SECONDS)) as connection:
+        with closing(HTTPConnection(self.host, self.port, timeout=_PATIENCE_SECONDS)) as connection:
             headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
             connection.request(method, route, body, headers)
             response = connection.getresponse()
@@ -75,20 +76,27 @@ class Server:
 
 @contextmanager
 def serving(
-    server: Server, command: Sequence[str | Path], environment: dict[str, str], ready_route: str
-) -> Iterator[None]:
+    server: Server,
+    command: Sequence[str | Path],
+    environment: dict[str, str],
+    ready_route: str,
+    log_file: Path | None = None,
+    folder: Path | None = None,
+) -> Iterator[subprocess.Popen[bytes]]:
     with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment) as process,
+        log_file.open("w+b") if log_file else tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, cwd=folder
+        ) as process,
     ):
         try:
             deadline = time.monotonic() + _PATIENCE_SECONDS
             while not server.answers(ready_route):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
-                    raise FtpipeError(f"{server.name} did not start. It said:\n{_last_words(log.read())}")
+                    raise FtpipeError(f"{server.name} did not start. It said:\n{last_words(log.read())}")
                 time.sleep(0.02)
-            yield
+            yield process
         finally:
             _stop(process)
 
@@ -118,6 +126,6 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
             child.kill()
 
 
-def _last_words(output: bytes) -> str:
+def last_words(output: bytes) -> str:
     lines = _TERMINAL_CODES.sub("", output.decode(errors="replace")).splitlines()
     return "\n".join(f"  {line.strip()}" for line in [line for line in lines if line.strip()][-8:])

@@ -24,6 +24,7 @@ _NAMES = {
     "loss_scale": "train/loss_scale",
     **{name: f"train/{name}" for name in _OF_OBJECTIVES},
     "eval_loss": "eval/loss",
+    "eval_score": "eval/score",
     **{f"eval_{name}": f"eval/{name}" for name in _OF_OBJECTIVES},
 }
 _DESTINATIONS = {

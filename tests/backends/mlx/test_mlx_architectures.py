@@ -8,6 +8,7 @@ from ftpipe import InputError
 from ftpipe.backends.mlx.architectures import DEFAULTS
 from tests.backends.loaded import assert_same, check
 from tests.backends.mlx.opened import answer, disturb, edit_config, load, plain_answer, plain_model, rows, with_adapter
+from tests.planning import greedy
 from tests.support import tiny_model
 
 FULL = {"name": "full"}
@@ -55,7 +56,7 @@ def test_every_accepted_architecture_gives_transformers_loss_gradients_and_answe
     prompt = rows()[1][0][:10].tolist()
     ids = torch.tensor([prompt])
     expected = plain.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=8, do_sample=False)
-    assert backend.generate([prompt], 8) == [expected[0, 10:].tolist()]
+    assert greedy(backend, [prompt[3:], prompt, prompt[:4]], 8)[1] == expected[0, 10:].tolist()
 
 
 @pytest.mark.parametrize("kind", DEFAULTS)

@@ -6,8 +6,11 @@ import torch
 
 from ftpipe.training.backend import OutOfMemory
 from ftpipe.training.batching.plan import CHUNKED_LOSS
+from tests.backends import loaded
 from tests.backends.loaded import assert_same, check
 from tests.backends.mlx.opened import answer, disturb, load, plain_answer, plain_model, rows, saved, step
+from tests.generating import CHOICES, assert_likeliest, assert_plain, prompts
+from tests.planning import completions, greedy
 from tests.support import tiny_model
 
 FULL = {"name": "full"}
@@ -136,8 +139,18 @@ def test_a_failed_allocation_is_out_of_memory_and_leaves_the_backend_usable(mode
 
 def test_generation_ends_with_the_stop_token(model_folder):
     prompts = [[5, 9, 11], [7]]
-    answers = load(model_folder).generate(prompts, 6)
+    answers = greedy(load(model_folder), prompts, 6)
     stop = answers[0][2]
-    stopped = load(model_folder, job={"stop_token_ids": [stop]}).generate(prompts, 6)
+    stopped = greedy(load(model_folder, job={"stop_token_ids": [stop]}), prompts, 6)
     assert list(map(len, answers)) == [6, 6]
     assert stopped[0] == answers[0][: answers[0].index(stop) + 1]
+
+
+def test_batched_samples_and_choices_are_torchs(tmp_path):
+    folder = tiny_model(tmp_path, "mistral", sliding_window=20, initializer_range=0.3)
+    backend, asked = load(folder, job={"stop_token_ids": list(range(2, 60))}), prompts()
+    sampled = completions(backend, asked, 70, range(8), temperature=0.9, at_once=3)
+    assert_plain(asked, sampled, backend.logits, temperature=0.9)
+    on_torch = loaded.load(folder, {"name": "full"}, stops=range(2, 60))
+    assert [each.tokens for each in sampled] == greedy(on_torch, asked, 70, seeds=range(8), temperature=0.9)
+    assert_likeliest(asked[:4], completions(backend, asked[:4], 1, choices=CHOICES, at_once=3), on_torch.logits)

@@ -6,7 +6,7 @@ import torch
 from ftpipe.backends.torch.experts.grouped import kernel_is_right
 from tests.backends.loaded import gradients_of, load, sequences
 from tests.families import family_model
-from tests.planning import sft_plan
+from tests.planning import greedy, sft_plan
 
 # Every expert is active, since rounding would send some tokens to other experts than on the CPU.
 SIZES = {"hidden_size": 64, "head_dim": 16, "moe_intermediate_size": 64, "num_experts_per_tok": 4}
@@ -25,7 +25,7 @@ def test_experts_train_and_merge_as_on_the_cpu(runs, card, tmp_path, method):
 
 def test_4_bit_experts_generate_what_their_logits_say(card, tmp_path):
     backend = load(family_model(tmp_path, "qwen3_moe", **SIZES), {"name": "qlora"}, device=(card.kind, "fp32"))
-    [[first, second]] = backend.generate([[5, 6, 7]], 2)
+    [[first, second]] = greedy(backend, [[5, 6, 7]], 2)
     assert backend.logits([5, 6, 7, first], [2, 3]).argmax(1).tolist() == [first, second]
 
 

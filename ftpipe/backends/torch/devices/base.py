@@ -5,11 +5,16 @@ from collections.abc import Callable
 from pkgutil import resolve_name
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from ftpipe.backends.torch.tensors import DTYPES
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.models.loading import OUT_OF_MEMORY
+
+# Takes rows, and returns a linear layer's outputs for them.
+Product = Callable[[Tensor], Tensor]
 
 
 class TorchDevice(ABC):
@@ -42,6 +47,14 @@ class TorchDevice(ABC):
     def generator(self, seed: int) -> torch.Generator | None:
         """Return what to pass as `generator=` for random numbers on this device that follow from the seed."""
         return torch.Generator(self.device).manual_seed(seed)
+
+    def prefers_own_layout(self, dtype: torch.dtype) -> bool:
+        """Say whether products of few rows are faster with a rearranged copy of the weight."""
+        return False
+
+    def product(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *, may_copy: bool) -> Product:
+        """Return the fastest way to multiply a few rows by this weight, without gradients."""
+        return lambda rows: functional.linear(rows, weight, bias)
 
     def may_have_flash_attention(self) -> bool:
         return False

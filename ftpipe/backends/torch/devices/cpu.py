@@ -5,8 +5,9 @@ import sys
 from contextlib import suppress
 
 import torch
+from torch import Tensor
 
-from ftpipe.backends.torch.devices.base import TorchDevice
+from ftpipe.backends.torch.devices.base import Product, TorchDevice
 from ftpipe.hardware.memory import free_main_memory, peak_main_memory
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.pipeline.reporting import count
@@ -14,6 +15,7 @@ from ftpipe.pipeline.reporting import count
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _KEEP_FREED_BLOCKS = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
 _RETURN_FREED_BLOCKS = {_M_MMAP_MAX: 1 << 16, _M_TRIM_THRESHOLD: 1 << 17, _M_MMAP_THRESHOLD: 1 << 17}
+_USUAL_ROWS = 32
 
 
 class CpuDevice(TorchDevice):
@@ -24,6 +26,21 @@ class CpuDevice(TorchDevice):
             with suppress(AttributeError):
                 for option, value in (_RETURN_FREED_BLOCKS if saves_memory else _KEEP_FREED_BLOCKS).items():
                     ctypes.CDLL(None).mallopt(option, value)
+
+    def prefers_own_layout(self, dtype: torch.dtype) -> bool:
+        if not torch.backends.mkldnn.is_available():
+            return False
+        return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+    def product(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *, may_copy: bool) -> Product:
+        """Call oneDNN, as torch.compile does. With 32 rows, MKL spends a third of its time rearranging the weight."""
+        if not self.prefers_own_layout(dtype) or (weight.dtype != dtype and not may_copy):
+            return super().product(weight, bias, dtype, may_copy=may_copy)
+        held = (
+            torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype).contiguous(), _USUAL_ROWS) if may_copy else weight
+        )
+        multiply = torch.ops.mkldnn._linear_pointwise.default
+        return lambda rows: multiply(rows.to(dtype), held, bias, "none", [], "")
 
     def name(self) -> str:
         return count(torch.get_num_threads(), "thread")

@@ -7,7 +7,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ftpipe.backends.torch.tensors import ComputeDtype
+from ftpipe.backends.torch.tensors import ComputeDtype, dense_weight
 
 
 class Adapted:
@@ -17,7 +17,6 @@ class Adapted:
         dropout = module.lora_dropout["default"]
         self.dropout = dropout if isinstance(dropout, nn.Dropout) else None
         self._base, self._scale = module.get_base_layer(), module.scaling["default"]
-        self._is_transposed = module.fan_in_fan_out
 
     # Looked up at each use, since FSDP puts other tensors there while the block runs.
     @property
@@ -58,14 +57,7 @@ class Adapted:
 
     def _weight(self) -> Tensor:
         """Return the weight as (outputs, inputs). A quantized one is unpacked for each product, and never kept."""
-        weight: Tensor = self._base.weight
-        if state := getattr(weight, "quant_state", None):
-            from bitsandbytes.functional import dequantize_4bit
-
-            weight = dequantize_4bit(weight.data, state)
-        elif self._is_transposed:
-            weight = weight.T
-        return weight.to(self._dtype())
+        return dense_weight(self._base).to(self._dtype())
 
 
 def adapted_linear(module: Any, dtype: ComputeDtype) -> Adapted | None:

@@ -54,6 +54,8 @@ def _fused_norm(module: Any, epsilon: float, offset: int, kernels: Kernels) -> C
             # One kernel each way. Autocast would widen it to fp32.
             with torch.autocast("cuda", enabled=False):
                 return functional.rms_norm(inputs, factors.shape, factors, epsilon)
+        if not torch.is_grad_enabled():
+            return kernels.norm(inputs, factors, epsilon)[0]
         return Norm.apply(inputs, factors, epsilon, is_invertible, kernels)
 
     return forward

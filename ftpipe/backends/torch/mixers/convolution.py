@@ -39,6 +39,13 @@ def causal_convolution(
     return outputs.index_copy(0, seams.tokens, mended.to(outputs.dtype)), known.index_select(0, seams.tail)
 
 
+def convolution_step(inputs: Tensor, weight: Tensor, bias: Tensor | None, histories: Tensor) -> Tensor:
+    """Convolve tokens that each follow a history of their own, and move those histories on."""
+    windows = torch.cat([histories, inputs[:, None]], 1)
+    histories.copy_(windows[:, 1:])
+    return (windows.float() * weight.squeeze(1).T).sum(1) + (0 if bias is None else bias)
+
+
 def _seams(layout: Layout, width: int) -> _Seams:
     reach = width - 1
     tokens: list[int] = []

@@ -32,6 +32,18 @@ def delta_rule(
     return outputs, last
 
 
+def delta_rule_step(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, log_beta: Tensor, states: Tensor
+) -> Tensor:
+    """Apply the rule to tokens that each have a state of their own, which is changed in place."""
+    with torch.autocast(value.device.type, enabled=False):
+        query = _normalised(query[:, :, None].to(torch.float32, copy=True), query.shape[-1] ** -0.5)[0]
+        key = _normalised(key[:, :, None].to(torch.float32, copy=True), 1.0)[0]
+        states.mul_(log_decay.exp()[..., None, None])
+        states.addcmul_(key.mT, (value[:, :, None] - key @ states) * log_beta.exp()[..., None, None])
+        return (query @ states).squeeze(2).to(value.dtype)
+
+
 class _Chunked:
     """The inputs in chunks, with what follows from them without any state."""
 

@@ -1,0 +1,149 @@
+"""Continuous batching: each answer has a slot in the cache, which the next answer takes as soon as it is free."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from itertools import groupby
+from os.path import commonprefix
+from typing import Any, Protocol
+
+import numpy as np
+
+from ftpipe.backends.generation.choosing import Chooser
+from ftpipe.backends.generation.picking import Answer, Picker, Sampler
+from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS
+from ftpipe.training.objective import Array, ToArray
+from ftpipe.training.sampling import Advance, OnAdvance, Prompts, Sampling
+
+# All slots are as long as the longest, so prompts run with others of up to twice their length. Up to here, all do.
+_SHORT_PROMPT = 511
+# What a prompt leaves in the cache. Only the backend that made it looks inside.
+Prefilled = Any
+Advancing = Callable[[Array, Sequence[Answer]], None]
+
+
+class Slots(Protocol):
+    """A model with a cache for some answers. Their prompts' common prefix has been computed."""
+
+    count: int
+    # About how many tokens `prefill` should be given at once.
+    prefill_tokens: int
+
+    def prefill(self, prompts: Prompts) -> tuple[Array, Sequence[Prefilled]]:
+        """Read these prompts from the prefix on. Return the logits that follow each, and what each leaves."""
+
+    def place(self, slot: int, prefilled: Prefilled) -> None: ...
+
+    def move(self, source: int, target: int) -> None: ...
+
+    def step(self, tokens: Sequence[int]) -> Array:
+        """Read one more token in each of the first slots, and return the logits that follow."""
+
+
+# Is given the common prefix, the most slots that are of use, and the most tokens that one can have after the prefix.
+OpenSlots = Callable[[Sequence[int], int, int], Slots]
+
+
+def answers_for(prompts: Prompts, sampling: Sampling, seeds: Sequence[int], context: int | None) -> list[Answer]:
+    limit = sampling.longest
+    return [
+        Answer(tuple(map(int, prompt)), seed, max(min(limit, context - len(prompt)), 1) if context else limit)
+        for prompt, seed in zip(prompts, seeds, strict=True)
+    ]
+
+
+def picker_for(sampling: Sampling, xp: Any, to_array: ToArray, stops: Collection[int]) -> Picker:
+    if sampling.choices:
+        return Chooser(xp, to_array, sampling.choices)
+    return Sampler(xp, to_array, sampling.temperature, stops)
+
+
+def reporting(picker: Picker, on_advance: OnAdvance | None) -> Advancing:
+    finished = 0
+
+    def advance(logits: Array, answers: Sequence[Answer]) -> None:
+        nonlocal finished
+        picker.advance(logits, answers)
+        finished += sum(each.is_done for each in answers)
+        if on_advance:
+            on_advance(Advance(finished, [each.token for each in answers]))
+
+    return advance
+
+
+def complete(
+    answers: Sequence[Answer],
+    open_slots: OpenSlots,
+    most: int,
+    advance: Advancing,
+    to_array: ToArray,
+    shortest_prefix: int = MIN_SHARED_TOKENS,
+) -> None:
+    """Finish the answers. The longest prompts go first, so that a lack of memory shows early."""
+
+    def length_class(answer: Answer) -> int:
+        return -max(len(answer.prompt), _SHORT_PROMPT).bit_length()
+
+    # In this order, prompts that begin alike are neighbours.
+    for _, members in groupby(sorted(answers, key=lambda each: (length_class(each), each.prompt)), length_class):
+        group = list(members)
+        prefix: Sequence[int] = commonprefix([each.prompt[:-1] for each in group])  # noqa: RUF071
+        prefix = prefix if len(group) > 1 and len(prefix) >= shortest_prefix else ()
+        longest = max(len(each.prompt) + each.limit for each in group) - len(prefix)
+        _Batch(open_slots(prefix, min(len(group), most), longest), group, len(prefix), advance, to_array).run()
+
+
+class _Batch:
+    def __init__(self, slots: Slots, answers: list[Answer], known: int, advance: Advancing, to_array: ToArray) -> None:
+        self._slots, self._advance, self._to_array = slots, advance, to_array
+        # Each prompt once, with its samples.
+        self._waiting = deque((prompt[known:], list(each)) for prompt, each in groupby(answers, lambda a: a.prompt))
+        self._ready: deque[tuple[Answer, Prefilled]] = deque()
+        self._active: list[tuple[Answer, Prefilled]] = []
+
+    def run(self) -> None:
+        while self._refill():
+            answers = [answer for answer, _ in self._active]
+            self._advance(self._slots.step([each.token for each in answers]), answers)
+
+    def _refill(self) -> bool:
+        """Give finished answers' slots to others, and keep the used slots together. Say whether any are in use."""
+        active = self._active
+        for slot in reversed(range(len(active))):
+            answer, prefilled = active[slot]
+            if answer.restarts:
+                self._place(slot, answer, prefilled)
+            elif answer.is_done and self._has_next():
+                self._place(slot, *self._ready.popleft())
+            elif answer.is_done:
+                last = active.pop()
+                if slot < len(active):
+                    self._slots.move(len(active), slot)
+                    active[slot] = last
+        while len(active) < self._slots.count and self._has_next():
+            self._place(len(active), *self._ready.popleft())
+        return bool(active)
+
+    def _place(self, slot: int, answer: Answer, prefilled: Prefilled) -> None:
+        self._slots.place(slot, prefilled)
+        answer.restarts, self._active[slot : slot + 1] = False, [(answer, prefilled)]
+
+    def _has_next(self) -> bool:
+        while self._waiting and not self._ready:
+            self._prefill()
+        return bool(self._ready)
+
+    def _prefill(self) -> None:
+        """Read the next prompts, more of them than there are free slots, since a large batch is quicker."""
+        prompts: list[Sequence[int]] = []
+        samples: list[tuple[Answer, int]] = []
+        size, tokens = self._slots.count, 0
+        while self._waiting and tokens < self._slots.prefill_tokens and len(samples) < size:
+            prompt, answers = self._waiting.popleft()
+            samples += [(answer, len(prompts)) for answer in answers]
+            prompts.append(prompt)
+            tokens += len(prompt)
+        logits, prefilled = self._slots.prefill(prompts)
+        for first in range(0, len(samples), size):
+            part, rows = zip(*samples[first : first + size], strict=True)
+            self._advance(logits[self._to_array(np.array(rows))], part)
+        self._ready += [(answer, prefilled[row]) for answer, row in samples if not answer.is_done]

@@ -1,0 +1,200 @@
+"""One rank's generator. It takes the fastest way of generating that agrees with the plain model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ftpipe.backends.generation.picking import Answer
+from ftpipe.backends.generation.scheduling import Advancing, answers_for, complete, picker_for, reporting
+from ftpipe.backends.job import Job
+from ftpipe.backends.self_check import window_to_cover
+from ftpipe.backends.torch.devices.base import Product, TorchDevice, is_out_of_memory
+from ftpipe.backends.torch.engines.base import Engine
+from ftpipe.backends.torch.engines.process_group import ProcessGroup
+from ftpipe.backends.torch.generation.lean import LeanLayers
+from ftpipe.backends.torch.generation.plain import next_batch, run_batch
+from ftpipe.backends.torch.generation.probing import Probe
+from ftpipe.backends.torch.generation.slots import SlotModel, TorchSlots
+from ftpipe.backends.torch.layout import Layout
+from ftpipe.backends.torch.micro_batches import LossModel
+from ftpipe.backends.torch.mixers.finding import replaceable_attention, token_mixers
+from ftpipe.backends.torch.self_check import obstacle_to_packing
+from ftpipe.backends.torch.tensors import to_device
+from ftpipe.pipeline.errors import FtpipeError, first_line
+from ftpipe.training.backend import Floats
+from ftpipe.training.batching.plan import FUSED_LAYERS, PACKING
+from ftpipe.training.batching.prefix_tree import Ids
+from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
+
+# Relative differences of logits. A wrong mask or position is off by 5% and more. So can 16-bit rounding be, and then
+# both sides are computed again in fp32.
+_IN_FP32, _WITH_ROUNDING = 1e-3, 0.01
+# A batch that does not refill waits for its longest answer.
+_PLAIN_BATCH = 16
+
+
+@dataclass(frozen=True)
+class _Way:
+    has_slots: bool
+    has_lean_layers: bool
+    # These concern transformers' `generate`. Some families' caches fail, and some take padding for tokens.
+    may_pad: bool = True
+    uses_cache: bool = True
+
+
+_FAST_WAYS = _Way(True, True), _Way(True, False), _Way(False, True)
+_PLAIN_WAYS = _Way(False, False), _Way(False, False, may_pad=False)
+_LAST_RESORT = _Way(False, False, may_pad=False, uses_cache=False)
+
+
+class Generator:
+    def __init__(
+        self, root: LossModel, engine: Engine, job: Job, hardware: TorchDevice, ranks: ProcessGroup | None
+    ) -> None:
+        self._root, self._engine, self._job, self._hardware, self._ranks = root, engine, job, hardware, ranks
+        self._model, self._to_array = root.model, partial(to_device, device=hardware.device)
+        self._verdicts: dict[int, tuple[_Way, str]] = {}
+        self._lean: dict[torch.dtype, LeanLayers] = {}
+
+    def forget_weights(self) -> None:
+        """Let go of all that was derived from the weights, before they change or their memory is needed."""
+        self._lean.clear()
+
+    def generate(
+        self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance, way: _Way
+    ) -> list[Completion]:
+        context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        answers = answers_for(prompts, sampling, seeds, context)
+        picker = picker_for(sampling, torch, self._to_array, self._job.stop_token_ids)
+        is_alone = obstacle_to_packing(self._model, max((len(each.prompt) + each.limit for each in answers), default=0))
+        self._complete(answers, reporting(picker, on_advance), way, 1 if is_alone else sampling.at_once)
+        return [each.completion for each in answers]
+
+    def way_for(self, longest: int) -> tuple[_Way, str]:
+        """Return how to generate sequences of up to so many tokens, and any reason why that is not in slots."""
+        window = window_to_cover(self._model.config, longest)
+        if window not in self._verdicts:
+            self._verdicts[window] = self._first_that_agrees(window)
+        way, reason = self._verdicts[window]
+        obstacle = obstacle_to_packing(self._model, longest)
+        return (replace(way, has_slots=False), obstacle) if obstacle else (way, reason)
+
+    def _first_that_agrees(self, window: int) -> tuple[_Way, str]:
+        probe, job = Probe(self._job.sample_tokens, window, self._job.stop_token_ids), self._job
+        expected: dict[bool, Floats] = {}
+
+        def error(way: _Way, in_fp32: bool) -> float:
+            with self._root.in_float32(has_backward=False) if in_fp32 else nullcontext():
+                if in_fp32 not in expected:
+                    expected[in_fp32] = probe.expected(self._plain_logits)
+                self._complete(probe.answers(), probe.advance, way, _PLAIN_BATCH)
+            own = probe.error(expected[in_fp32])
+            return float(np.max(self._ranks.all_gather(own))) if self._ranks else own
+
+        def objection(way: _Way) -> str:
+            is_exact = job.device.precision == "fp32" and not job.settings.tf32
+            try:
+                found = error(way, False)
+                if not found <= (limit := _IN_FP32 if is_exact else _WITH_ROUNDING) and job.device.precision != "fp32":
+                    found = error(way, True)
+            except Exception as failure:
+                if is_out_of_memory(failure) or isinstance(failure, FtpipeError | OSError):
+                    raise
+                return f"it failed on a probe: {first_line(failure)}"
+            return "" if found <= limit else f"its logits on a probe differ from the plain model's by {found:.1%}"
+
+        reason = "" if self._has_slots or not job.settings.fast_paths else "its layers need a cache of their own"
+        fast = [way for way in _FAST_WAYS if job.settings.fast_paths and (self._has_slots or not way.has_slots)]
+        for way in (*fast, *_PLAIN_WAYS):
+            if not (found := objection(way)):
+                return way, "" if way.has_slots else reason
+            reason = found if way.has_slots else reason
+        return _LAST_RESORT, reason
+
+    @cached_property
+    def _mixers(self) -> list[torch.nn.Module]:
+        return token_mixers(self._model)
+
+    @cached_property
+    def _has_slots(self) -> bool:
+        ours = self._root.mixers
+        return not self._mixers or (ours.can_share_prefixes and bool(ours.forwards()))
+
+    def _complete(self, answers: Sequence[Answer], advance: Advancing, way: _Way, most: int) -> None:
+        with self._configured(way) as head:
+            if not way.has_slots:
+                self._in_batches(answers, advance, way, min(most, _PLAIN_BATCH))
+                return
+            model = SlotModel(
+                forward=partial(self._forward, head=head),
+                device=self._hardware.device,
+                attention_layers=set(replaceable_attention(self._model)),
+                is_recurrent=bool(self._mixers),
+                has_static_shapes=self._job.has_static_shapes,
+                prefill_tokens=self._job.settings.max_tokens or self._job.device.type.enough_tokens,
+                free_bytes=self._free_bytes,
+            )
+            complete(answers, partial(TorchSlots, model), most, advance, self._to_array, model.shortest_prefix)
+            while self._in_lockstep(has_work=False):
+                idle = self._job.sample_tokens[:1]
+                self._logits(idle, Layout([1], [[0]], model.device, []), np.array([0]), head)
+
+    def _in_batches(self, answers: Sequence[Answer], advance: Advancing, way: _Way, most: int) -> None:
+        job, batch = self._job, next_batch(answers, most, may_pad=way.may_pad)
+        # Ranks that share weights must stop together.
+        options = {"synced_gpus": job.engine.shards_weights, "use_cache": way.uses_cache}
+
+        def run(batch: Sequence[Answer], advance: Advancing) -> Tensor:
+            run_batch(self._model, batch, advance, job.stop_token_ids[0], self._hardware.device, **options)
+            return torch.zeros(())
+
+        while self._in_lockstep(has_work=bool(batch)):
+            idle = [Answer(tuple(job.sample_tokens[:2].tolist()), 0, 1)], lambda *_: None
+            self._engine.with_weights(partial(run, *((batch, advance) if batch else idle)))
+            batch = next_batch(answers, most, may_pad=way.may_pad)
+
+    def _in_lockstep(self, *, has_work: bool) -> bool:
+        """Say whether to run the model. Where ranks share its weights, all must for as long as any has work."""
+        if self._ranks and self._job.engine.shards_weights:
+            return any(self._ranks.all_gather(has_work))
+        return has_work
+
+    def _forward(self, tokens: Ids, layout: Layout, places: Ids, *, head: Product | None) -> Tensor:
+        self._in_lockstep(has_work=True)
+        return self._logits(tokens, layout, places, head)
+
+    def _logits(self, tokens: Ids, layout: Layout, places: Ids, head: Product | None) -> Tensor:
+        return self._engine.with_weights(partial(self._root.packed_logits, tokens, layout, places, head))
+
+    def _plain_logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
+        inputs = torch.tensor([ids], device=self._hardware.device)
+        with self._configured(_LAST_RESORT):
+            logits = self._engine.with_weights(lambda: self._model(input_ids=inputs, use_cache=False).logits)
+        return logits[0, list(positions)].float().cpu().numpy()
+
+    @contextmanager
+    def _configured(self, way: _Way) -> Iterator[Product | None]:
+        """Set the model up, and yield any product that takes the place of its output layer."""
+        root, paths = self._root, (PACKING,) * way.has_slots + (FUSED_LAYERS,) * way.has_lean_layers
+        root.configure(replace(root.execution, fast_paths=paths), training=False)
+        with torch.no_grad():
+            # Sharded weights are whole only while their block runs.
+            if not way.has_lean_layers or self._job.engine.shards_weights:
+                with root.autocast():
+                    yield None
+                return
+            if root.dtype not in self._lean:
+                self._lean.clear()
+                parts = root.fused_modules, root.dtype, self._hardware, self._free_bytes()
+                self._lean[root.dtype] = LeanLayers(self._model, *parts)
+            with root.autocast(), self._lean[root.dtype].in_place():
+                yield self._lean[root.dtype].head
+
+    def _free_bytes(self) -> int:
+        is_shared = self._ranks and self._job.device.uses_main_memory
+        return self._hardware.free_bytes() // (self._ranks.local_size if self._ranks and is_shared else 1)

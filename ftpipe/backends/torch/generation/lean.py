@@ -1,0 +1,125 @@
+"""Forwards for generating, where rows are few and there is no backward. They hold the weights as they are now."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ftpipe.backends.torch.devices.base import Product, TorchDevice
+from ftpipe.backends.torch.loading import is_quantized
+from ftpipe.backends.torch.tensors import dense_weight
+
+Forwards = dict[nn.Module, Callable[..., Tensor] | None]
+_SHARE_FOR_A_COPY = 0.25
+
+
+class LeanLayers:
+    def __init__(self, model: Any, fused: set[nn.Module], dtype: torch.dtype, hardware: TorchDevice, free: int) -> None:
+        self._dtype, self._hardware = dtype, hardware
+        head = model.get_output_embeddings()
+        inner = {
+            each for module in model.modules() if _is_adapted(module) or module is head for each in module.modules()
+        }
+        layers = [each for each in model.modules() if _is_adapted(each) or (_is_linear(each) and each not in inner)]
+        table = _base_of(getattr(head, "token_adapter", head))
+        weights = sum(each.weight.numel() * (1 + is_quantized(each)) for each in (table, *map(_base_of, layers)))
+        self._copies = hardware.prefers_own_layout(dtype) and weights * dtype.itemsize <= free * _SHARE_FOR_A_COPY
+        self.head = self._product(table.weight)
+        self._forwards: Forwards = {each: self._layer(each) for each in layers}
+        # A fused MLP would go past its layers' forwards.
+        self._forwards |= {
+            each: None for each in fused - {*layers} if not self._forwards.keys().isdisjoint(each.children())
+        }
+        for each in model.modules():
+            if isinstance(each, TrainableTokensLayer) and isinstance(each.base_layer, nn.Embedding):
+                self._forwards[each] = _with_trained_rows(each)
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Put the forwards on our own model's modules."""
+        usual: Forwards = {module: vars(module).get("forward") for module in self._forwards}
+        try:
+            _put(self._forwards)
+            yield
+        finally:
+            _put(usual)
+
+    def _product(self, weight: Tensor, bias: Tensor | None = None) -> Product:
+        bias = None if bias is None else bias.detach().to(self._dtype)
+        return self._hardware.product(weight.detach(), bias, self._dtype, may_copy=self._copies)
+
+    def _layer(self, module: Any) -> Callable[[Tensor], Tensor]:
+        base, dtype = _base_of(module), self._dtype
+        down, up, ratio = _adapter_of(module)
+        if self._copies and dtype == torch.float32 and down is not None:
+            # The weight is copied anyway. In 16 bits, merging would round most of the adapter away.
+            merged = torch.addmm(dense_weight(base).float(), up, down)
+            return self._product(merged if ratio is None else merged.mul_(ratio[:, None]), base.bias)
+        stays_packed = is_quantized(base) and not self._copies
+        product = partial(type(base).forward, base) if stays_packed else self._product(dense_weight(base), base.bias)
+        return (
+            product if down is None else partial(_adapted, product, down.T.to(dtype), up.T.to(dtype), ratio, base.bias)
+        )
+
+
+def _adapted(
+    product: Product, down: Tensor, up: Tensor, ratio: Tensor | None, bias: Tensor | None, x: Tensor
+) -> Tensor:
+    y = product(x).to(up.dtype)
+    y.view(-1, y.shape[-1]).addmm_(x.reshape(-1, len(down)).to(up.dtype) @ down, up)
+    if ratio is None:
+        return y
+    return (y * ratio if bias is None else (y - bias) * ratio + bias).to(y.dtype)
+
+
+def _adapter_of(module: Any) -> tuple[Any, Any, Tensor | None]:
+    """Return the two matrices with the scale in one, and what DoRA multiplies each output by. Untrained, it is none."""
+    if not _is_adapted(module):
+        return None, None, None
+    down, up = (
+        module.lora_A["default"].weight.float(),
+        module.lora_B["default"].weight.float() * module.scaling["default"],
+    )
+    if not module.use_dora["default"]:
+        return (down, up, None) if up.any() else (None, None, None)
+    lengths = torch.addmm(dense_weight(_base_of(module)).float(), up, down).norm(dim=1)
+    return down, up, module.lora_magnitude_vector["default"].weight / lengths
+
+
+def _with_trained_rows(layer: Any) -> Callable[[Tensor], Tensor]:
+    """Look tokens up. peft would copy the whole table to put the trained rows into it."""
+    rows, base = layer.trainable_tokens_delta["default"].to(layer.base_layer.weight), layer.base_layer
+    rows = rows * getattr(base, "embed_scale", 1)
+    tokens = torch.tensor(layer.token_indices["default"], device=rows.device)
+
+    def look_up(ids: Tensor) -> Tensor:
+        matches, found = ids[..., None] == tokens, base(ids)
+        return torch.where(matches.any(-1, keepdim=True), rows[matches.int().argmax(-1)].to(found.dtype), found)
+
+    return look_up
+
+
+def _put(forwards: Forwards) -> None:
+    for module, forward in forwards.items():
+        vars(module).pop("forward", None)
+        vars(module).update({"forward": forward} if forward else {})
+
+
+def _is_linear(module: Any) -> bool:
+    """Say whether it is a plain linear layer. A subclass, such as a router, may do more."""
+    return type(module) in (nn.Linear, Conv1D) or (isinstance(module, nn.Linear) and is_quantized(module))
+
+
+def _is_adapted(module: Any) -> bool:
+    is_lora = isinstance(module, LoraLayer) and not isinstance(module, ParamWrapper) and "default" in module.lora_A
+    return is_lora and _is_linear(module.get_base_layer())
+
+
+def _base_of(module: Any) -> Any:
+    return module.get_base_layer() if hasattr(module, "get_base_layer") else module

@@ -1,0 +1,110 @@
+"""A torch model with a cache of slots. Prompts are read as training reads rows: packed, and shared prefixes once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ftpipe.backends.torch.generation.cache import Prefilled, SlotCache
+from ftpipe.backends.torch.generation.step import SlotStep
+from ftpipe.backends.torch.layout import Carried, Layout
+from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.training.batching.micro_batches import bucket
+from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids, build_forest
+from ftpipe.training.sampling import Prompts
+
+# Of the free memory. The cache is held twice while it grows, and prompts that wait for a slot have their own.
+_SHARE_FOR_THE_CACHE = 0.4
+_STATIC_SPACING = _PREFIX_WORTH_HOLDING_APART = 64
+
+
+@dataclass(frozen=True)
+class SlotModel:
+    # Takes packed tokens and their layout, and returns the logits that follow those at some places.
+    forward: Callable[[Ids, Layout, Ids], Tensor]
+    device: torch.device
+    attention_layers: set[nn.Module]
+    is_recurrent: bool
+    has_static_shapes: bool
+    prefill_tokens: int
+    free_bytes: Callable[[], int]
+
+    @property
+    def reads_one_by_one(self) -> bool:
+        """A recurrent layer keeps the state of one segment only."""
+        return self.is_recurrent or self.has_static_shapes
+
+    @property
+    def shortest_prefix(self) -> int:
+        """Packed prompts share a short prefix anyway, and with a copy in each slot one kernel does the attention."""
+        return MIN_SHARED_TOKENS if self.reads_one_by_one else _PREFIX_WORTH_HOLDING_APART
+
+
+class TorchSlots:
+    def __init__(self, model: SlotModel, prefix: Sequence[int], most: int, longest: int) -> None:
+        self._model, self._known = model, len(prefix)
+        self._longest = self._padded(longest)
+        self.count, self.prefill_tokens = most, model.prefill_tokens
+        self._prefix: Carried = {}
+        if prefix:
+            model.forward(np.array(prefix), Layout([len(prefix)], [[0]], model.device, [], self._prefix), np.array([0]))
+        self._opened: SlotCache | None = None
+
+    def prefill(self, prompts: Prompts) -> tuple[Tensor, list[Prefilled]]:
+        parts = [
+            self._prefill(part)
+            for part in ([[each] for each in prompts] if self._model.reads_one_by_one else [prompts])
+        ]
+        return torch.cat([logits for logits, _ in parts]), [each for _, own in parts for each in own]
+
+    def place(self, slot: int, prefilled: Prefilled) -> None:
+        self._cache.place(slot, prefilled)
+
+    def move(self, source: int, target: int) -> None:
+        self._cache.move(source, target)
+
+    def step(self, tokens: Sequence[int]) -> Tensor:
+        cache, used = self._cache, len(tokens)
+        idle = min(1 << (used - 1).bit_length(), self.count) - used if self._model.has_static_shapes else 0
+        lengths = cache.lengths[:used] + [0] * idle
+        cache.make_room(width := self._padded(max(lengths) + 1))
+        cache.lengths[:used] = [length + 1 for length in lengths[:used]]
+        step = SlotStep(cache, lengths, width, self._known, self._model.device)
+        return self._model.forward(np.pad(tokens, (0, idle)), step, np.arange(len(lengths)))[:used]
+
+    @property
+    def _cache(self) -> SlotCache:
+        assert self._opened
+        return self._opened
+
+    def _prefill(self, prompts: Prompts) -> tuple[Tensor, list[Prefilled]]:
+        # As rows whose one label follows the prompt.
+        padded = [np.pad(each, (0, self._padded(len(each)) + 1 - len(each))) for each in prompts]
+        rows = [TokenSequence(ids, np.arange(len(ids)) == len(ids) - 1) for ids in padded]
+        forest = build_forest(rows, share=True, owners=[(row, 0) for row in range(len(rows))])
+        segments = [segment for tree in forest for segment in tree.with_descendants()]
+        inherited, lengths = [self._prefix] if self._known else [], [len(each.tokens) for each in segments]
+        numbers = {segment: at for at, segment in enumerate(segments)}
+        paths = [[0] * len(inherited) + [numbers[each] + len(inherited) for each in own.path()] for own in segments]
+        kept: Carried = {}
+        layout = Layout([self._known] * len(inherited) + lengths, paths, self._model.device, inherited, kept)
+        owners = {row: segment for segment in segments for row in segment.owners[0].tolist()}
+        places = [
+            np.concatenate([np.arange(*layout.offsets[numbers[each] :][:2]) for each in owners[row].path()])
+            for row in range(len(rows))
+        ]
+        last = np.array([own[len(prompt) - 1] for own, prompt in zip(places, prompts, strict=True)])
+        logits = self._model.forward(np.concatenate([each.tokens for each in segments]), layout, last)
+        cache = self._opened or SlotCache(kept, self._model.attention_layers, self._prefix)
+        prefilled = cache.cut(kept, places, list(map(len, prompts)))
+        if not self._opened:
+            room = self._model.free_bytes() * _SHARE_FOR_THE_CACHE // cache.bytes_per_slot(prefilled[0], self._longest)
+            self.count = max(min(self.count, int(room)), 1)
+            cache.open(self.count, prefilled[0], self._longest)
+            self._opened = cache
+        return logits, prefilled
+
+    def _padded(self, length: int) -> int:
+        return bucket(-(-length // _STATIC_SPACING) * _STATIC_SPACING) if self._model.has_static_shapes else length

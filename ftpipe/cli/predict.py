@@ -1,0 +1,58 @@
+"""Answer each row of a file, and write the file again with one more column."""
+
+from dataclasses import replace
+
+from ftpipe.cli.arguments import positive, subcommand_parser
+from ftpipe.commands.labels import labels_to_hold_to
+from ftpipe.commands.opening import opened
+from ftpipe.commands.predict import predict_file
+from ftpipe.commands.predicting import DEFAULT_LIMIT, Wanted
+from ftpipe.commands.reopen import key_of
+from ftpipe.data.formulas import PREDICTION
+from ftpipe.data.writing import check_suffix
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import user_path
+from ftpipe.pipeline.reporting import count
+
+_OF_THE_DATA = "path split subset revision encoding columns filter broken_rows system template_args"
+_OPEN = ("seed", "engine", "eval.score", "eval.labels", *(f"data.{name}" for name in _OF_THE_DATA.split()))
+
+
+def main(arguments: list[str]) -> int:
+    parser = subcommand_parser("predict", __doc__)
+    parser.add_argument("model", metavar="RUN|MODEL", help="a run folder, or a model's folder or Hub id")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="data.path=FILE, and such as device=mlx")
+    parser.add_argument("--out", required=True, metavar="FILE", help="jsonl, json, csv, tsv, xlsx or parquet")
+    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="0 is greedy (0)")
+    parser.add_argument("--samples", type=positive, default=1, metavar="N", help="answers, and rows, for each row (1)")
+    parser.add_argument("--max-new-tokens", type=positive, metavar="N", help=f"the longest answer ({DEFAULT_LIMIT})")
+    parser.add_argument("--column", default=PREDICTION, metavar="NAME", help=f"the new column ({PREDICTION})")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--choice", action="store_const", const=True, help="answer with the likeliest known label")
+    how.add_argument("--no-choice", action="store_const", const=False, dest="choice", help="write freely")
+    options = parser.parse_intermixed_args(arguments)
+    typed, out = {key_of(line) for line in options.overrides}, user_path(options.out)
+    wanted = Wanted(options.temperature, options.samples, options.max_new_tokens)
+    wanted.check()
+    check_suffix(out)
+    if "data.path" not in typed:
+        raise InputError("Name the rows to answer with data.path=FILE.")
+    if out.is_dir():
+        raise InputError(f"--out {out} is a folder. Name a file.")
+    if "seed" in typed and not options.temperature:
+        raise InputError("seed has no effect on greedy answers. Remove it, or add --temperature 1.")
+    # A mapping of columns is checked as a whole training row.
+    lacks_answer = "data.columns.prompt" in typed and not typed & {"data.columns.answer", "data.columns.chosen"}
+    overrides = [*options.overrides, *[f"data.columns.answer={PREDICTION}"] * lacks_answer]
+    with opened(options.model, overrides, _OPEN) as model:
+        config = model.context.config
+        if config.eval.score not in (None, "choice") or (config.eval.score and options.choice is False):
+            raise InputError(f"eval.score={config.eval.score} has no effect here. ftpipe eval scores answers.")
+        choice = bool(config.eval.score) or options.choice
+        wanted = replace(wanted, seed=config.seed)
+        wanted = wanted.held_to(lambda usual: labels_to_hold_to(model, usual if choice is None else choice))
+        if wanted.labels:
+            undo = " --no-choice lets it write freely." * (choice is None)
+            model.context.reporter.info(f"Each answer is the likeliest of {count(len(wanted.labels), 'label')}.{undo}")
+        predict_file(model, typed, wanted, out, options.column)
+    return 0

@@ -1,0 +1,138 @@
+"""Answering rows independently, in cached blocks, in the very format that the model was trained on."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+
+from ftpipe.commands.usable import Usable
+from ftpipe.data.chat.replies import ReplyFormat
+from ftpipe.data.questions import label_tokens, last_answer_in, with_answer
+from ftpipe.data.rows.records import Conversation, Pretokenized, RowError
+from ftpipe.data.tokenizer import load_saved_tokenizer
+from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.inference.generating import Watching, block_size, cached_block
+from ftpipe.inference.session import Session
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.permutation import seed_from
+from ftpipe.pipeline.reporting import count
+from ftpipe.training.sampling import Sampling
+
+Row = TypeVar("Row")
+Prompt = Conversation | Pretokenized | None
+DEFAULT_LIMIT = 512
+
+
+@dataclass(frozen=True)
+class Wanted:
+    temperature: float = 0.0
+    samples: int = 1
+    max_new_tokens: int | None = None
+    # The answers to choose from, if it is held to some.
+    labels: Sequence[str] = ()
+    seed: int = 0
+
+    def held_to(self, labels: Callable[[bool | None], Sequence[str]]) -> "Wanted":
+        """Add any labels. `labels` is told False where this asks for free text, and else None."""
+        is_free = self.temperature or self.samples > 1 or self.max_new_tokens
+        held = replace(self, labels=self.labels or labels(False if is_free else None))
+        held.check()
+        return held
+
+    def check(self) -> None:
+        if not 0 <= self.temperature < float("inf"):
+            raise InputError(f"The temperature must be 0 or more, not {self.temperature}.")
+        if self.samples < 1 or (self.max_new_tokens is not None and self.max_new_tokens < 1):
+            raise InputError("The number of samples and that of new tokens must be at least 1.")
+        if self.labels and (self.temperature or self.samples > 1 or self.max_new_tokens):
+            raise InputError(
+                "Held to labels, the answer is the likeliest one, so a temperature, samples and a limit on new tokens "
+                "have no effect. Remove them, or let the model write freely."
+            )
+        if self.samples > 1 and not self.temperature:
+            raise InputError(f"{self.samples} greedy samples would all be the same. Add a temperature, such as 1.")
+
+
+class Predictor:
+    def __init__(self, model: Usable, session: Session, typed: Collection[str]) -> None:
+        config, self._model, self._session = model.context.config, model, session
+        system = self.system = config.data.system if "data.system" in typed else model.tokens.system
+        variables = model.row_format.get("data.template_args", {}) | (config.data.template_args or {})
+        tokenizer = load_saved_tokenizer(model.tokens.tokenizer_folder, config.model.trust_remote_code)
+        data = replace(
+            config.data, system=system, template_args=variables, train_on="answers", reasoning="keep", overflow="drop"
+        )
+        self._encoder = Encoder(tokenizer, data, 0, config.model.special_tokens or []).without_limit()
+        self._format = ReplyFormat.of(self._encoder.chat) if model.tokens.is_chat else ReplyFormat()
+        for name in variables:
+            if not (model.tokens.is_chat and self._encoder.chat.renderer.reads(name)):
+                raise InputError(f"data.template_args.{name} has no effect: no chat template here reads it. Remove it.")
+        if system and not model.tokens.is_chat:
+            raise InputError("data.system has no effect: this model has no chat template, and only continues text.")
+
+    def prompt_ids(self, prompt: Prompt, wanted: Wanted) -> list[int]:
+        """Return the prompt's tokens. Raise RowError where the model cannot be asked."""
+        if prompt is None:
+            return []
+        if isinstance(prompt, Pretokenized):
+            if not (rows := self._encoder.pretokenized(prompt).rows) or all(prompt.loss_mask[1:]):
+                return prompt.ids
+            return last_answer_in(*map(np.asarray, rows[0][0]))[0]
+        if not self._model.tokens.is_chat:
+            if prompt.messages[1:]:
+                raise RowError("the row has several turns or a system prompt, and this model only continues text")
+            vocabulary = self._encoder.vocabulary
+            return [*vocabulary.leading, *vocabulary.encode(prompt.messages[0]["content"]).ids]
+        ids = self._encoder.prompt(prompt)
+        # A label follows where training put it, which is before any reasoning that the template would open.
+        return (with_answer(self._encoder, prompt, wanted.labels[0]) or [ids])[0] if wanted.labels else ids
+
+    def answers(
+        self, rows: Iterable[tuple[Row, list[int]]], total: int, wanted: Wanted
+    ) -> Generator[tuple[Row, list[str | None]], None, None]:
+        """Yield each row with its samples. A row without a prompt, or with one too long, gets None for each."""
+        session, model, samples = self._session, self._model, range(wanted.samples)
+        if wanted.labels and not model.tokens.is_chat:
+            raise InputError(f"{model.name} only continues text, so it cannot be held to labels.")
+        choices = tuple(map(tuple, label_tokens(self._encoder, wanted.labels))) if wanted.labels else ()
+        sampling = Sampling(wanted.max_new_tokens or DEFAULT_LIMIT, wanted.temperature, choices)
+        room = (model.context.model.context_length or float("inf")) - (sampling.longest if choices else 1)
+        numbered, done, notes = enumerate(rows), 0, Counter[str]()
+        with model.context.reporter.progress("answering row", total) as bar:
+            watch = Watching(bar)
+            while block := list(islice(numbered, max(block_size(session) // wanted.samples, 1))):
+                asked = [(at, ids) for at, (_, ids) in block if 0 < len(ids) <= room]
+                prompts = [ids for _, ids in asked for _ in samples]
+                seeds = [seed_from(wanted.seed, at, n) if wanted.temperature else 0 for at, _ in asked for n in samples]
+                show = watch.after(done, 1 / wanted.samples)
+                completions = iter(cached_block(session, model.checkpoint, prompts, sampling, seeds, show))
+                replies = {
+                    at: [session.decoder.reply(next(completions).tokens, self._format) for _ in samples]
+                    for at, _ in asked
+                }
+                notes["cut off"] += sum(each.is_cut_off for own in replies.values() for each in own)
+                for at, (row, ids) in block:
+                    notes["too long" if ids else "blank"] += at not in replies
+                    yield row, [each.text for each in replies[at]] if at in replies else [None for _ in samples]
+                done += len(block)
+        self._warn(notes, sampling)
+
+    def _warn(self, notes: Counter[str], sampling: Sampling) -> None:
+        context = self._model.context
+        if notes["blank"]:
+            context.reporter.warn(
+                f"No prediction for {count(notes['blank'], 'row')} with a blank or unreadable prompt."
+            )
+        if notes["too long"]:
+            context.reporter.warn(
+                f"No prediction for {count(notes['too long'], 'row')} with a prompt that fills the model's "
+                f"{context.model.context_length:,} tokens."
+            )
+        if notes["cut off"]:
+            context.reporter.warn(
+                f"{count(notes['cut off'], 'prediction')} reached the limit of {sampling.longest:,} new tokens, or the "
+                "model's context, without an end. Trained on, such text teaches stopping there. Allow more new tokens."
+            )

@@ -1,0 +1,102 @@
+"""Exporting what a server needs, and running that server until it is stopped."""
+
+import re
+import socket
+from collections.abc import Collection, Sequence
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ftpipe.commands.reopen import Reopened
+from ftpipe.data.chat.replies import ReplyFormat
+from ftpipe.data.chat.turns import ChatFormat
+from ftpipe.data.tokenizer import Vocabulary, load_saved_tokenizer
+from ftpipe.exporters.checking import FAILED
+from ftpipe.exporters.format import format_named
+from ftpipe.exporters.gguf.programs import Server, last_words, serving
+from ftpipe.exporters.servers import SERVERS, Served
+from ftpipe.exporters.settings import ExportSettings
+from ftpipe.pipeline.errors import FtpipeError, InputError
+from ftpipe.runs.folder import read_record
+from ftpipe.stages.preflight import check_exports, check_template
+
+_LOG = "serve.log"
+
+
+def serve(run: Reopened, typed: Collection[str], wanted: str | None, host: str, port: int, more: Sequence[str]) -> None:
+    """Serve until interrupted. `more` goes to the server's own command line."""
+    reporter, address = run.context.reporter, _free_address(host, port)
+    if not address.startswith("127.") and address != "::1":
+        reporter.warn(f"Whoever can reach {host}:{port} can use the model: the server asks for no key unless told to.")
+    program, export = _exported_for_a_server(run, typed, wanted)
+    name = re.sub(r"[^\w.-]+", "-", Path(run.saved.name).name).strip("-.") or "model"
+    server = Server(program, port, host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address))
+    log, url = run.folder.path / _LOG, f"http://{f'[{server.host}]' if ':' in server.host else server.host}:{port}/v1"
+    with TemporaryDirectory() as scratch:
+        command = SERVERS[program].command(_served(run, name, export, Path(scratch)))
+        command += ["--host", address, "--port", str(port), *more]
+        reporter.info(f"Starting {program} on {export}. Its log is {log}.")
+        with serving(server, command, SERVERS[program].environment(), "/health", log, Path(scratch)) as process:
+            route = "" if run.tokens.is_chat else " It was trained on raw text, so use /v1/completions."
+            reporter.info(f"Serving the model {name} at {url}.{route} Ctrl-C stops it.")
+            print(url, flush=True)
+            try:
+                status = process.wait()
+            except KeyboardInterrupt:
+                return
+    raise FtpipeError(f"{program} ended with status {status}. It said:\n{last_words(log.read_bytes())}")
+
+
+def _free_address(host: str, port: int) -> str:
+    """Check the port first, or another program's answer would be taken for our server's."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.create_server((host, port), family=family) as probe:
+            return str(probe.getsockname()[0])
+    except (OSError, OverflowError, TypeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host.") from None
+
+
+def _exported_for_a_server(run: Reopened, typed: Collection[str], wanted: str | None) -> tuple[str, Path]:
+    names = [wanted] if wanted else list(SERVERS)
+    if not (installed := [name for name in names if SERVERS[name].is_installed()]):
+        raise InputError(f"No server is installed. Get one: {', or '.join(SERVERS[name].install for name in names)}.")
+    for name in installed:
+        kind, folder = SERVERS[name].format, run.saved.export_folder
+        path, own = folder.absolute() / format_named(kind).path, read_record(folder).get("exports", {}).get(kind)
+        chosen = {key.partition(".")[2] for key in typed if key.startswith("export.")}
+        if own and own["check"]["status"] != FAILED and path.exists() and not chosen:
+            return name, path
+        exporting = _with_export(run, kind, chosen)
+        try:
+            check_exports(exporting.context, folder)
+            check_template(exporting.context, run.tokens)
+        except InputError as error:
+            if name == installed[-1]:
+                raise
+            run.context.reporter.info(f"Not with {name}: {error}")
+        else:
+            exporting.export()
+            return name, path
+    raise AssertionError("The last server is returned, or its refusal raised.")
+
+
+def _with_export(run: Reopened, kind: str, chosen: Collection[str]) -> Reopened:
+    """Return the run set to export this format alone. A GGUF file is in 16 bits, so that it answers as predict does."""
+    config, context = run.context.config, copy(run.context)
+    exact = {"quantization": "bf16" if run.saved.record["precision"] == "bf16" else "f16"} if kind == "gguf" else {}
+    settings = ExportSettings([kind], **exact | {name: getattr(config.export, name) for name in chosen})  # type: ignore[arg-type]
+    context.config = replace(config, export=settings)
+    return replace(run, context=context)
+
+
+def _served(run: Reopened, name: str, export: Path, scratch: Path) -> Served:
+    config, markup, header = run.context.config, ReplyFormat(), ""
+    tokenizer = load_saved_tokenizer(run.tokens.tokenizer_folder, config.model.trust_remote_code)
+    if run.tokens.is_chat:
+        chat = ChatFormat(tokenizer, Vocabulary(tokenizer), config.data.template_date, config.data.template_args)
+        markup, header = ReplyFormat.of(chat), chat.answer_header
+    stops = tokenizer.convert_ids_to_tokens(run.tokens.stop_token_ids)
+    return Served(name, export, scratch, markup, stops, header, config.model.trust_remote_code, run.context.device.kind)

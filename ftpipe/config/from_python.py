@@ -1,0 +1,108 @@
+"""Settings and rows that are given as Python objects."""
+
+import json
+import re
+from argparse import ArgumentError, ArgumentParser, Namespace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, get_origin
+
+from ftpipe.config.hydra_app import add_config_flags
+from ftpipe.config.overrides import literal
+from ftpipe.config.schema import MAPPINGS, SECTIONS, SETTINGS, alternatives
+from ftpipe.pipeline.errors import InputError
+
+Settings = Sequence[str] | Mapping[str, Any]
+
+
+def as_overrides(settings: Settings, *, sweeps: bool = False) -> list[str]:
+    """Return command-line overrides. In a sweep, a list holds the values to try."""
+    if isinstance(settings, Mapping):
+        return [_line(key, value, sweeps) for key, value in _flat(settings)]
+    if isinstance(settings, str) or not isinstance(settings, Iterable) or not all(isinstance(x, str) for x in settings):
+        raise InputError(
+            'ftpipe takes a list of overrides, such as ["+recipe=quickstart", "train.lr=1e-4"], '
+            'or a mapping, such as {"recipe": "quickstart", "train.lr": 1e-4}.'
+        )
+    return list(settings)
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and value and (key in (*SECTIONS, *MAPPINGS) or key.startswith("hydra")):
+            yield from _flat(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def _line(key: str, value: Any, sweeps: bool) -> str:
+    if callable(value):
+        raise InputError(
+            f"{key} cannot be a function, since a run's settings are stored. Put it into a file and write "
+            '"FILE.py:NAME", or score afterwards with ftpipe.load(run).evaluate(rows, score=function).'
+        )
+    value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, range | tuple) else value
+    takes_a_list = key in SETTINGS and any(get_origin(each) is list for each in alternatives(SETTINGS[key].type))
+    is_swept = sweeps and isinstance(value, list) and (not takes_a_list or all(isinstance(x, list) for x in value))
+    if value == [] and is_swept:
+        raise InputError(f"{key} is an empty list. Name at least one value to try.")
+    return f"{'+recipe' if key == 'recipe' else key}={','.join(map(_written, value if is_swept else [value]))}"
+
+
+def _written(value: Any) -> str:
+    """Leave a plain name without quotes, as Hydra wants a group's choice."""
+    is_name = isinstance(value, str) and re.fullmatch(r"[a-z][a-z0-9_]*", value)
+    return value if is_name and value not in ("null", "true", "false", "inf", "nan") else literal(value)
+
+
+def json_lines(rows: Any, what: str) -> Iterator[str]:
+    """Yield dicts, a Dataset's rows or a DataFrame's as JSON. The same rows give the same text in any of them."""
+    if hasattr(rows, "with_format") and hasattr(rows, "features"):
+        rows = _of_dataset(rows)
+    elif hasattr(rows, "to_dicts"):
+        # Polars.
+        rows = rows.iter_rows(named=True)
+    elif hasattr(rows, "itertuples"):
+        if rows.columns.has_duplicates:
+            raise InputError(f"Two columns of {what} have the same name. Rename one.")
+        rows = rows.astype(object).where(rows.notna(), None).rename(columns=str).to_dict("records")
+    elif isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
+        raise InputError(
+            f"{what} must be a list of dicts, a Dataset or a DataFrame, not {type(rows).__name__}. "
+            "Name a file with data.path, and of a DatasetDict pass one split."
+        )
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, Mapping | list):
+            raise InputError(f"Row {number:,} of {what} is {type(row).__name__}, and must be a dict of its columns.")
+        try:
+            yield json.dumps(row, default=_plain) + "\n"
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"Row {number:,} of {what} cannot be stored: {error}. Remove that column.") from None
+
+
+def _of_dataset(dataset: Any) -> Iterator[dict[str, Any]]:
+    """Yield the rows as they are read from its saved files: with the names of class labels, and without padding."""
+    from ftpipe.data.sources.arrow_rows import records
+
+    metadata = dataset.features.arrow_schema.metadata if dataset.features else None
+    for batch in dataset.with_format("arrow").iter(1024):
+        yield from records(batch.replace_schema_metadata(metadata))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist") or isinstance(value, Mapping):
+        return dict(value) if isinstance(value, Mapping) else value.tolist()
+    if type(value).__module__.partition(".")[0] in ("datetime", "decimal", "pandas", "uuid", "pathlib"):
+        return str(value)
+    raise TypeError(f"it holds {type(value).__name__}, and ftpipe trains on text only")
+
+
+def without_flags(lines: list[str]) -> tuple[list[str], Namespace]:
+    """Take --config-dir and --config-name out of a list that was a command line."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    add_config_flags(parser)
+    try:
+        flags, rest = parser.parse_known_args(lines)
+    except ArgumentError as error:
+        raise InputError(f"{error}.") from None
+    return rest, flags

@@ -1,0 +1,119 @@
+"""Reading what a model wrote, in its template's markup, back into an answer, reasoning and tool calls."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from os.path import commonprefix
+from typing import Any
+
+from ftpipe.data.chat.dialect import ANSWERED, ASKED, CALLED, KEY, PROBE_CALL, PROBE_TOOLS, TOOL, VALUE
+from ftpipe.data.chat.rendering import ANSWER, THOUGHT
+from ftpipe.data.chat.turns import ChatFormat
+from ftpipe.data.rows.records import Conversation, Message, RowError
+
+_THINK = "<think>", "</think>"
+_TAG = r"<[^<>]+>|\[[A-Z_]+\]"
+_DECODER = json.JSONDecoder()
+
+
+@dataclass(frozen=True)
+class Reply:
+    # All but the reasoning. Tool calls stand in it as they were written.
+    content: str
+    reasoning: str = ""
+    # Each has a name and arguments.
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    # It reached the limit on its length before a stop token.
+    is_cut_off: bool = False
+
+    @property
+    def text(self) -> str:
+        """Return it as a data file would hold it, whatever the template's own markup for reasoning is."""
+        return f"<think>\n{self.reasoning}\n</think>\n\n{self.content}" if self.reasoning else self.content
+
+    @property
+    def shown(self) -> str:
+        return self.text + "…" * self.is_cut_off
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """A template's markup, learnt by rendering placeholders. Raw text has none."""
+
+    is_chat: bool = False
+    # What the template puts before a plain answer, and around reasoning.
+    lead: str = ""
+    thought_opener: str = _THINK[0]
+    thought_closer: str = _THINK[1]
+    # What stands before each call's name, and a pattern for an argument where those are tags and not JSON.
+    call_opener: str = ""
+    argument: str = ""
+
+    @classmethod
+    def of(cls, chat: ChatFormat) -> "ReplyFormat":
+        lead = _written(chat, ANSWERED).partition(ANSWER)[0]
+        opener, has_thought, rest = _written(chat, {**ANSWERED, "reasoning_content": THOUGHT}).partition(THOUGHT)
+        closer = rest.partition(ANSWER)[0].strip()
+        markers = (opener.strip(), closer) if has_thought and closer else _THINK
+        call = _written(chat, CALLED).removeprefix(lead)
+        openers = (_written(chat, {**CALLED, "tool_calls": [PROBE_CALL] * 2}) or call).split(TOOL)[:-1]
+        opener = commonprefix([each[::-1] for each in openers])[::-1].strip()  # noqa: RUF071
+        tags = re.search(rf"(<[^<>]*>?){KEY}(.*?>)\s*{VALUE}\s*(</[^<>]+>)", call, re.DOTALL)
+        argument = rf"{_loose(tags[1])}([^<>]+?){_loose(tags[2])}\s*(.*?)\s*{_loose(tags[3])}" if tags else ""
+        return cls(True, lead, *markers, opener, argument)
+
+    def read(self, text: str, *, is_cut_off: bool = False) -> Reply:
+        if not self.is_chat:
+            return Reply(text, is_cut_off=is_cut_off)
+        text, reasoning = text.removeprefix(self.lead), ""
+        for opener, closer in ((self.thought_opener, self.thought_closer), _THINK):
+            if closer in text and not reasoning:
+                before, _, text = text.partition(closer)
+                reasoning, text = before.strip().removeprefix(opener).strip(), text.lstrip()
+        return Reply(text, reasoning, list(self._calls(text)), is_cut_off)
+
+    def _calls(self, text: str) -> Iterator[dict[str, Any]]:
+        if '"name"' in self.call_opener:
+            # Each call is one JSON object. Without the template's tag, no server would take it for a call.
+            tags = re.findall(_TAG, self.call_opener)
+            for found in _objects(text) if all(tag in text for tag in tags) else ():
+                if isinstance(found.get("name"), str):
+                    yield {"name": found["name"], "arguments": found.get("arguments", found.get("parameters", {}))}
+        elif self.call_opener:
+            parts = re.split(rf"{_loose(self.call_opener)}\s*([\w.-]+)", text)[1:]
+            for name, rest in zip(parts[::2], parts[1::2], strict=True):
+                yield {"name": name, "arguments": self._arguments(rest)}
+
+    def _arguments(self, text: str) -> Any:
+        """Return a call's arguments as a mapping or, in a notation of the template's own, as they were written."""
+        if self.argument:
+            return dict(re.findall(self.argument, text, re.DOTALL))
+        return next(_objects(text), " ".join(text.split()))
+
+
+def _written(chat: ChatFormat, message: Message) -> str:
+    """Return a turn as the model would write it, or nothing where the template refuses it."""
+    tools = PROBE_TOOLS if "tool_calls" in message else None
+    conversation = chat.dialect.with_tools_as_text(Conversation([ASKED, message], [False, True], tools))
+    try:
+        messages = chat.dialect.spell(conversation.messages)
+        return chat.turn(messages, len(messages) - 1, conversation.tools).own_text
+    except RowError:
+        return ""
+
+
+def _loose(markup: str) -> str:
+    return r"\s*".join(map(re.escape, markup.split()))
+
+
+def _objects(text: str) -> Iterator[dict[str, Any]]:
+    """Yield the outermost JSON objects in a text."""
+    start = text.find("{")
+    while start >= 0:
+        end = start + 1
+        with suppress(ValueError, RecursionError):
+            found, end = _DECODER.raw_decode(text, start)
+            yield found
+        start = text.find("{", end)

@@ -1,0 +1,132 @@
+"""Rows as questions: the prompt as training has it, and the data's answer to score the model's against."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ftpipe.data.chat.dialect import ASKED
+from ftpipe.data.chat.replies import Reply, ReplyFormat
+from ftpipe.data.feeds import Feed
+from ftpipe.data.rows.counts import Flag, Tokens
+from ftpipe.data.rows.envelopes import messages_in
+from ftpipe.data.rows.filters import RowFilter
+from ftpipe.data.rows.messages import without_reasoning
+from ftpipe.data.rows.records import Conversation, Message, Pair, Record, RowError, parse_record
+from ftpipe.data.sources.table import RawRow
+from ftpipe.data.tokens.decoder import Decoder
+from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.pipeline.errors import InputError
+
+MOST_LABELS, LONGEST_LABEL = 1000, 200
+_ROWS_AT_ONCE = 1024
+_OPENING_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt_ids: list[int]
+    # As the row has it: a text, or the messages before the answer.
+    prompt: str | list[Message]
+    reference: Reply
+    reference_tokens: int
+    columns: Record
+
+    @property
+    def asked(self) -> str:
+        return self.prompt if isinstance(self.prompt, str) else self.prompt[-1]["content"]
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Question":
+        return cls(**{**saved, "reference": Reply(**saved["reference"])})
+
+
+def last_answer_in(ids: np.ndarray, loss_mask: np.ndarray) -> tuple[list[int], list[int]]:
+    """Return all that precedes a sequence's last answer, and that answer. Raw text's prompt is its opening."""
+    end = int(np.flatnonzero(loss_mask)[-1]) + 1
+    before = np.flatnonzero(~loss_mask[:end])
+    start = int(before[-1]) + 1 if len(before) else max(min(len(ids) // 2, _OPENING_TOKENS), 1)
+    return ids[:start].tolist(), ids[start:end].tolist()
+
+
+def rows_of(feed: Feed, most: int | None = None) -> Iterator[RawRow]:
+    start = 0
+    while rows := feed.read(start, min(start + _ROWS_AT_ONCE, most or start + _ROWS_AT_ONCE)):
+        yield from rows
+        if (start := start + len(rows)) == most:
+            return
+
+
+@dataclass(frozen=True)
+class QuestionReader:
+    encoder: Encoder
+    decoder: Decoder
+    format: ReplyFormat
+    # Ask for a conversation's last tool call, and not for the answer that follows its result.
+    prefers_calls: bool = False
+
+    def questions(self, row: RawRow) -> list[Question | None]:
+        """Return one for each row that tokenizing makes of this one. None stands for an answer that does not fit."""
+        if not (encoded := self.encoder.encode(row).rows):
+            return []
+        record = parse_record(row.payload)
+        content = row.shape.read(record)
+        conversation = content.chosen if isinstance(content, Pair) else content
+        if not isinstance(conversation, Conversation):
+            return [self._question(each[0], None, record) for each in encoded]
+        messages, columns = conversation.messages, row.shape.columns
+        wanted = [at for at in reversed(range(len(messages))) if conversation.trained[at]]
+        for at in sorted(wanted, key=lambda at: self.prefers_calls and not messages[at].get("tool_calls")):
+            if tokens := _answered(self.encoder, conversation, at):
+                is_text = "prompt" in columns and not messages_in(record.get(columns["prompt"]))
+                return [self._question(tokens, messages[at - 1]["content"] if is_text else messages[:at], record)]
+        return [None]
+
+    def _question(self, tokens: Tokens, prompt: str | list[Message] | None, record: Record) -> Question:
+        ids, answer = last_answer_in(*tokens)
+        columns = {name: value for name, value in record.items() if name.isprintable()}
+        reference = self.decoder.reply(answer, self.format)
+        return Question(ids, self.decoder.text(ids) if prompt is None else prompt, reference, len(answer), columns)
+
+
+def _answered(encoder: Encoder, conversation: Conversation, at: int) -> Tokens | None:
+    """Return the sequence that trains this one turn, if all of it fits."""
+    alone = replace(conversation, messages=conversation.messages[: at + 1], trained=[False] * at + [True])
+    # Those of earlier answers have passed already, and a later turn's faults are no concern of this one.
+    with suppress(RowError):
+        if (encoded := encoder.conversation(alone)).rows and Flag.TRUNCATED not in encoded.flags:
+            return encoded.rows[0][-1]
+    return None
+
+
+def with_answer(encoder: Encoder, history: Conversation, answer: str) -> tuple[list[int], list[int]] | None:
+    """Return the prompt's and the answer's tokens, cut where training cuts them."""
+    answered = replace(history, messages=[*history.messages, {"role": "assistant", "content": answer}])
+    tokens = _answered(encoder, answered, len(history.messages))
+    return tokens and last_answer_in(*tokens)
+
+
+def label_tokens(encoder: Encoder, labels: Sequence[str]) -> list[list[int]]:
+    """Return each label as a whole turn, through its stop token."""
+    encoder = encoder.without_limit()
+    found = {label: with_answer(encoder, Conversation([ASKED], [False]), label) for label in labels}
+    if lost := [label for label, tokens in found.items() if not tokens]:
+        raise InputError(f"The chat template cannot show the label {lost[0]!r} as an answer. Remove or rename it.")
+    return [tokens[1] for tokens in found.values() if tokens]
+
+
+def count_labels(rows: Iterator[RawRow], keep: RowFilter) -> dict[str, int] | None:
+    """Count the rows of each distinct last answer, or return None as soon as these are clearly no labels."""
+    counts: dict[str, int] = {}
+    for row in rows:
+        with suppress(RowError):
+            if not keep.keeps(record := parse_record(row.payload)):
+                continue
+            answers = [each for each in getattr(row.shape.read(record), "messages", []) if each["role"] == "assistant"]
+            if answers and (label := without_reasoning(answers[-1])["content"].strip()):
+                counts[label] = counts.get(label, 0) + 1
+                if len(counts) > MOST_LABELS or len(label) > LONGEST_LABEL:
+                    return None
+    return counts or None

@@ -1,0 +1,133 @@
+"""The OpenAI-compatible servers that `ftpipe serve` can start. Each is greedy unless a request says otherwise."""
+
+import os
+import shutil
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ftpipe.data.chat.replies import ReplyFormat
+from ftpipe.exporters.gguf.programs import environment_without
+from ftpipe.exporters.portable_tokenizer import TOKENIZER_CONFIG
+from ftpipe.pipeline.files import files_under, link_or_clone, read_json, write_json
+
+_GENERATION_CONFIG = "generation_config.json"
+_HERMES = '<tool_call>{"name":"'
+
+
+@dataclass(frozen=True)
+class Served:
+    # What clients call the model.
+    name: str
+    export: Path
+    # An empty folder, in which the server starts.
+    scratch: Path
+    markup: ReplyFormat
+    # The tokens that end an answer, and what stands before one in a prompt.
+    stops: list[str]
+    answer_header: str
+    trust_remote_code: bool
+    device: str
+
+    @property
+    def call_opener(self) -> str:
+        return "".join(self.markup.call_opener.split())
+
+
+class ServerProgram(ABC):
+    # The export that it loads, and how to get the program.
+    format: str
+    install: str
+
+    @abstractmethod
+    def is_installed(self) -> bool: ...
+
+    @abstractmethod
+    def command(self, served: Served) -> list[str]:
+        """Return the command, to which --host and --port are added."""
+
+    def environment(self) -> dict[str, str]:
+        return {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+class Vllm(ServerProgram):
+    format, install = "merged", "pip install vllm"
+
+    def is_installed(self) -> bool:
+        return bool(shutil.which("vllm"))
+
+    def command(self, served: Served) -> list[str]:
+        parsers = {_HERMES: "hermes", "<tool_call><function=": "qwen3_coder", '{"name":"': "llama3_json"}
+        parser = "mistral" if "[TOOL_CALLS]" in served.call_opener else parsers.get(served.call_opener)
+        tools = ["--enable-auto-tool-choice", "--tool-call-parser", parser] if parser else []
+        _stage(served, {"temperature": 0.0}, {})
+        return ["vllm", "serve", served.name, *tools, *["--trust-remote-code"] * served.trust_remote_code]
+
+    def environment(self) -> dict[str, str]:
+        return {**super().environment(), "VLLM_NO_USAGE_STATS": "1"}
+
+
+class LlamaServer(ServerProgram):
+    format, install = "gguf", "install llama.cpp"
+
+    def is_installed(self) -> bool:
+        return bool(shutil.which("llama-server"))
+
+    def command(self, served: Served) -> list[str]:
+        plain = "--jinja --offline --temp 0 --top-k 0 --top-p 1 --min-p 0 --repeat-penalty 1"
+        return ["llama-server", "--model", str(served.export), "--alias", served.name, *plain.split()]
+
+    def environment(self) -> dict[str, str]:
+        # Another model, or a wider address, must not come in that way.
+        return environment_without("LLAMA_ARG_")
+
+
+class TransformersServe(ServerProgram):
+    format, install = "merged", "pip install 'ftpipe[serve]'"
+
+    def is_installed(self) -> bool:
+        return all(map(find_spec, ("fastapi", "openai", "uvicorn")))
+
+    def command(self, served: Served) -> list[str]:
+        # A request's temperature has no effect unless sampling is on.
+        sampling = {"do_sample": True, "temperature": 1e-6, "top_k": 0}
+        _stage(
+            served, sampling, {"response_template": _hermes_template(served)} if served.call_opener == _HERMES else {}
+        )
+        start = [sys.executable, "-m", "transformers.cli.transformers", "serve", served.name]
+        device = ["--device", "cpu"] if served.device == "cpu" else []
+        return [*start, *device, *["--trust-remote-code"] * served.trust_remote_code]
+
+
+# In the order of preference.
+SERVERS: dict[str, ServerProgram] = {"vllm": Vllm(), "llama-server": LlamaServer(), "transformers": TransformersServe()}
+
+
+def _stage(served: Served, sampling: dict[str, Any], tokenizer: dict[str, Any]) -> None:
+    """Link the export under its served name. The base's sampling settings, such as a repetition penalty, stay out."""
+    own = read_json(served.export / _GENERATION_CONFIG) or {}
+    configs = {
+        _GENERATION_CONFIG: {name: value for name, value in own.items() if name.endswith("_token_id")} | sampling,
+        TOKENIZER_CONFIG: tokenizer | (read_json(served.export / TOKENIZER_CONFIG) or {}),
+    }
+    for path in files_under(served.export):
+        target = served.scratch / served.name / (name := path.relative_to(served.export).as_posix())
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if name in configs:
+            write_json(target, configs[name])
+        else:
+            link_or_clone(path, target)
+
+
+def _hermes_template(served: Served) -> dict[str, Any]:
+    """Tell transformers how calls are written. It knows that for a few families, and not for tools trained as text."""
+    call = {"open_pattern": r"\s*<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}
+    fields = {
+        "reasoning_content": {"open": served.markup.thought_opener, "close": served.markup.thought_closer},
+        "tool_calls": call | {"transform": {"type": "function", "function": "{content}"}},
+        "content": {"close": served.stops},
+    }
+    return {"start_anchor": served.answer_header, "fields": fields}

@@ -1,0 +1,125 @@
+"""The user's own function, called as TRL calls a reward function."""
+
+import inspect
+import math
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ftpipe.data.rows.records import Message, normalise_name
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
+from ftpipe.pipeline.files import user_path
+from ftpipe.scorers.base import Answered, Scorer, Scores
+
+
+@dataclass(frozen=True)
+class Function(Scorer):
+    function: Callable[..., Any]
+    name: str
+    # Of its file, or of its code where it was passed in from Python.
+    digest: str
+
+    @classmethod
+    def load(cls, named: str) -> "Function":
+        """Run FILE.py, and take NAME from it."""
+        file, _, name = named.rpartition(":")
+        path = user_path(file).absolute()
+        try:
+            source = path.read_bytes()
+        except OSError as error:
+            raise InputError(
+                f"Cannot read the scorer's file {file} (looked from {Path.cwd()}): {error.strerror}."
+            ) from None
+        digest = digest_of(source.hex())
+        module = ModuleType(f"ftpipe_scorer_{digest[:16]}")
+        # Dataclasses look their module up, and the file may import its neighbours.
+        module.__file__, sys.modules[module.__name__] = str(path), module
+        sys.path.insert(0, str(path.parent))
+        try:
+            with _explained(f"The scorer's file {file}", str(path)):
+                exec(compile(source, path, "exec"), vars(module))
+        finally:
+            sys.path.remove(str(path.parent))
+        functions = {key: each for key, each in vars(module).items() if callable(each)}
+        if name not in functions:
+            raise InputError(f"{file} has no function {name}.{did_you_mean(name, functions)}")
+        return cls(functions[name], f"{path.name}:{name}", digest)
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "Function":
+        code = getattr(function, "__code__", None)
+        name = getattr(function, "__name__", type(function).__name__)
+        return cls(function, name, digest_of(code and [code.co_code.hex(), code.co_names]))
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def identity(self) -> str:
+        return f"{self.name.rpartition(':')[2]} {self.digest[:16]}"
+
+    def scores(self, answers: Sequence[Answered]) -> Scores:
+        arguments = self._arguments(answers)
+        file = getattr(getattr(self.function, "__code__", None), "co_filename", "")
+        with _explained(f"The scorer {self}", file):
+            returned = self.function(**arguments)
+        values = returned.tolist() if hasattr(returned, "tolist") else returned
+        if not isinstance(values, list | tuple) or len(values) != len(answers):
+            got = f"{len(values):,} values" if isinstance(values, list | tuple) else type(values).__name__
+            raise InputError(
+                f"The scorer {self} returned {got} for {len(answers):,} completions. "
+                "Return a list with a number or None for each."
+            )
+        return list(map(self._number, values))
+
+    def _arguments(self, answers: Sequence[Answered]) -> dict[str, Any]:
+        names = dict.fromkeys(name for each in answers for name in each.question.columns)
+        given: dict[str, Any] = {name: [each.question.columns.get(name) for each in answers] for name in names}
+        given |= {
+            "prompts": [each.question.prompt for each in answers],
+            "completions": list(map(_completion, answers)),
+            "completion_ids": [list(each.tokens) for each in answers],
+        }
+        parameters = inspect.signature(self.function).parameters.values()
+        named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        for each in named:
+            if normalise_name(each.name) not in given and each.default is each.empty:
+                raise InputError(
+                    f"The scorer {self} takes {each.name}, which is no column of the data."
+                    f"{did_you_mean(each.name, given)} It can take: {', '.join(given)}."
+                )
+        own = {each.name: given.pop(key) for each in named if (key := normalise_name(each.name)) in given}
+        # A copy, since the rows are scored again after training.
+        return deepcopy(own | given if any(each.kind is each.VAR_KEYWORD for each in parameters) else own)
+
+    def _number(self, value: Any) -> float | None:
+        if value is None:
+            return None
+        if not hasattr(value, "__float__") or math.isinf(value):
+            raise InputError(f"The scorer {self} returned {value!r:.60}. Return a finite number or None for each.")
+        return None if math.isnan(value) else float(value)
+
+
+def _completion(answer: Answered) -> str | list[Message]:
+    """Return a text for a row whose prompt is a text, and a list of messages for a conversation."""
+    if isinstance(answer.question.prompt, str):
+        return answer.reply.text
+    calls = [{"type": "function", "function": call} for call in answer.reply.calls]
+    return [{"role": "assistant", "content": answer.reply.text, **({"tool_calls": calls} if calls else {})}]
+
+
+@contextmanager
+def _explained(what: str, file: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        lines = [each.lineno for each in traceback.extract_tb(error.__traceback__) if each.filename == file]
+        place = f" in {file}, line {lines[-1]}" if lines else ""
+        raise InputError(f"{what} failed{place}, with {type(error).__name__}: {first_line(error)}") from error

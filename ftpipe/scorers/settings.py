@@ -1,0 +1,57 @@
+"""The `eval` settings."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ftpipe.pipeline.settings import RUNTIME, build_from, setting
+from ftpipe.scorers.base import Scorer
+from ftpipe.scorers.function import Function
+from ftpipe.scorers.table import SCORERS
+
+AUTO, NONE = "auto", "none"
+SCORE_NAMES = (AUTO, *SCORERS, NONE)
+
+
+def names_a_function(score: Any) -> bool:
+    return isinstance(score, str) and bool(re.fullmatch(r".+\.py:\w+", score, re.DOTALL))
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    score: str | None = setting(
+        None,
+        f"How answers to the held-out rows are [scored](scoring.md): {', '.join(SCORE_NAMES)}, or FILE.py:NAME, "
+        "which a recipe cannot name. Unset: they are not.",
+        RUNTIME,
+        runs_code=names_a_function,
+    )
+    select_by: Literal["loss", "score"] = setting(
+        "loss", "What early stopping, the best checkpoint and the ranking of runs go by.", RUNTIME
+    )
+    regex: str | None = setting(
+        None, "The pattern whose first group is compared.", RUNTIME, needs={"eval.score": ("regex", None)}
+    )
+    labels: list[str | int | float | bool] | None = setting(
+        None,
+        "The answers to choose from. Unset: those in the data.",
+        RUNTIME,
+        needs={"eval.score": ("choice", None)},
+    )
+    max_new_tokens: int | None = setting(
+        None, "The longest answer. Unset: half as long again as the data's longest.", RUNTIME, at_least=1
+    )
+
+    @property
+    def is_on(self) -> bool:
+        return self.score not in (None, NONE)
+
+    @property
+    def by_score(self) -> bool:
+        return self.select_by == "score"
+
+    def build(self) -> Scorer | None:
+        """Return the scorer, or None where there is none or the data decides."""
+        if self.score in SCORERS:
+            return build_from(SCORERS[self.score], self)
+        return Function.load(self.score) if self.score and names_a_function(self.score) else None

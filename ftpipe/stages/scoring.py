@@ -1,0 +1,177 @@
+"""Setting up the scoring of some rows: their questions, the scorer that suits them, and the known labels."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import groupby, islice
+from typing import Any
+
+from ftpipe.data.chat.replies import ReplyFormat
+from ftpipe.data.feeds import Feed
+from ftpipe.data.questions import (
+    LONGEST_LABEL,
+    MOST_LABELS,
+    Question,
+    QuestionReader,
+    count_labels,
+    label_tokens,
+    rows_of,
+)
+from ftpipe.data.rows.filters import RowFilter
+from ftpipe.data.rows.records import as_text
+from ftpipe.data.tokens.decoder import Decoder
+from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.inference.scoring import Scoring
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.keys import Task
+from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.store import Work
+from ftpipe.runs.context import Context
+from ftpipe.scorers.base import Scorer
+from ftpipe.scorers.choice import Choice
+from ftpipe.scorers.exact import Exact
+from ftpipe.scorers.table import scorer_suiting
+from ftpipe.stages.bound import Bounded
+from ftpipe.stages.prepare import Prepared
+from ftpipe.stages.tokenize import Tokenized, load_encoder, rows_key
+from ftpipe.training.evaluation import fair_limit
+from ftpipe.training.sampling import Sampling
+from ftpipe.training.token_info import TokenInfo
+
+VERSION = 1
+_FILE = "questions.jsonl"
+_ROWS_SEARCHED_FOR_LABELS = 100_000
+# Answers count as labels where each occurs this often on average.
+_ROWS_FOR_A_LABEL = 3
+
+
+@dataclass(frozen=True)
+class RowsToScore:
+    context: Context
+    prepared: Prepared
+    tokens: TokenInfo
+    feed: Feed
+    # How many usable rows there are, and their tokens' key.
+    size: int
+    key: str
+    # They are the first rows of a longer file.
+    are_the_first: bool
+
+    def scoring(self, scorer: Scorer | None, known_labels: Callable[[], Sequence[str]]) -> Scoring | None:
+        """Set up a scorer, or for None the one that suits the answers, if any does."""
+        settings, reporter = self.context.config.eval, self.context.reporter
+        # A chosen answer is the better of two, not the only right one.
+        if not scorer and not (self.tokens.is_chat and self.context.config.objective.build().row_kind == "completion"):
+            reporter.info("  eval.score=auto scores nothing here: raw text and pairs have no one right answer.")
+            return None
+        questions, reply_format = self._questions(prefers_calls=bool(scorer and scorer.prefers_calls))
+        if not (scorer := scorer or scorer_suiting([each.reference for each in questions])):
+            known = set() if settings.max_new_tokens else set(known_labels())
+            are_known = [each.reference.content.strip() in known for each in questions]
+            scorer = Choice() if 2 * sum(are_known) > len(are_known) else Exact()
+        elif scorer.prefers_calls:
+            questions, _ = self._questions(prefers_calls=True)
+        if not (usable := list(filter(scorer.applies_to, questions))):
+            first = f"The first is: {questions[0].reference.text[:200]}" if questions else "Raise data.max_length."
+            raise InputError(f"No answer in the data can be scored by {scorer}. {first}")
+        if len(usable) < self.size:
+            reporter.warn(
+                f"{self.size - len(usable):,} of {count(self.size, 'row')} get no score: the data's own answer is cut "
+                f"by data.max_length, or cannot be read by {scorer}."
+            )
+        answers = [each.reference.content.strip() for each in usable]
+        labels = self._labels(answers, known_labels) if scorer.ranks_labels else []
+        if scorer.compares_labels and not labels and (are_labels(answers) or set(answers) <= set(known_labels())):
+            labels = sorted(set(answers))
+        self._warn_if_sorted(answers)
+        limit = settings.max_new_tokens or fair_limit(max(each.reference_tokens for each in questions))
+        choices = self._label_tokens(labels) if scorer.ranks_labels else ()
+        return Scoring(scorer, usable, reply_format, Sampling(limit, choices=choices), labels)
+
+    def _labels(self, answers: list[str], known_labels: Callable[[], Sequence[str]]) -> list[str]:
+        if typed := typed_labels(self.context):
+            if others := sorted(set(answers) - set(typed)):
+                self.context.reporter.warn(f"eval.labels lacks answers that the rows have, such as {others[0]!r}.")
+            return typed
+        labels = sorted({*known_labels(), *answers})
+        if not self.tokens.is_chat or not 1 < len(labels) <= MOST_LABELS or max(map(len, labels)) > LONGEST_LABEL:
+            raise InputError(
+                f"eval.score=choice needs answers that are labels: 2 to {MOST_LABELS:,} different ones, of up to "
+                f"{LONGEST_LABEL} characters. These are not. Use another scorer, or list them in eval.labels."
+            )
+        return labels
+
+    def _warn_if_sorted(self, answers: list[str]) -> None:
+        changes = len(list(groupby(answers)))
+        if self.are_the_first and changes == len(set(answers)) <= len(answers) / _ROWS_FOR_A_LABEL:
+            self.context.reporter.warn(
+                f"The file seems sorted: its first {count(self.size, 'row')} hold {count(changes, 'answer')} only. "
+                "Add data.eval_shuffle=true for a random sample."
+            )
+
+    def _questions(self, *, prefers_calls: bool) -> tuple[list[Question], ReplyFormat]:
+        def build(work: Work) -> dict[str, Any]:
+            tokens, encoder = self.tokens, self._encoder
+            reply_format = ReplyFormat.of(encoder.chat) if self.prepared.needs_template else ReplyFormat()
+            decoder = Decoder(tokens.tokenizer_folder, tokens.stop_token_ids, tokens.chat_token_ids)
+            reader = QuestionReader(encoder, decoder, reply_format, prefers_calls)
+            found = islice((each for row in rows_of(self.feed) for each in reader.questions(row)), self.size)
+            with (work.folder / _FILE).open("w", encoding="utf-8") as file:
+                file.writelines(json.dumps(asdict(each), default=str) + "\n" for each in found if each)
+            return asdict(reply_format)
+
+        spec = {"rows": self.size, "prefers calls": prefers_calls}
+        task = Task("questions", VERSION, spec, {"rows": self.key, "stops": self.tokens.stop_token_ids})
+        entry = self.context.data_store.get_or_build(task, build)
+        lines = (entry.folder / _FILE).read_bytes().splitlines()
+        return [Question.from_json(json.loads(line)) for line in lines], ReplyFormat(**entry.result)
+
+    def _label_tokens(self, labels: list[str]) -> tuple[tuple[int, ...], ...]:
+        found = self.context.data_store.memoize(
+            ["label tokens", VERSION, self.key, labels],
+            lambda: {"tokens": label_tokens(self._encoder, labels)},
+            lambda _: True,
+        )
+        return tuple(map(tuple, found["tokens"]))
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return load_encoder(self.context, self.prepared)[0].for_evaluation()
+
+
+def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tokenized: Tokenized) -> Scoring | None:
+    """Return how a run scores its held-out rows, if it does."""
+    settings, scoring = context.config.eval, None
+    if settings.is_on and bounded.evaluation and tokenized.evaluation:
+        parts = bounded.evaluation, len(tokenized.evaluation), tokenized.evaluation_key, bounded.takes_the_first
+        scoring = RowsToScore(context, prepared, tokenized.tokens, *parts).scoring(
+            context.scorer, lambda: training_labels(context, bounded)
+        )
+    elif settings.is_on:
+        context.reporter.info("  eval.score=auto scores nothing here, since no rows are held out.")
+    if settings.by_score and not scoring:
+        raise InputError("eval.select_by=score has no score to go by. Name a scorer with eval.score, or remove it.")
+    return scoring
+
+
+def training_labels(context: Context, bounded: Bounded) -> list[str]:
+    """Return the training rows' answers if they are labels, from beyond the rows that a short run reaches too."""
+    most = max(_ROWS_SEARCHED_FOR_LABELS, bounded.target or 0) if bounded.train.length else bounded.target
+
+    def search() -> dict[str, Any]:
+        counts = count_labels(rows_of(bounded.train, most), RowFilter(context.config.data.filter)) or {}
+        return {"labels": sorted(counts) if 1 < len(counts) <= sum(counts.values()) / _ROWS_FOR_A_LABEL else []}
+
+    question = ["labels", VERSION, rows_key(context), most]
+    return list(context.data_store.memoize(question, search, lambda _: True)["labels"])
+
+
+def typed_labels(context: Context) -> list[str]:
+    return list(dict.fromkeys(as_text(each).strip() for each in context.config.eval.labels or []))
+
+
+def are_labels(answers: Sequence[str]) -> bool:
+    distinct = set(answers)
+    is_few = len(distinct) <= min(MOST_LABELS, len(answers) / _ROWS_FOR_A_LABEL)
+    return is_few and max(map(len, distinct)) <= LONGEST_LABEL

@@ -1,0 +1,19 @@
+# The data is model-written: scripts/make_recipe_data.py. No phrasing of the test rows occurs in training.
+about:
+  purpose: SmolLM2 135M sorts support tickets into six teams, in two minutes on a CPU
+  memory: 3 GB
+
+data:
+  path: data/tickets_train.csv
+  eval_path: data/tickets_test.csv
+  columns:
+    prompt: text
+    answer: team
+
+train:
+  epochs: 2
+  batch_size: 12
+  lr: 1e-3
+
+eval:
+  score: choice
