@@ -4,12 +4,14 @@ about:
   memory: 3 GB
 
 data:
-  path: data/meetings_train.jsonl
+  path: data/meetings_varied.jsonl
   eval_path: data/meetings_eval.jsonl
-  eval_rows: 16
 
 train:
   max_steps: 30
   batch_size: 8
   lr: 5e-4
   show_answers: 3
+
+eval:
+  score: auto

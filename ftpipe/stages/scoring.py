@@ -94,7 +94,9 @@ class RowsToScore:
             if others := sorted(set(answers) - set(typed)):
                 self.context.reporter.warn(f"eval.labels lacks answers that the rows have, such as {others[0]!r}.")
             return typed
-        labels = sorted({*known_labels(), *answers})
+        if not (known := known_labels()) and not are_labels(answers):
+            self.context.reporter.warn("Few answers repeat, so they are no labels. choice picks among the rows' own.")
+        labels = sorted({*known, *answers})
         if not self.tokens.is_chat or not 1 < len(labels) <= MOST_LABELS or max(map(len, labels)) > LONGEST_LABEL:
             raise InputError(
                 f"eval.score=choice needs answers that are labels: 2 to {MOST_LABELS:,} different ones, of up to "

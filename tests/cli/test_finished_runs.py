@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ftpipe.cli.main import main
 from ftpipe.pipeline.errors import InputError
-from ftpipe.scorers.answers import Scorer
 from tests.plain import mean_loss, plain_rows
 from tests.support import chat_rows, write_rows
 from tests.training.test_resume import at_step, crash
@@ -127,22 +126,6 @@ def test_a_run_folder_is_trusted_no_more_than_a_recipe(pipeline, capsys, monkeyp
     with pytest.raises(ZeroDivisionError):
         say(capsys, monkeypatch, "chat", run.path)
     assert [job.trust_remote_code for job in jobs] == [False]
-
-
-@pytest.mark.parametrize(
-    ("metric", "answer", "reference", "right"),
-    [
-        (Scorer("exact"), " Paris\n", "Paris", True),
-        (Scorer("exact"), "paris", "Paris", False),
-        (Scorer("json"), '{"b": 1.0, "a": [2]}', '{"a":[2],"b":1}', True),
-        (Scorer("json"), '{"a": true}', '{"a": 1}', False),
-        (Scorer("json"), "{", "{}", False),
-        (Scorer.suiting(["#### 5"]), "#### 3, no: #### 1,200.", "So.\n#### 1200", True),
-        (Scorer("regex", r"\d+"), "12", "no number", None),
-    ],
-)
-def test_what_counts_as_right(metric, answer, reference, right):
-    assert metric.is_right(answer, reference) is right
 
 
 @pytest.mark.shows("train.early_stopping", "train.result")

@@ -181,3 +181,16 @@ def test_freed_memory_goes_back_to_the_system_after_a_trial(pipeline):
     del blocks[:-1]
     release_memory()
     assert psutil.Process().memory_info().rss < full - 100e6
+
+
+def test_many_differences_go_below_their_run_and_its_name_opens_it(pipeline, capsys):
+    wide = "method.rank=2 method.alpha=3 train.lr=0.1 train.weight_decay=0.1 train.schedule=linear train.adam_beta1=0.5"
+    for more in (["output=out/deep/a"], [*wide.split(), "seed=4", "output=out/b"]):
+        pipeline.run(*more, "until=train")
+    capsys.readouterr()
+    assert main(["runs", "out"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert max(map(len, lines)) <= 120 and "train.schedule=linear" in "".join(lines)
+    names = [line.split()[-1] for line in lines[1:] if not line.startswith(" ")]
+    assert sorted(names) == ["out/b", "out/deep/a"] and main(["share", names[0]]) == 0
+    assert main(["inspect", "--help"]) == 0 and "usage: ftpipe inspect" in capsys.readouterr().out

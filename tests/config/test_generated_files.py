@@ -14,7 +14,8 @@ def test_the_recipes_data_is_what_its_script_writes():
 
 
 def test_the_quickstart_is_scored_on_unseen_names_and_places():
-    train, evaluation = (text for path, text in make_recipe_data.files().items() if "meetings" in path.name)
+    files = {path.stem: text for path, text in make_recipe_data.files().items()}
+    train, evaluation = files["meetings_train"] + files["meetings_varied"], files["meetings_eval"]
     for line in evaluation.splitlines():
         row = json.loads(line)
         facts = json.loads(row["completion"])

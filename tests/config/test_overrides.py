@@ -167,3 +167,17 @@ def test_composing_imports_nothing_heavy():
         "print(sorted({'torch', 'transformers', 'datasets', 'pyarrow', 'huggingface_hub'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("key", ["wandb_entity", "train.strict", "local_rank", "model.type", "tf64", "data.shards"])
+def test_a_key_that_is_near_none_gets_no_suggestion(refusal, key):
+    assert "Did you mean" not in refusal(f"{key}=1")
+
+
+def test_all_faults_of_a_recipe_are_told_at_once(refusal, write):
+    said = refusal(
+        "+recipe=" + write("a.yaml", "lora_r: 8\noutput: x\ntrain: {lrr: 1, epochs: many}\nhydra: {mode: a}")
+    )
+    assert said.startswith("There are 5 faults") and len(said.splitlines()) == 6
+    assert all(each in said for each in ("method.rank", "output=x", "train.lr?", "must be a number", "hydra.mode"))
+    assert "2 faults" in refusal("+recipe=" + write("b.yaml", "train: {lr: fast, batch_size: 0}"))

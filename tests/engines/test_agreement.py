@@ -4,8 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +11,7 @@ from safetensors.torch import load_file
 
 from ftpipe.training.batching.plan import FAST_PATHS
 from tests.families import family_model
-from tests.support import ROOT, Pipeline, Run, chat_rows, pair_rows, tiny_model, write_rows
+from tests.support import ROOT, Pipeline, Run, chat_rows, inside, pair_rows, tiny_model, write_rows
 
 # One worker runs the whole file, so that the ranks start once.
 pytestmark = pytest.mark.xdist_group("agreement")
@@ -31,14 +29,27 @@ COMMON = [
 UNEVEN = ["train.batch_size=5", "train.epochs=1", "device.max_tokens=90"]
 OVERFLOWING = "device.precision=fp16 train.loss_scale_start=2147483648 train.loss_scale_factor=256 train.max_steps=4"
 RECIPES = {
-    "lora": [*UNEVEN, "train.show_answers=1", "export.formats=[adapter,merged]"],
+    "lora": [
+        *UNEVEN,
+        "train.show_answers=3",
+        "eval.score=exact",
+        "eval.max_new_tokens=4",
+        "export.formats=[adapter,merged]",
+    ],
     "full": [*UNEVEN, "method=full", "device.gradient_checkpointing=true"],
     "fp16": OVERFLOWING.split(),
     "qlora": ["method=qlora"],
     "osft": ["method=osft", "train.lr=1e-3"],
     # A file in bf16, a scaled embedding, a tied head, token rows, and DoRA.
     "awkward": ["model.name=gemma", "method=dora", "model.chat_template=other.jinja"],
-    "experts": [*UNEVEN, "model.name=moe", "train.router_loss=0.1"],
+    "experts": [
+        *UNEVEN,
+        "train.show_answers=1",
+        "eval.score=exact",
+        "eval.max_new_tokens=3",
+        "model.name=moe",
+        "train.router_loss=0.1",
+    ],
     "4-bit experts": ["model.name=moe", "method=qlora"],
     "static": ["device.static_shapes=true"],
     "dpo": [*UNEVEN, "objective=dpo", "objective.sft_weight=0.5", "data.path=pairs.jsonl"],
@@ -53,18 +64,6 @@ RELAY = ["method=full", "train.max_steps=6"]
 
 def merged(*settings):
     return list({line.partition("=")[0]: line for line in [*COMMON, *settings]}.values())
-
-
-@contextmanager
-def inside(folder):
-    before, environment = Path.cwd(), dict(os.environ)
-    os.chdir(folder)
-    try:
-        yield
-    finally:
-        os.chdir(before)
-        os.environ.clear()
-        os.environ.update(environment)
 
 
 class ProcessGroup:
@@ -118,6 +117,7 @@ def assert_same_run(run, alone, tolerance=1e-4):
             figure
         )
     assert run.record["eval_loss"] == pytest.approx(alone.record["eval_loss"], abs=tolerance)
+    assert run.record.get("eval_score") == alone.record.get("eval_score")
     assert run.record["answers"] == alone.record["answers"]
     for file in ("merged/model.safetensors", "adapter/adapter_model.safetensors"):
         if (alone.path / file).exists():

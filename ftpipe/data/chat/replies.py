@@ -1,5 +1,6 @@
 """Reading what a model wrote, in its template's markup, back into an answer, reasoning and tool calls."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator
@@ -43,31 +44,37 @@ class ReplyFormat:
     """A template's markup, learnt by rendering placeholders. Raw text has none."""
 
     is_chat: bool = False
-    # What the template puts before a plain answer, and around reasoning.
+    # What the template puts around a plain answer, and around reasoning.
     lead: str = ""
+    trail: str = ""
     thought_opener: str = _THINK[0]
     thought_closer: str = _THINK[1]
     # What stands before each call's name, and a pattern for an argument where those are tags and not JSON.
     call_opener: str = ""
     argument: str = ""
+    # Calls are written as Python's.
+    is_pythonic: bool = False
 
     @classmethod
     def of(cls, chat: ChatFormat) -> "ReplyFormat":
-        lead = _written(chat, ANSWERED).partition(ANSWER)[0]
+        lead, _, trail = _written(chat, ANSWERED).removesuffix(chat.terminators[0]).partition(ANSWER)
         opener, has_thought, rest = _written(chat, {**ANSWERED, "reasoning_content": THOUGHT}).partition(THOUGHT)
         closer = rest.partition(ANSWER)[0].strip()
         markers = (opener.strip(), closer) if has_thought and closer else _THINK
-        call = _written(chat, CALLED).removeprefix(lead)
-        openers = (_written(chat, {**CALLED, "tool_calls": [PROBE_CALL] * 2}) or call).split(TOOL)[:-1]
-        opener = commonprefix([each[::-1] for each in openers])[::-1].strip()  # noqa: RUF071
-        tags = re.search(rf"(<[^<>]*>?){KEY}(.*?>)\s*{VALUE}\s*(</[^<>]+>)", call, re.DOTALL)
+        calls = _written(chat, {**CALLED, "tool_calls": [PROBE_CALL] * 2}) or _written(chat, CALLED)
+        is_pythonic = f"{TOOL}({KEY}=" in calls
+        # Some templates write a name twice. The one before the arguments counts.
+        openers = [each.rpartition(TOOL)[0] for each in calls.removeprefix(lead).split(KEY)[:-1]]
+        opener = commonprefix([each[::-1] for each in openers[: 1 if is_pythonic else 2]])[::-1]  # noqa: RUF071
+        opener = opener.rpartition(TOOL)[2].lstrip("|>").strip()
+        tags = re.search(rf"(<[^<>]*>?){KEY}([^{{}}]*?>)\s*{VALUE}\s*(</[^<>]+>)", calls)
         argument = rf"{_loose(tags[1])}([^<>]+?){_loose(tags[2])}\s*(.*?)\s*{_loose(tags[3])}" if tags else ""
-        return cls(True, lead, *markers, opener, argument)
+        return cls(True, lead, trail, *markers, opener, argument, is_pythonic)
 
     def read(self, text: str, *, is_cut_off: bool = False) -> Reply:
         if not self.is_chat:
             return Reply(text, is_cut_off=is_cut_off)
-        text, reasoning = text.removeprefix(self.lead), ""
+        text, reasoning = text.removeprefix(self.lead).removesuffix(self.trail), ""
         for opener, closer in ((self.thought_opener, self.thought_closer), _THINK):
             if closer in text and not reasoning:
                 before, _, text = text.partition(closer)
@@ -80,7 +87,10 @@ class ReplyFormat:
             tags = re.findall(_TAG, self.call_opener)
             for found in _objects(text) if all(tag in text for tag in tags) else ():
                 if isinstance(found.get("name"), str):
-                    yield {"name": found["name"], "arguments": found.get("arguments", found.get("parameters", {}))}
+                    arguments = next((found[key] for key in ("arguments", "parameters", "args") if key in found), {})
+                    yield {"name": found["name"], "arguments": arguments}
+        elif self.is_pythonic:
+            yield from _python_calls(text.partition(self.call_opener)[2] if self.call_opener else text)
         elif self.call_opener:
             parts = re.split(rf"{_loose(self.call_opener)}\s*([\w.-]+)", text)[1:]
             for name, rest in zip(parts[::2], parts[1::2], strict=True):
@@ -106,6 +116,26 @@ def _written(chat: ChatFormat, message: Message) -> str:
 
 def _loose(markup: str) -> str:
     return r"\s*".join(map(re.escape, markup.split()))
+
+
+def _python_calls(text: str) -> list[dict[str, Any]]:
+    """Parse calls with literal arguments, one on each line or with commas between. Nothing is run."""
+    try:
+        tree = ast.parse(text[: text.rfind(")") + 1].lstrip("[ \n"))
+        calls = sorted((each for each in ast.walk(tree) if isinstance(each, ast.Call)), key=lambda each: each.lineno)
+        return [
+            {"name": ast.unparse(call.func), "arguments": {each.arg: _value(each.value) for each in call.keywords}}
+            for call in calls
+        ]
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return []
+
+
+def _value(node: ast.expr) -> Any:
+    """Return a value as JSON has it. Templates write true as well as True."""
+    with suppress(ValueError, TypeError):
+        return json.loads(json.dumps(ast.literal_eval(node)))
+    return ast.unparse(node)
 
 
 def _objects(text: str) -> Iterator[dict[str, Any]]:
