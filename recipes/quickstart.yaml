@@ -4,8 +4,8 @@ about:
   memory: 3 GB
 
 data:
-  path: data/meetings_varied.jsonl
-  eval_path: data/meetings_eval.jsonl
+  path: data/notes_train.jsonl
+  eval_path: data/notes_eval.jsonl
 
 train:
   max_steps: 30

@@ -43,16 +43,6 @@ QUALIFIERS = (
     "downtown, village, campus, seaside, underground, historic, modern, tiny, busy, quiet, famous, French, Italian, "
     "Korean, Turkish, vegan, vintage, winter, summer, evening, family, private, upper, lower, nearest"
 )
-# Made-up names and places never repeat, so that copying them is the only way to be right.
-SYLLABLES = (
-    "al, an, bel, bro, car, da, dor, el, fen, gan, gri, ha, hul, id, in, ja, jo, ka, kir, la, lin, lu, ma, mir, na, "
-    "nor, ol, os, pe, qua, ra, rin, sa, sil, ta, tor, ul, va, ven, wil, ya, zo"
-)
-SITES = (
-    "rowing club, boxing gym, sailing school, dining hall, parking lot, waiting room, bowling alley, skating park, "
-    "spa, pier, lake, mall, dam, inn, farm, mill, lab, barn, deli, vet, pub, kiosk, chapel, aquarium, observatory, "
-    "planetarium, racecourse, lighthouse, vineyard, greenhouse, courthouse, monastery, tram depot, fish counter"
-)
 UNSEEN_NAMES = "Matilda, Joaquin, Noor, Sven, Keiko, Tobias, Amara, Lucas, Ingrid, Ravi, Colette, Emeka"
 UNSEEN_PLACES = "airport, botanical garden, cinema, ferry dock, ice rink, pizza place, law firm, zoo, climbing wall"
 DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
@@ -134,17 +124,6 @@ def notes(count: int, names: str, places: list[str], seed: int) -> list[tuple[st
     return list(found.items())
 
 
-def varied_notes(count: int) -> list[tuple[str, dict[str, str]]]:
-    draw = random.Random(2)
-
-    def word() -> str:
-        return "".join(draw.choices(SYLLABLES.split(", "), k=draw.choice([2, 2, 3]))).capitalize()
-
-    sites = [*PLACES.split(", "), *SITES.split(", ")]
-    places = [*sites * 4, *(f"{word()} {draw.choice(sites)}" for _ in range(count // 2))]
-    return notes(count, ", ".join([NAMES, *(word() for _ in range(count))]), places, seed=3)
-
-
 def lines(rows: Iterable[dict[str, str]]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
 
@@ -153,12 +132,16 @@ def files() -> dict[Path, str]:
     plain = PLACES.split(", ")
     places = [f"{qualifier} {place}" for qualifier in QUALIFIERS.split(", ") for place in plain] + plain * 20
     seen, unseen = notes(400, NAMES, places, seed=0), notes(32, UNSEEN_NAMES, UNSEEN_PLACES.split(", "), seed=1)
-    written = {"meetings_varied": lines({"prompt": note, "completion": json.dumps(f)} for note, f in varied_notes(320))}
+    written: dict[str, str] = {}
     for split, for_json, for_replies, for_pairs in (
         ("train", seen, seen[:200], seen[200:280]),
         ("eval", unseen, unseen[:12], unseen[:12]),
     ):
         written[f"meetings_{split}"] = lines({"prompt": note, "completion": json.dumps(f)} for note, f in for_json)
+        # With its article, a place has the same tokens as in the note, so a small model can copy one that is new to it.
+        written[f"notes_{split}"] = lines(
+            {"prompt": note, "completion": json.dumps(f | {"where": f"the {f['where']}"})} for note, f in for_json
+        )
         # Most replies are wordy, so the first step learns both styles and favours that one.
         written[f"replies_{split}"] = lines(
             {"prompt": note, "completion": (BRIEF if number % 3 == 2 else WORDY).format(**facts)}

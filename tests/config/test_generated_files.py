@@ -15,10 +15,10 @@ def test_the_recipes_data_is_what_its_script_writes():
 
 def test_the_quickstart_is_scored_on_unseen_names_and_places():
     files = {path.stem: text for path, text in make_recipe_data.files().items()}
-    train, evaluation = files["meetings_train"] + files["meetings_varied"], files["meetings_eval"]
+    train, evaluation = files["notes_train"], files["notes_eval"]
     for line in evaluation.splitlines():
         row = json.loads(line)
         facts = json.loads(row["completion"])
         assert list(facts) == ["who", "where", "day", "time"]
-        assert all(value in row["prompt"] for value in facts.values())
-        assert facts["who"] not in train and facts["where"] not in train
+        assert all(value.lower() in row["prompt"].lower() for value in facts.values())
+        assert facts["who"] not in train and facts["where"].removeprefix("the ") not in train

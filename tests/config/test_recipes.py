@@ -48,7 +48,7 @@ def test_recipes_extend_each_other(config, write):
     write("recipes/mine.yaml", "defaults: [quickstart, {override /method: qlora}]\ntrain: {lr: 1e-6}")
     found = config("+recipe=mine")
     assert (found.train.lr, found.train.batch_size, found.method.name) == (1e-6, 3, "qlora")
-    assert found.data.path == str(RECIPES / "data/meetings_varied.jsonl")
+    assert found.data.path == str(RECIPES / "data/notes_train.jsonl")
 
 
 def test_a_circle_of_recipes_is_refused(refusal, write):
