@@ -1,4 +1,4 @@
-# The second step, after two_step_sft, whose run folder is the model. The pairs prefer the brief reply.
+# The second step. two_step_sft runs first, and its result is the model. The pairs prefer the brief reply.
 about:
   purpose: DPO makes the wordy replies of two_step_sft brief, on a CPU
   memory: 3 GB
@@ -7,7 +7,7 @@ defaults:
   - override /objective: dpo
 
 model:
-  name: ???
+  recipe: two_step_sft
 
 data:
   path: data/reply_pairs_train.jsonl

@@ -1,6 +1,4 @@
-# The first of two steps:
-#   ftpipe +recipe=two_step_sft output=runs/sft
-#   ftpipe +recipe=two_step_dpo model.name=runs/sft
+# The first of two steps. ftpipe +recipe=two_step_dpo runs both.
 # Two of three replies in the data are wordy, and the third is brief. It is model-written: scripts/make_recipe_data.py.
 about:
   purpose: SmolLM2 135M learns to confirm meetings, on a CPU; then two_step_dpo

@@ -48,3 +48,5 @@ class Job(Setup):
     seed: int
     # Without training there is no optimizer, and restoring reads the weights only.
     trains: bool = True
+    # The weights' digest, where the base is to stay in memory for the next trial.
+    kept_as: str | None = None

@@ -6,18 +6,23 @@ from typing import Any
 import yaml
 
 from ftpipe.commands.run import announced
-from ftpipe.config.compose import compose, for_hydra
+from ftpipe.config.compose import for_hydra
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.overrides import parse_overrides
+from ftpipe.config.schema import LINKS
+from ftpipe.config.sweep import first_trial
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.settings import nested, values_in_effect
 
 
 def show_config(app: HydraApp, options: Namespace) -> None:
     typed = parse_overrides(options.overrides, app.parser, sweep=False)
-    composed = compose(app, [each.line for each in typed if options.cfg == "job" or not each.is_for_hydra])
+    composed = first_trial(app, [each.line for each in typed if options.cfg == "job" or not each.is_for_hydra])
     announced(composed)
-    job = nested(values_in_effect(composed.config))
+    values = values_in_effect(composed.config)
+    if composed.link:
+        values |= {composed.link[0]: composed.link[1], LINKS[composed.link[0]]: None}
+    job = nested(values)
     # Hydra does not read recipes, so it is told which presets they picked.
     lines = [f"{group}={choice}" for group, choice in composed.choices.items()]
     kept = [each for each in typed if each.is_for_hydra or not each.parsed.is_delete()]

@@ -12,11 +12,13 @@ from typing import NoReturn
 
 from ftpipe.cli.arguments import Parser
 from ftpipe.cli.hydra_flags import show_config
+from ftpipe.commands.chain import as_far_as_finished
 from ftpipe.commands.run import announced, run_composed
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.recipes import recipe_names
 from ftpipe.config.schema import GROUPS
+from ftpipe.config.sweep import first_trial, holds_a_sweep
 from ftpipe.distributed.external import dismiss, external_ranks, follow, is_follower
 from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.models.quiet import quiet_libraries
@@ -139,16 +141,16 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
     elif inspecting:
         from ftpipe.cli.inspect import inspect
 
-        composed = compose(app, options.overrides)
+        *_, (composed, _) = as_far_as_finished(first_trial(app, options.overrides))
         if owns_process:
             _do_without_torch(composed.config)
         with quiet_libraries(verbose=composed.config.log_level == "debug"), explain_write_failures(Path.cwd()):
             inspect(composed, announced(composed), options.json)
-    elif options.multirun:
+    elif options.multirun or holds_a_sweep(app, options.overrides):
         return _sweep(options.overrides, app)
     else:
         composed = compose(app, options.overrides)
-        if owns_process and not composed.config.trains:
+        if owns_process and not (composed.config.trains or composed.earlier):
             _do_without_torch(composed.config)
         run_composed(composed)
     return 0

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.cli.arguments import byte_count, subcommand_parser
-from ftpipe.commands.plan import plan_run
+from ftpipe.commands.plan import plan_chain
 from ftpipe.commands.run import announced
-from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp, add_config_flags
+from ftpipe.config.sweep import first_trial
 from ftpipe.models.quiet import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import explain_write_failures
 from ftpipe.pipeline.reporting import count, duration, size
@@ -23,13 +23,18 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     add_config_flags(parser)
     options = parser.parse_intermixed_args(arguments)
-    composed = compose(HydraApp(options.config_dir, options.config_name), options.overrides)
+    composed = first_trial(HydraApp(options.config_dir, options.config_name), options.overrides)
     config, display = composed.config, announced(composed)
     quiet = quiet_libraries(verbose=config.log_level == "debug")
     with quiet, explain_write_failures(Path(config.cache or "")), fewer_collections():
-        plan = plan_run(composed, display, options.memory)
-    print(json.dumps(plan) if options.json else printable("\n".join(_lines(plan))), flush=True)
-    for warning in plan["warnings"]:
+        *earlier, last = plans = plan_chain(composed, display, options.memory)
+    texts = ["\n".join(_lines(plan)) for plan in plans]
+    if earlier:
+        texts = [
+            f"Run {at + 1} of {len(plans)} in the chain: {plans[at]['name']}\n{text}" for at, text in enumerate(texts)
+        ]
+    print(json.dumps({**last, "earlier": earlier}) if options.json else printable("\n\n".join(texts)), flush=True)
+    for warning in (each for plan in plans for each in plan["warnings"]):
         display.warn(warning)
     return 0
 

@@ -8,7 +8,7 @@ from ftpipe.cli.arguments import run_parser, subcommand_parser
 from ftpipe.commands.continuing import continue_run
 from ftpipe.commands.reopen import using
 from ftpipe.commands.runs import rank_runs
-from ftpipe.commands.share import share_run
+from ftpipe.commands.share import share as recipe_for
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.files import user_path
 from ftpipe.reports.console import Display, printable
@@ -32,9 +32,9 @@ def runs(arguments: list[str]) -> int:
 
 
 def share(arguments: list[str]) -> int:
-    parser = subcommand_parser("share", "Print a recipe that repeats a run on another machine, and checks that it did.")
-    parser.add_argument("run", metavar="RUN", help="a finished run's folder")
-    recipe, files = share_run(parser.parse_args(arguments).run)
+    parser = subcommand_parser("share", "Print a recipe that repeats a run or a sweep on another machine.")
+    parser.add_argument("run", metavar="RUN", help="a finished run's folder, or a sweep's")
+    recipe, files = recipe_for(parser.parse_args(arguments).run)
     # Bytes, so that a file is UTF-8 whatever the terminal's encoding.
     sys.stdout.buffer.write(recipe.encode())
     if files:

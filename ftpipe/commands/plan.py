@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.backends.support import check_supported, check_torch
+from ftpipe.commands.chain import as_far_as_finished
 from ftpipe.config.compose import Composed
 from ftpipe.data.rows.counts import Flag, count_flags, describe_drops
 from ftpipe.data.tokens.sequence import Row, TokenSequence
@@ -72,7 +73,24 @@ class _Sample:
         return np.resize([sum(map(len, row)) for row in self.rows], self.total)
 
 
-def plan_run(composed: Composed, reporter: Reporter, memory: int | None) -> dict[str, Any]:
+def plan_chain(composed: Composed, reporter: Reporter, memory: int | None) -> list[dict[str, Any]]:
+    """Plan each run of a chain, oldest first. One whose base is yet to be trained is judged by that base's base."""
+    plans: list[dict[str, Any]] = []
+    for own, is_real in as_far_as_finished(composed):
+        plan = {"name": own.name, **_plan_run(own, reporter, memory, is_real)}
+        if not is_real:
+            waiting = _stage("new", f"{plans[-1]['name']} runs first")
+            plan["stages"] |= {name: waiting for name in plan["stages"] if name not in ("prepare", "bound")}
+            has_key = own.is_under_output or not own.config.output
+            plan |= {
+                "model": f"the result of {plans[-1]['name']}",
+                "path": plan["path"][:-8] + "…" if has_key else plan["path"],
+            }
+        plans.append(plan)
+    return plans
+
+
+def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_its_model: bool) -> dict[str, Any]:
     context = without_idle_settings(Context(composed.config, reporter, dry_run=True), composed.inherited)
     config, device = context.config, context.device
     check_supported(device.kind, config.device, config.engine, config.method, config.train)
@@ -102,8 +120,8 @@ def plan_run(composed: Composed, reporter: Reporter, memory: int | None) -> dict
     lengths = rows.lengths()
     tokens = int(epochs * lengths.sum() + lengths[:rest].sum())
     task = train_task(context)
-    folder = folder_for(config, composed.name, task.key)
-    stages["train"], done = _training(context, task, folder, batches.steps)
+    folder = folder_for(config, composed.name, task.key, is_under_output=composed.is_under_output)
+    stages["train"], done = _training(context, task, folder, batches.steps) if has_its_model else (_stage("new", ""), 0)
     done = max(done, origin.state.step if origin else 0)
     stages["export"] = _export(context, task, tokenized)
     estimate = ResourceEstimate(context, rows, memory)

@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ftpipe.commands.chain import chain_of, check_chain, placed_beside
 from ftpipe.commands.reopen import guarded, with_parent_merged
 from ftpipe.config.compose import Composed, compose
 from ftpipe.config.hydra_app import HydraApp
@@ -15,12 +17,12 @@ from ftpipe.reports.summary import summary
 from ftpipe.runs.context import Context
 from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.preflight import check_machine, preflight
-from ftpipe.stages.run import run_stages
-from ftpipe.training.loop import OnStep
+from ftpipe.stages.run import ALONE, RunOptions, run_stages
+from ftpipe.training.loop import OnStep, Pause
 
 
 def run_once(overrides: Sequence[str], app: HydraApp | None = None, on_step: OnStep | None = None) -> dict[str, Any]:
-    return on_first_rank(lambda: run_composed(compose(app or HydraApp(), overrides), on_step=on_step))
+    return on_first_rank(lambda: run_composed(compose(app or HydraApp(), overrides), RunOptions(on_step=on_step)))
 
 
 def on_first_rank(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -43,11 +45,30 @@ def announced(composed: Composed, label: str = "") -> Display:
     return display
 
 
-def run_composed(
-    composed: Composed, *, in_sweep: bool = False, label: str = "", on_step: OnStep | None = None
-) -> dict[str, Any]:
+def run_composed(composed: Composed, options: RunOptions = ALONE) -> dict[str, Any]:
+    """Run the recipes that it depends on, and then itself. What is cached is skipped."""
+    if composed.config.sweep.halving and not options.is_trial:
+        Display(composed.config.log_level).warn("sweep.halving has no effect on a single run. It is for sweeps (-m).")
+    chain, display = chain_of(composed), Display(composed.config.log_level, label=options.label)
+    if chain[1:]:
+        with guarded(composed.config, Path(composed.config.output or "runs")):
+            check_chain(chain)
+    folder = ""
+    for number, each in enumerate(chain, 1):
+        own = each.earlier.then(folder) if each.earlier else each
+        if chain[1:]:
+            display.info(f"\nRun {number} of {len(chain)} in the chain: {each.name}")
+        if each is composed:
+            return _run(replace(own, name=composed.name, is_under_output=options.is_trial), options)
+        link = chain[number].earlier
+        as_base = RunOptions(label=options.label, pause=Pause(step=link.step) if link and link.step else None)
+        folder = _run(placed_beside(own, composed), as_base)["path"]
+    raise AssertionError("A chain ends with its own run.")
+
+
+def _run(composed: Composed, options: RunOptions) -> dict[str, Any]:
     started = time.perf_counter()
-    display = announced(composed, label)
+    display = announced(composed, options.label)
     with guarded(composed.config, Path(composed.config.output or "runs")):
         context = Context(composed.config, display)
         check_machine(context)
@@ -55,6 +76,8 @@ def run_composed(
         preflight(context)
         if composed.config.trains:
             context = with_parent_merged(context)
-        record = run_stages(context, composed.name, composed.command, in_sweep=in_sweep, on_step=on_step)
-    display.info(summary(record, composed.config, time.perf_counter() - started))
+        record = run_stages(context, composed.name, composed.command, options, is_under_output=composed.is_under_output)
+    if not options.pause:
+        is_earlier = composed.is_under_output and not options.is_trial
+        display.info(summary(record, composed.config, time.perf_counter() - started, is_brief=is_earlier))
     return record

@@ -39,6 +39,8 @@ def _runs_under(folder: Path, reporter: Reporter) -> Iterator[RunFiles]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         # Links are followed only to runs, so that none leads in a circle.
         linked = [path for name in folders if (path := Path(place, name)).is_symlink() and (path / RECORD).exists()]
+        # A sweep's `best` is one of the runs beside it.
+        linked = [path for path in linked if not path.resolve().is_relative_to(folder.resolve())]
         for path in [Path(place)] if RECORD in files else linked:
             record = read_json(path / RECORD)
             if record is None or ("train_key" in record and record.get("format") != FORMAT):

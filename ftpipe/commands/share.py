@@ -1,43 +1,103 @@
-"""Writing the recipe that repeats a run on another machine."""
+"""Writing the recipe that repeats a run, with those that it builds on, or a sweep, on another machine."""
 
-import shlex
+from typing import Any
 
+from ftpipe.config.schema import GROUPS, LINKS, SELECTORS, SETTINGS
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.settings import nested
+from ftpipe.pipeline.files import user_path
+from ftpipe.pipeline.settings import by_key, nested
 from ftpipe.runs.expectations import expectations_of
-from ftpipe.runs.recipe import local_files, recipe_of_run, recipe_text
-from ftpipe.runs.record import RunRecord
+from ftpipe.runs.recipe import local_files, recipe_of_run, recipe_text, relocate_files
 from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.settings import Config
+from ftpipe.runs.sweep_folder import sweep_in
+
+Flat = dict[str, Any]
 
 
-def share_run(name: str) -> tuple[str, list[str]]:
+def share(name: str) -> tuple[str, list[str]]:
     """Return the recipe's text, and the local files that must be sent with it."""
-    run = SavedRun.open(name)
-    if "training" not in run.record:
-        raise InputError(f"{run.path} has not finished training, so there is no result to expect. Finish it first.")
-    if run.export_folder != run.path:
-        raise InputError(f"A recipe repeats a whole run, not one step. Share {run.path} itself.")
-    recipe, record = recipe_of_run(run), run.record
-    opening = [f"Run this with: ftpipe +recipe=THIS_FILE (ftpipe {record['versions']['ftpipe']} or later)"]
-    if files := local_files(recipe):
+    if sweep := sweep_in(name):
+        runs = [SavedRun.open(str(user_path(name) / each)) for each in sweep["trials"]]
+        run, (tree, files) = runs[0], _of_sweep(sweep, runs)
+    else:
+        run = SavedRun.open(name)
+        if "training" not in run.record:
+            raise InputError(f"{run.path} has not finished training, so there is no result to expect. Finish it first.")
+        if run.export_folder != run.path:
+            raise InputError(f"A recipe repeats a whole run, not one step. Share {run.path} itself.")
+        recipe, files = _with_lineage(run)
+        tree = {**nested(recipe), "expect": expectations_of(run.record)}
+    opening = [f"Run this with: ftpipe +recipe=THIS_FILE (ftpipe {run.record['versions']['ftpipe']} or later)"]
+    if files:
         opening.append(f"It needs these beside it: {', '.join(files)}")
     if run.value("model.trust_remote_code"):
         opening.append("The model comes with code of its own. If you trust it, add model.trust_remote_code=true")
-    body = recipe_text({**nested(recipe), "expect": expectations_of(record)})
-    return _commented(opening) + body + _commented(_lineage(record)), files
-
-
-def _lineage(record: RunRecord) -> list[str]:
-    runs = record.get("lineage") or []
-    lines = ["", "It builds on these runs, oldest first. To make one, save its recipe here and run its command."]
-    for number, run in enumerate(runs, 1):
-        command = shlex.join(["ftpipe", f"+recipe={run['run']}.yaml", f"output={run['run']}"])
-        facts = f"{run['method']}, {run['objective']}, {run['steps']:,} steps, then {run['relation']}"
-        lines += ["", f"{number}. {run['run']} ({facts}): {command}"]
-        lines += [f"  {line}" for line in recipe_text(run["recipe"]).splitlines()]
-    return lines if runs else []
-
-
-def _commented(lines: list[str]) -> str:
     # A name with a line break in it must stay within the comment.
-    return "".join(f"# {part}".rstrip() + "\n" for line in lines for part in line.splitlines() or [""])
+    comments = "".join(f"# {part}".rstrip() + "\n" for line in opening for part in line.splitlines())
+    return comments + recipe_text(tree), files
+
+
+def _with_lineage(run: SavedRun) -> tuple[Flat, list[str]]:
+    """Return the run's recipe, in which each earlier run's stands in place of that run's folder."""
+    lineage = run.record.get("lineage") or []
+    recipes = [*(by_key(each["recipe"], Config) for each in lineage), recipe_of_run(run)]
+    contents = [*(each.get("data_fingerprint") for each in lineage), run.record["data_fingerprint"]]
+    is_on_a_run = False
+    for earlier, recipe in zip(lineage, recipes[1:], strict=True):
+        recipe.pop("train.continue_from", None)
+        if is_on_a_run := is_on_a_run or earlier["relation"] == "chained":
+            recipe.pop("model.name", None)
+    files = _apart(recipes, contents, [each["run"] for each in lineage])
+    for earlier, own, recipe in zip(lineage, recipes, recipes[1:], strict=False):
+        link = "model.recipe" if earlier["relation"] == "chained" else "train.continue_recipe"
+        is_kept_step = earlier.get("is_kept_step", _stops_short(earlier["steps"], own))
+        recipe[link] = {**nested(own), **({"step": earlier["steps"]} if is_kept_step else {})}
+    return recipes[-1], files
+
+
+def _stops_short(steps: int, recipe: Flat) -> bool:
+    """Tell a kept step from a run's result in a lineage of release 6b36cf5, which does not say."""
+    runs_to_its_end = recipe.get("train.result") == "last" and not recipe.get("train.early_stopping")
+    return runs_to_its_end and steps < recipe.get("train.max_steps", 0)
+
+
+def _apart(recipes: list[Flat], contents: list[Any], runs: list[str]) -> list[str]:
+    """List the files. Where an earlier run's data has a later one's name and other content, it goes under the run's."""
+    files: dict[str, Any] = {}
+    for recipe, content, run in reversed([*zip(recipes, contents, [*runs, ""], strict=True)]):
+        own = local_files({"data.path": recipe.get("data.path")})
+        if content and any(files.get(name) not in (None, content) for name in own):
+            relocate_files(recipe, run)
+        files = {name: content if name in own else None for name in local_files(recipe)} | files
+    return list(files)
+
+
+def _of_sweep(sweep: dict[str, Any], runs: list[SavedRun]) -> tuple[dict[str, Any], list[str]]:
+    """Return what the trials have in common, and what is swept. A default that follows from that is left to follow."""
+    recipes, files = zip(*map(_with_lineage, runs), strict=True)
+    params: dict[str, Any] = {}
+    for key, written in sweep["params"].items():
+        selector = next((each for each in SELECTORS if each.startswith(f"{key}.")), key)
+        if selector not in SETTINGS or not SETTINGS[selector].rules.in_recipes or key in LINKS:
+            raise InputError(
+                f"This sweep varies {key}, which a shared recipe cannot hold, since it has the values that result. "
+                "Sweep the settings themselves, or share one trial."
+            )
+        # As the recipes name them: a file without its folder.
+        tried = list({str(each[selector]): each[selector] for each in recipes if selector in each}.values())
+        is_file = key not in GROUPS and any(local_files({key: each}) for each in tried)
+        params[key] = tried if is_file else written
+    keys = dict.fromkeys(key for each in recipes for key in each)
+    values = {key: [each[key] for each in recipes if key in each] for key in keys}
+    common = {key: own[0] for key, own in values.items() if own.count(own[0]) == len(own) and key not in params}
+    # One model's revision is not another's.
+    common = {
+        key: value
+        for key, value in common.items()
+        if SETTINGS[key].rules.describes not in params or len(values[key]) == len(recipes)
+    }
+    sweeper = {"params": params, **({"n_trials": sweep["n_trials"]} if sweep["is_search"] else {})}
+    tree = {"defaults": [{"override /hydra/sweeper": "search"}]} if sweep["is_search"] else {}
+    tree |= nested(common | ({"sweep.halving": sweep["halving"]} if sweep["halving"] else {}))
+    return {**tree, "hydra": {"sweeper": sweeper}}, list(dict.fromkeys(name for own in files for name in own))

@@ -1,6 +1,7 @@
 """`ftpipe -m`: launching the trials, and collecting their results."""
 
 import logging
+import os
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
@@ -9,15 +10,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from ftpipe.backends.kept import forget_base
+from ftpipe.commands.halving import halve
 from ftpipe.commands.trial import Result, Trial
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.sweep import plan_sweep
+from ftpipe.config.sweep import Sweep, plan_sweep
 from ftpipe.pipeline.errors import FtpipeError, Interrupted, explain_write_failures
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import count
 from ftpipe.reports.console import Display
 from ftpipe.reports.ranking import Ranking
 from ftpipe.reports.reading import RunFiles
+from ftpipe.runs.sweep_folder import record_sweep
 from ftpipe.training.loop import OnStep
 
 
@@ -28,13 +32,16 @@ def run_sweep(
     sweep, display = plan_sweep(app, overrides), Display()
     if logs := sweep.launcher.logs:
         display.info(f"Submitting {count(sweep.size, 'job')} and waiting. The logs are in {logs}")
-    with _explain_lost_jobs(logs) if logs else _explain_lost_processes(), _quiet_search():
+    with _explain_lost_jobs(logs) if logs else _explain_lost_processes(), _quiet_plugins():
         if logs:
             logs.parent.mkdir(parents=True, exist_ok=True)
         # Other nodes reach the logs' folder.
         with tempfile.TemporaryDirectory(dir=logs and logs.parent) as scratch:
-            results = app.sweep(sweep.lines, Trial(app, sweep, Path.cwd(), Path(scratch), on_step))
-            results += [Result(**read_json(path) or {}) for path in sorted(Path(scratch).glob("*.json"))]
+            trial = Trial(app, sweep, Path.cwd(), Path(scratch), on_step)
+            try:
+                results = _launched(trial, display)
+            finally:
+                forget_base()
     runs = [
         replace(
             RunFiles.read(Path(result.path)),
@@ -49,16 +56,48 @@ def run_sweep(
         if result.status:
             display.error(f"{result.title} {result.error}")
         elif logs:
-            display.info(f"{result.title} done in {result.path}.")
-    return results, Ranking(runs, sweep.folder) if runs else None
+            display.info(f"{result.title} {result.record['status']} in {result.path}.")
+    ranking = Ranking(runs, sweep.folder) if runs else None
+    if ranking:
+        _leave_record(sweep, ranking, display)
+    return results, ranking
+
+
+def _launched(trial: Trial, display: Display) -> list[Result]:
+    app, sweep = trial.app, trial.sweep
+
+    def launch(numbers: Sequence[int], share: float | None) -> list[Result]:
+        # Hydra's launcher runs any choice of trials as a sweep over their numbers.
+        return app.sweep([f"++trial={','.join(map(str, numbers))}", *sweep.launcher_lines], replace(trial, share=share))
+
+    if sweep.halving:
+        return halve(sweep.size, sweep.halving, launch, display)
+    results = app.sweep(sweep.lines, trial)
+    return results + [Result(**read_json(path) or {}) for path in sorted(trial.scratch.glob("*.json"))]
+
+
+def _leave_record(sweep: Sweep, ranking: Ranking, display: Display) -> None:
+    record = {
+        "params": sweep.params,
+        "is_search": sweep.is_search,
+        "n_trials": sweep.size,
+        "halving": sweep.halving,
+        # Best first.
+        "trials": list(dict.fromkeys(os.path.relpath(run.path, sweep.folder) for run in ranking.runs)),
+    }
+    with explain_write_failures(sweep.folder):
+        if link := record_sweep(sweep.folder, record, ranking.best.path if ranking.best else None, display):
+            display.info(f"The best trial is linked as {link}.")
 
 
 @contextmanager
-def _quiet_search() -> Iterator[None]:
+def _quiet_plugins() -> Iterator[None]:
     """Silence Optuna, which announces its study and warns of its own deprecations."""
     logger = logging.getLogger("optuna.storages._in_memory")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="optuna")
+        # joblib replaces a worker that has grown, as one does by loading a model, and calls that a leak.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs")
         usual, logger.disabled = logger.disabled, True
         try:
             yield

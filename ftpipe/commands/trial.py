@@ -18,9 +18,10 @@ from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import write_json
 from ftpipe.pipeline.settings import value_of
 from ftpipe.reports.console import Display
-from ftpipe.reports.reading import RunFiles
+from ftpipe.reports.reading import RunFiles, standing_of
 from ftpipe.runs.folder import CONFIG
-from ftpipe.training.loop import OnStep
+from ftpipe.stages.run import RunOptions
+from ftpipe.training.loop import OnStep, Pause
 
 _EXPORT_VARIANTS = ("export.quantization", "export.precision")
 
@@ -40,8 +41,17 @@ class Result:
 
     def __float__(self) -> float:
         """Return what Optuna minimizes."""
+        return self.standing[0]
+
+    @property
+    def paused(self) -> dict[str, Any] | None:
+        """Return its step and its held-out figures in a round of halving."""
+        return self.record.get("paused")
+
+    @property
+    def standing(self) -> tuple[float, float]:
         run = RunFiles(Path(), self.record, [], self.config_text)
-        return run.standing(by_score=run.is_selected_by_score)[0]
+        return standing_of(self.paused or run.held_out("after"), by_score=run.is_selected_by_score)
 
 
 @dataclass(frozen=True)
@@ -53,17 +63,22 @@ class Trial:
     # Where parallel trials agree on their shares, and those of a search leave their results.
     scratch: Path
     on_step: OnStep | None = None
+    # In a round of halving, the share of its steps at which it pauses.
+    share: float | None = None
 
     def __call__(self, number: int, lines: list[str]) -> Result:
+        if self.sweep.halving:
+            number = int(lines[0].partition("=")[2])
+            lines = self.sweep.trials[number]
         typed = parse_overrides(lines, self.app.parser, sweep=False)
-        swept = {each.key: each.value for each in typed if each.key in self.sweep.swept_keys}
+        swept = {each.key: each.value for each in typed if each.key in self.sweep.params}
         result = replace(self._run(number, lines), swept=swept)
         if self.sweep.is_search:
             write_json(self.scratch / f"{number:08}.json", asdict(result))
         return result
 
     def _run(self, number: int, lines: list[str]) -> Result:
-        swept = [line.lstrip("+") for line in lines if line.lstrip("+").partition("=")[0] in self.sweep.swept_keys]
+        swept = [line.lstrip("+") for line in lines if line.lstrip("+").partition("=")[0] in self.sweep.params]
         title = " ".join([f"Trial {number + 1} of {self.sweep.size}:", *swept])
         launcher = self.sweep.launcher
         is_job, label = launcher.logs is not None, f"[{number + 1}] " if launcher.at_once > 1 else ""
@@ -74,15 +89,11 @@ class Trial:
             )
             Display(label=label).info(f"\n{title}{share}")
             os.chdir(self.folder)
-            composed = compose(self.app, lines, self.sweep.excused)
+            composed = compose(self.app, lines, self.sweep.excused, of_recipe=self.sweep.of_recipe)
             # These trials train alike, and would write their different exports to one file.
-            variants = [str(value_of(composed.config, key)) for key in _EXPORT_VARIANTS if key in self.sweep.swept_keys]
-            return run_composed(
-                replace(composed, name="-".join([composed.name, *variants])),
-                in_sweep=True,
-                label=label,
-                on_step=self.on_step,
-            )
+            variants = [str(value_of(composed.config, key)) for key in _EXPORT_VARIANTS if key in self.sweep.params]
+            options = RunOptions(True, label, self.on_step, Pause(self.share) if self.share else None)
+            return run_composed(replace(composed, name="-".join([composed.name, *variants])), options)
 
         try:
             if is_job:

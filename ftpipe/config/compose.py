@@ -2,22 +2,25 @@
 
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.layers import Layer, Merged
+from ftpipe.config.links import handed_down, link_of, linked_in, stand_in_for, vars_of
 from ftpipe.config.overrides import COMMAND_LINE, Typed, parse_overrides
-from ftpipe.config.recipe_limits import PATH_KEYS, VAR, check_filled_in, check_vars_of_recipes
-from ftpipe.config.recipes import anchored
+from ftpipe.config.recipe_limits import PATH_KEYS, VAR, check_filled_in, check_vars_of_recipes, refuse_interpolations
+from ftpipe.config.recipe_sweeps import open_sweep, varies
+from ftpipe.config.recipes import Linked, anchored, fill
 from ftpipe.config.saved import parent_layer
 from ftpipe.config.schema import (
     GROUPS,
+    LINKS,
     MAPPINGS,
     SECTIONS,
     SETTINGS,
@@ -30,7 +33,11 @@ from ftpipe.config.schema import (
 from ftpipe.config.validate import completed
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean, first_line
 from ftpipe.pipeline.settings import nested
+from ftpipe.runs.recipe import escaped
+from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
+
+_UNLINKED = Linked("run", [], (), None)
 
 
 @dataclass(frozen=True)
@@ -45,14 +52,92 @@ class Composed:
     choices: dict[str, str]
     # The settings that were made before the data was chosen, with their origins. They yield if it rules them out.
     inherited: dict[str, str]
+    vars_used: set[str]
+    # With an earlier recipe, `config` has a stand-in for the model, which serves to plan and check it, not to train.
+    earlier: "Earlier | None" = None
+    # The setting that names that recipe, and its value.
+    link: tuple[str, Any] | None = None
+    # `output` is the parent of its folder, as for a sweep's trials and a chain's earlier runs.
+    is_under_output: bool = False
 
 
-def compose(app: HydraApp, lines: Sequence[str], excused: Collection[str] = (), base: Layer | None = None) -> Composed:
+class Earlier(NamedTuple):
+    """The recipe that must have run first."""
+
+    composed: Composed
+    # The step whose checkpoint is wanted, if not its result.
+    step: int | None
+    # Given that run's folder, returns the later run with its real model.
+    then: Callable[[str], Composed]
+
+
+@dataclass(frozen=True)
+class _Request:
+    app: HydraApp
+    lines: Sequence[str]
+    excused: Collection[str] = ()
+    base: Layer | None = None
+    of_recipe: Collection[str] = ()
+    # For an earlier recipe of a chain: its layers, and the vars of those after it.
+    linked: Linked = _UNLINKED
+    later_vars: Sequence[Layer] = ()
+
+
+def compose(
+    app: HydraApp,
+    lines: Sequence[str],
+    excused: Collection[str] = (),
+    base: Layer | None = None,
+    of_recipe: Collection[str] = (),
+) -> Composed:
     """Build and check the config that these overrides describe, over `base` if there is one.
 
     `excused` names typed settings that may be without effect here, since they apply to another trial of a sweep.
+    `of_recipe` names those whose values a recipe's sweep has picked, and the user has not typed.
     """
-    merged, name = merge(app, lines, base)
+    return _composed(_Request(app, lines, excused, base, of_recipe))
+
+
+def _composed(request: _Request) -> Composed:
+    merged, name = _merged(request)
+    typed = parse_overrides(request.lines, request.app.parser, sweep=False)
+    if not (link := linked_in(merged, typed)):
+        return _checked(request, merged, name)
+    key, held = link
+    linked = request.app.recipes.load_linked(key, held.value, held.layer, request.linked.later)
+    lines, shared = handed_down(typed, key)
+    later_vars = vars_of(merged)
+    shared |= {var for layer in later_vars for var in layer.values}
+    shared |= {each.removeprefix(f"{key}.") for each in request.excused if link_of(each)}
+    linked = linked._replace(name=linked.name or f"before-{name.removeprefix('before-')}")
+    earlier = _composed(_Request(request.app, lines, shared, None, (), linked, later_vars))
+    request = replace(request, excused={*request.excused, *earlier.vars_used})
+
+    def given(values: dict[str, Any], inherited: Layer | None = None) -> Composed:
+        own = _checked(request, *_merged(request, {**values, key: None}, inherited))
+        return replace(own, vars_used={*own.vars_used, *earlier.vars_used})
+
+    def then(folder: str) -> Composed:
+        run = folder + (f"@{linked.step}" if linked.step else "")
+        base = {"model.name": escaped(SavedRun.open(folder).model_name)} if takes_its_base else {}
+        return given({**base, LINKS[key]: escaped(run)})
+
+    stand_in = stand_in_for(earlier.config, f"in the recipe {earlier.name}")
+    model = {each: stand_in.values.pop(each, None) for each in ("model.name", "model.revision")}
+    # A run that continues a chained one has that run's base.
+    takes_its_base = LINKS[key] != "model.name" and not (
+        "model.name" in merged.values and merged.values["model.name"].depth
+    )
+    if LINKS[key] == "model.name" and merged.get("model.revision"):
+        raise InputError(
+            f"model.revision has no effect on the result of {key}. Remove it, or set {key}.model.revision."
+        )
+    planned = given(model, stand_in) if LINKS[key] == "model.name" or takes_its_base else given({})
+    return replace(planned, earlier=Earlier(earlier, linked.step, then), link=(key, held.value))
+
+
+def _checked(request: _Request, merged: Merged, name: str) -> Composed:
+    app, lines, excused = request.app, request.lines, request.excused
     merged.drop_inapplicable(excused)
     _check_vars(merged, excused)
     check_vars_of_recipes(merged)
@@ -68,43 +153,76 @@ def compose(app: HydraApp, lines: Sequence[str], excused: Collection[str] = (), 
     sections = {name: kind(**tree.pop(name, {})) for name, kind in get_type_hints(Config).items() if name in SECTIONS}
     # A sweep forces its keys in with ++, and carries settings that only other trials have a use for.
     typed = [line[1:] if line.startswith("++recipe=") else line.removeprefix("++") for line in lines]
-    idle = {key for key in excused if key not in merged.values}
+    idle = {key for key in excused if key not in merged.values and key in SETTINGS}
     command = ["ftpipe", *app.flags, *(line for line in typed if line.partition("=")[0] not in idle)]
     expect = sections["expect"]
     if expect.band is not None and expect.eval_loss is None and expect.train_loss is None:
         raise InputError("expect.band has no effect without expect.eval_loss or expect.train_loss. Remove it.")
     config = completed(Config(**sections, **tree))
-    return Composed(config, name, merged.notes, shlex.join(command), merged.choices, merged.older_than_the_data())
+    inherited, used = merged.older_than_the_data(), set(vars_used(merged))
+    return Composed(config, name, merged.notes, shlex.join(command), merged.choices, inherited, used)
 
 
-def merge(app: HydraApp, lines: Sequence[str], base: Layer | None = None) -> tuple[Merged, str]:
-    typed = parse_overrides(lines, app.parser, sweep=False)
-    # What a saved run expected was about that run.
-    inherited = {key: value for key, value in base.values.items() if not key.startswith("expect.")} if base else {}
-    layers = [replace(base, values=inherited)] if base else []
-    name = "run"
+def merge(app: HydraApp, lines: Sequence[str], of_recipe: Collection[str] = ()) -> Merged:
+    return _merged(_Request(app, lines, of_recipe=of_recipe))[0]
+
+
+def recipes_in(app: HydraApp, typed: Sequence[Typed]) -> tuple[str | None, list[Layer]]:
+    """Return the name of the last recipe that is typed, and the layers of all."""
+    name, layers = None, []
     for override in typed:
         if override.key == "recipe":
             for wanted in override.value if isinstance(override.value, list) else [override.value]:
                 name, found = app.recipes.load(str(wanted))
                 layers += found
+    return name, layers
+
+
+def _merged(request: _Request, result: dict[str, Any] | None = None, parent: Layer | None = None) -> tuple[Merged, str]:
+    """Merge the layers. `result` holds the values that an earlier recipe's run gives, and `parent` its format."""
+    app, base = request.app, request.base
+    typed = [each for each in parse_overrides(request.lines, app.parser, sweep=False) if not link_of(each.key)]
+    # What a saved run expected was about that run.
+    inherited = {key: value for key, value in base.values.items() if not key.startswith("expect.")} if base else {}
+    name, recipes = recipes_in(app, typed)
     own_groups = [override for override in typed if _is_own_group(app, override)]
-    layers.append(_command_line([o for o in typed if o.key != "recipe" and o not in own_groups]))
+    own = [each for each in typed if each.key not in ("recipe", *request.of_recipe) and each not in own_groups]
+    layers = [*([replace(base, values=inherited)] if base else []), *request.linked.layers, *recipes]
+    layers += [*request.later_vars, _command_line(own)]
+    layers[-1:-1] = _picked(layers, [each for each in typed if each.key in request.of_recipe])
     defaults, *layers = _with_presets(app, layers, [override.line for override in own_groups])
-    merged = Merged([defaults, *layers])
+    merged = Merged([defaults, *layers], result)
     # A saved run has all that it took from its parent among its own settings.
-    if not base and (parent := parent_layer(merged.get("model.name"))):
+    if not base and (parents := [parent] if parent else parent_layer(merged.get("model.name"))):
         # The user's own entries start a new mapping.
-        for mapping in {key.rpartition(".")[0] for key in merged.values} & {"data.columns", "data.filter"}:
-            parent[0].values.pop(mapping, None)
-        merged = Merged([defaults, *parent, *layers])
-    return merged, name
+        mappings = {key.rpartition(".")[0] for key in merged.values} & {"data.columns", "data.filter"}
+        values = {key: value for key, value in parents[0].values.items() if key not in mappings}
+        merged = Merged([defaults, replace(parents[0], values=values), *layers], result)
+    return merged, name or request.linked.name
+
+
+def _picked(layers: list[Layer], picks: list[Typed]) -> list[Layer]:
+    """Return a trial's values as layers of the recipes that sweep them, and refuse a sweep that nothing picks from."""
+    swept, picked = open_sweep(layers), []
+    for each in picks:
+        if each.key in swept:
+            layer = replace(swept.pop(each.key)[1], values={}, choices={}, sweep={})
+            refuse_interpolations(each.value, layer.origin, each.key)
+            fill(layer, {each.key: each.value})
+            picked.append(layer)
+    if keys := varies(swept):
+        raise InputError(
+            f"{', '.join(keys)} ({swept[keys[0]][1].origin}) is swept, and here one run is needed. "
+            "Give it one value or, from Python, call ftpipe.sweep."
+        )
+    return picked
 
 
 def settled(app: HydraApp, lines: Sequence[str], key: str) -> Any:
     """Return one setting that no recipe can give, before the rest is complete. Swept values are left out."""
     typed = [each for each in parse_overrides(lines, app.parser, sweep=True) if not each.is_for_hydra]
-    merged, _ = merge(app, [each.line for each in typed if not each.parsed.is_sweep_override()])
+    # No recipe can set it, and one with a sweep cannot be merged yet.
+    merged = merge(app, [each.line for each in typed if each.key != "recipe" and not each.parsed.is_sweep_override()])
     merged.values = {name: held for name, held in merged.values.items() if name == key or name.startswith("vars.")}
     return _resolve(merged).get(key)
 

@@ -4,8 +4,9 @@ from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 from ftpipe.config import CONF
+from ftpipe.config.recipe_sweeps import SWEEPER, SWEEPERS
 from ftpipe.config.recipe_text import ABOUT
-from ftpipe.config.schema import GROUPS, SECTIONS, SETTINGS, alternatives
+from ftpipe.config.schema import GROUPS, LINKS, SECTIONS, SETTINGS, alternatives
 from ftpipe.data.settings import COLUMN_ROLES, SOURCE_KEYS
 from ftpipe.pipeline.settings import Setting
 
@@ -15,6 +16,11 @@ _TEXT = {"type": "string"}
 # A required value, a var, and a number such as 1e-4, which YAML 1.1 reads as text.
 _OPEN = {"type": "string", "pattern": r"^\?\?\?$|\$\{vars\.\w+\}"}
 _EXPONENT = {"type": "string", "pattern": r"^[0-9.]+[eE][-+]?[0-9]+$"}
+_SWEEPER: dict[str, Any] = {
+    "params": {"description": "Each swept key's values: a list, or as typed after -m.", "type": "object"},
+    "n_trials": {"type": "integer", "minimum": 1},
+}
+_SWEEPERS = {f"{verb}/{SWEEPER}": {"enum": list(SWEEPERS)} for verb in ("override ", "")}
 
 
 def recipe_schema() -> Schema:
@@ -23,8 +29,11 @@ def recipe_schema() -> Schema:
         "defaults": {
             "description": "Recipes to extend, and presets to pick.",
             "type": "array",
-            "items": {"anyOf": [_TEXT, _closed({name: _preset(group) for name, group in _picks().items()})]},
+            "items": {
+                "anyOf": [_TEXT, _closed({name: _preset(group) for name, group in _picks().items()} | _SWEEPERS)]
+            },
         },
+        "hydra": _closed({"mode": {"enum": ["MULTIRUN"]}, "sweeper": _closed(_SWEEPER)}),
         "about": _closed({name: {"description": meaning, **_TEXT} for name, meaning in ABOUT.items()}),
     }
     for key, declared in allowed.items():
@@ -74,7 +83,7 @@ def _options(annotation: Any, declared: Setting) -> list[Schema]:
     columns = _closed(dict.fromkeys(COLUMN_ROLES, _TEXT))
     source = {**dict.fromkeys(SOURCE_KEYS, _TEXT), "weight": {"type": "number"}, "columns": columns}
     mappings = {"data.columns": columns} | {
-        key: {"type": "object"} for key in ("vars", "data.template_args", "data.filter")
+        key: {"type": "object"} for key in ("vars", "data.template_args", "data.filter", *LINKS)
     }
     for option in alternatives(annotation):
         if get_origin(option) is Literal:

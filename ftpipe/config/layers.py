@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ftpipe.config.schema import MAPPINGS, SELECTORS, SETTINGS, shown
+from ftpipe.config.schema import LINKS, MAPPINGS, SELECTORS, SETTINGS, shown
 from ftpipe.exporters.format import missing_format, with_implied
 from ftpipe.methods.table import METHODS
 from ftpipe.pipeline.errors import InputError
@@ -27,6 +27,10 @@ class Layer:
     from_url: bool = False
     # Its model and data cannot be replaced, only moved, so what describes them goes on applying.
     has_fixed_inputs: bool = False
+    # A recipe's file or URL. An inline one has that of the recipe around it.
+    place: Path | str | None = None
+    # What a recipe sweeps: each key's values, in Hydra's grammar.
+    sweep: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,15 @@ class Idle:
 
 
 class Merged:
-    def __init__(self, layers: list[Layer]) -> None:
+    def __init__(self, layers: list[Layer], result: dict[str, Any] | None = None) -> None:
         self.values: dict[str, Value] = {}
         self.notes: list[str] = []
         self.choices = {group: choice for layer in layers for group, choice in layer.choices.items()}
         for depth, layer in enumerate(layers):
             self._apply(layer, depth)
+        # What an earlier recipe's run gives is no change of mind, so it drops nothing.
+        for key, value in (result or {}).items():
+            self.values[key] = Value(value, Layer("by the earlier recipe"), len(layers))
 
     def get(self, key: str) -> Any:
         return self.values[key].value if key in self.values else SETTINGS[key].default
@@ -123,6 +130,7 @@ class Merged:
             for key, value in layer.values.items()
             if key in SETTINGS and self.get(key) not in (None, "", "???", value)
         }
+        changed |= {LINKS[key] for key in LINKS if layer.values.get(key)}
         for key, inherited in list(self.values.items()):
             declared = SETTINGS[key if key in SETTINGS else key.rpartition(".")[0]]
             subject = None if inherited.layer.has_fixed_inputs else declared.rules.describes
@@ -135,10 +143,11 @@ class Merged:
                 self._drop(key, "a recipe changed model.revision")
         for key, value in layer.values.items():
             rival = SETTINGS[key].rules.excludes if key in SETTINGS else None
-            if rival and value is not None and self.get(rival) is not None:
+            if rival in self.values and value is not None and self.get(rival) is not None:
                 if layer.values.get(rival) is not None:
                     raise InputError(f"{key} and {rival} are both set {layer.origin}. Keep one of them.")
-                self._drop(rival, f"{key} replaces it")
+                # The default model is no choice of the user's.
+                self._drop(rival, f"{key} replaces it", is_told=key not in LINKS or self.values[rival].depth > 0)
             self._set(key, Value(value, layer, depth))
 
     def _moves_the_revision(self, layer: Layer) -> bool:
@@ -153,9 +162,10 @@ class Merged:
     def _is_older(self, key: str, than: str) -> bool:
         return than in self.values and self.values[key].depth < self.values[than].depth
 
-    def _drop(self, key: str, why: str) -> None:
+    def _drop(self, key: str, why: str, *, is_told: bool = True) -> None:
         dropped = self.values.pop(key)
-        self.notes.append(f"Dropped {key}={shown(dropped.value)} (set {dropped.origin}): {why}.")
+        value = "" if key in LINKS and isinstance(dropped.value, dict) else f"={shown(dropped.value)}"
+        self.notes += [f"Dropped {key}{value} (set {dropped.origin}): {why}."] * is_told
 
 
 def _as_typed(key: str) -> str:

@@ -1,7 +1,9 @@
 """Reading the command line with Hydra's grammar, and as plain text where a user would expect that."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike, fspath
 from typing import Any
 
@@ -10,12 +12,13 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from ftpipe.config.other_trainers import equivalent_of
-from ftpipe.config.schema import setting_for, shown, takes_text
+from ftpipe.config.schema import LINKS, setting_for, shown, takes_text
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.runs.recipe import escaped
 
 COMMAND_LINE = "on the command line"
-_TAKE_PATHS = ("data.path", "data.eval_path", "recipe")
+_TAKE_PATHS = ("data.path", "data.eval_path", "recipe", *LINKS)
+_THROUGH_LINKS = re.compile(rf"([+~]*)((?:(?:{'|'.join(map(re.escape, LINKS))})\.)+)")
 _KEEP_THEIR_TYPE = ("data.filter.", "data.template_args.")
 
 
@@ -36,23 +39,24 @@ class Typed:
 
 
 def parse_overrides(lines: Sequence[str], parser: OverridesParser, *, sweep: bool) -> list[Typed]:
-    return [_parse(line, parser, sweep) for line in lines]
+    return [_parse_linked(line, parser, sweep) for line in lines]
 
 
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def literal(value: Any) -> str:
-    """Return a Python value in Hydra's grammar. Text stays text, whatever it holds."""
+def literal(value: Any, *, escapes: bool = True) -> str:
+    """Return a Python value in Hydra's grammar. Text stays text, whatever it holds, if it `escapes` interpolations."""
+    inner = partial(literal, escapes=escapes)
     if isinstance(value, Mapping):
-        return "{" + ",".join(f"{name}:{literal(item)}" for name, item in value.items()) + "}"
+        return "{" + ",".join(f"{name}:{inner(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(literal, value))}]"
+        return f"[{','.join(map(inner, value))}]"
     if isinstance(value, str | PathLike):
-        return quoted(escaped(fspath(value)))
+        return quoted(escaped(fspath(value)) if escapes else fspath(value))
     # NumPy's numbers and arrays.
-    return literal(value.tolist()) if hasattr(value, "tolist") else shown(value)
+    return inner(value.tolist()) if hasattr(value, "tolist") else shown(value)
 
 
 def requoted(line: str) -> str:
@@ -60,6 +64,15 @@ def requoted(line: str) -> str:
     if "\\" not in line or not isinstance(value := OverridesParser.create().parse_override(line).value(), str):
         return line
     return f"{line.partition('=')[0]}={quoted(value)}"
+
+
+def _parse_linked(line: str, parser: OverridesParser, sweep: bool) -> Typed:
+    """Read an override of an earlier recipe, such as model.recipe.data.system=..., as that recipe's own would be."""
+    if not (match := _THROUGH_LINKS.match(line)):
+        return _parse(line, parser, sweep)
+    own = _parse(match[1] + line[match.end() :], parser, sweep)
+    whole = match[0] + own.line.lstrip("+~")
+    return Typed(match[2] + own.key, whole, parser.parse_override(whole))
 
 
 def _parse(line: str, parser: OverridesParser, sweep: bool) -> Typed:

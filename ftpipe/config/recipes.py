@@ -1,13 +1,15 @@
 """Finding recipes, and making layers of them and of those that they extend."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ftpipe.config import RECIPES
 from ftpipe.config.layers import Layer
 from ftpipe.config.recipe_limits import PATH_KEYS, as_typed, refuse_interpolations, refuse_local_files, refuse_reserved
+from ftpipe.config.recipe_sweeps import SWEEPER, SWEEPERS, take_sweep
 from ftpipe.config.recipe_text import checked_about, parse_recipe
 from ftpipe.config.recipe_urls import MAX_BYTES, Fetched, fetch, is_url, linked_from, name_in, without_secrets
 from ftpipe.config.schema import GROUPS, flatten, refuse_faults, shown
@@ -18,7 +20,7 @@ from ftpipe.pipeline.files import user_path
 
 _SUFFIXES = (".yaml", ".yml")
 # A server could make up new parents without end.
-_MOST_RECIPES = 32
+_MOST_RECIPES, _LONGEST_CHAIN = 32, 12
 # A recipe's file, or its URL.
 Place = Path | str
 
@@ -54,6 +56,16 @@ def read_recipe(path: Path) -> bytes:
         raise InputError(f"Cannot read the recipe {path}: {first_line(error)}.") from None
 
 
+class Linked(NamedTuple):
+    # Empty for an inline recipe.
+    name: str
+    layers: list[Layer]
+    # The chain's recipes so far, the latest first.
+    later: tuple[Place, ...]
+    # The step whose checkpoint is wanted, if not the run's result.
+    step: int | None
+
+
 @dataclass
 class Recipes:
     folders: Sequence[Path]
@@ -63,11 +75,34 @@ class Recipes:
     def load(self, wanted: str) -> tuple[str, list[Layer]]:
         """Return the recipe's name, and its layers: those of the recipes that it extends, then its own."""
         self._loaded = 0
-        place = wanted if is_url(wanted) else find_recipe(wanted, self.folders)
-        layers = self._layers(place, ())
-        return place.stem if isinstance(place, Path) else name_in(place), layers
+        place = self._named_by(wanted, Layer(""), "")
+        return _name_of(place), self._layers(place, ())
 
-    def _layers(self, place: Place, extending: tuple[Place, ...]) -> list[Layer]:
+    def load_linked(self, key: str, wanted: Any, by: Layer, later: tuple[Place, ...]) -> Linked:
+        """Load the recipe that a setting names or holds. It has no more rights than the layer that set it."""
+        self._loaded = 0
+        if len(later) > _LONGEST_CHAIN:
+            raise InputError(f"{key} ({by.origin}) makes a circle, or a chain of over {_LONGEST_CHAIN} recipes.")
+        if isinstance(wanted, dict):
+            tree, where = deepcopy(wanted), f"{by.origin.partition(', under ')[0]}, under {key}"
+            if (step := tree.pop("step", None)) is not None and (type(step) is not int or step < 1):
+                raise InputError(f"step ({where}) must be a whole number above 0.")
+            own = Layer(
+                where,
+                is_recipe=True,
+                folder=by.folder or (None if by.from_url else Path()),
+                from_url=by.from_url,
+                place=by.place,
+            )
+            return Linked("", self._of_tree(tree, own, ()), (*later, where), step)
+        if not isinstance(wanted, str):
+            raise InputError(f"{key}={shown(wanted)} ({by.origin}) must be a recipe's name or path, or its settings.")
+        if (place := self._named_by(wanted, by, key)) in later:
+            names = map(_name_of, [*later[later.index(place) :], place])
+            raise InputError(f"Recipes depend on each other in a circle: {' → '.join(names)}.")
+        return Linked(_name_of(place), self._layers(place, (), by.from_url), (*later, place), None)
+
+    def _layers(self, place: Place, extending: tuple[Place, ...], from_url: bool = False) -> list[Layer]:
         chain = (*extending, place)
         if place in extending:
             names = (each.name if isinstance(each, Path) else without_secrets(each) for each in chain)
@@ -78,31 +113,39 @@ class Recipes:
         if isinstance(place, str) and place not in self._fetched:
             self._fetched[place] = fetch(place)
         content = read_recipe(place) if isinstance(place, Path) else self._fetched[place].content
-        tree = parse_recipe(content, _label(place))
         own = Layer(
             f"in recipe {_label(place)}",
             is_recipe=True,
             folder=place.parent if isinstance(place, Path) else None,
-            from_url=isinstance(chain[0], str),
+            from_url=from_url or isinstance(chain[0], str),
+            place=place,
         )
+        return self._of_tree(parse_recipe(content, _label(place)), own, chain)
+
+    def _of_tree(self, tree: dict[Any, Any], own: Layer, chain: tuple[Place, ...]) -> list[Layer]:
         checked_about(tree.pop("about", {}), own.origin)
         refuse_interpolations(tree, own.origin)
         layers: list[Layer] = []
         for group, choice in _defaults(tree.pop("defaults", []), own.origin):
             if group == "recipe":
-                layers += self._layers(self._parent(choice, place), chain)
+                layers += self._layers(self._named_by(choice, own, "defaults"), chain, own.from_url)
+            elif group == SWEEPER:
+                own.sweep[group] = choice
             else:
                 own.choices[group] = choice
-        _fill(own, tree)
+        fill(own, tree)
         if own.values.keys() >= {"expect.tokens", "method.rank"}:
             # `ftpipe share` pins every setting, so a shared recipe without this one is older than it.
             own.values.setdefault("method.legacy_experts", True)
         return [*layers, own]
 
-    def _parent(self, name: str, child: Place) -> Place:
+    def _named_by(self, name: str, layer: Layer, key: str) -> Place:
+        if (child := layer.place) is None:
+            return name if is_url(name) else find_recipe(name, self.folders)
         if isinstance(child, Path) and not is_url(name):
-            # A recipe that names itself means the bundled one that it adapts.
-            return find_recipe(name, [RECIPES] if name == child.stem else [child.parent, *self.folders], child.parent)
+            # A recipe that extends itself means the bundled one that it adapts.
+            is_adapting = name == child.stem and key == "defaults"
+            return find_recipe(name, [RECIPES] if is_adapting else [child.parent, *self.folders], child.parent)
         if isinstance(child, str):
             if name in recipe_names([RECIPES]):
                 return find_recipe(name, [RECIPES])
@@ -110,28 +153,27 @@ class Recipes:
             if linked := linked_from(self._fetched[child].url, file):
                 return linked
         both = as_typed("+recipe", [name, without_secrets(child) if isinstance(child, str) else str(child)])
+        both = both if key == "defaults" else as_typed(key, without_secrets(name))
         raise InputError(
-            f"defaults (in recipe {_label(child)}) names {without_secrets(name)}, but a recipe may not reach other "
-            f"hosts, and one from a URL names no local file. Remove it there, and name both on the command line: {both}"
+            f"{key} (in recipe {_label(child)}) names {without_secrets(name)}, but a recipe may not reach other "
+            f"hosts, and one from a URL names no local file. Remove it there, and name it on the command line: {both}"
         )
+
+
+def _name_of(place: Place) -> str:
+    return place.stem if isinstance(place, Path) else name_in(place) if is_url(place) else "an inline one"
 
 
 def _label(place: Place) -> str:
     return without_secrets(place) if isinstance(place, str) else place.stem if place.parent == RECIPES else str(place)
 
 
-def _fill(layer: Layer, tree: dict[Any, Any]) -> None:
+def fill(layer: Layer, tree: dict[Any, Any]) -> None:
     for group in GROUPS:
         if isinstance(tree.get(group), str):
             layer.choices[group] = tree.pop(group)
     faults = Faults()
-    for key in [key for key in tree if str(key).partition(".")[0] == "hydra"]:
-        value = tree.pop(key)
-        while isinstance(value, dict) and value:
-            name, value = next(iter(value.items()))
-            key += f".{name}"
-        with faults.noting():
-            refuse_reserved(key, value, layer.origin)
+    take_sweep(layer, tree, faults)
     for key, value in flatten(tree, layer.origin, faults):
         with faults.noting():
             refuse_reserved(key, value, layer.origin)
@@ -153,7 +195,8 @@ def _defaults(items: Any, origin: str) -> list[tuple[str, str]]:
         elif item != "_self_":
             name, choice = next(iter(item.items())) if isinstance(item, dict) and len(item) == 1 else (item, None)
             group = str(name).removeprefix("override ").strip().lstrip("/")
-            if group not in (*GROUPS, "recipe") or not isinstance(choice, str):
+            is_known = group in (*GROUPS, "recipe") or (group == SWEEPER and choice in SWEEPERS)
+            if not is_known or not isinstance(choice, str):
                 raise InputError(
                     f"defaults ({origin}) holds {shown(item)}. Each item names another recipe, or picks a preset "
                     f"of one of: {', '.join(GROUPS)}.{did_you_mean(group, GROUPS)}"

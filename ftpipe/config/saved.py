@@ -5,7 +5,7 @@ from typing import Any
 
 from ftpipe.config.layers import Layer
 from ftpipe.config.recipe_limits import PATH_KEYS
-from ftpipe.config.schema import SETTINGS, flatten
+from ftpipe.config.schema import LINKS, SETTINGS, flatten
 from ftpipe.data.bundled_templates import BUNDLED_TEMPLATES
 from ftpipe.runs.folder import TOKENIZER
 from ftpipe.runs.recipe import escaped
@@ -21,7 +21,7 @@ def saved_layer(run: SavedRun, wanted: Callable[[str], bool]) -> Layer:
         if SETTINGS[key].rules.allows_in_recipes(value)
         else "???"
         for key, value in flatten({name: each for name, each in run.settings.items() if name != "vars"}, origin)
-        if wanted(key) and SETTINGS[key].rules.in_recipes
+        if wanted(key) and key not in (*LINKS, "sweep.halving") and SETTINGS[key].rules.in_recipes
     }
     values |= {"model.name": escaped(run.model_name), "model.revision": escaped(run.record["model"]["revision"])}
     if values.get("model.chat_template") not in (None, *BUNDLED_TEMPLATES):

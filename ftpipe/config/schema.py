@@ -20,6 +20,8 @@ SELECTORS = ("method.name", "device.kind", "objective.name", "engine.name")
 SECTIONS = {key.partition(".")[0] for key in SETTINGS if "." in key}
 # Settings whose entries can be set one by one: vars.name=value.
 MAPPINGS = ("vars", "data.columns", "data.filter", "data.template_args")
+# The settings that name an earlier recipe, each with the one that its run's folder then goes into.
+LINKS = {"model.recipe": "model.name", "train.continue_recipe": "train.continue_from"}
 
 _NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or false", NoneType: "null"}
 

@@ -1,66 +1,139 @@
 """Checking every trial of a sweep before the first one runs."""
 
+import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.types import Override
 
-from ftpipe.config.compose import compose, for_hydra, merge, vars_used
+from ftpipe.config.compose import Composed, compose, for_hydra, merge, recipes_in, vars_used
 from ftpipe.config.hydra_app import HydraApp, combinations
 from ftpipe.config.launcher import Launcher, plan_launcher
-from ftpipe.config.overrides import Typed, parse_overrides
+from ftpipe.config.layers import Layer
+from ftpipe.config.overrides import COMMAND_LINE, Typed, parse_overrides
+from ftpipe.config.recipe_sweeps import open_sweep, varies
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
+from ftpipe.pipeline.settings import value_of
 from ftpipe.runs.settings import Config
 
 # The usual ones interpolate what only a running job knows.
 _UNUSED_FOLDER = "hydra.sweep.dir=.", "hydra.sweep.subdir=."
+_MOST_TRIALS = 10_000
 
 
 @dataclass(frozen=True)
 class Sweep:
     # The overrides to hand to Hydra.
     lines: list[str]
+    # Those of them that are for Hydra itself.
+    launcher_lines: list[str]
+    # Each trial's overrides. For a search, these are the ends of its ranges.
+    trials: list[list[str]]
     # Typed settings that apply to some trials, and so are no mistake in the others.
     excused: set[str]
-    swept_keys: list[str]
+    # The keys whose values come from a recipe.
+    of_recipe: set[str]
+    # Each swept key's values, as they were written.
+    params: dict[str, str]
     size: int
     launcher: Launcher
     # Whether Optuna picks the trials, in place of taking every combination.
     is_search: bool
+    halving: int | None
     # The parent of the trials' folders.
     folder: Path
 
 
+def holds_a_sweep(app: HydraApp, lines: Sequence[str]) -> bool:
+    """Say whether a recipe among these overrides sweeps something that they leave open."""
+    return bool(varies(_of_recipes(app, parse_overrides(lines, app.parser, sweep=False))))
+
+
+def first_trial(app: HydraApp, lines: Sequence[str]) -> Composed:
+    """Compose one run, to look at. Of a recipe's sweep, that is the first trial."""
+    if not holds_a_sweep(app, lines):
+        return compose(app, lines)
+    sweep = plan_sweep(app, lines)
+    composed = compose(app, sweep.trials[0], sweep.excused, of_recipe=sweep.of_recipe)
+    return replace(composed, notes=[f"This is the first of the recipe's {sweep.size:,} trials.", *composed.notes])
+
+
 def plan_sweep(app: HydraApp, lines: Sequence[str]) -> Sweep:
     typed = parse_overrides(lines, app.parser, sweep=True)
+    of_recipe = _of_recipes(app, typed)
+    typed += parse_overrides([f"{key}={values}" for key, values in of_recipe.items()], app.parser, sweep=True)
     ours = [override for override in typed if not override.is_for_hydra]
     if deletion := next((override for override in ours if override.parsed.is_delete()), None):
         raise InputError(f"{deletion.line} cannot be used in a sweep. Write {deletion.key}=null or another value.")
-    _, sweeper = app.plugin_settings([*_UNUSED_FOLDER, *(override.line for override in typed if override.is_for_hydra)])
+    for_launcher = [override.line for override in typed if override.is_for_hydra]
+    _, sweeper = app.plugin_settings([*_UNUSED_FOLDER, *for_launcher])
     is_search = "optuna" in sweeper["_target_"]
     if sweeper.get("params") or sweeper.get("search_space"):
-        raise InputError("hydra.sweeper.params has no effect here. Type the values to sweep as overrides.")
+        raise InputError("hydra.sweeper.params belongs in a recipe. Here, type the values to sweep as overrides.")
 
-    trials = combinations([_extremes(app, override, is_search) for override in ours])
-    excused: set[str] = set()
+    grid = [_extremes(app, override, is_search) for override in ours]
+    if math.prod(map(_size, grid)) > _MOST_TRIALS or sweeper.get("n_trials", 0) > _MOST_TRIALS:
+        raise InputError(f"This sweep has over {_MOST_TRIALS:,} trials. Try fewer values, or hydra/sweeper=search.")
+    trials, excused = combinations(grid), set[str]()
     for trial in trials:
-        merged, _ = merge(app, trial)
+        merged = merge(app, trial, of_recipe)
         idle = {*merged.inapplicable(), *(key for key in merged.values if key.startswith("vars."))}
         excused |= (set(merged.values) - idle) | set(vars_used(merged))
-    configs = [compose(app, trial, excused).config for trial in trials]
-    swept = [override.key for override in ours if override.parsed.is_sweep_override()]
+    configs = [compose(app, trial, excused, of_recipe=of_recipe).config for trial in trials]
+    params = {each.key: each.line.partition("=")[2] for each in ours if each.parsed.is_sweep_override()}
     if is_search:
-        _check_search(sweeper, swept, configs)
-    launcher = plan_launcher(app, [o.line for o in typed if o.is_for_hydra], configs)
+        _check_search(sweeper, list(params), configs)
+    _check_ranking(configs, is_search)
+    launcher = plan_launcher(app, for_launcher, configs)
     parents = {user_path(config.output or "runs") for config in configs}
     folder = parents.pop() if len(parents) == 1 else Path(os.path.commonpath([each.absolute() for each in parents]))
-    size = sweeper["n_trials"] if is_search else len(trials)
-    handed = [for_hydra(app, override) for override in typed] + launcher.lines
-    return Sweep(handed, excused, swept, size, launcher, is_search, folder)
+    return Sweep(
+        lines=[for_hydra(app, override) for override in typed] + launcher.lines,
+        launcher_lines=for_launcher + launcher.lines,
+        trials=trials,
+        excused=excused,
+        of_recipe=set(of_recipe),
+        params=params,
+        size=sweeper["n_trials"] if is_search else len(trials),
+        launcher=launcher,
+        is_search=is_search,
+        halving=configs[0].sweep.halving,
+        folder=folder,
+    )
+
+
+def _of_recipes(app: HydraApp, typed: list[Typed]) -> dict[str, str]:
+    """Return what the recipes sweep. A typed value, or a typed list of them, takes its key's place."""
+    _, layers = recipes_in(app, [each for each in typed if not each.parsed.is_sweep_override()])
+    layers.append(Layer(COMMAND_LINE, dict.fromkeys(each.key for each in typed)))
+    return {key: values for key, (values, _) in open_sweep(layers).items()}
+
+
+def _size(override: Override) -> int:
+    if not override.is_sweep_override():
+        return 1
+    return sum(1 for _ in islice(override.sweep_iterator(), _MOST_TRIALS + 1))
+
+
+def _check_ranking(trials: list[Config], is_search: bool) -> None:
+    for key in ("sweep.halving", "eval.select_by"):
+        if len({value_of(config, key) for config in trials}) > 1 and (
+            is_search or any(c.sweep.halving for c in trials)
+        ):
+            raise InputError(f"{key} says how the trials are compared, so it must be the same for all. Give one value.")
+    if not trials[0].sweep.halving:
+        return
+    if is_search:
+        raise InputError("sweep.halving needs all trials at the start, and a search picks them one by one. Use a grid.")
+    if len(trials) == 1:
+        raise InputError("sweep.halving has no effect on one trial. Add values to try, or sweep.halving=null.")
+    if any(config.data.eval_rows == 0 or not config.trains for config in trials):
+        raise InputError("sweep.halving needs each trial's held-out loss. Remove data.eval_rows=0, or until=.")
 
 
 def _extremes(app: HydraApp, override: Typed, is_search: bool) -> Override:

@@ -59,6 +59,10 @@ class Scoring:
             completions = generate(session, self._prompts, self.sampling, [0] * len(self.questions), on_advance)
         return self._scored(session, completions)
 
+    def description(self, *scored: Scored) -> dict[str, Any]:
+        is_share = all(summary.is_right_or_wrong(each.scores) for each in scored)
+        return {"metric": str(self.scorer), "ranks_labels": self.scorer.ranks_labels, "is_share": is_share}
+
     def record(self, base: Scored, tuned: Scored, folder: Path | None, name: str) -> dict[str, Any]:
         """Return the fields for run.json, and write every answer into the run's folder."""
         sides, parts = {"base": base, "tuned": tuned}, dict[str, dict[str, float]]()
@@ -69,10 +73,8 @@ class Scoring:
             for part, value in own.items():
                 parts.setdefault(part, {})[side] = value
         record: dict[str, Any] = {
-            "metric": str(self.scorer),
-            "ranks_labels": self.scorer.ranks_labels,
+            **self.description(base, tuned),
             "scored_rows": sum(score is not None for score in tuned.scores),
-            "is_share": summary.is_right_or_wrong([*base.scores, *tuned.scores]),
             "intervals": {side: summary.interval_of(each.scores) for side, each in sides.items()},
             "parts": parts,
             "cut_off": {side: sum(a.reply.is_cut_off for a in each.answers) for side, each in sides.items()},

@@ -53,8 +53,10 @@ class Session:
         *,
         trains: bool = True,
         only_generates: bool = False,
+        keeps_base: bool = False,
     ) -> None:
         self.context, self.tokens, self._only_generates = context, tokens, only_generates
+        self._keeps_base = keeps_base and workers is None
         # It falls when memory runs out.
         self.answers_at_once = context.device.type.answers_at_once
         # The reasons against fast generation that the user has been told.
@@ -173,6 +175,7 @@ class Session:
             seed=config.seed,
             engine=config.engine,
             trains=self._trains,
+            kept_as=model.weights_digest if self._keeps_base else None,
         )
 
     def _refused_fast_paths(self, backend: Backend) -> dict[str, str]:

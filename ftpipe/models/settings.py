@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Any
 
 from ftpipe.pipeline.settings import CONTENT, setting
 
@@ -9,6 +10,13 @@ class ModelSettings:
         "",
         "A Hub id, a folder that holds a transformers model, or a run to [start from](continuing.md#chaining).",
         CONTENT,
+        excludes="model.recipe",
+    )
+    recipe: str | dict[str, Any] | None = setting(
+        None,
+        "A recipe, by name, path or inline, that is [run first](continuing.md#chains-of-recipes) to give the base.",
+        CONTENT,
+        excludes="model.name",
     )
     revision: str | None = setting(
         None,

@@ -135,3 +135,11 @@ def by_key(tree: dict[str, Any], schema: type, prefix: str = "") -> dict[str, An
         elif isinstance(value, dict):
             flat |= by_key(value, schema, f"{prefix}{name}.")
     return flat
+
+
+def flattened(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten any nested mapping to dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat

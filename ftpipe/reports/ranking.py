@@ -6,13 +6,14 @@ import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from ftpipe.pipeline.files import replacing
 from ftpipe.pipeline.reporting import duration
+from ftpipe.pipeline.settings import flattened
 from ftpipe.reports.charts import COLORS, Series, averaged, chart
 from ftpipe.reports.page import templates
 from ftpipe.reports.reading import RunFiles
@@ -20,7 +21,7 @@ from ftpipe.reports.scores import aligned
 from ftpipe.runs.folder import REPORT
 
 # These say where things go, or follow from other settings.
-_NOT_SHOWN = ("output", "cache", "data_cache", "log_level", "trackers", "export.", "expect.")
+_NOT_SHOWN = ("output", "cache", "data_cache", "log_level", "trackers", "export.", "expect.", "sweep.")
 _AS_TYPED = {"method.name": "method", "device.kind": "device", "objective.name": "objective", "engine.name": "engine"}
 _PLACES = {"model.name", "model.chat_template", "data.path", "data.eval_path", "train.continue_from"}
 _LONGEST_CELL, _WIDTH = 36, 120
@@ -33,7 +34,7 @@ class Ranking:
         evaluated = [run for run in runs if _loss(run) is not None]
         self.by_score = bool(evaluated) and all(run.is_selected_by_score for run in evaluated)
         self.runs = sorted(runs, key=lambda run: run.standing(by_score=self.by_score))
-        self._has_scores = any("eval_score" in run.held_out("after") for run in runs)
+        self._has_scores = any("eval_score" in run.result for run in runs)
         settings = [_settings_of(run) for run in self.runs]
         # A setting that some runs lack has no effect there, and another column says why.
         self._columns = {
@@ -50,14 +51,19 @@ class Ranking:
             return "These runs differ in their scorer, so not all scores can be compared."
         return None
 
+    @property
+    def best(self) -> RunFiles | None:
+        return next((run for run in self.runs[:1] if _loss(run) is not None and not run.stopped_at), None)
+
     def rows(self) -> list[list[str]]:
         """Return the header, then a row for each run."""
         rows = [["#", "held-out loss", *["score"] * self._has_scores, *self._columns, "steps", "time", "status", "run"]]
         for place, run in enumerate(self.runs):
             loss, seconds = _loss(run), sum(line["seconds"] for line in run.metrics)
             standing = ["–", "–"] if loss is None else [str(place + 1), f"{loss:.4f}"]
-            standing += [run.shown_score()] * self._has_scores
-            work = [f"{len(run.metrics):,}", duration(seconds) if run.metrics else "–"]
+            standing += [run.shown_score] * self._has_scores
+            planned = f" of {run.record['planned_steps']:,}" if run.stopped_at else ""
+            work = [f"{len(run.metrics):,}{planned}", duration(seconds) if run.metrics else "–"]
             differences = [column[place] for column in self._columns.values()]
             rows.append([*standing, *differences, *work, str(run.record.get("status")), self._name_of(run)])
         return rows
@@ -108,6 +114,7 @@ class Ranking:
             charts=list(filter(None, charts)),
             caution=self.caution,
             by_score=self.by_score,
+            has_pruned=any(run.stopped_at for run in self.runs),
         )
         with replacing(self._folder / name) as scratch:
             scratch.write_text(page, encoding="utf-8", errors="replace")
@@ -118,7 +125,7 @@ class Ranking:
 
 
 def _loss(run: RunFiles) -> float | None:
-    return run.held_out("after").get("eval_loss")
+    return run.result.get("eval_loss")
 
 
 def _yardstick(run: RunFiles) -> str:
@@ -129,7 +136,7 @@ def _yardstick(run: RunFiles) -> str:
 
 def _settings_of(run: RunFiles) -> dict[str, str]:
     """Return a run's settings, with one spelling for each file and commit, however it was typed."""
-    settings = dict(_flat(run.config))
+    settings = {key: _shown(value) for key, value in flattened(run.config).items()}
     settings.pop("model.revision", None)
     if commit := run.record.get("model", {}).get("revision"):
         settings[f"revision of {settings.get('model.name')}"] = commit
@@ -140,14 +147,10 @@ def _settings_of(run: RunFiles) -> dict[str, str]:
     return settings
 
 
-def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in tree.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        elif isinstance(value, float):
-            yield f"{prefix}{name}", f"{value:.6g}"
-        else:
-            yield f"{prefix}{name}", value if isinstance(value, str) else json.dumps(value, default=str)
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def _shortened(cells: list[str]) -> list[str]:

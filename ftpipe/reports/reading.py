@@ -61,25 +61,42 @@ class RunFiles:
     def is_selected_by_score(self) -> bool:
         return bool(self.config.get("eval", {}).get("select_by") == "score")
 
-    def standing(self, *, by_score: bool) -> tuple[float, float]:
-        """Return what runs are ranked by, lowest first. Of equal scores, the lower loss wins."""
-        loss, score = (self.held_out("after").get(name) for name in ("eval_loss", "eval_score"))
-        loss = math.inf if loss is None else loss
-        return (math.inf if score is None else -score) if by_score else loss, loss
+    @property
+    def stopped_at(self) -> Line | None:
+        """Return the step and the held-out figures of a trial that halving has stopped."""
+        rounds = self.record.get("rounds") if self.record.get("status") in ("pruned", "paused") else None
+        return rounds[-1] if rounds else None
 
-    def shown_score(self, when: str = "after") -> str:
-        score = self.held_out(when).get("eval_score")
+    @property
+    def result(self) -> Line:
+        return self.stopped_at or self.held_out("after")
+
+    def standing(self, *, by_score: bool) -> tuple[float, ...]:
+        """Return what runs are ranked by, lowest first. A stopped trial comes after those that went further."""
+        own = standing_of(self.result, by_score=by_score)
+        return math.isinf(own[1]), 1 / self.stopped_at["step"] if self.stopped_at else 0, *own
+
+    @property
+    def shown_score(self) -> str:
+        score = self.result.get("eval_score")
         return "–" if score is None else figure(score, is_share=self.record.get("scoring", {}).get("is_share", False))
 
     @cached_property
     def lines(self) -> list[Line]:
         """Return the metrics, with the held-out ones of the untrained model as step 0, and of the exported step."""
         exported, after = self.record.get("training", {}).get("exported_step"), self.held_out("after")
-        steps = (after | line if line["step"] == exported else line for line in self.metrics)
+        measured = {each["step"]: each for each in self.record.get("rounds", [])} | {exported: after}
+        steps = (measured.get(line["step"], {}) | line for line in self.metrics)
         return [{"step": 0, **self.held_out("before")}, *steps]
 
     def curve(self, name: str) -> list[tuple[int, float]]:
         return [(line["step"], line[name]) for line in self.lines if line.get(name) is not None]
+
+
+def standing_of(figures: Line, *, by_score: bool) -> tuple[float, float]:
+    """Return what is to be lowest. Of equal scores, the lower loss wins."""
+    loss, score = figures.get("eval_loss", math.inf), figures.get("eval_score", -math.inf)
+    return -score if by_score else loss, loss
 
 
 def parse_metrics(texts: Iterable[bytes]) -> list[Line]:

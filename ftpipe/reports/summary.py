@@ -18,7 +18,7 @@ from ftpipe.runs.settings import Config
 _SHOWN_CHARACTERS = 300
 
 
-def summary(record: Any, config: Config, seconds: float) -> str:
+def summary(record: Any, config: Config, seconds: float, *, is_brief: bool = False) -> str:
     if record["path"] is None:
         return f"Done in {duration(seconds)}. The results are on node 0."
     path = Path(record["path"])
@@ -34,6 +34,8 @@ def summary(record: Any, config: Config, seconds: float) -> str:
     elif trained:
         done += f" Last training loss {record['training']['loss']:.4f}; no rows were held out."
     lines += filter(None, [done, _scores(record) if trained else "", verdict(record)])
+    if is_brief:
+        return f"{done} It is in {folder}."
     if config.until != "export":
         return "\n".join([*lines, f"Stopped after {config.until}, in {folder}. Run it again without until= to go on."])
     models = [str(folder / format_named(name).path) for name in config.export.formats or []]

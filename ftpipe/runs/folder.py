@@ -44,6 +44,15 @@ def read_record(folder: Path) -> RunRecord:
     return cast(RunRecord, read_json(folder / RECORD) or {})
 
 
+def mark_pruned(folder: Path) -> RunRecord:
+    """Record that a trial has lost. One that has been finished since an earlier sweep stays so."""
+    with FileLock(folder / _LOCKS / "record"):
+        if (record := read_record(folder))["status"] != "done":
+            record["status"] = "pruned"
+            write_json(folder / RECORD, record)
+    return record
+
+
 def parse_config(text: str) -> dict[str, Any]:
     return dict(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
 

@@ -36,4 +36,6 @@ def _through(run: SavedRun, relation: str, steps: int | None, context: Context) 
         "model": {"name": name if revision else Path(name).name, "revision": revision},
         "recipe": nested(recipe),
     }
+    whole = run.record.get("training", {}).get("steps" if relation == "continued" else "exported_step")
+    own |= {"is_kept_step": steps != whole, "data_fingerprint": run.record["data_fingerprint"]}
     return [*run.record.get("lineage", []), own]

@@ -39,6 +39,18 @@ def local_files(recipe: dict[str, Any]) -> list[str]:
     return [name for name in dict.fromkeys(names) if name.startswith("./")]
 
 
+def relocate_files(recipe: dict[str, Any], folder: str) -> None:
+    """Name a recipe's local data as lying in a folder beside it."""
+
+    def moved(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {**item, "path": moved(item["path"])}
+        return f"./{folder}/{item[2:]}" if item.startswith("./") else item
+
+    for key in recipe.keys() & _DATA:
+        recipe[key] = list(map(moved, recipe[key])) if isinstance(recipe[key], list) else moved(recipe[key])
+
+
 def _shareable(values: dict[str, Any], record: RunRecord, pinned: bool) -> dict[str, Any]:
     values = {**values, **_places(values, record)}
     if pinned:
@@ -71,7 +83,6 @@ def _shapes_the_result(key: str, values: dict[str, Any]) -> bool:
         "train.eval_every": bool(values.get("train.early_stopping")) or values.get("train.result") == "best",
         **dict.fromkeys(("eval.score", "eval.regex", "eval.labels", "eval.max_new_tokens"), True),
         "eval.select_by": values.get("eval.select_by") == "score",
-        "data.eval_shuffle": bool(values.get("data.eval_shuffle")),
         "data.shuffle_buffer": bool(values.get("train.shuffle")),
         "export.quantization": not missing_format("export.quantization", values.get("export.formats")),
     }

@@ -4,7 +4,7 @@ from typing import Any, Literal, TypedDict
 
 from ftpipe.exporters.format import ExportRecord
 
-Status = Literal["running", "done", "failed", "interrupted"]
+Status = Literal["running", "done", "failed", "interrupted", "paused", "pruned"]
 
 
 class ModelRecord(TypedDict):
@@ -60,6 +60,8 @@ class RunRecord(TypedDict, total=False):
 
     planned_steps: int
     resumed_from: int
+    # Under sweep.halving: the step and the held-out figures of each pause.
+    rounds: list[dict[str, Any]]
     # The totals, and what was observed of the model and the device.
     training: dict[str, Any]
     eval_loss: BeforeAndAfter

@@ -31,6 +31,16 @@ class ExpectSettings:
 
 
 @dataclass(frozen=True)
+class SweepSettings:
+    halving: int | None = setting(
+        None,
+        "[Stop a sweep's losers early](sweeps.md#stopping-the-losers): one in so many trials goes on after each round.",
+        RUNTIME,
+        at_least=2,
+    )
+
+
+@dataclass(frozen=True)
 class Config:
     model: ModelSettings
     method: MethodSettings
@@ -42,6 +52,7 @@ class Config:
     eval: EvalSettings
     export: ExportSettings
     expect: ExpectSettings
+    sweep: SweepSettings
     seed: int = setting(
         0, "Seeds the row order, the adapter's start and dropout.", "bound", "train", at_least=0, below=2**63
     )

@@ -26,8 +26,8 @@ class HeldOut:
         self.examples = example_set(session, tokenized.evaluation, self._key) if tokenized.evaluation else None
         self.scorer_identity = scoring.identity if scoring else None
 
-    def of(self, checkpoint: Path | None) -> Measured:
-        session, how_many = self._session, self._session.context.config.train.show_answers
+    def of(self, checkpoint: Path | None, *, shows_answers: bool = True) -> Measured:
+        session, how_many = self._session, self._session.context.config.train.show_answers * shows_answers
         if not self.examples:
             return Measured(None, None, [])
         loss = loss_on(session, checkpoint, self.examples, self._key)
@@ -55,7 +55,8 @@ class HeldOut:
             record["eval_loss"] = {"before": old.get("eval_loss"), "after": new.get("eval_loss")}
             record.pop("eval_score", None)
             record.pop("scoring", None)
-            if self._scoring:
+            if self._scoring and before.scored:
+                record["scoring"] = self._scoring.description(before.scored)
                 record["eval_score"] = {"before": old["eval_score"], "after": new.get("eval_score")}
             if self._scoring and self._scoring.sampling.choices:
                 record["labels"] = self._scoring.labels

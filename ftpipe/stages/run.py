@@ -1,14 +1,16 @@
 """One run: the five stages in order, recorded in its folder."""
 
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
 from ftpipe.distributed.setup import serve_as_node, worker_group
-from ftpipe.pipeline.errors import first_line
+from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import duration
 from ftpipe.pipeline.settings import nested, values_in_effect
@@ -17,19 +19,20 @@ from ftpipe.pipeline.versions import package_versions
 from ftpipe.reports.callbacks import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.runs.expectations import check_inputs, check_result, check_tokens
-from ftpipe.runs.folder import RunFolder
+from ftpipe.runs.folder import RunFolder, read_record
 from ftpipe.runs.lineage import lineage_of
 from ftpipe.runs.record import StageRecord
 from ftpipe.runs.settings import Config
 from ftpipe.stages.as_released import as_its_run_was_trained
 from ftpipe.stages.bound import bound
 from ftpipe.stages.export import export
+from ftpipe.stages.pausing import known_round
 from ftpipe.stages.preflight import check_exports, check_template
 from ftpipe.stages.prepare import prepare
 from ftpipe.stages.scoring import held_out_scoring
 from ftpipe.stages.tokenize import retire_outdated_shards, rows_key, tokenize
 from ftpipe.stages.train import train, train_task
-from ftpipe.training.loop import OnStep
+from ftpipe.training.loop import OnStep, Pause, Paused
 
 
 class StageResult(Protocol):
@@ -40,36 +43,58 @@ class StageResult(Protocol):
     def summary(self) -> str: ...
 
 
-def folder_for(config: Config, name: str, train_key: str, *, in_sweep: bool = False) -> Path:
+@dataclass(frozen=True)
+class RunOptions:
+    """What a run is told by whatever starts it, beside its settings."""
+
+    is_trial: bool = False
+    # It begins each line, where several trials write to one terminal.
+    label: str = ""
+    on_step: OnStep | None = None
+    pause: Pause | None = None
+
+
+ALONE = RunOptions()
+
+
+def folder_for(config: Config, name: str, train_key: str, *, is_under_output: bool = False) -> Path:
     path = user_path(config.output or "runs")
-    return path / f"{name}-{train_key[:8]}" if in_sweep or not config.output else path
+    return path / f"{name}-{train_key[:8]}" if is_under_output or not config.output else path
 
 
 def run_stages(
-    context: Context, name: str, command: str, *, in_sweep: bool = False, on_step: OnStep | None = None
+    context: Context, name: str, command: str, options: RunOptions = ALONE, *, is_under_output: bool = False
 ) -> dict[str, Any]:
-    """Return run.json's record, with the folder as `path`. A sweep's trials get folders under `output`."""
+    """Return run.json's record, with the folder as `path`. After a pause, `paused` has its held-out figures."""
     retire_outdated_shards(context)
     context = as_its_run_was_trained(context)
     config, training = context.config, train_task(context)
     if config.engine.node_rank and config.trains:
         return serve_as_node(context, training)
-    folder = RunFolder(
-        folder_for(config, name, training.key, in_sweep=in_sweep), context.store.digests, context.reporter
-    )
+    path = folder_for(config, name, training.key, is_under_output=is_under_output)
+    share = options.pause.share if options.pause else None
+    folder = RunFolder(path, context.store.digests, context.reporter, read_record(path))
     folder.refuse_others(training.key)
     if config.until == "export":
         check_exports(context, folder.path)
-    with worker_group(context, training) as workers, folder.working():
-        folder.claim(training.key, nested(values_in_effect(config)))
-        folder.update(command=command, lineage=lineage_of(context))
-        with closing(Monitor(context, folder, on_step)) as monitor:
-            _record(context, folder, _stages(context, folder, workers, monitor))
-    return {**folder.record, "path": str(folder.path.absolute())}
+    if options.is_trial:
+        # Alone, a run's `output` is its own folder.
+        words = [word for word in shlex.split(command) if not word.startswith(("output=", "sweep.halving="))]
+        command = shlex.join([*words, f"output={path}"]) if config.output else shlex.join(words)
+    if not (share and "rounds" in folder.record and known_round(context, training.key, share)):
+        with worker_group(context, training) as workers, folder.working():
+            folder.claim(training.key, nested(values_in_effect(config)))
+            # A trained run keeps the lineage that it was trained with.
+            lineage = folder.record.get("lineage") if "training" in folder.record else None
+            folder.update(command=command, lineage=lineage or lineage_of(context))
+            with closing(Monitor(context, folder, options.on_step)) as monitor:
+                _record(context, folder, _stages(context, folder, workers, monitor, options))
+    paused = {"paused": (known_round(context, training.key, share) or {}).get("figures")} if share else {}
+    return {**folder.record, "path": str(folder.path.absolute()), **paused}
 
 
 def _stages(
-    context: Context, folder: RunFolder, workers: WorkerGroup | None, monitor: Monitor
+    context: Context, folder: RunFolder, workers: WorkerGroup | None, monitor: Monitor, options: RunOptions
 ) -> Iterator[tuple[str, StageResult]]:
     check_inputs(context, folder)
     prepared = prepare(context)
@@ -88,7 +113,10 @@ def _stages(
 
     if context.config.until == "export":
         check_template(context, tokenized.tokens)
-    trained = train(context, tokenized, held_out_scoring(context, prepared, bounded, tokenized), workers, monitor)
+    if options.pause and options.pause.share and not tokenized.evaluation:
+        raise InputError("sweep.halving needs held-out rows, and this data has too few. Set data.eval_rows.")
+    scoring = held_out_scoring(context, prepared, bounded, tokenized)
+    trained = train(context, tokenized, scoring, workers, monitor, options.pause, keeps_base=options.is_trial)
     check_result(context, folder)
     if workers:
         # The export needs their memory more than it needs them.
@@ -119,6 +147,11 @@ def _record(context: Context, folder: RunFolder, stages: Iterator[tuple[str, Sta
             context.reporter.info(f"{stage:<9} {entry.status}{how}: {result.summary}")
             if stage == context.config.until:
                 break
+    except Paused as paused:
+        context.reporter.info(f"{'train':<9} {paused}")
+        # A run that was finished before stays so.
+        folder.update(status="done" if "training" in folder.record else "paused")
+        return
     except BaseException as error:
         # The disk may be what failed.
         with suppress(OSError):

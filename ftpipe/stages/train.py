@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.estimate.resources import warn_of_shortages
@@ -22,11 +22,12 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.folder import BEST, CHECKPOINT, TOKENIZER
 from ftpipe.stages.held_out import HeldOut
+from ftpipe.stages.pausing import note_round
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
 from ftpipe.training.batches import Batches
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, read_state
 from ftpipe.training.early_stopping import best_step
-from ftpipe.training.loop import Loop
+from ftpipe.training.loop import Loop, Pause, Paused
 from ftpipe.training.loss_scale import LossScale
 from ftpipe.training.objective import ExampleSet
 from ftpipe.training.oom_retry import OomRetry
@@ -59,8 +60,16 @@ def train_task(context: Context) -> Task:
 
 
 def train(
-    context: Context, tokenized: Tokenized, scoring: Scoring | None, workers: WorkerGroup | None, monitor: Monitor
+    context: Context,
+    tokenized: Tokenized,
+    scoring: Scoring | None,
+    workers: WorkerGroup | None,
+    monitor: Monitor,
+    pause: Pause | None,
+    *,
+    keeps_base: bool,
 ) -> TrainResult:
+    """Raise Paused at a `pause`. A sweep's trial `keeps_base` for the next one."""
     started, settings, folder = time.perf_counter(), context.config.train, monitor.folder
     origin = ContinuedRun.of(context.config)
     if origin:
@@ -76,14 +85,17 @@ def train(
     if context.store.peek(task)[0] != "cached":
         steps = Batches(tokenized.train, settings, context.config.seed).steps
         estimate = warn_of_shortages(context, tokenized.train, steps, folder.path)
-    with closing(Session(context, tokenized.tokens, workers)) as session:
+    with closing(Session(context, tokenized.tokens, workers, keeps_base=keeps_base)) as session:
         held_out = HeldOut(session, tokenized, scoring)
         before = held_out.of(UNTRAINED)
         base = base_logits(session)
         held_out.record(folder, before)
-        build = partial(_train, session, tokenized, held_out, monitor, origin)
+        build = partial(_train, session, tokenized, held_out, monitor, origin, pause)
         entry = context.store.get_or_build(task, build, resumable=True)
         final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
+        if pause and pause.share:
+            is_new = entry.status != "cached"
+            _pause(session, held_out, monitor, pause, final if is_new else None, chosen)
         after = held_out.of(chosen)
         probed = probe_checkpoint(session, chosen, base)
 
@@ -119,6 +131,7 @@ def _train(
     held_out: HeldOut,
     monitor: Monitor,
     origin: ContinuedRun | None,
+    pause: Pause | None,
     work: Work,
 ) -> dict[str, Any]:
     context, config, backend = session.context, session.context.config, session.backend_at(UNTRAINED)
@@ -154,14 +167,18 @@ def _train(
             "so the learning rate never reaches train.lr."
         )
 
+    last_step = pause.step_of(batches.steps) if pause else batches.steps
+
     def run(oom_retry: OomRetry) -> Path:
         with monitor.training(state.history, batches.steps) as on_step:
             parts = batches, data, held_out.examples, oom_retry, checkpoints, state, context.reporter, on_step
             steering = held_out.score_now, config.eval.by_score, monitor.users_callback
-            Loop(config.train, config.seed, *parts, tokenized.epoch_rows, *steering).run()
+            Loop(config.train, config.seed, *parts, tokenized.epoch_rows, *steering).run(last_step)
         return checkpoints.path(state.step)
 
     session.train(newest, run)
+    if pause and last_step < batches.steps and state.step >= last_step:
+        _pause(session, held_out, monitor, pause, checkpoints.path(last_step) if state.step == last_step else None)
     chosen = best_step(state.history, by_score=config.eval.by_score) if config.train.result == "best" else None
     return {
         "checkpoint": checkpoints.path(state.step).name,
@@ -169,3 +186,14 @@ def _train(
         "versions": package_versions() if state.step > first_step else monitor.folder.record["versions"],
         "facts": {**session.info(), **asdict(backend.execution), **observed},
     }
+
+
+def _pause(
+    session: Session, held_out: HeldOut, monitor: Monitor, pause: Pause, reached: Path | None, best: Path | None = None
+) -> NoReturn:
+    """Evaluate a trial where it has `reached`, which is None if it had gone further before."""
+    step = reached and read_state(reached).step
+    if pause.share:
+        figures = reached and {"step": step, **held_out.metrics(held_out.of(best or reached, shows_answers=False))}
+        note_round(session.context, monitor.folder, pause.share, figures or None)
+    raise Paused(f"paused after step {step:,}" if step else "had gone further before")

@@ -24,6 +24,22 @@ from ftpipe.training.signals import StopRequested, deferred_signals
 OnStep = Callable[[dict[str, Any]], object]
 
 
+@dataclass(frozen=True)
+class Pause:
+    """Where a run stops with a checkpoint, to go on later: at a share of its steps, or at one step."""
+
+    share: float | None = None
+    step: int | None = None
+
+    def step_of(self, steps: int) -> int:
+        # The margin keeps a third of 27 steps at 9.
+        return min(self.step or math.ceil((self.share or 1) * steps - 1e-9), steps)
+
+
+class Paused(Exception):
+    """The run has reached its pause. The text says where."""
+
+
 @dataclass
 class Loop:
     train: TrainSettings
@@ -45,11 +61,12 @@ class Loop:
     _saved_step: int = field(init=False)
     _saved_at: float = field(init=False)
 
-    def run(self) -> None:
+    def run(self, last_step: int) -> None:
+        """Take the steps up to this one. The schedule is the whole run's, whichever it is."""
         self._saved_step, self._saved_at = self.state.step, time.monotonic()
         with deferred_signals() as check, self.reporter.progress("step", self.batches.steps, self.state.step) as bar:
             try:
-                for step in range(self.state.step + 1, self.batches.steps + 1):
+                for step in range(self.state.step + 1, last_step + 1):
                     if self._has_stalled():
                         break
                     check()

@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, setting
 
@@ -22,7 +22,16 @@ class TrainSettings:
         excludes="train.max_steps",
     )
     continue_from: str | None = setting(
-        None, "A run whose training this one [continues](continuing.md). `ftpipe continue` sets it.", CONTENT
+        None,
+        "A run whose training this one [continues](continuing.md). `ftpipe continue` sets it.",
+        CONTENT,
+        excludes="train.continue_recipe",
+    )
+    continue_recipe: str | dict[str, Any] | None = setting(
+        None,
+        "A recipe that is run first, and then continued. `ftpipe share` sets it.",
+        CONTENT,
+        excludes="train.continue_from",
     )
     batch_size: int = setting(8, "Rows in one optimizer step.", "bound", "train", at_least=1)
     shuffle: bool = setting(True, "Shuffle the rows, anew in each epoch.", "bound", "train")

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -77,18 +76,38 @@ def test_it_reproduces_the_run_elsewhere_and_says_what_differs(pipeline, shared,
     assert "The data differs from the shared run's" in capsys.readouterr().err
 
 
-@pytest.mark.shows("expect.train_loss")
-def test_the_lineage_holds_the_commands_that_rebuild_it(pipeline, shared):
-    pipeline.run(*HERE, "output=first", "train.lr=1e-2", "data.eval_rows=0")
-    pipeline.run(*HERE, "output=second", "model.name=first", "train.lr=1e-2", "data.eval_rows=0")
+@pytest.mark.shows("expect.train_loss", "train.continue_recipe")
+def test_one_file_and_one_command_rebuild_a_chained_and_continued_run(pipeline, shared):
+    pipeline.run(*HERE, "output=first", "train.lr=1e-2", "data.eval_rows=0", "train.save_every=1")
+    pipeline.run(*HERE, "output=second", "model.name=first@2", "train.lr=1e-2", "data.eval_rows=0")
     assert main(["continue", "second", "train.max_steps=5", "output=third", "until=train"]) == 0
-    comments = [line[2:] for line in shared("third").splitlines() if line.startswith("#")]
-    steps = re.findall(r"^\d\. (\w+) \(.*, then (\w+)\): ftpipe (.*)\n((?:  .*\n)+)", "\n".join(comments) + "\n", re.M)
-    assert [step[:2] for step in steps] == [("first", "chained"), ("second", "continued")]
-    for name, _, arguments, recipe in steps:
-        Path(f"{name}.yaml").write_text(recipe)
-        ftpipe.run([*shlex.split(arguments), *HERE])
-    assert again().record["reproduction"] == dict.fromkeys(["data", "tokens", "train_loss"], "matches")
+    third = Run.of({**json.loads(Path("third/run.json").read_text()), "path": Path("third").absolute()})
+    shared("third")
+    repeated = again()
+    assert repeated.record["reproduction"] == dict.fromkeys(["data", "tokens", "train_loss"], "matches")
+    assert repeated.losses == third.losses and again().executed == []
+
+
+def test_an_earlier_run_s_file_of_the_same_name_is_kept_apart(pipeline, shared):
+    earlier = write_rows(pipeline.folder / "old" / "data.jsonl", chat_rows(30))
+    pipeline.run(*HERE, "output=first", f"data.path={earlier}")
+    second = pipeline.run(*HERE, "output=second", "model.name=first")
+    assert "./first/data.jsonl" in shared(second.path).splitlines()[1]
+    shutil.copytree(earlier.parent, "first")
+    assert again().losses == second.losses
+
+
+def test_a_sweep_is_shared_as_a_recipe_that_sweeps(pipeline, shared, capsys):
+    def keys(folder):
+        return {json.loads(each.read_text())["train_key"] for each in Path(folder).glob("*/run.json")}
+
+    swept = "method=lora,full", "data.system='One, two.',a", "sweep.halving=4"
+    assert main(["-m", *pipeline.overrides(*HERE, *swept, "output=out")]) == 0
+    before = keys("out")
+    shared("out")
+    assert main(["plan", "+recipe=shared.yaml", *HERE]) == 0 and "first of the recipe's 4" in capsys.readouterr().err
+    assert main(["+recipe=shared.yaml", *HERE]) == 0 and capsys.readouterr().out.count("pruned") == 3
+    assert keys("runs") == before and len(before) == 4
 
 
 def test_a_hub_model_is_pinned_to_its_commit_and_an_unfinished_run_is_refused(pipeline, capsys):

@@ -29,7 +29,7 @@ from tests.support import chat_rows, pair_rows, tiny_model, write_rows
 
 RECIPE_FILES = {path.stem: path for path in sorted(RECIPES.rglob("*")) if path.suffix in (".yaml", ".yml")}
 # What a recipe needs typed.
-NEEDS = {"persona": ["vars.user_name=Ada"], "two_step_dpo": ["model.name=HuggingFaceTB/SmolLM2-135M-Instruct"]}
+NEEDS = {"persona": ["vars.user_name=Ada"]}
 SIZES = (
     "hidden_size",
     "intermediate_size",

@@ -9,8 +9,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import trustme
 
+from ftpipe import InputError
+from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.other_trainers import SECTIONS
 from ftpipe.config.schema import GROUPS, SETTINGS
+from ftpipe.config.sweep import first_trial
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +105,9 @@ def test_every_setting_that_takes_free_text_has_been_judged():
     )
     harmless += " data.subset data.revision data.encoding data.columns data.eval_path data.eval_split data.system vars"
     harmless += " data.template_date train.continue_from expect.data expect.eval_data expect.model expect.tokens"
-    harmless += " data.filter data.template_args model.special_tokens"
+    harmless += " data.filter data.template_args model.special_tokens eval.regex eval.labels"
+    # The first names a function only on the command line, and the others keep the limits of the recipe around them.
+    harmless += " eval.score model.recipe train.continue_recipe"
     free = {
         key
         for key, declared in SETTINGS.items()
@@ -117,3 +122,19 @@ def test_other_trainers_names_lead_to_settings_that_exist(refusal, write):
     for typed in ("gradient_accumulation_steps=4", "+train.gradient_accumulation_steps=4"):
         assert "train.batch_size is the rows of a whole optimizer step" in refusal(typed)
     assert "method.rank" in refusal(f"+recipe={write('r.yaml', 'lora_r: 8')}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model: {recipe: near}",
+        "model: {recipe: {data: {path: rows.jsonl}}}",
+        "model: {recipe: {model: {recipe: 'https://elsewhere.invalid/r.yaml'}}}",
+        "hydra: {sweeper: {params: {data.path: [rows.jsonl, owner/rows]}}}",
+    ],
+)
+def test_the_limits_of_a_url_hold_along_a_chain_and_in_a_sweep(served, write, text):
+    write("rows.jsonl", "{}")
+    served("data: {path: rows.jsonl}", "near.yaml")
+    with pytest.raises(InputError, match="local file"):
+        first_trial(HydraApp(), [served(text), *([] if "hydra" in text else ["data.path=mine.jsonl"])])

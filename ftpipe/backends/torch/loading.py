@@ -10,11 +10,13 @@ from torch import nn
 from transformers import BitsAndBytesConfig
 
 from ftpipe.backends.job import Job
+from ftpipe.backends.kept import forget_base, kept_base
 from ftpipe.backends.torch.devices.base import TorchDevice
 from ftpipe.backends.torch.experts.four_bit import four_bit_state
 from ftpipe.backends.torch.four_bit_loading import load_in_4_bits
 from ftpipe.backends.torch.tensors import DTYPES
 from ftpipe.models.experts import Experts, may_have_experts
+from ftpipe.models.files import weight_files
 from ftpipe.models.layers import is_linear, is_multimodal, other_modules, quantizable_layers, stays_in_fp32
 from ftpipe.models.loading import empty_model, grow_embeddings, load_causal_lm, load_config
 from ftpipe.models.quantized import is_dequantized_on_loading
@@ -22,13 +24,29 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.weights.dequantize import StoredTensors
 
+_SHARE_FOR_A_SPARE_BASE = 0.05
+
 
 def trainable_dtype(job: Job) -> torch.dtype:
     return torch.float32 if job.settings.master_weights else torch.bfloat16
 
 
 def load_base(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
-    """Return the model, and the tokens whose embedding rows had to be added."""
+    """Return the model, and the tokens whose embedding rows had to be added. A sweep's trials load it once."""
+    method, files = job.method, weight_files(job.model_folder)
+    # Weights that train need a copy for each trial, which must not take the room that training would have alone.
+    has_room = sum(each.stat().st_size for each in files) < hardware.free_bytes() * _SHARE_FOR_A_SPARE_BASE
+    if job.kept_as is None or not (method.has_adapter or has_room):
+        forget_base()
+        return _load(job, hardware)
+    four_bits = method.build().quantizes_base and (method.double_quant, method.legacy_experts)
+    how = _base_dtype(job), job.device.precision, hardware.device, four_bits, job.trust_remote_code, *job.chat_token_ids
+    model, added = kept_base((job.kept_as, job.model_folder, *how, method.has_adapter), lambda: _load(job, hardware))
+    # An adapter changes the modules, and leaves their weights frozen.
+    return deepcopy(model, {id(each): each for each in model.parameters() if method.has_adapter}), added
+
+
+def _load(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
     dtype, device = DTYPES[job.device.precision], hardware.device
     config = load_config(job.model_name, job.model_folder, job.trust_remote_code)
     _switch_off_dropout(config.get_text_config())

@@ -87,8 +87,8 @@ class ReplyFormat:
             tags = re.findall(_TAG, self.call_opener)
             for found in _objects(text) if all(tag in text for tag in tags) else ():
                 if isinstance(found.get("name"), str):
-                    arguments = next((found[key] for key in ("arguments", "parameters", "args") if key in found), {})
-                    yield {"name": found["name"], "arguments": arguments}
+                    given = [found[key] for key in ("arguments", "parameters", "args") if key in found]
+                    yield {"name": found["name"], "arguments": given[0] if given else {}}
         elif self.is_pythonic:
             yield from _python_calls(text.partition(self.call_opener)[2] if self.call_opener else text)
         elif self.call_opener:

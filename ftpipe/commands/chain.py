@@ -1,0 +1,59 @@
+"""The runs that a recipe depends on: finding those that are finished, and knowing the others' faults early."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ftpipe.config.compose import Composed
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import user_path
+from ftpipe.reports.console import Display
+from ftpipe.runs.context import Context
+from ftpipe.runs.folder import read_record
+from ftpipe.stages.inherited import without_idle_settings
+from ftpipe.stages.preflight import check_machine, preflight
+from ftpipe.stages.prepare import prepare
+from ftpipe.stages.run import folder_for
+from ftpipe.stages.train import train_task
+
+
+def chain_of(composed: Composed) -> list[Composed]:
+    """Return the chain's runs, oldest first. Those after the first have a stand-in for their model."""
+    return [*(chain_of(composed.earlier.composed) if composed.earlier else []), composed]
+
+
+def placed_beside(earlier: Composed, last: Composed) -> Composed:
+    """Return an earlier run with its folder under the one that holds the last run's, or the sweep's."""
+    output = last.config.output and str(user_path(last.config.output).parent)
+    return replace(earlier, config=replace(earlier.config, output=output), command=last.command, is_under_output=True)
+
+
+def check_chain(chain: list[Composed]) -> None:
+    """Refuse a later run's missing file or bad rows now, and not after the earlier ones have trained."""
+    for composed in chain:
+        if composed.config.engine.node_rank is not None:
+            raise InputError("A chain cannot be started node by node. Use srun or torchrun, or run each recipe alone.")
+    for composed in chain[1:]:
+        context = Context(composed.config, Display("error"))
+        check_machine(context)
+        preflight(context := without_idle_settings(context, composed.inherited))
+        prepare(context)
+
+
+def as_far_as_finished(composed: Composed) -> Iterator[tuple[Composed, bool]]:
+    """Yield each run of the chain, and whether it has its real model. That takes all before it to be finished."""
+    result: Path | None = None
+    for at, each in enumerate(chain_of(composed)):
+        is_real = not at or result is not None
+        own = each.earlier.then(str(result)) if each.earlier and result else each
+        own = own if each is composed else placed_beside(own, composed)
+        yield own, is_real
+        result = _finished(own) if is_real and each is not composed else None
+
+
+def _finished(composed: Composed) -> Path | None:
+    context = without_idle_settings(Context(composed.config, Display("error"), dry_run=True), composed.inherited)
+    key = train_task(context).key
+    folder = folder_for(composed.config, composed.name, key, is_under_output=True)
+    record = read_record(folder)
+    return folder if record.get("train_key") == key and "training" in record else None
