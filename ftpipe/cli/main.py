@@ -38,6 +38,7 @@ _USAGE = """ftpipe [+recipe=NAME|PATH|URL] [group=choice] [key=value ...]   run,
        ftpipe export RUN export.formats=[gguf]     export again, without the data
        ftpipe continue RUN train.max_steps=300     train further
        ftpipe share RUN                            print a recipe that reproduces the run
+       ftpipe import FILE                          turn another trainer's config into a recipe
        ftpipe runs [DIR] [--json]                  rank runs by held-out loss or score
        ftpipe recipes                              list the recipes
        ftpipe cache ls|gc                          show or free the cache's space
@@ -47,6 +48,7 @@ _SUBCOMMANDS = {
     **{name: (name, "main") for name in ("plan", "chat", "eval", "predict", "serve", "recipes", "cache", "doctor")},
     **{name: ("runs", name) for name in ("export", "share", "runs")},
     "continue": ("runs", "continue_"),
+    "import": ("importing", "main"),
 }
 _INSPECT_HELP = """usage: ftpipe inspect [+recipe=NAME] [key=value ...] [--json] [--config-dir DIR] [--config-name NAME]
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 
-_HUB_ID = re.compile(r"(?:[A-Za-z0-9][\w.-]*/)?[A-Za-z0-9][\w.-]*", re.ASCII)
+# The Hub allows a name 96 characters.
+_HUB_ID = re.compile(r"(?:[A-Za-z0-9][\w.-]{0,95}/)?[A-Za-z0-9][\w.-]{0,95}", re.ASCII)
 _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|txt|md|gz|zstd?|jinja2?|j2|xlsx?)$", re.IGNORECASE)
 
 

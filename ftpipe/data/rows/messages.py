@@ -16,9 +16,9 @@ _ROLE_NAMES = {
     "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
     "call": ("function_call", "tool_call"),
 }
-_ROLES = {alias: role for role, aliases in _ROLE_NAMES.items() for alias in aliases}
+ROLES = {alias: role for role, aliases in _ROLE_NAMES.items() for alias in aliases}
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
+CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _MEDIA_KEYS = ("images", "image", "audio", "audios", "video", "videos")
 # How other tools say that a turn is trained, and that it is not.
 _TRAINED_FLAGS = (
@@ -70,10 +70,10 @@ def without_reasoning(message: Message) -> Message:
 
 def _role(item: Record, number: int) -> str:
     written = take(item, *ROLE_KEYS)
-    if role := _ROLES.get(str(written).strip().lower()):
+    if role := ROLES.get(str(written).strip().lower()):
         return role
     problem = "has no role" if written is None else f"has the unknown role {written!r}"
-    raise RowError(f"message {number} {problem}; known roles are {', '.join(_ROLES)}")
+    raise RowError(f"message {number} {problem}; known roles are {', '.join(ROLES)}")
 
 
 def _is_trained(item: Record, role: str, number: int) -> bool:
@@ -98,9 +98,9 @@ def _read_message(item: Record, role: str, number: int, leftovers: Leftovers) ->
     for key in _REFUSED_KEYS.keys() & item.keys():
         if not is_empty(item[key]):
             raise RowError(f"message {number} has {key}, {_REFUSED_KEYS[key]}")
-    if not (item.get("tool_calls") or item.get("function_call")) and item.keys().isdisjoint(_CONTENT_KEYS):
+    if not (item.get("tool_calls") or item.get("function_call")) and item.keys().isdisjoint(CONTENT_KEYS):
         raise RowError(f"message {number} has no content")
-    content = _content(take(item, *_CONTENT_KEYS), role, number, leftovers)
+    content = _content(take(item, *CONTENT_KEYS), role, number, leftovers)
     message: Message = {"role": "assistant" if role == "call" else role, "content": content.text}
     message.update({key: item.pop(key) for key in ("name", "tool_call_id") if isinstance(item.get(key), str)})
     if message["role"] == "assistant":

@@ -1,0 +1,31 @@
+"""Turn an Axolotl, LLaMA-Factory or TRL config into a recipe, which is printed. Nothing in the file is run."""
+
+import sys
+
+from ftpipe.cli.arguments import positive, subcommand_parser
+from ftpipe.commands.importing import import_config
+from ftpipe.config.importing.ledger import Verdict
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import user_path
+from ftpipe.reports.console import Display
+
+
+def main(arguments: list[str]) -> int:
+    parser = subcommand_parser("import", __doc__)
+    parser.add_argument("file", metavar="FILE", help="the config, in YAML or JSON")
+    parser.add_argument("--devices", type=positive, metavar="N", help="how many it trained on, for the batch size (1)")
+    options = parser.parse_args(arguments)
+    imported, display = import_config(user_path(options.file), options.devices), Display()
+    # Bytes, so that a file is UTF-8 whatever the terminal's encoding.
+    sys.stdout.buffer.write(imported.recipe().encode())
+    sys.stdout.flush()
+    display.info(f"Read {options.file} as a config for {imported.ledger.trainer}.")
+    for verdict in Verdict:
+        if lines := imported.lines(verdict):
+            display.info("\n  ".join([f"\n{verdict.value}", *lines]))
+    if not imported.is_complete:
+        raise InputError(
+            "The recipe lacks what cannot be done, and so would train something else. Its head lists that."
+        )
+    display.info("\nSave the recipe in this folder, where its paths start, and run: ftpipe +recipe=FILE.yaml")
+    return 0

@@ -1,0 +1,90 @@
+"""Turning another trainer's config into a checked recipe, with an account of each of its keys."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ftpipe.config.compose import compose
+from ftpipe.config.hydra_app import HydraApp
+from ftpipe.config.importing.ledger import MISSING, Entry, Ledger, Verdict, brief
+from ftpipe.config.importing.translating import translate
+from ftpipe.config.schema import SELECTORS, SETTINGS, shown
+from ftpipe.pipeline.errors import Faults
+from ftpipe.pipeline.settings import nested
+from ftpipe.reports.console import printable
+from ftpipe.runs.recipe import recipe_text
+
+
+@dataclass(frozen=True)
+class Imported:
+    ledger: Ledger
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.ledger.under(Verdict.CANNOT)
+
+    def lines(self, verdict: Verdict) -> list[str]:
+        """Return one of the four lists. Keys that share a reason share a line."""
+        grouped: dict[tuple[str, str], list[str]] = {}
+        for entry in self.ledger.under(verdict):
+            # A later entry may have changed a setting again.
+            kept = {key: value for key, value in entry.settings.items() if self.ledger.settings.get(key) == value}
+            settings = " ".join(f"{key}={_shown(value)}" for key, value in kept.items())
+            if settings or entry.reason:
+                grouped.setdefault((settings, entry.reason), []).extend(entry.keys)
+        return [_line(list(dict.fromkeys(keys)), *said, verdict) for said, keys in grouped.items()]
+
+    def recipe(self) -> str:
+        """Return the recipe. What it does otherwise than the config stays with it, as comments."""
+        comments = [printable(f"Imported from {self.ledger.config.name}, a config for {self.ledger.trainer}.")]
+        for verdict in (Verdict.CANNOT, Verdict.DIFFERS):
+            if lines := self.lines(verdict):
+                comments += [f"{verdict.value}:", *(f"  {line}" for line in lines)]
+        # YAML ends a comment at more characters than the line feed, and refuses some others.
+        plain = ("".join(each if each.isprintable() else " " for each in comment) for comment in comments)
+        return "".join(f"# {comment}\n" for comment in plain) + _text(self.ledger.settings)
+
+
+def import_config(path: Path, devices: int | None = None) -> Imported:
+    ledger = translate(path, devices)
+    ledger.entries += [Entry(Verdict.CANNOT, (), {}, fault) for fault in _faults(ledger.settings)]
+    return Imported(ledger)
+
+
+def _faults(settings: dict[str, Any]) -> list[str]:
+    """Check the recipe as a run would, apart from what the user has still to fill in."""
+    faults = Faults()
+    with tempfile.TemporaryDirectory() as folder, faults.noting():
+        file = Path(folder, "imported.yaml")
+        file.write_text(_text({key: value for key, value in settings.items() if value != MISSING}), encoding="utf-8")
+        compose(HydraApp(None, None), [f"+recipe={file}"])
+    return [fault.replace(f" (in recipe {file.resolve()})", "") for fault in faults.found]
+
+
+def _text(settings: dict[str, Any]) -> str:
+    selectors = {key.partition(".")[0]: key for key in SELECTORS}
+    named = {selectors.get(key, key): value for key, value in settings.items()}
+    return recipe_text(nested({key: named[key] for key in SETTINGS if key in named}))
+
+
+def _shown(value: Any) -> str:
+    return shown(value) if isinstance(value, str | list) and len(str(value)) < 400 else brief(value)
+
+
+def _listed(keys: list[str]) -> str:
+    """Name a mapping once for all its keys."""
+    within: dict[str, list[str]] = {}
+    for key in keys:
+        mapping, dot, name = key.rpartition(".")
+        within.setdefault(mapping + dot, []).append(name)
+    return ", ".join(
+        f"{mapping}{{{', '.join(names)}}}" if mapping and names[1:] else mapping + ", ".join(names)
+        for mapping, names in within.items()
+    )
+
+
+def _line(keys: list[str], settings: str, reason: str, verdict: Verdict) -> str:
+    lead = _listed(keys) or ("the trainer's default" if settings and verdict is Verdict.TRANSLATED else "")
+    head = f"{lead} → {settings}" if lead and settings else lead or settings
+    return printable(f"{head}: {reason}" if head and reason else head or reason).replace("\n", "\\n")

@@ -1,0 +1,67 @@
+"""What the trainers' data settings have in common, once each dataset has become an item of data.path."""
+
+from typing import Any
+
+from ftpipe.config.importing.ledger import MISSING, Keys
+from ftpipe.data.rows.envelopes import ROLE_KEYS
+from ftpipe.data.rows.messages import CONTENT_KEYS, ROLES
+
+Source = dict[str, Any]
+DETECTED = "It is detected in the rows."
+OWN_TOKENS = "The tokenizer keeps its own, and the token that ends a turn becomes its EOS."
+FIRST_ROWS = "The first so many rows are taken, and none is drawn at random or repeated."
+ELSEWHERE = "Import from the folder that you train in, or fill in data.path yourself."
+WHOLE_DATASETS = "data.path takes a whole Hub dataset, or local files. List the files there."
+OWN_TEMPLATE = (
+    "The model's own chat template is used, which may differ in its default system prompt. "
+    "For a model without one, add model.chat_template=chatml or a Jinja file."
+)
+ALPACA = "The Alpaca prompt is used. A row's input follows its instruction, without a heading of its own."
+
+
+def set_path(keys: Keys, names: str, sources: list[Source], ours: str = "data.path") -> None:
+    items = [each["path"] if len(each) == 1 else each for each in sources]
+    if not items or any(each["path"] == MISSING for each in sources):
+        keys.cannot(
+            names,
+            f"Fill in {ours}: " + ("a dataset could not be translated." if items else "the config names no data."),
+            {ours: MISSING},
+        )
+    else:
+        keys.translate(names, {ours: items[0] if len(items) == 1 and isinstance(items[0], str) else items})
+
+
+def taken(keys: Keys, names: str) -> None:
+    """Account for keys that went into a dataset's item."""
+    if any(name in keys for name in names.split()):
+        keys.translate(names, {}, "Part of the data's path, below.")
+
+
+def texts(keys: Keys, names: dict[str, str]) -> dict[str, str]:
+    """Return the values of those keys that the config has, under our names for them."""
+    return {ours: str(keys.tree[key]) for key, ours in names.items() if key in keys}
+
+
+def hold_out(keys: Keys, key: str) -> None:
+    """Without evaluation data, hold out as many rows as the trainer does: by default, none."""
+    settings, size = keys.ledger.settings, keys.number(key)
+    if "data.eval_path" in settings or "data.eval_split" in settings:
+        keys.needless(key, "The evaluation data is named.")
+    elif settings.get("data.streaming") and 0 < size < 1:
+        keys.differs(key, "A stream has no length to take a share of.", {"data.eval_rows": 64})
+    else:
+        keys.translate(key, {"data.eval_rows": size})
+
+
+def message_field(keys: Keys, key: str, field: str) -> None:
+    """Check a key that says where a message keeps its role or its content."""
+    if key in keys and keys.tree[key] not in {"role": ROLE_KEYS, "content": CONTENT_KEYS}[field]:
+        keys.cannot(key, f"ftpipe does not find a message's {field} under that name. Rename it to {field} in the data.")
+    keys.needless(key, DETECTED)
+
+
+def role_names(keys: Keys, key: str, role: str) -> None:
+    """Check a key that says what the data calls a role."""
+    if any(ROLES.get(name.lower()) != role for name in keys.names(key)):
+        keys.cannot(key, "ftpipe does not know that role by this name. Rename it in the data, as docs/data.md lists.")
+    keys.needless(key, DETECTED)
