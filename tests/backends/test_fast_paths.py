@@ -10,6 +10,7 @@ from ftpipe.backends.torch import attention, loss
 from ftpipe.backends.torch.fused.linear import AdaptedLinear
 from ftpipe.backends.torch.fused.mlp import AdaptedMlp
 from ftpipe.backends.torch.fused.norm import Norm
+from ftpipe.backends.torch.kernels import kernels
 from ftpipe.training.batching.plan import (
     CHUNKED_LOSS,
     FAST_PATHS,
@@ -150,10 +151,16 @@ def test_the_self_check_catches_a_prefix_that_gets_no_gradient(model_folder, mon
 
 
 def test_fused_layers_stay_on_after_an_evaluation(model_folder, monkeypatch):
-    backend = load(model_folder)
     calls = []
-    for function in (AdaptedLinear, AdaptedMlp, Norm):
-        monkeypatch.setattr(function, "apply", lambda *given, apply=function.apply: calls.append(1) or apply(*given))
+
+    def counted(function):
+        return lambda *given: calls.append(1) or function(*given)
+
+    # Without gradients, a norm calls its kernel directly.
+    monkeypatch.setitem(vars(kernels(False)), "norm", counted(kernels(False).norm))
+    backend = load(model_folder)
+    for function in (AdaptedLinear, AdaptedMlp):
+        monkeypatch.setattr(function, "apply", counted(function.apply))
     gradients_of(backend, sequences())
     backend.evaluate(sft_plan(sequences(), backend.execution), lambda tokens: None)
     gradients_of(backend, sequences())

@@ -87,7 +87,7 @@ def test_a_sweep_shares_the_data_and_survives_a_failing_trial(pipeline, capsys):
     arguments = pipeline.overrides("method=lora,full", "method.rank=4", "train.lr=1e30,1e-3", "output=sweep")
     assert main(["-m", *arguments]) == 1
     assert "2 of 4 trials failed" in capsys.readouterr().err
-    records = [json.loads(path.read_text()) for path in pipeline.folder.glob("sweep/*/run.json")]
+    records = [json.loads(path.read_text()) for path in pipeline.folder.glob("sweep/run-*/run.json")]
     assert sorted(record["status"] for record in records) == ["done", "done", "failed", "failed"]
     assert sorted(record["stages"]["tokenize"]["status"] for record in records) == ["cached"] * 3 + ["ran"]
     assert sorted(path.name for path in pipeline.folder.iterdir()) == [".ftpipe", "data.jsonl", "sweep"]

@@ -70,6 +70,10 @@ def _values(annotation):
 
 
 def _arguments(public):
-    if inspect.isclass(public):
+    if inspect.isclass(public) and issubclass(public, Exception):
         return [f"is {kind.__name__}" for kind in public.__mro__] + [f"exits with {public.exit_status}"]
+    if inspect.isclass(public):
+        members = {name: each for name, each in vars(public).items() if not name.startswith("_")}
+        methods = {name: _arguments(each) for name, each in members.items() if callable(each)}
+        return [*members, *(f"{name}({argument})" for name, own in methods.items() for argument in own)]
     return list(inspect.signature(public).parameters)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import pytest
+import yaml
+from omegaconf import OmegaConf
 
 import ftpipe
 from ftpipe.config.compose import compose
@@ -103,7 +105,15 @@ def test_its_shared_recipe_reproduces_a_run_with_every_field_of_its_record(expec
     first_line = json.loads(Path("runs", name, "metrics.jsonl").read_text().splitlines()[0])
     assert fields_of(first_line) <= fields_of(run.metrics[0])
     # And the old folder still gives that recipe.
-    assert set(Path(f"{name}.yaml").read_text().splitlines()[1:]) <= set(printed("share", f"runs/{name}").splitlines())
+    released, shared = Path(f"{name}.yaml").read_text(), printed("share", f"runs/{name}")
+    if name == "chained":
+        # The release gave the earlier run's recipe in comments. It now stands in the place of that run's folder.
+        earlier = yaml.safe_load("\n".join(line[1:] for line in released.splitlines() if line.startswith("#   ")))
+        wanted = {**yaml.safe_load(released), "model": {"recipe": earlier}}
+        assert fields_of(wanted) <= fields_of(yaml.safe_load(shared))
+        assert OmegaConf.merge(yaml.safe_load(shared), wanted) == yaml.safe_load(shared)
+    else:
+        assert set(released.splitlines()[1:]) <= set(shared.splitlines())
 
 
 def test_a_stored_evaluation_is_found_again(expected):
