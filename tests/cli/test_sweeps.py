@@ -38,7 +38,7 @@ def cells(table):
 
 
 def records(folder):
-    return [json.loads(path.read_text()) for path in Path(folder).glob("*/run.json")]
+    return [json.loads(path.read_text()) for path in Path(folder).glob("run-*/run.json")]
 
 
 def interrupt(_):

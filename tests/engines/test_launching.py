@@ -143,5 +143,5 @@ def test_slurms_tasks_are_the_ranks_of_a_whole_sweep(pipeline):
     ]
     statuses, errors = ended([pipeline.start("-m", *sweep, env=environment) for environment in environments])
     assert statuses == [0, 0] and errors[1] == "", errors
-    records = [json.loads(path.read_text()) for path in pipeline.folder.glob("sweep/*/run.json")]
+    records = [json.loads(path.read_text()) for path in pipeline.folder.glob("sweep/run-*/run.json")]
     assert [record["training"]["ranks"] for record in records] == [2, 2]

@@ -122,7 +122,7 @@ def test_a_wrong_adapter_fails_but_is_kept(trained, pipeline, monkeypatch, chang
 
 def test_a_barely_trained_model_passes_and_says_that_it_cannot_be_told_from_its_base(trained):
     run = trained("device.precision=bf16", "train.lr=1e-8", "train.max_steps=1", BOTH)
-    assert all("to be told apart" in each["check"]["reason"] for each in run.record["exports"].values())
+    assert all("training changed too little" in each["check"]["reason"] for each in run.record["exports"].values())
 
 
 def test_a_check_that_does_not_run_says_why_and_runs_once_it_can(trained, monkeypatch):
@@ -188,10 +188,10 @@ def test_a_check_that_lacks_memory_is_made_again_without_writing_again(trained, 
         (0.2, 0, 0.02, "failed", "lost the tuning"),
         (0.2, 0.4, 0.02, "failed", "lost the tuning"),
         # The noise is larger than what was learned, or rounding took a trifle away.
-        (0.01, 1, 0.2, "passed", "told apart"),
-        (0.15, 0, 0.2, "passed", "told apart"),
-        (0.01, 0, 0, "passed", "told apart"),
-        (0, 1, 0, "passed", "told apart"),
+        (0.01, 1, 0.2, "passed", "training changed too little"),
+        (0.15, 0, 0.2, "passed", "training changed too little"),
+        (0.01, 0, 0, "passed", "training changed too little"),
+        (0, 1, 0, "passed", "training changed too little"),
     ],
 )
 def test_verdicts(learned, kept, noise, status, reason):
