@@ -51,6 +51,8 @@ def _nearest(key: str) -> str:
     # Names are compared without their section, which would make any two in it look alike.
     near = [other for match in get_close_matches(name, by_name, n=3, cutoff=0.8) for other in by_name[match]]
     near += [other for other in get_close_matches(key, known, n=1, cutoff=0.93) if section]
+    # Two swapped letters are too much of a short name for that measure.
+    near += [other for each, others in by_name.items() if sorted(each) == sorted(name) for other in others]
     close = get_close_matches(key, by_name.get(name) or near, n=1, cutoff=0)
     return f"Did you mean {close[0]}?" if close else "ftpipe --cfg job lists them all."
 

@@ -23,6 +23,11 @@ from tests.training.test_resume import at_step
 QUICK = "device.fast_paths=false", "until=train"
 
 
+@pytest.fixture(autouse=True)
+def wide_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "300")
+
+
 @pytest.fixture
 def sweep(pipeline, capsys):
     def swept(*more):
@@ -68,7 +73,8 @@ def test_it_ranks_its_trials_and_when_widened_trains_only_what_is_left(sweep, mo
     assert words(part(parse(Path("out/runs.html").read_text()), "ranking")) == words(part(page, "ranking"))
     assert main(["runs", ".", "--json"]) == 0
     listed = json.loads(capsys.readouterr().out)
-    assert [Path(each["path"]).name for each in listed] == [row[-1] for row in rows] and listed[0]["format"] == 1
+    assert [Path(each["path"]).resolve() for each in listed] == [Path(row[-1]).resolve() for row in rows]
+    assert listed[0]["format"] == 1
 
 
 def test_a_failing_trial_stops_no_other_and_leaves_no_model_behind(sweep):
@@ -94,7 +100,7 @@ def test_runs_of_any_kind_and_state_are_listed_and_their_text_stays_text(pipelin
     assert main(["runs"]) == 0
     shown = capsys.readouterr()
     header, *rows = cells(shown.out)
-    assert "method" in header and "method.rank" not in header and (rows[2][0], rows[2][-1]) == ("–", "c")
+    assert "method" in header and "method.rank" not in header and (rows[2][0], rows[2][-1]) == ("–", "runs/c")
     assert "runs/d is left out" in shown.err and "not all losses can be compared" in shown.err
     page = parse(Path("runs/runs.html").read_text())
     assert markup in words(page) and page.find(".//script") is None
@@ -183,7 +189,8 @@ def test_freed_memory_goes_back_to_the_system_after_a_trial(pipeline):
     assert psutil.Process().memory_info().rss < full - 100e6
 
 
-def test_many_differences_go_below_their_run_and_its_name_opens_it(pipeline, capsys):
+def test_many_differences_go_below_their_run_and_its_name_opens_it(pipeline, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     wide = "method.rank=2 method.alpha=3 train.lr=0.1 train.weight_decay=0.1 train.schedule=linear train.adam_beta1=0.5"
     for more in (["output=out/deep/a"], [*wide.split(), "seed=4", "output=out/b"]):
         pipeline.run(*more, "until=train")

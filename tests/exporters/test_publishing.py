@@ -11,7 +11,7 @@ from tests.mock_hub import TOKEN
 
 def recipe_in(card):
     fence, _, rest = card[card.index("\n```") + 1 :].partition("yaml\n")
-    assert rest.count(fence) == 1
+    assert rest.partition("\n## Usage\n")[0].count(fence) == 1
     return rest.partition(fence)[0]
 
 
