@@ -93,10 +93,11 @@ def test_commands_on_one_run_keep_each_others_records_whatever_their_caches(pipe
     with (
         using("runs/a", ["cache=one"]) as first,
         using("runs/a", ["cache=two", "export.formats=[merged]"], ["export"]) as second,
+        using("runs/a", ["cache=one", "eval.score=exact", "eval.max_new_tokens=2"], evaluating.OPEN) as third,
     ):
-        evaluating.compare(first, [], on_other_data=False, metric="none", limit=None)
+        evaluating.evaluate(first, [])
         second.export()
-        evaluating.compare(first, [], on_other_data=False, metric="auto", limit=2)
+        evaluating.evaluate(third, [])
     record = record_of("runs/a")
     assert (len(record["evaluations"]), list(record["exports"])) == (2, ["adapter", "merged"])
 
@@ -112,7 +113,7 @@ def test_a_step_is_evaluated_while_training_goes_on_and_ends(pipeline, monkeypat
     at_step(monkeypatch, 2, open_it)
     pipeline.run(*QUICK, "train.save_every=1", "train.keep_checkpoints=1")
     assert len(record_of("runs/a")["evaluations"]) == 1 and list(SavedRun.open("runs/a").checkpoints()) == [3]
-    result = evaluating.compare(opened[0], [], on_other_data=False, metric="none", limit=None)
+    result = evaluating.evaluate(opened[0], []).result
     opening.__exit__(None, None, None)
     assert (result["step"], record_of("runs/a")["status"]) == (1, "done")
 
