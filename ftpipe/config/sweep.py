@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -159,6 +160,11 @@ def _check_search(sweeper: dict[Any, Any], swept: list[str], trials: list[Config
         raise InputError(
             "hydra.sweeper.direction must be minimize: a search looks for the lowest held-out loss, or with "
             "eval.select_by=score for the highest score."
+        )
+    if sweeper["storage"] and version("optuna").startswith("2.") and not version("sqlalchemy").startswith("1."):
+        raise InputError(
+            "hydra.sweeper.storage cannot be used: Hydra's sweeper needs Optuna 2, whose storage needs SQLAlchemy 1. "
+            "Remove it, since the same command finds its earlier trials in the cache, or pip install 'sqlalchemy<2'."
         )
     if min(sweeper["n_trials"], sweeper["n_jobs"]) < 1:
         raise InputError("hydra.sweeper.n_trials and n_jobs must be at least 1.")

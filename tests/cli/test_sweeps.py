@@ -124,6 +124,19 @@ def test_a_search_minimises_the_loss_survives_a_failure_and_repeats_nothing(swee
     assert again == table and "train     ran" not in said
 
 
+def test_a_search_is_steered_by_the_score_where_that_selects(sweep, monkeypatch):
+    optuna = pytest.importorskip("optuna")
+    Path("mine.py").write_text("def length(completions, **columns):\n    return [len(each) for each in completions]\n")
+    studies, create = [], optuna.create_study
+    monkeypatch.setattr(optuna, "create_study", lambda **given: studies.append(create(**given)) or studies[-1])
+    search = "hydra/sweeper=search", "hydra.sweeper.n_trials=3", "train.lr=tag(log,interval(1e-4,1e-1))"
+    scored = "eval.score=mine.py:length", "eval.select_by=score", "eval.max_new_tokens=4"
+    status, _, said = sweep(*search, *scored)
+    assert status == 0, said
+    scores = [record["eval_score"]["after"] for record in records("runs")]
+    assert len(set(scores)) > 1 and {-each.value for each in studies[0].trials} == set(scores)
+
+
 def test_parallel_trials_get_cores_of_their_own_and_share_the_data_stages(pipeline):
     pytest.importorskip("joblib")
     if len(slots.usable_cores()) < 2:
@@ -162,6 +175,7 @@ def test_parallel_trials_share_out_the_visible_cards(workspace, monkeypatch):
         ("hydra/sweeper=search train.lr=interval(0,1)", "must be above 0"),
         ("hydra/sweeper=search seed=1,2 data.eval_rows=0", "needs each trial's held-out loss"),
         ("hydra/sweeper=search seed=1,2 hydra.sweeper.direction=maximize", "must be minimize"),
+        ("hydra/sweeper=search seed=1,2 hydra.sweeper.storage='sqlite:///study.db'", "needs SQLAlchemy 1"),
         ("train.lr=interval(0.1,1)", "hydra/sweeper=search"),
     ],
 )
