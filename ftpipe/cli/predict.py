@@ -54,5 +54,10 @@ def main(arguments: list[str]) -> int:
         if wanted.labels:
             undo = " --no-choice lets it write freely." * (choice is None)
             model.context.reporter.info(f"Each answer is the likeliest of {count(len(wanted.labels), 'label')}.{undo}")
+        elif choice is None and labels_to_hold_to(model, None):
+            model.context.reporter.warn(
+                "With --temperature, --samples or --max-new-tokens the model writes freely, and may invent labels. "
+                "Remove that to hold it to the run's labels, or add --no-choice."
+            )
         predict_file(model, typed, wanted, out, options.column)
     return 0

@@ -47,6 +47,13 @@ def test_columns_and_order_are_kept_from_any_format_to_any_other(tickets, say):
         ]
 
 
+def test_it_says_when_a_flag_frees_a_run_from_its_labels(tickets, say):
+    save_csv("in.csv", NEW)
+    for flags, is_told in {"": False, "--max-new-tokens 2": True, "--max-new-tokens 2 --no-choice": False}.items():
+        status, _, said = say(f"predict runs/a data.path=in.csv --out out.jsonl {flags}")
+        assert status == 0 and ("may invent labels" in said) == is_told
+
+
 def test_a_plain_model_answers_every_shape_of_row_alone(pipeline, say):
     def user(text):
         return {"role": "user", "content": text}
