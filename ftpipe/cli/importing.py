@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> int:
             display.info("\n  ".join([f"\n{verdict.value}", *lines]))
     if not imported.is_complete:
         raise InputError(
-            "The recipe lacks what cannot be done, and so would train something else. Its head lists that."
+            "Some settings cannot be translated, so the recipe would train something else. Its first lines list them."
         )
     display.info("\nSave the recipe in this folder, where its paths start, and run: ftpipe +recipe=FILE.yaml")
     return 0

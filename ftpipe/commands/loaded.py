@@ -84,6 +84,9 @@ def _as_records(prompts: Any) -> list[dict[str, Any]]:
         or hasattr(prompts, "features")
         or hasattr(prompts, "keys") != hasattr(prompts, "dtype")
     )
+    if not is_table and hasattr(prompts, "notna"):
+        # pandas reads a blank cell as NaN.
+        prompts = prompts.astype(object).where(prompts.notna(), "")
     rows = prompts if is_table else ({"prompt": each} if isinstance(each, str) else each for each in prompts)
     records = []
     for number, line in enumerate(json_lines(rows, "prompts"), 1):

@@ -9,7 +9,8 @@ from ftpipe.stages.tokenize import evaluation_key
 
 
 def note_round(context: Context, folder: RunFolder, share: float, figures: dict[str, Any] | None) -> None:
-    """Record a trial's step and held-out figures at a pause. It has none if it was further on already."""
+    """Record a trial's step and held-out figures at a pause. One that is further on keeps any that it had there."""
+    figures = figures or (known_round(context, folder.record["train_key"], share) or {}).get("figures")
     context.store.put(_question(context, folder.record["train_key"], share), {"figures": figures})
     if figures:
         others = [each for each in folder.record.get("rounds", []) if each["step"] != figures["step"]]

@@ -196,4 +196,4 @@ def _pause(
     if pause.share:
         figures = reached and {"step": step, **held_out.metrics(held_out.of(best or reached, shows_answers=False))}
         note_round(session.context, monitor.folder, pause.share, figures or None)
-    raise Paused(f"paused after step {step:,}" if step else "had gone further before")
+    raise Paused(f"paused after step {step:,}" if step else "is past this round already, in the cache")

@@ -51,6 +51,11 @@ def test_the_winner_and_a_loser_finished_later_equal_the_same_runs_alone(pipelin
     assert "4 of 8" in words(parse(Path("out/sweep.html").read_text()))
 
     assert main(command) == 0 and len(loads) == 1 and capsys.readouterr().out == table
+    for folder in "elsewhere", "out":
+        assert main([each.replace("output=out", f"output={folder}") for each in command]) == 0
+        assert [run.record["status"] for run in trials(folder)] == [status for status, _ in EXPECTED]
+        assert Path(folder, "best").resolve().name == winner.path.name
+        assert re.findall(r"(\d) of 8", capsys.readouterr().out) == ["4", "2", "2"]
     assert main(["continue", str(loser.path)]) == 0 and "train     resumed" in capsys.readouterr().err
     for run, rate in (winner, "1e-2"), (trials()[0], "1e-5"):
         alone = pipeline.run(*COMMON, f"train.lr={rate}", "cache=other")

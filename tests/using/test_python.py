@@ -144,3 +144,8 @@ def test_a_notebook_gets_bars_in_place_and_nothing_on_stderr(pipeline):
     shown = [each["content"] for each in messages if each["msg_type"].endswith("display_data")]
     assert any('max="3"></progress> <code>step' in each["data"]["text/html"] for each in shown)
     assert not any({each["transient"]["display_id"]: each["data"]["text/html"] for each in shown}.values())
+
+
+def test_a_blank_cell_of_a_column_gets_a_blank_answer(tickets):
+    texts = ["Item 1 is by the river", float("nan"), "Item 2 is by the cloud"]
+    assert ftpipe.load("runs/a").predict(pd.Series(texts)) == ["water", "", "sky"]

@@ -151,7 +151,7 @@ class Keys:
             for patterns, reason in reasons.items()
             for pattern in patterns.split()
         ]
-        unknown = (Verdict.CANNOT, "ftpipe does not know it. Remove it if it does not matter.")
+        unknown = (Verdict.CANNOT, "ftpipe does not know it. Check its spelling, or remove it if it does not matter.")
         for key in list(self._open):
             verdict, reason = next((rule[1:] for rule in rules if fnmatchcase(key, rule[0])), unknown)
             if key not in self:
