@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ftpipe.cli.arguments import positive, subcommand_parser
-from ftpipe.commands.labels import labels_to_hold_to
+from ftpipe.commands.labels import with_labels
 from ftpipe.commands.opening import opened
 from ftpipe.commands.predict import predict_file
 from ftpipe.commands.predicting import DEFAULT_LIMIT, Wanted
@@ -49,15 +49,9 @@ def main(arguments: list[str]) -> int:
         if config.eval.score not in (None, "choice") or (config.eval.score and options.choice is False):
             raise InputError(f"eval.score={config.eval.score} has no effect here. ftpipe eval scores answers.")
         choice = bool(config.eval.score) or options.choice
-        wanted = replace(wanted, seed=config.seed)
-        wanted = wanted.held_to(lambda usual: labels_to_hold_to(model, usual if choice is None else choice))
+        wanted = with_labels(replace(wanted, seed=config.seed), model, choice)
         if wanted.labels:
             undo = " --no-choice lets it write freely." * (choice is None)
             model.context.reporter.info(f"Each answer is the likeliest of {count(len(wanted.labels), 'label')}.{undo}")
-        elif choice is None and labels_to_hold_to(model, None):
-            model.context.reporter.warn(
-                "With --temperature, --samples or --max-new-tokens the model writes freely, and may invent labels. "
-                "Remove that to hold it to the run's labels, or add --no-choice."
-            )
         predict_file(model, typed, wanted, out, options.column)
     return 0

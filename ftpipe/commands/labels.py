@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ftpipe.commands.predicting import Wanted
 from ftpipe.commands.reopen import Reopened
 from ftpipe.commands.usable import Usable
 from ftpipe.config.compose import compose
@@ -30,6 +31,17 @@ def labels_of(model: Usable) -> list[str]:
         return training_labels(context, bound(context, prepare(context)))
     except InputError:
         return []
+
+
+def with_labels(wanted: Wanted, model: Usable, choice: bool | None) -> Wanted:
+    """Add any labels to hold the answers to, and warn where asking for free text gives up the run's."""
+    held = wanted.held_to(lambda usual: labels_to_hold_to(model, usual if choice is None else choice))
+    if not held.labels and choice is None and labels_to_hold_to(model, None):
+        model.context.reporter.warn(
+            "With a temperature, samples or a limit on new tokens, the model writes freely and may invent labels. "
+            "Remove that to hold it to the run's labels, or add --no-choice (in Python, choice=False)."
+        )
+    return held
 
 
 def labels_to_hold_to(model: Usable, choice: bool | None) -> list[str]:

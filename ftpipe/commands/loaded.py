@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.commands import eval as evaluation
-from ftpipe.commands.labels import labels_to_hold_to
+from ftpipe.commands.labels import with_labels
 from ftpipe.commands.opening import opened
 from ftpipe.commands.predicting import Predictor, Wanted
 from ftpipe.commands.reopen import Reopened, guarded, key_of
@@ -34,7 +34,7 @@ class Loaded:
 
     def predict(self, prompts: Any, wanted: Wanted, choice: bool | None) -> list[str]:
         with guarded(self.model.context.config, Path.cwd()):
-            wanted = wanted.held_to(lambda usual: labels_to_hold_to(self.model, usual if choice is None else choice))
+            wanted = with_labels(wanted, self.model, choice)
             predictor, rows = self._open_predictor(), _as_records(prompts)
             shapes = self._shapes(rows)
             ids = []

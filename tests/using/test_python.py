@@ -149,3 +149,11 @@ def test_a_notebook_gets_bars_in_place_and_nothing_on_stderr(pipeline):
 def test_a_blank_cell_of_a_column_gets_a_blank_answer(tickets):
     texts = ["Item 1 is by the river", float("nan"), "Item 2 is by the cloud"]
     assert ftpipe.load("runs/a").predict(pd.Series(texts)) == ["water", "", "sky"]
+
+
+def test_it_says_when_a_limit_frees_a_run_from_its_labels(tickets, capsys):
+    model = ftpipe.load("runs/a")
+    for options, is_told in ({}, False), ({"max_new_tokens": 2}, True), ({"max_new_tokens": 2, "choice": False}, False):
+        capsys.readouterr()
+        model.predict(["Item 1 is by the river"], **options)
+        assert ("may invent labels" in capsys.readouterr().err) == is_told
