@@ -4,11 +4,12 @@ name: dpo
 # DPO's own loss, or one of the two that need no reference. Takes sigmoid, orpo or simpo.
 loss: sigmoid
 
-# The rewards' scale; for orpo, the weight of the odds ratio. Unset: 0.1, or 2.0 for simpo.
+# The rewards' scale; for orpo, the weight of the odds ratio, and for GRPO that of the KL term. Unset: 0.1, 2.0 for
+# simpo, and 0 for GRPO.
 beta: null
 
 # The margin by which the chosen answer's reward should be higher. Needs objective.loss=simpo.
 # gamma: 0.5
 
-# Adds so much of the chosen answer's mean token loss. Unset: 0, or 1 for orpo.
+# Adds so much of the mean token loss on the data's answer, or the chosen one. Unset: 0, or 1 for orpo.
 sft_weight: null

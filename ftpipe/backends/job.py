@@ -50,3 +50,5 @@ class Job(Setup):
     trains: bool = True
     # The weights' digest, where the base is to stay in memory for the next trial.
     kept_as: str | None = None
+    # Ranks hold a teacher beside the model that they train.
+    is_teacher: bool = False

@@ -14,7 +14,8 @@ from ftpipe.reports import scores
 from ftpipe.reports.console import Display, printable
 from ftpipe.runs.folder import REPORT
 from ftpipe.runs.saved import SavedRun
-from ftpipe.scorers.settings import SCORE_NAMES, names_a_function
+from ftpipe.scorers.function import names_a_function
+from ftpipe.scorers.settings import SCORE_NAMES
 from ftpipe.scorers.summary import paired_difference
 
 
@@ -80,7 +81,7 @@ def main(arguments: list[str]) -> int:
 def _show_several(evaluations: dict[str, Evaluation], as_json: bool, display: Display) -> None:
     def standing(name: str) -> tuple[float, float]:
         tuned = evaluations[name].result["tuned"]
-        return float("inf") if tuned["score"] is None else -tuned["score"], tuned["loss"]
+        return float("inf") if tuned["score"] is None else -tuned["score"], tuned.get("loss", -tuned.get("reward", 0))
 
     best = evaluations[min(evaluations, key=standing)]
     results: list[dict[str, Any]] = []

@@ -11,10 +11,10 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from ftpipe.commands.inspect import Inspection, Survey
+from ftpipe.commands.inspect import Inspection, Survey, kind_of
 from ftpipe.config.compose import Composed
 from ftpipe.data.rows.counts import DROPS, Tokens, count_flags, notes_for, warnings_for
-from ftpipe.pipeline.reporting import Reporter, count
+from ftpipe.pipeline.reporting import Reporter, count, shortened
 from ftpipe.reports.console import printable
 from ftpipe.runs.context import Context
 from ftpipe.stages.inherited import without_idle_settings
@@ -49,7 +49,8 @@ def _print_json(inspection: Inspection, reporter: Reporter) -> None:
         flags.append(row.flags)
         for number, (ids, labelled) in enumerate(row.sequences):
             labels = np.where(labelled, ids, NO_LOSS)
-            side = {"side": inspection.sequence_names[number]} if inspection.sequence_names else {}
+            side: dict[str, Any] = {"side": inspection.sequence_names[number]} if inspection.sequence_names else {}
+            side |= {name: row.details[name] for name in ("is_good", "reference") if name in row.details}
             print(json.dumps({"row": row.number, **side, "input_ids": ids.tolist(), "labels": labels.tolist()}))
     for warning in warnings_for(count_flags(np.array(flags, np.uint16)), "row", inspection.encoder.max_length):
         reporter.warn(warning)
@@ -57,15 +58,23 @@ def _print_json(inspection: Inspection, reporter: Reporter) -> None:
 
 def _samples(inspection: Inspection, survey: Survey, brackets: tuple[str, str]) -> Iterator[Text]:
     marked = Text("trained".join(brackets), _TRAINED)
-    yield Text.assemble(f"{printable(inspection.prepared.summary)}. Trained tokens look like this: ", marked)
+    legend: list[str | Text] = (
+        ["Trained tokens look like this: ", marked] if survey.labelled else ["The model writes what follows each."]
+    )
+    yield Text.assemble(f"{printable(inspection.prepared.summary)}. ", *legend)
     for row in survey.samples:
         place = printable(inspection.feed.place(row.number - 1))
         for number, (ids, labelled) in enumerate(row.sequences[:_SHOWN_SEQUENCES], 1):
             part = f", sequence {number} of {len(row.sequences)}" if len(row.sequences) > 1 else ""
             if inspection.sequence_names:
                 part = f", {inspection.sequence_names[number - 1]}"
-            yield Text(f"\nRow {row.number}{part} ({place}): {len(ids):,} tokens, {labelled.sum():,} trained", "bold")
+            part += f", {kind_of(row.details)}" if "is_good" in row.details else ""
+            trained = f", {labelled.sum():,} trained" * bool(labelled.any())
+            yield Text(f"\nRow {row.number}{part} ({place}): {len(ids):,} tokens{trained}", "bold")
             yield _highlighted(inspection.encoder.tokenizer, (ids, labelled), brackets)
+        if reference := row.details.get("reference"):
+            text = inspection.encoder.tokenizer.decode(reference, skip_special_tokens=True)
+            yield Text.assemble(("Reference: ", "bold"), printable(shortened(text)))
 
 
 def _highlighted(tokenizer: Any, tokens: Tokens, brackets: tuple[str, str]) -> Text:
@@ -104,12 +113,13 @@ def _tally(inspection: Inspection, survey: Survey) -> Iterator[str]:
         return f"  {label:<34}{number:>11,}{which}"
 
     if tokens := sum(length * number for length, number in lengths.items()):
-        share = survey.labelled / tokens
+        share = f", {survey.labelled / tokens:.0%} trained" * bool(survey.labelled)
         yield (
-            f"\n{count(lengths.total(), 'sequence')}, {count(tokens, 'token')}, {share:.0%} trained. "
+            f"\n{count(lengths.total(), 'sequence')}, {count(tokens, 'token')}{share}. "
             f"The longest has {max(lengths):,}; data.max_length is {inspection.encoder.max_length:,}."
         )
     yield line("rows read", counts["read"])
+    yield from (line(f"  {kind}", number) for kind, number in sorted(survey.kinds.items(), reverse=True))
     yield line("truncated", counts["truncated"], "truncated")
     if counts["split"]:
         yield line("split into several rows", counts["split"], "split")

@@ -45,6 +45,8 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
     trained, about = plan["trainable_parameters"], "about " * bool(plan["sampled_rows"])
     yield f"\nmodel     {plan['model']}"
     yield f"trainable {trained:,} parameters; the model has {plan['parameters']:,}"
+    if plan["objective_note"]:
+        yield f"objective {plan['objective']}. {plan['objective_note']}"
     ranks = f", {count(plan['ranks'], 'rank')}" if plan["ranks"] > 1 else ""
     absent = "" if plan["device_is_here"] else " (not on this machine)"
     yield f"device    {plan['device']}{absent}, {plan['precision']}{ranks}"
@@ -52,6 +54,7 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
     yield f"rows      {about}{plan['rows']:,}{of_all} for training, {plan['eval_rows']:,} for evaluation"
     sampled = f"; judging by the first {count(plan['sampled_rows'], 'row')}" if about else ""
     yield f"steps     {about}{plan['steps']:,}"
+    about = "up to " if plan["samples_completions"] else about
     yield f"tokens    {about}{plan['tokens']:,}, at most {plan['longest']:,} in a sequence{sampled}"
     checkpointing = "on" if plan["gradient_checkpointing"] else "off"
     yield f"batching  micro-batches of up to {plan['max_tokens']:,} tokens, gradient checkpointing {checkpointing}"
@@ -65,9 +68,11 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
     yield f"disk      up to {size(disk['total'])}" if disk["total"] else "disk      nothing more"
     yield from _parts(disk["parts"])
     if time is None:
-        yield "time      unknown until a run on this device has used this cache"
+        like = f"a run of {plan['objective']}" if plan["samples_completions"] else "a run"
+        yield f"time      unknown until {like} on this device has used this cache"
     elif time["seconds"]:
-        yield f"time      about {duration(time['seconds'])} of steps, {time['basis']}"
+        about = "up to" if plan["samples_completions"] else "about"
+        yield f"time      {about} {duration(time['seconds'])} of steps, {time['basis']}"
     yield f"folder    {plan['path']}"
 
 

@@ -6,12 +6,15 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from ftpipe.commands.labels import labels_of
-from ftpipe.commands.reopen import Reopened, key_of
+from ftpipe.commands.reopen import Reopened, key_of, with_teacher_merged
 from ftpipe.commands.usable import Usable
 from ftpipe.config.overrides import literal
+from ftpipe.config.recipe_limits import as_typed
+from ftpipe.data.rows.kinds import SPECIAL_KINDS
 from ftpipe.inference.evaluation import loss_on
 from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.scoring import Scoring
+from ftpipe.objectives.settings import ObjectiveSettings
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter
@@ -20,9 +23,11 @@ from ftpipe.reports.publishing import Publisher
 from ftpipe.runs.context import Context
 from ftpipe.runs.saved import SavedRun
 from ftpipe.scorers.base import Scorer, Scores
-from ftpipe.scorers.settings import AUTO, NONE, names_a_function
+from ftpipe.scorers.function import names_a_function
+from ftpipe.scorers.settings import AUTO, NONE
 from ftpipe.stages.bound import SAMPLE_SEED, bound
 from ftpipe.stages.inherited import without_idle_settings
+from ftpipe.stages.preflight import check_objective
 from ftpipe.stages.prepare import prepare
 from ftpipe.stages.scoring import RowsToScore
 from ftpipe.stages.tokenize import retire_outdated_shards, rows_key, tokenize, tokenize_task
@@ -34,6 +39,7 @@ _OF_THE_SCORER = ("eval.score", "eval.regex", "eval.labels")
 # Here the evaluation data is the only data.
 _SYNONYMS = {"data.eval_path": "data.path", "data.eval_split": "data.split"}
 _LARGEST_EXPONENT = 700
+_ALWAYS_KEYED = "name", "loss", "beta", "gamma", "sft_weight"
 
 
 class Evaluation(NamedTuple):
@@ -78,17 +84,21 @@ def evaluate(
         recorded = run.saved.record.get("labels", []) if run else []
         scoring = to_score.scoring(scorer, lambda: labels_of(model) if scorer and scorer.ranks_labels else recorded)
     sides, scored = {}, {}
-    with model.session(rows.longest) as session:
+    model, is_measurable = _ready_for_its_objective(model, has_score=bool(scoring))
+    own = model.context.config.objective.build()
+    with model.session(own.longest(rows.longest, model.context.max_length)) as session:
         data = example_set(session, rows, to_score.key)
+        if model.context.teacher and not own.sampling:
+            session.teacher.unload()
         for side, checkpoint in (("base", None), ("tuned", model.checkpoint)):
-            figures = loss_on(session, checkpoint, data, to_score.key).result
+            figures = loss_on(session, checkpoint, data, to_score.key).result if is_measurable else {}
             exponent = figures.get(data.objective.perplexity_metric)
             perplexity = None if exponent is None else math.exp(min(exponent, _LARGEST_EXPONENT))
             if scoring:
                 scored[side] = scoring.of(session, checkpoint)
             sides[side] = {**figures, "perplexity": perplexity, "score": scored[side].mean if scoring else None}
     step, objective = read_state(model.checkpoint).step if model.checkpoint else 0, model.context.config.objective
-    how = [scoring.scorer.identity if scoring else "None", settings.max_new_tokens, asdict(objective)]
+    how = [scoring.scorer.identity if scoring else "None", settings.max_new_tokens, _keyed(objective)]
     identity = digest_of([to_score.key, step, *how, *[settings.labels] * bool(settings.labels)])[:8]
     result = {"id": identity, "data": name, "step": step, "rows": len(rows), "scored_rows": 0, **sides, "metric": None}
     if scoring:
@@ -96,6 +106,32 @@ def evaluate(
     if run:
         _store(run, result | {"in_card": in_card})
     return Evaluation(result | {"in_card": in_card}, scored["tuned"].scores if scoring else [], _yardstick(scoring))
+
+
+def _ready_for_its_objective(model: Usable, *, has_score: bool) -> tuple[Usable, bool]:
+    """Return the model with any teacher on disk, and whether the objective's own figures can be measured."""
+    context = model.context
+    if (
+        context.config.objective.build().has_rewards
+        and not context.config.objective.rewards
+        and isinstance(model, Reopened)
+    ):
+        typed = as_typed("objective.rewards", model.saved.value("objective.rewards"))
+        advice = f"A run's folder cannot name code. To measure this run's reward, add {typed}"
+        if not has_score:
+            raise InputError(advice)
+        context.reporter.info(advice)
+        return model, False
+    check_objective(context)
+    return replace(model, context=with_teacher_merged(context)), True
+
+
+def _keyed(objective: ObjectiveSettings) -> dict[str, Any]:
+    """Leave out later settings at their defaults, so that an evaluation keeps its id from release to release."""
+    defaults = asdict(ObjectiveSettings())
+    return {
+        name: value for name, value in asdict(objective).items() if name in _ALWAYS_KEYED or value != defaults[name]
+    }
 
 
 def _yardstick(scoring: Scoring | None) -> str:
@@ -122,9 +158,9 @@ def _rows(model: Usable, typed: Collection[str]) -> tuple[TokenRows, RowsToScore
     context, on_other_data = _data_context(model, typed), _names_data(typed)
     retire_outdated_shards(context)
     sources = context.sources
-    is_changed = (
-        isinstance(model, Reopened)
-        and [each.fingerprint for each in sources] != model.folder.record["data_fingerprint"]
+    is_changed = isinstance(model, Reopened) and not any(
+        [replace(each, row_kind=kind).fingerprint for each in sources] == model.folder.record["data_fingerprint"]
+        for kind in (None, *SPECIAL_KINDS)
     )
     if is_changed and not on_other_data:
         raise InputError(

@@ -4,7 +4,7 @@ import hashlib
 import sys
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -34,6 +34,7 @@ class SourceRow(NamedTuple):
     flags: Flag
     # Empty for a dropped row.
     sequences: list[Tokens]
+    details: Mapping[str, Any]
 
 
 @dataclass
@@ -42,6 +43,8 @@ class Survey:
     # How many sequences have each length.
     lengths: Counter[int] = field(default_factory=Counter)
     labelled: int = 0
+    # How many rows are rated good or bad, or are prompts with a reference or without.
+    kinds: Counter[str] = field(default_factory=Counter)
     counts: dict[str, Any] = field(default_factory=dict)
     # The first few row numbers, under the names of the counts.
     examples: dict[str, list[int]] = field(default_factory=dict)
@@ -67,6 +70,7 @@ class Inspection:
             digests.append(_digest(row.sequences))
             if row.sequences and len(survey.samples) < _SAMPLES:
                 survey.samples.append(row)
+            survey.kinds.update(filter(None, [kind_of(row.details)]))
             for ids, labelled in row.sequences:
                 survey.lengths[len(ids)] += 1
                 survey.labelled += int(np.count_nonzero(labelled))
@@ -103,9 +107,9 @@ class Inspection:
                     if Flag.NEW_LEFTOVER in flags:
                         news.append(position)
                     position += 1
-                    yield SourceRow(
-                        position, flags, [tokens for row in range(first, stop) for tokens in shard.row(row)]
-                    )
+                    found = [each for row in range(first, stop) for each in shard.sequences(row)]
+                    details = found[0].details if found else {}
+                    yield SourceRow(position, flags, [(each.ids, each.loss_mask) for each in found], details)
         if feed is self.feed:
             check_new_leftovers(news[:_MOST_NEW_LEFTOVERS], feed, data, self._context.reporter)
 
@@ -118,6 +122,12 @@ class Inspection:
 
         key = digest_of(["inspect", order_key(context), limit])[:32]
         return StreamFeed(rows, context.data_store.root / "streams" / key, context.sources)
+
+
+def kind_of(details: Mapping[str, Any]) -> str:
+    if "is_good" in details:
+        return "rated good" if details["is_good"] else "rated bad"
+    return "" if not details else "with a reference" if details["reference"] else "without a reference"
 
 
 def _digest(sequences: list[Tokens]) -> int:

@@ -22,7 +22,9 @@ def labels_of(model: Usable) -> list[str]:
         return []
     if labels := model.saved.record.get("labels"):
         return labels
-    layer = saved_layer(model.saved, lambda key: not key.startswith(("eval.", "engine.", "device.")))
+    layer = saved_layer(
+        model.saved, lambda key: not key.startswith(("eval.", "engine.", "device.")), asks_for_code=False
+    )
     config, now = compose(HydraApp(), [], base=layer).config, model.context.config
     context = Context(replace(config, cache=now.cache, data_cache=now.data_cache), Display("error"))
     try:

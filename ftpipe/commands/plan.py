@@ -14,7 +14,7 @@ from ftpipe.backends.support import check_supported, check_torch
 from ftpipe.commands.chain import as_far_as_finished
 from ftpipe.config.compose import Composed
 from ftpipe.data.rows.counts import Flag, count_flags, describe_drops
-from ftpipe.data.tokens.sequence import Row, TokenSequence
+from ftpipe.data.tokens.sequence import Row
 from ftpipe.data.tokens.shard_writer import broken_row, problem_at
 from ftpipe.data.tokens.workers import encode_range
 from ftpipe.estimate.resources import ResourceEstimate, throughput_key
@@ -32,7 +32,7 @@ from ftpipe.stages.as_released import as_its_run_was_trained
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.export import formats_to_write
 from ftpipe.stages.inherited import without_idle_settings
-from ftpipe.stages.preflight import check_model
+from ftpipe.stages.preflight import check_model, check_objective
 from ftpipe.stages.prepare import Prepared, prepare
 from ftpipe.stages.run import folder_for
 from ftpipe.stages.tokenize import Tokenized, has_its_shards, load_encoder, tokenize, tokenize_task
@@ -100,6 +100,7 @@ def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_it
     context.data_store = _Rehearsal(context.data_store.root, reporter)
     # As in a run, a missing file is reported first, and a model that cannot train before the data is read.
     _ = context.sources, context.eval_sources
+    check_objective(context)
     check_model(context)
     context = as_its_run_was_trained(context)
     prepared = prepare(context)
@@ -125,9 +126,17 @@ def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_it
     done = max(done, origin.state.step if origin else 0)
     stages["export"] = _export(context, task, tokenized)
     estimate = ResourceEstimate(context, rows, memory)
+    objective = estimate.setup.objective
+    if objective.sampling:
+        tokens = int(batches.total_rows * estimate.tokens_per_row)
     disk = {**estimate.disk(batches.steps), "tokens": 0 if tokenized else int(lengths.sum()) * _BYTES_PER_TOKEN}
     if stages["train"]["status"] == "cached":
         disk |= {"checkpoints": 0, "exports": 0 if stages["export"]["status"] == "cached" else disk["exports"]}
+    elif objective.teacher_top_k and not objective.sampling:
+        first = [each for at in range(min(len(rows), _SAMPLE_ROWS)) for each in rows.row(at)]
+        labelled = lengths.sum() * sum(each.labelled_tokens for each in first) / sum(map(len, first))
+        # An id and a log-probability for each.
+        disk["teacher"] = int(labelled * objective.teacher_top_k * 8)
     execution, change = estimate.memory.execution, estimate.smallest_change() if estimate.fits is False else None
     return {
         "path": str(folder),
@@ -144,7 +153,10 @@ def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_it
         "eval_rows": bounded.entry.result["eval_rows"],
         "steps": batches.steps,
         "tokens": tokens,
-        "longest": rows.longest,
+        "longest": estimate.setup.longest if objective.sampling else rows.longest,
+        "objective": config.objective.name,
+        "objective_note": objective.about(_Sample(rows.rows, len(rows.rows), 0) if isinstance(rows, _Sample) else rows),
+        "samples_completions": bool(objective.sampling),
         "sampled_rows": sampled,
         "max_tokens": execution.max_tokens,
         "gradient_checkpointing": execution.gradient_checkpointing,
@@ -172,7 +184,7 @@ def _sample(context: Context, prepared: Prepared, bounded: Bounded) -> tuple[Tok
     with closing(encode_range(encoder, feed, 0, limit, workers=1)) as encoded:
         shards = list(encoded)
     flags = np.concatenate([shard.flags for shard in shards])
-    rows = [[TokenSequence(*each) for each in shard.row(at)] for shard in shards for at in range(len(shard))]
+    rows = [shard.sequences(at) for shard in shards for at in range(len(shard))]
     rows = rows[: bounded.target]
     if context.config.data.broken_rows == "stop":
         usable = np.cumsum(np.concatenate([np.diff(shard.source_bounds) for shard in shards]))
@@ -210,16 +222,18 @@ def _export(context: Context, training: Task, tokenized: Tokenized | None) -> St
 
 
 def _time(context: Context, estimate: ResourceEstimate, tokens: float) -> dict[str, Any] | None:
-    """Estimate the time of the steps that are left, and of their reference log-probabilities."""
+    """Estimate the time of the steps that are left, and of what they need of a reference or a teacher."""
     device, config = estimate.setup.device, context.config
     known = context.store.get(throughput_key(context))
-    if not known and device.type.find().obstacle:
+    objective = estimate.setup.objective
+    if not known and (device.type.find().obstacle or objective.sampling):
         return None
     rate = known["rate"] if known else expected_rate(device, config.device)
     # Ranks on a CPU share the cores that were just timed.
     rate *= estimate.ranks if known or device.count else 1
-    if config.objective.build().needs_reference:
-        # A forward pass is about a third of a step, and is made once.
-        tokens += tokens / 3 / max(config.train.epochs or 1, 1)
+    # A forward pass is about a third of a step. The reference's and the teacher's are made once.
+    teacher = estimate.teacher_stats if not objective.sampling else None
+    passes = teacher.parameters / estimate.stats.parameters if teacher else objective.needs_reference
+    tokens += tokens * passes / 3 / max(config.train.epochs or 1, 1)
     basis = f"as measured on {known['hardware']}" if known else "judging by a matrix product on this device"
     return {"seconds": round(tokens * estimate.flops_per_token(estimate.memory.execution) / rate, 1), "basis": basis}

@@ -117,6 +117,12 @@ def _check_same_model(context: Context, run: SavedRun) -> None:
         )
 
 
+def with_teacher_merged(context: Context) -> Context:
+    merged = copy(context)
+    merged.teacher = context.teacher and with_parent_merged(context.teacher)
+    return merged
+
+
 def with_parent_merged(context: Context) -> Context:
     """Return a context whose model has its weights on disk. If model.name is a run, that run is merged first."""
     config, store = context.config, context.store
@@ -127,7 +133,7 @@ def with_parent_merged(context: Context) -> Context:
         with RunFolder(run.export_folder, store.digests, context.reporter).working():
             run = SavedRun.open(config.model.name)
             if not is_merged(run, store):
-                context.reporter.info(f"Merging {config.model.name}, which this run starts from.")
+                context.reporter.info(f"Merging {config.model.name}, which this run builds on.")
                 try:
                     reopen(run, merge_config_of(run, config, context.device), context.reporter).export(
                         chaining_folder(run)
@@ -185,7 +191,7 @@ def using(
     refuse_idle(overrides, also_open)
     run = SavedRun.open(name)
     run.checkpoint()
-    layer = saved_layer(run, lambda key: not key.startswith(_LEFT_BEHIND))
+    layer = saved_layer(run, lambda key: not key.startswith(_LEFT_BEHIND), asks_for_code=False)
     config = compose(HydraApp(), overrides, base=layer).config
     with ExitStack() as stack:
         with guarded(config, run.path):

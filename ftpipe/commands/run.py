@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.commands.chain import chain_of, check_chain, placed_beside
-from ftpipe.commands.reopen import guarded, with_parent_merged
+from ftpipe.commands.reopen import guarded, with_parent_merged, with_teacher_merged
 from ftpipe.config.compose import Composed, compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.distributed.external import dismiss, follow, is_follower
@@ -75,7 +75,7 @@ def _run(composed: Composed, options: RunOptions) -> dict[str, Any]:
         context = without_idle_settings(context, composed.inherited)
         preflight(context)
         if composed.config.trains:
-            context = with_parent_merged(context)
+            context = with_teacher_merged(with_parent_merged(context))
         record = run_stages(context, composed.name, composed.command, options, is_under_output=composed.is_under_output)
     if not options.pause:
         is_earlier = composed.is_under_output and not options.is_trial

@@ -18,9 +18,10 @@ from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import write_json
 from ftpipe.pipeline.settings import value_of
 from ftpipe.reports.console import Display
-from ftpipe.reports.reading import RunFiles, standing_of
+from ftpipe.reports.reading import RunFiles
 from ftpipe.runs.folder import CONFIG
 from ftpipe.stages.run import RunOptions
+from ftpipe.training.early_stopping import standing_of
 from ftpipe.training.loop import OnStep, Pause
 
 _EXPORT_VARIANTS = ("export.quantization", "export.precision")

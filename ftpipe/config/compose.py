@@ -156,8 +156,8 @@ def _checked(request: _Request, merged: Merged, name: str) -> Composed:
     idle = {key for key in excused if key not in merged.values and key in SETTINGS}
     command = ["ftpipe", *app.flags, *(line for line in typed if line.partition("=")[0] not in idle)]
     expect = sections["expect"]
-    if expect.band is not None and expect.eval_loss is None and expect.train_loss is None:
-        raise InputError("expect.band has no effect without expect.eval_loss or expect.train_loss. Remove it.")
+    if expect.band is not None and {expect.eval_loss, expect.train_loss, expect.eval_reward} == {None}:
+        raise InputError("expect.band has no effect without expect.eval_loss, train_loss or eval_reward. Remove it.")
     config = completed(Config(**sections, **tree))
     inherited, used = merged.older_than_the_data(), set(vars_used(merged))
     return Composed(config, name, merged.notes, shlex.join(command), merged.choices, inherited, used)

@@ -15,7 +15,14 @@ from ftpipe.data.bundled_templates import BUNDLED_TEMPLATES
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import InputError
 
-PATH_KEYS = ("data.path", "data.eval_path", "model.name", "model.chat_template", "train.continue_from")
+PATH_KEYS = (
+    "data.path",
+    "data.eval_path",
+    "model.name",
+    "model.chat_template",
+    "train.continue_from",
+    "objective.teacher",
+)
 VAR = re.compile(r"(?<!\\)(?:\\\\)*\$\{(vars\.\w+)\}")
 # An odd run of backslashes makes "${" plain text.
 FORBIDDEN_INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{(?!vars\.\w+\})")
@@ -98,7 +105,7 @@ def check_filled_in(merged: Merged, values: dict[str, Any]) -> None:
     """Check the final values, which show a name whatever way it took."""
     for key, value in values.items():
         runs_code = (check := SETTINGS[key].rules.runs_code) and check(value)
-        if key not in (*PATH_KEYS, "model.revision", "data.revision") and not runs_code:
+        if key not in (*PATH_KEYS, "model.revision", "data.revision", "objective.teacher_revision") and not runs_code:
             continue
         authors = [merged.values[each] for each in (key, *_vars_behind(merged, key))]
         if recipe := next((held for held in authors if held.layer.is_recipe), None):

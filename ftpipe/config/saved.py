@@ -12,7 +12,7 @@ from ftpipe.runs.recipe import escaped
 from ftpipe.runs.saved import SavedRun
 
 
-def saved_layer(run: SavedRun, wanted: Callable[[str], bool]) -> Layer:
+def saved_layer(run: SavedRun, wanted: Callable[[str], bool], *, asks_for_code: bool = True) -> Layer:
     """Return a run's settings. Its folder may come from someone else, so it is trusted no more than a recipe."""
     origin = f"in the run {run.path}"
     values = {
@@ -23,6 +23,9 @@ def saved_layer(run: SavedRun, wanted: Callable[[str], bool]) -> Layer:
         for key, value in flatten({name: each for name, each in run.settings.items() if name != "vars"}, origin)
         if wanted(key) and key not in (*LINKS, "sweep.halving") and SETTINGS[key].rules.in_recipes
     }
+    values = {key: value for key, value in values.items() if asks_for_code or value != "???"}
+    if (teacher := run.record.get("teacher")) and "objective.teacher" in values:
+        values["objective.teacher_revision"] = escaped(teacher["revision"])
     values |= {"model.name": escaped(run.model_name), "model.revision": escaped(run.record["model"]["revision"])}
     if values.get("model.chat_template") not in (None, *BUNDLED_TEMPLATES):
         values["model.chat_template"] = escaped(str(run.path.resolve() / TOKENIZER / "chat_template.jinja"))
@@ -42,6 +45,9 @@ def parent_layer(model_name: Any) -> list[Layer]:
     if not isinstance(model_name, str) or "${" in model_name or not (run := SavedRun.as_model(model_name)):
         return []
     taken = {**run.row_format, "model.special_tokens": run.value("model.special_tokens")}
+    # A rating, or a prompt without an answer, suits only the objective that the run had.
+    columns = {role: name for role, name in taken.get("data.columns", {}).items() if role != "label"}
+    taken["data.columns"] = None if "prompt" in columns and not columns.keys() & {"answer", "chosen"} else columns
     values = {key: escaped(value) for key, value in taken.items() if value}
     return [Layer(f"in the run {run.path}", values, has_fixed_inputs=True)]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ftpipe.backends.support import check_supported
 from ftpipe.data.rows.filters import RowFilter
+from ftpipe.data.rows.records import LABELLED, PROMPT
 from ftpipe.data.settings import COLUMN_ROLES, ROW_ROLES, SOURCE_KEYS, DataSettings
 from ftpipe.exporters.format import with_implied
 from ftpipe.exporters.table import default_format
@@ -16,7 +17,9 @@ from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.settings import value_of
 from ftpipe.pipeline.store import default_cache
 from ftpipe.runs.settings import Config
-from ftpipe.scorers.settings import AUTO, NONE, SCORE_NAMES, EvalSettings, names_a_function
+from ftpipe.scorers.function import names_a_function
+from ftpipe.scorers.rewards import check_reward_settings
+from ftpipe.scorers.settings import AUTO, NONE, SCORE_NAMES, EvalSettings
 from ftpipe.training.settings import WARMUP_RATIO, TrainSettings
 
 
@@ -33,8 +36,22 @@ def completed(config: Config) -> Config:
     _check_shares(config)
     _check_train(config.train)
     _check_eval(config.eval)
-    _check_data(config.data, config.train)
+    _check_objective(config)
+    _check_data(config.data, config.train, config.objective.build().row_kind)
     return config
+
+
+def _check_objective(config: Config) -> None:
+    objective = config.objective.build()
+    objective.check()
+    check_reward_settings(config.objective)
+    has_teacher_beside = bool(objective.teacher_top_k and objective.sampling)
+    if config.engine.uses_deepspeed and (objective.keeps_starting_weights or has_teacher_beside):
+        what = "objective.on_policy" if has_teacher_beside else "GRPO's KL term (objective.beta)"
+        raise InputError(
+            f"{what} needs a second set of weights, which engine={config.engine.name} cannot hold. "
+            "Use engine=ddp or engine=fsdp."
+        )
 
 
 def _with_derived_defaults(config: Config) -> Config:
@@ -111,7 +128,7 @@ def _check_train(train: TrainSettings) -> None:
         )
 
 
-def _check_data(data: DataSettings, train: TrainSettings) -> None:
+def _check_data(data: DataSettings, train: TrainSettings, row_kind: str) -> None:
     if data.streaming and train.max_steps is None:
         raise InputError("data.streaming needs train.max_steps, since a stream's length is unknown. Add it.")
     if (data.workers or 1) > 1 and sys.platform != "linux":
@@ -128,12 +145,12 @@ def _check_data(data: DataSettings, train: TrainSettings) -> None:
         RowFilter(data.filter)
     except ValueError as error:
         raise InputError(f"{error} must be one value, or a comparison with a number such as '>=4'.") from None
-    _check_columns(data.columns, "data.columns")
-    _check_sources(data.path, "data.path")
-    _check_sources(data.eval_path, "data.eval_path")
+    _check_columns(data.columns, "data.columns", row_kind)
+    _check_sources(data.path, "data.path", row_kind)
+    _check_sources(data.eval_path, "data.eval_path", row_kind)
 
 
-def _check_sources(sources: Any, key: str) -> None:
+def _check_sources(sources: Any, key: str, row_kind: str) -> None:
     for source in sources if isinstance(sources, list) else []:
         if isinstance(source, str):
             continue
@@ -154,10 +171,10 @@ def _check_sources(sources: Any, key: str) -> None:
             raise InputError(f"weight has no effect in {key}, where each row counts once. Remove it.")
         if "weight" in source and len(sources) == 1:
             raise InputError(f"weight has no effect on the only source in {key}. Remove it, or add another source.")
-        _check_columns(source.get("columns"), f"columns in {key}")
+        _check_columns(source.get("columns"), f"columns in {key}", row_kind)
 
 
-def _check_columns(columns: Any, key: str) -> None:
+def _check_columns(columns: Any, key: str, row_kind: str) -> None:
     if columns is None:
         return
     if not isinstance(columns, dict) or not all(isinstance(value, str) for value in columns.values()):
@@ -167,7 +184,13 @@ def _check_columns(columns: Any, key: str) -> None:
         if role not in COLUMN_ROLES:
             hint = did_you_mean(usual.get(role) or role, COLUMN_ROLES)
             raise InputError(f"{key} has no role {role}.{hint} The roles are: {', '.join(COLUMN_ROLES)}.")
-    if not any({*needed} <= set(columns) <= {*needed, *optional} for needed, optional in ROW_ROLES.items()):
+    if "label" in columns and row_kind != LABELLED:
+        raise InputError(f"{key} names a label, which only objective=kto reads. Add that, or remove the label.")
+    # A prompt needs no answer, and the columns beside a label can be detected.
+    roles = set(columns) - {"label"}
+    readings = [roles, roles | {"answer"}] if row_kind == PROMPT else [roles]
+    is_whole = any({*needed} <= each <= {*needed, *more} for each in readings for needed, more in ROW_ROLES.items())
+    if not is_whole and set(columns) != {"label"}:
         raise InputError(
             f"{key} maps {', '.join(columns) or 'nothing'}, which is not a whole row. Map prompt and answer "
             "(with system, history, reasoning or tools if you have them), or messages (with system or tools), or text; "

@@ -11,13 +11,22 @@ from ftpipe.data.chat.dialect import ASKED
 from ftpipe.data.chat.replies import Reply, ReplyFormat
 from ftpipe.data.feeds import Feed
 from ftpipe.data.rows.counts import Flag, Tokens
-from ftpipe.data.rows.envelopes import messages_in
 from ftpipe.data.rows.filters import RowFilter
 from ftpipe.data.rows.messages import without_reasoning
-from ftpipe.data.rows.records import Conversation, Message, Pair, Record, RowError, parse_record
+from ftpipe.data.rows.records import (
+    PROMPT,
+    Conversation,
+    Message,
+    Rated,
+    Record,
+    RowError,
+    parse_record,
+    printable_columns,
+)
 from ftpipe.data.sources.table import RawRow
 from ftpipe.data.tokens.decoder import Decoder
 from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.pipeline.errors import InputError
 
 MOST_LABELS, LONGEST_LABEL = 1000, 200
@@ -31,12 +40,20 @@ class Question:
     # As the row has it: a text, or the messages before the answer.
     prompt: str | list[Message]
     reference: Reply
+    # 0 where the row has no answer to compare with.
     reference_tokens: int
     columns: Record
 
     @property
     def asked(self) -> str:
         return self.prompt if isinstance(self.prompt, str) else self.prompt[-1]["content"]
+
+    @classmethod
+    def of(cls, prompt: TokenSequence, decoder: Decoder, markup: ReplyFormat) -> "Question":
+        """Return the question of a tokenized row that is a prompt."""
+        given, tokens = prompt.details["prompt"], prompt.details["reference"]
+        reference = decoder.reply(tokens, markup) if tokens else Reply("")
+        return cls(prompt.ids.tolist(), given, reference, len(tokens), prompt.details["columns"])
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Question":
@@ -69,25 +86,34 @@ class QuestionReader:
 
     def questions(self, row: RawRow) -> list[Question | None]:
         """Return one for each row that tokenizing makes of this one. None stands for an answer that does not fit."""
-        if not (encoded := self.encoder.encode(row).rows):
+        if not (encoded := (outcome := self.encoder.encode(row)).rows):
             return []
+        if row.shape.kind == PROMPT:
+            return [
+                Question.of(TokenSequence(*encoded[0][0], details=outcome.details or {}), self.decoder, self.format)
+            ]
         record = parse_record(row.payload)
         content = row.shape.read(record)
-        conversation = content.chosen if isinstance(content, Pair) else content
+        if isinstance(content, Rated) and not content.is_good:
+            # A bad answer is nothing to compare with.
+            question = self._answer_in(content.conversation, row, record)
+            return [question and replace(question, reference=Reply(""), reference_tokens=0)]
+        conversation = getattr(content, "chosen", None) or getattr(content, "conversation", content)
         if not isinstance(conversation, Conversation):
             return [self._question(each[0], None, record) for each in encoded]
-        messages, columns = conversation.messages, row.shape.columns
+        return [self._answer_in(conversation, row, record)]
+
+    def _answer_in(self, conversation: Conversation, row: RawRow, record: Record) -> Question | None:
+        messages = conversation.messages
         wanted = [at for at in reversed(range(len(messages))) if conversation.trained[at]]
         for at in sorted(wanted, key=lambda at: self.prefers_calls and not messages[at].get("tool_calls")):
             if tokens := _answered(self.encoder, conversation, at):
-                is_text = "prompt" in columns and not messages_in(record.get(columns["prompt"]))
-                return [self._question(tokens, messages[at - 1]["content"] if is_text else messages[:at], record)]
-        return [None]
+                return self._question(tokens, row.shape.as_given(record, messages[:at]), record)
+        return None
 
     def _question(self, tokens: Tokens, prompt: str | list[Message] | None, record: Record) -> Question:
         ids, answer = last_answer_in(*tokens)
-        columns = {name: value for name, value in record.items() if name.isprintable()}
-        reference = self.decoder.reply(answer, self.format)
+        reference, columns = self.decoder.reply(answer, self.format), printable_columns(record)
         return Question(ids, self.decoder.text(ids) if prompt is None else prompt, reference, len(answer), columns)
 
 

@@ -13,7 +13,8 @@ ROW_ROLES = {
     ("text",): (),
     ("input_ids",): (),
 }
-COLUMN_ROLES = tuple(dict.fromkeys(role for needed, optional in ROW_ROLES.items() for role in (*needed, *optional)))
+_ROLES = (role for needed, optional in ROW_ROLES.items() for role in (*needed, *optional))
+COLUMN_ROLES = (*dict.fromkeys(_ROLES), "label")
 # What an item of a data.path list may hold in place of a plain path.
 SOURCE_KEYS = ("path", "weight", "split", "subset", "revision", "columns")
 

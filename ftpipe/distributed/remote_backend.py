@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.backends.job import Job
-from ftpipe.distributed.rpc import Callback, WorkerGroup
+from ftpipe.distributed.rpc import TEACHER, Callback, WorkerGroup
 from ftpipe.training.backend import OutOfMemory
 from ftpipe.training.signals import StopRequested
 
@@ -18,6 +18,7 @@ class RemoteBackend:
 
     def __init__(self, job: Job, workers: WorkerGroup) -> None:
         self._workers, self._has_passed_stop_on = workers, False
+        self._prefix = TEACHER if job.is_teacher else ""
         self.execution, self.can_checkpoint_gradients, self.token_rows = self._call("open", job)
 
     def __getattr__(self, method: str) -> Any:
@@ -29,7 +30,7 @@ class RemoteBackend:
             with suppress(StopRequested):
                 next(filter(callable, arguments))(value)
 
-        reply = self._workers.call(method, *map(_as_sent, arguments), callback=relay)
+        reply = self._workers.call(self._prefix + method, *map(_as_sent, arguments), callback=relay)
         if reply.out_of_memory:
             raise OutOfMemory
         if reply.stop_requested and method == "apply_gradients" and not self._has_passed_stop_on:

@@ -11,6 +11,8 @@ from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted, first_l
 NODE, SOCKET, OUTCOME, EXITS = "node.json", "driver", "outcome.json", "exits.json"
 # Those that a terminal or a scheduler may send to every process of a run.
 SHARED_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR2") if hasattr(signal, name)]
+# A method whose name begins so is the teacher's.
+TEACHER = "teacher."
 Relay = Callable[[Any], None]
 
 

@@ -9,13 +9,14 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.engines.process_group import ProcessGroup
 from ftpipe.distributed.heartbeat import Heartbeat
-from ftpipe.distributed.rpc import NODE, OUTCOME, SHARED_SIGNALS, Callback, ExitStatus, Relay, Reply
+from ftpipe.distributed.rpc import NODE, OUTCOME, SHARED_SIGNALS, TEACHER, Callback, ExitStatus, Relay, Reply
 from ftpipe.hardware.memory import release_memory
 from ftpipe.models.files import fetch_same_model, quick_digest
 from ftpipe.pipeline.errors import FtpipeError, InputError, explain_write_failures, first_line
@@ -34,7 +35,8 @@ class Worker:
         node = self._node = (folder and read_json(folder / NODE)) or {}
         self.ranks = ProcessGroup(folder / "ranks" if folder and node["alone"] else None)
         self._is_driver = folder is None and self.ranks.rank == 0
-        self._backend: Any = None
+        # By whether it is a teacher's.
+        self._backends: dict[bool, Any] = {}
         self.is_ready, self._has_raised = True, False
         self._heartbeat = Heartbeat(self._on_failure)
         if folder is None:
@@ -64,11 +66,13 @@ class Worker:
                 self._heartbeat.end()
                 self._tell(arguments[0])
             return Reply(arguments[0])
-        own: dict[str, Callable[..., Any]] = {"meet": self._meet, "open": self._open, "close": self._close}
+        is_teacher, method = method.startswith(TEACHER), method.removeprefix(TEACHER)
+        own: dict[str, Callable[..., Any]] = {"meet": self._meet, "open": self._open}
+        own["close"] = partial(self._close, is_teacher)
         given = [(callback or (lambda _: None)) if isinstance(each, Callback) else each for each in arguments]
         try:
             with explain_write_failures(*(each for each in arguments if isinstance(each, Path))):
-                value = (own.get(method) or getattr(self._backend, method))(*given)
+                value = (own.get(method) or getattr(self._backends[is_teacher], method))(*given)
         except OutOfMemory:
             return Reply(out_of_memory=True)
         # A reply says that every rank is done.
@@ -83,19 +87,20 @@ class Worker:
         # Only now, so that a rank that is merely dismissed need not import transformers.
         from ftpipe.backends.torch.backend import TorchBackend
 
-        self._close()
-        folder = Path(self._node.get("model_folder") or fetch_same_model(job.model_name, job.model_folder))
+        self._close(job.is_teacher)
+        on_this_node = None if job.is_teacher else self._node.get("model_folder")
+        folder = Path(on_this_node or fetch_same_model(job.model_name, job.model_folder))
         if len(set(self.ranks.all_gather(quick_digest(folder)))) > 1:
             raise InputError(f"model.name={job.model_name} holds different weights on different nodes. Copy it anew.")
         # Threads are each node's own, and come through its environment.
         settings = replace(job.settings, threads=None) if self._node else job.settings
-        backend = self._backend = TorchBackend(replace(job, model_folder=folder, settings=settings), self.ranks)
+        backend = TorchBackend(replace(job, model_folder=folder, settings=settings), self.ranks)
+        self._backends[job.is_teacher] = backend
         return backend.execution, backend.can_checkpoint_gradients, backend.token_rows
 
-    def _close(self) -> None:
-        if self._backend:
-            self._backend.engine.close()
-            self._backend = None
+    def _close(self, is_teacher: bool) -> None:
+        if is_teacher in self._backends:
+            self._backends.pop(is_teacher).engine.close()
             release_memory()
 
     def _guarded(self, act: Callable[[], Reply]) -> Reply:

@@ -14,6 +14,8 @@ from ftpipe.training.objective import Example
 # Four bits, and a scale for each block.
 _QUANTIZED_WIDTH = 0.53
 _AMPLE_BYTES = 1 << 50
+# Of the free memory. With less, the generator works on fewer answers at a time.
+_SHARE_FOR_SAMPLING = 0.8
 
 
 @dataclass(frozen=True)
@@ -28,17 +30,26 @@ class MemoryEstimate:
 
 
 def estimate_memory(
-    setup: Setup, stats: ModelStats, steps: Sequence[Sequence[Example]], ranks: int, free_bytes: int | None
+    setup: Setup,
+    stats: ModelStats,
+    steps: Sequence[Sequence[Example]],
+    ranks: int,
+    free_bytes: int | None,
+    teacher: ModelStats | None = None,
 ) -> MemoryEstimate:
     """Estimate a rank's peak memory on some typical steps, with the token budget that a run would pick."""
     device, shape = setup.device.type, Shape.of(stats.config)
     parts = {**_lasting_parts(setup, stats, ranks), "runtime": device.runtime_bytes}
+    narrow = 4 if setup.device.precision == "fp32" else 2
+    of_teacher = teacher.parameters * narrow / (ranks if setup.engine.shards_weights else 1) if teacher else 0
+    if setup.objective.sampling:
+        parts["teacher"] = of_teacher
     paths = (CHUNKED_LOSS,) if setup.has_static_shapes else FRAMEWORKS[device.framework].fast_paths
     left = int((free_bytes or _AMPLE_BYTES) - sum(parts.values()))
     execution = fitting_execution(setup, shape, left, paths if setup.settings.fast_paths else (), stats.can_checkpoint)
     if execution.gradient_checkpointing and setup.settings.gradient_checkpointing == "auto":
         checkpointing = replace(setup, settings=replace(setup.settings, gradient_checkpointing=True))
-        return estimate_memory(checkpointing, stats, steps, ranks, free_bytes)
+        return estimate_memory(checkpointing, stats, steps, ranks, free_bytes, teacher)
     execution = replace(execution, ranks=ranks)
     tokens = max([setup.longest, *(plan_step(step, setup.objective, execution).peak_tokens for step in steps)])
     each = shape.bytes_per_token(setup.device.precision, execution.fast_paths, execution.gradient_checkpointing)
@@ -46,13 +57,29 @@ def estimate_memory(
     if setup.method.has_adapter:
         # The plain path, which the self-check runs, holds one layer's experts, their merged copy and its gradient.
         layer = stats.stacked_parameters / max(len({name.rpartition(".")[0] for name in stats.experts.stacks}), 1)
-        parts["activations"] = max(parts["activations"], 3 * layer * (4 if setup.device.precision == "fp32" else 2))
+        parts["activations"] = max(parts["activations"], 3 * layer * narrow)
+    if setup.objective.sampling:
+        # Sampling and the backward pass take turns. The cache is held twice while it grows.
+        answers = min(-(-max(map(len, steps)) // ranks), device.answers_at_once)
+        cache = 2 * answers * setup.longest * _cached_numbers(stats, shape) * narrow
+        parts["sampling"] = max(min(cache, left * _SHARE_FOR_SAMPLING) - parts["activations"], 0)
+    elif of_teacher:
+        # It is unloaded before the student is loaded.
+        parts["teacher"] = max(of_teacher - parts["weights"] - parts["gradients"] - parts["optimizer"], 0)
     is_streamed = setup.method.build().quantizes_base and stats.experts.active and not setup.method.legacy_experts
     if setup.device.uses_main_memory and not setup.engine.shards_weights and not is_streamed:
         # While they are converted, the files' weights are in memory beside the model's.
         loading = stats.file_bytes - sum(parts[name] for name in ("gradients", "optimizer", "activations"))
         parts["loading"] = max(loading, 0)
     return MemoryEstimate({name: int(amount) for name, amount in parts.items() if amount}, execution)
+
+
+def _cached_numbers(stats: ModelStats, shape: Shape) -> float:
+    """Count the keys and values that one token leaves in all layers."""
+    config = stats.config.get("text_config", stats.config)
+    heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
+    shared = heads[1] / heads[0] if all(isinstance(each, int) and each for each in heads) else 1
+    return 2 * shape.layers * shape.hidden * shared
 
 
 def _lasting_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
@@ -73,4 +100,5 @@ def _lasting_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, flo
         weights = gathered + (0 if engine.offload == "parameters" else weights / ranks)
     sharing = ranks if engine.needs_lockstep else 1
     state = {"gradients": gradients / sharing, "optimizer": optimizer / sharing} if engine.offload == "none" else {}
-    return {"weights": weights + copies, "gradients": 0, "optimizer": 0, **state}
+    reference = trained * master / (ranks if engine.shards_weights else 1) * setup.objective.keeps_starting_weights
+    return {"weights": weights + copies, "gradients": 0, "optimizer": 0, **state, "reference": reference}

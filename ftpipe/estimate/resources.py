@@ -55,11 +55,14 @@ class ResourceEstimate:
             settings=config.device,
             engine=config.engine,
             objective=config.objective.build(),
-            longest=rows.longest,
+            longest=config.objective.build().longest(rows.longest, context.max_length),
         )
         data, batch = ExampleSet(rows, self.setup.objective), config.train.batch_size
         steps = min(_STEPS_LOOKED_AT, -(-min(len(rows), _ROWS_LOOKED_AT) // batch), config.train.max_steps or len(rows))
-        self._steps = [data.take((step * batch + at) % len(rows) for at in range(batch)) for step in range(steps)]
+        taken = (data.take((step * batch + at) % len(rows) for at in range(batch)) for step in range(steps))
+        self._steps = list(map(self.setup.objective.largest_step, taken))
+        teacher = context.teacher
+        self.teacher_stats = ModelStats.of(teacher.model, config.model.trust_remote_code) if teacher else None
         self._memory = memory or (free_main_memory() if device.uses_main_memory else device.type.find().memory)
         self.parameter_counts = config.method.build().count_parameters(self.stats)
 
@@ -74,7 +77,7 @@ class ResourceEstimate:
 
     @cached_property
     def memory(self) -> MemoryEstimate:
-        return estimate_memory(self.setup, self.stats, self._steps, self.ranks, self.free_bytes)
+        return estimate_memory(self.setup, self.stats, self._steps, self.ranks, self.free_bytes, self.teacher_stats)
 
     @property
     def fits(self) -> bool | None:
@@ -82,6 +85,12 @@ class ResourceEstimate:
 
     def typical_plans(self, execution: ExecutionOptions) -> list[StepPlan]:
         return [plan_step(examples, self.setup.objective, execution) for examples in self._steps]
+
+    @property
+    def tokens_per_row(self) -> float:
+        """Return the most tokens that a row is trained with, its completions included."""
+        tokens = sum(len(each) for step in self._steps for example in step for each in example.sequences)
+        return tokens / (len(self._steps) * self.setup.train.batch_size)
 
     def flops_per_token(self, execution: ExecutionOptions) -> float:
         """Return the FLOPs for each of the tokens that metrics.jsonl counts."""
@@ -190,14 +199,16 @@ class ResourceEstimate:
             check_torch(setup.device, setup.engine, setup.method)
         except InputError:
             return None
-        return estimate_memory(setup, self.stats, steps[:2], ranks, self.free_bytes).peak
+        return estimate_memory(setup, self.stats, steps[:2], ranks, self.free_bytes, self.teacher_stats).peak
 
 
 def throughput_key(context: Context) -> list[Any]:
     """Return the key under which the cache keeps the speed of the last similar run."""
     config, device = context.config, context.device
     shape = context.model.config.get("text_config", context.model.config)
-    return ["speed", device.kind, device.precision, config.method.name, config.engine.name, shape.get("hidden_size")]
+    key = ["speed", device.kind, device.precision, config.method.name, config.engine.name, shape.get("hidden_size")]
+    # Writing a token takes much longer than training on one.
+    return [*key, config.objective.name] if config.objective.build().sampling else key
 
 
 def warn_of_shortages(context: Context, rows: TokenRows, steps: int, output: Path) -> ResourceEstimate | None:

@@ -1,15 +1,17 @@
 """Held-out loss and greedy answers of the base or of a checkpoint. Each is an entry of its own in the cache."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ftpipe.inference.generating import greedy_answers
 from ftpipe.inference.log_probs import cached_log_probs
-from ftpipe.inference.session import Session
-from ftpipe.pipeline.settings import spec_of
+from ftpipe.inference.policy import SessionPolicy
+from ftpipe.inference.session import Session, objective_inputs, train_spec
 from ftpipe.pipeline.store import Entry, Work
 from ftpipe.training.evaluation import held_out_metrics, metrics_from, sample_prompts
+from ftpipe.training.loop import HELD_OUT_STEP
 from ftpipe.training.objective import ExampleSet
 from ftpipe.training.sampling import Sampling
 
@@ -20,22 +22,22 @@ def loss_on(session: Session, checkpoint: Path | None, data: ExampleSet, rows_ke
 
     def build(_: Work) -> dict[str, Any]:
         session.backend_at(checkpoint)
+        policy = SessionPolicy(session, HELD_OUT_STEP, answer=partial(greedy_answers, session, checkpoint))
         with context.reporter.progress("evaluating row", len(data)) as bar:
-            return held_out_metrics(session.oom_retry, data, bar.update)
+            return held_out_metrics(session.oom_retry, data, policy, bar.update)
 
     if objective.is_sequence_level:
         # The log-probabilities are what is cached, since they hold whatever the objective's settings are.
         entry, log_probs = cached_log_probs(session, checkpoint, data.rows, rows_key)
         entry = replace(entry, result=metrics_from(data, log_probs))
     else:
-        settings = {key: value for key, value in spec_of(context.config, "train").items() if "objective." in key}
-        task = session.task("evaluate", checkpoint, {} if objective.is_cross_entropy else settings, {"rows": rows_key})
+        settings = {key: value for key, value in train_spec(context).items() if "objective." in key}
+        settings |= {"seed": context.config.seed} if objective.sampling and not objective.has_rewards else {}
+        inputs = {"rows": rows_key, **objective_inputs(context)}
+        task = session.task("evaluate", checkpoint, {} if objective.is_cross_entropy else settings, inputs)
         entry = context.store.get_or_build(task, build)
     if entry.status != "cached":
-        result = entry.result
-        context.reporter.info(
-            f"  held-out loss {result['loss']:.4f}{objective.describe(result)} {session.when(checkpoint)}"
-        )
+        context.reporter.info(f"  held-out {objective.headline(entry.result)} {session.when(checkpoint)}")
     return entry
 
 
@@ -49,10 +51,14 @@ def answers_to(
         answers = [each.tokens for each in greedy_answers(session, checkpoint, prompts, Sampling(limit))]
         texts = zip(map(decoder.question_in, prompts), references, answers, strict=True)
         return {
-            "answers": [{"prompt": p, "reference": decoder.answer(r), "answer": decoder.answer(a)} for p, r, a in texts]
+            "answers": [
+                {"prompt": p, "reference": decoder.answer(r) if r else "", "answer": decoder.answer(a)}
+                for p, r, a in texts
+            ]
         }
 
     if not how_many:
         return []
-    task = session.task("answer", checkpoint, {"answers": min(how_many, len(data)), "limit": None}, {"rows": rows_key})
+    limit = data.objective.sampling and data.objective.sampling.longest
+    task = session.task("answer", checkpoint, {"answers": min(how_many, len(data)), "limit": limit}, {"rows": rows_key})
     return list(session.context.store.get_or_build(task, build).result["answers"])

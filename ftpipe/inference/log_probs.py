@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.inference.session import Session
+from ftpipe.inference.teacher import with_cached_teacher
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.store import Entry, Work
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.evaluation import sequence_log_probs
-from ftpipe.training.objective import Array, ExampleSet, LossBatch, Objective
+from ftpipe.training.objective import Example, ExampleSet
 
 # A line for each row, with a column for each of its sequences.
 Table = NDArray[np.float32]
@@ -21,14 +22,12 @@ _FILE = "scores.npy"
 _FEWEST_ROWS, _GROWTH = 256, 0.25
 
 
-class _LogLikelihood(Objective):
-    def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
-        return -batch.sequence_log_probs.sum()
-
-
 def example_set(session: Session, rows: TokenRows, rows_key: str) -> ExampleSet:
-    """Pair the rows with the run's objective, and with reference log-probabilities if it needs them."""
+    """Pair the rows with the run's objective, and with what it needs of a reference or a teacher."""
     objective = session.context.config.objective.build()
+    rows = objective.rows(rows, session.context.max_length)
+    if objective.teacher_top_k and not objective.sampling:
+        rows = with_cached_teacher(session, rows)
     reference = cached_log_probs(session, None, rows, rows_key)[1] if objective.needs_reference else None
     return ExampleSet(rows, objective, reference)
 
@@ -51,9 +50,9 @@ def _block(session: Session, checkpoint: Path | None, rows: TokenRows, rows_key:
 
     def build(work: Work) -> dict[str, Any]:
         session.backend_at(checkpoint)
-        data = ExampleSet(rows, _LogLikelihood())
+        examples = [Example(rows.row(at)) for at in range(start, stop)]
         with context.reporter.progress("scoring row", len(rows), start) as bar:
-            lines = sequence_log_probs(session.oom_retry, data, range(start, stop), bar.update)
+            lines = sequence_log_probs(session.oom_retry, examples, lambda done: bar.update(start + done))
         np.save(work.folder / _FILE, _table(lines))
         return {}
 

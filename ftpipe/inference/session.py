@@ -1,7 +1,7 @@
 """The loaded model of one run. It is loaded only when something turns out not to be cached."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
@@ -12,11 +12,15 @@ import numpy as np
 from ftpipe.backends.frameworks import FRAMEWORKS
 from ftpipe.backends.job import Job
 from ftpipe.backends.self_check import SELF_CHECK_VERSION, is_lasting
+from ftpipe.data.chat.replies import ReplyFormat
+from ftpipe.data.tokenizer import load_tokenizer
 from ftpipe.data.tokens.decoder import Decoder
+from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.distributed.remote_backend import RemoteBackend
 from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.hardware.memory import release_memory
 from ftpipe.inference.banner import announce
+from ftpipe.models.files import tokenizer_fingerprint
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.versions import package_versions
@@ -39,9 +43,17 @@ def train_spec(context: Context, stage: str = "train") -> dict[str, Any]:
     resolved: dict[str, Any] = {"kind": context.device.kind, "precision": context.device.precision}
     spec = spec_of(replace(config, device=replace(config.device, **resolved)), stage)
     spec = with_experts_keyed(spec, context, stage)
+    # What these are stands in `objective_inputs`, wherever their files lie.
+    spec.pop("objective.rewards", None)
     # The order of layers' names means nothing, but released keys hold it.
     layers = {key: names for key, names in spec.items() if key.startswith("method.") and isinstance(names, list)}
     return spec | {key: context.store.first_spelling(sorted({*names}), names) for key, names in layers.items()}
+
+
+def objective_inputs(context: Context) -> dict[str, Any]:
+    """Return the content, beside its settings, that the objective learns from."""
+    rewards = {"the rewards": context.rewards.identity} if context.config.objective.rewards and context.rewards else {}
+    return rewards | ({"the teacher": context.teacher.model.weights_digest} if context.teacher else {})
 
 
 class Session:
@@ -54,7 +66,9 @@ class Session:
         trains: bool = True,
         only_generates: bool = False,
         keeps_base: bool = False,
+        is_teacher: bool = False,
     ) -> None:
+        self._is_teacher = is_teacher
         self.context, self.tokens, self._only_generates = context, tokens, only_generates
         self._keeps_base = keeps_base and workers is None
         # It falls when memory runs out.
@@ -105,7 +119,7 @@ class Session:
     @cached_property
     def backend(self) -> Backend:
         job = self._job()
-        with self.context.reporter.progress("loading the model"):
+        with self.context.reporter.progress("loading the teacher" if self._is_teacher else "loading the model"):
             with self.context.model.watch.reading():
                 backend = open_backend(job, self._workers)
             wanted = backend.execution.fast_paths
@@ -125,8 +139,27 @@ class Session:
         return OomRetry(self.backend, self.context.reporter, may_checkpoint=may_checkpoint)
 
     @cached_property
+    def reply_format(self) -> ReplyFormat:
+        """Return the markup of the template in use. It is known from the tokenizer that the rows were made with."""
+        context, folder = self.context, self.tokens.tokenizer_folder
+
+        def probe() -> dict[str, Any]:
+            tokenizer = load_tokenizer(context.model.with_tokenizer(folder), context.config.model.trust_remote_code)
+            return asdict(ReplyFormat.of(Encoder(tokenizer, context.config.data, context.max_length).chat))
+
+        question = ["reply format", tokenizer_fingerprint(folder, context.store), spec_of(context.config, "tokenize")]
+        return ReplyFormat(**context.store.memoize(question, probe, lambda _: True))
+
+    @cached_property
     def decoder(self) -> Decoder:
         return Decoder(self.tokens.tokenizer_folder, self.tokens.stop_token_ids, self.tokens.chat_token_ids)
+
+    @cached_property
+    def teacher(self) -> "Session":
+        """Return the session of the objective's teacher, on the same devices. It too loads only when it must."""
+        assert self.context.teacher
+        tokens = replace(self.tokens, template_is_foreign=False)
+        return Session(self.context.teacher, tokens, self._workers, trains=False, is_teacher=True)
 
     def info(self, backend: Backend | None = None) -> dict[str, Any]:
         backend = backend or self.backend
@@ -137,8 +170,17 @@ class Session:
         """Free the model for the export or the next trial."""
         self._weights = None
         vars(self).pop("oom_retry", None)
+        if "teacher" in vars(self):
+            self.teacher.close()
         if vars(self).pop("backend", None):
             release_memory()
+
+    def unload(self) -> None:
+        """Free the model on the ranks too, which otherwise keep it until they load the next."""
+        if isinstance(backend := vars(self).get("backend"), RemoteBackend):
+            backend.close()
+        del backend
+        self.close()
 
     def _digest(self, checkpoint: Path | None) -> str | None:
         return self.context.store.digests.of(checkpoint / WEIGHTS) if checkpoint else None
@@ -176,6 +218,7 @@ class Session:
             engine=config.engine,
             trains=self._trains,
             kept_as=model.weights_digest if self._keeps_base else None,
+            is_teacher=self._is_teacher,
         )
 
     def _refused_fast_paths(self, backend: Backend) -> dict[str, str]:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ftpipe.data.rows.records import PAIR
+from ftpipe.pipeline.errors import InputError
 from ftpipe.training.objective import Array, LossBatch, Metric, Metrics, Objective
 
 BETA, SIMPO_BETA = 0.1, 2.0
@@ -21,7 +23,8 @@ class Dpo(Objective):
     gamma: float
     sft_weight: float
 
-    row_kind, sequence_names = "pair", ("chosen", "rejected")
+    row_kind = PAIR
+    sequence_names = "chosen", "rejected"
     adapter_lr, full_lr = 2e-5, 1e-6
     is_sequence_level = True
     step_metrics = Metric("reward_accuracy", "accuracy", is_share=True), Metric("reward_margin", "margin")
@@ -33,6 +36,10 @@ class Dpo(Objective):
 
     def defaults(self) -> dict[str, Any]:
         return {"beta": SIMPO_BETA if self.loss == "simpo" else BETA, "sft_weight": float(self.loss == "orpo")}
+
+    def check(self) -> None:
+        if not self.beta:
+            raise InputError("objective.beta=0 must be above 0: without it, preferences teach nothing.")
 
     def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
         def minus_log_sigmoid(values: Array) -> Array:

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ftpipe.objectives.dpo import BETA, SIMPO_BETA
+from ftpipe.objectives.grpo import MAX_NEW_TOKENS, TEMPERATURE
 from ftpipe.objectives.table import OBJECTIVES
-from ftpipe.pipeline.settings import build_from, setting, taking
+from ftpipe.pipeline.settings import CONTENT, build_from, setting, taking
+from ftpipe.scorers.rewards import REWARD_NAMES, names_functions
 from ftpipe.training.objective import Objective
 
 _RATES = "; ".join(f"`{name}` {each.adapter_lr} and {each.full_lr}" for name, each in OBJECTIVES.items())
@@ -28,9 +30,10 @@ class ObjectiveSettings:
     )
     beta: float | None = setting(
         None,
-        f"The rewards' scale; for `orpo`, the weight of the odds ratio. Unset: {BETA}, or {SIMPO_BETA} for `simpo`.",
+        "The rewards' scale; for `orpo`, the weight of the odds ratio, and for GRPO that of the KL term. "
+        f"Unset: {BETA}, {SIMPO_BETA} for `simpo`, and 0 for GRPO.",
         "train",
-        above=0,
+        at_least=0,
         needs=_needs("beta"),
         describes="objective.loss",
     )
@@ -43,11 +46,82 @@ class ObjectiveSettings:
     )
     sft_weight: float | None = setting(
         None,
-        "Adds so much of the chosen answer's mean token loss. Unset: 0, or 1 for `orpo`.",
+        "Adds so much of the mean token loss on the data's answer, or the chosen one. Unset: 0, or 1 for `orpo`.",
         "train",
         at_least=0,
         needs=_needs("sft_weight"),
         describes="objective.loss",
+    )
+    desirable_weight: float | None = setting(
+        None,
+        "A good row's weight. With both weights unset, good and bad rows count equally in all; else, unset is 1.",
+        "train",
+        above=0,
+        needs=_needs("desirable_weight"),
+    )
+    undesirable_weight: float | None = setting(
+        None, "A bad row's weight.", "train", above=0, needs=_needs("undesirable_weight")
+    )
+    rewards: list[str] | None = setting(
+        None,
+        f"The [rewards](grpo.md#rewards): {', '.join(REWARD_NAMES)}, or FILE.py:NAME, which a recipe cannot name.",
+        "train",
+        needs=_needs("rewards"),
+        runs_code=names_functions,
+    )
+    reward_weights: list[float] | None = setting(
+        None, "A weight for each reward. Unset: 1.", "train", needs=_needs("reward_weights")
+    )
+    answer_regex: str | None = setting(
+        None,
+        "For the reward `regex`: the pattern whose first group is compared. Unset: GSM8K's `####`.",
+        "train",
+        needs=_needs("answer_regex"),
+    )
+    format_regex: str | None = setting(
+        None,
+        "For the reward `format`: the pattern that a whole completion must match. Unset: reasoning, then an answer.",
+        "train",
+        needs=_needs("format_regex"),
+    )
+    target_tokens: int | None = setting(
+        None,
+        "For the reward `length`: how long a completion may be at no cost. Unset: 80% of `objective.max_new_tokens`.",
+        "train",
+        at_least=0,
+        needs=_needs("target_tokens"),
+    )
+    samples: int = setting(8, "Completions for each prompt.", "train", at_least=2, needs=_needs("samples"))
+    temperature: float | None = setting(
+        None,
+        f"The temperature of the samples and of the loss. Unset: {TEMPERATURE}.",
+        "train",
+        above=0,
+        needs=_needs("temperature"),
+    )
+    max_new_tokens: int | None = setting(
+        None, f"The longest completion. Unset: {MAX_NEW_TOKENS}.", "train", at_least=1, needs=_needs("max_new_tokens")
+    )
+    averaging: Literal["dapo", "grpo", "dr_grpo"] = setting(
+        "dapo",
+        "The loss is a mean over the step's tokens, within each completion first, or over the most that there can be.",
+        "train",
+        needs=_needs("averaging"),
+    )
+    mask_cut_off: bool = setting(
+        False, "Learn nothing from a completion that reached the limit.", "train", needs=_needs("mask_cut_off")
+    )
+    teacher: str | None = setting(
+        None, "The [teacher](distill.md): a Hub id, a model's folder or a run.", CONTENT, needs=_needs("teacher")
+    )
+    teacher_revision: str | None = setting(
+        None, "Its Hub branch, tag or commit.", CONTENT, needs=_needs("teacher_revision"), describes="objective.teacher"
+    )
+    top_k: int = setting(
+        32, "How many of the teacher's likeliest tokens are kept.", "train", at_least=1, needs=_needs("top_k")
+    )
+    on_policy: bool = setting(
+        False, "The student writes the answers, and the teacher judges them.", "train", needs=_needs("on_policy")
     )
 
     def build(self) -> Objective:

@@ -39,3 +39,8 @@ def duration(seconds: float) -> str:
 def size(number_of_bytes: float) -> str:
     unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if number_of_bytes >= pair[0]), (1e3, "kB"))
     return f"{number_of_bytes / unit:,.1f} {name}"
+
+
+def shortened(text: str, most: int = 400) -> str:
+    """Keep both ends of a long text, since a result usually comes last."""
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"

@@ -58,6 +58,10 @@ def _results(record: dict[str, Any], step: int) -> list[str]:
         lines.append(f"- These are the weights of step {step:,}")
     if loss.get("after") is not None and step == training.get("exported_step"):
         lines.append(f"- Held-out loss: {loss['before']:.4f} before, {loss['after']:.4f} after")
+    if step == training.get("exported_step"):
+        if "reward" in (rewards := record.get("eval_rewards") or {}).get("after", {}):
+            before, after = (rewards[when]["reward"] for when in ("before", "after"))
+            lines.append(f"- Held-out reward: {before:.4f} before, {after:.4f} after")
         if scoring := record.get("scoring"):
             lines.append(f"- Held-out score {_change(scoring, *record['eval_score'].values())}")
     # One from before `eval --card` has been in the card, and stays.
@@ -73,10 +77,10 @@ def _results(record: dict[str, Any], step: int) -> list[str]:
 def _evaluation(result: dict[str, Any]) -> str:
     base, tuned = result["base"], result["tuned"]
     data = ", ".join(PurePath(name).name for name in result["data"].split(", "))
-    line = f"- On {_code(data)} ({result['rows']:,} rows): loss {base['loss']:.4f} before, {tuned['loss']:.4f} after"
+    parts = [f"{name} {base[name]:.4f} before, {tuned[name]:.4f} after" for name in ("loss", "reward") if name in tuned]
     if tuned["score"] is not None:
-        line += f"; score {_change(result, base['score'], tuned['score'])}"
-    return line
+        parts.append(f"score {_change(result, base['score'], tuned['score'])}")
+    return f"- On {_code(data)} ({result['rows']:,} rows): {'; '.join(parts)}"
 
 
 def _change(scoring: dict[str, Any], before: float, after: float) -> str:

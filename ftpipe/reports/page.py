@@ -24,7 +24,8 @@ def write_report(folder: Path) -> None:
     run = RunFiles.read(folder)
     steps = run.record.get("training", {}).get("planned_steps") or run.record.get("planned_steps", 0)
     totals = {name: sum(line.get(name, 0) for line in run.metrics) for name in ("tokens", "shared_tokens", "seconds")}
-    template = templates().get_template("report.html")
+    by_reward = run.objective.has_rewards
+    template, main = templates().get_template("report.html"), "reward" if by_reward else "loss"
     page = template.render(
         name=run.name,
         run=run.record,
@@ -34,11 +35,13 @@ def write_report(folder: Path) -> None:
         planned_steps=steps,
         steps=len(run.metrics),
         totals=totals,
-        losses=run.curve("loss"),
+        losses=[] if by_reward else run.curve("loss"),
+        groups=[line for line in run.metrics if "shown" in line],
         held_out=_held_out(run),
+        by_reward=by_reward,
         lineage=run.lineage,
         peak_memory=max((value for _, value in run.curve("peak_memory")), default=None),
-        loss_chart=_paired_chart(run, "Loss", "loss", steps, from_zero=False, size=(620, 400)),
+        loss_chart=_paired_chart(run, main.capitalize(), main, steps, from_zero=False, size=(620, 400)),
         metric_charts=_metric_charts(run, steps),
         charts=_other_charts(run, steps),
         step_times=_step_times(run),
@@ -59,7 +62,7 @@ def templates() -> Environment:
 
 def _held_out(run: RunFiles) -> dict[str, str]:
     """Return how each held-out metric has changed, by its label."""
-    metrics = Metric("loss", "loss"), _score(run), *run.objective.step_metrics
+    metrics = Metric("loss", "loss"), _score(run), *(each for each in run.objective.step_metrics if each.is_printed)
     changes = {each: _change(run, f"eval_{each.name}") for each in metrics}
     return {
         each.label: " → ".join(map(_percent if each.is_share else _number, values))
@@ -95,8 +98,14 @@ def _metric_charts(run: RunFiles, steps: int) -> list[Chart]:
     if len(scores.points) > 2:
         label = _percent if _score(run).is_share else compact
         charts.append(chart("Held-out score", [scores], label=label, last_step=steps, size=(620, 240)))
-    for each in run.objective.step_metrics:
-        title, looks = each.name.replace("_", " ").capitalize(), {"label": _percent} if each.is_share else {}
+    rewards = [Metric(name, name) for line in run.metrics[:1] for name in line if name.startswith("rewards/")]
+    # The sum of the rewards has the large chart.
+    for each in [
+        *rewards * (len(rewards) > 1),
+        *(each for each in run.objective.step_metrics if each.name != "reward"),
+    ]:
+        title = "KL" if each.name == "kl" else each.name.replace("_", " ").replace("rewards/", "reward: ").capitalize()
+        looks = {"label": _percent} if each.is_share else {}
         charts.append(_paired_chart(run, title, each.name, steps, size=(620, 240), **looks))
     return [each for each in charts if each]
 

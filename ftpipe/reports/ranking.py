@@ -23,7 +23,16 @@ from ftpipe.runs.folder import REPORT
 # These say where things go, or follow from other settings.
 _NOT_SHOWN = ("output", "cache", "data_cache", "log_level", "trackers", "export.", "expect.", "sweep.")
 _AS_TYPED = {"method.name": "method", "device.kind": "device", "objective.name": "objective", "engine.name": "engine"}
-_PLACES = {"model.name", "model.chat_template", "data.path", "data.eval_path", "train.continue_from"}
+_PLACES = {
+    "model.name",
+    "model.chat_template",
+    "data.path",
+    "data.eval_path",
+    "train.continue_from",
+    "objective.teacher",
+}
+# These leave the held-out reward of a given model as it is.
+_OF_THE_UPDATE = ("samples", "temperature", "beta", "averaging", "mask_cut_off")
 _LONGEST_CELL, _WIDTH = 36, 120
 
 
@@ -34,6 +43,7 @@ class Ranking:
         evaluated = [run for run in runs if _loss(run) is not None]
         self.by_score = bool(evaluated) and all(run.is_selected_by_score for run in evaluated)
         self.runs = sorted(runs, key=lambda run: run.standing(by_score=self.by_score))
+        self.by_reward = bool(evaluated) and all("eval_loss" not in run.result for run in evaluated)
         self._has_scores = any("eval_score" in run.result for run in runs)
         settings = [_settings_of(run) for run in self.runs]
         # A setting that some runs lack has no effect there, and another column says why.
@@ -57,7 +67,18 @@ class Ranking:
 
     def rows(self) -> list[list[str]]:
         """Return the header, then a row for each run."""
-        rows = [["#", "held-out loss", *["score"] * self._has_scores, *self._columns, "steps", "time", "status", "run"]]
+        rows = [
+            [
+                "#",
+                "held-out reward" if self.by_reward else "held-out loss",
+                *["score"] * self._has_scores,
+                *self._columns,
+                "steps",
+                "time",
+                "status",
+                "run",
+            ]
+        ]
         for place, run in enumerate(self.runs):
             loss, seconds = _loss(run), sum(line["seconds"] for line in run.metrics)
             standing = ["–", "–"] if loss is None else [str(place + 1), f"{loss:.4f}"]
@@ -98,7 +119,8 @@ class Ranking:
                 size=(620, 380),
             )
             for title, figure in (
-                ("Training loss", "loss"),
+                ("Training reward", "reward") if self.by_reward else ("Training loss", "loss"),
+                ("Held-out reward", "eval_reward"),
                 ("Held-out loss", "eval_loss"),
                 ("Held-out score", "eval_score"),
             )
@@ -114,6 +136,7 @@ class Ranking:
             charts=list(filter(None, charts)),
             caution=self.caution,
             by_score=self.by_score,
+            by_reward=self.by_reward,
             has_pruned=any(run.stopped_at for run in self.runs),
         )
         with replacing(self._folder / name) as scratch:
@@ -125,13 +148,17 @@ class Ranking:
 
 
 def _loss(run: RunFiles) -> float | None:
-    return run.result.get("eval_loss")
+    """Return the held-out loss or, of a run that has none, the reward."""
+    return run.result.get("eval_loss", run.result.get("eval_reward"))
 
 
 def _yardstick(run: RunFiles) -> str:
     record = run.record
     rows = record.get("eval_data_fingerprint") or record.get("data_fingerprint")
-    return json.dumps([rows, record.get("data", {}).get("evaluation", {}).get("labelled"), run.config.get("objective")])
+    objective = run.config.get("objective", {})
+    if run.objective.has_rewards:
+        objective = {name: value for name, value in objective.items() if name not in _OF_THE_UPDATE}
+    return json.dumps([rows, record.get("data", {}).get("evaluation", {}).get("labelled"), objective])
 
 
 def _settings_of(run: RunFiles) -> dict[str, str]:

@@ -15,6 +15,7 @@ from ftpipe.objectives.table import OBJECTIVES
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import figure
 from ftpipe.runs.folder import CONFIG, METRICS, RECORD, parse_config
+from ftpipe.training.early_stopping import standing_of
 from ftpipe.training.objective import Objective
 
 Line = dict[str, Any]
@@ -91,12 +92,6 @@ class RunFiles:
 
     def curve(self, name: str) -> list[tuple[int, float]]:
         return [(line["step"], line[name]) for line in self.lines if line.get(name) is not None]
-
-
-def standing_of(figures: Line, *, by_score: bool) -> tuple[float, float]:
-    """Return what is to be lowest. Of equal scores, the lower loss wins."""
-    loss, score = figures.get("eval_loss", math.inf), figures.get("eval_score", -math.inf)
-    return -score if by_score else loss, loss
 
 
 def parse_metrics(texts: Iterable[bytes]) -> list[Line]:

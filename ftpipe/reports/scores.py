@@ -29,12 +29,15 @@ def one_run(result: Result, objective: Objective) -> str:
     def line(label: str, name: str, style: str, note: str = "") -> list[str]:
         return [label, *(format(result[side][name], style) for side in _SIDES), note]
 
-    rows = [["", *_SIDES, ""], line("loss", "loss", ".4f")]
+    rows = [["", *_SIDES, ""], *([line("loss", "loss", ".4f")] if "loss" in result["tuned"] else [])]
     if result["tuned"]["perplexity"] is not None:
         style = ",.2f" if max(result[side]["perplexity"] for side in _SIDES) < 1e5 else ".3g"
         rows.append(line("perplexity", "perplexity", style, objective.perplexity_note))
     measured = [each for each in objective.step_metrics if each.name in result["tuned"]]
     rows += [line(each.label, each.name, ".1%" if each.is_share else ".4f") for each in measured]
+    rows += [
+        line(name, name, ".4f") for name in result["tuned"] if name.startswith("rewards/") and name in result["base"]
+    ]
     if result["metric"]:
         is_share, note = result["is_share"], f"of {result['scored_rows']:,}, by {result['metric']}"
         rows.append(line("right answers" if is_share else "score", "score", ".1%" if is_share else ".4g", note))
@@ -65,10 +68,11 @@ def by_label(result: Result) -> str:
 def several_runs(results: Sequence[Result]) -> str:
     """Return a line for each run, in the order given, and for each different base."""
     is_share = all(each.get("is_share") for each in results if each["metric"])
-    rows = [["run", "loss", "score", "95% interval", "against the best", "95% interval"]]
+    main = "loss" if any("loss" in each["tuned"] for each in results) else "reward"
+    rows = [["run", main, "score", "95% interval", "against the best", "95% interval"]]
 
     def line(name: str, result: Result, side: str) -> list[str]:
-        cells = [name, f"{result[side]['loss']:.4f}", "–", "–", "", ""]
+        cells = [name, f"{result[side][main]:.4f}" if main in result[side] else "–", "–", "–", "", ""]
         if result["metric"]:
             cells[2] = figure(result[side]["score"], is_share=is_share)
             cells[3] = interval(result["intervals"][side], is_share=is_share)
@@ -77,7 +81,7 @@ def several_runs(results: Sequence[Result]) -> str:
         return cells
 
     rows += [line(each["run"], each, "tuned") for each in results]
-    bases = {(each["base"]["loss"], each["base"]["score"]): each for each in reversed(results)}
+    bases = {(each["base"].get(main), each["base"]["score"]): each for each in reversed(results)}
     rows += [
         line(f"the base of {each['run']}" if len(bases) > 1 else "the base", each, "base") for each in bases.values()
     ]

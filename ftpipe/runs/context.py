@@ -1,21 +1,28 @@
 """What every stage of one run is given. Each part is looked up when it is first needed."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from ftpipe.data.rows.kinds import SPECIAL_KINDS
 from ftpipe.data.settings import DEFAULT_MAX_LENGTH
 from ftpipe.data.sources.locating import Source, locate_evaluation_data, locate_training_data
 from ftpipe.data.tokenizer import chosen_template
 from ftpipe.hardware.selection import Device, choose_device, set_environment
+from ftpipe.methods.settings import MethodSettings
 from ftpipe.methods.table import four_bit_format_of
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.quantized import FourBitFormat
+from ftpipe.models.settings import ModelSettings
+from ftpipe.objectives.settings import ObjectiveSettings
+from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.store import Store
 from ftpipe.runs.chaining import model_of
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.base import Scorer
+from ftpipe.scorers.rewards import Rewards
 
 
 class Context:
@@ -42,11 +49,11 @@ class Context:
 
     @cached_property
     def sources(self) -> list[Source]:
-        return locate_training_data(self.config.data, self.store)
+        return self._for_the_objective(locate_training_data(self.config.data, self.store))
 
     @cached_property
     def eval_sources(self) -> list[Source]:
-        return locate_evaluation_data(self.config.data, self.store)
+        return self._for_the_objective(locate_evaluation_data(self.config.data, self.store))
 
     @cached_property
     def model(self) -> ModelFiles:
@@ -62,6 +69,28 @@ class Context:
         """Read a scorer's file once, for the same reason."""
         return self.config.eval.build()
 
+    @cached_property
+    def rewards(self) -> Rewards | None:
+        return Rewards.of(self.config.objective) if self.config.objective.build().has_rewards else None
+
+    @cached_property
+    def teacher(self) -> "Context | None":
+        """Return the teacher as the base of a run that never trains. It is on the same device, and never quantized."""
+        config, objective = self.config, self.config.objective
+        if not (objective.build().teacher_top_k and objective.teacher):
+            return None
+        model = ModelSettings(
+            objective.teacher, revision=objective.teacher_revision, trust_remote_code=config.model.trust_remote_code
+        )
+        # An adapter that is never trained changes nothing, and keeps the weights frozen and in the run's precision.
+        own = replace(config, model=model, method=MethodSettings(rank=1), objective=ObjectiveSettings())
+        teacher = Context(own, self.reporter, dry_run=self.is_dry_run)
+        try:
+            _ = teacher.model
+        except InputError as error:
+            raise as_the_teachers(error) from None
+        return teacher
+
     @property
     def max_length(self) -> int:
         return self.config.data.max_length or min(DEFAULT_MAX_LENGTH, self.model.context_length or DEFAULT_MAX_LENGTH)
@@ -69,6 +98,16 @@ class Context:
     @property
     def four_bit_format(self) -> FourBitFormat | None:
         return four_bit_format_of(self.config.method.name, self.device.kind)
+
+    def _for_the_objective(self, sources: list[Source]) -> list[Source]:
+        kind = self.config.objective.build().row_kind
+        return [replace(each, row_kind=kind) for each in sources] if kind in SPECIAL_KINDS else sources
+
+
+def as_the_teachers(error: InputError) -> InputError:
+    """Return an error about a model with the names of the teacher's settings."""
+    text = str(error).replace("model.name", "objective.teacher")
+    return InputError(text.replace("model.revision", "objective.teacher_revision"))
 
 
 def _absolute(cache: str | None) -> Path:

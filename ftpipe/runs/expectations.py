@@ -13,13 +13,12 @@ from ftpipe.runs.record import RunRecord
 
 # Where the Hub's client puts a dataset's commit: in a downloaded file's path, and in a streamed one's address.
 _COMMIT = re.compile(r"(?:/datasets--[^/]+/snapshots/|^hf://datasets/[^@]+@)([0-9a-f]{40})/")
-_LOSSES = {"eval_loss": "held-out loss", "train_loss": "last training loss"}
+_LOSSES = {"eval_loss": "held-out loss", "eval_reward": "held-out reward", "train_loss": "last training loss"}
 
 
 def expectations_of(record: RunRecord) -> dict[str, Any]:
     """Return the `expect` section for a run that is to reproduce this one."""
-    losses = _losses(record)
-    name = "eval_loss" if losses["eval_loss"] is not None else "train_loss"
+    results = [(name, round(value, 4)) for name, value in _losses(record).items() if value is not None]
     expected = {
         "data": record.get("data_fingerprint"),
         "eval_data": record.get("eval_data_fingerprint"),
@@ -27,11 +26,12 @@ def expectations_of(record: RunRecord) -> dict[str, Any]:
         "model": None if record["model"]["revision"] or record.get("lineage") else record["model"]["digest"],
         "tokens": record.get("tokens_fingerprint"),
     }
-    return {**{key: value for key, value in expected.items() if value}, name: round(losses[name], 4)}
+    return {key: value for key, value in expected.items() if value} | dict(results[:1])
 
 
-def default_band(loss: float) -> float:
-    return round(max(0.02 * loss, 0.01), 4)
+def default_band(name: str, result: float) -> float:
+    # Another machine's rounding draws other samples, so a reward varies as it would with the seed.
+    return round(max(0.1 * abs(result), 0.1) if name == "eval_reward" else max(0.02 * result, 0.01), 4)
 
 
 def check_inputs(context: Context, folder: RunFolder) -> None:
@@ -93,10 +93,10 @@ def check_result(context: Context, folder: RunFolder) -> None:
     for name, found in _losses(folder.record).items():
         if (wanted := getattr(expect, name)) is None:
             continue
-        band = default_band(wanted) if expect.band is None else expect.band
+        band = default_band(name, wanted) if expect.band is None else expect.band
         is_within = found is not None and abs(found - wanted) <= band
         stated = f"the shared run's band of {wanted:.4f} ± {band:g}"
-        result = f"No rows are held out, so there is no loss to compare with {stated}."
+        result = f"No rows are held out, so there is no {name.partition('_')[2]} to compare with {stated}."
         if found is not None:
             result = f"The {_LOSSES[name]} {found:.4f} is {'within' if is_within else 'outside'} {stated}."
         _note(context, folder, name, is_within, result)
@@ -122,7 +122,10 @@ def verdict(record: RunRecord) -> str | None:
 
 
 def _losses(record: RunRecord) -> dict[str, Any]:
-    return {"eval_loss": record["eval_loss"]["after"], "train_loss": record["training"]["loss"]}
+    reward = (record.get("eval_rewards") or {}).get("after", {}).get("reward")
+    # The loss of a run that learns from rewards says nothing.
+    last = None if "reward" in record["training"] else record["training"]["loss"]
+    return {"eval_loss": record["eval_loss"]["after"], "eval_reward": reward, "train_loss": last}
 
 
 def _commit_of(source: Source) -> str | None:

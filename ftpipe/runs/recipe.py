@@ -14,7 +14,8 @@ from ftpipe.pipeline.settings import RUNTIME, by_key, settings_of, values_in_eff
 from ftpipe.runs.record import RunRecord
 from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
-from ftpipe.scorers.settings import names_a_function
+from ftpipe.scorers.function import names_a_function
+from ftpipe.scorers.rewards import names_functions
 
 _DATA = ("data.path", "data.eval_path")
 
@@ -35,7 +36,8 @@ def recipe_of_run(run: SavedRun, *, pinned: bool = True) -> dict[str, Any]:
 def local_files(recipe: dict[str, Any]) -> list[str]:
     """Return the files that must lie beside a recipe that `recipe_of` made."""
     names = [item["path"] for key in _DATA for item in _items(recipe.get(key))]
-    names += [recipe.get(key, "") for key in ("model.name", "model.chat_template", "train.continue_from")]
+    others = "model.name", "model.chat_template", "train.continue_from", "objective.teacher"
+    names += [recipe.get(key, "") for key in others]
     return [name for name in dict.fromkeys(names) if name.startswith("./")]
 
 
@@ -61,6 +63,8 @@ def _shareable(values: dict[str, Any], record: RunRecord, pinned: bool) -> dict[
         # A recipe cannot name code. Where the result depends on it, the recipe asks for it.
         is_needed = values.get("eval.select_by") == "score"
         values |= {"eval.score": "???"} if is_needed else dict.fromkeys(("eval.score", "eval.max_new_tokens"))
+    if names_functions(values.get("objective.rewards")):
+        values["objective.rewards"] = "???"
     # A chained run that does without these must say so, or it would take its parent's.
     is_chained = any(run["relation"] == "chained" for run in record.get("lineage") or [])
     stated = ("data.system", "data.template_args", "data.columns", "data.filter") if is_chained else ()
@@ -136,6 +140,9 @@ def _places(values: dict[str, Any], record: RunRecord) -> dict[str, Any]:
         places["model.revision"] = model["revision"]
     elif model or not is_hub_id(name) or absolute(name).exists():
         places["model.name"] = f"./{absolute(name).name}"
+    if teacher := record.get("teacher"):
+        local = {"objective.teacher": f"./{absolute(teacher['name']).name}"}
+        places |= {"objective.teacher_revision": teacher["revision"]} if teacher["revision"] else local
     if (template := values.get("model.chat_template")) and template not in BUNDLED_TEMPLATES:
         places["model.chat_template"] = f"./{absolute(template).name}"
     if earlier := values.get("train.continue_from"):

@@ -70,7 +70,12 @@ class RunRecord(TypedDict, total=False):
     scoring: dict[str, Any]
     # The answers that `choice` picks from.
     labels: list[str]
+    # The objective's own held-out figures, before and after: of DPO, KTO and GRPO, and of distillation.
     eval_rewards: dict[str, dict[str, float]]
+    eval_distillation: dict[str, dict[str, float]]
+    teacher: ModelRecord
+    # What the objective does with these rows, such as how it weighs them.
+    objective_note: str
     answers: list[dict[str, str]]
     # "matches" or "differs", for each thing that was compared with a shared run.
     reproduction: dict[str, str] | None

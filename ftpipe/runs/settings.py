@@ -25,8 +25,13 @@ class ExpectSettings:
     tokens: str | None = setting(None, "The fingerprint of its tokens and labels, in their order.", RUNTIME)
     eval_loss: float | None = setting(None, "Its held-out loss after training.", RUNTIME, at_least=0)
     train_loss: float | None = setting(None, "Its last training loss, if it held no rows out.", RUNTIME, at_least=0)
+    eval_reward: float | None = setting(None, "Its held-out reward after training, for GRPO.", RUNTIME)
     band: float | None = setting(
-        None, "How far either way the loss may lie from that. Unset: 2% of it, and at least 0.01.", RUNTIME, at_least=0
+        None,
+        "How far either way the result may lie from that. Unset: 2% of a loss and at least 0.01, "
+        "or 10% of a reward and at least 0.1.",
+        RUNTIME,
+        at_least=0,
     )
 
 

@@ -30,6 +30,8 @@ class Scorer(ABC):
     prefers_calls: ClassVar[bool] = False
     # Answers are compared whole, so that few distinct ones can be taken for classes.
     compares_labels: ClassVar[bool] = False
+    # It applies only to rows that have an answer of their own.
+    needs_reference: ClassVar[bool] = True
 
     @abstractmethod
     def __str__(self) -> str:
@@ -47,7 +49,7 @@ class Scorer(ABC):
 
     def applies_to(self, question: Question) -> bool:
         """Say, before any answer is written, whether this row can be scored."""
-        return True
+        return bool(question.reference_tokens) or not self.needs_reference
 
     @abstractmethod
     def scores(self, answers: Sequence[Answered]) -> Scores: ...
@@ -66,7 +68,7 @@ class Comparing(Scorer):
         """Return what is compared, or None where the reply has no such thing."""
 
     def applies_to(self, question: Question) -> bool:
-        return self.extract(question.reference) is not None
+        return super().applies_to(question) and self.extract(question.reference) is not None
 
     def scores(self, answers: Sequence[Answered]) -> Scores:
         return [None if wanted is None else float(given == wanted) for wanted, given in self._extracted(answers)]

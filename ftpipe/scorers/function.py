@@ -1,7 +1,9 @@
 """The user's own function, called as TRL calls a reward function."""
 
+import asyncio
 import inspect
 import math
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -19,15 +21,23 @@ from ftpipe.pipeline.files import user_path
 from ftpipe.scorers.base import Answered, Scorer, Scores
 
 
+def names_a_function(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r".+\.py:\w+", value, re.DOTALL))
+
+
 @dataclass(frozen=True)
 class Function(Scorer):
     function: Callable[..., Any]
     name: str
     # Of its file, or of its code where it was passed in from Python.
     digest: str
+    # What messages call it.
+    role: str = "scorer"
+
+    needs_reference = False
 
     @classmethod
-    def load(cls, named: str) -> "Function":
+    def load(cls, named: str, role: str = "scorer") -> "Function":
         """Run FILE.py, and take NAME from it."""
         file, _, name = named.rpartition(":")
         path = user_path(file).absolute()
@@ -35,7 +45,7 @@ class Function(Scorer):
             source = path.read_bytes()
         except OSError as error:
             raise InputError(
-                f"Cannot read the scorer's file {file} (looked from {Path.cwd()}): {error.strerror}."
+                f"Cannot read the {role}'s file {file} (looked from {Path.cwd()}): {error.strerror}."
             ) from None
         digest = digest_of(source.hex())
         module = ModuleType(f"ftpipe_scorer_{digest[:16]}")
@@ -43,14 +53,14 @@ class Function(Scorer):
         module.__file__, sys.modules[module.__name__] = str(path), module
         sys.path.insert(0, str(path.parent))
         try:
-            with _explained(f"The scorer's file {file}", str(path)):
+            with _explained(f"The {role}'s file {file}", str(path)):
                 exec(compile(source, path, "exec"), vars(module))
         finally:
             sys.path.remove(str(path.parent))
         functions = {key: each for key, each in vars(module).items() if callable(each)}
         if name not in functions:
             raise InputError(f"{file} has no function {name}.{did_you_mean(name, functions)}")
-        return cls(functions[name], f"{path.name}:{name}", digest)
+        return cls(functions[name], f"{path.name}:{name}", digest, role)
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Function":
@@ -67,17 +77,28 @@ class Function(Scorer):
 
     def scores(self, answers: Sequence[Answered]) -> Scores:
         arguments = self._arguments(answers)
-        file = getattr(getattr(self.function, "__code__", None), "co_filename", "")
-        with _explained(f"The scorer {self}", file):
+        file = getattr(self._code, "co_filename", "")
+        with _explained(f"The {self.role} {self}", file):
             returned = self.function(**arguments)
+            returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(values, list | tuple) or len(values) != len(answers):
             got = f"{len(values):,} values" if isinstance(values, list | tuple) else type(values).__name__
             raise InputError(
-                f"The scorer {self} returned {got} for {len(answers):,} completions. "
+                f"The {self.role} {self} returned {got} for {len(answers):,} completions{self._place}. "
                 "Return a list with a number or None for each."
             )
         return list(map(self._number, values))
+
+    @property
+    def _code(self) -> Any:
+        """Return the code that the user wrote, behind any decorator, partial or callable object."""
+        function = inspect.unwrap(getattr(self.function, "func", self.function))
+        return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+
+    @property
+    def _place(self) -> str:
+        return f" ({self._code.co_filename}, line {self._code.co_firstlineno})" if self._code else ""
 
     def _arguments(self, answers: Sequence[Answered]) -> dict[str, Any]:
         names = dict.fromkeys(name for each in answers for name in each.question.columns)
@@ -89,10 +110,13 @@ class Function(Scorer):
         }
         parameters = inspect.signature(self.function).parameters.values()
         named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        if "reference" not in given and any(each.name == "reference" for each in named):
+            # A conversation's last answer has no column of its own.
+            given["reference"] = [each.question.reference.text or None for each in answers]
         for each in named:
             if normalise_name(each.name) not in given and each.default is each.empty:
                 raise InputError(
-                    f"The scorer {self} takes {each.name}, which is no column of the data."
+                    f"The {self.role} {self} takes {each.name}, which is no column of the data."
                     f"{did_you_mean(each.name, given)} It can take: {', '.join(given)}."
                 )
         own = {each.name: given.pop(key) for each in named if (key := normalise_name(each.name)) in given}
@@ -103,7 +127,9 @@ class Function(Scorer):
         if value is None:
             return None
         if not hasattr(value, "__float__") or math.isinf(value):
-            raise InputError(f"The scorer {self} returned {value!r:.60}. Return a finite number or None for each.")
+            raise InputError(
+                f"The {self.role} {self} returned {value!r:.60}{self._place}. Return a finite number or None for each."
+            )
         return None if math.isnan(value) else float(value)
 
 

@@ -1,20 +1,15 @@
 """The `eval` settings."""
 
-import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from ftpipe.pipeline.settings import RUNTIME, build_from, setting
 from ftpipe.scorers.base import Scorer
-from ftpipe.scorers.function import Function
+from ftpipe.scorers.function import Function, names_a_function
 from ftpipe.scorers.table import SCORERS
 
 AUTO, NONE = "auto", "none"
 SCORE_NAMES = (AUTO, *SCORERS, NONE)
-
-
-def names_a_function(score: Any) -> bool:
-    return isinstance(score, str) and bool(re.fullmatch(r".+\.py:\w+", score, re.DOTALL))
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from ftpipe.pipeline.reporting import shortened
 from ftpipe.scorers.base import Answered, Scores
 
 _Z = 1.959964
-_SHOWN, _SHOWN_CHARACTERS = 12, 400
+_SHOWN = 12
 
 
 def mean_of(scores: Scores) -> float | None:
@@ -66,7 +67,9 @@ def label_table(answers: Sequence[Answered]) -> list[dict[str, Any]]:
 
 def confusions(answers: Sequence[Answered]) -> list[dict[str, Any]]:
     wrong = Counter(pair for pair in _label_pairs(answers) if pair[0] != pair[1])
-    return [{"label": label, "taken_for": _short(other), "rows": n} for (label, other), n in wrong.most_common(_SHOWN)]
+    return [
+        {"label": label, "taken_for": shortened(other), "rows": n} for (label, other), n in wrong.most_common(_SHOWN)
+    ]
 
 
 def worst_mistakes(answers: Sequence[Answered], scores: Scores) -> list[dict[str, Any]]:
@@ -76,9 +79,9 @@ def worst_mistakes(answers: Sequence[Answered], scores: Scores) -> list[dict[str
     wrong = [pair for pair in known if pair[0] < max(best, 1)]
     return [
         {
-            "prompt": _short(each.question.asked),
-            "reference": _short(each.question.reference.text),
-            "answer": _short(each.reply.shown),
+            "prompt": shortened(each.question.asked),
+            "reference": shortened(each.question.reference.text),
+            "answer": shortened(each.reply.shown),
             "score": score,
             "probability": math.exp(each.log_prob),
         }
@@ -88,9 +91,3 @@ def worst_mistakes(answers: Sequence[Answered], scores: Scores) -> list[dict[str
 
 def _label_pairs(answers: Sequence[Answered]) -> list[tuple[str, str]]:
     return [(each.question.reference.content.strip(), each.reply.content.strip()) for each in answers]
-
-
-def _short(text: str) -> str:
-    half = _SHOWN_CHARACTERS // 2
-    # Both ends, since a result usually comes last.
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} … {text[-half:]}"

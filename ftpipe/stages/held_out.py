@@ -11,6 +11,7 @@ from ftpipe.inference.session import Session
 from ftpipe.pipeline.store import Entry
 from ftpipe.runs.folder import RunFolder
 from ftpipe.stages.tokenize import Tokenized
+from ftpipe.training.objective import ExampleSet
 
 
 class Measured(NamedTuple):
@@ -24,15 +25,17 @@ class HeldOut:
     def __init__(self, session: Session, tokenized: Tokenized, scoring: Scoring | None) -> None:
         self._session, self._scoring, self._key = session, scoring, tokenized.evaluation_key
         self.examples = example_set(session, tokenized.evaluation, self._key) if tokenized.evaluation else None
+        self._tokenized = tokenized.evaluation
         self.scorer_identity = scoring.identity if scoring else None
 
     def of(self, checkpoint: Path | None, *, shows_answers: bool = True) -> Measured:
         session, how_many = self._session, self._session.context.config.train.show_answers * shows_answers
-        if not self.examples:
+        if not (self.examples and self._tokenized):
             return Measured(None, None, [])
         loss = loss_on(session, checkpoint, self.examples, self._key)
         if not self._scoring:
-            return Measured(loss, None, answers_to(session, checkpoint, self.examples, self._key, how_many))
+            rows = ExampleSet(self._tokenized, self.examples.objective)
+            return Measured(loss, None, answers_to(session, checkpoint, rows, self._key, how_many))
         scored = self._scoring.of(session, checkpoint)
         if loss.status != "cached":
             session.context.reporter.info(f"  held-out score {scored.shown} {session.when(checkpoint)}")

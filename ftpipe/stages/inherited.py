@@ -6,6 +6,7 @@ from typing import Any
 from ftpipe.data.rows.accounting import known_columns
 from ftpipe.data.rows.detection import MissingColumn
 from ftpipe.data.rows.filters import RowFilter
+from ftpipe.data.rows.records import PAIR
 from ftpipe.pipeline.settings import settings_of, value_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.settings import Config
@@ -16,7 +17,7 @@ _FOR_CONVERSATIONS = ("model.chat_template", "data.system", "data.template_args"
 
 def without_idle_settings(context: Context, inherited: dict[str, str]) -> Context:
     """Return a context without those of the `inherited` settings that its data has no use for."""
-    config, wants_pairs = context.config, context.config.objective.build().row_kind == "pair"
+    config, wants_pairs = context.config, context.config.objective.build().row_kind == PAIR
     if "data.columns" in inherited and config.data.columns:
         try:
             fits = all(

@@ -13,6 +13,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
+from ftpipe.stages.teacher import check_teacher
 from ftpipe.training.token_info import TokenInfo
 
 
@@ -23,9 +24,15 @@ def preflight(context: Context) -> None:
     # A missing file is reported before anything is downloaded.
     _ = context.sources, context.eval_sources, context.scorer
     if context.config.trains:
+        check_objective(context)
         check_model(context)
     if origin := ContinuedRun.of(context.config):
         origin.check(context)
+
+
+def check_objective(context: Context) -> None:
+    _ = context.rewards
+    check_teacher(context)
 
 
 def check_machine(context: Context) -> None:

@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ftpipe.data.rows.accounting import check_filter, check_leftovers, unused_names
-from ftpipe.data.rows.detection import check_objective
 from ftpipe.data.rows.filters import RowFilter
+from ftpipe.data.rows.kinds import check_objective
+from ftpipe.data.rows.records import PROMPT
 from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sources.indexing import index_source
 from ftpipe.data.sources.locating import Source
@@ -19,6 +20,7 @@ from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import Entry, Work
 from ftpipe.runs.context import Context
+from ftpipe.scorers.rewards import names_functions
 
 VERSION = 1
 # An index holds each file's shape, so this rises with the rules of detection. It is in no stage's key.
@@ -35,6 +37,8 @@ class Prepared:
     shapes: list[Shape]
     # The fields that training does not use, as a list to print.
     unused: str
+    # The user's reward functions are given those fields.
+    passes_fields_on: bool = False
 
     @property
     def trains_on_chat(self) -> bool:
@@ -48,7 +52,9 @@ class Prepared:
     @property
     def summary(self) -> str:
         rows = "a stream" if self.table is None else count(len(self.table), "row")
-        unused = f"; not used: {self.unused}" if self.unused else ""
+        unused = (
+            f"; {'also for the rewards' if self.passes_fields_on else 'not used'}: {self.unused}" if self.unused else ""
+        )
         return f"{rows}, {'; '.join(dict.fromkeys(shape.describe() for shape in self.shapes))}{unused}"
 
 
@@ -78,7 +84,8 @@ def prepare(context: Context) -> Prepared:
     task = Task("prepare", VERSION, spec_of(config, "prepare"), data_inputs(context))
     entry = context.data_store.get_or_build(task, lambda work: {"sizes": sizes})
     unused = unused_names(shapes, RowFilter(config.data.filter).conditions)
-    return Prepared(replace(entry, seconds=time.perf_counter() - started), table, eval_table, shapes, unused)
+    entry = replace(entry, seconds=time.perf_counter() - started)
+    return Prepared(entry, table, eval_table, shapes, unused, names_functions(config.objective.rewards))
 
 
 def leading_rows(context: Context, source: Source) -> tuple[list[Shape], int]:
@@ -105,7 +112,12 @@ def _check_shapes(context: Context, by_file: list[tuple[str, Shape]]) -> None:
         check_objective(shape, objective.name, objective.build().row_kind, file)
         if shape.is_pair and data.train_on != "answers":
             raise InputError("data.train_on has no effect on pairs, of which only the answers count. Remove it.")
-        for warning in check_leftovers(shape, file, filtered) if data.check_fields else ():
+        if shape.kind and data.train_on != "answers":
+            raise InputError(f"data.train_on has no effect with objective={objective.name}. Remove it.")
+        if shape.kind == PROMPT and data.overflow == "truncate":
+            raise InputError("data.overflow has no effect on prompts: one that is too long is dropped. Remove it.")
+        is_checked = data.check_fields and not names_functions(objective.rewards)
+        for warning in check_leftovers(shape, file, filtered) if is_checked else ():
             context.reporter.warn(warning)
 
 
@@ -121,5 +133,6 @@ def _index(context: Context, source: Source) -> list[PartReader]:
             return {"parts": index_source(source, work.folder)}
 
     spec = {"data.encoding": context.config.data.encoding, "data.columns": source.columns}
+    spec |= {"the kind of row": source.row_kind} if source.row_kind else {}
     entry = context.data_store.get_or_build(Task("index", _DETECTION_VERSION, spec, {"the data": source.digest}), build)
     return [PartReader(source, part, entry.folder) for part in entry.result["parts"]]

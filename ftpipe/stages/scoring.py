@@ -19,7 +19,7 @@ from ftpipe.data.questions import (
     rows_of,
 )
 from ftpipe.data.rows.filters import RowFilter
-from ftpipe.data.rows.records import as_text
+from ftpipe.data.rows.records import COMPLETION, PROMPT, as_text
 from ftpipe.data.tokens.decoder import Decoder
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.inference.scoring import Scoring
@@ -61,11 +61,17 @@ class RowsToScore:
     def scoring(self, scorer: Scorer | None, known_labels: Callable[[], Sequence[str]]) -> Scoring | None:
         """Set up a scorer, or for None the one that suits the answers, if any does."""
         settings, reporter = self.context.config.eval, self.context.reporter
+        objective = self.context.config.objective.build()
         # A chosen answer is the better of two, not the only right one.
-        if not scorer and not (self.tokens.is_chat and self.context.config.objective.build().row_kind == "completion"):
-            reporter.info("  eval.score=auto scores nothing here: raw text and pairs have no one right answer.")
+        if not scorer and not (self.tokens.is_chat and objective.row_kind in (COMPLETION, PROMPT)):
+            reporter.info(
+                "  eval.score=auto scores nothing here: raw text, pairs and ratings have no one right answer."
+            )
             return None
         questions, reply_format = self._questions(prefers_calls=bool(scorer and scorer.prefers_calls))
+        if not scorer and questions and not any(each.reference_tokens for each in questions):
+            reporter.info("  eval.score=auto scores nothing here: the rows have no answers.")
+            return None
         if not (scorer := scorer or scorer_suiting([each.reference for each in questions])):
             known = set() if settings.max_new_tokens else set(known_labels())
             are_known = [each.reference.content.strip() in known for each in questions]
@@ -77,15 +83,16 @@ class RowsToScore:
             raise InputError(f"No answer in the data can be scored by {scorer}. {first}")
         if len(usable) < self.size:
             reporter.warn(
-                f"{self.size - len(usable):,} of {count(self.size, 'row')} get no score: the data's own answer is cut "
-                f"by data.max_length, or cannot be read by {scorer}."
+                f"{self.size - len(usable):,} of {count(self.size, 'row')} get no score: the data's own answer is "
+                f"missing, is rated bad, is cut by data.max_length, or cannot be read by {scorer}."
             )
         answers = [each.reference.content.strip() for each in usable]
         labels = self._labels(answers, known_labels) if scorer.ranks_labels else []
         if scorer.compares_labels and not labels and (are_labels(answers) or set(answers) <= set(known_labels())):
             labels = sorted(set(answers))
         self._warn_if_sorted(answers)
-        limit = settings.max_new_tokens or fair_limit(max(each.reference_tokens for each in questions))
+        as_trained = objective.sampling.longest if objective.sampling else None
+        limit = settings.max_new_tokens or as_trained or fair_limit(max(each.reference_tokens for each in questions))
         choices = self._label_tokens(labels) if scorer.ranks_labels else ()
         return Scoring(scorer, usable, reply_format, Sampling(limit, choices=choices), labels)
 

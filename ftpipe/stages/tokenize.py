@@ -134,7 +134,9 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
         template_is_foreign=result["template_is_foreign"],
         is_chat=prepared.trains_on_chat,
         system=data.system or result["system"],
-        longest=max(each.longest for each in rows.values()),
+        longest=context.config.objective.build().longest(
+            max(each.longest for each in rows.values()), context.max_length
+        ),
         probe=probe_of(rows["train"]),
         has_tools_as_text=bool(counts["tools_as_text"]),
     )

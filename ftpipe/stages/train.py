@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.estimate.resources import warn_of_shortages
 from ftpipe.inference.log_probs import example_set
+from ftpipe.inference.policy import SessionPolicy
 from ftpipe.inference.probe_logits import ProbedCheckpoint, base_logits, probe_checkpoint
 from ftpipe.inference.scoring import Scoring
-from ftpipe.inference.session import UNTRAINED, Session, train_spec
+from ftpipe.inference.session import UNTRAINED, Session, objective_inputs, train_spec
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Entry, Work
@@ -22,6 +23,7 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.folder import BEST, CHECKPOINT, TOKENIZER
 from ftpipe.stages.held_out import HeldOut
+from ftpipe.stages.objective_setup import set_up_objective
 from ftpipe.stages.pausing import note_round
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
 from ftpipe.training.batches import Batches
@@ -48,6 +50,7 @@ class TrainResult:
 def train_task(context: Context) -> Task:
     spec, train = train_spec(context), context.config.train
     inputs = {"the training rows": rows_key(context), "the model": context.model.weights_digest}
+    inputs |= objective_inputs(context)
     if train.is_steered_by_evaluation:
         spec["train.eval_every"], inputs["the evaluation rows"] = train.eval_every, evaluation_key(context)
         if (settings := context.config.eval).by_score:
@@ -82,20 +85,23 @@ def train(
     folder.publish(tokenized.tokens.tokenizer_folder, TOKENIZER)
     folder.update(tokens=tokenized.tokens.to_json())
     task, estimate = train_task(context), None
-    if context.store.peek(task)[0] != "cached":
+    if is_new := context.store.peek(task)[0] != "cached":
         steps = Batches(tokenized.train, settings, context.config.seed).steps
         estimate = warn_of_shortages(context, tokenized.train, steps, folder.path)
     with closing(Session(context, tokenized.tokens, workers, keeps_base=keeps_base)) as session:
+        taught = set_up_objective(session, tokenized, folder, will_train=is_new)
         held_out = HeldOut(session, tokenized, scoring)
+        if context.teacher and not context.config.objective.build().sampling:
+            # All that it has to say is cached now, and the student needs the memory.
+            session.teacher.unload()
         before = held_out.of(UNTRAINED)
         base = base_logits(session)
         held_out.record(folder, before)
-        build = partial(_train, session, tokenized, held_out, monitor, origin, pause)
+        build = partial(_train, session, tokenized, taught, held_out, monitor, origin, pause)
         entry = context.store.get_or_build(task, build, resumable=True)
         final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
         if pause and pause.share:
-            is_new = entry.status != "cached"
-            _pause(session, held_out, monitor, pause, final if is_new else None, chosen)
+            _pause(session, held_out, monitor, pause, None if entry.status == "cached" else final, chosen)
         after = held_out.of(chosen)
         probed = probe_checkpoint(session, chosen, base)
 
@@ -128,6 +134,7 @@ def train(
 def _train(
     session: Session,
     tokenized: Tokenized,
+    taught: ExampleSet | None,
     held_out: HeldOut,
     monitor: Monitor,
     origin: ContinuedRun | None,
@@ -151,7 +158,7 @@ def _train(
     unfilled_rows = origin.unfilled_rows(config.train) if origin else 0
     batches = Batches(tokenized.train, config.train, config.seed, unfilled_rows)
     observed: dict[str, Any] = {"engine": config.engine.name, "planned_steps": batches.steps}
-    data = ExampleSet(tokenized.train, config.objective.build())
+    data = taught or ExampleSet(tokenized.train, config.objective.build())
     if state.step < batches.steps and data.objective.needs_reference:
         started = time.perf_counter()
         data = example_set(session, tokenized.train, rows_key(context))
@@ -173,7 +180,9 @@ def _train(
         with monitor.training(state.history, batches.steps) as on_step:
             parts = batches, data, held_out.examples, oom_retry, checkpoints, state, context.reporter, on_step
             steering = held_out.score_now, config.eval.by_score, monitor.users_callback
-            Loop(config.train, config.seed, *parts, tokenized.epoch_rows, *steering).run(last_step)
+            Loop(
+                config.train, config.seed, *parts, tokenized.epoch_rows, *steering, partial(SessionPolicy, session)
+            ).run(last_step)
         return checkpoints.path(state.step)
 
     session.train(newest, run)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ftpipe.training.batching.plan import ExecutionOptions, OnProgress, StepPlan
 from ftpipe.training.objective import SequenceLogProbs
+from ftpipe.training.policy import Predictions
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
 
 Floats = NDArray[np.float32]
@@ -58,6 +59,11 @@ class Backend(Protocol):
         """Unscale, clip and step. The weights move only if the loss and the gradient's norm are finite."""
 
     def evaluate(self, plan: StepPlan, on_progress: OnProgress) -> EvalResult: ...
+
+    def predictions(
+        self, plan: StepPlan, top_k: int, of_reference: bool, on_progress: OnProgress
+    ) -> dict[int, Predictions]:
+        """Return those of each example, which is one sequence. The reference has the weights that were loaded."""
 
     def check_generation(self, longest: int) -> str:
         """Return the reason, if there is one, why sequences of up to this length cannot be generated the fast way."""

@@ -1,12 +1,23 @@
 """Which evaluated step is the best so far, and whether to wait for a better one."""
 
+import math
 from typing import Any
 
 from ftpipe.training.settings import TrainSettings
 
 
+def is_evaluated(line: dict[str, Any]) -> bool:
+    return "eval_loss" in line or "eval_reward" in line
+
+
+def standing_of(figures: dict[str, Any], *, by_score: bool) -> tuple[float, float]:
+    """Return what is to be lowest. Of equal scores the lower loss wins or, where there is none, the higher reward."""
+    cost = figures.get("eval_loss", -figures.get("eval_reward", -math.inf))
+    return -figures.get("eval_score", -math.inf) if by_score else cost, cost
+
+
 def best_step(history: list[dict[str, Any]], *, by_score: bool = False) -> int | None:
-    """Return the step with the lowest held-out loss or the highest score. Of equal scores, the lower loss wins."""
+    """Return the step whose held-out figures stand best."""
     standings = _standings(history, by_score)
     return min(standings)[-1] if standings else None
 
@@ -20,6 +31,5 @@ def has_stalled(history: list[dict[str, Any]], train: TrainSettings, *, by_score
 
 
 def _standings(history: list[dict[str, Any]], by_score: bool) -> list[tuple[float, float, int]]:
-    """Return what is to be lowest, the loss and the step, for each step that was evaluated."""
-    name, sign = ("eval_score", -1) if by_score else ("eval_loss", 1)
-    return [(sign * line[name], line["eval_loss"], line["step"]) for line in history if name in line]
+    lines = (line for line in history if ("eval_score" in line if by_score else is_evaluated(line)))
+    return [(*standing_of(line, by_score=by_score), line["step"]) for line in lines]

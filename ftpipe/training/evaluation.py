@@ -2,34 +2,49 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
 from ftpipe.data.questions import last_answer_in
+from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.training.backend import EvalResult
-from ftpipe.training.batching.plan import StepPlan
-from ftpipe.training.objective import Example, ExampleSet, LossBatch, Metrics, Objective, SequenceLogProbs
+from ftpipe.training.batching.plan import OnProgress, StepPlan
+from ftpipe.training.objective import (
+    Example,
+    ExampleSet,
+    LogLikelihood,
+    LossBatch,
+    Metrics,
+    Objective,
+    SequenceLogProbs,
+)
 from ftpipe.training.oom_retry import OomRetry
+from ftpipe.training.policy import Policy, Predictions
 
+Result = TypeVar("Result")
 OnRows = Callable[[float], None]
 _ROWS_AT_ONCE = 64
 _MAX_SHOWN_TOKENS = 512
 
 
-def held_out_metrics(oom_retry: OomRetry, data: ExampleSet, on_rows: OnRows) -> Metrics:
+def held_out_metrics(oom_retry: OomRetry, data: ExampleSet, policy: Policy, on_rows: OnRows) -> Metrics:
     """Return the loss, and whatever else the objective measures. `on_rows` is told how many rows are done."""
-    everything = range(len(data))
-    if data.objective.is_sequence_level:
-        return metrics_from(data, sequence_log_probs(oom_retry, data, everything, on_rows))
-    blocks = [(result.loss_sum, plan.normalizer) for plan, result in _evaluated(oom_retry, data, everything, on_rows)]
-    return {"loss": sum(loss for loss, _ in blocks) / sum(normalizer for _, normalizer in blocks)}
+    objective, rows = data.objective, data.take(range(len(data)))
+    if (own := objective.held_out(rows, policy)) is not None:
+        return own
+    step = objective.step(rows, policy)
+    results = list(_evaluated(oom_retry, step.examples, objective, on_rows))
+    loss = sum(result.loss_sum for result in results) / objective.normalizer(step.examples)
+    measured = objective.metrics(_batch(step.examples, _in_order(results))) if objective.step_metrics else {}
+    return {"loss": loss, **step.metrics, **measured}
 
 
-def sequence_log_probs(oom_retry: OomRetry, data: ExampleSet, which: range, on_rows: OnRows) -> list[list[float]]:
+def sequence_log_probs(oom_retry: OomRetry, rows: list[Example], on_rows: OnRows) -> list[list[float]]:
     """Return, for each of these rows, the log-probability of each of its sequences."""
-    blocks = (result.log_probs for _, result in _evaluated(oom_retry, data, which, on_rows))
-    return [block[position] for block in blocks for position in sorted(block)]
+    return _in_order(_evaluated(oom_retry, rows, LogLikelihood(), on_rows))
 
 
 def metrics_from(data: ExampleSet, log_probs: Iterable[Sequence[float]]) -> Metrics:
@@ -42,11 +57,11 @@ def metrics_from(data: ExampleSet, log_probs: Iterable[Sequence[float]]) -> Metr
 
 def step_metrics(objective: Objective, examples: list[Example], log_probs: SequenceLogProbs) -> dict[str, float | None]:
     """Return what a step logs beside its loss."""
-    if not objective.step_metrics:
+    if not (objective.step_metrics and examples):
         return {}
     with np.errstate(all="ignore"):
         metrics = objective.metrics(_batch(examples, map(log_probs.__getitem__, range(len(examples)))))
-    logged = {each.name: metrics[each.name] for each in objective.step_metrics}
+    logged = {each.name: metrics[each.name] for each in objective.step_metrics if each.name in metrics}
     return {name: value if math.isfinite(value) else None for name, value in logged.items()}
 
 
@@ -55,20 +70,54 @@ def _batch(examples: list[Example], log_probs: Iterable[Sequence[float]]) -> Los
     return LossBatch.of(examples, np.concatenate(rows, dtype=np.float64))
 
 
+def _in_order(results: Iterable[EvalResult]) -> list[list[float]]:
+    return [result.log_probs[position] for result in results for position in sorted(result.log_probs)]
+
+
 def _evaluated(
-    oom_retry: OomRetry, data: ExampleSet, which: range, on_rows: OnRows
-) -> Iterator[tuple[StepPlan, EvalResult]]:
-    at_once = _ROWS_AT_ONCE * oom_retry.backend.execution.ranks
-    for first in range(0, len(which), at_once):
-        block = which[first : first + at_once]
-
-        def compute(plan: StepPlan, block: range = block) -> EvalResult:
-            return oom_retry.backend.evaluate(plan, lambda share: on_rows(block.start + share * len(block)))
-
-        plan, result = oom_retry.run(data.take(block), data.objective, compute)
+    oom_retry: OomRetry, examples: list[Example], objective: Objective, on_rows: OnRows
+) -> Iterator[EvalResult]:
+    for result in _in_blocks(oom_retry, examples, objective, oom_retry.backend.evaluate, on_rows):
         if not math.isfinite(result.loss_sum):
             raise FtpipeError(f"The held-out loss is {result.loss_sum}. Lower train.lr, or try device.precision=fp32.")
-        yield plan, result
+        yield result
+
+
+def token_predictions(
+    oom_retry: OomRetry,
+    sequences: Sequence[TokenSequence],
+    temperature: float,
+    on_rows: OnRows,
+    *,
+    top_k: int = 0,
+    of_reference: bool = False,
+) -> list[Predictions]:
+    def compute(plan: StepPlan, on_progress: OnProgress) -> dict[int, Predictions]:
+        return oom_retry.backend.predictions(plan, top_k, of_reference, on_progress)
+
+    examples = [Example([replace(each, values={}, details={})]) for each in sequences]
+    blocks = _in_blocks(oom_retry, examples, LogLikelihood(temperature), compute, on_rows)
+    found = [block[position] for block in blocks for position in sorted(block)]
+    if any(np.isnan(each.log_probs).any() for each in found):
+        raise FtpipeError("The model's log-probabilities are not finite. Try device.precision=fp32.")
+    return found
+
+
+def _in_blocks(
+    oom_retry: OomRetry,
+    examples: list[Example],
+    objective: Objective,
+    compute: Callable[[StepPlan, OnProgress], Result],
+    on_rows: OnRows,
+) -> Iterator[Result]:
+    at_once = _ROWS_AT_ONCE * oom_retry.backend.execution.ranks
+    for first in range(0, len(examples), at_once):
+        block = examples[first : first + at_once]
+
+        def run(plan: StepPlan, first: int = first, size: int = len(block)) -> Result:
+            return compute(plan, lambda share: on_rows(first + share * size))
+
+        yield oom_retry.run(block, objective, run)[1]
 
 
 def sample_prompts(data: ExampleSet, how_many: int) -> tuple[list[list[int]], list[list[int]], int]:
@@ -76,8 +125,11 @@ def sample_prompts(data: ExampleSet, how_many: int) -> tuple[list[list[int]], li
 
     A prompt is all that precedes the last answer. For raw text it is the opening.
     """
+    rows = list(map(data.rows.row, range(min(how_many, len(data)))))
+    if sampling := data.objective.sampling:
+        return [row[0].ids.tolist() for row in rows], [row[0].details["reference"] for row in rows], sampling.longest
     prompts, references, longest = [], [], 0
-    for row in map(data.rows.row, range(min(how_many, len(data)))):
+    for row in rows:
         # Named sequences are rival answers, the best first. The model may well answer at another's length.
         rivals = row if data.objective.sequence_names else []
         sequence = row[0 if rivals else -1]

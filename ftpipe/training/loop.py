@@ -12,16 +12,20 @@ from ftpipe.pipeline.reporting import Progress, Reporter, count
 from ftpipe.training.batches import Batches
 from ftpipe.training.batching.plan import StepPlan
 from ftpipe.training.checkpoints import Checkpoints, TrainingState
-from ftpipe.training.early_stopping import best_step, has_stalled
+from ftpipe.training.early_stopping import best_step, has_stalled, is_evaluated
 from ftpipe.training.evaluation import held_out_metrics, step_metrics
 from ftpipe.training.loss_scale import LossScale, overflow_advice
-from ftpipe.training.objective import ExampleSet
+from ftpipe.training.objective import ExampleSet, Step
 from ftpipe.training.oom_retry import OomRetry
+from ftpipe.training.policy import Policy
 from ftpipe.training.schedule import learning_rate
 from ftpipe.training.settings import TrainSettings
 from ftpipe.training.signals import StopRequested, deferred_signals
 
 OnStep = Callable[[dict[str, Any]], object]
+# The seeds of held-out samples come from this step, so that every evaluation draws alike.
+HELD_OUT_STEP = 0
+_SHOWN_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,9 @@ class Loop:
     by_score: bool
     # It may raise, to stop the run at a checkpoint.
     users_callback: OnStep | None
+    # Is given the step, and something to call now and then.
+    policy_at: Callable[[int, Callable[[], None]], Policy]
+    _warned: set[str] = field(init=False, default_factory=set)
     _saved_step: int = field(init=False)
     _saved_at: float = field(init=False)
 
@@ -95,8 +102,8 @@ class Loop:
                 plan, seed_from("dropout", self.seed, step), on_progress, scale.value if scale else 1.0
             )
 
-        objective, examples = self.data.objective, self.data.take(self.batches.indices(step))
-        plan, _ = self.oom_retry.run(examples, objective, compute)
+        objective, made = self.data.objective, self._make_step(step, check)
+        plan, _ = self.oom_retry.run(made.examples, objective, compute)
         lr = learning_rate(self.train, step, self.batches.steps)
         loss, grad_norm, log_probs, router_loss = backend.apply_gradients(lr)
         overflowed = not (math.isfinite(loss) and math.isfinite(grad_norm))
@@ -111,16 +118,30 @@ class Loop:
         return {
             "step": step,
             "loss": loss if math.isfinite(loss) else None,
-            **step_metrics(objective, examples, log_probs),
+            **made.metrics,
+            **step_metrics(objective, made.examples, log_probs),
             **({"router_loss": None if overflowed else router_loss} if self.train.router_loss else {}),
             "lr": lr,
             "grad_norm": None if overflowed else grad_norm,
-            "tokens": plan.tokens,
+            "tokens": made.tokens or plan.tokens,
             "shared_tokens": plan.shared_tokens,
             "peak_memory": backend.peak_memory(),
             "seconds": time.perf_counter() - started,
             **({"loss_scale": scale.value, "skipped": overflowed} if scale else {}),
+            **({"shown": made.shown} if made.shown and self._is_shown(step) else {}),
         }
+
+    def _make_step(self, step: int, check: Callable[[], None]) -> Step:
+        try:
+            return self.data.objective.step(self.data.take(self.batches.indices(step)), self.policy_at(step, check))
+        except InputError as error:
+            # The user's reward has failed. The weights are still those of the step before.
+            self._save()
+            raise InputError(f"{str(error).rstrip('.')}.\nThis was in step {step}. {self._where_saved()}") from error
+
+    def _is_shown(self, step: int) -> bool:
+        """Say whether this is one of a few steps that are spread over the run, the first and the last among them."""
+        return step in {1 + (self.batches.steps - 1) * at // (_SHOWN_STEPS - 1) for at in range(_SHOWN_STEPS)}
 
     def _stop_if_overflow_persists(self, step: int, scale: LossScale) -> None:
         if scale.skipped > self.train.max_skipped_steps or scale.skipped == self.batches.steps:
@@ -141,7 +162,8 @@ class Loop:
         score = ""
         try:
             if self.held_out and is_due:
-                metrics = held_out_metrics(self.oom_retry, self.held_out, lambda rows: interruption())
+                policy = self.policy_at(HELD_OUT_STEP, interruption)
+                metrics = held_out_metrics(self.oom_retry, self.held_out, policy, lambda rows: interruption())
                 scores, score = self.score(interruption)
                 line |= {f"eval_{name}": value for name, value in metrics.items()} | scores
         except InputError:
@@ -153,15 +175,18 @@ class Loop:
             self.on_step(line)
         recent = self.state.history[-10:]
         speed = sum(each["tokens"] for each in recent) / sum(each["seconds"] for each in recent)
-        loss = math.nan if line["loss"] is None else line["loss"]
-        describe = self.data.objective.describe
-        detail = f"loss {loss:.4f}{describe(line)}  lr {line['lr']:.2e}  {speed:,.0f} tokens/s"
+        objective = self.data.objective
+        detail = f"{objective.headline(line)}  lr {line['lr']:.2e}  {speed:,.0f} tokens/s"
         if "loss_scale" in line:
             detail += f"  scale {line['loss_scale']:g}" + (" (overflow: skipped)" if line["skipped"] else "")
         bar.update(step, detail, announce=is_last or step % self.train.log_every == 0)
-        if "eval_loss" in line:
-            figures = f"{line['eval_loss']:.4f}{describe(line, 'eval_')}{score and f', score {score}'}"
-            self.reporter.info(f"  held-out loss {figures} after step {step}")
+        if is_evaluated(line):
+            figures = f"{objective.headline(line, 'eval_')}{score and f', score {score}'}"
+            self.reporter.info(f"  held-out {figures} after step {step}")
+        for name, warning in objective.warnings(self.state.history, is_last=is_last).items():
+            if name not in self._warned:
+                self._warned.add(name)
+                self.reporter.warn(warning)
 
     def _tell_the_user(self, line: dict[str, Any]) -> None:
         try:
@@ -173,10 +198,10 @@ class Loop:
 
     def _has_stalled(self) -> bool:
         history = self.state.history
-        return "eval_loss" in (history or [{}])[-1] and has_stalled(history, self.train, by_score=self.by_score)
+        return is_evaluated((history or [{}])[-1]) and has_stalled(history, self.train, by_score=self.by_score)
 
     def _is_best(self, step: int) -> bool:
-        return "eval_loss" in self.state.history[-1] and self._best() == step
+        return is_evaluated(self.state.history[-1]) and self._best() == step
 
     def _best(self) -> int | None:
         return best_step(self.state.history, by_score=self.by_score) if self.train.result == "best" else None

@@ -54,7 +54,9 @@ def probe_of(rows: TokenRows) -> list[ProbeRow]:
     for index in range(min(_PROBE_ROWS, len(rows))):
         sequence = rows.row(index)[0]
         places = np.flatnonzero(sequence.loss_mask[1:])
-        places = places[places < places[0] + _ANSWER_TOKENS] if len(places) else np.zeros(1, np.int64)
+        # A prompt has no answer, so its last tokens stand in.
+        places = places if len(places) else np.arange(len(sequence))[-_POSITIONS_IN_A_ROW:]
+        places = places[places < places[0] + _ANSWER_TOKENS]
         start = max(int(places[0]) - _CONTEXT_TOKENS, 0)
         chosen = np.unique(places[np.linspace(0, len(places) - 1, _POSITIONS_IN_A_ROW).astype(int)])
         probe.append(ProbeRow(sequence.ids[start : chosen[-1] + 1].tolist(), (chosen - start).tolist()))

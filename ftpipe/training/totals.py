@@ -16,7 +16,8 @@ def totals_of(state: TrainingState) -> dict[str, Any]:
     if state.loss_scale:
         totals["skipped_steps"] = sum(line.get("skipped", 0) for line in state.history)
     loss = next(line["loss"] for line in reversed(state.history) if line["loss"] is not None)
-    return {"steps": state.step, **totals, "loss": loss}
+    reward = {name: state.history[-1][name] for name in state.history[-1].keys() & {"reward"}}
+    return {"steps": state.step, **totals, "loss": loss, **reward}
 
 
 def summarize(totals: dict[str, Any], settings: TrainSettings, reporter: Reporter) -> str:

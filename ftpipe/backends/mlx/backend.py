@@ -26,6 +26,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.training.backend import EvalResult, Floats, OutOfMemory, StepResult
 from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, OnProgress, StepPlan
 from ftpipe.training.objective import SequenceLogProbs
+from ftpipe.training.policy import Predictions
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
 
 Result = TypeVar("Result")
@@ -47,6 +48,9 @@ class MlxBackend:
                 "These help: method=qlora, device.precision=bf16, a smaller model."
             ) from None
         self.token_rows = self._method.token_rows
+        # New handles on the same values, so that nothing is copied until training replaces those.
+        starting = self.model.parameters.read() if job.trains and job.objective.keeps_starting_weights else {}
+        self._starting_weights = {name: mx.array(each) for name, each in starting.items()}
         self.execution = self.fit_execution((CHUNKED_LOSS,) if job.settings.fast_paths else ())
 
     def info(self) -> dict[str, Any]:
@@ -92,6 +96,12 @@ class MlxBackend:
 
     def evaluate(self, plan: StepPlan, on_progress: OnProgress) -> EvalResult:
         return self._guarded(lambda: micro_batches.evaluate(self.model, plan, on_progress))
+
+    def predictions(
+        self, plan: StepPlan, top_k: int, of_reference: bool, on_progress: OnProgress
+    ) -> dict[int, Predictions]:
+        with self.model.parameters.replaced(self._starting_weights if of_reference else {}):
+            return self._guarded(lambda: micro_batches.predictions(self.model, plan, top_k, on_progress))
 
     def check_generation(self, longest: int) -> str:
         # Only architectures whose generation the tests compare with transformers' are accepted.

@@ -1,6 +1,7 @@
 """Running a plan's micro-batches through the model."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -12,6 +13,7 @@ from ftpipe.pipeline.permutation import seed_from
 from ftpipe.training.backend import EvalResult
 from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, MicroBatch, OnProgress, StepPlan
 from ftpipe.training.objective import SequenceLogProbs
+from ftpipe.training.policy import Predictions
 
 _LOGITS_AT_ONCE = 1 << 24
 _FEWEST_POSITIONS = 128
@@ -22,10 +24,11 @@ class Rows:
     """A micro-batch, padded on the right. A causal model needs no mask for that."""
 
     ids: mx.array
-    # For each label, row by row: the place in the flattened ids that predicts it, the token, and its weight.
+    # For each label, row by row: the place in the flattened ids that predicts it, the token or tokens, and its weight.
     places: mx.array
     targets: mx.array
     counts: mx.array
+    temperature: float
 
     @classmethod
     def of(cls, current: MicroBatch) -> "Rows":
@@ -34,22 +37,27 @@ class Rows:
         for row, segment in zip(ids, segments, strict=True):
             row[: len(segment.tokens)] = segment.tokens
         labels = [segment.targets + np.c_[[at * ids.shape[1], 0, 0]] for at, segment in enumerate(segments)]
-        return cls(mx.array(ids), *map(mx.array, np.concatenate(labels, 1).astype(np.int32)))
+        places, targets, counts = np.concatenate(labels, 1)
+        targets = current.loss.targets(targets) if current.loss else targets
+        temperature = current.loss.objective.logit_temperature if current.loss else 1.0
+        places, targets, counts = (mx.array(each.astype(np.int32)) for each in (places, targets, counts))
+        return cls(mx.array(ids), places, targets, counts, temperature)
 
 
 def label_log_probabilities(model: Model, rows: Rows, execution: ExecutionOptions) -> mx.array:
     """Return each label's log-probability, in fp32."""
+    of_targets = partial(_log_probabilities, temperature=rows.temperature)
     if CHUNKED_LOSS not in execution.fast_paths:
-        return _log_probabilities(model.whole(rows.ids).flatten(0, 1)[rows.places], rows.targets)
+        return of_targets(model.whole(rows.ids).flatten(0, 1)[rows.places], rows.targets)
     hidden = model.trunk(rows.ids, None).flatten(0, 1)[rows.places]
-    size = max(_LOGITS_AT_ONCE // len(model.vocabulary.head.weight), _FEWEST_POSITIONS)
+    size = _chunk_size(model)
     if len(hidden) <= size:
-        return _log_probabilities(logits_of(model, hidden), rows.targets)
+        return of_targets(logits_of(model, hidden), rows.targets)
     # Checkpointed, so that a chunk's logits are not kept for the backward pass.
     weights = {**model.parameters.read(f"{model.embedding_name}."), **model.parameters.read(f"{HEAD}.")}
 
     def chunk(hidden: mx.array, targets: mx.array) -> mx.array:
-        run = model.parameters.as_argument(lambda hidden: _log_probabilities(logits_of(model, hidden), targets))
+        run = model.parameters.as_argument(lambda hidden: of_targets(logits_of(model, hidden), targets))
         return mx.checkpoint(run)(weights, hidden)
 
     cuts = list(range(size, len(hidden), size))
@@ -74,6 +82,27 @@ def evaluate(model: Model, plan: StepPlan, on_progress: OnProgress) -> EvalResul
         trim_cache()
         count(current.tokens)
     return EvalResult(total, log_probs)
+
+
+def predictions(model: Model, plan: StepPlan, top_k: int, on_progress: OnProgress) -> dict[int, Predictions]:
+    found, count, size = dict[int, Predictions](), plan.token_counter(on_progress), _chunk_size(model)
+    is_chunked = CHUNKED_LOSS in plan.execution.fast_paths
+    for current in plan.micro_batches:
+        rows, parts = Rows.of(current), []
+        outputs = (model.trunk(rows.ids, None) if is_chunked else model.whole(rows.ids)).flatten(0, 1)[rows.places]
+        for first in range(0, len(outputs), size):
+            chunk, labels = outputs[first : first + size], rows.targets[first : first + size]
+            logits = logits_of(model, chunk) if is_chunked else chunk
+            most = min(top_k, logits.shape[1])
+            top = mx.argpartition(-logits, most - 1, -1)[:, :most] if most else labels[:, None][:, :0]
+            ids = mx.concatenate([labels[:, None], top.astype(mx.int32)], 1)
+            log_probs = np.array(_log_probabilities(logits, ids, rows.temperature))
+            parts.append((log_probs[:, 0], np.array(ids)[:, 1:], log_probs[:, 1:]))
+        if current.loss:
+            found |= current.loss.split(Predictions(*map(np.concatenate, zip(*parts, strict=True))))
+        trim_cache()
+        count(current.tokens)
+    return found
 
 
 def loss_and_gradients(
@@ -107,7 +136,7 @@ def _loss(model: Model, current: MicroBatch, execution: ExecutionOptions, scale:
     log_probs = label_log_probabilities(model, rows, execution)
     if current.loss is None:
         return -(log_probs * (rows.counts * scale)).sum(), mx.zeros(0)
-    total, sums = current.loss.compute(mx, mx.array, log_probs)
+    total, sums = current.loss.compute(mx, mx.array, log_probs, mx.stop_gradient(log_probs))
     return total * scale, sums
 
 
@@ -115,6 +144,11 @@ def _by_example(current: MicroBatch, sums: mx.array) -> SequenceLogProbs:
     return current.loss.by_example(np.array(sums).tolist()) if current.loss else {}
 
 
-def _log_probabilities(logits: mx.array, targets: mx.array) -> mx.array:
-    logits = logits.astype(mx.float32)
-    return mx.take_along_axis(logits, targets[:, None], -1)[:, 0] - mx.logsumexp(logits, -1)
+def _log_probabilities(logits: mx.array, targets: mx.array, temperature: float) -> mx.array:
+    logits = logits.astype(mx.float32) / temperature
+    taken = mx.take_along_axis(logits, targets.reshape(len(targets), -1), -1)
+    return (taken - mx.logsumexp(logits, -1, keepdims=True)).reshape(targets.shape)
+
+
+def _chunk_size(model: Model) -> int:
+    return max(_LOGITS_AT_ONCE // len(model.vocabulary.head.weight), _FEWEST_POSITIONS)

@@ -26,6 +26,8 @@ from ftpipe.backends.torch.loading import load_base
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.backends.torch.observed import observed_info
+from ftpipe.backends.torch.predicting import PredictionReader
+from ftpipe.backends.torch.reference import StartingWeights
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.hardware.memory import release_memory
 from ftpipe.models.experts import may_have_experts
@@ -47,6 +49,7 @@ from ftpipe.training.batching.plan import (
 )
 from ftpipe.training.checkpoints import check_tensors
 from ftpipe.training.objective import SequenceLogProbs
+from ftpipe.training.policy import Predictions
 from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling, shares_of
 
 Result = TypeVar("Result")
@@ -72,6 +75,8 @@ class TorchBackend:
         self._generator = Generator(self._loss_model, self.engine, job, self._hardware, ranks)
         self.token_rows = self._method.token_rows
         self.parameters = self.engine.parameters
+        keeps_them = job.trains and job.objective.keeps_starting_weights
+        self._starting_weights = StartingWeights(self.parameters.values() if keeps_them else ())
         self._loss, self._loss_scale = torch.zeros(()), 1.0
         self.fit_execution(self._fast_paths_to_try())
         self._idle_layers = self._try_out() if job.trains else []
@@ -156,6 +161,18 @@ class TorchBackend:
         own = self._run(plan, on_progress, 1.0, training=False).item() * plan.normalizer
         return EvalResult(sum(self._all_gather(own)), self._sequence_log_probs())
 
+    @torch.no_grad()
+    def predictions(
+        self, plan: StepPlan, top_k: int, of_reference: bool, on_progress: OnProgress
+    ) -> dict[int, Predictions]:
+        reader = self._loss_model.reader = PredictionReader(top_k)
+        try:
+            with self._starting_weights.in_place() if of_reference else nullcontext():
+                self._run(plan, on_progress, 1.0, training=False)
+        finally:
+            self._loss_model.reader = None
+        return {at: each for own in self._all_gather(reader.found) for at, each in own.items()}
+
     def check_generation(self, longest: int) -> str:
         return self._guarded(lambda: self._generator.way_for(longest))[1]
 
@@ -226,9 +243,6 @@ class TorchBackend:
         self._loss_model.configure(replace(self.execution, fast_paths=()), training=False)
         with torch.no_grad(), self._loss_model.autocast():
             return self._guarded(lambda: self.engine.with_weights(compute))
-
-    def _through_stop(self, tokens: list[int]) -> list[int]:
-        return tokens[: next((at for at, token in enumerate(tokens, 1) if token in self._job.stop_token_ids), None)]
 
     def _fast_paths_to_try(self) -> tuple[str, ...]:
         settings = self._job.settings

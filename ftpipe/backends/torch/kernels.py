@@ -39,11 +39,11 @@ def norm_backward(grad: Tensor, unit: Tensor, weight: Tensor, scale: Tensor) -> 
     return weighted.addcmul_(unit, along, value=-1).mul_(scale).to(grad.dtype)
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, softcap: float | None, with_gradient: bool) -> Tensor:
-    """Return each row's loss. With `with_gradient`, the logits are overwritten with its gradient."""
-    capped = logits.float().div(softcap).tanh_() if softcap else None
-    scores = capped * softcap if capped is not None and softcap else logits
-    log_probabilities = torch.log_softmax(scores, -1, dtype=torch.float32)
+def cross_entropy(
+    logits: Tensor, targets: Tensor, softcap: float | None, temperature: float, with_gradient: bool
+) -> Tensor:
+    """Return each row's loss. With `with_gradient`, the logits are overwritten with its gradient × temperature."""
+    log_probabilities, capped = _log_softmax(logits, softcap, temperature)
     losses = -log_probabilities.gather(1, targets[:, None])
     if with_gradient:
         torch.exp(log_probabilities, out=logits)
@@ -52,6 +52,25 @@ def cross_entropy(logits: Tensor, targets: Tensor, softcap: float | None, with_g
         if capped is not None:
             logits.mul_(1 - capped.square_())
     return losses.squeeze(1)
+
+
+def cross_entropies(
+    logits: Tensor, targets: Tensor, softcap: float | None, temperature: float, weights: Tensor | None
+) -> Tensor:
+    """Do the same for several targets in each row. The gradient is that of their sum with these `weights`."""
+    log_probabilities, capped = _log_softmax(logits, softcap, temperature)
+    losses = -log_probabilities.gather(1, targets)
+    if weights is not None:
+        gradient = log_probabilities.exp_().mul_(weights.sum(1, keepdim=True)).scatter_add_(1, targets, -weights)
+        logits.copy_(gradient if capped is None else gradient.mul_(1 - capped.square_()))
+    return losses
+
+
+def _log_softmax(logits: Tensor, softcap: float | None, temperature: float) -> tuple[Tensor, Tensor | None]:
+    capped = logits.float().div(softcap).tanh_() if softcap else None
+    scores = capped * softcap if capped is not None and softcap else logits
+    scores = scores if temperature == 1 else scores.float() / temperature
+    return torch.log_softmax(scores, -1, dtype=torch.float32), capped
 
 
 def _activated(gates: Tensor, activation: str) -> Tensor:
@@ -65,6 +84,7 @@ class Kernels:
     norm: Callable[..., tuple[Tensor, Tensor]] = norm
     norm_backward: Callable[..., Tensor] = norm_backward
     cross_entropy: Callable[..., Tensor] = cross_entropy
+    cross_entropies: Callable[..., Tensor] = cross_entropies
 
 
 @cache

@@ -1,6 +1,6 @@
 """The output layer and its loss, a few rows at a time, so that the logits never exist in full."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.backends.torch.tensors import ComputeDtype
 from ftpipe.hardware.table import DEVICES
 
-# Each row's weight in a sum, or any other way from the rows' losses to the one loss.
+# Each target's weight in a sum, or any other way from the targets' losses to the one loss.
 Weights = Tensor | Callable[[Tensor], Tensor]
 _MIN_ROWS_AT_ONCE = 64
 # What configs call the steps between the output layer and the loss. The self-check catches any other.
@@ -30,6 +30,7 @@ class _Options:
     # The rows of the weight that trainable token rows stand in for.
     row_ids: Tensor | None
     with_gradient: bool
+    temperature: float
 
 
 class ChunkedHead:
@@ -43,14 +44,21 @@ class ChunkedHead:
         self._softcap = _setting(config, _SOFT_CAPS)
         self._dtype, self._kernels = dtype, kernels
 
-    def loss(self, hidden: Tensor, targets: Tensor, weights: Weights) -> Tensor:
-        options = _Options(self._dtype(), self._softcap, self._kernels, self._row_ids, torch.is_grad_enabled())
+    def loss(self, hidden: Tensor, targets: Tensor, weights: Weights, temperature: float = 1.0) -> Tensor:
+        """`targets` has a token for each row of `hidden`, or a row of several."""
+        parts = self._dtype(), self._softcap, self._kernels, self._row_ids
+        options = _Options(*parts, torch.is_grad_enabled(), temperature)
         hidden = hidden if self._scale == 1 else hidden * self._scale
         with torch.autocast(hidden.device.type, enabled=False):
             layer = self._layer
             return _ChunkedLoss.apply(
                 hidden, layer.weight, layer.bias, self._deltas.get("default"), targets, weights, options
             )
+
+    def logits_in_chunks(self, hidden: Tensor) -> Iterator[Tensor]:
+        weight = self._layer.weight.to(self._dtype())
+        for chunk in hidden.split(_chunk_size(hidden, weight)):
+            yield self.logits(chunk, lambda rows: rows.to(weight.dtype) @ weight.T)
 
     def logits(self, hidden: Tensor, product: Product) -> Tensor:
         """Return the logits in fp32. peft would copy the whole table to put the trained rows into it."""
@@ -89,7 +97,7 @@ class _ChunkedLoss(torch.autograd.Function):
         if isinstance(weights, Tensor):
             return sweep(weights, gradients) @ weights
         # The weights are known only once all losses are. A frozen head's gradient is row by row, and is scaled then.
-        is_frozen = all(each is None for each in gradients[1:])
+        is_frozen = targets.ndim == 1 and all(each is None for each in gradients[1:])
         losses = sweep(torch.ones_like(targets, dtype=torch.float32), gradients if is_frozen else [None] * 4)
         if not options.with_gradient:
             return weights(losses)
@@ -121,10 +129,11 @@ def _sweep(
     """Return each row's loss, and add the gradients of their weighted sum to those `gradients` that are given."""
     grad_hidden, grad_weight, grad_bias, grad_rows = gradients
     dtype, row_ids, with_gradient = options.dtype, options.row_ids, any(each is not None for each in gradients)
-    most_rows = max(DEVICES[hidden.device.type].logits_at_once // len(weight), _MIN_ROWS_AT_ONCE)
-    chunks = max(-(-len(hidden) // most_rows), 1)
-    size = max(-(-len(hidden) // chunks), 1)
-    losses = torch.empty_like(weights)
+    size, losses, shaping = (
+        _chunk_size(hidden, weight),
+        torch.empty_like(weights),
+        (options.softcap, options.temperature),
+    )
     for first in range(0, len(hidden), size):
         chunk = slice(first, first + size)
         logits = hidden[chunk] @ weight.T
@@ -132,13 +141,20 @@ def _sweep(
             logits.index_copy_(1, row_ids, hidden[chunk] @ rows.to(dtype).T)
         if bias is not None:
             logits += bias
-        losses[chunk] = options.kernels.cross_entropy(logits, targets[chunk], options.softcap, with_gradient)
+        if targets.ndim == 1:
+            scales = weights[chunk, None]
+            losses[chunk] = options.kernels.cross_entropy(logits, targets[chunk], *shaping, with_gradient)
+        else:
+            # Each row's largest weight becomes 1, so that its gradient keeps its digits in 16 bits.
+            scales = weights[chunk].abs().amax(1, keepdim=True).clamp_min(torch.finfo(weights.dtype).tiny)
+            shares = weights[chunk] / scales if with_gradient else None
+            losses[chunk] = options.kernels.cross_entropies(logits, targets[chunk], *shaping, shares)
         if not with_gradient:
             continue
         # The logits now hold their gradient. The rows' weights go on the narrow side of each product.
-        scales = weights[chunk, None]
+        scales = scales / options.temperature
         if grad_bias is not None:
-            grad_bias += weights[chunk].to(dtype) @ logits
+            grad_bias += scales[:, 0].to(dtype) @ logits
         if grad_weight is not None:
             _add_product(grad_weight, logits.T, (hidden[chunk] * scales).to(dtype))
         if rows is not None and row_ids is not None:
@@ -151,6 +167,20 @@ def _sweep(
         if grad_hidden is not None:
             grad_hidden[chunk] += (logits @ weight) * scales
     return losses
+
+
+def _chunk_size(hidden: Tensor, weight: Tensor) -> int:
+    most_rows = max(DEVICES[hidden.device.type].logits_at_once // len(weight), _MIN_ROWS_AT_ONCE)
+    chunks = max(-(-len(hidden) // most_rows), 1)
+    return max(-(-len(hidden) // chunks), 1)
+
+
+def plain_losses(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """Return each target's loss from whole logits, through autograd."""
+    scores = logits.float() if temperature == 1 else logits.float() / temperature
+    if targets.ndim == 1:
+        return nn.functional.cross_entropy(scores, targets, reduction="none")
+    return -scores.log_softmax(-1).gather(1, targets)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -9,7 +9,6 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.attention import PACKED_ATTENTION, flash_is_right
@@ -21,11 +20,13 @@ from ftpipe.backends.torch.float32 import InFloat32
 from ftpipe.backends.torch.fused.layers import fused_layers
 from ftpipe.backends.torch.kernels import kernels
 from ftpipe.backends.torch.layout import CannotPack, Carried, Layout
-from ftpipe.backends.torch.loss import ChunkedHead
+from ftpipe.backends.torch.loss import ChunkedHead, plain_losses
 from ftpipe.backends.torch.mixers.finding import replaceable_attention, token_mixers
 from ftpipe.backends.torch.mixers.packing import PackedMixers
+from ftpipe.backends.torch.predicting import PredictionReader
 from ftpipe.backends.torch.tensors import DTYPES, to_device
 from ftpipe.models.layers import decoder_of
+from ftpipe.training.batching.loss import MicroBatchLoss
 from ftpipe.training.batching.micro_batches import bucket
 from ftpipe.training.batching.plan import (
     CHUNKED_LOSS,
@@ -39,7 +40,7 @@ from ftpipe.training.batching.plan import (
     StepPlan,
 )
 from ftpipe.training.batching.prefix_tree import Ids, Segment
-from ftpipe.training.objective import MicroBatchLoss, SequenceLogProbs
+from ftpipe.training.objective import SequenceLogProbs
 
 # A prefix that is waiting for its backward, with what its layers carry on detached from its graph.
 Held = tuple[Segment, Carried]
@@ -78,6 +79,8 @@ class LossModel(nn.Module):
         self.execution = ExecutionOptions(1, False, ())
         # They stay on the device until the step's end, so that no micro-batch waits for them.
         self._log_probs: list[tuple[MicroBatchLoss, Tensor]] = []
+        # While there is one, it gets the logits, and no loss is computed.
+        self.reader: PredictionReader | None = None
 
     def configure(self, execution: ExecutionOptions, *, training: bool) -> None:
         if training != self.model.training:
@@ -208,13 +211,21 @@ class LossModel(nn.Module):
             raise CannotPack("none of its blocks mixes tokens in a way that can be packed")
         if not execution.static_shapes and (chunked or not packed):
             outputs = outputs.index_select(0, places)
+        if loss and self.reader:
+            with self.autocast():
+                self.reader.read(loss, self._head.logits_in_chunks(outputs) if chunked else [outputs], targets)
+            return outputs.new_zeros((), dtype=torch.float32)
+        if loss and (wanted := loss.targets(predictions[1])).ndim > 1:
+            targets = to_device(wanted, self._device)
+        temperature = loss.objective.logit_temperature if loss else 1.0
         if chunked:
-            return self._head.loss(outputs, targets, weights)
-        losses = functional.cross_entropy(outputs.float(), targets, reduction="none")
+            return self._head.loss(outputs, targets, weights, temperature)
+        losses = plain_losses(outputs, targets, temperature)
         return losses @ weights if isinstance(weights, Tensor) else weights(losses)
 
     def _objective_loss(self, loss: MicroBatchLoss, scale: float, token_losses: Tensor) -> Tensor:
-        total, sequence_log_probs = loss.compute(torch, partial(to_device, device=self._device), -token_losses)
+        to_array, log_probs = partial(to_device, device=self._device), -token_losses
+        total, sequence_log_probs = loss.compute(torch, to_array, log_probs, log_probs.detach())
         self._log_probs.append((loss, sequence_log_probs.detach()))
         return cast(Tensor, total * scale)
 

@@ -145,6 +145,6 @@ def _on_verdicts(name: str, verdicts: list[str]) -> str:
     values = set(map(comparable, verdicts))
     if values <= {0, 1}:
         keep = shlex.quote(f"data.filter.{name}=true")
-        return f"{problem} Such rows suit objective=kto, which ftpipe lacks so far.\n  To keep the good rows: {keep}"
+        return f"{problem}\n  To learn from both kinds: objective=kto\n  To keep the good rows: {keep}"
     wanted = ">=LOWEST" if all(isinstance(value, float) for value in values) else "VALUE"
     return f"{problem}\n  To keep some rows: {shlex.quote(f'data.filter.{name}={wanted}')}"

@@ -43,6 +43,8 @@ class EncodedRow:
     flags: Flag = Flag(0)  # noqa: RUF009
     # Why a broken row is broken.
     problem: str | None = None
+    # What the objective needs of the row beside its tokens, such as its rating. It is stored as JSON.
+    details: dict[str, Any] | None = None
 
 
 DROPS = {

@@ -62,13 +62,6 @@ def parse_sample(payloads: Sequence[Payload], place: Callable[[int], str]) -> li
     return records
 
 
-def detect_shape(
-    sample: list[Record], columns: dict[str, str] | None, file: str, later: Sequence[Payload] = ()
-) -> Shape:
-    """Return the shape of the first rows, with what it leaves of those and of some `later` ones."""
-    return with_leftovers(shape_of(sample, columns, file), [*sample, *later])
-
-
 def shape_of(sample: list[Record], columns: dict[str, str] | None, file: str) -> Shape:
     names = list(dict.fromkeys(name for record in sample for name in record if name != CONTINUES))
     _refuse_columnwise(sample, file)
@@ -186,21 +179,3 @@ def _refuse_media(sample: list[Record], names: list[str], file: str, is_media: C
 def _is_only_media(value: object) -> bool:
     """Return whether a value is a bare media file name or its content. A prompt may mention a file."""
     return holds_media(value) and not (isinstance(value, str) and " " in value)
-
-
-def check_objective(shape: Shape, objective: str, row_kind: str, file: str) -> None:
-    wants_pairs = row_kind == "pair"
-    if shape.is_pair and not wants_pairs:
-        columns = shape.columns
-        alone = {"prompt": columns["prompt"], "answer": columns["chosen"]} if "prompt" in columns else None
-        chosen = overrides_for(alone or {"messages": columns["chosen"]})
-        raise InputError(
-            f"{file} holds preference pairs ({columns['chosen']}, {columns['rejected']}), which objective={objective} "
-            f"cannot use. Add objective=dpo, or to train on the chosen answers alone: {chosen}"
-        )
-    if wants_pairs and not shape.is_pair:
-        raise InputError(
-            f"objective={objective} needs preference pairs, but {file} is read as {shape.describe()}. "
-            "Use objective=sft, or name two answers: "
-            "data.columns.prompt=COLUMN data.columns.chosen=COLUMN data.columns.rejected=COLUMN"
-        )

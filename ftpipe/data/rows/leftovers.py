@@ -45,7 +45,8 @@ class Leftovers:
         suffix = f" of {owner}" if owner else ""
         self.unused += [(name + suffix, value) for name, value in mapping.items() if not is_empty(value)]
 
-    def kinds(self, used_texts: list[str], *, is_raw_text: bool, is_pair: bool) -> Iterator[tuple[str, str]]:
+    def kinds(self, used_texts: list[str], *, is_raw_text: bool, learns_all: bool) -> Iterator[tuple[str, str]]:
+        """Name each leftover with its kind. A verdict matters only where the objective `learns_all` answers alike."""
         for name, value in self.structures:
             # A list of plain values is often several answers, and only an answer is usually meant as JSON.
             is_nested = isinstance(value, dict) or any(isinstance(item, dict | list) for item in value)
@@ -61,11 +62,15 @@ class Leftovers:
                 yield name, TEXT
             elif is_raw_text and _CLASSES.fullmatch(key):
                 yield name, CLASS
-            elif not (is_raw_text or is_pair) and is_short and _VERDICTS.fullmatch(key):
+            elif learns_all and not is_raw_text and is_short and is_verdict(key):
                 yield name, VERDICT + str(value).strip().lower()
             else:
                 is_text = not is_bookkeeping(key) and any(_is_new_prose(each, used_texts) for each in _strings(value))
                 yield name, TEXT if is_text else QUIET
+
+
+def is_verdict(name: str) -> bool:
+    return bool(_VERDICTS.fullmatch(name))
 
 
 def is_bookkeeping(name: str) -> bool:

@@ -13,7 +13,7 @@ from ftpipe.pipeline.errors import InputError
 
 # A column that is added to each row, so that it reads as a training row does. No file's column is named with a NUL.
 _STAND_IN = "\0answer"
-_OF_THE_ANSWER = ("answer", "reasoning", "chosen", "rejected")
+_OF_THE_ANSWER = ("answer", "reasoning", "chosen", "rejected", "label")
 
 
 @dataclass(frozen=True)

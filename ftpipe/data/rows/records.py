@@ -19,6 +19,10 @@ CONTINUES = "\0continues"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
+# The kinds of row that objectives train on: with answers to learn, with two to compare, with one that is rated good or
+# bad, and with none.
+COMPLETION, PAIR, LABELLED, PROMPT = "completion", "pair", "labelled", "prompt"
+
 # JSON text from a text format, or a record from a typed one.
 Payload = bytes | dict[str, Any]
 Record = dict[str, Any]
@@ -47,6 +51,30 @@ class Pair:
     @property
     def messages(self) -> list[Message]:
         return self.chosen.messages
+
+
+@dataclass(frozen=True)
+class Rated:
+    """A conversation whose last answer is good or bad."""
+
+    conversation: Conversation
+    is_good: bool
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.conversation.messages
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A conversation for the model to answer, with the data's own answer if it has one."""
+
+    history: Conversation
+    reference: Message | None
+
+    @property
+    def messages(self) -> list[Message]:
+        return [*self.history.messages, *filter(None, [self.reference])]
 
 
 @dataclass(frozen=True)
@@ -151,6 +179,11 @@ def as_text(value: Any) -> str:
     if isinstance(value, dict | list | bool | int | float):
         return json.dumps(value, ensure_ascii=False, default=spelled)
     return "" if value is None else spelled(value)
+
+
+def printable_columns(record: Record) -> Record:
+    """Return a record without the readers' own keys."""
+    return {name: value for name, value in record.items() if name.isprintable()}
 
 
 def normalise_name(name: str) -> str:

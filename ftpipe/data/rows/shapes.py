@@ -1,7 +1,7 @@
 """Which columns play which role, and how a record becomes a conversation, a pair of them or a document."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ftpipe.data.formulas import PREDICTION
@@ -12,13 +12,17 @@ from ftpipe.data.rows.messages import REASONING_KEYS, read_messages
 from ftpipe.data.rows.pairs import Side, joined, pair_of, transcript
 from ftpipe.data.rows.parts import are_parts, text_of
 from ftpipe.data.rows.pretokenized import read_pretokenized
+from ftpipe.data.rows.ratings import is_good
 from ftpipe.data.rows.records import (
     CONTINUES,
+    PROMPT,
     Conversation,
     Document,
     Message,
     Pair,
     Pretokenized,
+    Prompt,
+    Rated,
     Record,
     RowError,
     as_list,
@@ -28,7 +32,7 @@ from ftpipe.data.rows.records import (
 )
 from ftpipe.data.rows.tools import read_tools
 
-RowContent = Conversation | Pair | Document | Pretokenized
+RowContent = Conversation | Pair | Rated | Prompt | Document | Pretokenized
 
 _PLACEHOLDER = re.compile(r"\{([^{}\"':\s][^{}\"':\n]*)\}")
 # Columns that a detected shape picks up wherever a row has them, since the first rows may not.
@@ -54,6 +58,8 @@ class Shape:
     leftovers: Kinds = field(default_factory=dict)
     # The optional columns that those rows use, by role. A suggested override must name them too.
     optional: dict[str, str] = field(default_factory=dict)
+    # The kind of row that the objective has asked for, where the columns alone do not show it.
+    kind: str | None = None
 
     @property
     def is_text(self) -> bool:
@@ -67,10 +73,20 @@ class Shape:
     def describe(self) -> str:
         if self.is_pair:
             return f"pairs, {self.columns['chosen']} over {self.columns['rejected']}"
-        return "raw text" if self.columns == {"text": "text"} else " ".join(" → ".join(self.columns.values()).split())
+        names = {role: " ".join(name.split()) for role, name in self.columns.items()}
+        if self.kind == PROMPT:
+            reference = f", with {names.pop('answer')} as the reference" if "answer" in names else ""
+            return f"prompts from {', '.join(names.values())}{reference}"
+        rating = f", rated by {names.pop('label')}" if "label" in names else ""
+        return "raw text" if self.columns == {"text": "text"} else " → ".join(names.values()) + rating
 
     def read(self, record: Record) -> RowContent:
         return _Reading(self, record).content()
+
+    def as_given(self, record: Record, history: list[Message]) -> str | list[Message]:
+        """Return a prompt as the row has it: as a text, or as messages."""
+        is_text = "prompt" in self.columns and not messages_in(record.get(self.columns["prompt"]))
+        return history[-1]["content"] if is_text else history
 
     def read_with_leftovers(self, record: Record) -> tuple[RowContent, list[tuple[str, str]]]:
         """Return the row's content, and the name and kind of each field that is not used as it stands."""
@@ -78,7 +94,11 @@ class Shape:
         content, leftovers = reading.content(), reading.leftovers
         leftovers.leave(reading.rest)
         texts = [message["content"] for message in getattr(content, "messages", [])] or [getattr(content, "text", "")]
-        return content, list(leftovers.kinds(texts, is_raw_text="text" in self.columns, is_pair=self.is_pair))
+        if self.kind == PROMPT:
+            # A reference is not trained on, so it may be a list or an object.
+            leftovers.structures = [each for each in leftovers.structures if each[0] != self.columns.get("answer")]
+        learns_all = not (self.is_pair or self.kind)
+        return content, list(leftovers.kinds(texts, is_raw_text="text" in self.columns, learns_all=learns_all))
 
 
 class _Reading:
@@ -101,11 +121,19 @@ class _Reading:
             return pair_of(self._conversation(chosen), self._conversation(self._side("rejected", chosen)))
         if "messages" in self._columns:
             value = self._value("messages") or []
-            return self._conversation(self._messages((isinstance(value, str) and transcript(value)) or value))
-        conversation = self._conversation(self._answered())
-        if self._shape.detected and conversation.messages[0] == _BLANK_PROMPT and len(conversation.messages) == 2:
-            # A blank cell would teach this answer as the reply to nothing, so the row counts as an empty one.
-            return Document("")
+            conversation = self._conversation(self._messages((isinstance(value, str) and transcript(value)) or value))
+        else:
+            conversation = self._conversation(self._answered())
+            if self._shape.detected and conversation.messages[0] == _BLANK_PROMPT and len(conversation.messages) == 2:
+                # A blank cell would teach this answer as the reply to nothing, so the row counts as an empty one.
+                return Document("")
+        if self._shape.kind == PROMPT:
+            return _prompt_of(conversation)
+        if "label" in self._columns:
+            # The rating is for the last answer. All before it is its prompt.
+            last = max((at for at, each in enumerate(conversation.trained) if each), default=None)
+            trained = [at == last for at in range(len(conversation.trained))]
+            return Rated(replace(conversation, trained=trained), is_good(self._value("label"), self._columns["label"]))
         return conversation
 
     def _conversation(self, side: Side) -> Conversation:
@@ -134,7 +162,10 @@ class _Reading:
 
     def _answered(self) -> Side:
         messages, trained = self._history()
-        asked, value = self._asked(), self._value("answer")
+        asked = self._asked()
+        if "answer" not in self._columns:
+            return [*messages, *asked], [*trained, *[False] * len(asked)]
+        value = self._value("answer")
         answer = messages_in(value)
         # A written-out dialogue can be the very text that a model is to produce.
         if answer is None or (isinstance(value, str) and len(answer) > 1 and not messages_in(self._value("prompt"))):
@@ -213,6 +244,15 @@ class _Reading:
         for name, value in self._record.items():
             if not isinstance(value, str) and name not in self._columns.values() and holds_media(value):
                 raise RowError(media_refusal(name))
+
+
+def _prompt_of(conversation: Conversation) -> Prompt | Document:
+    history = unanswered(conversation.messages)
+    if not any(each["content"].strip() for each in history if each["role"] != "system"):
+        return Document("")
+    answers = conversation.messages[len(history) :]
+    reference = next((each for each in answers if each["content"].strip() or each.get("tool_calls")), None)
+    return Prompt(replace(conversation, messages=history, trained=[False] * len(history)), reference)
 
 
 def unanswered(messages: list[Message]) -> list[Message]:

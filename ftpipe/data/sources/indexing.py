@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, parse_sample
+from ftpipe.data.rows.detection import SAMPLE_ROWS, parse_sample
+from ftpipe.data.rows.kinds import detect_shape
 from ftpipe.data.sources.json_rows import is_json_lines
 from ftpipe.data.sources.locating import Source
 from ftpipe.data.sources.opening import BLOCK, TYPED_FORMATS, is_compressed
@@ -39,7 +40,8 @@ def index_source(source: Source, folder: Path) -> list[Part]:
                 sample = parse_sample(reader.read(range(min(part["rows"], SAMPLE_ROWS))), reader.place)
                 # A sorted file shows its other labels, ratings or columns only further on.
                 later = reader.read(range(SAMPLE_ROWS, part["rows"], max(part["rows"] // _LATER_ROWS, 1)))
-                parts.append({**part, "shape": asdict(detect_shape(sample, source.columns, reader.file, later))})
+                shape = detect_shape(sample, source.columns, source.row_kind, reader.file, later)
+                parts.append({**part, "shape": asdict(shape)})
     return parts
 
 

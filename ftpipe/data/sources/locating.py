@@ -43,10 +43,12 @@ class Source:
     watch: Watch
     # Which sheet of a workbook is read, if the user has named one.
     sheet: str | None
+    # Set where the objective has the rows read in a way of its own.
+    row_kind: str | None = None
 
     @property
     def fingerprint(self) -> str:
-        return digest_of([self.digest, self.row_range, self.columns, self.weight])
+        return digest_of([self.digest, self.row_range, self.columns, self.weight, *filter(None, [self.row_kind])])
 
     def rows_in_range(self, total: int) -> range:
         first, last = (

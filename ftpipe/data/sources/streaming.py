@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from ftpipe.data.order import ROWS_FOR_FULL_HOLD_OUT, Mixture
-from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, parse_sample
+from ftpipe.data.rows.detection import SAMPLE_ROWS, parse_sample
+from ftpipe.data.rows.kinds import detect_shape
 from ftpipe.data.rows.records import Payload, RowError, broken, parse_record
 from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sources.locating import Source
@@ -45,7 +46,7 @@ def _file_rows(source: Source, number: int) -> Iterator[Placed]:
         rows = _placed_payloads(source, number)
         if head := list(islice(rows, SAMPLE_ROWS)):
             sample = parse_sample([payload for _, payload in head], lambda row: head[row][0])
-            shape = detect_shape(sample, source.columns, file)
+            shape = detect_shape(sample, source.columns, source.row_kind, file)
             yield from ((place, RawRow(payload, shape)) for place, payload in chain(head, rows))
 
 

@@ -18,6 +18,10 @@ class Decoder:
         special = [number for number, token in self._tokenizer.get_added_tokens_decoder().items() if token.special]
         self._stops, self._markers = set(stop_token_ids), {*chat_token_ids, *special}
 
+    @property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
     def text(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -27,8 +27,12 @@ from ftpipe.data.rows.records import (
     Message,
     Pair,
     Pretokenized,
+    Prompt,
+    Rated,
+    Record,
     RowError,
     parse_record,
+    printable_columns,
 )
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.table import RawRow
@@ -69,11 +73,7 @@ class Encoder:
 
     def prompt(self, history: Conversation) -> list[int]:
         """Return the tokens after which the model answers, under the same settings as a training row."""
-        chat, _ = self._chat_for(history.variables)
-        trained = [False] * len(history.messages) + [True]
-        whole, _ = self._as_trained(chat, replace(history, messages=[*history.messages, ANSWERED], trained=trained))
-        text = chat.renderer.render(chat.dialect.spell(whole.messages[:-1]), whole.tools, prompt=True)
-        return list(self.vocabulary.encode(text, self.max_length).ids)
+        return self._prompt(history)[0]
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -92,6 +92,11 @@ class Encoder:
             content, leftovers = row.shape.read_with_leftovers(record)
             if isinstance(content, Pair):
                 encoded = self.pair(content)
+            elif isinstance(content, Rated):
+                encoded = replace(self.conversation(content.conversation), details={"is_good": content.is_good})
+            elif isinstance(content, Prompt):
+                # The other columns are for the rewards, so none is left over.
+                return self.unanswered(content, row.shape.as_given(record, content.history.messages), record)
             elif isinstance(content, Pretokenized):
                 encoded = self.pretokenized(content)
             else:
@@ -184,6 +189,27 @@ class Encoder:
             return EncodedRow(flags=Flag.TOO_LONG if Flag.TRUNCATED in flags else Flag.SAME_ANSWERS)
         return EncodedRow([row], flags)
 
+    def unanswered(self, row: Prompt, given: str | list[Message], record: Record) -> EncodedRow:
+        """Encode a prompt, without labels. One that is too long is dropped, since a cut one asks something else."""
+        ids, flags = self._prompt(row.history)
+        if len(ids) > self.max_length:
+            return EncodedRow(flags=Flag.TOO_LONG)
+        reference: list[int] = []
+        if row.reference:
+            # Through the template, so that it is read back just as the model's answers are.
+            for tokens, labelled in chain(
+                *self.without_limit().conversation(_with_answer(row.history, row.reference)).rows
+            ):
+                reference = tokens[labelled].tolist()
+        details = {"prompt": given, "reference": reference, "columns": printable_columns(record)}
+        return EncodedRow([[(np.array(ids, np.int32), np.zeros(len(ids), np.bool_))]], flags, details=details)
+
+    def _prompt(self, history: Conversation) -> tuple[list[int], Flag]:
+        chat, flags = self._chat_for(history.variables)
+        whole, notes = self._as_trained(chat, _with_answer(history, ANSWERED))
+        text = chat.renderer.render(chat.dialect.spell(whole.messages[:-1]), whole.tools, prompt=True)
+        return list(self.vocabulary.encode(text, self.max_length).ids), flags | notes
+
     def _chat_for(self, variables: dict[str, Any]) -> tuple[ChatFormat, Flag]:
         """Return the chat format under a row's own variables."""
         if not variables:
@@ -266,6 +292,10 @@ class Encoder:
         for _, first, stop in sequence.spans:
             labelled[first:stop] = True
         return ids, labelled
+
+
+def _with_answer(history: Conversation, answer: Message) -> Conversation:
+    return replace(history, messages=[*history.messages, answer], trained=[False] * len(history.messages) + [True])
 
 
 def _label_prompts(row: list[Tokens]) -> None:

@@ -79,5 +79,7 @@ def summarize(counts: dict[str, Any], available: int | None) -> str:
     else:
         rows = f"{counts['usable']:,} of {count(available, 'row')}"
     losses = {"dropped": sum(counts["dropped"].values()), "truncated": counts["truncated"]}
-    parts = [rows, count(counts["tokens"], "token"), f"{counts['labelled'] / counts['tokens']:.0%} trained"]
+    parts = [rows, count(counts["tokens"], "token")]
+    # Prompts have no labels.
+    parts += [f"{counts['labelled'] / counts['tokens']:.0%} trained"] * bool(counts["labelled"])
     return ", ".join(parts + [f"{number:,} {what}" for what, number in losses.items() if number])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 
 class Media(NamedTuple):
@@ -24,6 +24,8 @@ class TokenSequence:
     # Arrays with an entry for each labelled token, such as its weight. An objective reads them as `token_values`.
     values: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     media: tuple[Media, ...] = ()
+    # Of a rated row, `is_good`. Of a prompt: `prompt` as the row has it, `columns`, and the `reference`'s tokens.
+    details: Mapping[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -32,6 +34,16 @@ class TokenSequence:
     def labelled_tokens(self) -> int:
         """Count the labelled tokens. The first token never counts, since nothing predicts it."""
         return int(self.loss_mask[1:].sum())
+
+    @property
+    def prompt_length(self) -> int:
+        """Count the tokens before the first labelled one."""
+        return int(self.loss_mask.argmax()) if self.loss_mask.any() else len(self.ids)
+
+    def answered(self, answer: ArrayLike) -> "TokenSequence":
+        """Return the prompt, followed by these tokens as its labelled answer."""
+        ids = np.concatenate([self.ids[: self.prompt_length], np.asarray(answer, self.ids.dtype)])
+        return TokenSequence(ids, np.arange(len(ids)) >= self.prompt_length, media=self.media)
 
 
 # One row of the data: a document, the turns of a conversation that are trained apart, or the two sides of a pair.

@@ -5,7 +5,7 @@ import json
 import mmap
 from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -19,7 +19,7 @@ from ftpipe.data.tokens.sequence import Row, TokenSequence
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.files import replacing
 
-_TYPES = {"I32": np.int32, "I64": np.int64, "U16": np.uint16, "BOOL": np.bool_}
+_TYPES = {"I32": np.int32, "I64": np.int64, "U16": np.uint16, "U8": np.uint8, "BOOL": np.bool_}
 # Each map holds a file open, and macOS allows a process 256.
 _OPEN_SHARDS = 64
 
@@ -34,11 +34,15 @@ class Shard:
     source_bounds: NDArray[np.int64]
     # One for each source row.
     flags: NDArray[np.uint16]
+    # Each row's details as JSON, and their boundaries. Most kinds of row have none.
+    details: NDArray[np.uint8] | None = None
+    detail_bounds: NDArray[np.int64] | None = None
 
     @classmethod
     def of(cls, outcomes: Sequence[EncodedRow]) -> "Shard":
         rows = [row for outcome in outcomes for row in outcome.rows]
         sequences = [sequence for row in rows for sequence in row]
+        texts = [json.dumps(each.details, default=str).encode() for each in outcomes if each.rows and each.details]
         return cls(
             np.concatenate([np.empty(0, np.int32), *(ids for ids, _ in sequences)]),
             np.concatenate([np.empty(0, np.bool_), *(labelled for _, labelled in sequences)]),
@@ -46,6 +50,8 @@ class Shard:
             np.cumsum([0, *map(len, rows)], dtype=np.int64),
             np.cumsum([0, *(len(outcome.rows) for outcome in outcomes)], dtype=np.int64),
             np.array([outcome.flags for outcome in outcomes], np.uint16),
+            np.frombuffer(b"".join(texts), np.uint8) if texts else None,
+            np.cumsum([0, *map(len, texts)], dtype=np.int64) if texts else None,
         )
 
     @classmethod
@@ -64,7 +70,7 @@ class Shard:
         """Write the shard under a name that gives its source rows and its digest."""
         from safetensors.numpy import save
 
-        content = save({member.name: getattr(self, member.name) for member in fields(self)})
+        content = save({name: array for name, array in vars(self).items() if array is not None})
         name = f"{start:010}-{start + len(self.flags):010}-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
         with replacing(folder / name) as scratch:
             scratch.write_bytes(content)
@@ -76,6 +82,13 @@ class Shard:
     def row(self, number: int) -> list[Tokens]:
         bounds = self.sequence_bounds[self.row_bounds[number] : self.row_bounds[number + 1] + 1].tolist()
         return [(self.ids[a:b], self.labelled[a:b]) for a, b in pairwise(bounds)]
+
+    def sequences(self, number: int) -> Row:
+        """Return a row with its details. They are copies, so that rows which are kept do not keep their files open."""
+        details = {}
+        if self.details is not None and self.detail_bounds is not None:
+            details = json.loads(self.details[slice(*self.detail_bounds[number : number + 2])].tobytes())
+        return [TokenSequence(ids.copy(), labelled.copy(), details=details) for ids, labelled in self.row(number)]
 
     def head(self, rows: int | None) -> "Shard":
         """Return the first rows, and only the source rows that had to be read for them."""
@@ -91,6 +104,8 @@ class Shard:
             self.row_bounds[: rows + 1],
             np.minimum(self.source_bounds[: sources + 1], rows),
             self.flags[:sources],
+            self.details,
+            self.detail_bounds,
         )
 
 
@@ -115,9 +130,7 @@ class ShardRows:
         if not 0 <= position < len(self):
             raise IndexError(position)
         number = bisect_right(self._starts, position) - 1
-        tokens = self._open(self._paths[number]).row(position - self._starts[number])
-        # Copies, so that rows which are kept do not keep their files open.
-        return [TokenSequence(ids.copy(), labelled.copy()) for ids, labelled in tokens]
+        return self._open(self._paths[number]).sequences(position - self._starts[number])
 
     def lengths(self) -> NDArray[np.int64]:
         """Return each row's token count."""

@@ -57,7 +57,10 @@ def ending(run: RunFiles, tracker: str) -> str:
 
 
 def step_figures(line: Line) -> Figures:
-    return _numbers({name: line.get(key) for key, name in _NAMES.items()})
+    # The user names the rewards.
+    rewards = {key: f"train/{key}" for key in line if key.startswith("rewards/")}
+    rewards |= {key: key.replace("_", "/", 1) for key in line if key.startswith("eval_rewards/")}
+    return _numbers({name: line.get(key) for key, name in (_NAMES | rewards).items()})
 
 
 def final_figures(run: RunFiles) -> Figures:

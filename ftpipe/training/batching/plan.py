@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ftpipe.training.batching.loss import MicroBatchLoss
 from ftpipe.training.batching.prefix_tree import Segment
-from ftpipe.training.objective import MicroBatchLoss
 
 # Called after each micro-batch with the share of the plan that is done. It may raise, to abandon the step.
 OnProgress = Callable[[float], None]

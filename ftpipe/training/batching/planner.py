@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from ftpipe.training.batching.loss import MicroBatchLoss
 from ftpipe.training.batching.micro_batches import cut_forest, fits
 from ftpipe.training.batching.plan import PREFIX_SHARING, ExecutionOptions, MicroBatch, StepPlan
 from ftpipe.training.batching.prefix_tree import Segment, build_forest
-from ftpipe.training.objective import Example, MicroBatchLoss, Objective
+from ftpipe.training.objective import Example, Objective
 
 # Long enough for any model's kernels.
 _IDLE_TOKENS = 8
@@ -16,6 +17,10 @@ _IDLE_TOKENS = 8
 
 def plan_step(examples: Sequence[Example], objective: Objective, execution: ExecutionOptions) -> StepPlan:
     """Plan one step. However it is balanced and cut, the gradient is the same."""
+    if not examples:
+        # The gradient is zero, and the optimizer takes its step with that.
+        idle = StepPlan(execution, [idle_micro_batch()])
+        return replace(idle, rank_plans=(idle,) * execution.ranks) if execution.ranks > 1 else idle
     is_tied = not objective.is_cross_entropy
     shares = balance_ranks(examples, execution.ranks) if execution.ranks > 1 else [list(range(len(examples)))]
     forests = [_forest({position: examples[position] for position in share}, is_tied, execution) for share in shares]
@@ -43,11 +48,18 @@ def plan_step(examples: Sequence[Example], objective: Objective, execution: Exec
 
 def balance_ranks(examples: Sequence[Example], ranks: int) -> list[list[int]]:
     """Return the positions of each rank's examples. The longest go first, each to the rank with the fewest tokens."""
+    groups: dict[int | None, list[int]] = {}
+    for at, each in enumerate(examples):
+        groups.setdefault(each.group, []).append(at)
+    # A group stays together, so that its prompt is computed once, unless that would leave a rank idle.
+    units = [[at] for at in range(len(examples))] if None in groups or len(groups) < ranks else list(groups.values())
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
-    for size, position in sorted((-sum(map(len, each.sequences)), at) for at, each in enumerate(examples)):
+    for size, unit in sorted(
+        (-sum(len(each) for at in unit for each in examples[at].sequences), unit) for unit in units
+    ):
         lightest = loads.index(min(loads))
-        shares[lightest].append(position)
+        shares[lightest].extend(unit)
         loads[lightest] -= size
     return shares
 
@@ -64,15 +76,19 @@ def _forest(examples: dict[int, Example], is_tied: bool, execution: ExecutionOpt
     if not is_tied:
         units = [[owned] for unit in units for owned in unit]
 
-    def build(start: int, stop: int) -> list[Segment]:
+    def build(start: int, stop: int, prompts_only: bool = False) -> list[Segment]:
         owned = [each for unit in units[start:stop] for each in unit]
         owners = [owner for _, owner in owned] if is_tied else None
-        return build_forest([sequence for sequence, _ in owned], share=share, owners=owners)
+        return build_forest([sequence for sequence, _ in owned], share=share, owners=owners, prompts_only=prompts_only)
 
     def fitting(start: int, stop: int) -> list[Segment]:
         # Where a shared prefix binds more tokens together than fit, it is computed once for each half.
         forest, middle = build(start, stop), (start + stop) // 2
         if stop - start <= 1 or fits(forest, execution.max_tokens, may_span=not execution.lockstep):
+            return forest
+        # A prompt that holds no label can be a micro-batch of its own, which those of its completions continue.
+        is_grouped = share and not execution.lockstep and any(each.group is not None for each in examples.values())
+        if is_grouped and fits(forest := build(start, stop, True), execution.max_tokens, may_span=True):
             return forest
         return fitting(start, middle) + fitting(middle, stop)
 

@@ -62,10 +62,17 @@ class _Shifted(NamedTuple):
 
 
 def build_forest(
-    sequences: Sequence[TokenSequence], *, share: bool, owners: Sequence[tuple[int, int]] | None = None
+    sequences: Sequence[TokenSequence],
+    *,
+    share: bool,
+    owners: Sequence[tuple[int, int]] | None = None,
+    prompts_only: bool = False,
 ) -> list[Segment]:
     """Build the sequences' prefix trees. Without `owners`, equal predictions are merged and counted."""
     rows = [_shifted(each, owners[at] if owners else None) for at, each in enumerate(sequences) if each.labelled_tokens]
+    for number, row in enumerate(rows) if prompts_only else ():
+        # From the first prediction on, no row is like another.
+        row.contents[np.argmax(row.targets != _NO_TARGET) :] = -1 - number
     return _shallow_trees(rows) if share else [_segment([row], 0, len(row.inputs), None) for row in rows]
 
 

@@ -1,0 +1,214 @@
+"""GRPO: the model answers each prompt several times, and learns from the answers that beat their group's mean.
+
+Each batch of samples gives one update. So the probability ratio is exactly 1, and PPO's clipping would never act.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, stdev
+from typing import Any
+
+import numpy as np
+
+from ftpipe.data.rows.records import PROMPT
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.reporting import shortened
+from ftpipe.training.batches import TokenRows
+from ftpipe.training.objective import Array, Example, LossBatch, Metric, Metrics, Objective, Step
+from ftpipe.training.policy import Graded, Policy
+from ftpipe.training.sampling import Sampling
+
+MAX_NEW_TOKENS, TEMPERATURE = 256, 1.0
+_EPSILON = 1e-4
+_NEARLY_ALL, _FEWEST_STEPS_JUDGED, _MOST_STEPS_JUDGED = 0.9, 5, 20
+
+
+@dataclass(frozen=True)
+class Grpo(Objective):
+    # These five are for the scorers, which stay with the process that runs the loop.
+    rewards: list[str] | None
+    reward_weights: list[float] | None
+    answer_regex: str | None
+    format_regex: str | None
+    target_tokens: int | None
+
+    samples: int
+    temperature: float
+    max_new_tokens: int
+    beta: float
+    averaging: str
+    mask_cut_off: bool
+
+    row_kind = PROMPT
+    has_rewards = True
+    adapter_lr, full_lr = 1e-5, 1e-6
+    step_metrics = (
+        Metric("reward", "reward"),
+        Metric("completion_length", "length"),
+        Metric("cut_off", "cut off", is_share=True),
+        Metric("equal_groups", "equal groups", is_share=True),
+        Metric("entropy", "entropy", is_printed=False),
+        Metric("kl", "KL"),
+    )
+
+    @property
+    def keeps_starting_weights(self) -> bool:
+        return bool(self.beta)
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.max_new_tokens, self.temperature)
+
+    def defaults(self) -> dict[str, Any]:
+        return {"beta": 0.0, "temperature": TEMPERATURE, "max_new_tokens": MAX_NEW_TOKENS}
+
+    def about(self, rows: TokenRows) -> str:
+        return f"Each prompt gets {self.samples} completions of up to {self.max_new_tokens:,} tokens."
+
+    def step(self, rows: list[Example], policy: Policy) -> Step:
+        prompts = [row.sequences[0] for row in rows for _ in range(self.samples)]
+        completions = policy.sample(prompts, self.sampling)
+        graded = policy.grade(prompts, completions)
+        groups = [graded[first : first + self.samples] for first in range(0, len(graded), self.samples)]
+        advantages = np.array([_advantages([each.total for each in group]) for group in groups])
+        lengths = np.array([len(each.tokens) for each in completions])
+        counted = lengths * [not (self.mask_cut_off and each.is_cut_off) for each in graded]
+        weights = self._weights(counted)
+        # Without the KL term, a completion that has no advantage has no gradient either.
+        kept = [at for at, each in enumerate(advantages.flat) if counted[at] and (each or self.beta)]
+        sequences = [prompts[at].answered(completions[at].tokens) for at in kept]
+        metrics: dict[str, Any] = {
+            **_figures(graded, lengths),
+            "equal_groups": float(np.mean(~advantages.any(1))),
+            # The tokens were drawn from the model, so their mean surprise estimates its entropy at no cost.
+            "entropy": -fmean(each for completion in completions for each in completion.log_probs),
+        }
+        if self.beta and kept:
+            found = policy.predictions(sequences, self.temperature, of_reference=True)
+            sequences = [replace(a, values={"reference": b.log_probs}) for a, b in zip(sequences, found, strict=True)]
+            gaps = [each.log_probs - completions[at].log_probs for at, each in zip(kept, found, strict=True)]
+            metrics["kl"] = float(_kl(np, np.concatenate(gaps)).mean())
+        examples = [
+            Example([each], {"advantage": advantages.flat[at], "weight": weights[at]}, group=at // self.samples)
+            for at, each in zip(kept, sequences, strict=True)
+        ]
+        shown = _shown(groups[int(advantages.any(1).argmax())])
+        return Step(examples, metrics, int(lengths.sum()) + sum(map(len, prompts)), shown)
+
+    def largest_step(self, rows: list[Example]) -> list[Example]:
+        values = {"advantage": 1.0, "weight": 1.0}
+        return [
+            Example([row.sequences[0].answered([sample] * self.max_new_tokens)], values, group=group)
+            for group, row in enumerate(rows)
+            for sample in range(self.samples)
+        ]
+
+    def normalizer(self, examples: Sequence[Example]) -> int:
+        # The weights hold it, since it counts the completions that were skipped too.
+        return 1
+
+    def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
+        # These are all 1, with the gradient of the log-probabilities.
+        ratios = xp.exp(batch.log_probs - batch.fixed_log_probs)
+        losses = -batch.values["advantage"] * batch.sum_by_sequence(ratios)
+        if self.beta:
+            # Times the ratio, the estimate's gradient is that of the KL divergence itself.
+            divergences = ratios * _kl(xp, batch.token_values["reference"] - batch.log_probs)
+            losses = losses + self.beta * batch.sum_by_sequence(divergences)
+        return (batch.values["weight"] * losses).sum()
+
+    def held_out(self, rows: list[Example], policy: Policy) -> Metrics:
+        prompts = [row.sequences[0] for row in rows]
+        completions = policy.sample(prompts, Sampling(self.max_new_tokens))
+        figures = _figures(policy.grade(prompts, completions), [len(each.tokens) for each in completions])
+        if figures["reward"] is None:
+            raise InputError(
+                "No reward applies to any held-out row: each returned None, or found nothing in the rows' answers to "
+                "compare with. Check objective.rewards against the data."
+            )
+        return {name: value for name, value in figures.items() if value is not None}
+
+    def warnings(self, history: Sequence[Mapping[str, Any]], *, is_last: bool) -> dict[str, str]:
+        if len(recent := history[-_MOST_STEPS_JUDGED:]) < _FEWEST_STEPS_JUDGED and not is_last:
+            return {}
+        share = {name: fmean(line[name] for line in recent) for name in ("equal_groups", "cut_off", "unrewarded")}
+        found = {}
+        if share["equal_groups"] >= _NEARLY_ALL:
+            reward = _mean(line["reward"] for line in recent)
+            found["equal"] = (
+                f"In {share['equal_groups']:.0%} of the latest groups all completions got the same reward (the mean is "
+                f"{math.nan if reward is None else reward:.2f}), so they teach nothing. If the task is too hard, "
+                "run SFT first, raise objective.samples, or add a reward for partial success. If it is solved, stop."
+            )
+        if share["cut_off"] >= _NEARLY_ALL:
+            fate = ", and objective.mask_cut_off leaves them out" if self.mask_cut_off else ""
+            found["cut off"] = (
+                f"{share['cut_off']:.0%} of the latest completions were cut off{fate}. "
+                f"Raise objective.max_new_tokens (now {self.max_new_tokens:,})."
+            )
+        if share["unrewarded"]:
+            found["unrewarded"] = (
+                f"No reward applied to {share['unrewarded']:.1%} of the latest completions. They are left out of "
+                "their group's mean and get no advantage; metrics.jsonl counts them as unrewarded."
+            )
+        return found
+
+    def record(self, before: Metrics, after: Metrics) -> dict[str, Any]:
+        return {"eval_rewards": {"before": before, "after": after}}
+
+    @staticmethod
+    def recorded(record: Mapping[str, Any], when: str) -> Metrics:
+        return dict((record.get("eval_rewards") or {}).get(when) or {})
+
+    def summary(self, record: Mapping[str, Any]) -> str:
+        before, after = (self.recorded(record, when) for when in ("before", "after"))
+        parts = [
+            f"{name.removeprefix('rewards/')} {before[name]:.3f} → {after[name]:.3f}"
+            for name in after
+            if name.startswith("rewards/") and name in before
+        ]
+        each = f" ({', '.join(parts)})" if len(parts) > 1 else ""
+        return f" Held-out reward {before['reward']:.3f} → {after['reward']:.3f}{each}."
+
+    def _weights(self, tokens: Array) -> Array:
+        """Return the weight of each token of a completion, given how many tokens of each count."""
+        if self.averaging == "grpo":
+            return 1 / (len(tokens) * np.maximum(tokens, 1))
+        total = max(tokens.sum(), 1) if self.averaging == "dapo" else len(tokens) * self.max_new_tokens
+        return np.full(len(tokens), 1 / total)
+
+
+def _advantages(rewards: list[float | None]) -> list[float]:
+    """A missing reward is no zero: it is left out of the mean, and gets no advantage."""
+    known = [each for each in rewards if each is not None]
+    # Sums of weighted rewards can differ in their last digits.
+    if not known or math.isclose(min(known), max(known), abs_tol=1e-12):
+        return [0.0] * len(rewards)
+    mean, deviation = fmean(known), stdev(known)
+    return [0.0 if each is None else (each - mean) / (deviation + _EPSILON) for each in rewards]
+
+
+def _kl(xp: Any, gaps: Array) -> Array:
+    """Estimate the KL divergence from the reference at each token, given its log-probability less the model's."""
+    return xp.expm1(gaps) - gaps
+
+
+def _figures(graded: list[Graded], lengths: Iterable[int]) -> dict[str, Any]:
+    return {
+        "reward": _mean(each.total for each in graded),
+        **{f"rewards/{name}": _mean(each.rewards[name] for each in graded) for name in graded[0].rewards},
+        "unrewarded": fmean(each.total is None for each in graded),
+        "completion_length": fmean(lengths),
+        "cut_off": fmean(each.is_cut_off for each in graded),
+    }
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [each for each in values if each is not None]
+    return fmean(known) if known else None
+
+
+def _shown(group: list[Graded]) -> dict[str, Any]:
+    completions = [{"text": shortened(each.text), "reward": each.total, "rewards": each.rewards} for each in group]
+    return {"prompt": shortened(group[0].asked), "completions": completions}

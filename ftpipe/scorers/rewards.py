@@ -1,0 +1,166 @@
+"""GRPO's rewards: scorers with weights, and two that judge a completion by its form alone."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ftpipe.data.questions import Question
+from ftpipe.pipeline.errors import InputError, did_you_mean
+from ftpipe.pipeline.reporting import count
+from ftpipe.scorers.base import Answered, Scorer, Scores
+from ftpipe.scorers.function import Function, names_a_function
+from ftpipe.scorers.regex import Regex
+from ftpipe.scorers.table import SCORERS
+
+# Ranking labels writes nothing that could be rewarded.
+REWARD_NAMES = (*(name for name, each in SCORERS.items() if not each.ranks_labels), "format", "length")
+_SETTING_OF = {"regex": "answer_regex", "format": "format_regex", "length": "target_tokens"}
+_FREE_SHARE = 0.8
+
+
+class RewardSettings(Protocol):
+    @property
+    def rewards(self) -> list[str] | None: ...
+    @property
+    def reward_weights(self) -> list[float] | None: ...
+    @property
+    def answer_regex(self) -> str | None: ...
+    @property
+    def format_regex(self) -> str | None: ...
+    @property
+    def target_tokens(self) -> int | None: ...
+    @property
+    def max_new_tokens(self) -> int | None: ...
+
+
+@dataclass(frozen=True)
+class Format(Scorer):
+    """1 for a finished completion that matches the pattern or, without one, that reasons and then answers."""
+
+    pattern: str | None
+
+    needs_reference = False
+
+    def __str__(self) -> str:
+        return f"the format {self.pattern or 'of reasoning'}"
+
+    def scores(self, answers: Sequence[Answered]) -> Scores:
+        return [float(self._matches(each) and not each.reply.is_cut_off) for each in answers]
+
+    def _matches(self, answer: Answered) -> bool:
+        if self.pattern is None:
+            return bool(answer.reply.reasoning and answer.reply.content.strip())
+        return bool(re.fullmatch(self.pattern, answer.reply.text.strip(), re.DOTALL))
+
+
+@dataclass(frozen=True)
+class Length(Scorer):
+    """0 up to the target, and from there falling evenly to -1 at the limit: DAPO's soft punishment."""
+
+    target: int
+    limit: int
+
+    needs_reference = False
+
+    def __str__(self) -> str:
+        return f"length beyond {self.target} of {self.limit} tokens"
+
+    def scores(self, answers: Sequence[Answered]) -> Scores:
+        return [min(self.target - len(each.tokens), 0) / (self.limit - self.target) for each in answers]
+
+
+@dataclass(frozen=True)
+class Rewards:
+    # By the names that metrics have.
+    scorers: dict[str, Scorer]
+    weights: list[float]
+
+    @classmethod
+    def of(cls, settings: RewardSettings) -> "Rewards":
+        """Build them, which runs any files that they name."""
+        if not settings.rewards:
+            raise InputError(
+                "objective=grpo needs rewards, such as objective.rewards=[number]. There are "
+                f"{', '.join(REWARD_NAMES)}, and your own functions as FILE.py:NAME."
+            )
+        scorers, seen = {}, Counter[str]()
+        for named in settings.rewards:
+            seen[name := named.rpartition(":")[2]] += 1
+            scorers[name if seen[name] == 1 else f"{name}_{seen[name]}"] = _scorer(named, settings)
+        return cls(scorers, settings.reward_weights or [1.0] * len(scorers))
+
+    @property
+    def identity(self) -> list[str]:
+        """A function is known by its source, so moving its file retrains nothing."""
+        return [each.identity for each in self.scorers.values()]
+
+    def check(self, questions: Sequence[Question]) -> None:
+        """Refuse a reward that has nothing to compare with in any of these rows."""
+        for name, scorer in self.scorers.items():
+            if not any(map(scorer.applies_to, questions)):
+                first = next((each.reference.text[:200] for each in questions if each.reference_tokens), None)
+                why = f"it cannot read their answers, such as {first!r}" if first else "they have no answers"
+                raise InputError(
+                    f"The reward {name} applies to none of the first {count(len(questions), 'row')}: {why}. Name the "
+                    "right columns with data.columns.prompt and data.columns.answer, or choose another reward."
+                )
+
+    def scores(self, answers: Sequence[Answered]) -> list[dict[str, float | None]]:
+        """Return each answer's rewards by name."""
+        found: list[dict[str, float | None]] = [dict.fromkeys(self.scorers) for _ in answers]
+        for name, scorer in self.scorers.items():
+            places = [at for at, each in enumerate(answers) if scorer.applies_to(each.question)]
+            for at, score in zip(places, scorer.scores([answers[at] for at in places]), strict=True):
+                found[at][name] = score
+        return found
+
+    def total(self, scores: dict[str, float | None]) -> float | None:
+        terms = [weight * each for weight, each in zip(self.weights, scores.values(), strict=True) if each is not None]
+        return sum(terms) if terms else None
+
+
+def _scorer(named: str, settings: RewardSettings) -> Scorer:
+    if named == "format":
+        return Format(settings.format_regex)
+    if named == "length":
+        limit = settings.max_new_tokens or 1
+        return Length(int(limit * _FREE_SHARE) if settings.target_tokens is None else settings.target_tokens, limit)
+    if named == "regex":
+        return Regex(settings.answer_regex)
+    return SCORERS[named]() if named in SCORERS else Function.load(named, "reward")
+
+
+def names_functions(rewards: Any) -> bool:
+    return any(map(names_a_function, rewards if isinstance(rewards, list) else [rewards]))
+
+
+def check_reward_settings(settings: RewardSettings) -> None:
+    if not (rewards := settings.rewards):
+        return
+    for named in rewards:
+        if named not in REWARD_NAMES and not names_a_function(named):
+            raise InputError(
+                f"There is no reward {named}.{did_you_mean(named, REWARD_NAMES)} objective.rewards takes "
+                f"{', '.join(REWARD_NAMES)}, or your own function as FILE.py:NAME."
+            )
+    if (weights := settings.reward_weights) and len(weights) != len(rewards):
+        raise InputError(
+            f"objective.reward_weights has {count(len(weights), 'weight')} for {count(len(rewards), 'reward')}. "
+            "Give one for each, in the same order."
+        )
+    for name, key in _SETTING_OF.items():
+        if (value := getattr(settings, key)) is not None and name not in rewards:
+            raise InputError(
+                f"objective.{key} has no effect without {name} in objective.rewards. Add it, or remove that."
+            )
+        try:
+            re.compile(value if isinstance(value, str) else "")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise InputError(f"objective.{key}={value} is no regular expression: {error}.") from None
+    if (settings.target_tokens or 0) >= (settings.max_new_tokens or 1):
+        raise InputError(
+            f"objective.target_tokens={settings.target_tokens} must be below "
+            f"objective.max_new_tokens={settings.max_new_tokens}, or no completion is too long."
+        )
