@@ -15,6 +15,7 @@ from transformers import LlamaConfig
 from benchmarks.comparing import compare, flops_per_token, matmul_rate, record, save, table
 from benchmarks.families import compare_families
 from benchmarks.generation import compare_generation
+from benchmarks.grpo import Task, compare_grpo
 from benchmarks.measuring import Workload, chat_row, measure, write_rows
 from benchmarks.random_models import random_model, random_rows, random_text
 from ftpipe.hardware.selection import choose_device
@@ -65,6 +66,16 @@ def _generation(folder: Path, rounds: int, precision: str, tiny: bool) -> None:
     print(f"\n{compare_generation(str(folder / '1b'), random_rows(answers), settings, limit, rounds)}", flush=True)
 
 
+def _grpo(folder: Path, rounds: int, precision: str, tiny: bool) -> None:
+    if not (folder / "1b").exists():
+        random_model(folder / "1b", "llama", _TINY if tiny else _1B, "cuda")
+    prompts, limit, steps = (1, 4, 2) if tiny else (16, 128, 3)
+    data = write_rows(folder / "prompts.jsonl", [{"prompt": row["prompt"]} for row in random_rows(prompts * steps)])
+    task = Task(str(folder / "1b"), data, "", "cuda", precision, prompts, limit, steps)
+    settings = {f"micro-batches of {2 * prompts}": {"per_device_train_batch_size": 2 * prompts}}
+    print(f"\n{compare_grpo(task, ['noise'], settings, rounds)}", flush=True)
+
+
 def _memory(folder: Path, precision: str, tiny: bool) -> None:
     generator = random.Random(1)
     rows = [chat_row(random_text(generator, 42), random_text(generator, 2000)) for _ in range(12)]
@@ -85,7 +96,7 @@ def _memory(folder: Path, precision: str, tiny: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["speed", "generation", "families", "memory"])
+    parser.add_argument("--only", choices=["speed", "generation", "grpo", "families", "memory"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tiny", action="store_true", help="toy models, whose figures mean nothing")
     options = parser.parse_args()
@@ -98,6 +109,8 @@ def main() -> None:
             _speed(Path(scratch), options.rounds, precision, options.tiny)
         if options.only in (None, "generation"):
             _generation(Path(scratch), options.rounds, precision, options.tiny)
+        if options.only in (None, "grpo"):
+            _grpo(Path(scratch), options.rounds, precision, options.tiny)
         if options.only in (None, "families"):
             print(
                 f"\n{compare_families(Path(scratch), 'cuda', precision, options.rounds, tiny=options.tiny)}", flush=True

@@ -218,3 +218,28 @@ class Pipeline:
         options = {"cwd": self.folder, "text": True, **pipes, **options, "env": with_checkout(env or os.environ)}
         popen = subprocess.Popen if fresh else ForkedPopen
         return popen([sys.executable, "-m", "ftpipe", *map(str, args)], **options)
+
+
+def rated_rows(n):
+    """Two right answers, rated good, to each refusal, rated bad."""
+    return [
+        {"prompt": row["question"], "completion": row["answer"] if at % 3 else "No idea.", "label": at % 3 > 0}
+        for at, row in enumerate(chat_rows(n))
+    ]
+
+
+def objective_settings(folder):
+    """Write what each of these objectives needs, beside the usual rows, and return its settings by a name."""
+    write_rows(folder / "rated.jsonl", rated_rows(14))
+    tiny_model(folder / "teacher", hidden_size=64, num_hidden_layers=1, initializer_range=0.3)
+    (folder / "rewards.py").write_text(
+        "def spaces(completions, **_):\n    return [each.count(' ') for each in completions]\n"
+    )
+    grpo = "objective=grpo", f"objective.rewards=[{folder}/rewards.py:spaces]", "objective.samples=3"
+    distill, short = ("objective=distill", f"objective.teacher={folder}/teacher"), "objective.max_new_tokens=4"
+    return {
+        "kto": ["objective=kto", f"data.path={folder}/rated.jsonl"],
+        "grpo": [*grpo, short, "objective.beta=0.5", "objective.temperature=0.8"],
+        "distill": [*distill, "objective.top_k=8", "objective.sft_weight=0.2"],
+        "on-policy": [*distill, short, "objective.on_policy=true"],
+    }
