@@ -156,9 +156,7 @@ def compare_grpo(task: Task, rewards: list[str], trl_settings: Settings, rounds:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gsm8k", type=Path, default=GSM8K, help="the folder with gsm8k_train.jsonl")
-    parser.add_argument(
-        "--rewards", nargs="+", choices=["right_number", "noise"], default=["right_number", "noise"]
-    )
+    parser.add_argument("--rewards", nargs="+", choices=["right_number", "noise"], default=["right_number", "noise"])
     parser.add_argument("--prompts", type=int, default=4, help="in a step")
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--steps", type=int, default=2, help="timed, after one that is not")

@@ -238,7 +238,7 @@ def objective_settings(folder):
     grpo = "objective=grpo", f"objective.rewards=[{folder}/rewards.py:spaces]", "objective.samples=3"
     distill, short = ("objective=distill", f"objective.teacher={folder}/teacher"), "objective.max_new_tokens=4"
     return {
-        "kto": ["objective=kto", f"data.path={folder}/rated.jsonl"],
+        "kto": ["objective=kto", f"data.path={folder}/rated.jsonl", "data.eval_rows=3"],
         "grpo": [*grpo, short, "objective.beta=0.5", "objective.temperature=0.8"],
         "distill": [*distill, "objective.top_k=8", "objective.sft_weight=0.2"],
         "on-policy": [*distill, short, "objective.on_policy=true"],

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from ftpipe.training.batching.plan import FAST_PATHS
 from tests.families import family_model
-from tests.support import ROOT, Pipeline, Run, chat_rows, inside, pair_rows, tiny_model, write_rows
+from tests.support import ROOT, Pipeline, Run, chat_rows, inside, objective_settings, pair_rows, tiny_model, write_rows
 
 # One worker runs the whole file, so that the ranks start once.
 pytestmark = pytest.mark.xdist_group("agreement")
@@ -58,6 +58,9 @@ PAIRS = [(engine, recipe) for engine in ENGINES for recipe in ("lora", "full", "
 PAIRS += [("ddp", "qlora"), ("zero2", "qlora"), ("ddp", "osft"), ("fsdp", "osft"), ("fsdp", "static")]
 PAIRS += [("zero3", "awkward"), ("fsdp", "awkward")]
 PAIRS += [("zero3", "experts"), ("fsdp", "experts"), ("zero2", "4-bit experts")]
+# Their settings need the folder. In the last step one rank has no prompt, and GRPO's one group is split.
+OBJECTIVES = {"grpo": "full", "kto": "lora", "distill": "full", "on-policy": "lora"}
+PAIRS += [(engine, name) for engine in ("ddp", "fsdp") for name in OBJECTIVES] + [("zero3", "distill")]
 OFFLOADS = [("zero2", "optimizer"), ("zero3", "parameters"), ("fsdp", "parameters")]
 RELAY = ["method=full", "train.max_steps=6"]
 
@@ -76,11 +79,14 @@ class ProcessGroup:
         family_model(folder / "moe", "qwen3_5_moe_text")
         (folder / "other.jinja").write_text((model / "chat_template.jinja").read_text() + "{# not its own #}")
 
+        own = objective_settings(folder)
+        self.recipes = RECIPES | {name: [*UNEVEN, *own[name], f"method={each}"] for name, each in OBJECTIVES.items()}
+
         def case(name, *settings, **more):
             places = [f"cache=caches/{name}", "data_cache=caches/data", f"output=runs/{name}"]
             return {"overrides": pipeline.overrides(*merged(*settings), *places), **more}
 
-        cases = {f"{e}-{recipe}": case(f"{e}-{recipe}", f"engine={e}", *RECIPES[recipe]) for e, recipe in PAIRS}
+        cases = {f"{e}-{recipe}": case(f"{e}-{recipe}", f"engine={e}", *self.recipes[recipe]) for e, recipe in PAIRS}
         for engine, what in OFFLOADS:
             name = f"{engine}-offload"
             cases[name] = case(name, f"engine={engine}", f"engine.offload={what}", *RECIPES["full"])
@@ -117,6 +123,7 @@ def assert_same_run(run, alone, tolerance=1e-4):
             figure
         )
     assert run.record["eval_loss"] == pytest.approx(alone.record["eval_loss"], abs=tolerance)
+    assert [line.get("reward") for line in run.metrics] == [line.get("reward") for line in alone.metrics]
     assert run.record.get("eval_score") == alone.record.get("eval_score")
     assert run.record["answers"] == alone.record["answers"]
     for file in ("merged/model.safetensors", "adapter/adapter_model.safetensors"):
@@ -130,7 +137,7 @@ def assert_same_run(run, alone, tolerance=1e-4):
 @pytest.mark.shows("engine.name")
 @pytest.mark.parametrize(("engine", "recipe"), PAIRS)
 def test_an_engine_gives_what_one_process_gives(ranks, engine, recipe):
-    run, alone = ranks.run(f"{engine}-{recipe}"), ranks.alone(*RECIPES[recipe])
+    run, alone = ranks.run(f"{engine}-{recipe}"), ranks.alone(*ranks.recipes[recipe])
     facts = run.record["training"]
     assert (facts["engine"], facts["ranks"], run.record["train_key"]) == (engine, 2, alone.record["train_key"])
     assert facts["fast_paths"] == (["chunked loss"] if recipe == "static" else list(FAST_PATHS))
@@ -158,5 +165,5 @@ def test_a_run_is_handed_from_engine_to_engine_and_ends_in_one_process(ranks):
 def test_one_rank_prints_and_data_stages_run_once(ranks):
     assert ranks.done.returncode == 0 and ranks.done.stdout == ""
     assert ranks.done.stderr.count("prepare   ") == len(ranks.records)
-    assert ranks.done.stderr.count("prepare   ran") == 2
+    assert ranks.done.stderr.count("prepare   ran") == 4
     assert ranks.done.stderr.count("  engine    zero3, 2 ranks\n") == sum("zero3" in name for name in ranks.records) + 1
