@@ -30,7 +30,7 @@ temperature: null
 # The longest completion. Unset: 256.
 max_new_tokens: null
 
-# The loss is a mean over the step's tokens, within each completion first, or over the longest that they may be. Takes
+# The loss is a mean over the step's tokens, within each completion first, or over the most that there can be. Takes
 # dapo, grpo or dr_grpo.
 averaging: dapo
 

@@ -43,6 +43,7 @@ MODELS = {
     "Llama-3.1-8B-Instruct": ("llama", "llama3_1", (4096, 14336, 32, 32, 8, 128), 128256, False),
     "Llama-3.3-70B-Instruct": ("llama", "llama3_1", (8192, 28672, 80, 64, 8, 128), 128256, False),
     "Qwen2.5-7B-Instruct": ("qwen2", "qwen2_5", (3584, 18944, 28, 28, 4, 128), 152064, False),
+    "Qwen2.5-1.5B-Instruct": ("qwen2", "qwen2_5", (1536, 8960, 28, 12, 2, 128), 151936, True),
     "Qwen3-4B": ("qwen3", "qwen3", (2560, 9728, 36, 32, 8, 128), 151936, True),
     "gemma-3-1b-it": ("gemma3_text", "gemma3", (1152, 6912, 26, 4, 1, 256), 262144, True),
     "Mistral-7B-Instruct-v0.3": ("mistral", "mistral_v3", (4096, 14336, 32, 32, 8, 128), 32768, False),
@@ -85,6 +86,8 @@ def rows_for(name, wanted):
     rows = chat_rows(24)
     if wanted.objective.name == "dpo":
         return pair_rows(24)
+    if name == "grpo_times":
+        return [{"prompt": row["question"], "completion": "9am"} for row in rows]
     if name == "smollm_pretrain":
         return [{"text": row["answer"]} for row in rows]
     if name == "qwen_tools":
@@ -111,6 +114,8 @@ def test_a_recipe_trains_a_step_on_a_tiny_model_of_its_architecture(pipeline, co
         tokenizer.save_pretrained("tiny")
     write_rows(pipeline.data, rows_for(name, wanted))
     here = "model.name=tiny", "train.max_steps=1"
+    if wanted.objective.name == "grpo":
+        here += "objective.max_new_tokens=8", "objective.samples=2"
     if wanted.engine.is_distributed:
         here += ("engine.nodes=1",)
         done = pipeline.command(*pipeline.overrides(*typed, *here))
@@ -143,6 +148,7 @@ def test_a_recipe_states_the_least_memory_that_plan_finds_for_its_longest_rows(c
     ranks, stated = re.fullmatch(r"(?:(\d+) × )?(\d+) GB", about["memory"]).groups("1")
     device = Device("hpu" if wanted.device.kind == "hpu" else "cuda", "bf16")
     longest = (wanted.device.max_tokens or wanted.data.max_length or 0) * (1 + (wanted.objective.name == "dpo"))
+    longest += wanted.objective.max_new_tokens or 0
     setup = Setup(
         method=wanted.method,
         train=wanted.train,

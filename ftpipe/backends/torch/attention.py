@@ -1,7 +1,7 @@
 """Attention over a packed micro-batch, in which each segment sees itself and its ancestors and nothing else."""
 
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from ftpipe.backends.torch.cpu_attention import PlainBackward
 from ftpipe.backends.torch.flash import flash, spans, suits_flash
 from ftpipe.backends.torch.layout import Layout, Step
 from ftpipe.backends.torch.tensors import to_device
@@ -119,6 +120,10 @@ def _segment(
     sinks: Tensor | None = None,
 ) -> Tensor:
     window, value_size = window if window and window < len(key) else None, value.shape[-1]
+    is_plain = not (window or softcap) and sinks is None
+    if is_plain and layout.device.type == "cpu" and query.dtype == torch.bfloat16 and torch.is_grad_enabled():
+        attend = partial(_segment, layout=layout, scale=scale, window=None, softcap=None)
+        return cast(Tensor, PlainBackward.apply(query, key, value, scale, attend))
     if sinks is not None:
         query, key, value = _with_sink(query, key, value, sinks / scale)
     queries, prefix = len(query), len(key) - len(query)

@@ -61,6 +61,10 @@ class LeanLayers:
             # The weight is copied anyway. In 16 bits, merging would round most of the adapter away.
             merged = torch.addmm(dense_weight(base).float(), up, down)
             return self._product(merged if ratio is None else merged.mul_(ratio[:, None]), base.bias)
+        if self._copies and down is not None and ratio is None:
+            # The adapter's outputs join the inputs, so one product does the work of two and sums in fp32.
+            joined = self._product(torch.cat([dense_weight(base).to(dtype), up.to(dtype)], 1), base.bias)
+            return partial(_with_narrow, joined, self._product(down))
         stays_packed = is_quantized(base) and not self._copies
         product = partial(type(base).forward, base) if stays_packed else self._product(dense_weight(base), base.bias)
         return (
@@ -76,6 +80,11 @@ def _adapted(
     if ratio is None:
         return y
     return (y * ratio if bias is None else (y - bias) * ratio + bias).to(y.dtype)
+
+
+def _with_narrow(joined: Product, narrow: Product, x: Tensor) -> Tensor:
+    own = narrow(x)
+    return joined(torch.cat([x.to(own.dtype), own], -1))
 
 
 def _adapter_of(module: Any) -> tuple[Any, Any, Tensor | None]:
