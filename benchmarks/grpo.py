@@ -51,7 +51,8 @@ def _with_ftpipe(task: Task, folder: Path) -> list[dict[str, Any]]:
     lines: list[dict[str, Any]] = []
     objective = {"rewards": [f"{__file__}:{task.reward}"], "samples": _SAMPLES, "max_new_tokens": task.max_new_tokens}
     train = {"batch_size": task.prompts, "max_steps": task.steps, "lr": _LR, "schedule": "constant", "shuffle": False}
-    settings = {"objective": "grpo", "device": task.device, "device.precision": task.precision, "train": train}
+    settings: dict[str, Any] = {"objective": "grpo", "device": task.device, "device.precision": task.precision}
+    settings |= {"train": train}
     settings |= {f"objective.{name}": value for name, value in objective.items()}
     places = {"model.name": task.model, "data.path": task.data, "cache": f"{folder}/cache", "output": f"{folder}/run"}
     ftpipe.run(settings | places | {"data.eval_rows": 0, "until": "train"}, on_step=lines.append)

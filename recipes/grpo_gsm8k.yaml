@@ -1,7 +1,7 @@
 # The reward is the right final number, with a little for writing it after #### and a little off for running long.
 about:
   purpose: Rewards, Qwen 2.5 1.5B with LoRA and GRPO on GSM8K
-  memory: 6 GB
+  memory: 7 GB
 
 defaults:
   - override /data: gsm8k

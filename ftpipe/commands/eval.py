@@ -122,7 +122,12 @@ def _ready_for_its_objective(model: Usable, *, has_score: bool) -> tuple[Usable,
             raise InputError(advice)
         context.reporter.info(advice)
         return model, False
-    check_objective(context)
+    try:
+        check_objective(context)
+    except InputError as error:
+        if not context.config.objective.teacher:
+            raise
+        raise InputError(f"{error}\nTo evaluate without the teacher, add objective=sft.") from None
     return replace(model, context=with_teacher_merged(context)), True
 
 

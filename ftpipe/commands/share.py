@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ftpipe.config.recipe_limits import as_typed
 from ftpipe.config.schema import GROUPS, LINKS, SELECTORS, SETTINGS
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
@@ -11,6 +12,7 @@ from ftpipe.runs.recipe import local_files, recipe_of_run, recipe_text, relocate
 from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
 from ftpipe.runs.sweep_folder import sweep_in
+from ftpipe.scorers.rewards import names_functions, without_folders
 
 Flat = dict[str, Any]
 
@@ -31,6 +33,9 @@ def share(name: str) -> tuple[str, list[str]]:
     opening = [f"Run this with: ftpipe +recipe=THIS_FILE (ftpipe {run.record['versions']['ftpipe']} or later)"]
     if files:
         opening.append(f"It needs these beside it: {', '.join(files)}")
+    if names_functions(rewards := run.value("objective.rewards")):
+        typed = as_typed("objective.rewards", without_folders(rewards))
+        opening.append(f"A recipe cannot name code. Get the rewards' files too and, if you trust them, add {typed}")
     if run.value("model.trust_remote_code"):
         opening.append("The model comes with code of its own. If you trust it, add model.trust_remote_code=true")
     # A name with a line break in it must stay within the comment.

@@ -30,6 +30,11 @@ def run_sweep(
 ) -> tuple[list[Result], Ranking | None]:
     """Run every trial, even after one fails, and return their results and the ranking of those that finished."""
     sweep, display = plan_sweep(app, overrides), Display()
+    if sweep.uneven:
+        display.warn(
+            f"The trials differ in {', '.join(sweep.uneven)}, which changes the scale of the held-out loss or reward "
+            "that they are ranked by. To rank them fairly, add eval.select_by=score."
+        )
     if logs := sweep.launcher.logs:
         display.info(f"Submitting {count(sweep.size, 'job')} and waiting. The logs are in {logs}")
     with _explain_lost_jobs(logs) if logs else _explain_lost_processes(), _quiet_plugins():

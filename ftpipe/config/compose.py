@@ -83,6 +83,13 @@ class _Request:
     later_vars: Sequence[Layer] = ()
 
 
+class MissingValues(InputError):
+    def __init__(self, keys: list[str]) -> None:
+        wanted = " ".join(f"{key}=..." for key in keys)
+        super().__init__(f"This config needs a value for {' and '.join(keys)}. Add {wanted} to the command.")
+        self.keys = keys
+
+
 def compose(
     app: HydraApp,
     lines: Sequence[str],
@@ -110,7 +117,11 @@ def _composed(request: _Request) -> Composed:
     shared |= {var for layer in later_vars for var in layer.values}
     shared |= {each.removeprefix(f"{key}.") for each in request.excused if link_of(each)}
     linked = linked._replace(name=linked.name or f"before-{name.removeprefix('before-')}")
-    earlier = _composed(_Request(request.app, lines, shared, None, (), linked, later_vars))
+    try:
+        earlier = _composed(_Request(request.app, lines, shared, None, (), linked, later_vars))
+    except MissingValues as error:
+        # A var reaches every recipe of a chain, and a setting only through the link.
+        raise MissingValues([each if each.startswith("vars.") else f"{key}.{each}" for each in error.keys]) from None
     request = replace(request, excused={*request.excused, *earlier.vars_used})
 
     def given(values: dict[str, Any], inherited: Layer | None = None) -> Composed:
@@ -292,8 +303,7 @@ def _check_vars(merged: Merged, excused: Collection[str]) -> None:
     missing = [key for key in used if key not in merged.values or merged.get(key) is None]
     missing += [key for key, held in merged.values.items() if held.value == "???"]
     if missing:
-        wanted = " ".join(f"{key}=..." for key in missing)
-        raise InputError(f"This config needs a value for {' and '.join(missing)}. Add {wanted} to the command.")
+        raise MissingValues(missing)
 
 
 def vars_used(merged: Merged) -> list[str]:

@@ -36,7 +36,7 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _line(key: str, value: Any, sweeps: bool) -> str:
-    if callable(value):
+    if callable(value) or (isinstance(value, list | tuple) and any(map(callable, value))):
         raise InputError(
             f"{key} cannot be a function, since a run's settings are stored. Put it into a file and write "
             '"FILE.py:NAME", or score afterwards with ftpipe.load(run).evaluate(rows, score=function).'

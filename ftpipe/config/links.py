@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from ftpipe.config.layers import Layer, Merged, Value
 from ftpipe.config.overrides import Typed
 from ftpipe.config.schema import LINKS
+from ftpipe.data.settings import for_any_objective
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.settings import value_of
 from ftpipe.runs.recipe import escaped
@@ -61,5 +61,5 @@ def vars_of(merged: Merged) -> list[Layer]:
 def stand_in_for(earlier: Config, origin: str) -> Layer:
     """Return what is known of a run's result before it has run: its base's sizes and tokenizer, and its format."""
     keys = ("model.name", "model.revision", "model.chat_template", *_ROW_FORMAT)
-    values: dict[str, Any] = {key: escaped(value) for key in keys if (value := value_of(earlier, key))}
-    return Layer(origin, values, has_fixed_inputs=True)
+    values = {key: value_of(earlier, key) for key in keys} | {"data.columns": for_any_objective(earlier.data.columns)}
+    return Layer(origin, {key: escaped(value) for key, value in values.items() if value}, has_fixed_inputs=True)

@@ -7,6 +7,7 @@ from ftpipe.config.layers import Layer
 from ftpipe.config.recipe_limits import PATH_KEYS
 from ftpipe.config.schema import LINKS, SETTINGS, flatten
 from ftpipe.data.bundled_templates import BUNDLED_TEMPLATES
+from ftpipe.data.settings import for_any_objective
 from ftpipe.runs.folder import TOKENIZER
 from ftpipe.runs.recipe import escaped
 from ftpipe.runs.saved import SavedRun
@@ -45,9 +46,7 @@ def parent_layer(model_name: Any) -> list[Layer]:
     if not isinstance(model_name, str) or "${" in model_name or not (run := SavedRun.as_model(model_name)):
         return []
     taken = {**run.row_format, "model.special_tokens": run.value("model.special_tokens")}
-    # A rating, or a prompt without an answer, suits only the objective that the run had.
-    columns = {role: name for role, name in taken.get("data.columns", {}).items() if role != "label"}
-    taken["data.columns"] = None if "prompt" in columns and not columns.keys() & {"answer", "chosen"} else columns
+    taken["data.columns"] = for_any_objective(taken.get("data.columns"))
     values = {key: escaped(value) for key, value in taken.items() if value}
     return [Layer(f"in the run {run.path}", values, has_fixed_inputs=True)]
 

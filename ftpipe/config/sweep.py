@@ -48,6 +48,8 @@ class Sweep:
     halving: int | None
     # The parent of the trials' folders.
     folder: Path
+    # The objective's settings that differ between trials, and with them the scale of what the trials are ranked by.
+    uneven: list[str]
 
 
 def holds_a_sweep(app: HydraApp, lines: Sequence[str]) -> bool:
@@ -105,7 +107,17 @@ def plan_sweep(app: HydraApp, lines: Sequence[str]) -> Sweep:
         is_search=is_search,
         halving=configs[0].sweep.halving,
         folder=folder,
+        uneven=_uneven(configs),
     )
+
+
+def _uneven(configs: list[Config]) -> list[str]:
+    if configs[0].eval.by_score or not configs[0].trains:
+        return []
+    if len({config.objective.name for config in configs}) > 1:
+        return ["objective"]
+    names = [name for name in vars(configs[0].objective) if name not in configs[0].objective.build().update_settings]
+    return [f"objective.{name}" for name in names if len({str(getattr(each.objective, name)) for each in configs}) > 1]
 
 
 def _of_recipes(app: HydraApp, typed: list[Typed]) -> dict[str, str]:

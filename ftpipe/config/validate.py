@@ -188,7 +188,7 @@ def _check_columns(columns: Any, key: str, row_kind: str) -> None:
         raise InputError(f"{key} names a label, which only objective=kto reads. Add that, or remove the label.")
     # A prompt needs no answer, and the columns beside a label can be detected.
     roles = set(columns) - {"label"}
-    readings = [roles, roles | {"answer"}] if row_kind == PROMPT else [roles]
+    readings = [roles, roles | {"answer"}, roles - {"answer"}] if row_kind == PROMPT else [roles]
     is_whole = any({*needed} <= each <= {*needed, *more} for each in readings for needed, more in ROW_ROLES.items())
     if not is_whole and set(columns) != {"label"}:
         raise InputError(

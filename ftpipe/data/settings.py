@@ -97,3 +97,10 @@ class DataSettings:
     )
     template_date: str = setting("2026-01-01", "The date shown to a chat template that asks for today's.", "tokenize")
     workers: int | None = setting(None, "Processes that tokenize. Unset: one per core.", RUNTIME, at_least=1)
+
+
+def for_any_objective(columns: dict[str, str] | None) -> dict[str, str] | None:
+    """Return what a later run can inherit. A rating, or a prompt without an answer, suits only some objectives."""
+    own = {role: name for role, name in (columns or {}).items() if role != "label"}
+    is_whole = any({*needed} <= own.keys() <= {*needed, *optional} for needed, optional in ROW_ROLES.items())
+    return own if is_whole else None

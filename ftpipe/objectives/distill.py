@@ -5,6 +5,7 @@ Both distributions are cut down to the teacher's likeliest tokens, with one more
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from statistics import fmean
 from typing import Any
 
@@ -78,7 +79,7 @@ class Distill(Objective):
         text = (
             f"completions of up to {self.sampling.max_new_tokens:,} tokens" if self.sampling else "the data's answers"
         )
-        return f"{self.teacher} gives its {self.top_k:,} likeliest tokens at each token of {text}."
+        return f"{PurePath(self.teacher or '').name} gives its {self.top_k:,} likeliest tokens at each token of {text}."
 
     def step(self, rows: list[Example], policy: Policy) -> Step:
         metrics: Metrics = {}

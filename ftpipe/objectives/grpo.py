@@ -14,6 +14,7 @@ import numpy as np
 from ftpipe.data.rows.records import PROMPT
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import shortened
+from ftpipe.scorers.rewards import without_folders
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.objective import Array, Example, LossBatch, Metric, Metrics, Objective, Step
 from ftpipe.training.policy import Graded, Policy
@@ -42,6 +43,7 @@ class Grpo(Objective):
 
     row_kind = PROMPT
     has_rewards = True
+    update_settings = "samples", "temperature", "beta", "averaging", "mask_cut_off"
     adapter_lr, full_lr = 1e-5, 1e-6
     step_metrics = (
         Metric("reward", "reward"),
@@ -64,7 +66,10 @@ class Grpo(Objective):
         return {"beta": 0.0, "temperature": TEMPERATURE, "max_new_tokens": MAX_NEW_TOKENS}
 
     def about(self, rows: TokenRows) -> str:
-        return f"Each prompt gets {self.samples} completions of up to {self.max_new_tokens:,} tokens."
+        rewards = ", ".join(without_folders(self.rewards or []))
+        return (
+            f"Each prompt gets {self.samples} completions of up to {self.max_new_tokens:,} tokens. Rewards: {rewards}."
+        )
 
     def step(self, rows: list[Example], policy: Policy) -> Step:
         prompts = [row.sequences[0] for row in rows for _ in range(self.samples)]

@@ -52,9 +52,15 @@ class Kto(Objective):
         good, bad = _classes(rows)
         weights, counted = self._weights(good, bad), f"{good:,} good and {count(bad, 'bad row')}"
         if not (good and bad):
-            return f"{counted}. With one kind only, KTO has nothing to set against it: check the ratings."
+            return f"{counted}."
         how = "as you have set" if self._has_own_weights else "so that both kinds count equally"
         return f"{counted}. A good one weighs {weights[True]:.3g} and a bad one {weights[False]:.3g}, {how}."
+
+    def doubt(self, rows: TokenRows) -> str:
+        good, bad = _classes(rows)
+        if good and bad:
+            return ""
+        return f"All rows to train on are rated {'good' if good else 'bad'}, and KTO needs both. Check the ratings."
 
     def step(self, rows: list[Example], policy: Policy) -> Step:
         """Estimate how far the model has moved from the reference, on mismatched answers of the whole step."""

@@ -35,7 +35,7 @@ def model_card(kind: str, recipe: dict[str, Any], record: dict[str, Any], step: 
         f"# {_code(on_hub or _name_of(base))}, fine-tuned with ftpipe\n",
         f"- Base model: {_described(base)}",
         f"- Method: {method}, on {record['device']} in {record['precision']}",
-        f"- Objective: {objective}",
+        f"- Objective: {objective}" + (f". {_code(note)}" if (note := record.get("objective_note")) else ""),
         f"- Data fingerprint: {fingerprints or 'unknown'}\n",
         *([_FOUR_BIT_EXPERTS] if is_adapter and (record.get("training") or {}).get("stacks_in_4_bits") else []),
         "## Results\n",

@@ -31,8 +31,6 @@ _PLACES = {
     "train.continue_from",
     "objective.teacher",
 }
-# These leave the held-out reward of a given model as it is.
-_OF_THE_UPDATE = ("samples", "temperature", "beta", "averaging", "mask_cut_off")
 _LONGEST_CELL, _WIDTH = 36, 120
 
 
@@ -82,6 +80,8 @@ class Ranking:
         for place, run in enumerate(self.runs):
             loss, seconds = _loss(run), sum(line["seconds"] for line in run.metrics)
             standing = ["–", "–"] if loss is None else [str(place + 1), f"{loss:.4f}"]
+            if loss is not None and not self.by_reward and "eval_loss" not in run.result:
+                standing[1] = f"reward {standing[1]}"
             standing += [run.shown_score] * self._has_scores
             planned = f" of {run.record['planned_steps']:,}" if run.stopped_at else ""
             work = [f"{len(run.metrics):,}{planned}", duration(seconds) if run.metrics else "–"]
@@ -155,9 +155,8 @@ def _loss(run: RunFiles) -> float | None:
 def _yardstick(run: RunFiles) -> str:
     record = run.record
     rows = record.get("eval_data_fingerprint") or record.get("data_fingerprint")
-    objective = run.config.get("objective", {})
-    if run.objective.has_rewards:
-        objective = {name: value for name, value in objective.items() if name not in _OF_THE_UPDATE}
+    settings = run.config.get("objective", {}).items()
+    objective = {name: value for name, value in settings if name not in run.objective.update_settings}
     return json.dumps([rows, record.get("data", {}).get("evaluation", {}).get("labelled"), objective])
 
 

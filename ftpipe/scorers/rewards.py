@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, Protocol
 
 from ftpipe.data.questions import Question
@@ -130,6 +131,10 @@ def _scorer(named: str, settings: RewardSettings) -> Scorer:
     if named == "regex":
         return Regex(settings.answer_regex)
     return SCORERS[named]() if named in SCORERS else Function.load(named, "reward")
+
+
+def without_folders(rewards: Sequence[str]) -> list[str]:
+    return [PurePath(each).name for each in rewards]
 
 
 def names_functions(rewards: Any) -> bool:

@@ -1,9 +1,12 @@
 """What an objective needs before the model that it trains is loaded: its rewards tried, and its teacher asked."""
 
 from ftpipe.data.questions import Question
+from ftpipe.data.rows.filters import comparable
 from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.session import Session
+from ftpipe.runs.context import Context
 from ftpipe.runs.folder import RunFolder
+from ftpipe.scorers.rewards import names_functions
 from ftpipe.stages.teacher import check_teachers_length
 from ftpipe.stages.tokenize import Tokenized, rows_key
 from ftpipe.training.objective import ExampleSet
@@ -26,7 +29,28 @@ def set_up_objective(
         return None
     if context.rewards:
         prompts = (rows.row(at)[0] for at in range(min(len(rows), _ROWS_TRIED)))
-        context.rewards.check([Question.of(each, session.decoder, session.reply_format) for each in prompts])
+        questions = [Question.of(each, session.decoder, session.reply_format) for each in prompts]
+        context.rewards.check(questions)
+        _warn_of_numbers_as_text(context, questions)
+    if doubt := objective.doubt(rows):
+        context.reporter.warn(doubt)
     if about:
         context.reporter.info(f"  {about}")
     return example_set(session, rows, rows_key(context)) if teacher and not objective.sampling else None
+
+
+def _warn_of_numbers_as_text(context: Context, questions: list[Question]) -> None:
+    """A table's cells are all text. Guessing their types would turn a code such as 007 into a number."""
+    is_table = any(name in ("csv", "workbook") for source in context.sources for name in source.formats)
+    if not (is_table and names_functions(context.config.objective.rewards)):
+        return
+    cells = {name: [value for each in questions if (value := each.columns.get(name))] for name in questions[0].columns}
+    if found := [
+        f"{name} ({values[0]!r})"
+        for name, values in cells.items()
+        if values and all(isinstance(each, str) and isinstance(comparable(each), float) for each in values)
+    ]:
+        context.reporter.warn(
+            f"Your reward functions get the cells of a CSV file or a workbook as text, also those of {', '.join(found)}"
+            ". Convert them there, or save the rows as JSON Lines or Parquet, which keep their types."
+        )

@@ -53,7 +53,9 @@ class Prepared:
     def summary(self) -> str:
         rows = "a stream" if self.table is None else count(len(self.table), "row")
         unused = (
-            f"; {'also for the rewards' if self.passes_fields_on else 'not used'}: {self.unused}" if self.unused else ""
+            f"; {'also for reward functions' if self.passes_fields_on else 'not used'}: {self.unused}"
+            if self.unused
+            else ""
         )
         return f"{rows}, {'; '.join(dict.fromkeys(shape.describe() for shape in self.shapes))}{unused}"
 
@@ -85,7 +87,7 @@ def prepare(context: Context) -> Prepared:
     entry = context.data_store.get_or_build(task, lambda work: {"sizes": sizes})
     unused = unused_names(shapes, RowFilter(config.data.filter).conditions)
     entry = replace(entry, seconds=time.perf_counter() - started)
-    return Prepared(entry, table, eval_table, shapes, unused, names_functions(config.objective.rewards))
+    return Prepared(entry, table, eval_table, shapes, unused, _passes_fields_on(context))
 
 
 def leading_rows(context: Context, source: Source) -> tuple[list[Shape], int]:
@@ -103,6 +105,12 @@ def leading_rows(context: Context, source: Source) -> tuple[list[Shape], int]:
     return [Shape(**shape) for shape in found["shapes"]], found["rows"]
 
 
+def _passes_fields_on(context: Context) -> bool:
+    """`inspect` needs no rewards, and without any it cannot know that a column is of no use."""
+    objective = context.config.objective
+    return objective.build().has_rewards and (not objective.rewards or names_functions(objective.rewards))
+
+
 def _check_shapes(context: Context, by_file: list[tuple[str, Shape]]) -> None:
     data, objective = context.config.data, context.config.objective
     filtered = RowFilter(data.filter).conditions
@@ -116,7 +124,7 @@ def _check_shapes(context: Context, by_file: list[tuple[str, Shape]]) -> None:
             raise InputError(f"data.train_on has no effect with objective={objective.name}. Remove it.")
         if shape.kind == PROMPT and data.overflow == "truncate":
             raise InputError("data.overflow has no effect on prompts: one that is too long is dropped. Remove it.")
-        is_checked = data.check_fields and not names_functions(objective.rewards)
+        is_checked = data.check_fields and not _passes_fields_on(context)
         for warning in check_leftovers(shape, file, filtered) if is_checked else ():
             context.reporter.warn(warning)
 

@@ -80,6 +80,8 @@ class RowsToScore:
             questions, _ = self._questions(prefers_calls=True)
         if not (usable := list(filter(scorer.applies_to, questions))):
             first = f"The first is: {questions[0].reference.text[:200]}" if questions else "Raise data.max_length."
+            if questions and not any(each.reference_tokens for each in questions):
+                first = "The rows have none. Name their column with data.columns.answer, or add eval.score=none."
             raise InputError(f"No answer in the data can be scored by {scorer}. {first}")
         if len(usable) < self.size:
             reporter.warn(

@@ -109,6 +109,8 @@ class Objective(ABC):
     is_sequence_level: ClassVar[bool] = False
     # It learns from rewards. They are then what held-out rows measure, and its loss says nothing about progress.
     has_rewards: ClassVar[bool] = False
+    # The settings that shape only the update. Held-out figures under different values of any other do not compare.
+    update_settings: ClassVar[tuple[str, ...]] = ()
     # Those of `metrics` that each step logs, and any metric whose exponential is a perplexity.
     step_metrics: ClassVar[tuple[Metric, ...]] = ()
     perplexity_metric: ClassVar[str] = ""
@@ -161,6 +163,10 @@ class Objective(ABC):
 
     def about(self, rows: TokenRows) -> str:
         """Return a sentence on what it does with these tokenized rows, where that is not plain."""
+        return ""
+
+    def doubt(self, rows: TokenRows) -> str:
+        """Return a warning, if these tokenized rows are unlikely to be what was meant."""
         return ""
 
     def step(self, rows: list[Example], policy: Policy) -> Step:

@@ -7,10 +7,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ftpipe.backends.torch import attention, loss
+from ftpipe.backends.torch.attention import packed_attention
 from ftpipe.backends.torch.fused.linear import AdaptedLinear
 from ftpipe.backends.torch.fused.mlp import AdaptedMlp
 from ftpipe.backends.torch.fused.norm import Norm
 from ftpipe.backends.torch.kernels import kernels
+from ftpipe.backends.torch.layout import Layout
 from ftpipe.training.batching.plan import (
     CHUNKED_LOSS,
     FAST_PATHS,
@@ -184,3 +186,21 @@ def test_norms_with_uneven_and_zero_weights(tmp_path):
     model.save_pretrained(folder)
     backend = load(folder)
     assert_same(gradients_of(backend, sequences()), plain_answer(backend, folder, sequences()))
+
+
+@pytest.mark.parametrize(("queries", "keys", "heads"), [(1, 9, 3), (40, 40, 1), (130, 201, 3), (300, 300, 6)])
+def test_attentions_bf16_gradients_on_a_cpu_are_those_of_fp32_also_for_huge_scores(queries, keys, heads):
+    generator = torch.Generator().manual_seed(0)
+    *given, grad = (
+        torch.randn(1, *size, 16, generator=generator) for size in [(6, keys), *[(heads, keys)] * 2, (queries, 6)]
+    )
+    # A part that all keys share, as a bias gives them.
+    given[0][..., 0], given[1][..., 0] = 60, 60
+    given = [each.bfloat16().float().requires_grad_() for each in given]
+    lengths, paths = ([keys - queries, queries], [[0], [0, 1]]) if keys > queries else ([keys], [[0]])
+    layout = Layout(lengths, paths, torch.device("cpu"), [])
+    ours, _ = packed_attention(torch.nn.Module(), *(each.bfloat16() for each in given), None, ftpipe_layout=layout)
+    plain = torch.nn.functional.scaled_dot_product_attention(*given, is_causal=True, enable_gqa=True).transpose(1, 2)
+    both = (torch.autograd.grad(each[:, -queries:].float(), given, grad) for each in (ours, plain))
+    for found, expected in zip(*both, strict=True):
+        assert (found - expected)[..., 1:].norm() <= 0.01 * expected[..., 1:].norm()

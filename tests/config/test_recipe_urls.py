@@ -106,8 +106,9 @@ def test_every_setting_that_takes_free_text_has_been_judged():
     harmless += " data.subset data.revision data.encoding data.columns data.eval_path data.eval_split data.system vars"
     harmless += " data.template_date train.continue_from expect.data expect.eval_data expect.model expect.tokens"
     harmless += " data.filter data.template_args model.special_tokens eval.regex eval.labels"
-    # The first names a function only on the command line, and the others keep the limits of the recipe around them.
-    harmless += " eval.score model.recipe train.continue_recipe"
+    harmless += " objective.teacher objective.teacher_revision objective.answer_regex objective.format_regex"
+    # The first two name a function only on the command line, and the others keep the limits of the recipe.
+    harmless += " eval.score objective.rewards model.recipe train.continue_recipe"
     free = {
         key
         for key, declared in SETTINGS.items()
@@ -128,6 +129,7 @@ def test_other_trainers_names_lead_to_settings_that_exist(refusal, write):
     "text",
     [
         "model: {recipe: near}",
+        "objective: {name: distill, teacher: ./model}",
         "model: {recipe: {data: {path: rows.jsonl}}}",
         "model: {recipe: {model: {recipe: 'https://elsewhere.invalid/r.yaml'}}}",
         "hydra: {sweeper: {params: {data.path: [rows.jsonl, owner/rows]}}}",

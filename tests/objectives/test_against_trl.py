@@ -54,10 +54,8 @@ def replay(trainer, seen, wrapped):
     put_weights(trainer.model, seen.weights[-1])
 
 
-@pytest.mark.shows(
-    *(f"objective.{name}" for name in ("rewards", "reward_weights", "samples", "temperature", "max_new_tokens")),
-    *("objective.averaging", "objective.mask_cut_off"),
-)
+@pytest.mark.shows("objective.rewards", "objective.reward_weights", "objective.samples", "objective.temperature")
+@pytest.mark.shows("objective.max_new_tokens", "objective.averaging", "objective.mask_cut_off")
 @pytest.mark.parametrize(
     ("method", "rewards", "averaging", "beta", "temperature", "masks", "cut"),
     [

@@ -7,6 +7,8 @@ import pytest
 import yaml
 
 from ftpipe.cli.main import main
+from ftpipe.config.compose import compose
+from ftpipe.config.hydra_app import HydraApp
 from ftpipe.pipeline.errors import InputError
 from tests.training.test_resume import adapter_bytes, at_step, crash
 
@@ -54,6 +56,7 @@ def test_mlx_trains_it_with_qlora(train, name):
     assert run.record["training"]["quantization"] and all(line["grad_norm"] > 1e-3 for line in run.metrics)
 
 
+@pytest.mark.shows("expect.eval_reward")
 @pytest.mark.parametrize(
     ("name", "inspected", "planned", "reported", "evaluated"),
     [
@@ -138,3 +141,14 @@ def test_what_cannot_work_is_refused_before_a_model_is_loaded(train, monkeypatch
     monkeypatch.setattr("ftpipe.inference.session.open_backend", crash)
     with pytest.raises(InputError, match=message):
         train(name, setting)
+
+
+def test_a_chain_of_recipes_says_where_a_value_is_missing_and_hands_no_rating_on(workspace):
+    (workspace / "chain.yaml").write_text(
+        "model:\n  recipe:\n    objective: {name: kto, beta: '???'}\n"
+        "    data: {path: a.csv, columns: {prompt: a, answer: b, label: c}}\n"
+    )
+    with pytest.raises(InputError, match=r"Add model\.recipe\.objective\.beta=\.\.\. to"):
+        compose(HydraApp(), ["+recipe=./chain.yaml"])
+    later = compose(HydraApp(), ["+recipe=./chain.yaml", "model.recipe.objective.beta=0.2"]).config
+    assert later.data.columns == {"prompt": "a", "answer": "b"}

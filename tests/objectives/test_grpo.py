@@ -40,8 +40,8 @@ def test_it_raises_the_held_out_reward_and_the_best_step_and_a_sweep_go_by_that(
         NO_KL,
         "objective.samples=8",
         "objective.temperature=1",
-        "train.max_steps=12",
-        "train.eval_every=4",
+        "train.max_steps=31",
+        "train.eval_every=10",
         "train.result=best",
     )
     best, idle = ftpipe.sweep([*train.overrides("grpo", *settings, "train.lr="), "train.lr=1e-9,1e-2", "output=all"])
@@ -50,7 +50,7 @@ def test_it_raises_the_held_out_reward_and_the_best_step_and_a_sweep_go_by_that(
     lines = list(map(json.loads, (workspace / best["path"] / "metrics.jsonl").read_text().splitlines()))
     assert after >= 3.5 > before + 1 and after == max(line.get("eval_reward", 0) for line in lines)
     assert best["eval_loss"] == {"before": None, "after": None}
-    assert [line["step"] for line in lines if "shown" in line] == [1, 4, 8, 12]
+    assert [line["step"] for line in lines if "shown" in line] == [1, 11, 21, 31]
     assert main(["runs", "all"]) == 0 and re.search(r"held-out reward.*\n1 +[34]\.\d+ +0\.01", capsys.readouterr().out)
     assert f"Held-out reward: {before:.4f} before" in (workspace / best["path"] / "adapter/README.md").read_text()
 
@@ -148,7 +148,12 @@ def test_a_functions_source_is_in_the_key_and_no_recipe_or_run_folder_can_name_i
     (workspace / "rewards.py").write_text("raise SystemExit('it was run')")
     capsys.readouterr()
     assert main(["eval", "mine"]) == 0 and "cannot name code" in capsys.readouterr().err
-    assert main(["continue", "mine", "train.max_steps=2"]) == 2 and "objective.rewards" in capsys.readouterr().err
+    assert main(["continue", "mine", "train.max_steps=2"]) == 2 and "rewards.py:spaces" in capsys.readouterr().err
+    assert (
+        main(["share", "mine"]) == 0 and """add 'objective.rewards=["rewards.py:spaces"]'""" in capsys.readouterr().out
+    )
+    with pytest.raises(InputError, match="cannot be a function"):
+        ftpipe.run({"objective": "grpo", "objective.rewards": ["length", len]})
     assert len(ftpipe.load("mine").predict(["Hello"], max_new_tokens=2)) == 1
 
 
@@ -194,7 +199,7 @@ def test_a_function_gets_what_trl_gives_it_and_what_it_skips_is_counted(train, w
     assert json.loads((workspace / "given.json").read_text()) == expected
     assert (run.metrics[0]["reward"], run.metrics[0]["unrewarded"]) == pytest.approx((0.6, 1 / 6))
     said = capsys.readouterr().err
-    assert "No reward applied to 16.7%" in said and "also for the rewards: score, tests" in said
+    assert "No reward applied to 16.7%" in said and "also for reward functions: score, tests" in said
     assert "&lt;b&gt;2 + 2?" in (page := (run.path / "report.html").read_text()) and "<b>2 + 2" not in page
 
 
@@ -210,3 +215,22 @@ def test_running_out_of_memory_in_the_update_does_not_sample_again(train, seen, 
     monkeypatch.setattr(TorchBackend, "_run", failing_once)
     run = train("grpo")
     assert not failures and len(seen.samples) == 6 and run.losses == pytest.approx(whole.losses, abs=1e-5)
+
+
+def test_numbers_that_a_table_makes_text_of_are_named(train, workspace, capsys):
+    (workspace / "rows.csv").write_text("prompt,target,strict,city\nHi,7,FALSE,Lima\nHo,8,TRUE,Quito\n")
+    train("grpo", "data.path=rows.csv", "train.max_steps=1", "until=train")
+    assert "as text, also those of target ('8'), strict ('TRUE'). Convert" in capsys.readouterr().err.replace(
+        "7", "8"
+    ).replace("FALSE", "TRUE")
+
+
+def test_a_sweep_that_changes_the_rewards_scale_says_so_first(train, capsys):
+    def said(swept):
+        ftpipe.sweep([*train.overrides("grpo", "train.max_steps=1", "until=train", "objective.samples="), swept])
+        return capsys.readouterr().err
+
+    assert said("objective.reward_weights=[1],[10]").startswith(
+        "warning: The trials differ in objective.reward_weights,"
+    )
+    assert "The trials differ" not in said("objective.samples=2,3")

@@ -54,6 +54,9 @@ def tokenizer(model_folder):
         ({"messages": HISTORY}, [], HISTORY, ""),
         ({"messages": [*HISTORY, ANSWERED]}, [], HISTORY, "4"),
         ({"conversations": SHAREGPT}, [], [ASKED], "4"),
+        ({"messages": HISTORY, "answer": "4"}, [], HISTORY, "4"),
+        ({"a": HISTORY, "b": "4"}, ["data.columns.messages=a", "data.columns.answer=b"], HISTORY, "4"),
+        ({"prompt": "2 + 2?", "answer": {"sum": 4}}, ["objective.rewards=[json]"], [ASKED], '{"sum": 4}'),
         ({"a": "2 + 2?", "b": "4"}, ["data.columns.prompt=a"], [ASKED], ""),
         ({"a": "2 + 2?", "b": "4"}, ["data.columns.prompt=a", "data.columns.answer=b"], [ASKED], "4"),
         ({"prompt": "2 + 2?"}, ["data.system=Count."], [{"role": "system", "content": "Count."}, ASKED], ""),
@@ -109,6 +112,10 @@ def test_a_rating_is_for_the_last_answer_and_a_row_that_loses_it_is_dropped(insp
         ("sft", [{"prompt": "a"}], ["data.columns.prompt=prompt"], "not a whole row"),
         ("grpo", [{"question": "a", "context": "b c d", "answer": "c"}], [], "could be read in several ways"),
         ("grpo", [{"a": "x", "b": "y"}], [], "data.columns.prompt="),
+        ("grpo", [{"prompt": [ASKED, ANSWERED], "answer": "5"}], [], "a begun answer cannot be continued"),
+        ("grpo", [{"prompt": "a", "answer": ["4", "four"]}], ["objective.rewards=[exact]"], "holds lists"),
+        ("kto", [{"prompt": "a", "answer": "b", "label": n} for n in (1, 2, 5)], [], "holds scores, such as 2 and 5"),
+        ("distill", [{"prompt": "a"}], [], "objective.on_policy=true"),
         ("grpo", [{"input_ids": [5, 6, 7]}], [], "needs prompts as text"),
     ],
 )
@@ -133,3 +140,9 @@ def test_kto_weighs_unbalanced_classes_says_how_and_computes_its_reference_once(
 def test_a_stream_gives_what_the_file_gives(train, name):
     settings = "train.shuffle=false", "data.eval_rows=0", "train.max_steps=2", "until=train"
     assert train(name, *settings, "data.streaming=true").losses == train(name, *settings).losses
+
+
+def test_ratings_of_one_kind_only_get_a_warning(train, capsys):
+    write_rows("rated.jsonl", [{**row, "label": True} for row in rated_rows(14)])
+    train("kto", "train.max_steps=1", "until=train")
+    assert "warning: All rows to train on are rated good" in capsys.readouterr().err

@@ -84,6 +84,8 @@ def shape_of(sample: list[Record], columns: dict[str, str] | None, file: str) ->
         options = [option | with_leftovers(Shape(option, detected=True), sample).optional for option in options[:6]]
         problem = "could be read in several ways" if candidates else "has no columns that ftpipe knows"
         choices = "\n".join(f"  {overrides_for(option)}" for option in options)
+        if not candidates and len(filled) == 1 and filled[0] in _PROMPTS:
+            choices += "\nPrompts without answers suit objective=grpo, or objective=distill objective.on_policy=true."
         raise InputError(
             f"{file} {problem}. Its columns are: {', '.join(names)}. Say which to use, such as:\n{choices}"
         )
@@ -109,7 +111,7 @@ def candidates_for(names: list[str], sample: list[Record]) -> list[dict[str, str
     if not answers and PREDICTION in names:
         # What predict wrote. Beside a whole conversation or raw text, it is not certain to be meant.
         lacks_answer = all(
-            _roles(record.get(each["messages"]))[-1:] != ["assistant"] for each in found for record in sample
+            roles_in(record.get(each["messages"]))[-1:] != ["assistant"] for each in found for record in sample
         )
         if lacks_answer and (prompts := prompts + [each["messages"] for each in found]):
             answers, found = [PREDICTION], []
@@ -128,7 +130,7 @@ def candidates_for(names: list[str], sample: list[Record]) -> list[dict[str, str
     return found or [shape for shape in _OF_OTHER_TOOLS if set(shape.values()) <= set(names)][:1]
 
 
-def _roles(value: object) -> list[str]:
+def roles_in(value: object) -> list[str]:
     try:
         turns = messages_in(value) or transcript(as_text(value)) or []
         return [message["role"] for message in read_messages(turns, Leftovers())[0]]
@@ -137,11 +139,11 @@ def _roles(value: object) -> list[str]:
 
 
 def _begins_with_question(side: object) -> bool:
-    return _roles(side)[:1] in (["system"], ["user"])
+    return roles_in(side)[:1] in (["system"], ["user"])
 
 
 def _is_opening(prompt: object) -> bool:
-    return _roles(prompt) == ["system"]
+    return roles_in(prompt) == ["system"]
 
 
 def _repeats(sample: list[Record], column: str, others: tuple[str, ...]) -> bool:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ftpipe.data.rows.accounting import with_leftovers
-from ftpipe.data.rows.detection import MissingColumn, candidates_for, shape_of
+from ftpipe.data.rows.detection import ANSWERS, MissingColumn, candidates_for, roles_in, shape_of
+from ftpipe.data.rows.filters import comparable
 from ftpipe.data.rows.leftovers import is_verdict
 from ftpipe.data.rows.prompts import detect_prompt, prompt_columns
 from ftpipe.data.rows.ratings import is_rating
-from ftpipe.data.rows.records import LABELLED, PAIR, PROMPT, Payload, Record
+from ftpipe.data.rows.records import LABELLED, PAIR, PROMPT, Payload, Record, normalise_name
 from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.rows.suggestions import overrides_for
 from ftpipe.pipeline.errors import InputError
@@ -28,7 +29,7 @@ def detect_shape(
 def _of_prompts(sample: list[Record], columns: Columns | None, file: str) -> Shape:
     if columns:
         shape_of(sample, columns, file)
-        return Shape(prompt_columns(columns) | {role: columns[role] for role in columns.keys() & {"answer"}}, False)
+        return Shape(_with_reference(prompt_columns(columns), columns.get("answer")), detected=False)
     names = list(dict.fromkeys(name for record in sample for name in record))
     # Beside a final answer, the worked solution is not what to compare with.
     names = [name for name in names if not (name == "solution" and "answer" in names)]
@@ -38,7 +39,18 @@ def _of_prompts(sample: list[Record], columns: Columns | None, file: str) -> Sha
     if answered:
         # This lists the ways to read it.
         shape_of(sample, None, file)
-    return Shape(detect_prompt(sample, None, None, file).columns, detected=True)
+    found = detect_prompt(sample, None, None, file).columns
+    is_open = "messages" in found and all(
+        roles_in(each.get(found["messages"]))[-1:] != ["assistant"] for each in sample
+    )
+    answer = next((name for name in ANSWERS if name in names and is_open), None)
+    return Shape(_with_reference(found, answer), detected=True)
+
+
+def _with_reference(columns: Columns, answer: str | None) -> Columns:
+    if not answer:
+        return columns
+    return {"prompt" if role == "messages" else role: name for role, name in columns.items()} | {"answer": answer}
 
 
 def _of_labelled(sample: list[Record], columns: Columns | None, file: str) -> Shape:
@@ -50,7 +62,15 @@ def _of_labelled(sample: list[Record], columns: Columns | None, file: str) -> Sh
             f"{other} the columns: data.columns.prompt=COLUMN data.columns.answer=COLUMN data.columns.label=COLUMN"
         )
     label = (columns or {}).get("label") or _label_column(sample, file)
-    return replace(shape, columns=shape_of(sample, shape.columns | {"label": label}, file).columns)
+    shape = replace(shape, columns=shape_of(sample, shape.columns | {"label": label}, file).columns)
+    values = {comparable(record.get(normalise_name(label))) for record in sample}
+    # Skipping them as broken rows would leave those with one star, as the good ones.
+    if len(scores := sorted(each for each in values if isinstance(each, float) and not is_rating(each))) > 1:
+        raise InputError(
+            f"{file}: the column {label} holds scores, such as {scores[0]:g} and {scores[-1]:g}. "
+            "Add a column that says which of them are good, as true or false, and name it with data.columns.label."
+        )
+    return shape
 
 
 def _label_column(sample: list[Record], file: str) -> str:

@@ -95,8 +95,12 @@ class Shape:
         leftovers.leave(reading.rest)
         texts = [message["content"] for message in getattr(content, "messages", [])] or [getattr(content, "text", "")]
         if self.kind == PROMPT:
-            # A reference is not trained on, so it may be a list or an object.
-            leftovers.structures = [each for each in leftovers.structures if each[0] != self.columns.get("answer")]
+            # A reference may well be JSON. A list is more likely several answers, and stays a leftover.
+            leftovers.structures = [
+                (name, value)
+                for name, value in leftovers.structures
+                if name != self.columns.get("answer") or isinstance(value, list)
+            ]
         learns_all = not (self.is_pair or self.kind)
         return content, list(leftovers.kinds(texts, is_raw_text="text" in self.columns, learns_all=learns_all))
 
@@ -163,6 +167,15 @@ class _Reading:
     def _answered(self) -> Side:
         messages, trained = self._history()
         asked = self._asked()
+        if (
+            self._shape.kind == PROMPT
+            and asked[-1]["role"] == "assistant"
+            and self._columns.get("answer") != PREDICTION
+        ):
+            raise RowError(
+                f"{self._columns['prompt']} ends with an assistant's message, and a begun answer cannot be continued; "
+                "remove it or, if it is the reference, name the column as data.columns.messages"
+            )
         if "answer" not in self._columns:
             return [*messages, *asked], [*trained, *[False] * len(asked)]
         value = self._value("answer")
