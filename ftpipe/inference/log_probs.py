@@ -24,8 +24,10 @@ _FEWEST_ROWS, _GROWTH = 256, 0.25
 
 def example_set(session: Session, rows: TokenRows, rows_key: str) -> ExampleSet:
     """Pair the rows with the run's objective, and with what it needs of a reference or a teacher."""
-    objective = session.context.config.objective.build()
-    rows = objective.rows(rows, session.context.max_length)
+    context, objective = session.context, session.context.config.objective.build()
+    own = objective.rows(rows, min(context.max_length, context.model.context_length or context.max_length))
+    # What an objective adds to a row may come from the next one, so a row that is alone is no start of a longer run.
+    rows, rows_key = own, f"{rows_key} alone" if own is not rows and len(rows) == 1 else rows_key
     if objective.teacher_top_k and not objective.sampling:
         rows = with_cached_teacher(session, rows)
     reference = cached_log_probs(session, None, rows, rows_key)[1] if objective.needs_reference else None

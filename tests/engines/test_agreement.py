@@ -59,7 +59,7 @@ PAIRS += [("ddp", "qlora"), ("zero2", "qlora"), ("ddp", "osft"), ("fsdp", "osft"
 PAIRS += [("zero3", "awkward"), ("fsdp", "awkward")]
 PAIRS += [("zero3", "experts"), ("fsdp", "experts"), ("zero2", "4-bit experts")]
 # Their settings need the folder. In the last step one rank has no prompt, and GRPO's one group is split.
-OBJECTIVES = {"grpo": "full", "kto": "lora", "distill": "full", "on-policy": "lora"}
+OBJECTIVES = {"grpo": "full", "kto": "lora", "distill": "full", "on-policy": "full"}
 PAIRS += [(engine, name) for engine in ("ddp", "fsdp") for name in OBJECTIVES] + [("zero3", "distill")]
 OFFLOADS = [("zero2", "optimizer"), ("zero3", "parameters"), ("fsdp", "parameters")]
 RELAY = ["method=full", "train.max_steps=6"]

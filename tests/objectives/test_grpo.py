@@ -19,6 +19,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batching.plan import FAST_PATHS, ExecutionOptions
 from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.objective import Example
+from tests.families import family_model
 from tests.objectives.watching import put_weights, trl_parts
 from tests.support import chat_rows, write_rows
 from tests.training.test_resume import adapter_bytes, at_step, wait_for_step
@@ -234,3 +235,9 @@ def test_a_sweep_that_changes_the_rewards_scale_says_so_first(train, capsys):
         "warning: The trials differ in objective.reward_weights,"
     )
     assert "The trials differ" not in said("objective.samples=2,3")
+
+
+def test_a_step_of_equal_groups_only_passes_on_experts_with_a_router_loss(train, workspace):
+    settings = f"model.name={family_model(workspace / 'moe', 'qwen3_moe')}", "train.router_loss=0.1", "until=train"
+    run = train("grpo", reward(workspace, "return [1] * len(completions)"), NO_KL, "train.max_steps=1", *settings)
+    assert (run.losses, run.metrics[0]["grad_norm"]) == ([0], 0)

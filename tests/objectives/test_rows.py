@@ -146,3 +146,12 @@ def test_ratings_of_one_kind_only_get_a_warning(train, capsys):
     write_rows("rated.jsonl", [{**row, "label": True} for row in rated_rows(14)])
     train("kto", "train.max_steps=1", "until=train")
     assert "warning: All rows to train on are rated good" in capsys.readouterr().err
+
+
+def test_a_run_on_one_row_leaves_no_wrong_reference_for_a_longer_one(train):
+    settings = "train.batch_size=1", "train.shuffle=false", "data.eval_rows=0", "until=train"
+    train("kto", *settings, "train.max_steps=1")
+    with_it = train("kto", *settings, "train.max_steps=2")
+    assert with_it.losses == pytest.approx(
+        train("kto", *settings, "train.max_steps=2", "cache=other", "output=b").losses
+    )

@@ -56,8 +56,8 @@ class RouterLoss:
         """Take the micro-batches so far as the whole step. Later ones get the gradient of `weight` times the loss."""
         own = torch.stack(self._sums).sum(0)
         sent, probabilities = np.sum(all_gather(own.tolist()), axis=0)
-        # Each token's probabilities add up to one in each layer.
-        rows = probabilities.sum()
+        # Each token's probabilities add up to one in each layer. A GRPO step of equal groups has no tokens.
+        rows = probabilities.sum() or 1.0
         slopes = len(sent) * sent / rows**2
         self.value, self._slopes = (
             float(slopes @ probabilities),
