@@ -20,6 +20,8 @@ class MockHub:
     def __init__(self, home):
         self.revisions, self.gated, self.downloads = {}, set(), []
         self.private, self.role = set(), "write"
+        # The commit that a model's index names, where a mirror's is ahead of its files.
+        self.indexed = {}
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -69,6 +71,7 @@ class _Handler(BaseHTTPRequestHandler):
         if action in ("tree", "paths-info"):
             return self._listing(files, path, parse_qs(url.query))
         siblings = [{"rfilename": file} for file in files]
+        commit = self.server.hub.indexed.get(name, commit)
         self._json({"id": name, "sha": commit, "private": name in self.server.hub.private, "siblings": siblings})
 
     do_HEAD = do_POST = do_GET

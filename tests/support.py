@@ -1,4 +1,4 @@
-"""Tiny models and data for tests and benchmarks. Nothing here is downloaded."""
+"""Tiny models and data for tests and benchmarks. Only `smollm2` downloads anything."""
 
 import json
 import os
@@ -122,6 +122,15 @@ def tiny_model(folder, architecture="llama", **config_overrides):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return Path(folder)
+
+
+def smollm2():
+    """Download the one real model that tests use, and return its folder."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    commit = Path(hf_hub_download(name, "config.json")).parent.name
+    return Path(snapshot_download(name, revision=commit, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
 
 
 @contextmanager

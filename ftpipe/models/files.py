@@ -190,7 +190,7 @@ def _read_config(folder: Path, settings: ModelSettings) -> dict[str, Any]:
 
 
 def _fetch_small_files(name: str, revision: str | None) -> dict[str, Any]:
-    folder = _download(name, revision, list(_SMALL_FILES))
+    folder = _download(name, _commit_of_config(name, revision), list(_SMALL_FILES))
     listed: list[str] = []
     # A GGUF file holds its own config and tokenizer, so such repositories lack one or both.
     if not (folder / "config.json").is_file() or not any(folder.glob("tokenizer*")):
@@ -201,6 +201,15 @@ def _fetch_small_files(name: str, revision: str | None) -> dict[str, Any]:
             listed = _list_files(name, folder.name)
     small = [path.relative_to(folder).as_posix() for path in _small_files(folder)]
     return {"folder": str(folder), "files": small, "listed": listed}
+
+
+def _commit_of_config(name: str, revision: str | None) -> str | None:
+    """Resolve a branch as transformers does. A mirror's index may name a later commit than it has the files of."""
+    from huggingface_hub import errors, hf_hub_download
+
+    with explain_hub_failures("model.name", name), suppress(errors.EntryNotFoundError):
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    return revision
 
 
 def _list_files(name: str, commit: str) -> list[str]:

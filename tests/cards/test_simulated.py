@@ -5,10 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from tests.cards.simulated.catalog import environment
-from tests.support import ROOT
+from tests.support import ROOT, smollm2
 
 
 @pytest.fixture(scope="session")
@@ -20,9 +19,7 @@ def references(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["h100", "t4", "gaudi"])
 def test_the_cases_pass(name, tmp_path, references, shared_data):
-    model = snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"]
-    )
+    model = str(smollm2())
     variables = {**environment(name, tmp_path / "faults"), "CARD_REFERENCES": str(references), "SMOLLM2": model}
     options = "-m", "not thorough", "-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'cases'}"
     done = subprocess.run(

@@ -8,7 +8,6 @@ from unittest.mock import patch
 
 import pytest
 import transformers
-from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 from tokenizers import pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
@@ -108,8 +107,7 @@ def tokenizer_cases(root):
         assert changes.get("tokenizer_class", "TokenizersBackend").startswith(type(tokenizer).__name__)
         use_template(tokenizer, CHATML)
         yield name, tokenizer_case(root / name, tokenizer, family)
-    real = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "*.jinja"])
-    yield "SmolLM2", tokenizer_case(root / "SmolLM2", AutoTokenizer.from_pretrained(real), "llama")
+    yield "SmolLM2", tokenizer_case(root / "SmolLM2", AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), "llama")
 
 
 def model_case(base, kind, loader):

@@ -67,6 +67,11 @@ def test_weights_are_fetched_only_when_asked_for_and_a_second_look_needs_no_netw
     assert look_up("org/tiny", weights=True) == first
 
 
+def test_a_mirror_whose_index_is_ahead_of_its_files_serves_the_commit_that_it_has(hub, look_up):
+    commit, hub.indexed["org/tiny"] = hub.push("model", "org/tiny", model_files()), "f" * 40
+    assert look_up("org/tiny", weights=True)["weights"] == commit
+
+
 def test_each_failure_says_what_to_do(hub, look_up):
     hub.push("model", "org/tiny", model_files())
     hub.push("model", "org/gated", model_files())
