@@ -20,6 +20,7 @@ from benchmarks.measuring import Workload, chat_row, measure, write_rows
 from benchmarks.random_models import random_model, random_rows, random_text
 from ftpipe.hardware.selection import choose_device
 from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.inference.banner import checkpointing_in_words
 from ftpipe.models.hub_kernels import without_hub_kernels
 
 # The shapes of Llama 3.2 1B and Llama 3.1 8B.
@@ -30,7 +31,10 @@ _8B = {**_COMMON, "hidden_size": 4096, "num_hidden_layers": 32, "intermediate_si
 _TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
 _TINY |= {"num_key_value_heads": 1, "vocab_size": 2304}
 _ROWS_PER_STEP, _STEPS, _WARMUP_STEPS = 32, 24, 4
-_MEMORY_CAP, _BYTES_FOR_8B = 12 * 10**9, 20 * 10**9
+_PARTS = ["speed", "generation", "grpo", "families", "memory"]
+_BYTES_FOR_8B = 20 * 10**9
+# Tokens in a row, rows in a step, steps, and the cap on memory.
+_LONG_ROWS = [(2048, 4, 4, None), (2048, 4, 4, 12 * 10**9), (32768, 1, 2, 24 * 10**9)]
 
 
 def _speed(folder: Path, rounds: int, precision: str, tiny: bool) -> None:
@@ -77,26 +81,35 @@ def _grpo(folder: Path, rounds: int, precision: str, tiny: bool) -> None:
 
 
 def _memory(folder: Path, precision: str, tiny: bool) -> None:
-    generator = random.Random(1)
-    rows = [chat_row(random_text(generator, 42), random_text(generator, 2000)) for _ in range(12)]
+    generator, total = random.Random(1), torch.cuda.mem_get_info()[1]
     # A small card cannot hold the model unquantized.
     device = "cuda" if torch.cuda.mem_get_info()[0] > _BYTES_FOR_8B else "cpu"
     model = random_model(folder / "8b", "llama", _TINY if tiny else _8B, device)
-    data = write_rows(folder / "long.jsonl", rows)
-    options = {"+recipe": "llama_qlora"}
-    result = measure(
-        "ftpipe", Workload("8B", model, data, "qlora", "cuda", precision, 4, 1, None, _MEMORY_CAP, options)
-    )
-    record({}, "llama_qlora", "ftpipe", result)
-    print(
-        f"\nllama_qlora, 8B, rows of {result['tokens'] // len(rows):,} tokens, capped at {_MEMORY_CAP / 1e9:.0f} GB: "
-        f"peak {result['peak_mb'] * 2**20 / 1e9:.1f} GB, {result['tokens_per_second']:,.0f} tokens/s, {result['facts']}"
-    )
+    print("\n| `llama_qlora`, 8B | Cap, GB | Peak, GB | Tokens/s | Checkpointing |\n|---|---|---|---|---|")
+    for length, batch_size, steps, cap in _LONG_ROWS[:1] if tiny else _LONG_ROWS:
+        if cap and cap > total:
+            continue
+        words = 42, (64 if tiny else length) - 48
+        rows = [chat_row(*(random_text(generator, each) for each in words)) for _ in range(batch_size * steps)]
+        data = write_rows(folder / f"long-{length}-{cap}.jsonl", rows)
+        options = {"+recipe": "llama_qlora", "data.max_length": length}
+        result = measure(
+            "ftpipe", Workload("8B", model, data, "qlora", "cuda", precision, batch_size, 1, None, cap, options)
+        )
+        record({}, "llama_qlora", "ftpipe", result)
+        facts = result["facts"]
+        share = facts["checkpointed_share"] * facts["gradient_checkpointing"]
+        print(
+            f"| Rows of {result['tokens'] // len(rows):,} tokens | {cap // 10**9 if cap else 'none'} | "
+            f"{result['peak_mb'] * 2**20 / 1e9:.1f} | {result['tokens_per_second']:,.0f} | "
+            f"{checkpointing_in_words(share, facts['offloads_activations'])} |",
+            flush=True,
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["speed", "generation", "grpo", "families", "memory"])
+    parser.add_argument("--only", nargs="+", default=_PARTS, choices=_PARTS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tiny", action="store_true", help="toy models, whose figures mean nothing")
     options = parser.parse_args()
@@ -105,17 +118,17 @@ def main() -> None:
     precision = choose_device(DeviceSettings("cuda"), must_exist=True).precision
     # TRL too does without kernels from the Hub.
     with tempfile.TemporaryDirectory() as scratch, without_hub_kernels():
-        if options.only in (None, "speed"):
+        if "speed" in options.only:
             _speed(Path(scratch), options.rounds, precision, options.tiny)
-        if options.only in (None, "generation"):
+        if "generation" in options.only:
             _generation(Path(scratch), options.rounds, precision, options.tiny)
-        if options.only in (None, "grpo"):
+        if "grpo" in options.only:
             _grpo(Path(scratch), options.rounds, precision, options.tiny)
-        if options.only in (None, "families"):
+        if "families" in options.only:
             print(
                 f"\n{compare_families(Path(scratch), 'cuda', precision, options.rounds, tiny=options.tiny)}", flush=True
             )
-        if options.only in (None, "memory"):
+        if "memory" in options.only:
             _memory(Path(scratch), precision, options.tiny)
 
 

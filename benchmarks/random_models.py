@@ -29,7 +29,7 @@ def random_model(folder: Path, family: str, shape: dict[str, Any], device: str =
     backend.add_special_tokens(words[:3])
     tokens = {"eos_token": "<|end|>", "pad_token": "<|pad|>", "chat_template": _TEMPLATE}
     PreTrainedTokenizerFast(tokenizer_object=backend, **tokens).save_pretrained(folder)
-    config = AutoConfig.for_model(family, **shape, max_position_embeddings=8192, bos_token_id=None, eos_token_id=0)
+    config = AutoConfig.for_model(family, **shape, max_position_embeddings=32768, bos_token_id=None, eos_token_id=0)
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

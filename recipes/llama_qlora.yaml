@@ -17,9 +17,6 @@ method:
 data:
   max_length: 2048
 
-device:
-  gradient_checkpointing: true
-
 train:
   epochs: 1
   batch_size: 16

@@ -30,6 +30,14 @@ class Setup:
     def has_static_shapes(self) -> bool:
         return self.settings.static_shapes or self.device.type.needs_static_shapes
 
+    @property
+    def may_offload_activations(self) -> bool:
+        return may_offload_activations(self.settings, self.device)
+
+
+def may_offload_activations(settings: DeviceSettings, device: Device) -> bool:
+    return settings.offload_activations == "auto" and "device.offload_activations" in device.type.settings
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job(Setup):
@@ -50,5 +58,7 @@ class Job(Setup):
     trains: bool = True
     # The weights' digest, where the base is to stay in memory for the next trial.
     kept_as: str | None = None
+    # A folder for what the method derives from the base's weights, which the first rank fills if it must.
+    method_cache: Path | None = None
     # Ranks hold a teacher beside the model that they train.
     is_teacher: bool = False

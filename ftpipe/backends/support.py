@@ -40,6 +40,8 @@ def check_supported(
             f"method.double_quant has no effect on {chosen.label}, which has a 4-bit format of its own. Remove it."
         )
     static_shapes = device.static_shapes and not chosen.needs_static_shapes
+    if device.offload_activations is True and "device.offload_activations" not in chosen.settings:
+        raise InputError(f"device.offload_activations works on a CUDA GPU only, not on {chosen.label}. Remove it.")
     for key, is_set in {"device.compile": device.compile, "device.static_shapes": static_shapes}.items():
         if is_set and key not in chosen.settings:
             raise InputError(f"{key} has no effect on {chosen.label}. Remove it, or use device=cpu.")
@@ -72,8 +74,10 @@ def check_base(model: ModelFiles, device: DeviceType, method: MethodSettings, en
             )
     elif settings := quantization_of(model.config):
         _check_quantized(model, settings, device, method)
-        if engine.shards_weights:
-            raise InputError(f"engine={engine.name} cannot shard a 4-bit model. Use engine=ddp or zero2.")
+        if engine.shards_weights and engine.uses_deepspeed:
+            raise InputError(f"engine={engine.name} cannot shard a 4-bit model. Use engine=fsdp, ddp or zero2.")
+        if engine.shards_weights and method.build().has_magnitudes:
+            raise InputError(f"engine={engine.name} cannot run DoRA on a 4-bit model. Use method=lora, or engine=ddp.")
     if check := FRAMEWORKS[device.framework].model_check:
         resolve_name(check)(model.name, model.config)
 
@@ -137,11 +141,12 @@ def _check_engine(
             )
         return
     traits, offloading = method.build(), [name for name, each in ENGINES.items() if engine.offload in each.offloads]
+    is_zero_3 = engine.uses_deepspeed and engine.shards_weights
     obstacles = [
         (chosen and not FRAMEWORKS[chosen.framework].has_engines, chosen and chosen.label, "single"),
-        (traits.quantizes_base and engine.shards_weights, f"method={method.name}", "ddp or zero2"),
+        (traits.quantizes_base and is_zero_3, f"method={method.name}", "fsdp, ddp or zero2"),
         (not traits.works_with_deepspeed and engine.uses_deepspeed, f"method={method.name}", "ddp or fsdp"),
-        (train.optimizer != "adamw" and engine.needs_lockstep, f"train.optimizer={train.optimizer}", "ddp"),
+        (train.optimizer != "adamw" and engine.uses_deepspeed, f"train.optimizer={train.optimizer}", "ddp or fsdp"),
         (not device.master_weights and engine.needs_lockstep, "device.master_weights=false", "ddp"),
         (offloading and engine.name not in offloading, f"engine.offload={engine.offload}", " or ".join(offloading)),
     ]
@@ -152,6 +157,8 @@ def _check_engine(
         raise InputError(
             f"engine.offload has no effect on {chosen.label}, where everything is in main memory. Remove it."
         )
+    if engine.offload != "none" and train.optimizer != "adamw":
+        raise InputError(f"engine.offload does not work with train.optimizer={train.optimizer}. Remove either.")
     if engine.nodes == 1 and (engine.node_rank or engine.rendezvous):
         raise InputError("engine.node_rank and engine.rendezvous have no effect on one node. Add engine.nodes.")
     if (engine.node_rank or 0) >= engine.nodes:

@@ -1,6 +1,6 @@
 """How much fits: the token budget and gradient checkpointing that a run starts with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ftpipe.backends.job import Setup
@@ -38,15 +38,18 @@ class Shape:
             inner = routes * expert + (shared or expert * size("n_shared_experts", "num_shared_experts"))
         return cls(size("num_hidden_layers", "n_layer", "n_layers"), hidden, inner, size("vocab_size"), routes)
 
-    def bytes_per_token(self, precision: str, fast_paths: tuple[str, ...], checkpointing: bool) -> float:
-        width = 4 if precision == "fp32" else 2
-        block = (
-            ((8 + self.routes) * self.hidden + (5 if self.routes else 3) * self.inner)
-            * width
-            * (1 if FUSED_LAYERS in fast_paths else 2.5)
-        )
-        stored = self.hidden * 4 if checkpointing else block
-        return stored * self.layers + 3 * block + (0 if CHUNKED_LOSS in fast_paths else 16 * self.vocabulary)
+    def activation_bytes(self, tokens: int, precision: str, execution: ExecutionOptions) -> float:
+        """Return what a micro-batch of so many tokens holds at its peak."""
+        width, is_fused = 4 if precision == "fp32" else 2, FUSED_LAYERS in execution.fast_paths
+        block: float = ((8 + self.routes) * self.hidden + (5 if self.routes else 3) * self.inner) * width
+        block *= 1 if is_fused else 2.5
+        recomputed = execution.checkpointed_blocks(self.layers)
+        inputs = 0 if execution.offloads_activations else self.hidden * 4
+        stored = recomputed * inputs + (self.layers - recomputed + 1) * block
+        logits = 0 if CHUNKED_LOSS in execution.fast_paths else 16 * self.vocabulary
+        # The backward's own tensors are mostly the MLP's, which a row beyond the budget passes in tiles.
+        at_once = min(tokens, execution.tile_tokens) if is_fused and not self.routes else tokens
+        return tokens * (stored + logits) + at_once * 2 * block
 
 
 def fitting_execution(
@@ -54,19 +57,21 @@ def fitting_execution(
 ) -> ExecutionOptions:
     """Choose the options that fit `free_bytes`, the memory that the weights, gradients and optimizer leave."""
     settings, device = setup.settings, setup.device.type
+    plain = ExecutionOptions(1, False, fast_paths, setup.has_static_shapes, setup.engine.needs_lockstep)
+    for recomputation in _recomputations(setup, shape.layers, can_checkpoint):
+        execution = plain.recomputing(*recomputation)
+        each = shape.activation_bytes(1, setup.device.precision, execution)
+        tokens = int((free_bytes - device.logits_bytes) * _USABLE_SHARE / max(each, 1))
+        if tokens >= setup.longest:
+            break
+    return replace(execution, max_tokens=settings.max_tokens or min(device.enough_tokens, max(tokens, 64)))
 
-    def tokens_that_fit(checkpointing: bool) -> int:
-        each = shape.bytes_per_token(setup.device.precision, fast_paths, checkpointing)
-        return int((free_bytes - device.logits_bytes) * _USABLE_SHARE / max(each, 1))
 
-    checkpointing = settings.gradient_checkpointing
-    if checkpointing == "auto":
-        checkpointing = can_checkpoint and tokens_that_fit(False) < setup.longest
-    budget = min(device.enough_tokens, max(tokens_that_fit(bool(checkpointing)), 64))
-    return ExecutionOptions(
-        settings.max_tokens or budget,
-        bool(checkpointing),
-        fast_paths,
-        setup.has_static_shapes,
-        setup.engine.needs_lockstep,
-    )
+def _recomputations(setup: Setup, layers: int, can_checkpoint: bool) -> list[tuple[float, bool]]:
+    """List the ways of saving activations' memory that the settings allow, the fastest first."""
+    checkpointing, offloading = setup.settings.gradient_checkpointing, setup.settings.offload_activations
+    if checkpointing is False or not can_checkpoint:
+        return [(0.0, False)]
+    shares = [blocks / layers for blocks in range(layers)] if checkpointing == "auto" else []
+    on_device = [] if offloading is True else [(share, False) for share in (*shares, 1.0)]
+    return on_device + [(1.0, True)] * (offloading is True or setup.may_offload_activations)

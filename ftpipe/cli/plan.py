@@ -10,6 +10,7 @@ from ftpipe.commands.plan import plan_chain
 from ftpipe.commands.run import announced
 from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.sweep import first_trial
+from ftpipe.inference.banner import checkpointing_in_words
 from ftpipe.models.quiet import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import explain_write_failures
 from ftpipe.pipeline.reporting import count, duration, size
@@ -56,7 +57,7 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
     yield f"steps     {about}{plan['steps']:,}"
     about = "up to " if plan["samples_completions"] else about
     yield f"tokens    {about}{plan['tokens']:,}, at most {plan['longest']:,} in a sequence{sampled}"
-    checkpointing = "on" if plan["gradient_checkpointing"] else "off"
+    checkpointing = checkpointing_in_words(plan["checkpointed_share"], plan["offloads_activations"])
     yield f"batching  micro-batches of up to {plan['max_tokens']:,} tokens, gradient checkpointing {checkpointing}"
 
     memory, disk, time = plan["memory"], plan["disk"], plan["time"]

@@ -160,6 +160,8 @@ def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_it
         "sampled_rows": sampled,
         "max_tokens": execution.max_tokens,
         "gradient_checkpointing": execution.gradient_checkpointing,
+        "checkpointed_share": execution.recomputation[0],
+        "offloads_activations": execution.offloads_activations,
         "memory": {
             "peak": estimate.memory.peak,
             "parts": estimate.memory.parts,

@@ -31,7 +31,7 @@ from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
 from ftpipe.stages.export import export
 from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_template
-from ftpipe.training.checkpoints import STATE, TrainingState, damage_to, read_state, recorded_digests
+from ftpipe.training.checkpoints import STATE, TrainingState, damage_to, join_weights, read_state, recorded_digests
 from ftpipe.training.token_info import TokenInfo
 
 
@@ -101,6 +101,8 @@ def reopen(run: SavedRun, config: Config, reporter: Reporter, checkpoint: Path |
         raise InputError(
             f"The checkpoint {checkpoint} is damaged ({damage}). Run the run's command again to repair it."
         )
+    # An interrupted run's weights may still be in the ranks' parts.
+    join_weights(checkpoint, context.store.digests)
     tokens = TokenInfo.from_json(run.record["tokens"], run.tokenizer_folder, run.record["data"])
     folder = RunFolder(run.path, context.store.digests, reporter, run.record)
     return Reopened(str(run.path), with_parent_merged(context), tokens, checkpoint, run.row_format, run, folder)

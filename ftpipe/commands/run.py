@@ -10,7 +10,7 @@ from ftpipe.commands.chain import chain_of, check_chain, placed_beside
 from ftpipe.commands.reopen import guarded, with_parent_merged, with_teacher_merged
 from ftpipe.config.compose import Composed, compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.distributed.external import dismiss, follow, is_follower
+from ftpipe.distributed.external import dismiss, follow, is_follower, join
 from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.reports.console import Display
 from ftpipe.reports.summary import summary
@@ -27,6 +27,7 @@ def run_once(overrides: Sequence[str], app: HydraApp | None = None, on_step: OnS
 
 def on_first_rank(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """Call `run` on the first of the processes that torchrun or srun started. The others serve it meanwhile."""
+    join()
     if is_follower():
         return {"status": "failed" if follow() else "done", "path": None}
     status = 1

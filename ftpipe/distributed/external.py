@@ -6,6 +6,8 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from ftpipe.distributed.rpc import ExitStatus, Relay, Reply
+from ftpipe.hardware.selection import set_environment
+from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.hardware.table import DEVICES
 from ftpipe.models.quiet import quiet_libraries
 
@@ -24,6 +26,13 @@ def external_ranks() -> int:
 
 def is_follower() -> bool:
     return external_ranks() > 1 and os.environ["RANK"] != "0"
+
+
+def join() -> None:
+    """Meet the other ranks now. They would give up on one that first downloads and tokenizes for long."""
+    if external_ranks() > 1:
+        with quiet_libraries(verbose=False):
+            _worker()
 
 
 def follow() -> int:
@@ -50,6 +59,8 @@ class ExternalWorkers:
 
 @cache
 def _worker() -> "Worker":
+    # Only the first rank reads the config, so these are what every run would set.
+    set_environment(DeviceSettings())
     for each in DEVICES.values():
         if each.is_expected():
             each.set_environment(None)

@@ -13,12 +13,15 @@ from ftpipe.distributed.rpc import ExitStatus
 _BEAT_SECONDS = 0.25
 # A host that vanishes closes no connection.
 _LONGEST_SILENCE = timedelta(minutes=10)
+_LEFT_WAITING = ExitStatus(1, "The first rank has ended, and another still waits for it to run something.")
 
 
 class Heartbeat:
     def __init__(self, on_failure: Callable[[ExitStatus | None], None]) -> None:
         """Start beating. `on_failure` gets the error of the rank that failed, or None if one is simply gone."""
         self.wants_to_stop = self.any_wants_to_stop = False
+        # How many of the first rank's calls this one has made, or is waiting for.
+        self.calls = 0
         self.failure: ExitStatus | None = None
         self._own_failure: ExitStatus | None = None
         self._is_done = False
@@ -38,9 +41,12 @@ class Heartbeat:
     def _beat(self) -> None:
         try:
             while True:
-                flags = torch.tensor([self._own_failure is not None, self.wants_to_stop, not self._is_done]).int()
+                last_call = self.calls if self._is_done and distributed.get_rank() == 0 else 0
+                flags = torch.tensor([self._own_failure is not None, self.wants_to_stop, not self._is_done, last_call])
                 distributed.all_reduce(flags, group=self._group)
-                failed, self.any_wants_to_stop, busy = flags.bool().tolist()
+                failed, self.any_wants_to_stop, busy, _ = flags.bool().tolist()
+                if 0 < flags[-1] < self.calls:
+                    self._own_failure = _LEFT_WAITING
                 if failed:
                     failures: list[ExitStatus | None] = [None] * distributed.get_world_size()
                     distributed.all_gather_object(failures, self._own_failure, self._group)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.backends.job import Job
-from ftpipe.distributed.rpc import TEACHER, Callback, WorkerGroup
+from ftpipe.distributed.rpc import TEACHER, Callback, Dealt, WorkerGroup
 from ftpipe.training.backend import OutOfMemory
+from ftpipe.training.batching.plan import StepPlan
 from ftpipe.training.signals import StopRequested
 
 
@@ -43,4 +44,6 @@ class RemoteBackend:
 def _as_sent(argument: Any) -> Any:
     if isinstance(argument, Path):
         return argument.absolute()
+    if isinstance(argument, StepPlan) and argument.rank_plans:
+        return Dealt(argument.messages)
     return Callback() if callable(argument) else argument

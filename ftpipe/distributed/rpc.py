@@ -47,6 +47,13 @@ class Callback:
     """Takes the place of a function among a call's arguments. The first worker sends its calls back to the driver."""
 
 
+@dataclass(frozen=True)
+class Dealt:
+    """Takes the place of an argument of which each rank gets only its own part, as a pickle."""
+
+    parts: list[bytes]
+
+
 class WorkerGroup(Protocol):
     def call(self, method: str, *arguments: Any, callback: Relay | None = None) -> Reply:
         """Run a method of the backend, or `meet`, `open` or `close`, on every worker. Return the first one's reply."""

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -14,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.torch.engines.process_group import ProcessGroup
+from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.distributed.heartbeat import Heartbeat
-from ftpipe.distributed.rpc import NODE, OUTCOME, SHARED_SIGNALS, TEACHER, Callback, ExitStatus, Relay, Reply
+from ftpipe.distributed.rpc import NODE, OUTCOME, SHARED_SIGNALS, TEACHER, Callback, Dealt, ExitStatus, Relay, Reply
 from ftpipe.hardware.memory import release_memory
 from ftpipe.models.files import fetch_same_model, quick_digest
 from ftpipe.pipeline.errors import FtpipeError, InputError, explain_write_failures, first_line
@@ -47,7 +48,8 @@ class Worker:
                 signal.signal(number, self._on_signal)
 
     def lead(self, method: str, arguments: tuple[Any, ...], callback: Relay | None) -> Reply:
-        return self._guarded(lambda: self._execute(*self.ranks.broadcast((method, arguments)), callback))
+        self._heartbeat.calls += 1
+        return self._guarded(lambda: self._execute(*self._share(method, arguments), callback))
 
     def dismiss(self, outcome: ExitStatus) -> None:
         if self.is_ready:
@@ -58,6 +60,16 @@ class Worker:
         while not isinstance(value := self.lead("", (), None).value, ExitStatus):
             pass
         return value
+
+    def _share(self, method: str, arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+        """Return the first rank's call, as this rank is to make it."""
+        hands = [each.parts for each in arguments if isinstance(each, Dealt)]
+        method, common = self.ranks.broadcast((method, [Dealt([]) if isinstance(x, Dealt) else x for x in arguments]))
+        own = (
+            pickle.loads(self.ranks.scatter(hands.pop(0) if hands else None)) if isinstance(each, Dealt) else each
+            for each in common
+        )
+        return method, tuple(own)
 
     def _execute(self, method: str, arguments: tuple[Any, ...], callback: Relay | None) -> Reply:
         if method == "dismiss":

@@ -41,19 +41,20 @@ def estimate_memory(
     device, shape = setup.device.type, Shape.of(stats.config)
     parts = {**_lasting_parts(setup, stats, ranks), "runtime": device.runtime_bytes}
     narrow = 4 if setup.device.precision == "fp32" else 2
+    # Each matrix product keeps its rounded copy of a master weight for the backward, unless it is recomputed.
+    copies = setup.method.build().count_parameters(stats)[0] * narrow * (narrow < 4 and setup.settings.master_weights)
+    copies *= setup.settings.gradient_checkpointing is not True
+    parts["weights"] += copies
     of_teacher = teacher.parameters * narrow / (ranks if setup.engine.shards_weights else 1) if teacher else 0
     if setup.objective.sampling:
         parts["teacher"] = of_teacher
     paths = (CHUNKED_LOSS,) if setup.has_static_shapes else FRAMEWORKS[device.framework].fast_paths
     left = int((free_bytes or _AMPLE_BYTES) - sum(parts.values()))
     execution = fitting_execution(setup, shape, left, paths if setup.settings.fast_paths else (), stats.can_checkpoint)
-    if execution.gradient_checkpointing and setup.settings.gradient_checkpointing == "auto":
-        checkpointing = replace(setup, settings=replace(setup.settings, gradient_checkpointing=True))
-        return estimate_memory(checkpointing, stats, steps, ranks, free_bytes, teacher)
+    parts["weights"] -= copies * execution.recomputation[0]
     execution = replace(execution, ranks=ranks)
     tokens = max([setup.longest, *(plan_step(step, setup.objective, execution).peak_tokens for step in steps)])
-    each = shape.bytes_per_token(setup.device.precision, execution.fast_paths, execution.gradient_checkpointing)
-    parts["activations"] = tokens * each + device.logits_bytes
+    parts["activations"] = shape.activation_bytes(tokens, setup.device.precision, execution) + device.logits_bytes
     if setup.method.has_adapter:
         # The plain path, which the self-check runs, holds one layer's experts, their merged copy and its gradient.
         layer = stats.stacked_parameters / max(len({name.rpartition(".")[0] for name in stats.experts.stacks}), 1)
@@ -92,8 +93,6 @@ def _lasting_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, flo
     base = narrow if method.has_adapter else master
     weights = packed * _QUANTIZED_WIDTH + (frozen - packed) * base + trained * master
     gradients, optimizer = trained * master, trained * (2 if setup.train.optimizer.endswith("8bit") else 2 * master)
-    # Each matrix product keeps its rounded copy of a master weight for the backward.
-    copies = trained * narrow if narrow < master and setup.settings.gradient_checkpointing is not True else 0
     if engine.shards_weights:
         # The block at work, the next one, and the embeddings.
         gathered = weights / max(Shape.of(stats.config).layers, 1) * 2 + (stats.parameters - stats.quantizable) * base
@@ -101,4 +100,4 @@ def _lasting_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, flo
     sharing = ranks if engine.needs_lockstep else 1
     state = {"gradients": gradients / sharing, "optimizer": optimizer / sharing} if engine.offload == "none" else {}
     reference = trained * master / (ranks if engine.shards_weights else 1) * setup.objective.keeps_starting_weights
-    return {"weights": weights + copies, "gradients": 0, "optimizer": 0, **state, "reference": reference}
+    return {"weights": weights, "gradients": 0, "optimizer": 0, **state, "reference": reference}

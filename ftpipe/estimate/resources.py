@@ -94,8 +94,8 @@ class ResourceEstimate:
 
     def flops_per_token(self, execution: ExecutionOptions) -> float:
         """Return the FLOPs for each of the tokens that metrics.jsonl counts."""
-        plans, checkpointing = self.typical_plans(execution), execution.gradient_checkpointing
-        total = sum(step_flops(plan, self.stats, self.setup.method, checkpointing) for plan in plans)
+        plans, recomputed = self.typical_plans(execution), execution.recomputation[0]
+        total = sum(step_flops(plan, self.stats, self.setup.method, recomputed) for plan in plans)
         return total / sum(plan.tokens for plan in plans)
 
     def note_speed(self, state: TrainingState, hardware: str) -> None:
@@ -133,7 +133,7 @@ class ResourceEstimate:
         trained, frozen = self.parameter_counts
         master = 4 if setup.settings.master_weights else 2
         checkpoint = trained * (master + (2 if train.optimizer.endswith("8bit") else 2 * master))
-        if setup.method.build().checkpoints_frozen_weights:
+        if (method := setup.method.build()).checkpoints_frozen_weights:
             checkpoint += frozen * master
         # The oldest goes only once a new one is whole.
         kept = min(train.keep_checkpoints + 1, steps) + train.keep_final_checkpoint
@@ -147,6 +147,7 @@ class ResourceEstimate:
             "download": 0 if is_here else self.stats.file_bytes,
             "checkpoints": checkpoint * (kept + (1 + train.keep_final_checkpoint if train.result == "best" else 0)),
             "exports": 2 * sum(exports),
+            **({method.cached_kind: method.cached_bytes(self.stats)} if method.cached_kind else {}),
         }
 
     def disk_shortage(self, steps: int, output: Path) -> str | None:

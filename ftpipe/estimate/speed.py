@@ -14,14 +14,17 @@ from ftpipe.training.batching.plan import StepPlan
 _TIMING_SECONDS = 0.3
 
 
-def step_flops(plan: StepPlan, stats: ModelStats, method: MethodSettings, checkpointing: bool) -> float:
-    """Count a step's floating-point operations: blocks, the head on labelled tokens, and attention."""
+def step_flops(plan: StepPlan, stats: ModelStats, method: MethodSettings, recomputed: float) -> float:
+    """Count a step's floating-point operations: blocks, the head on labelled tokens, and attention.
+
+    `recomputed` is the share of the blocks that have gradient checkpointing.
+    """
     shape = Shape.of(stats.config)
     # Forward, backward for the inputs, and backward for weights that train.
     sweeps = 2 if method.has_adapter else 3
     block = shape.hidden * (3 * shape.hidden + 3 * shape.inner)
     attention = shape.hidden * plan.longest
-    per_token = 2 * shape.layers * ((sweeps + checkpointing) * block + 3 * attention / 2)
+    per_token = 2 * shape.layers * ((sweeps + recomputed) * block + 3 * attention / 2)
     return plan.computed_tokens * per_token + plan.labelled_tokens * 2 * sweeps * shape.hidden * shape.vocabulary
 
 

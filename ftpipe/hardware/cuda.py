@@ -25,7 +25,10 @@ _AMD_WITHOUT_BF16 = ("gfx900", "gfx906", "gfx10")
 class Cuda(Accelerator):
     label, noun, visible_variable = "a CUDA GPU", "CUDA GPU", "CUDA_VISIBLE_DEVICES"
     torch_device = "ftpipe.backends.torch.devices.cuda:CudaDevice"
-    settings = ("device.static_shapes", "device.compile", "device.cards", "device.tf32", "engine.offload")
+    settings = (
+        *("device.static_shapes", "device.compile", "device.cards", "device.tf32"),
+        *("device.offload_activations", "engine.offload"),
+    )
     optimizers = ("adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit")
     pins_memory = True
     logits_at_once, runtime_bytes = 1 << 27, 800e6

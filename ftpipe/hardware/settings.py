@@ -26,7 +26,15 @@ class DeviceSettings:
         None, "Tokens in one micro-batch. Unset: what fits the free memory.", RUNTIME, at_least=1
     )
     gradient_checkpointing: bool | Literal["auto"] = setting(
-        "auto", "Recompute activations to save memory. `auto` does so when the longest row needs it.", RUNTIME
+        "auto",
+        "Recompute activations to save memory. `auto` does so in as many blocks as the longest row needs.",
+        RUNTIME,
+    )
+    offload_activations: bool | Literal["auto"] = setting(
+        "auto",
+        "Checkpoint every block, and keep their inputs in main memory. `auto` does so when the longest row needs it.",
+        RUNTIME,
+        needs={"device.gradient_checkpointing": ("auto", True), **devices_taking("device.offload_activations")},
     )
     fast_paths: bool = setting(True, "Packing, prefix sharing, chunked loss and fused layers.", RUNTIME)
     static_shapes: bool = setting(

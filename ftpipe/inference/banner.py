@@ -23,7 +23,7 @@ def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions
         "adapters": _adapters(info, has_dropout=bool(config.method.dropout)),
         "batching": f"micro-batches of up to {execution.max_tokens:,} tokens"
         + (" in static shapes" if execution.static_shapes else "")
-        + f", gradient checkpointing {'on' if execution.gradient_checkpointing else 'off'}",
+        + f", gradient checkpointing {checkpointing_in_words(*execution.recomputation)}",
         "fast": f"{', '.join(execution.fast_paths)} (checked against the plain model)"
         if execution.fast_paths
         else "none: the plain path",
@@ -57,6 +57,12 @@ def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions
             reporter.info(f"  This model trains without {paths}: {reason}.")
         else:
             reporter.warn(f"This model takes the plain path in place of {paths}: {reason}.")
+
+
+def checkpointing_in_words(share: float, offloads: bool) -> str:
+    if offloads:
+        return "on, with activations in main memory"
+    return "off" if not share else "on" if share == 1 else f"in {share:.0%} of the blocks"
 
 
 def _four_bit_share(info: dict[str, Any]) -> str:

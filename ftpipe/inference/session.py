@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from ftpipe.backends.frameworks import FRAMEWORKS
-from ftpipe.backends.job import Job
+from ftpipe.backends.job import Job, may_offload_activations
 from ftpipe.backends.self_check import SELF_CHECK_VERSION, is_lasting
 from ftpipe.data.chat.replies import ReplyFormat
 from ftpipe.data.tokenizer import load_tokenizer
@@ -121,7 +121,7 @@ class Session:
         job = self._job()
         with self.context.reporter.progress("loading the teacher" if self._is_teacher else "loading the model"):
             with self.context.model.watch.reading():
-                backend = open_backend(job, self._workers)
+                backend = self._open(job)
             wanted = backend.execution.fast_paths
             # Training's fast paths would only delay the first answer with their check. Generating has its own.
             unchecked = dict.fromkeys(wanted, "") if self._only_generates else {}
@@ -134,9 +134,10 @@ class Session:
 
     @cached_property
     def oom_retry(self) -> OomRetry:
-        automatic = self.context.config.device.gradient_checkpointing == "auto"
-        may_checkpoint = automatic and self.backend.can_checkpoint_gradients
-        return OomRetry(self.backend, self.context.reporter, may_checkpoint=may_checkpoint)
+        settings = self.context.config.device
+        may_checkpoint = settings.gradient_checkpointing == "auto" and self.backend.can_checkpoint_gradients
+        may_offload = may_offload_activations(settings, self.context.device)
+        return OomRetry(self.backend, self.context.reporter, may_checkpoint=may_checkpoint, may_offload=may_offload)
 
     @cached_property
     def reply_format(self) -> ReplyFormat:
@@ -182,19 +183,38 @@ class Session:
         del backend
         self.close()
 
+    def _open(self, job: Job) -> Backend:
+        """Open the backend. What its method derives from the base is a cache entry, which the first opening builds."""
+        if not (kind := job.method.build().cached_kind):
+            return open_backend(job, self._workers)
+        opened: list[Backend] = []
+
+        def open_with(folder: Path) -> dict[str, Any]:
+            opened.append(open_backend(replace(job, method_cache=folder.absolute()), self._workers))
+            return {}
+
+        spec = {"method.targets": sorted(job.method.targets or []), "held in fp32": job.settings.master_weights}
+        task = Task(kind, VERSION, spec, {"the model": self.context.model.weights_digest})
+        entry = self.context.store.get_or_build(
+            task, lambda work: open_with(work.folder), resumable=True, says_why=False
+        )
+        if not opened:
+            open_with(entry.folder)
+        return opened[0]
+
     def _digest(self, checkpoint: Path | None) -> str | None:
         return self.context.store.digests.of(checkpoint / WEIGHTS) if checkpoint else None
 
     def _resume_execution(self, earlier: ExecutionOptions) -> None:
         """Keep what was chosen automatically, so that the resumed run rounds as the unbroken one would."""
         settings, execution = self.context.config.device, self.backend.execution
-        if execution == replace(
-            earlier, max_tokens=execution.max_tokens, gradient_checkpointing=execution.gradient_checkpointing
-        ):
+        if execution == replace(earlier, max_tokens=execution.max_tokens).recomputing(*execution.recomputation):
             if settings.max_tokens is None:
                 execution = replace(execution, max_tokens=earlier.max_tokens)
-            if settings.gradient_checkpointing == "auto":
-                execution = replace(execution, gradient_checkpointing=earlier.gradient_checkpointing)
+            if settings.gradient_checkpointing == "auto" and settings.offload_activations is not True:
+                share, offloads = earlier.recomputation
+                may_offload = may_offload_activations(settings, self.context.device)
+                execution = execution.recomputing(share, offloads and may_offload)
         self.backend.execution = execution
 
     def _job(self) -> Job:

@@ -21,11 +21,16 @@ class Method(ABC):
     # Its adapter has DoRA's magnitude vectors.
     has_magnitudes: ClassVar[bool] = False
     checkpoints_frozen_weights: ClassVar[bool] = False
+    # What it derives from the base's targeted weights and keeps in the cache, if anything.
+    cached_kind: ClassVar[str] = ""
     works_with_deepspeed: ClassVar[bool] = True
 
     @abstractmethod
     def count_parameters(self, model: ModelStats) -> tuple[int, int]:
         """Return how many parameters train, and how many stay frozen."""
+
+    def cached_bytes(self, model: ModelStats) -> int:
+        return 0
 
     def differs_from_legacy(self, model: ModelStats) -> bool:
         """Return whether this trains a mixture of experts otherwise than `method.legacy_experts=true` would."""

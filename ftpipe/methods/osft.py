@@ -19,11 +19,16 @@ class Osft(Method):
     implementations: ClassVar = {"torch": "ftpipe.backends.torch.methods.osft:Subspaces"}
     # A fresh SVD may choose another basis.
     checkpoints_frozen_weights = True
+    cached_kind = "decomposition"
     works_with_deepspeed = False
 
     def split(self, linear: Sequence[str], experts: Experts) -> list[str]:
         """Return the layers to split. Stacked experts, and routers that do more than multiply, train in full."""
         return select(linear, self.targets, Experts(custom_routers=experts.custom_routers)).layers
+
+    def cached_bytes(self, model: ModelStats) -> int:
+        shapes = [model.linear[name] for name in self.split(list(model.linear), model.experts)]
+        return 4 * sum(min(a, b) * (a + b + 1) for a, b in shapes)
 
     def count_parameters(self, model: ModelStats) -> tuple[int, int]:
         shapes = [model.linear[name] for name in self.split(list(model.linear), model.experts)]

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,7 +31,7 @@ class Digests:
         stat = path.stat()
         if stat.st_size < _REMEMBER_FROM_BYTES:
             return _sha256(path)
-        memo = self._folder / f"{stat.st_dev}-{stat.st_ino}.json"
+        memo = self._memo(stat)
         remembered = read_json(memo) or {}
         if remembered.get("stamp") == _stamp(stat) and "sha256" in remembered:
             return str(remembered["sha256"])
@@ -40,6 +40,12 @@ class Digests:
         if _stamp(path.stat()) == _stamp(stat):
             write_json(memo, {"stamp": _stamp(stat), "sha256": digest})
         return digest
+
+    def remember(self, path: Path, digest: str) -> None:
+        """Take the digest from whoever has just written the file, so that it is never read for that."""
+        if (stat := path.stat()).st_size >= _REMEMBER_FROM_BYTES:
+            _wait_for_next_tick(stat)
+            write_json(self._memo(stat), {"stamp": _stamp(stat), "sha256": digest})
 
     def of_each(self, paths: Sequence[Path]) -> list[str]:
         # Links to one file share a memo, which two threads must not write at once.
@@ -57,6 +63,21 @@ class Digests:
             if self.of(folder / name) != digest:
                 return f"{name} has changed"
         return None
+
+    def _memo(self, stat: os.stat_result) -> Path:
+        return self._folder / f"{stat.st_dev}-{stat.st_ino}.json"
+
+
+def write_hashed(path: Path, content: Iterable[Any]) -> str:
+    """Write these buffers through to the disk, and return the file's digest."""
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        for buffer in content:
+            digest.update(buffer)
+            file.write(buffer)
+        file.flush()
+        os.fsync(file.fileno())
+    return digest.hexdigest()
 
 
 class Watch:

@@ -183,7 +183,7 @@ def _train(
             Loop(
                 config.train, config.seed, *parts, tokenized.epoch_rows, *steering, partial(SessionPolicy, session)
             ).run(last_step)
-        return checkpoints.path(state.step)
+        return checkpoints.whole(state.step)
 
     session.train(newest, run)
     if pause and last_step < batches.steps and state.step >= last_step:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.training.batching.plan import ExecutionOptions, OnProgress, StepPlan
+from ftpipe.training.checkpoints import Saver
 from ftpipe.training.objective import SequenceLogProbs
 from ftpipe.training.policy import Predictions
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
@@ -34,7 +35,7 @@ class EvalResult(NamedTuple):
     log_probs: SequenceLogProbs
 
 
-class Backend(Protocol):
+class Backend(Saver, Protocol):
     execution: ExecutionOptions
     can_checkpoint_gradients: bool
     # The tokens whose embedding rows an adapter trains.
@@ -78,9 +79,6 @@ class Backend(Protocol):
 
     def peak_memory(self) -> int:
         """Return the most bytes that the device has held so far."""
-
-    def save(self, folder: Path) -> None:
-        """Write a checkpoint's tensors."""
 
     def restore(self, folder: Path) -> None: ...
 

@@ -1,21 +1,23 @@
 """Checkpoints in a form that belongs to no backend: safetensors by parameter name, and JSON."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-from ftpipe.pipeline.digests import Digests, digest_of
+from ftpipe.pipeline.digests import Digests, digest_of, write_hashed
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.files import clone, files_under, read_json, remove, replacing, write_json
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.training.batching.plan import ExecutionOptions
 from ftpipe.training.loss_scale import LossScale
+from ftpipe.training.saved_tensors import SavedTensors, parts_of
 
-# Format 2 may hold the history's older steps in files of their own. A checkpoint without any is format 1.
-FORMATS = (1, 2)
+# Format 2 holds the history's older steps in files of their own, and format 3 the tensors in a part for each rank.
+# A checkpoint has the lowest that describes it.
+FORMATS = (1, 2, 3)
 _STEPS_IN_A_FILE = 1000
 WEIGHTS, OPTIMIZER, STATE, HISTORY = "weights.safetensors", "optimizer.safetensors", "state.json", "metrics.jsonl"
 
@@ -67,10 +69,7 @@ def damage_to(folder: Path, digests: Digests) -> str | None:
 
 def check_tensors(folder: Path, shapes: Mapping[str, Sequence[int]]) -> None:
     """Refuse a checkpoint whose weights have other names or shapes than those that the model trains."""
-    from safetensors import safe_open
-
-    with safe_open(folder / WEIGHTS, "np") as file:
-        saved = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    saved = {name: shape for name, (_, shape) in SavedTensors(folder / WEIGHTS).kinds.items()}
     own = {name: list(shape) for name, shape in shapes.items()}
     for name in sorted(saved.keys() | own.keys()):
         if saved.get(name) != own.get(name):
@@ -81,37 +80,101 @@ def check_tensors(folder: Path, shapes: Mapping[str, Sequence[int]]) -> None:
             )
 
 
+def join_weights(folder: Path, digests: Digests) -> Path:
+    """Put the weights' parts into the one file that exports read. The optimizer's stay as they are."""
+    saved, parts = json.loads((folder / STATE).read_bytes()), parts_of(folder / WEIGHTS)
+    if WEIGHTS not in saved["files"]:
+        with replacing(folder / WEIGHTS) as scratch:
+            digest = write_hashed(scratch, SavedTensors(folder / WEIGHTS).as_one_file())
+        digests.remember(folder / WEIGHTS, digest)
+        others = {name: each for name, each in saved.pop("files").items() if folder / name not in parts}
+        _write_state(
+            folder, {name: each for name, each in saved.items() if name != "digest"}, others | {WEIGHTS: digest}
+        )
+    for part in parts:
+        remove(part)
+    return folder
+
+
+def _write_state(folder: Path, content: dict[str, Any], files: dict[str, str]) -> None:
+    version = 3 if OPTIMIZER not in files else 2 if any(name.startswith("metrics-") for name in files) else 1
+    content = {**content, "format": version, "files": files}
+    write_json(folder / STATE, {**content, "digest": digest_of(content)})
+
+
+class Saver(Protocol):
+    def save(self, folder: Path, in_background: bool = False) -> None:
+        """Write a checkpoint's tensors. `in_background`, it may return as soon as it has a copy of them."""
+
+    def saved(self, folder: Path, wait: bool) -> dict[str, str] | None:
+        """Return None while that goes on, and then the digests of those files that were hashed as they were written."""
+
+
+class _Pending(NamedTuple):
+    scratch: Path
+    content: dict[str, Any]
+    saver: Saver
+    spare: int | None
+    # Moves the scratch folder into place, or removes it after an error.
+    writing: ExitStack
+
+
 class Checkpoints:
     def __init__(self, folder: Path, keep: int, digests: Digests, reporter: Reporter) -> None:
         self._folder, self._keep, self._digests, self._reporter = folder, keep, digests, reporter
         # The last save's checkpoint, and the digests of its files of older steps.
         self._last: Path | None = None
         self._older: dict[str, str] = {}
+        self._pending: _Pending | None = None
 
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step:08}"
 
-    def save(self, state: TrainingState, write_tensors: Callable[[Path], None], spare: int | None = None) -> None:
-        """Save a checkpoint, and prune older ones except for the step to `spare`."""
-        with replacing(self.path(state.step)) as scratch:
+    @property
+    def is_saving(self) -> bool:
+        return self._pending is not None
+
+    def save(
+        self, state: TrainingState, saver: Saver, spare: int | None = None, *, in_background: bool = False
+    ) -> None:
+        """Save a checkpoint, and prune older ones except for the step to `spare`.
+
+        One that is written `in_background` counts only once `finish` has found it whole.
+        """
+        self.finish(wait=True)
+        with ExitStack() as writing:
+            scratch = writing.enter_context(replacing(self.path(state.step)))
             scratch.mkdir()
-            write_tensors(scratch)
             self._write_history(scratch, state.history)
-            paths = [path for path in files_under(scratch) if path.name not in self._older]
+            saver.save(scratch, in_background)
             content = {
-                "format": 2 if self._older else 1,
                 "step": state.step,
                 "rows_read": state.rows_read,
                 "execution": asdict(state.execution),
                 "evaluation_key": state.evaluation_key,
                 "loss_scale": state.loss_scale and asdict(state.loss_scale),
-                "files": dict(zip((path.name for path in paths), self._digests.of_each(paths), strict=True))
-                | self._older,
             }
-            write_json(scratch / STATE, {**content, "digest": digest_of(content)})
-        self._last = self.path(state.step)
+            self._pending = _Pending(scratch, content, saver, spare, writing.pop_all())
+        self.finish(wait=not in_background)
+
+    def finish(self, *, wait: bool) -> None:
+        """Put the checkpoint that is being saved in its place, if all its files are written."""
+        if (pending := self._pending) is None:
+            return
+        self._pending = None
+        with pending.writing:
+            if (written := pending.saver.saved(pending.scratch, wait)) is None:
+                self._pending = pending._replace(writing=pending.writing.pop_all())
+                return
+            for name, digest in written.items():
+                self._digests.remember(pending.scratch / name, digest)
+            known = written | self._older
+            paths = [path for path in files_under(pending.scratch) if path.name not in known]
+            files = dict(zip((path.name for path in paths), self._digests.of_each(paths), strict=True))
+            _write_state(pending.scratch, pending.content, files | known)
+        self._last = self.path(pending.content["step"])
         for old in self._all()[: -self._keep]:
-            if spare is None or old != self.path(spare):
+            if pending.spare is None or old != self.path(pending.spare):
                 remove(old)
 
     def newest(self) -> Path | None:
@@ -125,11 +188,12 @@ class Checkpoints:
         return None
 
     def whole(self, step: int) -> Path:
+        """Return a checkpoint that is to be evaluated or exported."""
         if damage := damage_to(self.path(step), self._digests):
             raise FtpipeError(
                 f"The checkpoint of step {step} is lost ({damage}). Delete {self._folder} to train again."
             )
-        return self.path(step)
+        return join_weights(self.path(step), self._digests)
 
     def adopt(self, folder: Path) -> Path | None:
         """Take over a run folder's final checkpoint if it is whole, so that losing the cache retrains nothing."""
@@ -137,7 +201,7 @@ class Checkpoints:
             return None
         target = self.path(read_state(folder).step)
         with replacing(target) as scratch:
-            for name in (WEIGHTS, OPTIMIZER, HISTORY, STATE, *(path.name for path in folder.glob("metrics-*.jsonl"))):
+            for name in (Path(each).name for each in (*recorded_digests(folder), STATE)):
                 clone(folder / name, scratch / name)
         return target
 

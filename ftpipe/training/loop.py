@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,10 +15,12 @@ from ftpipe.training.batching.plan import StepPlan
 from ftpipe.training.checkpoints import Checkpoints, TrainingState
 from ftpipe.training.early_stopping import best_step, has_stalled, is_evaluated
 from ftpipe.training.evaluation import held_out_metrics, step_metrics
+from ftpipe.training.lookahead import Lookahead
 from ftpipe.training.loss_scale import LossScale, overflow_advice
-from ftpipe.training.objective import ExampleSet, Step
+from ftpipe.training.objective import Example, ExampleSet, Step
 from ftpipe.training.oom_retry import OomRetry
 from ftpipe.training.policy import Policy
+from ftpipe.training.saving import SaveClock
 from ftpipe.training.schedule import learning_rate
 from ftpipe.training.settings import TrainSettings
 from ftpipe.training.signals import StopRequested, deferred_signals
@@ -65,13 +68,17 @@ class Loop:
     # Is given the step, and something to call now and then.
     policy_at: Callable[[int, Callable[[], None]], Policy]
     _warned: set[str] = field(init=False, default_factory=set)
-    _saved_step: int = field(init=False)
-    _saved_at: float = field(init=False)
+    # Of the last checkpoint, which may still be being written.
+    _saving_step: int = field(init=False)
+    _clock: SaveClock = field(init=False)
+    _lookahead: Lookahead = field(init=False)
 
     def run(self, last_step: int) -> None:
         """Take the steps up to this one. The schedule is the whole run's, whichever it is."""
-        self._saved_step, self._saved_at = self.state.step, time.monotonic()
-        with deferred_signals() as check, self.reporter.progress("step", self.batches.steps, self.state.step) as bar:
+        self._saving_step = self.state.step
+        self._clock, self._lookahead = SaveClock(self.train, self.reporter), Lookahead(self.batches, self.data)
+        progress = self.reporter.progress("step", self.batches.steps, self.state.step)
+        with deferred_signals() as check, progress as bar, closing(self._lookahead):
             try:
                 for step in range(self.state.step + 1, last_step + 1):
                     if self._has_stalled():
@@ -79,14 +86,21 @@ class Loop:
                     check()
                     self._finish_step(self._take_step(step, bar, check), bar, check)
                     self._tell_the_user(self.state.history[-1])
-                    overdue = time.monotonic() - self._saved_at >= self.train.save_minutes * 60
+                    with self._clock.waiting():
+                        self.checkpoints.finish(wait=False)
+                    overdue = not self.checkpoints.is_saving and self._clock.is_due()
                     if overdue or self._is_due(self.train.save_every, step) or self._is_best(step):
-                        self._save()
+                        self._save(in_background=step < last_step)
                 self._save()
                 check()
             except StopRequested:
                 self._save()
                 raise Interrupted(f"Stopped. {self._where_saved()} Run the same command to continue.") from None
+            except BaseException:
+                # A checkpoint that is on its way is kept, unless the error has taken its writers too.
+                with suppress(Exception):
+                    self.checkpoints.finish(wait=True)
+                raise
 
     def _take_step(self, step: int, bar: Progress, check: Callable[[], None]) -> dict[str, Any]:
         started = time.perf_counter()
@@ -97,13 +111,22 @@ class Loop:
                 bar.update(step - 1 + share)
                 check()
 
+        def look_ahead() -> None:
+            # An objective that makes examples of its own needs the next step's weights for them.
+            self._lookahead.start(step + 1, backend.execution if made.examples is rows else None)
+
         def compute(plan: StepPlan) -> None:
+            if plan.rank_plans:
+                look_ahead()
             backend.compute_gradients(
                 plan, seed_from("dropout", self.seed, step), on_progress, scale.value if scale else 1.0
             )
+            # In one process, this thread had a GPU to keep busy until now.
+            look_ahead()
 
-        objective, made = self.data.objective, self._make_step(step, check)
-        plan, _ = self.oom_retry.run(made.examples, objective, compute)
+        rows, ahead = self._lookahead.take(step)
+        objective, made = self.data.objective, self._make_step(step, rows, check)
+        plan, _ = self.oom_retry.run(made.examples, objective, compute, ahead if made.examples is rows else None)
         lr = learning_rate(self.train, step, self.batches.steps)
         loss, grad_norm, log_probs, router_loss = backend.apply_gradients(lr)
         overflowed = not (math.isfinite(loss) and math.isfinite(grad_norm))
@@ -131,9 +154,9 @@ class Loop:
             **({"shown": made.shown} if made.shown and self._is_shown(step) else {}),
         }
 
-    def _make_step(self, step: int, check: Callable[[], None]) -> Step:
+    def _make_step(self, step: int, rows: list[Example], check: Callable[[], None]) -> Step:
         try:
-            return self.data.objective.step(self.data.take(self.batches.indices(step)), self.policy_at(step, check))
+            return self.data.objective.step(rows, self.policy_at(step, check))
         except InputError as error:
             # The user's reward has failed. The weights are still those of the step before.
             self._save()
@@ -215,11 +238,16 @@ class Loop:
             return int(after + 1e-9) > int(before + 1e-9)
         return interval == "epoch" and self.batches.ends_epoch(step)
 
-    def _save(self) -> None:
-        if self.state.step > self._saved_step:
-            self.state.execution = self.oom_retry.backend.execution
-            self.checkpoints.save(self.state, self.oom_retry.backend.save, self._best())
-            self._saved_step, self._saved_at = self.state.step, time.monotonic()
+    def _save(self, *, in_background: bool = False) -> None:
+        self.checkpoints.finish(wait=True)
+        if self.state.step > self._saving_step:
+            backend = self.oom_retry.backend
+            self.state.execution = backend.execution
+            self._clock.restart()
+            with self._clock.waiting():
+                self.checkpoints.save(self.state, backend, self._best(), in_background=in_background)
+            self._saving_step = self.state.step
 
     def _where_saved(self) -> str:
-        return f"The checkpoint of step {self._saved_step} is saved." if self._saved_step else "No step was saved."
+        self.checkpoints.finish(wait=True)
+        return f"The checkpoint of step {self._saving_step} is saved." if self._saving_step else "No step was saved."

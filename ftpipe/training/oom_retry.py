@@ -15,28 +15,44 @@ Result = TypeVar("Result")
 
 
 class OomRetry:
-    def __init__(self, backend: Backend, reporter: Reporter, *, may_checkpoint: bool) -> None:
+    def __init__(
+        self, backend: Backend, reporter: Reporter, *, may_checkpoint: bool, may_offload: bool = False
+    ) -> None:
         self.backend = backend
-        self._reporter, self._may_checkpoint = reporter, may_checkpoint
+        self._reporter, self._may_checkpoint, self._may_offload = reporter, may_checkpoint, may_offload
 
     def run(
-        self, examples: Sequence[Example], objective: Objective, compute: Callable[[StepPlan], Result]
+        self,
+        examples: Sequence[Example],
+        objective: Objective,
+        compute: Callable[[StepPlan], Result],
+        ahead: StepPlan | None = None,
     ) -> tuple[StepPlan, Result]:
+        """Return the plan that ran, and its result. One that was made `ahead` serves while its options hold."""
         while True:
-            plan = plan_step(examples, objective, self.backend.execution)
+            execution = self.backend.execution
+            plan = ahead if ahead and ahead.execution == execution else plan_step(examples, objective, execution)
             try:
                 return plan, compute(plan)
             except OutOfMemory:
-                self.backend.execution = self._smaller(self.backend.execution, plan)
+                self.backend.execution = self._smaller(execution, plan)
 
     def _smaller(self, execution: ExecutionOptions, plan: StepPlan) -> ExecutionOptions:
         if execution.max_tokens > 1 and (plan.peak_tokens > plan.longest or execution.max_tokens > plan.longest):
             budget = max(min(execution.max_tokens, plan.peak_tokens) // 2, 1)
             self._reporter.warn(f"Out of memory. Trying again with device.max_tokens={budget}; results do not change.")
             return replace(execution, max_tokens=budget)
-        if self._may_checkpoint and not execution.gradient_checkpointing:
-            self._reporter.warn("Out of memory. Trying again with gradient checkpointing; results do not change.")
-            return replace(execution, gradient_checkpointing=True)
+        share, offloads = execution.recomputation
+        if self._may_checkpoint and share < 1:
+            share = 0.5 if share < 0.5 else 1.0
+            self._reporter.warn(
+                f"Out of memory. Trying again with gradient checkpointing in {'all' if share == 1 else 'half'} "
+                "of the blocks; results do not change."
+            )
+            return execution.recomputing(share, False)
+        if self._may_offload and share and not offloads:
+            self._reporter.warn("Out of memory. Trying again with activations in main memory; results do not change.")
+            return execution.recomputing(1.0, True)
         checkpointing = "" if execution.gradient_checkpointing else "device.gradient_checkpointing=true, "
         raise FtpipeError(
             f"Out of memory: a single row of {plan.longest + 1:,} tokens does not fit. These help: {checkpointing}"

@@ -116,7 +116,12 @@ class TrainSettings:
     save_every: int | float | Literal["epoch"] | None = setting(
         None, "Steps between checkpoints; below 1, a share of an epoch.", RUNTIME, above=0
     )
-    save_minutes: float = setting(5.0, "The longest time between checkpoints.", RUNTIME, above=0)
+    save_minutes: float = setting(
+        5.0,
+        "Minutes between checkpoints. The default grows where saving would take over 5% of the run.",
+        RUNTIME,
+        above=0,
+    )
     keep_checkpoints: int = setting(2, "Checkpoints kept in the cache.", RUNTIME, at_least=1)
     keep_final_checkpoint: bool = setting(
         True, "Copy the last checkpoint, with its optimizer state, into the run folder.", RUNTIME

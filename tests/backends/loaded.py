@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from ftpipe.backends.job import Job
+from ftpipe.backends.settings import EngineSettings
 from ftpipe.backends.torch.backend import TorchBackend
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
@@ -35,6 +36,8 @@ def load(
     longest=200,
     stops=(2,),
     trains=True,
+    engine="single",
+    ranks=None,
     **settings,
 ):
     job = Job(
@@ -53,8 +56,9 @@ def load(
         settings=DeviceSettings(**{"threads": 1, **settings}),
         seed=0,
         trains=trains,
+        engine=EngineSettings(engine),
     )
-    backend = TorchBackend(job)
+    backend = TorchBackend(job, ranks)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in backend.parameters.items():
         if "lora_B" in name or "trainable_tokens" in name:

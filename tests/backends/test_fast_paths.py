@@ -8,10 +8,13 @@ from transformers import AutoModelForCausalLM
 
 from ftpipe.backends.torch import attention, loss
 from ftpipe.backends.torch.attention import packed_attention
-from ftpipe.backends.torch.fused.linear import AdaptedLinear
+from ftpipe.backends.torch.cpu_attention import TreeAttention
+from ftpipe.backends.torch.devices.cpu import CpuDevice
+from ftpipe.backends.torch.fused.linear import Adapted, AdaptedLinear
 from ftpipe.backends.torch.fused.mlp import AdaptedMlp
 from ftpipe.backends.torch.fused.norm import Norm
-from ftpipe.backends.torch.kernels import kernels
+from ftpipe.backends.torch.fused.self_attention import _Rotation
+from ftpipe.backends.torch.kernels import Kernels, norm
 from ftpipe.backends.torch.layout import Layout
 from ftpipe.training.batching.plan import (
     CHUNKED_LOSS,
@@ -35,7 +38,7 @@ def test_every_cut_matches_plain_transformers_and_peft(tmp_path, architecture, m
     expected = plain_answer(backend, folder, sequences())
     for execution in (
         ExecutionOptions(1000, False, FAST_PATHS),
-        ExecutionOptions(100, False, FAST_PATHS),
+        ExecutionOptions(100, True, FAST_PATHS, checkpointed_share=0.5),
         ExecutionOptions(1, True, FAST_PATHS),
         ExecutionOptions(150, True, ()),
     ):
@@ -116,10 +119,12 @@ def test_a_window_that_only_the_mask_knows_is_caught(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("function", "which", "refused"),
     [
-        (AdaptedLinear, 2, {FUSED_LAYERS}),
+        (AdaptedLinear, 4, {FUSED_LAYERS}),
         (AdaptedLinear, 3, {FUSED_LAYERS}),
         (AdaptedMlp, 0, {FUSED_LAYERS}),
         (AdaptedMlp, 8, {FUSED_LAYERS}),
+        (_Rotation, 0, {FUSED_LAYERS}),
+        (TreeAttention, 1, {PACKING, PREFIX_SHARING}),
         (Norm, 0, {FUSED_LAYERS}),
         (loss._ChunkedLoss, 0, {CHUNKED_LOSS}),
     ],
@@ -128,8 +133,8 @@ def test_a_window_that_only_the_mask_knows_is_caught(tmp_path, monkeypatch):
 def test_the_self_check_catches_a_broken_backward(model_folder, monkeypatch, function, which, refused, precision):
     backward = function.backward
 
-    def slightly_wrong(ctx, grad):
-        gradients = list(backward(ctx, grad))
+    def slightly_wrong(ctx, *grads):
+        gradients = list(backward(ctx, *grads))
         if gradients[which] is not None:
             gradients[which] = gradients[which] * 0.95
         return tuple(gradients)
@@ -159,14 +164,14 @@ def test_fused_layers_stay_on_after_an_evaluation(model_folder, monkeypatch):
         return lambda *given: calls.append(1) or function(*given)
 
     # Without gradients, a norm calls its kernel directly.
-    monkeypatch.setitem(vars(kernels(False)), "norm", counted(kernels(False).norm))
+    monkeypatch.setattr(CpuDevice, "kernels", lambda *_: Kernels(norm=counted(norm)))
     backend = load(model_folder)
     for function in (AdaptedLinear, AdaptedMlp):
         monkeypatch.setattr(function, "apply", counted(function.apply))
     gradients_of(backend, sequences())
     backend.evaluate(sft_plan(sequences(), backend.execution), lambda tokens: None)
     gradients_of(backend, sequences())
-    assert len(calls) == 3 * (2 * (4 + 1 + 2) + 1)
+    assert len(calls) == 3 * (2 * (2 + 1 + 2) + 1)
 
 
 def test_long_rows_behind_a_short_prefix(model_folder):
@@ -175,6 +180,38 @@ def test_long_rows_behind_a_short_prefix(model_folder):
     ]
     backend = load(model_folder)
     assert_same(gradients_of(backend, rows), plain_answer(backend, model_folder, rows))
+
+
+@pytest.fixture
+def frozen_products(monkeypatch):
+    """Notes the tokens and the output widths of each forward product with frozen weights."""
+    seen, add_frozen = [], Adapted.add_frozen
+
+    def noting(self, inputs, outputs):
+        seen.append((inputs.shape[-2], inputs.shape[-1], *(each.shape[-1] for each in outputs)))
+        add_frozen(self, inputs, outputs)
+
+    monkeypatch.setattr(Adapted, "add_frozen", noting)
+    return seen
+
+
+def test_the_last_block_skips_unlabelled_positions_and_a_long_row_passes_mlps_in_tiles(model_folder, frozen_products):
+    rows = [(np.resize(sequences()[-1][0], 2101), np.arange(2101) > 2000)]
+    backend = load(model_folder, max_tokens=1024)
+    frozen_products.clear()
+    assert_same(gradients_of(backend, rows), plain_answer(backend, model_folder, rows))
+    assert [tokens for tokens, *widths in frozen_products if widths == [32, 64, 64]] == [700, 700, 700, 101]
+    assert [tokens for tokens, *widths in frozen_products if widths == [32, 32]] == [2100, 101]
+
+
+@pytest.mark.parametrize(("share", "blocks"), [(0, 0), (0.5, 1), (1, 2)])
+def test_only_the_chosen_blocks_are_recomputed_and_not_their_last_product(model_folder, frozen_products, share, blocks):
+    backend = load(model_folder)
+    backend.execution = backend.execution.recomputing(share, False)
+    frozen_products.clear()
+    gradients_of(backend, [(sequences()[-1][0], np.ones(90, bool))])
+    widths = [widths for _, *widths in frozen_products]
+    assert (widths.count([32, 32, 16, 16]), widths.count([64, 32])) == (2 + blocks, 2)
 
 
 def test_norms_with_uneven_and_zero_weights(tmp_path):
@@ -188,7 +225,9 @@ def test_norms_with_uneven_and_zero_weights(tmp_path):
     assert_same(gradients_of(backend, sequences()), plain_answer(backend, folder, sequences()))
 
 
-@pytest.mark.parametrize(("queries", "keys", "heads"), [(1, 9, 3), (40, 40, 1), (130, 201, 3), (300, 300, 6)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads"), [(1, 9, 3), (40, 40, 1), (130, 201, 3), (300, 300, 6), (300, 1500, 2)]
+)
 def test_attentions_bf16_gradients_on_a_cpu_are_those_of_fp32_also_for_huge_scores(queries, keys, heads):
     generator = torch.Generator().manual_seed(0)
     *given, grad = (

@@ -75,12 +75,12 @@ def test_a_broken_backward_stands_out_from_that_much_rounding(sensitive, monkeyp
 
 
 def test_a_fault_of_16_bits_alone_is_caught(model_folder, monkeypatch):
-    segment = attention._segment
+    attend = attention.TreeAttention.apply
 
     def coarse(query, *rest):
-        return segment(query * (1 if query.dtype == torch.float32 else 1.5), *rest)
+        return attend(query * (1 if query.dtype == torch.float32 else 1.5), *rest)
 
-    monkeypatch.setattr(attention, "_segment", coarse)
+    monkeypatch.setattr(attention.TreeAttention, "apply", coarse)
     assert set(check(load(model_folder, device=BF16))) == {PACKING, PREFIX_SHARING}
 
 

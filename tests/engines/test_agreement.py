@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from ftpipe.cli.main import main
 from ftpipe.training.batching.plan import FAST_PATHS
 from tests.families import family_model
 from tests.support import ROOT, Pipeline, Run, chat_rows, inside, objective_settings, pair_rows, tiny_model, write_rows
@@ -38,7 +39,9 @@ RECIPES = {
     ],
     "full": [*UNEVEN, "method=full", "device.gradient_checkpointing=true"],
     "fp16": OVERFLOWING.split(),
-    "qlora": ["method=qlora"],
+    "bf16": [*UNEVEN, "method=full", "device.precision=bf16"],
+    "qlora": ["method=qlora", "train.show_answers=1", "eval.score=exact", "eval.max_new_tokens=3"],
+    "qlora in bf16": ["method=qlora", "device.precision=bf16", "device.gradient_checkpointing=true"],
     "osft": ["method=osft", "train.lr=1e-3"],
     # A file in bf16, a scaled embedding, a tied head, token rows, and DoRA.
     "awkward": ["model.name=gemma", "method=dora", "model.chat_template=other.jinja"],
@@ -54,7 +57,8 @@ RECIPES = {
     "static": ["device.static_shapes=true"],
     "dpo": [*UNEVEN, "objective=dpo", "objective.sft_weight=0.5", "data.path=pairs.jsonl"],
 }
-PAIRS = [(engine, recipe) for engine in ENGINES for recipe in ("lora", "full", "fp16", "dpo")]
+PAIRS = [(engine, recipe) for engine in ENGINES for recipe in ("lora", "full", "bf16", "fp16", "dpo")]
+PAIRS += [("fsdp", "qlora"), ("fsdp", "qlora in bf16"), ("fsdp", "4-bit experts")]
 PAIRS += [("ddp", "qlora"), ("zero2", "qlora"), ("ddp", "osft"), ("fsdp", "osft"), ("fsdp", "static")]
 PAIRS += [("zero3", "awkward"), ("fsdp", "awkward")]
 PAIRS += [("zero3", "experts"), ("fsdp", "experts"), ("zero2", "4-bit experts")]
@@ -62,7 +66,11 @@ PAIRS += [("zero3", "experts"), ("fsdp", "experts"), ("zero2", "4-bit experts")]
 OBJECTIVES = {"grpo": "full", "kto": "lora", "distill": "full", "on-policy": "full"}
 PAIRS += [(engine, name) for engine in ("ddp", "fsdp") for name in OBJECTIVES] + [("zero3", "distill")]
 OFFLOADS = [("zero2", "optimizer"), ("zero3", "parameters"), ("fsdp", "parameters")]
-RELAY = ["method=full", "train.max_steps=6"]
+RELAY = ["method=full", "train.max_steps=7", "train.save_every=1"]
+# Each engine, with the steps that it takes and whether its second rank has a disk of its own.
+LEGS = [("zero2", 1, False), ("zero3", 1, False), ("fsdp", 2, True), ("ddp", 1, True), ("zero2", 1, True)]
+# The MLPs' shards are whole blocks of moments, and the odd vocabulary's are not.
+IN_8_BITS = ["model.name=wide", "method=full", "train.optimizer=adamw_8bit", "train.max_steps=5"]
 
 
 def merged(*settings):
@@ -76,6 +84,7 @@ class ProcessGroup:
         write_rows(folder / "pairs.jsonl", pair_rows(14))
         gemma = tiny_model(folder / "gemma", "gemma3_text", head_dim=8, hidden_size=48, dtype="bfloat16")
         assert {each.dtype for each in load_file(gemma / "model.safetensors").values()} == {torch.bfloat16}
+        tiny_model(folder / "wide", intermediate_size=512, vocab_size=389)
         family_model(folder / "moe", "qwen3_5_moe_text")
         (folder / "other.jinja").write_text((model / "chat_template.jinja").read_text() + "{# not its own #}")
 
@@ -90,8 +99,15 @@ class ProcessGroup:
         for engine, what in OFFLOADS:
             name = f"{engine}-offload"
             cases[name] = case(name, f"engine={engine}", f"engine.offload={what}", *RECIPES["full"])
-        for leg, engine in enumerate([*ENGINES, "ddp"]):
-            cases[f"relay-{leg}"] = case("relay", f"engine={engine}", *RELAY, stop_after=1)
+        for leg, (engine, steps, is_apart) in enumerate(LEGS):
+            cases[f"relay-{leg}"] = case("relay", f"engine={engine}", *RELAY, stop_after=steps, has_own_disk=is_apart)
+        for leg in range(2):
+            cases[f"8-bit-{leg}"] = case("8-bit", "engine=fsdp", *IN_8_BITS, stop_after=2)
+        cases["ddp-full"]["runs_out_of_memory"] = True
+        # With the other engine's decomposition.
+        cases["osft-again"] = case("ddp-osft", "engine=fsdp", *RECIPES["osft"], "method.unfreeze_rank_ratio=0.5")
+        cases["osft-again"]["overrides"][-1] = "output=runs/osft-again"
+        self.cases = cases
         (folder / "cases.json").write_text(json.dumps(cases))
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         script = [str(ROOT / "tests/engines/under_torchrun.py"), "cases.json", "records.json"]
@@ -105,6 +121,9 @@ class ProcessGroup:
     def run(self, name):
         assert name in self.records, self.done.stderr[-3000:]
         return Run.of(self.records[name])
+
+    def seen(self, name, rank):
+        return set(json.loads((self.pipeline.folder / f"seen-{name}-{rank}.json").read_text()))
 
     def alone(self, *settings):
         with inside(self.pipeline.folder):
@@ -146,7 +165,42 @@ def test_an_engine_gives_what_one_process_gives(ranks, engine, recipe):
     assert max(line["grad_norm"] or 0 for line in run.metrics) > 0.5
     if recipe == "fp16":
         assert [line["skipped"] for line in run.metrics] == [True, True, False, False]
-    assert_same_run(run, alone, 5e-3 if recipe == "fp16" else 1e-4)
+    assert_same_run(run, alone, 5e-3 if recipe == "fp16" else 1e-2 if "bf16" in recipe else 1e-4)
+
+
+@pytest.mark.parametrize("engine", ["zero2", "zero3", "fsdp"])
+def test_a_sharded_engine_communicates_in_the_runs_precision(ranks, engine):
+    for recipe, dtype in (("bf16", "torch.bfloat16"), ("full", "torch.float32")):
+        assert {each.split()[1] for each in ranks.seen(f"{engine}-{recipe}", 0) - {"wrote"}} == {dtype}
+
+
+def test_ddp_reduces_during_the_backward_and_retries_a_step_that_one_rank_fails_in_it(ranks):
+    assert ranks.seen("ddp-lora", 0) == {"all_reduce torch.float32 in backward", "wrote"}
+    assert ranks.done.stderr.count("Out of memory. Trying again") == 1
+
+
+def test_each_rank_writes_its_own_part_and_a_result_has_its_weights_in_one_file(ranks):
+    for engine in ("zero2", "zero3", "fsdp"):
+        files = sorted((ranks.run(f"{engine}-full").path / "checkpoint").glob("*.safetensors"))
+        assert [each.stem for each in files] == ["optimizer-00000", "optimizer-00001", "weights"]
+        assert [each.stat().st_size / files[2].stat().st_size for each in files] == pytest.approx([1, 1, 1], rel=0.1)
+        assert "wrote" in ranks.seen(f"{engine}-full", 1)
+    assert "wrote" not in ranks.seen("relay-2", 1)
+
+
+def test_osft_spreads_its_decomposition_over_the_ranks_and_caches_it(ranks):
+    def decomposed(name):
+        return [{each for each in ranks.seen(name, rank) if each.startswith("SVD")} for rank in range(2)]
+
+    for first, second in (decomposed("ddp-osft"), decomposed("fsdp-osft")):
+        assert (len(first), len(second), len(first | second)) == (7, 7, 14)
+    assert decomposed("osft-again") == [set(), set()] and ranks.run("osft-again").record["status"] == "done"
+
+
+def test_an_8_bit_optimizer_under_fsdp_resumes_there_and_in_one_process(ranks):
+    ended = ranks.alone(*IN_8_BITS, "cache=caches/8-bit", "output=runs/8-bit")
+    assert ended.record["stages"]["train"]["reason"] == "from step 4"
+    assert_same_run(ended, ranks.alone(*IN_8_BITS))
 
 
 @pytest.mark.shows("engine.offload")
@@ -157,13 +211,21 @@ def test_offloading_changes_no_result(ranks, engine):
 
 def test_a_run_is_handed_from_engine_to_engine_and_ends_in_one_process(ranks):
     assert [ranks.records.get(f"relay-{leg}") for leg in range(5)] == ["stopped"] * 5, ranks.done.stderr[-3000:]
+    with inside(ranks.pipeline.folder):
+        assert main(["eval", "runs/relay", "--max-new-tokens", "2", "engine=single"]) == 0
     ended = ranks.alone(*RELAY, "cache=caches/relay", "output=runs/relay")
-    assert ended.record["stages"]["train"]["reason"] == "from step 5"
+    assert ended.record["stages"]["train"]["reason"] == "from step 6"
     assert_same_run(ended, ranks.alone(*RELAY))
 
 
+def test_a_rank_that_waits_for_one_that_has_ended_ends_too(ranks):
+    assert (
+        ranks.done.returncode == 1 and "error: The first rank has ended, and another still waits" in ranks.done.stderr
+    )
+
+
 def test_one_rank_prints_and_data_stages_run_once(ranks):
-    assert ranks.done.returncode == 0 and ranks.done.stdout == ""
+    assert len(ranks.records) == len(ranks.cases) and ranks.done.stdout == ""
     assert ranks.done.stderr.count("prepare   ") == len(ranks.records)
     assert ranks.done.stderr.count("prepare   ran") == 4
     assert ranks.done.stderr.count("  engine    zero3, 2 ranks\n") == sum("zero3" in name for name in ranks.records) + 1

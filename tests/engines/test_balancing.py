@@ -1,8 +1,14 @@
+import os
+import pickle
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ftpipe.backends.torch import network
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.pipeline.errors import InputError
@@ -45,10 +51,34 @@ def test_every_label_is_on_one_rank_and_lockstep_ranks_make_as_many_passes(lengt
         assert not any(each.dependents for each in plan.micro_batches)
 
 
+def test_each_rank_is_sent_its_own_rows_alone():
+    rows = rows_of([500] * 64)
+    plan = sft_plan(rows, ExecutionOptions(4000, False, FAST_PATHS, ranks=16))
+    assert sum(map(len, plan.messages)) < 8 * plan.tokens
+    for message, own in zip(plan.messages, plan.rank_plans, strict=True):
+        pairs = zip(pickle.loads(message).micro_batches[0].segments, own.micro_batches[0].segments, strict=True)
+        for sent, kept in pairs:
+            assert sent.tokens.dtype == sent.targets.dtype == np.int64 and len(sent.path()) == len(kept.path())
+            assert np.array_equal(sent.tokens, kept.tokens) and np.array_equal(sent.targets, kept.targets)
+
+
+@pytest.mark.parametrize(("rank", "master", "interface"), [(0, "127.0.1.1", "eth1"), (1, "10.1.0.1", "eth1")])
+def test_gloo_gets_the_interface_that_leads_to_the_other_node(monkeypatch, rank, master, interface):
+    own, store = f"10.1.0.{rank + 1}", torch.distributed.HashStore()
+    addresses = {"lo": "127.0.0.1", "eth0": "192.168.0.7", "eth1": own}
+    listed = {name: [SimpleNamespace(address=each)] for name, each in addresses.items()}
+    monkeypatch.setattr(os, "environ", {"MASTER_ADDR": master})
+    monkeypatch.setattr(network.psutil, "net_if_addrs", lambda: listed)
+    monkeypatch.setattr(network, "_address_towards", lambda host: own if host.startswith("10.1.") else "127.0.0.1")
+    store.set(network._KEY, "10.1.0.2")
+    network.choose_interface(store, rank == 1)
+    assert os.environ["GLOO_SOCKET_IFNAME"] == interface
+
+
 @pytest.mark.parametrize(
     ("overrides", "fix"),
     [
-        ("engine=fsdp method=qlora", "engine=ddp or zero2"),
+        ("engine=zero3 method=qlora", "engine=fsdp, ddp or zero2"),
         ("engine=zero3 method=osft", "engine=ddp or fsdp"),
         ("engine=zero2 train.optimizer=adamw_8bit", "engine=ddp"),
         ("engine=ddp device=mlx", "engine=single"),

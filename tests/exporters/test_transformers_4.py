@@ -107,7 +107,10 @@ def tokenizer_cases(root):
         assert changes.get("tokenizer_class", "TokenizersBackend").startswith(type(tokenizer).__name__)
         use_template(tokenizer, CHATML)
         yield name, tokenizer_case(root / name, tokenizer, family)
-    yield "SmolLM2", tokenizer_case(root / "SmolLM2", AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), "llama")
+    yield (
+        "SmolLM2",
+        tokenizer_case(root / "SmolLM2", AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), "llama"),
+    )
 
 
 def model_case(base, kind, loader):

@@ -1,5 +1,7 @@
 """Shares of the rows and of an epoch, long histories, and Adam's own settings."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -44,9 +46,12 @@ def test_adams_settings_give_what_torchs_adamw_gives(pipeline, device):
 def test_a_save_writes_only_the_latest_steps_and_each_checkpoint_is_whole(tmp_path, recorder):
     digests, state = Digests(tmp_path / "memos"), TrainingState(0, 0, ExecutionOptions(1, False, ()), None, [])
     checkpoints, inodes = Checkpoints(tmp_path / "work", 1, digests, recorder), set()
+    saver = SimpleNamespace(
+        save=lambda folder, _: [(folder / name).touch() for name in (WEIGHTS, OPTIMIZER)], saved=lambda *_: {}
+    )
     for state.step in (1000, 1001, 2500, 3000):
         state.history = [{"step": step} for step in range(1, state.step + 1)]
-        checkpoints.save(state, lambda folder: [(folder / name).touch() for name in (WEIGHTS, OPTIMIZER)])
+        checkpoints.save(state, saver)
         folder = checkpoints.path(state.step)
         assert read_state(folder) == state and damage_to(folder, digests) is None
         assert len((folder / "metrics.jsonl").read_text().splitlines()) <= 1000

@@ -122,8 +122,11 @@ class MlxBackend:
     def peak_memory(self) -> int:
         return int(mx.get_peak_memory())
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, in_background: bool = False) -> None:
         self._optimizer.save(folder)
+
+    def saved(self, folder: Path, wait: bool) -> dict[str, str]:
+        return {}
 
     def restore(self, folder: Path) -> None:
         self._optimizer.restore(folder)

@@ -15,7 +15,8 @@ from ftpipe.pipeline.permutation import seed_from
 class Mode:
     """How the current micro-batch runs. One object, shared by a model's layers."""
 
-    checkpointing: bool = False
+    # So many of the first blocks are recomputed in the backward pass.
+    checkpointed_blocks: int = 0
     # None switches dropout off.
     dropout_seed: int | None = None
 
@@ -146,7 +147,7 @@ class Block(nn.Module):
                 mask = mask[:, None]
         elif self._window and x.shape[1] > self._window:
             mask = model_code("base").create_causal_mask(x.shape[1], window_size=self._window)
-        if not self._mode.checkpointing:
+        if int(self._name.rpartition(".")[2]) >= self._mode.checkpointed_blocks:
             return self.inner(x, mask, cache)
         run = self._trainable.as_argument(lambda x: self.inner(x, mask, None))
         return mx.checkpoint(run)(self._trainable.read(f"{self._name}."), x)

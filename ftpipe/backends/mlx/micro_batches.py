@@ -112,7 +112,7 @@ def loss_and_gradients(
     differentiate = mx.value_and_grad(model.parameters.as_argument(_loss))
     total, gradients, log_probs, count = 0.0, Arrays(), SequenceLogProbs(), plan.token_counter(on_progress)
     try:
-        model.mode.checkpointing = plan.execution.gradient_checkpointing
+        model.mode.checkpointed_blocks = plan.execution.checkpointed_blocks(len(model.trunk.layers))
         for at, current in enumerate(plan.micro_batches):
             model.mode.dropout_seed = None if seed is None else seed_from(seed, at)
             scale = loss_scale / plan.normalizer
@@ -126,7 +126,7 @@ def loss_and_gradients(
             trim_cache()
             count(current.tokens)
     finally:
-        model.mode.checkpointing, model.mode.dropout_seed = False, None
+        model.mode.checkpointed_blocks, model.mode.dropout_seed = 0, None
     return total / loss_scale, gradients, log_probs
 
 

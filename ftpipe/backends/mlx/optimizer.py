@@ -1,6 +1,7 @@
 """AdamW as torch computes it, and saving and restoring by parameter name."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import mlx.core as mx
 
@@ -10,6 +11,7 @@ from ftpipe.backends.mlx.parameters import Parameters
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS, check_tensors
+from ftpipe.training.saved_tensors import SavedTensors
 
 _ELEMENTS_AT_ONCE = 1 << 24
 
@@ -50,8 +52,8 @@ class Optimizer:
         check_tensors(folder, {name: each.shape for name, each in self._parameters.read().items()})
         weights = _load_like(folder / WEIGHTS, self._parameters.read())
         self._parameters.write(weights)
-        self._moments = _load_like(folder / OPTIMIZER, self._moments)
-        self._steps = int(number(load_arrays(folder / OPTIMIZER)[f"{next(iter(weights))}.step"]))
+        state = _load_like(folder / OPTIMIZER, self._moments | {(step := f"{next(iter(weights))}.step"): mx.array(0.0)})
+        self._steps, self._moments = int(number(state.pop(step))), state
         mx.eval(weights, self._moments)
 
     def _update(self, name: str, weight: mx.array, gradient: mx.array, lr: float) -> list[mx.array]:
@@ -77,8 +79,16 @@ def gradient_norm(gradients: Arrays, loss_scale: float) -> float:
     return number(mx.stack(squares).sum().sqrt())
 
 
+def _load_parts(path: Path) -> Arrays:
+    with TemporaryDirectory() as scratch:
+        with (joined := Path(scratch, path.name)).open("wb") as file:
+            file.writelines(SavedTensors(path).as_one_file())
+        mx.eval(arrays := load_arrays(joined))
+    return arrays
+
+
 def _load_like(path: Path, present: Arrays) -> Arrays:
-    saved = load_arrays(path)
+    saved = load_arrays(path) if path.exists() else _load_parts(path)
     for name, each in present.items():
         if name not in saved or saved[name].shape != each.shape:
             raise FtpipeError(

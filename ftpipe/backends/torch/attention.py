@@ -1,6 +1,6 @@
 """Attention over a packed micro-batch, in which each segment sees itself and its ancestors and nothing else."""
 
-from functools import cache, partial
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from ftpipe.backends.torch.cpu_attention import PlainBackward
+from ftpipe.backends.torch.cpu_attention import TreeAttention
 from ftpipe.backends.torch.flash import flash, spans, suits_flash
 from ftpipe.backends.torch.layout import Layout, Step
 from ftpipe.backends.torch.tensors import to_device
@@ -57,6 +57,9 @@ def packed_attention(
         value = functional.pad(_joined(values), (0, size - value_size)) if size > value_size else _joined(values)
         output = flash(query, _joined(keys), value, layout, scale, sliding_window, chunk, sinks)
         return (output[..., :value_size] if size > value_size else output).unsqueeze(0), None
+    is_plain = not (softcap or chunk) and sinks is None and size == value_size and query.dtype != torch.float16
+    if is_plain and layout.device.type == "cpu" and not (sliding_window and sliding_window < layout.longest):
+        return cast(Tensor, TreeAttention.apply(query, _joined(keys), _joined(values), layout, scale))[None], None
     # One call for each segment. One masked call for all of them would compute, and discard, all pairs of rows.
     keys[-1:], values[-1:] = key.split(layout.own_lengths), value.split(layout.own_lengths)
     outputs = []
@@ -120,10 +123,6 @@ def _segment(
     sinks: Tensor | None = None,
 ) -> Tensor:
     window, value_size = window if window and window < len(key) else None, value.shape[-1]
-    is_plain = not (window or softcap) and sinks is None
-    if is_plain and layout.device.type == "cpu" and query.dtype == torch.bfloat16 and torch.is_grad_enabled():
-        attend = partial(_segment, layout=layout, scale=scale, window=None, softcap=None)
-        return cast(Tensor, PlainBackward.apply(query, key, value, scale, attend))
     if sinks is not None:
         query, key, value = _with_sink(query, key, value, sinks / scale)
     queries, prefix = len(query), len(key) - len(query)

@@ -20,13 +20,13 @@ from ftpipe.backends.token_budget import Shape, fitting_execution
 from ftpipe.backends.torch import self_check, trial
 from ftpipe.backends.torch.devices.base import is_out_of_memory, open_device
 from ftpipe.backends.torch.engines.base import Engine
-from ftpipe.backends.torch.engines.process_group import ProcessGroup
 from ftpipe.backends.torch.generation.generator import Generator
 from ftpipe.backends.torch.loading import load_base
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.backends.torch.observed import observed_info
 from ftpipe.backends.torch.predicting import PredictionReader
+from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.reference import StartingWeights
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.hardware.memory import release_memory
@@ -47,7 +47,6 @@ from ftpipe.training.batching.plan import (
     OnProgress,
     StepPlan,
 )
-from ftpipe.training.checkpoints import check_tensors
 from ftpipe.training.objective import SequenceLogProbs
 from ftpipe.training.policy import Predictions
 from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling, shares_of
@@ -56,7 +55,7 @@ Result = TypeVar("Result")
 
 
 class TorchBackend:
-    """With several ranks, each holds one of these, makes the same calls, and gets the result of the whole step."""
+    """With several ranks, each holds one of these, is given its part of a plan, and returns the whole's result."""
 
     def __init__(self, job: Job, ranks: ProcessGroup | None = None) -> None:
         self._job, self._ranks, local_rank = job, ranks, ranks.local_rank if ranks else 0
@@ -64,12 +63,14 @@ class TorchBackend:
         self._device, self._rank = self._hardware.device, ranks.rank if ranks else 0
         self.model, added = load_base(job, self._hardware)
         self.can_checkpoint_gradients: bool = self.model.supports_gradient_checkpointing
-        if job.settings.gradient_checkpointing is True and not self.can_checkpoint_gradients:
-            raise InputError("This model has no gradient checkpointing. Use device.gradient_checkpointing=false.")
+        for key in ("gradient_checkpointing", "offload_activations"):
+            if getattr(job.settings, key) is True and not self.can_checkpoint_gradients:
+                raise InputError(f"This model has no gradient checkpointing. Use device.{key}=false.")
         with explain_model_failures(job.model_name):
             self._method: TorchMethod = resolve_name(job.method.build().implementations["torch"])(
                 self.model, job, added
             )
+            self._method.fill_cache(ranks)
             self._loss_model = LossModel(self.model, job, self._hardware)
             self.engine = self._open_engine()
         self._generator = Generator(self._loss_model, self.engine, job, self._hardware, ranks)
@@ -124,11 +125,8 @@ class TorchBackend:
         own = fitting_execution(self._job, shape, free - gradients, fast_paths, self.can_checkpoint_gradients)
         # All ranks take the most cautious of their choices.
         choices = self._all_gather(own)
-        self.execution: ExecutionOptions = replace(
-            min(choices, key=lambda each: each.max_tokens),
-            gradient_checkpointing=any(each.gradient_checkpointing for each in choices),
-            ranks=len(choices),
-        )
+        thriftiest, budget = max(choices, key=lambda each: each.recomputation), min(each.max_tokens for each in choices)
+        self.execution: ExecutionOptions = replace(thriftiest, max_tokens=budget, ranks=len(choices))
         return self.execution
 
     def compute_gradients(self, plan: StepPlan, seed: int, on_progress: OnProgress, loss_scale: float = 1.0) -> None:
@@ -195,12 +193,13 @@ class TorchBackend:
         logits = self._plainly(lambda: self.model(input_ids=inputs, use_cache=False).logits[0, list(positions)])
         return logits.float().cpu().numpy()
 
-    def save(self, folder: Path) -> None:
-        self.engine.save(folder)
+    def save(self, folder: Path, in_background: bool = False) -> None:
+        self.engine.save(folder, in_background)
+
+    def saved(self, folder: Path, wait: bool) -> dict[str, str] | None:
+        return self.engine.storage.saved(wait)
 
     def restore(self, folder: Path) -> None:
-        held = {**self.parameters, **self._method.frozen_state()}
-        check_tensors(folder, {name: full_shape(each) for name, each in held.items()})
         self._generator.forget_weights()
         self.engine.restore(folder)
 
@@ -229,9 +228,9 @@ class TorchBackend:
         return []
 
     def _run(self, plan: StepPlan, on_progress: OnProgress, loss_scale: float, *, training: bool) -> Tensor:
-        self.execution, own = plan.execution, plan.rank_plans[self._rank] if plan.rank_plans else plan
+        self.execution, run = plan.execution, self.engine.run_step if torch.is_grad_enabled() else self.engine.run
         self._loss_model.configure(plan.execution, training=training)
-        return self._guarded(lambda: self.engine.run(own, on_progress, loss_scale))
+        return self._guarded(lambda: run(plan, on_progress, loss_scale))
 
     def _sequence_log_probs(self) -> SequenceLogProbs:
         return {at: row for own in self._all_gather(self._loss_model.sequence_log_probs()) for at, row in own.items()}

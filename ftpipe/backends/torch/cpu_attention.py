@@ -1,50 +1,118 @@
-"""Causal attention in bf16 on a CPU, where plain matrix products give the gradients sooner than torch's kernel."""
+"""Attention over a prefix tree on a CPU. A shared prefix meets all the queries below it in one product.
 
-from collections.abc import Callable
-from typing import Any
+The gradients come from plain matrix products, which take under half the time of torch's kernel.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ftpipe.backends.torch.layout import Layout
+
 # Few enough that a block's scores stay in the processor's cache, and that most of the hidden ones are not computed.
-_QUERIES_AT_ONCE = 128
+_QUERIES_AT_ONCE, _PAIRS_AT_ONCE = 128, 1 << 17
 
 
-class PlainBackward(torch.autograd.Function):
-    """Tensors are (tokens, heads, size). The queries are the last of the keys' tokens."""
+class _Block(NamedTuple):
+    queries: slice
+    keys: slice
+    # The queries are then the last of the keys' tokens. Otherwise they see all the keys.
+    is_causal: bool
+
+
+class TreeAttention(torch.autograd.Function):
+    """Tensors are (tokens, heads, size). The keys are those of the inherited prefixes, then the micro-batch's own."""
 
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, attend: Callable[..., Tensor]
-    ) -> Tensor:
-        ctx.save_for_backward(query, key, value)
-        ctx.scale = scale
-        return attend(query, key, value)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
+        queries, keys, values = _by_key_head(query, key.shape[1]), key.transpose(0, 1), value.transpose(0, 1)
+        output = torch.empty_like(query, memory_format=torch.contiguous_format)
+        outputs, log_sums = _by_key_head(output, len(keys)), queries.new_empty(queries.shape[:3], dtype=torch.float32)
+        for own, seen, is_causal in layout.once(_blocks):
+            shared = (each[:, None, seen].expand(-1, queries.shape[2], -1, -1) for each in (keys, values))
+            found = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                queries[:, own].transpose(1, 2), *shared, is_causal=is_causal, scale=scale
+            )
+            part, log_sum = (each.transpose(1, 2) for each in found)
+            if is_causal:
+                outputs[:, own], log_sums[:, own] = part, log_sum
+            else:
+                outputs[:, own].lerp_(part, (log_sum - log_sums[:, own]).sigmoid_()[..., None].to(part.dtype))
+                log_sums[:, own] = torch.logaddexp(log_sums[:, own], log_sum)
+        ctx.save_for_backward(query, key, value, output, log_sums)
+        ctx.constants = layout, scale
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value = ctx.saved_tensors
-        heads, prefix, dtype = key.shape[1], len(key) - len(query), query.dtype
-        sharing = query.shape[1] // heads
+        query, key, value, output, log_sums = ctx.saved_tensors
+        (layout, scale), (heads, size), dtype = ctx.constants, key.shape[1:], query.dtype
+        means = _by_key_head((grad * output).sum(-1, dtype=torch.float32), heads)
         # The heads that share a key head stand in place of tokens, so no key is repeated.
-        queries, grads = (each.unflatten(1, (heads, -1)).transpose(0, 1).flatten(1, 2) for each in (query, grad))
-        keys, values = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
-        wide_keys, parts = keys.float().mul_(ctx.scale), []
-        size = -(-len(query) // -(-len(query) // _QUERIES_AT_ONCE))
-        hidden = torch.full((size, size), -torch.inf, device=query.device).triu_(1).repeat_interleave(sharing, 0)
-        grad_keys, grad_values = torch.zeros_like(wide_keys), torch.zeros_like(values, dtype=torch.float32)
-        for first in range(0, len(query), size):
-            count = min(size, len(query) - first)
-            own, seen = slice(first * sharing, (first + count) * sharing), prefix + first + count
-            # The scores are in fp32, as in the forward. Some models' reach the thousands, where bf16 has no decimals.
-            scores = queries[:, own].float() @ wide_keys[:, :seen].mT
-            scores[:, :, -count:] += hidden[: count * sharing, :count]
-            weights = scores.softmax(-1).to(dtype)
-            grad_weights = grads[:, own] @ values[:, :seen].mT
-            grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, dtype)
-            grad_values[:, :seen] += weights.mT @ grads[:, own]
-            grad_keys[:, :seen] += grad_scores.mT @ queries[:, own]
-            parts.append((grad_scores @ keys[:, :seen]).unflatten(1, (count, sharing)).transpose(0, 1))
-        grad_query = torch.cat(parts).flatten(1, 2).mul_(ctx.scale)
-        grad_key, grad_value = (each.transpose(0, 1).to(dtype) for each in (grad_keys.mul_(ctx.scale), grad_values))
-        return grad_query, grad_key, grad_value, None, None
+        queries = _with_offsets(_by_key_head(query, heads), log_sums / -scale).flatten(1, 2)
+        grads = _with_offsets(_by_key_head(grad, heads), -means).flatten(1, 2)
+        ones = key.new_ones(heads, len(key), queries.shape[-1] - size)
+        keys, values = (torch.cat([each.transpose(0, 1), ones], -1) for each in (key, value))
+        sharing, nothing = query.shape[1] // heads, query.new_zeros(())
+        grad_queries = query.new_zeros(*queries.shape[:2], size)
+        grad_keys, grad_values = key.new_zeros(2, heads, len(key), size, dtype=torch.float32)
+        for own, seen, is_causal in layout.once(_small_blocks):
+            count, rows = own.stop - own.start, slice(own.start * sharing, own.stop * sharing)
+            scores = torch.baddbmm(nothing, queries[:, rows], keys[:, seen].mT, beta=0, alpha=scale / math.log(2))
+            if is_causal:
+                scores[:, :, -count:] += layout.once(_future, sharing, dtype)[: count * sharing, :count]
+            weights = scores.exp2_()
+            grad_scores = torch.bmm(grads[:, rows], values[:, seen].mT).mul_(weights)
+            grad_values[:, seen].add_(torch.bmm(weights.mT, grads[:, rows, :size]))
+            grad_keys[:, seen].add_(torch.bmm(grad_scores.mT, queries[:, rows, :size]), alpha=scale)
+            grad_queries[:, rows].add_(torch.bmm(grad_scores, keys[:, seen, :size]), alpha=scale)
+        grad_query = grad_queries.unflatten(1, (-1, sharing)).transpose(0, 1).flatten(1, 2)
+        return grad_query, grad_keys.transpose(0, 1).to(dtype), grad_values.transpose(0, 1).to(dtype), None, None
+
+
+def _by_key_head(tensor: Tensor, heads: int) -> Tensor:
+    """Return a view as (key heads, tokens, the query heads that share one, ...)."""
+    return tensor.unflatten(1, (heads, -1)).transpose(0, 1)
+
+
+def _with_offsets(rows: Tensor, offsets: Tensor) -> Tensor:
+    """Append each row's offset, which a product with ones then adds before it rounds.
+
+    Scores can reach the thousands, where bf16 has no decimals. Less their log-sum, those that matter are small.
+    """
+    parts = [offsets.to(rows.dtype)]
+    # bf16 holds a third of fp32's digits, and its products take columns in pairs.
+    for _ in range(0 if rows.dtype == torch.float32 else 3):
+        offsets = offsets - parts[-1]
+        parts.append(offsets.to(rows.dtype))
+    return torch.cat([rows, torch.stack(parts, -1)], -1)
+
+
+def _blocks(layout: Layout) -> list[_Block]:
+    """Return each segment with itself, and then each prefix with each run of the queries below it."""
+    ends = [sum(layout.lengths[:at]) for at in range(len(layout.lengths) + 1)]
+    causal: list[_Block] = []
+    readers: dict[int, list[slice]] = {}
+    for (*prefixes, own), first, end in zip(layout.paths, layout.offsets, layout.offsets[1:], strict=False):
+        causal.append(_Block(slice(first, end), slice(ends[own], ends[own + 1]), True))
+        for runs in (readers.setdefault(prefix, []) for prefix in prefixes):
+            runs.append(slice(runs.pop().start if runs and runs[-1].stop == first else first, end))
+    return causal + [_Block(run, slice(ends[at], ends[at + 1]), False) for at, runs in readers.items() for run in runs]
+
+
+def _small_blocks(layout: Layout) -> list[_Block]:
+    def cut(own: slice, seen: slice, is_causal: bool) -> Iterator[_Block]:
+        size = _QUERIES_AT_ONCE if is_causal else max(_PAIRS_AT_ONCE // (seen.stop - seen.start), _QUERIES_AT_ONCE)
+        for first in range(own.start, own.stop, size):
+            end = min(first + size, own.stop)
+            yield _Block(slice(first, end), slice(seen.start, seen.stop - is_causal * (own.stop - end)), is_causal)
+
+    return [small for block in layout.once(_blocks) for small in cut(*block)]
+
+
+def _future(layout: Layout, sharing: int, dtype: torch.dtype) -> Tensor:
+    hidden = torch.full((_QUERIES_AT_ONCE, _QUERIES_AT_ONCE), -torch.inf, dtype=dtype)
+    return hidden.triu_(1).repeat_interleave(sharing, 0)

@@ -1,4 +1,4 @@
-"""Loading a model into 4 bits one tensor at a time, where transformers would leave its experts unquantized."""
+"""Loading a model into 4 bits one tensor at a time: for experts, which transformers leaves out, and for FSDP."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.torch.experts.four_bit import FourBitStack
+from ftpipe.backends.torch.experts.four_bit import FourBitStack, move_parameter
 from ftpipe.backends.torch.tensors import DTYPES
 from ftpipe.models.experts import weights_to_quantize
 from ftpipe.models.layers import stays_in_fp32
@@ -16,7 +16,8 @@ from ftpipe.pipeline.files import read_json
 from ftpipe.weights.base_weights import BaseWeights
 
 
-def load_in_4_bits(job: Job, config: Any, device: torch.device, attention: str | None) -> Any:
+def load_in_4_bits(job: Job, config: Any, device: torch.device, home: torch.device, attention: str | None) -> Any:
+    """Quantize on `device`, and keep the result at `home`."""
     dtype = DTYPES[job.device.precision]
     with explain_model_failures(job.model_name):
         stored_config = read_json(job.model_folder / "config.json") or {}
@@ -26,19 +27,21 @@ def load_in_4_bits(job: Job, config: Any, device: torch.device, attention: str |
             model = auto_class(config).from_config(
                 config, trust_remote_code=job.trust_remote_code, dtype=dtype, attn_implementation=attention
             )
-        quantized = weights_to_quantize(model)
+        quantized = weights_to_quantize(model, legacy_experts=job.method.legacy_experts)
         for group in base.groups:
             if group.first_parameter not in base.tensors:
                 continue
             for name, tensor in base.read(group).items():
                 if name not in quantized:
-                    _place(model, base.aliases[name], tensor, dtype, device)
-                elif tensor.dim() == 3:
+                    _place(model, base.aliases[name], tensor, dtype, home)
+                    continue
+                if tensor.dim() == 3:
                     _set(model, name, FourBitStack(tensor, dtype, device, job.method.double_quant).as_parameter())
                 else:
                     _quantize_layer(model, name, tensor.T if base.is_transposed(name) else tensor, job, device)
+                move_parameter(model.get_parameter(name), home)
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-            _set(model, name, buffer.to(device))
+            _set(model, name, buffer.to(home))
     # peft picks its layers for 4-bit weights by the first. By the second, Jamba calls a layer instead of reading it.
     model.is_loaded_in_4bit = model.config._is_quantized = True
     return model.eval()

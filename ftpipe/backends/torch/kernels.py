@@ -1,4 +1,4 @@
-"""The fast paths' element-wise arithmetic, as plain functions that `device.compile` can fuse."""
+"""The fast paths' element-wise arithmetic, as plain functions. A device may have faster ones of its own."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -24,6 +24,16 @@ def gate_backward(
     activated = _activated(gates, activation)
     output = activated * values if with_output else None
     return grad_gates.mul_(values), activated.mul_(grad), output
+
+
+def rotate(inputs: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
+    """Apply the rotary embedding to (rows, heads, tokens, size), or its transpose, which gives the gradient."""
+    outputs, sign = inputs * cos[:, None], 1 if transposed else -1
+    halves, sines = inputs.chunk(2, -1), sin[:, None].chunk(2, -1)
+    first, second = outputs.chunk(2, -1)
+    first.addcmul_(halves[1], sines[transposed], value=sign)
+    second.addcmul_(halves[0], sines[not transposed], value=-sign)
+    return outputs
 
 
 def norm(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -81,6 +91,7 @@ def _activated(gates: Tensor, activation: str) -> Tensor:
 class Kernels:
     gate: Callable[..., Tensor] = gate
     gate_backward: Callable[..., tuple[Tensor, Tensor, Tensor | None]] = gate_backward
+    rotate: Callable[..., Tensor] = rotate
     norm: Callable[..., tuple[Tensor, Tensor]] = norm
     norm_backward: Callable[..., Tensor] = norm_backward
     cross_entropy: Callable[..., Tensor] = cross_entropy
@@ -88,8 +99,6 @@ class Kernels:
 
 
 @cache
-def kernels(compiled: bool) -> Kernels:
+def compiled_kernels() -> Kernels:
     plain = Kernels()
-    if not compiled:
-        return plain
     return Kernels(**{each.name: torch.compile(getattr(plain, each.name), dynamic=True) for each in fields(plain)})

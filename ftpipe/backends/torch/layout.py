@@ -31,6 +31,8 @@ class Layout:
     # Filled with what this micro-batch carries on, where later ones need it. It then has one segment.
     kept: Carried | None = None
     use_flash: bool = False
+    # The packed tokens that a prediction is made from, where the last block may skip the others.
+    predicting: Tensor | None = None
     layers_seen: set[nn.Module] = field(default_factory=set)
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -47,6 +49,10 @@ class Layout:
     def starts(self) -> list[int]:
         """Return the position of each own segment's first token in its rows."""
         return [sum(self.lengths[seen] for seen in path[:-1]) for path in self.paths]
+
+    @cached_property
+    def longest(self) -> int:
+        return max(start + length for start, length in zip(self.starts, self.own_lengths, strict=True))
 
     @cached_property
     def positions(self) -> np.ndarray:

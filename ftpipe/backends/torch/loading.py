@@ -12,7 +12,7 @@ from transformers import BitsAndBytesConfig
 from ftpipe.backends.job import Job
 from ftpipe.backends.kept import forget_base, kept_base
 from ftpipe.backends.torch.devices.base import TorchDevice
-from ftpipe.backends.torch.experts.four_bit import four_bit_state
+from ftpipe.backends.torch.experts.four_bit import four_bit_state, move_parameter
 from ftpipe.backends.torch.four_bit_loading import load_in_4_bits
 from ftpipe.backends.torch.tensors import DTYPES
 from ftpipe.models.experts import Experts, may_have_experts
@@ -51,12 +51,12 @@ def _load(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
     config = load_config(job.model_name, job.model_folder, job.trust_remote_code)
     _switch_off_dropout(config.get_text_config())
     options: dict[str, Any] = {"dtype": _base_dtype(job)}
-    if job.engine.shards_weights:
-        # Unconverted and on the CPU, the weights are only a map of their file. The engine settles them block by block.
-        options["dtype"], device = "auto", torch.device("cpu")
     stored_quantization = getattr(config, "quantization_config", None)
     quantizes = job.method.build().quantizes_base
     is_4_bit = quantizes or stored_quantization
+    if job.engine.shards_weights:
+        # The engine takes the weights from the CPU block by block. Unconverted, they are only a map of their file.
+        options["dtype"], device = options["dtype"] if is_4_bit else "auto", torch.device("cpu")
     if is_4_bit:
         hardware.prepare_for_4_bits()
     if device.type != "cpu" or is_4_bit:
@@ -77,8 +77,8 @@ def _load(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
     if is_dequantized_on_loading(stored := read_json(job.model_folder / "config.json") or {}):
         # transformers' own dequantizing is wrong where a weight's size is no multiple of the block.
         options |= {"state_dict": StoredTensors(job.model_folder, stored).lazily(), "dtype": _base_dtype(job)}
-    if quantizes and not stored_quantization and _has_experts_to_quantize(job, config):
-        model = load_in_4_bits(job, config, device, options.get("attn_implementation"))
+    if quantizes and not stored_quantization and (job.engine.shards_weights or _has_experts_to_quantize(job, config)):
+        model = load_in_4_bits(job, config, hardware.device, device, options.get("attn_implementation"))
     else:
         model = load_causal_lm(job.model_name, job.model_folder, job.trust_remote_code, config, **options)
     if stored_quantization:
@@ -91,18 +91,18 @@ def _load(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
     for module in other_modules(model).values():
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(False)
-    if job.engine.shards_weights:
+    if job.engine.shards_weights and not is_4_bit:
         _prepare_for_settling(model, job)
     return model, grow_embeddings(model, job.chat_token_ids)
 
 
-def settle(modules: Iterable[nn.Module], job: Job, device: torch.device) -> None:
+def settle(model: Any, modules: Iterable[nn.Module], job: Job, device: torch.device) -> None:
     """Bring these modules' own tensors to the device, in the precision that the run wants."""
+    # A 4-bit base was converted as it was loaded.
+    frozen = None if getattr(model, "is_loaded_in_4bit", False) else _base_dtype(job)
     for module in modules:
         for parameter in module.parameters(recurse=False):
-            parameter.data = parameter.data.to(
-                device, trainable_dtype(job) if parameter.requires_grad else _base_dtype(job)
-            )
+            move_parameter(parameter, device, trainable_dtype(job) if parameter.requires_grad else frozen)
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
 

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.attention import PACKED_ATTENTION, flash_is_right
+from ftpipe.backends.torch.checkpointing import set_checkpointing
 from ftpipe.backends.torch.compiling import compiled_blocks, room_for_every_shape
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
 from ftpipe.backends.torch.experts.balancing import RouterLoss
 from ftpipe.backends.torch.experts.layers import expert_layers
 from ftpipe.backends.torch.float32 import InFloat32
 from ftpipe.backends.torch.fused.layers import fused_layers
-from ftpipe.backends.torch.kernels import kernels
+from ftpipe.backends.torch.kernels import Kernels, compiled_kernels
 from ftpipe.backends.torch.layout import CannotPack, Carried, Layout
 from ftpipe.backends.torch.loss import ChunkedHead, plain_losses
 from ftpipe.backends.torch.mixers.finding import replaceable_attention, token_mixers
@@ -44,6 +45,9 @@ from ftpipe.training.objective import SequenceLogProbs
 
 # A prefix that is waiting for its backward, with what its layers carry on detached from its graph.
 Held = tuple[Segment, Carried]
+Hook = Callable[[], None]
+# Where more of a micro-batch's tokens predict a label, picking them out costs what skipping the others saves.
+_MOST_PREDICTING = 0.9
 
 
 class LossModel(nn.Module):
@@ -64,12 +68,16 @@ class LossModel(nn.Module):
         )
         may_pack = job.settings.fast_paths and not job.has_static_shapes
         self.mixers = PackedMixers(token_mixers(model) if may_pack else [], self._device, self._dtype)
-        elementwise = kernels(job.settings.compile and not job.has_static_shapes)
+        elementwise = Kernels()
+        if may_pack:
+            elementwise = compiled_kernels() if job.settings.compile else hardware.kernels(self._dtype)
         self._head = ChunkedHead(model, lambda: self._dtype, elementwise, self._device)
         # The forwards that a fast path puts on modules.
         self._forwards: dict[str, dict[nn.Module, Callable[..., Any]]] = {PACKING: self.mixers.forwards()}
         if not job.has_static_shapes:
-            self._forwards[FUSED_LAYERS] = fused_layers(model, lambda: self._dtype, elementwise)
+            self._forwards[FUSED_LAYERS] = fused_layers(
+                model, lambda: self._dtype, elementwise, lambda: self.execution.tile_tokens, self._predicting
+            )
         elif job.settings.compile:
             self._forwards[COMPILED_BLOCKS] = compiled_blocks(model, hardware.compile_backend)
         self._experts = expert_layers(model, lambda: self._dtype)
@@ -93,12 +101,8 @@ class LossModel(nn.Module):
         if (attention := special or self._plain_attention) != self._attention:
             decoder_of(self.model).set_attn_implementation(attention)
             self._attention = attention
-        if execution.gradient_checkpointing and not self.execution.gradient_checkpointing:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
-            # Only the reentrant kind needs a gradient for the embeddings' output.
-            self.model.disable_input_require_grads()
-        elif self.execution.gradient_checkpointing and not execution.gradient_checkpointing:
-            self.model.gradient_checkpointing_disable()
+        if execution.recomputation != self.execution.recomputation:
+            set_checkpointing(self.model, execution, self._device)
         # Every time, since train() and eval() make transformers reset the forward of some modules.
         for path, forwards in self._forwards.items():
             for module, forward in forwards.items():
@@ -135,17 +139,31 @@ class LossModel(nn.Module):
     def compiling(self) -> AbstractContextManager[Any]:
         return room_for_every_shape() if COMPILED_BLOCKS in self.execution.fast_paths else nullcontext()
 
-    def run(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0) -> Tensor:
-        """Return the plan's mean loss, and accumulate the scaled loss's gradients if gradients are enabled."""
+    def run(
+        self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0, before_last: Hook | None = None
+    ) -> Tensor:
+        """Return the plan's mean loss, and accumulate the scaled loss's gradients if gradients are enabled.
+
+        `before_last` is called before the backward that completes the gradients.
+        """
         scale, count = loss_scale / plan.normalizer, plan.token_counter(on_progress)
+        *earlier, last = plan.micro_batches
         with self.compiling():
-            return torch.stack([self._run(each, [], scale, count) for each in plan.micro_batches]).sum() / loss_scale
+            losses = [self._run(each, [], scale, count) for each in earlier]
+            return torch.stack([*losses, self._run(last, [], scale, count, before_last)]).sum() / loss_scale
 
     def sequence_log_probs(self) -> SequenceLogProbs:
         """Return the log-probabilities of the examples that ran since the last `configure`."""
         return {at: row for loss, values in self._log_probs for at, row in loss.by_example(values.tolist()).items()}
 
-    def _run(self, current: MicroBatch, held: list[Held], scale: float, count: Callable[[int], None]) -> Tensor:
+    def _run(
+        self,
+        current: MicroBatch,
+        held: list[Held],
+        scale: float,
+        count: Callable[[int], None],
+        before_backward: Hook | None = None,
+    ) -> Tensor:
         kept: Carried = {}
         loss = self(partial(self.loss_of, current, held, kept if current.dependents else None, scale))
         total, layout = loss.detach(), self.mixers.layout
@@ -160,6 +178,8 @@ class LossModel(nn.Module):
             pairs = [pair for layer in kept for pair in zip(kept[layer], loose[layer], strict=True)]
             roots = {original: copy.grad for original, copy in pairs if copy.grad is not None}
             self.mixers.layout = layout
+            if before_backward:
+                before_backward()
             torch.autograd.backward([loss, *roots], [torch.ones_like(loss), *roots.values()])
         self.mixers.layout = None
         count(current.tokens)
@@ -202,6 +222,8 @@ class LossModel(nn.Module):
         places, targets, counts = to_device(predictions, self._device)
         weights = partial(self._objective_loss, loss, scale) if loss else counts * scale
         inputs = self._packed(segments, held, kept) if packed else self._padded(segments, width)
+        if packed and len(predicting := np.union1d(predictions[0], [0])) < _MOST_PREDICTING * current.tokens:
+            inputs["ftpipe_layout"].predicting = to_device(predicting, self._device)
         with self.autocast():
             if chunked:
                 outputs = _body(self.model)(**inputs).last_hidden_state.flatten(0, 1)
@@ -222,6 +244,9 @@ class LossModel(nn.Module):
             return self._head.loss(outputs, targets, weights, temperature)
         losses = plain_losses(outputs, targets, temperature)
         return losses @ weights if isinstance(weights, Tensor) else weights(losses)
+
+    def _predicting(self) -> Tensor | None:
+        return self.mixers.layout.predicting if self.mixers.layout else None
 
     def _objective_loss(self, loss: MicroBatchLoss, scale: float, token_losses: Tensor) -> Tensor:
         to_array, log_probs = partial(to_device, device=self._device), -token_losses

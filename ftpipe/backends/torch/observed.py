@@ -54,7 +54,9 @@ def _unpacks_wrongly(parameters: list[Any]) -> bool:
 
         as_one_row = copy(weight.quant_state)
         as_one_row.shape = torch.Size([1, as_one_row.shape.numel()])
-        usual, right = (dequantize_4bit(weight.data, state).flatten() for state in (weight.quant_state, as_one_row))
+        # Any codes show it, and under FSDP the weight's own are not at hand.
+        codes = torch.full(((as_one_row.shape.numel() + 1) // 2, 1), 0xF0, dtype=torch.uint8)
+        usual, right = (dequantize_4bit(codes, state).flatten() for state in (weight.quant_state, as_one_row))
         if not torch.allclose(usual, right, rtol=0.02):
             return True
     return False

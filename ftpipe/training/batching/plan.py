@@ -1,7 +1,10 @@
 """A step's plan: its micro-batches, and the options that they run under."""
 
+import math
+import pickle
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from ftpipe.training.batching.loss import MicroBatchLoss
 from ftpipe.training.batching.prefix_tree import Segment
@@ -16,6 +19,8 @@ PACKING, PREFIX_SHARING, CHUNKED_LOSS, FUSED_LAYERS = FAST_PATHS = (
 )
 # With static shapes, these take the place of all but the chunked loss.
 FUSED_ATTENTION, COMPILED_BLOCKS = "fused attention", "compiled blocks"
+# Each tile reads the weights again, which fewer tokens would not repay.
+_SMALLEST_TILE = 1024
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,27 @@ class ExecutionOptions:
     # Every rank runs the same number of micro-batches, each with its backward before the next forward.
     lockstep: bool = False
     ranks: int = 1
+    # With gradient checkpointing: the share of the blocks that have it, and whether their inputs wait in main memory.
+    checkpointed_share: float = 1.0
+    offloads_activations: bool = False
+
+    @property
+    def tile_tokens(self) -> int:
+        """Return how many tokens of a longer row a fused MLP takes at once."""
+        return max(self.max_tokens, _SMALLEST_TILE)
+
+    @property
+    def recomputation(self) -> tuple[float, bool]:
+        """Return the share of blocks that are recomputed, and whether it offloads. More of either takes less memory."""
+        return (self.checkpointed_share, self.offloads_activations) if self.gradient_checkpointing else (0.0, False)
+
+    def recomputing(self, share: float, offloads: bool) -> "ExecutionOptions":
+        return replace(
+            self, gradient_checkpointing=share > 0, checkpointed_share=share or 1.0, offloads_activations=offloads
+        )
+
+    def checkpointed_blocks(self, blocks: int) -> int:
+        return math.ceil(self.recomputation[0] * blocks - 1e-9)
 
 
 @dataclass(frozen=True)
@@ -74,6 +100,11 @@ class StepPlan:
     @property
     def peak_tokens(self) -> int:
         return max(each.peak_tokens for each in self.micro_batches)
+
+    @cached_property
+    def messages(self) -> list[bytes]:
+        """Return what each rank is sent, which is its own part alone."""
+        return [pickle.dumps(each, pickle.HIGHEST_PROTOCOL) for each in self.rank_plans]
 
     def token_counter(self, on_progress: OnProgress | None) -> Callable[[int], None]:
         """Return a function that takes each finished micro-batch's tokens, and reports the share that is done."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,14 @@ class Segment:
     def examples(self) -> set[int]:
         """Return the owning examples that have labels in this segment or below it."""
         return set(self.owners[0].tolist()).union(*(child.examples for child in self.children))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Travel to a rank in the narrowest integers, which take a third of the bytes."""
+        narrow = [each.astype(np.min_scalar_type(each.max(initial=0))) for each in (self.tokens, *self.targets)]
+        return {**vars(self), "tokens": narrow[0], "targets": narrow[1:]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, **{name: np.array(state[name], np.int64) for name in ("tokens", "targets")})
 
     def with_descendants(self) -> Iterator["Segment"]:
         yield self

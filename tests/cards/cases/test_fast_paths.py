@@ -6,6 +6,11 @@ from itertools import product
 import pytest
 import torch
 
+from ftpipe.backends.torch.devices.base import open_device
+from ftpipe.backends.torch.kernels import Kernels
+from ftpipe.backends.torch.tensors import DTYPES
+from ftpipe.hardware.selection import Device
+from ftpipe.hardware.settings import DeviceSettings
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.planning import sft_plan
 from tests.support import tiny_model
@@ -81,3 +86,28 @@ def test_compiled_kernels_match(model_folder, card):
     assert check(backend) == {}
     expected = plain_answer(backend, model_folder, sequences(), use_kernels=False)
     assert_same(gradients_of(backend, sequences()), expected, TOLERANCE[card.precision])
+
+
+@pytest.mark.needs("cuda", "real")
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_tritons_kernels_give_what_the_plain_ones_give_in_fp32(precision):
+    dtype = DTYPES[precision]
+    ours, plain = open_device(Device("cuda", precision), DeviceSettings()).kernels(dtype), Kernels()
+    assert ours != plain
+    torch.manual_seed(0)
+
+    def compare(name, tensors, *options, changes_first=False):
+        narrow = [(3 * each).to("cuda", dtype) for each in tensors]
+        wide = [each.to(torch.float32, copy=True) for each in narrow]
+        found = [getattr(kernels, name)(*given, *options) for kernels, given in ((ours, narrow), (plain, wide))]
+        pairs = zip(*found, strict=True) if isinstance(found[0], tuple) else [found]
+        for actual, expected in [*pairs, *[(narrow[0], wide[0])] * changes_first]:
+            assert (actual - expected).norm() <= (1e-5 if precision == "fp32" else 5e-3) * expected.norm(), name
+
+    for activation in ("silu", "gelu"):
+        compare("gate", torch.randn(2, 1, 37, 100), activation)
+        compare("gate_backward", torch.randn(3, 1, 37, 100), activation, True)
+    for transposed in (False, True):
+        compare("rotate", [torch.randn(1, 37, 9, 80).transpose(1, 2), *torch.randn(2, 1, 37, 80)], transposed)
+    targets = torch.randint(20_001, (37,), device="cuda")
+    compare("cross_entropy", [torch.randn(37, 20_001)], targets, None, 0.7, True, changes_first=True)

@@ -1,10 +1,12 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 
 from ftpipe.cli.main import main
 from ftpipe.hardware.memory import release_memory
+from tests.backends.loaded import assert_same, gradients_of, load
 from tests.support import chat_rows, tiny_model, write_rows
 
 
@@ -22,6 +24,23 @@ def test_running_out_of_memory_halves_the_budget(runs, tmp_path, capsys):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "Out of memory. Trying again" in capsys.readouterr().err
     assert tight.losses == pytest.approx(roomy.losses, rel=1e-4)
+
+
+@pytest.mark.needs("cuda", "bf16")
+@pytest.mark.shows("device.offload_activations")
+def test_offloaded_activations_leave_the_card_and_give_the_same_gradients(tmp_path):
+    model = tiny_model(tmp_path / "deep", num_hidden_layers=5, hidden_size=64)
+    rows, found, held = [(np.arange(513) % 300, np.ones(513, bool))], [], []
+    for offloads in (False, True):
+        backend = load(model, device=("cuda", "bf16"), gradient_checkpointing=True, offload_activations=offloads)
+        for block in (backend.model.model.layers[1], backend.model.model.layers[-1]):
+            block.register_forward_pre_hook(lambda *_: held.append(torch.cuda.memory_allocated()))
+        found.append(gradients_of(backend, rows))
+        # Some versions of transformers call the hooks again as they recompute.
+        held[2 * len(found) :] = []
+    assert_same(found[1], found[0], 1e-2)
+    # Each block's input is 512 tokens of 64 numbers in bf16.
+    assert held[1] - held[0] >= 3 * 512 * 64 * 2 and held[3] - held[2] < 512 * 64 * 2
 
 
 @pytest.mark.thorough

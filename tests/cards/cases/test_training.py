@@ -1,7 +1,11 @@
 """Whole runs on the card learn what the CPU learns."""
 
 import json
+import os
 import signal
+import socket
+import subprocess
+import sys
 from itertools import product
 
 import pytest
@@ -9,13 +13,22 @@ import torch
 
 from ftpipe.backends.torch.backend import TorchBackend
 from ftpipe.cli.main import main
-from tests.support import tiny_model
+from tests.support import ROOT, tiny_model
 
 METHODS = ["lora", "qlora", "dora", "full", "osft"]
 TOLERANCE = {"fp32": 1e-3, "bf16": 1e-2, "fp16": 3e-3}
 DPO = "objective=dpo", "data.path=pairs.jsonl"
 # A lower scale than the default, which would spend these few steps on finding its level.
 SETTINGS_OF = {"fp32": [], "bf16": [], "fp16": ["train.loss_scale=128"]}
+ON_ONE_VISIBLE_GPU = """
+import pathlib, sys
+from ftpipe.backends.torch.process_group import ProcessGroup
+from ftpipe.models.hub_kernels import without_hub_kernels
+with without_hub_kernels():
+    from tests.backends.loaded import load
+    backend = load(pathlib.Path(sys.argv[1]), device=("cuda", "fp32"), engine="zero3", ranks=ProcessGroup(None))
+print(backend.engine.weight(min(backend.parameters)).device)
+"""
 
 
 def assert_learns_the_same(run, on_cpu, tolerance=None):
@@ -157,3 +170,25 @@ def test_an_engine_on_one_rank(runs, card, engine):
     run = runs.on_card(f"engine={engine}", "engine.processes_per_node=1", "train.show_answers=1")
     assert (run.record["training"]["engine"], run.record["training"]["fast_paths"]) == (engine, card.fast_paths)
     assert_learns_the_same(run, runs.on_cpu())
+
+
+@pytest.mark.thorough
+@pytest.mark.needs("cuda")
+@pytest.mark.parametrize("settings", ["method=qlora", "method=full train.optimizer=paged_adamw_8bit"])
+def test_bitsandbytes_under_fsdp(runs, card, settings):
+    run = runs.on_card(*settings.split(), "engine=fsdp", "engine.processes_per_node=1", "train.save_every=1")
+    assert run.record["training"]["fast_paths"] == card.fast_paths
+    assert_learns_the_same(run, runs.on_cpu(settings.split()[0]), 1e-2)
+
+
+@pytest.mark.thorough
+@pytest.mark.needs("cuda", "deepspeed")
+def test_zero_where_a_scheduler_shows_the_second_rank_of_a_node_one_gpu(runs, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    place = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    command = [sys.executable, "-c", ON_ONE_VISIBLE_GPU, str(runs.pipeline.model)]
+    environment = {**os.environ, **place, "CUDA_VISIBLE_DEVICES": "0"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.split()[-1] == "cuda:0", done.stderr[-3000:]

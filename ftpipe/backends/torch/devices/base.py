@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.backends.torch.tensors import DTYPES
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
@@ -55,6 +56,10 @@ class TorchDevice(ABC):
     def product(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *, may_copy: bool) -> Product:
         """Return the fastest way to multiply a few rows by this weight, without gradients."""
         return lambda rows: functional.linear(rows, weight, bias)
+
+    def kernels(self, dtype: torch.dtype) -> Kernels:
+        """Return the fastest element-wise kernels that need no torch.compile."""
+        return Kernels()
 
     def may_have_flash_attention(self) -> bool:
         return False

@@ -3,11 +3,13 @@
 import ctypes
 import sys
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
+from ftpipe.backends.torch.kernels import Kernels, cross_entropy
 from ftpipe.hardware.memory import free_main_memory, peak_main_memory
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.pipeline.reporting import count
@@ -16,6 +18,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _KEEP_FREED_BLOCKS = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
 _RETURN_FREED_BLOCKS = {_M_MMAP_MAX: 1 << 16, _M_TRIM_THRESHOLD: 1 << 17, _M_MMAP_THRESHOLD: 1 << 17}
 _USUAL_ROWS = 32
+_LOGITS_IN_CACHE = 1 << 19
 
 
 class CpuDevice(TorchDevice):
@@ -42,6 +45,9 @@ class CpuDevice(TorchDevice):
         multiply = torch.ops.mkldnn._linear_pointwise.default
         return lambda rows: multiply(rows.to(dtype), held, bias, "none", [], "")
 
+    def kernels(self, dtype: torch.dtype) -> Kernels:
+        return Kernels(cross_entropy=_cross_entropy_in_cache)
+
     def name(self) -> str:
         return count(torch.get_num_threads(), "thread")
 
@@ -50,3 +56,10 @@ class CpuDevice(TorchDevice):
 
     def peak_bytes(self) -> int:
         return peak_main_memory()
+
+
+def _cross_entropy_in_cache(logits: Tensor, targets: Tensor, *options: Any) -> Tensor:
+    """Take so few rows at a time that their fp32 copies stay in the processor's cache."""
+    rows = max(_LOGITS_IN_CACHE // logits.shape[1], torch.get_num_threads())
+    pairs = zip(logits.split(rows), targets.split(rows), strict=True)
+    return torch.cat([cross_entropy(own, wanted, *options) for own, wanted in pairs])

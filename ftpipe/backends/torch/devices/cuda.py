@@ -3,6 +3,7 @@
 import torch
 
 from ftpipe.backends.torch.devices.base import TorchDevice, is_out_of_memory
+from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.pipeline.errors import InputError, first_line
 
@@ -33,6 +34,17 @@ class CudaDevice(TorchDevice):
     @staticmethod
     def collective_backend() -> str | None:
         return "nccl" if torch.cuda.is_available() and torch.distributed.is_nccl_available() else None
+
+    def kernels(self, dtype: torch.dtype) -> Kernels:
+        try:
+            from ftpipe.backends.torch.devices.triton_kernels import KERNELS
+
+            sample = torch.ones(16, device=self.device, dtype=dtype)
+            KERNELS.gate(sample, sample, "silu")
+        # Triton comes with torch on Linux only, needs a C compiler, and has dropped the oldest GPUs.
+        except Exception:
+            return Kernels()
+        return KERNELS
 
     def may_have_flash_attention(self) -> bool:
         # NVIDIA's kernel needs Ampere, and builds for Windows lack it.

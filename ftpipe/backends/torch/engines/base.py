@@ -1,16 +1,17 @@
 """The engine: from gradients to new weights. This one runs in one process, and the others extend it to ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.adamw import make_adamw
 from ftpipe.backends.torch.devices.base import TorchDevice
+from ftpipe.backends.torch.engines.shards import Shard, Shards
+from ftpipe.backends.torch.engines.storage import Storage
 from ftpipe.backends.torch.methods.adapter import plain_name
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.micro_batches import LossModel
@@ -22,12 +23,17 @@ from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
 class Engine:
     def __init__(self, root: LossModel, method: TorchMethod, job: Job, hardware: TorchDevice) -> None:
         self._root, self._method, self._job, self._hardware = root, method, job, hardware
+        self.storage = Storage()
         self._place()
         self.parameters = {plain_name(name): each for name, each in root.model.named_parameters() if each.requires_grad}
         self._adamw = self._optimizer()
 
     def run(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0) -> Tensor:
         return self._root.run(plan, on_progress, loss_scale)
+
+    def run_step(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float) -> Tensor:
+        """Run a plan whose gradients the optimizer will take."""
+        return self.run(plan, on_progress, loss_scale)
 
     def with_weights(self, compute: Callable[[], Tensor]) -> Tensor:
         """Run something that calls the model itself."""
@@ -52,11 +58,12 @@ class Engine:
             torch._foreach_mul_(self._local_gradients(), clipping)
         for group in self._adamw.param_groups:
             group["lr"] = lr
-        self._adamw.step()
+        self._update()
         self._method.after_step()
 
     def zero_grad(self) -> None:
-        self._adamw.zero_grad()
+        for each in self.parameters.values():
+            each.grad = None
 
     def gradient(self, name: str) -> Tensor:
         each = self.parameters[name]
@@ -73,17 +80,15 @@ class Engine:
         for name, value in weights.items():
             assign(self.parameters[name], value)
 
-    def save(self, folder: Path) -> None:
-        for file, tensors in self._files().items():
-            save_file({name: each.detach().contiguous() for name, each in tensors.items()}, folder / file)
+    def save(self, folder: Path, in_background: bool) -> None:
+        self.storage.save(folder, self._shards(), in_background)
 
+    @torch.no_grad()
     def restore(self, folder: Path) -> None:
-        for file, tensors in self._files().items():
-            for name, value in self._stored(folder / file, set(tensors)):
-                assign(tensors[name], value)
+        self.storage.restore(folder, shards := self._shards())
         for name, each in self.parameters.items() if self._job.trains else ():
-            if isinstance(self._adamw.state[each]["step"], int):
-                self._adamw.state[each]["step"] = int(tensors[f"{name}.step"])
+            if isinstance((state := self._state_of(each))["step"], int):
+                state["step"] = int(shards[OPTIMIZER][f"{name}.step"].values)
 
     def close(self) -> None:
         """Let go of whatever outlives this object."""
@@ -96,19 +101,26 @@ class Engine:
             return torch.optim.SGD(self.parameters.values())
         return make_adamw(self.parameters.values(), self._job, self._hardware)
 
+    def _update(self) -> None:
+        self._adamw.step()
+
     def _local_gradients(self) -> list[Tensor]:
         return [local(each.grad) for each in self.parameters.values() if each.grad is not None]
 
-    def _stored(self, path: Path, names: set[str]) -> Iterator[tuple[str, Tensor]]:
-        with safe_open(path, "pt") as saved:
-            yield from ((name, saved.get_tensor(name)) for name in sorted(names))
+    def _state_of(self, parameter: nn.Parameter) -> dict[str, Any]:
+        return self._adamw.state[parameter]
 
-    def _files(self) -> dict[str, dict[str, Tensor]]:
+    def _shards(self) -> Shards:
+        """Return what this rank holds of a checkpoint's tensors."""
         # bitsandbytes counts steps in an int, and keeps its constant code tables with the state.
         state = {
-            f"{name}.{kind}": value if isinstance(value, Tensor) else torch.tensor(value)
+            f"{name}.{kind}": self._state_shard(each, kind, value if isinstance(value, Tensor) else torch.tensor(value))
             for name, each in self.parameters.items()
-            for kind, value in self._adamw.state[each].items()
+            for kind, value in self._state_of(each).items()
             if not kind.startswith("qmap")
         }
-        return {WEIGHTS: {**self.parameters, **self._method.frozen_state()}, OPTIMIZER: state}
+        weights = {**self.parameters, **self._method.frozen_state()}
+        return {WEIGHTS: {name: Shard.of(each) for name, each in weights.items()}, OPTIMIZER: state}
+
+    def _state_shard(self, parameter: nn.Parameter, kind: str, value: Tensor) -> Shard:
+        return Shard.of(value)

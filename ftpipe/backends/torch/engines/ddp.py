@@ -1,43 +1,94 @@
-"""DistributedDataParallel: every rank holds the whole model."""
+"""Data parallelism: every rank holds the whole model, and gradients are summed while the last backward runs."""
 
-from pathlib import Path
+from functools import partial
+from itertools import groupby
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor, distributed, nn
 
 from ftpipe.backends.torch.engines.distributed import DistributedEngine
+from ftpipe.training.batching.plan import OnProgress, StepPlan
+
+_BUCKET_BYTES = 25 << 20
 
 
-class _Touch(nn.Module):
-    """A loss of nothing that reaches every parameter."""
+class Buckets:
+    """The gradients, as views of a few flat tensors.
+
+    Torch's DistributedDataParallel does the same, but cannot go on once a rank has run out of memory in a backward.
+    """
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
-        super().__init__()
-        self.touched = nn.ParameterList(parameters)
+        self._flat: list[Tensor] = []
+        self._sizes: list[int] = []
+        # While reducing, how many of each bucket's gradients are still to come.
+        self._missing: list[int] = []
+        self._started: list[distributed.Work] = []
+        # The backward reaches the last parameters first.
+        backwards = parameters[::-1]
+        ends = torch.tensor([each.nbytes for each in backwards], dtype=torch.int64).cumsum(0).tolist()
+        for _, run in groupby(zip(backwards, ends, strict=True), lambda at: (at[1] // _BUCKET_BYTES, at[0].dtype)):
+            self._add([parameter for parameter, _ in run])
 
-    def forward(self) -> Tensor:
-        return torch.stack([each.sum() for each in self.touched]).sum() * 0
+    def reduce_as_they_come(self) -> None:
+        self._missing = list(self._sizes)
+
+    def reduce_the_rest(self) -> None:
+        """Start all that have not started, so that no rank waits for one that had no use for a weight, or failed."""
+        self._missing = [0] * len(self._flat)
+        self._start_ready()
+        self._missing = []
+
+    def wait(self) -> None:
+        while self._started:
+            self._started.pop().wait()
+
+    def zero(self) -> None:
+        self.wait()
+        for each in self._flat:
+            each.zero_()
+
+    def _add(self, members: list[nn.Parameter]) -> None:
+        sizes = [each.numel() for each in members]
+        flat = members[0].new_zeros(sum(sizes))
+        for each, gradient in zip(members, flat.split(sizes), strict=True):
+            each.grad = gradient.view_as(each)
+            each.register_post_accumulate_grad_hook(partial(self._arrived, len(self._flat)))
+        self._flat.append(flat)
+        self._sizes.append(len(members))
+
+    def _arrived(self, bucket: int, _: Tensor) -> None:
+        if self._missing:
+            self._missing[bucket] -= 1
+            self._start_ready()
+
+    def _start_ready(self) -> None:
+        # In one order on all ranks, whichever order their gradients came in.
+        while (at := len(self._started)) < len(self._flat) and not self._missing[at]:
+            self._started.append(distributed.all_reduce(self._flat[at], async_op=True))
 
 
 class Ddp(DistributedEngine):
-    """Ranks run their micro-batches alone, however many, and may retry them. DDP then reduces the gradients once."""
+    """Ranks run their micro-batches alone, however many, and may retry them."""
+
+    def run_step(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float) -> Tensor:
+        try:
+            return self._root.run(plan, on_progress, loss_scale, self._buckets.reduce_as_they_come)
+        finally:
+            self._buckets.reduce_the_rest()
 
     def unscale_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
-        self._reducer().backward()
-        # DDP averages, and each rank's loss was already divided by the whole step's tokens.
-        own, norm = super().unscale_gradients(loss, loss_scale / self._ranks.size)
+        self._buckets.wait()
+        # Each rank's loss was already divided by the whole step's tokens, so the sum is what is wanted.
+        own, norm = super().unscale_gradients(loss, loss_scale)
         return self._ranks.all_reduce(own)[0], self._ranks.broadcast(norm)
 
     def zero_grad(self) -> None:
-        # They are views of DDP's buckets, and so take no memory of their own.
-        self._adamw.zero_grad(set_to_none=False)
-
-    def save(self, folder: Path) -> None:
-        if self._ranks.rank == 0:
-            super().save(folder)
+        self._buckets.zero()
 
     def _place(self) -> None:
         self._method.prepare(self._root, self._on_first_rank)
-        trainable = [each for each in self._root.parameters() if each.requires_grad]
-        self._reducer = DistributedDataParallel(_Touch(trainable), gradient_as_bucket_view=True)
+        trainable = [each for each in self._root.parameters() if each.requires_grad and self._job.trains]
+        for each in trainable:
+            distributed.broadcast(each.detach(), 0)
+        self._buckets = Buckets(trainable)

@@ -1,7 +1,6 @@
-"""What the engines with several ranks share. Only the first rank touches files, so nodes need no shared disk."""
+"""What the engines with several ranks share."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from torch import Tensor, nn
 
@@ -9,11 +8,11 @@ from ftpipe.backends.job import Job
 from ftpipe.backends.torch.compiling import blocks_of
 from ftpipe.backends.torch.devices.base import TorchDevice
 from ftpipe.backends.torch.engines.base import Engine
-from ftpipe.backends.torch.engines.process_group import ProcessGroup
+from ftpipe.backends.torch.engines.storage import SharedStorage
 from ftpipe.backends.torch.loading import settle
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.micro_batches import LossModel
-from ftpipe.models.tensor_files import write_tensors
+from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.pipeline.errors import InputError
 
 
@@ -23,6 +22,7 @@ class DistributedEngine(Engine):
     ) -> None:
         self._ranks = ranks
         super().__init__(root, method, job, hardware)
+        self.storage = SharedStorage(ranks, is_sharded=job.engine.needs_lockstep)
 
     def _settled_parts(self) -> Iterator[nn.Module]:
         """Move each block and then the rest to the device, and yield it, so that it is sharded before the next."""
@@ -31,7 +31,8 @@ class DistributedEngine(Engine):
             raise InputError(f"engine={self._job.engine.name} finds no blocks to shard in this model. Use engine=ddp.")
         done: set[nn.Module] = set()
         for part in [*blocks, self._root]:
-            settle([module for module in part.modules() if module not in done], self._job, self._hardware.device)
+            own = [module for module in part.modules() if module not in done]
+            settle(self._root.model, own, self._job, self._hardware.device)
             self._method.prepare(part, self._on_first_rank)
             done |= {*part.modules()}
             yield part
@@ -40,11 +41,3 @@ class DistributedEngine(Engine):
         own = () if self._ranks.rank else compute()
         length = self._ranks.broadcast(len(own))
         return tuple(map(self._ranks.broadcast_tensor, own or [None] * length))
-
-    def _stored(self, path: Path, names: set[str]) -> Iterator[tuple[str, Tensor]]:
-        own = ((name, None) for name in sorted(names)) if self._ranks.rank else super()._stored(path, names)
-        return ((name, self._ranks.broadcast_tensor(value)) for name, value in own)
-
-    def _save_gathered(self, path: Path, blanks: dict[str, Tensor], gather: Callable[[str], Tensor]) -> None:
-        """Write tensors that all ranks gather, one at a time."""
-        write_tensors(None if self._ranks.rank else path, blanks, gather)

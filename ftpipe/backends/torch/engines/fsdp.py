@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from ftpipe.backends.torch.adamw import make_adamw
 from ftpipe.backends.torch.engines.distributed import DistributedEngine
-from ftpipe.backends.torch.tensors import whole
+from ftpipe.backends.torch.engines.fsdp_four_bit import FourBitShards
+from ftpipe.backends.torch.engines.fsdp_optimizer import StandIns
+from ftpipe.backends.torch.engines.shards import Shard
 from ftpipe.training.batching.plan import OnProgress, StepPlan
 
 # From torch 2.8, FSDP can average by summing and then dividing. Before, it can only be made to sum.
@@ -20,6 +22,8 @@ _AVERAGES = hasattr(FSDPModule, "set_force_sum_reduction_for_comms")
 
 
 class Fsdp(DistributedEngine):
+    _stand_ins: StandIns | None = None
+
     def run(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0) -> Tensor:
         try:
             return super().run(plan, on_progress, loss_scale)
@@ -43,18 +47,39 @@ class Fsdp(DistributedEngine):
     def broadcast_scalar(self, number: float) -> float:
         return self._ranks.broadcast(number)
 
-    def save(self, folder: Path) -> None:
-        for file, tensors in self._files().items():
-            blanks = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in tensors.items()}
-            self._save_gathered(folder / file, blanks, lambda name, tensors=tensors: whole(tensors[name].detach()))  # type: ignore[misc]
-
     def _place(self) -> None:
-        mesh = init_device_mesh(self._hardware.device.type, (self._ranks.size,))
-        is_offloaded = self._job.engine.offload != "none"
-        offload = CPUOffloadPolicy(pin_memory=self._job.device.type.pins_memory) if is_offloaded else OffloadPolicy()
+        job, mesh = self._job, init_device_mesh(self._hardware.device.type, (self._ranks.size,))
+        options: dict[str, Any] = {"mesh": mesh}
+        if job.engine.offload != "none":
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=job.device.type.pins_memory)
+        if job.device.precision == "bf16":
+            # A frozen base is in bf16 already, and the cast would ruin 4-bit weights.
+            gathered = None if job.method.has_adapter else torch.bfloat16
+            options["mp_policy"] = MixedPrecisionPolicy(gathered, torch.bfloat16, cast_forward_inputs=False)
         for part in self._settled_parts():
-            self._sharded: Any = fully_shard(part, mesh=mesh, offload_policy=offload)
+            four_bit = FourBitShards(part)
+            ignored: dict[str, Any] = {"ignored_params": four_bit.left_out} if four_bit.left_out else {}
+            self._sharded: Any = fully_shard(part, **options, **ignored)
+            four_bit.follow(part)
             _reduce_by_summing(self._sharded)
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        if self._job.train.optimizer == "adamw" or not self._job.trains:
+            return super()._optimizer()
+        self._stand_ins = StandIns(self.parameters.values(), self._ranks.size)
+        return make_adamw(self._stand_ins.of.values(), self._job, self._hardware)
+
+    def _update(self) -> None:
+        if self._stand_ins:
+            self._stand_ins.step(self._adamw.step)
+        else:
+            super()._update()
+
+    def _state_of(self, parameter: nn.Parameter) -> dict[str, Any]:
+        return super()._state_of(self._stand_ins.of[parameter] if self._stand_ins else parameter)
+
+    def _state_shard(self, parameter: nn.Parameter, kind: str, value: Tensor) -> Shard:
+        return self._stand_ins.state_shard(parameter, kind, value) if self._stand_ins else Shard.of(value)
 
 
 def _reduce_by_summing(part: Any) -> None:

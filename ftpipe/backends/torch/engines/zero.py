@@ -5,6 +5,7 @@ Precision, loss scaling and clipping stay ours, so that they are the same as und
 
 import io
 import math
+import os
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from ftpipe.backends.torch.adamw import parameter_groups
 from ftpipe.backends.torch.engines.distributed import DistributedEngine
+from ftpipe.backends.torch.engines.shards import Shard, Shards
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.training.batching.plan import OnProgress, StepPlan
 from ftpipe.training.batching.planner import idle_micro_batch
@@ -52,6 +54,14 @@ def _with_input_gradient(block: torch.nn.Module, inputs: tuple[Tensor, ...]) -> 
     return inputs if inputs[0].requires_grad else (inputs[0].detach().requires_grad_(), *inputs[1:])
 
 
+def _stage_3_partition(parameter: Any, kind: str | None) -> Tensor:
+    zero = parameter._z3_optimizer
+    group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
+    flat = zero.fp32_partitioned_groups_flat[group]
+    partition: Tensor = (zero.optimizer.state[flat][kind] if kind else flat).narrow(0, offset, size)
+    return partition
+
+
 class Zero(DistributedEngine):
     def run(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0) -> Tensor:
         losses, count = [], plan.token_counter(on_progress)
@@ -73,11 +83,9 @@ class Zero(DistributedEngine):
     def unscale_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
         # DeepSpeed averages, and each rank's loss was already divided by the whole step's tokens.
         self._unscaling = self._ranks.size / loss_scale
-        read = utils.safe_get_local_grad if self._job.engine.shards_weights else utils.safe_get_full_grad
-        norm = torch.stack([read(each).norm().to(loss) for each in self.parameters.values()]).norm().item()
-        total, squares = self._ranks.all_reduce(
-            loss.item(), norm * norm * (self._job.engine.shards_weights or not self._ranks.rank)
-        )
+        norms = [own.float().norm().to(loss) for own in self._local_gradients()]
+        norm = torch.stack([loss.new_zeros(()), *norms]).norm().item()
+        total, squares = self._ranks.all_reduce(loss.item(), norm * norm)
         return total, math.sqrt(squares) * self._unscaling
 
     def step(self, lr: float, clipping: float) -> None:
@@ -106,37 +114,21 @@ class Zero(DistributedEngine):
         if weights:
             self._idle_step()
 
-    def save(self, folder: Path) -> None:
-        blanks = {name: torch.empty(full_shape(each), device="meta") for name, each in self.parameters.items()}
-        self._save_gathered(folder / WEIGHTS, blanks, self.weight)
-        state = {f"{name}.{kind}": blank for name, blank in blanks.items() for kind in _MOMENTS}
-        state |= {f"{name}.step": torch.empty((), device="meta") for name in blanks}
-
-        def gather(key: str) -> Tensor:
-            name, _, kind = key.rpartition(".")
-            steps = self._steps()[0]
-            return steps if kind == "step" else utils.safe_get_full_optimizer_state(self.parameters[name], kind)
-
-        self._save_gathered(folder / OPTIMIZER, state, gather)
-
     def restore(self, folder: Path) -> None:
         # DeepSpeed maps the moments to parameters at its first step.
         self._idle_step()
-        for name, value in self._stored(folder / WEIGHTS, set(self.parameters)):
-            utils.safe_set_full_fp32_param(self.parameters[name], value.to(self._hardware.device))
-        keys = {f"{name}.{kind}" for name in self.parameters for kind in _MOMENTS}
-        for key, value in self._stored(folder / OPTIMIZER, {*keys, f"{min(self.parameters)}.step"}):
-            name, _, kind = key.rpartition(".")
-            if kind == "step":
-                torch._foreach_copy_(self._steps(), [value] * len(self._steps()))
-            else:
-                utils.safe_set_full_optimizer_state(self.parameters[name], value.to(self._hardware.device), kind)
+        with torch.no_grad():
+            self.storage.restore(folder, self._shards())
+            torch._foreach_copy_(self._steps(), [self._steps()[0].clone()] * len(self._steps()))
         self._idle_step()
 
     def close(self) -> None:
         self._deepspeed.destroy()
 
     def _place(self) -> None:
+        if (index := self._hardware.device.index) is not None:
+            # DeepSpeed takes this for the GPU's index, which it is not where a scheduler shows each rank one GPU.
+            os.environ["LOCAL_RANK"] = str(index)
         # It reports building its extension there.
         with redirect_stdout(io.StringIO()):
             deepspeed.init_distributed()
@@ -151,6 +143,10 @@ class Zero(DistributedEngine):
                 part.register_forward_pre_hook(_with_input_gradient)
         for each in outer:
             deepspeed.zero.register_external_parameter(self._root, each)
+        if self._job.device.precision == "bf16" and not self._job.method.has_adapter:
+            for each in self._root.parameters():
+                # From 0.17, DeepSpeed gathers a weight in this, and widens it again.
+                vars(each)["comm_dtype"] = torch.bfloat16
 
     def _optimizer(self) -> torch.optim.Optimizer:
         groups = parameter_groups(self.parameters.values(), self._job.train)
@@ -160,6 +156,33 @@ class Zero(DistributedEngine):
         self._inner.step()
         self._has_gradients, self._unscaling = False, 1.0
         return self._inner
+
+    def _local_gradients(self) -> list[Tensor]:
+        parameters: list[Any] = list(self.parameters.values())
+        if self._job.engine.shards_weights:
+            return [utils.safe_get_local_grad(each) for each in parameters]
+        mapped = [each for each in parameters if each._hp_mapping]
+        return [each._hp_mapping.get_lp_grad_fragment(each._index_in_param_group) for each in mapped]
+
+    def _shards(self) -> Shards:
+        state = {f"{name}.step": Shard.of(self._steps()[0]) for name in self.parameters}
+        for name, each in self.parameters.items():
+            state |= {f"{name}.{kind}": self._partition(each, kind) for kind in _MOMENTS}
+        return {
+            WEIGHTS: {name: self._partition(each, None) for name, each in self.parameters.items()},
+            OPTIMIZER: state,
+        }
+
+    def _partition(self, parameter: Any, kind: str | None) -> Shard:
+        """Return this rank's run of the fp32 weight or of a moment. DeepSpeed's public getters return copies."""
+        shape = full_shape(parameter)
+        if self._job.engine.shards_weights:
+            padded = _stage_3_partition(parameter, kind)
+            start = min(self._ranks.rank * len(padded), shape.numel())
+            return Shard(padded.detach()[: shape.numel() - start], start, shape)
+        if (mapping := parameter._hp_mapping) is None:
+            return Shard(torch.empty(0), 0, shape)
+        return Shard(mapping.get_hp_fragment(kind).detach(), mapping.lp_fragment_address.start, shape)
 
     def _config(self) -> dict[str, Any]:
         engine = self._job.engine
@@ -179,6 +202,7 @@ class Zero(DistributedEngine):
         return {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": 0.0,
+            **({"communication_data_type": "bf16"} if self._job.device.precision == "bf16" else {}),
             "zero_optimization": zero,
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,

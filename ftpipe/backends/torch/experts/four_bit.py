@@ -62,6 +62,16 @@ def four_bit_state(parameter: Tensor) -> Any:
     return getattr(parameter, "quant_state", None) or getattr(parameter, "four_bit", None)
 
 
+def move_parameter(parameter: Any, device: torch.device, dtype: torch.dtype | None = None) -> None:
+    """Move a parameter in place, with its scales if it is in 4 bits."""
+    parameter.data = parameter.data.to(device, dtype)
+    if state := getattr(parameter, "quant_state", None):
+        state.to(device)
+    elif stack := getattr(parameter, "four_bit", None):
+        stack.packed = parameter.data
+        vars(stack).update({name: each.to(device) for name, each in vars(stack).items() if isinstance(each, Tensor)})
+
+
 @contextmanager
 def unpacked_shapes(model: nn.Module) -> Iterator[None]:
     """Give 4-bit stacks their real shapes for a moment, without the memory. peft sizes its adapters by them."""

@@ -1,5 +1,6 @@
-"""A frozen linear layer and its LoRA adapter as one operation, whose sums happen inside the matrix products."""
+"""Frozen linear layers and their LoRA adapters as one operation, whose sums happen inside the matrix products."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,81 +12,105 @@ from ftpipe.backends.torch.tensors import ComputeDtype, dense_weight
 
 
 class Adapted:
-    def __init__(self, module: Any, dtype: ComputeDtype) -> None:
-        self._down, self._up = module.lora_A["default"], module.lora_B["default"]
-        self._dtype = dtype
-        dropout = module.lora_dropout["default"]
+    """Layers that read the same input. Their down matrices are stacked, so that one product serves them all."""
+
+    def __init__(self, modules: Sequence[Any], dtype: ComputeDtype) -> None:
+        self._downs, self._ups = ([getattr(each, half)["default"] for each in modules] for half in ("lora_A", "lora_B"))
+        self._bases, self._dtype = [each.get_base_layer() for each in modules], dtype
+        dropout = modules[0].lora_dropout["default"]
         self.dropout = dropout if isinstance(dropout, nn.Dropout) else None
-        self._base, self._scale = module.get_base_layer(), module.scaling["default"]
-
-    # Looked up at each use, since FSDP puts other tensors there while the block runs.
-    @property
-    def down(self) -> Tensor:
-        down: Tensor = self._down.weight
-        return down
+        self._rank, self._scale = modules[0].r["default"], modules[0].scaling["default"]
+        self._widths = [each.out_features for each in self._ups]
 
     @property
-    def up(self) -> Tensor:
-        up: Tensor = self._up.weight
-        return up
+    def matrices(self) -> list[Tensor]:
+        # Looked up at each use, since FSDP puts other tensors there while the block runs.
+        return [each.weight for each in (*self._downs, *self._ups)]
 
     def __call__(self, inputs: Tensor) -> Tensor:
+        return self.all_outputs(inputs)[0]
+
+    def all_outputs(self, inputs: Tensor) -> tuple[Tensor, ...]:
         inputs = inputs.to(self._dtype())
         dropped = self.dropout(inputs) if self.dropout and self.dropout.training else None
-        return AdaptedLinear.apply(inputs, dropped, self.down, self.up, self)
+        outputs: tuple[Tensor, ...] = AdaptedLinear.apply(inputs, dropped, self, *self.matrices)
+        return outputs
 
-    def project(self, inputs: Tensor, adapter_inputs: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Return the outputs, and the small tensors that the gradients need."""
-        down, up = self.down.to(self._dtype()), self.up.to(self._dtype())
-        narrow = functional.linear(adapter_inputs.flatten(0, -2), down).mul_(self._scale)
-        # The narrow product comes first: the wide one is bound by arithmetic, and adds to it for free.
-        outputs = functional.linear(narrow.unflatten(0, inputs.shape[:-1]), up, self._base.bias)
-        outputs.view(-1, len(up)).addmm_(inputs.flatten(0, -2), self._weight().T)
-        return outputs, (narrow, down, up)
+    def through_adapters(self, inputs: Tensor) -> tuple[list[Tensor], tuple[Tensor, ...]]:
+        """Return the outputs without the frozen weights' part, and the small tensors that the gradients need."""
+        down, up = (_joined([each.weight for each in half]).to(self._dtype()) for half in (self._downs, self._ups))
+        narrow = functional.linear(inputs, down).mul_(self._scale)
+        parts = zip(narrow.split(self._rank, -1), up.split(self._widths), self._bases, strict=True)
+        return [functional.linear(own, matrix, base.bias) for own, matrix, base in parts], (narrow, down, up)
 
-    def narrow_gradient(self, grad: Tensor, up: Tensor) -> Tensor:
-        """Return the gradient of the down matrix's output."""
-        return (grad @ up).mul_(self._scale)
+    def add_frozen(self, inputs: Tensor, outputs: Sequence[Tensor]) -> None:
+        """Complete the outputs. The wide product is bound by arithmetic, and adds to the narrow one for free."""
+        for output, base in zip(outputs, self._bases, strict=True):
+            output.view(-1, output.shape[-1]).addmm_(inputs.flatten(0, -2), self._weight(base).T)
 
-    def adapter_gradients(self, grad: Tensor, grad_narrow: Tensor, inputs: Tensor, narrow: Tensor) -> list[Tensor]:
-        """Return the gradients of the down and the up matrix."""
-        return [grad_narrow.T @ inputs.flatten(0, -2), grad.T @ narrow]
+    def narrow_gradient(self, grads: Sequence[Tensor], up: Tensor) -> Tensor:
+        """Return the gradient of the down matrices' output."""
+        pairs = zip(grads, up.split(self._widths), strict=True)
+        return _joined([grad @ matrix for grad, matrix in pairs], 1).mul_(self._scale)
 
-    def input_gradient(self, grad: Tensor, total: Tensor | None) -> Tensor:
-        """Return the input's gradient through the frozen weight alone, added to `total` if there is one."""
-        return grad @ self._weight() if total is None else total.addmm_(grad, self._weight())
+    def gradients(self, grads: Sequence[Tensor], grad_narrow: Tensor, inputs: Tensor, narrow: Tensor) -> list[Tensor]:
+        """Return the gradients of the `matrices`."""
+        pairs = zip(grads, narrow.flatten(0, -2).split(self._rank, 1), strict=True)
+        # On a CPU, it is quicker to read the wide factor as it lies in memory.
+        ups = _joined([(own.T @ grad).T if grad.is_cpu else grad.T @ own for grad, own in pairs])
+        downs, dtype = grad_narrow.T @ inputs.flatten(0, -2), self._downs[0].weight.dtype
+        return [*downs.to(dtype).split(self._rank), *ups.to(dtype).split(self._widths)]
 
-    def _weight(self) -> Tensor:
+    def input_gradient(self, grads: Sequence[Tensor], total: Tensor | None) -> Tensor:
+        """Return the input's gradient through the frozen weights alone, added to `total` if there is one."""
+        for grad, base in zip(grads, self._bases, strict=True):
+            total = grad @ self._weight(base) if total is None else total.addmm_(grad, self._weight(base))
+        assert total is not None
+        return total
+
+    def _weight(self, base: nn.Module) -> Tensor:
         """Return the weight as (outputs, inputs). A quantized one is unpacked for each product, and never kept."""
-        return dense_weight(self._base).to(self._dtype())
+        return dense_weight(base).to(self._dtype())
 
 
 def adapted_linear(module: Any, dtype: ComputeDtype) -> Adapted | None:
     """Wrap a linear layer, or return None for a variant such as DoRA, which keeps peft's own forward."""
     is_linear = isinstance(module, LoraLayer) and not isinstance(module, ParamWrapper)
     is_plain_lora = is_linear and "default" in module.lora_A and not module.lora_variant
-    return Adapted(module, dtype) if is_plain_lora else None
+    return Adapted([module], dtype) if is_plain_lora else None
+
+
+def adapted_together(modules: Sequence[Any], dtype: ComputeDtype) -> Adapted | None:
+    """Wrap layers that read one input, if their adapters are alike. With dropout, each draws its own mask."""
+    if not all((own := adapted_linear(each, dtype)) and not own.dropout for each in modules):
+        return None
+    kinds = {(each.r["default"], each.scaling["default"], each.in_features) for each in modules}
+    return Adapted(modules, dtype) if len(kinds) == 1 else None
+
+
+def _joined(pieces: list[Tensor], dim: int = 0) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
 
 
 class AdaptedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, dropped: Tensor | None, _down: Tensor, _up: Tensor, layer: Adapted) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, dropped: Tensor | None, layers: Adapted, *_: Tensor) -> tuple[Tensor, ...]:
         adapter_inputs = inputs if dropped is None else dropped
-        outputs, small = layer.project(inputs, adapter_inputs)
+        outputs, small = layers.through_adapters(adapter_inputs)
+        layers.add_frozen(inputs, outputs)
         ctx.save_for_backward(adapter_inputs, *small)
-        ctx.layer, ctx.has_dropout = layer, dropped is not None
-        return outputs
+        ctx.layers, ctx.has_dropout = layers, dropped is not None
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         adapter_inputs, narrow, down, up = ctx.saved_tensors
-        grad = grad.reshape(-1, len(up))
-        grad_narrow = ctx.layer.narrow_gradient(grad, up)
-        grad_down, grad_up = ctx.layer.adapter_gradients(grad, grad_narrow, adapter_inputs, narrow)
+        grads = [each.flatten(0, -2) for each in given]
+        grad_narrow = ctx.layers.narrow_gradient(grads, up)
         grad_inputs = grad_dropped = None
         if ctx.needs_input_grad[0]:
             through_adapter = grad_narrow @ down
             grad_dropped = through_adapter.view_as(adapter_inputs) if ctx.has_dropout else None
-            grad_inputs = ctx.layer.input_gradient(grad, None if ctx.has_dropout else through_adapter)
+            grad_inputs = ctx.layers.input_gradient(grads, None if ctx.has_dropout else through_adapter)
             grad_inputs = grad_inputs.view_as(adapter_inputs)
-        return grad_inputs, grad_dropped, grad_down, grad_up, None
+        return grad_inputs, grad_dropped, None, *ctx.layers.gradients(grads, grad_narrow, adapter_inputs, narrow)

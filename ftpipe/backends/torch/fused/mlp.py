@@ -4,13 +4,13 @@ from collections.abc import Callable
 from copy import copy
 from functools import partial
 from inspect import signature
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ftpipe.backends.torch.fused.linear import Adapted, adapted_linear
+from ftpipe.backends.torch.fused.linear import Adapted, adapted_together
 from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.backends.torch.tensors import ComputeDtype
 
@@ -28,16 +28,10 @@ def gated_mlp(module: Any, dtype: ComputeDtype, kernels: Kernels) -> Callable[[T
     names = next((names for names in _LAYERS if children.keys() >= set(names)), None)
     if names is None or (activation := _activation_of(module, names)) is None:
         return None
-    found = [adapted_linear(children[name], dtype) for name in names]
-    layers = [layer for layer in found if layer and not layer.dropout]
-    if len(layers) == 3:
-        return lambda inputs: AdaptedMlp.apply(
-            inputs.to(dtype()),
-            layers,
-            activation,
-            kernels,
-            *(matrix for layer in layers for matrix in (layer.down, layer.up)),
-        )
+    layers = [children[name] for name in names]
+    adapted = adapted_together(layers[:-1], dtype), adapted_together(layers[-1:], dtype)
+    if len(names) == 3 and adapted[0] and adapted[1]:
+        return partial(_adapted_mlp, adapted[0], adapted[1], activation, kernels, dtype)
 
     def forward(inputs: Tensor) -> Tensor:
         # Looked up at each use, since a method may still replace them.
@@ -87,44 +81,47 @@ class Gate(torch.autograd.Function):
         return grad_gates, grad_values, None, None
 
 
+def _adapted_mlp(
+    first: Adapted, last: Adapted, activation: str, kernels: Kernels, dtype: ComputeDtype, inputs: Tensor
+) -> Tensor:
+    parts = inputs.to(dtype()), first, last, activation, kernels
+    outputs, gated = AdaptedMlp.apply(*parts, *first.matrices, *last.matrices)
+    # Gradient checkpointing stops recomputing a block once its last tensor is saved, and so spares this product.
+    last.add_frozen(gated, [outputs.detach()])
+    return cast(Tensor, outputs)
+
+
 class AdaptedMlp(torch.autograd.Function):
-    """All three layers with their adapters, so that the last one's input need not be stored either."""
+    """All three layers with their adapters, so that the last one's input need not be stored either.
+
+    The forward leaves the last frozen weight to its caller. The backward includes it.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, layers: list[Adapted], activation: str, kernels: Kernels, *_: Tensor
-    ) -> Tensor:
-        gates, gate_small = layers[0].project(inputs, inputs)
-        values, value_small = layers[1].project(inputs, inputs)
-        gated = kernels.gate(gates, values, activation)
-        outputs, last_small = layers[2].project(gated, gated)
-        ctx.save_for_backward(inputs, gates, values, *gate_small, *value_small, *last_small)
-        ctx.constants = layers, activation, kernels
-        return outputs
+        ctx: Any, inputs: Tensor, first: Adapted, last: Adapted, activation: str, kernels: Kernels, *_: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        wide, first_small = first.through_adapters(inputs)
+        first.add_frozen(inputs, wide)
+        gated = kernels.gate(*wide, activation)
+        (outputs,), last_small = last.through_adapters(gated)
+        ctx.save_for_backward(inputs, *wide, *first_small, *last_small)
+        ctx.constants = first, last, activation, kernels
+        ctx.mark_non_differentiable(gated)
+        ctx.set_materialize_grads(False)
+        return outputs, gated
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, gates, values, *small = ctx.saved_tensors
-        layers, activation, kernels = ctx.constants
-        last, (narrow, down, up) = layers[2], small[6:]
-        grad = grad.reshape(-1, len(up))
-        grad_narrow = last.narrow_gradient(grad, up)
-        grad_gated = last.input_gradient(grad, grad_narrow @ down).view_as(gates)
-        *wide_gradients, gated = kernels.gate_backward(grad_gated, gates, values, activation, True)
-        last_gradients = last.adapter_gradients(grad, grad_narrow, gated, narrow)
-        grad_inputs, gradients = None, []
-        for layer, wide, (narrow, down, up) in zip(layers, wide_gradients, (small[:3], small[3:6]), strict=False):
-            wide = wide.flatten(0, -2)
-            grad_narrow = layer.narrow_gradient(wide, up)
-            gradients += layer.adapter_gradients(wide, grad_narrow, inputs, narrow)
-            if ctx.needs_input_grad[0]:
-                grad_inputs = grad_narrow @ down if grad_inputs is None else grad_inputs.addmm_(grad_narrow, down)
-                layer.input_gradient(wide, grad_inputs)
-        return (
-            None if grad_inputs is None else grad_inputs.view_as(inputs),
-            None,
-            None,
-            None,
-            *gradients,
-            *last_gradients,
-        )
+    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        inputs, gates, values, narrow, down, up, last_narrow, last_down, last_up = ctx.saved_tensors
+        first, last, activation, kernels = ctx.constants
+        grads = [grad.flatten(0, -2)]
+        grad_narrow = last.narrow_gradient(grads, last_up)
+        grad_gated = last.input_gradient(grads, grad_narrow @ last_down).view_as(gates)
+        *wide, gated = kernels.gate_backward(grad_gated, gates, values, activation, True)
+        last_gradients = last.gradients(grads, grad_narrow, gated, last_narrow)
+        grads, grad_inputs = [each.flatten(0, -2) for each in wide], None
+        grad_narrow = first.narrow_gradient(grads, up)
+        if ctx.needs_input_grad[0]:
+            grad_inputs = first.input_gradient(grads, grad_narrow @ down).view_as(inputs)
+        return grad_inputs, *[None] * 4, *first.gradients(grads, grad_narrow, inputs, narrow), *last_gradients

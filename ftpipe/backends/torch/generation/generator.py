@@ -15,7 +15,6 @@ from ftpipe.backends.job import Job
 from ftpipe.backends.self_check import window_to_cover
 from ftpipe.backends.torch.devices.base import Product, TorchDevice, is_out_of_memory
 from ftpipe.backends.torch.engines.base import Engine
-from ftpipe.backends.torch.engines.process_group import ProcessGroup
 from ftpipe.backends.torch.generation.lean import LeanLayers
 from ftpipe.backends.torch.generation.plain import next_batch, run_batch
 from ftpipe.backends.torch.generation.probing import Probe
@@ -23,6 +22,7 @@ from ftpipe.backends.torch.generation.slots import SlotModel, TorchSlots
 from ftpipe.backends.torch.layout import Layout
 from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.backends.torch.mixers.finding import replaceable_attention, token_mixers
+from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.self_check import obstacle_to_packing
 from ftpipe.backends.torch.tensors import to_device
 from ftpipe.pipeline.errors import FtpipeError, first_line

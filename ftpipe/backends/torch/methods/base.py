@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
+from ftpipe.backends.torch.process_group import ProcessGroup
 
 # Runs a computation on the first rank, and returns its tensors on all of them.
 OnFirstRank = Callable[[Callable[[], tuple[Tensor, ...]]], tuple[Tensor, ...]]
@@ -17,6 +18,9 @@ class TorchMethod:
         """Make the loaded model trainable: whatever requires a gradient afterwards is trained."""
         # The tokens whose embedding rows an adapter trains.
         self.token_rows: list[int] = []
+
+    def fill_cache(self, ranks: ProcessGroup | None) -> None:
+        """Compute whatever `job.method_cache` lacks. Only the first rank need see that folder."""
 
     def prepare(self, part: nn.Module, on_first_rank: OnFirstRank) -> None:
         """Change a part of the model once it is on its device, and before an engine shards it."""

@@ -3,20 +3,24 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.methods.base import OnFirstRank, TorchMethod
+from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.tensors import assign, whole
 from ftpipe.methods.osft import Osft, frozen_rank
 from ftpipe.models.experts import Experts
 from ftpipe.models.layers import adaptable_layers
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import replacing
 
 # U, S and V, where the weight is U·diag(S)·V.
 Factors = tuple[Tensor, ...]
@@ -83,6 +87,26 @@ class Subspaces(TorchMethod):
         self._waiting = cast(Osft, job.method.build()).split(adaptable_layers(model), Experts.of(model))
         _check_splittable(model, self._waiting)
         self._layers: dict[str, SplitLinear] = {}
+        self._cache = job.method_cache
+
+    def fill_cache(self, ranks: ProcessGroup | None) -> None:
+        """Decompose the layers that the cache lacks, one on each rank at a time."""
+        if self._cache is None:
+            return
+        rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
+        missing = [name for name in self._waiting if not self._file(name).exists()]
+        # Layers of one size take equally long.
+        missing.sort(key=lambda name: self._model.get_submodule(name).weight.numel())
+        missing = ranks.broadcast(missing) if ranks else missing
+        for first in range(0, len(missing), size):
+            names = missing[first : first + size]
+            own = decompose(self._model.get_submodule(names[rank]).weight) if rank < len(names) else ()
+            if ranks and rank and own:
+                ranks.send_to_first(own)
+            for source, name in enumerate(() if rank else names):
+                factors = ranks.receive(source) if ranks and source else own
+                with replacing(self._file(name)) as scratch:
+                    save_file({key: each.contiguous() for key, each in zip("usv", factors, strict=True)}, scratch)
 
     def prepare(self, part: nn.Module, on_first_rank: OnFirstRank) -> None:
         """Split the layers within a part of the model one by one, so each dense weight is freed before the next."""
@@ -90,7 +114,7 @@ class Subspaces(TorchMethod):
         for name in [name for name in self._waiting if id(self._model.get_submodule(name)) in inside]:
             dense = self._model.get_submodule(name)
             rank = frozen_rank(min(dense.weight.shape), self._ratio)
-            self._layers[name] = SplitLinear(dense, on_first_rank(partial(decompose, dense.weight)), rank)
+            self._layers[name] = SplitLinear(dense, on_first_rank(partial(self._factors, name)), rank)
             self._model.set_submodule(name, self._layers[name])
             self._waiting.remove(name)
 
@@ -107,6 +131,16 @@ class Subspaces(TorchMethod):
     def after_step(self) -> None:
         # AdamW scales each element on its own, so even a projected gradient gives a step that leaks.
         self._project(lambda parameter: parameter)
+
+    def _factors(self, name: str) -> Factors:
+        if self._cache is None:
+            return decompose(self._model.get_submodule(name).weight)
+        stored = load_file(self._file(name))
+        return tuple(stored[key] for key in "usv")
+
+    def _file(self, name: str) -> Path:
+        assert self._cache
+        return self._cache / f"{name}.safetensors"
 
     @torch.no_grad()
     def _project(self, pick: Callable[[nn.Parameter], Any]) -> None:

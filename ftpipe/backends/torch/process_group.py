@@ -4,12 +4,14 @@ import os
 from datetime import timedelta
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, distributed
 
+from ftpipe.backends.torch.network import choose_interface
 from ftpipe.hardware.table import ACCELERATORS
+from ftpipe.pipeline.errors import FtpipeError, first_line
 
 Value = TypeVar("Value")
 # The others wait while the first rank tokenizes or saves. It is the heartbeat that notices a death.
@@ -20,17 +22,47 @@ class ProcessGroup:
     def __init__(self, meeting_file: Path | None) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.local_rank, self.local_size = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        method = meeting_file.as_uri() if meeting_file else "env://"
         backends = "cpu:gloo"
         for kind, each in ACCELERATORS.items():
             if each.is_expected() and (backend := resolve_name(each.torch_device).collective_backend()):
                 backends += f",{kind}:{backend}"
-        distributed.init_process_group(backends, method, _EXCHANGE_LIMIT, self.size, self.rank)
+        store = distributed.PrefixStore("ftpipe", self._meet(meeting_file))
+        distributed.init_process_group(backends, None, _EXCHANGE_LIMIT, self.size, self.rank, store)
         self._commands = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        # A checkpoint's writer uses this while the main thread goes on with the others.
+        self._pairs = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+
+    def _meet(self, file: Path | None) -> distributed.Store:
+        method = file.as_uri() if file else "env://"
+        try:
+            store, *_ = next(distributed.rendezvous(method, self.rank, self.size, timeout=_EXCHANGE_LIMIT))
+            if file is None:
+                choose_interface(store, self.rank == self.size - 1)
+        except (distributed.DistError, OSError) as error:
+            place = file or f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+            raise FtpipeError(
+                f"Rank {self.rank} could not meet the others at {place}: {first_line(error).rstrip('.')}. "
+                "Check that every rank has started, and that each node can reach that port."
+            ) from None
+        return cast(distributed.Store, store)
 
     def broadcast(self, value: Value) -> Value:
         box = [value]
         distributed.broadcast_object_list(box, 0, self._commands)
+        return box[0]
+
+    def scatter(self, values: list[Value] | None) -> Value:
+        """Return this rank's of the first rank's values."""
+        box: list[Any] = [None]
+        distributed.scatter_object_list(box, values, 0, self._commands)
+        return cast(Value, box[0])
+
+    def send_to_first(self, value: object) -> None:
+        distributed.send_object_list([value], 0, self._pairs, torch.device("cpu"))
+
+    def receive(self, rank: int) -> Any:
+        box = [None]
+        distributed.recv_object_list(box, rank, self._pairs, torch.device("cpu"))
         return box[0]
 
     def barrier(self) -> None:

@@ -1,0 +1,118 @@
+"""Checkpoints in parts and in the background, when they are saved, and planning ahead."""
+
+import errno
+import hashlib
+import threading
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load, load_file
+
+import ftpipe
+from ftpipe import FtpipeError
+from ftpipe.backends.torch.engines import storage
+from ftpipe.backends.torch.engines.shards import Shard
+from ftpipe.pipeline import digests
+from ftpipe.training import lookahead, oom_retry
+from ftpipe.training.saved_tensors import SavedTensors, part_name
+from ftpipe.training.saving import SaveClock
+from ftpipe.training.settings import TrainSettings
+
+QUICK = "device.fast_paths=false", "until=train", "data.eval_rows=0", "train.max_steps=4"
+PLACES = st.lists(st.integers(0, 35), max_size=5)
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(PLACES, PLACES, st.sampled_from([torch.float32, torch.bfloat16, torch.uint8]))
+def test_any_cut_into_parts_is_read_under_any_other(tmp_path_factory, written, wanted, dtype):
+    folder, whole = tmp_path_factory.mktemp("parts"), torch.arange(35).to(dtype).view(5, 7)
+    for rank, (start, stop) in enumerate(pairwise([0, *sorted(written), 35])):
+        file, own = part_name("w.safetensors", rank), whole.flatten()[start:stop]
+        found = storage._write(folder, True, {file: {"x": Shard(own, start, whole.shape)}})
+        assert found == {file: hashlib.sha256((folder / file).read_bytes()).hexdigest()}
+        assert torch.equal(load_file(folder / file)["x"], own)
+    saved = SavedTensors(folder / "w.safetensors")
+    pieces = [storage._read(saved, "x", start, stop - start) for start, stop in pairwise([0, *sorted(wanted), 35])]
+    assert torch.equal(torch.cat(pieces), whole.flatten())
+    assert torch.equal(load(b"".join(saved.as_one_file()))["x"], whole)
+
+
+@pytest.fixture
+def held_writer(monkeypatch):
+    """Makes every save but the last wait in the background until it is let go."""
+    may_write, write = threading.Event(), storage._write
+
+    def waiting(*given):
+        assert threading.current_thread() is threading.main_thread() or may_write.wait(60)
+        if may_write.error:
+            raise may_write.error
+        return write(*given)
+
+    may_write.error = None
+    monkeypatch.setattr(storage, "_BACKGROUND_FROM_BYTES", 0)
+    monkeypatch.setattr(storage, "_write", waiting)
+    return may_write
+
+
+def run_watched(pipeline, on_step, *settings):
+    return ftpipe.run(pipeline.overrides(*QUICK, "train.save_every=2", *settings), on_step=on_step)
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_no_file_is_read_back(pipeline, held_writer, monkeypatch):
+    hashed, sha256, seen = [], digests._sha256, {}
+    monkeypatch.setattr(digests, "_sha256", lambda path: hashed.append(path) or sha256(path))
+    monkeypatch.setattr(digests, "_REMEMBER_FROM_BYTES", 1 << 12)
+
+    def on_step(line):
+        seen[line["step"]] = [path.name for path in pipeline.folder.glob(".ftpipe/train/*/step-*")]
+        if line["step"] == 4:
+            held_writer.set()
+
+    run_watched(pipeline, on_step, "train.schedule=constant", "train.keep_final_checkpoint=false")
+    assert seen[4] == []
+    assert not [path for path in hashed if path.suffix == ".safetensors" and "train" in path.parts]
+    (early,) = pipeline.folder.glob(".ftpipe/train/*/step-00000002")
+    short = pipeline.run(*QUICK[:-1], "train.max_steps=2", "train.schedule=constant")
+    for file in ("weights.safetensors", "optimizer.safetensors"):
+        assert (early / file).read_bytes() == (short.path / "checkpoint" / file).read_bytes()
+
+
+def test_a_full_disk_in_the_background_stops_the_run_and_leaves_no_half_checkpoint(pipeline, held_writer):
+    def on_step(line):
+        if line["step"] == 3:
+            held_writer.error = OSError(errno.ENOSPC, "No space left on device")
+            held_writer.set()
+
+    with pytest.raises(FtpipeError, match=r"(?i)space|full"):
+        run_watched(pipeline, on_step)
+    assert not list(pipeline.folder.glob(".ftpipe/train/*/*step-*"))
+
+
+@pytest.mark.parametrize(("minutes", "cost", "interval"), [(5.0, 1, 300), (5.0, 60, 1200), (4.0, 60, 240)])
+def test_saving_takes_at_most_5_percent_unless_an_interval_was_asked_for(recorder, minutes, cost, interval):
+    now, starts = [0], []
+    clock = SaveClock(TrainSettings(save_minutes=minutes), recorder, lambda: now[0])
+    while len(starts) < 4:
+        now[0] += 1
+        if clock.is_due():
+            starts.append(now[0])
+            clock.restart()
+            with clock.waiting():
+                now[0] += cost
+    assert {after - before for before, after in pairwise(starts)} == {interval}
+
+
+def test_every_step_but_the_first_is_planned_beside_the_one_before(pipeline, monkeypatch):
+    threads, plan_step = [], lookahead.plan_step
+
+    def noting(*given):
+        threads.append(threading.current_thread() is threading.main_thread())
+        return plan_step(*given)
+
+    for module in (lookahead, oom_retry):
+        monkeypatch.setattr(module, "plan_step", noting)
+    pipeline.run(*QUICK)
+    assert threads == [True, False, False, False]
