@@ -39,7 +39,7 @@ test: lint
 	$(PYTEST) -n 2
 
 bench: install
-	$(BIN)/python -m benchmarks.training
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m benchmarks.training $(ARGS)
 
 bench-data: install
 	$(BIN)/python -m benchmarks.data

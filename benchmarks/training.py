@@ -1,14 +1,17 @@
-"""`make bench`: ftpipe against TRL's SFTTrainer on a CPU, with SmolLM2-135M-Instruct."""
+"""`make bench`: ftpipe against TRL's SFTTrainer on a CPU, with SmolLM2."""
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks.comparing import OURS, Results, best_of_trl, compare, flops_per_token, matmul_rate, save, table, typical
 from benchmarks.measuring import GSM8K, RESULTS, Workload, chat_row, read_gsm8k, write_rows
+from ftpipe.hardware.cpu import Cpu
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+_WORKLOADS = ["lora", "prompt", "360m", "qlora", "full", "text"]
 _HELD_OUT_ROWS = 8
 
 
@@ -30,6 +33,7 @@ def _workloads(gsm8k: Path, folder: Path, steps: int, tokenizer: Any) -> dict[st
     return {
         "lora": (Workload("LoRA", data=rows, **common), 0.59, 115),
         "prompt": (Workload("LoRA, shared prompt", data=write_rows(folder / "p.jsonl", prompted), **common), 0.45, 550),
+        "360m": (Workload("LoRA, 360M", data=rows, **{**common, "model": LARGER}), 0.59, 115),
         "qlora": (Workload("QLoRA", data=rows, method="qlora", **common), 0.59, 115),
         "full": (Workload("Full", data=rows, method="full", **common), 0.59, 115),
         "text": (
@@ -79,29 +83,32 @@ def chart(everything: dict[str, Results], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gsm8k", type=Path, default=GSM8K, help="the folder with gsm8k_train.jsonl and its test set")
-    parser.add_argument("--only", nargs="+", choices=["lora", "prompt", "qlora", "full", "text"])
-    parser.add_argument("--steps", type=int, default=1, help="timed steps in each run")
+    parser.add_argument("--only", nargs="+", choices=_WORKLOADS, default=_WORKLOADS)
+    parser.add_argument("--precisions", nargs="+", choices=["bf16", "fp32"], help="unset: both, where the CPU has bf16")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps in each run")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--every-setting", nargs="*", default=["lora"], help="workloads to try all TRL's settings on")
     options = parser.parse_args()
 
     from transformers import AutoConfig, AutoTokenizer
 
-    config, tokenizer = AutoConfig.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
-    everything, flops, rates = {}, {}, [matmul_rate("cpu", "fp32")]
+    charted: dict[str, Results] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for key, (workload, labelled, context) in _workloads(
-            options.gsm8k, Path(scratch), options.steps, tokenizer
-        ).items():
-            if not options.only or key in options.only:
+        workloads = _workloads(options.gsm8k, Path(scratch), options.steps, AutoTokenizer.from_pretrained(MODEL))
+        for precision in options.precisions or ["bf16"] * Cpu().find().has_bf16 + ["fp32"]:
+            everything, flops, rates = {}, {}, [matmul_rate("cpu", precision)]
+            for key in options.only:
+                workload, labelled, context = workloads[key]
                 settings = _trl_settings(workload, key in options.every_setting)
-                everything[workload.name] = compare(workload, settings, options.rounds)
+                everything[workload.name] = compare(replace(workload, precision=precision), settings, options.rounds)
+                config = AutoConfig.from_pretrained(workload.model)
                 flops[workload.name] = flops_per_token(config, workload.method, labelled, context)
-                rates.append(matmul_rate("cpu", "fp32"))
-                save("training", {"results": everything, "flops_per_token": flops, "matmul_rates": rates})
-    print(f"fp32 matmul: {min(rates) / 1e9:.0f}–{max(rates) / 1e9:.0f} GFLOP/s\n")
-    print(table(everything, flops, max(rates)))
-    chart(everything, RESULTS / "performance.svg")
+                rates.append(matmul_rate("cpu", precision))
+                save(f"training-{precision}", {"results": everything, "flops_per_token": flops, "matmul_rates": rates})
+            print(f"{precision} matmul: {min(rates) / 1e9:.0f}–{max(rates) / 1e9:.0f} GFLOP/s\n")
+            print(table(everything, flops, max(rates)) + "\n", flush=True)
+            charted |= {f"{name}, {precision}": results for name, results in everything.items()}
+    chart(charted, RESULTS / "performance.svg")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 # For your own data, add data.path=mine.jsonl.
 about:
   purpose: Chat, Gemma 4 E4B with LoRA
-  memory: 21 GB
+  memory: 20 GB
 
 defaults:
   - override /data: alpaca

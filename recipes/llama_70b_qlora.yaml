@@ -2,7 +2,7 @@
 # It has run on two CPU processes with a tiny model, not on two GPUs.
 about:
   purpose: Chat, Llama 3.3 70B with QLoRA and FSDP, for two 48 GB GPUs
-  memory: 2 × 48 GB
+  memory: 2 × 32 GB
 
 defaults:
   - override /method: qlora

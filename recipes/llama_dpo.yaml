@@ -2,7 +2,7 @@
 # Add data.path=pairs.jsonl. To start from your own fine-tune, add model.name=RUN.
 about:
   purpose: Preferences, Llama 3.1 8B with QLoRA and DPO on your own pairs
-  memory: 14 GB
+  memory: 11 GB
 
 defaults:
   - override /model: llama3_1_8b

@@ -2,7 +2,7 @@
 # For your own data, add data.path=mine.jsonl.
 about:
   purpose: Chat, Llama 3.1 8B with QLoRA, for one 24 GB GPU
-  memory: 12 GB
+  memory: 11 GB
 
 defaults:
   - override /model: llama3_1_8b

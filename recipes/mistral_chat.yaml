@@ -1,7 +1,7 @@
 # For your own data, add data.path=mine.jsonl.
 about:
   purpose: Chat, Mistral 7B v0.3 with QLoRA, for one 12 GB GPU
-  memory: 10 GB
+  memory: 9 GB
 
 defaults:
   - override /method: qlora

@@ -3,7 +3,7 @@
 # Add data.reasoning=keep to train chain of thought too.
 about:
   purpose: A personal assistant, Qwen 2.5 7B with LoRA on your own chats
-  memory: 21 GB
+  memory: 20 GB
 
 defaults:
   - override /model: qwen2_5_7b

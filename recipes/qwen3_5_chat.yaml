@@ -2,7 +2,7 @@
 # For your own data, add data.path=mine.jsonl.
 about:
   purpose: Chat, Qwen 3.5 4B with LoRA
-  memory: 14 GB
+  memory: 13 GB
 
 defaults:
   - override /data: alpaca

@@ -1,7 +1,7 @@
 # Add data.path=FOLDER, with text or Markdown files, or rows with a text column. Long documents are split.
 about:
   purpose: Continued pretraining, all of SmolLM2 360M on your own documents
-  memory: 10 GB
+  memory: 9 GB
 
 defaults:
   - override /method: full

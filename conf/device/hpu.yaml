@@ -11,7 +11,8 @@ master_weights: true
 # Tokens in one micro-batch. Unset: what fits the free memory.
 max_tokens: null
 
-# Recompute activations to save memory. auto does so when the longest row needs it. Takes true or false or auto.
+# Recompute activations to save memory. auto does so in as many blocks as the longest row needs. Takes true or false or
+# auto.
 gradient_checkpointing: auto
 
 # Packing, prefix sharing, chunked loss and fused layers.

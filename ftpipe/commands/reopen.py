@@ -18,7 +18,7 @@ from ftpipe.inference.probe_logits import base_logits, probe_checkpoint
 from ftpipe.models.quantized import four_bit_format
 from ftpipe.models.quiet import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import InputError, explain_write_failures
-from ftpipe.pipeline.files import clone, user_path
+from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.callbacks import Monitor
 from ftpipe.reports.console import Display
@@ -31,7 +31,13 @@ from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
 from ftpipe.stages.export import export
 from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_template
-from ftpipe.training.checkpoints import STATE, TrainingState, damage_to, join_weights, read_state, recorded_digests
+from ftpipe.training.checkpoints import (
+    TrainingState,
+    copy_checkpoint,
+    damage_to,
+    read_state,
+    with_joined_weights,
+)
 from ftpipe.training.token_info import TokenInfo
 
 
@@ -101,8 +107,7 @@ def reopen(run: SavedRun, config: Config, reporter: Reporter, checkpoint: Path |
         raise InputError(
             f"The checkpoint {checkpoint} is damaged ({damage}). Run the run's command again to repair it."
         )
-    # An interrupted run's weights may still be in the ranks' parts.
-    join_weights(checkpoint, context.store.digests)
+    checkpoint = with_joined_weights(checkpoint, context.store)
     tokens = TokenInfo.from_json(run.record["tokens"], run.tokenizer_folder, run.record["data"])
     folder = RunFolder(run.path, context.store.digests, reporter, run.record)
     return Reopened(str(run.path), with_parent_merged(context), tokens, checkpoint, run.row_format, run, folder)
@@ -210,8 +215,7 @@ def _held_checkpoint(run: SavedRun) -> Iterator[Path]:
         return
     with TemporaryDirectory(prefix=".", dir=run.path, ignore_cleanup_errors=True) as scratch:
         try:
-            for name in [*recorded_digests(checkpoint), STATE]:
-                clone(checkpoint / Path(name).name, Path(scratch, Path(name).name))
+            copy_checkpoint(checkpoint, Path(scratch))
         except FileNotFoundError:
             # It has moved on just now.
             with _held_checkpoint(run) as moved:

@@ -35,6 +35,8 @@ def run_sweep(
             f"The trials differ in {', '.join(sweep.uneven)}, which changes the scale of the held-out loss or reward "
             "that they are ranked by. To rank them fairly, add eval.select_by=score."
         )
+    if sweep.launcher.warning:
+        display.warn(sweep.launcher.warning)
     if logs := sweep.launcher.logs:
         display.info(f"Submitting {count(sweep.size, 'job')} and waiting. The logs are in {logs}")
     with _explain_lost_jobs(logs) if logs else _explain_lost_processes(), _quiet_plugins():

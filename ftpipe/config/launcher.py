@@ -1,6 +1,7 @@
 """What a sweep's launcher needs: nothing for Hydra's own, and a few checks before jobs wait in a queue."""
 
 import shutil
+import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,10 @@ from ftpipe.runs.settings import Config
 
 # Each holds a model of its own in the same memory.
 _ON_A_CPU = 2
+_NO_ACCOUNTING = (
+    "This cluster's sacct knows no jobs, as submitit will say now and then. Jobs run as usual, but one that is "
+    "cancelled or killed goes unnoticed: if squeue lists none and this command still waits, stop it and run it again."
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Launcher:
     lines: list[str]
     # Where submitit keeps each job's logs. None under any other launcher.
     logs: Path | None = None
+    warning: str = ""
     # How many trials share this machine at a time.
     at_once: int = 1
     # What they share out: the cores, and how many accelerators there are of each kind.
@@ -58,7 +64,14 @@ def plan_launcher(app: HydraApp, lines: Sequence[str], trials: Sequence[Config])
             "or try it here with hydra/launcher=submitit_local."
         )
     unset = [line for line in lasting if not any(own.startswith(line.partition("=")[0]) for own in lines)]
-    return Launcher(unset, Path(settings["submitit_folder"].replace("%j", "JOB_ID")))
+    is_blind = settings["_target_"].endswith("SlurmLauncher") and _lacks_accounting()
+    return Launcher(unset, Path(settings["submitit_folder"].replace("%j", "JOB_ID")), _NO_ACCOUNTING * is_blind)
+
+
+def _lacks_accounting() -> bool:
+    if not shutil.which("sacct"):
+        return True
+    return b"storage is disabled" in subprocess.run(["sacct", "--jobs=1"], capture_output=True).stderr
 
 
 def _in_parallel(asked: int, trials: Sequence[Config]) -> Launcher:

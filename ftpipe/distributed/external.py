@@ -5,7 +5,7 @@ import re
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from ftpipe.distributed.rpc import ExitStatus, Relay, Reply
+from ftpipe.distributed.rpc import Call, ExitStatus, Relay, Reply, Sequel
 from ftpipe.hardware.selection import set_environment
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.hardware.table import DEVICES
@@ -48,8 +48,8 @@ def dismiss(outcome: ExitStatus) -> None:
 
 
 class ExternalWorkers:
-    def call(self, method: str, *arguments: Any, callback: Relay | None = None) -> Reply:
-        return _worker().lead(method, arguments, callback)
+    def call(self, method: str, *arguments: Any, callback: Relay | None = None, sequel: Sequel | None = None) -> Reply:
+        return _worker().lead(Call(method, arguments, bool(sequel)), callback, sequel)
 
     def close(self, outcome: ExitStatus) -> None:
         """Unload the model. The ranks stay, for a sweep's next trial."""

@@ -13,7 +13,7 @@ from ftpipe.distributed.rpc import ExitStatus
 _BEAT_SECONDS = 0.25
 # A host that vanishes closes no connection.
 _LONGEST_SILENCE = timedelta(minutes=10)
-_LEFT_WAITING = ExitStatus(1, "The first rank has ended, and another still waits for it to run something.")
+LEFT_WAITING = ExitStatus(1, "The first rank has ended, and another still waits for it to run something.")
 
 
 class Heartbeat:
@@ -46,7 +46,7 @@ class Heartbeat:
                 distributed.all_reduce(flags, group=self._group)
                 failed, self.any_wants_to_stop, busy, _ = flags.bool().tolist()
                 if 0 < flags[-1] < self.calls:
-                    self._own_failure = _LEFT_WAITING
+                    self._own_failure = LEFT_WAITING
                 if failed:
                     failures: list[ExitStatus | None] = [None] * distributed.get_world_size()
                     distributed.all_gather_object(failures, self._own_failure, self._group)

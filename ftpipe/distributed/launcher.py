@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import psutil
 
 from ftpipe.backends.settings import EngineSettings
-from ftpipe.distributed.rpc import EXITS, NODE, OUTCOME, SOCKET, ExitStatus, Relay, Reply
+from ftpipe.distributed.rpc import EXITS, NODE, OUTCOME, SOCKET, Call, ExitStatus, Relay, Reply, Sequel
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.training.signals import StopRequested, deferred_signals
@@ -32,11 +32,13 @@ class LaunchedWorkers:
         self._is_idle = False
         self._seen: set[psutil.Process] = set()
 
-    def call(self, method: str, *arguments: Any, callback: Relay | None = None) -> Reply:
+    def call(self, method: str, *arguments: Any, callback: Relay | None = None, sequel: Sequel | None = None) -> Reply:
         connection = self._connection or self._connect()
         self._is_idle = False
         try:
-            connection.send((method, arguments))
+            connection.send(Call(method, arguments, bool(sequel)))
+            if sequel:
+                connection.send(sequel())
             while True:
                 self._wait_for(connection)
                 if isinstance(message := connection.recv(), Reply):

@@ -2,6 +2,7 @@
 
 import _thread
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,10 +21,15 @@ class RemoteBackend:
     def __init__(self, job: Job, workers: WorkerGroup) -> None:
         self._workers, self._has_passed_stop_on = workers, False
         self._prefix = TEACHER if job.is_teacher else ""
+        self._expected: Callable[[], StepPlan | None] | None = None
+        self._sent_ahead: StepPlan | None = None
         self.execution, self.can_checkpoint_gradients, self.token_rows = self._call("open", job)
 
     def __getattr__(self, method: str) -> Any:
         return partial(self._call, method)
+
+    def expect(self, next_plan: Callable[[], StepPlan | None]) -> None:
+        self._expected = next_plan
 
     def _call(self, method: str, *arguments: Any) -> Any:
         def relay(value: Any) -> None:
@@ -31,7 +37,12 @@ class RemoteBackend:
             with suppress(StopRequested):
                 next(filter(callable, arguments))(value)
 
-        reply = self._workers.call(self._prefix + method, *map(_as_sent, arguments), callback=relay)
+        def sequel() -> list[bytes] | None:
+            self._sent_ahead = expected() if expected else None
+            return self._sent_ahead.messages if self._sent_ahead else None
+
+        sent, expected, self._expected = list(map(self._as_sent, arguments)), self._expected, None
+        reply = self._workers.call(self._prefix + method, *sent, callback=relay, sequel=sequel if expected else None)
         if reply.out_of_memory:
             raise OutOfMemory
         if reply.stop_requested and method == "apply_gradients" and not self._has_passed_stop_on:
@@ -40,10 +51,9 @@ class RemoteBackend:
             _thread.interrupt_main(signal.SIGTERM)
         return reply.value
 
-
-def _as_sent(argument: Any) -> Any:
-    if isinstance(argument, Path):
-        return argument.absolute()
-    if isinstance(argument, StepPlan) and argument.rank_plans:
-        return Dealt(argument.messages)
-    return Callback() if callable(argument) else argument
+    def _as_sent(self, argument: Any) -> Any:
+        if isinstance(argument, Path):
+            return argument.absolute()
+        if isinstance(argument, StepPlan) and argument.rank_plans:
+            return Dealt(None if argument is self._sent_ahead else argument.messages)
+        return Callback() if callable(argument) else argument

@@ -14,6 +14,8 @@ SHARED_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHU
 # A method whose name begins so is the teacher's.
 TEACHER = "teacher."
 Relay = Callable[[Any], None]
+# Waits for the ranks' parts of a later call, and returns them, or None.
+Sequel = Callable[[], list[bytes] | None]
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,20 @@ class Callback:
 class Dealt:
     """Takes the place of an argument of which each rank gets only its own part, as a pickle."""
 
-    parts: list[bytes]
+    # None stands for those that were sent during the call before.
+    parts: list[bytes] | None
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    arguments: tuple[Any, ...] = ()
+    # While it runs, the ranks are sent their parts of a later call.
+    has_sequel: bool = False
 
 
 class WorkerGroup(Protocol):
-    def call(self, method: str, *arguments: Any, callback: Relay | None = None) -> Reply:
+    def call(self, method: str, *arguments: Any, callback: Relay | None = None, sequel: Sequel | None = None) -> Reply:
         """Run a method of the backend, or `meet`, `open` or `close`, on every worker. Return the first one's reply."""
 
     def close(self, outcome: ExitStatus) -> None: ...

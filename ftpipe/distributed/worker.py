@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -16,8 +17,20 @@ from typing import Any
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.process_group import ProcessGroup
-from ftpipe.distributed.heartbeat import Heartbeat
-from ftpipe.distributed.rpc import NODE, OUTCOME, SHARED_SIGNALS, TEACHER, Callback, Dealt, ExitStatus, Relay, Reply
+from ftpipe.distributed.heartbeat import LEFT_WAITING, Heartbeat
+from ftpipe.distributed.rpc import (
+    NODE,
+    OUTCOME,
+    SHARED_SIGNALS,
+    TEACHER,
+    Call,
+    Callback,
+    Dealt,
+    ExitStatus,
+    Relay,
+    Reply,
+    Sequel,
+)
 from ftpipe.hardware.memory import release_memory
 from ftpipe.models.files import fetch_same_model, quick_digest
 from ftpipe.pipeline.errors import FtpipeError, InputError, explain_write_failures, first_line
@@ -38,6 +51,7 @@ class Worker:
         self._is_driver = folder is None and self.ranks.rank == 0
         # By whether it is a teacher's.
         self._backends: dict[bool, Any] = {}
+        self._sent_ahead: Any = None
         self.is_ready, self._has_raised = True, False
         self._heartbeat = Heartbeat(self._on_failure)
         if folder is None:
@@ -47,29 +61,41 @@ class Worker:
             for number in SHARED_SIGNALS:
                 signal.signal(number, self._on_signal)
 
-    def lead(self, method: str, arguments: tuple[Any, ...], callback: Relay | None) -> Reply:
+    def lead(self, call: Call, callback: Relay | None = None, sequel: Sequel | None = None) -> Reply:
         self._heartbeat.calls += 1
-        return self._guarded(lambda: self._execute(*self._share(method, arguments), callback))
+        return self._guarded(lambda: self._serve(call, callback, sequel))
 
     def dismiss(self, outcome: ExitStatus) -> None:
         if self.is_ready:
-            self.lead("dismiss", (outcome,), None)
+            self.lead(Call("dismiss", (outcome,)))
 
     def follow(self) -> ExitStatus:
         """Serve calls until the first rank dismisses the others."""
-        while not isinstance(value := self.lead("", (), None).value, ExitStatus):
+        while not isinstance(value := self.lead(Call("")).value, ExitStatus):
             pass
         return value
 
-    def _share(self, method: str, arguments: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
-        """Return the first rank's call, as this rank is to make it."""
-        hands = [each.parts for each in arguments if isinstance(each, Dealt)]
-        method, common = self.ranks.broadcast((method, [Dealt([]) if isinstance(x, Dealt) else x for x in arguments]))
-        own = (
-            pickle.loads(self.ranks.scatter(hands.pop(0) if hands else None)) if isinstance(each, Dealt) else each
-            for each in common
-        )
-        return method, tuple(own)
+    def _serve(self, call: Call, callback: Relay | None, sequel: Sequel | None) -> Reply:
+        """Make the first rank's call, with this rank's part of any argument that is dealt."""
+        hands = [each.parts for each in call.arguments if isinstance(each, Dealt) and each.parts]
+        emptied = (Dealt([]) if isinstance(each, Dealt) and each.parts else each for each in call.arguments)
+        call, arguments = self.ranks.broadcast(replace(call, arguments=tuple(emptied))), []
+        for each in call.arguments:
+            if isinstance(each, Dealt):
+                each = self._sent_ahead if each.parts is None else self._take_part(hands.pop(0) if hands else None)
+            arguments.append(each)
+        if not call.has_sequel:
+            return self._execute(call.method, tuple(arguments), callback)
+        pool = ThreadPoolExecutor(1, "sequel")
+        taking = pool.submit(lambda: self._take_part(sequel() if sequel else None))
+        pool.shutdown(wait=False)
+        reply = self._execute(call.method, tuple(arguments), callback)
+        self._sent_ahead = taking.result()
+        return reply
+
+    def _take_part(self, parts: list[bytes] | None) -> Any:
+        own = self.ranks.scatter(parts or [b""] * self.ranks.size)
+        return pickle.loads(own) if own else None
 
     def _execute(self, method: str, arguments: tuple[Any, ...], callback: Relay | None) -> Reply:
         if method == "dismiss":
@@ -148,6 +174,8 @@ class Worker:
             if self._has_raised:
                 return
             sys.stderr.write(f"error: {(failure or _LOST).message}\n")
+        elif failure == LEFT_WAITING:
+            sys.stderr.write(f"error: {LEFT_WAITING.message}\n")
         elif self._folder is None:
             # The launcher ends all ranks once one has ended, and the first has yet to say why.
             time.sleep(2 * _UNWINDING_SECONDS)

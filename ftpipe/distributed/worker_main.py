@@ -7,7 +7,7 @@ from dataclasses import asdict
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from ftpipe.distributed.rpc import NODE, OUTCOME, SOCKET, ExitStatus
+from ftpipe.distributed.rpc import NODE, OUTCOME, SOCKET, Call, ExitStatus
 from ftpipe.models.quiet import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.files import read_json, write_json
@@ -28,10 +28,10 @@ def main(folder: Path) -> None:
     with socket.socket(socket.AF_UNIX) as own:
         own.connect(str(folder / SOCKET))
         driver = Connection(own.detach())
-    method = ""
-    while method != "dismiss":
-        method, arguments = driver.recv()
-        driver.send(worker.lead(method, arguments, driver.send))
+    call = Call("")
+    while call.method != "dismiss":
+        call = driver.recv()
+        driver.send(worker.lead(call, driver.send, driver.recv))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.store import Store
 from ftpipe.runs.folder import read_record
 from ftpipe.runs.saved import SavedRun
-from ftpipe.training.checkpoints import WEIGHTS, recorded_digests
+from ftpipe.training.checkpoints import weights_digest
 
 # Holds the merged model that later runs start from, where the run's own is in another format than its precision.
 FOR_CHAINING = "for-chaining"
@@ -77,7 +77,7 @@ def _source_of(run: SavedRun) -> str:
     # A merged model is enough where the checkpoint is gone.
     if run.result_step not in run.checkpoints() and "source" in (export := _merged_export(run)):
         return str(export["source"])
-    weights = recorded_digests(run.checkpoint())[WEIGHTS]
+    weights = weights_digest(run.checkpoint())
     precision = run.record["precision"]
     return merged_source(weights, run.four_bit_format, precision, precision)
 

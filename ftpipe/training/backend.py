@@ -1,6 +1,6 @@
 """What the training loop and the stages need from whatever does the arithmetic."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -33,6 +33,13 @@ class StepResult(NamedTuple):
 class EvalResult(NamedTuple):
     loss_sum: float
     log_probs: SequenceLogProbs
+
+
+class Dealer(Protocol):
+    """What a backend with several ranks can do besides."""
+
+    def expect(self, next_plan: Callable[[], StepPlan | None]) -> None:
+        """During the next call, wait for this plan and send it to the ranks, so that they have it when it is run."""
 
 
 class Backend(Saver, Protocol):

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, Protocol
 from ftpipe.pipeline.digests import Digests, digest_of, write_hashed
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.files import clone, files_under, read_json, remove, replacing, write_json
+from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.store import Store, Work
 from ftpipe.training.batching.plan import ExecutionOptions
 from ftpipe.training.loss_scale import LossScale
 from ftpipe.training.saved_tensors import SavedTensors, parts_of
@@ -58,6 +60,16 @@ def recorded_digests(folder: Path) -> dict[str, str]:
     return dict(json.loads((folder / STATE).read_bytes())["files"])
 
 
+def weights_digest(folder: Path) -> str:
+    recorded = recorded_digests(folder)
+    return recorded.get(WEIGHTS) or digest_of([recorded.get(part.name) for part in parts_of(folder / WEIGHTS)])
+
+
+def copy_checkpoint(folder: Path, target: Path) -> None:
+    for name in (Path(each).name for each in (*recorded_digests(folder), STATE)):
+        clone(folder / name, target / name)
+
+
 def damage_to(folder: Path, digests: Digests) -> str | None:
     saved = read_json(folder / STATE) or {}
     if saved.get("digest") != digest_of({name: value for name, value in saved.items() if name != "digest"}):
@@ -80,7 +92,20 @@ def check_tensors(folder: Path, shapes: Mapping[str, Sequence[int]]) -> None:
             )
 
 
-def join_weights(folder: Path, digests: Digests) -> Path:
+def with_joined_weights(folder: Path, store: Store) -> Path:
+    """Return a checkpoint with its weights in one file. One that has them in parts is joined in a cached copy."""
+    if WEIGHTS in (recorded := recorded_digests(folder)):
+        return folder
+
+    def build(work: Work) -> dict[str, Any]:
+        copy_checkpoint(folder, work.folder)
+        _join_weights(work.folder, store.digests)
+        return {}
+
+    return store.get_or_build(Task("joined", 1, {}, {"the checkpoint": recorded}), build, says_why=False).folder
+
+
+def _join_weights(folder: Path, digests: Digests) -> Path:
     """Put the weights' parts into the one file that exports read. The optimizer's stay as they are."""
     saved, parts = json.loads((folder / STATE).read_bytes()), parts_of(folder / WEIGHTS)
     if WEIGHTS not in saved["files"]:
@@ -193,7 +218,7 @@ class Checkpoints:
             raise FtpipeError(
                 f"The checkpoint of step {step} is lost ({damage}). Delete {self._folder} to train again."
             )
-        return join_weights(self.path(step), self._digests)
+        return _join_weights(self.path(step), self._digests)
 
     def adopt(self, folder: Path) -> Path | None:
         """Take over a run folder's final checkpoint if it is whole, so that losing the cache retrains nothing."""
@@ -201,8 +226,7 @@ class Checkpoints:
             return None
         target = self.path(read_state(folder).step)
         with replacing(target) as scratch:
-            for name in (Path(each).name for each in (*recorded_digests(folder), STATE)):
-                clone(folder / name, scratch / name)
+            copy_checkpoint(folder, scratch)
         return target
 
     def _write_history(self, folder: Path, history: list[dict[str, Any]]) -> None:

@@ -21,6 +21,11 @@ class Lookahead:
         if step <= self._batches.steps and step not in self._started:
             self._started[step] = self._pool.submit(self._prepare, step, execution)
 
+    def plan_of(self, step: int) -> StepPlan | None:
+        """Wait for a step's plan, if one was begun. An error is left for `take` to raise."""
+        started = self._started.get(step)
+        return started.result()[1] if started and not started.exception() else None
+
     def take(self, step: int) -> Prepared:
         return self._started.pop(step).result() if step in self._started else self._prepare(step, None)
 

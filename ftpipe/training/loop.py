@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.pipeline.reporting import Progress, Reporter, count
+from ftpipe.training.backend import Dealer
 from ftpipe.training.batches import Batches
 from ftpipe.training.batching.plan import StepPlan
 from ftpipe.training.checkpoints import Checkpoints, TrainingState
@@ -118,6 +120,7 @@ class Loop:
         def compute(plan: StepPlan) -> None:
             if plan.rank_plans:
                 look_ahead()
+                cast(Dealer, backend).expect(partial(self._lookahead.plan_of, step + 1))
             backend.compute_gradients(
                 plan, seed_from("dropout", self.seed, step), on_progress, scale.value if scale else 1.0
             )

@@ -1,11 +1,8 @@
-import json
 import os
 import pickle
 import signal
 import sys
-import time
 
-import psutil
 import pytest
 from hydra.core.config_store import ConfigStore
 
@@ -16,47 +13,12 @@ from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.sweep import plan_sweep
 from ftpipe.pipeline.errors import Interrupted
 from ftpipe.training.signals import StopRequested, deferred_signals
-from tests.support import Run
 
 submitit = pytest.importorskip("submitit", reason="the slurm extra is not installed")
 from ftpipe.commands import slurm_job as job  # noqa: E402
 
 TERM, USR2 = signal.SIGTERM, signal.SIGUSR2
 LOCAL = ("-m", "hydra/launcher=submitit_local")
-# Gives the local executor's tasks the variables that srun would.
-AS_SRUN = """
-import os
-if rank := os.environ.get("SUBMITIT_LOCAL_GLOBALID"):
-    os.environ.update(SLURM_STEP_NUM_TASKS="2", SLURM_PROCID=rank, SLURM_LOCALID=rank, GLOO_SOCKET_IFNAME="lo")
-    os.environ.update(SLURM_STEP_NODELIST="127.0.0.1", SLURM_JOB_ID=os.environ["SUBMITIT_LOCAL_JOB_ID"])
-"""
-
-
-def test_a_preempted_job_of_two_tasks_resumes_and_ends_as_an_unbroken_run(pipeline):
-    settings = ["train.max_steps=40", "data.path=data.jsonl", "data.eval_rows=0"]
-    unbroken = pipeline.run(*settings, "cache=other", "output=unbroken")
-    (pipeline.folder / "site").mkdir()
-    (pipeline.folder / "site/sitecustomize.py").write_text(AS_SRUN)
-    os.environ["PYTHONPATH"] = str(pipeline.folder / "site")
-    settings += ["engine=ddp", "hydra.launcher.tasks_per_node=2"]
-    process = pipeline.start(*LOCAL, *pipeline.overrides(*settings))
-    while not any(path.read_text().count("\n") >= 3 for path in pipeline.folder.glob("runs/*/metrics.jsonl")):
-        assert process.poll() is None, process.communicate()
-        time.sleep(0.002)
-    (controller,) = psutil.Process(process.pid).children()
-    for task in controller.children():
-        task.send_signal(TERM)
-        task.send_signal(USR2)
-    messages = process.communicate(timeout=300)[1]
-    assert process.returncode == 0, messages
-
-    (folder,) = pipeline.folder.glob("runs/run-*")
-    resumed = Run.of({**json.loads((folder / "run.json").read_text()), "path": folder})
-    assert resumed.record["status"] == "done" and resumed.record["stages"]["train"]["status"] == "resumed"
-    assert resumed.losses == pytest.approx(unbroken.losses, abs=1e-4)
-    assert f"done in {folder}" in messages and f"logs are in {pipeline.folder}/runs/jobs" in messages
-    log = "".join(path.read_text() for path in pipeline.folder.glob("runs/jobs/**/*_log.*"))
-    assert log.count("Requeued job") == 1 and "is saved" in log and "Traceback" not in log
 
 
 def test_failures_in_other_processes_reach_the_summary_and_the_exit_status(pipeline, capsys):

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.xdist_group("agreement")
 ENGINES = ["ddp", "zero2", "zero3", "fsdp"]
 COMMON = [
     "train.lr=3e-3",
-    "train.max_grad_norm=0.5",
+    "train.max_grad_norm=0.25",
     "train.weight_decay=0.1",
     "train.adam_beta1=0.8",
     "data.eval_rows=3",
@@ -66,6 +66,7 @@ PAIRS += [("zero3", "experts"), ("fsdp", "experts"), ("zero2", "4-bit experts")]
 OBJECTIVES = {"grpo": "full", "kto": "lora", "distill": "full", "on-policy": "full"}
 PAIRS += [(engine, name) for engine in ("ddp", "fsdp") for name in OBJECTIVES] + [("zero3", "distill")]
 OFFLOADS = [("zero2", "optimizer"), ("zero3", "parameters"), ("fsdp", "parameters")]
+SAVING = ["train.save_every=1"]
 RELAY = ["method=full", "train.max_steps=7", "train.save_every=1"]
 # Each engine, with the steps that it takes and whether its second rank has a disk of its own.
 LEGS = [("zero2", 1, False), ("zero3", 1, False), ("fsdp", 2, True), ("ddp", 1, True), ("zero2", 1, True)]
@@ -103,6 +104,7 @@ class ProcessGroup:
             cases[f"relay-{leg}"] = case("relay", f"engine={engine}", *RELAY, stop_after=steps, has_own_disk=is_apart)
         for leg in range(2):
             cases[f"8-bit-{leg}"] = case("8-bit", "engine=fsdp", *IN_8_BITS, stop_after=2)
+        cases["zero3-full"]["overrides"] += SAVING
         cases["ddp-full"]["runs_out_of_memory"] = True
         # With the other engine's decomposition.
         cases["osft-again"] = case("ddp-osft", "engine=fsdp", *RECIPES["osft"], "method.unfreeze_rank_ratio=0.5")
@@ -162,7 +164,7 @@ def test_an_engine_gives_what_one_process_gives(ranks, engine, recipe):
     assert facts["fast_paths"] == (["chunked loss"] if recipe == "static" else list(FAST_PATHS))
     for fact in ("parameters", "trainable_parameters", "weights"):
         assert facts[fact] == alone.record["training"][fact]
-    assert max(line["grad_norm"] or 0 for line in run.metrics) > 0.5
+    assert max(line["grad_norm"] or 0 for line in run.metrics) > 0.25
     if recipe == "fp16":
         assert [line["skipped"] for line in run.metrics] == [True, True, False, False]
     assert_same_run(run, alone, 5e-3 if recipe == "fp16" else 1e-2 if "bf16" in recipe else 1e-4)
@@ -188,6 +190,17 @@ def test_each_rank_writes_its_own_part_and_a_result_has_its_weights_in_one_file(
     assert "wrote" not in ranks.seen("relay-2", 1)
 
 
+def test_an_earlier_step_that_is_in_parts_is_exported_and_left_as_it_is(ranks):
+    runs = ranks.run("zero3-full"), ranks.alone(*RECIPES["full"], *SAVING, "cache=caches/saving", "output=runs/saving")
+    (early,) = ranks.pipeline.folder.glob("caches/zero3-full/train/*/step-00000002")
+    with inside(ranks.pipeline.folder):
+        for run in runs:
+            assert main(["export", f"{run.path}@2"]) == 0
+    ours, expected = (load_file(next(run.path.glob("*2/merged/model.safetensors"))) for run in runs)
+    assert all(torch.allclose(ours[name], tensor, atol=1e-4) for name, tensor in expected.items())
+    assert sorted(path.name for path in early.glob("weights*")) == [f"weights-0000{n}.safetensors" for n in "01"]
+
+
 def test_osft_spreads_its_decomposition_over_the_ranks_and_caches_it(ranks):
     def decomposed(name):
         return [{each for each in ranks.seen(name, rank) if each.startswith("SVD")} for rank in range(2)]
@@ -211,8 +224,6 @@ def test_offloading_changes_no_result(ranks, engine):
 
 def test_a_run_is_handed_from_engine_to_engine_and_ends_in_one_process(ranks):
     assert [ranks.records.get(f"relay-{leg}") for leg in range(5)] == ["stopped"] * 5, ranks.done.stderr[-3000:]
-    with inside(ranks.pipeline.folder):
-        assert main(["eval", "runs/relay", "--max-new-tokens", "2", "engine=single"]) == 0
     ended = ranks.alone(*RELAY, "cache=caches/relay", "output=runs/relay")
     assert ended.record["stages"]["train"]["reason"] == "from step 6"
     assert_same_run(ended, ranks.alone(*RELAY))

@@ -1,4 +1,4 @@
-"""Ranks that ftpipe starts itself: signals, deaths, several nodes, and Slurm."""
+"""Ranks that ftpipe starts itself: signals, deaths, and several nodes."""
 
 import json
 import os
@@ -6,10 +6,14 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from ftpipe.commands.run import on_first_rank
+from ftpipe.distributed import external
+from ftpipe.distributed.external import external_ranks
 from tests.support import Run, write_rows
 
 LONG = ["train.max_steps=150", "train.batch_size=2", "train.save_every=1", "data.eval_rows=0", "until=train"]
@@ -135,13 +139,16 @@ def test_nodes_that_differ_are_refused(pipeline):
     assert all("Node 1 and node 0 differ in train.lr, the data" in each for each in errors), errors
 
 
-def test_slurms_tasks_are_the_ranks_of_a_whole_sweep(pipeline):
-    job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2],other", "MASTER_PORT": str(free_port())}
-    sweep = pipeline.overrides("engine=ddp", "until=train", "train.lr=1e-4,1e-3", "output=sweep")
-    environments = [
-        {**os.environ, **job, "SLURM_PROCID": n, "SLURM_LOCALID": n, "GLOO_SOCKET_IFNAME": "lo"} for n in "01"
-    ]
-    statuses, errors = ended([pipeline.start("-m", *sweep, env=environment) for environment in environments])
-    assert statuses == [0, 0] and errors[1] == "", errors
-    records = [json.loads(path.read_text()) for path in pipeline.folder.glob("sweep/run-*/run.json")]
-    assert [record["training"]["ranks"] for record in records] == [2, 2]
+def test_the_first_of_slurms_nodes_is_the_meeting_place(monkeypatch):
+    step = {"STEP_NUM_TASKS": "16", "STEP_NUM_NODES": "2", "STEP_NODELIST": "gpu[03-06,09],cpu1", "PROCID": "9"}
+    monkeypatch.setattr(os, "environ", {f"SLURM_{name}": each for name, each in {**step, "LOCALID": "1"}.items()})
+    assert external_ranks() == 16
+    assert [os.environ[name] for name in ("MASTER_ADDR", "RANK", "LOCAL_WORLD_SIZE")] == ["gpu03", "9", "8"]
+
+
+def test_the_first_rank_meets_the_others_before_it_reads_anything(monkeypatch):
+    events = []
+    monkeypatch.setattr(os, "environ", {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2"})
+    monkeypatch.setattr(external, "_worker", lambda: events.append("met") or SimpleNamespace(dismiss=lambda _: None))
+    on_first_rank(lambda: events.append("ran"))
+    assert events[:2] == ["met", "ran"]

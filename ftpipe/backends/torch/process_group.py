@@ -29,8 +29,8 @@ class ProcessGroup:
         store = distributed.PrefixStore("ftpipe", self._meet(meeting_file))
         distributed.init_process_group(backends, None, _EXCHANGE_LIMIT, self.size, self.rank, store)
         self._commands = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-        # A checkpoint's writer uses this while the main thread goes on with the others.
-        self._pairs = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        # Threads use these beside the main one: a checkpoint's writer, and the one that takes the next step's rows.
+        self._pairs, self._dealing = (distributed.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
 
     def _meet(self, file: Path | None) -> distributed.Store:
         method = file.as_uri() if file else "env://"
@@ -51,10 +51,10 @@ class ProcessGroup:
         distributed.broadcast_object_list(box, 0, self._commands)
         return box[0]
 
-    def scatter(self, values: list[Value] | None) -> Value:
+    def scatter(self, values: list[Value]) -> Value:
         """Return this rank's of the first rank's values."""
         box: list[Any] = [None]
-        distributed.scatter_object_list(box, values, 0, self._commands)
+        distributed.scatter_object_list(box, None if self.rank else values, 0, self._dealing)
         return cast(Value, box[0])
 
     def send_to_first(self, value: object) -> None:
