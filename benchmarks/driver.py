@@ -76,7 +76,10 @@ def _added(ranks: int, rows: int, seconds: float, *, looks_ahead: bool) -> tuple
     """Return the seconds that a step takes beyond the ranks' own, and the bytes that a rank is sent."""
     workers, data = _SimulatedRanks(ranks, seconds), ExampleSet(_RandomRows(), Sft())
     backend = RemoteBackend(cast(Job, argparse.Namespace(is_teacher=False)), workers)
-    lookahead, times = Lookahead(Batches(data.rows, TrainSettings(max_steps=_STEPS + 1, batch_size=rows), 0), data), []
+    lookahead, times = (
+        Lookahead(Batches(data.rows, TrainSettings(max_steps=_STEPS + 1, batch_size=rows), 0), data, _STEPS + 1),
+        [],
+    )
     for step in range(1, _STEPS + 1):
         started = time.perf_counter()
         examples, plan = lookahead.take(step)

@@ -102,7 +102,7 @@ class Merged:
         for key, idle in self.inapplicable().items():
             cause = f"{_as_typed(idle.cause)}={shown(self.get(idle.cause))}"
             if key in excused or self._is_older(key, than=idle.cause):
-                self._drop(key, f"it does not apply with {cause}")
+                self._drop(key, f"it does not apply with {cause}", is_told=self.values[key].value is not None)
             elif key == "export.formats":
                 raise InputError(
                     f"{key} ({self.values[key].origin}) asks for an adapter, but {cause} trains none. "

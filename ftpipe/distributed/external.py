@@ -10,6 +10,7 @@ from ftpipe.hardware.selection import set_environment
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.hardware.table import DEVICES
 from ftpipe.models.quiet import quiet_libraries
+from ftpipe.pipeline.errors import FtpipeError
 
 if TYPE_CHECKING:
     from ftpipe.distributed.worker import Worker
@@ -49,6 +50,8 @@ def dismiss(outcome: ExitStatus) -> None:
 
 class ExternalWorkers:
     def call(self, method: str, *arguments: Any, callback: Relay | None = None, sequel: Sequel | None = None) -> Reply:
+        if not _worker().is_ready:
+            raise FtpipeError("The ranks have failed, or were interrupted in a call. Start the command again.")
         return _worker().lead(Call(method, arguments, bool(sequel)), callback, sequel)
 
     def close(self, outcome: ExitStatus) -> None:

@@ -9,7 +9,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +32,7 @@ from ftpipe.distributed.rpc import (
 )
 from ftpipe.hardware.memory import release_memory
 from ftpipe.models.files import fetch_same_model, quick_digest
+from ftpipe.pipeline.background import started
 from ftpipe.pipeline.errors import FtpipeError, InputError, explain_write_failures, first_line
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.training.backend import OutOfMemory
@@ -86,9 +86,7 @@ class Worker:
             arguments.append(each)
         if not call.has_sequel:
             return self._execute(call.method, tuple(arguments), callback)
-        pool = ThreadPoolExecutor(1, "sequel")
-        taking = pool.submit(lambda: self._take_part(sequel() if sequel else None))
-        pool.shutdown(wait=False)
+        taking = started(lambda: self._take_part(sequel() if sequel else None))
         reply = self._execute(call.method, tuple(arguments), callback)
         self._sent_ahead = taking.result()
         return reply

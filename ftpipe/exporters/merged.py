@@ -17,6 +17,7 @@ from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import clone, read_json, write_json
 from ftpipe.pipeline.reporting import Reporter
+from ftpipe.training.checkpoints import digest_of_parts
 
 if TYPE_CHECKING:
     from ftpipe.exporters.weights.merged_tensors import MergedTensors
@@ -52,7 +53,8 @@ class Merged(Format):
     def details(self, trained: ExportInputs, path: Path) -> ExportRecord:
         """Identify it, so that a run that starts from this one can tell that it is this one's result."""
         digests, stored_as = trained.base.store.digests, _stored_as(trained)
-        source = merged_source(digests.of(trained.weights_file), trained.four_bit_format, trained.precision, stored_as)
+        weights = digest_of_parts(trained.weights_file.parent) or digests.of(trained.weights_file)
+        source = merged_source(weights, trained.four_bit_format, trained.precision, stored_as)
         files = {file.name: digests.of(file) for file in [path / "config.json", *weight_files(path)]}
         return {"precision": stored_as, "source": source, "files": files}
 

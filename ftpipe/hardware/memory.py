@@ -3,19 +3,34 @@
 import ctypes
 import gc
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+# For version 2 and version 1: the file with the limit, and the figure for what cannot be dropped.
+_CGROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+
 
 def free_main_memory() -> int:
-    available = psutil.virtual_memory().available
-    # In a container, psutil sees the host's memory.
-    with suppress(OSError, ValueError):
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        available = min(available, limit - psutil.Process().memory_info().rss)
-    return available
+    # In a container or a Slurm job, psutil sees the host's memory.
+    return min([psutil.virtual_memory().available, *room_in_cgroups(Path("/"))])
+
+
+def room_in_cgroups(root: Path) -> Iterator[int]:
+    """Yield what each control group above this process may still take. File caches count as free."""
+    listing = root / "proc/self/cgroup"
+    for _, controllers, path in (
+        (line.split(":", 2) for line in listing.read_text().splitlines()) if listing.exists() else ()
+    ):
+        if controllers not in _CGROUP_FILES:
+            continue
+        (limit, used), own = _CGROUP_FILES[controllers], Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / each for each in (own, *own.parents)):
+            with suppress(OSError, ValueError):
+                figures = (folder / "memory.stat").read_text().split()
+                yield int((folder / limit).read_text()) - int(figures[figures.index(used) + 1])
 
 
 def release_memory() -> None:

@@ -14,7 +14,7 @@ from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.store import Store
 from ftpipe.runs.folder import read_record
 from ftpipe.runs.saved import SavedRun
-from ftpipe.training.checkpoints import weights_digest
+from ftpipe.training.checkpoints import WEIGHTS, digest_of_parts, recorded_digests
 
 # Holds the merged model that later runs start from, where the run's own is in another format than its precision.
 FOR_CHAINING = "for-chaining"
@@ -77,7 +77,7 @@ def _source_of(run: SavedRun) -> str:
     # A merged model is enough where the checkpoint is gone.
     if run.result_step not in run.checkpoints() and "source" in (export := _merged_export(run)):
         return str(export["source"])
-    weights = weights_digest(run.checkpoint())
+    weights = digest_of_parts(run.checkpoint()) or recorded_digests(run.checkpoint())[WEIGHTS]
     precision = run.record["precision"]
     return merged_source(weights, run.four_bit_format, precision, precision)
 

@@ -12,7 +12,7 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
 from ftpipe.training.batches import Batches, TokenRows
-from ftpipe.training.checkpoints import Checkpoints, TrainingState, damage_to, read_state, recorded_digests
+from ftpipe.training.checkpoints import Checkpoints, TrainingState, damage_to, digests_as_saved, read_state
 from ftpipe.training.early_stopping import best_step, has_stalled
 from ftpipe.training.schedule import learning_rate
 from ftpipe.training.settings import TrainSettings
@@ -57,7 +57,7 @@ class ContinuedRun:
 
     @property
     def digest(self) -> str:
-        return digest_of([self.run.record["train_key"], recorded_digests(self.checkpoint)])
+        return digest_of([self.run.record["train_key"], digests_as_saved(self.checkpoint)])
 
     def unfilled_rows(self, train: TrainSettings) -> int:
         return self.state.step * train.batch_size - self.state.rows_read

@@ -17,9 +17,10 @@ from ftpipe.training.batching.plan import ExecutionOptions
 from ftpipe.training.loss_scale import LossScale
 from ftpipe.training.saved_tensors import SavedTensors, parts_of
 
-# Format 2 holds the history's older steps in files of their own, and format 3 the tensors in a part for each rank.
-# A checkpoint has the lowest that describes it.
+# Format 2 holds the history's older steps in files of their own, and format 3 the tensors in a part for each rank,
+# or other values than these. A checkpoint has the lowest that describes it.
 FORMATS = (1, 2, 3)
+_BEFORE_FORMAT_3 = [("checkpointed_share", 1.0), ("offloads_activations", False)]
 _STEPS_IN_A_FILE = 1000
 WEIGHTS, OPTIMIZER, STATE, HISTORY = "weights.safetensors", "optimizer.safetensors", "state.json", "metrics.jsonl"
 
@@ -60,9 +61,20 @@ def recorded_digests(folder: Path) -> dict[str, str]:
     return dict(json.loads((folder / STATE).read_bytes())["files"])
 
 
-def weights_digest(folder: Path) -> str:
-    recorded = recorded_digests(folder)
-    return recorded.get(WEIGHTS) or digest_of([recorded.get(part.name) for part in parts_of(folder / WEIGHTS)])
+def digests_as_saved(folder: Path) -> dict[str, str]:
+    """Return them as they were before any parts were joined. Keys hold these, so that joining changes none."""
+    saved = read_json(folder / STATE) or {}
+    return dict(saved.get("files_as_saved") or saved.get("files", {}))
+
+
+def digest_of_parts(folder: Path) -> str | None:
+    """Return what stands for the weights' digest, where they were saved in parts."""
+    files = digests_as_saved(folder)
+    return (
+        digest_of({name: each for name, each in files.items() if name.startswith("weights-")})
+        if (files and WEIGHTS not in files)
+        else None
+    )
 
 
 def copy_checkpoint(folder: Path, target: Path) -> None:
@@ -112,7 +124,8 @@ def _join_weights(folder: Path, digests: Digests) -> Path:
         with replacing(folder / WEIGHTS) as scratch:
             digest = write_hashed(scratch, SavedTensors(folder / WEIGHTS).as_one_file())
         digests.remember(folder / WEIGHTS, digest)
-        others = {name: each for name, each in saved.pop("files").items() if folder / name not in parts}
+        saved["files_as_saved"] = saved.pop("files")
+        others = {name: each for name, each in saved["files_as_saved"].items() if folder / name not in parts}
         _write_state(
             folder, {name: each for name, each in saved.items() if name != "digest"}, others | {WEIGHTS: digest}
         )
@@ -122,8 +135,10 @@ def _join_weights(folder: Path, digests: Digests) -> Path:
 
 
 def _write_state(folder: Path, content: dict[str, Any], files: dict[str, str]) -> None:
-    version = 3 if OPTIMIZER not in files else 2 if any(name.startswith("metrics-") for name in files) else 1
-    content = {**content, "format": version, "files": files}
+    execution = {name: each for name, each in content["execution"].items() if (name, each) not in _BEFORE_FORMAT_3}
+    is_third = OPTIMIZER not in files or any(name in execution for name, _ in _BEFORE_FORMAT_3)
+    version = 3 if is_third else 2 if any(name.startswith("metrics-") for name in files) else 1
+    content = {**content, "execution": execution, "format": version, "files": files}
     write_json(folder / STATE, {**content, "digest": digest_of(content)})
 
 
@@ -201,6 +216,13 @@ class Checkpoints:
         for old in self._all()[: -self._keep]:
             if pending.spare is None or old != self.path(pending.spare):
                 remove(old)
+
+    def abandon(self) -> None:
+        """Give up a checkpoint that is still being saved."""
+        if pending := self._pending:
+            self._pending = None
+            with suppress(InterruptedError), pending.writing:
+                raise InterruptedError
 
     def newest(self) -> Path | None:
         """Return the newest whole checkpoint. Damaged ones are removed, so that they never push out good ones."""

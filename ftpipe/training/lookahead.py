@@ -11,14 +11,14 @@ Prepared = tuple[list[Example], StepPlan | None]
 
 
 class Lookahead:
-    def __init__(self, batches: Batches, data: ExampleSet) -> None:
-        self._batches, self._data = batches, data
+    def __init__(self, batches: Batches, data: ExampleSet, last_step: int) -> None:
+        self._batches, self._data, self._last_step = batches, data, last_step
         self._pool = ThreadPoolExecutor(1, "lookahead")
         self._started: dict[int, Future[Prepared]] = {}
 
     def start(self, step: int, execution: ExecutionOptions | None) -> None:
         """Begin to read a step's rows. With `execution`, plan them too."""
-        if step <= self._batches.steps and step not in self._started:
+        if step <= self._last_step and step not in self._started:
             self._started[step] = self._pool.submit(self._prepare, step, execution)
 
     def plan_of(self, step: int) -> StepPlan | None:

@@ -78,7 +78,10 @@ class Loop:
     def run(self, last_step: int) -> None:
         """Take the steps up to this one. The schedule is the whole run's, whichever it is."""
         self._saving_step = self.state.step
-        self._clock, self._lookahead = SaveClock(self.train, self.reporter), Lookahead(self.batches, self.data)
+        self._clock, self._lookahead = (
+            SaveClock(self.train, self.reporter),
+            Lookahead(self.batches, self.data, last_step),
+        )
         progress = self.reporter.progress("step", self.batches.steps, self.state.step)
         with deferred_signals() as check, progress as bar, closing(self._lookahead):
             try:
@@ -98,11 +101,14 @@ class Loop:
             except StopRequested:
                 self._save()
                 raise Interrupted(f"Stopped. {self._where_saved()} Run the same command to continue.") from None
-            except BaseException:
+            except Exception:
                 # A checkpoint that is on its way is kept, unless the error has taken its writers too.
                 with suppress(Exception):
                     self.checkpoints.finish(wait=True)
                 raise
+            finally:
+                # A second Ctrl-C waits for nothing, and may have left the ranks in the middle of a call.
+                self.checkpoints.abandon()
 
     def _take_step(self, step: int, bar: Progress, check: Callable[[], None]) -> dict[str, Any]:
         started = time.perf_counter()

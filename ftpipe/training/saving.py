@@ -34,6 +34,6 @@ class SaveClock:
             self._has_told = True
             self._reporter.info(
                 f"  A checkpoint holds training up for {duration(self._waited)}, so one is saved every "
-                f"{duration(affordable)}. Any train.save_minutes but its default is kept to."
+                f"{duration(affordable)}. Any other train.save_minutes than the default is used as given."
             )
         return passed >= max(self._seconds, affordable)

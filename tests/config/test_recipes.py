@@ -9,7 +9,7 @@ def test_llama_qlora(config):
     found = config("+recipe=llama_qlora")
     assert (found.model.name, found.data.path) == ("meta-llama/Llama-3.1-8B-Instruct", "yahma/alpaca-cleaned")
     assert (found.method.name, found.method.double_quant) == ("qlora", True)
-    assert (found.data.max_length, found.device.gradient_checkpointing) == (2048, True)
+    assert (found.data.max_length, found.device.gradient_checkpointing) == (2048, "auto")
 
 
 def test_persona(config, refusal):

@@ -201,6 +201,15 @@ def test_an_earlier_step_that_is_in_parts_is_exported_and_left_as_it_is(ranks):
     assert sorted(path.name for path in early.glob("weights*")) == [f"weights-0000{n}.safetensors" for n in "01"]
 
 
+@pytest.mark.parametrize("step", ["", "@2"])
+def test_a_run_that_is_chained_from_parts_merges_them_once(ranks, step, capsys):
+    parent = f"model.name={ranks.run('zero3-full').path}{step}"
+    first = ranks.alone(parent, "until=train")
+    capsys.readouterr()
+    again = ranks.alone(parent, "until=train")
+    assert "Merging" not in capsys.readouterr().err and again.record["train_key"] == first.record["train_key"]
+
+
 def test_osft_spreads_its_decomposition_over_the_ranks_and_caches_it(ranks):
     def decomposed(name):
         return [{each for each in ranks.seen(name, rank) if each.startswith("SVD")} for rank in range(2)]

@@ -58,7 +58,8 @@ def test_more_epochs_skip_no_row_and_say_what_the_rate_does(pipeline, capsys, mo
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         at_step(patch, 2, crash)
         continued(*typed)
-    read.pop()
+    # The step that crashed was read, and so was the one after it.
+    del read[-2:]
     second = continued(*typed)
     assert second.record["stages"]["train"]["reason"] == "from step 4"
     rates = [line["lr"] for line in second.metrics]

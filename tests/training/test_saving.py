@@ -13,8 +13,10 @@ from safetensors.torch import load, load_file
 
 import ftpipe
 from ftpipe import FtpipeError
+from ftpipe.backends.torch.backend import TorchBackend
 from ftpipe.backends.torch.engines import storage
 from ftpipe.backends.torch.engines.shards import Shard
+from ftpipe.hardware.memory import room_in_cgroups
 from ftpipe.pipeline import digests
 from ftpipe.training import lookahead, oom_retry
 from ftpipe.training.saved_tensors import SavedTensors, part_name
@@ -116,3 +118,37 @@ def test_every_step_but_the_first_is_planned_beside_the_one_before(pipeline, mon
         monkeypatch.setattr(module, "plan_step", noting)
     pipeline.run(*QUICK)
     assert threads == [True, False, False, False]
+
+
+def test_an_interrupt_within_a_step_does_not_wait_for_a_checkpoint(pipeline, held_writer, monkeypatch):
+    steps, apply = [], TorchBackend.apply_gradients
+
+    def interrupted_in_the_third(*given):
+        steps.append(None)
+        if len(steps) == 3:
+            raise KeyboardInterrupt
+        return apply(*given)
+
+    monkeypatch.setattr(TorchBackend, "apply_gradients", interrupted_in_the_third)
+    with pytest.raises(KeyboardInterrupt):
+        run_watched(pipeline, None)
+    held_writer.set()
+    assert not list(pipeline.folder.glob(".ftpipe/train/*/*step-*"))
+
+
+@pytest.mark.parametrize(
+    ("line", "base", "limit", "used"),
+    [
+        ("0::/job/step", "", "memory.max", "anon"),
+        ("4:memory:/job/step", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_a_jobs_memory_limit_is_found_above_its_own_group(tmp_path, line, base, limit, used):
+    job = tmp_path / "sys/fs/cgroup" / base / "job"
+    for folder, most in ((job / "step", "max"), (job, "1000")):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / limit).write_text(most)
+        (folder / "memory.stat").write_text(f"file 500\n{used} 300\n")
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"1:cpu:/\n{line}\n")
+    assert list(room_in_cgroups(tmp_path)) == [700]

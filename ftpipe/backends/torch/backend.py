@@ -116,7 +116,9 @@ class TorchBackend:
         return {path: reason for verdict in self._all_gather(refused) for path, reason in verdict.items()}
 
     def fit_execution(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
-        gradients = sum(full_shape(each).numel() * each.element_size() for each in self.parameters.values())
+        # DDP has allocated its gradients already.
+        waiting = [each for each in self.parameters.values() if each.grad is None]
+        gradients = sum(full_shape(each).numel() * each.element_size() for each in waiting)
         free = self._hardware.free_bytes()
         if self._ranks:
             gradients //= self._ranks.size if self._job.engine.needs_lockstep else 1
@@ -265,9 +267,12 @@ class TorchBackend:
             if not is_out_of_memory(error):
                 raise
         if self.execution.lockstep and not results:
+            can_offload = self._job.may_offload_activations and self.execution.recomputation == (1, False)
+            other = "offload_activations" if can_offload else "gradient_checkpointing"
+            advice = f" or device.{other}=true" * (can_offload or self.execution.recomputation[0] < 1)
             raise FtpipeError(
                 f"Out of memory. Under engine={self._job.engine.name} a step cannot be retried: run again with "
-                f"device.max_tokens={self.execution.max_tokens // 2} or device.gradient_checkpointing=true, "
+                f"device.max_tokens={self.execution.max_tokens // 2}{advice}, "
                 "which continues from the last checkpoint."
             )
         if all(self._all_gather(bool(results))):

@@ -43,13 +43,14 @@ class TreeAttention(torch.autograd.Function):
                 outputs[:, own].lerp_(part, (log_sum - log_sums[:, own]).sigmoid_()[..., None].to(part.dtype))
                 log_sums[:, own] = torch.logaddexp(log_sums[:, own], log_sum)
         ctx.save_for_backward(query, key, value, output, log_sums)
-        ctx.constants = layout, scale
+        # Not the layout itself: it holds tensors of this graph, and such a cycle would never be freed.
+        ctx.constants = layout.once(_small_blocks), layout.once(_future, queries.shape[2], query.dtype), scale
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, log_sums = ctx.saved_tensors
-        (layout, scale), (heads, size), dtype = ctx.constants, key.shape[1:], query.dtype
+        (blocks, future, scale), (heads, size), dtype = ctx.constants, key.shape[1:], query.dtype
         means = _by_key_head((grad * output).sum(-1, dtype=torch.float32), heads)
         # The heads that share a key head stand in place of tokens, so no key is repeated.
         queries = _with_offsets(_by_key_head(query, heads), log_sums / -scale).flatten(1, 2)
@@ -59,11 +60,11 @@ class TreeAttention(torch.autograd.Function):
         sharing, nothing = query.shape[1] // heads, query.new_zeros(())
         grad_queries = query.new_zeros(*queries.shape[:2], size)
         grad_keys, grad_values = key.new_zeros(2, heads, len(key), size, dtype=torch.float32)
-        for own, seen, is_causal in layout.once(_small_blocks):
+        for own, seen, is_causal in blocks:
             count, rows = own.stop - own.start, slice(own.start * sharing, own.stop * sharing)
             scores = torch.baddbmm(nothing, queries[:, rows], keys[:, seen].mT, beta=0, alpha=scale / math.log(2))
             if is_causal:
-                scores[:, :, -count:] += layout.once(_future, sharing, dtype)[: count * sharing, :count]
+                scores[:, :, -count:] += future[: count * sharing, :count]
             weights = scores.exp2_()
             grad_scores = torch.bmm(grads[:, rows], values[:, seen].mT).mul_(weights)
             grad_values[:, seen].add_(torch.bmm(weights.mT, grads[:, rows, :size]))

@@ -12,7 +12,7 @@ from tests.support import chat_rows, tiny_model, write_rows
 
 @pytest.mark.needs("cuda", "bf16")
 def test_running_out_of_memory_halves_the_budget(runs, tmp_path, capsys):
-    model = tiny_model(tmp_path / "wide", intermediate_size=16384, num_hidden_layers=1)
+    model = tiny_model(tmp_path / "wide", intermediate_size=16384)
     common = f"model.name={model}", "device.precision=fp32", "train.batch_size=48", "train.max_steps=2", "until=train"
     roomy = runs.on_card(*common, "cache=roomy", "output=a")
     release_memory()

@@ -35,5 +35,6 @@ def test_the_headline_command(card, pipeline, shared_data, as_users_start):
     record = json.loads(Path("run/run.json").read_text())
     facts = record["training"]
     assert (facts["device"], facts["quantization"]) == (card.kind, "nf4, double quantization")
-    assert facts["gradient_checkpointing"] and facts["fast_paths"] == card.fast_paths
+    # So small a model needs no checkpointing.
+    assert not facts["gradient_checkpointing"] and facts["fast_paths"] == card.fast_paths
     assert record["exports"]["adapter"]["check"]["status"] == "passed"

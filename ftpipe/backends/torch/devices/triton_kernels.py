@@ -1,7 +1,5 @@
 """The element-wise kernels in Triton, each with one pass over memory. kernels.py has the same in plain torch."""
 
-from typing import Any
-
 import torch
 import triton
 from torch import Tensor
@@ -13,7 +11,7 @@ _COLUMNS_AT_ONCE, _LOGITS_AT_ONCE = 1024, 8192
 
 
 @triton.jit
-def _activation(x: Any, is_silu: tl.constexpr) -> Any:
+def _activation(x: tl.tensor, is_silu: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Return the value and its slope. GELU's tanh form is x times a sigmoid too."""
     if is_silu:
         inner, inner_slope = x, x * 0 + 1
@@ -25,7 +23,9 @@ def _activation(x: Any, is_silu: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _gate(gates: Any, values: Any, output: Any, size: Any, is_silu: tl.constexpr, block: tl.constexpr) -> None:
+def _gate(
+    gates: tl.tensor, values: tl.tensor, output: tl.tensor, size: tl.tensor, is_silu: tl.constexpr, block: tl.constexpr
+) -> None:
     at = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     activated, _ = _activation(tl.load(gates + at, at < size).to(tl.float32), is_silu)
     tl.store(output + at, activated * tl.load(values + at, at < size).to(tl.float32), at < size)
@@ -33,13 +33,13 @@ def _gate(gates: Any, values: Any, output: Any, size: Any, is_silu: tl.constexpr
 
 @triton.jit
 def _gate_backward(
-    grad: Any,
-    gates: Any,
-    values: Any,
-    grad_gates: Any,
-    grad_values: Any,
-    output: Any,
-    size: Any,
+    grad: tl.tensor,
+    gates: tl.tensor,
+    values: tl.tensor,
+    grad_gates: tl.tensor,
+    grad_values: tl.tensor,
+    output: tl.tensor,
+    size: tl.tensor,
     is_silu: tl.constexpr,
     with_output: tl.constexpr,
     block: tl.constexpr,
@@ -55,10 +55,10 @@ def _gate_backward(
 
 @triton.jit
 def _rotate(
-    inputs: Any,
-    cos: Any,
-    sin: Any,
-    outputs: Any,
+    inputs: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    outputs: tl.tensor,
     heads: tl.constexpr,
     half: tl.constexpr,
     most_heads: tl.constexpr,
@@ -84,7 +84,13 @@ def _rotate(
 
 @triton.jit
 def _cross_entropy(
-    logits: Any, targets: Any, losses: Any, width: Any, scale: Any, with_gradient: tl.constexpr, block: tl.constexpr
+    logits: tl.tensor,
+    targets: tl.tensor,
+    losses: tl.tensor,
+    scale: tl.tensor,
+    width: tl.constexpr,
+    with_gradient: tl.constexpr,
+    block: tl.constexpr,
 ) -> None:
     number = tl.program_id(0).to(tl.int64)
     row, target = logits + number * width, tl.load(targets + number)
@@ -143,7 +149,7 @@ def cross_entropy(
         return plain.cross_entropy(logits, targets, softcap, temperature, with_gradient)
     losses = logits.new_empty(len(logits), dtype=torch.float32)
     _cross_entropy[(len(logits),)](
-        logits, targets, losses, logits.shape[1], 1 / temperature, with_gradient, _LOGITS_AT_ONCE, num_warps=16
+        logits, targets, losses, 1 / temperature, logits.shape[1], with_gradient, _LOGITS_AT_ONCE, num_warps=16
     )
     return losses
 

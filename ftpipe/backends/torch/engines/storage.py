@@ -5,7 +5,7 @@ import math
 import os
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ftpipe.backends.torch.engines.shards import Shard, Shards
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.hardware.memory import free_main_memory
 from ftpipe.models.tensor_files import TYPES, file_content, memory_of
+from ftpipe.pipeline.background import started
 from ftpipe.pipeline.digests import write_hashed
 from ftpipe.pipeline.files import read_json
 from ftpipe.training.checkpoints import STATE, WEIGHTS, check_tensors
@@ -54,9 +55,7 @@ class Storage:
         has_room = size * self._ranks_on_node <= free_main_memory() * _SHARE_FOR_A_COPY
         if in_background and has_room and size >= _BACKGROUND_FROM_BYTES:
             copies = {file: {name: _copied(each) for name, each in own.items()} for file, own in shards.items()}
-            pool = ThreadPoolExecutor(1, "checkpoint")
-            self._writing = pool.submit(write, copies)
-            pool.shutdown(wait=False)
+            self._writing = started(partial(write, copies))
         else:
             self._writing = Future()
             self._writing.set_result(write(shards))
