@@ -163,6 +163,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2, help="timed, after one that is not")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--trl", default="", help="only those of TRL's settings whose names end so, such as 8")
     parser.add_argument("worker", nargs="?", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
@@ -178,6 +179,7 @@ def main() -> None:
         "transformers_continuous_batching_config": {"num_blocks": 64},
     }
     settings["continuous batching"] = {"per_device_train_batch_size": 2, **paged}
+    settings = {name: each for name, each in settings.items() if name.endswith(options.trl)}
     with tempfile.TemporaryDirectory() as scratch:
         data, sizes = write_rows(Path(scratch, "rows.jsonl"), rows), (options.prompts, options.max_new_tokens)
         task = Task(MODEL, data, "", "cpu", options.precision, *sizes, options.steps + 1)

@@ -100,6 +100,9 @@ def main() -> None:
             for key in options.only:
                 workload, labelled, context = workloads[key]
                 settings = _trl_settings(workload, key in options.every_setting)
+                if key != "text" and key not in options.every_setting and "LoRA" in everything:
+                    best = best_of_trl(everything["LoRA"]).removeprefix("TRL, ")
+                    settings[best] = _trl_settings(workload, True)[best]
                 everything[workload.name] = compare(replace(workload, precision=precision), settings, options.rounds)
                 config = AutoConfig.from_pretrained(workload.model)
                 flops[workload.name] = flops_per_token(config, workload.method, labelled, context)

@@ -64,7 +64,8 @@ def fitting_execution(
         tokens = int((free_bytes - device.logits_bytes) * _USABLE_SHARE / max(each, 1))
         if tokens >= setup.longest:
             break
-    return replace(execution, max_tokens=settings.max_tokens or min(device.enough_tokens, max(tokens, 64)))
+    largest = device.largest_budget(setup.device.precision)
+    return replace(execution, max_tokens=settings.max_tokens or min(largest, max(tokens, 64)))
 
 
 def _recomputations(setup: Setup, layers: int, can_checkpoint: bool) -> list[tuple[float, bool]]:

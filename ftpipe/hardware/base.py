@@ -58,6 +58,9 @@ class DeviceType(ABC):
     def find(self) -> DeviceInfo:
         """Look for the device, without importing torch."""
 
+    def largest_budget(self, precision: str) -> int:
+        return self.enough_tokens
+
     def is_expected(self) -> bool:
         """Return whether this machine is set up for the device, so that `device=auto` looks for it."""
         return False

@@ -12,6 +12,10 @@ class Cpu(DeviceType):
     optimizers = ("adamw", "adamw_8bit")
     enough_tokens, efficiency = 1536, 0.6
 
+    def largest_budget(self, precision: str) -> int:
+        # In 16 bits more tokens take the same memory, and a micro-batch's fixed costs weigh more.
+        return self.enough_tokens if precision == "fp32" else 2560
+
     def find(self) -> DeviceInfo:
         try:
             with Path("/proc/cpuinfo").open() as info:
