@@ -226,7 +226,7 @@ def test_norms_with_uneven_and_zero_weights(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "heads"), [(1, 9, 3), (40, 40, 1), (130, 201, 3), (300, 300, 6), (300, 1500, 2)]
+    ("queries", "keys", "heads"), [(1, 9, 3), (40, 40, 1), (130, 201, 3), (300, 300, 6), (500, 1500, 2)]
 )
 def test_attentions_bf16_gradients_on_a_cpu_are_those_of_fp32_also_for_huge_scores(queries, keys, heads):
     generator = torch.Generator().manual_seed(0)

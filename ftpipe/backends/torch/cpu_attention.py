@@ -13,7 +13,10 @@ from torch import Tensor
 from ftpipe.backends.torch.layout import Layout
 
 # Few enough that a block's scores stay in the processor's cache, and that most of the hidden ones are not computed.
-_QUERIES_AT_ONCE, _PAIRS_AT_ONCE = 128, 1 << 17
+# bf16's products are so fast that each call's own cost weighs more.
+_QUERIES_AT_ONCE = {torch.float32: 128, torch.bfloat16: 384}
+# Against a prefix, a block is as large as so many keys would make it.
+_USUAL_KEYS = 768
 
 
 class _Block(NamedTuple):
@@ -43,8 +46,13 @@ class TreeAttention(torch.autograd.Function):
                 outputs[:, own].lerp_(part, (log_sum - log_sums[:, own]).sigmoid_()[..., None].to(part.dtype))
                 log_sums[:, own] = torch.logaddexp(log_sums[:, own], log_sum)
         ctx.save_for_backward(query, key, value, output, log_sums)
+        most = _QUERIES_AT_ONCE[query.dtype]
         # Not the layout itself: it holds tensors of this graph, and such a cycle would never be freed.
-        ctx.constants = layout.once(_small_blocks), layout.once(_future, queries.shape[2], query.dtype), scale
+        ctx.constants = (
+            layout.once(_small_blocks, most),
+            layout.once(_future, most, queries.shape[2], query.dtype),
+            scale,
+        )
         return output
 
     @staticmethod
@@ -104,9 +112,9 @@ def _blocks(layout: Layout) -> list[_Block]:
     return causal + [_Block(run, slice(ends[at], ends[at + 1]), False) for at, runs in readers.items() for run in runs]
 
 
-def _small_blocks(layout: Layout) -> list[_Block]:
+def _small_blocks(layout: Layout, queries: int) -> list[_Block]:
     def cut(own: slice, seen: slice, is_causal: bool) -> Iterator[_Block]:
-        size = _QUERIES_AT_ONCE if is_causal else max(_PAIRS_AT_ONCE // (seen.stop - seen.start), _QUERIES_AT_ONCE)
+        size = queries if is_causal else max(queries * _USUAL_KEYS // (seen.stop - seen.start), queries)
         for first in range(own.start, own.stop, size):
             end = min(first + size, own.stop)
             yield _Block(slice(first, end), slice(seen.start, seen.stop - is_causal * (own.stop - end)), is_causal)
@@ -114,6 +122,6 @@ def _small_blocks(layout: Layout) -> list[_Block]:
     return [small for block in layout.once(_blocks) for small in cut(*block)]
 
 
-def _future(layout: Layout, sharing: int, dtype: torch.dtype) -> Tensor:
-    hidden = torch.full((_QUERIES_AT_ONCE, _QUERIES_AT_ONCE), -torch.inf, dtype=dtype)
+def _future(layout: Layout, queries: int, sharing: int, dtype: torch.dtype) -> Tensor:
+    hidden = torch.full((queries, queries), -torch.inf, dtype=dtype)
     return hidden.triu_(1).repeat_interleave(sharing, 0)

@@ -37,14 +37,15 @@ def rotate(inputs: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor
 
 
 def norm(inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    length = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
+    wide = widened(inputs)
+    length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
     scale = torch.rsqrt(length * length / inputs.shape[-1] + epsilon)
-    return (inputs * scale).mul_(weight).to(inputs.dtype), scale
+    return wide.mul_(scale).mul_(weight.float()).to(inputs.dtype), scale
 
 
 def norm_backward(grad: Tensor, unit: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     """Return RMSNorm's input gradient. `unit` is the input scaled to a mean square of one."""
-    weighted = grad.float() * weight
+    weighted = widened(grad).mul_(weight.float())
     along = (weighted * unit).mean(-1, keepdim=True)
     return weighted.addcmul_(unit, along, value=-1).mul_(scale).to(grad.dtype)
 
@@ -74,6 +75,11 @@ def cross_entropies(
         gradient = log_probabilities.exp_().mul_(weights.sum(1, keepdim=True)).scatter_add_(1, targets, -weights)
         logits.copy_(gradient if capped is None else gradient.mul_(1 - capped.square_()))
     return losses
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Return a copy in fp32, to work on in place. A CPU would make one for each operation on mixed types."""
+    return tensor.to(torch.float32, copy=True)
 
 
 def _log_softmax(logits: Tensor, softcap: float | None, temperature: float) -> tuple[Tensor, Tensor | None]:

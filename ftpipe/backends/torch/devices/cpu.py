@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
-from ftpipe.backends.torch.kernels import Kernels, cross_entropy
+from ftpipe.backends.torch.kernels import Kernels, cross_entropy, widened
 from ftpipe.hardware.memory import free_main_memory, peak_main_memory
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.pipeline.reporting import count
@@ -46,7 +46,7 @@ class CpuDevice(TorchDevice):
         return lambda rows: multiply(rows.to(dtype), held, bias, "none", [], "")
 
     def kernels(self, dtype: torch.dtype) -> Kernels:
-        return Kernels(cross_entropy=_cross_entropy_in_cache)
+        return Kernels(norm_backward=_norm_backward, cross_entropy=_cross_entropy_in_cache)
 
     def name(self) -> str:
         return count(torch.get_num_threads(), "thread")
@@ -63,3 +63,13 @@ def _cross_entropy_in_cache(logits: Tensor, targets: Tensor, *options: Any) -> T
     rows = max(_LOGITS_IN_CACHE // logits.shape[1], torch.get_num_threads())
     pairs = zip(logits.split(rows), targets.split(rows), strict=True)
     return torch.cat([cross_entropy(own, wanted, *options) for own, wanted in pairs])
+
+
+def _norm_backward(grad: Tensor, unit: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    """Use weight normalization's kernel, which has the same formula, in one pass. The rows of `unit` are √size long."""
+    rows, length = (-1, grad.shape[-1]), grad.shape[-1] ** 0.5
+    weighted, scale = widened(grad).mul_(weight.float()).reshape(rows).contiguous(), scale.reshape(-1, 1)
+    found: Tensor = torch.ops.aten._weight_norm_interface_backward(
+        weighted, unit.reshape(rows).contiguous(), scale * length, torch.full_like(scale, length), 0
+    )[0]
+    return found.view(grad.shape).to(grad.dtype)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ftpipe.backends.torch.fused.mlp import Gate
-from ftpipe.backends.torch.kernels import Kernels
+from ftpipe.backends.torch.kernels import Kernels, widened
 
 _SMALLEST_DIVISOR = 1e-12
 
@@ -75,6 +75,6 @@ class Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         stored, weight, scale = ctx.saved_tensors
         is_invertible, kernels = ctx.constants
-        unit = stored / weight.float() if is_invertible else stored * scale
+        unit = widened(stored).div_(weight.float()) if is_invertible else widened(stored).mul_(scale)
         grad_weight = (unit * grad).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         return kernels.norm_backward(grad, unit, weight, scale), grad_weight, None, None, None
