@@ -214,6 +214,18 @@ def test_only_the_chosen_blocks_are_recomputed_and_not_their_last_product(model_
     assert (widths.count([32, 32, 16, 16]), widths.count([64, 32])) == (2 + blocks, 2)
 
 
+def test_fused_layers_with_biases(tmp_path):
+    folder = tiny_model(tmp_path / "model", mlp_bias=True, attention_bias=True)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.copy_(torch.arange(len(parameter)).sin() / 4)
+    model.save_pretrained(folder)
+    backend = load(folder)
+    assert check(backend) == {}
+    assert_same(gradients_of(backend, sequences()), plain_answer(backend, folder, sequences()))
+
+
 def test_norms_with_uneven_and_zero_weights(tmp_path):
     folder = tiny_model(tmp_path / "model")
     model = AutoModelForCausalLM.from_pretrained(folder)

@@ -87,7 +87,7 @@ def _adapted_mlp(
     parts = inputs.to(dtype()), first, last, activation, kernels
     outputs, gated = AdaptedMlp.apply(*parts, *first.matrices, *last.matrices)
     # Gradient checkpointing stops recomputing a block once its last tensor is saved, and so spares this product.
-    last.add_frozen(gated, [outputs.detach()])
+    last.add_frozen(gated, [outputs.data])
     return cast(Tensor, outputs)
 
 
