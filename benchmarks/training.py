@@ -96,7 +96,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         workloads = _workloads(options.gsm8k, Path(scratch), options.steps, AutoTokenizer.from_pretrained(MODEL))
         for precision in options.precisions or ["bf16"] * Cpu().find().has_bf16 + ["fp32"]:
-            everything, flops, rates = {}, {}, [matmul_rate("cpu", precision)]
+            everything: dict[str, Results] = {}
+            flops, rates = {}, [matmul_rate("cpu", precision)]
             for key in options.only:
                 workload, labelled, context = workloads[key]
                 settings = _trl_settings(workload, key in options.every_setting)
