@@ -271,6 +271,12 @@ class Names(TorchFunctionMode):
 
 
 def enter():
-    """Switch both on for this thread, for good."""
+    """Switch both on for this thread."""
     torch._C._push_on_torch_function_stack(Names())
     torch._C._push_on_torch_dispatch_stack(Checks())
+
+
+def leave():
+    """Switch both off before the thread ends. C++ would drop them later, and abort if Python were exiting by then."""
+    torch._C._pop_torch_dispatch_stack(None)
+    torch._C._pop_torch_function_stack()

@@ -79,9 +79,24 @@ def install():
     _ddp_buckets_on_the_card()
     # Torch saves some tensors from inside a function, where `Names` is off, and compares their devices later.
     checkpoint._allowed_determinism_checks_to_fns["default"] = lambda tensor: {"kind": (tensor.shape, tensor.dtype)}
-    bootstrap = threading.Thread._bootstrap_inner
-    threading.Thread._bootstrap_inner = lambda thread: (placement.enter(), bootstrap(thread))
+    _in_every_thread()
     placement.enter()
+
+
+def _in_every_thread():
+    bootstrap = threading.Thread._bootstrap_inner
+
+    def with_the_card(thread):
+        placement.enter()
+        try:
+            bootstrap(thread)
+        finally:
+            placement.leave()
+
+    # tqdm's monitor has no tensors, and wakes as Python exits, when it is too late to leave.
+    threading.Thread._bootstrap_inner = lambda thread: (bootstrap if thread.name == "tqdm_monitor" else with_the_card)(
+        thread
+    )
 
 
 def _install_cuda():
