@@ -1,4 +1,4 @@
-"""Tiny models and data for tests and benchmarks. Only `smollm2` downloads anything."""
+"""Tiny models and data for tests and benchmarks. Only `smollm2` and `downloaded` fetch anything."""
 
 import json
 import os
@@ -125,12 +125,17 @@ def tiny_model(folder, architecture="llama", **config_overrides):
 
 
 def smollm2():
-    """Download the one real model that tests use, and return its folder."""
-    from huggingface_hub import hf_hub_download, snapshot_download
+    """Download the one real language model that tests use, and return its folder."""
+    return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    commit = Path(hf_hub_download(name, "config.json")).parent.name
-    return Path(snapshot_download(name, revision=commit, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+def downloaded(name):
+    from huggingface_hub import snapshot_download
+
+    from ftpipe.models.files import commit_of_config
+
+    wanted = ["*.json", "*.txt", "model.safetensors"]
+    return Path(snapshot_download(name, revision=commit_of_config(name, None), allow_patterns=wanted))
 
 
 @contextmanager

@@ -19,6 +19,10 @@ targets: null
 # Modules to train in full beside the adapter, and to store in it: [embed_tokens,lm_head].
 modules_to_save: null
 
+# What trains [for images](images.md#what-trains): nothing, the projector, or the vision tower as well. Takes frozen,
+# projector or tower.
+vision: frozen
+
 # Each routed expert's rank. Unset: method.rank divided by the experts that a token goes through.
 expert_rank: null
 

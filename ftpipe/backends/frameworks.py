@@ -14,6 +14,7 @@ class Framework:
     packages: tuple[str, ...] = ()
     four_bit_packages: tuple[str, ...] = ()
     has_engines: bool = False
+    takes_images: bool = False
     # Refuses a model, by its name and config, that the backend cannot train.
     model_check: str | None = None
 
@@ -26,6 +27,7 @@ FRAMEWORKS = {
         packages=("torch", "peft"),
         four_bit_packages=("bitsandbytes",),
         has_engines=True,
+        takes_images=True,
     ),
     "mlx": Framework(
         "ftpipe.backends.mlx.backend:MlxBackend",

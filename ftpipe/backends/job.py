@@ -7,6 +7,7 @@ from ftpipe.backends.settings import EngineSettings
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
+from ftpipe.models.processor import ProcessorFiles
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.batching.prefix_tree import Ids
 from ftpipe.training.objective import Objective
@@ -62,3 +63,8 @@ class Job(Setup):
     method_cache: Path | None = None
     # Ranks hold a teacher beside the model that they train.
     is_teacher: bool = False
+    # Whether rows have images. Prompts may have some all the same, if the model has a processor.
+    has_images: bool = False
+    processor: ProcessorFiles | None = None
+    # A folder for the frozen vision tower's outputs.
+    features: Path | None = None

@@ -1,5 +1,6 @@
 """The self-check's rows, and how two answers for them are compared. The same on every backend."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ def window_to_cover(config: Any, longest: int) -> int:
     return max((window for window in windows if isinstance(window, int) and window < longest), default=0)
 
 
-def probe_rows(tokens: Ids, window: int) -> Row:
+def probe_rows(tokens: Ids, window: int, images: Sequence[TokenSequence] = ()) -> Row:
     """Cut from real text a prefix that spans micro-batches, a branch inside one, and a row past the window."""
     pool = np.resize(tokens, window + max(window // 8, 48))
     prefix, branch = pool[: MIN_SHARED_TOKENS + 1], pool[10 : 10 + MIN_SHARED_TOKENS]
@@ -73,7 +74,18 @@ def probe_rows(tokens: Ids, window: int) -> Row:
     if window:
         long = pool[::-1]
         probe.append(TokenSequence(long, np.arange(len(long)) >= len(long) - 16))
+    if images:
+        # Two questions on one image, and a row that parts from them at its image.
+        asked = (images[0], pool[19:31]), (images[0], pool[32:44]), (images[1], pool[19:31])
+        probe += [with_image(prefix, *each) for each in asked]
     return probe
+
+
+def with_image(before: Ids, image: TokenSequence, after: Ids) -> TokenSequence:
+    """Return a row that has an image's tokens between others, and learns those that follow it."""
+    ids = np.concatenate([before, image.ids, after])
+    media = tuple(each.moved(len(before)) for each in image.media)
+    return TokenSequence(ids, np.arange(len(ids)) > len(ids) - len(after), media=media)
 
 
 def probe_plan(probe: Row, execution: ExecutionOptions, objective: Objective) -> StepPlan:

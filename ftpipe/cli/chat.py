@@ -1,5 +1,6 @@
-"""Talk to a run's model. Each line is a turn, and /new starts over. Answers are greedy."""
+"""Talk to a run's model. Each line is a turn, /image FILE adds a picture, and /new starts over. Answers are greedy."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -9,6 +10,7 @@ from ftpipe.cli.arguments import positive, run_parser
 from ftpipe.commands.chat import Conversation
 from ftpipe.commands.reopen import using
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.console import printable
 
 
@@ -17,19 +19,25 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--compare", action="store_true", help="show the base model's answer too")
     parser.add_argument("--system", metavar="TEXT", help="in place of the run's system prompt; '' for none")
     parser.add_argument("--max-new-tokens", type=positive, default=512, metavar="N", help="the longest answer (512)")
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture for the first question")
     options = parser.parse_intermixed_args(arguments)
-    with using(options.run, options.overrides) as run, ExitStack() as stack:
+    with using(options.run, options.overrides, ["data.max_pixels", "data.fetch_images"]) as run, ExitStack() as stack:
         if options.system and not run.tokens.is_chat:
             raise InputError("--system has no effect: this run trained on raw text, which the model only continues.")
         system = run.tokens.system if options.system is None else options.system
         conversation = Conversation(run, system, options.max_new_tokens, stack, with_base=options.compare)
+        for image in options.image:
+            conversation.attach(image)
         if system:
             run.context.reporter.info(f"System prompt: {system}")
         if sys.stdin.isatty():
-            run.context.reporter.info("/new starts over, and Ctrl-D ends.")
+            images = "/image FILE adds a picture, " * bool(run.context.processor)
+            run.context.reporter.info(f"{images}/new starts over, and Ctrl-D ends.")
         for said in _turns():
             if said == "/new":
                 conversation.forget()
+            elif said.startswith("/image "):
+                _attach(conversation, said.removeprefix("/image "), run.context.reporter)
             elif options.compare and sys.stdout.isatty():
                 _side_by_side(conversation, said)
             else:
@@ -38,6 +46,16 @@ def main(arguments: list[str]) -> int:
                     conversation.answer(said, _Stream().show, by_base=by_base)
                     print(flush=True)
     return 0
+
+
+def _attach(conversation: Conversation, typed: str, reporter: Reporter) -> None:
+    try:
+        # A terminal puts quotes around a file that is dropped on it.
+        conversation.attach(os.path.expanduser(typed.strip().strip("'\"")))  # noqa: PTH111
+    except InputError as error:
+        if not sys.stdin.isatty():
+            raise
+        reporter.warn(str(error))
 
 
 def _turns() -> Iterator[str]:

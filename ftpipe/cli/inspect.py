@@ -13,7 +13,8 @@ from rich.text import Text
 
 from ftpipe.commands.inspect import Inspection, Survey, kind_of
 from ftpipe.config.compose import Composed
-from ftpipe.data.rows.counts import DROPS, Tokens, count_flags, notes_for, warnings_for
+from ftpipe.data.rows.counts import DROPS, count_flags, notes_for, warnings_for
+from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.pipeline.reporting import Reporter, count, shortened
 from ftpipe.reports.console import printable
 from ftpipe.runs.context import Context
@@ -47,10 +48,14 @@ def _print_json(inspection: Inspection, reporter: Reporter) -> None:
     flags = array("H")
     for row in inspection.rows():
         flags.append(row.flags)
-        for number, (ids, labelled) in enumerate(row.sequences):
-            labels = np.where(labelled, ids, NO_LOSS)
+        for number, sequence in enumerate(row.sequences):
+            ids, labels = sequence.ids, np.where(sequence.loss_mask, sequence.ids, NO_LOSS)
             side: dict[str, Any] = {"side": inspection.sequence_names[number]} if inspection.sequence_names else {}
             side |= {name: row.details[name] for name in ("is_good", "reference") if name in row.details}
+            if sequence.media:
+                side["images"] = [
+                    {"start": start, "stop": stop, "digest": own} for start, stop, own, _ in sequence.media
+                ]
             print(json.dumps({"row": row.number, **side, "input_ids": ids.tolist(), "labels": labels.tolist()}))
     for warning in warnings_for(count_flags(np.array(flags, np.uint16)), "row", inspection.encoder.max_length):
         reporter.warn(warning)
@@ -64,24 +69,29 @@ def _samples(inspection: Inspection, survey: Survey, brackets: tuple[str, str]) 
     yield Text.assemble(f"{printable(inspection.prepared.summary)}. ", *legend)
     for row in survey.samples:
         place = printable(inspection.feed.place(row.number - 1))
-        for number, (ids, labelled) in enumerate(row.sequences[:_SHOWN_SEQUENCES], 1):
+        for number, sequence in enumerate(row.sequences[:_SHOWN_SEQUENCES], 1):
+            ids, labelled, media = sequence.ids, sequence.loss_mask, sequence.media
             part = f", sequence {number} of {len(row.sequences)}" if len(row.sequences) > 1 else ""
             if inspection.sequence_names:
                 part = f", {inspection.sequence_names[number - 1]}"
             part += f", {kind_of(row.details)}" if "is_good" in row.details else ""
             trained = f", {labelled.sum():,} trained" * bool(labelled.any())
+            if media:
+                trained += (
+                    f", {sum(each.stop - each.start for each in media):,} for {count(len(media), 'image')} (abridged)"
+                )
             yield Text(f"\nRow {row.number}{part} ({place}): {len(ids):,} tokens{trained}", "bold")
-            yield _highlighted(inspection.encoder.tokenizer, (ids, labelled), brackets)
+            yield _highlighted(inspection.encoder.tokenizer, sequence.abridged(), brackets)
         if reference := row.details.get("reference"):
             text = inspection.encoder.tokenizer.decode(reference, skip_special_tokens=True)
             yield Text.assemble(("Reference: ", "bold"), printable(shortened(text)))
 
 
-def _highlighted(tokenizer: Any, tokens: Tokens, brackets: tuple[str, str]) -> Text:
+def _highlighted(tokenizer: Any, tokens: TokenSequence, brackets: tuple[str, str]) -> Text:
     text, start = Text(), 0
-    for labelled, run in groupby(tokens[1].tolist()):
+    for labelled, run in groupby(tokens.loss_mask.tolist()):
         stop = start + len(list(run))
-        piece = tokenizer.decode(tokens[0][start:stop].tolist(), clean_up_tokenization_spaces=False)
+        piece = tokenizer.decode(tokens.ids[start:stop].tolist(), clean_up_tokenization_spaces=False)
         if (hidden := len(piece) - _SHOWN_CHARACTERS) > 100:
             half = _SHOWN_CHARACTERS // 2
             piece = f"{piece[:half]} [... {hidden:,} characters ...] {piece[-half:]}"

@@ -48,11 +48,13 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
     yield f"trainable {trained:,} parameters; the model has {plan['parameters']:,}"
     if plan["objective_note"]:
         yield f"objective {plan['objective']}. {plan['objective_note']}"
-    ranks = f", {count(plan['ranks'], 'rank')}" if plan["ranks"] > 1 else ""
+    ranks = f", {count(plan['ranks'], 'rank')} under {plan['engine']}" if plan["ranks"] > 1 else ""
     absent = "" if plan["device_is_here"] else " (not on this machine)"
     yield f"device    {plan['device']}{absent}, {plan['precision']}{ranks}"
     of_all = f" of {plan['available_rows']:,}" if (plan["available_rows"] or 0) > plan["rows"] else ""
     yield f"rows      {about}{plan['rows']:,}{of_all} for training, {plan['eval_rows']:,} for evaluation"
+    if plan["images"]:
+        yield f"images    {about}{plan['images']:,}"
     sampled = f"; judging by the first {count(plan['sampled_rows'], 'row')}" if about else ""
     yield f"steps     {about}{plan['steps']:,}"
     about = "up to " if plan["samples_completions"] else about

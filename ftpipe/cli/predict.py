@@ -14,7 +14,9 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import count
 
-_OF_THE_DATA = "path split subset revision encoding columns filter broken_rows system template_args"
+_OF_THE_DATA = (
+    "path split subset revision encoding columns filter broken_rows system template_args max_pixels fetch_images"
+)
 _OPEN = ("seed", "engine", "eval.score", "eval.labels", *(f"data.{name}" for name in _OF_THE_DATA.split()))
 
 

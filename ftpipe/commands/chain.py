@@ -14,6 +14,7 @@ from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.prepare import prepare
 from ftpipe.stages.run import folder_for
+from ftpipe.stages.tokenize import retire_edited_images
 from ftpipe.stages.train import train_task
 
 
@@ -53,6 +54,7 @@ def as_far_as_finished(composed: Composed) -> Iterator[tuple[Composed, bool]]:
 
 def _finished(composed: Composed) -> Path | None:
     context = without_idle_settings(Context(composed.config, Display("error"), dry_run=True), composed.inherited)
+    retire_edited_images(context)
     key = train_task(context).key
     folder = folder_for(composed.config, composed.name, key, is_under_output=True)
     record = read_record(folder)

@@ -8,8 +8,11 @@ from pathlib import Path
 from ftpipe.commands.reopen import Reopened
 from ftpipe.data.chat.dialect import probe_dialect
 from ftpipe.data.chat.rendering import Renderer
+from ftpipe.data.images.expanding import ImageExpander
+from ftpipe.data.images.media import as_prompt
+from ftpipe.data.rows.images import marker, references_in
 from ftpipe.data.rows.records import Message, RowError
-from ftpipe.data.tokenizer import load_saved_tokenizer
+from ftpipe.data.tokenizer import Vocabulary, load_saved_tokenizer
 from ftpipe.inference.generating import generate
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.sampling import Advance, Sampling
@@ -20,10 +23,11 @@ class Conversation:
         config = run.context.config
         self._run, self._limit = run, limit
         self._tokenizer = load_saved_tokenizer(run.tokens.tokenizer_folder, config.model.trust_remote_code)
-        self._renderer = None
+        self._renderer, self._vocabulary = None, Vocabulary(self._tokenizer)
         if run.tokens.is_chat:
             self._renderer = Renderer(self._tokenizer, config.data.template_date, config.data.template_args)
             self._dialect = probe_dialect(self._renderer)
+        self._images, self._attached = ImageExpander(run.context.image_setup(keeps_copies=False)), ""
         self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self._turns: list[Message] = []
         self._tuned = self._base = stack.enter_context(run.session(only_generates=True))
@@ -37,10 +41,23 @@ class Conversation:
         self._tuned.backend_at(run.checkpoint)
 
     def forget(self) -> None:
-        self._turns = []
+        self._turns, self._attached = [], ""
+        self._images.begin_row(".")
+
+    def attach(self, image: str) -> None:
+        """Put an image before the next question."""
+        if self._renderer is None:
+            raise InputError("This run trained on raw text, which the model only continues, so it takes no image.")
+        self._attached += (own := marker(image))
+        try:
+            self._encoded(self._attached)
+        except InputError:
+            self._attached = self._attached.removesuffix(own)
+            raise
 
     def answer(self, said: str, on_text: Callable[[str], None], *, by_base: bool = False) -> str:
         """Generate an answer, calling `on_text` with the text so far. Only the tuned model's become history."""
+        said = self._attached + said
         session, weights = (self._base, self._untrained) if by_base else (self._tuned, self._run.checkpoint)
         decoder, stops, tokens = session.decoder, self._run.tokens.stop_token_ids, []
 
@@ -56,6 +73,7 @@ class Conversation:
         if not by_base:
             kept = decoder.text([token for token in tokens if token not in stops])
             self._turns += [{"role": "user", "content": said}, {"role": "assistant", "content": kept}]
+            self._attached = ""
         return answer
 
     def _prompt(self, said: str) -> list[int]:
@@ -77,4 +95,9 @@ class Conversation:
             text = self._renderer.render(self._dialect.spell(messages), prompt=True)
         except RowError as error:
             raise InputError(f"Cannot ask that: {error}. If it is the system prompt, add --system ''.") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+        try:
+            text, images = self._images.expand(text, references_in(messages))
+        except RowError as error:
+            raise InputError(f"Cannot ask that: {error}.") from None
+        encoded = self._vocabulary.encode(text)
+        return as_prompt(encoded.ids, self._images.located(images, encoded))

@@ -57,7 +57,9 @@ def eval_overrides(overrides: Sequence[str], run: SavedRun | None, reporter: Rep
             raise InputError(f"{key} and {_SYNONYMS[key]} mean the same here. Keep one of them.")
     lines = [line.replace(key_of(line), _SYNONYMS.get(key_of(line), key_of(line)), 1) for line in overrides]
     typed = set(map(key_of, lines))
-    if not _names_data(typed) and (idle := sorted(key for key in typed if key.startswith("data."))):
+    if not _names_data(typed) and (
+        idle := sorted(key for key in typed - {"data.fetch_images"} if key.startswith("data."))
+    ):
         raise InputError(f"{idle[0]} would change the run's own held-out rows. Use it with data.path=OTHER_ROWS.")
     own = {f"eval.{name}": value for name, value in (run.settings.get("eval", {}) if run else {}).items() if value}
     own.pop("eval.select_by", None)
@@ -78,7 +80,7 @@ def evaluate(
 ) -> Evaluation:
     """Evaluate the base and the tuned model, and store the result in the run. `scorer` replaces eval.score."""
     run, settings = model if isinstance(model, Reopened) else None, model.context.config.eval
-    rows, to_score, name = _rows(model, typed)
+    rows, to_score, name, has_images = _rows(model, typed)
     scorer, scoring = scorer or model.context.scorer, None
     if settings.is_on:
         recorded = run.saved.record.get("labels", []) if run else []
@@ -86,7 +88,7 @@ def evaluate(
     sides, scored = {}, {}
     model, is_measurable = _ready_for_its_objective(model, has_score=bool(scoring))
     own = model.context.config.objective.build()
-    with model.session(own.longest(rows.longest, model.context.max_length)) as session:
+    with model.session(own.longest(rows.longest, model.context.max_length), has_images=has_images) as session:
         data = example_set(session, rows, to_score.key)
         if model.context.teacher and not own.sampling:
             session.teacher.unload()
@@ -158,7 +160,7 @@ def _names_data(typed: Collection[str]) -> bool:
     return "data" in typed or "data.path" in typed
 
 
-def _rows(model: Usable, typed: Collection[str]) -> tuple[TokenRows, RowsToScore, str]:
+def _rows(model: Usable, typed: Collection[str]) -> tuple[TokenRows, RowsToScore, str, bool]:
     """Run the data stages, for no training row beyond the one that they insist on."""
     context, on_other_data = _data_context(model, typed), _names_data(typed)
     retire_outdated_shards(context)
@@ -174,6 +176,7 @@ def _rows(model: Usable, typed: Collection[str]) -> tuple[TokenRows, RowsToScore
         )
     prepared = prepare(context)
     tokenized = tokenize(context, prepared, bounded := bound(context, prepared))
+    has_images = tokenized.tokens.has_images
     # The run's scorer is for these rows, though the stages have held none out.
     scoring = Context(replace(context.config, eval=model.context.config.eval), context.reporter)
     scoring.model = context.model
@@ -183,11 +186,16 @@ def _rows(model: Usable, typed: Collection[str]) -> tuple[TokenRows, RowsToScore
         if is_part:
             name = f"{'a sample' if is_sample else 'the start'} of {name}"
         key, are_the_first = digest_of([rows_key(context), len(rows)]), is_part and not is_sample
-        return rows, RowsToScore(scoring, prepared, model.tokens, bounded.train, len(rows), key, are_the_first), name
+        return (
+            rows,
+            RowsToScore(scoring, prepared, model.tokens, bounded.train, len(rows), key, are_the_first),
+            name,
+            has_images,
+        )
     if tokenized.evaluation is None or bounded.evaluation is None:
         raise InputError(f"{model.name} held no rows out. Name some to evaluate on with data.path=.")
     parts = bounded.evaluation, len(tokenized.evaluation), tokenized.evaluation_key, bounded.takes_the_first
-    return tokenized.evaluation, RowsToScore(scoring, prepared, model.tokens, *parts), "the held-out rows"
+    return tokenized.evaluation, RowsToScore(scoring, prepared, model.tokens, *parts), "the held-out rows", has_images
 
 
 def _data_context(model: Usable, typed: Collection[str]) -> Context:

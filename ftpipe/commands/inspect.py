@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ftpipe.data.feeds import Feed, TableFeed
-from ftpipe.data.rows.counts import Flag, Tokens, count_flags
+from ftpipe.data.rows.counts import Flag, count_flags
 from ftpipe.data.sources.streaming import Placed, StreamFeed, source_rows
 from ftpipe.data.tokens.reporting import check_new_leftovers
+from ftpipe.data.tokens.sequence import Row
 from ftpipe.data.tokens.shard_writer import broken_row, problem_at
 from ftpipe.data.tokens.workers import encode_range
 from ftpipe.pipeline.digests import digest_of
@@ -33,7 +34,7 @@ class SourceRow(NamedTuple):
     number: int
     flags: Flag
     # Empty for a dropped row.
-    sequences: list[Tokens]
+    sequences: Row
     details: Mapping[str, Any]
 
 
@@ -43,7 +44,7 @@ class Survey:
     # How many sequences have each length.
     lengths: Counter[int] = field(default_factory=Counter)
     labelled: int = 0
-    # How many rows are rated good or bad, or are prompts with a reference or without.
+    # How many rows have images, are rated good or bad, or are prompts with a reference or without.
     kinds: Counter[str] = field(default_factory=Counter)
     counts: dict[str, Any] = field(default_factory=dict)
     # The first few row numbers, under the names of the counts.
@@ -71,10 +72,11 @@ class Inspection:
             if row.sequences and len(survey.samples) < _SAMPLES:
                 survey.samples.append(row)
             survey.kinds.update(filter(None, [kind_of(row.details)]))
-            for ids, labelled in row.sequences:
-                survey.lengths[len(ids)] += 1
-                survey.labelled += int(np.count_nonzero(labelled))
-            if row.number % 1024 == 0:
+            survey.kinds.update(["with images"] * any(each.media for each in row.sequences))
+            for each in row.sequences:
+                survey.lengths[len(each)] += 1
+                survey.labelled += int(np.count_nonzero(each.loss_mask))
+            if row.number % 64 == 0:
                 progress.update(row.number)
         flags, identities = np.array(all_flags, np.uint16), np.array(digests, np.uint64)
         repeats = identities != 0
@@ -109,7 +111,7 @@ class Inspection:
                     position += 1
                     found = [each for row in range(first, stop) for each in shard.sequences(row)]
                     details = found[0].details if found else {}
-                    yield SourceRow(position, flags, [(each.ids, each.loss_mask) for each in found], details)
+                    yield SourceRow(position, flags, found, details)
         if feed is self.feed:
             check_new_leftovers(news[:_MOST_NEW_LEFTOVERS], feed, data, self._context.reporter)
 
@@ -130,7 +132,7 @@ def kind_of(details: Mapping[str, Any]) -> str:
     return "" if not details else "with a reference" if details["reference"] else "without a reference"
 
 
-def _digest(sequences: list[Tokens]) -> int:
-    """Hash a row's tokens. A dropped row gives 0."""
-    content = b"".join(ids.tobytes() for ids, _ in sequences)
+def _digest(sequences: Row) -> int:
+    """Hash a row's tokens and images. A dropped row gives 0."""
+    content = b"".join(each.ids.tobytes() + "".join(own.digest for own in each.media).encode() for each in sequences)
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little") if content else 0

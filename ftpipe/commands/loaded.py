@@ -20,7 +20,7 @@ from ftpipe.data.rows.records import RowError, parse_record
 from ftpipe.pipeline.errors import InputError
 from ftpipe.scorers.function import Function
 
-_OPEN = ("data.system", "data.template_args")
+_OPEN = ("data.system", "data.template_args", "data.max_pixels", "data.fetch_images")
 
 
 class Loaded:

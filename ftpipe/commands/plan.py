@@ -31,15 +31,23 @@ from ftpipe.runs.folder import CHECKPOINT, read_record
 from ftpipe.stages.as_released import as_its_run_was_trained
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.export import formats_to_write
+from ftpipe.stages.images import check_use_of_images
 from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.preflight import check_model, check_objective
 from ftpipe.stages.prepare import Prepared, prepare
 from ftpipe.stages.run import folder_for
-from ftpipe.stages.tokenize import Tokenized, has_its_shards, load_encoder, tokenize, tokenize_task
+from ftpipe.stages.tokenize import (
+    Tokenized,
+    has_its_shards,
+    load_encoder,
+    retire_edited_images,
+    tokenize,
+    tokenize_task,
+)
 from ftpipe.stages.train import train_task
 from ftpipe.training.batches import Batches, TokenRows
 
-_SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 2 << 20
+_SAMPLE_ROWS, _SAMPLE_BYTES, _SAMPLE_WITH_IMAGES = 1000, 2 << 20, 64
 # An id and a label.
 _BYTES_PER_TOKEN = 5
 Stage = dict[str, str | None]
@@ -102,6 +110,7 @@ def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_it
     _ = context.sources, context.eval_sources
     check_objective(context)
     check_model(context)
+    retire_edited_images(context)
     context = as_its_run_was_trained(context)
     prepared = prepare(context)
     bounded = bound(context, prepared)
@@ -125,11 +134,17 @@ def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_it
     stages["train"], done = _training(context, task, folder, batches.steps) if has_its_model else (_stage("new", ""), 0)
     done = max(done, origin.state.step if origin else 0)
     stages["export"] = _export(context, task, tokenized)
-    estimate = ResourceEstimate(context, rows, memory)
+    estimate = ResourceEstimate(context, rows, memory, len(rows.rows) if isinstance(rows, _Sample) else None)
+    if (images := estimate.images) or not sampled:
+        check_use_of_images(context, has_images=bool(images))
+    if images and not tokenized and not (config.output and not composed.is_under_output):
+        # The key takes all the images, and only some were read.
+        folder = folder.with_name(f"{composed.name}-*")
     objective = estimate.setup.objective
     if objective.sampling:
         tokens = int(batches.total_rows * estimate.tokens_per_row)
     disk = {**estimate.disk(batches.steps), "tokens": 0 if tokenized else int(lengths.sum()) * _BYTES_PER_TOKEN}
+    disk["features"] = images.stored_bytes if images and stages["train"]["status"] != "cached" else 0
     if stages["train"]["status"] == "cached":
         disk |= {"checkpoints": 0, "exports": 0 if stages["export"]["status"] == "cached" else disk["exports"]}
     elif objective.teacher_top_k and not objective.sampling:
@@ -153,6 +168,8 @@ def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_it
         "eval_rows": bounded.entry.result["eval_rows"],
         "steps": batches.steps,
         "tokens": tokens,
+        "images": images.count if images else 0,
+        "engine": config.engine.name,
         "longest": estimate.setup.longest if objective.sampling else rows.longest,
         "objective": config.objective.name,
         "objective_note": objective.about(_Sample(rows.rows, len(rows.rows), 0) if isinstance(rows, _Sample) else rows),
@@ -170,7 +187,7 @@ def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_it
             "change": change and change[0],
         },
         "disk": {"total": sum(disk.values()), "parts": {part: amount for part, amount in disk.items() if amount}},
-        "time": _time(context, estimate, tokens * (1 - done / batches.steps)),
+        "time": _time(context, estimate, tokens, 1 - done / batches.steps, batches.total_rows / len(rows)),
         "warnings": list(filter(None, [estimate.shortage(), estimate.disk_shortage(batches.steps, folder)])),
     }
 
@@ -183,6 +200,9 @@ def _sample(context: Context, prepared: Prepared, bounded: Bounded) -> tuple[Tok
     """Tokenize a sample. Return it with the number of source rows read, or None if the run reads no more."""
     (encoder, _), feed = load_encoder(context, prepared), bounded.train
     limit = min(_SAMPLE_ROWS, max(int(_SAMPLE_BYTES / max(feed.bytes_per_row, 1)), 8), feed.length or _SAMPLE_ROWS)
+    if prepared.shows_images:
+        # Only the images that training reaches may be read.
+        limit = min(limit, _SAMPLE_WITH_IMAGES, bounded.target or limit)
     with closing(encode_range(encoder, feed, 0, limit, workers=1)) as encoded:
         shards = list(encoded)
     flags = np.concatenate([shard.flags for shard in shards])
@@ -223,7 +243,9 @@ def _export(context: Context, training: Task, tokenized: Tokenized | None) -> St
     return _stage("new", f"{' and '.join(missing)} not in the cache") if missing else _stage("cached", "")
 
 
-def _time(context: Context, estimate: ResourceEstimate, tokens: float) -> dict[str, Any] | None:
+def _time(
+    context: Context, estimate: ResourceEstimate, tokens: float, left: float, epochs: float
+) -> dict[str, Any] | None:
     """Estimate the time of the steps that are left, and of what they need of a reference or a teacher."""
     device, config = estimate.setup.device, context.config
     known = context.store.get(throughput_key(context))
@@ -238,4 +260,6 @@ def _time(context: Context, estimate: ResourceEstimate, tokens: float) -> dict[s
     passes = teacher.parameters / estimate.stats.parameters if teacher else objective.needs_reference
     tokens += tokens * passes / 3 / max(config.train.epochs or 1, 1)
     basis = f"as measured on {known['hardware']}" if known else "judging by a matrix product on this device"
-    return {"seconds": round(tokens * estimate.flops_per_token(estimate.memory.execution) / rate, 1), "basis": basis}
+    flops = tokens * estimate.flops_per_token(estimate.memory.execution)
+    flops += estimate.images.flops(epochs) if estimate.images else 0
+    return {"seconds": round(flops * left / rate, 1), "basis": basis}

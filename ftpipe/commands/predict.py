@@ -13,6 +13,7 @@ from ftpipe.data.rows.filters import RowFilter
 from ftpipe.data.rows.records import Record, RowError, normalise_keys, normalise_name, parse_row
 from ftpipe.data.rows.suggestions import overrides_for
 from ftpipe.data.sources.in_order import PromptFile, prompt_files
+from ftpipe.data.sources.locating import folder_of
 from ftpipe.data.writing import Layout, write_rows
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.files import remove_scratch, replacing
@@ -64,7 +65,8 @@ class _Table:
     def prompts(self) -> Iterator[tuple[Record, list[int]]]:
         for file, place, row in self._read():
             try:
-                yield row, self.predictor.prompt_ids(file.shape.read(normalise_keys(row)) if row else None, self.wanted)
+                prompt = file.shape.read(normalise_keys(row)) if row else None
+                yield row, self.predictor.prompt_ids(prompt, self.wanted, folder_of(file.name))
             except RowError as error:
                 self._refuse(place, error)
                 yield row, []

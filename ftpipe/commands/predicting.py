@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TypeVar
 
-import numpy as np
-
 from ftpipe.commands.usable import Usable
 from ftpipe.data.chat.replies import ReplyFormat
 from ftpipe.data.questions import label_tokens, last_answer_in, with_answer
+from ftpipe.data.rows.images import references_in
 from ftpipe.data.rows.records import Conversation, Pretokenized, RowError
 from ftpipe.data.tokenizer import load_saved_tokenizer
 from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.inference.generating import Watching, block_size, cached_block
 from ftpipe.inference.session import Session
 from ftpipe.pipeline.errors import InputError
@@ -65,7 +65,8 @@ class Predictor:
         data = replace(
             config.data, system=system, template_args=variables, train_on="answers", reasoning="keep", overflow="drop"
         )
-        self._encoder = Encoder(tokenizer, data, 0, config.model.special_tokens or []).without_limit()
+        images = model.context.image_setup(keeps_copies=False)
+        self._encoder = Encoder(tokenizer, data, 0, config.model.special_tokens or [], images).without_limit()
         self._format = ReplyFormat.of(self._encoder.chat) if model.tokens.is_chat else ReplyFormat()
         for name in variables:
             if not (model.tokens.is_chat and self._encoder.chat.renderer.reads(name)):
@@ -73,17 +74,20 @@ class Predictor:
         if system and not model.tokens.is_chat:
             raise InputError("data.system has no effect: this model has no chat template, and only continues text.")
 
-    def prompt_ids(self, prompt: Prompt, wanted: Wanted) -> list[int]:
-        """Return the prompt's tokens. Raise RowError where the model cannot be asked."""
+    def prompt_ids(self, prompt: Prompt, wanted: Wanted, folder: str = ".") -> list[int]:
+        """Return the prompt's tokens and images, whose paths start from `folder`, or raise RowError."""
+        self._encoder.images.begin_row(folder)
         if prompt is None:
             return []
         if isinstance(prompt, Pretokenized):
             if not (rows := self._encoder.pretokenized(prompt).rows) or all(prompt.loss_mask[1:]):
                 return prompt.ids
-            return last_answer_in(*map(np.asarray, rows[0][0]))[0]
+            return last_answer_in(TokenSequence(*rows[0][0]))[0]
         if not self._model.tokens.is_chat:
-            if prompt.messages[1:]:
-                raise RowError("the row has several turns or a system prompt, and this model only continues text")
+            if prompt.messages[1:] or references_in(prompt.messages):
+                raise RowError(
+                    "the row has several turns, a system prompt or an image, and this model only continues text"
+                )
             vocabulary = self._encoder.vocabulary
             return [*vocabulary.leading, *vocabulary.encode(prompt.messages[0]["content"]).ids]
         ids = self._encoder.prompt(prompt)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ftpipe.backends.support import check_images_supported
 from ftpipe.distributed.setup import worker_group
 from ftpipe.inference.session import Session
 from ftpipe.runs.context import Context
@@ -23,8 +24,12 @@ class Usable:
     row_format: dict[str, Any]
 
     @contextmanager
-    def session(self, longest: int = 0, *, only_generates: bool = False) -> Iterator[Session]:
+    def session(self, longest: int = 0, *, only_generates: bool = False, has_images: bool = False) -> Iterator[Session]:
         tokens = replace(self.tokens, longest=max(self.tokens.longest, longest))
+        # Prompts show by themselves whether they have any.
+        tokens = replace(tokens, has_images=has_images or (tokens.has_images and not only_generates))
+        if tokens.has_images:
+            check_images_supported(self.context.device, self.context.config.device, self.context.config.engine)
         with (
             worker_group(self.context, None) as workers,
             closing(Session(self.context, tokens, workers, trains=False, only_generates=only_generates)) as session,

@@ -9,6 +9,9 @@ from typing import Any, get_origin
 from ftpipe.config.hydra_app import add_config_flags
 from ftpipe.config.overrides import literal
 from ftpipe.config.schema import MAPPINGS, SECTIONS, SETTINGS, alternatives
+from ftpipe.data.images.decoding import as_file
+from ftpipe.data.rows.images import spelled
+from ftpipe.data.rows.records import NO_OTHER_MEDIA
 from ftpipe.pipeline.errors import InputError
 
 Settings = Sequence[str] | Mapping[str, Any]
@@ -92,9 +95,13 @@ def _of_dataset(dataset: Any) -> Iterator[dict[str, Any]]:
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist") or isinstance(value, Mapping):
         return dict(value) if isinstance(value, Mapping) else value.tolist()
+    if isinstance(value, bytes):
+        return spelled(value)
+    if type(value).__module__.startswith("PIL."):
+        return spelled(as_file(value))
     if type(value).__module__.partition(".")[0] in ("datetime", "decimal", "pandas", "uuid", "pathlib"):
         return str(value)
-    raise TypeError(f"it holds {type(value).__name__}, and ftpipe trains on text only")
+    raise TypeError(f"it holds {type(value).__name__}, and {NO_OTHER_MEDIA}")
 
 
 def without_flags(lines: list[str]) -> tuple[list[str], Namespace]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import numpy as np
 from ftpipe.data.chat.dialect import ASKED
 from ftpipe.data.chat.replies import Reply, ReplyFormat
 from ftpipe.data.feeds import Feed
-from ftpipe.data.rows.counts import Flag, Tokens
+from ftpipe.data.images.media import Media, as_prompt, split_prompt
+from ftpipe.data.rows.counts import Flag
 from ftpipe.data.rows.filters import RowFilter
 from ftpipe.data.rows.messages import without_reasoning
 from ftpipe.data.rows.records import (
@@ -43,6 +45,12 @@ class Question:
     # 0 where the row has no answer to compare with.
     reference_tokens: int
     columns: Record
+    media: tuple[Media, ...] = ()
+
+    @property
+    def with_images(self) -> list[int]:
+        """Return the prompt as a model is given it."""
+        return as_prompt(self.prompt_ids, self.media)
 
     @property
     def asked(self) -> str:
@@ -53,19 +61,21 @@ class Question:
         """Return the question of a tokenized row that is a prompt."""
         given, tokens = prompt.details["prompt"], prompt.details["reference"]
         reference = decoder.reply(tokens, markup) if tokens else Reply("")
-        return cls(prompt.ids.tolist(), given, reference, len(tokens), prompt.details["columns"])
+        return cls(prompt.ids.tolist(), given, reference, len(tokens), prompt.details["columns"], prompt.media)
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Question":
-        return cls(**{**saved, "reference": Reply(**saved["reference"])})
+    def from_json(cls, saved: dict[str, Any], copies: Path) -> "Question":
+        media = tuple(Media(start, stop, digest, copies / digest) for start, stop, digest, _ in saved.get("media", ()))
+        return cls(**{**saved, "reference": Reply(**saved["reference"]), "media": media})
 
 
-def last_answer_in(ids: np.ndarray, loss_mask: np.ndarray) -> tuple[list[int], list[int]]:
+def last_answer_in(sequence: TokenSequence) -> tuple[list[int], list[int]]:
     """Return all that precedes a sequence's last answer, and that answer. Raw text's prompt is its opening."""
+    ids, loss_mask = sequence.ids, sequence.loss_mask
     end = int(np.flatnonzero(loss_mask)[-1]) + 1
     before = np.flatnonzero(~loss_mask[:end])
     start = int(before[-1]) + 1 if len(before) else max(min(len(ids) // 2, _OPENING_TOKENS), 1)
-    return ids[:start].tolist(), ids[start:end].tolist()
+    return as_prompt(ids[:start].tolist(), sequence.media), ids[start:end].tolist()
 
 
 def rows_of(feed: Feed, most: int | None = None) -> Iterator[RawRow]:
@@ -89,9 +99,8 @@ class QuestionReader:
         if not (encoded := (outcome := self.encoder.encode(row)).rows):
             return []
         if row.shape.kind == PROMPT:
-            return [
-                Question.of(TokenSequence(*encoded[0][0], details=outcome.details or {}), self.decoder, self.format)
-            ]
+            prompt = TokenSequence(*encoded[0][0], media=outcome.media[0], details=outcome.details or {})
+            return [Question.of(prompt, self.decoder, self.format)]
         record = parse_record(row.payload)
         content = row.shape.read(record)
         if isinstance(content, Rated) and not content.is_good:
@@ -100,7 +109,7 @@ class QuestionReader:
             return [question and replace(question, reference=Reply(""), reference_tokens=0)]
         conversation = getattr(content, "chosen", None) or getattr(content, "conversation", content)
         if not isinstance(conversation, Conversation):
-            return [self._question(each[0], None, record) for each in encoded]
+            return [self._question(TokenSequence(*each[0]), None, record) for each in encoded]
         return [self._answer_in(conversation, row, record)]
 
     def _answer_in(self, conversation: Conversation, row: RawRow, record: Record) -> Question | None:
@@ -111,19 +120,21 @@ class QuestionReader:
                 return self._question(tokens, row.shape.as_given(record, messages[:at]), record)
         return None
 
-    def _question(self, tokens: Tokens, prompt: str | list[Message] | None, record: Record) -> Question:
-        ids, answer = last_answer_in(*tokens)
+    def _question(self, tokens: TokenSequence, prompt: str | list[Message] | None, record: Record) -> Question:
+        asked, answer = last_answer_in(tokens)
+        ids, media = split_prompt(asked)
         reference, columns = self.decoder.reply(answer, self.format), printable_columns(record)
-        return Question(ids, self.decoder.text(ids) if prompt is None else prompt, reference, len(answer), columns)
+        given = self.decoder.text(ids) if prompt is None else prompt
+        return Question(ids, given, reference, len(answer), columns, media)
 
 
-def _answered(encoder: Encoder, conversation: Conversation, at: int) -> Tokens | None:
+def _answered(encoder: Encoder, conversation: Conversation, at: int) -> TokenSequence | None:
     """Return the sequence that trains this one turn, if all of it fits."""
     alone = replace(conversation, messages=conversation.messages[: at + 1], trained=[False] * at + [True])
     # Those of earlier answers have passed already, and a later turn's faults are no concern of this one.
     with suppress(RowError):
         if (encoded := encoder.conversation(alone)).rows and Flag.TRUNCATED not in encoded.flags:
-            return encoded.rows[0][-1]
+            return TokenSequence(*encoded.rows[0][-1], media=encoded.media[-1])
     return None
 
 
@@ -131,7 +142,7 @@ def with_answer(encoder: Encoder, history: Conversation, answer: str) -> tuple[l
     """Return the prompt's and the answer's tokens, cut where training cuts them."""
     answered = replace(history, messages=[*history.messages, {"role": "assistant", "content": answer}])
     tokens = _answered(encoder, answered, len(history.messages))
-    return tokens and last_answer_in(*tokens)
+    return last_answer_in(tokens) if tokens else None
 
 
 def label_tokens(encoder: Encoder, labels: Sequence[str]) -> list[list[int]]:

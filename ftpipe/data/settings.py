@@ -5,7 +5,7 @@ from ftpipe.pipeline.settings import CONTENT, RUNTIME, setting
 
 DEFAULT_MAX_LENGTH = 2048
 # The roles that make a whole row, each with those that may come with them.
-_CHAT_ROLES = ("system", "tools", "documents", "template_args")
+_CHAT_ROLES = ("system", "tools", "documents", "template_args", "images")
 ROW_ROLES = {
     ("prompt", "answer"): ("context", "history", "reasoning", *_CHAT_ROLES),
     ("messages",): _CHAT_ROLES,
@@ -92,6 +92,13 @@ class DataSettings:
         "For a longer row: keep the whole turns that fit (raw text is split), cut it at the limit, or drop it.",
         "tokenize",
     )
+    max_pixels: int | None = setting(
+        None,
+        "The most pixels at which the model sees an [image](images.md#size). Unset: as its processor has it.",
+        "tokenize",
+        at_least=1,
+    )
+    fetch_images: bool = setting(False, "Download images that rows name by their address.", RUNTIME, in_recipes=False)
     broken_rows: Literal["stop", "skip"] = setting(
         "stop", "Whether a row that cannot be read stops the run or is skipped and counted.", "tokenize"
     )

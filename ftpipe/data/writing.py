@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.data.formulas import as_text_cell
+from ftpipe.data.rows.images import spelled
 from ftpipe.data.rows.records import Record
 from ftpipe.pipeline.errors import InputError
 
@@ -40,11 +41,11 @@ def write_rows(path: Path, suffix: str, layout: Layout, rows: Iterator[Record]) 
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return json.dumps(value, ensure_ascii=False, default=spelled)
 
 
 def _cell(value: Any) -> str:
-    return "" if value is None else _json(value) if isinstance(value, dict | list | bool) else str(value)
+    return "" if value is None else _json(value) if isinstance(value, dict | list | bool) else spelled(value)
 
 
 def _json_lines(path: Path, _: Layout, rows: Iterator[Record]) -> None:

@@ -14,6 +14,7 @@ from ftpipe.backends.job import Setup
 from ftpipe.backends.support import check_supported, check_torch
 from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.distributed.setup import ranks_per_node
+from ftpipe.estimate.images import ImageLoad
 from ftpipe.estimate.memory import MemoryEstimate, estimate_memory
 from ftpipe.estimate.speed import step_flops
 from ftpipe.exporters.format import with_implied
@@ -43,8 +44,13 @@ class Change:
 
 
 class ResourceEstimate:
-    def __init__(self, context: Context, rows: TokenRows, memory: int | None = None) -> None:
-        """Estimate from the first `rows`, for a device with this much `memory`, or else for the one that is here."""
+    def __init__(
+        self, context: Context, rows: TokenRows, memory: int | None = None, distinct: int | None = None
+    ) -> None:
+        """Estimate from the first `rows`, for a device with this much `memory`, or else for the one that is here.
+
+        Where the rows repeat a sample, so many are `distinct`.
+        """
         config, device = context.config, context.device
         self._context, self._local_ranks = context, ranks_per_node(config, device)
         self.stats = ModelStats.of(context.model, config.model.trust_remote_code)
@@ -64,6 +70,7 @@ class ResourceEstimate:
         teacher = context.teacher
         self.teacher_stats = ModelStats.of(teacher.model, config.model.trust_remote_code) if teacher else None
         self._memory = memory or (free_main_memory() if device.uses_main_memory else device.type.find().memory)
+        self.images = ImageLoad.of(rows, distinct, self.stats, self.setup)
         self.parameter_counts = config.method.build().count_parameters(self.stats)
 
     @property
@@ -77,7 +84,9 @@ class ResourceEstimate:
 
     @cached_property
     def memory(self) -> MemoryEstimate:
-        return estimate_memory(self.setup, self.stats, self._steps, self.ranks, self.free_bytes, self.teacher_stats)
+        return self._with_images(
+            estimate_memory(self.setup, self.stats, self._steps, self.ranks, self.free_bytes, self.teacher_stats)
+        )
 
     @property
     def fits(self) -> bool | None:
@@ -200,7 +209,16 @@ class ResourceEstimate:
             check_torch(setup.device, setup.engine, setup.method)
         except InputError:
             return None
-        return estimate_memory(setup, self.stats, steps[:2], ranks, self.free_bytes, self.teacher_stats).peak
+        estimate = estimate_memory(setup, self.stats, steps[:2], ranks, self.free_bytes, self.teacher_stats)
+        return self._with_images(estimate).peak
+
+    def _with_images(self, estimate: MemoryEstimate) -> MemoryEstimate:
+        if not self.images:
+            return estimate
+        execution = estimate.execution
+        tokens = min(max(execution.max_tokens, self.setup.longest), self.images.largest * self.setup.train.batch_size)
+        tower = self.images.memory(tokens, execution.gradient_checkpointing)
+        return replace(estimate, parts={**estimate.parts, "vision": tower})
 
 
 def throughput_key(context: Context) -> list[Any]:

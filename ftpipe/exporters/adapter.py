@@ -9,7 +9,7 @@ from ftpipe.exporters.checking import PRECISION_LIMITS, Check, Logits, NotRun, R
 from ftpipe.exporters.format import MODEL_CARD, ExportRecord, Format
 from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.portable_tokenizer import write_served_tokenizer
-from ftpipe.exporters.usage import python_usage
+from ftpipe.exporters.usage import image_usage, python_usage
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import clone, files_under, read_json, write_json
 from ftpipe.pipeline.reporting import Reporter
@@ -21,7 +21,7 @@ _HIGHEST_VLLM_RANK = 512
 class Adapter(Format):
     path, card_path = "adapter", f"adapter/{MODEL_CARD}"
     library, hub_priority = "peft", 2
-    is_adapter = True
+    is_adapter = takes_images = True
 
     def spec(self, trained: ExportInputs) -> dict[str, Any]:
         # An adapter names its base.
@@ -58,6 +58,9 @@ class Adapter(Format):
     def usage(self, *, is_chat: bool) -> str:
         return python_usage("peft", "AutoPeftModelForCausalLM", is_chat=is_chat)
 
+    def usage_with_images(self) -> str:
+        return image_usage(is_adapter=True)
+
     def note(self, exports: dict[str, ExportRecord], wanted: list[str], folder: Path, command: str) -> str:
         if not (obstacles := exports.get("adapter", {}).get("vllm_obstacles")):
             return ""
@@ -89,7 +92,7 @@ def adapter_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> L
             PeftModel.from_pretrained(streamed.model, folder, torch_device="cpu")
     except Exception as error:
         raise FtpipeError(f"peft cannot load it: {first_line(error)}") from error
-    return streamed.logits(trained.probe)
+    return streamed.logits(trained.probe, trained.processor_in(folder))
 
 
 def _missing_for_check() -> list[str]:

@@ -47,6 +47,8 @@ class Format(ABC):
     settings: tuple[str, ...] = ()
     # It holds only what was trained. Any other format is built from the merged weights.
     is_adapter = False
+    # It has the vision tower, or is used with a base that has.
+    takes_images = False
 
     def preflight(self, base: ModelFiles, settings: ExportSettings, trust_remote_code: bool) -> None:  # noqa: B027
         """Refuse, before any training, a model or a machine that cannot give this format."""
@@ -79,6 +81,9 @@ class Format(ABC):
 
     def usage(self, *, is_chat: bool) -> str:
         """Return the model card's code for getting an answer, as Markdown."""
+        return ""
+
+    def usage_with_images(self) -> str:
         return ""
 
     def failure_advice(self, trained: ExportInputs) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from ftpipe.data.chat.serving import served_template
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import ModelFiles
+from ftpipe.models.processor import ProcessorFiles
 from ftpipe.models.quantized import FourBitFormat, four_bit_format
 from ftpipe.pipeline.files import read_json
 from ftpipe.training.token_info import ProbeRow
@@ -46,6 +47,10 @@ class ExportInputs:
     legacy_experts: bool = False
     template_args: dict[str, Any] = field(default_factory=dict)
     has_tools_as_text: bool = False
+
+    def processor_in(self, folder: Path) -> ProcessorFiles:
+        """Return an export's own processor, so that the check covers it too."""
+        return ProcessorFiles(folder.name, folder, self.base.config, trust_remote_code=self.trust_remote_code)
 
     @property
     def quantized_to(self) -> FourBitFormat | None:

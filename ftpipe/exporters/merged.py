@@ -10,7 +10,7 @@ from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.exporters.portable_config import portable_config
 from ftpipe.exporters.portable_tokenizer import write_served_tokenizer
 from ftpipe.exporters.settings import ExportSettings
-from ftpipe.exporters.usage import python_usage
+from ftpipe.exporters.usage import image_usage, python_usage
 from ftpipe.models.files import weight_files
 from ftpipe.models.quantized import FourBitFormat, unquantized
 from ftpipe.pipeline.digests import digest_of
@@ -29,6 +29,7 @@ class Merged(Format):
     path, card_path = "merged", f"merged/{MODEL_CARD}"
     library, hub_priority = "transformers", 3
     settings = ("export.precision",)
+    takes_images = True
 
     def size(self, parameters: int, settings: ExportSettings, precision: str) -> int:
         return parameters * (4 if (settings.precision or precision) == "fp32" else 2)
@@ -49,6 +50,9 @@ class Merged(Format):
 
     def usage(self, *, is_chat: bool) -> str:
         return python_usage("transformers", "AutoModelForCausalLM", is_chat=is_chat)
+
+    def usage_with_images(self) -> str:
+        return image_usage(is_adapter=False)
 
     def details(self, trained: ExportInputs, path: Path) -> ExportRecord:
         """Identify it, so that a run that starts from this one can tell that it is this one's result."""
@@ -86,7 +90,7 @@ def merged_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> Lo
         raise FtpipeError("its weights and its config.json do not make a model") from error
     if merged.was_untied:
         raise FtpipeError("its config.json ties weights that differ")
-    return Streamed(merged).logits(trained.probe)
+    return Streamed(merged).logits(trained.probe, trained.processor_in(folder))
 
 
 def write_merged(trained: ExportInputs, folder: Path, reporter: Reporter, precision: str | None = None) -> None:

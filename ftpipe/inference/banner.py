@@ -10,6 +10,12 @@ from ftpipe.pipeline.reporting import count
 from ftpipe.runs.context import Context
 from ftpipe.training.batching.plan import ExecutionOptions
 
+_IMAGES = {
+    "frozen": "the vision tower and the projector are frozen, so each image is encoded once",
+    "projector": "the projector trains in full, and the vision tower is frozen",
+    "tower": "the vision tower and the projector train",
+}
+
 
 def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions, refused: dict[str, str]) -> None:
     config, device, reporter = context.config, context.device, context.reporter
@@ -21,6 +27,7 @@ def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions
         "trainable": f"{trainable:,} of {total:,} parameters ({trainable / total:.1%})"
         + (f", with embeddings for {' '.join(rows)}" if rows else ""),
         "adapters": _adapters(info, has_dropout=bool(config.method.dropout)),
+        "images": _IMAGES.get(info.get("vision", ""), ""),
         "batching": f"micro-batches of up to {execution.max_tokens:,} tokens"
         + (" in static shapes" if execution.static_shapes else "")
         + f", gradient checkpointing {checkpointing_in_words(*execution.recomputation)}",

@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ftpipe.data.images.decoding import thumbnails
+from ftpipe.data.images.media import split_prompt
 from ftpipe.inference.generating import greedy_answers
 from ftpipe.inference.log_probs import cached_log_probs
 from ftpipe.inference.policy import SessionPolicy
@@ -43,16 +45,21 @@ def loss_on(session: Session, checkpoint: Path | None, data: ExampleSet, rows_ke
 
 def answers_to(
     session: Session, checkpoint: Path | None, data: ExampleSet, rows_key: str, how_many: int
-) -> list[dict[str, str]]:
+) -> list[dict[str, Any]]:
     """Return, for each of the first rows, its last question, the answer that the data gives, and the model's."""
 
     def build(_: Work) -> dict[str, Any]:
         (prompts, references, limit), decoder = sample_prompts(data, how_many), session.decoder
         answers = [each.tokens for each in greedy_answers(session, checkpoint, prompts, Sampling(limit))]
-        texts = zip(map(decoder.question_in, prompts), references, answers, strict=True)
+        texts = zip(prompts, references, answers, strict=True)
         return {
             "answers": [
-                {"prompt": p, "reference": decoder.answer(r) if r else "", "answer": decoder.answer(a)}
+                {
+                    "prompt": decoder.question_in(p),
+                    "reference": decoder.answer(r) if r else "",
+                    "answer": decoder.answer(a),
+                }
+                | thumbnails(split_prompt(p)[1])
                 for p, r, a in texts
             ]
         }

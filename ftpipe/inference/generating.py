@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ftpipe.backends.support import check_images_supported
+from ftpipe.data.images.media import has_media
 from ftpipe.inference.session import Session
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
@@ -23,10 +25,13 @@ def generate(
     session: Session, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance
 ) -> list[Completion]:
     """Answer with the weights that the model holds now."""
+    context, has_images = session.context, any(map(has_media, prompts))
+    if has_images:
+        check_images_supported(context.device, context.config.device, context.config.engine)
     backend, reporter, longest = session.backend, session.context.reporter, max(map(len, prompts))
     while True:
         try:
-            if (reason := backend.check_generation(longest + sampling.longest)) not in session.told:
+            if (reason := backend.check_generation(longest + sampling.longest, has_images)) not in session.told:
                 session.told.add(reason)
                 reporter.info(f"  This model answers in plain batches, which is slower: {reason}.")
             return backend.generate(prompts, replace(sampling, at_once=session.answers_at_once), seeds, on_advance)

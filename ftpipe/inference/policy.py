@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ftpipe.data.images.media import as_prompt
 from ftpipe.data.questions import Question
 from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.inference.generating import generate
@@ -25,7 +26,7 @@ class SessionPolicy:
     answer: Callable[[Prompts, Sampling], list[Completion]] | None = None
 
     def sample(self, prompts: Sequence[TokenSequence], sampling: Sampling) -> list[Completion]:
-        ids = [each.ids.tolist() for each in prompts]
+        ids = [as_prompt(each.ids.tolist(), each.media) for each in prompts]
         if self.answer and not sampling.temperature:
             return self.answer(ids, sampling)
         seeds = [seed_from("sample", self.session.context.config.seed, self.step, at) for at in range(len(ids))]

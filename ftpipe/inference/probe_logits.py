@@ -45,7 +45,7 @@ def probe_task(session: Session, checkpoint: Path | None) -> Task:
 def _taken(session: Session, checkpoint: Path | None) -> tuple[str, Path]:
     def build(work: Work) -> dict[str, Any]:
         backend = session.backend_at(checkpoint)
-        logits = [backend.logits(row.ids, row.positions) for row in session.tokens.probe]
+        logits = [backend.logits(row.with_images, row.positions) for row in session.tokens.probe]
         np.save(work.folder / _LOGITS, np.concatenate(logits))
         if checkpoint and session.context.config.method.has_adapter:
             backend.save_adapter(work.folder / "adapter")

@@ -90,7 +90,7 @@ class Scoring:
 
     @property
     def _prompts(self) -> list[list[int]]:
-        return [each.prompt_ids for each in self.questions]
+        return [each.with_images for each in self.questions]
 
     def _scored(self, session: Session, completions: list[Completion]) -> Scored:
         answers = []

@@ -23,7 +23,7 @@ from ftpipe.inference.banner import announce
 from ftpipe.models.files import tokenizer_fingerprint
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.settings import spec_of
-from ftpipe.pipeline.versions import package_versions
+from ftpipe.pipeline.versions import package_versions, version_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.legacy_experts import with_experts_keyed
 from ftpipe.training.backend import Backend
@@ -112,6 +112,8 @@ class Session:
         own |= {**train_spec(context, "base"), "quantized": method.quantizes_base}
         if context.device.precision != "fp32":
             own["held in fp32"] = context.config.device.master_weights and not method.has_adapter
+        if context.config.data.max_pixels:
+            own["data.max_pixels"] = context.config.data.max_pixels
         weights = [context.model.weights_digest, self._digest(checkpoint)]
         tokens = [self.tokens.stop_token_ids, self.tokens.chat_token_ids]
         return Task(kind, VERSION, {**own, **spec}, {**inputs, "weights": weights, "special tokens": tokens})
@@ -228,7 +230,7 @@ class Session:
             chat_token_ids=tokens.chat_token_ids,
             template_is_foreign=tokens.template_is_foreign,
             longest=tokens.longest,
-            sample_tokens=np.array([token for row in tokens.probe for token in row.ids[-24:]], np.int64),
+            sample_tokens=np.array([token for row in tokens.probe for token in row.text_ids[-24:]], np.int64),
             method=config.method,
             train=config.train,
             objective=config.objective.build(),
@@ -239,7 +241,21 @@ class Session:
             trains=self._trains,
             kept_as=model.weights_digest if self._keeps_base else None,
             is_teacher=self._is_teacher,
+            has_images=tokens.has_images,
+            processor=self.context.processor,
+            features=self._features(),
         )
+
+    def _features(self) -> Path | None:
+        """Return the folder for what the frozen vision tower makes of each image. Any run on this base shares it."""
+        context, config = self.context, self.context.config
+        # An image in a prompt alone is seldom seen again.
+        if not context.processor or not self.tokens.has_images:
+            return None
+        arithmetic = context.device.kind, context.device.precision, config.device.tf32, version_of("transformers")
+        held = config.device.master_weights and not config.method.has_adapter, config.method.vision
+        model = context.model.weights_digest, context.processor.settings
+        return context.store.open_folder("features", [VERSION, *model, *arithmetic, *held])
 
     def _refused_fast_paths(self, backend: Backend) -> dict[str, str]:
         """Run the self-check, unless its verdict is cached."""

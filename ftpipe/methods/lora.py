@@ -22,6 +22,7 @@ class Lora(Method):
     modules_to_save: list[str] | None
     expert_rank: int | None
     legacy_experts: bool
+    vision: str = "frozen"
 
     implementations: ClassVar = {
         "torch": "ftpipe.backends.torch.methods.adapter:Adapter",
@@ -72,8 +73,11 @@ class Lora(Method):
         adapters += sum(
             expert_rank * count * sum(shape) for count, *shape in map(experts.stacks.__getitem__, targets.stacks)
         )
-        magnitudes = sum(model.linear[name][0] for name in ranks) if self.has_magnitudes else 0
-        return adapters + magnitudes + sum(model.modules[name] for name in whole), model.parameters
+        tower = model.vision.layers.values() if self.vision == "tower" else ()
+        adapters += self.rank * sum(map(sum, tower))
+        magnitudes = sum(shape[0] for shape in (*map(model.linear.__getitem__, ranks), *tower)) * self.has_magnitudes
+        in_full = sum(model.modules[name] for name in whole) + model.vision.projector * (self.vision != "frozen")
+        return adapters + magnitudes + in_full, model.parameters
 
     def differs_from_legacy(self, model: ModelStats) -> bool:
         experts = model.experts
@@ -89,7 +93,7 @@ class Lora(Method):
 
 @dataclass(frozen=True)
 class QLora(Lora):
-    double_quant: bool
+    double_quant: bool = True
 
     quantizes_base = True
 

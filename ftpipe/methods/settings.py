@@ -1,6 +1,7 @@
 """The `method` settings."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ftpipe.hardware.table import BITSANDBYTES_DEVICES
 from ftpipe.methods.base import Method
@@ -33,6 +34,12 @@ class MethodSettings:
         "Modules to train in full beside the adapter, and to store in it: `[embed_tokens,lm_head]`.",
         "train",
         needs=_needs("modules_to_save"),
+    )
+    vision: Literal["frozen", "projector", "tower"] = setting(
+        "frozen",
+        "What trains [for images](images.md#what-trains): nothing, the projector, or the vision tower as well.",
+        "train",
+        needs=_needs("vision"),
     )
     expert_rank: int | None = setting(
         None,

@@ -190,7 +190,7 @@ def _read_config(folder: Path, settings: ModelSettings) -> dict[str, Any]:
 
 
 def _fetch_small_files(name: str, revision: str | None) -> dict[str, Any]:
-    folder = _download(name, _commit_of_config(name, revision), list(_SMALL_FILES))
+    folder = _download(name, commit_of_config(name, revision), list(_SMALL_FILES))
     listed: list[str] = []
     # A GGUF file holds its own config and tokenizer, so such repositories lack one or both.
     if not (folder / "config.json").is_file() or not any(folder.glob("tokenizer*")):
@@ -203,7 +203,7 @@ def _fetch_small_files(name: str, revision: str | None) -> dict[str, Any]:
     return {"folder": str(folder), "files": small, "listed": listed}
 
 
-def _commit_of_config(name: str, revision: str | None) -> str | None:
+def commit_of_config(name: str, revision: str | None) -> str | None:
     """Resolve a branch as transformers does. A mirror's index may name a later commit than it has the files of."""
     from huggingface_hub import errors, hf_hub_download
 

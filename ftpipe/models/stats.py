@@ -11,8 +11,9 @@ from ftpipe.models.files import ModelFiles
 from ftpipe.models.layers import adaptable_layers, is_transposed, text_modules
 from ftpipe.models.loading import empty_model, load_config
 from ftpipe.models.quantized import QUANTIZATION_KEYS, four_bit_format, scaled_format
+from ftpipe.models.vision import VisionSizes
 
-_VERSION = 3
+_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class ModelStats:
     experts: Experts
     # transformers defines a load-balancing loss for its routers.
     has_router_loss: bool
+    vision: VisionSizes
 
     @classmethod
     def of(cls, files: ModelFiles, trust_remote_code: bool) -> "ModelStats":
@@ -42,7 +44,7 @@ class ModelStats:
 
         question = ["anatomy", _VERSION, files.config, metadata.version("transformers")]
         found = files.store.memoize(question, measure, lambda _: True)
-        return cls(**{**found, "experts": Experts(**found["experts"])})
+        return cls(**{**found, "experts": Experts(**found["experts"]), "vision": VisionSizes(**found["vision"])})
 
     @classmethod
     def of_model(cls, model: Any, config: dict[str, Any]) -> "ModelStats":
@@ -68,6 +70,7 @@ class ModelStats:
             can_checkpoint=bool(model.supports_gradient_checkpointing),
             experts=experts,
             has_router_loss=bool(experts.active) and _defines_router_loss(model),
+            vision=VisionSizes.of(model),
         )
 
     @property

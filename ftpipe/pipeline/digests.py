@@ -89,6 +89,11 @@ class Watch:
         for stat in stats.values():
             _wait_for_next_tick(stat)
 
+    @property
+    def digest(self) -> str:
+        """Return what stays the same for as long as none of the files changes."""
+        return digest_of(list(self._stamps.values()))
+
     def check(self, only: Path | None = None) -> None:
         for path in self._stamps.keys() & {only} if only else self._stamps:
             stat = path.stat() if path.exists() else None

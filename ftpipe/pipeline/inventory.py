@@ -12,7 +12,7 @@ from ftpipe.pipeline.leases import USED, keys_in_use, last_use
 from ftpipe.pipeline.store import KEY, MANIFEST
 
 # Stages fill these themselves, without a manifest.
-_SHARDS, _STREAMS = "shards", "streams"
+_SHARDS, _STREAMS, *_ = _WITHOUT_MANIFEST = "shards", "streams", "images", "features"
 _DOOMED = ".removing"
 
 
@@ -101,7 +101,7 @@ def _is_unleased(root: Path, path: Path) -> bool:
 def _is_keyed(path: Path) -> bool:
     if not KEY.fullmatch(path.name.removesuffix(".partial")):
         return False
-    return path.suffix == ".partial" or path.parent.name in (_SHARDS, _STREAMS) or (path / MANIFEST).is_file()
+    return path.suffix == ".partial" or path.parent.name in _WITHOUT_MANIFEST or (path / MANIFEST).is_file()
 
 
 def _item(root: Path, path: Path) -> Item:

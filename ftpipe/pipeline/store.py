@@ -140,6 +140,15 @@ class Store:
         folder = self.root / task.kind / task.key
         return folder, (read_json(folder / MANIFEST) or {})["result"]
 
+    def recorded(self, task: Task) -> dict[str, Any]:
+        """Return a finished task's result without verifying its files, or nothing if it has not finished."""
+        return dict((read_json(self.root / task.kind / task.key / MANIFEST) or {}).get("result", {}))
+
+    def open_folder(self, kind: str, identity: Any) -> Path:
+        """Return a folder that its users fill file by file, and each verify for themselves. It may not exist yet."""
+        self._lease.add(key := digest_of(identity)[:32])
+        return self.root / kind / key
+
     def lock(self, name: str, what: str) -> AbstractContextManager[None]:
         self._lease.add(name)
         self._locked.append(name)

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ftpipe.data.images.decoding import thumbnails
 from ftpipe.data.tokens.decoder import Decoder
+from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.pipeline.errors import first_line
 from ftpipe.reports.reading import Line
 from ftpipe.reports.sample import pieces_of
@@ -63,9 +65,10 @@ class Monitor:
             sequences = rows.row(0)
             text = Decoder(tokens.tokenizer_folder, tokens.stop_token_ids, tokens.chat_token_ids).text
             shown = [
-                pieces_of(each.ids.tolist(), each.loss_mask.tolist(), text) for each in sequences[:_SAMPLE_SEQUENCES]
+                pieces_of(each.ids.tolist(), each.loss_mask.tolist(), text)
+                for each in map(TokenSequence.abridged, sequences[:_SAMPLE_SEQUENCES])
             ]
-            return {"shown": shown, "sequences": len(sequences)}
+            return {"shown": shown, "sequences": len(sequences), **thumbnails(sequences[-1].media)}
 
         with self._only_warning("decode a sample row for the report"):
             return self._context.store.memoize(["sample", _SAMPLE_VERSION, rows_key], decode, lambda sample: True)

@@ -89,7 +89,12 @@ def _change(scoring: dict[str, Any], before: float, after: float) -> str:
 
 
 def _usage(kind: str, record: dict[str, Any]) -> list[str]:
-    if not (usage := format_named(kind).usage(is_chat=record.get("tokens", {}).get("is_chat", True))):
+    each, tokens = format_named(kind), record.get("tokens", {})
+    if not (
+        usage := each.usage_with_images()
+        if tokens.get("has_images")
+        else each.usage(is_chat=tokens.get("is_chat", True))
+    ):
         return []
     return ["## Usage\n", usage]
 

@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from ftpipe.data.images.expanding import ImageSetup
+from ftpipe.data.images.reading import ImageReader
 from ftpipe.data.rows.kinds import SPECIAL_KINDS
 from ftpipe.data.settings import DEFAULT_MAX_LENGTH
 from ftpipe.data.sources.locating import Source, locate_evaluation_data, locate_training_data
@@ -12,6 +14,7 @@ from ftpipe.hardware.selection import Device, choose_device, set_environment
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.methods.table import four_bit_format_of
 from ftpipe.models.files import ModelFiles
+from ftpipe.models.processor import ProcessorFiles
 from ftpipe.models.quantized import FourBitFormat
 from ftpipe.models.settings import ModelSettings
 from ftpipe.objectives.settings import ObjectiveSettings
@@ -90,6 +93,21 @@ class Context:
         except InputError as error:
             raise as_the_teachers(error) from None
         return teacher
+
+    @property
+    def processor(self) -> ProcessorFiles | None:
+        return ProcessorFiles.of(self.model, self.config.data.max_pixels, self.config.model.trust_remote_code)
+
+    @cached_property
+    def image_copies(self) -> Path:
+        """Return the one folder for the images of all data, so that further rows never copy the earlier ones again."""
+        return self.data_store.open_folder("images", "by content")
+
+    def image_setup(self, *, keeps_copies: bool) -> ImageSetup:
+        if not self.processor:
+            return ImageSetup()
+        reader = ImageReader(self.config.data.fetch_images, self.image_copies)
+        return ImageSetup(self.processor, reader, self.image_copies if keeps_copies else None)
 
     @property
     def max_length(self) -> int:

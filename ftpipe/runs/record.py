@@ -76,7 +76,7 @@ class RunRecord(TypedDict, total=False):
     teacher: ModelRecord
     # What the objective does with these rows, such as how it weighs them.
     objective_note: str
-    answers: list[dict[str, str]]
+    answers: list[dict[str, Any]]
     # "matches" or "differs", for each thing that was compared with a shared run.
     reproduction: dict[str, str] | None
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from ftpipe.data.images.decoding import thumbnails
 from ftpipe.pipeline.reporting import shortened
 from ftpipe.scorers.base import Answered, Scores
 
@@ -84,6 +85,7 @@ def worst_mistakes(answers: Sequence[Answered], scores: Scores) -> list[dict[str
             "answer": shortened(each.reply.shown),
             "score": score,
             "probability": math.exp(each.log_prob),
+            **thumbnails(each.question.media),
         }
         for score, each in sorted(wrong, key=lambda pair: (pair[0], -pair[1].log_prob))[:_SHOWN]
     ]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ftpipe.data.images.decoding import thumbnails
 from ftpipe.inference.evaluation import answers_to, loss_on
 from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.scoring import Scored, Scoring
@@ -18,7 +19,7 @@ class Measured(NamedTuple):
     loss: Entry | None
     scored: Scored | None
     # The first rows' prompts with their answers, to show.
-    shown: list[dict[str, str]]
+    shown: list[dict[str, Any]]
 
 
 class HeldOut:
@@ -39,7 +40,10 @@ class HeldOut:
         scored = self._scoring.of(session, checkpoint)
         if loss.status != "cached":
             session.context.reporter.info(f"  held-out score {scored.shown} {session.when(checkpoint)}")
-        shown = [{"prompt": each.question.asked, "answer": each.reply.shown} for each in scored.answers[:how_many]]
+        shown = [
+            {"prompt": each.question.asked, "answer": each.reply.shown, **thumbnails(each.question.media)}
+            for each in scored.answers[:how_many]
+        ]
         return Measured(loss, scored, shown)
 
     def score_now(self, check: Callable[[], None]) -> tuple[dict[str, Any], str]:
@@ -67,7 +71,11 @@ class HeldOut:
                 record["scoring"] = self._scoring.record(before.scored, after.scored, folder.path, "held-out")
         if after:
             pairs = zip(before.shown, after.shown, strict=True)
-            answers = [{"prompt": a["prompt"], "before": a["answer"], "after": b["answer"]} for a, b in pairs]
+            answers = [
+                {"prompt": a["prompt"], "before": a["answer"], "after": b["answer"]}
+                | {key: a[key] for key in a.keys() & {"images"}}
+                for a, b in pairs
+            ]
             folder.update(answers=answers)
         if self.examples and before.loss and after and after.loss:
             folder.update(**self.examples.objective.record(before.loss.result, after.loss.result))

@@ -13,6 +13,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
+from ftpipe.stages.images import check_formats_take_images, check_image_settings
 from ftpipe.stages.teacher import check_teacher
 from ftpipe.training.token_info import TokenInfo
 
@@ -47,6 +48,7 @@ def check_machine(context: Context) -> None:
 
 def check_model(context: Context) -> None:
     context.model.refuse_pickled()
+    check_image_settings(context)
     check_base(context.model, context.device.type, context.config.method, context.config.engine)
     config = context.config
     if config.train.router_loss and not ModelStats.of(context.model, config.model.trust_remote_code).has_router_loss:
@@ -79,6 +81,8 @@ def check_exports(context: Context, output: Path) -> None:
 def check_template(context: Context, tokens: TokenInfo) -> None:
     """Check that each format can prompt as training does, which only the tokenize stage's template shows."""
     config = context.config
+    if tokens.has_images:
+        check_formats_take_images(context)
     template = ChatTemplate(
         context.model, config.model.trust_remote_code, tokens.tokenizer_folder, config.data.template_date, config.export
     )

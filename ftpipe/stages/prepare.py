@@ -21,10 +21,11 @@ from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import Entry, Work
 from ftpipe.runs.context import Context
 from ftpipe.scorers.rewards import names_functions
+from ftpipe.stages.images import check_image_columns
 
 VERSION = 1
 # An index holds each file's shape, so this rises with the rules of detection. It is in no stage's key.
-_DETECTION_VERSION = 3
+_DETECTION_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Prepared:
     @property
     def trains_on_chat(self) -> bool:
         return not all(shape.is_text for shape in self.shapes)
+
+    @property
+    def shows_images(self) -> bool:
+        """Return whether the sampled rows have images. Later rows may have some all the same."""
+        return any(shape.has_images for shape in self.shapes)
 
     @property
     def needs_template(self) -> bool:
@@ -118,6 +124,7 @@ def _check_shapes(context: Context, by_file: list[tuple[str, Shape]]) -> None:
     # The files of one source are mostly alike, and the first stands for them.
     for file, shape in {repr(shape): (file, shape) for file, shape in reversed(by_file)}.values():
         check_objective(shape, objective.name, objective.build().row_kind, file)
+        check_image_columns(context, file, shape)
         if shape.is_pair and data.train_on != "answers":
             raise InputError("data.train_on has no effect on pairs, of which only the answers count. Remove it.")
         if shape.kind and data.train_on != "answers":

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -24,13 +25,14 @@ from ftpipe.runs.lineage import lineage_of
 from ftpipe.runs.record import StageRecord
 from ftpipe.runs.settings import Config
 from ftpipe.stages.as_released import as_its_run_was_trained
-from ftpipe.stages.bound import bound
+from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.export import export
+from ftpipe.stages.images import check_use_of_images
 from ftpipe.stages.pausing import known_round
 from ftpipe.stages.preflight import check_exports, check_template
-from ftpipe.stages.prepare import prepare
+from ftpipe.stages.prepare import Prepared, prepare
 from ftpipe.stages.scoring import held_out_scoring
-from ftpipe.stages.tokenize import retire_outdated_shards, rows_key, tokenize
+from ftpipe.stages.tokenize import Tokenized, retire_outdated_shards, rows_key, tokenize
 from ftpipe.stages.train import train, train_task
 from ftpipe.training.loop import OnStep, Pause, Paused
 
@@ -57,6 +59,36 @@ class RunOptions:
 ALONE = RunOptions()
 
 
+class _DataStages:
+    """The first three stages. Each runs once, when it is first asked for."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    @cached_property
+    def prepared(self) -> Prepared:
+        return prepare(self._context)
+
+    @cached_property
+    def bounded(self) -> Bounded:
+        return bound(self._context, self.prepared)
+
+    @cached_property
+    def tokenized(self) -> Tokenized:
+        return tokenize(self._context, self.prepared, self.bounded)
+
+    def run_for_images(self) -> None:
+        """The images that training reaches are in its key, and so in its folder's name. Only tokenizing finds them."""
+        context, config = self._context, self._context.config
+        if not context.processor or config.until in ("prepare", "bound"):
+            return
+        if config.trains and self.prepared.shows_images:
+            check_use_of_images(context, has_images=True)
+        has_images = self.tokenized.tokens.has_images
+        if config.trains:
+            check_use_of_images(context, has_images=has_images)
+
+
 def folder_for(config: Config, name: str, train_key: str, *, is_under_output: bool = False) -> Path:
     path = user_path(config.output or "runs")
     return path / f"{name}-{train_key[:8]}" if is_under_output or not config.output else path
@@ -67,6 +99,8 @@ def run_stages(
 ) -> dict[str, Any]:
     """Return run.json's record, with the folder as `path`. After a pause, `paused` has its held-out figures."""
     retire_outdated_shards(context)
+    data = _DataStages(context)
+    data.run_for_images()
     context = as_its_run_was_trained(context)
     config, training = context.config, train_task(context)
     if config.engine.node_rank and config.trains:
@@ -88,22 +122,27 @@ def run_stages(
             lineage = folder.record.get("lineage") if "training" in folder.record else None
             folder.update(command=command, lineage=lineage or lineage_of(context))
             with closing(Monitor(context, folder, options.on_step)) as monitor:
-                _record(context, folder, _stages(context, folder, workers, monitor, options))
+                _record(context, folder, _stages(context, data, folder, workers, monitor, options))
     paused = {"paused": (known_round(context, training.key, share) or {}).get("figures")} if share else {}
     return {**folder.record, "path": str(folder.path.absolute()), **paused}
 
 
 def _stages(
-    context: Context, folder: RunFolder, workers: WorkerGroup | None, monitor: Monitor, options: RunOptions
+    context: Context,
+    data: _DataStages,
+    folder: RunFolder,
+    workers: WorkerGroup | None,
+    monitor: Monitor,
+    options: RunOptions,
 ) -> Iterator[tuple[str, StageResult]]:
     check_inputs(context, folder)
-    prepared = prepare(context)
+    prepared = data.prepared
     yield "prepare", prepared
 
-    bounded = bound(context, prepared)
+    bounded = data.bounded
     yield "bound", bounded
 
-    tokenized = tokenize(context, prepared, bounded)
+    tokenized = data.tokenized
     sample = monitor.data_sample(tokenized.train, tokenized.tokens, rows_key(context))
     folder.update(data={**tokenized.counts, "available": bounded.train.length}, sample=sample)
     check_tokens(

@@ -136,7 +136,9 @@ class RowsToScore:
         task = Task("questions", VERSION, spec, {"rows": self.key, "stops": self.tokens.stop_token_ids})
         entry = self.context.data_store.get_or_build(task, build)
         lines = (entry.folder / _FILE).read_bytes().splitlines()
-        return [Question.from_json(json.loads(line)) for line in lines], ReplyFormat(**entry.result)
+        return [Question.from_json(json.loads(line), self.context.image_copies) for line in lines], ReplyFormat(
+            **entry.result
+        )
 
     def _label_tokens(self, labels: list[str]) -> tuple[tuple[int, ...], ...]:
         found = self.context.data_store.memoize(
@@ -148,7 +150,7 @@ class RowsToScore:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return load_encoder(self.context, self.prepared)[0].for_evaluation()
+        return load_encoder(self.context, self.prepared, keeps_images=True)[0].for_evaluation()
 
 
 def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tokenized: Tokenized) -> Scoring | None:

@@ -8,13 +8,14 @@ from typing import Any
 
 from ftpipe.data.feeds import Feed
 from ftpipe.data.tokens.encoder import Encoder
-from ftpipe.data.tokens.provenance import is_unchecked, recheck, successor
+from ftpipe.data.tokens.image_edits import has_other_images, holds_images
+from ftpipe.data.tokens.provenance import is_retired_for_images, is_unchecked, recheck, retire_for_images, successor
 from ftpipe.data.tokens.reporting import check_new_leftovers, nothing_usable, report, summarize
 from ftpipe.data.tokens.setup import common_system, open_encoder, special_tokens
 from ftpipe.data.tokens.shard_writer import ShardWriter
 from ftpipe.data.tokens.shards import ShardRows, is_intact
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.files import files_under, replacing, undo_newline_translation
+from ftpipe.pipeline.files import clone, files_under, replacing, undo_newline_translation
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.settings import spec_of
@@ -24,7 +25,7 @@ from ftpipe.runs.context import Context
 from ftpipe.stages import bound, prepare
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
-from ftpipe.training.token_info import TokenInfo, probe_of
+from ftpipe.training.token_info import PROBE_IMAGES, TokenInfo, probe_of
 
 VERSION = 2
 
@@ -44,11 +45,18 @@ class Tokenized:
 
 def rows_key(context: Context) -> str:
     """Identify the tokenized training rows in their order, however many of them are used."""
-    return _key(context, bound.order_key(context))
+    return _with_images(context, "train", bound.order_key(context))
 
 
 def evaluation_key(context: Context) -> str:
-    return _key(context, bound.evaluation_order_key(context))
+    return _with_images(context, "evaluation", bound.evaluation_order_key(context))
+
+
+def _with_images(context: Context, name: str, order: str) -> str:
+    """Rows with images are known by those that are used, which takes the tokenize stage to have run."""
+    tokenized = context.data_store.recorded(tokenize_task(context)) if context.processor else {}
+    content = tokenized.get(name, {}).get("content")
+    return digest_of([_plain_key(context, order), content])[:32] if content else _key(context, order)
 
 
 def _key(context: Context, order: str) -> str:
@@ -69,16 +77,19 @@ def _inputs(context: Context) -> dict[str, Any]:
 
 
 def _shard_folders(context: Context) -> dict[str, Path]:
-    keys = {"train": rows_key(context), "evaluation": evaluation_key(context)}
-    return {name: context.data_store.root / "shards" / key for name, key in keys.items()}
+    orders = {"train": bound.order_key(context), "evaluation": bound.evaluation_order_key(context)}
+    return {name: context.data_store.root / "shards" / _key(context, order) for name, order in orders.items()}
 
 
 def tokenize_task(context: Context) -> Task:
     inputs = {**prepare.data_inputs(context), **_inputs(context)}
     inputs["ftpipe's way of reading rows"] = [prepare.VERSION, bound.VERSION]
     orders = bound.order_key(context), bound.evaluation_order_key(context)
-    if (keys := [_key(context, order) for order in orders]) != [_plain_key(context, order) for order in orders]:
-        inputs["the way that these rows are tokenized"] = keys
+    if (keys := [_key(context, order) for order in orders]) != (
+        first := [_plain_key(context, each) for each in orders]
+    ):
+        is_edited = any(is_retired_for_images(context.data_store.root / "shards" / key) for key in first)
+        inputs["the images" if is_edited else "the way that these rows are tokenized"] = keys
     return Task("tokenize", VERSION, {**bound.bound_spec(context), **_spec(context)}, inputs)
 
 
@@ -92,14 +103,13 @@ def has_its_shards(context: Context, result: dict[str, Any]) -> bool:
 
 def retire_outdated_shards(context: Context) -> None:
     """Give rows a new key if their cached tokens are not what this ftpipe, with its libraries, makes of them."""
+    retire_edited_images(context)
     folders = {name: folder for name, folder in _shard_folders(context).items() if is_unchecked(folder)}
     if not folders:
         return
-    # The stages themselves say all that there is to say about the data.
-    quiet = copy(context)
-    quiet.reporter = Display("error")
+    quiet = _quiet(context)
     prepared = prepare.prepare(quiet)
-    feeds, (encoder, _) = _feeds(bound.bound(quiet, prepared)), load_encoder(quiet, prepared)
+    feeds, (encoder, _) = _feeds(bound.bound(quiet, prepared)), load_encoder(quiet, prepared, keeps_images=True)
     for name in folders.keys() & feeds.keys():
         own = encoder if name == "train" else encoder.for_evaluation()
         with context.data_store.lock(folders[name].name, "the same rows"):
@@ -107,6 +117,26 @@ def retire_outdated_shards(context: Context) -> None:
                 context.reporter.warn(
                     f"The cached {name} rows came out differently with {cause}, so they are made anew."
                 )
+
+
+def retire_edited_images(context: Context) -> None:
+    """Give rows a new key if an image of theirs is no longer what it was when they were tokenized."""
+    store, folders = context.data_store, _shard_folders(context) if context.processor else {}
+    if not (folders := {name: folder for name, folder in folders.items() if holds_images(folder, store)}):
+        return
+    quiet = _quiet(context)
+    feeds = _feeds(bound.bound(quiet, prepare.prepare(quiet)))
+    for name in folders.keys() & feeds.keys():
+        with store.lock(folders[name].name, "the same rows"), context.reporter.progress("looking for edited images"):
+            if has_other_images(folders[name], *feeds[name], context.image_copies, context.config.data, store):
+                retire_for_images(folders[name])
+
+
+def _quiet(context: Context) -> Context:
+    """The stages themselves say all that there is to say about the data."""
+    quiet = copy(context)
+    quiet.reporter = Display("error")
+    return quiet
 
 
 def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenized:
@@ -122,7 +152,7 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
             f"The chat template ends a turn with {result['spelt_terminator']}, which is no single token of this "
             "tokenizer, so generation will not stop there by itself. Add it to model.special_tokens, or use chatml."
         )
-    rows = {name: _rows(folders[name], result[name]) for name in feeds}
+    rows = {name: _rows(context, folders[name], result[name]) for name in feeds}
     if not rows.get("evaluation"):
         bound.refuse_idle_evaluation_settings(context)
     # Evaluation rows are in no train key, so their conversations must not decide which embedding rows train.
@@ -137,7 +167,8 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
         longest=context.config.objective.build().longest(
             max(each.longest for each in rows.values()), context.max_length
         ),
-        probe=probe_of(rows["train"]),
+        probe=probe_of(rows["train"], result.get("first_with_images")),
+        has_images=any("content" in result[name] for name in feeds),
         has_tools_as_text=bool(counts["tools_as_text"]),
     )
     available, is_bounded = bounded.train.length, len(rows["train"]) == bounded.target
@@ -158,7 +189,7 @@ def _build(context: Context, prepared: Prepared, bounded: Bounded, work: Work) -
     # Shards alone do not show an interruption, since a shorter run leaves some too.
     started = work.folder / "started"
     was_interrupted = started.exists()
-    encoder, is_foreign = load_encoder(context, prepared)
+    encoder, is_foreign = load_encoder(context, prepared, keeps_images=True)
     started.touch()
     result: dict[str, Any] = {"template_is_foreign": is_foreign, "system": common_system(bounded.train, bounded.target)}
     for name, (feed, target) in _feeds(bounded).items():
@@ -172,13 +203,21 @@ def _build(context: Context, prepared: Prepared, bounded: Bounded, work: Work) -
                 work.resumed = f"after {count(chain.read, 'row')}"
             chain.extend("tokenizing" if is_train else "tokenizing evaluation rows", context.reporter)
         result[name] = chain.result()
+        if chain.images:
+            result[name]["content"] = _rows(context, folders[name], result[name]).fingerprint()
         if not chain.usable and (is_train or context.eval_sources or context.config.data.eval_rows):
             raise nothing_usable(name, result[name], feed, context.max_length)
-    rows, has_text = _rows(folders["train"], result["train"]), any(shape.is_text for shape in prepared.shapes)
+    rows, has_text = _rows(context, folders["train"], result["train"]), any(shape.is_text for shape in prepared.shapes)
     result |= special_tokens(encoder, rows.occurring, has_conversations=prepared.needs_template, has_text=has_text)
     if prepared.trains_on_chat and not result["spelt_terminator"]:
         encoder.tokenizer.eos_token = encoder.chat.terminators[0]
+    if "content" in result["train"]:
+        result["first_with_images"] = next(at for at in range(len(rows)) if any(each.media for each in rows.row(at)))
+        for media in (each for row in probe_of(rows, result["first_with_images"]) for each in row.media):
+            clone(context.image_copies / media.digest, work.folder / PROBE_IMAGES / media.digest)
     with replacing(work.folder / "tokenizer") as scratch:
+        if context.processor and any("content" in result[name] for name in _feeds(bounded)):
+            context.processor.save(scratch)
         encoder.tokenizer.save_pretrained(scratch)
         undo_newline_translation(path for path in files_under(scratch) if path.suffix in (".json", ".jinja"))
     started.unlink()
@@ -190,10 +229,13 @@ def _feeds(bounded: Bounded) -> dict[str, tuple[Feed, int | None]]:
     return {"train": (bounded.train, bounded.target), **evaluation}
 
 
-def load_encoder(context: Context, prepared: Prepared) -> tuple[Encoder, bool]:
-    model, data = context.config.model, context.config.data
-    return open_encoder(context.model, model, context.chat_template, data, context.max_length, prepared.needs_template)
+def load_encoder(context: Context, prepared: Prepared, *, keeps_images: bool = False) -> tuple[Encoder, bool]:
+    model, data, images = context.config.model, context.config.data, context.image_setup(keeps_copies=keeps_images)
+    limit, has_chat = context.max_length, prepared.needs_template
+    return open_encoder(context.model, model, context.chat_template, data, limit, has_chat, images)
 
 
-def _rows(folder: Path, chain: dict[str, Any]) -> ShardRows:
-    return ShardRows(folder, chain["shards"], chain["counts"]["longest"])
+def _rows(context: Context, folder: Path, chain: dict[str, Any]) -> ShardRows:
+    return ShardRows(
+        folder, chain["shards"], chain["counts"]["longest"], context.image_copies if context.processor else None
+    )

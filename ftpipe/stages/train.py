@@ -33,7 +33,7 @@ from ftpipe.training.loop import Loop, Pause, Paused
 from ftpipe.training.loss_scale import LossScale
 from ftpipe.training.objective import ExampleSet
 from ftpipe.training.oom_retry import OomRetry
-from ftpipe.training.token_info import TokenInfo
+from ftpipe.training.token_info import PROBE_IMAGES, TokenInfo
 from ftpipe.training.totals import summarize, totals_of
 
 VERSION = 1
@@ -83,6 +83,8 @@ def train(
         own = replace(tokenized.tokens, chat_token_ids=folder.record["tokens"]["chat_token_ids"])
         tokenized = replace(tokenized, tokens=own)
     folder.publish(tokenized.tokens.tokenizer_folder, TOKENIZER)
+    if (images := tokenized.tokens.tokenizer_folder.parent / PROBE_IMAGES).is_dir():
+        folder.publish(images, PROBE_IMAGES)
     folder.update(tokens=tokenized.tokens.to_json())
     task, estimate = train_task(context), None
     if is_new := context.store.peek(task)[0] != "cached":
@@ -106,7 +108,7 @@ def train(
         probed = probe_checkpoint(session, chosen, base)
 
     state = read_state(final)
-    if estimate:
+    if estimate and not tokenized.tokens.has_images:
         estimate.note_speed(state, entry.result["facts"]["hardware"])
     state.for_evaluation(tokenized.evaluation_key, held_out.scorer_identity)
     has_curve = best_step(state.history[:-1], by_score=bool(scoring))

@@ -73,7 +73,7 @@ class Backend(Saver, Protocol):
     ) -> dict[int, Predictions]:
         """Return those of each example, which is one sequence. The reference has the weights that were loaded."""
 
-    def check_generation(self, longest: int) -> str:
+    def check_generation(self, longest: int, has_images: bool = False) -> str:
         """Return the reason, if there is one, why sequences of up to this length cannot be generated the fast way."""
 
     def generate(
@@ -82,7 +82,7 @@ class Backend(Saver, Protocol):
         """Return an answer for each prompt and its seed. For several samples, give a prompt several times."""
 
     def logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
-        """Return the plain model's logits, a row for each position."""
+        """Return the plain model's logits, a row for each position. `ids` may hold images, as a prompt does."""
 
     def peak_memory(self) -> int:
         """Return the most bytes that the device has held so far."""

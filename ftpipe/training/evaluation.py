@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from ftpipe.data.images.media import as_prompt
 from ftpipe.data.questions import last_answer_in
 from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.pipeline.errors import FtpipeError
@@ -127,13 +128,14 @@ def sample_prompts(data: ExampleSet, how_many: int) -> tuple[list[list[int]], li
     """
     rows = list(map(data.rows.row, range(min(how_many, len(data)))))
     if sampling := data.objective.sampling:
-        return [row[0].ids.tolist() for row in rows], [row[0].details["reference"] for row in rows], sampling.longest
+        asked = [as_prompt(row[0].ids.tolist(), row[0].media) for row in rows]
+        return asked, [row[0].details["reference"] for row in rows], sampling.longest
     prompts, references, longest = [], [], 0
     for row in rows:
         # Named sequences are rival answers, the best first. The model may well answer at another's length.
         rivals = row if data.objective.sequence_names else []
         sequence = row[0 if rivals else -1]
-        prompt, answer = last_answer_in(sequence.ids, sequence.loss_mask)
+        prompt, answer = last_answer_in(sequence)
         prompts.append(prompt)
         references.append(answer)
         longest = max(longest, len(answer), *(each.labelled_tokens for each in rivals))

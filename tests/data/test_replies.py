@@ -5,6 +5,7 @@ import pytest
 from ftpipe.data.chat.replies import ReplyFormat
 from ftpipe.data.questions import last_answer_in
 from ftpipe.data.rows.records import Conversation
+from ftpipe.data.tokens.sequence import TokenSequence
 from tests.data.labelling import TOOLS, assistant, call, encode, user
 from tests.data.test_labels_templates import NAMES, encoder_of
 
@@ -17,7 +18,7 @@ def test_a_trained_turn_reads_back(name):
     def read(turn, tools=None):
         if (outcome := encode(encoder, [user("Weather?"), turn], tools)).problem:
             return None
-        text = encoder.tokenizer.decode(last_answer_in(*outcome.rows[0][-1])[1])
+        text = encoder.tokenizer.decode(last_answer_in(TokenSequence(*outcome.rows[0][-1]))[1])
         return markup.read(next(text.removesuffix(end) for end in encoder.chat.terminators if text.endswith(end)))
 
     plain, reasoned = read(assistant("Rain.")), read(assistant("Rain.", reasoning_content="It is grey."))

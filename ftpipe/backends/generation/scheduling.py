@@ -46,7 +46,11 @@ OpenSlots = Callable[[Sequence[int], int, int], Slots]
 def answers_for(prompts: Prompts, sampling: Sampling, seeds: Sequence[int], context: int | None) -> list[Answer]:
     limit = sampling.longest
     return [
-        Answer(tuple(map(int, prompt)), seed, max(min(limit, context - len(prompt)), 1) if context else limit)
+        Answer(
+            tuple(each if isinstance(each, int) else int(each) for each in prompt),
+            seed,
+            max(min(limit, context - len(prompt)), 1) if context else limit,
+        )
         for prompt, seed in zip(prompts, seeds, strict=True)
     ]
 

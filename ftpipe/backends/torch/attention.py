@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 
 from ftpipe.backends.torch.cpu_attention import TreeAttention
 from ftpipe.backends.torch.flash import flash, spans, suits_flash
-from ftpipe.backends.torch.layout import Layout, Step
+from ftpipe.backends.torch.layout import Layout, Runs, Step
 from ftpipe.backends.torch.tensors import to_device
 
 PACKED_ATTENTION = "ftpipe_packed"
@@ -52,23 +52,30 @@ def packed_attention(
     keys, values = (
         [*(earlier[module][at] for earlier in layout.inherited), own] for at, own in enumerate((key, value))
     )
-    if layout.use_flash and not softcap and size >= value_size and suits_flash(query.dtype, size):
+    # Only a mask lets an image's tokens see each other.
+    is_causal = not any(layout.two_way)
+    if is_causal and layout.use_flash and not softcap and size >= value_size and suits_flash(query.dtype, size):
         # Latent attention has narrower values than keys, which the kernel does not take.
         value = functional.pad(_joined(values), (0, size - value_size)) if size > value_size else _joined(values)
         output = flash(query, _joined(keys), value, layout, scale, sliding_window, chunk, sinks)
         return (output[..., :value_size] if size > value_size else output).unsqueeze(0), None
-    is_plain = not (softcap or chunk) and sinks is None and size == value_size and query.dtype != torch.float16
+    is_plain = (
+        is_causal and not (softcap or chunk) and sinks is None and size == value_size and query.dtype != torch.float16
+    )
     if is_plain and layout.device.type == "cpu" and not (sliding_window and sliding_window < layout.longest):
         return cast(Tensor, TreeAttention.apply(query, _joined(keys), _joined(values), layout, scale))[None], None
     # One call for each segment. One masked call for all of them would compute, and discard, all pairs of rows.
     keys[-1:], values[-1:] = key.split(layout.own_lengths), value.split(layout.own_lengths)
     outputs = []
-    for queries, path, start in zip(query.split(layout.own_lengths), layout.paths, layout.starts, strict=True):
+    two_way = layout.two_way or [()] * len(layout.paths)
+    for queries, path, start, runs in zip(
+        query.split(layout.own_lengths), layout.paths, layout.starts, two_way, strict=True
+    ):
         seen = _joined([keys[at] for at in path]), _joined([values[at] for at in path])
         for first_key, first, end in spans(start, len(queries), chunk):
             own = _sliced(queries, first - start, end - start)
             key, value = (_sliced(each, first_key, end) for each in seen)
-            outputs.append(_segment(own, key, value, layout, scale, sliding_window, softcap, sinks))
+            outputs.append(_segment(own, key, value, layout, scale, sliding_window, softcap, sinks, runs))
     return _joined(outputs).unsqueeze(0), None
 
 
@@ -121,18 +128,19 @@ def _segment(
     window: int | None,
     softcap: float | None,
     sinks: Tensor | None = None,
+    two_way: Runs = (),
 ) -> Tensor:
     window, value_size = window if window and window < len(key) else None, value.shape[-1]
     if sinks is not None:
         query, key, value = _with_sink(query, key, value, sinks / scale)
     queries, prefix = len(query), len(key) - len(query)
     # A causal kernel skips what a mask only hides. Behind a short prefix, idle queries in its place cost less.
-    is_causal = not window and not softcap and prefix * 8 <= max(queries - 512, 0)
+    is_causal = not (window or softcap or two_way) and prefix * 8 <= max(queries - 512, 0)
     if is_causal and prefix:
         query = torch.cat([query.new_zeros(prefix, *query.shape[1:]), query])
     if query.is_cuda or softcap:
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
-    mask = None if is_causal else layout.once(_mask, queries, len(key), window, sinks is not None, query.dtype)
+    mask = None if is_causal else layout.once(_mask, queries, len(key), window, sinks is not None, query.dtype, two_way)
     query, key, value = [each.unsqueeze(0).transpose(1, 2) for each in (query, key, value)]
     if softcap:
         # Recomputed in the backward pass, since every layer's scores would not fit.
@@ -154,10 +162,14 @@ def _with_sink(query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> tup
     return torch.cat([query, extra.expand(len(query), -1, -1)], -1), key, value
 
 
-def _mask(layout: Layout, queries: int, keys: int, window: int | None, has_sink: bool, dtype: torch.dtype) -> Tensor:
+def _mask(
+    layout: Layout, queries: int, keys: int, window: int | None, has_sink: bool, dtype: torch.dtype, two_way: Runs
+) -> Tensor:
     """Return the additive mask for the last so many queries."""
     hidden = torch.full((queries, keys), float("-inf"), dtype=dtype, device=layout.device)
     future = hidden.triu(keys - queries + 1)
+    for first, end in two_way:
+        future[first:end, : keys - queries + end] = 0
     mask = future + hidden.tril(keys - queries - window) if window else future
     if has_sink:
         mask[:, 0].zero_()

@@ -24,11 +24,12 @@ from ftpipe.backends.torch.generation.generator import Generator
 from ftpipe.backends.torch.loading import load_base
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.micro_batches import LossModel
-from ftpipe.backends.torch.observed import observed_info
+from ftpipe.backends.torch.observed import observed_info, observed_vision
 from ftpipe.backends.torch.predicting import PredictionReader
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.reference import StartingWeights
 from ftpipe.backends.torch.tensors import full_shape
+from ftpipe.data.images.media import has_media
 from ftpipe.hardware.memory import release_memory
 from ftpipe.models.experts import may_have_experts
 from ftpipe.models.loading import explain_model_failures
@@ -80,11 +81,15 @@ class TorchBackend:
         self._starting_weights = StartingWeights(self.parameters.values() if keeps_them else ())
         self._loss, self._loss_scale = torch.zeros(()), 1.0
         self.fit_execution(self._fast_paths_to_try())
+        if job.has_images:
+            with suppress(OutOfMemory), trial.refusing_crashes(job, "an image"):
+                trial.check_images(self._loss_model, self._plainly, job)
         self._idle_layers = self._try_out() if job.trains else []
 
     def info(self) -> dict[str, Any]:
         return {
             **observed_info(self.model, self._device, self._loss_model.autocast()),
+            **({"vision": observed_vision(self.model)} if self._job.has_images else {}),
             "hardware": self._hardware.name(),
             "layers_without_gradient": self._idle_layers,
             "flash_attention": self._loss_model.uses_flash and PACKING in self.execution.fast_paths,
@@ -98,8 +103,9 @@ class TorchBackend:
     def fast_path_key(self) -> list[Any]:
         execution, longest = self.execution, self._job.longest
         limits = window_to_cover(self.model.config, longest), self_check.obstacle_to_packing(self.model, longest)
+        images = ["with images"] * self._job.has_images
         paths = execution.fast_paths, self._loss_model.mixers.uses_fla
-        return [*limits, *paths, execution.gradient_checkpointing, self.token_rows, self._job.engine.name]
+        return [*limits, *paths, execution.gradient_checkpointing, self.token_rows, self._job.engine.name, *images]
 
     def check_fast_paths(self) -> dict[str, str]:
         job, wanted, refused = self._job, self.execution.fast_paths, {}
@@ -173,15 +179,16 @@ class TorchBackend:
             self._loss_model.reader = None
         return {at: each for own in self._all_gather(reader.found) for at, each in own.items()}
 
-    def check_generation(self, longest: int) -> str:
-        return self._guarded(lambda: self._generator.way_for(longest))[1]
+    def check_generation(self, longest: int, has_images: bool = False) -> str:
+        return self._guarded(lambda: self._generator.way_for(longest, has_images))[1]
 
     def generate(
         self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance
     ) -> list[Completion]:
         shares = shares_of(prompts, self._ranks.size if self._ranks else 1)
         own_prompts, own_seeds = [prompts[at] for at in shares[self._rank]], [seeds[at] for at in shares[self._rank]]
-        way, _ = self._guarded(lambda: self._generator.way_for(max(map(len, prompts)) + sampling.longest))
+        longest, has_images = max(map(len, prompts)) + sampling.longest, any(map(has_media, prompts))
+        way, _ = self._guarded(lambda: self._generator.way_for(longest, has_images))
 
         def report(advance: Advance) -> None:
             on_advance(advance._replace(finished=advance.finished * len(prompts) // len(own_prompts)))
@@ -191,8 +198,8 @@ class TorchBackend:
         return [found[at] for at in range(len(prompts))]
 
     def logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
-        inputs = torch.tensor([ids], device=self._device)
-        logits = self._plainly(lambda: self.model(input_ids=inputs, use_cache=False).logits[0, list(positions)])
+        inputs = self._loss_model.images.plain(ids)
+        logits = self._plainly(lambda: self.model(**inputs, use_cache=False).logits[0, list(positions)])
         return logits.float().cpu().numpy()
 
     def save(self, folder: Path, in_background: bool = False) -> None:

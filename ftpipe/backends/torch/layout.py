@@ -1,7 +1,8 @@
 """Where the segments of a packed micro-batch lie, and which earlier ones each continues."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -11,8 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ftpipe.training.batching.prefix_tree import Segment
+
 # What each layer carries from a prefix to its continuations: keys and values, or a recurrent layer's two states.
 Carried = dict[nn.Module, tuple[Tensor, Tensor]]
+# Each run's first token, and the one after its last.
+Runs = tuple[tuple[int, int], ...]
 Derived = TypeVar("Derived")
 
 
@@ -33,6 +38,12 @@ class Layout:
     use_flash: bool = False
     # The packed tokens that a prediction is made from, where the last block may skip the others.
     predicting: Tensor | None = None
+    # The own segments, where they may have images.
+    segments: Sequence[Segment] = ()
+    # By a segment's number, how far images have moved the rotary position that follows it from its place in the row.
+    shifts: dict[int, int] = field(default_factory=lambda: defaultdict(int))
+    # For each own segment, the runs of its tokens that also see the later ones of their run.
+    two_way: list[Runs] = field(default_factory=list)
     layers_seen: set[nn.Module] = field(default_factory=set)
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 

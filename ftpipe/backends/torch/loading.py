@@ -20,6 +20,7 @@ from ftpipe.models.files import weight_files
 from ftpipe.models.layers import is_linear, is_multimodal, other_modules, quantizable_layers, stays_in_fp32
 from ftpipe.models.loading import empty_model, grow_embeddings, load_causal_lm, load_config
 from ftpipe.models.quantized import is_dequantized_on_loading
+from ftpipe.models.vision import trained_modules
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.weights.dequantize import StoredTensors
@@ -41,7 +42,9 @@ def load_base(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
         return _load(job, hardware)
     four_bits = method.build().quantizes_base and (method.double_quant, method.legacy_experts)
     how = _base_dtype(job), job.device.precision, hardware.device, four_bits, job.trust_remote_code, *job.chat_token_ids
-    model, added = kept_base((job.kept_as, job.model_folder, *how, method.has_adapter), lambda: _load(job, hardware))
+    model, added = kept_base(
+        (job.kept_as, job.model_folder, *how, method.has_adapter, method.vision), lambda: _load(job, hardware)
+    )
     # An adapter changes the modules, and leaves their weights frozen.
     return deepcopy(model, {id(each): each for each in model.parameters() if method.has_adapter}), added
 
@@ -49,7 +52,8 @@ def load_base(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
 def _load(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
     dtype, device = DTYPES[job.device.precision], hardware.device
     config = load_config(job.model_name, job.model_folder, job.trust_remote_code)
-    _switch_off_dropout(config.get_text_config())
+    for part in filter(None, [config.get_text_config(), getattr(config, "vision_config", None)]):
+        _switch_off_dropout(part)
     options: dict[str, Any] = {"dtype": _base_dtype(job)}
     stored_quantization = getattr(config, "quantization_config", None)
     quantizes = job.method.build().quantizes_base
@@ -88,9 +92,10 @@ def _load(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
     for module in filter(is_quantized, model.modules()):
         # Else bitsandbytes repacks the weights at the first evaluation, into a form that cannot be trained through.
         module.support_avx512bf16_for_cpu = False
-    for module in other_modules(model).values():
+    trained = {} if job.method.has_adapter else trained_modules(model, job.method.vision)
+    for name, module in other_modules(model).items():
         for parameter in module.parameters(recurse=False):
-            parameter.requires_grad_(False)
+            parameter.requires_grad_(name in trained)
     if job.engine.shards_weights and not is_4_bit:
         _prepare_for_settling(model, job)
     return model, grow_embeddings(model, job.chat_token_ids)
@@ -153,6 +158,6 @@ def _not_to_quantize(job: Job, config: Any) -> list[str] | None:
 
 def _switch_off_dropout(config: Any) -> None:
     """Leave only method.dropout. Few models set any of their own, and not every attention kernel has it."""
-    for name, value in list(vars(config).items()):
+    for name, value in list(getattr(config, "__dict__", {}).items()):
         if "drop" in name and isinstance(value, float):
             setattr(config, name, 0.0)

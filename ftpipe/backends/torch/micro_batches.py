@@ -19,6 +19,7 @@ from ftpipe.backends.torch.experts.balancing import RouterLoss
 from ftpipe.backends.torch.experts.layers import expert_layers
 from ftpipe.backends.torch.float32 import InFloat32
 from ftpipe.backends.torch.fused.layers import fused_layers
+from ftpipe.backends.torch.images.inputs import ImageInputs
 from ftpipe.backends.torch.kernels import Kernels, compiled_kernels
 from ftpipe.backends.torch.layout import CannotPack, Carried, Layout
 from ftpipe.backends.torch.loss import ChunkedHead, plain_losses
@@ -43,8 +44,8 @@ from ftpipe.training.batching.plan import (
 from ftpipe.training.batching.prefix_tree import Ids, Segment
 from ftpipe.training.objective import SequenceLogProbs
 
-# A prefix that is waiting for its backward, with what its layers carry on detached from its graph.
-Held = tuple[Segment, Carried]
+# A prefix that is waiting for its backward, what its layers carry on detached from its graph, and its positions' shift.
+Held = tuple[Segment, Carried, int]
 Hook = Callable[[], None]
 # Where more of a micro-batch's tokens predict a label, picking them out costs what skipping the others saves.
 _MOST_PREDICTING = 0.9
@@ -84,6 +85,7 @@ class LossModel(nn.Module):
         # Their noise in training is switched off as the model's dropout is: no run could be checked or repeated.
         self._jittering = [each for each in model.modules() if any("jitter" in key for key in vars(each))]
         self.router_loss = RouterLoss(model)
+        self.images = ImageInputs(model, job, self._device, self.autocast)
         self.execution = ExecutionOptions(1, False, ())
         # They stay on the device until the step's end, so that no micro-batch waits for them.
         self._log_probs: list[tuple[MicroBatchLoss, Tensor]] = []
@@ -172,7 +174,8 @@ class LossModel(nn.Module):
             for layer, (key, value) in kept.items()
         }
         for dependent in current.dependents:
-            total = total + self._run(dependent, [*held, (current.segments[0], loose)], scale, count)
+            prefix = current.segments[0], loose, layout.shifts[len(held)] if layout else 0
+            total = total + self._run(dependent, [*held, prefix], scale, count)
         if torch.is_grad_enabled():
             # The dependents left their gradients on the loose copies. One backward carries them all on.
             pairs = [pair for layer in kept for pair in zip(kept[layer], loose[layer], strict=True)]
@@ -190,7 +193,7 @@ class LossModel(nn.Module):
         return compute()
 
     def loss_of(self, current: MicroBatch, held: Sequence[Held], kept: Carried | None, scale: float) -> Tensor:
-        loss = self._token_loss(current, held, kept, scale)
+        loss = self.images.in_step(self._token_loss(current, held, kept, scale), current.segments)
         return self.router_loss.added_to(loss, current.segments, packed=PACKING in self.execution.fast_paths)
 
     def packed_logits(self, tokens: Ids, layout: Layout, places: Ids, product: Product | None) -> Tensor:
@@ -221,7 +224,7 @@ class LossModel(nn.Module):
             predictions = _spread(predictions, labelled, size, 0)
         places, targets, counts = to_device(predictions, self._device)
         weights = partial(self._objective_loss, loss, scale) if loss else counts * scale
-        inputs = self._packed(segments, held, kept) if packed else self._padded(segments, width)
+        inputs = self._packed(segments, held, kept) if packed else self.padded(segments, width)
         if packed and len(predicting := np.union1d(predictions[0], [0])) < _MOST_PREDICTING * current.tokens:
             inputs["ftpipe_layout"].predicting = to_device(predicting, self._device)
         with self.autocast():
@@ -254,23 +257,27 @@ class LossModel(nn.Module):
         self._log_probs.append((loss, sequence_log_probs.detach()))
         return cast(Tensor, total * scale)
 
-    def _padded(self, segments: Sequence[Segment], width: int) -> dict[str, Any]:
+    def padded(self, segments: Sequence[Segment], width: int) -> dict[str, Any]:
         """Pad on the right. No mask is needed: a causal model never sees the padding that follows a row."""
         ids = np.zeros((len(segments), width), np.int64)
         for row, segment in zip(ids, segments, strict=True):
             row[: len(segment.tokens)] = segment.tokens
-        return {"input_ids": to_device(ids, self._device), "use_cache": False}
+        return {"input_ids": to_device(ids, self._device), "use_cache": False, **self.images.padded(segments, ids)}
 
     def _packed(self, segments: Sequence[Segment], held: Sequence[Held], kept: Carried | None) -> dict[str, Any]:
-        numbers = {segment: at for at, segment in enumerate([*(prefix for prefix, _ in held), *segments])}
+        numbers = {segment: at for at, segment in enumerate([*(prefix for prefix, *_ in held), *segments])}
         paths = [[numbers[seen] for seen in segment.path()] for segment in segments]
-        lengths, inherited = [len(segment.tokens) for segment in numbers], [loose for _, loose in held]
-        layout = self.mixers.layout = Layout(lengths, paths, self._device, inherited, kept, self.uses_flash)
+        lengths, inherited = [len(segment.tokens) for segment in numbers], [loose for _, loose, _ in held]
+        layout = self.mixers.layout = Layout(
+            lengths, paths, self._device, inherited, kept, self.uses_flash, segments=segments
+        )
+        layout.shifts.update((at, shift) for at, (*_, shift) in enumerate(held))
         return self._inputs(np.concatenate([segment.tokens for segment in segments]), layout)
 
     def _inputs(self, tokens: Ids, layout: Layout) -> dict[str, Any]:
         ids, positions = to_device(np.stack([tokens, layout.positions]), self._device)
-        return {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False, "ftpipe_layout": layout}
+        inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False, "ftpipe_layout": layout}
+        return inputs | self.images.packed(layout)
 
 
 def _body(model: Any) -> Any:

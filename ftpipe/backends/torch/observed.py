@@ -11,6 +11,8 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from ftpipe.backends.torch.experts.four_bit import four_bit_state
 from ftpipe.backends.torch.tensors import DTYPES, full_shape
 from ftpipe.models.experts import Experts
+from ftpipe.models.layers import text_modules
+from ftpipe.models.vision import trained_modules
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -42,6 +44,13 @@ def observed_info(model: Any, device: torch.device, autocast: AbstractContextMan
     }
 
 
+def observed_vision(model: Any) -> str:
+    """Return the value of `method.vision` that describes which weights have gradients."""
+    projector, both = (trained_modules(model, each) for each in ("projector", "tower"))
+    trained = {name for name, module in both.items() if any(each.requires_grad for each in module.parameters(False))}
+    return "tower" if trained - projector.keys() else "projector" if trained else "frozen"
+
+
 def _unpacks_wrongly(parameters: list[Any]) -> bool:
     """Test for a bitsandbytes bug: with AVX-512, a block of 4-bit weights that spans two rows gets a wrong scale."""
     uneven = [
@@ -64,7 +73,7 @@ def _unpacks_wrongly(parameters: list[Any]) -> bool:
 
 def _adapters(model: Any) -> dict[str, Any]:
     """Return the kinds of layer that have adapters, their blocks, and the routed experts' ranks if there are any."""
-    adapted = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+    adapted = {name: module for name, module in text_modules(model).items() if isinstance(module, LoraLayer)}
     if not adapted:
         return {}
     experts = Experts.of(model)

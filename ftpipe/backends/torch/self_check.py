@@ -107,7 +107,9 @@ def check_fast_paths(
 
     @cache
     def probe(number: int) -> _Probe:
-        return _Probe(model, engine, execution, job, probe_rows(np.roll(job.sample_tokens, 7 * number), window))
+        images = model.images.pixels.probes if job.has_images else ()
+        rows = probe_rows(np.roll(job.sample_tokens, 7 * number), window, images)
+        return _Probe(model, engine, execution, job, rows)
 
     def objection(paths: tuple[str, ...]) -> str | None:
         try:

@@ -7,15 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.self_check import PROBE_BUDGET, PROBE_LOSS_SCALE, probe_plan, probe_rows
+from ftpipe.backends.self_check import PROBE_BUDGET, PROBE_LOSS_SCALE, probe_plan, probe_rows, with_image
 from ftpipe.backends.torch.devices.base import is_out_of_memory
 from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.micro_batches import LossModel
+from ftpipe.data.images.media import as_prompt
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.training.backend import Floats, OutOfMemory
 from ftpipe.training.batching.plan import ExecutionOptions
+from ftpipe.training.batching.prefix_tree import build_forest
 
 _SHARED, _LENGTH = 8, 24
 # How far earlier logits may move, as a share of how far the later ones do. Only rounding can move them: another
@@ -24,7 +27,7 @@ _IN_FP32, _IN_16_BITS, _WITH_ROUTERS = 1e-4, 0.02, 0.3
 
 
 @contextmanager
-def refusing_crashes(job: Job) -> Iterator[None]:
+def refusing_crashes(job: Job, tried_on: str = "plain text") -> Iterator[None]:
     try:
         yield
     except (FtpipeError, OutOfMemory):
@@ -37,7 +40,7 @@ def refusing_crashes(job: Job) -> Iterator[None]:
         if job.method.build().quantizes_base:
             advice = "Its code may not take 4-bit weights: try method=lora."
         raise InputError(
-            f"model.name={job.model_name} cannot be trained: a trial on plain text fails in "
+            f"model.name={job.model_name} cannot be trained: a trial on {tried_on} fails in "
             f"{Path(frame.filename).name}, with {type(error).__name__}: {first_line(error).rstrip('.')}. {advice}"
         ) from error
 
@@ -64,13 +67,40 @@ def check_causal(logits: Callable[[Sequence[int], Sequence[int]], Floats], job: 
     )
 
 
+def check_images(model: LossModel, plainly: Callable[[Callable[[], Tensor]], Tensor], job: Job) -> None:
+    """Refuse a model that treats the features which it is handed otherwise than the pixels that they come from."""
+    tokens = np.resize(job.sample_tokens, _SHARED)
+    row = with_image(tokens, model.images.pixels.probes[0], tokens)
+    (segment,) = build_forest([row], share=False)
+    prompt = as_prompt(segment.tokens.tolist(), segment.media)
+    ours, plain = (
+        plainly(each)[0, -_SHARED:].float().cpu().numpy()
+        for each in (
+            lambda: model.model(**model.padded([segment], len(prompt))).logits,
+            lambda: model.model(**model.images.plain(prompt), use_cache=False).logits,
+        )
+    )
+    spread = _distances(plain, np.roll(plain, 1, 0)).mean()
+    if (
+        not _distances(ours, plain).mean()
+        <= (_IN_FP32 * 10 if job.device.precision == "fp32" else _IN_16_BITS) * spread
+    ):
+        raise InputError(
+            f"model.name={job.model_name} cannot be trained on images: it gives other logits for an image's features "
+            "than for its pixels. Upgrade transformers, or name another model."
+        )
+
+
 def layers_without_gradient(model: LossModel, engine: Engine, execution: ExecutionOptions, job: Job) -> list[str]:
     """Take a plain forward and backward, and return the adapted layers that text does not train."""
     plain = replace(execution, max_tokens=8 * PROBE_BUDGET, fast_paths=())
     try:
         model.configure(plain, training=True)
         try:
-            engine.run(probe_plan(probe_rows(job.sample_tokens, 0), plain, job.objective), None, PROBE_LOSS_SCALE)
+            images = model.images.pixels.probes if job.method.vision != "frozen" else ()
+            engine.run(
+                probe_plan(probe_rows(job.sample_tokens, 0, images), plain, job.objective), None, PROBE_LOSS_SCALE
+            )
         except RuntimeError as error:
             # torch refuses a backward that would reach nothing.
             if "does not require grad" not in str(error) or not job.method.has_adapter:

@@ -7,6 +7,7 @@ from itertools import count, product
 from typing import Any
 
 from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM, THOUGHT, Renderer, Tools, unusable_template
+from ftpipe.data.rows.images import as_parts, has_images
 from ftpipe.data.rows.records import Conversation, Message, RowError
 
 TOOL, _PURPOSE, KEY, VALUE, _RESULT = "zq5tool", "Zq6purpose", "zq7key", "Zq8value", "Zq9result"
@@ -103,7 +104,9 @@ class Dialect:
                     {**call, "function": {**call["function"], "arguments": _json(call["function"]["arguments"])}}
                     for call in calls
                 ]
-        if self.content_as_parts and message["content"] is not None:
+        if has_images(message["content"] or ""):
+            message["content"] = as_parts(message["content"])
+        elif self.content_as_parts and message["content"] is not None:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 

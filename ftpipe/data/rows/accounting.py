@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ftpipe.data.rows.filters import comparable
+from ftpipe.data.rows.images import references_in
 from ftpipe.data.rows.leftovers import (
     CLASS,
     JSON,
@@ -34,12 +35,14 @@ _WRITTEN_OUT = (JSON, LIST, LITERAL)
 def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
     """Return the shape with what it leaves of these rows, and the optional columns that it takes from them."""
     kinds: Kinds = {}
-    records = []
+    records, has_images = [], False
     for payload in sample:
         # A broken row waits until training reaches it.
         with suppress(RowError):
             records.append(record := parse_record(payload))
-            for name, kind in shape.read_with_leftovers(record)[1]:
+            content, leftovers = shape.read_with_leftovers(record)
+            has_images |= bool(references_in(getattr(content, "messages", [])))
+            for name, kind in leftovers:
                 seen = kinds.setdefault(name, [])
                 if kind not in seen and len(seen) < _MOST_KINDS:
                     seen.append(kind)
@@ -57,11 +60,13 @@ def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
         optional.pop("context", None)
     if shape.is_text:
         optional.clear()
-    return replace(shape, leftovers=kinds, optional=optional)
+    return replace(shape, leftovers=kinds, optional=optional, has_images=has_images)
 
 
 def _is_read(literal: str, role: str) -> bool:
-    return role in ("messages", "tools", "history") or bool(re.match(r"\[\{'(role|content|from|value)'", literal))
+    return role in ("messages", "tools", "history", "images") or bool(
+        re.match(r"\[\{'(role|content|from|value)'", literal)
+    )
 
 
 def _has_few_short_values(records: list[Record], name: str) -> bool:

@@ -45,6 +45,9 @@ class EncodedRow:
     problem: str | None = None
     # What the objective needs of the row beside its tokens, such as its rating. It is stored as JSON.
     details: dict[str, Any] | None = None
+    # The images of each of a conversation's sequences, and the digests of the files and addresses that were read.
+    media: list[tuple[Any, ...]] = field(default_factory=list)
+    outside: dict[str, str] = field(default_factory=dict)
 
 
 DROPS = {
@@ -82,18 +85,19 @@ def describe_drops(counts: dict[str, Any]) -> str:
     return ", ".join(f"{number:,} {DROPS[reason]}" for reason, number in counts["dropped"].items())
 
 
-def length_advice(max_length: int) -> str:
-    return f"Raise data.max_length (now {max_length}) or change data.overflow; ftpipe inspect shows the lengths."
+def length_advice(max_length: int, counts: dict[str, Any]) -> str:
+    other = "lower data.max_pixels" if counts.get("rows_with_images") else "change data.overflow"
+    return f"Raise data.max_length (now {max_length}) or {other}; ftpipe inspect shows the lengths."
 
 
 def warnings_for(counts: dict[str, Any], noun: str, max_length: int) -> list[str]:
     read, dropped = counts["read"], counts["dropped"]
     found = []
     if sum(dropped.values()) - dropped.get("filtered", 0) >= _HEAVY_SHARE * read:
-        advice = length_advice(max_length) if "too_long" in dropped else "ftpipe inspect shows which."
+        advice = length_advice(max_length, counts) if "too_long" in dropped else "ftpipe inspect shows which."
         found.append(f"Dropped {sum(dropped.values()):,} of {count(read, noun)}: {describe_drops(counts)}. {advice}")
     if counts["truncated"] >= _HEAVY_SHARE * read:
-        found.append(f"Truncated {counts['truncated']:,} of {count(read, noun)}. {length_advice(max_length)}")
+        found.append(f"Truncated {counts['truncated']:,} of {count(read, noun)}. {length_advice(max_length, counts)}")
     return found + notes_for(counts, noun)
 
 

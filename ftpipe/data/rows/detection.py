@@ -6,7 +6,8 @@ from itertools import chain
 from ftpipe.data.formulas import PREDICTION
 from ftpipe.data.rows.accounting import with_leftovers
 from ftpipe.data.rows.envelopes import messages_in
-from ftpipe.data.rows.leftovers import Leftovers
+from ftpipe.data.rows.images import IMAGE_COLUMNS, image_column
+from ftpipe.data.rows.leftovers import Leftovers, is_bookkeeping
 from ftpipe.data.rows.media import holds_media, media_refusal
 from ftpipe.data.rows.messages import read_messages
 from ftpipe.data.rows.pairs import transcript
@@ -77,9 +78,14 @@ def shape_of(sample: list[Record], columns: dict[str, str] | None, file: str) ->
     filled = [name for name in names if any(record.get(name) not in (None, "", []) for record in sample)]
     candidates = candidates_for(filled, sample) or candidates_for(names, sample)
     used = set(candidates[0].values()) if len(candidates) == 1 else _KNOWN
+    images = image_column(sample)
+    # Beside the images, their file names are common.
+    used = {*used, *(IMAGE_COLUMNS if images else ())}
     _refuse_media(sample, [name for name in filled if name not in used], file, holds_media)
+    if images and (not candidates or {"text", "input_ids"} & candidates[0].keys()):
+        _refuse_images_without_a_prompt(images["images"], [name for name in filled if name not in IMAGE_COLUMNS], file)
     if len(candidates) != 1:
-        options = candidates or guessed_columns(names, sample)
+        options = [each | images for each in candidates or guessed_columns(names, sample)]
         # Naming some columns would switch off those that detection takes by itself.
         options = [option | with_leftovers(Shape(option, detected=True), sample).optional for option in options[:6]]
         problem = "could be read in several ways" if candidates else "has no columns that ftpipe knows"
@@ -90,7 +96,7 @@ def shape_of(sample: list[Record], columns: dict[str, str] | None, file: str) ->
             f"{file} {problem}. Its columns are: {', '.join(names)}. Say which to use, such as:\n{choices}"
         )
     _refuse_media(sample, [name for name in filled if name == candidates[0].get("prompt")], file, _is_only_media)
-    return Shape(candidates[0], detected=True)
+    return Shape(candidates[0] | images, detected=True)
 
 
 def candidates_for(names: list[str], sample: list[Record]) -> list[dict[str, str]]:
@@ -176,6 +182,17 @@ def _refuse_media(sample: list[Record], names: list[str], file: str, is_media: C
         values = [record[name] for record in sample if record.get(name) not in (None, "", [])]
         if sum(map(is_media, values)) * 2 > len(values):
             raise InputError(f"{file}: {media_refusal(name)}.")
+
+
+def _refuse_images_without_a_prompt(images: str, others: list[str], file: str) -> None:
+    others = [name for name in others if not is_bookkeeping(name)]
+    if len(others) == 1 or {"text", "input_ids"} & {*others}:
+        answer = others[0] if len(others) == 1 else "text" if "text" in others else "COLUMN"
+        columns = {"prompt": f"{{{images}}}Describe the image.", "answer": answer, "images": images}
+        raise InputError(
+            f"{file} has images in the column {images}, but no prompt. Say what to ask of each, such as:\n"
+            f"  {overrides_for(columns)}"
+        )
 
 
 def _is_only_media(value: object) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ftpipe.data.rows.accounting import with_leftovers
 from ftpipe.data.rows.detection import ANSWERS, MissingColumn, candidates_for, roles_in, shape_of
 from ftpipe.data.rows.filters import comparable
+from ftpipe.data.rows.images import image_column
 from ftpipe.data.rows.leftovers import is_verdict
 from ftpipe.data.rows.prompts import detect_prompt, prompt_columns
 from ftpipe.data.rows.ratings import is_rating
@@ -35,7 +36,7 @@ def _of_prompts(sample: list[Record], columns: Columns | None, file: str) -> Sha
     names = [name for name in names if not (name == "solution" and "answer" in names)]
     answered = [each for each in candidates_for(names, sample) if "answer" in each]
     if len(answered) == 1:
-        return Shape(answered[0], detected=True)
+        return Shape(answered[0] | image_column(sample), detected=True)
     if answered:
         # This lists the ways to read it.
         shape_of(sample, None, file)

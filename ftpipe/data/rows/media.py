@@ -1,9 +1,9 @@
-"""Recognising images, audio and video by their values."""
+"""Recognising images, audio and video by their values, in columns that are not read as images."""
 
 import re
 from typing import Any
 
-from ftpipe.data.rows.records import ONLY_TEXT
+from ftpipe.data.rows.records import NO_OTHER_MEDIA
 
 _MEDIA = re.compile(
     r"^data:(image|audio|video)/|^\S[^\n]{0,400}\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|m4a|mp4|avi|mov)$",
@@ -21,6 +21,6 @@ def holds_media(value: Any) -> bool:
 
 def media_refusal(column: str) -> str:
     return (
-        f"the column {column} holds images, audio or video, and {ONLY_TEXT}; "
-        "if the text stands without them, name its columns with data.columns"
+        f"the column {column} holds images, audio or video, and {NO_OTHER_MEDIA}; name the columns to use with "
+        f"data.columns, and images with data.columns.images={column}"
     )

@@ -4,9 +4,10 @@ import re
 from typing import Any
 
 from ftpipe.data.rows.envelopes import ROLE_KEYS, plain_items
+from ftpipe.data.rows.images import USUAL_COLUMNS, marker, references_of
 from ftpipe.data.rows.leftovers import Leftovers
 from ftpipe.data.rows.parts import Content, are_parts, read_parts, text_of
-from ftpipe.data.rows.records import ONLY_TEXT, Message, Record, RowError, as_list, is_empty, take
+from ftpipe.data.rows.records import NO_OTHER_MEDIA, Message, Record, RowError, as_list, is_empty, take
 from ftpipe.data.rows.tools import read_call
 
 _ROLE_NAMES = {
@@ -19,7 +20,7 @@ _ROLE_NAMES = {
 ROLES = {alias: role for role, aliases in _ROLE_NAMES.items() for alias in aliases}
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
-_MEDIA_KEYS = ("images", "image", "audio", "audios", "video", "videos")
+_MEDIA_KEYS = ("audio", "audios", "video", "videos")
 # How other tools say that a turn is trained, and that it is not.
 _TRAINED_FLAGS = (
     *("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"),
@@ -94,13 +95,15 @@ def _is_trained(item: Record, role: str, number: int) -> bool:
 def _read_message(item: Record, role: str, number: int, leftovers: Leftovers) -> list[Message]:
     """Return the message, after any tool results that it holds."""
     if any(item.get(key) for key in _MEDIA_KEYS):
-        raise RowError(f"message {number} holds an image, audio or video; {ONLY_TEXT}")
+        raise RowError(f"message {number} holds audio or video; {NO_OTHER_MEDIA}")
     for key in _REFUSED_KEYS.keys() & item.keys():
         if not is_empty(item[key]):
             raise RowError(f"message {number} has {key}, {_REFUSED_KEYS[key]}")
     if not (item.get("tool_calls") or item.get("function_call")) and item.keys().isdisjoint(CONTENT_KEYS):
         raise RowError(f"message {number} has no content")
     content = _content(take(item, *CONTENT_KEYS), role, number, leftovers)
+    # Ollama lists a message's images beside its text.
+    content.text = "".join(map(marker, references_of(take(item, *USUAL_COLUMNS)))) + content.text
     message: Message = {"role": "assistant" if role == "call" else role, "content": content.text}
     message.update({key: item.pop(key) for key in ("name", "tool_call_id") if isinstance(item.get(key), str)})
     if message["role"] == "assistant":

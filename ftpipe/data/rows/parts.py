@@ -1,15 +1,17 @@
-"""A message's content as a list of parts: text, reasoning, calls and their results, in each vendor's spelling."""
+"""A message's content as a list of parts: text, images, reasoning, calls and results, in each vendor's spelling."""
 
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from ftpipe.data.rows.images import part_as_marker
 from ftpipe.data.rows.leftovers import Leftovers
-from ftpipe.data.rows.records import ONLY_TEXT, Message, RowError, as_list, as_text, take
+from ftpipe.data.rows.records import NO_OTHER_MEDIA, Message, RowError, as_list, as_text, take
 from ftpipe.data.rows.tools import read_call
 
 _TYPES = {
     "text": ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"),
+    "image": ("image", "image_url", "input_image", "inline_data", "inlineData"),
     "reasoning": ("thinking", "reasoning", "reasoningContent"),
     "call": ("tool_use", "tool_call", "toolUse", "functionCall", "function_call"),
     "result": ("tool_result", "toolResult", "functionResponse", "function_response"),
@@ -57,6 +59,10 @@ def read_parts(parts: list[Any], leftovers: Leftovers) -> Content:
         keyed = next((key for key in part if key in _KINDS and part[key] is not None), next(iter(part), "text"))
         name = str(take(part, "type") or keyed)
         kind = "reasoning" if part.pop("thought", None) is True else _KINDS.get(name)
+        if kind == "image" and _is_image(part.get(name)):
+            content.text += part_as_marker(part)
+            leftovers.leave(part, "a part")
+            continue
         body = next((part.pop(key) for key in (name, "text", "value") if part.get(key) is not None), None)
         if kind == "call":
             # Anthropic's part is the call itself.
@@ -70,9 +76,15 @@ def read_parts(parts: list[Any], leftovers: Leftovers) -> Content:
         elif kind == "text" and isinstance(body, str):
             content.text += body
         else:
-            raise RowError(f"the row holds a content part of type {name} with no text; {ONLY_TEXT}")
+            raise RowError(f"the row holds a content part of type {name} with no text; {NO_OTHER_MEDIA}")
         leftovers.leave(part, "a part")
     return content
+
+
+def _is_image(body: Any) -> bool:
+    """Gemini has one type of part for all media."""
+    kind = (body.get("mime_type") or body.get("mimeType")) if isinstance(body, dict) else None
+    return str(kind or "image").startswith("image")
 
 
 def _thought(body: Any) -> Any:

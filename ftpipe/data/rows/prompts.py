@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ftpipe.data.rows.accounting import with_leftovers
 from ftpipe.data.rows.detection import ANSWERS, MissingColumn, candidates_for, shape_of
+from ftpipe.data.rows.images import image_column
 from ftpipe.data.rows.leftovers import is_bookkeeping
 from ftpipe.data.rows.records import Conversation, Pretokenized, Record, RowError
 from ftpipe.data.rows.shapes import Shape, unanswered
@@ -63,19 +64,23 @@ def detect_prompt(
         if trained_on:
             return _shape(sample, prompt_columns(trained_on), file, detected=False)
     names = list(dict.fromkeys(name for record in sample for name in record))
+    images = image_column(sample)
     asked = [name for name in names if name not in ANSWERS]
     found = candidates_for([*asked, "answer"], [{**record, "answer": record.get("answer") or "?"} for record in sample])
     options = list({str(own): own for own in map(prompt_columns, found)}.values())
-    if not options and len(others := [name for name in names if not is_bookkeeping(name)]) == 1:
+    if (
+        not options
+        and len(others := [name for name in names if not is_bookkeeping(name) and name not in images.values()]) == 1
+    ):
         options = [{"prompt": others[0]}]
     if len(options) != 1:
         problem = "could be read in several ways" if options else "has no column that ftpipe knows for a prompt"
         options = options or list(map(prompt_columns, guessed_columns(names, sample)))
-        choices = "\n".join(f"  {overrides_for(each)}" for each in options[:6])
+        choices = "\n".join(f"  {overrides_for(each | images)}" for each in options[:6])
         raise InputError(
             f"{file} {problem}. Its columns are: {', '.join(names)}. Say which to use, such as:\n{choices}"
         )
-    return _shape(sample, options[0], file, detected=True)
+    return _shape(sample, options[0] | images, file, detected=True)
 
 
 def _shape(sample: list[Record], columns: dict[str, str], file: str, *, detected: bool) -> PromptShape:

@@ -12,7 +12,7 @@ MAX_NESTING = 100
 MAX_COLUMNS = 10_000
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_BYTES >> 20} MB"
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
-ONLY_TEXT = "ftpipe trains on text only"
+NO_OTHER_MEDIA = "ftpipe trains on text and images only"
 # Readers' own keys. No file's column can be named with a NUL.
 _BROKEN = "\0broken"
 CONTINUES = "\0continues"
@@ -173,7 +173,7 @@ def as_text(value: Any) -> str:
 
     def spelled(other: Any) -> str:
         if isinstance(other, bytes):
-            raise RowError(f"the row holds binary data, such as an image or audio; {ONLY_TEXT}")
+            raise RowError(f"the row holds binary data, such as an image or audio, in place of text; {NO_OTHER_MEDIA}")
         return str(other)
 
     if isinstance(value, dict | list | bool | int | float):
@@ -182,8 +182,14 @@ def as_text(value: Any) -> str:
 
 
 def printable_columns(record: Record) -> Record:
-    """Return a record without the readers' own keys."""
-    return {name: value for name, value in record.items() if name.isprintable()}
+    """Return a record without the readers' own keys, and without binary content."""
+    return {name: _without_bytes(value) for name, value in record.items() if name.isprintable()}
+
+
+def _without_bytes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_bytes(item) for key, item in value.items()}
+    return list(map(_without_bytes, value)) if isinstance(value, list) else None if isinstance(value, bytes) else value
 
 
 def normalise_name(name: str) -> str:

@@ -6,6 +6,16 @@ from typing import Any
 
 from ftpipe.data.formulas import PREDICTION
 from ftpipe.data.rows.envelopes import messages_in
+from ftpipe.data.rows.images import (
+    USUAL_COLUMNS,
+    awaits_images,
+    has_images,
+    is_image,
+    marker,
+    references_of,
+    with_images,
+    with_tags,
+)
 from ftpipe.data.rows.leftovers import Kinds, Leftovers
 from ftpipe.data.rows.media import holds_media, media_refusal
 from ftpipe.data.rows.messages import REASONING_KEYS, read_messages
@@ -44,6 +54,7 @@ OPTIONAL_COLUMNS = {
     "context": ("input", "context"),
     "documents": ("documents",),
     "template_args": ("chat_template_kwargs",),
+    "images": USUAL_COLUMNS,
 }
 _BLANK_PROMPT = {"role": "user", "content": ""}
 
@@ -60,6 +71,8 @@ class Shape:
     optional: dict[str, str] = field(default_factory=dict)
     # The kind of row that the objective has asked for, where the columns alone do not show it.
     kind: str | None = None
+    # Whether any of the sampled rows has an image. Others may have one all the same.
+    has_images: bool = False
 
     @property
     def is_text(self) -> bool:
@@ -71,9 +84,12 @@ class Shape:
         return "chosen" in self.columns
 
     def describe(self) -> str:
+        return self._describe_text() + ", with images" * self.has_images
+
+    def _describe_text(self) -> str:
         if self.is_pair:
             return f"pairs, {self.columns['chosen']} over {self.columns['rejected']}"
-        names = {role: " ".join(name.split()) for role, name in self.columns.items()}
+        names = {role: " ".join(name.split()) for role, name in self.columns.items() if role != "images"}
         if self.kind == PROMPT:
             reference = f", with {names.pop('answer')} as the reference" if "answer" in names else ""
             return f"prompts from {', '.join(names.values())}{reference}"
@@ -86,7 +102,8 @@ class Shape:
     def as_given(self, record: Record, history: list[Message]) -> str | list[Message]:
         """Return a prompt as the row has it: as a text, or as messages."""
         is_text = "prompt" in self.columns and not messages_in(record.get(self.columns["prompt"]))
-        return history[-1]["content"] if is_text else history
+        shown = [{**message, "content": with_tags(message["content"])} for message in history]
+        return str(shown[-1]["content"]) if is_text else shown
 
     def read_with_leftovers(self, record: Record) -> tuple[RowContent, list[tuple[str, str]]]:
         """Return the row's content, and the name and kind of each field that is not used as it stands."""
@@ -119,7 +136,9 @@ class _Reading:
         if "input_ids" in self._columns:
             return read_pretokenized(self._value("input_ids"), self.rest)
         if "text" in self._columns:
-            return Document(self._text("text"), ends=CONTINUES not in self._record)
+            if has_images(text := self._text("text")):
+                raise RowError("raw text cannot hold an image; give the row a prompt and an answer")
+            return Document(text, ends=CONTINUES not in self._record)
         if self._shape.is_pair:
             chosen = self._side("chosen")
             return pair_of(self._conversation(chosen), self._conversation(self._side("rejected", chosen)))
@@ -146,7 +165,20 @@ class _Reading:
             messages, trained = [{"role": "system", "content": system}, *messages], [False, *trained]
         request = self._value("prompt") if "prompt" in self._columns else None
         tools = request.get("tools") if isinstance(request, dict) and "messages" in request else None
+        messages = with_images(messages, self._images(messages))
         return Conversation(messages, trained, read_tools(tools or self._value("tools")), self._variables())
+
+    def _images(self, messages: list[Message]) -> list[str] | None:
+        """Return the images of the row's column, or None where it has no such column."""
+        if "images" in self._columns:
+            is_absent = normalise_name(self._columns["images"]) not in self._record
+            if not is_absent or not self._shape.detected or "{" in self._columns["images"]:
+                return references_of(self._value("images"))
+        names = [name for name in USUAL_COLUMNS if self._shape.detected and self._record.get(name)]
+        # Such a column may also hold the name of a Docker image.
+        if names and (is_image(self._record[names[0]]) or awaits_images(messages)):
+            return references_of(self._column(names[0]))
+        return None
 
     def _system(self) -> str:
         value = self._value("system")
@@ -245,7 +277,12 @@ class _Reading:
             is_absent = role in OPTIONAL_COLUMNS and normalise_name(source) not in self._record
             return None if is_absent else self._column(source)
         # One pass of plain substitution: braces in the data, and anything else in the template, stay text.
-        return _PLACEHOLDER.sub(lambda match: text_of(self._column(match[1]), self.leftovers), source)
+        return _PLACEHOLDER.sub(lambda match: self._substitute(match[1]), source)
+
+    def _substitute(self, name: str) -> str:
+        if normalise_name(name) == normalise_name(self._columns.get("images", "")):
+            return marker() * len(references_of(self._column(name)))
+        return text_of(self._column(name), self.leftovers)
 
     def _column(self, name: str) -> Any:
         if (key := normalise_name(name)) not in self._record:
@@ -254,8 +291,13 @@ class _Reading:
         return self._record[key]
 
     def _refuse_media(self) -> None:
+        usual = next((name for name in USUAL_COLUMNS if self._record.get(name)), None)
+        read = {
+            *self._columns.values(),
+            None if self._shape.is_text or self._columns.get("images") in self._record else usual,
+        }
         for name, value in self._record.items():
-            if not isinstance(value, str) and name not in self._columns.values() and holds_media(value):
+            if not isinstance(value, str) and name not in read and holds_media(value):
                 raise RowError(media_refusal(name))
 
 

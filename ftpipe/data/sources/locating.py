@@ -25,6 +25,7 @@ from ftpipe.pipeline.store import Store
 File = TypeVar("File", str, Path)
 _SPLIT = re.compile(r"(\w[\w.-]*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _SPLIT_IN_NAME = re.compile(r"(^|[-._ /0-9])(test|testing|validation|valid|dev|val|eval|evaluation)([-._ /0-9]|$)")
+_FROM_PYTHON = re.compile(r"rows-[0-9a-f]{16}\.jsonl")
 _NOT_DATA = re.compile(r"(readme|license|dataset_infos?|dataset_dict|state)\.\w+", re.IGNORECASE)
 
 
@@ -80,6 +81,12 @@ class Source:
             return []
         others = set(map(os.path.realpath, other.files))
         return [file for file in self.files if os.path.realpath(file) in others]
+
+
+def folder_of(file: str) -> str:
+    """Return what the paths in a file's rows start from. Rows from Python have no folder but the working one."""
+    folder, name = os.path.split(file)
+    return "." if _FROM_PYTHON.fullmatch(name) else folder
 
 
 def locate_training_data(data: DataSettings, store: Store) -> list[Source]:

@@ -12,10 +12,11 @@ import numpy as np
 
 from ftpipe.data.order import ROWS_FOR_FULL_HOLD_OUT, Mixture
 from ftpipe.data.rows.detection import SAMPLE_ROWS, parse_sample
+from ftpipe.data.rows.images import spelled
 from ftpipe.data.rows.kinds import detect_shape
 from ftpipe.data.rows.records import Payload, RowError, broken, parse_record
 from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.sources.locating import Source
+from ftpipe.data.sources.locating import Source, folder_of
 from ftpipe.data.sources.opening import BINARY_FORMATS, is_remote
 from ftpipe.data.sources.reading import read_rows
 from ftpipe.data.sources.table import RawRow
@@ -46,8 +47,8 @@ def _file_rows(source: Source, number: int) -> Iterator[Placed]:
         rows = _placed_payloads(source, number)
         if head := list(islice(rows, SAMPLE_ROWS)):
             sample = parse_sample([payload for _, payload in head], lambda row: head[row][0])
-            shape = detect_shape(sample, source.columns, source.row_kind, file)
-            yield from ((place, RawRow(payload, shape)) for place, payload in chain(head, rows))
+            shape, folder = detect_shape(sample, source.columns, source.row_kind, file), folder_of(file)
+            yield from ((place, RawRow(payload, shape, folder)) for place, payload in chain(head, rows))
 
 
 def _placed_payloads(source: Source, number: int) -> Iterator[tuple[str, Payload]]:
@@ -144,11 +145,18 @@ class StreamFeed:
         self._open_stream, self._folder, self._sources = open_stream, folder, sources
         self._stream: Iterator[Placed] | None = None
         self._position = 0
+        # Rows are stored with their folder's number, so that they find their images after a move.
+        self._homes = [folder_of(file) for source in sources for file in source.files]
 
     def read(self, start: int, stop: int) -> list[RawRow]:
         blocks = range(start // _STORED_TOGETHER, (stop - 1) // _STORED_TOGETHER + 1)
         rows = [row for block in blocks for row in self._block(block)][start % _STORED_TOGETHER :][: stop - start]
-        return [RawRow(row["json"].encode(errors="surrogateescape"), Shape(**row["shape"])) for row in rows]
+        return [
+            RawRow(
+                row["json"].encode(errors="surrogateescape"), Shape(**row["shape"]), self._homes[row.get("folder", 0)]
+            )
+            for row in rows
+        ]
 
     def place(self, position: int) -> str:
         return str(self._block(position // _STORED_TOGETHER)[position % _STORED_TOGETHER]["place"])
@@ -162,7 +170,9 @@ class StreamFeed:
         if self._stream is None or self._position > start:
             self._stream, self._position = self._open_stream(), 0
         skipped = start - self._position
-        rows = [_storable(*row) for row in islice(self._stream, skipped, skipped + _STORED_TOGETHER)]
+        numbers = {home: at for at, home in enumerate(self._homes)}
+        placed = islice(self._stream, skipped, skipped + _STORED_TOGETHER)
+        rows = [{**_storable(place, row), "folder": numbers[row.folder]} for place, row in placed]
         self._position = start + _STORED_TOGETHER
         for source in self._sources:
             source.watch.check()
@@ -176,7 +186,7 @@ def _storable(place: str, row: RawRow) -> dict[str, Any]:
         try:
             # JSON has no binary values, so a row that holds some is judged before it is stored.
             row.shape.read(parse_record(payload))
-            payload = json.dumps(payload, default=str).encode()
+            payload = json.dumps(payload, default=spelled).encode()
         except RowError as error:
             payload = broken(str(error))
     return {"place": place, "json": payload.decode(errors="surrogateescape"), "shape": asdict(row.shape)}

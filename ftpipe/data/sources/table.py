@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ftpipe.data.rows.records import MAX_ROW_BYTES, TOO_LARGE, Payload, broken
 from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.sources.locating import Source
+from ftpipe.data.sources.locating import Source, folder_of
 from ftpipe.data.sources.opening import BINARY_FORMATS, BLOCK, TYPED_FORMATS
 
 # The index of one file, or of a run of text files. It is plain JSON, as stored in the cache.
@@ -20,6 +20,8 @@ Part = dict[str, Any]
 class RawRow(NamedTuple):
     payload: Payload
     shape: Shape
+    # What the paths of its images start from.
+    folder: str = ""
 
 
 class PartReader:
@@ -120,7 +122,8 @@ class Table:
             shape = Shape(**reader.part["shape"])
             slots = np.flatnonzero(owners == owner)
             payloads = reader.read((rows[slots] - self._starts[owner] + first).tolist())
-            found.update((slot, RawRow(payload, shape)) for slot, payload in zip(slots.tolist(), payloads, strict=True))
+            folder = folder_of(reader.file)
+            found.update(zip(slots.tolist(), (RawRow(payload, shape, folder) for payload in payloads), strict=True))
         return [found[slot] for slot in range(len(rows))]
 
     def place(self, row: int) -> str:

@@ -6,8 +6,10 @@ from itertools import groupby
 from pathlib import Path
 
 from ftpipe.data.chat.replies import Reply, ReplyFormat
+from ftpipe.data.images.media import split_prompt
 
-_ROLE_LINE = re.compile(r"^\s*(user|assistant|model)(\n|$)")
+_NO_THOUGHT = re.compile(r"^\s*<think>\s*(</think>)?\s*$")
+_ROLE_LINE = re.compile(r"^\s*((user|assistant|model)(\n|$)|(User|Assistant):)")
 
 
 class Decoder:
@@ -38,6 +40,7 @@ class Decoder:
 
     def question_in(self, prompt: Sequence[int]) -> str:
         """Return the prompt's last message: the text between the template's last markers."""
+        prompt = split_prompt(prompt)[0]
         runs = [list(run) for is_marker, run in groupby(prompt, self._markers.__contains__) if not is_marker]
-        texts = [_ROLE_LINE.sub("", self.text(run)).strip() for run in runs]
+        texts = [_NO_THOUGHT.sub("", _ROLE_LINE.sub("", self.text(run))).strip() for run in runs]
         return next((text for text in reversed(texts) if text), "")

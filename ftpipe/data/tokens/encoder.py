@@ -16,8 +16,11 @@ import numpy as np
 from ftpipe.data.chat.dialect import ANSWERED
 from ftpipe.data.chat.template_checks import check_answer, check_context
 from ftpipe.data.chat.turns import ChatFormat, Turn, merged
+from ftpipe.data.images.expanding import ImageExpander, ImageSetup
+from ftpipe.data.images.media import Media, as_prompt
 from ftpipe.data.rows.counts import EncodedRow, Flag, Tokens
 from ftpipe.data.rows.filters import RowFilter
+from ftpipe.data.rows.images import references_in
 from ftpipe.data.rows.leftovers import is_news
 from ftpipe.data.rows.messages import without_reasoning
 from ftpipe.data.rows.records import (
@@ -47,15 +50,23 @@ class _Sequence(NamedTuple):
     ids: list[int]
     # Each turn, with its first token and the one after its last.
     spans: list[tuple[Turn, int, int]]
+    media: tuple[Media, ...]
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, settings: DataSettings, max_length: int, own_tokens: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        settings: DataSettings,
+        max_length: int,
+        own_tokens: Sequence[str] = (),
+        images: ImageSetup | None = None,
+    ) -> None:
         """`own_tokens` are the special tokens that the user added, and so means to have in the text."""
         self.tokenizer, self.max_length = tokenizer, max_length
         self.vocabulary = Vocabulary(tokenizer)
         self._settings, self._filter = settings, RowFilter(settings.filter)
-        self.own_tokens = own_tokens
+        self.own_tokens, self.images = own_tokens, ImageExpander(images or ImageSetup())
         self._special = any_of({*self.vocabulary.special} - {*own_tokens})
         # A template can lay turns out differently under each set of variables, so each is probed.
         self._chat_under = lru_cache(64)(self._probed_chat)
@@ -64,7 +75,8 @@ class Encoder:
         """Return the encoder for held-out rows. Their prompts are never labelled, so that answers can be found."""
         if self._settings.train_on != "all":
             return self
-        return Encoder(self.tokenizer, replace(self._settings, train_on="answers"), self.max_length, self.own_tokens)
+        settings = replace(self._settings, train_on="answers")
+        return Encoder(self.tokenizer, settings, self.max_length, self.own_tokens, self.images.setup)
 
     def without_limit(self) -> "Encoder":
         other = copy(self)
@@ -73,7 +85,7 @@ class Encoder:
 
     def prompt(self, history: Conversation) -> list[int]:
         """Return the tokens after which the model answers, under the same settings as a training row."""
-        return self._prompt(history)[0]
+        return as_prompt(*self._prompt(history)[:2])
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -86,6 +98,12 @@ class Encoder:
         return chat
 
     def encode(self, row: RawRow) -> EncodedRow:
+        self.images.begin_row(row.folder)
+        encoded = self._encoded(row)
+        encoded.outside = self.images.outside
+        return encoded
+
+    def _encoded(self, row: RawRow) -> EncodedRow:
         try:
             if not self._filter.keeps(record := parse_record(row.payload)):
                 return EncodedRow(flags=Flag.FILTERED)
@@ -161,18 +179,20 @@ class Encoder:
             flags |= check_answer(messages[index], turn)
         if turns:
             check_context(chat, messages[: wanted[len(turns) - 1]], tools, turns[-1])
-        sequences = self._sequences(turns)
+        images = {turn: references_in(messages[:index]) for index, turn in zip(wanted, turns, strict=False)}
+        sequences = self._sequences(turns, images)
         fitting = {turn for sequence in sequences for turn, _, stop in sequence.spans if stop <= self.max_length}
         if len(fitting) < len(wanted):
             flags |= Flag.TRUNCATED
             if self._settings.overflow == "drop":
                 sequences = []
             elif self._settings.overflow == "turns":
-                sequences = self._sequences([turn for turn in turns if turn in fitting])
-        row = [tokens for tokens in map(self._labelled, sequences) if tokens[1].any()]
+                sequences = self._sequences([turn for turn in turns if turn in fitting], images)
+        kept = [each for each in map(self._labelled, sequences) if each[0][1].any()]
+        row, media = [tokens for tokens, _ in kept], [own for _, own in kept]
         if self._settings.train_on == "all":
-            _label_prompts(row)
-        return EncodedRow([row], flags) if row else EncodedRow(flags=Flag.TOO_LONG)
+            _label_prompts(row, media)
+        return EncodedRow([row], flags, media=media) if row else EncodedRow(flags=Flag.TOO_LONG)
 
     def pair(self, pair: Pair) -> EncodedRow:
         """Encode a pair as one row of two sequences. It is dropped if either side has nothing to learn from."""
@@ -187,11 +207,11 @@ class Encoder:
         flags = first.flags | second.flags
         if np.array_equal(row[0][0], row[1][0]):
             return EncodedRow(flags=Flag.TOO_LONG if Flag.TRUNCATED in flags else Flag.SAME_ANSWERS)
-        return EncodedRow([row], flags)
+        return EncodedRow([row], flags, media=[*first.media, *second.media])
 
     def unanswered(self, row: Prompt, given: str | list[Message], record: Record) -> EncodedRow:
         """Encode a prompt, without labels. One that is too long is dropped, since a cut one asks something else."""
-        ids, flags = self._prompt(row.history)
+        ids, media, flags = self._prompt(row.history)
         if len(ids) > self.max_length:
             return EncodedRow(flags=Flag.TOO_LONG)
         reference: list[int] = []
@@ -202,13 +222,16 @@ class Encoder:
             ):
                 reference = tokens[labelled].tolist()
         details = {"prompt": given, "reference": reference, "columns": printable_columns(record)}
-        return EncodedRow([[(np.array(ids, np.int32), np.zeros(len(ids), np.bool_))]], flags, details=details)
+        asked = np.array(ids, np.int32), np.zeros(len(ids), np.bool_)
+        return EncodedRow([[asked]], flags, details=details, media=[media])
 
-    def _prompt(self, history: Conversation) -> tuple[list[int], Flag]:
+    def _prompt(self, history: Conversation) -> tuple[list[int], tuple[Media, ...], Flag]:
         chat, flags = self._chat_for(history.variables)
         whole, notes = self._as_trained(chat, _with_answer(history, ANSWERED))
         text = chat.renderer.render(chat.dialect.spell(whole.messages[:-1]), whole.tools, prompt=True)
-        return list(self.vocabulary.encode(text, self.max_length).ids), flags | notes
+        text, images = self.images.expand(text, references_in(whole.messages))
+        encoded = self.vocabulary.encode(text, self.max_length)
+        return list(encoded.ids), self.images.located(images, encoded), flags | notes
 
     def _chat_for(self, variables: dict[str, Any]) -> tuple[ChatFormat, Flag]:
         """Return the chat format under a row's own variables."""
@@ -272,39 +295,46 @@ class Encoder:
                 check_from = turn.start * 3 // 2
             yield turn
 
-    def _sequences(self, turns: list[Turn]) -> list[_Sequence]:
+    def _sequences(self, turns: list[Turn], references: dict[Turn, list[str]]) -> list[_Sequence]:
+        """`references` are the images that precede each turn."""
         sequences = []
         for group in merged(turns):
-            encoded = self.vocabulary.encode(group[-1].text, self.max_length)
+            text, images = self.images.expand(group[-1].text, references[group[-1]])
+            encoded = self.vocabulary.encode(text, self.max_length)
             ids, offsets, spans = encoded.ids, encoded.offsets, []
             for turn in group:
-                first = bisect_right(offsets, turn.start, key=_END)
+                start = len(self.images.expand(turn.text[: turn.start], references[turn]).text)
+                first = bisect_right(offsets, start, key=_END)
                 # A token that straddles the start holds some of the answer, unless it is a header eating spaces.
-                if first < bisect_left(offsets, turn.start, key=_START) and ids[first] in self.vocabulary.added:
+                if first < bisect_left(offsets, start, key=_START) and ids[first] in self.vocabulary.added:
                     first += 1
-                spans.append((turn, first, bisect_left(offsets, turn.end, key=_START)))
-            sequences.append(_Sequence(ids, spans))
+                spans.append((turn, first, bisect_left(offsets, start + turn.end - turn.start, key=_START)))
+            sequences.append(_Sequence(ids, spans, self.images.located(images, encoded)))
         return sequences
 
-    def _labelled(self, sequence: _Sequence) -> Tokens:
-        ids = np.array(sequence.ids[: self.max_length], np.int32)
+    def _labelled(self, sequence: _Sequence) -> tuple[Tokens, tuple[Media, ...]]:
+        # An image is whole, or the sequence ends before it.
+        end = min([self.max_length, *(each.start for each in sequence.media if each.stop > self.max_length)])
+        ids = np.array(sequence.ids[:end], np.int32)
         labelled = np.zeros(len(ids), np.bool_)
         for _, first, stop in sequence.spans:
             labelled[first:stop] = True
-        return ids, labelled
+        return (ids, labelled), tuple(each for each in sequence.media if each.stop <= end)
 
 
 def _with_answer(history: Conversation, answer: Message) -> Conversation:
     return replace(history, messages=[*history.messages, answer], trained=[False] * len(history.messages) + [True])
 
 
-def _label_prompts(row: list[Tokens]) -> None:
-    """Label all that comes before each sequence's last answer, except what an earlier sequence has already."""
+def _label_prompts(row: list[Tokens], media: list[tuple[Media, ...]]) -> None:
+    """Label all that comes before each sequence's last answer, except images and what an earlier sequence has."""
     previous = np.empty(0, np.int32)
-    for ids, labelled in row:
+    for (ids, labelled), images in zip(row, media, strict=True):
         common = min(len(ids), len(previous))
         start = next(iter(np.flatnonzero(ids[:common] != previous[:common])), common)
         labelled[start : np.flatnonzero(labelled)[-1]] = True
+        for each in images:
+            labelled[each.start : each.stop] = False
         previous = ids
 
 

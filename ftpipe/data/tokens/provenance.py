@@ -39,6 +39,14 @@ def successor(root: Path, key: str) -> str:
     return key
 
 
+def retire_for_images(folder: Path) -> None:
+    write_json(folder / _FILE, {"replaced_by": digest_of([folder.name, "images"])[:32], "images": "changed"})
+
+
+def is_retired_for_images(folder: Path) -> bool:
+    return "images" in (read_json(folder / _FILE) or {})
+
+
 def is_unchecked(folder: Path) -> bool:
     return read_json(folder / _FILE) != _makers() and any(folder.glob("*.safetensors"))
 

@@ -24,7 +24,7 @@ def nothing_usable(name: str, chain: dict[str, Any], feed: Feed, max_length: int
     if not counts["read"]:
         return InputError("The hold-out takes every row of the stream. Lower data.eval_rows.")
     if "too_long" in counts["dropped"]:
-        advice = length_advice(max_length)
+        advice = length_advice(max_length, counts)
     elif chain["first_broken"]:
         advice = f"The first is {_first_broken(chain, feed)}."
     else:
@@ -80,6 +80,7 @@ def summarize(counts: dict[str, Any], available: int | None) -> str:
         rows = f"{counts['usable']:,} of {count(available, 'row')}"
     losses = {"dropped": sum(counts["dropped"].values()), "truncated": counts["truncated"]}
     parts = [rows, count(counts["tokens"], "token")]
+    parts += [count(counts["images"], "image")] if counts.get("images") else []
     # Prompts have no labels.
     parts += [f"{counts['labelled'] / counts['tokens']:.0%} trained"] * bool(counts["labelled"])
     return ", ".join(parts + [f"{number:,} {what}" for what, number in losses.items() if number])

@@ -2,18 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-
-class Media(NamedTuple):
-    """The placeholder tokens `start` to `stop` of a sequence, which stand for the content with this digest."""
-
-    start: int
-    stop: int
-    digest: str
+from ftpipe.data.images.media import Media
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +34,18 @@ class TokenSequence:
         """Count the tokens before the first labelled one."""
         return int(self.loss_mask.argmax()) if self.loss_mask.any() else len(self.ids)
 
+    def abridged(self) -> "TokenSequence":
+        """Return it with one token for each image, to be shown."""
+        is_kept = np.ones(len(self), np.bool_)
+        for each in self.media:
+            is_kept[each.start + 1 : each.stop] = False
+        return TokenSequence(self.ids[is_kept], self.loss_mask[is_kept])
+
     def answered(self, answer: ArrayLike) -> "TokenSequence":
         """Return the prompt, followed by these tokens as its labelled answer."""
         ids = np.concatenate([self.ids[: self.prompt_length], np.asarray(answer, self.ids.dtype)])
-        return TokenSequence(ids, np.arange(len(ids)) >= self.prompt_length, media=self.media)
+        media = tuple(each for each in self.media if each.stop <= self.prompt_length)
+        return TokenSequence(ids, np.arange(len(ids)) >= self.prompt_length, media=media)
 
 
 # One row of the data: a document, the turns of a conversation that are trained apart, or the two sides of a pair.

@@ -5,6 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from ftpipe.data.feeds import Feed
+from ftpipe.data.images.expanding import ImageSetup
+from ftpipe.data.rows.images import has_images
 from ftpipe.data.rows.records import RowError, parse_record
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.tokenizer import add_special_tokens, load_tokenizer, use_template
@@ -17,7 +19,13 @@ _ROWS_SEARCHED_FOR_A_SYSTEM_PROMPT = 16
 
 
 def open_encoder(
-    files: ModelFiles, model: ModelSettings, template: str | None, data: DataSettings, max_length: int, has_chat: bool
+    files: ModelFiles,
+    model: ModelSettings,
+    template: str | None,
+    data: DataSettings,
+    max_length: int,
+    has_chat: bool,
+    images: ImageSetup | None = None,
 ) -> tuple[Encoder, bool]:
     """Return the encoder, and whether its template or its special tokens are other than the model's own."""
     if not has_chat:
@@ -27,7 +35,7 @@ def open_encoder(
     if template is not None:
         use_template(tokenizer, template)
     add_special_tokens(tokenizer, model.special_tokens or [])
-    encoder = Encoder(tokenizer, data, max_length, model.special_tokens or [])
+    encoder = Encoder(tokenizer, data, max_length, model.special_tokens or [], images)
     # Probing the template here refuses an unusable one before any row is read.
     shows_date = has_chat and encoder.chat.renderer.shows_date
     if data.template_date != DataSettings.template_date and not shows_date:
@@ -64,7 +72,8 @@ def common_system(feed: Feed, target: int | None) -> str | None:
         with suppress(RowError):
             first = getattr(row.shape.read(parse_record(row.payload)), "messages", [])[:1]
             prompts.add(next((message["content"] for message in first if message["role"] == "system"), None))
-    return prompts.pop() if len(prompts) == 1 else None
+    common = prompts.pop() if len(prompts) == 1 else None
+    return None if has_images(common or "") else common
 
 
 def special_tokens(

@@ -55,6 +55,9 @@ class ShardWriter:
     tokens: int = 0
     labelled: int = 0
     longest: int = 0
+    # The digests of the usable rows' images, and how many rows had any, usable or not.
+    images: set[str] = field(default_factory=set)
+    rows_with_images: int = 0
 
     @property
     def is_complete(self) -> bool:
@@ -98,6 +101,8 @@ class ShardWriter:
     def result(self) -> dict[str, Any]:
         counts = count_flags(np.concatenate([np.empty(0, np.uint16), *self.flags]))
         sizes = {name: getattr(self, name) for name in ("usable", "sequences", "tokens", "labelled", "longest")}
+        if self.rows_with_images:
+            sizes |= {"images": len(self.images), "rows_with_images": self.rows_with_images}
         return {
             "shards": self.shards,
             "first_broken": self.first_broken,
@@ -107,7 +112,7 @@ class ShardWriter:
 
     def _warn_that_none_is_usable(self, reporter: Reporter) -> None:
         counts = self.result()["counts"]
-        advice = length_advice(self.encoder.max_length) if "too_long" in counts["dropped"] else ""
+        advice = length_advice(self.encoder.max_length, counts) if "too_long" in counts["dropped"] else ""
         reporter.warn(f"None of the first {self.read:,} rows is usable: {describe_drops(counts)}. Reading on. {advice}")
 
     def _rows_to_read(self) -> int:
@@ -133,6 +138,9 @@ class ShardWriter:
                 raise broken_row(self.feed.place(position), self.first_broken["problem"])
         self.new_leftovers += (self.read + np.flatnonzero(shard.flags & Flag.NEW_LEFTOVER.value)).tolist()
         del self.new_leftovers[_MOST_NEW_LEFTOVERS:]
+        for note in filter(any, shard.image_notes()):
+            self.rows_with_images += 1
+            self.images.update(digest for own in note.media for *_, digest in own)
         self.shards.append((name, len(shard)))
         self.flags.append(shard.flags.copy())
         self.read += len(shard.flags)

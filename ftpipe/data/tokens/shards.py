@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ftpipe.data.images.media import Media
 from ftpipe.data.rows.counts import EncodedRow, Tokens
 from ftpipe.data.tokens.sequence import Row, TokenSequence
 from ftpipe.pipeline.digests import Digests
@@ -22,6 +23,15 @@ from ftpipe.pipeline.files import replacing
 _TYPES = {"I32": np.int32, "I64": np.int64, "U16": np.uint16, "U8": np.uint8, "BOOL": np.bool_}
 # Each map holds a file open, and macOS allows a process 256.
 _OPEN_SHARDS = 64
+
+
+class ImageNote(NamedTuple):
+    """What a shard holds of one source row's images."""
+
+    # For each sequence, each image's first token, the one after its last, and its digest.
+    media: list[list[tuple[int, int, str]]]
+    # The digest of each file and address that was read for it, also where the row was then dropped.
+    outside: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -37,12 +47,17 @@ class Shard:
     # Each row's details as JSON, and their boundaries. Most kinds of row have none.
     details: NDArray[np.uint8] | None = None
     detail_bounds: NDArray[np.int64] | None = None
+    # Each source row's ImageNote as JSON, and their boundaries, if any row has images.
+    images: NDArray[np.uint8] | None = None
+    image_bounds: NDArray[np.int64] | None = None
 
     @classmethod
     def of(cls, outcomes: Sequence[EncodedRow]) -> "Shard":
         rows = [row for outcome in outcomes for row in outcome.rows]
         sequences = [sequence for row in rows for sequence in row]
         texts = [json.dumps(each.details, default=str).encode() for each in outcomes if each.rows and each.details]
+        has_images = any(any(each.media) or each.outside for each in outcomes)
+        notes = [_note(each) for each in outcomes if has_images]
         return cls(
             np.concatenate([np.empty(0, np.int32), *(ids for ids, _ in sequences)]),
             np.concatenate([np.empty(0, np.bool_), *(labelled for _, labelled in sequences)]),
@@ -50,8 +65,8 @@ class Shard:
             np.cumsum([0, *map(len, rows)], dtype=np.int64),
             np.cumsum([0, *(len(outcome.rows) for outcome in outcomes)], dtype=np.int64),
             np.array([outcome.flags for outcome in outcomes], np.uint16),
-            np.frombuffer(b"".join(texts), np.uint8) if texts else None,
-            np.cumsum([0, *map(len, texts)], dtype=np.int64) if texts else None,
+            *_joined(texts),
+            *_joined(notes),
         )
 
     @classmethod
@@ -83,12 +98,26 @@ class Shard:
         bounds = self.sequence_bounds[self.row_bounds[number] : self.row_bounds[number + 1] + 1].tolist()
         return [(self.ids[a:b], self.labelled[a:b]) for a, b in pairwise(bounds)]
 
-    def sequences(self, number: int) -> Row:
+    def sequences(self, number: int, copies: Path | None = None) -> Row:
         """Return a row with its details. They are copies, so that rows which are kept do not keep their files open."""
         details = {}
         if self.details is not None and self.detail_bounds is not None:
             details = json.loads(self.details[slice(*self.detail_bounds[number : number + 2])].tobytes())
-        return [TokenSequence(ids.copy(), labelled.copy(), details=details) for ids, labelled in self.row(number)]
+        row = self.row(number)
+        noted = self.images is not None and self._image_note(bisect_right(self.source_bounds, number) - 1).media
+        media = [tuple(Media(*each, copies and copies / each[2]) for each in own) for own in noted or [[]] * len(row)]
+        pairs = zip(row, media, strict=True)
+        return [
+            TokenSequence(ids.copy(), labelled.copy(), media=own, details=details) for (ids, labelled), own in pairs
+        ]
+
+    def image_notes(self) -> list[ImageNote]:
+        """Return one for each source row, or none at all in a shard of text."""
+        return [] if self.images is None else list(map(self._image_note, range(len(self.flags))))
+
+    def _image_note(self, source: int) -> ImageNote:
+        assert self.images is not None and self.image_bounds is not None
+        return ImageNote(*json.loads(self.images[slice(*self.image_bounds[source : source + 2])].tobytes()))
 
     def head(self, rows: int | None) -> "Shard":
         """Return the first rows, and only the source rows that had to be read for them."""
@@ -106,7 +135,20 @@ class Shard:
             self.flags[:sources],
             self.details,
             self.detail_bounds,
+            self.images,
+            self.image_bounds,
         )
+
+
+def _note(row: EncodedRow) -> bytes:
+    media = [[each[:3] for each in own] for own in row.media] if any(row.media) else []
+    return json.dumps([media, row.outside]).encode()
+
+
+def _joined(texts: list[bytes]) -> tuple[Any, Any]:
+    if not texts:
+        return None, None
+    return np.frombuffer(b"".join(texts), np.uint8), np.cumsum([0, *map(len, texts)], dtype=np.int64)
 
 
 def is_intact(path: Path, digests: Digests) -> bool:
@@ -116,9 +158,11 @@ def is_intact(path: Path, digests: Digests) -> bool:
 class ShardRows:
     """The usable rows of a chain of shards, by position."""
 
-    def __init__(self, folder: Path, shards: Sequence[tuple[str, int]], longest: int) -> None:
-        """Chain the shards. `shards` gives each file's name and how many of its rows are used."""
-        self.shards, self.longest = shards, longest
+    def __init__(
+        self, folder: Path, shards: Sequence[tuple[str, int]], longest: int, copies: Path | None = None
+    ) -> None:
+        """Chain the shards. `shards` gives each file's name and how many of its rows are used; `copies` has images."""
+        self.shards, self.longest, self._copies = shards, longest, copies
         self._paths = [folder / name for name, _ in shards]
         self._starts = [0, *accumulate(rows for _, rows in shards)]
         self._open = lru_cache(_OPEN_SHARDS)(Shard.open)
@@ -130,20 +174,21 @@ class ShardRows:
         if not 0 <= position < len(self):
             raise IndexError(position)
         number = bisect_right(self._starts, position) - 1
-        return self._open(self._paths[number]).sequences(position - self._starts[number])
+        return self._open(self._paths[number]).sequences(position - self._starts[number], self._copies)
 
     def lengths(self) -> NDArray[np.int64]:
         """Return each row's token count."""
         return np.concatenate([np.diff(shard.sequence_bounds[shard.row_bounds]) for shard in self._shards()])
 
     def fingerprint(self) -> str:
-        """Return a digest of the rows' tokens and labels, however they are cut into shards."""
-        digests = [hashlib.sha256() for _ in range(4)]
+        """Return a digest of the rows' tokens, labels and images, however they are cut into shards."""
+        digests, images = [hashlib.sha256() for _ in range(4)], list[bytes]()
         for shard in self._shards():
             parts = shard.ids, shard.labelled, np.diff(shard.sequence_bounds), np.diff(shard.row_bounds)
             for digest, part in zip(digests, parts, strict=True):
                 digest.update(part.data)
-        return hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()
+            images += [each[2].encode() for note in shard.image_notes() for own in note.media for each in own]
+        return hashlib.sha256(b"".join([*(digest.digest() for digest in digests), *images])).hexdigest()
 
     def occurring(self, ids: Collection[int]) -> set[int]:
         """Return those of these tokens that some row holds."""

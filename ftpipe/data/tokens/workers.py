@@ -19,7 +19,7 @@ from ftpipe.data.tokens.shards import Shard
 from ftpipe.pipeline.errors import FtpipeError
 
 # A shard is about a second's work: what a kill can lose, for each process.
-_SHARD_ROWS, _SHARD_BYTES = 2048, 1 << 20
+_SHARD_ROWS, _SHARD_BYTES, _SHARD_ROWS_WITH_IMAGES = 2048, 1 << 20, 64
 
 Shards = Generator[Shard, None, None]
 
@@ -29,6 +29,8 @@ _encoder: Encoder
 def encode_range(encoder: Encoder, feed: Feed, start: int, stop: int, workers: int | None) -> Shards:
     """Yield shards that cover these positions, or as many of them as the feed has."""
     size = max(min(_SHARD_ROWS, int(_SHARD_BYTES / max(feed.bytes_per_row, 1))), 1)
+    if encoder.images.setup.processor and any(row.shape.has_images for row in feed.read(start, start + 1)):
+        size = min(size, _SHARD_ROWS_WITH_IMAGES)
     batches = _batches(feed, start, stop, size)
     processes = min(workers or _cores(), (stop - start) // size)
     # Only a fork hands a worker the loaded tokenizer, and only on Linux is it safe.
@@ -78,6 +80,9 @@ def _start_worker(encoder: Encoder, parent: int) -> None:
     global _encoder
     _encoder = encoder
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if torch := sys.modules.get("torch"):
+        # An image processor may use it, and would wait for ever for threads that the fork left behind.
+        torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()

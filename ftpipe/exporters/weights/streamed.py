@@ -5,11 +5,14 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
+from ftpipe.data.images.decoding import picture_of
 from ftpipe.exporters.checking import Logits
+from ftpipe.models.processor import Processor, ProcessorFiles
 from ftpipe.training.token_info import ProbeRow
 from ftpipe.weights.base_weights import BaseWeights
 
@@ -38,7 +41,7 @@ class Streamed:
         self._fill([each for each in self._names if each not in streamed])
 
     @torch.no_grad()
-    def logits(self, probe: list[ProbeRow]) -> Logits:
+    def logits(self, probe: list[ProbeRow], processor: ProcessorFiles | None = None) -> Logits:
         # Hooked only now, since peft wraps some of these modules and then uses their weights without calling them.
         for name, parameters in self._parts.items():
             module = self.model.get_submodule(name)
@@ -46,7 +49,13 @@ class Streamed:
             module.register_forward_hook(partial(_empty, parameters))
         # One batch, so that each weight is read once. No token sees the padding that follows it.
         ids = nn.utils.rnn.pad_sequence([torch.tensor(row.ids) for row in probe], batch_first=True)
-        logits = self.model.eval()(input_ids=ids, use_cache=False).logits
+        images: dict[str, Any] = {}
+        if processor and (media := [each for row in probe for each in row.media]):
+            own = Processor(processor)
+            marked = np.stack([own.image_tokens(each, row.media) for each, row in zip(ids.numpy(), probe, strict=True)])
+            images = own.inputs(self.model.forward, list(map(picture_of, media)), marked)
+            images = {name: torch.as_tensor(each) for name, each in images.items()}
+        logits = self.model.eval()(input_ids=ids, use_cache=False, **images).logits
         return torch.cat([each[row.positions] for each, row in zip(logits, probe, strict=True)]).float().numpy()
 
     def _fill(self, parameters: list[Tensor], *_: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ftpipe.data.images.media import Media
 from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.pipeline.permutation import seed_from
 
@@ -32,6 +33,8 @@ class Segment:
     children: list["Segment"] = field(default_factory=list)
     # How many sequences these tokens stand for.
     sequences: int = 0
+    # Its images, by their offsets in `tokens`. Rows part before an image or after it, so none is cut.
+    media: tuple[Media, ...] = ()
 
     @cached_property
     def size(self) -> int:
@@ -67,6 +70,7 @@ class _Shifted(NamedTuple):
     # What sharing compares: the inputs, with media told apart by their content.
     contents: Ids
     owner: tuple[int, int] | None
+    media: tuple[Media, ...]
 
 
 def build_forest(
@@ -105,7 +109,9 @@ def _shifted(sequence: TokenSequence, owner: tuple[int, int] | None) -> _Shifted
     contents = ids[:-1].copy()
     for media in sequence.media:
         contents[media.start : media.stop] = -1 - seed_from(media.digest) % 2**62
-    return _Shifted(ids[:-1], np.where(sequence.loss_mask[1 : end + 1], ids[1:], _NO_TARGET), contents, owner)
+    return _Shifted(
+        ids[:-1], np.where(sequence.loss_mask[1 : end + 1], ids[1:], _NO_TARGET), contents, owner, sequence.media
+    )
 
 
 class _TooDeep(Exception):
@@ -149,4 +155,5 @@ def _segment(rows: list[_Shifted], start: int, stop: int, parent: Segment | None
     elif len(rows) > 1:
         predictions, counts = np.unique(predictions, return_counts=True)
     targets = np.stack([predictions >> 32, predictions & 0xFFFFFFFF, counts])
-    return Segment(rows[0].inputs[start:stop], start, parent, targets, owners, sequences=len(rows))
+    media = tuple(each.moved(-start) for each in rows[0].media if start <= each.start < stop)
+    return Segment(rows[0].inputs[start:stop], start, parent, targets, owners, sequences=len(rows), media=media)

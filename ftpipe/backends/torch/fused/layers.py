@@ -15,6 +15,7 @@ from ftpipe.backends.torch.fused.self_attention import self_attention
 from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.backends.torch.mixers.finding import replaceable_attention
 from ftpipe.backends.torch.tensors import ComputeDtype
+from ftpipe.models.layers import text_modules
 
 
 def fused_layers(
@@ -25,7 +26,7 @@ def fused_layers(
     predicting: Callable[[], Tensor | None],
 ) -> dict[nn.Module, Callable[..., Any]]:
     """Return the forwards. They ask for the size of a `tile`, and for the positions that are `predicting` a label."""
-    modules, attentions = list(model.modules()), replaceable_attention(model)
+    modules, attentions = list(text_modules(model).values()), replaceable_attention(model)
     mlps = {each: partial(in_tiles, own, tile) for each in modules if (own := gated_mlp(each, dtype, kernels))}
     found: dict[nn.Module, Callable[..., Any]] = {
         each: forward

@@ -25,6 +25,7 @@ from ftpipe.backends.torch.mixers.finding import replaceable_attention, token_mi
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.self_check import obstacle_to_packing
 from ftpipe.backends.torch.tensors import to_device
+from ftpipe.data.images.media import has_media
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.training.backend import Floats
 from ftpipe.training.batching.plan import FUSED_LAYERS, PACKING
@@ -58,7 +59,7 @@ class Generator:
     ) -> None:
         self._root, self._engine, self._job, self._hardware, self._ranks = root, engine, job, hardware, ranks
         self._model, self._to_array = root.model, partial(to_device, device=hardware.device)
-        self._verdicts: dict[int, tuple[_Way, str]] = {}
+        self._verdicts: dict[tuple[int, bool], tuple[_Way, str]] = {}
         self._lean: dict[torch.dtype, LeanLayers] = {}
 
     def forget_weights(self) -> None:
@@ -75,17 +76,17 @@ class Generator:
         self._complete(answers, reporting(picker, on_advance), way, 1 if is_alone else sampling.at_once)
         return [each.completion for each in answers]
 
-    def way_for(self, longest: int) -> tuple[_Way, str]:
+    def way_for(self, longest: int, has_images: bool = False) -> tuple[_Way, str]:
         """Return how to generate sequences of up to so many tokens, and any reason why that is not in slots."""
-        window = window_to_cover(self._model.config, longest)
-        if window not in self._verdicts:
-            self._verdicts[window] = self._first_that_agrees(window)
-        way, reason = self._verdicts[window]
+        if (case := (window_to_cover(self._model.config, longest), has_images)) not in self._verdicts:
+            self._verdicts[case] = self._first_that_agrees(*case)
+        way, reason = self._verdicts[case]
         obstacle = obstacle_to_packing(self._model, longest)
         return (replace(way, has_slots=False), obstacle) if obstacle else (way, reason)
 
-    def _first_that_agrees(self, window: int) -> tuple[_Way, str]:
-        probe, job = Probe(self._job.sample_tokens, window, self._job.stop_token_ids), self._job
+    def _first_that_agrees(self, window: int, has_images: bool) -> tuple[_Way, str]:
+        job, images = self._job, self._root.images.pixels.probes if has_images else ()
+        probe = Probe(job.sample_tokens, window, job.stop_token_ids, images)
         expected: dict[bool, Floats] = {}
 
         def error(way: _Way, in_fp32: bool) -> float:
@@ -150,7 +151,8 @@ class Generator:
         options = {"synced_gpus": job.engine.shards_weights, "use_cache": way.uses_cache}
 
         def run(batch: Sequence[Answer], advance: Advancing) -> Tensor:
-            run_batch(self._model, batch, advance, job.stop_token_ids[0], self._hardware.device, **options)
+            images = self._root.images.plain(batch[0].prompt) if has_media(batch[0].prompt) else {}
+            run_batch(self._model, batch, advance, job.stop_token_ids[0], self._hardware.device, **options, **images)
             return torch.zeros(())
 
         while self._in_lockstep(has_work=bool(batch)):
@@ -172,9 +174,9 @@ class Generator:
         return self._engine.with_weights(partial(self._root.packed_logits, tokens, layout, places, head))
 
     def _plain_logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
-        inputs = torch.tensor([ids], device=self._hardware.device)
+        inputs = self._root.images.plain(ids)
         with self._configured(_LAST_RESORT):
-            logits = self._engine.with_weights(lambda: self._model(input_ids=inputs, use_cache=False).logits)
+            logits = self._engine.with_weights(lambda: self._model(**inputs, use_cache=False).logits)
         return logits[0, list(positions)].float().cpu().numpy()
 
     @contextmanager

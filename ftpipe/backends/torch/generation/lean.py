@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
 from ftpipe.backends.torch.loading import is_quantized
 from ftpipe.backends.torch.tensors import dense_weight
+from ftpipe.models.layers import text_modules
 
 Forwards = dict[nn.Module, Callable[..., Tensor] | None]
 _SHARE_FOR_A_COPY = 0.25
@@ -22,11 +23,9 @@ _SHARE_FOR_A_COPY = 0.25
 class LeanLayers:
     def __init__(self, model: Any, fused: set[nn.Module], dtype: torch.dtype, hardware: TorchDevice, free: int) -> None:
         self._dtype, self._hardware = dtype, hardware
-        head = model.get_output_embeddings()
-        inner = {
-            each for module in model.modules() if _is_adapted(module) or module is head for each in module.modules()
-        }
-        layers = [each for each in model.modules() if _is_adapted(each) or (_is_linear(each) and each not in inner)]
+        head, modules = model.get_output_embeddings(), text_modules(model).values()
+        inner = {each for module in modules if _is_adapted(module) or module is head for each in module.modules()}
+        layers = [each for each in modules if _is_adapted(each) or (_is_linear(each) and each not in inner)]
         table = _base_of(getattr(head, "token_adapter", head))
         weights = sum(each.weight.numel() * (1 + is_quantized(each)) for each in (table, *map(_base_of, layers)))
         self._copies = hardware.prefers_own_layout(dtype) and weights * dtype.itemsize <= free * _SHARE_FOR_A_COPY
@@ -36,7 +35,7 @@ class LeanLayers:
         self._forwards |= {
             each: None for each in fused - {*layers} if not self._forwards.keys().isdisjoint(each.children())
         }
-        for each in model.modules():
+        for each in modules:
             if isinstance(each, TrainableTokensLayer) and isinstance(each.base_layer, nn.Embedding):
                 self._forwards[each] = _with_trained_rows(each)
 

@@ -9,6 +9,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from ftpipe.backends.generation.picking import Answer
 from ftpipe.backends.generation.scheduling import Advancing
+from ftpipe.data.images.media import has_media
 
 
 class _Forcing:
@@ -38,6 +39,9 @@ class _Forcing:
 def next_batch(answers: Sequence[Answer], most: int, *, may_pad: bool) -> list[Answer]:
     """Return unfinished answers with long prompts. Their limits are equal, so that none outgrows the context."""
     waiting = sorted((each for each in answers if not each.is_done), key=lambda each: -len(each.prompt))
+    if pictured := [each for each in waiting if has_media(each.prompt)]:
+        # Each family has its own way of batching pixels.
+        return pictured[:1]
     alike = (a for a in waiting if a.limit == waiting[0].limit and (may_pad or len(a.prompt) == len(waiting[0].prompt)))
     return list(alike)[:most]
 
@@ -51,8 +55,10 @@ def run_batch(
     mask = [[0] * (width - len(each.prompt)) + [1] * len(each.prompt) for each in answers]
     # Whatever the model's own settings say.
     model.generation_config = GenerationConfig(eos_token_id=stop, pad_token_id=stop)
+    # A prompt with images comes with its own.
+    if "input_ids" not in options:
+        options["input_ids"] = torch.tensor(ids, device=device)
     model.generate(
-        input_ids=torch.tensor(ids, device=device),
         attention_mask=torch.tensor(mask, device=device),
         max_new_tokens=answers[0].limit,
         logits_processor=LogitsProcessorList([_Forcing(answers, advance, stop)]),

@@ -6,6 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from ftpipe.backends.generation.picking import Answer
+from ftpipe.backends.self_check import with_image
+from ftpipe.data.images.media import as_prompt
+from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.training.backend import Floats
 from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids
 
@@ -15,10 +18,12 @@ _NEW_TOKENS = 3
 class Probe:
     """Prompts of two lengths that share a prefix, which reaches past the attention window if there is one."""
 
-    def __init__(self, tokens: Ids, window: int, stops: Collection[int]) -> None:
+    def __init__(self, tokens: Ids, window: int, stops: Collection[int], images: Sequence[TokenSequence] = ()) -> None:
         shared = window + window // 8 + MIN_SHARED_TOKENS
         pool = np.resize([each for each in tokens.tolist() if each not in stops] or [0], shared + 16).tolist()
         self._rows = [pool[: shared + 9], pool[:shared] + pool[-1:-6:-1]]
+        pictured = (with_image(np.array(pool[:shared]), each, np.array(pool[-9:])) for each in images)
+        self._rows += [as_prompt(row.ids.tolist(), row.media) for row in pictured]
         self._seen: dict[Answer, list[Floats]] = {}
 
     def answers(self) -> list[Answer]:

@@ -10,14 +10,17 @@ from torch import Tensor, nn
 from ftpipe.backends.torch.generation.cache import Prefilled, SlotCache
 from ftpipe.backends.torch.generation.step import SlotStep
 from ftpipe.backends.torch.layout import Carried, Layout
+from ftpipe.data.images.media import split_prompt
 from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.training.batching.micro_batches import bucket
-from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids, build_forest
+from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids, Segment, build_forest
 from ftpipe.training.sampling import Prompts
 
 # Of the free memory. The cache is held twice while it grows, and prompts that wait for a slot have their own.
 _SHARE_FOR_THE_CACHE = 0.4
 _STATIC_SPACING = _PREFIX_WORTH_HOLDING_APART = 64
+# What a prompt leaves in the cache, and its positions' shift.
+Shifted = tuple[Prefilled, int]
 
 
 @dataclass(frozen=True)
@@ -48,22 +51,30 @@ class TorchSlots:
         self._longest = self._padded(longest)
         self.count, self.prefill_tokens = most, model.prefill_tokens
         self._prefix: Carried = {}
+        # How far images have shifted the rotary positions: after the prefix, and in each slot.
+        self._shift, self._shifts = 0, [0] * most
         if prefix:
-            model.forward(np.array(prefix), Layout([len(prefix)], [[0]], model.device, [], self._prefix), np.array([0]))
+            ids, media = split_prompt(prefix)
+            segment = Segment(np.array(ids), 0, None, np.empty((3, 0), np.int64), media=media)
+            layout = Layout([len(prefix)], [[0]], model.device, [], self._prefix, segments=[segment])
+            model.forward(segment.tokens, layout, np.array([0]))
+            self._shift = layout.shifts[0]
         self._opened: SlotCache | None = None
 
-    def prefill(self, prompts: Prompts) -> tuple[Tensor, list[Prefilled]]:
+    def prefill(self, prompts: Prompts) -> tuple[Tensor, list[Shifted]]:
         parts = [
             self._prefill(part)
             for part in ([[each] for each in prompts] if self._model.reads_one_by_one else [prompts])
         ]
         return torch.cat([logits for logits, _ in parts]), [each for _, own in parts for each in own]
 
-    def place(self, slot: int, prefilled: Prefilled) -> None:
-        self._cache.place(slot, prefilled)
+    def place(self, slot: int, prefilled: Shifted) -> None:
+        self._cache.place(slot, prefilled[0])
+        self._shifts[slot] = prefilled[1]
 
     def move(self, source: int, target: int) -> None:
         self._cache.move(source, target)
+        self._shifts[target] = self._shifts[source]
 
     def step(self, tokens: Sequence[int]) -> Tensor:
         cache, used = self._cache, len(tokens)
@@ -72,6 +83,7 @@ class TorchSlots:
         cache.make_room(width := self._padded(max(lengths) + 1))
         cache.lengths[:used] = [length + 1 for length in lengths[:used]]
         step = SlotStep(cache, lengths, width, self._known, self._model.device)
+        step.positions += self._shifts[: len(lengths)]
         return self._model.forward(np.pad(tokens, (0, idle)), step, np.arange(len(lengths)))[:used]
 
     @property
@@ -79,10 +91,12 @@ class TorchSlots:
         assert self._opened
         return self._opened
 
-    def _prefill(self, prompts: Prompts) -> tuple[Tensor, list[Prefilled]]:
+    def _prefill(self, prompts: Prompts) -> tuple[Tensor, list[Shifted]]:
         # As rows whose one label follows the prompt.
-        padded = [np.pad(each, (0, self._padded(len(each)) + 1 - len(each))) for each in prompts]
-        rows = [TokenSequence(ids, np.arange(len(ids)) == len(ids) - 1) for ids in padded]
+        padded = [
+            (np.pad(ids, (0, self._padded(len(ids)) + 1 - len(ids))), own) for ids, own in map(split_prompt, prompts)
+        ]
+        rows = [TokenSequence(ids, np.arange(len(ids)) == len(ids) - 1, media=own) for ids, own in padded]
         forest = build_forest(rows, share=True, owners=[(row, 0) for row in range(len(rows))])
         segments = [segment for tree in forest for segment in tree.with_descendants()]
         inherited, lengths = [self._prefix] if self._known else [], [len(each.tokens) for each in segments]
@@ -90,6 +104,7 @@ class TorchSlots:
         paths = [[0] * len(inherited) + [numbers[each] + len(inherited) for each in own.path()] for own in segments]
         kept: Carried = {}
         layout = Layout([self._known] * len(inherited) + lengths, paths, self._model.device, inherited, kept)
+        layout.segments, layout.shifts[0] = segments, self._shift
         owners = {row: segment for segment in segments for row in segment.owners[0].tolist()}
         places = [
             np.concatenate([np.arange(*layout.offsets[numbers[each] :][:2]) for each in owners[row].path()])
@@ -104,7 +119,8 @@ class TorchSlots:
             self.count = max(min(self.count, int(room)), 1)
             cache.open(self.count, prefilled[0], self._longest)
             self._opened = cache
-        return logits, prefilled
+        shifts = (layout.shifts[numbers[owners[row]] + len(inherited)] for row in range(len(rows)))
+        return logits, list(zip(prefilled, shifts, strict=True))
 
     def _padded(self, length: int) -> int:
         return bucket(-(-length // _STATIC_SPACING) * _STATIC_SPACING) if self._model.has_static_shapes else length

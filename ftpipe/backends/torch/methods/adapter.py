@@ -1,6 +1,7 @@
 """Making a loaded model trainable: LoRA layers, whole modules, and embedding rows for chat tokens it never learned."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from ftpipe.backends.torch.tensors import DTYPES
 from ftpipe.methods import trainable
 from ftpipe.models.experts import Experts
 from ftpipe.models.layers import adaptable_layers, is_multimodal, text_modules
+from ftpipe.models.vision import projectors, tower_layers
 from ftpipe.pipeline.errors import InputError
 
 
@@ -50,8 +52,9 @@ def _add_adapter(model: Any, job: Job, token_rows: Sequence[int]) -> Any:
     whole = _modules_to_save(model, method.modules_to_save, [names[embedding], names[head]] if is_tied else [])
     experts = Experts.of(model)
     targets = method.build_adapter().adapted(adaptable_layers(model), experts, whole)
+    targets = replace(targets, layers=targets.layers + (tower_layers(model) if method.vision == "tower" else []))
     owners = [names[owner] for owner in ([embedding] if is_tied else [embedding, head]) if names[owner] not in whole]
-    saved = trainable.shortest_names(whole, names.values())
+    saved = trainable.shortest_names(whole, names.values()) + (projectors(model) if method.vision != "frozen" else [])
     selection = peft_selection(model, method.build_adapter(), targets, experts)
     config = LoraConfig(
         task_type=_task_type(model),

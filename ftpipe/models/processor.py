@@ -1,0 +1,175 @@
+"""A vision model's own processor: which tokens stand for an image, and which pixels the model is given."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ftpipe.models.files import ModelFiles
+from ftpipe.models.pixel_limit import limited
+from ftpipe.models.pixtral import PixtralWithPillow
+from ftpipe.pipeline.errors import InputError, first_line
+from ftpipe.pipeline.files import clone, read_json, write_json
+
+_OWN_FILE, _JOINT_FILE = "preprocessor_config.json", "processor_config.json"
+_OF_THE_TEXT = ("input_ids", "attention_mask")
+# Only the size decides an image's tokens, so they are found without the slow parts of processing.
+_QUICKLY = {"do_rescale": False, "do_normalize": False, "resample": 0}
+
+
+@dataclass(frozen=True)
+class ProcessorFiles:
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    max_pixels: int | None = None
+    trust_remote_code: bool = False
+
+    @classmethod
+    def of(cls, model: ModelFiles, max_pixels: int | None, trust_remote_code: bool) -> "ProcessorFiles | None":
+        """Return None for a model that reads text only."""
+        has_vision = model.config.get("vision_config")
+        return cls(model.name, model.folder, model.config, max_pixels, trust_remote_code) if has_vision else None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Return those of the image processor, under the limit on pixels."""
+        own = self._joint.get("image_processor") or read_json(self.folder / _OWN_FILE)
+        if not own:
+            raise InputError(f"model.name={self.name} has no {_OWN_FILE}, which says how it takes images. Add it.")
+        return limited(own, self.max_pixels, self.name) if self.max_pixels else dict(own)
+
+    def save(self, folder: Path) -> None:
+        """Write the processor's files, so that other programs size images as training did."""
+        for path in self.folder.glob("*processor_config.json"):
+            clone(path, folder / path.name)
+        # Without a config.json beside it, as in an adapter, nothing else names the class.
+        write_json(folder / _OWN_FILE, {"processor_class": self.class_name, **self.settings})
+        if "image_processor" in self._joint:
+            write_json(folder / _JOINT_FILE, {**self._joint, "image_processor": self.settings})
+
+    @property
+    def class_name(self) -> str | None:
+        from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+        named = self._joint.get("processor_class") or self.settings.get("processor_class")
+        return named or PROCESSOR_MAPPING_NAMES.get(self.config["model_type"])
+
+    @property
+    def _joint(self) -> dict[str, Any]:
+        return read_json(self.folder / _JOINT_FILE) or {}
+
+
+class Processor:
+    def __init__(self, files: ProcessorFiles) -> None:
+        self._files, settings = files, files.settings
+        try:
+            self._own = _load(files)
+            if files.max_pixels:
+                self._own.image_processor = type(self._own.image_processor).from_dict(settings)
+            # What a chat template prints for an image.
+            self.placeholder = str(self._own.image_token)
+            # The token whose embedding the image's features replace.
+            ids = (files.config.get(name) for name in ("image_token_id", "image_token_index"))
+            self.token_id: int = next((each for each in ids if each is not None), None) or self._own.image_token_id
+        except Exception as error:  # A processor is a program, and can fail in any way.
+            raise self._unusable(f"{first_line(error).rstrip('.')}.") from error
+        self._expansions: dict[tuple[int, int], str] = {}
+
+    @property
+    def implementation(self) -> str:
+        """Name the class that makes the pixels. Pillow's and torchvision's round differently."""
+        return type(self._own.image_processor).__name__
+
+    def under(self, files: ProcessorFiles) -> "Processor":
+        """Return it under another limit on pixels, without loading its tokenizer again."""
+        other = copy(self)
+        other._own, other._expansions = copy(self._own), {}
+        other._own.image_processor = type(self._own.image_processor).from_dict(files.settings)
+        return other
+
+    def expansion(self, size: tuple[int, int]) -> str:
+        """Return the text that takes the placeholder's place for an image of this width and height."""
+        if size not in self._expansions:
+            ids = self.ids(size, self.placeholder)
+            text = self._own.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+            if not self._expansions:
+                whole = self._own.tokenizer.encode(f"a\n{text} b", add_special_tokens=False)
+                if self.token_id not in ids or whole != self.ids(size, f"a\n{self.placeholder} b"):
+                    raise self._unusable("its processor does more to a text than expand each image's placeholder.")
+            self._expansions[size] = text
+        return self._expansions[size]
+
+    def ids(self, size: tuple[int, int], text: str) -> list[int]:
+        from PIL import Image
+
+        found = self._own(text=[text], images=[[Image.new("RGB", size)]], add_special_tokens=False, **_QUICKLY)
+        return [int(each) for each in found["input_ids"][0]]
+
+    def pixels(self, images: Sequence[Any]) -> dict[str, Any]:
+        """Return the model's inputs that describe these images, as tensors."""
+        found = self._called(images)
+        return {key: found[key] for key in found if key not in _OF_THE_TEXT and not key.endswith("token_type_ids")}
+
+    def inputs(self, forward: Callable[..., Any], images: Sequence[Any], image_tokens: np.ndarray) -> dict[str, Any]:
+        """Return all that a model's forward takes for these images, beside the ids."""
+        return taken_by(
+            forward, {**self.pixels(images), **dict.fromkeys(self.type_keys, image_tokens.astype(np.int64))}
+        )
+
+    def image_tokens(self, ids: np.ndarray, spans: Iterable[Sequence[Any]]) -> np.ndarray:
+        """Mark the tokens that stand for features. Outside an image's span, the same token is text."""
+        is_inside = np.zeros(len(ids), np.bool_)
+        for start, stop, *_ in spans:
+            is_inside[start:stop] = True
+        return np.asarray(is_inside & (ids == self.token_id))
+
+    @cached_property
+    def type_keys(self) -> list[str]:
+        """Name the model's inputs that tell an image's tokens from text."""
+        from PIL import Image
+
+        found = self._called([Image.new("RGB", (64, 64))], **_QUICKLY)
+        return [key for key in found if key.endswith("token_type_ids") and found[key].any()]
+
+    def _called(self, images: Sequence[Any], **options: Any) -> Any:
+        return self._own(text=[self.placeholder * len(images)], images=[list(images)], return_tensors="pt", **options)
+
+    def _unusable(self, cause: str) -> InputError:
+        return InputError(
+            f"model.name={self._files.name} cannot be given images: {cause} Upgrade transformers, or use another model."
+        )
+
+
+def taken_by(function: Callable[..., Any], inputs: dict[str, Any]) -> dict[str, Any]:
+    names = inspect.signature(function).parameters
+    return {name: value for name, value in inputs.items() if name in names}
+
+
+def _load(files: ProcessorFiles) -> Any:
+    from transformers import AutoProcessor
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+    name = files.class_name
+    if name == "PixtralProcessor" and not find_spec("torchvision"):
+        return PixtralWithPillow(files.folder, read_json(files.folder / _JOINT_FILE) or {})
+    families = (family for family, each in PROCESSOR_MAPPING_NAMES.items() if each == name)
+    modules = (f"transformers.models.{each}.processing_{each}" for each in families if each.isidentifier())
+    found = (getattr(import_module(each), str(name), None) for each in modules if _is_installed(each))
+    if (kind := next(filter(None, found), None)) is None:
+        return AutoProcessor.from_pretrained(files.folder, trust_remote_code=files.trust_remote_code)
+    # Its parts for video and audio need torchvision or more, which would tie torch to one version.
+    parts = classmethod(lambda _: [each for each in kind.get_attributes() if each in ("image_processor", "tokenizer")])
+    for_images: Any = type(kind.__name__, (kind,), {"get_attributes": parts, "__module__": kind.__module__})
+    return for_images.from_pretrained(files.folder, trust_remote_code=files.trust_remote_code, mistral_format=False)
+
+
+def _is_installed(module: str) -> bool:
+    return bool(find_spec(module.rpartition(".")[0]) and find_spec(module))

@@ -1,0 +1,58 @@
+"""A vision model's parts outside its language model: the tower, and the projector that feeds the language model."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from ftpipe.models.layers import is_linear, other_modules
+
+_PROJECTOR = re.compile(r"(.*\.)?(\w*(connector|projector|merger)|embed_vision|\w*merger_list\.\d+)")
+_TOWER = re.compile(r"(.*\.)?(vision_(tower|model|encoder)|visual)")
+
+
+@dataclass(frozen=True)
+class VisionSizes:
+    """Parameter counts."""
+
+    tower: int = 0
+    projector: int = 0
+    # Outputs and inputs of each of the tower's layers that gets an adapter.
+    layers: dict[str, list[int]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: Any) -> "VisionSizes":
+        def size(modules: dict[str, Any]) -> int:
+            return sum(each.numel() for module in modules.values() for each in module.parameters(recurse=False))
+
+        shapes = {name: list(model.get_submodule(name).weight.shape) for name in tower_layers(model)}
+        return cls(size(_tower_modules(model)), size(_within(model, projectors(model))), shapes)
+
+
+def projectors(model: Any) -> list[str]:
+    """Name the main one and then, for Qwen 3 VL, those whose outputs are added in the first blocks."""
+    return _outermost([name for name in other_modules(model) if _PROJECTOR.fullmatch(name) and "audio" not in name])
+
+
+def tower_layers(model: Any) -> list[str]:
+    """Name the linear layers of the tower's blocks."""
+    return [name for name, module in _tower_modules(model).items() if is_linear(module) and re.search(r"\.\d+\.", name)]
+
+
+def trained_modules(model: Any, vision: str) -> dict[str, Any]:
+    """Return what `method.vision` trains, where every weight of that trains."""
+    own = {} if vision == "frozen" else _within(model, projectors(model))
+    return own | (_tower_modules(model) if vision == "tower" else {})
+
+
+def _tower_modules(model: Any) -> dict[str, Any]:
+    # Qwen's projector lies inside its tower.
+    towers, apart = _outermost(list(filter(_TOWER.fullmatch, other_modules(model)))), _within(model, projectors(model))
+    return {name: module for name, module in _within(model, towers).items() if name not in apart}
+
+
+def _within(model: Any, roots: list[str]) -> dict[str, Any]:
+    return {name: module for root in roots for name, module in model.get_submodule(root).named_modules(prefix=root)}
+
+
+def _outermost(names: list[str]) -> list[str]:
+    return [name for name in names if not name.startswith(tuple(f"{each}." for each in names))]

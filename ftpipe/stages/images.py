@@ -1,0 +1,62 @@
+"""What images ask of a run, refused as soon as it is known that its rows have some."""
+
+from ftpipe.backends.support import check_images_supported
+from ftpipe.data.rows.images import IMAGE_COLUMNS
+from ftpipe.data.rows.shapes import Shape
+from ftpipe.exporters.format import with_implied
+from ftpipe.pipeline.errors import InputError
+from ftpipe.runs.context import Context
+
+
+def check_image_settings(context: Context) -> None:
+    """Refuse settings for images that the model has no use for, before any row is read."""
+    if context.processor:
+        _ = context.config.data.max_pixels and context.processor.settings
+    elif idle := _set_for_images(context):
+        raise InputError(f"{idle[0]} has no effect: model.name={context.config.model.name} reads text only. Remove it.")
+
+
+def check_image_columns(context: Context, file: str, shape: Shape) -> None:
+    unused = [name for name in IMAGE_COLUMNS if name in shape.leftovers and not shape.has_images]
+    if shape.has_images and not context.processor and context.config.data.broken_rows == "stop":
+        raise InputError(
+            f"{file} has images, and model.name={context.config.model.name} reads text only. Name a vision model, such "
+            "as HuggingFaceTB/SmolVLM-256M-Instruct or, if the text stands alone, name its columns with data.columns."
+        )
+    if unused and not shape.detected and context.config.data.check_fields and context.processor:
+        context.reporter.warn(
+            f"{file}: the column {unused[0]} is not read. If it holds images, add data.columns.images={unused[0]}."
+        )
+
+
+def check_use_of_images(context: Context, *, has_images: bool) -> None:
+    config = context.config
+    if not has_images:
+        if config.method.vision != "frozen":
+            raise InputError(f"method.vision={config.method.vision} has no effect: no row has an image. Remove it.")
+        if config.data.max_pixels:
+            context.reporter.warn("data.max_pixels has no effect, since none of these rows has an image.")
+        return
+    check_images_supported(context.device, config.device, config.engine)
+    if config.objective.build().teacher_top_k:
+        raise InputError(
+            f"objective={config.objective.name} takes no images, since a teacher may need other tokens for them. "
+            "Let it write the answers with ftpipe predict, and train on those."
+        )
+    if config.until == "export":
+        check_formats_take_images(context)
+
+
+def check_formats_take_images(context: Context) -> None:
+    for name, each in with_implied(context.config.export.formats).items():
+        if not each.takes_images:
+            raise InputError(
+                f"The {name} export has no vision tower, and this run's rows have images. Use "
+                "export.formats=[merged], which llama.cpp's own converter takes, or [adapter]."
+            )
+
+
+def _set_for_images(context: Context) -> list[str]:
+    data, method = context.config.data, context.config.method
+    is_set = {"data.max_pixels": data.max_pixels, "data.fetch_images": data.fetch_images}
+    return [key for key, value in {**is_set, "method.vision": method.vision != "frozen"}.items() if value]
