@@ -27,5 +27,6 @@ def main(arguments: list[str]) -> int:
         raise InputError(
             "Some settings cannot be translated, so the recipe would train something else. Its first lines list them."
         )
-    display.info("\nSave the recipe in this folder, where its paths start, and run: ftpipe +recipe=FILE.yaml")
+    asked = "".join(f" {key}=..." for key in imported.asked_for)
+    display.info(f"\nSave the recipe in this folder, where its paths start, and run: ftpipe +recipe=FILE.yaml{asked}")
     return 0

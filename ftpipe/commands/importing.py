@@ -24,6 +24,11 @@ class Imported:
     def is_complete(self) -> bool:
         return not self.ledger.under(Verdict.CANNOT)
 
+    @property
+    def asked_for(self) -> list[str]:
+        """Name the settings that the recipe leaves to the command line."""
+        return [key for key, value in self.ledger.settings.items() if value == MISSING]
+
     def lines(self, verdict: Verdict) -> list[str]:
         """Return one of the four lists. Keys that share a reason share a line."""
         grouped: dict[tuple[str, str], list[str]] = {}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from safetensors.numpy import load_file
 
 from ftpipe.cli.main import main
 from ftpipe.commands.importing import import_config
@@ -14,6 +15,8 @@ from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.importing.ledger import Verdict
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.settings import value_of
+from tests.support import chat_rows, rated_rows, tiny_model, write_rows
+from tests.vision import vision_model, write_pictures
 
 AXOLOTL = {
     "base_model": "org/model",
@@ -54,6 +57,8 @@ REGISTRY = {
         "tags": {"role_tag": "role", "user_tag": "user"},
     },
     "photos": {"file_name": "photos.json", "formatting": "sharegpt", "columns": {"messages": "m", "images": "i"}},
+    "films": {"file_name": "films.json", "formatting": "sharegpt", "columns": {"messages": "m", "videos": "v"}},
+    "votes": {"file_name": "votes.json", "columns": {"prompt": "prompt", "response": "completion", "kto_tag": "up"}},
 }
 V1 = {
     "model": "org/model",
@@ -63,6 +68,10 @@ V1 = {
     "global_batch_size": 32,
 }
 TRL = {"model_name_or_path": "org/model", "dataset_name": "org/chats", "use_peft": True, "learning_rate": 1e-4}
+GRPO = TRL | {"num_generations": 4, "reward_funcs": ["mine.spaces"]}
+DISTILL = TRL | {"teacher_model_name_or_path": "org/teacher"}
+SEEING = AXOLOTL | {"processor_type": "AutoProcessor", "skip_prepare_dataset": True}
+PHOTOS = LLAMA_FACTORY | {"dataset": "photos", "template": "qwen3_vl"}
 ZERO = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}}
 
 
@@ -80,9 +89,9 @@ def imported(config, devices=None):
     return import_config(Path("theirs.yaml"), devices)
 
 
-def config_of(result):
+def config_of(result, *typed):
     Path("ours.yaml").write_text(result.recipe(), encoding="utf-8")
-    return compose(HydraApp(None, None), ["+recipe=ours.yaml"]).config
+    return compose(HydraApp(None, None), ["+recipe=ours.yaml", *typed]).config
 
 
 def keys_under(result, verdict):
@@ -106,7 +115,39 @@ def keys_under(result, verdict):
                  "train.schedule": "constant", "data.path": "org/pairs"}),
         (LLAMA_FACTORY | {"deepspeed": "zero.json", "finetuning_type": "full", "optim": "adamw_8bit"}, 2,
          {"engine.name": "zero3", "engine.offload": "optimizer", "train.optimizer": "adamw", "train.batch_size": 8}),
-        (AXOLOTL | {"fsdp_config": {"offload_params": True}}, 2, {"engine.name": "ddp", "engine.offload": "none"}),
+        (AXOLOTL | {"fsdp_config": {"offload_params": True}}, 2,
+         {"engine.name": "fsdp", "engine.offload": "parameters", "method.name": "qlora", "train.optimizer": "adamw"}),
+        (AXOLOTL | {"fsdp": ["full_shard"], "activation_offloading": True, "tiled_mlp": True}, 2,
+         {"engine.name": "fsdp", "train.optimizer": "adamw_8bit", "device.offload_activations": True}),
+        (AXOLOTL | {"deepspeed": "zero.json"}, 2, {"engine.name": "fsdp", "engine.offload": "parameters"}),
+        # Devices that split a row count once in the batch, and those that split the experts count each.
+        (AXOLOTL | {"context_parallel_size": 2, "tensor_parallel_size": 2}, 8,
+         {"engine.name": "fsdp", "train.batch_size": 32}),
+        (AXOLOTL | {"expert_parallel_size": 4}, 4, {"engine.name": "fsdp", "train.batch_size": 64}),
+        (V1 | {"global_batch_size": None, "cp_size": 2}, 8, {"train.batch_size": 4}),
+        (AXOLOTL | {"rl": "kto", "rl_beta": 0.5, "kto_desirable_weight": 0.2, "lora_dropout": 0.1}, 1,
+         {"objective.name": "kto", "objective.beta": 0.5, "objective.desirable_weight": 0.2,
+          "objective.undesirable_weight": 1, "method.dropout": 0}),
+        (TRL | {"loss_type": "kto"}, 1,
+         {"objective.name": "kto", "objective.desirable_weight": 1, "train.lr": 1e-4, "train.shuffle": False}),
+        (DISTILL | {"learning_rate": None, "temperature": 2}, 1,
+         {"objective.teacher": "org/teacher", "objective.on_policy": True, "objective.max_new_tokens": 512,
+          "objective.temperature": 2, "train.lr": 1e-6, "method.dropout": 0.05}),
+        # GKD's temperature is for sampling only.
+        (DISTILL | {"learning_rate": None, "lmbda": 0, "beta": 0, "temperature": 2}, 1,
+         {"objective.on_policy": False, "objective.temperature": 1, "data.train_on": "last", "train.lr": 2e-5}),
+        (SEEING, 1, {"method.vision": "frozen", "data.max_pixels": None}),
+        (SEEING | {"adapter": None, "load_in_4bit": False}, 1, {"method.vision": "tower"}),
+        (SEEING | {"adapter": None, "load_in_4bit": False, "freeze_mm_modules": True}, 1, {"method.vision": "frozen"}),
+        (SEEING | {"base_model": "org/Qwen3-VL", "image_size": [64, 32], "lora_target_linear": True}, 1,
+         {"method.vision": "tower", "data.max_pixels": 2048}),
+        (PHOTOS | {"finetuning_type": "full", "freeze_multi_modal_projector": False, "deepspeed": "zero.json"}, 2,
+         {"method.vision": "projector", "data.max_pixels": 768 * 768, "engine.name": "fsdp"}),
+        (PHOTOS | {"freeze_multi_modal_projector": False}, 1, {"method.vision": "frozen"}),
+        # Gemma 3 scales every image up to its one size, and would refuse the limit.
+        (PHOTOS | {"template": "gemma3", "image_max_pixels": 4096}, 1, {"data.max_pixels": None}),
+        (PHOTOS | {"dataset": "chats", "freeze_vision_tower": False}, 1,
+         {"method.vision": "frozen", "data.max_pixels": None}),
         (AXOLOTL | {"rl": "orpo", "orpo_alpha": 0.2}, 1, {"objective.loss": "orpo", "objective.beta": 0.2}),
         (AXOLOTL | {"max_steps": 200, "num_epochs": 4, "evals_per_epoch": None, "eval_steps": 0.1}, 1,
          {"train.max_steps": 200, "train.epochs": None, "train.eval_every": 20}),
@@ -125,6 +166,32 @@ def test_a_config_becomes_a_recipe_that_means_the_same(project, config, devices,
 
     assert result.lines(Verdict.CANNOT) == []
     ours = config_of(result)
+    assert {key: value_of(ours, key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (GRPO | {"gradient_accumulation_steps": 3},
+         {"train.batch_size": 12, "objective.max_new_tokens": 512, "objective.beta": 0, "engine.name": "ddp"}),
+        (GRPO | {"beta": 0.04, "deepspeed": "zero.json", "loss_type": "dr_grpo", "mask_truncated_completions": True,
+                 "reward_weights": [2], "top_p": 1.0, "use_vllm": True, "epsilon": 0.2},
+         {"engine.name": "fsdp", "objective.averaging": "dr_grpo", "objective.mask_cut_off": True,
+          "objective.reward_weights": [2], "objective.beta": 0.04}),
+        (AXOLOTL | {"rl": "grpo", "rl_beta": 0.1, "vllm": {"port": 1},
+                    "trl": {"reward_funcs": ["mine.spaces"], "max_completion_length": 64, "temperature": 0.7}},
+         {"train.batch_size": 4, "objective.samples": 8, "objective.max_new_tokens": 64, "objective.beta": 0.1,
+          "objective.temperature": 0.7}),
+    ],
+)  # fmt: skip
+def test_grpo_counts_prompts_and_asks_for_the_rewards(project, config, expected):
+    result = imported(config, 2)
+
+    assert result.lines(Verdict.CANNOT) == []
+    assert 'objective.rewards=["mine.py:spaces"]' in result.recipe()
+    with pytest.raises(InputError, match=r"needs a value for objective\.rewards"):
+        config_of(result)
+    ours = config_of(result, "objective.rewards=[exact]")
     assert {key: value_of(ours, key) for key in expected} == expected
 
 
@@ -169,8 +236,63 @@ def test_an_imported_recipe_trains(project, model_folder, capsys, trainer):
     assert Path("run/adapter/adapter_model.safetensors").is_file()
 
 
+def trained(config, capsys, *typed):
+    """Import and run a config, and return its last step's metrics."""
+    Path("theirs.yaml").write_text(yaml.safe_dump(config | {"max_steps": 2, "bf16": False}))
+    assert main(["import", "theirs.yaml"]) == 0
+    Path("ours.yaml").write_text(capsys.readouterr().out, encoding="utf-8")
+    assert main(["+recipe=ours.yaml", "output=run", *typed]) == 0
+    steps = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
+    return [each for each in steps if "loss" in each][-1]
+
+
+def test_an_imported_grpo_recipe_trains_on_the_users_reward(project, model_folder, capsys):
+    write_rows(Path("prompts.jsonl"), [{"prompt": row["question"]} for row in chat_rows(4)])
+    Path("mine.py").write_text("def spaces(completions, **_):\n    return [each.count(' ') for each in completions]\n")
+    config = GRPO | {"model_name_or_path": str(model_folder), "dataset_name": "prompts.jsonl"}
+
+    last = trained(config | {"max_completion_length": 3}, capsys, 'objective.rewards=["mine.py:spaces"]')
+
+    assert "rewards/spaces" in last
+    assert last["completion_length"] <= 3
+
+
+def test_an_imported_kto_recipe_trains(project, model_folder, capsys):
+    rows = [{"up": row.pop("label"), **row} for row in rated_rows(8)]
+    Path("data/votes.json").write_text(json.dumps(rows))
+    config = LLAMA_FACTORY | {"model_name_or_path": str(model_folder), "stage": "kto", "dataset": "votes"}
+
+    last = trained(config | {"kto_chosen_weight": 4, "kto_rejected_weight": 4}, capsys)
+
+    # Near the reference, each row costs half of its weight.
+    assert last["loss"] == pytest.approx(2, abs=0.05)
+
+
+@pytest.mark.parametrize("own", [{"max_completion_length": 3}, {"lmbda": 0, "beta": 0}], ids=["on-policy", "gkd"])
+def test_an_imported_distillation_trains(project, model_folder, capsys, own):
+    write_rows(Path("rows.jsonl"), chat_rows(8))
+    tiny_model(Path("teacher"), num_hidden_layers=1, initializer_range=0.3)
+    models = {"model_name_or_path": str(model_folder), "teacher_model_name_or_path": "teacher"}
+
+    last = trained(TRL | models | own | {"dataset_name": "rows.jsonl"}, capsys)
+
+    assert 0 < last["top_k_mass"] <= 1
+
+
+def test_an_imported_recipe_trains_on_images(project, capsys):
+    write_pictures(Path("data"), 4)
+    turns = [{"from": "human", "value": "<image>What is it?"}, {"from": "gpt", "value": "A garden."}]
+    Path("data/photos.json").write_text(json.dumps([{"m": turns, "i": [f"pictures/{n}.png"]} for n in range(4)]))
+    model = vision_model(project / "seeing", "qwen3_vl")
+
+    trained(PHOTOS | {"model_name_or_path": str(model), "image_max_pixels": 512, "freeze_vision_tower": False}, capsys)
+
+    assert any("visual.blocks" in name for name in load_file("run/adapter/adapter_model.safetensors"))
+    assert json.loads(Path("run/adapter/preprocessor_config.json").read_text())["max_pixels"] == 512
+
+
 def test_all_that_cannot_be_done_is_told_at_once(project, capsys):
-    config = AXOLOTL | {"rl": "kto", "neftune_noise_alpha": 5, "lora_r": "many", "lora_alpha": -1, "made_up": False}
+    config = AXOLOTL | {"rl": "ebft", "neftune_noise_alpha": 5, "lora_r": "many", "lora_alpha": -1, "made_up": False}
     Path("theirs.yaml").write_text(yaml.safe_dump(config))
 
     assert main(["import", "theirs.yaml"]) == 2
@@ -189,7 +311,18 @@ def test_all_that_cannot_be_done_is_told_at_once(project, capsys):
 @pytest.mark.parametrize(
     ("config", "key"),
     [
-        (LLAMA_FACTORY | {"dataset": "photos"}, "dataset_info.photos.columns.images"),
+        (LLAMA_FACTORY | {"dataset": "films"}, "dataset_info.films.columns.videos"),
+        (LLAMA_FACTORY | {"dataset": "votes"}, "dataset_info.votes.columns.kto_tag"),
+        (LLAMA_FACTORY | {"dataset": "votes", "stage": "kto", "pref_ftx": 0.1}, "pref_ftx"),
+        (LLAMA_FACTORY | {"stage": "ppo"}, "stage"),
+        (LLAMA_FACTORY | {"pipeline_model_parallel_size": 2}, "pipeline_model_parallel_size"),
+        (PHOTOS | {"template": "mllama"}, "template"),
+        (PHOTOS | {"freeze_language_model": True}, "freeze_language_model"),
+        (SEEING | {"processor_type": "VoxtralProcessor"}, "processor_type"),
+        (AXOLOTL | {"kd_trainer": True}, "kd_trainer"),
+        (AXOLOTL | {"expert_parallel_size": 2, "expert_parallel_token_capacity": 8}, "expert_parallel_token_capacity"),
+        (AXOLOTL | {"rl": "grpo", "trl": {"reward_funcs": ["org/reward-model"]}}, "trl.reward_funcs"),
+        (AXOLOTL | {"rl": "grpo", "trl": {"scale_rewards": False}}, "trl.scale_rewards"),
         (LLAMA_FACTORY | {"dataset": "ticket"}, "dataset"),
         (LLAMA_FACTORY | {"dataset_dir": "elsewhere"}, "dataset_dir"),
         (LLAMA_FACTORY | {"deepspeed": "missing.json"}, "deepspeed"),
@@ -198,7 +331,16 @@ def test_all_that_cannot_be_done_is_told_at_once(project, capsys):
         (AXOLOTL | {"lora_target_modules": r".*\.layers\.(3|7)\.self_attn\.q_proj"}, "lora_target_modules"),
         (AXOLOTL | {"lora_target_linear": True, "lora_target_modules": ["lm_head"]}, "lora_target_modules"),
         (AXOLOTL | {"plugins": ["mine.Plugin"]}, "plugins"),
-        (TRL | {"num_generations": 8}, "num_generations"),
+        (GRPO | {"num_generations": 3}, "num_generations"),
+        (GRPO | {"num_iterations": 2}, "num_iterations"),
+        (GRPO | {"steps_per_generation": 4}, "steps_per_generation"),
+        (GRPO | {"top_p": 0.9}, "top_p"),
+        (GRPO | {"loss_type": "sapo"}, "loss_type"),
+        (GRPO | {"reward_weights": [1, 2]}, "reward_weights"),
+        (GRPO | {"reward_model_name_or_path": "org/judge"}, "reward_model_name_or_path"),
+        (DISTILL | {"lmbda": 0.5}, "lmbda"),
+        (DISTILL | {"beta": 0}, "beta"),
+        (DISTILL | {"lmbda": 0, "beta": 0, "seq_kd": True}, "seq_kd"),
     ],
 )
 def test_what_would_train_something_else_is_refused(project, config, key):
@@ -212,7 +354,7 @@ def test_no_key_is_lost_and_no_value_gives_a_traceback(project):
     values += [{"name": 1, "path": [2], "type": 3}, [[1]], float("nan"), "lora", "epoch", "x" * 5000]
     generator = random.Random(0)
     for _ in range(120):
-        base = generator.choice([AXOLOTL, LLAMA_FACTORY, V1, TRL])
+        base = generator.choice([AXOLOTL, LLAMA_FACTORY, V1, TRL, GRPO, DISTILL, SEEING, PHOTOS])
         changed = generator.sample(names, 60) + generator.sample(list(base)[1:], 2)
         config = {
             key: generator.choice(values) for key in changed if key not in ("base_model", "model_name_or_path", "model")

@@ -4,7 +4,7 @@ from ftpipe.config.importing import sources
 from ftpipe.config.importing.files import exists, from_here, located
 from ftpipe.config.importing.ledger import MISSING, Keys, Rules, Verdict, brief
 from ftpipe.config.importing.sources import DETECTED, Source
-from ftpipe.config.importing.training import IMAGES, NO_PADDING
+from ftpipe.config.importing.training import NO_PADDING
 from ftpipe.data.rows.messages import REASONING_KEYS
 from ftpipe.models.hub import is_hub_id
 
@@ -24,7 +24,6 @@ _DATASET: Rules = {
     Verdict.CANNOT: {
         "drop_system_message": "ftpipe keeps a row's system message. Remove it from the data.",
         "shards shards_idx skip": "Take a part of the rows with a range, such as split: train[:10%].",
-        "field_images image_*": IMAGES,
     },
 }
 
@@ -131,12 +130,15 @@ def _mapped(kind: Keys) -> dict[str, str]:
         "field_input": "context",
     }
     fields |= {"field_output": "answer", "field_chosen": "chosen", "field_rejected": "rejected"}
+    fields |= {"field_completion": "answer", "field_label": "label"}
     named = sources.texts(kind, fields)
     sources.taken(kind, " ".join(fields))
     kind.copy("system_prompt", "data.system")
     kind.close({Verdict.DIFFERS: {"format *_format": "The chat template replaces this prompt format."}})
     if kind.ledger.settings.get("objective") == "dpo":
         return {"prompt": "prompt", "chosen": "chosen", "rejected": "rejected"} | named
+    if kind.ledger.settings.get("objective") == "kto":
+        return {"prompt": "prompt", "answer": "completion", "label": "label"} | named
     return {"prompt": "instruction", "answer": "output"} | named
 
 
@@ -178,6 +180,9 @@ def _conversations(keys: Keys, types: list[str]) -> None:
         keys.translate("train_on_inputs", {"data.train_on": "all"})
     keys.needless("train_on_inputs", "Only answers are trained by default.")
     _labels(keys)
+    if keys.ledger.settings.get("objective") == "grpo":
+        keys.differs("excess_length_strategy", sources.PROMPTS)
+        return
     strategy = keys.get("excess_length_strategy", str) or "drop"
     if strategy in ("drop", "truncate") and not any(kind in _RAW for kind in types):
         keys.translate("excess_length_strategy", {"data.overflow": strategy})

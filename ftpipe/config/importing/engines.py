@@ -22,7 +22,6 @@ PACKED = (
     "There, a batch counts packed sequences. Here it counts rows, so a step holds fewer tokens. "
     "To match, multiply train.batch_size by the rows that fit into one sequence."
 )
-_SHARDING = ("zero2", "zero3", "fsdp")
 
 
 def engine(keys: Keys, deepspeed: str = "deepspeed") -> None:
@@ -88,26 +87,49 @@ def _fsdp(keys: Keys) -> None:
     config.close(_ONLY_TUNING)
 
 
-def fit_to_engine(keys: Keys, method: str, optimizer: str) -> None:
+def fit_to_engine(keys: Keys, method: str, optimizer: str, *, has_images: bool = False) -> None:
     """Deal with what the engine cannot be combined with. The arguments name the keys that asked for it."""
     settings = keys.ledger.settings
-    if settings.get("engine") in ("zero3", "fsdp") and settings.get("method") == "qlora":
-        settings.pop("engine.offload", None)
-        reason = "A 4-bit model is not sharded. The result is the same, but each card must hold the whole model."
-        keys.differs(f"{method} fsdp fsdp_config deepspeed", reason, {"engine": "ddp"})
-    if settings.get("engine") in _SHARDING and settings.get("train.optimizer", "adamw") != "adamw":
-        keys.differs(optimizer, "A sharded optimizer keeps its moments in fp32.", {"train.optimizer": "adamw"})
+    is_zero_3, is_zero = settings.get("engine") == "zero3", settings.get("engine") in ("zero2", "zero3")
+    has_kl = settings.get("objective") == "grpo" and settings.get("objective.beta")
+    if is_zero_3 and settings.get("method") == "qlora":
+        _use_fsdp(keys, f"{method} deepspeed", "shards no 4-bit model")
+    elif is_zero_3 and has_images:
+        _use_fsdp(keys, "deepspeed", "takes no images")
+    elif is_zero and (has_kl or settings.get("objective.on_policy")):
+        _use_fsdp(keys, "deepspeed", "holds no second model")
+    keeps_fp32 = settings.get("engine") in ("zero2", "zero3") or "engine.offload" in settings
+    if keeps_fp32 and settings.get("train.optimizer", "adamw") != "adamw":
+        keys.differs(optimizer, "Under ZeRO or offloading, the moments are in fp32.", {"train.optimizer": "adamw"})
 
 
-def batch(keys: Keys, factors: dict[str, int], devices: int | None) -> None:
-    """`factors` has the keys whose product is one device's rows in a step, each with the trainer's default."""
+def _use_fsdp(keys: Keys, names: str, lack: str) -> None:
+    keys.differs(names, f"Here, that ZeRO stage {lack}. FSDP gives the same result.", _as_fsdp(keys))
+
+
+def _as_fsdp(keys: Keys) -> dict[str, str]:
+    # FSDP offloads the optimizer only together with the weights.
+    return {"engine": "fsdp"} | ({"engine.offload": "parameters"} if "engine.offload" in keys.ledger.settings else {})
+
+
+def batch(keys: Keys, factors: dict[str, int], devices: int | None, together: int = 1) -> None:
+    """`factors` has the keys whose product is one device's rows in a step, each with the trainer's default.
+
+    `together` is how many devices work on the same rows.
+    """
     rows = prod(keys.number(key, default) for key, default in factors.items())
     parts = " × ".join(f"{keys.number(key, default)}" for key, default in factors.items())
-    size, names = {"train.batch_size": rows * (devices or 1)}, " ".join(factors)
-    if devices:
-        keys.translate(names, size, f"That is {parts} on each of {devices} {'devices' if devices > 1 else 'device'}.")
+    groups, rest = divmod(devices or together, together)
+    size, names = {"train.batch_size": rows * groups}, " ".join(factors)
+    unit, shared = ("device", "") if together == 1 else ("group", f" of {together} devices")
+    if rest:
+        keys.cannot(names, f"--devices must be a multiple of {together}, since so many devices share their rows.")
+    elif devices:
+        keys.translate(names, size, f"That is {parts} on each of {groups} {unit}{'s' * (groups > 1)}{shared}.")
     else:
-        keys.differs(names, f"That is {parts} on one device. If you train on more, import with --devices N.", size)
+        keys.differs(
+            names, f"That is {parts} on one {unit}{shared}. If you train on more, import with --devices N.", size
+        )
     spread(keys, devices)
 
 
@@ -116,11 +138,18 @@ def spread(keys: Keys, devices: int | None) -> None:
         keys.translate("", {"engine": "ddp"}, "It is how several devices train without DeepSpeed or FSDP.")
 
 
-def model_parallelism(keys: Keys, names: str) -> None:
-    for name in names.split():
-        if keys.number(name) > 1:
-            keys.cannot(name, "ftpipe splits rows and weights over devices, but no single row or matrix product.")
+def model_parallelism(keys: Keys, names: str) -> int:
+    """Shard the weights in place of splitting the work on a row. Return the product of the degrees."""
+    degrees = {name: int(keys.number(name)) for name in names.split() if keys.number(name) > 1}
+    if degrees:
+        is_sharded = keys.ledger.settings.get("engine") == "zero3"
+        reason = (
+            "Weights are sharded, but no row, matrix product or layer of experts is split. The loss is the same, "
+            "and each card needs the memory for a whole row and a whole block. ftpipe plan says whether they fit."
+        )
+        keys.differs(" ".join(degrees), reason, {} if is_sharded else _as_fsdp(keys))
     keys.needless(names, "Switched off.")
+    return prod(degrees.values())
 
 
 def packing(keys: Keys, names: str) -> None:

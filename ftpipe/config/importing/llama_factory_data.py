@@ -5,9 +5,9 @@ from typing import Any
 
 from ftpipe.config.importing import sources
 from ftpipe.config.importing.files import exists, from_here, located, read_config
+from ftpipe.config.importing.images import NO_SOUND
 from ftpipe.config.importing.ledger import MISSING, Keys, Rules, Verdict, brief
 from ftpipe.config.importing.sources import DETECTED, Source
-from ftpipe.config.importing.training import IMAGES
 from ftpipe.pipeline.errors import InputError, did_you_mean
 
 _ROLES = {"user": "user", "assistant": "assistant", "system": "system", "observation": "tool", "function": "call"}
@@ -19,7 +19,7 @@ _ENTRY: Rules = {
     },
 }
 _COLUMNS: Rules = {
-    Verdict.CANNOT: {"images videos audios": IMAGES, "kto_tag": "Keep the good rows with data.filter, and use SFT."}
+    Verdict.CANNOT: {"videos audios": NO_SOUND, "kto_tag": "Keep the good rows with data.filter, and use SFT."}
 }
 
 
@@ -113,7 +113,9 @@ def _source(keys: Keys, key: str, name: str, registry: dict[str, Any], folder: s
 def _columns(entry: Keys, is_raw: bool) -> dict[str, str]:
     columns = entry.inner("columns")
     is_ranked, is_chat = entry.on("ranking"), entry.tree.get("formatting") in ("sharegpt", "openai")
-    roles = {"system": "system", "tools": "tools"}
+    roles = {"system": "system", "tools": "tools", "images": "images"}
+    if entry.ledger.settings.get("objective") == "kto":
+        roles |= {"kto_tag": "label"}
     if is_raw:
         roles = {"prompt": "text"}
     elif is_chat:
@@ -126,7 +128,7 @@ def _columns(entry: Keys, is_raw: bool) -> dict[str, str]:
     if named:
         sources.taken(columns, " ".join(roles))
     columns.needless(
-        "prompt query response history messages system tools chosen rejected", "This stage does not read it."
+        "prompt query response history messages system tools chosen rejected images", "This stage does not read it."
     )
     columns.close(_COLUMNS)
     return named

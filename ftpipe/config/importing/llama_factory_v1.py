@@ -1,6 +1,6 @@
 """A config in LLaMA-Factory's v1 format, which has other names and defaults than its first one."""
 
-from ftpipe.config.importing import adapters, engines, llama_factory, sources, training
+from ftpipe.config.importing import adapters, engines, images, llama_factory, sources, training
 from ftpipe.config.importing.files import from_here, located, read_config
 from ftpipe.config.importing.ledger import MISSING, Keys, Rules, Verdict
 from ftpipe.config.importing.sources import Source
@@ -25,19 +25,20 @@ def translate(keys: Keys, devices: int | None) -> None:
         keys.needless("model_class", training.OWN_FILES)
     _method(keys)
     llama_factory.objective(keys, "dpo" if _data(keys) else "sft")
+    images.untold(keys, "model")
     training.optimizer(keys, "", 1e-4)
     # It leaves torch's AdamW as it comes.
     keys.translate("", {"train.schedule": "constant", "train.weight_decay": 0.01})
     training.length(keys, "num_train_epochs", 3)
     training.intervals(keys, "")
     training.precision(keys)
-    _engine(keys)
+    together = _engine(keys)
     if "global_batch_size" in keys:
         keys.copy_number("global_batch_size", "train.batch_size")
         keys.needless("micro_batch_size", training.MICRO_BATCHES)
         engines.spread(keys, devices)
     else:
-        engines.batch(keys, {"micro_batch_size": 1}, devices)
+        engines.batch(keys, {"micro_batch_size": 1}, devices, together)
     if (keys.get("batching_strategy", str) or "").startswith("dynamic"):
         keys.differs("batching_strategy", engines.PACKED)
     keys.needless("batching_strategy", training.NO_PADDING)
@@ -96,14 +97,18 @@ def _source(entry: Keys) -> Source:
     return source
 
 
-def _engine(keys: Keys) -> None:
+def _engine(keys: Keys) -> int:
+    """Return how many devices work on the same rows."""
     config = keys.inner("dist_config")
     if config.tree.get("name") == "deepspeed":
         config.needless("name", "The DeepSpeed file gives the engine.")
         engines.engine(config, "config_file")
     elif str(config.tree.get("name")).startswith("fsdp"):
         config.translate("name", {"engine": "fsdp"})
-    engines.fit_to_engine(keys, "quant_config", "")
+    together = engines.model_parallelism(keys, "cp_size") * engines.model_parallelism(config, "cp_size")
     for each in (keys, config):
-        engines.model_parallelism(each, "cp_size ep_size")
+        engines.model_parallelism(each, "ep_size")
+    config.needless("ep_dispatcher", engines.TUNING)
+    engines.fit_to_engine(keys, "quant_config", "")
     config.close()
+    return together

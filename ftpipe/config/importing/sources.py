@@ -16,6 +16,10 @@ OWN_TEMPLATE = (
     "The model's own chat template is used, which may differ in its default system prompt. "
     "For a model without one, add model.chat_template=chatml or a Jinja file."
 )
+PROMPTS = (
+    "A prompt over data.max_length is dropped. One that is plain text goes through the chat template, "
+    "and is not left bare."
+)
 ALPACA = "The Alpaca prompt is used. A row's input follows its instruction, without a heading of its own."
 
 

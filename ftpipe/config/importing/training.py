@@ -3,10 +3,10 @@
 from ftpipe.config.importing.ledger import Keys, Rules, Verdict, brief
 from ftpipe.config.recipe_limits import as_typed
 
-IMAGES = "ftpipe trains on text only."
 MORE_MEMORY = "ftpipe does without. The result is the same, in more memory."
 NO_SUCH_METHOD = "ftpipe has no such method."
 NO_SUCH_LOSS = "ftpipe has no such loss."
+NO_REWARD_MODELS = "ftpipe trains no reward models, and runs none. A reward is a function."
 NO_FREEZING = "ftpipe trains an adapter or all weights, and cannot freeze some of them."
 KERNELS = "ftpipe picks its kernels for the device."
 OWN_ADAPTER = "ftpipe starts from a model or one of its own runs. Merge the adapter, and name the result in model.name."
@@ -17,7 +17,7 @@ SCHEDULES = "train.schedule is cosine, linear, constant or wsd."
 OWN_FILES = "The model's own files say how to load it."
 MICRO_BATCHES = "Micro-batches are sized to fit the free memory."
 NO_PADDING = "Rows are never padded."
-OBJECTIVES = "Only SFT, DPO, ORPO and SimPO are translated. Set objective=kto, grpo or distill up yourself."
+OBJECTIVES = "ftpipe's objectives are SFT, DPO, ORPO, SimPO, KTO, GRPO and distillation."
 CACHED = "Tokens are always cached, and made on all cores."
 NF4 = "A 4-bit base is bitsandbytes' NF4."
 AS_SAVED = "ftpipe takes the tokenizer and the config from the model's folder, as they are."
@@ -39,7 +39,6 @@ TRAINER_RULES: Rules = {
         "include_num_input_tokens_seen": "Each run has its own log, metrics and report.",
     },
     Verdict.DIFFERS: {
-        "activation_offloading": MORE_MEMORY,
         "dataloader_drop_last": "The last rows of an epoch are trained too.",
         "hub_strategy hub_private_repo": "Uploads happen once, at the end, and are private by default.",
     },
@@ -158,6 +157,13 @@ def precision(keys: Keys, bf16: str = "bf16", fp16: str = "fp16") -> None:
     if keys.tree.get("torch_compile") is True:
         keys.copy("torch_compile", "device.compile")
     keys.needless("torch_compile", "Nothing is compiled unless asked for.")
+
+
+def offloading(keys: Keys, key: str = "activation_offloading") -> None:
+    if keys.tree.get(key) in (True, "legacy", "hidden_states", "disk", "offload", "offload_disk"):
+        reason = "The blocks' inputs wait in main memory, never on disk. It needs a CUDA GPU."
+        keys.translate(key, {"device.offload_activations": True}, reason)
+    keys.needless(key, "Activations are offloaded when memory demands it.")
 
 
 def intervals(keys: Keys, patience: str, per_epoch: tuple[str, str] = ("", "")) -> None:

@@ -1,6 +1,6 @@
 """The YAML that TRL's scripts and its command read."""
 
-from ftpipe.config.importing import adapters, engines, sources, training
+from ftpipe.config.importing import adapters, engines, grpo, images, objectives, sources, training, trl_distill
 from ftpipe.config.importing.files import from_here
 from ftpipe.config.importing.ledger import MISSING, Keys, Rules, Verdict
 from ftpipe.config.importing.sources import Source
@@ -8,9 +8,8 @@ from ftpipe.config.importing.training import NO_SUCH_LOSS
 
 _ADAPTER = adapters.AdapterNames("lora_r", "lora_modules_to_save")
 # The script decides the objective, so the file shows it only by such keys.
-_OF_OTHER_TRAINERS = (
-    "num_generations reward_funcs reward_model_name_or_path desirable_weight teacher_model_name_or_path"
-)
+_OF_GRPO = "num_generations reward_funcs reward_weights reward_model_name_or_path"
+_OF_KTO = "desirable_weight undesirable_weight"
 _OF_DPO = "beta max_prompt_length precompute_ref_log_probs rpo_alpha simpo_gamma"
 _RULES: Rules = {
     Verdict.NEEDLESS: {
@@ -34,21 +33,28 @@ _RULES: Rules = {
 def translate(keys: Keys, devices: int | None) -> None:
     training.model(keys, "model_name_or_path", "model_revision")
     _method(keys)
-    is_dpo = _objective(keys)
-    _data(keys, is_dpo)
-    training.optimizer(keys, "optim", 1e-6 if is_dpo else 2e-5)
+    kind = _objective(keys)
+    _dropout(keys, kind)
+    _data(keys, kind)
+    images.untold(keys, "model_name_or_path")
+    training.optimizer(keys, "optim", 2e-5 if kind in ("sft", "gkd") else 1e-6)
+    keys.copy_number("router_aux_loss_coef", "train.router_loss")
     training.length(keys, "num_train_epochs", 3)
     training.schedule(keys, "lr_scheduler_type", "linear")
     training.intervals(keys, "")
     training.precision(keys)
+    training.offloading(keys)
     engines.engine(keys)
     engines.fit_to_engine(keys, "load_in_4bit", "optim")
     factors = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
-    engines.batch(keys, factors, devices or int(keys.number("num_processes")) or None)
+    devices = devices or int(keys.number("num_processes")) or None
+    engines.batch(keys, factors, devices)
+    if kind == "grpo":
+        grpo.batch(keys, keys.number("gradient_accumulation_steps", 1), devices)
     keys.needless("num_processes", "It is counted in train.batch_size. An engine uses all cards.")
     engines.packing(keys, "packing")
     training.outputs(keys)
-    keys.close(_RULES, training.TRAINER_RULES)
+    keys.close(grpo.RULES if kind in ("grpo", "distill") else {}, _RULES, training.TRAINER_RULES)
 
 
 def _method(keys: Keys) -> None:
@@ -76,35 +82,61 @@ def _method(keys: Keys) -> None:
         adapters.targets(keys, named, None if layers == ["all-linear"] else layers, stacks)
 
 
-def _objective(keys: Keys) -> bool:
-    """Return whether the objective is DPO."""
+def _objective(keys: Keys) -> str:
+    """Return which of TRL's trainers the file is for: sft, dpo, kto, grpo, distill or gkd."""
     losses = keys.names("loss_type")
+    if trl_distill.TEACHER in keys:
+        trl_distill.objective(keys)
+        return "gkd" if trl_distill.is_gkd(keys) else "distill"
+    if any(key in keys for key in _OF_GRPO.split()) or set(losses) & set(grpo.AVERAGINGS):
+        keys.differs(
+            "", "The keys look like GRPO's. RLOO has the same ones, and is not offered.", {"objective": "grpo"}
+        )
+        grpo.objective(keys, 512)
+        return "grpo"
+    if losses == ["kto"] or (not losses and any(key in keys for key in _OF_KTO.split())):
+        objectives.kto(keys, "loss_type", *_OF_KTO.split())
+        keys.copy_number("beta", "objective.beta", 0.1)
+        if (order := keys.get("train_sampling_strategy", str)) in (None, "sequential", "random"):
+            keys.translate("train_sampling_strategy", {"train.shuffle": order == "random"})
+        return "kto"
     is_sft = losses in ([], ["nll"], ["chunked_nll"])
-    if any(key in keys for key in _OF_OTHER_TRAINERS.split()) or not (is_sft or losses in (["sigmoid"], ["simpo"])):
-        reason = training.OBJECTIVES
-        keys.cannot(f"{_OF_OTHER_TRAINERS} loss_type beta", reason, {"objective.name": MISSING})
-        return False
+    if not (is_sft or losses in (["sigmoid"], ["simpo"])):
+        keys.cannot("loss_type beta", NO_SUCH_LOSS, {"objective.name": MISSING})
+        return "sft"
     if is_sft and not any(key in keys for key in _OF_DPO.split()):
-        reason = "The file does not say which of TRL's trainers it is for. If it is DPO, add loss_type: sigmoid to it."
+        reason = (
+            "The file does not say which of TRL's trainers it is for. For DPO or KTO, add loss_type: sigmoid or kto."
+        )
         if losses:
             keys.translate("loss_type", {"objective": "sft"})
         else:
             keys.differs("", reason, {"objective": "sft"})
-        return False
+        return "sft"
     if losses:
         keys.translate("loss_type", {"objective": "dpo", "objective.loss": losses[0]})
     else:
-        keys.differs("", "The keys look like DPO's. For ORPO, add objective.loss=orpo.", {"objective": "dpo"})
+        keys.differs(
+            "",
+            "The keys look like DPO's. For ORPO, add objective.loss=orpo; for KTO, import with loss_type: kto.",
+            {"objective": "dpo"},
+        )
     keys.copy_number("beta", "objective.beta", 0.1)
     if losses == ["simpo"]:
         keys.copy_number("simpo_gamma", "objective.gamma")
         keys.copy_number("cpo_alpha", "objective.sft_weight", 1)
     else:
         keys.copy_number("rpo_alpha", "objective.sft_weight")
-    return True
+    return "dpo"
 
 
-def _data(keys: Keys, is_dpo: bool) -> None:
+def _dropout(keys: Keys, kind: str) -> None:
+    if keys.on("disable_dropout") if "disable_dropout" in keys else kind in ("dpo", "kto", "gkd"):
+        objectives.without_dropout(keys, "disable_dropout")
+    keys.needless("disable_dropout", "method.dropout says how much an adapter has.")
+
+
+def _data(keys: Keys, kind: str) -> None:
     text = sources.texts(keys, {"dataset_text_field": "text"})
     columns = {"columns": text} if text not in ({}, {"text": "text"}) else {}
     # TRL evaluates only if it is told when.
@@ -128,12 +160,7 @@ def _data(keys: Keys, is_dpo: bool) -> None:
         keys.translate(streaming, {"data.streaming": True})
     keys.needless("dataset_streaming streaming", "Switched off.")
     sources.hold_out(keys, "test_split_size")
-    limit = keys.first("max_length max_seq_length")
-    if limit in keys.tree and limit not in keys:
-        keys.differs("", "max_length is null, for no limit. Here data.max_length is 2048 unless you raise it.")
-    else:
-        keys.copy_number(limit, "data.max_length", 1024)
-    keys.translate("", {"data.overflow": "truncate"})
+    _length(keys)
     if template := keys.get("chat_template_path", str):
         if template.endswith((".jinja", ".j2")):
             keys.translate("chat_template_path", {"model.chat_template": from_here(template, keys.ledger.config)})
@@ -141,8 +168,21 @@ def _data(keys: Keys, is_dpo: bool) -> None:
             keys.cannot(
                 "chat_template_path", "Save that tokenizer's template in a file, and name it in model.chat_template."
             )
-    if not is_dpo and not columns:
+    if kind == "sft" and not columns:
         _labels(keys)
+
+
+def _length(keys: Keys) -> None:
+    settings, limit = keys.ledger.settings, keys.first("max_length max_seq_length")
+    if settings.get("objective") == "grpo" or settings.get("objective.on_policy"):
+        limit = keys.first("max_prompt_length max_length")
+        keys.differs(limit, sources.PROMPTS, {"data.max_length": keys.number(limit, 2048)})
+        return
+    if limit in keys.tree and limit not in keys:
+        keys.differs("", "max_length is null, for no limit. Here data.max_length is 2048 unless you raise it.")
+    else:
+        keys.copy_number(limit, "data.max_length", 1024)
+    keys.translate("", {"data.overflow": "truncate"})
 
 
 def _labels(keys: Keys) -> None:
