@@ -8,8 +8,21 @@ from importlib import import_module, resources
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, PreTrainedTokenizerFast
 
+from ftpipe.data.images.expanding import ImageSetup
+from ftpipe.data.images.reading import ImageReader
+from ftpipe.data.rows.kinds import detect_shape
+from ftpipe.data.rows.records import parse_record
+from ftpipe.data.settings import DataSettings
+from ftpipe.data.sources.table import RawRow
+from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.models.processor import ProcessorFiles
+from ftpipe.objectives.sft import Sft
+from ftpipe.training.batching.planner import plan_step
+from ftpipe.training.objective import Example
+from tests.backends.loaded import load
 from tests.support import downloaded, tiny_tokenizer, write_rows
 
 _SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -128,7 +141,6 @@ def vision_model(folder, family):
 @cache
 def own_processor(folder, family):
     """transformers' processor, put together by hand, since its loader wants torchvision for the video part."""
-    from transformers import AutoTokenizer
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     module, name, options = FAMILIES[family]["processor"]
@@ -174,7 +186,7 @@ def conversations():
     return [[said(("user", "assistant")[at % 2], *parts) for at, parts in enumerate(each)] for each in turns]
 
 
-def write_pictures(folder, count=6):
+def write_pictures(folder, count=7):
     (folder / "pictures").mkdir(parents=True, exist_ok=True)
     for seed in range(count):
         picture(seed).save(folder / "pictures" / f"{seed}.png")
@@ -218,3 +230,53 @@ def plain_loss(model, processor, rows, folder):
 def smolvlm():
     """Download the one real vision model that tests use, and return its folder."""
     return downloaded("HuggingFaceTB/SmolVLM-256M-Instruct")
+
+
+def processor_files(folder, max_pixels=None):
+    return ProcessorFiles(folder.name, folder, json.loads((folder / "config.json").read_text()), max_pixels)
+
+
+def image_encoder(folder, max_length=2048, max_pixels=None, **settings):
+    images = ImageSetup(processor_files(folder, max_pixels), ImageReader(settings.get("fetch_images", False)))
+    return Encoder(AutoTokenizer.from_pretrained(folder), DataSettings(**settings), max_length, images=images)
+
+
+def encoded(encoder, row, folder, kind=None):
+    """The outcome for a row that is a file of its own, and its sequences."""
+    outcome = encoder.encode(RawRow(row, detect_shape([parse_record(row)], None, kind, "rows"), str(folder)))
+    pairs = zip(outcome.rows[0], outcome.media, strict=True) if outcome.rows else ()
+    return outcome, [TokenSequence(*tokens, media=media) for tokens, media in pairs]
+
+
+def vision_backend(folder, method=None, features=None, max_pixels=None, **options):
+    images = {"has_images": True, "processor": processor_files(folder, max_pixels), "features": features}
+    return load(folder, method, images=images, **options)
+
+
+def plain_twin(backend, folder, **options):
+    """A separately loaded model with the backend's weights, of which the same ones train."""
+    from peft import PeftModel
+
+    model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager", **options)
+    if any("lora" in name for name in backend.parameters):
+        backend.save_adapter(adapter := folder.parent / f"{folder.name}-adapter")
+        return PeftModel.from_pretrained(model, adapter, is_trainable=True).train()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in backend.parameters)
+    return model.train()
+
+
+def with_gradients(model, loss):
+    loss.backward()
+    named = {name.removeprefix("base_model.model.").replace(".default", ""): p for name, p in model.named_parameters()}
+    trained = {name: each for name, each in named.items() if each.requires_grad}
+    return loss.item(), {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained.items()}
+
+
+def step_of(backend, sequences):
+    """The backend's loss and gradients, on the CPU."""
+    plan = plan_step([Example([each]) for each in sequences], Sft(), backend.execution)
+    backend.compute_gradients(plan, 0, lambda _: None)
+    trained = backend.parameters.items()
+    gradients = {name: (torch.zeros_like(p) if p.grad is None else p.grad).cpu().clone() for name, p in trained}
+    return backend.apply_gradients(0.0).loss, gradients

@@ -38,6 +38,7 @@ def load(
     trains=True,
     engine="single",
     ranks=None,
+    images=None,
     **settings,
 ):
     job = Job(
@@ -57,6 +58,7 @@ def load(
         seed=0,
         trains=trains,
         engine=EngineSettings(engine),
+        **(images or {}),
     )
     backend = TorchBackend(job, ranks)
     generator = torch.Generator().manual_seed(0)

@@ -26,6 +26,7 @@ from tests.exporters.gguf_support import save_model
 from tests.exporters.test_scaled_bases import MXFP4, twins
 from tests.families import FAMILIES, WITH_EXPERTS
 from tests.support import chat_rows, pair_rows, tiny_model, write_rows
+from tests.vision import vision_model, write_pictures
 
 RECIPE_FILES = {path.stem: path for path in sorted(RECIPES.rglob("*")) if path.suffix in (".yaml", ".yml")}
 # What a recipe needs typed.
@@ -53,6 +54,7 @@ MODELS = {
     "Qwen3.5-4B": ("qwen3_5", "qwen3_5_think", (2560, 9216, 32, 16, 4, 256), 248320, True),
     "Qwen3-30B-A3B": ("qwen3_moe", "qwen3", (2048, 6144, 48, 32, 4, 128), 151936, False),
     "gemma-4-E4B-it": ("gemma4", "gemma4_v5", (2560, 10240, 42, 8, 2, 256), 262144, True),
+    "SmolVLM-256M-Instruct": ("idefics3", "idefics3", (576, 1536, 30, 9, 3, 64), 49280, False),
     "gpt-oss-20b": ("gpt_oss", "gptoss", (2880, 2880, 24, 64, 8, 64), 201088, False),
 }
 # What else differs from an architecture's defaults: in the real model, and in the tiny one.
@@ -77,6 +79,7 @@ TOWERS = {
         "vision_config": {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
     },
     "gemma4": {"vision_config": {}, "audio_config": {}},
+    "idefics3": {"vision_config": {"hidden_size": 768, "image_size": 512, "patch_size": 16}, "scale_factor": 4},
 }
 CALL = {"type": "function", "function": {"name": "find", "arguments": {"item": 1}}}
 TOOL = {"type": "function", "function": {"name": "find", "description": "Find it.", "parameters": {"type": "object"}}}
@@ -88,6 +91,8 @@ def rows_for(name, wanted):
         return pair_rows(24)
     if name == "grpo_times":
         return [{"prompt": row["question"], "completion": "9am"} for row in rows]
+    if name == "dials":
+        return [{**row, "image": f"pictures/{at % 3}.png"} for at, row in enumerate(rows)]
     if name == "smollm_pretrain":
         return [{"text": row["answer"]} for row in rows]
     if name == "qwen_tools":
@@ -106,6 +111,9 @@ def test_a_recipe_trains_a_step_on_a_tiny_model_of_its_architecture(pipeline, co
     tokenizer = tokenizer_for(trl_template(template))
     if architecture == "gpt_oss":
         tokenizer.save_pretrained(twins(Path(), architecture, MXFP4)[0].rename("tiny"))
+    elif architecture == "idefics3":
+        vision_model(Path("tiny"), architecture)
+        write_pictures(Path())
     elif architecture in OPTIONS:
         own = {"vocab_size": 384, "tie_word_embeddings": is_tied, **OPTIONS[architecture][1]}
         save_model("tiny", tokenizer, architecture, **own)

@@ -13,6 +13,7 @@ from ftpipe.cli.main import main
 from ftpipe.training.batching.plan import FAST_PATHS
 from tests.families import family_model
 from tests.support import ROOT, Pipeline, Run, chat_rows, inside, objective_settings, pair_rows, tiny_model, write_rows
+from tests.vision import conversations, said, vision_model, write_conversations
 
 # One worker runs the whole file, so that the ranks start once.
 pytestmark = pytest.mark.xdist_group("agreement")
@@ -29,6 +30,7 @@ COMMON = [
 # Five rows make uneven hands and uneven numbers of passes. The last step has one row, so one rank has none.
 UNEVEN = ["train.batch_size=5", "train.epochs=1", "device.max_tokens=90"]
 OVERFLOWING = "device.precision=fp16 train.loss_scale_start=2147483648 train.loss_scale_factor=256 train.max_steps=4"
+IMAGES = ["model.name=vision", "data.path=pictured.jsonl", "data.eval_path=rows.jsonl"]
 RECIPES = {
     "lora": [
         *UNEVEN,
@@ -56,12 +58,16 @@ RECIPES = {
     "4-bit experts": ["model.name=moe", "method=qlora"],
     "static": ["device.static_shapes=true"],
     "dpo": [*UNEVEN, "objective=dpo", "objective.sft_weight=0.5", "data.path=pairs.jsonl"],
+    # Most rows are text, so a rank often has no image.
+    "images": [*UNEVEN, *IMAGES, "train.show_answers=3", "eval.score=exact", "eval.max_new_tokens=3"],
+    "a tower": [*UNEVEN, *IMAGES, "method.vision=tower", "export.formats=[adapter]"],
 }
 PAIRS = [(engine, recipe) for engine in ENGINES for recipe in ("lora", "full", "bf16", "fp16", "dpo")]
 PAIRS += [("fsdp", "qlora"), ("fsdp", "qlora in bf16"), ("fsdp", "4-bit experts")]
 PAIRS += [("ddp", "qlora"), ("zero2", "qlora"), ("ddp", "osft"), ("fsdp", "osft"), ("fsdp", "static")]
 PAIRS += [("zero3", "awkward"), ("fsdp", "awkward")]
 PAIRS += [("zero3", "experts"), ("fsdp", "experts"), ("zero2", "4-bit experts")]
+PAIRS += [("ddp", "images"), ("fsdp", "images"), ("ddp", "a tower"), ("fsdp", "a tower"), ("zero2", "a tower")]
 # Their settings need the folder. In the last step one rank has no prompt, and GRPO's one group is split.
 OBJECTIVES = {"grpo": "full", "kto": "lora", "distill": "full", "on-policy": "full"}
 PAIRS += [(engine, name) for engine in ("ddp", "fsdp") for name in OBJECTIVES] + [("zero3", "distill")]
@@ -87,6 +93,10 @@ class ProcessGroup:
         assert {each.dtype for each in load_file(gemma / "model.safetensors").values()} == {torch.bfloat16}
         tiny_model(folder / "wide", intermediate_size=512, vocab_size=389)
         family_model(folder / "moe", "qwen3_5_moe_text")
+        vision_model(folder / "vision", "qwen3_vl")
+        write_conversations(folder)
+        texts = [[said("user", row["question"]), said("assistant", row["answer"])] for row in chat_rows(8)]
+        write_rows(folder / "pictured.jsonl", [{"messages": each} for each in [*conversations()[2:5], *texts]])
         (folder / "other.jinja").write_text((model / "chat_template.jinja").read_text() + "{# not its own #}")
 
         own = objective_settings(folder)

@@ -18,6 +18,7 @@ from ftpipe.pipeline.files import replacing
 
 # In place of a digest, for a file or an address that gave no content.
 UNREADABLE, NOT_ALLOWED = "unreadable", "not allowed"
+READS_TEXT_ONLY = "it holds an image, and this model reads text only"
 
 
 class Expanded(NamedTuple):
@@ -78,7 +79,7 @@ class ImageExpander:
     @cached_property
     def _processor(self) -> Processor:
         if not self.setup.processor:
-            raise RowError("it holds an image, and this model reads text only")
+            raise RowError(READS_TEXT_ONLY)
         return Processor(self.setup.processor)
 
     def _load(self, reference: str) -> tuple[str, Media]:

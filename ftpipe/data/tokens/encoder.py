@@ -16,7 +16,7 @@ import numpy as np
 from ftpipe.data.chat.dialect import ANSWERED
 from ftpipe.data.chat.template_checks import check_answer, check_context
 from ftpipe.data.chat.turns import ChatFormat, Turn, merged
-from ftpipe.data.images.expanding import ImageExpander, ImageSetup
+from ftpipe.data.images.expanding import READS_TEXT_ONLY, ImageExpander, ImageSetup
 from ftpipe.data.images.media import Media, as_prompt
 from ftpipe.data.rows.counts import EncodedRow, Flag, Tokens
 from ftpipe.data.rows.filters import RowFilter
@@ -253,6 +253,8 @@ class Encoder:
     def _as_trained(self, chat: ChatFormat, conversation: Conversation) -> tuple[Conversation, Flag]:
         """Return the conversation under the data settings, with only those turns marked that can be learnt from."""
         messages, flags = conversation.messages, Flag(0)
+        if not self.images.setup.processor and references_in(messages):
+            raise RowError(READS_TEXT_ONLY)
         if self._settings.reasoning == "strip":
             messages = [without_reasoning(message) for message in messages]
         is_left_out = (

@@ -31,8 +31,8 @@ def broken_row(place: str, problem: str | None) -> InputError:
     return InputError(f"{place}: {problem}. Fix the row, or leave such rows out with data.broken_rows=skip.")
 
 
-def problem_at(encoder: Encoder, feed: Feed, position: int) -> str | None:
-    return encoder.encode(feed.read(position, position + 1)[0]).problem
+def problem_at(encoder: Encoder, feed: Feed, position: int) -> str:
+    return encoder.encode(feed.read(position, position + 1)[0]).problem or "an image could not be read a moment ago"
 
 
 @dataclass

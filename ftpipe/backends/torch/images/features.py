@@ -53,7 +53,8 @@ class ImageEncoder:
 
     def encode(self, media: Media) -> Encoded:
         """Each image passes the tower alone, so that its features never depend on its neighbours in a batch."""
-        if self._vision == "tower" or (self._vision == "projector" and not self.form.can_replay):
+        can_replay = self.form.can_replay
+        if self._vision != "frozen" and not can_replay:
             pixels = self._pixels.of(media)
             return Encoded(_stacked(self._forward(pixels)), pixels.get(GRID))
         known = self._frozen_part(media)
@@ -63,30 +64,33 @@ class ImageEncoder:
 
     @cached_property
     def form(self) -> Form:
-        with torch.no_grad():
-            outputs, given = self._recorded(self._pixels.of(self._pixels.probes[0].media[0]))
-            whole = _stacked(outputs)
-            try:
-                can_replay = self._vision == "projector" and torch.equal(self._replay(given), whole)
-            except (RuntimeError, TypeError):
-                can_replay = False
+        probe = self._pixels.probes[0].media[0]
+        outputs, known = self._computed(probe)
+        self._probed[probe.digest] = known
+        try:
+            with torch.no_grad():
+                can_replay = self._vision == "projector" and torch.equal(self._replay(known), _stacked(outputs))
+        except (RuntimeError, TypeError):
+            can_replay = False
         return Form(not isinstance(outputs.pooler_output, Tensor), can_replay)
 
     def _frozen_part(self, media: Media) -> Tensors:
-        """Return the features or, where the projectors train, their inputs."""
-        is_probe = self._pixels.is_drawn(media)
-        if known := self._probed.get(media.digest) if is_probe else self._stored and self._stored.get(media.digest):
+        if self._pixels.is_drawn(media):
+            return self._probed.get(media.digest) or self._probed.setdefault(media.digest, self._computed(media)[1])
+        if self._stored and (known := self._stored.get(media.digest)):
             return known
-        pixels = self._pixels.of(media)
-        with torch.no_grad():
-            outputs, given = self._recorded(pixels)
-        found = {_FEATURES: _stacked(outputs)} if self._vision == "frozen" else given
-        found |= {GRID: pixels[GRID]} if GRID in pixels else {}
-        if is_probe:
-            self._probed[media.digest] = found
-        elif self._stored:
+        found = self._computed(media)[1]
+        if self._stored:
             self._stored.put(media.digest, found)
         return found
+
+    @torch.no_grad()
+    def _computed(self, media: Media) -> tuple[Any, Tensors]:
+        """Return the model's outputs, and what is kept: the features or, where the projectors train, their inputs."""
+        pixels = self._pixels.of(media)
+        outputs, given = self._recorded(pixels)
+        kept = {_FEATURES: _stacked(outputs)} if self._vision == "frozen" else given
+        return outputs, kept | ({GRID: pixels[GRID]} if GRID in pixels else {})
 
     def _forward(self, pixels: Tensors) -> Any:
         inputs = taken_by(self._body.get_image_features, pixels)

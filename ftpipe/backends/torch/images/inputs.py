@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -76,14 +76,14 @@ class ImageInputs:
             layout.two_way = list(map(_runs, marks))
         if hasattr(self._model.base_model, "get_rope_index"):
             planes = self._planes(layout, marks, encoded)
-            # The first plane is the place in the row, and the others are time, height and width.
+            # The first plane is the place in the row. The others are time, height and width.
             inputs["position_ids"] = to_device(np.vstack([layout.positions, planes]), self._device)[:, None]
         if images := [each for own in encoded for each in own]:
             inputs |= self._features(images, np.concatenate([each.tokens for each in segments]), np.concatenate(marks))
         return inputs
 
     def in_step(self, loss: Tensor, segments: Sequence[Segment]) -> Tensor:
-        """Give the trained vision weights a zero gradient where there is no image, since all ranks must reduce alike."""
+        """Without an image, give the trained vision weights a zero gradient, since all ranks must reduce alike."""
         is_idle = self._job.method.vision != "frozen" and not any(segment.media for segment in segments)
         if not (is_idle and self._job.engine.needs_lockstep and torch.is_grad_enabled()):
             return loss

@@ -1,0 +1,143 @@
+"""Losses, gradients and answers on images, against plain transformers and peft given the processor's own outputs."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoProcessor, BitsAndBytesConfig
+
+from ftpipe.backends.torch.generation import generator
+from ftpipe.backends.torch.images import inputs
+from ftpipe.data.rows.shapes import Shape
+from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.methods.settings import MethodSettings
+from ftpipe.models.loading import empty_model, load_config
+from ftpipe.models.stats import ModelStats
+from ftpipe.pipeline.errors import InputError
+from ftpipe.training.batching.plan import FAST_PATHS, PACKING, PREFIX_SHARING, ExecutionOptions
+from tests.backends.loaded import assert_same, check
+from tests.planning import greedy
+from tests.vision import (
+    FAMILIES,
+    conversations,
+    encoded,
+    image_encoder,
+    own_processor,
+    plain_inputs,
+    plain_loss,
+    plain_twin,
+    said,
+    smolvlm,
+    step_of,
+    vision_backend,
+    with_gradients,
+)
+
+CUTS = (
+    ExecutionOptions(2000, False, FAST_PATHS),
+    # A shared image is then a micro-batch of its own, which its questions continue.
+    ExecutionOptions(1, True, FAST_PATHS),
+    ExecutionOptions(400, True, ()),
+)
+
+
+def sequences_of(folder, album, rows=None, **settings):
+    encoder = image_encoder(folder, **settings)
+    return [each for messages in rows or conversations() for each in encoded(encoder, {"messages": messages}, album)[1]]
+
+
+@pytest.mark.shows("method.vision")
+@pytest.mark.parametrize(("method", "vision"), [("lora", "frozen"), ("lora", "tower"), ("full", "projector")])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_cut_matches_plain_transformers(models, album, tmp_path, family, method, vision):
+    folder = models(family)
+    backend = vision_backend(folder, {"name": method, "vision": vision}, tmp_path / "features")
+    assert check(backend) == {} and backend.info()["vision"] == vision
+    model = plain_twin(backend, folder)
+    expected = with_gradients(model, plain_loss(model, own_processor(folder, family), conversations(), album))
+    for backend.execution in CUTS:
+        assert_same(step_of(backend, sequences_of(folder, album)), expected, 3e-4)
+    assert len(list(tmp_path.glob("features/*/*"))) == (0 if vision == "tower" else 6)
+    config = json.loads((folder / "config.json").read_text())
+    stats = ModelStats.of_model(empty_model("", load_config("", folder, False), False), config)
+    counted = MethodSettings(name=method, vision=vision).build().count_parameters(stats)[0]
+    assert counted == sum(each.numel() for name, each in backend.parameters.items() if "trainable_tokens" not in name)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_qlora_matches_bitsandbytes_under_peft(models, album, family):
+    folder = models(family)
+    backend = vision_backend(folder, {"name": "qlora", "vision": "projector"})
+    spared = ["model.visual", "model.vision_tower", "model.multi_modal_projector", "lm_head"]
+    options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "llm_int8_skip_modules": spared}
+    model = plain_twin(backend, folder, quantization_config=BitsAndBytesConfig(load_in_4bit=True, **options))
+    expected = with_gradients(model, plain_loss(model, own_processor(folder, family), conversations(), album))
+    assert check(backend) == {}
+    assert_same(step_of(backend, sequences_of(folder, album)), expected, 1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_the_image_token_in_a_text_is_text_beside_any_image(models, album, family):
+    backend, (pictured, *_) = vision_backend(models(family)), sequences_of(models(family), album)
+    ids = np.array([5, 6, 7, pictured.ids[pictured.media[0].start], 8, 9])
+    rows = [TokenSequence(ids, np.ones(6, bool)), pictured]
+    backend.execution = ExecutionOptions(1, False, ())
+    apart = step_of(backend, rows)
+    for backend.execution in (CUTS[0], CUTS[2]):
+        assert_same(step_of(backend, rows), apart)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_the_self_check_finds_flat_positions_and_one_way_attention(models, monkeypatch, family):
+    monkeypatch.setattr(inputs, "_runs", lambda marked: ())
+    monkeypatch.setattr(inputs.ImageInputs, "_planes", lambda _, layout, *__: np.tile(layout.positions, (3, 1)))
+    assert check(vision_backend(models(family))).keys() == {PACKING, PREFIX_SHARING}
+
+
+def test_a_model_that_treats_features_otherwise_than_pixels_is_refused(models, monkeypatch):
+    monkeypatch.setattr(inputs.ImageInputs, "padded", lambda *_: {})
+    with pytest.raises(InputError, match="other logits for an image's features than for its pixels"):
+        vision_backend(models("mistral3"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_answers_are_those_of_transformers(models, album, family):
+    folder = models(family)
+    backend, encoder, processor = (
+        vision_backend(folder, trains=False),
+        image_encoder(folder),
+        own_processor(folder, family),
+    )
+    model, asked = plain_twin(backend, folder).eval(), [each[:-1] for each in conversations()]
+    expected, prompts = [], []
+    for messages in asked:
+        given = plain_inputs(processor, messages, album, prompt=True)
+        written = model.generate(**given, max_new_tokens=5, do_sample=False, eos_token_id=2)
+        expected.append(written[0, given["input_ids"].shape[1] :].tolist())
+        encoder.images.begin_row(str(album))
+        prompts.append(encoder.prompt(Shape({"messages": "messages"}, True).read({"messages": messages})))
+    assert backend.check_generation(500, True) == ""
+    assert greedy(backend, prompts, 5, at_once=2) == expected
+    # Their common prefix, with its image, is then held apart.
+    assert greedy(backend, prompts[:2], 5) == expected[:2]
+    plain = backend._generator.generate
+    backend._generator.generate = lambda *given: plain(*given[:-1], generator._PLAIN_WAYS[0])
+    assert greedy(backend, prompts, 5) == expected
+
+
+def test_the_real_smolvlm(album):
+    folder, rows = smolvlm(), [[said("user", 0, each), said("assistant", "Blocks.")] for each in ("What?", "And this?")]
+    processor = AutoProcessor.from_pretrained(folder)
+    (whole,) = sequences_of(folder, album, rows[:1])
+    assert whole.ids.tolist() == plain_inputs(processor, rows[0], album)["input_ids"][0].tolist() and len(whole) > 800
+
+    backend = vision_backend(folder, {"rank": 2}, max_pixels=512**2, threads=2)
+    model, sequences = (
+        plain_twin(backend, folder, dtype=torch.float32),
+        sequences_of(folder, album, rows, max_pixels=512**2),
+    )
+    processor = AutoProcessor.from_pretrained(folder, do_image_splitting=False, size={"longest_edge": 512})
+    backend.execution = replace(backend.execution, fast_paths=FAST_PATHS)
+    assert_same(step_of(backend, sequences), with_gradients(model, plain_loss(model, processor, rows, album)), 2e-3)
