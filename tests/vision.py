@@ -104,9 +104,65 @@ FAMILIES = {
     },
 }
 
+# These work through the same code, and get fewer tests.
+OTHERS = {
+    "qwen2_5_vl": {
+        **_QWEN,
+        "text": {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}},
+        "tower": {**_TOWER, "depth": 2, "num_heads": 4, "patch_size": 4, "out_hidden_size": 64, "window_size": 16},
+        "template": "qwen2_5_vl",
+        "processor": ("qwen2_5_vl", "Qwen2_5_VLProcessor", {}),
+    },
+    "gemma4": {
+        "text": {
+            "sliding_window": 12,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "global_head_dim": 16,
+            "vocab_size_per_layer_input": 400,
+            "hidden_size_per_layer_input": 8,
+        },
+        "tower": {
+            **_SIGLIP,
+            "num_key_value_heads": 4,
+            "head_dim": 8,
+            "pooling_kernel_size": 2,
+            "position_embedding_size": 64,
+        },
+        "tokens": ["<|turn>", "<turn|>", "<|video|>"],
+        "named": {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+        | {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"},
+        "image": "<|image|>",
+        "template": "gemma4",
+        "processor": ("gemma4", "Gemma4Processor", {}),
+        "pixels": {
+            "image_processor_type": "Gemma4ImageProcessor",
+            "patch_size": 4,
+            "pooling_kernel_size": 2,
+            "max_soft_tokens": 70,
+        },
+    },
+    "llava": {
+        "text": {"model_type": "llama"},
+        "tower": {**_SIGLIP, "model_type": "clip_vision_model", "patch_size": 8},
+        "tokens": ["[INST]", "[/INST]", "[SYS]", "[IMG]"],
+        "image": "[IMG]",
+        "processor": (
+            "llava",
+            "LlavaProcessor",
+            {
+                "patch_size": 8,
+                "vision_feature_select_strategy": "default",
+                "num_additional_image_tokens": 1,
+                "image_token": "[IMG]",
+            },
+        ),
+        "pixels": {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 32}, "crop_size": 32},
+    },
+}
+
 
 def vision_model(folder, family):
-    own, plain = FAMILIES[family], tiny_tokenizer()
+    own, plain = (FAMILIES | OTHERS)[family], tiny_tokenizer()
     template = resources.files("trl") / "chat_templates" / f"{own.get('template')}.jinja"
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=plain.backend_tokenizer,
@@ -143,7 +199,7 @@ def own_processor(folder, family):
     """transformers' processor, put together by hand, since its loader wants torchvision for the video part."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-    module, name, options = FAMILIES[family]["processor"]
+    module, name, options = (FAMILIES | OTHERS)[family]["processor"]
     # Pixtral's module imports a helper from the torchvision file, which the Pillow file has too.
     pixtral = "transformers.models.pixtral.image_processing"
     sys.modules[f"{pixtral}_pixtral"] = import_module(f"{pixtral}_pil_pixtral")
@@ -154,7 +210,7 @@ def own_processor(folder, family):
     unchecked = type(name, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     tokenizer = AutoTokenizer.from_pretrained(folder)
     parts = {"image_processor": AutoImageProcessor.from_pretrained(folder), "tokenizer": tokenizer}
-    return unchecked(**parts, chat_template=tokenizer.chat_template, **options)
+    return unchecked(**dict.fromkeys(kind.get_attributes()) | parts, chat_template=tokenizer.chat_template, **options)
 
 
 def picture(seed, size=None):

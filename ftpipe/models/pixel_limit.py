@@ -6,6 +6,8 @@ from typing import Any
 from ftpipe.pipeline.errors import InputError
 
 Settings = dict[str, Any]
+# The sizes that Gemma 4 was trained on.
+_SOFT_TOKENS = (70, 140, 280, 560, 1120)
 
 
 class TooFewPixels(InputError):
@@ -23,6 +25,11 @@ def limited(settings: Settings, pixels: int, name: str) -> Settings:
         least, changes = tile**2, _in_tiles(settings, math.isqrt(pixels) // tile, tile)
     elif "merge_size" in settings and ("max_pixels" in settings or "longest_edge" in size):
         least, changes = 4 * (settings["patch_size"] * settings["merge_size"]) ** 2, _by_area(settings, size, pixels)
+    elif "max_soft_tokens" in settings:
+        each = (settings.get("patch_size", 16) * settings.get("pooling_kernel_size", 3)) ** 2
+        most = min(settings["max_soft_tokens"], pixels // each)
+        least = _SOFT_TOKENS[0] * each
+        changes = {"max_soft_tokens": max((tokens for tokens in _SOFT_TOKENS if tokens <= most), default=0)}
     elif size.keys() == {"longest_edge"}:
         # It rounds each side up to whole tokens, of up to two patches each way.
         patch = settings.get("patch_size", 16)

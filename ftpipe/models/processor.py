@@ -80,6 +80,11 @@ class Processor:
             ids = (files.config.get(name) for name in ("image_token_id", "image_token_index"))
             self.token_id: int = next((each for each in ids if each is not None), None) or self._own.image_token_id
         except Exception as error:  # A processor is a program, and can fail in any way.
+            if "torchvision" in str(error).lower():
+                raise InputError(
+                    f"The image processor of model.name={files.name} needs torchvision. Install the version that "
+                    "belongs to your torch."
+                ) from error
             raise self._unusable(f"{first_line(error).rstrip('.')}.") from error
         self._expansions: dict[tuple[int, int], str] = {}
 
@@ -154,21 +159,25 @@ def taken_by(function: Callable[..., Any], inputs: dict[str, Any]) -> dict[str, 
 
 
 def _load(files: ProcessorFiles) -> Any:
-    from transformers import AutoProcessor
+    from transformers import AutoProcessor, AutoTokenizer
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
-    name = files.class_name
+    name, trusted, settings = files.class_name, files.trust_remote_code, read_json(files.folder / _JOINT_FILE) or {}
     if name == "PixtralProcessor" and not find_spec("torchvision"):
-        return PixtralWithPillow(files.folder, read_json(files.folder / _JOINT_FILE) or {})
+        return PixtralWithPillow(files.folder, settings)
     families = (family for family, each in PROCESSOR_MAPPING_NAMES.items() if each == name)
     modules = (f"transformers.models.{each}.processing_{each}" for each in families if each.isidentifier())
     found = (getattr(import_module(each), str(name), None) for each in modules if _is_installed(each))
     if (kind := next(filter(None, found), None)) is None:
-        return AutoProcessor.from_pretrained(files.folder, trust_remote_code=files.trust_remote_code)
-    # Its parts for video and audio need torchvision or more, which would tie torch to one version.
-    parts = classmethod(lambda _: [each for each in kind.get_attributes() if each in ("image_processor", "tokenizer")])
-    for_images: Any = type(kind.__name__, (kind,), {"get_attributes": parts, "__module__": kind.__module__})
-    return for_images.from_pretrained(files.folder, trust_remote_code=files.trust_remote_code, mistral_format=False)
+        return AutoProcessor.from_pretrained(files.folder, trust_remote_code=trusted)
+    # Its parts for video and audio are left out. They need torchvision or more, which would tie torch to one version.
+    parts = dict.fromkeys(kind.get_attributes()) | {
+        "image_processor": AutoImageProcessor.from_pretrained(files.folder, trust_remote_code=trusted),
+        "tokenizer": AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trusted, mistral_format=False),
+    }
+    for_images = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
+    return for_images(**{**taken_by(kind.__init__, settings), **parts})
 
 
 def _is_installed(module: str) -> bool:

@@ -27,8 +27,9 @@ from ftpipe.stages.objective_setup import set_up_objective
 from ftpipe.stages.pausing import note_round
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
 from ftpipe.training.batches import Batches
-from ftpipe.training.checkpoints import Checkpoints, TrainingState, read_state
+from ftpipe.training.checkpoints import TrainingState, read_state
 from ftpipe.training.early_stopping import best_step
+from ftpipe.training.kept_checkpoints import Checkpoints
 from ftpipe.training.loop import Loop, Pause, Paused
 from ftpipe.training.loss_scale import LossScale
 from ftpipe.training.objective import ExampleSet

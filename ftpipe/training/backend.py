@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.training.batching.plan import ExecutionOptions, OnProgress, StepPlan
-from ftpipe.training.checkpoints import Saver
+from ftpipe.training.kept_checkpoints import Saver
 from ftpipe.training.objective import SequenceLogProbs
 from ftpipe.training.policy import Predictions
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling

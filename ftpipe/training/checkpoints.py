@@ -2,16 +2,14 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from ftpipe.pipeline.digests import Digests, digest_of, write_hashed
-from ftpipe.pipeline.errors import FtpipeError, InputError
-from ftpipe.pipeline.files import clone, files_under, read_json, remove, replacing, write_json
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import clone, read_json, remove, replacing, write_json
 from ftpipe.pipeline.keys import Task
-from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.store import Store, Work
 from ftpipe.training.batching.plan import ExecutionOptions
 from ftpipe.training.loss_scale import LossScale
@@ -21,7 +19,7 @@ from ftpipe.training.saved_tensors import SavedTensors, parts_of
 # or other values than these. A checkpoint has the lowest that describes it.
 FORMATS = (1, 2, 3)
 _BEFORE_FORMAT_3 = [("checkpointed_share", 1.0), ("offloads_activations", False)]
-_STEPS_IN_A_FILE = 1000
+STEPS_IN_A_FILE = 1000
 WEIGHTS, OPTIMIZER, STATE, HISTORY = "weights.safetensors", "optimizer.safetensors", "state.json", "metrics.jsonl"
 
 
@@ -111,13 +109,13 @@ def with_joined_weights(folder: Path, store: Store) -> Path:
 
     def build(work: Work) -> dict[str, Any]:
         copy_checkpoint(folder, work.folder)
-        _join_weights(work.folder, store.digests)
+        join_weights(work.folder, store.digests)
         return {}
 
     return store.get_or_build(Task("joined", 1, {}, {"the checkpoint": recorded}), build, says_why=False).folder
 
 
-def _join_weights(folder: Path, digests: Digests) -> Path:
+def join_weights(folder: Path, digests: Digests) -> Path:
     """Put the weights' parts into the one file that exports read. The optimizer's stay as they are."""
     saved, parts = json.loads((folder / STATE).read_bytes()), parts_of(folder / WEIGHTS)
     if WEIGHTS not in saved["files"]:
@@ -126,7 +124,7 @@ def _join_weights(folder: Path, digests: Digests) -> Path:
         digests.remember(folder / WEIGHTS, digest)
         saved["files_as_saved"] = saved.pop("files")
         others = {name: each for name, each in saved["files_as_saved"].items() if folder / name not in parts}
-        _write_state(
+        write_state(
             folder, {name: each for name, each in saved.items() if name != "digest"}, others | {WEIGHTS: digest}
         )
     for part in parts:
@@ -134,136 +132,9 @@ def _join_weights(folder: Path, digests: Digests) -> Path:
     return folder
 
 
-def _write_state(folder: Path, content: dict[str, Any], files: dict[str, str]) -> None:
+def write_state(folder: Path, content: dict[str, Any], files: dict[str, str]) -> None:
     execution = {name: each for name, each in content["execution"].items() if (name, each) not in _BEFORE_FORMAT_3}
     is_third = OPTIMIZER not in files or any(name in execution for name, _ in _BEFORE_FORMAT_3)
     version = 3 if is_third else 2 if any(name.startswith("metrics-") for name in files) else 1
     content = {**content, "execution": execution, "format": version, "files": files}
     write_json(folder / STATE, {**content, "digest": digest_of(content)})
-
-
-class Saver(Protocol):
-    def save(self, folder: Path, in_background: bool = False) -> None:
-        """Write a checkpoint's tensors. `in_background`, it may return as soon as it has a copy of them."""
-
-    def saved(self, folder: Path, wait: bool) -> dict[str, str] | None:
-        """Return None while that goes on, and then the digests of those files that were hashed as they were written."""
-
-
-class _Pending(NamedTuple):
-    scratch: Path
-    content: dict[str, Any]
-    saver: Saver
-    spare: int | None
-    # Moves the scratch folder into place, or removes it after an error.
-    writing: ExitStack
-
-
-class Checkpoints:
-    def __init__(self, folder: Path, keep: int, digests: Digests, reporter: Reporter) -> None:
-        self._folder, self._keep, self._digests, self._reporter = folder, keep, digests, reporter
-        # The last save's checkpoint, and the digests of its files of older steps.
-        self._last: Path | None = None
-        self._older: dict[str, str] = {}
-        self._pending: _Pending | None = None
-
-    def path(self, step: int) -> Path:
-        return self._folder / f"step-{step:08}"
-
-    @property
-    def is_saving(self) -> bool:
-        return self._pending is not None
-
-    def save(
-        self, state: TrainingState, saver: Saver, spare: int | None = None, *, in_background: bool = False
-    ) -> None:
-        """Save a checkpoint, and prune older ones except for the step to `spare`.
-
-        One that is written `in_background` counts only once `finish` has found it whole.
-        """
-        self.finish(wait=True)
-        with ExitStack() as writing:
-            scratch = writing.enter_context(replacing(self.path(state.step)))
-            scratch.mkdir()
-            self._write_history(scratch, state.history)
-            saver.save(scratch, in_background)
-            content = {
-                "step": state.step,
-                "rows_read": state.rows_read,
-                "execution": asdict(state.execution),
-                "evaluation_key": state.evaluation_key,
-                "loss_scale": state.loss_scale and asdict(state.loss_scale),
-            }
-            self._pending = _Pending(scratch, content, saver, spare, writing.pop_all())
-        self.finish(wait=not in_background)
-
-    def finish(self, *, wait: bool) -> None:
-        """Put the checkpoint that is being saved in its place, if all its files are written."""
-        if (pending := self._pending) is None:
-            return
-        self._pending = None
-        with pending.writing:
-            if (written := pending.saver.saved(pending.scratch, wait)) is None:
-                self._pending = pending._replace(writing=pending.writing.pop_all())
-                return
-            for name, digest in written.items():
-                self._digests.remember(pending.scratch / name, digest)
-            known = written | self._older
-            paths = [path for path in files_under(pending.scratch) if path.name not in known]
-            files = dict(zip((path.name for path in paths), self._digests.of_each(paths), strict=True))
-            _write_state(pending.scratch, pending.content, files | known)
-        self._last = self.path(pending.content["step"])
-        for old in self._all()[: -self._keep]:
-            if pending.spare is None or old != self.path(pending.spare):
-                remove(old)
-
-    def abandon(self) -> None:
-        """Give up a checkpoint that is still being saved."""
-        if pending := self._pending:
-            self._pending = None
-            with suppress(InterruptedError), pending.writing:
-                raise InterruptedError
-
-    def newest(self) -> Path | None:
-        """Return the newest whole checkpoint. Damaged ones are removed, so that they never push out good ones."""
-        for folder in reversed(self._all()):
-            damage = damage_to(folder, self._digests)
-            if damage is None:
-                return folder
-            self._reporter.warn(f"The checkpoint {folder} is damaged ({damage}); going back to the one before.")
-            remove(folder)
-        return None
-
-    def whole(self, step: int) -> Path:
-        """Return a checkpoint that is to be evaluated or exported."""
-        if damage := damage_to(self.path(step), self._digests):
-            raise FtpipeError(
-                f"The checkpoint of step {step} is lost ({damage}). Delete {self._folder} to train again."
-            )
-        return _join_weights(self.path(step), self._digests)
-
-    def adopt(self, folder: Path) -> Path | None:
-        """Take over a run folder's final checkpoint if it is whole, so that losing the cache retrains nothing."""
-        if damage_to(folder, self._digests):
-            return None
-        target = self.path(read_state(folder).step)
-        with replacing(target) as scratch:
-            copy_checkpoint(folder, scratch)
-        return target
-
-    def _write_history(self, folder: Path, history: list[dict[str, Any]]) -> None:
-        """Write the latest steps, and link the older ones, so that a save takes no longer as the run goes on."""
-        for start in range(0, len(history) or 1, _STEPS_IN_A_FILE):
-            is_older = start + _STEPS_IN_A_FILE < len(history)
-            path = folder / (f"metrics-{start:09}.jsonl" if is_older else HISTORY)
-            if self._last and path.name in self._older:
-                # Not every file system has links.
-                with suppress(OSError):
-                    path.hardlink_to(self._last / path.name)
-                    continue
-            path.write_bytes("".join(json.dumps(line) + "\n" for line in history[start:][:_STEPS_IN_A_FILE]).encode())
-            if is_older:
-                self._older[path.name] = self._digests.of(path)
-
-    def _all(self) -> list[Path]:
-        return sorted(self._folder.glob("step-*"))

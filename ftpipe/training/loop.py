@@ -14,9 +14,10 @@ from ftpipe.pipeline.reporting import Progress, Reporter, count
 from ftpipe.training.backend import Dealer
 from ftpipe.training.batches import Batches
 from ftpipe.training.batching.plan import StepPlan
-from ftpipe.training.checkpoints import Checkpoints, TrainingState
+from ftpipe.training.checkpoints import TrainingState
 from ftpipe.training.early_stopping import best_step, has_stalled, is_evaluated
 from ftpipe.training.evaluation import held_out_metrics, step_metrics
+from ftpipe.training.kept_checkpoints import Checkpoints
 from ftpipe.training.lookahead import Lookahead
 from ftpipe.training.loss_scale import LossScale, overflow_advice
 from ftpipe.training.objective import Example, ExampleSet, Step

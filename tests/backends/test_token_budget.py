@@ -1,5 +1,8 @@
 """What is recomputed and offloaded for a given memory, on the sizes of Llama 3.1 8B."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
 from ftpipe.backends.job import Setup
@@ -7,8 +10,13 @@ from ftpipe.backends.token_budget import Shape, fitting_execution
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
-from ftpipe.training.batching.plan import FAST_PATHS
+from ftpipe.objectives.sft import Sft
+from ftpipe.pipeline.errors import FtpipeError
+from ftpipe.training.backend import OutOfMemory
+from ftpipe.training.batching.plan import FAST_PATHS, ExecutionOptions
+from ftpipe.training.oom_retry import OomRetry
 from ftpipe.training.settings import TrainSettings
+from tests.planning import examples_of
 
 LLAMA = Shape(32, 4096, 14336, 128256)
 
@@ -46,3 +54,17 @@ def test_a_row_of_32768_tokens_is_offloaded_and_tiled_to_fit_what_24_gb_leave():
 )
 def test_settings_overrule_the_memory(gigabytes, settings, expected):
     assert chosen(gigabytes, 2048, **settings).recomputation == expected
+
+
+def test_a_row_that_does_not_fit_is_retried_with_ever_less_memory_and_then_refused(recorder):
+    backend, tried = SimpleNamespace(execution=ExecutionOptions(1, False, ())), []
+
+    def compute(plan):
+        tried.append(plan.execution.recomputation)
+        raise OutOfMemory
+
+    retry = OomRetry(backend, recorder, may_checkpoint=True, may_offload=True)
+    with pytest.raises(FtpipeError, match="a single row of 9 tokens does not fit"):
+        retry.run(examples_of([(np.arange(9), np.ones(9, bool))]), Sft(), compute)
+    assert tried == [(0, False), (0.5, False), (1, False), (1, True)]
+    assert "activations in main memory" in recorder.warnings[-1]

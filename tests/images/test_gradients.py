@@ -1,6 +1,7 @@
 """Losses, gradients and answers on images, against plain transformers and peft given the processor's own outputs."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +22,7 @@ from tests.backends.loaded import assert_same, check
 from tests.planning import greedy
 from tests.vision import (
     FAMILIES,
+    OTHERS,
     conversations,
     encoded,
     image_encoder,
@@ -59,11 +61,29 @@ def test_every_cut_matches_plain_transformers(models, album, tmp_path, family, m
     expected = with_gradients(model, plain_loss(model, own_processor(folder, family), conversations(), album))
     for backend.execution in CUTS:
         assert_same(step_of(backend, sequences_of(folder, album)), expected, 3e-4)
-    assert len(list(tmp_path.glob("features/*/*"))) == (0 if vision == "tower" else 6)
+    # Qwen 2.5 VL reorders its projector's output, so that cannot be computed from the tower's alone.
+    assert len(list(tmp_path.glob("features/*/*"))) == (0 if vision == "tower" or family == "qwen2_5_vl" else 6)
     config = json.loads((folder / "config.json").read_text())
     stats = ModelStats.of_model(empty_model("", load_config("", folder, False), False), config)
     counted = MethodSettings(name=method, vision=vision).build().count_parameters(stats)[0]
     assert counted == sum(each.numel() for name, each in backend.parameters.items() if "trainable_tokens" not in name)
+
+
+@pytest.mark.parametrize("family", OTHERS)
+def test_other_families_match_too(models, album, tmp_path, family):
+    test_every_cut_matches_plain_transformers(models, album, tmp_path, family, "lora", "projector")
+
+
+def test_two_way_attention_of_another_kind_takes_padded_rows(models, album, tmp_path):
+    folder = shutil.copytree(models("gemma4"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["use_bidirectional_attention"] = "vision"
+    (folder / "config.json").write_text(json.dumps(config))
+    backend = vision_backend(folder)
+    assert check(backend).keys() == {PACKING, PREFIX_SHARING}
+    model = plain_twin(backend, folder)
+    expected = with_gradients(model, plain_loss(model, own_processor(folder, "gemma4"), conversations(), album))
+    assert_same(step_of(backend, sequences_of(folder, album)), expected, 3e-4)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])

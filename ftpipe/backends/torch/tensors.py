@@ -49,10 +49,14 @@ def local(tensor: Any) -> Tensor:
     return own
 
 
+def first_row(sharded: Any) -> int:
+    """Return where this rank's rows begin in a tensor that FSDP has sharded."""
+    mesh, rows = sharded.device_mesh, len(sharded)
+    return int(min(-(-rows // mesh.size()) * mesh.get_local_rank(), rows))
+
+
 @torch.no_grad()
 def assign(target: Any, value: Tensor) -> None:
     """Copy a whole tensor into `target`, which may be sharded."""
-    if hasattr(target, "to_local"):
-        rows = -(-len(value) // target.device_mesh.size())
-        value = value[rows * target.device_mesh.get_local_rank() :][:rows]
-    local(target).copy_(value)
+    own = local(target)
+    own.copy_(value[first_row(target) :][: len(own)] if hasattr(target, "to_local") else value)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ftpipe.backends.torch.tensors import local
+from ftpipe.backends.torch.tensors import first_row, local
 
 
 class Shard(NamedTuple):
@@ -21,9 +21,7 @@ class Shard(NamedTuple):
         """Return this rank's rows if FSDP has sharded the tensor, and else all."""
         if not hasattr(tensor, "to_local"):
             return cls(tensor.detach(), 0, tensor.shape, True)
-        mesh, rows = tensor.device_mesh, len(tensor)
-        first = min(-(-rows // mesh.size()) * mesh.get_local_rank(), rows)
-        return cls(local(tensor.detach()), first * (tensor.numel() // max(rows, 1)), tensor.shape)
+        return cls(local(tensor.detach()), first_row(tensor) * (tensor.numel() // max(len(tensor), 1)), tensor.shape)
 
 
 # By checkpoint file, and by name.

@@ -103,12 +103,13 @@ class ImageEncoder:
         """Also return each projector's inputs, as `<projector>.<argument>`."""
         given: Tensors = {}
 
-        def record(number: int, _: Any, arguments: tuple[Any, ...]) -> None:
-            given.update({f"{number}.{at}": each for at, each in enumerate(arguments) if isinstance(each, Tensor)})
+        def record(number: int, _: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            listed = enumerate([*arguments, *keywords.values()])
+            given.update({f"{number}.{at}": each for at, each in listed if isinstance(each, Tensor)})
 
         with ExitStack() as hooks:
             for number, projector in enumerate(self._projectors):
-                hooks.enter_context(projector.register_forward_pre_hook(partial(record, number)))
+                hooks.enter_context(projector.register_forward_pre_hook(partial(record, number), with_kwargs=True))
             return self._forward(pixels), given
 
     def _replay(self, given: Tensors) -> Tensor:

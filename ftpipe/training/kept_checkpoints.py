@@ -1,0 +1,149 @@
+"""A training's checkpoints: saving them in the background, pruning them, and finding the newest whole one."""
+
+import json
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from ftpipe.pipeline.digests import Digests
+from ftpipe.pipeline.errors import FtpipeError
+from ftpipe.pipeline.files import files_under, remove, replacing
+from ftpipe.pipeline.reporting import Reporter
+from ftpipe.training.checkpoints import (
+    HISTORY,
+    STEPS_IN_A_FILE,
+    TrainingState,
+    copy_checkpoint,
+    damage_to,
+    join_weights,
+    read_state,
+    write_state,
+)
+
+
+class Saver(Protocol):
+    def save(self, folder: Path, in_background: bool = False) -> None:
+        """Write a checkpoint's tensors. `in_background`, it may return as soon as it has a copy of them."""
+
+    def saved(self, folder: Path, wait: bool) -> dict[str, str] | None:
+        """Return None while that goes on, and then the digests of those files that were hashed as they were written."""
+
+
+class _Pending(NamedTuple):
+    scratch: Path
+    content: dict[str, Any]
+    saver: Saver
+    spare: int | None
+    # Moves the scratch folder into place, or removes it after an error.
+    writing: ExitStack
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, keep: int, digests: Digests, reporter: Reporter) -> None:
+        self._folder, self._keep, self._digests, self._reporter = folder, keep, digests, reporter
+        # The last save's checkpoint, and the digests of its files of older steps.
+        self._last: Path | None = None
+        self._older: dict[str, str] = {}
+        self._pending: _Pending | None = None
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step:08}"
+
+    @property
+    def is_saving(self) -> bool:
+        return self._pending is not None
+
+    def save(
+        self, state: TrainingState, saver: Saver, spare: int | None = None, *, in_background: bool = False
+    ) -> None:
+        """Save a checkpoint, and prune older ones except for the step to `spare`.
+
+        One that is written `in_background` counts only once `finish` has found it whole.
+        """
+        self.finish(wait=True)
+        with ExitStack() as writing:
+            scratch = writing.enter_context(replacing(self.path(state.step)))
+            scratch.mkdir()
+            self._write_history(scratch, state.history)
+            saver.save(scratch, in_background)
+            content = {
+                "step": state.step,
+                "rows_read": state.rows_read,
+                "execution": asdict(state.execution),
+                "evaluation_key": state.evaluation_key,
+                "loss_scale": state.loss_scale and asdict(state.loss_scale),
+            }
+            self._pending = _Pending(scratch, content, saver, spare, writing.pop_all())
+        self.finish(wait=not in_background)
+
+    def finish(self, *, wait: bool) -> None:
+        """Put the checkpoint that is being saved in its place, if all its files are written."""
+        if (pending := self._pending) is None:
+            return
+        self._pending = None
+        with pending.writing:
+            if (written := pending.saver.saved(pending.scratch, wait)) is None:
+                self._pending = pending._replace(writing=pending.writing.pop_all())
+                return
+            for name, digest in written.items():
+                self._digests.remember(pending.scratch / name, digest)
+            known = written | self._older
+            paths = [path for path in files_under(pending.scratch) if path.name not in known]
+            files = dict(zip((path.name for path in paths), self._digests.of_each(paths), strict=True))
+            write_state(pending.scratch, pending.content, files | known)
+        self._last = self.path(pending.content["step"])
+        for old in self._all()[: -self._keep]:
+            if pending.spare is None or old != self.path(pending.spare):
+                remove(old)
+
+    def abandon(self) -> None:
+        """Give up a checkpoint that is still being saved."""
+        if pending := self._pending:
+            self._pending = None
+            with suppress(InterruptedError), pending.writing:
+                raise InterruptedError
+
+    def newest(self) -> Path | None:
+        """Return the newest whole checkpoint. Damaged ones are removed, so that they never push out good ones."""
+        for folder in reversed(self._all()):
+            damage = damage_to(folder, self._digests)
+            if damage is None:
+                return folder
+            self._reporter.warn(f"The checkpoint {folder} is damaged ({damage}); going back to the one before.")
+            remove(folder)
+        return None
+
+    def whole(self, step: int) -> Path:
+        """Return a checkpoint that is to be evaluated or exported."""
+        if damage := damage_to(self.path(step), self._digests):
+            raise FtpipeError(
+                f"The checkpoint of step {step} is lost ({damage}). Delete {self._folder} to train again."
+            )
+        return join_weights(self.path(step), self._digests)
+
+    def adopt(self, folder: Path) -> Path | None:
+        """Take over a run folder's final checkpoint if it is whole, so that losing the cache retrains nothing."""
+        if damage_to(folder, self._digests):
+            return None
+        target = self.path(read_state(folder).step)
+        with replacing(target) as scratch:
+            copy_checkpoint(folder, scratch)
+        return target
+
+    def _write_history(self, folder: Path, history: list[dict[str, Any]]) -> None:
+        """Write the latest steps, and link the older ones, so that a save takes no longer as the run goes on."""
+        for start in range(0, len(history) or 1, STEPS_IN_A_FILE):
+            is_older = start + STEPS_IN_A_FILE < len(history)
+            path = folder / (f"metrics-{start:09}.jsonl" if is_older else HISTORY)
+            if self._last and path.name in self._older:
+                # Not every file system has links.
+                with suppress(OSError):
+                    path.hardlink_to(self._last / path.name)
+                    continue
+            path.write_bytes("".join(json.dumps(line) + "\n" for line in history[start:][:STEPS_IN_A_FILE]).encode())
+            if is_older:
+                self._older[path.name] = self._digests.of(path)
+
+    def _all(self) -> list[Path]:
+        return sorted(self._folder.glob("step-*"))
