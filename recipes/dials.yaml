@@ -1,7 +1,7 @@
 # scripts/draw_dials.py draws the pictures. The held-out dials are other pictures.
 about:
   purpose: Images, SmolVLM 256M learns to read which way a dial's needle points, in minutes on a CPU
-  memory: 3 GB
+  memory: 4 GB
 
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct

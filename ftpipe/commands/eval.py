@@ -194,6 +194,11 @@ def _rows(model: Usable, typed: Collection[str]) -> tuple[TokenRows, RowsToScore
         )
     if tokenized.evaluation is None or bounded.evaluation is None:
         raise InputError(f"{model.name} held no rows out. Name some to evaluate on with data.path=.")
+    earlier = model.folder.record.get("rows_with_images", {}) if isinstance(model, Reopened) else {}
+    if "evaluation" in earlier and earlier["evaluation"] != tokenized.contents.get("evaluation"):
+        raise InputError(
+            "A held-out image has changed since the run. Restore it, or name rows to evaluate on with data.path=."
+        )
     parts = bounded.evaluation, len(tokenized.evaluation), tokenized.evaluation_key, bounded.takes_the_first
     return tokenized.evaluation, RowsToScore(scoring, prepared, model.tokens, *parts), "the held-out rows", has_images
 

@@ -16,7 +16,7 @@ from ftpipe.config.from_python import as_overrides, json_lines
 from ftpipe.config.overrides import literal
 from ftpipe.data.rows.detection import SAMPLE_ROWS
 from ftpipe.data.rows.prompts import PromptShape, detect_prompt
-from ftpipe.data.rows.records import RowError, parse_record
+from ftpipe.data.rows.records import EMBEDDED, RowError, parse_record
 from ftpipe.pipeline.errors import InputError
 from ftpipe.scorers.function import Function
 
@@ -73,7 +73,12 @@ class Loaded:
         for row in rows:
             samples.setdefault(_kind_of(row), []).append(row)
         columns = self.model.row_format.get("data.columns")
-        return {kind: detect_prompt(each[:SAMPLE_ROWS], None, columns, "prompts") for kind, each in samples.items()}
+        shapes = {kind: detect_prompt(each[:SAMPLE_ROWS], None, columns, "prompts") for kind, each in samples.items()}
+        for kind, each in samples.items():
+            for name in shapes[kind].unread(each[:SAMPLE_ROWS]):
+                if any(EMBEDDED in str(row.get(name))[:100] for row in each):
+                    raise InputError(f"The column {name} holds images that would not be read. Call it image or images.")
+        return shapes
 
 
 def _as_records(prompts: Any) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter, count
@@ -11,13 +12,13 @@ from ftpipe.pipeline.settings import CONTENT, RUNTIME, by_key, settings_of, valu
 from ftpipe.runs.context import Context
 from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
-from ftpipe.training.batches import Batches, TokenRows
+from ftpipe.training.batches import Batches
 from ftpipe.training.checkpoints import TrainingState, damage_to, digests_as_saved, read_state
 from ftpipe.training.early_stopping import best_step, has_stalled
 from ftpipe.training.kept_checkpoints import Checkpoints
 from ftpipe.training.schedule import learning_rate
 from ftpipe.training.settings import TrainSettings
-from ftpipe.training.token_info import TokenInfo
+from ftpipe.training.token_info import TokenInfo, probe_of
 
 # By how their keys begin. The checkpoint's tensors and the rows' order depend on none of these.
 _MAY_CHANGE = (
@@ -95,13 +96,19 @@ class ContinuedRun:
         if damage := damage_to(self.checkpoint, context.store.digests):
             raise _damaged(self.checkpoint, damage)
 
-    def describe_schedule(self, context: Context, rows: TokenRows, tokens: TokenInfo) -> str:
+    def describe_schedule(self, context: Context, rows: ShardRows) -> str:
         """Say what the learning rate will do, and refuse what only the tokens can show."""
         train, run = context.config.train, self.run
         batches = Batches(rows, train, context.config.seed, self.unfilled_rows(train))
         if batches.total_rows <= self.state.rows_read:
             raise self._nothing_left(train)
-        if tokens.to_json()["probe"][:1] != run.record["tokens"]["probe"][:1]:
+        if content := run.record.get("rows_with_images", {}).get("train"):
+            if rows.head(run.record["data"]["usable"]).fingerprint() != content:
+                raise InputError(
+                    f"An image, the tokenizer or the chat template has changed since {run.path}. Restore it, or train "
+                    f"on these rows from that run's result with model.name={run.path}."
+                )
+        elif [probe_of(rows)[0].to_json()] != run.record["tokens"]["probe"][:1]:
             raise InputError(
                 f"The first row's tokens are not those of {run.path}, so the tokenizer or the chat template has "
                 "changed. Name the original with model.chat_template=FILE."

@@ -54,6 +54,8 @@ class RunRecord(TypedDict, total=False):
     # The first training row, for the report.
     sample: dict[str, Any]
     tokens: dict[str, Any]
+    # The fingerprints of the `train` and the `evaluation` rows, of those that have images.
+    rows_with_images: dict[str, str]
     tokens_fingerprint: str
     # The key of the tokenize stage that gave those tokens.
     tokens_key: str

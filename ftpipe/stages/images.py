@@ -1,8 +1,9 @@
 """What images ask of a run, refused as soon as it is known that its rows have some."""
 
 from ftpipe.backends.support import check_images_supported
-from ftpipe.data.rows.images import IMAGE_COLUMNS
-from ftpipe.data.rows.shapes import Shape
+from ftpipe.data.rows.images import IN_ANY_ROW, USUAL_COLUMNS
+from ftpipe.data.rows.shapes import Shape, columns_named_in
+from ftpipe.data.rows.suggestions import overrides_for
 from ftpipe.exporters.format import with_implied
 from ftpipe.pipeline.errors import InputError
 from ftpipe.runs.context import Context
@@ -17,23 +18,29 @@ def check_image_settings(context: Context) -> None:
 
 
 def check_image_columns(context: Context, file: str, shape: Shape) -> None:
-    unused = [name for name in IMAGE_COLUMNS if name in shape.leftovers and not shape.has_images]
+    # Beside images that are read, a column of paths or addresses only says where they came from.
+    suspects = (*USUAL_COLUMNS, "img") if shape.has_images else IN_ANY_ROW
+    as_text = {name for role, each in shape.columns.items() if role != "images" for name in columns_named_in(each)}
+    unused = [name for name in suspects if name in {*shape.leftovers, *as_text} - {shape.columns.get("images")}]
     if shape.has_images and not context.processor and context.config.data.broken_rows == "stop":
         raise InputError(
             f"{file} has images, and model.name={context.config.model.name} reads text only. Name a vision model, such "
             "as HuggingFaceTB/SmolVLM-256M-Instruct or, if the text stands alone, name its columns with data.columns."
         )
-    if unused and not shape.detected and context.config.data.check_fields and context.processor:
+    if unused and context.config.data.check_fields and context.processor:
         context.reporter.warn(
-            f"{file}: the column {unused[0]} is not read. If it holds images, add data.columns.images={unused[0]}."
+            f"{file}: the column {unused[0]} is not read as images. If it holds some, name it: "
+            f"{overrides_for(shape.columns | shape.optional | {'images': unused[0]})}"
         )
 
 
-def check_use_of_images(context: Context, *, has_images: bool) -> None:
+def check_use_of_images(context: Context, *, has_images: bool, trains_on_them: bool = True) -> None:
     config = context.config
+    if config.method.vision != "frozen" and not (has_images and trains_on_them):
+        raise InputError(
+            f"method.vision={config.method.vision} has no effect: no training row has an image. Remove it."
+        )
     if not has_images:
-        if config.method.vision != "frozen":
-            raise InputError(f"method.vision={config.method.vision} has no effect: no row has an image. Remove it.")
         if config.data.max_pixels:
             context.reporter.warn("data.max_pixels has no effect, since none of these rows has an image.")
         return

@@ -84,9 +84,9 @@ class _DataStages:
             return
         if config.trains and self.prepared.shows_images:
             check_use_of_images(context, has_images=True)
-        has_images = self.tokenized.tokens.has_images
+        contents = self.tokenized.contents
         if config.trains:
-            check_use_of_images(context, has_images=has_images)
+            check_use_of_images(context, has_images=bool(contents), trains_on_them="train" in contents)
 
 
 def folder_for(config: Config, name: str, train_key: str, *, is_under_output: bool = False) -> Path:
@@ -145,6 +145,8 @@ def _stages(
     tokenized = data.tokenized
     sample = monitor.data_sample(tokenized.train, tokenized.tokens, rows_key(context))
     folder.update(data={**tokenized.counts, "available": bounded.train.length}, sample=sample)
+    if tokenized.contents:
+        folder.update(rows_with_images=tokenized.contents)
     check_tokens(
         context, folder, [rows for rows in (tokenized.train, tokenized.evaluation) if rows], tokenized.entry.key
     )

@@ -39,6 +39,8 @@ class Tokenized:
     evaluation_key: str
     tokens: TokenInfo
     counts: dict[str, Any]
+    # The fingerprints of the training and of the evaluation rows, where they have images.
+    contents: dict[str, str]
     # The usable rows of a whole epoch. Of a bounded run, they are estimated from those that it read.
     epoch_rows: float
 
@@ -127,9 +129,13 @@ def retire_edited_images(context: Context) -> None:
     quiet = _quiet(context)
     feeds = _feeds(bound.bound(quiet, prepare.prepare(quiet)))
     for name in folders.keys() & feeds.keys():
-        with store.lock(folders[name].name, "the same rows"), context.reporter.progress("looking for edited images"):
-            if has_other_images(folders[name], *feeds[name], context.image_copies, context.config.data, store):
-                retire_for_images(folders[name])
+        # After `cache gc`, the folder that takes a retired one's place can be one from an earlier edit.
+        while True:
+            folder = _shard_folders(context)[name]
+            with store.lock(folder.name, "the same rows"), context.reporter.progress("looking for edited images"):
+                if not has_other_images(folder, *feeds[name], context.image_copies, context.config.data, store):
+                    break
+                retire_for_images(folder)
 
 
 def _quiet(context: Context) -> Context:
@@ -179,6 +185,7 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
         evaluation=rows.get("evaluation") or None,
         evaluation_key=evaluation_key(context),
         tokens=tokens,
+        contents={name: result[name]["content"] for name in feeds if "content" in result[name]},
         counts={**counts, "evaluation": result.get("evaluation", {}).get("counts")},
         epoch_rows=available * counts["usable"] / counts["read"] if available and is_bounded else len(rows["train"]),
     )

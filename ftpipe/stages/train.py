@@ -77,7 +77,7 @@ def train(
     started, settings, folder = time.perf_counter(), context.config.train, monitor.folder
     origin = ContinuedRun.of(context.config)
     if origin:
-        context.reporter.info(f"  {origin.describe_schedule(context, tokenized.train, tokenized.tokens)}")
+        context.reporter.info(f"  {origin.describe_schedule(context, tokenized.train)}")
         tokenized = replace(tokenized, tokens=origin.with_its_token_rows(tokenized.tokens, context.reporter))
     if "planned_steps" in folder.record:
         # These decide which embedding rows its checkpoints hold, and an earlier release may have chosen others.

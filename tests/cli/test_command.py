@@ -148,7 +148,7 @@ def test_help_cfg_and_completion(workspace, capsys):
     assert "llama_qlora" in capsys.readouterr().out
     assert main(["--cfg", "job", "+recipe=llama_qlora", "method=full"]) == 0
     printed = capsys.readouterr()
-    assert yaml.safe_load(printed.out)["method"] == {"name": "full"}
+    assert yaml.safe_load(printed.out)["method"] == {"name": "full", "vision": "frozen"}
     assert "Dropped method.rank" in printed.err
     for typed, offered in (("train.warmup_s", "train.warmup_steps="), ("+recipe=qui", "+recipe=quickstart")):
         os.environ["COMP_LINE"] = f"ftpipe {typed}"

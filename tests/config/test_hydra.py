@@ -51,7 +51,7 @@ def test_cfg_prints_hydras_settings_or_a_package(printed):
     assert hydra["hydra"]["runtime"]["choices"]["method"] == "qlora"
     assert printed("--cfg", "hydra", "--resolve", "--package", "hydra.sweep.dir", *typed) == "out/ftpipe\n"
     assert yaml.safe_load(printed("-c", "all", *typed)) == hydra | yaml.safe_load(printed("-c", "job", typed[0]))
-    assert printed("-c", "job", "-p", "method", "method=full") == "# @package method\nname: full\n"
+    assert printed("-c", "job", "-p", "method", "method=full") == "# @package method\nname: full\nvision: frozen\n"
 
 
 def test_info_shows_the_presets_that_a_recipe_picked_and_the_final_config(printed, write):

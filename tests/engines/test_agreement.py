@@ -257,5 +257,5 @@ def test_a_rank_that_waits_for_one_that_has_ended_ends_too(ranks):
 def test_one_rank_prints_and_data_stages_run_once(ranks):
     assert len(ranks.records) == len(ranks.cases) and ranks.done.stdout == ""
     assert ranks.done.stderr.count("prepare   ") == len(ranks.records)
-    assert ranks.done.stderr.count("prepare   ran") == 4
+    assert ranks.done.stderr.count("prepare   ran") == 5
     assert ranks.done.stderr.count("  engine    zero3, 2 ranks\n") == sum("zero3" in name for name in ranks.records) + 1

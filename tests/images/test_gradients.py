@@ -147,6 +147,14 @@ def test_answers_are_those_of_transformers(models, album, family):
     assert greedy(backend, prompts, 5) == expected
 
 
+@pytest.mark.parametrize(("family", "vision"), [("qwen3_5", "frozen"), ("qwen3_5", "tower"), ("idefics3", "tower")])
+def test_the_checks_have_an_exact_answer_in_bf16(models, album, family, vision):
+    backend = vision_backend(models(family), {"vision": vision}, device=("cpu", "bf16"))
+    assert check(backend) == {} and backend.check_generation(500, True) == ""
+    with backend._loss_model.in_float32():
+        assert np.isfinite(step_of(backend, sequences_of(models(family), album, conversations()[:1]))[0])
+
+
 def test_the_real_smolvlm(album):
     folder, rows = smolvlm(), [[said("user", 0, each), said("assistant", "Blocks.")] for each in ("What?", "And this?")]
     processor = AutoProcessor.from_pretrained(folder)

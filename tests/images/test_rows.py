@@ -70,6 +70,12 @@ SPELLINGS = {
     "an image folder": {"file_name": PATH, "question": "What?", "answer": "A stone."},
     "from Windows": {"image_path": PATH.replace("/", "\\"), "question": "What?", "answer": "A stone."},
     "a list in a cell": {"images": f"['{PATH}']", "question": "What?", "answer": "A stone."},
+    "one part for both": chat({"image": PATH, "text": "What?"}),
+    "a message's own, with a tag": {
+        "messages": [{"role": "user", "content": "<image>What?", "images": [PATH]}, chat("")["messages"][1]]
+    },
+    "beside its file's name": chat({"type": "image", "path": PATH}, ASKED, file_name="0.png"),
+    "beside an empty column": chat("What?", images=None, image=PATH),
     "named twice": chat({"type": "image", "path": PATH}, ASKED, images=[PATH]),
 }
 
@@ -117,7 +123,13 @@ def test_a_columns_images_go_to_their_places_in_order_or_by_index(encoder, album
 
 
 def test_text_that_only_looks_like_an_image_stays_text(encoder, album):
-    for row in (chat("What is <image> in SVG?"), chat("Which?", image="ubuntu:24.04"), chat("Which?", images=[])):
+    for row in (
+        chat("What is <image> in SVG?"),
+        chat("docker run <image>", image="ubuntu:24.04"),
+        chat("Who?", image_url="https://a.invalid/1.jpg?w=2"),
+        chat("Who?", image={"url": "https://a.invalid/1", "alt": "A"}),
+        chat("Which?", images=[]),
+    ):
         outcome, (sequence,) = encoded(encoder, row, album)
         assert not sequence.media and not outcome.outside
         assert row["messages"][0]["content"] in encoder.tokenizer.decode(sequence.ids)
@@ -138,12 +150,16 @@ def test_text_that_only_looks_like_an_image_stays_text(encoder, album):
             chat("What?", image={"bytes": saved(picture(0), "GIF", save_all=True, append_images=[picture(6)])}),
             "several frames",
         ),
+        (chat("What?", image={"bytes": saved(Image.new("F", (9, 9)), "TIFF")}), "has 32 bits for each pixel"),
         (chat("<image><image>", images=[PATH]), "1 image in its column of images, and 2 places"),
         (chat("<image>", images=[PATH, PATH]), "2 images in its column of images, and 1 place for"),
         (chat({"type": "image"}, ASKED), "0 images in its column"),
         (chat("<|image_pad|>", image=PATH), "holds <|image_pad|> more often than it has images"),
         ({"messages": [said("user", "Draw."), said("assistant", 0)]}, "an answer holds an image"),
-        (chat("What?", image="https://images.invalid/a.png?key=secret"), "a.png is on the web; to allow downloads"),
+        (
+            chat({"type": "image", "url": "https://images.invalid/a.png?key=secret"}),
+            "a.png is on the web; to allow downloads",
+        ),
         (chat({"type": "input_audio", "input_audio": {"data": "UklGRg=="}}), "text and images only"),
         (chat({"type": "video", "path": "a.mp4"}), "text and images only"),
         (chat({"inline_data": {"mime_type": "audio/wav", "data": "UklGRg=="}}), "text and images only"),

@@ -130,7 +130,7 @@ def test_images_that_the_sample_does_not_show_still_count(pictured):
         ("objective=distill objective.teacher=SELF", "objective=distill takes no images"),
         ("model.name=TEXT", "data.jsonl has images, and model.name=.* reads text only"),
         ("model.name=TEXT data.max_pixels=4096", "data.max_pixels has no effect"),
-        ("data.path=text.jsonl method.vision=tower", "method.vision=tower has no effect: no row has an image"),
+        ("data.path=text.jsonl method.vision=tower", "method.vision=tower has no effect: no training row has an image"),
         ("method=osft method.vision=tower", "method.vision"),
         ("data.max_length=24", "No row is left.* or lower data.max_pixels"),
     ],
@@ -145,8 +145,54 @@ def test_what_cannot_work_is_refused_before_training(pictured, model_folder, mod
 
 
 def test_a_column_of_images_that_is_not_read_is_named(pictured, capsys):
-    pictured.run("data.columns.prompt=question", "data.columns.answer=answer", "until=prepare")
-    assert "the column image is not read. If it holds images, add data.columns.images=image" in capsys.readouterr().err
+    def is_warned(*settings):
+        pictured.run(*settings, "until=prepare")
+        return "is not read as images. If it holds some, name it: " in " ".join(capsys.readouterr().err.split())
+
+    assert not is_warned()
+    assert all(
+        is_warned(f"data.columns.prompt={each}", "data.columns.answer=answer") for each in ("question", "{image}?")
+    )
+    rows = rows_of(pictured.data)
+    for more in ({"image": "https://a.invalid/photo/1"}, {"img": "pictures/0.png"}):
+        write_rows(pictured.data, [row | more for row in rows])
+        assert is_warned()
+    photos = [{"photo": picture(0), "question": "What?", "answer": "This."}]
+    with pytest.raises(InputError, match=r"data\.columns\.images=photo"):
+        ftpipe.run([f"model.name={pictured.model}"], data=photos)
+    with pytest.raises(InputError, match="The column photo holds images that would not be read"):
+        ftpipe.load(str(pictured.model)).predict(photos)
+
+
+def test_an_edit_is_noticed_after_the_cache_has_lost_the_first_tokens(pictured):
+    settings, keys = ("data.eval_rows=0", "until=tokenize"), []
+    for seed in (100, 106, 112):
+        picture(seed).save("pictures/0.png")
+        keys.append(pictured.run(*settings).record["train_key"])
+        if seed == 100:
+            first = [*Path(".ftpipe/shards").iterdir(), *Path(".ftpipe/tokenize").iterdir()]
+        elif seed == 106:
+            for each in first:
+                shutil.rmtree(each)
+            assert pictured.run(*settings).record["train_key"] == keys[-1]
+    assert len(set(keys)) == 3
+
+
+def test_a_run_goes_on_into_images_and_notices_when_its_own_have_changed(pictured, capsys):
+    write_rows(pictured.data, [*chat_rows(4), *rows_of(pictured.data)])
+    write_rows("held.jsonl", rows_of(pictured.data)[-2:])
+    settings = "train.shuffle=false", "train.max_steps=1", "data.eval_path=held.jsonl", "until=train"
+    with pytest.raises(InputError, match="no training row has an image"):
+        pictured.run(*settings, "method.vision=projector")
+    assert main(["continue", str(pictured.run(*settings).path), "train.max_steps=2", "output=longer"]) == 0
+    for at in (2, 11):
+        picture(at + 600).save(f"pictures/{at}.png")
+    assert main(["continue", "longer", "train.max_steps=3"]) == main(["eval", "longer"]) == 2
+    errors = " ".join(capsys.readouterr().err.split())
+    assert (
+        "An image, the tokenizer or the chat template has changed" in errors
+        and "A held-out image has changed" in errors
+    )
 
 
 def test_dpo_is_the_formula_on_plain_log_probabilities(pictured):

@@ -112,7 +112,7 @@ def test_mistakes_are_input_errors(tickets, settings):
         (lambda: ftpipe.run(settings, data="rows.csv"), "data.path"),
         (lambda: ftpipe.run(settings, data=[]), "holds no rows"),
         (lambda: ftpipe.run(settings, data=["text"]), "Row 1 of data is str"),
-        (lambda: ftpipe.run(settings, data=[{"image": b"x"}]), "text only"),
+        (lambda: ftpipe.run(settings, data=[{"thing": object()}]), "text and images only"),
         (lambda: ftpipe.run(["data.path=a.csv"], data=chat_rows(1)), "Keep one"),
         (lambda: ftpipe.sweep({"data.path": "gone.csv", "seed": [1, 2]}), "no such file"),
         (lambda: ftpipe.load("runs/b"), "Did you mean runs/a"),

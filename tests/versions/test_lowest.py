@@ -11,6 +11,7 @@ from packaging.version import Version
 
 from tests.families import family_model
 from tests.support import ROOT, Pipeline, Run, pair_rows
+from tests.vision import vision_model, write_conversations
 
 pytest.importorskip("tomllib", reason="reading pyproject.toml needs Python 3.11")
 
@@ -38,6 +39,7 @@ RUNS = {
     # Its rows are Parquet files in a folder with splits, which takes in datasets and pyarrow.
     "dpo": (["objective=dpo", "data.path=pairs"], 1e-4),
     "experts": (["model.name=moe", "method=qlora", BOTH], 1e-4),
+    "images": (["model.name=vision", "data.path=rows.jsonl", BOTH], 1e-4),
     "bf16": (["device.precision=bf16", "device.gradient_checkpointing=true"], 5e-3),
 }
 
@@ -50,6 +52,8 @@ def pipeline(tmp_path_factory, model_folder):
         pq.write_table(pa.Table.from_pylist(pair_rows(40)), folder / f"pairs/{split}.parquet")
     family_model(folder / "moe", "qwen3_moe")
     family_model(folder / "deepseek", "deepseek_v3")
+    vision_model(folder / "vision", "qwen3_vl")
+    write_conversations(folder)
     return Pipeline(folder, model_folder)
 
 
@@ -90,7 +94,7 @@ def test_it_trains_and_exports_as_the_pinned_libraries_do(lowest, pipeline, work
     assert run.record["training"]["fast_paths"] == ["packing", "prefix sharing", "chunked loss", "fused layers"]
     assert [each["check"]["status"] for each in run.record["exports"].values()] == ["passed"] * (1 + (BOTH in settings))
 
-    for each in ("pairs", "moe"):
+    for each in ("pairs", "moe", "vision", "pictures", "rows.jsonl"):
         (workspace / each).symlink_to(pipeline.folder / each)
     pinned = pipeline.run(*COMMON, *settings, "train.show_answers=0", "device.fast_paths=false", "until=train")
     assert run.record["train_key"] == pinned.record["train_key"]

@@ -81,9 +81,9 @@ class TorchBackend:
         self._starting_weights = StartingWeights(self.parameters.values() if keeps_them else ())
         self._loss, self._loss_scale = torch.zeros(()), 1.0
         self.fit_execution(self._fast_paths_to_try())
+        self._has_tried_images = False
         if job.has_images:
-            with suppress(OutOfMemory), trial.refusing_crashes(job, "an image"):
-                trial.check_images(self._loss_model, self._plainly, job)
+            self._try_images()
         self._idle_layers = self._try_out() if job.trains else []
 
     def info(self) -> dict[str, Any]:
@@ -180,6 +180,8 @@ class TorchBackend:
         return {at: each for own in self._all_gather(reader.found) for at, each in own.items()}
 
     def check_generation(self, longest: int, has_images: bool = False) -> str:
+        if has_images:
+            self._try_images()
         return self._guarded(lambda: self._generator.way_for(longest, has_images))[1]
 
     def generate(
@@ -235,6 +237,12 @@ class TorchBackend:
             trial.check_causal(self.logits, job, may_have_experts(read_json(job.model_folder / "config.json") or {}))
             return self._guarded(lambda: trial.layers_without_gradient(*parts))
         return []
+
+    def _try_images(self) -> None:
+        if not self._has_tried_images:
+            self._has_tried_images = True
+            with suppress(OutOfMemory), trial.refusing_crashes(self._job, "an image"):
+                trial.check_images(self._loss_model, self._plainly, self._job)
 
     def _run(self, plan: StepPlan, on_progress: OnProgress, loss_scale: float, *, training: bool) -> Tensor:
         self.execution, run = plan.execution, self.engine.run_step if torch.is_grad_enabled() else self.engine.run

@@ -1,9 +1,12 @@
 """Running a 16-bit model in fp32 without a second copy of its weights, for the self-check's reference answer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -39,3 +42,21 @@ class InFloat32(TorchDispatchMode):
 
 def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
+
+
+@contextmanager
+def wide_convolutions(model: nn.Module) -> Iterator[None]:
+    """Widen a vision tower's convolutions, which compare their bias's dtype with their input's before any dispatch."""
+
+    def forward(layer: Any, inputs: Tensor) -> Any:
+        return layer._conv_forward(inputs.float(), layer.weight.float(), layer.bias.float())
+
+    layers = [each for each in model.modules() if type(each) in (nn.Conv2d, nn.Conv3d) and each.bias is not None]
+    layers = [each for each in layers if "forward" not in vars(each)]
+    try:
+        for layer in layers:
+            vars(layer)["forward"] = partial(forward, layer)
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward

@@ -6,19 +6,24 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ftpipe.training.batching.prefix_tree import Segment
+from ftpipe.data.images.media import Media
 
 # What each layer carries from a prefix to its continuations: keys and values, or a recurrent layer's two states.
 Carried = dict[nn.Module, tuple[Tensor, Tensor]]
 # Each run's first token, and the one after its last.
 Runs = tuple[tuple[int, int], ...]
 Derived = TypeVar("Derived")
+
+
+class Content(NamedTuple):
+    tokens: np.ndarray
+    media: tuple[Media, ...]
 
 
 class CannotPack(Exception):
@@ -38,8 +43,8 @@ class Layout:
     use_flash: bool = False
     # The packed tokens that a prediction is made from, where the last block may skip the others.
     predicting: Tensor | None = None
-    # The own segments, where they may have images.
-    segments: Sequence[Segment] = ()
+    # Of the own segments. FSDP searches a layout's fields, and would follow a Segment's own links for ever.
+    contents: Sequence[Content] = ()
     # By a segment's number, how far images have moved the rotary position that follows it from its place in the row.
     shifts: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     # For each own segment, the runs of its tokens that also see the later ones of their run.

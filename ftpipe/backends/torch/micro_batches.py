@@ -17,11 +17,11 @@ from ftpipe.backends.torch.compiling import compiled_blocks, room_for_every_shap
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
 from ftpipe.backends.torch.experts.balancing import RouterLoss
 from ftpipe.backends.torch.experts.layers import expert_layers
-from ftpipe.backends.torch.float32 import InFloat32
+from ftpipe.backends.torch.float32 import InFloat32, wide_convolutions
 from ftpipe.backends.torch.fused.layers import fused_layers
 from ftpipe.backends.torch.images.inputs import ImageInputs
 from ftpipe.backends.torch.kernels import Kernels, compiled_kernels
-from ftpipe.backends.torch.layout import CannotPack, Carried, Layout
+from ftpipe.backends.torch.layout import CannotPack, Carried, Content, Layout
 from ftpipe.backends.torch.loss import ChunkedHead, plain_losses
 from ftpipe.backends.torch.mixers.finding import replaceable_attention, token_mixers
 from ftpipe.backends.torch.mixers.packing import PackedMixers
@@ -133,7 +133,11 @@ class LossModel(nn.Module):
         usual, self._dtype = self._dtype, torch.float32
         try:
             # Nothing is worth compiling for one probe.
-            with torch.compiler.set_stance("force_eager"), InFloat32(has_backward=has_backward):
+            with (
+                torch.compiler.set_stance("force_eager"),
+                InFloat32(has_backward=has_backward),
+                wide_convolutions(self.model),
+            ):
                 yield
         finally:
             self._dtype = usual
@@ -224,7 +228,7 @@ class LossModel(nn.Module):
             predictions = _spread(predictions, labelled, size, 0)
         places, targets, counts = to_device(predictions, self._device)
         weights = partial(self._objective_loss, loss, scale) if loss else counts * scale
-        inputs = self._packed(segments, held, kept) if packed else self.padded(segments, width)
+        inputs = self._packed(segments, held, kept) if packed else self._padded(segments, width)
         if packed and len(predicting := np.union1d(predictions[0], [0])) < _MOST_PREDICTING * current.tokens:
             inputs["ftpipe_layout"].predicting = to_device(predicting, self._device)
         with self.autocast():
@@ -257,7 +261,7 @@ class LossModel(nn.Module):
         self._log_probs.append((loss, sequence_log_probs.detach()))
         return cast(Tensor, total * scale)
 
-    def padded(self, segments: Sequence[Segment], width: int) -> dict[str, Any]:
+    def _padded(self, segments: Sequence[Segment], width: int) -> dict[str, Any]:
         """Pad on the right. No mask is needed: a causal model never sees the padding that follows a row."""
         ids = np.zeros((len(segments), width), np.int64)
         for row, segment in zip(ids, segments, strict=True):
@@ -268,9 +272,8 @@ class LossModel(nn.Module):
         numbers = {segment: at for at, segment in enumerate([*(prefix for prefix, *_ in held), *segments])}
         paths = [[numbers[seen] for seen in segment.path()] for segment in segments]
         lengths, inherited = [len(segment.tokens) for segment in numbers], [loose for _, loose, _ in held]
-        layout = self.mixers.layout = Layout(
-            lengths, paths, self._device, inherited, kept, self.uses_flash, segments=segments
-        )
+        layout = self.mixers.layout = Layout(lengths, paths, self._device, inherited, kept, self.uses_flash)
+        layout.contents = [Content(each.tokens, each.media) for each in segments]
         layout.shifts.update((at, shift) for at, (*_, shift) in enumerate(held))
         return self._inputs(np.concatenate([segment.tokens for segment in segments]), layout)
 

@@ -18,7 +18,6 @@ from ftpipe.data.images.media import as_prompt
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.training.backend import Floats, OutOfMemory
 from ftpipe.training.batching.plan import ExecutionOptions
-from ftpipe.training.batching.prefix_tree import build_forest
 
 _SHARED, _LENGTH = 8, 24
 # How far earlier logits may move, as a share of how far the later ones do. Only rounding can move them: another
@@ -71,12 +70,11 @@ def check_images(model: LossModel, plainly: Callable[[Callable[[], Tensor]], Ten
     """Refuse a model that treats the features which it is handed otherwise than the pixels that they come from."""
     tokens = np.resize(job.sample_tokens, _SHARED)
     row = with_image(tokens, model.images.pixels.probes[0], tokens)
-    (segment,) = build_forest([row], share=False)
-    prompt = as_prompt(segment.tokens.tolist(), segment.media)
+    prompt = as_prompt(row.ids.tolist(), row.media)
     ours, plain = (
         plainly(each)[0, -_SHARED:].float().cpu().numpy()
         for each in (
-            lambda: model.model(**model.padded([segment], len(prompt))).logits,
+            lambda: model.model(**model.images.alone(prompt), use_cache=False).logits,
             lambda: model.model(**model.images.plain(prompt), use_cache=False).logits,
         )
     )
@@ -86,7 +84,7 @@ def check_images(model: LossModel, plainly: Callable[[Callable[[], Tensor]], Ten
         <= (_IN_FP32 * 10 if job.device.precision == "fp32" else _IN_16_BITS) * spread
     ):
         raise InputError(
-            f"model.name={job.model_name} cannot be trained on images: it gives other logits for an image's features "
+            f"model.name={job.model_name} cannot be given images: it gives other logits for an image's features "
             "than for its pixels. Upgrade transformers, or name another model."
         )
 

@@ -86,8 +86,9 @@ def _upright(image: "Image") -> "Image":
     from PIL import ImageOps
 
     image = ImageOps.exif_transpose(image)
+    is_deep = image.mode.startswith("I")
     # Converting 16 bits would clip them, and leave nearly all of the picture white.
-    return image.convert("I").point(lambda value: value / 257).convert("L") if ";16" in image.mode else image
+    return image.convert("I").point(lambda value: value / 257).convert("L") if is_deep else image
 
 
 @contextmanager
@@ -100,6 +101,8 @@ def _opened(content: bytes) -> Iterator["Image"]:
         with Image.open(BytesIO(content), formats=[each for each in _FORMATS if each in Image.OPEN]) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise too_large
+            if file.mode == "F" or (file.mode, file.format) == ("I", "TIFF"):
+                raise RowError("has 32 bits for each pixel, and no range for them; save it with 8 or 16")
             # A phone's JPEG may carry a preview or a depth map as a second picture.
             if getattr(file, "is_animated", False) and file.format != "MPO":
                 raise RowError("has several frames or pages; save the one that is meant as a file of its own")

@@ -8,7 +8,7 @@ from ftpipe.data.rows.accounting import with_leftovers
 from ftpipe.data.rows.envelopes import messages_in
 from ftpipe.data.rows.images import IMAGE_COLUMNS, image_column
 from ftpipe.data.rows.leftovers import Leftovers, is_bookkeeping
-from ftpipe.data.rows.media import holds_media, media_refusal
+from ftpipe.data.rows.media import holds_media, is_image, media_refusal
 from ftpipe.data.rows.messages import read_messages
 from ftpipe.data.rows.pairs import transcript
 from ftpipe.data.rows.records import CONTINUES, Payload, Record, RowError, as_text, parse_record
@@ -80,7 +80,7 @@ def shape_of(sample: list[Record], columns: dict[str, str] | None, file: str) ->
     used = set(candidates[0].values()) if len(candidates) == 1 else _KNOWN
     images = image_column(sample)
     # Beside the images, their file names are common.
-    used = {*used, *(IMAGE_COLUMNS if images else ())}
+    used = {*used, *(name for name in IMAGE_COLUMNS if images and any(is_image(each.get(name)) for each in sample))}
     _refuse_media(sample, [name for name in filled if name not in used], file, holds_media)
     if images and (not candidates or {"text", "input_ids"} & candidates[0].keys()):
         _refuse_images_without_a_prompt(images["images"], [name for name in filled if name not in IMAGE_COLUMNS], file)
@@ -181,12 +181,12 @@ def _refuse_media(sample: list[Record], names: list[str], file: str, is_media: C
     for name in names:
         values = [record[name] for record in sample if record.get(name) not in (None, "", [])]
         if sum(map(is_media, values)) * 2 > len(values):
-            raise InputError(f"{file}: {media_refusal(name)}.")
+            raise InputError(f"{file}: {media_refusal(name, next(filter(is_media, values)))}.")
 
 
 def _refuse_images_without_a_prompt(images: str, others: list[str], file: str) -> None:
     others = [name for name in others if not is_bookkeeping(name)]
-    if len(others) == 1 or {"text", "input_ids"} & {*others}:
+    if len(others) <= 1 or {"text", "input_ids"} & {*others}:
         answer = others[0] if len(others) == 1 else "text" if "text" in others else "COLUMN"
         columns = {"prompt": f"{{{images}}}Describe the image.", "answer": answer, "images": images}
         raise InputError(

@@ -6,22 +6,20 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from ftpipe.data.rows.records import Message, Record, RowError, as_list, is_empty
+from ftpipe.data.rows.media import BASE64, is_image
+from ftpipe.data.rows.records import EMBEDDED, Message, Record, RowError, as_list, is_empty
 
-# Whichever row has one of these is read with it. The others count only where the file's first rows show images.
 USUAL_COLUMNS = ("images", "image")
-IMAGE_COLUMNS = (*USUAL_COLUMNS, "image_path", "image_paths", "image_file", "image_url", "img", "file_name")
+# A row's first of these that shows an image is read. A file's name counts only where the first rows show images in it.
+IN_ANY_ROW = (*USUAL_COLUMNS, "img", "image_path", "image_paths", "image_file", "image_url")
+IMAGE_COLUMNS = (*IN_ANY_ROW, "file_name")
 TAG = "<image>"
 _OPENING = "\0image:"
 _MARKER = re.compile(f"{_OPENING}([^\0]*)\0")
 # A marker that awaits an image of the row's column holds nothing, or the image's index after a line break.
 _PLACEHOLDER = re.compile(f"{_OPENING}(?:\n([0-9]{{1,6}}))?\0")
-_EMBEDDED = "data:application/octet-stream;base64,"
 _ENCODED_KEYS = ("bytes", "base64", "data")
 _SOURCE_KEYS = ("image_url", "image", "source", "inline_data", "inlineData", "url", "path")
-# How JPEG, PNG, GIF and WebP begin in base64.
-_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s]*$")
-_FILE_NAME = re.compile(r"\S[^\n]{0,400}\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic)(\?\S*)?\s*$", re.IGNORECASE)
 
 
 def marker(reference: str = "") -> str:
@@ -51,20 +49,7 @@ def as_parts(text: str) -> list[dict[str, str]]:
 
 def spelled(value: Any) -> str:
     """Return what JSON cannot hold as text. Binary content becomes a data URL, which reads back as the image."""
-    return _EMBEDDED + b64encode(value).decode() if isinstance(value, bytes) else str(value)
-
-
-def is_image(value: Any) -> bool:
-    """Return whether a column's value seems to be one image or several."""
-    if isinstance(value, str) and value.startswith(("['", '["')):
-        value = value[2:].partition(value[1])[0]
-    if isinstance(value, list):
-        return bool(value) and is_image(value[0])
-    if isinstance(value, dict):
-        return is_image(value.get("path")) or (any(value.get(key) for key in ("bytes", "url")) and "array" not in value)
-    if isinstance(value, str):
-        return value.startswith(("data:image/", _EMBEDDED)) or bool(_FILE_NAME.match(value) or _BASE64.match(value))
-    return isinstance(value, bytes)
+    return EMBEDDED + b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def image_column(sample: list[Record]) -> dict[str, str]:
@@ -94,8 +79,10 @@ def references_of(value: Any) -> list[str]:
     return list(filter(None, references))
 
 
-def awaits_images(messages: list[Message]) -> bool:
-    return any(TAG in message["content"] or _PLACEHOLDER.search(message["content"]) for message in messages)
+def awaits_images(messages: list[Message], value: Any) -> bool:
+    """Return whether the messages show a value to be images, whatever it looks like. `docker run <image>` does not."""
+    takes_tags = isinstance(value, list) or str(value).startswith(("http://", "https://"))
+    return any(_PLACEHOLDER.search(each["content"]) or (takes_tags and TAG in each["content"]) for each in messages)
 
 
 def with_images(messages: list[Message], references: list[str] | None) -> list[Message]:
@@ -137,7 +124,7 @@ def _reference(value: Any) -> str:
     if isinstance(value, dict):
         return _taken_from(value)
     if isinstance(value, str):
-        return _EMBEDDED + value if _BASE64.match(value) else value.strip()
+        return EMBEDDED + value if BASE64.match(value) else value.strip()
     if value is not None and not isinstance(value, bytes):
         raise RowError(f"an image must be a path, an address or a file's content, not {type(value).__name__}")
     return spelled(value) if value else ""
@@ -155,5 +142,5 @@ def _taken_from(holder: dict[str, Any]) -> str:
     if key in _ENCODED_KEYS:
         # Beside the content, this is only the name that the file once had.
         holder.pop("path", None)
-        value = _EMBEDDED + value if isinstance(value, str) and not value.startswith("data:") else value
+        value = EMBEDDED + value if isinstance(value, str) and not value.startswith("data:") else value
     return _reference(value)

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ftpipe.data.rows.envelopes import ROLE_KEYS, plain_items
-from ftpipe.data.rows.images import USUAL_COLUMNS, marker, references_of
+from ftpipe.data.rows.images import USUAL_COLUMNS, references_of, with_images
 from ftpipe.data.rows.leftovers import Leftovers
 from ftpipe.data.rows.parts import Content, are_parts, read_parts, text_of
 from ftpipe.data.rows.records import NO_OTHER_MEDIA, Message, Record, RowError, as_list, is_empty, take
@@ -103,7 +103,8 @@ def _read_message(item: Record, role: str, number: int, leftovers: Leftovers) ->
         raise RowError(f"message {number} has no content")
     content = _content(take(item, *CONTENT_KEYS), role, number, leftovers)
     # Ollama lists a message's images beside its text.
-    content.text = "".join(map(marker, references_of(take(item, *USUAL_COLUMNS)))) + content.text
+    if references := references_of(take(item, *USUAL_COLUMNS)):
+        content.text = with_images([{"role": "user", "content": content.text}], references)[0]["content"]
     message: Message = {"role": "assistant" if role == "call" else role, "content": content.text}
     message.update({key: item.pop(key) for key in ("name", "tool_call_id") if isinstance(item.get(key), str)})
     if message["role"] == "assistant":

@@ -60,7 +60,7 @@ def read_parts(parts: list[Any], leftovers: Leftovers) -> Content:
         name = str(take(part, "type") or keyed)
         kind = "reasoning" if part.pop("thought", None) is True else _KINDS.get(name)
         if kind == "image" and _is_image(part.get(name)):
-            content.text += part_as_marker(part)
+            content.text += part_as_marker(part) + as_text(take(part, "text"))
             leftovers.leave(part, "a part")
             continue
         body = next((part.pop(key) for key in (name, "text", "value") if part.get(key) is not None), None)

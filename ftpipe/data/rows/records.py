@@ -12,6 +12,8 @@ MAX_NESTING = 100
 MAX_COLUMNS = 10_000
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_BYTES >> 20} MB"
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
+# What binary content begins with once it is text.
+EMBEDDED = "data:application/octet-stream;base64,"
 NO_OTHER_MEDIA = "ftpipe trains on text and images only"
 # Readers' own keys. No file's column can be named with a NUL.
 _BROKEN = "\0broken"
@@ -189,7 +191,10 @@ def printable_columns(record: Record) -> Record:
 def _without_bytes(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_bytes(item) for key, item in value.items()}
-    return list(map(_without_bytes, value)) if isinstance(value, list) else None if isinstance(value, bytes) else value
+    if isinstance(value, list):
+        return list(map(_without_bytes, value))
+    is_binary = isinstance(value, bytes) or (isinstance(value, str) and value.startswith(("data:image/", EMBEDDED)))
+    return None if is_binary else value
 
 
 def normalise_name(name: str) -> str:

@@ -2,22 +2,24 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from ftpipe.data.formulas import PREDICTION
 from ftpipe.data.rows.envelopes import messages_in
 from ftpipe.data.rows.images import (
+    IN_ANY_ROW,
     USUAL_COLUMNS,
     awaits_images,
     has_images,
-    is_image,
     marker,
+    references_in,
     references_of,
     with_images,
     with_tags,
 )
 from ftpipe.data.rows.leftovers import Kinds, Leftovers
-from ftpipe.data.rows.media import holds_media, media_refusal
+from ftpipe.data.rows.media import holds_media, is_image, media_refusal
 from ftpipe.data.rows.messages import REASONING_KEYS, read_messages
 from ftpipe.data.rows.pairs import Side, joined, pair_of, transcript
 from ftpipe.data.rows.parts import are_parts, text_of
@@ -54,7 +56,7 @@ OPTIONAL_COLUMNS = {
     "context": ("input", "context"),
     "documents": ("documents",),
     "template_args": ("chat_template_kwargs",),
-    "images": USUAL_COLUMNS,
+    "images": IN_ANY_ROW,
 }
 _BLANK_PROMPT = {"role": "user", "content": ""}
 
@@ -170,15 +172,25 @@ class _Reading:
 
     def _images(self, messages: list[Message]) -> list[str] | None:
         """Return the images of the row's column, or None where it has no such column."""
-        if "images" in self._columns:
-            is_absent = normalise_name(self._columns["images"]) not in self._record
-            if not is_absent or not self._shape.detected or "{" in self._columns["images"]:
-                return references_of(self._value("images"))
-        names = [name for name in USUAL_COLUMNS if self._shape.detected and self._record.get(name)]
-        # Such a column may also hold the name of a Docker image.
-        if names and (is_image(self._record[names[0]]) or awaits_images(messages)):
-            return references_of(self._column(names[0]))
-        return None
+        if not self._shape.detected:
+            return references_of(self._value("images")) if "images" in self._columns else None
+        name = self._image_column or next(
+            (each for each in USUAL_COLUMNS if self._record.get(each) and awaits_images(messages, self._record[each])),
+            None,
+        )
+        if name is None:
+            return [] if self._columns.get("images") in self._record else None
+        # Beside images that the messages name themselves, another column only describes them.
+        if name not in USUAL_COLUMNS and any(references_in(messages)):
+            return None
+        return references_of(self._column(name))
+
+    @cached_property
+    def _image_column(self) -> str | None:
+        """Return the file's column of images or, where this row has nothing in it, another that shows some."""
+        if self._record.get(own := self._columns.get("images", "")):
+            return own
+        return next((name for name in IN_ANY_ROW if name in self._record and is_image(self._record[name])), None)
 
     def _system(self) -> str:
         value = self._value("system")
@@ -291,14 +303,10 @@ class _Reading:
         return self._record[key]
 
     def _refuse_media(self) -> None:
-        usual = next((name for name in USUAL_COLUMNS if self._record.get(name)), None)
-        read = {
-            *self._columns.values(),
-            None if self._shape.is_text or self._columns.get("images") in self._record else usual,
-        }
+        read = {*self._columns.values(), None if self._shape.is_text else self._image_column}
         for name, value in self._record.items():
             if not isinstance(value, str) and name not in read and holds_media(value):
-                raise RowError(media_refusal(name))
+                raise RowError(media_refusal(name, value))
 
 
 def _prompt_of(conversation: Conversation) -> Prompt | Document:

@@ -176,6 +176,10 @@ class ShardRows:
         number = bisect_right(self._starts, position) - 1
         return self._open(self._paths[number]).sequences(position - self._starts[number], self._copies)
 
+    def head(self, rows: int) -> "ShardRows":
+        used = [(name, min(size, rows - start)) for (name, size), start in zip(self.shards, self._starts, strict=False)]
+        return ShardRows(self._paths[0].parent, [each for each in used if each[1] > 0], self.longest, self._copies)
+
     def lengths(self) -> NDArray[np.int64]:
         """Return each row's token count."""
         return np.concatenate([np.diff(shard.sequence_bounds[shard.row_bounds]) for shard in self._shards()])

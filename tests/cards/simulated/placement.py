@@ -67,7 +67,9 @@ def mark(tensor):
 
 
 def _plain(tensor):
-    """FSDP's tensors wrap the ones that hold the numbers."""
+    """FSDP's and vmap's tensors wrap the ones that hold the numbers."""
+    while torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor if type(tensor) is Tensor else getattr(tensor, "_local_tensor", getattr(tensor, "elem", tensor))
 
 

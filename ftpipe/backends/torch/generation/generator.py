@@ -151,7 +151,7 @@ class Generator:
         options = {"synced_gpus": job.engine.shards_weights, "use_cache": way.uses_cache}
 
         def run(batch: Sequence[Answer], advance: Advancing) -> Tensor:
-            images = self._root.images.plain(batch[0].prompt) if has_media(batch[0].prompt) else {}
+            images = self._root.images.alone(batch[0].prompt) if has_media(batch[0].prompt) else {}
             run_batch(self._model, batch, advance, job.stop_token_ids[0], self._hardware.device, **options, **images)
             return torch.zeros(())
 
@@ -174,9 +174,10 @@ class Generator:
         return self._engine.with_weights(partial(self._root.packed_logits, tokens, layout, places, head))
 
     def _plain_logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
-        inputs = self._root.images.plain(ids)
         with self._configured(_LAST_RESORT):
-            logits = self._engine.with_weights(lambda: self._model(**inputs, use_cache=False).logits)
+            logits = self._engine.with_weights(
+                lambda: self._model(**self._root.images.alone(ids), use_cache=False).logits
+            )
         return logits[0, list(positions)].float().cpu().numpy()
 
     @contextmanager

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from ftpipe.backends.torch.generation.cache import Prefilled, SlotCache
 from ftpipe.backends.torch.generation.step import SlotStep
-from ftpipe.backends.torch.layout import Carried, Layout
+from ftpipe.backends.torch.layout import Carried, Content, Layout
 from ftpipe.data.images.media import split_prompt
 from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.training.batching.micro_batches import bucket
-from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids, Segment, build_forest
+from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids, build_forest
 from ftpipe.training.sampling import Prompts
 
 # Of the free memory. The cache is held twice while it grows, and prompts that wait for a slot have their own.
@@ -55,9 +55,9 @@ class TorchSlots:
         self._shift, self._shifts = 0, [0] * most
         if prefix:
             ids, media = split_prompt(prefix)
-            segment = Segment(np.array(ids), 0, None, np.empty((3, 0), np.int64), media=media)
-            layout = Layout([len(prefix)], [[0]], model.device, [], self._prefix, segments=[segment])
-            model.forward(segment.tokens, layout, np.array([0]))
+            content = Content(np.array(ids), media)
+            layout = Layout([len(prefix)], [[0]], model.device, [], self._prefix, contents=[content])
+            model.forward(content.tokens, layout, np.array([0]))
             self._shift = layout.shifts[0]
         self._opened: SlotCache | None = None
 
@@ -104,7 +104,7 @@ class TorchSlots:
         paths = [[0] * len(inherited) + [numbers[each] + len(inherited) for each in own.path()] for own in segments]
         kept: Carried = {}
         layout = Layout([self._known] * len(inherited) + lengths, paths, self._model.device, inherited, kept)
-        layout.segments, layout.shifts[0] = segments, self._shift
+        layout.contents, layout.shifts[0] = [Content(each.tokens, each.media) for each in segments], self._shift
         owners = {row: segment for segment in segments for row in segment.owners[0].tolist()}
         places = [
             np.concatenate([np.arange(*layout.offsets[numbers[each] :][:2]) for each in owners[row].path()])

@@ -14,9 +14,9 @@ from transformers.utils import ModelOutput
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.images.features import GRID, Encoded, ImageEncoder
 from ftpipe.backends.torch.images.pixels import Pixels
-from ftpipe.backends.torch.layout import Layout, Runs
+from ftpipe.backends.torch.layout import Content, Layout, Runs
 from ftpipe.backends.torch.tensors import to_device
-from ftpipe.data.images.media import has_media
+from ftpipe.data.images.media import has_media, split_prompt
 from ftpipe.models.processor import taken_by
 from ftpipe.training.batching.prefix_tree import Ids, Segment
 
@@ -49,7 +49,13 @@ class ImageInputs:
             return {"input_ids": torch.tensor([prompt], device=self._device)}
         return self.pixels.plain_inputs(self._model, prompt, self._device)
 
-    def padded(self, segments: Sequence[Segment], ids: Ids) -> dict[str, Any]:
+    def alone(self, prompt: Sequence[int]) -> dict[str, Any]:
+        """Return those inputs with features in place of pixels. The tower may run, so its weights must be at hand."""
+        ids, media = split_prompt(prompt)
+        row = np.array([ids])
+        return {"input_ids": to_device(row, self._device), **self.padded([Content(row[0], media)], row)}
+
+    def padded(self, segments: Sequence[Segment | Content], ids: Ids) -> dict[str, Any]:
         """The model works out positions and masks by itself, as it would from pixels."""
         if not any(segment.media for segment in segments):
             return {}
@@ -67,7 +73,7 @@ class ImageInputs:
 
     def packed(self, layout: Layout) -> dict[str, Any]:
         """Also note in the layout how images shift the positions, and where attention goes both ways."""
-        segments = layout.segments
+        segments = layout.contents
         if not any(segment.media for segment in segments) and not any(layout.shifts.values()):
             return {}
         marks = [self.pixels.processor.image_tokens(each.tokens, each.media) for each in segments]
@@ -93,7 +99,7 @@ class ImageInputs:
     def _encoder(self) -> ImageEncoder:
         return ImageEncoder(self._model, self._job, self.pixels, self._device, self._autocast)
 
-    def _encoded(self, segments: Sequence[Segment]) -> list[list[Encoded]]:
+    def _encoded(self, segments: Sequence[Segment | Content]) -> list[list[Encoded]]:
         distinct = {each.digest: each for segment in segments for each in segment.media}
         encoded = {digest: self._encoder.encode(each) for digest, each in distinct.items()}
         return [[encoded[each.digest] for each in segment.media] for segment in segments]
@@ -102,7 +108,7 @@ class ImageInputs:
         """Ask the model for each segment's three positions, and let them go on from its parent's."""
         planes = []
         for segment, marked, own, path, start in zip(
-            layout.segments, marks, encoded, layout.paths, layout.starts, strict=True
+            layout.contents, marks, encoded, layout.paths, layout.starts, strict=True
         ):
             positions = np.tile(np.arange(len(marked)), (3, 1))
             if own:
