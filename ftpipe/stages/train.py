@@ -102,6 +102,9 @@ def train(
         held_out.record(folder, before)
         build = partial(_train, session, tokenized, taught, held_out, monitor, origin, pause)
         entry = context.store.get_or_build(task, build, resumable=True)
+        if origin and entry.status == "ran":
+            # The cache would compare it with whichever training is most alike.
+            entry = replace(entry, reason=f"it continues {origin.run.path.name}")
         final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
         if pause and pause.share:
             _pause(session, held_out, monitor, pause, None if entry.status == "cached" else final, chosen)

@@ -313,6 +313,8 @@ def test_a_continued_run_is_the_unbroken_one(pictured):
     first, whole = pictured.run(*settings, "train.max_steps=1"), pictured.run(*settings, "cache=other")
     assert main(["continue", str(first.path), "train.max_steps=3", "output=longer"]) == 0
     assert Run.of({"path": "longer"}).losses == whole.losses
+    stage = json.loads(Path("longer/run.json").read_text())["stages"]["train"]
+    assert stage["reason"] == f"it continues {first.path.name}"
 
 
 def test_inspect_and_plan(pictured, capsys):

@@ -2,23 +2,21 @@
 
 import json
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import chain, pairwise
-from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ftpipe.data.chat.dialect import ANSWERED
 from ftpipe.data.chat.template_checks import check_answer, check_context
-from ftpipe.data.chat.turns import ChatFormat, Turn, merged
+from ftpipe.data.chat.turns import ChatFormat, Turn
 from ftpipe.data.images.expanding import READS_TEXT_ONLY, ImageExpander, ImageSetup
 from ftpipe.data.images.media import Media, as_prompt
-from ftpipe.data.rows.counts import EncodedRow, Flag, Tokens
+from ftpipe.data.rows.counts import EncodedRow, Flag
 from ftpipe.data.rows.filters import RowFilter
 from ftpipe.data.rows.images import references_in
 from ftpipe.data.rows.leftovers import is_news
@@ -40,17 +38,8 @@ from ftpipe.data.rows.records import (
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.table import RawRow
 from ftpipe.data.tokenizer import Vocabulary, any_of
+from ftpipe.data.tokens.labelling import label_prompts, sequences_of
 from ftpipe.pipeline.errors import InputError
-
-# The ends of a token's offsets in the text.
-_START, _END = itemgetter(0), itemgetter(1)
-
-
-class _Sequence(NamedTuple):
-    ids: list[int]
-    # Each turn, with its first token and the one after its last.
-    spans: list[tuple[Turn, int, int]]
-    media: tuple[Media, ...]
 
 
 class Encoder:
@@ -180,18 +169,19 @@ class Encoder:
         if turns:
             check_context(chat, messages[: wanted[len(turns) - 1]], tools, turns[-1])
         images = {turn: references_in(messages[:index]) for index, turn in zip(wanted, turns, strict=False)}
-        sequences = self._sequences(turns, images)
+        located = partial(sequences_of, self.vocabulary, self.images, self.max_length, images)
+        sequences = located(turns)
         fitting = {turn for sequence in sequences for turn, _, stop in sequence.spans if stop <= self.max_length}
         if len(fitting) < len(wanted):
             flags |= Flag.TRUNCATED
             if self._settings.overflow == "drop":
                 sequences = []
             elif self._settings.overflow == "turns":
-                sequences = self._sequences([turn for turn in turns if turn in fitting], images)
-        kept = [each for each in map(self._labelled, sequences) if each[0][1].any()]
+                sequences = located([turn for turn in turns if turn in fitting])
+        kept = [own for each in sequences if (own := each.labelled(self.max_length))[0][1].any()]
         row, media = [tokens for tokens, _ in kept], [own for _, own in kept]
         if self._settings.train_on == "all":
-            _label_prompts(row, media)
+            label_prompts(row, media)
         return EncodedRow([row], flags, media=media) if row else EncodedRow(flags=Flag.TOO_LONG)
 
     def pair(self, pair: Pair) -> EncodedRow:
@@ -297,47 +287,9 @@ class Encoder:
                 check_from = turn.start * 3 // 2
             yield turn
 
-    def _sequences(self, turns: list[Turn], references: dict[Turn, list[str]]) -> list[_Sequence]:
-        """`references` are the images that precede each turn."""
-        sequences = []
-        for group in merged(turns):
-            text, images = self.images.expand(group[-1].text, references[group[-1]])
-            encoded = self.vocabulary.encode(text, self.max_length)
-            ids, offsets, spans = encoded.ids, encoded.offsets, []
-            for turn in group:
-                start = len(self.images.expand(turn.text[: turn.start], references[turn]).text)
-                first = bisect_right(offsets, start, key=_END)
-                # A token that straddles the start holds some of the answer, unless it is a header eating spaces.
-                if first < bisect_left(offsets, start, key=_START) and ids[first] in self.vocabulary.added:
-                    first += 1
-                spans.append((turn, first, bisect_left(offsets, start + turn.end - turn.start, key=_START)))
-            sequences.append(_Sequence(ids, spans, self.images.located(images, encoded)))
-        return sequences
-
-    def _labelled(self, sequence: _Sequence) -> tuple[Tokens, tuple[Media, ...]]:
-        # An image is whole, or the sequence ends before it.
-        end = min([self.max_length, *(each.start for each in sequence.media if each.stop > self.max_length)])
-        ids = np.array(sequence.ids[:end], np.int32)
-        labelled = np.zeros(len(ids), np.bool_)
-        for _, first, stop in sequence.spans:
-            labelled[first:stop] = True
-        return (ids, labelled), tuple(each for each in sequence.media if each.stop <= end)
-
 
 def _with_answer(history: Conversation, answer: Message) -> Conversation:
     return replace(history, messages=[*history.messages, answer], trained=[False] * len(history.messages) + [True])
-
-
-def _label_prompts(row: list[Tokens], media: list[tuple[Media, ...]]) -> None:
-    """Label all that comes before each sequence's last answer, except images and what an earlier sequence has."""
-    previous = np.empty(0, np.int32)
-    for (ids, labelled), images in zip(row, media, strict=True):
-        common = min(len(ids), len(previous))
-        start = next(iter(np.flatnonzero(ids[:common] != previous[:common])), common)
-        labelled[start : np.flatnonzero(labelled)[-1]] = True
-        for each in images:
-            labelled[each.start : each.stop] = False
-        previous = ids
 
 
 def _says_something(message: Message) -> bool:
