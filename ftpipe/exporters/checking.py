@@ -31,9 +31,26 @@ class Reference:
     base: Logits
     # It holds the formats that were written before this one.
     run_folder: Path
+    # In 16 bits, adding an adapter's small output to the base's rounds part of it away. These are without that loss.
+    exact_tuned: Logits | None = None
+    exact_base: Logits | None = None
 
     def compare(self, reload: Callable[[], Logits], limit: float) -> Check:
-        return attempted(lambda: compared(reload(), self.tuned, self.base, limit), limit)
+        return attempted(lambda: self._with_the_nearer(reload(), limit), limit)
+
+    def _with_the_nearer(self, exported: Logits, limit: float) -> Check:
+        """An export may be the tuned model in either arithmetic. Where only 16 bits explain it, say what it lost."""
+        rounded = compared(exported, self.tuned, self.base, limit)
+        if self.exact_tuned is None or self.exact_base is None:
+            return rounded
+        if (to_exact := divergence(self.exact_tuned, exported)) <= rounded["kl"]:
+            return compared(exported, self.exact_tuned, self.exact_base, limit)
+        if rounded["status"] == PASSED and to_exact > max(_ABOVE_NOISE * rounded["kl"], _SHARE_OF_LIMIT * limit):
+            rounded["reason"] = (
+                f"rounding weakens so slight a tuning (KL {to_exact:.2g} from the tuned model in fp32); "
+                "the adapter or a finer format keeps it"
+            )
+        return rounded
 
 
 class NotRun(Exception):
@@ -82,7 +99,7 @@ def compared(exported: Logits, tuned: Logits, base: Logits, limit: float) -> Che
     elif kl > limit:
         status, reason = FAILED, f"its KL divergence from the tuned model is {kl:.2g}, above the limit of {limit:.2g}"
     elif not is_distinct or to_base <= kl:
-        reason = f"training changed too little (KL {learned:.2g} between base and tuned model) to show in this format"
+        reason = f"training changed too little for this check to tell the tuned model from its base (KL {learned:.2g})"
     return {"status": status, "kl": kl, "kl_to_base": to_base, "kl_learned": learned, "reason": reason}
 
 

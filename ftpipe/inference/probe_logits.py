@@ -12,7 +12,7 @@ from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.store import Work
 from ftpipe.training.checkpoints import read_state
 
-_LOGITS = "logits.npy"
+_LOGITS, _EXACT_LOGITS = "logits.npy", "exact_logits.npy"
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,12 @@ class ProbedCheckpoint:
     # .npy files in fp32, with a row for each of the probe's positions, as the training backend computed them.
     base_logits: Path
     tuned_logits: Path
+
+    @property
+    def exact_logits(self) -> list[Path]:
+        """Return the tuned and the base model's files from fp32 arithmetic, if a run in 16 bits has made both."""
+        files = [each.with_name(_EXACT_LOGITS) for each in (self.tuned_logits, self.base_logits)]
+        return files if all(each.exists() for each in files) else []
 
 
 def base_logits(session: Session) -> Path:
@@ -47,7 +53,12 @@ def _taken(session: Session, checkpoint: Path | None) -> tuple[str, Path]:
         backend = session.backend_at(checkpoint)
         logits = [backend.logits(row.with_images, row.positions) for row in session.tokens.probe]
         np.save(work.folder / _LOGITS, np.concatenate(logits))
-        if checkpoint and session.context.config.method.has_adapter:
+        has_adapter = session.context.config.method.has_adapter
+        if has_adapter and session.context.device.precision != "fp32":
+            found = [backend.exact_logits(row.with_images, row.positions) for row in session.tokens.probe]
+            if len(exact := [each for each in found if each is not None]) == len(found):
+                np.save(work.folder / _EXACT_LOGITS, np.concatenate(exact))
+        if checkpoint and has_adapter:
             backend.save_adapter(work.folder / "adapter")
         return {}
 

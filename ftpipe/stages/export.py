@@ -70,7 +70,8 @@ class _Delivery:
         each, probed = format_named(name), self._probed
 
         def reference() -> Reference:
-            return Reference(np.load(probed.tuned_logits), np.load(probed.base_logits), self._folder.path)
+            tuned, base, *exact = map(np.load, [probed.tuned_logits, probed.base_logits, *probed.exact_logits])
+            return Reference(tuned, base, self._folder.path, *exact)
 
         def copy(source: Path, check: Check) -> None:
             self._folder.publish_export(name, source, {"check": check, **each.details(self.trained, source)})

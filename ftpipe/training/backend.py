@@ -84,6 +84,9 @@ class Backend(Saver, Protocol):
     def logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
         """Return the plain model's logits, a row for each position. `ids` may hold images, as a prompt does."""
 
+    def exact_logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats | None:
+        """Return the same as computed in fp32, or None where that cannot be done, as for lack of memory."""
+
     def peak_memory(self) -> int:
         """Return the most bytes that the device has held so far."""
 

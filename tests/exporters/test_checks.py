@@ -4,6 +4,7 @@ import ctypes
 import errno
 import gc
 import json
+import shutil
 import sys
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ from transformers import AutoModelForCausalLM
 from ftpipe import FtpipeError
 from ftpipe.cli.main import main
 from ftpipe.exporters.adapter import Adapter, adapter_logits
-from ftpipe.exporters.checking import attempted, compared
+from ftpipe.exporters.checking import Reference, attempted, compared, divergence
 from ftpipe.exporters.format import format_named
 from ftpipe.exporters.merged import Merged, merged_logits
 from ftpipe.exporters.weights.streamed import Streamed
@@ -250,3 +251,34 @@ def test_an_adapters_check_never_holds_the_whole_base_so_its_size_sets_no_limit(
     logits = adapter_logits(trained, tmp_path / "adapter", recorder)
     assert len(sizes) > 100 and max(sizes) - sizes[0] < (base / "model.safetensors").stat().st_size / 3
     torch.testing.assert_close(torch.from_numpy(logits), plain_logits(base, PROBE), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("device", ["cpu", "mlx"])
+def test_an_adapter_from_16_bits_is_not_blamed_for_their_rounding(pipeline, device):
+    if device == "mlx":
+        pytest.importorskip("mlx.core")
+    # As published models are, so that training holds the very weights that the check reads.
+    shutil.copytree(pipeline.model, "in_bf16")
+    AutoModelForCausalLM.from_pretrained(pipeline.model, dtype=torch.bfloat16).save_pretrained("in_bf16")
+    run = pipeline.run("model.name=in_bf16", f"device={device}", "device.precision=bf16", "train.show_answers=0")
+    check = run.record["exports"]["adapter"]["check"]
+    # bf16's own rounding gives 1e-6 and more. On MLX, the first norm still rounds.
+    assert check["kl"] < (1e-9 if device == "cpu" else 1e-6) and check["reason"] is None
+
+
+@pytest.mark.parametrize(
+    ("kept", "status", "reason"),
+    [
+        (1, "passed", None),
+        (0.6, "passed", "rounding weakens"),
+        (0, "failed", "lost the tuning"),
+        (2, "failed", "limit"),
+    ],
+)
+def test_an_export_may_be_the_tuned_model_in_either_arithmetic(tmp_path, kept, status, reason):
+    base, change = np.random.default_rng(0).normal(size=(2, 16, 100))
+    reference = Reference(base + 0.6 * change, base, tmp_path, base + change, base)
+    assert divergence(reference.tuned, reference.exact_tuned) > 0.05
+    check = reference.compare(lambda: base + kept * change, 0.05)
+    assert check["status"] == status
+    assert reason in check["reason"] if reason else check["reason"] is None

@@ -3,6 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -118,6 +119,11 @@ class MlxBackend:
     def logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
         logits = self.model.whole(mx.array([list(ids)]))[0][mx.array(list(positions))]
         return self._guarded(lambda: np.array(logits.astype(mx.float32)))
+
+    def exact_logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats | None:
+        with suppress(OutOfMemory), self.model.in_float32():
+            return self.logits(ids, positions)
+        return None
 
     def peak_memory(self) -> int:
         return int(mx.get_peak_memory())

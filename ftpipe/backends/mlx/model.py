@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
@@ -64,6 +65,18 @@ class Model:
 
     def linear_layers(self) -> dict[str, Linear]:
         return {name: module for name, module in self.modules.items() if isinstance(module, Linear)}
+
+    @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """Make the linear layers compute in fp32. MLX then widens whatever meets their outputs."""
+        layers = [*self.tables().values(), *self.linear_layers().values()]
+        try:
+            for layer in layers:
+                layer.dtype = mx.float32
+            yield
+        finally:
+            for layer in layers:
+                layer.dtype = self.dtype
 
     def weights(self) -> Iterator[tuple[str, Any, str]]:
         """Yield each of the base's weights as its module's name, that module, and its key there."""

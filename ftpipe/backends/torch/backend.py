@@ -204,6 +204,16 @@ class TorchBackend:
         logits = self._plainly(lambda: self.model(**inputs, use_cache=False).logits[0, list(positions)])
         return logits.float().cpu().numpy()
 
+    def exact_logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats | None:
+        try:
+            with self._loss_model.in_float32(has_backward=False):
+                return self.logits(ids, positions)
+        except (OutOfMemory, RuntimeError):
+            # The other ranks would be waiting inside the forward.
+            if self.execution.lockstep:
+                raise
+            return None
+
     def save(self, folder: Path, in_background: bool = False) -> None:
         self.engine.save(folder, in_background)
 
