@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
     freeing.add_argument("--dry-run", action="store_true", help="only say what would be removed")
     for each in (listing, freeing):
         each.add_argument("cache", nargs="?", metavar="cache=DIR", help="unset: $FTPIPE_CACHE, else .ftpipe")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args(arguments or ["ls"])
     root = user_path((options.cache or default_cache()).removeprefix("cache="))
     display = Display()
     if not (root.exists() or options.cache):

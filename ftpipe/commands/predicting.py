@@ -138,5 +138,6 @@ class Predictor:
         if notes["cut off"]:
             context.reporter.warn(
                 f"{count(notes['cut off'], 'prediction')} reached the limit of {sampling.longest:,} new tokens, or the "
-                "model's context, without an end. Trained on, such text teaches stopping there. Allow more new tokens."
+                "model's context, without an end. Allow more with --max-new-tokens. As training data, they would "
+                "teach a model to stop there."
             )

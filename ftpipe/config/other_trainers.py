@@ -1,6 +1,7 @@
 """What Axolotl, LLaMA-Factory and TRL call our settings. The errors and docs/migrating.md both come from here."""
 
 from dataclasses import dataclass
+from difflib import get_close_matches
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,11 @@ _BY_NAME = {name: each for rows in SECTIONS.values() for each in rows for name i
 def equivalent_of(key: str) -> Equivalent | None:
     """Look up another trainer's name for a setting, in any section, and with dashes or underscores."""
     return _BY_NAME.get(key.rpartition(".")[2].lstrip("-").replace("-", "_"))
+
+
+def misspelt_equivalent(key: str) -> Equivalent | None:
+    close = get_close_matches(key.rpartition(".")[2], _BY_NAME, n=1, cutoff=0.9)
+    return _BY_NAME[close[0]] if close else None
 
 
 def advice(equivalent: Equivalent) -> str:

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from ftpipe.config.other_trainers import advice, equivalent_of
+from ftpipe.config.other_trainers import advice, equivalent_of, misspelt_equivalent
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean
 from ftpipe.pipeline.settings import Setting, settings_of
 from ftpipe.runs.settings import Config
@@ -54,7 +54,9 @@ def _nearest(key: str) -> str:
     # Two swapped letters are too much of a short name for that measure.
     near += [other for each, others in by_name.items() if sorted(each) == sorted(name) for other in others]
     close = get_close_matches(key, by_name.get(name) or near, n=1, cutoff=0)
-    return f"Did you mean {close[0]}?" if close else "ftpipe --cfg job lists them all."
+    if close:
+        return f"Did you mean {close[0]}?"
+    return advice(theirs) if (theirs := misspelt_equivalent(key)) else "ftpipe --cfg job lists them all."
 
 
 def flatten(

@@ -62,7 +62,7 @@ class DataSettings:
     eval_rows: int | float | None = setting(
         None,
         "Rows to hold out, or the first so many of the evaluation data; 0 for none. Below 1, a share of the rows. "
-        "Unset: a tenth of the rows up to 64, or all of the evaluation data.",
+        "Unset: a tenth of the rows up to 64, none of fewer than 20, or all of the evaluation data.",
         CONTENT,
         at_least=0,
         describes="data.path",

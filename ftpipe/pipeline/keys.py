@@ -29,10 +29,8 @@ class Task:
     def why_new(self, earlier: Iterable[dict[str, Any]]) -> str:
         """Name what sets this task apart from the most similar earlier one."""
         changes = min((self._changes_since(record) for record in earlier), key=len, default=None)
-        if not changes:
-            return "not in the cache"
-        more = f" and {len(changes) - 3} more" if len(changes) > 3 else ""
-        return f"{', '.join(changes[:3])}{more} changed"
+        # With many changes, the earlier task was other work, and naming them would explain nothing.
+        return f"{', '.join(changes)} changed" if changes and len(changes) <= 3 else "not in the cache"
 
     def _changes_since(self, earlier: dict[str, Any]) -> list[str]:
         changes = [] if earlier.get("version") == self.version else ["ftpipe's version"]

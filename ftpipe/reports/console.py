@@ -126,7 +126,8 @@ class _Task:
         self._started = self._updated = time.monotonic()
 
     def update(self, done: float, detail: str | None = None, *, announce: bool = False) -> None:
-        self.done, self._updated = done, time.monotonic()
+        if done != self.done:
+            self.done, self._updated = done, time.monotonic()
         self._detail = self._detail if detail is None else detail
         if announce:
             self._display.announce(self)
@@ -137,5 +138,6 @@ class _Task:
         timing = f"{duration(now - self._started)} so far"
         if self.total and gained > 0 and self.done < self.total:
             left = (self._updated - self._started) / gained * (self.total - self.done) - (now - self._updated)
-            timing = f"{duration(max(left, 0))} left"
+            # An estimate that has run out says less than the time so far.
+            timing = f"{duration(left)} left" if left > 0 else timing
         return "  ".join(part for part in (self._label + count, self._detail, timing) if part)

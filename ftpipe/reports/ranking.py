@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from ftpipe.objectives.table import OBJECTIVES
 from ftpipe.pipeline.files import replacing
 from ftpipe.pipeline.reporting import duration
 from ftpipe.pipeline.settings import flattened
@@ -41,6 +42,10 @@ class Ranking:
         evaluated = [run for run in runs if _loss(run) is not None]
         self.by_score = bool(evaluated) and all(run.is_selected_by_score for run in evaluated)
         self.runs = sorted(runs, key=lambda run: run.standing(by_score=self.by_score))
+        if not self.by_score:
+            # Scores compare across objectives, but a reward and two kinds of loss do not.
+            order = {each: at for at, each in enumerate(OBJECTIVES.values())}
+            self.runs.sort(key=lambda run: (_loss(run) is None, order.get(run.objective, 0)))
         self.by_reward = bool(evaluated) and all("eval_loss" not in run.result for run in evaluated)
         self._has_scores = any("eval_score" in run.result for run in runs)
         settings = [_settings_of(run) for run in self.runs]
@@ -103,7 +108,9 @@ class Ranking:
         header, *lines = aligned(narrow, range(len(narrow[0]))).splitlines()
         for at in range(len(lines)):
             own = (
-                f"{key}={column[at]}".replace(" ", "\xa0") for key, column in self._columns.items() if column[at] != "–"
+                f"{key}={column[at]}".replace(" ", "\xa0")
+                for key, column in self._columns.items()
+                if column[at] not in ("–", "null")
             )
             lines[at] += "\n" + textwrap.indent(textwrap.fill("  ".join(own), room - 4, break_on_hyphens=False), "    ")
         return "\n".join([header, *lines]).replace("\xa0", " ")

@@ -48,7 +48,8 @@ def summary(record: Any, config: Config, seconds: float, *, is_brief: bool = Fal
     models = [str(folder / format_named(name).path) for name in config.export.formats or []]
     lines += notes_on(record["exports"], config.export, folder, f"{_program()} export {shlex.quote(str(folder))}")
     lines.append(f"The model is in {' and '.join(models)}, and the report in {folder / REPORT}. To try it:")
-    return "\n".join([*lines, f"  {_program()} chat {shlex.quote(str(folder))} --compare"])
+    image = " --image FILE" * bool(record.get("rows_with_images"))
+    return "\n".join([*lines, f"  {_program()} chat {shlex.quote(str(folder))} --compare{image}"])
 
 
 def _scores(record: Any) -> str:

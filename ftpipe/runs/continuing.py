@@ -120,7 +120,7 @@ class ContinuedRun:
             return f"{opening} stays at {last:.2e}."
         peak = f", peaks at {max(rates):.2e}" if max(rates) > max(rates[0], rates[-1]) else ""
         return (
-            f"{opening} was {last:.2e}. It now follows the {train.schedule} schedule of a {steps:,}-step run: "
+            f"{opening} was {last:.2e}. It now follows the {train.schedule} schedule of a run of {steps:,} steps: "
             f"it starts at {rates[0]:.2e}{peak} and ends at {rates[-1]:.2e}."
         )
 

@@ -57,7 +57,7 @@ class Bounded:
             rows = f"all {count(available, 'row')}"
         evaluated = self.entry.result["eval_rows"]
         if not evaluated:
-            return f"{rows}, none for evaluation"
+            return f"{rows}, none for evaluation (see data.eval_rows)"
         if self.first_of:
             return f"{rows}, the first {evaluated:,} of {self.first_of:,} for evaluation"
         return f"{rows}, {evaluated:,} {'held out' if self.held_out else 'for evaluation'}"

@@ -3,7 +3,7 @@
 import shlex
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
 from ftpipe.distributed.setup import serve_as_node, worker_group
 from ftpipe.pipeline.errors import InputError, first_line
-from ftpipe.pipeline.files import user_path
+from ftpipe.pipeline.files import remove, user_path
 from ftpipe.pipeline.reporting import duration
 from ftpipe.pipeline.settings import nested, values_in_effect
 from ftpipe.pipeline.store import Entry
@@ -116,7 +116,8 @@ def run_stages(
         words = [word for word in shlex.split(command) if not word.startswith(("output=", "sweep.halving="))]
         command = shlex.join([*words, f"output={path}"]) if config.output else shlex.join(words)
     if not (share and "rounds" in folder.record and known_round(context, training.key, share)):
-        with worker_group(context, training) as workers, folder.working():
+        is_disposable = not (config.output or options.is_trial or path.exists())
+        with _dropped_if_refused(folder, is_disposable), worker_group(context, training) as workers, folder.working():
             folder.claim(training.key, nested(values_in_effect(config)))
             # A trained run keeps the lineage that it was trained with.
             lineage = folder.record.get("lineage") if "training" in folder.record else None
@@ -125,6 +126,17 @@ def run_stages(
                 _record(context, folder, _stages(context, data, folder, workers, monitor, options))
     paused = {"paused": (known_round(context, training.key, share) or {}).get("figures")} if share else {}
     return {**folder.record, "path": str(folder.path.absolute()), **paused}
+
+
+@contextmanager
+def _dropped_if_refused(folder: RunFolder, is_disposable: bool) -> Iterator[None]:
+    """Leave no folder of a command whose data was refused. It holds no work, and would be listed as a failed run."""
+    try:
+        yield
+    except InputError:
+        if is_disposable and "tokenize" not in folder.record.get("stages", {}):
+            remove(folder.path)
+        raise
 
 
 def _stages(

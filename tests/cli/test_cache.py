@@ -36,6 +36,7 @@ def test_it_frees_by_age_and_by_size_and_no_result_is_lost(pipeline, entries, ca
     (training, _) = (entry for entry in before if entry["kind"] == "train")
     assert training["bytes"] == sum(path.stat().st_size for path in Path(training["path"]).rglob("*") if path.is_file())
     assert main(["cache", "ls"]) == 0 and "train (2)" in capsys.readouterr().out
+    assert main(["cache"]) == 0 and "train (2)" in capsys.readouterr().out
 
     assert main(["cache", "gc", "--older-than=30d", "--dry-run"]) == 0 and entries() == before
     assert main(["cache", "gc", "--older-than=30d"]) == 0

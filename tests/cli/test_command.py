@@ -6,11 +6,14 @@ import shlex
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from ftpipe.cli.main import main
+from ftpipe.pipeline.reporting import duration
+from ftpipe.reports import console
 from ftpipe.reports.console import Display
 from tests.support import STAGES, chat_rows, write_rows
 
@@ -172,3 +175,14 @@ def test_a_command_that_only_tokenizes_does_without_torch(pipeline, command):
     assert "torch._C" not in imported
     # What it left serves a run that has torch.
     assert pipeline.run().executed[-2:] == ["train", "export"]
+
+
+def test_the_time_left_does_not_grow_while_nothing_ends(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    lines = []
+    with Display("error").progress("answering row", 4) as bar:
+        for now[0] in (10.0, 25.0, 50.0):
+            bar.update(1, "tokens written")
+            lines.append(bar.line().rpartition("  ")[2])
+    assert lines == [f"{duration(30)} left", f"{duration(15)} left", f"{duration(50)} so far"]

@@ -18,6 +18,7 @@ from ftpipe.hardware import slots
 from ftpipe.hardware.base import DeviceInfo
 from ftpipe.hardware.memory import release_memory
 from tests.reports.pages import curves, parse, part, words
+from tests.support import pair_rows, write_rows
 from tests.training.test_resume import at_step
 
 QUICK = "device.fast_paths=false", "until=train"
@@ -105,6 +106,16 @@ def test_runs_of_any_kind_and_state_are_listed_and_their_text_stays_text(pipelin
     page = parse(Path("runs/runs.html").read_text())
     assert markup in words(page) and page.find(".//script") is None
     assert main(["runs", "nowhere"]) == 2
+
+
+def test_runs_of_one_objective_stand_together_and_refused_data_leaves_none(pipeline, capsys):
+    pairs = write_rows(pipeline.folder / "pairs.jsonl", pair_rows(40))
+    pipeline.run(*QUICK, "output=runs/dpo", "objective=dpo", f"data.path={pairs}")
+    pipeline.run(*QUICK, "output=runs/sft")
+    assert main(pipeline.overrides("objective=dpo")) == 2 and "needs preference pairs" in capsys.readouterr().err
+    assert main(["runs"]) == 0
+    _, sft, dpo = cells(capsys.readouterr().out)
+    assert (sft[-1], dpo[-1]) == ("runs/sft", "runs/dpo") and float(dpo[1]) < float(sft[1])
 
 
 def test_a_search_minimises_the_loss_survives_a_failure_and_repeats_nothing(sweep):

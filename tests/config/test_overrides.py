@@ -34,6 +34,7 @@ def test_defaults_that_follow_other_settings(config):
         ("recipie", "recipe"),
         ("metod", "method"),
         ("train.learning_rate", "train.lr"),
+        ("train.lerning_rate", "train.lr"),
         ("method.r", "method.rank"),
         ("train.num_train_epochs", "train.epochs"),
     ],

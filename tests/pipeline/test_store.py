@@ -64,6 +64,7 @@ def test_work_is_done_once_and_reads_the_same_either_way(store):
         (Task("train", 1, {"train.lr": 0.2}, TASK.inputs), "train.lr changed"),
         (Task("train", 1, TASK.spec, {"the data": "abd"}), "the data changed"),
         (Task("train", 2, TASK.spec, TASK.inputs), "ftpipe's version changed"),
+        (Task("train", 1, {"train.lr": 5, "a": 1, "b": 1}, {"the data": "other"}), "not in the cache"),
     ],
 )
 def test_a_rerun_names_what_differs_from_the_nearest_entry(store, task, reason):

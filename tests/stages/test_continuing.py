@@ -64,7 +64,7 @@ def test_more_epochs_skip_no_row_and_say_what_the_rate_does(pipeline, capsys, mo
     assert second.record["stages"]["train"]["reason"] == "from step 4"
     rates = [line["lr"] for line in second.metrics]
     assert (
-        f"was {rates[2]:.2e}. It now follows the cosine schedule of a 6-step run: it starts at {rates[3]:.2e} "
+        f"was {rates[2]:.2e}. It now follows the cosine schedule of a run of 6 steps: it starts at {rates[3]:.2e} "
         f"and ends at {rates[5]:.2e}." in capsys.readouterr().err
     )
     third = continued("more", "train.max_steps=7", output="most")

@@ -59,7 +59,7 @@ def _of_labelled(sample: list[Record], columns: Columns | None, file: str) -> Sh
     if shape.is_pair or shape.is_text:
         other = "Use objective=dpo for pairs, or name" if shape.is_pair else "Name"
         raise MissingColumn(
-            f"The objective needs answers that are rated good or bad, but {file} is read as {shape.describe()}. "
+            f"objective=kto needs answers that are rated good or bad, but {file} is read as {shape.describe()}. "
             f"{other} the columns: data.columns.prompt=COLUMN data.columns.answer=COLUMN data.columns.label=COLUMN"
         )
     label = (columns or {}).get("label") or _label_column(sample, file)
