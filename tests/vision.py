@@ -186,6 +186,9 @@ def vision_model(folder, family):
         for name, weight in model.named_parameters():
             if "mm_input_projection" in name:
                 weight.data.normal_(std=0.2)
+        if family == "gemma3":
+            # Its rows begin with the padding token. Were that all zeros, the norms' gradients would overflow fp16.
+            model.get_input_embeddings().weight.data[0].normal_(std=0.1)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     _, name, options = own["processor"]
