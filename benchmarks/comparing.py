@@ -47,13 +47,15 @@ def matmul_rate(device: str, precision: str, size: int = 1536) -> float:
     """The best of many timings, in FLOP/s."""
     import torch
 
+    from ftpipe.backends.torch import onednn
     from ftpipe.backends.torch.tensors import DTYPES
 
-    left, right, product = torch.randn(3, size, size, device=device).to(DTYPES[precision])
+    left, right = torch.randn(2, size, size, device=device).to(DTYPES[precision])
+    multiply = onednn.matmul if device == "cpu" and onednn.beats_mkl(left.dtype) else torch.mm
     timings = []
     for _ in range(20):
         started = time.perf_counter()
-        torch.mm(left, right, out=product)[0, 0].item()
+        multiply(left, right)[0, 0].item()
         timings.append(time.perf_counter() - started)
     return 2 * size**3 / min(timings)
 

@@ -17,10 +17,19 @@ class Cpu(DeviceType):
         return self.enough_tokens if precision == "fp32" else 2560
 
     def find(self) -> DeviceInfo:
-        try:
-            with Path("/proc/cpuinfo").open() as info:
-                flags = next((line.split() for line in info if line.startswith("flags")), [])
-        except OSError:
-            flags = []
+        flags = _flags()
         # With these instructions bf16 is about three times as fast as fp32. Without them it is several times slower.
         return DeviceInfo(has_bf16="avx512_bf16" in flags or "amx_bf16" in flags)
+
+
+def is_amd_with_avx512() -> bool:
+    # No processor of Intel's has SSE4a.
+    return {"sse4a", "avx512f"} <= _flags()
+
+
+def _flags() -> set[str]:
+    try:
+        with Path("/proc/cpuinfo").open() as info:
+            return next((set(line.split()) for line in info if line.startswith("flags")), set())
+    except OSError:
+        return set()

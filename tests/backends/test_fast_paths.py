@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ftpipe.backends.torch import attention, loss
+from ftpipe.backends.torch import attention, loss, onednn
 from ftpipe.backends.torch.attention import packed_attention
 from ftpipe.backends.torch.cpu_attention import TreeAttention
 from ftpipe.backends.torch.devices.cpu import CpuDevice
@@ -44,6 +44,21 @@ def test_every_cut_matches_plain_transformers_and_peft(tmp_path, architecture, m
     ):
         backend.execution = execution
         assert_same(gradients_of(backend, sequences()), expected)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("method", ["lora", "dora", "full"])
+def test_onednns_products_match_plain_transformers_and_peft(model_folder, monkeypatch, method):
+    monkeypatch.setattr(onednn, "beats_mkl", lambda dtype: dtype == torch.float32)
+    monkeypatch.setattr(onednn, "SMALLEST_PRODUCT", 1)
+    backend = load(model_folder, {"name": method})
+    assert check(backend) == {}
+    expected = plain_answer(backend, model_folder, sequences())
+    for execution in (ExecutionOptions(1000, False, FAST_PATHS), ExecutionOptions(60, True, FAST_PATHS)):
+        backend.execution = execution
+        with torch.profiler.profile() as profile:
+            assert_same(gradients_of(backend, sequences()), expected)
+        assert "mkldnn::_linear_pointwise" in {each.name for each in profile.events()}
 
 
 def test_each_combination_of_fast_paths_matches(model_folder):

@@ -4,12 +4,13 @@ The gradients come from plain matrix products, which take under half the time of
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ftpipe.backends.torch import onednn
 from ftpipe.backends.torch.layout import Layout
 
 # Few enough that a block's scores stay in the processor's cache, and that most of the hidden ones are not computed.
@@ -65,21 +66,49 @@ class TreeAttention(torch.autograd.Function):
         grads = _with_offsets(_by_key_head(grad, heads), -means).flatten(1, 2)
         ones = key.new_ones(heads, len(key), queries.shape[-1] - size)
         keys, values = (torch.cat([each.transpose(0, 1), ones], -1) for each in (key, value))
-        sharing, nothing = query.shape[1] // heads, query.new_zeros(())
+        sharing = query.shape[1] // heads
         grad_queries = query.new_zeros(*queries.shape[:2], size)
         grad_keys, grad_values = key.new_zeros(2, heads, len(key), size, dtype=torch.float32)
         for own, seen, is_causal in blocks:
             count, rows = own.stop - own.start, slice(own.start * sharing, own.stop * sharing)
-            scores = torch.baddbmm(nothing, queries[:, rows], keys[:, seen].mT, beta=0, alpha=scale / math.log(2))
-            if is_causal:
-                scores[:, :, -count:] += future[: count * sharing, :count]
-            weights = scores.exp2_()
-            grad_scores = torch.bmm(grads[:, rows], values[:, seen].mT).mul_(weights)
-            grad_values[:, seen].add_(torch.bmm(weights.mT, grads[:, rows, :size]))
-            grad_keys[:, seen].add_(torch.bmm(grad_scores.mT, queries[:, rows, :size]), alpha=scale)
-            grad_queries[:, rows].add_(torch.bmm(grad_scores, keys[:, seen, :size]), alpha=scale)
+            hidden = future[: count * sharing, :count] if is_causal else None
+            given = queries[:, rows], grads[:, rows], keys[:, seen], values[:, seen]
+            totals = grad_queries[:, rows], grad_keys[:, seen], grad_values[:, seen]
+            if onednn.beats_mkl(dtype) and given[0][0].numel() * (seen.stop - seen.start) >= onednn.SMALLEST_PRODUCT:
+                for head in zip(*given, *totals, strict=True):
+                    _add_gradients_of_a_head(head, hidden, scale)
+            else:
+                _add_gradients((*given, *totals), hidden, scale)
         grad_query = grad_queries.unflatten(1, (-1, sharing)).transpose(0, 1).flatten(1, 2)
         return grad_query, grad_keys.transpose(0, 1).to(dtype), grad_values.transpose(0, 1).to(dtype), None, None
+
+
+def _add_gradients(block: Sequence[Tensor], hidden: Tensor | None, scale: float) -> None:
+    """Add one block's gradients to the totals, for all heads at once. `hidden` masks the last of its keys."""
+    queries, grads, keys, values, grad_queries, grad_keys, grad_values = block
+    size = grad_keys.shape[-1]
+    scores = torch.baddbmm(queries.new_zeros(()), queries, keys.mT, beta=0, alpha=scale / math.log(2))
+    if hidden is not None:
+        scores[:, :, -hidden.shape[1] :] += hidden
+    weights = scores.exp2_()
+    grad_scores = torch.bmm(grads, values.mT).mul_(weights)
+    grad_values.add_(torch.bmm(weights.mT, grads[:, :, :size]))
+    grad_keys.add_(torch.bmm(grad_scores.mT, queries[:, :, :size]), alpha=scale)
+    grad_queries.add_(torch.bmm(grad_scores, keys[:, :, :size]), alpha=scale)
+
+
+def _add_gradients_of_a_head(block: Sequence[Tensor], hidden: Tensor | None, scale: float) -> None:
+    """Do the same through oneDNN, which takes no batch, and copies a left factor that is transposed."""
+    queries, grads, keys, values, grad_queries, grad_keys, grad_values = block
+    size = grad_keys.shape[-1]
+    scores = onednn.matmul(queries, (keys * (scale / math.log(2))).T)
+    if hidden is not None:
+        scores[:, -hidden.shape[1] :] += hidden
+    weights = scores.exp2_()
+    grad_scores = onednn.matmul(grads, values.T).mul_(weights)
+    grad_values.add_(onednn.matmul(grads[:, :size].T, weights).T)
+    grad_keys.add_(onednn.matmul(queries[:, :size].T, grad_scores).T, alpha=scale)
+    grad_queries.add_(onednn.matmul(grad_scores, keys[:, :size]), alpha=scale)
 
 
 def _by_key_head(tensor: Tensor, heads: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The fast paths' element-wise arithmetic, as plain functions. A device may have faster ones of its own."""
+"""The fast paths' arithmetic, as plain functions. A device may have faster ones of its own."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -7,6 +7,11 @@ from functools import cache
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+
+def matmul(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+    """Return the product of two matrices, added in place to `total` if there is one."""
+    return left @ right if total is None else total.addmm_(left, right)
 
 
 def gate(gates: Tensor, values: Tensor, activation: str) -> Tensor:
@@ -95,6 +100,7 @@ def _activated(gates: Tensor, activation: str) -> Tensor:
 
 @dataclass(frozen=True)
 class Kernels:
+    matmul: Callable[..., Tensor] = matmul
     gate: Callable[..., Tensor] = gate
     gate_backward: Callable[..., tuple[Tensor, Tensor, Tensor | None]] = gate_backward
     rotate: Callable[..., Tensor] = rotate
@@ -105,6 +111,7 @@ class Kernels:
 
 
 @cache
-def compiled_kernels() -> Kernels:
-    plain = Kernels()
-    return Kernels(**{each.name: torch.compile(getattr(plain, each.name), dynamic=True) for each in fields(plain)})
+def compiled_kernels(matmul: Callable[..., Tensor]) -> Kernels:
+    """Compile the element-wise kernels. A matrix product gains nothing from that."""
+    names = [each.name for each in fields(Kernels) if each.name != "matmul"]
+    return Kernels(matmul, **{name: torch.compile(getattr(Kernels, name), dynamic=True) for name in names})

@@ -136,7 +136,7 @@ def _sweep(
     )
     for first in range(0, len(hidden), size):
         chunk = slice(first, first + size)
-        logits = hidden[chunk] @ weight.T
+        logits = options.kernels.matmul(hidden[chunk], weight.T)
         if rows is not None and row_ids is not None:
             logits.index_copy_(1, row_ids, hidden[chunk] @ rows.to(dtype).T)
         if bias is not None:
@@ -165,7 +165,7 @@ def _sweep(
             if grad_hidden is not None:
                 grad_hidden[chunk] = own @ rows.float()
         if grad_hidden is not None:
-            grad_hidden[chunk] += (logits @ weight) * scales
+            grad_hidden[chunk] += options.kernels.matmul(logits, weight) * scales
     return losses
 
 

@@ -69,15 +69,15 @@ class LossModel(nn.Module):
         )
         may_pack = job.settings.fast_paths and not job.has_static_shapes
         self.mixers = PackedMixers(token_mixers(model) if may_pack else [], self._device, self._dtype)
-        elementwise = Kernels()
-        if may_pack:
-            elementwise = compiled_kernels() if job.settings.compile else hardware.kernels(self._dtype)
-        self._head = ChunkedHead(model, lambda: self._dtype, elementwise, self._device)
+        kernels = hardware.kernels(self._dtype) if may_pack else Kernels()
+        if may_pack and job.settings.compile:
+            kernels = compiled_kernels(kernels.matmul)
+        self._head = ChunkedHead(model, lambda: self._dtype, kernels, self._device)
         # The forwards that a fast path puts on modules.
         self._forwards: dict[str, dict[nn.Module, Callable[..., Any]]] = {PACKING: self.mixers.forwards()}
         if not job.has_static_shapes:
             self._forwards[FUSED_LAYERS] = fused_layers(
-                model, lambda: self._dtype, elementwise, lambda: self.execution.tile_tokens, self._predicting
+                model, lambda: self._dtype, kernels, lambda: self.execution.tile_tokens, self._predicting
             )
         elif job.settings.compile:
             self._forwards[COMPILED_BLOCKS] = compiled_blocks(model, hardware.compile_backend)

@@ -58,7 +58,7 @@ class TorchDevice(ABC):
         return lambda rows: functional.linear(rows, weight, bias)
 
     def kernels(self, dtype: torch.dtype) -> Kernels:
-        """Return the fastest element-wise kernels that need no torch.compile."""
+        """Return the fastest kernels that need no torch.compile."""
         return Kernels()
 
     def may_have_flash_attention(self) -> bool:

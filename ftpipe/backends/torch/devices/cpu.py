@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ftpipe.backends.torch import onednn
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
-from ftpipe.backends.torch.kernels import Kernels, cross_entropy, widened
+from ftpipe.backends.torch.kernels import Kernels, cross_entropy, matmul, widened
 from ftpipe.hardware.memory import free_main_memory, peak_main_memory
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.pipeline.reporting import count
@@ -46,7 +47,11 @@ class CpuDevice(TorchDevice):
         return lambda rows: multiply(rows.to(dtype), held, bias, "none", [], "")
 
     def kernels(self, dtype: torch.dtype) -> Kernels:
-        return Kernels(norm_backward=_norm_backward, cross_entropy=_cross_entropy_in_cache)
+        return Kernels(
+            matmul=onednn.matmul if onednn.beats_mkl(dtype) else matmul,
+            norm_backward=_norm_backward,
+            cross_entropy=_cross_entropy_in_cache,
+        )
 
     def name(self) -> str:
         return count(torch.get_num_threads(), "thread")

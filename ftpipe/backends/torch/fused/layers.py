@@ -31,7 +31,7 @@ def fused_layers(
     found: dict[nn.Module, Callable[..., Any]] = {
         each: forward
         for each in modules
-        if (forward := adapted_linear(each, dtype) or rms_norm(each, kernels) or gated_rms_norm(each, kernels))
+        if (forward := adapted_linear(each, dtype, kernels) or rms_norm(each, kernels) or gated_rms_norm(each, kernels))
     }
     found |= mlps
     for layer in attentions:

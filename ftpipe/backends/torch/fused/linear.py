@@ -8,15 +8,17 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.backends.torch.tensors import ComputeDtype, dense_weight
 
 
 class Adapted:
     """Layers that read the same input. Their down matrices are stacked, so that one product serves them all."""
 
-    def __init__(self, modules: Sequence[Any], dtype: ComputeDtype) -> None:
+    def __init__(self, modules: Sequence[Any], dtype: ComputeDtype, kernels: Kernels) -> None:
         self._downs, self._ups = ([getattr(each, half)["default"] for each in modules] for half in ("lora_A", "lora_B"))
         self._bases, self._dtype = [each.get_base_layer() for each in modules], dtype
+        self._matmul = kernels.matmul
         dropout = modules[0].lora_dropout["default"]
         self.dropout = dropout if isinstance(dropout, nn.Dropout) else None
         self._rank, self._scale = modules[0].r["default"], modules[0].scaling["default"]
@@ -46,7 +48,7 @@ class Adapted:
     def add_frozen(self, inputs: Tensor, outputs: Sequence[Tensor]) -> None:
         """Complete the outputs. The wide product is bound by arithmetic, and adds to the narrow one for free."""
         for output, base in zip(outputs, self._bases, strict=True):
-            output.view(-1, output.shape[-1]).addmm_(inputs.flatten(0, -2), self._weight(base).T)
+            self._matmul(inputs.flatten(0, -2), self._weight(base).T, output.view(-1, output.shape[-1]))
 
     def narrow_gradient(self, grads: Sequence[Tensor], up: Tensor) -> Tensor:
         """Return the gradient of the down matrices' output."""
@@ -64,7 +66,7 @@ class Adapted:
     def input_gradient(self, grads: Sequence[Tensor], total: Tensor | None) -> Tensor:
         """Return the input's gradient through the frozen weights alone, added to `total` if there is one."""
         for grad, base in zip(grads, self._bases, strict=True):
-            total = grad @ self._weight(base) if total is None else total.addmm_(grad, self._weight(base))
+            total = self._matmul(grad, self._weight(base), total)
         assert total is not None
         return total
 
@@ -73,19 +75,19 @@ class Adapted:
         return dense_weight(base).to(self._dtype())
 
 
-def adapted_linear(module: Any, dtype: ComputeDtype) -> Adapted | None:
+def adapted_linear(module: Any, dtype: ComputeDtype, kernels: Kernels) -> Adapted | None:
     """Wrap a linear layer, or return None for a variant such as DoRA, which keeps peft's own forward."""
     is_linear = isinstance(module, LoraLayer) and not isinstance(module, ParamWrapper)
     is_plain_lora = is_linear and "default" in module.lora_A and not module.lora_variant
-    return Adapted([module], dtype) if is_plain_lora else None
+    return Adapted([module], dtype, kernels) if is_plain_lora else None
 
 
-def adapted_together(modules: Sequence[Any], dtype: ComputeDtype) -> Adapted | None:
+def adapted_together(modules: Sequence[Any], dtype: ComputeDtype, kernels: Kernels) -> Adapted | None:
     """Wrap layers that read one input, if their adapters are alike. With dropout, each draws its own mask."""
-    if not all((own := adapted_linear(each, dtype)) and not own.dropout for each in modules):
+    if not all((own := adapted_linear(each, dtype, kernels)) and not own.dropout for each in modules):
         return None
     kinds = {(each.r["default"], each.scaling["default"], each.in_features) for each in modules}
-    return Adapted(modules, dtype) if len(kinds) == 1 else None
+    return Adapted(modules, dtype, kernels) if len(kinds) == 1 else None
 
 
 def _joined(pieces: list[Tensor], dim: int = 0) -> Tensor:

@@ -29,7 +29,7 @@ def gated_mlp(module: Any, dtype: ComputeDtype, kernels: Kernels) -> Callable[[T
     if names is None or (activation := _activation_of(module, names)) is None:
         return None
     layers = [children[name] for name in names]
-    adapted = adapted_together(layers[:-1], dtype), adapted_together(layers[-1:], dtype)
+    adapted = adapted_together(layers[:-1], dtype, kernels), adapted_together(layers[-1:], dtype, kernels)
     if len(names) == 3 and adapted[0] and adapted[1]:
         return partial(_adapted_mlp, adapted[0], adapted[1], activation, kernels, dtype)
 

@@ -21,10 +21,12 @@ def self_attention(module: nn.Module, dtype: ComputeDtype, kernels: Kernels) -> 
     """Return forwards for the layer and for its projections."""
     forward = partial(_with_our_rotary(type(module).forward, kernels), module)
     layers = [getattr(module, name, None) for name in _PROJECTIONS]
-    if not (together := adapted_together(layers, dtype)):
+    if not (together := adapted_together(layers, dtype, kernels)):
         return {module: forward}
     shared = _SharedInput(together)
-    own = {layer: partial(shared.project, at, Adapted([layer], dtype)) for at, layer in enumerate(layers) if layer}
+    own = {
+        layer: partial(shared.project, at, Adapted([layer], dtype, kernels)) for at, layer in enumerate(layers) if layer
+    }
     return {module: partial(shared.around, forward), **own}
 
 
