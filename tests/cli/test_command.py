@@ -62,10 +62,11 @@ def test_how_much_is_said(pipeline, capsys):
 
 
 def test_a_slow_step_is_never_silent(capsys):
-    with Display(longest_silence=0.02).progress("step", 4) as bar:
+    # With so many steps, the estimate outlasts the test however quickly the first half step came.
+    with Display(longest_silence=0.02).progress("step", 10**9) as bar:
         bar.update(0.5, "loss 1.0")
         said = ""
-        while said.count("step 0/4  loss 1.0") < 2:
+        while said.count("step 0/1,000,000,000  loss 1.0") < 2:
             time.sleep(0.01)
             said += capsys.readouterr().err
     assert "left" in said
