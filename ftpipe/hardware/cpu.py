@@ -4,6 +4,9 @@ from pathlib import Path
 
 from ftpipe.hardware.base import DeviceInfo, DeviceType
 
+_CPUINFO = Path("/proc/cpuinfo")
+_ZEN_5 = 26
+
 
 class Cpu(DeviceType):
     label = "a CPU"
@@ -17,19 +20,20 @@ class Cpu(DeviceType):
         return self.enough_tokens if precision == "fp32" else 2560
 
     def find(self) -> DeviceInfo:
-        flags = _flags()
+        flags = _described("flags")
         # With these instructions bf16 is about three times as fast as fp32. Without them it is several times slower.
         return DeviceInfo(has_bf16="avx512_bf16" in flags or "amx_bf16" in flags)
 
 
-def is_amd_with_avx512() -> bool:
-    # No processor of Intel's has SSE4a.
-    return {"sse4a", "avx512f"} <= _flags()
+def is_amd_with_full_avx512() -> bool:
+    """Zen 4 has AVX-512 too, but computes it in two halves, no faster than AVX2."""
+    is_recent = any(int(family) >= _ZEN_5 for family in _described("cpu family"))
+    return is_recent and "AuthenticAMD" in _described("vendor_id") and "avx512f" in _described("flags")
 
 
-def _flags() -> set[str]:
+def _described(field: str) -> set[str]:
     try:
-        with Path("/proc/cpuinfo").open() as info:
-            return next((set(line.split()) for line in info if line.startswith("flags")), set())
+        with _CPUINFO.open() as info:
+            return next((set(line.partition(":")[2].split()) for line in info if line.startswith(field)), set())
     except OSError:
         return set()

@@ -1,4 +1,4 @@
-"""Matrix products in fp32 through oneDNN. Torch's go to MKL, which leaves an AMD processor's AVX-512 unused."""
+"""Matrix products in fp32 through oneDNN. Torch's go to MKL, which leaves the AVX-512 of AMD's Zen 5 unused."""
 
 from functools import cache
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ftpipe.backends.torch import kernels
-from ftpipe.hardware.cpu import is_amd_with_avx512
+from ftpipe.hardware.cpu import is_amd_with_full_avx512
 
 # In multiplications. For a smaller product, calling oneDNN costs more than it saves.
 SMALLEST_PRODUCT = 1 << 22
@@ -15,7 +15,7 @@ SMALLEST_PRODUCT = 1 << 22
 @cache
 def beats_mkl(dtype: torch.dtype) -> bool:
     """Decide by the processor and not by timing, so that a resumed run rounds alike. bf16 goes to oneDNN anyway."""
-    return dtype == torch.float32 and is_amd_with_avx512() and bool(torch.backends.mkldnn.is_available())
+    return dtype == torch.float32 and is_amd_with_full_avx512() and bool(torch.backends.mkldnn.is_available())
 
 
 def matmul(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
