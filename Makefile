@@ -2,15 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
-PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadgroup
-# The quick tier: the config, the data stages, the store, the arithmetic of a step, and whole runs in one process.
-QUICK := tests/config tests/data tests/models tests/pipeline tests/stages/test_reuse.py tests/training/test_plan.py \
-	tests/backends/test_fast_paths.py tests/backends/test_preference.py tests/engines/test_balancing.py \
-	--ignore tests/config/test_bundled.py --ignore tests/data/test_sources_datasets.py
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install demo lint check test bench bench-data gpu-check families docs
+.PHONY: install demo lint test test-slow bench bench-data gpu-check families docs
 
-install: .venv/.installed
+install: .venv/.compiled
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -20,23 +16,30 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(PIP_INSTALL) '.[dev,deepspeed,mlx,gguf,rouge,serve,slurm,sweeps,tensorboard,mlflow,wandb]'
+	$(PIP_INSTALL) '.[dev,deepspeed,mlx,gguf,rouge,serve,slurm,sweeps,tensorboard,mlflow,wandb]' --no-compile
+	touch $@
+
+# pip would compile on one core, and the libraries' own tests too. Some files are for other Pythons, and fail.
+.venv/.compiled: .venv/.installed
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib/ || true
 	touch .venv/.core $@
 
 demo: .venv/.core
 	$(BIN)/ftpipe +recipe=quickstart
 
-lint: install
+lint: .venv/.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check: lint
-	$(PYTEST) -n 2 $(QUICK)
+test:
+	$(MAKE) --no-print-directory --jobs 2 lint install
+	$(PYTEST) -m 'not slow' $(ARGS)
 
-test: lint
-	$(PYTEST) -n 2
+# A test whose program is missing is skipped. .ci/install-programs and .ci/install-transformers-4 install them all.
+test-slow: install
+	PATH="$(CURDIR)/.programs/bin:$$PATH" $(PYTEST) -m slow $(ARGS)
 
 bench: install
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m benchmarks.training $(ARGS)

@@ -4,14 +4,9 @@ import os
 import pytest
 
 from tests.mock_hub import MockHub
-from tests.support import ROOT, Pipeline, Recorder, tiny_model
+from tests.support import Pipeline, Recorder, tiny_model
 
-
-def pytest_sessionfinish(session):
-    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if os.environ.get("FTPIPE_NO_SKIPS") == "1" and reporter and reporter.stats.get("skipped"):
-        reporter.write_line("\nFTPIPE_NO_SKIPS=1 and some tests were skipped, so the run fails.", red=True)
-        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+pytest_plugins = ["tests.tiers"]
 
 
 @pytest.fixture(autouse=True)
@@ -40,14 +35,6 @@ def workspace(tmp_path, monkeypatch):
 @pytest.fixture
 def pipeline(workspace, model_folder):
     return Pipeline(workspace, model_folder)
-
-
-@pytest.fixture(scope="session")
-def shared_data():
-    folder = ROOT.parent / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip(f"the real data sets are not in {folder}")
-    return folder
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import getpass
 import os
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -11,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 PATH = f"{os.environ['PATH']}:/usr/sbin"
-MISSING = [each for each in ("munged", "slurmctld", "slurmd", "sbatch") if not shutil.which(each, path=PATH)]
 _CONFIG = """
 ClusterName=test
 SlurmctldHost={host}({address})

@@ -12,6 +12,8 @@ from ftpipe.training.batching.plan import FAST_PATHS
 from tests.cards.simulated.catalog import environment
 from tests.support import Run, chat_rows, write_rows
 
+pytestmark = pytest.mark.slow
+
 AUTO = "device=auto", "device.precision=auto", "data.eval_rows=0", "train.max_steps=2", "until=train", "output=run"
 DESCRIBE = """
 import json, os, sys

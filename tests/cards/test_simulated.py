@@ -9,6 +9,8 @@ import pytest
 from tests.cards.simulated.catalog import environment
 from tests.support import ROOT, smollm2
 
+pytestmark = [pytest.mark.slow, pytest.mark.longest]
+
 
 @pytest.fixture(scope="session")
 def references(tmp_path_factory):

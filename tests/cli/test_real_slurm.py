@@ -9,16 +9,16 @@ import time
 import pytest
 
 from tests.fork_server import with_checkout
-from tests.slurm_cluster import MISSING, slurm_cluster
+from tests.slurm_cluster import slurm_cluster
 from tests.support import Run
 
 pytest.importorskip("submitit", reason="the slurm extra is not installed")
-pytestmark = [pytest.mark.xdist_group("slurm"), pytest.mark.skipif(bool(MISSING), reason="Slurm is not installed")]
+pytestmark = pytest.mark.xdist_group("slurm")
 LAUNCHER = "-m", "hydra/launcher=slurm", "hydra.launcher.gpus_per_node=null", "hydra.launcher.cpus_per_task=1"
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(slurm_programs):
     with slurm_cluster() as variables:
         yield variables
 

@@ -16,7 +16,7 @@ from tests.support import ROOT, Pipeline, Run, chat_rows, inside, objective_sett
 from tests.vision import conversations, said, vision_model, write_conversations
 
 # One worker runs the whole file, so that the ranks start once.
-pytestmark = pytest.mark.xdist_group("agreement")
+pytestmark = [pytest.mark.slow, pytest.mark.longest, pytest.mark.xdist_group("agreement")]
 
 ENGINES = ["ddp", "zero2", "zero3", "fsdp"]
 COMMON = [

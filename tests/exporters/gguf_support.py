@@ -2,7 +2,6 @@
 
 import io
 import json
-import shutil
 from copy import deepcopy
 from functools import cache
 
@@ -22,13 +21,8 @@ from ftpipe.pipeline.store import Store
 from ftpipe.training.token_info import ProbeRow
 from tests.support import CHATML, Recorder, chat_rows
 
-needs_llama_cpp = pytest.mark.skipif(
-    not (shutil.which("llama-server") and shutil.which("llama-quantize")),
-    reason="llama.cpp is not on PATH; .ci/install-programs puts it in .programs/bin",
-)
-needs_ollama = pytest.mark.skipif(
-    not shutil.which("ollama"), reason="Ollama is not on PATH; .ci/install-programs puts it in .programs/bin"
-)
+needs_llama_cpp = pytest.mark.usefixtures("llama_cpp")
+needs_ollama = pytest.mark.usefixtures("ollama")
 
 TEXTS = [
     "It costs 1234567.89, or 12% of 2024's. WE'LL see; they've gone.",

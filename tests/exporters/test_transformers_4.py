@@ -21,14 +21,10 @@ from tests.exporters.gguf_support import byte_level, edit_json, sentencepiece
 from tests.exporters.in_transformers import logits_of, read, tokenizer_facts
 from tests.exporters.measuring import BOTH, as_trained
 from tests.exporters.test_exports import base_model_without_chat_tokens
-from tests.support import ROOT, Pipeline, Recorder, tiny_model, tiny_tokenizer
+from tests.support import Pipeline, Recorder, tiny_model, tiny_tokenizer
 from tests.tiny_multimodal import tiny_multimodal
 
-OLDER = ROOT / ".programs" / "transformers-4"
-pytestmark = [
-    pytest.mark.xdist_group("transformers 4"),
-    pytest.mark.skipif(not (OLDER / ".installed").exists(), reason=".ci/install-transformers-4 has not been run"),
-]
+pytestmark = pytest.mark.xdist_group("transformers 4")
 
 
 def with_prefix_space():
@@ -154,10 +150,10 @@ def cases(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def in_version_4(cases, tmp_path_factory):
+def in_version_4(transformers_4, cases, tmp_path_factory):
     path = tmp_path_factory.mktemp("version-4") / "cases.json"
     path.write_text(json.dumps({name: [kind, str(folder)] for name, (kind, folder, _) in cases.items()}))
-    environment = {**os.environ, "PYTHONPATH": str(OLDER), "HF_HUB_OFFLINE": "1"}
+    environment = {**os.environ, "PYTHONPATH": str(transformers_4), "HF_HUB_OFFLINE": "1"}
     subprocess.run([sys.executable, in_transformers.__file__, path], env=environment, check=True, timeout=600)
     answers = json.loads(path.read_text())
     assert answers["version"].startswith("4.57.") and transformers.__version__.startswith("5.")

@@ -155,6 +155,7 @@ def test_the_checks_have_an_exact_answer_in_bf16(models, album, family, vision):
         assert np.isfinite(step_of(backend, sequences_of(models(family), album, conversations()[:1]))[0])
 
 
+@pytest.mark.slow
 def test_the_real_smolvlm(album):
     folder, rows = smolvlm(), [[said("user", 0, each), said("assistant", "Blocks.")] for each in ("What?", "And this?")]
     processor = AutoProcessor.from_pretrained(folder)

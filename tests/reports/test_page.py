@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import threading
 from functools import partial
@@ -147,7 +146,7 @@ def in_chromium(address, folder):
     return parse(done.stdout), done.stderr
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
+@pytest.mark.usefixtures("chromium")
 def test_in_a_browser_the_page_asks_for_nothing_and_markup_in_data_stays_text(pipeline, served):
     address, asked = served
     markup = '"></pre></td></svg><img src="/image"><script>document.title="ran"</script>{{ 7 * 7 }}&amp;'

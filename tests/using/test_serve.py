@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import sys
@@ -73,11 +72,12 @@ def served(project, *arguments):
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(servers, 2)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("serve")
 @pytest.mark.parametrize("server", ["llama-server", "transformers"])
-def test_a_server_streams_calls_tools_and_answers_as_predict_does(project, server):
-    if server == "llama-server" and not shutil.which(server):
-        pytest.skip("llama-server is not on PATH")
+def test_a_server_streams_calls_tools_and_answers_as_predict_does(project, server, request):
+    if server == "llama-server":
+        request.getfixturevalue("llama_cpp")
     prompts = [*ASKED, "Something else"]
     with inside(project.folder):
         expected = ftpipe.load("mine").predict(prompts, max_new_tokens=12)
@@ -100,6 +100,7 @@ def test_a_server_streams_calls_tools_and_answers_as_predict_does(project, serve
         assert ask(*history, tools=TOOLS).choices[0].message.content == "Rain."
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("serve")
 def test_vllm_comes_first_and_failures_are_explained(project, say, workspace):
     Path("vllm").write_text(VLLM.format(python=sys.executable, seen=str(workspace / "seen.json")))

@@ -17,13 +17,7 @@ pytest.importorskip("tomllib", reason="reading pyproject.toml needs Python 3.11"
 
 from scripts.lowest_versions import lowest_versions
 
-LOWEST = ROOT / ".programs/lowest"
-pytestmark = [
-    pytest.mark.skipif(
-        not (LOWEST / ".installed").is_file(), reason="there is no .programs/lowest; .ci/install-programs creates it"
-    ),
-    pytest.mark.xdist_group("lowest"),
-]
+pytestmark = pytest.mark.xdist_group("lowest")
 
 BOTH = "export.formats=[adapter,merged]"
 WITHOUT_DENSE_MLPS = (
@@ -58,7 +52,7 @@ def pipeline(tmp_path_factory, model_folder):
 
 
 @pytest.fixture(scope="module")
-def lowest(pipeline):
+def lowest(lowest_libraries, pipeline):
     """One process runs them all, since most of its time goes to imports."""
     commands = {name: pipeline.overrides(*COMMON, *own, f"output={name}") for name, (own, _) in RUNS.items()}
     commands["dense MLPs"] = pipeline.overrides("model.name=deepseek")
@@ -67,8 +61,9 @@ def lowest(pipeline):
     packages = [name for name in lowest_versions() if name != "python"]
     environment = {"PYTHONPATH": str(ROOT), "PYTHONNOUSERSITE": "1", "FTPIPE_CACHE": "lowest-cache"}
     environment |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(pipeline.folder / "hub-home")}
+    python = lowest_libraries / "bin/python"
     done = subprocess.run(
-        [LOWEST / "bin/python", "-m", "tests.versions.in_lowest", json.dumps(commands), json.dumps(packages)],
+        [python, "-m", "tests.versions.in_lowest", json.dumps(commands), json.dumps(packages)],
         cwd=pipeline.folder,
         env=os.environ | environment,
         capture_output=True,
