@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from ftpipe.backends.torch.experts import routed
 from ftpipe.backends.torch.experts.four_bit import FourBitStack
-from ftpipe.backends.torch.experts.grouped import KernelGroups, kernel_is_right
+from ftpipe.backends.torch.experts.grouped import KernelGroups, TiledGroups, kernel_is_right
 from ftpipe.models.stats import ModelStats
 from ftpipe.training.batching.plan import FUSED_LAYERS
 from tests.backends.loaded import assert_same, check, gradients_of, load, plain_answer, sequences
@@ -72,12 +72,20 @@ def test_dropout_reaches_the_linear_layers_and_the_adapter_still_loads(tmp_path)
     assert backend.evaluate(plan, lambda _: None).loss_sum / plan.normalizer == pytest.approx(undropped, rel=1e-5)
 
 
-def test_the_grouped_kernel_gives_the_loops_gradients(tmp_path, monkeypatch):
+def test_the_grouped_kernel_and_tiles_give_the_loops_gradients(tmp_path, monkeypatch):
     assert kernel_is_right(torch.device("cpu"), torch.float32)
     backend = load(family_model(tmp_path / "model", "gpt_oss"), {"expert_rank": 3})
     looped = gradients_of(backend, rows())
-    monkeypatch.setattr(routed, "Groups", KernelGroups)
-    assert_same(gradients_of(backend, rows()), looped)
+    for groups in (KernelGroups, TiledGroups):
+        monkeypatch.setattr(routed, "Groups", groups)
+        assert_same(gradients_of(backend, rows()), looped)
+
+
+def test_weights_that_are_unpacked_in_several_runs_meet_their_own_rows():
+    counts, generator = torch.tensor([2, 0, 0, 0, 0, 3, 1]), torch.Generator().manual_seed(0)
+    rows, weights = torch.randn(6, 8, generator=generator), torch.randn(7, 8, 8, generator=generator)
+    expected = torch.einsum("ri,rio->ro", rows, weights.repeat_interleave(counts, 0))
+    torch.testing.assert_close(KernelGroups(counts).multiply_frozen(rows, weights.__getitem__, None, 2), expected)
 
 
 def through_bitsandbytes(weight, double_quant=True):

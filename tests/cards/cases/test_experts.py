@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from ftpipe.backends.torch.experts.grouped import kernel_is_right
-from tests.backends.loaded import gradients_of, load, sequences
+from ftpipe.backends.torch.experts.grouped import Groups, TiledGroups, has_grouped_kernel
+from ftpipe.backends.torch.tensors import DTYPES
+from tests.backends.loaded import assert_same, gradients_of, load, sequences
 from tests.families import family_model
 from tests.planning import greedy, sft_plan
 
@@ -33,14 +34,51 @@ def test_4_bit_experts_generate_what_their_logits_say(card, tmp_path):
 def test_the_host_never_waits_for_the_routers_where_the_card_has_the_grouped_kernel(tmp_path, record_property):
     backend = load(family_model(tmp_path, "qwen3_moe", **SIZES), {"name": "qlora"}, device=("cuda", "bf16"))
     gradients_of(backend, sequences())
-    has_kernel = kernel_is_right(backend.model.device, torch.bfloat16)
+    has_kernel = has_grouped_kernel(backend.model.device, torch.bfloat16)
     record_property("figure", f"grouped kernel: {has_kernel}")
     # Before Hopper, torch's operator is a loop that reads the counts itself.
     is_native = torch.cuda.get_device_capability()[0] in (9, 10) and not torch.version.hip
-    assert has_kernel or not is_native
+    assert has_kernel == is_native
     torch.cuda.set_sync_debug_mode("error" if is_native else "default")
     try:
         backend.compute_gradients(sft_plan(sequences(), backend.execution), 0, lambda tokens: None)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert backend.apply_gradients(0.0).grad_norm > 0
+
+
+@pytest.mark.needs("cuda", "simulated")
+def test_without_the_grouped_kernel_adapters_take_no_product_for_each_expert(tmp_path):
+    from tests.cards.simulated.operators import Counts
+
+    # No card has the kernel for fp32, in which the routing is also the CPU's.
+    experts, rows = 32, sequences()[-1:]
+    folder = family_model(tmp_path, "qwen3_moe", **SIZES, num_experts=experts, num_hidden_layers=1)
+    backend = load(folder, device=("cuda", "fp32"))
+    loss, gradients = gradients_of(backend, rows)
+    assert_same((loss, {name: each.cpu() for name, each in gradients.items()}), gradients_of(load(folder), rows), 1e-3)
+    plan, products, waits = sft_plan(rows, backend.execution), Counts.products, Counts.waits
+    backend.compute_gradients(plan, 0, lambda tokens: None)
+    assert Counts.waits - waits == 1
+    # The frozen weights take four for each expert: two projections, forward and backward. The adapters took twelve.
+    assert Counts.products - products < 6 * experts
+
+
+@pytest.mark.needs("cuda")
+def test_tiles_give_the_loops_products_in_little_memory_when_one_expert_gets_most_rows(card):
+    counts, generator = torch.tensor([3, 0, 900, *[2] * 28, 65]), torch.Generator().manual_seed(0)
+    given = [torch.randn(shape, generator=generator) for shape in ((1024, 64), (1024, 8), (32, 64, 8))]
+
+    def results(groups, rows, narrow, matrices):
+        return groups.multiply(rows, matrices), groups.outer(narrow, rows)
+
+    on_card = [each.to("cuda", DTYPES[card.precision]) for each in given]
+    # A real card sets memory aside at its first product.
+    results(TiledGroups(counts.cuda()), *on_card)
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    found = results(TiledGroups(counts.cuda()), *on_card)
+    # Padding every expert to the busiest would take 28 times the rows.
+    assert torch.cuda.max_memory_allocated() - held < 3 * on_card[0].nbytes
+    for actual, expected in zip(found, results(Groups(counts), *given), strict=True):
+        assert (actual.cpu().float() - expected).norm() <= 0.01 * expected.norm()

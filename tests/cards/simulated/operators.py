@@ -17,6 +17,14 @@ _NOT_ON_GAUDI = {aten._linalg_svd.default, aten._fused_adamw_.default}
 _HALVES = (torch.bfloat16, torch.float16)
 
 
+class Counts:
+    """What would take a real card's time. A case reads them before and after."""
+
+    products = waits = 0
+    # cuDNN's attention builds and keeps one for each new shape.
+    attention_plans = set()  # noqa: RUF012
+
+
 def out_of_memory(size):
     if CARD.kind == "hpu":
         return RuntimeError(f"[Rank:0] FATAL ERROR :: MODULE:PT_DEVMEM Allocation failed for size::{size}")
@@ -31,6 +39,12 @@ def on_card(operator, inputs, args, kwargs):
         _check_on_gaudi(operator, inputs, args)
         if operator.namespace == "bitsandbytes":
             return _bitsandbytes_on_gaudi(operator, args, kwargs)
+    if operator is aten._flash_attention_forward.default:
+        return flash_attention(*args, **kwargs)
+    if operator is aten._flash_attention_backward.default:
+        return flash_attention_backward(*args, **kwargs)
+    if operator in _PRODUCTS or operator is aten._grouped_mm.default:
+        Counts.products += len(inputs[2]) if loops_over_groups(operator, inputs) else 1
     if operator is aten.histc.default:
         # The CPU counts floats only.
         return operator(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
@@ -40,6 +54,22 @@ def on_card(operator, inputs, args, kwargs):
         factors = [each.float() for each in args if isinstance(each, torch.Tensor)]
         return kwargs["out"].copy_(_WIDER_PRODUCTS[operator](*factors))
     return operator(*args, **kwargs)
+
+
+def loops_over_groups(operator, inputs):
+    """`grouped_mm` is one kernel for bf16 on Hopper and B200. Elsewhere it waits for the offsets, and loops."""
+    return operator is aten._grouped_mm.default and not (_is_hopper_or_b200() and inputs[0].dtype == torch.bfloat16)
+
+
+def attention(query, key, value, *args, **options):
+    """SDPA, which prefers cuDNN on Hopper and B200."""
+    if _is_hopper_or_b200() and torch.backends.cuda.cudnn_sdp_enabled() and value.dtype in _HALVES:
+        Counts.attention_plans.add((query.shape, key.shape, value.shape))
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, *args, **options)
+
+
+def _is_hopper_or_b200():
+    return CARD.kind == "cuda" and not CARD.hip and CARD.generation[0] in (9, 10)
 
 
 def _product(operator, inputs, kwargs):
@@ -76,48 +106,56 @@ def _bitsandbytes_on_gaudi(operator, args, kwargs):
 
 
 def flash_attention(query, key, value, query_ends, key_ends, most_queries, most_keys, dropout, causal, _, **options):
-    """Torch's variable-length flash operator, written out. Tensors are (tokens, heads, size)."""
+    """Torch's variable-length flash operator, written out. Tensors are (tokens, heads, size).
+
+    As with the kernel, only its results take the card's memory, and torch's own formula calls its backward.
+    """
     if CARD.kind != "cuda" or CARD.flash == "missing":
         raise fault("USE_FLASH_ATTENTION was not enabled for build.")
     if CARD.generation < (8, 0):
         raise fault("FlashAttention only supports Ampere GPUs or newer.")
-    if query.dtype not in _HALVES or query.shape[-1] % 8 or query_ends.dtype != torch.int32:
-        raise fault("FlashAttention takes 16-bit heads of a multiple of 8, and int32 offsets")
-    assert causal and not dropout and options.get("window_size_right", 0) == 0
+    if query.dtype not in _HALVES or query.shape[-1] % 8 or query.shape[-1] > 256 or query_ends.dtype != torch.int32:
+        raise fault("FlashAttention takes 16-bit heads of a multiple of 8 up to 256, and int32 offsets")
+    assert not dropout and options.get("window_size_right", 0) == 0
     outputs, log_sums = [], []
-    with torch.autocast("cpu", enabled=False):
-        for _, scores, values in _spans(query, key, value, query_ends, key_ends, most_queries, most_keys, options):
-            outputs.append((scores.softmax(-1) @ values).transpose(0, 1).to(query.dtype))
-            log_sums.append(scores.logsumexp(-1))
+    bounds = query_ends, key_ends, most_queries, most_keys
+    for _, _, (_, _, values), scores in _sequences(query, key, value, bounds, causal, options):
+        outputs.append((scores.softmax(-1) @ values).transpose(0, 1).to(query.dtype))
+        log_sums.append(scores.logsumexp(-1))
     return torch.cat(outputs), torch.cat(log_sums, 1), query.new_empty(2), query.new_empty(0), query.new_empty(0)
 
 
 def flash_attention_backward(grad, query, key, value, output, log_sum, *rest, **options):
     """As the kernel does, it takes the softmax's denominator and the output from its caller."""
     *bounds, dropout, causal, _, _ = rest
-    assert causal and not dropout and log_sum.shape == query.shape[1::-1] and log_sum.dtype == torch.float32
-    assert all(each.is_contiguous() for each in (grad, output, log_sum)) and grad.dtype == output.dtype == query.dtype
-    inputs, total = [each.detach().requires_grad_() for each in (query, key, value)], 0
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        for rows, scores, values in _spans(*inputs, *bounds, options):
-            weights = (scores - log_sum[:, rows, None].detach()).exp()
-            given, answer = (each[rows].detach().transpose(0, 1).float() for each in (grad, output))
-            total = total + (given * (weights @ values - weights.sum(-1, keepdim=True) * answer)).sum()
-        return torch.autograd.grad(total, inputs)
+    assert not dropout and log_sum.shape == query.shape[1::-1] and log_sum.dtype == torch.float32
+    assert log_sum.is_contiguous() and grad.dtype == output.dtype == query.dtype
+    found = [torch.empty_like(each) for each in (query, key, value)]
+    for queries, keys, (q, k, v), scores in _sequences(query, key, value, bounds, causal, options):
+        weights = (scores - log_sum[:, queries, None]).exp()
+        given, answer = (each[queries].transpose(0, 1).float() for each in (grad, output))
+        grad_scores = weights * (given @ v.mT - (given * answer).sum(-1, keepdim=True)) * options["scale"]
+        found[0][queries] = (grad_scores @ k).transpose(0, 1)
+        for total, by_query_head in zip(found[1:], (grad_scores.mT @ q, weights.mT @ given), strict=True):
+            total[keys] = by_query_head.unflatten(0, (key.shape[1], -1)).sum(1).transpose(0, 1)
+    return tuple(found)
 
 
-def _spans(query, key, value, query_ends, key_ends, most_queries, most_keys, options):
-    """Yield each sequence's rows, its masked scores and its values, with the heads first."""
-    for queries, keys in zip(pairwise(query_ends.tolist()), pairwise(key_ends.tolist()), strict=True):
-        q, k, v = (
-            each[slice(*span)].transpose(0, 1).float() for each, span in ((query, queries), (key, keys), (value, keys))
-        )
+def _sequences(query, key, value, bounds, causal, options):
+    """Yield where each sequence's queries and keys are, then its inputs and masked scores with the heads first."""
+    query_ends, key_ends, most_queries, most_keys = bounds
+    assert (query_ends[-1], key_ends[-1]) == (len(query), len(key))
+    for ends in zip(pairwise(query_ends.tolist()), pairwise(key_ends.tolist()), strict=True):
+        queries, keys = (slice(*each) for each in ends)
+        q, k, v = (each.transpose(0, 1).float() for each in (query[queries], key[keys], value[keys]))
         assert q.shape[1] <= most_queries and k.shape[1] <= most_keys
         k, v = (each.repeat_interleave(len(q) // len(k), 0) for each in (k, v))
-        last = 0 if CARD.flash == "top-left" else k.shape[1] - q.shape[1]
-        behind = q.new_ones(q.shape[1]).cumsum(0)[:, None] + last - q.new_ones(k.shape[1]).cumsum(0)
-        hidden = (behind < 0) | (behind > options.get("window_size_left", most_keys))
-        yield slice(*queries), (q @ k.mT * options["scale"]).masked_fill(hidden, -torch.inf), v
+        scores = q @ k.mT * options["scale"]
+        if causal:
+            last = 0 if CARD.flash == "top-left" else k.shape[1] - q.shape[1]
+            behind = torch.arange(q.shape[1])[:, None] + last - torch.arange(k.shape[1])
+            scores.masked_fill_((behind < 0) | (behind > options.get("window_size_left", most_keys)), -torch.inf)
+        yield queries, keys, (q, k, v), scores
 
 
 def chunk_gated_delta_rule(

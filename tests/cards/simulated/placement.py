@@ -94,6 +94,7 @@ def _tensors(values):
 
 
 def _waits(what):
+    operators.Counts.waits += 1
     if Memory.forbids_waiting:
         raise RuntimeError(f"called a synchronizing CUDA operation: {what}")
 
@@ -114,7 +115,7 @@ class Checks(TorchDispatchMode):
             if any(sides):
                 if not all(sides):
                     _refuse_mixing(operator, inputs, sides)
-                if operator in _WAITS:
+                if operator in _WAITS or operators.loops_over_groups(operator, inputs):
                     _waits(operator)
                 result = operators.on_card(operator, inputs, args, kwargs)
             else:
@@ -214,8 +215,7 @@ _ON_THE_CARD = {
     Tensor.tolist: _listed,
     Tensor.__deepcopy__: _copied,
     Tensor.new_tensor: lambda tensor, data, **options: _made(tensor.new_tensor, [data], {"device": DEVICE, **options}),
-    aten._flash_attention_forward: operators.flash_attention,
-    aten._flash_attention_backward: operators.flash_attention_backward,
+    torch.nn.functional.scaled_dot_product_attention: placing(None, True)(operators.attention),
 }
 _BACKWARD = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 # Most calls are these, so they take a short way.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftpipe.backends.torch.experts.grouped import ALIGNMENT, Groups, KernelGroups, kernel_is_right
+from ftpipe.backends.torch.experts.grouped import ALIGNMENT, Groups, KernelGroups, TiledGroups, has_grouped_kernel
 from ftpipe.backends.torch.experts.stacks import Stack
 
 
@@ -59,10 +59,11 @@ def _first_name(experts: Any) -> str:
 
 def _groups(chosen: Tensor, first: Stack, last: Stack, dtype: torch.dtype) -> Groups:
     counts = chosen.new_zeros(first.count).index_add_(0, chosen, torch.ones_like(chosen))
-    is_aligned = not any(size % ALIGNMENT for size in (first.inputs, first.outputs, last.inputs, last.outputs))
     # With few rows, as in generating, most experts are idle and should not be unpacked.
-    is_worth_it = chosen.is_cuda and len(chosen) >= first.count
-    return (KernelGroups if is_worth_it and is_aligned and kernel_is_right(chosen.device, dtype) else Groups)(counts)
+    if chosen.is_cpu or len(chosen) < first.count:
+        return Groups(counts)
+    is_aligned = not any(size % ALIGNMENT for size in (first.inputs, first.outputs, last.inputs, last.outputs))
+    return KernelGroups(counts) if is_aligned and has_grouped_kernel(chosen.device, dtype) else TiledGroups(counts)
 
 
 class _Projection(torch.autograd.Function):
@@ -72,10 +73,12 @@ class _Projection(torch.autograd.Function):
     ) -> Tensor:
         ctx.constants, outputs = (stack, groups), None
         if down is not None and up is not None:
-            narrow = groups.multiply(inputs, down.mT.__getitem__).mul_(stack.scale)
-            outputs = groups.multiply(narrow, up.mT.__getitem__)
+            narrow = groups.multiply(inputs, down.mT).mul_(stack.scale)
+            outputs = groups.multiply(narrow, up.mT)
             ctx.save_for_backward(inputs, narrow, down, up)
-        return groups.multiply(inputs, lambda run: stack.frozen(run, inputs.dtype).mT, outputs, stack.experts_at_once)
+        return groups.multiply_frozen(
+            inputs, lambda run: stack.frozen(run, inputs.dtype).mT, outputs, stack.experts_at_once
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -83,11 +86,11 @@ class _Projection(torch.autograd.Function):
         grad_inputs = grad_down = grad_up = None
         if saved := ctx.saved_tensors:
             inputs, narrow, down, up = saved
-            grad_narrow = groups.multiply(grad, up.__getitem__).mul_(stack.scale)
+            grad_narrow = groups.multiply(grad, up).mul_(stack.scale)
             grad_down, grad_up = groups.outer(grad_narrow, inputs), groups.outer(narrow, grad).mT
-            grad_inputs = groups.multiply(grad_narrow, down.__getitem__) if ctx.needs_input_grad[0] else None
+            grad_inputs = groups.multiply(grad_narrow, down) if ctx.needs_input_grad[0] else None
         if ctx.needs_input_grad[0]:
-            grad_inputs = groups.multiply(
+            grad_inputs = groups.multiply_frozen(
                 grad, lambda run: stack.frozen(run, grad.dtype), grad_inputs, stack.experts_at_once
             )
         return grad_inputs, grad_down, grad_up, None, None
