@@ -1,5 +1,6 @@
 """Attention over a packed micro-batch, in which each segment sees itself and its ancestors and nothing else."""
 
+from collections.abc import Iterator
 from functools import cache
 from typing import Any, cast
 
@@ -20,6 +21,15 @@ PACKED_ATTENTION = "ftpipe_packed"
 _FLASH_TOLERANCE = 0.05
 # Fused kernels want heads of a multiple of this.
 _HEAD_ALIGNMENT = 8
+_HEAD_SIZE_NAMES = "qk_head_dim", "head_dim", "head_size", "attention_head_size"
+# Segments' lengths, their paths and a window, for each way in which flash.py calls the kernel.
+_NESTED = [11, 3, 2, 2, 2, 2, 2], [[0], [0, 1], [0, 1, 2], [0, 1, 3], [0, 4], [0, 5], [0, 6]]
+_FLASH_TRIALS = (
+    ([15, 9], [[0], [1]], 5),
+    ([9, 8, 7], [[0], [0, 1], [0, 2]], None),
+    (*_NESTED, None),
+    (*_NESTED, 10),
+)
 
 
 def packed_attention(
@@ -54,7 +64,8 @@ def packed_attention(
     )
     # Only a mask lets an image's tokens see each other.
     is_causal = not any(layout.two_way)
-    if is_causal and layout.use_flash and not softcap and size >= value_size and suits_flash(query.dtype, size):
+    has_flash = size in layout.flash_sizes and suits_flash(query.dtype, size)
+    if has_flash and is_causal and not softcap and size >= value_size:
         # Latent attention has narrower values than keys, which the kernel does not take.
         value = functional.pad(_joined(values), (0, size - value_size)) if size > value_size else _joined(values)
         output = flash(query, _joined(keys), value, layout, scale, sliding_window, chunk, sinks)
@@ -66,17 +77,38 @@ def packed_attention(
         return cast(Tensor, TreeAttention.apply(query, _joined(keys), _joined(values), layout, scale))[None], None
     # One call for each segment. One masked call for all of them would compute, and discard, all pairs of rows.
     keys[-1:], values[-1:] = key.split(layout.own_lengths), value.split(layout.own_lengths)
+
+    def attend(start: int, runs: Runs, queries: Tensor, *pieces: Tensor) -> Tensor:
+        """`pieces` are the keys and the values of each segment on the path, in turn."""
+        seen, outputs = (_joined([*pieces[::2]]), _joined([*pieces[1::2]])), []
+        for first_key, first, end in spans(start, len(queries), chunk):
+            own = _sliced(queries, first - start, end - start)
+            key, value = (_sliced(each, first_key, end) for each in seen)
+            outputs.append(_segment(own, key, value, layout, scale, sliding_window, softcap, sinks, runs))
+        return _joined(outputs)
+
+    # Each row copies its prefixes' keys and values. Where those outnumber the tokens, the backward pass copies again.
+    recomputes = torch.is_grad_enabled() and sum(layout.starts) > sum(layout.lengths)
     outputs = []
     two_way = layout.two_way or [()] * len(layout.paths)
     for queries, path, start, runs in zip(
         query.split(layout.own_lengths), layout.paths, layout.starts, two_way, strict=True
     ):
-        seen = _joined([keys[at] for at in path]), _joined([values[at] for at in path])
-        for first_key, first, end in spans(start, len(queries), chunk):
-            own = _sliced(queries, first - start, end - start)
-            key, value = (_sliced(each, first_key, end) for each in seen)
-            outputs.append(_segment(own, key, value, layout, scale, sliding_window, softcap, sinks, runs))
+        pieces = [each[at] for at in path for each in (keys, values)]
+        if recomputes:
+            # A slice's gradient is a copy. The row's own would else be a view that holds on to its prefixes' too.
+            pieces[-2:] = [each.narrow(0, 0, len(each)) for each in pieces[-2:]]
+            output = checkpoint(attend, start, runs, queries, *pieces, use_reentrant=False, preserve_rng_state=False)
+        else:
+            output = attend(start, runs, queries, *pieces)
+        outputs.append(output)
     return _joined(outputs).unsqueeze(0), None
+
+
+def flash_head_sizes(layers: list[nn.Module], device: torch.device, dtype: torch.dtype) -> frozenset[int]:
+    """Return those of these attention layers' head sizes that the flash kernel serves. Gemma 4 has two."""
+    with_sinks = any(hasattr(layer, "sinks") for layer in layers)
+    return frozenset(size for size in map(_head_size, layers) if flash_is_right(device, dtype, size, with_sinks))
 
 
 @cache
@@ -88,21 +120,28 @@ def flash_is_right(device: torch.device, dtype: torch.dtype, size: int, with_sin
     *given, grad = (torch.randn(1, heads, 24, size, generator=generator) for heads in (4, 2, 2, 4))
     given += [torch.linspace(0, 3, 4)] if with_sinks else []
 
-    def results(use_flash: bool, window: int | None) -> list[Tensor]:
-        inputs = [each.to(device, dtype).requires_grad_() for each in given]
-        (q, k, v), sinks = inputs[:3], inputs[3] if with_sinks else None
-        layout = Layout([9, 8, 7], [[0], [0, 1], [0, 2]], device, [], use_flash=use_flash)
-        output, _ = packed_attention(
-            nn.Module(), q, k, v, None, ftpipe_layout=layout, sliding_window=window, s_aux=sinks
-        )
-        return [output, *torch.autograd.grad(output, inputs, grad.to(output).transpose(1, 2).contiguous())]
+    def results(flash_sizes: frozenset[int]) -> Iterator[Tensor]:
+        for lengths, paths, window in _FLASH_TRIALS:
+            inputs = [each.to(device, dtype).requires_grad_() for each in given]
+            (q, k, v), sinks = inputs[:3], inputs[3] if with_sinks else None
+            layout = Layout(lengths, paths, device, [], flash_sizes=flash_sizes)
+            output, _ = packed_attention(
+                nn.Module(), q, k, v, None, ftpipe_layout=layout, sliding_window=window, s_aux=sinks
+            )
+            yield output
+            yield from torch.autograd.grad(output, inputs, grad.to(output).transpose(1, 2).contiguous())
 
     try:
         with torch.enable_grad():
-            pairs = [pair for at in (None, 5) for pair in zip(results(True, at), results(False, at), strict=True)]
-    except RuntimeError:
+            pairs = list(zip(results(frozenset([size])), results(frozenset()), strict=True))
+    except (RuntimeError, IndexError):
         return False
     return all((ours - plain).float().norm() <= _FLASH_TOLERANCE * plain.float().norm() for ours, plain in pairs)
+
+
+def _head_size(layer: nn.Module) -> int:
+    """Return the size of a layer's queries and keys, or 0 if it does not say."""
+    return next((getattr(layer, name) for name in _HEAD_SIZE_NAMES if hasattr(layer, name)), 0)
 
 
 def _chunk_size(module: Any) -> int | None:

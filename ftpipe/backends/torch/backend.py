@@ -92,8 +92,9 @@ class TorchBackend:
             **({"vision": observed_vision(self.model)} if self._job.has_images else {}),
             "hardware": self._hardware.name(),
             "layers_without_gradient": self._idle_layers,
-            "flash_attention": self._loss_model.uses_flash and PACKING in self.execution.fast_paths,
+            "flash_attention": bool(self._loss_model.flash_sizes) and PACKING in self.execution.fast_paths,
             "flash_linear_attention": self._loss_model.mixers.uses_fla and PACKING in self.execution.fast_paths,
+            "refused_kernels": self._hardware.refused_kernels,
             **({"peak_memory_by_rank": self._all_gather(self._hardware.peak_bytes())} if self._ranks else {}),
         }
 

@@ -40,7 +40,8 @@ class Layout:
     inherited: list[Carried]
     # Filled with what this micro-batch carries on, where later ones need it. It then has one segment.
     kept: Carried | None = None
-    use_flash: bool = False
+    # The head sizes for which the flash kernel has passed its trial.
+    flash_sizes: frozenset[int] = frozenset()
     # The packed tokens that a prediction is made from, where the last block may skip the others.
     predicting: Tensor | None = None
     # Of the own segments. FSDP searches a layout's fields, and would follow a Segment's own links for ever.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.torch.attention import PACKED_ATTENTION, flash_is_right
+from ftpipe.backends.torch.attention import PACKED_ATTENTION, flash_head_sizes
 from ftpipe.backends.torch.checkpointing import set_checkpointing
 from ftpipe.backends.torch.compiling import compiled_blocks, room_for_every_shape
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
@@ -25,6 +25,7 @@ from ftpipe.backends.torch.layout import CannotPack, Carried, Content, Layout
 from ftpipe.backends.torch.loss import ChunkedHead, plain_losses
 from ftpipe.backends.torch.mixers.finding import replaceable_attention, token_mixers
 from ftpipe.backends.torch.mixers.packing import PackedMixers
+from ftpipe.backends.torch.mixers.plain_rule import avoid_failing_kernel
 from ftpipe.backends.torch.predicting import PredictionReader
 from ftpipe.backends.torch.tensors import DTYPES, to_device
 from ftpipe.models.layers import decoder_of
@@ -62,11 +63,9 @@ class LossModel(nn.Module):
         self._fused_attention = hardware.fused_attention
         attentions = replaceable_attention(model)
         self._packed_attention = PACKED_ATTENTION if attentions else None
-        has_sinks = any(hasattr(module, "sinks") for module in attentions)
-        size = _head_size(model.config.get_text_config()) if attentions else 0
-        self.uses_flash = hardware.may_have_flash_attention() and flash_is_right(
-            self._device, self._dtype, size, has_sinks
-        )
+        may_have_flash = hardware.may_have_flash_attention()
+        self.flash_sizes = flash_head_sizes(attentions, self._device, self._dtype) if may_have_flash else frozenset()
+        avoid_failing_kernel(model, self._device, self._dtype)
         may_pack = job.settings.fast_paths and not job.has_static_shapes
         self.mixers = PackedMixers(token_mixers(model) if may_pack else [], self._device, self._dtype)
         kernels = hardware.kernels(self._dtype) if may_pack else Kernels()
@@ -202,7 +201,7 @@ class LossModel(nn.Module):
 
     def packed_logits(self, tokens: Ids, layout: Layout, places: Ids, product: Product | None) -> Tensor:
         """Return the logits that follow some of the packed tokens. Without a `product`, from the model's own head."""
-        self.mixers.layout, layout.use_flash = layout, self.uses_flash
+        self.mixers.layout, layout.flash_sizes = layout, self.flash_sizes
         inputs, wanted = self._inputs(tokens, layout), to_device(places, self._device)
         if product:
             logits = self._head.logits(_body(self.model)(**inputs).last_hidden_state[0, wanted], product)
@@ -272,7 +271,7 @@ class LossModel(nn.Module):
         numbers = {segment: at for at, segment in enumerate([*(prefix for prefix, *_ in held), *segments])}
         paths = [[numbers[seen] for seen in segment.path()] for segment in segments]
         lengths, inherited = [len(segment.tokens) for segment in numbers], [loose for _, loose, _ in held]
-        layout = self.mixers.layout = Layout(lengths, paths, self._device, inherited, kept, self.uses_flash)
+        layout = self.mixers.layout = Layout(lengths, paths, self._device, inherited, kept, self.flash_sizes)
         layout.contents = [Content(each.tokens, each.media) for each in segments]
         layout.shifts.update((at, shift) for at, (*_, shift) in enumerate(held))
         return self._inputs(np.concatenate([segment.tokens for segment in segments]), layout)
@@ -286,16 +285,6 @@ class LossModel(nn.Module):
 def _body(model: Any) -> Any:
     """Return the model without its output layer. Llama 4's `base_model` is the whole model."""
     return decoder_of(model) if model.base_model is model else model.base_model
-
-
-def _head_size(config: Any) -> int:
-    """Return the size of an attention head, or 0 for a model that has none."""
-    if getattr(config, "is_heterogeneous", False):
-        # Such a config refuses to give one size for all its layers.
-        return max(_head_size(config.per_layer_config[at]) for at in range(config.num_hidden_layers))
-    heads = getattr(config, "num_attention_heads", None)
-    size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
-    return size or (config.hidden_size // heads if isinstance(heads, int) and heads else 0)
 
 
 def _spread(values: Ids, places: Ids, size: int, fill: int) -> Ids:

@@ -1,5 +1,6 @@
 """Hybrids, attention sinks and chunked attention on the card, against plain transformers."""
 
+import inspect
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
@@ -80,6 +81,32 @@ def test_flash_linear_attention_is_used_only_if_it_keeps_rows_apart(tmp_path, ca
     assert compare(folder, card, 120).info()["flash_linear_attention"]
     install(lambda initial_state, cu_seqlens, **rest: chunk_gated_delta_rule(**rest, **_as_one(cu_seqlens)))
     assert working_kernel(torch.device("cuda"), torch.bfloat16, 2, 8, 8) is None
+
+
+@pytest.mark.needs("simulated", "bf16")
+@pytest.mark.parametrize("fast_paths", [True, pytest.param(False, marks=pytest.mark.thorough)])
+def test_the_plain_model_keeps_off_a_flash_linear_attention_that_fails(tmp_path, install, monkeypatch, fast_paths):
+    from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
+
+    def failing(q, k, v, **_):
+        raise RuntimeError("this Triton is not supported on Hopper")
+
+    folder, rows = family_model(tmp_path, "qwen3_5_text"), sequences()[:1]
+    expected = plain_answer(load(folder, {"name": "full"}, ("cuda", "bf16")), folder, rows, use_kernels=False)
+    install(failing)
+    # As if the library had been there when transformers imported the model.
+    monkeypatch.setitem(sys.modules, "fla", SimpleNamespace())
+    own = inspect.unwrap(inspect.getclosurevars(modeling.torch_chunk_gated_delta_rule.forward).nonlocals["func"])
+    picked = use_kernel_func_from_hub_with_fallback("chunk_gated_delta_rule", "fla")(own)
+    monkeypatch.setattr(modeling, "torch_chunk_gated_delta_rule", picked)
+    backend = load(folder, {"name": "full"}, ("cuda", "bf16"), fast_paths=fast_paths)
+    assert not backend.info()["flash_linear_attention"] and backend._loss_model.mixers.can_share_prefixes
+    backend.execution = replace(backend.execution, fast_paths=())
+    assert_same(gradients_of(backend, rows), expected, TOLERANCE["bf16"])
+    # Other models in the process are as they were.
+    with pytest.raises(RuntimeError, match="not supported on Hopper"):
+        plain_answer(backend, folder, rows, use_kernels=False)
 
 
 def _as_one(ends):

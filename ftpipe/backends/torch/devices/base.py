@@ -24,6 +24,8 @@ class TorchDevice(ABC):
     has_fused_adamw = True
     # A registered attention function for padded rows that beats SDPA, if there is one.
     fused_attention: str | None = None
+    # Once `kernels` has been called: why each of the device's own kernels that it left out cannot be used.
+    refused_kernels: dict[str, str] | None = None
 
     @abstractmethod
     def __init__(self, settings: DeviceSettings, local_rank: int, saves_memory: bool) -> None: ...
