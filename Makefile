@@ -24,6 +24,12 @@ $(BIN)/pip:
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib/ || true
 	touch .venv/.core $@
 
+# Apart from the other packages, for the test that compiles the kernels: torch and TRL would import it everywhere.
+TRITON := $(if $(filter Linux,$(shell uname)),.venv/triton/.installed)
+.venv/triton/.installed: constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --constraint constraints.txt --no-deps --upgrade --target $(@D) triton
+	touch $@
+
 demo: .venv/.core
 	$(BIN)/ftpipe +recipe=quickstart
 
@@ -34,7 +40,7 @@ lint: .venv/.installed
 	$(BIN)/lint-imports
 
 test:
-	$(MAKE) --no-print-directory --jobs 2 lint install
+	$(MAKE) --no-print-directory --jobs 2 lint install $(TRITON)
 	$(PYTEST) -m 'not slow' $(ARGS)
 
 # A test whose program is missing is skipped. .ci/install-programs and .ci/install-transformers-4 install them all.

@@ -34,6 +34,7 @@ def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions
         "fast": f"{', '.join(execution.fast_paths)} (checked against the plain model)"
         if execution.fast_paths
         else "none: the plain path",
+        "kernels": _refused_kernels(info.get("refused_kernels") or {}),
     }
     reporter.info("\n".join(f"  {label:<9} {text}" for label, text in lines.items() if text))
     if device.count > 1 and not config.engine.is_distributed:
@@ -70,6 +71,11 @@ def checkpointing_in_words(share: float, offloads: bool) -> str:
     if offloads:
         return "on, with activations in main memory"
     return "off" if not share else "on" if share == 1 else f"in {share:.0%} of the blocks"
+
+
+def _refused_kernels(reasons: dict[str, str]) -> str:
+    names = {reason: [name for name in reasons if reasons[name] == reason] for reason in reasons.values()}
+    return "; ".join(f"plain torch for {', '.join(names[reason])} ({reason})" for reason in names)
 
 
 def _four_bit_share(info: dict[str, Any]) -> str:

@@ -1,12 +1,18 @@
 """The fast paths' arithmetic, as plain functions. A device may have faster ones of its own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from ftpipe.pipeline.errors import first_line
+
+# bf16 rounds to about 0.5%.
+_TRIAL_TOLERANCE = 0.02
 
 
 def matmul(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
@@ -115,3 +121,57 @@ def compiled_kernels(matmul: Callable[..., Tensor]) -> Kernels:
     """Compile the element-wise kernels. A matrix product gains nothing from that."""
     names = [each.name for each in fields(Kernels) if each.name != "matmul"]
     return Kernels(matmul, **{name: torch.compile(getattr(Kernels, name), dynamic=True) for name in names})
+
+
+def tried_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> tuple[Kernels, dict[str, str]]:
+    """Try a device's kernels against the plain ones in fp32. Return those that pass, and what each other one did."""
+    reasons, trials = {}, trial_arguments()
+    for name in (each.name for each in fields(Kernels) if getattr(kernels, each.name) is not each.default):
+        calls = trials[name]
+        try:
+            if not all(_agrees(getattr(kernels, name), getattr(Kernels, name), each, device, dtype) for each in calls):
+                reasons[name] = "gave a wrong answer"
+        # Triton has errors of its own: it needs a C compiler, and has dropped the oldest GPUs.
+        except Exception as error:
+            reasons[name] = f"failed: {first_line(error)}"
+    return replace(kernels, **{name: getattr(Kernels, name) for name in reasons}), reasons
+
+
+def trial_arguments() -> dict[str, list[tuple[Any, ...]]]:
+    """Return arguments for each kernel that a device replaces. The sizes are no multiples of a kernel's blocks."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return 3 * torch.randn(shape, generator=generator)
+
+    grad, gates, values = random(3, 1, 11, 112)
+    heads, (cos, sin) = random(1, 5, 3, 80).transpose(1, 2), random(2, 1, 5, 80)
+    return {
+        "gate": [(gates, values, activation) for activation in ("silu", "gelu")],
+        "gate_backward": [(grad, gates, values, "silu", True), (grad, gates, values, "gelu", False)],
+        "rotate": [(heads, cos, sin, transposed) for transposed in (False, True)],
+        "cross_entropy": [(random(3, 9001), torch.tensor([0, 4000, 9000]), None, 0.7, True)],
+    }
+
+
+def _agrees(
+    kernel: Callable[..., Any],
+    plain: Callable[..., Any],
+    given: tuple[Any, ...],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> bool:
+    def results(function: Callable[..., Any], computes_in: torch.dtype) -> list[Tensor]:
+        def placed(tensor: Tensor) -> Tensor:
+            return (
+                tensor.to(dtype).to(device, computes_in, copy=True) if tensor.is_floating_point() else tensor.to(device)
+            )
+
+        arguments = [placed(each) if isinstance(each, Tensor) else each for each in given]
+        returned = function(*arguments)
+        outputs = returned if isinstance(returned, tuple) else [returned]
+        # The loss leaves its gradient in its first argument.
+        return [each.float() for each in (*outputs, arguments[0]) if each is not None]
+
+    pairs = zip(results(kernel, dtype), results(plain, torch.float32), strict=True)
+    return all((ours - exact).norm() <= _TRIAL_TOLERANCE * exact.norm() for ours, exact in pairs)

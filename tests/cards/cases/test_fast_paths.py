@@ -1,18 +1,21 @@
 """The fast paths on the card, against plain transformers and peft."""
 
+import sys
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from ftpipe.backends.torch import kernels
 from ftpipe.backends.torch.devices.base import open_device
 from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.backends.torch.tensors import DTYPES
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
-from tests.planning import sft_plan
+from tests.planning import greedy, sft_plan
 from tests.support import tiny_model
 
 TOLERANCE = {"fp32": 1e-4, "bf16": 0.1, "fp16": 0.02}
@@ -92,14 +95,15 @@ def test_compiled_kernels_match(model_folder, card):
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_tritons_kernels_give_what_the_plain_ones_give_in_fp32(precision):
     dtype = DTYPES[precision]
-    ours, plain = open_device(Device("cuda", precision), DeviceSettings()).kernels(dtype), Kernels()
-    assert ours != plain
+    hardware = open_device(Device("cuda", precision), DeviceSettings())
+    ours, plain = hardware.kernels(dtype), Kernels()
+    assert ours != plain and hardware.refused_kernels == {}
     torch.manual_seed(0)
 
     def compare(name, tensors, *options, changes_first=False):
         narrow = [(3 * each).to("cuda", dtype) for each in tensors]
         wide = [each.to(torch.float32, copy=True) for each in narrow]
-        found = [getattr(kernels, name)(*given, *options) for kernels, given in ((ours, narrow), (plain, wide))]
+        found = [getattr(each, name)(*given, *options) for each, given in ((ours, narrow), (plain, wide))]
         pairs = zip(*found, strict=True) if isinstance(found[0], tuple) else [found]
         for actual, expected in [*pairs, *[(narrow[0], wide[0])] * changes_first]:
             assert (actual - expected).norm() <= (1e-5 if precision == "fp32" else 5e-3) * expected.norm(), name
@@ -111,3 +115,56 @@ def test_tritons_kernels_give_what_the_plain_ones_give_in_fp32(precision):
         compare("rotate", [torch.randn(1, 37, 9, 80).transpose(1, 2), *torch.randn(2, 1, 37, 80)], transposed)
     targets = torch.randint(20_001, (37,), device="cuda")
     compare("cross_entropy", [torch.randn(37, 20_001)], targets, None, 0.7, True, changes_first=True)
+
+
+@pytest.mark.needs("cuda", "bf16", "simulated")
+def test_each_of_tritons_kernels_is_tried_and_the_banner_names_those_that_fail(runs, monkeypatch, capsys):
+    gates_seen = []
+
+    def gate(gates, values, activation):
+        gates_seen.append(gates.shape)
+        return kernels.gate(gates, values, activation)
+
+    def without_a_compiler(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    def without_the_gradient(logits, targets, softcap, temperature, with_gradient):
+        return kernels.cross_entropy(logits, targets, softcap, temperature, False)
+
+    def install(**own):
+        module = SimpleNamespace(KERNELS=Kernels(**own))
+        monkeypatch.setitem(sys.modules, "ftpipe.backends.torch.devices.triton_kernels", module)
+
+    install(gate=gate, rotate=without_a_compiler, cross_entropy=without_the_gradient)
+    settings = "train.max_steps=2", "until=train", "train.show_answers=0"
+    run, printed = runs.on_card(*settings), " ".join(capsys.readouterr().err.split())
+    assert "plain torch for rotate (Triton's kernel failed: Failed to find C compiler.)" in printed
+    assert "plain torch for cross_entropy (Triton's kernel gave a wrong answer)" in printed
+    assert run.record["training"]["refused_kernels"].keys() == {"rotate", "cross_entropy"}
+    # The model's MLP is 128 wide.
+    assert any(shape[-1] == 128 for shape in gates_seen)
+    assert "fused layers" in run.record["training"]["fast_paths"]
+    assert run.losses == pytest.approx(runs.on_cpu(*settings).losses, rel=0.01)
+    install(gate=gate)
+    hardware = open_device(Device("cuda", "bf16"), DeviceSettings())
+    assert hardware.kernels(torch.bfloat16) == Kernels(gate=gate) and hardware.refused_kernels == {}
+
+
+@pytest.mark.needs("cuda", "bf16", "simulated")
+def test_attention_builds_no_cudnn_plan(model_folder):
+    from tests.cards.simulated.operators import Counts
+
+    # As a new process has it.
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    Counts.attention_plans.clear()
+    for length in (3, 4, 4):
+        heads = torch.ones(1, 2, length, 8, device="cuda", dtype=torch.bfloat16)
+        torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+    assert len(Counts.attention_plans) == 2
+    backend = load(model_folder, device=("cuda", "bf16"), stops=(0,))
+    [answer] = greedy(backend, [[5, 6, 7]], 4)
+    logits = load(model_folder).logits([5, 6, 7, *answer], range(2, 6))
+    assert logits[range(4), answer] == pytest.approx(logits.max(1), abs=0.15)
+    backend.execution = replace(backend.execution, fast_paths=())
+    gradients_of(backend, sequences()[:1])
+    assert len(Counts.attention_plans) == 2

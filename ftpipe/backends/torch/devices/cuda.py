@@ -3,7 +3,7 @@
 import torch
 
 from ftpipe.backends.torch.devices.base import TorchDevice, is_out_of_memory
-from ftpipe.backends.torch.kernels import Kernels
+from ftpipe.backends.torch.kernels import Kernels, tried_kernels
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.pipeline.errors import InputError, first_line
 
@@ -16,6 +16,8 @@ class CudaDevice(TorchDevice):
                 "Update the driver or install a matching torch. To train without the GPU, use device=cpu."
             )
         torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
+        # On Hopper and B200, SDPA prefers cuDNN, which builds and keeps a plan for each new shape. Ours seldom repeat.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         # A scheduler may show each rank its own GPU only.
         self.device = torch.device("cuda", local_rank if torch.cuda.device_count() > 1 else 0)
         torch.cuda.set_device(self.device)
@@ -38,13 +40,13 @@ class CudaDevice(TorchDevice):
     def kernels(self, dtype: torch.dtype) -> Kernels:
         try:
             from ftpipe.backends.torch.devices.triton_kernels import KERNELS
-
-            sample = torch.ones(16, device=self.device, dtype=dtype)
-            KERNELS.gate(sample, sample, "silu")
-        # Triton comes with torch on Linux only, needs a C compiler, and has dropped the oldest GPUs.
-        except Exception:
+        # Triton comes with torch on Linux only, and an installation for another torch can fail in any way.
+        except Exception as error:
+            self.refused_kernels = {"all": f"Triton cannot be imported: {first_line(error)}"}
             return Kernels()
-        return KERNELS
+        kernels, reasons = tried_kernels(KERNELS, self.device, dtype)
+        self.refused_kernels = {name: f"Triton's kernel {reason}" for name, reason in reasons.items()}
+        return kernels
 
     def may_have_flash_attention(self) -> bool:
         # NVIDIA's kernel needs Ampere, and builds for Windows lack it.
