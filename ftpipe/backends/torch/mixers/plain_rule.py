@@ -18,12 +18,13 @@ from ftpipe.backends.torch.mixers.delta_net import kernel_for
 _RULES = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
 
 
-def avoid_failing_kernel(model: Any, device: torch.device, dtype: torch.dtype) -> None:
+def avoid_failing_kernel(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     if "fla" not in sys.modules:
         return
     for layer in model.modules():
-        if _rules_of(type(layer)) and kernel_for(layer, device, dtype) is None:
-            layer.__class__ = _with_plain_rules(type(layer))
+        kind: Any = type(layer)
+        if _rules_of(kind) and kernel_for(layer, device, dtype) is None:
+            layer.__class__ = _with_plain_rules(kind)
 
 
 def _rules_of(kind: Any) -> dict[str, Any]:
