@@ -7,6 +7,7 @@ from ftpipe.config.schema import GROUPS, LINKS, SELECTORS, SETTINGS
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.settings import by_key, nested
+from ftpipe.pipeline.versions import version_of
 from ftpipe.runs.expectations import expectations_of
 from ftpipe.runs.recipe import local_files, recipe_of_run, recipe_text, relocate_files
 from ftpipe.runs.saved import SavedRun
@@ -30,7 +31,7 @@ def share(name: str) -> tuple[str, list[str]]:
             raise InputError(f"A recipe repeats a whole run, not one step. Share {run.path} itself.")
         recipe, files = _with_lineage(run)
         tree = {**nested(recipe), "expect": expectations_of(run.record)}
-    opening = [f"Run this with: ftpipe +recipe=THIS_FILE (ftpipe {run.record['versions']['ftpipe']} or later)"]
+    opening = [f"Run this with: ftpipe +recipe=THIS_FILE (ftpipe {version_of('ftpipe')} or later)"]
     if files:
         opening.append(f"It needs these beside it: {', '.join(files)}")
     if names_functions(rewards := run.value("objective.rewards")):

@@ -1,4 +1,4 @@
-"""The project folder that a release left behind: its commands, and where it is unpacked."""
+"""The project folders that releases left behind: where they are unpacked, and how their runs are read."""
 
 import io
 import json
@@ -7,13 +7,17 @@ import tarfile
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
+import pytest
 from filelock import FileLock
 
 HERE = Path(__file__).parent
 # Runs and caches hold absolute paths under their digests. So they are unpacked where they were written, unedited.
 PLACE = Path("/tmp/ftpipe-released")
+ON_CPU = "device=cpu device.precision=fp32 device.threads=1"
+CURVES = ("loss", "grad_norm", "lr", "tokens", "reward", "eval_loss", "eval_reward")
 
-_COMMON = "device=cpu device.precision=fp32 device.threads=1 train.batch_size=4 train.lr=3e-3 data.eval_rows=4"
+# The commands of 6b36cf5. A later release's are in its expected.json.
+_COMMON = f"{ON_CPU} train.batch_size=4 train.lr=3e-3 data.eval_rows=4"
 _ON_ROWS = f"{_COMMON} model.name=model data.path=rows.jsonl"
 FINISHED = {
     "lora": f"{_ON_ROWS} train.max_steps=4 method.rank=4",
@@ -52,21 +56,52 @@ KEYED = [
 ]
 
 
+def place_of(release):
+    return PLACE if release == "6b36cf5" else Path(f"{PLACE}-{release}")
+
+
 @contextmanager
-def occupied():
+def occupied(place=PLACE):
     """The place, empty, for one process at a time."""
-    with FileLock(PLACE.with_suffix(".lock"), mode=0o666):
-        shutil.rmtree(PLACE, ignore_errors=True)
-        PLACE.mkdir()
+    with FileLock(place.with_suffix(".lock"), mode=0o666):
+        shutil.rmtree(place, ignore_errors=True)
+        place.mkdir()
         try:
-            yield PLACE
+            yield place
         finally:
-            shutil.rmtree(PLACE)
+            shutil.rmtree(place)
 
 
-def unpack(release, project="project"):
-    with tarfile.open(HERE / release / f"{project}.tar.xz") as archive:
-        archive.extractall(PLACE, filter="data")
+@contextmanager
+def unpacked(release, project):
+    """A project in its place. Gives what the release itself went on to compute."""
+    if (place := place_of(release)).resolve() != place:
+        pytest.skip(f"the released runs name {place}, which is a link here")
+    with occupied(place):
+        with tarfile.open(HERE / release / f"{project}.tar.xz") as archive:
+            archive.extractall(place, filter="data")
+        yield expected_of(release)
+
+
+def expected_of(release):
+    return json.loads((HERE / release / "expected.json").read_text())
+
+
+def releases_with(project):
+    return sorted(path.parent.name for path in HERE.glob(f"*/{project}.tar.xz"))
+
+
+def close_to(values):
+    """The release ran on another CPU."""
+    return pytest.approx(values, rel=1e-4, abs=1e-5)
+
+
+def assert_curves(run, recorded, last=0):
+    curves = curves_of(run, last)
+    assert {"loss", "grad_norm"} <= recorded.keys()
+    for name, curve in recorded.items():
+        # A rate can be smaller than what a loss may be off by.
+        assert curves[name] == (pytest.approx(curve) if name == "lr" else close_to(curve)), name
 
 
 def printed(*arguments):
@@ -86,8 +121,23 @@ def keys_of(line):
     return {**{name: stage["key"] for name, stage in record["stages"].items()}, "train": record["train_key"]}
 
 
+def metrics_of(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
 def losses_of(run):
-    return [json.loads(line)["loss"] for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+    return [line["loss"] for line in metrics_of(run)]
+
+
+def curves_of(run, last=0):
+    """Each metric by its step, as in JSON: of all steps, or of the last so many."""
+    lines = metrics_of(run)[-last:]
+    curves = {name: {str(line["step"]): line[name] for line in lines if name in line} for name in CURVES}
+    return {name: curve for name, curve in curves.items() if curve}
+
+
+def runs_under(folder):
+    return sorted(str(path.parent) for path in Path(folder).glob("*/run.json") if not path.parent.is_symlink())
 
 
 def record_of(run):
@@ -97,7 +147,14 @@ def record_of(run):
 def plain_logits(folder):
     """A few logits of a merged model, as plain transformers computes them."""
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+    has_tower = "vision_config" in json.loads(Path(folder, "config.json").read_text())
+    loader = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
     with torch.no_grad():
-        return AutoModelForCausalLM.from_pretrained(folder)(torch.arange(1, 300, 20)[None]).logits[0, -1, :12].tolist()
+        return loader.from_pretrained(folder)(torch.arange(1, 300, 20)[None]).logits[0, -1, :12].tolist()
+
+
+def on_one_process(command):
+    """A command's overrides, less its engine. A checkpoint belongs to none, and starting ranks is slow."""
+    return [word for word in command.split() if not word.startswith("engine=")]

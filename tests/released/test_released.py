@@ -1,7 +1,9 @@
-"""What users stored with a release, and what they wrote against it, works with this checkout."""
+"""What users stored with 6b36cf5, and what they wrote against any release, works with this checkout."""
 
 import json
+import re
 import shutil
+import tarfile
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
@@ -14,8 +16,11 @@ from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.saved import saved_layer
 from ftpipe.pipeline.settings import setting, spec_of
+from ftpipe.pipeline.store import FORMAT as STORE_FORMAT
+from ftpipe.runs.folder import FORMAT as RUN_FORMAT
 from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
+from ftpipe.training.checkpoints import FORMATS as CHECKPOINT_FORMATS
 from ftpipe.training.settings import TrainSettings
 from tests.released.interface import fields_of, interface
 from tests.released.project import (
@@ -23,39 +28,46 @@ from tests.released.project import (
     HERE,
     INTERRUPTED,
     PLACE,
+    close_to,
     keys_of,
     losses_of,
-    occupied,
     plain_logits,
     printed,
     record_of,
-    unpack,
+    unpacked,
 )
-from tests.support import STAGES, Run
+from tests.support import ROOT, STAGES, Run
 
-RELEASES = sorted(path.parent.name for path in HERE.glob("*/project.tar.xz"))
+RELEASES = sorted(path.parent.name for path in HERE.glob("*/expected.json"))
 pytestmark = pytest.mark.xdist_group("released")
 each_run = pytest.mark.parametrize("name", FINISHED)
 
 
-def close_to(values):
-    """The release ran on another CPU."""
-    return pytest.approx(values, rel=1e-4, abs=1e-5)
-
-
-@pytest.fixture(params=RELEASES)
-def expected(request, workspace, monkeypatch):
-    """What the release itself went on to compute. Its project is the current folder."""
-    if PLACE.resolve() != PLACE:
-        pytest.skip(f"the released runs name {PLACE}, which is a link here")
-    with occupied():
-        unpack(request.param)
+@pytest.fixture
+def expected(workspace, monkeypatch):
+    """What 6b36cf5 itself went on to compute. Its project is the current folder."""
+    with unpacked("6b36cf5", "project") as expected:
         monkeypatch.chdir(PLACE)
-        yield json.loads((HERE / request.param / "expected.json").read_text())
+        yield expected
 
 
 def test_every_release_is_frozen():
-    assert RELEASES == ["6b36cf5"]
+    headings = re.findall(r"^## (\S+)(?: \((\w+)\))?$", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    (version, commit), *earlier = headings
+    assert f'\nversion = "{version}"\n' in (ROOT / "pyproject.toml").read_text()
+    # The newest version has no commit until it is released.
+    assert sorted([each for _, each in earlier] + ([commit] if commit else [])) == RELEASES
+
+
+def test_every_stored_format_is_frozen():
+    found = {"run.json": set(), "store.json": set(), "state.json": set()}
+    for path in HERE.glob("*/*.tar.xz"):
+        with tarfile.open(path) as archive:
+            for member in archive:
+                if (name := Path(member.name).name) in found:
+                    found[name].add(json.load(archive.extractfile(member))["format"])
+    assert RUN_FORMAT in found["run.json"] and STORE_FORMAT in found["store.json"]
+    assert set(CHECKPOINT_FORMATS) == found["state.json"]
 
 
 @each_run
@@ -64,7 +76,7 @@ def test_its_command_finds_the_training_cached_and_keeps_the_record(expected, na
     before, losses = record_of(folder), losses_of(folder)
     weights = {path: path.read_bytes() for path in folder.rglob("*.safetensors")}
     run = Run.of(ftpipe.run([*FINISHED[name].split(), f"output={folder}"]))
-    # The exports are written again, for transformers 4. docs/upgrading.md says so.
+    # The exports are written again, for transformers 4. CHANGELOG.md says so.
     assert run.executed == ["export"]
     assert [run.record["stages"][stage]["key"] for stage in STAGES[:4]] == [
         before["stages"][stage]["key"] for stage in STAGES[:4]

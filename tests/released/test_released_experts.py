@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ftpipe
-from tests.released.project import HERE, ON_EXPERTS, PLACE, losses_of, occupied, printed, record_of, unpack
+from tests.released.project import HERE, ON_EXPERTS, PLACE, losses_of, printed, record_of, unpacked
 from tests.support import Run
 
 pytestmark = pytest.mark.xdist_group("released")
@@ -16,10 +16,7 @@ pytestmark = pytest.mark.xdist_group("released")
 @pytest.fixture
 def continued(workspace, monkeypatch):
     """The losses with which the release itself continued each run. Its project is the current folder."""
-    if PLACE.resolve() != PLACE:
-        pytest.skip(f"the released runs name {PLACE}, which is a link here")
-    with occupied():
-        unpack("6b36cf5", "experts")
+    with unpacked("6b36cf5", "experts"):
         monkeypatch.chdir(PLACE)
         yield json.loads((HERE / "6b36cf5" / "experts.json").read_text())
 
