@@ -23,6 +23,8 @@ class Counts:
     products = waits = 0
     # cuDNN's attention builds and keeps one for each new shape.
     attention_plans = set()  # noqa: RUF012
+    # A Gaudi runs `index_put_`, and `index_copy_` on a strided view, out of place, and copies the whole result back.
+    recopied_bytes = 0
 
 
 def out_of_memory(size):
@@ -84,6 +86,8 @@ def _product(operator, inputs, kwargs):
 
 
 def _check_on_gaudi(operator, inputs, args):
+    if operator is aten.index_put_.default or (operator is aten.index_copy_.default and not args[0].is_contiguous()):
+        Counts.recopied_bytes += args[0].nbytes
     if operator in _NOT_ON_GAUDI:
         raise fault(f"{operator} has no HPU kernel")
     if any(each.dtype == torch.float64 and each.dim() for each in inputs):

@@ -28,7 +28,10 @@ class SlotCache:
     Keys and values are (layers, slots, heads, tokens, size), and a recurrent state is (layers, slots, ...).
     """
 
-    def __init__(self, example: Carried, attention_layers: set[nn.Module], prefix: Carried) -> None:
+    def __init__(
+        self, example: Carried, attention_layers: set[nn.Module], prefix: Carried, *, has_static_shapes: bool
+    ) -> None:
+        self._has_static_shapes = has_static_shapes
         groups: dict[tuple[bool, torch.Size, torch.dtype], list[_Part]] = {}
         for module, pair in example.items():
             for which, each in enumerate(pair):
@@ -74,13 +77,23 @@ class SlotCache:
         for at, ((has_tokens, _), own) in enumerate(zip(self._groups, prefilled.stacks, strict=True)):
             if has_tokens:
                 self.make_room(own.shape[2])
-            target = self._stacks[at][:, slot]
-            (target[:, :, : own.shape[2]] if has_tokens else target).copy_(own)
+            stack = self._stacks[at]
+            if self._has_static_shapes:
+                # A Gaudi compiles a graph for each size and offset of a view. So whole slots are copied, by index.
+                padded = functional.pad(own, (0, 0, 0, self._capacity - own.shape[2])) if has_tokens else own
+                stack.index_copy_(1, _as_index(slot, stack), padded[:, None])
+            elif has_tokens:
+                stack[:, slot, :, : own.shape[2]] = own
+            else:
+                stack[:, slot] = own
         self.lengths[slot] = prefilled.length
 
     def move(self, source: int, target: int) -> None:
         length, pairs = self.lengths[source], zip(self._groups, self._stacks, strict=True)
-        stacks = [each[:, source, :, :length] if has else each[:, source] for (has, _), each in pairs]
+        if self._has_static_shapes:
+            stacks = [each.index_select(1, _as_index(source, each))[:, 0] for each in self._stacks]
+        else:
+            stacks = [each[:, source, :, :length] if has else each[:, source] for (has, _), each in pairs]
         self.place(target, Prefilled(length, stacks))
 
     def make_room(self, tokens: int) -> None:
@@ -92,5 +105,9 @@ class SlotCache:
         self._views.clear()
         for at, (has_tokens, parts) in enumerate(self._groups):
             if has_tokens:
-                self._stacks[at] = functional.pad(self._stacks[at], (0, 0, 0, more))
+                self._stacks[at] = functional.pad(self._stacks[at], (0, 0, 0, more)).contiguous()
             self._views.update(zip(parts, self._stacks[at].unbind(), strict=True))
+
+
+def _as_index(slot: int, stack: Tensor) -> Tensor:
+    return to_device(np.array([slot]), stack.device)

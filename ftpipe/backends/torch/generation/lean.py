@@ -29,6 +29,8 @@ class LeanLayers:
         table = _base_of(getattr(head, "token_adapter", head))
         weights = sum(each.weight.numel() * (1 + is_quantized(each)) for each in (table, *map(_base_of, layers)))
         self._copies = hardware.prefers_own_layout(dtype) and weights * dtype.itemsize <= free * _SHARE_FOR_A_COPY
+        # The bytes left for 16-bit copies of fp32 weights.
+        self._room = 0.0 if self._copies else free * _SHARE_FOR_A_COPY
         self.head = self._product(table.weight)
         self._forwards: Forwards = {each: self._layer(each) for each in layers}
         # A fused MLP would go past its layers' forwards.
@@ -51,7 +53,11 @@ class LeanLayers:
 
     def _product(self, weight: Tensor, bias: Tensor | None = None) -> Product:
         bias = None if bias is None else bias.detach().to(self._dtype)
-        return self._hardware.product(weight.detach(), bias, self._dtype, may_copy=self._copies)
+        weight, size = weight.detach(), weight.numel() * self._dtype.itemsize
+        if size < weight.nbytes and size <= self._room:
+            # Autocast keeps no cast of a detached weight, and would round it again for each token.
+            weight, self._room = weight.to(self._dtype), self._room - size
+        return self._hardware.product(weight, bias, self._dtype, may_copy=self._copies)
 
     def _layer(self, module: Any) -> Callable[[Tensor], Tensor]:
         base, dtype = _base_of(module), self._dtype

@@ -52,7 +52,7 @@ class TorchSlots:
         self.count, self.prefill_tokens = most, model.prefill_tokens
         self._prefix: Carried = {}
         # How far images have shifted the rotary positions: after the prefix, and in each slot.
-        self._shift, self._shifts = 0, [0] * most
+        self._shift, self._shifts = 0, [0] * self._padded_slots(most)
         if prefix:
             ids, media = split_prompt(prefix)
             content = Content(np.array(ids), media)
@@ -78,7 +78,7 @@ class TorchSlots:
 
     def step(self, tokens: Sequence[int]) -> Tensor:
         cache, used = self._cache, len(tokens)
-        idle = min(1 << (used - 1).bit_length(), self.count) - used if self._model.has_static_shapes else 0
+        idle = self._padded_slots(used) - used
         lengths = cache.lengths[:used] + [0] * idle
         cache.make_room(width := self._padded(max(lengths) + 1))
         cache.lengths[:used] = [length + 1 for length in lengths[:used]]
@@ -112,15 +112,23 @@ class TorchSlots:
         ]
         last = np.array([own[len(prompt) - 1] for own, prompt in zip(places, prompts, strict=True)])
         logits = self._model.forward(np.concatenate([each.tokens for each in segments]), layout, last)
-        cache = self._opened or SlotCache(kept, self._model.attention_layers, self._prefix)
+        cache = self._opened or SlotCache(
+            kept, self._model.attention_layers, self._prefix, has_static_shapes=self._model.has_static_shapes
+        )
         prefilled = cache.cut(kept, places, list(map(len, prompts)))
         if not self._opened:
             room = self._model.free_bytes() * _SHARE_FOR_THE_CACHE // cache.bytes_per_slot(prefilled[0], self._longest)
             self.count = max(min(self.count, int(room)), 1)
-            cache.open(self.count, prefilled[0], self._longest)
+            if self._padded_slots(self.count) > max(room, 1):
+                self.count = self._padded_slots(self.count) // 2
+            cache.open(self._padded_slots(self.count), prefilled[0], self._longest)
             self._opened = cache
         shifts = (layout.shifts[numbers[owners[row]] + len(inherited)] for row in range(len(rows)))
         return logits, list(zip(prefilled, shifts, strict=True))
 
     def _padded(self, length: int) -> int:
         return bucket(-(-length // _STATIC_SPACING) * _STATIC_SPACING) if self._model.has_static_shapes else length
+
+    def _padded_slots(self, count: int) -> int:
+        """Round a number of slots up to a power of two, where shapes are static."""
+        return 1 << (count - 1).bit_length() if self._model.has_static_shapes else count

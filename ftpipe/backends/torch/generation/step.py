@@ -16,7 +16,7 @@ class SlotStep(Step):
         super().__init__([1] * len(lengths), [[slot] for slot in range(len(lengths))], device, [])
         self.starts = [known + length for length in lengths]
         self._cache, self._width, self._known = cache, width, known
-        self._slots, self._places = to_device(np.array([range(len(lengths)), lengths]), device)
+        self._places = np.array(lengths)
 
     def states(self, module: nn.Module) -> tuple[Tensor, Tensor]:
         first, second = self._cache[module]
@@ -32,7 +32,10 @@ class SlotStep(Step):
         sinks: Tensor | None,
     ) -> Tensor:
         (query, key, value), (keys, values), slots = tensors, self._cache[module], len(self.starts)
-        keys[self._slots, :, self._places], values[self._slots, :, self._places] = key, value
+        for cached, new in ((keys, key), (values, value)):
+            # A Gaudi writes in place only so. Assigning by index, or to a strided view, copies the layer's whole cache.
+            _, heads, capacity, size = cached.shape
+            cached.view(-1, size).index_copy_(0, self.once(SlotStep._new_rows, heads, capacity), new.reshape(-1, size))
         keys, values = keys[:slots, :, : self._width], values[:slots, :, : self._width]
         # The heads that share a key head stand in place of tokens, so no key is repeated.
         query = query.reshape(slots, keys.shape[1], -1, query.shape[-1])
@@ -55,6 +58,11 @@ class SlotStep(Step):
         if self._known:
             output += _by_slot(_by_head(weights[..., : self._known]) @ prefix_values, slots)
         return output.reshape(slots, -1, output.shape[-1])
+
+    def _new_rows(self, heads: int, capacity: int) -> Tensor:
+        """Return the new tokens' rows in a layer's cache, viewed as (slots * heads * capacity, size)."""
+        firsts = np.arange(len(self._places) * heads) * capacity
+        return to_device(firsts + self._places.repeat(heads), self.device)
 
     def _mask(self, window: int | None, chunk: int | None, dtype: torch.dtype) -> Tensor:
         own, seen = np.array(self.starts)[:, None], np.arange(self._known + self._width)
