@@ -1,8 +1,8 @@
 # The defaults of device=auto, written anew by `make docs`. Put your own in a --config-dir.
 kind: auto
 
-# The arithmetic's precision. auto is bf16 where the hardware has it, fp16 on a T4 or V100, and else fp32. Takes auto,
-# fp32, bf16 or fp16.
+# The arithmetic's precision. auto is bf16 where the hardware has it, fp16 on a T4 or V100 unless the model's family
+# overflows in it, and else fp32. Takes auto, fp32, bf16 or fp16.
 precision: auto
 
 # Keep trainable weights and optimizer state in fp32. Without, they are bf16, which halves their memory.

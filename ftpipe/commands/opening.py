@@ -20,6 +20,7 @@ from ftpipe.pipeline.store import Work
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import Context
 from ftpipe.runs.saved import SavedRun
+from ftpipe.stages.precision import explain_precision
 from ftpipe.stages.preflight import check_machine, check_model
 from ftpipe.training.token_info import ProbeRow, TokenInfo
 
@@ -41,6 +42,7 @@ def opened(
         context = Context(config, Display(config.log_level))
         check_machine(context)
         check_model(context)
+        explain_precision(context)
         model = Usable(name, context, _tokens_of(context), None, {})
     with guarded(config, Path.cwd()) if is_guarded else nullcontext():
         yield model

@@ -100,10 +100,10 @@ def plan_chain(composed: Composed, reporter: Reporter, memory: int | None) -> li
 
 def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_its_model: bool) -> dict[str, Any]:
     context = without_idle_settings(Context(composed.config, reporter, dry_run=True), composed.inherited)
-    config, device = context.config, context.device
-    check_supported(device.kind, config.device, config.engine, config.method, config.train)
+    config = context.config
+    check_supported(context.hardware.kind, config.device, config.engine, config.method, config.train)
     if config.trains:
-        check_torch(device, config.engine, config.method)
+        check_torch(context.hardware, config.engine, config.method)
     refuse_idle_settings(config.export)
     context.data_store = _Rehearsal(context.data_store.root, reporter)
     # As in a run, a missing file is reported first, and a model that cannot train before the data is read.
@@ -159,9 +159,9 @@ def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_it
         "model": context.model.name,
         "parameters": estimate.stats.parameters,
         "trainable_parameters": estimate.parameter_counts[0],
-        "device": device.kind,
-        "precision": device.precision,
-        "device_is_here": not device.type.find().obstacle,
+        "device": context.device.kind,
+        "precision": context.device.precision,
+        "device_is_here": not context.device.type.find().obstacle,
         "ranks": estimate.ranks,
         "rows": len(rows),
         "available_rows": bounded.train.length,

@@ -30,6 +30,7 @@ from ftpipe.runs.record import RunRecord
 from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
 from ftpipe.stages.export import export
+from ftpipe.stages.precision import explain_precision
 from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_template
 from ftpipe.training.checkpoints import (
     TrainingState,
@@ -103,6 +104,7 @@ def reopen(run: SavedRun, config: Config, reporter: Reporter, checkpoint: Path |
     check_machine(context)
     _check_same_model(context, run)
     check_model(context)
+    explain_precision(context)
     if damage := damage_to(checkpoint, context.store.digests):
         raise InputError(
             f"The checkpoint {checkpoint} is damaged ({damage}). Run the run's command again to repair it."

@@ -20,6 +20,7 @@ from ftpipe.estimate.speed import step_flops
 from ftpipe.exporters.format import with_implied
 from ftpipe.exporters.sizes import nearest_existing
 from ftpipe.hardware.memory import free_main_memory
+from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.models.files import has_weights
 from ftpipe.models.stats import ModelStats
 from ftpipe.pipeline.errors import FtpipeError, InputError
@@ -181,8 +182,7 @@ class ResourceEstimate:
             yield Change("device.gradient_checkpointing=true", 0.2, "settings", {"gradient_checkpointing": True})
         if not setup.engine.shards_weights and (setup.device.count > 1 or self.ranks > 1):
             yield Change("engine=fsdp", 0.5, "engine", {"name": "fsdp"})
-        if setup.device.precision == "fp32" and ((found := setup.device.type.find()).has_bf16 or found.has_fp16):
-            half = "bf16" if found.has_bf16 else "fp16"
+        if setup.device.precision == "fp32" and (half := self._half_precision()):
             yield Change(f"device.precision={half}", 1, "device", {"precision": half})
         if setup.train.optimizer == "adamw":
             yield Change("train.optimizer=adamw_8bit", 2, "train", {"optimizer": "adamw_8bit"})
@@ -193,6 +193,12 @@ class ResourceEstimate:
         for halvings in range(1, 5):
             if (length := 1 << (setup.longest - 1).bit_length() >> halvings) >= _SHORTEST:
                 yield Change(f"data.max_length={length}", 4 + 3 * halvings, "longest", {"tokens": length})
+
+    def _half_precision(self) -> str | None:
+        found = self.setup.device.type.find()
+        if found.has_bf16:
+            return "bf16"
+        return "fp16" if found.has_fp16 and not family_that_overflows_fp16(self.stats.config) else None
 
     def _peak_with(self, changes: tuple[Change, ...]) -> int | None:
         setup, steps, ranks = self.setup, self._steps, self.ranks

@@ -2,11 +2,24 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from ftpipe.hardware.base import DeviceInfo, DeviceType
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.hardware.table import ACCELERATORS, DEVICES, FALLBACK
 from ftpipe.pipeline.errors import InputError
+
+# By `model_type`, the families whose activations pass fp16's largest number. vLLM refuses fp16 for Gemma 2 and 3, GLM-4
+# and PLaMo 2, and Unsloth for Gemma 3n and 4.
+_OVERFLOW_FP16 = {
+    "gemma2": "Gemma 2",
+    "gemma3": "Gemma 3",
+    "gemma3n": "Gemma 3n",
+    "gemma4": "Gemma 4",
+    "gemma4_unified": "Gemma 4",
+    "glm4": "GLM-4",
+    "plamo2": "PLaMo 2",
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +52,7 @@ def set_environment(settings: DeviceSettings) -> None:
 
 
 def choose_device(settings: DeviceSettings, *, must_exist: bool) -> Device:
-    """Resolve `auto`. If the device is missing and need not exist, its usual precision is assumed."""
+    """Resolve `auto` for any model. A device that is missing and need not exist gets its usual precision."""
     kind, asked = _implied_kind(settings)
     kind, found, reason = _best() if kind == "auto" else (kind, DEVICES[kind].find(), "")
     if found.obstacle and must_exist:
@@ -58,6 +71,13 @@ def choose_device(settings: DeviceSettings, *, must_exist: bool) -> Device:
     if not settings.master_weights and precision != "bf16":
         raise InputError("device.master_weights=false needs bf16, which is slow here. Add device.precision=bf16.")
     return Device(kind, precision, found.count, reason)
+
+
+def family_that_overflows_fp16(config: dict[str, Any]) -> str | None:
+    """Return the name of a transformers config's family, if that is known to overflow in fp16."""
+    # A vision model, such as PaliGemma 2, overflows where its language model does.
+    types = (str(each.get("model_type")) for each in (config, config.get("text_config") or {}))
+    return next(filter(None, (_OVERFLOW_FP16.get(each.removesuffix("_text")) for each in types)), None)
 
 
 def _fastest_precision(found: DeviceInfo, settings: DeviceSettings) -> str:

@@ -12,7 +12,8 @@ class DeviceSettings:
     kind: str = setting("auto", "Chosen with `device=`.", "train", "base", choices=("auto", *DEVICES))
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto",
-        "The arithmetic's precision. `auto` is bf16 where the hardware has it, fp16 on a T4 or V100, and else fp32.",
+        "The arithmetic's precision. `auto` is bf16 where the hardware has it, fp16 on a T4 or V100 unless the model's "
+        "family overflows in it, and else fp32.",
         "train",
         "base",
     )

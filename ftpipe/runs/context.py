@@ -10,7 +10,7 @@ from ftpipe.data.rows.kinds import SPECIAL_KINDS
 from ftpipe.data.settings import DEFAULT_MAX_LENGTH
 from ftpipe.data.sources.locating import Source, locate_evaluation_data, locate_training_data
 from ftpipe.data.tokenizer import chosen_template
-from ftpipe.hardware.selection import Device, choose_device, set_environment
+from ftpipe.hardware.selection import Device, choose_device, family_that_overflows_fp16, set_environment
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.methods.table import four_bit_format_of
 from ftpipe.models.files import ModelFiles
@@ -43,12 +43,21 @@ class Context:
         return Store(_absolute(self.config.data_cache), self.reporter)
 
     @cached_property
-    def device(self) -> Device:
+    def hardware(self) -> Device:
+        """Return the device with the precision that suits most models. Unlike `device`, it downloads nothing."""
         set_environment(self.config.device)
         device = choose_device(self.config.device, must_exist=self._uses_device)
         if self._uses_device:
             device.type.set_environment(_absolute(self.config.cache))
         return device
+
+    @cached_property
+    def device(self) -> Device:
+        """Return the device with the precision that this model computes in."""
+        is_picked = self.config.device.precision == "auto" and self.hardware.precision == "fp16"
+        if is_picked and family_that_overflows_fp16(self.model.config):
+            return replace(self.hardware, precision="fp32")
+        return self.hardware
 
     @cached_property
     def sources(self) -> list[Source]:

@@ -1,4 +1,4 @@
-"""Going on with a released run on a mixture of experts as it was trained."""
+"""Going on with a released run as it was trained."""
 
 from copy import copy
 from dataclasses import replace
@@ -8,10 +8,15 @@ from ftpipe.pipeline.files import user_path
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.folder import read_record
+from ftpipe.stages.precision import with_training_precision
 from ftpipe.stages.train import train_task
 
 
 def as_its_run_was_trained(context: Context) -> Context:
+    return _with_its_experts(with_training_precision(context))
+
+
+def _with_its_experts(context: Context) -> Context:
     """Set `method.legacy_experts` as the run has it that this one continues, or that `output` already holds."""
     config = context.config
     if not config.method.has_adapter or not may_have_experts(context.model.config):

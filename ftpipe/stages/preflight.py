@@ -14,6 +14,7 @@ from ftpipe.pipeline.versions import require_package
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.stages.images import check_formats_take_images, check_image_settings
+from ftpipe.stages.precision import check_precision
 from ftpipe.stages.teacher import check_teacher
 from ftpipe.training.token_info import TokenInfo
 
@@ -27,6 +28,7 @@ def preflight(context: Context) -> None:
     if context.config.trains:
         check_objective(context)
         check_model(context)
+        check_precision(context)
     if origin := ContinuedRun.of(context.config):
         origin.check(context)
 
@@ -37,7 +39,7 @@ def check_objective(context: Context) -> None:
 
 
 def check_machine(context: Context) -> None:
-    config, device = context.config, context.device
+    config, device = context.config, context.hardware
     check_supported(device.kind, config.device, config.engine, config.method, config.train)
     if config.trains:
         check_engine(config, device)

@@ -10,7 +10,7 @@ from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batching.plan import FAST_PATHS
 from tests.cards.simulated.catalog import environment
-from tests.support import Run, chat_rows, write_rows
+from tests.support import Run, chat_rows, tiny_model, write_rows
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +74,16 @@ def test_auto_precision_follows_the_generation(on):
     assert "no bf16 arithmetic" in described(on("t4"), precision="bf16")
     assert "Remove device.master_weights=false" in described(on("t4"), master_weights=False)
     assert "built without CUDA" in described(on("t4", cuda=None), kind="cuda")
+
+
+def test_gemma_gets_fp32_on_a_t4_and_its_cached_run_imports_no_torch(pipeline, on):
+    settings = pipeline.overrides(*AUTO, f"model.name={tiny_model(pipeline.folder / 'gemma', 'gemma2', head_dim=8)}")
+    done = pipeline.command(*settings, env=on("t4"))
+    assert done.returncode == 0 and "Gemma 2 overflows in fp16" in done.stderr, done.stderr
+    assert json.loads((pipeline.folder / "run/run.json").read_text())["training"]["arithmetic"] == "fp32"
+    code = "import sys, ftpipe; print(ftpipe.run(sys.argv[1:])['precision'], 'torch' in sys.modules)"
+    again = subprocess.run([sys.executable, "-c", code, *settings], env=on("t4"), capture_output=True, text=True)
+    assert again.stdout.split()[-2:] == ["fp32", "False"], again.stderr
 
 
 def test_device_cards_narrows_the_variable_that_rocm_reads(on):

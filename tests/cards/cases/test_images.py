@@ -17,8 +17,8 @@ ORDINARY = [("qwen3_vl", "projector"), ("gemma3", "frozen")]
 def test_images_in_the_cards_precision(runs, card, workspace, family, vision):
     model, rows = vision_model(workspace / "vision", family), write_conversations(workspace)
     settings = f"model.name={model}", f"data.path={rows}", f"method.vision={vision}", "train.max_steps=2"
-    run = runs.on_card(
-        *settings, "train.show_answers=2", f"device.precision={card.precision}", *SETTINGS_OF[card.precision]
-    )
+    # Gemma is refused fp16.
+    precision = "fp32" if card.precision == "fp16" and family.startswith("gemma") else card.precision
+    run = runs.on_card(*settings, "train.show_answers=2", f"device.precision={precision}", *SETTINGS_OF[precision])
     assert run.record["training"]["fast_paths"] == card.fast_paths
     assert_learns_the_same(run, runs.on_cpu(*settings))
