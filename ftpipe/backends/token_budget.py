@@ -8,6 +8,10 @@ from ftpipe.models.experts import active_experts
 from ftpipe.training.batching.plan import CHUNKED_LOSS, FUSED_LAYERS, ExecutionOptions
 
 _USABLE_SHARE = 0.8
+# Of the free memory. Sharded weights that take no more stay gathered while generating, and the rest is the KV cache's.
+SHARE_FOR_GATHERED_WEIGHTS = 0.4
+# The matrices of scores that unfused attention's backward works with, beside those that the forward kept.
+_SCORES_IN_THE_BACKWARD = 2.5
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,9 @@ class Shape:
     vocabulary: int
     # How many routed experts a token is copied to.
     routes: int = 0
+    heads: int = 0
+    # Whether attention scores go through a tanh, as Gemma 2's do.
+    caps_scores: bool = False
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Shape":
@@ -36,7 +43,9 @@ class Shape:
                 "shared_expert_intermediate_size", "shared_intermediate_size", "moe_shared_expert_intermediate_size"
             )
             inner = routes * expert + (shared or expert * size("n_shared_experts", "num_shared_experts"))
-        return cls(size("num_hidden_layers", "n_layer", "n_layers"), hidden, inner, size("vocab_size"), routes)
+        layers, heads = size("num_hidden_layers", "n_layer", "n_layers"), size("num_attention_heads", "n_head")
+        caps_scores = bool(config.get("attn_logit_softcapping"))
+        return cls(layers, hidden, inner, size("vocab_size"), routes, heads, caps_scores)
 
     def activation_bytes(self, tokens: int, precision: str, execution: ExecutionOptions) -> float:
         """Return what a micro-batch of so many tokens holds at its peak."""
@@ -51,6 +60,16 @@ class Shape:
         at_once = min(tokens, execution.tile_tokens) if is_fused and not self.routes else tokens
         return tokens * (stored + logits) + at_once * 2 * block
 
+    def score_bytes(self, tokens: int, setup: Setup, execution: ExecutionOptions) -> float:
+        """Return what attention scores add to that where the device keeps them, if all rows are the longest."""
+        if not setup.device.type.keeps_attention_scores:
+            return 0
+        # The first blocks are the checkpointed ones, so the others' scores are gone when those are recomputed.
+        blocks = max(self.layers - execution.checkpointed_blocks(self.layers), 1)
+        matrices = blocks * (2 if self.caps_scores else 1) + _SCORES_IN_THE_BACKWARD
+        # A sliding window only masks its matrix, which is as large as any other.
+        return tokens * matrices * self.heads * setup.longest * (4 if setup.device.precision == "fp32" else 2)
+
 
 def fitting_execution(
     setup: Setup, shape: Shape, free_bytes: int, fast_paths: tuple[str, ...], can_checkpoint: bool
@@ -60,7 +79,7 @@ def fitting_execution(
     plain = ExecutionOptions(1, False, fast_paths, setup.has_static_shapes, setup.engine.needs_lockstep)
     for recomputation in _recomputations(setup, shape.layers, can_checkpoint):
         execution = plain.recomputing(*recomputation)
-        each = shape.activation_bytes(1, setup.device.precision, execution)
+        each = shape.activation_bytes(1, setup.device.precision, execution) + shape.score_bytes(1, setup, execution)
         tokens = int((free_bytes - device.logits_bytes) * _USABLE_SHARE / max(each, 1))
         if tokens >= setup.longest:
             break

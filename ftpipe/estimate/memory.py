@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 from ftpipe.backends.frameworks import FRAMEWORKS
 from ftpipe.backends.job import Setup
-from ftpipe.backends.token_budget import Shape, fitting_execution
+from ftpipe.backends.settings import EngineSettings
+from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS, Shape, fitting_execution
+from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.models.stats import ModelStats
 from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions
 from ftpipe.training.batching.planner import plan_step
@@ -45,7 +47,7 @@ def estimate_memory(
     copies = setup.method.build().count_parameters(stats)[0] * narrow * (narrow < 4 and setup.settings.master_weights)
     copies *= setup.settings.gradient_checkpointing is not True
     parts["weights"] += copies
-    of_teacher = teacher.parameters * narrow / (ranks if setup.engine.shards_weights else 1) if teacher else 0
+    of_teacher = _teacher_bytes(setup, teacher) / (ranks if setup.engine.shards_weights else 1) if teacher else 0
     if setup.objective.sampling:
         parts["teacher"] = of_teacher
     paths = (CHUNKED_LOSS,) if setup.has_static_shapes else FRAMEWORKS[device.framework].fast_paths
@@ -55,6 +57,7 @@ def estimate_memory(
     execution = replace(execution, ranks=ranks)
     tokens = max([setup.longest, *(plan_step(step, setup.objective, execution).peak_tokens for step in steps)])
     parts["activations"] = shape.activation_bytes(tokens, setup.device.precision, execution) + device.logits_bytes
+    parts["activations"] += shape.score_bytes(tokens, setup, execution)
     if setup.method.has_adapter:
         # The plain path, which the self-check runs, holds one layer's experts, their merged copy and its gradient.
         layer = stats.stacked_parameters / max(len({name.rpartition(".")[0] for name in stats.experts.stacks}), 1)
@@ -63,7 +66,9 @@ def estimate_memory(
         # Sampling and the backward pass take turns. The cache is held twice while it grows.
         answers = min(-(-max(map(len, steps)) // ranks), device.answers_at_once)
         cache = 2 * answers * setup.longest * _cached_numbers(stats, shape) * narrow
-        parts["sampling"] = max(min(cache, left * _SHARE_FOR_SAMPLING) - parts["activations"], 0)
+        gathered = _gathered_weights(setup, stats) if setup.engine.shards_weights else 0
+        gathered = gathered if gathered <= left * SHARE_FOR_GATHERED_WEIGHTS else 0
+        parts["sampling"] = max(min(cache + gathered, left * _SHARE_FOR_SAMPLING) - parts["activations"], 0)
     elif of_teacher:
         # It is unloaded before the student is loaded.
         parts["teacher"] = max(of_teacher - parts["weights"] - parts["gradients"] - parts["optimizer"], 0)
@@ -81,6 +86,19 @@ def _cached_numbers(stats: ModelStats, shape: Shape) -> float:
     heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
     shared = heads[1] / heads[0] if all(isinstance(each, int) and each for each in heads) else 1
     return 2 * shape.layers * shape.hidden * shared
+
+
+def _teacher_bytes(setup: Setup, teacher: ModelStats) -> int:
+    precision = setup.device.precision
+    is_wide = precision == "fp32" or (precision == "fp16" and family_that_overflows_fp16(teacher.config))
+    return teacher.parameters * (4 if is_wide else 2)
+
+
+def _gathered_weights(setup: Setup, stats: ModelStats) -> float:
+    """Return the bytes of all the weights, as a sharding engine gathers them."""
+    whole = _lasting_parts(replace(setup, engine=EngineSettings()), stats, 1)["weights"]
+    is_cast = setup.device.precision == "bf16" and setup.settings.master_weights and not setup.method.has_adapter
+    return whole / 2 if is_cast and not setup.engine.uses_deepspeed else whole
 
 
 def _lasting_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:

@@ -41,6 +41,8 @@ class DeviceType(ABC):
     # It compiles a graph for each shape, so rows are padded to a few fixed lengths.
     needs_static_shapes = False
     pins_memory = False
+    # Training has no fused attention, so each block keeps its matrix of scores for the backward pass.
+    keeps_attention_scores = False
     # A folder in the cache that its runtime fills.
     cache_folder: str | None = None
     # Each micro-batch reads all the weights, so larger ones are faster. Past this size the gain is too small.

@@ -9,6 +9,8 @@ from ftpipe.hardware.base import DeviceInfo, DeviceType
 class Mlx(DeviceType):
     label, framework, four_bit_format = "MLX", "mlx", "mlx"
     enough_tokens = 4096
+    # On Metal as on a CPU, MLX differentiates attention through its unfused form.
+    keeps_attention_scores = True
 
     def find(self) -> DeviceInfo:
         missing = [name for name in ("mlx", "mlx_lm") if importlib.util.find_spec(name) is None]

@@ -18,7 +18,7 @@ from ftpipe.training.oom_retry import OomRetry
 from ftpipe.training.settings import TrainSettings
 from tests.planning import examples_of
 
-LLAMA = Shape(32, 4096, 14336, 128256)
+LLAMA = Shape(32, 4096, 14336, 128256, heads=32)
 
 
 def chosen(gigabytes, longest, kind="cuda", **settings):
@@ -40,6 +40,15 @@ def test_a_row_of_32768_tokens_is_offloaded_and_tiled_to_fit_what_24_gb_leave():
     execution = chosen(16, 32768)
     assert execution.recomputation == (1, True) and execution.tile_tokens < 32768
     assert LLAMA.activation_bytes(32768, "bf16", execution) < 16e9 - (2 << 30)
+
+
+def test_mlx_counts_heads_times_length_for_each_token():
+    # One block's scores for a row of 8,192 tokens are 32 * 8,192 * 8,192 * 2 bytes, or 4.3 GB.
+    assert chosen(60, 8192, "cpu").recomputation == chosen(60, 512, "mlx").recomputation == (0, False)
+    kept = 32 - chosen(60, 8192, "mlx").checkpointed_blocks(32)
+    assert 0 < kept * 4.3 < 60 - 3 * 4.3
+    short, long = (chosen(3, longest, "mlx", gradient_checkpointing=True).max_tokens for longest in (256, 2048))
+    assert long < 0.75 * short
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,7 @@ class MlxBackend:
 
     def _load(self) -> None:
         job = self._job
+        memory.keep_resident()
         self.model = model = Model(job)
         self._method = resolve_name(job.method.build().implementations["mlx"])(model, job)
         # One at a time, so that each stored tensor is dropped as soon as it has been converted.

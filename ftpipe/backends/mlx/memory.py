@@ -22,6 +22,12 @@ def free_bytes() -> int:
     return int(mx.device_info()["max_recommended_working_set_size"]) - mx.get_active_memory()
 
 
+def keep_resident() -> None:
+    """Let Metal wire as much memory as the budget counts on, so that macOS pages no weights out between steps."""
+    if _is_metal():
+        mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(words in str(error).lower() for words in _OUT_OF_MEMORY)
 
