@@ -37,6 +37,7 @@ def load(
     stops=(2,),
     trains=True,
     engine="single",
+    offload="none",
     ranks=None,
     images=None,
     **settings,
@@ -57,7 +58,7 @@ def load(
         settings=DeviceSettings(**{"threads": 1, **settings}),
         seed=0,
         trains=trains,
-        engine=EngineSettings(engine),
+        engine=EngineSettings(engine, offload=offload),
         **(images or {}),
     )
     backend = TorchBackend(job, ranks)

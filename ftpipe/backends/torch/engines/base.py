@@ -1,6 +1,7 @@
 """The engine: from gradients to new weights. This one runs in one process, and the others extend it to ranks."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,10 @@ class Engine:
     def with_weights(self, compute: Callable[[], Tensor]) -> Tensor:
         """Run something that calls the model itself."""
         return compute()
+
+    def keeping_weights_gathered(self, free_bytes: Callable[[], int]) -> AbstractContextManager[None]:
+        """Gather sharded weights once for all the `with_weights` calls inside, if they fit. All ranks call this."""
+        return nullcontext()
 
     def unscale_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
         """Unscale the gradients, and return the loss and their norm. This is the step's one wait for the device."""

@@ -1,10 +1,12 @@
 """What the engines with several ranks share."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
+from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS
 from ftpipe.backends.torch.compiling import blocks_of
 from ftpipe.backends.torch.devices.base import TorchDevice
 from ftpipe.backends.torch.engines.base import Engine
@@ -13,6 +15,7 @@ from ftpipe.backends.torch.loading import settle
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.backends.torch.process_group import ProcessGroup
+from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.pipeline.errors import InputError
 
 
@@ -23,6 +26,20 @@ class DistributedEngine(Engine):
         self._ranks = ranks
         super().__init__(root, method, job, hardware)
         self.storage = SharedStorage(ranks, is_sharded=job.engine.needs_lockstep)
+
+    def keeping_weights_gathered(self, free_bytes: Callable[[], int]) -> AbstractContextManager[None]:
+        if not self._job.engine.shards_weights:
+            return nullcontext()
+        fits = self._gathered_bytes() <= free_bytes() * SHARE_FOR_GATHERED_WEIGHTS
+        # A rank that gathered again would wait for ever for one that did not.
+        return self._without_resharding() if all(self._ranks.all_gather(fits)) else nullcontext()
+
+    def _gathered_bytes(self) -> int:
+        return sum(full_shape(each).numel() * each.element_size() for each in self._root.parameters())
+
+    def _without_resharding(self) -> AbstractContextManager[None]:
+        """Keep each block gathered once it has run, and release them all at the end."""
+        return nullcontext()
 
     def _settled_parts(self) -> Iterator[nn.Module]:
         """Move each block and then the rest to the device, and yield it, so that it is sharded before the next."""

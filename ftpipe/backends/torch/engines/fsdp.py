@@ -1,7 +1,8 @@
 """FSDP2: every weight, gradient and moment is split by rows, and a block is gathered only while it runs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,10 +20,15 @@ from ftpipe.training.batching.plan import OnProgress, StepPlan
 
 # From torch 2.8, FSDP can average by summing and then dividing. Before, it can only be made to sum.
 _AVERAGES = hasattr(FSDPModule, "set_force_sum_reduction_for_comms")
+# With an older torch, generating gathers each block for each token.
+_CAN_STAY_GATHERED = hasattr(FSDPModule, "set_reshard_after_forward")
 
 
 class Fsdp(DistributedEngine):
     _stand_ins: StandIns | None = None
+    _stays_gathered = False
+    # What the weights are cast to as they are gathered, if anything.
+    _gathered_dtype: torch.dtype | None = None
 
     def run(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0) -> Tensor:
         try:
@@ -35,7 +41,8 @@ class Fsdp(DistributedEngine):
         try:
             result: Tensor = self._root(compute)
         finally:
-            self._sharded.reshard()
+            if not self._stays_gathered:
+                self._sharded.reshard()
         return result
 
     def unscale_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
@@ -47,6 +54,25 @@ class Fsdp(DistributedEngine):
     def broadcast_scalar(self, number: float) -> float:
         return self._ranks.broadcast(number)
 
+    def _gathered_bytes(self) -> int:
+        return sum(each.numel() * (self._gathered_dtype or each.dtype).itemsize for each in self._root.parameters())
+
+    @contextmanager
+    def _without_resharding(self) -> Iterator[None]:
+        # FSDP itself never reshards the root after a forward.
+        blocks = [each for each in self._root.model.modules() if isinstance(each, FSDPModule) and _CAN_STAY_GATHERED]
+        for block in blocks:
+            block.set_reshard_after_forward(False, recurse=False)
+        self._stays_gathered = True
+        try:
+            yield
+        finally:
+            self._stays_gathered = False
+            for block in blocks:
+                block.set_reshard_after_forward(True, recurse=False)
+                block.reshard()
+            self._sharded.reshard()
+
     def _place(self) -> None:
         job, mesh = self._job, init_device_mesh(self._hardware.device.type, (self._ranks.size,))
         options: dict[str, Any] = {"mesh": mesh}
@@ -54,8 +80,8 @@ class Fsdp(DistributedEngine):
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=job.device.type.pins_memory)
         if job.device.precision == "bf16":
             # A frozen base is in bf16 already, and the cast would ruin 4-bit weights.
-            gathered = None if job.method.has_adapter else torch.bfloat16
-            options["mp_policy"] = MixedPrecisionPolicy(gathered, torch.bfloat16, cast_forward_inputs=False)
+            self._gathered_dtype = None if job.method.has_adapter else torch.bfloat16
+            options["mp_policy"] = MixedPrecisionPolicy(self._gathered_dtype, torch.bfloat16, cast_forward_inputs=False)
         for part in self._settled_parts():
             four_bit = FourBitShards(part)
             ignored: dict[str, Any] = {"ignored_params": four_bit.left_out} if four_bit.left_out else {}

@@ -6,8 +6,8 @@ Precision, loss scaling and clipping stay ours, so that they are the same as und
 import io
 import math
 import os
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # In elements. DeepSpeed's default of 500 million takes gigabytes of buffers, even for an adapter.
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 1 << 20, 1 << 27
+# DeepSpeed numbers its modules from 0.
+_NO_MODULE = -1
 
 
 class _ScaledAdamW(torch.optim.AdamW):
@@ -74,6 +76,9 @@ class Zero(DistributedEngine):
                     self._has_gradients = True
                 losses.append(loss.detach())
                 count(current.tokens)
+        if self._has_gradients and self._job.engine.offload != "none":
+            # Stage 2 waits for the gradients to reach main memory only in its step, and we read them before that.
+            deepspeed.get_accelerator().synchronize()
         return torch.stack(losses).sum() / loss_scale
 
     def with_weights(self, compute: Callable[[], Tensor]) -> Tensor:
@@ -124,6 +129,18 @@ class Zero(DistributedEngine):
 
     def close(self) -> None:
         self._deepspeed.destroy()
+
+    @contextmanager
+    def _without_resharding(self) -> Iterator[None]:
+        parameters: list[Any] = list(self._root.parameters())
+        for each in parameters:
+            # DeepSpeed releases no weight that a module still uses. GatheredParameters does not survive a forward.
+            each.ds_active_sub_modules.add(_NO_MODULE)
+        try:
+            yield
+        finally:
+            # This also clears those marks.
+            self._deepspeed.empty_partition_cache()
 
     def _place(self) -> None:
         if (index := self._hardware.device.index) is not None:

@@ -73,7 +73,8 @@ class Generator:
         answers = answers_for(prompts, sampling, seeds, context)
         picker = picker_for(sampling, torch, self._to_array, self._job.stop_token_ids)
         is_alone = obstacle_to_packing(self._model, max((len(each.prompt) + each.limit for each in answers), default=0))
-        self._complete(answers, reporting(picker, on_advance), way, 1 if is_alone else sampling.at_once)
+        with self._engine.keeping_weights_gathered(self._free_bytes):
+            self._complete(answers, reporting(picker, on_advance), way, 1 if is_alone else sampling.at_once)
         return [each.completion for each in answers]
 
     def way_for(self, longest: int, has_images: bool = False) -> tuple[_Way, str]:
@@ -186,7 +187,7 @@ class Generator:
         root, paths = self._root, (PACKING,) * way.has_slots + (FUSED_LAYERS,) * way.has_lean_layers
         root.configure(replace(root.execution, fast_paths=paths), training=False)
         with torch.no_grad():
-            # Sharded weights are whole only while their block runs.
+            # Sharded weights are sure to be whole only while their block runs.
             if not way.has_lean_layers or self._job.engine.shards_weights:
                 with root.autocast():
                     yield None
