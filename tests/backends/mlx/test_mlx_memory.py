@@ -1,13 +1,16 @@
 """The token budget against MLX's own count of its memory. Like Metal, its CPU build keeps attention scores."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from ftpipe.backends.token_budget import Shape
+from ftpipe.cli.main import main
+from ftpipe.hardware.mlx import Mlx
 from tests.backends.mlx.opened import load, step
-from tests.support import tiny_model
+from tests.support import tiny_model, write_rows
 
 LENGTH = 384
 
@@ -27,6 +30,16 @@ def test_the_estimate_follows_the_peak_of_a_long_row(tmp_path, architecture, pre
         estimate = shape.activation_bytes(LENGTH, precision, execution)
         estimate += shape.score_bytes(LENGTH, backend._job, execution)
         assert 0.95 < estimate / (mx.get_peak_memory() - before) < 1.35, share
+
+
+def test_plan_counts_the_scores(pipeline, capsys):
+    write_rows(pipeline.data, [{"text": "The river runs past the old stone bridge. " * 400}])
+    settings = "device=mlx", "data.max_length=2048", "data.eval_rows=0", "train.batch_size=1"
+    assert main(["plan", *pipeline.overrides(*settings), "--json"]) == 0
+    activations = json.loads(capsys.readouterr().out)["memory"]["parts"]["activations"] - Mlx.logits_bytes
+    # Two blocks keep a matrix each, for four heads in fp32, and the backward works with two or three more.
+    # All the other activations together are less than one.
+    assert 4 < activations / (4 * 2048 * 2048 * 4) < 6
 
 
 def test_on_metal_the_recommended_memory_is_wired(model_folder, monkeypatch):
