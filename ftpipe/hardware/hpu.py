@@ -13,6 +13,12 @@ _SMALLEST_MEMORY = 96 << 30
 _HABANA_VENDOR = "0x1da3"
 _COUNT_HPUS = "import torch, habana_frameworks.torch; print(torch.hpu.device_count() * torch.hpu.is_available())"
 _GRAPH_CACHE_MB = 8192
+# The bridge's own lists round every product, mean and softmax to bf16, even where a model asks for fp32. These lower
+# matrix products only, as CUDA's do.
+_AUTOCAST_LISTS = {
+    "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST": Path(__file__).with_name("hpu_autocast") / "bf16.txt",
+    "PT_HPU_AUTOCAST_FP32_OPS_LIST": Path(__file__).with_name("hpu_autocast") / "fp32.txt",
+}
 
 
 class Hpu(Accelerator):
@@ -48,6 +54,8 @@ class Hpu(Accelerator):
             raise InputError("The HPU bridge was loaded before ftpipe could choose eager mode. Set PT_HPU_LAZY_MODE=0.")
         # transformers reads "unset" as lazy mode, and without autoload it misses the device and remembers that.
         os.environ.update(PT_HPU_LAZY_MODE="0", PT_HPU_AUTOLOAD="1")
+        for variable, file in _AUTOCAST_LISTS.items():
+            os.environ.setdefault(variable, str(file))
         if cache and "," not in str(cache):
             os.environ.setdefault("PT_HPU_RECIPE_CACHE_CONFIG", f"{cache / self.cache_folder},false,{_GRAPH_CACHE_MB}")
 

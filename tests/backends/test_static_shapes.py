@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -5,9 +6,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ftpipe.backends.job import Setup
+from ftpipe.backends.token_budget import Shape, fitting_execution
 from ftpipe.backends.torch.devices.cpu import CpuDevice
+from ftpipe.hardware.selection import Device
+from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.methods.settings import MethodSettings
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batches import Batches
 from ftpipe.training.batching.micro_batches import bucket
@@ -15,7 +22,7 @@ from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions
 from ftpipe.training.settings import TrainSettings
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.planning import sft_plan
-from tests.support import tiny_model, write_rows
+from tests.support import chat_rows, pair_rows, smollm2, tiny_model, write_rows
 
 
 def rows_of(lengths):
@@ -29,13 +36,46 @@ def test_buckets_are_few_and_pad_less_than_an_eighth():
 
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.lists(st.integers(1, 600), min_size=1, max_size=40), st.integers(1, 3000))
-def test_a_pass_is_a_power_of_two_of_rows_from_one_bucket(lengths, budget):
+def test_a_micro_batch_is_a_power_of_two_of_rows_within_the_budget(lengths, budget):
     passes = sft_plan(rows_of(lengths), ExecutionOptions(budget, False, (), static_shapes=True)).micro_batches
-    assert sorted(row.size for each in passes for row in each.segments) == sorted(lengths)
+    assert sorted(row.size for each in passes for row in each.segments if row.size) == sorted(lengths)
     for each in passes:
-        (width,) = {bucket(row.size) for row in each.segments}
-        rows = len(each.segments)
+        rows, width = len(each.segments), bucket(max(row.size for row in each.segments))
         assert rows & (rows - 1) == 0 and (rows == 1 or rows * width <= budget)
+        assert sum(not row.size for row in each.segments) < rows / 2
+
+
+def test_a_step_of_the_headline_recipe_is_at_most_three_micro_batches(shared_data):
+    tokenizer = Tokenizer.from_file(str(smollm2() / "tokenizer.json"))
+    rows = json.loads((shared_data / "alpaca_en_demo.json").read_text(encoding="utf-8"))
+    # Llama's template adds about so many tokens.
+    lengths = [len(tokenizer.encode(" ".join(row.values()))) + 35 for row in rows]
+    # What a Gaudi 2 has left beside Llama 3.1 8B in 4 bits.
+    setup = Setup(
+        method=MethodSettings("qlora"),
+        train=TrainSettings(),
+        device=Device("hpu", "bf16"),
+        settings=DeviceSettings(),
+        longest=2048,
+    )
+    shape = Shape.of({"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256})
+    execution, random = fitting_execution(setup, shape, 85 << 30, (CHUNKED_LOSS,), True), np.random.default_rng(0)
+    steps = [sft_plan(rows_of(random.choice(lengths, 16)), execution).micro_batches for _ in range(200)]
+    assert max(map(len, steps)) <= 3
+    shapes = [(len(each.segments), bucket(each.segments[0].size)) for step in steps for each in step]
+    assert len(set(shapes)) < 64
+    assert sum(rows * width for rows, width in shapes) < 1.7 * sum(each.tokens for step in steps for each in step)
+
+
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_blank_rows_change_no_loss(pipeline, objective):
+    write_rows(pipeline.data, pair_rows(12) if objective == "dpo" else chat_rows(12))
+    common = f"objective={objective}", "data.eval_rows=0", "train.batch_size=3", "train.lr=1e-2", "until=train"
+    static, packed = pipeline.run(*common, "device.static_shapes=true"), pipeline.run(*common, "cache=b", "output=b")
+    for figure in ("loss", "grad_norm"):
+        assert [each[figure] for each in static.metrics] == pytest.approx(
+            [each[figure] for each in packed.metrics], 1e-4
+        )
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2", "gpt2"])
@@ -82,7 +122,7 @@ def test_a_repeated_shape_is_not_compiled_again(model_folder, monkeypatch):
     monkeypatch.setattr(
         CpuDevice, "compile_backend", staticmethod(lambda graph, inputs: graphs.append(1) or graph.forward)
     )
-    backend = load(model_folder, static_shapes=True, compile=True)
+    backend = load(model_folder, static_shapes=True, compile=True, max_tokens=60)
     # More shapes than dynamo would compile by itself.
     lengths = [33, 37, 41, 45, 49, 53]
     gradients_of(backend, rows_of(lengths))

@@ -65,7 +65,7 @@ class ChunkedHead:
         hidden = hidden if self._scale == 1 else hidden * self._scale
         logits = product(hidden).float()
         if self._row_ids is not None:
-            logits.index_copy_(1, self._row_ids, (hidden @ self._deltas["default"].T).float())
+            logits.index_copy_(1, self._row_ids, (hidden @ self._deltas["default"].to(hidden.dtype).T).float())
         if self._layer.bias is not None:
             logits += self._layer.bias
         return logits.div_(self._softcap).tanh_().mul_(self._softcap) if self._softcap else logits

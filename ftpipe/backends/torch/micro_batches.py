@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.attention import PACKED_ATTENTION, flash_head_sizes
+from ftpipe.backends.torch.autocast import forwards_outside_autocast
 from ftpipe.backends.torch.checkpointing import set_checkpointing
 from ftpipe.backends.torch.compiling import compiled_blocks, room_for_every_shape
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
@@ -59,6 +60,7 @@ class LossModel(nn.Module):
         super().__init__()
         self.model = model
         self._dtype, self._device = DTYPES[job.device.precision], hardware.device
+        self._outside_autocast = forwards_outside_autocast(model, self._device)
         self._plain_attention = self._attention = decoder_of(model).config._attn_implementation
         self._fused_attention = hardware.fused_attention
         attentions = replaceable_attention(model)
@@ -105,6 +107,8 @@ class LossModel(nn.Module):
         if execution.recomputation != self.execution.recomputation:
             set_checkpointing(self.model, execution, self._device)
         # Every time, since train() and eval() make transformers reset the forward of some modules.
+        for module, forward in self._outside_autocast.items():
+            vars(module)["forward"] = forward
         for path, forwards in self._forwards.items():
             for module, forward in forwards.items():
                 if path in paths:
@@ -240,8 +244,7 @@ class LossModel(nn.Module):
         if not execution.static_shapes and (chunked or not packed):
             outputs = outputs.index_select(0, places)
         if loss and self.reader:
-            with self.autocast():
-                self.reader.read(loss, self._head.logits_in_chunks(outputs) if chunked else [outputs], targets)
+            self.reader.read(loss, self._head.logits_in_chunks(outputs) if chunked else [outputs], targets)
             return outputs.new_zeros((), dtype=torch.float32)
         if loss and (wanted := loss.targets(predictions[1])).ndim > 1:
             targets = to_device(wanted, self._device)

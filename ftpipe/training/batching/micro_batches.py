@@ -1,9 +1,17 @@
 """Cutting prefix trees into micro-batches that fit the token budget: packed, padded, or in static shapes."""
 
 import math
+from bisect import bisect_right
+from itertools import accumulate
+
+import numpy as np
 
 from ftpipe.training.batching.plan import PACKING, ExecutionOptions, MicroBatch
 from ftpipe.training.batching.prefix_tree import Segment, inseparable
+
+# In static shapes, what one more micro-batch costs, in tokens of padding. Each reads all the weights twice, unpacks
+# 4-bit ones twice, and launches every kernel. So rows of neighbouring lengths are joined, up to about 2,000 tokens.
+_MICRO_BATCH_COST = 1536
 
 
 def cut_forest(forest: list[Segment], execution: ExecutionOptions) -> list[MicroBatch]:
@@ -78,14 +86,34 @@ def bucket(length: int) -> int:
 
 
 def _bucketed(rows: list[Segment], budget: int) -> list[MicroBatch]:
-    """Stack rows of one bucket, a power of two at a time, so that shapes are few and no row is all padding."""
-    buckets: dict[int, list[list[Segment]]] = {}
-    for unit in inseparable(rows):
-        buckets.setdefault(bucket(_width(unit)), []).append(unit)
-    micro_batches = []
-    for length, waiting in sorted(buckets.items(), reverse=True):
-        while waiting:
-            taken = 1 << (min(len(waiting), max(budget // (length * len(waiting[0])), 1)).bit_length() - 1)
-            micro_batches.append(MicroBatch([row for unit in waiting[:taken] for row in unit]))
-            waiting = waiting[taken:]
+    """Stack rows of similar length, a power of two at a time, so that shapes are few.
+
+    Of all ways to cut the rows, sorted by length, this takes the one that costs least in padding and micro-batches.
+    """
+    units = sorted(inseparable(rows), key=lambda unit: -_width(unit))
+    rows_before = [0, *accumulate(len(unit) for unit in units)]
+    # For each start: the least cost of the units from there on, where its first micro-batch stops, and its height.
+    cheapest = {len(units): (0, 0, 0)}
+    for start in reversed(range(len(units))):
+        width, choices = bucket(_width(units[start])), []
+        for height in _heights(len(units[start]), rows_before[-1] - rows_before[start], budget // width):
+            stop = bisect_right(rows_before, rows_before[start] + height) - 1
+            choices.append((height * width + _MICRO_BATCH_COST + cheapest[stop][0], stop, height))
+        cheapest[start] = min(choices)
+    micro_batches, start = [], 0
+    while start < len(units):
+        _, stop, height = cheapest[start]
+        own = [row for unit in units[start:stop] for row in unit]
+        micro_batches.append(MicroBatch(own + [_blank_row() for _ in range(height - len(own))]))
+        start = stop
     return micro_batches
+
+
+def _heights(fewest: int, waiting: int, most: int) -> list[int]:
+    """List how many rows a micro-batch may have: powers of two within the budget, or else its first unit alone."""
+    powers = [1 << exponent for exponent in range((waiting - 1).bit_length() + 1)]
+    return [height for height in powers if fewest <= height <= most] or [fewest]
+
+
+def _blank_row() -> Segment:
+    return Segment(np.empty(0, np.int64), 0, None, np.empty((3, 0), np.int64))

@@ -5,7 +5,7 @@ from types import ModuleType
 
 import torch
 
-from tests.cards.simulated import machine
+from tests.cards.simulated import gaudi_autocast, machine
 from tests.cards.simulated.catalog import fault
 from tests.cards.simulated.machine import CARD
 from tests.cards.simulated.runtime import COMMON
@@ -16,6 +16,7 @@ if os.environ.get("HABANA_VISIBLE_MODULES") != machine.AT_TORCHS_IMPORT.get("HAB
     raise fault("HABANA_VISIBLE_MODULES changed after torch was imported")
 if os.environ.get("PT_HPU_ENABLE_EAGER_JIT_CACHE") == "0":
     raise fault("without the eager cache, every operation compiles anew")
+_autocast_rules = gaudi_autocast.register(os.environ)
 calls = {"attention": [], "seeds": [], "module": None}
 
 
