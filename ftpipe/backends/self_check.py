@@ -12,6 +12,7 @@ from ftpipe.training.backend import Floats
 from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
 from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids
+from ftpipe.training.device_probe import DeviceProbe
 from ftpipe.training.objective import Array, Example, LossBatch, Objective
 
 # Raised when the check judges differently, so that cached verdicts are dropped.
@@ -96,6 +97,12 @@ def probe_plan(probe: Row, execution: ExecutionOptions, objective: Objective) ->
         return plan
     coupled = plan_step([Example([probe[0], probe[2]])], _ProbeObjective(), execution)
     return replace(plan, micro_batches=[*plan.micro_batches, *coupled.micro_batches])
+
+
+def trace_plan(probe: DeviceProbe, execution: ExecutionOptions) -> StepPlan:
+    """Plan the device check's row, which every rank runs whole. So few blocks need no gradient checkpointing."""
+    row = TokenSequence(probe.ids, np.isin(np.arange(len(probe.ids)), probe.places + 1))
+    return plan_step([Example([row])], Sft(), replace(execution, ranks=1).recomputing(0, False))
 
 
 def is_lasting(verdict: dict[str, str]) -> bool:

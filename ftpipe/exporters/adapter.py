@@ -86,7 +86,7 @@ def adapter_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> L
     base = BaseWeights.of(trained.base, trained.trust_remote_code, trained.chat_token_ids, torch.float32, reporter)
     if base.is_cut_to_text:
         raise NotRun("peft cannot load this MLX base")
-    streamed = Streamed(base, AsTrained(base, trained))
+    streamed = Streamed(base, AsTrained(base, trained.quantization))
     try:
         with torch.random.fork_rng(devices=[]):
             PeftModel.from_pretrained(streamed.model, folder, torch_device="cpu")

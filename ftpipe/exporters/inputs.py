@@ -8,7 +8,7 @@ from ftpipe.data.chat.serving import served_template
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.processor import ProcessorFiles
-from ftpipe.models.quantized import FourBitFormat, four_bit_format
+from ftpipe.models.quantized import FourBitFormat, Quantization, four_bit_format
 from ftpipe.pipeline.files import read_json
 from ftpipe.training.token_info import ProbeRow
 
@@ -53,9 +53,11 @@ class ExportInputs:
         return ProcessorFiles(folder.name, folder, self.base.config, trust_remote_code=self.trust_remote_code)
 
     @property
-    def quantized_to(self) -> FourBitFormat | None:
-        """Return the format to which training quantized the base while loading it, if it was not stored so."""
-        return None if four_bit_format(self.base.config) else self.four_bit_format
+    def quantization(self) -> Quantization | None:
+        """Return how training quantized the base while loading it, if it was not stored so."""
+        if four_bit_format(self.base.config) or not self.four_bit_format:
+            return None
+        return Quantization(self.four_bit_format, self.precision, self.double_quant, self.legacy_experts)
 
     def served_template(self, tokenizer: Any, *, with_system: bool = True) -> Any:
         """Return the template with which other programs prompt as training did."""

@@ -70,6 +70,10 @@ class DeviceType(ABC):
     def why_picked(self, found: DeviceInfo) -> str:
         return f"found {self.label}"
 
+    def runtime_facts(self) -> list[str | None]:
+        """Return what decides its arithmetic beside its name and the tensor library's version."""
+        return []
+
     def set_environment(self, cache: Path | None) -> None:  # noqa: B027
         """Set the variables that its runtime reads when it is first imported."""
 

@@ -24,6 +24,10 @@ class Cpu(DeviceType):
         # With these instructions bf16 is about three times as fast as fp32. Without them it is several times slower.
         return DeviceInfo(has_bf16="avx512_bf16" in flags or "amx_bf16" in flags)
 
+    def runtime_facts(self) -> list[str | None]:
+        # Torch picks its kernels by the processor's instructions.
+        return [" ".join(sorted(flag for flag in _described("flags") if flag.startswith(("avx", "amx"))))]
+
 
 def is_amd_with_full_avx512() -> bool:
     """Zen 4 has AVX-512 too, but computes it in two halves, no faster than AVX2."""

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from ftpipe.hardware.base import Accelerator, DeviceInfo, ask_torch
+from ftpipe.pipeline.versions import version_of
 
 _COMPUTE_CAPABILITY = 75, 76
 _VOLTA, _TURING, _AMPERE = (7, 0), (7, 5), (8, 0)
@@ -38,6 +39,9 @@ class Cuda(Accelerator):
 
     def is_expected(self) -> bool:
         return True
+
+    def runtime_facts(self) -> list[str | None]:
+        return [version_of("triton"), version_of("fla-core")]
 
     def show_only(self, indices: list[int], variable: str | None = None) -> None:
         # ROCm reads CUDA's variable only where its own is unset.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ftpipe.hardware.base import Accelerator, DeviceInfo, ask_torch
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.versions import version_of
 
 # Gaudi 2's. Asking a device would acquire it.
 _SMALLEST_MEMORY = 96 << 30
@@ -49,12 +50,17 @@ class Hpu(Accelerator):
     def is_expected(self) -> bool:
         return importlib.util.find_spec("habana_frameworks") is not None
 
+    def runtime_facts(self) -> list[str | None]:
+        return [version_of("habana-torch-plugin"), *map(os.environ.get, _AUTOCAST_LISTS)]
+
     def set_environment(self, cache: Path | None) -> None:
-        if "habana_frameworks.torch" in sys.modules and os.environ.get("PT_HPU_LAZY_MODE") != "0":
+        is_loaded = "habana_frameworks.torch" in sys.modules
+        if is_loaded and os.environ.get("PT_HPU_LAZY_MODE") != "0":
             raise InputError("The HPU bridge was loaded before ftpipe could choose eager mode. Set PT_HPU_LAZY_MODE=0.")
         # transformers reads "unset" as lazy mode, and without autoload it misses the device and remembers that.
         os.environ.update(PT_HPU_LAZY_MODE="0", PT_HPU_AUTOLOAD="1")
-        for variable, file in _AUTOCAST_LISTS.items():
+        # The bridge reads its lists once, as it is loaded.
+        for variable, file in {} if is_loaded else _AUTOCAST_LISTS.items():
             os.environ.setdefault(variable, str(file))
         if cache and "," not in str(cache):
             os.environ.setdefault("PT_HPU_RECIPE_CACHE_CONFIG", f"{cache / self.cache_folder},false,{_GRAPH_CACHE_MB}")

@@ -36,6 +36,11 @@ class Device:
         return DEVICES[self.kind]
 
     @property
+    def is_the_reference(self) -> bool:
+        """Return whether this is the arithmetic that the device check compares all others with."""
+        return (self.kind, self.precision) == (FALLBACK, "fp32")
+
+    @property
     def uses_main_memory(self) -> bool:
         return self.kind not in ACCELERATORS
 

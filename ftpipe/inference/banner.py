@@ -20,6 +20,7 @@ _IMAGES = {
 def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions, refused: dict[str, str]) -> None:
     config, device, reporter = context.config, context.device, context.reporter
     trainable, total, rows = info["trainable_parameters"], info["parameters"], info["trained_token_rows"]
+    longest = info["device_checked_up_to"]
     lines = {
         "model": f"{config.model.name}, {info['quantization'] or info['weights']} weights" + _four_bit_share(info),
         "device": f"{info['device']} ({info['hardware']}), {info['arithmetic']} arithmetic",
@@ -35,6 +36,7 @@ def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions
         if execution.fast_paths
         else "none: the plain path",
         "kernels": _refused_kernels(info.get("refused_kernels") or {}),
+        "checked": f"the device agrees with the CPU in fp32, on rows of up to {longest:,} tokens" if longest else "",
     }
     reporter.info("\n".join(f"  {label:<9} {text}" for label, text in lines.items() if text))
     if device.count > 1 and not config.engine.is_distributed:

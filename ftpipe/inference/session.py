@@ -20,6 +20,7 @@ from ftpipe.distributed.remote_backend import RemoteBackend
 from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.hardware.memory import release_memory
 from ftpipe.inference.banner import announce
+from ftpipe.inference.device_check import check_device
 from ftpipe.models.files import tokenizer_fingerprint
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.settings import spec_of
@@ -78,6 +79,8 @@ class Session:
         self._workers, self._trains, self._announces = workers, trains, trains
         # The digest of the checkpoint whose weights the model holds; None for the untrained ones.
         self._weights: str | None = None
+        # The row length up to which the device has passed its check.
+        self._checked_up_to: int | None = None
 
     def backend_at(self, checkpoint: Path | None) -> Backend:
         """Return the backend with a checkpoint's weights, or the untrained ones. Going back to those reloads it."""
@@ -129,6 +132,9 @@ class Session:
             unchecked = dict.fromkeys(wanted, "") if self._only_generates else {}
             if refused := unchecked or (self._refused_fast_paths(backend) if wanted else {}):
                 backend.execution = backend.fit_execution(tuple(path for path in wanted if path not in refused))
+        sample = np.array([token for row in self.tokens.probe for token in row.text_ids], np.int64)
+        question = {**self._arithmetic(backend), "fast paths": backend.execution.fast_paths}
+        self._checked_up_to = check_device(self.context, job, backend, sample, question)
         if self._announces:
             self._announces = False
             announce(self.context, self.info(backend), backend.execution, refused)
@@ -167,7 +173,7 @@ class Session:
     def info(self, backend: Backend | None = None) -> dict[str, Any]:
         backend = backend or self.backend
         rows = self.decoder.names(backend.token_rows) if backend.token_rows else []
-        return {**backend.info(), "trained_token_rows": rows}
+        return {**backend.info(), "trained_token_rows": rows, "device_checked_up_to": self._checked_up_to}
 
     def close(self) -> None:
         """Free the model for the export or the next trial."""
@@ -259,11 +265,16 @@ class Session:
 
     def _refused_fast_paths(self, backend: Backend) -> dict[str, str]:
         """Run the self-check, unless its verdict is cached."""
+        probe = [backend.fast_path_key(), self.context.config.objective.build().is_cross_entropy]
+        question = {**self._arithmetic(backend), "check": SELF_CHECK_VERSION, "probe": probe}
+        return self.context.store.memoize(question, backend.check_fast_paths, is_lasting)
+
+    def _arithmetic(self, backend: Backend) -> dict[str, Any]:
+        """Return what the verdicts of the self-check and the device check both depend on."""
         config, device = self.context.config, self.context.device
-        question = {
-            "fast paths for": self.context.model.weights_digest,
+        return {
+            "model": self.context.model.weights_digest,
             "method": {key: value for key, value in spec_of(config, "train").items() if key.startswith("method.")},
-            "check": SELF_CHECK_VERSION,
             "device": [
                 device.kind,
                 device.count and backend.info()["hardware"],
@@ -272,9 +283,7 @@ class Session:
             ],
             "settings": [config.device.compile, config.device.tf32, config.device.static_shapes],
             "versions": package_versions(),
-            "probe": [backend.fast_path_key(), config.objective.build().is_cross_entropy],
         }
-        return self.context.store.memoize(question, backend.check_fast_paths, is_lasting)
 
 
 def open_backend(job: Job, workers: WorkerGroup | None = None) -> Backend:

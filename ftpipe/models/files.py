@@ -85,6 +85,9 @@ class ModelFiles:
         length = config.get("max_position_embeddings") or config.get("n_positions")
         return length if isinstance(length, int) else None
 
+    def within_context(self, length: int) -> int:
+        return min(length, self.context_length or length)
+
     def refuse_pickled(self) -> None:
         if not self.is_pickled:
             return

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from inspect import signature
 from typing import Any
 
 from ftpipe.models.adapter_names import lost_layers
@@ -31,6 +32,17 @@ def decoder_of(model: Any) -> Any:
     # Llama 4 gives its language model with the head still on.
     inner = (child for child in decoder.children() if isinstance(child, PreTrainedModel))
     return next(inner, decoder) if hasattr(decoder, "lm_head") else decoder
+
+
+def takes(model: Any, argument: str) -> bool:
+    return argument in signature(model.forward).parameters
+
+
+def logits_at(model: Any, inputs: dict[str, Any], places: Any) -> Any:
+    """Return the logits at these places of each row. A long row's whole logits would take gigabytes."""
+    if takes(model, "logits_to_keep"):
+        return model(**inputs, use_cache=False, logits_to_keep=places).logits
+    return model(**inputs, use_cache=False).logits[:, places]
 
 
 def other_modules(model: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Bases that are already quantized, as their config.json describes them."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 FourBitFormat = Literal["bitsandbytes", "mlx"]
@@ -7,6 +8,17 @@ ScaledFormat = Literal["FP8", "MXFP4"]
 # The keys of config.json that describe quantization: transformers', and MLX's.
 QUANTIZATION_KEYS = ("quantization_config", "quantization")
 _USUAL_FP8_BLOCK = [128, 128]
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How training quantized a base as it loaded it."""
+
+    format: FourBitFormat
+    # The weights were rounded to this first.
+    precision: str
+    double_quant: bool
+    legacy_experts: bool
 
 
 def quantization_of(config: dict[str, Any]) -> dict[str, Any]:

@@ -163,6 +163,8 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
         bound.refuse_idle_evaluation_settings(context)
     # Evaluation rows are in no train key, so their conversations must not decide which embedding rows train.
     has_chat_tokens = prepared.trains_on_chat or result["template_is_foreign"] or context.config.model.special_tokens
+    objective = context.config.objective.build()
+    reached = context.model.within_context(objective.longest(rows["train"].longest, context.max_length))
     tokens = TokenInfo(
         tokenizer_folder=entry.folder / "tokenizer",
         stop_token_ids=result["stop_token_ids"],
@@ -170,10 +172,8 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
         template_is_foreign=result["template_is_foreign"],
         is_chat=prepared.trains_on_chat,
         system=data.system or result["system"],
-        longest=context.config.objective.build().longest(
-            max(each.longest for each in rows.values()), context.max_length
-        ),
-        probe=probe_of(rows["train"], result.get("first_with_images")),
+        longest=objective.longest(max(each.longest for each in rows.values()), context.max_length),
+        probe=probe_of(rows["train"], result.get("first_with_images"), reached),
         has_images=any("content" in result[name] for name in feeds),
         has_tools_as_text=bool(counts["tools_as_text"]),
     )

@@ -4,16 +4,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ftpipe.training.batching.plan import ExecutionOptions, OnProgress, StepPlan
+from ftpipe.training.device_probe import DeviceProbe, Floats, Trace
 from ftpipe.training.kept_checkpoints import Saver
 from ftpipe.training.objective import SequenceLogProbs
 from ftpipe.training.policy import Predictions
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
-
-Floats = NDArray[np.float32]
 
 
 class OutOfMemory(Exception):
@@ -57,6 +53,9 @@ class Backend(Saver, Protocol):
     def check_fast_paths(self) -> dict[str, str]:
         """Return the fast paths that disagree with the plain model, each with the reason."""
 
+    def trace(self, probe: DeviceProbe) -> Trace:
+        """Run a slice of the untrained model forward and backward, as training would, for the device check."""
+
     def fit_execution(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
         """Return the token budget and gradient checkpointing that fit in memory with these fast paths."""
 
@@ -81,10 +80,10 @@ class Backend(Saver, Protocol):
     ) -> list[Completion]:
         """Return an answer for each prompt and its seed. For several samples, give a prompt several times."""
 
-    def logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
-        """Return the plain model's logits, a row for each position. `ids` may hold images, as a prompt does."""
+    def logits(self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0) -> Floats:
+        """Return the plain model's logits, a row for each of these places in `ids`, which may hold images."""
 
-    def exact_logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats | None:
+    def exact_logits(self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0) -> Floats | None:
         """Return the same as computed in fp32, or None where that cannot be done, as for lack of memory."""
 
     def peak_memory(self) -> int:

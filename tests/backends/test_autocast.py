@@ -15,7 +15,7 @@ from tests.cards.simulated.gaudi_autocast import gaudis_default_rules
 from tests.support import tiny_model
 
 BF16 = "cpu", "bf16"
-IDS = np.random.default_rng(0).integers(3, 300, 700)
+IDS = np.random.default_rng(0).integers(3, 300, 700).tolist()
 
 
 class Widenings(TorchDispatchMode):
@@ -52,7 +52,9 @@ def test_late_positions_stay_right_and_the_embedding_table_is_not_copied(tmp_pat
 def test_a_teachers_and_a_references_probabilities_are_not_rounded(model_folder, foreign):
     backend = load(model_folder, device=BF16, static_shapes=True, foreign=foreign)
     plan = plan_step(
-        [Example([TokenSequence(IDS[:20], np.arange(20) > 0)])], Dpo("sigmoid", 0.1, 0.0, 0.0), backend.execution
+        [Example([TokenSequence(np.array(IDS[:20]), np.arange(20) > 0)])],
+        Dpo("sigmoid", 0.1, 0.0, 0.0),
+        backend.execution,
     )
     with gaudis_default_rules():
         (_, _, log_probs) = backend.predictions(plan, 384, False, lambda _: None)[0]

@@ -71,7 +71,10 @@ def test_a_step_of_the_headline_recipe_is_at_most_three_micro_batches(shared_dat
 def test_blank_rows_change_no_loss(pipeline, objective):
     write_rows(pipeline.data, pair_rows(12) if objective == "dpo" else chat_rows(12))
     common = f"objective={objective}", "data.eval_rows=0", "train.batch_size=3", "train.lr=1e-2", "until=train"
-    static, packed = pipeline.run(*common, "device.static_shapes=true"), pipeline.run(*common, "cache=b", "output=b")
+    static, packed = (
+        pipeline.run(*common, "device.static_shapes=true"),
+        pipeline.run(*common, "cache=other", "output=run"),
+    )
     for figure in ("loss", "grad_norm"):
         assert [each[figure] for each in static.metrics] == pytest.approx(
             [each[figure] for each in packed.metrics], 1e-4

@@ -21,11 +21,13 @@ from ftpipe.backends.mlx.model import Model
 from ftpipe.backends.mlx.optimizer import Optimizer, gradient_norm
 from ftpipe.backends.mlx.quantizing import described_quantization
 from ftpipe.backends.mlx.self_check import check_chunked_loss
+from ftpipe.backends.mlx.tracing import shifted_positions, trace_slice
 from ftpipe.backends.self_check import NO_MEMORY
 from ftpipe.backends.token_budget import Shape, fitting_execution
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.backend import EvalResult, Floats, OutOfMemory, StepResult
 from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, OnProgress, StepPlan
+from ftpipe.training.device_probe import DeviceProbe, Trace
 from ftpipe.training.objective import SequenceLogProbs
 from ftpipe.training.policy import Predictions
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
@@ -78,6 +80,9 @@ class MlxBackend:
         except OutOfMemory:
             return {CHUNKED_LOSS: NO_MEMORY}
 
+    def trace(self, probe: DeviceProbe) -> Trace:
+        return self._guarded(lambda: trace_slice(self.model, self.execution, probe))
+
     def fit_execution(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
         free = memory.free_bytes() - sum(each.nbytes for each in self.model.parameters.read().values())
         return fitting_execution(self._job, Shape.of(self.model.architecture.config), free, fast_paths, True)
@@ -116,13 +121,14 @@ class MlxBackend:
         self._guarded(lambda: complete(answers, partial(MlxSlots, self.model), sampling.at_once, advance, mx.array))
         return [each.completion for each in answers]
 
-    def logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
-        logits = self.model.whole(mx.array([list(ids)]))[0][mx.array(list(positions))]
+    def logits(self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0) -> Floats:
+        with shifted_positions(self.model, first_position):
+            logits = self.model.whole(mx.array([list(ids)]))[0][mx.array(list(positions))]
         return self._guarded(lambda: np.array(logits.astype(mx.float32)))
 
-    def exact_logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats | None:
+    def exact_logits(self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0) -> Floats | None:
         with suppress(OutOfMemory), self.model.in_float32():
-            return self.logits(ids, positions)
+            return self.logits(ids, positions, first_position)
         return None
 
     def peak_memory(self) -> int:

@@ -103,18 +103,18 @@ class Lora(nn.Module):
         super().__init__()
         self.base, self.down, self.up = base, down, mx.zeros((base.outputs, len(down)))
         self.magnitude: mx.array | None = None
-        self._name, self._scale, self._dropout, self._mode = name, scale, dropout, mode
+        self._name, self.scale, self._dropout, self._mode = name, scale, dropout, mode
 
     def row_norms(self) -> mx.array:
         """Return the adapted weight's row norms, which DoRA treats as constants."""
         down, up = (mx.stop_gradient(each).astype(mx.float32) for each in (self.down, self.up))
-        return mx.linalg.norm(self.base.dense_weight().astype(mx.float32) + (self._scale * up) @ down, axis=1)
+        return mx.linalg.norm(self.base.dense_weight().astype(mx.float32) + (self.scale * up) @ down, axis=1)
 
     def __call__(self, x: mx.array) -> mx.array:
         base, dtype = self.base, self.base.dtype
         x = x.astype(dtype)
         kept, y = self._dropped(x), base.product(x)
-        change = (kept @ self.down.astype(dtype).T * self._scale) @ self.up.astype(dtype).T
+        change = (kept @ self.down.astype(dtype).T * self.scale) @ self.up.astype(dtype).T
         if self.magnitude is not None:
             ratio = self.magnitude / self.row_norms()
             change = ((ratio - 1) * (y if kept is x else base.product(kept)) + ratio * change).astype(dtype)

@@ -29,9 +29,11 @@ from ftpipe.backends.torch.predicting import PredictionReader
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.reference import StartingWeights
 from ftpipe.backends.torch.tensors import full_shape
+from ftpipe.backends.torch.tracing import shifted_positions, trace_slice
 from ftpipe.data.images.media import has_media
 from ftpipe.hardware.memory import release_memory
 from ftpipe.models.experts import may_have_experts
+from ftpipe.models.layers import logits_at
 from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.files import read_json
@@ -48,6 +50,7 @@ from ftpipe.training.batching.plan import (
     OnProgress,
     StepPlan,
 )
+from ftpipe.training.device_probe import DeviceProbe, Trace
 from ftpipe.training.objective import SequenceLogProbs
 from ftpipe.training.policy import Predictions
 from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling, shares_of
@@ -121,6 +124,9 @@ class TorchBackend:
         except OutOfMemory:
             refused |= dict.fromkeys(tried.fast_paths, NO_MEMORY)
         return {path: reason for verdict in self._all_gather(refused) for path, reason in verdict.items()}
+
+    def trace(self, probe: DeviceProbe) -> Trace:
+        return self._guarded(lambda: trace_slice(self._loss_model, self.engine, self.execution, probe))
 
     def fit_execution(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
         # DDP has allocated its gradients already.
@@ -200,15 +206,15 @@ class TorchBackend:
         found = dict(zip(chain(*shares), chain(*self._all_gather(own)), strict=True))
         return [found[at] for at in range(len(prompts))]
 
-    def logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
-        inputs = self._loss_model.images.plain(ids)
-        logits = self._plainly(lambda: self.model(**inputs, use_cache=False).logits[0, list(positions)])
-        return logits.float().cpu().numpy()
+    def logits(self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0) -> Floats:
+        inputs, places = self._loss_model.images.plain(ids), torch.tensor(positions, device=self._device)
+        with shifted_positions(self.model, first_position):
+            return self._plainly(lambda: logits_at(self.model, inputs, places)[0]).float().cpu().numpy()
 
-    def exact_logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats | None:
+    def exact_logits(self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0) -> Floats | None:
         try:
             with self._loss_model.in_float32(has_backward=False):
-                return self.logits(ids, positions)
+                return self.logits(ids, positions, first_position)
         except (OutOfMemory, RuntimeError):
             # The other ranks would be waiting inside the forward.
             if self.execution.lockstep:

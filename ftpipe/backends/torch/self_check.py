@@ -127,7 +127,7 @@ def check_fast_paths(
                 ) from error
             return f"{CRASHED}{first_line(error)}"
 
-    with _probe_weights(model, engine):
+    with _random_adapters(engine), probing(model, engine):
         # Here, since a failure of the plain model is no objection to a fast path.
         probe(0)
         if objection(wanted) is None:
@@ -143,19 +143,28 @@ def check_fast_paths(
 
 
 @contextmanager
-def _probe_weights(model: Any, engine: Engine) -> Iterator[None]:
-    """Switch dropout off and randomize `lora_B`, which starts at zero and would make `lora_A`'s gradients zero."""
-    ups = {name: engine.weight(name).clone() for name in engine.parameters if "lora_B" in name}
+def probing(model: LossModel, engine: Engine) -> Iterator[None]:
+    """Switch dropout off, and afterwards drop the probe's gradients and put the plain model back."""
     dropouts = {module: module.p for module in model.modules() if isinstance(module, nn.Dropout)}
-    generator = torch.Generator().manual_seed(0)
     try:
-        engine.set_weights({name: torch.randn(up.shape, generator=generator) * 0.005 for name, up in ups.items()})
+        engine.zero_grad()
         for module in dropouts:
             module.p = 0.0
         yield
     finally:
         engine.zero_grad()
         model.configure(ExecutionOptions(1, False, ()), training=True)
-        engine.set_weights(ups)
         for module, rate in dropouts.items():
             module.p = rate
+
+
+@contextmanager
+def _random_adapters(engine: Engine) -> Iterator[None]:
+    """Randomize `lora_B`, which starts at zero and would make `lora_A`'s gradients zero."""
+    ups = {name: engine.weight(name).clone() for name in engine.parameters if "lora_B" in name}
+    generator = torch.Generator().manual_seed(0)
+    try:
+        engine.set_weights({name: torch.randn(up.shape, generator=generator) * 0.005 for name, up in ups.items()})
+        yield
+    finally:
+        engine.set_weights(ups)

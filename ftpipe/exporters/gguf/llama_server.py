@@ -22,10 +22,11 @@ _LEAST_LOG_PROBABILITY = -104.0
 
 
 @contextmanager
-def llama_server(path: Path) -> Iterator[Server]:
+def llama_server(path: Path, longest_prompt: int = 0) -> Iterator[Server]:
     """Serve a GGUF file on the CPU, since training may still hold the GPU."""
     server = Server("llama-server", free_port(), secrets.token_hex(16))
-    options = f"--host {LOOPBACK} --port {server.port} --ctx-size {_CONTEXT_TOKENS} --threads {threads()}"
+    context = longest_prompt + _CONTEXT_TOKENS
+    options = f"--host {LOOPBACK} --port {server.port} --ctx-size {context} --threads {threads()}"
     fixed = "--parallel 1 --device none --no-warmup --no-webui --offline"
     environment = environment_without("LLAMA_") | {"LLAMA_API_KEY": server.key}
     with serving(server, ["llama-server", "--model", path, *options.split(), *fixed.split()], environment, "/health"):
@@ -36,9 +37,10 @@ def probe_logits(trained: ExportInputs, path: Path) -> np.ndarray:
     prompting = prompting_of(trained)
     tokenizer = prompting.tokenizer
     letter = tokenizer.encode("a", add_special_tokens=False)[-1]
-    with llama_server(path) as server:
+    with llama_server(path, max(len(row.ids) for row in trained.probe)) as server:
         for text in [AWKWARD_TEXT, *(tokenizer.decode(row.ids, skip_special_tokens=True) for row in trained.probe)]:
             _compare_tokens(server, prompting, unicodedata.normalize("NFC", text).strip() or "a")
+        # llama.cpp starts each row at position 0. Rotary positions are relative, so `first_position` changes nothing.
         prompts = [row.ids[: position + 1] for row in trained.probe for position in row.positions]
         return np.stack([_log_probabilities(server, ids, letter) for ids in prompts])
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ftpipe.exporters.inputs import ExportInputs
 from ftpipe.models.experts import QUANTIZATION_BLOCK, weights_to_quantize
+from ftpipe.models.quantized import Quantization
 from ftpipe.weights.base_weights import BaseWeights
 from ftpipe.weights.dequantize import through_affine, through_nf4
 
@@ -12,26 +12,29 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class AsTrained:
-    def __init__(self, base: BaseWeights, trained: ExportInputs) -> None:
-        self._base, self._trained = base, trained
+    def __init__(self, base: BaseWeights, quantization: Quantization | None) -> None:
+        self._base, self._quantization = base, quantization
         self._quantized = (
-            weights_to_quantize(base.model, legacy_experts=trained.legacy_experts) if trained.quantized_to else set()
+            weights_to_quantize(base.model, legacy_experts=quantization.legacy_experts) if quantization else set()
         )
 
     def __call__(self, name: str, tensor: Tensor) -> Tensor:
-        if name in self._quantized and tensor.dim() == 3:
-            blocks = tensor.to(DTYPES[self._trained.precision]).reshape(len(tensor), -1, QUANTIZATION_BLOCK)
-            tensor = torch.stack([through_nf4(each, self._trained.double_quant) for each in blocks]).view(tensor.shape)
-        elif name in self._quantized:
-            is_transposed = self._base.is_transposed(name)
-            weight = (tensor.T if is_transposed else tensor).to(DTYPES[self._trained.precision])
-            if self._trained.quantized_to == "bitsandbytes":
-                weight = through_nf4(weight, self._trained.double_quant)
-            else:
-                weight = through_affine(weight)
-            tensor = weight.T if is_transposed else weight
+        if self._quantization and name in self._quantized:
+            tensor = self._through_4_bits(name, tensor.to(DTYPES[self._quantization.precision]), self._quantization)
         like = self._base.tensors.get(name, tensor)
         return tensor if tensor.shape == like.shape else _grown(tensor, len(like))
+
+    def _through_4_bits(self, name: str, tensor: Tensor, quantization: Quantization) -> Tensor:
+        if tensor.dim() == 3:
+            blocks = tensor.reshape(len(tensor), -1, QUANTIZATION_BLOCK)
+            return torch.stack([through_nf4(each, quantization.double_quant) for each in blocks]).view(tensor.shape)
+        is_transposed = self._base.is_transposed(name)
+        weight = tensor.T if is_transposed else tensor
+        if quantization.format == "bitsandbytes":
+            weight = through_nf4(weight, quantization.double_quant)
+        else:
+            weight = through_affine(weight)
+        return weight.T if is_transposed else weight
 
 
 def _grown(table: Tensor, rows: int) -> Tensor:

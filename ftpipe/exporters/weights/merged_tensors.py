@@ -28,7 +28,7 @@ class MergedTensors(Mapping[str, Tensor]):
             trained.base, trained.trust_remote_code, trained.chat_token_ids, self.dtype, reporter
         )
         self._learned = AdapterDeltas(trained, self.base)
-        self._as_trained = AsTrained(self.base, trained)
+        self._as_trained = AsTrained(self.base, trained.quantization)
         # Each tensor's shape and dtype, on the meta device.
         self.blanks: dict[str, Tensor] = {}
         self._groups: dict[str, Group] = {}

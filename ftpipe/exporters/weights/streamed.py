@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ftpipe.data.images.decoding import picture_of
 from ftpipe.exporters.checking import Logits
+from ftpipe.models.layers import logits_at, takes
 from ftpipe.models.processor import Processor, ProcessorFiles
 from ftpipe.training.token_info import ProbeRow
 from ftpipe.weights.base_weights import BaseWeights
@@ -36,32 +37,64 @@ class Streamed:
             self._set(name, made.setdefault(stored, nn.Parameter(_hollow(blank), requires_grad=False)))
             self._names[made[stored]] = stored
         parts = [] if self.model.config.model_type in _HELD_WHOLE else _large_parts(self.model)
-        self._parts = {name: list(self.model.get_submodule(name).parameters()) for name in parts}
-        streamed = {each for parameters in self._parts.values() for each in parameters}
+        # The blocks, the embeddings and the head. Each is read only when it is needed.
+        self.parts: list[nn.Module] = [self.model.get_submodule(name) for name in parts]
+        # Listed now, since peft later adds parameters of its own.
+        self._parameters = {part: list(part.parameters()) for part in self.parts}
+        self._part_names, self._filled = parts, set[Tensor]()
+        streamed = {each for parameters in self._parameters.values() for each in parameters}
         self._fill([each for each in self._names if each not in streamed])
+
+    def read(self, part: nn.Module) -> None:
+        """Read a part's weights now, and keep them."""
+        self._fill(self._parameters.get(part, []))
+
+    def read_when_run(self, part: nn.Module, *, keep: bool = False, wrapper: nn.Module | None = None) -> None:
+        """Read a part's weights when it is called, or the `wrapper` that has taken its place."""
+        module, parameters = part if wrapper is None else wrapper, self._parameters[part]
+        module.register_forward_pre_hook(partial(self._fill, parameters))
+        if not keep:
+            module.register_forward_hook(partial(self._empty, parameters))
 
     @torch.no_grad()
     def logits(self, probe: list[ProbeRow], processor: ProcessorFiles | None = None) -> Logits:
         # Hooked only now, since peft wraps some of these modules and then uses their weights without calling them.
-        for name, parameters in self._parts.items():
-            module = self.model.get_submodule(name)
-            module.register_forward_pre_hook(partial(self._fill, parameters))
-            module.register_forward_hook(partial(_empty, parameters))
-        # One batch, so that each weight is read once. No token sees the padding that follows it.
+        for name, part in zip(self._part_names, self.parts, strict=True):
+            self.read_when_run(part, wrapper=self.model.get_submodule(name))
+        # Some position encodings change with a batch's longest row.
+        rope_types = " ".join(str(getattr(module, "rope_type", "")) for module in self.model.modules())
+        if "dynamic" in rope_types or "longrope" in rope_types:
+            return np.concatenate([self._batch_logits([row], processor) for row in probe])
+        # One batch, so that each weight is read once.
+        return self._batch_logits(probe, processor)
+
+    def _batch_logits(self, probe: list[ProbeRow], processor: ProcessorFiles | None) -> Logits:
+        # No token sees the padding that follows it.
         ids = nn.utils.rnn.pad_sequence([torch.tensor(row.ids) for row in probe], batch_first=True)
-        images: dict[str, Any] = {}
+        inputs: dict[str, Any] = {"input_ids": ids}
+        if any(row.first_position for row in probe) and takes(self.model, "position_ids"):
+            inputs["position_ids"] = torch.tensor([[row.first_position] for row in probe]) + torch.arange(ids.shape[1])
         if processor and (media := [each for row in probe for each in row.media]):
             own = Processor(processor)
             marked = np.stack([own.image_tokens(each, row.media) for each, row in zip(ids.numpy(), probe, strict=True)])
             images = own.inputs(self.model.forward, list(map(picture_of, media)), marked)
-            images = {name: torch.as_tensor(each) for name, each in images.items()}
-        logits = self.model.eval()(input_ids=ids, use_cache=False, **images).logits
-        return torch.cat([each[row.positions] for each, row in zip(logits, probe, strict=True)]).float().numpy()
+            inputs |= {name: torch.as_tensor(each) for name, each in images.items()}
+        places = sorted({place for row in probe for place in row.positions})
+        logits = logits_at(self.model.eval(), inputs, torch.tensor(places))
+        wanted = [[places.index(place) for place in row.positions] for row in probe]
+        return torch.cat([each[own] for each, own in zip(logits, wanted, strict=True)]).float().numpy()
 
     def _fill(self, parameters: list[Tensor], *_: Any) -> None:
         for parameter in parameters:
-            name = self._names[parameter]
-            parameter.data = self._change(name, self._base.tensor(name)).float()
+            if parameter not in self._filled:
+                name = self._names[parameter]
+                parameter.data = self._change(name, self._base.tensor(name)).float()
+                self._filled.add(parameter)
+
+    def _empty(self, parameters: list[Tensor], *_: Any) -> None:
+        for parameter in parameters:
+            parameter.data = _hollow(parameter)
+            self._filled.discard(parameter)
 
     def _compute_buffers(self) -> None:
         """Compute the buffers that no file holds, such as the rotary frequencies."""
@@ -86,11 +119,6 @@ def _large_parts(model: Any) -> list[str]:
         if is_large and not isinstance(module, nn.ModuleList) and not (parts and name.startswith(f"{parts[-1]}.")):
             parts.append(name)
     return parts
-
-
-def _empty(parameters: list[Tensor], *_: Any) -> None:
-    for parameter in parameters:
-        parameter.data = _hollow(parameter)
 
 
 def _hollow(like: Tensor) -> Tensor:

@@ -1,0 +1,150 @@
+"""Running a slice of a torch model for the device check, and recording its activations and their gradients."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from ftpipe.backends.self_check import sampling_stride, trace_plan
+from ftpipe.backends.torch.compiling import blocks_of
+from ftpipe.backends.torch.engines.base import Engine
+from ftpipe.backends.torch.methods.adapter import plain_name
+from ftpipe.backends.torch.micro_batches import LossModel
+from ftpipe.backends.torch.self_check import probing
+from ftpipe.models.layers import decoder_of, takes
+from ftpipe.training.backend import Floats
+from ftpipe.training.batching.plan import COMPILED_BLOCKS, ExecutionOptions
+from ftpipe.training.device_probe import EMBEDDINGS, HEAD, DeviceProbe, Trace
+
+
+@contextmanager
+def shifted_positions(model: Any, first_position: int) -> Iterator[None]:
+    """Make rows begin at this position, so that a short one reaches the positions of a long one."""
+
+    def shift(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if (positions := kwargs.get("position_ids")) is None:
+            tokens = next(
+                each for each in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if each is not None
+            )
+            positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        return args, {**kwargs, "position_ids": positions + first_position}
+
+    decoder = decoder_of(model)
+    with ExitStack() as hooks:
+        # A recurrent model has no positions.
+        if first_position and takes(decoder, "position_ids"):
+            hooks.enter_context(decoder.register_forward_pre_hook(shift, with_kwargs=True))
+        yield
+
+
+class Tracer:
+    def __init__(self, model: Any, probe: DeviceProbe) -> None:
+        self._model, self._probe, self._decoder = model, probe, decoder_of(model)
+        self._names = {module: name for name, module in self._decoder.named_modules()}
+        blocks = blocks_of(model)
+        self.blocks = [blocks[number] for number in probe.blocks]
+        self._skipped = [block for block in blocks if block not in self.blocks]
+        self._last_result: Any = None
+        # The modules whose input gradients are awaited, in the order in which they started.
+        self._started: list[str] = []
+        self.trace = Trace()
+
+    @contextmanager
+    def recording(self, *, inside_blocks: bool = True) -> Iterator[None]:
+        """Skip the other blocks, and fill `trace` from one forward and backward pass."""
+        outer = [each for each in self._decoder.children() if each is not self._model.get_input_embeddings()]
+        inner = [child for block in self.blocks for child in block.children()] if inside_blocks else []
+        with ExitStack() as stack:
+            stack.enter_context(shifted_positions(self._model, self._probe.first_position))
+            for block in self._skipped:
+                stack.enter_context(_forward_replaced(block, self._pass_on))
+            stack.enter_context(self.blocks[0].register_forward_pre_hook(self._begin))
+            for module in [*outer, *self.blocks, *inner]:
+                stack.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(self._after))
+            stack.enter_context(self._decoder.register_forward_hook(self._end))
+            yield
+        found = self.trace.input_gradients
+        self.trace.input_gradients = {name: found[name] for name in reversed(self._started) if name in found}
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Return the modules of the blocks that run, but for experts, whose few tokens make gradients too noisy."""
+        inside = (module for block in self.blocks for module in block.modules())
+        return {self._names[module]: module for module in inside if "expert" not in self._names[module]}
+
+    def note_gradient(self, name: str, gradient: Tensor) -> None:
+        self.trace.weight_gradients[name] = to_host(gradient.flatten()[:: sampling_stride(gradient.numel())])
+
+    def _begin(self, block: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        self._note(self.trace.outputs, EMBEDDINGS, args[0])
+        # Behind frozen embeddings there would be no gradient. A copy, since some blocks change their input in place.
+        return args if args[0].requires_grad else (args[0].detach().requires_grad_().clone(), *args[1:])
+
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._await_gradient(self._names[module], args[0] if args else kwargs.get("hidden_states"))
+
+    def _after(self, module: nn.Module, args: tuple[Any, ...], result: Any) -> None:
+        if module in self.blocks:
+            self._last_result = result
+        # Gemma calls one rotary module for each type of layer, and passes that type's name.
+        name = self._names[module] + "".join(f" ({each})" for each in args if isinstance(each, str))
+        self._note(self.trace.outputs, name, result[0] if isinstance(result, tuple | list) else result)
+
+    def _end(self, decoder: nn.Module, args: Any, result: Any) -> None:
+        self._await_gradient(HEAD, result[0])
+
+    def _pass_on(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Return a block's input in the form in which this family's blocks return their output."""
+        return hidden if isinstance(self._last_result, Tensor) else (hidden, *self._last_result[1:])
+
+    def _await_gradient(self, name: str, inputs: Any) -> None:
+        if isinstance(inputs, Tensor) and inputs.requires_grad and name not in self._started:
+            self._started.append(name)
+            inputs.register_hook(partial(self._note, self.trace.input_gradients, name))
+
+    def _note(self, records: dict[str, Floats], name: str, values: Any) -> None:
+        """Keep the rows at the probe's places, if this is a tensor that has a row for each token."""
+        if name in records or not isinstance(values, Tensor) or values.dim() < 2:
+            return
+        values = values.detach().real if values.is_complex() else values.detach()
+        rows = values.reshape(-1, values.shape[-1])
+        if rows.is_floating_point() and len(rows) >= self._probe.length:
+            records[name] = to_host(rows.index_select(0, torch.from_numpy(self._probe.places).to(rows.device)))
+
+
+def trace_slice(root: LossModel, engine: Engine, execution: ExecutionOptions, probe: DeviceProbe) -> Trace:
+    """Run the probe as a training step is run, and leave no gradient behind."""
+    plan, tracer = trace_plan(probe, execution), Tracer(root.model, probe)
+    with probing(root, engine):
+        root.configure(plan.execution, training=True)
+        # Hooks inside a compiled block would become part of its graph.
+        with tracer.recording(inside_blocks=COMPILED_BLOCKS not in execution.fast_paths):
+            tracer.trace.loss = engine.run(plan, None, probe.loss_scale).item()
+        # Where ranks share the gradients, no rank has its own to compare.
+        for name, module in {} if execution.lockstep else tracer.modules().items():
+            for key, parameter in module.named_parameters(recurse=False):
+                if parameter.grad is not None:
+                    tracer.note_gradient(plain_name(f"{name}.{key}"), parameter.grad)
+            if isinstance(module, LoraLayer) and "default" in module.lora_A:
+                tracer.trace.adapters[name] = to_host(module.lora_A["default"].weight) * module.scaling["default"]
+    return tracer.trace
+
+
+def to_host(tensor: Tensor) -> Floats:
+    return tensor.detach().to("cpu", torch.float32, copy=True).numpy()
+
+
+@contextmanager
+def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    usual = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if usual:
+            vars(module)["forward"] = usual

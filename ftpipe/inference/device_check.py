@@ -1,0 +1,197 @@
+"""The device check: a slice of the model, as the run computes it, against the host's CPU in fp32.
+
+The self-check compares two paths on one device, so it misses whatever they share: autocast, kernels, loading.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ftpipe.backends.job import Job
+from ftpipe.hardware.memory import free_main_memory
+from ftpipe.models.quantized import Quantization, four_bit_format
+from ftpipe.pipeline.errors import FtpipeError, first_line
+from ftpipe.pipeline.files import read_json
+from ftpipe.runs.context import Context
+from ftpipe.training.backend import Backend, OutOfMemory
+from ftpipe.training.batching.prefix_tree import Ids
+from ftpipe.training.device_probe import WEIGHT_GRADIENT, Deviation, DeviceProbe, Quantity, Trace, deviations
+from ftpipe.training.token_info import LONGEST_PROBE
+
+if TYPE_CHECKING:
+    from ftpipe.inference.host_reference import HostReference
+
+# Raised when the check judges differently, so that cached verdicts are dropped.
+VERSION = 1
+# By the bits of the mantissa: the relative errors that always pass, for an output and for a gradient.
+_BF16_BITS, _FP16_BITS = 7, 10
+_ALWAYS_ALLOWED = {_BF16_BITS: (0.03, 0.05), _FP16_BITS: (0.005, 0.01)}
+# One token that rounding sends to another expert moves a weight's whole gradient by up to about this much.
+_ALLOWED_WITH_ROUTERS = 0.25
+# Beyond those, a device may be so many times as far from the exact answer as rounding puts the host.
+_TIMES_THE_ROUNDING = 5
+# A fault shows on every probe, and bad luck with a router on few. The scale falls, as it would in fp16 on an overflow.
+_LOSS_SCALES = 64.0, 16.0, 4.0, 1.0
+# The host's work: the row's tokens times the slice's weights. It gives a block of a 70B model 1,024 tokens.
+_MOST_WORK, _FEWEST_TOKENS = 1e12, 256
+_SHARE_OF_FREE_MEMORY = 0.8
+
+
+class WrongDevice(FtpipeError):
+    """The device's answer differs from the host's by more than rounding explains."""
+
+
+class _NotChecked(Exception):
+    """The check cannot run here. The text says why."""
+
+
+@dataclass(frozen=True)
+class _Excess:
+    quantity: Quantity
+    deviation: Deviation
+    limit: float
+
+
+def check_device(context: Context, job: Job, backend: Backend, tokens: Ids, question: dict[str, Any]) -> int | None:
+    """Raise WrongDevice, or return the row length up to which the device is known to be right, if there is one.
+
+    `question` holds all that the verdict depends on. Only a pass is cached, and it serves any run with shorter rows.
+    """
+    if context.device.is_the_reference:
+        return None
+    key = ["the device check", VERSION, question, context.device.type.runtime_facts()]
+    longest, warn = context.model.within_context(job.longest), context.reporter.warn
+    if (passed := context.store.get(key)) and passed["longest"] >= longest:
+        return longest
+    try:
+        with context.reporter.progress("checking the device against the CPU"):
+            left_out = check_slice(job, backend, tokens, longest)
+    except _NotChecked as reason:
+        warn(f"The device was not checked against the CPU, since {reason}. ftpipe doctor checks it on a small model.")
+        return None
+    if left_out:
+        warn(f"Main memory is too small to check the device on the kind of {' and '.join(left_out)}.")
+    else:
+        context.store.put(key, {"longest": longest})
+    return longest
+
+
+def check_slice(job: Job, backend: Backend, tokens: Ids, longest: int) -> list[str]:
+    """Raise WrongDevice if every probe shows a fault. Return the kinds of block that the host had no memory for."""
+    with _crashes_as_not_checked():
+        host = _open_host(job)
+        kinds = host.block_of_each_kind()
+        blocks = _fitting(kinds, host.largest_table(), trains_weights=not job.method.has_adapter)
+        length = _probe_length(longest, sum(kinds[number] for number in blocks))
+        # A slice that this family cannot run fails here, where that cannot bring the ranks down.
+        host.trace(DeviceProbe(np.resize(tokens, 3), 0, blocks, 1.0), Trace())
+        for attempt, scale in enumerate(_LOSS_SCALES):
+            ids = np.resize(np.roll(tokens, 7 * attempt), length + 1)
+            probe = DeviceProbe(ids, max(longest - 1 - length, 0), blocks, scale)
+            if not (excess := _first_excess(backend.trace(probe), host, probe, _mantissa_bits(job))):
+                return [f"block {number}" for number in kinds if number not in blocks]
+    assert excess
+    raise WrongDevice(_explain(excess, host, job, backend.info()["hardware"]))
+
+
+@contextmanager
+def _crashes_as_not_checked() -> Iterator[None]:
+    try:
+        yield
+    except (_NotChecked, FtpipeError):
+        raise
+    except OutOfMemory:
+        raise _NotChecked("it has too little memory for the probe") from None
+    except Exception as error:
+        # A slice is an unusual way to run a model, so a crash in it says nothing about the device.
+        raise _NotChecked(f"a slice of this model fails with {type(error).__name__}: {first_line(error)}") from error
+
+
+def _open_host(job: Job) -> "HostReference":
+    import torch
+
+    from ftpipe.inference.host_reference import HostReference
+    from ftpipe.weights.base_weights import BaseWeights
+
+    config, method = read_json(job.model_folder / "config.json") or {}, job.method
+    try:
+        base = BaseWeights(
+            job.model_name, job.model_folder, config, job.trust_remote_code, job.chat_token_ids, torch.float32
+        )
+    except FtpipeError:
+        raise _NotChecked("this model's weights cannot be read one block at a time") from None
+    if four_bit_format(config) or not method.build().quantizes_base:
+        return HostReference(base, None)
+    format, precision = job.device.type.four_bit_format, job.device.precision
+    return HostReference(base, Quantization(format, precision, method.double_quant, method.legacy_experts))
+
+
+def _fitting(kinds: dict[int, int], largest_table: int, *, trains_weights: bool) -> list[int]:
+    """Return the blocks that fit in main memory in fp32, leaving out the last kinds where some do not."""
+    if not kinds:
+        raise _NotChecked("this model has no list of blocks")
+    # The largest table is held twice for a moment: as it is read, and as it is rounded.
+    room, blocks = free_main_memory() * _SHARE_OF_FREE_MEMORY - 8 * largest_table, []
+    for number, weights in kinds.items():
+        # Each weight, its rounded copy or the activations that it makes, and any gradient.
+        if (room := room - weights * (12 if trains_weights else 8)) < 0:
+            break
+        blocks.append(number)
+    if not blocks:
+        raise _NotChecked("main memory is too small for one block and the output layer in fp32")
+    return blocks
+
+
+def _probe_length(longest: int, weights: int) -> int:
+    """Return how many tokens go in. A row that is cut has a power of two, so that static shapes do not pad it."""
+    affordable = LONGEST_PROBE
+    while affordable > _FEWEST_TOKENS and affordable * weights > _MOST_WORK:
+        affordable //= 2
+    return min(max(longest - 1, 2), affordable)
+
+
+def _mantissa_bits(job: Job) -> int:
+    # Devices' quantizers round their scales differently, by about as much as bf16 does.
+    is_coarse = job.device.precision == "bf16" or job.method.build().quantizes_base
+    # An fp32 device is held to fp16's rounding, which is also TF32's. Less than that harms no model.
+    return _BF16_BITS if is_coarse else _FP16_BITS
+
+
+def _first_excess(trace: Trace, host: "HostReference", probe: DeviceProbe, bits: int) -> _Excess | None:
+    exact = host.trace(probe, trace)
+    if not np.isfinite(exact.loss) or not trace.outputs.keys() & exact.outputs.keys():
+        raise _NotChecked("a slice of this model gives nothing to compare")
+
+    @cache
+    def rounding() -> dict[Quantity, Deviation]:
+        return dict(deviations(host.trace(probe, trace, bits), exact, probe))
+
+    for quantity, deviation in deviations(trace, exact, probe):
+        limit = _ALWAYS_ALLOWED[bits][quantity.is_gradient]
+        if host.has_experts and quantity.what == WEIGHT_GRADIENT:
+            limit = _ALLOWED_WITH_ROUTERS
+        if not deviation.worst <= limit:
+            # How far rounding moves a result depends on the model: sharp attention and routers magnify it.
+            limit = max(limit, _TIMES_THE_ROUNDING * rounding()[quantity].overall)
+        if not deviation.worst <= limit:
+            return _Excess(quantity, deviation, limit)
+    return None
+
+
+def _explain(excess: _Excess, host: "HostReference", job: Job, hardware: str) -> str:
+    (module, what, _), (error, _, positions), precision = excess.quantity, excess.deviation, job.device.precision
+    finding = "is not finite, while the CPU's in fp32 is"
+    if np.isfinite(error):
+        where = f"at positions {positions[0]:,} to {positions[1]:,} " if positions else ""
+        finding = f"{where}differs from the CPU's in fp32 by {error:.1%}, and rounding explains {excess.limit:.1%}"
+    remedies = ["device.precision=fp32"] if precision != "fp32" else []
+    remedies += ["device.fast_paths=false"] if job.settings.fast_paths else []
+    return (
+        f"device={job.device.kind} ({hardware}) computes {job.model_name} wrongly in {precision}, so the run stops: "
+        f"the {what} of {host.full_name(module)} {finding}. Try {' or '.join([*remedies, 'another device'])}. "
+        "ftpipe doctor checks this machine, and prints a table for a bug report."
+    )
