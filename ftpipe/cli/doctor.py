@@ -1,27 +1,37 @@
-"""List the devices, packages and programs here, and train a tiny model on each device against the CPU's result."""
+"""List the devices, packages and programs here, and check each device against the CPU. Nothing is downloaded."""
 
 import platform
+import time
 
 from ftpipe.cli.arguments import subcommand_parser
-from ftpipe.commands.doctor import Check, check_devices, installed_packages, installed_programs
-from ftpipe.pipeline.reporting import count
+from ftpipe.commands.doctor import check_devices, describe, find_devices, installed_packages, installed_programs
+from ftpipe.pipeline.reporting import count, duration
+from ftpipe.pipeline.versions import NEWEST_TESTED_TORCH, is_untested_torch
 
 
 def main(arguments: list[str]) -> int:
     subcommand_parser("doctor", __doc__).parse_args(arguments)
+    started, packages, devices = time.monotonic(), installed_packages(), find_devices()
     _list("system", {platform.platform(): ""})
-    _list("packages", installed_packages())
+    _list("packages", packages)
+    if is_untested_torch(torch := packages["torch"]):
+        print(f"{'':<9} torch {torch} is newer than any that ftpipe was tested with, which is {NEWEST_TESTED_TORCH}")
     _list("programs", installed_programs())
-    checks = []
-    for found in check_devices():
-        if isinstance(found, Check):
-            checks.append(found)
-            print(f"  {found.name:<9} {'ok' if found.passed else 'FAILED':<7} {found.details}", flush=True)
-        else:
-            print(f"\n{found.kind:<9} {found.details}", flush=True)
-    failures, losses = sum(not check.passed for check in checks), checks[0].expected
-    trained = f"the loss falls from {losses[0]:.3f} to {losses[-1]:.3f} in {len(losses)} steps"
-    print(f"\n{count(failures, 'check')} failed." if failures else f"\nAll checks passed: {trained} everywhere.")
+    for kind, found in devices.items():
+        print(f"{kind:<9} {describe(kind, found)}")
+    print(f"\n{_row('Device', 'Case', 'Result', 'Seconds', 'Against the CPU in fp32')}")
+    print(_row("-" * 6, "-" * 21, "-" * 6, "-" * 7, "-" * 23), flush=True)
+    results = []
+    for each in check_devices(devices):
+        results.append(each)
+        print(
+            _row(each.kind, each.case, "ok" if each.passed else "FAILED", f"{each.seconds:.0f}", each.notes), flush=True
+        )
+    failures = sum(not each.passed for each in results)
+    hardware = {each.kind: f"{each.kind} ({each.hardware})" for each in results if each.hardware}
+    verdict = f"{failures} of {count(len(results), 'case')} FAILED" if failures else f"All {len(results)} cases passed"
+    where, taken = " and ".join(hardware.values()) or "this machine", duration(time.monotonic() - started)
+    print(f"\n{verdict} on {where}, in {taken}.")
     return int(failures > 0)
 
 
@@ -30,3 +40,8 @@ def _list(title: str, found: dict[str, str | None]) -> None:
     print(f"{title:<9} {', '.join(present) or 'none'}")
     if missing := [name for name, version in found.items() if version is None]:
         print(f"{'':<9} not found: {', '.join(missing)}")
+
+
+def _row(kind: str, case: str, result: str, seconds: str, notes: str) -> str:
+    """Return a row of a Markdown table, which also lines up in a terminal."""
+    return f"| {kind:<6} | {case:<21} | {result:<6} | {seconds:>7} | {notes.replace('|', '/')} |"

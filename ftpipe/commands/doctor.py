@@ -1,51 +1,53 @@
-"""Finding what is installed, and checking each device's training against the CPU's."""
+"""Finding what is installed, and training tiny models on each device against the CPU: `make gpu-check` in short."""
 
 import json
 import multiprocessing
 import platform
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from ftpipe.commands.doctor_cases import Case, cases_for, write_inputs
 from ftpipe.commands.run import run_once
+from ftpipe.exporters.checking import PASSED
 from ftpipe.hardware.base import DeviceInfo
 from ftpipe.hardware.table import ACCELERATORS, DEVICES, FALLBACK
-from ftpipe.models.toy import write_toy_model
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.versions import package_versions, version_of
 from ftpipe.runs.folder import METRICS
 
-_PACKAGES = ("datasets", "hydra-core", "deepspeed", "habana-torch-plugin", "gguf")
+_PACKAGES = ("datasets", "hydra-core", "deepspeed", "triton", "habana-torch-plugin", "gguf")
 _PROGRAMS = ("nvidia-smi", "hl-smi", "c++", "llama-server", "llama-quantize", "ollama", "sbatch")
-# What each check sets, and how far any step's loss may lie from the plain fp32 model's on the CPU.
-_CHECKS = {
-    "fp32": (["device.precision=fp32"], 1e-3),
-    "bf16": (["device.precision=bf16"], 0.05),
-    # The default scale would spend these few steps on finding its level.
-    "fp16": (["device.precision=fp16", "train.loss_scale=128"], 0.02),
-    "4-bit": (["method=qlora"], 0.25),
-    "compiled": (["device.precision=bf16", "device.compile=true"], 0.05),
-}
+_PLAIN_CPU = f"device={FALLBACK}", "device.precision=fp32", "device.fast_paths=false", "until=train"
+# The losses of so few steps barely show a wrong gradient, so its norm is compared too. Rounding moves that more.
+_TIMES_FOR_THE_NORM = 10
 
 
 @dataclass(frozen=True)
-class Presence:
+class Result:
     kind: str
-    # What was found, or why the device cannot be used.
-    details: str
+    case: str
+    passed: bool
+    seconds: float
+    notes: str
+    # The device's own name for itself, if the run got that far.
+    hardware: str = ""
 
 
 @dataclass(frozen=True)
-class Check:
-    name: str
-    passed: bool
-    details: str
-    # The losses of the plain fp32 model on the CPU.
-    expected: list[float]
+class _Training:
+    record: dict[str, Any]
+    # One line for each step.
+    metrics: list[dict[str, Any]]
 
 
 def installed_packages() -> dict[str, str | None]:
@@ -57,59 +59,85 @@ def installed_programs() -> dict[str, str | None]:
     return {name: shutil.which(name) and "" for name in _PROGRAMS}
 
 
-def check_devices() -> Iterator[Presence | Check]:
-    """Yield each kind of device and then, if it is here, its checks as they finish."""
-    with tempfile.TemporaryDirectory() as scratch:
-        common = _write_inputs(Path(scratch))
-        expected: list[float] = []
-        for kind, each in DEVICES.items():
-            found = each.find()
-            yield Presence(kind, found.obstacle or _present(kind, found.count))
-            if found.obstacle:
-                continue
-            # A device reads its environment when torch is first imported, and its crash should not end the report.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                if not expected:
-                    plain = [*common, f"device={FALLBACK}", "device.precision=fp32", "device.fast_paths=false"]
-                    expected, _ = process.submit(_train, plain, scratch).result()
-                for name in _checks_for(kind, found):
-                    yield _check(process, name, [*common, f"device={kind}"], scratch, expected)
+def find_devices() -> dict[str, DeviceInfo]:
+    return {kind: each.find() for kind, each in DEVICES.items()}
 
 
-def _checks_for(kind: str, found: DeviceInfo) -> list[str]:
-    # A CPU without bf16 instructions emulates them, and an accelerator does not.
-    precisions = [name for name in DEVICES[kind].precisions if name != "bf16" or found.has_bf16 or not found.count]
-    return [*precisions, "4-bit", *(["compiled"] if DEVICES[kind].needs_static_shapes else [])]
+def describe(kind: str, found: DeviceInfo) -> str:
+    """Say what was found, or why the device cannot be used."""
+    return found.obstacle or (count(found.count, ACCELERATORS[kind].noun) if found.count else platform.machine())
 
 
-def _check(process: ProcessPoolExecutor, name: str, overrides: list[str], scratch: str, expected: list[float]) -> Check:
-    own, limit = _CHECKS[name]
-    try:
-        losses, details = process.submit(_train, [*overrides, *own], scratch).result()
-    except Exception as error:  # Whatever a device does wrong is a finding.
-        return Check(name, False, first_line(error), expected)
-    gap = max(abs(loss - plain) for loss, plain in zip(losses, expected, strict=True))
-    return Check(name, gap <= limit, f"off by {gap:.1e} (limit {limit:g}); {details}", expected)
+def check_devices(found: dict[str, DeviceInfo]) -> Iterator[Result]:
+    """Yield each case's result as it finishes. Where there are cards, only they are checked."""
+    present = {kind: each for kind, each in found.items() if not each.obstacle}
+    cards = {kind: each for kind, each in present.items() if each.count}
+    cases = {kind: cases_for(kind, each) for kind, each in (cards or present).items()}
+    for kind in cards:
+        # Also for the CPU's process, in which transformers may load the card's runtime.
+        DEVICES[kind].set_environment(None)
+    with tempfile.TemporaryDirectory() as scratch, _process() as host:
+        folder = Path(scratch)
+        inputs = host.submit(write_inputs, folder).result()
+        # The CPU works out its answers while the device runs.
+        distinct = dict.fromkeys(case.on_the_cpu for own in cases.values() for case in own)
+        answers = {each: host.submit(_train, [*inputs, *each, *_PLAIN_CPU], folder) for each in distinct}
+        for kind, own in cases.items():
+            yield from _check_device(kind, own, [*inputs, f"device={kind}"], folder, answers)
 
 
-def _train(overrides: list[str], scratch: str) -> tuple[list[float], str]:
+def _process() -> ProcessPoolExecutor:
+    # A device reads its environment when torch is first imported, and its crash should not end the report.
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _check_device(
+    kind: str, cases: list[Case], common: list[str], folder: Path, answers: dict[tuple[str, ...], "Future[_Training]"]
+) -> Iterator[Result]:
+    with ExitStack() as processes:
+        process = processes.enter_context(_process())
+        for case in cases:
+            started = time.monotonic()
+            try:
+                run = process.submit(_train, [*common, *case.settings, *case.on_the_device], folder).result()
+                passed, notes = _judge(run, answers[case.on_the_cpu].result(), case.limit)
+                hardware = run.record["training"]["hardware"]
+            except BrokenExecutor:
+                passed, notes, hardware = False, "the process crashed", ""
+                process = processes.enter_context(_process())
+            except Exception as error:  # Whatever a device does wrong is a finding.
+                passed, notes, hardware = False, first_line(error).replace(f"{folder}/", ""), ""
+            yield Result(kind, case.name, passed, time.monotonic() - started, notes, hardware)
+
+
+def _train(overrides: list[str], folder: Path) -> _Training:
     # Each in a cache of its own, or the fast paths would be served the plain path's result.
-    folder = tempfile.mkdtemp(dir=scratch)
-    record = run_once([*overrides, f"cache='{folder}/cache'", f"data_cache='{scratch}/data'", f"output='{folder}/run'"])
-    lines = map(json.loads, Path(record["path"], METRICS).read_text().splitlines())
-    training = record["training"]
-    return [
-        line["loss"] for line in lines
-    ], f"{training['hardware']}; {', '.join(training['fast_paths']) or 'plain path'}"
+    own = tempfile.mkdtemp(dir=folder)
+    places = f"cache='{own}/cache'", f"data_cache='{folder}/data'", f"output='{own}/run'"
+    # A case's own settings replace the common ones.
+    latest = {each.partition("=")[0]: each.replace("FOLDER", str(folder)) for each in overrides}
+    record = run_once([*latest.values(), *places])
+    lines = Path(record["path"], METRICS).read_text(encoding="utf-8").splitlines()
+    return _Training(record, [json.loads(line) for line in lines])
 
 
-def _write_inputs(folder: Path) -> list[str]:
-    write_toy_model(folder / "model")
-    rows = [{"text": f"Counting on from {row}: {' '.join(map(str, range(row, row + 8)))}."} for row in range(10, 34)]
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    settings = "data.eval_rows=0 train.max_steps=6 train.batch_size=4 train.lr=3e-3 until=train log_level=error"
-    return [f"model.name='{folder / 'model'}'", f"data.path='{folder / 'rows.jsonl'}'", *settings.split()]
+def _judge(run: _Training, answer: _Training, limit: float) -> tuple[bool, str]:
+    """Return whether the device's run passed, and what to tell of it."""
+    facts, loss, norm = run.record["training"], _gap(run, answer, "loss"), _gap(run, answer, "grad_norm")
+    faults = [] if loss <= limit and norm <= _TIMES_FOR_THE_NORM * limit else ["it learns otherwise than the CPU"]
+    faults += [f"no {path}: {reason}" for path, reason in facts["refused_fast_paths"].items()]
+    checks = {name: export["check"] for name, export in run.record.get("exports", {}).items()}
+    faults += [f"{name}: {check['reason']}" for name, check in checks.items() if check["status"] != PASSED]
+    if not facts["device_checked_up_to"] and (facts["device"], facts["arithmetic"]) != (FALLBACK, "fp32"):
+        faults.append("the device check did not run")
+    notes = [*faults, f"loss off by {loss:.2%}, gradient norm by {norm:.2%}"]
+    notes += ["flash attention"] if facts.get("flash_attention") else []
+    notes += dict.fromkeys(facts.get("refused_kernels", {}).values())
+    return not faults, "; ".join(notes)
 
 
-def _present(kind: str, number: int) -> str:
-    return count(number, ACCELERATORS[kind].noun) if number else platform.machine()
+def _gap(run: _Training, answer: _Training, figure: str) -> float:
+    """Return a figure's largest relative difference in any step. A step that overflowed has no norm, and gives NaN."""
+    found, wanted = (np.array([line[figure] for line in each.metrics], float) for each in (run, answer))
+    # GRPO's loss is near zero.
+    return float((abs(found - wanted) / np.maximum(abs(wanted), 1 if figure == "loss" else 1e-6)).max())

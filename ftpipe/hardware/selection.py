@@ -67,7 +67,7 @@ def choose_device(settings: DeviceSettings, *, must_exist: bool) -> Device:
         )
     if must_exist and found.count < len(settings.card_list or []):
         raise InputError(f"device.cards names {settings.card_list}, but only {found.count} of those devices exist.")
-    precision = _fastest_precision(found, settings) if settings.precision == "auto" else settings.precision
+    precision = fastest_precision(found, settings) if settings.precision == "auto" else settings.precision
     if kind in ACCELERATORS and not found.has_bf16 and (precision == "bf16" or not settings.master_weights):
         fix = "Use device.precision=fp16 or fp32" if settings.master_weights else "Remove device.master_weights=false"
         raise InputError(f"This GPU has no bf16 arithmetic, which came with Ampere, MI100 and RDNA 3. {fix}.")
@@ -85,7 +85,7 @@ def family_that_overflows_fp16(config: dict[str, Any]) -> str | None:
     return next(filter(None, (_OVERFLOW_FP16.get(each.removesuffix("_text")) for each in types)), None)
 
 
-def _fastest_precision(found: DeviceInfo, settings: DeviceSettings) -> str:
+def fastest_precision(found: DeviceInfo, settings: DeviceSettings) -> str:
     if found.has_bf16:
         return "bf16"
     # TF32 is a kind of fp32, so whoever sets it has chosen that.

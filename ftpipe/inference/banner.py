@@ -17,10 +17,10 @@ _IMAGES = {
 }
 
 
-def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions, refused: dict[str, str]) -> None:
+def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions) -> None:
     config, device, reporter = context.config, context.device, context.reporter
     trainable, total, rows = info["trainable_parameters"], info["parameters"], info["trained_token_rows"]
-    longest = info["device_checked_up_to"]
+    longest, refused = info["device_checked_up_to"], info["refused_fast_paths"]
     lines = {
         "model": f"{config.model.name}, {info['quantization'] or info['weights']} weights" + _four_bit_share(info),
         "device": f"{info['device']} ({info['hardware']}), {info['arithmetic']} arithmetic",

@@ -81,6 +81,8 @@ class Session:
         self._weights: str | None = None
         # The row length up to which the device has passed its check.
         self._checked_up_to: int | None = None
+        # The fast paths that failed the self-check, each with the reason.
+        self._refused: dict[str, str] = {}
 
     def backend_at(self, checkpoint: Path | None) -> Backend:
         """Return the backend with a checkpoint's weights, or the untrained ones. Going back to those reloads it."""
@@ -132,12 +134,13 @@ class Session:
             unchecked = dict.fromkeys(wanted, "") if self._only_generates else {}
             if refused := unchecked or (self._refused_fast_paths(backend) if wanted else {}):
                 backend.execution = backend.fit_execution(tuple(path for path in wanted if path not in refused))
+        self._refused = refused
         sample = np.array([token for row in self.tokens.probe for token in row.text_ids], np.int64)
         question = {**self._arithmetic(backend), "fast paths": backend.execution.fast_paths}
         self._checked_up_to = check_device(self.context, job, backend, sample, question)
         if self._announces:
             self._announces = False
-            announce(self.context, self.info(backend), backend.execution, refused)
+            announce(self.context, self.info(backend), backend.execution)
         return backend
 
     @cached_property
@@ -173,7 +176,8 @@ class Session:
     def info(self, backend: Backend | None = None) -> dict[str, Any]:
         backend = backend or self.backend
         rows = self.decoder.names(backend.token_rows) if backend.token_rows else []
-        return {**backend.info(), "trained_token_rows": rows, "device_checked_up_to": self._checked_up_to}
+        checks = {"refused_fast_paths": self._refused, "device_checked_up_to": self._checked_up_to}
+        return {**backend.info(), "trained_token_rows": rows, **checks}
 
     def close(self) -> None:
         """Free the model for the export or the next trial."""

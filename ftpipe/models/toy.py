@@ -1,15 +1,21 @@
-"""A tiny random Llama with a byte tokenizer, made without a download or a tensor library."""
+"""Tiny random models with a byte tokenizer, made without a download."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ftpipe.pipeline.files import write_json
+from ftpipe.pipeline.files import read_json, write_json
 
 _HIDDEN, _INNER, _LAYERS, _HEADS, _KEY_HEADS = 64, 128, 2, 4, 2
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role + ': ' + message.content + eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
 
 
 def write_toy_model(folder: Path) -> None:
+    """Write a Llama. This needs no tensor library."""
     from safetensors.numpy import save_file
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -18,7 +24,8 @@ def write_toy_model(folder: Path) -> None:
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_special_tokens(letters[:1])
     write_json(
-        folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": letters[0]}
+        folder / "tokenizer_config.json",
+        {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": letters[0], "chat_template": _CHAT_TEMPLATE},
     )
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {
@@ -29,7 +36,7 @@ def write_toy_model(folder: Path) -> None:
         "num_hidden_layers": _LAYERS,
         "num_attention_heads": _HEADS,
         "num_key_value_heads": _KEY_HEADS,
-        "max_position_embeddings": 512,
+        "max_position_embeddings": 2048,
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": True,
         "bos_token_id": None,
@@ -56,3 +63,14 @@ def write_toy_model(folder: Path) -> None:
         for name, shape in shapes.items()
     }
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def write_toy_family(folder: Path, model_type: str, settings: dict[str, Any]) -> None:
+    """Write a model of another family, with the Llama's sizes and tokenizer."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    write_toy_model(folder)
+    sizes = {**(read_json(folder / "config.json") or {}), "model_type": model_type, "head_dim": _HIDDEN // _HEADS}
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes, **settings, initializer_range=0.1)).save_pretrained(
+        folder
+    )

@@ -1,12 +1,15 @@
 """Which packages are installed, found without importing them."""
 
 import platform
+import re
 from functools import cache
 from importlib import metadata, util
 
 from ftpipe.pipeline.errors import InputError
 
 _PACKAGES = ("ftpipe", "torch", "transformers", "peft", "bitsandbytes", "mlx", "mlx-lm")
+# torch has no cap, so pip may install a later one.
+NEWEST_TESTED_TORCH = "2.13"
 
 
 @cache
@@ -19,6 +22,14 @@ def changes_since(earlier: dict[str, str | None]) -> str:
     return ", ".join(
         f"{name} {old} (now {now[name]})" for name, old in earlier.items() if old and now.get(name, old) != old
     )
+
+
+def is_untested_torch(version: str | None) -> bool:
+    """Return whether this is a later release than the newest tested one. A patch release is not."""
+    found, tested = (
+        [int(part) for part in re.findall(r"\d+", each)[:2]] for each in (version or "", NEWEST_TESTED_TORCH)
+    )
+    return found > tested
 
 
 def require_package(module: str, needed_for: str, install: str | None = None) -> None:

@@ -10,7 +10,7 @@ import pytest
 from ftpipe.hardware.selection import choose_device, set_environment
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.models.hub_kernels import without_hub_kernels
-from tests.cards.simulated.catalog import simulated_card
+from tests.cards.simulated.catalog import FP32_LIST, LOWER_LIST, simulated_card
 from tests.support import Pipeline, chat_rows, pair_rows, tiny_model, write_rows
 
 # Before the cases import torch, which reads these once.
@@ -71,7 +71,7 @@ def model_folder(tmp_path_factory):
 @pytest.fixture
 def as_users_start(monkeypatch):
     """Take away the variables that ftpipe must set by itself."""
-    for name in ("USE_HUB_KERNELS", "LOCAL_KERNELS", "PT_HPU_LAZY_MODE", "PT_HPU_AUTOLOAD"):
+    for name in ("USE_HUB_KERNELS", "LOCAL_KERNELS", "PT_HPU_LAZY_MODE", "PT_HPU_AUTOLOAD", LOWER_LIST, FP32_LIST):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -105,6 +105,7 @@ class Runs:
     def on_card(self, *settings):
         run = self.pipeline.run(*self.overrides(*settings))
         assert (run.record["device"], run.record["training"]["device"]) == (self._card.kind, self._card.kind)
+        assert run.record["training"]["device_checked_up_to"] == run.record["tokens"]["longest"]
         for name, export in run.record.get("exports", {}).items():
             assert export["check"]["status"] == "passed", name
         return run

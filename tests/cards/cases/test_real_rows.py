@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import ftpipe
-from tests.cards.simulated.catalog import simulated_card
+from tests.cards.simulated.catalog import FP32_LIST, LOWER_LIST, simulated_card
+from tests.support import Run, tiny_model, write_rows
 
 pytestmark = pytest.mark.real_rows
 
@@ -38,3 +39,26 @@ def test_the_headline_command(card, pipeline, shared_data, as_users_start):
     # So small a model needs no checkpointing.
     assert not facts["gradient_checkpointing"] and facts["fast_paths"] == card.fast_paths
     assert record["exports"]["adapter"]["check"]["status"] == "passed"
+
+
+@pytest.mark.needs("hpu")
+@pytest.mark.parametrize("rules", ["ftpipe's lists", "the bridge's defaults"])
+def test_the_headline_command_has_the_cpus_losses_on_long_rows(runs, shared_data, as_users_start, monkeypatch, rules):
+    for variable in (LOWER_LIST, FP32_LIST) if rules == "the bridge's defaults" else ():
+        monkeypatch.setenv(variable, "")
+    rows = json.loads((shared_data / "alpaca_en_demo.json").read_text(encoding="utf-8"))
+    write_rows(runs.pipeline.data, [row for row in rows if 1500 < len(row["output"]) < 1700][:4])
+    # Larger weights make attention depend on the positions, as a trained model's does.
+    model = tiny_model(Path("sharp").absolute(), hidden_size=64, intermediate_size=128, initializer_range=0.2)
+    own = "+recipe=llama_qlora", f"model.name={model}", f"data.path={runs.pipeline.data}", "data.eval_rows=0"
+    own += "train.max_steps=2", "train.batch_size=2"
+    done = runs.pipeline.command(*own, "device=hpu", "output=run")
+    assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
+    run = Run.of({**json.loads(Path("run/run.json").read_text()), "path": "run"})
+    on_cpu = Run.of(ftpipe.run([*own, "device=cpu", "device.precision=fp32", "until=train"]))
+    assert min(line["tokens"] for line in run.metrics) > 2 * 1000 and run.record["precision"] == "bf16"
+    assert run.losses == pytest.approx(on_cpu.losses, rel=1e-3)
+    norms = [[line["grad_norm"] for line in each.metrics] for each in (run, on_cpu)]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-2)
+    assert run.record["training"]["device_checked_up_to"] > 1000
+    assert run.record["exports"]["adapter"]["check"]["status"] == "passed"

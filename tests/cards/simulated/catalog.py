@@ -8,6 +8,8 @@ from pathlib import Path
 from tests.support import ROOT
 
 _HERE = Path(__file__).parent
+# The variables that name the files with a Gaudi's autocast rules.
+LOWER_LIST, FP32_LIST = "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST", "PT_HPU_AUTOCAST_FP32_OPS_LIST"
 
 
 @dataclass(frozen=True)

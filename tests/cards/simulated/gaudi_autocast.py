@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 
-LOWER_LIST, FP32_LIST = "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST", "PT_HPU_AUTOCAST_FP32_OPS_LIST"
+from tests.cards.simulated.catalog import FP32_LIST, LOWER_LIST
+
 _LOWER = """addbmm addmm baddbmm batch_norm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
 dot dropout feature_dropout group_norm instance_norm layer_norm leaky_relu linear log_softmax matmul mean mm mul mv
 scaled_dot_product_attention softmax"""

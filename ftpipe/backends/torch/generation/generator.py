@@ -128,6 +128,8 @@ class Generator:
         return not self._mixers or (ours.can_share_prefixes and bool(ours.forwards()))
 
     def _complete(self, answers: Sequence[Answer], advance: Advancing, way: _Way, most: int) -> None:
+        # Gaudi's default autocast would round the probabilities that tokens are drawn from.
+        advance = torch.autocast(self._hardware.device.type, enabled=False)(advance)
         with self._configured(way) as head:
             if not way.has_slots:
                 self._in_batches(answers, advance, way, min(most, _PLAIN_BATCH))
