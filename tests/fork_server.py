@@ -51,9 +51,26 @@ def with_checkout(environment):
 _ENVIRONMENT = with_checkout(os.environ)
 
 
+def skip_disk_syncs():
+    """A tiny run syncs some 80 files to the disk, and no test needs them to outlast a power cut."""
+    # This still refuses a closed descriptor.
+    os.fsync = os.fstat
+
+
 class ForkedPopen(subprocess.Popen):
     def _execute_child(self, *arguments):
         _start(self, arguments, _fork_from_server)
+
+
+def run_forked(command, env=None, **options):
+    """Like `subprocess.run` with text captured, and with this checkout on Python's path."""
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with ForkedPopen(command, env=with_checkout(env or os.environ), text=True, **pipes, **options) as process:
+        try:
+            output = process.communicate()
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(command, process.returncode, *output)
 
 
 def _start(process, arguments, fork):
@@ -110,6 +127,7 @@ def _fork_from_here(request, streams):
 def _serve():
     from ftpipe.models.quiet import quiet_libraries
 
+    skip_disk_syncs()
     gc.disable()
     with quiet_libraries(verbose=False):
         for name in _PRELOADED:

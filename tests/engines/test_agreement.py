@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 
 import pytest
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 from ftpipe.cli.main import main
 from ftpipe.training.batching.plan import FAST_PATHS
 from tests.families import family_model
+from tests.fork_server import run_forked
 from tests.support import ROOT, Pipeline, Run, chat_rows, inside, objective_settings, pair_rows, tiny_model, write_rows
 from tests.vision import conversations, said, vision_model, write_conversations
 
@@ -123,10 +123,9 @@ class ProcessGroup:
         (folder / "cases.json").write_text(json.dumps(cases))
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         script = [str(ROOT / "tests/engines/under_torchrun.py"), "cases.json", "records.json"]
-        environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
-        self.done = subprocess.run(
-            [*torchrun, "--nproc-per-node=2", *script], cwd=folder, env=environment, capture_output=True, text=True
-        )
+        # An empty folder for compiled extensions shows that DeepSpeed builds none.
+        variables = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_EXTENSIONS_DIR": str(folder / "extensions")}
+        self.done = run_forked([*torchrun, "--nproc-per-node=2", *script], cwd=folder, env=os.environ | variables)
         (folder / "stderr").write_text(self.done.stderr)
         self.records = json.loads((folder / "records.json").read_text()) if (folder / "records.json").exists() else {}
 
@@ -252,6 +251,11 @@ def test_a_rank_that_waits_for_one_that_has_ended_ends_too(ranks):
     assert (
         ranks.done.returncode == 1 and "error: The first rank has ended, and another still waits" in ranks.done.stderr
     )
+
+
+def test_zero_on_a_cpu_compiles_nothing(ranks):
+    assert ranks.run("zero2-lora").record["status"] == "done"
+    assert not list(ranks.pipeline.folder.glob("extensions/**/*.so"))
 
 
 def test_one_rank_prints_and_data_stages_run_once(ranks):

@@ -241,7 +241,7 @@ class TorchBackend:
             return Engine(*parts)
         if job.engine.uses_deepspeed:
             os.environ["DS_ACCELERATOR"] = job.device.kind
-            # On a CPU, DeepSpeed builds an extension with ninja, which is beside python even outside an environment.
+            # DeepSpeed builds its extensions with ninja, which is beside python even outside an environment.
             os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
         engine: Engine = resolve_name(job.engine.type.implementation)(*parts, self._ranks)
         return engine

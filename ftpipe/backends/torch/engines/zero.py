@@ -51,6 +51,19 @@ class _ScaledAdamW(torch.optim.AdamW):
             super().step()
 
 
+@contextmanager
+def _without_inference_all_reduce(device: torch.device) -> Iterator[None]:
+    """On a CPU, DeepSpeed would spend a minute on compiling a C++ all-reduce that only its inference engine calls."""
+    # Reading the table makes DeepSpeed probe all its extensions, which other devices are spared.
+    buildable = deepspeed.ops.__compatible_ops__ if device.type == "cpu" else {}
+    before = dict(buildable)
+    buildable["deepspeed_shm_comm"] = False
+    try:
+        yield
+    finally:
+        buildable.update(before)
+
+
 def _with_input_gradient(block: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     # ZeRO-3 reduces a block's gradients when its input's arrives. Behind a frozen embedding it would not wait.
     return inputs if inputs[0].requires_grad else (inputs[0].detach().requires_grad_(), *inputs[1:])
@@ -146,8 +159,8 @@ class Zero(DistributedEngine):
         if (index := self._hardware.device.index) is not None:
             # DeepSpeed takes this for the GPU's index, which it is not where a scheduler shows each rank one GPU.
             os.environ["LOCAL_RANK"] = str(index)
-        # It reports building its extension there.
-        with redirect_stdout(io.StringIO()):
+        # It may log there, and a command's stdout is for its result.
+        with redirect_stdout(io.StringIO()), _without_inference_all_reduce(self._hardware.device):
             deepspeed.init_distributed()
         if not self._job.engine.shards_weights:
             return
