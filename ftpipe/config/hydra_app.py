@@ -91,7 +91,8 @@ class HydraApp:
         return HydraApp, (self.config_dir and str(self.config_dir), self._given_name)
 
     def choices(self, group: str) -> list[str]:
-        return self.hydra.config_loader.get_group_options(group)
+        # The config loader would first make a deep copy of all its sources.
+        return self._files.get_group_options(group)
 
     def presets(self, picks: Sequence[str]) -> dict[Any, Any]:
         """Return what the config files set under these group choices, unresolved."""

@@ -24,6 +24,7 @@ from ftpipe.models.experts import Experts
 from ftpipe.models.layers import adaptable_layers, is_multimodal, text_modules
 from ftpipe.models.vision import projectors, tower_layers
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import write_text
 
 
 class Adapter(TorchMethod):
@@ -38,9 +39,11 @@ class Adapter(TorchMethod):
         weights = {name: gather(each).cpu().clone() for name, each in named if each.requires_grad}
         if folder:
             state = weights if self._is_sharded else None
+            # Where it finds no model card, peft compiles the Hub's template for one, which takes longer than the rest.
+            write_text(card := folder / "README.md", "---\nlibrary_name: peft\n---\n")
             self._wrapper.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
             respell_for_peft(self._wrapper.get_base_model(), folder / "adapter_model.safetensors")
-            (folder / "README.md").unlink(missing_ok=True)
+            card.unlink()
 
 
 def _add_adapter(model: Any, job: Job, token_rows: Sequence[int]) -> Any:
