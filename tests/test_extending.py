@@ -32,6 +32,7 @@ def extend(clone):
             path.write_text(path.read_text().replace(before[1:], before[1:] + added[1:]))
 
 
+@pytest.mark.slow
 def test_the_examples_train_and_export(pipeline, model_folder):
     clone = pipeline.folder / "clone"
     for name in ("ftpipe", "conf", "recipes", "scripts", "docs"):

@@ -44,6 +44,7 @@ def repository(tmp_path):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.slow
 def test_the_installed_command_runs_from_an_empty_folder(workspace, repository, model_folder, origin):
     environment, empty = workspace / "environment", workspace / "empty"
     venv.create(environment, symlinks=True)

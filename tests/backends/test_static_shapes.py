@@ -136,6 +136,7 @@ def test_a_repeated_shape_is_not_compiled_again(model_folder, monkeypatch):
 
 
 @pytest.mark.shows("device.static_shapes")
+@pytest.mark.slow
 def test_compiled_static_shapes_give_the_packed_paths_losses(pipeline):
     # One length, since the real compiler takes seconds for each shape.
     write_rows(pipeline.data, [{"text": f"{row:03} " + "z" * 17} for row in range(12)])

@@ -37,6 +37,7 @@ def test_a_cached_run_and_a_refusal_import_nothing_heavy(pipeline):
 
 
 @pytest.mark.shows("train.log_every")
+@pytest.mark.slow
 def test_a_log_has_plain_lines_no_noise_and_a_command_that_works(pipeline):
     write_rows(pipeline.data, [{**row, "answer": "stone"} for row in chat_rows(40)])
     result = pipeline.command(*pipeline.overrides("train.max_steps=25", "method=full", "train.lr=1e-2"), fresh=True)
@@ -72,6 +73,7 @@ def test_a_slow_step_is_never_silent(capsys):
     assert "left" in said
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_a_terminal_gets_a_bar(pipeline):
     ours, theirs = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}
@@ -160,6 +162,7 @@ def test_help_cfg_and_completion(workspace, capsys):
         assert capsys.readouterr().out.split() == [offered]
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_a_run_outlives_the_reader_of_its_log(pipeline):
     process = pipeline.start(*pipeline.overrides("output=out"))
     process.stderr.close()

@@ -91,6 +91,7 @@ def test_eval_agrees_with_the_run_and_with_peft_and_is_cached(pipeline, capsys, 
     assert say(capsys, monkeypatch, *arguments)[:2] == (0, table)
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_a_kept_checkpoint_is_evaluated_and_exported_by_its_step(pipeline, capsys, monkeypatch):
     run = pipeline.run(*KEEPING, "train.eval_every=1")
     at_two = json.loads(say(capsys, monkeypatch, "eval", "run@2", "--score=none", "--json")[1])
@@ -113,8 +114,7 @@ def test_a_kept_checkpoint_is_evaluated_and_exported_by_its_step(pipeline, capsy
         ("eval run data.max_length=9", "data.path=OTHER_ROWS"),
     ],
 )
-def test_mistakes_are_explained(pipeline, capsys, monkeypatch, arguments, message):
-    pipeline.run("output=run", "until=train", "train.max_steps=1")
+def test_mistakes_are_explained(finished_run, capsys, monkeypatch, arguments, message):
     status, _, errors = say(capsys, monkeypatch, *arguments.split())
     assert status == 2 and message in errors
 
@@ -154,6 +154,7 @@ def test_early_stopping_exports_the_best_step_also_after_a_resume(pipeline, monk
 
 
 @pytest.mark.shows("train.early_stopping_delta")
+@pytest.mark.usefixtures("warm_cache")
 def test_a_gain_below_the_delta_does_not_count(pipeline):
     settings = ["train.max_steps=6", "train.eval_every=1", "train.early_stopping=2", "until=train"]
     assert len(pipeline.run(*settings).metrics) == 6

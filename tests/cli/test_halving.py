@@ -70,6 +70,7 @@ def test_a_shared_base_carries_nothing_from_one_trial_to_the_next(pipeline, meth
     assert trials()[0].losses == pipeline.run(*same, "train.lr=1e-2", "cache=other").losses
 
 
+@pytest.mark.slow
 def test_after_a_kill_it_goes_on_with_the_parallel_launcher(pipeline):
     pytest.importorskip("joblib")
     if len(slots.usable_cores()) < 2:

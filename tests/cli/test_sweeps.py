@@ -148,6 +148,7 @@ def test_a_search_is_steered_by_the_score_where_that_selects(sweep, monkeypatch)
     assert len(set(scores)) > 1 and {-each.value for each in studies[0].trials} == set(scores)
 
 
+@pytest.mark.slow
 def test_parallel_trials_get_cores_of_their_own_and_share_the_data_stages(pipeline):
     pytest.importorskip("joblib")
     if len(slots.usable_cores()) < 2:

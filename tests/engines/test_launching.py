@@ -65,6 +65,7 @@ def finished(pipeline):
 
 
 @pytest.mark.shows("engine.processes_per_node")
+@pytest.mark.slow
 def test_a_run_survives_a_dead_rank_ctrl_c_and_its_own_death(pipeline):
     process = pipeline.start(*pipeline.overrides(*LONG, *DDP))
     started = training(pipeline, process)
@@ -115,6 +116,7 @@ def ended(processes):
 
 
 @pytest.mark.shows("engine.nodes", "engine.node_rank", "engine.rendezvous")
+@pytest.mark.slow
 def test_two_nodes_stop_together_and_resume_with_separate_caches(pipeline):
     settings = [*LONG[1:], "train.max_steps=40"]
     nodes = start_nodes(pipeline, *settings, *DDP)

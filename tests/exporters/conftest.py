@@ -5,7 +5,7 @@ from tests.support import write_rows
 
 
 @pytest.fixture
-def trained(pipeline):
+def trained(pipeline, warm_cache):
     held_out = write_rows(pipeline.folder / "held_out.jsonl", HELD_OUT)
     usual = [f"data.eval_path={held_out}", "train.lr=1e-2", "train.max_steps=6", "train.show_answers=0"]
 

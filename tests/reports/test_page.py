@@ -61,8 +61,8 @@ def test_the_sample_marks_the_answer_and_its_terminator(pipeline):
     assert "stopped after tokenize" in words(page)
 
 
-def test_checks_evaluations_overflows_and_savings_are_shown(pipeline):
-    run = pipeline.run()
+def test_checks_evaluations_overflows_and_savings_are_shown(finished_run):
+    run = finished_run
     lines = [{**line, "loss": None, "grad_norm": None, "loss_scale": 1024.0, "skipped": True} for line in run.metrics]
     written = "".join(json.dumps(line) + "\n" for line in [*lines[:2], run.metrics[2]])
     (run.path / "metrics.jsonl").write_text(written + '{"step": 4, "lo')
@@ -86,6 +86,7 @@ def test_checks_evaluations_overflows_and_savings_are_shown(pipeline):
     assert "Loss scale" in words(part(page, "curves"))
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_the_page_follows_training_then_tells_of_its_failure_and_its_resumption(pipeline, monkeypatch):
     out, seen = pipeline.folder / "out", []
     settings = "output=out", "train.max_steps=5", "train.save_every=2"
@@ -104,6 +105,7 @@ def test_the_page_follows_training_then_tells_of_its_failure_and_its_resumption(
     assert "Reusing 2 steps" in words(page_of(out))
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_steps_inside_the_pause_write_no_page(pipeline, monkeypatch):
     written = []
     monkeypatch.setattr(callbacks, "_LEAST_PAUSE_SECONDS", 1e6)

@@ -77,6 +77,7 @@ def messages(capsys):
 
 
 @pytest.mark.shows("trackers")
+@pytest.mark.usefixtures("warm_cache")
 def test_a_run_that_crashes_past_its_checkpoint_continues_the_same_tracker_runs(pipeline, monkeypatch, capsys):
     settings = "train.max_steps=6", "train.save_every=2", "train.eval_every=4", "data.eval_rows=4", "output=out"
     settings += (f"trackers=[{','.join(TRACKERS)}]",)
@@ -108,6 +109,7 @@ def test_a_run_that_crashes_past_its_checkpoint_continues_the_same_tracker_runs(
     assert "ZeroDivisionError" not in messages(capsys)
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_steps_arrive_while_training_goes_on(pipeline, monkeypatch):
     out = pipeline.folder / "out"
 
@@ -123,6 +125,7 @@ def test_steps_arrive_while_training_goes_on(pipeline, monkeypatch):
     assert [step for step, _ in in_tensorboard(out)["train/loss"]] == [1, 2, 3]
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_a_failing_tracker_is_a_warning_and_catches_up_on_the_cached_run(pipeline, capsys):
     run = pipeline.run()
     assert not (run.path / "tensorboard").exists()
@@ -134,6 +137,7 @@ def test_a_failing_tracker_is_a_warning_and_catches_up_on_the_cached_run(pipelin
     assert [value for _, value in in_tensorboard(run.path)["train/loss"]] == pytest.approx(run.losses)
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_a_server_that_never_answers_does_not_stop_training(pipeline, monkeypatch, capsys):
     monkeypatch.setattr(feeders, "PATIENCE_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as server:

@@ -54,6 +54,7 @@ def test_a_chained_run_takes_its_parents_format_unless_told_otherwise(pipeline, 
     assert not chained(f"data.path={text}", "data.eval_path=null").record["tokens"]["is_chat"]
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_edits_survive_a_repeated_command_and_a_changed_export(pipeline):
     folder = pipeline.run(*QUICK).path
     edited = {
@@ -70,6 +71,7 @@ def test_edits_survive_a_repeated_command_and_a_changed_export(pipeline):
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "tokenizer/chat_template.jinja"])
+@pytest.mark.usefixtures("warm_cache")
 def test_an_edited_setting_or_template_is_never_taken_for_what_was_trained(pipeline, capsys, name):
     path = pipeline.run(*QUICK).path / name
     path.write_text(path.read_text().replace("alpha: 32", "alpha: 320").replace("assistant", "bot"))
@@ -102,6 +104,7 @@ def test_commands_on_one_run_keep_each_others_records_whatever_their_caches(pipe
     assert (len(record["evaluations"]), list(record["exports"])) == (2, ["adapter", "merged"])
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_a_step_is_evaluated_while_training_goes_on_and_ends(pipeline, monkeypatch):
     opening = using("runs/a@1", [])
     opened = []
@@ -118,6 +121,7 @@ def test_a_step_is_evaluated_while_training_goes_on_and_ends(pipeline, monkeypat
     assert (result["step"], record_of("runs/a")["status"]) == (1, "done")
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_a_sweep_over_an_exports_format_keeps_each_file(pipeline):
     assert main(["-m", *pipeline.overrides(*QUICK, "export.formats=[merged]", "export.precision=fp32,fp16")]) == 0
     found = {json.loads(path.read_text())["dtype"] for path in Path("runs/a").glob("*/merged/config.json")}
@@ -155,6 +159,7 @@ def test_odd_input_gets_a_message(pipeline, capsys, arguments, message):
     assert main(pipeline.overrides(*arguments)) == 2 and message in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_rough_edges_of_a_finished_run(pipeline, capsys):
     pipeline.run(*QUICK)
     if Path("/dev/full").exists():

@@ -49,6 +49,7 @@ def assert_resumes_exactly(pipeline, monkeypatch, *settings):
 
 @pytest.mark.shows("train.loss_scale")
 @pytest.mark.parametrize("method", ["lora", "qlora", "dora", "full", "osft"])
+@pytest.mark.usefixtures("warm_cache")
 def test_each_precision_follows_fp32_and_gradients_are_unscaled_before_clipping(pipeline, method):
     settings = [*COMMON, f"method={method}", "train.max_grad_norm=0.1", "train.lr=1e-3"]
     settings.remove("train.lr=1e-2")

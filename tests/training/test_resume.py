@@ -56,6 +56,7 @@ def wait_for_step(process, metrics, step):
         time.sleep(0.002)
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_sigkill_and_sigterm_in_later_epochs_end_in_the_same_adapter(pipeline):
     settings = (*LONG, "train.max_steps=60", "train.save_every=1")[1:]
     unbroken = pipeline.run(*settings, "cache=other", "output=unbroken")
@@ -77,6 +78,7 @@ def test_sigkill_and_sigterm_in_later_epochs_end_in_the_same_adapter(pipeline):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.usefixtures("warm_cache")
 def test_a_signal_saves_the_step_that_it_came_in(pipeline, unbroken, monkeypatch, number):
     # A test run under nohup inherits an ignored SIGHUP.
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -91,6 +93,7 @@ def test_a_signal_saves_the_step_that_it_came_in(pipeline, unbroken, monkeypatch
 
 
 @pytest.mark.parametrize("file", ["weights.safetensors", "optimizer.safetensors", "state.json", "metrics.jsonl"])
+@pytest.mark.usefixtures("warm_cache")
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(pipeline, unbroken, monkeypatch, capsys, file):
     at_step(monkeypatch, 10, crash)
     with pytest.raises(ZeroDivisionError):
@@ -127,6 +130,7 @@ def test_a_full_fine_tune_resumes_under_other_memory_settings(pipeline, monkeypa
         ("save_minutes=1e-9 keep_checkpoints=4", [4, 5, 6, 7]),
     ],
 )
+@pytest.mark.usefixtures("warm_cache")
 def test_checkpoints_are_saved_by_steps_and_time_and_pruned(pipeline, settings, kept):
     write_rows(pipeline.data, chat_rows(10))
     run = pipeline.run("train.max_steps=7", *(f"train.{each}" for each in settings.split()))
@@ -134,6 +138,7 @@ def test_checkpoints_are_saved_by_steps_and_time_and_pruned(pipeline, settings, 
     assert (run.path / "checkpoint" / "optimizer.safetensors").exists() == ("keep_final" not in settings)
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_a_loss_that_is_not_finite_stops_and_spares_the_last_checkpoint(pipeline, unbroken, monkeypatch):
     at_step(monkeypatch, 5, lambda backend: next(iter(backend.parameters.values())).grad.fill_(float("nan")))
     with pytest.raises(FtpipeError, match=r"step 5.*not finite.*checkpoint of step 4 is saved.*Lower train.lr"):
@@ -143,6 +148,7 @@ def test_a_loss_that_is_not_finite_stops_and_spares_the_last_checkpoint(pipeline
         pipeline.run("method=full", "train.lr=1e30")
 
 
+@pytest.mark.usefixtures("warm_cache")
 def test_a_full_disk_stops_and_spares_the_last_checkpoint(pipeline, unbroken, monkeypatch):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     # From here on, the kernel refuses any write that takes a file past 30 kB.

@@ -24,6 +24,7 @@ def adapter_of(run):
 @pytest.mark.shows("train.lr", "train.batch_size", "train.max_steps", "train.weight_decay", "train.max_grad_norm")
 @pytest.mark.shows("method.name", "objective.name", "engine.name")
 @pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.usefixtures("warm_cache")
 def test_a_run_equals_a_plain_adamw_loop(pipeline, method):
     settings = f"method={method}", "objective=sft", "engine=single", "train.batch_size=5", *IN_ORDER
     optimizing = "train.lr=3e-3", "train.weight_decay=0.5", "train.max_grad_norm=0.3", "train.schedule=constant"
@@ -75,6 +76,7 @@ def test_memory_settings_change_the_passes_and_not_the_result(pipeline, monkeypa
 
 
 @pytest.mark.shows("device.compile")
+@pytest.mark.slow
 def test_compile_compiles_and_changes_nothing(pipeline):
     from torch._dynamo.utils import counters
 
@@ -97,6 +99,7 @@ def test_compile_compiles_and_changes_nothing(pipeline):
         ("schedule=wsd warmup_steps=0 decay_ratio=0.5", [4, 4, 4, 3, 2, 1]),
     ],
 )
+@pytest.mark.usefixtures("warm_cache")
 def test_schedules(pipeline, settings, rates):
     run = pipeline.run("train.lr=4e-4", "train.max_steps=6", *(f"train.{each}" for each in settings.split()))
     assert [line["lr"] * 1e4 for line in run.metrics] == pytest.approx(rates)
@@ -115,6 +118,7 @@ def test_each_epoch_reads_every_row_once_in_a_new_order(pipeline):
 
 
 @pytest.mark.shows("train.eval_every")
+@pytest.mark.usefixtures("warm_cache")
 def test_evaluation_before_during_and_after(pipeline):
     common = "train.schedule=constant", "train.lr=1e-2", "train.batch_size=12"
     run = pipeline.run(*common, "train.max_steps=5", "train.eval_every=2")
@@ -137,6 +141,7 @@ def test_answers_are_the_base_and_the_tuned_models_own(pipeline):
 
 
 @pytest.mark.shows("method.rank", "method.alpha", "method.targets", "method.dropout")
+@pytest.mark.usefixtures("warm_cache")
 def test_adapter_settings(pipeline):
     usual = pipeline.run()
     assert len(adapter_of(usual)) == 2 * 7 * 2
