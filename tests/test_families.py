@@ -10,6 +10,7 @@ from tests.sweep.shrinking import save_tiny
 from tests.sweep.table import PAGE, write_table
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_trains_whole_on_the_fast_paths_and_merges(workspace, family):
     verdict = judge(family_model(workspace / "model", family), workspace)
@@ -18,6 +19,7 @@ def test_a_family_trains_whole_on_the_fast_paths_and_merges(workspace, family):
     assert {PACKING, CHUNKED_LOSS, FUSED_LAYERS} <= {*verdict.fast_paths}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
     [

@@ -72,6 +72,7 @@ def requirements():
     return [Requirement(line) for line in PROJECT["dependencies"] + extras]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["2.6.0+hpu.1.21", "2.8.0a0+5228986"])
 def test_pip_keeps_a_vendors_torch(workspace, version):
     (workspace / f"torch-{version}.dist-info").mkdir()

@@ -1,6 +1,8 @@
 """The two tiers of tests: `make test` runs the quick one, and `make test-slow` those marked `slow`.
 
 A test is marked by itself if it asks for one of the fixtures here, which stand for what a fresh clone does not have.
+Mark any other test `slow` if it takes more than about three seconds. If its cases do so together, mark it
+`slow_variants`: its first case stays quick, so that `make test` still covers the behaviour.
 """
 
 import os
@@ -17,10 +19,14 @@ _OUTSIDE = {"llama_cpp", "ollama", "chromium", "slurm_programs", "lowest_librari
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if _OUTSIDE & set(item.fixturenames):
+        if _OUTSIDE & set(item.fixturenames) or _is_slow_variant(item):
             item.add_marker("slow")
     if hasattr(config, "workerinput"):
         items.sort(key=_starting_order)
+
+
+def _is_slow_variant(item):
+    return item.get_closest_marker("slow_variants") is not None and any(item.callspec.indices.values())
 
 
 def _starting_order(item):

@@ -151,6 +151,7 @@ def test_a_70b_models_probe_is_cut_to_what_the_host_can_afford():
     assert [device_check._probe_length(longest, block) for longest in (500, 32768)] == [499, 1024]
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_honest_rounding_passes_on_each_family(tmp_path, monkeypatch, name, precision):

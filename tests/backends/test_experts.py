@@ -29,6 +29,7 @@ def without_fast_paths(backend):
     return backend
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("family", WITH_EXPERTS)
 def test_experts_get_pefts_gradients_on_both_paths_and_routers_get_none(tmp_path, family):
     folder = family_model(tmp_path / "model", family)

@@ -46,6 +46,7 @@ def test_every_cut_matches_plain_transformers_and_peft(tmp_path, architecture, m
         assert_same(gradients_of(backend, sequences()), expected)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("method", ["lora", "dora", "full"])
 def test_onednns_products_match_plain_transformers_and_peft(model_folder, monkeypatch, method):
@@ -131,6 +132,7 @@ def test_a_window_that_only_the_mask_knows_is_caught(tmp_path, monkeypatch):
     assert set(check(load(folder, longest=61))) == {PACKING, PREFIX_SHARING}
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     ("function", "which", "refused"),
     [

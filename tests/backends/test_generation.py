@@ -40,6 +40,7 @@ def test_every_family_answers_as_its_plain_model(tmp_path, name):
         assert_plain(asked, completions(backend, asked, 4, at_once=3), plain)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     "options",
     [{"method": {"name": name}} for name in ("dora", "qlora", "full", "osft")]

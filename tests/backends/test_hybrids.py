@@ -65,6 +65,7 @@ def _refusals(name):
     return {PREFIX_SHARING: NO_SHARED_STATE} if name in RESTACKED else {}
 
 
+@pytest.mark.slow_variants
 def test_every_cut_matches_plain_transformers(family):
     name, folder = family
     backend = load(folder, FULL)
@@ -75,6 +76,7 @@ def test_every_cut_matches_plain_transformers(family):
         assert_same(gradients_of(backend, sequences()), expected)
 
 
+@pytest.mark.slow_variants
 def test_adapters_keep_the_fast_paths_in_bf16(family):
     name, folder = family
     assert check(load(folder, device=("cpu", "bf16"), gradient_checkpointing=True)) == _refusals(name)

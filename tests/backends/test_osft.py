@@ -158,6 +158,7 @@ def test_fused_projections_subclassed_layers_and_weights_read_directly(tmp_path,
     assert_same(gradients_of(backend, sequences()), by_the_chain_rule(backend, folder))
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(("precision", "master_weights"), [("bf16", True), ("fp16", True), ("bf16", False)])
 def test_half_precision(model_folder, precision, master_weights):
     backend = load(model_folder, OSFT, device=("cpu", precision), master_weights=master_weights)
@@ -203,6 +204,7 @@ def test_shared_and_broken_weights_are_refused(model_folder):
         osft.Subspaces(model, job, [])
 
 
+@pytest.mark.slow_variants
 @pytest.mark.shows("method.unfreeze_rank_ratio")
 @pytest.mark.parametrize(("architecture", "ratio"), [("llama", 0), ("llama", 0.5), ("llama", 1), ("gpt2", 0.25)])
 def test_the_export_is_a_plain_model_that_changed_in_its_smallest_directions(pipeline, folders, architecture, ratio):

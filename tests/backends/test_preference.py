@@ -31,6 +31,7 @@ def answer(backend, objective, **changes):
     return backend.apply_gradients(0.0)[0], gradients
 
 
+@pytest.mark.slow_variants
 @pytest.mark.shows("objective.loss", "objective.beta", "objective.gamma", "objective.sft_weight")
 @pytest.mark.parametrize("method", ["lora", "qlora", "full"])
 def test_however_a_step_is_cut_it_gives_the_papers_loss_and_gradients(model_folder, tmp_path, method):

@@ -84,6 +84,7 @@ def test_a_fault_of_16_bits_alone_is_caught(model_folder, monkeypatch):
     assert set(check(load(model_folder, device=BF16))) == {PACKING, PREFIX_SHARING}
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     ("architecture", "method", "settings"),
     [

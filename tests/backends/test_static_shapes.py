@@ -120,6 +120,7 @@ def test_no_shape_depends_on_the_rows_or_their_labels(model_folder, fast_paths):
     assert torch.float64 not in {dtype for _, outputs, _ in traces[0] for _, dtype in outputs}
 
 
+@pytest.mark.slow
 def test_a_repeated_shape_is_not_compiled_again(model_folder, monkeypatch):
     graphs = []
     monkeypatch.setattr(

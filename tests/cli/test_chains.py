@@ -42,6 +42,7 @@ def planned(capsys, *more):
     return {each["name"]: each["stages"]["train"]["status"] for each in (*plan["earlier"], plan)}
 
 
+@pytest.mark.slow
 @pytest.mark.shows("model.recipe")
 def test_one_command_runs_the_chain_as_three_would_and_a_change_reruns_what_follows_it(chain, capsys):
     assert planned(capsys) == dict.fromkeys(["pre", "sft", "dpo"], "will run") and not Path("runs").exists()

@@ -73,6 +73,7 @@ def test_a_slow_step_is_never_silent(capsys):
     assert "left" in said
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_cache")
 def test_a_terminal_gets_a_bar(pipeline):
     ours, theirs = pty.openpty()
@@ -170,6 +171,7 @@ def test_a_run_outlives_the_reader_of_its_log(pipeline):
     assert (pipeline.folder / "out" / "adapter").exists()
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("command", [["until=tokenize"], ["inspect"]])
 def test_a_command_that_only_tokenizes_does_without_torch(pipeline, command):
     done = pipeline.command(*command, *pipeline.overrides(), env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"})

@@ -41,6 +41,7 @@ def models(pipeline, folder):
     return base, tuned, AutoTokenizer.from_pretrained(folder)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(("method", "device"), [("lora", "cpu"), ("full", "cpu"), ("lora", "mlx")])
 def test_chat_answers_as_transformers_does_without_cache_or_data(pipeline, capsys, monkeypatch, method, device):
     run = pipeline.run(f"method={method}", f"data.system='{SYSTEM}'", "train.max_steps=12", *KEEPING)

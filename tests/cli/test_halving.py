@@ -38,6 +38,7 @@ def test_the_rounds_end_with_one_trial():
     assert [rounds(9, 3), rounds(10, 3), rounds(2, 5)] == [[9, 3, 1], [10, 4, 2, 1], [2, 1]]
 
 
+@pytest.mark.slow
 @pytest.mark.shows("sweep.halving")
 def test_the_winner_and_a_loser_finished_later_equal_the_same_runs_alone(pipeline, capsys, monkeypatch):
     loads, load = [], loading._load
@@ -63,6 +64,7 @@ def test_the_winner_and_a_loser_finished_later_equal_the_same_runs_alone(pipelin
     assert main(command) == 0 and outcome() == [("done", 8), *EXPECTED[1:]]
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("method", ["full", "qlora", "osft"])
 def test_a_shared_base_carries_nothing_from_one_trial_to_the_next(pipeline, method):
     same = "device.fast_paths=false", f"method={method}", "until=train"

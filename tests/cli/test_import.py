@@ -347,6 +347,7 @@ def test_what_would_train_something_else_is_refused(project, config, key):
     assert key in keys_under(imported(config), Verdict.CANNOT)
 
 
+@pytest.mark.slow
 def test_no_key_is_lost_and_no_value_gives_a_traceback(project):
     source = "".join(path.read_text() for path in Path(__file__).parents[2].glob("ftpipe/config/importing/*.py"))
     names = sorted({word for word in source.replace('"', " ").split() if word.isidentifier() and word.islower()})

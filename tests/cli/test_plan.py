@@ -63,6 +63,7 @@ def test_it_foretells_each_stage_and_finishes_none(pipeline, plan, monkeypatch):
     assert other["time"]["basis"] == "as measured on 1 thread"
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     "settings",
     [

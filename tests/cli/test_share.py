@@ -76,6 +76,7 @@ def test_it_reproduces_the_run_elsewhere_and_says_what_differs(pipeline, shared,
     assert "The data differs from the shared run's" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.shows("expect.train_loss", "train.continue_recipe")
 def test_one_file_and_one_command_rebuild_a_chained_and_continued_run(pipeline, shared):
     pipeline.run(*HERE, "output=first", "train.lr=1e-2", "data.eval_rows=0", "train.save_every=1")
@@ -97,6 +98,7 @@ def test_an_earlier_run_s_file_of_the_same_name_is_kept_apart(pipeline, shared):
     assert again().losses == second.losses
 
 
+@pytest.mark.slow
 def test_a_sweep_is_shared_as_a_recipe_that_sweeps(pipeline, shared, capsys):
     def keys(folder):
         return {json.loads(each.read_text())["train_key"] for each in Path(folder).glob("*/run.json")}

@@ -21,6 +21,7 @@ TERM, USR2 = signal.SIGTERM, signal.SIGUSR2
 LOCAL = ("-m", "hydra/launcher=submitit_local")
 
 
+@pytest.mark.slow
 def test_failures_in_other_processes_reach_the_summary_and_the_exit_status(pipeline, capsys):
     (pipeline.folder / "bad.jsonl").write_text('{"odd": 1}\n')
     assert main([*LOCAL, *pipeline.overrides("data.path=bad.jsonl,data.jsonl", "until=prepare")]) == 2

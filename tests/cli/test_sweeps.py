@@ -78,6 +78,7 @@ def test_it_ranks_its_trials_and_when_widened_trains_only_what_is_left(sweep, mo
     assert listed[0]["format"] == 1
 
 
+@pytest.mark.slow
 def test_a_failing_trial_stops_no_other_and_leaves_no_model_behind(sweep):
     def tensors():
         gc.collect()
@@ -118,6 +119,7 @@ def test_runs_of_one_objective_stand_together_and_refused_data_leaves_none(pipel
     assert (sft[-1], dpo[-1]) == ("runs/sft", "runs/dpo") and float(dpo[1]) < float(sft[1])
 
 
+@pytest.mark.slow
 def test_a_search_minimises_the_loss_survives_a_failure_and_repeats_nothing(sweep):
     pytest.importorskip("optuna")
     search = "hydra/sweeper=search", "hydra.sweeper.n_trials=6", "hydra.sweeper.sampler.n_startup_trials=3"

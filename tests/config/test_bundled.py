@@ -103,6 +103,7 @@ def rows_for(name, wanted):
     )
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("name", RECIPE_FILES)
 def test_a_recipe_trains_a_step_on_a_tiny_model_of_its_architecture(pipeline, config, name):
     typed = [f"+recipe={name}", *NEEDS.get(name, [])]

@@ -120,6 +120,7 @@ def test_the_answers_text_does_not_move_the_labels(name, answer):
     assert "".join(span.split()) == "".join(usual.replace("First answer.", answer).split())
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("marked", [name for name in NAMES if (TRL_TEMPLATES / f"{name}_training.jinja").exists()])
 def test_labels_agree_with_trls_generation_markers(marked):
     encoder = encoder_of(marked)

@@ -114,6 +114,7 @@ def parquet(rows):
     return sink.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.shows("data.revision")
 def test_a_hub_dataset_by_subset_revision_and_range(hub, from_hub, dataset):
     files = {str(path.relative_to(dataset)): path.read_bytes() for path in dataset.rglob("*.*")}

@@ -9,6 +9,7 @@ from tests.exporters.measuring import BOTH, HELD_OUT, loss_of
 from tests.support import chat_rows, tiny_model, tiny_tokenizer, write_rows
 
 
+@pytest.mark.slow_variants
 @pytest.mark.shows("export.formats")
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma3_text", "qwen3_moe"])
 def test_adapter_and_merged_measure_the_reported_loss(trained, tmp_path, architecture):
@@ -55,6 +56,7 @@ def base_model_without_chat_tokens(folder, tied):
     return folder
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_base_model_learns_to_stop_and_its_new_rows_travel(trained, pipeline, tmp_path, tied):
     write_rows(pipeline.data, [{**row, "answer": "ok"} for row in chat_rows(40)])

@@ -26,6 +26,7 @@ def assert_merges(run, rel):
     return model
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     ("architecture", "method", "kind", "more"),
     [
@@ -88,6 +89,7 @@ def test_mlx(trained, model_folder, tmp_path, is_multimodal):
     assert type(assert_merges(run, 1e-4)).__name__ == ("Gemma3ForCausalLM" if is_multimodal else "LlamaForCausalLM")
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(("precision", "rel"), [("fp32", 1e-4), ("bf16", 1e-2)])
 def test_qlora_on_mlx_merges_into_the_weights_that_it_trained_on(trained, tmp_path, capsys, precision, rel):
     pytest.importorskip("mlx_lm")

@@ -10,6 +10,7 @@ from tests.exporters.measuring import BOTH, loaded, loss_of
 from tests.tiny_multimodal import tiny_multimodal
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     ("family", "method"),
     [("gemma3", "lora"), ("gemma3", "qlora"), ("gemma3", "full"), ("mistral3", "lora"), ("qwen2_vl", "dora")],

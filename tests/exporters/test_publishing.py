@@ -104,6 +104,7 @@ def test_an_upload_is_private_and_holds_the_exports_only(pipeline, hub, push):
     assert not any(TOKEN.encode() in path.read_bytes() for path in run.path.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 @pytest.mark.shows("export.hub_public")
 def test_only_when_asked_does_an_upload_go_to_a_public_repository(pipeline, hub, push):
     pipeline.run()
@@ -114,6 +115,7 @@ def test_only_when_asked_does_an_upload_go_to_a_public_repository(pipeline, hub,
     assert len(list((pipeline.folder / ".ftpipe/train").iterdir())) == 1
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     ("token", "role", "owner", "message"),
     [

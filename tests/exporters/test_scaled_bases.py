@@ -128,6 +128,7 @@ def test_stacked_fp8_experts_and_fp4_ones_among_fp8_weights(tmp_path):
     assert tensors.read("w1.weight").tolist() == [[0.5, 1] * 16 + [-3, 3] * 16]
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     ("family", "settings", "method"),
     [

@@ -50,6 +50,7 @@ def sequences_of(folder, album, rows=None, **settings):
     return [each for messages in rows or conversations() for each in encoded(encoder, {"messages": messages}, album)[1]]
 
 
+@pytest.mark.slow_variants
 @pytest.mark.shows("method.vision")
 @pytest.mark.parametrize(("method", "vision"), [("lora", "frozen"), ("lora", "tower"), ("full", "projector")])
 @pytest.mark.parametrize("family", FAMILIES)
@@ -69,6 +70,7 @@ def test_every_cut_matches_plain_transformers(models, album, tmp_path, family, m
     assert counted == sum(each.numel() for name, each in backend.parameters.items() if "trainable_tokens" not in name)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("family", OTHERS)
 def test_other_families_match_too(models, album, tmp_path, family):
     test_every_cut_matches_plain_transformers(models, album, tmp_path, family, "lora", "projector")
@@ -122,6 +124,7 @@ def test_a_model_that_treats_features_otherwise_than_pixels_is_refused(models, m
         vision_backend(models("mistral3"))
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("family", FAMILIES)
 def test_answers_are_those_of_transformers(models, album, family):
     folder = models(family)
@@ -147,6 +150,7 @@ def test_answers_are_those_of_transformers(models, album, family):
     assert greedy(backend, prompts, 5) == expected
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(("family", "vision"), [("qwen3_5", "frozen"), ("qwen3_5", "tower"), ("idefics3", "tower")])
 def test_the_checks_have_an_exact_answer_in_bf16(models, album, family, vision):
     backend = vision_backend(models(family), {"vision": vision}, device=("cpu", "bf16"))

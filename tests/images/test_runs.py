@@ -77,6 +77,7 @@ def test_a_broken_image_is_named_skipped_or_mended(pictured, capsys):
         assert pictured.run(*settings, *more).record["data"]["usable"] == 12
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("vision", ["frozen", "projector"])
 def test_each_image_is_encoded_once_across_epochs_and_runs(pictured, encodings, vision):
     settings = "train.epochs=2", f"method.vision={vision}", "until=train"
@@ -214,6 +215,7 @@ def test_dpo_is_the_formula_on_plain_log_probabilities(pictured):
     assert run.record["eval_loss"]["after"] == pytest.approx(expected.item(), abs=1e-4) and expected < 0.6
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("objective", ["kto", "grpo"])
 def test_the_other_objectives_see_the_images(pictured, objective):
     write_rows(pictured.data, [{**row, "label": at % 3 > 0} for at, row in enumerate(rows_of(pictured.data))])
@@ -236,6 +238,7 @@ def test_the_other_objectives_see_the_images(pictured, objective):
     assert pictured.run(*settings).metrics[0]["grad_norm"] != pytest.approx(fast.metrics[0]["grad_norm"], rel=1e-3)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -259,6 +262,7 @@ def test_exports_hold_what_the_vision_weights_learnt(pictured, models, family, s
     )
 
 
+@pytest.mark.slow
 @pytest.mark.shows("data.max_pixels")
 def test_using_a_run_on_images(pictured, models, capsys, monkeypatch):
     settings = [f"model.name={models('idefics3')}", "data.max_pixels=1024", "train.max_steps=2", "train.show_answers=2"]
@@ -309,6 +313,7 @@ def test_using_a_run_on_images(pictured, models, capsys, monkeypatch):
     assert chained.record["eval_loss"]["before"] == pytest.approx(run.record["eval_loss"]["after"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_continued_run_is_the_unbroken_one(pictured):
     settings = "train.schedule=constant", "train.warmup_steps=0", "method.vision=projector", "until=train"
     first, whole = pictured.run(*settings, "train.max_steps=1"), pictured.run(*settings, "cache=other")

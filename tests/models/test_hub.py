@@ -72,6 +72,7 @@ def test_a_mirror_whose_index_is_ahead_of_its_files_serves_the_commit_that_it_ha
     assert look_up("org/tiny", weights=True)["weights"] == commit
 
 
+@pytest.mark.slow
 def test_each_failure_says_what_to_do(hub, look_up):
     hub.push("model", "org/tiny", model_files())
     hub.push("model", "org/gated", model_files())

@@ -54,6 +54,7 @@ def replay(trainer, seen, wrapped):
     put_weights(trainer.model, seen.weights[-1])
 
 
+@pytest.mark.slow_variants
 @pytest.mark.shows("objective.rewards", "objective.reward_weights", "objective.samples", "objective.temperature")
 @pytest.mark.shows("objective.max_new_tokens", "objective.averaging", "objective.mask_cut_off")
 @pytest.mark.parametrize(
@@ -101,6 +102,7 @@ def tokenized(folder, rows):
     return [(ids[: labels.index(answer[0])], answer) for (ids, labels), answer in zip(plain, answers, strict=True)]
 
 
+@pytest.mark.slow_variants
 @pytest.mark.shows("objective.desirable_weight", "objective.undesirable_weight")
 @pytest.mark.parametrize(
     ("method", "weights", "cut"),
@@ -125,6 +127,7 @@ def test_kto(train, seen, model_folder, method, weights, cut):
     assert (run.metrics[-1]["kl"] > 0.01) == bool(weights) and run.metrics[0]["kl"] == pytest.approx(0, abs=1e-4)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.shows("objective.teacher", "objective.on_policy")
 @pytest.mark.parametrize(
     ("method", "on_policy", "temperature", "cut"),

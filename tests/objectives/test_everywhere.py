@@ -21,6 +21,7 @@ def without_timing(run):
     ]
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("name", NAMES)
 def test_a_crashed_qlora_run_resumes_bit_for_bit(train, monkeypatch, name):
     settings = "method=qlora", "method.dropout=0.1", "train.save_every=1", "train.eval_every=2"
@@ -35,6 +36,7 @@ def test_a_crashed_qlora_run_resumes_bit_for_bit(train, monkeypatch, name):
     assert train(name, *settings).executed == []
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     ("name", "method"),
     [("grpo", "lora"), ("grpo", "full"), ("kto", "lora"), ("distill", "full"), ("on-policy", "lora")],
@@ -49,6 +51,7 @@ def test_mlx_learns_what_torch_learns(train, name, method):
         assert {n: ours[n] for n in names} == pytest.approx({n: theirs[n] for n in names}, rel=3e-3, abs=2e-4)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("name", NAMES)
 def test_mlx_trains_it_with_qlora(train, name):
     pytest.importorskip("mlx_lm")
@@ -56,6 +59,7 @@ def test_mlx_trains_it_with_qlora(train, name):
     assert run.record["training"]["quantization"] and all(line["grad_norm"] > 1e-3 for line in run.metrics)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.shows("expect.eval_reward")
 @pytest.mark.parametrize(
     ("name", "inspected", "planned", "reported", "evaluated"),
@@ -98,6 +102,7 @@ def test_the_commands_show_it_and_a_shared_recipe_reproduces_it(
     assert theirs["train_key"] == run.record["train_key"] and theirs["reproduction"][f"eval_{figure}"] == "matches"
 
 
+@pytest.mark.slow
 def test_a_chain_goes_through_all_of_them_and_each_reference_is_its_parents_result(train, pipeline):
     columns = "data.columns.prompt=prompt", "data.columns.answer=completion", "data.columns.label=label"
     pipeline.run("train.lr=1e-2", "output=sft")

@@ -34,6 +34,7 @@ def reward(workspace, body):
     return "objective.rewards=[own.py:own]"
 
 
+@pytest.mark.slow
 def test_it_raises_the_held_out_reward_and_the_best_step_and_a_sweep_go_by_that(train, workspace, capsys):
     letters = reward(workspace, "return [each.count('e') for each in completions]")
     settings = (
@@ -105,6 +106,7 @@ def test_a_prompt_is_computed_once_for_its_group_whatever_the_budget_and_the_ran
     assert plan.computed_tokens <= 4 * (200 + 8 * 40) and plan.peak_tokens <= budget
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     ("failing", "message"),
     [
@@ -126,6 +128,7 @@ def test_a_failing_reward_stops_with_its_place_and_the_checkpoint_goes_on(train,
     assert adapter_bytes(run.path) == adapter_bytes(train("grpo", *settings, "cache=other", "output=whole").path)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(train, pipeline):
     settings = "train.max_steps=10", "train.save_every=1", "data.eval_rows=0"
     with pipeline.start(*train.overrides("grpo", *settings, "output=killed")) as process:
@@ -226,6 +229,7 @@ def test_numbers_that_a_table_makes_text_of_are_named(train, workspace, capsys):
     ).replace("FALSE", "TRUE")
 
 
+@pytest.mark.slow
 def test_a_sweep_that_changes_the_rewards_scale_says_so_first(train, capsys):
     def said(swept):
         ftpipe.sweep([*train.overrides("grpo", "train.max_steps=1", "until=train", "objective.samples="), swept])

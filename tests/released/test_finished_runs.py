@@ -115,6 +115,7 @@ def test_its_command_finds_the_same_run_in_the_cache(frozen):
     assert_curves(folder, frozen["curves"])
 
 
+@pytest.mark.slow_variants
 @each_run
 def test_without_its_cache_it_evaluates_exports_and_continues(frozen, empty_cache, workspace):
     folder = Path(frozen["path"])
@@ -135,6 +136,7 @@ def test_without_its_cache_it_evaluates_exports_and_continues(frozen, empty_cach
     assert_curves(workspace / "continued", frozen["continued"]["curves"])
 
 
+@pytest.mark.slow_variants
 @each_run
 def test_without_its_cache_its_command_trains_nothing(frozen, empty_cache):
     before = record_of(frozen["path"])
@@ -144,6 +146,7 @@ def test_without_its_cache_its_command_trains_nothing(frozen, empty_cache):
     assert_curves(frozen["path"], frozen["curves"])
 
 
+@pytest.mark.slow_variants
 @each_run
 def test_its_shared_recipe_reproduces_its_curves(frozen, name, empty_cache, workspace):
     before = record_of(frozen["path"])

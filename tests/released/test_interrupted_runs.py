@@ -54,6 +54,7 @@ def assert_resumes(frozen, overrides):
     assert record["exports"]["adapter"]["check"]["status"] == "passed"
 
 
+@pytest.mark.slow_variants
 @each_run
 def test_its_command_resumes_to_the_unbroken_runs_curves(expected, name):
     frozen = expected["interrupted"][name]

@@ -86,6 +86,7 @@ def test_its_command_finds_the_training_cached_and_keeps_the_record(expected, na
     assert run.losses == losses and weights == {path: path.read_bytes() for path in weights}
 
 
+@pytest.mark.slow_variants
 @each_run
 def test_without_its_cache_a_run_evaluates_exports_and_continues(expected, name):
     shutil.rmtree(".ftpipe")
@@ -101,6 +102,7 @@ def test_without_its_cache_a_run_evaluates_exports_and_continues(expected, name)
     assert losses_of("continued") == close_to(wanted["continued"])
 
 
+@pytest.mark.slow_variants
 @each_run
 def test_its_shared_recipe_reproduces_a_run_with_every_field_of_its_record(expected, name):
     shutil.rmtree(".ftpipe")

@@ -21,6 +21,7 @@ def continued(workspace, monkeypatch):
         yield json.loads((HERE / "6b36cf5" / "experts.json").read_text())
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("name", ON_EXPERTS)
 def test_without_its_cache_it_merges_continues_and_reproduces(continued, name):
     shutil.rmtree(".ftpipe")

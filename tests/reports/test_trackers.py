@@ -76,6 +76,7 @@ def messages(capsys):
     return " ".join(capsys.readouterr().err.split())
 
 
+@pytest.mark.slow
 @pytest.mark.shows("trackers")
 @pytest.mark.usefixtures("warm_cache")
 def test_a_run_that_crashes_past_its_checkpoint_continues_the_same_tracker_runs(pipeline, monkeypatch, capsys):
@@ -137,6 +138,7 @@ def test_a_failing_tracker_is_a_warning_and_catches_up_on_the_cached_run(pipelin
     assert [value for _, value in in_tensorboard(run.path)["train/loss"]] == pytest.approx(run.losses)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_cache")
 def test_a_server_that_never_answers_does_not_stop_training(pipeline, monkeypatch, capsys):
     monkeypatch.setattr(feeders, "PATIENCE_SECONDS", 0.2)

@@ -33,6 +33,7 @@ def plain_loss(model, tokenizer_folder):
         return mean_loss(model, plain_rows(AutoTokenizer.from_pretrained(tokenizer_folder), HELD_OUT)).item()
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("first", ["method=lora", "method=qlora", "method=dora", "method=full", "method=osft"])
 def test_a_run_starts_where_the_earlier_one_ended_and_plain_peft_finds_its_base(train, first):
     earlier = train(first, "output=first", "until=train").record["eval_loss"]
@@ -45,6 +46,7 @@ def test_a_run_starts_where_the_earlier_one_ended_and_plain_peft_finds_its_base(
     assert plain_loss(model, "second/adapter") == pytest.approx(later["after"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_from_mlx_is_merged_without_mlx_unless_its_base_was_quantized_there(train, monkeypatch):
     pytest.importorskip("mlx_lm")
     runs = {name: train("device=mlx", f"method={name}", f"output={name}", "until=train") for name in ("lora", "qlora")}

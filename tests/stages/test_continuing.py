@@ -25,6 +25,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow_variants
 @pytest.mark.shows("train.continue_from")
 @pytest.mark.parametrize("objective", ["sft", "dpo"])
 def test_at_a_constant_rate_two_runs_equal_one_even_without_the_cache(pipeline, capsys, objective):

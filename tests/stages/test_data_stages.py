@@ -345,6 +345,7 @@ def test_workers_give_the_same_rows_from_other_processes(encoded, monkeypatch):
     assert len(encoded) == 40
 
 
+@pytest.mark.slow
 def test_tokenizing_continues_after_a_kill_and_no_worker_is_left(workspace):
     pipeline = Pipeline(workspace, "model")
     # Bulky rows make small shards.

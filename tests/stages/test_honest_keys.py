@@ -29,6 +29,7 @@ def editing_before(monkeypatch, module, name, path):
     return lambda: (monkeypatch.setattr(module, name, function), path.write_bytes(original))
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     ("module", "name", "file", "more"),
     [

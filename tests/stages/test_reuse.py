@@ -108,6 +108,7 @@ def test_two_processes_share_one_training(pipeline):
     assert records[0]["eval_loss"] == records[1]["eval_loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.shows("model.trust_remote_code")
 def test_a_models_own_code_runs_only_when_trusted(pipeline, tmp_path):
     model = shutil.copytree(pipeline.model, tmp_path / "custom")

@@ -17,6 +17,7 @@ from tests.sweep.shrinking import save_tiny, tiny_config
 BOTH = "export.formats=[adapter,merged]"
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -69,6 +70,7 @@ def test_a_router_loss_that_the_model_does_not_have_is_refused_before_any_work(p
     assert not (pipeline.folder / "runs").exists()
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("family", ["llama4_text", "llama4", "jetmoe", "dbrx"])
 def test_the_router_loss_reaches_routers_wherever_a_family_keeps_them(pipeline, tmp_path, family):
     base = save_tiny(tmp_path / "base", family)

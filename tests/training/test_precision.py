@@ -47,6 +47,7 @@ def assert_resumes_exactly(pipeline, monkeypatch, *settings):
     return whole, resumed
 
 
+@pytest.mark.slow_variants
 @pytest.mark.shows("train.loss_scale")
 @pytest.mark.parametrize("method", ["lora", "qlora", "dora", "full", "osft"])
 @pytest.mark.usefixtures("warm_cache")
@@ -97,6 +98,7 @@ def test_persistent_overflow_stops_with_advice(pipeline, tmp_path):
         pipeline.run(*settings)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.shows("device.master_weights")
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_without_master_weights_all_is_bf16_and_it_learns_alike(pipeline, monkeypatch, method):

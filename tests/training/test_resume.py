@@ -56,6 +56,7 @@ def wait_for_step(process, metrics, step):
         time.sleep(0.002)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_cache")
 def test_sigkill_and_sigterm_in_later_epochs_end_in_the_same_adapter(pipeline):
     settings = (*LONG, "train.max_steps=60", "train.save_every=1")[1:]
@@ -77,6 +78,7 @@ def test_sigkill_and_sigterm_in_later_epochs_end_in_the_same_adapter(pipeline):
     assert adapter_bytes(out) == adapter_bytes(unbroken.path)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 @pytest.mark.usefixtures("warm_cache")
 def test_a_signal_saves_the_step_that_it_came_in(pipeline, unbroken, monkeypatch, number):
@@ -92,6 +94,7 @@ def test_a_signal_saves_the_step_that_it_came_in(pipeline, unbroken, monkeypatch
     assert adapter_bytes(resumed.path) == adapter_bytes(unbroken.path)
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("file", ["weights.safetensors", "optimizer.safetensors", "state.json", "metrics.jsonl"])
 @pytest.mark.usefixtures("warm_cache")
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(pipeline, unbroken, monkeypatch, capsys, file):

@@ -65,6 +65,7 @@ def test_the_callback_sees_each_step_and_can_stop_the_run_at_a_checkpoint(settin
     assert [each["loss"] for each in seen] == [each["loss"] for each in lines] and record["resumed_from"] == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_returns_the_best_first_by_loss_or_by_score(settings, say):
     Path("mine.py").write_text("def length(completions):\n    return [len(each) for each in completions]")
     rows, steps = [{**row, "answer": "ok"} for row in chat_rows(20)], []
@@ -124,6 +125,7 @@ def test_mistakes_are_input_errors(tickets, settings):
             mistake()
 
 
+@pytest.mark.slow
 def test_a_notebook_gets_bars_in_place_and_nothing_on_stderr(pipeline):
     from jupyter_client import KernelManager
 

@@ -77,6 +77,7 @@ def test_a_run_without_scores_gets_its_labels_from_its_training_rows(tickets, sa
     assert "differ in their rows or their scorer" in say("eval runs/a runs/b")[2]
 
 
+@pytest.mark.slow
 @pytest.mark.shows("eval.select_by", "eval.max_new_tokens")
 def test_the_score_steers_early_stopping_and_the_best_checkpoint_also_after_a_kill(pipeline, monkeypatch, say):
     Path("mine.py").write_text(LENGTH)
@@ -119,6 +120,7 @@ def test_another_scorer_retrains_nothing_and_shows_no_other_scorers_curve(pipeli
     assert second.record["scoring"]["metric"] == r"same group of Item (\d*[02468]) "
 
 
+@pytest.mark.slow
 def test_tool_calls_are_asked_for_and_a_function_gets_messages(pipeline, say):
     turns = [assistant("", tool_calls=[call("get_weather", {"city": "Oslo"})]), tool("Rain"), assistant("Rain.")]
     rows = [{"messages": [user(row["question"]), *turns], "tools": TOOLS, "Level": 2} for row in chat_rows(12)]

@@ -25,6 +25,7 @@ ADDED = {"chat_token_ids": [0, 2, 384, 386], "template_is_foreign": True}
 TIED = {"tie_word_embeddings": True}
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize(
     ("kind", "config", "method", "job"),
     [

@@ -12,6 +12,7 @@ from tests.training.test_resume import adapter_bytes, wait_for_step
 TEN_STEPS = "train.max_steps=10", "train.lr=5e-3", "train.weight_decay=0.1", "data.eval_rows=4"
 
 
+@pytest.mark.slow_variants
 @pytest.mark.parametrize("method", ["lora", "dora", "full"])
 def test_ten_steps_give_the_cpus_losses_and_the_export_holds_them(pipeline, method):
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -39,6 +40,7 @@ def test_qlora_in_fp16_skips_steps_that_overflow_and_then_learns(pipeline):
     assert run.record["eval_loss"]["after"] < run.record["eval_loss"]["before"] - 0.3
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_adapter(pipeline):
     settings = "device=mlx", "train.max_steps=24", "train.lr=1e-2", "method.dropout=0.2", "train.save_every=2"
     unbroken, out = pipeline.run(*settings, "cache=other", "output=unbroken"), pipeline.folder / "out"
@@ -54,6 +56,7 @@ def test_a_killed_run_resumes_to_the_same_adapter(pipeline):
     assert adapter_bytes(out) == adapter_bytes(unbroken.path)
 
 
+@pytest.mark.slow
 def test_training_and_exporting_an_adapter_work_without_torch(pipeline):
     overrides = pipeline.overrides("device=mlx", "method=dora", "data.eval_rows=2", "train.max_steps=1", "output=out")
     code = f"import sys; sys.path.insert(0, {str(ROOT)!r}); sys.modules.update(torch=None, peft=None); import ftpipe; "
