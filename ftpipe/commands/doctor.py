@@ -132,7 +132,7 @@ def _judge(run: _Training, answer: _Training, limit: float) -> tuple[bool, str]:
         faults.append("the device check did not run")
     notes = [*faults, f"loss off by {loss:.2%}, gradient norm by {norm:.2%}"]
     notes += ["flash attention"] if facts.get("flash_attention") else []
-    notes += dict.fromkeys(facts.get("refused_kernels", {}).values())
+    notes += dict.fromkeys((facts.get("refused_kernels") or {}).values())
     return not faults, "; ".join(notes)
 
 

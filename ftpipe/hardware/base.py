@@ -41,6 +41,8 @@ class DeviceType(ABC):
     # It compiles a graph for each shape, so rows are padded to a few fixed lengths.
     needs_static_shapes = False
     pins_memory = False
+    # Raised when its 16-bit arithmetic is corrected, so that cached losses, answers and log-probabilities are dropped.
+    arithmetic_version = 0
     # Training has no fused attention, so each block keeps its matrix of scores for the backward pass.
     keeps_attention_scores = False
     # A folder in the cache that its runtime fills.

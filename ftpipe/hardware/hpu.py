@@ -28,6 +28,7 @@ class Hpu(Accelerator):
     settings = ("device.compile", "device.cards", "engine.offload")
     precisions = ("fp32", "bf16")
     reads_fp4, needs_static_shapes = False, True
+    arithmetic_version = 1
     cache_folder = "hpu-graphs"
     logits_at_once, runtime_bytes = 1 << 25, 2e9
 

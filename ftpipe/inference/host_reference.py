@@ -68,7 +68,9 @@ class HostReference:
                 weights |= {key: each.requires_grad_() for key, each in own.items() if key in device.weight_gradients}
                 if name in device.adapters and (up_name := f"{name}.lora_B.weight") in device.weight_gradients:
                     down = torch.from_numpy(device.adapters[name])
-                    up = torch.zeros(module.weight.numel() // down.shape[1], len(down), requires_grad=True)
+                    up = torch.zeros(
+                        module.get_parameter("weight").numel() // down.shape[1], len(down), requires_grad=True
+                    )
                     stack.enter_context(module.register_forward_hook(partial(_add_adapter, down, up)))
                     weights[up_name] = up
             stack.enter_context(tracer.recording())
@@ -90,7 +92,7 @@ def _add_adapter(down: Tensor, up: Tensor, layer: nn.Module, inputs: tuple[Tenso
     return output + inputs[0] @ down.T @ up.T if isinstance(output, Tensor) else output
 
 
-def _structure(block: nn.Module) -> Hashable:
+def _structure(block: nn.Module) -> tuple[Any, ...]:
     """Return what blocks of one kind share: their modules' classes, shapes and switches."""
     return tuple(
         (

@@ -117,6 +117,8 @@ class Session:
         own |= {**train_spec(context, "base"), "quantized": method.quantizes_base}
         if context.device.precision != "fp32":
             own["held in fp32"] = context.config.device.master_weights and not method.has_adapter
+            if version := context.device.type.arithmetic_version:
+                own["the device's arithmetic"] = version
         if context.config.data.max_pixels:
             own["data.max_pixels"] = context.config.data.max_pixels
         weights = [context.model.weights_digest, self._digest(checkpoint)]

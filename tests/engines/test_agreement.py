@@ -174,6 +174,7 @@ def test_an_engine_gives_what_one_process_gives(ranks, engine, recipe):
     for fact in ("parameters", "trainable_parameters", "weights"):
         assert facts[fact] == alone.record["training"][fact]
     assert max(line["grad_norm"] or 0 for line in run.metrics) > 0.25
+    assert bool(facts["device_checked_up_to"]) == (facts["arithmetic"] != "fp32")
     if recipe == "fp16":
         assert [line["skipped"] for line in run.metrics] == [True, True, False, False]
     assert_same_run(run, alone, 5e-3 if recipe == "fp16" else 1e-2 if "bf16" in recipe else 1e-4)

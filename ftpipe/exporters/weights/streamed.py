@@ -1,6 +1,6 @@
 """Running a model on the CPU, in fp32, with only one block's weights in memory at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -73,7 +73,9 @@ class Streamed:
         ids = nn.utils.rnn.pad_sequence([torch.tensor(row.ids) for row in probe], batch_first=True)
         inputs: dict[str, Any] = {"input_ids": ids}
         if any(row.first_position for row in probe) and takes(self.model, "position_ids"):
-            inputs["position_ids"] = torch.tensor([[row.first_position] for row in probe]) + torch.arange(ids.shape[1])
+            positions = torch.tensor([[row.first_position] for row in probe]) + torch.arange(ids.shape[1])
+            # Padding must not run past the end of a table of positions.
+            inputs["position_ids"] = positions.clamp(max=max(row.first_position + len(row.ids) for row in probe) - 1)
         if processor and (media := [each for row in probe for each in row.media]):
             own = Processor(processor)
             marked = np.stack([own.image_tokens(each, row.media) for each, row in zip(ids.numpy(), probe, strict=True)])
@@ -84,14 +86,14 @@ class Streamed:
         wanted = [[places.index(place) for place in row.positions] for row in probe]
         return torch.cat([each[own] for each, own in zip(logits, wanted, strict=True)]).float().numpy()
 
-    def _fill(self, parameters: list[Tensor], *_: Any) -> None:
+    def _fill(self, parameters: Sequence[Tensor], *_: Any) -> None:
         for parameter in parameters:
             if parameter not in self._filled:
                 name = self._names[parameter]
                 parameter.data = self._change(name, self._base.tensor(name)).float()
                 self._filled.add(parameter)
 
-    def _empty(self, parameters: list[Tensor], *_: Any) -> None:
+    def _empty(self, parameters: Sequence[Tensor], *_: Any) -> None:
         for parameter in parameters:
             parameter.data = _hollow(parameter)
             self._filled.discard(parameter)

@@ -23,7 +23,9 @@ TOLERANCE = {"fp32": 2e-3, "bf16": 0.15, "fp16": 0.03}
     ],
 )
 def test_answers_samples_and_choices_are_the_cpus(card, tmp_path, name, method):
-    folder, tolerance = family_model(tmp_path, name, hidden_size=64), TOLERANCE[card.precision]
+    # Stored in 16 bits, or the card would round the weights first and then pick other 4-bit codes than the CPU.
+    stored = {"dtype": "bfloat16"} if method == "qlora" else {}
+    folder, tolerance = family_model(tmp_path, name, hidden_size=64, **stored), TOLERANCE[card.precision]
     backend = load(folder, {"name": method}, (card.kind, card.precision), trains=False)
     needs_own_cache = name == "lfm2" or (name == "qwen3_5_text" and card.kind == "hpu")
     assert bool(backend.check_generation(200)) == needs_own_cache
