@@ -85,11 +85,11 @@ def cases_for(kind: str, found: DeviceInfo) -> list[Case]:
 
 def write_inputs(folder: Path) -> list[str]:
     """Write the models and rows, and return the settings that all cases begin with."""
-    import torch
-
-    torch.manual_seed(0)
     write_toy_model(folder / "llama")
     with quiet_libraries(verbose=False), without_hub_kernels():
+        import torch
+
+        torch.manual_seed(0)
         for family, sizes in _FAMILIES.items():
             write_toy_family(folder / family, family, sizes)
     # The rows share a beginning, and are equally long, so that static shapes compile once for them.

@@ -192,6 +192,6 @@ def _explain(excess: _Excess, host: "HostReference", job: Job, hardware: str) ->
     remedies += ["device.fast_paths=false"] if job.settings.fast_paths else []
     return (
         f"device={job.device.kind} ({hardware}) computes {job.model_name} wrongly in {precision}, so the run stops: "
-        f"the {what} of {host.full_name(module)} {finding}. Try {' or '.join([*remedies, 'another device'])}. "
+        f"the {what} of {host.full_name(module)} {finding}. Try {', or '.join([*remedies, 'another device'])}. "
         "ftpipe doctor checks this machine, and prints a table for a bug report."
     )

@@ -14,7 +14,7 @@ from ftpipe.backends.torch.tracing import Tracer
 from ftpipe.exporters.weights.as_trained import AsTrained
 from ftpipe.exporters.weights.streamed import Streamed
 from ftpipe.models.experts import may_have_experts
-from ftpipe.models.layers import decoder_of, logits_at
+from ftpipe.models.layers import decoder_of, is_linear, logits_at
 from ftpipe.models.quantized import Quantization
 from ftpipe.training.device_probe import EMBEDDINGS, HEAD, DeviceProbe, Trace
 from ftpipe.weights.base_weights import BaseWeights
@@ -66,7 +66,8 @@ class HostReference:
             for name, module in tracer.modules().items():
                 own = {f"{name}.{key}": each for key, each in module.named_parameters(recurse=False)}
                 weights |= {key: each.requires_grad_() for key, each in own.items() if key in device.weight_gradients}
-                if name in device.adapters and (up_name := f"{name}.lora_B.weight") in device.weight_gradients:
+                up_name = f"{name}.lora_B.weight"
+                if is_linear(module) and name in device.adapters and up_name in device.weight_gradients:
                     down = torch.from_numpy(device.adapters[name])
                     up = torch.zeros(
                         module.get_parameter("weight").numel() // down.shape[1], len(down), requires_grad=True

@@ -19,6 +19,7 @@ from tests.backends.loaded import check, load
 from tests.cards.simulated.gaudi_autocast import gaudis_default_rules
 from tests.families import FAMILIES, family_model
 from tests.support import smollm2, tiny_model, write_rows
+from tests.sweep.shrinking import save_tiny
 
 aten = torch.ops.aten
 TOKENS = np.random.default_rng(0).integers(3, 300, 300)
@@ -160,6 +161,11 @@ def test_honest_rounding_passes_on_each_family(tmp_path, monkeypatch, name, prec
     if not backend._loss_model.mixers.can_share_prefixes:
         check(backend)
     assert verdict(backend, 2000) == []
+
+
+def test_a_residual_stream_in_fp32_is_no_fault(tmp_path):
+    """A norm gets a 16-bit copy of it on the device, and on the host the stream itself, with that other gradient."""
+    assert verdict(untrained(save_tiny(tmp_path, "zaya")), 40) == []
 
 
 @pytest.mark.parametrize("method", ["qlora", "dora", "full", "osft"])

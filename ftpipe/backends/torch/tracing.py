@@ -84,8 +84,14 @@ class Tracer:
         # Behind frozen embeddings there would be no gradient. A copy, since some blocks change their input in place.
         return args if args[0].requires_grad else (args[0].detach().requires_grad_().clone(), *args[1:])
 
-    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._await_gradient(self._names[module], args[0] if args else kwargs.get("hidden_states"))
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        inputs = args[0] if args else kwargs.get("hidden_states")
+        if not isinstance(inputs, Tensor) or not inputs.requires_grad:
+            return args, kwargs
+        # A view of its own gets this module's share of the gradient alone, whatever else reads the same tensor.
+        own = inputs.view_as(inputs)
+        self._await_gradient(self._names[module], own)
+        return ((own, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": own})
 
     def _after(self, module: nn.Module, args: tuple[Any, ...], result: Any) -> None:
         if module in self.blocks:
@@ -101,8 +107,8 @@ class Tracer:
         """Return a block's input in the form in which this family's blocks return their output."""
         return hidden if isinstance(self._last_result, Tensor) else (hidden, *self._last_result[1:])
 
-    def _await_gradient(self, name: str, inputs: Any) -> None:
-        if isinstance(inputs, Tensor) and inputs.requires_grad and name not in self._started:
+    def _await_gradient(self, name: str, inputs: Tensor) -> None:
+        if inputs.requires_grad and name not in self._started:
             self._started.append(name)
             inputs.register_hook(partial(self._note, self.trace.input_gradients, name))
 

@@ -59,6 +59,10 @@ class Card:
 def card():
     """The card that `device=auto` finds."""
     assert DEVICE.count, f"These cases need a card, but {DEVICE.reason}."
+    from transformers.utils import is_torch_hpu_available
+
+    # On a Gaudi this replaces torch's `compile`, `gather` and `scatter`. Any library may call it at any time.
+    assert is_torch_hpu_available() == (DEVICE.kind == "hpu")
     return Card(DEVICE.kind, DEVICE.precision)
 
 

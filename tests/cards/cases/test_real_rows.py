@@ -24,41 +24,52 @@ def test_the_main_job(card, workspace, shared_data):
     assert record["exports"]["adapter"]["check"]["status"] == "passed"
 
 
-@pytest.mark.shows("device.cards")
-def test_the_headline_command(card, pipeline, shared_data, as_users_start):
+def headline_run(card, pipeline, *settings):
     """In a process of its own, so that the libraries are imported as they are for users."""
-    last = str(simulated_card().count - 1)
-    own = f"model.name={pipeline.model}", f"data.path={shared_data}/alpaca_en_demo.json", f"device.cards=[{last}]"
-    short = "train.max_steps=2 train.batch_size=2 data.eval_rows=2 output=run"
-    done = pipeline.command("+recipe=llama_qlora", f"device={card.kind}", *own, *short.split())
+    last = f"device.cards=[{simulated_card().count - 1}]"
+    done = pipeline.command("+recipe=llama_qlora", f"device={card.kind}", last, *settings, "output=run")
     assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
     assert card.kind == "cuda" or "GPU" not in done.stderr
-    record = json.loads(Path("run/run.json").read_text())
-    facts = record["training"]
+    run = Run.of({**json.loads(Path("run/run.json").read_text()), "path": "run"})
+    facts = run.record["training"]
     assert (facts["device"], facts["quantization"]) == (card.kind, "nf4, double quantization")
     # So small a model needs no checkpointing.
     assert not facts["gradient_checkpointing"] and facts["fast_paths"] == card.fast_paths
-    assert record["exports"]["adapter"]["check"]["status"] == "passed"
+    assert run.record["exports"]["adapter"]["check"]["status"] == "passed"
+    return run
+
+
+@pytest.mark.needs("cuda")
+@pytest.mark.shows("device.cards")
+def test_the_headline_command(card, pipeline, shared_data, as_users_start):
+    own = f"model.name={pipeline.model}", f"data.path={shared_data}/alpaca_en_demo.json"
+    headline_run(card, pipeline, *own, "train.max_steps=2", "train.batch_size=2", "data.eval_rows=2")
 
 
 @pytest.mark.needs("hpu")
 @pytest.mark.parametrize("rules", ["ftpipe's lists", "the bridge's defaults"])
-def test_the_headline_command_has_the_cpus_losses_on_long_rows(runs, shared_data, as_users_start, monkeypatch, rules):
+def test_the_headline_command_has_the_cpus_losses_on_long_rows(
+    card, pipeline, shared_data, as_users_start, monkeypatch, rules
+):
     for variable in (LOWER_LIST, FP32_LIST) if rules == "the bridge's defaults" else ():
         monkeypatch.setenv(variable, "")
     rows = json.loads((shared_data / "alpaca_en_demo.json").read_text(encoding="utf-8"))
-    write_rows(runs.pipeline.data, [row for row in rows if 1500 < len(row["output"]) < 1700][:4])
-    # Larger weights make attention depend on the positions, as a trained model's does.
-    model = tiny_model(Path("sharp").absolute(), hidden_size=64, intermediate_size=128, initializer_range=0.2)
-    own = "+recipe=llama_qlora", f"model.name={model}", f"data.path={runs.pipeline.data}", "data.eval_rows=0"
-    own += "train.max_steps=2", "train.batch_size=2"
-    done = runs.pipeline.command(*own, "device=hpu", "output=run")
-    assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
-    run = Run.of({**json.loads(Path("run/run.json").read_text()), "path": "run"})
-    on_cpu = Run.of(ftpipe.run([*own, "device=cpu", "device.precision=fp32", "until=train"]))
+    write_rows(pipeline.data, [row for row in rows if 1500 < len(row["output"]) < 1700][:5])
+    # Larger weights make attention depend on the positions, as a trained model's does. Llama's are stored in bf16 too.
+    tiny_model("sharp", hidden_size=64, intermediate_size=128, initializer_range=0.2, dtype="bfloat16")
+    own = (
+        "model.name=sharp",
+        f"data.path={pipeline.data}",
+        "data.eval_rows=1",
+        "train.max_steps=2",
+        "train.batch_size=2",
+    )
+    run = headline_run(card, pipeline, *own)
+    on_cpu = Run.of(ftpipe.run(["+recipe=llama_qlora", *own, "device=cpu", "device.precision=fp32", "until=train"]))
     assert min(line["tokens"] for line in run.metrics) > 2 * 1000 and run.record["precision"] == "bf16"
-    assert run.losses == pytest.approx(on_cpu.losses, rel=1e-3)
+    assert run.losses == pytest.approx(on_cpu.losses, rel=3e-3)
+    assert run.record["eval_loss"] == pytest.approx(on_cpu.record["eval_loss"], rel=3e-3)
+    # A random model's loss barely shows wrong positions. They move these norms by 4.5%, and rounding by 0.3%.
     norms = [[line["grad_norm"] for line in each.metrics] for each in (run, on_cpu)]
     assert norms[0] == pytest.approx(norms[1], rel=1e-2)
     assert run.record["training"]["device_checked_up_to"] > 1000
-    assert run.record["exports"]["adapter"]["check"]["status"] == "passed"

@@ -18,6 +18,8 @@ from tests.backends.loaded import load
 from tests.support import tiny_model
 
 pytestmark = pytest.mark.needs("simulated")
+# As it is before transformers finds a Gaudi, and replaces it.
+COMPILE = torch.compile
 
 
 def test_a_tensor_left_on_the_host(card, faults):
@@ -42,7 +44,7 @@ def test_an_operator_that_the_card_lacks(card, faults):
         return torch.ops.aten._flash_attention_forward(heads, heads, heads, ends, ends, 8, 8, 0.0, True, False, scale=1)
 
     if card.kind == "hpu":
-        lacking = [flash, matrix.svd, matrix.double().sum, lambda: torch.Generator("hpu"), torch.compile(matrix.abs)]
+        lacking = [flash, matrix.svd, matrix.double().sum, lambda: torch.Generator("hpu"), COMPILE(matrix.abs)]
     elif card.precision == "fp16":
         lacking = [flash, lambda: matrix.bfloat16() @ matrix.bfloat16()]
     else:
