@@ -11,8 +11,15 @@ from tests.cards.simulated.machine import CARD
 
 aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.addmm_.default, aten.bmm.default, aten.baddbmm.default}
+# Inside a 4-bit product, this one arrives whole.
+_PRODUCTS.add(aten.linear.default)
 # Only CUDA writes a product of 16-bit factors as fp32. TRL, the benchmark's peer, uses that.
 _WIDER_PRODUCTS = {aten.mm.dtype_out: aten.mm.default, aten.addmm.dtype_out: aten.addmm.default}
+# With how many of its results have the inputs' dtype.
+_ATTENTION = {
+    aten._scaled_dot_product_flash_attention_for_cpu.default: 1,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: 3,
+}
 _NOT_ON_GAUDI = {aten._linalg_svd.default, aten._fused_adamw_.default}
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -52,6 +59,8 @@ def on_card(operator, inputs, args, kwargs):
         return operator(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     if operator in _PRODUCTS and inputs[-1].dtype in _HALVES:
         return _product(operator, inputs, kwargs)
+    if operator in _ATTENTION and inputs[0].dtype in _HALVES:
+        return _attention(operator, args, kwargs)
     if operator in _WIDER_PRODUCTS and CARD.kind == "cuda":
         factors = [each.float() for each in args if isinstance(each, torch.Tensor)]
         return kwargs["out"].copy_(_WIDER_PRODUCTS[operator](*factors))
@@ -83,6 +92,17 @@ def _product(operator, inputs, kwargs):
         raise fault(f"the {CARD.name} has no bf16 arithmetic")
     result = operator(*(each.float() for each in inputs), **kwargs)
     return inputs[0].copy_(result) if operator._schema.is_mutable else result.to(dtype)
+
+
+def _attention(operator, args, kwargs):
+    """Worked out in fp32 and rounded once, for the same reasons."""
+
+    def widened(value):
+        return value.float() if isinstance(value, torch.Tensor) else value
+
+    results = operator(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
+    narrow = _ATTENTION[operator]
+    return (*(each.to(args[0].dtype) for each in results[:narrow]), *results[narrow:])
 
 
 def _check_on_gaudi(operator, inputs, args):
