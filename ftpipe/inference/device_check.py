@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ftpipe.backends.job import Job
-from ftpipe.hardware.memory import free_main_memory
+from ftpipe.hardware.memory import free_main_memory, release_memory
 from ftpipe.models.quantized import Quantization, four_bit_format
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import read_json
@@ -59,11 +59,13 @@ class _Excess:
 def check_device(context: Context, job: Job, backend: Backend, tokens: Ids, question: dict[str, Any]) -> int | None:
     """Raise WrongDevice, or return the row length up to which the device is known to be right, if there is one.
 
-    `question` holds all that the verdict depends on. Only a pass is cached, and it serves any run with shorter rows.
+    `question` identifies the model and the arithmetic. Only a pass is cached, and it serves any run with shorter rows.
     """
     if context.device.is_the_reference:
         return None
-    key = ["the device check", VERSION, question, context.device.type.runtime_facts()]
+    # An adapter's rank, targets and dropout do not count, so a sweep over them checks once.
+    method = job.method.name, job.method.double_quant, job.method.legacy_experts
+    key = ["the device check", VERSION, question, method, context.device.type.runtime_facts()]
     longest, warn = context.model.within_context(job.longest), context.reporter.warn
     if (passed := context.store.get(key)) and passed["longest"] >= longest:
         return longest
@@ -73,8 +75,11 @@ def check_device(context: Context, job: Job, backend: Backend, tokens: Ids, ques
     except _NotChecked as reason:
         warn(f"The device was not checked against the CPU, since {reason}. ftpipe doctor checks it on a small model.")
         return None
+    finally:
+        # The host's copy of the slice holds reference cycles, and training may need that memory.
+        release_memory()
     if left_out:
-        warn(f"Main memory is too small to check the device on the kind of {' and '.join(left_out)}.")
+        warn(f"Main memory is too small for the whole device check, so it left out {' and '.join(left_out)}.")
     else:
         context.store.put(key, {"longest": longest})
     return longest

@@ -271,8 +271,10 @@ class Session:
 
     def _refused_fast_paths(self, backend: Backend) -> dict[str, str]:
         """Run the self-check, unless its verdict is cached."""
-        probe = [backend.fast_path_key(), self.context.config.objective.build().is_cross_entropy]
-        question = {**self._arithmetic(backend), "check": SELF_CHECK_VERSION, "probe": probe}
+        config = self.context.config
+        method = {key: value for key, value in spec_of(config, "train").items() if key.startswith("method.")}
+        probe = [backend.fast_path_key(), config.objective.build().is_cross_entropy]
+        question = {**self._arithmetic(backend), "method": method, "check": SELF_CHECK_VERSION, "probe": probe}
         return self.context.store.memoize(question, backend.check_fast_paths, is_lasting)
 
     def _arithmetic(self, backend: Backend) -> dict[str, Any]:
@@ -280,7 +282,6 @@ class Session:
         config, device = self.context.config, self.context.device
         return {
             "model": self.context.model.weights_digest,
-            "method": {key: value for key, value in spec_of(config, "train").items() if key.startswith("method.")},
             "device": [
                 device.kind,
                 device.count and backend.info()["hardware"],

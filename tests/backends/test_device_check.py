@@ -105,9 +105,9 @@ def test_a_fault_that_both_paths_share_stops_the_run_and_is_named(pipeline, monk
 def test_a_pass_is_cached_and_serves_shorter_rows_only(pipeline, monkeypatch, capsys):
     lengths = []
     monkeypatch.setattr(device_check, "check_slice", lambda *given: lengths.append(given[-1]) or check_slice(*given))
-    for letters in (90, 30, 120):
+    for letters, rank in ((90, 4), (30, 8), (120, 8)):
         long_rows(pipeline, letters)
-        run = pipeline.run(*BF16)
+        run = pipeline.run(*BF16, f"method.rank={rank}")
     assert len(lengths) == 2 and lengths[1] == run.record["tokens"]["longest"] > lengths[0]
     assert run.record["training"]["device_checked_up_to"] == lengths[1]
     assert f"agrees with the CPU in fp32, on rows of up to {lengths[1]} tokens" in capsys.readouterr().err
@@ -145,6 +145,13 @@ def test_one_block_of_each_kind_is_read_and_run(tmp_path, monkeypatch):
     # Afterwards the model is whole again, and has no gradient.
     backend.logits(TOKENS[:4].tolist(), [3])
     assert ran == set(range(6)) and all(each.grad is None for each in backend.parameters.values())
+
+
+def test_a_kind_of_block_that_the_host_has_no_memory_for_is_left_out(tmp_path, monkeypatch):
+    backend = untrained(family_model(tmp_path, "glm4_moe"))
+    # Room for the table of 12,288 weights and the dense block of 9,280, at 8 bytes each, but not for the experts.
+    monkeypatch.setattr(device_check, "free_main_memory", lambda: 230_000)
+    assert verdict(backend, 40) == ["block 1"]
 
 
 def test_a_70b_models_probe_is_cut_to_what_the_host_can_afford():
