@@ -189,6 +189,12 @@ def _first_excess(trace: Trace, host: "HostReference", probe: DeviceProbe, bits:
 
 def _explain(excess: _Excess, host: "HostReference", job: Job, hardware: str) -> str:
     (module, what, _), (error, _, positions), precision = excess.quantity, excess.deviation, job.device.precision
+    culprit = f"the {what} of {host.full_name(module)}"
+    if precision == "fp16" and not np.isfinite(error):
+        return (
+            f"{job.model_name} overflows in fp16, so the run stops: {culprit} is not finite. "
+            "Use device.precision=bf16, or fp32 on a GPU without it."
+        )
     finding = "is not finite, while the CPU's in fp32 is"
     if np.isfinite(error):
         where = f"at positions {positions[0]:,} to {positions[1]:,} " if positions else ""
@@ -197,6 +203,6 @@ def _explain(excess: _Excess, host: "HostReference", job: Job, hardware: str) ->
     remedies += ["device.fast_paths=false"] if job.settings.fast_paths else []
     return (
         f"device={job.device.kind} ({hardware}) computes {job.model_name} wrongly in {precision}, so the run stops: "
-        f"the {what} of {host.full_name(module)} {finding}. Try {', or '.join([*remedies, 'another device'])}. "
+        f"{culprit} {finding}. Try {', or '.join([*remedies, 'another device'])}. "
         "ftpipe doctor checks this machine, and prints a table for a bug report."
     )

@@ -195,7 +195,7 @@ def test_a_fault_in_a_weights_gradient_alone_is_found(model_folder, method):
 def test_an_overflow_in_fp16_is_named(model_folder):
     backend = untrained(model_folder, "fp16")
     backend.model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output * 1e4 * 1e4)
-    with pytest.raises(WrongDevice, match=r"output of model\.layers\.0\.mlp is not finite"):
+    with pytest.raises(WrongDevice, match=r"overflows in fp16.*output of model\.layers\.0\.mlp is not finite.*=bf16"):
         verdict(backend, 40)
 
 

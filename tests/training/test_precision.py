@@ -89,7 +89,9 @@ def test_the_scale_doubles_after_clean_steps_up_to_its_limit(pipeline):
 def test_persistent_overflow_stops_with_advice(pipeline, tmp_path):
     too_large = tiny_model(tmp_path / "large")
     weights = load_file(too_large / "model.safetensors")
-    save_file({name: each * 2000 for name, each in weights.items()}, too_large / "model.safetensors", {"format": "pt"})
+    # In the second block, since the device check would stop the run at an overflow in the first.
+    weights = {name: each * 2000 if "layers.1." in name else each for name, each in weights.items()}
+    save_file(weights, too_large / "model.safetensors", {"format": "pt"})
     settings = [*FP16, f"model.name={too_large}", "train.loss_scale_min=16384"]
     with pytest.raises(FtpipeError, match=r"step 5: fp16 overflowed in 5 steps .* now 16384\..*precision=bf16"):
         pipeline.run(*settings, "train.max_steps=50", "train.max_skipped_steps=4")
