@@ -139,10 +139,10 @@ def _fitting(kinds: dict[int, int], largest_table: int, *, trains_weights: bool)
     """Return the blocks that fit in main memory in fp32, leaving out the last kinds where some do not."""
     if not kinds:
         raise _NotChecked("this model has no list of blocks")
-    # The largest table is held twice for a moment: as it is read, and as it is rounded.
+    # The output layer stays in memory, and the embeddings are read beside it for a moment.
     room, blocks = free_main_memory() * _SHARE_OF_FREE_MEMORY - 8 * largest_table, []
     for number, weights in kinds.items():
-        # Each weight, its rounded copy or the activations that it makes, and any gradient.
+        # Each weight, as much again for the activations, and any gradient.
         if (room := room - weights * (12 if trains_weights else 8)) < 0:
             break
         blocks.append(number)

@@ -20,6 +20,8 @@ from ftpipe.training.device_probe import EMBEDDINGS, HEAD, DeviceProbe, Trace
 from ftpipe.weights.base_weights import BaseWeights
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution", "_scaled_dot_product")
+# A copy of a larger tensor would take gigabytes. Such a one is a weight, and models of that size store them in 16 bits.
+_MOST_TO_ROUND = 1 << 27
 
 
 class HostReference:
@@ -133,6 +135,6 @@ class _RoundedProducts(TorchDispatchMode):
         return (self._rounded(result[0]), *result[1:]) if isinstance(result, tuple) else self._rounded(result)
 
     def _rounded(self, value: Any) -> Any:
-        if not isinstance(value, Tensor) or value.dtype != torch.float32:
+        if not isinstance(value, Tensor) or value.dtype != torch.float32 or value.numel() > _MOST_TO_ROUND:
             return value
         return (value.view(torch.int32) + self._spacing // 2).bitwise_and_(-self._spacing).view(torch.float32)
