@@ -12,6 +12,8 @@ from ftpipe.pipeline.versions import NEWEST_TESTED_TORCH, is_untested_torch
 def main(arguments: list[str]) -> int:
     subcommand_parser("doctor", __doc__).parse_args(arguments)
     started, packages, devices = time.monotonic(), installed_packages(), find_devices()
+    # Fenced, so that these lines keep their layout where the table is pasted as Markdown.
+    print("```")
     _list("system", {platform.platform(): ""})
     _list("packages", packages)
     if is_untested_torch(torch := packages["torch"]):
@@ -19,8 +21,8 @@ def main(arguments: list[str]) -> int:
     _list("programs", installed_programs())
     for kind, found in devices.items():
         print(f"{kind:<9} {describe(kind, found)}")
-    print(f"\n{_row('Device', 'Case', 'Result', 'Seconds', 'Against the CPU in fp32')}")
-    print(_row("-" * 6, "-" * 21, "-" * 6, "-" * 7, "-" * 23), flush=True)
+    print(f"```\n\n{_row('Device', 'Case', 'Result', 'Seconds', 'Against the plain model on the CPU in fp32')}")
+    print(_row("-" * 6, "-" * 21, "-" * 6, "-" * 7, "-" * 42), flush=True)
     results = []
     for each in check_devices(devices):
         results.append(each)

@@ -65,7 +65,9 @@ def find_devices() -> dict[str, DeviceInfo]:
 
 def describe(kind: str, found: DeviceInfo) -> str:
     """Say what was found, or why the device cannot be used."""
-    return found.obstacle or (count(found.count, ACCELERATORS[kind].noun) if found.count else platform.machine())
+    if found.obstacle:
+        return found.obstacle
+    return count(found.count, ACCELERATORS[kind].noun) if found.count else f"usable, on {platform.machine()}"
 
 
 def check_devices(found: dict[str, DeviceInfo]) -> Iterator[Result]:
@@ -130,7 +132,7 @@ def _judge(run: _Training, answer: _Training, limit: float) -> tuple[bool, str]:
     faults += [f"{name}: {check['reason']}" for name, check in checks.items() if check["status"] != PASSED]
     if not facts["device_checked_up_to"] and (facts["device"], facts["arithmetic"]) != (FALLBACK, "fp32"):
         faults.append("the device check did not run")
-    notes = [*faults, f"loss off by {loss:.2%}, gradient norm by {norm:.2%}"]
+    notes = [*faults, f"loss off by {loss:.2%} (limit {limit:.1%}), gradient norm by {norm:.2%}"]
     notes += ["flash attention"] if facts.get("flash_attention") else []
     notes += dict.fromkeys((facts.get("refused_kernels") or {}).values())
     return not faults, "; ".join(notes)

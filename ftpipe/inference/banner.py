@@ -20,7 +20,7 @@ _IMAGES = {
 def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions) -> None:
     config, device, reporter = context.config, context.device, context.reporter
     trainable, total, rows = info["trainable_parameters"], info["parameters"], info["trained_token_rows"]
-    longest, refused = info["device_checked_up_to"], info["refused_fast_paths"]
+    refused = info["refused_fast_paths"]
     lines = {
         "model": f"{config.model.name}, {info['quantization'] or info['weights']} weights" + _four_bit_share(info),
         "device": f"{info['device']} ({info['hardware']}), {info['arithmetic']} arithmetic",
@@ -36,7 +36,7 @@ def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions
         if execution.fast_paths
         else "none: the plain path",
         "kernels": _refused_kernels(info.get("refused_kernels") or {}),
-        "checked": f"the device agrees with the CPU in fp32, on rows of up to {longest:,} tokens" if longest else "",
+        "checked": _device_check(info),
     }
     reporter.info("\n".join(f"  {label:<9} {text}" for label, text in lines.items() if text))
     if device.count > 1 and not config.engine.is_distributed:
@@ -78,6 +78,12 @@ def checkpointing_in_words(share: float, offloads: bool) -> str:
 def _refused_kernels(reasons: dict[str, str]) -> str:
     names = {reason: [name for name in reasons if reasons[name] == reason] for reason in reasons.values()}
     return "; ".join(f"plain torch for {', '.join(names[reason])} ({reason})" for reason in names)
+
+
+def _device_check(info: dict[str, Any]) -> str:
+    if not (longest := info["device_checked_up_to"]):
+        return ""
+    return f"{info['device']} in {info['arithmetic']} agrees with the CPU in fp32, on rows of up to {longest:,} tokens"
 
 
 def _four_bit_share(info: dict[str, Any]) -> str:

@@ -128,14 +128,14 @@ class Session:
     @cached_property
     def backend(self) -> Backend:
         job = self._job()
-        with self.context.reporter.progress("loading the teacher" if self._is_teacher else "loading the model"):
-            with self.context.model.watch.reading():
-                backend = self._open(job)
-            wanted = backend.execution.fast_paths
-            # Training's fast paths would only delay the first answer with their check. Generating has its own.
-            unchecked = dict.fromkeys(wanted, "") if self._only_generates else {}
-            if refused := unchecked or (self._refused_fast_paths(backend) if wanted else {}):
-                backend.execution = backend.fit_execution(tuple(path for path in wanted if path not in refused))
+        loading = self.context.reporter.progress("loading the teacher" if self._is_teacher else "loading the model")
+        with loading, self.context.model.watch.reading():
+            backend = self._open(job)
+        wanted = backend.execution.fast_paths
+        # Training's fast paths would only delay the first answer with their check. Generating has its own.
+        unchecked = dict.fromkeys(wanted, "") if self._only_generates else {}
+        if refused := unchecked or (self._refused_fast_paths(backend) if wanted else {}):
+            backend.execution = backend.fit_execution(tuple(path for path in wanted if path not in refused))
         self._refused = refused
         sample = np.array([token for row in self.tokens.probe for token in row.text_ids], np.int64)
         question = {**self._arithmetic(backend), "fast paths": backend.execution.fast_paths}
@@ -275,7 +275,8 @@ class Session:
         method = {key: value for key, value in spec_of(config, "train").items() if key.startswith("method.")}
         probe = [backend.fast_path_key(), config.objective.build().is_cross_entropy]
         question = {**self._arithmetic(backend), "method": method, "check": SELF_CHECK_VERSION, "probe": probe}
-        return self.context.store.memoize(question, backend.check_fast_paths, is_lasting)
+        with self.context.reporter.progress("checking the fast paths"):
+            return self.context.store.memoize(question, backend.check_fast_paths, is_lasting)
 
     def _arithmetic(self, backend: Backend) -> dict[str, Any]:
         """Return what the verdicts of the self-check and the device check both depend on."""
