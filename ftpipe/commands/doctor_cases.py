@@ -1,7 +1,7 @@
 """What `ftpipe doctor` trains: its cases, and the tiny random models and made-up rows that they use."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,14 +57,12 @@ def cases_for(kind: str, found: DeviceInfo) -> list[Case]:
     # A CPU without bf16 instructions emulates them, and a card does not.
     precisions = [name for name in device.precisions if name != "bf16" or found.has_bf16 or not found.count]
     cases = [case(f"LoRA in {name}", precision=name) for name in precisions]
-    cases.append(
-        case(
-            f"{_LONG_ROW:,} tokens, exports", "data.path='FOLDER/long.jsonl'", "train.batch_size=1", only_here=_EXPORTS
-        )
-    )
-    four_bits = case("QLoRA", "method=qlora")
+    long_row = "data.path='FOLDER/long.jsonl'", "train.batch_size=1"
+    cases.append(case(f"{_LONG_ROW:,} tokens, exports", *long_row, only_here=_EXPORTS))
+    # Devices' quantizers round differently, by about as much as bf16 does.
+    four_bits = replace(case("QLoRA", "method=qlora"), limit=_LIMITS["bf16"])
     if device.four_bit_format != DEVICES[FALLBACK].four_bit_format:
-        four_bits = Case(four_bits.name, _LIMIT_ACROSS_FORMATS, four_bits.settings, four_bits.on_the_device, ())
+        four_bits = replace(four_bits, limit=_LIMIT_ACROSS_FORMATS, on_the_cpu=())
     cases += [
         four_bits,
         case("full, checkpointed", "method=full", only_here=("device.gradient_checkpointing=true",)),
@@ -73,6 +71,7 @@ def cases_for(kind: str, found: DeviceInfo) -> list[Case]:
         case("GRPO, generating", *_GRPO, "objective.max_new_tokens=4", "train.max_steps=2", precision="fp32"),
         case("sliding window", "model.name='FOLDER/mistral'"),
     ]
+    # MLX trains a list of dense families only.
     if not FRAMEWORKS[device.framework].model_check:
         cases.append(case("mixture of experts", "model.name='FOLDER/qwen3_moe'"))
         cases.append(case("hybrid", "model.name='FOLDER/qwen3_5_text'"))
