@@ -45,3 +45,10 @@ def test_a_second_set_of_weights_under_an_engine(runs, workspace, name, engine):
     settings = *objective_settings(workspace)[name], "train.max_steps=2", "train.lr=1e-3"
     run = runs.on_card(*settings, "device.precision=fp32", f"engine={engine}", "engine.processes_per_node=1")
     assert_learns_the_same(run, runs.on_cpu(*settings))
+
+
+@pytest.mark.needs("cuda", "bf16")
+def test_a_teacher_under_ddp_passes_both_checks(runs, workspace, capsys):
+    settings = *objective_settings(workspace)["distill"], "train.max_steps=1", "data.eval_rows=0", "until=train"
+    runs.on_card(*settings, "engine=ddp", "engine.processes_per_node=1")
+    assert "warning" not in capsys.readouterr().err

@@ -84,7 +84,11 @@ class Ddp(DistributedEngine):
         return self._ranks.all_reduce(own)[0], self._ranks.broadcast(norm)
 
     def zero_grad(self) -> None:
-        self._buckets.zero()
+        if self._job.trains:
+            self._buckets.zero()
+        else:
+            # A teacher has no buckets, but the checks give it gradients.
+            super().zero_grad()
 
     def _place(self) -> None:
         self._method.prepare(self._root, self._on_first_rank)
