@@ -54,7 +54,9 @@ class Shape:
         block *= 1 if is_fused else 2.5
         recomputed = execution.checkpointed_blocks(self.layers)
         inputs = 0 if execution.offloads_activations else self.hidden * 4
-        stored = recomputed * inputs + (self.layers - recomputed + 1) * block
+        # One block more for the one that is being recomputed, or for the plain layers' temporary tensors.
+        held = self.layers - recomputed + (0 if is_fused and not recomputed else 1)
+        stored = recomputed * inputs + held * block
         logits = 0 if CHUNKED_LOSS in execution.fast_paths else 16 * self.vocabulary
         # The backward's own tensors are mostly the MLP's, which a row beyond the budget passes in tiles.
         at_once = min(tokens, execution.tile_tokens) if is_fused and not self.routes else tokens

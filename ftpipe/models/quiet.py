@@ -17,7 +17,9 @@ _ENVIRONMENT = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
 }
-_LOGGERS = ("transformers", "huggingface_hub", "datasets", "peft", "bitsandbytes", "accelerate", "torch", "DeepSpeed")
+_LOGGERS = ["transformers", "huggingface_hub", "datasets", "peft", "bitsandbytes", "accelerate", "torch", "DeepSpeed"]
+# It warns as it is imported, wherever a CUDA build has no Triton. The banner says that already.
+_LOGGERS += ["torch.utils.flop_counter"]
 
 
 @contextmanager
