@@ -47,15 +47,17 @@ class Shape:
         caps_scores = bool(config.get("attn_logit_softcapping"))
         return cls(layers, hidden, inner, size("vocab_size"), routes, heads, caps_scores)
 
-    def activation_bytes(self, tokens: int, precision: str, execution: ExecutionOptions) -> float:
-        """Return what a micro-batch of so many tokens holds at its peak."""
+    def activation_bytes(
+        self, tokens: int, precision: str, execution: ExecutionOptions, *, with_slack: bool = True
+    ) -> float:
+        """Return what a micro-batch of so many tokens holds at its peak, `with_slack` for gaps in main memory."""
         width, is_fused = 4 if precision == "fp32" else 2, FUSED_LAYERS in execution.fast_paths
         block: float = ((8 + self.routes) * self.hidden + (5 if self.routes else 3) * self.inner) * width
         block *= 1 if is_fused else 2.5
         recomputed = execution.checkpointed_blocks(self.layers)
         inputs = 0 if execution.offloads_activations else self.hidden * 4
-        # One block more for the one that is being recomputed, or for the plain layers' temporary tensors.
-        held = self.layers - recomputed + (0 if is_fused and not recomputed else 1)
+        # One block more for the one that is being recomputed, the plain layers' temporary tensors, or the slack.
+        held = self.layers - recomputed + (1 if recomputed or not is_fused or with_slack else 0)
         stored = recomputed * inputs + held * block
         logits = 0 if CHUNKED_LOSS in execution.fast_paths else 16 * self.vocabulary
         # The backward's own tensors are mostly the MLP's, which a row beyond the budget passes in tiles.

@@ -56,7 +56,8 @@ def estimate_memory(
     parts["weights"] -= copies * execution.recomputation[0]
     execution = replace(execution, ranks=ranks)
     tokens = max([setup.longest, *(plan_step(step, setup.objective, execution).peak_tokens for step in steps)])
-    parts["activations"] = shape.activation_bytes(tokens, setup.device.precision, execution) + device.logits_bytes
+    held = shape.activation_bytes(tokens, setup.device.precision, execution, with_slack=setup.device.uses_main_memory)
+    parts["activations"] = held + device.logits_bytes
     parts["activations"] += shape.score_bytes(tokens, setup, execution)
     if setup.method.has_adapter:
         # The plain path, which the self-check runs, holds one layer's experts, their merged copy and its gradient.
