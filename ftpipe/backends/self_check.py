@@ -8,11 +8,10 @@ import numpy as np
 
 from ftpipe.data.tokens.sequence import Row, TokenSequence
 from ftpipe.objectives.sft import Sft
-from ftpipe.training.backend import Floats
 from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
 from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids
-from ftpipe.training.device_probe import DeviceProbe
+from ftpipe.training.device_probe import DeviceProbe, Floats
 from ftpipe.training.objective import Array, Example, LossBatch, Objective
 
 # Raised when the check judges differently, so that cached verdicts are dropped.

@@ -7,7 +7,7 @@ import numpy as np
 
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.permutation import seed_from
-from ftpipe.training.backend import Floats
+from ftpipe.training.device_probe import Floats
 
 # Reads a run of an embedding table's rows. Past the end it gives none.
 Table = Callable[[int, int], Floats]

@@ -25,9 +25,9 @@ from ftpipe.backends.mlx.tracing import shifted_positions, trace_slice
 from ftpipe.backends.self_check import NO_MEMORY
 from ftpipe.backends.token_budget import Shape, fitting_execution
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.backend import EvalResult, Floats, OutOfMemory, StepResult
+from ftpipe.training.backend import EvalResult, OutOfMemory, StepResult
 from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, OnProgress, StepPlan
-from ftpipe.training.device_probe import DeviceProbe, Trace
+from ftpipe.training.device_probe import DeviceProbe, Floats, Trace
 from ftpipe.training.objective import SequenceLogProbs
 from ftpipe.training.policy import Predictions
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling

@@ -14,9 +14,8 @@ from ftpipe.backends.mlx.layers import Lora
 from ftpipe.backends.mlx.micro_batches import Rows, label_log_probabilities
 from ftpipe.backends.mlx.model import Model
 from ftpipe.backends.self_check import sampling_stride, trace_plan
-from ftpipe.training.backend import Floats
 from ftpipe.training.batching.plan import ExecutionOptions
-from ftpipe.training.device_probe import EMBEDDINGS, HEAD, DeviceProbe, Trace
+from ftpipe.training.device_probe import EMBEDDINGS, HEAD, DeviceProbe, Floats, Trace
 
 _PARTS_OF_A_BLOCK = "self_attn", "mlp"
 

@@ -38,7 +38,7 @@ from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.permutation import seed_from
-from ftpipe.training.backend import EvalResult, Floats, OutOfMemory, StepResult
+from ftpipe.training.backend import EvalResult, OutOfMemory, StepResult
 from ftpipe.training.batching.plan import (
     CHUNKED_LOSS,
     COMPILED_BLOCKS,
@@ -50,7 +50,7 @@ from ftpipe.training.batching.plan import (
     OnProgress,
     StepPlan,
 )
-from ftpipe.training.device_probe import DeviceProbe, Trace
+from ftpipe.training.device_probe import DeviceProbe, Floats, Trace
 from ftpipe.training.objective import SequenceLogProbs
 from ftpipe.training.policy import Predictions
 from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling, shares_of

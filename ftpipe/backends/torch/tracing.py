@@ -16,9 +16,8 @@ from ftpipe.backends.torch.methods.adapter import plain_name
 from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.backends.torch.self_check import probing
 from ftpipe.models.layers import decoder_of, takes
-from ftpipe.training.backend import Floats
 from ftpipe.training.batching.plan import COMPILED_BLOCKS, ExecutionOptions
-from ftpipe.training.device_probe import EMBEDDINGS, HEAD, DeviceProbe, Trace
+from ftpipe.training.device_probe import EMBEDDINGS, HEAD, DeviceProbe, Floats, Trace
 
 
 @contextmanager

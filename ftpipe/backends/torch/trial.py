@@ -16,8 +16,9 @@ from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.micro_batches import LossModel
 from ftpipe.data.images.media import as_prompt
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
-from ftpipe.training.backend import Floats, OutOfMemory
+from ftpipe.training.backend import OutOfMemory
 from ftpipe.training.batching.plan import ExecutionOptions
+from ftpipe.training.device_probe import Floats
 
 _SHARED, _LENGTH = 8, 24
 # How far earlier logits may move, as a share of how far the later ones do. Only rounding can move them: another

@@ -27,9 +27,9 @@ from ftpipe.backends.torch.self_check import obstacle_to_packing
 from ftpipe.backends.torch.tensors import to_device
 from ftpipe.data.images.media import has_media
 from ftpipe.pipeline.errors import FtpipeError, first_line
-from ftpipe.training.backend import Floats
 from ftpipe.training.batching.plan import FUSED_LAYERS, PACKING
 from ftpipe.training.batching.prefix_tree import Ids
+from ftpipe.training.device_probe import Floats
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
 
 # Relative differences of logits. A wrong mask or position is off by 5% and more. So can 16-bit rounding be, and then

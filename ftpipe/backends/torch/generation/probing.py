@@ -9,8 +9,8 @@ from ftpipe.backends.generation.picking import Answer
 from ftpipe.backends.self_check import with_image
 from ftpipe.data.images.media import as_prompt
 from ftpipe.data.tokens.sequence import TokenSequence
-from ftpipe.training.backend import Floats
 from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids
+from ftpipe.training.device_probe import Floats
 
 _NEW_TOKENS = 3
 
