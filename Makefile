@@ -57,7 +57,7 @@ gpu-check: install
 	$(BIN)/python -m tests.cards.check $(ARGS)
 
 families: install
-	$(BIN)/python -m tests.sweep $(ARGS)
+	$(BIN)/python -m tests.models.every_family $(ARGS)
 
 docs: .venv/.core
 	$(BIN)/python -m scripts.config_reference

@@ -19,9 +19,9 @@ from ftpipe.training.batching.planner import plan_step
 from tests.backends.loaded import assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.backends.preferences import OBJECTIVES, pairs, papers_answer
 from tests.families import FAMILIES, family_model
+from tests.models.every_family.shrinking import save_tiny
 from tests.planning import sft_plan
 from tests.support import tiny_model
-from tests.sweep.shrinking import save_tiny
 
 FULL = {"name": "full"}
 UNLISTED = {

@@ -12,7 +12,7 @@ from ftpipe.cli.main import main
 from ftpipe.models.experts import Experts, active_experts
 from ftpipe.pipeline.errors import InputError
 from tests.families import family_model
-from tests.sweep.shrinking import save_tiny, tiny_config
+from tests.models.every_family.shrinking import save_tiny, tiny_config
 
 BOTH = "export.formats=[adapter,merged]"
 

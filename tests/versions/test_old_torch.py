@@ -11,7 +11,7 @@ from ftpipe.cli.main import main
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.hardware.selection import Device, choose_device
-from tests.cli.test_plan import large  # noqa: F401
+from tests.commands.test_plan import large  # noqa: F401
 from tests.support import ROOT
 
 

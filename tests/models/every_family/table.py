@@ -5,8 +5,8 @@ from collections import Counter
 from importlib import metadata
 
 from ftpipe.training.batching.plan import FAST_PATHS
+from tests.models.every_family.judging import NOT_BUILT, REFUSED, RIGHT, WRONG
 from tests.support import ROOT
-from tests.sweep.judging import NOT_BUILT, REFUSED, RIGHT, WRONG
 
 PAGE = ROOT / "docs" / "models.md"
 _TABLE = re.compile(r"(?<=<!-- families -->\n).*(?=<!-- /families -->)", re.DOTALL)

@@ -5,9 +5,9 @@ import pytest
 from ftpipe import InputError
 from ftpipe.training.batching.plan import CHUNKED_LOSS, FAST_PATHS, FUSED_LAYERS, PACKING
 from tests.families import FAMILIES, WITH_EXPERTS, family_model
-from tests.sweep.judging import REFUSED, RIGHT, Verdict, judge
-from tests.sweep.shrinking import save_tiny
-from tests.sweep.table import PAGE, write_table
+from tests.models.every_family.judging import REFUSED, RIGHT, Verdict, judge
+from tests.models.every_family.shrinking import save_tiny
+from tests.models.every_family.table import PAGE, write_table
 
 
 @pytest.mark.slow_variants

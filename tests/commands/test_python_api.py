@@ -11,8 +11,8 @@ from datasets import ClassLabel, Dataset
 
 import ftpipe
 from ftpipe import InputError
+from tests.commands.labelled import TEAMS, Plain, read_csv, ticket_rows
 from tests.support import ROOT, chat_rows
-from tests.using.labelled import TEAMS, Plain, read_csv, ticket_rows
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 def test_weights_are_gathered_once_for_a_generation_if_they_fit_on_every_rank(tmp_path):
     # DeepSpeed keeps weights of under 100,000 numbers whole anyway.
     model = tiny_model(tmp_path / "model", intermediate_size=3200)
-    command = [sys.executable, ROOT / "tests/engines/counting_gathers.py", model, tmp_path]
+    command = [sys.executable, ROOT / "tests/distributed/counting_gathers.py", model, tmp_path]
     common = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2"}
     ranks = [
         subprocess.Popen(command, env={**common, "RANK": rank, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": "2"})

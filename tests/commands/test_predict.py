@@ -13,8 +13,8 @@ from openpyxl import load_workbook
 from ftpipe.backends.torch.backend import TorchBackend
 from ftpipe.data.formulas import as_text_cell, without_guard
 from ftpipe.training.backend import OutOfMemory
+from tests.commands.labelled import SYSTEM, TEAMS, Plain, read_csv, read_lines, save_csv, ticket_rows
 from tests.support import chat_rows, tiny_model, write_rows
-from tests.using.labelled import SYSTEM, TEAMS, Plain, read_csv, read_lines, save_csv, ticket_rows
 
 NEW = [
     {"Id": f"00{at}", "Ticket text": row["Ticket text"], "Note": 'é, "x"\ny'} for at, row in enumerate(ticket_rows(7))

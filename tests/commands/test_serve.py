@@ -14,10 +14,10 @@ import pytest
 
 import ftpipe
 from ftpipe.exporters.gguf.programs import free_port
+from tests.commands.labelled import SYSTEM, TEAMS
 from tests.data.labelling import TOOLS, assistant, call, tool, user
 from tests.exporters.gguf_support import byte_level, save_model
 from tests.support import Pipeline, inside, write_rows
-from tests.using.labelled import SYSTEM, TEAMS
 
 # A stand-in that takes vLLM's arguments, and says that it is ready.
 VLLM = """#!{python}

@@ -10,7 +10,7 @@ from ftpipe.cli.main import main
 from ftpipe.data.rows.records import Pretokenized
 from tests.data.labelling import assistant, system, user
 from tests.data.reading import IN_FILE_ORDER, bounded, contents, read, refusal
-from tests.data.test_shapes import shaped
+from tests.data.rows.test_shapes import shaped
 from tests.support import write_rows
 
 pytestmark = pytest.mark.usefixtures("workspace")

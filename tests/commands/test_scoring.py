@@ -8,11 +8,11 @@ import pytest
 
 import ftpipe
 from ftpipe import InputError
+from tests.commands.labelled import COLUMNS, SYSTEM, TEAMS, TRAINING, Plain, read_csv, read_lines, record_of
 from tests.data.labelling import TOOLS, assistant, call, tool, user
 from tests.reports.pages import page_of, part, words
 from tests.support import chat_rows, write_rows
 from tests.training.test_resume import at_step, crash
-from tests.using.labelled import COLUMNS, SYSTEM, TEAMS, TRAINING, Plain, read_csv, read_lines, record_of
 
 # The longer the answer, the better, so that the score and the loss disagree.
 LENGTH = "def length(completions, **columns):\n    return [len(each) for each in completions]\n"

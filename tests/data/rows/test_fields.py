@@ -9,7 +9,7 @@ from ftpipe import InputError
 from ftpipe.cli.main import main
 from tests.data.labelling import assistant, call, user
 from tests.data.reading import IN_FILE_ORDER, bounded, contents, read, refusal
-from tests.data.test_shapes import shaped
+from tests.data.rows.test_shapes import shaped
 from tests.support import chat_rows, write_rows
 
 pytestmark = pytest.mark.usefixtures("workspace")

@@ -122,7 +122,7 @@ class ProcessGroup:
         self.cases = cases
         (folder / "cases.json").write_text(json.dumps(cases))
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        script = [str(ROOT / "tests/engines/under_torchrun.py"), "cases.json", "records.json"]
+        script = [str(ROOT / "tests/distributed/under_torchrun.py"), "cases.json", "records.json"]
         # An empty folder for compiled extensions shows that DeepSpeed builds none.
         variables = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_EXTENSIONS_DIR": str(folder / "extensions")}
         self.done = run_forked([*torchrun, "--nproc-per-node=2", *script], cwd=folder, env=os.environ | variables)

@@ -10,8 +10,8 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ftpipe.models.loading import auto_class
+from tests.models.every_family.exceptions import PARTS, SETTINGS, STARTS
 from tests.support import tiny_tokenizer
-from tests.sweep.exceptions import PARTS, SETTINGS, STARTS
 
 MOST_PARAMETERS = 30_000_000
 _VOCABULARY, _WIDTH, _HEADS, _LAYERS = 384, 32, 4, 2

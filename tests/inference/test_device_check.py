@@ -18,8 +18,8 @@ from ftpipe.weights.base_weights import BaseWeights
 from tests.backends.loaded import check, load
 from tests.cards.simulated.gaudi_autocast import gaudis_default_rules
 from tests.families import FAMILIES, family_model
+from tests.models.every_family.shrinking import save_tiny
 from tests.support import smollm2, tiny_model, write_rows
-from tests.sweep.shrinking import save_tiny
 
 aten = torch.ops.aten
 TOKENS = np.random.default_rng(0).integers(3, 300, 300)

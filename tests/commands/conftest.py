@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
+from tests.commands.labelled import TRAINING, save_csv, ticket_rows
 from tests.support import Pipeline, inside
-from tests.using.labelled import TRAINING, save_csv, ticket_rows
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ _SWITCHES = ("is_decoder", "causal")
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.sweep", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.models.every_family", description=__doc__)
     parser.add_argument("families", nargs="*", help="model types; with none, all run and docs/models.md is updated")
     parser.add_argument("--verbose", action="store_true", help="show each run's output and tracebacks")
     arguments = parser.parse_args()
@@ -36,9 +36,9 @@ def main():
 def _sweep(parser, families, verbose):
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as known
 
-    from tests.sweep.judging import REFUSED, WRONG
-    from tests.sweep.shrinking import tiny_config
-    from tests.sweep.table import write_table
+    from tests.models.every_family.judging import REFUSED, WRONG
+    from tests.models.every_family.shrinking import tiny_config
+    from tests.models.every_family.table import write_table
 
     if unknown := [name for name in families if name not in known]:
         parser.error(f"transformers has no causal language model of the type {unknown[0]}")
@@ -79,7 +79,7 @@ def _warm_up():
 
 def _in_a_fork(family, settings, verbose):
     """Judge a family in a process of its own, which a crash, a hang or a huge tensor ends without harm."""
-    from tests.sweep.judging import WRONG, Verdict
+    from tests.models.every_family.judging import WRONG, Verdict
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
@@ -101,8 +101,8 @@ def _in_a_fork(family, settings, verbose):
 
 
 def _verdict(family, settings, folder):
-    from tests.sweep.judging import NOT_BUILT, WRONG, Verdict, judge
-    from tests.sweep.shrinking import save_tiny
+    from tests.models.every_family.judging import NOT_BUILT, WRONG, Verdict, judge
+    from tests.models.every_family.shrinking import save_tiny
 
     failure = NOT_BUILT
     try:
