@@ -47,11 +47,11 @@ def matmul_rate(device: str, precision: str, size: int = 1536) -> float:
     """The best of many timings, in FLOP/s."""
     import torch
 
-    from ftpipe.backends.torch import onednn
+    from ftpipe.backends.torch.devices import cpu
     from ftpipe.backends.torch.tensors import DTYPES
 
     left, right = torch.randn(2, size, size, device=device).to(DTYPES[precision])
-    multiply = onednn.matmul if device == "cpu" and onednn.beats_mkl(left.dtype) else torch.mm
+    multiply = cpu.onednn_matmul if device == "cpu" and cpu.onednn_beats_mkl(left.dtype) else torch.mm
     timings = []
     for _ in range(20):
         started = time.perf_counter()

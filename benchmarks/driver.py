@@ -13,7 +13,7 @@ import numpy as np
 
 from ftpipe.backends.job import Job
 from ftpipe.data.tokens.sequence import Row, TokenSequence
-from ftpipe.distributed.remote_backend import RemoteBackend
+from ftpipe.distributed.driver import RemoteBackend
 from ftpipe.distributed.rpc import Call, ExitStatus, Relay, Reply, Sequel
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.batches import Batches

@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.comparing import OURS, best_of_trl, compare, matmul_rate, save, table
 from benchmarks.measuring import Workload, write_rows
 from benchmarks.random_models import random_model, random_rows
-from ftpipe.backends.torch.methods.selection import peft_selection
+from ftpipe.backends.torch.methods.lora import peft_selection
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.hub_kernels import without_hub_kernels
 from ftpipe.models.loading import empty_model, load_config

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.comparing import OURS, Results, best_of_trl, compare, flops_per_token, matmul_rate, save, table, typical
 from benchmarks.measuring import GSM8K, RESULTS, Workload, chat_row, read_gsm8k, write_rows
-from ftpipe.hardware.cpu import Cpu
+from ftpipe.hardware.devices import Cpu
 
 MODEL, LARGER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 _WORKLOADS = ["lora", "prompt", "360m", "qlora", "full", "text"]

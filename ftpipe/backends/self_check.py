@@ -104,7 +104,7 @@ def trace_plan(probe: DeviceProbe, execution: ExecutionOptions) -> StepPlan:
     return plan_step([Example([row])], Sft(), replace(execution, ranks=1).recomputing(0, False))
 
 
-def is_lasting(verdict: dict[str, str]) -> bool:
+def is_cacheable(verdict: dict[str, str]) -> bool:
     """Say whether a verdict may be cached. A crash or a lack of memory may have a cause that passes."""
     return not any(reason.startswith((CRASHED, NO_MEMORY)) for reason in verdict.values())
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ftpipe.hardware.table import devices_taking
+from ftpipe.hardware.devices import devices_taking
 from ftpipe.pipeline.settings import RUNTIME, setting
 
 

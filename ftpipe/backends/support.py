@@ -1,23 +1,56 @@
-"""Which combinations of device, engine, method and precision run. docs/hardware.md and docs/scaling.md show them."""
+"""The tensor libraries that devices compute with. Their code is named, so that it is imported only when it runs."""
 
 import re
+from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
-from ftpipe.backends.frameworks import FRAMEWORKS
 from ftpipe.backends.settings import ENGINES, EngineSettings
-from ftpipe.hardware.base import DeviceType
+from ftpipe.hardware.devices import BITSANDBYTES_DEVICES, DEVICES, DeviceType
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.hardware.table import BITSANDBYTES_DEVICES, DEVICES
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.quantized import format_name, four_bit_format, quantization_of, scaled_format
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package, version_of
+from ftpipe.training.batching.plan import CHUNKED_LOSS, FAST_PATHS
 from ftpipe.training.settings import TrainSettings
 
 _USE_THE_ORIGINAL = "Name the unquantized model; method=qlora quantizes it while loading."
+
+
+@dataclass(frozen=True)
+class Framework:
+    backend: str
+    # Returns a function that multiplies two matrices on the device, for timing it.
+    matmul: str
+    fast_paths: tuple[str, ...]
+    packages: tuple[str, ...] = ()
+    four_bit_packages: tuple[str, ...] = ()
+    has_engines: bool = False
+    takes_images: bool = False
+    # Refuses a model, by its name and config, that the backend cannot train.
+    model_check: str | None = None
+
+
+FRAMEWORKS = {
+    "torch": Framework(
+        "ftpipe.backends.torch.backend:TorchBackend",
+        "ftpipe.backends.torch.devices.base:matmul",
+        FAST_PATHS,
+        packages=("torch", "peft"),
+        four_bit_packages=("bitsandbytes",),
+        has_engines=True,
+        takes_images=True,
+    ),
+    "mlx": Framework(
+        "ftpipe.backends.mlx.backend:MlxBackend",
+        "ftpipe.backends.mlx.device:matmul",
+        (CHUNKED_LOSS,),
+        model_check="ftpipe.backends.mlx.architectures:Architecture.of",
+    ),
+}
 
 
 def check_supported(

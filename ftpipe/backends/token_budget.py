@@ -15,7 +15,7 @@ _SCORES_IN_THE_BACKWARD = 2.5
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     layers: int
     hidden: int
     # The width of the MLPs that one token passes through.
@@ -28,7 +28,7 @@ class Shape:
     caps_scores: bool = False
 
     @classmethod
-    def of(cls, config: dict[str, Any]) -> "Shape":
+    def of(cls, config: dict[str, Any]) -> "ModelShape":
         """Read the sizes from a transformers config."""
         config = {**config, **(config.get("text_config") or {})}
 
@@ -76,7 +76,7 @@ class Shape:
 
 
 def fitting_execution(
-    setup: Setup, shape: Shape, free_bytes: int, fast_paths: tuple[str, ...], can_checkpoint: bool
+    setup: Setup, shape: ModelShape, free_bytes: int, fast_paths: tuple[str, ...], can_checkpoint: bool
 ) -> ExecutionOptions:
     """Choose the options that fit `free_bytes`, the memory that the weights, gradients and optimizer leave."""
     settings, device = setup.settings, setup.device.type

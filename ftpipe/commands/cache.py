@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ftpipe.hardware.table import DEVICES
+from ftpipe.hardware.devices import DEVICES
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.inventory import Item, items_in, removal_order, remove_leftovers, remove_together
 from ftpipe.pipeline.reporting import Reporter, count, size

@@ -18,8 +18,7 @@ import numpy as np
 from ftpipe.commands.doctor_cases import Case, cases_for, write_inputs
 from ftpipe.commands.run import run_once
 from ftpipe.exporters.checking import PASSED
-from ftpipe.hardware.base import DeviceInfo
-from ftpipe.hardware.table import ACCELERATORS, DEVICES, FALLBACK
+from ftpipe.hardware.devices import ACCELERATORS, DEVICES, FALLBACK, DeviceInfo
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.versions import package_versions, version_of

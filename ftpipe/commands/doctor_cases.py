@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ftpipe.backends.frameworks import FRAMEWORKS
-from ftpipe.hardware.base import DeviceInfo
+from ftpipe.backends.support import FRAMEWORKS
+from ftpipe.hardware.devices import DEVICES, FALLBACK, DeviceInfo
 from ftpipe.hardware.selection import fastest_precision
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.hardware.table import DEVICES, FALLBACK
 from ftpipe.models.hub_kernels import without_hub_kernels
 from ftpipe.models.quiet import quiet_libraries
 from ftpipe.models.toy import write_toy_family, write_toy_model

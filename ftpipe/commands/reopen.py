@@ -13,7 +13,7 @@ from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.saved import saved_layer
 from ftpipe.exporters.format import notes_on, with_implied
-from ftpipe.hardware.table import BITSANDBYTES_DEVICES, FALLBACK
+from ftpipe.hardware.devices import BITSANDBYTES_DEVICES, FALLBACK
 from ftpipe.inference.probe_logits import base_logits, probe_checkpoint
 from ftpipe.models.quantized import four_bit_format
 from ftpipe.models.quiet import fewer_collections, quiet_libraries

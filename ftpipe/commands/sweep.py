@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from ftpipe.backends.kept import forget_base
+from ftpipe.backends.model_cache import clear_model_cache
 from ftpipe.commands.halving import halve
 from ftpipe.commands.trial import Result, Trial
 from ftpipe.config.hydra_app import HydraApp
@@ -48,7 +48,7 @@ def run_sweep(
             try:
                 results = _launched(trial, display)
             finally:
-                forget_base()
+                clear_model_cache()
     runs = [
         replace(
             RunFiles.read(Path(result.path)),

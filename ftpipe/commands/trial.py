@@ -13,7 +13,7 @@ from ftpipe.config.overrides import parse_overrides
 from ftpipe.config.sweep import Sweep
 from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.hardware.memory import release_memory
-from ftpipe.hardware.slots import take_slot
+from ftpipe.hardware.selection import take_slot
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import write_json
 from ftpipe.pipeline.settings import value_of

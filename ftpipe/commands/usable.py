@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.backends.support import check_images_supported
-from ftpipe.distributed.setup import worker_group
+from ftpipe.distributed.driver import worker_group
 from ftpipe.inference.session import Session
 from ftpipe.runs.context import Context
 from ftpipe.training.token_info import TokenInfo

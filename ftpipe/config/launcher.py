@@ -8,9 +8,8 @@ from pathlib import Path
 
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.overrides import quoted
-from ftpipe.hardware.selection import choose_device
-from ftpipe.hardware.slots import usable_cores
-from ftpipe.hardware.table import ACCELERATORS
+from ftpipe.hardware.devices import ACCELERATORS
+from ftpipe.hardware.selection import choose_device, usable_cores
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import count

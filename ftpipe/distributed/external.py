@@ -6,9 +6,9 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from ftpipe.distributed.rpc import Call, ExitStatus, Relay, Reply, Sequel
+from ftpipe.hardware.devices import DEVICES
 from ftpipe.hardware.selection import set_environment
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.hardware.table import DEVICES
 from ftpipe.models.quiet import quiet_libraries
 from ftpipe.pipeline.errors import FtpipeError
 

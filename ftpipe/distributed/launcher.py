@@ -1,11 +1,13 @@
 """Starting this node's ranks through torchrun, talking to the first, and noticing when any is gone."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
@@ -15,8 +17,8 @@ from typing import Any, NoReturn
 import psutil
 
 from ftpipe.backends.settings import EngineSettings
-from ftpipe.distributed.rpc import EXITS, NODE, OUTCOME, SOCKET, Call, ExitStatus, Relay, Reply, Sequel
-from ftpipe.pipeline.errors import FtpipeError
+from ftpipe.distributed.rpc import EXITS, NODE, OUTCOME, SHARED_SIGNALS, SOCKET, Call, ExitStatus, Relay, Reply, Sequel
+from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.training.signals import StopRequested, deferred_signals
 
@@ -78,7 +80,7 @@ class LaunchedWorkers:
         self._scratch = tempfile.TemporaryDirectory(prefix="ftpipe-", ignore_cleanup_errors=True)
         self._folder = Path(self._scratch.name)
         write_json(self._folder / NODE, {**self._node, "alone": self._engine.nodes == 1, "verbose": self._verbose})
-        command = [sys.executable, "-m", "ftpipe.distributed.agent", str(self._folder), *self._torchrun_options()]
+        command = [sys.executable, "-m", "ftpipe.distributed.launcher", str(self._folder), *self._torchrun_options()]
         with (self._folder / "log").open("wb") as log:
             output = sys.__stderr__ if self._verbose else log
             # In a session of their own, the ranks do not get the terminal's Ctrl-C, and are still there to save.
@@ -176,3 +178,33 @@ def kill_all(processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
+
+
+def main(folder: Path, arguments: list[str]) -> None:
+    # A scheduler signals every process. On the main thread torchrun would answer by ending the ranks before they save.
+    for number in SHARED_SIGNALS:
+        signal.signal(number, lambda number, frame: None)
+    threading.Thread(target=_torchrun, args=(folder, arguments), daemon=True).start()
+    # The parent holds the other end, and never writes.
+    os.read(sys.stdin.fileno(), 1)
+    kill_all(process_tree(os.getpid())[1:])
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def _torchrun(folder: Path, arguments: list[str]) -> None:
+    try:
+        from torch.distributed import run
+
+        run.main([*arguments, "--module", "ftpipe.distributed.worker_main", str(folder)])
+    except Exception as error:
+        if failures := getattr(error, "failures", None):
+            write_json(folder / EXITS, {rank: failure.exitcode for rank, failure in failures.items()})
+        else:
+            print(first_line(error), file=sys.stderr, flush=True)
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])

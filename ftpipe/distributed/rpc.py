@@ -50,7 +50,7 @@ class Callback:
 
 
 @dataclass(frozen=True)
-class Dealt:
+class Scattered:
     """Takes the place of an argument of which each rank gets only its own part, as a pickle."""
 
     # None stands for those that were sent during the call before.

@@ -1,4 +1,4 @@
-"""One worker process: it gets the driver's calls through the first rank, and makes each on its own backend."""
+"""A thread on each rank that keeps in touch with the others, whatever the main thread is waiting for."""
 
 import atexit
 import os
@@ -10,13 +10,16 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import distributed
+
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.process_group import ProcessGroup
-from ftpipe.distributed.heartbeat import LEFT_WAITING, Heartbeat
 from ftpipe.distributed.rpc import (
     NODE,
     OUTCOME,
@@ -24,10 +27,10 @@ from ftpipe.distributed.rpc import (
     TEACHER,
     Call,
     Callback,
-    Dealt,
     ExitStatus,
     Relay,
     Reply,
+    Scattered,
     Sequel,
 )
 from ftpipe.hardware.memory import release_memory
@@ -38,8 +41,58 @@ from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.training.backend import OutOfMemory
 from ftpipe.training.batching.plan import ExecutionOptions
 
+_BEAT_SECONDS = 0.25
+# A host that vanishes closes no connection.
+_LONGEST_SILENCE = timedelta(minutes=10)
+LEFT_WAITING = ExitStatus(1, "The first rank has ended, and another still waits for it to run something.")
 _LOST = ExitStatus(1, "Lost contact with another rank, which may have been killed. Run the same command to continue.")
 _UNWINDING_SECONDS = 1.0
+
+
+class Heartbeat:
+    def __init__(self, on_failure: Callable[[ExitStatus | None], None]) -> None:
+        """Start beating. `on_failure` gets the error of the rank that failed, or None if one is simply gone."""
+        self.wants_to_stop = self.any_wants_to_stop = False
+        # How many of the first rank's calls this one has made, or is waiting for.
+        self.calls = 0
+        self.failure: ExitStatus | None = None
+        self._own_failure: ExitStatus | None = None
+        self._is_done = False
+        self._on_failure, self._ended = on_failure, threading.Event()
+        self._group = distributed.new_group(backend="gloo", timeout=_LONGEST_SILENCE)
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    def end(self, failure: ExitStatus | None = None) -> None:
+        """Wait until every rank is done, or knows of a failure."""
+        self._own_failure, self._is_done = failure, True
+        self._ended.wait()
+
+    def _beat(self) -> None:
+        try:
+            while True:
+                last_call = self.calls if self._is_done and distributed.get_rank() == 0 else 0
+                flags = torch.tensor([self._own_failure is not None, self.wants_to_stop, not self._is_done, last_call])
+                distributed.all_reduce(flags, group=self._group)
+                failed, self.any_wants_to_stop, busy, _ = flags.bool().tolist()
+                if 0 < flags[-1] < self.calls:
+                    self._own_failure = LEFT_WAITING
+                if failed:
+                    failures: list[ExitStatus | None] = [None] * distributed.get_world_size()
+                    distributed.all_gather_object(failures, self._own_failure, self._group)
+                    self.failure = next(filter(None, failures))
+                    break
+                if not busy:
+                    self._ended.set()
+                    return
+                time.sleep(_BEAT_SECONDS)
+        except RuntimeError:
+            pass
+        self._ended.set()
+        self._on_failure(self.failure)
 
 
 class Worker:
@@ -77,11 +130,11 @@ class Worker:
 
     def _serve(self, call: Call, callback: Relay | None, sequel: Sequel | None) -> Reply:
         """Make the first rank's call, with this rank's part of any argument that is dealt."""
-        hands = [each.parts for each in call.arguments if isinstance(each, Dealt) and each.parts]
-        emptied = (Dealt([]) if isinstance(each, Dealt) and each.parts else each for each in call.arguments)
+        hands = [each.parts for each in call.arguments if isinstance(each, Scattered) and each.parts]
+        emptied = (Scattered([]) if isinstance(each, Scattered) and each.parts else each for each in call.arguments)
         call, arguments = self.ranks.broadcast(replace(call, arguments=tuple(emptied))), []
         for each in call.arguments:
-            if isinstance(each, Dealt):
+            if isinstance(each, Scattered):
                 each = self._sent_ahead if each.parts is None else self._take_part(hands.pop(0) if hands else None)
             arguments.append(each)
         if not call.has_sequel:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ftpipe.backends.job import Setup
-from ftpipe.backends.token_budget import Shape
+from ftpipe.backends.token_budget import ModelShape
 from ftpipe.models.stats import ModelStats
 from ftpipe.training.batches import TokenRows
 
@@ -43,7 +43,7 @@ class ImageLoad:
     def stored_bytes(self) -> int:
         if (vision := self.setup.method.vision) == "tower":
             return 0
-        of_text = Shape.of(self.stats.config).hidden
+        of_text = ModelShape.of(self.stats.config).hidden
         each = of_text if vision == "frozen" else self._tower.hidden * self._patches_per_token
         return int(self.tokens * each * (1 + len(self._config.get("deepstack_visual_indexes") or [])) * self._width)
 
@@ -57,8 +57,8 @@ class ImageLoad:
         return dict(self.stats.config["vision_config"])
 
     @property
-    def _tower(self) -> Shape:
-        return Shape.of({"hidden_size": 768, **self._config})
+    def _tower(self) -> ModelShape:
+        return ModelShape.of({"hidden_size": 768, **self._config})
 
     @property
     def _width(self) -> int:

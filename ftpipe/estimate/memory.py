@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ftpipe.backends.frameworks import FRAMEWORKS
 from ftpipe.backends.job import Setup
 from ftpipe.backends.settings import EngineSettings
-from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS, Shape, fitting_execution
+from ftpipe.backends.support import FRAMEWORKS
+from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS, ModelShape, fitting_execution
 from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.models.stats import ModelStats
 from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions
@@ -40,7 +40,7 @@ def estimate_memory(
     teacher: ModelStats | None = None,
 ) -> MemoryEstimate:
     """Estimate a rank's peak memory on some typical steps, with the token budget that a run would pick."""
-    device, shape = setup.device.type, Shape.of(stats.config)
+    device, shape = setup.device.type, ModelShape.of(stats.config)
     parts = {**_lasting_parts(setup, stats, ranks), "runtime": device.runtime_bytes}
     narrow = 4 if setup.device.precision == "fp32" else 2
     # Each matrix product keeps its rounded copy of a master weight for the backward, unless it is recomputed.
@@ -81,7 +81,7 @@ def estimate_memory(
     return MemoryEstimate({name: int(amount) for name, amount in parts.items() if amount}, execution)
 
 
-def _cached_numbers(stats: ModelStats, shape: Shape) -> float:
+def _cached_numbers(stats: ModelStats, shape: ModelShape) -> float:
     """Count the keys and values that one token leaves in all layers."""
     config = stats.config.get("text_config", stats.config)
     heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
@@ -114,7 +114,9 @@ def _lasting_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, flo
     gradients, optimizer = trained * master, trained * (2 if setup.train.optimizer.endswith("8bit") else 2 * master)
     if engine.shards_weights:
         # The block at work, the next one, and the embeddings.
-        gathered = weights / max(Shape.of(stats.config).layers, 1) * 2 + (stats.parameters - stats.quantizable) * base
+        gathered = (
+            weights / max(ModelShape.of(stats.config).layers, 1) * 2 + (stats.parameters - stats.quantizable) * base
+        )
         weights = gathered + (0 if engine.offload == "parameters" else weights / ranks)
     sharing = ranks if engine.needs_lockstep else 1
     state = {"gradients": gradients / sharing, "optimizer": optimizer / sharing} if engine.offload == "none" else {}

@@ -3,8 +3,8 @@
 import time
 from pkgutil import resolve_name
 
-from ftpipe.backends.frameworks import FRAMEWORKS
-from ftpipe.backends.token_budget import Shape
+from ftpipe.backends.support import FRAMEWORKS
+from ftpipe.backends.token_budget import ModelShape
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
@@ -19,7 +19,7 @@ def step_flops(plan: StepPlan, stats: ModelStats, method: MethodSettings, recomp
 
     `recomputed` is the share of the blocks that have gradient checkpointing.
     """
-    shape = Shape.of(stats.config)
+    shape = ModelShape.of(stats.config)
     # Forward, backward for the inputs, and backward for weights that train.
     sweeps = 2 if method.has_adapter else 3
     block = shape.hidden * (3 * shape.hidden + 3 * shape.inner)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ftpipe.hardware.table import DEVICES, devices_taking
+from ftpipe.hardware.devices import DEVICES, devices_taking
 from ftpipe.pipeline.settings import RUNTIME, setting
 
 

@@ -4,7 +4,7 @@ from itertools import groupby
 from typing import Any
 
 from ftpipe.backends.self_check import NO_SHARED_STATE
-from ftpipe.hardware.table import ACCELERATORS
+from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.pipeline.reporting import count
 from ftpipe.runs.context import Context

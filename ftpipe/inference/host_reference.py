@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ftpipe.backends.torch.compiling import blocks_of
+from ftpipe.backends.torch.blocks import blocks_of
 from ftpipe.backends.torch.tracing import Tracer
 from ftpipe.exporters.weights.as_trained import AsTrained
 from ftpipe.exporters.weights.streamed import Streamed

@@ -9,14 +9,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from ftpipe.backends.frameworks import FRAMEWORKS
 from ftpipe.backends.job import Job, may_offload_activations
-from ftpipe.backends.self_check import SELF_CHECK_VERSION, is_lasting
+from ftpipe.backends.self_check import SELF_CHECK_VERSION, is_cacheable
+from ftpipe.backends.support import FRAMEWORKS
 from ftpipe.data.chat.replies import ReplyFormat
 from ftpipe.data.tokenizer import load_tokenizer
 from ftpipe.data.tokens.decoder import Decoder
 from ftpipe.data.tokens.encoder import Encoder
-from ftpipe.distributed.remote_backend import RemoteBackend
+from ftpipe.distributed.driver import RemoteBackend
 from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.hardware.memory import release_memory
 from ftpipe.inference.banner import announce
@@ -276,7 +276,7 @@ class Session:
         probe = [backend.fast_path_key(), config.objective.build().is_cross_entropy]
         question = {**self._arithmetic(backend), "method": method, "check": SELF_CHECK_VERSION, "probe": probe}
         with self.context.reporter.progress("checking the fast paths"):
-            return self.context.store.memoize(question, backend.check_fast_paths, is_lasting)
+            return self.context.store.memoize(question, backend.check_fast_paths, is_cacheable)
 
     def _arithmetic(self, backend: Backend) -> dict[str, Any]:
         """Return what the verdicts of the self-check and the device check both depend on."""

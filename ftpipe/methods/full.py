@@ -13,7 +13,7 @@ class Full(Method):
 
     implementations: ClassVar = {
         "torch": "ftpipe.backends.torch.methods.base:TorchMethod",
-        "mlx": "ftpipe.backends.mlx.adapters:AllWeights",
+        "mlx": "ftpipe.backends.mlx.methods:MlxFull",
     }
 
     def count_parameters(self, model: ModelStats) -> tuple[int, int]:

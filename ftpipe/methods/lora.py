@@ -25,8 +25,8 @@ class Lora(Method):
     vision: str = "frozen"
 
     implementations: ClassVar = {
-        "torch": "ftpipe.backends.torch.methods.adapter:Adapter",
-        "mlx": "ftpipe.backends.mlx.adapters:Adapter",
+        "torch": "ftpipe.backends.torch.methods.lora:TorchLora",
+        "mlx": "ftpipe.backends.mlx.methods:MlxLora",
     }
     has_adapter = True
 

@@ -16,7 +16,7 @@ class Osft(Method):
     targets: list[str] | None
     unfreeze_rank_ratio: float
 
-    implementations: ClassVar = {"torch": "ftpipe.backends.torch.methods.osft:Subspaces"}
+    implementations: ClassVar = {"torch": "ftpipe.backends.torch.methods.osft:TorchOsft"}
     # A fresh SVD may choose another basis.
     checkpoints_frozen_weights = True
     cached_kind = "decomposition"

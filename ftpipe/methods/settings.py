@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ftpipe.hardware.table import BITSANDBYTES_DEVICES
+from ftpipe.hardware.devices import BITSANDBYTES_DEVICES
 from ftpipe.methods.base import Method
 from ftpipe.methods.lora import Lora
 from ftpipe.methods.table import METHODS

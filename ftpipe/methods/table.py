@@ -1,6 +1,6 @@
 """The methods, by the name that `method=` takes."""
 
-from ftpipe.hardware.table import DEVICES
+from ftpipe.hardware.devices import DEVICES
 from ftpipe.methods.base import Method
 from ftpipe.methods.full import Full
 from ftpipe.methods.lora import Dora, Lora, QLora

@@ -5,9 +5,9 @@ from typing import Any, get_type_hints
 
 from ftpipe.backends.settings import EngineSettings
 from ftpipe.exporters.settings import ExportSettings
+from ftpipe.hardware.devices import DEVICES, FALLBACK
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.hardware.table import DEVICES, FALLBACK
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.settings import nested, settings_of
 from ftpipe.runs.saved import SavedRun

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ftpipe.backends.support import check_base, check_packages, check_supported
-from ftpipe.distributed.setup import check_engine
+from ftpipe.distributed.driver import check_engine
 from ftpipe.exporters.format import refuse_idle_settings, with_implied
 from ftpipe.exporters.inputs import ChatTemplate
 from ftpipe.exporters.pushing import check_push_possible

@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from ftpipe.distributed.driver import serve_as_node, worker_group
 from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
-from ftpipe.distributed.setup import serve_as_node, worker_group
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.pipeline.files import remove, user_path
 from ftpipe.pipeline.reporting import duration

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ftpipe.backends.torch import micro_batches
+from ftpipe.backends.torch import loss_model
 from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.objectives.dpo import Dpo
 from ftpipe.training.batching.planner import plan_step
@@ -43,7 +43,7 @@ def test_late_positions_stay_right_and_the_embedding_table_is_not_copied(tmp_pat
 
     error, copies = error_and_copies()
     assert error < 0.1 and copies == 0
-    monkeypatch.setattr(micro_batches, "forwards_outside_autocast", lambda *_: {})
+    monkeypatch.setattr(loss_model, "forwards_outside_autocast", lambda *_: {})
     error, copies = error_and_copies()
     assert error > 0.3 and copies == 1
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ftpipe.backends.torch.experts import routed
-from ftpipe.backends.torch.experts.four_bit import FourBitStack
-from ftpipe.backends.torch.experts.grouped import KernelGroups, TiledGroups, kernel_is_right
+from ftpipe.backends.torch import experts
+from ftpipe.backends.torch.experts import KernelGroups, TiledGroups, kernel_is_right
+from ftpipe.backends.torch.four_bit import FourBitStack
 from ftpipe.models.stats import ModelStats
 from ftpipe.training.batching.plan import FUSED_LAYERS
 from tests.backends.loaded import assert_same, check, gradients_of, load, plain_answer, sequences
@@ -78,7 +78,7 @@ def test_the_grouped_kernel_and_tiles_give_the_loops_gradients(tmp_path, monkeyp
     backend = load(family_model(tmp_path / "model", "gpt_oss"), {"expert_rank": 3})
     looped = gradients_of(backend, rows())
     for groups in (KernelGroups, TiledGroups):
-        monkeypatch.setattr(routed, "Groups", groups)
+        monkeypatch.setattr(experts, "Groups", groups)
         assert_same(gradients_of(backend, rows()), looped)
 
 
@@ -180,7 +180,7 @@ def test_experts_that_are_modules_of_their_own_are_adapted_at_the_experts_rank(t
     from peft import LoraConfig, get_peft_model
     from torch import nn
 
-    from ftpipe.backends.torch.methods.selection import peft_selection
+    from ftpipe.backends.torch.methods.lora import peft_selection
     from ftpipe.methods.settings import MethodSettings
     from ftpipe.models.experts import Experts
     from ftpipe.models.layers import adaptable_layers

@@ -6,16 +6,15 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ftpipe.backends.torch import attention, loss, onednn
+from ftpipe.backends.torch import attention, loss
 from ftpipe.backends.torch.attention import packed_attention
 from ftpipe.backends.torch.cpu_attention import TreeAttention
+from ftpipe.backends.torch.devices import cpu
 from ftpipe.backends.torch.devices.cpu import CpuDevice
-from ftpipe.backends.torch.fused.linear import Adapted, AdaptedLinear
-from ftpipe.backends.torch.fused.mlp import AdaptedMlp
-from ftpipe.backends.torch.fused.norm import Norm
-from ftpipe.backends.torch.fused.self_attention import _Rotation
+from ftpipe.backends.torch.fused_layers import Norm, _Rotation
+from ftpipe.backends.torch.fused_lora import Adapted, AdaptedLinear, AdaptedMlp
 from ftpipe.backends.torch.kernels import Kernels, norm
-from ftpipe.backends.torch.layout import Layout
+from ftpipe.backends.torch.layout import PackedLayout
 from ftpipe.training.batching.plan import (
     CHUNKED_LOSS,
     FAST_PATHS,
@@ -50,8 +49,8 @@ def test_every_cut_matches_plain_transformers_and_peft(tmp_path, architecture, m
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("method", ["lora", "dora", "full"])
 def test_onednns_products_match_plain_transformers_and_peft(model_folder, monkeypatch, method):
-    monkeypatch.setattr(onednn, "beats_mkl", lambda dtype: dtype == torch.float32)
-    monkeypatch.setattr(onednn, "SMALLEST_PRODUCT", 1)
+    monkeypatch.setattr(cpu, "onednn_beats_mkl", lambda dtype: dtype == torch.float32)
+    monkeypatch.setattr(cpu, "SMALLEST_ONEDNN_PRODUCT", 1)
     backend = load(model_folder, {"name": method})
     assert check(backend) == {}
     expected = plain_answer(backend, model_folder, sequences())
@@ -74,7 +73,7 @@ def test_each_combination_of_fast_paths_matches(model_folder):
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_chunked_loss_in_many_chunks_with_trainable_rows_or_head(tmp_path, monkeypatch, tied, method):
-    monkeypatch.setattr("ftpipe.hardware.cpu.Cpu.logits_at_once", 1)
+    monkeypatch.setattr("ftpipe.hardware.devices.Cpu.logits_at_once", 1)
     folder = tiny_model(tmp_path / "model", tie_word_embeddings=tied)
     backend = load(folder, {"name": method}, foreign=True)
     rows = sequences()
@@ -266,7 +265,7 @@ def test_attentions_bf16_gradients_on_a_cpu_are_those_of_fp32_also_for_huge_scor
     given[0][..., 0], given[1][..., 0] = 60, 60
     given = [each.bfloat16().float().requires_grad_() for each in given]
     lengths, paths = ([keys - queries, queries], [[0], [0, 1]]) if keys > queries else ([keys], [[0]])
-    layout = Layout(lengths, paths, torch.device("cpu"), [])
+    layout = PackedLayout(lengths, paths, torch.device("cpu"), [])
     ours, _ = packed_attention(torch.nn.Module(), *(each.bfloat16() for each in given), None, ftpipe_layout=layout)
     plain = torch.nn.functional.scaled_dot_product_attention(*given, is_causal=True, enable_gqa=True).transpose(1, 2)
     both = (torch.autograd.grad(each[:, -queries:].float(), given, grad) for each in (ours, plain))

@@ -9,9 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from ftpipe.backends.self_check import NO_SHARED_STATE
-from ftpipe.backends.torch.layout import Layout
+from ftpipe.backends.torch.layout import PackedLayout
 from ftpipe.backends.torch.mixers import packing
-from ftpipe.backends.torch.mixers.convolution import causal_convolution
+from ftpipe.backends.torch.mixers.delta_net import causal_convolution
 from ftpipe.backends.torch.mixers.delta_rule import delta_rule
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batching.plan import CHUNKED_LOSS, FUSED_LAYERS, PACKING, PREFIX_SHARING
@@ -150,7 +150,7 @@ def test_sparse_attention_picks_its_keys_within_each_packed_row(tmp_path, name):
 
 
 # Segments shorter than the convolution, of whole chunks, and with several children; then a row that stands alone.
-TREE = Layout([64, 1, 2, 70, 33, 5], [[0], [0, 1], [0, 1, 2], [0, 1, 3], [0, 4], [5]], torch.device("cpu"), [])
+TREE = PackedLayout([64, 1, 2, 70, 33, 5], [[0], [0, 1], [0, 1, 2], [0, 1, 3], [0, 4], [5]], torch.device("cpu"), [])
 
 
 def _along_each_path(compute, *inputs):

@@ -105,7 +105,7 @@ def test_training_starts_at_the_base_and_stays_out_of_the_frozen_subspace(folder
 
 
 def test_without_the_parameter_projection_adamw_leaks(model_folder, monkeypatch):
-    monkeypatch.setattr(osft.Subspaces, "after_step", lambda self: None)
+    monkeypatch.setattr(osft.TorchOsft, "after_step", lambda self: None)
     backend = load(model_folder, OSFT)
     train(backend, 15)
     assert min(leaks(backend)) > math.sin(math.radians(1))
@@ -190,7 +190,7 @@ def test_a_layer_that_does_more_than_multiply_is_refused_with_the_way_to_leave_i
     job, model = load(model_folder, OSFT)._job, AutoModelForCausalLM.from_pretrained(model_folder)
     model.model.layers[0].mlp.up_proj.__class__ = Doubling
     with pytest.raises(InputError, match=r"up_proj, which does more than multiply.*method\.targets=\[-up_proj\]"):
-        osft.Subspaces(model, job, [])
+        osft.TorchOsft(model, job, [])
 
 
 def test_shared_and_broken_weights_are_refused(model_folder):
@@ -198,10 +198,10 @@ def test_shared_and_broken_weights_are_refused(model_folder):
     first, second = (block.mlp.up_proj for block in model.model.layers)
     second.weight.data[0, 0] = math.nan
     with pytest.raises(InputError, match=r"layers\.1\.mlp\.up_proj, which has weights that are not finite"):
-        osft.Subspaces(model, job, [])
+        osft.TorchOsft(model, job, [])
     second.weight = first.weight
     with pytest.raises(InputError, match="shares its weight"):
-        osft.Subspaces(model, job, [])
+        osft.TorchOsft(model, job, [])
 
 
 @pytest.mark.slow_variants

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ftpipe.backends.job import Setup
-from ftpipe.backends.token_budget import Shape, fitting_execution
+from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.backends.torch.devices.cpu import CpuDevice
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
@@ -58,7 +58,9 @@ def test_a_step_of_the_headline_recipe_is_at_most_three_micro_batches(shared_dat
         settings=DeviceSettings(),
         longest=2048,
     )
-    shape = Shape.of({"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256})
+    shape = ModelShape.of(
+        {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
+    )
     execution, random = fitting_execution(setup, shape, 85 << 30, (CHUNKED_LOSS,), True), np.random.default_rng(0)
     steps = [sft_plan(rows_of(random.choice(lengths, 16)), execution).micro_batches for _ in range(200)]
     assert max(map(len, steps)) <= 3

@@ -9,9 +9,7 @@ import pytest
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.schema import SETTINGS
-from ftpipe.hardware.base import DeviceInfo
-from ftpipe.hardware.cuda import Cuda
-from ftpipe.hardware.mlx import Mlx
+from ftpipe.hardware.devices import Cuda, DeviceInfo, Mlx
 from ftpipe.hardware.selection import Device
 from ftpipe.pipeline.errors import InputError
 from tests.support import ROOT

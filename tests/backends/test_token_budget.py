@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ftpipe.backends.job import Setup
-from ftpipe.backends.token_budget import Shape, fitting_execution
+from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
@@ -18,7 +18,7 @@ from ftpipe.training.oom_retry import OomRetry
 from ftpipe.training.settings import TrainSettings
 from tests.planning import examples_of
 
-LLAMA = Shape(32, 4096, 14336, 128256, heads=32)
+LLAMA = ModelShape(32, 4096, 14336, 128256, heads=32)
 
 
 def chosen(gigabytes, longest, kind="cuda", **settings):

@@ -6,7 +6,7 @@ import pytest
 from ftpipe.cli import doctor as cli
 from ftpipe.cli.main import main
 from ftpipe.commands import doctor
-from ftpipe.hardware.base import DeviceInfo
+from ftpipe.hardware.devices import DeviceInfo
 from ftpipe.pipeline.versions import NEWEST_TESTED_TORCH
 from tests.support import ROOT
 

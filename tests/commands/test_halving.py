@@ -10,7 +10,7 @@ import pytest
 from ftpipe.backends.torch import loading
 from ftpipe.cli.main import main
 from ftpipe.commands.halving import rounds
-from ftpipe.hardware import slots
+from ftpipe.hardware import selection
 from tests.reports.pages import parse, words
 from tests.support import Run
 
@@ -75,7 +75,7 @@ def test_a_shared_base_carries_nothing_from_one_trial_to_the_next(pipeline, meth
 @pytest.mark.slow
 def test_after_a_kill_it_goes_on_with_the_parallel_launcher(pipeline):
     pytest.importorskip("joblib")
-    if len(slots.usable_cores()) < 2:
+    if len(selection.usable_cores()) < 2:
         pytest.skip("this needs two cores")
     typed = [line for line in pipeline.overrides(*COMMON, *GRID, "until=train") if "threads" not in line]
     with pipeline.start("-m", *typed) as killed:

@@ -110,7 +110,7 @@ def test_samples_follow_their_row_and_their_seed(pipeline, say):
 def test_a_killed_job_continues_and_memory_runs_out_safely(pipeline, say, monkeypatch):
     write_rows("in.jsonl", chat_rows(20))
     command = f"predict {pipeline.model} data.path=in.jsonl --out out.jsonl --max-new-tokens 3"
-    monkeypatch.setattr("ftpipe.hardware.cpu.Cpu.answers_at_once", 2)
+    monkeypatch.setattr("ftpipe.hardware.devices.Cpu.answers_at_once", 2)
     usual, calls = TorchBackend.generate, []
 
     def generate(backend, prompts, sampling, *rest):

@@ -14,8 +14,8 @@ import torch
 from ftpipe.cli.main import main
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.sweep import plan_sweep
-from ftpipe.hardware import slots
-from ftpipe.hardware.base import DeviceInfo
+from ftpipe.hardware import selection
+from ftpipe.hardware.devices import DeviceInfo
 from ftpipe.hardware.memory import release_memory
 from tests.reports.pages import curves, parse, part, words
 from tests.support import pair_rows, write_rows
@@ -153,20 +153,20 @@ def test_a_search_is_steered_by_the_score_where_that_selects(sweep, monkeypatch)
 @pytest.mark.slow
 def test_parallel_trials_get_cores_of_their_own_and_share_the_data_stages(pipeline):
     pytest.importorskip("joblib")
-    if len(slots.usable_cores()) < 2:
+    if len(selection.usable_cores()) < 2:
         pytest.skip("this needs two cores")
     typed = [line for line in pipeline.overrides(*QUICK, "train.lr=1e-4,1e-3,1e-2") if "threads" not in line]
     done = pipeline.command("-m", "hydra/launcher=parallel", *typed)
     assert done.returncode == 0 and len(cells(done.stdout)) == 4, done.stderr
     assert len(set(re.findall(r"\[\d\] Trial \d of 3: train.lr=\S+ \(on (cores? .*)\)", done.stderr))) == 2
     assert done.stderr.count("tokenize  ran") == done.stderr.count("before training") == 1
-    threads = len(slots.usable_cores()) // 2
+    threads = len(selection.usable_cores()) // 2
     assert all(record["training"]["hardware"].startswith(f"{threads} thread") for record in records("runs"))
 
 
 def test_parallel_trials_share_out_the_visible_cards(workspace, monkeypatch):
     pytest.importorskip("joblib")
-    monkeypatch.setattr("ftpipe.hardware.cuda.Cuda.find", lambda self: DeviceInfo(4))
+    monkeypatch.setattr("ftpipe.hardware.devices.Cuda.find", lambda self: DeviceInfo(4))
     monkeypatch.setattr(os, "sched_setaffinity", lambda *_: None, raising=False)
     typed = "hydra/launcher=parallel", "device=cuda", "seed=1,2"
     assert plan_sweep(HydraApp(), typed).launcher.at_once == 4
@@ -174,8 +174,8 @@ def test_parallel_trials_share_out_the_visible_cards(workspace, monkeypatch):
     os.environ["CUDA_VISIBLE_DEVICES"], given = "1,3,5,7", []
     for _ in range(launcher.at_once):
         # As in a process of its own.
-        slots._free_slot.cache_clear()
-        slots.take_slot(workspace, launcher.at_once, launcher.cores, launcher.accelerators)
+        selection._free_slot.cache_clear()
+        selection.take_slot(workspace, launcher.at_once, launcher.cores, launcher.accelerators)
         given.append(os.environ["CUDA_VISIBLE_DEVICES"])
     assert given == ["1,3", "5,7"]
 

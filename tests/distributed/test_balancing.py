@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftpipe.backends.torch import network
+from ftpipe.backends.torch import process_group
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.pipeline.errors import InputError
@@ -68,10 +68,12 @@ def test_gloo_gets_the_interface_that_leads_to_the_other_node(monkeypatch, rank,
     addresses = {"lo": "127.0.0.1", "eth0": "192.168.0.7", "eth1": own}
     listed = {name: [SimpleNamespace(address=each)] for name, each in addresses.items()}
     monkeypatch.setattr(os, "environ", {"MASTER_ADDR": master})
-    monkeypatch.setattr(network.psutil, "net_if_addrs", lambda: listed)
-    monkeypatch.setattr(network, "_address_towards", lambda host: own if host.startswith("10.1.") else "127.0.0.1")
-    store.set(network._KEY, "10.1.0.2")
-    network.choose_interface(store, rank == 1)
+    monkeypatch.setattr(process_group.psutil, "net_if_addrs", lambda: listed)
+    monkeypatch.setattr(
+        process_group, "_address_towards", lambda host: own if host.startswith("10.1.") else "127.0.0.1"
+    )
+    store.set(process_group._KEY, "10.1.0.2")
+    process_group.choose_interface(store, rank == 1)
     assert os.environ["GLOO_SOCKET_IFNAME"] == interface
 
 

@@ -13,10 +13,10 @@ from torch import distributed
 import ftpipe
 from ftpipe.backends import support
 from ftpipe.backends.torch.backend import TorchBackend
-from ftpipe.backends.torch.engines import ddp, storage
+from ftpipe.backends.torch.engines import checkpoint_io, ddp
 from ftpipe.backends.torch.methods import osft
-from ftpipe.distributed.remote_backend import RemoteBackend
-from ftpipe.hardware.table import DEVICES
+from ftpipe.distributed.driver import RemoteBackend
+from ftpipe.hardware.devices import DEVICES
 from ftpipe.pipeline.settings import settings_of
 from ftpipe.runs.settings import Config
 
@@ -82,13 +82,13 @@ for name in dir(distributed):
         noting(name)
 decompose = osft.decompose
 osft.decompose = lambda weight: seen.add(f"SVD {weight.sum():.6f}") or decompose(weight)
-storage._BACKGROUND_FROM_BYTES = 0
+checkpoint_io._BACKGROUND_FROM_BYTES = 0
 # To the second rank of such a case, the first one's folders are not there.
-is_writable, identity = storage._is_writable, storage._identity
-storage._is_writable = lambda path: not (is_second and case.get("has_own_disk")) and is_writable(path)
-storage._identity = lambda path: None if is_second and case.get("has_own_disk") else identity(path)
-write = storage._write
-storage._write = lambda folder, *rest: seen.add("wrote") or write(folder, *rest)
+is_writable, identity = checkpoint_io._is_writable, checkpoint_io._identity
+checkpoint_io._is_writable = lambda path: not (is_second and case.get("has_own_disk")) and is_writable(path)
+checkpoint_io._identity = lambda path: None if is_second and case.get("has_own_disk") else identity(path)
+write = checkpoint_io._write
+checkpoint_io._write = lambda folder, *rest: seen.add("wrote") or write(folder, *rest)
 records = {}
 for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
     # As in conftest.py.

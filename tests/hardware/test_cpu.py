@@ -2,7 +2,7 @@
 
 import pytest
 
-from ftpipe.hardware import cpu
+from ftpipe.hardware import devices
 
 
 @pytest.mark.parametrize(
@@ -19,5 +19,5 @@ def test_only_zen_5_and_later_leave_mkl(tmp_path, monkeypatch, vendor, family, f
     info = tmp_path / "cpuinfo"
     if vendor:
         info.write_text(f"processor\t: 0\nvendor_id\t: {vendor}\ncpu family\t: {family}\nflags\t\t: {flags}\n")
-    monkeypatch.setattr(cpu, "_CPUINFO", info)
-    assert (cpu.is_amd_with_full_avx512(), cpu.Cpu().find().has_bf16) == (takes_onednn, has_bf16)
+    monkeypatch.setattr(devices, "_CPUINFO", info)
+    assert (devices.is_amd_with_full_avx512(), devices.Cpu().find().has_bf16) == (takes_onednn, has_bf16)

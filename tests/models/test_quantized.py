@@ -5,7 +5,7 @@ import pytest
 from ftpipe import InputError
 from ftpipe.backends.settings import EngineSettings
 from ftpipe.backends.support import check_base
-from ftpipe.hardware.table import DEVICES
+from ftpipe.hardware.devices import DEVICES
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.files import ModelFiles
 

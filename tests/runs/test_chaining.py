@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftpipe
 from ftpipe.cli.main import main
-from ftpipe.hardware.base import DeviceInfo
+from ftpipe.hardware.devices import DeviceInfo
 from ftpipe.pipeline.errors import InputError
 from tests.commands.test_finished_runs import plain_answer, say
 from tests.plain import mean_loss, plain_rows
@@ -51,7 +51,9 @@ def test_a_run_from_mlx_is_merged_without_mlx_unless_its_base_was_quantized_ther
     pytest.importorskip("mlx_lm")
     runs = {name: train("device=mlx", f"method={name}", f"output={name}", "until=train") for name in ("lora", "qlora")}
     with monkeypatch.context() as without:
-        without.setattr("ftpipe.hardware.mlx.Mlx.find", lambda self: DeviceInfo(obstacle="the package mlx is missing"))
+        without.setattr(
+            "ftpipe.hardware.devices.Mlx.find", lambda self: DeviceInfo(obstacle="the package mlx is missing")
+        )
         starts = {"lora": train("model.name=lora", "until=train")}
         with pytest.raises(InputError, match=r"MLX's 4-bit format.*ftpipe export"):
             train("model.name=qlora")

@@ -9,8 +9,7 @@ from safetensors.torch import load_file, save_file
 from ftpipe.cli.main import main
 from ftpipe.estimate.resources import ResourceEstimate
 from ftpipe.hardware import selection
-from ftpipe.hardware.base import DeviceInfo
-from ftpipe.hardware.cpu import Cpu
+from ftpipe.hardware.devices import Cpu, DeviceInfo
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from tests.support import chat_rows, tiny_model, write_rows
 

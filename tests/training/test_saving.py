@@ -14,8 +14,8 @@ from safetensors.torch import load, load_file
 import ftpipe
 from ftpipe import FtpipeError
 from ftpipe.backends.torch.backend import TorchBackend
-from ftpipe.backends.torch.engines import storage
-from ftpipe.backends.torch.engines.shards import Shard
+from ftpipe.backends.torch.engines import checkpoint_io
+from ftpipe.backends.torch.engines.checkpoint_io import Shard
 from ftpipe.hardware.memory import room_in_cgroups
 from ftpipe.pipeline import digests
 from ftpipe.training import lookahead, oom_retry
@@ -33,11 +33,13 @@ def test_any_cut_into_parts_is_read_under_any_other(tmp_path_factory, written, w
     folder, whole = tmp_path_factory.mktemp("parts"), torch.arange(35).to(dtype).view(5, 7)
     for rank, (start, stop) in enumerate(pairwise([0, *sorted(written), 35])):
         file, own = part_name("w.safetensors", rank), whole.flatten()[start:stop]
-        found = storage._write(folder, True, {file: {"x": Shard(own, start, whole.shape)}})
+        found = checkpoint_io._write(folder, True, {file: {"x": Shard(own, start, whole.shape)}})
         assert found == {file: hashlib.sha256((folder / file).read_bytes()).hexdigest()}
         assert torch.equal(load_file(folder / file)["x"], own)
     saved = SavedTensors(folder / "w.safetensors")
-    pieces = [storage._read(saved, "x", start, stop - start) for start, stop in pairwise([0, *sorted(wanted), 35])]
+    pieces = [
+        checkpoint_io._read(saved, "x", start, stop - start) for start, stop in pairwise([0, *sorted(wanted), 35])
+    ]
     assert torch.equal(torch.cat(pieces), whole.flatten())
     assert torch.equal(load(b"".join(saved.as_one_file()))["x"], whole)
 
@@ -45,7 +47,7 @@ def test_any_cut_into_parts_is_read_under_any_other(tmp_path_factory, written, w
 @pytest.fixture
 def held_writer(monkeypatch):
     """Makes every save but the last wait in the background until it is let go."""
-    may_write, write = threading.Event(), storage._write
+    may_write, write = threading.Event(), checkpoint_io._write
 
     def waiting(*given):
         assert threading.current_thread() is threading.main_thread() or may_write.wait(60)
@@ -54,8 +56,8 @@ def held_writer(monkeypatch):
         return write(*given)
 
     may_write.error = None
-    monkeypatch.setattr(storage, "_BACKGROUND_FROM_BYTES", 0)
-    monkeypatch.setattr(storage, "_write", waiting)
+    monkeypatch.setattr(checkpoint_io, "_BACKGROUND_FROM_BYTES", 0)
+    monkeypatch.setattr(checkpoint_io, "_write", waiting)
     return may_write
 
 

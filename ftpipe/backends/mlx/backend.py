@@ -14,16 +14,15 @@ import numpy as np
 
 from ftpipe.backends.generation.scheduling import answers_for, complete, picker_for, reporting
 from ftpipe.backends.job import Job
-from ftpipe.backends.mlx import memory, micro_batches
-from ftpipe.backends.mlx.arrays import DTYPES, Arrays
+from ftpipe.backends.mlx import device, micro_batches
+from ftpipe.backends.mlx.device import DTYPES, Arrays
 from ftpipe.backends.mlx.generation import MlxSlots
+from ftpipe.backends.mlx.methods import described_quantization
 from ftpipe.backends.mlx.model import Model
 from ftpipe.backends.mlx.optimizer import Optimizer, gradient_norm
-from ftpipe.backends.mlx.quantizing import described_quantization
-from ftpipe.backends.mlx.self_check import check_chunked_loss
-from ftpipe.backends.mlx.tracing import shifted_positions, trace_slice
+from ftpipe.backends.mlx.self_check import check_chunked_loss, shifted_positions, trace_slice
 from ftpipe.backends.self_check import NO_MEMORY
-from ftpipe.backends.token_budget import Shape, fitting_execution
+from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.backend import EvalResult, OutOfMemory, StepResult
 from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, OnProgress, StepPlan
@@ -62,7 +61,7 @@ class MlxBackend:
         trainable = sum(each.size for each in model.parameters.read().values())
         return {
             "device": "mlx",
-            "hardware": memory.hardware_name(),
+            "hardware": device.hardware_name(),
             "weights": _DTYPE_NAMES[weights],
             # Known without computing anything, since MLX is lazy.
             "arithmetic": _DTYPE_NAMES[model.whole(mx.array([[0]])).dtype],
@@ -84,8 +83,8 @@ class MlxBackend:
         return self._guarded(lambda: trace_slice(self.model, self.execution, probe))
 
     def fit_execution(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
-        free = memory.free_bytes() - sum(each.nbytes for each in self.model.parameters.read().values())
-        return fitting_execution(self._job, Shape.of(self.model.architecture.config), free, fast_paths, True)
+        free = device.free_bytes() - sum(each.nbytes for each in self.model.parameters.read().values())
+        return fitting_execution(self._job, ModelShape.of(self.model.architecture.config), free, fast_paths, True)
 
     def compute_gradients(self, plan: StepPlan, seed: int, on_progress: OnProgress, loss_scale: float = 1.0) -> None:
         self._gradients, self._loss_scale = {}, loss_scale
@@ -148,7 +147,7 @@ class MlxBackend:
 
     def _load(self) -> None:
         job = self._job
-        memory.keep_resident()
+        device.keep_resident()
         self.model = model = Model(job)
         self._method = resolve_name(job.method.build().implementations["mlx"])(model, job)
         # One at a time, so that each stored tensor is dropped as soon as it has been converted.
@@ -161,7 +160,7 @@ class MlxBackend:
         try:
             return compute()
         except (RuntimeError, MemoryError) as error:
-            if not memory.is_out_of_memory(error):
+            if not device.is_out_of_memory(error):
                 raise
         # Outside the handler, so that the traceback no longer holds the failed micro-batch's arrays.
         gc.collect()

@@ -5,8 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from ftpipe.backends.mlx import memory
-from ftpipe.backends.mlx.library import model_code
+from ftpipe.backends.mlx import device
+from ftpipe.backends.mlx.architectures import model_code
 from ftpipe.backends.mlx.model import Model
 from ftpipe.training.sampling import Prompts
 
@@ -54,7 +54,7 @@ class MlxSlots:
         logits, prefilled = zip(*(self._read(prompt, self._prefix) for prompt in prompts), strict=True)
         if not self._layers:
             per_token = sum(each.nbytes // each.shape[1] for pair in prefilled[0] for each in pair)
-            room = memory.free_bytes() * _SHARE_FOR_THE_CACHE // (per_token * self._longest)
+            room = device.free_bytes() * _SHARE_FOR_THE_CACHE // (per_token * self._longest)
             self.count = max(min(self.count, int(room)), 1)
             self._layers = [_Layer(self.count, pair) for pair in prefilled[0]]
         return mx.concatenate(list(logits)), prefilled

@@ -6,8 +6,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
-from ftpipe.backends.mlx.arrays import Arrays, number
-from ftpipe.backends.mlx.memory import trim_cache
+from ftpipe.backends.mlx.device import Arrays, number, trim_cache
 from ftpipe.backends.mlx.model import HEAD, Model
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.training.backend import EvalResult

@@ -6,8 +6,8 @@ from tempfile import TemporaryDirectory
 import mlx.core as mx
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.mlx.arrays import Arrays, load_arrays, number, save_arrays
-from ftpipe.backends.mlx.parameters import Parameters
+from ftpipe.backends.mlx.device import Arrays, load_arrays, number, save_arrays
+from ftpipe.backends.mlx.layers import Parameters
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS, check_tensors

@@ -1,13 +1,19 @@
 """Comparing the chunked loss with the plain model on a small probe, in loss and gradients."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx import nn
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.mlx.memory import is_out_of_memory
-from ftpipe.backends.mlx.micro_batches import loss_and_gradients
+from ftpipe.backends.mlx.device import Arrays, is_out_of_memory, number
+from ftpipe.backends.mlx.layers import Lora
+from ftpipe.backends.mlx.micro_batches import Rows, label_log_probabilities, loss_and_gradients
 from ftpipe.backends.mlx.model import Model
 from ftpipe.backends.self_check import (
     CRASHED,
@@ -18,9 +24,13 @@ from ftpipe.backends.self_check import (
     probe_plan,
     probe_rows,
     sampling_stride,
+    trace_plan,
 )
 from ftpipe.pipeline.errors import first_line
 from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions
+from ftpipe.training.device_probe import EMBEDDINGS, HEAD, DeviceProbe, Floats, Trace
+
+_PARTS_OF_A_BLOCK = "self_attn", "mlp"
 
 
 def check_chunked_loss(model: Model, execution: ExecutionOptions, job: Job) -> dict[str, str]:
@@ -49,3 +59,82 @@ def check_chunked_loss(model: Model, execution: ExecutionOptions, job: Job) -> d
                 raise
             reason = f"{CRASHED}{first_line(error)}"
     return {CHUNKED_LOSS: reason} if reason else {}
+
+
+@contextmanager
+def shifted_positions(model: Model, first_position: int) -> Iterator[None]:
+    """Make rows begin at this position, so that a short one reaches the positions of a long one."""
+    with ExitStack() as stack:
+        for block in model.trunk.layers if first_position else ():
+            attention = block.inner.self_attn
+            stack.enter_context(_replaced(attention, "rope", partial(attention.rope, offset=first_position)))
+        yield
+
+
+def trace_slice(model: Model, execution: ExecutionOptions, probe: DeviceProbe) -> Trace:
+    plan, trunk, prefix = trace_plan(probe, execution), model.trunk, f"{model.architecture.trunk_name}."
+    rows, blocks = Rows.of(plan.micro_batches[0]), {f"layers.{at}": trunk.layers[at] for at in probe.blocks}
+    parts = [(name, part) for name in blocks for part in _PARTS_OF_A_BLOCK]
+    # MLX differentiates by arguments only. So a zero is added to each module's input, and takes that gradient.
+    names = [*blocks, *map(".".join, parts), "norm", HEAD]
+    zeros = {name: mx.zeros((probe.length, model.architecture.config["hidden_size"])) for name in names}
+    weights = {key: each for name in blocks for key, each in model.parameters.read(f"{prefix}{name}.").items()}
+
+    def loss_of(zeros: Arrays, weights: Arrays) -> tuple[mx.array, Arrays]:
+        outputs = Arrays()
+
+        def watched(name: str, module: Any) -> _Watched:
+            return _Watched(name, module, zeros[name], outputs)
+
+        with ExitStack() as stack:
+            stack.enter_context(model.parameters.replaced(weights))
+            stack.enter_context(shifted_positions(model, probe.first_position))
+            for name, part in parts:
+                inner = blocks[name].inner
+                stack.enter_context(_replaced(inner, part, watched(f"{name}.{part}", inner[part])))
+            stack.enter_context(_replaced(trunk, "layers", [watched(*each) for each in blocks.items()]))
+            norm = nn.Sequential(watched("norm", trunk.norm), watched(HEAD, nn.Identity()))
+            stack.enter_context(_replaced(trunk, "norm", norm))
+            return -label_log_probabilities(model, rows, plan.execution).mean() * probe.loss_scale, outputs
+
+    def at_places(arrays: Arrays) -> dict[str, Floats]:
+        places = mx.array(probe.places)
+        return {name: _to_host(each.reshape(probe.length, -1)[places]) for name, each in arrays.items()}
+
+    (loss, outputs), (input_gradients, gradients) = mx.value_and_grad(loss_of, argnums=(0, 1))(zeros, weights)
+    trace = Trace(number(loss) / probe.loss_scale, at_places(outputs), at_places(input_gradients))
+    for name, each in gradients.items():
+        trace.weight_gradients[name.removeprefix(prefix)] = _to_host(each.flatten()[:: sampling_stride(each.size)])
+    for name, block in blocks.items():
+        for inner, layer in block.inner.named_modules():
+            if isinstance(layer, Lora):
+                trace.adapters[f"{name}.{inner}"] = _to_host(layer.down * layer.scale)
+    return trace
+
+
+class _Watched(nn.Module):
+    # mlx-lm's Llama asks this of a block.
+    use_sliding = False
+
+    def __init__(self, name: str, module: Any, zero: mx.array, outputs: Arrays) -> None:
+        super().__init__()
+        self._name, self._module, self._zero, self._outputs = name, module, zero, outputs
+
+    def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        self._outputs.setdefault(EMBEDDINGS, x)
+        self._outputs[self._name] = self._module(x + self._zero.astype(x.dtype), *args, **kwargs)
+        return self._outputs[self._name]
+
+
+@contextmanager
+def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
+    usual = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, usual)
+
+
+def _to_host(array: mx.array) -> Floats:
+    return np.array(array.astype(mx.float32))

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from ftpipe.backends.torch.cpu_attention import TreeAttention
-from ftpipe.backends.torch.flash import flash, spans, suits_flash
-from ftpipe.backends.torch.layout import Layout, Runs, Step
+from ftpipe.backends.torch.flash_attention import flash, spans, suits_flash
+from ftpipe.backends.torch.layout import DecodeLayout, PackedLayout, Runs
 from ftpipe.backends.torch.tensors import to_device
 
 PACKED_ATTENTION = "ftpipe_packed"
@@ -39,7 +39,7 @@ def packed_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    ftpipe_layout: Layout,
+    ftpipe_layout: PackedLayout,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -54,7 +54,7 @@ def packed_attention(
         query = (query * layout.once(_temperature_correction, module.floor_scale, module.attn_scale)).to(value.dtype)
     size, value_size = query.shape[-1], value.shape[-1]
     scale = size**-0.5 if scaling is None else scaling
-    if isinstance(layout, Step):
+    if isinstance(layout, DecodeLayout):
         return layout.attend(module, (query, key, value), scale, (sliding_window, chunk), softcap, sinks)[None], None
     if layout.kept is not None:
         # Gradient checkpointing calls this again, with tensors that are not part of the graph.
@@ -124,7 +124,7 @@ def flash_is_right(device: torch.device, dtype: torch.dtype, size: int, with_sin
         for lengths, paths, window in _FLASH_TRIALS:
             inputs = [each.to(device, dtype).requires_grad_() for each in given]
             (q, k, v), sinks = inputs[:3], inputs[3] if with_sinks else None
-            layout = Layout(lengths, paths, device, [], flash_sizes=flash_sizes)
+            layout = PackedLayout(lengths, paths, device, [], flash_sizes=flash_sizes)
             output, _ = packed_attention(
                 nn.Module(), q, k, v, None, ftpipe_layout=layout, sliding_window=window, s_aux=sinks
             )
@@ -151,7 +151,7 @@ def _chunk_size(module: Any) -> int | None:
     return size if size and module.config.layer_types[module.layer_idx] == "chunked_attention" else None
 
 
-def _temperature_correction(layout: Layout, floor: float, slope: float) -> Tensor:
+def _temperature_correction(layout: PackedLayout, floor: float, slope: float) -> Tensor:
     """Llama 4 scales a query by its index among the packed tokens. Return the factor that makes it its position's."""
     positions = layout.positions
     wanted, applied = (np.log1p((each + 1) // floor) * slope + 1 for each in (positions, np.arange(len(positions))))
@@ -162,7 +162,7 @@ def _segment(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    layout: Layout,
+    layout: PackedLayout,
     scale: float,
     window: int | None,
     softcap: float | None,
@@ -202,7 +202,7 @@ def _with_sink(query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> tup
 
 
 def _mask(
-    layout: Layout, queries: int, keys: int, window: int | None, has_sink: bool, dtype: torch.dtype, two_way: Runs
+    layout: PackedLayout, queries: int, keys: int, window: int | None, has_sink: bool, dtype: torch.dtype, two_way: Runs
 ) -> Tensor:
     """Return the additive mask for the last so many queries."""
     hidden = torch.full((queries, keys), float("-inf"), dtype=dtype, device=layout.device)

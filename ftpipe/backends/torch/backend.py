@@ -16,19 +16,18 @@ from torch import Tensor
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.self_check import NO_MEMORY, window_to_cover
-from ftpipe.backends.token_budget import Shape, fitting_execution
-from ftpipe.backends.torch import self_check, trial
+from ftpipe.backends.token_budget import ModelShape, fitting_execution
+from ftpipe.backends.torch import self_check
 from ftpipe.backends.torch.devices.base import is_out_of_memory, open_device
 from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.generation.generator import Generator
 from ftpipe.backends.torch.loading import load_base
+from ftpipe.backends.torch.loss import PredictionReader
+from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.backends.torch.methods.base import TorchMethod
-from ftpipe.backends.torch.micro_batches import LossModel
-from ftpipe.backends.torch.observed import observed_info, observed_vision
-from ftpipe.backends.torch.predicting import PredictionReader
+from ftpipe.backends.torch.model_info import observed_info, observed_vision
 from ftpipe.backends.torch.process_group import ProcessGroup
-from ftpipe.backends.torch.reference import StartingWeights
-from ftpipe.backends.torch.tensors import full_shape
+from ftpipe.backends.torch.tensors import StartingWeights, full_shape
 from ftpipe.backends.torch.tracing import shifted_positions, trace_slice
 from ftpipe.data.images.media import has_media
 from ftpipe.hardware.memory import release_memory
@@ -136,7 +135,7 @@ class TorchBackend:
         if self._ranks:
             gradients //= self._ranks.size if self._job.engine.needs_lockstep else 1
             free //= self._ranks.local_size if self._job.device.uses_main_memory else 1
-        shape = Shape.of(self.model.config.to_dict())
+        shape = ModelShape.of(self.model.config.to_dict())
         own = fitting_execution(self._job, shape, free - gradients, fast_paths, self.can_checkpoint_gradients)
         # All ranks take the most cautious of their choices.
         choices = self._all_gather(own)
@@ -250,16 +249,18 @@ class TorchBackend:
         """Refuse a model that cannot be trained on text, and return the adapted layers that text does not reach."""
         job, parts = self._job, (self._loss_model, self.engine, self.execution, self._job)
         # Training has its own ways with too little memory.
-        with suppress(OutOfMemory), trial.refusing_crashes(job):
-            trial.check_causal(self.logits, job, may_have_experts(read_json(job.model_folder / "config.json") or {}))
-            return self._guarded(lambda: trial.layers_without_gradient(*parts))
+        with suppress(OutOfMemory), self_check.refusing_crashes(job):
+            self_check.check_causal(
+                self.logits, job, may_have_experts(read_json(job.model_folder / "config.json") or {})
+            )
+            return self._guarded(lambda: self_check.layers_without_gradient(*parts))
         return []
 
     def _try_images(self) -> None:
         if not self._has_tried_images:
             self._has_tried_images = True
-            with suppress(OutOfMemory), trial.refusing_crashes(self._job, "an image"):
-                trial.check_images(self._loss_model, self._plainly, self._job)
+            with suppress(OutOfMemory), self_check.refusing_crashes(self._job, "an image"):
+                self_check.check_images(self._loss_model, self._plainly, self._job)
 
     def _run(self, plan: StepPlan, on_progress: OnProgress, loss_scale: float, *, training: bool) -> Tensor:
         self.execution, run = plan.execution, self.engine.run_step if torch.is_grad_enabled() else self.engine.run

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ftpipe.backends.torch import onednn
-from ftpipe.backends.torch.layout import Layout
+from ftpipe.backends.torch.devices import cpu
+from ftpipe.backends.torch.layout import PackedLayout
 
 # Few enough that a block's scores stay in the processor's cache, and that most of the hidden ones are not computed.
 # bf16's products are so fast that each call's own cost weighs more.
@@ -31,7 +31,7 @@ class TreeAttention(torch.autograd.Function):
     """Tensors are (tokens, heads, size). The keys are those of the inherited prefixes, then the micro-batch's own."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scale: float) -> Tensor:
         queries, keys, values = _by_key_head(query, key.shape[1]), key.transpose(0, 1), value.transpose(0, 1)
         output = torch.empty_like(query, memory_format=torch.contiguous_format)
         outputs, log_sums = _by_key_head(output, len(keys)), queries.new_empty(queries.shape[:3], dtype=torch.float32)
@@ -74,7 +74,10 @@ class TreeAttention(torch.autograd.Function):
             hidden = future[: count * sharing, :count] if is_causal else None
             given = queries[:, rows], grads[:, rows], keys[:, seen], values[:, seen]
             totals = grad_queries[:, rows], grad_keys[:, seen], grad_values[:, seen]
-            if onednn.beats_mkl(dtype) and given[0][0].numel() * (seen.stop - seen.start) >= onednn.SMALLEST_PRODUCT:
+            if (
+                cpu.onednn_beats_mkl(dtype)
+                and given[0][0].numel() * (seen.stop - seen.start) >= cpu.SMALLEST_ONEDNN_PRODUCT
+            ):
                 for head in zip(*given, *totals, strict=True):
                     _add_gradients_of_a_head(head, hidden, scale)
             else:
@@ -101,14 +104,14 @@ def _add_gradients_of_a_head(block: Sequence[Tensor], hidden: Tensor | None, sca
     """Do the same through oneDNN, which takes no batch, and copies a left factor that is transposed."""
     queries, grads, keys, values, grad_queries, grad_keys, grad_values = block
     size = grad_keys.shape[-1]
-    scores = onednn.matmul(queries, (keys * (scale / math.log(2))).T)
+    scores = cpu.onednn_matmul(queries, (keys * (scale / math.log(2))).T)
     if hidden is not None:
         scores[:, -hidden.shape[1] :] += hidden
     weights = scores.exp2_()
-    grad_scores = onednn.matmul(grads, values.T).mul_(weights)
-    grad_values.add_(onednn.matmul(grads[:, :size].T, weights).T)
-    grad_keys.add_(onednn.matmul(queries[:, :size].T, grad_scores).T, alpha=scale)
-    grad_queries.add_(onednn.matmul(grad_scores, keys[:, :size]), alpha=scale)
+    grad_scores = cpu.onednn_matmul(grads, values.T).mul_(weights)
+    grad_values.add_(cpu.onednn_matmul(grads[:, :size].T, weights).T)
+    grad_keys.add_(cpu.onednn_matmul(queries[:, :size].T, grad_scores).T, alpha=scale)
+    grad_queries.add_(cpu.onednn_matmul(grad_scores, keys[:, :size]), alpha=scale)
 
 
 def _by_key_head(tensor: Tensor, heads: int) -> Tensor:
@@ -129,7 +132,7 @@ def _with_offsets(rows: Tensor, offsets: Tensor) -> Tensor:
     return torch.cat([rows, torch.stack(parts, -1)], -1)
 
 
-def _blocks(layout: Layout) -> list[_Block]:
+def _blocks(layout: PackedLayout) -> list[_Block]:
     """Return each segment with itself, and then each prefix with each run of the queries below it."""
     ends = [sum(layout.lengths[:at]) for at in range(len(layout.lengths) + 1)]
     causal: list[_Block] = []
@@ -141,7 +144,7 @@ def _blocks(layout: Layout) -> list[_Block]:
     return causal + [_Block(run, slice(ends[at], ends[at + 1]), False) for at, runs in readers.items() for run in runs]
 
 
-def _small_blocks(layout: Layout, queries: int) -> list[_Block]:
+def _small_blocks(layout: PackedLayout, queries: int) -> list[_Block]:
     def cut(own: slice, seen: slice, is_causal: bool) -> Iterator[_Block]:
         size = queries if is_causal else max(queries * _USUAL_KEYS // (seen.stop - seen.start), queries)
         for first in range(own.start, own.stop, size):
@@ -151,6 +154,6 @@ def _small_blocks(layout: Layout, queries: int) -> list[_Block]:
     return [small for block in layout.once(_blocks) for small in cut(*block)]
 
 
-def _future(layout: Layout, queries: int, sharing: int, dtype: torch.dtype) -> Tensor:
+def _future(layout: PackedLayout, queries: int, sharing: int, dtype: torch.dtype) -> Tensor:
     hidden = torch.full((queries, queries), -torch.inf, dtype=dtype)
     return hidden.triu_(1).repeat_interleave(sharing, 0)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ftpipe.data.images.media import Media
 
 # What each layer carries from a prefix to its continuations: keys and values, or a recurrent layer's two states.
-Carried = dict[nn.Module, tuple[Tensor, Tensor]]
+LayerStates = dict[nn.Module, tuple[Tensor, Tensor]]
 # Each run's first token, and the one after its last.
 Runs = tuple[tuple[int, int], ...]
 Derived = TypeVar("Derived")
@@ -31,15 +31,15 @@ class CannotPack(Exception):
 
 
 @dataclass
-class Layout:
+class PackedLayout:
     # Of the prefixes that earlier micro-batches left, then of this one's own segments.
     lengths: list[int]
     # For each of this micro-batch's segments, the numbers of those that it sees, its own last.
     paths: list[list[int]]
     device: torch.device
-    inherited: list[Carried]
+    inherited: list[LayerStates]
     # Filled with what this micro-batch carries on, where later ones need it. It then has one segment.
-    kept: Carried | None = None
+    kept: LayerStates | None = None
     # The head sizes for which the flash kernel has passed its trial.
     flash_sizes: frozenset[int] = frozenset()
     # The packed tokens that a prediction is made from, where the last block may skip the others.
@@ -90,7 +90,7 @@ class Layout:
         return derived
 
 
-class Step(Layout, ABC):
+class DecodeLayout(PackedLayout, ABC):
     """While generating: each segment is one token, and all that precedes it is in a cache."""
 
     @abstractmethod

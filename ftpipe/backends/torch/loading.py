@@ -10,10 +10,9 @@ from torch import nn
 from transformers import BitsAndBytesConfig
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.kept import forget_base, kept_base
+from ftpipe.backends.model_cache import cached_base_model, clear_model_cache
 from ftpipe.backends.torch.devices.base import TorchDevice
-from ftpipe.backends.torch.experts.four_bit import four_bit_state, move_parameter
-from ftpipe.backends.torch.four_bit_loading import load_in_4_bits
+from ftpipe.backends.torch.four_bit import four_bit_state, load_in_4_bits, move_parameter
 from ftpipe.backends.torch.tensors import DTYPES
 from ftpipe.models.experts import Experts, may_have_experts
 from ftpipe.models.files import weight_files
@@ -38,11 +37,11 @@ def load_base(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
     # Weights that train need a copy for each trial, which must not take the room that training would have alone.
     has_room = sum(each.stat().st_size for each in files) < hardware.free_bytes() * _SHARE_FOR_A_SPARE_BASE
     if job.kept_as is None or not (method.has_adapter or has_room):
-        forget_base()
+        clear_model_cache()
         return _load(job, hardware)
     four_bits = method.build().quantizes_base and (method.double_quant, method.legacy_experts)
     how = _base_dtype(job), job.device.precision, hardware.device, four_bits, job.trust_remote_code, *job.chat_token_ids
-    model, added = kept_base(
+    model, added = cached_base_model(
         (job.kept_as, job.model_folder, *how, method.has_adapter, method.vision), lambda: _load(job, hardware)
     )
     # An adapter changes the modules, and leaves their weights frozen.

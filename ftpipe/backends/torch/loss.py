@@ -1,6 +1,6 @@
 """The output layer and its loss, a few rows at a time, so that the logits never exist in full."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from ftpipe.backends.torch.devices.base import Product
 from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.backends.torch.tensors import ComputeDtype
-from ftpipe.hardware.table import DEVICES
+from ftpipe.hardware.devices import DEVICES
+from ftpipe.training.batching.loss import MicroBatchLoss
+from ftpipe.training.policy import Predictions
 
 # Each target's weight in a sum, or any other way from the targets' losses to the one loss.
 Weights = Tensor | Callable[[Tensor], Tensor]
@@ -188,3 +190,21 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right)
     else:
         total += left @ right
+
+
+class PredictionReader:
+    """Takes the place of the loss, and keeps what it reads of each micro-batch's logits."""
+
+    def __init__(self, top_k: int) -> None:
+        self._top_k = top_k
+        self.found: dict[int, Predictions] = {}
+
+    def read(self, loss: MicroBatchLoss, chunks: Iterable[Tensor], labels: Tensor) -> None:
+        parts, first = [], 0
+        for logits in chunks:
+            log_probs = (logits.float() / loss.objective.logit_temperature).log_softmax(-1)
+            top = log_probs.topk(min(self._top_k, log_probs.shape[1]))
+            own = log_probs.gather(1, labels[first : first + len(logits), None])[:, 0]
+            parts.append((own, top.indices.int(), top.values))
+            first += len(logits)
+        self.found |= loss.split(Predictions(*(torch.cat(each).cpu().numpy() for each in zip(*parts, strict=True))))

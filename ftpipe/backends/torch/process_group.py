@@ -1,21 +1,24 @@
 """The few things that ranks do together, apart from their engine's own exchanges."""
 
+import ipaddress
 import os
+import socket
 from datetime import timedelta
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypeVar, cast
 
+import psutil
 import torch
 from torch import Tensor, distributed
 
-from ftpipe.backends.torch.network import choose_interface
-from ftpipe.hardware.table import ACCELERATORS
+from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.pipeline.errors import FtpipeError, first_line
 
 Value = TypeVar("Value")
 # The others wait while the first rank tokenizes or saves. It is the heartbeat that notices a death.
 _PATIENCE, _EXCHANGE_LIMIT = timedelta(days=7), timedelta(minutes=30)
+_VARIABLE, _KEY = "GLOO_SOCKET_IFNAME", "ftpipe/address of the last rank"
 
 
 class ProcessGroup:
@@ -90,3 +93,24 @@ class ProcessGroup:
         if shared.numel():
             distributed.broadcast(shared.view(-1).view(torch.uint8), 0, self._commands)
         return shared
+
+
+def choose_interface(store: Any, is_last_rank: bool) -> None:
+    """Name the one that leads to the other nodes. gloo would take the host name's address, on Ubuntu 127.0.1.1."""
+    own = _address_towards(os.environ["MASTER_ADDR"])
+    if is_last_rank:
+        store.set(_KEY, own)
+    if ipaddress.ip_address(own).is_loopback:
+        # This is the first node, where the way to itself says nothing.
+        own = _address_towards(store.get(_KEY).decode())
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address.partition("%")[0] == own for each in addresses):
+            os.environ.setdefault(_VARIABLE, name)
+
+
+def _address_towards(host: str) -> str:
+    family, kind, _, _, address = socket.getaddrinfo(host, os.environ["MASTER_PORT"], type=socket.SOCK_DGRAM)[0]
+    # Connecting a datagram socket only looks the route up. Nothing is sent.
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0]).partition("%")[0]

@@ -1,6 +1,7 @@
 """Moving tensors to a device, and reading and writing sharded ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ftpipe.hardware.table import DEVICES
+from ftpipe.hardware.devices import DEVICES
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Returns the dtype to compute in. The self-check switches it to fp32 for a moment.
@@ -60,3 +61,26 @@ def assign(target: Any, value: Tensor) -> None:
     """Copy a whole tensor into `target`, which may be sharded."""
     own = local(target)
     own.copy_(value[first_row(target) :][: len(own)] if hasattr(target, "to_local") else value)
+
+
+class StartingWeights:
+    """A copy of the weights that train, or of this rank's shards. With an adapter, that is small."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self._pairs = [(each, local(each.detach()).clone()) for each in parameters]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        # Copies and no arithmetic, so the trained weights come back bit for bit.
+        for parameter, other in self._pairs:
+            own = local(parameter).clone()
+            local(parameter).copy_(other)
+            other.copy_(own)

@@ -10,10 +10,10 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from ftpipe.backends.self_check import sampling_stride, trace_plan
-from ftpipe.backends.torch.compiling import blocks_of
+from ftpipe.backends.torch.blocks import blocks_of
 from ftpipe.backends.torch.engines.base import Engine
-from ftpipe.backends.torch.methods.adapter import plain_name
-from ftpipe.backends.torch.micro_batches import LossModel
+from ftpipe.backends.torch.loss_model import LossModel
+from ftpipe.backends.torch.methods.lora import plain_name
 from ftpipe.backends.torch.self_check import probing
 from ftpipe.models.layers import decoder_of, takes
 from ftpipe.training.batching.plan import COMPILED_BLOCKS, ExecutionOptions

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ftpipe.backends.token_budget import Shape
+from ftpipe.backends.token_budget import ModelShape
 from ftpipe.cli.main import main
-from ftpipe.hardware.mlx import Mlx
+from ftpipe.hardware.devices import Mlx
 from tests.backends.mlx.opened import load, step
 from tests.support import tiny_model, write_rows
 
@@ -21,7 +21,7 @@ def test_the_estimate_follows_the_peak_of_a_long_row(tmp_path, architecture, pre
 
     folder = tiny_model(tmp_path, architecture, num_hidden_layers=4, num_attention_heads=8, head_dim=4)
     backend = load(folder, precision=precision, job={"longest": LENGTH})
-    shape, row = Shape.of(backend.model.architecture.config), np.random.default_rng(0).integers(3, 300, LENGTH)
+    shape, row = ModelShape.of(backend.model.architecture.config), np.random.default_rng(0).integers(3, 300, LENGTH)
     for share in (0, 0.5, 1):
         execution = backend.execution = replace(backend.execution.recomputing(share, False), max_tokens=LENGTH)
         before = mx.get_active_memory()
@@ -49,6 +49,6 @@ def test_on_metal_the_recommended_memory_is_wired(model_folder, monkeypatch):
     monkeypatch.setattr(mx, "set_wired_limit", limits.append)
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 12 << 30})
     for is_metal in (False, True):
-        monkeypatch.setattr("ftpipe.backends.mlx.memory._is_metal", lambda is_metal=is_metal: is_metal)
+        monkeypatch.setattr("ftpipe.backends.mlx.device._is_metal", lambda is_metal=is_metal: is_metal)
         load(model_folder)
     assert limits == [12 << 30]

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from ftpipe.backends.torch.attention import flash_is_right, packed_attention
-from ftpipe.backends.torch.layout import Layout
+from ftpipe.backends.torch.layout import PackedLayout
 from ftpipe.backends.torch.tensors import DTYPES
 from tests.backends.loaded import assert_same, gradients_of, load, plain_answer, sequences
 from tests.families import family_model
@@ -40,7 +40,7 @@ def attend(tree, inherits, query, key, value, sinks=None, window=None, chunk=Non
     uses_flash = has_flash() and flash_is_right(query.device, query.dtype, SIZE, sinks is not None)
     # Some of ROCm's builds fail the trial, which is no fault.
     assert uses_flash == has_flash() or torch.version.hip
-    layout = Layout(lengths, paths_of(tree)[inherits:], query.device, [{module: each} for each in earlier])
+    layout = PackedLayout(lengths, paths_of(tree)[inherits:], query.device, [{module: each} for each in earlier])
     layout.flash_sizes = frozenset([SIZE] if uses_flash else [])
     tensors = (each.transpose(0, 1)[None] for each in (query[-sizes[-1] :], *own))
     return packed_attention(module, *tensors, None, ftpipe_layout=layout, sliding_window=window, s_aux=sinks)[0][0]

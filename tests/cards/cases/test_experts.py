@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ftpipe.backends.torch.experts.grouped import Groups, TiledGroups, has_grouped_kernel
+from ftpipe.backends.torch.experts import Groups, TiledGroups, has_grouped_kernel
 from ftpipe.backends.torch.tensors import DTYPES
 from tests.backends.loaded import assert_same, gradients_of, load, sequences
 from tests.families import family_model

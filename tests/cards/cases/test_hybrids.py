@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ftpipe.backends.torch.mixers.fla import working_kernel
+from ftpipe.backends.torch.mixers.delta_net import working_kernel
 from tests.backends.loaded import assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.families import family_model
 from tests.planning import sft_plan

@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ftpipe.backends.torch.fused.mlp import gated_mlp
+from ftpipe.backends.torch.fused_lora import gated_mlp
 from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.errors import InputError

@@ -3,14 +3,15 @@
 import ctypes
 import sys
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ftpipe.backends.torch import onednn
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
 from ftpipe.backends.torch.kernels import Kernels, cross_entropy, matmul, widened
+from ftpipe.hardware.devices import is_amd_with_full_avx512
 from ftpipe.hardware.memory import free_main_memory, peak_main_memory
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.pipeline.reporting import count
@@ -20,6 +21,8 @@ _KEEP_FREED_BLOCKS = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
 _RETURN_FREED_BLOCKS = {_M_MMAP_MAX: 1 << 16, _M_TRIM_THRESHOLD: 1 << 17, _M_MMAP_THRESHOLD: 1 << 17}
 _USUAL_ROWS = 32
 _LOGITS_IN_CACHE = 1 << 19
+# In multiplications. For a smaller product, calling oneDNN costs more than it saves.
+SMALLEST_ONEDNN_PRODUCT = 1 << 22
 
 
 class CpuDevice(TorchDevice):
@@ -48,7 +51,7 @@ class CpuDevice(TorchDevice):
 
     def kernels(self, dtype: torch.dtype) -> Kernels:
         return Kernels(
-            matmul=onednn.matmul if onednn.beats_mkl(dtype) else matmul,
+            matmul=onednn_matmul if onednn_beats_mkl(dtype) else matmul,
             norm_backward=_norm_backward,
             cross_entropy=_cross_entropy_in_cache,
         )
@@ -78,3 +81,18 @@ def _norm_backward(grad: Tensor, unit: Tensor, weight: Tensor, scale: Tensor) ->
         weighted, unit.reshape(rows).contiguous(), scale * length, torch.full_like(scale, length), 0
     )[0]
     return found.view(grad.shape).to(grad.dtype)
+
+
+@cache
+def onednn_beats_mkl(dtype: torch.dtype) -> bool:
+    """Decide by the processor and not by timing, so that a resumed run rounds alike. bf16 goes to oneDNN anyway."""
+    return dtype == torch.float32 and is_amd_with_full_avx512() and bool(torch.backends.mkldnn.is_available())
+
+
+def onednn_matmul(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+    if len(left) * right.numel() < SMALLEST_ONEDNN_PRODUCT:
+        return matmul(left, right, total)
+    # oneDNN's fast kernels take a weight by rows or by columns, but not one with gaps.
+    weight = right.T if right.is_contiguous() else right.T.contiguous()
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, weight, None, "none", [], "")
+    return product if total is None else total.add_(product)

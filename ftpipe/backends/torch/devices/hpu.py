@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from ftpipe.backends.torch.devices.base import TorchDevice
-from ftpipe.hardware.hpu import Hpu
+from ftpipe.hardware.devices import Hpu
 from ftpipe.hardware.settings import DeviceSettings
 
 _FUSED_ATTENTION = "ftpipe_gaudi"

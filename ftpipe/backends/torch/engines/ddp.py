@@ -6,7 +6,7 @@ from itertools import groupby
 import torch
 from torch import Tensor, distributed, nn
 
-from ftpipe.backends.torch.engines.distributed import DistributedEngine
+from ftpipe.backends.torch.engines.base import DistributedEngine
 from ftpipe.training.batching.plan import OnProgress, StepPlan
 
 _BUCKET_BYTES = 25 << 20

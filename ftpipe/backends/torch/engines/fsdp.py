@@ -1,8 +1,9 @@
-"""FSDP2: every weight, gradient and moment is split by rows, and a block is gathered only while it runs."""
+"""4-bit weights under FSDP. Their bytes are sharded, and their scales, which are a few percent, stay whole."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,16 +13,89 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from ftpipe.backends.torch.adamw import make_adamw
-from ftpipe.backends.torch.engines.distributed import DistributedEngine
-from ftpipe.backends.torch.engines.fsdp_four_bit import FourBitShards
-from ftpipe.backends.torch.engines.fsdp_optimizer import StandIns
-from ftpipe.backends.torch.engines.shards import Shard
+from ftpipe.backends.torch.engines.base import DistributedEngine
+from ftpipe.backends.torch.engines.checkpoint_io import Shard
+from ftpipe.backends.torch.four_bit import four_bit_state
+from ftpipe.backends.torch.tensors import assign, local, whole
 from ftpipe.training.batching.plan import OnProgress, StepPlan
 
+# FSDP shards floats only. It copies fp32 bit for bit, where bf16 might lose what looks like a NaN.
+_CARRIER = torch.float32
+# bitsandbytes gives so many moments one scale, and leaves smaller tensors than the second figure in fp32.
+_BLOCK, _SMALLEST_QUANTIZED = 256, 4096
 # From torch 2.8, FSDP can average by summing and then dividing. Before, it can only be made to sum.
 _AVERAGES = hasattr(FSDPModule, "set_force_sum_reduction_for_comms")
 # With an older torch, generating gathers each block for each token.
 _CAN_STAY_GATHERED = hasattr(FSDPModule, "set_reshard_after_forward")
+
+
+class FourBitShards:
+    def __init__(self, part: nn.Module) -> None:
+        """Make the part's 4-bit weights plain parameters, before it is sharded."""
+        self._states: list[tuple[nn.Module, str, dict[str, Any]]] = []
+        # Those whose bytes make no whole number of floats. They stay as they are.
+        self.left_out: set[nn.Parameter] = set()
+        for module in part.modules():
+            for name, each in list(module.named_parameters(recurse=False)):
+                if not four_bit_state(each) or hasattr(each, "to_local"):
+                    continue
+                if each.nbytes % _CARRIER.itemsize:
+                    self.left_out.add(each)
+                    continue
+                is_stack = hasattr(each, "four_bit")
+                kind, rows = ("four_bit", each.data) if is_stack else ("quant_state", each.data.view(1, -1))
+                floats = rows.view(_CARRIER)
+                setattr(module, name, nn.Parameter(floats if is_stack else floats.view(-1, 1), requires_grad=False))
+                self._states.append((module, name, {kind: getattr(each, kind)}))
+
+    def follow(self, part: nn.Module) -> None:
+        """Keep the scales on whichever tensors FSDP puts in the weights' places. Its own hook runs before this one."""
+        if self._states:
+            self._attach(False)
+            part.register_forward_pre_hook(partial(self._attach, True))
+
+    def _attach(self, is_gathered: bool, *_: Any) -> None:
+        for module, name, state in self._states:
+            weight = getattr(module, name)
+            vars(weight).update(state)
+            if stack := state.get("four_bit"):
+                stack.packed = weight.data.view(torch.uint8) if is_gathered else None
+
+
+class StandIns:
+    """Where all ranks' rows are whole blocks, a stand-in is this rank's rows. Otherwise every rank updates the whole
+    tensor. Either way the moments are rounded as in one process, so any engine can resume them.
+    """
+
+    def __init__(self, parameters: Iterable[nn.Parameter], ranks: int) -> None:
+        self._is_split = {each: _splits_into_blocks(each.shape, ranks) for each in parameters}
+        self.of = {each: nn.Parameter(self._pick(each)(each.detach())) for each in self._is_split}
+
+    @torch.no_grad()
+    def step(self, optimizer_step: Callable[[], object]) -> None:
+        for each, stand_in in self.of.items():
+            stand_in.data, stand_in.grad = self._pick(each)(each.detach()), self._pick(each)(each.grad)
+        optimizer_step()
+        for each, stand_in in self.of.items():
+            each.grad = stand_in.grad = None
+            if not self._is_split[each]:
+                assign(each, stand_in.data)
+
+    def state_shard(self, parameter: nn.Parameter, kind: str, value: Tensor) -> Shard:
+        if not self._is_split[parameter] or kind == "step":
+            return Shard.of(value)
+        start = Shard.of(parameter).start
+        if kind.startswith("absmax"):
+            return Shard(value, start // _BLOCK, torch.Size([-(-parameter.numel() // _BLOCK)]))
+        return Shard(value, start, parameter.shape)
+
+    def _pick(self, parameter: nn.Parameter) -> Callable[..., Tensor]:
+        return local if self._is_split[parameter] else whole
+
+
+def _splits_into_blocks(shape: torch.Size, ranks: int) -> bool:
+    each = -(-shape[0] // ranks) * math.prod(shape[1:])
+    return each % _BLOCK == 0 and shape.numel() - each * (ranks - 1) >= _SMALLEST_QUANTIZED
 
 
 class Fsdp(DistributedEngine):

@@ -18,8 +18,8 @@ from deepspeed import utils
 from torch import Tensor
 
 from ftpipe.backends.torch.adamw import parameter_groups
-from ftpipe.backends.torch.engines.distributed import DistributedEngine
-from ftpipe.backends.torch.engines.shards import Shard, Shards
+from ftpipe.backends.torch.engines.base import DistributedEngine
+from ftpipe.backends.torch.engines.checkpoint_io import Shard, Shards
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.training.batching.plan import OnProgress, StepPlan
 from ftpipe.training.batching.planner import idle_micro_batch

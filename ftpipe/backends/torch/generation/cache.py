@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ftpipe.backends.torch.layout import Carried
+from ftpipe.backends.torch.layout import LayerStates
 from ftpipe.backends.torch.tensors import to_device
 
 _SMALLEST_GROWTH = 64
@@ -29,7 +29,7 @@ class SlotCache:
     """
 
     def __init__(
-        self, example: Carried, attention_layers: set[nn.Module], prefix: Carried, *, has_static_shapes: bool
+        self, example: LayerStates, attention_layers: set[nn.Module], prefix: LayerStates, *, has_static_shapes: bool
     ) -> None:
         self._has_static_shapes = has_static_shapes
         groups: dict[tuple[bool, torch.Size, torch.dtype], list[_Part]] = {}
@@ -52,7 +52,7 @@ class SlotCache:
     def __getitem__(self, module: nn.Module) -> tuple[Tensor, Tensor]:
         return self._views[module, 0], self._views[module, 1]
 
-    def cut(self, kept: Carried, tokens: Sequence[np.ndarray], lengths: Sequence[int]) -> list[Prefilled]:
+    def cut(self, kept: LayerStates, tokens: Sequence[np.ndarray], lengths: Sequence[int]) -> list[Prefilled]:
         """Cut what a packed forward has kept into its prompts. `tokens` has each one's places there."""
         stacks = [torch.stack([kept[module][which] for module, which in parts]) for _, parts in self._groups]
 

@@ -19,9 +19,9 @@ from ftpipe.backends.torch.generation.lean import LeanLayers
 from ftpipe.backends.torch.generation.plain import next_batch, run_batch
 from ftpipe.backends.torch.generation.probing import Probe
 from ftpipe.backends.torch.generation.slots import SlotModel, TorchSlots
-from ftpipe.backends.torch.layout import Layout
-from ftpipe.backends.torch.micro_batches import LossModel
-from ftpipe.backends.torch.mixers.finding import replaceable_attention, token_mixers
+from ftpipe.backends.torch.layout import PackedLayout
+from ftpipe.backends.torch.loss_model import LossModel
+from ftpipe.backends.torch.mixers.packing import replaceable_attention, token_mixers
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.self_check import obstacle_to_packing
 from ftpipe.backends.torch.tensors import to_device
@@ -146,7 +146,7 @@ class Generator:
             complete(answers, partial(TorchSlots, model), most, advance, self._to_array, model.shortest_prefix)
             while self._in_lockstep(has_work=False):
                 idle = self._job.sample_tokens[:1]
-                self._logits(idle, Layout([1], [[0]], model.device, []), np.array([0]), head)
+                self._logits(idle, PackedLayout([1], [[0]], model.device, []), np.array([0]), head)
 
     def _in_batches(self, answers: Sequence[Answer], advance: Advancing, way: _Way, most: int) -> None:
         job, batch = self._job, next_batch(answers, most, may_pad=way.may_pad)
@@ -169,11 +169,11 @@ class Generator:
             return any(self._ranks.all_gather(has_work))
         return has_work
 
-    def _forward(self, tokens: Ids, layout: Layout, places: Ids, *, head: Product | None) -> Tensor:
+    def _forward(self, tokens: Ids, layout: PackedLayout, places: Ids, *, head: Product | None) -> Tensor:
         self._in_lockstep(has_work=True)
         return self._logits(tokens, layout, places, head)
 
-    def _logits(self, tokens: Ids, layout: Layout, places: Ids, head: Product | None) -> Tensor:
+    def _logits(self, tokens: Ids, layout: PackedLayout, places: Ids, head: Product | None) -> Tensor:
         return self._engine.with_weights(partial(self._root.packed_logits, tokens, layout, places, head))
 
     def _plain_logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ftpipe.backends.torch.generation.cache import Prefilled, SlotCache
 from ftpipe.backends.torch.generation.step import SlotStep
-from ftpipe.backends.torch.layout import Carried, Content, Layout
+from ftpipe.backends.torch.layout import Content, LayerStates, PackedLayout
 from ftpipe.data.images.media import split_prompt
 from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.training.batching.micro_batches import bucket
@@ -26,7 +26,7 @@ Shifted = tuple[Prefilled, int]
 @dataclass(frozen=True)
 class SlotModel:
     # Takes packed tokens and their layout, and returns the logits that follow those at some places.
-    forward: Callable[[Ids, Layout, Ids], Tensor]
+    forward: Callable[[Ids, PackedLayout, Ids], Tensor]
     device: torch.device
     attention_layers: set[nn.Module]
     is_recurrent: bool
@@ -50,13 +50,13 @@ class TorchSlots:
         self._model, self._known = model, len(prefix)
         self._longest = self._padded(longest)
         self.count, self.prefill_tokens = most, model.prefill_tokens
-        self._prefix: Carried = {}
+        self._prefix: LayerStates = {}
         # How far images have shifted the rotary positions: after the prefix, and in each slot.
         self._shift, self._shifts = 0, [0] * self._padded_slots(most)
         if prefix:
             ids, media = split_prompt(prefix)
             content = Content(np.array(ids), media)
-            layout = Layout([len(prefix)], [[0]], model.device, [], self._prefix, contents=[content])
+            layout = PackedLayout([len(prefix)], [[0]], model.device, [], self._prefix, contents=[content])
             model.forward(content.tokens, layout, np.array([0]))
             self._shift = layout.shifts[0]
         self._opened: SlotCache | None = None
@@ -102,8 +102,8 @@ class TorchSlots:
         inherited, lengths = [self._prefix] if self._known else [], [len(each.tokens) for each in segments]
         numbers = {segment: at for at, segment in enumerate(segments)}
         paths = [[0] * len(inherited) + [numbers[each] + len(inherited) for each in own.path()] for own in segments]
-        kept: Carried = {}
-        layout = Layout([self._known] * len(inherited) + lengths, paths, self._model.device, inherited, kept)
+        kept: LayerStates = {}
+        layout = PackedLayout([self._known] * len(inherited) + lengths, paths, self._model.device, inherited, kept)
         layout.contents, layout.shifts[0] = [Content(each.tokens, each.media) for each in segments], self._shift
         owners = {row: segment for segment in segments for row in segment.owners[0].tolist()}
         places = [

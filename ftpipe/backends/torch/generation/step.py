@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ftpipe.backends.torch.generation.cache import SlotCache
-from ftpipe.backends.torch.layout import Step
+from ftpipe.backends.torch.layout import DecodeLayout
 from ftpipe.backends.torch.tensors import to_device
 
 
-class SlotStep(Step):
+class SlotStep(DecodeLayout):
     def __init__(self, cache: SlotCache, lengths: list[int], width: int, known: int, device: torch.device) -> None:
         """`lengths` are the slots' own tokens so far, after the `known` prefix. Attention looks at `width` of them."""
         super().__init__([1] * len(lengths), [[slot] for slot in range(len(lengths))], device, [])

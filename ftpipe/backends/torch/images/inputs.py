@@ -14,7 +14,7 @@ from transformers.utils import ModelOutput
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.images.features import GRID, Encoded, ImageEncoder
 from ftpipe.backends.torch.images.pixels import Pixels
-from ftpipe.backends.torch.layout import Content, Layout, Runs
+from ftpipe.backends.torch.layout import Content, PackedLayout, Runs
 from ftpipe.backends.torch.tensors import to_device
 from ftpipe.data.images.media import has_media, split_prompt
 from ftpipe.models.processor import taken_by
@@ -71,7 +71,7 @@ class ImageInputs:
         inputs = {name: each.to(self._device) for name, each in taken_by(self._model.forward, described).items()}
         return inputs | self._features(encoded, ids.flatten(), marked.flatten())
 
-    def packed(self, layout: Layout) -> dict[str, Any]:
+    def packed(self, layout: PackedLayout) -> dict[str, Any]:
         """Also note in the layout how images shift the positions, and where attention goes both ways."""
         segments = layout.contents
         if not any(segment.media for segment in segments) and not any(layout.shifts.values()):
@@ -104,7 +104,7 @@ class ImageInputs:
         encoded = {digest: self._encoder.encode(each) for digest, each in distinct.items()}
         return [[encoded[each.digest] for each in segment.media] for segment in segments]
 
-    def _planes(self, layout: Layout, marks: list[np.ndarray], encoded: list[list[Encoded]]) -> Ids:
+    def _planes(self, layout: PackedLayout, marks: list[np.ndarray], encoded: list[list[Encoded]]) -> Ids:
         """Ask the model for each segment's three positions, and let them go on from its parent's."""
         planes = []
         for segment, marked, own, path, start in zip(

@@ -78,7 +78,7 @@ class SplitLinear(nn.Module):
         return functional.linear(narrow * s.to(narrow.dtype), up, bias)
 
 
-class Subspaces(TorchMethod):
+class TorchOsft(TorchMethod):
     """The target layers. Factors are looked up at each use, since an engine may replace them."""
 
     def __init__(self, model: Any, job: Job, added_tokens: list[int]) -> None:

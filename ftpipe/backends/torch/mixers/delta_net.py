@@ -1,21 +1,32 @@
 """A Gated DeltaNet layer over packed tokens: projections once, and its two states passed along each row."""
 
-from functools import partial
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial, update_wrapper
+from importlib import import_module
+from inspect import signature
+from types import CellType, FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from ftpipe.backends.torch.layout import Layout, Step
-from ftpipe.backends.torch.mixers.convolution import causal_convolution, convolution_step
+from ftpipe.backends.torch.layout import DecodeLayout, PackedLayout
 from ftpipe.backends.torch.mixers.delta_rule import delta_rule, delta_rule_step
-from ftpipe.backends.torch.mixers.fla import Kernel, with_kernel, working_kernel
+from ftpipe.backends.torch.tensors import to_device
 
 _COMMON = {"conv1d", "norm", "out_proj"}
 _SEPARATE, _INTERLEAVED = {"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"}, {"in_proj_qkvz", "in_proj_ba"}
 _TRIAL_TOKENS, _TRIAL_TOLERANCE = 16, 0.05
+Kernel = Callable[..., tuple[Tensor, Any]]
+# bf16 rounds to about 1%, and a state that leaks or is lost is off by far more.
+_TOLERANCE = 0.05
+_RULES = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
 
 
 def is_delta_net(module: Any) -> bool:
@@ -25,7 +36,7 @@ def is_delta_net(module: Any) -> bool:
     weight = module.conv1d.weight
     try:
         sample = torch.randn(1, _TRIAL_TOKENS, module.hidden_size, generator=torch.Generator().manual_seed(0))
-        sample, layout = sample.to(weight), Layout([_TRIAL_TOKENS], [[0]], weight.device, [])
+        sample, layout = sample.to(weight), PackedLayout([_TRIAL_TOKENS], [[0]], weight.device, [])
         with torch.no_grad():
             theirs, ours = module(sample).float(), delta_net(module, None, layout, sample).float()
     except (AttributeError, TypeError, ValueError, RuntimeError):
@@ -37,11 +48,13 @@ def kernel_for(module: Any, device: torch.device, dtype: torch.dtype) -> Kernel 
     return working_kernel(device, dtype, module.num_v_heads, module.head_k_dim, module.head_v_dim)
 
 
-def delta_net(module: Any, kernel: Kernel | None, layout: Layout, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+def delta_net(
+    module: Any, kernel: Kernel | None, layout: PackedLayout, hidden_states: Tensor, *_: Any, **__: Any
+) -> Tensor:
     mixed, gate, beta, step = _projections(module, hidden_states.squeeze(0))
     log_decay = -module.A_log.float().exp() * functional.softplus(step.float() + module.dt_bias)
     gates = log_decay, functional.logsigmoid(beta.float())
-    if isinstance(layout, Step):
+    if isinstance(layout, DecodeLayout):
         histories, states = layout.states(module)
         convolved = convolution_step(mixed, module.conv1d.weight, module.conv1d.bias, histories)
         outputs = delta_rule_step(*_heads(module, convolved, mixed.dtype), *gates, states)
@@ -63,7 +76,7 @@ def _projections(module: Any, inputs: Tensor) -> tuple[Tensor, ...]:
 
 
 def _along_rows(
-    module: Any, kernel: Kernel | None, layout: Layout, mixed: Tensor, gates: tuple[Tensor, Tensor]
+    module: Any, kernel: Kernel | None, layout: PackedLayout, mixed: Tensor, gates: tuple[Tensor, Tensor]
 ) -> Tensor:
     history, state = layout.inherited[-1][module] if layout.inherited else (None, None)
     # Recomputed in the backward pass, which costs less than storing the convolution's output.
@@ -79,7 +92,7 @@ def _along_rows(
     return outputs
 
 
-def _convolved(module: Any, layout: Layout, mixed: Tensor, history: Tensor | None) -> tuple[Tensor, ...]:
+def _convolved(module: Any, layout: PackedLayout, mixed: Tensor, history: Tensor | None) -> tuple[Tensor, ...]:
     convolution: nn.Conv1d = module.conv1d
     outputs, history = causal_convolution(mixed, convolution.weight, convolution.bias, history, layout)
     return *_heads(module, outputs, mixed.dtype), history
@@ -93,3 +106,191 @@ def _heads(module: Any, convolved: Tensor, dtype: torch.dtype) -> tuple[Tensor, 
     if (sharing := module.num_v_heads // module.num_k_heads) > 1:
         query, key = (each[:, :, None].expand(-1, -1, sharing, -1).flatten(1, 2) for each in (query, key))
     return query, key, value.unflatten(1, (-1, module.head_v_dim))
+
+
+@dataclass(frozen=True)
+class _Seams:
+    """The tokens that begin a segment, whose windows differ from their packed neighbours."""
+
+    tokens: Tensor
+    # The packed tokens that these windows and the tail read. The two index the history, followed by those.
+    sources: Tensor
+    windows: Tensor
+    tail: Tensor
+
+
+def causal_convolution(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, layout: PackedLayout
+) -> tuple[Tensor, Tensor]:
+    """Convolve each channel of (tokens, channels). Return that, and the history for what continues the last segment."""
+    channels, _, width = weight.shape
+    seams = layout.once(_seams, width)
+    # As an image with its channels last, the tokens need no transposing.
+    image = inputs[None, None].permute(0, 3, 1, 2)
+    outputs = functional.conv2d(image, weight[:, :, None], bias, padding=(0, width - 1), groups=channels)
+    outputs = outputs.permute(0, 2, 3, 1).reshape(-1, channels)[: len(inputs)]
+    history = inputs.new_zeros(width - 1, channels) if history is None else history
+    known = torch.cat([history, inputs.index_select(0, seams.sources)])
+    windows = known.index_select(0, seams.windows).view(-1, width, channels)
+    mended = (windows.float() * weight.squeeze(1).T).sum(1) + (0 if bias is None else bias)
+    return outputs.index_copy(0, seams.tokens, mended.to(outputs.dtype)), known.index_select(0, seams.tail)
+
+
+def convolution_step(inputs: Tensor, weight: Tensor, bias: Tensor | None, histories: Tensor) -> Tensor:
+    """Convolve tokens that each follow a history of their own, and move those histories on."""
+    windows = torch.cat([histories, inputs[:, None]], 1)
+    histories.copy_(windows[:, 1:])
+    return (windows.float() * weight.squeeze(1).T).sum(1) + (0 if bias is None else bias)
+
+
+def _seams(layout: PackedLayout, width: int) -> _Seams:
+    reach = width - 1
+    tokens: list[int] = []
+    windows: list[int] = []
+    # The last tokens up to each segment's end. Negative numbers count back into the history.
+    tails: list[list[int]] = []
+    for offset, length, parent in zip(layout.offsets, layout.own_lengths, layout.parents, strict=False):
+        before, own = [*range(-reach, 0)] if parent is None else tails[parent], range(offset, offset + length)
+        line = [*before, *own[:reach]]
+        tokens += own[:reach]
+        windows += [token for at in range(len(own[:reach])) for token in line[at : at + width]]
+        tails.append([*before, *own[-reach:]][-reach:])
+    sources, places = np.unique([*range(-reach, 0), *windows, *tails[-1]], return_inverse=True)
+    parts = np.array(tokens), sources[reach:], places[reach:-reach], places[-reach:]
+    return _Seams(*(to_device(each, layout.device) for each in parts))
+
+
+@dataclass(frozen=True)
+class _Level:
+    """Segments that have equally many ancestors in the micro-batch. One call takes them all."""
+
+    tokens: Tensor
+    ends: Tensor
+    ends_on_host: Tensor
+    # Each one's parent, counted within the level before.
+    parents: Tensor
+
+
+@cache
+def working_kernel(device: torch.device, dtype: torch.dtype, heads: int, key_size: int, size: int) -> Kernel | None:
+    """Return the kernel if it is installed, and agrees with our own rule on this GPU, forward and backward."""
+    if device.type != "cuda" or dtype == torch.float32:
+        return None
+    generator = torch.Generator().manual_seed(0)
+    *vectors, grad = (torch.randn(96, heads, each, generator=generator) for each in (key_size, key_size, size, size))
+    gates = -torch.rand(2, 96, heads, generator=generator)
+
+    def results(rule: Callable[..., tuple[Tensor, Any]], *kernel: Kernel) -> list[Tensor]:
+        inputs = [*(each.to(device, dtype) for each in vectors), (gates[0] / 16).to(device), gates[1].to(device)]
+        layout = PackedLayout([70, 9, 8, 9], [[0], [0, 1], [0, 2], [3]], device, [])
+        outputs, _ = rule(*kernel, *(each.requires_grad_() for each in inputs), None, layout)
+        return [outputs, *torch.autograd.grad(outputs, inputs, grad.to(outputs))]
+
+    try:
+        kernel: Kernel = import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+        with torch.enable_grad():
+            pairs = zip(results(with_kernel, kernel), results(delta_rule), strict=True)
+    except Exception:
+        # Besides a missing package, Triton has errors of its own for a GPU or a head size that it cannot serve.
+        return None
+    agrees = all((theirs - ours).float().norm() <= _TOLERANCE * ours.float().norm() for theirs, ours in pairs)
+    return kernel if agrees else None
+
+
+def with_kernel(
+    kernel: Kernel,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    log_beta: Tensor,
+    state: Tensor | None,
+    layout: PackedLayout,
+) -> tuple[Tensor, Tensor | None]:
+    """Do what `delta_rule` does, in one call, and one more for each level of shared prefixes."""
+    levels, places = layout.once(_levels)
+    inputs, outputs = (query, key, value, log_decay, log_beta.exp().to(value.dtype)), []
+    states = None if state is None else state[None]
+    for level in levels:
+        q, k, v, g, beta = ((each.index_select(0, level.tokens) if levels[1:] else each)[None] for each in inputs)
+        # By name, since the order differs between releases.
+        output, states = kernel(
+            q=q,
+            k=k,
+            v=v,
+            g=g,
+            beta=beta,
+            initial_state=None if states is None else states.index_select(0, level.parents),
+            output_final_state=level is not levels[-1] or layout.kept is not None,
+            use_qk_l2norm_in_kernel=True,
+            cu_seqlens=level.ends,
+            **({"cu_seqlens_cpu": level.ends_on_host} if _takes_ends_on_host(kernel) else {}),
+        )
+        outputs.append(output.squeeze(0))
+    joined = torch.cat(outputs).index_select(0, places) if levels[1:] else outputs[0]
+    return joined, None if states is None else states[0]
+
+
+@cache
+def _takes_ends_on_host(kernel: Kernel) -> bool:
+    """Without them, the kernel waits for the GPU to read the ends back."""
+    return "cu_seqlens_cpu" in signature(kernel).parameters
+
+
+def _levels(layout: PackedLayout) -> tuple[list[_Level], Tensor]:
+    """Return the levels, and each packed token's place among their tokens."""
+    depths = np.array([len(path) for path in layout.paths])
+    levels, order = [], []
+    ranks: dict[int | None, int] = {None: 0}
+    for depth in np.unique(depths):
+        members = np.flatnonzero(depths == depth).tolist()
+        ranks.update({segment: rank for rank, segment in enumerate(members)})
+        order.append(np.concatenate([np.arange(*layout.offsets[at : at + 2]) for at in members]))
+        ends = np.cumsum([0, *(layout.own_lengths[at] for at in members)])
+        parents = np.array([ranks[layout.parents[at]] for at in members])
+        tokens, ends_on_device, parents_on_device = (to_device(x, layout.device) for x in (order[-1], ends, parents))
+        levels.append(_Level(tokens, ends_on_device, torch.from_numpy(ends), parents_on_device))
+    return levels, to_device(np.argsort(np.concatenate(order)), layout.device)
+
+
+def avoid_failing_kernel(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    if "fla" not in sys.modules:
+        return
+    for layer in model.modules():
+        kind: Any = type(layer)
+        if _rules_of(kind) and kernel_for(layer, device, dtype) is None:
+            layer.__class__ = _with_plain_rules(kind)
+
+
+def _rules_of(kind: Any) -> dict[str, Any]:
+    """Return the rules that a class's forward calls, by their names in its module."""
+    forward = inspect.unwrap(kind.forward)
+    names = forward.__code__.co_names if isinstance(forward, FunctionType) else ()
+    return {name: forward.__globals__[name] for name in _RULES if name in names}
+
+
+@cache
+def _with_plain_rules(kind: Any) -> Any:
+    forward = _with_globals(kind.forward, {name: _in_plain_torch(rule) for name, rule in _rules_of(kind).items()})
+    return type(kind.__name__, (kind,), {"forward": forward, "__module__": kind.__module__})
+
+
+def _in_plain_torch(rule: Any) -> Any:
+    if isinstance(rule, nn.Module):
+        # The `kernels` package, where it is installed, makes a module of the function.
+        rule = inspect.getclosurevars(rule.forward).nonlocals.get("func", rule)
+    return inspect.unwrap(rule)
+
+
+def _with_globals(function: Any, replaced: dict[str, Any]) -> FunctionType:
+    """Copy a function, with its decorators around it, so that some of its global names mean something else."""
+    scope, closure = function.__globals__, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        inner_copy = CellType(_with_globals(inner, replaced))
+        closure = tuple(inner_copy if cell.cell_contents is inner else cell for cell in closure)
+    else:
+        scope = scope | replaced
+    copy = FunctionType(function.__code__, scope, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    update_wrapper(copy, function)
+    return copy

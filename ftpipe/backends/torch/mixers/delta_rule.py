@@ -1,19 +1,16 @@
-"""The gated delta rule over packed segments, a chunk at a time, in torch.
-
-Each token decays a head's state S, writes u = beta (v - k S) to it under its key, and reads q S. Queries and keys are
-scaled to unit length first. Within a chunk the writes are the solution of one triangular system (Yang et al. 2024,
-"Gated Delta Networks"), so only the states are computed in turn.
-"""
+"""Cutting a micro-batch's segments into chunks, in the order in which a recurrence can take them."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ftpipe.backends.torch.layout import Layout
-from ftpipe.backends.torch.mixers.chunks import Chunks, chunks_of
+from ftpipe.backends.torch.layout import PackedLayout
+from ftpipe.backends.torch.tensors import to_device
 
 _EPSILON = 1e-6
 # Stronger decays count as complete. Products of them would be denormal numbers, which are slow on a CPU.
@@ -22,8 +19,79 @@ _LOG_FLOOR, _FLOOR = -31.0, 1e-13
 _CHUNK_ON_CPU, _CHUNK_ON_GPU = 32, 64
 
 
+@dataclass(frozen=True)
+class ScanStep:
+    """Chunks that have equally many before them, with an entry for each head of each."""
+
+    entries: slice
+    # So many of them, the first, hand their state on.
+    continued: int
+    # Which of those states each entry of the next step takes. None if that is one each, in order.
+    handed_to: Tensor | None
+
+
+@dataclass(frozen=True)
+class Chunks:
+    size: int
+    steps: list[ScanStep]
+    # For each place of (chunks, heads, size), its row in (tokens, heads). Padding repeats a segment's last token.
+    rows: Tensor
+    padding: Tensor
+    # And for each such row, its place.
+    places: Tensor
+
+    def cut(self, packed: Tensor) -> Tensor:
+        """Turn (tokens, heads, width) into (chunks * heads, size, width), in fp32."""
+        return packed.flatten(0, 1).index_select(0, self.rows).float().unflatten(0, (-1, self.size))
+
+    def cut_with_padding(self, packed: Tensor, fill: float) -> Tensor:
+        return self.cut(packed).flatten(0, 1).index_fill_(0, self.padding, fill).unflatten(0, (-1, self.size))
+
+    def joined(self, chunked: Tensor, like: Tensor) -> Tensor:
+        return chunked.flatten(0, 1).index_select(0, self.places).view(like.shape).to(like.dtype)
+
+
+def chunks_of(layout: PackedLayout, heads: int, size: int) -> Chunks:
+    """No chunk spans two segments. A segment's first chunk follows its parent's last."""
+    firsts, ends, before = [], [], []
+    depths: list[int] = []
+    last_of: list[int] = []
+    for offset, length, parent in zip(layout.offsets, layout.own_lengths, layout.parents, strict=False):
+        previous = -1 if parent is None else last_of[parent]
+        for first in range(offset, offset + length, size):
+            firsts.append(first)
+            ends.append(offset + length)
+            before.append(previous)
+            depths.append(0 if previous < 0 else depths[previous] + 1)
+            previous = len(firsts) - 1
+        last_of.append(previous)
+    is_continued = np.isin(np.arange(len(firsts)), before if layout.kept is None else [*before, last_of[-1]])
+    order = np.lexsort((~is_continued, np.array(depths)))
+    levels, steps, done = np.split(order, np.cumsum(np.bincount(depths))[:-1]), [], 0
+    rank, head = np.argsort(order), np.arange(heads)
+    for level, following in zip(levels, [*levels[1:], order[:0]], strict=True):
+        givers = rank[np.array(before)[following]] - done
+        is_in_order = np.array_equal(givers, np.arange(len(givers)))
+        handed_to = None if is_in_order else to_device((givers[:, None] * heads + head).ravel(), layout.device)
+        entries = slice(done * heads, (done + len(level)) * heads)
+        steps.append(ScanStep(entries, int(is_continued[level].sum()) * heads, handed_to))
+        done += len(level)
+    tokens, end = np.array(firsts)[order, None, None] + np.arange(size), np.array(ends)[order, None, None]
+    rows = (np.minimum(tokens, end - 1) * heads + head[:, None]).ravel()
+    is_real = np.broadcast_to(tokens < end, (len(order), heads, size)).ravel()
+    places = np.empty(layout.offsets[-1] * heads, np.int64)
+    places[rows[is_real]] = np.flatnonzero(is_real)
+    return Chunks(size, steps, *(to_device(each, layout.device) for each in (rows, np.flatnonzero(~is_real), places)))
+
+
 def delta_rule(
-    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, log_beta: Tensor, state: Tensor | None, layout: Layout
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    log_beta: Tensor,
+    state: Tensor | None,
+    layout: PackedLayout,
 ) -> tuple[Tensor, Tensor | None]:
     """Take (tokens, heads, ...) and the inherited state. Return the outputs, and the last state if it is to be kept."""
     chunks = layout.once(chunks_of, value.shape[1], _CHUNK_ON_CPU if value.is_cpu else _CHUNK_ON_GPU)

@@ -1,0 +1,54 @@
+"""Compiling a model's blocks for static shapes, on our own instance."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ftpipe.models.layers import decoder_of
+from ftpipe.training.batching.plan import ExecutionOptions
+
+# A graph for each shape is the intent. Past its limit, dynamo would quietly stop compiling.
+_LIMITS = {"cache_size_limit": 10_000, "accumulated_cache_size_limit": 20_000}
+
+
+def blocks_of(model: Any) -> list[nn.Module]:
+    """Return the decoder's blocks, without those of a vision tower."""
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    lists = [each for each in decoder_of(model).modules() if isinstance(each, nn.ModuleList) and len(each) == count]
+    return list(lists[0]) if lists else []
+
+
+def compiled_blocks(model: Any, backend: str) -> dict[nn.Module, Callable[..., Any]]:
+    """Compile each block. They share their graphs, and compiling the whole model would build a mask."""
+    return {block: torch.compile(block.forward, backend=backend, dynamic=False) for block in blocks_of(model)}
+
+
+def room_for_every_shape() -> AbstractContextManager[Any]:
+    context: AbstractContextManager[Any] = torch._dynamo.config.patch(_LIMITS)
+    return context
+
+
+def set_checkpointing(model: Any, execution: ExecutionOptions, device: torch.device) -> None:
+    if not execution.gradient_checkpointing:
+        model.gradient_checkpointing_disable()
+        return
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    # Only the reentrant kind needs a gradient for the embeddings' output.
+    model.disable_input_require_grads()
+    blocks: list[Any] = blocks_of(model)
+    # The last blocks are spared, since the backward frees their activations before it recomputes any.
+    for number, block in enumerate(blocks):
+        if hasattr(block, "gradient_checkpointing"):
+            block.gradient_checkpointing = number < execution.checkpointed_blocks(len(blocks))
+            if execution.offloads_activations:
+                block._gradient_checkpointing_func = partial(_offloading, block._gradient_checkpointing_func, device)
+
+
+def _offloading(checkpoint: Callable[..., Any], device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+    # A checkpointed block saves nothing but its inputs.
+    with torch.autograd.graph.save_on_cpu(pin_memory=True, device_type=device.type):
+        return checkpoint(*args, **kwargs)

@@ -1,0 +1,172 @@
+"""What a rank holds of a tensor."""
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ftpipe.backends.torch.process_group import ProcessGroup
+from ftpipe.backends.torch.tensors import first_row, local
+from ftpipe.hardware.memory import free_main_memory
+from ftpipe.models.tensor_files import TYPES, file_content, memory_of
+from ftpipe.pipeline.background import started
+from ftpipe.pipeline.digests import write_hashed
+from ftpipe.pipeline.files import read_json
+from ftpipe.training.checkpoints import STATE, WEIGHTS, check_tensors
+from ftpipe.training.saved_tensors import SLICES, SavedTensors, part_name
+
+# Less is on the disk in a moment, and then counts at once.
+_BACKGROUND_FROM_BYTES = 1 << 24
+_SHARE_FOR_A_COPY = 0.5
+_MESSAGE_BYTES = 1 << 26
+
+
+class Shard(NamedTuple):
+    # A run of the whole tensor's numbers. Writing to these changes the tensor.
+    values: Tensor
+    start: int
+    shape: torch.Size
+    # Every rank holds this one whole.
+    is_replicated: bool = False
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Shard":
+        """Return this rank's rows if FSDP has sharded the tensor, and else all."""
+        if not hasattr(tensor, "to_local"):
+            return cls(tensor.detach(), 0, tensor.shape, True)
+        return cls(local(tensor.detach()), first_row(tensor) * (tensor.numel() // max(len(tensor), 1)), tensor.shape)
+
+
+# By checkpoint file, and by name.
+Shards = dict[str, dict[str, Shard]]
+
+
+class Storage:
+    """For one process."""
+
+    _ranks_on_node = 1
+
+    def __init__(self) -> None:
+        self._writing: Future[dict[str, str]] = Future()
+
+    def save(self, folder: Path, shards: Shards, in_background: bool) -> None:
+        self._start(partial(_write, folder, False), shards, in_background)
+
+    def saved(self, wait: bool) -> dict[str, str] | None:
+        return self._writing.result() if wait or self._writing.done() else None
+
+    def restore(self, folder: Path, shards: Shards) -> None:
+        check_tensors(folder, {name: each.shape for name, each in shards[WEIGHTS].items()})
+        for file, own in shards.items():
+            saved = SavedTensors(folder / file)
+            for name, (values, start, *_) in own.items():
+                values.copy_(_read(saved, name, start, values.numel()).view(values.shape))
+
+    def _start(self, write: Callable[[Shards], dict[str, str]], shards: Shards, in_background: bool) -> None:
+        size = sum(each.values.nbytes for own in shards.values() for each in own.values())
+        has_room = size * self._ranks_on_node <= free_main_memory() * _SHARE_FOR_A_COPY
+        if in_background and has_room and size >= _BACKGROUND_FROM_BYTES:
+            copies = {file: {name: _copied(each) for name, each in own.items()} for file, own in shards.items()}
+            self._writing = started(partial(write, copies))
+        else:
+            self._writing = Future()
+            self._writing.set_result(write(shards))
+
+
+class SharedStorage(Storage):
+    """For several ranks. The first stands in for those on nodes without its disk."""
+
+    def __init__(self, ranks: ProcessGroup, is_sharded: bool) -> None:
+        super().__init__()
+        self._ranks, self._ranks_on_node = ranks, ranks.local_size
+        self._has_parts = is_sharded and ranks.size > 1
+
+    def save(self, folder: Path, shards: Shards, in_background: bool) -> None:
+        rank = self._ranks.rank
+        if not self._has_parts:
+            super().save(folder, {} if rank else shards, in_background)
+            return
+        parts = {
+            part_name(file, rank): {name: each for name, each in own.items() if not (rank and each.is_replicated)}
+            for file, own in shards.items()
+        }
+        self._start(partial(self._write_parts, folder, self._ranks_without(folder)), parts, in_background)
+
+    def saved(self, wait: bool) -> dict[str, str] | None:
+        written = self._ranks.all_gather(super().saved(wait))
+        return None if None in written else {name: each for own in written for name, each in (own or {}).items()}
+
+    def restore(self, folder: Path, shards: Shards) -> None:
+        if len(set(self._ranks.all_gather(_identity(folder)))) == 1:
+            super().restore(folder, shards)
+            return
+        if self._ranks.rank == 0:
+            check_tensors(folder, {name: each.shape for name, each in shards[WEIGHTS].items()})
+        for file, own in shards.items():
+            saved = None if self._ranks.rank else SavedTensors(folder / file)
+            for name, (values, start, shape, _) in own.items():
+                whole = self._ranks.broadcast_tensor(_read(saved, name, 0, math.prod(shape)) if saved else None)
+                values.copy_(whole[start : start + values.numel()].view(values.shape))
+
+    def _ranks_without(self, folder: Path) -> list[int]:
+        """Return those that cannot write to the first rank's folder. Another node may have its own of that name."""
+        mark = folder / uuid.uuid4().hex
+        if self._ranks.rank == 0:
+            mark.touch()
+        seen = self._ranks.all_gather(_is_writable(self._ranks.broadcast(mark)))
+        if self._ranks.rank == 0:
+            mark.unlink()
+        return [rank for rank, has_it in enumerate(seen) if rank and not has_it]
+
+    def _write_parts(self, folder: Path, far: list[int], parts: Shards) -> dict[str, str]:
+        ranks = self._ranks
+        if ranks.rank in far:
+            ranks.send_to_first(list(parts))
+            for own in parts.values():
+                for buffer in _content(own, True):
+                    for first in range(0, len(buffer), _MESSAGE_BYTES):
+                        ranks.send_to_first(bytes(buffer[first : first + _MESSAGE_BYTES]))
+                ranks.send_to_first(None)
+            return {}
+        digests = _write(folder, True, parts)
+        for rank in far if ranks.rank == 0 else ():
+            for file in ranks.receive(rank):
+                digests[file] = write_hashed(folder / file, iter(partial(ranks.receive, rank), None))
+        return digests
+
+
+def _write(folder: Path, are_parts: bool, shards: Shards) -> dict[str, str]:
+    return {file: write_hashed(folder / file, _content(own, are_parts)) for file, own in shards.items()}
+
+
+def _content(shards: dict[str, Shard], is_part: bool) -> Iterator[Any]:
+    tensors = {name: each.values.reshape(-1 if is_part else each.shape) for name, each in shards.items()}
+    places = {name: [list(each.shape), each.start] for name, each in shards.items()}
+    return file_content(tensors, tensors.__getitem__, {SLICES: json.dumps(places)} if is_part else {})
+
+
+def _copied(shard: Shard) -> Shard:
+    return shard._replace(values=shard.values.to("cpu", copy=True))
+
+
+def _read(saved: SavedTensors, name: str, start: int, count: int) -> Tensor:
+    values = torch.empty(count, dtype=getattr(torch, TYPES[saved.kinds[name][0]][0]))
+    if count:
+        saved.read_into(memory_of(values), name, start)
+    return values
+
+
+def _identity(folder: Path) -> str | None:
+    return (read_json(folder / STATE) or {}).get("digest")
+
+
+def _is_writable(path: Path) -> bool:
+    return os.access(path, os.W_OK)

@@ -1,0 +1,376 @@
+"""One projection of all of a layer's experts: its frozen weights, and the adapter that peft holds for them."""
+
+from collections.abc import Callable
+from functools import cache, cached_property
+from itertools import accumulate, groupby, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from peft.tuners.lora import ParamWrapper
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from ftpipe.backends.torch.tensors import ComputeDtype, to_device
+from ftpipe.models.experts import is_stored_transposed, stack_shapes, stacked_experts
+
+# bitsandbytes' kernels count in 32 bits.
+_MOST_WEIGHTS_AT_ONCE = 1 << 30
+# Returns the matrices of a run of experts, as (experts, inputs, outputs).
+Matrices = Callable[[slice], Tensor]
+# The grouped kernel wants rows of a multiple of 16 bytes.
+ALIGNMENT = 8
+_TOLERANCE = 0.05
+
+
+class Stack:
+    """Tensors are looked up at each use, since FSDP puts others there while the block runs."""
+
+    def __init__(self, experts: Any, name: str, wrapper: Any | None) -> None:
+        self._experts, self.name, self._wrapper = experts, name, wrapper
+        self.count, *shape = stack_shapes(experts)[name]
+        self._is_transposed = is_stored_transposed(experts)
+        self.outputs, self.inputs = shape[::-1] if self._is_transposed else shape
+        self.scale: float = wrapper.scaling["default"] if wrapper else 0.0
+        self.experts_at_once = max(_MOST_WEIGHTS_AT_ONCE // (self.outputs * self.inputs), 1)
+
+    def frozen(self, experts: slice, dtype: torch.dtype) -> Tensor:
+        """Return these experts' weights as (experts, outputs, inputs). 4-bit ones are unpacked, and never kept."""
+        stored = getattr(self._experts, self.name)
+        weights: Tensor = stored.four_bit.unpack(experts, dtype) if hasattr(stored, "four_bit") else stored[experts]
+        return (weights.mT if self._is_transposed else weights).to(dtype)
+
+    def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+        """Return the adapter as (experts, rank, inputs) and (experts, outputs, rank), from peft's two matrices."""
+        if self._wrapper is None:
+            return None
+        down, up = self._wrapper.lora_A["default"].weight, self._wrapper.lora_B["default"].weight
+        return down.to(dtype).unflatten(0, (self.count, -1)), up.to(dtype).unflatten(1, (-1, self.count)).permute(
+            2, 0, 1
+        )
+
+    def merged(self, dtype: torch.dtype) -> Tensor:
+        """Return the weights with the adapter added, laid out as the model stores them."""
+        parts = [self.frozen(run, dtype) for run in runs(self.count, self.experts_at_once)]
+        weights = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if factors := self.factors(dtype):
+            weights = torch.baddbmm(weights, factors[1], factors[0], alpha=self.scale)
+        return weights.mT if self._is_transposed else weights
+
+
+def runs(count: int, length: int) -> list[slice]:
+    return [slice(first, min(first + length, count)) for first in range(0, count, length)]
+
+
+class Groups:
+    """Loops over the experts that have rows. That reads the counts once, and touches no other expert's weights."""
+
+    def __init__(self, counts: Tensor) -> None:
+        self._counts = counts
+
+    @cached_property
+    def _counts_on_host(self) -> list[int]:
+        return self._counts.tolist()
+
+    @cached_property
+    def _rows(self) -> dict[int, slice]:
+        ends = pairwise(accumulate(self._counts_on_host, initial=0))
+        return {expert: slice(first, last) for expert, (first, last) in enumerate(ends) if last > first}
+
+    def multiply(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        """Return each row times its expert's matrix of an adapter."""
+        return self._looped(rows, matrices.__getitem__, None, len(matrices))
+
+    def multiply_frozen(self, rows: Tensor, matrices: Matrices, total: Tensor | None, at_once: int) -> Tensor:
+        """Do the same with the weights, of which `at_once` may be unpacked. Add to `total` if there is one."""
+        return self._looped(rows, matrices, total, 1)
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        """Return `left.T @ right` over each expert's rows."""
+        total = left.new_zeros(len(self._counts), left.shape[1], right.shape[1])
+        for expert, own in self._rows.items():
+            total[expert].addmm_(left[own].T, right[own])
+        return total
+
+    def padded(self, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        """Lay an adapter's matrices out as the products need them."""
+        return down, up.contiguous()
+
+    def _looped(self, rows: Tensor, matrices: Matrices, total: Tensor | None, at_once: int) -> Tensor:
+        is_fresh = total is None
+        for first, experts in groupby(self._rows, lambda expert: expert - expert % at_once):
+            run = matrices(slice(first, first + at_once))
+            if total is None:
+                total = rows.new_empty(len(rows), run.shape[2])
+            for expert in experts:
+                own = self._rows[expert]
+                total[own].addmm_(rows[own], run[expert - first], beta=0 if is_fresh else 1)
+            # Before the next run is unpacked.
+            del run
+        assert total is not None
+        return total
+
+
+class _Tiles(NamedTuple):
+    height: int
+    # Each tile's expert.
+    experts: Tensor
+    # Each row's place in the tiles, laid end to end.
+    places: Tensor
+
+
+class TiledGroups(Groups):
+    """For a GPU without the grouped kernel: an adapter's product is one `bmm` over tiles of equally many rows.
+
+    A busy expert gets several tiles, so padding adds about half at most, however skewed the routing is. The frozen
+    weights are too large to copy for each tile. They keep the loop, but many are unpacked at once.
+    """
+
+    @cached_property
+    def _tiles(self) -> _Tiles:
+        counts = np.array(self._counts_on_host)
+        height = max(int(counts.mean()) // 2 // ALIGNMENT, 1) * ALIGNMENT
+        tiles = -(-counts // height)
+        padding = tiles * height - counts
+        places = np.arange(counts.sum()) + np.repeat(np.cumsum(padding) - padding, counts)
+        experts = np.repeat(np.arange(len(counts)), tiles)
+        return _Tiles(height, to_device(experts, self._counts.device), to_device(places, self._counts.device))
+
+    def multiply(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        products = torch.bmm(self._tiled(rows), matrices.index_select(0, self._tiles.experts))
+        return products.flatten(0, 1).index_select(0, self._tiles.places)
+
+    def multiply_frozen(self, rows: Tensor, matrices: Matrices, total: Tensor | None, at_once: int) -> Tensor:
+        return self._looped(rows, matrices, total, at_once)
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        products = torch.bmm(self._tiled(left).mT, self._tiled(right))
+        # A product adds up each expert's tiles in fp32 and in a fixed order, which `index_add_` does not on a GPU.
+        owns_tile = torch.arange(len(self._counts), device=left.device)[:, None] == self._tiles.experts
+        return (owns_tile.to(left.dtype) @ products.flatten(1)).unflatten(1, products.shape[1:])
+
+    def padded(self, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        missing = -up.shape[-1] % ALIGNMENT
+        return functional.pad(down, (0, 0, 0, missing)), functional.pad(up, (0, missing)).contiguous()
+
+    def _tiled(self, rows: Tensor) -> Tensor:
+        height, experts, places = self._tiles
+        tiled = rows.new_zeros(len(experts) * height, rows.shape[1]).index_copy_(0, places, rows)
+        return tiled.view(len(experts), height, -1)
+
+
+class KernelGroups(TiledGroups):
+    """One kernel for all experts, so that the host neither waits for the counts nor launches thousands."""
+
+    @cached_property
+    def _ends(self) -> Tensor:
+        return self._counts.cumsum(0, dtype=torch.int32)
+
+    def multiply(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        product: Tensor = torch._grouped_mm(rows, matrices, offs=self._ends)
+        return product
+
+    def multiply_frozen(self, rows: Tensor, matrices: Matrices, total: Tensor | None, at_once: int) -> Tensor:
+        if at_once < len(self._counts):
+            return super().multiply_frozen(rows, matrices, total, at_once)
+        product = self.multiply(rows, matrices(slice(None)))
+        return product if total is None else total.add_(product)
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        product: Tensor = torch._grouped_mm(left.T, right, offs=self._ends)
+        # The kernel may leave the matrix of an expert without rows unwritten.
+        return product.masked_fill_(self._counts[:, None, None] == 0, 0)
+
+
+@cache
+def has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Say whether `grouped_mm` is one kernel here, and right. Elsewhere it waits for the counts and loops."""
+    is_nvidias = device.type == "cuda" and not torch.version.hip
+    is_native = is_nvidias and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    return is_native and kernel_is_right(device, dtype)
+
+
+def kernel_is_right(device: torch.device, dtype: torch.dtype) -> bool:
+    """Try torch's grouped kernel against the loop. Which GPUs and dtypes it takes differs from release to release."""
+    generator = torch.Generator().manual_seed(0)
+    rows, other, weights = (
+        torch.randn(*shape, generator=generator).to(device, dtype) for shape in ((21, 16), (21, 8), (3, 16, 16))
+    )
+    counts = torch.tensor([13, 0, 8], device=device)
+
+    def results(groups: Groups) -> list[Tensor]:
+        products = [groups.multiply(rows, each) for each in (weights, weights.mT)]
+        return [*products, groups.outer(rows, other), groups.outer(other, rows)]
+
+    try:
+        pairs = list(zip(results(KernelGroups(counts)), results(Groups(counts)), strict=True))
+    except (RuntimeError, AttributeError):
+        return False
+    return all((ours - plain).float().norm() <= _TOLERANCE * plain.float().norm() for ours, plain in pairs)
+
+
+class ExpertLayer:
+    """Takes the place of the forward of one layer's experts, and of the wrappers that peft put around them."""
+
+    def __init__(self, experts: Any, wrappers: list[Any], dtype: ComputeDtype) -> None:
+        self._experts, self._dtype = experts, dtype
+        by_name = {each.parameter_name: each for each in wrappers}
+        self._stacks = {name: Stack(experts, name, by_name.get(name)) for name in stack_shapes(experts)}
+        self._outermost = wrappers[0] if wrappers else experts
+        self._is_changed = bool(wrappers) or any(hasattr(each, "four_bit") for each in experts.parameters())
+
+    def configure(self, *, fused: bool) -> None:
+        if fused and has_usual_interface(self._experts, self._stacks):
+            vars(self._outermost)["forward"] = self._routed
+        elif self._is_changed:
+            vars(self._outermost)["forward"] = self._plain
+        else:
+            vars(self._outermost).pop("forward", None)
+
+    def _routed(self, *args: Any, **kwargs: Any) -> Tensor:
+        return routed_forward(self._experts, self._stacks, self._dtype(), *args, **kwargs)
+
+    def _plain(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self._with_merged_weights(*args, **kwargs)
+        # Recomputed in the backward pass, since every layer's merged weights would be a second model.
+        return checkpoint(self._with_merged_weights, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+
+    def _with_merged_weights(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the model's own forward on what the adapter would merge into."""
+        held = self._experts._parameters
+        stored = {name: held[name] for name in self._stacks}
+        try:
+            held.update({name: stack.merged(self._dtype()) for name, stack in self._stacks.items()})
+            return type(self._experts).forward(self._experts, *args, **kwargs)
+        finally:
+            held.update(stored)
+
+
+def expert_layers(model: Any, dtype: ComputeDtype) -> list[ExpertLayer]:
+    """Return a layer for each module of stacked experts whose own weights do not train."""
+    wrappers: dict[Any, list[Any]] = {}
+    for module in model.modules():
+        if isinstance(module, ParamWrapper):
+            wrappers.setdefault(module.get_base_layer(), []).append(module)
+    return [
+        ExpertLayer(experts, wrappers.get(experts, []), dtype)
+        for experts in stacked_experts(model).values()
+        if not any(each.requires_grad for each in experts.parameters(recurse=False))
+    ]
+
+
+def has_usual_interface(experts: Any, stacks: dict[str, Stack]) -> bool:
+    """Return whether transformers lets any implementation compute these experts, from a few of their attributes."""
+    return hasattr(experts, "has_gate") and stacks.keys() == {_first_name(experts), "down_proj"}
+
+
+def routed_forward(
+    experts: Any,
+    stacks: dict[str, Stack],
+    dtype: torch.dtype,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+) -> Tensor:
+    first, last = stacks[_first_name(experts)], stacks["down_proj"]
+    chosen, order = torch.sort(top_k_index.flatten(), stable=True)
+    groups = _groups(chosen, first, last, dtype)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+    routes = order // top_k_index.shape[-1], places.view_as(top_k_index)
+
+    def project(inputs: Tensor, stack: Stack) -> Tensor:
+        factors = stack.factors(dtype)
+        outputs: Tensor = _Projection.apply(
+            inputs.to(dtype), *(groups.padded(*factors) if factors else (None, None)), stack, groups
+        )
+        return outputs + getattr(experts, f"{stack.name}_bias")[chosen] if experts.has_bias else outputs
+
+    with torch.autocast(hidden_states.device.type, enabled=False):
+        inner = project(_Dispatch.apply(hidden_states.to(dtype), *routes), first)
+        inner = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
+        weights = top_k_weights.flatten().index_select(0, order)[:, None].to(dtype)
+        if getattr(experts, "has_post_expert_norm", False):
+            outputs = experts._apply_post_expert_norm(project(inner, last), chosen) * weights
+        elif experts.has_bias:
+            outputs = project(inner, last) * weights
+        else:
+            # Weighing the narrow side gives the same, and the wide side need not be stored.
+            outputs = project(inner * weights, last)
+        combined: Tensor = _Combine.apply(outputs, *routes)
+    return combined.to(hidden_states.dtype)
+
+
+def _first_name(experts: Any) -> str:
+    return "gate_up_proj" if experts.has_gate else "up_proj"
+
+
+def _groups(chosen: Tensor, first: Stack, last: Stack, dtype: torch.dtype) -> Groups:
+    counts = chosen.new_zeros(first.count).index_add_(0, chosen, torch.ones_like(chosen))
+    # With few rows, as in generating, most experts are idle and should not be unpacked.
+    if chosen.is_cpu or len(chosen) < first.count:
+        return Groups(counts)
+    is_aligned = not any(size % ALIGNMENT for size in (first.inputs, first.outputs, last.inputs, last.outputs))
+    return KernelGroups(counts) if is_aligned and has_grouped_kernel(chosen.device, dtype) else TiledGroups(counts)
+
+
+class _Projection(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, down: Tensor | None, up: Tensor | None, stack: Stack, groups: Groups
+    ) -> Tensor:
+        ctx.constants, outputs = (stack, groups), None
+        if down is not None and up is not None:
+            narrow = groups.multiply(inputs, down.mT).mul_(stack.scale)
+            outputs = groups.multiply(narrow, up.mT)
+            ctx.save_for_backward(inputs, narrow, down, up)
+        return groups.multiply_frozen(
+            inputs, lambda run: stack.frozen(run, inputs.dtype).mT, outputs, stack.experts_at_once
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (stack, groups), grad = ctx.constants, grad.contiguous()
+        grad_inputs = grad_down = grad_up = None
+        if saved := ctx.saved_tensors:
+            inputs, narrow, down, up = saved
+            grad_narrow = groups.multiply(grad, up).mul_(stack.scale)
+            grad_down, grad_up = groups.outer(grad_narrow, inputs), groups.outer(narrow, grad).mT
+            grad_inputs = groups.multiply(grad_narrow, down) if ctx.needs_input_grad[0] else None
+        if ctx.needs_input_grad[0]:
+            grad_inputs = groups.multiply_frozen(
+                grad, lambda run: stack.frozen(run, grad.dtype), grad_inputs, stack.experts_at_once
+            )
+        return grad_inputs, grad_down, grad_up, None, None
+
+
+def _gathered(rows: Tensor, places: Tensor) -> Tensor:
+    """Add up each token's rows. Gathering them first keeps the order of the sum fixed on a GPU."""
+    return rows.index_select(0, places.flatten()).view(*places.shape, -1).sum(1)
+
+
+class _Dispatch(torch.autograd.Function):
+    """Copies each token to the rows of its experts."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        return hidden.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _gathered(grad, *ctx.saved_tensors), None, None
+
+
+class _Combine(torch.autograd.Function):
+    """Adds up what each token's experts gave."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens)
+        return _gathered(rows, places)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad.index_select(0, *ctx.saved_tensors), None, None

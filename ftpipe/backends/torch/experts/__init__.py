@@ -1,1 +1,0 @@
-"""Mixtures of experts: their adapters, their 4-bit weights, and the routers' load-balancing loss."""

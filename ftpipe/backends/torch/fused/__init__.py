@@ -1,1 +1,0 @@
-"""Faster forwards for single modules, which store less and pass over memory fewer times."""

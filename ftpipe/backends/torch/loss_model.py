@@ -1,0 +1,292 @@
+"""Running a plan's micro-batches through the model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ftpipe.backends.job import Job
+from ftpipe.backends.torch.attention import PACKED_ATTENTION, flash_head_sizes
+from ftpipe.backends.torch.blocks import compiled_blocks, room_for_every_shape, set_checkpointing
+from ftpipe.backends.torch.devices.base import Product, TorchDevice
+from ftpipe.backends.torch.experts import expert_layers
+from ftpipe.backends.torch.fused_layers import fused_layers
+from ftpipe.backends.torch.images.inputs import ImageInputs
+from ftpipe.backends.torch.kernels import Kernels, compiled_kernels
+from ftpipe.backends.torch.layout import CannotPack, Content, LayerStates, PackedLayout
+from ftpipe.backends.torch.loss import ChunkedHead, PredictionReader, plain_losses
+from ftpipe.backends.torch.mixers.delta_net import avoid_failing_kernel
+from ftpipe.backends.torch.mixers.packing import PackedMixers, replaceable_attention, token_mixers
+from ftpipe.backends.torch.precision import InFloat32, forwards_outside_autocast, wide_convolutions
+from ftpipe.backends.torch.router_loss import RouterLoss
+from ftpipe.backends.torch.tensors import DTYPES, to_device
+from ftpipe.models.layers import decoder_of
+from ftpipe.training.batching.loss import MicroBatchLoss
+from ftpipe.training.batching.micro_batches import bucket
+from ftpipe.training.batching.plan import (
+    CHUNKED_LOSS,
+    COMPILED_BLOCKS,
+    FUSED_ATTENTION,
+    FUSED_LAYERS,
+    PACKING,
+    ExecutionOptions,
+    MicroBatch,
+    OnProgress,
+    StepPlan,
+)
+from ftpipe.training.batching.prefix_tree import Ids, Segment
+from ftpipe.training.objective import SequenceLogProbs
+
+# A prefix that is waiting for its backward, what its layers carry on detached from its graph, and its positions' shift.
+Held = tuple[Segment, LayerStates, int]
+Hook = Callable[[], None]
+# Where more of a micro-batch's tokens predict a label, picking them out costs what skipping the others saves.
+_MOST_PREDICTING = 0.9
+
+
+class LossModel(nn.Module):
+    """The root module: a micro-batch goes in, and its loss comes out."""
+
+    def __init__(self, model: Any, job: Job, hardware: TorchDevice) -> None:
+        super().__init__()
+        self.model = model
+        self._dtype, self._device = DTYPES[job.device.precision], hardware.device
+        self._outside_autocast = forwards_outside_autocast(model, self._device)
+        self._plain_attention = self._attention = decoder_of(model).config._attn_implementation
+        self._fused_attention = hardware.fused_attention
+        attentions = replaceable_attention(model)
+        self._packed_attention = PACKED_ATTENTION if attentions else None
+        may_have_flash = hardware.may_have_flash_attention()
+        self.flash_sizes = flash_head_sizes(attentions, self._device, self._dtype) if may_have_flash else frozenset()
+        avoid_failing_kernel(model, self._device, self._dtype)
+        may_pack = job.settings.fast_paths and not job.has_static_shapes
+        self.mixers = PackedMixers(token_mixers(model) if may_pack else [], self._device, self._dtype)
+        kernels = hardware.kernels(self._dtype) if may_pack else Kernels()
+        if may_pack and job.settings.compile:
+            kernels = compiled_kernels(kernels.matmul)
+        self._head = ChunkedHead(model, lambda: self._dtype, kernels, self._device)
+        # The forwards that a fast path puts on modules.
+        self._forwards: dict[str, dict[nn.Module, Callable[..., Any]]] = {PACKING: self.mixers.forwards()}
+        if not job.has_static_shapes:
+            self._forwards[FUSED_LAYERS] = fused_layers(
+                model, lambda: self._dtype, kernels, lambda: self.execution.tile_tokens, self._predicting
+            )
+        elif job.settings.compile:
+            self._forwards[COMPILED_BLOCKS] = compiled_blocks(model, hardware.compile_backend)
+        self._experts = expert_layers(model, lambda: self._dtype)
+        # Their noise in training is switched off as the model's dropout is: no run could be checked or repeated.
+        self._jittering = [each for each in model.modules() if any("jitter" in key for key in vars(each))]
+        self.router_loss = RouterLoss(model)
+        self.images = ImageInputs(model, job, self._device, self.autocast)
+        self.execution = ExecutionOptions(1, False, ())
+        # They stay on the device until the step's end, so that no micro-batch waits for them.
+        self._log_probs: list[tuple[MicroBatchLoss, Tensor]] = []
+        # While there is one, it gets the logits, and no loss is computed.
+        self.reader: PredictionReader | None = None
+
+    def configure(self, execution: ExecutionOptions, *, training: bool) -> None:
+        if training != self.model.training:
+            self.model.train(training)
+        for module in self._jittering:
+            module.training = False
+        paths = execution.fast_paths
+        fused = self._fused_attention if FUSED_ATTENTION in paths else None
+        special = self._packed_attention if PACKING in paths else fused
+        if (attention := special or self._plain_attention) != self._attention:
+            decoder_of(self.model).set_attn_implementation(attention)
+            self._attention = attention
+        if execution.recomputation != self.execution.recomputation:
+            set_checkpointing(self.model, execution, self._device)
+        # Every time, since train() and eval() make transformers reset the forward of some modules.
+        for module, forward in self._outside_autocast.items():
+            vars(module)["forward"] = forward
+        for path, forwards in self._forwards.items():
+            for module, forward in forwards.items():
+                if path in paths:
+                    vars(module)["forward"] = forward
+                else:
+                    vars(module).pop("forward", None)
+        for layer in self._experts:
+            layer.configure(fused=FUSED_LAYERS in paths)
+        self.execution, self._log_probs = execution, []
+
+    @property
+    def fused_modules(self) -> set[nn.Module]:
+        return set(self._forwards.get(FUSED_LAYERS, ()))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self._device.type, self._dtype) if self._dtype != torch.float32 else nullcontext()
+
+    @contextmanager
+    def in_float32(self, *, has_backward: bool = True) -> Iterator[None]:
+        """Make every path compute in fp32, whatever the weights' precision."""
+        usual, self._dtype = self._dtype, torch.float32
+        try:
+            # Nothing is worth compiling for one probe.
+            with (
+                torch.compiler.set_stance("force_eager"),
+                InFloat32(has_backward=has_backward),
+                wide_convolutions(self.model),
+            ):
+                yield
+        finally:
+            self._dtype = usual
+
+    def compiling(self) -> AbstractContextManager[Any]:
+        return room_for_every_shape() if COMPILED_BLOCKS in self.execution.fast_paths else nullcontext()
+
+    def run(
+        self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0, before_last: Hook | None = None
+    ) -> Tensor:
+        """Return the plan's mean loss, and accumulate the scaled loss's gradients if gradients are enabled.
+
+        `before_last` is called before the backward that completes the gradients.
+        """
+        scale, count = loss_scale / plan.normalizer, plan.token_counter(on_progress)
+        *earlier, last = plan.micro_batches
+        with self.compiling():
+            losses = [self._run(each, [], scale, count) for each in earlier]
+            return torch.stack([*losses, self._run(last, [], scale, count, before_last)]).sum() / loss_scale
+
+    def sequence_log_probs(self) -> SequenceLogProbs:
+        """Return the log-probabilities of the examples that ran since the last `configure`."""
+        return {at: row for loss, values in self._log_probs for at, row in loss.by_example(values.tolist()).items()}
+
+    def _run(
+        self,
+        current: MicroBatch,
+        held: list[Held],
+        scale: float,
+        count: Callable[[int], None],
+        before_backward: Hook | None = None,
+    ) -> Tensor:
+        kept: LayerStates = {}
+        loss = self(partial(self.loss_of, current, held, kept if current.dependents else None, scale))
+        total, layout = loss.detach(), self.mixers.layout
+        loose = {
+            layer: (key.detach().requires_grad_(key.requires_grad), value.detach().requires_grad_(value.requires_grad))
+            for layer, (key, value) in kept.items()
+        }
+        for dependent in current.dependents:
+            prefix = current.segments[0], loose, layout.shifts[len(held)] if layout else 0
+            total = total + self._run(dependent, [*held, prefix], scale, count)
+        if torch.is_grad_enabled():
+            # The dependents left their gradients on the loose copies. One backward carries them all on.
+            pairs = [pair for layer in kept for pair in zip(kept[layer], loose[layer], strict=True)]
+            roots = {original: copy.grad for original, copy in pairs if copy.grad is not None}
+            self.mixers.layout = layout
+            if before_backward:
+                before_backward()
+            torch.autograd.backward([loss, *roots], [torch.ones_like(loss), *roots.values()])
+        self.mixers.layout = None
+        count(current.tokens)
+        return total
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        """Run `compute`. A sharded engine gathers weights only in this call, and would search other arguments."""
+        return compute()
+
+    def loss_of(self, current: MicroBatch, held: Sequence[Held], kept: LayerStates | None, scale: float) -> Tensor:
+        loss = self.images.in_step(self._token_loss(current, held, kept, scale), current.segments)
+        return self.router_loss.added_to(loss, current.segments, packed=PACKING in self.execution.fast_paths)
+
+    def packed_logits(self, tokens: Ids, layout: PackedLayout, places: Ids, product: Product | None) -> Tensor:
+        """Return the logits that follow some of the packed tokens. Without a `product`, from the model's own head."""
+        self.mixers.layout, layout.flash_sizes = layout, self.flash_sizes
+        inputs, wanted = self._inputs(tokens, layout), to_device(places, self._device)
+        if product:
+            logits = self._head.logits(_body(self.model)(**inputs).last_hidden_state[0, wanted], product)
+        else:
+            logits = self.model(**inputs, logits_to_keep=wanted).logits[0].float()
+        self.mixers.layout = None
+        return logits
+
+    def _token_loss(self, current: MicroBatch, held: Sequence[Held], kept: LayerStates | None, scale: float) -> Tensor:
+        segments, execution = current.segments, self.execution
+        packed, chunked = PACKING in execution.fast_paths, CHUNKED_LOSS in execution.fast_paths
+        lengths = [len(segment.tokens) for segment in segments]
+        width = bucket(max(lengths)) if execution.static_shapes else max(lengths)
+        offsets = np.cumsum([0, *lengths[:-1]]) if packed else np.arange(len(segments)) * width
+        predictions = np.concatenate(
+            [s.targets + np.c_[[at, 0, 0]] for s, at in zip(segments, offsets, strict=True)], 1
+        )
+        loss = current.loss
+        if execution.static_shapes:
+            # Every position gets a prediction, of no weight where it has no label, so no shape depends on the labels.
+            labelled, size = predictions[0], len(segments) * width
+            loss = loss and replace(loss, owners=_spread(loss.owners, labelled, size, -1))
+            predictions = _spread(predictions, labelled, size, 0)
+        places, targets, counts = to_device(predictions, self._device)
+        weights = partial(self._objective_loss, loss, scale) if loss else counts * scale
+        inputs = self._packed(segments, held, kept) if packed else self._padded(segments, width)
+        if packed and len(predicting := np.union1d(predictions[0], [0])) < _MOST_PREDICTING * current.tokens:
+            inputs["ftpipe_layout"].predicting = to_device(predicting, self._device)
+        with self.autocast():
+            if chunked:
+                outputs = _body(self.model)(**inputs).last_hidden_state.flatten(0, 1)
+            else:
+                outputs = self.model(**inputs, **({"logits_to_keep": places} if packed else {})).logits.flatten(0, 1)
+        if packed and not inputs["ftpipe_layout"].layers_seen:
+            raise CannotPack("none of its blocks mixes tokens in a way that can be packed")
+        if not execution.static_shapes and (chunked or not packed):
+            outputs = outputs.index_select(0, places)
+        if loss and self.reader:
+            self.reader.read(loss, self._head.logits_in_chunks(outputs) if chunked else [outputs], targets)
+            return outputs.new_zeros((), dtype=torch.float32)
+        if loss and (wanted := loss.targets(predictions[1])).ndim > 1:
+            targets = to_device(wanted, self._device)
+        temperature = loss.objective.logit_temperature if loss else 1.0
+        if chunked:
+            return self._head.loss(outputs, targets, weights, temperature)
+        losses = plain_losses(outputs, targets, temperature)
+        return losses @ weights if isinstance(weights, Tensor) else weights(losses)
+
+    def _predicting(self) -> Tensor | None:
+        return self.mixers.layout.predicting if self.mixers.layout else None
+
+    def _objective_loss(self, loss: MicroBatchLoss, scale: float, token_losses: Tensor) -> Tensor:
+        to_array, log_probs = partial(to_device, device=self._device), -token_losses
+        total, sequence_log_probs = loss.compute(torch, to_array, log_probs, log_probs.detach())
+        self._log_probs.append((loss, sequence_log_probs.detach()))
+        return cast(Tensor, total * scale)
+
+    def _padded(self, segments: Sequence[Segment], width: int) -> dict[str, Any]:
+        """Pad on the right. No mask is needed: a causal model never sees the padding that follows a row."""
+        ids = np.zeros((len(segments), width), np.int64)
+        for row, segment in zip(ids, segments, strict=True):
+            row[: len(segment.tokens)] = segment.tokens
+        return {"input_ids": to_device(ids, self._device), "use_cache": False, **self.images.padded(segments, ids)}
+
+    def _packed(self, segments: Sequence[Segment], held: Sequence[Held], kept: LayerStates | None) -> dict[str, Any]:
+        numbers = {segment: at for at, segment in enumerate([*(prefix for prefix, *_ in held), *segments])}
+        paths = [[numbers[seen] for seen in segment.path()] for segment in segments]
+        lengths, inherited = [len(segment.tokens) for segment in numbers], [loose for _, loose, _ in held]
+        layout = self.mixers.layout = PackedLayout(lengths, paths, self._device, inherited, kept, self.flash_sizes)
+        layout.contents = [Content(each.tokens, each.media) for each in segments]
+        layout.shifts.update((at, shift) for at, (*_, shift) in enumerate(held))
+        return self._inputs(np.concatenate([segment.tokens for segment in segments]), layout)
+
+    def _inputs(self, tokens: Ids, layout: PackedLayout) -> dict[str, Any]:
+        ids, positions = to_device(np.stack([tokens, layout.positions]), self._device)
+        inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False, "ftpipe_layout": layout}
+        return inputs | self.images.packed(layout)
+
+
+def _body(model: Any) -> Any:
+    """Return the model without its output layer. Llama 4's `base_model` is the whole model."""
+    return decoder_of(model) if model.base_model is model else model.base_model
+
+
+def _spread(values: Ids, places: Ids, size: int, fill: int) -> Ids:
+    dense = np.full((*values.shape[:-1], size), fill, np.int64)
+    dense[..., places] = values
+    return dense
