@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from ftpipe.backends.job import Job
-from ftpipe.data.tokens.sequence import Row, TokenSequence
+from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.distributed.driver import RemoteBackend
 from ftpipe.distributed.rpc import Call, ExitStatus, Relay, Reply, Sequel
 from ftpipe.objectives.sft import Sft

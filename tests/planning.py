@@ -1,6 +1,6 @@
 """Step plans for sequences that tests write as (ids, loss mask)."""
 
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.objective import Example

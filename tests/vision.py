@@ -14,10 +14,10 @@ from ftpipe.data.images.expanding import ImageSetup
 from ftpipe.data.images.reading import ImageReader
 from ftpipe.data.rows.kinds import detect_shape
 from ftpipe.data.rows.records import parse_record
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.table import RawRow
 from ftpipe.data.tokens.encoder import Encoder
-from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.models.processor import ProcessorFiles
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.batching.planner import plan_step

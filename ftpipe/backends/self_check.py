@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ftpipe.data.tokens.sequence import Row, TokenSequence
+from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
 from ftpipe.training.batching.planner import plan_step

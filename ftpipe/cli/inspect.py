@@ -14,7 +14,7 @@ from rich.text import Text
 from ftpipe.commands.inspect import Inspection, Survey, kind_of
 from ftpipe.config.compose import Composed
 from ftpipe.data.rows.counts import DROPS, count_flags, notes_for, warnings_for
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.pipeline.reporting import Reporter, count, shortened
 from ftpipe.reports.console import printable
 from ftpipe.runs.context import Context

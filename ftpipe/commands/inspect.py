@@ -14,11 +14,10 @@ import numpy as np
 
 from ftpipe.data.feeds import Feed, TableFeed
 from ftpipe.data.rows.counts import Flag, count_flags
+from ftpipe.data.sequences import Row
 from ftpipe.data.sources.streaming import Placed, StreamFeed, source_rows
-from ftpipe.data.tokens.reporting import check_new_leftovers
-from ftpipe.data.tokens.sequence import Row
-from ftpipe.data.tokens.shard_writer import broken_row, problem_at
-from ftpipe.data.tokens.workers import encode_range
+from ftpipe.data.tokens.row_reports import check_new_leftovers
+from ftpipe.data.tokens.shard_writer import broken_row, encode_range, problem_at
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.reporting import Progress
 from ftpipe.runs.context import Context

@@ -14,9 +14,8 @@ from ftpipe.backends.support import check_supported, check_torch
 from ftpipe.commands.chain import as_far_as_finished
 from ftpipe.config.compose import Composed
 from ftpipe.data.rows.counts import Flag, count_flags, describe_drops
-from ftpipe.data.tokens.sequence import Row
-from ftpipe.data.tokens.shard_writer import broken_row, problem_at
-from ftpipe.data.tokens.workers import encode_range
+from ftpipe.data.sequences import Row
+from ftpipe.data.tokens.shard_writer import broken_row, encode_range, problem_at
 from ftpipe.estimate.resources import ResourceEstimate, throughput_key
 from ftpipe.estimate.speed import expected_rate
 from ftpipe.exporters.format import refuse_idle_settings

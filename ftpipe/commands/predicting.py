@@ -11,9 +11,9 @@ from ftpipe.data.chat.replies import ReplyFormat
 from ftpipe.data.questions import label_tokens, last_answer_in, with_answer
 from ftpipe.data.rows.images import references_in
 from ftpipe.data.rows.records import Conversation, Pretokenized, RowError
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.data.tokenizer import load_saved_tokenizer
 from ftpipe.data.tokens.encoder import Encoder
-from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.inference.generating import Watching, block_size, cached_block
 from ftpipe.inference.session import Session
 from ftpipe.pipeline.errors import InputError

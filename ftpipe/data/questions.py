@@ -25,10 +25,10 @@ from ftpipe.data.rows.records import (
     parse_record,
     printable_columns,
 )
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.data.sources.table import RawRow
 from ftpipe.data.tokens.decoder import Decoder
 from ftpipe.data.tokens.encoder import Encoder
-from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.pipeline.errors import InputError
 
 MOST_LABELS, LONGEST_LABEL = 1000, 200

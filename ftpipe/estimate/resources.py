@@ -12,7 +12,7 @@ import numpy as np
 
 from ftpipe.backends.job import Setup
 from ftpipe.backends.support import check_supported, check_torch
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.distributed.driver import ranks_per_node
 from ftpipe.estimate.images import ImageLoad
 from ftpipe.estimate.memory import MemoryEstimate, estimate_memory

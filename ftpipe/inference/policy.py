@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ftpipe.data.images.media import as_prompt
 from ftpipe.data.questions import Question
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.inference.generating import generate
 from ftpipe.inference.session import Session
 from ftpipe.inference.teacher import taught

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.tokens.sequence import Row, TokenSequence
+from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.inference.session import Session
 from ftpipe.objectives.distill import with_teacher
 from ftpipe.pipeline.digests import digest_of

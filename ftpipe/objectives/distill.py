@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ftpipe.data.rows.records import COMPLETION, PROMPT
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.grpo import MAX_NEW_TOKENS, TEMPERATURE
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batches import TokenRows

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.data.rows.records import LABELLED
-from ftpipe.data.tokens.sequence import Row
+from ftpipe.data.sequences import Row
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
 from ftpipe.training.batches import TokenRows

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from ftpipe.data.images.decoding import thumbnails
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.data.tokens.decoder import Decoder
-from ftpipe.data.tokens.sequence import TokenSequence
 from ftpipe.pipeline.errors import first_line
 from ftpipe.reports.reading import Line
 from ftpipe.reports.sample import pieces_of

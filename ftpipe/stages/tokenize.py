@@ -10,7 +10,7 @@ from ftpipe.data.feeds import Feed
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.data.tokens.image_edits import has_other_images, holds_images
 from ftpipe.data.tokens.provenance import is_retired_for_images, is_unchecked, recheck, retire_for_images, successor
-from ftpipe.data.tokens.reporting import check_new_leftovers, nothing_usable, report, summarize
+from ftpipe.data.tokens.row_reports import check_new_leftovers, nothing_usable, report, summarize
 from ftpipe.data.tokens.setup import common_system, open_encoder, special_tokens
 from ftpipe.data.tokens.shard_writer import ShardWriter
 from ftpipe.data.tokens.shards import ShardRows, is_intact

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.tokens.sequence import Row
+from ftpipe.data.sequences import Row
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.permutation import permuted, seed_from
 from ftpipe.training.settings import TrainSettings

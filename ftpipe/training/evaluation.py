@@ -9,7 +9,7 @@ import numpy as np
 
 from ftpipe.data.images.media import as_prompt
 from ftpipe.data.questions import last_answer_in
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.training.backend import EvalResult
 from ftpipe.training.batching.plan import OnProgress, StepPlan

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.data.rows.records import COMPLETION
-from ftpipe.data.tokens.sequence import Row
+from ftpipe.data.sequences import Row
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.policy import Policy
 from ftpipe.training.sampling import Sampling

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.data.images.media import Media, as_prompt
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.training.batches import TokenRows
 
 # The folder beside the tokenizer's that holds the probe's images.

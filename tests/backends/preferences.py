@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.nn.functional import logsigmoid
 
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.settings import ObjectiveSettings
 from ftpipe.training.objective import Example
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ftpipe.backends.torch import loss_model
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.dpo import Dpo
 from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.objective import Example

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftpipe.backends.generation.choosing import Chooser
-from ftpipe.backends.generation.picking import Answer, Sampler
-from ftpipe.backends.torch.generation.step import SlotStep
+from ftpipe.backends.generation.constrained_decoding import Chooser
+from ftpipe.backends.generation.sampler import Answer, Sampler
+from ftpipe.backends.torch.generation.slots import SlotStep
 from ftpipe.training.sampling import Sampling, shares_of
 from tests.backends.loaded import ARCHITECTURES, load
 from tests.families import FAMILIES, family_model
@@ -49,7 +49,7 @@ def test_every_family_answers_as_its_plain_model(tmp_path, name):
 )
 @pytest.mark.parametrize("has_room", [True, False])
 def test_every_method_and_setting_answers_as_its_logits_say(tmp_path, monkeypatch, options, has_room):
-    monkeypatch.setattr("ftpipe.backends.torch.generation.lean._SHARE_FOR_A_COPY", has_room)
+    monkeypatch.setattr("ftpipe.backends.torch.generation.inference_layers._SHARE_FOR_A_COPY", has_room)
     backend = load(tiny_model(tmp_path, hidden_size=64, attention_bias=True), **options)
     way, reason = backend._generator.way_for(100)
     assert (way.has_slots, way.has_lean_layers, reason) == (*[options.get("fast_paths", True)] * 2, "")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.objective import Example, Objective
 from tests.backends.loaded import assert_same, load, sequences

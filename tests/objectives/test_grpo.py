@@ -13,7 +13,7 @@ from peft import get_peft_model
 import ftpipe
 from ftpipe.backends.torch.backend import TorchBackend
 from ftpipe.cli.main import main
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.settings import ObjectiveSettings
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batching.plan import FAST_PATHS, ExecutionOptions

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ftpipe.data.images.media import Media
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.batching.plan import FAST_PATHS, PACKING, ExecutionOptions
 from ftpipe.training.batching.planner import plan_step

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import mlx.core as mx
 import numpy as np
 
-from ftpipe.backends.generation.scheduling import answers_for, complete, picker_for, reporting
+from ftpipe.backends.generation.scheduler import answers_for, complete, picker_for, reporting
 from ftpipe.backends.job import Job
 from ftpipe.backends.mlx import device, micro_batches
 from ftpipe.backends.mlx.device import DTYPES, Arrays

@@ -16,7 +16,7 @@ from ftpipe.backends.torch.blocks import compiled_blocks, room_for_every_shape, 
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
 from ftpipe.backends.torch.experts import expert_layers
 from ftpipe.backends.torch.fused_layers import fused_layers
-from ftpipe.backends.torch.images.inputs import ImageInputs
+from ftpipe.backends.torch.images import ImageInputs
 from ftpipe.backends.torch.kernels import Kernels, compiled_kernels
 from ftpipe.backends.torch.layout import CannotPack, Content, LayerStates, PackedLayout
 from ftpipe.backends.torch.loss import ChunkedHead, PredictionReader, plain_losses

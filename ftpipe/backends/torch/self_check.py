@@ -33,7 +33,7 @@ from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.layout import CannotPack
 from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.data.images.media import as_prompt
-from ftpipe.data.tokens.sequence import Row
+from ftpipe.data.sequences import Row
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.training.backend import OutOfMemory
 from ftpipe.training.batching.plan import PACKING, PREFIX_SHARING, ExecutionOptions

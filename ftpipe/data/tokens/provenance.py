@@ -10,8 +10,8 @@ from typing import Any
 
 from ftpipe.data.feeds import Feed
 from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.data.tokens.shard_writer import encode_range
 from ftpipe.data.tokens.shards import Shard, is_intact
-from ftpipe.data.tokens.workers import encode_range
 from ftpipe.pipeline.digests import Digests, digest_of
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.pipeline.reporting import Reporter

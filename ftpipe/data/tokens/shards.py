@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ftpipe.data.images.media import Media
 from ftpipe.data.rows.counts import EncodedRow, Tokens
-from ftpipe.data.tokens.sequence import Row, TokenSequence
+from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.files import replacing
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.tokens.sequence import Row
+from ftpipe.data.sequences import Row
 from ftpipe.training.objective import CANDIDATES, Array, Example, LossBatch, Objective, SequenceLogProbs, ToArray
 from ftpipe.training.policy import Predictions
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.data.images.media import Media
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.pipeline.permutation import seed_from
 
 Ids = NDArray[np.int64]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ftpipe.backends.torch.generation.cache import SlotCache
+from ftpipe.backends.torch.generation.slots import SlotCache
 from tests.backends.loaded import load
 from tests.families import family_model
 from tests.generating import CHOICES, assert_likeliest, assert_plain, prompts
@@ -52,7 +52,7 @@ class Operators(TorchDispatchMode):
 
 @pytest.mark.parametrize("share", [0.25, 0])
 def test_a_full_fine_tune_rounds_its_weights_once_if_the_copy_fits(card, model_folder, monkeypatch, share):
-    monkeypatch.setattr("ftpipe.backends.torch.generation.lean._SHARE_FOR_A_COPY", share)
+    monkeypatch.setattr("ftpipe.backends.torch.generation.inference_layers._SHARE_FOR_A_COPY", share)
     backend = load(model_folder, {"name": "full"}, (card.kind, card.precision), stops=(0,), trains=False)
     asked, tokens = [[5, 6, 7], [8, 9]], 4
     assert backend.check_generation(20) == ""

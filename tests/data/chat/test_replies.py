@@ -5,7 +5,7 @@ import pytest
 from ftpipe.data.chat.replies import ReplyFormat
 from ftpipe.data.questions import last_answer_in
 from ftpipe.data.rows.records import Conversation
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from tests.data.chat.test_labels_templates import NAMES, encoder_of
 from tests.data.labelling import TOOLS, assistant, call, encode, user
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 from transformers import AutoProcessor, BitsAndBytesConfig
 
+from ftpipe.backends.torch import images as inputs
 from ftpipe.backends.torch.generation import generator
-from ftpipe.backends.torch.images import inputs
 from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.loading import empty_model, load_config
 from ftpipe.models.stats import ModelStats

@@ -14,7 +14,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import ftpipe
-from ftpipe.backends.torch.images.features import ImageEncoder
+from ftpipe.backends.torch.images import ImageEncoder
 from ftpipe.cli.main import main
 from ftpipe.data.images import reading
 from ftpipe.pipeline.errors import InputError

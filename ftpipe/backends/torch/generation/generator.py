@@ -1,23 +1,23 @@
 """One rank's generator. It takes the fastest way of generating that agrees with the plain model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
 
-from ftpipe.backends.generation.picking import Answer
-from ftpipe.backends.generation.scheduling import Advancing, answers_for, complete, picker_for, reporting
+from ftpipe.backends.generation.sampler import Answer
+from ftpipe.backends.generation.scheduler import Advancing, answers_for, complete, picker_for, reporting
 from ftpipe.backends.job import Job
-from ftpipe.backends.self_check import window_to_cover
+from ftpipe.backends.self_check import window_to_cover, with_image
 from ftpipe.backends.torch.devices.base import Product, TorchDevice, is_out_of_memory
 from ftpipe.backends.torch.engines.base import Engine
-from ftpipe.backends.torch.generation.lean import LeanLayers
-from ftpipe.backends.torch.generation.plain import next_batch, run_batch
-from ftpipe.backends.torch.generation.probing import Probe
+from ftpipe.backends.torch.generation.inference_layers import LeanLayers
 from ftpipe.backends.torch.generation.slots import SlotModel, TorchSlots
 from ftpipe.backends.torch.layout import PackedLayout
 from ftpipe.backends.torch.loss_model import LossModel
@@ -25,10 +25,11 @@ from ftpipe.backends.torch.mixers.packing import replaceable_attention, token_mi
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.self_check import obstacle_to_packing
 from ftpipe.backends.torch.tensors import to_device
-from ftpipe.data.images.media import has_media
+from ftpipe.data.images.media import as_prompt, has_media
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.training.batching.plan import FUSED_LAYERS, PACKING
-from ftpipe.training.batching.prefix_tree import Ids
+from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids
 from ftpipe.training.device_probe import Floats
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
 
@@ -204,3 +205,93 @@ class Generator:
     def _free_bytes(self) -> int:
         is_shared = self._ranks and self._job.device.uses_main_memory
         return self._hardware.free_bytes() // (self._ranks.local_size if self._ranks and is_shared else 1)
+
+
+class _Forcing:
+    """Hands the logits to our picker, and leaves `generate` the picked token as its only choice."""
+
+    def __init__(self, answers: Sequence[Answer], advance: Advancing, stop: int) -> None:
+        self._answers, self._advance, self._stop = answers, advance, stop
+        self._running, self._is_first = list(range(len(answers))), True
+
+    def __call__(self, _: Tensor, logits: Tensor) -> Tensor:
+        # An answer that starts again has its first token already.
+        rows = [row for row in self._running if not self._answers[row].restarts]
+        for answer in self._answers if self._is_first else ():
+            answer.restarts = False
+        if rows:
+            self._advance(logits[rows].float(), [self._answers[row] for row in rows])
+        self._running = [
+            row for row in self._running if not (self._answers[row].is_done or self._answers[row].restarts)
+        ]
+        self._is_first, tokens = False, [self._stop] * len(logits)
+        for row in self._running:
+            tokens[row] = self._answers[row].token
+        picked = torch.tensor(tokens, device=logits.device)[:, None]
+        return torch.full_like(logits, -torch.inf).scatter_(1, picked, 0.0)
+
+
+def next_batch(answers: Sequence[Answer], most: int, *, may_pad: bool) -> list[Answer]:
+    """Return unfinished answers with long prompts. Their limits are equal, so that none outgrows the context."""
+    waiting = sorted((each for each in answers if not each.is_done), key=lambda each: -len(each.prompt))
+    if pictured := [each for each in waiting if has_media(each.prompt)]:
+        # Each family has its own way of batching pixels.
+        return pictured[:1]
+    alike = (a for a in waiting if a.limit == waiting[0].limit and (may_pad or len(a.prompt) == len(waiting[0].prompt)))
+    return list(alike)[:most]
+
+
+def run_batch(
+    model: Any, answers: Sequence[Answer], advance: Advancing, stop: int, device: Any, **options: Any
+) -> None:
+    """Advance the answers until each is done or must start again."""
+    width = max(len(each.prompt) for each in answers)
+    ids = [[stop] * (width - len(each.prompt)) + list(each.prompt) for each in answers]
+    mask = [[0] * (width - len(each.prompt)) + [1] * len(each.prompt) for each in answers]
+    # Whatever the model's own settings say.
+    model.generation_config = GenerationConfig(eos_token_id=stop, pad_token_id=stop)
+    # A prompt with images comes with its own.
+    if "input_ids" not in options:
+        options["input_ids"] = torch.tensor(ids, device=device)
+    model.generate(
+        attention_mask=torch.tensor(mask, device=device),
+        max_new_tokens=answers[0].limit,
+        logits_processor=LogitsProcessorList([_Forcing(answers, advance, stop)]),
+        **options,
+    )
+
+
+_NEW_TOKENS = 3
+
+
+class Probe:
+    """Prompts of two lengths that share a prefix, which reaches past the attention window if there is one."""
+
+    def __init__(self, tokens: Ids, window: int, stops: Collection[int], images: Sequence[TokenSequence] = ()) -> None:
+        shared = window + window // 8 + MIN_SHARED_TOKENS
+        pool = np.resize([each for each in tokens.tolist() if each not in stops] or [0], shared + 16).tolist()
+        self._rows = [pool[: shared + 9], pool[:shared] + pool[-1:-6:-1]]
+        pictured = (with_image(np.array(pool[:shared]), each, np.array(pool[-9:])) for each in images)
+        self._rows += [as_prompt(row.ids.tolist(), row.media) for row in pictured]
+        self._seen: dict[Answer, list[Floats]] = {}
+
+    def answers(self) -> list[Answer]:
+        answers = [Answer(tuple(row[: 1 - _NEW_TOKENS]), at, _NEW_TOKENS) for at, row in enumerate(self._rows)]
+        self._seen = {answer: [] for answer in answers}
+        return answers
+
+    def advance(self, logits: Tensor, answers: Sequence[Answer]) -> None:
+        for answer, own in zip(answers, logits.cpu().numpy(), strict=True):
+            (seen := self._seen[answer]).append(own)
+            answer.is_done = len(seen) == _NEW_TOKENS
+            answer.token = self._rows[answer.seed][len(seen) - _NEW_TOKENS]
+
+    def expected(self, logits: Callable[[Sequence[int], Sequence[int]], Floats]) -> Floats:
+        return np.concatenate([logits(row, range(len(row) - _NEW_TOKENS, len(row))) for row in self._rows])
+
+    def error(self, expected: Floats) -> float:
+        """Return the largest relative difference of the last answers' logits. Some models rule tokens out."""
+        is_possible = expected.min(0) > -1e4
+        both = (each[:, is_possible] for each in (np.concatenate(list(self._seen.values())), expected))
+        ours, plain = (each - each.mean(1, keepdims=True) for each in both)
+        return float((np.linalg.norm(ours - plain, axis=1) / (np.linalg.norm(plain, axis=1) + 1e-12)).max())

@@ -1,20 +1,192 @@
-"""A torch model with a cache of slots. Prompts are read as training reads rows: packed, and shared prefixes once."""
+"""What a model's layers remember of each answer, in slots that are written in place."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from ftpipe.backends.torch.generation.cache import Prefilled, SlotCache
-from ftpipe.backends.torch.generation.step import SlotStep
-from ftpipe.backends.torch.layout import Content, LayerStates, PackedLayout
+from ftpipe.backends.torch.layout import Content, DecodeLayout, LayerStates, PackedLayout
+from ftpipe.backends.torch.tensors import to_device
 from ftpipe.data.images.media import split_prompt
-from ftpipe.data.tokens.sequence import TokenSequence
+from ftpipe.data.sequences import TokenSequence
 from ftpipe.training.batching.micro_batches import bucket
 from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids, build_forest
 from ftpipe.training.sampling import Prompts
+
+_SMALLEST_GROWTH = 64
+# A layer, and which of the two tensors that it carries.
+_Part = tuple[nn.Module, int]
+
+
+class Prefilled(NamedTuple):
+    length: int
+    # One for each of the cache's stacks.
+    stacks: list[Tensor]
+
+
+class SlotCache:
+    """Layers' tensors of one shape are stacked, so that filling a slot takes a copy or two, and not two for each layer.
+
+    Keys and values are (layers, slots, heads, tokens, size), and a recurrent state is (layers, slots, ...).
+    """
+
+    def __init__(
+        self, example: LayerStates, attention_layers: set[nn.Module], prefix: LayerStates, *, has_static_shapes: bool
+    ) -> None:
+        self._has_static_shapes = has_static_shapes
+        groups: dict[tuple[bool, torch.Size, torch.dtype], list[_Part]] = {}
+        for module, pair in example.items():
+            for which, each in enumerate(pair):
+                has_tokens = module in attention_layers
+                groups.setdefault((has_tokens, each.shape[has_tokens:], each.dtype), []).append((module, which))
+        self._groups = [(has_tokens, parts) for (has_tokens, _, _), parts in groups.items()]
+        # Held once for all slots, as (heads, tokens, size).
+        self.prefix = {
+            module: [each.transpose(0, 1).contiguous() for each in pair]
+            for module, pair in prefix.items()
+            if module in attention_layers
+        }
+        self.lengths: list[int] = []
+        self._stacks: list[Tensor] = []
+        self._views: dict[_Part, Tensor] = {}
+        self._capacity = self._longest = 0
+
+    def __getitem__(self, module: nn.Module) -> tuple[Tensor, Tensor]:
+        return self._views[module, 0], self._views[module, 1]
+
+    def cut(self, kept: LayerStates, tokens: Sequence[np.ndarray], lengths: Sequence[int]) -> list[Prefilled]:
+        """Cut what a packed forward has kept into its prompts. `tokens` has each one's places there."""
+        stacks = [torch.stack([kept[module][which] for module, which in parts]) for _, parts in self._groups]
+
+        def own(places: Tensor) -> list[Tensor]:
+            pairs = zip(self._groups, stacks, strict=True)
+            return [each.index_select(1, places).transpose(1, 2) if has else each for (has, _), each in pairs]
+
+        device = stacks[0].device
+        return [Prefilled(length, own(to_device(each, device))) for each, length in zip(tokens, lengths, strict=True)]
+
+    def bytes_per_slot(self, example: Prefilled, tokens: int) -> int:
+        pairs = zip(self._groups, example.stacks, strict=True)
+        return sum(each.nbytes // each.shape[2] * tokens if has else each.nbytes for (has, _), each in pairs)
+
+    def open(self, count: int, example: Prefilled, longest: int) -> None:
+        self.lengths, self._longest = [0] * count, longest
+        for (has_tokens, _), each in zip(self._groups, example.stacks, strict=True):
+            blank = each[:, :, :0] if has_tokens else each
+            self._stacks.append(each.new_zeros(len(each), count, *blank.shape[1:]))
+
+    def place(self, slot: int, prefilled: Prefilled) -> None:
+        for at, ((has_tokens, _), own) in enumerate(zip(self._groups, prefilled.stacks, strict=True)):
+            if has_tokens:
+                self.make_room(own.shape[2])
+            stack = self._stacks[at]
+            if self._has_static_shapes:
+                # A Gaudi compiles a graph for each size and offset of a view. So whole slots are copied, by index.
+                padded = functional.pad(own, (0, 0, 0, self._capacity - own.shape[2])) if has_tokens else own
+                stack.index_copy_(1, _as_index(slot, stack), padded[:, None])
+            elif has_tokens:
+                stack[:, slot, :, : own.shape[2]] = own
+            else:
+                stack[:, slot] = own
+        self.lengths[slot] = prefilled.length
+
+    def move(self, source: int, target: int) -> None:
+        length, pairs = self.lengths[source], zip(self._groups, self._stacks, strict=True)
+        if self._has_static_shapes:
+            stacks = [each.index_select(1, _as_index(source, each))[:, 0] for each in self._stacks]
+        else:
+            stacks = [each[:, source, :, :length] if has else each[:, source] for (has, _), each in pairs]
+        self.place(target, Prefilled(length, stacks))
+
+    def make_room(self, tokens: int) -> None:
+        """Double at a time, since most answers end long before their limit. Masked places must hold numbers."""
+        if tokens <= self._capacity:
+            return
+        more = max(min(2 * tokens + _SMALLEST_GROWTH, self._longest), tokens) - self._capacity
+        self._capacity += more
+        self._views.clear()
+        for at, (has_tokens, parts) in enumerate(self._groups):
+            if has_tokens:
+                self._stacks[at] = functional.pad(self._stacks[at], (0, 0, 0, more)).contiguous()
+            self._views.update(zip(parts, self._stacks[at].unbind(), strict=True))
+
+
+def _as_index(slot: int, stack: Tensor) -> Tensor:
+    return to_device(np.array([slot]), stack.device)
+
+
+class SlotStep(DecodeLayout):
+    def __init__(self, cache: SlotCache, lengths: list[int], width: int, known: int, device: torch.device) -> None:
+        """`lengths` are the slots' own tokens so far, after the `known` prefix. Attention looks at `width` of them."""
+        super().__init__([1] * len(lengths), [[slot] for slot in range(len(lengths))], device, [])
+        self.starts = [known + length for length in lengths]
+        self._cache, self._width, self._known = cache, width, known
+        self._places = np.array(lengths)
+
+    def states(self, module: nn.Module) -> tuple[Tensor, Tensor]:
+        first, second = self._cache[module]
+        return first[: len(self.starts)], second[: len(self.starts)]
+
+    def attend(
+        self,
+        module: nn.Module,
+        tensors: tuple[Tensor, Tensor, Tensor],
+        scale: float,
+        reach: tuple[int | None, int | None],
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        (query, key, value), (keys, values), slots = tensors, self._cache[module], len(self.starts)
+        for cached, new in ((keys, key), (values, value)):
+            # A Gaudi writes in place only so. Assigning by index, or to a strided view, copies the layer's whole cache.
+            _, heads, capacity, size = cached.shape
+            cached.view(-1, size).index_copy_(0, self.once(SlotStep._new_rows, heads, capacity), new.reshape(-1, size))
+        keys, values = keys[:slots, :, : self._width], values[:slots, :, : self._width]
+        # The heads that share a key head stand in place of tokens, so no key is repeated.
+        query = query.reshape(slots, keys.shape[1], -1, query.shape[-1])
+        mask = self.once(SlotStep._mask, *reach, query.dtype)
+        if not (self._known or softcap or sinks is not None):
+            output = functional.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
+            return output.reshape(slots, -1, output.shape[-1])
+        query = query * scale
+        # In this order the product is a third quicker on a CPU.
+        scores = (keys @ query.mT).mT
+        if self._known:
+            # All slots meet the prefix in one product.
+            prefix_keys, prefix_values = self._cache.prefix[module]
+            scores = torch.cat([_by_slot(_by_head(query) @ prefix_keys.mT, slots), scores], -1)
+        scores = (torch.tanh(scores.float() / softcap) * softcap if softcap else scores.float()).add_(mask)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float().view(1, *query.shape[1:3], 1).expand(slots, -1, -1, -1)], -1)
+        weights = scores.softmax(-1).to(values.dtype)
+        output = weights[..., self._known : self._known + self._width] @ values
+        if self._known:
+            output += _by_slot(_by_head(weights[..., : self._known]) @ prefix_values, slots)
+        return output.reshape(slots, -1, output.shape[-1])
+
+    def _new_rows(self, heads: int, capacity: int) -> Tensor:
+        """Return the new tokens' rows in a layer's cache, viewed as (slots * heads * capacity, size)."""
+        firsts = np.arange(len(self._places) * heads) * capacity
+        return to_device(firsts + self._places.repeat(heads), self.device)
+
+    def _mask(self, window: int | None, chunk: int | None, dtype: torch.dtype) -> Tensor:
+        own, seen = np.array(self.starts)[:, None], np.arange(self._known + self._width)
+        first = np.maximum(own - window + 1 if window else 0, own - own % chunk if chunk else 0)
+        mask = np.where((first <= seen) & (seen <= own), 0, -np.inf).astype(np.float32)
+        return to_device(mask[:, None, None], self.device).to(dtype)
+
+
+def _by_head(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, 1).flatten(1, 2)
+
+
+def _by_slot(tensor: Tensor, slots: int) -> Tensor:
+    return tensor.unflatten(1, (slots, -1)).transpose(0, 1)
+
 
 # Of the free memory. The cache is held twice while it grows, and prompts that wait for a slot have their own.
 _SHARE_FOR_THE_CACHE = 0.4

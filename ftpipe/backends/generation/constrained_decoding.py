@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ftpipe.backends.generation.picking import Answer, Picker
+from ftpipe.backends.generation.sampler import Answer, Picker
 from ftpipe.training.objective import Array, ToArray
 from ftpipe.training.sampling import Completion
 

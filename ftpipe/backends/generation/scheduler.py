@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ftpipe.backends.generation.choosing import Chooser
-from ftpipe.backends.generation.picking import Answer, Picker, Sampler
+from ftpipe.backends.generation.constrained_decoding import Chooser
+from ftpipe.backends.generation.sampler import Answer, Picker, Sampler
 from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS
 from ftpipe.training.objective import Array, ToArray
 from ftpipe.training.sampling import Advance, OnAdvance, Prompts, Sampling

@@ -1,0 +1,350 @@
+"""The processor's inputs for images, as the plain model takes them, and two small drawn images for the checks."""
+
+import shutil
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+from ftpipe.backends.job import Job
+from ftpipe.backends.torch.layout import Content, PackedLayout, Runs
+from ftpipe.backends.torch.tensors import to_device
+from ftpipe.data.images.decoding import as_file, content_digest, picture_of
+from ftpipe.data.images.media import Media, has_media, split_prompt
+from ftpipe.data.sequences import TokenSequence
+from ftpipe.models.pixel_limit import TooFewPixels
+from ftpipe.models.processor import Processor, ProcessorFiles, taken_by
+from ftpipe.models.vision import projectors
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import replacing
+from ftpipe.training.batching.prefix_tree import Ids, Segment
+
+# Of two shapes, so that rows and columns cannot be confused unnoticed.
+_PROBE_SIZES, _PROBE_PIXELS = ((128, 64), (64, 96)), 128 * 128
+
+
+class Pixels:
+    def __init__(self, files: ProcessorFiles) -> None:
+        self._files, self.processor = files, Processor(files)
+        self._drawn: set[str] = set()
+
+    def of(self, media: Media) -> dict[str, Tensor]:
+        return self._processor_for(media).pixels([picture_of(media)])
+
+    def plain_inputs(self, model: Any, prompt: Sequence[int], device: Any) -> dict[str, Tensor]:
+        """Return what the model's own processor would, for a prompt that has images."""
+        ids, media = split_prompt(prompt)
+        processor, pictures = self._processor_for(media[0]), list(map(picture_of, media))
+        inputs = processor.inputs(model.forward, pictures, processor.image_tokens(np.array(ids), media)[None])
+        return {name: torch.as_tensor(each).to(device) for name, each in {"input_ids": [ids], **inputs}.items()}
+
+    @property
+    def type_keys(self) -> list[str]:
+        return self._small.type_keys
+
+    @cached_property
+    def probes(self) -> list[TokenSequence]:
+        """Return the tokens of two images of noise."""
+        from PIL import Image
+
+        probes = []
+        for seed, (width, height) in enumerate(_PROBE_SIZES):
+            noise = np.random.default_rng(seed).integers(0, 256, (height // 8, width // 8, 3), np.uint8)
+            content = as_file(Image.fromarray(noise).resize((width, height)))
+            ids = np.array(self._small.ids((width, height), self._small.placeholder))
+            first, last = np.flatnonzero(ids == self._small.token_id)[[0, -1]].tolist()
+            media = Media(first, last + 1, content_digest(b"probe" + content), content)
+            self._drawn.add(media.digest)
+            probes.append(TokenSequence(ids, np.zeros(len(ids), np.bool_), media=(media,)))
+        return probes
+
+    def is_drawn(self, media: Media) -> bool:
+        return media.digest in self._drawn
+
+    def _processor_for(self, media: Media) -> Processor:
+        return self._small if self.is_drawn(media) else self.processor
+
+    @cached_property
+    def _small(self) -> Processor:
+        """Return the processor under a low limit, since some would blow a probe up to a thousand tokens."""
+        with suppress(InputError):
+            try:
+                return self.processor.under(replace(self._files, max_pixels=_PROBE_PIXELS))
+            except TooFewPixels as error:
+                return self.processor.under(replace(self._files, max_pixels=error.least))
+        return self.processor
+
+
+Tensors = dict[str, Tensor]
+_CHECKSUM_BYTES = 4
+
+
+class StoredFeatures:
+    """Ranks and a sweep's trials fill one folder together. A file that is damaged counts as missing."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        # A large model's features can outgrow any disk, and checkpoints need room too.
+        self._folder, self._reserve = folder, shutil.disk_usage(folder).free // 2
+
+    def get(self, digest: str) -> Tensors | None:
+        with suppress(OSError, SafetensorError):
+            content = (self._folder / digest).read_bytes()
+            if content[:_CHECKSUM_BYTES] == _checksum(body := content[_CHECKSUM_BYTES:]):
+                return dict(load(body))
+        return None
+
+    def put(self, digest: str, tensors: Tensors) -> None:
+        if shutil.disk_usage(self._folder).free > self._reserve:
+            body = save({name: each.cpu().contiguous().clone() for name, each in tensors.items()})
+            with replacing(self._folder / digest) as scratch:
+                scratch.write_bytes(_checksum(body) + body)
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+GRID = "image_grid_thw"
+_FEATURES = "features"
+
+
+class Encoded(NamedTuple):
+    # (layers, tokens, hidden). Layers after the first are added to the outputs of the language model's first blocks.
+    features: Tensor
+    # The image's patches in each direction, on the CPU, where positions depend on them.
+    grid: Tensor | None
+
+
+class Form(NamedTuple):
+    """How the model wants features handed to it."""
+
+    is_listed: bool
+    # Its projectors, called on what they were given before, yield the features.
+    can_replay: bool
+
+
+class ImageEncoder:
+    def __init__(
+        self,
+        model: Any,
+        job: Job,
+        pixels: Pixels,
+        device: torch.device,
+        autocast: Callable[[], AbstractContextManager[Any]],
+    ) -> None:
+        self._body, self._pixels, self._device, self._autocast = model.base_model, pixels, device, autocast
+        self._vision = job.method.vision
+        self._projectors = [model.get_submodule(name) for name in projectors(model)]
+        folder = job.features if self._vision != "tower" else None
+        self._stored = StoredFeatures(folder / pixels.processor.implementation) if folder else None
+        # The checks use their images again and again.
+        self._probed: dict[str, Tensors] = {}
+
+    def encode(self, media: Media) -> Encoded:
+        """Each image passes the tower alone, so that its features never depend on its neighbours in a batch."""
+        can_replay = self.form.can_replay
+        if self._vision != "frozen" and not can_replay:
+            pixels = self._pixels.of(media)
+            return Encoded(_stacked(self._forward(pixels)), pixels.get(GRID))
+        known = self._frozen_part(media)
+        return Encoded(
+            known[_FEATURES].to(self._device) if _FEATURES in known else self._replay(known), known.get(GRID)
+        )
+
+    @cached_property
+    def form(self) -> Form:
+        probe = self._pixels.probes[0].media[0]
+        outputs, known = self._computed(probe)
+        self._probed[probe.digest] = known
+        try:
+            with torch.no_grad():
+                can_replay = self._vision == "projector" and torch.equal(self._replay(known), _stacked(outputs))
+        except (RuntimeError, TypeError):
+            can_replay = False
+        return Form(not isinstance(outputs.pooler_output, Tensor), can_replay)
+
+    def _frozen_part(self, media: Media) -> Tensors:
+        if self._pixels.is_drawn(media):
+            return self._probed.get(media.digest) or self._probed.setdefault(media.digest, self._computed(media)[1])
+        if self._stored and (known := self._stored.get(media.digest)):
+            return known
+        found = self._computed(media)[1]
+        if self._stored:
+            self._stored.put(media.digest, found)
+        return found
+
+    @torch.no_grad()
+    def _computed(self, media: Media) -> tuple[Any, Tensors]:
+        """Return the model's outputs, and what is kept: the features or, where the projectors train, their inputs."""
+        pixels = self._pixels.of(media)
+        outputs, given = self._recorded(pixels)
+        kept = {_FEATURES: _stacked(outputs)} if self._vision == "frozen" else given
+        return outputs, kept | ({GRID: pixels[GRID]} if GRID in pixels else {})
+
+    def _forward(self, pixels: Tensors) -> Any:
+        inputs = taken_by(self._body.get_image_features, pixels)
+        with self._autocast():
+            return self._body.get_image_features(
+                **{name: torch.as_tensor(each).to(self._device) for name, each in inputs.items()}, return_dict=True
+            )
+
+    def _recorded(self, pixels: Tensors) -> tuple[Any, Tensors]:
+        """Also return each projector's inputs, as `<projector>.<argument>`."""
+        given: Tensors = {}
+
+        def record(number: int, _: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            listed = enumerate([*arguments, *keywords.values()])
+            given.update({f"{number}.{at}": each for at, each in listed if isinstance(each, Tensor)})
+
+        with ExitStack() as hooks:
+            for number, projector in enumerate(self._projectors):
+                hooks.enter_context(projector.register_forward_pre_hook(partial(record, number), with_kwargs=True))
+            return self._forward(pixels), given
+
+    def _replay(self, given: Tensors) -> Tensor:
+        outputs = []
+        for number, projector in enumerate(self._projectors):
+            arguments = [given[name].to(self._device) for name in sorted(given) if name.startswith(f"{number}.")]
+            with self._autocast():
+                outputs.append(projector(*arguments).flatten(0, -2))
+        return torch.stack(outputs)
+
+
+def _stacked(outputs: Any) -> Tensor:
+    layers = [outputs.pooler_output, *(getattr(outputs, "deepstack_features", None) or [])]
+    return torch.stack(
+        [(each if isinstance(each, Tensor) else torch.cat(list(each))).flatten(0, -2) for each in layers]
+    )
+
+
+# Gemma 3 attends both ways among the tokens that this input marks.
+_TWO_WAY = "token_type_ids"
+
+
+@dataclass
+class _TowerOutput(ModelOutput):
+    pooler_output: Any = None
+    deepstack_features: Any = None
+
+
+class ImageInputs:
+    """Nothing is loaded until there is an image."""
+
+    def __init__(
+        self, model: Any, job: Job, device: torch.device, autocast: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
+        self._model, self._job, self._device, self._autocast = model, job, device, autocast
+
+    @cached_property
+    def pixels(self) -> Pixels:
+        assert self._job.processor
+        return Pixels(self._job.processor)
+
+    def plain(self, prompt: Sequence[int]) -> dict[str, Tensor]:
+        """Return the inputs with which transformers alone would run a prompt."""
+        if not has_media(prompt):
+            return {"input_ids": torch.tensor([prompt], device=self._device)}
+        return self.pixels.plain_inputs(self._model, prompt, self._device)
+
+    def alone(self, prompt: Sequence[int]) -> dict[str, Any]:
+        """Return those inputs with features in place of pixels. The tower may run, so its weights must be at hand."""
+        ids, media = split_prompt(prompt)
+        row = np.array([ids])
+        return {"input_ids": to_device(row, self._device), **self.padded([Content(row[0], media)], row)}
+
+    def padded(self, segments: Sequence[Segment | Content], ids: Ids) -> dict[str, Any]:
+        """The model works out positions and masks by itself, as it would from pixels."""
+        if not any(segment.media for segment in segments):
+            return {}
+        marked = np.stack(
+            [self.pixels.processor.image_tokens(row, each.media) for row, each in zip(ids, segments, strict=True)]
+        )
+        encoded = [each for own in self._encoded(segments) for each in own]
+        grids = [each.grid for each in encoded if each.grid is not None]
+        described = {
+            **dict.fromkeys(self.pixels.type_keys, torch.from_numpy(marked).long()),
+            **({GRID: torch.cat(grids)} if grids else {}),
+        }
+        inputs = {name: each.to(self._device) for name, each in taken_by(self._model.forward, described).items()}
+        return inputs | self._features(encoded, ids.flatten(), marked.flatten())
+
+    def packed(self, layout: PackedLayout) -> dict[str, Any]:
+        """Also note in the layout how images shift the positions, and where attention goes both ways."""
+        segments = layout.contents
+        if not any(segment.media for segment in segments) and not any(layout.shifts.values()):
+            return {}
+        marks = [self.pixels.processor.image_tokens(each.tokens, each.media) for each in segments]
+        encoded, inputs = self._encoded(segments), {}
+        if _TWO_WAY in self.pixels.type_keys:
+            layout.two_way = list(map(_runs, marks))
+        if hasattr(self._model.base_model, "get_rope_index"):
+            planes = self._planes(layout, marks, encoded)
+            # The first plane is the place in the row. The others are time, height and width.
+            inputs["position_ids"] = to_device(np.vstack([layout.positions, planes]), self._device)[:, None]
+        if images := [each for own in encoded for each in own]:
+            inputs |= self._features(images, np.concatenate([each.tokens for each in segments]), np.concatenate(marks))
+        return inputs
+
+    def in_step(self, loss: Tensor, segments: Sequence[Segment]) -> Tensor:
+        """Without an image, give the trained vision weights a zero gradient, since all ranks must reduce alike."""
+        is_idle = self._job.method.vision != "frozen" and not any(segment.media for segment in segments)
+        if not (is_idle and self._job.engine.needs_lockstep and torch.is_grad_enabled()):
+            return loss
+        return loss + 0 * self._encoder.encode(self.pixels.probes[0].media[0]).features.float().sum()
+
+    @cached_property
+    def _encoder(self) -> ImageEncoder:
+        return ImageEncoder(self._model, self._job, self.pixels, self._device, self._autocast)
+
+    def _encoded(self, segments: Sequence[Segment | Content]) -> list[list[Encoded]]:
+        distinct = {each.digest: each for segment in segments for each in segment.media}
+        encoded = {digest: self._encoder.encode(each) for digest, each in distinct.items()}
+        return [[encoded[each.digest] for each in segment.media] for segment in segments]
+
+    def _planes(self, layout: PackedLayout, marks: list[np.ndarray], encoded: list[list[Encoded]]) -> Ids:
+        """Ask the model for each segment's three positions, and let them go on from its parent's."""
+        planes = []
+        for segment, marked, own, path, start in zip(
+            layout.contents, marks, encoded, layout.paths, layout.starts, strict=True
+        ):
+            positions = np.tile(np.arange(len(marked)), (3, 1))
+            if own:
+                ids, types = (torch.from_numpy(each.astype(np.int64))[None] for each in (segment.tokens, marked))
+                grids = torch.cat([each.grid for each in own if each.grid is not None])
+                found = self._model.base_model.get_rope_index(ids, mm_token_type_ids=types, **{GRID: grids})
+                positions = found[0][:, 0].numpy()
+            before = layout.shifts[path[-2]] if len(path) > 1 else 0
+            layout.shifts[path[-1]] = before + int(positions.max()) + 1 - len(marked)
+            planes.append(positions + start + before)
+        return np.concatenate(planes, 1)
+
+    def _features(self, images: list[Encoded], ids: Ids, marked: np.ndarray) -> dict[str, Any]:
+        features, token = torch.cat([each.features for each in images], 1), self.pixels.processor.token_id
+        if not (is_real := marked[ids == token]).all():
+            # The model would take that token in a text for an image's, so it is given its own embedding there.
+            table = self._model.get_input_embeddings()
+            own = table(torch.full((len(is_real),), token if token < len(table.weight) else 0, device=self._device))
+            whole = torch.stack([own, *[torch.zeros_like(own)] * (len(features) - 1)])
+            features = whole.index_copy(1, to_device(np.flatnonzero(is_real), self._device), features.to(own.dtype))
+        first, *deep = features
+        outputs = _TowerOutput(
+            pooler_output=[first] if self._encoder.form.is_listed else first[None],
+            deepstack_features=[[each] for each in deep],
+        )
+        return {"mm_encoder_outputs": {"image": outputs}}
+
+
+def _runs(marked: np.ndarray) -> Runs:
+    edges = np.flatnonzero(np.diff(marked, prepend=False, append=False)).tolist()
+    return tuple(zip(edges[::2], edges[1::2], strict=True))
