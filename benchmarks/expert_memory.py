@@ -18,7 +18,6 @@ from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.hub_kernels import without_hub_kernels
-from ftpipe.training.settings import TrainSettings
 
 _SHAPE = {"hidden_size": 1024, "num_hidden_layers": 12, "num_attention_heads": 8, "num_key_value_heads": 2}
 _SHAPE |= {"head_dim": 128, "num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 384}
@@ -46,12 +45,10 @@ def _work(folder: Path) -> None:
         longest=64,
         sample_tokens=np.arange(64),
         method=MethodSettings(task["method"]),
-        train=TrainSettings(),
         device=Device("cpu", "bf16"),
         settings=DeviceSettings(),
         seed=0,
         # Without the optimizer's state.
-        trains=False,
     )
     backend = TorchBackend(job)
     (folder / "result.json").write_text(

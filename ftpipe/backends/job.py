@@ -1,4 +1,4 @@
-"""What a backend is given."""
+"""The description of a model that a backend loads. It is sent to every rank, so it holds plain values only."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from ftpipe.backends.settings import EngineSettings
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.methods.settings import MethodSettings
+from ftpipe.methods.settings import FROZEN, MethodSettings
 from ftpipe.models.processor import ProcessorFiles
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.batching.prefix_tree import Ids
@@ -16,16 +16,28 @@ from ftpipe.training.settings import TrainSettings
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What decides how much memory training needs, beside the model."""
+    """The settings that decide how much memory a model takes. `plan` estimates from these without loading it."""
 
-    method: MethodSettings
-    train: TrainSettings
     device: Device
     settings: DeviceSettings
-    # The longest sequence.
+    # The longest sequence, in tokens.
     longest: int
     engine: EngineSettings = field(default_factory=EngineSettings)
+    method: MethodSettings = FROZEN
+    # None for inference, which has no optimizer and restores only a checkpoint's weights.
+    training: TrainSettings | None = None
+    # The loss that the self-check computes.
     objective: Objective = field(default_factory=Sft)
+
+    @property
+    def trains(self) -> bool:
+        return self.training is not None
+
+    @property
+    def train(self) -> TrainSettings:
+        """Return the training settings, for code that runs only in training."""
+        assert self.training
+        return self.training
 
     @property
     def has_static_shapes(self) -> bool:
@@ -42,7 +54,7 @@ def may_offload_activations(settings: DeviceSettings, device: Device) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Job(Setup):
-    """All that a backend needs to load a model for training."""
+    """All that a backend needs to load a model, for training or for inference."""
 
     model_name: str
     model_folder: Path
@@ -54,9 +66,7 @@ class Job(Setup):
     template_is_foreign: bool
     # Some real tokens for the self-check's probe.
     sample_tokens: Ids
-    seed: int
-    # Without training there is no optimizer, and restoring reads the weights only.
-    trains: bool = True
+    seed: int = 0
     # The weights' digest, where the base is to stay in memory for the next trial.
     kept_as: str | None = None
     # A folder for what the method derives from the base's weights, which the first rank fills if it must.

@@ -122,7 +122,7 @@ def _check_quantized(model: ModelFiles, settings: dict[str, Any], device: Device
             f"{subject} is already quantized, as {format_name(model.config)}. Of quantized models, ftpipe trains only "
             f"those in FP8 or MXFP4, and 4-bit ones from bitsandbytes and MLX. {_USE_THE_ORIGINAL}"
         )
-    if not method.has_adapter:
+    if not method.freezes_base:
         raise InputError(
             f"{subject} has 4-bit weights, which method={method.name} cannot change. "
             "Use method=lora or method=dora, or name the unquantized model."
@@ -152,7 +152,7 @@ def check_torch(device: Device, engine: EngineSettings, method: MethodSettings) 
             f"engine=fsdp on a CPU needs torch 2.7 or later, and this is {version}. "
             "Use engine=ddp or zero3, or upgrade torch."
         )
-    if method.has_adapter and device.precision != "fp32" and release < (2, 8):
+    if method.freezes_base and device.precision != "fp32" and release < (2, 8):
         raise InputError(
             f"engine=fsdp needs torch 2.8 or later for method={method.name} in {device.precision}, and this is "
             f"{version}, which cannot shard {device.precision} weights together with fp32 adapters. "

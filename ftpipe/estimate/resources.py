@@ -57,7 +57,7 @@ class ResourceEstimate:
         self.stats = ModelStats.of(context.model, config.model.trust_remote_code)
         self.setup = Setup(
             method=config.method,
-            train=config.train,
+            training=config.train,
             device=device,
             settings=config.device,
             engine=config.engine,
@@ -185,7 +185,7 @@ class ResourceEstimate:
         if setup.device.precision == "fp32" and (half := self._half_precision()):
             yield Change(f"device.precision={half}", 1, "device", {"precision": half})
         if setup.train.optimizer == "adamw":
-            yield Change("train.optimizer=adamw_8bit", 2, "train", {"optimizer": "adamw_8bit"})
+            yield Change("train.optimizer=adamw_8bit", 2, "training", {"optimizer": "adamw_8bit"})
         if not method.has_adapter:
             yield Change("method=lora", 6, "method", {"name": "lora"})
         if not method.build().quantizes_base:

@@ -90,7 +90,7 @@ def check_slice(job: Job, backend: Backend, tokens: Ids, longest: int) -> list[s
     with _crashes_as_not_checked():
         host = _open_host(job)
         kinds = host.block_of_each_kind()
-        blocks = _fitting(kinds, host.largest_table(), trains_weights=not job.method.has_adapter)
+        blocks = _fitting(kinds, host.largest_table(), trains_weights=not job.method.freezes_base)
         length = _probe_length(longest, sum(kinds[number] for number in blocks))
         # A slice that this family cannot run fails here, where that cannot bring the ranks down.
         host.trace(DeviceProbe(np.resize(tokens, 3), 0, blocks, 1.0), Trace())

@@ -35,3 +35,16 @@ class Method(ABC):
     def differs_from_legacy(self, model: ModelStats) -> bool:
         """Return whether this trains a mixture of experts otherwise than `method.legacy_experts=true` would."""
         return False
+
+
+@dataclass(frozen=True)
+class Frozen(Method):
+    """No fine-tuning: a teacher, or a model that is only asked for answers. `method=` does not offer it."""
+
+    implementations: ClassVar = {
+        "torch": "ftpipe.backends.torch.methods.base:TorchFrozen",
+        "mlx": "ftpipe.backends.mlx.methods:MlxFrozen",
+    }
+
+    def count_parameters(self, model: ModelStats) -> tuple[int, int]:
+        return 0, model.parameters

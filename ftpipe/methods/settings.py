@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ftpipe.hardware.devices import BITSANDBYTES_DEVICES
-from ftpipe.methods.base import Method
+from ftpipe.methods.base import Frozen, Method
 from ftpipe.methods.lora import Lora
 from ftpipe.methods.table import METHODS
 from ftpipe.pipeline.settings import build_from, setting, taking
@@ -72,7 +72,7 @@ class MethodSettings:
     )
 
     def build(self) -> Method:
-        return build_from(METHODS[self.name], self)
+        return Frozen() if self == FROZEN else build_from(METHODS[self.name], self)
 
     def build_adapter(self) -> Lora:
         method = self.build()
@@ -81,4 +81,12 @@ class MethodSettings:
 
     @property
     def has_adapter(self) -> bool:
-        return METHODS[self.name].has_adapter
+        return self.build().has_adapter
+
+    @property
+    def freezes_base(self) -> bool:
+        """Return whether the base's weights stay as they are, and so are held in the arithmetic's precision."""
+        return self.has_adapter or self == FROZEN
+
+
+FROZEN = MethodSettings(name="frozen")

@@ -53,11 +53,10 @@ def load(
         longest=longest,
         sample_tokens=np.random.default_rng(1).integers(3, 300, 100),
         method=MethodSettings(**(method or {})),
-        train=TrainSettings(**(train or {})),
+        training=TrainSettings(**(train or {})) if trains else None,
         device=Device(*device),
         settings=DeviceSettings(**{"threads": 1, **settings}),
         seed=0,
-        trains=trains,
         engine=EngineSettings(engine, offload=offload),
         **(images or {}),
     )

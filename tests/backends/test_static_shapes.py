@@ -53,7 +53,7 @@ def test_a_step_of_the_headline_recipe_is_at_most_three_micro_batches(shared_dat
     # What a Gaudi 2 has left beside Llama 3.1 8B in 4 bits.
     setup = Setup(
         method=MethodSettings("qlora"),
-        train=TrainSettings(),
+        training=TrainSettings(),
         device=Device("hpu", "bf16"),
         settings=DeviceSettings(),
         longest=2048,

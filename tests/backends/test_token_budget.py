@@ -23,7 +23,7 @@ LLAMA = ModelShape(32, 4096, 14336, 128256, heads=32)
 
 def chosen(gigabytes, longest, kind="cuda", **settings):
     device = {"device": Device(kind, "bf16"), "settings": DeviceSettings(**settings)}
-    setup = Setup(method=MethodSettings(), train=TrainSettings(), longest=longest, **device)
+    setup = Setup(method=MethodSettings(), training=TrainSettings(), longest=longest, **device)
     return fitting_execution(setup, LLAMA, int(gigabytes * 1e9), FAST_PATHS, True)
 
 

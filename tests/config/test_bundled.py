@@ -160,7 +160,7 @@ def test_a_recipe_states_the_least_memory_that_plan_finds_for_its_longest_rows(c
     longest += wanted.objective.max_new_tokens or 0
     setup = Setup(
         method=wanted.method,
-        train=wanted.train,
+        training=wanted.train,
         device=device,
         settings=wanted.device,
         engine=wanted.engine,

@@ -20,6 +20,14 @@ _SAVED, _MAGNITUDE, _ROWS = "modules_to_save", "lora_magnitude_vector", "token_a
 _BITS, _GROUP_SIZES = 4, (64, 32)
 
 
+class MlxFrozen:
+    """Trains nothing. The self-check compares gradients, so it is given the final norm's weight to differentiate."""
+
+    def __init__(self, model: Model, job: Job) -> None:
+        self.token_rows: list[int] = []
+        model.parameters.add(f"{model.architecture.trunk_name}.norm.weight", model.trunk.norm, "weight")
+
+
 class MlxFull:
     """Full fine-tuning."""
 

@@ -87,7 +87,7 @@ class Model:
         self.context: int | None = limit or architecture.config.get("max_position_embeddings")
         self.whole = _skeleton(architecture)
         self.trunk = self.whole.model
-        stored = StoredWeights(job, architecture, self.dtype if job.method.has_adapter else trainable_dtype(job))
+        stored = StoredWeights(job, architecture, self.dtype if job.method.freezes_base else trainable_dtype(job))
         self.vocabulary = self._load_vocabulary(stored)
         self.added_tokens = self._grow_vocabulary(max(job.chat_token_ids, default=0) + 1)
         # The other layers that have weights, by transformers' names, and each one's parent and key there.

@@ -91,7 +91,7 @@ def _load(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
     for module in filter(is_quantized, model.modules()):
         # Else bitsandbytes repacks the weights at the first evaluation, into a form that cannot be trained through.
         module.support_avx512bf16_for_cpu = False
-    trained = {} if job.method.has_adapter else trained_modules(model, job.method.vision)
+    trained = {} if job.method.freezes_base else trained_modules(model, job.method.vision)
     for name, module in other_modules(model).items():
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(name in trained)
@@ -112,7 +112,7 @@ def settle(model: Any, modules: Iterable[nn.Module], job: Job, device: torch.dev
 
 
 def _base_dtype(job: Job) -> torch.dtype:
-    return DTYPES[job.device.precision] if job.method.has_adapter else trainable_dtype(job)
+    return DTYPES[job.device.precision] if job.method.freezes_base else trainable_dtype(job)
 
 
 def _prepare_for_settling(model: Any, job: Job) -> None:

@@ -27,7 +27,7 @@ def load(folder, method=None, precision="fp32", kind="mlx", train=None, job=None
         "longest": 40,
         "sample_tokens": np.random.default_rng(1).integers(3, 300, 100),
         "method": MethodSettings(**(method or {})),
-        "train": TrainSettings(**(train or {})),
+        "training": TrainSettings(**(train or {})),
         "device": Device(kind, precision),
         "settings": DeviceSettings(**{"threads": 1, **settings}),
         "seed": 0,

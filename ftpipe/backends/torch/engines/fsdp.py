@@ -154,7 +154,7 @@ class Fsdp(DistributedEngine):
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=job.device.type.pins_memory)
         if job.device.precision == "bf16":
             # A frozen base is in bf16 already, and the cast would ruin 4-bit weights.
-            self._gathered_dtype = None if job.method.has_adapter else torch.bfloat16
+            self._gathered_dtype = None if job.method.freezes_base else torch.bfloat16
             options["mp_policy"] = MixedPrecisionPolicy(self._gathered_dtype, torch.bfloat16, cast_forward_inputs=False)
         for part in self._settled_parts():
             four_bit = FourBitShards(part)
@@ -164,7 +164,7 @@ class Fsdp(DistributedEngine):
             _reduce_by_summing(self._sharded)
 
     def _optimizer(self) -> torch.optim.Optimizer:
-        if self._job.train.optimizer == "adamw" or not self._job.trains:
+        if not self._job.trains or self._job.train.optimizer == "adamw":
             return super()._optimizer()
         self._stand_ins = StandIns(self.parameters.values(), self._ranks.size)
         return make_adamw(self._stand_ins.of.values(), self._job, self._hardware)

@@ -173,13 +173,14 @@ class Zero(DistributedEngine):
                 part.register_forward_pre_hook(_with_input_gradient)
         for each in outer:
             deepspeed.zero.register_external_parameter(self._root, each)
-        if self._job.device.precision == "bf16" and not self._job.method.has_adapter:
+        if self._job.device.precision == "bf16" and not self._job.method.freezes_base:
             for each in self._root.parameters():
                 # From 0.17, DeepSpeed gathers a weight in this, and widens it again.
                 vars(each)["comm_dtype"] = torch.bfloat16
 
     def _optimizer(self) -> torch.optim.Optimizer:
-        groups = parameter_groups(self.parameters.values(), self._job.train)
+        parameters = list(self.parameters.values())
+        groups: Any = parameter_groups(parameters, self._job.train) if self._job.trains else parameters
         self._inner = _ScaledAdamW(groups, fused=self._hardware.has_fused_adamw or None)
         self._deepspeed, *_ = deepspeed.initialize(model=self._root, optimizer=self._inner, config=self._config())
         # Stage 2 maps all groups' moments after stepping the first, so they must all exist by then.
@@ -223,7 +224,7 @@ class Zero(DistributedEngine):
         if engine.shards_weights:
             # A block is let go as soon as it has run, and the next is fetched ahead.
             zero |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": bucket}
-            if self._job.method.has_adapter and self._job.device.precision != "fp32":
+            if self._job.method.freezes_base and self._job.device.precision != "fp32":
                 # DeepSpeed 0.16 gathers the small weights that it keeps whole in the dtype of the first of them.
                 zero["stage3_param_persistence_threshold"] = 0
         on_cpu = {"device": "cpu", "pin_memory": self._job.device.type.pins_memory}

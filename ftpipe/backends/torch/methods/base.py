@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
@@ -38,3 +39,19 @@ class TorchMethod:
     def save_adapter(self, folder: Path | None, gather: Callable[[nn.Parameter], Tensor]) -> None:
         """Write a PEFT adapter. Every rank gathers the weights, and only the first is given a folder."""
         raise NotImplementedError
+
+
+class TorchFrozen(TorchMethod):
+    """Freezes every weight.
+
+    The self-check compares gradients, and DeepSpeed needs a parameter to optimize. Both get an offset on the
+    embeddings' output, whose gradient passes through the whole model. It stays zero.
+    """
+
+    def __init__(self, model: Any, job: Job, added_tokens: list[int]) -> None:
+        super().__init__(model.requires_grad_(False), job, added_tokens)
+        embeddings = model.get_input_embeddings()
+        embeddings.zero_offset = nn.Parameter(torch.zeros(embeddings.weight.shape[1], device=embeddings.weight.device))
+        embeddings.register_forward_hook(
+            lambda module, _, rows: rows + module.zero_offset.to(rows.dtype) if torch.is_grad_enabled() else rows
+        )
