@@ -17,7 +17,7 @@ from ftpipe.hardware.memory import release_memory
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
-from ftpipe.models.hub_kernels import without_hub_kernels
+from ftpipe.models.library_setup import without_hub_kernels
 
 _SHAPE = {"hidden_size": 1024, "num_hidden_layers": 12, "num_attention_heads": 8, "num_key_value_heads": 2}
 _SHAPE |= {"head_dim": 128, "num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 384}

@@ -10,7 +10,7 @@ from benchmarks.measuring import Workload, write_rows
 from benchmarks.random_models import random_model, random_rows
 from ftpipe.backends.torch.methods.lora import peft_selection
 from ftpipe.methods.settings import MethodSettings
-from ftpipe.models.hub_kernels import without_hub_kernels
+from ftpipe.models.library_setup import without_hub_kernels
 from ftpipe.models.loading import empty_model, load_config
 from ftpipe.models.stats import ModelStats
 

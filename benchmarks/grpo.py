@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks.comparing import OURS, save
 from benchmarks.measuring import GSM8K, own_peak_mb, read_gsm8k, run_worker, write_rows
 from benchmarks.training import MODEL
-from ftpipe.models.hub_kernels import without_hub_kernels
+from ftpipe.models.library_setup import without_hub_kernels
 
 _SAMPLES, _LR = 8, 1e-5
 Settings = dict[str, dict[str, Any]]

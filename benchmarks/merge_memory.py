@@ -21,7 +21,7 @@ def _make(folder: Path, depth: int) -> dict[str, Any]:
     from safetensors.torch import save_file
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from ftpipe.models.tensor_files import write_tensors
+    from ftpipe.models.safetensors_writer import write_tensors
 
     config = LlamaConfig.from_dict({**_SHAPE, "num_hidden_layers": depth})
     config.save_pretrained(folder / "base")
@@ -42,7 +42,7 @@ def _make(folder: Path, depth: int) -> dict[str, Any]:
 def _export(folder: Path) -> dict[str, Any]:
     import importlib
 
-    from ftpipe.exporters.inputs import ExportInputs
+    from ftpipe.exporters.format import ExportInputs
     from ftpipe.exporters.merged import merged_logits, write_merged
     from ftpipe.exporters.settings import ExportSettings
     from ftpipe.models.files import find_model
@@ -54,7 +54,7 @@ def _export(folder: Path) -> dict[str, Any]:
     def peak_mb() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
-    for library in ("ftpipe.exporters.weights.streamed", "transformers.models.llama.modeling_llama"):
+    for library in ("ftpipe.weights.streamed_model", "transformers.models.llama.modeling_llama"):
         importlib.import_module(library)
     reporter, peaks = Display("error"), {"libraries_mb": peak_mb()}
     trained = ExportInputs(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import Workload, own_peak_mb
-from ftpipe.models.hub_kernels import without_hub_kernels
+from ftpipe.models.library_setup import without_hub_kernels
 
 
 @dataclass

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from ftpipe.models.quiet import fewer_collections
+from ftpipe.models.library_setup import fewer_collections
 from tests.fork_server import skip_disk_syncs
 from tests.mock_hub import MockHub
 from tests.support import Pipeline, Recorder, Run, inside, tiny_model

@@ -125,7 +125,7 @@ def _fork_from_here(request, streams):
 
 
 def _serve():
-    from ftpipe.models.quiet import quiet_libraries
+    from ftpipe.models.library_setup import quiet_libraries
 
     skip_disk_syncs()
     gc.disable()

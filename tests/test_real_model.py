@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ftpipe
 from ftpipe.cli.main import main
 from ftpipe.exporters.gguf.llama_server import llama_server
-from ftpipe.exporters.gguf.programs import run_program
-from ftpipe.exporters.ollama.private_server import private_ollama
+from ftpipe.exporters.ollama.export import private_ollama
+from ftpipe.exporters.programs import run_program
 from tests.exporters.gguf_support import TEXTS, needs_llama_cpp, needs_ollama
 from tests.plain import mean_loss, plain_rows
 

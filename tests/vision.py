@@ -18,7 +18,7 @@ from ftpipe.data.sequences import TokenSequence
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.table import RawRow
 from ftpipe.data.tokens.encoder import Encoder
-from ftpipe.models.processor import ProcessorFiles
+from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.objective import Example

@@ -7,7 +7,7 @@ from ftpipe.backends.settings import EngineSettings
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import FROZEN, MethodSettings
-from ftpipe.models.processor import ProcessorFiles
+from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.batching.prefix_tree import Ids
 from ftpipe.training.objective import Objective

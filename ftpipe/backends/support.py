@@ -11,7 +11,7 @@ from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.files import ModelFiles
-from ftpipe.models.quantized import format_name, four_bit_format, quantization_of, scaled_format
+from ftpipe.models.quantization import format_name, four_bit_format, quantization_of, scaled_format
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package, version_of
 from ftpipe.training.batching.plan import CHUNKED_LOSS, FAST_PATHS

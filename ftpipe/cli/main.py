@@ -21,7 +21,7 @@ from ftpipe.config.schema import GROUPS
 from ftpipe.config.sweep import first_trial, holds_a_sweep
 from ftpipe.distributed.external import dismiss, external_ranks, follow, is_follower
 from ftpipe.distributed.rpc import ExitStatus
-from ftpipe.models.quiet import quiet_libraries
+from ftpipe.models.library_setup import quiet_libraries
 from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted, did_you_mean, explain_write_failures
 from ftpipe.pipeline.versions import package_versions
 from ftpipe.reports.console import Display

@@ -11,7 +11,7 @@ from ftpipe.commands.run import announced
 from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.sweep import first_trial
 from ftpipe.inference.banner import checkpointing_in_words
-from ftpipe.models.quiet import fewer_collections, quiet_libraries
+from ftpipe.models.library_setup import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import explain_write_failures
 from ftpipe.pipeline.reporting import count, duration, size
 from ftpipe.reports.console import printable

@@ -3,7 +3,7 @@
 from ftpipe.cli.arguments import positive, run_parser
 from ftpipe.commands.reopen import key_of, using
 from ftpipe.commands.serve import serve
-from ftpipe.exporters.gguf.programs import LOOPBACK
+from ftpipe.exporters.programs import LOOPBACK
 from ftpipe.exporters.servers import SERVERS
 
 

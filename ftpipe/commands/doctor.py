@@ -17,7 +17,7 @@ import numpy as np
 
 from ftpipe.commands.doctor_cases import Case, cases_for, write_inputs
 from ftpipe.commands.run import run_once
-from ftpipe.exporters.checking import PASSED
+from ftpipe.exporters.checks import PASSED
 from ftpipe.hardware.devices import ACCELERATORS, DEVICES, FALLBACK, DeviceInfo
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.reporting import count

@@ -9,9 +9,8 @@ from ftpipe.backends.support import FRAMEWORKS
 from ftpipe.hardware.devices import DEVICES, FALLBACK, DeviceInfo
 from ftpipe.hardware.selection import fastest_precision
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.models.hub_kernels import without_hub_kernels
-from ftpipe.models.quiet import quiet_libraries
-from ftpipe.models.toy import write_toy_family, write_toy_model
+from ftpipe.models.library_setup import quiet_libraries, without_hub_kernels
+from ftpipe.models.toy_model import write_toy_family, write_toy_model
 
 # How far any step's loss may lie from the CPU's in fp32, relative to it.
 _LIMITS = {"fp32": 1e-3, "fp16": 5e-3, "bf16": 2e-2}

@@ -15,8 +15,8 @@ from ftpipe.config.saved import saved_layer
 from ftpipe.exporters.format import notes_on, with_implied
 from ftpipe.hardware.devices import BITSANDBYTES_DEVICES, FALLBACK
 from ftpipe.inference.probe_logits import base_logits, probe_checkpoint
-from ftpipe.models.quantized import four_bit_format
-from ftpipe.models.quiet import fewer_collections, quiet_libraries
+from ftpipe.models.library_setup import fewer_collections, quiet_libraries
+from ftpipe.models.quantization import four_bit_format
 from ftpipe.pipeline.errors import InputError, explain_write_failures
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import Reporter

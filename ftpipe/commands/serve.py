@@ -12,9 +12,9 @@ from ftpipe.commands.reopen import Reopened
 from ftpipe.data.chat.replies import ReplyFormat
 from ftpipe.data.chat.turns import ChatFormat
 from ftpipe.data.tokenizer import Vocabulary, load_saved_tokenizer
-from ftpipe.exporters.checking import FAILED
+from ftpipe.exporters.checks import FAILED
 from ftpipe.exporters.format import format_named
-from ftpipe.exporters.gguf.programs import Server, last_words, serving
+from ftpipe.exporters.programs import Server, last_words, serving
 from ftpipe.exporters.servers import SERVERS, Served
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.pipeline.errors import FtpipeError, InputError

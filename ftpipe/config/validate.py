@@ -12,7 +12,7 @@ from ftpipe.data.rows.filters import RowFilter
 from ftpipe.data.rows.records import LABELLED, PROMPT
 from ftpipe.data.settings import COLUMN_ROLES, ROW_ROLES, SOURCE_KEYS, DataSettings
 from ftpipe.exporters.format import with_implied
-from ftpipe.exporters.table import default_format
+from ftpipe.exporters.settings import default_format
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.settings import value_of
 from ftpipe.pipeline.store import default_cache

@@ -9,7 +9,7 @@ from ftpipe.distributed.rpc import Call, ExitStatus, Relay, Reply, Sequel
 from ftpipe.hardware.devices import DEVICES
 from ftpipe.hardware.selection import set_environment
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.models.quiet import quiet_libraries
+from ftpipe.models.library_setup import quiet_libraries
 from ftpipe.pipeline.errors import FtpipeError
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from ftpipe.distributed.rpc import NODE, OUTCOME, SOCKET, Call, ExitStatus
-from ftpipe.models.quiet import fewer_collections, quiet_libraries
+from ftpipe.models.library_setup import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.files import read_json, write_json
 

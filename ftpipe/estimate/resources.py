@@ -17,8 +17,8 @@ from ftpipe.distributed.driver import ranks_per_node
 from ftpipe.estimate.images import ImageLoad
 from ftpipe.estimate.memory import MemoryEstimate, estimate_memory
 from ftpipe.estimate.speed import step_flops
+from ftpipe.exporters.export_cache import nearest_existing
 from ftpipe.exporters.format import with_implied
-from ftpipe.exporters.sizes import nearest_existing
 from ftpipe.hardware.memory import free_main_memory
 from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.models.files import has_weights

@@ -5,11 +5,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ftpipe.exporters.checking import PRECISION_LIMITS, Check, Logits, NotRun, Reference
-from ftpipe.exporters.format import MODEL_CARD, ExportRecord, Format
-from ftpipe.exporters.inputs import ExportInputs
-from ftpipe.exporters.portable_tokenizer import write_served_tokenizer
-from ftpipe.exporters.usage import image_usage, python_usage
+from ftpipe.exporters.checks import PRECISION_LIMITS, Check, Logits, NotRun, Reference
+from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format, image_usage, python_usage
+from ftpipe.exporters.portable_files import write_served_tokenizer
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import clone, files_under, read_json, write_json
 from ftpipe.pipeline.reporting import Reporter
@@ -79,9 +77,8 @@ def adapter_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> L
     import torch
     from peft import PeftModel
 
-    from ftpipe.exporters.weights.as_trained import AsTrained
-    from ftpipe.exporters.weights.streamed import Streamed
     from ftpipe.weights.base_weights import BaseWeights
+    from ftpipe.weights.streamed_model import AsTrained, Streamed
 
     base = BaseWeights.of(trained.base, trained.trust_remote_code, trained.chat_token_ids, torch.float32, reporter)
     if base.is_cut_to_text:

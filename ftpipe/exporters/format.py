@@ -1,23 +1,95 @@
-"""The export seam. Cached runs import every format, so each imports its heavy libraries late."""
+"""What export formats are given."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypedDict
 
-from ftpipe.exporters.checking import Check, Reference
-from ftpipe.exporters.inputs import ChatTemplate, ExportInputs
-from ftpipe.exporters.settings import ExportSettings
-from ftpipe.exporters.table import FORMATS
+from ftpipe.data.chat.serving import served_template
+from ftpipe.exporters.checks import Check, Reference
+from ftpipe.exporters.settings import FORMATS, ExportSettings
 from ftpipe.models.files import ModelFiles
+from ftpipe.models.image_processor import ProcessorFiles
+from ftpipe.models.quantization import FourBitFormat, Quantization, four_bit_format
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import Reporter
+from ftpipe.training.token_info import ProbeRow
 
 MODEL_CARD = "README.md"
 # Left from an earlier export, such a file would be loaded in place of the new model.
 MODEL_FILE = re.compile(r"(adapter_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_CHAT = """messages = [{"role": "user", "content": "Your prompt"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
+_TEXT = 'inputs = tokenizer("The start of a text", return_tensors="pt")'
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """The template in use, which is known before training."""
+
+    base: ModelFiles
+    trust_remote_code: bool
+    tokenizer_folder: Path
+    template_date: str
+    settings: ExportSettings
+
+
+@dataclass(frozen=True)
+class ExportInputs:
+    """What training left, as exporters need it."""
+
+    base: ModelFiles
+    trust_remote_code: bool
+    precision: str
+    weights_file: Path
+    adapter_folder: Path | None
+    tokenizer_folder: Path
+    stop_token_ids: list[int]
+    chat_token_ids: list[int]
+    probe: list[ProbeRow]
+    system: str | None
+    is_chat: bool
+    template_date: str
+    settings: ExportSettings
+    # The device's 4-bit format, if the method quantizes the base.
+    four_bit_format: FourBitFormat | None = None
+    double_quant: bool = True
+    legacy_experts: bool = False
+    template_args: dict[str, Any] = field(default_factory=dict)
+    has_tools_as_text: bool = False
+
+    def processor_in(self, folder: Path) -> ProcessorFiles:
+        """Return an export's own processor, so that the check covers it too."""
+        return ProcessorFiles(folder.name, folder, self.base.config, trust_remote_code=self.trust_remote_code)
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """Return how training quantized the base while loading it, if it was not stored so."""
+        if four_bit_format(self.base.config) or not self.four_bit_format:
+            return None
+        return Quantization(self.four_bit_format, self.precision, self.double_quant, self.legacy_experts)
+
+    def served_template(self, tokenizer: Any, *, with_system: bool = True) -> Any:
+        """Return the template with which other programs prompt as training did."""
+        if not self.is_chat:
+            return tokenizer.chat_template
+        system = self.system if with_system else None
+        return served_template(
+            tokenizer, self.template_date, system, self.template_args, has_tools_as_text=self.has_tools_as_text
+        )
+
+    def generation_config(self) -> dict[str, Any]:
+        """Return the base model's generation config, with the stop tokens that training taught in front."""
+        config = read_json(self.base.folder / "generation_config.json") or {}
+        config.pop("_from_model_config", None)
+        model = {**(self.base.config.get("text_config") or {}), **self.base.config}
+        own = config.get("eos_token_id", model.get("eos_token_id"))
+        stops = list(dict.fromkeys([*self.stop_token_ids, *([own] if isinstance(own, int) else own or [])]))
+        return {**config, "eos_token_id": stops[0] if len(stops) == 1 else stops}
 
 
 class ExportRecord(TypedDict, total=False):
@@ -128,3 +200,50 @@ def refuse_idle_settings(settings: ExportSettings) -> None:
 def notes_on(exports: dict[str, ExportRecord], settings: ExportSettings, folder: Path, command: str) -> list[str]:
     wanted = with_implied(settings.formats)
     return [note for each in wanted.values() if (note := each.note(exports, list(wanted), folder, command))]
+
+
+def python_usage(library: str, loader: str, *, is_chat: bool) -> str:
+    """The stop tokens are passed, since peft does not read an adapter's generation config."""
+    names = {"transformers": ["AutoTokenizer", "GenerationConfig"]}
+    names[library] = [loader, *names.get(library, [])]
+    imports = "\n".join(f"from {each} import {', '.join(names[each])}" for each in sorted(names))
+    return f"""```python
+{imports}
+
+place = "."  # This folder, or its id on the Hub.
+model = {loader}.from_pretrained(place, device_map="auto")
+tokenizer = AutoTokenizer.from_pretrained(place)
+stops = GenerationConfig.from_pretrained(place).eos_token_id
+
+{_CHAT if is_chat else _TEXT}
+outputs = model.generate(**inputs.to(model.device), max_new_tokens=256, do_sample=False, eos_token_id=stops)
+print(tokenizer.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+```
+"""
+
+
+def image_usage(*, is_adapter: bool) -> str:
+    loading = 'model = AutoModelForImageTextToText.from_pretrained(place, device_map="auto")'
+    if is_adapter:
+        loading = """config = PeftConfig.from_pretrained(place)
+base, revision = config.base_model_name_or_path, config.revision
+model = AutoModelForImageTextToText.from_pretrained(base, revision=revision, device_map="auto")
+model = PeftModel.from_pretrained(model, place)"""
+    peft = "from peft import PeftConfig, PeftModel\n" * is_adapter
+    return f"""```python
+{peft}from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig
+
+place = "."  # This folder, or its id on the Hub.
+{loading}
+processor = AutoProcessor.from_pretrained(place)
+stops = GenerationConfig.from_pretrained(place).eos_token_id
+
+content = [{{"type": "image", "path": "picture.png"}}, {{"type": "text", "text": "Your prompt"}}]
+messages = [{{"role": "user", "content": content}}]
+inputs = processor.apply_chat_template(
+    messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+)
+outputs = model.generate(**inputs.to(model.device), max_new_tokens=256, do_sample=False, eos_token_id=stops)
+print(processor.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+```
+"""

@@ -4,15 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ftpipe.exporters.checking import PRECISION_LIMITS, Check, Logits, Reference
-from ftpipe.exporters.format import MODEL_CARD, ExportRecord, Format
-from ftpipe.exporters.inputs import ExportInputs
-from ftpipe.exporters.portable_config import portable_config
-from ftpipe.exporters.portable_tokenizer import write_served_tokenizer
+from ftpipe.exporters.checks import PRECISION_LIMITS, Check, Logits, Reference
+from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format, image_usage, python_usage
+from ftpipe.exporters.portable_files import portable_config, write_served_tokenizer
 from ftpipe.exporters.settings import ExportSettings
-from ftpipe.exporters.usage import image_usage, python_usage
 from ftpipe.models.files import weight_files
-from ftpipe.models.quantized import FourBitFormat, unquantized
+from ftpipe.models.quantization import FourBitFormat, unquantized
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import clone, read_json, write_json
@@ -20,7 +17,7 @@ from ftpipe.pipeline.reporting import Reporter
 from ftpipe.training.checkpoints import digest_of_parts
 
 if TYPE_CHECKING:
-    from ftpipe.exporters.weights.merged_tensors import MergedTensors
+    from ftpipe.exporters.merged_tensors import MergedTensors
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
@@ -79,8 +76,8 @@ def merged_source(weights_digest: str, four_bit_format: FourBitFormat | None, pr
 def merged_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> Logits:
     import torch
 
-    from ftpipe.exporters.weights.streamed import Streamed
     from ftpipe.weights.base_weights import BaseWeights
+    from ftpipe.weights.streamed_model import Streamed
 
     config = read_json(folder / "config.json") or {}
     files = replace(trained.base, name=folder.name, commit=None, folder=folder, config=config, result=None)
@@ -95,8 +92,7 @@ def merged_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> Lo
 
 def write_merged(trained: ExportInputs, folder: Path, reporter: Reporter, precision: str | None = None) -> None:
     """Write the model in `precision`, or else in the run's."""
-    from ftpipe.exporters.weights.merged_tensors import MergedTensors
-    from ftpipe.exporters.weights.shards import write_shards
+    from ftpipe.exporters.merged_tensors import MergedTensors, write_shards
 
     tensors = MergedTensors(trained, reporter, precision)
     write_shards(tensors, tensors.blanks, folder)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.data.chat.replies import ReplyFormat
-from ftpipe.exporters.gguf.programs import environment_without
-from ftpipe.exporters.portable_tokenizer import TOKENIZER_CONFIG
+from ftpipe.exporters.portable_files import TOKENIZER_CONFIG
+from ftpipe.exporters.programs import environment_without
 from ftpipe.pipeline.files import files_under, link_or_clone, read_json, write_json
 
 _GENERATION_CONFIG = "generation_config.json"

@@ -1,14 +1,24 @@
-"""The `export` settings."""
+"""The export formats, by the name that `export.formats` takes, in the order of writing."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from ftpipe.exporters.table import FORMATS
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, setting
 
+# Named and not imported, since the formats import the settings, which take their choices from here.
+FORMATS = {
+    "adapter": "ftpipe.exporters.adapter:Adapter",
+    "merged": "ftpipe.exporters.merged:Merged",
+    "gguf": "ftpipe.exporters.gguf.export:Gguf",
+    "ollama": "ftpipe.exporters.ollama.export:Ollama",
+}
 Quantization = Literal[
     "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k"
 ]
+
+
+def default_format(*, has_adapter: bool) -> str:
+    return "adapter" if has_adapter else "merged"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ftpipe.models.quantized import FourBitFormat
+from ftpipe.models.quantization import FourBitFormat
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.versions import version_of

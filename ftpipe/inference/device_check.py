@@ -13,7 +13,7 @@ import numpy as np
 
 from ftpipe.backends.job import Job
 from ftpipe.hardware.memory import free_main_memory, release_memory
-from ftpipe.models.quantized import Quantization, four_bit_format
+from ftpipe.models.quantization import Quantization, four_bit_format
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import read_json
 from ftpipe.runs.context import Context

@@ -11,13 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ftpipe.backends.torch.blocks import blocks_of
 from ftpipe.backends.torch.tracing import Tracer
-from ftpipe.exporters.weights.as_trained import AsTrained
-from ftpipe.exporters.weights.streamed import Streamed
 from ftpipe.models.experts import may_have_experts
 from ftpipe.models.layers import decoder_of, is_linear, logits_at
-from ftpipe.models.quantized import Quantization
+from ftpipe.models.quantization import Quantization
 from ftpipe.training.device_probe import EMBEDDINGS, HEAD, DeviceProbe, Trace
 from ftpipe.weights.base_weights import BaseWeights
+from ftpipe.weights.streamed_model import AsTrained, Streamed
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution", "_scaled_dot_product")
 # A copy of a larger tensor would take gigabytes. Such a one is a weight, and models of that size store them in 16 bits.

@@ -5,7 +5,7 @@ from ftpipe.methods.base import Method
 from ftpipe.methods.full import Full
 from ftpipe.methods.lora import Dora, Lora, QLora
 from ftpipe.methods.osft import Osft
-from ftpipe.models.quantized import FourBitFormat
+from ftpipe.models.quantization import FourBitFormat
 
 METHODS: dict[str, type[Method]] = {
     "lora": Lora,

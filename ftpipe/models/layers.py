@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from inspect import signature
 from typing import Any
 
-from ftpipe.models.adapter_names import lost_layers
-
 
 def is_multimodal(config: Any) -> bool:
     from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -109,3 +107,30 @@ def delta_net_outputs(layers: Iterable[str]) -> set[str]:
     return {
         f"{name.rpartition('.')[0]}.out_proj" for name in layers if name.endswith((".in_proj_qkv", ".in_proj_qkvz"))
     }
+
+
+def loadable_names(model: Any, names: Iterable[str]) -> dict[str, str | None]:
+    """Return the name under which each tensor must be saved: its own, an older one, or None if no name survives."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+
+    def loaded_as(name: str) -> str:
+        return str(rename_source_key(name, rules, [])[0])
+
+    def loadable(name: str) -> str | None:
+        # peft itself undoes a renaming that only takes a prefix away.
+        if ".lora_" not in name or name.endswith(loaded_as(name)):
+            return name
+        undone = [rule.reverse_transform() for rule in reversed(rules)]
+        older = (rename_source_key(name, each, [])[0] for each in [*([rule] for rule in undone), undone])
+        return next((each for each in older if loaded_as(each) == name), None)
+
+    return {name: loadable(name) for name in names}
+
+
+def lost_layers(model: Any, layers: Iterable[str]) -> set[str]:
+    """Return the layers whose adapters peft could not load under any name."""
+    tensors = {f"base_model.model.{layer}.lora_A.weight": layer for layer in layers}
+    return {tensors[name] for name, saved in loadable_names(model, tensors).items() if saved is None}

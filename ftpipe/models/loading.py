@@ -6,9 +6,9 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from ftpipe.models.hub_kernels import use_built_in_kernels
 from ftpipe.models.layers import is_multimodal, token_tables
-from ftpipe.models.quantized import is_dequantized_on_loading
+from ftpipe.models.library_setup import use_built_in_kernels
+from ftpipe.models.quantization import is_dequantized_on_loading
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.pipeline.files import read_json
 

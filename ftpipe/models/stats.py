@@ -10,8 +10,8 @@ from ftpipe.models.experts import Experts, weights_to_quantize
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.layers import adaptable_layers, is_transposed, text_modules
 from ftpipe.models.loading import empty_model, load_config
-from ftpipe.models.quantized import QUANTIZATION_KEYS, four_bit_format, scaled_format
-from ftpipe.models.vision import VisionSizes
+from ftpipe.models.quantization import QUANTIZATION_KEYS, four_bit_format, scaled_format
+from ftpipe.models.vision_tower import VisionSizes
 
 _VERSION = 4
 

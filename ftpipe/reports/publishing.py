@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ftpipe.exporters.format import format_named
-from ftpipe.exporters.pushing import main_format, push
+from ftpipe.exporters.hub_upload import main_format, push
 from ftpipe.pipeline.store import Entry
 from ftpipe.reports.model_card import model_card
 from ftpipe.runs.context import Context

@@ -6,7 +6,7 @@ from pathlib import Path
 from ftpipe.exporters.format import ExportRecord
 from ftpipe.exporters.merged import Merged, merged_source, stored_precision
 from ftpipe.models.files import ModelFiles, RunResult, find_model, tokenizer_fingerprint
-from ftpipe.models.quantized import unquantized
+from ftpipe.models.quantization import unquantized
 from ftpipe.models.settings import ModelSettings
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError

@@ -14,8 +14,8 @@ from ftpipe.hardware.selection import Device, choose_device, family_that_overflo
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.methods.table import four_bit_format_of
 from ftpipe.models.files import ModelFiles
-from ftpipe.models.processor import ProcessorFiles
-from ftpipe.models.quantized import FourBitFormat
+from ftpipe.models.image_processor import ProcessorFiles
+from ftpipe.models.quantization import FourBitFormat
 from ftpipe.models.settings import ModelSettings
 from ftpipe.objectives.settings import ObjectiveSettings
 from ftpipe.pipeline.errors import InputError

@@ -12,7 +12,7 @@ import yaml
 from filelock import FileLock
 
 from ftpipe.exporters.format import MODEL_FILE, ExportRecord, format_named
-from ftpipe.exporters.table import FORMATS
+from ftpipe.exporters.settings import FORMATS
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import (

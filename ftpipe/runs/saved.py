@@ -12,7 +12,7 @@ import yaml
 
 from ftpipe.methods.table import four_bit_format_of
 from ftpipe.models.hub import is_hub_id
-from ftpipe.models.quantized import FourBitFormat
+from ftpipe.models.quantization import FourBitFormat
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import read_json, user_path
 from ftpipe.runs.folder import BEST, CHECKPOINT, CONFIG, FORMAT, RECORD, TOKENIZER, parse_config, read_record

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ftpipe.exporters.cached import CachedExports, Rejected
-from ftpipe.exporters.checking import Check, Reference, describe, is_final
-from ftpipe.exporters.format import format_named, with_implied
-from ftpipe.exporters.inputs import ExportInputs
-from ftpipe.exporters.table import default_format
+from ftpipe.exporters.checks import Check, Reference, describe, is_final
+from ftpipe.exporters.export_cache import CachedExports, Rejected
+from ftpipe.exporters.format import ExportInputs, format_named, with_implied
+from ftpipe.exporters.settings import default_format
 from ftpipe.inference.probe_logits import ProbedCheckpoint, probe_task
 from ftpipe.inference.session import Session
 from ftpipe.pipeline.digests import digest_of

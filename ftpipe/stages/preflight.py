@@ -4,10 +4,9 @@ from pathlib import Path
 
 from ftpipe.backends.support import check_base, check_packages, check_supported
 from ftpipe.distributed.driver import check_engine
-from ftpipe.exporters.format import refuse_idle_settings, with_implied
-from ftpipe.exporters.inputs import ChatTemplate
-from ftpipe.exporters.pushing import check_push_possible
-from ftpipe.exporters.sizes import check_disk_space, mergeable_parameters
+from ftpipe.exporters.export_cache import check_disk_space, mergeable_parameters
+from ftpipe.exporters.format import ChatTemplate, refuse_idle_settings, with_implied
+from ftpipe.exporters.hub_upload import check_push_possible
 from ftpipe.models.stats import ModelStats
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package

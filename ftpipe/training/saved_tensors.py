@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ftpipe.models.tensor_files import TYPES, header_of
+from ftpipe.models.safetensors_writer import TYPES, header_of
 from ftpipe.pipeline.errors import FtpipeError
 
 SLICES = "slices"

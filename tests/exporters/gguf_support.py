@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast
 
-from ftpipe.exporters.inputs import ExportInputs
+from ftpipe.exporters.format import ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import find_model
 from ftpipe.models.loading import auto_class

@@ -1,7 +1,7 @@
 import torch
 from transformers import AutoTokenizer
 
-from ftpipe.exporters.inputs import ExportInputs
+from ftpipe.exporters.format import ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.files import read_json

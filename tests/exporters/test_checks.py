@@ -18,13 +18,13 @@ from transformers import AutoModelForCausalLM
 from ftpipe import FtpipeError
 from ftpipe.cli.main import main
 from ftpipe.exporters.adapter import Adapter, adapter_logits
-from ftpipe.exporters.checking import Reference, attempted, compared, divergence
+from ftpipe.exporters.checks import Reference, attempted, compared, divergence
 from ftpipe.exporters.format import format_named
 from ftpipe.exporters.merged import Merged, merged_logits
-from ftpipe.exporters.weights.streamed import Streamed
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.training.token_info import ProbeRow
 from ftpipe.weights.base_weights import BaseWeights
+from ftpipe.weights.streamed_model import Streamed
 from tests.exporters.measuring import BOTH, as_trained
 from tests.exporters.test_merged import rewrite
 from tests.support import tiny_model

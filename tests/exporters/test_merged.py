@@ -12,8 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from ftpipe import FtpipeError
 from ftpipe.exporters.merged import write_merged
-from ftpipe.exporters.weights.merged_tensors import MergedTensors
-from ftpipe.exporters.weights.shards import write_shards
+from ftpipe.exporters.merged_tensors import MergedTensors, write_shards
 from tests.exporters.measuring import BOTH, as_trained, loaded, loss_of
 from tests.exporters.test_exports import base_model_without_chat_tokens
 from tests.families import family_model

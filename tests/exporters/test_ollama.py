@@ -9,10 +9,9 @@ from transformers import AutoTokenizer
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from ftpipe import FtpipeError, InputError
-from ftpipe.exporters.checking import NotRun
+from ftpipe.exporters.checks import NotRun
 from ftpipe.exporters.gguf.export import Gguf
-from ftpipe.exporters.ollama.export import Ollama, check_modelfile
-from ftpipe.exporters.ollama.private_server import private_ollama
+from ftpipe.exporters.ollama.export import Ollama, check_modelfile, private_ollama
 from ftpipe.exporters.settings import ExportSettings
 from tests.data.labelling import assistant, system, trl_template, user
 from tests.exporters.gguf_support import TEXTS, byte_level, needs_ollama, save_model, sentencepiece, split, untrained

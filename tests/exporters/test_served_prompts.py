@@ -9,9 +9,8 @@ from transformers import AutoTokenizer
 from ftpipe.data.bundled_templates import CHATML
 from ftpipe.exporters.gguf.export import Gguf
 from ftpipe.exporters.gguf.llama_server import llama_server
-from ftpipe.exporters.ollama.export import Ollama, check_modelfile
-from ftpipe.exporters.ollama.private_server import private_ollama
-from ftpipe.exporters.portable_tokenizer import write_served_tokenizer
+from ftpipe.exporters.ollama.export import Ollama, check_modelfile, private_ollama
+from ftpipe.exporters.portable_files import write_served_tokenizer
 from ftpipe.exporters.settings import ExportSettings
 from tests.data.labelling import TOOLS, assistant, call, encode, encoder_for, system, texts, tool, trl_template, user
 from tests.exporters.gguf_support import byte_level, needs_llama_cpp, needs_ollama, save_model, untrained

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from ftpipe.data.bundled_templates import CHATML
 from ftpipe.data.tokenizer import use_template
 from ftpipe.exporters.merged import write_merged
-from ftpipe.exporters.portable_tokenizer import write_tokenizer
+from ftpipe.exporters.portable_files import write_tokenizer
 from tests.exporters import in_transformers
 from tests.exporters.gguf_support import byte_level, edit_json, sentencepiece
 from tests.exporters.in_transformers import logits_of, read, tokenizer_facts

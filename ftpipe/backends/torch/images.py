@@ -22,9 +22,8 @@ from ftpipe.backends.torch.tensors import to_device
 from ftpipe.data.images.decoding import as_file, content_digest, picture_of
 from ftpipe.data.images.media import Media, has_media, split_prompt
 from ftpipe.data.sequences import TokenSequence
-from ftpipe.models.pixel_limit import TooFewPixels
-from ftpipe.models.processor import Processor, ProcessorFiles, taken_by
-from ftpipe.models.vision import projectors
+from ftpipe.models.image_processor import Processor, ProcessorFiles, TooFewPixels, taken_by
+from ftpipe.models.vision_tower import projectors
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import replacing
 from ftpipe.training.batching.prefix_tree import Ids, Segment

@@ -18,8 +18,8 @@ from ftpipe.models.experts import Experts, may_have_experts
 from ftpipe.models.files import weight_files
 from ftpipe.models.layers import is_linear, is_multimodal, other_modules, quantizable_layers, stays_in_fp32
 from ftpipe.models.loading import empty_model, grow_embeddings, load_causal_lm, load_config
-from ftpipe.models.quantized import is_dequantized_on_loading
-from ftpipe.models.vision import trained_modules
+from ftpipe.models.quantization import is_dequantized_on_loading
+from ftpipe.models.vision_tower import trained_modules
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.weights.dequantize import StoredTensors

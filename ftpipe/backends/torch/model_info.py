@@ -12,7 +12,7 @@ from ftpipe.backends.torch.four_bit import four_bit_state
 from ftpipe.backends.torch.tensors import DTYPES, full_shape
 from ftpipe.models.experts import Experts
 from ftpipe.models.layers import text_modules
-from ftpipe.models.vision import trained_modules
+from ftpipe.models.vision_tower import trained_modules
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 

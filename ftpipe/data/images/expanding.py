@@ -12,7 +12,7 @@ from ftpipe.data.images.decoding import content_digest, decoded, size_of
 from ftpipe.data.images.media import Media
 from ftpipe.data.images.reading import ImageReader, is_address, is_embedded, name_of
 from ftpipe.data.rows.records import RowError
-from ftpipe.models.processor import Processor, ProcessorFiles
+from ftpipe.models.image_processor import Processor, ProcessorFiles
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.files import replacing
 

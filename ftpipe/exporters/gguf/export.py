@@ -2,26 +2,29 @@
 
 import hashlib
 import shutil
+import sys
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ftpipe.exporters.checking import PRECISION_LIMITS, Check, Logits, NotRun, Reference
-from ftpipe.exporters.format import Format
-from ftpipe.exporters.gguf.architecture import architecture_of, family_of
-from ftpipe.exporters.gguf.families.family import Unsupported
+from ftpipe.data.tokenizer import load_tokenizer
+from ftpipe.exporters.checks import PRECISION_LIMITS, Check, Logits, NotRun, Reference
+from ftpipe.exporters.format import ChatTemplate, ExportInputs, Format
+from ftpipe.exporters.gguf.families import Unsupported, architecture_of, family_of
+from ftpipe.exporters.gguf.llama_server import probe_logits
+from ftpipe.exporters.gguf.prompting import Prompting, prompting_before_training, prompting_of
 from ftpipe.exporters.gguf.tokenizer_rules import rules_of
-from ftpipe.exporters.inputs import ChatTemplate, ExportInputs
+from ftpipe.exporters.merged import write_merged
+from ftpipe.exporters.portable_files import TOKENIZER_CONFIG
+from ftpipe.exporters.programs import run_program, threads
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import ModelFiles, tokenizer_fingerprint
-from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import replacing, user_path
+from ftpipe.models.loading import load_config
+from ftpipe.pipeline.errors import FtpipeError, InputError
+from ftpipe.pipeline.files import clone, read_json, replacing, user_path, write_json
 from ftpipe.pipeline.reporting import Reporter
-
-if TYPE_CHECKING:
-    from ftpipe.exporters.gguf.prompting import Prompting
 
 _VERSION = 1
 # The mean KL divergence from the trained model, in nats, past which an export fails. docs/gguf.md has the measurements.
@@ -61,9 +64,6 @@ class Gguf(Format):
             raise InputError("A GGUF export needs the gguf package. Install it with: pip install 'ftpipe[gguf]'")
 
         def judge() -> dict[str, Any]:
-            from ftpipe.data.tokenizer import load_tokenizer
-            from ftpipe.models.loading import load_config
-
             try:
                 _require_tensor_map(architecture_of(load_config(base.name, base.folder, trust_remote_code)).family.name)
                 rules_of(load_tokenizer(base, trust_remote_code))
@@ -95,8 +95,6 @@ class Gguf(Format):
         }
 
     def write(self, trained: ExportInputs, path: Path, reporter: Reporter) -> None:
-        from ftpipe.exporters.gguf.programs import run_program, threads
-
         wanted = trained.settings.quantization
         with replacing(path.absolute()) as final, TemporaryDirectory(dir=final.parent) as scratch:
             if wanted in _DIRECT:
@@ -118,12 +116,10 @@ class Gguf(Format):
         return "A finer export.quantization may pass."
 
 
-def check_prompting(template: ChatTemplate, program: str, check: Callable[["Prompting"], object]) -> None:
+def check_prompting(template: ChatTemplate, program: str, check: Callable[[Prompting], object]) -> None:
     """Refuse a chat template with which `program` cannot prompt as training does. A pass is cached."""
 
     def judge() -> dict[str, Any]:
-        from ftpipe.exporters.gguf.prompting import prompting_before_training
-
         try:
             check(prompting_before_training(template))
         except Unsupported as cause:
@@ -148,8 +144,6 @@ def gguf_logits(trained: ExportInputs, path: Path) -> Logits:
     """Return llama.cpp's log-probabilities, one row for each of the probe's positions."""
     if not shutil.which("llama-server"):
         raise NotRun("llama.cpp's llama-server is not on PATH")
-    from ftpipe.exporters.gguf.llama_server import probe_logits
-
     return probe_logits(trained, path)
 
 
@@ -162,11 +156,9 @@ def _require_tensor_map(family: str) -> None:
 
 def _write(trained: ExportInputs, path: Path, number_format: str, scratch: Path, reporter: Reporter) -> None:
     if converter := _converter(trained.settings):
-        from ftpipe.exporters.gguf.converter import convert
-
         convert(converter, trained, path, number_format, scratch, reporter)
         return
-    from ftpipe.exporters.gguf.writing import write_directly
+    from ftpipe.exporters.gguf.writer import write_directly
 
     try:
         write_directly(trained, path, number_format, reporter)
@@ -184,3 +176,26 @@ def _converter(settings: ExportSettings) -> Path | None:
             "Name convert_hf_to_gguf.py in a checkout of llama.cpp."
         )
     return path.absolute()
+
+
+def convert(
+    converter: Path, trained: ExportInputs, path: Path, number_format: str, scratch: Path, reporter: Reporter
+) -> None:
+    merged = scratch / "merged"
+    write_merged(trained, merged, reporter)
+    # Saving a tokenizer leaves out this file and the two keys below, which the converter reads.
+    for pieces in trained.base.folder.glob("tokenizer.model"):
+        clone(pieces, merged / pieces.name)
+    prompting, config = prompting_of(trained), merged / TOKENIZER_CONFIG
+    added = {number: token.__getstate__() for number, token in prompting.tokenizer.added_tokens_decoder.items()}
+    write_json(
+        config, {**(read_json(config) or {}), "add_bos_token": prompting.adds_bos, "added_tokens_decoder": added}
+    )
+    python = [sys.executable] if converter.suffix == ".py" else []
+    run_program(
+        [*python, converter, merged, "--outfile", path, "--outtype", number_format],
+        f"export.converter={converter}",
+        "Check that its llama.cpp knows this model's family, and that its Python packages are installed.",
+    )
+    if not path.is_file():
+        raise FtpipeError(f"export.converter={converter} wrote no file. Name llama.cpp's convert_hf_to_gguf.py.")

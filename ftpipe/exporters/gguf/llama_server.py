@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ftpipe.exporters.gguf.programs import LOOPBACK, Server, environment_without, free_port, serving, threads
+from ftpipe.exporters.format import ExportInputs
 from ftpipe.exporters.gguf.prompting import AWKWARD_TEXT, Prompting, conversation, prompting_of
-from ftpipe.exporters.inputs import ExportInputs
+from ftpipe.exporters.programs import LOOPBACK, Server, environment_without, free_port, serving, threads
 from ftpipe.pipeline.errors import FtpipeError
 
 _CONTEXT_TOKENS = 512

@@ -6,10 +6,9 @@ from typing import Any
 from ftpipe.data.chat.rendering import ANSWER, QUESTION, Renderer, Tools
 from ftpipe.data.rows.records import Message
 from ftpipe.data.tokenizer import any_of, leading_ids, load_saved_tokenizer
-from ftpipe.exporters.gguf.architecture import family_of
-from ftpipe.exporters.gguf.families.family import Family, Unsupported
+from ftpipe.exporters.format import ChatTemplate, ExportInputs
+from ftpipe.exporters.gguf.families import Family, Unsupported, family_of
 from ftpipe.exporters.gguf.tokenizer_rules import Spacing, rules_of
-from ftpipe.exporters.inputs import ChatTemplate, ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 
 # Text on which tokenizers tend to differ.

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ftpipe.exporters.gguf.families.family import Unsupported
+from ftpipe.exporters.gguf.families import Unsupported
 
 SPACE = "▁"
 # Where a SentencePiece-style tokenizer adds a space: before `every` stretch of text between added tokens, before each

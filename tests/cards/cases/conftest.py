@@ -9,7 +9,7 @@ import pytest
 
 from ftpipe.hardware.selection import choose_device, set_environment
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.models.hub_kernels import without_hub_kernels
+from ftpipe.models.library_setup import without_hub_kernels
 from tests.cards.simulated.catalog import FP32_LIST, LOWER_LIST, simulated_card
 from tests.support import Pipeline, chat_rows, pair_rows, tiny_model, write_rows
 

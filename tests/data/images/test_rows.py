@@ -16,7 +16,7 @@ from ftpipe.data.images import decoding, reading
 from ftpipe.data.images.decoding import decoded, picture_of, size_of
 from ftpipe.data.rows.counts import Flag
 from ftpipe.data.rows.kinds import detect_shape
-from ftpipe.models.processor import Processor
+from ftpipe.models.image_processor import Processor
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batching.prefix_tree import build_forest
 from tests.data.labelling import encoder_for

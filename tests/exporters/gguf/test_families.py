@@ -12,11 +12,10 @@ from transformers import AutoConfig, AutoTokenizer, Qwen3_5Tokenizer
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from ftpipe import InputError
+from ftpipe.exporters.format import ChatTemplate
 from ftpipe.exporters.gguf.export import Gguf, gguf_logits
 from ftpipe.exporters.gguf.llama_server import llama_server
-from ftpipe.exporters.inputs import ChatTemplate
-from ftpipe.exporters.ollama.export import Ollama, check_modelfile
-from ftpipe.exporters.ollama.private_server import installed_version, private_ollama
+from ftpipe.exporters.ollama.export import Ollama, check_modelfile, installed_version, private_ollama
 from ftpipe.exporters.settings import ExportSettings
 from tests.data.labelling import trl_template, user
 from tests.exporters.gguf_support import (

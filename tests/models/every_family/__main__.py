@@ -15,7 +15,7 @@ from dataclasses import asdict
 from io import StringIO
 from pathlib import Path
 
-from ftpipe.models.quiet import quiet_libraries
+from ftpipe.models.library_setup import quiet_libraries
 from ftpipe.pipeline.errors import first_line
 
 _SECONDS, _BYTES = 180, 6 << 30

@@ -16,7 +16,7 @@ from torch import Tensor
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.tensors import first_row, local
 from ftpipe.hardware.memory import free_main_memory
-from ftpipe.models.tensor_files import TYPES, file_content, memory_of
+from ftpipe.models.safetensors_writer import TYPES, file_content, memory_of
 from ftpipe.pipeline.background import started
 from ftpipe.pipeline.digests import write_hashed
 from ftpipe.pipeline.files import read_json

@@ -26,10 +26,9 @@ from ftpipe.methods import trainable
 from ftpipe.methods.lora import Lora
 from ftpipe.methods.targets import Targets
 from ftpipe.methods.trainable import shortest_names
-from ftpipe.models.adapter_names import loadable_names
 from ftpipe.models.experts import Experts
-from ftpipe.models.layers import adaptable_layers, is_multimodal, text_modules
-from ftpipe.models.vision import projectors, tower_layers
+from ftpipe.models.layers import adaptable_layers, is_multimodal, loadable_names, text_modules
+from ftpipe.models.vision_tower import projectors, tower_layers
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import write_text
 from ftpipe.pipeline.versions import version_of

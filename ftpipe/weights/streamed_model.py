@@ -1,4 +1,4 @@
-"""Running a model on the CPU, in fp32, with only one block's weights in memory at a time."""
+"""The base's weights as training held them: quantized, and with rows for added tokens."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -11,14 +11,49 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from ftpipe.data.images.decoding import picture_of
-from ftpipe.exporters.checking import Logits
+from ftpipe.models.experts import QUANTIZATION_BLOCK, weights_to_quantize
+from ftpipe.models.image_processor import Processor, ProcessorFiles
 from ftpipe.models.layers import logits_at, takes
-from ftpipe.models.processor import Processor, ProcessorFiles
+from ftpipe.models.quantization import Quantization
 from ftpipe.training.token_info import ProbeRow
 from ftpipe.weights.base_weights import BaseWeights
+from ftpipe.weights.dequantize import through_affine, through_nf4
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # These rescale every block's weights in place before the first block runs, so they are held whole.
 _HELD_WHOLE = ("rwkv",)
+
+
+class AsTrained:
+    def __init__(self, base: BaseWeights, quantization: Quantization | None) -> None:
+        self._base, self._quantization = base, quantization
+        self._quantized = (
+            weights_to_quantize(base.model, legacy_experts=quantization.legacy_experts) if quantization else set()
+        )
+
+    def __call__(self, name: str, tensor: Tensor) -> Tensor:
+        if self._quantization and name in self._quantized:
+            tensor = self._through_4_bits(name, tensor.to(DTYPES[self._quantization.precision]), self._quantization)
+        like = self._base.tensors.get(name, tensor)
+        return tensor if tensor.shape == like.shape else _grown(tensor, len(like))
+
+    def _through_4_bits(self, name: str, tensor: Tensor, quantization: Quantization) -> Tensor:
+        if tensor.dim() == 3:
+            blocks = tensor.reshape(len(tensor), -1, QUANTIZATION_BLOCK)
+            return torch.stack([through_nf4(each, quantization.double_quant) for each in blocks]).view(tensor.shape)
+        is_transposed = self._base.is_transposed(name)
+        weight = tensor.T if is_transposed else tensor
+        if quantization.format == "bitsandbytes":
+            weight = through_nf4(weight, quantization.double_quant)
+        else:
+            weight = through_affine(weight)
+        return weight.T if is_transposed else weight
+
+
+def _grown(table: Tensor, rows: int) -> Tensor:
+    """Add rows, each the mean of the others, or zeros to a bias."""
+    new = table.mean(0, dtype=torch.float32).to(table.dtype) if table.dim() > 1 else table.new_zeros(())
+    return torch.cat([table, new.expand(rows - len(table), *new.shape)])
 
 
 class Streamed:
@@ -57,7 +92,7 @@ class Streamed:
             module.register_forward_hook(partial(self._empty, parameters))
 
     @torch.no_grad()
-    def logits(self, probe: list[ProbeRow], processor: ProcessorFiles | None = None) -> Logits:
+    def logits(self, probe: list[ProbeRow], processor: ProcessorFiles | None = None) -> np.ndarray:
         # Hooked only now, since peft wraps some of these modules and then uses their weights without calling them.
         for name, part in zip(self._part_names, self.parts, strict=True):
             self.read_when_run(part, wrapper=self.model.get_submodule(name))
@@ -68,7 +103,7 @@ class Streamed:
         # One batch, so that each weight is read once.
         return self._batch_logits(probe, processor)
 
-    def _batch_logits(self, probe: list[ProbeRow], processor: ProcessorFiles | None) -> Logits:
+    def _batch_logits(self, probe: list[ProbeRow], processor: ProcessorFiles | None) -> np.ndarray:
         # No token sees the padding that follows it.
         ids = nn.utils.rnn.pad_sequence([torch.tensor(row.ids) for row in probe], batch_first=True)
         inputs: dict[str, Any] = {"input_ids": ids}

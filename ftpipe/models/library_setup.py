@@ -7,10 +7,9 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
-from ftpipe.models.hub_kernels import without_hub_kernels
-
-_ENVIRONMENT = {
+_QUIET_ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
     "DATASETS_VERBOSITY": "error",
@@ -20,6 +19,13 @@ _ENVIRONMENT = {
 _LOGGERS = ["transformers", "huggingface_hub", "datasets", "peft", "bitsandbytes", "accelerate", "torch", "DeepSpeed"]
 # It warns as it is imported, wherever a CUDA build has no Triton. The banner says that already.
 _LOGGERS += ["torch.utils.flop_counter"]
+# bitsandbytes fetches the first when it is imported, and RWKV the second when it is built. Neither has a switch, but
+# both do without, and the `kernels` package looks for a kernel only in the folder that LOCAL_KERNELS gives for it.
+_WITHOUT_A_SWITCH = ("kernels-community/quantization-bitsandbytes", "kernels-community/rwkv")
+_NO_HUB_KERNELS = {
+    "USE_HUB_KERNELS": "NO",
+    "LOCAL_KERNELS": ":".join(f"{name}={os.devnull}" for name in _WITHOUT_A_SWITCH),
+}
 
 
 @contextmanager
@@ -33,8 +39,8 @@ def quiet_libraries(verbose: bool) -> Iterator[None]:
         restore.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         # Libraries that are not imported yet read the environment. Those that are must be told.
-        for name in _ENVIRONMENT.keys() - os.environ.keys():
-            os.environ[name] = _ENVIRONMENT[name]
+        for name in _QUIET_ENVIRONMENT.keys() - os.environ.keys():
+            os.environ[name] = _QUIET_ENVIRONMENT[name]
             restore.callback(os.environ.pop, name, None)
         for logger in map(logging.getLogger, _LOGGERS):
             # Unlike a level, a filter survives the library setting its logger up.
@@ -62,3 +68,20 @@ def fewer_collections() -> Iterator[None]:
 
 def _is_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    before = {name: os.environ[name] for name in _NO_HUB_KERNELS if name in os.environ}
+    os.environ.update(_NO_HUB_KERNELS)
+    try:
+        yield
+    finally:
+        for name in _NO_HUB_KERNELS:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def use_built_in_kernels(config: Any) -> None:
+    """Undo a config.json's choice of attention or expert kernels. Even `flash_attention_2` can mean a download."""
+    config._attn_implementation = config._experts_implementation = None

@@ -1,6 +1,7 @@
 """A vision model's own processor: which tokens stand for an image, and which pixels the model is given."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -13,8 +14,6 @@ from typing import Any
 import numpy as np
 
 from ftpipe.models.files import ModelFiles
-from ftpipe.models.pixel_limit import limited
-from ftpipe.models.pixtral import PixtralWithPillow
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.pipeline.files import clone, read_json, write_json
 
@@ -22,6 +21,9 @@ _OWN_FILE, _JOINT_FILE = "preprocessor_config.json", "processor_config.json"
 _OF_THE_TEXT = ("input_ids", "attention_mask")
 # Only the size decides an image's tokens, so they are found without the slow parts of processing.
 _QUICKLY = {"do_rescale": False, "do_normalize": False, "resample": 0}
+Settings = dict[str, Any]
+# The sizes that Gemma 4 was trained on.
+_SOFT_TOKENS = (70, 140, 280, 560, 1120)
 
 
 @dataclass(frozen=True)
@@ -182,3 +184,82 @@ def _load(files: ProcessorFiles) -> Any:
 
 def _is_installed(module: str) -> bool:
     return bool(find_spec(module.rpartition(".")[0]) and find_spec(module))
+
+
+class PixtralWithPillow:
+    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+        from transformers import AutoTokenizer
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        self.tokenizer = AutoTokenizer.from_pretrained(folder, mistral_format=False)
+        self.image_processor = AutoImageProcessor.from_pretrained(folder)
+        self.image_token = settings.get("image_token", "[IMG]")
+        self._line_break = settings.get("image_break_token", "[IMG_BREAK]")
+        self._end = settings.get("image_end_token", "[IMG_END]")
+        # The side of the square that one token stands for.
+        self._side = settings.get("patch_size", 16) * settings.get("spatial_merge_size", 1)
+
+    def __call__(self, text: list[str], images: list[list[Any]], **options: Any) -> dict[str, Any]:
+        adds_tokens = options.pop("add_special_tokens", True)
+        pixels = self.image_processor(images, **{**options, "patch_size": self._side, "return_tensors": "pt"})
+        expanded, *rest = text[0].split(self.image_token)
+        for (height, width), following in zip(pixels["image_sizes"], rest, strict=True):
+            lines = [self.image_token * (int(width) // self._side)] * (int(height) // self._side)
+            expanded += self._line_break.join(lines) + self._end + following
+        return {**pixels, "input_ids": [self.tokenizer.encode(expanded, add_special_tokens=adds_tokens)]}
+
+
+class TooFewPixels(InputError):
+    def __init__(self, name: str, pixels: int, least: int) -> None:
+        super().__init__(
+            f"data.max_pixels={pixels} is less than model.name={name} needs for any image. "
+            f"Set data.max_pixels={least} or more."
+        )
+        self.least = least
+
+
+def limited(settings: Settings, pixels: int, name: str) -> Settings:
+    size = settings["size"] if isinstance(settings.get("size"), dict) else {}
+    if tile := (settings.get("max_image_size") or {}).get("longest_edge"):
+        least, changes = tile**2, _in_tiles(settings, math.isqrt(pixels) // tile, tile)
+    elif "merge_size" in settings and ("max_pixels" in settings or "longest_edge" in size):
+        least, changes = 4 * (settings["patch_size"] * settings["merge_size"]) ** 2, _by_area(settings, size, pixels)
+    elif "max_soft_tokens" in settings:
+        each = (settings.get("patch_size", 16) * settings.get("pooling_kernel_size", 3)) ** 2
+        most = min(settings["max_soft_tokens"], pixels // each)
+        least = _SOFT_TOKENS[0] * each
+        changes = {"max_soft_tokens": max((tokens for tokens in _SOFT_TOKENS if tokens <= most), default=0)}
+    elif size.keys() == {"longest_edge"}:
+        # It rounds each side up to whole tokens, of up to two patches each way.
+        patch = settings.get("patch_size", 16)
+        step = 2 * (patch["height"] if isinstance(patch, dict) else patch)
+        least, changes = (
+            step**2,
+            {"size": {"longest_edge": min(size["longest_edge"], math.isqrt(pixels) // step * step)}},
+        )
+    elif size.keys() == {"height", "width"} and settings.get("crop_to_patches"):
+        least = size["height"] * size["width"]
+        changes = {"max_patches": min(settings.get("max_patches", 12), pixels // least)}
+    elif size.keys() == {"height", "width"} and not settings.get("do_pan_and_scan"):
+        least, changes = size["height"] * size["width"], {}
+    else:
+        raise InputError(
+            f"data.max_pixels cannot be applied to the image processor of model.name={name}. Remove it, and set the "
+            "limit in a copy of the model's preprocessor_config.json."
+        )
+    if pixels < least:
+        raise TooFewPixels(name, pixels, least)
+    return settings | changes
+
+
+def _in_tiles(settings: Settings, tiles: int, tile: int) -> Settings:
+    """SmolVLM scales every image to so many tiles along its longer side, and adds one tile of the whole."""
+    edge = min(settings["size"]["longest_edge"], tiles * tile)
+    return {"size": {"longest_edge": edge}, **({"do_image_splitting": False} if tiles == 1 else {})}
+
+
+def _by_area(settings: Settings, size: Settings, pixels: int) -> Settings:
+    """Qwen's `size` counts pixels, whatever its keys say."""
+    most = min(settings.get("max_pixels") or size.get("longest_edge", pixels), pixels)
+    fewest = min(settings.get("min_pixels") or size.get("shortest_edge", 1), most)
+    return {"size": {"shortest_edge": fewest, "longest_edge": most}, "min_pixels": fewest, "max_pixels": most}

@@ -1,0 +1,198 @@
+"""Writing a GGUF file with one tensor in memory at a time."""
+
+import math
+import re
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Kind
+from gguf import GGUFValueType, GGUFWriter, TokenType
+from torch import Tensor
+
+from ftpipe.exporters.format import ExportInputs
+from ftpipe.exporters.gguf.families import Architecture, Family, Unsupported, architecture_of
+from ftpipe.exporters.gguf.prompting import Prompting, prompting_of, stop_ids
+from ftpipe.exporters.gguf.tokenizer_rules import SPACE, Rules, rules_of
+from ftpipe.exporters.merged_tensors import MergedTensors
+from ftpipe.models.layers import text_modules
+from ftpipe.pipeline.errors import FtpipeError
+from ftpipe.pipeline.reporting import Reporter
+from ftpipe.weights.base_weights import Group
+
+_LARGEST_F16 = float(np.finfo(np.float16).max)
+_VALUE_TYPES = {
+    int: GGUFValueType.UINT32,
+    float: GGUFValueType.FLOAT32,
+    bool: GGUFValueType.BOOL,
+    str: GGUFValueType.STRING,
+    list: GGUFValueType.ARRAY,
+}
+# llama.cpp convolves in f32 only, and a rounded router would pick other experts.
+_NEVER_ROUNDED = ("ssm_conv1d", "ffn_gate_inp")
+_VALUES_AT_ONCE = 1 << 24
+EMBEDDING = "token_embd.weight"
+_SUFFIXES = (".weight", ".bias", ".scale")
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+def write_directly(trained: ExportInputs, path: Path, number_format: str, reporter: Reporter) -> None:
+    merged = MergedTensors(trained, reporter)
+    architecture = architecture_of(merged.base.model.config)
+    family, planned = architecture.family, plan_tensors(merged, architecture)
+    shapes = {name: shape for each in planned for name, shape in each.shapes.items()}
+    kinds = {name: _kind(name, shape, Kind[number_format.upper()]) for name, shape in shapes.items()}
+    rows = shapes[EMBEDDING][0]
+    with closing(gguf.GGUFWriter(path, family.name)) as writer:
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{number_format.upper()}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for key, value in {**architecture.values, "vocab_size": rows}.items():
+            writer.add_key_value(f"{family.name}.{key}", value, _VALUE_TYPES[type(value)])
+        add_vocabulary(writer, prompting_of(trained), rows, stop_ids(trained), family)
+        for name, shape in shapes.items():
+            size = math.prod(gguf.quant_shape_to_byte_shape(shape, kinds[name]))
+            writer.add_tensor_info(name, shape, np.dtype(np.float32), size, raw_dtype=kinds[name])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for each in planned:
+            tensors = each.make()
+            for name in each.shapes:
+                writer.write_tensor_data(_encoded(name, tensors.pop(name), kinds[name]))
+
+
+def _kind(name: str, shape: tuple[int, ...], wanted: Kind) -> Kind:
+    """Choose a tensor's type. llama.cpp needs norms and biases in f32, and a quantized row in whole blocks."""
+    if len(shape) == 1 or kind_of(name) in _NEVER_ROUNDED:
+        return Kind.F32
+    block, _ = gguf.GGML_QUANT_SIZES[wanted]
+    return Kind.F16 if shape[-1] % block else wanted
+
+
+def _encoded(name: str, tensor: Tensor, kind: Kind) -> np.ndarray:
+    """Encode some rows at a time, since Gemma 4's per-layer embeddings take up to 11 GB in fp32."""
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    encoded = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
+    step = max(1, _VALUES_AT_ONCE // rows.shape[1])
+    for start in range(0, len(rows), step):
+        values = rows[start : start + step].float().contiguous().numpy()
+        if kind == Kind.F16 and max(values.max(), -values.min()) > _LARGEST_F16:
+            raise FtpipeError(f"The merged {name} is too large for f16. Use export.quantization=bf16.")
+        encoded[start : start + step] = gguf.quantize(values, kind).view(np.uint8)
+    return encoded
+
+
+@dataclass(frozen=True)
+class Planned:
+    """What one parameter becomes."""
+
+    shapes: dict[str, tuple[int, ...]]
+    make: Callable[[], dict[str, Tensor]]
+
+
+def plan_tensors(merged: MergedTensors, architecture: Architecture) -> list[Planned]:
+    base, family = merged.base, architecture.family
+    key = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family.name)
+    known, modules = gguf.get_tensor_name_map(key, architecture.config.num_hidden_layers), text_modules(base.model)
+    planned = {}
+    for group in base.groups:
+        # A tied head goes by the embedding's name, which comes first. llama.cpp then uses that for both.
+        parameter = base.aliases.get(group.first_parameter, [""])[0]
+        # Left out are towers, and what transformers never loads, such as a draft head.
+        if not parameter or parameter.rpartition(".")[0] not in modules:
+            continue
+        names = _names(parameter, family, known)
+        blanks = _arranged(architecture, names, base.tensors[parameter])
+        shapes = {name: tuple(blank.shape) for name, blank in blanks.items()}
+        planned[parameter] = Planned(shapes, partial(_made, merged, group, architecture, names))
+    if (divisors := family.rope_divisors(architecture.config)) is not None:
+        name = "rope_freqs.weight"
+        planned[name] = Planned({name: tuple(divisors.shape)}, lambda: {name: divisors})
+    return list(planned.values())
+
+
+def kind_of(name: str) -> str:
+    """Return attn_q for blk.0.attn_q.weight."""
+    return name.split(".")[2 if name.startswith("blk.") else 0]
+
+
+def _names(parameter: str, family: Family, known: gguf.TensorNameMap) -> list[str]:
+    plain = parameter.replace("language_model.", "")
+    end = next((end for end in family.spellings if plain.endswith(f".{end}")), "")
+    spelt = [plain.removesuffix(end) + each for each in family.spellings.get(end, [""])]
+    names = [name for each in spelt if (name := known.get_name(each, try_suffixes=_SUFFIXES))]
+    if len(names) != len(spelt):
+        raise Unsupported(f"llama.cpp has no place for its {parameter}")
+    return names
+
+
+def _made(merged: MergedTensors, group: Group, architecture: Architecture, names: list[str]) -> dict[str, Tensor]:
+    # Experts that the files hold apart are stacked here, as in loading.
+    [tensor] = group.as_loaded(merged.__getitem__).values()
+    return _arranged(architecture, names, tensor)
+
+
+def _arranged(architecture: Architecture, names: list[str], tensor: Tensor) -> dict[str, Tensor]:
+    parts = tensor.detach().chunk(len(names), -2) if len(names) > 1 else [tensor.detach()]
+    arranged = partial(architecture.family.arranged, architecture.config)
+    return {name: arranged(kind_of(name), part) for name, part in zip(names, parts, strict=True)}
+
+
+def add_vocabulary(writer: GGUFWriter, prompting: Prompting, rows: int, stops: list[int], family: Family) -> None:
+    """Write a token for each embedding row. A model can have more or fewer rows than its tokenizer."""
+    tokenizer, rules = prompting.tokenizer, rules_of(prompting.tokenizer)
+    texts = {number: text for text, number in tokenizer.get_vocab().items()}
+    tokens = [texts.get(number, f"[unused row {number}]") for number in range(rows)]
+    kinds = _token_types(tokenizer, rules, texts)
+    kinds |= {number: TokenType.USER_DEFINED for number in kinds if texts[number] in family.shown_tokens}
+    fits_own = not rules.pre_tokenizer and rules.spacing == "never" and prompting.adds_bos
+    own_model = family.own_tokenizer if fits_own else None
+    writer.add_tokenizer_model(own_model or ("gpt2" if rules.pre_tokenizer else "llama"))
+    writer.add_tokenizer_pre(own_model or rules.pre_tokenizer or "default")
+    writer.add_token_list(tokens)
+    writer.add_token_types([int(kinds.get(number, TokenType.UNUSED)) for number in range(rows)])
+    # Ollama picks its tokenizer by the family, whatever the file names.
+    if rules.pre_tokenizer or family.own_tokenizer:
+        writer.add_token_merges([" ".join(pair) for pair in rules.merges])
+    if not rules.pre_tokenizer:
+        writer.add_token_scores(_scores(tokens, rules))
+        writer.add_add_space_prefix(prompting.adds_spaces)
+    named = {"bos": tokenizer.bos_token_id, "unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}
+    # llama.cpp stops on three named tokens, and Ollama's own engine on a list. Each guesses an `eot` if none is named.
+    named |= dict(zip(("eos", "eot", "eom"), stops * 2 if len(stops) == 1 else stops, strict=False))
+    for name, number in named.items():
+        if number is not None and number < rows:
+            writer.add_uint32(f"tokenizer.ggml.{name}_token_id", number)
+    writer.add_array("tokenizer.ggml.eos_token_ids", stops)
+    # With a family's own tokenizer, llama.cpp adds BOS anyway, and Ollama would add a second to its renderer's.
+    writer.add_add_bos_token(prompting.adds_bos and not (own_model and prompting.renderer))
+    writer.add_add_eos_token(False)
+    if tokenizer.chat_template:
+        own = tokenizer.chat_template
+        lead = "{{ ' ' }}" if prompting.lead else ""
+        templates = own if isinstance(own, dict) else {"default": own}
+        writer.add_chat_template([{"name": name, "template": lead + text} for name, text in templates.items()])
+
+
+def _token_types(tokenizer: Any, rules: Rules, texts: dict[int, str]) -> dict[int, TokenType]:
+    kinds = dict.fromkeys(texts, TokenType.NORMAL)
+    for number, token in tokenizer.added_tokens_decoder.items():
+        # Gemma lists runs of blanks as added tokens. Merges make the same ones, and Ollama would match the shortest.
+        if rules.pre_tokenizer or token.content.replace(SPACE, "").strip():
+            kinds[number] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
+    if not rules.pre_tokenizer:
+        kinds |= {number: TokenType.BYTE for number, text in texts.items() if _BYTE.fullmatch(text)}
+    return kinds
+
+
+def _scores(tokens: list[str], rules: Rules) -> list[float]:
+    """Score tokens by their merges: llama.cpp takes the highest score first, transformers the earliest merge."""
+    ranks: dict[str, int] = {}
+    for pair in rules.merges:
+        ranks.setdefault("".join(pair), len(ranks))
+    return [-float(ranks.get(token, len(ranks))) for token in tokens]

@@ -1,0 +1,257 @@
+"""The fixed texts that a chat template puts around messages, found by rendering placeholders."""
+
+import json
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from ftpipe.data.chat.dialect import ANSWERED, ASKED, INSTRUCTED, PROBE_TOOL, PROBE_TOOLS
+from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM, Renderer
+from ftpipe.data.rows.records import Message
+from ftpipe.exporters.gguf.prompting import Prompting, conversation
+from ftpipe.pipeline.errors import InputError
+
+# Stands for the list of tools among an opening's pieces.
+TOOLS = "Zq0tools"
+PROBED_TOOLS = [*PROBE_TOOLS, {"type": "function", "function": {**PROBE_TOOL, "name": "zq0other"}}]
+_NAME, _ARGUMENTS, _RESULT = "zq0called", {"zq0key": "Zq0value"}, "Zq0result"
+_CALL = {"type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
+_CALLED: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RETURNED: Message = {"role": "tool", "content": _RESULT}
+# A conversation with each kind of piece in it.
+PROBED_TURNS = [ASKED, {**ANSWERED, "tool_calls": [_CALL] * 2}, _RETURNED, _RETURNED, _CALLED, _RETURNED]
+
+
+@dataclass(frozen=True)
+class SystemPlace:
+    before: str
+    # Up to the question's text.
+    after: str
+    # It stands in the last question, as Mistral has it. Otherwise it replaces the opening.
+    is_late: bool
+    is_trimmed: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    # Up to the first question's text, with any default system prompt.
+    opening: str
+    # None where the template ignores or refuses a system prompt.
+    system: SystemPlace | None
+    before_answer: str
+    after_answer: str
+    # After the last question.
+    cue: str
+
+    def render(self, texts: list[str], system: str | None) -> str:
+        """Return what the Go template makes of these questions and answers."""
+        place, opening, last = self.system, self.opening, texts[-1]
+        if system and place and place.is_late:
+            last = system + place.after + last
+        elif system and place:
+            opening = place.before + system + place.after
+        history = (text + (self.before_answer, self.after_answer)[n % 2] for n, text in enumerate(texts[:-1]))
+        return opening + "".join(history) + last + self.cue
+
+
+def layout_of(prompting: Prompting) -> Layout:
+    renderer = prompting.renderer
+    assert renderer is not None
+
+    def rendered(messages: list[Message]) -> str:
+        text = renderer.attempt(messages, prompt=True)
+        return text and prompting.as_sent(text)
+
+    opening, cue = _around(rendered(conversation(QUESTION)), QUESTION)
+    _, before_answer, after_answer, _ = _around(
+        rendered(conversation(QUESTION, ANSWER, QUESTION)), QUESTION, ANSWER, QUESTION
+    )
+    place = None
+    if SYSTEM in (short := rendered(conversation(QUESTION, system=SYSTEM))):
+        before, after, _ = _around(short, SYSTEM, QUESTION)
+        long = rendered(conversation(QUESTION, ANSWER, QUESTION, system=SYSTEM))
+        is_trimmed = rendered(conversation(QUESTION, system=f" {SYSTEM}\n")) == short
+        place = SystemPlace(before, after, long.find(SYSTEM) > long.find(ANSWER), is_trimmed)
+    layout = Layout(opening, place, before_answer, after_answer, cue)
+    for system in (None, SYSTEM) if place else (None,):
+        for length in (1, 3, 5):
+            texts = [f'Text {number}: "a" & <b>\nc' for number in range(length)]
+            if layout.render(texts, system) != rendered(conversation(*texts, system=system)):
+                raise _refusal("what it writes around a message depends on more than the message's role")
+    return layout
+
+
+def ending_of(renderer: Renderer) -> str:
+    """Return the line that follows an answer."""
+    return renderer.attempt(conversation(QUESTION, ANSWER)).partition(ANSWER)[2].strip().partition("\n")[0]
+
+
+def _around(text: str, *stand_ins: str) -> list[str]:
+    pieces = []
+    for stand_in in stand_ins:
+        piece, found, text = text.partition(stand_in)
+        if not found:
+            raise _refusal("it does not write out every message of a conversation, in order")
+        pieces.append(piece)
+    return [*pieces, text]
+
+
+def _refusal(cause: str) -> InputError:
+    return InputError(
+        f"The chat template cannot be rewritten for Ollama: {cause}. Use export.formats=[gguf] with llama.cpp, which "
+        "reads the template as it is, or train with model.chat_template=chatml."
+    )
+
+
+@dataclass(frozen=True)
+class ToolLayout:
+    # All before the first question's text, with SYSTEM and TOOLS standing for themselves.
+    opening: list[str]
+    # None where the template has no place for a system prompt.
+    opening_with_system: list[str] | None
+    between_tools: str
+    # Each leads to a call's name: from the start of a turn, from its text, and from the call before.
+    before_calls: str
+    after_text: str
+    between_calls: str
+    before_arguments: str
+    after_calls: str
+    between_results: str
+    # After the last result: up to the next answer, and at the very end.
+    after_results: str
+    cue: str
+
+
+def tool_layout_of(prompting: Prompting, layout: Layout) -> ToolLayout | None:
+    """Return None where the template shows no tools, or shows them in a way that a Go template cannot follow."""
+    try:
+        return _probed(prompting, layout)
+    except ValueError:
+        return None
+
+
+def _probed(prompting: Prompting, layout: Layout) -> ToolLayout:
+    def rendered(*messages: Message) -> str:
+        assert prompting.renderer is not None
+        return prompting.as_sent(prompting.renderer.attempt(list(messages), PROBED_TOOLS, prompt=True))
+
+    first, second = map(_json, PROBED_TOOLS)
+    _, between_tools, _ = _split(rendered(ASKED), first, second)
+    listing = first + between_tools + second
+
+    def opening(*system: Message) -> list[str]:
+        text = _split(rendered(*system, ASKED).replace(listing, TOOLS), QUESTION)[0]
+        names = sorted([TOOLS, *([SYSTEM] if system else [])], key=text.index)
+        *pieces, last = _split(text, *names)
+        return [*(each for pair in zip(pieces, names, strict=True) for each in pair), last]
+
+    call = _NAME, _json(_ARGUMENTS)
+    _, to_text, after_text, before_arguments, between_calls, _, after_calls, between_results, *_, cue = _split(
+        rendered(*PROBED_TURNS), QUESTION, ANSWER, *call, *call, _RESULT, _RESULT, *call, _RESULT
+    )
+    _, to_call, _, _, after_results, *_ = _split(
+        rendered(ASKED, _CALLED, _RETURNED, ANSWERED, ASKED), QUESTION, *call, _RESULT, ANSWER, QUESTION
+    )
+    found = ToolLayout(
+        opening(),
+        opening(INSTRUCTED) if layout.system else None,
+        between_tools,
+        to_call.removeprefix(to_text),
+        after_text,
+        between_calls,
+        before_arguments,
+        after_calls,
+        between_results,
+        after_results,
+        cue,
+    )
+    start = "".join(found.opening).replace(TOOLS, listing)
+    for turns in (
+        [ASKED],
+        PROBED_TURNS,
+        [*PROBED_TURNS, ANSWERED, ASKED],
+        [ASKED, ANSWERED, ASKED, _CALLED, _RETURNED],
+    ):
+        if rendered(*turns) != start + _as_go_would(turns, layout, found):
+            raise ValueError
+    return found
+
+
+def _as_go_would(turns: list[Message], layout: Layout, tools: ToolLayout) -> str:
+    text = ""
+    for message, following in pairwise([*turns, {"role": None}]):
+        text += message["content"]
+        if calls := message.get("tool_calls"):
+            written = (_NAME + tools.before_arguments + _json(_ARGUMENTS) for _ in calls)
+            text += tools.after_text if message["content"] else tools.before_calls
+            text += tools.between_calls.join(written) + tools.after_calls
+        elif message["role"] == "tool":
+            text += {None: tools.cue, "tool": tools.between_results}.get(following["role"], tools.after_results)
+        elif message["role"] == "user":
+            text += layout.before_answer if following["role"] else layout.cue
+        else:
+            text += layout.after_answer
+    return text
+
+
+def _split(text: str, *stand_ins: str) -> list[str]:
+    pieces = []
+    for stand_in in stand_ins:
+        piece, text = text.split(stand_in, 1)
+        pieces.append(piece)
+    return [*pieces, text]
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    renderer: str
+    # It also decides whether the renderer asks for a thought.
+    parser: str
+    # The first Ollama that writes this.
+    since: tuple[int, ...]
+    bos: str
+    # After BOS.
+    layout: Layout
+
+
+def _gemma4(renderer: str, since: tuple[int, ...], *, thinks: bool = False, prefill: str = "") -> BuiltIn:
+    asks, answers, end = "<|turn>user\n", "<|turn>model\n", "<turn|>\n"
+    instructs = "<|turn>system\n" + ("<|think|>\n" if thinks else "")
+    system = SystemPlace(instructs, end + asks, is_late=False, is_trimmed=True)
+    layout = Layout(
+        instructs + end + asks if thinks else asks, system, end + answers, end + asks, end + answers + prefill
+    )
+    return BuiltIn(renderer, "gemma4" if thinks else "gemma4-no-thinking", since, "<bos>", layout)
+
+
+# By llama.cpp's name for the family.
+_BUILT_IN = {
+    "gemma4": [
+        _gemma4("gemma4", (0, 20, 7)),
+        _gemma4("gemma4", (0, 20, 7), thinks=True),
+        # The larger models' template begins an answer with an empty thought.
+        _gemma4("gemma4-large", (0, 21, 0), prefill="<|channel>thought\n<channel|>"),
+    ]
+}
+
+
+def ignores_templates(prompting: Prompting) -> bool:
+    return prompting.family is not None and prompting.family.name in _BUILT_IN
+
+
+def built_in_for(prompting: Prompting) -> BuiltIn | None:
+    """Return the renderer that prompts as training does, or None where Ollama takes a template."""
+    if prompting.family is None or not ignores_templates(prompting):
+        return None
+    layout, sample = layout_of(prompting), prompting.text(conversation(QUESTION))
+    for each in _BUILT_IN[prompting.family.name]:
+        if each.layout == layout and sample.startswith(each.bos):
+            return each
+    raise InputError(
+        f"Ollama prompts every {prompting.family.name} model in its own way, which this chat template does not follow. "
+        "Train with the instruct model's template, or use export.formats=[gguf] with llama.cpp."
+    )

@@ -1,1 +1,0 @@
-"""Merging a base model and a checkpoint, one tensor at a time."""
