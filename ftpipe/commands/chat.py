@@ -10,8 +10,8 @@ from ftpipe.data.chat.dialect import probe_dialect
 from ftpipe.data.chat.rendering import Renderer
 from ftpipe.data.images.expanding import ImageExpander
 from ftpipe.data.images.media import as_prompt
-from ftpipe.data.rows.images import marker, references_in
-from ftpipe.data.rows.records import Message, RowError
+from ftpipe.data.messages import ImagePart, Message, images_in
+from ftpipe.data.rows.records import RowError
 from ftpipe.data.tokenizer import Vocabulary, load_saved_tokenizer
 from ftpipe.inference.generating import generate
 from ftpipe.pipeline.errors import InputError
@@ -27,8 +27,9 @@ class Conversation:
         if run.tokens.is_chat:
             self._renderer = Renderer(self._tokenizer, config.data.template_date, config.data.template_args)
             self._dialect = probe_dialect(self._renderer)
-        self._images, self._attached = ImageExpander(run.context.image_setup(keeps_copies=False)), ""
-        self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._images = ImageExpander(run.context.image_setup(keeps_copies=False))
+        self._attached: list[ImagePart] = []
+        self._opening: list[Message] = [Message.of("system", system)] if system else []
         self._turns: list[Message] = []
         self._tuned = self._base = stack.enter_context(run.session(only_generates=True))
         self._untrained: Path | None = None
@@ -41,23 +42,19 @@ class Conversation:
         self._tuned.backend_at(run.checkpoint)
 
     def forget(self) -> None:
-        self._turns, self._attached = [], ""
+        self._turns, self._attached = [], []
         self._images.begin_row(".")
 
     def attach(self, image: str) -> None:
         """Put an image before the next question."""
         if self._renderer is None:
             raise InputError("This run trained on raw text, which the model only continues, so it takes no image.")
-        self._attached += (own := marker(image))
-        try:
-            self._encoded(self._attached)
-        except InputError:
-            self._attached = self._attached.removesuffix(own)
-            raise
+        self._encoded(Message.of("user", *self._attached, ImagePart(image)))
+        self._attached.append(ImagePart(image))
 
     def answer(self, said: str, on_text: Callable[[str], None], *, by_base: bool = False) -> str:
         """Generate an answer, calling `on_text` with the text so far. Only the tuned model's become history."""
-        said = self._attached + said
+        question = Message.of("user", *self._attached, said)
         session, weights = (self._base, self._untrained) if by_base else (self._tuned, self._run.checkpoint)
         decoder, stops, tokens = session.decoder, self._run.tokens.stop_token_ids, []
 
@@ -68,18 +65,18 @@ class Conversation:
                 on_text(text)
 
         session.backend_at(weights)
-        generate(session, [self._prompt(said)], Sampling(self._limit), [0], on_advance)
+        generate(session, [self._prompt(question)], Sampling(self._limit), [0], on_advance)
         on_text(answer := decoder.answer(tokens))
         if not by_base:
             kept = decoder.text([token for token in tokens if token not in stops])
-            self._turns += [{"role": "user", "content": said}, {"role": "assistant", "content": kept}]
-            self._attached = ""
+            self._turns += [question, Message.of("assistant", kept)]
+            self._attached = []
         return answer
 
-    def _prompt(self, said: str) -> list[int]:
+    def _prompt(self, question: Message) -> list[int]:
         room = self._run.context.model.context_length
         while True:
-            ids = self._encoded(said)
+            ids = self._encoded(question)
             if room is None or len(ids) + (min(self._limit, room // 2) if self._turns else 1) <= room:
                 return ids
             if not self._turns:
@@ -87,16 +84,16 @@ class Conversation:
             self._run.context.reporter.warn("The conversation has outgrown the model, so its first turn is forgotten.")
             self._turns = self._turns[2:]
 
-    def _encoded(self, said: str) -> list[int]:
+    def _encoded(self, question: Message) -> list[int]:
         if self._renderer is None:
-            return list(self._tokenizer.encode(said))
+            return list(self._tokenizer.encode(question.text))
         try:
-            messages = [*self._opening, *self._turns, {"role": "user", "content": said}]
-            text = self._renderer.render(self._dialect.spell(messages), prompt=True)
+            messages = [*self._opening, *self._turns, question]
+            text = self._renderer.render(self._dialect.as_dicts(messages), prompt=True)
         except RowError as error:
             raise InputError(f"Cannot ask that: {error}. If it is the system prompt, add --system ''.") from None
         try:
-            text, images = self._images.expand(text, references_in(messages))
+            text, images = self._images.expand(text, images_in(messages))
         except RowError as error:
             raise InputError(f"Cannot ask that: {error}.") from None
         encoded = self._vocabulary.encode(text)

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from ftpipe.commands.usable import Usable
 from ftpipe.data.chat.replies import ReplyFormat
+from ftpipe.data.messages import Conversation, images_in
 from ftpipe.data.questions import label_tokens, last_answer_in, with_answer
-from ftpipe.data.rows.images import references_in
-from ftpipe.data.rows.records import Conversation, Pretokenized, RowError
+from ftpipe.data.rows.records import Pretokenized, RowError
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.data.tokenizer import load_saved_tokenizer
 from ftpipe.data.tokens.encoder import Encoder
@@ -84,12 +84,12 @@ class Predictor:
                 return prompt.ids
             return last_answer_in(TokenSequence(*rows[0][0]))[0]
         if not self._model.tokens.is_chat:
-            if prompt.messages[1:] or references_in(prompt.messages):
+            if prompt.messages[1:] or images_in(prompt.messages):
                 raise RowError(
                     "the row has several turns, a system prompt or an image, and this model only continues text"
                 )
             vocabulary = self._encoder.vocabulary
-            return [*vocabulary.leading, *vocabulary.encode(prompt.messages[0]["content"]).ids]
+            return [*vocabulary.leading, *vocabulary.encode(prompt.messages[0].text).ids]
         ids = self._encoder.prompt(prompt)
         # A label follows where training put it, which is before any reasoning that the template would open.
         return (with_answer(self._encoder, prompt, wanted.labels[0]) or [ids])[0] if wanted.labels else ids

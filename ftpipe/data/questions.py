@@ -12,19 +12,10 @@ from ftpipe.data.chat.dialect import ASKED
 from ftpipe.data.chat.replies import Reply, ReplyFormat
 from ftpipe.data.feeds import Feed
 from ftpipe.data.images.media import Media, as_prompt, split_prompt
+from ftpipe.data.messages import Conversation, Message, MessageDict
 from ftpipe.data.rows.counts import Flag
 from ftpipe.data.rows.filters import RowFilter
-from ftpipe.data.rows.messages import without_reasoning
-from ftpipe.data.rows.records import (
-    PROMPT,
-    Conversation,
-    Message,
-    Rated,
-    Record,
-    RowError,
-    parse_record,
-    printable_columns,
-)
+from ftpipe.data.rows.records import PROMPT, Rated, Record, RowError, parse_record, printable_columns
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.data.sources.table import RawRow
 from ftpipe.data.tokens.decoder import Decoder
@@ -40,7 +31,7 @@ _OPENING_TOKENS = 32
 class Question:
     prompt_ids: list[int]
     # As the row has it: a text, or the messages before the answer.
-    prompt: str | list[Message]
+    prompt: str | list[MessageDict]
     reference: Reply
     # 0 where the row has no answer to compare with.
     reference_tokens: int
@@ -115,12 +106,12 @@ class QuestionReader:
     def _answer_in(self, conversation: Conversation, row: RawRow, record: Record) -> Question | None:
         messages = conversation.messages
         wanted = [at for at in reversed(range(len(messages))) if conversation.trained[at]]
-        for at in sorted(wanted, key=lambda at: self.prefers_calls and not messages[at].get("tool_calls")):
+        for at in sorted(wanted, key=lambda at: self.prefers_calls and not messages[at].tool_calls):
             if tokens := _answered(self.encoder, conversation, at):
                 return self._question(tokens, row.shape.as_given(record, messages[:at]), record)
         return None
 
-    def _question(self, tokens: TokenSequence, prompt: str | list[Message] | None, record: Record) -> Question:
+    def _question(self, tokens: TokenSequence, prompt: str | list[MessageDict] | None, record: Record) -> Question:
         asked, answer = last_answer_in(tokens)
         ids, media = split_prompt(asked)
         reference, columns = self.decoder.reply(answer, self.format), printable_columns(record)
@@ -140,7 +131,7 @@ def _answered(encoder: Encoder, conversation: Conversation, at: int) -> TokenSeq
 
 def with_answer(encoder: Encoder, history: Conversation, answer: str) -> tuple[list[int], list[int]] | None:
     """Return the prompt's and the answer's tokens, cut where training cuts them."""
-    answered = replace(history, messages=[*history.messages, {"role": "assistant", "content": answer}])
+    answered = replace(history, messages=[*history.messages, Message.of("assistant", answer)])
     tokens = _answered(encoder, answered, len(history.messages))
     return last_answer_in(tokens) if tokens else None
 
@@ -161,8 +152,8 @@ def count_labels(rows: Iterator[RawRow], keep: RowFilter) -> dict[str, int] | No
         with suppress(RowError):
             if not keep.keeps(record := parse_record(row.payload)):
                 continue
-            answers = [each for each in getattr(row.shape.read(record), "messages", []) if each["role"] == "assistant"]
-            if answers and (label := without_reasoning(answers[-1])["content"].strip()):
+            answers = [each for each in getattr(row.shape.read(record), "messages", []) if each.role == "assistant"]
+            if answers and (label := answers[-1].without_reasoning().text.strip()):
                 counts[label] = counts.get(label, 0) + 1
                 if len(counts) > MOST_LABELS or len(label) > LONGEST_LABEL:
                     return None

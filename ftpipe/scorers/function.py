@@ -14,7 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ftpipe.data.rows.records import Message, normalise_name
+from ftpipe.data.messages import MessageDict
+from ftpipe.data.rows.records import normalise_name
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import user_path
@@ -133,7 +134,7 @@ class Function(Scorer):
         return None if math.isnan(value) else float(value)
 
 
-def _completion(answer: Answered) -> str | list[Message]:
+def _completion(answer: Answered) -> str | list[MessageDict]:
     """Return a text for a row whose prompt is a text, and a list of messages for a conversation."""
     if isinstance(answer.question.prompt, str):
         return answer.reply.text

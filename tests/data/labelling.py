@@ -10,6 +10,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import PreTrainedTokenizerFast
 
 from ftpipe.data.bundled_templates import CHATML
+from ftpipe.data.rows.leftovers import Leftovers
+from ftpipe.data.rows.messages import read_messages
 from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.table import RawRow
@@ -75,6 +77,11 @@ def assistant(text, **more):
 
 def call(name, arguments, **more):
     return {"type": "function", "function": {"name": name, "arguments": arguments}, **more}
+
+
+def in_dialect(encoder, messages):
+    """Messages in the form that the encoder's template takes."""
+    return encoder.chat.dialect.as_dicts(read_messages(messages, Leftovers())[0])
 
 
 def encode(encoder, messages, tools=None):

@@ -28,11 +28,15 @@ def contents(feed, limit=2000):
     return found
 
 
+def dicts(row):
+    return [message.as_dict() for message in row.messages]
+
+
 def texts(feed, limit=2000):
     def plain(content):
         if isinstance(content, str | Document):
             return getattr(content, "text", content)
-        return tuple(message["content"] for message in content.messages)
+        return tuple(message.text for message in content.messages)
 
     return [plain(content) for content in contents(feed, limit)]
 

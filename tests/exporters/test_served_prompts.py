@@ -12,7 +12,19 @@ from ftpipe.exporters.gguf.llama_server import llama_server
 from ftpipe.exporters.ollama.export import Ollama, check_modelfile, private_ollama
 from ftpipe.exporters.portable_files import write_served_tokenizer
 from ftpipe.exporters.settings import ExportSettings
-from tests.data.labelling import TOOLS, assistant, call, encode, encoder_for, system, texts, tool, trl_template, user
+from tests.data.labelling import (
+    TOOLS,
+    assistant,
+    call,
+    encode,
+    encoder_for,
+    in_dialect,
+    system,
+    texts,
+    tool,
+    trl_template,
+    user,
+)
 from tests.exporters.gguf_support import byte_level, needs_llama_cpp, needs_ollama, save_model, untrained
 from tests.support import Recorder, write_rows
 
@@ -44,10 +56,10 @@ def test_transformers(tmp_path, name):
     template, default = trl_template(name), None if name == "gemma" else SYSTEM
     save_model(tmp_path / "model", byte_level(use_regex=True, template=template))
     write_served_tokenizer(replace(untrained(tmp_path / "model", system=default), has_tools_as_text=True), tmp_path)
-    tokenizer, dialect = AutoTokenizer.from_pretrained(tmp_path), encoder_for(template).chat.dialect
+    tokenizer, encoder = AutoTokenizer.from_pretrained(tmp_path), encoder_for(template)
     for messages, tools in [case for case in CASES if default or case[0][0]["role"] != "system"]:
         served = tokenizer.apply_chat_template(
-            dialect.spell(messages), tools, add_generation_prompt=True, tokenize=False
+            in_dialect(encoder, messages), tools, add_generation_prompt=True, tokenize=False
         )
         assert served.rstrip() == training_prompt(template, messages, tools, system=default).rstrip()
 

@@ -6,20 +6,31 @@ from dataclasses import dataclass, replace
 from itertools import count, product
 from typing import Any
 
-from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM, THOUGHT, Renderer, Tools, unusable_template
-from ftpipe.data.rows.images import as_parts, has_images
-from ftpipe.data.rows.records import Conversation, Message, RowError
+from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM, THOUGHT, Renderer, unusable_template
+from ftpipe.data.messages import (
+    Conversation,
+    Message,
+    MessageDict,
+    Part,
+    ReasoningPart,
+    TextPart,
+    ToolCall,
+    Tools,
+)
+from ftpipe.data.rows.records import RowError
 
 TOOL, _PURPOSE, KEY, VALUE, _RESULT = "zq5tool", "Zq6purpose", "zq7key", "Zq8value", "Zq9result"
 _PARAMETERS = {"type": "object", "properties": {KEY: {"type": "string", "description": "A key."}}, "required": [KEY]}
 PROBE_TOOL = {"name": TOOL, "description": _PURPOSE, "parameters": _PARAMETERS}
 PROBE_TOOLS = [{"type": "function", "function": PROBE_TOOL}]
-PROBE_CALL = {"type": "function", "function": {"name": TOOL, "arguments": {KEY: VALUE}}}
-ASKED: Message = {"role": "user", "content": QUESTION}
-ANSWERED: Message = {"role": "assistant", "content": ANSWER}
-CALLED: Message = {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]}
-RETURNED: Message = {"role": "tool", "name": TOOL, "content": _RESULT}
-INSTRUCTED: Message = {"role": "system", "content": SYSTEM}
+PROBE_CALL = ToolCall(TOOL, {KEY: VALUE})
+INSTRUCTED = Message.of("system", SYSTEM)
+ASKED = Message.of("user", QUESTION)
+ANSWERED = Message.of("assistant", ANSWER)
+REASONED = Message.of("assistant", ReasoningPart(THOUGHT), ANSWER)
+CALLED = Message.of("assistant", PROBE_CALL)
+CALLED_TWICE = Message.of("assistant", PROBE_CALL, PROBE_CALL)
+RETURNED = Message.of("tool", _RESULT, name=TOOL)
 
 # Mistral's templates accept no other kind of id, and the others accept any.
 _STRICT_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -46,7 +57,7 @@ class Dialect:
     def rewrites(self, conversation: Conversation) -> bool:
         """Return whether any tool, call or result of this conversation is written into the text."""
         return bool(conversation.tools and not self.has_tools) or any(
-            (message.get("tool_calls") and not self.has_calls) or (message["role"] == "tool" and not self.has_results)
+            (message.tool_calls and not self.has_calls) or (message.role == "tool" and not self.has_results)
             for message in conversation.messages
         )
 
@@ -55,17 +66,19 @@ class Dialect:
         trained: list[bool] = []
         after_result = False
         for message, is_trained in zip(conversation.messages, conversation.trained, strict=True):
-            is_result = message["role"] == "tool" and not self.has_results
+            is_result = message.role == "tool" and not self.has_results
             if is_result:
-                text = f"<tool_response>\n{message['content']}\n</tool_response>"
+                earlier: list[Part | str] = []
                 if after_result:
-                    text = f"{messages.pop()['content']}\n{text}"
+                    earlier = [*messages.pop().parts, "\n"]
                     trained.pop()
-                message = {"role": "user", "content": text}
-            elif message.get("tool_calls") and not self.has_calls:
-                calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message["tool_calls"]]
-                text = "\n".join(filter(None, [message["content"], *calls]))
-                message = {**{key: value for key, value in message.items() if key != "tool_calls"}, "content": text}
+                message = Message.of("user", *earlier, "<tool_response>\n", *message.parts, "\n</tool_response>")
+            elif message.tool_calls and not self.has_calls:
+                calls = [
+                    f"<tool_call>\n{_json(call.as_dict()['function'])}\n</tool_call>" for call in message.tool_calls
+                ]
+                text = "\n".join(filter(None, [message.text, *calls]))
+                message = message.with_parts(ReasoningPart(message.reasoning), text)
             messages.append(message)
             trained.append(is_trained)
             after_result = is_result
@@ -73,47 +86,49 @@ class Dialect:
             return replace(conversation, messages=messages, trained=trained)
         listing = TOOLS_AS_TEXT.format("\n".join(map(_json, conversation.tools)))
         first = messages[0]
-        if first["role"] == "system":
-            messages[0] = {**first, "content": f"{first['content']}\n\n{listing}"}
-        elif not self.has_system and first["role"] == "user":
-            messages[0] = {**first, "content": f"{listing}\n\n{first['content']}"}
+        if first.role == "system":
+            messages[0] = first.with_parts(*first.parts, f"\n\n{listing}")
+        elif not self.has_system and first.role == "user":
+            messages[0] = first.with_parts(f"{listing}\n\n", *first.parts)
         else:
-            messages, trained = [{"role": "system", "content": listing}, *messages], [False, *trained]
+            messages, trained = [Message.of("system", listing), *messages], [False, *trained]
         return replace(conversation, messages=messages, trained=trained, tools=None)
 
-    def spell(self, messages: list[Message]) -> list[Message]:
-        """Return the same messages, one for one, as the template takes them."""
-        if not self.has_system and any(message["role"] == "system" for message in messages):
+    def as_dicts(self, messages: list[Message]) -> list[MessageDict]:
+        """Convert the messages, one for one, to the dicts that the chat template takes."""
+        if not self.has_system and any(message.role == "system" for message in messages):
             raise RowError(
                 "the row has a system prompt, and the chat template has no place for one; move it into the first "
                 "user message, or choose another template with model.chat_template"
             )
-        return [self._spell(message) for message in (_with_ids(messages) if self.needs_call_ids else messages)]
+        return [self._as_dict(message) for message in (_with_ids(messages) if self.needs_call_ids else messages)]
 
-    def _spell(self, message: Message) -> Message:
-        message = dict(message)
-        if reasoning := message.get("reasoning_content"):
-            message["thinking"] = reasoning
-        if calls := message.get("tool_calls"):
-            if reasoning and not self.has_text_beside_reasoning:
-                message["content"] = ""
-            if self.null_beside_calls and not message["content"]:
-                message["content"] = None
+    def _as_dict(self, message: Message) -> MessageDict:
+        result = message.as_dict()
+        if message.reasoning:
+            result["thinking"] = message.reasoning
+        if message.tool_calls:
+            if message.reasoning and not self.has_text_beside_reasoning:
+                result["content"] = ""
+            if self.null_beside_calls and not result["content"]:
+                result["content"] = None
             if self.arguments_as_text:
-                message["tool_calls"] = [
-                    {**call, "function": {**call["function"], "arguments": _json(call["function"]["arguments"])}}
-                    for call in calls
-                ]
-        if has_images(message["content"] or ""):
-            message["content"] = as_parts(message["content"])
-        elif self.content_as_parts and message["content"] is not None:
-            message["content"] = [{"type": "text", "text": message["content"]}]
-        return message
+                for call in result["tool_calls"]:
+                    call["function"]["arguments"] = _json(call["function"]["arguments"])
+        if message.images:
+            # The template is never shown where an image comes from.
+            result["content"] = [
+                {"type": "text", "text": part.text} if isinstance(part, TextPart) else {"type": "image"}
+                for part in message.content
+            ]
+        elif self.content_as_parts and result["content"] is not None:
+            result["content"] = [{"type": "text", "text": result["content"]}]
+        return result
 
 
 def probe_dialect(renderer: Renderer) -> Dialect:
     def shown(dialect: Dialect, messages: list[Message], tools: Tools = None) -> str:
-        return renderer.attempt(dialect.spell(messages), tools, prompt=messages[-1]["role"] != "assistant")
+        return renderer.attempt(dialect.as_dicts(messages), tools, prompt=messages[-1].role != "assistant")
 
     for dialect in (Dialect(), Dialect(content_as_parts=True)):
         text = shown(dialect, [ASKED, ANSWERED])
@@ -121,7 +136,7 @@ def probe_dialect(renderer: Renderer) -> Dialect:
             break
     else:
         try:
-            renderer.render([ASKED, ANSWERED])
+            renderer.render([ASKED.as_dict(), ANSWERED.as_dict()])
         except RowError as error:
             raise unusable_template(str(error).replace("this conversation", "a question and its answer")) from None
         raise unusable_template("it does not print a question and its answer")
@@ -136,7 +151,7 @@ def probe_dialect(renderer: Renderer) -> Dialect:
         trial = replace(dialect, needs_call_ids=ids, null_beside_calls=null, arguments_as_text=as_text)
         if not _shows_call(shown(trial, [ASKED, CALLED], tools)):
             continue
-        crowded = {**CALLED, "content": ANSWER, "reasoning_content": THOUGHT}
+        crowded = REASONED.with_parts(*REASONED.parts, PROBE_CALL)
         trial = replace(trial, has_text_beside_reasoning=bool(shown(trial, [ASKED, crowded], tools)))
         if _RESULT in shown(trial, [ASKED, CALLED, RETURNED], tools):
             return trial
@@ -155,15 +170,15 @@ def _with_ids(messages: list[Message]) -> list[Message]:
     waiting: list[tuple[str | None, str]] = []
     result = []
     for message in messages:
-        if calls := message.get("tool_calls"):
-            given = [call.get("id") for call in calls]
-            waiting = [(old, old if _STRICT_ID.fullmatch(old or "") else f"call{next(numbers):05}") for old in given]
-            calls = [{**call, "id": new} for call, (_, new) in zip(calls, waiting, strict=True)]
-            message = {**message, "tool_calls": calls}
-        elif message["role"] == "tool" and waiting:
-            pair = next((pair for pair in waiting if pair[0] == message.get("tool_call_id")), waiting[0])
+        if calls := message.tool_calls:
+            given = [call.id for call in calls]
+            waiting = [(old, old if old and _STRICT_ID.fullmatch(old) else f"call{next(numbers):05}") for old in given]
+            calls = [replace(call, id=new) for call, (_, new) in zip(calls, waiting, strict=True)]
+            message = message.with_parts(ReasoningPart(message.reasoning), *message.content, *calls)
+        elif message.role == "tool" and waiting:
+            pair = next((pair for pair in waiting if pair[0] == message.tool_call_id), waiting[0])
             waiting.remove(pair)
-            message = {**message, "tool_call_id": pair[1]}
+            message = replace(message, tool_call_id=pair[1])
         result.append(message)
     return result
 

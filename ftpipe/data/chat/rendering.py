@@ -8,10 +8,10 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from ftpipe.data.rows.records import Message, RowError
+from ftpipe.data.messages import MessageDict, Tools
+from ftpipe.data.rows.records import RowError
 from ftpipe.pipeline.errors import InputError, first_line
 
-Tools = list[dict[str, Any]] | None
 Variables = dict[str, Any]
 
 # Placeholders for a row's text, by which a template shows what it does with each part.
@@ -70,7 +70,7 @@ class Renderer:
         other.variables = {**self.variables, "documents": documents}
         return other
 
-    def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
+    def render(self, messages: list[MessageDict], tools: Tools = None, *, prompt: bool = False) -> str:
         template = self._with_tools if tools else self._plain
         try:
             text: str = self._tokenizer.apply_chat_template(
@@ -85,7 +85,7 @@ class Renderer:
             raise RowError(f"the chat template fails on this conversation ({first_line(error)})") from None
         return text
 
-    def attempt(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
+    def attempt(self, messages: list[MessageDict], tools: Tools = None, *, prompt: bool = False) -> str:
         """Return the text, or none at all where the template refuses."""
         try:
             return self.render(messages, tools, prompt=prompt)

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
-from ftpipe.data.chat.dialect import ANSWERED, ASKED, CALLED, KEY, PROBE_CALL, PROBE_TOOLS, TOOL, VALUE
+from ftpipe.data.chat.dialect import ANSWERED, ASKED, CALLED, CALLED_TWICE, KEY, PROBE_TOOLS, REASONED, TOOL, VALUE
 from ftpipe.data.chat.rendering import ANSWER, THOUGHT
 from ftpipe.data.chat.turns import ChatFormat
-from ftpipe.data.rows.records import Conversation, Message, RowError
+from ftpipe.data.messages import Conversation, Message
+from ftpipe.data.rows.records import RowError
 
 _THINK = "<think>", "</think>"
 _TAG = r"<[^<>]+>|\[[A-Z_]+\]"
@@ -58,10 +59,10 @@ class ReplyFormat:
     @classmethod
     def of(cls, chat: ChatFormat) -> "ReplyFormat":
         lead, _, trail = _written(chat, ANSWERED).removesuffix(chat.terminators[0]).partition(ANSWER)
-        opener, has_thought, rest = _written(chat, {**ANSWERED, "reasoning_content": THOUGHT}).partition(THOUGHT)
+        opener, has_thought, rest = _written(chat, REASONED).partition(THOUGHT)
         closer = rest.partition(ANSWER)[0].strip()
         markers = (opener.strip(), closer) if has_thought and closer else _THINK
-        calls = _written(chat, {**CALLED, "tool_calls": [PROBE_CALL] * 2}) or _written(chat, CALLED)
+        calls = _written(chat, CALLED_TWICE) or _written(chat, CALLED)
         is_pythonic = f"{TOOL}({KEY}=" in calls
         # Some templates write a name twice. The one before the arguments counts.
         openers = [each.rpartition(TOOL)[0] for each in calls.removeprefix(lead).split(KEY)[:-1]]
@@ -105,11 +106,10 @@ class ReplyFormat:
 
 def _written(chat: ChatFormat, message: Message) -> str:
     """Return a turn as the model would write it, or nothing where the template refuses it."""
-    tools = PROBE_TOOLS if "tool_calls" in message else None
+    tools = PROBE_TOOLS if message.tool_calls else None
     conversation = chat.dialect.with_tools_as_text(Conversation([ASKED, message], [False, True], tools))
     try:
-        messages = chat.dialect.spell(conversation.messages)
-        return chat.turn(messages, len(messages) - 1, conversation.tools).own_text
+        return next(chat.turns(conversation.messages, [len(conversation.messages) - 1], conversation.tools)).own_text
     except RowError:
         return ""
 

@@ -1,28 +1,37 @@
 """Where an assistant's turn begins and ends in the text that a chat template renders."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 from ftpipe.data.chat.dialect import (
     ANSWERED,
     ASKED,
     CALLED,
+    CALLED_TWICE,
     INSTRUCTED,
-    PROBE_CALL,
     PROBE_TOOLS,
+    REASONED,
     RETURNED,
     probe_dialect,
 )
-from ftpipe.data.chat.rendering import ANSWER, QUESTION, THOUGHT, Renderer, Tools, Variables, unusable_template
-from ftpipe.data.rows.records import Conversation, Message, RowError
+from ftpipe.data.chat.rendering import ANSWER, QUESTION, Renderer, Variables, unusable_template
+from ftpipe.data.messages import Conversation, ImagePart, Message, MessageDict, Tools, images_in
+from ftpipe.data.rows.records import RowError
 from ftpipe.data.tokenizer import Vocabulary, any_of
 
 _TAG = r"<[^<>\s]+>"
 _UNCERTAIN = "so its labels would be a guess"
+
+
+class Rendered(NamedTuple):
+    """The chat template's text for a prompt, and the images whose placeholders it holds, in order."""
+
+    text: str
+    images: tuple[ImagePart, ...]
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,8 @@ class Turn:
     text: str
     start: int
     end: int
+    # The images whose placeholders the text holds, in order. All come before `start`.
+    images: tuple[ImagePart, ...]
     # Generation would begin this turn with text that it does not have.
     has_other_prompt: bool = False
 
@@ -74,8 +85,17 @@ class ChatFormat:
         other.renderer = self.renderer.with_documents(documents)
         return other
 
-    def turn(self, messages: list[Message], index: int, tools: Tools) -> Turn:
-        """Render one assistant turn and find its span. `messages` are already in the template's dialect."""
+    def prompt(self, messages: list[Message], tools: Tools = None) -> Rendered:
+        """Render the messages, followed by the header after which the model writes its answer."""
+        return Rendered(self.renderer.render(self.dialect.as_dicts(messages), tools, prompt=True), images_in(messages))
+
+    def turns(self, messages: list[Message], indices: list[int], tools: Tools = None) -> Iterator[Turn]:
+        """Render the assistant's message at each index, with all that precedes it, and find its span in the text."""
+        dicts = self.dialect.as_dicts(messages)
+        for index in indices:
+            yield self._turn(dicts, index, tools, images_in(messages[:index]))
+
+    def _turn(self, messages: list[MessageDict], index: int, tools: Tools, images: tuple[ImagePart, ...]) -> Turn:
         history = messages[:index]
         prompt = self.renderer.render(history, tools, prompt=True)
         text = self.renderer.render(messages[: index + 1], tools)
@@ -86,7 +106,7 @@ class ChatFormat:
         end = len(self._without_trailer(text))
         if not text.endswith(tuple(self.terminators), start, end):
             raise RowError(f"the chat template does not close message {index + 1} with a stop token, {_UNCERTAIN}")
-        return Turn(text, start, end, has_other_prompt=bool(prompt[start:].strip()))
+        return Turn(text, start, end, images, has_other_prompt=bool(prompt[start:].strip()))
 
     def plain_sample(self) -> str:
         """Return text with every token that the template emits for an ordinary conversation."""
@@ -95,10 +115,10 @@ class ChatFormat:
 
     def rare_sample(self) -> str:
         """Return text with every token that the template emits for reasoning and tools."""
-        text = self._shown([ASKED, {**ANSWERED, "reasoning_content": THOUGHT}])
+        text = self._shown([ASKED, REASONED])
         return text + "".join(self._with_tools(rest) for rest in ([CALLED], [CALLED, RETURNED, ANSWERED]))
 
-    def _start(self, prompt: str, text: str, history: list[Message], tools: Tools) -> int | None:
+    def _start(self, prompt: str, text: str, history: list[MessageDict], tools: Tools) -> int | None:
         if text.startswith(prompt):
             return len(prompt)
         # A generation prompt can go past the header and begin the answer, with <think> say.
@@ -109,9 +129,9 @@ class ChatFormat:
             history_ends = len(prompt) - len(self._after_question)
         return len(shared) if len(shared) > history_ends else None
 
-    def _grafted(self, prompt: str, text: str, history: list[Message], tools: Tools) -> tuple[str, int]:
+    def _grafted(self, prompt: str, text: str, history: list[MessageDict], tools: Tools) -> tuple[str, int]:
         """Join the real prompt and the turn, for a template that renders an answered history differently."""
-        stand_in = self.renderer.render([*history, *self.dialect.spell([ANSWERED])], tools)
+        stand_in = self.renderer.render([*history, *self.dialect.as_dicts([ANSWERED])], tools)
         before, found, _ = stand_in.rpartition(self._lead + ANSWER)
         if not found or not text.startswith(before):
             raise RowError(f"the chat template hides where message {len(history) + 1} begins, {_UNCERTAIN}")
@@ -123,7 +143,7 @@ class ChatFormat:
         return text.removesuffix(self._trailer).rstrip()
 
     def _probe_answer(self, eos: str | None) -> None:
-        asked = self.dialect.spell([ASKED])
+        asked = self.dialect.as_dicts([ASKED])
         prompt, text = self.renderer.render(asked, prompt=True), self._shown([ASKED, ANSWERED])
         unprompted, closing = self.renderer.render(asked), text.rpartition(ANSWER)[2]
         in_history = self._shown([ASKED, ANSWERED, ASKED], prompt=True).rpartition(ANSWER)[2]
@@ -171,7 +191,7 @@ class ChatFormat:
         if text.endswith(self.terminators[0]):
             return
         last = [match[0] for match in self._marker.finditer(text) if match.end() == len(text)]
-        twice = self._with_tools([{**CALLED, "tool_calls": [PROBE_CALL] * 2}]).rpartition(QUESTION)[2]
+        twice = self._with_tools([CALLED_TWICE]).rpartition(QUESTION)[2]
         # A token that follows each of two calls closes a call, not the turn.
         if self._call_closer or (
             last and twice.count(last[0]) <= 1 and (not twice or self._without_trailer(twice).endswith(last[0]))
@@ -181,12 +201,12 @@ class ChatFormat:
             self.dialect = replace(self.dialect, has_calls=False, has_results=False)
 
     def _shown(self, messages: list[Message], *, prompt: bool = False) -> str:
-        return self.renderer.attempt(self.dialect.spell(messages), prompt=prompt)
+        return self.renderer.attempt(self.dialect.as_dicts(messages), prompt=prompt)
 
     def _with_tools(self, answers: list[Message]) -> str:
         messages = [ASKED, *answers]
         conversation = self.dialect.with_tools_as_text(Conversation(messages, [False] * len(messages), PROBE_TOOLS))
-        return self.renderer.attempt(self.dialect.spell(conversation.messages), conversation.tools)
+        return self.renderer.attempt(self.dialect.as_dicts(conversation.messages), conversation.tools)
 
 
 def _shared(first: str, second: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ftpipe.data.images.decoding import content_digest, decoded, size_of
 from ftpipe.data.images.media import Media
 from ftpipe.data.images.reading import ImageReader, is_address, is_embedded, name_of
+from ftpipe.data.messages import ImagePart
 from ftpipe.data.rows.records import RowError
 from ftpipe.models.image_processor import Processor, ProcessorFiles
 from ftpipe.pipeline.errors import first_line
@@ -48,7 +49,8 @@ class ImageExpander:
     def begin_row(self, folder: str) -> None:
         self._folder, self._loaded, self.outside = folder, {}, {}
 
-    def expand(self, text: str, references: Sequence[str]) -> Expanded:
+    def expand(self, text: str, parts: Sequence[ImagePart]) -> Expanded:
+        references = [part.source for part in parts]
         if not references:
             return Expanded(text, [])
         placeholder = self._processor.placeholder

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from ftpipe.data.messages import images_in
 from ftpipe.data.rows.filters import comparable
-from ftpipe.data.rows.images import references_in
 from ftpipe.data.rows.leftovers import (
     CLASS,
     JSON,
@@ -41,7 +41,7 @@ def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
         with suppress(RowError):
             records.append(record := parse_record(payload))
             content, leftovers = shape.read_with_leftovers(record)
-            has_images |= bool(references_in(getattr(content, "messages", [])))
+            has_images |= bool(images_in(getattr(content, "messages", [])))
             for name, kind in leftovers:
                 seen = kinds.setdefault(name, [])
                 if kind not in seen and len(seen) < _MOST_KINDS:

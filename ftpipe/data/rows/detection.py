@@ -139,7 +139,7 @@ def candidates_for(names: list[str], sample: list[Record]) -> list[dict[str, str
 def roles_in(value: object) -> list[str]:
     try:
         turns = messages_in(value) or transcript(as_text(value)) or []
-        return [message["role"] for message in read_messages(turns, Leftovers())[0]]
+        return [message.role for message in read_messages(turns, Leftovers())[0]]
     except RowError:
         return []
 

@@ -1,50 +1,32 @@
-"""Images in a row. Each stands in its message's text as a marker, which holds its path, address or content."""
+"""Finding a row's images, in its columns or its content parts, and placing them in its messages."""
 
+import itertools
 import re
 from base64 import b64encode
-from collections.abc import Iterator
-from itertools import count
+from dataclasses import dataclass
 from typing import Any
 
+from ftpipe.data.messages import IMAGE_TAG, ImagePart, Message, images_in
 from ftpipe.data.rows.media import BASE64, is_image
-from ftpipe.data.rows.records import EMBEDDED, Message, Record, RowError, as_list, is_empty
+from ftpipe.data.rows.records import EMBEDDED, Record, RowError, as_list, is_empty
+from ftpipe.pipeline.reporting import count
 
 USUAL_COLUMNS = ("images", "image")
 # A row's first of these that shows an image is read. A file's name counts only where the first rows show images in it.
 IN_ANY_ROW = (*USUAL_COLUMNS, "img", "image_path", "image_paths", "image_file", "image_url")
 IMAGE_COLUMNS = (*IN_ANY_ROW, "file_name")
-TAG = "<image>"
-_OPENING = "\0image:"
-_MARKER = re.compile(f"{_OPENING}([^\0]*)\0")
-# A marker that awaits an image of the row's column holds nothing, or the image's index after a line break.
-_PLACEHOLDER = re.compile(f"{_OPENING}(?:\n([0-9]{{1,6}}))?\0")
+IMAGE_IN_ANSWER = "an answer holds an image, and a model can only learn to write text"
 _ENCODED_KEYS = ("bytes", "base64", "data")
 _SOURCE_KEYS = ("image_url", "image", "source", "inline_data", "inlineData", "url", "path")
 
 
-def marker(reference: str = "") -> str:
-    if "\0" in reference:
-        raise RowError("an image's path holds a NUL character")
-    return f"{_OPENING}{reference}\0"
+@dataclass(frozen=True)
+class ImageSlot(ImagePart):
+    """A place in a message for an image from the row's image column. `place_images` fills each one."""
 
-
-def has_images(text: str) -> bool:
-    return _OPENING in text
-
-
-def references_in(messages: list[Message]) -> list[str]:
-    return [reference for message in messages for reference in _MARKER.findall(message["content"])]
-
-
-def with_tags(text: str) -> str:
-    """Return a text as people and their functions see it."""
-    return _MARKER.sub(TAG, text)
-
-
-def as_parts(text: str) -> list[dict[str, str]]:
-    """Return a text as a chat template takes it. The template is never shown where an image is from."""
-    pieces = enumerate(_MARKER.split(text))
-    return [{"type": "image"} if at % 2 else {"type": "text", "text": each} for at, each in pieces if at % 2 or each]
+    source: str = ""
+    # Which of the column's images belongs here. None takes the next one.
+    index: int | None = None
 
 
 def spelled(value: Any) -> str:
@@ -61,15 +43,14 @@ def image_column(sample: list[Record]) -> dict[str, str]:
     return {}
 
 
-def part_as_marker(part: dict[str, Any]) -> str:
-    """Take the image out of a content part, in any vendor's spelling. What is left of the part was not used."""
-    reference = _taken_from(part)
-    if not reference and isinstance(part.get("index"), int):
-        reference = f"\n{part.pop('index')}"
-    return marker(reference)
+def take_image(part: dict[str, Any]) -> ImagePart:
+    """Remove the image from a content part in any vendor's format, and return it. The keys that remain are unused."""
+    if source := _taken_from(part):
+        return ImagePart(source)
+    return ImageSlot(index=part.pop("index") if isinstance(part.get("index"), int) else None)
 
 
-def references_of(value: Any) -> list[str]:
+def image_sources(value: Any) -> list[str]:
     """Return the images of a column's value."""
     is_listed = isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith(("['", '["', "[]")))
     listed = as_list(value, "the list of images") if is_listed else [] if is_empty(value) else [value]
@@ -82,48 +63,55 @@ def references_of(value: Any) -> list[str]:
 def awaits_images(messages: list[Message], value: Any) -> bool:
     """Return whether the messages show a value to be images, whatever it looks like. `docker run <image>` does not."""
     takes_tags = isinstance(value, list) or str(value).startswith(("http://", "https://"))
-    return any(_PLACEHOLDER.search(each["content"]) or (takes_tags and TAG in each["content"]) for each in messages)
+    has_slots = any(isinstance(image, ImageSlot) for image in images_in(messages))
+    return has_slots or (takes_tags and any(IMAGE_TAG in message.text for message in messages))
 
 
-def with_images(messages: list[Message], references: list[str] | None) -> list[Message]:
-    """Put a column's images at their placeholders, or else before the first question. None stands for no column."""
-    if references is None and not any(has_images(message["content"]) for message in messages):
+def place_images(messages: list[Message], sources: list[str] | None) -> list[Message]:
+    """Fill the messages' image slots with the images of the row's column. `sources` is None if it has no column."""
+    if sources is None and not images_in(messages):
         return messages
-    texts = [message["content"] for message in messages]
-    asking = [at for at, message in enumerate(messages) if message["role"] != "assistant"]
-    if any(has_images(text) for at, text in enumerate(texts) if at not in asking):
-        raise RowError("an answer holds an image, and a model can only learn to write text")
-    if references is not None and not any(map(has_images, texts)):
-        texts = [text.replace(TAG, marker()) if at in asking else text for at, text in enumerate(texts)]
-    if references and not any(map(has_images, texts)):
-        first = next((at for at in asking if messages[at]["role"] == "user"), None)
-        if first is None:
-            raise RowError("it has an image, but no message of the user to put it in")
-        texts[first] = marker() * len(references) + texts[first]
-    given = references or []
-    wanted = list(_indices(texts))
-    # A column may only repeat what the messages name themselves.
-    if {*wanted} != {*range(len(given))} and (wanted or given != _MARKER.findall("".join(texts))):
+    if any(message.images for message in messages if message.role == "assistant"):
+        raise RowError(IMAGE_IN_ANSWER)
+    sources = sources or []
+    if not images_in(messages):
+        messages = _with_slots(messages, len(sources))
+    images, numbers = images_in(messages), itertools.count()
+    wanted = [next(numbers) if each.index is None else each.index for each in images if isinstance(each, ImageSlot)]
+    # A column may also just repeat the images that the messages name themselves.
+    if {*wanted} != {*range(len(sources))} and (wanted or sources != [image.source for image in images]):
         raise RowError(
-            f"it has {len(given)} image{'s' * (len(given) != 1)} in its column of images, and {len(wanted)} "
-            f"place{'s' * (len(wanted) != 1)} for one in its messages"
+            f"it has {count(len(sources), 'image')} in its column of images, and {count(len(wanted), 'place')} "
+            "for one in its messages"
         )
-    filling = (marker(given[at]) for at in wanted)
-    filled = [_PLACEHOLDER.sub(lambda _: next(filling), text) for text in texts]
-    return [{**message, "content": text} for message, text in zip(messages, filled, strict=True)]
+    filling = (ImagePart(sources[at]) for at in wanted)
+    return [
+        message.with_parts(*[next(filling) if isinstance(part, ImageSlot) else part for part in message.parts])
+        for message in messages
+    ]
 
 
-def _indices(texts: list[str]) -> Iterator[int]:
-    numbers = count()
-    for text in texts:
-        for index in _PLACEHOLDER.findall(text):
-            yield int(index) if index else next(numbers)
+def _with_slots(messages: list[Message], images: int) -> list[Message]:
+    """Turn each <image> tag into a slot. If there is no tag, put a slot for each image before the first question."""
+    messages = list(messages)
+    for at, message in enumerate(messages):
+        if message.role != "assistant":
+            first, *rest = message.text.split(IMAGE_TAG)
+            messages[at] = message.with_parts(first, *[part for text in rest for part in (ImageSlot(), text)])
+    if images and not images_in(messages):
+        question = next((at for at, message in enumerate(messages) if message.role == "user"), None)
+        if question is None:
+            raise RowError("it has an image, but no message of the user to put it in")
+        messages[question] = messages[question].with_parts(*[ImageSlot()] * images, messages[question].text)
+    return messages
 
 
 def _reference(value: Any) -> str:
     if isinstance(value, dict):
         return _taken_from(value)
     if isinstance(value, str):
+        if "\0" in value:
+            raise RowError("an image's path holds a NUL character")
         return EMBEDDED + value if BASE64.match(value) else value.strip()
     if value is not None and not isinstance(value, bytes):
         raise RowError(f"an image must be a path, an address or a file's content, not {type(value).__name__}")

@@ -1,13 +1,14 @@
 """Every way of writing a conversation, brought to one: OpenAI's, with tool arguments as objects."""
 
-import re
+from dataclasses import replace
 from typing import Any
 
+from ftpipe.data.messages import LEADING_THINK_BLOCK, Message, Part, ReasoningPart, ToolCall
 from ftpipe.data.rows.envelopes import ROLE_KEYS, plain_items
-from ftpipe.data.rows.images import USUAL_COLUMNS, references_of, with_images
+from ftpipe.data.rows.images import IMAGE_IN_ANSWER, USUAL_COLUMNS, image_sources, place_images
 from ftpipe.data.rows.leftovers import Leftovers
-from ftpipe.data.rows.parts import Content, are_parts, read_parts, text_of
-from ftpipe.data.rows.records import NO_OTHER_MEDIA, Message, Record, RowError, as_list, is_empty, take
+from ftpipe.data.rows.parts import Content, are_parts, pieces_of, read_parts, text_of
+from ftpipe.data.rows.records import NO_OTHER_MEDIA, Record, RowError, as_list, is_empty, take
 from ftpipe.data.rows.tools import read_call
 
 _ROLE_NAMES = {
@@ -34,7 +35,6 @@ _REFUSED_KEYS = {
     **dict.fromkeys(("train_detail", "training_detail"), "labels for parts of a turn; only whole turns can be chosen"),
     "mask": 'which could mean trained or not trained; write "weight": 0 or 1 in its place',
 }
-_LEADING_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
 
 def read_messages(value: Any, leftovers: Leftovers) -> tuple[list[Message], list[bool]]:
@@ -45,28 +45,21 @@ def read_messages(value: Any, leftovers: Leftovers) -> tuple[list[Message], list
         role = _role(item, number)
         is_trained = _is_trained(item, role, number)
         read = _read_message(item, role, number, leftovers)
-        if role == "call" and "tool_calls" in read[-1] and messages and messages[-1]["role"] == "assistant":
+        if role == "call" and read[-1].tool_calls and messages and messages[-1].role == "assistant":
             # ShareGPT writes the text and the calls of one turn as separate items.
             if is_trained != trained[-1]:
                 raise RowError(
                     f"the call in message {number} and the message before it form one turn, but only one of them is "
                     "marked as trained; give both the same weight"
                 )
-            _join(messages[-1], read[-1])
+            turn, call = messages[-1], read[-1]
+            reasoning = ReasoningPart("\n".join(filter(None, [turn.reasoning, call.reasoning])))
+            messages[-1] = turn.with_parts(reasoning, *turn.content, *turn.tool_calls, *call.tool_calls)
         else:
             messages += read
-            trained += [is_trained and message["role"] == "assistant" for message in read]
+            trained += [is_trained and message.role == "assistant" for message in read]
     _name_tool_results(messages)
     return messages, trained
-
-
-def without_reasoning(message: Message) -> Message:
-    if message["role"] != "assistant":
-        return message
-    stripped = {name: value for name, value in message.items() if name != "reasoning_content"}
-    if thought := _LEADING_THOUGHT.match(message["content"]):
-        stripped["content"] = message["content"][thought.end() :]
-    return stripped
 
 
 def _role(item: Record, number: int) -> str:
@@ -102,28 +95,31 @@ def _read_message(item: Record, role: str, number: int, leftovers: Leftovers) ->
     if not (item.get("tool_calls") or item.get("function_call")) and item.keys().isdisjoint(CONTENT_KEYS):
         raise RowError(f"message {number} has no content")
     content = _content(take(item, *CONTENT_KEYS), role, number, leftovers)
+    parts: list[Part | str] = [*content.pieces]
     # Ollama lists a message's images beside its text.
-    if references := references_of(take(item, *USUAL_COLUMNS)):
-        content.text = with_images([{"role": "user", "content": content.text}], references)[0]["content"]
-    message: Message = {"role": "assistant" if role == "call" else role, "content": content.text}
-    message.update({key: item.pop(key) for key in ("name", "tool_call_id") if isinstance(item.get(key), str)})
-    if message["role"] == "assistant":
-        if reasoning := content.reasoning or text_of(take(item, *REASONING_KEYS), leftovers):
-            message["reasoning_content"] = reasoning
+    if sources := image_sources(take(item, *USUAL_COLUMNS)):
+        parts = [*place_images([Message.of("user", *parts)], sources)[0].parts]
+    has_content = any(parts)
+    role = "assistant" if role == "call" else role
+    if role == "assistant":
+        reasoning = content.reasoning or text_of(take(item, *REASONING_KEYS), leftovers, IMAGE_IN_ANSWER)
         listed = as_list(take(item, "tool_calls", "function_call") or [], f"message {number}'s tool call")
         # LangChain keeps Anthropic's parts, and lists the same calls again.
-        if calls := [read_call(call, leftovers) for call in listed] or content.calls:
-            message["tool_calls"] = calls
+        calls = [read_call(call, leftovers) for call in listed] or content.calls
+        parts = [ReasoningPart(reasoning), *parts, *calls]
     elif content.calls or content.reasoning:
         raise RowError(f"message {number} holds a tool call or reasoning, but is not the assistant's")
+    identity = {key: item.pop(key) for key in ("name", "tool_call_id") if isinstance(item.get(key), str)}
     item.pop("type", None)
     leftovers.leave(item, "a message")
-    return [*content.results, *([message] if content.text or not content.results else [])]
+    if content.results and not has_content:
+        return content.results
+    return [*content.results, Message.of(role, *parts, **identity)]
 
 
 def _content(value: Any, role: str, number: int, leftovers: Leftovers) -> Content:
     if role == "call":
-        thought = _LEADING_THOUGHT.match(value) if isinstance(value, str) else None
+        thought = LEADING_THINK_BLOCK.match(value) if isinstance(value, str) else None
         calls = as_list(value[thought.end() :] if thought else value, f"message {number}'s tool call")
         reasoning = thought[0].strip().removeprefix("<think>").removesuffix("</think>").strip() if thought else ""
         return Content(reasoning=reasoning, calls=[read_call(call, leftovers) for call in calls])
@@ -135,23 +131,18 @@ def _content(value: Any, role: str, number: int, leftovers: Leftovers) -> Conten
         return read_parts(value, leftovers)
     if isinstance(value, dict) and role != "tool":
         leftovers.structures.append(("content of a message", value))
-    return Content(text_of(value, leftovers))
-
-
-def _join(turn: Message, call: Message) -> None:
-    turn.setdefault("tool_calls", []).extend(call["tool_calls"])
-    if "reasoning_content" in call:
-        turn["reasoning_content"] = "\n".join(filter(None, [turn.get("reasoning_content"), call["reasoning_content"]]))
+    return Content(pieces_of(value, leftovers))
 
 
 def _name_tool_results(messages: list[Message]) -> None:
     """Add the tool's name to each result. Some templates print it, and most data leaves it out."""
-    waiting: list[dict[str, Any]] = []
-    for message in messages:
-        if message["role"] == "assistant":
-            waiting = list(message.get("tool_calls", []))
-        elif message["role"] == "tool" and waiting:
-            by_id = [call for call in waiting if "id" in call and call["id"] == message.get("tool_call_id")]
+    waiting: list[ToolCall] = []
+    for at, message in enumerate(messages):
+        if message.role == "assistant":
+            waiting = list(message.tool_calls)
+        elif message.role == "tool" and waiting:
+            by_id = [call for call in waiting if call.id is not None and call.id == message.tool_call_id]
             call = (by_id or waiting)[0]
             waiting.remove(call)
-            message.setdefault("name", call["function"]["name"])
+            if message.name is None:
+                messages[at] = replace(message, name=call.name)

@@ -4,13 +4,14 @@ import re
 from dataclasses import replace
 from itertools import takewhile
 
-from ftpipe.data.rows.records import Conversation, Message, Pair, RowError
+from ftpipe.data.messages import Conversation, Message, MessageDict
+from ftpipe.data.rows.records import Pair, RowError
 
 Side = tuple[list[Message], list[bool]]
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):[ ]?")
 
 
-def transcript(text: str) -> list[Message] | None:
+def transcript(text: str) -> list[MessageDict] | None:
     """Return the turns of a "Human: ... Assistant: ..." text, or None for any other text."""
     before, *parts = _SPEAKER.split(text)
     if before or parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
@@ -21,7 +22,7 @@ def transcript(text: str) -> list[Message] | None:
 def joined(prompt: list[Message], side: Side) -> Side:
     """Put the prompt before one side, unless that side already begins with the question."""
     messages, trained = side
-    if prompt and prompt[-1]["role"] == "user" and messages and messages[0]["role"] in ("system", "user"):
+    if prompt and prompt[-1].role == "user" and messages and messages[0].role in ("system", "user"):
         prompt = []
     if messages[: len(prompt)] == prompt:
         prompt = []
@@ -33,9 +34,9 @@ def pair_of(chosen: Conversation, rejected: Conversation) -> Pair:
     both = zip(chosen.messages, rejected.messages, strict=False)
     shared = sum(1 for _ in takewhile(lambda messages: messages[0] == messages[1], both))
     rests = [side.messages[shared:] for side in (chosen, rejected)]
-    if any(rest and rest[0]["role"] != "assistant" for rest in rests):
+    if any(rest and rest[0].role != "assistant" for rest in rests):
         raise RowError(f"chosen and rejected differ at message {shared + 1}, before either has answered")
-    if any(rests) and all(message["role"] == "system" for message in chosen.messages[:shared]):
+    if any(rests) and all(message.role == "system" for message in chosen.messages[:shared]):
         raise RowError("the pair has no prompt; name its column with data.columns.prompt")
     first, second = (replace(side, trained=[False] * shared + side.trained[shared:]) for side in (chosen, rejected))
     return Pair(first, second)

@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ftpipe.data.rows.images import part_as_marker
+from ftpipe.data.messages import ImagePart, Message, ToolCall
+from ftpipe.data.rows.images import take_image
 from ftpipe.data.rows.leftovers import Leftovers
-from ftpipe.data.rows.records import NO_OTHER_MEDIA, Message, RowError, as_list, as_text, take
+from ftpipe.data.rows.records import NO_OTHER_MEDIA, RowError, as_list, as_text, take
 from ftpipe.data.rows.tools import read_call
 
 _TYPES = {
@@ -22,9 +23,12 @@ _MEDIA = re.compile("image|audio|video|inline_?data|file_?data", re.IGNORECASE)
 
 @dataclass
 class Content:
-    text: str = ""
+    """The content of one message or column, sorted by kind."""
+
+    # Text and images, in order.
+    pieces: list[str | ImagePart] = field(default_factory=list)
     reasoning: str = ""
-    calls: list[dict[str, Any]] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
     # Anthropic, Bedrock and Gemini put a tool's results into a user's turn. Each becomes a message of its own.
     results: list[Message] = field(default_factory=list)
 
@@ -46,9 +50,24 @@ def _has_type(part: Any) -> bool:
     return isinstance(part, dict) and "type" in part
 
 
-def text_of(value: Any, leftovers: Leftovers) -> str:
-    """Return the text of content parts, and any other value as `as_text` does."""
-    return read_parts(value, leftovers).text if are_parts(value) else as_text(value)
+def pieces_of(value: Any, leftovers: Leftovers) -> list[str | ImagePart]:
+    """Return the text and images of a list of content parts. Any other value becomes one text."""
+    if isinstance(value, Content):
+        return value.pieces
+    return read_parts(value, leftovers).pieces if are_parts(value) else [as_text(value)]
+
+
+def text_of(value: Any, leftovers: Leftovers, refusal: str) -> str:
+    """Return a value as text, or raise RowError(refusal) if it holds an image."""
+    if (text := plain_text(pieces_of(value, leftovers))) is None:
+        raise RowError(refusal)
+    return text
+
+
+def plain_text(pieces: list[str | ImagePart]) -> str | None:
+    """Join the texts, or return None if there is an image among them."""
+    texts = [piece for piece in pieces if isinstance(piece, str)]
+    return "".join(texts) if len(texts) == len(pieces) else None
 
 
 def read_parts(parts: list[Any], leftovers: Leftovers) -> Content:
@@ -60,7 +79,7 @@ def read_parts(parts: list[Any], leftovers: Leftovers) -> Content:
         name = str(take(part, "type") or keyed)
         kind = "reasoning" if part.pop("thought", None) is True else _KINDS.get(name)
         if kind == "image" and _is_image(part.get(name)):
-            content.text += part_as_marker(part) + as_text(take(part, "text"))
+            content.pieces += [take_image(part), as_text(take(part, "text"))]
             leftovers.leave(part, "a part")
             continue
         body = next((part.pop(key) for key in (name, "text", "value") if part.get(key) is not None), None)
@@ -74,7 +93,7 @@ def read_parts(parts: list[Any], leftovers: Leftovers) -> Content:
         elif kind == "reasoning" and isinstance(thought := _thought(body), str):
             content.reasoning += thought
         elif kind == "text" and isinstance(body, str):
-            content.text += body
+            content.pieces.append(body)
         else:
             raise RowError(f"the row holds a content part of type {name} with no text; {NO_OTHER_MEDIA}")
         leftovers.leave(part, "a part")
@@ -95,5 +114,5 @@ def _result(part: dict[str, Any], leftovers: Leftovers) -> Message:
     value = take(part, "content", "response")
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict) and value[0].keys() == {"json"}:
         value = value[0]["json"]
-    known = {"name": take(part, "name"), "tool_call_id": take(part, "tool_use_id", "toolUseId", "id")}
-    return {"role": "tool", "content": text_of(value, leftovers), **{key: v for key, v in known.items() if v}}
+    name, call_id = take(part, "name") or None, take(part, "tool_use_id", "toolUseId", "id") or None
+    return Message.of("tool", *pieces_of(value, leftovers), name=name, tool_call_id=call_id)

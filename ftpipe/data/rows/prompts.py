@@ -1,14 +1,15 @@
 """Rows without their answers: which columns make the prompt, and the conversation that the model is to answer."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from ftpipe.data.messages import Conversation
 from ftpipe.data.rows.accounting import with_leftovers
 from ftpipe.data.rows.detection import ANSWERS, MissingColumn, candidates_for, shape_of
 from ftpipe.data.rows.images import image_column
 from ftpipe.data.rows.leftovers import is_bookkeeping
-from ftpipe.data.rows.records import Conversation, Pretokenized, Record, RowError
-from ftpipe.data.rows.shapes import Shape, unanswered
+from ftpipe.data.rows.records import Pretokenized, Record, RowError
+from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.rows.suggestions import guessed_columns, overrides_for
 from ftpipe.pipeline.errors import InputError
 
@@ -30,10 +31,7 @@ class PromptShape:
         content = self.shape.read({**record, _STAND_IN: "answer"})
         if not isinstance(content, Conversation):
             return content if isinstance(content, Pretokenized) else None
-        messages = unanswered(content.messages)
-        if not any(each["content"].strip() for each in messages if each["role"] != "system"):
-            return None
-        return replace(content, messages=messages, trained=[False] * len(messages))
+        return content.as_prompt()
 
     def optional(self, sample: list[Record]) -> dict[str, str]:
         found = with_leftovers(self.shape, [{**record, _STAND_IN: "answer"} for record in sample]).optional

@@ -4,8 +4,10 @@ import ast
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+
+from ftpipe.data.messages import Conversation, Message
 
 MAX_ROW_BYTES = 16 << 20
 MAX_NESTING = 100
@@ -28,21 +30,10 @@ COMPLETION, PAIR, LABELLED, PROMPT = "completion", "pair", "labelled", "prompt"
 # JSON text from a text format, or a record from a typed one.
 Payload = bytes | dict[str, Any]
 Record = dict[str, Any]
-Message = dict[str, Any]
 
 
 class RowError(Exception):
     """One row cannot be used. The caller knows its place and adds it."""
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[Message]
-    # Whether each message is one to learn from.
-    trained: list[bool]
-    tools: list[dict[str, Any]] | None = None
-    # The row's own variables for the chat template, such as `documents` or `enable_thinking`.
-    variables: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -68,7 +59,7 @@ class Rated:
 
 
 @dataclass(frozen=True)
-class Prompt:
+class PromptOnly:
     """A conversation for the model to answer, with the data's own answer if it has one."""
 
     history: Conversation

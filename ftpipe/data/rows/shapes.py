@@ -6,45 +6,51 @@ from functools import cached_property
 from typing import Any
 
 from ftpipe.data.formulas import PREDICTION
+from ftpipe.data.messages import (
+    Conversation,
+    ImagePart,
+    Message,
+    MessageDict,
+    ReasoningPart,
+    images_in,
+    without_last_answers,
+)
 from ftpipe.data.rows.envelopes import messages_in
 from ftpipe.data.rows.images import (
+    IMAGE_IN_ANSWER,
     IN_ANY_ROW,
     USUAL_COLUMNS,
+    ImageSlot,
     awaits_images,
-    has_images,
-    marker,
-    references_in,
-    references_of,
-    with_images,
-    with_tags,
+    image_sources,
+    place_images,
 )
 from ftpipe.data.rows.leftovers import Kinds, Leftovers
 from ftpipe.data.rows.media import holds_media, is_image, media_refusal
 from ftpipe.data.rows.messages import REASONING_KEYS, read_messages
 from ftpipe.data.rows.pairs import Side, joined, pair_of, transcript
-from ftpipe.data.rows.parts import are_parts, text_of
+from ftpipe.data.rows.parts import Content, are_parts, pieces_of, plain_text, text_of
 from ftpipe.data.rows.pretokenized import read_pretokenized
 from ftpipe.data.rows.ratings import is_good
 from ftpipe.data.rows.records import (
     CONTINUES,
     PROMPT,
-    Conversation,
     Document,
-    Message,
     Pair,
     Pretokenized,
-    Prompt,
+    PromptOnly,
     Rated,
     Record,
     RowError,
     as_list,
+    is_empty,
     normalise_name,
     parse_structure,
     take,
 )
 from ftpipe.data.rows.tools import read_tools
 
-RowContent = Conversation | Pair | Rated | Prompt | Document | Pretokenized
+RowContent = Conversation | Pair | Rated | PromptOnly | Document | Pretokenized
 
 _PLACEHOLDER = re.compile(r"\{([^{}\"':\s][^{}\"':\n]*)\}")
 # Columns that a detected shape picks up wherever a row has them, since the first rows may not.
@@ -58,7 +64,7 @@ OPTIONAL_COLUMNS = {
     "template_args": ("chat_template_kwargs",),
     "images": IN_ANY_ROW,
 }
-_BLANK_PROMPT = {"role": "user", "content": ""}
+_BLANK_PROMPT = Message.of("user")
 
 
 @dataclass(frozen=True)
@@ -101,10 +107,10 @@ class Shape:
     def read(self, record: Record) -> RowContent:
         return _Reading(self, record).content()
 
-    def as_given(self, record: Record, history: list[Message]) -> str | list[Message]:
+    def as_given(self, record: Record, history: list[Message]) -> str | list[MessageDict]:
         """Return a prompt as the row has it: as a text, or as messages."""
         is_text = "prompt" in self.columns and not messages_in(record.get(self.columns["prompt"]))
-        shown = [{**message, "content": with_tags(message["content"])} for message in history]
+        shown = [message.as_dict() for message in history]
         return str(shown[-1]["content"]) if is_text else shown
 
     def read_with_leftovers(self, record: Record) -> tuple[RowContent, list[tuple[str, str]]]:
@@ -112,7 +118,7 @@ class Shape:
         reading = _Reading(self, record)
         content, leftovers = reading.content(), reading.leftovers
         leftovers.leave(reading.rest)
-        texts = [message["content"] for message in getattr(content, "messages", [])] or [getattr(content, "text", "")]
+        texts = [message.text for message in getattr(content, "messages", [])] or [getattr(content, "text", "")]
         if self.kind == PROMPT:
             # A reference may well be JSON. A list is more likely several answers, and stays a leftover.
             leftovers.structures = [
@@ -138,7 +144,7 @@ class _Reading:
         if "input_ids" in self._columns:
             return read_pretokenized(self._value("input_ids"), self.rest)
         if "text" in self._columns:
-            if has_images(text := self._text("text")):
+            if (text := plain_text(self._pieces("text"))) is None:
                 raise RowError("raw text cannot hold an image; give the row a prompt and an answer")
             return Document(text, ends=CONTINUES not in self._record)
         if self._shape.is_pair:
@@ -163,17 +169,17 @@ class _Reading:
 
     def _conversation(self, side: Side) -> Conversation:
         messages, trained = side
-        if not any(message["role"] == "system" for message in messages) and (system := self._system()).strip():
-            messages, trained = [{"role": "system", "content": system}, *messages], [False, *trained]
+        if not any(message.role == "system" for message in messages) and not _is_blank(system := self._system()):
+            messages, trained = [Message.of("system", *system), *messages], [False, *trained]
         request = self._value("prompt") if "prompt" in self._columns else None
         tools = request.get("tools") if isinstance(request, dict) and "messages" in request else None
-        messages = with_images(messages, self._images(messages))
+        messages = place_images(messages, self._images(messages))
         return Conversation(messages, trained, read_tools(tools or self._value("tools")), self._variables())
 
     def _images(self, messages: list[Message]) -> list[str] | None:
         """Return the images of the row's column, or None where it has no such column."""
         if not self._shape.detected:
-            return references_of(self._value("images")) if "images" in self._columns else None
+            return image_sources(self._value("images")) if "images" in self._columns else None
         name = self._image_column or next(
             (each for each in USUAL_COLUMNS if self._record.get(each) and awaits_images(messages, self._record[each])),
             None,
@@ -181,9 +187,9 @@ class _Reading:
         if name is None:
             return [] if self._columns.get("images") in self._record else None
         # Beside images that the messages name themselves, another column only describes them.
-        if name not in USUAL_COLUMNS and any(references_in(messages)):
+        if name not in USUAL_COLUMNS and any(image.source for image in images_in(messages)):
             return None
-        return references_of(self._column(name))
+        return image_sources(self._column(name))
 
     @cached_property
     def _image_column(self) -> str | None:
@@ -192,10 +198,10 @@ class _Reading:
             return own
         return next((name for name in IN_ANY_ROW if name in self._record and is_image(self._record[name])), None)
 
-    def _system(self) -> str:
+    def _system(self) -> list[str | ImagePart]:
         value = self._value("system")
         # Gemini's is a message.
-        return self._text("system", value["parts"] if isinstance(value, dict) and "parts" in value else value)
+        return self._pieces("system", value["parts"] if isinstance(value, dict) and "parts" in value else value)
 
     def _variables(self) -> dict[str, Any]:
         given = self._value("template_args") or {}
@@ -211,11 +217,7 @@ class _Reading:
     def _answered(self) -> Side:
         messages, trained = self._history()
         asked = self._asked()
-        if (
-            self._shape.kind == PROMPT
-            and asked[-1]["role"] == "assistant"
-            and self._columns.get("answer") != PREDICTION
-        ):
+        if self._shape.kind == PROMPT and asked[-1].role == "assistant" and self._columns.get("answer") != PREDICTION:
             raise RowError(
                 f"{self._columns['prompt']} ends with an assistant's message, and a begun answer cannot be continued; "
                 "remove it or, if it is the reference, name the column as data.columns.messages"
@@ -226,12 +228,15 @@ class _Reading:
         answer = messages_in(value)
         # A written-out dialogue can be the very text that a model is to produce.
         if answer is None or (isinstance(value, str) and len(answer) > 1 and not messages_in(self._value("prompt"))):
-            text = self._text("answer", _first_span(value))
-            answer = [{"role": "assistant", "content": text, "reasoning": self._value("reasoning")}]
-        answered, answer_trained = self._messages(answer)
+            pieces = self._pieces("answer", _first_span(value))
+            thought = self._value("reasoning")
+            reasoning = ReasoningPart(text_of(None if is_empty(thought) else thought, self.leftovers, IMAGE_IN_ANSWER))
+            answered, answer_trained = [Message.of("assistant", reasoning, *pieces)], [True]
+        else:
+            answered, answer_trained = self._messages(answer)
         if self._columns["answer"] == PREDICTION:
             # It takes the place of the answer that the conversation had.
-            asked = unanswered(asked)
+            asked = without_last_answers(asked)
         if len(answered) > len(asked) and answered[: len(asked)] == asked:
             # The answer's column holds the whole conversation.
             asked = []
@@ -243,10 +248,11 @@ class _Reading:
             prompt += asked
         turns = messages_in(value)
         if turns is None:
-            text = self._text(role, value)
+            if (text := plain_text(self._pieces(role, value))) is None:
+                raise RowError(IMAGE_IN_ANSWER)
             turns = (None if prompt else transcript(text)) or [{"role": "assistant", "content": text}]
         side = self._messages(turns)
-        if chosen and not prompt and [message["role"] for message in side[0]] == ["assistant"]:
+        if chosen and not prompt and [message.role for message in side[0]] == ["assistant"]:
             # ms-swift gives a whole conversation, and another last answer.
             prompt = chosen[0][:-1]
         return joined(prompt, side)
@@ -254,10 +260,11 @@ class _Reading:
     def _asked(self) -> list[Message]:
         if turns := messages_in(self._value("prompt")):
             return self._messages(turns)[0]
-        parts = [self._text("prompt")]
+        columns = [self._pieces("prompt")]
         if "context" in self._columns or (self._shape.detected and self._columns["prompt"] == "instruction"):
-            parts.append(self._text("context"))
-        return [{"role": "user", "content": "\n\n".join(part for part in parts if part.strip())}]
+            columns.append(self._pieces("context"))
+        separated = [piece for pieces in columns if not _is_blank(pieces) for piece in ("\n\n", *pieces)]
+        return [Message.of("user", *separated[1:])]
 
     def _history(self) -> Side:
         """Read Alpaca's earlier turns, which are pairs of a prompt and its answer."""
@@ -274,11 +281,11 @@ class _Reading:
     def _messages(self, value: Any) -> Side:
         return read_messages(value, self.leftovers)
 
-    def _text(self, role: str, value: Any = None) -> str:
+    def _pieces(self, role: str, value: Any = None) -> list[str | ImagePart]:
         value = self._value(role) if value is None else value
         if value and isinstance(value, dict | list) and not are_parts(value):
             self.leftovers.structures.append((self._columns.get(role, role), value))
-        return text_of(value, self.leftovers)
+        return pieces_of(value, self.leftovers)
 
     def _value(self, role: str) -> Any:
         if role not in self._columns:
@@ -289,12 +296,16 @@ class _Reading:
             is_absent = role in OPTIONAL_COLUMNS and normalise_name(source) not in self._record
             return None if is_absent else self._column(source)
         # One pass of plain substitution: braces in the data, and anything else in the template, stay text.
-        return _PLACEHOLDER.sub(lambda match: self._substitute(match[1]), source)
+        pieces: list[str | ImagePart] = []
+        for at, each in enumerate(_PLACEHOLDER.split(source)):
+            pieces += self._substitute(each) if at % 2 else [each]
+        text = plain_text(pieces)
+        return Content(pieces) if text is None else text
 
-    def _substitute(self, name: str) -> str:
+    def _substitute(self, name: str) -> list[str | ImagePart]:
         if normalise_name(name) == normalise_name(self._columns.get("images", "")):
-            return marker() * len(references_of(self._column(name)))
-        return text_of(self._column(name), self.leftovers)
+            return [ImageSlot() for _ in image_sources(self._column(name))]
+        return pieces_of(self._column(name), self.leftovers)
 
     def _column(self, name: str) -> Any:
         if (key := normalise_name(name)) not in self._record:
@@ -309,18 +320,15 @@ class _Reading:
                 raise RowError(media_refusal(name, value))
 
 
-def _prompt_of(conversation: Conversation) -> Prompt | Document:
-    history = unanswered(conversation.messages)
-    if not any(each["content"].strip() for each in history if each["role"] != "system"):
+def _prompt_of(conversation: Conversation) -> PromptOnly | Document:
+    if (history := conversation.as_prompt()) is None:
         return Document("")
-    answers = conversation.messages[len(history) :]
-    reference = next((each for each in answers if each["content"].strip() or each.get("tool_calls")), None)
-    return Prompt(replace(conversation, messages=history, trained=[False] * len(history)), reference)
+    answers = conversation.messages[len(history.messages) :]
+    return PromptOnly(history, next((answer for answer in answers if not answer.is_blank), None))
 
 
-def unanswered(messages: list[Message]) -> list[Message]:
-    """Return the messages without the answers that end them."""
-    return messages[: max((at for at, each in enumerate(messages, 1) if each["role"] != "assistant"), default=0)]
+def _is_blank(pieces: list[str | ImagePart]) -> bool:
+    return all(isinstance(piece, str) and not piece.strip() for piece in pieces)
 
 
 def columns_named_in(source: str) -> list[str]:

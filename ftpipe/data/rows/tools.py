@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from ftpipe.data.messages import ToolCall, Tools
 from ftpipe.data.rows.leftovers import Leftovers
 from ftpipe.data.rows.records import RowError, as_list, parse_json, take
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
+def read_tools(value: Any) -> Tools:
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
     tools: list[dict[str, Any]] = []
@@ -32,7 +33,7 @@ def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def read_call(call: Any, leftovers: Leftovers) -> dict[str, Any]:
+def read_call(call: Any, leftovers: Leftovers) -> ToolCall:
     outer = dict(call) if isinstance(call, dict) else {}
     inner = take(outer, "function")
     function = dict(inner) if isinstance(inner, dict) else outer
@@ -48,5 +49,4 @@ def read_call(call: Any, leftovers: Leftovers) -> dict[str, Any]:
     if not arguments and (others := [key for key, value in rest.items() if value and isinstance(value, dict)]):
         raise RowError(f"the call to {name} has no arguments, but has {others[0]}; if those are they, rename that key")
     leftovers.leave(rest, "a call")
-    read = {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
-    return {"id": identity, **read} if isinstance(identity, str) else read
+    return ToolCall(name, arguments or {}, identity if isinstance(identity, str) else None)

@@ -16,19 +16,16 @@ from ftpipe.data.chat.template_checks import check_answer, check_context
 from ftpipe.data.chat.turns import ChatFormat, Turn
 from ftpipe.data.images.expanding import READS_TEXT_ONLY, ImageExpander, ImageSetup
 from ftpipe.data.images.media import Media, as_prompt
+from ftpipe.data.messages import Conversation, Message, MessageDict, images_in
 from ftpipe.data.rows.counts import EncodedRow, Flag
 from ftpipe.data.rows.filters import RowFilter
-from ftpipe.data.rows.images import references_in
 from ftpipe.data.rows.leftovers import is_news
-from ftpipe.data.rows.messages import without_reasoning
 from ftpipe.data.rows.records import (
     MAX_ROW_BYTES,
-    Conversation,
     Document,
-    Message,
     Pair,
     Pretokenized,
-    Prompt,
+    PromptOnly,
     Rated,
     Record,
     RowError,
@@ -101,7 +98,7 @@ class Encoder:
                 encoded = self.pair(content)
             elif isinstance(content, Rated):
                 encoded = replace(self.conversation(content.conversation), details={"is_good": content.is_good})
-            elif isinstance(content, Prompt):
+            elif isinstance(content, PromptOnly):
                 # The other columns are for the rewards, so none is left over.
                 return self.unanswered(content, row.shape.as_given(record, content.history.messages), record)
             elif isinstance(content, Pretokenized):
@@ -163,13 +160,12 @@ class Encoder:
         if not wanted:
             return EncodedRow(flags=Flag.NO_ANSWER)
         wanted = wanted[-1:] if self._settings.train_on == "last" else wanted
-        turns = list(self._reachable_turns(chat, chat.dialect.spell(messages), wanted, tools))
+        turns = list(self._reachable_turns(chat, messages, wanted, tools))
         for index, turn in zip(wanted, turns, strict=False):
             flags |= check_answer(messages[index], turn)
         if turns:
             check_context(chat, messages[: wanted[len(turns) - 1]], tools, turns[-1])
-        images = {turn: references_in(messages[:index]) for index, turn in zip(wanted, turns, strict=False)}
-        located = partial(sequences_of, self.vocabulary, self.images, self.max_length, images)
+        located = partial(sequences_of, self.vocabulary, self.images, self.max_length)
         sequences = located(turns)
         fitting = {turn for sequence in sequences for turn, _, stop in sequence.spans if stop <= self.max_length}
         if len(fitting) < len(wanted):
@@ -199,7 +195,7 @@ class Encoder:
             return EncodedRow(flags=Flag.TOO_LONG if Flag.TRUNCATED in flags else Flag.SAME_ANSWERS)
         return EncodedRow([row], flags, media=[*first.media, *second.media])
 
-    def unanswered(self, row: Prompt, given: str | list[Message], record: Record) -> EncodedRow:
+    def unanswered(self, row: PromptOnly, given: str | list[MessageDict], record: Record) -> EncodedRow:
         """Encode a prompt, without labels. One that is too long is dropped, since a cut one asks something else."""
         ids, media, flags = self._prompt(row.history)
         if len(ids) > self.max_length:
@@ -218,8 +214,7 @@ class Encoder:
     def _prompt(self, history: Conversation) -> tuple[list[int], tuple[Media, ...], Flag]:
         chat, flags = self._chat_for(history.variables)
         whole, notes = self._as_trained(chat, _with_answer(history, ANSWERED))
-        text = chat.renderer.render(chat.dialect.spell(whole.messages[:-1]), whole.tools, prompt=True)
-        text, images = self.images.expand(text, references_in(whole.messages))
+        text, images = self.images.expand(*chat.prompt(whole.messages[:-1], whole.tools))
         encoded = self.vocabulary.encode(text, self.max_length)
         return list(encoded.ids), self.images.located(images, encoded), flags | notes
 
@@ -243,22 +238,22 @@ class Encoder:
     def _as_trained(self, chat: ChatFormat, conversation: Conversation) -> tuple[Conversation, Flag]:
         """Return the conversation under the data settings, with only those turns marked that can be learnt from."""
         messages, flags = conversation.messages, Flag(0)
-        if not self.images.setup.processor and references_in(messages):
+        if not self.images.setup.processor and images_in(messages):
             raise RowError(READS_TEXT_ONLY)
         if self._settings.reasoning == "strip":
-            messages = [without_reasoning(message) for message in messages]
+            messages = [message.without_reasoning() for message in messages]
         is_left_out = (
-            m["role"] == "assistant" and not flag for m, flag in zip(messages, conversation.trained, strict=True)
+            m.role == "assistant" and not flag for m, flag in zip(messages, conversation.trained, strict=True)
         )
         if self._settings.train_on == "all" and any(is_left_out):
             raise RowError("an answer in it is not to be trained, but data.train_on=all trains every token")
-        trained = [wanted and _says_something(m) for m, wanted in zip(messages, conversation.trained, strict=True)]
+        trained = [wanted and not m.is_blank for m, wanted in zip(messages, conversation.trained, strict=True)]
         if not any(trained):
             return Conversation(messages, trained), flags
         if any(self._control.search(text) for message in messages for text in _texts(message)):
             flags |= Flag.CONTROL_TOKENS
-        if self._settings.system and not any(message["role"] == "system" for message in messages):
-            messages, trained = [{"role": "system", "content": self._settings.system}, *messages], [False, *trained]
+        if self._settings.system and not any(message.role == "system" for message in messages):
+            messages, trained = [Message.of("system", self._settings.system), *messages], [False, *trained]
         conversation = Conversation(messages, trained, conversation.tools)
         if chat.dialect.rewrites(conversation):
             conversation, flags = chat.dialect.with_tools_as_text(conversation), flags | Flag.TOOLS_AS_TEXT
@@ -279,8 +274,7 @@ class Encoder:
     ) -> Iterator[Turn]:
         """Yield turns until the history alone is too long, since each renders all that came before it."""
         check_from = 4 * self.max_length
-        for index in wanted:
-            turn = chat.turn(messages, index, tools)
+        for turn in chat.turns(messages, wanted, tools):
             if turn.start > check_from:
                 if len(self.vocabulary.encode(turn.text[: turn.start], self.max_length).ids) > self.max_length:
                     return
@@ -292,13 +286,5 @@ def _with_answer(history: Conversation, answer: Message) -> Conversation:
     return replace(history, messages=[*history.messages, answer], trained=[False] * len(history.messages) + [True])
 
 
-def _says_something(message: Message) -> bool:
-    return bool(message["content"].strip() or message.get("tool_calls"))
-
-
-def _texts(message: Message) -> Iterator[str]:
-    yield message["content"]
-    if "reasoning_content" in message:
-        yield message["reasoning_content"]
-    for call in message.get("tool_calls", ()):
-        yield str(call["function"]["arguments"])
+def _texts(message: Message) -> list[str]:
+    return [message.text, message.reasoning, *(str(call.arguments) for call in message.tool_calls)]

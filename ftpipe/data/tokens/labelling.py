@@ -32,17 +32,14 @@ class TurnTokens(NamedTuple):
         return (ids, labelled), tuple(each for each in self.media if each.stop <= end)
 
 
-def sequences_of(
-    vocabulary: Vocabulary, images: ImageExpander, max_length: int, references: dict[Turn, list[str]], turns: list[Turn]
-) -> list[TurnTokens]:
-    """`references` are the images that precede each turn."""
+def sequences_of(vocabulary: Vocabulary, images: ImageExpander, max_length: int, turns: list[Turn]) -> list[TurnTokens]:
     sequences = []
     for group in merged(turns):
-        text, placed = images.expand(group[-1].text, references[group[-1]])
+        text, placed = images.expand(group[-1].text, group[-1].images)
         encoded = vocabulary.encode(text, max_length)
         ids, offsets, spans = encoded.ids, encoded.offsets, []
         for turn in group:
-            start = len(images.expand(turn.text[: turn.start], references[turn]).text)
+            start = len(images.expand(turn.text[: turn.start], turn.images).text)
             first = bisect_right(offsets, start, key=_END)
             # A token that straddles the start holds some of the answer, unless it is a header eating spaces.
             if first < bisect_left(offsets, start, key=_START) and ids[first] in vocabulary.added:

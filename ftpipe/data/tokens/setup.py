@@ -6,7 +6,6 @@ from typing import Any
 
 from ftpipe.data.feeds import Feed
 from ftpipe.data.images.expanding import ImageSetup
-from ftpipe.data.rows.images import has_images
 from ftpipe.data.rows.records import RowError, parse_record
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.tokenizer import add_special_tokens, load_tokenizer, use_template
@@ -71,9 +70,8 @@ def common_system(feed: Feed, target: int | None) -> str | None:
     for row in feed.read(0, min(filter(None, limits))):
         with suppress(RowError):
             first = getattr(row.shape.read(parse_record(row.payload)), "messages", [])[:1]
-            prompts.add(next((message["content"] for message in first if message["role"] == "system"), None))
-    common = prompts.pop() if len(prompts) == 1 else None
-    return None if has_images(common or "") else common
+            prompts.add(next((each.text for each in first if each.role == "system" and not each.images), None))
+    return prompts.pop() if len(prompts) == 1 else None
 
 
 def special_tokens(

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ftpipe.data.chat.rendering import ANSWER, QUESTION, Renderer, Tools
-from ftpipe.data.rows.records import Message
+from ftpipe.data.chat.rendering import ANSWER, QUESTION, Renderer
+from ftpipe.data.messages import MessageDict, Tools
 from ftpipe.data.tokenizer import any_of, leading_ids, load_saved_tokenizer
 from ftpipe.exporters.format import ChatTemplate, ExportInputs
 from ftpipe.exporters.gguf.families import Family, Unsupported, family_of
@@ -31,11 +31,11 @@ class Prompting:
     # None for a model that only a converter knows.
     family: Family | None
 
-    def text(self, messages: list[Message], tools: Tools = None) -> str:
+    def text(self, messages: list[MessageDict], tools: Tools = None) -> str:
         """Return the prompt as training rendered it."""
         return self.renderer.render(messages, tools, prompt=True) if self.renderer else str(messages[-1]["content"])
 
-    def ids(self, messages: list[Message], tools: Tools = None) -> list[int]:
+    def ids(self, messages: list[MessageDict], tools: Tools = None) -> list[int]:
         first = [] if self.renderer else leading_ids(self.tokenizer)
         return [*first, *self.tokenizer.encode(self.text(messages, tools), add_special_tokens=False)]
 
@@ -84,8 +84,8 @@ def prompting_for(tokenizer: Any, renderer: Renderer | None, spacing: Spacing, f
     return Prompting(tokenizer, renderer, adds_bos, True, "", family)
 
 
-def conversation(*texts: str, system: str | None = None) -> list[Message]:
-    turns: list[Message] = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+def conversation(*texts: str, system: str | None = None) -> list[MessageDict]:
+    turns: list[MessageDict] = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     return [{"role": "system", "content": system}, *turns] if system else turns
 
 

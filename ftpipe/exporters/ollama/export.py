@@ -9,8 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
-from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM, Tools
-from ftpipe.data.rows.records import Message
+from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM
+from ftpipe.data.messages import MessageDict, Tools
 from ftpipe.exporters.checks import Check, NotRun, Reference, attempted
 from ftpipe.exporters.format import ChatTemplate, ExportInputs, Format
 from ftpipe.exporters.gguf.export import Gguf, check_prompting
@@ -141,7 +141,7 @@ def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, g
     # Ollama's tokenizer for Gemma 4 merges a run of spaces in any order, which no export can change.
     awkward = re.sub("  +", "\t\t", AWKWARD_TEXT) if ignores_templates(prompting) else AWKWARD_TEXT
     # What a client sends, what training would have rendered for it, and the tools.
-    cases: list[tuple[list[Message], list[Message], Tools]] = [(asked := conversation(awkward), asked, None)]
+    cases: list[tuple[list[MessageDict], list[MessageDict], Tools]] = [(asked := conversation(awkward), asked, None)]
     if prompting.renderer:
         layout, turns = layout_of(prompting), [QUESTION, ANSWER, QUESTION]
         default = conversation(system=system if layout.system else None)
@@ -165,7 +165,7 @@ def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, g
     return len(cases)
 
 
-def _compare(server: Server, request: dict[str, Any], prompting: Prompting, messages: list[Message]) -> None:
+def _compare(server: Server, request: dict[str, Any], prompting: Prompting, messages: list[MessageDict]) -> None:
     text, tokens = prompting.text(messages, request["tools"]), len(prompting.ids(messages, request["tools"]))
     route = "/api/chat"
     # A built-in renderer writes BOS itself.

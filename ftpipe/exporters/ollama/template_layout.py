@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from ftpipe.data.chat.dialect import ANSWERED, ASKED, INSTRUCTED, PROBE_TOOL, PROBE_TOOLS
+from ftpipe.data.chat.dialect import PROBE_TOOL, PROBE_TOOLS
 from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM, Renderer
-from ftpipe.data.rows.records import Message
+from ftpipe.data.messages import MessageDict
 from ftpipe.exporters.gguf.prompting import Prompting, conversation
 from ftpipe.pipeline.errors import InputError
 
@@ -16,8 +16,11 @@ TOOLS = "Zq0tools"
 PROBED_TOOLS = [*PROBE_TOOLS, {"type": "function", "function": {**PROBE_TOOL, "name": "zq0other"}}]
 _NAME, _ARGUMENTS, _RESULT = "zq0called", {"zq0key": "Zq0value"}, "Zq0result"
 _CALL = {"type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
-_CALLED: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RETURNED: Message = {"role": "tool", "content": _RESULT}
+INSTRUCTED: MessageDict = {"role": "system", "content": SYSTEM}
+ASKED: MessageDict = {"role": "user", "content": QUESTION}
+ANSWERED: MessageDict = {"role": "assistant", "content": ANSWER}
+_CALLED: MessageDict = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RETURNED: MessageDict = {"role": "tool", "content": _RESULT}
 # A conversation with each kind of piece in it.
 PROBED_TURNS = [ASKED, {**ANSWERED, "tool_calls": [_CALL] * 2}, _RETURNED, _RETURNED, _CALLED, _RETURNED]
 
@@ -58,7 +61,7 @@ def layout_of(prompting: Prompting) -> Layout:
     renderer = prompting.renderer
     assert renderer is not None
 
-    def rendered(messages: list[Message]) -> str:
+    def rendered(messages: list[MessageDict]) -> str:
         text = renderer.attempt(messages, prompt=True)
         return text and prompting.as_sent(text)
 
@@ -131,7 +134,7 @@ def tool_layout_of(prompting: Prompting, layout: Layout) -> ToolLayout | None:
 
 
 def _probed(prompting: Prompting, layout: Layout) -> ToolLayout:
-    def rendered(*messages: Message) -> str:
+    def rendered(*messages: MessageDict) -> str:
         assert prompting.renderer is not None
         return prompting.as_sent(prompting.renderer.attempt(list(messages), PROBED_TOOLS, prompt=True))
 
@@ -139,7 +142,7 @@ def _probed(prompting: Prompting, layout: Layout) -> ToolLayout:
     _, between_tools, _ = _split(rendered(ASKED), first, second)
     listing = first + between_tools + second
 
-    def opening(*system: Message) -> list[str]:
+    def opening(*system: MessageDict) -> list[str]:
         text = _split(rendered(*system, ASKED).replace(listing, TOOLS), QUESTION)[0]
         names = sorted([TOOLS, *([SYSTEM] if system else [])], key=text.index)
         *pieces, last = _split(text, *names)
@@ -177,7 +180,7 @@ def _probed(prompting: Prompting, layout: Layout) -> ToolLayout:
     return found
 
 
-def _as_go_would(turns: list[Message], layout: Layout, tools: ToolLayout) -> str:
+def _as_go_would(turns: list[MessageDict], layout: Layout, tools: ToolLayout) -> str:
     text = ""
     for message, following in pairwise([*turns, {"role": None}]):
         text += message["content"]

@@ -14,6 +14,7 @@ from tests.data.labelling import (
     call,
     encode,
     encoder_for,
+    in_dialect,
     system,
     texts,
     tool,
@@ -67,7 +68,7 @@ def test_ids_are_those_of_apply_chat_template(name):
     encoder = encoder_for(trl_template(name), template_date=date.today().isoformat())
     for messages in (SINGLE, MULTI, REASONED[:2]):
         (row,) = encode(encoder, messages).rows
-        expected = encoder.tokenizer.apply_chat_template(encoder.chat.dialect.spell(messages))
+        expected = encoder.tokenizer.apply_chat_template(in_dialect(encoder, messages))
         closer = encoder.tokenizer.encode("<|user|>") if name in GLM else []
         assert row[-1][0].tolist() == expected["input_ids"] + closer
 
@@ -78,7 +79,7 @@ def test_each_turn_is_trained_after_the_prompt_that_generation_would_use(name, m
     outcome = encode(encoder, messages)
     check_turns(encoder, outcome, ["First answer.", "Second answer."])
     for turn, span in zip((1, 3), trained(encoder, outcome), strict=True):
-        prompt = encoder.chat.renderer.render(encoder.chat.dialect.spell(messages[:turn]), prompt=True)
+        prompt = encoder.chat.renderer.render(in_dialect(encoder, messages[:turn]), prompt=True)
         contexts = [text[: text.index(span)] for text in texts(encoder, outcome) if span in text]
         assert any(prompt.startswith(text) and PREFILL.fullmatch(prompt[len(text) :]) for text in contexts)
         assert prompt.rstrip() in map(str.rstrip, contexts) or Flag.OTHER_PROMPT in outcome.flags
@@ -125,7 +126,7 @@ def test_the_answers_text_does_not_move_the_labels(name, answer):
 def test_labels_agree_with_trls_generation_markers(marked):
     encoder = encoder_of(marked)
     theirs = encoder.tokenizer.apply_chat_template(
-        encoder.chat.dialect.spell(SINGLE),
+        in_dialect(encoder, SINGLE),
         chat_template=trl_template(f"{marked}_training"),
         return_assistant_tokens_mask=True,
     )

@@ -3,8 +3,8 @@
 import pytest
 
 from ftpipe.data.chat.replies import ReplyFormat
+from ftpipe.data.messages import Conversation, Message
 from ftpipe.data.questions import last_answer_in
-from ftpipe.data.rows.records import Conversation
 from ftpipe.data.sequences import TokenSequence
 from tests.data.chat.test_labels_templates import NAMES, encoder_of
 from tests.data.labelling import TOOLS, assistant, call, encode, user
@@ -37,4 +37,4 @@ def test_a_trained_turn_reads_back(name):
         or encoder.chat.renderer.shows_date
         or encoder.chat.renderer.no_tools == []
     ):
-        assert encoder.tokenizer.decode(encoder.prompt(Conversation([user("Hi")], [False]))) == expected
+        assert encoder.tokenizer.decode(encoder.prompt(Conversation([Message.of("user", "Hi")], [False]))) == expected

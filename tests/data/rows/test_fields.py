@@ -8,7 +8,7 @@ import pytest
 from ftpipe import InputError
 from ftpipe.cli.main import main
 from tests.data.labelling import assistant, call, user
-from tests.data.reading import IN_FILE_ORDER, bounded, contents, read, refusal
+from tests.data.reading import IN_FILE_ORDER, bounded, contents, dicts, read, refusal
 from tests.data.rows.test_shapes import shaped
 from tests.support import chat_rows, write_rows
 
@@ -64,7 +64,7 @@ def test_three_words_are_text_and_one_long_string_is_not(recorder, value, is_tex
 def test_options_and_reasoning_are_offered_their_own_places(recorder):
     (warning,) = warnings_on([{"question": "Q", "A": "0 m", "B": "1 m", "Complex_CoT": PROSE, "answer": "B"}], recorder)
     (found,) = contents(bounded("data.path=a.jsonl", *IN_FILE_ORDER, *offered(warning)[0]).train)
-    assert found.messages == [user("Q A) 0 m B) 1 m"), assistant("B", reasoning_content=PROSE)]
+    assert dicts(found) == [user("Q A) 0 m B) 1 m"), assistant("B", reasoning_content=PROSE)]
 
 
 def test_each_reading_of_an_ambiguous_file_keeps_the_optional_columns():

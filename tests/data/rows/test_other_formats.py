@@ -9,7 +9,7 @@ import pytest
 from ftpipe.cli.main import main
 from ftpipe.data.rows.records import Pretokenized
 from tests.data.labelling import assistant, system, user
-from tests.data.reading import IN_FILE_ORDER, bounded, contents, read, refusal
+from tests.data.reading import IN_FILE_ORDER, bounded, contents, dicts, read, refusal
 from tests.data.rows.test_shapes import shaped
 from tests.support import write_rows
 
@@ -125,11 +125,11 @@ def test_each_export_gives_the_same_conversation(name, recorder):
     (found,) = contents(
         bounded(f"data.path={write_rows('a.jsonl', [EXPORTS[name]])}", *IN_FILE_ORDER, reporter=recorder).train
     )
-    said = [(each["role"], each["content"], each.get("reasoning_content")) for each in found.messages]
+    said = [(each["role"], each["content"], each.get("reasoning_content")) for each in dicts(found)]
     roles = "system", "user", "assistant", "tool", "assistant"
     assert said == list(zip(roles, ["S", "Q", "", "R", "A"], [None] * 4 + ["T"], strict=True))
-    assert [call["function"] for call in found.messages[2]["tool_calls"]] == [{"name": "tide", "arguments": ARGUMENTS}]
-    assert found.messages[3]["name"] == "tide" and found.tools == [{"type": "function", "function": FUNCTION}]
+    assert [call["function"] for call in dicts(found)[2]["tool_calls"]] == [{"name": "tide", "arguments": ARGUMENTS}]
+    assert dicts(found)[3]["name"] == "tide" and found.tools == [{"type": "function", "function": FUNCTION}]
     # Turns in a prompt's column are context.
     assert found.trained == [False, False, not name.startswith("OpenAI"), False, True] and not recorder.warnings
 
@@ -174,13 +174,13 @@ def test_other_layouts(row, texts):
 )
 def test_other_layouts_of_pairs(row):
     (pair,) = contents(bounded(f"data.path={write_rows('a.jsonl', [row])}", "objective=dpo", *IN_FILE_ORDER).train)
-    assert [pair.chosen.messages, pair.rejected.messages] == [[user("Q"), assistant(text)] for text in "AB"]
+    assert [dicts(pair.chosen), dicts(pair.rejected)] == [[user("Q"), assistant(text)] for text in "AB"]
     assert read("a.jsonl", *refusal("a.jsonl").partition("alone: ")[2].split()) == [("Q", "A")]
 
 
 def test_a_thought_before_a_call_is_its_reasoning():
     turns = [{"from": "human", "value": "Q"}, {"from": "function_call", "value": f"<think>\nT\n</think>\n\n{AS_TEXT}"}]
-    called = shaped({"conversations": turns})[0].messages[1]
+    called = dicts(shaped({"conversations": turns})[0])[1]
     assert (called["reasoning_content"], called["tool_calls"][0]["function"]["arguments"]) == ("T", ARGUMENTS)
 
 

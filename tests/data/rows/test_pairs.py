@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from ftpipe import InputError
 from ftpipe.cli.main import main
-from tests.data.reading import IN_FILE_ORDER, bounded, contents, refusal
+from tests.data.reading import IN_FILE_ORDER, bounded, contents, dicts, refusal
 from tests.support import chat_rows, write_rows
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -50,15 +50,15 @@ def read_pairs(rows, *overrides):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_whole_history_is_the_prompt(shape):
     (pair,) = read_pairs([SHAPES[shape]])
-    assert (pair.chosen.messages, pair.rejected.messages) == (HISTORY + GOOD, HISTORY + BAD)
+    assert (dicts(pair.chosen), dicts(pair.rejected)) == (HISTORY + GOOD, HISTORY + BAD)
     assert pair.chosen.trained == pair.rejected.trained == [False, False, False, True]
 
 
 def test_strings_and_other_columns():
     (plain,) = read_pairs([{"system": "S", "question": "Q", "chosen": "good", "rejected": "bad"}])
-    assert plain.rejected.messages == [{"role": "system", "content": "S"}, *said("Q", "bad")]
+    assert dicts(plain.rejected) == [{"role": "system", "content": "S"}, *said("Q", "bad")]
     (mapped,) = read_pairs([{"a": "Q", "b": "good", "c": "bad"}], "data.columns={prompt:a,chosen:b,rejected:c}")
-    assert mapped.chosen.messages == said("Q", "good")
+    assert dicts(mapped.chosen) == said("Q", "good")
 
 
 def test_sides_that_answer_different_questions_are_broken():
@@ -72,7 +72,7 @@ def test_the_wrong_objective_is_refused_with_its_fix():
         read_pairs(chat_rows(2))
     fix = refusal(write_rows("whole.jsonl", [SHAPES["whole conversations"]])).partition("alone: ")[2]
     (row,) = contents(bounded("data.path=whole.jsonl", *IN_FILE_ORDER, *shlex.split(fix)).train)
-    assert row.messages == HISTORY + GOOD
+    assert dicts(row) == HISTORY + GOOD
 
 
 @pytest.mark.parametrize("overflow", ["turns", "truncate", "drop"])

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ftpipe.data.rows.records import Document
-from tests.data.reading import IN_FILE_ORDER, bounded, contents, read, refusal
+from tests.data.reading import IN_FILE_ORDER, bounded, contents, dicts, read, refusal
 from tests.support import write_rows
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -52,13 +52,13 @@ CALL = {"type": "function", "function": {"name": "weather", "arguments": ARGUMEN
 )
 def test_each_shape_gives_the_same_conversation(row):
     for found in shaped(row, row):
-        assert (found.messages, found.trained, found.tools) == ([USER, ASSISTANT], [False, True], None)
+        assert (dicts(found), found.trained, found.tools) == ([USER, ASSISTANT], [False, True], None)
 
 
 def test_alpaca_with_input_system_and_history_that_the_first_rows_lack():
     late = {"instruction": "Sum", "input": "1 2", "output": 3, "system": "S", "history": [["Q", "A"]]}
     found = shaped(*[{"instruction": "Q", "output": "A"}] * 150, late)[-1]
-    assert found.messages == [SYSTEM, USER, ASSISTANT, message("user", "Sum\n\n1 2"), message("assistant", "3")]
+    assert dicts(found) == [SYSTEM, USER, ASSISTANT, message("user", "Sum\n\n1 2"), message("assistant", "3")]
     assert found.trained == [False, False, True, False, True]
 
 
@@ -69,8 +69,8 @@ def test_raw_text():
 def test_reasoning_and_weights():
     thought = message("assistant", "A", reasoning_content="Hm")
     (found,) = shaped({"messages": [USER, {**ASSISTANT, "weight": 0}, USER, {**thought, "weight": 1}]})
-    assert (found.messages, found.trained) == ([USER, ASSISTANT, USER, thought], [False, False, False, True])
-    assert shaped({"question": "Q", "reasoning": "Hm", "answer": "A"})[0].messages == [USER, thought]
+    assert (dicts(found), found.trained) == ([USER, ASSISTANT, USER, thought], [False, False, False, True])
+    assert dicts(shaped({"question": "Q", "reasoning": "Hm", "answer": "A"})[0]) == [USER, thought]
 
 
 def test_every_way_of_writing_a_tool_call_agrees():
@@ -87,7 +87,7 @@ def test_every_way_of_writing_a_tool_call_agrees():
     found += shaped({"conversations": [*sharegpt, turn("gpt", "A")], "tools": json.dumps([TOOL])})
     expected = [USER, message("assistant", "", tool_calls=[CALL]), message("tool", "9°", name="weather"), ASSISTANT]
     for conversation in found:
-        assert (conversation.messages, conversation.trained) == (expected, [False, True, False, True])
+        assert (dicts(conversation), conversation.trained) == (expected, [False, True, False, True])
         assert conversation.tools == [{"type": "function", "function": TOOL}]
 
 
@@ -95,7 +95,7 @@ def test_results_of_parallel_calls_are_matched_by_id():
     calls = [{"id": name, "function": {"name": name, "arguments": ""}} for name in "ab"]
     results = [message("tool", "", tool_call_id=name) for name in "ba"]
     (found,) = shaped({"messages": [USER, message("assistant", None, tool_calls=calls), *results]})
-    assert [result["name"] for result in found.messages[2:]] == ["b", "a"]
+    assert [result["name"] for result in dicts(found)[2:]] == ["b", "a"]
 
 
 def test_parquet_adds_no_other_rows_keys_to_a_call():
@@ -103,7 +103,7 @@ def test_parquet_adds_no_other_rows_keys_to_a_call():
     calls = [message("assistant", None, tool_calls=[{"function": {"name": "f", "arguments": a}}]) for a in arguments]
     pq.write_table(pa.Table.from_pylist([{"messages": [USER, call]} for call in calls]), "a.parquet")
     found = contents(bounded("data.path=a.parquet", *IN_FILE_ORDER).train)
-    assert [row.messages[1]["tool_calls"][0]["function"]["arguments"] for row in found] == arguments
+    assert [dicts(row)[1]["tool_calls"][0]["function"]["arguments"] for row in found] == arguments
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.data.reading import IN_FILE_ORDER, bounded, contents, pairs, read, refusal, texts
+from tests.data.reading import IN_FILE_ORDER, bounded, contents, dicts, pairs, read, refusal, texts
 from tests.support import ROOT, chat_rows, write_rows
 
 ROWS = chat_rows(60)
@@ -95,7 +95,7 @@ def test_tool_arguments_in_a_dataset_keep_their_own_keys_and_types(workspace):
     write_rows("set/train.jsonl", [{"messages": [{"role": "user", "content": "Go"}, call]} for call in calls])
     write_rows("set/test.jsonl", ROWS[:1])
     found = contents(bounded("data.path=set", *IN_FILE_ORDER).train)
-    assert [row.messages[1]["tool_calls"][0]["function"]["arguments"] for row in found] == arguments
+    assert [dicts(row)[1]["tool_calls"][0]["function"]["arguments"] for row in found] == arguments
 
 
 @pytest.fixture
