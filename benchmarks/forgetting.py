@@ -16,7 +16,7 @@ from ftpipe.hardware.selection import set_environment
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.objectives.sft import Sft
 
-_DEFAULT_RATES = {"full": Sft.full_lr, "lora": Sft.adapter_lr, "osft": Sft.full_lr}
+_DEFAULT_RATES = {"full": Sft.learning_rates.full, "lora": Sft.learning_rates.adapter, "osft": Sft.learning_rates.full}
 # Multiples of each method's default, since the runs are short. B has two, since a higher rate buys learning with
 # forgetting, and one point would not show the price.
 _PACE_OF_A, _PACES_OF_B = 5, (5, 15)

@@ -10,6 +10,7 @@ from ftpipe.methods.settings import FROZEN, MethodSettings
 from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.batching.prefix_tree import Ids
+from ftpipe.training.needs import ReferenceWeights
 from ftpipe.training.objective import Objective
 from ftpipe.training.settings import TrainSettings
 
@@ -78,3 +79,7 @@ class Job(Setup):
     processor: ProcessorFiles | None = None
     # A folder for the frozen vision tower's outputs.
     features: Path | None = None
+
+    @property
+    def keeps_starting_weights(self) -> bool:
+        return self.trains and ReferenceWeights() in self.objective.needs

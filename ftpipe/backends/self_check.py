@@ -12,7 +12,7 @@ from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
 from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids
 from ftpipe.training.device_probe import DeviceProbe, Floats
-from ftpipe.training.objective import Array, Example, LossBatch, Objective
+from ftpipe.training.objective import Array, Example, LossBatch, LossForm, Objective
 
 # Raised when the check judges differently, so that cached verdicts are dropped.
 SELF_CHECK_VERSION = 3
@@ -92,7 +92,7 @@ def probe_plan(probe: Row, execution: ExecutionOptions, objective: Objective) ->
     """Plan the probe, which every rank runs whole. It covers each way of computing a loss that the objective uses."""
     execution = replace(execution, ranks=1)
     plan = plan_step([Example(probe)], Sft(), execution)
-    if objective.is_cross_entropy:
+    if objective.loss_form == LossForm.CROSS_ENTROPY:
         return plan
     coupled = plan_step([Example([probe[0], probe[2]])], _ProbeObjective(), execution)
     return replace(plan, micro_batches=[*plan.micro_batches, *coupled.micro_batches])

@@ -33,6 +33,11 @@ from ftpipe.stages.scoring import RowsToScore
 from ftpipe.stages.tokenize import retire_outdated_shards, rows_key, tokenize, tokenize_task
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.checkpoints import read_state
+from ftpipe.training.needs import Rewards, Sampler
+from ftpipe.training.objective import (
+    longest_sequence,
+    need_of,
+)
 
 OPEN = ("data", "data_cache", "objective", "engine", "eval.score", "eval.regex", "eval.labels", "eval.max_new_tokens")
 _OF_THE_SCORER = ("eval.score", "eval.regex", "eval.labels")
@@ -88,13 +93,13 @@ def evaluate(
     sides, scored = {}, {}
     model, is_measurable = _ready_for_its_objective(model, has_score=bool(scoring))
     own = model.context.config.objective.build()
-    with model.session(own.longest(rows.longest, model.context.max_length), has_images=has_images) as session:
+    with model.session(longest_sequence(own, rows, model.context.max_length), has_images=has_images) as session:
         data = example_set(session, rows, to_score.key)
-        if model.context.teacher and not own.sampling:
+        if model.context.teacher and not need_of(own, Sampler):
             session.teacher.unload()
         for side, checkpoint in (("base", None), ("tuned", model.checkpoint)):
             figures = loss_on(session, checkpoint, data, to_score.key).result if is_measurable else {}
-            exponent = figures.get(data.objective.perplexity_metric)
+            exponent = figures.get(data.objective.metrics.perplexity)
             perplexity = None if exponent is None else math.exp(min(exponent, _LARGEST_EXPONENT))
             if scoring:
                 scored[side] = scoring.of(session, checkpoint)
@@ -114,7 +119,7 @@ def _ready_for_its_objective(model: Usable, *, has_score: bool) -> tuple[Usable,
     """Return the model with any teacher on disk, and whether the objective's own figures can be measured."""
     context = model.context
     if (
-        context.config.objective.build().has_rewards
+        need_of(context.config.objective.build(), Rewards)
         and not context.config.objective.rewards
         and isinstance(model, Reopened)
     ):

@@ -24,6 +24,7 @@ from ftpipe.runs.context import Context
 from ftpipe.stages.bound import bound, order_key
 from ftpipe.stages.prepare import prepare
 from ftpipe.stages.tokenize import load_encoder
+from ftpipe.training.objective import sequence_names
 
 _SAMPLES, _EXAMPLES, _MOST_NEW_LEFTOVERS = 3, 5, 1000
 
@@ -52,7 +53,7 @@ class Survey:
 
 class Inspection:
     def __init__(self, context: Context) -> None:
-        self._context, self.sequence_names = context, context.config.objective.build().sequence_names
+        self._context, self.sequence_names = context, sequence_names(context.config.objective.build())
         self.prepared = prepare(context)
         self.bounded = bound(context, self.prepared)
         self.encoder, _ = load_encoder(context, self.prepared)

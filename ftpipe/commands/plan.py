@@ -45,6 +45,8 @@ from ftpipe.stages.tokenize import (
 )
 from ftpipe.stages.train import train_task
 from ftpipe.training.batches import Batches, TokenRows
+from ftpipe.training.needs import ReferenceLogProbs, Sampler, Teacher
+from ftpipe.training.objective import need_of
 
 _SAMPLE_ROWS, _SAMPLE_BYTES, _SAMPLE_WITH_IMAGES = 1000, 2 << 20, 64
 # An id and a label.
@@ -140,17 +142,18 @@ def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_it
         # The key takes all the images, and only some were read.
         folder = folder.with_name(f"{composed.name}-*")
     objective = estimate.setup.objective
-    if objective.sampling:
+    sampler, teacher = need_of(objective, Sampler), need_of(objective, Teacher)
+    if sampler:
         tokens = int(batches.total_rows * estimate.tokens_per_row)
     disk = {**estimate.disk(batches.steps), "tokens": 0 if tokenized else int(lengths.sum()) * _BYTES_PER_TOKEN}
     disk["features"] = images.stored_bytes if images and stages["train"]["status"] != "cached" else 0
     if stages["train"]["status"] == "cached":
         disk |= {"checkpoints": 0, "exports": 0 if stages["export"]["status"] == "cached" else disk["exports"]}
-    elif objective.teacher_top_k and not objective.sampling:
+    elif teacher and not teacher.is_online:
         first = [each for at in range(min(len(rows), _SAMPLE_ROWS)) for each in rows.row(at)]
         labelled = lengths.sum() * sum(each.labelled_tokens for each in first) / sum(map(len, first))
         # An id and a log-probability for each.
-        disk["teacher"] = int(labelled * objective.teacher_top_k * 8)
+        disk["teacher"] = int(labelled * teacher.top_k * 8)
     execution, change = estimate.memory.execution, estimate.smallest_change() if estimate.fits is False else None
     return {
         "path": str(folder),
@@ -169,10 +172,12 @@ def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_it
         "tokens": tokens,
         "images": images.count if images else 0,
         "engine": config.engine.name,
-        "longest": estimate.setup.longest if objective.sampling else rows.longest,
+        "longest": estimate.setup.longest if sampler else rows.longest,
         "objective": config.objective.name,
-        "objective_note": objective.about(_Sample(rows.rows, len(rows.rows), 0) if isinstance(rows, _Sample) else rows),
-        "samples_completions": bool(objective.sampling),
+        "objective_note": objective.notes(
+            _Sample(rows.rows, len(rows.rows), 0) if isinstance(rows, _Sample) else rows
+        ).about,
+        "samples_completions": bool(sampler),
         "sampled_rows": sampled,
         "max_tokens": execution.max_tokens,
         "gradient_checkpointing": execution.gradient_checkpointing,
@@ -249,14 +254,14 @@ def _time(
     device, config = estimate.setup.device, context.config
     known = context.store.get(throughput_key(context))
     objective = estimate.setup.objective
-    if not known and (device.type.find().obstacle or objective.sampling):
+    if not known and (device.type.find().obstacle or need_of(objective, Sampler)):
         return None
     rate = known["rate"] if known else expected_rate(device, config.device)
     # Ranks on a CPU share the cores that were just timed.
     rate *= estimate.ranks if known or device.count else 1
     # A forward pass is about a third of a step. The reference's and the teacher's are made once.
-    teacher = estimate.teacher_stats if not objective.sampling else None
-    passes = teacher.parameters / estimate.stats.parameters if teacher else objective.needs_reference
+    teacher = estimate.teacher_stats if not need_of(objective, Sampler) else None
+    passes = teacher.parameters / estimate.stats.parameters if teacher else int(ReferenceLogProbs() in objective.needs)
     tokens += tokens * passes / 3 / max(config.train.epochs or 1, 1)
     basis = f"as measured on {known['hardware']}" if known else "judging by a matrix product on this device"
     flops = tokens * estimate.flops_per_token(estimate.memory.execution)

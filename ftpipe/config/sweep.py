@@ -116,7 +116,8 @@ def _uneven(configs: list[Config]) -> list[str]:
         return []
     if len({config.objective.name for config in configs}) > 1:
         return ["objective"]
-    names = [name for name in vars(configs[0].objective) if name not in configs[0].objective.build().update_settings]
+    harmless = configs[0].objective.build().metrics.independent_of
+    names = [name for name in vars(configs[0].objective) if name not in harmless]
     return [f"objective.{name}" for name in names if len({str(getattr(each.objective, name)) for each in configs}) > 1]
 
 

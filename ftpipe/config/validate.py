@@ -20,6 +20,8 @@ from ftpipe.runs.settings import Config
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.rewards import check_reward_settings
 from ftpipe.scorers.settings import AUTO, NONE, SCORE_NAMES, EvalSettings
+from ftpipe.training.needs import ReferenceWeights, Rewards, Teacher
+from ftpipe.training.objective import need_of
 from ftpipe.training.settings import WARMUP_RATIO, TrainSettings
 
 
@@ -43,10 +45,11 @@ def completed(config: Config) -> Config:
 
 def _check_objective(config: Config) -> None:
     objective = config.objective.build()
-    objective.check()
-    check_reward_settings(config.objective)
-    has_teacher_beside = bool(objective.teacher_top_k and objective.sampling)
-    if config.engine.uses_deepspeed and (objective.keeps_starting_weights or has_teacher_beside):
+    if rewards := need_of(objective, Rewards):
+        check_reward_settings(rewards)
+    teacher = need_of(objective, Teacher)
+    has_teacher_beside = teacher and teacher.is_online
+    if config.engine.uses_deepspeed and (need_of(objective, ReferenceWeights) or has_teacher_beside):
         what = "objective.on_policy" if has_teacher_beside else "GRPO's KL term (objective.beta)"
         raise InputError(
             f"{what} needs a second set of weights, which engine={config.engine.name} cannot hold. "
@@ -55,10 +58,9 @@ def _check_objective(config: Config) -> None:
 
 
 def _with_derived_defaults(config: Config) -> Config:
-    train, objective = config.train, config.objective.build()
-    unset = {name: value for name, value in objective.defaults().items() if getattr(objective, name) is None}
+    train, rates = config.train, config.objective.build().learning_rates
     if train.lr is None:
-        train = replace(train, lr=objective.adapter_lr if config.method.has_adapter else objective.full_lr)
+        train = replace(train, lr=rates.adapter if config.method.has_adapter else rates.full)
     if train.max_steps is None and train.epochs is None:
         train = replace(train, epochs=1.0)
     if train.warmup_steps is None and train.warmup_ratio is None:
@@ -71,7 +73,7 @@ def _with_derived_defaults(config: Config) -> Config:
         config,
         train=train,
         eval=replace(config.eval, score=config.eval.score or _implied_score(config.eval)),
-        objective=replace(config.objective, **unset),
+        objective=config.objective.resolved(),
         export=replace(config.export, formats=sorted(set(formats))),
         cache=cache,
         data_cache=config.data_cache or cache,

@@ -11,7 +11,8 @@ from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.models.stats import ModelStats
 from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions
 from ftpipe.training.batching.planner import plan_step
-from ftpipe.training.objective import Example
+from ftpipe.training.needs import ReferenceWeights, Sampler
+from ftpipe.training.objective import Example, need_of
 
 # Four bits, and a scale for each block.
 _QUANTIZED_WIDTH = 0.53
@@ -48,7 +49,7 @@ def estimate_memory(
     copies *= setup.settings.gradient_checkpointing is not True
     parts["weights"] += copies
     of_teacher = _teacher_bytes(setup, teacher) / (ranks if setup.engine.shards_weights else 1) if teacher else 0
-    if setup.objective.sampling:
+    if need_of(setup.objective, Sampler):
         parts["teacher"] = of_teacher
     paths = (CHUNKED_LOSS,) if setup.has_static_shapes else FRAMEWORKS[device.framework].fast_paths
     left = int((free_bytes or _AMPLE_BYTES) - sum(parts.values()))
@@ -63,7 +64,7 @@ def estimate_memory(
         # The plain path, which the self-check runs, holds one layer's experts, their merged copy and its gradient.
         layer = stats.stacked_parameters / max(len({name.rpartition(".")[0] for name in stats.experts.stacks}), 1)
         parts["activations"] = max(parts["activations"], 3 * layer * narrow)
-    if setup.objective.sampling:
+    if need_of(setup.objective, Sampler):
         # Sampling and the backward pass take turns. The cache is held twice while it grows.
         answers = min(-(-max(map(len, steps)) // ranks), device.answers_at_once)
         cache = 2 * answers * setup.longest * _cached_numbers(stats, shape) * narrow
@@ -120,5 +121,6 @@ def _lasting_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, flo
         weights = gathered + (0 if engine.offload == "parameters" else weights / ranks)
     sharing = ranks if engine.needs_lockstep else 1
     state = {"gradients": gradients / sharing, "optimizer": optimizer / sharing} if engine.offload == "none" else {}
-    reference = trained * master / (ranks if engine.shards_weights else 1) * setup.objective.keeps_starting_weights
+    reference = trained * master / (ranks if engine.shards_weights else 1)
+    reference = reference if need_of(setup.objective, ReferenceWeights) else 0
     return {"weights": weights, "gradients": 0, "optimizer": 0, **state, "reference": reference}

@@ -30,7 +30,8 @@ from ftpipe.training.batches import TokenRows
 from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
 from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.checkpoints import TrainingState
-from ftpipe.training.objective import Example, ExampleSet
+from ftpipe.training.needs import Sampler
+from ftpipe.training.objective import Example, ExampleSet, largest_step, longest_sequence, need_of
 
 _STEPS_LOOKED_AT, _ROWS_LOOKED_AT, _MOST_CHANGES, _SHORTEST = 16, 512, 4, 256
 
@@ -62,12 +63,12 @@ class ResourceEstimate:
             settings=config.device,
             engine=config.engine,
             objective=config.objective.build(),
-            longest=config.objective.build().longest(rows.longest, context.max_length),
+            longest=longest_sequence(config.objective.build(), rows, context.max_length),
         )
         data, batch = ExampleSet(rows, self.setup.objective), config.train.batch_size
         steps = min(_STEPS_LOOKED_AT, -(-min(len(rows), _ROWS_LOOKED_AT) // batch), config.train.max_steps or len(rows))
         taken = (data.take((step * batch + at) % len(rows) for at in range(batch)) for step in range(steps))
-        self._steps = list(map(self.setup.objective.largest_step, taken))
+        self._steps = [largest_step(self.setup.objective, each) for each in taken]
         teacher = context.teacher
         self.teacher_stats = ModelStats.of(teacher.model, config.model.trust_remote_code) if teacher else None
         self._memory = memory or (free_main_memory() if device.uses_main_memory else device.type.find().memory)
@@ -233,7 +234,7 @@ def throughput_key(context: Context) -> list[Any]:
     shape = context.model.config.get("text_config", context.model.config)
     key = ["speed", device.kind, device.precision, config.method.name, config.engine.name, shape.get("hidden_size")]
     # Writing a token takes much longer than training on one.
-    return [*key, config.objective.name] if config.objective.build().sampling else key
+    return [*key, config.objective.name] if need_of(config.objective.build(), Sampler) else key
 
 
 def warn_of_shortages(context: Context, rows: TokenRows, steps: int, output: Path) -> ResourceEstimate | None:

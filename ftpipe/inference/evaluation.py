@@ -14,7 +14,12 @@ from ftpipe.inference.session import Session, objective_inputs, train_spec
 from ftpipe.pipeline.store import Entry, Work
 from ftpipe.training.evaluation import held_out_metrics, metrics_from, sample_prompts
 from ftpipe.training.loop import HELD_OUT_STEP
-from ftpipe.training.objective import ExampleSet
+from ftpipe.training.needs import Sampler
+from ftpipe.training.objective import (
+    ExampleSet,
+    LossForm,
+    need_of,
+)
 from ftpipe.training.sampling import Sampling
 
 
@@ -28,18 +33,18 @@ def loss_on(session: Session, checkpoint: Path | None, data: ExampleSet, rows_ke
         with context.reporter.progress("evaluating row", len(data)) as bar:
             return held_out_metrics(session.oom_retry, data, policy, bar.update)
 
-    if objective.is_sequence_level:
+    if objective.loss_form == LossForm.ROW_SUMS:
         # The log-probabilities are what is cached, since they hold whatever the objective's settings are.
         entry, log_probs = cached_log_probs(session, checkpoint, data.rows, rows_key)
         entry = replace(entry, result=metrics_from(data, log_probs))
     else:
         settings = {key: value for key, value in train_spec(context).items() if "objective." in key}
-        settings |= {"seed": context.config.seed} if objective.sampling and not objective.has_rewards else {}
+        settings |= {"seed": context.config.seed} if need_of(objective, Sampler) and not context.rewards else {}
         inputs = {"rows": rows_key, **objective_inputs(context)}
-        task = session.task("evaluate", checkpoint, {} if objective.is_cross_entropy else settings, inputs)
+        task = session.task("evaluate", checkpoint, settings, inputs)
         entry = context.store.get_or_build(task, build)
     if entry.status != "cached":
-        context.reporter.info(f"  held-out {objective.headline(entry.result)} {session.when(checkpoint)}")
+        context.reporter.info(f"  held-out {objective.metrics.headline(entry.result)} {session.when(checkpoint)}")
     return entry
 
 
@@ -66,6 +71,7 @@ def answers_to(
 
     if not how_many:
         return []
-    limit = data.objective.sampling and data.objective.sampling.longest
+    sampler = need_of(data.objective, Sampler)
+    limit = sampler and sampler.sampling.longest
     task = session.task("answer", checkpoint, {"answers": min(how_many, len(data)), "limit": limit}, {"rows": rows_key})
     return list(session.context.store.get_or_build(task, build).result["answers"])

@@ -13,7 +13,12 @@ from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.store import Entry, Work
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.evaluation import sequence_log_probs
-from ftpipe.training.objective import Example, ExampleSet
+from ftpipe.training.needs import ReferenceLogProbs, Teacher
+from ftpipe.training.objective import (
+    Example,
+    ExampleSet,
+    need_of,
+)
 
 # A line for each row, with a column for each of its sequences.
 Table = NDArray[np.float32]
@@ -28,9 +33,9 @@ def example_set(session: Session, rows: TokenRows, rows_key: str) -> ExampleSet:
     own = objective.rows(rows, min(context.max_length, context.model.context_length or context.max_length))
     # What an objective adds to a row may come from the next one, so a row that is alone is no start of a longer run.
     rows, rows_key = own, f"{rows_key} alone" if own is not rows and len(rows) == 1 else rows_key
-    if objective.teacher_top_k and not objective.sampling:
+    if (teacher := need_of(objective, Teacher)) and not teacher.is_online:
         rows = with_cached_teacher(session, rows)
-    reference = cached_log_probs(session, None, rows, rows_key)[1] if objective.needs_reference else None
+    reference = cached_log_probs(session, None, rows, rows_key)[1] if need_of(objective, ReferenceLogProbs) else None
     return ExampleSet(rows, objective, reference)
 
 

@@ -12,7 +12,7 @@ from ftpipe.inference.teacher import taught
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.scorers.base import Answered
 from ftpipe.training.evaluation import token_predictions
-from ftpipe.training.policy import Graded, Predictions
+from ftpipe.training.needs import Graded, Predictions
 from ftpipe.training.sampling import Completion, Prompts, Sampling
 
 

@@ -30,6 +30,7 @@ from ftpipe.runs.legacy_experts import with_experts_keyed
 from ftpipe.training.backend import Backend
 from ftpipe.training.batching.plan import ExecutionOptions
 from ftpipe.training.checkpoints import WEIGHTS, read_state
+from ftpipe.training.objective import LossForm
 from ftpipe.training.oom_retry import OomRetry
 from ftpipe.training.token_info import TokenInfo
 
@@ -272,7 +273,7 @@ class Session:
         """Run the self-check, unless its verdict is cached."""
         config = self.context.config
         method = {key: value for key, value in spec_of(config, "train").items() if key.startswith("method.")}
-        probe = [backend.fast_path_key(), config.objective.build().is_cross_entropy]
+        probe = [backend.fast_path_key(), config.objective.build().loss_form == LossForm.CROSS_ENTROPY]
         question = {**self._arithmetic(backend), "method": method, "check": SELF_CHECK_VERSION, "probe": probe}
         with self.context.reporter.progress("checking the fast paths"):
             return self.context.store.memoize(question, backend.check_fast_paths, is_cacheable)

@@ -21,7 +21,8 @@ from ftpipe.pipeline.reporting import count, duration
 from ftpipe.pipeline.store import Entry, Work
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.evaluation import OnRows, token_predictions
-from ftpipe.training.policy import Predictions
+from ftpipe.training.needs import Predictions, Teacher
+from ftpipe.training.objective import need_of
 
 VERSION = 1
 # An interruption loses one block. They grow, so that a large data set makes few entries.
@@ -116,16 +117,22 @@ def _places(entry: Entry) -> dict[str, Place]:
 
 
 def _predictions(session: Session, sequences: Sequence[TokenSequence], on_rows: OnRows) -> list[Predictions]:
-    objective, retry = session.context.config.objective.build(), session.teacher.oom_retry
-    return token_predictions(retry, sequences, objective.logit_temperature, on_rows, top_k=objective.teacher_top_k)
+    need, retry = _need(session), session.teacher.oom_retry
+    return token_predictions(retry, sequences, need.temperature, on_rows, top_k=need.top_k)
 
 
 def _task(session: Session, block: str) -> Task:
     """Nothing of the student is in it."""
-    teacher, objective = session.teacher.context, session.context.config.objective.build()
-    spec = {"top k": objective.teacher_top_k, "temperature": objective.logit_temperature}
+    teacher, need = session.teacher.context, _need(session)
+    spec = {"top k": need.top_k, "temperature": need.temperature}
     arithmetic = {"device": teacher.device.kind, "precision": teacher.device.precision}
     return Task("teacher", VERSION, spec | arithmetic, {"the teacher": teacher.model.weights_digest, "rows": block})
+
+
+def _need(session: Session) -> Teacher:
+    need = need_of(session.context.config.objective.build(), Teacher)
+    assert need
+    return need
 
 
 def _digest(sequence: TokenSequence) -> str:

@@ -16,8 +16,19 @@ from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.grpo import MAX_NEW_TOKENS, TEMPERATURE
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batches import TokenRows
-from ftpipe.training.objective import CANDIDATES, Array, Example, LossBatch, Metric, Metrics, Objective, Step
-from ftpipe.training.policy import Policy, Predictions
+from ftpipe.training.metrics import Metric, Metrics, MetricSet
+from ftpipe.training.needs import Need, Policy, Predictions, Sampler, Teacher
+from ftpipe.training.objective import (
+    CANDIDATES,
+    Array,
+    Example,
+    LossBatch,
+    Notes,
+    Objective,
+    StepExamples,
+    labelled_tokens,
+    with_defaults,
+)
 from ftpipe.training.sampling import Sampling
 
 # Below this, fp32 cannot tell what the likeliest tokens leave from rounding.
@@ -34,33 +45,31 @@ class Distill(Objective):
     temperature: float
     max_new_tokens: int | None
 
-    step_metrics = (
-        Metric("token_loss", "token loss"),
-        Metric("completion_length", "length"),
-        Metric("top_k_mass", "teacher's mass in its top k", is_share=True, is_printed=False),
+    metrics = MetricSet(
+        (
+            Metric("token_loss", "token loss"),
+            Metric("completion_length", "length"),
+            Metric("top_k_mass", "teacher's mass in its top k", is_share=True, is_printed=False),
+        ),
+        secondary="token_loss",
+        perplexity="token_loss",
+        record_field="eval_distillation",
     )
-    perplexity_metric = "token_loss"
 
     @property
     def row_kind(self) -> str:
         return PROMPT if self.on_policy else COMPLETION
 
     @property
-    def teacher_top_k(self) -> int:
-        return self.top_k
-
-    @property
-    def sampling(self) -> Sampling | None:
-        return Sampling(self.max_new_tokens or MAX_NEW_TOKENS, self.temperature) if self.on_policy else None
+    def needs(self) -> list[Need]:
+        teacher = Teacher(self.teacher, self.teacher_revision, self.top_k, self.temperature, is_online=self.on_policy)
+        return [teacher, Sampler(self._sampling)] if self.on_policy else [teacher]
 
     @property
     def logit_temperature(self) -> float:
         return self.temperature
 
-    def defaults(self) -> dict[str, Any]:
-        return {"sft_weight": 0.0, "temperature": TEMPERATURE}
-
-    def check(self) -> None:
+    def resolved(self) -> Objective:
         if self.max_new_tokens and not self.on_policy:
             raise InputError(
                 "objective.max_new_tokens has no effect, since the student writes nothing. "
@@ -70,22 +79,22 @@ class Distill(Objective):
             raise InputError(
                 "objective.sft_weight has no effect with objective.on_policy, which reads only the prompts. Remove it."
             )
-        if self.sft_weight and self.temperature != 1:
+        if self.sft_weight and self.temperature not in (None, 1):
             raise InputError(
                 "objective.sft_weight would learn the data's tokens at objective.temperature too. Keep one of them."
             )
+        return with_defaults(self, sft_weight=0.0, temperature=TEMPERATURE)
 
-    def about(self, rows: TokenRows) -> str:
-        text = (
-            f"completions of up to {self.sampling.max_new_tokens:,} tokens" if self.sampling else "the data's answers"
-        )
-        return f"{PurePath(self.teacher or '').name} gives its {self.top_k:,} likeliest tokens at each token of {text}."
+    def notes(self, tokenized: TokenRows) -> Notes:
+        limit, teacher = self._sampling.max_new_tokens, PurePath(self.teacher or "").name
+        text = f"completions of up to {limit:,} tokens" if self.on_policy else "the data's answers"
+        return Notes(f"{teacher} gives its {self.top_k:,} likeliest tokens at each token of {text}.")
 
-    def step(self, rows: list[Example], policy: Policy) -> Step:
+    def examples(self, rows: list[Example], policy: Policy) -> StepExamples:
         metrics: Metrics = {}
-        if self.sampling:
+        if self.on_policy:
             prompts = [row.sequences[0] for row in rows]
-            written = [each.tokens for each in policy.sample(prompts, self.sampling)]
+            written = [each.tokens for each in policy.sample(prompts, self._sampling)]
             sequences = [prompt.answered(tokens) for prompt, tokens in zip(prompts, written, strict=True)]
             metrics["completion_length"] = fmean(map(len, written))
         else:
@@ -94,43 +103,38 @@ class Distill(Objective):
         rests = np.concatenate([each.values["teacher_rest"] for each in taught])
         metrics["top_k_mass"] = float(1 - np.exp(rests).mean())
         # The loss is a sum over tokens, so a row's sequences need not stay together.
-        return Step([Example([each]) for each in taught], metrics)
-
-    def largest_step(self, rows: list[Example]) -> list[Example]:
-        if not self.sampling:
-            return rows
-        return [Example([row.sequences[0].answered([0] * self.sampling.max_new_tokens)]) for row in rows]
+        return StepExamples([Example([each]) for each in taught], metrics)
 
     def normalizer(self, examples: Sequence[Example]) -> int:
-        return sum(sequence.labelled_tokens for example in examples for sequence in example.sequences)
+        return labelled_tokens(examples)
 
     def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
         values, student = batch.token_values, batch.candidate_log_probs
         teacher, is_known = values["teacher"], values["is_known"]
         left = 1 - (xp.exp(student) * is_known).sum(1)
-        rests = xp.log(xp.maximum(left, xp.zeros_like(left) + _SMALLEST_REST)), values["teacher_rest"]
+        student_rest, teacher_rest = (
+            xp.log(xp.maximum(left, xp.zeros_like(left) + _SMALLEST_REST)),
+            values["teacher_rest"],
+        )
+
+        def kl(p: Array, p_rest: Array, q: Array, q_rest: Array) -> Array:
+            return (xp.exp(p) * (p - q) * is_known).sum(1) + xp.exp(p_rest) * (p_rest - q_rest)
+
         # On its own text the student minimizes the reverse KL divergence, and on the data's the forward one.
-        (own, own_rest), (other, other_rest) = [(student, rests[0]), (teacher, rests[1])][
-            :: 1 if self.on_policy else -1
-        ]
-        divergences = (xp.exp(own) * (own - other) * is_known).sum(1) + xp.exp(own_rest) * (own_rest - other_rest)
+        if self.on_policy:
+            divergences = kl(student, student_rest, teacher, teacher_rest)
+        else:
+            divergences = kl(teacher, teacher_rest, student, student_rest)
         return (batch.sum_by_sequence(divergences) - self.sft_weight * batch.sequence_log_probs).sum()
 
-    def metrics(self, batch: LossBatch) -> Metrics:
+    def compute_metrics(self, batch: LossBatch) -> Metrics:
         """Return the loss that SFT would have on the data's tokens."""
         is_plain = not self.on_policy and self.temperature == 1
         return {"token_loss": float(-batch.sequence_log_probs.sum() / batch.lengths.sum())} if is_plain else {}
 
-    def record(self, before: Metrics, after: Metrics) -> dict[str, Any]:
-        return {"eval_distillation": {"before": before, "after": after}}
-
-    @staticmethod
-    def recorded(record: Any, when: str) -> Metrics:
-        return dict((record.get("eval_distillation") or {}).get(when) or {})
-
-    def summary(self, record: Any) -> str:
-        before, after = (self.recorded(record, when).get("token_loss") for when in ("before", "after"))
-        return "" if after is None else f" On the data's own tokens {before:.4f} → {after:.4f}."
+    @property
+    def _sampling(self) -> Sampling:
+        return Sampling(self.max_new_tokens or MAX_NEW_TOKENS, self.temperature)
 
 
 def with_teacher(sequence: TokenSequence, found: Predictions, vocabulary: int) -> TokenSequence:

@@ -1,6 +1,5 @@
 """Preference optimization: DPO, ORPO and SimPO. Each example is a chosen and a rejected sequence, in that order."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,9 @@ import numpy as np
 
 from ftpipe.data.rows.records import PAIR
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.objective import Array, LossBatch, Metric, Metrics, Objective
+from ftpipe.training.metrics import Metric, Metrics, MetricSet
+from ftpipe.training.needs import Need, ReferenceLogProbs
+from ftpipe.training.objective import Array, LearningRates, LossBatch, LossForm, Objective, with_defaults
 
 BETA, SIMPO_BETA = 0.1, 2.0
 _CHOSEN, _REJECTED = slice(0, None, 2), slice(1, None, 2)
@@ -24,22 +25,26 @@ class Dpo(Objective):
     sft_weight: float
 
     row_kind = PAIR
-    sequence_names = "chosen", "rejected"
-    adapter_lr, full_lr = 2e-5, 1e-6
-    is_sequence_level = True
-    step_metrics = Metric("reward_accuracy", "accuracy", is_share=True), Metric("reward_margin", "margin")
-    perplexity_metric, perplexity_note = "chosen_loss", "of the chosen answers"
+    loss_form = LossForm.ROW_SUMS
+    learning_rates = LearningRates(adapter=2e-5, full=1e-6)
+    metrics = MetricSet(
+        (Metric("reward_accuracy", "accuracy", is_share=True), Metric("reward_margin", "margin")),
+        secondary="reward_accuracy",
+        perplexity="chosen_loss",
+        perplexity_note="of the chosen answers",
+        record_field="eval_rewards",
+        record_names={"reward_accuracy": "accuracy", "reward_margin": "margin"},
+    )
 
     @property
-    def needs_reference(self) -> bool:
-        return self.loss == "sigmoid"
+    def needs(self) -> list[Need]:
+        return [ReferenceLogProbs()] if self.loss == "sigmoid" else []
 
-    def defaults(self) -> dict[str, Any]:
-        return {"beta": SIMPO_BETA if self.loss == "simpo" else BETA, "sft_weight": float(self.loss == "orpo")}
-
-    def check(self) -> None:
-        if not self.beta:
+    def resolved(self) -> Objective:
+        if self.beta == 0:
             raise InputError("objective.beta=0 must be above 0: without it, preferences teach nothing.")
+        beta = SIMPO_BETA if self.loss == "simpo" else BETA
+        return with_defaults(self, beta=beta, sft_weight=1.0 if self.loss == "orpo" else 0.0)
 
     def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
         def minus_log_sigmoid(values: Array) -> Array:
@@ -54,7 +59,7 @@ class Dpo(Objective):
             losses = minus_log_sigmoid(self._margins(batch) - (self.gamma if self.loss == "simpo" else 0.0))
         return (losses - self.sft_weight * means[_CHOSEN]).sum()
 
-    def metrics(self, batch: LossBatch) -> Metrics:
+    def compute_metrics(self, batch: LossBatch) -> Metrics:
         margins = self._margins(batch)
         return {
             # A tie, as before the first step, is half right.
@@ -63,24 +68,8 @@ class Dpo(Objective):
             "chosen_loss": float(-batch.sequence_log_probs[_CHOSEN].sum() / batch.lengths[_CHOSEN].sum()),
         }
 
-    def record(self, before: Metrics, after: Metrics) -> dict[str, Any]:
-        rewards = {
-            when: {"accuracy": metrics["reward_accuracy"], "margin": metrics["reward_margin"]}
-            for when, metrics in (("before", before), ("after", after))
-        }
-        return {"eval_rewards": rewards}
-
-    @staticmethod
-    def recorded(record: Mapping[str, Any], when: str) -> Metrics:
-        rewards = (record.get("eval_rewards") or {}).get(when) or {}
-        return {f"reward_{name}": value for name, value in rewards.items()}
-
-    def summary(self, record: Mapping[str, Any]) -> str:
-        before, after = (record["eval_rewards"][when]["accuracy"] for when in ("before", "after"))
-        return f" Reward accuracy {before:.0%} → {after:.0%}."
-
     def _margins(self, batch: LossBatch) -> Array:
         """Return by how much each chosen sequence's reward is higher than the rejected one's."""
         log_probs = batch.sequence_log_probs
-        rewards = log_probs - batch.reference_log_probs if self.needs_reference else log_probs / batch.lengths
+        rewards = log_probs - batch.reference_log_probs if self.loss == "sigmoid" else log_probs / batch.lengths
         return self.beta * rewards[_CHOSEN] - self.beta * rewards[_REJECTED]

@@ -14,10 +14,21 @@ import numpy as np
 from ftpipe.data.rows.records import PROMPT
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import shortened
+from ftpipe.pipeline.settings import build_from
 from ftpipe.scorers.rewards import without_folders
 from ftpipe.training.batches import TokenRows
-from ftpipe.training.objective import Array, Example, LossBatch, Metric, Metrics, Objective, Step
-from ftpipe.training.policy import Graded, Policy
+from ftpipe.training.metrics import REWARD, REWARD_PREFIX, Metric, Metrics, MetricSet
+from ftpipe.training.needs import Graded, Need, Policy, ReferenceWeights, Rewards, Sampler
+from ftpipe.training.objective import (
+    Array,
+    Example,
+    LearningRates,
+    LossBatch,
+    Notes,
+    Objective,
+    StepExamples,
+    with_defaults,
+)
 from ftpipe.training.sampling import Sampling
 
 MAX_NEW_TOKENS, TEMPERATURE = 256, 1.0
@@ -27,13 +38,11 @@ _NEARLY_ALL, _FEWEST_STEPS_JUDGED, _MOST_STEPS_JUDGED = 0.9, 5, 20
 
 @dataclass(frozen=True)
 class Grpo(Objective):
-    # These five are for the scorers, which stay with the process that runs the loop.
     rewards: list[str] | None
     reward_weights: list[float] | None
     answer_regex: str | None
     format_regex: str | None
     target_tokens: int | None
-
     samples: int
     temperature: float
     max_new_tokens: int
@@ -42,43 +51,48 @@ class Grpo(Objective):
     mask_cut_off: bool
 
     row_kind = PROMPT
-    has_rewards = True
-    update_settings = "samples", "temperature", "beta", "averaging", "mask_cut_off"
-    adapter_lr, full_lr = 1e-5, 1e-6
-    step_metrics = (
-        Metric("reward", "reward"),
-        Metric("completion_length", "length"),
-        Metric("cut_off", "cut off", is_share=True),
-        Metric("equal_groups", "equal groups", is_share=True),
-        Metric("entropy", "entropy", is_printed=False),
-        Metric("kl", "KL"),
+    learning_rates = LearningRates(adapter=1e-5, full=1e-6)
+    metrics = MetricSet(
+        (
+            REWARD,
+            Metric("completion_length", "length"),
+            Metric("cut_off", "cut off", is_share=True),
+            Metric("equal_groups", "equal groups", is_share=True),
+            Metric("entropy", "entropy", is_printed=False),
+            Metric("kl", "KL"),
+        ),
+        primary=REWARD,
+        record_field="eval_rewards",
+        independent_of=("samples", "temperature", "beta", "averaging", "mask_cut_off"),
     )
 
     @property
-    def keeps_starting_weights(self) -> bool:
-        return bool(self.beta)
+    def needs(self) -> list[Need]:
+        sampler = Sampler(Sampling(self.max_new_tokens, self.temperature), self.samples)
+        rewards = build_from(Rewards, self)
+        return [sampler, rewards, ReferenceWeights()] if self.beta else [sampler, rewards]
 
     @property
-    def sampling(self) -> Sampling:
-        return Sampling(self.max_new_tokens, self.temperature)
+    def logit_temperature(self) -> float:
+        return self.temperature
 
-    def defaults(self) -> dict[str, Any]:
-        return {"beta": 0.0, "temperature": TEMPERATURE, "max_new_tokens": MAX_NEW_TOKENS}
+    def resolved(self) -> Objective:
+        return with_defaults(self, beta=0.0, temperature=TEMPERATURE, max_new_tokens=MAX_NEW_TOKENS)
 
-    def about(self, rows: TokenRows) -> str:
+    def notes(self, tokenized: TokenRows) -> Notes:
         rewards = ", ".join(without_folders(self.rewards or []))
-        return (
+        return Notes(
             f"Each prompt gets {self.samples} completions of up to {self.max_new_tokens:,} tokens. Rewards: {rewards}."
         )
 
-    def step(self, rows: list[Example], policy: Policy) -> Step:
+    def examples(self, rows: list[Example], policy: Policy) -> StepExamples:
         prompts = [row.sequences[0] for row in rows for _ in range(self.samples)]
-        completions = policy.sample(prompts, self.sampling)
+        completions = policy.sample(prompts, Sampling(self.max_new_tokens, self.temperature))
         graded = policy.grade(prompts, completions)
         groups = [graded[first : first + self.samples] for first in range(0, len(graded), self.samples)]
         advantages = np.array([_advantages([each.total for each in group]) for group in groups])
         lengths = np.array([len(each.tokens) for each in completions])
-        counted = lengths * [not (self.mask_cut_off and each.is_cut_off) for each in graded]
+        counted = np.where([self.mask_cut_off and each.is_cut_off for each in graded], 0, lengths)
         weights = self._weights(counted)
         # Without the KL term, a completion that has no advantage has no gradient either.
         kept = [at for at, each in enumerate(advantages.flat) if counted[at] and (each or self.beta)]
@@ -99,15 +113,7 @@ class Grpo(Objective):
             for at, each in zip(kept, sequences, strict=True)
         ]
         shown = _shown(groups[int(advantages.any(1).argmax())])
-        return Step(examples, metrics, int(lengths.sum()) + sum(map(len, prompts)), shown)
-
-    def largest_step(self, rows: list[Example]) -> list[Example]:
-        values = {"advantage": 1.0, "weight": 1.0}
-        return [
-            Example([row.sequences[0].answered([sample] * self.max_new_tokens)], values, group=group)
-            for group, row in enumerate(rows)
-            for sample in range(self.samples)
-        ]
+        return StepExamples(examples, metrics, int(lengths.sum()) + sum(map(len, prompts)), shown)
 
     def normalizer(self, examples: Sequence[Example]) -> int:
         # The weights hold it, since it counts the completions that were skipped too.
@@ -123,7 +129,7 @@ class Grpo(Objective):
             losses = losses + self.beta * batch.sum_by_sequence(divergences)
         return (batch.values["weight"] * losses).sum()
 
-    def held_out(self, rows: list[Example], policy: Policy) -> Metrics:
+    def evaluate(self, rows: list[Example], policy: Policy) -> Metrics:
         prompts = [row.sequences[0] for row in rows]
         completions = policy.sample(prompts, Sampling(self.max_new_tokens))
         figures = _figures(policy.grade(prompts, completions), [len(each.tokens) for each in completions])
@@ -159,23 +165,6 @@ class Grpo(Objective):
             )
         return found
 
-    def record(self, before: Metrics, after: Metrics) -> dict[str, Any]:
-        return {"eval_rewards": {"before": before, "after": after}}
-
-    @staticmethod
-    def recorded(record: Mapping[str, Any], when: str) -> Metrics:
-        return dict((record.get("eval_rewards") or {}).get(when) or {})
-
-    def summary(self, record: Mapping[str, Any]) -> str:
-        before, after = (self.recorded(record, when) for when in ("before", "after"))
-        parts = [
-            f"{name.removeprefix('rewards/')} {before[name]:.3f} → {after[name]:.3f}"
-            for name in after
-            if name.startswith("rewards/") and name in before
-        ]
-        each = f" ({', '.join(parts)})" if len(parts) > 1 else ""
-        return f" Held-out reward {before['reward']:.3f} → {after['reward']:.3f}{each}."
-
     def _weights(self, tokens: Array) -> Array:
         """Return the weight of each token of a completion, given how many tokens of each count."""
         if self.averaging == "grpo":
@@ -202,7 +191,7 @@ def _kl(xp: Any, gaps: Array) -> Array:
 def _figures(graded: list[Graded], lengths: Iterable[int]) -> dict[str, Any]:
     return {
         "reward": _mean(each.total for each in graded),
-        **{f"rewards/{name}": _mean(each.rewards[name] for each in graded) for name in graded[0].rewards},
+        **{REWARD_PREFIX + name: _mean(each.rewards[name] for each in graded) for name in graded[0].rewards},
         "unrewarded": fmean(each.total is None for each in graded),
         "completion_length": fmean(lengths),
         "cut_off": fmean(each.is_cut_off for each in graded),

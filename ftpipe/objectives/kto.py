@@ -1,7 +1,7 @@
 """KTO: learning from answers that are rated good or bad, one at a time (Ethayarajh et al., 2024)."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,26 @@ from ftpipe.data.sequences import Row
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
 from ftpipe.training.batches import TokenRows
-from ftpipe.training.objective import Array, Example, LossBatch, Metric, Metrics, Objective, Step
-from ftpipe.training.policy import Policy
+from ftpipe.training.metrics import Metric, Metrics, MetricSet
+from ftpipe.training.needs import Need, Policy, ReferenceLogProbs
+from ftpipe.training.objective import (
+    Array,
+    Example,
+    LearningRates,
+    LossBatch,
+    Notes,
+    Objective,
+    StepExamples,
+    with_defaults,
+)
 
 BETA = 0.1
+_METRICS = (
+    Metric("good_reward", "good"),
+    Metric("bad_reward", "bad"),
+    Metric("reward_margin", "margin", is_printed=False),
+    Metric("kl", "KL", is_printed=False),
+)
 
 
 @dataclass(frozen=True)
@@ -25,45 +41,41 @@ class Kto(Objective):
     undesirable_weight: float | None
 
     row_kind = LABELLED
-    needs_reference = True
-    adapter_lr, full_lr = 2e-5, 1e-6
-    step_metrics = (
-        Metric("good_reward", "good"),
-        Metric("bad_reward", "bad"),
-        Metric("reward_margin", "margin", is_printed=False),
-        Metric("kl", "KL", is_printed=False),
+    learning_rates = LearningRates(adapter=2e-5, full=1e-6)
+    metrics = MetricSet(
+        _METRICS,
+        secondary="reward_margin",
+        perplexity="good_loss",
+        perplexity_note="of the good answers",
+        record_field="eval_rewards",
+        record_names={each.name: each.name for each in _METRICS},
     )
-    perplexity_metric, perplexity_note = "good_loss", "of the good answers"
 
-    def defaults(self) -> dict[str, Any]:
-        return {"beta": BETA}
+    @property
+    def needs(self) -> list[Need]:
+        return [ReferenceLogProbs()]
 
-    def check(self) -> None:
-        if not self.beta:
+    def resolved(self) -> Objective:
+        if self.beta == 0:
             raise InputError("objective.beta=0 must be above 0: without it, ratings teach nothing.")
+        return with_defaults(self, beta=BETA)
 
     def rows(self, tokenized: TokenRows, max_length: int) -> TokenRows:
-        return _WithMismatched(tokenized, self._weights(*_classes(tokenized)), max_length)
+        return _WithMismatched(tokenized, self, max_length)
 
-    def longest(self, tokenized: int, max_length: int) -> int:
-        return min(2 * tokenized, max_length)
-
-    def about(self, rows: TokenRows) -> str:
-        good, bad = _classes(rows)
-        weights, counted = self._weights(good, bad), f"{good:,} good and {count(bad, 'bad row')}"
+    def notes(self, tokenized: TokenRows) -> Notes:
+        good, bad = _count_ratings(tokenized)
+        counted = f"{good:,} good and {count(bad, 'bad row')}"
         if not (good and bad):
-            return f"{counted}."
+            rating = "good" if good else "bad"
+            warning = f"All rows to train on are rated {rating}, and KTO needs both. Check the ratings."
+            return Notes(f"{counted}.", warning)
+        weights = self.class_weights(good, bad)
         how = "as you have set" if self._has_own_weights else "so that both kinds count equally"
-        return f"{counted}. A good one weighs {weights[True]:.3g} and a bad one {weights[False]:.3g}, {how}."
+        return Notes(f"{counted}. A good one weighs {weights[True]:.3g} and a bad one {weights[False]:.3g}, {how}.")
 
-    def doubt(self, rows: TokenRows) -> str:
-        good, bad = _classes(rows)
-        if good and bad:
-            return ""
-        return f"All rows to train on are rated {'good' if good else 'bad'}, and KTO needs both. Check the ratings."
-
-    def step(self, rows: list[Example], policy: Policy) -> Step:
-        """Estimate how far the model has moved from the reference, on mismatched answers of the whole step."""
+    def examples(self, rows: list[Example], policy: Policy) -> StepExamples:
+        """Give each row the step's baseline: the KL divergence from the reference, estimated on mismatched answers."""
         references = np.array([each.reference_log_probs for each in rows])
         found = policy.predictions([each.sequences[1] for each in rows])
         ratios = np.array([each.log_probs.sum(dtype=np.float64) for each in found]) - references[:, 1]
@@ -73,13 +85,13 @@ class Kto(Objective):
             details = row.sequences[0].details
             values = {"sign": 1.0 if details["is_good"] else -1.0, "weight": details["weight"], "baseline": baseline}
             examples.append(Example(row.sequences[:1], values, reference[:1]))
-        return Step(examples, {"kl": baseline})
+        return StepExamples(examples, {"kl": baseline})
 
     def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
         values, ratios = batch.values, batch.sequence_log_probs - batch.reference_log_probs
         return (values["weight"] * xp.sigmoid(-self.beta * values["sign"] * (ratios - values["baseline"]))).sum()
 
-    def metrics(self, batch: LossBatch) -> Metrics:
+    def compute_metrics(self, batch: LossBatch) -> Metrics:
         rewards, is_good = self.beta * (batch.sequence_log_probs - batch.reference_log_probs), batch.values["sign"] > 0
         metrics = {}
         if is_good.any():
@@ -91,49 +103,47 @@ class Kto(Objective):
             metrics["reward_margin"] = metrics["good_reward"] - metrics["bad_reward"]
         return metrics
 
-    def record(self, before: Metrics, after: Metrics) -> dict[str, Any]:
-        return {"eval_rewards": {"before": self._logged(before), "after": self._logged(after)}}
-
-    @staticmethod
-    def recorded(record: Mapping[str, Any], when: str) -> Metrics:
-        return dict((record.get("eval_rewards") or {}).get(when) or {})
-
-    def summary(self, record: Mapping[str, Any]) -> str:
-        margin = self.recorded(record, "after").get("reward_margin")
-        return "" if margin is None else f" Good answers' reward is {margin:.2f} above bad ones'."
-
-    def _logged(self, metrics: Metrics) -> Metrics:
-        return {each.name: metrics[each.name] for each in self.step_metrics if each.name in metrics}
-
     @property
     def _has_own_weights(self) -> bool:
         return (self.desirable_weight, self.undesirable_weight) != (None, None)
 
-    def _weights(self, good: int, bad: int) -> dict[bool, float]:
+    def class_weights(self, good: int, bad: int) -> dict[bool, float]:
+        """Return the weight of a good row (True) and of a bad one (False), given how many there are of each."""
         if self._has_own_weights or not (good and bad):
             return {True: self.desirable_weight or 1.0, False: self.undesirable_weight or 1.0}
         return {True: (good + bad) / (2 * good), False: (good + bad) / (2 * bad)}
 
 
-def _classes(rows: TokenRows) -> tuple[int, int]:
+def _count_ratings(rows: TokenRows) -> tuple[int, int]:
     good = sum(rows.row(at)[0].details["is_good"] for at in range(len(rows)))
     return good, len(rows) - good
 
 
 @dataclass(frozen=True)
 class _WithMismatched:
-    """Each row, and then its prompt with the answer of the row before. That is fixed, so its reference is cached."""
+    """Adds to each row a second sequence: its prompt with the previous row's answer.
+
+    The pairing is the same in every epoch, so the reference's log-probabilities of it can be cached.
+    """
 
     rows: TokenRows
-    weights: dict[bool, float]
-    longest: int
+    objective: Kto
+    max_length: int
+
+    @cached_property
+    def weights(self) -> dict[bool, float]:
+        return self.objective.class_weights(*_count_ratings(self.rows))
+
+    @property
+    def longest(self) -> int:
+        return min(2 * self.rows.longest, self.max_length)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def row(self, index: int) -> Row:
         (own,), (other,) = self.rows.row(index), self.rows.row(index - 1 if index else min(1, len(self) - 1))
-        mismatched = own.answered(other.ids[other.loss_mask][: self.longest - own.prompt_length])
+        mismatched = own.answered(other.ids[other.loss_mask][: self.max_length - own.prompt_length])
         return [replace(own, details={**own.details, "weight": self.weights[own.details["is_good"]]}), mismatched]
 
     def lengths(self) -> NDArray[np.int64]:

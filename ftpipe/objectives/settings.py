@@ -1,6 +1,6 @@
 """The `objective` settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ftpipe.objectives.dpo import BETA, SIMPO_BETA
@@ -8,9 +8,13 @@ from ftpipe.objectives.grpo import MAX_NEW_TOKENS, TEMPERATURE
 from ftpipe.objectives.table import OBJECTIVES
 from ftpipe.pipeline.settings import CONTENT, build_from, setting, taking
 from ftpipe.scorers.rewards import REWARD_NAMES, names_functions
-from ftpipe.training.objective import Objective
+from ftpipe.training.objective import (
+    Objective,
+)
 
-_RATES = "; ".join(f"`{name}` {each.adapter_lr} and {each.full_lr}" for name, each in OBJECTIVES.items())
+_RATES = "; ".join(
+    f"`{name}` {each.learning_rates.adapter} and {each.learning_rates.full}" for name, each in OBJECTIVES.items()
+)
 
 
 def _needs(name: str) -> dict[str, tuple[str, ...]]:
@@ -126,3 +130,7 @@ class ObjectiveSettings:
 
     def build(self) -> Objective:
         return build_from(OBJECTIVES[self.name], self)
+
+    def resolved(self) -> "ObjectiveSettings":
+        """Return the settings with the objective's own defaults filled in. Raise InputError if they contradict."""
+        return replace(self, **vars(self.build().resolved()))

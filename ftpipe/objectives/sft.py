@@ -4,15 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ftpipe.training.objective import Array, Example, LossBatch, Objective
+from ftpipe.training.metrics import MetricSet
+from ftpipe.training.objective import (
+    Array,
+    Example,
+    LossBatch,
+    LossForm,
+    Objective,
+    labelled_tokens,
+)
 
 
 @dataclass(frozen=True)
 class Sft(Objective):
-    is_cross_entropy, perplexity_metric = True, "loss"
+    loss_form = LossForm.CROSS_ENTROPY
+    metrics = MetricSet(perplexity="loss")
 
     def normalizer(self, examples: Sequence[Example]) -> int:
-        return sum(sequence.labelled_tokens for example in examples for sequence in example.sequences)
+        return labelled_tokens(examples)
 
     def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
         return -batch.sequence_log_probs.sum()

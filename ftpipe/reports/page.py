@@ -15,7 +15,10 @@ from ftpipe.pipeline.reporting import count, duration, size
 from ftpipe.reports.charts import COLORS, Chart, Series, averaged, chart, compact
 from ftpipe.reports.reading import RunFiles
 from ftpipe.runs.folder import REPORT
-from ftpipe.training.objective import Metric
+from ftpipe.training.metrics import LOSS, REWARD, Metric
+from ftpipe.training.objective import (
+    sequence_names,
+)
 
 _NOISY_STEPS = 100
 
@@ -24,13 +27,13 @@ def write_report(folder: Path) -> None:
     run = RunFiles.read(folder)
     steps = run.record.get("training", {}).get("planned_steps") or run.record.get("planned_steps", 0)
     totals = {name: sum(line.get(name, 0) for line in run.metrics) for name in ("tokens", "shared_tokens", "seconds")}
-    by_reward = run.objective.has_rewards
-    template, main = templates().get_template("report.html"), "reward" if by_reward else "loss"
+    by_reward = run.objective.metrics.primary == REWARD
+    template, main = templates().get_template("report.html"), run.objective.metrics.primary.name
     page = template.render(
         name=run.name,
         run=run.record,
         config=run.config,
-        sequence_names=run.objective.sequence_names,
+        sequence_names=sequence_names(run.objective),
         config_text=run.config_text,
         planned_steps=steps,
         steps=len(run.metrics),
@@ -62,7 +65,7 @@ def templates() -> Environment:
 
 def _held_out(run: RunFiles) -> dict[str, str]:
     """Return how each held-out metric has changed, by its label."""
-    metrics = Metric("loss", "loss"), _score(run), *(each for each in run.objective.step_metrics if each.is_printed)
+    metrics = LOSS, _score(run), *(each for each in run.objective.metrics.logged if each.is_printed)
     changes = {each: _change(run, f"eval_{each.name}") for each in metrics}
     return {
         each.label: " → ".join(map(_percent if each.is_share else _number, values))
@@ -102,11 +105,10 @@ def _metric_charts(run: RunFiles, steps: int) -> list[Chart]:
     # The sum of the rewards has the large chart.
     for each in [
         *rewards * (len(rewards) > 1),
-        *(each for each in run.objective.step_metrics if each.name != "reward"),
+        *(each for each in run.objective.metrics.logged if each.name != "reward"),
     ]:
-        title = "KL" if each.name == "kl" else each.name.replace("_", " ").replace("rewards/", "reward: ").capitalize()
         looks = {"label": _percent} if each.is_share else {}
-        charts.append(_paired_chart(run, title, each.name, steps, size=(620, 240), **looks))
+        charts.append(_paired_chart(run, each.title, each.name, steps, size=(620, 240), **looks))
     return [each for each in charts if each]
 
 

@@ -45,7 +45,7 @@ class Ranking:
         if not self.by_score:
             # Scores compare across objectives, but a reward and two kinds of loss do not.
             order = {each: at for at, each in enumerate(OBJECTIVES.values())}
-            self.runs.sort(key=lambda run: (_loss(run) is None, order.get(run.objective, 0)))
+            self.runs.sort(key=lambda run: (_loss(run) is None, order[type(run.objective)]))
         self.by_reward = bool(evaluated) and all("eval_loss" not in run.result for run in evaluated)
         self._has_scores = any("eval_score" in run.result for run in runs)
         settings = [_settings_of(run) for run in self.runs]
@@ -163,7 +163,7 @@ def _yardstick(run: RunFiles) -> str:
     record = run.record
     rows = record.get("eval_data_fingerprint") or record.get("data_fingerprint")
     settings = run.config.get("objective", {}).items()
-    objective = {name: value for name, value in settings if name not in run.objective.update_settings}
+    objective = {name: value for name, value in settings if name not in run.objective.metrics.independent_of}
     return json.dumps([rows, record.get("data", {}).get("evaluation", {}).get("labelled"), objective])
 
 

@@ -11,12 +11,15 @@ from typing import Any
 
 import yaml
 
+from ftpipe.objectives.settings import ObjectiveSettings
 from ftpipe.objectives.table import OBJECTIVES
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import figure
 from ftpipe.runs.folder import CONFIG, METRICS, RECORD, parse_config
 from ftpipe.training.early_stopping import standing_of
-from ftpipe.training.objective import Objective
+from ftpipe.training.objective import (
+    Objective,
+)
 
 Line = dict[str, Any]
 
@@ -45,8 +48,9 @@ class RunFiles:
         return {}
 
     @property
-    def objective(self) -> type[Objective]:
-        return OBJECTIVES.get(self.config.get("objective", {}).get("name"), Objective)
+    def objective(self) -> Objective:
+        name = self.config.get("objective", {}).get("name")
+        return (ObjectiveSettings(name) if name in OBJECTIVES else ObjectiveSettings()).build()
 
     @property
     def lineage(self) -> list[dict[str, Any]]:
@@ -55,7 +59,9 @@ class RunFiles:
     def held_out(self, when: str) -> Line:
         """Return what was measured "before" or "after" training, under the names of metrics.jsonl."""
         figures = {name: (self.record.get(name) or {}).get(when) for name in ("eval_loss", "eval_score")}
-        figures |= {f"eval_{name}": value for name, value in self.objective.recorded(self.record, when).items()}
+        figures |= {
+            f"eval_{name}": value for name, value in self.objective.metrics.from_record(self.record, when).items()
+        }
         return {name: value for name, value in figures.items() if value is not None}
 
     @property

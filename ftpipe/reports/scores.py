@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ftpipe.pipeline.reporting import count, figure
-from ftpipe.training.objective import Objective
+from ftpipe.training.objective import (
+    Objective,
+)
 
 Result = dict[str, Any]
 _SIDES = "base", "tuned"
@@ -32,8 +34,8 @@ def one_run(result: Result, objective: Objective) -> str:
     rows = [["", *_SIDES, ""], *([line("loss", "loss", ".4f")] if "loss" in result["tuned"] else [])]
     if result["tuned"]["perplexity"] is not None:
         style = ",.2f" if max(result[side]["perplexity"] for side in _SIDES) < 1e5 else ".3g"
-        rows.append(line("perplexity", "perplexity", style, objective.perplexity_note))
-    measured = [each for each in objective.step_metrics if each.name in result["tuned"]]
+        rows.append(line("perplexity", "perplexity", style, objective.metrics.perplexity_note))
+    measured = [each for each in objective.metrics.logged if each.name in result["tuned"]]
     rows += [line(each.label, each.name, ".1%" if each.is_share else ".4f") for each in measured]
     rows += [
         line(name, name, ".4f") for name in result["tuned"] if name.startswith("rewards/") and name in result["base"]

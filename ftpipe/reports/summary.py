@@ -28,18 +28,8 @@ def summary(record: Any, config: Config, seconds: float, *, is_brief: bool = Fal
     for sample in record["answers"] if trained else []:
         lines += [_labelled(label, sample[label]) for label in ("prompt", "before", "after")] + [""]
     done = f"Done in {duration(seconds)}."
-    objective = config.objective.build()
-    if trained and record["eval_loss"]["after"] is not None:
-        done += f" Held-out loss {record['eval_loss']['before']:.4f} → {record['eval_loss']['after']:.4f}."
-        done += objective.summary(record)
-    elif trained and objective.has_rewards:
-        done += (
-            objective.summary(record)
-            if objective.recorded(record, "after")
-            else " No rows were held out to measure the reward on."
-        )
-    elif trained:
-        done += f" Last training loss {record['training']['loss']:.4f}; no rows were held out."
+    if trained:
+        done += f" {config.objective.build().metrics.summary(record)}"
     lines += filter(None, [done, _scores(record) if trained else "", verdict(record)])
     if is_brief:
         return f"{done} It is in {folder}."

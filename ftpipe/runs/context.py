@@ -25,7 +25,9 @@ from ftpipe.pipeline.store import Store
 from ftpipe.runs.chaining import model_of
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.base import Scorer
-from ftpipe.scorers.rewards import Rewards
+from ftpipe.scorers.rewards import RewardScorers
+from ftpipe.training.needs import Rewards, Teacher
+from ftpipe.training.objective import need_of
 
 
 class Context:
@@ -82,14 +84,15 @@ class Context:
         return self.config.eval.build()
 
     @cached_property
-    def rewards(self) -> Rewards | None:
-        return Rewards.of(self.config.objective) if self.config.objective.build().has_rewards else None
+    def rewards(self) -> RewardScorers | None:
+        need = need_of(self.config.objective.build(), Rewards)
+        return RewardScorers.of(need) if need else None
 
     @cached_property
     def teacher(self) -> "Context | None":
         """Return the teacher as the base of a run that never trains. It is on the same device, and never quantized."""
         config, objective = self.config, self.config.objective
-        if not (objective.build().teacher_top_k and objective.teacher):
+        if not (need_of(objective.build(), Teacher) and objective.teacher):
             return None
         model = ModelSettings(
             objective.teacher, revision=objective.teacher_revision, trust_remote_code=config.model.trust_remote_code

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any, Protocol
+from typing import Any
 
 from ftpipe.data.questions import Question
 from ftpipe.pipeline.errors import InputError, did_you_mean
@@ -14,26 +14,12 @@ from ftpipe.scorers.base import Answered, Scorer, Scores
 from ftpipe.scorers.function import Function, names_a_function
 from ftpipe.scorers.regex import Regex
 from ftpipe.scorers.table import SCORERS
+from ftpipe.training.needs import Rewards
 
 # Ranking labels writes nothing that could be rewarded.
 REWARD_NAMES = (*(name for name, each in SCORERS.items() if not each.ranks_labels), "format", "length")
 _SETTING_OF = {"regex": "answer_regex", "format": "format_regex", "length": "target_tokens"}
 _FREE_SHARE = 0.8
-
-
-class RewardSettings(Protocol):
-    @property
-    def rewards(self) -> list[str] | None: ...
-    @property
-    def reward_weights(self) -> list[float] | None: ...
-    @property
-    def answer_regex(self) -> str | None: ...
-    @property
-    def format_regex(self) -> str | None: ...
-    @property
-    def target_tokens(self) -> int | None: ...
-    @property
-    def max_new_tokens(self) -> int | None: ...
 
 
 @dataclass(frozen=True)
@@ -73,13 +59,13 @@ class Length(Scorer):
 
 
 @dataclass(frozen=True)
-class Rewards:
+class RewardScorers:
     # By the names that metrics have.
     scorers: dict[str, Scorer]
     weights: list[float]
 
     @classmethod
-    def of(cls, settings: RewardSettings) -> "Rewards":
+    def of(cls, settings: Rewards) -> "RewardScorers":
         """Build them, which runs any files that they name."""
         if not settings.rewards:
             raise InputError(
@@ -122,11 +108,11 @@ class Rewards:
         return sum(terms) if terms else None
 
 
-def _scorer(named: str, settings: RewardSettings) -> Scorer:
+def _scorer(named: str, settings: Rewards) -> Scorer:
     if named == "format":
         return Format(settings.format_regex)
     if named == "length":
-        limit = settings.max_new_tokens or 1
+        limit = settings.max_new_tokens
         return Length(int(limit * _FREE_SHARE) if settings.target_tokens is None else settings.target_tokens, limit)
     if named == "regex":
         return Regex(settings.answer_regex)
@@ -141,7 +127,7 @@ def names_functions(rewards: Any) -> bool:
     return any(map(names_a_function, rewards if isinstance(rewards, list) else [rewards]))
 
 
-def check_reward_settings(settings: RewardSettings) -> None:
+def check_reward_settings(settings: Rewards) -> None:
     if not (rewards := settings.rewards):
         return
     for named in rewards:
@@ -164,7 +150,7 @@ def check_reward_settings(settings: RewardSettings) -> None:
             re.compile(value if isinstance(value, str) else "")
         except (re.error, RecursionError, OverflowError) as error:
             raise InputError(f"objective.{key}={value} is no regular expression: {error}.") from None
-    if (settings.target_tokens or 0) >= (settings.max_new_tokens or 1):
+    if (settings.target_tokens or 0) >= settings.max_new_tokens:
         raise InputError(
             f"objective.target_tokens={settings.target_tokens} must be below "
             f"objective.max_new_tokens={settings.max_new_tokens}, or no completion is too long."

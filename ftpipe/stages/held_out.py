@@ -12,7 +12,9 @@ from ftpipe.inference.session import Session
 from ftpipe.pipeline.store import Entry
 from ftpipe.runs.folder import RunFolder
 from ftpipe.stages.tokenize import Tokenized
-from ftpipe.training.objective import ExampleSet
+from ftpipe.training.objective import (
+    ExampleSet,
+)
 
 
 class Measured(NamedTuple):
@@ -78,4 +80,4 @@ class HeldOut:
             ]
             folder.update(answers=answers)
         if self.examples and before.loss and after and after.loss:
-            folder.update(**self.examples.objective.record(before.loss.result, after.loss.result))
+            folder.update(**self.examples.objective.metrics.to_record(before.loss.result, after.loss.result))

@@ -7,6 +7,8 @@ from ftpipe.data.rows.suggestions import overrides_for
 from ftpipe.exporters.format import with_implied
 from ftpipe.pipeline.errors import InputError
 from ftpipe.runs.context import Context
+from ftpipe.training.needs import Teacher
+from ftpipe.training.objective import need_of
 
 
 def check_image_settings(context: Context) -> None:
@@ -45,7 +47,7 @@ def check_use_of_images(context: Context, *, has_images: bool, trains_on_them: b
             context.reporter.warn("data.max_pixels has no effect, since none of these rows has an image.")
         return
     check_images_supported(context.device, config.device, config.engine)
-    if config.objective.build().teacher_top_k:
+    if need_of(config.objective.build(), Teacher):
         raise InputError(
             f"objective={config.objective.name} takes no images, since a teacher may need other tokens for them. "
             "Let it write the answers with ftpipe predict, and train on those."

@@ -9,7 +9,8 @@ from ftpipe.runs.folder import RunFolder
 from ftpipe.scorers.rewards import names_functions
 from ftpipe.stages.teacher import check_teachers_length
 from ftpipe.stages.tokenize import Tokenized, rows_key
-from ftpipe.training.objective import ExampleSet
+from ftpipe.training.needs import Sampler
+from ftpipe.training.objective import ExampleSet, need_of
 
 _ROWS_TRIED = 100
 
@@ -23,7 +24,8 @@ def set_up_objective(
         check_teachers_length(context, tokenized.tokens.longest)
         model = teacher.model
         folder.update(teacher={"name": model.name, "revision": model.commit, "digest": model.weights_digest})
-    if about := objective.about(rows):
+    about, doubt = objective.notes(rows)
+    if about:
         folder.update(objective_note=about)
     if not will_train:
         return None
@@ -32,11 +34,11 @@ def set_up_objective(
         questions = [Question.of(each, session.decoder, session.reply_format) for each in prompts]
         context.rewards.check(questions)
         _warn_of_numbers_as_text(context, questions)
-    if doubt := objective.doubt(rows):
+    if doubt:
         context.reporter.warn(doubt)
     if about:
         context.reporter.info(f"  {about}")
-    return example_set(session, rows, rows_key(context)) if teacher and not objective.sampling else None
+    return example_set(session, rows, rows_key(context)) if teacher and not need_of(objective, Sampler) else None
 
 
 def _warn_of_numbers_as_text(context: Context, questions: list[Question]) -> None:

@@ -22,6 +22,10 @@ from ftpipe.pipeline.store import Entry, Work
 from ftpipe.runs.context import Context
 from ftpipe.scorers.rewards import names_functions
 from ftpipe.stages.images import check_image_columns
+from ftpipe.training.needs import Rewards
+from ftpipe.training.objective import (
+    need_of,
+)
 
 VERSION = 1
 # An index holds each file's shape, so this rises with the rules of detection. It is in no stage's key.
@@ -113,8 +117,8 @@ def leading_rows(context: Context, source: Source) -> tuple[list[Shape], int]:
 
 def _passes_fields_on(context: Context) -> bool:
     """`inspect` needs no rewards, and without any it cannot know that a column is of no use."""
-    objective = context.config.objective
-    return objective.build().has_rewards and (not objective.rewards or names_functions(objective.rewards))
+    need = need_of(context.config.objective.build(), Rewards)
+    return need is not None and (not need.rewards or names_functions(need.rewards))
 
 
 def _check_shapes(context: Context, by_file: list[tuple[str, Shape]]) -> None:

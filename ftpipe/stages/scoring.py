@@ -36,6 +36,10 @@ from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.tokenize import Tokenized, load_encoder, rows_key
 from ftpipe.training.evaluation import fair_limit
+from ftpipe.training.needs import Sampler
+from ftpipe.training.objective import (
+    need_of,
+)
 from ftpipe.training.sampling import Sampling
 from ftpipe.training.token_info import TokenInfo
 
@@ -93,7 +97,8 @@ class RowsToScore:
         if scorer.compares_labels and not labels and (are_labels(answers) or set(answers) <= set(known_labels())):
             labels = sorted(set(answers))
         self._warn_if_sorted(answers)
-        as_trained = objective.sampling.longest if objective.sampling else None
+        sampler = need_of(objective, Sampler)
+        as_trained = sampler.sampling.longest if sampler else None
         limit = settings.max_new_tokens or as_trained or fair_limit(max(each.reference_tokens for each in questions))
         choices = self._label_tokens(labels) if scorer.ranks_labels else ()
         return Scoring(scorer, usable, reply_format, Sampling(limit, choices=choices), labels)

@@ -6,10 +6,14 @@ from ftpipe.backends.support import check_base
 from ftpipe.data.tokenizer import add_special_tokens, load_tokenizer
 from ftpipe.pipeline.errors import InputError
 from ftpipe.runs.context import Context, as_the_teachers
+from ftpipe.training.needs import Teacher
+from ftpipe.training.objective import (
+    need_of,
+)
 
 
 def check_teacher(context: Context) -> None:
-    if not context.config.objective.build().teacher_top_k:
+    if not need_of(context.config.objective.build(), Teacher):
         return
     if not (teacher := context.teacher):
         raise InputError("objective=distill needs a teacher. Add objective.teacher= with a Hub id, a folder or a run.")

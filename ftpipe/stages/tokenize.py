@@ -25,6 +25,7 @@ from ftpipe.runs.context import Context
 from ftpipe.stages import bound, prepare
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
+from ftpipe.training.objective import longest_sequence
 from ftpipe.training.token_info import PROBE_IMAGES, TokenInfo, probe_of
 
 VERSION = 2
@@ -164,7 +165,7 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
     # Evaluation rows are in no train key, so their conversations must not decide which embedding rows train.
     has_chat_tokens = prepared.trains_on_chat or result["template_is_foreign"] or context.config.model.special_tokens
     objective = context.config.objective.build()
-    reached = context.model.within_context(objective.longest(rows["train"].longest, context.max_length))
+    reached = context.model.within_context(longest_sequence(objective, rows["train"], context.max_length))
     tokens = TokenInfo(
         tokenizer_folder=entry.folder / "tokenizer",
         stop_token_ids=result["stop_token_ids"],
@@ -172,7 +173,7 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
         template_is_foreign=result["template_is_foreign"],
         is_chat=prepared.trains_on_chat,
         system=data.system or result["system"],
-        longest=objective.longest(max(each.longest for each in rows.values()), context.max_length),
+        longest=max(longest_sequence(objective, each, context.max_length) for each in rows.values()),
         probe=probe_of(rows["train"], result.get("first_with_images"), reached),
         has_images=any("content" in result[name] for name in feeds),
         has_tools_as_text=bool(counts["tools_as_text"]),

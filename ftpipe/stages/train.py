@@ -32,7 +32,11 @@ from ftpipe.training.early_stopping import best_step
 from ftpipe.training.kept_checkpoints import Checkpoints
 from ftpipe.training.loop import Loop, Pause, Paused
 from ftpipe.training.loss_scale import LossScale
-from ftpipe.training.objective import ExampleSet
+from ftpipe.training.needs import ReferenceLogProbs, Sampler
+from ftpipe.training.objective import (
+    ExampleSet,
+    need_of,
+)
 from ftpipe.training.oom_retry import OomRetry
 from ftpipe.training.token_info import PROBE_IMAGES, TokenInfo
 from ftpipe.training.totals import summarize, totals_of
@@ -94,7 +98,7 @@ def train(
     with closing(Session(context, tokenized.tokens, workers, keeps_base=keeps_base)) as session:
         taught = set_up_objective(session, tokenized, folder, will_train=is_new)
         held_out = HeldOut(session, tokenized, scoring)
-        if context.teacher and not context.config.objective.build().sampling:
+        if context.teacher and not need_of(context.config.objective.build(), Sampler):
             # All that it has to say is cached now, and the student needs the memory.
             session.teacher.unload()
         before = held_out.of(UNTRAINED)
@@ -165,7 +169,7 @@ def _train(
     batches = Batches(tokenized.train, config.train, config.seed, unfilled_rows)
     observed: dict[str, Any] = {"engine": config.engine.name, "planned_steps": batches.steps}
     data = taught or ExampleSet(tokenized.train, config.objective.build())
-    if state.step < batches.steps and data.objective.needs_reference:
+    if state.step < batches.steps and need_of(data.objective, ReferenceLogProbs):
         started = time.perf_counter()
         data = example_set(session, tokenized.train, rows_key(context))
         observed["reference_seconds"] = round(time.perf_counter() - started, 3)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 from ftpipe.training.batching.plan import ExecutionOptions, OnProgress, StepPlan
 from ftpipe.training.device_probe import DeviceProbe, Floats, Trace
 from ftpipe.training.kept_checkpoints import Saver
+from ftpipe.training.needs import Predictions
 from ftpipe.training.objective import SequenceLogProbs
-from ftpipe.training.policy import Predictions
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
 
 

@@ -13,17 +13,19 @@ from ftpipe.data.sequences import TokenSequence
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.training.backend import EvalResult
 from ftpipe.training.batching.plan import OnProgress, StepPlan
+from ftpipe.training.metrics import Metrics
+from ftpipe.training.needs import Policy, Predictions, Sampler
 from ftpipe.training.objective import (
     Example,
     ExampleSet,
     LogLikelihood,
     LossBatch,
-    Metrics,
     Objective,
     SequenceLogProbs,
+    need_of,
+    sequence_names,
 )
 from ftpipe.training.oom_retry import OomRetry
-from ftpipe.training.policy import Policy, Predictions
 
 Result = TypeVar("Result")
 OnRows = Callable[[float], None]
@@ -34,12 +36,12 @@ _MAX_SHOWN_TOKENS = 512
 def held_out_metrics(oom_retry: OomRetry, data: ExampleSet, policy: Policy, on_rows: OnRows) -> Metrics:
     """Return the loss, and whatever else the objective measures. `on_rows` is told how many rows are done."""
     objective, rows = data.objective, data.take(range(len(data)))
-    if (own := objective.held_out(rows, policy)) is not None:
+    if (own := objective.evaluate(rows, policy)) is not None:
         return own
-    step = objective.step(rows, policy)
+    step = objective.examples(rows, policy)
     results = list(_evaluated(oom_retry, step.examples, objective, on_rows))
     loss = sum(result.loss_sum for result in results) / objective.normalizer(step.examples)
-    measured = objective.metrics(_batch(step.examples, _in_order(results))) if objective.step_metrics else {}
+    measured = objective.compute_metrics(_batch(step.examples, _in_order(results))) if objective.metrics.logged else {}
     return {"loss": loss, **step.metrics, **measured}
 
 
@@ -53,16 +55,16 @@ def metrics_from(data: ExampleSet, log_probs: Iterable[Sequence[float]]) -> Metr
     objective, examples = data.objective, data.take(range(len(data)))
     batch = _batch(examples, log_probs)
     loss = float(objective.compute_loss(np, batch)) / objective.normalizer(examples)
-    return {"loss": loss, **objective.metrics(batch)}
+    return {"loss": loss, **objective.compute_metrics(batch)}
 
 
 def step_metrics(objective: Objective, examples: list[Example], log_probs: SequenceLogProbs) -> dict[str, float | None]:
     """Return what a step logs beside its loss."""
-    if not (objective.step_metrics and examples):
+    if not (objective.metrics.logged and examples):
         return {}
     with np.errstate(all="ignore"):
-        metrics = objective.metrics(_batch(examples, map(log_probs.__getitem__, range(len(examples)))))
-    logged = {each.name: metrics[each.name] for each in objective.step_metrics if each.name in metrics}
+        metrics = objective.compute_metrics(_batch(examples, map(log_probs.__getitem__, range(len(examples)))))
+    logged = {each.name: metrics[each.name] for each in objective.metrics.logged if each.name in metrics}
     return {name: value if math.isfinite(value) else None for name, value in logged.items()}
 
 
@@ -127,13 +129,13 @@ def sample_prompts(data: ExampleSet, how_many: int) -> tuple[list[list[int]], li
     A prompt is all that precedes the last answer. For raw text it is the opening.
     """
     rows = list(map(data.rows.row, range(min(how_many, len(data)))))
-    if sampling := data.objective.sampling:
+    if sampler := need_of(data.objective, Sampler):
         asked = [as_prompt(row[0].ids.tolist(), row[0].media) for row in rows]
-        return asked, [row[0].details["reference"] for row in rows], sampling.longest
+        return asked, [row[0].details["reference"] for row in rows], sampler.sampling.longest
     prompts, references, longest = [], [], 0
     for row in rows:
         # Named sequences are rival answers, the best first. The model may well answer at another's length.
-        rivals = row if data.objective.sequence_names else []
+        rivals = row if sequence_names(data.objective) else []
         sequence = row[0 if rivals else -1]
         prompt, answer = last_answer_in(sequence)
         prompts.append(prompt)

@@ -20,9 +20,13 @@ from ftpipe.training.evaluation import held_out_metrics, step_metrics
 from ftpipe.training.kept_checkpoints import Checkpoints
 from ftpipe.training.lookahead import Lookahead
 from ftpipe.training.loss_scale import LossScale, overflow_advice
-from ftpipe.training.objective import Example, ExampleSet, Step
+from ftpipe.training.needs import Policy
+from ftpipe.training.objective import (
+    Example,
+    ExampleSet,
+    StepExamples,
+)
 from ftpipe.training.oom_retry import OomRetry
-from ftpipe.training.policy import Policy
 from ftpipe.training.saving import SaveClock
 from ftpipe.training.schedule import learning_rate
 from ftpipe.training.settings import TrainSettings
@@ -164,9 +168,9 @@ class Loop:
             **({"shown": made.shown} if made.shown and self._is_shown(step) else {}),
         }
 
-    def _make_step(self, step: int, rows: list[Example], check: Callable[[], None]) -> Step:
+    def _make_step(self, step: int, rows: list[Example], check: Callable[[], None]) -> StepExamples:
         try:
-            return self.data.objective.step(rows, self.policy_at(step, check))
+            return self.data.objective.examples(rows, self.policy_at(step, check))
         except InputError as error:
             # The user's reward has failed. The weights are still those of the step before.
             self._save()
@@ -209,12 +213,12 @@ class Loop:
         recent = self.state.history[-10:]
         speed = sum(each["tokens"] for each in recent) / sum(each["seconds"] for each in recent)
         objective = self.data.objective
-        detail = f"{objective.headline(line)}  lr {line['lr']:.2e}  {speed:,.0f} tokens/s"
+        detail = f"{objective.metrics.headline(line)}  lr {line['lr']:.2e}  {speed:,.0f} tokens/s"
         if "loss_scale" in line:
             detail += f"  scale {line['loss_scale']:g}" + (" (overflow: skipped)" if line["skipped"] else "")
         bar.update(step, detail, announce=is_last or step % self.train.log_every == 0)
         if is_evaluated(line):
-            figures = f"{objective.headline(line, 'eval_')}{score and f', score {score}'}"
+            figures = f"{objective.metrics.headline(line, 'eval_')}{score and f', score {score}'}"
             self.reporter.info(f"  held-out {figures} after step {step}")
         for name, warning in objective.warnings(self.state.history, is_last=is_last).items():
             if name not in self._warned:

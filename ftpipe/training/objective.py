@@ -1,24 +1,25 @@
-"""The objective seam: what a loss is given, and what the loop asks of it. No tensor library is imported here."""
+"""The `Objective` base class, and the examples and arrays that its loss is given. It imports no tensor library."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.rows.records import COMPLETION
+from ftpipe.data.rows.records import COMPLETION, PAIR
 from ftpipe.data.sequences import Row
 from ftpipe.training.batches import TokenRows
-from ftpipe.training.policy import Policy
-from ftpipe.training.sampling import Sampling
+from ftpipe.training.metrics import Metrics, MetricSet
+from ftpipe.training.needs import Need, Policy, Sampler
 
 # An array of NumPy, torch or MLX.
 Array = Any
 ToArray = Callable[[NDArray[Any]], Array]
-Metrics = dict[str, float]
+SomeNeed = TypeVar("SomeNeed", bound=Need)
+SomeObjective = TypeVar("SomeObjective", bound="Objective")
 # For each example, by its position in the step: the summed log-probability of each sequence's labelled tokens.
 SequenceLogProbs = dict[int, list[float]]
 # Among a sequence's `values`: further tokens whose log-probabilities the loss reads, with a column for each.
@@ -32,22 +33,22 @@ class Example:
     sequences: Row
     # Numbers that belong to the whole example, such as a label or an advantage.
     values: Mapping[str, float] = field(default_factory=dict)
-    # One for each sequence, under the model that training started from.
+    # Each sequence's log-probability under the untrained model, where the objective needs `ReferenceLogProbs`.
     reference_log_probs: NDArray[np.float32] | None = None
     # Examples of one group share their prompt, and so go to one rank.
     group: int | None = None
 
 
 @dataclass(frozen=True)
-class Step:
-    """What an objective makes of one step's rows."""
+class StepExamples:
+    """The examples that an objective makes of one step's rows."""
 
     examples: list[Example]
-    # Figures that are known before the loss is, and anything else for the step's line in metrics.jsonl.
+    # Metrics that are known before the loss is, for the step's line in metrics.jsonl.
     metrics: dict[str, Any] = field(default_factory=dict)
-    # Where the model writes them, the tokens of all sequences, also of those that are not trained on.
+    # With sampling: the tokens of all prompts and completions, also of those that are not trained on.
     tokens: int | None = None
-    # Something for the report to show. It is kept for a few steps only.
+    # Sample completions for report.html. They are kept for a few steps only.
     shown: dict[str, Any] | None = None
 
 
@@ -55,7 +56,7 @@ class Step:
 class LossBatch:
     """The arrays that a loss is computed from. Sequences stand in the order of their examples."""
 
-    # One entry for each sequence. Without `needs_reference`, the reference is zero.
+    # One entry for each sequence. The reference is zero unless the objective needs `ReferenceLogProbs`.
     sequence_log_probs: Array
     lengths: Array
     reference_log_probs: Array
@@ -64,6 +65,7 @@ class LossBatch:
     # One entry for each token. Some may be padding, so add them up with `sum_by_sequence`. Metrics do not get these.
     log_probs: Array = None
     token_values: dict[str, Array] = field(default_factory=dict)
+    # A mask of shape (sequences, tokens) that says which sequence each token belongs to.
     members: Array = None
     # The same as `log_probs`, without a gradient.
     fixed_log_probs: Array = None
@@ -82,147 +84,122 @@ class LossBatch:
         return (self.members * token_array).sum(1)
 
 
-@dataclass(frozen=True)
-class Metric:
-    """A metric that each step logs. Evaluations give it too, where they measure it."""
+class LossForm(Enum):
+    """How much of the model's output a loss reads."""
 
-    name: str
-    # The word that stands before it in a line of text.
-    label: str
-    is_share: bool = False
-    # It stands in the line that shows a step's progress.
-    is_printed: bool = True
+    # Backends compute the tokens' cross-entropy directly, and may split an example over micro-batches.
+    CROSS_ENTROPY = auto()
+    # The loss reads only each row's summed log-probabilities, so held-out metrics can come from cached sums.
+    ROW_SUMS = auto()
+    GENERAL = auto()
+
+
+class LearningRates(NamedTuple):
+    adapter: float
+    full: float
+
+
+class Notes(NamedTuple):
+    """What to tell the user about how an objective will train on their rows."""
+
+    about: str = ""
+    warning: str = ""
 
 
 @dataclass(frozen=True)
 class Objective(ABC):
-    """A loss. A subclass is a frozen dataclass whose fields are the `objective` settings that it takes."""
+    """What training minimizes. A subclass is a frozen dataclass whose fields are the `objective` settings it takes."""
 
-    # What `inspect` and the report call a row's sequences, if they have names.
-    sequence_names: ClassVar[tuple[str, ...]] = ()
-    # The default learning rates.
-    adapter_lr: ClassVar[float] = 2e-4
-    full_lr: ClassVar[float] = 2e-5
-    # The loss is the tokens' cross-entropy. Backends then compute it directly, and may split an example.
-    is_cross_entropy: ClassVar[bool] = False
-    # The loss reads no single token's log-probability, so held-out metrics can come from cached sums.
-    is_sequence_level: ClassVar[bool] = False
-    # It learns from rewards. They are then what held-out rows measure, and its loss says nothing about progress.
-    has_rewards: ClassVar[bool] = False
-    # The settings that shape only the update. Held-out figures under different values of any other do not compare.
-    update_settings: ClassVar[tuple[str, ...]] = ()
-    # Those of `metrics` that each step logs, and any metric whose exponential is a perplexity.
-    step_metrics: ClassVar[tuple[Metric, ...]] = ()
-    perplexity_metric: ClassVar[str] = ""
-    perplexity_note: ClassVar[str] = ""
+    loss_form: ClassVar[LossForm] = LossForm.GENERAL
+    # The defaults of `train.lr`.
+    learning_rates: ClassVar[LearningRates] = LearningRates(adapter=2e-4, full=2e-5)
+    metrics: ClassVar[MetricSet] = MetricSet()
 
     @property
     def row_kind(self) -> str:
-        """Return which rows it trains on: COMPLETION, PAIR, LABELLED or PROMPT."""
+        """Return which kind of row the objective trains on: COMPLETION, PAIR, LABELLED or PROMPT."""
         return COMPLETION
 
     @property
-    def needs_reference(self) -> bool:
-        """Say whether the loss reads `reference_log_probs`, which are then computed once and cached."""
-        return False
-
-    @property
-    def keeps_starting_weights(self) -> bool:
-        """Say whether it asks for the reference's predictions on new text, which no cache can hold."""
-        return False
-
-    @property
-    def teacher_top_k(self) -> int:
-        """Return how many of a teacher's likeliest tokens it learns from. 0 means that there is no teacher."""
-        return 0
-
-    @property
-    def sampling(self) -> Sampling | None:
-        """Return how the model writes its own completions, if it does."""
-        return None
+    def needs(self) -> list[Need]:
+        """List what must be provided beside the rows, such as a reference model, a teacher or rewards."""
+        return []
 
     @property
     def logit_temperature(self) -> float:
         """Return what logits are divided by before the loss. Samples must be scored as they were drawn."""
-        return (self.sampling and self.sampling.temperature) or 1.0
+        return 1.0
 
-    def defaults(self) -> dict[str, Any]:
-        """Return values for the settings whose default depends on others."""
-        return {}
-
-    def check(self) -> None:  # noqa: B027
-        """Refuse settings that contradict each other, or have no effect."""
+    def resolved(self) -> "Objective":
+        """Return the objective with its unset settings filled in. Raise InputError for contradictory ones."""
+        return self
 
     def rows(self, tokenized: TokenRows, max_length: int) -> TokenRows:
-        """Return the rows as it reads them. The reference is cached for these."""
+        """Return the tokenized rows with any sequences that the objective adds. The reference scores those too."""
         return tokenized
 
-    def longest(self, tokenized: int, max_length: int) -> int:
-        """Return how long its sequences can get, given the longest that was tokenized."""
-        return tokenized + (self.sampling.max_new_tokens if self.sampling else 0)
+    def notes(self, tokenized: TokenRows) -> Notes:
+        return Notes()
 
-    def about(self, rows: TokenRows) -> str:
-        """Return a sentence on what it does with these tokenized rows, where that is not plain."""
-        return ""
-
-    def doubt(self, rows: TokenRows) -> str:
-        """Return a warning, if these tokenized rows are unlikely to be what was meant."""
-        return ""
-
-    def step(self, rows: list[Example], policy: Policy) -> Step:
-        """Turn one step's rows into the examples that it trains on."""
-        return Step(rows)
-
-    def largest_step(self, rows: list[Example]) -> list[Example]:
-        """Return examples as large as `step` can make of these tokenized rows, for estimates without a model."""
-        return rows
-
-    def held_out(self, rows: list[Example], policy: Policy) -> Metrics | None:
-        """Return the figures of held-out rows, or None where they are the loss and the metrics of a step."""
-        return None
-
-    def warnings(self, history: Sequence[Mapping[str, Any]], *, is_last: bool) -> dict[str, str]:
-        """Return what is amiss in the steps so far. Each is told once, by its name."""
-        return {}
+    def examples(self, rows: list[Example], policy: Policy) -> StepExamples:
+        """Turn one step's rows into the examples that the step trains on."""
+        return StepExamples(rows)
 
     def normalizer(self, examples: Sequence[Example]) -> int:
-        """Return what the step's summed loss is divided by. It covers the whole step, so the cut changes nothing."""
+        """Return the divisor of the summed loss. It counts over the whole step, so micro-batching changes nothing."""
         return len(examples)
 
     @abstractmethod
     def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
         """Return the loss summed over the batch. `xp` is the library of its arrays: numpy, torch or mlx.core."""
 
-    def metrics(self, batch: LossBatch) -> Metrics:
-        """Return means over the batch, other than the loss. Its arrays are NumPy's."""
+    def compute_metrics(self, batch: LossBatch) -> Metrics:
+        """Return the metrics other than the loss, as means over a batch of NumPy arrays."""
         return {}
 
-    def describe(self, metrics: Mapping[str, Any], prefix: str = "") -> str:
-        """Return the text that follows a printed loss. The metrics' names start with `prefix`."""
-        known = [(each, value) for each in self.step_metrics if (value := metrics.get(prefix + each.name)) is not None]
-        shown = (
-            f", {each.label} {value:{'.0%' if each.is_share else '.2f'}}" for each, value in known if each.is_printed
-        )
-        return "".join(shown)
+    def evaluate(self, rows: list[Example], policy: Policy) -> Metrics | None:
+        """Return the held-out rows' metrics, or None to have them computed like a training step's."""
+        return None
 
-    def headline(self, metrics: Mapping[str, Any], prefix: str = "") -> str:
-        """Return the main figures of a step or an evaluation, such as "loss 0.6931, accuracy 50%"."""
-        loss = metrics.get(f"{prefix}loss")
-        text = "" if self.has_rewards else f"loss {math.nan if loss is None else loss:.4f}"
-        return (text + self.describe(metrics, prefix)).removeprefix(", ")
-
-    def record(self, before: Metrics, after: Metrics) -> dict[str, Any]:
-        """Return the fields that the held-out metrics add to run.json."""
+    def warnings(self, history: Sequence[Mapping[str, Any]], *, is_last: bool) -> dict[str, str]:
+        """Return warnings about the logged steps, by name. The loop prints each name's warning once."""
         return {}
 
-    @staticmethod
-    def recorded(record: Mapping[str, Any], when: str) -> Metrics:
-        """Read back from run.json what `record` wrote for "before" or "after" training."""
-        return {}
 
-    def summary(self, record: Mapping[str, Any]) -> str:
-        """Return the sentence that follows the held-out loss at the end of a run."""
-        return ""
+def need_of(objective: Objective, kind: type[SomeNeed]) -> SomeNeed | None:
+    return next((need for need in objective.needs if isinstance(need, kind)), None)
+
+
+def with_defaults(objective: SomeObjective, **defaults: Any) -> SomeObjective:
+    """Return the objective with these values for the settings that are None."""
+    return replace(objective, **{name: value for name, value in defaults.items() if getattr(objective, name) is None})
+
+
+def labelled_tokens(examples: Sequence[Example]) -> int:
+    return sum(sequence.labelled_tokens for example in examples for sequence in example.sequences)
+
+
+def sequence_names(objective: Objective) -> tuple[str, ...]:
+    """Return what `inspect` and the report call a row's sequences, if they have names."""
+    return ("chosen", "rejected") if objective.row_kind == PAIR else ()
+
+
+def longest_sequence(objective: Objective, tokenized: TokenRows, max_length: int) -> int:
+    """Return the most tokens that a sequence can have once the objective has added to these rows."""
+    sampler = need_of(objective, Sampler)
+    return objective.rows(tokenized, max_length).longest + (sampler.sampling.max_new_tokens if sampler else 0)
+
+
+def largest_step(objective: Objective, rows: list[Example]) -> list[Example]:
+    """Return the largest examples that the objective can make of a step's rows, for estimates without a model."""
+    if not (sampler := need_of(objective, Sampler)):
+        return rows
+    length = sampler.sampling.max_new_tokens
+    return [
+        Example([row.sequences[0].answered([sample] * length)], group=group if sampler.samples > 1 else None)
+        for group, row in enumerate(rows)
+        for sample in range(sampler.samples)
+    ]
 
 
 @dataclass(frozen=True)
@@ -245,7 +222,7 @@ class ExampleSet:
 
     rows: TokenRows
     objective: Objective
-    # A line for each row, with a column for each of its sequences.
+    # The untrained model's log-probabilities, with the shape (rows, sequences of a row).
     reference_log_probs: NDArray[np.float32] | None = None
 
     def __len__(self) -> int:

@@ -18,7 +18,7 @@ from ftpipe.objectives.settings import ObjectiveSettings
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batching.plan import FAST_PATHS, ExecutionOptions
 from ftpipe.training.batching.planner import plan_step
-from ftpipe.training.objective import Example
+from ftpipe.training.objective import Example, largest_step
 from tests.families import family_model
 from tests.objectives.watching import put_weights, trl_parts
 from tests.support import chat_rows, write_rows
@@ -102,7 +102,7 @@ def test_a_prompt_is_computed_once_for_its_group_whatever_the_budget_and_the_ran
     random, objective = np.random.default_rng(0), ObjectiveSettings("grpo", max_new_tokens=40).build()
     rows = [Example([TokenSequence(random.integers(9, 999, 200), np.zeros(200, bool))]) for _ in range(4)]
     execution = replace(ExecutionOptions(budget, False, FAST_PATHS), ranks=ranks)
-    plan = plan_step(objective.largest_step(rows), objective, execution)
+    plan = plan_step(largest_step(objective, rows), objective, execution)
     assert plan.computed_tokens <= 4 * (200 + 8 * 40) and plan.peak_tokens <= budget
 
 

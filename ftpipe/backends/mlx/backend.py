@@ -27,8 +27,8 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.training.backend import EvalResult, OutOfMemory, StepResult
 from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, OnProgress, StepPlan
 from ftpipe.training.device_probe import DeviceProbe, Floats, Trace
+from ftpipe.training.needs import Predictions
 from ftpipe.training.objective import SequenceLogProbs
-from ftpipe.training.policy import Predictions
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
 
 Result = TypeVar("Result")
@@ -51,7 +51,7 @@ class MlxBackend:
             ) from None
         self.token_rows = self._method.token_rows
         # New handles on the same values, so that nothing is copied until training replaces those.
-        starting = self.model.parameters.read() if job.trains and job.objective.keeps_starting_weights else {}
+        starting = self.model.parameters.read() if job.keeps_starting_weights else {}
         self._starting_weights = {name: mx.array(each) for name, each in starting.items()}
         self.execution = self.fit_execution((CHUNKED_LOSS,) if job.settings.fast_paths else ())
 

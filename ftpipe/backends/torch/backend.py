@@ -50,8 +50,8 @@ from ftpipe.training.batching.plan import (
     StepPlan,
 )
 from ftpipe.training.device_probe import DeviceProbe, Floats, Trace
+from ftpipe.training.needs import Predictions
 from ftpipe.training.objective import SequenceLogProbs
-from ftpipe.training.policy import Predictions
 from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling, shares_of
 
 Result = TypeVar("Result")
@@ -79,7 +79,7 @@ class TorchBackend:
         self._generator = Generator(self._loss_model, self.engine, job, self._hardware, ranks)
         self.token_rows = self._method.token_rows
         self.parameters = self.engine.parameters
-        keeps_them = job.trains and job.objective.keeps_starting_weights
+        keeps_them = job.keeps_starting_weights
         self._starting_weights = StartingWeights(self.parameters.values() if keeps_them else ())
         self._loss, self._loss_scale = torch.zeros(()), 1.0
         self.fit_execution(self._fast_paths_to_try())

@@ -13,7 +13,7 @@ from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.backends.torch.tensors import ComputeDtype
 from ftpipe.hardware.devices import DEVICES
 from ftpipe.training.batching.loss import MicroBatchLoss
-from ftpipe.training.policy import Predictions
+from ftpipe.training.needs import Predictions
 
 # Each target's weight in a sum, or any other way from the targets' losses to the one loss.
 Weights = Tensor | Callable[[Tensor], Tensor]

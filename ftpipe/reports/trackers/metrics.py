@@ -14,7 +14,7 @@ from ftpipe.reports.reading import Line, RunFiles
 
 Figures = dict[str, float]
 _NOTE = "sent.json"
-_OF_OBJECTIVES = [each.name for objective in OBJECTIVES.values() for each in objective.step_metrics]
+_OF_OBJECTIVES = [each.name for objective in OBJECTIVES.values() for each in objective.metrics.logged]
 _NAMES = {
     "loss": "train/loss",
     "lr": "train/lr",

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.data.sequences import Row
+from ftpipe.training.needs import Predictions
 from ftpipe.training.objective import CANDIDATES, Array, Example, LossBatch, Objective, SequenceLogProbs, ToArray
-from ftpipe.training.policy import Predictions
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,11 @@ from ftpipe.training.batching.loss import MicroBatchLoss
 from ftpipe.training.batching.micro_batches import cut_forest, fits
 from ftpipe.training.batching.plan import PREFIX_SHARING, ExecutionOptions, MicroBatch, StepPlan
 from ftpipe.training.batching.prefix_tree import Segment, build_forest
-from ftpipe.training.objective import Example, Objective
+from ftpipe.training.objective import (
+    Example,
+    LossForm,
+    Objective,
+)
 
 # Long enough for any model's kernels.
 _IDLE_TOKENS = 8
@@ -21,7 +25,7 @@ def plan_step(examples: Sequence[Example], objective: Objective, execution: Exec
         # The gradient is zero, and the optimizer takes its step with that.
         idle = StepPlan(execution, [idle_micro_batch()])
         return replace(idle, rank_plans=(idle,) * execution.ranks) if execution.ranks > 1 else idle
-    is_tied = not objective.is_cross_entropy
+    is_tied = objective.loss_form != LossForm.CROSS_ENTROPY
     shares = balance_ranks(examples, execution.ranks) if execution.ranks > 1 else [list(range(len(examples)))]
     forests = [_forest({position: examples[position] for position in share}, is_tied, execution) for share in shares]
     by_rank = [[_with_loss(each, examples, objective) for each in cut_forest(forest, execution)] for forest in forests]

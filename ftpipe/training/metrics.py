@@ -1,0 +1,101 @@
+"""The metrics that an objective declares. Progress lines, the summary and run.json's fields are derived from them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Metrics = dict[str, float]
+# Each reward is a metric too, under the user's name for it.
+REWARD_PREFIX = "rewards/"
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A number that each step logs under `name`. Evaluations log it as `eval_<name>`, where they measure it."""
+
+    name: str
+    # The word that stands before the number in a line of text.
+    label: str
+    is_share: bool = False
+    # The progress line shows it.
+    is_printed: bool = True
+
+    @property
+    def title(self) -> str:
+        """Return the metric's name as a chart's title or a sentence's start, such as "Reward margin"."""
+        if self.label.isupper():
+            return self.label
+        return self.name.replace("_", " ").replace(REWARD_PREFIX, "reward: ").capitalize()
+
+
+LOSS, REWARD = Metric("loss", "loss"), Metric("reward", "reward")
+
+
+@dataclass(frozen=True)
+class MetricSet:
+    """An objective's metrics beside the loss, and the roles that some of them have in reports."""
+
+    logged: tuple[Metric, ...] = ()
+    # What shows progress and ranks runs. It is REWARD where the loss says nothing about progress.
+    primary: Metric = LOSS
+    # The name of the logged metric whose held-out change the run's summary states after the primary one's.
+    secondary: str = ""
+    # The name of the metric whose exponential is a perplexity, and which tokens that covers if not all.
+    perplexity: str = ""
+    perplexity_note: str = ""
+    # The field of run.json that holds the held-out metrics, and each one's name there. None keeps all as they are.
+    record_field: str = ""
+    record_names: Mapping[str, str] | None = None
+    # The objective's settings that do not affect held-out metrics. Runs that differ in any other cannot be compared.
+    independent_of: tuple[str, ...] = ()
+
+    def headline(self, values: Mapping[str, Any], prefix: str = "") -> str:
+        """Format a step's or an evaluation's metrics, as in "loss 0.6931, accuracy 50%". Keys start with `prefix`."""
+        parts = []
+        if self.primary == LOSS:
+            loss = values.get(f"{prefix}loss")
+            parts.append(f"loss {math.nan if loss is None else loss:.4f}")
+        for metric in self.logged:
+            value = values.get(prefix + metric.name)
+            if metric.is_printed and value is not None:
+                parts.append(f"{metric.label} {value:{'.0%' if metric.is_share else '.2f'}}")
+        return ", ".join(parts)
+
+    def to_record(self, before: Metrics, after: Metrics) -> dict[str, Any]:
+        """Return the field that the held-out metrics add to run.json, if the objective has one."""
+
+        def renamed(values: Metrics) -> Metrics:
+            if self.record_names is None:
+                return values
+            return {stored: values[name] for name, stored in self.record_names.items() if name in values}
+
+        return {self.record_field: {"before": renamed(before), "after": renamed(after)}} if self.record_field else {}
+
+    def from_record(self, record: Mapping[str, Any], when: str) -> Metrics:
+        """Read the held-out metrics of "before" or "after" training from run.json, with the loss if there is one."""
+        names = {stored: name for name, stored in (self.record_names or {}).items()}
+        stored = (record.get(self.record_field) or {}).get(when) or {}
+        values = {"loss": (record.get("eval_loss") or {}).get(when)}
+        values |= {names.get(name, name): value for name, value in stored.items()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def summary(self, record: Mapping[str, Any]) -> str:
+        """Describe how training changed the held-out metrics, as in "Held-out loss 0.6931 → 0.5102."."""
+        before, after = self.from_record(record, "before"), self.from_record(record, "after")
+
+        def change(name: str, style: str) -> str:
+            return f"{before[name]:{style}} → {after[name]:{style}}"
+
+        if self.primary.name not in after:
+            if self.primary == LOSS:
+                return f"Last training loss {record['training']['loss']:.4f}; no rows were held out."
+            return f"No rows were held out to measure the {self.primary.label} on."
+        text = f"Held-out {self.primary.label} {change(self.primary.name, '.4f' if self.primary == LOSS else '.3f')}"
+        rewards = [name for name in after if name.startswith(REWARD_PREFIX) and name in before]
+        if len(rewards) > 1:
+            text += f" ({', '.join(name.removeprefix(REWARD_PREFIX) + ' ' + change(name, '.3f') for name in rewards)})"
+        for metric in self.logged:
+            if metric.name == self.secondary and metric.name in after:
+                text += f". {metric.title} {change(metric.name, '.0%' if metric.is_share else '.4f')}"
+        return f"{text}."
