@@ -31,8 +31,8 @@ def main() -> None:
         path = f"data.path={options.gsm8k / 'gsm8k_train.jsonl'}"
         config = compose(HydraApp(), [path, f"cache={cache}", "train.max_steps=1", "device=cpu"]).config
         context = Context(config, Display("error"))
-        prepared = prepare(context)
-        tokenized = tokenize(context, prepared, bound(context, prepared))
+        prepared = prepare(context.data)
+        tokenized = tokenize(context.data, prepared, bound(context.data, prepared))
         backend = Session(context, tokenized.tokens).backend
         data = ExampleSet(tokenized.train, config.objective.build())
         examples = data.take(Batches(tokenized.train, config.train, config.seed).indices(1))

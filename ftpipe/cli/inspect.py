@@ -27,7 +27,7 @@ _BINS, _BAR = 8, 40
 
 
 def inspect(composed: Composed, reporter: Reporter, as_json: bool) -> None:
-    inspection = Inspection(without_idle_settings(Context(composed.config, reporter), composed.inherited))
+    inspection = Inspection(without_idle_settings(Context(composed.config, reporter), composed.inherited).data)
     if as_json:
         _print_json(inspection, reporter)
         return

@@ -10,6 +10,7 @@ from ftpipe.pipeline.files import user_path
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder import read_record
+from ftpipe.stages.bound import bound
 from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.prepare import prepare
@@ -38,7 +39,7 @@ def check_chain(chain: list[Composed]) -> None:
         context = Context(composed.config, Display("error"))
         check_machine(context)
         preflight(context := without_idle_settings(context, composed.inherited))
-        prepare(context)
+        prepare(context.data)
 
 
 def as_far_as_finished(composed: Composed) -> Iterator[tuple[Composed, bool]]:
@@ -53,8 +54,9 @@ def as_far_as_finished(composed: Composed) -> Iterator[tuple[Composed, bool]]:
 
 
 def _finished(composed: Composed) -> Path | None:
-    context = without_idle_settings(Context(composed.config, Display("error"), dry_run=True), composed.inherited)
-    retire_edited_images(context)
+    context = without_idle_settings(Context(composed.config, Display("error"), is_dry_run=True), composed.inherited)
+    if context.processor:
+        retire_edited_images(context.data, bound(context.data, prepare(context.data)))
     key = train_task(context).key
     folder = folder_for(composed.config, composed.name, key, is_under_output=True)
     record = read_record(folder)

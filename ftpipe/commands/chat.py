@@ -27,7 +27,7 @@ class Conversation:
         if run.tokens.is_chat:
             self._renderer = Renderer(self._tokenizer, config.data.template_date, config.data.template_args)
             self._dialect = probe_dialect(self._renderer)
-        self._images = ImageExpander(run.context.image_setup(keeps_copies=False))
+        self._images = ImageExpander(run.context.data.image_setup(keeps_copies=False))
         self._attached: list[ImagePart] = []
         self._opening: list[Message] = [Message.of("system", system)] if system else []
         self._turns: list[Message] = []

@@ -20,24 +20,21 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.callbacks import Monitor
 from ftpipe.reports.publishing import Publisher
-from ftpipe.runs.context import Context
+from ftpipe.runs.context import DataRequest
 from ftpipe.runs.saved import SavedRun
 from ftpipe.scorers.base import Scorer, Scores
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.settings import AUTO, NONE
 from ftpipe.stages.bound import SAMPLE_SEED, bound
-from ftpipe.stages.inherited import without_idle_settings
+from ftpipe.stages.inherited import request_without_idle_settings
 from ftpipe.stages.preflight import check_objective
 from ftpipe.stages.prepare import prepare
 from ftpipe.stages.scoring import RowsToScore
-from ftpipe.stages.tokenize import retire_outdated_shards, rows_key, tokenize, tokenize_task
+from ftpipe.stages.tokenize import rows_key, tokenize, tokenize_task
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.checkpoints import read_state
 from ftpipe.training.needs import Rewards, Sampler
-from ftpipe.training.objective import (
-    longest_sequence,
-    need_of,
-)
+from ftpipe.training.objective import longest_sequence, need_of
 
 OPEN = ("data", "data_cache", "objective", "engine", "eval.score", "eval.regex", "eval.labels", "eval.max_new_tokens")
 _OF_THE_SCORER = ("eval.score", "eval.regex", "eval.labels")
@@ -167,9 +164,8 @@ def _names_data(typed: Collection[str]) -> bool:
 
 def _rows(model: Usable, typed: Collection[str]) -> tuple[TokenRows, RowsToScore, str, bool]:
     """Run the data stages, for no training row beyond the one that they insist on."""
-    context, on_other_data = _data_context(model, typed), _names_data(typed)
-    retire_outdated_shards(context)
-    sources = context.sources
+    request, on_other_data = _data_request(model, typed), _names_data(typed)
+    sources = request.sources
     is_changed = isinstance(model, Reopened) and not any(
         [replace(each, row_kind=kind).fingerprint for each in sources] == model.folder.record["data_fingerprint"]
         for kind in (None, *SPECIAL_KINDS)
@@ -179,21 +175,18 @@ def _rows(model: Usable, typed: Collection[str]) -> tuple[TokenRows, RowsToScore
             f"{sources[0].name} has changed since the run, so its held-out rows are no longer known. "
             "Name rows to evaluate on with data.path=."
         )
-    prepared = prepare(context)
-    tokenized = tokenize(context, prepared, bounded := bound(context, prepared))
+    prepared = prepare(request)
+    tokenized = tokenize(request, prepared, bounded := bound(request, prepared))
     has_images = tokenized.tokens.has_images
-    # The run's scorer is for these rows, though the stages have held none out.
-    scoring = Context(replace(context.config, eval=model.context.config.eval), context.reporter)
-    scoring.model = context.model
     if on_other_data:
         rows, name, size = tokenized.train, ", ".join(source.name for source in sources), bounded.train.length
-        is_part, is_sample = bool(bounded.target and bounded.target < (size or math.inf)), context.config.train.shuffle
+        is_part, is_sample = bool(bounded.target and bounded.target < (size or math.inf)), request.seed is not None
         if is_part:
             name = f"{'a sample' if is_sample else 'the start'} of {name}"
-        key, are_the_first = digest_of([rows_key(context), len(rows)]), is_part and not is_sample
+        key, are_the_first = digest_of([rows_key(request), len(rows)]), is_part and not is_sample
         return (
             rows,
-            RowsToScore(scoring, prepared, model.tokens, bounded.train, len(rows), key, are_the_first),
+            RowsToScore(model.context, request, prepared, model.tokens, bounded.train, len(rows), key, are_the_first),
             name,
             has_images,
         )
@@ -205,12 +198,17 @@ def _rows(model: Usable, typed: Collection[str]) -> tuple[TokenRows, RowsToScore
             "A held-out image has changed since the run. Restore it, or name rows to evaluate on with data.path=."
         )
     parts = bounded.evaluation, len(tokenized.evaluation), tokenized.evaluation_key, bounded.takes_the_first
-    return tokenized.evaluation, RowsToScore(scoring, prepared, model.tokens, *parts), "the held-out rows", has_images
+    return (
+        tokenized.evaluation,
+        RowsToScore(model.context, request, prepared, model.tokens, *parts),
+        "the held-out rows",
+        has_images,
+    )
 
 
-def _data_context(model: Usable, typed: Collection[str]) -> Context:
-    config, on_other_data = model.context.config, _names_data(typed)
-    data, train = config.data, replace(config.train, epochs=None, max_steps=1, batch_size=1, length_groups=None)
+def _data_request(model: Usable, typed: Collection[str]) -> DataRequest:
+    request, on_other_data = replace(model.context.data, max_rows=1, length_settings=None), _names_data(typed)
+    data = request.data
     kept: dict[str, Any] = {}
     if on_other_data:
         # Read as training data would be, with nothing set aside.
@@ -218,25 +216,21 @@ def _data_context(model: Usable, typed: Collection[str]) -> Context:
             raise InputError("Say how many rows to evaluate on, with data.eval_rows=100 or so.")
         if isinstance(data.eval_rows, float):
             raise InputError(f"data.eval_rows={data.eval_rows} is a share. Here it takes a number of rows.")
-        amount: dict[str, Any] = {"max_steps": data.eval_rows, "epochs": None if data.eval_rows else 1.0}
-        train, config = replace(train, shuffle=data.eval_shuffle, **amount), replace(config, seed=SAMPLE_SEED)
+        request = replace(request, max_rows=data.eval_rows, seed=SAMPLE_SEED if data.eval_shuffle else None)
         kept = {key: value for key, value in model.row_format.items() if not any(t.startswith(key) for t in typed)}
         own = {key.removeprefix("data."): value for key, value in kept.items()}
         data = replace(data, eval_rows=0, eval_path=None, eval_split=None, eval_shuffle=False, **own)
         # As for held-out rows, only answers count.
         data = replace(data, train_on="answers") if data.train_on == "all" else data
-    train = replace(train, eval_every=None, show_answers=0)
-    context = Context(replace(config, data=data, train=train, eval=type(config.eval)()), model.context.reporter)
-    context = without_idle_settings(context, dict.fromkeys(kept, f"in the run {model.name}"))
-    return _with_its_tokenizer(context, model, on_other_data) if isinstance(model, Reopened) else context
+    origins = dict.fromkeys(kept, f"in the run {model.name}")
+    request = request_without_idle_settings(replace(request, data=data), origins)
+    return _with_its_tokenizer(request, model, on_other_data) if isinstance(model, Reopened) else request
 
 
-def _with_its_tokenizer(context: Context, run: Reopened, on_other_data: bool) -> Context:
+def _with_its_tokenizer(request: DataRequest, run: Reopened, on_other_data: bool) -> DataRequest:
     """Use the run's own tokenizer and template, unless the base's are sure to be the same, and so are cached."""
     trained = run.saved.record["stages"].get("tokenize")
-    if not on_other_data and trained and trained["key"] == tokenize_task(run.context).key:
-        return context
-    model = replace(context.config.model, chat_template=None)
-    own = Context(replace(context.config, model=model), context.reporter)
-    own.model = context.model.with_tokenizer(run.tokens.tokenizer_folder)
-    return own
+    if not on_other_data and trained and trained["key"] == tokenize_task(run.context.data).key:
+        return request
+    files = request.model.with_tokenizer(run.tokens.tokenizer_folder)
+    return replace(request, model_settings=replace(request.model_settings, chat_template=None), model_files=files)

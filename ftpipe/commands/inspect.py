@@ -20,7 +20,7 @@ from ftpipe.data.tokens.row_reports import check_new_leftovers
 from ftpipe.data.tokens.shard_writer import broken_row, encode_range, problem_at
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.reporting import Progress
-from ftpipe.runs.context import Context
+from ftpipe.runs.context import DataRequest
 from ftpipe.stages.bound import bound, order_key
 from ftpipe.stages.prepare import prepare
 from ftpipe.stages.tokenize import load_encoder
@@ -52,11 +52,11 @@ class Survey:
 
 
 class Inspection:
-    def __init__(self, context: Context) -> None:
-        self._context, self.sequence_names = context, sequence_names(context.config.objective.build())
-        self.prepared = prepare(context)
-        self.bounded = bound(context, self.prepared)
-        self.encoder, _ = load_encoder(context, self.prepared)
+    def __init__(self, request: DataRequest) -> None:
+        self._request, self.sequence_names = request, sequence_names(request.objective.build())
+        self.prepared = prepare(request)
+        self.bounded = bound(request, self.prepared)
+        self.encoder, _ = load_encoder(request, self.prepared)
         table = self.prepared.table
         self.feed = self._head_of_streams() if table is None else TableFeed(table, len(table))
 
@@ -98,7 +98,7 @@ class Inspection:
         return [_digest(row.sequences) for row in rows if row.sequences]
 
     def _rows_of(self, feed: Feed) -> Iterator[SourceRow]:
-        data, position = self._context.config.data, 0
+        data, position = self._request.data, 0
         news: list[int] = []
         with closing(encode_range(self.encoder, feed, 0, feed.length or sys.maxsize, data.workers)) as shards:
             for shard in shards:
@@ -113,17 +113,17 @@ class Inspection:
                     details = found[0].details if found else {}
                     yield SourceRow(position, flags, found, details)
         if feed is self.feed:
-            check_new_leftovers(news[:_MOST_NEW_LEFTOVERS], feed, data, self._context.reporter)
+            check_new_leftovers(news[:_MOST_NEW_LEFTOVERS], feed, data, self._request.reporter)
 
     def _head_of_streams(self) -> Feed:
         """Read each stream as far as training could reach, since it may have no end."""
-        context, limit = self._context, (self.bounded.target or 0) + self.bounded.held_out
+        request, limit = self._request, (self.bounded.target or 0) + self.bounded.held_out
 
         def rows() -> Iterator[Placed]:
-            return chain.from_iterable(islice(source_rows(source), limit) for source in context.sources)
+            return chain.from_iterable(islice(source_rows(source), limit) for source in request.sources)
 
-        key = digest_of(["inspect", order_key(context), limit])[:32]
-        return StreamFeed(rows, context.data_store.root / "streams" / key, context.sources)
+        key = digest_of(["inspect", order_key(request), limit])[:32]
+        return StreamFeed(rows, request.data_store.root / "streams" / key, request.sources)
 
 
 def kind_of(details: Mapping[str, Any]) -> str:

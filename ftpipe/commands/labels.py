@@ -28,9 +28,9 @@ def labels_of(model: Usable) -> list[str]:
     config, now = compose(HydraApp(), [], base=layer).config, model.context.config
     context = Context(replace(config, cache=now.cache, data_cache=now.data_cache), Display("error"))
     try:
-        if [source.fingerprint for source in context.sources] != model.saved.record["data_fingerprint"]:
+        if [source.fingerprint for source in context.data.sources] != model.saved.record["data_fingerprint"]:
             return []
-        return training_labels(context, bound(context, prepare(context)))
+        return training_labels(context.data, bound(context.data, prepare(context.data)))
     except InputError:
         return []
 

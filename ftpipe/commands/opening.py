@@ -61,8 +61,10 @@ def _tokens_of(context: Context) -> TokenInfo:
     model, data = context.config.model, context.config.data
 
     def build(work: Work) -> dict[str, Any]:
-        is_chat = bool(context.chat_template or load_tokenizer(context.model, model.trust_remote_code).chat_template)
-        encoder, _ = open_encoder(context.model, model, context.chat_template, data, context.max_length, is_chat)
+        is_chat = bool(
+            context.data.chat_template or load_tokenizer(context.model, model.trust_remote_code).chat_template
+        )
+        encoder, _ = open_encoder(context.model, model, context.data.chat_template, data, context.max_length, is_chat)
         encoder.tokenizer.save_pretrained(work.folder / "tokenizer")
         tokens = special_tokens(encoder, lambda rare: rare, has_conversations=is_chat, has_text=True)
         own = (read_json(context.model.tokenizer_folder / "generation_config.json") or {}).get("eos_token_id")
@@ -75,7 +77,7 @@ def _tokens_of(context: Context) -> TokenInfo:
             "probe": probe,
         }
 
-    template = context.chat_template and digest_of(context.chat_template)
+    template = context.data.chat_template and digest_of(context.data.chat_template)
     inputs = {"the tokenizer": context.model.tokenizer_digest, "the chat template": template}
     spec = {"data.template_args": data.template_args, "data.system": data.system}
     entry = context.store.get_or_build(Task("tokenizer", 1, spec, inputs), build)

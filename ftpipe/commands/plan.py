@@ -1,7 +1,5 @@
 """Plan: what a run would do and need. It loads no weights, and leaves no stage finished that was not."""
 
-import json
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +21,6 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import Reporter, count
-from ftpipe.pipeline.store import Entry, Store, Work
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.folder import CHECKPOINT, read_record
@@ -52,16 +49,6 @@ _SAMPLE_ROWS, _SAMPLE_BYTES, _SAMPLE_WITH_IMAGES = 1000, 2 << 20, 64
 # An id and a label.
 _BYTES_PER_TOKEN = 5
 Stage = dict[str, str | None]
-
-
-class _Rehearsal(Store):
-    """Keeps only the index of the rows, which the run would otherwise read the whole data for again."""
-
-    def get_or_build(self, task: Task, build: Callable[[Work], dict[str, Any]], **options: Any) -> Entry:
-        state, reason = self.peek(task)
-        if state == "cached" or task.kind not in ("prepare", "bound"):
-            return super().get_or_build(task, build, **options)
-        return Entry(task.key, self.root, json.loads(json.dumps(build(Work(self.root)))), "ran", reason, 0)
 
 
 @dataclass(frozen=True)
@@ -100,30 +87,31 @@ def plan_chain(composed: Composed, reporter: Reporter, memory: int | None) -> li
 
 
 def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_its_model: bool) -> dict[str, Any]:
-    context = without_idle_settings(Context(composed.config, reporter, dry_run=True), composed.inherited)
+    context = without_idle_settings(Context(composed.config, reporter, is_dry_run=True), composed.inherited)
     config = context.config
     check_supported(context.hardware.kind, config.device, config.engine, config.method, config.train)
     if config.trains:
         check_torch(context.hardware, config.engine, config.method)
     refuse_idle_settings(config.export)
-    context.data_store = _Rehearsal(context.data_store.root, reporter)
     # As in a run, a missing file is reported first, and a model that cannot train before the data is read.
-    _ = context.sources, context.eval_sources
+    _ = context.data.sources, context.data.eval_sources
     check_objective(context)
     check_model(context)
-    retire_edited_images(context)
     context = as_its_run_was_trained(context)
-    prepared = prepare(context)
-    bounded = bound(context, prepared)
+    prepared = prepare(context.data)
+    bounded = bound(context.data, prepared)
+    retire_edited_images(context.data, bounded)
     if origin := ContinuedRun.of(config):
         origin.check(context)
     stages = {
         stage: _stage("cached" if entry.status == "cached" else "new", entry.reason)
         for stage, entry in (("prepare", prepared.entry), ("bound", bounded.entry))
     }
-    state, reason = context.data_store.peek(tokenize_task(context), still_valid=lambda r: has_its_shards(context, r))
+    state, reason = context.data.data_store.peek(
+        tokenize_task(context.data), still_valid=lambda r: has_its_shards(context.data, r)
+    )
     stages["tokenize"] = _stage(state, reason)
-    tokenized = tokenize(context, prepared, bounded) if state == "cached" else None
+    tokenized = tokenize(context.data, prepared, bounded) if state == "cached" else None
     rows, sampled = (tokenized.train, None) if tokenized else _sample(context, prepared, bounded)
 
     batches = Batches(rows, config.train, config.seed, origin.unfilled_rows(config.train) if origin else 0)
@@ -202,7 +190,7 @@ def _stage(state: str, reason: str) -> Stage:
 
 def _sample(context: Context, prepared: Prepared, bounded: Bounded) -> tuple[TokenRows, int | None]:
     """Tokenize a sample. Return it with the number of source rows read, or None if the run reads no more."""
-    (encoder, _), feed = load_encoder(context, prepared), bounded.train
+    (encoder, _), feed = load_encoder(context.data, prepared), bounded.train
     limit = min(_SAMPLE_ROWS, max(int(_SAMPLE_BYTES / max(feed.bytes_per_row, 1)), 8), feed.length or _SAMPLE_ROWS)
     if prepared.shows_images:
         # Only the images that training reaches may be read.

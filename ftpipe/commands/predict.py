@@ -22,10 +22,10 @@ from ftpipe.pipeline.reporting import count
 
 def predict_file(model: Usable, typed: Collection[str], wanted: Wanted, out: Path, column: str) -> None:
     context, reporter = model.context, model.context.reporter
-    files = prompt_files(context.sources, model.row_format.get("data.columns"))
+    files = prompt_files(context.data.sources, model.row_format.get("data.columns"))
     if any(out.exists() and Path(each.name).exists() and out.samefile(each.name) for each in files):
         raise InputError(f"--out {out} is the file that is read. Choose another name.")
-    for warning in dict.fromkeys(each for source in context.sources for each in source.encoding_warnings()):
+    for warning in dict.fromkeys(each for source in context.data.sources for each in source.encoding_warnings()):
         reporter.warn(warning)
     for line in dict.fromkeys(map(_described, files)):
         reporter.info(line)

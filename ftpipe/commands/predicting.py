@@ -65,7 +65,7 @@ class Predictor:
         data = replace(
             config.data, system=system, template_args=variables, train_on="answers", reasoning="keep", overflow="drop"
         )
-        images = model.context.image_setup(keeps_copies=False)
+        images = model.context.data.image_setup(keeps_copies=False)
         self._encoder = Encoder(tokenizer, data, 0, config.model.special_tokens or [], images).without_limit()
         self._format = ReplyFormat.of(self._encoder.chat) if model.tokens.is_chat else ReplyFormat()
         for name in variables:

@@ -3,8 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -32,13 +31,7 @@ from ftpipe.runs.settings import Config
 from ftpipe.stages.export import export
 from ftpipe.stages.precision import explain_precision
 from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_template
-from ftpipe.training.checkpoints import (
-    TrainingState,
-    copy_checkpoint,
-    damage_to,
-    read_state,
-    with_joined_weights,
-)
+from ftpipe.training.checkpoints import TrainingState, copy_checkpoint, damage_to, read_state, with_joined_weights
 from ftpipe.training.token_info import TokenInfo
 
 
@@ -127,9 +120,8 @@ def _check_same_model(context: Context, run: SavedRun) -> None:
 
 
 def with_teacher_merged(context: Context) -> Context:
-    merged = copy(context)
-    merged.teacher = context.teacher and with_parent_merged(context.teacher)
-    return merged
+    is_unchanged = not context.teacher or with_parent_merged(context.teacher) is context.teacher
+    return context if is_unchanged else replace(context)
 
 
 def with_parent_merged(context: Context) -> Context:
@@ -149,9 +141,8 @@ def with_parent_merged(context: Context) -> Context:
                     )
                 except InputError as error:
                     raise cannot_merge(run, error) from None
-    merged = copy(context)
-    merged.model = model_of(config.model, store)
-    return merged
+    # A new context looks the model's files up again, and finds the merged ones.
+    return context if model_of(config.model, store).folder == context.model.folder else replace(context)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import re
 import socket
 from collections.abc import Collection, Sequence
-from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -85,11 +84,10 @@ def _exported_for_a_server(run: Reopened, typed: Collection[str], wanted: str | 
 
 def _with_export(run: Reopened, kind: str, chosen: Collection[str]) -> Reopened:
     """Return the run set to export this format alone. A GGUF file is in 16 bits, so that it answers as predict does."""
-    config, context = run.context.config, copy(run.context)
+    config = run.context.config
     exact = {"quantization": "bf16" if run.saved.record["precision"] == "bf16" else "f16"} if kind == "gguf" else {}
     settings = ExportSettings([kind], **exact | {name: getattr(config.export, name) for name in chosen})  # type: ignore[arg-type]
-    context.config = replace(config, export=settings)
-    return replace(run, context=context)
+    return replace(run, context=replace(run.context, config=replace(config, export=settings)))
 
 
 def _served(run: Reopened, name: str, export: Path, scratch: Path) -> Served:

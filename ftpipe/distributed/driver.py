@@ -115,7 +115,11 @@ def _launched(context: Context, training: Task | None, node: dict[str, Any]) -> 
         if key not in _EACH_NODES_OWN and CONTENT not in declared[key].rules.shapes
     }
     if training:
-        shared |= {**training.spec, "the data": [source.fingerprint for source in context.sources], **training.inputs}
+        shared |= {
+            **training.spec,
+            "the data": [source.fingerprint for source in context.data.sources],
+            **training.inputs,
+        }
     claim = {"node": config.engine.node_rank, "run": shared}
     processes = ranks_per_node(config, context.device)
     return LaunchedWorkers(config.engine, processes, {**node, "claim": claim}, verbose=config.log_level == "debug")

@@ -1,13 +1,19 @@
-"""What every stage of one run is given. Each part is looked up when it is first needed."""
+"""The frozen inputs of the stages: `DataRequest` for the three data stages, and `Context` for a whole run.
 
-from dataclasses import replace
+Files, devices and user code are looked up on first use and then kept. To change a field, use `dataclasses.replace`.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from ftpipe.data.images.expanding import ImageSetup
 from ftpipe.data.images.reading import ImageReader
 from ftpipe.data.rows.kinds import SPECIAL_KINDS
-from ftpipe.data.settings import DEFAULT_MAX_LENGTH
+from ftpipe.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from ftpipe.data.sources.locating import Source, locate_evaluation_data, locate_training_data
 from ftpipe.data.tokenizer import chosen_template
 from ftpipe.hardware.selection import Device, choose_device, family_that_overflows_fp16, set_environment
@@ -20,8 +26,10 @@ from ftpipe.models.settings import ModelSettings
 from ftpipe.objectives.settings import ObjectiveSettings
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
+from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.pipeline.store import Store
+from ftpipe.pipeline.settings import spec_of
+from ftpipe.pipeline.store import Entry, Store, Work
 from ftpipe.runs.chaining import model_of
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.base import Scorer
@@ -29,27 +37,131 @@ from ftpipe.scorers.rewards import RewardScorers
 from ftpipe.training.needs import Rewards, Teacher
 from ftpipe.training.objective import need_of
 
+_LENGTH_SETTINGS = ("train.max_steps", "train.epochs", "train.batch_size", "train.length_groups")
 
+
+@dataclass(frozen=True)
+class _DataSections:
+    model: ModelSettings
+    data: DataSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataRequest:
+    """Which rows to read and how to tokenize them. `data.eval_rows` says how many to hold out."""
+
+    data: DataSettings
+    model_settings: ModelSettings
+    store: Store
+    data_store: Store
+    reporter: Reporter
+    # Decides the kind of row that is read, and how long a sequence can grow.
+    objective: ObjectiveSettings = field(default_factory=ObjectiveSettings)
+    # Shuffles the rows. None keeps the files' order.
+    seed: int | None = None
+    # How many usable rows to tokenize. None means all.
+    max_rows: int | None = None
+    # The settings that `max_rows` follows from. Keys hold these in its place, so that a rerun can name its cause.
+    length_settings: Mapping[str, Any] | None = None
+    # Used in place of the files that `model_settings` names, such as for a run's own tokenizer.
+    model_files: ModelFiles | None = None
+
+    def spec(self, stage: str) -> dict[str, Any]:
+        """Return the model and data settings that enter a stage's key."""
+        return spec_of(_DataSections(self.model_settings, self.data), stage)
+
+    @cached_property
+    def sources(self) -> list[Source]:
+        return self._with_row_kind(locate_training_data(self.data, self.store))
+
+    @cached_property
+    def eval_sources(self) -> list[Source]:
+        return self._with_row_kind(locate_evaluation_data(self.data, self.store))
+
+    @cached_property
+    def model(self) -> ModelFiles:
+        return self.model_files or model_of(self.model_settings, self.store)
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        """Read model.chat_template once, so that the text that is used is the text that is in the keys."""
+        return chosen_template(self.model_settings.chat_template)
+
+    @property
+    def max_length(self) -> int:
+        return self.data.max_length or min(DEFAULT_MAX_LENGTH, self.model.context_length or DEFAULT_MAX_LENGTH)
+
+    @property
+    def processor(self) -> ProcessorFiles | None:
+        return ProcessorFiles.of(self.model, self.data.max_pixels, self.model_settings.trust_remote_code)
+
+    @cached_property
+    def image_copies(self) -> Path:
+        """Return the cache's folder of images. All data shares it, so that no image is copied twice."""
+        return self.data_store.open_folder("images", "by content")
+
+    def image_setup(self, *, keeps_copies: bool) -> ImageSetup:
+        if not self.processor:
+            return ImageSetup()
+        reader = ImageReader(self.data.fetch_images, self.image_copies)
+        return ImageSetup(self.processor, reader, self.image_copies if keeps_copies else None)
+
+    def _with_row_kind(self, sources: list[Source]) -> list[Source]:
+        kind = self.objective.build().row_kind
+        return [replace(each, row_kind=kind) for each in sources] if kind in SPECIAL_KINDS else sources
+
+
+@dataclass(frozen=True)
 class Context:
-    def __init__(self, config: Config, reporter: Reporter, *, dry_run: bool = False) -> None:
-        # A dry run loads no model, so its device need not exist.
-        self.config, self.reporter, self.is_dry_run = config, reporter, dry_run
-        self._uses_device = config.trains and not dry_run
+    """A run's config, with the caches, device, model files and user code that it names."""
+
+    config: Config
+    reporter: Reporter
+    # A dry run loads no model, so its device need not exist. It leaves no stage finished in the cache.
+    is_dry_run: bool = False
 
     @cached_property
     def store(self) -> Store:
         return Store(_absolute(self.config.cache), self.reporter)
 
     @cached_property
-    def data_store(self) -> Store:
-        return Store(_absolute(self.config.data_cache), self.reporter)
+    def data(self) -> DataRequest:
+        """Return the request for the rows that this run trains and evaluates on."""
+        config, train = self.config, self.config.train
+        data_store = _DryRunStore if self.is_dry_run else Store
+        # Length groups are cut from all the rows, so any row can come first.
+        is_bounded = not train.length_groups
+        return DataRequest(
+            data=config.data,
+            model_settings=config.model,
+            store=self.store,
+            data_store=data_store(_absolute(config.data_cache), self.reporter),
+            reporter=self.reporter,
+            objective=config.objective,
+            seed=config.seed if train.shuffle else None,
+            max_rows=train.max_steps * train.batch_size if train.max_steps and is_bounded else None,
+            length_settings={key: value for key, value in spec_of(config, "bound").items() if key in _LENGTH_SETTINGS},
+        )
+
+    @property
+    def model(self) -> ModelFiles:
+        return self.data.model
+
+    @property
+    def max_length(self) -> int:
+        return self.data.max_length
+
+    @property
+    def processor(self) -> ProcessorFiles | None:
+        return self.data.processor
 
     @cached_property
     def hardware(self) -> Device:
         """Return the device with the precision that suits most models. Unlike `device`, it downloads nothing."""
+        is_used = self.config.trains and not self.is_dry_run
         set_environment(self.config.device)
-        device = choose_device(self.config.device, must_exist=self._uses_device)
-        if self._uses_device:
+        device = choose_device(self.config.device, must_exist=is_used)
+        if is_used:
             device.type.set_environment(_absolute(self.config.cache))
         return device
 
@@ -61,26 +173,13 @@ class Context:
             return replace(self.hardware, precision="fp32")
         return self.hardware
 
-    @cached_property
-    def sources(self) -> list[Source]:
-        return self._for_the_objective(locate_training_data(self.config.data, self.store))
-
-    @cached_property
-    def eval_sources(self) -> list[Source]:
-        return self._for_the_objective(locate_evaluation_data(self.config.data, self.store))
-
-    @cached_property
-    def model(self) -> ModelFiles:
-        return model_of(self.config.model, self.store)
-
-    @cached_property
-    def chat_template(self) -> str | None:
-        """Read model.chat_template once, so that the text that is used is the text that is in the keys."""
-        return chosen_template(self.config.model.chat_template)
+    @property
+    def four_bit_format(self) -> FourBitFormat | None:
+        return four_bit_format_of(self.config.method.name, self.device.kind)
 
     @cached_property
     def scorer(self) -> Scorer | None:
-        """Read a scorer's file once, for the same reason."""
+        """Load the scorer once, so that the code that runs is the code that is in the keys."""
         return self.config.eval.build()
 
     @cached_property
@@ -99,39 +198,22 @@ class Context:
         )
         # An adapter that is never trained changes nothing, and keeps the weights frozen and in the run's precision.
         own = replace(config, model=model, method=MethodSettings(rank=1), objective=ObjectiveSettings())
-        teacher = Context(own, self.reporter, dry_run=self.is_dry_run)
+        teacher = Context(own, self.reporter, is_dry_run=self.is_dry_run)
         try:
             _ = teacher.model
         except InputError as error:
             raise as_the_teachers(error) from None
         return teacher
 
-    @property
-    def processor(self) -> ProcessorFiles | None:
-        return ProcessorFiles.of(self.model, self.config.data.max_pixels, self.config.model.trust_remote_code)
 
-    @cached_property
-    def image_copies(self) -> Path:
-        """Return the one folder for the images of all data, so that further rows never copy the earlier ones again."""
-        return self.data_store.open_folder("images", "by content")
+class _DryRunStore(Store):
+    """Builds prepare's and bound's results without storing them. The row index is stored, for the run to reuse."""
 
-    def image_setup(self, *, keeps_copies: bool) -> ImageSetup:
-        if not self.processor:
-            return ImageSetup()
-        reader = ImageReader(self.config.data.fetch_images, self.image_copies)
-        return ImageSetup(self.processor, reader, self.image_copies if keeps_copies else None)
-
-    @property
-    def max_length(self) -> int:
-        return self.config.data.max_length or min(DEFAULT_MAX_LENGTH, self.model.context_length or DEFAULT_MAX_LENGTH)
-
-    @property
-    def four_bit_format(self) -> FourBitFormat | None:
-        return four_bit_format_of(self.config.method.name, self.device.kind)
-
-    def _for_the_objective(self, sources: list[Source]) -> list[Source]:
-        kind = self.config.objective.build().row_kind
-        return [replace(each, row_kind=kind) for each in sources] if kind in SPECIAL_KINDS else sources
+    def get_or_build(self, task: Task, build: Callable[[Work], dict[str, Any]], **options: Any) -> Entry:
+        state, reason = self.peek(task)
+        if state == "cached" or task.kind not in ("prepare", "bound"):
+            return super().get_or_build(task, build, **options)
+        return Entry(task.key, self.root, json.loads(json.dumps(build(Work(self.root)))), "ran", reason, 0)
 
 
 def as_the_teachers(error: InputError) -> InputError:

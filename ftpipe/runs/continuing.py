@@ -74,13 +74,13 @@ class ContinuedRun:
             )
         if context.model.weights_digest != record["model"]["digest"]:
             raise InputError(f"model.name={config.model.name} is not the model that {run.path} was trained from.")
-        if [source.fingerprint for source in context.sources] != record["data_fingerprint"]:
+        if [source.fingerprint for source in context.data.sources] != record["data_fingerprint"]:
             raise InputError(
                 f"The data has changed since {run.path}, so its place in the rows is lost. Name the original with "
                 f"data.path=, or train on this data from that run's result with model.name={run.path}."
             )
         held_out = 0 if record["eval_data_fingerprint"] else run.value("data.eval_rows")
-        if held_out != (0 if context.eval_sources else config.data.eval_rows):
+        if held_out != (0 if context.data.eval_sources else config.data.eval_rows):
             raise InputError(
                 f"Other rows would be held out than in {run.path}, which changes the order of the rest. "
                 "Leave data.eval_rows and data.eval_path as they were."

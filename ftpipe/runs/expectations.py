@@ -35,14 +35,14 @@ def default_band(name: str, result: float) -> float:
 
 
 def check_inputs(context: Context, folder: RunFolder) -> None:
-    expect, sources = context.config.expect, context.sources + context.eval_sources
+    expect, sources = context.config.expect, context.data.sources + context.data.eval_sources
     folder.update(
-        eval_data_fingerprint=[source.fingerprint for source in context.eval_sources],
+        eval_data_fingerprint=[source.fingerprint for source in context.data.eval_sources],
         data_commits={source.name: _commit_of(source) for source in sources},
         max_length=context.max_length,
         reproduction=None,
     )
-    for name, found in {"data": context.sources, "eval_data": context.eval_sources}.items():
+    for name, found in {"data": context.data.sources, "eval_data": context.data.eval_sources}.items():
         if (wanted := getattr(expect, name)) is not None:
             others = [source.name for source in found if source.fingerprint not in wanted]
             _note(
@@ -65,7 +65,7 @@ def check_tokens(context: Context, folder: RunFolder, rows: list[ShardRows], key
     if not (context.config.trains or wanted):
         return
     # The shards' names hold their digests, so a cached run need not read them.
-    found = context.data_store.memoize(
+    found = context.data.data_store.memoize(
         ["tokens", digest_of([each.shards for each in rows])],
         lambda: {"fingerprint": digest_of([each.fingerprint() for each in rows])},
         lambda _: True,

@@ -1,6 +1,5 @@
 """Going on with a released run as it was trained."""
 
-from copy import copy
 from dataclasses import replace
 
 from ftpipe.models.experts import may_have_experts
@@ -34,6 +33,4 @@ def _with_its_experts(context: Context) -> Context:
 
 
 def _with_legacy(context: Context, value: bool) -> Context:
-    changed = copy(context)
-    changed.config = replace(context.config, method=replace(context.config.method, legacy_experts=value))
-    return changed
+    return replace(context, config=replace(context.config, method=replace(context.config.method, legacy_experts=value)))

@@ -12,18 +12,14 @@ from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import Entry, Work
-from ftpipe.runs.context import Context
-from ftpipe.scorers.settings import AUTO
+from ftpipe.runs.context import DataRequest
 from ftpipe.stages import prepare
 from ftpipe.stages.prepare import Prepared, data_inputs
 
 VERSION = 1
 # Not the run's seed, so that runs with different seeds compare.
 SAMPLE_SEED = 0
-# These say how much of the order is used, and must not change it.
-_AMOUNTS = ("train.max_steps", "train.epochs", "train.batch_size", "train.length_groups")
 
 
 @dataclass(frozen=True)
@@ -63,34 +59,36 @@ class Bounded:
         return f"{rows}, {evaluated:,} {'held out' if self.held_out else 'for evaluation'}"
 
 
-def order_key(context: Context) -> str:
+def order_key(request: DataRequest) -> str:
     """Return the key of which source row stands at each position of the training order."""
-    config = context.config
-    spec = {key: value for key, value in spec_of(config, "bound").items() if key not in _AMOUNTS}
-    if not config.train.shuffle:
-        spec = {"train.shuffle": False}
-    hold_out = 0 if context.eval_sources else config.data.eval_rows
-    return _key(context, data_inputs(context)["the data"], spec, hold_out)
+    hold_out = 0 if request.eval_sources else request.data.eval_rows
+    return _key(request, data_inputs(request)["the data"], _order_spec(request), hold_out)
 
 
-def evaluation_order_key(context: Context) -> str:
-    origin = "the evaluation data" if context.eval_sources else "the data"
-    data = context.config.data
-    return _key(context, origin, data_inputs(context)[origin], data.eval_rows, *["shuffled"] * data.eval_shuffle)
+def _order_spec(request: DataRequest) -> dict[str, Any]:
+    if request.seed is None:
+        return {"train.shuffle": False}
+    return {**request.spec("bound"), "train.shuffle": True, "seed": request.seed}
 
 
-def _key(context: Context, *parts: Any) -> str:
-    return digest_of([prepare.VERSION, VERSION, spec_of(context.config, "prepare"), *parts])[:32]
+def evaluation_order_key(request: DataRequest) -> str:
+    origin = "the evaluation data" if request.eval_sources else "the data"
+    data = request.data
+    return _key(request, origin, data_inputs(request)[origin], data.eval_rows, *["shuffled"] * data.eval_shuffle)
 
 
-def bound_spec(context: Context) -> dict[str, Any]:
-    config = context.config
-    spec = {**spec_of(config, "prepare"), **spec_of(config, "bound"), "data.eval_rows": config.data.eval_rows}
-    return spec | ({"data.eval_shuffle": True} if config.data.eval_shuffle else {})
+def _key(request: DataRequest, *parts: Any) -> str:
+    return digest_of([prepare.VERSION, VERSION, request.spec("prepare"), *parts])[:32]
 
 
-def bound(context: Context, prepared: Prepared) -> Bounded:
-    config, data = context.config, context.config.data
+def bound_spec(request: DataRequest) -> dict[str, Any]:
+    length = request.length_settings or {"the number of rows": request.max_rows}
+    spec = {**request.spec("prepare"), **_order_spec(request), **length, "data.eval_rows": request.data.eval_rows}
+    return spec | ({"data.eval_shuffle": True} if request.data.eval_shuffle else {})
+
+
+def bound(request: DataRequest, prepared: Prepared) -> Bounded:
+    data, seed = request.data, request.seed
 
     def build(work: Work) -> dict[str, Any]:
         if prepared.eval_table is None:
@@ -99,54 +97,34 @@ def bound(context: Context, prepared: Prepared) -> Bounded:
         rows = len(prepared.eval_table)
         return {"held_out": 0, "eval_rows": min(rows_for(data.eval_rows or rows, rows), rows)}
 
-    inputs = {**data_inputs(context), "ftpipe's way of reading rows": prepare.VERSION}
-    entry = context.data_store.get_or_build(Task("bound", VERSION, bound_spec(context), inputs), build)
+    inputs = {**data_inputs(request), "ftpipe's way of reading rows": prepare.VERSION}
+    entry = request.data_store.get_or_build(Task("bound", VERSION, bound_spec(request), inputs), build)
     held_out, eval_rows = entry.result["held_out"], entry.result["eval_rows"]
-    if not eval_rows:
-        refuse_idle_evaluation_settings(context)
-    _warn_of_misleading_evaluation(context, prepared, held_out)
-    seed = config.seed if config.train.shuffle else None
+    _warn_of_misleading_evaluation(request, prepared, held_out)
     if prepared.table is None:
-        keys = order_key(context), evaluation_order_key(context)
-        folders = [context.data_store.root / "streams" / key for key in keys]
-        train, evaluation = split_streams(context.sources, held_out, seed, data.shuffle_buffer, *folders)
+        keys = order_key(request), evaluation_order_key(request)
+        folders = [request.data_store.root / "streams" / key for key in keys]
+        train, evaluation = split_streams(request.sources, held_out, seed, data.shuffle_buffer, *folders)
     else:
-        train, evaluation = split_table(prepared.table, context.sources, held_out, seed)
+        train, evaluation = split_table(prepared.table, request.sources, held_out, seed)
     size = 0 if prepared.eval_table is None else len(prepared.eval_table)
     if prepared.eval_table is not None:
         sample_seed = SAMPLE_SEED if data.eval_shuffle else None
         evaluation = TableFeed(prepared.eval_table, eval_rows, Order([size], None, np.arange(0), sample_seed).rows)
     elif data.eval_shuffle:
         raise InputError("data.eval_shuffle has no effect: held-out rows are picked at random anyway. Remove it.")
-    # Length groups are cut from all the rows, so any of them can come first.
-    steps = None if config.train.length_groups else config.train.max_steps
-    target = steps and steps * config.train.batch_size
     eval_target = eval_rows if held_out or data.eval_rows else None
     first_of = size if size > eval_rows and not data.eval_shuffle else None
-    return Bounded(entry, train, target, evaluation if eval_rows else None, eval_target, first_of)
+    return Bounded(entry, train, request.max_rows, evaluation if eval_rows else None, eval_target, first_of)
 
 
-def refuse_idle_evaluation_settings(context: Context) -> None:
-    train, scoring = context.config.train, context.config.eval
-    undoing = {
-        "train.eval_every=null": train.eval_every,
-        "train.show_answers=0": train.show_answers,
-        "eval.score=none": scoring.is_on and scoring.score != AUTO,
-    }
-    if fix := next((fix for fix, is_set in undoing.items() if is_set), None):
-        raise InputError(
-            f"{fix.partition('=')[0]} has no effect, since there are no rows to evaluate on. Hold some out with "
-            f"data.eval_rows, give data.eval_path, or add {fix}."
-        )
-
-
-def _warn_of_misleading_evaluation(context: Context, prepared: Prepared, held_out: int) -> None:
-    data, warn = context.config.data, context.reporter.warn
+def _warn_of_misleading_evaluation(request: DataRequest, prepared: Prepared, held_out: int) -> None:
+    data, warn = request.data, request.reporter.warn
     if data.eval_rows == 0 and (data.eval_path or data.eval_split):
         warn("data.eval_rows=0 switches evaluation off, so the evaluation data is not read.")
     if prepared.table is not None and held_out * 2 > len(prepared.table):
         warn(f"data.eval_rows={data.eval_rows} holds out most of the {len(prepared.table):,} rows. Consider fewer.")
-    for training, evaluation in product(context.sources, context.eval_sources):
+    for training, evaluation in product(request.sources, request.eval_sources):
         for file in evaluation.files_shared_with(training)[:1]:
             warn(
                 f"{file} is both trained on and evaluated on, so the held-out loss is not held out. "

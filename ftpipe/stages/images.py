@@ -6,7 +6,7 @@ from ftpipe.data.rows.shapes import Shape, columns_named_in
 from ftpipe.data.rows.suggestions import overrides_for
 from ftpipe.exporters.format import with_implied
 from ftpipe.pipeline.errors import InputError
-from ftpipe.runs.context import Context
+from ftpipe.runs.context import Context, DataRequest
 from ftpipe.training.needs import Teacher
 from ftpipe.training.objective import need_of
 
@@ -19,18 +19,19 @@ def check_image_settings(context: Context) -> None:
         raise InputError(f"{idle[0]} has no effect: model.name={context.config.model.name} reads text only. Remove it.")
 
 
-def check_image_columns(context: Context, file: str, shape: Shape) -> None:
+def check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
     # Beside images that are read, a column of paths or addresses only says where they came from.
     suspects = (*USUAL_COLUMNS, "img") if shape.has_images else IN_ANY_ROW
     as_text = {name for role, each in shape.columns.items() if role != "images" for name in columns_named_in(each)}
     unused = [name for name in suspects if name in {*shape.leftovers, *as_text} - {shape.columns.get("images")}]
-    if shape.has_images and not context.processor and context.config.data.broken_rows == "stop":
+    if shape.has_images and not request.processor and request.data.broken_rows == "stop":
         raise InputError(
-            f"{file} has images, and model.name={context.config.model.name} reads text only. Name a vision model, such "
-            "as HuggingFaceTB/SmolVLM-256M-Instruct or, if the text stands alone, name its columns with data.columns."
+            f"{file} has images, and model.name={request.model_settings.name} reads text only. Name a vision model, "
+            "such as HuggingFaceTB/SmolVLM-256M-Instruct or, if the text stands alone, name its columns with "
+            "data.columns."
         )
-    if unused and context.config.data.check_fields and context.processor:
-        context.reporter.warn(
+    if unused and request.data.check_fields and request.processor:
+        request.reporter.warn(
             f"{file}: the column {unused[0]} is not read as images. If it holds some, name it: "
             f"{overrides_for(shape.columns | shape.optional | {'images': unused[0]})}"
         )

@@ -38,12 +38,12 @@ def set_up_objective(
         context.reporter.warn(doubt)
     if about:
         context.reporter.info(f"  {about}")
-    return example_set(session, rows, rows_key(context)) if teacher and not need_of(objective, Sampler) else None
+    return example_set(session, rows, rows_key(context.data)) if teacher and not need_of(objective, Sampler) else None
 
 
 def _warn_of_numbers_as_text(context: Context, questions: list[Question]) -> None:
     """A table's cells are all text. Guessing their types would turn a code such as 007 into a number."""
-    is_table = any(name in ("csv", "workbook") for source in context.sources for name in source.formats)
+    is_table = any(name in ("csv", "workbook") for source in context.data.sources for name in source.formats)
     if not (is_table and names_functions(context.config.objective.rewards)):
         return
     cells = {name: [value for each in questions if (value := each.columns.get(name))] for name in questions[0].columns}

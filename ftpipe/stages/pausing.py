@@ -24,4 +24,4 @@ def known_round(context: Context, train_key: str, share: float) -> dict[str, Any
 
 def _question(context: Context, train_key: str, share: float) -> list[Any]:
     scorer = {**asdict(context.config.eval), "select_by": None, "source": context.scorer and context.scorer.identity}
-    return ["round", train_key, share, evaluation_key(context), scorer]
+    return ["round", train_key, share, evaluation_key(context.data), scorer]

@@ -1,6 +1,6 @@
 """What becomes of fp16 for the model families that overflow in it."""
 
-from copy import copy
+from dataclasses import replace
 
 from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.pipeline.errors import InputError
@@ -21,8 +21,7 @@ def with_training_precision(context: Context) -> Context:
     """Keep a run in fp16 if an earlier release began it so. For any other, refuse fp16, or say why it is not picked."""
     if not (context.config.trains and (models := _overflowing_models(context))):
         return context
-    in_fp16 = copy(context)
-    in_fp16.device = context.hardware
+    in_fp16 = replace(context, config=replace(context.config, device=replace(context.config.device, precision="fp16")))
     if train_task(in_fp16).key in _runs_in_fp16(context):
         context.reporter.warn(
             f"{_overflowing_family(models[0])} can overflow in fp16, but this run was begun in it, so it stays that "

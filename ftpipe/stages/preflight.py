@@ -12,6 +12,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
+from ftpipe.scorers.settings import AUTO
 from ftpipe.stages.images import check_formats_take_images, check_image_settings
 from ftpipe.stages.precision import check_precision
 from ftpipe.stages.teacher import check_teacher
@@ -23,7 +24,7 @@ def preflight(context: Context) -> None:
     for name in context.config.trackers or []:
         require_package(name, f"trackers={name}", f"'ftpipe[{name}]'")
     # A missing file is reported before anything is downloaded.
-    _ = context.sources, context.eval_sources, context.scorer
+    _ = context.data.sources, context.data.eval_sources, context.scorer
     if context.config.trains:
         check_objective(context)
         check_model(context)
@@ -89,3 +90,17 @@ def check_template(context: Context, tokens: TokenInfo) -> None:
     )
     for each in with_implied(config.export.formats).values() if tokens.is_chat else ():
         each.preflight_template(template)
+
+
+def refuse_idle_evaluation_settings(context: Context) -> None:
+    train, scoring = context.config.train, context.config.eval
+    undoing = {
+        "train.eval_every=null": train.eval_every,
+        "train.show_answers=0": train.show_answers,
+        "eval.score=none": scoring.is_on and scoring.score != AUTO,
+    }
+    if fix := next((fix for fix, is_set in undoing.items() if is_set), None):
+        raise InputError(
+            f"{fix.partition('=')[0]} has no effect, since there are no rows to evaluate on. Hold some out with "
+            f"data.eval_rows, give data.eval_path, or add {fix}."
+        )

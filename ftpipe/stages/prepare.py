@@ -17,15 +17,12 @@ from ftpipe.data.sources.table import PartReader, Table
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import Entry, Work
-from ftpipe.runs.context import Context
+from ftpipe.runs.context import DataRequest
 from ftpipe.scorers.rewards import names_functions
 from ftpipe.stages.images import check_image_columns
 from ftpipe.training.needs import Rewards
-from ftpipe.training.objective import (
-    need_of,
-)
+from ftpipe.training.objective import need_of
 
 VERSION = 1
 # An index holds each file's shape, so this rises with the rules of detection. It is in no stage's key.
@@ -70,37 +67,37 @@ class Prepared:
         return f"{rows}, {'; '.join(dict.fromkeys(shape.describe() for shape in self.shapes))}{unused}"
 
 
-def data_inputs(context: Context) -> dict[str, Any]:
+def data_inputs(request: DataRequest) -> dict[str, Any]:
     return {
-        "the data": [source.fingerprint for source in context.sources],
-        "the evaluation data": [source.fingerprint for source in context.eval_sources],
+        "the data": [source.fingerprint for source in request.sources],
+        "the evaluation data": [source.fingerprint for source in request.eval_sources],
     }
 
 
-def prepare(context: Context) -> Prepared:
-    config, sources = context.config, context.sources + context.eval_sources
-    if config.data.encoding and all(name in BINARY_FORMATS for source in sources for name in source.formats):
+def prepare(request: DataRequest) -> Prepared:
+    data, sources = request.data, request.sources + request.eval_sources
+    if data.encoding and all(name in BINARY_FORMATS for source in sources for name in source.formats):
         raise InputError(
             "data.encoding has no effect on Parquet or Arrow files or on workbooks, which have their own. Remove it."
         )
     for warning in dict.fromkeys(warning for source in sources for warning in source.encoding_warnings()):
-        context.reporter.warn(warning)
+        request.reporter.warn(warning)
 
     started = time.perf_counter()
-    table = None if config.data.streaming else _table(context, context.sources)
-    eval_table = _table(context, context.eval_sources) if context.eval_sources else None
-    heads = [] if table else [(source.name, *leading_rows(context, source)) for source in context.sources]
+    table = None if data.streaming else _table(request, request.sources)
+    eval_table = _table(request, request.eval_sources) if request.eval_sources else None
+    heads = [] if table else [(source.name, *leading_rows(request, source)) for source in request.sources]
     by_file = table.shapes_by_file if table else [(name, shape) for name, shapes, _ in heads for shape in shapes]
-    _check_shapes(context, by_file + (eval_table.shapes_by_file if eval_table else []))
+    _check_shapes(request, by_file + (eval_table.shapes_by_file if eval_table else []))
     shapes, sizes = [shape for _, shape in by_file], table.source_sizes if table else [size for _, _, size in heads]
-    task = Task("prepare", VERSION, spec_of(config, "prepare"), data_inputs(context))
-    entry = context.data_store.get_or_build(task, lambda work: {"sizes": sizes})
-    unused = unused_names(shapes, RowFilter(config.data.filter).conditions)
+    task = Task("prepare", VERSION, request.spec("prepare"), data_inputs(request))
+    entry = request.data_store.get_or_build(task, lambda work: {"sizes": sizes})
+    unused = unused_names(shapes, RowFilter(data.filter).conditions)
     entry = replace(entry, seconds=time.perf_counter() - started)
-    return Prepared(entry, table, eval_table, shapes, unused, _passes_fields_on(context))
+    return Prepared(entry, table, eval_table, shapes, unused, _passes_fields_on(request))
 
 
-def leading_rows(context: Context, source: Source) -> tuple[list[Shape], int]:
+def leading_rows(request: DataRequest, source: Source) -> tuple[list[Shape], int]:
     """Return the shapes of a source's first rows, and how many rows those are. Nothing is indexed."""
 
     def read() -> dict[str, Any]:
@@ -110,48 +107,48 @@ def leading_rows(context: Context, source: Source) -> tuple[list[Shape], int]:
             "rows": len(shapes),
         }
 
-    question = ["leading rows", _DETECTION_VERSION, source.fingerprint, context.config.data.encoding]
-    found = context.data_store.memoize(question, read, lambda _: True)
+    question = ["leading rows", _DETECTION_VERSION, source.fingerprint, request.data.encoding]
+    found = request.data_store.memoize(question, read, lambda _: True)
     return [Shape(**shape) for shape in found["shapes"]], found["rows"]
 
 
-def _passes_fields_on(context: Context) -> bool:
+def _passes_fields_on(request: DataRequest) -> bool:
     """`inspect` needs no rewards, and without any it cannot know that a column is of no use."""
-    need = need_of(context.config.objective.build(), Rewards)
+    need = need_of(request.objective.build(), Rewards)
     return need is not None and (not need.rewards or names_functions(need.rewards))
 
 
-def _check_shapes(context: Context, by_file: list[tuple[str, Shape]]) -> None:
-    data, objective = context.config.data, context.config.objective
+def _check_shapes(request: DataRequest, by_file: list[tuple[str, Shape]]) -> None:
+    data, objective = request.data, request.objective
     filtered = RowFilter(data.filter).conditions
     check_filter(filtered, [shape for _, shape in by_file])
     # The files of one source are mostly alike, and the first stands for them.
     for file, shape in {repr(shape): (file, shape) for file, shape in reversed(by_file)}.values():
         check_objective(shape, objective.name, objective.build().row_kind, file)
-        check_image_columns(context, file, shape)
+        check_image_columns(request, file, shape)
         if shape.is_pair and data.train_on != "answers":
             raise InputError("data.train_on has no effect on pairs, of which only the answers count. Remove it.")
         if shape.kind and data.train_on != "answers":
             raise InputError(f"data.train_on has no effect with objective={objective.name}. Remove it.")
         if shape.kind == PROMPT and data.overflow == "truncate":
             raise InputError("data.overflow has no effect on prompts: one that is too long is dropped. Remove it.")
-        is_checked = data.check_fields and not _passes_fields_on(context)
+        is_checked = data.check_fields and not _passes_fields_on(request)
         for warning in check_leftovers(shape, file, filtered) if is_checked else ():
-            context.reporter.warn(warning)
+            request.reporter.warn(warning)
 
 
-def _table(context: Context, sources: list[Source]) -> Table:
-    return Table([(source, _index(context, source)) for source in sources])
+def _table(request: DataRequest, sources: list[Source]) -> Table:
+    return Table([(source, _index(request, source)) for source in sources])
 
 
-def _index(context: Context, source: Source) -> list[PartReader]:
+def _index(request: DataRequest, source: Source) -> list[PartReader]:
     """Index a source in a cache entry of its own, which other mixtures and ranges reuse."""
 
     def build(work: Work) -> dict[str, Any]:
-        with context.reporter.progress(f"indexing {source.name}"), source.watch.reading():
+        with request.reporter.progress(f"indexing {source.name}"), source.watch.reading():
             return {"parts": index_source(source, work.folder)}
 
-    spec = {"data.encoding": context.config.data.encoding, "data.columns": source.columns}
+    spec = {"data.encoding": request.data.encoding, "data.columns": source.columns}
     spec |= {"the kind of row": source.row_kind} if source.row_kind else {}
-    entry = context.data_store.get_or_build(Task("index", _DETECTION_VERSION, spec, {"the data": source.digest}), build)
+    entry = request.data_store.get_or_build(Task("index", _DETECTION_VERSION, spec, {"the data": source.digest}), build)
     return [PartReader(source, part, entry.folder) for part in entry.result["parts"]]

@@ -29,10 +29,10 @@ from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.export import export
 from ftpipe.stages.images import check_use_of_images
 from ftpipe.stages.pausing import known_round
-from ftpipe.stages.preflight import check_exports, check_template
+from ftpipe.stages.preflight import check_exports, check_template, refuse_idle_evaluation_settings
 from ftpipe.stages.prepare import Prepared, prepare
 from ftpipe.stages.scoring import held_out_scoring
-from ftpipe.stages.tokenize import Tokenized, retire_outdated_shards, rows_key, tokenize
+from ftpipe.stages.tokenize import Tokenized, rows_key, tokenize
 from ftpipe.stages.train import train, train_task
 from ftpipe.training.loop import OnStep, Pause, Paused
 
@@ -67,15 +67,15 @@ class _DataStages:
 
     @cached_property
     def prepared(self) -> Prepared:
-        return prepare(self._context)
+        return prepare(self._context.data)
 
     @cached_property
     def bounded(self) -> Bounded:
-        return bound(self._context, self.prepared)
+        return bound(self._context.data, self.prepared)
 
     @cached_property
     def tokenized(self) -> Tokenized:
-        return tokenize(self._context, self.prepared, self.bounded)
+        return tokenize(self._context.data, self.prepared, self.bounded)
 
     def run_for_images(self) -> None:
         """The images that training reaches are in its key, and so in its folder's name. Only tokenizing finds them."""
@@ -98,7 +98,6 @@ def run_stages(
     context: Context, name: str, command: str, options: RunOptions = ALONE, *, is_under_output: bool = False
 ) -> dict[str, Any]:
     """Return run.json's record, with the folder as `path`. After a pause, `paused` has its held-out figures."""
-    retire_outdated_shards(context)
     data = _DataStages(context)
     data.run_for_images()
     context = as_its_run_was_trained(context)
@@ -152,10 +151,14 @@ def _stages(
     yield "prepare", prepared
 
     bounded = data.bounded
+    if not bounded.evaluation:
+        refuse_idle_evaluation_settings(context)
     yield "bound", bounded
 
     tokenized = data.tokenized
-    sample = monitor.data_sample(tokenized.train, tokenized.tokens, rows_key(context))
+    if not tokenized.evaluation:
+        refuse_idle_evaluation_settings(context)
+    sample = monitor.data_sample(tokenized.train, tokenized.tokens, rows_key(context.data))
     folder.update(data={**tokenized.counts, "available": bounded.train.length}, sample=sample)
     if tokenized.contents:
         folder.update(rows_with_images=tokenized.contents)
@@ -188,7 +191,7 @@ def _record(context: Context, folder: RunFolder, stages: Iterator[tuple[str, Sta
         model={"name": model.name, "revision": model.commit, "digest": model.weights_digest},
         versions=folder.record["versions"] if "planned_steps" in folder.record else package_versions(),
         started_in=str(Path.cwd()),
-        data_fingerprint=[source.fingerprint for source in context.sources],
+        data_fingerprint=[source.fingerprint for source in context.data.sources],
     )
     try:
         for stage, result in stages:

@@ -27,7 +27,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Work
-from ftpipe.runs.context import Context
+from ftpipe.runs.context import Context, DataRequest
 from ftpipe.scorers.base import Scorer
 from ftpipe.scorers.choice import Choice
 from ftpipe.scorers.exact import Exact
@@ -37,9 +37,7 @@ from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.tokenize import Tokenized, load_encoder, rows_key
 from ftpipe.training.evaluation import fair_limit
 from ftpipe.training.needs import Sampler
-from ftpipe.training.objective import (
-    need_of,
-)
+from ftpipe.training.objective import need_of
 from ftpipe.training.sampling import Sampling
 from ftpipe.training.token_info import TokenInfo
 
@@ -53,6 +51,7 @@ _ROWS_FOR_A_LABEL = 3
 @dataclass(frozen=True)
 class RowsToScore:
     context: Context
+    request: DataRequest
     prepared: Prepared
     tokens: TokenInfo
     feed: Feed
@@ -139,14 +138,14 @@ class RowsToScore:
 
         spec = {"rows": self.size, "prefers calls": prefers_calls}
         task = Task("questions", VERSION, spec, {"rows": self.key, "stops": self.tokens.stop_token_ids})
-        entry = self.context.data_store.get_or_build(task, build)
+        entry = self.request.data_store.get_or_build(task, build)
         lines = (entry.folder / _FILE).read_bytes().splitlines()
-        return [Question.from_json(json.loads(line), self.context.image_copies) for line in lines], ReplyFormat(
+        return [Question.from_json(json.loads(line), self.request.image_copies) for line in lines], ReplyFormat(
             **entry.result
         )
 
     def _label_tokens(self, labels: list[str]) -> tuple[tuple[int, ...], ...]:
-        found = self.context.data_store.memoize(
+        found = self.request.data_store.memoize(
             ["label tokens", VERSION, self.key, labels],
             lambda: {"tokens": label_tokens(self._encoder, labels)},
             lambda _: True,
@@ -155,7 +154,7 @@ class RowsToScore:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return load_encoder(self.context, self.prepared, keeps_images=True)[0].for_evaluation()
+        return load_encoder(self.request, self.prepared, keeps_images=True)[0].for_evaluation()
 
 
 def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tokenized: Tokenized) -> Scoring | None:
@@ -163,8 +162,8 @@ def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tok
     settings, scoring = context.config.eval, None
     if settings.is_on and bounded.evaluation and tokenized.evaluation:
         parts = bounded.evaluation, len(tokenized.evaluation), tokenized.evaluation_key, bounded.takes_the_first
-        scoring = RowsToScore(context, prepared, tokenized.tokens, *parts).scoring(
-            context.scorer, lambda: training_labels(context, bounded)
+        scoring = RowsToScore(context, context.data, prepared, tokenized.tokens, *parts).scoring(
+            context.scorer, lambda: training_labels(context.data, bounded)
         )
     elif settings.is_on:
         context.reporter.info("  eval.score=auto scores nothing here, since no rows are held out.")
@@ -173,16 +172,16 @@ def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tok
     return scoring
 
 
-def training_labels(context: Context, bounded: Bounded) -> list[str]:
+def training_labels(request: DataRequest, bounded: Bounded) -> list[str]:
     """Return the training rows' answers if they are labels, from beyond the rows that a short run reaches too."""
     most = max(_ROWS_SEARCHED_FOR_LABELS, bounded.target or 0) if bounded.train.length else bounded.target
 
     def search() -> dict[str, Any]:
-        counts = count_labels(rows_of(bounded.train, most), RowFilter(context.config.data.filter)) or {}
+        counts = count_labels(rows_of(bounded.train, most), RowFilter(request.data.filter)) or {}
         return {"labels": sorted(counts) if 1 < len(counts) <= sum(counts.values()) / _ROWS_FOR_A_LABEL else []}
 
-    question = ["labels", VERSION, rows_key(context), most]
-    return list(context.data_store.memoize(question, search, lambda _: True)["labels"])
+    question = ["labels", VERSION, rows_key(request), most]
+    return list(request.data_store.memoize(question, search, lambda _: True)["labels"])
 
 
 def typed_labels(context: Context) -> list[str]:

@@ -1,6 +1,5 @@
 """Tokenize: apply the template to the rows that training will reach, label them and count what is dropped."""
 
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,10 +17,8 @@ from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.files import clone, files_under, replacing, undo_newline_translation
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import Entry, Work
-from ftpipe.reports.console import Display
-from ftpipe.runs.context import Context
+from ftpipe.runs.context import DataRequest
 from ftpipe.stages import bound, prepare
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
@@ -46,126 +43,114 @@ class Tokenized:
     epoch_rows: float
 
 
-def rows_key(context: Context) -> str:
+def rows_key(request: DataRequest) -> str:
     """Identify the tokenized training rows in their order, however many of them are used."""
-    return _with_images(context, "train", bound.order_key(context))
+    return _with_images(request, "train", bound.order_key(request))
 
 
-def evaluation_key(context: Context) -> str:
-    return _with_images(context, "evaluation", bound.evaluation_order_key(context))
+def evaluation_key(request: DataRequest) -> str:
+    return _with_images(request, "evaluation", bound.evaluation_order_key(request))
 
 
-def _with_images(context: Context, name: str, order: str) -> str:
+def _with_images(request: DataRequest, name: str, order: str) -> str:
     """Rows with images are known by those that are used, which takes the tokenize stage to have run."""
-    tokenized = context.data_store.recorded(tokenize_task(context)) if context.processor else {}
+    tokenized = request.data_store.recorded(tokenize_task(request)) if request.processor else {}
     content = tokenized.get(name, {}).get("content")
-    return digest_of([_plain_key(context, order), content])[:32] if content else _key(context, order)
+    return digest_of([_plain_key(request, order), content])[:32] if content else _key(request, order)
 
 
-def _key(context: Context, order: str) -> str:
-    return successor(context.data_store.root / "shards", _plain_key(context, order))
+def _key(request: DataRequest, order: str) -> str:
+    return successor(request.data_store.root / "shards", _plain_key(request, order))
 
 
-def _plain_key(context: Context, order: str) -> str:
-    return digest_of([VERSION, order, _spec(context), _inputs(context)])[:32]
+def _plain_key(request: DataRequest, order: str) -> str:
+    return digest_of([VERSION, order, _spec(request), _inputs(request)])[:32]
 
 
-def _spec(context: Context) -> dict[str, Any]:
-    return {**spec_of(context.config, "tokenize"), "data.max_length": context.max_length}
+def _spec(request: DataRequest) -> dict[str, Any]:
+    return {**request.spec("tokenize"), "data.max_length": request.max_length}
 
 
-def _inputs(context: Context) -> dict[str, Any]:
-    template = context.chat_template
-    return {"the tokenizer": context.model.tokenizer_digest, "the chat template": template and digest_of(template)}
+def _inputs(request: DataRequest) -> dict[str, Any]:
+    template = request.chat_template
+    return {"the tokenizer": request.model.tokenizer_digest, "the chat template": template and digest_of(template)}
 
 
-def _shard_folders(context: Context) -> dict[str, Path]:
-    orders = {"train": bound.order_key(context), "evaluation": bound.evaluation_order_key(context)}
-    return {name: context.data_store.root / "shards" / _key(context, order) for name, order in orders.items()}
+def _shard_folders(request: DataRequest) -> dict[str, Path]:
+    orders = {"train": bound.order_key(request), "evaluation": bound.evaluation_order_key(request)}
+    return {name: request.data_store.root / "shards" / _key(request, order) for name, order in orders.items()}
 
 
-def tokenize_task(context: Context) -> Task:
-    inputs = {**prepare.data_inputs(context), **_inputs(context)}
+def tokenize_task(request: DataRequest) -> Task:
+    inputs = {**prepare.data_inputs(request), **_inputs(request)}
     inputs["ftpipe's way of reading rows"] = [prepare.VERSION, bound.VERSION]
-    orders = bound.order_key(context), bound.evaluation_order_key(context)
-    if (keys := [_key(context, order) for order in orders]) != (
-        first := [_plain_key(context, each) for each in orders]
+    orders = bound.order_key(request), bound.evaluation_order_key(request)
+    if (keys := [_key(request, order) for order in orders]) != (
+        first := [_plain_key(request, each) for each in orders]
     ):
-        is_edited = any(is_retired_for_images(context.data_store.root / "shards" / key) for key in first)
+        is_edited = any(is_retired_for_images(request.data_store.root / "shards" / key) for key in first)
         inputs["the images" if is_edited else "the way that these rows are tokenized"] = keys
-    return Task("tokenize", VERSION, {**bound.bound_spec(context), **_spec(context)}, inputs)
+    return Task("tokenize", VERSION, {**bound.bound_spec(request), **_spec(request)}, inputs)
 
 
-def has_its_shards(context: Context, result: dict[str, Any]) -> bool:
+def has_its_shards(request: DataRequest, result: dict[str, Any]) -> bool:
     return all(
-        is_intact(folder / file, context.data_store.digests)
-        for name, folder in _shard_folders(context).items()
+        is_intact(folder / file, request.data_store.digests)
+        for name, folder in _shard_folders(request).items()
         for file, _ in result.get(name, {}).get("shards", [])
     )
 
 
-def retire_outdated_shards(context: Context) -> None:
+def _retire_outdated_shards(request: DataRequest, prepared: Prepared, bounded: Bounded) -> None:
     """Give rows a new key if their cached tokens are not what this ftpipe, with its libraries, makes of them."""
-    retire_edited_images(context)
-    folders = {name: folder for name, folder in _shard_folders(context).items() if is_unchecked(folder)}
+    folders = {name: folder for name, folder in _shard_folders(request).items() if is_unchecked(folder)}
     if not folders:
         return
-    quiet = _quiet(context)
-    prepared = prepare.prepare(quiet)
-    feeds, (encoder, _) = _feeds(bound.bound(quiet, prepared)), load_encoder(quiet, prepared, keeps_images=True)
+    feeds, (encoder, _) = _feeds(bounded), load_encoder(request, prepared, keeps_images=True)
     for name in folders.keys() & feeds.keys():
         own = encoder if name == "train" else encoder.for_evaluation()
-        with context.data_store.lock(folders[name].name, "the same rows"):
-            if cause := recheck(folders[name], own, feeds[name][0], context.data_store.digests, context.reporter):
-                context.reporter.warn(
+        with request.data_store.lock(folders[name].name, "the same rows"):
+            if cause := recheck(folders[name], own, feeds[name][0], request.data_store.digests, request.reporter):
+                request.reporter.warn(
                     f"The cached {name} rows came out differently with {cause}, so they are made anew."
                 )
 
 
-def retire_edited_images(context: Context) -> None:
-    """Give rows a new key if an image of theirs is no longer what it was when they were tokenized."""
-    store, folders = context.data_store, _shard_folders(context) if context.processor else {}
-    if not (folders := {name: folder for name, folder in folders.items() if holds_images(folder, store)}):
-        return
-    quiet = _quiet(context)
-    feeds = _feeds(bound.bound(quiet, prepare.prepare(quiet)))
-    for name in folders.keys() & feeds.keys():
+def retire_edited_images(request: DataRequest, bounded: Bounded) -> None:
+    """Give rows a new key if one of their images has changed since they were tokenized."""
+    store = request.data_store
+    for name, (feed, target) in _feeds(bounded).items():
+        if not (request.processor and holds_images(_shard_folders(request)[name], store)):
+            continue
         # After `cache gc`, the folder that takes a retired one's place can be one from an earlier edit.
         while True:
-            folder = _shard_folders(context)[name]
-            with store.lock(folder.name, "the same rows"), context.reporter.progress("looking for edited images"):
-                if not has_other_images(folder, *feeds[name], context.image_copies, context.config.data, store):
+            folder = _shard_folders(request)[name]
+            with store.lock(folder.name, "the same rows"), request.reporter.progress("looking for edited images"):
+                if not has_other_images(folder, feed, target, request.image_copies, request.data, store):
                     break
                 retire_for_images(folder)
 
 
-def _quiet(context: Context) -> Context:
-    """The stages themselves say all that there is to say about the data."""
-    quiet = copy(context)
-    quiet.reporter = Display("error")
-    return quiet
-
-
-def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenized:
-    data, folders, feeds = context.config.data, _shard_folders(context), _feeds(bounded)
-    build, still_valid = partial(_build, context, prepared, bounded), partial(has_its_shards, context)
-    entry = context.data_store.get_or_build(tokenize_task(context), build, resumable=True, still_valid=still_valid)
+def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Tokenized:
+    retire_edited_images(request, bounded)
+    _retire_outdated_shards(request, prepared, bounded)
+    data, folders, feeds = request.data, _shard_folders(request), _feeds(bounded)
+    build, still_valid = partial(_build, request, prepared, bounded), partial(has_its_shards, request)
+    entry = request.data_store.get_or_build(tokenize_task(request), build, resumable=True, still_valid=still_valid)
     result, counts = entry.result, entry.result["train"]["counts"]
     for name, (feed, _) in feeds.items():
-        check_new_leftovers(result[name].get("new_leftovers", []), feed, data, context.reporter)
-        report(name, result[name], feed, context.max_length, context.model.context_length, context.reporter)
+        check_new_leftovers(result[name].get("new_leftovers", []), feed, data, request.reporter)
+        report(name, result[name], feed, request.max_length, request.model.context_length, request.reporter)
     if result["spelt_terminator"]:
-        context.reporter.warn(
+        request.reporter.warn(
             f"The chat template ends a turn with {result['spelt_terminator']}, which is no single token of this "
             "tokenizer, so generation will not stop there by itself. Add it to model.special_tokens, or use chatml."
         )
-    rows = {name: _rows(context, folders[name], result[name]) for name in feeds}
-    if not rows.get("evaluation"):
-        bound.refuse_idle_evaluation_settings(context)
+    rows = {name: _rows(request, folders[name], result[name]) for name in feeds}
     # Evaluation rows are in no train key, so their conversations must not decide which embedding rows train.
-    has_chat_tokens = prepared.trains_on_chat or result["template_is_foreign"] or context.config.model.special_tokens
-    objective = context.config.objective.build()
-    reached = context.model.within_context(longest_sequence(objective, rows["train"], context.max_length))
+    has_chat_tokens = prepared.trains_on_chat or result["template_is_foreign"] or request.model_settings.special_tokens
+    objective = request.objective.build()
+    reached = request.model.within_context(longest_sequence(objective, rows["train"], request.max_length))
     tokens = TokenInfo(
         tokenizer_folder=entry.folder / "tokenizer",
         stop_token_ids=result["stop_token_ids"],
@@ -173,7 +158,7 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
         template_is_foreign=result["template_is_foreign"],
         is_chat=prepared.trains_on_chat,
         system=data.system or result["system"],
-        longest=max(longest_sequence(objective, each, context.max_length) for each in rows.values()),
+        longest=max(longest_sequence(objective, each, request.max_length) for each in rows.values()),
         probe=probe_of(rows["train"], result.get("first_with_images"), reached),
         has_images=any("content" in result[name] for name in feeds),
         has_tools_as_text=bool(counts["tools_as_text"]),
@@ -184,7 +169,7 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
         summary=summarize(counts, available),
         train=rows["train"],
         evaluation=rows.get("evaluation") or None,
-        evaluation_key=evaluation_key(context),
+        evaluation_key=evaluation_key(request),
         tokens=tokens,
         contents={name: result[name]["content"] for name in feeds if "content" in result[name]},
         counts={**counts, "evaluation": result.get("evaluation", {}).get("counts")},
@@ -192,40 +177,40 @@ def tokenize(context: Context, prepared: Prepared, bounded: Bounded) -> Tokenize
     )
 
 
-def _build(context: Context, prepared: Prepared, bounded: Bounded, work: Work) -> dict[str, Any]:
-    store, folders = context.data_store, _shard_folders(context)
+def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Work) -> dict[str, Any]:
+    store, folders = request.data_store, _shard_folders(request)
     # Shards alone do not show an interruption, since a shorter run leaves some too.
     started = work.folder / "started"
     was_interrupted = started.exists()
-    encoder, is_foreign = load_encoder(context, prepared, keeps_images=True)
+    encoder, is_foreign = load_encoder(request, prepared, keeps_images=True)
     started.touch()
     result: dict[str, Any] = {"template_is_foreign": is_foreign, "system": common_system(bounded.train, bounded.target)}
     for name, (feed, target) in _feeds(bounded).items():
         is_train = name == "train"
         chain = ShardWriter(
-            feed, target, folders[name], encoder if is_train else encoder.for_evaluation(), context.config.data
+            feed, target, folders[name], encoder if is_train else encoder.for_evaluation(), request.data
         )
         with store.lock(folders[name].name, "the same rows"):
-            chain.reuse(store.digests, context.reporter)
+            chain.reuse(store.digests, request.reporter)
             if is_train and chain.read and was_interrupted:
                 work.resumed = f"after {count(chain.read, 'row')}"
-            chain.extend("tokenizing" if is_train else "tokenizing evaluation rows", context.reporter)
+            chain.extend("tokenizing" if is_train else "tokenizing evaluation rows", request.reporter)
         result[name] = chain.result()
         if chain.images:
-            result[name]["content"] = _rows(context, folders[name], result[name]).fingerprint()
-        if not chain.usable and (is_train or context.eval_sources or context.config.data.eval_rows):
-            raise nothing_usable(name, result[name], feed, context.max_length)
-    rows, has_text = _rows(context, folders["train"], result["train"]), any(shape.is_text for shape in prepared.shapes)
+            result[name]["content"] = _rows(request, folders[name], result[name]).fingerprint()
+        if not chain.usable and (is_train or request.eval_sources or request.data.eval_rows):
+            raise nothing_usable(name, result[name], feed, request.max_length)
+    rows, has_text = _rows(request, folders["train"], result["train"]), any(shape.is_text for shape in prepared.shapes)
     result |= special_tokens(encoder, rows.occurring, has_conversations=prepared.needs_template, has_text=has_text)
     if prepared.trains_on_chat and not result["spelt_terminator"]:
         encoder.tokenizer.eos_token = encoder.chat.terminators[0]
     if "content" in result["train"]:
         result["first_with_images"] = next(at for at in range(len(rows)) if any(each.media for each in rows.row(at)))
         for media in (each for row in probe_of(rows, result["first_with_images"]) for each in row.media):
-            clone(context.image_copies / media.digest, work.folder / PROBE_IMAGES / media.digest)
+            clone(request.image_copies / media.digest, work.folder / PROBE_IMAGES / media.digest)
     with replacing(work.folder / "tokenizer") as scratch:
-        if context.processor and any("content" in result[name] for name in _feeds(bounded)):
-            context.processor.save(scratch)
+        if request.processor and any("content" in result[name] for name in _feeds(bounded)):
+            request.processor.save(scratch)
         encoder.tokenizer.save_pretrained(scratch)
         undo_newline_translation(path for path in files_under(scratch) if path.suffix in (".json", ".jinja"))
     started.unlink()
@@ -237,13 +222,13 @@ def _feeds(bounded: Bounded) -> dict[str, tuple[Feed, int | None]]:
     return {"train": (bounded.train, bounded.target), **evaluation}
 
 
-def load_encoder(context: Context, prepared: Prepared, *, keeps_images: bool = False) -> tuple[Encoder, bool]:
-    model, data, images = context.config.model, context.config.data, context.image_setup(keeps_copies=keeps_images)
-    limit, has_chat = context.max_length, prepared.needs_template
-    return open_encoder(context.model, model, context.chat_template, data, limit, has_chat, images)
+def load_encoder(request: DataRequest, prepared: Prepared, *, keeps_images: bool = False) -> tuple[Encoder, bool]:
+    model, data, images = request.model_settings, request.data, request.image_setup(keeps_copies=keeps_images)
+    limit, has_chat = request.max_length, prepared.needs_template
+    return open_encoder(request.model, model, request.chat_template, data, limit, has_chat, images)
 
 
-def _rows(context: Context, folder: Path, chain: dict[str, Any]) -> ShardRows:
+def _rows(request: DataRequest, folder: Path, chain: dict[str, Any]) -> ShardRows:
     return ShardRows(
-        folder, chain["shards"], chain["counts"]["longest"], context.image_copies if context.processor else None
+        folder, chain["shards"], chain["counts"]["longest"], request.image_copies if request.processor else None
     )

@@ -33,10 +33,7 @@ from ftpipe.training.kept_checkpoints import Checkpoints
 from ftpipe.training.loop import Loop, Pause, Paused
 from ftpipe.training.loss_scale import LossScale
 from ftpipe.training.needs import ReferenceLogProbs, Sampler
-from ftpipe.training.objective import (
-    ExampleSet,
-    need_of,
-)
+from ftpipe.training.objective import ExampleSet, need_of
 from ftpipe.training.oom_retry import OomRetry
 from ftpipe.training.token_info import PROBE_IMAGES, TokenInfo
 from ftpipe.training.totals import summarize, totals_of
@@ -54,10 +51,10 @@ class TrainResult:
 
 def train_task(context: Context) -> Task:
     spec, train = train_spec(context), context.config.train
-    inputs = {"the training rows": rows_key(context), "the model": context.model.weights_digest}
+    inputs = {"the training rows": rows_key(context.data), "the model": context.model.weights_digest}
     inputs |= objective_inputs(context)
     if train.is_steered_by_evaluation:
-        spec["train.eval_every"], inputs["the evaluation rows"] = train.eval_every, evaluation_key(context)
+        spec["train.eval_every"], inputs["the evaluation rows"] = train.eval_every, evaluation_key(context.data)
         if (settings := context.config.eval).by_score:
             # A function is known by its source, so moving its file retrains nothing.
             named = context.scorer.identity if context.scorer else settings.score
@@ -171,7 +168,7 @@ def _train(
     data = taught or ExampleSet(tokenized.train, config.objective.build())
     if state.step < batches.steps and need_of(data.objective, ReferenceLogProbs):
         started = time.perf_counter()
-        data = example_set(session, tokenized.train, rows_key(context))
+        data = example_set(session, tokenized.train, rows_key(context.data))
         observed["reference_seconds"] = round(time.perf_counter() - started, 3)
     if state.step > (origin.state.step if origin else 0):
         work.resumed = f"from step {state.step}"

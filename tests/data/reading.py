@@ -14,7 +14,7 @@ IN_FILE_ORDER = ("train.shuffle=false", "data.eval_rows=0")
 
 def bounded(*overrides, reporter=None):
     context = Context(compose(HydraApp(), overrides).config, reporter or Recorder())
-    return bound(context, prepare(context))
+    return bound(context.data, prepare(context.data))
 
 
 def contents(feed, limit=2000):
@@ -58,4 +58,4 @@ def pairs(rows):
 
 
 def sources(*overrides):
-    return Context(compose(HydraApp(), overrides).config, Recorder()).sources
+    return Context(compose(HydraApp(), overrides).config, Recorder()).data.sources

@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from ftpipe.commands.run import run_once
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.data.bundled_templates import CHATML
@@ -30,17 +31,17 @@ from tests.support import ROOT, Pipeline, Recorder, chat_rows, write_rows
 app = cache(HydraApp)
 
 
-def context_for(*overrides):
-    return Context(compose(app(), ["model.name=model", "data.path=data.jsonl", *overrides]).config, Recorder())
+def request_for(*overrides):
+    return Context(compose(app(), ["model.name=model", "data.path=data.jsonl", *overrides]).config, Recorder()).data
 
 
 class Stages:
     def __init__(self, *overrides):
-        self.context = context_for(*overrides)
-        self.prepared = prepare(self.context)
-        self.bounded = bound(self.context, self.prepared)
-        self.tokenized = tokenize(self.context, self.prepared, self.bounded)
-        self.warnings = "\n".join(self.context.reporter.warnings)
+        self.request = request_for(*overrides)
+        self.prepared = prepare(self.request)
+        self.bounded = bound(self.request, self.prepared)
+        self.tokenized = tokenize(self.request, self.prepared, self.bounded)
+        self.warnings = "\n".join(self.request.reporter.warnings)
         self.statuses = [stage.entry.status for stage in (self.prepared, self.bounded, self.tokenized)]
 
     def ids(self, part="train"):
@@ -142,7 +143,7 @@ def test_small_data_is_not_held_out_and_settings_that_need_evaluation_are_refuse
     assert len(Stages().tokenized.train) == 9
     for setting in ("train.eval_every", "train.show_answers"):
         with pytest.raises(InputError, match=f"{setting} has no effect"):
-            Stages(f"{setting}=2")
+            run_once(["model.name=model", "data.path=data.jsonl", "until=tokenize", f"{setting}=2"])
 
 
 @pytest.mark.shows("data.eval_path")
@@ -152,7 +153,7 @@ def test_evaluation_data_is_read_from_its_start_and_leaves_training_alone():
     first, second = Stages("data.eval_path=a.jsonl"), Stages("data.eval_path=b.jsonl", "data.eval_rows=2")
     assert len(first.ids()) == 40 and len(first.ids("evaluation")) == 10
     assert [text.split("item ")[1][:2] for text in second.texts("evaluation")] == ["50", "51"]
-    assert rows_key(first.context) == rows_key(second.context)
+    assert rows_key(first.request) == rows_key(second.request)
     assert first.tokenized.evaluation_key != second.tokenized.evaluation_key
 
 
@@ -164,9 +165,9 @@ def test_rows_key_follows_content_and_not_amounts_or_paths():
     same += ["data.path=copy.jsonl", "model.name=same"]
     different = ["seed=1", "train.shuffle=false", "data.eval_rows=1", "data.system=Hi", "data.max_length=99"]
     different += ["data.path=other.jsonl", "model.name=changed", "model.chat_template=chatml", "data.overflow=drop"]
-    usual = rows_key(context_for())
-    assert {rows_key(context_for(line)) for line in same} == {usual}
-    assert len({usual, *(rows_key(context_for(line)) for line in different)}) == len(different) + 1
+    usual = rows_key(request_for())
+    assert {rows_key(request_for(line)) for line in same} == {usual}
+    assert len({usual, *(rows_key(request_for(line)) for line in different)}) == len(different) + 1
 
 
 def test_edits_in_place_rerun_and_say_why():
@@ -192,7 +193,7 @@ from ftpipe.runs import context
 from ftpipe.stages import prepare
 from ftpipe.stages import tokenize
 from tests.support import Recorder
-run = context.Context(compose(HydraApp(), ["model.name=model", "data.path=data.jsonl"]).config, Recorder())
+run = context.Context(compose(HydraApp(), ["model.name=model", "data.path=data.jsonl"]).config, Recorder()).data
 prepared = prepare.prepare(run)
 tokenized = tokenize.tokenize(run, prepared, bound.bound(run, prepared))
 tokenized.train.row(0)
