@@ -14,7 +14,7 @@ from ftpipe.stages.bound import bound
 from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.prepare import prepare
-from ftpipe.stages.run import folder_for
+from ftpipe.stages.runner import folder_for
 from ftpipe.stages.tokenize import retire_edited_images
 from ftpipe.stages.train import train_task
 

@@ -31,7 +31,7 @@ from ftpipe.stages.images import check_use_of_images
 from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.preflight import check_model, check_objective
 from ftpipe.stages.prepare import Prepared, prepare
-from ftpipe.stages.run import folder_for
+from ftpipe.stages.runner import folder_for
 from ftpipe.stages.tokenize import (
     Tokenized,
     has_its_shards,

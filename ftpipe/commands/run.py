@@ -17,7 +17,7 @@ from ftpipe.reports.summary import summary
 from ftpipe.runs.context import Context
 from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.preflight import check_machine, preflight
-from ftpipe.stages.run import ALONE, RunOptions, run_stages
+from ftpipe.stages.runner import ALONE, RunOptions, run_stages
 from ftpipe.training.loop import OnStep, Pause
 
 

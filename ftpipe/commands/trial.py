@@ -20,7 +20,7 @@ from ftpipe.pipeline.settings import value_of
 from ftpipe.reports.console import Display
 from ftpipe.reports.reading import RunFiles
 from ftpipe.runs.folder import CONFIG
-from ftpipe.stages.run import RunOptions
+from ftpipe.stages.runner import RunOptions
 from ftpipe.training.early_stopping import standing_of
 from ftpipe.training.loop import OnStep, Pause
 

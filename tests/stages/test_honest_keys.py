@@ -10,7 +10,8 @@ from ftpipe import FtpipeError, InputError
 from ftpipe.data.rows import messages
 from ftpipe.data.tokens import provenance, setup
 from ftpipe.inference import session
-from ftpipe.stages import prepare, run, train
+from ftpipe.stages import prepare, train
+from ftpipe.stages import runner as run
 from tests.data.labelling import assistant, call, user
 from tests.support import CHATML, chat_rows, tiny_model, tiny_tokenizer, write_rows
 
