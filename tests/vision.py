@@ -12,11 +12,11 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer,
 
 from ftpipe.data.images.expanding import ImageSetup
 from ftpipe.data.images.reading import ImageReader
-from ftpipe.data.rows.kinds import detect_shape
+from ftpipe.data.rows.detection import detect_shape
 from ftpipe.data.rows.records import parse_record
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.data.settings import DataSettings
-from ftpipe.data.sources.table import RawRow
+from ftpipe.data.sources.source import RawRow
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.objectives.sft import Sft

@@ -8,8 +8,8 @@ from ftpipe.commands.opening import opened
 from ftpipe.commands.predict import predict_file
 from ftpipe.commands.predicting import DEFAULT_LIMIT, Wanted
 from ftpipe.commands.reopen import key_of
-from ftpipe.data.formulas import PREDICTION
-from ftpipe.data.writing import check_suffix
+from ftpipe.data.prediction_files import check_suffix
+from ftpipe.data.rows.records import PREDICTION
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import count

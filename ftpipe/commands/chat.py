@@ -6,8 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ftpipe.commands.reopen import Reopened
-from ftpipe.data.chat.dialect import probe_dialect
-from ftpipe.data.chat.rendering import Renderer
+from ftpipe.data.chat.template import Renderer, probe_dialect
 from ftpipe.data.images.expanding import ImageExpander
 from ftpipe.data.images.media import as_prompt
 from ftpipe.data.messages import ImagePart, Message, images_in

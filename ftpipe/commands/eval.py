@@ -10,7 +10,7 @@ from ftpipe.commands.reopen import Reopened, key_of, with_teacher_merged
 from ftpipe.commands.usable import Usable
 from ftpipe.config.overrides import literal
 from ftpipe.config.recipe_limits import as_typed
-from ftpipe.data.rows.kinds import SPECIAL_KINDS
+from ftpipe.data.rows.detection import SPECIAL_KINDS
 from ftpipe.inference.evaluation import loss_on
 from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.scoring import Scoring

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ftpipe.data.feeds import Feed, TableFeed
 from ftpipe.data.rows.counts import Flag, count_flags
 from ftpipe.data.sequences import Row
-from ftpipe.data.sources.streaming import Placed, StreamFeed, source_rows
+from ftpipe.data.sources.source import Feed
+from ftpipe.data.sources.streams import Placed, StreamFeed, source_rows
+from ftpipe.data.sources.table import TableFeed
 from ftpipe.data.tokens.row_reports import check_new_leftovers
 from ftpipe.data.tokens.shard_writer import broken_row, encode_range, problem_at
 from ftpipe.pipeline.digests import digest_of

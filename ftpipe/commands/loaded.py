@@ -14,8 +14,7 @@ from ftpipe.commands.reopen import Reopened, guarded, key_of
 from ftpipe.commands.stored_rows import stored
 from ftpipe.config.from_python import as_overrides, json_lines
 from ftpipe.config.overrides import literal
-from ftpipe.data.rows.detection import SAMPLE_ROWS
-from ftpipe.data.rows.prompts import PromptShape, detect_prompt
+from ftpipe.data.rows.detection import SAMPLE_ROWS, PromptShape, detect_prompt
 from ftpipe.data.rows.records import EMBEDDED, RowError, parse_record
 from ftpipe.pipeline.errors import InputError
 from ftpipe.scorers.function import Function

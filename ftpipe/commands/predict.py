@@ -8,13 +8,10 @@ from pathlib import Path
 
 from ftpipe.commands.predicting import Predictor, Wanted
 from ftpipe.commands.usable import Usable
-from ftpipe.data.formulas import PREDICTION
-from ftpipe.data.rows.filters import RowFilter
-from ftpipe.data.rows.records import Record, RowError, normalise_keys, normalise_name, parse_row
-from ftpipe.data.rows.suggestions import overrides_for
-from ftpipe.data.sources.in_order import PromptFile, prompt_files
-from ftpipe.data.sources.locating import folder_of
-from ftpipe.data.writing import Layout, write_rows
+from ftpipe.data.prediction_files import Layout, PromptFile, prompt_files, write_rows
+from ftpipe.data.rows.field_checks import overrides_for
+from ftpipe.data.rows.records import PREDICTION, Record, RowError, RowFilter, normalise_keys, normalise_name, parse_row
+from ftpipe.data.sources.source import folder_of
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.files import remove_scratch, replacing
 from ftpipe.pipeline.reporting import count

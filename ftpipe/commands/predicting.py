@@ -10,7 +10,8 @@ from ftpipe.commands.usable import Usable
 from ftpipe.data.chat.replies import ReplyFormat
 from ftpipe.data.messages import Conversation, images_in
 from ftpipe.data.questions import label_tokens, last_answer_in, with_answer
-from ftpipe.data.rows.records import Pretokenized, RowError
+from ftpipe.data.rows.records import RowError
+from ftpipe.data.rows.row_types import Pretokenized
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.data.tokenizer import load_saved_tokenizer
 from ftpipe.data.tokens.encoder import Encoder

@@ -10,8 +10,7 @@ from ftpipe.config.hydra_app import add_config_flags
 from ftpipe.config.overrides import literal
 from ftpipe.config.schema import MAPPINGS, SECTIONS, SETTINGS, alternatives
 from ftpipe.data.images.decoding import as_file
-from ftpipe.data.rows.images import spelled
-from ftpipe.data.rows.records import NO_OTHER_MEDIA
+from ftpipe.data.rows.records import NO_OTHER_MEDIA, spelled
 from ftpipe.pipeline.errors import InputError
 
 Settings = Sequence[str] | Mapping[str, Any]
@@ -85,7 +84,7 @@ def json_lines(rows: Any, what: str) -> Iterator[str]:
 
 def _of_dataset(dataset: Any) -> Iterator[dict[str, Any]]:
     """Yield the rows as they are read from its saved files: with the names of class labels, and without padding."""
-    from ftpipe.data.sources.arrow_rows import records
+    from ftpipe.data.sources.arrow import records
 
     metadata = dataset.features.arrow_schema.metadata if dataset.features else None
     for batch in dataset.with_format("arrow").iter(1024):

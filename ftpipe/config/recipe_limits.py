@@ -11,7 +11,7 @@ from ftpipe.config import RECIPES
 from ftpipe.config.layers import Merged
 from ftpipe.config.overrides import COMMAND_LINE
 from ftpipe.config.schema import SETTINGS, setting_for, shown
-from ftpipe.data.bundled_templates import BUNDLED_TEMPLATES
+from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import InputError
 

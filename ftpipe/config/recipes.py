@@ -13,7 +13,7 @@ from ftpipe.config.recipe_sweeps import SWEEPER, SWEEPERS, take_sweep
 from ftpipe.config.recipe_text import checked_about, parse_recipe
 from ftpipe.config.recipe_urls import MAX_BYTES, Fetched, fetch, is_url, linked_from, name_in, without_secrets
 from ftpipe.config.schema import GROUPS, flatten, refuse_faults, shown
-from ftpipe.data.bundled_templates import BUNDLED_TEMPLATES
+from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import user_path

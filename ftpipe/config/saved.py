@@ -6,8 +6,8 @@ from typing import Any
 from ftpipe.config.layers import Layer
 from ftpipe.config.recipe_limits import PATH_KEYS
 from ftpipe.config.schema import LINKS, SETTINGS, flatten
-from ftpipe.data.bundled_templates import BUNDLED_TEMPLATES
 from ftpipe.data.settings import for_any_objective
+from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.runs.folder import TOKENIZER
 from ftpipe.runs.recipe import escaped
 from ftpipe.runs.saved import SavedRun

@@ -8,8 +8,8 @@ from datetime import date
 from typing import Any
 
 from ftpipe.backends.support import check_supported
-from ftpipe.data.rows.filters import RowFilter
-from ftpipe.data.rows.records import LABELLED, PROMPT
+from ftpipe.data.rows.records import RowFilter
+from ftpipe.data.rows.row_types import LABELLED, PROMPT
 from ftpipe.data.settings import COLUMN_ROLES, ROW_ROLES, SOURCE_KEYS, DataSettings
 from ftpipe.exporters.format import with_implied
 from ftpipe.exporters.settings import default_format

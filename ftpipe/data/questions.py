@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.data.chat.dialect import ASKED
 from ftpipe.data.chat.replies import Reply, ReplyFormat
-from ftpipe.data.feeds import Feed
+from ftpipe.data.chat.template import ASKED
 from ftpipe.data.images.media import Media, as_prompt, split_prompt
 from ftpipe.data.messages import Conversation, Message, MessageDict
 from ftpipe.data.rows.counts import Flag
-from ftpipe.data.rows.filters import RowFilter
-from ftpipe.data.rows.records import PROMPT, Rated, Record, RowError, parse_record, printable_columns
+from ftpipe.data.rows.records import Record, RowError, RowFilter, parse_record, printable_columns
+from ftpipe.data.rows.row_types import PROMPT, Rated
 from ftpipe.data.sequences import TokenSequence
-from ftpipe.data.sources.table import RawRow
+from ftpipe.data.sources.source import Feed, RawRow
 from ftpipe.data.tokens.decoder import Decoder
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.pipeline.errors import InputError

@@ -8,7 +8,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypedDict
 
-from ftpipe.data.chat.serving import served_template
+from ftpipe.data.chat.exported_template import served_template
 from ftpipe.exporters.checks import Check, Reference
 from ftpipe.exporters.settings import FORMATS, ExportSettings
 from ftpipe.models.files import ModelFiles

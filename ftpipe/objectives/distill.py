@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.data.rows.records import COMPLETION, PROMPT
+from ftpipe.data.rows.row_types import COMPLETION, PROMPT
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.grpo import MAX_NEW_TOKENS, TEMPERATURE
 from ftpipe.pipeline.errors import InputError

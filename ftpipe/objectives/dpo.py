@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.data.rows.records import PAIR
+from ftpipe.data.rows.row_types import PAIR
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.metrics import Metric, Metrics, MetricSet
 from ftpipe.training.needs import Need, ReferenceLogProbs

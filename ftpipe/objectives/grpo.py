@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.data.rows.records import PROMPT
+from ftpipe.data.rows.row_types import PROMPT
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import shortened
 from ftpipe.pipeline.settings import build_from

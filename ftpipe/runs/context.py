@@ -12,9 +12,9 @@ from typing import Any
 
 from ftpipe.data.images.expanding import ImageSetup
 from ftpipe.data.images.reading import ImageReader
-from ftpipe.data.rows.kinds import SPECIAL_KINDS
+from ftpipe.data.rows.detection import SPECIAL_KINDS
 from ftpipe.data.settings import DEFAULT_MAX_LENGTH, DataSettings
-from ftpipe.data.sources.locating import Source, locate_evaluation_data, locate_training_data
+from ftpipe.data.sources.source import Source, locate_evaluation_data, locate_training_data
 from ftpipe.data.tokenizer import chosen_template
 from ftpipe.hardware.selection import Device, choose_device, family_that_overflows_fp16, set_environment
 from ftpipe.methods.settings import MethodSettings

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ftpipe.data.sources.locating import Source
+from ftpipe.data.sources.source import Source
 from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from ftpipe.data.bundled_templates import BUNDLED_TEMPLATES
+from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.exporters.format import missing_format
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.settings import RUNTIME, by_key, settings_of, values_in_effect

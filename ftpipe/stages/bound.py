@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.data.feeds import Feed, TableFeed, split_streams, split_table
 from ftpipe.data.order import Order, hold_out_size, rows_for
+from ftpipe.data.sources.source import Feed
+from ftpipe.data.sources.streams import split_streams
+from ftpipe.data.sources.table import TableFeed, split_table
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.keys import Task

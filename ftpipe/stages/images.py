@@ -1,9 +1,9 @@
 """What images ask of a run, refused as soon as it is known that its rows have some."""
 
 from ftpipe.backends.support import check_images_supported
+from ftpipe.data.rows.field_checks import overrides_for
 from ftpipe.data.rows.images import IN_ANY_ROW, USUAL_COLUMNS
 from ftpipe.data.rows.shapes import Shape, columns_named_in
-from ftpipe.data.rows.suggestions import overrides_for
 from ftpipe.exporters.format import with_implied
 from ftpipe.pipeline.errors import InputError
 from ftpipe.runs.context import Context, DataRequest

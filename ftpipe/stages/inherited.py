@@ -4,10 +4,10 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from ftpipe.data.rows.accounting import known_columns
 from ftpipe.data.rows.detection import MissingColumn
-from ftpipe.data.rows.filters import RowFilter
-from ftpipe.data.rows.records import PAIR
+from ftpipe.data.rows.field_checks import known_columns
+from ftpipe.data.rows.records import RowFilter
+from ftpipe.data.rows.row_types import PAIR
 from ftpipe.pipeline.settings import settings_of, value_of
 from ftpipe.runs.context import Context, DataRequest
 from ftpipe.runs.settings import Config

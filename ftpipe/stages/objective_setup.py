@@ -1,7 +1,7 @@
 """What an objective needs before the model that it trains is loaded: its rewards tried, and its teacher asked."""
 
 from ftpipe.data.questions import Question
-from ftpipe.data.rows.filters import comparable
+from ftpipe.data.rows.records import comparable
 from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.session import Session
 from ftpipe.runs.context import Context

@@ -4,16 +4,15 @@ import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from ftpipe.data.rows.accounting import check_filter, check_leftovers, unused_names
-from ftpipe.data.rows.filters import RowFilter
-from ftpipe.data.rows.kinds import check_objective
-from ftpipe.data.rows.records import PROMPT
+from ftpipe.data.rows.detection import check_objective
+from ftpipe.data.rows.field_checks import check_filter, check_leftovers, unused_names
+from ftpipe.data.rows.records import RowFilter
+from ftpipe.data.rows.row_types import PROMPT
 from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.sources.indexing import index_source
-from ftpipe.data.sources.locating import Source
-from ftpipe.data.sources.opening import BINARY_FORMATS
-from ftpipe.data.sources.streaming import leading_shapes
-from ftpipe.data.sources.table import PartReader, Table
+from ftpipe.data.sources.files import BINARY_FORMATS
+from ftpipe.data.sources.source import Source
+from ftpipe.data.sources.streams import leading_shapes
+from ftpipe.data.sources.table import PartReader, Table, index_source
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count

@@ -8,7 +8,6 @@ from itertools import groupby, islice
 from typing import Any
 
 from ftpipe.data.chat.replies import ReplyFormat
-from ftpipe.data.feeds import Feed
 from ftpipe.data.questions import (
     LONGEST_LABEL,
     MOST_LABELS,
@@ -18,8 +17,9 @@ from ftpipe.data.questions import (
     label_tokens,
     rows_of,
 )
-from ftpipe.data.rows.filters import RowFilter
-from ftpipe.data.rows.records import COMPLETION, PROMPT, as_text
+from ftpipe.data.rows.records import RowFilter, as_text
+from ftpipe.data.rows.row_types import COMPLETION, PROMPT
+from ftpipe.data.sources.source import Feed
 from ftpipe.data.tokens.decoder import Decoder
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.inference.scoring import Scoring

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.feeds import Feed
+from ftpipe.data.sources.source import Feed
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.data.tokens.image_edits import has_other_images, holds_images
 from ftpipe.data.tokens.provenance import is_retired_for_images, is_unchecked, recheck, retire_for_images, successor

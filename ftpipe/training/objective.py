@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.rows.records import COMPLETION, PAIR
+from ftpipe.data.rows.row_types import COMPLETION, PAIR
 from ftpipe.data.sequences import Row
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.metrics import Metrics, MetricSet

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from openpyxl import load_workbook
 
 from ftpipe.backends.torch.backend import TorchBackend
-from ftpipe.data.formulas import as_text_cell, without_guard
+from ftpipe.data.sources.readers import as_text_cell, without_guard
 from ftpipe.training.backend import OutOfMemory
 from tests.commands.labelled import SYSTEM, TEAMS, Plain, read_csv, read_lines, save_csv, ticket_rows
 from tests.support import chat_rows, tiny_model, write_rows

@@ -9,12 +9,12 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from ftpipe.data.bundled_templates import CHATML
-from ftpipe.data.rows.leftovers import Leftovers
-from ftpipe.data.rows.messages import read_messages
+from ftpipe.data.rows.message_formats import read_messages
 from ftpipe.data.rows.shapes import Shape
+from ftpipe.data.rows.unused_fields import Leftovers
 from ftpipe.data.settings import DataSettings
-from ftpipe.data.sources.table import RawRow
+from ftpipe.data.sources.source import RawRow
+from ftpipe.data.tokenizer import CHATML
 from ftpipe.data.tokens.encoder import Encoder
 
 TRL_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"

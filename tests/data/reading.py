@@ -3,7 +3,8 @@
 from ftpipe import InputError
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.data.rows.records import Document, RowError, parse_record
+from ftpipe.data.rows.records import RowError, parse_record
+from ftpipe.data.rows.row_types import Document
 from ftpipe.runs.context import Context
 from ftpipe.stages.bound import bound
 from ftpipe.stages.prepare import prepare

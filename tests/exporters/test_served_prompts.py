@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from transformers import AutoTokenizer
 
-from ftpipe.data.bundled_templates import CHATML
+from ftpipe.data.tokenizer import CHATML
 from ftpipe.exporters.gguf.export import Gguf
 from ftpipe.exporters.gguf.llama_server import llama_server
 from ftpipe.exporters.ollama.export import Ollama, check_modelfile, private_ollama

@@ -12,8 +12,7 @@ from safetensors.torch import save_file
 from tokenizers import pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from ftpipe.data.bundled_templates import CHATML
-from ftpipe.data.tokenizer import use_template
+from ftpipe.data.tokenizer import CHATML, use_template
 from ftpipe.exporters.merged import write_merged
 from ftpipe.exporters.portable_files import write_tokenizer
 from tests.exporters import in_transformers

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 from ftpipe.commands.run import run_once
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.data.bundled_templates import CHATML
+from ftpipe.data.tokenizer import CHATML
 from ftpipe.data.tokens import shard_writer as workers
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.pipeline.errors import InputError

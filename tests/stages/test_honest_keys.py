@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ftpipe import FtpipeError, InputError
-from ftpipe.data.rows import messages
+from ftpipe.data.rows import message_formats
 from ftpipe.data.tokens import provenance, setup
 from ftpipe.inference import session
 from ftpipe.stages import prepare, train
@@ -92,7 +92,7 @@ def test_after_an_upgrade_equal_tokens_keep_their_work_and_others_do_not(pipelin
     first = assistant("Bad", **({"loss": False} if is_misread else {}))
     write_rows(pipeline.data, [{"messages": [user(f"Q{n}"), first, user("Again"), assistant("A")]} for n in range(30)])
     with monkeypatch.context() as earlier:
-        earlier.setattr(messages, "_TRAINED_FLAGS", ("weight",))
+        earlier.setattr(message_formats, "_TRAINED_FLAGS", ("weight",))
         earlier.setattr(prepare, "_DETECTION_VERSION", 1)
         earlier.setattr(provenance, "_makers", lambda: {"ftpipe's rules": 1})
         earlier.setattr(train, "package_versions", lambda: {"ftpipe": "0.0.1"})

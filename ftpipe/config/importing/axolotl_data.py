@@ -5,7 +5,7 @@ from ftpipe.config.importing.files import exists, from_here, located
 from ftpipe.config.importing.ledger import MISSING, Keys, Rules, Verdict, brief
 from ftpipe.config.importing.sources import DETECTED, Source
 from ftpipe.config.importing.training import NO_PADDING
-from ftpipe.data.rows.messages import REASONING_KEYS
+from ftpipe.data.rows.message_formats import REASONING_KEYS
 from ftpipe.models.hub import is_hub_id
 
 _RAW = ("completion", "pretrain")

@@ -3,8 +3,7 @@
 from typing import Any
 
 from ftpipe.config.importing.ledger import MISSING, Keys
-from ftpipe.data.rows.envelopes import ROLE_KEYS
-from ftpipe.data.rows.messages import CONTENT_KEYS, ROLES
+from ftpipe.data.rows.message_formats import CONTENT_KEYS, ROLE_KEYS, ROLES
 
 Source = dict[str, Any]
 DETECTED = "It is detected in the rows."

@@ -9,8 +9,19 @@ from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
-from ftpipe.data.chat.dialect import ANSWERED, ASKED, CALLED, CALLED_TWICE, KEY, PROBE_TOOLS, REASONED, TOOL, VALUE
-from ftpipe.data.chat.rendering import ANSWER, THOUGHT
+from ftpipe.data.chat.template import (
+    ANSWER,
+    ANSWERED,
+    ASKED,
+    CALLED,
+    CALLED_TWICE,
+    KEY,
+    PROBE_TOOLS,
+    REASONED,
+    THOUGHT,
+    TOOL,
+    VALUE,
+)
 from ftpipe.data.chat.turns import ChatFormat
 from ftpipe.data.messages import Conversation, Message
 from ftpipe.data.rows.records import RowError

@@ -1,19 +1,28 @@
 """Working out a file's shape from its first rows, or refusing to guess."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import chain
 
-from ftpipe.data.formulas import PREDICTION
-from ftpipe.data.rows.accounting import with_leftovers
-from ftpipe.data.rows.envelopes import messages_in
-from ftpipe.data.rows.images import IMAGE_COLUMNS, image_column
-from ftpipe.data.rows.leftovers import Leftovers, is_bookkeeping
-from ftpipe.data.rows.media import holds_media, is_image, media_refusal
-from ftpipe.data.rows.messages import read_messages
-from ftpipe.data.rows.pairs import transcript
-from ftpipe.data.rows.records import CONTINUES, Payload, Record, RowError, as_text, parse_record
+from ftpipe.data.messages import Conversation
+from ftpipe.data.rows.field_checks import guessed_columns, overrides_for, with_leftovers
+from ftpipe.data.rows.images import IMAGE_COLUMNS, holds_media, image_column, is_image, media_refusal
+from ftpipe.data.rows.message_formats import messages_in, read_messages
+from ftpipe.data.rows.records import (
+    CONTINUES,
+    PREDICTION,
+    Payload,
+    Record,
+    RowError,
+    as_text,
+    comparable,
+    normalise_name,
+    parse_record,
+)
+from ftpipe.data.rows.row_types import LABELLED, PAIR, PROMPT, Pretokenized, is_rating, transcript
 from ftpipe.data.rows.shapes import OPTIONAL_COLUMNS, Shape, columns_named_in, is_span
-from ftpipe.data.rows.suggestions import guessed_columns, overrides_for
+from ftpipe.data.rows.unused_fields import Leftovers, is_bookkeeping, is_verdict
 from ftpipe.pipeline.errors import InputError, did_you_mean
 
 SAMPLE_ROWS = 100
@@ -198,3 +207,173 @@ def _refuse_images_without_a_prompt(images: str, others: list[str], file: str) -
 def _is_only_media(value: object) -> bool:
     """Return whether a value is a bare media file name or its content. A prompt may mention a file."""
     return holds_media(value) and not (isinstance(value, str) and " " in value)
+
+
+# A column that is added to each row, so that it reads as a training row does. No file's column is named with a NUL.
+_STAND_IN = "\0answer"
+_OF_THE_ANSWER = ("answer", "reasoning", "chosen", "rejected", "label")
+
+
+@dataclass(frozen=True)
+class PromptShape:
+    shape: Shape
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return prompt_columns(self.shape.columns)
+
+    def read(self, record: Record) -> Conversation | Pretokenized | None:
+        """Return what precedes the answer, or None for a blank prompt."""
+        content = self.shape.read({**record, _STAND_IN: "answer"})
+        if not isinstance(content, Conversation):
+            return content if isinstance(content, Pretokenized) else None
+        return content.as_prompt()
+
+    def optional(self, sample: list[Record]) -> dict[str, str]:
+        found = with_leftovers(self.shape, [{**record, _STAND_IN: "answer"} for record in sample]).optional
+        return prompt_columns(found)
+
+    def unread(self, sample: list[Record]) -> list[str]:
+        names: dict[str, None] = {}
+        for record in sample:
+            with suppress(RowError):
+                left = self.shape.read_with_leftovers({**record, _STAND_IN: "answer"})[1]
+                names |= {name: None for name, _ in left if name in record and name not in self.columns.values()}
+        return list(names)
+
+
+def prompt_columns(columns: dict[str, str]) -> dict[str, str]:
+    """Return those of a whole row's columns that make its prompt."""
+    own = {"prompt" if role == "text" else role: name for role, name in columns.items() if role not in _OF_THE_ANSWER}
+    return own | {"messages": columns["chosen"]} if "chosen" in columns and "prompt" not in own else own
+
+
+def detect_prompt(
+    sample: list[Record], typed: dict[str, str] | None, trained_on: dict[str, str] | None, file: str
+) -> PromptShape:
+    """Take the user's columns, else the run's if the file has them, else the only ones that can be meant."""
+    if typed:
+        return _shape(sample, prompt_columns(typed), file, detected=False)
+    with suppress(MissingColumn):
+        if trained_on:
+            return _shape(sample, prompt_columns(trained_on), file, detected=False)
+    names = list(dict.fromkeys(name for record in sample for name in record))
+    images = image_column(sample)
+    asked = [name for name in names if name not in ANSWERS]
+    found = candidates_for([*asked, "answer"], [{**record, "answer": record.get("answer") or "?"} for record in sample])
+    options = list({str(own): own for own in map(prompt_columns, found)}.values())
+    if (
+        not options
+        and len(others := [name for name in names if not is_bookkeeping(name) and name not in images.values()]) == 1
+    ):
+        options = [{"prompt": others[0]}]
+    if len(options) != 1:
+        problem = "could be read in several ways" if options else "has no column that ftpipe knows for a prompt"
+        options = options or list(map(prompt_columns, guessed_columns(names, sample)))
+        choices = "\n".join(f"  {overrides_for(each | images)}" for each in options[:6])
+        raise InputError(
+            f"{file} {problem}. Its columns are: {', '.join(names)}. Say which to use, such as:\n{choices}"
+        )
+    return _shape(sample, options[0] | images, file, detected=True)
+
+
+def _shape(sample: list[Record], columns: dict[str, str], file: str, *, detected: bool) -> PromptShape:
+    # This refuses a column that the file lacks.
+    shape_of(sample, columns, file)
+    return PromptShape(Shape(columns | {"answer": _STAND_IN} if "prompt" in columns else columns, detected))
+
+
+Columns = dict[str, str]
+_USUAL_LABELS = "label", "kto_tag"
+
+
+def detect_shape(
+    sample: list[Record], columns: Columns | None, kind: str | None, file: str, later: Sequence[Payload] = ()
+) -> Shape:
+    """Return the shape of the first rows, with what it leaves of those and of some `later` ones."""
+    shape = _FINDERS[kind](sample, columns, file)
+    return with_leftovers(replace(shape, kind=kind), [*sample, *later])
+
+
+def _of_prompts(sample: list[Record], columns: Columns | None, file: str) -> Shape:
+    if columns:
+        shape_of(sample, columns, file)
+        return Shape(_with_reference(prompt_columns(columns), columns.get("answer")), detected=False)
+    names = list(dict.fromkeys(name for record in sample for name in record))
+    # Beside a final answer, the worked solution is not what to compare with.
+    names = [name for name in names if not (name == "solution" and "answer" in names)]
+    answered = [each for each in candidates_for(names, sample) if "answer" in each]
+    if len(answered) == 1:
+        return Shape(answered[0] | image_column(sample), detected=True)
+    if answered:
+        # This lists the ways to read it.
+        shape_of(sample, None, file)
+    found = detect_prompt(sample, None, None, file).columns
+    is_open = "messages" in found and all(
+        roles_in(each.get(found["messages"]))[-1:] != ["assistant"] for each in sample
+    )
+    answer = next((name for name in ANSWERS if name in names and is_open), None)
+    return Shape(_with_reference(found, answer), detected=True)
+
+
+def _with_reference(columns: Columns, answer: str | None) -> Columns:
+    if not answer:
+        return columns
+    return {"prompt" if role == "messages" else role: name for role, name in columns.items()} | {"answer": answer}
+
+
+def _of_labelled(sample: list[Record], columns: Columns | None, file: str) -> Shape:
+    shape = shape_of(sample, {role: name for role, name in (columns or {}).items() if role != "label"}, file)
+    if shape.is_pair or shape.is_text:
+        other = "Use objective=dpo for pairs, or name" if shape.is_pair else "Name"
+        raise MissingColumn(
+            f"objective=kto needs answers that are rated good or bad, but {file} is read as {shape.describe()}. "
+            f"{other} the columns: data.columns.prompt=COLUMN data.columns.answer=COLUMN data.columns.label=COLUMN"
+        )
+    label = (columns or {}).get("label") or _label_column(sample, file)
+    shape = replace(shape, columns=shape_of(sample, shape.columns | {"label": label}, file).columns)
+    values = {comparable(record.get(normalise_name(label))) for record in sample}
+    # Skipping them as broken rows would leave those with one star, as the good ones.
+    if len(scores := sorted(each for each in values if isinstance(each, float) and not is_rating(each))) > 1:
+        raise InputError(
+            f"{file}: the column {label} holds scores, such as {scores[0]:g} and {scores[-1]:g}. "
+            "Add a column that says which of them are good, as true or false, and name it with data.columns.label."
+        )
+    return shape
+
+
+def _label_column(sample: list[Record], file: str) -> str:
+    names = list(dict.fromkeys(name for record in sample for name in record))
+    found = [name for name in _USUAL_LABELS if name in names] or [
+        name for name in names if is_verdict(name) and all(is_rating(record.get(name)) for record in sample)
+    ]
+    if len(found) != 1:
+        raise InputError(
+            f"{file} has {'several columns' if found else 'no column'} that ftpipe knows for a rating of true or "
+            f"false. Its columns are: {', '.join(names)}. Say which to use: data.columns.label=COLUMN"
+        )
+    return found[0]
+
+
+_FINDERS = {PROMPT: _of_prompts, LABELLED: _of_labelled, None: shape_of}
+# The kinds for which a file is read in a way of their own.
+SPECIAL_KINDS = PROMPT, LABELLED
+
+
+def check_objective(shape: Shape, objective: str, row_kind: str, file: str) -> None:
+    if row_kind == PROMPT and shape.is_text:
+        raise InputError(f"objective={objective} needs prompts as text, but {file} holds input_ids. Give the text.")
+    if shape.is_pair and row_kind != PAIR:
+        columns = shape.columns
+        alone = {"prompt": columns["prompt"], "answer": columns["chosen"]} if "prompt" in columns else None
+        chosen = overrides_for(alone or {"messages": columns["chosen"]})
+        raise InputError(
+            f"{file} holds preference pairs ({columns['chosen']}, {columns['rejected']}), which objective={objective} "
+            f"cannot use. Add objective=dpo, or to train on the chosen answers alone: {chosen}"
+        )
+    if row_kind == PAIR and not shape.is_pair:
+        raise InputError(
+            f"objective={objective} needs preference pairs, but {file} is read as {shape.describe()}. "
+            "Use objective=sft, or name two answers: "
+            "data.columns.prompt=COLUMN data.columns.chosen=COLUMN data.columns.rejected=COLUMN"
+        )

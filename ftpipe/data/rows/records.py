@@ -2,12 +2,12 @@
 
 import ast
 import json
+import operator
 import re
+from base64 import b64encode
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
-
-from ftpipe.data.messages import Conversation, Message
 
 MAX_ROW_BYTES = 16 << 20
 MAX_NESTING = 100
@@ -23,9 +23,9 @@ CONTINUES = "\0continues"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
-# The kinds of row that objectives train on: with answers to learn, with two to compare, with one that is rated good or
-# bad, and with none.
-COMPLETION, PAIR, LABELLED, PROMPT = "completion", "pair", "labelled", "prompt"
+# What predict adds to a file. Only in a file with this column is the apostrophe taken off again.
+PREDICTION = "prediction"
+
 
 # JSON text from a text format, or a record from a typed one.
 Payload = bytes | dict[str, Any]
@@ -34,53 +34,6 @@ Record = dict[str, Any]
 
 class RowError(Exception):
     """One row cannot be used. The caller knows its place and adds it."""
-
-
-@dataclass(frozen=True)
-class Pair:
-    chosen: Conversation
-    rejected: Conversation
-
-    @property
-    def messages(self) -> list[Message]:
-        return self.chosen.messages
-
-
-@dataclass(frozen=True)
-class Rated:
-    """A conversation whose last answer is good or bad."""
-
-    conversation: Conversation
-    is_good: bool
-
-    @property
-    def messages(self) -> list[Message]:
-        return self.conversation.messages
-
-
-@dataclass(frozen=True)
-class PromptOnly:
-    """A conversation for the model to answer, with the data's own answer if it has one."""
-
-    history: Conversation
-    reference: Message | None
-
-    @property
-    def messages(self) -> list[Message]:
-        return [*self.history.messages, *filter(None, [self.reference])]
-
-
-@dataclass(frozen=True)
-class Document:
-    text: str
-    # A long text file comes in pieces, and only the last one ends the document.
-    ends: bool = True
-
-
-@dataclass(frozen=True)
-class Pretokenized:
-    ids: list[int]
-    loss_mask: list[bool]
 
 
 def is_empty(value: Any) -> bool:
@@ -174,6 +127,11 @@ def as_text(value: Any) -> str:
     return "" if value is None else spelled(value)
 
 
+def spelled(value: Any) -> str:
+    """Return what JSON cannot hold as text. Binary content becomes a data URL, which reads back as the image."""
+    return EMBEDDED + b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
 def printable_columns(record: Record) -> Record:
     """Return a record without the readers' own keys, and without binary content."""
     return {name: _without_bytes(value) for name, value in record.items() if name.isprintable()}
@@ -219,3 +177,46 @@ def _check_nesting(value: Any) -> None:
         if not level:
             return
     raise RowError(TOO_DEEP)
+
+
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    ">=": operator.ge,
+    "<=": operator.le,
+    "!=": operator.ne,
+    ">": operator.gt,
+    "<": operator.lt,
+    "==": operator.eq,
+    "=": operator.eq,
+    "": operator.eq,
+}
+_CONDITION = re.compile(f"({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
+_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+
+
+def comparable(value: Any) -> float | str:
+    """Return a value in one form, however a file spells it: a CSV's TRUE, JSON's true and 1 are equal."""
+    text = as_text(value).strip().lower()
+    try:
+        return float(_TRUTHS.get(text, text))
+    except ValueError:
+        return "" if text == "null" else text
+
+
+class RowFilter:
+    def __init__(self, conditions: dict[str, Any] | None) -> None:
+        """Raise ValueError for a condition that orders by something other than a number."""
+        self.conditions = {}
+        for name, condition in (conditions or {}).items():
+            match: Any = _CONDITION.fullmatch(as_text(condition).strip())
+            sign, wanted = match[1], comparable(match[2])
+            if isinstance(condition, dict | list) or (sign not in ("", "=", "==", "!=") and isinstance(wanted, str)):
+                raise ValueError(f"data.filter.{name}={as_text(condition)}")
+            self.conditions[normalise_name(name)] = sign, wanted
+
+    def keeps(self, record: Record) -> bool:
+        """Return whether a row meets each condition on a column that it has."""
+        for name in self.conditions.keys() & record.keys():
+            (sign, wanted), value = self.conditions[name], comparable(record[name])
+            if not (_COMPARISONS[sign](value, wanted) if type(value) is type(wanted) else sign == "!="):
+                return False
+        return True

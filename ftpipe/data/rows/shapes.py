@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ftpipe.data.formulas import PREDICTION
 from ftpipe.data.messages import (
     Conversation,
     ImagePart,
@@ -15,31 +14,32 @@ from ftpipe.data.messages import (
     images_in,
     without_last_answers,
 )
-from ftpipe.data.rows.envelopes import messages_in
 from ftpipe.data.rows.images import (
     IMAGE_IN_ANSWER,
     IN_ANY_ROW,
     USUAL_COLUMNS,
     ImageSlot,
     awaits_images,
+    holds_media,
     image_sources,
+    is_image,
+    media_refusal,
     place_images,
 )
-from ftpipe.data.rows.leftovers import Kinds, Leftovers
-from ftpipe.data.rows.media import holds_media, is_image, media_refusal
-from ftpipe.data.rows.messages import REASONING_KEYS, read_messages
-from ftpipe.data.rows.pairs import Side, joined, pair_of, transcript
-from ftpipe.data.rows.parts import Content, are_parts, pieces_of, plain_text, text_of
-from ftpipe.data.rows.pretokenized import read_pretokenized
-from ftpipe.data.rows.ratings import is_good
+from ftpipe.data.rows.message_formats import (
+    REASONING_KEYS,
+    Content,
+    are_parts,
+    messages_in,
+    pieces_of,
+    plain_text,
+    read_messages,
+    read_tools,
+    text_of,
+)
 from ftpipe.data.rows.records import (
     CONTINUES,
-    PROMPT,
-    Document,
-    Pair,
-    Pretokenized,
-    PromptOnly,
-    Rated,
+    PREDICTION,
     Record,
     RowError,
     as_list,
@@ -48,7 +48,21 @@ from ftpipe.data.rows.records import (
     parse_structure,
     take,
 )
-from ftpipe.data.rows.tools import read_tools
+from ftpipe.data.rows.row_types import (
+    PROMPT,
+    Document,
+    Pair,
+    Pretokenized,
+    PromptOnly,
+    Rated,
+    Side,
+    is_good,
+    joined,
+    pair_of,
+    read_pretokenized,
+    transcript,
+)
+from ftpipe.data.rows.unused_fields import Kinds, Leftovers
 
 RowContent = Conversation | Pair | Rated | PromptOnly | Document | Pretokenized
 

@@ -1,27 +1,27 @@
 """Random access to the rows of indexed sources, as if they were one file."""
 
-from collections.abc import Sequence
+import codecs
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ftpipe.data.order import Indices, Order, held_out_rows
+from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, parse_sample
 from ftpipe.data.rows.records import MAX_ROW_BYTES, TOO_LARGE, Payload, broken
 from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.sources.locating import Source, folder_of
-from ftpipe.data.sources.opening import BINARY_FORMATS, BLOCK, TYPED_FORMATS
+from ftpipe.data.sources.files import BINARY_FORMATS, BLOCK, TYPED_FORMATS, is_compressed
+from ftpipe.data.sources.readers import head_of, is_json_lines
+from ftpipe.data.sources.source import Feed, RawRow, Source, folder_of
 
 # The index of one file, or of a run of text files. It is plain JSON, as stored in the cache.
 Part = dict[str, Any]
-
-
-class RawRow(NamedTuple):
-    payload: Payload
-    shape: Shape
-    # What the paths of its images start from.
-    folder: str = ""
 
 
 class PartReader:
@@ -38,7 +38,7 @@ class PartReader:
 
     def _read(self, rows: Sequence[int]) -> list[Payload]:
         if self.part["format"] in TYPED_FORMATS:
-            from ftpipe.data.sources.arrow_rows import records
+            from ftpipe.data.sources.arrow import records
 
             return [records(self._arrow.slice(row, 1))[0] for row in rows]
         payloads: list[Payload] = []
@@ -70,7 +70,7 @@ class PartReader:
 
     @cached_property
     def _arrow(self) -> Any:
-        from ftpipe.data.sources.arrow_rows import map_table
+        from ftpipe.data.sources.arrow import map_table
 
         return map_table(self._path)
 
@@ -130,3 +130,109 @@ class Table:
         owner = int(np.searchsorted(self._starts, row, side="right")) - 1
         reader, first = self._readers[owner]
         return reader.place(row - int(self._starts[owner]) + first)
+
+
+_LATER_ROWS = 100
+
+
+def index_source(source: Source, folder: Path) -> list[Part]:
+    """Index a source's files into `folder` and detect their shapes. Files without rows are left out."""
+    parts = []
+    for file_format, numbers in groupby(range(len(source.files)), key=source.formats.__getitem__):
+        for group in [list(numbers)] if file_format == "text" else [[number] for number in numbers]:
+            stem = folder / str(group[0])
+            part: Part = {"file": group[0], "format": file_format}
+            if file_format in TYPED_FORMATS:
+                part |= _index_typed(source.files[group[0]], file_format, stem)
+            else:
+                part |= _index_text(source, group, stem)
+            if part["rows"]:
+                reader = PartReader(source, part, folder)
+                sample = parse_sample(reader.read(range(min(part["rows"], SAMPLE_ROWS))), reader.place)
+                # A sorted file shows its other labels, ratings or columns only further on.
+                later = reader.read(range(SAMPLE_ROWS, part["rows"], max(part["rows"] // _LATER_ROWS, 1)))
+                shape = detect_shape(sample, source.columns, source.row_kind, reader.file, later)
+                parts.append({**part, "shape": asdict(shape)})
+    return parts
+
+
+def _index_typed(file: str, file_format: str, stem: Path) -> Part:
+    from ftpipe.data.sources import arrow
+
+    copied = file_format == "parquet"
+    if copied:
+        arrow.unpack_parquet(file, stem.with_suffix(".rows"))
+    return {
+        "copied": copied,
+        "rows": arrow.map_table(stem.with_suffix(".rows") if copied else Path(file)).num_rows,
+    }
+
+
+def _index_text(source: Source, group: list[int], stem: Path) -> Part:
+    file_format, first = source.formats[group[0]], source.files[group[0]]
+    copied = file_format != "json" or not _is_plain_json_lines(first, source.encodings[group[0]].codec)
+    if copied:
+        origins = array("q")
+        with stem.with_suffix(".rows").open("wb") as copy:
+            for number in group:
+                for line, payload in source.rows(number):
+                    assert isinstance(payload, bytes)
+                    copy.write(payload + b"\n")
+                    origins.extend((number, line))
+        np.save(stem.with_suffix(".origins.npy"), np.frombuffer(origins, np.int64).reshape(-1, 2))
+    starts = np.concatenate([np.empty(0, np.int64), *_row_starts(stem.with_suffix(".rows") if copied else Path(first))])
+    np.save(stem.with_suffix(".starts.npy"), starts)
+    return {"copied": copied, "rows": len(starts)}
+
+
+def _is_plain_json_lines(file: str, encoding: str) -> bool:
+    if encoding != "utf-8" or is_compressed(file):
+        return False
+    with Path(file).open("rb") as content:
+        head = content.read(1 << 20)
+    return (b"\n" in head or b"\r" not in head) and is_json_lines(head_of(file, encoding))
+
+
+def _row_starts(path: Path) -> Iterator[NDArray[np.int64]]:
+    """Yield the byte offsets of the lines that are not blank, without parsing any."""
+    with path.open("rb") as file, path.open("rb") as lookup:
+        offset = len(codecs.BOM_UTF8) if file.read(3) == codecs.BOM_UTF8 else 0
+        file.seek(offset)
+        at_line_start = True
+        while block := file.read(BLOCK):
+            content = np.frombuffer(block, np.uint8)
+            starts = np.flatnonzero(content[:-1] == ord("\n")) + 1
+            if at_line_start:
+                starts = np.concatenate([[0], starts])
+            first_bytes = content[starts]
+            keep = first_bytes != ord("\n")
+            for position in np.flatnonzero(keep & (first_bytes <= ord(" "))):
+                lookup.seek(offset + starts[position])
+                line = lookup.readline(1 << 16)
+                keep[position] = bool(line.strip()) or len(line) == 1 << 16
+            yield starts[keep] + offset
+            offset, at_line_start = offset + len(block), block.endswith(b"\n")
+
+
+class TableFeed:
+    def __init__(self, table: Table, length: int, rows: Callable[[int, int], Indices] = np.arange) -> None:
+        self.length = length
+        self._table, self._rows = table, rows
+
+    @property
+    def bytes_per_row(self) -> float:
+        return self._table.bytes_per_row
+
+    def read(self, start: int, stop: int) -> list[RawRow]:
+        return self._table.read(self._rows(min(start, self.length), min(stop, self.length)))
+
+    def place(self, position: int) -> str:
+        return self._table.place(int(self._rows(position, position + 1)[0]))
+
+
+def split_table(table: Table, sources: Sequence[Source], held_out: int, seed: int | None) -> tuple[Feed, Feed]:
+    """Return a table's training rows in their order, and its held-out rows."""
+    held = held_out_rows(len(table), held_out)
+    weights = [source.weight or 1 for source in sources] if any(source.weight for source in sources) else None
+    order = Order(table.source_sizes, weights, held, seed)
+    return TableFeed(table, len(order), order.rows), TableFeed(table, held_out, lambda start, stop: held[start:stop])

@@ -11,29 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.data.chat.dialect import ANSWERED
-from ftpipe.data.chat.template_checks import check_answer, check_context
-from ftpipe.data.chat.turns import ChatFormat, Turn
+from ftpipe.data.chat.template import ANSWERED
+from ftpipe.data.chat.turns import ChatFormat, Turn, check_answer, check_context
 from ftpipe.data.images.expanding import READS_TEXT_ONLY, ImageExpander, ImageSetup
 from ftpipe.data.images.media import Media, as_prompt
 from ftpipe.data.messages import Conversation, Message, MessageDict, images_in
 from ftpipe.data.rows.counts import EncodedRow, Flag
-from ftpipe.data.rows.filters import RowFilter
-from ftpipe.data.rows.leftovers import is_news
-from ftpipe.data.rows.records import (
-    MAX_ROW_BYTES,
-    Document,
-    Pair,
-    Pretokenized,
-    PromptOnly,
-    Rated,
-    Record,
-    RowError,
-    parse_record,
-    printable_columns,
-)
+from ftpipe.data.rows.records import MAX_ROW_BYTES, Record, RowError, RowFilter, parse_record, printable_columns
+from ftpipe.data.rows.row_types import Document, Pair, Pretokenized, PromptOnly, Rated
+from ftpipe.data.rows.unused_fields import is_news
 from ftpipe.data.settings import DataSettings
-from ftpipe.data.sources.table import RawRow
+from ftpipe.data.sources.source import RawRow
 from ftpipe.data.tokenizer import Vocabulary, any_of
 from ftpipe.data.tokens.labelling import label_prompts, sequences_of
 from ftpipe.pipeline.errors import InputError

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ftpipe.data.feeds import Feed
 from ftpipe.data.images.decoding import content_digest
 from ftpipe.data.images.expanding import NOT_ALLOWED, UNREADABLE
 from ftpipe.data.images.reading import file_content, is_address, path_of
 from ftpipe.data.rows.records import RowError
 from ftpipe.data.settings import DataSettings
+from ftpipe.data.sources.source import Feed
 from ftpipe.data.tokens.shards import Shard, is_intact
 from ftpipe.pipeline.digests import Watch, digest_of
 from ftpipe.pipeline.store import Store

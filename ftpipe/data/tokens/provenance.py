@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.feeds import Feed
+from ftpipe.data.sources.source import Feed
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.data.tokens.shard_writer import encode_range
 from ftpipe.data.tokens.shards import Shard, is_intact

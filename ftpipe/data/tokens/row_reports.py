@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from ftpipe.data.feeds import Feed
-from ftpipe.data.rows.accounting import check_leftovers
 from ftpipe.data.rows.counts import describe_drops, length_advice, warnings_for
-from ftpipe.data.rows.filters import RowFilter
-from ftpipe.data.rows.leftovers import is_news
-from ftpipe.data.rows.records import parse_record
+from ftpipe.data.rows.field_checks import check_leftovers
+from ftpipe.data.rows.records import RowFilter, parse_record
+from ftpipe.data.rows.unused_fields import is_news
 from ftpipe.data.settings import DataSettings
+from ftpipe.data.sources.source import Feed
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter, count
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ftpipe.data.feeds import Feed
 from ftpipe.data.images.expanding import ImageSetup
 from ftpipe.data.rows.records import RowError, parse_record
 from ftpipe.data.settings import DataSettings
+from ftpipe.data.sources.source import Feed
 from ftpipe.data.tokenizer import add_special_tokens, load_tokenizer, use_template
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.models.files import ModelFiles

@@ -20,10 +20,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.feeds import Feed
 from ftpipe.data.rows.counts import Flag, count_flags, describe_drops, length_advice
 from ftpipe.data.settings import DataSettings
-from ftpipe.data.sources.table import RawRow
+from ftpipe.data.sources.source import Feed, RawRow
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.data.tokens.provenance import note_makers
 from ftpipe.data.tokens.shards import Shard, is_intact

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ftpipe.data.chat.rendering import ANSWER, QUESTION, Renderer
+from ftpipe.data.chat.template import ANSWER, QUESTION, Renderer
 from ftpipe.data.messages import MessageDict, Tools
 from ftpipe.data.tokenizer import any_of, leading_ids, load_saved_tokenizer
 from ftpipe.exporters.format import ChatTemplate, ExportInputs

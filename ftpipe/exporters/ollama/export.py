@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
-from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM
+from ftpipe.data.chat.template import ANSWER, QUESTION, SYSTEM
 from ftpipe.data.messages import MessageDict, Tools
 from ftpipe.exporters.checks import Check, NotRun, Reference, attempted
 from ftpipe.exporters.format import ChatTemplate, ExportInputs, Format

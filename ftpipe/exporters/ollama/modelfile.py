@@ -2,7 +2,7 @@
 
 import re
 
-from ftpipe.data.chat.rendering import SYSTEM
+from ftpipe.data.chat.template import SYSTEM
 from ftpipe.exporters.gguf.prompting import Prompting
 from ftpipe.exporters.ollama.template_layout import (
     TOOLS,

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from ftpipe.data.chat.dialect import PROBE_TOOL, PROBE_TOOLS
-from ftpipe.data.chat.rendering import ANSWER, QUESTION, SYSTEM, Renderer
+from ftpipe.data.chat.template import ANSWER, PROBE_TOOL, PROBE_TOOLS, QUESTION, SYSTEM, Renderer
 from ftpipe.data.messages import MessageDict
 from ftpipe.exporters.gguf.prompting import Prompting, conversation
 from ftpipe.pipeline.errors import InputError

@@ -8,10 +8,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from ftpipe.data.bundled_templates import CHATML
 from ftpipe.data.rows.counts import Flag
-from ftpipe.data.rows.records import Document
-from ftpipe.data.tokenizer import use_template
+from ftpipe.data.rows.row_types import Document
+from ftpipe.data.tokenizer import CHATML, use_template
 from ftpipe.pipeline.errors import InputError
 from tests.data.labelling import (
     TOOLS,

@@ -11,10 +11,10 @@ from ftpipe import InputError
 from ftpipe.cli.main import main
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.data.bundled_templates import ALPACA
 from ftpipe.data.rows.counts import Flag
 from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.sources.table import RawRow
+from ftpipe.data.sources.source import RawRow
+from ftpipe.data.tokenizer import ALPACA
 from tests.data.labelling import TOOLS, assistant, encode, encoder_for, system, texts, trained, trl_template, user
 from tests.support import chat_rows, tiny_model, write_rows
 

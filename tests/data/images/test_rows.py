@@ -15,7 +15,7 @@ from PIL import Image
 from ftpipe.data.images import decoding, reading
 from ftpipe.data.images.decoding import decoded, picture_of, size_of
 from ftpipe.data.rows.counts import Flag
-from ftpipe.data.rows.kinds import detect_shape
+from ftpipe.data.rows.detection import detect_shape
 from ftpipe.models.image_processor import Processor
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batching.prefix_tree import build_forest

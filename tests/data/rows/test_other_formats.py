@@ -7,7 +7,7 @@ import openpyxl
 import pytest
 
 from ftpipe.cli.main import main
-from ftpipe.data.rows.records import Pretokenized
+from ftpipe.data.rows.row_types import Pretokenized
 from tests.data.labelling import assistant, system, user
 from tests.data.reading import IN_FILE_ORDER, bounded, contents, dicts, read, refusal
 from tests.data.rows.test_shapes import shaped

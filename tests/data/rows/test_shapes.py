@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ftpipe.data.rows.records import Document
+from ftpipe.data.rows.row_types import Document
 from tests.data.reading import IN_FILE_ORDER, bounded, contents, dicts, read, refusal
 from tests.support import write_rows
 

@@ -5,8 +5,7 @@ The prelude keeps to the Jinja that both transformers and llama.cpp read. It mir
 
 from typing import Any
 
-from ftpipe.data.chat.dialect import TOOLS_AS_TEXT, Dialect
-from ftpipe.data.chat.rendering import Renderer, Variables
+from ftpipe.data.chat.template import TOOLS_AS_TEXT, Dialect, Renderer, Variables
 from ftpipe.data.chat.turns import ChatFormat
 from ftpipe.data.tokenizer import Vocabulary
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
+from functools import partial
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,11 @@ from typing import Any
 import numpy as np
 
 from ftpipe.data.order import ROWS_FOR_FULL_HOLD_OUT, Mixture
-from ftpipe.data.rows.detection import SAMPLE_ROWS, parse_sample
-from ftpipe.data.rows.images import spelled
-from ftpipe.data.rows.kinds import detect_shape
-from ftpipe.data.rows.records import Payload, RowError, broken, parse_record
+from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, parse_sample
+from ftpipe.data.rows.records import Payload, RowError, broken, parse_record, spelled
 from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.sources.locating import Source, folder_of
-from ftpipe.data.sources.opening import BINARY_FORMATS, is_remote
-from ftpipe.data.sources.reading import read_rows
-from ftpipe.data.sources.table import RawRow
+from ftpipe.data.sources.files import BINARY_FORMATS, is_remote
+from ftpipe.data.sources.source import Feed, RawRow, Source, folder_of
 from ftpipe.models.hub import explain_hub_failures
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
@@ -54,7 +51,7 @@ def _file_rows(source: Source, number: int) -> Iterator[Placed]:
 def _placed_payloads(source: Source, number: int) -> Iterator[tuple[str, Payload]]:
     """Yield a file's rows, each with a unique place, since held-out rows are known by theirs."""
     file, file_format = source.files[number], source.formats[number]
-    rows = read_rows(source, number)
+    rows = source.rows(number)
     previous = None
     for item, (line, payload) in enumerate(rows, 1):
         place = f"{file}, {'row' if file_format in BINARY_FORMATS else 'line'} {line}"
@@ -190,3 +187,13 @@ def _storable(place: str, row: RawRow) -> dict[str, Any]:
         except RowError as error:
             payload = broken(str(error))
     return {"place": place, "json": payload.decode(errors="surrogateescape"), "shape": asdict(row.shape)}
+
+
+def split_streams(
+    sources: Sequence[Source], held_out: int, seed: int | None, buffer: int, train_folder: Path, eval_folder: Path
+) -> tuple[Feed, Feed]:
+    """Return the streams' training rows in their order, and their held-out rows. The folders keep what is read."""
+    return (
+        StreamFeed(partial(training_rows, sources, held_out, seed, buffer), train_folder, sources),
+        StreamFeed(partial(held_out_rows, sources, held_out), eval_folder, sources),
+    )

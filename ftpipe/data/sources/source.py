@@ -3,18 +3,19 @@
 import glob
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ftpipe.data.rows.detection import expected_names
-from ftpipe.data.rows.records import normalise_name
+from ftpipe.data.rows.records import Payload, normalise_name
+from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.settings import DataSettings
-from ftpipe.data.sources.csv_rows import find_header
-from ftpipe.data.sources.encodings import Encoding, encoding_of
-from ftpipe.data.sources.opening import BINARY_FORMATS, FORMATS, format_of, is_remote, open_bytes
+from ftpipe.data.sources.files import BINARY_FORMATS, FORMATS, Encoding, encoding_of, format_of, is_remote, open_bytes
+from ftpipe.data.sources.readers import find_header, read_rows
 from ftpipe.models.hub import explain_hub_failures, is_hub_id
 from ftpipe.pipeline.digests import Watch, digest_of
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
@@ -51,6 +52,17 @@ class Source:
     def fingerprint(self) -> str:
         return digest_of([self.digest, self.row_range, self.columns, self.weight, *filter(None, [self.row_kind])])
 
+    def rows(self, number: int, *, as_written: bool = False) -> Iterator[tuple[int, Payload]]:
+        """Yield each row of the source's file with this number, as `read_rows` does."""
+        return read_rows(
+            self.files[number],
+            self.formats[number],
+            self.encodings[number].codec,
+            self.sheet,
+            expected_names(self.columns),
+            as_written,
+        )
+
     def rows_in_range(self, total: int) -> range:
         first, last = (
             None if end is None else round(int(end[:-1]) * total / 100) if end.endswith("%") else int(end)
@@ -81,6 +93,27 @@ class Source:
             return []
         others = set(map(os.path.realpath, other.files))
         return [file for file in self.files if os.path.realpath(file) in others]
+
+
+class RawRow(NamedTuple):
+    payload: Payload
+    shape: Shape
+    # What the paths of its images start from.
+    folder: str = ""
+
+
+class Feed(Protocol):
+    @property
+    def length(self) -> int | None:
+        """Return the number of rows, or None for a stream."""
+
+    @property
+    def bytes_per_row(self) -> float: ...
+
+    def read(self, start: int, stop: int) -> list[RawRow]:
+        """Return the rows at these positions, as far as there are any."""
+
+    def place(self, position: int) -> str: ...
 
 
 def folder_of(file: str) -> str:

@@ -1,0 +1,149 @@
+"""Preference pairs: two answers to one history, however the file spreads them over its columns."""
+
+import re
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any
+
+from ftpipe.data.messages import Conversation, Message, MessageDict
+from ftpipe.data.rows.records import Record, RowError, as_list, as_text, comparable, take
+
+Side = tuple[list[Message], list[bool]]
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):[ ]?")
+
+
+# The kinds of row that objectives train on: with answers to learn, with two to compare, with one that is rated good or
+# bad, and with none.
+COMPLETION, PAIR, LABELLED, PROMPT = "completion", "pair", "labelled", "prompt"
+
+
+@dataclass(frozen=True)
+class Pair:
+    chosen: Conversation
+    rejected: Conversation
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.chosen.messages
+
+
+@dataclass(frozen=True)
+class Rated:
+    """A conversation whose last answer is good or bad."""
+
+    conversation: Conversation
+    is_good: bool
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.conversation.messages
+
+
+@dataclass(frozen=True)
+class PromptOnly:
+    """A conversation for the model to answer, with the data's own answer if it has one."""
+
+    history: Conversation
+    reference: Message | None
+
+    @property
+    def messages(self) -> list[Message]:
+        return [*self.history.messages, *filter(None, [self.reference])]
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str
+    # A long text file comes in pieces, and only the last one ends the document.
+    ends: bool = True
+
+
+@dataclass(frozen=True)
+class Pretokenized:
+    ids: list[int]
+    loss_mask: list[bool]
+
+
+def transcript(text: str) -> list[MessageDict] | None:
+    """Return the turns of a "Human: ... Assistant: ..." text, or None for any other text."""
+    before, *parts = _SPEAKER.split(text)
+    if before or parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
+        return None
+    return [{"role": role, "content": content} for role, content in zip(parts[::2], parts[1::2], strict=True)]
+
+
+def joined(prompt: list[Message], side: Side) -> Side:
+    """Put the prompt before one side, unless that side already begins with the question."""
+    messages, trained = side
+    if prompt and prompt[-1].role == "user" and messages and messages[0].role in ("system", "user"):
+        prompt = []
+    if messages[: len(prompt)] == prompt:
+        prompt = []
+    return [*prompt, *messages], [*[False] * len(prompt), *trained]
+
+
+def pair_of(chosen: Conversation, rejected: Conversation) -> Pair:
+    """Make a pair whose prompt is all the turns that both sides begin with. Only what follows is labelled."""
+    both = zip(chosen.messages, rejected.messages, strict=False)
+    shared = sum(1 for _ in takewhile(lambda messages: messages[0] == messages[1], both))
+    rests = [side.messages[shared:] for side in (chosen, rejected)]
+    if any(rest and rest[0].role != "assistant" for rest in rests):
+        raise RowError(f"chosen and rejected differ at message {shared + 1}, before either has answered")
+    if any(rests) and all(message.role == "system" for message in chosen.messages[:shared]):
+        raise RowError("the pair has no prompt; name its column with data.columns.prompt")
+    first, second = (replace(side, trained=[False] * shared + side.trained[shared:]) for side in (chosen, rejected))
+    return Pair(first, second)
+
+
+_GOOD = {1.0, "good", "up", "thumbs_up", "thumbs up", "👍", "desirable", "positive"}
+_BAD = {0.0, -1.0, "bad", "down", "thumbs_down", "thumbs down", "👎", "undesirable", "negative"}
+
+
+def is_rating(value: Any) -> bool:
+    return not isinstance(value, dict | list | bytes) and comparable(value) in _GOOD | _BAD
+
+
+def is_good(value: Any, column: str) -> bool:
+    if not is_rating(value):
+        found = repr(as_text(value)[:40]) if as_text(value).strip() else "empty"
+        raise RowError(f"{column} is {found}, and must be true or false (or 1 and 0, yes and no, good and bad)")
+    return comparable(value) in _GOOD
+
+
+_NO_LOSS = -100
+_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+
+
+def read_pretokenized(ids: Any, rest: Record) -> Pretokenized:
+    """Read a row's ids, and take from its other columns those that say which are trained."""
+    ids = _numbers(ids, "input_ids")
+
+    def column(name: str, default: list[int]) -> list[int]:
+        if (given := take(rest, name)) is None:
+            return default
+        if len(values := _numbers(given, name)) != len(ids):
+            raise RowError(f"{name} has {len(values):,} entries, and input_ids {len(ids):,}")
+        return values
+
+    ones, labels = [1] * len(ids), column("labels", ids)
+    if any(label not in (token, _NO_LOSS) for token, label in zip(ids, labels, strict=True)):
+        raise RowError(f"each label must be its own token's id or {_NO_LOSS}; labels must not be shifted")
+    attention, masks = column("attention_mask", ones), [column(name, ones) for name in _MASKS]
+    kept = [at for at, flag in enumerate(attention) if flag]
+    positions = column("position_ids", list(range(len(ids))))
+    is_packed = (
+        any(positions[at] == 0 for at in kept[1:]) or len(_numbers(take(rest, "seq_lengths"), "seq_lengths")) > 1
+    )
+    if is_packed or max(attention, default=0) > 1:
+        raise RowError("the row is several sequences packed together; give each as a row, and ftpipe packs them")
+    if any(value not in (0, 1) for mask in masks for value in mask):
+        raise RowError("a mask must hold only 0 and 1")
+    trained = [labels[at] != _NO_LOSS and all(mask[at] for mask in masks) for at in kept]
+    return Pretokenized([ids[at] for at in kept], trained)
+
+
+def _numbers(value: Any, name: str) -> list[int]:
+    values = as_list(value or [], name)
+    if not all(isinstance(each, int) for each in values):
+        raise RowError(f"{name} must be a list of whole numbers")
+    return values
