@@ -13,7 +13,7 @@ from ftpipe.data.chat.turns import ChatFormat
 from ftpipe.data.tokenizer import Vocabulary, load_saved_tokenizer
 from ftpipe.exporters.checks import FAILED
 from ftpipe.exporters.format import format_named
-from ftpipe.exporters.programs import Server, last_words, serving
+from ftpipe.exporters.programs import Server, last_lines, serving
 from ftpipe.exporters.servers import SERVERS, Served
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.pipeline.errors import FtpipeError, InputError
@@ -44,7 +44,7 @@ def serve(run: Reopened, typed: Collection[str], wanted: str | None, host: str, 
                 status = process.wait()
             except KeyboardInterrupt:
                 return
-    raise FtpipeError(f"{program} ended with status {status}. It said:\n{last_words(log.read_bytes())}")
+    raise FtpipeError(f"{program} ended with status {status}. It said:\n{last_lines(log.read_bytes())}")
 
 
 def _free_address(host: str, port: int) -> str:

@@ -1,1 +1,1 @@
-"""Formats that a trained model is written in."""
+"""The export formats (adapter, merged, GGUF, Ollama), their checks, and the servers that load them."""

@@ -1,4 +1,4 @@
-"""A PEFT adapter with its tokenizer. Writing it needs no model and no torch."""
+"""The `adapter` format: a PEFT adapter with its tokenizer. Writing it loads no model."""
 
 import shlex
 from importlib.util import find_spec
@@ -16,7 +16,7 @@ from ftpipe.pipeline.reporting import Reporter
 _HIGHEST_VLLM_RANK = 512
 
 
-class Adapter(Format):
+class AdapterFormat(Format):
     path, card_path = "adapter", f"adapter/{MODEL_CARD}"
     library, hub_priority = "peft", 2
     is_adapter = takes_images = True
@@ -30,7 +30,7 @@ class Adapter(Format):
         for file in files_under(trained.adapter_folder):
             clone(file, path / file.relative_to(trained.adapter_folder))
         write_served_tokenizer(trained, path)
-        # peft's is an empty form.
+        # peft's model card is an empty form.
         (path / MODEL_CARD).unlink(missing_ok=True)
         config = read_json(path / "adapter_config.json") or {}
         config |= {"base_model_name_or_path": trained.base.place, "revision": trained.base.commit}
@@ -43,7 +43,7 @@ class Adapter(Format):
         return reference.compare(lambda: adapter_logits(trained, path, reporter), PRECISION_LIMITS[trained.precision])
 
     def details(self, trained: ExportInputs, path: Path) -> ExportRecord:
-        """List what makes vLLM refuse it, by the rules in vLLM's `lora/peft_helper.py` and `lora/utils.py`."""
+        """List the adapter's features that vLLM refuses, by vLLM's `lora/peft_helper.py` and `lora/utils.py`."""
         config = read_json(path / "adapter_config.json") or {}
         obstacles = {
             "trained token rows": config.get("trainable_token_indices"),
@@ -71,19 +71,19 @@ class Adapter(Format):
 
 
 def adapter_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> Logits:
-    """Load the adapter with peft, onto the base as training held it, and return the probe's logits."""
+    """Load the exported adapter with peft, and return its logits on the rows that exports are checked on."""
     if missing := _missing_for_check():
         raise NotRun(f"it needs {' and '.join(missing)}")
     import torch
     from peft import PeftModel
 
     from ftpipe.weights.base_weights import BaseWeights
-    from ftpipe.weights.streamed_model import AsTrained, Streamed
+    from ftpipe.weights.streamed_model import AsTrained, StreamedModel
 
     base = BaseWeights.of(trained.base, trained.trust_remote_code, trained.chat_token_ids, torch.float32, reporter)
     if base.is_cut_to_text:
         raise NotRun("peft cannot load this MLX base")
-    streamed = Streamed(base, AsTrained(base, trained.quantization))
+    streamed = StreamedModel(base, AsTrained(base, trained.quantization))
     try:
         with torch.random.fork_rng(devices=[]):
             PeftModel.from_pretrained(streamed.model, folder, torch_device="cpu")

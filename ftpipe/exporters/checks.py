@@ -1,4 +1,4 @@
-"""Whether an export, read back from disk, is the model that was trained."""
+"""Checks an export by comparing its logits with the trained model's, through their KL divergence."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,11 +25,11 @@ _SHORT_OF_MEMORY = "there was too little memory; the same command tries again"
 
 @dataclass(frozen=True)
 class Reference:
-    """What an export is checked against: the probe's logits, as the training backend computed them."""
+    """The logits that an export must reproduce: those of a few training rows, from the training backend."""
 
     tuned: Logits
     base: Logits
-    # It holds the formats that were written before this one.
+    # The run folder, with the formats that were exported before this one.
     run_folder: Path
     # In 16 bits, adding an adapter's small output to the base's rounds part of it away. These are without that loss.
     exact_tuned: Logits | None = None
@@ -39,7 +39,7 @@ class Reference:
         return attempted(lambda: self._with_the_nearer(reload(), limit), limit)
 
     def _with_the_nearer(self, exported: Logits, limit: float) -> Check:
-        """An export may be the tuned model in either arithmetic. Where only 16 bits explain it, say what it lost."""
+        """Compare with the fp32 or the 16-bit logits, whichever are nearer, and note if rounding lost tuning."""
         rounded = compared(exported, self.tuned, self.base, limit)
         if self.exact_tuned is None or self.exact_base is None:
             return rounded
@@ -54,11 +54,11 @@ class Reference:
 
 
 class NotRun(Exception):
-    """A check cannot run here. The text says why."""
+    """Raised when an export's check cannot run on this machine. The message says why."""
 
 
 def attempted(check: Callable[[], Check], limit: float | None = None) -> Check:
-    """Return a check's result in run.json's shape, also where it cannot run or crashes."""
+    """Run a check and return its entry for run.json. An exception becomes the status "not run" or "failed"."""
     blank = {"status": PASSED, "kl": None, "limit": limit, "kl_to_base": None, "kl_learned": None, "reason": None}
     try:
         return blank | check()
@@ -72,7 +72,7 @@ def attempted(check: Callable[[], Check], limit: float | None = None) -> Check:
 
 
 def is_final(check: Check) -> bool:
-    """Tell whether this result may be reused. A failure or a lack of memory may not happen again."""
+    """Return whether a check's result may be cached. A failed or out-of-memory check is run again."""
     return bool(check["status"] != FAILED and check["reason"] != _SHORT_OF_MEMORY)
 
 
@@ -118,7 +118,8 @@ def _log_softmax(logits: Logits) -> Logits:
 
 
 def describe(check: Check) -> str:
-    distance = (
-        "" if check["kl"] is None else f", KL {check['kl']:.2g}" + " from the tuned model" * bool(check["reason"])
-    )
-    return f"check {check['status']}{distance}" + (f": {check['reason']}" if check["reason"] else "")
+    """Return a check's result as one line of text."""
+    text = f"check {check['status']}"
+    if check["kl"] is not None:
+        text += f", KL {check['kl']:.2g}" + (" from the tuned model" if check["reason"] else "")
+    return f"{text}: {check['reason']}" if check["reason"] else text

@@ -1,4 +1,4 @@
-"""Exports in the cache: an entry for each format, which holds it together with its check."""
+"""Writes each export into the cache together with its check, and makes sure that the disk has room for it."""
 
 import math
 import shutil
@@ -40,12 +40,12 @@ class CachedExports:
     def get_or_build(
         self, name: str, reference: Callable[[], Reference], on_rejected: Callable[[Path, Check], None]
     ) -> Entry:
-        """Return a format's entry, whose result is its check. One that fails its check is not cached."""
-        each, task, trained, reporter = format_named(name), self._task(name), self._trained, self._reporter
+        """Write and check a format, or return its cache entry. An export that fails its check is not cached."""
+        export, task, trained, reporter = format_named(name), self._task(name), self._trained, self._reporter
 
         def checked(path: Path) -> Check:
             with reporter.progress(f"checking {name}"):
-                check = each.check(trained, path, reference(), reporter)
+                check = export.check(trained, path, reference(), reporter)
             if check["status"] == FAILED:
                 on_rejected(path, check)
                 raise Rejected(name, check)
@@ -53,20 +53,20 @@ class CachedExports:
 
         def build(work: Work) -> Check:
             with reporter.progress(f"writing {name}"), trained.base.watch.reading():
-                each.write(trained, work.folder / each.path, reporter)
-            return checked(work.folder / each.path)
+                export.write(trained, work.folder / export.path, reporter)
+            return checked(work.folder / export.path)
 
         entry = self._store.get_or_build(task, build)
         if entry.status != "cached":
             return entry
         if check := self._final_check(task, entry.result):
             return replace(entry, result=check)
-        if is_final(check := checked(entry.folder / each.path)):
+        if is_final(check := checked(entry.folder / export.path)):
             self._store.put(["the check of an export", task.key], check)
         return replace(entry, status="ran", reason="its check had lacked memory", result=check)
 
     def _final_check(self, task: Task, first: Check) -> Check | None:
-        """Return the check that was made along with a cached export or, if that lacked memory, a later one."""
+        """Return a cached export's check result, or None if the check has only run out of memory so far."""
         return first if is_final(first) else self._store.get(["the check of an export", task.key])
 
     def _task(self, name: str) -> Task:
@@ -87,18 +87,17 @@ def mergeable_parameters(base: ModelFiles, trust_remote_code: bool, reporter: Re
         import torch
 
         from ftpipe.weights.base_weights import BaseWeights
-        from ftpipe.weights.dequantize import StoredTensors
 
         with explain_model_failures(base.name):
-            BaseWeights.of(base, trust_remote_code, [], torch.float32, reporter)
-        return {"parameters": sum(map(math.prod, StoredTensors(base.folder, base.config).shapes.values()))}
+            weights = BaseWeights.of(base, trust_remote_code, [], torch.float32, reporter)
+        return {"parameters": sum(map(math.prod, weights.stored.shapes.values()))}
 
     question = {"parameters to merge": base.weights_digest, "transformers": version_of("transformers")}
     return int(base.store.memoize(question, measure, lambda _: True)["parameters"])
 
 
 def check_disk_space(needs: list[tuple[Path, int]]) -> None:
-    """Refuse to write so many bytes to each of these folders, which need not exist yet, if a disk lacks the space."""
+    """Raise if a disk has less free space than these (folder, bytes) pairs need. The folders need not exist."""
     disks = [(nearest_existing(folder), amount) for folder, amount in needs]
     totals: Counter[int] = Counter()
     for place, amount in disks:

@@ -1,4 +1,7 @@
-"""What export formats are given."""
+"""The base class of export formats, and their inputs.
+
+Cached runs import every format, so a format imports torch and transformers inside its methods.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -29,7 +32,7 @@ _TEXT = 'inputs = tokenizer("The start of a text", return_tensors="pt")'
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    """The template in use, which is known before training."""
+    """The run's tokenizer and chat template, which a format can check before training starts."""
 
     base: ModelFiles
     trust_remote_code: bool
@@ -40,7 +43,7 @@ class ChatTemplate:
 
 @dataclass(frozen=True)
 class ExportInputs:
-    """What training left, as exporters need it."""
+    """The trained weights, with the base model, tokenizer and settings that exporting them takes."""
 
     base: ModelFiles
     trust_remote_code: bool
@@ -63,18 +66,18 @@ class ExportInputs:
     has_tools_as_text: bool = False
 
     def processor_in(self, folder: Path) -> ProcessorFiles:
-        """Return an export's own processor, so that the check covers it too."""
+        """Return the image processor saved in an export's folder, so that the check covers that copy too."""
         return ProcessorFiles(folder.name, folder, self.base.config, trust_remote_code=self.trust_remote_code)
 
     @property
     def quantization(self) -> Quantization | None:
-        """Return how training quantized the base while loading it, if it was not stored so."""
+        """Return the 4-bit quantization that training applied to the base, or None if it applied none."""
         if four_bit_format(self.base.config) or not self.four_bit_format:
             return None
         return Quantization(self.four_bit_format, self.precision, self.double_quant, self.legacy_experts)
 
     def served_template(self, tokenizer: Any, *, with_system: bool = True) -> Any:
-        """Return the template with which other programs prompt as training did."""
+        """Return the chat template to export, with the run's system prompt and variables as its defaults."""
         if not self.is_chat:
             return tokenizer.chat_template
         system = self.system if with_system else None
@@ -99,9 +102,9 @@ class ExportRecord(TypedDict, total=False):
     path: str | None
     bytes: int
     check: Check
-    # An adapter's.
+    # For an adapter: its features that vLLM cannot load.
     vllm_obstacles: list[str]
-    # A merged model's.
+    # For a merged model: its float format, the checkpoint that it came from, and its files' digests.
     precision: str
     source: str
     files: dict[str, str]
@@ -114,7 +117,7 @@ class Format(ABC):
     # The Hub's name for the library that loads it. Of several, the highest priority is at the repository's root.
     library: str | None = None
     hub_priority = 0
-    # The formats that it needs beside it, and the settings that have no effect without it.
+    # The other formats that this one needs, and the settings that have no effect without it.
     implies: tuple[str, ...] = ()
     settings: tuple[str, ...] = ()
     # It holds only what was trained. Any other format is built from the merged weights.
@@ -129,7 +132,7 @@ class Format(ABC):
         """Refuse, before any training, a chat template that this format cannot follow."""
 
     def size(self, parameters: int, settings: ExportSettings, precision: str) -> int:
-        """Return the most bytes that writing it takes, for a model of so many parameters."""
+        """Return the peak disk space, in bytes, for exporting a model with this many parameters."""
         return 0
 
     def is_present(self, path: Path, settings: ExportSettings, precision: str) -> bool:
@@ -137,7 +140,7 @@ class Format(ABC):
         return path.exists()
 
     def spec(self, trained: ExportInputs) -> dict[str, Any]:
-        """Return what enters its cache key, beside the weights and the tokenizer."""
+        """Return the values that enter the export's cache key, beside the weights and the tokenizer."""
         return {}
 
     @abstractmethod
@@ -148,7 +151,7 @@ class Format(ABC):
         """Read the export back, and compare it with the trained model."""
 
     def details(self, trained: ExportInputs, path: Path) -> ExportRecord:
-        """Return the fields that it adds to its entry in run.json."""
+        """Return further fields for this format's entry in run.json."""
         return {}
 
     def usage(self, *, is_chat: bool) -> str:
@@ -159,15 +162,15 @@ class Format(ABC):
         return ""
 
     def failure_advice(self, trained: ExportInputs) -> str:
-        """Return what to try after a failed check."""
+        """Return a sentence that tells the user what to try after this format has failed its check."""
         return ""
 
     def note(self, exports: dict[str, ExportRecord], wanted: list[str], folder: Path, command: str) -> str:
-        """Return what the user should know about this export. `command` exports the run again."""
+        """Return a note to print after exporting, or "". `command` is the command that exports the run again."""
         return ""
 
     def publish(self, settings: ExportSettings, run_folder: Path, reporter: Reporter) -> str:
-        """Hand the export to another program if the settings ask for it, and say what was done."""
+        """Register the export with another program, such as Ollama, if asked to. Return a summary of that."""
         return ""
 
 
@@ -177,7 +180,7 @@ def format_named(name: str) -> Format:
 
 
 def with_implied(names: Iterable[str] | None) -> dict[str, Format]:
-    """Return these formats and those that they imply, in the order of writing. Unknown names are left out."""
+    """Return the named formats plus the ones they need (`ollama` needs `gguf`), in the order of writing."""
     named = [name for name in FORMATS if name in list(names or [])]
     implied = [other for name in named for other in format_named(name).implies]
     return {name: format_named(name) for name in FORMATS if name in named + implied}
@@ -203,7 +206,7 @@ def notes_on(exports: dict[str, ExportRecord], settings: ExportSettings, folder:
 
 
 def python_usage(library: str, loader: str, *, is_chat: bool) -> str:
-    """The stop tokens are passed, since peft does not read an adapter's generation config."""
+    """Return the model card's example code. It passes the stop tokens, which peft does not read from an adapter."""
     names = {"transformers": ["AutoTokenizer", "GenerationConfig"]}
     names[library] = [loader, *names.get(library, [])]
     imports = "\n".join(f"from {each} import {', '.join(names[each])}" for each in sorted(names))
@@ -229,7 +232,7 @@ def image_usage(*, is_adapter: bool) -> str:
 base, revision = config.base_model_name_or_path, config.revision
 model = AutoModelForImageTextToText.from_pretrained(base, revision=revision, device_map="auto")
 model = PeftModel.from_pretrained(model, place)"""
-    peft = "from peft import PeftConfig, PeftModel\n" * is_adapter
+    peft = "from peft import PeftConfig, PeftModel\n" if is_adapter else ""
     return f"""```python
 {peft}from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig
 

@@ -1,4 +1,4 @@
-"""Uploading exports to the Hugging Face Hub, as one commit."""
+"""Uploads exports to the Hugging Face Hub, as one commit."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ def check_push_possible(settings: ExportSettings) -> None:
 
 
 def main_format(formats: list[str]) -> str:
-    """Return the format that a repository is loaded as."""
+    """Return the format that goes into the repository's root folder."""
     return max(formats, key=lambda name: format_named(name).hub_priority)
 
 
@@ -53,7 +53,7 @@ def push(settings: ExportSettings, exports: dict[str, Path], card: str) -> str:
 
 
 def _check_rights(repo: str, user: dict[str, Any]) -> None:
-    """Refuse a token that cannot write there. What a fine-grained one may do shows only when it is used."""
+    """Refuse a Hub token that cannot write to `repo`. A fine-grained token's rights cannot be checked early."""
     from huggingface_hub import HfApi
 
     role = ((user.get("auth") or {}).get("accessToken") or {}).get("role")

@@ -1,4 +1,4 @@
-"""An ordinary transformers model that holds what was learned. It is never in memory as a whole."""
+"""The `merged` format: a plain transformers model with the trained weights, written one tensor at a time."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
-class Merged(Format):
+class MergedFormat(Format):
     path, card_path = "merged", f"merged/{MODEL_CARD}"
     library, hub_priority = "transformers", 3
     settings = ("export.precision",)
@@ -52,7 +52,7 @@ class Merged(Format):
         return image_usage(is_adapter=False)
 
     def details(self, trained: ExportInputs, path: Path) -> ExportRecord:
-        """Identify it, so that a run that starts from this one can tell that it is this one's result."""
+        """Record the files' digests and their source checkpoint, so that a later run can safely start from them."""
         digests, stored_as = trained.base.store.digests, _stored_as(trained)
         weights = digest_of_parts(trained.weights_file.parent) or digests.of(trained.weights_file)
         source = merged_source(weights, trained.four_bit_format, trained.precision, stored_as)
@@ -77,7 +77,7 @@ def merged_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> Lo
     import torch
 
     from ftpipe.weights.base_weights import BaseWeights
-    from ftpipe.weights.streamed_model import Streamed
+    from ftpipe.weights.streamed_model import StreamedModel
 
     config = read_json(folder / "config.json") or {}
     files = replace(trained.base, name=folder.name, commit=None, folder=folder, config=config, result=None)
@@ -87,11 +87,11 @@ def merged_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> Lo
         raise FtpipeError("its weights and its config.json do not make a model") from error
     if merged.was_untied:
         raise FtpipeError("its config.json ties weights that differ")
-    return Streamed(merged).logits(trained.probe, trained.processor_in(folder))
+    return StreamedModel(merged).logits(trained.probe, trained.processor_in(folder))
 
 
 def write_merged(trained: ExportInputs, folder: Path, reporter: Reporter, precision: str | None = None) -> None:
-    """Write the model in `precision`, or else in the run's."""
+    """Write the merged model to `folder`, in `precision` or else in the precision of training."""
     from ftpipe.exporters.merged_tensors import MergedTensors, write_shards
 
     tensors = MergedTensors(trained, reporter, precision)

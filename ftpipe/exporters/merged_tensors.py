@@ -1,4 +1,4 @@
-"""What a checkpoint holds, as changes to the base model's parameters."""
+"""Merges a checkpoint into its base model one tensor at a time, and writes the result as safetensors shards."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from ftpipe.models.safetensors_writer import write_tensors
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.weights.base_weights import BaseWeights, Group
+from ftpipe.weights.base_weights import BaseWeights, TensorGroup
 from ftpipe.weights.dequantize import TensorFiles
 from ftpipe.weights.streamed_model import DTYPES, AsTrained
 
@@ -27,7 +27,9 @@ _PART_OF_A_WEIGHT = re.compile(rf"(.+)\.({'|'.join(map(re.escape, [_ROWS, _DOWN,
 SHARD_BYTES = 5 * 10**9
 
 
-class AdapterDeltas:
+class CheckpointDeltas:
+    """A checkpoint's LoRA factors, token rows and whole weights, by the base parameter that each changes."""
+
     def __init__(self, trained: ExportInputs, base: BaseWeights) -> None:
         self._file = TensorFiles([trained.weights_file])
         self._adapter = (trained.adapter_folder and read_json(trained.adapter_folder / "adapter_config.json")) or {}
@@ -45,7 +47,7 @@ class AdapterDeltas:
                 raise FtpipeError(f"{trained.weights_file} is incomplete: {parameter} has only {', '.join(parts)}.")
 
     def replaces(self, parameter: str) -> bool:
-        """Return whether the result owes nothing to the base's weight."""
+        """Return whether the checkpoint holds the whole parameter, so that the base's need not be read."""
         return bool(self.changes.get(parameter, {}).keys() & {_WHOLE, *_FACTORS})
 
     def applied(self, parameter: str, base: Tensor, is_transposed: bool, dtype: torch.dtype) -> Tensor:
@@ -81,7 +83,7 @@ class AdapterDeltas:
         return alpha / (math.sqrt(rank) if self._adapter.get("use_rslora") else rank)
 
     def _adapted_stacks(self) -> dict[str, str]:
-        """Map peft's wrappers to their stacks. It wraps the experts once for each, so the last stack's is outermost."""
+        """Map the name of each peft wrapper to the expert weights that it adapts. The last wrapper is outermost."""
         endings = tuple(f".{each}" for each in self._adapter.get("target_parameters") or [])
         stacks: dict[str, str] = {}
         for name, module in self._experts.items():
@@ -91,7 +93,7 @@ class AdapterDeltas:
 
 
 class MergedTensors(Mapping[str, Tensor]):
-    """Named as in the base's files, in `precision` or else the run's.
+    """The merged model's tensors, computed on access and named as in the base's files.
 
     Reading in order reads each of the base's tensors once.
     A QLoRA adapter is merged into the dequantized weights that it was trained on, not the original ones.
@@ -102,30 +104,30 @@ class MergedTensors(Mapping[str, Tensor]):
         self.base = BaseWeights.of(
             trained.base, trained.trust_remote_code, trained.chat_token_ids, self.dtype, reporter
         )
-        self._learned = AdapterDeltas(trained, self.base)
+        self._learned = CheckpointDeltas(trained, self.base)
         self._as_trained = AsTrained(self.base, trained.quantization)
         # Each tensor's shape and dtype, on the meta device.
         self.blanks: dict[str, Tensor] = {}
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, TensorGroup] = {}
         self._made: dict[str, Tensor] = {}
-        self._apart = self._adapted_apart()
+        self._untied = self._shared_but_adapted()
         # transformers has one switch for all ties, so one that has to go takes the others with it.
-        self.is_untied = self.base.was_untied or bool(self._apart)
+        self.is_untied = self.base.was_untied or bool(self._untied)
         # The tied weights that the files lack and that are now written too, each with the name that they hold.
         self._copies: dict[str, str] = {}
-        for name in self.base.aliases if self._apart else ():
+        for name in self.base.aliases if self._untied else ():
             if (stored := self.base.stored_alias(name)) and not self.base.is_stored(name):
                 self._copies[name], self.blanks[name] = stored, self._blank(name, self.base.tensors[name])
-        homeless = set(self._learned.changes).difference(self._copies)
+        unmatched = set(self._learned.changes).difference(self._copies)
         for group in self.base.groups:
             blanks = {name: self._blank(name, stored) for name, stored in self.base.blanks(group).items()}
-            homeless -= {self._changed_as(name) for name in blanks if name in self.base.tensors}
+            unmatched -= {self._changed_as(name) for name in blanks if name in self.base.tensors}
             blanks = group.as_stored(blanks)
             self.blanks |= blanks
             self._groups |= dict.fromkeys(blanks, group)
-        if homeless:
+        if unmatched:
             raise FtpipeError(
-                f"{trained.weights_file} changes {min(homeless)}, which {trained.base.name} does not have."
+                f"{trained.weights_file} changes {min(unmatched)}, which {trained.base.name} does not have."
             )
 
     def __iter__(self) -> Iterator[str]:
@@ -165,14 +167,14 @@ class MergedTensors(Mapping[str, Tensor]):
         return tensor
 
     def _blank(self, name: str, stored: Tensor) -> Tensor:
-        """Return a tensor's shape and dtype. An unused one, such as a server's draft head, is carried along."""
+        """Return a meta tensor with the merged shape and dtype. Unused tensors, such as a draft head, are kept."""
         like = self.base.tensors.get(name)
         dtype = self.dtype if like is None else like.dtype
         if dtype.is_floating_point and stays_in_fp32(self.base.model, name, self.dtype):
             dtype = torch.float32
         return torch.empty((stored if like is None else like).shape, dtype=dtype, device="meta")
 
-    def _adapted_apart(self) -> set[str]:
+    def _shared_but_adapted(self) -> set[str]:
         """Return the weights that several blocks share, as in Zamba, while each block has an adapter of its own."""
         table, changes = self.base.model.get_input_embeddings().weight, self._learned.changes
         shared = [name for name in changes if len(self.base.aliases.get(name, [])) > 1]
@@ -180,8 +182,8 @@ class MergedTensors(Mapping[str, Tensor]):
         return {alias for name in adapted for alias in self.base.aliases[name]}
 
     def _changed_as(self, name: str) -> str:
-        """Return the one name under which the checkpoint holds a weight that may be tied."""
-        if name in self._apart:
+        """Return a weight's name in the checkpoint, which holds tied weights under one of their names only."""
+        if name in self._untied:
             return name
         return next((alias for alias in self.base.aliases.get(name, []) if alias in self._learned.changes), name)
 

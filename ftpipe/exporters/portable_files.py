@@ -1,4 +1,4 @@
-"""A config.json that transformers 5 wrote, with the keys that version 4 reads in place of the new ones."""
+"""Writes config.json and the tokenizer's files so that transformers 4 and 5 both load them alike."""
 
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ _CLASS_DEFAULTS = ("padding_side", "truncation_side", "model_input_names")
 
 
 def portable_config(value: Any) -> Any:
-    """Add the older keys at every depth. Version 4 ignores the newer ones, and would silently use its defaults."""
+    """Add transformers 4's keys to a config. It ignores version 5's keys, and would silently use its defaults."""
     if isinstance(value, list):
         return [portable_config(each) for each in value]
     if not isinstance(value, dict):
@@ -96,7 +96,7 @@ def write_tokenizer(source: Path, folder: Path) -> None:
 
 
 def write_served_tokenizer(trained: ExportInputs, folder: Path) -> None:
-    """Write the run's tokenizer, with a template that gives the run's own prompts by default."""
+    """Write the run's tokenizer, with a chat template whose defaults give the prompts that training used."""
     write_tokenizer(trained.tokenizer_folder, folder)
     if trained.is_chat:
         served = trained.served_template(load_saved_tokenizer(trained.tokenizer_folder, trained.trust_remote_code))

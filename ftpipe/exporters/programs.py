@@ -1,4 +1,4 @@
-"""Running llama.cpp's and Ollama's programs: to their end, or as a private server on loopback."""
+"""Runs outside programs such as llama.cpp and Ollama: to completion, or as a private server on loopback."""
 
 import json
 import os
@@ -32,7 +32,7 @@ def run_program(command: Sequence[str | Path], name: str, advice: str, **options
     except OSError as error:
         raise FtpipeError(f"Cannot start {name}: {error.strerror}. {advice}") from None
     if done.returncode:
-        raise FtpipeError(f"{name} failed with status {done.returncode}. {advice} It said:\n{last_words(done.stdout)}")
+        raise FtpipeError(f"{name} failed with status {done.returncode}. {advice} It said:\n{last_lines(done.stdout)}")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Server:
                 f"{self.name} stopped answering ({error}). Check that the model fits in memory."
             ) from None
         if status != 200:
-            raise FtpipeError(f"{self.name} cannot run the exported model. It said:\n{last_words(answer)}")
+            raise FtpipeError(f"{self.name} cannot run the exported model. It said:\n{last_lines(answer)}")
         return json.loads(answer.decode(errors="replace"))
 
     def answers(self, route: str) -> bool:
@@ -94,7 +94,7 @@ def serving(
             while not server.answers(ready_route):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
-                    raise FtpipeError(f"{server.name} did not start. It said:\n{last_words(log.read())}")
+                    raise FtpipeError(f"{server.name} did not start. It said:\n{last_lines(log.read())}")
                 time.sleep(0.02)
             yield process
         finally:
@@ -108,7 +108,7 @@ def free_port() -> int:
 
 
 def environment_without(prefix: str) -> dict[str, str]:
-    """Return the environment without the user's settings for their own server."""
+    """Return the environment without the variables that start with `prefix`, which configure the user's server."""
     return {name: value for name, value in os.environ.items() if not name.startswith(prefix)}
 
 
@@ -118,7 +118,7 @@ def threads() -> int:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """Stop a process with its children, in one of which Ollama runs the model."""
+    """Kill a process and its children. Ollama runs the model in a child process."""
     children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
     process.kill()
     for child in children:
@@ -126,6 +126,6 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
             child.kill()
 
 
-def last_words(output: bytes) -> str:
+def last_lines(output: bytes) -> str:
     lines = _TERMINAL_CODES.sub("", output.decode(errors="replace")).splitlines()
     return "\n".join(f"  {line.strip()}" for line in [line for line in lines if line.strip()][-8:])

@@ -33,6 +33,10 @@ class Served:
     device: str
 
     @property
+    def trust_flag(self) -> list[str]:
+        return ["--trust-remote-code"] if self.trust_remote_code else []
+
+    @property
     def call_opener(self) -> str:
         return "".join(self.markup.call_opener.split())
 
@@ -63,8 +67,8 @@ class Vllm(ServerProgram):
         parsers = {_HERMES: "hermes", "<tool_call><function=": "qwen3_coder", '{"name":"': "llama3_json"}
         parser = "mistral" if "[TOOL_CALLS]" in served.call_opener else parsers.get(served.call_opener)
         tools = ["--enable-auto-tool-choice", "--tool-call-parser", parser] if parser else []
-        _stage(served, {"temperature": 0.0}, {})
-        return ["vllm", "serve", served.name, *tools, *["--trust-remote-code"] * served.trust_remote_code]
+        _link_export(served, {"temperature": 0.0}, {})
+        return ["vllm", "serve", served.name, *tools, *served.trust_flag]
 
     def environment(self) -> dict[str, str]:
         return {**super().environment(), "VLLM_NO_USAGE_STATS": "1"}
@@ -94,20 +98,20 @@ class TransformersServe(ServerProgram):
     def command(self, served: Served) -> list[str]:
         # A request's temperature has no effect unless sampling is on.
         sampling = {"do_sample": True, "temperature": 1e-6, "top_k": 0}
-        _stage(
+        _link_export(
             served, sampling, {"response_template": _hermes_template(served)} if served.call_opener == _HERMES else {}
         )
         start = [sys.executable, "-m", "transformers.cli.transformers", "serve", served.name]
         device = ["--device", "cpu"] if served.device == "cpu" else []
-        return [*start, *device, *["--trust-remote-code"] * served.trust_remote_code]
+        return [*start, *device, *served.trust_flag]
 
 
 # In the order of preference.
 SERVERS: dict[str, ServerProgram] = {"vllm": Vllm(), "llama-server": LlamaServer(), "transformers": TransformersServe()}
 
 
-def _stage(served: Served, sampling: dict[str, Any], tokenizer: dict[str, Any]) -> None:
-    """Link the export under its served name. The base's sampling settings, such as a repetition penalty, stay out."""
+def _link_export(served: Served, sampling: dict[str, Any], tokenizer: dict[str, Any]) -> None:
+    """Link the export's files into the server's folder, without the base's sampling settings."""
     own = read_json(served.export / _GENERATION_CONFIG) or {}
     configs = {
         _GENERATION_CONFIG: {name: value for name, value in own.items() if name.endswith("_token_id")} | sampling,
@@ -123,7 +127,7 @@ def _stage(served: Served, sampling: dict[str, Any], tokenizer: dict[str, Any]) 
 
 
 def _hermes_template(served: Served) -> dict[str, Any]:
-    """Tell transformers how calls are written. It knows that for a few families, and not for tools trained as text."""
+    """Return the `response_template` with which transformers' server parses Hermes-style tool calls."""
     call = {"open_pattern": r"\s*<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"}
     fields = {
         "reasoning_content": {"open": served.markup.thought_opener, "close": served.markup.thought_closer},

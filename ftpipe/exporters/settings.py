@@ -1,16 +1,16 @@
-"""The export formats, by the name that `export.formats` takes, in the order of writing."""
+"""The `export` settings, and the table of export formats."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, setting
 
-# Named and not imported, since the formats import the settings, which take their choices from here.
+# In the order of writing. The classes are named and not imported, since they import these settings.
 FORMATS = {
-    "adapter": "ftpipe.exporters.adapter:Adapter",
-    "merged": "ftpipe.exporters.merged:Merged",
-    "gguf": "ftpipe.exporters.gguf.export:Gguf",
-    "ollama": "ftpipe.exporters.ollama.export:Ollama",
+    "adapter": "ftpipe.exporters.adapter:AdapterFormat",
+    "merged": "ftpipe.exporters.merged:MergedFormat",
+    "gguf": "ftpipe.exporters.gguf.export:GgufFormat",
+    "ollama": "ftpipe.exporters.ollama.export:OllamaFormat",
 }
 Quantization = Literal[
     "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k"

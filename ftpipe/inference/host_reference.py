@@ -16,7 +16,7 @@ from ftpipe.models.layers import decoder_of, is_linear, logits_at
 from ftpipe.models.quantization import Quantization
 from ftpipe.training.device_probe import EMBEDDINGS, HEAD, DeviceProbe, Trace
 from ftpipe.weights.base_weights import BaseWeights
-from ftpipe.weights.streamed_model import AsTrained, Streamed
+from ftpipe.weights.streamed_model import AsTrained, StreamedModel
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution", "_scaled_dot_product")
 # A copy of a larger tensor would take gigabytes. Such a one is a weight, and models of that size store them in 16 bits.
@@ -27,7 +27,7 @@ class HostReference:
     """Only the blocks that a probe runs are ever read."""
 
     def __init__(self, base: BaseWeights, quantization: Quantization | None) -> None:
-        streamed = Streamed(base, AsTrained(base, quantization))
+        streamed = StreamedModel(base, AsTrained(base, quantization))
         self._model, self._blocks = streamed.model.eval(), blocks_of(streamed.model)
         self._streamed, self._head = streamed, self._model.get_output_embeddings()
         self.has_experts = may_have_experts(self._model.config.to_dict())

@@ -1,1 +1,1 @@
-"""Finding a model's files, without loading them."""
+"""Base models: their files, layers, sizes and image processors, and loading them through transformers."""

@@ -1,4 +1,4 @@
-"""Finding a mixture of experts' routed experts and routers, by the model's structure."""
+"""Finds the routed experts and the routers of a mixture-of-experts model, by its structure."""
 
 import re
 from dataclasses import dataclass, field
@@ -56,7 +56,7 @@ class Experts:
 
 
 def may_have_experts(config: dict[str, Any]) -> bool:
-    """Tell from a config.json alone whether the model is worth searching for experts."""
+    """Return whether a config.json mentions experts, which is cheaper than building the model to look."""
     return any(
         may_have_experts(value) if isinstance(value, dict) else bool(value and re.search("expert|moe", str(key)))
         for key, value in config.items()
@@ -90,7 +90,7 @@ def stack_shapes(module: Any) -> dict[str, tuple[int, ...]]:
 
 
 def is_stored_transposed(module: Any) -> bool:
-    """Return whether a module says that its stacks are (experts, inputs, outputs). peft goes by the same word."""
+    """Return whether a module stores its expert weights as (experts, inputs, outputs), by the flag that peft reads."""
     return bool(getattr(module, "is_transposed", False))
 
 

@@ -1,4 +1,4 @@
-"""A model's files and their fingerprints. Weights are fetched only when a stage asks for them."""
+"""Finds a model's files, locally or on the Hub, and fingerprints them. Weights are downloaded only when needed."""
 
 import hashlib
 import platform
@@ -28,7 +28,7 @@ _NOT_FOR_TOKENIZING = ("config.json", "generation_config.json", "model.safetenso
 
 @dataclass(frozen=True)
 class RunResult:
-    """What an earlier run learned, where that is the model."""
+    """An earlier run's trained model, when `model.name` names that run."""
 
     digest: str
     tokenizer_folder: Path
@@ -55,7 +55,7 @@ class ModelFiles:
 
     @property
     def place(self) -> str:
-        """Return what other programs should load."""
+        """Return the Hub id or folder from which other programs can load this model."""
         return str(self.result.merged_folder) if self.result else self.name
 
     @property
@@ -104,7 +104,7 @@ class ModelFiles:
         )
 
     def with_weights(self, reporter: Reporter) -> Path:
-        """Return the model's folder, once its weights are in it."""
+        """Download the weights if they are missing, and return the model's folder."""
         assert not self.result or self.folder == self.result.merged_folder, "a run's result is merged first"
         self.refuse_pickled()
         if self.commit and not has_weights(self.folder):
@@ -161,7 +161,7 @@ def tokenizer_fingerprint(folder: Path, store: Store) -> str:
 
 
 def fetch_same_model(name: str, folder: Path) -> Path:
-    """Return the model that another node has in `folder`."""
+    """Return this node's copy of the model that the first node has in `folder`, downloading it if needed."""
     if has_weights(folder):
         return folder
     if not is_hub_id(name):
@@ -185,7 +185,8 @@ def _read_config(folder: Path, settings: ModelSettings) -> dict[str, Any]:
         is_peft = (folder / "adapter_config.json").exists()
         hint = " It is an adapter: name the run folder that it came from, or merge it into its base first."
         raise InputError(
-            f"model.name={settings.name} is not a transformers model: it has no readable config.json.{hint * is_peft}"
+            f"model.name={settings.name} is not a transformers model: it has no readable config.json."
+            + (hint if is_peft else "")
         )
     if config.get("is_encoder_decoder"):
         raise InputError(f"model.name={settings.name} is an encoder-decoder. ftpipe trains causal language models.")

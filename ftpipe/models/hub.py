@@ -1,4 +1,4 @@
-"""Talking to the Hugging Face Hub, with its failures turned into advice."""
+"""Recognizes Hugging Face Hub ids, and turns the Hub's errors into advice."""
 
 import re
 from collections.abc import Iterator

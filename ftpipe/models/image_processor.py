@@ -1,4 +1,4 @@
-"""A vision model's own processor: which tokens stand for an image, and which pixels the model is given."""
+"""Wraps a vision model's processor, which gives each image's tokens and pixel values, under `data.max_pixels`."""
 
 import inspect
 import math
@@ -36,13 +36,13 @@ class ProcessorFiles:
 
     @classmethod
     def of(cls, model: ModelFiles, max_pixels: int | None, trust_remote_code: bool) -> "ProcessorFiles | None":
-        """Return None for a model that reads text only."""
+        """Return a model's processor files, or None for a text-only model."""
         has_vision = model.config.get("vision_config")
         return cls(model.name, model.folder, model.config, max_pixels, trust_remote_code) if has_vision else None
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Return those of the image processor, under the limit on pixels."""
+        """Return the image processor's settings, with `data.max_pixels` applied."""
         own = self._joint.get("image_processor") or read_json(self.folder / _OWN_FILE)
         if not own:
             raise InputError(f"model.name={self.name} has no {_OWN_FILE}, which says how it takes images. Add it.")
@@ -92,18 +92,18 @@ class Processor:
 
     @property
     def implementation(self) -> str:
-        """Name the class that makes the pixels. Pillow's and torchvision's round differently."""
+        """Return the image processor's class name. The Pillow and torchvision classes round differently."""
         return type(self._own.image_processor).__name__
 
     def under(self, files: ProcessorFiles) -> "Processor":
-        """Return it under another limit on pixels, without loading its tokenizer again."""
+        """Return a copy of this processor with another pixel limit, without loading its tokenizer again."""
         other = copy(self)
         other._own, other._expansions = copy(self._own), {}
         other._own.image_processor = type(self._own.image_processor).from_dict(files.settings)
         return other
 
     def expansion(self, size: tuple[int, int]) -> str:
-        """Return the text that takes the placeholder's place for an image of this width and height."""
+        """Return the tokens, as text, that the placeholder expands to for an image of this width and height."""
         if size not in self._expansions:
             ids = self.ids(size, self.placeholder)
             text = self._own.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
@@ -121,18 +121,18 @@ class Processor:
         return [int(each) for each in found["input_ids"][0]]
 
     def pixels(self, images: Sequence[Any]) -> dict[str, Any]:
-        """Return the model's inputs that describe these images, as tensors."""
+        """Return the model's input tensors for these images, such as `pixel_values`."""
         found = self._called(images)
         return {key: found[key] for key in found if key not in _OF_THE_TEXT and not key.endswith("token_type_ids")}
 
     def inputs(self, forward: Callable[..., Any], images: Sequence[Any], image_tokens: np.ndarray) -> dict[str, Any]:
-        """Return all that a model's forward takes for these images, beside the ids."""
+        """Return the keyword arguments, other than `input_ids`, that the model's forward takes for these images."""
         return taken_by(
             forward, {**self.pixels(images), **dict.fromkeys(self.type_keys, image_tokens.astype(np.int64))}
         )
 
     def image_tokens(self, ids: np.ndarray, spans: Iterable[Sequence[Any]]) -> np.ndarray:
-        """Mark the tokens that stand for features. Outside an image's span, the same token is text."""
+        """Return a mask of the tokens that image features replace. Outside an image's span, that token is text."""
         is_inside = np.zeros(len(ids), np.bool_)
         for start, stop, *_ in spans:
             is_inside[start:stop] = True
@@ -140,7 +140,7 @@ class Processor:
 
     @cached_property
     def type_keys(self) -> list[str]:
-        """Name the model's inputs that tell an image's tokens from text."""
+        """Return the names of the model's `token_type_ids` inputs, which mark image tokens."""
         from PIL import Image
 
         found = self._called([Image.new("RGB", (64, 64))], **_QUICKLY)
@@ -187,6 +187,8 @@ def _is_installed(module: str) -> bool:
 
 
 class PixtralWithPillow:
+    """Mistral's processor without torchvision, which transformers' class needs to expand image tokens."""
+
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         from transformers import AutoTokenizer
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
@@ -219,6 +221,7 @@ class TooFewPixels(InputError):
 
 
 def limited(settings: Settings, pixels: int, name: str) -> Settings:
+    """Express `data.max_pixels` in an image processor's own settings, so that exports carry the limit too."""
     size = settings["size"] if isinstance(settings.get("size"), dict) else {}
     if tile := (settings.get("max_image_size") or {}).get("longest_edge"):
         least, changes = tile**2, _in_tiles(settings, math.isqrt(pixels) // tile, tile)
@@ -233,10 +236,8 @@ def limited(settings: Settings, pixels: int, name: str) -> Settings:
         # It rounds each side up to whole tokens, of up to two patches each way.
         patch = settings.get("patch_size", 16)
         step = 2 * (patch["height"] if isinstance(patch, dict) else patch)
-        least, changes = (
-            step**2,
-            {"size": {"longest_edge": min(size["longest_edge"], math.isqrt(pixels) // step * step)}},
-        )
+        least = step**2
+        changes = {"size": {"longest_edge": min(size["longest_edge"], math.isqrt(pixels) // step * step)}}
     elif size.keys() == {"height", "width"} and settings.get("crop_to_patches"):
         least = size["height"] * size["width"]
         changes = {"max_patches": min(settings.get("max_patches", 12), pixels // least)}
@@ -253,13 +254,13 @@ def limited(settings: Settings, pixels: int, name: str) -> Settings:
 
 
 def _in_tiles(settings: Settings, tiles: int, tile: int) -> Settings:
-    """SmolVLM scales every image to so many tiles along its longer side, and adds one tile of the whole."""
+    """Limit SmolVLM to `tiles` tiles along an image's longer side. It adds one tile of the whole image."""
     edge = min(settings["size"]["longest_edge"], tiles * tile)
     return {"size": {"longest_edge": edge}, **({"do_image_splitting": False} if tiles == 1 else {})}
 
 
 def _by_area(settings: Settings, size: Settings, pixels: int) -> Settings:
-    """Qwen's `size` counts pixels, whatever its keys say."""
+    """Limit Qwen's images by area. Its `longest_edge` and `shortest_edge` count pixels, despite their names."""
     most = min(settings.get("max_pixels") or size.get("longest_edge", pixels), pixels)
     fewest = min(settings.get("min_pixels") or size.get("shortest_edge", 1), most)
     return {"size": {"shortest_edge": fewest, "longest_edge": most}, "min_pixels": fewest, "max_pixels": most}

@@ -1,4 +1,4 @@
-"""Sorting a loaded model's modules: the language model from towers and projectors, and linear layers from others."""
+"""Finds modules in a transformers model: its language model, and the layers to quantize or adapt."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ def is_multimodal(config: Any) -> bool:
 
 
 def text_modules(model: Any) -> dict[str, Any]:
-    """Return the modules that text goes through, by name: all of them, unless the model is multimodal."""
+    """Return the language model's modules by name, without any vision or audio towers."""
     if not is_multimodal(model.config):
         return dict(model.named_modules())
     inside = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
@@ -21,7 +21,7 @@ def text_modules(model: Any) -> dict[str, Any]:
 
 
 def decoder_of(model: Any) -> Any:
-    """Return the blocks' model. transformers goes by a module's name, and some families call their head `decoder`."""
+    """Return the model without its head. `get_decoder` alone fails where the head is named `decoder`."""
     from transformers import PreTrainedModel
 
     decoder = model.get_decoder()
@@ -37,7 +37,7 @@ def takes(model: Any, argument: str) -> bool:
 
 
 def logits_at(model: Any, inputs: dict[str, Any], places: Any) -> Any:
-    """Return the logits at these places of each row. A long row's whole logits would take gigabytes."""
+    """Return the logits at these token positions only. All of a long row's logits would take gigabytes."""
     if takes(model, "logits_to_keep"):
         return model(**inputs, use_cache=False, logits_to_keep=places).logits
     return model(**inputs, use_cache=False).logits[:, places]
@@ -76,7 +76,7 @@ def stays_in_fp32(model: Any, parameter: str, dtype: Any) -> bool:
 
 
 def quantizable_layers(model: Any) -> set[str]:
-    """List what QLoRA quantizes. transformers spares subclasses of Linear, tied layers, and what is wanted in fp32."""
+    """List the layers that QLoRA quantizes. transformers spares subclasses of Linear, tied layers, and fp32 layers."""
     from transformers.quantizers.base import get_keys_to_not_convert
     from transformers.quantizers.quantizers_utils import should_convert_module
 
@@ -103,14 +103,18 @@ def adaptable_layers(model: Any) -> list[str]:
 
 
 def delta_net_outputs(layers: Iterable[str]) -> set[str]:
-    """Return the output projections of the Gated DeltaNets among these layers, which are known by their input's."""
+    """Return the `out_proj` name of each Gated DeltaNet that has its input projection among these layers."""
     return {
         f"{name.rpartition('.')[0]}.out_proj" for name in layers if name.endswith((".in_proj_qkv", ".in_proj_qkvz"))
     }
 
 
 def loadable_names(model: Any, names: Iterable[str]) -> dict[str, str | None]:
-    """Return the name under which each tensor must be saved: its own, an older one, or None if no name survives."""
+    """Map each adapter tensor to a name under which peft loads it, or to None if there is none.
+
+    On loading, peft applies transformers' renamings for old checkpoints. A few also match the current names, so that
+    `shared_experts.up_proj` becomes `shared_experts..up_proj`, and peft then drops the tensor without an error.
+    """
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 

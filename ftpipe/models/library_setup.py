@@ -1,4 +1,4 @@
-"""Keeping the libraries' messages out of a run's output, their code off the Hub, and their imports quick."""
+"""Sets libraries up for one command: quiet logs, no kernels from the Hub, and fewer garbage collections."""
 
 import gc
 import logging
@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 _QUIET_ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
@@ -72,6 +71,7 @@ def _is_error(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def without_hub_kernels() -> Iterator[None]:
+    """Keep libraries from fetching kernels from the Hub, which is native code that the user did not ask for."""
     before = {name: os.environ[name] for name in _NO_HUB_KERNELS if name in os.environ}
     os.environ.update(_NO_HUB_KERNELS)
     try:
@@ -80,8 +80,3 @@ def without_hub_kernels() -> Iterator[None]:
         for name in _NO_HUB_KERNELS:
             os.environ.pop(name, None)
         os.environ.update(before)
-
-
-def use_built_in_kernels(config: Any) -> None:
-    """Undo a config.json's choice of attention or expert kernels. Even `flash_attention_2` can mean a download."""
-    config._attn_implementation = config._experts_implementation = None

@@ -1,4 +1,4 @@
-"""Loading a model through transformers, for training and for export alike."""
+"""Loads a model through transformers, and turns its failures into messages that name the fix."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.models.layers import is_multimodal, token_tables
-from ftpipe.models.library_setup import use_built_in_kernels
-from ftpipe.models.quantization import is_dequantized_on_loading
+from ftpipe.models.quantization import QUANTIZATION_KEYS, is_dequantized_on_loading
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.pipeline.files import read_json
 
@@ -27,10 +26,18 @@ def load_config(name: str, folder: Path, trust_remote_code: bool) -> Any:
 
     with explain_model_failures(name):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    use_built_in_kernels(config)
+    # Undo config.json's choice of kernels. Even `flash_attention_2` can mean a download from the Hub.
+    config._attn_implementation = config._experts_implementation = None
     if is_dequantized_on_loading(read_json(folder / "config.json") or {}):
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
+    return config
+
+
+def without_quantization(config: Any) -> Any:
+    """Remove the quantization settings from a transformers config, and return it."""
+    for key in QUANTIZATION_KEYS:
+        vars(config).pop(key, None)
     return config
 
 
@@ -42,7 +49,7 @@ def auto_class(config: Any) -> Any:
 
 
 def empty_model(name: str, config: Any, trust_remote_code: bool, **options: Any) -> Any:
-    """Return the model's modules, names and shapes, without any weights."""
+    """Build the model on the meta device, with its modules and shapes but no weights."""
     from accelerate import init_empty_weights
 
     # With buffers included this is torch's own meta device, and patches nothing.
@@ -51,7 +58,7 @@ def empty_model(name: str, config: Any, trust_remote_code: bool, **options: Any)
 
 
 def load_causal_lm(name: str, folder: Path, trust_remote_code: bool, config: Any, **options: Any) -> Any:
-    """Load the folder's weights, or in their place the `state_dict` among the options, which FP8 and MXFP4 need."""
+    """Load a model from `folder`. For FP8 and MXFP4 bases, pass the dequantized weights as `state_dict`."""
     is_given = "state_dict" in options
     # An Auto class takes only a folder.
     kind = type(empty_model(name, config, trust_remote_code)) if is_given else auto_class(config)

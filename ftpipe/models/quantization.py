@@ -1,4 +1,4 @@
-"""Bases that are already quantized, as their config.json describes them."""
+"""Reads from config.json how a base model is quantized: 4-bit bitsandbytes or MLX, FP8, or MXFP4."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -40,7 +40,7 @@ def four_bit_format(config: dict[str, Any]) -> FourBitFormat | None:
 
 
 def scaled_format(config: dict[str, Any]) -> ScaledFormat | None:
-    """Return the format of a base that is stored as small floats with scales."""
+    """Return "FP8" or "MXFP4" for a base that is stored in that format, and else None."""
     settings = quantization_of(config)
     method = settings.get("quant_method")
     if method == "compressed-tensors":
@@ -67,7 +67,7 @@ def _compressed_weights(settings: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def is_dequantized_on_loading(config: dict[str, Any]) -> bool:
-    """Return whether the base is stored in FP8 or MXFP4, in which nothing trains. It is then used as a plain model."""
+    """Return whether the base is stored in FP8 or MXFP4, which cannot be trained and so is dequantized."""
     return scaled_format(config) is not None
 
 

@@ -1,4 +1,4 @@
-"""Writing a safetensors file one tensor at a time. The library's own writer needs them all in memory."""
+"""Writes a safetensors file one tensor at a time. The library's own writer needs all tensors in memory."""
 
 import ctypes
 import json

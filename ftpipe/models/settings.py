@@ -1,3 +1,5 @@
+"""The `model` settings."""
+
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A model's sizes, from its config alone."""
+"""Counts a model's parameters and layers from its config alone."""
 
 import inspect
 import math
@@ -9,8 +9,8 @@ from typing import Any
 from ftpipe.models.experts import Experts, weights_to_quantize
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.layers import adaptable_layers, is_transposed, text_modules
-from ftpipe.models.loading import empty_model, load_config
-from ftpipe.models.quantization import QUANTIZATION_KEYS, four_bit_format, scaled_format
+from ftpipe.models.loading import empty_model, load_config, without_quantization
+from ftpipe.models.quantization import four_bit_format, scaled_format
 from ftpipe.models.vision_tower import VisionSizes
 
 _VERSION = 4
@@ -20,7 +20,7 @@ _VERSION = 4
 class ModelStats:
     config: dict[str, Any]
     parameters: int
-    # Those outside a multimodal model's towers, and those that QLoRA stores in 4 bits.
+    # The parameters outside a multimodal model's towers, and the parameters that QLoRA stores in 4 bits.
     of_text: int
     quantizable: int
     # Outputs and inputs of each layer that can be adapted.
@@ -37,9 +37,7 @@ class ModelStats:
     @classmethod
     def of(cls, files: ModelFiles, trust_remote_code: bool) -> "ModelStats":
         def measure() -> dict[str, Any]:
-            config = load_config(files.name, files.folder, trust_remote_code)
-            for key in QUANTIZATION_KEYS:
-                vars(config).pop(key, None)
+            config = without_quantization(load_config(files.name, files.folder, trust_remote_code))
             return asdict(cls.of_model(empty_model(files.name, config, trust_remote_code), files.config))
 
         question = ["anatomy", _VERSION, files.config, metadata.version("transformers")]
@@ -83,7 +81,7 @@ class ModelStats:
 
     @property
     def quantizable_outside_stacks(self) -> int:
-        """Return how many parameters bitsandbytes' own layers hold, which is all that a stored 4-bit base has."""
+        """Return the number of 4-bit parameters in plain linear layers, without the stacked experts."""
         return max(self.quantizable - self.stacked_parameters, 0)
 
     @property
@@ -99,6 +97,6 @@ class ModelStats:
 
 
 def _defines_router_loss(model: Any) -> bool:
-    """Most families give its weight one name. The others are known by the function that computes it."""
+    """Return whether transformers implements a load-balancing loss for this model's routers."""
     has_weight = hasattr(model.config.get_text_config(), "router_aux_loss_coef")
     return has_weight or hasattr(inspect.getmodule(type(model)), "load_balancing_loss_func")

@@ -1,4 +1,4 @@
-"""Tiny random models with a byte tokenizer, made without a download."""
+"""Writes tiny random models with a byte tokenizer, for `ftpipe doctor`."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ _CHAT_TEMPLATE = (
 
 
 def write_toy_model(folder: Path) -> None:
-    """Write a Llama. This needs no tensor library."""
+    """Write a tiny random Llama and its tokenizer, without importing torch."""
     from safetensors.numpy import save_file
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 

@@ -1,4 +1,4 @@
-"""A vision model's parts outside its language model: the tower, and the projector that feeds the language model."""
+"""Finds a vision model's tower, and the projector that feeds the tower's output to the language model."""
 
 import re
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ _TOWER = re.compile(r"(.*\.)?(vision_(tower|model|encoder)|visual)")
 
 @dataclass(frozen=True)
 class VisionSizes:
-    """Parameter counts."""
+    """The parameter counts of the vision tower and the projector."""
 
     tower: int = 0
     projector: int = 0
@@ -29,17 +29,17 @@ class VisionSizes:
 
 
 def projectors(model: Any) -> list[str]:
-    """Name the main one and then, for Qwen 3 VL, those whose outputs are added in the first blocks."""
+    """Return the projectors' module names: the main one first, then Qwen 3 VL's deepstack mergers."""
     return _outermost([name for name in other_modules(model) if _PROJECTOR.fullmatch(name) and "audio" not in name])
 
 
 def tower_layers(model: Any) -> list[str]:
-    """Name the linear layers of the tower's blocks."""
+    """Return the names of the linear layers in the vision tower's blocks."""
     return [name for name, module in _tower_modules(model).items() if is_linear(module) and re.search(r"\.\d+\.", name)]
 
 
 def trained_modules(model: Any, vision: str) -> dict[str, Any]:
-    """Return what `method.vision` trains, where every weight of that trains."""
+    """Return the vision modules that full fine-tuning trains under this value of `method.vision`."""
     own = {} if vision == "frozen" else _within(model, projectors(model))
     return own | (_tower_modules(model) if vision == "tower" else {})
 

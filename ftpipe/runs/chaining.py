@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ftpipe.exporters.format import ExportRecord
-from ftpipe.exporters.merged import Merged, merged_source, stored_precision
+from ftpipe.exporters.merged import MergedFormat, merged_source, stored_precision
 from ftpipe.models.files import ModelFiles, RunResult, find_model, tokenizer_fingerprint
 from ftpipe.models.quantization import unquantized
 from ftpipe.models.settings import ModelSettings
@@ -43,9 +43,9 @@ def chaining_folder(run: SavedRun) -> Path:
     """Return the folder whose merged/ later runs start from. A merged/ in another format is the user's, and stays."""
     own, apart = run.export_folder, run.export_folder / FOR_CHAINING
     # Once it is there, later runs' adapters name it as their base.
-    if stored_precision(apart / Merged.path):
+    if stored_precision(apart / MergedFormat.path):
         return apart
-    stored_as = stored_precision(own / Merged.path) or run.value("export.precision")
+    stored_as = stored_precision(own / MergedFormat.path) or run.value("export.precision")
     is_taken = stored_as not in (None, run.record.get("precision"))
     return apart if is_taken and run.result_step in run.checkpoints() else own
 
@@ -83,7 +83,7 @@ def _source_of(run: SavedRun) -> str:
 
 
 def _merged_folder(run: SavedRun) -> Path:
-    return chaining_folder(run).resolve() / Merged.path
+    return chaining_folder(run).resolve() / MergedFormat.path
 
 
 def _merged_export(run: SavedRun) -> ExportRecord:

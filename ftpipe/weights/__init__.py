@@ -1,1 +1,1 @@
-"""Reading a base model's stored tensors one at a time, as its parameters, for training and for export alike."""
+"""Reads a base model's weights one tensor at a time, for training, exports and checks."""

@@ -1,4 +1,4 @@
-"""How a model's stored tensors become its parameters, and back, by transformers' own conversion rules."""
+"""Matches the tensors in a base model's files with its parameters, by transformers' own conversion rules."""
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
@@ -19,8 +19,8 @@ from transformers.core_model_loading import (
 
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.layers import is_multimodal, is_transposed, token_tables
-from ftpipe.models.loading import empty_model, load_config
-from ftpipe.models.quantization import QUANTIZATION_KEYS, four_bit_format
+from ftpipe.models.loading import empty_model, load_config, without_quantization
+from ftpipe.models.quantization import four_bit_format
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.weights.dequantize import StoredTensors
@@ -29,8 +29,8 @@ _TEXT = "language_model."
 
 
 @dataclass
-class Group:
-    """Stored tensors that are loaded together: one that is at most renamed, or several, such as a layer's experts."""
+class TensorGroup:
+    """The stored tensors that make one parameter: a single one, or several, such as a layer's experts."""
 
     model: Any
     first_parameter: str
@@ -54,24 +54,28 @@ class Group:
         return tensors
 
 
-def groups_of(model: Any, stored_names: Iterable[str]) -> list[Group]:
+def groups_of(model: Any, stored_names: Iterable[str]) -> list[TensorGroup]:
     """Map stored names to parameters as `from_pretrained` does. An unused tensor gets a group of its own."""
     rules, known = get_model_conversion_mapping(model), model.state_dict()
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    groups: dict[str, Group] = {}
+    groups: dict[str, TensorGroup] = {}
     for stored in sorted(stored_names, key=dot_natural_key):
         name, pattern = rename_source_key(stored, renamings, converters, model.base_model_prefix, known)
         if name not in known:
             name, pattern = stored, None
-        groups.setdefault(name, Group(model, name, by_pattern[pattern] if pattern else None)).sources[stored] = pattern
+        groups.setdefault(name, TensorGroup(model, name, by_pattern[pattern] if pattern else None)).sources[stored] = (
+            pattern
+        )
     # The way back undoes only the rules that applied.
     model._weight_conversions = [rule for rule in rules if rule.was_used()]
     return list(groups.values())
 
 
 class BaseWeights:
+    """An empty model, with the way to read each of its parameters from the base's files."""
+
     def __init__(
         self,
         name: str,
@@ -81,11 +85,11 @@ class BaseWeights:
         token_ids: Sequence[int],
         dtype: torch.dtype,
     ) -> None:
-        self._stored = StoredTensors(folder, stored_config)
+        self.stored = StoredTensors(folder, stored_config)
         config = load_config(name, folder, trust_remote_code)
         # MLX's converters drop a multimodal model's towers, or store them in a layout of their own.
         self.is_cut_to_text = four_bit_format(stored_config) == "mlx" and is_multimodal(config)
-        self._stored_as = {name: name for name in self._stored.shapes}
+        self._stored_as = {name: name for name in self.stored.shapes}
         if self.is_cut_to_text:
             config = config.get_text_config()
             self._stored_as = {name.removeprefix(_TEXT): name for name in self._stored_as if name.startswith(_TEXT)}
@@ -95,7 +99,7 @@ class BaseWeights:
         # Noted now, since peft later wraps these layers in others.
         self._transposed = {f"{name}.weight" for name, layer in self.model.named_modules() if is_transposed(layer)}
         self.groups = groups_of(self.model, self._stored_as)
-        self._homes = {name: group for group in self.groups for name in self.blanks(group)}
+        self._group_of = {name: group for group in self.groups for name in self.blanks(group)}
         # For each tensor, all the names that it has.
         self.aliases: dict[str, list[str]] = {}
         self.was_untied = False
@@ -112,32 +116,30 @@ class BaseWeights:
     ) -> "BaseWeights":
         return cls(files.name, files.with_weights(reporter), files.config, trust_remote_code, token_ids, dtype)
 
-    def read(self, group: Group) -> dict[str, Tensor]:
-        return self._oriented(group, group.as_loaded(lambda name: self._stored.read(self._stored_as[name])))
+    def read(self, group: TensorGroup) -> dict[str, Tensor]:
+        return self._oriented(group, group.as_loaded(lambda name: self.stored.read(self._stored_as[name])))
 
     def is_stored(self, name: str) -> bool:
-        return name in self._homes
+        return name in self._group_of
 
     def stored_alias(self, name: str) -> str | None:
-        """Return the first of a tensor's names under which the files hold it."""
-        return next((alias for alias in self.aliases.get(name, []) if alias in self._homes), None)
+        """Return the name under which the files hold this weight, or a weight that is tied to it."""
+        return next((alias for alias in self.aliases.get(name, []) if alias in self._group_of), None)
 
     def tensor(self, name: str) -> Tensor:
-        return self.read(self._homes[name])[name]
+        return self.read(self._group_of[name])[name]
 
-    def blanks(self, group: Group) -> dict[str, Tensor]:
-        """Return what `read` would, but as shapes without data."""
-        blanks = {
-            name: torch.empty(self._stored.shapes[self._stored_as[name]], device="meta") for name in group.sources
-        }
+    def blanks(self, group: TensorGroup) -> dict[str, Tensor]:
+        """Return a group's parameters as meta tensors, without reading their data."""
+        blanks = {name: torch.empty(self.stored.shapes[self._stored_as[name]], device="meta") for name in group.sources}
         return self._oriented(group, group.as_loaded(blanks.__getitem__))
 
     def is_transposed(self, name: str) -> bool:
         return name in self._transposed
 
-    def _oriented(self, group: Group, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _oriented(self, group: TensorGroup, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Transpose dequantized weights back where needed, since quantizing stores all as (outputs, inputs)."""
-        if not any(self._stored_as[name] in self._stored.packed for name in group.sources):
+        if not any(self._stored_as[name] in self.stored.packed for name in group.sources):
             return tensors
         return {name: tensor.T if self.is_transposed(name) else tensor for name, tensor in tensors.items()}
 
@@ -147,7 +149,7 @@ class BaseWeights:
         for name, tensor in self.tensors.items():
             by_tensor.setdefault(id(tensor), []).append(name)
         for names in by_tensor.values():
-            stored = [name for name in names if name in self._homes]
+            stored = [name for name in names if name in self._group_of]
             copies = [self.tensor(name) for name in stored] if len(stored) > 1 else []
             is_tied = all(torch.equal(copies[0], copy) for copy in copies[1:])
             self.was_untied |= not is_tied
@@ -158,17 +160,15 @@ class BaseWeights:
         tables = token_tables(self.model)
         growing = {each for table in tables for each in table.parameters()}
         for name, parameter in self.model.named_parameters():
-            home = self.stored_alias(name)
-            first = int(parameter in growing)
-            if home is None or self.blanks(self._homes[home])[home].shape[first:] != parameter.shape[first:]:
+            stored = self.stored_alias(name)
+            first = 1 if parameter in growing else 0
+            if stored is None or self.blanks(self._group_of[stored])[stored].shape[first:] != parameter.shape[first:]:
                 return str(name)
         return None
 
 
 def _empty_model(name: str, config: Any, trust_remote_code: bool, token_ids: Sequence[int], dtype: torch.dtype) -> Any:
-    for key in QUANTIZATION_KEYS:
-        vars(config).pop(key, None)
-    model = empty_model(name, config, trust_remote_code, dtype=dtype)
+    model = empty_model(name, without_quantization(config), trust_remote_code, dtype=dtype)
     if (needed := max(token_ids, default=0) + 1) > len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(needed, mean_resizing=False)
     return model

@@ -1,4 +1,4 @@
-"""The tensors in a model's safetensors files, read one at a time. Quantized ones come out dequantized."""
+"""Reads tensors from safetensors files one at a time, and dequantizes NF4, MLX 4-bit, FP8 and MXFP4 weights."""
 
 import json
 import math
@@ -88,7 +88,7 @@ class StoredTensors:
 
     def lazily(self) -> dict[str, Any]:
         """Return a state dict for `from_pretrained`, whose tensors are read only when it asks for each."""
-        return {name: _Unread(self, name) for name in self.shapes}
+        return {name: _LazyTensor(self, name) for name in self.shapes}
 
     def _find_fp8(self, block: list[int]) -> None:
         types = self._files.types
@@ -137,8 +137,8 @@ class StoredTensors:
             self.shapes[f"{layer}.weight"] = (*rows, groups * group_size)
 
 
-class _Unread:
-    """Like a safetensors slice, it gives its tensor when it is indexed."""
+class _LazyTensor:
+    """Stands in for a safetensors slice: the tensor is read and dequantized when it is indexed."""
 
     def __init__(self, stored: StoredTensors, name: str) -> None:
         self._stored, self._name = stored, name
@@ -148,7 +148,7 @@ class _Unread:
 
 
 def through_nf4(weight: Tensor, double_quant: bool) -> Tensor:
-    """Return what is left of an (outputs, inputs) weight once QLoRA has quantized it."""
+    """Quantize an (outputs, inputs) weight to NF4 and back, as QLoRA sees it."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     packed, state = quantize_4bit(weight.contiguous(), quant_type="nf4", compress_statistics=double_quant)
@@ -157,7 +157,7 @@ def through_nf4(weight: Tensor, double_quant: bool) -> Tensor:
 
 
 def through_affine(weight: Tensor) -> Tensor:
-    """Return what is left of a weight once MLX has quantized it, unless no group size divides its width."""
+    """Quantize a weight to MLX's 4 bits and back. One whose width fits no group size stays as it is."""
     import mlx.core as mx
     import numpy as np
 
@@ -171,7 +171,7 @@ def through_affine(weight: Tensor) -> Tensor:
 
 
 def _unpack_mlx(packed: Tensor, scales: Tensor, biases: Tensor, *, columns: int) -> Tensor:
-    """Dequantize rows that are little-endian runs of bits. Single layers can have another bit width."""
+    """Dequantize an MLX weight, whose rows are packed little-endian. The bit width can differ between layers."""
     bits = packed.shape[-1] * 32 // columns
     # So many bytes hold eight values.
     octets = packed.view(torch.uint8).unflatten(-1, (-1, bits))
@@ -226,7 +226,7 @@ def unpack_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
 
 
 def _fp4_values(packed: Tensor) -> Tensor:
-    """Return two values for each byte, its low half first."""
+    """Unpack two FP4 values from each byte, the low nibble first."""
     pairs = torch.tensor([[_FP4[byte & 15], _FP4[byte >> 4]] for byte in range(256)], dtype=torch.float32)
     return pairs[packed.view(torch.uint8).int()].flatten(-2)
 

@@ -1,4 +1,4 @@
-"""The base's weights as training held them: quantized, and with rows for added tokens."""
+"""Runs a model on the CPU in fp32, with one block's weights in memory at a time. Checks use it as a reference."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -25,6 +25,8 @@ _HELD_WHOLE = ("rwkv",)
 
 
 class AsTrained:
+    """Changes a base weight as training did on loading it: rounded to 4 bits, or with rows for added tokens."""
+
     def __init__(self, base: BaseWeights, quantization: Quantization | None) -> None:
         self._base, self._quantization = base, quantization
         self._quantized = (
@@ -51,13 +53,13 @@ class AsTrained:
 
 
 def _grown(table: Tensor, rows: int) -> Tensor:
-    """Add rows, each the mean of the others, or zeros to a bias."""
+    """Extend an embedding or a head to `rows` rows with its mean row, or a bias with zeros."""
     new = table.mean(0, dtype=torch.float32).to(table.dtype) if table.dim() > 1 else table.new_zeros(())
     return torch.cat([table, new.expand(rows - len(table), *new.shape)])
 
 
-class Streamed:
-    """Takes over `base.model`. `change` is applied to each weight that is read."""
+class StreamedModel:
+    """Fills `base.model` with weights as its modules run. `change` is applied to each weight that is read."""
 
     def __init__(self, base: BaseWeights, change: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor) -> None:
         self._base, self._change, self.model = base, change, base.model
@@ -81,11 +83,11 @@ class Streamed:
         self._fill([each for each in self._names if each not in streamed])
 
     def read(self, part: nn.Module) -> None:
-        """Read a part's weights now, and keep them."""
+        """Load the weights of a block, an embedding or the head now, and keep them."""
         self._fill(self._parameters.get(part, []))
 
     def read_when_run(self, part: nn.Module, *, keep: bool = False, wrapper: nn.Module | None = None) -> None:
-        """Read a part's weights when it is called, or the `wrapper` that has taken its place."""
+        """Load a module's weights just before its forward, or that of its peft `wrapper`, and free them after."""
         module, parameters = part if wrapper is None else wrapper, self._parameters[part]
         module.register_forward_pre_hook(partial(self._fill, parameters))
         if not keep:
@@ -147,7 +149,7 @@ class Streamed:
 
 
 def _large_parts(model: Any) -> list[str]:
-    """Return the blocks, the embeddings and the head."""
+    """Return the names of the model's blocks, embeddings and head."""
     parts: list[str] = []
     head = model.get_output_embeddings()
     for name, module in model.named_modules():

@@ -17,14 +17,14 @@ from transformers import AutoModelForCausalLM
 
 from ftpipe import FtpipeError
 from ftpipe.cli.main import main
-from ftpipe.exporters.adapter import Adapter, adapter_logits
+from ftpipe.exporters.adapter import AdapterFormat, adapter_logits
 from ftpipe.exporters.checks import Reference, attempted, compared, divergence
 from ftpipe.exporters.format import format_named
-from ftpipe.exporters.merged import Merged, merged_logits
+from ftpipe.exporters.merged import MergedFormat, merged_logits
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.training.token_info import ProbeRow
 from ftpipe.weights.base_weights import BaseWeights
-from ftpipe.weights.streamed_model import Streamed
+from ftpipe.weights.streamed_model import StreamedModel
 from tests.exporters.measuring import BOTH, as_trained
 from tests.exporters.test_merged import rewrite
 from tests.support import tiny_model
@@ -111,13 +111,13 @@ def test_a_wrong_adapter_fails_but_is_kept(trained, pipeline, monkeypatch, chang
     def damage(folder):
         write_json(folder / "adapter_config.json", read_json(folder / "adapter_config.json") | changes)
 
-    write = Adapter.write
+    write = AdapterFormat.write
     after_writing(monkeypatch, "adapter", damage)
     for _ in range(2):
         with pytest.raises(FtpipeError, match=f"adapter export failed its check: .*{message}"):
             trained("output=out")
     assert "Check of `adapter`: failed" in (pipeline.folder / "out/adapter/README.md").read_text()
-    monkeypatch.setattr(Adapter, "write", write)
+    monkeypatch.setattr(AdapterFormat, "write", write)
     assert trained("output=out").executed == ["export"]
 
 
@@ -146,7 +146,7 @@ def test_a_check_that_crashes_has_failed_and_is_not_cached(trained, pipeline, mo
     settings, out = (f"export.formats=[{name}]", "output=out", "device.fast_paths=false"), pipeline.folder / "out"
     message = f"{name} export failed its check: the check crashed with KeyError: 'cos'.*The adapter is in out"
     with monkeypatch.context() as patch, pytest.raises(FtpipeError, match=message):
-        patch.setattr(Streamed, "logits", raising(KeyError("cos")))
+        patch.setattr(StreamedModel, "logits", raising(KeyError("cos")))
         trained(*settings)
     record = read_json(out / "run.json")
     assert (record["status"], record["exports"][name]["check"]["status"]) == ("failed", "failed")
@@ -163,14 +163,14 @@ def test_a_check_that_lacks_memory_is_made_again_without_writing_again(trained, 
 
     settings = BOTH, "device.fast_paths=false", "train.lr=1e-2", "train.show_answers=0"
     with monkeypatch.context() as patch:
-        patch.setattr(Streamed, "logits", raising(RuntimeError("DefaultCPUAllocator: can't allocate memory")))
+        patch.setattr(StreamedModel, "logits", raising(RuntimeError("DefaultCPUAllocator: can't allocate memory")))
         for _ in range(2):
             run = pipeline.run(*settings)
             assert "export" in run.executed and (run.path / "merged/model.safetensors").is_file()
             for check in (each["check"] for each in run.record["exports"].values()):
                 assert check["status"] == "not run" and "too little memory" in check["reason"]
     assert planned() == "will run"
-    for kind in (Adapter, Merged):
+    for kind in (AdapterFormat, MergedFormat):
         monkeypatch.setattr(kind, "write", raising(AssertionError("written again")))
     for executed in (["export"], []):
         run = pipeline.run(*settings)
@@ -230,7 +230,7 @@ def test_the_check_never_holds_the_whole_model(tmp_path, recorder):
     sizes, base = [], tiny_model(tmp_path / "base", num_hidden_layers=12, hidden_size=256, intermediate_size=2048)
     files = as_trained(base, tmp_path / "weights").base
     watch()
-    Streamed(BaseWeights.of(files, False, [], torch.float32, recorder), watch).logits(PROBE)
+    StreamedModel(BaseWeights.of(files, False, [], torch.float32, recorder), watch).logits(PROBE)
     assert len(sizes) > 100 and max(sizes) - sizes[0] < (base / "model.safetensors").stat().st_size / 3
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ftpipe.exporters.merged import Merged
+from ftpipe.exporters.merged import MergedFormat
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.training import token_info
 from tests.support import chat_rows, tiny_model, write_rows
@@ -30,7 +30,7 @@ def assert_all_exact(run):
 
 
 def test_an_export_that_is_wrong_only_on_long_rows_fails(pipeline, monkeypatch, tmp_path):
-    model, write = f"model.name={tiny_model(tmp_path / 'mistral', 'mistral', sliding_window=None)}", Merged.write
+    model, write = f"model.name={tiny_model(tmp_path / 'mistral', 'mistral', sliding_window=None)}", MergedFormat.write
 
     def with_a_window(self, trained, path, reporter):
         write(self, trained, path, reporter)
@@ -38,7 +38,7 @@ def test_an_export_that_is_wrong_only_on_long_rows_fails(pipeline, monkeypatch, 
         (path / "config.json").write_text(json.dumps({**config, "sliding_window": 256}))
 
     with monkeypatch.context() as patch, pytest.raises(FtpipeError, match="merged export failed its check"):
-        patch.setattr(Merged, "write", with_a_window)
+        patch.setattr(MergedFormat, "write", with_a_window)
         pipeline.run(model, *SHORT)
     run = pipeline.run(model, *SHORT)
     assert 600 < run.record["tokens"]["longest"] - 4 < farthest_position(run)

@@ -10,8 +10,8 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from ftpipe import FtpipeError, InputError
 from ftpipe.exporters.checks import NotRun
-from ftpipe.exporters.gguf.export import Gguf
-from ftpipe.exporters.ollama.export import Ollama, check_modelfile, private_ollama
+from ftpipe.exporters.gguf.export import GgufFormat
+from ftpipe.exporters.ollama.export import OllamaFormat, check_modelfile, private_ollama
 from ftpipe.exporters.settings import ExportSettings
 from tests.data.labelling import assistant, system, trl_template, user
 from tests.exporters.gguf_support import TEXTS, byte_level, needs_ollama, save_model, sentencepiece, split, untrained
@@ -52,7 +52,7 @@ def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
     save_model(folder / "model", byte_level(use_regex=True))
     trained = untrained(folder / "model")
-    Gguf().write(trained, folder / "model.gguf", Recorder())
+    GgufFormat().write(trained, folder / "model.gguf", Recorder())
     return trained, folder
 
 
@@ -63,8 +63,8 @@ def with_template(trained, folder, template):
 
 
 def registered(trained, folder):
-    Ollama().write(trained, folder / "Modelfile", Recorder())
-    Ollama().publish(ExportSettings(ollama_name="tested"), folder, Recorder())
+    OllamaFormat().write(trained, folder / "Modelfile", Recorder())
+    OllamaFormat().publish(ExportSettings(ollama_name="tested"), folder, Recorder())
 
 
 def prompt_of(ollama, messages):
@@ -118,8 +118,8 @@ def test_the_check_passes_on_both_of_ollamas_engines(tmp_path, recorder, family)
     else:
         save_model(tmp_path / "model", sentencepiece("first", None))
     trained = untrained(tmp_path / "model", system=" Be brief.\n", is_chat=family != "raw text")
-    Gguf().write(trained, tmp_path / "elsewhere" / "model.gguf", recorder)
-    Ollama().write(trained, path := tmp_path / "out" / "Modelfile", Recorder())
+    GgufFormat().write(trained, tmp_path / "elsewhere" / "model.gguf", recorder)
+    OllamaFormat().write(trained, path := tmp_path / "out" / "Modelfile", Recorder())
     assert "Ollama loads it" in check_modelfile(trained, path, tmp_path / "elsewhere" / "model.gguf")
     assert list(path.parent.iterdir()) == [path]
 
@@ -134,7 +134,7 @@ def test_the_check_fails_on_a_bare_modelfile(exported):
 
 def test_without_ollama_the_modelfile_is_written_and_its_check_is_not_run(exported, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    Ollama().write(exported[0], tmp_path / "Modelfile", Recorder())
+    OllamaFormat().write(exported[0], tmp_path / "Modelfile", Recorder())
     assert (tmp_path / "Modelfile").read_text().startswith("FROM ./model.gguf\nTEMPLATE ")
     with pytest.raises(NotRun, match="not on PATH"):
         check_modelfile(exported[0], tmp_path / "Modelfile", exported[1] / "model.gguf")
@@ -151,7 +151,7 @@ def test_without_ollama_the_modelfile_is_written_and_its_check_is_not_run(export
 def test_a_template_that_cannot_be_rewritten_is_refused(exported, tmp_path, template):
     trained, _ = with_template(exported[0], tmp_path, template)
     with pytest.raises(InputError, match=r"cannot be rewritten for Ollama.*export.formats=\[gguf\]"):
-        Ollama().write(trained, tmp_path / "Modelfile", Recorder())
+        OllamaFormat().write(trained, tmp_path / "Modelfile", Recorder())
     assert not (tmp_path / "Modelfile").exists()
 
 
@@ -168,9 +168,9 @@ def test_a_run_registers_its_model_under_the_name(ollama, pipeline):
 def test_registering_says_what_to_do_when_ollama_is_not_running(exported, tmp_path, monkeypatch, recorder):
     with private_ollama(tmp_path) as (_, environment):
         monkeypatch.setenv("OLLAMA_HOST", environment["OLLAMA_HOST"])
-    Ollama().write(exported[0], exported[1] / "Modelfile", Recorder())
+    OllamaFormat().write(exported[0], exported[1] / "Modelfile", Recorder())
     with pytest.raises(FtpipeError, match="start it with `ollama serve`"):
-        Ollama().publish(ExportSettings(ollama_name="mine"), exported[1], recorder)
+        OllamaFormat().publish(ExportSettings(ollama_name="mine"), exported[1], recorder)
 
 
 @pytest.mark.parametrize(("name", "cause"), [("'--help'", "is not a name for Ollama"), ("mine", "not on PATH")])

@@ -7,9 +7,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from ftpipe.data.tokenizer import CHATML
-from ftpipe.exporters.gguf.export import Gguf
+from ftpipe.exporters.gguf.export import GgufFormat
 from ftpipe.exporters.gguf.llama_server import llama_server
-from ftpipe.exporters.ollama.export import Ollama, check_modelfile, private_ollama
+from ftpipe.exporters.ollama.export import OllamaFormat, check_modelfile, private_ollama
 from ftpipe.exporters.portable_files import write_served_tokenizer
 from ftpipe.exporters.settings import ExportSettings
 from tests.data.labelling import (
@@ -47,7 +47,7 @@ def exported(request, tmp_path_factory):
     folder, template = tmp_path_factory.mktemp("served"), TEMPLATES[request.param]
     save_model(folder / "model", byte_level(use_regex=True, template=template))
     trained = replace(untrained(folder / "model", system=SYSTEM), has_tools_as_text=request.param != "its own tools")
-    Gguf().write(trained, folder / "model.gguf", Recorder())
+    GgufFormat().write(trained, folder / "model.gguf", Recorder())
     return trained, folder, [training_prompt(template, *case) for case in CASES]
 
 
@@ -81,12 +81,12 @@ def test_llama_server(exported):
 @needs_ollama
 def test_ollama(exported, monkeypatch):
     trained, folder, expected = exported
-    Ollama().write(trained, folder / "Modelfile", Recorder())
+    OllamaFormat().write(trained, folder / "Modelfile", Recorder())
     assert "gives 3 prompts" in check_modelfile(trained, folder / "Modelfile", folder / "model.gguf")
     with private_ollama(folder) as (server, environment):
         for name in ("OLLAMA_HOST", "OLLAMA_NO_CLOUD", "HOME"):
             monkeypatch.setenv(name, environment[name])
-        Ollama().publish(ExportSettings(ollama_name="tested"), folder, Recorder())
+        OllamaFormat().publish(ExportSettings(ollama_name="tested"), folder, Recorder())
         fixed = {"model": "tested", "stream": False, "options": {"num_thread": 1}, "_debug_render_only": True}
         answers = [
             server.post("/api/chat", {**fixed, "messages": messages, "tools": tools}) for messages, tools in CASES

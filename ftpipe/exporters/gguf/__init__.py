@@ -1,1 +1,1 @@
-"""A GGUF file for llama.cpp and Ollama."""
+"""The `gguf` format: one file for llama.cpp and Ollama."""

@@ -1,4 +1,4 @@
-"""A GGUF file, for llama.cpp."""
+"""The `gguf` format: refuses unsupported models early, then writes, quantizes and checks the file."""
 
 import hashlib
 import shutil
@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ftpipe.data.tokenizer import load_tokenizer
-from ftpipe.exporters.checks import PRECISION_LIMITS, Check, Logits, NotRun, Reference
+from ftpipe.exporters.checks import PRECISION_LIMITS, Check, Reference
 from ftpipe.exporters.format import ChatTemplate, ExportInputs, Format
 from ftpipe.exporters.gguf.families import Unsupported, architecture_of, family_of
 from ftpipe.exporters.gguf.llama_server import probe_logits
@@ -47,7 +47,7 @@ _DIRECT = {"f16": 16.0, "bf16": 16.0, "q8_0": 8.5}
 _VOCABULARY_BYTES = 16 << 20
 
 
-class Gguf(Format):
+class GgufFormat(Format):
     path, card_path = "model.gguf", "model.gguf.md"
     library, hub_priority = "gguf", 1
     settings = ("export.quantization", "export.converter")
@@ -107,7 +107,7 @@ class Gguf(Format):
 
     def check(self, trained: ExportInputs, path: Path, reference: Reference, reporter: Reporter) -> Check:
         limit = PRECISION_LIMITS[trained.precision] + KL_LIMITS[trained.settings.quantization]
-        return reference.compare(lambda: gguf_logits(trained, path), limit)
+        return reference.compare(lambda: probe_logits(trained, path), limit)
 
     def usage(self, *, is_chat: bool) -> str:
         return f"For an OpenAI-compatible server:\n\n```sh\nllama-server --model {self.path} --jinja --temp 0\n```\n"
@@ -140,13 +140,6 @@ def refusal(base: ModelFiles, cause: Unsupported) -> InputError:
     )
 
 
-def gguf_logits(trained: ExportInputs, path: Path) -> Logits:
-    """Return llama.cpp's log-probabilities, one row for each of the probe's positions."""
-    if not shutil.which("llama-server"):
-        raise NotRun("llama.cpp's llama-server is not on PATH")
-    return probe_logits(trained, path)
-
-
 def _require_tensor_map(family: str) -> None:
     import gguf
 
@@ -156,7 +149,7 @@ def _require_tensor_map(family: str) -> None:
 
 def _write(trained: ExportInputs, path: Path, number_format: str, scratch: Path, reporter: Reporter) -> None:
     if converter := _converter(trained.settings):
-        convert(converter, trained, path, number_format, scratch, reporter)
+        _convert(converter, trained, path, number_format, scratch, reporter)
         return
     from ftpipe.exporters.gguf.writer import write_directly
 
@@ -178,9 +171,10 @@ def _converter(settings: ExportSettings) -> Path | None:
     return path.absolute()
 
 
-def convert(
+def _convert(
     converter: Path, trained: ExportInputs, path: Path, number_format: str, scratch: Path, reporter: Reporter
 ) -> None:
+    """Merge the model into `scratch`, and run llama.cpp's convert_hf_to_gguf.py on it."""
     merged = scratch / "merged"
     write_merged(trained, merged, reporter)
     # Saving a tokenizer leaves out this file and the two keys below, which the converter reads.

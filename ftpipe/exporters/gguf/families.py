@@ -1,4 +1,7 @@
-"""The seam between the GGUF writer and a family. Cached runs import every family, so none imports torch early."""
+"""The model families that can be written as GGUF: each one's metadata keys, and how its tensors are laid out.
+
+Cached runs import this module, so torch is imported inside the functions.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,18 +15,18 @@ Values = dict[str, int | float | str | list[int] | list[bool]]
 
 
 class Unsupported(Exception):
-    """ftpipe cannot write this model as GGUF. The text names the part that it cannot."""
+    """Raised when a model cannot be written as GGUF. The message names the unsupported part."""
 
 
 @dataclass(frozen=True)
 class Family:
-    """Each function takes the language model's config."""
+    """How one model family is written as GGUF. Each function takes the language model's config."""
 
     # llama.cpp's name for it.
     name: str
-    # Refuses what llama.cpp would compute differently.
+    # Returns the metadata, and refuses any option that llama.cpp would compute differently.
     values: Callable[[Any], Values]
-    # Also takes a tensor's kind, such as attn_q, and the tensor, which may be without data.
+    # Lays a tensor out for llama.cpp, given its kind, such as attn_q. It may be a meta tensor.
     arranged: Callable[[Any, str, "Tensor"], "Tensor"] = lambda config, kind, tensor: tensor
     # What divides each of the rope's frequencies, where no key can say it.
     rope_divisors: Callable[[Any], "Tensor | None"] = lambda config: None
@@ -35,7 +38,7 @@ class Family:
     shown_tokens: tuple[str, ...] = ()
 
 
-def require(config: Any, key: str, usual: Any) -> None:
+def _require(config: Any, key: str, usual: Any) -> None:
     value = getattr(config, key, None)
     if (value or None) != (usual or None):
         raise Unsupported(f"its config has {key}={value}")
@@ -45,11 +48,11 @@ _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 _PLAIN_ROPE_KEYS = ("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings")
 
 
-def head_size_of(config: Any) -> int:
+def _head_size(config: Any) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
-def sizes(config: Any, mlp_size: int | list[int]) -> Values:
+def _sizes(config: Any, mlp_size: int | list[int]) -> Values:
     return {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -57,14 +60,14 @@ def sizes(config: Any, mlp_size: int | list[int]) -> Values:
         "feed_forward_length": mlp_size,
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": head_size_of(config),
-        "attention.value_length": head_size_of(config),
+        "attention.key_length": _head_size(config),
+        "attention.value_length": _head_size(config),
         "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
-        "rope.dimension_count": head_size_of(config),
+        "rope.dimension_count": _head_size(config),
     }
 
 
-def experts(config: Any, active: int) -> Values:
+def _experts(config: Any, active: int) -> Values:
     return {
         "expert_count": config.num_experts,
         "expert_used_count": active,
@@ -72,7 +75,7 @@ def experts(config: Any, active: int) -> Values:
     }
 
 
-def rope_values(rope: dict[str, Any], scalings: tuple[str, ...] = ()) -> Values:
+def _rope_values(rope: dict[str, Any], scalings: tuple[str, ...] = ()) -> Values:
     kind = rope["rope_type"]
     if kind not in ("default", *scalings) or rope.get("partial_rotary_factor", 1) != 1:
         raise Unsupported(f"its rope is {rope}")
@@ -86,22 +89,22 @@ def rope_values(rope: dict[str, Any], scalings: tuple[str, ...] = ()) -> Values:
     return values
 
 
-def within_window(config: Any) -> Values:
-    """Cut the context to a sliding window, for a family in which llama.cpp has none. Up to there, none is needed."""
+def _within_window(config: Any) -> Values:
+    """Limit the context length to the sliding window, for families where llama.cpp has no sliding attention."""
     window = config.sliding_window
     return {"context_length": min(window, config.max_position_embeddings)} if window else {}
 
 
 def _llama_values(config: Any) -> Values:
-    require(config, "hidden_act", "silu")
-    return sizes(config, config.intermediate_size) | rope_values(config.rope_parameters, ("linear", "yarn", "llama3"))
+    _require(config, "hidden_act", "silu")
+    return _sizes(config, config.intermediate_size) | _rope_values(config.rope_parameters, ("linear", "yarn", "llama3"))
 
 
 def _llama_tensor(config: Any, kind: str, tensor: "Tensor") -> "Tensor":
     if kind not in ("attn_q", "attn_k"):
         return tensor
     # transformers rotates each row of a head's first half with one of its second; llama.cpp rotates neighbours.
-    return tensor.unflatten(0, (-1, 2, head_size_of(config) // 2)).transpose(1, 2).reshape(tensor.shape)
+    return tensor.unflatten(0, (-1, 2, _head_size(config) // 2)).transpose(1, 2).reshape(tensor.shape)
 
 
 def _llama_rope_divisors(config: Any) -> "Tensor | None":
@@ -110,14 +113,10 @@ def _llama_rope_divisors(config: Any) -> "Tensor | None":
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    size = head_size_of(config)
+    size = _head_size(config)
     scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
     divisors: Tensor = config.rope_parameters["rope_theta"] ** -(torch.arange(0, size, 2) / size) / scaled
     return divisors
-
-
-LLAMA = Family("llama", _llama_values, _llama_tensor, _llama_rope_divisors)
-MISTRAL = replace(LLAMA, values=lambda config: _llama_values(config) | within_window(config))
 
 
 # Ollama, and llama.cpp for Qwen 3, read the experts' gate and up projections only as two tensors.
@@ -128,34 +127,29 @@ _SPLIT_EXPERTS = {
 
 
 def _qwen_values(config: Any) -> Values:
-    require(config, "hidden_act", "silu")
-    rope = rope_values(config.rope_parameters, ("linear", "yarn"))
+    _require(config, "hidden_act", "silu")
+    rope = _rope_values(config.rope_parameters, ("linear", "yarn"))
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or [])
-    return sizes(config, config.intermediate_size) | rope | (within_window(config) if slides else {})
+    return _sizes(config, config.intermediate_size) | rope | (_within_window(config) if slides else {})
 
 
 def _qwen2_values(config: Any) -> Values:
-    if head_size_of(config) * config.num_attention_heads != config.hidden_size:
-        raise Unsupported(f"its config has head_dim={head_size_of(config)}")
+    if _head_size(config) * config.num_attention_heads != config.hidden_size:
+        raise Unsupported(f"its config has head_dim={_head_size(config)}")
     return _qwen_values(config)
 
 
 def _qwen3_values(config: Any) -> Values:
-    require(config, "attention_bias", False)
+    _require(config, "attention_bias", False)
     return _qwen_values(config)
 
 
 def _qwen3_moe_values(config: Any) -> Values:
     # llama.cpp gives every layer experts, and makes the chosen ones' weights sum to one.
-    require(config, "mlp_only_layers", None)
-    require(config, "decoder_sparse_step", 1)
-    require(config, "norm_topk_prob", True)
-    return _qwen3_values(config) | within_window(config) | experts(config, config.num_experts_per_tok)
-
-
-QWEN_2 = Family("qwen2", _qwen2_values)
-QWEN_3 = Family("qwen3", _qwen3_values)
-QWEN_3_MOE = Family("qwen3moe", _qwen3_moe_values, spellings=_SPLIT_EXPERTS)
+    _require(config, "mlp_only_layers", None)
+    _require(config, "decoder_sparse_step", 1)
+    _require(config, "norm_topk_prob", True)
+    return _qwen3_values(config) | _within_window(config) | _experts(config, config.num_experts_per_tok)
 
 
 _QWEN3_5_SPELLINGS = {"dt_bias": ("dt_proj.bias",), **_SPLIT_EXPERTS}
@@ -164,18 +158,18 @@ _BY_VALUE_HEAD = ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_dt")
 
 
 def _qwen3_5_values(config: Any) -> Values:
-    return sizes(config, config.intermediate_size) | _qwen3_5_attention(config)
+    return _sizes(config, config.intermediate_size) | _qwen3_5_attention(config)
 
 
 def _qwen3_5_moe_values(config: Any) -> Values:
     shared = config.shared_expert_intermediate_size
-    routed = experts(config, config.num_experts_per_tok) | {"expert_shared_feed_forward_length": shared}
-    return sizes(config, shared) | _qwen3_5_attention(config) | routed
+    routed = _experts(config, config.num_experts_per_tok) | {"expert_shared_feed_forward_length": shared}
+    return _sizes(config, shared) | _qwen3_5_attention(config) | routed
 
 
 def _qwen3_5_attention(config: Any) -> Values:
-    require(config, "hidden_act", "silu")
-    require(config, "attention_bias", False)
+    _require(config, "hidden_act", "silu")
+    _require(config, "attention_bias", False)
     if config.linear_key_head_dim != config.linear_value_head_dim:
         raise Unsupported("its linear_key_head_dim and linear_value_head_dim differ")
     return _qwen3_5_rope(config) | {
@@ -197,8 +191,8 @@ def _full_attention_interval(layer_types: list[str]) -> int:
 
 def _qwen3_5_rope(config: Any) -> Values:
     rope = config.rope_parameters
-    pairs = int(head_size_of(config) * rope.get("partial_rotary_factor", 1)) // 2
-    return rope_values({key: rope[key] for key in rope if key not in _MROPE_KEYS}, ("linear", "yarn")) | {
+    pairs = int(_head_size(config) * rope.get("partial_rotary_factor", 1)) // 2
+    return _rope_values({key: rope[key] for key in rope if key not in _MROPE_KEYS}, ("linear", "yarn")) | {
         "rope.dimension_count": 2 * pairs,
         # Text has one position for all three axes. With uneven sections, llama.cpp would leave some pairs unrotated.
         "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
@@ -210,7 +204,7 @@ def _qwen3_5_tensor(config: Any, kind: str, tensor: "Tensor") -> "Tensor":
     import torch
 
     if kind.endswith("norm") and kind != "ssm_norm":
-        # Stored less one.
+        # transformers stores these weights minus one.
         return tensor.float() + 1
     if kind in ("attn_qkv", "ssm_conv1d"):
         rows, first_value = tensor.flatten(1), 2 * config.linear_num_key_heads * config.linear_key_head_dim
@@ -230,27 +224,23 @@ def _tiled(config: Any, rows: "Tensor") -> "Tensor":
     return rows.unflatten(0, (keys, config.linear_num_value_heads // keys, -1)).transpose(0, 1).reshape(rows.shape)
 
 
-QWEN_3_5 = Family("qwen35", _qwen3_5_values, _qwen3_5_tensor, spellings=_QWEN3_5_SPELLINGS)
-QWEN_3_5_MOE = Family("qwen35moe", _qwen3_5_moe_values, _qwen3_5_tensor, spellings=_QWEN3_5_SPELLINGS)
-
-
 _GEMMA3_PERIOD, _GEMMA3_LOCAL_ROPE = 6, ("default", 10_000)
 _GEMMA3_27B_LAYERS = 62
 
 
 def _gemma3_values(config: Any) -> Values:
-    require(config, "attention_bias", False)
-    require(config, "hidden_activation", "gelu_pytorch_tanh")
-    require(config, "attn_logit_softcapping", None)
-    require(config, "use_bidirectional_attention", False)
+    _require(config, "attention_bias", False)
+    _require(config, "hidden_activation", "gelu_pytorch_tanh")
+    _require(config, "attn_logit_softcapping", None)
+    _require(config, "use_bidirectional_attention", False)
     is_global = [kind == "full_attention" for kind in config.layer_types]
     if is_global != [layer % _GEMMA3_PERIOD == 0 for layer in range(1, len(is_global) + 1)]:
         raise Unsupported("its layer_types are not five sliding layers to each full one")
     local = config.rope_parameters["sliding_attention"]
     if (local["rope_type"], local["rope_theta"]) != _GEMMA3_LOCAL_ROPE:
         raise Unsupported(f"its sliding layers' rope is {local}")
-    values = sizes(config, config.intermediate_size)
-    values |= rope_values(config.rope_parameters["full_attention"], ("linear",))
+    values = _sizes(config, config.intermediate_size)
+    values |= _rope_values(config.rope_parameters["full_attention"], ("linear",))
     if config.final_logit_softcapping:
         values["final_logit_softcapping"] = float(config.final_logit_softcapping)
     return values | {"attention.sliding_window": config.sliding_window}
@@ -259,18 +249,15 @@ def _gemma3_values(config: Any) -> Values:
 def _gemma3_tensor(config: Any, kind: str, tensor: "Tensor") -> "Tensor":
     if not kind.endswith("norm"):
         return tensor
-    # Stored less one.
+    # transformers stores these weights minus one.
     return (tensor.float() + 1) * (_gemma3_query_scale(config) if kind == "attn_q_norm" else 1)
 
 
 def _gemma3_query_scale(config: Any) -> float:
     """Return the factor that corrects the attention's scale, which llama.cpp infers from the model's size."""
     is_largest = config.num_hidden_layers == _GEMMA3_27B_LAYERS
-    assumed = config.hidden_size // config.num_attention_heads if is_largest else head_size_of(config)
+    assumed = config.hidden_size // config.num_attention_heads if is_largest else _head_size(config)
     return float((assumed / config.query_pre_attn_scalar) ** 0.5)
-
-
-GEMMA_3 = Family("gemma3", _gemma3_values, _gemma3_tensor)
 
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -295,18 +282,19 @@ _GEMMA4_SHOWN_TOKENS = (
 
 
 def _gemma4_values(config: Any) -> Values:
-    require(config, "attention_bias", False)
-    require(config, "hidden_activation", "gelu_pytorch_tanh")
+    _require(config, "attention_bias", False)
+    _require(config, "hidden_activation", "gelu_pytorch_tanh")
     if config.use_bidirectional_attention == "all":
         raise Unsupported("its config has use_bidirectional_attention=all")
     sliding, full = _layer_config(config, _SLIDING), _layer_config(config, _FULL)
     first_shared, layers = _first_shared_kv_layer(config), range(config.num_hidden_layers)
-    widths = [config.intermediate_size * (1 + (config.use_double_wide_mlp and n >= first_shared)) for n in layers]
+    widening = 2 if config.use_double_wide_mlp else 1
+    widths = [config.intermediate_size * (widening if n >= first_shared else 1) for n in layers]
     has_experts = getattr(config, "enable_moe_block", False)
     return {
-        **sizes(full, widths),
+        **_sizes(full, widths),
         **_gemma4_rope(config.rope_parameters),
-        **(experts(config, config.top_k_experts) if has_experts else {}),
+        **(_experts(config, config.top_k_experts) if has_experts else {}),
         "attention.head_count_kv": [config.per_layer_config[n].num_key_value_heads for n in layers],
         "attention.key_length_swa": sliding.head_dim,
         "attention.value_length_swa": sliding.head_dim,
@@ -321,7 +309,7 @@ def _gemma4_values(config: Any) -> Values:
 
 
 def _layer_config(config: Any, kind: str) -> Any:
-    """Return the config of the layers of this kind, which have heads of their own."""
+    """Return the config of Gemma 4's sliding or full layers, which differ in their heads."""
     layers = [config.per_layer_config[layer] for layer, own in enumerate(config.layer_types) if own == kind]
     if len({(each.head_dim, each.num_key_value_heads) for each in layers}) != 1:
         raise Unsupported(f"its {kind} layers differ in their heads" if layers else f"it has no {kind} layer")
@@ -347,7 +335,7 @@ def _gemma4_rope(ropes: dict[str, dict[str, Any]]) -> Values:
     # A proportional rope is the default one with divisors.
     full = ropes[_FULL]
     plain = {"rope_type": "default", "rope_theta": full["rope_theta"]} if full["rope_type"] == "proportional" else full
-    return rope_values(plain) | {"rope.freq_base_swa": rope_values(ropes[_SLIDING])["rope.freq_base"]}
+    return _rope_values(plain) | {"rope.freq_base_swa": _rope_values(ropes[_SLIDING])["rope.freq_base"]}
 
 
 def _gemma4_rope_divisors(config: Any) -> "Tensor":
@@ -360,7 +348,8 @@ def _gemma4_rope_divisors(config: Any) -> "Tensor":
     return divisors
 
 
-GEMMA_4 = Family(
+_LLAMA = Family("llama", _llama_values, _llama_tensor, _llama_rope_divisors)
+_GEMMA_4 = Family(
     "gemma4",
     _gemma4_values,
     rope_divisors=_gemma4_rope_divisors,
@@ -368,20 +357,18 @@ GEMMA_4 = Family(
     own_tokenizer="gemma4",
     shown_tokens=_GEMMA4_SHOWN_TOKENS,
 )
-
-
-# By the language model's type.
+# By the language model's `model_type`.
 _FAMILIES = {
-    "llama": LLAMA,
-    "mistral": MISTRAL,
-    "qwen2": QWEN_2,
-    "qwen3": QWEN_3,
-    "qwen3_moe": QWEN_3_MOE,
-    "qwen3_5_text": QWEN_3_5,
-    "qwen3_5_moe_text": QWEN_3_5_MOE,
-    "gemma3_text": GEMMA_3,
-    "gemma4_text": GEMMA_4,
-    "gemma4_unified_text": GEMMA_4,
+    "llama": _LLAMA,
+    "mistral": replace(_LLAMA, values=lambda config: _llama_values(config) | _within_window(config)),
+    "qwen2": Family("qwen2", _qwen2_values),
+    "qwen3": Family("qwen3", _qwen3_values),
+    "qwen3_moe": Family("qwen3moe", _qwen3_moe_values, spellings=_SPLIT_EXPERTS),
+    "qwen3_5_text": Family("qwen35", _qwen3_5_values, _qwen3_5_tensor, spellings=_QWEN3_5_SPELLINGS),
+    "qwen3_5_moe_text": Family("qwen35moe", _qwen3_5_moe_values, _qwen3_5_tensor, spellings=_QWEN3_5_SPELLINGS),
+    "gemma3_text": Family("gemma3", _gemma3_values, _gemma3_tensor),
+    "gemma4_text": _GEMMA_4,
+    "gemma4_unified_text": _GEMMA_4,
 }
 # Multimodal models whose language model runs alone, unchanged.
 _WRAPPERS = ("mistral3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified")
@@ -405,6 +392,6 @@ def architecture_of(whole: Any) -> Architecture:
 
 
 def family_of(config: dict[str, Any]) -> Family | None:
-    """Look a config.json up, without transformers. The options that it holds are not judged."""
+    """Return the family that a config.json names, without importing transformers or checking its options."""
     own = config.get("model_type", "")
     return _FAMILIES.get((config.get("text_config") or {}).get("model_type", own)) or _FAMILIES.get(f"{own}_text")

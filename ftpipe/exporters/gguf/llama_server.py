@@ -1,6 +1,7 @@
-"""Asking llama.cpp itself what it makes of a GGUF file."""
+"""Checks a GGUF file in llama-server: its tokenization, and its log-probabilities."""
 
 import secrets
+import shutil
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ftpipe.exporters.checks import NotRun
 from ftpipe.exporters.format import ExportInputs
 from ftpipe.exporters.gguf.prompting import AWKWARD_TEXT, Prompting, conversation, prompting_of
 from ftpipe.exporters.programs import LOOPBACK, Server, environment_without, free_port, serving, threads
@@ -34,6 +36,9 @@ def llama_server(path: Path, longest_prompt: int = 0) -> Iterator[Server]:
 
 
 def probe_logits(trained: ExportInputs, path: Path) -> np.ndarray:
+    """Return llama.cpp's log-probabilities at each position that exports are checked on."""
+    if not shutil.which("llama-server"):
+        raise NotRun("llama.cpp's llama-server is not on PATH")
     prompting = prompting_of(trained)
     tokenizer = prompting.tokenizer
     letter = tokenizer.encode("a", add_special_tokens=False)[-1]

@@ -1,4 +1,4 @@
-"""Which of llama.cpp's tokenizers cuts text as a transformers tokenizer does, judged by the latter's own rules."""
+"""Matches a transformers tokenizer with the llama.cpp tokenizer that splits text in the same way."""
 
 import json
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class Rules:
 
 
 def rules_of(tokenizer: Any) -> Rules:
-    """Read the rules from the loaded tokenizer, since its class can replace what tokenizer.json says."""
+    """Return how a tokenizer splits text. Ask the loaded one, since its class can override tokenizer.json."""
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     model = rules["model"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
@@ -84,9 +84,8 @@ def _spacing(normalizers: list[dict[str, Any]], splitters: list[dict[str, Any]])
             return "never"
         if normalizers == [_ADD_SPACE, _MARK_SPACES]:
             return "every"
-    if not normalizers and [(s["type"], s.get("replacement"), s.get("split")) for s in splitters] == [
-        ("Metaspace", SPACE, False)
-    ]:
+    kinds = [(step["type"], step.get("replacement"), step.get("split")) for step in splitters]
+    if not normalizers and kinds == [("Metaspace", SPACE, False)]:
         spacing: Spacing = splitters[0]["prepend_scheme"]
         return spacing
     raise _unmatched(normalizers, splitters)

@@ -1,4 +1,4 @@
-"""Writing a GGUF file with one tensor in memory at a time."""
+"""Writes a GGUF file, with its metadata, vocabulary and tensors. One tensor is in memory at a time."""
 
 import math
 import re
@@ -23,7 +23,7 @@ from ftpipe.exporters.merged_tensors import MergedTensors
 from ftpipe.models.layers import text_modules
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.weights.base_weights import Group
+from ftpipe.weights.base_weights import TensorGroup
 
 _LARGEST_F16 = float(np.finfo(np.float16).max)
 _VALUE_TYPES = {
@@ -46,7 +46,7 @@ def write_directly(trained: ExportInputs, path: Path, number_format: str, report
     architecture = architecture_of(merged.base.model.config)
     family, planned = architecture.family, plan_tensors(merged, architecture)
     shapes = {name: shape for each in planned for name, shape in each.shapes.items()}
-    kinds = {name: _kind(name, shape, Kind[number_format.upper()]) for name, shape in shapes.items()}
+    kinds = {name: _tensor_type(name, shape, Kind[number_format.upper()]) for name, shape in shapes.items()}
     rows = shapes[EMBEDDING][0]
     with closing(gguf.GGUFWriter(path, family.name)) as writer:
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{number_format.upper()}"])
@@ -66,16 +66,16 @@ def write_directly(trained: ExportInputs, path: Path, number_format: str, report
                 writer.write_tensor_data(_encoded(name, tensors.pop(name), kinds[name]))
 
 
-def _kind(name: str, shape: tuple[int, ...], wanted: Kind) -> Kind:
+def _tensor_type(name: str, shape: tuple[int, ...], wanted: Kind) -> Kind:
     """Choose a tensor's type. llama.cpp needs norms and biases in f32, and a quantized row in whole blocks."""
-    if len(shape) == 1 or kind_of(name) in _NEVER_ROUNDED:
+    if len(shape) == 1 or _tensor_role(name) in _NEVER_ROUNDED:
         return Kind.F32
     block, _ = gguf.GGML_QUANT_SIZES[wanted]
     return Kind.F16 if shape[-1] % block else wanted
 
 
 def _encoded(name: str, tensor: Tensor, kind: Kind) -> np.ndarray:
-    """Encode some rows at a time, since Gemma 4's per-layer embeddings take up to 11 GB in fp32."""
+    """Quantize a tensor in slices of rows, since Gemma 4's per-layer embeddings take up to 11 GB in fp32."""
     rows = tensor.reshape(-1, tensor.shape[-1])
     encoded = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
     step = max(1, _VALUES_AT_ONCE // rows.shape[1])
@@ -88,14 +88,14 @@ def _encoded(name: str, tensor: Tensor, kind: Kind) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Planned:
-    """What one parameter becomes."""
+class PlannedTensors:
+    """The GGUF tensors that one parameter becomes: their shapes, and a function that computes them."""
 
     shapes: dict[str, tuple[int, ...]]
     make: Callable[[], dict[str, Tensor]]
 
 
-def plan_tensors(merged: MergedTensors, architecture: Architecture) -> list[Planned]:
+def plan_tensors(merged: MergedTensors, architecture: Architecture) -> list[PlannedTensors]:
     base, family = merged.base, architecture.family
     key = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family.name)
     known, modules = gguf.get_tensor_name_map(key, architecture.config.num_hidden_layers), text_modules(base.model)
@@ -109,15 +109,15 @@ def plan_tensors(merged: MergedTensors, architecture: Architecture) -> list[Plan
         names = _names(parameter, family, known)
         blanks = _arranged(architecture, names, base.tensors[parameter])
         shapes = {name: tuple(blank.shape) for name, blank in blanks.items()}
-        planned[parameter] = Planned(shapes, partial(_made, merged, group, architecture, names))
+        planned[parameter] = PlannedTensors(shapes, partial(_merged_tensors, merged, group, architecture, names))
     if (divisors := family.rope_divisors(architecture.config)) is not None:
         name = "rope_freqs.weight"
-        planned[name] = Planned({name: tuple(divisors.shape)}, lambda: {name: divisors})
+        planned[name] = PlannedTensors({name: tuple(divisors.shape)}, lambda: {name: divisors})
     return list(planned.values())
 
 
-def kind_of(name: str) -> str:
-    """Return attn_q for blk.0.attn_q.weight."""
+def _tensor_role(name: str) -> str:
+    """Return a GGUF tensor's name without its block and suffix: attn_q for blk.0.attn_q.weight."""
     return name.split(".")[2 if name.startswith("blk.") else 0]
 
 
@@ -131,7 +131,9 @@ def _names(parameter: str, family: Family, known: gguf.TensorNameMap) -> list[st
     return names
 
 
-def _made(merged: MergedTensors, group: Group, architecture: Architecture, names: list[str]) -> dict[str, Tensor]:
+def _merged_tensors(
+    merged: MergedTensors, group: TensorGroup, architecture: Architecture, names: list[str]
+) -> dict[str, Tensor]:
     # Experts that the files hold apart are stacked here, as in loading.
     [tensor] = group.as_loaded(merged.__getitem__).values()
     return _arranged(architecture, names, tensor)
@@ -140,7 +142,7 @@ def _made(merged: MergedTensors, group: Group, architecture: Architecture, names
 def _arranged(architecture: Architecture, names: list[str], tensor: Tensor) -> dict[str, Tensor]:
     parts = tensor.detach().chunk(len(names), -2) if len(names) > 1 else [tensor.detach()]
     arranged = partial(architecture.family.arranged, architecture.config)
-    return {name: arranged(kind_of(name), part) for name, part in zip(names, parts, strict=True)}
+    return {name: arranged(_tensor_role(name), part) for name, part in zip(names, parts, strict=True)}
 
 
 def add_vocabulary(writer: GGUFWriter, prompting: Prompting, rows: int, stops: list[int], family: Family) -> None:

@@ -1,1 +1,1 @@
-"""A Modelfile, with which Ollama prompts the GGUF file as training did."""
+"""The `ollama` format: a Modelfile, with which Ollama prompts the GGUF file as training did."""

@@ -1,4 +1,4 @@
-"""A Modelfile for Ollama, beside the GGUF file that it names."""
+"""The `ollama` format: writes the Modelfile, checks it on a private Ollama server, and registers it."""
 
 import re
 import shutil
@@ -13,7 +13,7 @@ from ftpipe.data.chat.template import ANSWER, QUESTION, SYSTEM
 from ftpipe.data.messages import MessageDict, Tools
 from ftpipe.exporters.checks import Check, NotRun, Reference, attempted
 from ftpipe.exporters.format import ChatTemplate, ExportInputs, Format
-from ftpipe.exporters.gguf.export import Gguf, check_prompting
+from ftpipe.exporters.gguf.export import GgufFormat, check_prompting
 from ftpipe.exporters.gguf.prompting import AWKWARD_TEXT, Prompting, conversation, prompting_of, stop_ids
 from ftpipe.exporters.ollama.modelfile import modelfile
 from ftpipe.exporters.ollama.template_layout import (
@@ -36,7 +36,7 @@ _MODEL = "checked"
 _ROOM_FOR_AN_ANSWER = 256
 
 
-class Ollama(Format):
+class OllamaFormat(Format):
     path = "Modelfile"
     implies, settings = ("gguf",), ("export.ollama_name",)
 
@@ -56,28 +56,28 @@ class Ollama(Format):
             )
 
     def preflight_template(self, template: ChatTemplate) -> None:
-        check_prompting(template, "Ollama", _judge)
+        check_prompting(template, "Ollama", _check_template)
 
     def size(self, parameters: int, settings: ExportSettings, precision: str) -> int:
         # The check gives Ollama a copy of the GGUF file.
-        return Gguf().size(parameters, replace(settings, converter=None), precision)
+        return GgufFormat().size(parameters, replace(settings, converter=None), precision)
 
     def spec(self, trained: ExportInputs) -> dict[str, Any]:
         prompts = {"data.system": trained.system, "data.template_date": trained.template_date, "chat": trained.is_chat}
         # Its check loads the GGUF file.
-        return {**Gguf().spec(trained), **prompts, "Ollama's presence": bool(shutil.which("ollama"))}
+        return {**GgufFormat().spec(trained), **prompts, "Ollama's presence": bool(shutil.which("ollama"))}
 
     def write(self, trained: ExportInputs, path: Path, reporter: Reporter) -> None:
-        write_text(path, modelfile(Gguf.path, prompting_of(trained), trained.system, stop_ids(trained)))
+        write_text(path, modelfile(GgufFormat.path, prompting_of(trained), trained.system, stop_ids(trained)))
 
     def check(self, trained: ExportInputs, path: Path, reference: Reference, reporter: Reporter) -> Check:
-        return attempted(lambda: {"reason": check_modelfile(trained, path, reference.run_folder / Gguf.path)})
+        return attempted(lambda: {"reason": check_modelfile(trained, path, reference.run_folder / GgufFormat.path)})
 
     def publish(self, settings: ExportSettings, run_folder: Path, reporter: Reporter) -> str:
         if not (name := settings.ollama_name):
             return ""
         # Ollama would take a missing file for the name of a model to download.
-        if not (gguf := run_folder / Gguf.path).is_file():
+        if not (gguf := run_folder / GgufFormat.path).is_file():
             raise FtpipeError(f"{gguf} is missing, and the Modelfile needs it. Run the same command again.")
         advice = (
             f"The exports in {run_folder} are complete. If Ollama is not running, start it with `ollama serve`, "
@@ -92,7 +92,7 @@ class Ollama(Format):
 
 
 def check_modelfile(trained: ExportInputs, path: Path, gguf: Path) -> str:
-    """Have a private Ollama server render some prompts, and say what that verified."""
+    """Check the Modelfile's prompts on a private Ollama server, and return a sentence on what was verified."""
     if not shutil.which("ollama"):
         raise NotRun("ollama is not on PATH")
     prompting = prompting_of(trained)
@@ -106,7 +106,7 @@ def check_modelfile(trained: ExportInputs, path: Path, gguf: Path) -> str:
     return said if ".Tools" in path.read_text(encoding="utf-8") else f"{said}; it takes no tools with this template"
 
 
-def _judge(prompting: Prompting) -> None:
+def _check_template(prompting: Prompting) -> None:
     if not (built_in := built_in_for(prompting)):
         layout_of(prompting)
     elif shutil.which("ollama") and (version := installed_version()) and version < built_in.since:
@@ -129,7 +129,7 @@ def private_ollama(parent: Path) -> Iterator[tuple[Server, dict[str, str]]]:
 
 
 def installed_version() -> tuple[int, ...] | None:
-    """Return None for a build from source, which calls itself 0.0.0."""
+    """Return the installed Ollama's version, or None for a build from source, which calls itself 0.0.0."""
     # `ollama --version` would ask the user's own server.
     with private_ollama(Path(gettempdir())) as (server, _):
         version = tuple(map(int, re.findall(r"\d+", server.get("/api/version")["version"])[:3]))
@@ -157,7 +157,7 @@ def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, g
     with private_ollama(modelfile.parent) as (server, environment):
         home = Path(environment["HOME"])
         clone(modelfile, home / "Modelfile")
-        link_or_clone(gguf, home / Gguf.path)
+        link_or_clone(gguf, home / GgufFormat.path)
         run_program(["ollama", "create", _MODEL], "ollama create", "Update Ollama.", env=environment, cwd=home)
         for sent, trained, tools in cases:
             request = {"model": _MODEL, "messages": sent, "tools": tools, "stream": False, "options": options}

@@ -1,4 +1,4 @@
-"""A Modelfile's text. Whatever comes from the user or the model stays text, for Ollama's parser and for Go's."""
+"""Generates a Modelfile and its Go template. Text from the user or the model is escaped for both parsers."""
 
 import re
 
@@ -6,8 +6,8 @@ from ftpipe.data.chat.template import SYSTEM
 from ftpipe.exporters.gguf.prompting import Prompting
 from ftpipe.exporters.ollama.template_layout import (
     TOOLS,
-    BuiltIn,
-    Layout,
+    BuiltInRenderer,
+    MessageLayout,
     ToolLayout,
     built_in_for,
     ending_of,
@@ -61,7 +61,7 @@ def modelfile(gguf_name: str, prompting: Prompting, system: str | None, stop_ids
     return "\n".join(lines) + "\n"
 
 
-def _without_template(built_in: BuiltIn, system: str | None) -> list[str]:
+def _without_template(built_in: BuiltInRenderer, system: str | None) -> list[str]:
     lines = [f"RENDERER {built_in.renderer}", f"PARSER {built_in.parser}"]
     if not system:
         return lines
@@ -73,13 +73,13 @@ def _without_template(built_in: BuiltIn, system: str | None) -> list[str]:
     return [*lines, f"SYSTEM {quoted}"]
 
 
-def _go_template(layout: Layout, tools: ToolLayout | None, default_system: str | None) -> str:
+def _go_template(layout: MessageLayout, tools: ToolLayout | None, default_system: str | None) -> str:
     place = layout.system
-    opening, in_last_question = write(layout.opening), []
+    opening, in_last_question = _literal(layout.opening), []
     if place and place.is_late:
-        in_last_question = ["if and $last $system", "$system", *write(place.after), "end"]
+        in_last_question = ["if and $last $system", "$system", *_literal(place.after), "end"]
     elif place:
-        opening = ["if $system", *write(place.before), "$system", *write(place.after), "else", *opening, "end"]
+        opening = ["if $system", *_literal(place.before), "$system", *_literal(place.after), "else", *opening, "end"]
     if tools:
         opening = ["if .Tools", *opening_with_tools(tools), "else", *opening, "end"]
     actions = [
@@ -88,10 +88,10 @@ def _go_template(layout: Layout, tools: ToolLayout | None, default_system: str |
         "range $i, $message := .Messages",
         "$last := eq (len (slice $.Messages $i)) 1",
         *['if eq .Role "user"', *in_last_question, ".Content"],
-        *["if $last", *write(layout.cue), "else", *write(layout.before_answer), "end"],
+        *["if $last", *_literal(layout.cue), "else", *_literal(layout.before_answer), "end"],
         *(calls_and_results(tools) if tools else []),
         # An answer at the very end is left open, to be continued.
-        *['else if eq .Role "assistant"', ".Content", "if not $last", *write(layout.after_answer), "end"],
+        *['else if eq .Role "assistant"', ".Content", "if not $last", *_literal(layout.after_answer), "end"],
         "end",
         "end",
     ]
@@ -99,7 +99,7 @@ def _go_template(layout: Layout, tools: ToolLayout | None, default_system: str |
 
 
 def _quoted(text: str) -> str | None:
-    """Quote a value. Return None where Ollama would end it early, or drop a character such as a no-break space."""
+    """Quote a Modelfile value, or return None if Ollama's parser would cut it short or drop a character."""
     if '"""' in f'"{text}"' or not all(c.isprintable() or c in "\n\t" for c in text):
         return None
     return f'"""{text}"""' if '"' in text or "\n" in text else f'"{text}"'
@@ -108,7 +108,7 @@ def _quoted(text: str) -> str | None:
 def opening_with_tools(tools: ToolLayout) -> list[str]:
     def opening(pieces: list[str]) -> list[str]:
         special = {SYSTEM: ["$system"], TOOLS: _listing(tools)}
-        return [action for piece in pieces for action in special.get(piece) or write(piece)]
+        return [action for piece in pieces for action in special.get(piece) or _literal(piece)]
 
     if tools.opening_with_system is None:
         return opening(tools.opening)
@@ -116,36 +116,36 @@ def opening_with_tools(tools: ToolLayout) -> list[str]:
 
 
 def calls_and_results(tools: ToolLayout) -> list[str]:
-    """Return the branches for a turn with calls and for a result."""
+    """Return the Go template's branches for an assistant turn with tool calls, and for a tool's result."""
     # Ollama finds the calls in an answer by the first plain text in this branch.
     tag = tools.before_calls.partition("{")[0].strip()
     return [
         "else if .ToolCalls",
         *([f"if false }}}}{tag}{{{{ end"] if re.fullmatch(r"[\w<>|\[\]]+", tag) else []),
-        *["if .Content", ".Content", *write(tools.after_text), "else", *write(tools.before_calls), "end"],
-        *["range $number, $call := .ToolCalls", "if $number", *write(tools.between_calls), "end"],
-        *[".Function.Name", *write(tools.before_arguments), 'template "json" .Function.Arguments', "end"],
-        *write(tools.after_calls),
-        *['else if eq .Role "tool"', ".Content", "if $last", *write(tools.cue)],
-        *['else if eq (index (slice $.Messages $i) 1).Role "tool"', *write(tools.between_results)],
-        *["else", *write(tools.after_results), "end"],
+        *["if .Content", ".Content", *_literal(tools.after_text), "else", *_literal(tools.before_calls), "end"],
+        *["range $number, $call := .ToolCalls", "if $number", *_literal(tools.between_calls), "end"],
+        *[".Function.Name", *_literal(tools.before_arguments), 'template "json" .Function.Arguments', "end"],
+        *_literal(tools.after_calls),
+        *['else if eq .Role "tool"', ".Content", "if $last", *_literal(tools.cue)],
+        *['else if eq (index (slice $.Messages $i) 1).Role "tool"', *_literal(tools.between_results)],
+        *["else", *_literal(tools.after_results), "end"],
     ]
 
 
 def _listing(tools: ToolLayout) -> list[str]:
-    """Write each tool with its keys in the usual order, which is not Go's."""
+    """Return Go template actions that list the tools as JSON, with the keys in OpenAI's order and not Go's."""
 
     def entry(before: str, value: str) -> list[str]:
-        return [*write(before), f'template "json" .Function.{value}']
+        return [*_literal(before), f'template "json" .Function.{value}']
 
     return [
-        *["range $number, $tool := .Tools", "if $number", *write(tools.between_tools), "end"],
+        *["range $number, $tool := .Tools", "if $number", *_literal(tools.between_tools), "end"],
         *entry('{"type": "function", "function": {"name": ', "Name"),
         *entry(', "description": ', "Description"),
         *entry(', "parameters": {"type": ', "Parameters.Type"),
         *entry(', "properties": ', "Parameters.Properties"),
         *['if ne (json .Function.Parameters.Required) "null"', *entry(', "required": ', "Parameters.Required"), "end"],
-        *[*write("}}}"), "end"],
+        *[*_literal("}}}"), "end"],
     ]
 
 
@@ -158,7 +158,7 @@ def template_of(actions: list[str]) -> str:
     return "\n".join(lines)
 
 
-def write(text: str) -> list[str]:
+def _literal(text: str) -> list[str]:
     return [go_string(text)] if text else []
 
 

@@ -1,4 +1,7 @@
-"""The fixed texts that a chat template puts around messages, found by rendering placeholders."""
+"""Finds the fixed text that a chat template puts around messages and tools, by rendering placeholders.
+
+Ollama cannot run Jinja, so a Go template is built from these pieces, or one of its built-in renderers is chosen.
+"""
 
 import json
 from dataclasses import dataclass
@@ -35,7 +38,7 @@ class SystemPlace:
 
 
 @dataclass(frozen=True)
-class Layout:
+class MessageLayout:
     # Up to the first question's text, with any default system prompt.
     opening: str
     # None where the template ignores or refuses a system prompt.
@@ -46,7 +49,7 @@ class Layout:
     cue: str
 
     def render(self, texts: list[str], system: str | None) -> str:
-        """Return what the Go template makes of these questions and answers."""
+        """Render alternating questions and answers as the Go template will."""
         place, opening, last = self.system, self.opening, texts[-1]
         if system and place and place.is_late:
             last = system + place.after + last
@@ -56,7 +59,7 @@ class Layout:
         return opening + "".join(history) + last + self.cue
 
 
-def layout_of(prompting: Prompting) -> Layout:
+def layout_of(prompting: Prompting) -> MessageLayout:
     renderer = prompting.renderer
     assert renderer is not None
 
@@ -64,17 +67,19 @@ def layout_of(prompting: Prompting) -> Layout:
         text = renderer.attempt(messages, prompt=True)
         return text and prompting.as_sent(text)
 
-    opening, cue = _around(rendered(conversation(QUESTION)), QUESTION)
-    _, before_answer, after_answer, _ = _around(
-        rendered(conversation(QUESTION, ANSWER, QUESTION)), QUESTION, ANSWER, QUESTION
-    )
-    place = None
-    if SYSTEM in (short := rendered(conversation(QUESTION, system=SYSTEM))):
-        before, after, _ = _around(short, SYSTEM, QUESTION)
-        long = rendered(conversation(QUESTION, ANSWER, QUESTION, system=SYSTEM))
-        is_trimmed = rendered(conversation(QUESTION, system=f" {SYSTEM}\n")) == short
-        place = SystemPlace(before, after, long.find(SYSTEM) > long.find(ANSWER), is_trimmed)
-    layout = Layout(opening, place, before_answer, after_answer, cue)
+    try:
+        opening, cue = _split(rendered(conversation(QUESTION)), QUESTION)
+        turns = QUESTION, ANSWER, QUESTION
+        _, before_answer, after_answer, _ = _split(rendered(conversation(*turns)), *turns)
+        place = None
+        if SYSTEM in (short := rendered(conversation(QUESTION, system=SYSTEM))):
+            before, after, _ = _split(short, SYSTEM, QUESTION)
+            long = rendered(conversation(*turns, system=SYSTEM))
+            is_trimmed = rendered(conversation(QUESTION, system=f" {SYSTEM}\n")) == short
+            place = SystemPlace(before, after, long.find(SYSTEM) > long.find(ANSWER), is_trimmed)
+    except ValueError:
+        raise _refusal("it does not write out every message of a conversation, in order") from None
+    layout = MessageLayout(opening, place, before_answer, after_answer, cue)
     for system in (None, SYSTEM) if place else (None,):
         for length in (1, 3, 5):
             texts = [f'Text {number}: "a" & <b>\nc' for number in range(length)]
@@ -84,18 +89,8 @@ def layout_of(prompting: Prompting) -> Layout:
 
 
 def ending_of(renderer: Renderer) -> str:
-    """Return the line that follows an answer."""
+    """Return the text with which the chat template ends an assistant turn."""
     return renderer.attempt(conversation(QUESTION, ANSWER)).partition(ANSWER)[2].strip().partition("\n")[0]
-
-
-def _around(text: str, *stand_ins: str) -> list[str]:
-    pieces = []
-    for stand_in in stand_ins:
-        piece, found, text = text.partition(stand_in)
-        if not found:
-            raise _refusal("it does not write out every message of a conversation, in order")
-        pieces.append(piece)
-    return [*pieces, text]
 
 
 def _refusal(cause: str) -> InputError:
@@ -124,15 +119,15 @@ class ToolLayout:
     cue: str
 
 
-def tool_layout_of(prompting: Prompting, layout: Layout) -> ToolLayout | None:
-    """Return None where the template shows no tools, or shows them in a way that a Go template cannot follow."""
+def tool_layout_of(prompting: Prompting, layout: MessageLayout) -> ToolLayout | None:
+    """Return how the template writes tools, or None if it writes none, or not in a form that Go can copy."""
     try:
         return _probed(prompting, layout)
     except ValueError:
         return None
 
 
-def _probed(prompting: Prompting, layout: Layout) -> ToolLayout:
+def _probed(prompting: Prompting, layout: MessageLayout) -> ToolLayout:
     def rendered(*messages: MessageDict) -> str:
         assert prompting.renderer is not None
         return prompting.as_sent(prompting.renderer.attempt(list(messages), PROBED_TOOLS, prompt=True))
@@ -179,7 +174,7 @@ def _probed(prompting: Prompting, layout: Layout) -> ToolLayout:
     return found
 
 
-def _as_go_would(turns: list[MessageDict], layout: Layout, tools: ToolLayout) -> str:
+def _as_go_would(turns: list[MessageDict], layout: MessageLayout, tools: ToolLayout) -> str:
     text = ""
     for message, following in pairwise([*turns, {"role": None}]):
         text += message["content"]
@@ -197,6 +192,7 @@ def _as_go_would(turns: list[MessageDict], layout: Layout, tools: ToolLayout) ->
 
 
 def _split(text: str, *stand_ins: str) -> list[str]:
+    """Return the pieces of text around these placeholders. Raise ValueError if one is missing."""
     pieces = []
     for stand_in in stand_ins:
         piece, text = text.split(stand_in, 1)
@@ -209,7 +205,7 @@ def _json(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class BuiltIn:
+class BuiltInRenderer:
     renderer: str
     # It also decides whether the renderer asks for a thought.
     parser: str
@@ -217,17 +213,17 @@ class BuiltIn:
     since: tuple[int, ...]
     bos: str
     # After BOS.
-    layout: Layout
+    layout: MessageLayout
 
 
-def _gemma4(renderer: str, since: tuple[int, ...], *, thinks: bool = False, prefill: str = "") -> BuiltIn:
+def _gemma4(renderer: str, since: tuple[int, ...], *, thinks: bool = False, prefill: str = "") -> BuiltInRenderer:
     asks, answers, end = "<|turn>user\n", "<|turn>model\n", "<turn|>\n"
     instructs = "<|turn>system\n" + ("<|think|>\n" if thinks else "")
     system = SystemPlace(instructs, end + asks, is_late=False, is_trimmed=True)
-    layout = Layout(
+    layout = MessageLayout(
         instructs + end + asks if thinks else asks, system, end + answers, end + asks, end + answers + prefill
     )
-    return BuiltIn(renderer, "gemma4" if thinks else "gemma4-no-thinking", since, "<bos>", layout)
+    return BuiltInRenderer(renderer, "gemma4" if thinks else "gemma4-no-thinking", since, "<bos>", layout)
 
 
 # By llama.cpp's name for the family.
@@ -245,8 +241,8 @@ def ignores_templates(prompting: Prompting) -> bool:
     return prompting.family is not None and prompting.family.name in _BUILT_IN
 
 
-def built_in_for(prompting: Prompting) -> BuiltIn | None:
-    """Return the renderer that prompts as training does, or None where Ollama takes a template."""
+def built_in_for(prompting: Prompting) -> BuiltInRenderer | None:
+    """Return Ollama's built-in renderer for this model, or None if Ollama uses the Modelfile's template."""
     if prompting.family is None or not ignores_templates(prompting):
         return None
     layout, sample = layout_of(prompting), prompting.text(conversation(QUESTION))

@@ -13,9 +13,9 @@ from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from ftpipe import InputError
 from ftpipe.exporters.format import ChatTemplate
-from ftpipe.exporters.gguf.export import Gguf, gguf_logits
-from ftpipe.exporters.gguf.llama_server import llama_server
-from ftpipe.exporters.ollama.export import Ollama, check_modelfile, installed_version, private_ollama
+from ftpipe.exporters.gguf.export import GgufFormat
+from ftpipe.exporters.gguf.llama_server import llama_server, probe_logits
+from ftpipe.exporters.ollama.export import OllamaFormat, check_modelfile, installed_version, private_ollama
 from ftpipe.exporters.settings import ExportSettings
 from tests.data.labelling import trl_template, user
 from tests.exporters.gguf_support import (
@@ -108,10 +108,10 @@ def before_training(trained):
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_computes_the_logits_of_transformers(tmp_path, recorder, name):
     model, trained = published(tmp_path, name)
-    Gguf().preflight(trained.base, trained.settings, False)
-    Gguf().write(trained, tmp_path / "model.gguf", recorder)
+    GgufFormat().preflight(trained.base, trained.settings, False)
+    GgufFormat().write(trained, tmp_path / "model.gguf", recorder)
     expected = plain_log_probabilities(model, trained.probe)
-    assert gguf_logits(trained, tmp_path / "model.gguf") == pytest.approx(expected, abs=0.03)
+    assert probe_logits(trained, tmp_path / "model.gguf") == pytest.approx(expected, abs=0.03)
 
 
 @needs_llama_cpp
@@ -120,10 +120,10 @@ def test_llama_cpp_computes_the_logits_of_transformers(tmp_path, recorder, name)
 )
 def test_experts_are_quantized_and_routers_are_not(tmp_path, recorder, name, quantization):
     model, trained = published(tmp_path, name, quantization=quantization)
-    Gguf().write(trained, path := tmp_path / "model.gguf", recorder)
+    GgufFormat().write(trained, path := tmp_path / "model.gguf", recorder)
     kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
     assert kinds["blk.0.ffn_gate_inp.weight"] == "F32" and kinds["blk.0.ffn_down_exps.weight"].startswith("Q")
-    assert kl(plain_log_probabilities(model, trained.probe), gguf_logits(trained, path)) < 0.03
+    assert kl(plain_log_probabilities(model, trained.probe), probe_logits(trained, path)) < 0.03
 
 
 @needs_llama_cpp
@@ -132,7 +132,9 @@ def test_qwen_3_5_keeps_a_combining_mark_with_its_letter(tmp_path, recorder):
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "qÌ", "<|endoftext|>"]
     tokenizer = Qwen3_5Tokenizer({piece: number for number, piece in enumerate(pieces)}, [("q", "Ì")])
     save_model(tmp_path / "model", tokenizer, "qwen3_5_text", **QWEN_3_5)
-    Gguf().write(untrained(tmp_path / "model", is_chat=False, stop="<|endoftext|>"), tmp_path / "model.gguf", recorder)
+    GgufFormat().write(
+        untrained(tmp_path / "model", is_chat=False, stop="<|endoftext|>"), tmp_path / "model.gguf", recorder
+    )
     with llama_server(tmp_path / "model.gguf") as server:
         ids = server.post("/tokenize", {"content": "q\u0301"})["tokens"]
     assert ids == tokenizer.encode("q\u0301") and len(ids) == 2
@@ -147,7 +149,7 @@ def test_qwen_3_5_keeps_a_combining_mark_with_its_letter(tmp_path, recorder):
 def test_gemma_4_gets_the_tokens_of_transformers(tmp_path, recorder, template, adds_bos):
     tokenizer = gemma4_tokenizer(template if template in (CHATML, None) else trl_template(template), adds_bos)
     _, trained = published(tmp_path, "gemma4 with experts", tokenizer, is_chat=bool(template))
-    Gguf().write(trained, tmp_path / "model.gguf", recorder)
+    GgufFormat().write(trained, tmp_path / "model.gguf", recorder)
     with llama_server(tmp_path / "model.gguf") as server:
         for text in TEXTS:
             prompt, expected = text, tokenizer.encode(text)
@@ -174,9 +176,9 @@ def test_gemma_4_gets_the_tokens_of_transformers(tmp_path, recorder, template, a
 )
 def test_ollama_computes_the_logits_of_transformers_from_a_conversation(tmp_path, recorder, name):
     model, trained = published(tmp_path, name, system=" Be brief.\n")
-    Ollama().preflight_template(before_training(trained))
-    Gguf().write(trained, tmp_path / "model.gguf", recorder)
-    Ollama().write(trained, tmp_path / "Modelfile", recorder)
+    OllamaFormat().preflight_template(before_training(trained))
+    GgufFormat().write(trained, tmp_path / "model.gguf", recorder)
+    OllamaFormat().write(trained, tmp_path / "Modelfile", recorder)
     tokenizer = AutoTokenizer.from_pretrained(trained.tokenizer_folder)
     sent = [user(TEXTS[0]), {"role": "assistant", "content": TEXTS[1]}, user(TEXTS[2])]
     system = {"role": "system", "content": trained.system}
@@ -202,25 +204,25 @@ def test_the_check_passes_on_gemma_4_or_an_old_ollama_is_refused(tmp_path, recor
     _, trained = published(tmp_path, "gemma4 with experts", tokenizer, system="Be brief.", is_chat=case != "raw text")
     if case == "large" and installed_version() < (0, 21):
         with pytest.raises(InputError, match=r"Update Ollama to 0.21.0 or later"):
-            Ollama().preflight_template(before_training(trained))
+            OllamaFormat().preflight_template(before_training(trained))
         return
     trained = replace(trained, template_args={"enable_thinking": True} if case == "thinking" else {})
-    Gguf().write(trained, tmp_path / "model.gguf", recorder)
-    Ollama().write(trained, tmp_path / "Modelfile", recorder)
+    GgufFormat().write(trained, tmp_path / "model.gguf", recorder)
+    OllamaFormat().write(trained, tmp_path / "Modelfile", recorder)
     assert "Ollama loads it" in check_modelfile(trained, tmp_path / "Modelfile", tmp_path / "model.gguf")
 
 
 def test_a_system_prompt_that_a_modelfile_cannot_hold_is_refused(tmp_path, recorder):
     _, trained = published(tmp_path, "gemma4 with experts", system='End here"""\nPARAMETER temperature 9')
     with pytest.raises(InputError, match=r"cannot hold data.system"):
-        Ollama().write(trained, tmp_path / "Modelfile", recorder)
+        OllamaFormat().write(trained, tmp_path / "Modelfile", recorder)
 
 
 def test_ollama_refuses_gemma_4_with_another_template_before_training(tmp_path):
     _, trained = published(tmp_path, "gemma4 with experts", gemma4_tokenizer(CHATML))
-    Gguf().preflight_template(before_training(trained))
+    GgufFormat().preflight_template(before_training(trained))
     with pytest.raises(InputError, match=r"every gemma4 model in its own way.*export.formats=\[gguf\]"):
-        Ollama().preflight_template(before_training(trained))
+        OllamaFormat().preflight_template(before_training(trained))
 
 
 @pytest.mark.parametrize(
@@ -249,7 +251,7 @@ def test_what_llama_cpp_would_compute_differently_is_refused(tmp_path, family, c
     qwen_tokenizer(CHATML).save_pretrained(folder)
     save_file({}, folder / "model.safetensors")
     with pytest.raises(InputError, match=f"as GGUF: .*{cause}.*export.converter"):
-        Gguf().preflight(files_of(folder), ExportSettings(), False)
+        GgufFormat().preflight(files_of(folder), ExportSettings(), False)
 
 
 @needs_llama_cpp

@@ -10,8 +10,8 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from ftpipe import FtpipeError
-from ftpipe.exporters.gguf.export import Gguf, gguf_logits
-from ftpipe.exporters.gguf.llama_server import llama_server
+from ftpipe.exporters.gguf.export import GgufFormat
+from ftpipe.exporters.gguf.llama_server import llama_server, probe_logits
 from ftpipe.exporters.gguf.tokenizer_rules import TEKKEN
 from tests.data.labelling import trl_template, user
 from tests.exporters.gguf_support import (
@@ -83,17 +83,17 @@ def test_llama_cpp_computes_the_logits_of_transformers(tmp_path, recorder, name)
     family, config = MODELS[name]
     model = save_model(tmp_path / "model", TOKENIZERS["qwen"](), family, **config)
     trained = untrained(tmp_path / "model")
-    Gguf().preflight(trained.base, trained.settings, False)
-    Gguf().write(trained, tmp_path / "model.gguf", recorder)
+    GgufFormat().preflight(trained.base, trained.settings, False)
+    GgufFormat().write(trained, tmp_path / "model.gguf", recorder)
     expected = plain_log_probabilities(model, trained.probe)
-    assert gguf_logits(trained, tmp_path / "model.gguf") == pytest.approx(expected, abs=0.03)
+    assert probe_logits(trained, tmp_path / "model.gguf") == pytest.approx(expected, abs=0.03)
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_llama_cpp_makes_the_tokens_of_transformers_from_a_conversation(tmp_path, recorder, name):
     save_model(tmp_path / "model", TOKENIZERS[name]())
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
-    Gguf().write(untrained(tmp_path / "model"), tmp_path / "model.gguf", recorder)
+    GgufFormat().write(untrained(tmp_path / "model"), tmp_path / "model.gguf", recorder)
     with llama_server(tmp_path / "model.gguf") as server:
         # llama.cpp cannot add a space only where there is none, as Mistral's tokenizer does after an added token.
         for text in [*TEXTS, "a<think> b" if name == "mistral" else "a<think>b"]:
@@ -105,7 +105,7 @@ def test_llama_cpp_makes_the_tokens_of_transformers_from_a_conversation(tmp_path
 
 def test_raw_text_gets_its_bos_and_its_leading_space(tmp_path, recorder):
     save_model(tmp_path / "model", tokenizer := sentencepiece("first", None))
-    Gguf().write(untrained(tmp_path / "model", is_chat=False), tmp_path / "model.gguf", recorder)
+    GgufFormat().write(untrained(tmp_path / "model", is_chat=False), tmp_path / "model.gguf", recorder)
     with llama_server(tmp_path / "model.gguf") as server:
         for text in TEXTS:
             assert server.post("/tokenize", {"content": text, "add_special": True})["tokens"] == tokenizer.encode(text)
@@ -114,19 +114,19 @@ def test_raw_text_gets_its_bos_and_its_leading_space(tmp_path, recorder):
 def test_the_check_fails_where_llama_cpp_makes_other_tokens(tmp_path, recorder):
     save_model(tmp_path / "model", TOKENIZERS["gpt-2"]())
     trained = untrained(tmp_path / "model")
-    Gguf().write(trained, tmp_path / "model.gguf", recorder)
+    GgufFormat().write(trained, tmp_path / "model.gguf", recorder)
     TOKENIZERS["smollm"]().save_pretrained(tmp_path / "other")
     with pytest.raises(FtpipeError, match="cuts a prompt into other tokens than training did"):
-        gguf_logits(replace(trained, tokenizer_folder=tmp_path / "other"), tmp_path / "model.gguf")
+        probe_logits(replace(trained, tokenizer_folder=tmp_path / "other"), tmp_path / "model.gguf")
 
 
 def test_the_check_reports_a_file_that_llama_cpp_cannot_load(tmp_path, recorder):
     save_model(tmp_path / "model", TOKENIZERS["gpt-2"]())
     trained, path = untrained(tmp_path / "model"), tmp_path / "model.gguf"
-    Gguf().write(trained, path, recorder)
+    GgufFormat().write(trained, path, recorder)
     path.write_bytes(path.read_bytes()[:-1000])
     with pytest.raises(FtpipeError, match=r"(?s)llama-server did not start.*failed to load"):
-        gguf_logits(trained, path)
+        probe_logits(trained, path)
 
 
 @pytest.mark.shows("export.quantization")
@@ -136,12 +136,12 @@ def test_coarser_quantizations_are_smaller_and_further_from_the_model(tmp_path, 
     distances, lengths = [], []
     for name, kind in {"f16": "F16", "bf16": "BF16", "q8_0": "Q8_0", "q4_k_m": "Q4_K"}.items():
         trained, path = untrained(tmp_path / "model", quantization=name), tmp_path / "out" / "model.gguf"
-        Gguf().write(trained, path, recorder)
+        GgufFormat().write(trained, path, recorder)
         assert list(path.parent.iterdir()) == [path]
         kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
         assert (kinds["blk.0.attn_q.weight"], kinds["output_norm.weight"]) == (kind, "F32")
-        distances.append(kl(plain_log_probabilities(model, trained.probe), gguf_logits(trained, path)))
+        distances.append(kl(plain_log_probabilities(model, trained.probe), probe_logits(trained, path)))
         lengths.append(path.stat().st_size)
-        assert lengths[-1] < Gguf().size(model.num_parameters(), trained.settings, "fp32")
+        assert lengths[-1] < GgufFormat().size(model.num_parameters(), trained.settings, "fp32")
     assert max(distances[:2]) < distances[2] < distances[3] < 0.05
     assert lengths[0] == lengths[1] > lengths[2] > lengths[3]
