@@ -17,11 +17,11 @@ from ftpipe.distributed.driver import RemoteBackend
 from ftpipe.distributed.rpc import Call, ExitStatus, Relay, Reply, Sequel
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.batches import Batches
-from ftpipe.training.batching.plan import FAST_PATHS, ExecutionOptions
-from ftpipe.training.batching.planner import plan_step
-from ftpipe.training.lookahead import Lookahead
+from ftpipe.training.loop import Lookahead
 from ftpipe.training.objective import ExampleSet
+from ftpipe.training.planner import plan_step
 from ftpipe.training.settings import TrainSettings
+from ftpipe.training.step_plan import FAST_PATHS, ExecutionOptions
 
 _LENGTH, _STEPS = 4096, 6
 

@@ -17,9 +17,9 @@ from ftpipe.stages.bound import bound
 from ftpipe.stages.prepare import prepare
 from ftpipe.stages.tokenize import tokenize
 from ftpipe.training.batches import Batches
-from ftpipe.training.batching.plan import FAST_PATHS
-from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.objective import ExampleSet
+from ftpipe.training.planner import plan_step
+from ftpipe.training.step_plan import FAST_PATHS
 
 
 def main() -> None:

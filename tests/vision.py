@@ -20,8 +20,8 @@ from ftpipe.data.sources.source import RawRow
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.objectives.sft import Sft
-from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.objective import Example
+from ftpipe.training.planner import plan_step
 from tests.backends.loaded import load
 from tests.support import downloaded, tiny_tokenizer, write_rows
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.objectives.sft import Sft
-from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
-from ftpipe.training.batching.planner import plan_step
-from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids
-from ftpipe.training.device_probe import DeviceProbe, Floats
+from ftpipe.training.backend import DeviceProbe, Floats
 from ftpipe.training.objective import Array, Example, LossBatch, LossForm, Objective
+from ftpipe.training.planner import plan_step
+from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS, Ids
+from ftpipe.training.step_plan import ExecutionOptions, StepPlan
 
 # Raised when the check judges differently, so that cached verdicts are dropped.
 SELF_CHECK_VERSION = 3

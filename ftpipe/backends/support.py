@@ -14,8 +14,8 @@ from ftpipe.models.files import ModelFiles
 from ftpipe.models.quantization import format_name, four_bit_format, quantization_of, scaled_format
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package, version_of
-from ftpipe.training.batching.plan import CHUNKED_LOSS, FAST_PATHS
 from ftpipe.training.settings import TrainSettings
+from ftpipe.training.step_plan import CHUNKED_LOSS, FAST_PATHS
 
 _USE_THE_ORIGINAL = "Name the unquantized model; method=qlora quantizes it while loading."
 

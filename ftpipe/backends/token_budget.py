@@ -5,7 +5,7 @@ from typing import Any
 
 from ftpipe.backends.job import Setup
 from ftpipe.models.experts import active_experts
-from ftpipe.training.batching.plan import CHUNKED_LOSS, FUSED_LAYERS, ExecutionOptions
+from ftpipe.training.step_plan import CHUNKED_LOSS, FUSED_LAYERS, ExecutionOptions
 
 _USABLE_SHARE = 0.8
 # Of the free memory. Sharded weights that take no more stay gathered while generating, and the rest is the KV cache's.

@@ -10,13 +10,13 @@ from ftpipe.commands.reopen import key_of, using
 from ftpipe.commands.runs import runs_named
 from ftpipe.config.overrides import literal
 from ftpipe.pipeline.errors import InputError
-from ftpipe.reports import scores
+from ftpipe.reports import summary as scores
 from ftpipe.reports.console import Display, printable
 from ftpipe.runs.folder import REPORT
 from ftpipe.runs.saved import SavedRun
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.settings import SCORE_NAMES
-from ftpipe.scorers.summary import paired_difference
+from ftpipe.scorers.statistics import paired_difference
 
 
 class _Scorers:

@@ -18,8 +18,8 @@ from ftpipe.objectives.settings import ObjectiveSettings
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.reports.callbacks import Monitor
-from ftpipe.reports.publishing import Publisher
+from ftpipe.reports.model_card import Publisher
+from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import DataRequest
 from ftpipe.runs.saved import SavedRun
 from ftpipe.scorers.base import Scorer, Scores

@@ -19,8 +19,8 @@ from ftpipe.models.quantization import four_bit_format
 from ftpipe.pipeline.errors import InputError, explain_write_failures
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.reports.callbacks import Monitor
 from ftpipe.reports.console import Display
+from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.chaining import cannot_merge, chaining_folder, is_merged, model_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder import RunFolder

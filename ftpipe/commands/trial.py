@@ -21,8 +21,8 @@ from ftpipe.reports.console import Display
 from ftpipe.reports.reading import RunFiles
 from ftpipe.runs.folder import CONFIG
 from ftpipe.stages.runner import RunOptions
-from ftpipe.training.early_stopping import standing_of
 from ftpipe.training.loop import OnStep, Pause
+from ftpipe.training.metrics import standing_of
 
 _EXPORT_VARIANTS = ("export.quantization", "export.precision")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ftpipe.config.schema import LINKS, MAPPINGS, SELECTORS, SETTINGS, shown
 from ftpipe.exporters.format import missing_format, with_implied
-from ftpipe.methods.table import METHODS
+from ftpipe.methods.settings import METHODS
 from ftpipe.pipeline.errors import InputError
 
 

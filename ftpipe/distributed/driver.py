@@ -24,8 +24,8 @@ from ftpipe.pipeline.versions import require_package
 from ftpipe.runs.context import Context
 from ftpipe.runs.settings import Config
 from ftpipe.training.backend import OutOfMemory
-from ftpipe.training.batching.plan import StepPlan
 from ftpipe.training.signals import StopRequested
+from ftpipe.training.step_plan import StepPlan
 
 _PROCESSES_ON_A_CPU = 2
 _EACH_NODES_OWN = (

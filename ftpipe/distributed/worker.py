@@ -39,7 +39,7 @@ from ftpipe.pipeline.background import started
 from ftpipe.pipeline.errors import FtpipeError, InputError, explain_write_failures, first_line
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.training.backend import OutOfMemory
-from ftpipe.training.batching.plan import ExecutionOptions
+from ftpipe.training.step_plan import ExecutionOptions
 
 _BEAT_SECONDS = 0.25
 # A host that vanishes closes no connection.

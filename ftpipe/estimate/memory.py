@@ -9,10 +9,10 @@ from ftpipe.backends.support import FRAMEWORKS
 from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS, ModelShape, fitting_execution
 from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.models.stats import ModelStats
-from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions
-from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.needs import ReferenceWeights, Sampler
 from ftpipe.training.objective import Example, need_of
+from ftpipe.training.planner import plan_step
+from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions
 
 # Four bits, and a scale for each block.
 _QUANTIZED_WIDTH = 0.53

@@ -27,11 +27,11 @@ from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.reporting import size
 from ftpipe.runs.context import Context
 from ftpipe.training.batches import TokenRows
-from ftpipe.training.batching.plan import ExecutionOptions, StepPlan
-from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.checkpoints import TrainingState
 from ftpipe.training.needs import Sampler
 from ftpipe.training.objective import Example, ExampleSet, largest_step, longest_sequence, need_of
+from ftpipe.training.planner import plan_step
+from ftpipe.training.step_plan import ExecutionOptions, StepPlan
 
 _STEPS_LOOKED_AT, _ROWS_LOOKED_AT, _MOST_CHANGES, _SHORTEST = 16, 512, 4, 256
 

@@ -9,7 +9,7 @@ from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.stats import ModelStats
-from ftpipe.training.batching.plan import StepPlan
+from ftpipe.training.step_plan import StepPlan
 
 _TIMING_SECONDS = 0.3
 

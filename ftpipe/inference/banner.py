@@ -8,7 +8,7 @@ from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.pipeline.reporting import count
 from ftpipe.runs.context import Context
-from ftpipe.training.batching.plan import ExecutionOptions
+from ftpipe.training.step_plan import ExecutionOptions
 
 _IMAGES = {
     "frozen": "the vision tower and the projector are frozen, so each image is encoded once",

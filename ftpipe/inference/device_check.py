@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,8 @@ from ftpipe.models.quantization import Quantization, four_bit_format
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import read_json
 from ftpipe.runs.context import Context
-from ftpipe.training.backend import Backend, OutOfMemory
-from ftpipe.training.batching.prefix_tree import Ids
-from ftpipe.training.device_probe import WEIGHT_GRADIENT, Deviation, DeviceProbe, Quantity, Trace, deviations
+from ftpipe.training.backend import HEAD, TOKENS_IN_A_GROUP, Backend, DeviceProbe, Floats, OutOfMemory, Trace
+from ftpipe.training.prefix_tree import Ids
 from ftpipe.training.token_info import LONGEST_PROBE
 
 if TYPE_CHECKING:
@@ -39,6 +38,25 @@ _LOSS_SCALES = 64.0, 16.0, 4.0, 1.0
 # The host's work: the row's tokens times the slice's weights. It gives a block of a 70B model 1,024 tokens.
 _MOST_WORK, _FEWEST_TOKENS = 1e12, 256
 _SHARE_OF_FREE_MEMORY = 0.8
+WEIGHT_GRADIENT = "gradient"
+
+
+class Quantity(NamedTuple):
+    module: str
+    # The words for what of the module is compared.
+    what: str
+    is_gradient: bool
+
+
+class Deviation(NamedTuple):
+    """How far a quantity lies from the exact one, relative to its size."""
+
+    # The median over the worst group of tokens. Rounding can send a few tokens to other experts; a fault hits most.
+    worst: float
+    # The root mean square over all tokens.
+    overall: float
+    # The first and the last position of the worst group.
+    positions: tuple[int, int] | None = None
 
 
 class WrongDevice(FtpipeError):
@@ -185,6 +203,37 @@ def _first_excess(trace: Trace, host: "HostReference", probe: DeviceProbe, bits:
         if not deviation.worst <= limit:
             return _Excess(quantity, deviation, limit)
     return None
+
+
+def deviations(trace: Trace, exact: Trace, probe: DeviceProbe) -> Iterator[tuple[Quantity, Deviation]]:
+    """Compare what both traces hold, in the order of computing it. A fault shows first in the module that has it."""
+    positions = probe.places + probe.first_position
+    for name, values in exact.outputs.items():
+        if name in trace.outputs:
+            yield Quantity(name, "output", False), _by_token(trace.outputs[name], values, positions)
+    loss = abs(trace.loss - exact.loss) / max(exact.loss, 1)
+    yield Quantity(HEAD, "loss", False), Deviation(loss, loss)
+    for name, values in exact.input_gradients.items():
+        if name in trace.input_gradients:
+            yield Quantity(name, "input gradient", True), _by_token(trace.input_gradients[name], values, positions)
+    sizes = {name: float(np.linalg.norm(values)) for name, values in exact.weight_gradients.items()}
+    for name, size in sizes.items():
+        # A gradient that is zero in theory is all rounding, so small ones are measured against a typical one.
+        size = max(size, 0.1 * float(np.median(list(sizes.values()))), 1e-12)
+        error = float(np.linalg.norm(trace.weight_gradients[name] - exact.weight_gradients[name])) / size
+        yield Quantity(name, WEIGHT_GRADIENT, True), Deviation(error, error)
+
+
+def _by_token(values: Floats, exact: Floats, positions: Ids) -> Deviation:
+    sizes = np.linalg.norm(exact, axis=1)
+    with np.errstate(invalid="ignore", over="ignore"):
+        errors = np.linalg.norm(values - exact, axis=1) / np.maximum(sizes, 0.1 * np.median(sizes) + 1e-12)
+    if not np.isfinite(errors).all():
+        return Deviation(np.inf, np.inf)
+    groups = np.array_split(np.arange(len(errors)), max(len(errors) // TOKENS_IN_A_GROUP, 1))
+    worst = max(groups, key=lambda group: float(np.median(errors[group])))
+    span = int(positions[worst[0]]), int(positions[worst[-1]])
+    return Deviation(float(np.median(errors[worst])), float(np.sqrt(np.mean(errors**2))), span)
 
 
 def _explain(excess: _Excess, host: "HostReference", job: Job, hardware: str) -> str:

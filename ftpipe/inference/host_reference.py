@@ -14,7 +14,7 @@ from ftpipe.backends.torch.tracing import Tracer
 from ftpipe.models.experts import may_have_experts
 from ftpipe.models.layers import decoder_of, is_linear, logits_at
 from ftpipe.models.quantization import Quantization
-from ftpipe.training.device_probe import EMBEDDINGS, HEAD, DeviceProbe, Trace
+from ftpipe.training.backend import EMBEDDINGS, HEAD, DeviceProbe, Trace
 from ftpipe.weights.base_weights import BaseWeights
 from ftpipe.weights.streamed_model import AsTrained, StreamedModel
 

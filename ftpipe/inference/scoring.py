@@ -15,7 +15,7 @@ from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import write_text
 from ftpipe.pipeline.reporting import figure
-from ftpipe.scorers import summary
+from ftpipe.scorers import statistics as summary
 from ftpipe.scorers.base import Answered, Scorer, Scores
 from ftpipe.training.sampling import Advance, Completion, Sampling
 

@@ -27,11 +27,10 @@ from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.versions import package_versions, version_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.legacy_experts import with_experts_keyed
-from ftpipe.training.backend import Backend
-from ftpipe.training.batching.plan import ExecutionOptions
+from ftpipe.training.backend import Backend, OomRetry
 from ftpipe.training.checkpoints import WEIGHTS, read_state
 from ftpipe.training.objective import LossForm
-from ftpipe.training.oom_retry import OomRetry
+from ftpipe.training.step_plan import ExecutionOptions
 from ftpipe.training.token_info import TokenInfo
 
 VERSION = 1

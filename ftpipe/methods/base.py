@@ -48,3 +48,18 @@ class Frozen(Method):
 
     def count_parameters(self, model: ModelStats) -> tuple[int, int]:
         return 0, model.parameters
+
+
+@dataclass(frozen=True)
+class Full(Method):
+    vision: str = "frozen"
+
+    implementations: ClassVar = {
+        "torch": "ftpipe.backends.torch.methods.base:TorchMethod",
+        "mlx": "ftpipe.backends.mlx.methods:MlxFull",
+    }
+
+    def count_parameters(self, model: ModelStats) -> tuple[int, int]:
+        trained = model.of_text + model.vision.projector * (self.vision != "frozen")
+        trained += model.vision.tower * (self.vision == "tower")
+        return trained, model.parameters - trained

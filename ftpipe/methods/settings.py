@@ -1,13 +1,27 @@
-"""The `method` settings."""
+"""The methods, by the name that `method=` takes."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from ftpipe.hardware.devices import BITSANDBYTES_DEVICES
-from ftpipe.methods.base import Frozen, Method
-from ftpipe.methods.lora import Lora
-from ftpipe.methods.table import METHODS
+from ftpipe.hardware.devices import BITSANDBYTES_DEVICES, DEVICES
+from ftpipe.methods.base import Frozen, Full, Method
+from ftpipe.methods.lora import Dora, Lora, QLora
+from ftpipe.methods.osft import Osft
+from ftpipe.models.quantization import FourBitFormat
 from ftpipe.pipeline.settings import build_from, setting, taking
+
+METHODS: dict[str, type[Method]] = {
+    "lora": Lora,
+    "qlora": QLora,
+    "dora": Dora,
+    "full": Full,
+    "osft": Osft,
+}
+
+
+def four_bit_format_of(method: str, device: str) -> FourBitFormat | None:
+    """Return the format that this method quantizes the base to on this device, if it does."""
+    return DEVICES[device].four_bit_format if METHODS[method].quantizes_base else None
 
 
 def _needs(name: str) -> dict[str, tuple[str, ...]]:

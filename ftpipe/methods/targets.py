@@ -44,6 +44,29 @@ def select(linear: Sequence[str], wanted: list[str] | None, experts: Experts = _
     return Targets([name for name in layers if name in chosen], [name for name in experts.stacks if name in chosen])
 
 
+def saved_modules(names: Sequence[str], wanted: list[str] | None) -> list[str]:
+    """Return the names that end as one of `wanted` does."""
+    for ending in wanted or []:
+        if not any(_ends_with(name, ending) for name in names):
+            known = sorted({last for name in names if not (last := name.rpartition(".")[2]).isdigit()})
+            inside = {ending + f".{name}".partition(f".{ending}")[2] for name in names if f".{ending}." in f".{name}"}
+            advice = f" Name what it holds, such as {min(inside)}." if inside else did_you_mean(ending, known)
+            raise InputError(
+                f"method.modules_to_save names {ending}, which is no layer of this model that has weights."
+                f"{advice} They are: {', '.join(known)}."
+            )
+    return [name for name in names if any(_ends_with(name, ending) for ending in wanted or [])]
+
+
+def refuse_quantized(saved: list[str]) -> None:
+    """Refuse these modules, which are to train in full but have 4-bit weights."""
+    if saved:
+        raise InputError(
+            f"method.modules_to_save names {saved[0]}, whose 4-bit weights cannot be trained. "
+            "Remove it, or use method=lora on an unquantized model."
+        )
+
+
 def _matches(pattern: str, names: Collection[str], experts: Experts) -> set[str]:
     if pattern == EXPERTS and (routed := {*experts.stacks, *experts.layers}):
         return routed
@@ -105,3 +128,7 @@ def _whole(parts: set[str], names: dict[str, str]) -> set[str]:
                 f"tensor, {stack}. Name both or neither, or leave the experts out with -{EXPERTS}."
             )
     return chosen
+
+
+def _ends_with(name: str, ending: str) -> bool:
+    return f".{name}".endswith(f".{ending}")

@@ -1,16 +1,25 @@
-"""The `objective` settings."""
+"""The objectives, by the name that `objective=` takes."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ftpipe.objectives.dpo import BETA, SIMPO_BETA
-from ftpipe.objectives.grpo import MAX_NEW_TOKENS, TEMPERATURE
-from ftpipe.objectives.table import OBJECTIVES
+from ftpipe.objectives.distill import Distill
+from ftpipe.objectives.dpo import BETA, SIMPO_BETA, Dpo
+from ftpipe.objectives.grpo import MAX_NEW_TOKENS, TEMPERATURE, Grpo
+from ftpipe.objectives.kto import Kto
+from ftpipe.objectives.sft import Sft
 from ftpipe.pipeline.settings import CONTENT, build_from, setting, taking
 from ftpipe.scorers.rewards import REWARD_NAMES, names_functions
-from ftpipe.training.objective import (
-    Objective,
-)
+from ftpipe.training.objective import Objective
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "sft": Sft,
+    "dpo": Dpo,
+    "kto": Kto,
+    "grpo": Grpo,
+    "distill": Distill,
+}
+
 
 _RATES = "; ".join(
     f"`{name}` {each.learning_rates.adapter} and {each.learning_rates.full}" for name, each in OBJECTIVES.items()

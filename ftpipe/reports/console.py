@@ -1,16 +1,16 @@
 """Messages and progress on stderr: a bar in a terminal or a notebook, plain lines in a log."""
 
+import html
 import re
 import sys
 import textwrap
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from ftpipe.pipeline.reporting import Progress, duration
-from ftpipe.reports.notebook import is_in_notebook, notebook_bar
 
 _LEVELS = ("debug", "info", "warning", "error")
 _LONGEST_SILENCE_SECONDS = 10.0
@@ -141,3 +141,36 @@ class _Task:
             # An estimate that has run out says less than the time so far.
             timing = f"{duration(left)} left" if left > 0 else timing
         return "  ".join(part for part in (self._label + count, self._detail, timing) if part)
+
+
+_PAUSE_SECONDS = 0.5
+
+
+def is_in_notebook() -> bool:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return hasattr(shell, "kernel")
+
+
+@contextmanager
+def notebook_bar(state: Callable[[], tuple[float, int | None, str]]) -> Iterator[None]:
+    """Show what `state` returns: how much is done, of how much, and a line of text."""
+    from IPython.display import display
+
+    def drawn() -> dict[str, str]:
+        done, total, line = state()
+        amounts = f' value="{done}" max="{total}"' if total else ""
+        return {"text/html": f"<progress{amounts}></progress> <code>{html.escape(line)}</code>", "text/plain": line}
+
+    def redraw() -> None:
+        while not finished.wait(_PAUSE_SECONDS):
+            handle.update(drawn(), raw=True)
+
+    handle, finished = display(drawn(), raw=True, display_id=True), threading.Event()
+    thread = threading.Thread(target=redraw, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+        handle.update({"text/html": "", "text/plain": ""}, raw=True)

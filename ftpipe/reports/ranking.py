@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ftpipe.objectives.table import OBJECTIVES
+from ftpipe.objectives.settings import OBJECTIVES
 from ftpipe.pipeline.files import replacing
 from ftpipe.pipeline.reporting import duration
 from ftpipe.pipeline.settings import flattened
 from ftpipe.reports.charts import COLORS, Series, averaged, chart
 from ftpipe.reports.page import templates
 from ftpipe.reports.reading import RunFiles
-from ftpipe.reports.scores import aligned
+from ftpipe.reports.summary import aligned
 from ftpipe.runs.folder import REPORT
 
 # These say where things go, or follow from other settings.

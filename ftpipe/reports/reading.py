@@ -11,12 +11,11 @@ from typing import Any
 
 import yaml
 
-from ftpipe.objectives.settings import ObjectiveSettings
-from ftpipe.objectives.table import OBJECTIVES
+from ftpipe.objectives.settings import OBJECTIVES, ObjectiveSettings
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import figure
 from ftpipe.runs.folder import CONFIG, METRICS, RECORD, parse_config
-from ftpipe.training.early_stopping import standing_of
+from ftpipe.training.metrics import standing_of
 from ftpipe.training.objective import (
     Objective,
 )

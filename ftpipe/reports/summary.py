@@ -5,15 +5,16 @@ import shlex
 import shutil
 import sys
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ftpipe.exporters.format import format_named, notes_on
 from ftpipe.pipeline.reporting import count, duration, figure
-from ftpipe.reports.scores import interval
 from ftpipe.runs.expectations import verdict
 from ftpipe.runs.folder import REPORT
 from ftpipe.runs.settings import Config
+from ftpipe.training.objective import Objective
 
 _SHOWN_CHARACTERS = 300
 
@@ -64,3 +65,92 @@ def _labelled(label: str, text: str) -> str:
     text = " ".join(text.split())
     text = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"
     return textwrap.fill(text or "(nothing)", 110, initial_indent=f"{label:<8}", subsequent_indent=" " * 8)
+
+
+Result = dict[str, Any]
+_SIDES = "base", "tuned"
+_SHOWN_CONFUSIONS, _LONGEST_NAME = 5, 60
+
+
+def interval(ends: Sequence[float] | None, *, is_share: bool) -> str:
+    return " to ".join(figure(each, is_share=is_share) for each in ends) if ends else "–"
+
+
+def aligned(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
+    """Return a table whose columns are as wide as their cells. All but those on the `left` are flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(cell.ljust(widths[at]) if at in left else cell.rjust(widths[at]) for at, cell in enumerate(row))
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def one_run(result: Result, objective: Objective) -> str:
+    def line(label: str, name: str, style: str, note: str = "") -> list[str]:
+        return [label, *(format(result[side][name], style) for side in _SIDES), note]
+
+    rows = [["", *_SIDES, ""], *([line("loss", "loss", ".4f")] if "loss" in result["tuned"] else [])]
+    if result["tuned"]["perplexity"] is not None:
+        style = ",.2f" if max(result[side]["perplexity"] for side in _SIDES) < 1e5 else ".3g"
+        rows.append(line("perplexity", "perplexity", style, objective.metrics.perplexity_note))
+    measured = [each for each in objective.metrics.logged if each.name in result["tuned"]]
+    rows += [line(each.label, each.name, ".1%" if each.is_share else ".4f") for each in measured]
+    rows += [
+        line(name, name, ".4f") for name in result["tuned"] if name.startswith("rewards/") and name in result["base"]
+    ]
+    if result["metric"]:
+        is_share, note = result["is_share"], f"of {result['scored_rows']:,}, by {result['metric']}"
+        rows.append(line("right answers" if is_share else "score", "score", ".1%" if is_share else ".4g", note))
+        for end, word in enumerate(("from", "to")):
+            ends = (result["intervals"][side] for side in _SIDES)
+            cells = [figure(each[end], is_share=is_share) if each else "–" for each in ends]
+            rows.append([f"  95% interval {word}", *cells, ""])
+        rows += [[name, *(f"{each[side]:.1%}" for side in _SIDES), ""] for name, each in result["parts"].items()]
+        if any(result["cut_off"].values()):
+            rows.append(["cut off", *(f"{result['cut_off'][side]:,}" for side in _SIDES), "at --max-new-tokens"])
+    # The margins keep short figures apart.
+    table = aligned([[label, base.rjust(8), tuned.rjust(8), f" {note}"] for label, base, tuned, note in rows], (0, 3))
+    return "\n".join([f"Step {result['step']:,} on {result['data']} ({count(result['rows'], 'row')})", table])
+
+
+def by_label(result: Result) -> str:
+    rows = [["label", "rows", "precision", "recall", "F1"]]
+    for each in result["labels"]:
+        shares = ["–" if each[name] is None else f"{each[name]:.1%}" for name in ("precision", "recall", "f1")]
+        rows.append([_brief(each["label"]), f"{each['rows']:,}", *shares])
+    confusions = [
+        f"  {_brief(each['label'])} taken for {_brief(each['taken_for'])}: {count(each['rows'], 'row')}"
+        for each in result["confusions"][:_SHOWN_CONFUSIONS]
+    ]
+    return "\n".join([aligned(rows), *["\nThe commonest confusions:"] * bool(confusions), *confusions])
+
+
+def several_runs(results: Sequence[Result]) -> str:
+    """Return a line for each run, in the order given, and for each different base."""
+    is_share = all(each.get("is_share") for each in results if each["metric"])
+    main = "loss" if any("loss" in each["tuned"] for each in results) else "reward"
+    rows = [["run", main, "score", "95% interval", "against the best", "95% interval"]]
+
+    def line(name: str, result: Result, side: str) -> list[str]:
+        cells = [name, f"{result[side][main]:.4f}" if main in result[side] else "–", "–", "–", "", ""]
+        if result["metric"]:
+            cells[2] = figure(result[side]["score"], is_share=is_share)
+            cells[3] = interval(result["intervals"][side], is_share=is_share)
+        if side == "tuned" and (gap := result.get("against_best")):
+            cells[4:] = figure(gap["mean"], is_share=is_share), interval(gap["interval"], is_share=is_share)
+        return cells
+
+    rows += [line(each["run"], each, "tuned") for each in results]
+    bases = {(each["base"].get(main), each["base"]["score"]): each for each in reversed(results)}
+    rows += [
+        line(f"the base of {each['run']}" if len(bases) > 1 else "the base", each, "base") for each in bases.values()
+    ]
+    first, used = results[0], 6 if any(each["metric"] for each in results) else 2
+    scored_by = f", scored by {first['metric']}" if first["metric"] else ""
+    return f"On {first['data']} ({count(first['rows'], 'row')}){scored_by}\n{aligned([row[:used] for row in rows])}"
+
+
+def _brief(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= _LONGEST_NAME else f"{text[:_LONGEST_NAME]}…"

@@ -17,8 +17,7 @@ from ftpipe.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from ftpipe.data.sources.source import Source, locate_evaluation_data, locate_training_data
 from ftpipe.data.tokenizer import chosen_template
 from ftpipe.hardware.selection import Device, choose_device, family_that_overflows_fp16, set_environment
-from ftpipe.methods.settings import MethodSettings
-from ftpipe.methods.table import four_bit_format_of
+from ftpipe.methods.settings import MethodSettings, four_bit_format_of
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.models.quantization import FourBitFormat

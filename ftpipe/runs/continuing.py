@@ -14,9 +14,9 @@ from ftpipe.runs.saved import SavedRun
 from ftpipe.runs.settings import Config
 from ftpipe.training.batches import Batches
 from ftpipe.training.checkpoints import TrainingState, damage_to, digests_as_saved, read_state
-from ftpipe.training.early_stopping import best_step, has_stalled
 from ftpipe.training.kept_checkpoints import Checkpoints
-from ftpipe.training.schedule import learning_rate
+from ftpipe.training.metrics import best_step, has_stalled
+from ftpipe.training.schedules import learning_rate
 from ftpipe.training.settings import TrainSettings
 from ftpipe.training.token_info import TokenInfo, probe_of
 

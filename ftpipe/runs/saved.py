@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from ftpipe.methods.table import four_bit_format_of
+from ftpipe.methods.settings import four_bit_format_of
 from ftpipe.models.hub import is_hub_id
 from ftpipe.models.quantization import FourBitFormat
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line

@@ -11,9 +11,8 @@ from ftpipe.data.questions import Question
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.reporting import count
 from ftpipe.scorers.base import Answered, Scorer, Scores
+from ftpipe.scorers.builtin import SCORERS, Regex
 from ftpipe.scorers.function import Function, names_a_function
-from ftpipe.scorers.regex import Regex
-from ftpipe.scorers.table import SCORERS
 from ftpipe.training.needs import Rewards
 
 # Ranking labels writes nothing that could be rewarded.

@@ -5,8 +5,8 @@ from typing import Literal
 
 from ftpipe.pipeline.settings import RUNTIME, build_from, setting
 from ftpipe.scorers.base import Scorer
+from ftpipe.scorers.builtin import SCORERS
 from ftpipe.scorers.function import Function, names_a_function
-from ftpipe.scorers.table import SCORERS
 
 AUTO, NONE = "auto", "none"
 SCORE_NAMES = (AUTO, *SCORERS, NONE)

@@ -17,7 +17,7 @@ from ftpipe.inference.session import Session
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.store import Entry
-from ftpipe.reports.publishing import Publisher
+from ftpipe.reports.model_card import Publisher
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder import RunFolder
 from ftpipe.training.checkpoints import WEIGHTS

@@ -17,7 +17,7 @@ from ftpipe.pipeline.reporting import duration
 from ftpipe.pipeline.settings import nested, values_in_effect
 from ftpipe.pipeline.store import Entry
 from ftpipe.pipeline.versions import package_versions
-from ftpipe.reports.callbacks import Monitor
+from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.runs.expectations import check_inputs, check_result, check_tokens
 from ftpipe.runs.folder import RunFolder, read_record

@@ -29,9 +29,7 @@ from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Work
 from ftpipe.runs.context import Context, DataRequest
 from ftpipe.scorers.base import Scorer
-from ftpipe.scorers.choice import Choice
-from ftpipe.scorers.exact import Exact
-from ftpipe.scorers.table import scorer_suiting
+from ftpipe.scorers.builtin import Choice, Exact, scorer_suiting
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.tokenize import Tokenized, load_encoder, rows_key

@@ -18,7 +18,7 @@ from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Entry, Work
 from ftpipe.pipeline.versions import changes_since, package_versions
-from ftpipe.reports.callbacks import Monitor
+from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.folder import BEST, CHECKPOINT, TOKENIZER
@@ -26,17 +26,16 @@ from ftpipe.stages.held_out import HeldOut
 from ftpipe.stages.objective_setup import set_up_objective
 from ftpipe.stages.pausing import note_round
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
+from ftpipe.training.backend import OomRetry
 from ftpipe.training.batches import Batches
 from ftpipe.training.checkpoints import TrainingState, read_state
-from ftpipe.training.early_stopping import best_step
 from ftpipe.training.kept_checkpoints import Checkpoints
-from ftpipe.training.loop import Loop, Pause, Paused
-from ftpipe.training.loss_scale import LossScale
+from ftpipe.training.loop import Loop, Pause, Paused, summarize, totals_of
+from ftpipe.training.metrics import best_step
 from ftpipe.training.needs import ReferenceLogProbs, Sampler
 from ftpipe.training.objective import ExampleSet, need_of
-from ftpipe.training.oom_retry import OomRetry
+from ftpipe.training.schedules import LossScale
 from ftpipe.training.token_info import PROBE_IMAGES, TokenInfo
-from ftpipe.training.totals import summarize, totals_of
 
 VERSION = 1
 

@@ -1,15 +1,64 @@
-"""What the training loop and the stages need from whatever does the arithmetic."""
+"""The device check's row, what is recorded as a model runs it, and how two such records are compared."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from ftpipe.training.batching.plan import ExecutionOptions, OnProgress, StepPlan
-from ftpipe.training.device_probe import DeviceProbe, Floats, Trace
+import numpy as np
+from numpy.typing import NDArray
+
+from ftpipe.pipeline.errors import FtpipeError
+from ftpipe.pipeline.reporting import Reporter
 from ftpipe.training.kept_checkpoints import Saver
 from ftpipe.training.needs import Predictions
-from ftpipe.training.objective import SequenceLogProbs
+from ftpipe.training.objective import Example, Objective, SequenceLogProbs
+from ftpipe.training.planner import plan_step
+from ftpipe.training.prefix_tree import Ids
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
+from ftpipe.training.step_plan import ExecutionOptions, OnProgress, StepPlan
+
+Floats = NDArray[np.float32]
+# In a trace, these stand for the modules before the first block and after the decoder. Families name them differently.
+EMBEDDINGS, HEAD = "<embeddings>", "<head>"
+# Tokens are judged in groups of neighbours, so that a fault at late positions is not diluted by the early ones.
+_GROUPS, TOKENS_IN_A_GROUP = 8, 16
+
+
+@dataclass(frozen=True)
+class DeviceProbe:
+    """One row, and the slice of the model that it passes through."""
+
+    # The last token is only a label.
+    ids: Ids
+    # The position that the first token is given. It is above zero where the run's rows are longer than this one.
+    first_position: int
+    # The numbers of the blocks that run. The others pass their input on unchanged.
+    blocks: list[int]
+    loss_scale: float
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) - 1
+
+    @property
+    def places(self) -> Ids:
+        """Return the tokens that predict a label, and whose activations are recorded."""
+        return np.unique(np.linspace(0, self.length - 1, _GROUPS * TOKENS_IN_A_GROUP).astype(np.int64))
+
+
+@dataclass
+class Trace:
+    """What a model computed for a probe. Modules go by their names within the decoder."""
+
+    loss: float = 0.0
+    # These two have a row for each of the probe's places. Outputs stand in the order in which their modules finished.
+    outputs: dict[str, Floats] = field(default_factory=dict)
+    input_gradients: dict[str, Floats] = field(default_factory=dict)
+    # An even sample of each trainable weight's gradient.
+    weight_gradients: dict[str, Floats] = field(default_factory=dict)
+    # Each LoRA layer's down matrix times its scale, from which the host works out the up matrix's gradient.
+    adapters: dict[str, Floats] = field(default_factory=dict)
 
 
 class OutOfMemory(Exception):
@@ -93,3 +142,53 @@ class Backend(Saver, Protocol):
 
     def save_adapter(self, folder: Path) -> None:
         """Write the adapter in PEFT's format."""
+
+
+Result = TypeVar("Result")
+
+
+class OomRetry:
+    def __init__(
+        self, backend: Backend, reporter: Reporter, *, may_checkpoint: bool, may_offload: bool = False
+    ) -> None:
+        self.backend = backend
+        self._reporter, self._may_checkpoint, self._may_offload = reporter, may_checkpoint, may_offload
+
+    def run(
+        self,
+        examples: Sequence[Example],
+        objective: Objective,
+        compute: Callable[[StepPlan], Result],
+        ahead: StepPlan | None = None,
+    ) -> tuple[StepPlan, Result]:
+        """Return the plan that ran, and its result. One that was made `ahead` serves while its options hold."""
+        while True:
+            execution = self.backend.execution
+            plan = ahead if ahead and ahead.execution == execution else plan_step(examples, objective, execution)
+            try:
+                return plan, compute(plan)
+            except OutOfMemory:
+                self.backend.execution = self._smaller(execution, plan)
+
+    def _smaller(self, execution: ExecutionOptions, plan: StepPlan) -> ExecutionOptions:
+        if execution.max_tokens > 1 and (plan.peak_tokens > plan.longest or execution.max_tokens > plan.longest):
+            budget = max(min(execution.max_tokens, plan.peak_tokens) // 2, 1)
+            self._reporter.warn(f"Out of memory. Trying again with device.max_tokens={budget}; results do not change.")
+            return replace(execution, max_tokens=budget)
+        share, offloads = execution.recomputation
+        if self._may_checkpoint and share < 1:
+            share = 0.5 if share < 0.5 else 1.0
+            self._reporter.warn(
+                f"Out of memory. Trying again with gradient checkpointing in {'all' if share == 1 else 'half'} "
+                "of the blocks; results do not change."
+            )
+            return execution.recomputing(share, False)
+        if self._may_offload and share and not offloads:
+            self._reporter.warn("Out of memory. Trying again with activations in main memory; results do not change.")
+            return execution.recomputing(1.0, True)
+        checkpointing = "" if execution.gradient_checkpointing else "device.gradient_checkpointing=true, "
+        raise FtpipeError(
+            f"Out of memory: a single row of {plan.longest + 1:,} tokens does not fit. These help: {checkpointing}"
+            "a lower data.max_length, method=qlora, device.precision=bf16, or a smaller model. "
+            "A lower train.batch_size does not, since rows are already computed one at a time."
+        )

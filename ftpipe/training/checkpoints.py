@@ -11,9 +11,9 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import clone, read_json, remove, replacing, write_json
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.store import Store, Work
-from ftpipe.training.batching.plan import ExecutionOptions
-from ftpipe.training.loss_scale import LossScale
 from ftpipe.training.saved_tensors import SavedTensors, parts_of
+from ftpipe.training.schedules import LossScale
+from ftpipe.training.step_plan import ExecutionOptions
 
 # Format 2 holds the history's older steps in files of their own, and format 3 the tensors in a part for each rank,
 # or other values than these. A checkpoint has the lowest that describes it.

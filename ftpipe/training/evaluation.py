@@ -11,8 +11,7 @@ from ftpipe.data.images.media import as_prompt
 from ftpipe.data.questions import last_answer_in
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.training.backend import EvalResult
-from ftpipe.training.batching.plan import OnProgress, StepPlan
+from ftpipe.training.backend import EvalResult, OomRetry
 from ftpipe.training.metrics import Metrics
 from ftpipe.training.needs import Policy, Predictions, Sampler
 from ftpipe.training.objective import (
@@ -25,7 +24,7 @@ from ftpipe.training.objective import (
     need_of,
     sequence_names,
 )
-from ftpipe.training.oom_retry import OomRetry
+from ftpipe.training.step_plan import OnProgress, StepPlan
 
 Result = TypeVar("Result")
 OnRows = Callable[[float], None]

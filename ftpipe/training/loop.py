@@ -1,8 +1,9 @@
-"""The training loop: step, evaluate, checkpoint."""
+"""Reading and planning the next step while this one runs."""
 
 import math
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,26 +12,55 @@ from typing import Any, cast
 from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.pipeline.reporting import Progress, Reporter, count
-from ftpipe.training.backend import Dealer
+from ftpipe.training.backend import Dealer, OomRetry
 from ftpipe.training.batches import Batches
-from ftpipe.training.batching.plan import StepPlan
 from ftpipe.training.checkpoints import TrainingState
-from ftpipe.training.early_stopping import best_step, has_stalled, is_evaluated
 from ftpipe.training.evaluation import held_out_metrics, step_metrics
 from ftpipe.training.kept_checkpoints import Checkpoints
-from ftpipe.training.lookahead import Lookahead
-from ftpipe.training.loss_scale import LossScale, overflow_advice
+from ftpipe.training.metrics import best_step, has_stalled, is_evaluated
 from ftpipe.training.needs import Policy
-from ftpipe.training.objective import (
-    Example,
-    ExampleSet,
-    StepExamples,
-)
-from ftpipe.training.oom_retry import OomRetry
+from ftpipe.training.objective import Example, ExampleSet, StepExamples
+from ftpipe.training.planner import plan_step
 from ftpipe.training.saving import SaveClock
-from ftpipe.training.schedule import learning_rate
+from ftpipe.training.schedules import LossScale, learning_rate, overflow_advice
 from ftpipe.training.settings import TrainSettings
 from ftpipe.training.signals import StopRequested, deferred_signals
+from ftpipe.training.step_plan import ExecutionOptions, StepPlan
+
+Prepared = tuple[list[Example], StepPlan | None]
+
+
+class Lookahead:
+    def __init__(self, batches: Batches, data: ExampleSet, last_step: int) -> None:
+        self._batches, self._data, self._last_step = batches, data, last_step
+        self._pool = ThreadPoolExecutor(1, "lookahead")
+        self._started: dict[int, Future[Prepared]] = {}
+
+    def start(self, step: int, execution: ExecutionOptions | None) -> None:
+        """Begin to read a step's rows. With `execution`, plan them too."""
+        if step <= self._last_step and step not in self._started:
+            self._started[step] = self._pool.submit(self._prepare, step, execution)
+
+    def plan_of(self, step: int) -> StepPlan | None:
+        """Wait for a step's plan, if one was begun. An error is left for `take` to raise."""
+        started = self._started.get(step)
+        return started.result()[1] if started and not started.exception() else None
+
+    def take(self, step: int) -> Prepared:
+        return self._started.pop(step).result() if step in self._started else self._prepare(step, None)
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+    def _prepare(self, step: int, execution: ExecutionOptions | None) -> Prepared:
+        rows = self._data.take(self._batches.indices(step))
+        if execution is None:
+            return rows, None
+        plan = plan_step(rows, self._data.objective, execution)
+        # The plan keeps them, so they too are made here.
+        _ = plan.messages
+        return rows, plan
+
 
 OnStep = Callable[[dict[str, Any]], object]
 # The seeds of held-out samples come from this step, so that every evaluation draws alike.
@@ -265,3 +295,35 @@ class Loop:
     def _where_saved(self) -> str:
         self.checkpoints.finish(wait=True)
         return f"The checkpoint of step {self._saving_step} is saved." if self._saving_step else "No step was saved."
+
+
+_HEAVY_SKIPPING = 0.1
+
+
+def totals_of(state: TrainingState) -> dict[str, Any]:
+    summed = ["tokens", "shared_tokens"]
+    totals = {name: sum(line[name] for line in state.history) for name in summed}
+    if state.loss_scale:
+        totals["skipped_steps"] = sum(line.get("skipped", 0) for line in state.history)
+    loss = next(line["loss"] for line in reversed(state.history) if line["loss"] is not None)
+    reward = {name: state.history[-1][name] for name in state.history[-1].keys() & {"reward"}}
+    return {"steps": state.step, **totals, "loss": loss, **reward}
+
+
+def summarize(totals: dict[str, Any], settings: TrainSettings, reporter: Reporter) -> str:
+    steps, tokens = totals["steps"], totals["tokens"]
+    summary = f"{count(steps, 'step')}, {count(tokens, 'token')}"
+    if totals["shared_tokens"]:
+        summary += f", {totals['shared_tokens'] / tokens:.0%} of them saved by sharing prefixes"
+    if steps < totals["planned_steps"]:
+        summary += f"; stopped early, of {totals['planned_steps']:,}"
+    if settings.result == "best":
+        summary += f"; step {totals['exported_step']:,} was the best"
+    if skipped := totals.get("skipped_steps"):
+        summary += f"; {count(skipped, 'step')} skipped for fp16 overflow"
+        if skipped > _HEAVY_SKIPPING * steps:
+            reporter.warn(
+                f"{skipped} of {count(steps, 'step')} overflowed, so their rows taught nothing. "
+                + overflow_advice(settings)
+            )
+    return summary

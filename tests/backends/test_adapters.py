@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ftpipe import InputError
-from ftpipe.training.batching.plan import FAST_PATHS
+from ftpipe.training.step_plan import FAST_PATHS
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.support import tiny_model
 

@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ftpipe.backends.torch import loss_model
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.dpo import Dpo
-from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.objective import Example
+from ftpipe.training.planner import plan_step
 from tests.backends.loaded import load
 from tests.cards.simulated.gaudi_autocast import gaudis_default_rules
 from tests.support import tiny_model

@@ -12,7 +12,7 @@ from ftpipe.backends.torch import experts
 from ftpipe.backends.torch.experts import KernelGroups, TiledGroups, kernel_is_right
 from ftpipe.backends.torch.four_bit import FourBitStack
 from ftpipe.models.stats import ModelStats
-from ftpipe.training.batching.plan import FUSED_LAYERS
+from ftpipe.training.step_plan import FUSED_LAYERS
 from tests.backends.loaded import assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.families import WITH_EXPERTS, family_model
 from tests.planning import greedy, sft_plan

@@ -15,14 +15,7 @@ from ftpipe.backends.torch.fused_layers import Norm, _Rotation
 from ftpipe.backends.torch.fused_lora import Adapted, AdaptedLinear, AdaptedMlp
 from ftpipe.backends.torch.kernels import Kernels, norm
 from ftpipe.backends.torch.layout import PackedLayout
-from ftpipe.training.batching.plan import (
-    CHUNKED_LOSS,
-    FAST_PATHS,
-    FUSED_LAYERS,
-    PACKING,
-    PREFIX_SHARING,
-    ExecutionOptions,
-)
+from ftpipe.training.step_plan import CHUNKED_LOSS, FAST_PATHS, FUSED_LAYERS, PACKING, PREFIX_SHARING, ExecutionOptions
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.planning import sft_plan
 from tests.support import tiny_model

@@ -14,8 +14,8 @@ from ftpipe.backends.torch.mixers import packing
 from ftpipe.backends.torch.mixers.delta_net import causal_convolution
 from ftpipe.backends.torch.mixers.delta_rule import delta_rule
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.batching.plan import CHUNKED_LOSS, FUSED_LAYERS, PACKING, PREFIX_SHARING
-from ftpipe.training.batching.planner import plan_step
+from ftpipe.training.planner import plan_step
+from ftpipe.training.step_plan import CHUNKED_LOSS, FUSED_LAYERS, PACKING, PREFIX_SHARING
 from tests.backends.loaded import assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.backends.preferences import OBJECTIVES, pairs, papers_answer
 from tests.families import FAMILIES, family_model

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 from ftpipe import InputError
 from ftpipe.backends.torch.methods import osft
 from ftpipe.methods.osft import frozen_rank
-from ftpipe.training.batching.plan import FAST_PATHS, ExecutionOptions
 from ftpipe.training.checkpoints import WEIGHTS
+from ftpipe.training.step_plan import FAST_PATHS, ExecutionOptions
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.planning import sft_plan
 from tests.support import tiny_model

@@ -11,7 +11,7 @@ from ftpipe.backends import self_check as probe
 from ftpipe.backends.torch import attention, self_check
 from ftpipe.backends.torch.fused_lora import AdaptedMlp
 from ftpipe.backends.torch.precision import InFloat32
-from ftpipe.training.batching.plan import FUSED_LAYERS, PACKING, PREFIX_SHARING
+from ftpipe.training.step_plan import FUSED_LAYERS, PACKING, PREFIX_SHARING
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, sequences
 from tests.support import tiny_model
 

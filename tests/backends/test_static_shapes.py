@@ -17,9 +17,9 @@ from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.batches import Batches
-from ftpipe.training.batching.micro_batches import bucket
-from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions
+from ftpipe.training.planner import bucket
 from ftpipe.training.settings import TrainSettings
+from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.planning import sft_plan
 from tests.support import chat_rows, pair_rows, smollm2, tiny_model, write_rows

@@ -12,10 +12,9 @@ from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.objectives.sft import Sft
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.training.backend import OutOfMemory
-from ftpipe.training.batching.plan import FAST_PATHS, ExecutionOptions
-from ftpipe.training.oom_retry import OomRetry
+from ftpipe.training.backend import OomRetry, OutOfMemory
 from ftpipe.training.settings import TrainSettings
+from ftpipe.training.step_plan import FAST_PATHS, ExecutionOptions
 from tests.planning import examples_of
 
 LLAMA = ModelShape(32, 4096, 14336, 128256, heads=32)

@@ -8,7 +8,7 @@ import pytest
 
 from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.batching.plan import FAST_PATHS
+from ftpipe.training.step_plan import FAST_PATHS
 from tests.cards.simulated.catalog import environment
 from tests.support import Run, chat_rows, tiny_model, write_rows
 

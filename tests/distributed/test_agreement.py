@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from ftpipe.cli.main import main
-from ftpipe.training.batching.plan import FAST_PATHS
+from ftpipe.training.step_plan import FAST_PATHS
 from tests.families import family_model
 from tests.fork_server import run_forked
 from tests.support import ROOT, Pipeline, Run, chat_rows, inside, objective_settings, pair_rows, tiny_model, write_rows

@@ -12,8 +12,8 @@ from ftpipe.backends.torch import process_group
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.batching.plan import FAST_PATHS, ExecutionOptions
-from ftpipe.training.batching.planner import balance_ranks
+from ftpipe.training.planner import balance_ranks
+from ftpipe.training.step_plan import FAST_PATHS, ExecutionOptions
 from tests.planning import examples_of, sft_plan
 
 LENGTHS = st.lists(st.integers(2, 80), min_size=1, max_size=20)

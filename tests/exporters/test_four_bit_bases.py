@@ -8,7 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from ftpipe.cli.main import main
-from ftpipe.training.batching.plan import FAST_PATHS
+from ftpipe.training.step_plan import FAST_PATHS
 from ftpipe.weights.dequantize import StoredTensors
 from tests.exporters.measuring import BOTH, loaded, loss_of
 from tests.support import tiny_model, tiny_tokenizer

@@ -4,7 +4,7 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
-from ftpipe.training.batching.plan import FAST_PATHS
+from ftpipe.training.step_plan import FAST_PATHS
 from tests.backends.loaded import load
 from tests.exporters.measuring import BOTH, loaded, loss_of
 from tests.tiny_multimodal import tiny_multimodal

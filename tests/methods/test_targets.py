@@ -1,7 +1,7 @@
 import pytest
 
 from ftpipe.methods.settings import MethodSettings
-from ftpipe.methods.trainable import saved_modules
+from ftpipe.methods.targets import saved_modules
 from ftpipe.models.experts import Experts
 from ftpipe.pipeline.errors import InputError
 

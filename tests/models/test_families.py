@@ -3,7 +3,7 @@
 import pytest
 
 from ftpipe import InputError
-from ftpipe.training.batching.plan import CHUNKED_LOSS, FAST_PATHS, FUSED_LAYERS, PACKING
+from ftpipe.training.step_plan import CHUNKED_LOSS, FAST_PATHS, FUSED_LAYERS, PACKING
 from tests.families import FAMILIES, WITH_EXPERTS, family_model
 from tests.models.every_family.judging import REFUSED, RIGHT, Verdict, judge
 from tests.models.every_family.shrinking import save_tiny

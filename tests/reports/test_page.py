@@ -9,7 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from ftpipe.pipeline.reporting import duration
-from ftpipe.reports import callbacks
+from ftpipe.reports import monitor
 from ftpipe.reports import page as page_module
 from ftpipe.reports.page import write_report
 from tests.reports.pages import curves, page_of, parse, part, refreshes, words
@@ -91,8 +91,8 @@ def test_the_page_follows_training_then_tells_of_its_failure_and_its_resumption(
     out, seen = pipeline.folder / "out", []
     settings = "output=out", "train.max_steps=5", "train.save_every=2"
     with monkeypatch.context() as patch:
-        patch.setattr(callbacks, "_LEAST_PAUSE_SECONDS", 0)
-        patch.setattr(callbacks, "_SHARE_OF_TIME", float("inf"))
+        patch.setattr(monitor, "_LEAST_PAUSE_SECONDS", 0)
+        patch.setattr(monitor, "_SHARE_OF_TIME", float("inf"))
         at_step(patch, 4, lambda backend: crash(seen.append(page_of(out))))
         with pytest.raises(ZeroDivisionError):
             pipeline.run(*settings)
@@ -108,7 +108,7 @@ def test_the_page_follows_training_then_tells_of_its_failure_and_its_resumption(
 @pytest.mark.usefixtures("warm_cache")
 def test_steps_inside_the_pause_write_no_page(pipeline, monkeypatch):
     written = []
-    monkeypatch.setattr(callbacks, "_LEAST_PAUSE_SECONDS", 1e6)
+    monkeypatch.setattr(monitor, "_LEAST_PAUSE_SECONDS", 1e6)
     monkeypatch.setattr(page_module, "write_report", written.append)
     pipeline.run("train.max_steps=8")
     # Before the first step, after the last, and when the run ends.

@@ -16,7 +16,7 @@ import pytest
 
 import ftpipe
 from ftpipe import InputError
-from ftpipe.reports.trackers import feeders
+from ftpipe.reports import trackers
 from tests.training.test_resume import at_step, crash
 
 TRACKERS = "tensorboard", "mlflow", "wandb"
@@ -141,7 +141,7 @@ def test_a_failing_tracker_is_a_warning_and_catches_up_on_the_cached_run(pipelin
 @pytest.mark.slow
 @pytest.mark.usefixtures("warm_cache")
 def test_a_server_that_never_answers_does_not_stop_training(pipeline, monkeypatch, capsys):
-    monkeypatch.setattr(feeders, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(trackers, "PATIENCE_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(120)
         os.environ.update(MLFLOW_TRACKING_URI=f"http://127.0.0.1:{server.getsockname()[1]}", NO_PROXY="127.0.0.1")

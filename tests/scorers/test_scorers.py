@@ -9,11 +9,11 @@ from scipy import stats
 from ftpipe.data.chat.replies import Reply
 from ftpipe.data.questions import Question
 from ftpipe.pipeline.errors import InputError
-from ftpipe.scorers import summary
+from ftpipe.scorers import statistics
 from ftpipe.scorers.base import Answered
+from ftpipe.scorers.builtin import scorer_suiting
 from ftpipe.scorers.function import Function
 from ftpipe.scorers.settings import EvalSettings
-from ftpipe.scorers.table import scorer_suiting
 
 
 def answered(answer, reference, prompt="Why?", log_prob=0.0, **columns):
@@ -136,21 +136,21 @@ def test_intervals_are_scipys(size):
     values, others = np.random.default_rng(size).random((2, size))
     for right in (0, size // 3, size):
         wilson = stats.binomtest(right, size).proportion_ci(method="wilson")
-        assert summary.interval_of([1.0] * right + [None] + [0.0] * (size - right)) == pytest.approx(
+        assert statistics.interval_of([1.0] * right + [None] + [0.0] * (size - right)) == pytest.approx(
             [*wilson], abs=1e-6
         )
     paired = stats.ttest_rel(values, others).confidence_interval()
-    assert summary.paired_difference([*values], [*others])["interval"] == pytest.approx([*paired], abs=0.005)
+    assert statistics.paired_difference([*values], [*others])["interval"] == pytest.approx([*paired], abs=0.005)
 
 
 def test_labels_get_precision_recall_confusions_and_the_surest_mistakes():
     pairs = [("a", "a"), ("a", "a"), ("a", "b"), ("a", "b"), ("b", "b"), ("made up", "c")]
     answers = [answered(*pair, prompt=str(at), log_prob=-1 / (at + 1)) for at, pair in enumerate(pairs)]
-    assert [[*line.values()] for line in summary.label_table(answers)] == [
+    assert [[*line.values()] for line in statistics.label_table(answers)] == [
         ["a", 2, 0.5, 1.0, 2 / 3],
         ["b", 3, 1.0, 1 / 3, 0.5],
         ["c", 1, None, 0.0, 0.0],
     ]
-    assert summary.confusions(answers)[0] == {"label": "b", "taken_for": "a", "rows": 2}
-    mistakes = summary.worst_mistakes(answers, EvalSettings("exact").build().scores(answers))
+    assert statistics.confusions(answers)[0] == {"label": "b", "taken_for": "a", "rows": 2}
+    mistakes = statistics.worst_mistakes(answers, EvalSettings("exact").build().scores(answers))
     assert [each["prompt"] for each in mistakes] == ["5", "3", "2"]

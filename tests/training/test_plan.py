@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from ftpipe.data.images.media import Media
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.sft import Sft
-from ftpipe.training.batching.plan import FAST_PATHS, PACKING, ExecutionOptions
-from ftpipe.training.batching.planner import plan_step
 from ftpipe.training.objective import Example
+from ftpipe.training.planner import plan_step
+from ftpipe.training.step_plan import FAST_PATHS, PACKING, ExecutionOptions
 from tests.planning import sft_plan
 
 # Rows made of a few blocks, so that they often share prefixes, of all lengths.

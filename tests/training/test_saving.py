@@ -18,7 +18,7 @@ from ftpipe.backends.torch.engines import checkpoint_io
 from ftpipe.backends.torch.engines.checkpoint_io import Shard
 from ftpipe.hardware.memory import room_in_cgroups
 from ftpipe.pipeline import digests
-from ftpipe.training import lookahead, oom_retry
+from ftpipe.training import backend, loop
 from ftpipe.training.saved_tensors import SavedTensors, part_name
 from ftpipe.training.saving import SaveClock
 from ftpipe.training.settings import TrainSettings
@@ -110,13 +110,13 @@ def test_saving_takes_at_most_5_percent_unless_an_interval_was_asked_for(recorde
 
 
 def test_every_step_but_the_first_is_planned_beside_the_one_before(pipeline, monkeypatch):
-    threads, plan_step = [], lookahead.plan_step
+    threads, plan_step = [], loop.plan_step
 
     def noting(*given):
         threads.append(threading.current_thread() is threading.main_thread())
         return plan_step(*given)
 
-    for module in (lookahead, oom_retry):
+    for module in (loop, backend):
         monkeypatch.setattr(module, "plan_step", noting)
     pipeline.run(*QUICK)
     assert threads == [True, False, False, False]

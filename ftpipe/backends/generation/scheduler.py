@@ -10,8 +10,8 @@ import numpy as np
 
 from ftpipe.backends.generation.constrained_decoding import Chooser
 from ftpipe.backends.generation.sampler import Answer, Picker, Sampler
-from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS
 from ftpipe.training.objective import Array, ToArray
+from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS
 from ftpipe.training.sampling import Advance, OnAdvance, Prompts, Sampling
 
 # All slots are as long as the longest, so prompts run with others of up to twice their length. Up to here, all do.

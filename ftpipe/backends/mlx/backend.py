@@ -24,12 +24,11 @@ from ftpipe.backends.mlx.self_check import check_chunked_loss, shifted_positions
 from ftpipe.backends.self_check import NO_MEMORY
 from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.backend import EvalResult, OutOfMemory, StepResult
-from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, OnProgress, StepPlan
-from ftpipe.training.device_probe import DeviceProbe, Floats, Trace
+from ftpipe.training.backend import DeviceProbe, EvalResult, Floats, OutOfMemory, StepResult, Trace
 from ftpipe.training.needs import Predictions
 from ftpipe.training.objective import SequenceLogProbs
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
+from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions, OnProgress, StepPlan
 
 Result = TypeVar("Result")
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

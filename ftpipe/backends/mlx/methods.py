@@ -11,7 +11,8 @@ from ftpipe.backends.job import Job
 from ftpipe.backends.mlx.device import save_arrays
 from ftpipe.backends.mlx.layers import Linear, Lora, Table, trainable_dtype
 from ftpipe.backends.mlx.model import HEAD, Model
-from ftpipe.methods import trainable
+from ftpipe.methods.lora import ReadRows, down_matrix, shortest_names, token_rows
+from ftpipe.methods.targets import refuse_quantized, saved_modules
 from ftpipe.models.experts import Experts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import write_json
@@ -102,14 +103,14 @@ class MlxLora:
         # A vision tower has layers of the same short names.
         if model.architecture.is_multimodal:
             return names
-        return trainable.shortest_names(names, [model.embedding_name, *model.modules, HEAD])
+        return shortest_names(names, [model.embedding_name, *model.modules, HEAD])
 
     def _train_token_rows(self) -> list[int]:
-        def reader(table: Table) -> trainable.Table:
+        def reader(table: Table) -> ReadRows:
             return lambda start, stop: np.array(table.weight[start:stop].astype(mx.float32))
 
         model, tables = self._model, self._model.tables()
-        tokens = trainable.token_rows(
+        tokens = token_rows(
             map(reader, tables.values()), self._job.chat_token_ids, model.added_tokens, self._job.template_is_foreign
         )
         for name in self._row_owners if tokens else ():
@@ -119,7 +120,7 @@ class MlxLora:
 
     def _adapt(self, name: str, base: Linear) -> None:
         model, method = self._model, self._job.method
-        down = trainable.down_matrix(self._job.seed, f"{name}.lora_A.weight", (method.rank, base.inputs))
+        down = down_matrix(self._job.seed, f"{name}.lora_A.weight", (method.rank, base.inputs))
         scale = method.alpha / (math.sqrt(method.rank) if method.rslora else method.rank)
         layer = Lora(name, base, mx.array(down), scale, method.dropout, model.mode)
         model.replace(name, layer)
@@ -135,8 +136,8 @@ def _saved_modules(model: Model, wanted: list[str] | None) -> list[str]:
     if not wanted:
         return []
     known = [model.embedding_name, *model.modules, HEAD]
-    names = trainable.saved_modules(known, wanted)
-    trainable.refuse_quantized([name for name, each in model.linear_layers().items() if each.bits and name in names])
+    names = saved_modules(known, wanted)
+    refuse_quantized([name for name, each in model.linear_layers().items() if each.bits and name in names])
     tied = [model.embedding_name, HEAD] if model.is_tied else []
     # Tied tables train as one, whichever is named.
     return list(dict.fromkeys([*names, *tied])) if {*names} & {*tied} else names

@@ -10,9 +10,9 @@ from ftpipe.backends.mlx.device import Arrays, number, trim_cache
 from ftpipe.backends.mlx.model import HEAD, Model
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.training.backend import EvalResult
-from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions, MicroBatch, OnProgress, StepPlan
 from ftpipe.training.needs import Predictions
 from ftpipe.training.objective import SequenceLogProbs
+from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions, MicroBatch, OnProgress, StepPlan
 
 _LOGITS_AT_ONCE = 1 << 24
 _FEWEST_POSITIONS = 128

@@ -27,8 +27,8 @@ from ftpipe.backends.self_check import (
     trace_plan,
 )
 from ftpipe.pipeline.errors import first_line
-from ftpipe.training.batching.plan import CHUNKED_LOSS, ExecutionOptions
-from ftpipe.training.device_probe import EMBEDDINGS, HEAD, DeviceProbe, Floats, Trace
+from ftpipe.training.backend import EMBEDDINGS, HEAD, DeviceProbe, Floats, Trace
+from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions
 
 _PARTS_OF_A_BLOCK = "self_attn", "mlp"
 

@@ -37,8 +37,11 @@ from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.permutation import seed_from
-from ftpipe.training.backend import EvalResult, OutOfMemory, StepResult
-from ftpipe.training.batching.plan import (
+from ftpipe.training.backend import DeviceProbe, EvalResult, Floats, OutOfMemory, StepResult, Trace
+from ftpipe.training.needs import Predictions
+from ftpipe.training.objective import SequenceLogProbs
+from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling, shares_of
+from ftpipe.training.step_plan import (
     CHUNKED_LOSS,
     COMPILED_BLOCKS,
     FAST_PATHS,
@@ -49,10 +52,6 @@ from ftpipe.training.batching.plan import (
     OnProgress,
     StepPlan,
 )
-from ftpipe.training.device_probe import DeviceProbe, Floats, Trace
-from ftpipe.training.needs import Predictions
-from ftpipe.training.objective import SequenceLogProbs
-from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling, shares_of
 
 Result = TypeVar("Result")
 

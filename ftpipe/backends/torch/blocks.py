@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ftpipe.models.layers import decoder_of
-from ftpipe.training.batching.plan import ExecutionOptions
+from ftpipe.training.step_plan import ExecutionOptions
 
 # A graph for each shape is the intent. Past its limit, dynamo would quietly stop compiling.
 _LIMITS = {"cache_size_limit": 10_000, "accumulated_cache_size_limit": 20_000}

@@ -26,7 +26,7 @@ from ftpipe.models.image_processor import Processor, ProcessorFiles, TooFewPixel
 from ftpipe.models.vision_tower import projectors
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import replacing
-from ftpipe.training.batching.prefix_tree import Ids, Segment
+from ftpipe.training.prefix_tree import Ids, Segment
 
 # Of two shapes, so that rows and columns cannot be confused unnoticed.
 _PROBE_SIZES, _PROBE_PIXELS = ((128, 64), (64, 96)), 128 * 128

@@ -12,8 +12,8 @@ from ftpipe.backends.torch.devices.base import Product
 from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.backends.torch.tensors import ComputeDtype
 from ftpipe.hardware.devices import DEVICES
-from ftpipe.training.batching.loss import MicroBatchLoss
 from ftpipe.training.needs import Predictions
+from ftpipe.training.step_plan import MicroBatchLoss
 
 # Each target's weight in a sum, or any other way from the targets' losses to the one loss.
 Weights = Tensor | Callable[[Tensor], Tensor]

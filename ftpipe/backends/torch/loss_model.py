@@ -26,9 +26,10 @@ from ftpipe.backends.torch.precision import InFloat32, forwards_outside_autocast
 from ftpipe.backends.torch.router_loss import RouterLoss
 from ftpipe.backends.torch.tensors import DTYPES, to_device
 from ftpipe.models.layers import decoder_of
-from ftpipe.training.batching.loss import MicroBatchLoss
-from ftpipe.training.batching.micro_batches import bucket
-from ftpipe.training.batching.plan import (
+from ftpipe.training.objective import SequenceLogProbs
+from ftpipe.training.planner import bucket
+from ftpipe.training.prefix_tree import Ids, Segment
+from ftpipe.training.step_plan import (
     CHUNKED_LOSS,
     COMPILED_BLOCKS,
     FUSED_ATTENTION,
@@ -36,11 +37,10 @@ from ftpipe.training.batching.plan import (
     PACKING,
     ExecutionOptions,
     MicroBatch,
+    MicroBatchLoss,
     OnProgress,
     StepPlan,
 )
-from ftpipe.training.batching.prefix_tree import Ids, Segment
-from ftpipe.training.objective import SequenceLogProbs
 
 # A prefix that is waiting for its backward, what its layers carry on detached from its graph, and its positions' shift.
 Held = tuple[Segment, LayerStates, int]

@@ -17,7 +17,7 @@ from ftpipe.backends.torch.tensors import to_device
 from ftpipe.models.experts import active_experts
 from ftpipe.models.layers import decoder_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.batching.prefix_tree import Segment
+from ftpipe.training.prefix_tree import Segment
 
 AllGather = Callable[[Any], list[Any]]
 

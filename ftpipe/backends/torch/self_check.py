@@ -35,9 +35,8 @@ from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.data.images.media import as_prompt
 from ftpipe.data.sequences import Row
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
-from ftpipe.training.backend import OutOfMemory
-from ftpipe.training.batching.plan import PACKING, PREFIX_SHARING, ExecutionOptions
-from ftpipe.training.device_probe import Floats
+from ftpipe.training.backend import Floats, OutOfMemory
+from ftpipe.training.step_plan import PACKING, PREFIX_SHARING, ExecutionOptions
 
 # Rounding can send a token to another expert, which moves gradients as a fault would. A fault shows on every probe.
 _PROBES_WITH_EXPERTS = 4

@@ -16,8 +16,8 @@ from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.backends.torch.methods.lora import plain_name
 from ftpipe.backends.torch.self_check import probing
 from ftpipe.models.layers import decoder_of, takes
-from ftpipe.training.batching.plan import COMPILED_BLOCKS, ExecutionOptions
-from ftpipe.training.device_probe import EMBEDDINGS, HEAD, DeviceProbe, Floats, Trace
+from ftpipe.training.backend import EMBEDDINGS, HEAD, DeviceProbe, Floats, Trace
+from ftpipe.training.step_plan import COMPILED_BLOCKS, ExecutionOptions
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ftpipe.training.backend import OutOfMemory
-from ftpipe.training.batching.plan import CHUNKED_LOSS
+from ftpipe.training.step_plan import CHUNKED_LOSS
 from tests.backends import loaded
 from tests.backends.loaded import assert_same, check
 from tests.backends.mlx.opened import answer, disturb, load, plain_answer, plain_model, rows, saved, step

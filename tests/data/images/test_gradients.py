@@ -17,7 +17,7 @@ from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.loading import empty_model, load_config
 from ftpipe.models.stats import ModelStats
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.batching.plan import FAST_PATHS, PACKING, PREFIX_SHARING, ExecutionOptions
+from ftpipe.training.step_plan import FAST_PATHS, PACKING, PREFIX_SHARING, ExecutionOptions
 from tests.backends.loaded import assert_same, check
 from tests.planning import greedy
 from tests.vision import (

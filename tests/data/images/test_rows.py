@@ -18,7 +18,7 @@ from ftpipe.data.rows.counts import Flag
 from ftpipe.data.rows.detection import detect_shape
 from ftpipe.models.image_processor import Processor
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.batching.prefix_tree import build_forest
+from ftpipe.training.prefix_tree import build_forest
 from tests.data.labelling import encoder_for
 from tests.vision import (
     FAMILIES,

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from importlib import metadata
 
-from ftpipe.training.batching.plan import FAST_PATHS
+from ftpipe.training.step_plan import FAST_PATHS
 from tests.models.every_family.judging import NOT_BUILT, REFUSED, RIGHT, WRONG
 from tests.support import ROOT
 

@@ -21,8 +21,8 @@ from ftpipe.backends.torch.methods.lora import plain_name
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.tensors import assign, full_shape, local, whole
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.batching.plan import OnProgress, StepPlan
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
+from ftpipe.training.step_plan import OnProgress, StepPlan
 
 
 class Engine:

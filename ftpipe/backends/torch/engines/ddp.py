@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from ftpipe.backends.torch.engines.base import DistributedEngine
-from ftpipe.training.batching.plan import OnProgress, StepPlan
+from ftpipe.training.step_plan import OnProgress, StepPlan
 
 _BUCKET_BYTES = 25 << 20
 

@@ -17,7 +17,7 @@ from ftpipe.backends.torch.engines.base import DistributedEngine
 from ftpipe.backends.torch.engines.checkpoint_io import Shard
 from ftpipe.backends.torch.four_bit import four_bit_state
 from ftpipe.backends.torch.tensors import assign, local, whole
-from ftpipe.training.batching.plan import OnProgress, StepPlan
+from ftpipe.training.step_plan import OnProgress, StepPlan
 
 # FSDP shards floats only. It copies fp32 bit for bit, where bf16 might lose what looks like a NaN.
 _CARRIER = torch.float32

@@ -21,9 +21,9 @@ from ftpipe.backends.torch.adamw import parameter_groups
 from ftpipe.backends.torch.engines.base import DistributedEngine
 from ftpipe.backends.torch.engines.checkpoint_io import Shard, Shards
 from ftpipe.backends.torch.tensors import full_shape
-from ftpipe.training.batching.plan import OnProgress, StepPlan
-from ftpipe.training.batching.planner import idle_micro_batch
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
+from ftpipe.training.planner import idle_micro_batch
+from ftpipe.training.step_plan import OnProgress, StepPlan
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # In elements. DeepSpeed's default of 500 million takes gigabytes of buffers, even for an adapter.

@@ -28,10 +28,10 @@ from ftpipe.backends.torch.tensors import to_device
 from ftpipe.data.images.media import as_prompt, has_media
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.pipeline.errors import FtpipeError, first_line
-from ftpipe.training.batching.plan import FUSED_LAYERS, PACKING
-from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids
-from ftpipe.training.device_probe import Floats
+from ftpipe.training.backend import Floats
+from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS, Ids
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
+from ftpipe.training.step_plan import FUSED_LAYERS, PACKING
 
 # Relative differences of logits. A wrong mask or position is off by 5% and more. So can 16-bit rounding be, and then
 # both sides are computed again in fp32.

@@ -13,8 +13,8 @@ from ftpipe.backends.torch.layout import Content, DecodeLayout, LayerStates, Pac
 from ftpipe.backends.torch.tensors import to_device
 from ftpipe.data.images.media import split_prompt
 from ftpipe.data.sequences import TokenSequence
-from ftpipe.training.batching.micro_batches import bucket
-from ftpipe.training.batching.prefix_tree import MIN_SHARED_TOKENS, Ids, build_forest
+from ftpipe.training.planner import bucket
+from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS, Ids, build_forest
 from ftpipe.training.sampling import Prompts
 
 _SMALLEST_GROWTH = 64

@@ -22,10 +22,8 @@ from ftpipe.backends.torch.four_bit import unpacked_shapes
 from ftpipe.backends.torch.loading import is_quantized, trainable_dtype
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.tensors import DTYPES
-from ftpipe.methods import trainable
-from ftpipe.methods.lora import Lora
-from ftpipe.methods.targets import Targets
-from ftpipe.methods.trainable import shortest_names
+from ftpipe.methods.lora import Lora, ReadRows, down_matrix, shortest_names, token_rows
+from ftpipe.methods.targets import Targets, refuse_quantized, saved_modules
 from ftpipe.models.experts import Experts
 from ftpipe.models.layers import adaptable_layers, is_multimodal, loadable_names, text_modules
 from ftpipe.models.vision_tower import projectors, tower_layers
@@ -67,7 +65,7 @@ def _add_adapter(model: Any, job: Job, token_rows: Sequence[int]) -> Any:
     targets = method.build_adapter().adapted(adaptable_layers(model), experts, whole)
     targets = replace(targets, layers=targets.layers + (tower_layers(model) if method.vision == "tower" else []))
     owners = [names[owner] for owner in ([embedding] if is_tied else [embedding, head]) if names[owner] not in whole]
-    saved = trainable.shortest_names(whole, names.values()) + (projectors(model) if method.vision != "frozen" else [])
+    saved = shortest_names(whole, names.values()) + (projectors(model) if method.vision != "frozen" else [])
     selection = peft_selection(model, method.build_adapter(), targets, experts)
     config = LoraConfig(
         task_type=_task_type(model),
@@ -101,7 +99,7 @@ def _add_adapter(model: Any, job: Job, token_rows: Sequence[int]) -> Any:
         if parameter.requires_grad:
             parameter.data = parameter.data.to(trainable_dtype(job))
         if "lora_A" in name:
-            values = trainable.down_matrix(job.seed, plain_name(name), tuple(parameter.shape))
+            values = down_matrix(job.seed, plain_name(name), tuple(parameter.shape))
             parameter.data.copy_(torch.from_numpy(values))
         if "lora_magnitude_vector" in name:
             parameter.data.copy_(_magnitudes(model.get_submodule(name.partition(".lora_magnitude_vector")[0])))
@@ -114,11 +112,11 @@ def plain_name(parameter_name: str) -> str:
 
 
 def _rows_to_train(model: Any, job: Job, added: list[int]) -> list[int]:
-    def reader(table: Tensor) -> trainable.Table:
+    def reader(table: Tensor) -> ReadRows:
         return lambda start, stop: table[start:stop].detach().float().cpu().numpy()
 
     tables = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-    return trainable.token_rows(map(reader, tables), job.chat_token_ids, added, job.template_is_foreign)
+    return token_rows(map(reader, tables), job.chat_token_ids, added, job.template_is_foreign)
 
 
 def _modules_to_save(model: Any, wanted: list[str] | None, tied: list[str]) -> list[str]:
@@ -127,8 +125,8 @@ def _modules_to_save(model: Any, wanted: list[str] | None, tied: list[str]) -> l
         return []
     modules = text_modules(model)
     leaves = [name for name, module in modules.items() if _has_only_own_weights(module)]
-    found = trainable.saved_modules(leaves, wanted)
-    trainable.refuse_quantized([name for name in found if is_quantized(modules[name])])
+    found = saved_modules(leaves, wanted)
+    refuse_quantized([name for name in found if is_quantized(modules[name])])
     if not {*tied} & {*found}:
         return found
     if model.get_output_embeddings().bias is not None:

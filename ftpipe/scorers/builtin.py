@@ -1,0 +1,194 @@
+"""The answer is the data's, but for surrounding space."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from statistics import fmean
+from types import SimpleNamespace
+from typing import Any
+
+from ftpipe.data.chat.replies import Reply
+from ftpipe.pipeline.versions import require_package
+from ftpipe.scorers.base import Answered, Comparing, Scorer, Scores, shares
+
+
+class Exact(Comparing):
+    compares_labels = True
+
+    def __str__(self) -> str:
+        return "exact match"
+
+    def extract(self, reply: Reply) -> str:
+        return reply.content.strip()
+
+
+class Choice(Exact):
+    ranks_labels = True
+
+    def __str__(self) -> str:
+        return "the likeliest label"
+
+
+# A hyphen after a word or a number is no sign. Digits are limited, since Python refuses to convert thousands.
+_NUMBER = re.compile(
+    r"(?P<sign>(?<![\w)])[-−])?[$€£]?"
+    r"(?P<value>(\d{1,3}(,\d{3}){1,99}(?!\d)|\d{1,300})(\.\d{1,300})?([eE][-+]?\d{1,3}(?!\d))?|(?<!\w)\.\d{1,300})"
+    r"(/(?P<divisor>[1-9]\d{0,99}))?"
+)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_RESULT_MARKER = re.compile(r"####|\\boxed\b")
+
+
+class Number(Comparing):
+    def __str__(self) -> str:
+        return "same number"
+
+    def extract(self, reply: Reply) -> Fraction | None:
+        """Return the number that follows the last marker of a result, or else the last number."""
+        text = _LATEX_FRACTION.sub(r"\1/\2", reply.content).replace("{,}", ",")
+        *before, rest = _RESULT_MARKER.split(text)
+        *_, last = None, *_NUMBER.finditer(text)
+        if not (match := (_NUMBER.search(rest) if before else None) or last):
+            return None
+        value = Fraction(match["value"].replace(",", "")) / int(match["divisor"] or 1)
+        return -value if match["sign"] else value
+
+
+_AS_IN_GSM8K = r"####\s*\$?(-?[\d,]*\.?\d+)"
+_GROUPED_NUMBER = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
+
+
+@dataclass(frozen=True)
+class Regex(Comparing):
+    regex: str | None = None
+
+    def __str__(self) -> str:
+        return f"same group of {self.regex or _AS_IN_GSM8K}"
+
+    @staticmethod
+    def suits(references: Sequence[Reply]) -> bool:
+        return None not in map(Regex().extract, references)
+
+    def extract(self, reply: Reply) -> str | None:
+        # The last, since working comes before the result.
+        *_, match = None, *re.finditer(self.regex or _AS_IN_GSM8K, reply.content)
+        found = match and match[min(match.re.groups, 1)]
+        if found is None:
+            return None
+        return found.strip().replace(",", "") if _GROUPED_NUMBER.fullmatch(found.strip()) else found.strip()
+
+
+_MOST_FIELDS = 40
+
+
+class JsonValue(Comparing):
+    def __str__(self) -> str:
+        return "equal JSON"
+
+    @staticmethod
+    def suits(references: Sequence[Reply]) -> bool:
+        return all(each.content.lstrip()[:1] in "{[" and JsonValue().extract(each) for each in references)
+
+    def extract(self, reply: Reply) -> str | None:
+        return canonical(reply.content)
+
+    def parts(self, answers: Sequence[Answered]) -> dict[str, float]:
+        pairs = [(wanted, given) for wanted, given in self._extracted(answers) if wanted is not None]
+        fields: dict[str, list[bool]] = {}
+        for wanted, given in pairs:
+            found = dict(_fields(json.loads(given or "null")))
+            for name, value in _fields(json.loads(wanted)):
+                fields.setdefault(f"field {name}", []).append(found.get(name) == value)
+        commonest = sorted(fields.items(), key=lambda field: -len(field[1]))[:_MOST_FIELDS]
+        return shares({"valid JSON": [given is not None for _, given in pairs], **dict(commonest)})
+
+
+def canonical(text: str) -> str | None:
+    """Return one spelling for each JSON value, or None for a text that is not JSON."""
+    try:
+        return json.dumps(json.loads(text, parse_float=_number), sort_keys=True)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _number(text: str) -> Any:
+    """Normalize a number: 1.0 is 1, while true stays apart from it, unlike in Python."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
+
+
+def _fields(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the values in nested objects by their dotted names. A list is one value."""
+    if isinstance(value, dict) and value:
+        for name, item in value.items():
+            yield from _fields(item, f"{path}.{name}" if path else name)
+    elif path:
+        yield path, json.dumps(value)
+
+
+class ToolCall(Comparing):
+    prefers_calls = True
+
+    def __str__(self) -> str:
+        return "same tool calls"
+
+    @staticmethod
+    def suits(references: Sequence[Reply]) -> bool:
+        return 2 * sum(bool(each.calls) for each in references) >= len(references)
+
+    def extract(self, reply: Reply) -> list[tuple[str, str]]:
+        return sorted((call["name"], str(canonical(json.dumps(call["arguments"])))) for call in reply.calls)
+
+    def parts(self, answers: Sequence[Answered]) -> dict[str, float]:
+        pairs = self._extracted(answers)
+        calls = [(wanted, given) for wanted, given in pairs if wanted]
+        return shares(
+            {
+                "right names": [[n for n, _ in wanted] == [n for n, _ in given] for wanted, given in calls],
+                "right names and arguments": [wanted == given for wanted, given in calls],
+                "no call where none is due": [not given for wanted, given in pairs if not wanted],
+            }
+        )
+
+
+# The library's own tokenizer drops all but ASCII. In scripts without spaces, each character counts as a word.
+_UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])(?:[^\W_]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff]))+")
+
+
+class Rouge(Scorer):
+    def __init__(self) -> None:
+        require_package("rouge_score", "eval.score=rouge", "'ftpipe[rouge]'")
+
+    def __str__(self) -> str:
+        return "ROUGE-L"
+
+    def scores(self, answers: Sequence[Answered]) -> Scores:
+        return [*_measured("rougeL", answers)]
+
+    def parts(self, answers: Sequence[Answered]) -> dict[str, float]:
+        return {f"ROUGE-{n}": fmean(_measured(f"rouge{n}", answers)) for n in (1, 2)}
+
+
+def _measured(kind: str, answers: Sequence[Answered]) -> list[float]:
+    from rouge_score.rouge_scorer import RougeScorer
+
+    scorer = RougeScorer([kind], tokenizer=SimpleNamespace(tokenize=lambda text: _WORD.findall(text.lower())))
+    return [float(scorer.score(each.question.reference.content, each.reply.content)[kind].fmeasure) for each in answers]
+
+
+SCORERS: dict[str, type[Scorer]] = {
+    "exact": Exact,
+    "number": Number,
+    "regex": Regex,
+    "tool_call": ToolCall,
+    "json": JsonValue,
+    "choice": Choice,
+    "rouge": Rouge,
+}
+
+
+def scorer_suiting(references: Sequence[Reply]) -> Scorer | None:
+    return next((each() for each in SCORERS.values() if each.suits(references)), None)

@@ -1,1 +1,0 @@
-"""Cutting a step into micro-batches. However it is cut, the gradient is the same."""
