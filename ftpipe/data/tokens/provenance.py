@@ -10,7 +10,6 @@ from typing import Any
 
 from ftpipe.data.sources.source import Feed
 from ftpipe.data.tokens.encoder import Encoder
-from ftpipe.data.tokens.shard_writer import encode_range
 from ftpipe.data.tokens.shards import Shard, is_intact
 from ftpipe.pipeline.digests import Digests, digest_of
 from ftpipe.pipeline.files import read_json, write_json
@@ -65,6 +64,8 @@ def recheck(folder: Path, encoder: Encoder, feed: Feed, digests: Digests, report
 
 
 def _is_reproduced(path: Path, encoder: Encoder, feed: Feed) -> bool:
+    from ftpipe.data.tokens.shard_writer import encode_range
+
     def tokens(shard: Shard) -> list[list[bytes]]:
         return [[array.tobytes() for each in shard.row(at) for array in each] for at in range(len(shard))]
 
