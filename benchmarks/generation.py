@@ -16,6 +16,7 @@ from benchmarks.comparing import OURS, save
 from benchmarks.measuring import GSM8K, chat_row, read_gsm8k, write_rows
 from benchmarks.training import MODEL
 from ftpipe.backends.torch.tensors import DTYPES
+from ftpipe.data.sequences import Prompt
 from ftpipe.training.sampling import Sampling
 
 Prompts = list[list[int]]
@@ -42,7 +43,8 @@ def _with_ftpipe(session: Any, prompts: Prompts, sampling: Sampling) -> int:
 
     # As after a training step, so that what it derives from the weights counts too.
     session.backend._generator.forget_weights()
-    return sum(len(each.tokens) for each in generate(session, prompts, sampling, range(len(prompts)), lambda _: None))
+    asked = list(map(Prompt.of, prompts))
+    return sum(len(each.tokens) for each in generate(session, asked, sampling, range(len(prompts)), lambda _: None))
 
 
 def compare_generation(model: str, rows: list[dict[str, Any]], settings: list[str], limit: int, rounds: int) -> str:

@@ -42,6 +42,7 @@ def _make(folder: Path, depth: int) -> dict[str, Any]:
 def _export(folder: Path) -> dict[str, Any]:
     import importlib
 
+    from ftpipe.data.probe import ProbeRow
     from ftpipe.exporters.format import ExportInputs
     from ftpipe.exporters.merged import merged_logits, write_merged
     from ftpipe.exporters.settings import ExportSettings
@@ -49,7 +50,6 @@ def _export(folder: Path) -> dict[str, Any]:
     from ftpipe.models.settings import ModelSettings
     from ftpipe.pipeline.store import Store
     from ftpipe.reports.console import Display
-    from ftpipe.training.token_info import ProbeRow
 
     def peak_mb() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

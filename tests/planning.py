@@ -1,6 +1,6 @@
 """Step plans for sequences that tests write as (ids, loss mask)."""
 
-from ftpipe.data.sequences import TokenSequence
+from ftpipe.data.sequences import Prompt, TokenSequence
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.objective import Example
 from ftpipe.training.planner import plan_step
@@ -16,6 +16,7 @@ def sft_plan(sequences, execution):
 
 
 def completions(backend, prompts, limit, seeds=None, **sampling):
+    prompts = [each if isinstance(each, Prompt) else Prompt.of(each) for each in prompts]
     return backend.generate(prompts, Sampling(limit, **sampling), seeds or [0] * len(prompts), lambda advance: None)
 
 

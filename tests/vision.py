@@ -303,8 +303,8 @@ def image_encoder(folder, max_length=2048, max_pixels=None, **settings):
 def encoded(encoder, row, folder, kind=None):
     """The outcome for a row that is a file of its own, and its sequences."""
     outcome = encoder.encode(RawRow(row, detect_shape([parse_record(row)], None, kind, "rows"), str(folder)))
-    pairs = zip(outcome.rows[0], outcome.media, strict=True) if outcome.rows else ()
-    return outcome, [TokenSequence(*tokens, media=media) for tokens, media in pairs]
+    pairs = zip(outcome.rows[0], outcome.spans, strict=True) if outcome.rows else ()
+    return outcome, [TokenSequence(*tokens, spans=media) for tokens, media in pairs]
 
 
 def vision_backend(folder, method=None, features=None, max_pixels=None, **options):

@@ -84,8 +84,8 @@ def probe_rows(tokens: Ids, window: int, images: Sequence[TokenSequence] = ()) -
 def with_image(before: Ids, image: TokenSequence, after: Ids) -> TokenSequence:
     """Return a row that has an image's tokens between others, and learns those that follow it."""
     ids = np.concatenate([before, image.ids, after])
-    media = tuple(each.moved(len(before)) for each in image.media)
-    return TokenSequence(ids, np.arange(len(ids)) > len(ids) - len(after), media=media)
+    spans = tuple(each.moved(len(before)) for each in image.spans)
+    return TokenSequence(ids, np.arange(len(ids)) > len(ids) - len(after), spans=spans)
 
 
 def probe_plan(probe: Row, execution: ExecutionOptions, objective: Objective) -> StepPlan:

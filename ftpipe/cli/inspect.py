@@ -52,9 +52,9 @@ def _print_json(inspection: Inspection, reporter: Reporter) -> None:
             ids, labels = sequence.ids, np.where(sequence.loss_mask, sequence.ids, NO_LOSS)
             side: dict[str, Any] = {"side": inspection.sequence_names[number]} if inspection.sequence_names else {}
             side |= {name: row.details[name] for name in ("is_good", "reference") if name in row.details}
-            if sequence.media:
+            if sequence.spans:
                 side["images"] = [
-                    {"start": start, "stop": stop, "digest": own} for start, stop, own, _ in sequence.media
+                    {"start": span.start, "stop": span.stop, "digest": span.digest} for span in sequence.spans
                 ]
             print(json.dumps({"row": row.number, **side, "input_ids": ids.tolist(), "labels": labels.tolist()}))
     for warning in warnings_for(count_flags(np.array(flags, np.uint16)), "row", inspection.encoder.max_length):
@@ -70,7 +70,7 @@ def _samples(inspection: Inspection, survey: Survey, brackets: tuple[str, str]) 
     for row in survey.samples:
         place = printable(inspection.feed.place(row.number - 1))
         for number, sequence in enumerate(row.sequences[:_SHOWN_SEQUENCES], 1):
-            ids, labelled, media = sequence.ids, sequence.loss_mask, sequence.media
+            ids, labelled, media = sequence.ids, sequence.loss_mask, sequence.spans
             part = f", sequence {number} of {len(row.sequences)}" if len(row.sequences) > 1 else ""
             if inspection.sequence_names:
                 part = f", {inspection.sequence_names[number - 1]}"

@@ -217,7 +217,9 @@ def _data_request(model: Usable, typed: Collection[str]) -> DataRequest:
         if isinstance(data.eval_rows, float):
             raise InputError(f"data.eval_rows={data.eval_rows} is a share. Here it takes a number of rows.")
         request = replace(request, max_rows=data.eval_rows, seed=SAMPLE_SEED if data.eval_shuffle else None)
-        kept = {key: value for key, value in model.row_format.items() if not any(t.startswith(key) for t in typed)}
+        kept = {
+            key: value for key, value in model.tokens.row_settings.items() if not any(t.startswith(key) for t in typed)
+        }
         own = {key.removeprefix("data."): value for key, value in kept.items()}
         data = replace(data, eval_rows=0, eval_path=None, eval_split=None, eval_shuffle=False, **own)
         # As for held-out rows, only answers count.

@@ -73,7 +73,7 @@ class Inspection:
             if row.sequences and len(survey.samples) < _SAMPLES:
                 survey.samples.append(row)
             survey.kinds.update(filter(None, [kind_of(row.details)]))
-            survey.kinds.update(["with images"] * any(each.media for each in row.sequences))
+            survey.kinds.update(["with images"] * any(each.spans for each in row.sequences))
             for each in row.sequences:
                 survey.lengths[len(each)] += 1
                 survey.labelled += int(np.count_nonzero(each.loss_mask))
@@ -135,5 +135,5 @@ def kind_of(details: Mapping[str, Any]) -> str:
 
 def _digest(sequences: Row) -> int:
     """Hash a row's tokens and images. A dropped row gives 0."""
-    content = b"".join(each.ids.tobytes() + "".join(own.digest for own in each.media).encode() for each in sequences)
+    content = b"".join(each.ids.tobytes() + "".join(own.digest for own in each.spans).encode() for each in sequences)
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little") if content else 0

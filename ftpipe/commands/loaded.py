@@ -39,7 +39,7 @@ class Loaded:
             ids = []
             for number, row in enumerate(rows, 1):
                 try:
-                    ids.append(predictor.prompt_ids(shapes[_kind_of(row)].read(row), wanted))
+                    ids.append(predictor.prompt(shapes[_kind_of(row)].read(row), wanted))
                 except RowError as error:
                     raise InputError(f"Prompt {number:,}: {error}.") from None
             return [text or "" for _, own in predictor.answers(enumerate(ids), len(ids), wanted) for text in own]
@@ -71,7 +71,7 @@ class Loaded:
         samples: dict[str, list[dict[str, Any]]] = {}
         for row in rows:
             samples.setdefault(_kind_of(row), []).append(row)
-        columns = self.model.row_format.get("data.columns")
+        columns = self.model.tokens.columns
         shapes = {kind: detect_prompt(each[:SAMPLE_ROWS], None, columns, "prompts") for kind, each in samples.items()}
         for kind, each in samples.items():
             for name in shapes[kind].unread(each[:SAMPLE_ROWS]):

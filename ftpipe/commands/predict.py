@@ -11,6 +11,7 @@ from ftpipe.commands.usable import Usable
 from ftpipe.data.prediction_files import Layout, PromptFile, prompt_files, write_rows
 from ftpipe.data.rows.field_checks import overrides_for
 from ftpipe.data.rows.records import PREDICTION, Record, RowError, RowFilter, normalise_keys, normalise_name, parse_row
+from ftpipe.data.sequences import Prompt
 from ftpipe.data.sources.source import folder_of
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.files import remove_scratch, replacing
@@ -19,7 +20,7 @@ from ftpipe.pipeline.reporting import count
 
 def predict_file(model: Usable, typed: Collection[str], wanted: Wanted, out: Path, column: str) -> None:
     context, reporter = model.context, model.context.reporter
-    files = prompt_files(context.data.sources, model.row_format.get("data.columns"))
+    files = prompt_files(context.data.sources, model.tokens.columns)
     if any(out.exists() and Path(each.name).exists() and out.samefile(each.name) for each in files):
         raise InputError(f"--out {out} is the file that is read. Choose another name.")
     for warning in dict.fromkeys(each for source in context.data.sources for each in source.encoding_warnings()):
@@ -28,8 +29,8 @@ def predict_file(model: Usable, typed: Collection[str], wanted: Wanted, out: Pat
         reporter.info(line)
     with model.session(only_generates=True) as session:
         predictor = Predictor(model, session, typed)
-        if predictor.system:
-            reporter.info(f"System prompt: {predictor.system}")
+        if predictor.format.system:
+            reporter.info(f"System prompt: {predictor.format.system}")
         conditions = context.config.data.filter if any(key.startswith("data.filter") for key in typed) else None
         table = _Table(files, RowFilter(conditions), context.config.data.broken_rows == "skip", predictor, wanted)
         with reporter.progress("reading row") as bar:
@@ -59,14 +60,14 @@ class _Table:
     def rows(self) -> Iterator[Record]:
         return (row for _, _, row in self._read())
 
-    def prompts(self) -> Iterator[tuple[Record, list[int]]]:
+    def prompts(self) -> Iterator[tuple[Record, Prompt]]:
         for file, place, row in self._read():
             try:
                 prompt = file.shape.read(normalise_keys(row)) if row else None
-                yield row, self.predictor.prompt_ids(prompt, self.wanted, folder_of(file.name))
+                yield row, self.predictor.prompt(prompt, self.wanted, folder_of(file.name))
             except RowError as error:
                 self._refuse(place, error)
-                yield row, []
+                yield row, Prompt(())
 
     def _read(self) -> Iterator[tuple[PromptFile, str, Record]]:
         """Yield the rows as they are written. A skipped one is empty, so that the others keep their places."""

@@ -7,14 +7,9 @@ from itertools import islice
 from typing import TypeVar
 
 from ftpipe.commands.usable import Usable
-from ftpipe.data.chat.replies import ReplyFormat
-from ftpipe.data.messages import Conversation, images_in
-from ftpipe.data.questions import label_tokens, last_answer_in, with_answer
-from ftpipe.data.rows.records import RowError
+from ftpipe.data.messages import Conversation
 from ftpipe.data.rows.row_types import Pretokenized
-from ftpipe.data.sequences import TokenSequence
-from ftpipe.data.tokenizer import load_saved_tokenizer
-from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.data.sequences import Prompt
 from ftpipe.inference.generating import Watching, block_size, cached_block
 from ftpipe.inference.session import Session
 from ftpipe.pipeline.errors import InputError
@@ -23,7 +18,6 @@ from ftpipe.pipeline.reporting import count
 from ftpipe.training.sampling import Sampling
 
 Row = TypeVar("Row")
-Prompt = Conversation | Pretokenized | None
 DEFAULT_LIMIT = 512
 
 
@@ -59,50 +53,25 @@ class Wanted:
 
 class Predictor:
     def __init__(self, model: Usable, session: Session, typed: Collection[str]) -> None:
-        config, self._model, self._session = model.context.config, model, session
-        system = self.system = config.data.system if "data.system" in typed else model.tokens.system
-        variables = model.row_format.get("data.template_args", {}) | (config.data.template_args or {})
-        tokenizer = load_saved_tokenizer(model.tokens.tokenizer_folder, config.model.trust_remote_code)
-        data = replace(
-            config.data, system=system, template_args=variables, train_on="answers", reasoning="keep", overflow="drop"
-        )
-        images = model.context.data.image_setup(keeps_copies=False)
-        self._encoder = Encoder(tokenizer, data, 0, config.model.special_tokens or [], images).without_limit()
-        self._format = ReplyFormat.of(self._encoder.chat) if model.tokens.is_chat else ReplyFormat()
-        for name in variables:
-            if not (model.tokens.is_chat and self._encoder.chat.renderer.reads(name)):
-                raise InputError(f"data.template_args.{name} has no effect: no chat template here reads it. Remove it.")
-        if system and not model.tokens.is_chat:
-            raise InputError("data.system has no effect: this model has no chat template, and only continues text.")
+        self._model, self._session, self.format = model, session, model.tokens
+        if "data.system" in typed:
+            self.format = replace(self.format, system=model.context.config.data.system)
+        self.format.check_settings()
 
-    def prompt_ids(self, prompt: Prompt, wanted: Wanted, folder: str = ".") -> list[int]:
-        """Return the prompt's tokens and images, whose paths start from `folder`, or raise RowError."""
-        self._encoder.images.begin_row(folder)
-        if prompt is None:
-            return []
-        if isinstance(prompt, Pretokenized):
-            if not (rows := self._encoder.pretokenized(prompt).rows) or all(prompt.loss_mask[1:]):
-                return prompt.ids
-            return last_answer_in(TokenSequence(*rows[0][0]))[0]
-        if not self._model.tokens.is_chat:
-            if prompt.messages[1:] or images_in(prompt.messages):
-                raise RowError(
-                    "the row has several turns, a system prompt or an image, and this model only continues text"
-                )
-            vocabulary = self._encoder.vocabulary
-            return [*vocabulary.leading, *vocabulary.encode(prompt.messages[0].text).ids]
-        ids = self._encoder.prompt(prompt)
-        # A label follows where training put it, which is before any reasoning that the template would open.
-        return (with_answer(self._encoder, prompt, wanted.labels[0]) or [ids])[0] if wanted.labels else ids
+    def prompt(self, row: Conversation | Pretokenized | None, wanted: Wanted, folder: str = ".") -> Prompt:
+        """Return the row's prompt, which is empty for a blank row, or raise RowError."""
+        if row is None:
+            return Prompt(())
+        return self.format.encode(row, folder, label=wanted.labels[0] if wanted.labels else None)
 
     def answers(
-        self, rows: Iterable[tuple[Row, list[int]]], total: int, wanted: Wanted
+        self, rows: Iterable[tuple[Row, Prompt]], total: int, wanted: Wanted
     ) -> Generator[tuple[Row, list[str | None]], None, None]:
         """Yield each row with its samples. A row without a prompt, or with one too long, gets None for each."""
         session, model, samples = self._session, self._model, range(wanted.samples)
         if wanted.labels and not model.tokens.is_chat:
             raise InputError(f"{model.name} only continues text, so it cannot be held to labels.")
-        choices = tuple(map(tuple, label_tokens(self._encoder, wanted.labels))) if wanted.labels else ()
+        choices = self.format.label_tokens(wanted.labels)
         sampling = Sampling(wanted.max_new_tokens or DEFAULT_LIMIT, wanted.temperature, choices)
         room = (model.context.model.context_length or float("inf")) - (sampling.longest if choices else 1)
         numbered, done, notes = enumerate(rows), 0, Counter[str]()
@@ -114,10 +83,7 @@ class Predictor:
                 seeds = [seed_from(wanted.seed, at, n) if wanted.temperature else 0 for at, _ in asked for n in samples]
                 show = watch.after(done, 1 / wanted.samples)
                 completions = iter(cached_block(session, model.checkpoint, prompts, sampling, seeds, show))
-                replies = {
-                    at: [session.decoder.reply(next(completions).tokens, self._format) for _ in samples]
-                    for at, _ in asked
-                }
+                replies = {at: [self.format.parse(next(completions).tokens) for _ in samples] for at, _ in asked}
                 notes["cut off"] += sum(each.is_cut_off for own in replies.values() for each in own)
                 for at, (row, ids) in block:
                     notes["too long" if ids else "blank"] += at not in replies

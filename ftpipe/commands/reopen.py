@@ -32,7 +32,6 @@ from ftpipe.stages.export import export
 from ftpipe.stages.precision import explain_precision
 from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_template
 from ftpipe.training.checkpoints import TrainingState, copy_checkpoint, damage_to, read_state, with_joined_weights
-from ftpipe.training.token_info import TokenInfo
 
 
 @dataclass(frozen=True)
@@ -103,9 +102,11 @@ def reopen(run: SavedRun, config: Config, reporter: Reporter, checkpoint: Path |
             f"The checkpoint {checkpoint} is damaged ({damage}). Run the run's command again to repair it."
         )
     checkpoint = with_joined_weights(checkpoint, context.store)
-    tokens = TokenInfo.from_json(run.record["tokens"], run.tokenizer_folder, run.record["data"])
+    tokens = run.prompt_format.with_settings(
+        config.model, config.data, context.data.image_setup(keeps_copies=False), context.store
+    )
     folder = RunFolder(run.path, context.store.digests, reporter, run.record)
-    return Reopened(str(run.path), with_parent_merged(context), tokens, checkpoint, run.row_format, run, folder)
+    return Reopened(str(run.path), with_parent_merged(context), tokens, checkpoint, run, folder)
 
 
 def _check_same_model(context: Context, run: SavedRun) -> None:

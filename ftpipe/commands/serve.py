@@ -8,9 +8,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ftpipe.commands.reopen import Reopened
-from ftpipe.data.chat.replies import ReplyFormat
-from ftpipe.data.chat.turns import ChatFormat
-from ftpipe.data.tokenizer import Vocabulary, load_saved_tokenizer
 from ftpipe.exporters.checks import FAILED
 from ftpipe.exporters.format import format_named
 from ftpipe.exporters.programs import Server, last_lines, serving
@@ -91,10 +88,10 @@ def _with_export(run: Reopened, kind: str, chosen: Collection[str]) -> Reopened:
 
 
 def _served(run: Reopened, name: str, export: Path, scratch: Path) -> Served:
-    config, markup, header = run.context.config, ReplyFormat(), ""
-    tokenizer = load_saved_tokenizer(run.tokens.tokenizer_folder, config.model.trust_remote_code)
-    if run.tokens.is_chat:
-        chat = ChatFormat(tokenizer, Vocabulary(tokenizer), config.data.template_date, config.data.template_args)
-        markup, header = ReplyFormat.of(chat), chat.answer_header
-    stops = tokenizer.convert_ids_to_tokens(run.tokens.stop_token_ids)
+    config, own = run.context.config, run.tokens
+    markup, stops, header = (
+        own.markup,
+        own.token_names(own.stop_token_ids),
+        own.chat.answer_header if own.is_chat else "",
+    )
     return Served(name, export, scratch, markup, stops, header, config.model.trust_remote_code, run.context.device.kind)

@@ -4,24 +4,21 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ftpipe.backends.support import check_images_supported
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.driver import worker_group
 from ftpipe.inference.session import Session
 from ftpipe.runs.context import Context
-from ftpipe.training.token_info import TokenInfo
 
 
 @dataclass(frozen=True)
 class Usable:
     name: str
     context: Context
-    tokens: TokenInfo
+    tokens: PromptFormat
     # None for a plain model.
     checkpoint: Path | None
-    # The settings with which a run read and prompted its own rows.
-    row_format: dict[str, Any]
 
     @contextmanager
     def session(self, longest: int = 0, *, only_generates: bool = False, has_images: bool = False) -> Iterator[Session]:

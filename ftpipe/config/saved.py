@@ -45,7 +45,8 @@ def parent_layer(model_name: Any) -> list[Layer]:
     """Return the format of the run that model.name means, if it means one. Its tokenizer brings the template."""
     if not isinstance(model_name, str) or "${" in model_name or not (run := SavedRun.as_model(model_name)):
         return []
-    taken = {**run.row_format, "model.special_tokens": run.value("model.special_tokens")}
+    row_settings = run.prompt_format.row_settings if "tokens" in run.record else {}
+    taken = {**row_settings, "model.special_tokens": run.value("model.special_tokens")}
     taken["data.columns"] = for_any_objective(taken.get("data.columns"))
     values = {key: escaped(value) for key, value in taken.items() if value}
     return [Layer(f"in the run {run.path}", values, has_fixed_inputs=True)]

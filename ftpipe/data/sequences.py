@@ -1,13 +1,81 @@
-"""A tokenized sequence, as training sees it."""
+"""Token sequences with typed spans: a `Prompt` to generate from, and a `TokenSequence` to train on."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from os.path import commonprefix
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ftpipe.data.images.media import Media
+# Raw text has no prompt, so up to this many of its first tokens serve as one.
+_OPENING_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class ImageSpan:
+    """The placeholder tokens `start:stop` of a sequence, whose embeddings are replaced by an image's features."""
+
+    start: int
+    stop: int
+    # Of the image file's content.
+    digest: str
+    # The image's file, or its content.
+    source: Path | bytes | None = field(default=None, compare=False, repr=False)
+
+    def moved(self, by: int) -> "ImageSpan":
+        return replace(self, start=self.start + by, stop=self.stop + by)
+
+    def to_json(self) -> list[Any]:
+        return [self.start, self.stop, self.digest]
+
+
+Spans = tuple[ImageSpan, ...]
+
+
+def spans_from_json(saved: Iterable[Sequence[Any]], folder: Path | None) -> Spans:
+    """Rebuild saved spans. `folder` holds each span's content, in a file named after its digest."""
+    return tuple(ImageSpan(start, stop, digest, folder and folder / Path(digest).name) for start, stop, digest in saved)
+
+
+def spans_within(spans: Spans, start: int, stop: int) -> Spans:
+    """Return the spans that lie wholly in the tokens `start:stop`, with positions counted from `start`."""
+    return tuple(span.moved(-start) for span in spans if start <= span.start and span.stop <= stop)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The tokens that a model continues. Two prompts are equal only if their spans have the same content too."""
+
+    ids: tuple[int, ...]
+    spans: Spans = ()
+
+    @classmethod
+    def of(cls, ids: ArrayLike, spans: Spans = ()) -> "Prompt":
+        return cls(tuple(np.asarray(ids).tolist()), spans)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, part: slice) -> "Prompt":
+        start, stop, _ = part.indices(len(self))
+        return Prompt(self.ids[start:stop], spans_within(self.spans, start, stop))
+
+    @property
+    def identity(self) -> list[tuple[tuple[int, ...], str]]:
+        """Return a value for cache keys and for sorting: each run of tokens, with the digest of the span after it."""
+        starts = [span.start for span in self.spans]
+        runs = [self.ids[start:stop] for start, stop in zip([0, *starts], [*starts, len(self)], strict=True)]
+        return list(zip(runs, [*(span.digest for span in self.spans), ""], strict=True))
+
+
+def common_prefix(prompts: Sequence[Prompt]) -> Prompt:
+    """Return the longest prefix that all prompts share. It leaves each at least one token, and cuts no span."""
+    length = len(commonprefix([prompt.ids[:-1] for prompt in prompts]))  # noqa: RUF071
+    shared = set(prompts[0].spans).intersection(*(prompt.spans for prompt in prompts))
+    limits = [span.start for prompt in prompts for span in prompt.spans if span not in shared or span.stop > length]
+    return prompts[0][: min([length, *limits])]
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +85,7 @@ class TokenSequence:
     loss_mask: NDArray[np.bool_]
     # Arrays with an entry for each labelled token, such as its weight. An objective reads them as `token_values`.
     values: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    media: tuple[Media, ...] = ()
+    spans: Spans = ()
     # Of a rated row, `is_good`. Of a prompt: `prompt` as the row has it, `columns`, and the `reference`'s tokens.
     details: Mapping[str, Any] = field(default_factory=dict)
 
@@ -34,18 +102,28 @@ class TokenSequence:
         """Count the tokens before the first labelled one."""
         return int(self.loss_mask.argmax()) if self.loss_mask.any() else len(self.ids)
 
+    def as_prompt(self) -> Prompt:
+        return Prompt.of(self.ids, self.spans)
+
+    def split_last_answer(self) -> tuple[Prompt, list[int]]:
+        """Return the prompt before the last run of labelled tokens, and that run. Raw text is cut near its start."""
+        end = int(np.flatnonzero(self.loss_mask)[-1]) + 1
+        unlabelled = np.flatnonzero(~self.loss_mask[:end])
+        start = int(unlabelled[-1]) + 1 if len(unlabelled) else max(min(len(self) // 2, _OPENING_TOKENS), 1)
+        return self.as_prompt()[:start], self.ids[start:end].tolist()
+
     def abridged(self) -> "TokenSequence":
-        """Return it with one token for each image, to be shown."""
+        """Return the sequence for display, with each span shortened to its first token."""
         is_kept = np.ones(len(self), np.bool_)
-        for each in self.media:
-            is_kept[each.start + 1 : each.stop] = False
+        for span in self.spans:
+            is_kept[span.start + 1 : span.stop] = False
         return TokenSequence(self.ids[is_kept], self.loss_mask[is_kept])
 
     def answered(self, answer: ArrayLike) -> "TokenSequence":
-        """Return the prompt, followed by these tokens as its labelled answer."""
+        """Return this sequence's prompt, followed by the tokens of `answer` as its labels."""
         ids = np.concatenate([self.ids[: self.prompt_length], np.asarray(answer, self.ids.dtype)])
-        media = tuple(each for each in self.media if each.stop <= self.prompt_length)
-        return TokenSequence(ids, np.arange(len(ids)) >= self.prompt_length, media=media)
+        spans = spans_within(self.spans, 0, self.prompt_length)
+        return TokenSequence(ids, np.arange(len(ids)) >= self.prompt_length, spans=spans)
 
 
 # One row of the data: a document, the turns of a conversation that are trained apart, or the two sides of a pair.

@@ -24,7 +24,7 @@ class ImageLoad:
     @classmethod
     def of(cls, rows: TokenRows, looked_at: int | None, stats: ModelStats, setup: Setup) -> "ImageLoad | None":
         first = range(min(len(rows), looked_at or _ROWS_LOOKED_AT, _ROWS_LOOKED_AT) if stats.vision.tower else 0)
-        sizes = {own.digest: own.stop - own.start for at in first for each in rows.row(at) for own in each.media}
+        sizes = {own.digest: own.stop - own.start for at in first for each in rows.row(at) for own in each.spans}
         if not sizes:
             return None
         scale = len(rows) / len(first)

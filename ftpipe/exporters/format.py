@@ -12,6 +12,7 @@ from pkgutil import resolve_name
 from typing import Any, TypedDict
 
 from ftpipe.data.chat.exported_template import served_template
+from ftpipe.data.probe import ProbeRow
 from ftpipe.exporters.checks import Check, Reference
 from ftpipe.exporters.settings import FORMATS, ExportSettings
 from ftpipe.models.files import ModelFiles
@@ -20,7 +21,6 @@ from ftpipe.models.quantization import FourBitFormat, Quantization, four_bit_for
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.training.token_info import ProbeRow
 
 MODEL_CARD = "README.md"
 # Left from an earlier export, such a file would be loaded in place of the new model.

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ftpipe.backends.job import Job
+from ftpipe.data.probe import LONGEST_PROBE
 from ftpipe.hardware.memory import free_main_memory, release_memory
 from ftpipe.models.quantization import Quantization, four_bit_format
 from ftpipe.pipeline.errors import FtpipeError, first_line
@@ -19,7 +20,6 @@ from ftpipe.pipeline.files import read_json
 from ftpipe.runs.context import Context
 from ftpipe.training.backend import HEAD, TOKENS_IN_A_GROUP, Backend, DeviceProbe, Floats, OutOfMemory, Trace
 from ftpipe.training.prefix_tree import Ids
-from ftpipe.training.token_info import LONGEST_PROBE
 
 if TYPE_CHECKING:
     from ftpipe.inference.host_reference import HostReference

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.data.images.decoding import thumbnails
-from ftpipe.data.images.media import split_prompt
 from ftpipe.inference.generating import greedy_answers
 from ftpipe.inference.log_probs import cached_log_probs
 from ftpipe.inference.policy import SessionPolicy
@@ -15,11 +14,7 @@ from ftpipe.pipeline.store import Entry, Work
 from ftpipe.training.evaluation import held_out_metrics, metrics_from, sample_prompts
 from ftpipe.training.loop import HELD_OUT_STEP
 from ftpipe.training.needs import Sampler
-from ftpipe.training.objective import (
-    ExampleSet,
-    LossForm,
-    need_of,
-)
+from ftpipe.training.objective import ExampleSet, LossForm, need_of
 from ftpipe.training.sampling import Sampling
 
 
@@ -54,17 +49,17 @@ def answers_to(
     """Return, for each of the first rows, its last question, the answer that the data gives, and the model's."""
 
     def build(_: Work) -> dict[str, Any]:
-        (prompts, references, limit), decoder = sample_prompts(data, how_many), session.decoder
+        (prompts, references, limit), own = sample_prompts(data, how_many), session.tokens
         answers = [each.tokens for each in greedy_answers(session, checkpoint, prompts, Sampling(limit))]
         texts = zip(prompts, references, answers, strict=True)
         return {
             "answers": [
                 {
-                    "prompt": decoder.question_in(p),
-                    "reference": decoder.answer(r) if r else "",
-                    "answer": decoder.answer(a),
+                    "prompt": own.decode_question(p),
+                    "reference": own.decode_answer(r) if r else "",
+                    "answer": own.decode_answer(a),
                 }
-                | thumbnails(split_prompt(p)[1])
+                | thumbnails(p.spans)
                 for p, r, a in texts
             ]
         }

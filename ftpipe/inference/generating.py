@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.backends.support import check_images_supported
-from ftpipe.data.images.media import has_media
 from ftpipe.inference.session import Session
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
@@ -25,7 +24,7 @@ def generate(
     session: Session, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance
 ) -> list[Completion]:
     """Answer with the weights that the model holds now."""
-    context, has_images = session.context, any(map(has_media, prompts))
+    context, has_images = session.context, any(each.spans for each in prompts)
     if has_images:
         check_images_supported(context.device, context.config.device, context.config.engine)
     backend, reporter, longest = session.backend, session.context.reporter, max(map(len, prompts))
@@ -67,7 +66,10 @@ def cached_block(
     if not prompts:
         return []
     spec = {"limit": sampling.longest, "temperature": sampling.temperature}
-    inputs = {"prompts": digest_of([prompts, seeds]), "choices": digest_of(sampling.choices)}
+    inputs = {
+        "prompts": digest_of([[each.identity for each in prompts], seeds]),
+        "choices": digest_of(sampling.choices),
+    }
     task = session.task("generate", checkpoint, spec, inputs)
     entry = session.context.store.get_or_build(task, build, says_why=False)
     return [Completion(*each) for each in (read_json(entry.folder / _FILE) or {})["all"]]

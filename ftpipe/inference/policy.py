@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ftpipe.data.images.media import as_prompt
 from ftpipe.data.questions import Question
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.inference.generating import generate
@@ -26,18 +25,18 @@ class SessionPolicy:
     answer: Callable[[Prompts, Sampling], list[Completion]] | None = None
 
     def sample(self, prompts: Sequence[TokenSequence], sampling: Sampling) -> list[Completion]:
-        ids = [as_prompt(each.ids.tolist(), each.media) for each in prompts]
+        ids = [each.as_prompt() for each in prompts]
         if self.answer and not sampling.temperature:
             return self.answer(ids, sampling)
         seeds = [seed_from("sample", self.session.context.config.seed, self.step, at) for at in range(len(ids))]
         return generate(self.session, ids, sampling, seeds, lambda _: self.check())
 
     def grade(self, prompts: Sequence[TokenSequence], completions: Sequence[Completion]) -> list[Graded]:
-        rewards, decoder, markup = self.session.context.rewards, self.session.decoder, self.session.reply_format
+        rewards, prompt_format = self.session.context.rewards, self.session.tokens
         assert rewards
-        questions = {prompt: Question.of(prompt, decoder, markup) for prompt in dict.fromkeys(prompts)}
+        questions = {prompt: Question.of(prompt, prompt_format) for prompt in dict.fromkeys(prompts)}
         answers = [
-            Answered(questions[prompt], decoder.reply(tokens, markup), tokens, sum(log_probs))
+            Answered(questions[prompt], prompt_format.parse(tokens), tokens, sum(log_probs))
             for prompt, (tokens, log_probs) in zip(prompts, completions, strict=True)
         ]
         return [

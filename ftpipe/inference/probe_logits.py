@@ -51,12 +51,13 @@ def probe_task(session: Session, checkpoint: Path | None) -> Task:
 def _taken(session: Session, checkpoint: Path | None) -> tuple[str, Path]:
     def build(work: Work) -> dict[str, Any]:
         backend = session.backend_at(checkpoint)
-        logits = [backend.logits(row.with_images, row.positions, row.first_position) for row in session.tokens.probe]
+        logits = [backend.logits(row.ids, row.positions, row.first_position, row.spans) for row in session.tokens.probe]
         np.save(work.folder / _LOGITS, np.concatenate(logits))
         has_adapter = session.context.config.method.has_adapter
         if has_adapter and session.context.device.precision != "fp32":
             found = [
-                backend.exact_logits(row.with_images, row.positions, row.first_position) for row in session.tokens.probe
+                backend.exact_logits(row.ids, row.positions, row.first_position, row.spans)
+                for row in session.tokens.probe
             ]
             if len(exact := [each for each in found if each is not None]) == len(found):
                 np.save(work.folder / _EXACT_LOGITS, np.concatenate(exact))

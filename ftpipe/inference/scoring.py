@@ -7,8 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ftpipe.data.chat.replies import ReplyFormat
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.questions import Question
+from ftpipe.data.sequences import Prompt
 from ftpipe.inference.generating import Watching, generate, greedy_answers
 from ftpipe.inference.session import Session
 from ftpipe.pipeline.digests import digest_of
@@ -34,7 +35,7 @@ class Scored(NamedTuple):
 class Scoring:
     scorer: Scorer
     questions: list[Question]
-    format: ReplyFormat
+    format: PromptFormat
     sampling: Sampling
     # The classes, where the answers are such.
     labels: list[str]
@@ -45,7 +46,7 @@ class Scoring:
         return digest_of([self.scorer.identity, self.sampling.longest, self.sampling.choices])[:8]
 
     def of(self, session: Session, checkpoint: Path | None) -> Scored:
-        return self._scored(session, greedy_answers(session, checkpoint, self._prompts, self.sampling))
+        return self._scored(greedy_answers(session, checkpoint, self._prompts, self.sampling))
 
     def now(self, session: Session, check: Callable[[], None]) -> Scored:
         """Score the weights that are being trained. `check` may raise, to stop."""
@@ -57,7 +58,7 @@ class Scoring:
                 check()
 
             completions = generate(session, self._prompts, self.sampling, [0] * len(self.questions), on_advance)
-        return self._scored(session, completions)
+        return self._scored(completions)
 
     def description(self, *scored: Scored) -> dict[str, Any]:
         is_share = all(summary.is_right_or_wrong(each.scores) for each in scored)
@@ -89,13 +90,13 @@ class Scoring:
         return record
 
     @property
-    def _prompts(self) -> list[list[int]]:
-        return [each.with_images for each in self.questions]
+    def _prompts(self) -> list[Prompt]:
+        return [each.prompt for each in self.questions]
 
-    def _scored(self, session: Session, completions: list[Completion]) -> Scored:
+    def _scored(self, completions: list[Completion]) -> Scored:
         answers = []
         for question, (tokens, log_probs) in zip(self.questions, completions, strict=True):
-            reply = session.decoder.reply(tokens, self.format)
+            reply = self.format.parse(tokens)
             answers.append(Answered(question, reply, tokens, sum(log_probs)))
         scores = self.scorer.scores(answers)
         if (mean := summary.mean_of(scores)) is None:

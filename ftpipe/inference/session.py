@@ -1,7 +1,7 @@
 """The loaded model of one run. It is loaded only when something turns out not to be cached."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
@@ -12,16 +12,12 @@ import numpy as np
 from ftpipe.backends.job import Job, may_offload_activations
 from ftpipe.backends.self_check import SELF_CHECK_VERSION, is_cacheable
 from ftpipe.backends.support import FRAMEWORKS
-from ftpipe.data.chat.replies import ReplyFormat
-from ftpipe.data.tokenizer import load_tokenizer
-from ftpipe.data.tokens.decoder import Decoder
-from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.driver import RemoteBackend
 from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.hardware.memory import release_memory
 from ftpipe.inference.banner import announce
 from ftpipe.inference.device_check import check_device
-from ftpipe.models.files import tokenizer_fingerprint
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.versions import package_versions, version_of
@@ -31,7 +27,6 @@ from ftpipe.training.backend import Backend, OomRetry
 from ftpipe.training.checkpoints import WEIGHTS, read_state
 from ftpipe.training.objective import LossForm
 from ftpipe.training.step_plan import ExecutionOptions
-from ftpipe.training.token_info import TokenInfo
 
 VERSION = 1
 # In place of a checkpoint: the model as it was before training.
@@ -61,7 +56,7 @@ class Session:
     def __init__(
         self,
         context: Context,
-        tokens: TokenInfo,
+        tokens: PromptFormat,
         workers: WorkerGroup | None = None,
         *,
         trains: bool = True,
@@ -153,22 +148,6 @@ class Session:
         return OomRetry(self.backend, self.context.reporter, may_checkpoint=may_checkpoint, may_offload=may_offload)
 
     @cached_property
-    def reply_format(self) -> ReplyFormat:
-        """Return the markup of the template in use. It is known from the tokenizer that the rows were made with."""
-        context, folder = self.context, self.tokens.tokenizer_folder
-
-        def probe() -> dict[str, Any]:
-            tokenizer = load_tokenizer(context.model.with_tokenizer(folder), context.config.model.trust_remote_code)
-            return asdict(ReplyFormat.of(Encoder(tokenizer, context.config.data, context.max_length).chat))
-
-        question = ["reply format", tokenizer_fingerprint(folder, context.store), spec_of(context.config, "tokenize")]
-        return ReplyFormat(**context.store.memoize(question, probe, lambda _: True))
-
-    @cached_property
-    def decoder(self) -> Decoder:
-        return Decoder(self.tokens.tokenizer_folder, self.tokens.stop_token_ids, self.tokens.chat_token_ids)
-
-    @cached_property
     def teacher(self) -> "Session":
         """Return the session of the objective's teacher, on the same devices. It too loads only when it must."""
         assert self.context.teacher
@@ -177,7 +156,7 @@ class Session:
 
     def info(self, backend: Backend | None = None) -> dict[str, Any]:
         backend = backend or self.backend
-        rows = self.decoder.names(backend.token_rows) if backend.token_rows else []
+        rows = self.tokens.token_names(backend.token_rows) if backend.token_rows else []
         checks = {"refused_fast_paths": self._refused, "device_checked_up_to": self._checked_up_to}
         return {**backend.info(), "trained_token_rows": rows, **checks}
 

@@ -141,4 +141,4 @@ def _digest(sequence: TokenSequence) -> str:
 
 def _vocabulary(session: Session) -> int:
     config = session.context.model.config
-    return int(config.get("text_config", config).get("vocab_size") or session.decoder.size)
+    return int(config.get("text_config", config).get("vocab_size") or session.tokens.vocabulary_size)

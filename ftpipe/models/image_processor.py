@@ -131,11 +131,11 @@ class Processor:
             forward, {**self.pixels(images), **dict.fromkeys(self.type_keys, image_tokens.astype(np.int64))}
         )
 
-    def image_tokens(self, ids: np.ndarray, spans: Iterable[Sequence[Any]]) -> np.ndarray:
+    def image_tokens(self, ids: np.ndarray, spans: Iterable[Any]) -> np.ndarray:
         """Return a mask of the tokens that image features replace. Outside an image's span, that token is text."""
         is_inside = np.zeros(len(ids), np.bool_)
-        for start, stop, *_ in spans:
-            is_inside[start:stop] = True
+        for span in spans:
+            is_inside[span.start : span.stop] = True
         return np.asarray(is_inside & (ids == self.token_id))
 
     @cached_property

@@ -8,8 +8,8 @@ from itertools import groupby, pairwise
 from typing import Any
 
 from ftpipe.data.images.decoding import thumbnails
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.sequences import TokenSequence
-from ftpipe.data.tokens.decoder import Decoder
 from ftpipe.pipeline.errors import first_line
 from ftpipe.reports.reading import Line
 from ftpipe.reports.trackers import Feeders
@@ -17,7 +17,6 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.folder import REPORT, RunFolder
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.loop import OnStep
-from ftpipe.training.token_info import TokenInfo
 
 _SAMPLE_VERSION = 2
 # Both sides of a preference pair.
@@ -58,17 +57,16 @@ class Monitor:
         with self._only_warning("finish the trackers"):
             self._feeders.finish()
 
-    def data_sample(self, rows: TokenRows, tokens: TokenInfo, rows_key: str) -> dict[str, Any]:
+    def data_sample(self, rows: TokenRows, tokens: PromptFormat, rows_key: str) -> dict[str, Any]:
         """Return the first row's first sequences, as pieces of text that are trained or not."""
 
         def decode() -> dict[str, Any]:
             sequences = rows.row(0)
-            text = Decoder(tokens.tokenizer_folder, tokens.stop_token_ids, tokens.chat_token_ids).text
             shown = [
-                pieces_of(each.ids.tolist(), each.loss_mask.tolist(), text)
+                pieces_of(each.ids.tolist(), each.loss_mask.tolist(), tokens.decode)
                 for each in map(TokenSequence.abridged, sequences[:_SAMPLE_SEQUENCES])
             ]
-            return {"shown": shown, "sequences": len(sequences), **thumbnails(sequences[-1].media)}
+            return {"shown": shown, "sequences": len(sequences), **thumbnails(sequences[-1].spans)}
 
         with self._only_warning("decode a sample row for the report"):
             return self._context.store.memoize(["sample", _SAMPLE_VERSION, rows_key], decode, lambda sample: True)

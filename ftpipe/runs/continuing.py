@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ftpipe.data.probe import probe_of
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
@@ -18,7 +20,6 @@ from ftpipe.training.kept_checkpoints import Checkpoints
 from ftpipe.training.metrics import best_step, has_stalled
 from ftpipe.training.schedules import learning_rate
 from ftpipe.training.settings import TrainSettings
-from ftpipe.training.token_info import TokenInfo, probe_of
 
 # By how their keys begin. The checkpoint's tensors and the rows' order depend on none of these.
 _MAY_CHANGE = (
@@ -124,7 +125,7 @@ class ContinuedRun:
             f"it starts at {rates[0]:.2e}{peak} and ends at {rates[-1]:.2e}."
         )
 
-    def with_its_token_rows(self, tokens: TokenInfo, reporter: Reporter) -> TokenInfo:
+    def with_its_token_rows(self, tokens: PromptFormat, reporter: Reporter) -> PromptFormat:
         """Keep the run's chat tokens, which decide the embedding rows that its checkpoint holds."""
         own = self.run.record["tokens"]["chat_token_ids"]
         if further := {*tokens.chat_token_ids} - {*own}:

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.methods.settings import four_bit_format_of
 from ftpipe.models.hub import is_hub_id
 from ftpipe.models.quantization import FourBitFormat
@@ -167,18 +168,9 @@ class SavedRun:
             value = value.get(name) if isinstance(value, dict) else None
         return value
 
-    @property
-    def row_format(self) -> dict[str, Any]:
-        """Return the settings with which other rows are read and prompted as the run's own were."""
-        path = self.value("data.path")
-        items = [item for item in path if isinstance(item, dict)] if isinstance(path, list) else []
-        settings = {
-            "data.system": self.record.get("tokens", {}).get("system"),
-            "data.template_args": self.value("data.template_args"),
-            "data.filter": self.value("data.filter"),
-            "data.columns": self.value("data.columns") or next(filter(None, (i.get("columns") for i in items)), None),
-        }
-        return {key: value for key, value in settings.items() if value}
+    @cached_property
+    def prompt_format(self) -> PromptFormat:
+        return PromptFormat.from_run(self.tokenizer_folder, self.record, self.settings)
 
     def checkpoints(self) -> dict[int, Path]:
         """Return the checkpoints by step: the folder's own, and those that its cache still keeps."""

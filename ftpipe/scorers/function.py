@@ -105,7 +105,7 @@ class Function(Scorer):
         names = dict.fromkeys(name for each in answers for name in each.question.columns)
         given: dict[str, Any] = {name: [each.question.columns.get(name) for each in answers] for name in names}
         given |= {
-            "prompts": [each.question.prompt for each in answers],
+            "prompts": [each.question.given for each in answers],
             "completions": list(map(_completion, answers)),
             "completion_ids": [list(each.tokens) for each in answers],
         }
@@ -136,7 +136,7 @@ class Function(Scorer):
 
 def _completion(answer: Answered) -> str | list[MessageDict]:
     """Return a text for a row whose prompt is a text, and a list of messages for a conversation."""
-    if isinstance(answer.question.prompt, str):
+    if isinstance(answer.question.given, str):
         return answer.reply.text
     calls = [{"type": "function", "function": call} for call in answer.reply.calls]
     return [{"role": "assistant", "content": answer.reply.text, **({"tool_calls": calls} if calls else {})}]

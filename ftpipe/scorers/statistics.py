@@ -85,7 +85,7 @@ def worst_mistakes(answers: Sequence[Answered], scores: Scores) -> list[dict[str
             "answer": shortened(each.reply.shown),
             "score": score,
             "probability": math.exp(each.log_prob),
-            **thumbnails(each.question.media),
+            **thumbnails(each.question.prompt.spans),
         }
         for score, each in sorted(wrong, key=lambda pair: (pair[0], -pair[1].log_prob))[:_SHOWN]
     ]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.exporters.checks import Check, Reference, describe, is_final
 from ftpipe.exporters.export_cache import CachedExports, Rejected
 from ftpipe.exporters.format import ExportInputs, format_named, with_implied
@@ -21,7 +22,6 @@ from ftpipe.reports.model_card import Publisher
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder import RunFolder
 from ftpipe.training.checkpoints import WEIGHTS
-from ftpipe.training.token_info import TokenInfo
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Exported:
 
 
 def export(
-    context: Context, tokens: TokenInfo, probed: ProbedCheckpoint, run: RunFolder, apart: RunFolder | None = None
+    context: Context, tokens: PromptFormat, probed: ProbedCheckpoint, run: RunFolder, apart: RunFolder | None = None
 ) -> Exported:
     """Export a checkpoint of `run` into its folder, or into a folder `apart`."""
     started, folder = time.perf_counter(), apart or run
@@ -59,7 +59,7 @@ def export(
 class _Delivery:
     """Copies exports into a folder. An adapter may be the only copy of what was learnt, so it always arrives."""
 
-    def __init__(self, context: Context, tokens: TokenInfo, probed: ProbedCheckpoint, folder: RunFolder) -> None:
+    def __init__(self, context: Context, tokens: PromptFormat, probed: ProbedCheckpoint, folder: RunFolder) -> None:
         self.trained = _inputs(context, tokens, probed.checkpoint, probed.adapter_folder)
         self._cache = CachedExports(self.trained, probed.key, context.reporter)
         self._probed, self._folder = probed, folder
@@ -99,14 +99,14 @@ class _Delivery:
         return [self._adapter]
 
 
-def formats_to_write(context: Context, tokens: TokenInfo, checkpoint: Path) -> list[str]:
+def formats_to_write(context: Context, tokens: PromptFormat, checkpoint: Path) -> list[str]:
     """List the formats that the cache does not hold, or holds unchecked for lack of memory."""
     key = probe_task(Session(context, tokens), checkpoint).key
     cache = CachedExports(_inputs(context, tokens, checkpoint, None), key, context.reporter)
     return [name for name in with_implied(context.config.export.formats) if not cache.is_done(name)]
 
 
-def _inputs(context: Context, tokens: TokenInfo, checkpoint: Path, adapter: Path | None) -> ExportInputs:
+def _inputs(context: Context, tokens: PromptFormat, checkpoint: Path, adapter: Path | None) -> ExportInputs:
     config = context.config
     return ExportInputs(
         base=context.model,
@@ -117,7 +117,7 @@ def _inputs(context: Context, tokens: TokenInfo, checkpoint: Path, adapter: Path
         tokenizer_folder=tokens.tokenizer_folder,
         stop_token_ids=tokens.stop_token_ids,
         chat_token_ids=tokens.chat_token_ids,
-        probe=tokens.probe,
+        probe=list(tokens.probe),
         system=tokens.system,
         is_chat=tokens.is_chat,
         template_date=config.data.template_date,

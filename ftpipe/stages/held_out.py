@@ -12,9 +12,7 @@ from ftpipe.inference.session import Session
 from ftpipe.pipeline.store import Entry
 from ftpipe.runs.folder import RunFolder
 from ftpipe.stages.tokenize import Tokenized
-from ftpipe.training.objective import (
-    ExampleSet,
-)
+from ftpipe.training.objective import ExampleSet
 
 
 class Measured(NamedTuple):
@@ -43,7 +41,7 @@ class HeldOut:
         if loss.status != "cached":
             session.context.reporter.info(f"  held-out score {scored.shown} {session.when(checkpoint)}")
         shown = [
-            {"prompt": each.question.asked, "answer": each.reply.shown, **thumbnails(each.question.media)}
+            {"prompt": each.question.asked, "answer": each.reply.shown, **thumbnails(each.question.prompt.spans)}
             for each in scored.answers[:how_many]
         ]
         return Measured(loss, scored, shown)

@@ -31,7 +31,7 @@ def set_up_objective(
         return None
     if context.rewards:
         prompts = (rows.row(at)[0] for at in range(min(len(rows), _ROWS_TRIED)))
-        questions = [Question.of(each, session.decoder, session.reply_format) for each in prompts]
+        questions = [Question.of(each, session.tokens) for each in prompts]
         context.rewards.check(questions)
         _warn_of_numbers_as_text(context, questions)
     if doubt:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ftpipe.backends.support import check_base, check_packages, check_supported
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.driver import check_engine
 from ftpipe.exporters.export_cache import check_disk_space, mergeable_parameters
 from ftpipe.exporters.format import ChatTemplate, refuse_idle_settings, with_implied
@@ -16,7 +17,6 @@ from ftpipe.scorers.settings import AUTO
 from ftpipe.stages.images import check_formats_take_images, check_image_settings
 from ftpipe.stages.precision import check_precision
 from ftpipe.stages.teacher import check_teacher
-from ftpipe.training.token_info import TokenInfo
 
 
 def preflight(context: Context) -> None:
@@ -80,7 +80,7 @@ def check_exports(context: Context, output: Path) -> None:
         check_disk_space([(context.store.root, size), (output, size)])
 
 
-def check_template(context: Context, tokens: TokenInfo) -> None:
+def check_template(context: Context, tokens: PromptFormat) -> None:
     """Check that each format can prompt as training does, which only the tokenize stage's template shows."""
     config = context.config
     if tokens.has_images:

@@ -2,26 +2,16 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, islice
 from typing import Any
 
-from ftpipe.data.chat.replies import ReplyFormat
-from ftpipe.data.questions import (
-    LONGEST_LABEL,
-    MOST_LABELS,
-    Question,
-    QuestionReader,
-    count_labels,
-    label_tokens,
-    rows_of,
-)
+from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.data.questions import LONGEST_LABEL, MOST_LABELS, Question, QuestionReader, count_labels, rows_of
 from ftpipe.data.rows.records import RowFilter, as_text
 from ftpipe.data.rows.row_types import COMPLETION, PROMPT
 from ftpipe.data.sources.source import Feed
-from ftpipe.data.tokens.decoder import Decoder
-from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.inference.scoring import Scoring
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.keys import Task
@@ -37,9 +27,8 @@ from ftpipe.training.evaluation import fair_limit
 from ftpipe.training.needs import Sampler
 from ftpipe.training.objective import need_of
 from ftpipe.training.sampling import Sampling
-from ftpipe.training.token_info import TokenInfo
 
-VERSION = 1
+VERSION = 2
 _FILE = "questions.jsonl"
 _ROWS_SEARCHED_FOR_LABELS = 100_000
 # Answers count as labels where each occurs this often on average.
@@ -51,7 +40,7 @@ class RowsToScore:
     context: Context
     request: DataRequest
     prepared: Prepared
-    tokens: TokenInfo
+    tokens: PromptFormat
     feed: Feed
     # How many usable rows there are, and their tokens' key.
     size: int
@@ -69,7 +58,7 @@ class RowsToScore:
                 "  eval.score=auto scores nothing here: raw text, pairs and ratings have no one right answer."
             )
             return None
-        questions, reply_format = self._questions(prefers_calls=bool(scorer and scorer.prefers_calls))
+        questions = self._questions(prefers_calls=bool(scorer and scorer.prefers_calls))
         if not scorer and questions and not any(each.reference_tokens for each in questions):
             reporter.info("  eval.score=auto scores nothing here: the rows have no answers.")
             return None
@@ -78,7 +67,7 @@ class RowsToScore:
             are_known = [each.reference.content.strip() in known for each in questions]
             scorer = Choice() if 2 * sum(are_known) > len(are_known) else Exact()
         elif scorer.prefers_calls:
-            questions, _ = self._questions(prefers_calls=True)
+            questions = self._questions(prefers_calls=True)
         if not (usable := list(filter(scorer.applies_to, questions))):
             first = f"The first is: {questions[0].reference.text[:200]}" if questions else "Raise data.max_length."
             if questions and not any(each.reference_tokens for each in questions):
@@ -98,7 +87,7 @@ class RowsToScore:
         as_trained = sampler.sampling.longest if sampler else None
         limit = settings.max_new_tokens or as_trained or fair_limit(max(each.reference_tokens for each in questions))
         choices = self._label_tokens(labels) if scorer.ranks_labels else ()
-        return Scoring(scorer, usable, reply_format, Sampling(limit, choices=choices), labels)
+        return Scoring(scorer, usable, self._format, Sampling(limit, choices=choices), labels)
 
     def _labels(self, answers: list[str], known_labels: Callable[[], Sequence[str]]) -> list[str]:
         if typed := typed_labels(self.context):
@@ -123,36 +112,33 @@ class RowsToScore:
                 "Add data.eval_shuffle=true for a random sample."
             )
 
-    def _questions(self, *, prefers_calls: bool) -> tuple[list[Question], ReplyFormat]:
+    def _questions(self, *, prefers_calls: bool) -> list[Question]:
         def build(work: Work) -> dict[str, Any]:
-            tokens, encoder = self.tokens, self._encoder
-            reply_format = ReplyFormat.of(encoder.chat) if self.prepared.needs_template else ReplyFormat()
-            decoder = Decoder(tokens.tokenizer_folder, tokens.stop_token_ids, tokens.chat_token_ids)
-            reader = QuestionReader(encoder, decoder, reply_format, prefers_calls)
+            encoder = load_encoder(self.request, self.prepared, keeps_images=True)[0].for_evaluation()
+            reader = QuestionReader(encoder, self._format, prefers_calls)
             found = islice((each for row in rows_of(self.feed) for each in reader.questions(row)), self.size)
             with (work.folder / _FILE).open("w", encoding="utf-8") as file:
-                file.writelines(json.dumps(asdict(each), default=str) + "\n" for each in found if each)
-            return asdict(reply_format)
+                file.writelines(json.dumps(each.to_json(), default=str) + "\n" for each in found if each)
+            return {}
 
         spec = {"rows": self.size, "prefers calls": prefers_calls}
         task = Task("questions", VERSION, spec, {"rows": self.key, "stops": self.tokens.stop_token_ids})
         entry = self.request.data_store.get_or_build(task, build)
         lines = (entry.folder / _FILE).read_bytes().splitlines()
-        return [Question.from_json(json.loads(line), self.request.image_copies) for line in lines], ReplyFormat(
-            **entry.result
-        )
+        return [Question.from_json(json.loads(line), self.request.image_copies) for line in lines]
 
     def _label_tokens(self, labels: list[str]) -> tuple[tuple[int, ...], ...]:
         found = self.request.data_store.memoize(
             ["label tokens", VERSION, self.key, labels],
-            lambda: {"tokens": label_tokens(self._encoder, labels)},
+            lambda: {"tokens": self._format.label_tokens(labels)},
             lambda _: True,
         )
         return tuple(map(tuple, found["tokens"]))
 
     @cached_property
-    def _encoder(self) -> Encoder:
-        return load_encoder(self.request, self.prepared, keeps_images=True)[0].for_evaluation()
+    def _format(self) -> PromptFormat:
+        # A run on raw text can be scored on conversations, and the other way round.
+        return replace(self.tokens, is_chat=self.prepared.needs_template)
 
 
 def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tokenized: Tokenized) -> Scoring | None:

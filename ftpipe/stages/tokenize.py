@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ftpipe.data.probe import PROBE_IMAGES, probe_of
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.sources.source import Feed
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.data.tokens.image_edits import has_other_images, holds_images
@@ -23,7 +25,6 @@ from ftpipe.stages import bound, prepare
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
 from ftpipe.training.objective import longest_sequence
-from ftpipe.training.token_info import PROBE_IMAGES, TokenInfo, probe_of
 
 VERSION = 2
 
@@ -35,7 +36,7 @@ class Tokenized:
     train: ShardRows
     evaluation: ShardRows | None
     evaluation_key: str
-    tokens: TokenInfo
+    tokens: PromptFormat
     counts: dict[str, Any]
     # The fingerprints of the training and of the evaluation rows, where they have images.
     contents: dict[str, str]
@@ -151,7 +152,7 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
     has_chat_tokens = prepared.trains_on_chat or result["template_is_foreign"] or request.model_settings.special_tokens
     objective = request.objective.build()
     reached = request.model.within_context(longest_sequence(objective, rows["train"], request.max_length))
-    tokens = TokenInfo(
+    tokens = PromptFormat(
         tokenizer_folder=entry.folder / "tokenizer",
         stop_token_ids=result["stop_token_ids"],
         chat_token_ids=result["chat_token_ids"] if has_chat_tokens else [],
@@ -162,7 +163,7 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
         probe=probe_of(rows["train"], result.get("first_with_images"), reached),
         has_images=any("content" in result[name] for name in feeds),
         has_tools_as_text=bool(counts["tools_as_text"]),
-    )
+    ).with_settings(request.model_settings, data, request.image_setup(keeps_copies=False), request.store)
     available, is_bounded = bounded.train.length, len(rows["train"]) == bounded.target
     return Tokenized(
         entry=entry,
@@ -205,8 +206,8 @@ def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Wor
     if prepared.trains_on_chat and not result["spelt_terminator"]:
         encoder.tokenizer.eos_token = encoder.chat.terminators[0]
     if "content" in result["train"]:
-        result["first_with_images"] = next(at for at in range(len(rows)) if any(each.media for each in rows.row(at)))
-        for media in (each for row in probe_of(rows, result["first_with_images"]) for each in row.media):
+        result["first_with_images"] = next(at for at in range(len(rows)) if any(each.spans for each in rows.row(at)))
+        for media in (each for row in probe_of(rows, result["first_with_images"]) for each in row.spans):
             clone(request.image_copies / media.digest, work.folder / PROBE_IMAGES / media.digest)
     with replacing(work.folder / "tokenizer") as scratch:
         if request.processor and any("content" in result[name] for name in _feeds(bounded)):

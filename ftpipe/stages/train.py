@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ftpipe.data.probe import PROBE_IMAGES
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.estimate.resources import warn_of_shortages
 from ftpipe.inference.log_probs import example_set
@@ -35,7 +37,6 @@ from ftpipe.training.metrics import best_step
 from ftpipe.training.needs import ReferenceLogProbs, Sampler
 from ftpipe.training.objective import ExampleSet, need_of
 from ftpipe.training.schedules import LossScale
-from ftpipe.training.token_info import PROBE_IMAGES, TokenInfo
 
 VERSION = 1
 
@@ -45,7 +46,7 @@ class TrainResult:
     entry: Entry
     summary: str
     probed: ProbedCheckpoint
-    tokens: TokenInfo
+    tokens: PromptFormat
 
 
 def train_task(context: Context) -> Task:

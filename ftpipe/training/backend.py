@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ftpipe.data.sequences import Spans
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.training.kept_checkpoints import Saver
@@ -129,10 +130,14 @@ class Backend(Saver, Protocol):
     ) -> list[Completion]:
         """Return an answer for each prompt and its seed. For several samples, give a prompt several times."""
 
-    def logits(self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0) -> Floats:
-        """Return the plain model's logits, a row for each of these places in `ids`, which may hold images."""
+    def logits(
+        self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
+    ) -> Floats:
+        """Return the plain model's logits, a row for each of these places in `ids`."""
 
-    def exact_logits(self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0) -> Floats | None:
+    def exact_logits(
+        self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
+    ) -> Floats | None:
         """Return the same as computed in fp32, or None where that cannot be done, as for lack of memory."""
 
     def peak_memory(self) -> int:

@@ -7,9 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ftpipe.data.images.media import as_prompt
-from ftpipe.data.questions import last_answer_in
-from ftpipe.data.sequences import TokenSequence
+from ftpipe.data.sequences import Prompt, TokenSequence
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.training.backend import EvalResult, OomRetry
 from ftpipe.training.metrics import Metrics
@@ -122,21 +120,21 @@ def _in_blocks(
         yield oom_retry.run(block, objective, run)[1]
 
 
-def sample_prompts(data: ExampleSet, how_many: int) -> tuple[list[list[int]], list[list[int]], int]:
+def sample_prompts(data: ExampleSet, how_many: int) -> tuple[list[Prompt], list[list[int]], int]:
     """Return the first rows' prompts, their answers, and a fair limit on the length of a new answer.
 
     A prompt is all that precedes the last answer. For raw text it is the opening.
     """
     rows = list(map(data.rows.row, range(min(how_many, len(data)))))
     if sampler := need_of(data.objective, Sampler):
-        asked = [as_prompt(row[0].ids.tolist(), row[0].media) for row in rows]
+        asked = [row[0].as_prompt() for row in rows]
         return asked, [row[0].details["reference"] for row in rows], sampler.sampling.longest
     prompts, references, longest = [], [], 0
     for row in rows:
         # Named sequences are rival answers, the best first. The model may well answer at another's length.
         rivals = row if sequence_names(data.objective) else []
         sequence = row[0 if rivals else -1]
-        prompt, answer = last_answer_in(sequence)
+        prompt, answer = sequence.split_last_answer()
         prompts.append(prompt)
         references.append(answer)
         longest = max(longest, len(answer), *(each.labelled_tokens for each in rivals))

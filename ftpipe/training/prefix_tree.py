@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.images.media import Media
-from ftpipe.data.sequences import TokenSequence
+from ftpipe.data.sequences import Spans, TokenSequence
 from ftpipe.pipeline.permutation import seed_from
 
 Ids = NDArray[np.int64]
@@ -34,7 +33,7 @@ class Segment:
     # How many sequences these tokens stand for.
     sequences: int = 0
     # Its images, by their offsets in `tokens`. Rows part before an image or after it, so none is cut.
-    media: tuple[Media, ...] = ()
+    spans: Spans = ()
 
     @cached_property
     def size(self) -> int:
@@ -67,10 +66,10 @@ class Segment:
 class _Shifted(NamedTuple):
     inputs: Ids
     targets: Ids
-    # What sharing compares: the inputs, with media told apart by their content.
+    # What sharing compares: the inputs, with spans told apart by their content.
     contents: Ids
     owner: tuple[int, int] | None
-    media: tuple[Media, ...]
+    spans: Spans
 
 
 def build_forest(
@@ -107,10 +106,10 @@ def _shifted(sequence: TokenSequence, owner: tuple[int, int] | None) -> _Shifted
     end = int(np.flatnonzero(sequence.loss_mask)[-1])
     ids = sequence.ids[: end + 1].astype(np.int64)
     contents = ids[:-1].copy()
-    for media in sequence.media:
-        contents[media.start : media.stop] = -1 - seed_from(media.digest) % 2**62
+    for span in sequence.spans:
+        contents[span.start : span.stop] = -1 - seed_from(span.digest) % 2**62
     return _Shifted(
-        ids[:-1], np.where(sequence.loss_mask[1 : end + 1], ids[1:], _NO_TARGET), contents, owner, sequence.media
+        ids[:-1], np.where(sequence.loss_mask[1 : end + 1], ids[1:], _NO_TARGET), contents, owner, sequence.spans
     )
 
 
@@ -155,5 +154,5 @@ def _segment(rows: list[_Shifted], start: int, stop: int, parent: Segment | None
     elif len(rows) > 1:
         predictions, counts = np.unique(predictions, return_counts=True)
     targets = np.stack([predictions >> 32, predictions & 0xFFFFFFFF, counts])
-    media = tuple(each.moved(-start) for each in rows[0].media if start <= each.start < stop)
-    return Segment(rows[0].inputs[start:stop], start, parent, targets, owners, sequences=len(rows), media=media)
+    spans = tuple(each.moved(-start) for each in rows[0].spans if start <= each.start < stop)
+    return Segment(rows[0].inputs[start:stop], start, parent, targets, owners, sequences=len(rows), spans=spans)

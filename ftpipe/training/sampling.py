@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-Prompts = Sequence[Sequence[int]]
+from ftpipe.data.sequences import Prompt
+
+Prompts = Sequence[Prompt]
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,9 @@ OnAdvance = Callable[[Advance], None]
 
 def shares_of(prompts: Prompts, ranks: int) -> list[list[int]]:
     """Return the positions of each rank's prompts. One prompt's samples stay together, so that it is read once."""
-    samples: dict[tuple[int, ...], list[int]] = {}
+    samples: dict[Prompt, list[int]] = {}
     for at, prompt in enumerate(prompts):
-        samples.setdefault(tuple(prompt), []).append(at)
+        samples.setdefault(prompt, []).append(at)
     shares: list[list[int]] = [[] for _ in range(ranks)]
     for prompt in sorted(samples, key=len, reverse=True):
         min(shares, key=len).extend(samples[prompt])

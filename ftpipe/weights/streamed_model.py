@@ -11,11 +11,11 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from ftpipe.data.images.decoding import picture_of
+from ftpipe.data.probe import ProbeRow
 from ftpipe.models.experts import QUANTIZATION_BLOCK, weights_to_quantize
 from ftpipe.models.image_processor import Processor, ProcessorFiles
 from ftpipe.models.layers import logits_at, takes
 from ftpipe.models.quantization import Quantization
-from ftpipe.training.token_info import ProbeRow
 from ftpipe.weights.base_weights import BaseWeights
 from ftpipe.weights.dequantize import through_affine, through_nf4
 
@@ -113,9 +113,9 @@ class StreamedModel:
             positions = torch.tensor([[row.first_position] for row in probe]) + torch.arange(ids.shape[1])
             # Padding must not run past the end of a table of positions.
             inputs["position_ids"] = positions.clamp(max=max(row.first_position + len(row.ids) for row in probe) - 1)
-        if processor and (media := [each for row in probe for each in row.media]):
+        if processor and (media := [each for row in probe for each in row.spans]):
             own = Processor(processor)
-            marked = np.stack([own.image_tokens(each, row.media) for each, row in zip(ids.numpy(), probe, strict=True)])
+            marked = np.stack([own.image_tokens(each, row.spans) for each, row in zip(ids.numpy(), probe, strict=True)])
             images = own.inputs(self.model.forward, list(map(picture_of, media)), marked)
             inputs |= {name: torch.as_tensor(each) for name, each in images.items()}
         places = sorted({place for row in probe for place in row.positions})

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from ftpipe.backends.generation.constrained_decoding import Chooser
 from ftpipe.backends.generation.sampler import Answer, Sampler
 from ftpipe.backends.torch.generation.slots import SlotStep
+from ftpipe.data.sequences import Prompt
 from ftpipe.training.sampling import Sampling, shares_of
 from tests.backends.loaded import ARCHITECTURES, load
 from tests.families import FAMILIES, family_model
@@ -123,7 +124,7 @@ def test_pruning_never_loses_the_best_choice(labels, seed):
         return torch.tensor(np.random.default_rng([seed, *path]).normal(size=5) * 2).log_softmax(0)
 
     choices = [(*label, 0) for label in labels]
-    chooser, answer, path = Chooser(torch, torch.tensor, choices), Answer((), 0, 9), []
+    chooser, answer, path = Chooser(torch, torch.tensor, choices), Answer(Prompt(()), 0, 9), []
     while chooser.advance(log_probs(path)[None], [answer]) or not answer.is_done:
         path, answer.restarts = [*([] if answer.restarts else path), answer.token], False
     best = max(choices, key=lambda each: sum(log_probs(each[:at])[token] for at, token in enumerate(each)))
@@ -132,7 +133,7 @@ def test_pruning_never_loses_the_best_choice(labels, seed):
 
 def test_samples_have_the_models_distribution():
     logits = torch.linspace(0, 3, 37).roll(11)
-    answers = [Answer((), seed, 1) for seed in range(6000)]
+    answers = [Answer(Prompt(()), seed, 1) for seed in range(6000)]
     Sampler(torch, torch.tensor, 0.8, []).advance(logits.expand(len(answers), -1), answers)
     seen, expected = np.bincount([each.token for each in answers], minlength=37), 6000 * (logits / 0.8).softmax(0)
     # The 99.9% quantile of chi-squared with 36 degrees of freedom.
@@ -141,5 +142,5 @@ def test_samples_have_the_models_distribution():
 
 def test_ranks_get_equal_shares_and_a_prompts_samples_stay_together():
     asked = [[1], [2, 2], [1], [3], [2, 2], [4, 4, 4]]
-    assert sorted(map(sorted, shares_of(asked, 2))) == [[0, 2, 5], [1, 3, 4]]
+    assert sorted(map(sorted, shares_of(list(map(Prompt.of, asked)), 2))) == [[0, 2, 5], [1, 3, 4]]
     assert Sampling(choices=CHOICES).longest == 4

@@ -12,13 +12,13 @@ from safetensors.torch import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast
 
+from ftpipe.data.probe import ProbeRow
 from ftpipe.exporters.format import ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import find_model
 from ftpipe.models.loading import auto_class
 from ftpipe.models.settings import ModelSettings
 from ftpipe.pipeline.store import Store
-from ftpipe.training.token_info import ProbeRow
 from tests.support import CHATML, Recorder, chat_rows
 
 needs_llama_cpp = pytest.mark.usefixtures("llama_cpp")

@@ -8,6 +8,7 @@ from scipy import stats
 
 from ftpipe.data.chat.replies import Reply
 from ftpipe.data.questions import Question
+from ftpipe.data.sequences import Prompt
 from ftpipe.pipeline.errors import InputError
 from ftpipe.scorers import statistics
 from ftpipe.scorers.base import Answered
@@ -18,7 +19,7 @@ from ftpipe.scorers.settings import EvalSettings
 
 def answered(answer, reference, prompt="Why?", log_prob=0.0, **columns):
     given, wanted = (each if isinstance(each, Reply) else Reply(each) for each in (answer, reference))
-    return Answered(Question([1], prompt, wanted, 1, columns), given, [5], log_prob)
+    return Answered(Question(Prompt((1,)), prompt, wanted, 1, columns), given, [5], log_prob)
 
 
 def calling(*calls):

@@ -4,8 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftpipe.data.images.media import Media
-from ftpipe.data.sequences import TokenSequence
+from ftpipe.data.sequences import ImageSpan, TokenSequence
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.objective import Example
 from ftpipe.training.planner import plan_step
@@ -66,7 +65,7 @@ def test_a_shared_prompt_counts_once_under_any_budget():
 def test_equal_tokens_are_not_shared_past_different_media():
     def shared_tokens(*digests):
         ids = np.arange(60)
-        examples = [Example([TokenSequence(ids, ids >= 50, media=(Media(20, 30, each),))]) for each in digests]
+        examples = [Example([TokenSequence(ids, ids >= 50, spans=(ImageSpan(20, 30, each),))]) for each in digests]
         return plan_step(examples, Sft(), ExecutionOptions(1000, False, FAST_PATHS)).shared_tokens
 
     assert (shared_tokens("cat", "cat"), shared_tokens("cat", "dog")) == (59, 20)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ftpipe.data.sequences import Prompt
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.training.objective import Array, ToArray
 from ftpipe.training.sampling import Completion
@@ -17,7 +18,7 @@ from ftpipe.training.sampling import Completion
 class Answer:
     """An answer that is under way."""
 
-    prompt: tuple[int, ...]
+    prompt: Prompt
     seed: int
     # The most tokens that it may have.
     limit: int

@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from itertools import groupby
-from os.path import commonprefix
 from typing import Any, Protocol
 
 import numpy as np
 
 from ftpipe.backends.generation.constrained_decoding import Chooser
 from ftpipe.backends.generation.sampler import Answer, Picker, Sampler
+from ftpipe.data.sequences import Prompt, common_prefix
 from ftpipe.training.objective import Array, ToArray
 from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS
 from ftpipe.training.sampling import Advance, OnAdvance, Prompts, Sampling
@@ -40,17 +40,13 @@ class Slots(Protocol):
 
 
 # Is given the common prefix, the most slots that are of use, and the most tokens that one can have after the prefix.
-OpenSlots = Callable[[Sequence[int], int, int], Slots]
+OpenSlots = Callable[[Prompt, int, int], Slots]
 
 
 def answers_for(prompts: Prompts, sampling: Sampling, seeds: Sequence[int], context: int | None) -> list[Answer]:
     limit = sampling.longest
     return [
-        Answer(
-            tuple(each if isinstance(each, int) else int(each) for each in prompt),
-            seed,
-            max(min(limit, context - len(prompt)), 1) if context else limit,
-        )
+        Answer(prompt, seed, max(min(limit, context - len(prompt)), 1) if context else limit)
         for prompt, seed in zip(prompts, seeds, strict=True)
     ]
 
@@ -88,10 +84,12 @@ def complete(
         return -max(len(answer.prompt), _SHORT_PROMPT).bit_length()
 
     # In this order, prompts that begin alike are neighbours.
-    for _, members in groupby(sorted(answers, key=lambda each: (length_class(each), each.prompt)), length_class):
+    for _, members in groupby(
+        sorted(answers, key=lambda each: (length_class(each), each.prompt.identity)), length_class
+    ):
         group = list(members)
-        prefix: Sequence[int] = commonprefix([each.prompt[:-1] for each in group])  # noqa: RUF071
-        prefix = prefix if len(group) > 1 and len(prefix) >= shortest_prefix else ()
+        prefix = common_prefix([each.prompt for each in group])
+        prefix = prefix if len(group) > 1 and len(prefix) >= shortest_prefix else Prompt(())
         longest = max(len(each.prompt) + each.limit for each in group) - len(prefix)
         _Batch(open_slots(prefix, min(len(group), most), longest), group, len(prefix), advance, to_array).run()
 
@@ -138,7 +136,7 @@ class _Batch:
 
     def _prefill(self) -> None:
         """Read the next prompts, more of them than there are free slots, since a large batch is quicker."""
-        prompts: list[Sequence[int]] = []
+        prompts: list[Prompt] = []
         samples: list[tuple[Answer, int]] = []
         size, tokens = self._slots.count, 0
         while self._waiting and tokens < self._slots.prefill_tokens and len(samples) < size:

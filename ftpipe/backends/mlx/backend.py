@@ -23,6 +23,7 @@ from ftpipe.backends.mlx.optimizer import Optimizer, gradient_norm
 from ftpipe.backends.mlx.self_check import check_chunked_loss, shifted_positions, trace_slice
 from ftpipe.backends.self_check import NO_MEMORY
 from ftpipe.backends.token_budget import ModelShape, fitting_execution
+from ftpipe.data.sequences import Spans
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.backend import DeviceProbe, EvalResult, Floats, OutOfMemory, StepResult, Trace
 from ftpipe.training.needs import Predictions
@@ -119,12 +120,16 @@ class MlxBackend:
         self._guarded(lambda: complete(answers, partial(MlxSlots, self.model), sampling.at_once, advance, mx.array))
         return [each.completion for each in answers]
 
-    def logits(self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0) -> Floats:
+    def logits(
+        self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
+    ) -> Floats:
         with shifted_positions(self.model, first_position):
             logits = self.model.whole(mx.array([list(ids)]))[0][mx.array(list(positions))]
         return self._guarded(lambda: np.array(logits.astype(mx.float32)))
 
-    def exact_logits(self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0) -> Floats | None:
+    def exact_logits(
+        self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
+    ) -> Floats | None:
         with suppress(OutOfMemory), self.model.in_float32():
             return self.logits(ids, positions, first_position)
         return None

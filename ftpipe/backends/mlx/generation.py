@@ -8,6 +8,7 @@ import mlx.core as mx
 from ftpipe.backends.mlx import device
 from ftpipe.backends.mlx.architectures import model_code
 from ftpipe.backends.mlx.model import Model
+from ftpipe.data.sequences import Prompt
 from ftpipe.training.sampling import Prompts
 
 _PROMPT_TOKENS_AT_ONCE, _SMALLEST_GROWTH = 512, 64
@@ -44,14 +45,14 @@ class MlxSlots:
 
     prefill_tokens = _PROMPT_TOKENS_AT_ONCE
 
-    def __init__(self, model: Model, prefix: Sequence[int], most: int, longest: int) -> None:
+    def __init__(self, model: Model, prefix: Prompt, most: int, longest: int) -> None:
         self._model, self.count, self._longest = model, most, len(prefix) + longest
-        self._prefix = self._read(prefix, [])[1] if prefix else []
+        self._prefix = self._read(prefix.ids, [])[1] if prefix else []
         self._layers: list[_Layer] = []
         self._lengths = [0] * most
 
     def prefill(self, prompts: Prompts) -> tuple[mx.array, Sequence[_Prefilled]]:
-        logits, prefilled = zip(*(self._read(prompt, self._prefix) for prompt in prompts), strict=True)
+        logits, prefilled = zip(*(self._read(prompt.ids, self._prefix) for prompt in prompts), strict=True)
         if not self._layers:
             per_token = sum(each.nbytes // each.shape[1] for pair in prefilled[0] for each in pair)
             room = device.free_bytes() * _SHARE_FOR_THE_CACHE // (per_token * self._longest)

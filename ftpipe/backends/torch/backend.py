@@ -29,7 +29,7 @@ from ftpipe.backends.torch.model_info import observed_info, observed_vision
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.tensors import StartingWeights, full_shape
 from ftpipe.backends.torch.tracing import shifted_positions, trace_slice
-from ftpipe.data.images.media import has_media
+from ftpipe.data.sequences import Prompt, Spans
 from ftpipe.hardware.memory import release_memory
 from ftpipe.models.experts import may_have_experts
 from ftpipe.models.layers import logits_at
@@ -194,7 +194,7 @@ class TorchBackend:
     ) -> list[Completion]:
         shares = shares_of(prompts, self._ranks.size if self._ranks else 1)
         own_prompts, own_seeds = [prompts[at] for at in shares[self._rank]], [seeds[at] for at in shares[self._rank]]
-        longest, has_images = max(map(len, prompts)) + sampling.longest, any(map(has_media, prompts))
+        longest, has_images = max(map(len, prompts)) + sampling.longest, any(each.spans for each in prompts)
         way, _ = self._guarded(lambda: self._generator.way_for(longest, has_images))
 
         def report(advance: Advance) -> None:
@@ -204,15 +204,22 @@ class TorchBackend:
         found = dict(zip(chain(*shares), chain(*self._all_gather(own)), strict=True))
         return [found[at] for at in range(len(prompts))]
 
-    def logits(self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0) -> Floats:
-        inputs, places = self._loss_model.images.plain(ids), torch.tensor(positions, device=self._device)
+    def logits(
+        self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
+    ) -> Floats:
+        inputs, places = (
+            self._loss_model.images.plain(Prompt.of(ids, spans)),
+            torch.tensor(positions, device=self._device),
+        )
         with shifted_positions(self.model, first_position):
             return self._plainly(lambda: logits_at(self.model, inputs, places)[0]).float().cpu().numpy()
 
-    def exact_logits(self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0) -> Floats | None:
+    def exact_logits(
+        self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
+    ) -> Floats | None:
         try:
             with self._loss_model.in_float32(has_backward=False):
-                return self.logits(ids, positions, first_position)
+                return self.logits(ids, positions, first_position, spans)
         except (OutOfMemory, RuntimeError):
             # The other ranks would be waiting inside the forward.
             if self.execution.lockstep:

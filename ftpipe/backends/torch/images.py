@@ -20,8 +20,7 @@ from ftpipe.backends.job import Job
 from ftpipe.backends.torch.layout import Content, PackedLayout, Runs
 from ftpipe.backends.torch.tensors import to_device
 from ftpipe.data.images.decoding import as_file, content_digest, picture_of
-from ftpipe.data.images.media import Media, has_media, split_prompt
-from ftpipe.data.sequences import TokenSequence
+from ftpipe.data.sequences import ImageSpan, Prompt, TokenSequence
 from ftpipe.models.image_processor import Processor, ProcessorFiles, TooFewPixels, taken_by
 from ftpipe.models.vision_tower import projectors
 from ftpipe.pipeline.errors import InputError
@@ -37,12 +36,12 @@ class Pixels:
         self._files, self.processor = files, Processor(files)
         self._drawn: set[str] = set()
 
-    def of(self, media: Media) -> dict[str, Tensor]:
+    def of(self, media: ImageSpan) -> dict[str, Tensor]:
         return self._processor_for(media).pixels([picture_of(media)])
 
-    def plain_inputs(self, model: Any, prompt: Sequence[int], device: Any) -> dict[str, Tensor]:
+    def plain_inputs(self, model: Any, prompt: Prompt, device: Any) -> dict[str, Tensor]:
         """Return what the model's own processor would, for a prompt that has images."""
-        ids, media = split_prompt(prompt)
+        ids, media = prompt.ids, prompt.spans
         processor, pictures = self._processor_for(media[0]), list(map(picture_of, media))
         inputs = processor.inputs(model.forward, pictures, processor.image_tokens(np.array(ids), media)[None])
         return {name: torch.as_tensor(each).to(device) for name, each in {"input_ids": [ids], **inputs}.items()}
@@ -62,15 +61,15 @@ class Pixels:
             content = as_file(Image.fromarray(noise).resize((width, height)))
             ids = np.array(self._small.ids((width, height), self._small.placeholder))
             first, last = np.flatnonzero(ids == self._small.token_id)[[0, -1]].tolist()
-            media = Media(first, last + 1, content_digest(b"probe" + content), content)
+            media = ImageSpan(first, last + 1, content_digest(b"probe" + content), content)
             self._drawn.add(media.digest)
-            probes.append(TokenSequence(ids, np.zeros(len(ids), np.bool_), media=(media,)))
+            probes.append(TokenSequence(ids, np.zeros(len(ids), np.bool_), spans=(media,)))
         return probes
 
-    def is_drawn(self, media: Media) -> bool:
+    def is_drawn(self, media: ImageSpan) -> bool:
         return media.digest in self._drawn
 
-    def _processor_for(self, media: Media) -> Processor:
+    def _processor_for(self, media: ImageSpan) -> Processor:
         return self._small if self.is_drawn(media) else self.processor
 
     @cached_property
@@ -150,7 +149,7 @@ class ImageEncoder:
         # The checks use their images again and again.
         self._probed: dict[str, Tensors] = {}
 
-    def encode(self, media: Media) -> Encoded:
+    def encode(self, media: ImageSpan) -> Encoded:
         """Each image passes the tower alone, so that its features never depend on its neighbours in a batch."""
         can_replay = self.form.can_replay
         if self._vision != "frozen" and not can_replay:
@@ -163,7 +162,7 @@ class ImageEncoder:
 
     @cached_property
     def form(self) -> Form:
-        probe = self._pixels.probes[0].media[0]
+        probe = self._pixels.probes[0].spans[0]
         outputs, known = self._computed(probe)
         self._probed[probe.digest] = known
         try:
@@ -173,7 +172,7 @@ class ImageEncoder:
             can_replay = False
         return Form(not isinstance(outputs.pooler_output, Tensor), can_replay)
 
-    def _frozen_part(self, media: Media) -> Tensors:
+    def _frozen_part(self, media: ImageSpan) -> Tensors:
         if self._pixels.is_drawn(media):
             return self._probed.get(media.digest) or self._probed.setdefault(media.digest, self._computed(media)[1])
         if self._stored and (known := self._stored.get(media.digest)):
@@ -184,7 +183,7 @@ class ImageEncoder:
         return found
 
     @torch.no_grad()
-    def _computed(self, media: Media) -> tuple[Any, Tensors]:
+    def _computed(self, media: ImageSpan) -> tuple[Any, Tensors]:
         """Return the model's outputs, and what is kept: the features or, where the projectors train, their inputs."""
         pixels = self._pixels.of(media)
         outputs, given = self._recorded(pixels)
@@ -250,24 +249,24 @@ class ImageInputs:
         assert self._job.processor
         return Pixels(self._job.processor)
 
-    def plain(self, prompt: Sequence[int]) -> dict[str, Tensor]:
+    def plain(self, prompt: Prompt) -> dict[str, Tensor]:
         """Return the inputs with which transformers alone would run a prompt."""
-        if not has_media(prompt):
-            return {"input_ids": torch.tensor([prompt], device=self._device)}
+        if not prompt.spans:
+            return {"input_ids": torch.tensor([prompt.ids], device=self._device)}
         return self.pixels.plain_inputs(self._model, prompt, self._device)
 
-    def alone(self, prompt: Sequence[int]) -> dict[str, Any]:
+    def alone(self, prompt: Prompt) -> dict[str, Any]:
         """Return those inputs with features in place of pixels. The tower may run, so its weights must be at hand."""
-        ids, media = split_prompt(prompt)
+        ids, media = prompt.ids, prompt.spans
         row = np.array([ids])
         return {"input_ids": to_device(row, self._device), **self.padded([Content(row[0], media)], row)}
 
     def padded(self, segments: Sequence[Segment | Content], ids: Ids) -> dict[str, Any]:
         """The model works out positions and masks by itself, as it would from pixels."""
-        if not any(segment.media for segment in segments):
+        if not any(segment.spans for segment in segments):
             return {}
         marked = np.stack(
-            [self.pixels.processor.image_tokens(row, each.media) for row, each in zip(ids, segments, strict=True)]
+            [self.pixels.processor.image_tokens(row, each.spans) for row, each in zip(ids, segments, strict=True)]
         )
         encoded = [each for own in self._encoded(segments) for each in own]
         grids = [each.grid for each in encoded if each.grid is not None]
@@ -281,9 +280,9 @@ class ImageInputs:
     def packed(self, layout: PackedLayout) -> dict[str, Any]:
         """Also note in the layout how images shift the positions, and where attention goes both ways."""
         segments = layout.contents
-        if not any(segment.media for segment in segments) and not any(layout.shifts.values()):
+        if not any(segment.spans for segment in segments) and not any(layout.shifts.values()):
             return {}
-        marks = [self.pixels.processor.image_tokens(each.tokens, each.media) for each in segments]
+        marks = [self.pixels.processor.image_tokens(each.tokens, each.spans) for each in segments]
         encoded, inputs = self._encoded(segments), {}
         if _TWO_WAY in self.pixels.type_keys:
             layout.two_way = list(map(_runs, marks))
@@ -297,19 +296,19 @@ class ImageInputs:
 
     def in_step(self, loss: Tensor, segments: Sequence[Segment]) -> Tensor:
         """Without an image, give the trained vision weights a zero gradient, since all ranks must reduce alike."""
-        is_idle = self._job.method.vision != "frozen" and not any(segment.media for segment in segments)
+        is_idle = self._job.method.vision != "frozen" and not any(segment.spans for segment in segments)
         if not (is_idle and self._job.engine.needs_lockstep and torch.is_grad_enabled()):
             return loss
-        return loss + 0 * self._encoder.encode(self.pixels.probes[0].media[0]).features.float().sum()
+        return loss + 0 * self._encoder.encode(self.pixels.probes[0].spans[0]).features.float().sum()
 
     @cached_property
     def _encoder(self) -> ImageEncoder:
         return ImageEncoder(self._model, self._job, self.pixels, self._device, self._autocast)
 
     def _encoded(self, segments: Sequence[Segment | Content]) -> list[list[Encoded]]:
-        distinct = {each.digest: each for segment in segments for each in segment.media}
+        distinct = {each.digest: each for segment in segments for each in segment.spans}
         encoded = {digest: self._encoder.encode(each) for digest, each in distinct.items()}
-        return [[encoded[each.digest] for each in segment.media] for segment in segments]
+        return [[encoded[each.digest] for each in segment.spans] for segment in segments]
 
     def _planes(self, layout: PackedLayout, marks: list[np.ndarray], encoded: list[list[Encoded]]) -> Ids:
         """Ask the model for each segment's three positions, and let them go on from its parent's."""

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ftpipe.data.images.media import Media
+from ftpipe.data.sequences import Spans
 
 # What each layer carries from a prefix to its continuations: keys and values, or a recurrent layer's two states.
 LayerStates = dict[nn.Module, tuple[Tensor, Tensor]]
@@ -23,7 +23,7 @@ Derived = TypeVar("Derived")
 
 class Content(NamedTuple):
     tokens: np.ndarray
-    media: tuple[Media, ...]
+    spans: Spans
 
 
 class CannotPack(Exception):

@@ -271,7 +271,7 @@ class LossModel(nn.Module):
         paths = [[numbers[seen] for seen in segment.path()] for segment in segments]
         lengths, inherited = [len(segment.tokens) for segment in numbers], [loose for _, loose, _ in held]
         layout = self.mixers.layout = PackedLayout(lengths, paths, self._device, inherited, kept, self.flash_sizes)
-        layout.contents = [Content(each.tokens, each.media) for each in segments]
+        layout.contents = [Content(each.tokens, each.spans) for each in segments]
         layout.shifts.update((at, shift) for at, (*_, shift) in enumerate(held))
         return self._inputs(np.concatenate([segment.tokens for segment in segments]), layout)
 

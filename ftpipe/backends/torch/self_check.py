@@ -32,7 +32,6 @@ from ftpipe.backends.torch.devices.base import is_out_of_memory
 from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.layout import CannotPack
 from ftpipe.backends.torch.loss_model import LossModel
-from ftpipe.data.images.media import as_prompt
 from ftpipe.data.sequences import Row
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.training.backend import Floats, OutOfMemory
@@ -224,7 +223,7 @@ def check_images(model: LossModel, plainly: Callable[[Callable[[], Tensor]], Ten
     """Refuse a model that treats the features which it is handed otherwise than the pixels that they come from."""
     tokens = np.resize(job.sample_tokens, _SHARED)
     row = with_image(tokens, model.images.pixels.probes[0], tokens)
-    prompt = as_prompt(row.ids.tolist(), row.media)
+    prompt = row.as_prompt()
     ours, plain = (
         plainly(each)[0, -_SHARED:].float().cpu().numpy()
         for each in (

@@ -40,6 +40,8 @@ class Reply:
     calls: list[dict[str, Any]] = field(default_factory=list)
     # It reached the limit on its length before a stop token.
     is_cut_off: bool = False
+    # All of it in the template's own markup, without the stop token.
+    written: str = field(default="", compare=False)
 
     @property
     def text(self) -> str:

@@ -8,8 +8,8 @@ from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ftpipe.data.images.media import Media
 from ftpipe.data.rows.records import RowError
+from ftpipe.data.sequences import ImageSpan
 from ftpipe.pipeline.errors import FtpipeError, first_line
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def as_file(image: "Image") -> bytes:
     return file.getvalue()
 
 
-def picture_of(media: Media) -> "Image":
+def picture_of(media: ImageSpan) -> "Image":
     """Decode a tokenized row's image, from the very bytes that it was tokenized with."""
     if isinstance(media.source, bytes):
         return decoded(media.source)
@@ -71,10 +71,10 @@ def picture_of(media: Media) -> "Image":
     return decoded(content)
 
 
-def thumbnails(media: Sequence[Media]) -> dict[str, list[str]]:
+def thumbnails(media: Sequence[ImageSpan]) -> dict[str, list[str]]:
     """Return the field `images`, as small data URLs for a page, if there are any."""
 
-    def thumbnail(each: Media) -> str:
+    def thumbnail(each: ImageSpan) -> str:
         (picture := picture_of(each)).thumbnail(_THUMBNAIL)
         picture.save(file := BytesIO(), "JPEG")
         return f"data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}"

@@ -2,17 +2,17 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ftpipe.data.images.decoding import content_digest, decoded, size_of
-from ftpipe.data.images.media import Media
 from ftpipe.data.images.reading import ImageReader, is_address, is_embedded, name_of
 from ftpipe.data.messages import ImagePart
 from ftpipe.data.rows.records import RowError
+from ftpipe.data.sequences import ImageSpan, Spans
 from ftpipe.models.image_processor import Processor, ProcessorFiles
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.files import replacing
@@ -25,7 +25,7 @@ READS_TEXT_ONLY = "it holds an image, and this model reads text only"
 class Expanded(NamedTuple):
     text: str
     # Each image, with its characters in that text.
-    images: list[Media]
+    images: list[ImageSpan]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ImageExpander:
 
     def __init__(self, setup: ImageSetup) -> None:
         self.setup, self._folder = setup, ""
-        self._loaded: dict[str, tuple[str, Media]] = {}
+        self._loaded: dict[str, tuple[str, ImageSpan]] = {}
         # The digest of each file and address that this row has needed.
         self.outside: dict[str, str] = {}
 
@@ -62,11 +62,11 @@ class ImageExpander:
         images = []
         for reference, following in zip(references, rest, strict=True):
             tokens, image = self._loaded.get(reference) or self._loaded.setdefault(reference, self._load(reference))
-            images.append(image._replace(start=len(text), stop=len(text) + len(tokens)))
+            images.append(replace(image, start=len(text), stop=len(text) + len(tokens)))
             text += tokens + following
         return Expanded(text, images)
 
-    def located(self, images: Sequence[Media], encoded: Any) -> tuple[Media, ...]:
+    def located(self, images: Sequence[ImageSpan], encoded: Any) -> Spans:
         """Give each image its tokens in place of its characters. One past the encoding's end is endless."""
         if not images:
             return ()
@@ -75,7 +75,7 @@ class ImageExpander:
             first, stop = (bisect_left(offsets, at, key=itemgetter(0)) for at in (image.start, image.stop))
             own = [at for at in range(first, stop) if ids[at] == self._processor.token_id]
             is_whole = offsets[-1][1] >= image.stop
-            media.append(image._replace(start=min(own, default=first), stop=own[-1] + 1 if is_whole else 1 << 60))
+            media.append(replace(image, start=min(own, default=first), stop=own[-1] + 1 if is_whole else 1 << 60))
         return tuple(media)
 
     @cached_property
@@ -84,7 +84,7 @@ class ImageExpander:
             raise RowError(READS_TEXT_ONLY)
         return Processor(self.setup.processor)
 
-    def _load(self, reference: str) -> tuple[str, Media]:
+    def _load(self, reference: str) -> tuple[str, ImageSpan]:
         reader, copies, outside = self.setup.reader, self.setup.copies, {} if is_embedded(reference) else self.outside
         outside[reference] = NOT_ALLOWED if is_address(reference) and not reader.may_fetch else UNREADABLE
         try:
@@ -102,4 +102,4 @@ class ImageExpander:
         if copies and not is_known:
             with replacing(copies / digest) as scratch:
                 scratch.write_bytes(content)
-        return tokens, Media(0, 0, digest, copies / digest if copies else content)
+        return tokens, ImageSpan(0, 0, digest, copies / digest if copies else content)

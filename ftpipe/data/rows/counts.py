@@ -46,7 +46,7 @@ class EncodedRow:
     # What the objective needs of the row beside its tokens, such as its rating. It is stored as JSON.
     details: dict[str, Any] | None = None
     # The images of each of a conversation's sequences, and the digests of the files and addresses that were read.
-    media: list[tuple[Any, ...]] = field(default_factory=list)
+    spans: list[tuple[Any, ...]] = field(default_factory=list)
     outside: dict[str, str] = field(default_factory=dict)
 
 

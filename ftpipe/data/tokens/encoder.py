@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -14,12 +15,12 @@ import numpy as np
 from ftpipe.data.chat.template import ANSWERED
 from ftpipe.data.chat.turns import ChatFormat, Turn, check_answer, check_context
 from ftpipe.data.images.expanding import READS_TEXT_ONLY, ImageExpander, ImageSetup
-from ftpipe.data.images.media import Media, as_prompt
 from ftpipe.data.messages import Conversation, Message, MessageDict, images_in
 from ftpipe.data.rows.counts import EncodedRow, Flag
 from ftpipe.data.rows.records import MAX_ROW_BYTES, Record, RowError, RowFilter, parse_record, printable_columns
 from ftpipe.data.rows.row_types import Document, Pair, Pretokenized, PromptOnly, Rated
 from ftpipe.data.rows.unused_fields import is_news
+from ftpipe.data.sequences import Prompt, Spans, TokenSequence
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.source import RawRow
 from ftpipe.data.tokenizer import Vocabulary, any_of
@@ -57,9 +58,22 @@ class Encoder:
         other.max_length = MAX_ROW_BYTES
         return other
 
-    def prompt(self, history: Conversation) -> list[int]:
-        """Return the tokens after which the model answers, under the same settings as a training row."""
-        return as_prompt(*self._prompt(history)[:2])
+    def prompt(self, history: Conversation) -> Prompt:
+        """Render a conversation with the generation prompt, under the same settings as a training row."""
+        return Prompt.of(*self._prompt(history)[:2])
+
+    def text_prompt(self, text: str) -> Prompt:
+        """Encode raw text as the start of a training document: after any BOS, and without EOS."""
+        return Prompt.of(self.vocabulary.leading + self._text_ids(text, None))
+
+    def prompt_and_answer(self, conversation: Conversation, at: int) -> tuple[Prompt, list[int]] | None:
+        """Return the tokens before the assistant turn `at` and that turn's, as training cuts them, if all fit."""
+        alone = replace(conversation, messages=conversation.messages[: at + 1], trained=[False] * at + [True])
+        # A caller that cares about a broken row has encoded all of it before.
+        with suppress(RowError):
+            if (encoded := self.conversation(alone)).rows and Flag.TRUNCATED not in encoded.flags:
+                return TokenSequence(*encoded.rows[0][-1], spans=encoded.spans[-1]).split_last_answer()
+        return None
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -118,9 +132,7 @@ class Encoder:
         if not document.text.strip():
             return EncodedRow(flags=Flag.EMPTY)
         flags = Flag.CONTROL_TOKENS if self._special.search(document.text) else Flag(0)
-        ids = self.vocabulary.encode(document.text, None if overflow == "turns" else self.max_length).ids
-        if ids[: len(leading)] == leading:
-            ids = ids[len(leading) :]
+        ids = self._text_ids(document.text, None if overflow == "turns" else self.max_length)
         if document.ends and ids[-1:] != [eos]:
             ids.append(eos)
         if len(leading) + len(ids) < 2:
@@ -155,7 +167,7 @@ class Encoder:
             check_context(chat, messages[: wanted[len(turns) - 1]], tools, turns[-1])
         located = partial(sequences_of, self.vocabulary, self.images, self.max_length)
         sequences = located(turns)
-        fitting = {turn for sequence in sequences for turn, _, stop in sequence.spans if stop <= self.max_length}
+        fitting = {turn for sequence in sequences for turn, _, stop in sequence.turns if stop <= self.max_length}
         if len(fitting) < len(wanted):
             flags |= Flag.TRUNCATED
             if self._settings.overflow == "drop":
@@ -166,7 +178,7 @@ class Encoder:
         row, media = [tokens for tokens, _ in kept], [own for _, own in kept]
         if self._settings.train_on == "all":
             label_prompts(row, media)
-        return EncodedRow([row], flags, media=media) if row else EncodedRow(flags=Flag.TOO_LONG)
+        return EncodedRow([row], flags, spans=media) if row else EncodedRow(flags=Flag.TOO_LONG)
 
     def pair(self, pair: Pair) -> EncodedRow:
         """Encode a pair as one row of two sequences. It is dropped if either side has nothing to learn from."""
@@ -181,7 +193,7 @@ class Encoder:
         flags = first.flags | second.flags
         if np.array_equal(row[0][0], row[1][0]):
             return EncodedRow(flags=Flag.TOO_LONG if Flag.TRUNCATED in flags else Flag.SAME_ANSWERS)
-        return EncodedRow([row], flags, media=[*first.media, *second.media])
+        return EncodedRow([row], flags, spans=[*first.spans, *second.spans])
 
     def unanswered(self, row: PromptOnly, given: str | list[MessageDict], record: Record) -> EncodedRow:
         """Encode a prompt, without labels. One that is too long is dropped, since a cut one asks something else."""
@@ -197,9 +209,15 @@ class Encoder:
                 reference = tokens[labelled].tolist()
         details = {"prompt": given, "reference": reference, "columns": printable_columns(record)}
         asked = np.array(ids, np.int32), np.zeros(len(ids), np.bool_)
-        return EncodedRow([[asked]], flags, details=details, media=[media])
+        return EncodedRow([[asked]], flags, details=details, spans=[media])
 
-    def _prompt(self, history: Conversation) -> tuple[list[int], tuple[Media, ...], Flag]:
+    def _text_ids(self, text: str, enough: int | None) -> list[int]:
+        """Encode raw text, leaving out a BOS that the text itself spells."""
+        ids: list[int] = self.vocabulary.encode(text, enough).ids
+        leading = self.vocabulary.leading
+        return ids[len(leading) :] if ids[: len(leading)] == leading else ids
+
+    def _prompt(self, history: Conversation) -> tuple[list[int], Spans, Flag]:
         chat, flags = self._chat_for(history.variables)
         whole, notes = self._as_trained(chat, _with_answer(history, ANSWERED))
         text, images = self.images.expand(*chat.prompt(whole.messages[:-1], whole.tools))

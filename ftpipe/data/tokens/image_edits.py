@@ -25,7 +25,7 @@ def has_other_images(
     """Compare the images of the rows that this run will use. A file is read only if its size or its times are new."""
     for start, shard in _used_shards(folder, target, store):
         notes = shard.image_notes()
-        if not all((copies / digest).is_file() for note in notes for own in note.media for *_, digest in own):
+        if not all((copies / digest).is_file() for note in notes for own in note.spans for *_, digest in own):
             return True
         outside = [(at, *each) for at, note in enumerate(notes) for each in note.outside.items()]
         # Skipped rows stay skipped, so that a dead link cannot change a run that is under way.

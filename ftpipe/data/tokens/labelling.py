@@ -8,8 +8,8 @@ import numpy as np
 
 from ftpipe.data.chat.turns import Turn, merged
 from ftpipe.data.images.expanding import ImageExpander
-from ftpipe.data.images.media import Media
 from ftpipe.data.rows.counts import Tokens
+from ftpipe.data.sequences import Spans
 from ftpipe.data.tokenizer import Vocabulary
 
 # The ends of a token's offsets in the text.
@@ -19,17 +19,17 @@ _START, _END = itemgetter(0), itemgetter(1)
 class TurnTokens(NamedTuple):
     ids: list[int]
     # Each turn, with its first token and the one after its last.
-    spans: list[tuple[Turn, int, int]]
-    media: tuple[Media, ...]
+    turns: list[tuple[Turn, int, int]]
+    spans: Spans
 
-    def labelled(self, max_length: int) -> tuple[Tokens, tuple[Media, ...]]:
+    def labelled(self, max_length: int) -> tuple[Tokens, Spans]:
         # An image is whole, or the sequence ends before it.
-        end = min([max_length, *(each.start for each in self.media if each.stop > max_length)])
+        end = min([max_length, *(each.start for each in self.spans if each.stop > max_length)])
         ids = np.array(self.ids[:end], np.int32)
         labelled = np.zeros(len(ids), np.bool_)
-        for _, first, stop in self.spans:
+        for _, first, stop in self.turns:
             labelled[first:stop] = True
-        return (ids, labelled), tuple(each for each in self.media if each.stop <= end)
+        return (ids, labelled), tuple(each for each in self.spans if each.stop <= end)
 
 
 def sequences_of(vocabulary: Vocabulary, images: ImageExpander, max_length: int, turns: list[Turn]) -> list[TurnTokens]:
@@ -49,7 +49,7 @@ def sequences_of(vocabulary: Vocabulary, images: ImageExpander, max_length: int,
     return sequences
 
 
-def label_prompts(row: list[Tokens], media: list[tuple[Media, ...]]) -> None:
+def label_prompts(row: list[Tokens], media: list[Spans]) -> None:
     """Label all that comes before each sequence's last answer, except images and what an earlier sequence has."""
     previous = np.empty(0, np.int32)
     for (ids, labelled), images in zip(row, media, strict=True):

@@ -150,7 +150,7 @@ class ShardWriter:
         del self.new_leftovers[_MOST_NEW_LEFTOVERS:]
         for note in filter(any, shard.image_notes()):
             self.rows_with_images += 1
-            self.images.update(digest for own in note.media for *_, digest in own)
+            self.images.update(digest for own in note.spans for *_, digest in own)
         self.shards.append((name, len(shard)))
         self.flags.append(shard.flags.copy())
         self.read += len(shard.flags)

@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.images.media import Media
 from ftpipe.data.rows.counts import EncodedRow, Tokens
-from ftpipe.data.sequences import Row, TokenSequence
+from ftpipe.data.sequences import Row, TokenSequence, spans_from_json
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.files import replacing
 
@@ -29,7 +28,7 @@ class ImageNote(NamedTuple):
     """What a shard holds of one source row's images."""
 
     # For each sequence, each image's first token, the one after its last, and its digest.
-    media: list[list[tuple[int, int, str]]]
+    spans: list[list[tuple[int, int, str]]]
     # The digest of each file and address that was read for it, also where the row was then dropped.
     outside: dict[str, str]
 
@@ -56,7 +55,7 @@ class Shard:
         rows = [row for outcome in outcomes for row in outcome.rows]
         sequences = [sequence for row in rows for sequence in row]
         texts = [json.dumps(each.details, default=str).encode() for each in outcomes if each.rows and each.details]
-        has_images = any(any(each.media) or each.outside for each in outcomes)
+        has_images = any(any(each.spans) or each.outside for each in outcomes)
         notes = [_note(each) for each in outcomes if has_images]
         return cls(
             np.concatenate([np.empty(0, np.int32), *(ids for ids, _ in sequences)]),
@@ -104,11 +103,11 @@ class Shard:
         if self.details is not None and self.detail_bounds is not None:
             details = json.loads(self.details[slice(*self.detail_bounds[number : number + 2])].tobytes())
         row = self.row(number)
-        noted = self.images is not None and self._image_note(bisect_right(self.source_bounds, number) - 1).media
-        media = [tuple(Media(*each, copies and copies / each[2]) for each in own) for own in noted or [[]] * len(row)]
+        noted = self.images is not None and self._image_note(bisect_right(self.source_bounds, number) - 1).spans
+        media = [spans_from_json(own, copies) for own in noted or [[]] * len(row)]
         pairs = zip(row, media, strict=True)
         return [
-            TokenSequence(ids.copy(), labelled.copy(), media=own, details=details) for (ids, labelled), own in pairs
+            TokenSequence(ids.copy(), labelled.copy(), spans=own, details=details) for (ids, labelled), own in pairs
         ]
 
     def image_notes(self) -> list[ImageNote]:
@@ -141,7 +140,7 @@ class Shard:
 
 
 def _note(row: EncodedRow) -> bytes:
-    media = [[each[:3] for each in own] for own in row.media] if any(row.media) else []
+    media = [[each.to_json() for each in own] for own in row.spans] if any(row.spans) else []
     return json.dumps([media, row.outside]).encode()
 
 
@@ -191,7 +190,7 @@ class ShardRows:
             parts = shard.ids, shard.labelled, np.diff(shard.sequence_bounds), np.diff(shard.row_bounds)
             for digest, part in zip(digests, parts, strict=True):
                 digest.update(part.data)
-            images += [each[2].encode() for note in shard.image_notes() for own in note.media for each in own]
+            images += [each[2].encode() for note in shard.image_notes() for own in note.spans for each in own]
         return hashlib.sha256(b"".join([*(digest.digest() for digest in digests), *images])).hexdigest()
 
     def occurring(self, ids: Collection[int]) -> set[int]:

@@ -103,7 +103,7 @@ def test_qlora_matches_bitsandbytes_under_peft(models, album, family):
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 def test_the_image_token_in_a_text_is_text_beside_any_image(models, album, family):
     backend, (pictured, *_) = vision_backend(models(family)), sequences_of(models(family), album)
-    ids = np.array([5, 6, 7, pictured.ids[pictured.media[0].start], 8, 9])
+    ids = np.array([5, 6, 7, pictured.ids[pictured.spans[0].start], 8, 9])
     rows = [TokenSequence(ids, np.ones(6, bool)), pictured]
     backend.execution = ExecutionOptions(1, False, ())
     apart = step_of(backend, rows)

@@ -96,10 +96,10 @@ def test_ids_labels_and_pixels_are_the_processors(models, album, family):
         assert last.ids.tolist() == inputs["input_ids"][0].tolist()
         labelled = [token for each in sequences for token in each.ids[each.loss_mask].tolist()]
         assert labelled == [token for _, labels in answers for token in labels[labels != -100].tolist()]
-        if last.media:
-            pixels = ours.pixels(list(map(picture_of, last.media)))
+        if last.spans:
+            pixels = ours.pixels(list(map(picture_of, last.spans)))
             assert torch.equal(pixels["pixel_values"], inputs["pixel_values"])
-            assert ours.image_tokens(last.ids, last.media).tolist() == (last.ids == ours.token_id).tolist()
+            assert ours.image_tokens(last.ids, last.spans).tolist() == (last.ids == ours.token_id).tolist()
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -107,19 +107,19 @@ def test_each_spelling_gives_the_same_row(encoder, album, name):
     _, (expected,) = encoded(encoder, {"messages": [said("user", 0, "What?"), said("assistant", "A stone.")]}, album)
     outcome, (found,) = encoded(encoder, SPELLINGS[name], album)
     assert not outcome.flags and found.ids.tolist() == expected.ids.tolist()
-    assert found.media == expected.media and len(found.media) == 1
+    assert found.spans == expected.spans and len(found.spans) == 1
 
 
 def test_a_columns_images_go_to_their_places_in_order_or_by_index(encoder, album):
     def digests(row):
-        return [each.digest for each in encoded(encoder, row, album)[1][-1].media]
+        return [each.digest for each in encoded(encoder, row, album)[1][-1].spans]
 
     both = [PATH, "pictures/1.png"]
     first, second = digests(chat("<image> or <image>?", images=both))
     assert first != second and digests(chat("Which?", images=both)) == [first, second]
     assert digests(chat({"type": "image", "index": 1}, {"type": "image", "index": 0}, images=both)) == [second, first]
     pair = {"prompt": "What?", "chosen": "A stone.", "rejected": "No.", "images": both}
-    assert [[own.digest for own in each.media] for each in encoded(encoder, pair, album)[1]] == [[first, second]] * 2
+    assert [[own.digest for own in each.spans] for each in encoded(encoder, pair, album)[1]] == [[first, second]] * 2
 
 
 def test_text_that_only_looks_like_an_image_stays_text(encoder, album):
@@ -131,7 +131,7 @@ def test_text_that_only_looks_like_an_image_stays_text(encoder, album):
         chat("Which?", images=[]),
     ):
         outcome, (sequence,) = encoded(encoder, row, album)
-        assert not sequence.media and not outcome.outside
+        assert not sequence.spans and not outcome.outside
         assert row["messages"][0]["content"] in encoder.tokenizer.decode(sequence.ids)
 
 
@@ -209,16 +209,16 @@ def test_an_image_is_never_cut_or_labelled(models, album, family, overflow, trai
         image_encoder(models(family), overflow=overflow, train_on=train_on),
     )
     (whole,), seen = encoded(encoder, row, album)[1], set()
-    token = whole.ids[whole.media[0].start]
+    token = whole.ids[whole.spans[0].start]
     for encoder.max_length in range(8, len(whole) + 3, 3):
         for each in encoded(encoder, row, album)[1]:
-            assert len(each) <= encoder.max_length and each.media == whole.media[: len(each.media)]
+            assert len(each) <= encoder.max_length and each.spans == whole.spans[: len(each.spans)]
             inside = np.zeros(len(each), bool)
-            for media in each.media:
+            for media in each.spans:
                 inside[media.start : media.stop] = True
                 assert media.stop <= len(each)
             assert inside[each.ids == token].all() and not each.loss_mask[inside].any()
-            seen.add(len(each.media))
+            seen.add(len(each.spans))
     assert seen == {0, 1, 2}
 
 
@@ -226,16 +226,16 @@ def test_rows_share_an_image_and_nothing_past_another(encoder, album):
     same, other_question, other_image = (
         encoded(encoder, {"messages": each}, album)[1][0] for each in conversations()[:3]
     )
-    (image,) = same.media
+    (image,) = same.spans
     (twin,) = encoded(
         encoder, {"messages": json.loads(json.dumps(conversations()[0]).replace("0.png", "6.png"))}, album
     )[1]
     assert twin.ids.tolist() == same.ids.tolist()
     for sequence in (twin, other_image):
         (root,) = build_forest([same, sequence], share=True)
-        assert len(root.tokens) == image.start and [len(each.media) for each in root.children] == [1, 1]
+        assert len(root.tokens) == image.start and [len(each.spans) for each in root.children] == [1, 1]
     (root,) = build_forest([same, other_question], share=True)
-    assert root.media == (image,) and not any(each.media for each in root.children)
+    assert root.spans == (image,) and not any(each.spans for each in root.children)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,7 @@ def test_rows_share_an_image_and_nothing_past_another(encoder, album):
 def test_the_limit_on_pixels(models, album, family, pixels, tokens):
     row = chat("What?", image={"bytes": saved(picture(0, (400, 200)))})
     (sequence,) = encoded(image_encoder(models(family), max_pixels=pixels), row, album)[1]
-    assert (sequence.ids == sequence.ids[sequence.media[0].start]).sum() == tokens
+    assert (sequence.ids == sequence.ids[sequence.spans[0].start]).sum() == tokens
     with pytest.raises(InputError, match=r"needs for any image\. Set data\.max_pixels="):
         _ = processor_files(models(family), 10).settings
 

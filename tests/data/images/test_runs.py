@@ -33,7 +33,7 @@ def encodings(monkeypatch):
     passed, usual = [], ImageEncoder._recorded
 
     def counted(self, pixels):
-        probes = [self._pixels.of(each.media[0])["pixel_values"] for each in self._pixels.probes]
+        probes = [self._pixels.of(each.spans[0])["pixel_values"] for each in self._pixels.probes]
         passed.extend([1] * (not any(torch.equal(each, pixels["pixel_values"]) for each in probes)))
         return usual(self, pixels)
 

@@ -25,8 +25,7 @@ from ftpipe.backends.torch.mixers.packing import replaceable_attention, token_mi
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.self_check import obstacle_to_packing
 from ftpipe.backends.torch.tensors import to_device
-from ftpipe.data.images.media import as_prompt, has_media
-from ftpipe.data.sequences import TokenSequence
+from ftpipe.data.sequences import Prompt, TokenSequence
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.training.backend import Floats
 from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS, Ids
@@ -155,12 +154,12 @@ class Generator:
         options = {"synced_gpus": job.engine.shards_weights, "use_cache": way.uses_cache}
 
         def run(batch: Sequence[Answer], advance: Advancing) -> Tensor:
-            images = self._root.images.alone(batch[0].prompt) if has_media(batch[0].prompt) else {}
+            images = self._root.images.alone(batch[0].prompt) if batch[0].prompt.spans else {}
             run_batch(self._model, batch, advance, job.stop_token_ids[0], self._hardware.device, **options, **images)
             return torch.zeros(())
 
         while self._in_lockstep(has_work=bool(batch)):
-            idle = [Answer(tuple(job.sample_tokens[:2].tolist()), 0, 1)], lambda *_: None
+            idle = [Answer(Prompt.of(job.sample_tokens[:2]), 0, 1)], lambda *_: None
             self._engine.with_weights(partial(run, *((batch, advance) if batch else idle)))
             batch = next_batch(answers, most, may_pad=way.may_pad)
 
@@ -177,10 +176,10 @@ class Generator:
     def _logits(self, tokens: Ids, layout: PackedLayout, places: Ids, head: Product | None) -> Tensor:
         return self._engine.with_weights(partial(self._root.packed_logits, tokens, layout, places, head))
 
-    def _plain_logits(self, ids: Sequence[int], positions: Sequence[int]) -> Floats:
+    def _plain_logits(self, prompt: Prompt, positions: Sequence[int]) -> Floats:
         with self._configured(_LAST_RESORT):
             logits = self._engine.with_weights(
-                lambda: self._model(**self._root.images.alone(ids), use_cache=False).logits
+                lambda: self._model(**self._root.images.alone(prompt), use_cache=False).logits
             )
         return logits[0, list(positions)].float().cpu().numpy()
 
@@ -234,7 +233,7 @@ class _Forcing:
 def next_batch(answers: Sequence[Answer], most: int, *, may_pad: bool) -> list[Answer]:
     """Return unfinished answers with long prompts. Their limits are equal, so that none outgrows the context."""
     waiting = sorted((each for each in answers if not each.is_done), key=lambda each: -len(each.prompt))
-    if pictured := [each for each in waiting if has_media(each.prompt)]:
+    if pictured := [each for each in waiting if each.prompt.spans]:
         # Each family has its own way of batching pixels.
         return pictured[:1]
     alike = (a for a in waiting if a.limit == waiting[0].limit and (may_pad or len(a.prompt) == len(waiting[0].prompt)))
@@ -246,7 +245,7 @@ def run_batch(
 ) -> None:
     """Advance the answers until each is done or must start again."""
     width = max(len(each.prompt) for each in answers)
-    ids = [[stop] * (width - len(each.prompt)) + list(each.prompt) for each in answers]
+    ids = [[stop] * (width - len(each.prompt)) + list(each.prompt.ids) for each in answers]
     mask = [[0] * (width - len(each.prompt)) + [1] * len(each.prompt) for each in answers]
     # Whatever the model's own settings say.
     model.generation_config = GenerationConfig(eos_token_id=stop, pad_token_id=stop)
@@ -270,13 +269,13 @@ class Probe:
     def __init__(self, tokens: Ids, window: int, stops: Collection[int], images: Sequence[TokenSequence] = ()) -> None:
         shared = window + window // 8 + MIN_SHARED_TOKENS
         pool = np.resize([each for each in tokens.tolist() if each not in stops] or [0], shared + 16).tolist()
-        self._rows = [pool[: shared + 9], pool[:shared] + pool[-1:-6:-1]]
+        self._rows = [Prompt.of(pool[: shared + 9]), Prompt.of(pool[:shared] + pool[-1:-6:-1])]
         pictured = (with_image(np.array(pool[:shared]), each, np.array(pool[-9:])) for each in images)
-        self._rows += [as_prompt(row.ids.tolist(), row.media) for row in pictured]
+        self._rows += [row.as_prompt() for row in pictured]
         self._seen: dict[Answer, list[Floats]] = {}
 
     def answers(self) -> list[Answer]:
-        answers = [Answer(tuple(row[: 1 - _NEW_TOKENS]), at, _NEW_TOKENS) for at, row in enumerate(self._rows)]
+        answers = [Answer(row[: 1 - _NEW_TOKENS], at, _NEW_TOKENS) for at, row in enumerate(self._rows)]
         self._seen = {answer: [] for answer in answers}
         return answers
 
@@ -284,9 +283,9 @@ class Probe:
         for answer, own in zip(answers, logits.cpu().numpy(), strict=True):
             (seen := self._seen[answer]).append(own)
             answer.is_done = len(seen) == _NEW_TOKENS
-            answer.token = self._rows[answer.seed][len(seen) - _NEW_TOKENS]
+            answer.token = self._rows[answer.seed].ids[len(seen) - _NEW_TOKENS]
 
-    def expected(self, logits: Callable[[Sequence[int], Sequence[int]], Floats]) -> Floats:
+    def expected(self, logits: Callable[[Prompt, Sequence[int]], Floats]) -> Floats:
         return np.concatenate([logits(row, range(len(row) - _NEW_TOKENS, len(row))) for row in self._rows])
 
     def error(self, expected: Floats) -> float:

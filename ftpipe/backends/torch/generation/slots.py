@@ -11,8 +11,7 @@ from torch.nn import functional
 
 from ftpipe.backends.torch.layout import Content, DecodeLayout, LayerStates, PackedLayout
 from ftpipe.backends.torch.tensors import to_device
-from ftpipe.data.images.media import split_prompt
-from ftpipe.data.sequences import TokenSequence
+from ftpipe.data.sequences import Prompt, TokenSequence
 from ftpipe.training.planner import bucket
 from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS, Ids, build_forest
 from ftpipe.training.sampling import Prompts
@@ -218,7 +217,7 @@ class SlotModel:
 
 
 class TorchSlots:
-    def __init__(self, model: SlotModel, prefix: Sequence[int], most: int, longest: int) -> None:
+    def __init__(self, model: SlotModel, prefix: Prompt, most: int, longest: int) -> None:
         self._model, self._known = model, len(prefix)
         self._longest = self._padded(longest)
         self.count, self.prefill_tokens = most, model.prefill_tokens
@@ -226,8 +225,7 @@ class TorchSlots:
         # How far images have shifted the rotary positions: after the prefix, and in each slot.
         self._shift, self._shifts = 0, [0] * self._padded_slots(most)
         if prefix:
-            ids, media = split_prompt(prefix)
-            content = Content(np.array(ids), media)
+            content = Content(np.array(prefix.ids), prefix.spans)
             layout = PackedLayout([len(prefix)], [[0]], model.device, [], self._prefix, contents=[content])
             model.forward(content.tokens, layout, np.array([0]))
             self._shift = layout.shifts[0]
@@ -265,10 +263,8 @@ class TorchSlots:
 
     def _prefill(self, prompts: Prompts) -> tuple[Tensor, list[Shifted]]:
         # As rows whose one label follows the prompt.
-        padded = [
-            (np.pad(ids, (0, self._padded(len(ids)) + 1 - len(ids))), own) for ids, own in map(split_prompt, prompts)
-        ]
-        rows = [TokenSequence(ids, np.arange(len(ids)) == len(ids) - 1, media=own) for ids, own in padded]
+        padded = [(np.pad(each.ids, (0, self._padded(len(each)) + 1 - len(each))), each.spans) for each in prompts]
+        rows = [TokenSequence(ids, np.arange(len(ids)) == len(ids) - 1, spans=own) for ids, own in padded]
         forest = build_forest(rows, share=True, owners=[(row, 0) for row in range(len(rows))])
         segments = [segment for tree in forest for segment in tree.with_descendants()]
         inherited, lengths = [self._prefix] if self._known else [], [len(each.tokens) for each in segments]
@@ -276,7 +272,7 @@ class TorchSlots:
         paths = [[0] * len(inherited) + [numbers[each] + len(inherited) for each in own.path()] for own in segments]
         kept: LayerStates = {}
         layout = PackedLayout([self._known] * len(inherited) + lengths, paths, self._model.device, inherited, kept)
-        layout.contents, layout.shifts[0] = [Content(each.tokens, each.media) for each in segments], self._shift
+        layout.contents, layout.shifts[0] = [Content(each.tokens, each.spans) for each in segments], self._shift
         owners = {row: segment for segment in segments for row in segment.owners[0].tolist()}
         places = [
             np.concatenate([np.arange(*layout.offsets[numbers[each] :][:2]) for each in owners[row].path()])

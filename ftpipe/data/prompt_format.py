@@ -1,0 +1,254 @@
+"""How a model is prompted: rows become prompts, and generated tokens become replies, just as in its training."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from ftpipe.data.chat.replies import Reply, ReplyFormat
+from ftpipe.data.chat.template import ASKED
+from ftpipe.data.chat.turns import ChatFormat
+from ftpipe.data.images.expanding import ImageSetup
+from ftpipe.data.messages import Conversation, Message, images_in
+from ftpipe.data.probe import ProbeRow
+from ftpipe.data.rows.records import MAX_ROW_BYTES, RowError
+from ftpipe.data.rows.row_types import Pretokenized
+from ftpipe.data.sequences import Prompt, TokenSequence
+from ftpipe.data.settings import DEFAULT_MAX_LENGTH, DataSettings
+from ftpipe.data.tokenizer import chosen_template, load_saved_tokenizer, load_tokenizer
+from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.data.tokens.setup import open_encoder, special_tokens
+from ftpipe.models.files import ModelFiles, tokenizer_fingerprint
+from ftpipe.models.settings import ModelSettings
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.keys import Task
+from ftpipe.pipeline.store import Store, Work
+
+_VERSION = 2
+# What run.json holds under `tokens`, beside the probe and `has_images`.
+_SAVED = "stop_token_ids", "chat_token_ids", "template_is_foreign", "is_chat", "system", "longest"
+_PROBE_TEXT = "A river runs past the old stone bridge, and 12 boats wait there until the morning comes. " * 3
+_EMPTY_THOUGHT = re.compile(r"^\s*<think>\s*(</think>)?\s*$")
+_ROLE_LINE = re.compile(r"^\s*((user|assistant|model)(\n|$)|(User|Assistant):)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptFormat:
+    """A run's or a model's tokenizer, template and stop tokens. transformers is imported only to encode."""
+
+    # With the template in use and any added tokens. For conversations, its EOS is the trained terminator.
+    tokenizer_folder: Path
+    # The terminators that training labels, the main one first.
+    stop_token_ids: list[int]
+    # The added tokens that the template emits for the run's rows.
+    chat_token_ids: list[int]
+    # False for a model that only continues raw text.
+    is_chat: bool
+    # data.system, else the system prompt that the first training rows have in common.
+    system: str | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
+    template_date: str = DataSettings.template_date
+    # The template is not the model's own, so the model has not seen its tokens in these roles.
+    template_is_foreign: bool = False
+    # Training wrote tools into the text, since the template cannot show them.
+    has_tools_as_text: bool = False
+    # data.columns and data.filter, by which the run read its rows, and the labels that it was scored on.
+    columns: dict[str, str] | None = None
+    row_filter: dict[str, Any] | None = None
+    labels: Sequence[str] = ()
+
+    # The rows that a loaded model must be ready for: their greatest length, a sample, and whether any has an image.
+    longest: int = 0
+    probe: Sequence[ProbeRow] = ()
+    has_images: bool = False
+
+    # The command decides these three. A run folder never does.
+    trust_remote_code: bool = False
+    images: ImageSetup = field(default_factory=ImageSetup)
+    # It remembers the template's markup, so that parsing cached answers needs no transformers.
+    store: Store | None = None
+
+    @classmethod
+    def from_run(cls, tokenizer_folder: Path, record: Mapping[str, Any], settings: Mapping[str, Any]) -> "PromptFormat":
+        """Rebuild a run's format from its tokenizer folder and the contents of its run.json and config.yaml."""
+        saved, data = record["tokens"], settings.get("data", {})
+        sources = data["path"] if isinstance(data.get("path"), list) else []
+        columns = [each.get("columns") for each in (data, *sources) if isinstance(each, dict)]
+        return cls(
+            tokenizer_folder=tokenizer_folder,
+            **{name: saved[name] for name in _SAVED},
+            template_args=data.get("template_args") or {},
+            template_date=data.get("template_date", cls.template_date),
+            has_tools_as_text=bool(record["data"]["tools_as_text"]),
+            columns=next(filter(None, columns), None),
+            row_filter=data.get("filter"),
+            labels=record.get("labels", ()),
+            probe=[ProbeRow.from_json(row, tokenizer_folder) for row in saved["probe"]],
+            has_images=saved.get("has_images", False),
+        )
+
+    @classmethod
+    def from_model(
+        cls, files: ModelFiles, model: ModelSettings, data: DataSettings, images: ImageSetup
+    ) -> "PromptFormat":
+        """Return the format of a model that is no run's. Without a chat template, it continues raw text."""
+        template = chosen_template(model.chat_template)
+
+        def build(work: Work) -> dict[str, Any]:
+            is_chat = bool(template or load_tokenizer(files, model.trust_remote_code).chat_template)
+            encoder, _ = open_encoder(files, model, template, data, MAX_ROW_BYTES, is_chat)
+            encoder.tokenizer.save_pretrained(work.folder / "tokenizer")
+            found = special_tokens(encoder, lambda rare: rare, has_conversations=is_chat, has_text=True)
+            own = (read_json(files.tokenizer_folder / "generation_config.json") or {}).get("eos_token_id")
+            stops = [*found["stop_token_ids"], *([own] if isinstance(own, int) else own or [])]
+            probe = encoder.vocabulary.encode(_PROBE_TEXT).ids
+            return found | {"stop_token_ids": list(dict.fromkeys(stops)), "is_chat": is_chat, "probe": probe}
+
+        inputs = {"the tokenizer": files.tokenizer_digest, "the chat template": template and digest_of(template)}
+        spec = {"data.template_args": data.template_args, "data.system": data.system}
+        entry = files.store.get_or_build(Task("tokenizer", _VERSION, spec, inputs), build)
+        return cls(
+            tokenizer_folder=entry.folder / "tokenizer",
+            **{name: entry.result[name] for name in ("stop_token_ids", "chat_token_ids", "is_chat")},
+            system=data.system,
+            longest=data.max_length or min(DEFAULT_MAX_LENGTH, files.context_length or DEFAULT_MAX_LENGTH),
+            probe=[ProbeRow(entry.result["probe"], [0])],
+        ).with_settings(model, data, images, files.store)
+
+    def with_settings(
+        self, model: ModelSettings, data: DataSettings, images: ImageSetup, store: Store
+    ) -> "PromptFormat":
+        """Add what a command's settings decide. Its template variables are laid over the run's."""
+        return replace(
+            self,
+            template_args=self.template_args | (data.template_args or {}),
+            template_date=data.template_date,
+            trust_remote_code=model.trust_remote_code,
+            images=images,
+            store=store,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the field `tokens` of run.json."""
+        saved = {name: getattr(self, name) for name in _SAVED} | {"probe": [row.to_json() for row in self.probe]}
+        return saved | {"has_images": True} if self.has_images else saved
+
+    @property
+    def row_settings(self) -> dict[str, Any]:
+        """Return, by dotted key, the settings under which other rows are read and prompted as the run's were."""
+        own = {"system": self.system, "template_args": self.template_args, "filter": self.row_filter}
+        return {f"data.{name}": value for name, value in {**own, "columns": self.columns}.items() if value}
+
+    def check_settings(self) -> None:
+        """Refuse a system prompt or a template variable that would have no effect."""
+        chat = self.chat if self.is_chat else None
+        for name in self.template_args:
+            if not (chat and chat.renderer.reads(name)):
+                raise InputError(f"data.template_args.{name} has no effect: no chat template here reads it. Remove it.")
+        if self.system and not chat:
+            raise InputError("data.system has no effect: this model has no chat template, and only continues text.")
+
+    def encode(
+        self, row: Conversation | Pretokenized, folder: str = ".", *, label: str | None = None, continues: bool = False
+    ) -> Prompt:
+        """Return the prompt after which the model answers this row, or raise RowError.
+
+        Image paths start from `folder`. If the row `continues` the one encoded last, no image is read a second time.
+        With a `label`, the prompt ends where training puts that answer: before any reasoning that the template opens.
+        """
+        encoder = self._encoder
+        if not continues:
+            encoder.images.begin_row(folder)
+        if isinstance(row, Pretokenized):
+            if not (rows := encoder.pretokenized(row).rows) or all(row.loss_mask[1:]):
+                return Prompt.of(row.ids)
+            return TokenSequence(*rows[0][0]).split_last_answer()[0]
+        if not self.is_chat:
+            if row.messages[1:] or images_in(row.messages):
+                raise RowError(
+                    "the row has several turns, a system prompt or an image, and this model only continues text"
+                )
+            return encoder.text_prompt(row.messages[0].text)
+        prompt = encoder.prompt(row)
+        labelled = self._with_answer(row, label) if label is not None else None
+        return labelled[0] if labelled else prompt
+
+    def label_tokens(self, labels: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        """Return each label's tokens as a whole assistant turn, through its stop token."""
+        found = []
+        for label in labels:
+            if not (labelled := self._with_answer(Conversation([ASKED], [False]), label)):
+                raise InputError(
+                    f"The chat template cannot show the label {label!r} as an answer. Remove or rename it."
+                )
+            found.append(tuple(labelled[1]))
+        return tuple(found)
+
+    def parse(self, token_ids: Sequence[int]) -> Reply:
+        """Split generated tokens into the answer, its reasoning and its tool calls."""
+        written, has_ended = self._without_stop(token_ids)
+        return replace(self.markup.read(written, is_cut_off=not has_ended), written=written)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._decoder.decode(list(token_ids), skip_special_tokens=False))
+
+    def decode_answer(self, token_ids: Sequence[int]) -> str:
+        """Decode an answer without its stop token, or with an ellipsis if it never reached one."""
+        written, has_ended = self._without_stop(token_ids)
+        return written if has_ended else written + "…"
+
+    def decode_question(self, prompt: Prompt) -> str:
+        """Decode a prompt's last message: the text between the template's last special tokens."""
+        special = [number for number, token in self._decoder.get_added_tokens_decoder().items() if token.special]
+        markers = {*self.chat_token_ids, *special}
+        runs = [list(run) for is_marker, run in groupby(prompt.ids, markers.__contains__) if not is_marker]
+        texts = [_EMPTY_THOUGHT.sub("", _ROLE_LINE.sub("", self.decode(run))).strip() for run in runs]
+        return next((text for text in reversed(texts) if text), "")
+
+    def token_names(self, token_ids: Sequence[int]) -> list[str]:
+        return [self._decoder.id_to_token(token) or "" for token in token_ids]
+
+    @property
+    def vocabulary_size(self) -> int:
+        return int(self._decoder.get_vocab_size())
+
+    @property
+    def chat(self) -> ChatFormat:
+        return self._encoder.chat
+
+    @cached_property
+    def markup(self) -> ReplyFormat:
+        """Return how the template marks up an answer, reasoning and tool calls."""
+        if not self.is_chat:
+            return ReplyFormat()
+        if not self.store:
+            return ReplyFormat.of(self.chat)
+        tokenizer = tokenizer_fingerprint(self.tokenizer_folder, self.store)
+        question = ["reply format", _VERSION, tokenizer, self.template_args, self.template_date]
+        return ReplyFormat(**self.store.memoize(question, lambda: asdict(ReplyFormat.of(self.chat)), lambda _: True))
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        tokenizer = load_saved_tokenizer(self.tokenizer_folder, self.trust_remote_code)
+        settings = DataSettings(system=self.system, template_args=self.template_args, template_date=self.template_date)
+        return Encoder(tokenizer, settings, MAX_ROW_BYTES, images=self.images)
+
+    @cached_property
+    def _decoder(self) -> Any:
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_file(str(self.tokenizer_folder / "tokenizer.json"))
+
+    def _with_answer(self, history: Conversation, answer: str) -> tuple[Prompt, list[int]] | None:
+        answered = replace(history, messages=[*history.messages, Message.of("assistant", answer)])
+        return self._encoder.prompt_and_answer(answered, len(history.messages))
+
+    def _without_stop(self, token_ids: Sequence[int]) -> tuple[str, bool]:
+        """Return the text before the stop token, and whether there is one."""
+        has_ended = bool(token_ids) and token_ids[-1] in self.stop_token_ids
+        return self.decode(token_ids[:-1] if has_ended else token_ids), has_ended
