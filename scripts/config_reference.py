@@ -9,8 +9,9 @@ import yaml
 
 from ftpipe.config import CONF, other_trainers
 from ftpipe.config.json_schema import recipe_schema
-from ftpipe.config.schema import SELECTORS, SETTINGS, describe, describe_range, literal_values, shown
-from ftpipe.pipeline.settings import CONTENT, RUNTIME, Setting
+from ftpipe.config.schema import SETTINGS, describe, describe_range, literal_values
+from ftpipe.pipeline.applicability import SELECTORS
+from ftpipe.pipeline.settings import CONTENT, RUNTIME, Condition, Setting, shown
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 MARKER = "<!-- `make docs` writes everything below this line. -->\n"
@@ -42,13 +43,12 @@ def _group_file(selector: str, choice: str) -> str:
         f"{field}: {choice}",
     ]
     for key, declared in SETTINGS.items():
-        needs = declared.rules.needs
-        if key.startswith(f"{group}.") and key != selector and choice in needs.get(selector, (choice,)):
-            unmet = {other: allowed for other, allowed in needs.items() if values[other] not in allowed}
+        unmet = [each for each in declared.rules.needs if each.is_strict and not each.holds(values[each.subject])]
+        if key.startswith(f"{group}.") and key != selector and all(each.subject != selector for each in unmet):
             comment = declared.rules.meaning
             if literal_values(declared.type):
                 comment += f" Takes {describe(declared.type)}."
-            comment += "".join(f" Needs {other}={' or '.join(map(shown, unmet[other]))}." for other in unmet)
+            comment += "".join(f" Needs {each.subject}={' or '.join(map(shown, each.allowed))}." for each in unmet)
             lines += ["", *textwrap.wrap(comment.replace("`", ""), 120, initial_indent="# ", subsequent_indent="# ")]
             line = yaml.safe_dump({key.partition(".")[2]: declared.default}).rstrip()
             # A copy of the file must not set what has no effect.
@@ -81,11 +81,24 @@ def _settings() -> str:
     return "\n".join(parts)
 
 
+def _requirement(condition: Condition) -> str:
+    def listed(values: tuple[object, ...]) -> str:
+        return " or ".join(f"`{shown(value)}`" for value in values)
+
+    needed = condition.subject
+    if condition.allowed:
+        needed = f"`{condition.subject}` = {listed(condition.allowed)}"
+    elif condition.barred:
+        needed = f"`{condition.subject}`" + (
+            "" if condition.barred == (None,) else f" other than {listed(condition.barred)}"
+        )
+    return f" {listed(condition.for_values)} needs {needed}." if condition.for_values else f" Needs {needed}."
+
+
 def _row(declared: Setting) -> str:
     rules = declared.rules
     meaning = rules.meaning
-    for other, values in rules.needs.items():
-        meaning += f" Needs `{other}` = {' or '.join(f'`{shown(value)}`' for value in values)}."
+    meaning += "".join(map(_requirement, rules.needs))
     if not rules.in_recipes:
         meaning += " Not allowed in recipes."
     default = "unset" if declared.default in (None, "", {}) else f"`{shown(declared.default)}`"

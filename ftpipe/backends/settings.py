@@ -4,6 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ftpipe.hardware.devices import devices_taking
+from ftpipe.hardware.settings import OWN_LAUNCHER
+from ftpipe.pipeline.applicability import (
+    not_with,
+    only_with,
+)
 from ftpipe.pipeline.settings import RUNTIME, setting
 
 
@@ -25,28 +30,38 @@ ENGINES = {
     "zero3": EngineType(_ZERO, uses_deepspeed=True, shards_weights=True, offloads=("optimizer", "parameters")),
     "fsdp": EngineType("ftpipe.backends.torch.engines.fsdp:Fsdp", shards_weights=True, offloads=("parameters",)),
 }
-_WITH_RANKS = {"engine.name": tuple(name for name, each in ENGINES.items() if each.implementation)}
-_OFFLOADING = {"engine.name": tuple(name for name, each in ENGINES.items() if each.offloads)}
+_WITH_RANKS = only_with("engine.name", *(name for name, each in ENGINES.items() if each.implementation))
+_OFFLOADING = only_with("engine.name", *(name for name, each in ENGINES.items() if each.offloads))
+_SEVERAL_NODES = not_with("engine.nodes", 1, fix="add engine.nodes", except_values=(0,))
 
 
 @dataclass(frozen=True)
 class EngineSettings:
     name: str = setting("single", "Chosen with `engine=`.", RUNTIME, choices=tuple(ENGINES))
     processes_per_node: int | None = setting(
-        None, "Ranks on this node. Unset: one for each GPU, or 2 on a CPU.", RUNTIME, at_least=1, needs=_WITH_RANKS
+        None, "Ranks on this node. Unset: one for each GPU, or 2 on a CPU.", RUNTIME, at_least=1, needs=[_WITH_RANKS]
     )
-    nodes: int = setting(1, "How many machines take part.", RUNTIME, at_least=1, needs=_WITH_RANKS)
+    nodes: int = setting(1, "How many machines take part.", RUNTIME, at_least=1, needs=[_WITH_RANKS])
     node_rank: int | None = setting(
-        None, "This machine's number among them, from 0.", RUNTIME, at_least=0, needs=_WITH_RANKS, in_recipes=False
+        None,
+        "This machine's number among them, from 0.",
+        RUNTIME,
+        at_least=0,
+        needs=[_WITH_RANKS, _SEVERAL_NODES],
+        in_recipes=False,
     )
     rendezvous: str | None = setting(
-        None, "Where the nodes meet: node 0's `HOST:PORT`.", RUNTIME, needs=_WITH_RANKS, in_recipes=False
+        None,
+        "Where the nodes meet: node 0's `HOST:PORT`.",
+        RUNTIME,
+        needs=[_WITH_RANKS, _SEVERAL_NODES, OWN_LAUNCHER],
+        in_recipes=False,
     )
     offload: Literal["none", "optimizer", "parameters"] = setting(
         "none",
         "What to keep in main memory instead of on the GPUs: the optimizer's state, or the weights as well.",
         RUNTIME,
-        needs={**_OFFLOADING, **devices_taking("engine.offload")},
+        needs=[_OFFLOADING, devices_taking("engine.offload")],
     )
 
     @property

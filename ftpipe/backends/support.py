@@ -6,12 +6,13 @@ from pkgutil import resolve_name
 from typing import Any
 
 from ftpipe.backends.settings import ENGINES, EngineSettings
-from ftpipe.hardware.devices import BITSANDBYTES_DEVICES, DEVICES, DeviceType
+from ftpipe.hardware.devices import DEVICES, DeviceType
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.methods.settings import MethodSettings
+from ftpipe.methods.settings import NOT_DOUBLE_QUANTIZED, MethodSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.quantization import format_name, four_bit_format, quantization_of, scaled_format
+from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package, version_of
 from ftpipe.training.settings import TrainSettings
@@ -68,16 +69,8 @@ def check_supported(
         )
     if chosen.framework not in method.build().implementations:
         raise InputError(f"method={method.name} is not supported on {chosen.label}. Use device=cpu, or another method.")
-    if not method.double_quant and kind not in BITSANDBYTES_DEVICES:
-        raise InputError(
-            f"method.double_quant has no effect on {chosen.label}, which has a 4-bit format of its own. Remove it."
-        )
-    static_shapes = device.static_shapes and not chosen.needs_static_shapes
-    if device.offload_activations is True and "device.offload_activations" not in chosen.settings:
-        raise InputError(f"device.offload_activations works on a CUDA GPU only, not on {chosen.label}. Remove it.")
-    for key, is_set in {"device.compile": device.compile, "device.static_shapes": static_shapes}.items():
-        if is_set and key not in chosen.settings:
-            raise InputError(f"{key} has no effect on {chosen.label}. Remove it, or use device=cpu.")
+    for section, settings in {"device": device, "engine": engine, "method": method}.items():
+        enforce_facts(settings, {"device.kind": kind}, section)
     if train.optimizer not in chosen.optimizers:
         unpaged = train.optimizer.removeprefix("paged_")
         raise InputError(
@@ -135,11 +128,8 @@ def _check_quantized(model: ModelFiles, settings: dict[str, Any], device: Device
         )
     if not device.reads_fp4 and settings.get("bnb_4bit_quant_type", "fp4") != "nf4":
         raise InputError(f"{subject} is quantized as FP4, and {device.label} reads only NF4. {_USE_THE_ORIGINAL}")
-    if not method.double_quant and settings.get("bnb_4bit_use_double_quant"):
-        raise InputError(
-            f"method.double_quant=false has no effect on {subject}, which is stored with double quantization. "
-            "Remove the setting, or name the unquantized model."
-        )
+    is_double = settings.get("bnb_4bit_use_double_quant")
+    enforce_facts(method, {NOT_DOUBLE_QUANTIZED: not is_double}, "method", model=subject)
 
 
 def check_torch(device: Device, engine: EngineSettings, method: MethodSettings) -> None:
@@ -186,14 +176,8 @@ def _check_engine(
     for applies, what, others in obstacles:
         if applies:
             raise InputError(f"engine={engine.name} does not work with {what}. Use engine={others}.")
-    if engine.offload != "none" and chosen and "engine.offload" not in chosen.settings:
-        raise InputError(
-            f"engine.offload has no effect on {chosen.label}, where everything is in main memory. Remove it."
-        )
     if engine.offload != "none" and train.optimizer != "adamw":
         raise InputError(f"engine.offload does not work with train.optimizer={train.optimizer}. Remove either.")
-    if engine.nodes == 1 and (engine.node_rank or engine.rendezvous):
-        raise InputError("engine.node_rank and engine.rendezvous have no effect on one node. Add engine.nodes.")
     if (engine.node_rank or 0) >= engine.nodes:
         raise InputError(f"engine.node_rank={engine.node_rank} must be below engine.nodes={engine.nodes}.")
     host, _, port = (engine.rendezvous or "host:1").rpartition(":")

@@ -9,9 +9,10 @@ from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.importing.ledger import MISSING, Entry, Ledger, Verdict, brief
 from ftpipe.config.importing.translating import translate
-from ftpipe.config.schema import SELECTORS, SETTINGS, shown
+from ftpipe.config.schema import SETTINGS
+from ftpipe.pipeline.applicability import SELECTORS
 from ftpipe.pipeline.errors import Faults
-from ftpipe.pipeline.settings import nested
+from ftpipe.pipeline.settings import nested, shown
 from ftpipe.reports.console import printable
 from ftpipe.runs.recipe import recipe_text
 

@@ -16,7 +16,6 @@ from ftpipe.data.sequences import Row
 from ftpipe.data.tokens.shard_writer import broken_row, encode_range, problem_at
 from ftpipe.estimate.resources import ResourceEstimate, throughput_key
 from ftpipe.estimate.speed import expected_rate
-from ftpipe.exporters.format import refuse_idle_settings
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.keys import Task
@@ -92,7 +91,6 @@ def _plan_run(composed: Composed, reporter: Reporter, memory: int | None, has_it
     check_supported(context.hardware.kind, config.device, config.engine, config.method, config.train)
     if config.trains:
         check_torch(context.hardware, config.engine, config.method)
-    refuse_idle_settings(config.export)
     # As in a run, a missing file is reported first, and a model that cannot train before the data is read.
     _ = context.data.sources, context.data.eval_sources
     check_objective(context)

@@ -12,7 +12,9 @@ from ftpipe.data.prediction_files import Layout, PromptFile, prompt_files, write
 from ftpipe.data.rows.field_checks import overrides_for
 from ftpipe.data.rows.records import PREDICTION, Record, RowError, RowFilter, normalise_keys, normalise_name, parse_row
 from ftpipe.data.sequences import Prompt
+from ftpipe.data.settings import FILTERED_COLUMNS
 from ftpipe.data.sources.source import folder_of
+from ftpipe.pipeline.applicability import refusal
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.files import remove_scratch, replacing
 from ftpipe.pipeline.reporting import count
@@ -92,7 +94,7 @@ def _check_columns(table: _Table, names: set[str], column: str, total: int) -> N
     if not total:
         raise InputError("data.filter keeps no row. Widen it.")
     for name in table.keep.conditions.keys() - names:
-        raise InputError(f"data.filter.{name} has no effect: the data has no such column.{did_you_mean(name, names)}")
+        raise InputError(f"{refusal(f'data.filter.{name}', FILTERED_COLUMNS)}{did_you_mean(name, names)}")
     if normalise_name(column) in names:
         raise InputError(f"The data has a column {column} already. Name another with --column {PREDICTION}_2.")
 

@@ -16,6 +16,7 @@ from ftpipe.hardware.devices import BITSANDBYTES_DEVICES, FALLBACK
 from ftpipe.inference.probe_logits import base_logits, probe_checkpoint
 from ftpipe.models.library_setup import fewer_collections, quiet_libraries
 from ftpipe.models.quantization import four_bit_format
+from ftpipe.pipeline.applicability import enforce_command
 from ftpipe.pipeline.errors import InputError, explain_write_failures
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import Reporter
@@ -173,10 +174,8 @@ def key_of(override: str) -> str:
 
 
 def refuse_idle(overrides: Sequence[str], also_open: Sequence[str], subject: str = "a finished run") -> None:
-    open_to = (*_ALWAYS_OPEN, *also_open)
+    enforce_command(map(key_of, overrides), (*_ALWAYS_OPEN, *also_open), subject)
     for key in map(key_of, overrides):
-        if not f"{key}.".startswith(tuple(f"{each}." for each in open_to)):
-            raise InputError(f"{key} has no effect on {subject} here. You can set: {', '.join(sorted(open_to))}.")
         if key in ("engine.nodes", "engine.node_rank", "engine.rendezvous"):
             raise InputError(f"{key} is for training. For several nodes here, start the command with srun or torchrun.")
 

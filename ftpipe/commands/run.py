@@ -12,9 +12,11 @@ from ftpipe.config.compose import Composed, compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.distributed.external import dismiss, follow, is_follower, join
 from ftpipe.distributed.rpc import ExitStatus
+from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.reports.console import Display
 from ftpipe.reports.summary import summary
 from ftpipe.runs.context import Context
+from ftpipe.runs.settings import SWEEP
 from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.runner import ALONE, RunOptions, run_stages
@@ -48,8 +50,7 @@ def announced(composed: Composed, label: str = "") -> Display:
 
 def run_composed(composed: Composed, options: RunOptions = ALONE) -> dict[str, Any]:
     """Run the recipes that it depends on, and then itself. What is cached is skipped."""
-    if composed.config.sweep.halving and not options.is_trial:
-        Display(composed.config.log_level).warn("sweep.halving has no effect on a single run. It is for sweeps (-m).")
+    enforce_facts(composed.config, {SWEEP: options.is_trial}, warn=Display(composed.config.log_level).warn)
     chain, display = chain_of(composed), Display(composed.config.log_level, label=options.label)
     if chain[1:]:
         with guarded(composed.config, Path(composed.config.output or "runs")):

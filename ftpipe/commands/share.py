@@ -3,7 +3,8 @@
 from typing import Any
 
 from ftpipe.config.recipe_limits import as_typed
-from ftpipe.config.schema import GROUPS, LINKS, SELECTORS, SETTINGS
+from ftpipe.config.schema import GROUPS, LINKS, SETTINGS
+from ftpipe.pipeline.applicability import SELECTORS
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.settings import by_key, nested

@@ -149,7 +149,9 @@ def _composed(request: _Request) -> Composed:
 
 def _checked(request: _Request, merged: Merged, name: str) -> Composed:
     app, lines, excused = request.app, request.lines, request.excused
-    merged.drop_inapplicable(excused)
+    # A saved run may hold settings that had no effect in it, and the user cannot remove those.
+    saved = [key for key, held in merged.values.items() if request.base and held.origin == request.base.origin]
+    merged.drop_inapplicable({*excused, *saved})
     _check_vars(merged, excused)
     check_vars_of_recipes(merged)
     values = _resolve(merged)
@@ -166,9 +168,6 @@ def _checked(request: _Request, merged: Merged, name: str) -> Composed:
     typed = [line[1:] if line.startswith("++recipe=") else line.removeprefix("++") for line in lines]
     idle = {key for key in excused if key not in merged.values and key in SETTINGS}
     command = ["ftpipe", *app.flags, *(line for line in typed if line.partition("=")[0] not in idle)]
-    expect = sections["expect"]
-    if expect.band is not None and {expect.eval_loss, expect.train_loss, expect.eval_reward} == {None}:
-        raise InputError("expect.band has no effect without expect.eval_loss, train_loss or eval_reward. Remove it.")
     config = completed(Config(**sections, **tree))
     inherited, used = merged.older_than_the_data(), set(vars_used(merged))
     return Composed(config, name, merged.notes, shlex.join(command), merged.choices, inherited, used)

@@ -30,7 +30,8 @@ from omegaconf.errors import OmegaConfBaseException
 from ftpipe.config import CONF
 from ftpipe.config.overrides import requoted
 from ftpipe.config.recipes import Recipes, recipe_folders, recipe_names
-from ftpipe.config.schema import SELECTORS, SETTINGS
+from ftpipe.config.schema import SETTINGS
+from ftpipe.pipeline.applicability import SELECTORS
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.settings import nested

@@ -10,6 +10,10 @@ from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.overrides import quoted
 from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.hardware.selection import choose_device, usable_cores
+from ftpipe.hardware.settings import ONE_TRIAL_AT_A_TIME
+from ftpipe.pipeline.applicability import (
+    enforce_facts,
+)
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import count
@@ -74,11 +78,8 @@ def _lacks_accounting() -> bool:
 
 
 def _in_parallel(asked: int, trials: Sequence[Config]) -> Launcher:
-    if any(config.device.cards is not None for config in trials):
-        raise InputError(
-            "device.cards has no effect on parallel trials, which are each given devices of their own. "
-            "Remove it, and narrow the devices with CUDA_VISIBLE_DEVICES or HABANA_VISIBLE_MODULES."
-        )
+    for config in trials:
+        enforce_facts(config, {ONE_TRIAL_AT_A_TIME: False})
     if any(config.engine.nodes > 1 for config in trials):
         raise InputError("Parallel trials share one machine. For several nodes, use hydra/launcher=slurm.")
     devices = [choose_device(settings, must_exist=False) for settings in {config.device for config in trials}]

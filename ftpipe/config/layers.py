@@ -2,13 +2,16 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ftpipe.config.schema import LINKS, MAPPINGS, SELECTORS, SETTINGS, shown
-from ftpipe.exporters.format import missing_format, with_implied
-from ftpipe.methods.settings import METHODS
+from ftpipe.config.schema import LINKS, MAPPINGS, SETTINGS
+from ftpipe.pipeline.applicability import Given, drop_note, enforce, unmet_conditions
 from ftpipe.pipeline.errors import InputError
+
+# Where these are unset, their values follow from other settings once the layers are merged.
+_DERIVED = ("eval.score", "export.formats")
 
 
 @dataclass
@@ -44,14 +47,6 @@ class Value:
         return self.layer.origin
 
 
-@dataclass(frozen=True)
-class Idle:
-    """Why a setting has no effect: the setting that makes it so, and what that one would have to be."""
-
-    cause: str
-    needed: str
-
-
 class Merged:
     def __init__(self, layers: list[Layer], result: dict[str, Any] | None = None) -> None:
         self.values: dict[str, Value] = {}
@@ -66,53 +61,34 @@ class Merged:
     def get(self, key: str) -> Any:
         return self.values[key].value if key in self.values else SETTINGS[key].default
 
-    def inapplicable(self) -> dict[str, Idle]:
-        idle = {
-            key: Idle(other, " or ".join(map(shown, values)))
-            for key in self.values
-            if key in SETTINGS
-            for other, values in reversed(SETTINGS[key].rules.needs.items())
-            if self.get(other) not in values
-        }
-        if self.get("data.eval_rows") == 0:
-            for key in filter(self.get, ("train.eval_every", "train.show_answers")):
-                idle[key] = Idle("data.eval_rows", "1 or more")
-            if self.get("eval.score") not in (None, "none"):
-                idle["eval.score"] = Idle("data.eval_rows", "1 or more")
-        if self.get("eval.max_new_tokens") and self.get("eval.score") in ("none", "choice"):
-            idle["eval.max_new_tokens"] = Idle("eval.score", "auto")
-        if self.get("eval.select_by") == "score" and self.get("eval.score") == "none":
-            idle["eval.select_by"] = Idle("eval.score", "auto")
-        if self.get("train.shuffle") is False and "data.shuffle_buffer" in self.values:
-            idle.setdefault("data.shuffle_buffer", Idle("train.shuffle", "true"))
-        formats = self.get("export.formats")
-        names = formats if isinstance(formats, list) else [formats]
-        with_adapter = [name for name, each in METHODS.items() if each.has_adapter]
-        if (
-            any(each.is_adapter for each in with_implied(names).values())
-            and self.get("method.name") not in with_adapter
-        ):
-            idle["export.formats"] = Idle("method.name", with_adapter[0])
-        if self.get("export.precision") and formats and (needed := missing_format("export.precision", names)):
-            idle["export.precision"] = Idle("export.formats", f"[{needed}]")
-        return idle
+    def inapplicable(self) -> set[str]:
+        """Return the keys that are set, but that other settings leave without effect."""
+        return {unmet.given.key for unmet in unmet_conditions(self._given(()), self._known())}
 
     def drop_inapplicable(self, excused: Collection[str]) -> None:
-        """Drop what a later layer made pointless. Anything else without an effect is the user's mistake."""
-        for key, idle in self.inapplicable().items():
-            cause = f"{_as_typed(idle.cause)}={shown(self.get(idle.cause))}"
-            if key in excused or self._is_older(key, than=idle.cause):
-                self._drop(key, f"it does not apply with {cause}", is_told=self.values[key].value is not None)
-            elif key == "export.formats":
-                raise InputError(
-                    f"{key} ({self.values[key].origin}) asks for an adapter, but {cause} trains none. "
-                    "Use export.formats=[merged]."
-                )
-            else:
-                raise InputError(
-                    f"{key} ({self.values[key].origin}) has no effect with {cause}. "
-                    f"Remove it, or use {_as_typed(idle.cause)}={idle.needed}."
-                )
+        """Drop the settings that a later layer left without effect, and refuse others that have none."""
+        for key, note in enforce(self._given(excused), self._known()).items():
+            if self.values.pop(key).value is not None:
+                self.notes.append(note)
+
+    def _given(self, excused: Collection[str]) -> list[Given]:
+        def yields(key: str, cause: str) -> bool:
+            return key in excused or (cause in self.values and self.values[key].depth < self.values[cause].depth)
+
+        return [
+            Given(key, held.value, SETTINGS[key], held.origin, partial(yields, key))
+            for key, held in self.values.items()
+            if key in SETTINGS
+        ]
+
+    def _known(self) -> dict[str, Any]:
+        """Return the settings whose values are final. Conditions on the others are checked after they are filled in."""
+        values = {key: self.get(key) for key in SETTINGS}
+        return {
+            key: value
+            for key, value in values.items()
+            if not (value == "???" or "${" in str(value) or (value is None and key in _DERIVED))
+        }
 
     def older_than_the_data(self) -> dict[str, str]:
         """Return the origin of each value that a preset gave, or a layer under the one that names the data."""
@@ -159,14 +135,7 @@ class Merged:
             self.values = {other: held for other, held in self.values.items() if not other.startswith(f"{key}.")}
         self.values[key] = value
 
-    def _is_older(self, key: str, than: str) -> bool:
-        return than in self.values and self.values[key].depth < self.values[than].depth
-
     def _drop(self, key: str, why: str, *, is_told: bool = True) -> None:
         dropped = self.values.pop(key)
-        value = "" if key in LINKS and isinstance(dropped.value, dict) else f"={shown(dropped.value)}"
-        self.notes += [f"Dropped {key}{value} (set {dropped.origin}): {why}."] * is_told
-
-
-def _as_typed(key: str) -> str:
-    return key.partition(".")[0] if key in SELECTORS else key
+        if is_told:
+            self.notes.append(drop_note(key, dropped.value, dropped.origin, why))

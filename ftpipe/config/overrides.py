@@ -12,8 +12,9 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from ftpipe.config.other_trainers import equivalent_of
-from ftpipe.config.schema import LINKS, setting_for, shown, takes_text
+from ftpipe.config.schema import LINKS, setting_for, takes_text
 from ftpipe.pipeline.errors import InputError, first_line
+from ftpipe.pipeline.settings import shown
 from ftpipe.runs.recipe import escaped
 
 COMMAND_LINE = "on the command line"

@@ -10,10 +10,11 @@ from typing import Any
 from ftpipe.config import RECIPES
 from ftpipe.config.layers import Merged
 from ftpipe.config.overrides import COMMAND_LINE
-from ftpipe.config.schema import SETTINGS, setting_for, shown
+from ftpipe.config.schema import SETTINGS, setting_for
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.settings import shown
 
 PATH_KEYS = (
     "data.path",

@@ -12,11 +12,12 @@ from ftpipe.config.recipe_limits import PATH_KEYS, as_typed, refuse_interpolatio
 from ftpipe.config.recipe_sweeps import SWEEPER, SWEEPERS, take_sweep
 from ftpipe.config.recipe_text import checked_about, parse_recipe
 from ftpipe.config.recipe_urls import MAX_BYTES, Fetched, fetch, is_url, linked_from, name_in, without_secrets
-from ftpipe.config.schema import GROUPS, flatten, refuse_faults, shown
+from ftpipe.config.schema import GROUPS, flatten, refuse_faults
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import user_path
+from ftpipe.pipeline.settings import shown
 
 _SUFFIXES = (".yaml", ".yml")
 # A server could make up new parents without end.

@@ -1,6 +1,5 @@
 """Looking settings up by key, and checking values against their declared types and limits."""
 
-import json
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -10,13 +9,11 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from ftpipe.config.other_trainers import advice, equivalent_of, misspelt_equivalent
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean
-from ftpipe.pipeline.settings import Setting, settings_of
+from ftpipe.pipeline.settings import Setting, settings_of, shown
 from ftpipe.runs.settings import Config
 
 SETTINGS = settings_of(Config)
 GROUPS = ("model", "method", "device", "data", "objective", "engine")
-# The settings that `method=`, `device=`, `objective=` and `engine=` set.
-SELECTORS = ("method.name", "device.kind", "objective.name", "engine.name")
 SECTIONS = {key.partition(".")[0] for key in SETTINGS if "." in key}
 # Settings whose entries can be set one by one: vars.name=value.
 MAPPINGS = ("vars", "data.columns", "data.filter", "data.template_args")
@@ -110,11 +107,6 @@ def checked(declared: Setting, value: Any, origin: str) -> Any:
     if value == []:
         raise InputError(f"{where} is an empty list. Name at least one item, or leave it unset.")
     return value
-
-
-def shown(value: Any) -> str:
-    """Return a value as one would type it."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def describe(annotation: Any) -> str:

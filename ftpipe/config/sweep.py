@@ -85,7 +85,7 @@ def plan_sweep(app: HydraApp, lines: Sequence[str]) -> Sweep:
     trials, excused = combinations(grid), set[str]()
     for trial in trials:
         merged = merge(app, trial, of_recipe)
-        idle = {*merged.inapplicable(), *(key for key in merged.values if key.startswith("vars."))}
+        idle = merged.inapplicable() | {key for key in merged.values if key.startswith("vars.")}
         excused |= (set(merged.values) - idle) | set(vars_used(merged))
     configs = [compose(app, trial, excused, of_recipe=of_recipe).config for trial in trials]
     params = {each.key: each.line.partition("=")[2] for each in ours if each.parsed.is_sweep_override()}

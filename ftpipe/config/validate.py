@@ -8,19 +8,21 @@ from datetime import date
 from typing import Any
 
 from ftpipe.backends.support import check_supported
+from ftpipe.config.schema import SETTINGS
 from ftpipe.data.rows.records import RowFilter
 from ftpipe.data.rows.row_types import LABELLED, PROMPT
-from ftpipe.data.settings import COLUMN_ROLES, ROW_ROLES, SOURCE_KEYS, DataSettings
-from ftpipe.exporters.format import with_implied
+from ftpipe.data.settings import COLUMN_ROLES, LINUX, ROW_ROLES, SOURCE_KEYS, DataSettings
 from ftpipe.exporters.settings import default_format
+from ftpipe.objectives.settings import SAMPLED_ANSWERS
+from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.settings import value_of
 from ftpipe.pipeline.store import default_cache
-from ftpipe.runs.settings import Config
+from ftpipe.runs.settings import EXPECTED_RESULT, Config
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.rewards import check_reward_settings
-from ftpipe.scorers.settings import AUTO, NONE, SCORE_NAMES, EvalSettings
-from ftpipe.training.needs import ReferenceWeights, Rewards, Teacher
+from ftpipe.scorers.settings import AUTO, SCORE_NAMES, EvalSettings
+from ftpipe.training.needs import ReferenceWeights, Rewards, Sampler, Teacher
 from ftpipe.training.objective import need_of
 from ftpipe.training.settings import WARMUP_RATIO, TrainSettings
 
@@ -29,18 +31,25 @@ def completed(config: Config) -> Config:
     config = _with_derived_defaults(config)
     if not config.model.name:
         raise InputError("model.name is empty. Give a Hub id or a folder.")
-    if not config.method.has_adapter and any(each.is_adapter for each in with_implied(config.export.formats).values()):
-        raise InputError(
-            f"export.formats asks for an adapter, but method={config.method.name} trains none. "
-            "Use export.formats=[merged]."
-        )
     check_supported(config.device.kind, config.device, config.engine, config.method, config.train)
     _check_shares(config)
     _check_train(config.train)
     _check_eval(config.eval)
+    _check_effects(config)
     _check_objective(config)
     _check_data(config.data, config.train, config.objective.build().row_kind)
     return config
+
+
+def _check_effects(config: Config) -> None:
+    """Check the settings' conditions again, now that vars and derived defaults are filled in."""
+    expect = config.expect
+    facts = {
+        EXPECTED_RESULT: {expect.eval_loss, expect.train_loss, expect.eval_reward} != {None},
+        SAMPLED_ANSWERS: need_of(config.objective.build(), Sampler) is not None,
+        LINUX: sys.platform == "linux",
+    }
+    enforce_facts(config, {**{key: value_of(config, key) for key in SETTINGS}, **facts})
 
 
 def _check_objective(config: Config) -> None:
@@ -93,11 +102,6 @@ def _check_eval(settings: EvalSettings) -> None:
         )
     if settings.regex is not None and settings.labels:
         raise InputError("eval.regex and eval.labels belong to different scorers. Keep one of them.")
-    if settings.max_new_tokens and settings.score in (None, NONE, "choice"):
-        raise InputError(
-            f"eval.max_new_tokens has no effect with eval.score={settings.score or 'null'}, which writes no answers. "
-            "Remove it, or name another scorer."
-        )
     try:
         re.compile(settings.regex or "")
     except (re.error, RecursionError, OverflowError) as error:
@@ -117,10 +121,6 @@ def _check_train(train: TrainSettings) -> None:
     if train.is_steered_by_evaluation and not train.eval_every:
         idle = "train.early_stopping" if train.early_stopping else "train.result=best"
         raise InputError(f"{idle} needs evaluations during training. Add train.eval_every=50, or =epoch.")
-    if train.early_stopping_delta is not None and not train.early_stopping:
-        raise InputError(
-            "train.early_stopping_delta has no effect without train.early_stopping. Add that, or remove it."
-        )
     if train.lr is not None and train.min_lr > train.lr:
         raise InputError(f"train.min_lr={train.min_lr} is above train.lr={train.lr}. Lower it.")
     if not train.loss_scale_min <= train.loss_scale_start <= train.loss_scale_max:
@@ -133,8 +133,6 @@ def _check_train(train: TrainSettings) -> None:
 def _check_data(data: DataSettings, train: TrainSettings, row_kind: str) -> None:
     if data.streaming and train.max_steps is None:
         raise InputError("data.streaming needs train.max_steps, since a stream's length is unknown. Add it.")
-    if (data.workers or 1) > 1 and sys.platform != "linux":
-        raise InputError("data.workers has no effect here: only on Linux do several processes tokenize. Remove it.")
     try:
         date.fromisoformat(data.template_date)
     except ValueError:

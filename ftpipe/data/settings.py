@@ -1,7 +1,12 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ftpipe.pipeline.settings import CONTENT, RUNTIME, setting
+from ftpipe.models.settings import CONVERSATIONS
+from ftpipe.pipeline.applicability import (
+    not_with,
+    only_with,
+)
+from ftpipe.pipeline.settings import CONTENT, RUNTIME, Condition, setting
 
 DEFAULT_MAX_LENGTH = 2048
 # The roles that make a whole row, each with those that may come with them.
@@ -18,6 +23,28 @@ COLUMN_ROLES = (*dict.fromkeys(_ROLES), "label")
 # What an item of a data.path list may hold in place of a plain path.
 SOURCE_KEYS = ("path", "weight", "split", "subset", "revision", "columns")
 
+# Facts that settings depend on. The stage that learns one passes it to `enforce_facts`.
+HUB_DATASET = Condition("a Hub dataset", "on {name}, which is not on the Hub")
+TEXT_FILES = Condition("text files", "on Parquet or Arrow files or on workbooks, which have their own encoding")
+MAPPED_COLUMNS = Condition("rows with those columns", "where the data has other columns")
+FILTERED_COLUMNS = Condition(
+    "rows with those columns, not all empty", "where the data has no such column, or it is empty", is_per_entry=True
+)
+SEPARATE_EVAL_DATA = Condition("separate evaluation data", "on held-out rows, which are picked at random anyway")
+EVAL_ROWS = Condition(
+    "rows to evaluate on", "without rows to evaluate on", "hold some out with data.eval_rows, or give data.eval_path"
+)
+WHOLE_CONVERSATIONS = Condition("rows that are not pairs, ratings or bare prompts", "{rows}")
+ANSWERS = Condition("rows with answers", "on prompts, which are dropped if too long", for_values=("truncate",))
+TEMPLATE_VARIABLES = Condition(
+    "a template that reads them", "where the chat template has no such variable", is_per_entry=True
+)
+TEMPLATE_DATE = Condition("a template that prints a date", "where no chat template prints a date")
+VISION_MODEL = Condition("a vision model", "on model.name={model}, which reads text only")
+IMAGES = Condition("rows with images", "where none of the rows has an image", only_warns=True)
+LINUX = Condition("Linux", "here, since only on Linux do several processes tokenize", except_values=(1,))
+EVALUATION = not_with("data.eval_rows", 0, fix="use data.eval_rows=1 or more", except_values=("none",))
+
 
 @dataclass(frozen=True)
 class DataSettings:
@@ -28,21 +55,28 @@ class DataSettings:
         None, "The split to train on, with an optional range: `train[:10%]`.", CONTENT, describes="data.path"
     )
     subset: str | None = setting(None, "The dataset's subset (configuration).", CONTENT, describes="data.path")
-    revision: str | None = setting(None, "A Hub dataset's branch, tag or commit.", CONTENT, describes="data.path")
+    revision: str | None = setting(
+        None, "A Hub dataset's branch, tag or commit.", CONTENT, describes="data.path", needs=[HUB_DATASET]
+    )
     streaming: bool = setting(
         False, "Read only as far as training needs. Requires `train.max_steps`.", "prepare", describes="data.path"
     )
     shuffle_buffer: int = setting(
-        10_000, "Rows in a stream's shuffle buffer.", "bound", at_least=1, needs={"data.streaming": (True,)}
+        10_000,
+        "Rows in a stream's shuffle buffer.",
+        "bound",
+        at_least=1,
+        needs=[only_with("data.streaming", True), only_with("train.shuffle", True)],
     )
     encoding: str | None = setting(
-        None, "The files' text encoding. Unset, it is detected.", "prepare", describes="data.path"
+        None, "The files' text encoding. Unset, it is detected.", "prepare", describes="data.path", needs=[TEXT_FILES]
     )
     columns: dict[str, str] | None = setting(
         None,
         f"Which column, or template over columns, fills each role: {', '.join(COLUMN_ROLES)}. Unset, it is detected.",
         "prepare",
         describes="data.path",
+        needs=[MAPPED_COLUMNS],
     )
     check_fields: bool = setting(
         True, "Refuse or warn of [fields that training leaves out](data.md#every-field-is-used-or-named).", RUNTIME
@@ -52,6 +86,7 @@ class DataSettings:
         "Keep only the rows whose columns meet these conditions: `{label: true, rating: '>=4'}`.",
         "tokenize",
         describes="data.path",
+        needs=[FILTERED_COLUMNS],
     )
     eval_path: str | list[str | dict[str, Any]] | None = setting(
         None, "Evaluation data. Unset, rows of `data.path` are held out.", CONTENT, describes="data.path"
@@ -71,16 +106,27 @@ class DataSettings:
         False,
         "Take `data.eval_rows` at random from the evaluation data, and not from its start.",
         CONTENT,
+        needs=[SEPARATE_EVAL_DATA],
         describes="data.path",
     )
-    system: str | None = setting(None, "A system prompt for conversations that have none.", "tokenize")
+    system: str | None = setting(
+        None, "A system prompt for conversations that have none.", "tokenize", needs=[CONVERSATIONS]
+    )
     template_args: dict[str, Any] | None = setting(
-        None, "Variables for the chat template, such as `enable_thinking`. A row's own win.", "tokenize"
+        None,
+        "Variables for the chat template, such as `enable_thinking`. A row's own win.",
+        "tokenize",
+        needs=[CONVERSATIONS, TEMPLATE_VARIABLES],
     )
     train_on: Literal["answers", "last", "all"] = setting(
-        "answers", "What is trained of a conversation: each answer, the last answer, or every token.", "tokenize"
+        "answers",
+        "What is trained of a conversation: each answer, the last answer, or every token.",
+        "tokenize",
+        needs=[CONVERSATIONS, WHOLE_CONVERSATIONS],
     )
-    reasoning: Literal["keep", "strip"] = setting("keep", "Whether chain of thought is trained.", "tokenize")
+    reasoning: Literal["keep", "strip"] = setting(
+        "keep", "Whether chain of thought is trained.", "tokenize", needs=[CONVERSATIONS]
+    )
     max_length: int | None = setting(
         None,
         f"The longest sequence, in tokens. Unset: {DEFAULT_MAX_LENGTH}, or the model's limit if that is lower.",
@@ -91,19 +137,27 @@ class DataSettings:
         "turns",
         "For a longer row: keep the whole turns that fit (raw text is split), cut it at the limit, or drop it.",
         "tokenize",
+        needs=[ANSWERS],
     )
     max_pixels: int | None = setting(
         None,
         "The most pixels at which the model sees an [image](images.md#size). Unset: as its processor has it.",
         "tokenize",
+        needs=[VISION_MODEL, IMAGES],
         at_least=1,
     )
-    fetch_images: bool = setting(False, "Download images that rows name by their address.", RUNTIME, in_recipes=False)
+    fetch_images: bool = setting(
+        False, "Download images that rows name by their address.", RUNTIME, needs=[VISION_MODEL], in_recipes=False
+    )
     broken_rows: Literal["stop", "skip"] = setting(
         "stop", "Whether a row that cannot be read stops the run or is skipped and counted.", "tokenize"
     )
-    template_date: str = setting("2026-01-01", "The date shown to a chat template that asks for today's.", "tokenize")
-    workers: int | None = setting(None, "Processes that tokenize. Unset: one per core.", RUNTIME, at_least=1)
+    template_date: str = setting(
+        "2026-01-01", "The date shown to a chat template that asks for today's.", "tokenize", needs=[TEMPLATE_DATE]
+    )
+    workers: int | None = setting(
+        None, "Processes that tokenize. Unset: one per core.", RUNTIME, at_least=1, needs=[LINUX]
+    )
 
 
 def for_any_objective(columns: dict[str, str] | None) -> dict[str, str] | None:

@@ -16,6 +16,8 @@ from ftpipe.distributed.launcher import LaunchedWorkers
 from ftpipe.distributed.rpc import TEACHER, Callback, ExitStatus, Scattered, WorkerGroup
 from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.hardware.selection import Device
+from ftpipe.hardware.settings import OWN_LAUNCHER
+from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
@@ -54,9 +56,7 @@ def check_engine(config: Config, device: Device) -> None:
     if engine.uses_deepspeed:
         require_package("deepspeed", f"engine={engine.name}", "deepspeed ninja")
     if outer > 1:
-        chosen = {"device.cards": config.device.cards is not None, "engine.rendezvous": engine.rendezvous}
-        if idle := next((key for key, is_set in chosen.items() if is_set), None):
-            raise InputError(f"{idle} has no effect under your own torchrun or srun, which decides it. Remove it.")
+        enforce_facts(config, {OWN_LAUNCHER: False})
         if engine.processes_per_node and engine.processes_per_node * engine.nodes != outer:
             raise InputError(
                 f"engine.processes_per_node={engine.processes_per_node} on {count(engine.nodes, 'node')} is not the "

@@ -18,7 +18,6 @@ from ftpipe.exporters.settings import FORMATS, ExportSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.models.quantization import FourBitFormat, Quantization, four_bit_format
-from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import Reporter
 
@@ -117,9 +116,8 @@ class Format(ABC):
     # The Hub's name for the library that loads it. Of several, the highest priority is at the repository's root.
     library: str | None = None
     hub_priority = 0
-    # The other formats that this one needs, and the settings that have no effect without it.
+    # The other formats that this one needs.
     implies: tuple[str, ...] = ()
-    settings: tuple[str, ...] = ()
     # It holds only what was trained. Any other format is built from the merged weights.
     is_adapter = False
     # It has the vision tower, or is used with a base that has.
@@ -184,20 +182,6 @@ def with_implied(names: Iterable[str] | None) -> dict[str, Format]:
     named = [name for name in FORMATS if name in list(names or [])]
     implied = [other for name in named for other in format_named(name).implies]
     return {name: format_named(name) for name in FORMATS if name in named + implied}
-
-
-def missing_format(key: str, names: Iterable[str] | None) -> str | None:
-    """Return the format that this setting belongs to, unless these formats include it."""
-    owners = [name for name in FORMATS if key in format_named(name).settings]
-    return owners[0] if owners and not with_implied(names).keys() & owners else None
-
-
-def refuse_idle_settings(settings: ExportSettings) -> None:
-    for name, value in vars(settings).items():
-        if value != getattr(ExportSettings, name) and (needed := missing_format(f"export.{name}", settings.formats)):
-            raise InputError(f"export.{name} has no effect without {needed}. Add that to export.formats.")
-    if settings.hub_public and settings.hub_repo is None:
-        raise InputError("export.hub_public has no effect without export.hub_repo. Add that, or remove it.")
 
 
 def notes_on(exports: dict[str, ExportRecord], settings: ExportSettings, folder: Path, command: str) -> list[str]:

@@ -25,7 +25,6 @@ _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 class MergedFormat(Format):
     path, card_path = "merged", f"merged/{MODEL_CARD}"
     library, hub_priority = "transformers", 3
-    settings = ("export.precision",)
     takes_images = True
 
     def size(self, parameters: int, settings: ExportSettings, precision: str) -> int:

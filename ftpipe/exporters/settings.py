@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ftpipe.pipeline.settings import CONTENT, RUNTIME, setting
+from ftpipe.methods.settings import METHODS
+from ftpipe.pipeline.applicability import not_with, with_value
+from ftpipe.pipeline.settings import CONTENT, RUNTIME, Condition, setting
 
 # In the order of writing. The classes are named and not imported, since they import these settings.
 FORMATS = {
@@ -15,6 +17,18 @@ FORMATS = {
 Quantization = Literal[
     "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k"
 ]
+_TRAINS_AN_ADAPTER = with_value(
+    "method.name",
+    *(name for name, each in METHODS.items() if each.has_adapter),
+    for_values=("adapter",),
+    because=": it asks for an adapter, and this method trains none",
+    fix="use export.formats=[merged]",
+)
+
+
+def _format(name: str, *implying: str) -> Condition:
+    """Return the condition of a setting that belongs to one format, which the `implying` ones also write."""
+    return Condition("export.formats", f"without {name}", f"use export.formats=[{name}]", allowed=(name, *implying))
 
 
 def default_format(*, has_adapter: bool) -> str:
@@ -28,23 +42,38 @@ class ExportSettings:
         "What to write; `ollama` implies `gguf`. Unset: `adapter`, or `merged` where the method has no adapter.",
         "export",
         choices=tuple(FORMATS),
+        needs=[_TRAINS_AN_ADAPTER],
     )
     precision: Literal["fp32", "bf16", "fp16"] | None = setting(
-        None, "The float format of `merged`. Unset: the run's precision.", "export"
+        None, "The float format of `merged`. Unset: the run's precision.", "export", needs=[_format("merged")]
     )
     quantization: Quantization = setting(
-        "q8_0", "The GGUF file's number format. Those with a `k` need llama.cpp's `llama-quantize`.", "export"
+        "q8_0",
+        "The GGUF file's number format. Those with a `k` need llama.cpp's `llama-quantize`.",
+        "export",
+        needs=[_format("gguf", "ollama")],
     )
     converter: str | None = setting(
         None,
         "llama.cpp's `convert_hf_to_gguf.py`, to write the GGUF file of a family that ftpipe cannot.",
         CONTENT,
+        needs=[_format("gguf", "ollama")],
         in_recipes=False,
     )
     ollama_name: str | None = setting(
-        None, "Also registers the model with the local Ollama, under this name.", RUNTIME, in_recipes=False
+        None,
+        "Also registers the model with the local Ollama, under this name.",
+        RUNTIME,
+        needs=[_format("ollama")],
+        in_recipes=False,
     )
     hub_repo: str | None = setting(
         None, "Uploads the exports to this Hub repository, as `owner/name`.", RUNTIME, in_recipes=False
     )
-    hub_public: bool = setting(False, "Lets everyone see that repository.", RUNTIME, in_recipes=False)
+    hub_public: bool = setting(
+        False,
+        "Lets everyone see that repository.",
+        RUNTIME,
+        needs=[not_with("export.hub_repo", None, fix="add that")],
+        in_recipes=False,
+    )

@@ -13,10 +13,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from ftpipe.models.quantization import FourBitFormat
+from ftpipe.pipeline.applicability import only_with
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.settings import Condition
 from ftpipe.pipeline.versions import version_of
 
 _CPUINFO = Path("/proc/cpuinfo")
@@ -338,6 +341,7 @@ ACCELERATORS = {name: each for name, each in DEVICES.items() if isinstance(each,
 BITSANDBYTES_DEVICES = tuple(name for name, each in DEVICES.items() if each.four_bit_format == "bitsandbytes")
 
 
-def devices_taking(key: str) -> dict[str, tuple[str, ...]]:
-    """Return the `needs` of a setting that only some devices have a use for."""
-    return {"device.kind": ("auto", *(name for name, each in DEVICES.items() if key in each.settings))}
+def devices_taking(key: str, **details: Any) -> Condition:
+    """Return the condition of a setting that only some devices have a use for."""
+    kinds = [name for name, each in DEVICES.items() if key in each.settings]
+    return only_with("device.kind", "auto", *kinds, fix=f"use device={' or '.join(kinds)}", **details)

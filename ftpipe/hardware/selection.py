@@ -11,7 +11,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ftpipe.hardware.devices import ACCELERATORS, DEVICES, FALLBACK, DeviceInfo, DeviceType
-from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.hardware.settings import FP32, DeviceSettings
+from ftpipe.pipeline.applicability import (
+    enforce_facts,
+)
 from ftpipe.pipeline.errors import InputError
 
 # By `model_type`, the families whose activations pass fp16's largest number. vLLM refuses fp16 for Gemma 2 and 3, GLM-4
@@ -78,8 +81,7 @@ def choose_device(settings: DeviceSettings, *, must_exist: bool) -> Device:
     if kind in ACCELERATORS and not found.has_bf16 and (precision == "bf16" or not settings.master_weights):
         fix = "Use device.precision=fp16 or fp32" if settings.master_weights else "Remove device.master_weights=false"
         raise InputError(f"This GPU has no bf16 arithmetic, which came with Ampere, MI100 and RDNA 3. {fix}.")
-    if settings.tf32 and precision != "fp32":
-        raise InputError(f"device.tf32 has no effect in {precision}. Add device.precision=fp32, or remove it.")
+    enforce_facts(settings, {FP32: precision == "fp32"}, "device", precision=precision)
     if not settings.master_weights and precision != "bf16":
         raise InputError("device.master_weights=false needs bf16, which is slow here. Add device.precision=bf16.")
     return Device(kind, precision, found.count, reason)

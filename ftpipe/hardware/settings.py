@@ -4,7 +4,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ftpipe.hardware.devices import DEVICES, devices_taking
-from ftpipe.pipeline.settings import RUNTIME, setting
+from ftpipe.pipeline.applicability import (
+    only_with,
+)
+from ftpipe.pipeline.settings import RUNTIME, Condition, setting
+
+FP32 = Condition("fp32 arithmetic", "in {precision}", "add device.precision=fp32")
+OWN_LAUNCHER = Condition("processes that ftpipe starts", "under your own torchrun or srun, which decides it")
+ONE_TRIAL_AT_A_TIME = Condition(
+    "one trial at a time",
+    "on parallel trials, which are each given devices of their own",
+    "narrow the devices with CUDA_VISIBLE_DEVICES or HABANA_VISIBLE_MODULES",
+)
 
 
 @dataclass(frozen=True)
@@ -21,7 +32,7 @@ class DeviceSettings:
         True,
         "Keep trainable weights and optimizer state in fp32. Without, they are bf16, which halves their memory.",
         "train",
-        needs={"device.precision": ("auto", "bf16"), "train.optimizer": ("adamw",)},
+        needs=[only_with("device.precision", "auto", "bf16"), only_with("train.optimizer", "adamw")],
     )
     max_tokens: int | None = setting(
         None, "Tokens in one micro-batch. Unset: what fits the free memory.", RUNTIME, at_least=1
@@ -35,20 +46,23 @@ class DeviceSettings:
         "auto",
         "Checkpoint every block, and keep their inputs in main memory. `auto` does so when the longest row needs it.",
         RUNTIME,
-        needs={"device.gradient_checkpointing": ("auto", True), **devices_taking("device.offload_activations")},
+        needs=[
+            only_with("device.gradient_checkpointing", "auto", True),
+            devices_taking("device.offload_activations", except_values=(False,)),
+        ],
     )
     fast_paths: bool = setting(True, "Packing, prefix sharing, chunked loss and fused layers.", RUNTIME)
     static_shapes: bool = setting(
         False,
         "Pad rows to a few fixed lengths instead of packing them. Always so on an HPU.",
         RUNTIME,
-        needs=devices_taking("device.static_shapes"),
+        needs=[devices_taking("device.static_shapes")],
     )
     compile: bool = setting(
         False,
         "Use torch.compile: on whole blocks with static shapes, else on the fast paths' element-wise work.",
         RUNTIME,
-        needs={"device.fast_paths": (True,), **devices_taking("device.compile")},
+        needs=[only_with("device.fast_paths", True), devices_taking("device.compile")],
     )
     threads: int | None = setting(None, "CPU threads. Unset: the library's choice.", RUNTIME, at_least=1)
     cards: int | list[int] | None = setting(
@@ -56,13 +70,13 @@ class DeviceSettings:
         "Which GPUs or HPUs to use, by index: `[0,1]`. Unset: the first visible one, or all under an engine.",
         RUNTIME,
         at_least=0,
-        needs=devices_taking("device.cards"),
+        needs=[devices_taking("device.cards"), OWN_LAUNCHER, ONE_TRIAL_AT_A_TIME],
     )
     tf32: bool = setting(
         False,
         "Let fp32 matrix products on a CUDA GPU round to TF32.",
         RUNTIME,
-        needs=devices_taking("device.tf32"),
+        needs=[devices_taking("device.tf32"), FP32],
     )
 
     @property

@@ -11,9 +11,14 @@ from ftpipe.methods.base import Method
 from ftpipe.methods.targets import EXPERTS, Targets, saved_modules, select
 from ftpipe.models.experts import Experts
 from ftpipe.models.stats import ModelStats
+from ftpipe.pipeline.applicability import refusal
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.permutation import seed_from
+from ftpipe.pipeline.settings import Condition
 from ftpipe.training.backend import Floats
+
+PLAIN_LAYERS = Condition("a target that is no stack of experts", "on stacked experts, which are the only targets")
+ADAPTED_EXPERTS = Condition("routed experts among the targets", "where no routed expert gets an adapter")
 
 
 @dataclass(frozen=True)
@@ -57,9 +62,9 @@ class Lora(Method):
                 )
             stacks = []
         if self.dropout and not layers:
-            raise InputError("method.dropout has no effect on stacked experts, which are the only targets. Remove it.")
+            raise refusal("method.dropout", PLAIN_LAYERS)
         if self.expert_rank and not stacks and not {*layers} & {*experts.layers}:
-            raise InputError("method.expert_rank has no effect, since no routed expert gets an adapter. Remove it.")
+            raise refusal("method.expert_rank", ADAPTED_EXPERTS)
         return Targets(layers, stacks)
 
     def rank_of_experts(self, experts: Experts) -> int:

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ftpipe.data.settings import VISION_MODEL
 from ftpipe.hardware.devices import BITSANDBYTES_DEVICES, DEVICES
 from ftpipe.methods.base import Frozen, Full, Method
-from ftpipe.methods.lora import Dora, Lora, QLora
+from ftpipe.methods.lora import ADAPTED_EXPERTS, PLAIN_LAYERS, Dora, Lora, QLora
 from ftpipe.methods.osft import Osft
 from ftpipe.models.quantization import FourBitFormat
-from ftpipe.pipeline.settings import build_from, setting, taking
+from ftpipe.pipeline.applicability import only_with
+from ftpipe.pipeline.settings import Condition, build_from, setting, taking
 
 METHODS: dict[str, type[Method]] = {
     "lora": Lora,
@@ -24,8 +26,20 @@ def four_bit_format_of(method: str, device: str) -> FourBitFormat | None:
     return DEVICES[device].four_bit_format if METHODS[method].quantizes_base else None
 
 
-def _needs(name: str) -> dict[str, tuple[str, ...]]:
-    return {"method.name": taking(METHODS, name)}
+NOT_DOUBLE_QUANTIZED = Condition(
+    "a base that is not stored with double quantization",
+    "on {model}, which is stored with double quantization",
+    "name the unquantized model",
+    for_values=(False,),
+)
+TRAINING_IMAGES = Condition(
+    "training rows with images", "where no training row has an image", for_values=("projector", "tower")
+)
+
+
+def _needs(name: str, *more: Condition) -> list[Condition]:
+    """Return a setting's conditions: a method whose class has a field of this name, and any `more`."""
+    return [only_with("method.name", *taking(METHODS, name)), *more]
 
 
 @dataclass(frozen=True)
@@ -35,7 +49,7 @@ class MethodSettings:
     alpha: float = setting(32.0, "The adapter is scaled by alpha / rank.", "train", above=0, needs=_needs("alpha"))
     rslora: bool = setting(False, "Scale by alpha / √rank instead (rsLoRA).", "train", needs=_needs("rslora"))
     dropout: float = setting(
-        0.0, "Dropout on the adapter's input.", "train", at_least=0, below=1, needs=_needs("dropout")
+        0.0, "Dropout on the adapter's input.", "train", at_least=0, below=1, needs=_needs("dropout", PLAIN_LAYERS)
     )
     targets: list[str] | None = setting(
         None,
@@ -53,7 +67,7 @@ class MethodSettings:
         "frozen",
         "What trains [for images](images.md#what-trains): nothing, the projector, or the vision tower as well.",
         "train",
-        needs=_needs("vision"),
+        needs=_needs("vision", VISION_MODEL, TRAINING_IMAGES),
     )
     expert_rank: int | None = setting(
         None,
@@ -61,7 +75,7 @@ class MethodSettings:
         "train",
         at_least=1,
         at_most=65_536,
-        needs=_needs("expert_rank"),
+        needs=_needs("expert_rank", ADAPTED_EXPERTS),
     )
     legacy_experts: bool = setting(
         False,
@@ -74,7 +88,7 @@ class MethodSettings:
         "Quantize the quantization constants too.",
         "train",
         "base",
-        needs={**_needs("double_quant"), "device.kind": ("auto", *BITSANDBYTES_DEVICES)},
+        needs=_needs("double_quant", only_with("device.kind", "auto", *BITSANDBYTES_DEVICES), NOT_DOUBLE_QUANTIZED),
     )
     unfreeze_rank_ratio: float = setting(
         0.25,

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.models.hub import explain_hub_failures, is_hub_id
-from ftpipe.models.settings import ModelSettings
+from ftpipe.models.settings import HUB_MODEL, ModelSettings
+from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.digests import Watch, digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json, user_path
@@ -121,8 +122,7 @@ class ModelFiles:
 def find_model(settings: ModelSettings, store: Store) -> ModelFiles:
     local = user_path(settings.name)
     if local.is_dir():
-        if settings.revision:
-            raise InputError(f"model.revision has no effect on the folder {local}. Remove it.")
+        enforce_facts(settings, {HUB_MODEL: False}, "model", model=f"the folder {local}")
         name, commit, folder = str(local.resolve()), None, local.resolve()
         listed = [path.name for path in folder.iterdir()]
         _refuse_gguf(settings.name, listed)

@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ftpipe.pipeline.settings import CONTENT, setting
+from ftpipe.pipeline.settings import CONTENT, Condition, setting
+
+HUB_MODEL = Condition("a Hub model", "on {model}")
+CONVERSATIONS = Condition(
+    "conversations", "on raw text, which has no turns", "use rows with a prompt and an answer (see data.columns)"
+)
 
 
 @dataclass(frozen=True)
@@ -25,9 +30,14 @@ class ModelSettings:
         "A Hub branch, tag or commit. A cache resolves a branch once and keeps that commit.",
         CONTENT,
         describes="model.name",
+        needs=[HUB_MODEL],
     )
     chat_template: str | None = setting(
-        None, "`chatml`, `alpaca` or a Jinja file, in place of the model's own.", CONTENT, describes="model.name"
+        None,
+        "`chatml`, `alpaca` or a Jinja file, in place of the model's own.",
+        CONTENT,
+        describes="model.name",
+        needs=[CONVERSATIONS],
     )
     special_tokens: list[str] | None = setting(
         None, "Tokens to add to the tokenizer. Their embedding rows are trained.", "tokenize"

@@ -70,15 +70,6 @@ class Distill(Objective):
         return self.temperature
 
     def resolved(self) -> Objective:
-        if self.max_new_tokens and not self.on_policy:
-            raise InputError(
-                "objective.max_new_tokens has no effect, since the student writes nothing. "
-                "Add objective.on_policy=true, or remove it."
-            )
-        if self.sft_weight and self.on_policy:
-            raise InputError(
-                "objective.sft_weight has no effect with objective.on_policy, which reads only the prompts. Remove it."
-            )
         if self.sft_weight and self.temperature not in (None, 1):
             raise InputError(
                 "objective.sft_weight would learn the data's tokens at objective.temperature too. Keep one of them."

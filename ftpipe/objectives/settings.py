@@ -8,7 +8,8 @@ from ftpipe.objectives.dpo import BETA, SIMPO_BETA, Dpo
 from ftpipe.objectives.grpo import MAX_NEW_TOKENS, TEMPERATURE, Grpo
 from ftpipe.objectives.kto import Kto
 from ftpipe.objectives.sft import Sft
-from ftpipe.pipeline.settings import CONTENT, build_from, setting, taking
+from ftpipe.pipeline.applicability import only_with, with_value
+from ftpipe.pipeline.settings import CONTENT, Condition, build_from, setting, taking
 from ftpipe.scorers.rewards import REWARD_NAMES, names_functions
 from ftpipe.training.objective import Objective
 
@@ -24,10 +25,19 @@ OBJECTIVES: dict[str, type[Objective]] = {
 _RATES = "; ".join(
     f"`{name}` {each.learning_rates.adapter} and {each.learning_rates.full}" for name, each in OBJECTIVES.items()
 )
+SAMPLED_ANSWERS = Condition(
+    "an objective that samples answers", "where the student writes nothing", "add objective.on_policy=true"
+)
+_OFF_POLICY = with_value("objective.on_policy", False, because=", which reads only the prompts", except_values=(0,))
 
 
-def _needs(name: str) -> dict[str, tuple[str, ...]]:
-    return {"objective.name": taking(OBJECTIVES, name)}
+def _needs(name: str, *more: Condition) -> list[Condition]:
+    """Return a setting's conditions: an objective whose class has a field of this name, and any `more`."""
+    return [only_with("objective.name", *taking(OBJECTIVES, name)), *more]
+
+
+def _reward(name: str) -> Condition:
+    return Condition("objective.rewards", f"without {name} in objective.rewards", "add that reward", allowed=(name,))
 
 
 @dataclass(frozen=True)
@@ -55,14 +65,14 @@ class ObjectiveSettings:
         "The margin by which the chosen answer's reward should be higher.",
         "train",
         at_least=0,
-        needs={**_needs("gamma"), "objective.loss": ("simpo",)},
+        needs=_needs("gamma", only_with("objective.loss", "simpo")),
     )
     sft_weight: float | None = setting(
         None,
         "Adds so much of the mean token loss on the data's answer, or the chosen one. Unset: 0, or 1 for `orpo`.",
         "train",
         at_least=0,
-        needs=_needs("sft_weight"),
+        needs=_needs("sft_weight", _OFF_POLICY),
         describes="objective.loss",
     )
     desirable_weight: float | None = setting(
@@ -89,20 +99,20 @@ class ObjectiveSettings:
         None,
         "For the reward `regex`: the pattern whose first group is compared. Unset: GSM8K's `####`.",
         "train",
-        needs=_needs("answer_regex"),
+        needs=_needs("answer_regex", _reward("regex")),
     )
     format_regex: str | None = setting(
         None,
         "For the reward `format`: the pattern that a whole completion must match. Unset: reasoning, then an answer.",
         "train",
-        needs=_needs("format_regex"),
+        needs=_needs("format_regex", _reward("format")),
     )
     target_tokens: int | None = setting(
         None,
         "For the reward `length`: how long a completion may be at no cost. Unset: 80% of `objective.max_new_tokens`.",
         "train",
         at_least=0,
-        needs=_needs("target_tokens"),
+        needs=_needs("target_tokens", _reward("length")),
     )
     samples: int = setting(8, "Completions for each prompt.", "train", at_least=2, needs=_needs("samples"))
     temperature: float | None = setting(
@@ -113,7 +123,11 @@ class ObjectiveSettings:
         needs=_needs("temperature"),
     )
     max_new_tokens: int | None = setting(
-        None, f"The longest completion. Unset: {MAX_NEW_TOKENS}.", "train", at_least=1, needs=_needs("max_new_tokens")
+        None,
+        f"The longest completion. Unset: {MAX_NEW_TOKENS}.",
+        "train",
+        at_least=1,
+        needs=_needs("max_new_tokens", SAMPLED_ANSWERS),
     )
     averaging: Literal["dapo", "grpo", "dr_grpo"] = setting(
         "dapo",

@@ -1,6 +1,7 @@
 """How a setting is declared: once, with its default, meaning, limits and the stages that it shapes."""
 
-from collections.abc import Callable, Iterator, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
 from typing import Any, Literal, TypeVar, get_type_hints
@@ -13,6 +14,35 @@ Member = TypeVar("Member")
 
 
 @dataclass(frozen=True)
+class Condition:
+    """What must hold for a setting to take effect. `pipeline/applicability.py` builds and enforces these."""
+
+    # Another setting's key, or a fact in the words of the config reference: "rows with images".
+    subject: str
+    # Completes "KEY has no effect ...". It may hold {value}, the subject's, and details that the caller gives.
+    cause: str
+    # Completes "Remove it, or ...".
+    fix: str = ""
+    # The subject's values under which the condition holds, or else those under which it fails. A fact must be true.
+    allowed: tuple[Any, ...] = ()
+    barred: tuple[Any, ...] = ()
+    # The setting's own values that depend on the condition. Without these, all do but its default and `except_values`.
+    for_values: tuple[Any, ...] = ()
+    except_values: tuple[Any, ...] = ()
+    # Where it fails, the setting is left out of config.yaml and of keys, and cannot be set even to its default.
+    is_strict: bool = False
+    # The setting is a mapping, and the fact is the names that its entries may have.
+    is_per_entry: bool = False
+    # The same settings are right for a longer or a swept run, so this one goes on after a warning.
+    only_warns: bool = False
+
+    def holds(self, value: Any) -> bool:
+        if self.allowed:
+            return any(item in self.allowed for item in (value if isinstance(value, list) else [value]))
+        return value not in self.barred if self.barred else bool(value)
+
+
+@dataclass(frozen=True)
 class Rules:
     meaning: str
     # The stages whose key holds this setting, or RUNTIME or CONTENT. "base" adds the untrained model's results.
@@ -21,8 +51,8 @@ class Rules:
     at_most: float | None = None
     above: float | None = None
     below: float | None = None
-    # Other settings, each with those of its values under which this one has an effect.
-    needs: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    # The conditions under which this setting has an effect.
+    needs: Sequence[Condition] = ()
     # Another setting that this one describes. Changing that one drops an inherited value of this one.
     describes: str | None = None
     # A setting that says the same thing another way. Setting either clears the other.
@@ -83,6 +113,11 @@ def build_from(member: type[Member], settings: object) -> Member:
     return member(**{each.name: getattr(settings, each.name) for each in fields(member)})  # type: ignore[arg-type]
 
 
+def shown(value: Any) -> str:
+    """Return a value as one would type it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
 def value_of(config: object, key: str) -> Any:
     for name in key.split("."):
         config = getattr(config, name)
@@ -94,7 +129,7 @@ def values_in_effect(config: object) -> dict[str, Any]:
     return {
         key: value_of(config, key)
         for key, declared in settings_of(schema).items()
-        if all(value_of(config, other) in values for other, values in declared.rules.needs.items())
+        if all(each.holds(value_of(config, each.subject)) for each in declared.rules.needs if each.is_strict)
     }
 
 

@@ -7,7 +7,8 @@ from ftpipe.exporters.format import ExportRecord
 from ftpipe.exporters.merged import MergedFormat, merged_source, stored_precision
 from ftpipe.models.files import ModelFiles, RunResult, find_model, tokenizer_fingerprint
 from ftpipe.models.quantization import unquantized
-from ftpipe.models.settings import ModelSettings
+from ftpipe.models.settings import HUB_MODEL, ModelSettings
+from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
@@ -24,8 +25,9 @@ def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
     run = SavedRun.as_model(settings.name)
     if run is None:
         return find_model(settings, store)
-    if settings.revision:
-        raise InputError(f"model.revision has no effect on the run {run.path}. Remove it; RUN@STEP picks a checkpoint.")
+    enforce_facts(
+        settings, {HUB_MODEL: False}, "model", model=f"the run {run.path}, of which RUN@STEP picks a checkpoint"
+    )
     digest = digest_of([run.record["train_key"], _source_of(run)])
     tokenizer, merged = run.tokenizer_folder, _merged_folder(run)
     folder, config = merged, read_json(merged / "config.json")

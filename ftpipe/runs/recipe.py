@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
-from ftpipe.exporters.format import missing_format
+from ftpipe.exporters.format import with_implied
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.settings import RUNTIME, by_key, settings_of, values_in_effect
 from ftpipe.runs.record import RunRecord
@@ -88,12 +88,12 @@ def _shapes_the_result(key: str, values: dict[str, Any]) -> bool:
         **dict.fromkeys(("eval.score", "eval.regex", "eval.labels", "eval.max_new_tokens"), True),
         "eval.select_by": values.get("eval.select_by") == "score",
         "data.shuffle_buffer": bool(values.get("train.shuffle")),
-        "export.quantization": not missing_format("export.quantization", values.get("export.formats")),
+        "export.quantization": "gguf" in with_implied(values.get("export.formats")),
     }
     rules = declared[key].rules
     # Such as the loss scale, which only fp16 has.
     needs_a_device = any(
-        other.startswith("device.") and declared[other].default not in allowed for other, allowed in rules.needs.items()
+        each.subject.startswith("device.") and not each.holds(declared[each.subject].default) for each in rules.needs
     )
     is_of_this_machine = key.startswith("device.") or needs_a_device or not rules.in_recipes
     return special.get(key, not is_of_this_machine and RUNTIME not in rules.shapes)

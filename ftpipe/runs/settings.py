@@ -10,9 +10,12 @@ from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.settings import ModelSettings
 from ftpipe.objectives.settings import ObjectiveSettings
-from ftpipe.pipeline.settings import CONTENT, RUNTIME, setting
+from ftpipe.pipeline.settings import CONTENT, RUNTIME, Condition, setting
 from ftpipe.scorers.settings import EvalSettings
 from ftpipe.training.settings import TrainSettings
+
+EXPECTED_RESULT = Condition("an expected loss or reward", "without expect.eval_loss, train_loss or eval_reward")
+SWEEP = Condition("a sweep", "on a single run. It is for sweeps (-m)", only_warns=True)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class ExpectSettings:
         "How far either way the result may lie from that. Unset: 2% of a loss and at least 0.01, "
         "or 10% of a reward and at least 0.1.",
         RUNTIME,
+        needs=[EXPECTED_RESULT],
         at_least=0,
     )
 
@@ -42,6 +46,7 @@ class SweepSettings:
         "[Stop a sweep's losers early](sweeps.md#stopping-the-losers): one in so many trials goes on after each round.",
         RUNTIME,
         at_least=2,
+        needs=[SWEEP],
     )
 
 

@@ -140,11 +140,8 @@ def check_reward_settings(settings: Rewards) -> None:
             f"objective.reward_weights has {count(len(weights), 'weight')} for {count(len(rewards), 'reward')}. "
             "Give one for each, in the same order."
         )
-    for name, key in _SETTING_OF.items():
-        if (value := getattr(settings, key)) is not None and name not in rewards:
-            raise InputError(
-                f"objective.{key} has no effect without {name} in objective.rewards. Add it, or remove that."
-            )
+    for key in _SETTING_OF.values():
+        value = getattr(settings, key)
         try:
             re.compile(value if isinstance(value, str) else "")
         except (re.error, RecursionError, OverflowError) as error:

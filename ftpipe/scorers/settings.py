@@ -1,8 +1,10 @@
 """The `eval` settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from ftpipe.data.settings import EVAL_ROWS, EVALUATION
+from ftpipe.pipeline.applicability import not_with, only_with
 from ftpipe.pipeline.settings import RUNTIME, build_from, setting
 from ftpipe.scorers.base import Scorer
 from ftpipe.scorers.builtin import SCORERS
@@ -20,21 +22,31 @@ class EvalSettings:
         "which a recipe cannot name. Unset: they are not.",
         RUNTIME,
         runs_code=names_a_function,
+        needs=[EVALUATION, replace(EVAL_ROWS, except_values=(NONE, AUTO))],
     )
     select_by: Literal["loss", "score"] = setting(
-        "loss", "What early stopping, the best checkpoint and the ranking of runs go by.", RUNTIME
+        "loss",
+        "What early stopping, the best checkpoint and the ranking of runs go by.",
+        RUNTIME,
+        needs=[not_with("eval.score", NONE, fix="use eval.score=auto")],
     )
     regex: str | None = setting(
-        None, "The pattern whose first group is compared.", RUNTIME, needs={"eval.score": ("regex", None)}
+        None, "The pattern whose first group is compared.", RUNTIME, needs=[only_with("eval.score", "regex", None)]
     )
     labels: list[str | int | float | bool] | None = setting(
         None,
         "The answers to choose from. Unset: those in the data.",
         RUNTIME,
-        needs={"eval.score": ("choice", None)},
+        needs=[only_with("eval.score", "choice", None)],
     )
     max_new_tokens: int | None = setting(
-        None, "The longest answer. Unset: half as long again as the data's longest.", RUNTIME, at_least=1
+        None,
+        "The longest answer. Unset: half as long again as the data's longest.",
+        RUNTIME,
+        at_least=1,
+        needs=[
+            not_with("eval.score", None, NONE, "choice", because=", which writes no answers", fix="name another scorer")
+        ],
     )
 
     @property

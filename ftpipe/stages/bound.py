@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from ftpipe.data.order import Order, hold_out_size, rows_for
+from ftpipe.data.settings import SEPARATE_EVAL_DATA
 from ftpipe.data.sources.source import Feed
 from ftpipe.data.sources.streams import split_streams
 from ftpipe.data.sources.table import TableFeed, split_table
+from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Entry, Work
@@ -113,8 +114,7 @@ def bound(request: DataRequest, prepared: Prepared) -> Bounded:
     if prepared.eval_table is not None:
         sample_seed = SAMPLE_SEED if data.eval_shuffle else None
         evaluation = TableFeed(prepared.eval_table, eval_rows, Order([size], None, np.arange(0), sample_seed).rows)
-    elif data.eval_shuffle:
-        raise InputError("data.eval_shuffle has no effect: held-out rows are picked at random anyway. Remove it.")
+    enforce_facts(data, {SEPARATE_EVAL_DATA: prepared.eval_table is not None}, "data")
     eval_target = eval_rows if held_out or data.eval_rows else None
     first_of = size if size > eval_rows and not data.eval_shuffle else None
     return Bounded(entry, train, request.max_rows, evaluation if eval_rows else None, eval_target, first_of)

@@ -4,7 +4,10 @@ from ftpipe.backends.support import check_images_supported
 from ftpipe.data.rows.field_checks import overrides_for
 from ftpipe.data.rows.images import IN_ANY_ROW, USUAL_COLUMNS
 from ftpipe.data.rows.shapes import Shape, columns_named_in
+from ftpipe.data.settings import IMAGES, VISION_MODEL
 from ftpipe.exporters.format import with_implied
+from ftpipe.methods.settings import TRAINING_IMAGES
+from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.runs.context import Context, DataRequest
 from ftpipe.training.needs import Teacher
@@ -15,8 +18,7 @@ def check_image_settings(context: Context) -> None:
     """Refuse settings for images that the model has no use for, before any row is read."""
     if context.processor:
         _ = context.config.data.max_pixels and context.processor.settings
-    elif idle := _set_for_images(context):
-        raise InputError(f"{idle[0]} has no effect: model.name={context.config.model.name} reads text only. Remove it.")
+    enforce_facts(context.config, {VISION_MODEL: lambda: bool(context.processor)}, model=context.config.model.name)
 
 
 def check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
@@ -39,13 +41,9 @@ def check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
 
 def check_use_of_images(context: Context, *, has_images: bool, trains_on_them: bool = True) -> None:
     config = context.config
-    if config.method.vision != "frozen" and not (has_images and trains_on_them):
-        raise InputError(
-            f"method.vision={config.method.vision} has no effect: no training row has an image. Remove it."
-        )
+    facts = {IMAGES: has_images, TRAINING_IMAGES: has_images and trains_on_them}
+    enforce_facts(config, facts, warn=context.reporter.warn)
     if not has_images:
-        if config.data.max_pixels:
-            context.reporter.warn("data.max_pixels has no effect, since none of these rows has an image.")
         return
     check_images_supported(context.device, config.device, config.engine)
     if need_of(config.objective.build(), Teacher):
@@ -64,9 +62,3 @@ def check_formats_take_images(context: Context) -> None:
                 f"The {name} export has no vision tower, and this run's rows have images. Use "
                 "export.formats=[merged], which llama.cpp's own converter takes, or [adapter]."
             )
-
-
-def _set_for_images(context: Context) -> list[str]:
-    data, method = context.config.data, context.config.method
-    is_set = {"data.max_pixels": data.max_pixels, "data.fetch_images": data.fetch_images}
-    return [key for key, value in {**is_set, "method.vision": method.vision != "frozen"}.items() if value]

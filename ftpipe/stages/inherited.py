@@ -1,19 +1,22 @@
 """Dropping inherited settings that only the data can show to be of no use, before any key is made."""
 
 from dataclasses import replace
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
 from ftpipe.data.rows.detection import MissingColumn
 from ftpipe.data.rows.field_checks import known_columns
 from ftpipe.data.rows.records import RowFilter
 from ftpipe.data.rows.row_types import PAIR
-from ftpipe.pipeline.settings import settings_of, value_of
+from ftpipe.data.rows.shapes import Shape
+from ftpipe.data.settings import FILTERED_COLUMNS, MAPPED_COLUMNS
+from ftpipe.data.sources.source import Source
+from ftpipe.models.settings import CONVERSATIONS
+from ftpipe.pipeline.applicability import changed_settings, enforce
+from ftpipe.pipeline.settings import settings_of
 from ftpipe.runs.context import Context, DataRequest
 from ftpipe.runs.settings import Config
 from ftpipe.stages.prepare import leading_rows
-
-_FOR_CONVERSATIONS = ("model.chat_template", "data.system", "data.template_args", "data.reasoning", "data.train_on")
 
 
 def without_idle_settings(context: Context, inherited: dict[str, str]) -> Context:
@@ -26,31 +29,44 @@ def without_idle_settings(context: Context, inherited: dict[str, str]) -> Contex
 
 def request_without_idle_settings(request: DataRequest, inherited: dict[str, str]) -> DataRequest:
     """Do the same for a data request. `inherited` says of each key where it was set."""
-    wants_pairs = request.objective.build().row_kind == PAIR
-    if "data.columns" in inherited and request.data.columns:
-        try:
-            fits = all(
-                shape.is_pair == wants_pairs for each in request.sources for shape in leading_rows(request, each)[0]
-            )
-        except MissingColumn:
-            fits = False
-        if not fits:
-            request = _without(request, "data.columns", inherited, "the data has other columns")
-    if "data.filter" in inherited and request.data.filter:
-        shapes = [shape for source in request.sources for shape in leading_rows(request, source)[0]]
-        if not RowFilter(request.data.filter).conditions.keys() & known_columns(shapes):
-            request = _without(request, "data.filter", inherited, "the data has no such column")
-    declared, given = settings_of(Config), SimpleNamespace(data=request.data, model=request.model_settings)
-    keys = [key for key in _FOR_CONVERSATIONS if key in inherited and value_of(given, key) != declared[key].default]
-    sources = request.sources + request.eval_sources if keys else []
-    if all(shape.is_text for source in sources for shape in leading_rows(request, source)[0]):
-        for key in keys:
-            request = _without(request, key, inherited, "raw text has no turns")
+    finders = {MAPPED_COLUMNS: _columns_fit, FILTERED_COLUMNS: _filtered, CONVERSATIONS: _has_chat}
+    # Each fact is found with the settings that the one before it has left.
+    for condition, find in finders.items():
+        settings = [
+            replace(given, origin=inherited[given.key], yields_to=lambda subject: True)
+            for given in changed_settings(request.model_settings, "model") + changed_settings(request.data, "data")
+            if given.key in inherited
+        ]
+        for key, note in enforce(settings, {condition: partial(find, request)}).items():
+            request.reporter.info(note)
+            request = _with_default(request, key)
     return request
 
 
-def _without(request: DataRequest, key: str, origins: dict[str, str], why: str) -> DataRequest:
-    request.reporter.info(f"Dropped {key} (set {origins[key]}): {why}.")
+def _shapes(request: DataRequest, sources: list[Source]) -> list[Shape]:
+    return [shape for source in sources for shape in leading_rows(request, source)[0]]
+
+
+def _columns_fit(request: DataRequest) -> bool:
+    wants_pairs = request.objective.build().row_kind == PAIR
+    try:
+        return all(shape.is_pair == wants_pairs for shape in _shapes(request, request.sources))
+    except MissingColumn:
+        return False
+
+
+def _filtered(request: DataRequest) -> list[str]:
+    """Return all of data.filter's entries if the data has a column for any. `prepare` refuses one that half fits."""
+    entries = request.data.filter or {}
+    fits = RowFilter(entries).conditions.keys() & known_columns(_shapes(request, request.sources))
+    return list(entries) if fits else []
+
+
+def _has_chat(request: DataRequest) -> bool:
+    return not all(shape.is_text for shape in _shapes(request, request.sources + request.eval_sources))
+
+
+def _with_default(request: DataRequest, key: str) -> DataRequest:
     section, _, name = key.partition(".")
     default: dict[str, Any] = {name: settings_of(Config)[key].default}
     if section == "model":

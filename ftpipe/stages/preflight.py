@@ -4,19 +4,20 @@ from pathlib import Path
 
 from ftpipe.backends.support import check_base, check_packages, check_supported
 from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.data.settings import EVAL_ROWS
 from ftpipe.distributed.driver import check_engine
 from ftpipe.exporters.export_cache import check_disk_space, mergeable_parameters
-from ftpipe.exporters.format import ChatTemplate, refuse_idle_settings, with_implied
+from ftpipe.exporters.format import ChatTemplate, with_implied
 from ftpipe.exporters.hub_upload import check_push_possible
 from ftpipe.models.stats import ModelStats
-from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.versions import require_package
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
-from ftpipe.scorers.settings import AUTO
 from ftpipe.stages.images import check_formats_take_images, check_image_settings
 from ftpipe.stages.precision import check_precision
 from ftpipe.stages.teacher import check_teacher
+from ftpipe.training.settings import ROUTER_LOSS
 
 
 def preflight(context: Context) -> None:
@@ -52,19 +53,15 @@ def check_model(context: Context) -> None:
     context.model.refuse_pickled()
     check_image_settings(context)
     check_base(context.model, context.device.type, context.config.method, context.config.engine)
-    config = context.config
-    if config.train.router_loss and not ModelStats.of(context.model, config.model.trust_remote_code).has_router_loss:
-        raise InputError(
-            f"train.router_loss has no effect on model.name={config.model.name}: transformers defines no "
-            "load-balancing loss for it. It has no routers, or balances them in another way. Remove the setting."
-        )
+    model = context.config.model
+    facts = {ROUTER_LOSS: lambda: ModelStats.of(context.model, model.trust_remote_code).has_router_loss}
+    enforce_facts(context.config, facts, model=model.name)
 
 
 def check_exports(context: Context, output: Path) -> None:
     """Check the formats against the model, the machine and the disks. This reads the headers of the weights."""
     settings, precision = context.config.export, context.device.precision
     trusted = context.config.model.trust_remote_code
-    refuse_idle_settings(settings)
     if settings.hub_repo is not None:
         check_push_possible(settings)
     merging = {}
@@ -93,14 +90,4 @@ def check_template(context: Context, tokens: PromptFormat) -> None:
 
 
 def refuse_idle_evaluation_settings(context: Context) -> None:
-    train, scoring = context.config.train, context.config.eval
-    undoing = {
-        "train.eval_every=null": train.eval_every,
-        "train.show_answers=0": train.show_answers,
-        "eval.score=none": scoring.is_on and scoring.score != AUTO,
-    }
-    if fix := next((fix for fix, is_set in undoing.items() if is_set), None):
-        raise InputError(
-            f"{fix.partition('=')[0]} has no effect, since there are no rows to evaluate on. Hold some out with "
-            f"data.eval_rows, give data.eval_path, or add {fix}."
-        )
+    enforce_facts(context.config, {EVAL_ROWS: False})

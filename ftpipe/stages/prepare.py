@@ -5,15 +5,16 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ftpipe.data.rows.detection import check_objective
-from ftpipe.data.rows.field_checks import check_filter, check_leftovers, unused_names
+from ftpipe.data.rows.field_checks import check_leftovers, known_columns, unused_names
 from ftpipe.data.rows.records import RowFilter
 from ftpipe.data.rows.row_types import PROMPT
 from ftpipe.data.rows.shapes import Shape
+from ftpipe.data.settings import ANSWERS, FILTERED_COLUMNS, TEXT_FILES, WHOLE_CONVERSATIONS
 from ftpipe.data.sources.files import BINARY_FORMATS
 from ftpipe.data.sources.source import Source
 from ftpipe.data.sources.streams import leading_shapes
 from ftpipe.data.sources.table import PartReader, Table, index_source
-from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Entry, Work
@@ -75,10 +76,7 @@ def data_inputs(request: DataRequest) -> dict[str, Any]:
 
 def prepare(request: DataRequest) -> Prepared:
     data, sources = request.data, request.sources + request.eval_sources
-    if data.encoding and all(name in BINARY_FORMATS for source in sources for name in source.formats):
-        raise InputError(
-            "data.encoding has no effect on Parquet or Arrow files or on workbooks, which have their own. Remove it."
-        )
+    enforce_facts(data, {TEXT_FILES: lambda: any(set(each.formats) - set(BINARY_FORMATS) for each in sources)}, "data")
     for warning in dict.fromkeys(warning for source in sources for warning in source.encoding_warnings()):
         request.reporter.warn(warning)
 
@@ -120,17 +118,15 @@ def _passes_fields_on(request: DataRequest) -> bool:
 def _check_shapes(request: DataRequest, by_file: list[tuple[str, Shape]]) -> None:
     data, objective = request.data, request.objective
     filtered = RowFilter(data.filter).conditions
-    check_filter(filtered, [shape for _, shape in by_file])
+    columns = known_columns([shape for _, shape in by_file])
+    enforce_facts(replace(data, filter=filtered), {FILTERED_COLUMNS: columns}, "data")
     # The files of one source are mostly alike, and the first stands for them.
     for file, shape in {repr(shape): (file, shape) for file, shape in reversed(by_file)}.values():
         check_objective(shape, objective.name, objective.build().row_kind, file)
         check_image_columns(request, file, shape)
-        if shape.is_pair and data.train_on != "answers":
-            raise InputError("data.train_on has no effect on pairs, of which only the answers count. Remove it.")
-        if shape.kind and data.train_on != "answers":
-            raise InputError(f"data.train_on has no effect with objective={objective.name}. Remove it.")
-        if shape.kind == PROMPT and data.overflow == "truncate":
-            raise InputError("data.overflow has no effect on prompts: one that is too long is dropped. Remove it.")
+        facts = {WHOLE_CONVERSATIONS: not (shape.is_pair or shape.kind), ANSWERS: shape.kind != PROMPT}
+        rows = "on pairs, of which only the answers count" if shape.is_pair else f"with objective={objective.name}"
+        enforce_facts(data, facts, "data", rows=rows)
         is_checked = data.check_fields and not _passes_fields_on(request)
         for warning in check_leftovers(shape, file, filtered) if is_checked else ():
             request.reporter.warn(warning)

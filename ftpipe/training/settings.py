@@ -1,11 +1,21 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ftpipe.pipeline.settings import CONTENT, RUNTIME, setting
+from ftpipe.data.settings import EVAL_ROWS, EVALUATION
+from ftpipe.pipeline.applicability import (
+    not_with,
+    only_with,
+)
+from ftpipe.pipeline.settings import CONTENT, RUNTIME, Condition, setting
 
 WARMUP_RATIO = 0.05
-_IN_FP16 = {"device.precision": ("fp16",)}
-_DYNAMIC_SCALE = {**_IN_FP16, "train.loss_scale": ("dynamic",)}
+ROUTER_LOSS = Condition(
+    "a model with a load-balancing loss",
+    "on model.name={model}, for which transformers defines no load-balancing loss. It has no routers, or balances them "
+    "in another way",
+)
+_IN_FP16 = [only_with("device.precision", "fp16")]
+_DYNAMIC_SCALE = [*_IN_FP16, only_with("train.loss_scale", "dynamic")]
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class TrainSettings:
         "bound",
         "train",
         at_least=2,
-        needs={"train.shuffle": (True,), "data.streaming": (False,)},
+        needs=[only_with("train.shuffle", True), only_with("data.streaming", False)],
     )
     optimizer: Literal["adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit"] = setting(
         "adamw", "8-bit moments take a quarter of the memory; paged ones can leave a full CUDA GPU.", "train"
@@ -55,7 +65,7 @@ class TrainSettings:
         "The rate that decay heads for.",
         "train",
         at_least=0,
-        needs={"train.schedule": ("cosine", "linear", "wsd")},
+        needs=[only_with("train.schedule", "cosine", "linear", "wsd")],
     )
     decay_ratio: float = setting(
         0.2,
@@ -63,7 +73,7 @@ class TrainSettings:
         "train",
         above=0,
         below=1,
-        needs={"train.schedule": ("wsd",)},
+        needs=[only_with("train.schedule", "wsd")],
     )
     warmup_steps: int | None = setting(
         None, "Steps over which the rate rises.", "train", at_least=0, excludes="train.warmup_ratio"
@@ -82,7 +92,11 @@ class TrainSettings:
     adam_epsilon: float = setting(1e-8, "What is added to the divisor of AdamW's update.", "train", above=0)
     max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0 for no clipping.", "train", at_least=0)
     router_loss: float = setting(
-        0.0, "The weight of a mixture of experts' load-balancing loss, such as 0.001.", "train", at_least=0
+        0.0,
+        "The weight of a mixture of experts' load-balancing loss, such as 0.001.",
+        "train",
+        at_least=0,
+        needs=[ROUTER_LOSS],
     )
     loss_scale: float | Literal["dynamic"] = setting(
         "dynamic", "What the loss is multiplied by. A number fixes it.", "train", above=0, needs=_IN_FP16
@@ -101,18 +115,28 @@ class TrainSettings:
     )
     log_every: int = setting(10, "Steps between progress lines in a log.", RUNTIME, at_least=1)
     eval_every: int | float | Literal["epoch"] | None = setting(
-        None, "Steps between evaluations; below 1, a share of an epoch. Unset: before and after only.", RUNTIME, above=0
+        None,
+        "Steps between evaluations; below 1, a share of an epoch. Unset: before and after only.",
+        RUNTIME,
+        above=0,
+        needs=[EVALUATION, EVAL_ROWS],
     )
     early_stopping: int | None = setting(
         None, "Stop after so many evaluations in a row without a better held-out loss or score.", "train", at_least=1
     )
     early_stopping_delta: float | None = setting(
-        None, "By how much a loss or score must improve to count as better.", "train", at_least=0
+        None,
+        "By how much a loss or score must improve to count as better.",
+        "train",
+        at_least=0,
+        needs=[not_with("train.early_stopping", None, fix="add that")],
     )
     result: Literal["last", "best"] | None = setting(
         None, "Which checkpoint is exported. Unset: `best` with early stopping, else `last`.", "train"
     )
-    show_answers: int = setting(0, "Evaluation prompts to answer before and after training.", RUNTIME, at_least=0)
+    show_answers: int = setting(
+        0, "Evaluation prompts to answer before and after training.", RUNTIME, at_least=0, needs=[EVALUATION, EVAL_ROWS]
+    )
     save_every: int | float | Literal["epoch"] | None = setting(
         None, "Steps between checkpoints; below 1, a share of an epoch.", RUNTIME, above=0
     )

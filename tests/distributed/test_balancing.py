@@ -90,7 +90,7 @@ def test_gloo_gets_the_interface_that_leads_to_the_other_node(monkeypatch, rank,
         ("device.cards=[0,1]", "Add engine=ddp"),
         ("engine=ddp engine.nodes=2 engine.node_rank=2", "below engine.nodes"),
         ("engine=ddp engine.nodes=2 engine.rendezvous=host", "node0:29500"),
-        ("engine=ddp engine.rendezvous=host:1", "Add engine.nodes"),
+        ("engine=ddp engine.rendezvous=host:1", "add engine.nodes"),
     ],
 )
 def test_what_cannot_work_is_refused_at_validation(overrides, fix):

@@ -11,19 +11,15 @@ import torch
 from torch import distributed
 
 import ftpipe
-from ftpipe.backends import support
 from ftpipe.backends.torch.backend import TorchBackend
 from ftpipe.backends.torch.engines import checkpoint_io, ddp
 from ftpipe.backends.torch.methods import osft
 from ftpipe.distributed.driver import RemoteBackend
-from ftpipe.hardware.devices import DEVICES
 from ftpipe.pipeline.settings import settings_of
 from ftpipe.runs.settings import Config
 
 # Offloading is refused on a CPU, where it gains nothing. Its code runs there all the same.
-settings_of(Config)["engine.offload"].rules.needs.pop("device.kind")
-check_engine = support._check_engine
-support._check_engine = lambda device, *rest: check_engine(DEVICES["cuda"], *rest)
+settings_of(Config)["engine.offload"].rules.needs.pop()
 
 steps_left = None
 

@@ -8,8 +8,9 @@ from math import isfinite
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ftpipe.config.schema import GROUPS, SETTINGS, checked, shown
+from ftpipe.config.schema import GROUPS, SETTINGS, checked
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.settings import shown
 
 T = TypeVar("T")
 # What the user has still to fill in. A recipe that holds it does not run.

@@ -24,7 +24,7 @@ from ftpipe.data.rows.unused_fields import (
     Kinds,
     is_bookkeeping,
 )
-from ftpipe.pipeline.errors import InputError, did_you_mean
+from ftpipe.pipeline.errors import InputError
 
 _MOST_KINDS, _MOST_NAMES, _LONGEST_CLASS = 6, 12, 40
 _PYTHON_LITERAL = re.compile(r"[\[{]+'.*[\]}]", re.DOTALL)
@@ -89,14 +89,6 @@ def known_columns(shapes: Sequence[Shape]) -> set[str]:
     sources = [source for shape in shapes for source in (*shape.columns.values(), *shape.optional.values())]
     used = {name for source in sources for name in columns_named_in(source)}
     return used.union(*(shape.leftovers for shape in shapes))
-
-
-def check_filter(filtered: Collection[str], shapes: Sequence[Shape]) -> None:
-    known = known_columns(shapes)
-    for name in set(filtered) - known:
-        raise InputError(
-            f"data.filter.{name} has no effect: the data has no such column, or it is empty.{did_you_mean(name, known)}"
-        )
 
 
 def check_leftovers(shape: Shape, place: str, filtered: Collection[str]) -> list[str]:

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from ftpipe.data.rows.detection import expected_names
 from ftpipe.data.rows.records import Payload, normalise_name
 from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.settings import DataSettings
+from ftpipe.data.settings import HUB_DATASET, DataSettings
 from ftpipe.data.sources.files import BINARY_FORMATS, FORMATS, Encoding, encoding_of, format_of, is_remote, open_bytes
 from ftpipe.data.sources.readers import find_header, read_rows
 from ftpipe.models.hub import explain_hub_failures, is_hub_id
+from ftpipe.pipeline.applicability import refusal
 from ftpipe.pipeline.digests import Watch, digest_of
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import files_under, read_json, user_path
@@ -162,7 +163,7 @@ def _locate(key: str, item: dict[str, Any], encoding: str | None, streaming: boo
     if is_local and not path.is_dir() and all(format_of(file) == "workbook" for file in matches or [name]):
         sheet, subset = subset, None
     if is_local and revision:
-        raise InputError(f"data.revision has no effect on {name}, which is not on the Hub. Remove it.")
+        raise refusal("data.revision", HUB_DATASET, name=name)
     if path.is_dir() and (path / "dataset_dict.json").is_file():
         files = _saved_split(path, split[1])
     elif path.is_dir() and (subset or split[1] != "train" or _has_splits(path)):

@@ -6,13 +6,13 @@ from typing import Any
 
 from ftpipe.data.images.expanding import ImageSetup
 from ftpipe.data.rows.records import RowError, parse_record
-from ftpipe.data.settings import DataSettings
+from ftpipe.data.settings import TEMPLATE_DATE, TEMPLATE_VARIABLES, DataSettings
 from ftpipe.data.sources.source import Feed
 from ftpipe.data.tokenizer import add_special_tokens, load_tokenizer, use_template
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.models.files import ModelFiles
-from ftpipe.models.settings import ModelSettings
-from ftpipe.pipeline.errors import InputError
+from ftpipe.models.settings import CONVERSATIONS, ModelSettings
+from ftpipe.pipeline.applicability import enforce_facts
 
 _ROWS_SEARCHED_FOR_A_SYSTEM_PROMPT = 16
 
@@ -27,8 +27,8 @@ def open_encoder(
     images: ImageSetup | None = None,
 ) -> tuple[Encoder, bool]:
     """Return the encoder, and whether its template or its special tokens are other than the model's own."""
-    if not has_chat:
-        _refuse_chat_settings(model, data)
+    enforce_facts(data, {CONVERSATIONS: has_chat}, "data")
+    enforce_facts(model, {CONVERSATIONS: has_chat}, "model")
     tokenizer = load_tokenizer(files, model.trust_remote_code)
     own = tokenizer.chat_template, len(tokenizer)
     if template is not None:
@@ -37,30 +37,9 @@ def open_encoder(
     encoder = Encoder(tokenizer, data, max_length, model.special_tokens or [], images)
     # Probing the template here refuses an unusable one before any row is read.
     shows_date = has_chat and encoder.chat.renderer.shows_date
-    if data.template_date != DataSettings.template_date and not shows_date:
-        raise InputError("data.template_date has no effect, since no chat template prints a date here. Remove it.")
-    for name in data.template_args or {}:
-        if not encoder.chat.renderer.reads(name):
-            raise InputError(
-                f"data.template_args.{name} has no effect: the chat template has no such variable. Remove it."
-            )
+    variables = [name for name in data.template_args or {} if encoder.chat.renderer.reads(name)]
+    enforce_facts(data, {TEMPLATE_DATE: shows_date, TEMPLATE_VARIABLES: variables}, "data")
     return encoder, (tokenizer.chat_template, len(tokenizer)) != own
-
-
-def _refuse_chat_settings(model: ModelSettings, data: DataSettings) -> None:
-    undoing = {
-        "data.system=null": data.system,
-        "data.reasoning=keep": data.reasoning == "strip",
-        "data.train_on=answers": data.train_on != "answers",
-        "data.template_args=null": data.template_args,
-        "model.chat_template=null": model.chat_template,
-    }
-    if fixes := [fix for fix, is_set in undoing.items() if is_set]:
-        idle = " and ".join(fix.partition("=")[0] for fix in fixes)
-        raise InputError(
-            f"{idle} {'has' if len(fixes) == 1 else 'have'} no effect on raw text, which has no turns. "
-            f"Add {' '.join(fixes)}, or name a prompt and an answer with data.columns."
-        )
 
 
 def common_system(feed: Feed, target: int | None) -> str | None:

@@ -50,7 +50,6 @@ _VOCABULARY_BYTES = 16 << 20
 class GgufFormat(Format):
     path, card_path = "model.gguf", "model.gguf.md"
     library, hub_priority = "gguf", 1
-    settings = ("export.quantization", "export.converter")
 
     def preflight(self, base: ModelFiles, settings: ExportSettings, trust_remote_code: bool) -> None:
         if settings.quantization not in _DIRECT and not shutil.which("llama-quantize"):

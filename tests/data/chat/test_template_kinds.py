@@ -124,5 +124,8 @@ def test_a_presets_template_gives_way_to_raw_text(pipeline, capsys):
     (pipeline.folder / "conf/model/base.yaml").write_text(f"name: {pipeline.model}\nchat_template: chatml")
     write_rows(pipeline.data, [{"text": row["answer"]} for row in chat_rows(40)])
     assert main(["-cd", "conf", "model=base", *pipeline.overrides("until=tokenize")[1:]]) == 0
-    assert "Dropped model.chat_template (set by model=base): raw text" in capsys.readouterr().err
+    assert (
+        "Dropped model.chat_template=chatml (set by model=base): it does not apply on raw text"
+        in capsys.readouterr().err
+    )
     assert pipeline.run("until=tokenize").executed == []

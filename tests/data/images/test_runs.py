@@ -131,7 +131,10 @@ def test_images_that_the_sample_does_not_show_still_count(pictured):
         ("objective=distill objective.teacher=SELF", "objective=distill takes no images"),
         ("model.name=TEXT", "data.jsonl has images, and model.name=.* reads text only"),
         ("model.name=TEXT data.max_pixels=4096", "data.max_pixels has no effect"),
-        ("data.path=text.jsonl method.vision=tower", "method.vision=tower has no effect: no training row has an image"),
+        (
+            "data.path=text.jsonl method.vision=tower",
+            "method.vision=tower has no effect where no training row has an image",
+        ),
         ("method=osft method.vision=tower", "method.vision"),
         ("data.max_length=24", "No row is left.* or lower data.max_pixels"),
     ],
