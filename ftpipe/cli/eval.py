@@ -12,8 +12,8 @@ from ftpipe.config.overrides import literal
 from ftpipe.pipeline.errors import InputError
 from ftpipe.reports import summary as scores
 from ftpipe.reports.console import Display, printable
-from ftpipe.runs.folder import REPORT
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
+from ftpipe.runs.writer import REPORT
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.settings import SCORE_NAMES
 from ftpipe.scorers.statistics import paired_difference

@@ -9,7 +9,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import Context
-from ftpipe.runs.folder import read_record
+from ftpipe.runs.writer import read_record
 from ftpipe.stages.bound import bound
 from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.preflight import check_machine, preflight

@@ -13,7 +13,7 @@ from ftpipe.config.recipe_limits import as_typed
 from ftpipe.config.saved import saved_layer
 from ftpipe.pipeline.errors import InputError
 from ftpipe.runs.recipe import escaped
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
 
 
 def continue_run(name: str, overrides: Sequence[str], command: str) -> None:

@@ -21,7 +21,7 @@ from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.model_card import Publisher
 from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import DataRequest
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
 from ftpipe.scorers.base import Scorer, Scores
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.settings import AUTO, NONE

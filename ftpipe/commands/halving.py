@@ -8,7 +8,7 @@ from pathlib import Path
 from ftpipe.commands.trial import Result
 from ftpipe.pipeline.reporting import Reporter, count
 from ftpipe.reports.page import write_report
-from ftpipe.runs.folder import mark_pruned
+from ftpipe.runs.writer import mark_pruned
 
 # Runs the trials with these numbers, up to a share of their steps or, for None, to their end.
 Launch = Callable[[Sequence[int], float | None], list[Result]]

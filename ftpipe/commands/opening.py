@@ -14,7 +14,7 @@ from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.files import user_path
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import Context
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
 from ftpipe.stages.precision import explain_precision
 from ftpipe.stages.preflight import check_machine, check_model
 

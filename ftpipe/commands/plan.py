@@ -22,7 +22,7 @@ from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import Reporter, count
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
-from ftpipe.runs.folder import CHECKPOINT, read_record
+from ftpipe.runs.writer import CHECKPOINT, read_record
 from ftpipe.stages.as_released import as_its_run_was_trained
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.export import formats_to_write

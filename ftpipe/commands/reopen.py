@@ -24,11 +24,11 @@ from ftpipe.reports.console import Display
 from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.chaining import cannot_merge, chaining_folder, is_merged, model_of
 from ftpipe.runs.context import Context
-from ftpipe.runs.folder import RunFolder
 from ftpipe.runs.merge_config import merge_config_of
 from ftpipe.runs.record import RunRecord
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
 from ftpipe.runs.settings import Config
+from ftpipe.runs.writer import RunFolder
 from ftpipe.stages.export import export
 from ftpipe.stages.precision import explain_precision
 from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_template

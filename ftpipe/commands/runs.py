@@ -9,8 +9,8 @@ from ftpipe.pipeline.files import read_json, user_path
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.ranking import Ranking
 from ftpipe.reports.reading import RunFiles
-from ftpipe.runs.folder import FORMAT, RECORD
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
+from ftpipe.runs.writer import FORMAT, RECORD
 
 
 def rank_runs(folder: Path, reporter: Reporter) -> Ranking:

@@ -14,7 +14,7 @@ from ftpipe.exporters.programs import Server, last_lines, serving
 from ftpipe.exporters.servers import SERVERS, Served
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.pipeline.errors import FtpipeError, InputError
-from ftpipe.runs.folder import read_record
+from ftpipe.runs.writer import read_record
 from ftpipe.stages.preflight import check_exports, check_template
 
 _LOG = "serve.log"

@@ -11,7 +11,7 @@ from ftpipe.pipeline.settings import by_key, nested
 from ftpipe.pipeline.versions import version_of
 from ftpipe.runs.expectations import expectations_of
 from ftpipe.runs.recipe import local_files, recipe_of_run, recipe_text, relocate_files
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
 from ftpipe.runs.settings import Config
 from ftpipe.runs.sweep_folder import sweep_in
 from ftpipe.scorers.rewards import names_functions, without_folders

@@ -19,7 +19,7 @@ from ftpipe.pipeline.files import write_json
 from ftpipe.pipeline.settings import value_of
 from ftpipe.reports.console import Display
 from ftpipe.reports.reading import RunFiles
-from ftpipe.runs.folder import CONFIG
+from ftpipe.runs.writer import CONFIG
 from ftpipe.stages.runner import RunOptions
 from ftpipe.training.loop import OnStep, Pause
 from ftpipe.training.metrics import standing_of

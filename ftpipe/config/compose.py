@@ -34,7 +34,7 @@ from ftpipe.config.validate import completed
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean, first_line
 from ftpipe.pipeline.settings import nested
 from ftpipe.runs.recipe import escaped
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
 from ftpipe.runs.settings import Config
 
 _UNLINKED = Linked("run", [], (), None)

@@ -8,9 +8,9 @@ from ftpipe.config.recipe_limits import PATH_KEYS
 from ftpipe.config.schema import LINKS, SETTINGS, flatten
 from ftpipe.data.settings import for_any_objective
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
-from ftpipe.runs.folder import TOKENIZER
 from ftpipe.runs.recipe import escaped
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
+from ftpipe.runs.writer import TOKENIZER
 
 
 def saved_layer(run: SavedRun, wanted: Callable[[str], bool], *, asks_for_code: bool = True) -> Layer:

@@ -14,7 +14,7 @@ from ftpipe.pipeline.errors import first_line
 from ftpipe.reports.reading import Line
 from ftpipe.reports.trackers import Feeders
 from ftpipe.runs.context import Context
-from ftpipe.runs.folder import REPORT, RunFolder
+from ftpipe.runs.writer import REPORT, RunFolder
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.loop import OnStep
 

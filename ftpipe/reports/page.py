@@ -14,7 +14,7 @@ from ftpipe.pipeline.files import replacing
 from ftpipe.pipeline.reporting import count, duration, size
 from ftpipe.reports.charts import COLORS, Chart, Series, averaged, chart, compact
 from ftpipe.reports.reading import RunFiles
-from ftpipe.runs.folder import REPORT
+from ftpipe.runs.writer import REPORT
 from ftpipe.training.metrics import LOSS, REWARD, Metric
 from ftpipe.training.objective import (
     sequence_names,

@@ -19,7 +19,7 @@ from ftpipe.reports.charts import COLORS, Series, averaged, chart
 from ftpipe.reports.page import templates
 from ftpipe.reports.reading import RunFiles
 from ftpipe.reports.summary import aligned
-from ftpipe.runs.folder import REPORT
+from ftpipe.runs.writer import REPORT
 
 # These say where things go, or follow from other settings.
 _NOT_SHOWN = ("output", "cache", "data_cache", "log_level", "trackers", "export.", "expect.", "sweep.")

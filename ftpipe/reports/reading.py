@@ -14,11 +14,9 @@ import yaml
 from ftpipe.objectives.settings import OBJECTIVES, ObjectiveSettings
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import figure
-from ftpipe.runs.folder import CONFIG, METRICS, RECORD, parse_config
+from ftpipe.runs.writer import CONFIG, METRICS, RECORD, parse_config
 from ftpipe.training.metrics import standing_of
-from ftpipe.training.objective import (
-    Objective,
-)
+from ftpipe.training.objective import Objective
 
 Line = dict[str, Any]
 

@@ -13,8 +13,8 @@ from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.store import Store
-from ftpipe.runs.folder import read_record
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
+from ftpipe.runs.writer import read_record
 from ftpipe.training.checkpoints import WEIGHTS, digest_of_parts, recorded_digests
 
 # Holds the merged model that later runs start from, where the run's own is in another format than its precision.

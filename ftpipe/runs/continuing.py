@@ -12,7 +12,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter, count
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, by_key, settings_of, values_in_effect
 from ftpipe.runs.context import Context
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
 from ftpipe.runs.settings import Config
 from ftpipe.training.batches import Batches
 from ftpipe.training.checkpoints import TrainingState, damage_to, digests_as_saved, read_state

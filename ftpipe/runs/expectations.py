@@ -8,8 +8,8 @@ from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.runs.context import Context
-from ftpipe.runs.folder import RunFolder
 from ftpipe.runs.record import RunRecord
+from ftpipe.runs.writer import RunFolder
 
 # Where the Hub's client puts a dataset's commit: in a downloaded file's path, and in a streamed one's address.
 _COMMIT = re.compile(r"(?:/datasets--[^/]+/snapshots/|^hf://datasets/[^@]+@)([0-9a-f]{40})/")

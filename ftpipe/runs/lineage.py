@@ -8,7 +8,7 @@ from ftpipe.pipeline.settings import nested
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.recipe import recipe_of_run
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
 
 
 def lineage_of(context: Context) -> list[dict[str, Any]]:

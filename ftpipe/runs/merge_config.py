@@ -10,7 +10,7 @@ from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.settings import nested, settings_of
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
 from ftpipe.runs.settings import Config
 
 

@@ -12,7 +12,7 @@ from ftpipe.exporters.format import with_implied
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.settings import RUNTIME, by_key, settings_of, values_in_effect
 from ftpipe.runs.record import RunRecord
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.rewards import names_functions

@@ -6,7 +6,7 @@ from typing import Any
 
 from ftpipe.pipeline.files import move, read_json, user_path, write_json
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.runs.folder import RECORD
+from ftpipe.runs.writer import RECORD
 
 SWEEP, BEST_TRIAL = "sweep.json", "best"
 

@@ -6,7 +6,7 @@ from ftpipe.models.experts import may_have_experts
 from ftpipe.pipeline.files import user_path
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
-from ftpipe.runs.folder import read_record
+from ftpipe.runs.writer import read_record
 from ftpipe.stages.precision import with_training_precision
 from ftpipe.stages.train import train_task
 

@@ -20,7 +20,7 @@ from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.store import Entry
 from ftpipe.reports.model_card import Publisher
 from ftpipe.runs.context import Context
-from ftpipe.runs.folder import RunFolder
+from ftpipe.runs.writer import RunFolder
 from ftpipe.training.checkpoints import WEIGHTS
 
 

@@ -10,7 +10,7 @@ from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.scoring import Scored, Scoring
 from ftpipe.inference.session import Session
 from ftpipe.pipeline.store import Entry
-from ftpipe.runs.folder import RunFolder
+from ftpipe.runs.writer import RunFolder
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.objective import ExampleSet
 

@@ -5,7 +5,7 @@ from ftpipe.data.rows.records import comparable
 from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.session import Session
 from ftpipe.runs.context import Context
-from ftpipe.runs.folder import RunFolder
+from ftpipe.runs.writer import RunFolder
 from ftpipe.scorers.rewards import names_functions
 from ftpipe.stages.teacher import check_teachers_length
 from ftpipe.stages.tokenize import Tokenized, rows_key

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ftpipe.runs.context import Context
-from ftpipe.runs.folder import RunFolder
+from ftpipe.runs.writer import RunFolder
 from ftpipe.stages.tokenize import evaluation_key
 
 

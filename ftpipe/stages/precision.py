@@ -6,7 +6,7 @@ from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.runs.context import Context
-from ftpipe.runs.folder import read_record
+from ftpipe.runs.writer import read_record
 from ftpipe.stages.train import train_task
 
 

@@ -20,10 +20,10 @@ from ftpipe.pipeline.versions import package_versions
 from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.runs.expectations import check_inputs, check_result, check_tokens
-from ftpipe.runs.folder import RunFolder, read_record
 from ftpipe.runs.lineage import lineage_of
 from ftpipe.runs.record import StageRecord
 from ftpipe.runs.settings import Config
+from ftpipe.runs.writer import RunFolder, read_record
 from ftpipe.stages.as_released import as_its_run_was_trained
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.export import export

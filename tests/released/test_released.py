@@ -17,9 +17,9 @@ from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.saved import saved_layer
 from ftpipe.pipeline.settings import setting, spec_of
 from ftpipe.pipeline.store import FORMAT as STORE_FORMAT
-from ftpipe.runs.folder import FORMAT as RUN_FORMAT
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
 from ftpipe.runs.settings import Config
+from ftpipe.runs.writer import FORMAT as RUN_FORMAT
 from ftpipe.training.checkpoints import FORMATS as CHECKPOINT_FORMATS
 from ftpipe.training.settings import TrainSettings
 from tests.released.interface import fields_of, interface

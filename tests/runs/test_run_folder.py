@@ -5,7 +5,7 @@ import yaml
 
 from ftpipe import InputError
 from ftpipe.pipeline.digests import Digests
-from ftpipe.runs.folder import RunFolder
+from ftpipe.runs.writer import RunFolder
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import ftpipe
 from ftpipe.cli.main import main
 from ftpipe.commands import eval as evaluating
 from ftpipe.commands.reopen import using
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import SavedRun
 from tests.released.project import printed, record_of
 from tests.support import chat_rows, write_rows
 from tests.training.test_resume import at_step

@@ -16,8 +16,8 @@ from ftpipe.models.hub import is_hub_id
 from ftpipe.models.quantization import FourBitFormat
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import read_json, user_path
-from ftpipe.runs.folder import BEST, CHECKPOINT, CONFIG, FORMAT, RECORD, TOKENIZER, parse_config, read_record
 from ftpipe.runs.record import RunRecord
+from ftpipe.runs.writer import BEST, CHECKPOINT, CONFIG, FORMAT, RECORD, TOKENIZER, parse_config, read_record
 
 _STEP_FOLDER = re.compile(r"step-(\d+)")
 
