@@ -59,7 +59,7 @@ def sweep(
     failed = [
         {"status": "failed", "error": each.error, "path": None, "swept": each.swept} for each in results if each.status
     ]
-    return [each.record for each in ranking.runs] + failed
+    return [*(dict(each.record) for each in ranking.runs), *failed]
 
 
 def load(name: Place | Mapping[str, Any], overrides: Settings = ()) -> "Model":

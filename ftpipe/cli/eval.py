@@ -12,8 +12,7 @@ from ftpipe.config.overrides import literal
 from ftpipe.pipeline.errors import InputError
 from ftpipe.reports import summary as scores
 from ftpipe.reports.console import Display, printable
-from ftpipe.runs.run import SavedRun
-from ftpipe.runs.writer import REPORT
+from ftpipe.runs.run import REPORT, Run
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.settings import SCORE_NAMES
 from ftpipe.scorers.statistics import paired_difference
@@ -46,7 +45,7 @@ def main(arguments: list[str]) -> int:
         raise InputError(
             f"--max-new-tokens has no effect with --score {options.score}, which writes no answers. Remove it."
         )
-    overrides = [each for each in options.more if "=" in each and not SavedRun.exists(each)]
+    overrides = [each for each in options.more if "=" in each and not Run.exists(each)]
     for name in ("score", "regex", "max_new_tokens"):
         if (value := getattr(options, name)) is not None:
             if f"eval.{name}" in map(key_of, overrides):
@@ -54,9 +53,9 @@ def main(arguments: list[str]) -> int:
             overrides.append(f"eval.{name}={literal(value)}")
     named = [options.run, *(each for each in options.more if each not in overrides)]
     names, evaluations = runs_named(named, display), {}
-    is_one = len(named) == 1 and SavedRun.exists(options.run)
+    is_one = len(named) == 1 and Run.exists(options.run)
     for name in names:
-        lines = eval_overrides(overrides, SavedRun.open(name), display)
+        lines = eval_overrides(overrides, Run.open(name), display)
         with using(name, lines, OPEN) as run:
             if not is_one:
                 run.context.reporter.info(f"Evaluating {name}")

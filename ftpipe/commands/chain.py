@@ -9,7 +9,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import Context
-from ftpipe.runs.writer import read_record
+from ftpipe.runs.run import Run
 from ftpipe.stages.bound import bound
 from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.preflight import check_machine, preflight
@@ -59,5 +59,5 @@ def _finished(composed: Composed) -> Path | None:
         retire_edited_images(context.data, bound(context.data, prepare(context.data)))
     key = train_task(context).key
     folder = folder_for(composed.config, composed.name, key, is_under_output=True)
-    record = read_record(folder)
+    record = Run(folder).record
     return folder if record.get("train_key") == key and "training" in record else None

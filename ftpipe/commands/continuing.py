@@ -13,12 +13,12 @@ from ftpipe.config.recipe_limits import as_typed
 from ftpipe.config.saved import saved_layer
 from ftpipe.pipeline.errors import InputError
 from ftpipe.runs.recipe import escaped
-from ftpipe.runs.run import SavedRun
+from ftpipe.runs.run import Run
 
 
 def continue_run(name: str, overrides: Sequence[str], command: str) -> None:
     """Train on from a run's last checkpoint, into a new folder whose record names `command`."""
-    run = SavedRun.open(name)
+    run = Run.open(name)
     if run.record.get("status") in ("pruned", "paused") and run.step is None:
         _finish(run, overrides, command)
         return
@@ -31,7 +31,7 @@ def continue_run(name: str, overrides: Sequence[str], command: str) -> None:
     run_composed(replace(composed, name=re.sub(r"-[0-9a-f]{8}$", "", run.path.resolve().name), command=command))
 
 
-def _finish(run: SavedRun, overrides: Sequence[str], command: str) -> None:
+def _finish(run: Run, overrides: Sequence[str], command: str) -> None:
     """Take the rest of a stopped trial's steps, in its own folder. Other settings would make it another run."""
     refuse_idle(
         overrides,
@@ -43,7 +43,7 @@ def _finish(run: SavedRun, overrides: Sequence[str], command: str) -> None:
     run_composed(replace(_composed(run, overrides, layer), command=command))
 
 
-def _composed(run: SavedRun, overrides: Sequence[str], layer: Layer) -> Composed:
+def _composed(run: Run, overrides: Sequence[str], layer: Layer) -> Composed:
     try:
         return compose(HydraApp(), overrides, base=replace(layer, has_fixed_inputs=True))
     except MissingValues as error:

@@ -22,7 +22,7 @@ from ftpipe.hardware.devices import ACCELERATORS, DEVICES, FALLBACK, DeviceInfo
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.versions import package_versions, version_of
-from ftpipe.runs.writer import METRICS
+from ftpipe.runs.run import METRICS
 
 _PACKAGES = ("datasets", "hydra-core", "deepspeed", "triton", "habana-torch-plugin", "gguf")
 _PROGRAMS = ("nvidia-smi", "hl-smi", "c++", "llama-server", "llama-quantize", "ollama", "sbatch")

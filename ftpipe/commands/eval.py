@@ -21,7 +21,7 @@ from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.model_card import Publisher
 from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import DataRequest
-from ftpipe.runs.run import SavedRun
+from ftpipe.runs.run import Run
 from ftpipe.scorers.base import Scorer, Scores
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.settings import AUTO, NONE
@@ -51,7 +51,7 @@ class Evaluation(NamedTuple):
     yardstick: str
 
 
-def eval_overrides(overrides: Sequence[str], run: SavedRun | None, reporter: Reporter) -> list[str]:
+def eval_overrides(overrides: Sequence[str], run: Run | None, reporter: Reporter) -> list[str]:
     """Complete what the user typed. Unless it names a scorer, the run's own is taken, or else `auto`."""
     typed = set(map(key_of, overrides))
     for key in typed & _SYNONYMS.keys():

@@ -8,7 +8,7 @@ from pathlib import Path
 from ftpipe.commands.trial import Result
 from ftpipe.pipeline.reporting import Reporter, count
 from ftpipe.reports.page import write_report
-from ftpipe.runs.writer import mark_pruned
+from ftpipe.runs.run import Run
 
 # Runs the trials with these numbers, up to a share of their steps or, for None, to their end.
 Launch = Callable[[Sequence[int], float | None], list[Result]]
@@ -42,6 +42,7 @@ def halve(trials: int, factor: int, launch: Launch, reporter: Reporter) -> list[
 
 
 def _pruned(result: Result) -> Result:
-    record = mark_pruned(path := Path(result.path or ""))
-    write_report(path)
-    return replace(result, record={**record, "path": result.path})
+    run = Run(Path(result.path or ""))
+    run.mark_pruned()
+    write_report(run.path)
+    return replace(result, record={**run.record, "path": result.path})

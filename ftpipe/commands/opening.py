@@ -14,7 +14,7 @@ from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.files import user_path
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import Context
-from ftpipe.runs.run import SavedRun
+from ftpipe.runs.run import Run
 from ftpipe.stages.precision import explain_precision
 from ftpipe.stages.preflight import check_machine, check_model
 
@@ -44,7 +44,7 @@ def opened(
 
 def _means_a_run(name: str) -> bool:
     path = user_path(name)
-    if SavedRun.as_model(name) or (not path.exists() and SavedRun.exists(name)):
+    if Run.as_model(name) or (not path.exists() and Run.exists(name)):
         return True
     # What is neither gets the message that suggests a run's name.
     return not (path / "config.json").is_file() and (path.exists() or not is_hub_id(name))

@@ -22,7 +22,7 @@ from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import Reporter, count
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
-from ftpipe.runs.writer import CHECKPOINT, read_record
+from ftpipe.runs.run import CHECKPOINT, Run
 from ftpipe.stages.as_released import as_its_run_was_trained
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.export import formats_to_write
@@ -219,7 +219,7 @@ def _training(context: Context, task: Task, folder: Path, steps: int) -> tuple[S
     if state == "cached":
         return _stage(state, reason), steps
     saved = list((context.store.root / task.kind).glob(f"{task.key}*/step-*"))
-    if read_record(folder).get("train_key") == task.key:
+    if Run(folder).record.get("train_key") == task.key:
         saved.append(folder / CHECKPOINT)
     done = max((kept["step"] for each in saved if (kept := read_json(each / "state.json"))), default=0)
     return _stage("partial", f"from step {done:,}") if done else _stage("new", reason), done

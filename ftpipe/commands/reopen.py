@@ -26,9 +26,9 @@ from ftpipe.runs.chaining import cannot_merge, chaining_folder, is_merged, model
 from ftpipe.runs.context import Context
 from ftpipe.runs.merge_config import merge_config_of
 from ftpipe.runs.record import RunRecord
-from ftpipe.runs.run import SavedRun
+from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
-from ftpipe.runs.writer import RunFolder
+from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.export import export
 from ftpipe.stages.precision import explain_precision
 from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_template
@@ -38,8 +38,8 @@ from ftpipe.training.checkpoints import TrainingState, copy_checkpoint, damage_t
 @dataclass(frozen=True)
 class Reopened(Usable):
     checkpoint: Path
-    saved: SavedRun
-    folder: RunFolder
+    saved: Run
+    folder: RunWriter
 
     def export(self, destination: Path | None = None) -> None:
         """Export to `destination`, or else to where this step's exports belong."""
@@ -79,7 +79,7 @@ class Reopened(Usable):
                 f"Add device={FALLBACK if trained_on in BITSANDBYTES_DEVICES else trained_on}."
             )
 
-    def _folder_apart(self, path: Path, state: TrainingState) -> RunFolder:
+    def _folder_apart(self, path: Path, state: TrainingState) -> RunWriter:
         """Return a folder for another step's exports, so that the run's own exports and results stay as they are."""
         run = self.folder.record
         record = RunRecord(
@@ -89,10 +89,10 @@ class Reopened(Usable):
             training={"steps": state.step, "tokens": sum(line["tokens"] for line in state.history)},
             eval_loss={"before": None, "after": None},
         )
-        return RunFolder(path, self.context.store.digests, self.context.reporter, record)
+        return RunWriter(path, self.context.store.digests, self.context.reporter, record)
 
 
-def reopen(run: SavedRun, config: Config, reporter: Reporter, checkpoint: Path | None = None) -> Reopened:
+def reopen(run: Run, config: Config, reporter: Reporter, checkpoint: Path | None = None) -> Reopened:
     checkpoint, context = checkpoint or run.checkpoint(), Context(config, reporter)
     check_machine(context)
     _check_same_model(context, run)
@@ -106,11 +106,11 @@ def reopen(run: SavedRun, config: Config, reporter: Reporter, checkpoint: Path |
     tokens = run.prompt_format.with_settings(
         config.model, config.data, context.data.image_setup(keeps_copies=False), context.store
     )
-    folder = RunFolder(run.path, context.store.digests, reporter, run.record)
+    folder = RunWriter(run.path, context.store.digests, reporter, run.record)
     return Reopened(str(run.path), with_parent_merged(context), tokens, checkpoint, run, folder)
 
 
-def _check_same_model(context: Context, run: SavedRun) -> None:
+def _check_same_model(context: Context, run: Run) -> None:
     name = context.config.model.name
     if run.chained_from and not any(user_path(each).exists() for each in (name, name.rsplit("@", 1)[0])):
         raise InputError(f"{run.path} started from the run {name}, which is gone. Add model.name= with its new place.")
@@ -129,12 +129,12 @@ def with_teacher_merged(context: Context) -> Context:
 def with_parent_merged(context: Context) -> Context:
     """Return a context whose model has its weights on disk. If model.name is a run, that run is merged first."""
     config, store = context.config, context.store
-    if (run := SavedRun.as_model(config.model.name)) is None:
+    if (run := Run.as_model(config.model.name)) is None:
         return context
     if not is_merged(run, store):
         # With the lock, the trials of a sweep merge once.
-        with RunFolder(run.export_folder, store.digests, context.reporter).working():
-            run = SavedRun.open(config.model.name)
+        with RunWriter(run.export_folder, store.digests, context.reporter).working():
+            run = Run.open(config.model.name)
             if not is_merged(run, store):
                 context.reporter.info(f"Merging {config.model.name}, which this run builds on.")
                 try:
@@ -189,7 +189,7 @@ def using(
     A block that lasts while the user's own code runs should not be `guarded`.
     """
     refuse_idle(overrides, also_open)
-    run = SavedRun.open(name)
+    run = Run.open(name)
     run.checkpoint()
     layer = saved_layer(run, lambda key: not key.startswith(_LEFT_BEHIND), asks_for_code=False)
     config = compose(HydraApp(), overrides, base=layer).config
@@ -201,7 +201,7 @@ def using(
 
 
 @contextmanager
-def _held_checkpoint(run: SavedRun) -> Iterator[Path]:
+def _held_checkpoint(run: Run) -> Iterator[Path]:
     """Yield the run's checkpoint. One of a training in progress is copied, since that may move or prune it."""
     if (checkpoint := run.checkpoint()).parent.suffix != ".partial":
         yield checkpoint

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import read_json, user_path
+from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.ranking import Ranking
-from ftpipe.reports.reading import RunFiles
-from ftpipe.runs.run import SavedRun
-from ftpipe.runs.writer import FORMAT, RECORD
+from ftpipe.reports.reading import RunMetrics
+from ftpipe.runs.run import FORMAT, RECORD, Run
 
 
 def rank_runs(folder: Path, reporter: Reporter) -> Ranking:
@@ -23,9 +22,9 @@ def runs_named(names: Sequence[str], reporter: Reporter) -> list[str]:
     """Return the runs that these names mean. A folder stands for its finished runs."""
     found = []
     for name in names:
-        if SavedRun.exists(name) or not user_path(name).is_dir():
+        if Run.exists(name) or not user_path(name).is_dir():
             # Any that is missing is reported before the first is evaluated.
-            SavedRun.open(name).checkpoint()
+            Run.open(name).checkpoint()
             found.append(name)
         elif runs := [run for run in _runs_under(user_path(name), reporter) if "training" in run.record]:
             found += {run.path.resolve(): str(run.path) for run in reversed(runs)}.values()
@@ -34,7 +33,7 @@ def runs_named(names: Sequence[str], reporter: Reporter) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _runs_under(folder: Path, reporter: Reporter) -> Iterator[RunFiles]:
+def _runs_under(folder: Path, reporter: Reporter) -> Iterator[RunMetrics]:
     for place, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         # Links are followed only to runs, so that none leads in a circle.
@@ -42,8 +41,8 @@ def _runs_under(folder: Path, reporter: Reporter) -> Iterator[RunFiles]:
         # A sweep's `best` is one of the runs beside it.
         linked = [path for path in linked if not path.resolve().is_relative_to(folder.resolve())]
         for path in [Path(place)] if RECORD in files else linked:
-            record = read_json(path / RECORD)
-            if record is None or ("train_key" in record and record.get("format") != FORMAT):
+            run = RunMetrics(path)
+            if not run.record or ("train_key" in run.record and run.record.get("format") != FORMAT):
                 reporter.warn(f"{path} is left out: its {RECORD} is damaged, or from a newer ftpipe.")
-            elif "train_key" in record:
-                yield RunFiles.read(path)
+            elif "train_key" in run.record:
+                yield run

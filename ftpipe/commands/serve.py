@@ -14,7 +14,7 @@ from ftpipe.exporters.programs import Server, last_lines, serving
 from ftpipe.exporters.servers import SERVERS, Served
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.pipeline.errors import FtpipeError, InputError
-from ftpipe.runs.writer import read_record
+from ftpipe.runs.run import Run
 from ftpipe.stages.preflight import check_exports, check_template
 
 _LOG = "serve.log"
@@ -61,7 +61,7 @@ def _exported_for_a_server(run: Reopened, typed: Collection[str], wanted: str | 
         raise InputError(f"No server is installed. Get one: {', or '.join(SERVERS[name].install for name in names)}.")
     for name in installed:
         kind, folder = SERVERS[name].format, run.saved.export_folder
-        path, own = folder.absolute() / format_named(kind).path, read_record(folder).get("exports", {}).get(kind)
+        path, own = folder.absolute() / format_named(kind).path, Run(folder).record.get("exports", {}).get(kind)
         chosen = {key.partition(".")[2] for key in typed if key.startswith("export.")}
         if own and own["check"]["status"] != FAILED and path.exists() and not chosen:
             return name, path

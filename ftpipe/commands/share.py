@@ -11,7 +11,7 @@ from ftpipe.pipeline.settings import by_key, nested
 from ftpipe.pipeline.versions import version_of
 from ftpipe.runs.expectations import expectations_of
 from ftpipe.runs.recipe import local_files, recipe_of_run, recipe_text, relocate_files
-from ftpipe.runs.run import SavedRun
+from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 from ftpipe.runs.sweep_folder import sweep_in
 from ftpipe.scorers.rewards import names_functions, without_folders
@@ -22,10 +22,10 @@ Flat = dict[str, Any]
 def share(name: str) -> tuple[str, list[str]]:
     """Return the recipe's text, and the local files that must be sent with it."""
     if sweep := sweep_in(name):
-        runs = [SavedRun.open(str(user_path(name) / each)) for each in sweep["trials"]]
+        runs = [Run.open(str(user_path(name) / each)) for each in sweep["trials"]]
         run, (tree, files) = runs[0], _of_sweep(sweep, runs)
     else:
-        run = SavedRun.open(name)
+        run = Run.open(name)
         if "training" not in run.record:
             raise InputError(f"{run.path} has not finished training, so there is no result to expect. Finish it first.")
         if run.export_folder != run.path:
@@ -45,7 +45,7 @@ def share(name: str) -> tuple[str, list[str]]:
     return comments + recipe_text(tree), files
 
 
-def _with_lineage(run: SavedRun) -> tuple[Flat, list[str]]:
+def _with_lineage(run: Run) -> tuple[Flat, list[str]]:
     """Return the run's recipe, in which each earlier run's stands in place of that run's folder."""
     lineage = run.record.get("lineage") or []
     recipes = [*(by_key(each["recipe"], Config) for each in lineage), recipe_of_run(run)]
@@ -80,7 +80,7 @@ def _apart(recipes: list[Flat], contents: list[Any], runs: list[str]) -> list[st
     return list(files)
 
 
-def _of_sweep(sweep: dict[str, Any], runs: list[SavedRun]) -> tuple[dict[str, Any], list[str]]:
+def _of_sweep(sweep: dict[str, Any], runs: list[Run]) -> tuple[dict[str, Any], list[str]]:
     """Return what the trials have in common, and what is swept. A default that follows from that is left to follow."""
     recipes, files = zip(*map(_with_lineage, runs), strict=True)
     params: dict[str, Any] = {}

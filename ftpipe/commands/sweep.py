@@ -20,7 +20,6 @@ from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import count
 from ftpipe.reports.console import Display
 from ftpipe.reports.ranking import Ranking
-from ftpipe.reports.reading import RunFiles
 from ftpipe.runs.sweep_folder import record_sweep
 from ftpipe.training.loop import OnStep
 
@@ -49,15 +48,7 @@ def run_sweep(
                 results = _launched(trial, display)
             finally:
                 clear_model_cache()
-    runs = [
-        replace(
-            RunFiles.read(Path(result.path)),
-            record={**result.record, "swept": result.swept},
-            config_text=result.config_text,
-        )
-        for result in results
-        if result.path
-    ]
+    runs = [result.run for result in results if result.path]
     display.info("")
     for result in results:
         if result.status:

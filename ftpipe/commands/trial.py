@@ -4,7 +4,7 @@ import os
 import traceback
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ftpipe.commands.run import run_composed
 from ftpipe.config.compose import compose
@@ -18,8 +18,9 @@ from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import write_json
 from ftpipe.pipeline.settings import value_of
 from ftpipe.reports.console import Display
-from ftpipe.reports.reading import RunFiles
-from ftpipe.runs.writer import CONFIG
+from ftpipe.reports.reading import RunMetrics
+from ftpipe.runs.record import RunRecord
+from ftpipe.runs.run import Run
 from ftpipe.stages.runner import RunOptions
 from ftpipe.training.loop import OnStep, Pause
 from ftpipe.training.metrics import standing_of
@@ -50,8 +51,15 @@ class Result:
         return self.record.get("paused")
 
     @property
+    def run(self) -> RunMetrics:
+        """Return the run as this trial left it. A later trial may have written to the same folder."""
+        run = RunMetrics(Path(self.path or ""), cast(RunRecord, {**self.record, "swept": self.swept}))
+        run.config_text = self.config_text
+        return run
+
+    @property
     def standing(self) -> tuple[float, float]:
-        run = RunFiles(Path(), self.record, [], self.config_text)
+        run = self.run
         return standing_of(self.paused or run.held_out("after"), by_score=run.is_selected_by_score)
 
 
@@ -113,5 +121,5 @@ class Trial:
             return Result(title, outcome.status, outcome.message)
         finally:
             release_memory()
-        config_text = Path(record["path"], CONFIG).read_text(encoding="utf-8") if record["path"] else ""
+        config_text = Run(Path(record["path"])).config_text if record["path"] else ""
         return Result(title, path=record["path"], record=record, config_text=config_text)

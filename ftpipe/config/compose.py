@@ -34,7 +34,7 @@ from ftpipe.config.validate import completed
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean, first_line
 from ftpipe.pipeline.settings import nested
 from ftpipe.runs.recipe import escaped
-from ftpipe.runs.run import SavedRun
+from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 
 _UNLINKED = Linked("run", [], (), None)
@@ -130,7 +130,7 @@ def _composed(request: _Request) -> Composed:
 
     def then(folder: str) -> Composed:
         run = folder + (f"@{linked.step}" if linked.step else "")
-        base = {"model.name": escaped(SavedRun.open(folder).model_name)} if takes_its_base else {}
+        base = {"model.name": escaped(Run.open(folder).model_name)} if takes_its_base else {}
         return given({**base, LINKS[key]: escaped(run)})
 
     stand_in = stand_in_for(earlier.config, f"in the recipe {earlier.name}")

@@ -9,11 +9,10 @@ from ftpipe.config.schema import LINKS, SETTINGS, flatten
 from ftpipe.data.settings import for_any_objective
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.runs.recipe import escaped
-from ftpipe.runs.run import SavedRun
-from ftpipe.runs.writer import TOKENIZER
+from ftpipe.runs.run import TOKENIZER, Run
 
 
-def saved_layer(run: SavedRun, wanted: Callable[[str], bool], *, asks_for_code: bool = True) -> Layer:
+def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool = True) -> Layer:
     """Return a run's settings. Its folder may come from someone else, so it is trusted no more than a recipe."""
     origin = f"in the run {run.path}"
     values = {
@@ -43,7 +42,7 @@ def saved_layer(run: SavedRun, wanted: Callable[[str], bool], *, asks_for_code: 
 
 def parent_layer(model_name: Any) -> list[Layer]:
     """Return the format of the run that model.name means, if it means one. Its tokenizer brings the template."""
-    if not isinstance(model_name, str) or "${" in model_name or not (run := SavedRun.as_model(model_name)):
+    if not isinstance(model_name, str) or "${" in model_name or not (run := Run.as_model(model_name)):
         return []
     row_settings = run.prompt_format.row_settings if "tokens" in run.record else {}
     taken = {**row_settings, "model.special_tokens": run.value("model.special_tokens")}
@@ -52,7 +51,7 @@ def parent_layer(model_name: Any) -> list[Layer]:
     return [Layer(f"in the run {run.path}", values, has_fixed_inputs=True)]
 
 
-def _relocated(value: Any, run: SavedRun) -> Any:
+def _relocated(value: Any, run: Run) -> Any:
     if isinstance(value, list):
         return [_relocated(item, run) for item in value]
     if isinstance(value, dict):

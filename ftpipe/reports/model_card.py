@@ -14,18 +14,18 @@ from ftpipe.pipeline.reporting import figure
 from ftpipe.pipeline.settings import nested
 from ftpipe.pipeline.store import Entry
 from ftpipe.runs.context import Context
-from ftpipe.runs.folder import RunFolder
 from ftpipe.runs.recipe import recipe_of, recipe_of_run, recipe_text
-from ftpipe.runs.saved import SavedRun
+from ftpipe.runs.run import Run
+from ftpipe.runs.writer import RunWriter
 
 
 @dataclass(frozen=True)
 class Publisher:
     context: Context
     step: int
-    run: RunFolder
+    run: RunWriter
     # Where the exports are.
-    folder: RunFolder
+    folder: RunWriter
 
     def write_cards(self, formats: Iterable[str]) -> None:
         """Write the model cards. They are not cached, since results can change while the weights stay."""
@@ -46,7 +46,7 @@ class Publisher:
         return done
 
     def _card(self, name: str) -> str:
-        run = SavedRun(self.run.path, self.run.record)
+        run = Run(self.run.path, self.run.record)
         # `ftpipe export` replaces some of training's settings, so only the export's come from this command.
         training, now = recipe_of_run(run), recipe_of(self.context.config, run.record)
         recipe = {key: value for key, value in training.items() if not key.startswith("export.")}

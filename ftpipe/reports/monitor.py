@@ -14,7 +14,8 @@ from ftpipe.pipeline.errors import first_line
 from ftpipe.reports.reading import Line
 from ftpipe.reports.trackers import Feeders
 from ftpipe.runs.context import Context
-from ftpipe.runs.writer import REPORT, RunFolder
+from ftpipe.runs.run import REPORT
+from ftpipe.runs.writer import RunWriter
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.loop import OnStep
 
@@ -26,7 +27,7 @@ _SHARE_OF_TIME = 0.004
 
 
 class Monitor:
-    def __init__(self, context: Context, folder: RunFolder, users_callback: OnStep | None = None) -> None:
+    def __init__(self, context: Context, folder: RunWriter, users_callback: OnStep | None = None) -> None:
         self._context, self.folder, self.users_callback = context, folder, users_callback
         trackers, verbose = context.config.trackers or [], context.config.log_level == "debug"
         self._feeders = Feeders(folder.path, trackers, context.reporter, verbose=verbose)

@@ -13,8 +13,8 @@ from ftpipe.data.rows.counts import describe_drops
 from ftpipe.pipeline.files import replacing
 from ftpipe.pipeline.reporting import count, duration, size
 from ftpipe.reports.charts import COLORS, Chart, Series, averaged, chart, compact
-from ftpipe.reports.reading import RunFiles
-from ftpipe.runs.writer import REPORT
+from ftpipe.reports.reading import RunMetrics
+from ftpipe.runs.run import REPORT
 from ftpipe.training.metrics import LOSS, REWARD, Metric
 from ftpipe.training.objective import (
     sequence_names,
@@ -24,15 +24,15 @@ _NOISY_STEPS = 100
 
 
 def write_report(folder: Path) -> None:
-    run = RunFiles.read(folder)
+    run = RunMetrics(folder)
     steps = run.record.get("training", {}).get("planned_steps") or run.record.get("planned_steps", 0)
     totals = {name: sum(line.get(name, 0) for line in run.metrics) for name in ("tokens", "shared_tokens", "seconds")}
     by_reward = run.objective.metrics.primary == REWARD
     template, main = templates().get_template("report.html"), run.objective.metrics.primary.name
     page = template.render(
-        name=run.name,
+        name=run.folder_name,
         run=run.record,
-        config=run.config,
+        config=run.shown_settings,
         sequence_names=sequence_names(run.objective),
         config_text=run.config_text,
         planned_steps=steps,
@@ -63,7 +63,7 @@ def templates() -> Environment:
     return environment
 
 
-def _held_out(run: RunFiles) -> dict[str, str]:
+def _held_out(run: RunMetrics) -> dict[str, str]:
     """Return how each held-out metric has changed, by its label."""
     metrics = LOSS, _score(run), *(each for each in run.objective.metrics.logged if each.is_printed)
     changes = {each: _change(run, f"eval_{each.name}") for each in metrics}
@@ -74,11 +74,11 @@ def _held_out(run: RunFiles) -> dict[str, str]:
     }
 
 
-def _score(run: RunFiles) -> Metric:
+def _score(run: RunMetrics) -> Metric:
     return Metric("score", "score", is_share=run.record.get("scoring", {}).get("is_share", False))
 
 
-def _change(run: RunFiles, name: str) -> list[float]:
+def _change(run: RunMetrics, name: str) -> list[float]:
     """Return a held-out figure before training, and that of the result or else the latest, as far as they are known."""
     curve = dict(run.curve(name))
     before = curve.pop(0, None)
@@ -86,7 +86,7 @@ def _change(run: RunFiles, name: str) -> list[float]:
     return [value for value in (before, after) if value is not None]
 
 
-def _paired_chart(run: RunFiles, title: str, name: str, steps: int, **looks: Any) -> Chart | None:
+def _paired_chart(run: RunMetrics, title: str, name: str, steps: int, **looks: Any) -> Chart | None:
     """Return a figure of the training rows, with the same figure of the held-out rows."""
     points = run.curve(name)
     series = [Series("training", points, COLORS[0], faint=len(points) > _NOISY_STEPS)]
@@ -96,7 +96,7 @@ def _paired_chart(run: RunFiles, title: str, name: str, steps: int, **looks: Any
     return chart(title, series, last_step=steps, **looks) if points else None
 
 
-def _metric_charts(run: RunFiles, steps: int) -> list[Chart]:
+def _metric_charts(run: RunMetrics, steps: int) -> list[Chart]:
     charts, scores = [], Series("held out", run.curve("eval_score"), COLORS[1])
     if len(scores.points) > 2:
         label = _percent if _score(run).is_share else compact
@@ -112,7 +112,7 @@ def _metric_charts(run: RunFiles, steps: int) -> list[Chart]:
     return [each for each in charts if each]
 
 
-def _other_charts(run: RunFiles, steps: int) -> list[Chart]:
+def _other_charts(run: RunMetrics, steps: int) -> list[Chart]:
     figures: list[tuple[str, str, Callable[[float], str]]] = [
         ("Learning rate", "lr", lambda rate: f"{rate:.3g}" if rate >= 0.01 or not rate else _scientific(rate)),
         ("Gradient norm", "grad_norm", compact),
@@ -127,13 +127,13 @@ def _other_charts(run: RunFiles, steps: int) -> list[Chart]:
     return [each for each in charts if each]
 
 
-def _step_times(run: RunFiles) -> dict[str, float]:
+def _step_times(run: RunMetrics) -> dict[str, float]:
     """Return the steps that the latest command reused, the time that they once took, and the time of its new ones."""
     stages = run.record.get("stages", {})
-    if "tokenize" not in stages or run.config.get("until") == "tokenize":
+    if "tokenize" not in stages or run.shown_settings.get("until") == "tokenize":
         # The folder's steps are an earlier command's.
         return {"reused": 0, "saved": 0, "spent": 0}
-    is_cached = stages.get("train", {}).get("status") == "cached"
+    is_cached = "train" in stages and stages["train"]["status"] == "cached"
     reused = len(run.metrics) if is_cached else run.record.get("resumed_from", 0)
     seconds = [line["seconds"] for line in run.metrics]
     return {"reused": reused, "saved": sum(seconds[:reused]), "spent": sum(seconds[reused:])}

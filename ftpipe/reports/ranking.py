@@ -17,9 +17,9 @@ from ftpipe.pipeline.reporting import duration
 from ftpipe.pipeline.settings import flattened
 from ftpipe.reports.charts import COLORS, Series, averaged, chart
 from ftpipe.reports.page import templates
-from ftpipe.reports.reading import RunFiles
+from ftpipe.reports.reading import RunMetrics
 from ftpipe.reports.summary import aligned
-from ftpipe.runs.writer import REPORT
+from ftpipe.runs.run import REPORT
 
 # These say where things go, or follow from other settings.
 _NOT_SHOWN = ("output", "cache", "data_cache", "log_level", "trackers", "export.", "expect.", "sweep.")
@@ -36,7 +36,7 @@ _LONGEST_CELL, _WIDTH = 36, 120
 
 
 class Ranking:
-    def __init__(self, runs: Sequence[RunFiles], folder: Path) -> None:
+    def __init__(self, runs: Sequence[RunMetrics], folder: Path) -> None:
         # `folder` is what the runs are named from, and where the page goes.
         self._folder = folder
         evaluated = [run for run in runs if _loss(run) is not None]
@@ -65,7 +65,7 @@ class Ranking:
         return None
 
     @property
-    def best(self) -> RunFiles | None:
+    def best(self) -> RunMetrics | None:
         return next((run for run in self.runs[:1] if _loss(run) is not None and not run.stopped_at), None)
 
     def rows(self) -> list[list[str]]:
@@ -150,26 +150,26 @@ class Ranking:
             scratch.write_text(page, encoding="utf-8", errors="replace")
         return self._folder / name
 
-    def _name_of(self, run: RunFiles) -> str:
+    def _name_of(self, run: RunMetrics) -> str:
         return os.path.relpath(run.path.resolve(), self._folder.resolve())
 
 
-def _loss(run: RunFiles) -> float | None:
+def _loss(run: RunMetrics) -> float | None:
     """Return the held-out loss or, of a run that has none, the reward."""
     return run.result.get("eval_loss", run.result.get("eval_reward"))
 
 
-def _yardstick(run: RunFiles) -> str:
+def _yardstick(run: RunMetrics) -> str:
     record = run.record
     rows = record.get("eval_data_fingerprint") or record.get("data_fingerprint")
-    settings = run.config.get("objective", {}).items()
+    settings = run.shown_settings.get("objective", {}).items()
     objective = {name: value for name, value in settings if name not in run.objective.metrics.independent_of}
     return json.dumps([rows, record.get("data", {}).get("evaluation", {}).get("labelled"), objective])
 
 
-def _settings_of(run: RunFiles) -> dict[str, str]:
+def _settings_of(run: RunMetrics) -> dict[str, str]:
     """Return a run's settings, with one spelling for each file and commit, however it was typed."""
-    settings = {key: _shown(value) for key, value in flattened(run.config).items()}
+    settings = {key: _shown(value) for key, value in flattened(run.shown_settings).items()}
     settings.pop("model.revision", None)
     if commit := run.record.get("model", {}).get("revision"):
         settings[f"revision of {settings.get('model.name')}"] = commit

@@ -4,49 +4,29 @@ import json
 import math
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ftpipe.objectives.settings import OBJECTIVES, ObjectiveSettings
-from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import figure
-from ftpipe.runs.writer import CONFIG, METRICS, RECORD, parse_config
+from ftpipe.runs.run import METRICS, Run
 from ftpipe.training.metrics import standing_of
 from ftpipe.training.objective import Objective
 
 Line = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class RunFiles:
-    path: Path
-    record: dict[str, Any]
-    metrics: list[Line]
-    config_text: str
-
-    @classmethod
-    def read(cls, path: Path) -> "RunFiles":
-        metrics, config = ((path / name).read_bytes() if (path / name).exists() else b"" for name in (METRICS, CONFIG))
-        record = read_json(path / RECORD) or {}
-        return cls(path, record, parse_metrics(metrics.splitlines()), config.decode(errors="replace"))
-
-    @property
-    def name(self) -> str:
-        return self.path.resolve().name
+class RunMetrics(Run):
+    """A run with the lines of its metrics.jsonl, as far as they are written."""
 
     @cached_property
-    def config(self) -> dict[str, Any]:
-        with suppress(yaml.YAMLError, TypeError, ValueError):
-            return parse_config(self.config_text)
-        return {}
+    def metrics(self) -> list[Line]:
+        path = self.path / METRICS
+        return parse_metrics(path.read_bytes().splitlines()) if path.exists() else []
 
     @property
     def objective(self) -> Objective:
-        name = self.config.get("objective", {}).get("name")
+        name = self.shown_settings.get("objective", {}).get("name")
         return (ObjectiveSettings(name) if name in OBJECTIVES else ObjectiveSettings()).build()
 
     @property
@@ -55,7 +35,8 @@ class RunFiles:
 
     def held_out(self, when: str) -> Line:
         """Return what was measured "before" or "after" training, under the names of metrics.jsonl."""
-        figures = {name: (self.record.get(name) or {}).get(when) for name in ("eval_loss", "eval_score")}
+        record: dict[str, Any] = dict(self.record)
+        figures = {name: (record.get(name) or {}).get(when) for name in ("eval_loss", "eval_score")}
         figures |= {
             f"eval_{name}": value for name, value in self.objective.metrics.from_record(self.record, when).items()
         }
@@ -63,7 +44,7 @@ class RunFiles:
 
     @property
     def is_selected_by_score(self) -> bool:
-        return bool(self.config.get("eval", {}).get("select_by") == "score")
+        return bool(self.shown_settings.get("eval", {}).get("select_by") == "score")
 
     @property
     def stopped_at(self) -> Line | None:

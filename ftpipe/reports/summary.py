@@ -12,8 +12,8 @@ from typing import Any
 from ftpipe.exporters.format import format_named, notes_on
 from ftpipe.pipeline.reporting import count, duration, figure
 from ftpipe.runs.expectations import verdict
+from ftpipe.runs.run import REPORT
 from ftpipe.runs.settings import Config
-from ftpipe.runs.writer import REPORT
 from ftpipe.training.objective import Objective
 
 _SHOWN_CHARACTERS = 300

@@ -24,8 +24,8 @@ from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.pipeline.reporting import Reporter, duration
-from ftpipe.reports.reading import Line, RunFiles, parse_metrics
-from ftpipe.runs.folder import METRICS
+from ftpipe.reports.reading import Line, RunMetrics, parse_metrics
+from ftpipe.runs.run import METRICS
 
 Figures = dict[str, float]
 _NOTE = "sent.json"
@@ -65,7 +65,7 @@ class Sent:
         write_json(folder / tracker / _NOTE, asdict(self))
 
 
-def ending(run: RunFiles, tracker: str) -> str:
+def ending(run: RunMetrics, tracker: str) -> str:
     """Return a digest that changes whenever there is something new to tell, or somewhere new to tell it."""
     destination = [os.environ.get(name) for name in _DESTINATIONS.get(tracker, ())]
     return digest_of([run.record.get("status"), len(run.metrics), final_figures(run), destination])[:32]
@@ -78,7 +78,7 @@ def step_figures(line: Line) -> Figures:
     return _numbers({name: line.get(key) for key, name in (_NAMES | rewards).items()})
 
 
-def final_figures(run: RunFiles) -> Figures:
+def final_figures(run: RunMetrics) -> Figures:
     record = run.record
     figures = {
         f"final/{name}_{when}": value for when in ("before", "after") for name, value in run.held_out(when).items()
@@ -114,7 +114,7 @@ class Client(Protocol):
 
 
 class TensorBoard:
-    def __init__(self, run: RunFiles, sent: Sent) -> None:
+    def __init__(self, run: RunMetrics, sent: Sent) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
@@ -147,7 +147,7 @@ class TensorBoard:
 
 
 class MLflow:
-    def __init__(self, run: RunFiles, sent: Sent) -> None:
+    def __init__(self, run: RunMetrics, sent: Sent) -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         from mlflow import MlflowClient
         from mlflow.entities import Param
@@ -158,7 +158,7 @@ class MLflow:
             self._id = earlier[0].info.run_id
             client.update_run(self._id, status="RUNNING")
         else:
-            self._id = client.create_run(experiment, tags={"ftpipe_id": sent.id}, run_name=run.name).info.run_id
+            self._id = client.create_run(experiment, tags={"ftpipe_id": sent.id}, run_name=run.folder_name).info.run_id
         # MLflow refuses to change a parameter, and runtime settings may differ after a resume.
         if not (earlier and earlier[0].data.params):
             client.log_batch(self._id, params=[Param(key, value) for key, value in _flat_config(run).items()])
@@ -200,16 +200,16 @@ class MLflow:
 
 
 class WeightsAndBiases:
-    def __init__(self, run: RunFiles, sent: Sent) -> None:
+    def __init__(self, run: RunMetrics, sent: Sent) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT") or _PROJECT,
             id=sent.id,
-            name=run.name,
+            name=run.folder_name,
             dir=run.path,
-            config=run.config,
+            config=run.shown_settings,
             resume="allow",
             # Left on, these would describe the feeding process and not the training.
             settings=wandb.Settings(console="off", x_disable_meta=True, silent=True),
@@ -228,16 +228,16 @@ class WeightsAndBiases:
         self._run.finish(exit_code=0 if status == "done" else 1)
 
 
-CLIENTS: dict[str, Callable[[RunFiles, Sent], Client]] = {
+CLIENTS: dict[str, Callable[[RunMetrics, Sent], Client]] = {
     "tensorboard": TensorBoard,
     "mlflow": MLflow,
     "wandb": WeightsAndBiases,
 }
 
 
-def _flat_config(run: RunFiles) -> dict[str, str]:
+def _flat_config(run: RunMetrics) -> dict[str, str]:
     flat: dict[str, Any] = {}
-    for section, values in run.config.items():
+    for section, values in run.shown_settings.items():
         is_section = isinstance(values, dict) and section != "vars"
         flat |= {f"{section}.{key}": value for key, value in values.items()} if is_section else {section: values}
     return {key: str(value) for key, value in flat.items() if value is not None}
@@ -283,7 +283,7 @@ class Feeders:
     def finish(self) -> None:
         """Start those that have something to catch up on, then wait a limited time for all."""
         if self._unstarted:
-            run = RunFiles.read(self._folder)
+            run = RunMetrics(self._folder)
             behind = [name for name in self._unstarted if Sent.read(run.path, name).ending != ending(run, name)]
             self._unstarted = behind if run.metrics else []
             self.start()
@@ -327,7 +327,7 @@ _ORPHAN_SECONDS = 90
 
 
 class Feeding:
-    def __init__(self, tracker: str, run: RunFiles) -> None:
+    def __init__(self, tracker: str, run: RunMetrics) -> None:
         self._tracker, self._folder = tracker, run.path
         self._sent = Sent.read(run.path, tracker)
         self._sent.ending = None
@@ -351,7 +351,7 @@ class Feeding:
             self._sent.step = batch[-1][0]
             self._sent.save(self._folder, self._tracker)
 
-    def finish(self, run: RunFiles) -> None:
+    def finish(self, run: RunMetrics) -> None:
         if "train" in run.record["stages"]:
             self._last = None
         self.send(run.lines)
@@ -371,7 +371,7 @@ def follow(tracker: str, folder: Path, ended: threading.Event) -> None:
     # The process that fed a killed run may still be finishing.
     with FileLock(folder / tracker / "feeding.lock"):
         followed, position = (folder / METRICS).stat(), 0
-        feeding, rest = Feeding(tracker, RunFiles.read(folder)), b""
+        feeding, rest = Feeding(tracker, RunMetrics(folder)), b""
         while not ended.wait(_POLL_SECONDS):
             # Not kept open, since Windows could then not replace it. The replacement is read whole at the end.
             with (folder / METRICS).open("rb") as metrics:
@@ -381,7 +381,7 @@ def follow(tracker: str, folder: Path, ended: threading.Event) -> None:
                 *lines, rest = (rest + metrics.read()).split(b"\n")
                 position = metrics.tell()
             feeding.send(parse_metrics(lines))
-        feeding.finish(RunFiles.read(folder))
+        feeding.finish(RunMetrics(folder))
 
 
 def _await_the_end(ended: threading.Event) -> None:

@@ -13,8 +13,7 @@ from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.store import Store
-from ftpipe.runs.run import SavedRun
-from ftpipe.runs.writer import read_record
+from ftpipe.runs.run import Run
 from ftpipe.training.checkpoints import WEIGHTS, digest_of_parts, recorded_digests
 
 # Holds the merged model that later runs start from, where the run's own is in another format than its precision.
@@ -22,7 +21,7 @@ FOR_CHAINING = "for-chaining"
 
 
 def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
-    run = SavedRun.as_model(settings.name)
+    run = Run.as_model(settings.name)
     if run is None:
         return find_model(settings, store)
     enforce_facts(
@@ -41,7 +40,7 @@ def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
     return ModelFiles(run.name, None, folder, config, tokenizer_fingerprint(tokenizer, store), store, result)
 
 
-def chaining_folder(run: SavedRun) -> Path:
+def chaining_folder(run: Run) -> Path:
     """Return the folder whose merged/ later runs start from. A merged/ in another format is the user's, and stays."""
     own, apart = run.export_folder, run.export_folder / FOR_CHAINING
     # Once it is there, later runs' adapters name it as their base.
@@ -52,7 +51,7 @@ def chaining_folder(run: SavedRun) -> Path:
     return apart if is_taken and run.result_step in run.checkpoints() else own
 
 
-def is_merged(run: SavedRun, store: Store) -> bool:
+def is_merged(run: Run, store: Store) -> bool:
     """Return whether the run's folder holds its result as a merged model, just as it was exported."""
     export, folder = _merged_export(run), _merged_folder(run)
     if export.get("source") != _source_of(run) or not all((folder / name).is_file() for name in export["files"]):
@@ -65,7 +64,7 @@ def is_merged(run: SavedRun, store: Store) -> bool:
     return True
 
 
-def cannot_merge(run: SavedRun, cause: InputError) -> InputError:
+def cannot_merge(run: Run, cause: InputError) -> InputError:
     precision = run.record["precision"]
     replacing = "" if chaining_folder(run) == run.export_folder else f" export.precision={precision}"
     return InputError(
@@ -75,7 +74,7 @@ def cannot_merge(run: SavedRun, cause: InputError) -> InputError:
     )
 
 
-def _source_of(run: SavedRun) -> str:
+def _source_of(run: Run) -> str:
     # A merged model is enough where the checkpoint is gone.
     if run.result_step not in run.checkpoints() and "source" in (export := _merged_export(run)):
         return str(export["source"])
@@ -84,9 +83,9 @@ def _source_of(run: SavedRun) -> str:
     return merged_source(weights, run.four_bit_format, precision, precision)
 
 
-def _merged_folder(run: SavedRun) -> Path:
+def _merged_folder(run: Run) -> Path:
     return chaining_folder(run).resolve() / MergedFormat.path
 
 
-def _merged_export(run: SavedRun) -> ExportRecord:
-    return read_record(chaining_folder(run)).get("exports", {}).get("merged", {})
+def _merged_export(run: Run) -> ExportRecord:
+    return Run(chaining_folder(run)).record.get("exports", {}).get("merged", {})

@@ -12,7 +12,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter, count
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, by_key, settings_of, values_in_effect
 from ftpipe.runs.context import Context
-from ftpipe.runs.run import SavedRun
+from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 from ftpipe.training.batches import Batches
 from ftpipe.training.checkpoints import TrainingState, damage_to, digests_as_saved, read_state
@@ -41,7 +41,7 @@ _MAY_CHANGE = (
 
 @dataclass(frozen=True)
 class ContinuedRun:
-    run: SavedRun
+    run: Run
     checkpoint: Path
     state: TrainingState
 
@@ -49,10 +49,10 @@ class ContinuedRun:
     def of(cls, config: Config) -> "ContinuedRun | None":
         if config.train.continue_from is None:
             return None
-        run = SavedRun.open(config.train.continue_from)
+        run = Run.open(config.train.continue_from)
         # The last step, also where an earlier one was exported as the best.
         step = run.record.get("training", {}).get("steps") if run.step is None else run.step
-        checkpoint = SavedRun(run.path, run.record, step).checkpoint()
+        checkpoint = Run(run.path, run.record, step).checkpoint()
         try:
             return cls(run, checkpoint, read_state(checkpoint))
         except (OSError, ValueError, KeyError):
@@ -153,7 +153,7 @@ class ContinuedRun:
         )
 
 
-def _first_change(config: Config, run: SavedRun) -> str | None:
+def _first_change(config: Config, run: Run) -> str | None:
     declared, saved = settings_of(Config), by_key(run.settings, Config)
     for key, value in values_in_effect(config).items():
         is_free = key.startswith(_MAY_CHANGE) or {RUNTIME, CONTENT} & set(declared[key].rules.shapes)

@@ -9,7 +9,7 @@ from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.runs.context import Context
 from ftpipe.runs.record import RunRecord
-from ftpipe.runs.writer import RunFolder
+from ftpipe.runs.writer import RunWriter
 
 # Where the Hub's client puts a dataset's commit: in a downloaded file's path, and in a streamed one's address.
 _COMMIT = re.compile(r"(?:/datasets--[^/]+/snapshots/|^hf://datasets/[^@]+@)([0-9a-f]{40})/")
@@ -34,7 +34,7 @@ def default_band(name: str, result: float) -> float:
     return round(max(0.1 * abs(result), 0.1) if name == "eval_reward" else max(0.02 * result, 0.01), 4)
 
 
-def check_inputs(context: Context, folder: RunFolder) -> None:
+def check_inputs(context: Context, folder: RunWriter) -> None:
     expect, sources = context.config.expect, context.data.sources + context.data.eval_sources
     folder.update(
         eval_data_fingerprint=[source.fingerprint for source in context.data.eval_sources],
@@ -59,7 +59,7 @@ def check_inputs(context: Context, folder: RunFolder) -> None:
         _note(context, folder, "model", context.model.weights_digest == expect.model, problem)
 
 
-def check_tokens(context: Context, folder: RunFolder, rows: list[ShardRows], key: str) -> None:
+def check_tokens(context: Context, folder: RunWriter, rows: list[ShardRows], key: str) -> None:
     """Compare the tokens, whose stage has this `key`, with the shared run's and with the folder's own."""
     wanted = context.config.expect.tokens
     if not (context.config.trains or wanted):
@@ -88,7 +88,7 @@ def check_tokens(context: Context, folder: RunFolder, rows: list[ShardRows], key
         _note(context, folder, "tokens", found == wanted, f"The tokens differ from the shared run's, {cause}.")
 
 
-def check_result(context: Context, folder: RunFolder) -> None:
+def check_result(context: Context, folder: RunWriter) -> None:
     expect = context.config.expect
     for name, found in _losses(folder.record).items():
         if (wanted := getattr(expect, name)) is None:
@@ -135,7 +135,7 @@ def _commit_of(source: Source) -> str | None:
     return found[1] if found and is_hub else None
 
 
-def _note(context: Context, folder: RunFolder, name: str, matches: bool, problem: str) -> None:
+def _note(context: Context, folder: RunWriter, name: str, matches: bool, problem: str) -> None:
     folder.update(reproduction={**(folder.record["reproduction"] or {}), name: "matches" if matches else "differs"})
     if not matches:
         context.reporter.warn(problem)

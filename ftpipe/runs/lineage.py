@@ -8,19 +8,19 @@ from ftpipe.pipeline.settings import nested
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.recipe import recipe_of_run
-from ftpipe.runs.run import SavedRun
+from ftpipe.runs.run import Run
 
 
 def lineage_of(context: Context) -> list[dict[str, Any]]:
     """List the runs that this one continues or starts from, oldest first."""
     if origin := ContinuedRun.of(context.config):
         return _through(origin.run, "continued", origin.state.step, context)
-    if run := SavedRun.as_model(context.config.model.name):
+    if run := Run.as_model(context.config.model.name):
         return _through(run, "chained", run.result_step, context)
     return []
 
 
-def _through(run: SavedRun, relation: str, steps: int | None, context: Context) -> list[dict[str, Any]]:
+def _through(run: Run, relation: str, steps: int | None, context: Context) -> list[dict[str, Any]]:
     name, revision = run.record["model"]["name"], run.record["model"]["revision"]
     recipe = recipe_of_run(run)
     if not may_have_experts(context.model.config):

@@ -10,11 +10,11 @@ from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.settings import nested, settings_of
-from ftpipe.runs.run import SavedRun
+from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 
 
-def merge_config_of(run: SavedRun, later: Config, device: Device) -> Config:
+def merge_config_of(run: Run, later: Config, device: Device) -> Config:
     """Return the config that merges `run`, for the run with this config and device that starts from it."""
     saved = _saved_config(run)
     model = replace(saved.model, name=run.model_name, revision=run.record["model"]["revision"])
@@ -36,7 +36,7 @@ def merge_config_of(run: SavedRun, later: Config, device: Device) -> Config:
     )
 
 
-def _saved_config(run: SavedRun) -> Config:
+def _saved_config(run: Run) -> Config:
     """Read only what a recipe could set, since the folder may come from someone else."""
     tree = nested(
         {
@@ -49,7 +49,7 @@ def _saved_config(run: SavedRun) -> Config:
     return Config(**{name: kind(**tree.pop(name, {})) for name, kind in sections.items()}, **tree)
 
 
-def _device_kind(run: SavedRun, available: Device) -> str:
+def _device_kind(run: Run, available: Device) -> str:
     """Return the device that trained the run, whose logits may be cached, or else one that computes the same."""
     kind = run.record["device"]
     if not (obstacle := DEVICES[kind].find().obstacle):

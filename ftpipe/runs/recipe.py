@@ -12,7 +12,7 @@ from ftpipe.exporters.format import with_implied
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.settings import RUNTIME, by_key, settings_of, values_in_effect
 from ftpipe.runs.record import RunRecord
-from ftpipe.runs.run import SavedRun
+from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.rewards import names_functions
@@ -28,7 +28,7 @@ def recipe_of(config: Config, record: RunRecord, *, pinned: bool = True) -> dict
     return _shareable(values_in_effect(config), record, pinned)
 
 
-def recipe_of_run(run: SavedRun, *, pinned: bool = True) -> dict[str, Any]:
+def recipe_of_run(run: Run, *, pinned: bool = True) -> dict[str, Any]:
     """Return what `recipe_of` would, from a run folder."""
     return _shareable(by_key(run.settings, Config), run.record, pinned)
 

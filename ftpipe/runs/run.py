@@ -2,41 +2,52 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from glob import has_magic
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import yaml
+from filelock import FileLock
 
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.methods.settings import four_bit_format_of
 from ftpipe.models.hub import is_hub_id
 from ftpipe.models.quantization import FourBitFormat
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
-from ftpipe.pipeline.files import read_json, user_path
+from ftpipe.pipeline.files import read_json, user_path, write_json
 from ftpipe.runs.record import RunRecord
-from ftpipe.runs.writer import BEST, CHECKPOINT, CONFIG, FORMAT, RECORD, TOKENIZER, parse_config, read_record
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+FORMAT = 1
+RECORD, CONFIG, METRICS = "run.json", "config.yaml", "metrics.jsonl"
+TOKENIZER, CHECKPOINT, BEST, REPORT = "tokenizer", "checkpoint", "best_checkpoint", "report.html"
+LOCKS = ".locks"
 _STEP_FOLDER = re.compile(r"step-(\d+)")
 
 
-@dataclass(frozen=True)
-class SavedRun:
-    path: Path
-    record: RunRecord
-    # None for the checkpoint that the run exported.
-    step: int | None = None
+class Run:
+    """A run folder, and optionally one of its steps. Several commands may use one folder at the same time."""
+
+    def __init__(self, path: Path, record: RunRecord | None = None, step: int | None = None) -> None:
+        """Read the folder's run.json, unless `record` is given. Without a readable one, the record is empty."""
+        self.path = path
+        self.record = _read_record(path) if record is None else record
+        # None stands for the step that the run exported.
+        self.step = step
 
     @classmethod
-    def open(cls, name: str) -> "SavedRun":
+    def open(cls, name: str) -> "Run":
         folder, step = _split(name)
         path = user_path(folder)
         # The last lines of a run name the model's own folder, which is inside.
         candidates = [path, Path("runs") / path, path.parent][: 3 if path.is_dir() else 2]
         for candidate in candidates:
-            if "train_key" in (record := read_record(candidate)):
+            if "train_key" in (record := _read_record(candidate)):
                 if record.get("format") != FORMAT:
                     raise InputError(f"{candidate} was written by a newer ftpipe. Upgrade to use it.")
                 return cls(candidate, record, _step_in(path) if step is None and candidate == path.parent else step)
@@ -53,7 +64,7 @@ class SavedRun:
             return False
 
     @classmethod
-    def as_model(cls, name: str) -> "SavedRun | None":
+    def as_model(cls, name: str) -> "Run | None":
         """Return the run that model.name means, or None where it means a model."""
         folder, step = _split(name)
         path = user_path(folder)
@@ -64,6 +75,10 @@ class SavedRun:
         is_meant = step is not None or (path.parent == Path("runs") and path.parent.is_dir() and not path.exists())
         is_run = (path / RECORD).is_file() or (is_part and (path.parent / RECORD).is_file())
         return cls.open(name) if is_run or is_meant else None
+
+    @property
+    def folder_name(self) -> str:
+        return self.path.resolve().name
 
     @property
     def name(self) -> str:
@@ -97,7 +112,7 @@ class SavedRun:
         if parent := self.chained_from:
             beside = self.path.resolve().parent / Path(name).name
             for place in (name, str(beside)):
-                if read_record(Path(_split(place)[0])).get("train_key") == parent["train_key"]:
+                if _read_record(Path(_split(place)[0])).get("train_key") == parent["train_key"]:
                     return place
         return name
 
@@ -136,13 +151,25 @@ class SavedRun:
     def settings(self) -> dict[str, Any]:
         self._refuse_edits(CONFIG)
         try:
-            settings = parse_config((self.path / CONFIG).read_text(encoding="utf-8"))
+            settings = _parse_config((self.path / CONFIG).read_text(encoding="utf-8"))
         except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
             raise InputError(f"Cannot read {self.path / CONFIG}: {first_line(error)}.") from None
         if isinstance(method := settings.get("method"), dict) and "rank" in method:
             # An adapter from before this setting has none for the experts.
             method.setdefault("legacy_experts", True)
         return settings
+
+    @cached_property
+    def config_text(self) -> str:
+        path = self.path / CONFIG
+        return path.read_bytes().decode(errors="replace") if path.exists() else ""
+
+    @cached_property
+    def shown_settings(self) -> dict[str, Any]:
+        """Return config.yaml for display. Unlike `settings`, it may be edited, and is empty if it is unreadable."""
+        with suppress(yaml.YAMLError, TypeError, ValueError):
+            return _parse_config(self.config_text)
+        return {}
 
     @cached_property
     def tokenizer_folder(self) -> Path:
@@ -192,6 +219,33 @@ class SavedRun:
             f"{self.path} {missing}. Name one that it keeps, as in {self.path}@{max(kept)}: "
             f"{', '.join(map(str, sorted(kept)))}. train.save_every and train.keep_checkpoints decide which are kept."
         )
+
+    @contextmanager
+    def changing(self) -> Iterator[RunRecord]:
+        """Lock run.json, yield the record as it is on disk now, and write it back after the block."""
+        (self.path / LOCKS).mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path / LOCKS / "record"):
+            self.record = _read_record(self.path) or self.record
+            yield self.record
+            write_json(self.path / RECORD, self.record)
+
+    def update(self, **fields: "Unpack[RunRecord]") -> None:
+        with self.changing() as record:
+            record.update(fields)
+
+    def mark_pruned(self) -> None:
+        """Record that this trial lost a round of halving, unless it has been finished since an earlier sweep."""
+        with self.changing() as record:
+            if record["status"] != "done":
+                record["status"] = "pruned"
+
+
+def _read_record(folder: Path) -> RunRecord:
+    return cast(RunRecord, read_json(folder / RECORD) or {})
+
+
+def _parse_config(text: str) -> dict[str, Any]:
+    return dict(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
 
 
 def _split(name: str) -> tuple[str, int | None]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ftpipe.pipeline.files import move, read_json, user_path, write_json
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.runs.writer import RECORD
+from ftpipe.runs.run import RECORD
 
 SWEEP, BEST_TRIAL = "sweep.json", "best"
 

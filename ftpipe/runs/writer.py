@@ -2,15 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import yaml
-from filelock import FileLock
 
 from ftpipe.exporters.format import MODEL_FILE, ExportRecord, format_named
 from ftpipe.exporters.settings import FORMATS
@@ -22,57 +21,29 @@ from ftpipe.pipeline.files import (
     files_under,
     locked,
     move,
-    read_json,
     remove_scratch,
     replacing,
-    write_json,
     write_text,
 )
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.runs.record import RunRecord
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-FORMAT = 1
-RECORD, CONFIG, METRICS = "run.json", "config.yaml", "metrics.jsonl"
-TOKENIZER, CHECKPOINT, BEST, REPORT = "tokenizer", "checkpoint", "best_checkpoint", "report.html"
-_LOCKS = ".locks"
+from ftpipe.runs.run import BEST, CHECKPOINT, CONFIG, FORMAT, LOCKS, METRICS, RECORD, REPORT, TOKENIZER, Run
 
 
-def read_record(folder: Path) -> RunRecord:
-    """Return a folder's run.json, or an empty record if it has no readable one."""
-    return cast(RunRecord, read_json(folder / RECORD) or {})
-
-
-def mark_pruned(folder: Path) -> RunRecord:
-    """Record that a trial has lost. One that has been finished since an earlier sweep stays so."""
-    with FileLock(folder / _LOCKS / "record"):
-        if (record := read_record(folder))["status"] != "done":
-            record["status"] = "pruned"
-            write_json(folder / RECORD, record)
-    return record
-
-
-def parse_config(text: str) -> dict[str, Any]:
-    return dict(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
-
-
-class RunFolder:
-    """Several commands may hold one folder, so each change is made to run.json as it is on disk."""
+class RunWriter(Run):
+    """A run that a command trains or exports into. It gets copies of the results, and never depends on the cache."""
 
     def __init__(self, path: Path, digests: Digests, reporter: Reporter, record: RunRecord | None = None) -> None:
-        self.path = path
-        self.record: RunRecord = {} if record is None else record
+        super().__init__(path, record)
         self._digests, self._reporter = digests, reporter
 
     def working(self) -> AbstractContextManager[None]:
         """Keep other commands from training or exporting here meanwhile. The lock is here, since caches differ."""
-        return locked(self.path / _LOCKS / "work", str(self.path), self._reporter, is_reentrant=True)
+        return locked(self.path / LOCKS / "work", str(self.path), self._reporter, is_reentrant=True)
 
     def refuse_others(self, train_key: str) -> None:
         """Refuse if training with this key would overwrite anything else."""
-        earlier = read_record(self.path)
+        earlier = Run(self.path).record
         if earlier.get("format", FORMAT) != FORMAT and "train_key" in earlier:
             raise InputError(f"{self.path} was written by a newer ftpipe. Upgrade, or choose another output=DIR.")
         if earlier.get("train_key") != train_key and not self._holds_no_result(ours="train_key" in earlier):
@@ -95,19 +66,8 @@ class RunFolder:
             record.update(RunRecord(format=FORMAT, status="running", train_key=train_key, stages={}))
         remove_scratch(self.path, is_shared=True)
         self.publish_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), CONFIG)
-
-    @contextmanager
-    def changing(self) -> Iterator[RunRecord]:
-        """Yield the current record, and write it after the block."""
-        (self.path / _LOCKS).mkdir(parents=True, exist_ok=True)
-        with FileLock(self.path / _LOCKS / "record"):
-            self.record = read_record(self.path) or self.record
-            yield self.record
-            write_json(self.path / RECORD, self.record)
-
-    def update(self, **fields: "Unpack[RunRecord]") -> None:
-        with self.changing() as record:
-            record.update(fields)
+        for stale in ("config_text", "shown_settings", "settings", "started_in"):
+            vars(self).pop(stale, None)
 
     def write_metrics(self, lines: Iterable[dict[str, Any]]) -> None:
         write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines))
@@ -136,7 +96,7 @@ class RunFolder:
         self._write({name: (hashlib.sha256(content).hexdigest(), lambda path: path.write_bytes(content))})
 
     def _write(self, files: dict[str, tuple[str, Callable[[Path], object]]]) -> None:
-        written = read_record(self.path).get("written", {})
+        written = Run(self.path).record.get("written", {})
         for name, (digest, write) in files.items():
             target, is_ours = self.path / name, name.partition("/")[0] in (CONFIG, TOKENIZER, CHECKPOINT, BEST)
             is_editable = not is_ours and target.suffix in EDITABLE_SUFFIXES
@@ -174,7 +134,7 @@ class RunFolder:
             return False
         return all(
             path.name.endswith(SCRATCH_SUFFIX)
-            or path.name == _LOCKS
+            or path.name == LOCKS
             or (
                 ours
                 and (

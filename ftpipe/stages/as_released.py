@@ -6,7 +6,7 @@ from ftpipe.models.experts import may_have_experts
 from ftpipe.pipeline.files import user_path
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
-from ftpipe.runs.writer import read_record
+from ftpipe.runs.run import Run
 from ftpipe.stages.precision import with_training_precision
 from ftpipe.stages.train import train_task
 
@@ -22,7 +22,7 @@ def _with_its_experts(context: Context) -> Context:
         return context
     if origin := ContinuedRun.of(config):
         return _with_legacy(context, bool(origin.run.value("method.legacy_experts")))
-    held = read_record(user_path(config.output)).get("train_key") if config.output else None
+    held = Run(user_path(config.output)).record.get("train_key") if config.output else None
     if held in (None, train_task(context).key) or held != train_task(legacy := _with_legacy(context, True)).key:
         return context
     context.reporter.warn(

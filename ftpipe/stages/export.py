@@ -20,7 +20,7 @@ from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.store import Entry
 from ftpipe.reports.model_card import Publisher
 from ftpipe.runs.context import Context
-from ftpipe.runs.writer import RunFolder
+from ftpipe.runs.writer import RunWriter
 from ftpipe.training.checkpoints import WEIGHTS
 
 
@@ -31,7 +31,7 @@ class Exported:
 
 
 def export(
-    context: Context, tokens: PromptFormat, probed: ProbedCheckpoint, run: RunFolder, apart: RunFolder | None = None
+    context: Context, tokens: PromptFormat, probed: ProbedCheckpoint, run: RunWriter, apart: RunWriter | None = None
 ) -> Exported:
     """Export a checkpoint of `run` into its folder, or into a folder `apart`."""
     started, folder = time.perf_counter(), apart or run
@@ -59,7 +59,7 @@ def export(
 class _Delivery:
     """Copies exports into a folder. An adapter may be the only copy of what was learnt, so it always arrives."""
 
-    def __init__(self, context: Context, tokens: PromptFormat, probed: ProbedCheckpoint, folder: RunFolder) -> None:
+    def __init__(self, context: Context, tokens: PromptFormat, probed: ProbedCheckpoint, folder: RunWriter) -> None:
         self.trained = _inputs(context, tokens, probed.checkpoint, probed.adapter_folder)
         self._cache = CachedExports(self.trained, probed.key, context.reporter)
         self._probed, self._folder = probed, folder
@@ -130,7 +130,7 @@ def _inputs(context: Context, tokens: PromptFormat, checkpoint: Path, adapter: P
     )
 
 
-def _what_is_left(failed: str, delivered: list[str], trained: ExportInputs, folder: RunFolder) -> str:
+def _what_is_left(failed: str, delivered: list[str], trained: ExportInputs, folder: RunWriter) -> str:
     each, parts = format_named(failed), ["Training need not be repeated."]
     parts += [f"The {name} is in {folder.path / format_named(name).path}." for name in delivered]
     if failed not in delivered and (folder.path / each.path).exists():

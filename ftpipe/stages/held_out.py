@@ -10,7 +10,7 @@ from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.scoring import Scored, Scoring
 from ftpipe.inference.session import Session
 from ftpipe.pipeline.store import Entry
-from ftpipe.runs.writer import RunFolder
+from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.objective import ExampleSet
 
@@ -56,7 +56,7 @@ class HeldOut:
         scored = measured.scored
         return line | ({"eval_score": scored.mean, "eval_scorer": self.scorer_identity} if scored else {})
 
-    def record(self, folder: RunFolder, before: Measured, after: Measured | None = None) -> None:
+    def record(self, folder: RunWriter, before: Measured, after: Measured | None = None) -> None:
         old, new = self.metrics(before), self.metrics(after) if after else {}
         with folder.changing() as record:
             record["eval_loss"] = {"before": old.get("eval_loss"), "after": new.get("eval_loss")}

@@ -5,7 +5,7 @@ from ftpipe.data.rows.records import comparable
 from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.session import Session
 from ftpipe.runs.context import Context
-from ftpipe.runs.writer import RunFolder
+from ftpipe.runs.writer import RunWriter
 from ftpipe.scorers.rewards import names_functions
 from ftpipe.stages.teacher import check_teachers_length
 from ftpipe.stages.tokenize import Tokenized, rows_key
@@ -16,7 +16,7 @@ _ROWS_TRIED = 100
 
 
 def set_up_objective(
-    session: Session, tokenized: Tokenized, folder: RunFolder, *, will_train: bool
+    session: Session, tokenized: Tokenized, folder: RunWriter, *, will_train: bool
 ) -> ExampleSet | None:
     """Return the training rows with the teacher's predictions, if those can be known beforehand."""
     context, rows, objective = session.context, tokenized.train, session.context.config.objective.build()

@@ -4,11 +4,11 @@ from dataclasses import asdict
 from typing import Any
 
 from ftpipe.runs.context import Context
-from ftpipe.runs.writer import RunFolder
+from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.tokenize import evaluation_key
 
 
-def note_round(context: Context, folder: RunFolder, share: float, figures: dict[str, Any] | None) -> None:
+def note_round(context: Context, folder: RunWriter, share: float, figures: dict[str, Any] | None) -> None:
     """Record a trial's step and held-out figures at a pause. One that is further on keeps any that it had there."""
     figures = figures or (known_round(context, folder.record["train_key"], share) or {}).get("figures")
     context.store.put(_question(context, folder.record["train_key"], share), {"figures": figures})

@@ -6,7 +6,7 @@ from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.runs.context import Context
-from ftpipe.runs.writer import read_record
+from ftpipe.runs.run import Run
 from ftpipe.stages.train import train_task
 
 
@@ -68,7 +68,7 @@ def _overflowing_models(context: Context) -> list[Context]:
 def _runs_in_fp16(context: Context) -> set[str]:
     """Return the train keys of the fp16 runs in and under `output` that are finished, or can go on."""
     output = user_path(context.config.output or "runs")
-    records = [read_record(folder) for folder in (output, *output.glob("*/"))]
+    records = [Run(folder).record for folder in (output, *output.glob("*/"))]
     return {
         record["train_key"]
         for record in records

@@ -23,7 +23,7 @@ from ftpipe.runs.expectations import check_inputs, check_result, check_tokens
 from ftpipe.runs.lineage import lineage_of
 from ftpipe.runs.record import StageRecord
 from ftpipe.runs.settings import Config
-from ftpipe.runs.writer import RunFolder, read_record
+from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.as_released import as_its_run_was_trained
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.export import export
@@ -106,7 +106,7 @@ def run_stages(
         return serve_as_node(context, training)
     path = folder_for(config, name, training.key, is_under_output=is_under_output)
     share = options.pause.share if options.pause else None
-    folder = RunFolder(path, context.store.digests, context.reporter, read_record(path))
+    folder = RunWriter(path, context.store.digests, context.reporter)
     folder.refuse_others(training.key)
     if config.until == "export":
         check_exports(context, folder.path)
@@ -128,7 +128,7 @@ def run_stages(
 
 
 @contextmanager
-def _dropped_if_refused(folder: RunFolder, is_disposable: bool) -> Iterator[None]:
+def _dropped_if_refused(folder: RunWriter, is_disposable: bool) -> Iterator[None]:
     """Leave no folder of a command whose data was refused. It holds no work, and would be listed as a failed run."""
     try:
         yield
@@ -141,7 +141,7 @@ def _dropped_if_refused(folder: RunFolder, is_disposable: bool) -> Iterator[None
 def _stages(
     context: Context,
     data: _DataStages,
-    folder: RunFolder,
+    folder: RunWriter,
     workers: WorkerGroup | None,
     monitor: Monitor,
     options: RunOptions,
@@ -182,7 +182,7 @@ def _stages(
     yield "export", export(context, trained.tokens, trained.probed, folder)
 
 
-def _record(context: Context, folder: RunFolder, stages: Iterator[tuple[str, StageResult]]) -> None:
+def _record(context: Context, folder: RunWriter, stages: Iterator[tuple[str, StageResult]]) -> None:
     """Run the stages as far as `until`, and write how each went into run.json."""
     started, model = time.perf_counter(), context.model
     folder.update(

@@ -23,7 +23,7 @@ from ftpipe.pipeline.versions import changes_since, package_versions
 from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
-from ftpipe.runs.writer import BEST, CHECKPOINT, TOKENIZER
+from ftpipe.runs.run import BEST, CHECKPOINT, TOKENIZER
 from ftpipe.stages.held_out import HeldOut
 from ftpipe.stages.objective_setup import set_up_objective
 from ftpipe.stages.pausing import note_round

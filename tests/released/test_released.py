@@ -17,9 +17,9 @@ from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.saved import saved_layer
 from ftpipe.pipeline.settings import setting, spec_of
 from ftpipe.pipeline.store import FORMAT as STORE_FORMAT
-from ftpipe.runs.run import SavedRun
+from ftpipe.runs.run import FORMAT as RUN_FORMAT
+from ftpipe.runs.run import Run as StoredRun
 from ftpipe.runs.settings import Config
-from ftpipe.runs.writer import FORMAT as RUN_FORMAT
 from ftpipe.training.checkpoints import FORMATS as CHECKPOINT_FORMATS
 from ftpipe.training.settings import TrainSettings
 from tests.released.interface import fields_of, interface
@@ -188,6 +188,6 @@ def test_a_run_that_auto_gave_fp32_on_a_t4_stays_in_fp32(expected):
     folder = Path("runs/lora")
     settings = (folder / "config.yaml").read_text()
     (folder / "config.yaml").write_text(settings.replace("precision: fp32", "precision: auto"))
-    assert saved_layer(SavedRun.open(str(folder)), lambda key: True).values["device.precision"] == "auto"
+    assert saved_layer(StoredRun.open(str(folder)), lambda key: True).values["device.precision"] == "auto"
     (folder / "run.json").write_text(json.dumps({**record_of(folder), "device": "cuda"}))
-    assert saved_layer(SavedRun.open(str(folder)), lambda key: True).values["device.precision"] == "fp32"
+    assert saved_layer(StoredRun.open(str(folder)), lambda key: True).values["device.precision"] == "fp32"

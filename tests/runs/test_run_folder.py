@@ -5,13 +5,13 @@ import yaml
 
 from ftpipe import InputError
 from ftpipe.pipeline.digests import Digests
-from ftpipe.runs.writer import RunFolder
+from ftpipe.runs.writer import RunWriter
 
 
 @pytest.fixture
 def claim(tmp_path, recorder):
     def claimed(key):
-        folder = RunFolder(tmp_path / "run", Digests(tmp_path / "memos"), recorder)
+        folder = RunWriter(tmp_path / "run", Digests(tmp_path / "memos"), recorder)
         folder.claim(key, {"data": {"system": "año"}})
         return folder
 

@@ -12,7 +12,7 @@ import ftpipe
 from ftpipe.cli.main import main
 from ftpipe.commands import eval as evaluating
 from ftpipe.commands.reopen import using
-from ftpipe.runs.run import SavedRun
+from ftpipe.runs.run import Run
 from tests.released.project import printed, record_of
 from tests.support import chat_rows, write_rows
 from tests.training.test_resume import at_step
@@ -115,7 +115,7 @@ def test_a_step_is_evaluated_while_training_goes_on_and_ends(pipeline, monkeypat
 
     at_step(monkeypatch, 2, open_it)
     pipeline.run(*QUICK, "train.save_every=1", "train.keep_checkpoints=1")
-    assert len(record_of("runs/a")["evaluations"]) == 1 and list(SavedRun.open("runs/a").checkpoints()) == [3]
+    assert len(record_of("runs/a")["evaluations"]) == 1 and list(Run.open("runs/a").checkpoints()) == [3]
     result = evaluating.evaluate(opened[0], []).result
     opening.__exit__(None, None, None)
     assert (result["step"], record_of("runs/a")["status"]) == (1, "done")
