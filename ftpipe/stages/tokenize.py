@@ -9,8 +9,7 @@ from ftpipe.data.probe import PROBE_IMAGES, probe_of
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.sources.source import Feed
 from ftpipe.data.tokens.encoder import Encoder
-from ftpipe.data.tokens.image_edits import has_other_images, holds_images
-from ftpipe.data.tokens.provenance import is_retired_for_images, is_unchecked, recheck, retire_for_images, successor
+from ftpipe.data.tokens.image_edits import has_other_images, holds_images, retire_shards, successor
 from ftpipe.data.tokens.row_reports import check_new_leftovers, nothing_usable, report, summarize
 from ftpipe.data.tokens.setup import common_system, open_encoder, special_tokens
 from ftpipe.data.tokens.shard_writer import ShardWriter
@@ -20,13 +19,15 @@ from ftpipe.pipeline.files import clone, files_under, replacing, undo_newline_tr
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Entry, Work
+from ftpipe.pipeline.versions import version_of
 from ftpipe.runs.context import DataRequest
 from ftpipe.stages import bound, prepare
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
 from ftpipe.training.objective import longest_sequence
 
-VERSION = 2
+# Raised when a correction changes the tokens or labels of some rows.
+VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,11 @@ def _spec(request: DataRequest) -> dict[str, Any]:
 
 
 def _inputs(request: DataRequest) -> dict[str, Any]:
+    libraries = {name: version_of(name) for name in ("transformers", "tokenizers", "jinja2")}
+    return {**tokenizer_inputs(request), "a tokenizer library's version": libraries}
+
+
+def tokenizer_inputs(request: DataRequest) -> dict[str, Any]:
     template = request.chat_template
     return {"the tokenizer": request.model.tokenizer_digest, "the chat template": template and digest_of(template)}
 
@@ -86,11 +92,9 @@ def tokenize_task(request: DataRequest) -> Task:
     inputs = {**prepare.data_inputs(request), **_inputs(request)}
     inputs["ftpipe's way of reading rows"] = [prepare.VERSION, bound.VERSION]
     orders = bound.order_key(request), bound.evaluation_order_key(request)
-    if (keys := [_key(request, order) for order in orders]) != (
-        first := [_plain_key(request, each) for each in orders]
-    ):
-        is_edited = any(is_retired_for_images(request.data_store.root / "shards" / key) for key in first)
-        inputs["the images" if is_edited else "the way that these rows are tokenized"] = keys
+    shard_keys = [_key(request, order) for order in orders]
+    if shard_keys != [_plain_key(request, order) for order in orders]:
+        inputs["the images"] = shard_keys
     return Task("tokenize", VERSION, {**bound.bound_spec(request), **_spec(request)}, inputs)
 
 
@@ -100,21 +104,6 @@ def has_its_shards(request: DataRequest, result: dict[str, Any]) -> bool:
         for name, folder in _shard_folders(request).items()
         for file, _ in result.get(name, {}).get("shards", [])
     )
-
-
-def _retire_outdated_shards(request: DataRequest, prepared: Prepared, bounded: Bounded) -> None:
-    """Give rows a new key if their cached tokens are not what this ftpipe, with its libraries, makes of them."""
-    folders = {name: folder for name, folder in _shard_folders(request).items() if is_unchecked(folder)}
-    if not folders:
-        return
-    feeds, (encoder, _) = _feeds(bounded), load_encoder(request, prepared, keeps_images=True)
-    for name in folders.keys() & feeds.keys():
-        own = encoder if name == "train" else encoder.for_evaluation()
-        with request.data_store.lock(folders[name].name, "the same rows"):
-            if cause := recheck(folders[name], own, feeds[name][0], request.data_store.digests, request.reporter):
-                request.reporter.warn(
-                    f"The cached {name} rows came out differently with {cause}, so they are made anew."
-                )
 
 
 def retire_edited_images(request: DataRequest, bounded: Bounded) -> None:
@@ -129,12 +118,11 @@ def retire_edited_images(request: DataRequest, bounded: Bounded) -> None:
             with store.lock(folder.name, "the same rows"), request.reporter.progress("looking for edited images"):
                 if not has_other_images(folder, feed, target, request.image_copies, request.data, store):
                     break
-                retire_for_images(folder)
+                retire_shards(folder)
 
 
 def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Tokenized:
     retire_edited_images(request, bounded)
-    _retire_outdated_shards(request, prepared, bounded)
     data, folders, feeds = request.data, _shard_folders(request), _feeds(bounded)
     build, still_valid = partial(_build, request, prepared, bounded), partial(has_its_shards, request)
     entry = request.data_store.get_or_build(tokenize_task(request), build, resumable=True, still_valid=still_valid)

@@ -8,9 +8,9 @@ import pytest
 
 from ftpipe import FtpipeError, InputError
 from ftpipe.data.rows import message_formats
-from ftpipe.data.tokens import provenance, setup
+from ftpipe.data.tokens import setup
 from ftpipe.inference import session
-from ftpipe.stages import prepare, train
+from ftpipe.stages import prepare, tokenize, train
 from ftpipe.stages import runner as run
 from tests.data.labelling import assistant, call, user
 from tests.support import CHATML, chat_rows, tiny_model, tiny_tokenizer, write_rows
@@ -94,7 +94,7 @@ def test_after_an_upgrade_equal_tokens_keep_their_work_and_others_do_not(pipelin
     with monkeypatch.context() as earlier:
         earlier.setattr(message_formats, "_TRAINED_FLAGS", ("weight",))
         earlier.setattr(prepare, "_DETECTION_VERSION", 1)
-        earlier.setattr(provenance, "_makers", lambda: {"ftpipe's rules": 1})
+        earlier.setattr(tokenize, "VERSION", 1)
         earlier.setattr(train, "package_versions", lambda: {"ftpipe": "0.0.1"})
         old = pipeline.run(*QUICK, "data.check_fields=false")
     new = pipeline.run(*QUICK)

@@ -12,7 +12,22 @@ from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.source import Feed
 from ftpipe.data.tokens.shards import Shard, is_intact
 from ftpipe.pipeline.digests import Watch, digest_of
+from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.pipeline.store import Store
+
+_RETIRED = "retired.json"
+
+
+def retire_shards(folder: Path) -> None:
+    """Mark a folder of shards as outdated by an edited image, and name the key that replaces the folder's."""
+    write_json(folder / _RETIRED, {"replaced_by": digest_of([folder.name, "images"])[:32]})
+
+
+def successor(root: Path, key: str) -> str:
+    """Return the key of the shard folder in use: `key` itself, unless its folder was retired."""
+    while later := (read_json(root / key / _RETIRED) or {}).get("replaced_by"):
+        key = later
+    return key
 
 
 def holds_images(folder: Path, store: Store) -> bool:

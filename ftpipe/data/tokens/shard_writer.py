@@ -24,7 +24,6 @@ from ftpipe.data.rows.counts import Flag, count_flags, describe_drops, length_ad
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.source import Feed, RawRow
 from ftpipe.data.tokens.encoder import Encoder
-from ftpipe.data.tokens.provenance import note_makers
 from ftpipe.data.tokens.shards import Shard, is_intact
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.errors import FtpipeError, InputError
@@ -77,7 +76,6 @@ class ShardWriter:
 
     def reuse(self, digests: Digests, reporter: Reporter) -> None:
         remove_scratch(self.folder)
-        note_makers(self.folder)
         for path in sorted(self.folder.glob("*.safetensors")):
             if self.is_complete:
                 break
