@@ -1,4 +1,4 @@
-"""The method seam: what the rest of ftpipe asks about a way of fine-tuning."""
+"""The `Method` base class, which says which parameters train, and the two plain cases: all of them, and none."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from ftpipe.models.stats import ModelStats
 
 @dataclass(frozen=True)
 class Method(ABC):
-    """A subclass is a frozen dataclass whose fields are the `method` settings that it takes."""
+    """A way of fine-tuning. A subclass is a frozen dataclass whose fields are the `method` settings it takes."""
 
     # For each framework that it runs on, the `module:Class` that makes a loaded model trainable.
     implementations: ClassVar[Mapping[str, str]]
@@ -21,7 +21,7 @@ class Method(ABC):
     # Its adapter has DoRA's magnitude vectors.
     has_magnitudes: ClassVar[bool] = False
     checkpoints_frozen_weights: ClassVar[bool] = False
-    # What it derives from the base's targeted weights and keeps in the cache, if anything.
+    # The kind of cache entry for what it computes from the base's weights, such as OSFT's SVDs. Empty for none.
     cached_kind: ClassVar[str] = ""
     works_with_deepspeed: ClassVar[bool] = True
 
@@ -52,6 +52,8 @@ class Frozen(Method):
 
 @dataclass(frozen=True)
 class Full(Method):
+    """Full fine-tuning: every weight of the language model trains."""
+
     vision: str = "frozen"
 
     implementations: ClassVar = {
@@ -60,6 +62,9 @@ class Full(Method):
     }
 
     def count_parameters(self, model: ModelStats) -> tuple[int, int]:
-        trained = model.of_text + model.vision.projector * (self.vision != "frozen")
-        trained += model.vision.tower * (self.vision == "tower")
+        trained = model.of_text
+        if self.vision != "frozen":
+            trained += model.vision.projector
+        if self.vision == "tower":
+            trained += model.vision.tower
         return trained, model.parameters - trained

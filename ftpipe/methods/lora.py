@@ -1,4 +1,4 @@
-"""LoRA, and its variants QLoRA and DoRA."""
+"""LoRA, QLoRA and DoRA: which layers and embedding rows an adapter trains, and its initial weights on any backend."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -19,6 +19,13 @@ from ftpipe.training.backend import Floats
 
 PLAIN_LAYERS = Condition("a target that is no stack of experts", "on stacked experts, which are the only targets")
 ADAPTED_EXPERTS = Condition("routed experts among the targets", "where no routed expert gets an adapter")
+# Returns the rows [start, stop) of an embedding table, and none past its end.
+ReadRows = Callable[[int, int], Floats]
+# Tokens that never occurred in training were all pushed the same way, or never moved from zero.
+# In SmolLM2, chat tokens have a twin at a cosine of 0.9998 before instruction tuning and 0.993 after it.
+_TWIN_SIMILARITY = 0.999
+_VANISHED_NORM = 0.05
+_ROWS_AT_ONCE = 8192
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Lora(Method):
     has_adapter = True
 
     def adapted(self, linear: Sequence[str], experts: Experts, saved: Collection[str]) -> Targets:
-        """Return what gets an adapter, beside the modules that are `saved` and so train in full."""
+        """Return the layers and expert stacks that get an adapter. Modules in `saved` train in full and get none."""
         experts = Experts() if self.legacy_experts else experts
         chosen = select(linear, self.targets, experts)
         layers = [name for name in chosen.layers if name not in saved]
@@ -68,25 +75,25 @@ class Lora(Method):
         return Targets(layers, stacks)
 
     def rank_of_experts(self, experts: Experts) -> int:
-        """Return each routed expert's rank. By default, those that a token goes through share the usual rank."""
+        """Return each routed expert's LoRA rank. By default it is `rank` divided by the experts active per token."""
         return self.expert_rank or max(self.rank // (1 if self.legacy_experts else experts.active or 1), 1)
 
     def count_parameters(self, model: ModelStats) -> tuple[int, int]:
         saved = saved_modules([*model.modules, *model.ties], self.modules_to_save)
         whole, experts = {model.ties.get(name, name) for name in saved}, model.experts
         targets, expert_rank = self.adapted(list(model.linear), experts, whole), self.rank_of_experts(experts)
-        ranks = dict.fromkeys(targets.layers, self.rank) | dict.fromkeys(
-            {*targets.layers} & {*experts.layers}, expert_rank
-        )
+        routed = set(experts.layers)
+        ranks = {name: expert_rank if name in routed else self.rank for name in targets.layers}
         adapters = sum(rank * sum(model.linear[name]) for name, rank in ranks.items())
         adapters += sum(
             expert_rank * count * sum(shape) for count, *shape in map(experts.stacks.__getitem__, targets.stacks)
         )
         tower = model.vision.layers.values() if self.vision == "tower" else ()
         adapters += self.rank * sum(map(sum, tower))
-        magnitudes = sum(shape[0] for shape in (*map(model.linear.__getitem__, ranks), *tower)) * self.has_magnitudes
-        in_full = sum(model.modules[name] for name in whole) + model.vision.projector * (self.vision != "frozen")
-        return adapters + magnitudes + in_full, model.parameters
+        if self.has_magnitudes:
+            adapters += sum(model.linear[name][0] for name in ranks) + sum(shape[0] for shape in tower)
+        projector = 0 if self.vision == "frozen" else model.vision.projector
+        return adapters + projector + sum(model.modules[name] for name in whole), model.parameters
 
     def differs_from_legacy(self, model: ModelStats) -> bool:
         experts = model.experts
@@ -111,16 +118,6 @@ class Dora(Lora):
     has_magnitudes = True
 
 
-# Reads a run of an embedding table's rows. Past the end it gives none.
-ReadRows = Callable[[int, int], Floats]
-
-# Tokens that never occurred in training were all pushed the same way, or never moved from zero.
-# In SmolLM2, chat tokens have a twin at a cosine of 0.9998 before instruction tuning and 0.993 after it.
-_TWIN_SIMILARITY = 0.999
-_VANISHED_NORM = 0.05
-_ROWS_AT_ONCE = 8192
-
-
 def down_matrix(seed: int, name: str, shape: tuple[int, ...]) -> Floats:
     """Return LoRA's initial A, as (rank, inputs). It is drawn as peft's is, but by NumPy, so all backends agree."""
     generator = np.random.Generator(np.random.PCG64(seed_from("adapter", seed, name)))
@@ -128,15 +125,14 @@ def down_matrix(seed: int, name: str, shape: tuple[int, ...]) -> Floats:
 
 
 def shortest_names(layers: list[str], all_names: Iterable[str]) -> list[str]:
-    """Return `q_proj` and the like where that selects the same layers, as serving engines expect."""
+    """Shorten the layers' names to endings such as `q_proj`, as serving engines expect, if those match no others."""
     endings = {name.rpartition(".")[2] for name in layers}
-    return (
-        sorted(endings) if {name for name in all_names if name.rpartition(".")[2] in endings} == {*layers} else layers
-    )
+    matched = {name for name in all_names if name.rpartition(".")[2] in endings}
+    return sorted(endings) if matched == set(layers) else layers
 
 
 def token_rows(tables: Iterable[ReadRows], chat_tokens: list[int], added: Iterable[int], is_foreign: bool) -> list[int]:
-    """Return the tokens whose embedding rows an adapter must train. `tables` are the input's and an untied head's."""
+    """Return the tokens whose embedding rows an adapter must train. `tables` are the embeddings and an untied head."""
     # Under a template that is not its own, the model has not seen the chat tokens in these roles.
     if is_foreign:
         return sorted({*chat_tokens, *added})
@@ -144,6 +140,7 @@ def token_rows(tables: Iterable[ReadRows], chat_tokens: list[int], added: Iterab
 
 
 def _untrained(table: ReadRows, token_ids: list[int]) -> list[int]:
+    """Return the tokens whose embedding looks untrained: nearly zero, or nearly parallel to another token's."""
     if not token_ids:
         return []
     rows = np.concatenate([table(token, token + 1) for token in token_ids])

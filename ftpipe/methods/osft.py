@@ -23,7 +23,7 @@ class Osft(Method):
     works_with_deepspeed = False
 
     def split(self, linear: Sequence[str], experts: Experts) -> list[str]:
-        """Return the layers to split. Stacked experts, and routers that do more than multiply, train in full."""
+        """Return the linear layers to decompose by SVD. Stacked experts and custom routers train in full instead."""
         return select(linear, self.targets, Experts(custom_routers=experts.custom_routers)).layers
 
     def cached_bytes(self, model: ModelStats) -> int:

@@ -1,4 +1,4 @@
-"""The methods, by the name that `method=` takes."""
+"""The `method` settings, and the table of the methods that `method=` can name."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -22,7 +22,7 @@ METHODS: dict[str, type[Method]] = {
 
 
 def four_bit_format_of(method: str, device: str) -> FourBitFormat | None:
-    """Return the format that this method quantizes the base to on this device, if it does."""
+    """Return the 4-bit format to which this method quantizes the base on this device, or None."""
     return DEVICES[device].four_bit_format if METHODS[method].quantizes_base else None
 
 

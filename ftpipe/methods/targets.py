@@ -1,4 +1,4 @@
-"""Which layers `method.targets` selects."""
+"""Which layers `method.targets` and `method.modules_to_save` select."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -12,7 +12,7 @@ from ftpipe.pipeline.errors import InputError, did_you_mean
 EXPERTS = "experts"
 _RANGE = re.compile(r"(?<![^.])(\d+)-(\d+)(?![^.])")
 _MOST_LAYERS = 10_000
-# One stack holds what other models, and the files of this one, keep in these two layers.
+# Stacked experts fuse these two layers, which are separate in dense models and in the weight files.
 _FUSED, _HALVES = "gate_up_proj", ("gate_proj", "up_proj")
 _DENSE = Experts()
 
@@ -25,7 +25,7 @@ class Targets:
 
 
 def select(linear: Sequence[str], wanted: list[str] | None, experts: Experts = _DENSE) -> Targets:
-    """Apply the patterns to the blocks' linear layers and expert stacks. A router is taken only by its exact name."""
+    """Return the linear layers and expert stacks that the patterns match. A router matches only its exact name."""
     # A block's layers have its number in their names.
     layers = [name for name in linear if any(part.isdigit() for part in name.split("."))]
     layers = [name for name in layers if name not in experts.custom_routers]
@@ -45,7 +45,7 @@ def select(linear: Sequence[str], wanted: list[str] | None, experts: Experts = _
 
 
 def saved_modules(names: Sequence[str], wanted: list[str] | None) -> list[str]:
-    """Return the names that end as one of `wanted` does."""
+    """Return the module names that end with an entry of `wanted`. Raise InputError for an entry that matches none."""
     for ending in wanted or []:
         if not any(_ends_with(name, ending) for name in names):
             known = sorted({last for name in names if not (last := name.rpartition(".")[2]).isdigit()})
@@ -59,7 +59,7 @@ def saved_modules(names: Sequence[str], wanted: list[str] | None) -> list[str]:
 
 
 def refuse_quantized(saved: list[str]) -> None:
-    """Refuse these modules, which are to train in full but have 4-bit weights."""
+    """Raise InputError if there are any `saved` modules: they should train in full, but have 4-bit weights."""
     if saved:
         raise InputError(
             f"method.modules_to_save names {saved[0]}, whose 4-bit weights cannot be trained. "
@@ -88,7 +88,7 @@ def _matches(pattern: str, names: Collection[str], experts: Experts) -> set[str]
 
 
 def _why_not(pattern: str, names: Collection[str], experts: Experts) -> str:
-    """Explain the names that a model may well have, though they cannot be targets."""
+    """Return a hint for a pattern that names a real module which cannot be a target, such as a router."""
     own = pattern.rpartition(".")[2]
     if own in ("gate", "router") and experts.active:
         return " To train the routers, name them in method.modules_to_save."
@@ -98,7 +98,7 @@ def _why_not(pattern: str, names: Collection[str], experts: Experts) -> str:
 
 
 def _expression(pattern: str) -> str:
-    """Turn wildcards and ranges of layers into a regular expression."""
+    """Translate a pattern with wildcards and layer ranges, such as `layers.8-15.*_proj`, into a regular expression."""
     pieces, expression = _RANGE.split(pattern), ""
     for at in range(0, len(pieces), 3):
         # fnmatch's own end of the text would stand in the middle.
@@ -119,7 +119,7 @@ def _in_halves(matched: set[str], experts: Experts) -> set[str]:
 
 
 def _whole(parts: set[str], names: dict[str, str]) -> set[str]:
-    """Return what these names stand for, and refuse half of a stack."""
+    """Map matched names to layers and stacks. Raise InputError if only half of a fused `gate_up_proj` is matched."""
     chosen = {names[name] for name in parts}
     for stack in sorted(chosen - parts):
         if not parts.issuperset(_halves(stack)):

@@ -31,7 +31,7 @@ from ftpipe.training.objective import (
 )
 from ftpipe.training.sampling import Sampling
 
-# Below this, fp32 cannot tell what the likeliest tokens leave from rounding.
+# In fp32, a probability mass outside the top k that is smaller than this is only rounding.
 _SMALLEST_REST = 1e-7
 
 
@@ -119,7 +119,7 @@ class Distill(Objective):
         return (batch.sum_by_sequence(divergences) - self.sft_weight * batch.sequence_log_probs).sum()
 
     def compute_metrics(self, batch: LossBatch) -> Metrics:
-        """Return the loss that SFT would have on the data's tokens."""
+        """Return the cross-entropy on the data's tokens, as SFT would report it."""
         is_plain = not self.on_policy and self.temperature == 1
         return {"token_loss": float(-batch.sequence_log_probs.sum() / batch.lengths.sum())} if is_plain else {}
 
@@ -129,8 +129,8 @@ class Distill(Objective):
 
 
 def with_teacher(sequence: TokenSequence, found: Predictions, vocabulary: int) -> TokenSequence:
-    """Give a sequence the values that the loss reads. `vocabulary` is the size of the student's output layer."""
-    # The teacher's may be padded further beyond the tokenizer. Such tokens count as the rest.
+    """Attach a teacher's top-k predictions to a sequence. `vocabulary` is the size of the student's output layer."""
+    # The teacher's output layer may have more padding rows. Such tokens count towards the remainder's bucket.
     is_known = (found.top_ids < vocabulary) & np.isfinite(found.top_log_probs)
     left = 1 - np.exp(found.top_log_probs, dtype=np.float64).sum(1, where=is_known)
     values = {

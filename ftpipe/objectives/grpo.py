@@ -16,6 +16,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import shortened
 from ftpipe.pipeline.settings import build_from
 from ftpipe.scorers.rewards import without_folders
+from ftpipe.scorers.statistics import mean_of
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.metrics import REWARD, REWARD_PREFIX, Metric, Metrics, MetricSet
 from ftpipe.training.needs import Graded, Need, Policy, ReferenceWeights, Rewards, Sampler
@@ -98,7 +99,7 @@ class Grpo(Objective):
         kept = [at for at, each in enumerate(advantages.flat) if counted[at] and (each or self.beta)]
         sequences = [prompts[at].answered(completions[at].tokens) for at in kept]
         metrics: dict[str, Any] = {
-            **_figures(graded, lengths),
+            **_reward_metrics(graded, lengths),
             "equal_groups": float(np.mean(~advantages.any(1))),
             # The tokens were drawn from the model, so their mean surprise estimates its entropy at no cost.
             "entropy": -fmean(each for completion in completions for each in completion.log_probs),
@@ -116,7 +117,7 @@ class Grpo(Objective):
         return StepExamples(examples, metrics, int(lengths.sum()) + sum(map(len, prompts)), shown)
 
     def normalizer(self, examples: Sequence[Example]) -> int:
-        # The weights hold it, since it counts the completions that were skipped too.
+        # The examples' weights include the normalizer, since it also counts completions that were skipped.
         return 1
 
     def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
@@ -130,9 +131,10 @@ class Grpo(Objective):
         return (batch.values["weight"] * losses).sum()
 
     def evaluate(self, rows: list[Example], policy: Policy) -> Metrics:
+        """Return the mean rewards of greedy answers to the held-out prompts."""
         prompts = [row.sequences[0] for row in rows]
         completions = policy.sample(prompts, Sampling(self.max_new_tokens))
-        figures = _figures(policy.grade(prompts, completions), [len(each.tokens) for each in completions])
+        figures = _reward_metrics(policy.grade(prompts, completions), [len(each.tokens) for each in completions])
         if figures["reward"] is None:
             raise InputError(
                 "No reward applies to any held-out row: each returned None, or found nothing in the rows' answers to "
@@ -146,7 +148,7 @@ class Grpo(Objective):
         share = {name: fmean(line[name] for line in recent) for name in ("equal_groups", "cut_off", "unrewarded")}
         found = {}
         if share["equal_groups"] >= _NEARLY_ALL:
-            reward = _mean(line["reward"] for line in recent)
+            reward = mean_of(line["reward"] for line in recent)
             found["equal"] = (
                 f"In {share['equal_groups']:.0%} of the latest groups all completions got the same reward (the mean is "
                 f"{math.nan if reward is None else reward:.2f}), so they teach nothing. If the task is too hard, "
@@ -166,7 +168,7 @@ class Grpo(Objective):
         return found
 
     def _weights(self, tokens: Array) -> Array:
-        """Return the weight of each token of a completion, given how many tokens of each count."""
+        """Return each completion's per-token loss weight under `objective.averaging`, given its counted tokens."""
         if self.averaging == "grpo":
             return 1 / (len(tokens) * np.maximum(tokens, 1))
         total = max(tokens.sum(), 1) if self.averaging == "dapo" else len(tokens) * self.max_new_tokens
@@ -174,7 +176,7 @@ class Grpo(Objective):
 
 
 def _advantages(rewards: list[float | None]) -> list[float]:
-    """A missing reward is no zero: it is left out of the mean, and gets no advantage."""
+    """Standardize a group's rewards. A missing reward is left out of the mean, and gets an advantage of 0."""
     known = [each for each in rewards if each is not None]
     # Sums of weighted rewards can differ in their last digits.
     if not known or math.isclose(min(known), max(known), abs_tol=1e-12):
@@ -184,23 +186,18 @@ def _advantages(rewards: list[float | None]) -> list[float]:
 
 
 def _kl(xp: Any, gaps: Array) -> Array:
-    """Estimate the KL divergence from the reference at each token, given its log-probability less the model's."""
+    """Estimate the KL divergence at each token (the k3 estimator). `gaps` is log p(reference) - log p(model)."""
     return xp.expm1(gaps) - gaps
 
 
-def _figures(graded: list[Graded], lengths: Iterable[int]) -> dict[str, Any]:
+def _reward_metrics(graded: list[Graded], lengths: Iterable[int]) -> dict[str, Any]:
     return {
-        "reward": _mean(each.total for each in graded),
-        **{REWARD_PREFIX + name: _mean(each.rewards[name] for each in graded) for name in graded[0].rewards},
+        "reward": mean_of(each.total for each in graded),
+        **{REWARD_PREFIX + name: mean_of(each.rewards[name] for each in graded) for name in graded[0].rewards},
         "unrewarded": fmean(each.total is None for each in graded),
         "completion_length": fmean(lengths),
         "cut_off": fmean(each.is_cut_off for each in graded),
     }
-
-
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [each for each in values if each is not None]
-    return fmean(known) if known else None
 
 
 def _shown(group: list[Graded]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The objectives, by the name that `objective=` takes."""
+"""The `objective` settings, and the table of the objectives that `objective=` can name."""
 
 from dataclasses import dataclass, replace
 from typing import Literal

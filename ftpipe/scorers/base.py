@@ -1,4 +1,4 @@
-"""The scorer seam: a number for each of a model's answers, where higher is better."""
+"""The `Scorer` base classes. A scorer gives each of a model's answers a number, where higher is better."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,38 +13,40 @@ Scores = list[float | None]
 
 
 class Answered(NamedTuple):
+    """A question with the model's reply to it."""
+
     question: Question
     reply: Reply
     tokens: Sequence[int] = ()
-    # Of the whole reply: how sure the model was.
+    # The log-probability of the whole reply.
     log_prob: float = 0.0
 
 
 @dataclass(frozen=True)
 class Scorer(ABC):
-    """A subclass is a frozen dataclass whose fields are the `eval` settings that it takes."""
+    """Scores a model's answers. A subclass is a frozen dataclass whose fields are the `eval` settings it takes."""
 
     # The model writes nothing: its answer is the likeliest of the known labels.
     ranks_labels: ClassVar[bool] = False
-    # Of a conversation, the last tool call is asked for, and not the last answer.
+    # The model is asked for a conversation's last tool call, instead of its last answer.
     prefers_calls: ClassVar[bool] = False
-    # Answers are compared whole, so that few distinct ones can be taken for classes.
+    # Whole answers are compared, so data with few distinct answers can be reported as classification.
     compares_labels: ClassVar[bool] = False
-    # It applies only to rows that have an answer of their own.
+    # It applies only to rows that have a reference answer.
     needs_reference: ClassVar[bool] = True
 
     @abstractmethod
     def __str__(self) -> str:
-        """Return the words that follow "scored by"."""
+        """Return the scorer's name in reports, where it follows "scored by"."""
 
     @property
     def identity(self) -> str:
-        """Return what tells this scorer from any that may score differently."""
+        """Return a string for cache keys that differs between any two scorers that may score differently."""
         return str(self)
 
     @staticmethod
     def suits(references: Sequence[Reply]) -> bool:
-        """Say whether `auto` should pick it for these answers."""
+        """Say whether `eval.score=auto` should pick this scorer for data with these reference answers."""
         return False
 
     def applies_to(self, question: Question) -> bool:
@@ -55,17 +57,17 @@ class Scorer(ABC):
     def scores(self, answers: Sequence[Answered]) -> Scores: ...
 
     def parts(self, answers: Sequence[Answered]) -> dict[str, float]:
-        """Return further figures from 0 to 1 by their names, such as the share of right values for each field."""
+        """Return named sub-scores from 0 to 1, such as the accuracy of each JSON field."""
         return {}
 
 
 @dataclass(frozen=True)
 class Comparing(Scorer):
-    """An answer is right if it holds the same thing as the data's."""
+    """Scores 1 if `extract` finds the same value in the model's answer as in the reference answer, and else 0."""
 
     @abstractmethod
     def extract(self, reply: Reply) -> Any:
-        """Return what is compared, or None where the reply has no such thing."""
+        """Return the value to compare, or None if the reply has none."""
 
     def applies_to(self, question: Question) -> bool:
         return super().applies_to(question) and self.extract(question.reference) is not None
@@ -75,7 +77,3 @@ class Comparing(Scorer):
 
     def _extracted(self, answers: Sequence[Answered]) -> list[tuple[Any, Any]]:
         return [(self.extract(each.question.reference), self.extract(each.reply)) for each in answers]
-
-
-def shares(outcomes: dict[str, list[bool]]) -> dict[str, float]:
-    return {name: sum(each) / len(each) for name, each in outcomes.items() if each}

@@ -1,4 +1,4 @@
-"""The answer is the data's, but for surrounding space."""
+"""The built-in scorers, and the table of their names."""
 
 import json
 import re
@@ -11,10 +11,27 @@ from typing import Any
 
 from ftpipe.data.chat.replies import Reply
 from ftpipe.pipeline.versions import require_package
-from ftpipe.scorers.base import Answered, Comparing, Scorer, Scores, shares
+from ftpipe.scorers.base import Answered, Comparing, Scorer, Scores
+
+# A hyphen after a word or a number is no sign. Digits are limited, since Python refuses to convert thousands.
+_NUMBER = re.compile(
+    r"(?P<sign>(?<![\w)])[-−])?[$€£]?"
+    r"(?P<value>(\d{1,3}(,\d{3}){1,99}(?!\d)|\d{1,300})(\.\d{1,300})?([eE][-+]?\d{1,3}(?!\d))?|(?<!\w)\.\d{1,300})"
+    r"(/(?P<divisor>[1-9]\d{0,99}))?"
+)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_RESULT_MARKER = re.compile(r"####|\\boxed\b")
+_AS_IN_GSM8K = r"####\s*\$?(-?[\d,]*\.?\d+)"
+_GROUPED_NUMBER = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
+_MOST_FIELDS = 40
+# rouge-score's own tokenizer drops all but ASCII. In scripts without spaces, each character counts as a word.
+_UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])(?:[^\W_]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff]))+")
 
 
 class Exact(Comparing):
+    """The answer equals the reference, ignoring surrounding whitespace."""
+
     compares_labels = True
 
     def __str__(self) -> str:
@@ -25,28 +42,22 @@ class Exact(Comparing):
 
 
 class Choice(Exact):
+    """The answer is the likeliest known label, so that none is invented and an untrained model scores fairly."""
+
     ranks_labels = True
 
     def __str__(self) -> str:
         return "the likeliest label"
 
 
-# A hyphen after a word or a number is no sign. Digits are limited, since Python refuses to convert thousands.
-_NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])[-−])?[$€£]?"
-    r"(?P<value>(\d{1,3}(,\d{3}){1,99}(?!\d)|\d{1,300})(\.\d{1,300})?([eE][-+]?\d{1,3}(?!\d))?|(?<!\w)\.\d{1,300})"
-    r"(/(?P<divisor>[1-9]\d{0,99}))?"
-)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_RESULT_MARKER = re.compile(r"####|\\boxed\b")
-
-
 class Number(Comparing):
+    """The answer ends in the same number as the reference, however it is written."""
+
     def __str__(self) -> str:
         return "same number"
 
     def extract(self, reply: Reply) -> Fraction | None:
-        """Return the number that follows the last marker of a result, or else the last number."""
+        """Return the number after the last `####` or `boxed` marker, or else the text's last number."""
         text = _LATEX_FRACTION.sub(r"\1/\2", reply.content).replace("{,}", ",")
         *before, rest = _RESULT_MARKER.split(text)
         *_, last = None, *_NUMBER.finditer(text)
@@ -56,12 +67,10 @@ class Number(Comparing):
         return -value if match["sign"] else value
 
 
-_AS_IN_GSM8K = r"####\s*\$?(-?[\d,]*\.?\d+)"
-_GROUPED_NUMBER = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
-
-
 @dataclass(frozen=True)
 class Regex(Comparing):
+    """A regular expression captures the same text in the answer as in the reference."""
+
     regex: str | None = None
 
     def __str__(self) -> str:
@@ -80,10 +89,9 @@ class Regex(Comparing):
         return found.strip().replace(",", "") if _GROUPED_NUMBER.fullmatch(found.strip()) else found.strip()
 
 
-_MOST_FIELDS = 40
-
-
 class JsonValue(Comparing):
+    """The answer is the same JSON value as the reference. Each field's accuracy is a sub-score."""
+
     def __str__(self) -> str:
         return "equal JSON"
 
@@ -92,7 +100,7 @@ class JsonValue(Comparing):
         return all(each.content.lstrip()[:1] in "{[" and JsonValue().extract(each) for each in references)
 
     def extract(self, reply: Reply) -> str | None:
-        return canonical(reply.content)
+        return _canonical(reply.content)
 
     def parts(self, answers: Sequence[Answered]) -> dict[str, float]:
         pairs = [(wanted, given) for wanted, given in self._extracted(answers) if wanted is not None]
@@ -102,11 +110,11 @@ class JsonValue(Comparing):
             for name, value in _fields(json.loads(wanted)):
                 fields.setdefault(f"field {name}", []).append(found.get(name) == value)
         commonest = sorted(fields.items(), key=lambda field: -len(field[1]))[:_MOST_FIELDS]
-        return shares({"valid JSON": [given is not None for _, given in pairs], **dict(commonest)})
+        return _shares({"valid JSON": [given is not None for _, given in pairs], **dict(commonest)})
 
 
-def canonical(text: str) -> str | None:
-    """Return one spelling for each JSON value, or None for a text that is not JSON."""
+def _canonical(text: str) -> str | None:
+    """Serialize JSON text again so that equal values give equal strings. Return None for invalid JSON."""
     try:
         return json.dumps(json.loads(text, parse_float=_number), sort_keys=True)
     except (ValueError, RecursionError):
@@ -114,13 +122,13 @@ def canonical(text: str) -> str | None:
 
 
 def _number(text: str) -> Any:
-    """Normalize a number: 1.0 is 1, while true stays apart from it, unlike in Python."""
+    """Parse a JSON float, turning 1.0 into 1 so that both serialize alike."""
     value = float(text)
     return int(value) if value.is_integer() else value
 
 
 def _fields(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """Yield the values in nested objects by their dotted names. A list is one value."""
+    """Yield the dotted name and JSON text of each leaf of nested objects. A list counts as one leaf."""
     if isinstance(value, dict) and value:
         for name, item in value.items():
             yield from _fields(item, f"{path}.{name}" if path else name)
@@ -129,6 +137,8 @@ def _fields(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 class ToolCall(Comparing):
+    """The answer calls the same tools with the same arguments as the reference, in any order."""
+
     prefers_calls = True
 
     def __str__(self) -> str:
@@ -139,12 +149,12 @@ class ToolCall(Comparing):
         return 2 * sum(bool(each.calls) for each in references) >= len(references)
 
     def extract(self, reply: Reply) -> list[tuple[str, str]]:
-        return sorted((call["name"], str(canonical(json.dumps(call["arguments"])))) for call in reply.calls)
+        return sorted((call["name"], str(_canonical(json.dumps(call["arguments"])))) for call in reply.calls)
 
     def parts(self, answers: Sequence[Answered]) -> dict[str, float]:
         pairs = self._extracted(answers)
         calls = [(wanted, given) for wanted, given in pairs if wanted]
-        return shares(
+        return _shares(
             {
                 "right names": [[n for n, _ in wanted] == [n for n, _ in given] for wanted, given in calls],
                 "right names and arguments": [wanted == given for wanted, given in calls],
@@ -153,12 +163,9 @@ class ToolCall(Comparing):
         )
 
 
-# The library's own tokenizer drops all but ASCII. In scripts without spaces, each character counts as a word.
-_UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])(?:[^\W_]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff]))+")
-
-
 class Rouge(Scorer):
+    """ROUGE-L's F-measure, from Google's rouge-score."""
+
     def __init__(self) -> None:
         require_package("rouge_score", "eval.score=rouge", "'ftpipe[rouge]'")
 
@@ -179,6 +186,11 @@ def _measured(kind: str, answers: Sequence[Answered]) -> list[float]:
     return [float(scorer.score(each.question.reference.content, each.reply.content)[kind].fmeasure) for each in answers]
 
 
+def _shares(outcomes: dict[str, list[bool]]) -> dict[str, float]:
+    return {name: fmean(each) for name, each in outcomes.items() if each}
+
+
+# `eval.score=auto` takes the first that suits the data's answers.
 SCORERS: dict[str, type[Scorer]] = {
     "exact": Exact,
     "number": Number,

@@ -1,4 +1,4 @@
-"""The user's own function, called as TRL calls a reward function."""
+"""A scorer or reward that the user wrote as a Python function. It is called as TRL calls a reward function."""
 
 import asyncio
 import inspect
@@ -21,7 +21,6 @@ from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import user_path
 from ftpipe.scorers.base import Answered, Scorer, Scores
 
-
 def names_a_function(value: Any) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r".+\.py:\w+", value, re.DOTALL))
 
@@ -30,16 +29,16 @@ def names_a_function(value: Any) -> bool:
 class Function(Scorer):
     function: Callable[..., Any]
     name: str
-    # Of its file, or of its code where it was passed in from Python.
+    # The hash of the function's file, or of its bytecode if it was passed in from Python.
     digest: str
-    # What messages call it.
+    # What error messages call the function: "scorer" or "reward".
     role: str = "scorer"
 
     needs_reference = False
 
     @classmethod
     def load(cls, named: str, role: str = "scorer") -> "Function":
-        """Run FILE.py, and take NAME from it."""
+        """Load the function that `FILE.py:NAME` names, which executes the file."""
         file, _, name = named.rpartition(":")
         path = user_path(file).absolute()
         try:
@@ -135,7 +134,7 @@ class Function(Scorer):
 
 
 def _completion(answer: Answered) -> str | list[MessageDict]:
-    """Return a text for a row whose prompt is a text, and a list of messages for a conversation."""
+    """Return the reply as TRL passes it: a string for a text prompt, or a list of messages for a conversation."""
     if isinstance(answer.question.given, str):
         return answer.reply.text
     calls = [{"type": "function", "function": call} for call in answer.reply.calls]
@@ -144,6 +143,7 @@ def _completion(answer: Answered) -> str | list[MessageDict]:
 
 @contextmanager
 def _explained(what: str, file: str) -> Iterator[None]:
+    """Turn an exception in the user's code into an InputError that names the line in their file."""
     try:
         yield
     except (Exception, SystemExit) as error:

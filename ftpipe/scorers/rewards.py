@@ -1,4 +1,4 @@
-"""GRPO's rewards: scorers with weights, and two that judge a completion by its form alone."""
+"""GRPO's rewards: weighted scorers, two scorers of a completion's format and length, and their settings' checks."""
 
 import re
 from collections import Counter
@@ -23,7 +23,7 @@ _FREE_SHARE = 0.8
 
 @dataclass(frozen=True)
 class Format(Scorer):
-    """1 for a finished completion that matches the pattern or, without one, that reasons and then answers."""
+    """Scores 1 if a finished completion matches the pattern or, with no pattern, has reasoning and then an answer."""
 
     pattern: str | None
 
@@ -43,7 +43,7 @@ class Format(Scorer):
 
 @dataclass(frozen=True)
 class Length(Scorer):
-    """0 up to the target, and from there falling evenly to -1 at the limit: DAPO's soft punishment."""
+    """DAPO's soft length penalty: 0 up to `target` tokens, and then falling linearly to -1 at `limit`."""
 
     target: int
     limit: int
@@ -59,13 +59,15 @@ class Length(Scorer):
 
 @dataclass(frozen=True)
 class RewardScorers:
-    # By the names that metrics have.
+    """The scorers that `objective.rewards` names, with their weights."""
+
+    # By the name under which each is logged.
     scorers: dict[str, Scorer]
     weights: list[float]
 
     @classmethod
     def of(cls, settings: Rewards) -> "RewardScorers":
-        """Build them, which runs any files that they name."""
+        """Build the scorers from the settings. This executes the files of any reward functions."""
         if not settings.rewards:
             raise InputError(
                 "objective=grpo needs rewards, such as objective.rewards=[number]. There are "
@@ -79,11 +81,11 @@ class RewardScorers:
 
     @property
     def identity(self) -> list[str]:
-        """A function is known by its source, so moving its file retrains nothing."""
+        """Identify the rewards in cache keys. A function counts by its source, so moving it retrains nothing."""
         return [each.identity for each in self.scorers.values()]
 
     def check(self, questions: Sequence[Question]) -> None:
-        """Refuse a reward that has nothing to compare with in any of these rows."""
+        """Raise InputError if a reward applies to none of these rows."""
         for name, scorer in self.scorers.items():
             if not any(map(scorer.applies_to, questions)):
                 first = next((each.reference.text[:200] for each in questions if each.reference_tokens), None)

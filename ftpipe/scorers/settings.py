@@ -58,7 +58,7 @@ class EvalSettings:
         return self.select_by == "score"
 
     def build(self) -> Scorer | None:
-        """Return the scorer, or None where there is none or the data decides."""
+        """Return the scorer that `eval.score` names, or None if it is unset, `none` or `auto`."""
         if self.score in SCORERS:
             return build_from(SCORERS[self.score], self)
         return Function.load(self.score) if self.score and names_a_function(self.score) else None

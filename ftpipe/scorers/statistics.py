@@ -1,8 +1,8 @@
-"""From each row's score to the figures that are shown: means with intervals, classes, confusions and mistakes."""
+"""Statistics of per-row scores: means, confidence intervals, per-label precision and recall, and the worst mistakes."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
@@ -14,7 +14,7 @@ _Z = 1.959964
 _SHOWN = 12
 
 
-def mean_of(scores: Scores) -> float | None:
+def mean_of(scores: Iterable[float | None]) -> float | None:
     known = [each for each in scores if each is not None]
     return fmean(known) if known else None
 
@@ -24,7 +24,7 @@ def is_right_or_wrong(scores: Scores) -> bool:
 
 
 def interval_of(scores: Scores) -> list[float] | None:
-    """Return the mean's 95% confidence interval: Wilson's for a share, and else Student's."""
+    """Return the mean's 95% confidence interval: Wilson's for scores of 0 or 1, and otherwise Student's."""
     known = [each for each in scores if each is not None]
     if not (known and is_right_or_wrong(scores)):
         return _around_the_mean(known)
@@ -34,7 +34,7 @@ def interval_of(scores: Scores) -> list[float] | None:
 
 
 def paired_difference(scores: Scores, others: Scores) -> dict[str, Any] | None:
-    """Compare two models row by row, which can tell them apart where their own intervals overlap."""
+    """Return the mean per-row difference of two models' scores, and its 95% confidence interval."""
     gaps = [own - other for own, other in zip(scores, others, strict=True) if own is not None and other is not None]
     return {"mean": fmean(gaps), "interval": _around_the_mean(gaps)} if gaps else None
 
@@ -74,7 +74,7 @@ def confusions(answers: Sequence[Answered]) -> list[dict[str, Any]]:
 
 
 def worst_mistakes(answers: Sequence[Answered], scores: Scores) -> list[dict[str, Any]]:
-    """Return the answers with the lowest scores, and of those the ones that the model was surest of."""
+    """Return the lowest-scoring answers. Among equal scores, the model's most confident answers come first."""
     known = [(score, each) for score, each in zip(scores, answers, strict=True) if score is not None]
     best = max((score for score, _ in known), default=1)
     wrong = [pair for pair in known if pair[0] < max(best, 1)]

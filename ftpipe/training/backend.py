@@ -1,4 +1,4 @@
-"""The device check's row, what is recorded as a model runs it, and how two such records are compared."""
+"""The `Backend` protocol that torch and MLX implement, its results, and retrying a step that runs out of memory."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,15 +20,16 @@ from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
 from ftpipe.training.step_plan import ExecutionOptions, OnProgress, StepPlan
 
 Floats = NDArray[np.float32]
+Result = TypeVar("Result")
 # In a trace, these stand for the modules before the first block and after the decoder. Families name them differently.
 EMBEDDINGS, HEAD = "<embeddings>", "<head>"
-# Tokens are judged in groups of neighbours, so that a fault at late positions is not diluted by the early ones.
+# The device check compares tokens in groups of neighbours, so that early positions do not dilute a late fault.
 _GROUPS, TOKENS_IN_A_GROUP = 8, 16
 
 
 @dataclass(frozen=True)
 class DeviceProbe:
-    """One row, and the slice of the model that it passes through."""
+    """The input of the device check: one row of tokens, and the transformer blocks to run it through."""
 
     # The last token is only a label.
     ids: Ids
@@ -44,13 +45,13 @@ class DeviceProbe:
 
     @property
     def places(self) -> Ids:
-        """Return the tokens that predict a label, and whose activations are recorded."""
+        """Return the evenly spaced token positions at which the loss is computed and activations are recorded."""
         return np.unique(np.linspace(0, self.length - 1, _GROUPS * TOKENS_IN_A_GROUP).astype(np.int64))
 
 
 @dataclass
 class Trace:
-    """What a model computed for a probe. Modules go by their names within the decoder."""
+    """The loss, activations and gradients that a model computed for a `DeviceProbe`, by module name."""
 
     loss: float = 0.0
     # These two have a row for each of the probe's places. Outputs stand in the order in which their modules finished.
@@ -68,7 +69,7 @@ class OutOfMemory(Exception):
 
 class StepResult(NamedTuple):
     loss: float
-    # Before clipping.
+    # The gradient's norm before clipping.
     grad_norm: float
     # Empty where the objective is plain cross-entropy.
     log_probs: SequenceLogProbs
@@ -82,10 +83,10 @@ class EvalResult(NamedTuple):
 
 
 class Dealer(Protocol):
-    """What a backend with several ranks can do besides."""
+    """A backend with several ranks, which can send them the next step's plan while the current step runs."""
 
     def expect(self, next_plan: Callable[[], StepPlan | None]) -> None:
-        """During the next call, wait for this plan and send it to the ranks, so that they have it when it is run."""
+        """During the next backend call, get the following step's plan from `next_plan` and send it to the ranks."""
 
 
 class Backend(Saver, Protocol):
@@ -95,10 +96,10 @@ class Backend(Saver, Protocol):
     token_rows: list[int]
 
     def info(self) -> dict[str, Any]:
-        """Return what was observed: device, hardware, weights, arithmetic, quantization and parameter counts."""
+        """Describe the loaded model for run.json: device, hardware, dtypes, quantization and parameter counts."""
 
     def fast_path_key(self) -> list[Any]:
-        """Return what this backend's self-check depends on, beside the model and the settings."""
+        """Return the backend's own part of the key under which the result of `check_fast_paths` is cached."""
 
     def check_fast_paths(self) -> dict[str, str]:
         """Return the fast paths that disagree with the plain model, each with the reason."""
@@ -113,17 +114,17 @@ class Backend(Saver, Protocol):
         """Compute the gradients of the step's mean loss, times the scale. `seed` seeds dropout."""
 
     def apply_gradients(self, lr: float) -> StepResult:
-        """Unscale, clip and step. The weights move only if the loss and the gradient's norm are finite."""
+        """Unscale and clip the gradients, and step the optimizer if the loss and the gradient's norm are finite."""
 
     def evaluate(self, plan: StepPlan, on_progress: OnProgress) -> EvalResult: ...
 
     def predictions(
         self, plan: StepPlan, top_k: int, of_reference: bool, on_progress: OnProgress
     ) -> dict[int, Predictions]:
-        """Return those of each example, which is one sequence. The reference has the weights that were loaded."""
+        """Return each one-sequence example's per-token predictions. `of_reference` uses the untrained weights."""
 
     def check_generation(self, longest: int, has_images: bool = False) -> str:
-        """Return the reason, if there is one, why sequences of up to this length cannot be generated the fast way."""
+        """Return why the fast generation path fails for sequences up to this length, or an empty string if it works."""
 
     def generate(
         self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance
@@ -133,12 +134,12 @@ class Backend(Saver, Protocol):
     def logits(
         self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
     ) -> Floats:
-        """Return the plain model's logits, a row for each of these places in `ids`."""
+        """Return the logits at `positions` of `ids`, computed without any fast path."""
 
     def exact_logits(
         self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
     ) -> Floats | None:
-        """Return the same as computed in fp32, or None where that cannot be done, as for lack of memory."""
+        """Return `logits` computed in fp32, or None if that is not possible, as for lack of memory."""
 
     def peak_memory(self) -> int:
         """Return the most bytes that the device has held so far."""
@@ -149,10 +150,9 @@ class Backend(Saver, Protocol):
         """Write the adapter in PEFT's format."""
 
 
-Result = TypeVar("Result")
-
-
 class OomRetry:
+    """Runs examples on a backend, and retries with smaller micro-batches or more recomputation when out of memory."""
+
     def __init__(
         self, backend: Backend, reporter: Reporter, *, may_checkpoint: bool, may_offload: bool = False
     ) -> None:
@@ -166,7 +166,7 @@ class OomRetry:
         compute: Callable[[StepPlan], Result],
         ahead: StepPlan | None = None,
     ) -> tuple[StepPlan, Result]:
-        """Return the plan that ran, and its result. One that was made `ahead` serves while its options hold."""
+        """Plan the examples and call `compute` on the plan. A plan made `ahead` is used if its options still apply."""
         while True:
             execution = self.backend.execution
             plan = ahead if ahead and ahead.execution == execution else plan_step(examples, objective, execution)

@@ -1,4 +1,4 @@
-"""Which rows make up each step."""
+"""Which rows make up each step: epochs, shuffling and grouping by length."""
 
 import math
 from typing import Protocol
@@ -13,6 +13,8 @@ from ftpipe.training.settings import TrainSettings
 
 
 class TokenRows(Protocol):
+    """Tokenized rows with random access. A row is one or more token sequences."""
+
     def __len__(self) -> int: ...
 
     def row(self, index: int) -> Row: ...
@@ -24,10 +26,10 @@ class TokenRows(Protocol):
 
 
 class Batches:
-    """Epochs follow each other without a gap, so only a run's very last step can be short."""
+    """Maps each step to its rows' indices. Batches span epochs, so only a run's last batch can be short."""
 
     def __init__(self, rows: TokenRows, train: TrainSettings, seed: int, unfilled_rows: int = 0) -> None:
-        """Lay out the steps. `unfilled_rows` counts what the last steps of the continued runs left empty."""
+        """For a continued run, `unfilled_rows` is how many rows the earlier runs' short last batches lacked."""
         self._unfilled_rows = unfilled_rows
         self._rows, self._batch_size = rows, train.batch_size
         self._seed = seed if train.shuffle else None

@@ -1,4 +1,7 @@
-"""The metrics that an objective declares. Progress lines, the summary and run.json's fields are derived from them."""
+"""The metrics that an objective declares, and choosing the best step by them.
+
+Progress lines, the run's summary and run.json's fields are all derived from the declaration.
+"""
 
 import math
 from collections.abc import Mapping
@@ -108,19 +111,19 @@ def is_evaluated(line: dict[str, Any]) -> bool:
 
 
 def standing_of(figures: dict[str, Any], *, by_score: bool) -> tuple[float, float]:
-    """Return what is to be lowest. Of equal scores the lower loss wins or, where there is none, the higher reward."""
+    """Return a sort key for held-out metrics, lowest best: the score if `by_score`, and then the loss or the reward."""
     cost = figures.get("eval_loss", -figures.get("eval_reward", -math.inf))
     return -figures.get("eval_score", -math.inf) if by_score else cost, cost
 
 
 def best_step(history: list[dict[str, Any]], *, by_score: bool = False) -> int | None:
-    """Return the step whose held-out figures stand best."""
+    """Return the evaluated step with the best held-out metrics, or None if no step was evaluated."""
     standings = _standings(history, by_score)
     return min(standings)[-1] if standings else None
 
 
 def has_stalled(history: list[dict[str, Any]], train: TrainSettings, *, by_score: bool = False) -> bool:
-    """Decide on early stopping from the history alone, so that a resumed run stops at the same step."""
+    """Say whether early stopping is due. It reads only the history, so a resumed run stops at the same step."""
     lowest, waited = float("inf"), 0
     for cost, _, _ in _standings(history, by_score):
         lowest, waited = (cost, 0) if cost < lowest - (train.early_stopping_delta or 0) else (lowest, waited + 1)

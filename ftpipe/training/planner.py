@@ -1,4 +1,7 @@
-"""Planning a step: balancing its examples across ranks, and cutting each rank's into micro-batches."""
+"""Plans a step: balances its examples across ranks, and cuts each rank's prefix trees into micro-batches.
+
+Micro-batches fit the token budget, and are packed, padded, or bucketed into static shapes.
+"""
 
 import math
 from bisect import bisect_right
@@ -8,16 +11,19 @@ from itertools import accumulate
 
 import numpy as np
 
-from ftpipe.training.objective import Example, LossForm, Objective
+from ftpipe.training.objective import Example, LossForm, Objective, labelled_tokens
 from ftpipe.training.prefix_tree import Segment, build_forest, inseparable
 from ftpipe.training.step_plan import PACKING, PREFIX_SHARING, ExecutionOptions, MicroBatch, MicroBatchLoss, StepPlan
 
-# Long enough for any model's kernels.
+# The length of an idle rank's dummy micro-batch, which is enough for any model's kernels.
 _IDLE_TOKENS = 8
+# In static shapes, what one more micro-batch costs, in tokens of padding. Each reads all the weights twice, unpacks
+# 4-bit ones twice, and launches every kernel. So rows of neighbouring lengths are joined, up to about 2,000 tokens.
+_MICRO_BATCH_COST = 1536
 
 
 def plan_step(examples: Sequence[Example], objective: Objective, execution: ExecutionOptions) -> StepPlan:
-    """Plan one step. However it is balanced and cut, the gradient is the same."""
+    """Split one step's examples over ranks and micro-batches. The gradient does not depend on the split."""
     if not examples:
         # The gradient is zero, and the optimizer takes its step with that.
         idle = StepPlan(execution, [idle_micro_batch()])
@@ -37,7 +43,7 @@ def plan_step(examples: Sequence[Example], objective: Objective, execution: Exec
         tokens=sum(map(len, sequences)),
         computed_tokens=computed,
         shared_tokens=sum(needed) - computed,
-        labelled_tokens=sum(sequence.labelled_tokens for sequence in sequences),
+        labelled_tokens=labelled_tokens(examples),
         longest=max(sum(tree.size for tree in forest) for forest in alone) if is_tied else max(needed),
     )
     if execution.ranks == 1:
@@ -48,7 +54,7 @@ def plan_step(examples: Sequence[Example], objective: Objective, execution: Exec
 
 
 def balance_ranks(examples: Sequence[Example], ranks: int) -> list[list[int]]:
-    """Return the positions of each rank's examples. The longest go first, each to the rank with the fewest tokens."""
+    """Return each rank's example indices. Examples are assigned longest first to the rank with the fewest tokens."""
     groups: dict[int | None, list[int]] = {}
     for at, each in enumerate(examples):
         groups.setdefault(each.group, []).append(at)
@@ -66,7 +72,7 @@ def balance_ranks(examples: Sequence[Example], ranks: int) -> list[list[int]]:
 
 
 def idle_micro_batch() -> MicroBatch:
-    """Return a micro-batch that joins every collective and adds nothing: its one prediction has a weight of zero."""
+    """Return a dummy micro-batch with zero loss, so that an idle rank still takes part in every collective."""
     return MicroBatch([Segment(np.zeros(_IDLE_TOKENS, np.int64), 0, None, np.zeros((3, 1), np.int64))])
 
 
@@ -110,18 +116,13 @@ def _with_loss(micro_batch: MicroBatch, examples: Sequence[Example], objective: 
     return MicroBatch(micro_batch.segments, dependents, MicroBatchLoss(objective, own, firsts[which] + numbers))
 
 
-# In static shapes, what one more micro-batch costs, in tokens of padding. Each reads all the weights twice, unpacks
-# 4-bit ones twice, and launches every kernel. So rows of neighbouring lengths are joined, up to about 2,000 tokens.
-_MICRO_BATCH_COST = 1536
-
-
 def cut_forest(forest: list[Segment], execution: ExecutionOptions) -> list[MicroBatch]:
     cut = _bucketed if execution.static_shapes else _packed if PACKING in execution.fast_paths else _padded
     return cut(forest, execution.max_tokens)
 
 
 def fits(trees: list[Segment], budget: int, *, may_span: bool) -> bool:
-    """Say whether the trees can be cut to the budget. A single example may exceed it, in a micro-batch of its own."""
+    """Say whether the trees can be cut into micro-batches within the token budget. A lone example may exceed it."""
     return all(
         sum(tree.size for tree in unit) <= budget
         or len({example for tree in unit for example in tree.examples}) == 1
@@ -131,7 +132,7 @@ def fits(trees: list[Segment], budget: int, *, may_span: bool) -> bool:
 
 
 def _can_span(unit: list[Segment]) -> bool:
-    """Say whether the root can be a micro-batch of its own, which its children's micro-batches continue."""
+    """Say whether a tree's root can be a separate micro-batch, whose keys and values later micro-batches attend to."""
     root = unit[0]
     return len(unit) == 1 and bool(root.children) and not root.owners.size and len(root.examples) != 1
 
@@ -142,6 +143,7 @@ def _budget_after(prefix: Segment, budget: int) -> int:
 
 
 def _packed(trees: list[Segment], budget: int) -> list[MicroBatch]:
+    """Pack trees into micro-batches of even size. A tree over the budget is split below its root where possible."""
     units = [(sum(tree.size for tree in unit), unit) for unit in inseparable(trees)]
     spanning = [unit[0] for size, unit in units if size > budget and _can_span(unit)]
     whole = sorted((each for each in units if each[1][0] not in spanning), key=lambda each: -each[0])
@@ -163,7 +165,7 @@ def _packed(trees: list[Segment], budget: int) -> list[MicroBatch]:
 
 
 def _padded(rows: list[Segment], budget: int) -> list[MicroBatch]:
-    """Stack rows of similar length, padded on the right, as the unmodified model takes them."""
+    """Batch rows of similar length with right padding, for models that run without packing."""
     micro_batches: list[MicroBatch] = []
     for unit in sorted(inseparable(rows), key=lambda unit: -_width(unit)):
         if (
@@ -187,7 +189,7 @@ def bucket(length: int) -> int:
 
 
 def _bucketed(rows: list[Segment], budget: int) -> list[MicroBatch]:
-    """Stack rows of similar length, a power of two at a time, so that shapes are few.
+    """Batch rows of similar length, a power of two at a time, so that few distinct shapes are compiled.
 
     Of all ways to cut the rows, sorted by length, this takes the one that costs least in padding and micro-batches.
     """
@@ -211,7 +213,7 @@ def _bucketed(rows: list[Segment], budget: int) -> list[MicroBatch]:
 
 
 def _heights(fewest: int, waiting: int, most: int) -> list[int]:
-    """List how many rows a micro-batch may have: powers of two within the budget, or else its first unit alone."""
+    """List the row counts that a micro-batch may have: the powers of two from `fewest` to `most`, or just `fewest`."""
     powers = [1 << exponent for exponent in range((waiting - 1).bit_length() + 1)]
     return [height for height in powers if fewest <= height <= most] or [fewest]
 

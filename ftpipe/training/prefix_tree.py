@@ -1,4 +1,4 @@
-"""A step's sequences as a tree, in which tokens that several begin with stand once."""
+"""Arranges a step's sequences as prefix trees, so that tokens that several of them begin with are computed once."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +21,8 @@ _DEEPEST = 48
 
 @dataclass(eq=False)
 class Segment:
+    """A node of a prefix tree: a run of tokens that one or more sequences share."""
+
     tokens: Ids
     # The position of the first token in its sequences.
     start: int
@@ -42,11 +44,11 @@ class Segment:
 
     @cached_property
     def examples(self) -> set[int]:
-        """Return the owning examples that have labels in this segment or below it."""
+        """Return the indices of the examples that have labels in this segment or its descendants."""
         return set(self.owners[0].tolist()).union(*(child.examples for child in self.children))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Travel to a rank in the narrowest integers, which take a third of the bytes."""
+        """Serialize the arrays in the narrowest integer types, which cuts the bytes sent to a rank to a third."""
         narrow = [each.astype(np.min_scalar_type(each.max(initial=0))) for each in (self.tokens, *self.targets)]
         return {**vars(self), "tokens": narrow[0], "targets": narrow[1:]}
 
@@ -59,11 +61,13 @@ class Segment:
             yield from child.with_descendants()
 
     def path(self) -> list["Segment"]:
-        """Return the segments that this one attends to, itself last."""
+        """Return the segments from the root down to this one, which are all that its tokens attend to."""
         return [*(self.parent.path() if self.parent else []), self]
 
 
 class _Shifted(NamedTuple):
+    """A sequence as input tokens, each with the next token as its target."""
+
     inputs: Ids
     targets: Ids
     # What sharing compares: the inputs, with spans told apart by their content.
@@ -79,7 +83,11 @@ def build_forest(
     owners: Sequence[tuple[int, int]] | None = None,
     prompts_only: bool = False,
 ) -> list[Segment]:
-    """Build the sequences' prefix trees. Without `owners`, equal predictions are merged and counted."""
+    """Build the sequences' prefix trees.
+
+    `owners` gives each sequence's example and its index there, for losses that tell sequences apart. Without it, equal
+    predictions are merged and counted. With `prompts_only`, nothing is shared from the first label on.
+    """
     rows = [_shifted(each, owners[at] if owners else None) for at, each in enumerate(sequences) if each.labelled_tokens]
     for number, row in enumerate(rows) if prompts_only else ():
         # From the first prediction on, no row is like another.
@@ -118,7 +126,7 @@ class _TooDeep(Exception):
 
 
 def _shallow_trees(rows: list[_Shifted]) -> list[Segment]:
-    """Build the trees. Where one would branch too often, as in a very long chat, each half gets its own."""
+    """Build prefix trees, halving the rows wherever a tree would get too deep, as for a very long chat."""
     try:
         return _grow(rows, 0, None, 0)
     except _TooDeep:

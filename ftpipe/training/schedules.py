@@ -1,4 +1,4 @@
-"""The learning rate as a function of the step alone, so that resuming has nothing to restore."""
+"""The learning-rate schedule, and fp16's dynamic loss scale."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from ftpipe.training.settings import TrainSettings
 
 
 def learning_rate(train: TrainSettings, step: int, total_steps: int) -> float:
-    """Return the rate of a step, counted from 1. It is never zero: not in warm-up, nor at the end."""
+    """Return the learning rate of a step, counted from 1. It is never zero, even in warm-up or at the last step."""
     assert train.lr is not None
     warmup = train.warmup_steps
     if warmup is None:
@@ -26,6 +26,8 @@ def learning_rate(train: TrainSettings, step: int, total_steps: int) -> float:
 
 @dataclass(frozen=True)
 class LossScale:
+    """The factor on an fp16 loss. It stays as high as the gradients allow, so that small ones do not underflow."""
+
     value: float
     # Steps in a row that did not overflow since the scale last changed, and steps in a row that did.
     clean: int = 0

@@ -1,4 +1,4 @@
-"""Turning Ctrl-C, SIGTERM and a scheduler's warning into a request that the loop answers where it can save."""
+"""Defers Ctrl-C, SIGTERM and a job scheduler's signals until the training loop can save a checkpoint."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 
 class StopRequested(Exception):
-    pass
+    """A signal has asked the run to stop."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ _scheduler: ContextVar[SchedulerSignals | None] = ContextVar("scheduler", defaul
 
 @contextmanager
 def scheduler_signals(*numbers: int) -> Iterator[SchedulerSignals]:
-    """Make the first of these signals stop the run as Ctrl-C does. Later ones let it clean up."""
+    """Make the first of these signals raise KeyboardInterrupt. Later ones are only recorded, so cleanup can finish."""
     signals = SchedulerSignals(numbers)
 
     def handle(number: int, _frame: object) -> None:
@@ -49,7 +49,7 @@ def scheduler_signals(*numbers: int) -> Iterator[SchedulerSignals]:
 
 @contextmanager
 def deferred_signals() -> Iterator[Callable[[], None]]:
-    """Yield a check that raises StopRequested once a signal has come. A second Ctrl-C does not wait for it."""
+    """Yield a function that raises StopRequested once a stop signal has arrived. A second Ctrl-C stops at once."""
     scheduler = _scheduler.get() or SchedulerSignals()
     received = scheduler.received
 

@@ -1,4 +1,4 @@
-"""Between a micro-batch's predictions, in the order that they were packed, and the objective's loss."""
+"""A step's plan: its micro-batches, the loss of each, and the execution options that they run under."""
 
 import math
 import pickle
@@ -14,6 +14,53 @@ from ftpipe.data.sequences import Row
 from ftpipe.training.needs import Predictions
 from ftpipe.training.objective import CANDIDATES, Array, Example, LossBatch, Objective, SequenceLogProbs, ToArray
 from ftpipe.training.prefix_tree import Segment
+
+# Called after each micro-batch with the share of the plan that is done. It may raise, to abandon the step.
+OnProgress = Callable[[float], None]
+PACKING, PREFIX_SHARING, CHUNKED_LOSS, FUSED_LAYERS = FAST_PATHS = (
+    "packing",
+    "prefix sharing",
+    "chunked loss",
+    "fused layers",
+)
+# With static shapes, these take the place of all but the chunked loss.
+FUSED_ATTENTION, COMPILED_BLOCKS = "fused attention", "compiled blocks"
+# Each tile reads the weights again, which fewer tokens would not repay.
+_SMALLEST_TILE = 1024
+
+
+@dataclass(frozen=True)
+class ExecutionOptions:
+    """The token budget, fast paths and recomputation. Checkpoints store them, since they affect rounding."""
+
+    max_tokens: int
+    gradient_checkpointing: bool
+    fast_paths: tuple[str, ...]
+    static_shapes: bool = False
+    # Every rank runs the same number of micro-batches, each with its backward before the next forward.
+    lockstep: bool = False
+    ranks: int = 1
+    # With gradient checkpointing: the share of the blocks that have it, and whether their inputs wait in main memory.
+    checkpointed_share: float = 1.0
+    offloads_activations: bool = False
+
+    @property
+    def tile_tokens(self) -> int:
+        """Return how many tokens of a longer row a fused MLP takes at once."""
+        return max(self.max_tokens, _SMALLEST_TILE)
+
+    @property
+    def recomputation(self) -> tuple[float, bool]:
+        """Return the share of blocks with gradient checkpointing, and whether their inputs are offloaded."""
+        return (self.checkpointed_share, self.offloads_activations) if self.gradient_checkpointing else (0.0, False)
+
+    def recomputing(self, share: float, offloads: bool) -> "ExecutionOptions":
+        return replace(
+            self, gradient_checkpointing=share > 0, checkpointed_share=share or 1.0, offloads_activations=offloads
+        )
+
+    def checkpointed_blocks(self, blocks: int) -> int:
+        return math.ceil(self.recomputation[0] * blocks - 1e-9)
 
 
 @dataclass(frozen=True)
@@ -31,7 +78,7 @@ class MicroBatchLoss:
         return [sequence for example in self.examples.values() for sequence in example.sequences]
 
     def targets(self, labels: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Return the tokens whose log-probabilities `compute` takes: the labels, and any candidates beside each."""
+        """Return the token ids whose log-probabilities `compute` needs: each label, and any candidates beside it."""
         if CANDIDATES not in self.sequences[0].values:
             return labels
         return np.concatenate([labels[:, None], self._token_values(self.sequences, CANDIDATES)], 1)
@@ -59,7 +106,7 @@ class MicroBatchLoss:
         return {position: [next(values) for _ in example.sequences] for position, example in self.examples.items()}
 
     def split(self, found: Predictions) -> dict[int, Predictions]:
-        """Cut the micro-batch's predictions into those of its examples, each of which is one sequence."""
+        """Split the micro-batch's predictions by example. Each example must be a single sequence."""
         return {at: Predictions(*(each[self.owners == own] for each in found)) for own, at in enumerate(self.examples)}
 
     def _token_values(self, sequences: Row, name: str) -> NDArray[Any]:
@@ -70,57 +117,9 @@ class MicroBatchLoss:
         return placed
 
 
-# Called after each micro-batch with the share of the plan that is done. It may raise, to abandon the step.
-OnProgress = Callable[[float], None]
-PACKING, PREFIX_SHARING, CHUNKED_LOSS, FUSED_LAYERS = FAST_PATHS = (
-    "packing",
-    "prefix sharing",
-    "chunked loss",
-    "fused layers",
-)
-# With static shapes, these take the place of all but the chunked loss.
-FUSED_ATTENTION, COMPILED_BLOCKS = "fused attention", "compiled blocks"
-# Each tile reads the weights again, which fewer tokens would not repay.
-_SMALLEST_TILE = 1024
-
-
-@dataclass(frozen=True)
-class ExecutionOptions:
-    """How steps are computed. It is kept in checkpoints, since it decides how sums are rounded."""
-
-    max_tokens: int
-    gradient_checkpointing: bool
-    fast_paths: tuple[str, ...]
-    static_shapes: bool = False
-    # Every rank runs the same number of micro-batches, each with its backward before the next forward.
-    lockstep: bool = False
-    ranks: int = 1
-    # With gradient checkpointing: the share of the blocks that have it, and whether their inputs wait in main memory.
-    checkpointed_share: float = 1.0
-    offloads_activations: bool = False
-
-    @property
-    def tile_tokens(self) -> int:
-        """Return how many tokens of a longer row a fused MLP takes at once."""
-        return max(self.max_tokens, _SMALLEST_TILE)
-
-    @property
-    def recomputation(self) -> tuple[float, bool]:
-        """Return the share of blocks that are recomputed, and whether it offloads. More of either takes less memory."""
-        return (self.checkpointed_share, self.offloads_activations) if self.gradient_checkpointing else (0.0, False)
-
-    def recomputing(self, share: float, offloads: bool) -> "ExecutionOptions":
-        return replace(
-            self, gradient_checkpointing=share > 0, checkpointed_share=share or 1.0, offloads_activations=offloads
-        )
-
-    def checkpointed_blocks(self, blocks: int) -> int:
-        return math.ceil(self.recomputation[0] * blocks - 1e-9)
-
-
 @dataclass(frozen=True)
 class MicroBatch:
-    """One forward and one backward run of the model. Parents come before their children."""
+    """The prefix-tree segments of one forward and backward pass. A parent segment comes before its children."""
 
     segments: list[Segment]
     # Micro-batches that continue this one's tokens. They run between its forward and its backward.
@@ -144,11 +143,13 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class StepPlan:
+    """The micro-batches of one optimizer step, and its token counts."""
+
     execution: ExecutionOptions
     micro_batches: list[MicroBatch]
     # What the summed loss is divided by. Each rank's plan has the whole step's.
     normalizer: int = 1
-    # The sequences in full; those of their tokens that are computed; those that sharing spares; those with a label.
+    # Counts of tokens: in all sequences, passed through the model, saved by prefix sharing, and labelled.
     tokens: int = 0
     computed_tokens: int = 0
     shared_tokens: int = 0
@@ -164,7 +165,7 @@ class StepPlan:
 
     @cached_property
     def messages(self) -> list[bytes]:
-        """Return what each rank is sent, which is its own part alone."""
+        """Return each rank's part of the plan, serialized for sending to that rank."""
         return [pickle.dumps(each, pickle.HIGHEST_PROTOCOL) for each in self.rank_plans]
 
     def token_counter(self, on_progress: OnProgress | None) -> Callable[[int], None]:
