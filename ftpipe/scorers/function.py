@@ -21,6 +21,7 @@ from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import user_path
 from ftpipe.scorers.base import Answered, Scorer, Scores
 
+
 def names_a_function(value: Any) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r".+\.py:\w+", value, re.DOTALL))
 
