@@ -17,12 +17,13 @@ from ftpipe.data.probe import ProbeRow
 from ftpipe.data.rows.records import MAX_ROW_BYTES, RowError
 from ftpipe.data.rows.row_types import Pretokenized
 from ftpipe.data.sequences import Prompt, TokenSequence
-from ftpipe.data.settings import DEFAULT_MAX_LENGTH, DataSettings
+from ftpipe.data.settings import DEFAULT_MAX_LENGTH, TEMPLATE_VARIABLES, DataSettings
 from ftpipe.data.tokenizer import chosen_template, load_saved_tokenizer, load_tokenizer
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.data.tokens.setup import open_encoder, special_tokens
 from ftpipe.models.files import ModelFiles, tokenizer_fingerprint
-from ftpipe.models.settings import ModelSettings
+from ftpipe.models.settings import CONVERSATIONS, ModelSettings
+from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
@@ -146,12 +147,9 @@ class PromptFormat:
 
     def check_settings(self) -> None:
         """Refuse a system prompt or a template variable that would have no effect."""
-        chat = self.chat if self.is_chat else None
-        for name in self.template_args:
-            if not (chat and chat.renderer.reads(name)):
-                raise InputError(f"data.template_args.{name} has no effect: no chat template here reads it. Remove it.")
-        if self.system and not chat:
-            raise InputError("data.system has no effect: this model has no chat template, and only continues text.")
+        read = [name for name in self.template_args if self.is_chat and self.chat.renderer.reads(name)]
+        settings = DataSettings(system=self.system, template_args=dict(self.template_args))
+        enforce_facts(settings, {CONVERSATIONS: self.is_chat, TEMPLATE_VARIABLES: read}, "data")
 
     def encode(
         self, row: Conversation | Pretokenized, folder: str = ".", *, label: str | None = None, continues: bool = False
