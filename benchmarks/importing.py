@@ -8,8 +8,8 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from ftpipe.commands.importing import import_config
-from ftpipe.config.importing.ledger import Verdict
+from ftpipe.importers.conversion import import_config
+from ftpipe.importers.ledger import Verdict
 from ftpipe.pipeline.errors import InputError
 
 

@@ -72,7 +72,7 @@ class Model:
 
     def __init__(self, name: str, overrides: Settings) -> None:
         from ftpipe.commands.loaded import Loaded
-        from ftpipe.config.from_python import as_overrides
+        from ftpipe.config.python_inputs import as_overrides
 
         self._loaded = Loaded(name, as_overrides(overrides))
 
@@ -130,8 +130,8 @@ def _prepared(
     settings: Settings, data: Any, eval_data: Any, folder: Place | None, name: str | None, *, sweeps: bool
 ) -> tuple["HydraApp", list[str]]:
     from ftpipe.commands.stored_rows import with_rows
-    from ftpipe.config.from_python import as_overrides, without_flags
     from ftpipe.config.hydra_app import HydraApp
+    from ftpipe.config.python_inputs import as_overrides, without_flags
 
     lines, flags = without_flags(as_overrides(settings, sweeps=sweeps))
     app = HydraApp(fspath(folder) if folder else flags.config_dir, name or flags.config_name)

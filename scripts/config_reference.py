@@ -8,8 +8,7 @@ from pathlib import Path
 import yaml
 
 from ftpipe.config import CONF, other_trainers
-from ftpipe.config.json_schema import recipe_schema
-from ftpipe.config.schema import SETTINGS, describe, describe_range, literal_values
+from ftpipe.config.schema import SETTINGS, describe, describe_range, literal_values, recipe_schema
 from ftpipe.pipeline.applicability import SELECTORS
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, Condition, Setting, shown
 

@@ -6,23 +6,27 @@ import importlib
 import os
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import yaml
 
 from ftpipe.cli.arguments import Parser
-from ftpipe.cli.hydra_flags import show_config
 from ftpipe.commands.chain import as_far_as_finished
 from ftpipe.commands.run import announced, run_composed
-from ftpipe.config.compose import compose
+from ftpipe.config.compose import compose, for_hydra
 from ftpipe.config.hydra_app import HydraApp, add_config_flags
-from ftpipe.config.recipes import recipe_names
-from ftpipe.config.schema import GROUPS
+from ftpipe.config.overrides import parse_overrides
+from ftpipe.config.recipe_files import recipe_names
+from ftpipe.config.schema import GROUPS, LINKS
 from ftpipe.config.sweep import first_trial, holds_a_sweep
 from ftpipe.distributed.external import dismiss, external_ranks, follow, is_follower
 from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.models.library_setup import quiet_libraries
 from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted, did_you_mean, explain_write_failures
+from ftpipe.pipeline.settings import nested, values_in_effect
 from ftpipe.pipeline.versions import package_versions
 from ftpipe.reports.console import Display
 from ftpipe.runs.settings import Config
@@ -48,7 +52,7 @@ _SUBCOMMANDS = {
     **{name: (name, "main") for name in ("plan", "chat", "eval", "predict", "serve", "recipes", "cache", "doctor")},
     **{name: ("runs", name) for name in ("export", "share", "runs")},
     "continue": ("runs", "continue_"),
-    "import": ("importing", "main"),
+    "import": ("import_config", "main"),
 }
 _INSPECT_HELP = """usage: ftpipe inspect [+recipe=NAME] [key=value ...] [--json] [--config-dir DIR] [--config-name NAME]
 
@@ -202,3 +206,43 @@ def _help(parser: Parser, app: HydraApp) -> str:
     choices = {"+recipe": recipe_names(app.recipes.folders), **{name: app.choices(name) for name in GROUPS}}
     groups = "\n".join(f"  {name + '=':<12}{', '.join(options)}" for name, options in choices.items())
     return f"{parser.format_help()}\nchoices:\n{groups}\n\n{_EXAMPLES}"
+
+
+def show_config(app: HydraApp, options: Namespace) -> None:
+    typed = parse_overrides(options.overrides, app.parser, sweep=False)
+    composed = first_trial(app, [each.line for each in typed if options.cfg == "job" or not each.is_for_hydra])
+    announced(composed)
+    values = values_in_effect(composed.config)
+    if composed.link:
+        values |= {composed.link[0]: composed.link[1], LINKS[composed.link[0]]: None}
+    job = nested(values)
+    # Hydra does not read recipes, so it is told which presets they picked.
+    lines = [f"{group}={choice}" for group, choice in composed.choices.items()]
+    kept = [each for each in typed if each.is_for_hydra or not each.parsed.is_delete()]
+    lines += [line for each in kept if (line := for_hydra(app, each)) not in lines]
+    if options.info in ("all", "config"):
+        if options.info == "all":
+            app.show_info("plugins", lines)
+        for topic in ("searchpath", "defaults-tree", "defaults"):
+            app.show_info(topic, lines)
+        print("\nConfig\n******")
+        _print(job, None)
+    elif options.info:
+        app.show_info(options.info, lines)
+    else:
+        hydra = {} if options.cfg == "job" else {"hydra": app.hydra_settings(lines, resolve=options.resolve)}
+        _print(hydra if options.cfg == "hydra" else hydra | job, options.package)
+
+
+def _print(tree: Any, package: str | None) -> None:
+    if package and package != "_global_":
+        for name in package.split("."):
+            known = tree if isinstance(tree, dict) else {}
+            if name not in known:
+                raise InputError(f"--package {package}: this config has no {name} there.{did_you_mean(name, known)}")
+            tree = tree[name]
+        if not isinstance(tree, dict | list):
+            print("null" if tree is None else tree)
+            return
+        print(f"# @package {package}")
+    print(yaml.safe_dump(tree, sort_keys=False, allow_unicode=True), end="")

@@ -3,10 +3,10 @@
 import json
 
 from ftpipe.cli.arguments import subcommand_parser
-from ftpipe.commands.recipes import list_recipes
 from ftpipe.config import RECIPES
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.json_schema import recipe_schema
+from ftpipe.config.recipe_files import list_recipes
+from ftpipe.config.schema import recipe_schema
 from ftpipe.reports.console import Display, printable
 
 
@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> int:
         print(json.dumps(recipe_schema(), indent=1))
         return 0
     rows = [("recipe", "memory", "purpose")]
-    for name, path, about in list_recipes(HydraApp(options.config_dir)):
+    for name, path, about in list_recipes(HydraApp(options.config_dir).recipes.folders):
         purpose = about.purpose if path.parent == RECIPES else f"{about.purpose} [{path}]"
         rows.append((name, " ".join(about.memory.split()) or "?", " ".join(purpose.split())))
     names, memories = (max(len(row[column]) for row in rows) for column in (0, 1))

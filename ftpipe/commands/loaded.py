@@ -12,8 +12,8 @@ from ftpipe.commands.opening import opened
 from ftpipe.commands.predicting import Predictor, Wanted
 from ftpipe.commands.reopen import Reopened, guarded, key_of
 from ftpipe.commands.stored_rows import stored
-from ftpipe.config.from_python import as_overrides, json_lines
 from ftpipe.config.overrides import literal
+from ftpipe.config.python_inputs import as_overrides, json_lines
 from ftpipe.data.rows.detection import SAMPLE_ROWS, PromptShape, detect_prompt
 from ftpipe.data.rows.records import EMBEDDED, RowError, parse_record
 from ftpipe.pipeline.errors import InputError

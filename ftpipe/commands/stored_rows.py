@@ -9,9 +9,9 @@ from typing import Any
 
 from ftpipe.commands.reopen import key_of
 from ftpipe.config.compose import settled
-from ftpipe.config.from_python import json_lines
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.overrides import literal
+from ftpipe.config.python_inputs import json_lines
 from ftpipe.pipeline.errors import InputError, explain_write_failures
 from ftpipe.pipeline.files import move, user_path
 from ftpipe.pipeline.store import default_cache

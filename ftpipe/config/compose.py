@@ -12,11 +12,20 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.layers import Layer, Merged
-from ftpipe.config.links import handed_down, link_of, linked_in, stand_in_for, vars_of
 from ftpipe.config.overrides import COMMAND_LINE, Typed, parse_overrides
 from ftpipe.config.recipe_limits import PATH_KEYS, VAR, check_filled_in, check_vars_of_recipes, refuse_interpolations
-from ftpipe.config.recipe_sweeps import open_sweep, varies
-from ftpipe.config.recipes import Linked, anchored, fill
+from ftpipe.config.recipes import (
+    Linked,
+    anchored,
+    fill,
+    handed_down,
+    link_of,
+    linked_in,
+    open_sweep,
+    stand_in_for,
+    varies,
+    vars_of,
+)
 from ftpipe.config.saved import parent_layer
 from ftpipe.config.schema import (
     GROUPS,

@@ -29,7 +29,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ftpipe.config import CONF
 from ftpipe.config.overrides import requoted
-from ftpipe.config.recipes import Recipes, recipe_folders, recipe_names
+from ftpipe.config.recipe_files import recipe_folders, recipe_names
+from ftpipe.config.recipes import Recipes
 from ftpipe.config.schema import SETTINGS
 from ftpipe.pipeline.applicability import SELECTORS
 from ftpipe.pipeline.errors import InputError

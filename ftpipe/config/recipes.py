@@ -2,59 +2,41 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ftpipe.config import RECIPES
-from ftpipe.config.layers import Layer
+from ftpipe.config.layers import Layer, Merged, Value
+from ftpipe.config.overrides import Typed, literal
+from ftpipe.config.recipe_files import (
+    SUFFIXES,
+    Fetched,
+    checked_about,
+    fetch,
+    find_recipe,
+    is_url,
+    linked_from,
+    name_in,
+    parse_recipe,
+    read_recipe,
+    recipe_names,
+    without_secrets,
+)
 from ftpipe.config.recipe_limits import PATH_KEYS, as_typed, refuse_interpolations, refuse_local_files, refuse_reserved
-from ftpipe.config.recipe_sweeps import SWEEPER, SWEEPERS, take_sweep
-from ftpipe.config.recipe_text import checked_about, parse_recipe
-from ftpipe.config.recipe_urls import MAX_BYTES, Fetched, fetch, is_url, linked_from, name_in, without_secrets
-from ftpipe.config.schema import GROUPS, flatten, refuse_faults
+from ftpipe.config.schema import GROUPS, LINKS, SETTINGS, SWEEPER, SWEEPERS, flatten, refuse_faults, setting_for
+from ftpipe.data.settings import for_any_objective
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.models.hub import is_hub_id
-from ftpipe.pipeline.errors import Faults, InputError, did_you_mean, first_line
-from ftpipe.pipeline.files import user_path
-from ftpipe.pipeline.settings import shown
+from ftpipe.pipeline.errors import Faults, InputError, did_you_mean
+from ftpipe.pipeline.settings import flattened, shown, value_of
+from ftpipe.runs.recipe import escaped
+from ftpipe.runs.settings import Config
 
-_SUFFIXES = (".yaml", ".yml")
 # A server could make up new parents without end.
 _MOST_RECIPES, _LONGEST_CHAIN = 32, 12
 # A recipe's file, or its URL.
 Place = Path | str
-
-
-def recipe_folders(config_dir: Path | None) -> list[Path]:
-    own = [config_dir / "recipe", config_dir / "recipes"] if config_dir else []
-    return [*own, Path("recipes"), RECIPES]
-
-
-def recipe_names(folders: Sequence[Path]) -> list[str]:
-    return sorted({path.stem for folder in folders for path in folder.glob("*") if path.suffix in _SUFFIXES})
-
-
-def find_recipe(name: str, folders: Sequence[Path], beside: Path = Path()) -> Path:
-    path = beside / user_path(name)
-    candidates = [path] if path.suffix in _SUFFIXES or "/" in name else []
-    candidates += [folder / f"{name}{suffix}" for folder in folders for suffix in ("", *_SUFFIXES)]
-    for candidate in candidates:
-        if candidate.is_file():
-            return candidate.resolve()
-    known = recipe_names(folders)
-    raise InputError(
-        f"There is no recipe {name}.{did_you_mean(name, known)} Give the path or https address of a YAML file, "
-        f"or one of: {', '.join(known)}."
-    )
-
-
-def read_recipe(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read the recipe {path}: {first_line(error)}.") from None
 
 
 class Linked(NamedTuple):
@@ -150,7 +132,7 @@ class Recipes:
         if isinstance(child, str):
             if name in recipe_names([RECIPES]):
                 return find_recipe(name, [RECIPES])
-            file = name if without_secrets(name).endswith(_SUFFIXES) or is_url(name) else f"{name}.yaml"
+            file = name if without_secrets(name).endswith(SUFFIXES) or is_url(name) else f"{name}.yaml"
             if linked := linked_from(self._fetched[child].url, file):
                 return linked
         both = as_typed("+recipe", [name, without_secrets(child) if isinstance(child, str) else str(child)])
@@ -217,3 +199,100 @@ def anchored(value: Any, folder: Path) -> Any:
     if is_hub_id(value) and not (folder / value).exists():
         return value
     return str(Path(str(folder).replace("${", "\\${")) / value)
+
+
+PARAMS = "hydra.sweeper.params"
+TRIALS = "hydra.sweeper.n_trials"
+
+
+def take_sweep(layer: Layer, tree: dict[Any, Any], faults: Faults) -> None:
+    """Move a recipe's `hydra` section into its layer. Only what describes a sweep is allowed there."""
+    hydra = {key: tree.pop(key) for key in list(tree) if str(key).partition(".")[0] == "hydra"}
+    for key, value in flattened(hydra).items():
+        with faults.noting():
+            if key.startswith(f"{PARAMS}."):
+                name = key.removeprefix(f"{PARAMS}.").lstrip("+")
+                layer.sweep[name] = _values(name, value, layer.origin)
+            elif key == TRIALS and type(value) is int:
+                layer.sweep[key] = str(value)
+            elif (key, value) != ("hydra.mode", "MULTIRUN"):
+                refuse_reserved(key, value, layer.origin)
+
+
+def _values(key: str, value: Any, origin: str) -> str:
+    """Return the values in Hydra's grammar. A YAML list holds them one by one."""
+    if key not in GROUPS and not setting_for(key, f"under {PARAMS} {origin}").rules.in_recipes:
+        refuse_reserved(key, value, origin)
+    if value == []:
+        raise InputError(f"{key} (under {PARAMS} {origin}) is an empty list. Name at least one value to try.")
+    if isinstance(value, list):
+        return ",".join(str(each) if key in GROUPS else literal(each, escapes=False) for each in value)
+    return value if isinstance(value, str) else literal(value)
+
+
+def open_sweep(layers: Sequence[Layer]) -> dict[str, tuple[str, Layer]]:
+    """Return what these layers sweep, each with its recipe. A later layer that sets a key takes it out of the sweep."""
+    swept: dict[str, tuple[str, Layer]] = {}
+    for layer in layers:
+        for key in (*layer.values, *layer.choices):
+            swept.pop(key, None)
+            swept.pop(SETTINGS[key].rules.excludes or "" if key in SETTINGS else "", None)
+        swept |= {key: (values, layer) for key, values in layer.sweep.items()}
+    return swept
+
+
+def varies(swept: dict[str, Any]) -> list[str]:
+    return [key for key in swept if key not in (SWEEPER, TRIALS)]
+
+
+# Typed once, these hold for every run of a chain.
+_OF_THE_MACHINE = (
+    "device",
+    "engine",
+    "cache",
+    "data_cache",
+    "log_level",
+    "trackers",
+    "data.workers",
+    "model.trust_remote_code",
+)
+_ROW_FORMAT = ("data.system", "data.template_args", "data.filter", "data.columns", "model.special_tokens")
+
+
+def link_of(key: str) -> str | None:
+    """Return the link through which a typed key such as model.recipe.train.lr reaches an earlier recipe."""
+    return next((link for link in LINKS if key.startswith(f"{link}.")), None)
+
+
+def linked_in(merged: Merged, typed: Sequence[Typed]) -> tuple[str, Value] | None:
+    """Return the setting that names an earlier recipe, if any does."""
+    links = [link for link in LINKS if merged.get(link) not in (None, "???")]
+    if links[1:]:
+        raise InputError(f"{' and '.join(links)} are both set. A continued run has its model already: keep the second.")
+    for each in typed:
+        if (link := link_of(each.key)) and link not in links:
+            raise InputError(f"{each.key} has no effect, since {link} names no recipe. Set that, or remove it.")
+    return (links[0], merged.values[links[0]]) if links else None
+
+
+def handed_down(typed: Sequence[Typed], link: str) -> tuple[list[str], set[str]]:
+    """Return the overrides for the earlier recipe, and those of their keys that were not meant for it alone."""
+    machine = [each for each in typed if f"{each.key}.".startswith(tuple(f"{key}." for key in _OF_THE_MACHINE))]
+    own = [each.line.replace(f"{link}.", "", 1) for each in typed if link_of(each.key)]
+    return [*(each.line for each in machine), *own], {each.key for each in machine}
+
+
+def vars_of(merged: Merged) -> list[Layer]:
+    """Return a later recipe's vars for an earlier one. Each keeps its origin, and so is trusted no more there."""
+    held = {key: each for key, each in merged.values.items() if key.startswith("vars.") and each.value != "???"}
+    return [
+        replace(each.layer, values={key: each.value}, choices={}, preset_of=None, sweep={})
+        for key, each in held.items()
+    ]
+
+
+def stand_in_for(earlier: Config, origin: str) -> Layer:
+    """Return what is known of a run's result before it has run: its base's sizes and tokenizer, and its format."""
+    keys = ("model.name", "model.revision", "model.chat_template", *_ROW_FORMAT)
+    values = {key: value_of(earlier, key) for key in keys} | {"data.columns": for_any_objective(earlier.data.columns)}
+    return Layer(origin, {key: escaped(value) for key, value in values.items() if value}, has_fixed_inputs=True)

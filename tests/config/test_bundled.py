@@ -16,7 +16,7 @@ from transformers import AutoConfig
 from ftpipe.backends.job import Setup
 from ftpipe.cli.main import main
 from ftpipe.config import CONF, RECIPES
-from ftpipe.config.json_schema import recipe_schema
+from ftpipe.config.schema import recipe_schema
 from ftpipe.estimate.memory import estimate_memory
 from ftpipe.hardware.selection import Device
 from ftpipe.models.loading import empty_model

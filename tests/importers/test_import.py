@@ -9,10 +9,10 @@ import yaml
 from safetensors.numpy import load_file
 
 from ftpipe.cli.main import main
-from ftpipe.commands.importing import import_config
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.importing.ledger import Verdict
+from ftpipe.importers.conversion import import_config
+from ftpipe.importers.ledger import Verdict
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.settings import value_of
 from tests.support import chat_rows, rated_rows, tiny_model, write_rows
@@ -349,7 +349,7 @@ def test_what_would_train_something_else_is_refused(project, config, key):
 
 @pytest.mark.slow
 def test_no_key_is_lost_and_no_value_gives_a_traceback(project):
-    source = "".join(path.read_text() for path in Path(__file__).parents[2].glob("ftpipe/config/importing/*.py"))
+    source = "".join(path.read_text() for path in Path(__file__).parents[2].glob("ftpipe/importers/*.py"))
     names = sorted({word for word in source.replace('"', " ").split() if word.isidentifier() and word.islower()})
     values = [None, True, False, 0, -1, 0.5, 3, 1e300, "", "no", "a\nb: 1", "${x}", "\0", [], ["a"], [{}], {"a": [1]}]
     values += [{"name": 1, "path": [2], "type": 3}, [[1]], float("nan"), "lora", "epoch", "x" * 5000]

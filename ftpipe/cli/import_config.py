@@ -3,8 +3,8 @@
 import sys
 
 from ftpipe.cli.arguments import positive, subcommand_parser
-from ftpipe.commands.importing import import_config
-from ftpipe.config.importing.ledger import Verdict
+from ftpipe.importers.conversion import import_config
+from ftpipe.importers.ledger import Verdict
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.reports.console import Display

@@ -2,8 +2,7 @@
 
 from math import prod
 
-from ftpipe.config.importing.files import located, read_config
-from ftpipe.config.importing.ledger import Keys, Rules, Verdict
+from ftpipe.importers.ledger import Keys, Rules, Verdict, located, read_config
 from ftpipe.pipeline.errors import InputError
 
 TUNING = "ftpipe sets up the engine itself."

@@ -1,0 +1,210 @@
+"""From a recipe's bytes to its tree, and what it says about itself."""
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote, urljoin, urlsplit
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ftpipe.config import RECIPES
+from ftpipe.config.schema import ABOUT
+from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
+from ftpipe.pipeline.files import user_path
+
+SUFFIXES = (".yaml", ".yml")
+_DEEPEST = 30
+
+
+@dataclass(frozen=True)
+class About:
+    purpose: str = ""
+    memory: str = ""
+
+
+def recipe_folders(config_dir: Path | None) -> list[Path]:
+    own = [config_dir / "recipe", config_dir / "recipes"] if config_dir else []
+    return [*own, Path("recipes"), RECIPES]
+
+
+def recipe_names(folders: Sequence[Path]) -> list[str]:
+    return sorted({path.stem for folder in folders for path in folder.glob("*") if path.suffix in SUFFIXES})
+
+
+def find_recipe(name: str, folders: Sequence[Path], beside: Path = Path()) -> Path:
+    path = beside / user_path(name)
+    candidates = [path] if path.suffix in SUFFIXES or "/" in name else []
+    candidates += [folder / f"{name}{suffix}" for folder in folders for suffix in ("", *SUFFIXES)]
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate.resolve()
+    known = recipe_names(folders)
+    raise InputError(
+        f"There is no recipe {name}.{did_you_mean(name, known)} Give the path or https address of a YAML file, "
+        f"or one of: {', '.join(known)}."
+    )
+
+
+def read_recipe(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the recipe {path}: {first_line(error)}.") from None
+
+
+def list_recipes(folders: Sequence[Path]) -> Iterator[tuple[str, Path, About]]:
+    """Yield each recipe's name, file and description. A broken recipe is described by its error."""
+    for name in recipe_names(folders):
+        path = find_recipe(name, folders)
+        try:
+            yield name, path, about_in(read_recipe(path), path)
+        except InputError as error:
+            yield name, path, About(f"Broken. {error}")
+
+
+def parse_recipe(content: bytes, place: object) -> dict[Any, Any]:
+    if len(content) > MAX_BYTES:
+        raise InputError(f"The recipe {place} is over 1 MB. Is it a data file? Those go in data.path.")
+    try:
+        text = _decoded(content)
+        _check_structure(text, place)
+        tree = OmegaConf.to_container(OmegaConf.create(text), resolve=False)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"The recipe {place}{line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError, RecursionError, AssertionError) as error:
+        raise InputError(f"Cannot read the recipe {place}: {first_line(error)}.") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"The recipe {place} must be a mapping of settings, such as 'train: {{lr: 1e-4}}'.")
+    if not tree:
+        raise InputError(f"The recipe {place} is empty, so the run would train the defaults. Check the file.")
+    return tree
+
+
+def _check_structure(text: str, place: object) -> None:
+    depth = 0
+    for event in yaml.parse(text):
+        # Nested aliases can expand to gigabytes, and deep nesting takes the parser minutes.
+        if isinstance(event, yaml.AliasEvent):
+            raise InputError(f"The recipe {place} uses a YAML alias (*name). Use ${{vars.name}} to repeat a value.")
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > _DEEPEST:
+            raise InputError(f"The recipe {place} is nested over {_DEEPEST} levels deep. Check its brackets.")
+
+
+def checked_about(about: Any, origin: str) -> About:
+    if not isinstance(about, dict) or not all(name in ABOUT and isinstance(text, str) for name, text in about.items()):
+        raise InputError(f"about ({origin}) can hold {' and '.join(ABOUT)}, each as text.")
+    return About(**about)
+
+
+def about_in(content: bytes, place: object) -> About:
+    """Read a recipe's description. Without a stated purpose, an opening comment's first sentence is used."""
+    about = checked_about(parse_recipe(content, place).get("about", {}), f"in recipe {place}")
+    comment = re.match(
+        r"(?:# *yaml-language-server:.*\n)?# *(?!yaml-language-server:)(.+?)(?:\. |$)", _decoded(content), re.M
+    )
+    return About(about.purpose or (comment[1].rstrip(".:\r") if comment else ""), about.memory)
+
+
+def _decoded(content: bytes) -> str:
+    # Windows PowerShell's > writes UTF-16.
+    return content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+
+
+MAX_BYTES = 1 << 20
+_SECONDS, _MOST_REDIRECTS = 30.0, 5
+_REDIRECTS = (301, 302, 303, 307, 308)
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+
+
+@dataclass(frozen=True)
+class Fetched:
+    # Where the redirects ended, which is what the recipe's relative names refer to.
+    url: str
+    content: bytes
+
+
+def is_url(name: str) -> bool:
+    return bool(_URL.match(name))
+
+
+def without_secrets(url: str) -> str:
+    """Strip the user name and the query, which can hold a token."""
+    return re.sub(r"(?<=://)[^/]*@", "", re.split("[?#]", url)[0])
+
+
+def name_in(url: str) -> str:
+    """Return the recipe's name in a URL, made safe for a folder's name."""
+    return re.sub(r"[^\w-]+", "_", PurePosixPath(unquote(urlsplit(url).path)).stem).strip("_-")[:60] or "recipe"
+
+
+def linked_from(url: str, name: str) -> str | None:
+    """Return the address that a recipe at `url` means by `name`, or None if that is on another server."""
+    try:
+        linked = urljoin(url, name)
+        return linked if urlsplit(linked)[:2] == urlsplit(url)[:2] else None
+    except ValueError:
+        return None
+
+
+def fetch(url: str) -> Fetched:
+    from http.client import HTTPException
+    from ssl import SSLCertVerificationError
+
+    asked, deadline = without_secrets(url), time.monotonic() + _SECONDS
+    try:
+        for hop in range(_MOST_REDIRECTS + 1):
+            if urlsplit(url).scheme != "https" or "@" in urlsplit(url).netloc:
+                which = f"{asked} redirects to {without_secrets(url)}, which" if hop else asked
+                raise InputError(
+                    f"The recipe {which} is not an https address without a password. "
+                    "Give one, or download the file and give its path."
+                )
+            with _opener().open(url, timeout=_SECONDS) as response:
+                if response.status in _REDIRECTS and (location := response.headers.get("Location")):
+                    url = urljoin(url, location)
+                    continue
+                return Fetched(url, _content(response, asked, deadline))
+    except (OSError, HTTPException, ValueError) as error:
+        cause = getattr(error, "reason", error)
+        if isinstance(cause, SSLCertVerificationError):
+            raise InputError(
+                f"Cannot fetch the recipe {asked}: its certificate is not trusted ({cause.verify_message}). "
+                "For your organisation's own authority, set SSL_CERT_FILE."
+            ) from None
+        problem = first_line(cause if isinstance(cause, Exception) else error).replace(url, asked)
+        raise InputError(f"Cannot fetch the recipe {asked}: {problem}. Check the address and the connection.") from None
+    raise InputError(f"The recipe {asked} redirects more than {_MOST_REDIRECTS} times. Give its final address.")
+
+
+def _opener() -> Any:
+    """Build an opener for HTTP alone. urllib's usual one also reads file: and ftp:, and hides redirects."""
+    from urllib.request import HTTPSHandler, OpenerDirector, ProxyHandler
+
+    opener = OpenerDirector()
+    opener.add_handler(ProxyHandler())
+    opener.add_handler(HTTPSHandler())
+    return opener
+
+
+def _content(response: Any, asked: str, deadline: float) -> bytes:
+    if response.status != 200:
+        raise InputError(f"Cannot fetch the recipe {asked}: the server answers {response.status}. Check the address.")
+    content = b""
+    while len(content) <= MAX_BYTES and (block := response.read1(1 << 16)):
+        if time.monotonic() > deadline:
+            raise TimeoutError("timed out")
+        content += block
+    # Half a recipe is often valid YAML.
+    if response.length and len(content) <= MAX_BYTES:
+        raise ConnectionError("the answer was cut short")
+    if re.match(rb"\s*<(!doctype|html)", content, re.IGNORECASE):
+        raise InputError(f"{asked} is a web page, not a recipe. Give the address of the raw file.")
+    return content

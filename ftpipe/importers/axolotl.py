@@ -1,0 +1,468 @@
+"""An Axolotl config."""
+
+import re
+from math import prod
+
+from ftpipe.data.rows.message_formats import REASONING_KEYS
+from ftpipe.importers import datasets, engines, training
+from ftpipe.importers.datasets import DETECTED, Source
+from ftpipe.importers.ledger import MISSING, Keys, Rules, Verdict, brief, exists, from_here, located
+from ftpipe.importers.training import KERNELS, MORE_MEMORY, NO_PADDING, NO_REWARD_MODELS, NO_SUCH_LOSS, NO_SUCH_METHOD
+from ftpipe.importers.trl import OWN_SAMPLER, SAMPLER_RULES, grpo_batch, grpo_objective
+from ftpipe.models.hub import is_hub_id
+
+_ADAPTER = training.AdapterNames("lora_r", "lora_modules_to_save", "peft_use_dora", "peft_use_rslora")
+# They change how fast a run is, or what it reports.
+_HARMLESS_PLUGINS = ("CutCrossEntropyPlugin", "LigerPlugin", "KernelsPlugin", "SwanLabPlugin", "ExpertParallelPlugin")
+_RULES: Rules = {
+    Verdict.NEEDLESS: {
+        "flash_attention flash_attn_* flash_optimum sdp_attention xformers_attention flex_attention eager_attention "
+        "flex_attn_* liger_* lora_*_kernel cut_cross_entropy chunked_cross_entropy* use_kernels use_scattermoe "
+        "use_sonicmoe experts_implementation fused_attn_kernel gemma4_hybrid_attn_impl use_*_kernels "
+        "unsloth_*": KERNELS,
+        "tokenizer_type tokenizer_use_fast tokenizer_legacy tokenizer_use_mistral_common is_*_derived_model "
+        "lora_fan_in_fan_out llama4_linearized_experts base_model_ignore_patterns torch_dtype "
+        "cls_model_config": training.OWN_FILES,
+        "pad_to_sequence_len eval_sample_packing sample_packing_* max_packed_sequence_len pretrain_multipack_attn "
+        "streaming_multipack_buffer_size total_num_tokens": "Rows are always packed, and never attend to each other.",
+        "dataset_prepared_path dataset_processes dataset_num_proc dataset_keep_in_memory": training.CACHED,
+        "auto_resume_from_checkpoints": "The same command resumes, and no run is overwritten.",
+        "experimental_skip_move_to_device dp_shard_size dp_replicate_size expert_parallel_backend "
+        "expert_parallel_num_* expert_parallel_fallback_*": engines.TUNING,
+        "tiled_mlp*": "A long row passes each MLP in tiles by itself.",
+        "resize_token_embeddings_to_32x": "The embeddings grow only if tokens are added.",
+        "quantize_moe_experts": "method=qlora quantizes the experts too.",
+        "hf_use_auth_token": "Your Hugging Face login is always used.",
+        "strict save_first_step gc_steps": "It tunes Axolotl itself.",
+        # Its own examples have these, so they get copied.
+        "adam_eps eta_min full_finetune test_value": "Axolotl has no such setting, and ignores it.",
+    },
+    Verdict.DIFFERS: {
+        "wandb_* mlflow_*": "A tracker takes its settings from its environment variables: see docs/report.md.",
+        "use_swanlab swanlab_* trackio_* use_comet comet_* use_otel_metrics otel_*": "ftpipe has no such tracker.",
+        "loss_watchdog_*": "A run stops if its loss is not finite, but not because it is high.",
+        "embeddings_skip_upcast": MORE_MEMORY,
+        "eval_table_size eval_max_new_tokens do_causal_lm_eval eval_causal_lm_metrics": (
+            "Answers are scored with eval.score, and shown with train.show_answers."
+        ),
+        "use_ray ray_*": "ftpipe starts its own ranks, without Ray.",
+        "dataset_exact_deduplication": "Repeated rows are trained as often as they stand in the data.",
+    },
+    Verdict.CANNOT: {
+        "skip_prepare_dataset": "Without processor_type, that leaves the rows to code of your own.",
+        "unfrozen_parameters": training.NO_FREEZING,
+        "lora_model_dir": training.OWN_ADAPTER,
+        "qat": "ftpipe has no quantization-aware training.",
+        "gptq gptq_* model_quantization_config* dsv4_* nvfp4_* use_onebitllms": (
+            "ftpipe does not train in this quantized format. See docs/models.md for those that it reads."
+        ),
+        "relora* jagged_restart_* lisa_* peft peft_* loraplus_* llmcompressor spectrum_*": NO_SUCH_METHOD,
+        "reinit_weights": "ftpipe starts from a model's weights. Save a random model, and name it in model.name.",
+        "reward_model process_reward_model num_labels center_rewards_coefficient": NO_REWARD_MODELS,
+        "ebft vllm diffusion use_eaft eaft_* dpo_label_smoothing dpo_use_weighting": NO_SUCH_LOSS,
+        "kd_*": "ftpipe reads no stored or served log-probabilities. objective=distill runs the teacher itself.",
+        "tokenizer_config base_model_config model_config overrides_of_model_config": training.AS_SAVED,
+        "cosine_constant_lr_ratio lr_quadratic_warmup embedding_lr* lr_groups": "ftpipe has no such schedule.",
+        "min_sample_len": "ftpipe drops no row for being short.",
+        "expert_parallel_token_capacity": "ftpipe drops no tokens from an expert that gets many.",
+    },
+}
+
+
+def translate(keys: Keys, devices: int | None) -> None:
+    _model(keys)
+    _method(keys)
+    trl = keys.inner("trl")
+    _objective(keys, trl)
+    _data(keys)
+    _images(keys)
+    training.optimizer(keys, "optimizer", None)
+    training.length(keys, "num_epochs", 1)
+    training.schedule(keys, "lr_scheduler", "cosine", warmup=0.03)
+    if keys.ledger.settings.get("train.schedule") == "cosine" and (ratio := keys.number("cosine_min_lr_ratio")):
+        lowest = training.rounded(ratio * keys.ledger.settings.get("train.lr", 0))
+        keys.translate("cosine_min_lr_ratio", {"train.min_lr": lowest})
+    keys.needless("cosine_min_lr_ratio", "It applies to the cosine schedule only.")
+    training.intervals(keys, "early_stopping_patience", ("evals_per_epoch", "saves_per_epoch"))
+    training.precision(keys, "bf16 bfloat16", "fp16 float16")
+    training.offloading(keys)
+    if isinstance(keys.tree.get("gradient_checkpointing"), str):
+        training.offloading(keys, "gradient_checkpointing")
+    _scale(keys, devices)
+    if keys.ledger.settings.get("objective") == "grpo":
+        grpo_batch(trl, keys.number("gradient_accumulation_steps", 1), devices)
+        trl.close(SAMPLER_RULES)
+    trl.close({Verdict.CANNOT: {"*": NO_SUCH_LOSS}})
+    engines.packing(keys, "sample_packing")
+    trackers = {
+        "use_wandb": "wandb",
+        "wandb_project": "wandb",
+        "use_tensorboard": "tensorboard",
+        "use_mlflow": "mlflow",
+    }
+    training.outputs(keys, trackers)
+    if others := [name for name in keys.names("plugins") if not name.endswith(_HARMLESS_PLUGINS)]:
+        keys.cannot("plugins", f"ftpipe runs no plugins, and has nothing like {brief(others[0].rpartition('.')[2])}.")
+    keys.needless("plugins", KERNELS)
+    keys.close(_RULES, training.TRAINER_RULES)
+
+
+def _scale(keys: Keys, devices: int | None) -> None:
+    engines.engine(keys)
+    # The second is the first's older name.
+    context = keys.first("context_parallel_size sequence_parallel_degree")
+    together = engines.model_parallelism(keys, f"{context} tensor_parallel_size")
+    keys.needless("sequence_parallel_degree", "context_parallel_size overrides it.")
+    # Ranks that share out the experts still have rows of their own.
+    engines.model_parallelism(keys, "expert_parallel_size")
+    engines.fit_to_engine(keys, "adapter load_in_4bit", "optimizer", has_images=_has_images(keys))
+    if "batch_size" in keys and "gradient_accumulation_steps" not in keys:
+        engines.batch(keys, {"batch_size": 1}, devices, together)
+        keys.needless("micro_batch_size", training.MICRO_BATCHES)
+    else:
+        engines.batch(keys, {"micro_batch_size": 1, "gradient_accumulation_steps": 1}, devices, together)
+        keys.needless("batch_size", "gradient_accumulation_steps overrides it.")
+
+
+def _model(keys: Keys) -> None:
+    training.model(keys, "base_model", "revision_of_model")
+    if (keys.get("model_type", str) or "").endswith("Classification"):
+        keys.cannot("model_type", NO_REWARD_MODELS)
+    keys.needless("model_type", training.OWN_FILES)
+    if keys.tree.get("model_quantization_config_kwargs") == {"dequantize": True}:
+        keys.needless("model_quantization_config model_quantization_config_kwargs", "The base is always dequantized.")
+    if keys.tree.get("model_config") == {"output_router_logits": True}:
+        reason = "There, the model's router_aux_loss_coef weighs this loss. Copy it from the model's config.json."
+        keys.differs("model_config", reason, {"train.router_loss": 0.001})
+
+
+def _method(keys: Keys) -> None:
+    kind = keys.get("adapter", str)
+    if kind not in (None, "lora", "qlora"):
+        keys.cannot("adapter", NO_SUCH_METHOD, {"method.name": MISSING})
+    bits = 4 if keys.on("load_in_4bit") or kind == "qlora" else 8 if keys.on("load_in_8bit") else 0
+    if kind in (None, "lora", "qlora"):
+        training.method(keys, "adapter load_in_4bit load_in_8bit", _ADAPTER, has_adapter=bool(kind), bits=bits)
+    quantization = keys.inner("bnb_config_kwargs")
+    if keys.ledger.settings.get("method") == "qlora":
+        quantization.copy("bnb_4bit_use_double_quant", "method.double_quant")
+    quantization.close({Verdict.DIFFERS: {"*": "A 4-bit base is NF4, and computes in the run's precision."}})
+    unfrozen = {name.strip("^$.*") for name in keys.names("unfrozen_parameters")}
+    if unfrozen - {"embed_tokens"} == {"model.language_model", "lm_head"}:
+        if kind:
+            reason = (
+                "The language model's adapter trains. There, these patterns miss it, since peft renames the layers."
+            )
+            keys.differs("unfrozen_parameters", reason)
+        keys.needless("unfrozen_parameters", "Only the language model is trained.")
+    if not kind:
+        names = [key for key in keys.tree if key.startswith(("lora_", "peft_use_")) and key != "lora_model_dir"]
+        keys.needless(" ".join(names), "No adapter is trained.")
+        return
+    training.adapter(keys, _ADAPTER, None, None, None)
+    named, stacks = "lora_target_modules", "lora_target_parameters"
+    if keys.on("lora_target_linear"):
+        training.targets(keys, "lora_target_linear", None, stacks)
+        training.targets(keys, named, [name for name in keys.names(named) if name in training.OUTSIDE_BLOCKS])
+        keys.needless(named, "lora_target_linear includes them.")
+    elif named in keys and isinstance(keys.tree[named], str):
+        training.targets_by_pattern(keys, named, stacks)
+    elif named in keys or stacks in keys:
+        training.targets(keys, named, keys.names(named), stacks)
+    else:
+        keys.differs("", "The config names no layers to adapt. All linear layers of the blocks are adapted.")
+    keys.needless("lora_target_linear", "Switched off.")
+
+
+def _objective(keys: Keys, trl: Keys) -> None:
+    kind = keys.get("rl", str)
+    if kind == "grpo":
+        keys.translate("rl", {"objective": "grpo"})
+        if "beta" not in trl:
+            keys.copy_number("rl_beta", "objective.beta")
+        grpo_objective(trl, None)
+        keys.needless("vllm", OWN_SAMPLER)
+    elif kind in ("dpo", "orpo", "simpo", "kto"):
+        _preferences(keys, trl, kind)
+    elif kind:
+        keys.cannot("rl rl_beta", training.OBJECTIVES, {"objective.name": MISSING})
+    if "beta" in trl:
+        keys.needless("rl_beta", "trl.beta overrides it.")
+    keys.needless("kto_desirable_weight kto_undesirable_weight", "This loss does not use it.")
+
+
+def _preferences(keys: Keys, trl: Keys, kind: str) -> None:
+    if kind == "kto":
+        training.kto(keys, "rl", "kto_desirable_weight", "kto_undesirable_weight")
+    else:
+        keys.translate("rl", {"objective": "dpo", "objective.loss": "sigmoid" if kind == "dpo" else kind})
+    if "beta" in trl:
+        trl.copy_number("beta", "objective.beta")
+    else:
+        keys.copy_number(
+            keys.first("orpo_alpha rl_beta" if kind == "orpo" else "rl_beta dpo_beta"), "objective.beta", 0.1
+        )
+    if kind == "simpo":
+        keys.copy_number("simpo_gamma", "objective.gamma")
+        keys.copy_number("cpo_alpha", "objective.sft_weight", 1)
+    elif kind == "dpo":
+        keys.copy_number("rpo_alpha", "objective.sft_weight")
+    training.without_dropout(keys)
+    keys.needless("precompute_ref_log_probs", "The reference's scores are always computed once.")
+
+
+_RAW = ("completion", "pretrain")
+_ALPACA = ("alpaca", "alpaca:instruct")
+# Shapes of rows that ftpipe detects, with a prompt format of Axolotl's own.
+_OWN_PROMPTS = ("alpaca:", "alpaca_chat", "alpaca_instruct", "gpteacher", "sharegpt", "chatml.", "llama3.", "zephyr.")
+_BUILDERS = ("json", "csv", "parquet", "arrow", "text")
+_DATASET: Rules = {
+    Verdict.NEEDLESS: {
+        "ds_type trust_remote_code preprocess_shards": "The files' format is detected, and no code runs."
+    },
+    Verdict.DIFFERS: {
+        "chat_template chat_template_jinja": "One chat template serves for all datasets.",
+        "split_thinking template_thinking_key": "Reasoning is passed to the chat template in the way that it reads.",
+    },
+    Verdict.CANNOT: {
+        "drop_system_message": "ftpipe keeps a row's system message. Remove it from the data.",
+        "shards shards_idx skip": "Take a part of the rows with a range, such as split: train[:10%].",
+    },
+}
+
+
+def _data(keys: Keys) -> None:
+    key = keys.first("datasets pretraining_dataset")
+    items = keys.items(key)
+    types = [_type(item, "pretrain" if key == "pretraining_dataset" else "") for item in items]
+    datasets.set_path(keys, key, [_source(item, kind) for item, kind in zip(items, types, strict=True)])
+    if held_out := [_source(item, _type(item, "")) for item in keys.items("test_datasets")]:
+        datasets.set_path(keys, "test_datasets", held_out, "data.eval_path")
+    if key == "pretraining_dataset" or keys.on("streaming"):
+        keys.translate("streaming pretraining_dataset", {"data.streaming": True})
+    keys.needless("streaming", "Switched off.")
+    datasets.hold_out(keys, "val_set_size")
+    keys.copy_number("sequence_len", "data.max_length", 512)
+    if keys.on("curriculum_sampling"):
+        keys.translate("curriculum_sampling", {"train.shuffle": False})
+    keys.needless("curriculum_sampling shuffle_merged_datasets", "train.shuffle alone decides the order of the rows.")
+    _tokens(keys)
+    if types and all(kind in _RAW for kind in types):
+        chat = "chat_template chat_template_jinja chat_template_kwargs default_system_message train_on_inputs"
+        keys.needless(f"{chat} excess_length_strategy", "Raw text has no template, and is split where it is too long.")
+    else:
+        _conversations(keys, types)
+
+
+def _type(item: Keys, default: str) -> str:
+    return "mapped" if isinstance(item.tree.get("type"), dict) else item.get("type", str) or default
+
+
+def _source(item: Keys, kind: str) -> Source:
+    source: Source = {"path": _path(item)}
+    names = {"name": "subset", "split": "split", "revision": "revision"}
+    source |= datasets.texts(item, names)
+    if columns := _columns(item, kind):
+        source["columns"] = columns
+    datasets.taken(item, " ".join(["path", *names]))
+    for field in ("role", "content"):
+        datasets.message_field(item, f"message_field_{field}", field)
+    mappings, roles = item.inner("message_property_mappings"), item.inner("roles")
+    for field in ("role", "content"):
+        datasets.message_field(mappings, field, field)
+    for role in roles.tree:
+        datasets.role_names(roles, role, role)
+    if item.tree.get("field_thinking") in REASONING_KEYS:
+        item.needless("field_thinking", DETECTED)
+    _labels(item)
+    for each in (mappings, roles):
+        each.close()
+    item.close(_DATASET)
+    return source
+
+
+def _path(item: Keys) -> str:
+    path, files, config = item.get("path", str), item.names("data_files"), item.ledger.config
+    if not path:
+        item.cannot("path", "A dataset needs a path.")
+        return MISSING
+    if not files:
+        return from_here(path, config)
+    is_remote = path not in _BUILDERS and is_hub_id(path) and not exists(located(path, config))
+    if is_remote or files[1:]:
+        item.cannot("data_files", datasets.WHOLE_DATASETS)
+        return MISSING
+    datasets.taken(item, "data_files")
+    is_whole = path in _BUILDERS or exists(located(files[0], config))
+    return from_here(files[0] if is_whole else f"{path}/{files[0]}", config)
+
+
+def _columns(item: Keys, kind: str) -> dict[str, str]:
+    """Return the columns that the config names. Without any, the rows' shape is detected."""
+    if kind in _RAW:
+        datasets.taken(item, "type field text_column")
+        return {"text": item.get(item.first("field text_column"), str) or "text"}
+    if kind == "mapped":
+        return _mapped(item.inner("type"))
+    if kind == "chat_template":
+        fields = {"field_messages": "messages", "field_tools": "tools", "field_system": "system"}
+        defaults = {"messages": "messages"}
+    elif kind == "chat_template.default":
+        fields = {"field_messages": "prompt", "field_chosen": "chosen", "field_rejected": "rejected"}
+        defaults = {"prompt": "messages", "chosen": "chosen", "rejected": "rejected"}
+    else:
+        if kind.startswith(_OWN_PROMPTS) and kind not in _ALPACA:
+            item.differs("type", "The rows' shape is detected, and the chat template replaces this prompt format.")
+        elif kind and kind not in _ALPACA and not kind.startswith("chat_template.argilla"):
+            item.cannot(
+                "type", f"{brief(kind)} is code of Axolotl's or your own. Name the row's parts in data.columns."
+            )
+        item.needless("type", DETECTED)
+        return {}
+    named = datasets.texts(item, fields)
+    datasets.taken(item, " ".join(["type", *fields]))
+    # Detection also finds a row's tools, which naming its messages alone would leave out.
+    return {} if named in ({}, {"messages": "messages"}, {"messages": "conversations"}) else defaults | named
+
+
+def _mapped(kind: Keys) -> dict[str, str]:
+    fields = {
+        "field_system": "system",
+        "field_instruction": "prompt",
+        "field_prompt": "prompt",
+        "field_input": "context",
+    }
+    fields |= {"field_output": "answer", "field_chosen": "chosen", "field_rejected": "rejected"}
+    fields |= {"field_completion": "answer", "field_label": "label"}
+    named = datasets.texts(kind, fields)
+    datasets.taken(kind, " ".join(fields))
+    kind.copy("system_prompt", "data.system")
+    kind.close({Verdict.DIFFERS: {"format *_format": "The chat template replaces this prompt format."}})
+    if kind.ledger.settings.get("objective") == "dpo":
+        return {"prompt": "prompt", "chosen": "chosen", "rejected": "rejected"} | named
+    if kind.ledger.settings.get("objective") == "kto":
+        return {"prompt": "prompt", "answer": "completion", "label": "label"} | named
+    return {"prompt": "instruction", "answer": "output"} | named
+
+
+def _labels(keys: Keys) -> None:
+    if keys.names("roles_to_train") not in ([], ["assistant"], ["gpt"], ["assistant", "gpt"], ["gpt", "assistant"]):
+        keys.cannot("roles_to_train", "data.train_on is answers, last or all.")
+    for key in ("train_on_eos", "train_on_eot"):
+        if keys.tree.get(key) not in (None, "turn"):
+            keys.differs(key, "The token that ends a trained turn is trained, and no other turn's.")
+    keys.needless(
+        "roles_to_train train_on_eos train_on_eot eot_tokens", "Answers are trained through their last token."
+    )
+
+
+def _conversations(keys: Keys, types: list[str]) -> None:
+    template, jinja = keys.get("chat_template", str), keys.get("chat_template_jinja", str)
+    both = "chat_template chat_template_jinja"
+    if types and all(kind in _ALPACA for kind in types):
+        keys.differs("datasets", datasets.ALPACA, {"model.chat_template": "alpaca"})
+        keys.needless(both, "No dataset uses it.")
+    elif jinja and "{" in jinja:
+        keys.cannot(
+            both, "Save the template in a file, and name that in model.chat_template.", {"model.chat_template": MISSING}
+        )
+    elif jinja:
+        keys.translate(both, {"model.chat_template": from_here(jinja, keys.ledger.config)})
+    elif template == "chatml" or (types and all(kind.startswith("chatml.") for kind in types)):
+        keys.translate(both, {"model.chat_template": "chatml"})
+    elif template not in (None, "tokenizer_default"):
+        keys.differs(both, datasets.OWN_TEMPLATE)
+    keys.needless(both, "The model's own chat template is the default.")
+    if any(kind in _ALPACA for kind in types) and not all(kind in _ALPACA for kind in types):
+        keys.differs(
+            "datasets", "One chat template serves for all datasets, so the Alpaca rows do not get the Alpaca prompt."
+        )
+    keys.copy("chat_template_kwargs", "data.template_args")
+    keys.copy("default_system_message", "data.system")
+    if keys.on("train_on_inputs"):
+        keys.translate("train_on_inputs", {"data.train_on": "all"})
+    keys.needless("train_on_inputs", "Only answers are trained by default.")
+    _labels(keys)
+    if keys.ledger.settings.get("objective") == "grpo":
+        keys.differs("excess_length_strategy", datasets.PROMPTS)
+        return
+    strategy = keys.get("excess_length_strategy", str) or "drop"
+    if strategy in ("drop", "truncate") and not any(kind in _RAW for kind in types):
+        keys.translate("excess_length_strategy", {"data.overflow": strategy})
+    else:
+        keys.differs("excess_length_strategy", "A long conversation keeps the turns that fit, and raw text is split.")
+
+
+def _tokens(keys: Keys) -> None:
+    special = keys.inner("special_tokens")
+    added = special.names("additional_special_tokens")
+    # Older configs give roles, such as eos_token, under this name too.
+    older = keys.inner("tokens") if isinstance(keys.tree.get("tokens"), dict) else None
+    added += [] if older else keys.names("tokens")
+    if added:
+        keys.translate("tokens", {"model.special_tokens": added}, "Their embedding rows are trained.")
+        special.needless("additional_special_tokens", "They are in model.special_tokens.")
+    for roles in filter(None, (special, older)):
+        roles.close({Verdict.NEEDLESS: {"pad_token": NO_PADDING}, Verdict.DIFFERS: {"*_token": datasets.OWN_TOKENS}})
+
+
+_FAMILY = "base_model processor_type chat_template"
+_OF_THE_LANGUAGE_MODEL = re.compile(r"\^?(model\\?\.)?(language|text)_model")
+
+
+def _has_images(keys: Keys) -> bool:
+    return "processor_type" in keys
+
+
+def _images(keys: Keys) -> None:
+    """The method and the data must have been translated."""
+    if not _has_images(keys):
+        keys.needless("freeze_mm_modules", "Only the language model is trained, on text.")
+        keys.needless("image_size image_resize_algorithm", "Without processor_type, Axolotl reads no images.")
+        return
+    datasets.check_vision_family(keys, "processor_type", _FAMILY)
+    keys.differs(
+        "processor_type",
+        "Images are detected in the rows. If they are web addresses, add data.fetch_images=true to the command. "
+        "Only answers are trained, also where Axolotl trains a family's prompts, as LLaVA's: data.train_on=all.",
+    )
+    if keys.on("skip_prepare_dataset"):
+        keys.differs("skip_prepare_dataset", "data.max_length holds, and counts images. There, no row is too long.")
+    keys.needless("skip_prepare_dataset", "Switched off.")
+    if any(isinstance(each, dict) and "columns" in each for each in keys.ledger.settings.get("data.path", [])):
+        keys.differs("", "Where columns are named, a column of images must be too. Add `images: COLUMN` to them.")
+    _size(keys)
+    _trained_parts(keys)
+
+
+def _size(keys: Keys) -> None:
+    if "image_size" in keys:
+        size = keys.tree["image_size"]
+        sides = size if isinstance(size, list) else [size, size]
+        if len(sides) == 2 and all(type(side) is int and side > 0 for side in sides):
+            datasets.limit_pixels(
+                keys, "image_size", prod(sides), _FAMILY, "There, an image is padded or stretched to this size."
+            )
+        else:
+            keys.cannot("image_size", "It must be a number of pixels, or a width and a height.")
+    if "image_resize_algorithm" in keys:
+        keys.differs("image_resize_algorithm", "The model's processor resamples images in its own way.")
+
+
+def _trained_parts(keys: Keys) -> None:
+    targets = keys.tree.get("lora_target_modules")
+    if keys.on("freeze_mm_modules") or "unfrozen_parameters" in keys:
+        note = "The projector is frozen too, also where Axolotl misses it by its name, as SmolVLM's."
+        keys.translate("freeze_mm_modules", {"method.vision": "frozen"}, note)
+    elif "adapter" not in keys:
+        keys.translate("freeze_mm_modules", {"method.vision": "tower"}, "If no row has an image, remove it.")
+    elif keys.on("lora_target_linear"):
+        reason = f"There, the tower and the projector get adapters too. {datasets.PROJECTOR_IN_FULL}"
+        keys.differs("lora_target_linear", reason, {"method.vision": "tower"})
+    elif not (isinstance(targets, str) and _OF_THE_LANGUAGE_MODEL.match(targets)):
+        keys.differs(
+            "lora_target_modules",
+            "Only the language model is adapted. There, so are a vision tower's layers with these names, if it has "
+            "any. method.vision=tower adapts the whole tower.",
+        )
+    keys.needless("freeze_mm_modules", "No adapter goes on the vision tower.")

@@ -1,0 +1,433 @@
+"""A LLaMA-Factory config."""
+
+from pathlib import PurePosixPath
+from typing import Any
+
+from ftpipe.importers import datasets, engines, training
+from ftpipe.importers.datasets import DETECTED, NO_SOUND, Source
+from ftpipe.importers.ledger import MISSING, Keys, Rules, Verdict, brief, exists, from_here, located, read_config
+from ftpipe.importers.training import KERNELS, NO_SUCH_LOSS, NO_SUCH_METHOD
+from ftpipe.pipeline.errors import InputError, did_you_mean
+
+_ADAPTER = training.AdapterNames("lora_rank", "additional_target")
+_RULES: Rules = {
+    Verdict.NEEDLESS: {
+        "flash_attn enable_liger_kernel use_unsloth use_v1_kernels": KERNELS,
+        "disable_gradient_checkpointing use_reentrant_gc": training.RECOMPUTED,
+        "overwrite_cache preprocessing_* tokenized_path cache_dir": training.CACHED,
+        "plot_loss": "Each run has its own log, metrics and report.",
+        "resize_vocab": "The embeddings grow only if tokens are added.",
+        "use_fast_tokenizer upcast_layernorm upcast_lmhead_output": training.OWN_FILES,
+        "video_* audio_*": "No dataset has such a column.",
+    },
+    Verdict.DIFFERS: {
+        "image_do_pan_and_scan crop_to_patches": "The model's processor crops images as its own files say.",
+        "use_swanlab swanlab_*": "ftpipe has no such tracker.",
+        "ray_* resources_per_worker placement_strategy": "ftpipe starts its own ranks, without Ray.",
+        "compute_accuracy": "Answers are scored with eval.score.",
+    },
+    Verdict.CANNOT: {
+        "adapter_name_or_path create_new_adapter": training.OWN_ADAPTER,
+        "freeze_*": training.NO_FREEZING,
+        "oft_* use_llama_pro mixture_of_depths loraplus_* pissa_* shift_attn": NO_SUCH_METHOD,
+        "use_galore galore_* use_apollo apollo_* use_badam badam_* use_adam_mini use_muon": training.ONLY_ADAMW,
+        "use_*_loss asft_* eaft_* ppo_* reward_model* dpo_label_smoothing ld_alpha pref_bco_weight": NO_SUCH_LOSS,
+        "ref_model*": "The reference is always the starting model.",
+        "use_kt kt_*": "ftpipe does not run experts on the CPU beside a GPU, as KTransformers does.",
+        "*_parallel_size sequence_parallel use_distributed_optimizer overlap_* *_fusion moe_grouped_gemm "
+        "moe_token_dispatcher_type recompute_* use_packed_sequences export_hf_on_finish": (
+            "ftpipe does not train through Megatron."
+        ),
+        "rope_scaling": training.AS_SAVED,
+        "export_* infer_* vllm_* do_predict predict_with_generate": (
+            "A recipe trains. To use a run, see ftpipe export, predict, chat and serve."
+        ),
+    },
+}
+
+
+def translate(keys: Keys, devices: int | None) -> None:
+    training.model(keys, "model_name_or_path", "model_revision")
+    _method(keys)
+    _objective(keys, keys.get("stage", str) or "sft")
+    if keys.ledger.settings.get("objective") in ("dpo", "kto"):
+        training.without_dropout(keys)
+    _data(keys)
+    _images(keys)
+    training.optimizer(keys, "optim", 5e-5)
+    training.length(keys, "num_train_epochs", 3)
+    training.schedule(keys, "lr_scheduler_type", "linear")
+    training.intervals(keys, "early_stopping_steps")
+    keys.copy_number("moe_aux_loss_coef", "train.router_loss")
+    training.precision(keys, "bf16 pure_bf16")
+    training.offloading(keys, "use_unsloth_gc")
+    engines.engine(keys)
+    engines.fit_to_engine(keys, "quantization_bit", "optim", has_images=_has_images(keys))
+    if keys.on("pure_bf16") and keys.ledger.settings.get("train.optimizer", "adamw") == "adamw":
+        keys.translate("pure_bf16", {"device.master_weights": False})
+    split = ("tensor_model", "pipeline_model", "expert_model", "context")
+    degrees = [f"{name}_parallel_size" for name in split]
+    keys.needless(" ".join(name for name in degrees if keys.number(name) <= 1), "Switched off.")
+    factors = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
+    engines.batch(keys, factors, devices or int(keys.number("ray_num_workers")) or None)
+    if keys.tree.get("stage") == "pt" and "packing" not in keys:
+        # Pretraining packs by default.
+        keys.differs("", engines.PACKED)
+    engines.packing(keys, "packing neat_packing")
+    training.outputs(keys)
+    keys.close(_RULES, training.TRAINER_RULES)
+
+
+def _method(keys: Keys) -> None:
+    kind, bits = keys.get("finetuning_type", str) or "lora", keys.number("quantization_bit")
+    if kind in ("lora", "full"):
+        training.method(keys, "finetuning_type quantization_bit", _ADAPTER, has_adapter=kind == "lora", bits=bits)
+    else:
+        reason = training.NO_FREEZING if kind == "freeze" else NO_SUCH_METHOD
+        keys.cannot("finetuning_type quantization_bit", reason, {"method.name": MISSING})
+    quantization = "quantization_method quantization_type double_quantization"
+    if keys.ledger.settings.get("method") == "qlora":
+        keys.copy("double_quantization", "method.double_quant")
+        if (
+            keys.tree.get("quantization_method") not in (None, "bnb", "bitsandbytes")
+            or keys.tree.get("quantization_type") == "fp4"
+        ):
+            keys.differs("quantization_method quantization_type", training.NF4)
+        keys.needless(quantization, training.NF4)
+    keys.needless(quantization, "The base is not quantized.")
+    if kind == "lora":
+        training.adapter(keys, _ADAPTER, 8, 2 * keys.number("lora_rank", 8), None)
+        named = keys.names("lora_target")
+        training.targets(keys, "lora_target", None if named in ([], ["all"]) else named)
+    adapter = "lora_rank lora_alpha lora_dropout lora_target use_dora use_rslora additional_target"
+    keys.needless(adapter, "No adapter is trained.")
+
+
+def _objective(keys: Keys, stage: str) -> None:
+    loss = keys.get("pref_loss", str) or "sigmoid"
+    if stage in ("sft", "pt"):
+        keys.translate("stage", {"objective": "sft"})
+    elif stage == "dpo" and loss in ("sigmoid", "orpo", "simpo"):
+        keys.translate("stage pref_loss", {"objective": "dpo", "objective.loss": loss})
+        keys.copy_number("pref_beta", "objective.beta", 0.1)
+        if loss == "simpo":
+            keys.copy_number("simpo_gamma", "objective.gamma")
+        if keys.number("pref_ftx"):
+            # ORPO's own loss holds the chosen answer's already.
+            keys.translate("pref_ftx", {"objective.sft_weight": keys.number("pref_ftx") + (loss == "orpo")})
+    elif stage == "kto":
+        training.kto(keys, "stage", "kto_chosen_weight", "kto_rejected_weight")
+        keys.copy_number("pref_beta", "objective.beta", 0.1)
+        if keys.number("pref_ftx"):
+            keys.cannot("pref_ftx", "objective=kto adds no SFT loss.")
+    else:
+        reason = training.NO_REWARD_MODELS if stage == "rm" else training.OBJECTIVES
+        keys.cannot("stage pref_loss pref_beta pref_ftx", reason, {"objective.name": MISSING})
+    keys.needless(
+        "pref_loss pref_beta pref_ftx simpo_gamma kto_chosen_weight kto_rejected_weight", "This loss does not use it."
+    )
+
+
+_ROLES = {"user": "user", "assistant": "assistant", "system": "system", "observation": "tool", "function": "call"}
+_ENTRY: Rules = {
+    Verdict.NEEDLESS: {"formatting ranking": DETECTED, "ms_hub_url om_hub_url file_sha1": "Another source is named."},
+    Verdict.CANNOT: {
+        "folder": "data.path takes a whole Hub dataset, or local files. Download the folder, and name it there.",
+        "script_url cloud_file_name": "ftpipe reads local files and Hub datasets, and runs no loading script.",
+    },
+}
+_COLUMNS: Rules = {
+    Verdict.CANNOT: {"videos audios": NO_SOUND, "kto_tag": "Keep the good rows with data.filter, and use SFT."}
+}
+
+
+def _data(keys: Keys) -> None:
+    is_raw = keys.tree.get("stage") == "pt"
+    if "dataset" in keys or "eval_dataset" in keys:
+        _datasets(keys, is_raw)
+    else:
+        datasets.set_path(keys, "dataset", [])
+    if keys.on("streaming"):
+        keys.translate("streaming", {"data.streaming": True})
+        keys.copy_number("buffer_size", "data.shuffle_buffer")
+    keys.needless("streaming buffer_size", "Nothing is streamed.")
+    datasets.hold_out(keys, "val_size")
+    keys.copy_number("cutoff_len", "data.max_length", 2048)
+    if keys.on("disable_shuffling"):
+        keys.translate("disable_shuffling", {"train.shuffle": False})
+    keys.needless("disable_shuffling", "Switched off.")
+    if added := keys.names("add_special_tokens") + keys.names("add_tokens"):
+        keys.translate("add_special_tokens add_tokens", {"model.special_tokens": added})
+    if is_raw:
+        keys.needless("template default_system train_on_prompt mask_history enable_thinking", "Raw text has no turns.")
+    else:
+        _conversations(keys)
+
+
+def _datasets(keys: Keys, is_raw: bool) -> None:
+    folder = keys.get("dataset_dir", str) or "data"
+    try:
+        registry = _registry(keys, folder)
+    except InputError as error:
+        keys.cannot("dataset eval_dataset dataset_dir max_samples", str(error), {"data.path": MISSING})
+        return
+    most = int(keys.number("max_samples"))
+    found = {
+        key: [_source(keys, key, name, registry, folder, most, is_raw) for name in keys.names(key)]
+        for key in ("dataset", "eval_dataset")
+    }
+    strategy = keys.get("mix_strategy", str) or "concat"
+    if strategy != "concat" and found["dataset"][1:]:
+        _weigh(keys, found["dataset"], strategy)
+    datasets.set_path(keys, "dataset dataset_dir max_samples", found["dataset"])
+    if found["eval_dataset"]:
+        datasets.set_path(keys, "eval_dataset", found["eval_dataset"], "data.eval_path")
+    keys.needless("mix_strategy interleave_probs", "The datasets form one shuffled pool.")
+
+
+def _registry(keys: Keys, folder: str) -> dict[str, Any]:
+    if folder == "ONLINE":
+        return {name: {"hf_hub_url": name} for name in keys.names("dataset") + keys.names("eval_dataset")}
+    if folder.startswith("REMOTE:"):
+        raise InputError("ftpipe import fetches nothing. Download that repository, and name its folder in dataset_dir.")
+    if not exists(path := located(f"{folder}/dataset_info.json", keys.ledger.config)):
+        raise InputError(
+            f"There is no {brief(folder)}/dataset_info.json here, or above the config. {datasets.ELSEWHERE}"
+        )
+    return read_config(path)[0]
+
+
+def _source(keys: Keys, key: str, name: str, registry: dict[str, Any], folder: str, most: int, is_raw: bool) -> Source:
+    if not isinstance(registry.get(name), dict):
+        keys.cannot(key, f"dataset_info.json has no entry {brief(name)}.{did_you_mean(name, registry)}")
+        return {"path": MISSING}
+    entry = Keys(registry[name], keys.ledger, f"dataset_info.{name}.")
+    source: Source = {"path": entry.get("hf_hub_url", str) or MISSING}
+    if source["path"] == MISSING and (file := entry.get("file_name", str)):
+        source["path"] = from_here(str(PurePosixPath(folder, file)), keys.ledger.config)
+    elif source["path"] == MISSING:
+        entry.cannot("ms_hub_url om_hub_url", f"{brief(name)} is neither a local file nor on the Hugging Face Hub.")
+    source |= datasets.texts(entry, {"subset": "subset", "split": "split"})
+    if sampled := int(entry.number("num_samples")):
+        entry.differs("num_samples", datasets.FIRST_ROWS)
+    if limit := min(filter(None, (most, sampled)), default=0):
+        if "[" in source.get("split", ""):
+            keys.cannot("max_samples", f"The split of {brief(name)} has a range already. Join the two by hand.")
+        else:
+            source["split"] = f"{source.get('split', 'train')}[:{limit}]"
+    if columns := _columns(entry, is_raw):
+        source["columns"] = columns
+    datasets.taken(entry, "hf_hub_url file_name subset split")
+    tags = entry.inner("tags")
+    for field in ("role", "content"):
+        datasets.message_field(tags, f"{field}_tag", field)
+    for tag, role in _ROLES.items():
+        datasets.role_names(tags, f"{tag}_tag", role)
+    tags.close()
+    entry.close(_ENTRY)
+    return source
+
+
+def _columns(entry: Keys, is_raw: bool) -> dict[str, str]:
+    columns = entry.inner("columns")
+    is_ranked, is_chat = entry.on("ranking"), entry.tree.get("formatting") in ("sharegpt", "openai")
+    roles = {"system": "system", "tools": "tools", "images": "images"}
+    if entry.ledger.settings.get("objective") == "kto":
+        roles |= {"kto_tag": "label"}
+    if is_raw:
+        roles = {"prompt": "text"}
+    elif is_chat:
+        roles |= {"messages": "prompt" if is_ranked else "messages"}
+    else:
+        roles |= {"prompt": "prompt", "query": "context", "history": "history"}
+        roles |= {} if is_ranked else {"response": "answer"}
+    roles |= {"chosen": "chosen", "rejected": "rejected"} if is_ranked and not is_raw else {}
+    named = datasets.texts(columns, roles)
+    if named:
+        datasets.taken(columns, " ".join(roles))
+    columns.needless(
+        "prompt query response history messages system tools chosen rejected images", "This stage does not read it."
+    )
+    columns.close(_COLUMNS)
+    return named
+
+
+def _weigh(keys: Keys, mixed: list[Source], strategy: str) -> None:
+    try:
+        weights = [float(each) for each in keys.names("interleave_probs")] or [1.0] * len(mixed)
+        for source, weight in zip(mixed, weights, strict=True):
+            source["weight"] = weight
+    except ValueError:
+        keys.cannot("mix_strategy interleave_probs", "interleave_probs must hold one number for each dataset.")
+        return
+    if strategy == "interleave_over":
+        keys.translate("mix_strategy interleave_probs", {}, "Into the datasets' weights.")
+    else:
+        keys.differs("mix_strategy interleave_probs", "An epoch lasts until every row has come once, so some repeat.")
+
+
+def _conversations(keys: Keys) -> None:
+    template = keys.get("template", str)
+    if template == "chatml":
+        keys.copy("template", "model.chat_template")
+    elif template == "alpaca":
+        keys.differs("template", datasets.ALPACA, {"model.chat_template": "alpaca"})
+    elif template:
+        keys.differs("template", datasets.OWN_TEMPLATE)
+    keys.copy("default_system", "data.system")
+    if keys.get("enable_thinking", bool) is False:
+        keys.translate("enable_thinking", {"data.reasoning": "strip"})
+    keys.needless("enable_thinking", "Reasoning is trained by default.")
+    if keys.on("train_on_prompt") or keys.on("mask_history"):
+        keys.translate("train_on_prompt mask_history", {"data.train_on": "last" if keys.on("mask_history") else "all"})
+    keys.needless("train_on_prompt mask_history", "Every answer, and nothing else, is trained by default.")
+    keys.differs("", "A long row is cut at its end. There, the prompt is shortened too.", {"data.overflow": "truncate"})
+
+
+_FAMILY = "model_name_or_path template"
+_FROZEN = "freeze_vision_tower freeze_multi_modal_projector"
+
+
+def _has_images(keys: Keys) -> bool:
+    """The data must have been translated."""
+    sources = keys.ledger.settings.get("data.path", [])
+    return any(isinstance(each, dict) and "images" in each.get("columns", {}) for each in sources)
+
+
+def _images(keys: Keys) -> None:
+    if not _has_images(keys):
+        keys.needless(f"image_max_pixels image_min_pixels media_dir {_FROZEN}", "No dataset has a column of images.")
+        return
+    datasets.check_vision_family(keys, "template", _FAMILY)
+    pixels = int(keys.number("image_max_pixels", 768 * 768))
+    datasets.limit_pixels(
+        keys, "image_max_pixels", pixels, _FAMILY, f"There, an image is first shrunk to {pixels} pixels."
+    )
+    if "image_min_pixels" in keys:
+        keys.differs("image_min_pixels", "Only the model's processor enlarges a small image.")
+    keys.differs("media_dir", "An image's path starts at its data file's folder. There, at media_dir or dataset_dir.")
+    _trained_parts(keys)
+
+
+def _trained_parts(keys: Keys) -> None:
+    tower, projector = (keys.get(key, bool) is False for key in _FROZEN.split())
+    if keys.ledger.settings.get("method") != "full":
+        # The projector gets no adapter there, unless lora_target names its layers.
+        if tower:
+            keys.differs(_FROZEN, datasets.PROJECTOR_IN_FULL, {"method.vision": "tower"})
+        elif projector and keys.names("lora_target") not in ([], ["all"]):
+            keys.differs(_FROZEN, "The projector gets no adapter. method.vision=projector trains it in full.")
+        else:
+            keys.translate(_FROZEN, {"method.vision": "frozen"})
+    elif tower and not projector:
+        keys.differs(_FROZEN, "The projector trains whenever the tower does.", {"method.vision": "tower"})
+    else:
+        keys.translate(_FROZEN, {"method.vision": "tower" if tower else "projector" if projector else "frozen"})
+
+
+_V1_ADAPTER = training.AdapterNames("r", "modules_to_save")
+_V1_RULES: Rules = {
+    Verdict.NEEDLESS: {
+        "kernel_config": training.KERNELS,
+        "init_config cp_mode dp_size mp_* dist_timeout": engines.TUNING,
+        "enable_activation_checkpointing": training.RECOMPUTED,
+        "batching_workers": training.NO_LOADER,
+        "sample_backend max_new_tokens": "Training does not use it.",
+    },
+    Verdict.CANNOT: {"optim_config": training.ONLY_ADAMW, "lr_scheduler_config": training.SCHEDULES},
+}
+
+
+def translate_v1(keys: Keys, devices: int | None) -> None:
+    training.model(keys, "model", "")
+    if keys.tree.get("model_class") == "llm":
+        keys.needless("model_class", training.OWN_FILES)
+    _v1_method(keys)
+    _objective(keys, "dpo" if _v1_data(keys) else "sft")
+    datasets.note_possible_images(keys, "model")
+    training.optimizer(keys, "", 1e-4)
+    # It leaves torch's AdamW as it comes.
+    keys.translate("", {"train.schedule": "constant", "train.weight_decay": 0.01})
+    training.length(keys, "num_train_epochs", 3)
+    training.intervals(keys, "")
+    training.precision(keys)
+    together = _v1_engine(keys)
+    if "global_batch_size" in keys:
+        keys.copy_number("global_batch_size", "train.batch_size")
+        keys.needless("micro_batch_size", training.MICRO_BATCHES)
+        engines.spread(keys, devices)
+    else:
+        engines.batch(keys, {"micro_batch_size": 1}, devices, together)
+    if (keys.get("batching_strategy", str) or "").startswith("dynamic"):
+        keys.differs("batching_strategy", engines.PACKED)
+    keys.needless("batching_strategy", training.NO_PADDING)
+    training.outputs(keys)
+    keys.close(_V1_RULES, _RULES, training.TRAINER_RULES)
+
+
+def _v1_method(keys: Keys) -> None:
+    peft, quantization = keys.inner("peft_config"), keys.inner("quant_config")
+    bits = quantization.number("quantization_bit")
+    if peft.tree.get("name", "lora") != "lora":
+        peft.cannot("name", training.NO_SUCH_METHOD, {"method.name": MISSING})
+    else:
+        training.method(peft, "name", _V1_ADAPTER, has_adapter=bool(peft.tree), bits=bits)
+    if peft.tree.get("name") == "lora":
+        training.adapter(peft, _V1_ADAPTER, 8, 16, 0.05)
+        named = peft.names("target_modules")
+        training.targets(peft, "target_modules", None if named in ([], ["all"]) else named)
+    quantization.needless("name quantization_bit", "The method says how the base is quantized.")
+    quantization.close()
+    peft.close(_RULES)
+
+
+def _v1_data(keys: Keys) -> bool:
+    """Return whether the rows are preference pairs, which is all that the files say about the objective."""
+    name, converters = keys.get("train_dataset", str) or "", []
+    found: list[Source] = [{"path": from_here(name, keys.ledger.config)}] if name else []
+    if name.endswith((".yaml", ".yml")):
+        try:
+            listed = Keys(read_config(located(name, keys.ledger.config))[0], keys.ledger, "train_dataset.")
+        except InputError as error:
+            keys.cannot("train_dataset", f"{error} {datasets.ELSEWHERE}", {"data.path": MISSING})
+            return False
+        entries = [listed.inner(each) for each in list(listed.tree)]
+        converters = [entry.tree.get("converter") for entry in entries]
+        found = [_v1_source(entry) for entry in entries]
+        listed.close()
+    datasets.set_path(keys, "train_dataset", found)
+    keys.translate("", {"data.eval_rows": 0, "data.overflow": "truncate"})
+    keys.copy_number("cutoff_len", "data.max_length", 2048)
+    if "template" in keys:
+        keys.differs("template", datasets.OWN_TEMPLATE)
+    return "pair" in converters
+
+
+def _v1_source(entry: Keys) -> Source:
+    path = entry.get("path", str)
+    source: Source = {"path": from_here(path, entry.ledger.config) if path else MISSING}
+    source |= datasets.texts(entry, {"split": "split"})
+    if size := int(entry.number("size")):
+        source["split"] = f"{source.get('split', 'train')}[:{size}]"
+        entry.differs("size", datasets.FIRST_ROWS)
+    datasets.taken(entry, "path split source")
+    entry.needless("converter", datasets.DETECTED)
+    entry.close()
+    return source
+
+
+def _v1_engine(keys: Keys) -> int:
+    """Return how many devices work on the same rows."""
+    config = keys.inner("dist_config")
+    if config.tree.get("name") == "deepspeed":
+        config.needless("name", "The DeepSpeed file gives the engine.")
+        engines.engine(config, "config_file")
+    elif str(config.tree.get("name")).startswith("fsdp"):
+        config.translate("name", {"engine": "fsdp"})
+    together = engines.model_parallelism(keys, "cp_size") * engines.model_parallelism(config, "cp_size")
+    for each in (keys, config):
+        engines.model_parallelism(each, "ep_size")
+    config.needless("ep_dispatcher", engines.TUNING)
+    engines.fit_to_engine(keys, "quant_config", "")
+    config.close()
+    return together

@@ -1,0 +1,385 @@
+"""The YAML that TRL's scripts and its command read."""
+
+from ftpipe.config.recipe_limits import as_typed
+from ftpipe.importers import datasets, engines, training
+from ftpipe.importers.datasets import Source
+from ftpipe.importers.ledger import MISSING, Keys, Rules, Verdict, from_here
+from ftpipe.importers.training import KERNELS, NO_REWARD_MODELS, NO_SUCH_LOSS
+
+_ADAPTER = training.AdapterNames("lora_r", "lora_modules_to_save")
+# The script decides the objective, so the file shows it only by such keys.
+_OF_GRPO = "num_generations reward_funcs reward_weights reward_model_name_or_path"
+_OF_KTO = "desirable_weight undesirable_weight"
+_OF_DPO = "beta max_prompt_length precompute_ref_log_probs rpo_alpha simpo_gamma"
+_RULES: Rules = {
+    Verdict.NEEDLESS: {
+        "dtype torch_dtype lora_task_type bnb_4bit_quant_storage": training.OWN_FILES,
+        "dataset_num_proc": training.CACHED,
+        "packing_strategy eval_packing": "Rows are always packed, and never attend to each other.",
+        "precompute_ref_*": "The reference's scores are always computed once.",
+    },
+    Verdict.DIFFERS: {
+        "env": "No environment variable is set. Set those that you need in your shell.",
+        "eos_token": datasets.OWN_TOKENS,
+        "max_prompt_length max_completion_length truncation_mode": "Only a whole row's length is limited.",
+        "accelerate_config": "That file is not read. Choose the engine with engine=, and import with --devices N.",
+    },
+    Verdict.CANNOT: {
+        "label_smoothing use_weighting ld_alpha f_divergence_type sync_ref_model use_vllm vllm_*": NO_SUCH_LOSS,
+    },
+}
+
+
+def translate(keys: Keys, devices: int | None) -> None:
+    training.model(keys, "model_name_or_path", "model_revision")
+    _method(keys)
+    kind = _objective(keys)
+    _dropout(keys, kind)
+    _data(keys, kind)
+    datasets.note_possible_images(keys, "model_name_or_path")
+    training.optimizer(keys, "optim", 2e-5 if kind in ("sft", "gkd") else 1e-6)
+    keys.copy_number("router_aux_loss_coef", "train.router_loss")
+    training.length(keys, "num_train_epochs", 3)
+    training.schedule(keys, "lr_scheduler_type", "linear")
+    training.intervals(keys, "")
+    training.precision(keys)
+    training.offloading(keys)
+    engines.engine(keys)
+    engines.fit_to_engine(keys, "load_in_4bit", "optim")
+    factors = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
+    devices = devices or int(keys.number("num_processes")) or None
+    engines.batch(keys, factors, devices)
+    if kind == "grpo":
+        grpo_batch(keys, keys.number("gradient_accumulation_steps", 1), devices)
+    keys.needless("num_processes", "It is counted in train.batch_size. An engine uses all cards.")
+    engines.packing(keys, "packing")
+    training.outputs(keys)
+    keys.close(SAMPLER_RULES if kind in ("grpo", "distill") else {}, _RULES, training.TRAINER_RULES)
+
+
+def _method(keys: Keys) -> None:
+    bits = 4 if keys.on("load_in_4bit") else 8 if keys.on("load_in_8bit") else 0
+    training.method(keys, "use_peft load_in_4bit load_in_8bit", _ADAPTER, has_adapter=keys.on("use_peft"), bits=bits)
+    if keys.ledger.settings.get("method") == "qlora":
+        keys.copy("use_bnb_nested_quant", "method.double_quant", False)
+        if keys.tree.get("bnb_4bit_quant_type") == "fp4":
+            keys.differs("bnb_4bit_quant_type", training.NF4)
+        keys.needless("bnb_4bit_quant_type", training.NF4)
+    keys.needless("use_bnb_nested_quant bnb_4bit_quant_type", "The base is not quantized.")
+    named, stacks = "lora_target_modules", "lora_target_parameters"
+    if not keys.on("use_peft"):
+        names = [key for key in keys.tree if key.startswith("lora_")]
+        keys.needless(" ".join([*names, "use_dora", "use_rslora"]), "No adapter is trained.")
+        return
+    training.adapter(keys, _ADAPTER, 16, 32, 0.05)
+    layers = keys.names(named)
+    if not layers and stacks not in keys:
+        reason = "peft picks the layers by the model's family. These are its choice for Llama, Qwen and Gemma."
+        keys.differs("", reason, {"method.targets": ["q_proj", "v_proj"]})
+    elif isinstance(keys.tree.get(named), str) and any(sign in keys.tree[named] for sign in "(*|["):
+        training.targets_by_pattern(keys, named, stacks)
+    else:
+        training.targets(keys, named, None if layers == ["all-linear"] else layers, stacks)
+
+
+def _objective(keys: Keys) -> str:
+    """Return which of TRL's trainers the file is for: sft, dpo, kto, grpo, distill or gkd."""
+    losses = keys.names("loss_type")
+    if _TEACHER in keys:
+        _distillation(keys)
+        return "gkd" if _is_gkd(keys) else "distill"
+    if any(key in keys for key in _OF_GRPO.split()) or set(losses) & set(_AVERAGINGS):
+        keys.differs(
+            "", "The keys look like GRPO's. RLOO has the same ones, and is not offered.", {"objective": "grpo"}
+        )
+        grpo_objective(keys, 512)
+        return "grpo"
+    if losses == ["kto"] or (not losses and any(key in keys for key in _OF_KTO.split())):
+        training.kto(keys, "loss_type", *_OF_KTO.split())
+        keys.copy_number("beta", "objective.beta", 0.1)
+        if (order := keys.get("train_sampling_strategy", str)) in (None, "sequential", "random"):
+            keys.translate("train_sampling_strategy", {"train.shuffle": order == "random"})
+        return "kto"
+    is_sft = losses in ([], ["nll"], ["chunked_nll"])
+    if not (is_sft or losses in (["sigmoid"], ["simpo"])):
+        keys.cannot("loss_type beta", NO_SUCH_LOSS, {"objective.name": MISSING})
+        return "sft"
+    if is_sft and not any(key in keys for key in _OF_DPO.split()):
+        reason = (
+            "The file does not say which of TRL's trainers it is for. For DPO or KTO, add loss_type: sigmoid or kto."
+        )
+        if losses:
+            keys.translate("loss_type", {"objective": "sft"})
+        else:
+            keys.differs("", reason, {"objective": "sft"})
+        return "sft"
+    if losses:
+        keys.translate("loss_type", {"objective": "dpo", "objective.loss": losses[0]})
+    else:
+        keys.differs(
+            "",
+            "The keys look like DPO's. For ORPO, add objective.loss=orpo; for KTO, import with loss_type: kto.",
+            {"objective": "dpo"},
+        )
+    keys.copy_number("beta", "objective.beta", 0.1)
+    if losses == ["simpo"]:
+        keys.copy_number("simpo_gamma", "objective.gamma")
+        keys.copy_number("cpo_alpha", "objective.sft_weight", 1)
+    else:
+        keys.copy_number("rpo_alpha", "objective.sft_weight")
+    return "dpo"
+
+
+def _dropout(keys: Keys, kind: str) -> None:
+    if keys.on("disable_dropout") if "disable_dropout" in keys else kind in ("dpo", "kto", "gkd"):
+        training.without_dropout(keys, "disable_dropout")
+    keys.needless("disable_dropout", "method.dropout says how much an adapter has.")
+
+
+def _data(keys: Keys, kind: str) -> None:
+    text = datasets.texts(keys, {"dataset_text_field": "text"})
+    columns = {"columns": text} if text not in ({}, {"text": "text"}) else {}
+    # TRL evaluates only if it is told when.
+    evaluates = keys.tree.get("eval_strategy") not in (None, False, "no")
+    if items := keys.items("datasets"):
+        datasets.set_path(keys, "datasets dataset_text_field", [_source(item) | columns for item in items])
+        keys.needless("dataset_name dataset_config dataset_train_split dataset_test_split", "datasets overrides it.")
+    elif name := keys.get("dataset_name", str):
+        keys.translate("dataset_name", {"data.path": from_here(name, keys.ledger.config)})
+        keys.copy("dataset_config", "data.subset")
+        keys.copy("dataset_train_split", "data.split")
+        if evaluates:
+            keys.copy("dataset_test_split", "data.eval_split", "test")
+        keys.needless("dataset_test_split", "No evaluation is asked for.")
+        if columns:
+            keys.translate("dataset_text_field", {"data.columns": text})
+        keys.needless("dataset_text_field", datasets.DETECTED)
+    else:
+        datasets.set_path(keys, "dataset_name", [])
+    if keys.on(streaming := keys.first("dataset_streaming streaming")):
+        keys.translate(streaming, {"data.streaming": True})
+    keys.needless("dataset_streaming streaming", "Switched off.")
+    datasets.hold_out(keys, "test_split_size")
+    _length(keys)
+    if template := keys.get("chat_template_path", str):
+        if template.endswith((".jinja", ".j2")):
+            keys.translate("chat_template_path", {"model.chat_template": from_here(template, keys.ledger.config)})
+        else:
+            keys.cannot(
+                "chat_template_path", "Save that tokenizer's template in a file, and name it in model.chat_template."
+            )
+    if kind == "sft" and not columns:
+        _labels(keys)
+
+
+def _length(keys: Keys) -> None:
+    settings, limit = keys.ledger.settings, keys.first("max_length max_seq_length")
+    if settings.get("objective") == "grpo" or settings.get("objective.on_policy"):
+        limit = keys.first("max_prompt_length max_length")
+        keys.differs(limit, datasets.PROMPTS, {"data.max_length": keys.number(limit, 2048)})
+        return
+    if limit in keys.tree and limit not in keys:
+        keys.differs("", "max_length is null, for no limit. Here data.max_length is 2048 unless you raise it.")
+    else:
+        keys.copy_number(limit, "data.max_length", 1024)
+    keys.translate("", {"data.overflow": "truncate"})
+
+
+def _labels(keys: Keys) -> None:
+    both = "assistant_only_loss completion_only_loss"
+    if keys.on("assistant_only_loss") or keys.on("completion_only_loss"):
+        keys.needless(both, "Only answers are trained by default.")
+    elif keys.tree.get("completion_only_loss") is False:
+        keys.translate(both, {"data.train_on": "all"})
+    else:
+        keys.differs(both, "Only answers are trained. TRL also trains the prompts in `messages`: data.train_on=all.")
+
+
+def _source(item: Keys) -> Source:
+    path = item.get("path", str)
+    source: Source = {"path": from_here(path, item.ledger.config) if path else MISSING}
+    source |= datasets.texts(item, {"name": "subset", "split": "split"})
+    datasets.taken(item, "path name split")
+    item.close({
+        Verdict.DIFFERS: {"columns": "The columns are detected, and those that are not used are listed."},
+        Verdict.CANNOT: {
+            "data_dir data_files": datasets.WHOLE_DATASETS,
+            "fraction": "Take a part of the rows with a range, such as split: train[:10%].",
+        },
+    })  # fmt: skip
+    return source
+
+
+_AVERAGINGS = ("dapo", "grpo", "dr_grpo")
+OWN_SAMPLER = "ftpipe samples from the very weights that it trains, without vLLM, and so corrects for no mismatch."
+_ONE_UPDATE = "Each batch of samples gives one update, from the weights that drew it."
+_WHOLE_DISTRIBUTION = "ftpipe samples from the model's whole distribution, at objective.temperature."
+# The values of each key under which TRL does what ftpipe does.
+_SAMPLING: dict[str, tuple[object, ...]] = {"top_p": (1,), "top_k": (0, -1), "min_p": (0,), "repetition_penalty": (1,)}
+_LOSS: dict[str, tuple[object, ...]] = {
+    "scale_rewards": (True, "group"),
+    "multi_objective_aggregation": ("sum_then_normalize",),
+    "importance_sampling_level": ("token",),
+    "top_entropy_quantile": (1,),
+    "entropy_coef": (0,),
+}
+# For any trainer that samples.
+SAMPLER_RULES: Rules = {
+    Verdict.CANNOT: {
+        "generation_kwargs vllm_guided_decoding_regex vllm_structured_outputs_regex": _WHOLE_DISTRIBUTION,
+        "rollout_func max_tool_calling_iterations": "ftpipe writes one completion for a prompt, and calls no tools.",
+        "async_prefetch use_data_producer replay_buffer_size": _ONE_UPDATE,
+        "reward_model_name_or_path reward_processing_classes": NO_REWARD_MODELS,
+        "sync_ref_model": "The reference is always the starting model.",
+        "delta off_policy_mask_threshold use_adaptive_entropy": NO_SUCH_LOSS,
+    },
+    Verdict.DIFFERS: {
+        "use_vllm": OWN_SAMPLER,
+        "num_generations_eval": "Evaluation scores one greedy answer to each prompt.",
+    },
+    Verdict.NEEDLESS: {
+        "epsilon epsilon_high": f"Nothing is clipped. {_ONE_UPDATE}",
+        "vllm_* ds3_gather_for_generation cache_implementation use_transformers_* transformers_continuous_*": (
+            "ftpipe has a sampler of its own."
+        ),
+        "log_completions* log_unique_prompts log_multimodal num_completions_to_print": "The report shows completions.",
+        "ref_model_mixup_alpha ref_model_sync_steps": "It counts only with sync_ref_model.",
+        "use_liger_loss": KERNELS,
+    },
+}
+
+
+def grpo_objective(keys: Keys, longest: int | None) -> None:
+    """`longest` is the trainer's default for a completion's length."""
+    keys.copy_number("num_generations", "objective.samples", 8)
+    keys.copy_number("beta", "objective.beta")
+    if keys.ledger.settings.get("objective.beta") and not keys.on("use_bias_correction_kl"):
+        reason = "The KL term's gradient is as under use_bias_correction_kl, which older versions of TRL leave off."
+        keys.differs("use_bias_correction_kl", reason)
+    keys.needless("use_bias_correction_kl", "A KL term is always corrected.")
+    averaging = (keys.names("loss_type") or ["dapo"])[0]
+    if averaging in _AVERAGINGS:
+        keys.translate("loss_type", {"objective.averaging": averaging})
+    else:
+        keys.cannot("loss_type", f"objective.averaging is one of {', '.join(_AVERAGINGS)}.")
+    keys.copy("mask_truncated_completions", "objective.mask_cut_off")
+    _only(keys, _LOSS, "Advantages are scaled within a group, after the rewards are summed, and all tokens count.")
+    _only(keys, {"num_iterations": (1,)}, _ONE_UPDATE)
+    _sampling(keys, longest)
+    _rewards(keys)
+
+
+def _sampling(keys: Keys, longest: int | None) -> None:
+    keys.copy_number("temperature", "objective.temperature")
+    if "max_completion_length" in keys or (longest and "max_completion_length" not in keys.tree):
+        keys.copy_number("max_completion_length", "objective.max_new_tokens", longest)
+    else:
+        keys.differs("", "The config sets no max_completion_length. Here objective.max_new_tokens is 256 by default.")
+    keys.copy("chat_template_kwargs", "data.template_args")
+    keys.copy("shuffle_dataset", "train.shuffle")
+    _only(keys, _SAMPLING, _WHOLE_DISTRIBUTION)
+
+
+def _only(keys: Keys, allowed: dict[str, tuple[object, ...]], reason: str) -> None:
+    for key, values in allowed.items():
+        if key in keys and keys.tree[key] not in values:
+            keys.cannot(key, reason)
+        keys.needless(key, reason)
+
+
+def _rewards(keys: Keys) -> None:
+    names, weights = keys.names("reward_funcs"), keys.get("reward_weights", list)
+    missing = {"objective.rewards": MISSING}
+    if weights and names and len(weights) != len(names):
+        keys.cannot("reward_weights", f"It has {len(weights)} weights for {len(names)} reward functions.")
+    elif weights:
+        keys.copy("reward_weights", "objective.reward_weights")
+    # Axolotl takes what is no module for a model's folder or Hub id.
+    if any("/" in name for name in names):
+        keys.cannot("reward_funcs", NO_REWARD_MODELS, missing)
+        return
+    typed = as_typed("objective.rewards", [_function(keys, name) for name in names] or ["FILE.py:NAME"])
+    reason = f"A recipe cannot name code. Add {typed} to the command, or built-in rewards from docs/grpo.md."
+    if own := [name for name in names if "." not in name]:
+        reason += f" Define {', '.join(own)} in that rewards.py: TRL's own are in trl.rewards."
+    keys.differs("reward_funcs", reason, missing)
+
+
+def _function(keys: Keys, dotted: str) -> str:
+    module, _, name = dotted.rpartition(".")
+    return f"{from_here((module or 'rewards').replace('.', '/') + '.py', keys.ledger.config)}:{name}"
+
+
+def grpo_batch(keys: Keys, accumulation: float, devices: int | None) -> None:
+    """Turn the step's completions, which are what TRL's batch counts, into prompts."""
+    settings = keys.ledger.settings
+    completions, samples = settings.get("train.batch_size", 1), settings.get("objective.samples", 8)
+    for key, of_one_step in (("generation_batch_size", completions), ("steps_per_generation", accumulation)):
+        if keys.number(key, of_one_step) != of_one_step:
+            keys.cannot(key, f"{_ONE_UPDATE} That needs {key}: {of_one_step}, or the right --devices N.")
+        keys.needless(key, _ONE_UPDATE)
+    prompts, rest = divmod(completions, samples)
+    if not rest:
+        reason = f"It counts prompts. There it counts their {completions} completions, {samples} for each."
+        keys.translate("num_generations", {"train.batch_size": prompts}, reason)
+    else:
+        hint = "TRL refuses that too." if devices else "Import with --devices N."
+        reason = f"A step's {completions} completions are no whole groups of {samples}. {hint}"
+        keys.cannot("num_generations", reason, {"train.batch_size": MISSING})
+
+
+_TEACHER = "teacher_model_name_or_path"
+_OF_GKD = ("lmbda", "seq_kd", "max_new_tokens")
+_TWO_LOSSES = (
+    "ftpipe has the forward KL on the data's answers (lmbda: 0, beta: 0) and the reverse KL on the student's own "
+    "(lmbda: 1, beta: 1), and no mixture."
+)
+
+
+def _is_gkd(keys: Keys) -> bool:
+    return any(key in keys for key in _OF_GKD)
+
+
+def _distillation(keys: Keys) -> None:
+    teacher = keys.get(_TEACHER, str)
+    if teacher:
+        reason = "The loss covers the teacher's objective.top_k likeliest tokens (32), and the rest as one."
+        keys.differs(
+            _TEACHER, reason, {"objective": "distill", "objective.teacher": from_here(teacher, keys.ledger.config)}
+        )
+    else:
+        keys.cannot(_TEACHER, "The config names no teacher.", {"objective.name": MISSING})
+        return
+    if "teacher_model_revision" in keys:
+        keys.translate(
+            "teacher_model_revision", {"objective.teacher_revision": str(keys.tree["teacher_model_revision"])}
+        )
+    default = 0.5 if _is_gkd(keys) else 1
+    own_share, beta = keys.number("lmbda", default), keys.number("beta", default)
+    if own_share != beta or beta not in (0, 1):
+        keys.cannot("lmbda beta", _TWO_LOSSES)
+    else:
+        keys.translate("lmbda beta", {"objective.on_policy": bool(beta)})
+    if _is_gkd(keys):
+        _gkd(keys, is_on_policy=own_share == 1)
+    else:
+        keys.differs("", "The keys look like DistillationTrainer's. If the file is for GKDTrainer, add lmbda to it.")
+        _sampling(keys, 512)
+
+
+def _gkd(keys: Keys, *, is_on_policy: bool) -> None:
+    if keys.on("seq_kd") and not is_on_policy:
+        keys.cannot("seq_kd", "Let the teacher write the answers with ftpipe predict, and train on those.")
+    if is_on_policy:
+        keys.copy_number("max_new_tokens", "objective.max_new_tokens", 128)
+        # GKD's temperature leaves the loss alone, and ours would not.
+        if (temperature := keys.number("temperature", 0.9)) != 1:
+            reason = (
+                f"Samples are drawn at 1, not at {temperature}, since objective.temperature would scale the loss too."
+            )
+            keys.differs("temperature", reason)
+        keys.needless("temperature", "It is 1 by default.")
+    else:
+        keys.translate("", {"data.train_on": "last"})
+        keys.needless("temperature max_new_tokens", "The student writes nothing.")
+    keys.needless("seq_kd", "The teacher writes nothing.")
