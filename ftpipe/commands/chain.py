@@ -7,6 +7,7 @@ from pathlib import Path
 from ftpipe.config.compose import Composed
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
+from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import Context
 from ftpipe.runs.run import Run
@@ -14,9 +15,25 @@ from ftpipe.stages.bound import bound
 from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.prepare import prepare
-from ftpipe.stages.runner import folder_for
+from ftpipe.stages.runner import RunOptions, folder_for
 from ftpipe.stages.tokenize import retire_edited_images
 from ftpipe.stages.train import train_task
+
+
+def checked_context(composed: Composed, reporter: Reporter, *, is_dry_run: bool = False) -> Context:
+    """Return a run's context, once it has passed the checks that need no rows."""
+    context = Context(composed.config, reporter, is_dry_run)
+    check_machine(context)
+    context = without_idle_settings(context, composed.inherited)
+    preflight(context)
+    return context
+
+
+def options_for(composed: Composed, options: RunOptions | None = None) -> RunOptions:
+    """Return the options with the run's name, command line and place filled in."""
+    return replace(
+        options or RunOptions(), name=composed.name, command=composed.command, is_under_output=composed.is_under_output
+    )
 
 
 def chain_of(composed: Composed) -> list[Composed]:
@@ -36,10 +53,7 @@ def check_chain(chain: list[Composed]) -> None:
         if composed.config.engine.node_rank is not None:
             raise InputError("A chain cannot be started node by node. Use srun or torchrun, or run each recipe alone.")
     for composed in chain[1:]:
-        context = Context(composed.config, Display("error"))
-        check_machine(context)
-        preflight(context := without_idle_settings(context, composed.inherited))
-        prepare(context.data)
+        prepare(checked_context(composed, Display("error")).data)
 
 
 def as_far_as_finished(composed: Composed) -> Iterator[tuple[Composed, bool]]:
@@ -57,7 +71,6 @@ def _finished(composed: Composed) -> Path | None:
     context = without_idle_settings(Context(composed.config, Display("error"), is_dry_run=True), composed.inherited)
     if context.processor:
         retire_edited_images(context.data, bound(context.data, prepare(context.data)))
-    key = train_task(context).key
-    folder = folder_for(composed.config, composed.name, key, is_under_output=True)
+    key, folder = train_task(context).key, folder_for(context, options_for(composed))
     record = Run(folder).record
     return folder if record.get("train_key") == key and "training" in record else None

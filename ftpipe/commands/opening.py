@@ -15,8 +15,7 @@ from ftpipe.pipeline.files import user_path
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import Context
 from ftpipe.runs.run import Run
-from ftpipe.stages.precision import explain_precision
-from ftpipe.stages.preflight import check_machine, check_model
+from ftpipe.stages.preflight import check_machine, check_model, explain_precision
 
 _OF_A_PLAIN_MODEL = ("model.revision", "model.chat_template", "method")
 

@@ -30,8 +30,7 @@ from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.export import export
-from ftpipe.stages.precision import explain_precision
-from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_template
+from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_template, explain_precision
 from ftpipe.training.checkpoints import TrainingState, copy_checkpoint, damage_to, read_state, with_joined_weights
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ftpipe.commands.chain import chain_of, check_chain, placed_beside
+from ftpipe.commands.chain import chain_of, check_chain, checked_context, options_for, placed_beside
 from ftpipe.commands.reopen import guarded, with_parent_merged, with_teacher_merged
 from ftpipe.config.compose import Composed, compose
 from ftpipe.config.hydra_app import HydraApp
@@ -15,12 +15,10 @@ from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.reports.console import Display
 from ftpipe.reports.summary import summary
-from ftpipe.runs.context import Context
 from ftpipe.runs.settings import SWEEP
-from ftpipe.stages.inherited import without_idle_settings
-from ftpipe.stages.preflight import check_machine, preflight
-from ftpipe.stages.runner import ALONE, RunOptions, run_stages
-from ftpipe.training.loop import OnStep, Pause
+from ftpipe.stages.runner import RunOptions, run_stages
+from ftpipe.stages.train import Pause
+from ftpipe.training.loop import OnStep
 
 
 def run_once(overrides: Sequence[str], app: HydraApp | None = None, on_step: OnStep | None = None) -> dict[str, Any]:
@@ -48,8 +46,9 @@ def announced(composed: Composed, label: str = "") -> Display:
     return display
 
 
-def run_composed(composed: Composed, options: RunOptions = ALONE) -> dict[str, Any]:
+def run_composed(composed: Composed, options: RunOptions | None = None) -> dict[str, Any]:
     """Run the recipes that it depends on, and then itself. What is cached is skipped."""
+    options = options or RunOptions()
     enforce_facts(composed.config, {SWEEP: options.is_trial}, warn=Display(composed.config.log_level).warn)
     chain, display = chain_of(composed), Display(composed.config.log_level, label=options.label)
     if chain[1:]:
@@ -72,13 +71,10 @@ def _run(composed: Composed, options: RunOptions) -> dict[str, Any]:
     started = time.perf_counter()
     display = announced(composed, options.label)
     with guarded(composed.config, Path(composed.config.output or "runs")):
-        context = Context(composed.config, display)
-        check_machine(context)
-        context = without_idle_settings(context, composed.inherited)
-        preflight(context)
+        context = checked_context(composed, display)
         if composed.config.trains:
             context = with_teacher_merged(with_parent_merged(context))
-        record = run_stages(context, composed.name, composed.command, options, is_under_output=composed.is_under_output)
+        record = run_stages(context, options_for(composed, options))
     if not options.pause:
         is_earlier = composed.is_under_output and not options.is_trial
         display.info(summary(record, composed.config, time.perf_counter() - started, is_brief=is_earlier))

@@ -22,7 +22,8 @@ from ftpipe.reports.reading import RunMetrics
 from ftpipe.runs.record import RunRecord
 from ftpipe.runs.run import Run
 from ftpipe.stages.runner import RunOptions
-from ftpipe.training.loop import OnStep, Pause
+from ftpipe.stages.train import Pause
+from ftpipe.training.loop import OnStep
 from ftpipe.training.metrics import standing_of
 
 _EXPORT_VARIANTS = ("export.quantization", "export.precision")
@@ -101,7 +102,8 @@ class Trial:
             composed = compose(self.app, lines, self.sweep.excused, of_recipe=self.sweep.of_recipe)
             # These trials train alike, and would write their different exports to one file.
             variants = [str(value_of(composed.config, key)) for key in _EXPORT_VARIANTS if key in self.sweep.params]
-            options = RunOptions(True, label, self.on_step, Pause(self.share) if self.share else None)
+            pause = Pause(self.share) if self.share else None
+            options = RunOptions(is_trial=True, label=label, on_step=self.on_step, pause=pause)
             return run_composed(replace(composed, name="-".join([composed.name, *variants])), options)
 
         try:

@@ -17,10 +17,12 @@ from ftpipe.inference.probe_logits import ProbedCheckpoint, probe_task
 from ftpipe.inference.session import Session
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.pipeline.store import Entry
+from ftpipe.pipeline.keys import Task
+from ftpipe.pipeline.store import CacheState, Entry
 from ftpipe.reports.model_card import Publisher
 from ftpipe.runs.context import Context
 from ftpipe.runs.writer import RunWriter
+from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.checkpoints import WEIGHTS
 
 
@@ -99,11 +101,16 @@ class _Delivery:
         return [self._adapter]
 
 
-def formats_to_write(context: Context, tokens: PromptFormat, checkpoint: Path) -> list[str]:
-    """List the formats that the cache does not hold, or holds unchecked for lack of memory."""
+def peek_exports(context: Context, tokenized: Tokenized, training: Task) -> tuple[CacheState, str]:
+    """Return whether every format is in the cache and checked, and if not, which are missing."""
+    if context.store.peek(training)[0] != "cached" or tokenized.entry.status != "cached":
+        return "new", "an earlier stage runs first"
+    folder, result = context.store.result_of(training)
+    tokens, checkpoint = tokenized.tokens, folder / result["chosen"]
     key = probe_task(Session(context, tokens), checkpoint).key
     cache = CachedExports(_inputs(context, tokens, checkpoint, None), key, context.reporter)
-    return [name for name in with_implied(context.config.export.formats) if not cache.is_done(name)]
+    missing = [name for name in with_implied(context.config.export.formats) if not cache.is_done(name)]
+    return ("new", f"{' and '.join(missing)} not in the cache") if missing else ("cached", "")
 
 
 def _inputs(context: Context, tokens: PromptFormat, checkpoint: Path, adapter: Path | None) -> ExportInputs:

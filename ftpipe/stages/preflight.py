@@ -1,27 +1,37 @@
-"""Preflight: refuse, as early as it can be known, whatever would stop a run later."""
+"""A run's checks, in the order in which they are made. Each refuses a fault as soon as it can be known.
+
+`ftpipe plan` makes the same ones, except for those that need the weights or the machine that will train.
+"""
 
 from pathlib import Path
 
-from ftpipe.backends.support import check_base, check_packages, check_supported
+from ftpipe.backends.support import check_base, check_packages, check_supported, check_torch
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.settings import EVAL_ROWS
 from ftpipe.distributed.driver import check_engine
 from ftpipe.exporters.export_cache import check_disk_space, mergeable_parameters
 from ftpipe.exporters.format import ChatTemplate, with_implied
 from ftpipe.exporters.hub_upload import check_push_possible
+from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.models.stats import ModelStats
 from ftpipe.pipeline.applicability import enforce_facts
+from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package
 from ftpipe.runs.context import Context
 from ftpipe.runs.continuing import ContinuedRun
-from ftpipe.stages.images import check_formats_take_images, check_image_settings
-from ftpipe.stages.precision import check_precision
+from ftpipe.runs.run import Run
+from ftpipe.runs.writer import RunWriter
+from ftpipe.stages.bound import Bounded
+from ftpipe.stages.images import check_formats_take_images, check_image_settings, check_use_of_images
+from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.teacher import check_teacher
+from ftpipe.stages.tokenize import Tokenized
+from ftpipe.stages.train import train_task
 from ftpipe.training.settings import ROUTER_LOSS
 
 
 def preflight(context: Context) -> None:
-    """Check all else that can be checked before the data is read and the weights are downloaded."""
+    """Check the data files, user code, objective and model, before any row is read or any weights are downloaded."""
     for name in context.config.trackers or []:
         require_package(name, f"trackers={name}", f"'ftpipe[{name}]'")
     # A missing file is reported before anything is downloaded.
@@ -29,7 +39,9 @@ def preflight(context: Context) -> None:
     if context.config.trains:
         check_objective(context)
         check_model(context)
-        check_precision(context)
+        for model in filter(None, (context, context.teacher)):
+            _refuse_fp16(model)
+            explain_precision(model)
     if origin := ContinuedRun.of(context.config):
         origin.check(context)
 
@@ -42,7 +54,9 @@ def check_objective(context: Context) -> None:
 def check_machine(context: Context) -> None:
     config, device = context.config, context.hardware
     check_supported(device.kind, config.device, config.engine, config.method, config.train)
-    if config.trains:
+    if config.trains and context.is_dry_run:
+        check_torch(device, config.engine, config.method)
+    elif config.trains:
         check_engine(config, device)
         if device.reason:
             context.reporter.info(f"device=auto picked {device.kind}: {device.reason}.")
@@ -58,6 +72,42 @@ def check_model(context: Context) -> None:
     enforce_facts(context.config, facts, model=model.name)
 
 
+def explain_precision(context: Context) -> None:
+    """Say why `auto` passed fp16 over for the context's model, or warn where fp16 is asked for."""
+    if not (family := _overflowing_family(context)):
+        return
+    name = context.config.model.name
+    if context.device.precision == "fp16":
+        context.reporter.warn(f"{family} can overflow in fp16. If {name} does, add device.precision=fp32.")
+    else:
+        context.reporter.info(
+            f"device.precision=auto picked fp32 for {name}: {family} overflows in fp16, and this GPU has no bf16."
+        )
+
+
+def _refuse_fp16(context: Context) -> None:
+    if context.device.precision == "fp16":
+        others = "bf16 or fp32" if context.device.type.find().has_bf16 else "fp32"
+        raise InputError(
+            f"device.precision=fp16 cannot train with {context.config.model.name}: {_overflowing_family(context)}'s "
+            f"activations pass 65,504, the largest number in fp16. Use device.precision={others}, or auto."
+        )
+
+
+def _overflowing_family(context: Context) -> str | None:
+    """Return the model's family if other models would get fp16 here, and it overflows in that."""
+    return family_that_overflows_fp16(context.model.config) if context.hardware.precision == "fp16" else None
+
+
+def check_output(context: Context, path: Path) -> None:
+    """Refuse an occupied run folder, and formats that cannot be exported, before any row is read."""
+    # A vision model's key also holds the images, so whether the folder has this very run is known after tokenizing.
+    if not (context.processor and "train_key" in Run(path).record):
+        RunWriter(path, context.store.digests, context.reporter).refuse_others(train_task(context).key)
+    if context.config.until == "export":
+        check_exports(context, path)
+
+
 def check_exports(context: Context, output: Path) -> None:
     """Check the formats against the model, the machine and the disks. This reads the headers of the weights."""
     settings, precision = context.config.export, context.device.precision
@@ -69,12 +119,33 @@ def check_exports(context: Context, output: Path) -> None:
         each.preflight(context.model, settings, trusted)
         if not each.is_adapter and not each.is_present(output / each.path, settings, precision):
             merging[name] = each
-    if merging:
+    if merging and not context.is_dry_run:
         for package in ("torch", "accelerate"):
             require_package(package, f"export.formats=[{next(iter(merging))}]")
         parameters = mergeable_parameters(context.model, trusted, context.reporter)
         size = sum(each.size(parameters, settings, precision) for each in merging.values())
         check_disk_space([(context.store.root, size), (output, size)])
+
+
+def check_prepared(context: Context, prepared: Prepared) -> None:
+    if context.config.trains and prepared.shows_images and context.processor:
+        check_use_of_images(context, has_images=True)
+
+
+def check_bounded(context: Context, bounded: Bounded) -> None:
+    enforce_facts(context.config, {EVAL_ROWS: bounded.evaluation is not None})
+
+
+def check_tokenized(context: Context, tokenized: Tokenized, halving_share: float | None) -> None:
+    config, contents = context.config, tokenized.contents
+    enforce_facts(config, {EVAL_ROWS: tokenized.evaluation is not None})
+    if halving_share and not tokenized.evaluation:
+        raise InputError("sweep.halving needs held-out rows, and this data has too few. Set data.eval_rows.")
+    # A sample without images says nothing about the later rows.
+    if config.trains and context.processor and ("train" in contents or not tokenized.sampled_rows):
+        check_use_of_images(context, has_images=bool(contents), trains_on_them="train" in contents)
+    if config.until == "export":
+        check_template(context, tokenized.tokens)
 
 
 def check_template(context: Context, tokens: PromptFormat) -> None:
@@ -87,7 +158,3 @@ def check_template(context: Context, tokens: PromptFormat) -> None:
     )
     for each in with_implied(config.export.formats).values() if tokens.is_chat else ():
         each.preflight_template(template)
-
-
-def refuse_idle_evaluation_settings(context: Context) -> None:
-    enforce_facts(context.config, {EVAL_ROWS: False})

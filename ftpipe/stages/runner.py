@@ -1,40 +1,79 @@
-"""One run: the five stages in order, recorded in its folder."""
+"""The list of stages, and the two walks over it: a run, and the preview that `ftpipe plan` prints.
+
+The data stages write only to the cache. Once they have run, training's key is known, and with it the run folder.
+"""
 
 import shlex
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, cast
 
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.driver import serve_as_node, worker_group
 from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
-from ftpipe.pipeline.errors import InputError, first_line
-from ftpipe.pipeline.files import remove, user_path
+from ftpipe.estimate.resources import warn_of_shortages
+from ftpipe.inference.probe_logits import ProbedCheckpoint, base_logits, probe_checkpoint
+from ftpipe.inference.session import UNTRAINED, Session
+from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import duration
-from ftpipe.pipeline.settings import nested, values_in_effect
-from ftpipe.pipeline.store import Entry
-from ftpipe.pipeline.versions import package_versions
+from ftpipe.pipeline.store import CacheState, Entry
 from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import Context
-from ftpipe.runs.expectations import check_inputs, check_result, check_tokens
-from ftpipe.runs.lineage import lineage_of
-from ftpipe.runs.record import StageRecord
+from ftpipe.runs.expectations import check_result
 from ftpipe.runs.settings import Config
 from ftpipe.runs.writer import RunWriter
-from ftpipe.stages.as_released import as_its_run_was_trained
 from ftpipe.stages.bound import Bounded, bound
-from ftpipe.stages.export import export
-from ftpipe.stages.images import check_use_of_images
-from ftpipe.stages.pausing import known_round
-from ftpipe.stages.preflight import check_exports, check_template, refuse_idle_evaluation_settings
+from ftpipe.stages.export import export, peek_exports
+from ftpipe.stages.held_out import HeldOut
+from ftpipe.stages.objective_setup import set_up_objective
+from ftpipe.stages.preflight import (
+    check_bounded,
+    check_output,
+    check_prepared,
+    check_tokenized,
+)
 from ftpipe.stages.prepare import Prepared, prepare
+from ftpipe.stages.records import (
+    claim_folder,
+    record_round,
+    record_rows,
+    record_stage,
+    record_tokenizer,
+    record_training,
+    recorded_round,
+    recording_status,
+)
 from ftpipe.stages.scoring import held_out_scoring
-from ftpipe.stages.tokenize import Tokenized, rows_key, tokenize
-from ftpipe.stages.train import train, train_task
-from ftpipe.training.loop import OnStep, Pause, Paused
+from ftpipe.stages.tokenize import Tokenized, peek_tokens, tokenize, tokenize_sample
+from ftpipe.stages.train import Pause, Paused, batches_of, peek_training, train, train_task, with_checkpoints_tokens
+from ftpipe.training.checkpoints import read_state
+from ftpipe.training.loop import OnStep
+from ftpipe.training.needs import Sampler
+from ftpipe.training.objective import need_of
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """What a run is told by the command that starts it, beside its settings."""
+
+    # The start of its folder's name, and the command line for run.json.
+    name: str = ""
+    command: str = ""
+    # Whether `output` is the parent of its folder, as in a sweep or a chain.
+    is_under_output: bool = False
+    is_trial: bool = False
+    # Begins each line, where several trials write to one terminal.
+    label: str = ""
+    on_step: OnStep | None = None
+    pause: Pause | None = None
+
+    @property
+    def halving_share(self) -> float | None:
+        """Return the share of its steps that a trial trains in this round of halving."""
+        return self.pause.share if self.pause else None
 
 
 class StageResult(Protocol):
@@ -46,172 +85,227 @@ class StageResult(Protocol):
 
 
 @dataclass(frozen=True)
-class RunOptions:
-    """What a run is told by whatever starts it, beside its settings."""
-
-    is_trial: bool = False
-    # It begins each line, where several trials write to one terminal.
-    label: str = ""
-    on_step: OnStep | None = None
-    pause: Pause | None = None
+class Trained:
+    entry: Entry
+    summary: str
+    probed: ProbedCheckpoint
+    tokens: PromptFormat
 
 
-ALONE = RunOptions()
+@dataclass(frozen=True)
+class RunState:
+    """What a stage is given: the run's context and options, and the results of the stages before it."""
 
+    context: Context
+    options: RunOptions
+    results: Mapping[str, StageResult] = field(default_factory=dict)
+    workers: WorkerGroup | None = None
+    # Holds the run folder. None until the data stages have run.
+    monitor: Monitor | None = None
 
-class _DataStages:
-    """The first three stages. Each runs once, when it is first asked for."""
-
-    def __init__(self, context: Context) -> None:
-        self._context = context
-
-    @cached_property
+    @property
     def prepared(self) -> Prepared:
-        return prepare(self._context.data)
+        return cast(Prepared, self.results["prepare"])
 
-    @cached_property
+    @property
     def bounded(self) -> Bounded:
-        return bound(self._context.data, self.prepared)
+        return cast(Bounded, self.results["bound"])
 
-    @cached_property
+    @property
     def tokenized(self) -> Tokenized:
-        return tokenize(self._context.data, self.prepared, self.bounded)
+        return cast(Tokenized, self.results["tokenize"])
 
-    def run_for_images(self) -> None:
-        """The images that training reaches are in its key, and so in its folder's name. Only tokenizing finds them."""
-        context, config = self._context, self._context.config
-        if not context.processor or config.until in ("prepare", "bound"):
-            return
-        if config.trains and self.prepared.shows_images:
-            check_use_of_images(context, has_images=True)
-        contents = self.tokenized.contents
-        if config.trains:
-            check_use_of_images(context, has_images=bool(contents), trains_on_them="train" in contents)
+    def with_result(self, stage: str, result: StageResult) -> "RunState":
+        return replace(self, results={**self.results, stage: result})
 
 
-def folder_for(config: Config, name: str, train_key: str, *, is_under_output: bool = False) -> Path:
-    path = user_path(config.output or "runs")
-    return path / f"{name}-{train_key[:8]}" if is_under_output or not config.output else path
+class Stage(NamedTuple):
+    name: str
+    run: Callable[[RunState], StageResult]
+    # Refuses the settings that the stage's result shows to be wrong.
+    check: Callable[[RunState], None] = lambda state: None
+    # Says whether the stage is cached and why not, without running it. None for a stage that a preview runs.
+    peek: Callable[[RunState], tuple[CacheState, str]] | None = None
+    # Runs it on a sample, in a temporary folder, so that a preview has a result to check and to estimate from.
+    sample: Callable[[RunState, Path], StageResult] | None = None
 
 
-def run_stages(
-    context: Context, name: str, command: str, options: RunOptions = ALONE, *, is_under_output: bool = False
-) -> dict[str, Any]:
-    """Return run.json's record, with the folder as `path`. After a pause, `paused` has its held-out figures."""
-    data = _DataStages(context)
-    data.run_for_images()
-    context = as_its_run_was_trained(context)
-    config, training = context.config, train_task(context)
-    if config.engine.node_rank and config.trains:
-        return serve_as_node(context, training)
-    path = folder_for(config, name, training.key, is_under_output=is_under_output)
-    share = options.pause.share if options.pause else None
-    folder = RunWriter(path, context.store.digests, context.reporter)
-    folder.refuse_others(training.key)
-    if config.until == "export":
-        check_exports(context, folder.path)
-    if options.is_trial:
-        # Alone, a run's `output` is its own folder.
-        words = [word for word in shlex.split(command) if not word.startswith(("output=", "sweep.halving="))]
-        command = shlex.join([*words, f"output={path}"]) if config.output else shlex.join(words)
-    if not (share and "rounds" in folder.record and known_round(context, training.key, share)):
-        is_disposable = not (config.output or options.is_trial or path.exists())
-        with _dropped_if_refused(folder, is_disposable), worker_group(context, training) as workers, folder.working():
-            folder.claim(training.key, nested(values_in_effect(config)))
-            # A trained run keeps the lineage that it was trained with.
-            lineage = folder.record.get("lineage") if "training" in folder.record else None
-            folder.update(command=command, lineage=lineage or lineage_of(context))
-            with closing(Monitor(context, folder, options.on_step)) as monitor:
-                _record(context, folder, _stages(context, data, folder, workers, monitor, options))
-    paused = {"paused": (known_round(context, training.key, share) or {}).get("figures")} if share else {}
-    return {**folder.record, "path": str(folder.path.absolute()), **paused}
+def _train_and_evaluate(state: RunState) -> Trained:
+    """Evaluate the base, train, and evaluate the result. Evaluations are cached apart from training."""
+    assert state.monitor
+    started, context, folder = time.perf_counter(), state.context, state.monitor.folder
+    scoring = held_out_scoring(context, state.prepared, state.bounded, state.tokenized)
+    tokenized = with_checkpoints_tokens(context, state.tokenized, folder)
+    record_tokenizer(folder, tokenized.tokens)
+    will_train, estimate = context.store.peek(train_task(context))[0] != "cached", None
+    if will_train:
+        estimate = warn_of_shortages(context, tokenized.train, batches_of(context, tokenized.train).steps, folder.path)
 
+    with closing(Session(context, tokenized.tokens, state.workers, keeps_base=state.options.is_trial)) as session:
+        teacher_examples = set_up_objective(session, tokenized, folder, will_train=will_train)
+        held_out = HeldOut(session, tokenized, scoring)
+        if context.teacher and not need_of(context.config.objective.build(), Sampler):
+            # The teacher's predictions are all cached now, and the student needs the memory.
+            session.teacher.unload()
+        before = held_out.of(UNTRAINED)
+        base = base_logits(session)
+        held_out.record(folder, before)
+        try:
+            entry = train(session, tokenized, teacher_examples, held_out, state.monitor, state.options.pause)
+        except Paused as paused:
+            _end_round(state, held_out, paused, paused.checkpoint)
+        final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
+        if state.options.halving_share:
+            # Training ended within the round, by stopping early or in an earlier command.
+            _end_round(state, held_out, Paused(None if entry.status == "cached" else final), chosen)
+        after = held_out.of(chosen)
+        probed = probe_checkpoint(session, chosen, base)
+    if state.workers:
+        # The export needs their memory.
+        state.workers.close(ExitStatus())
 
-@contextmanager
-def _dropped_if_refused(folder: RunWriter, is_disposable: bool) -> Iterator[None]:
-    """Leave no folder of a command whose data was refused. It holds no work, and would be listed as a failed run."""
-    try:
-        yield
-    except InputError:
-        if is_disposable and "tokenize" not in folder.record.get("stages", {}):
-            remove(folder.path)
-        raise
-
-
-def _stages(
-    context: Context,
-    data: _DataStages,
-    folder: RunWriter,
-    workers: WorkerGroup | None,
-    monitor: Monitor,
-    options: RunOptions,
-) -> Iterator[tuple[str, StageResult]]:
-    check_inputs(context, folder)
-    prepared = data.prepared
-    yield "prepare", prepared
-
-    bounded = data.bounded
-    if not bounded.evaluation:
-        refuse_idle_evaluation_settings(context)
-    yield "bound", bounded
-
-    tokenized = data.tokenized
-    if not tokenized.evaluation:
-        refuse_idle_evaluation_settings(context)
-    sample = monitor.data_sample(tokenized.train, tokenized.tokens, rows_key(context.data))
-    folder.update(data={**tokenized.counts, "available": bounded.train.length}, sample=sample)
-    if tokenized.contents:
-        folder.update(rows_with_images=tokenized.contents)
-    check_tokens(
-        context, folder, [rows for rows in (tokenized.train, tokenized.evaluation) if rows], tokenized.entry.key
-    )
-    yield "tokenize", tokenized
-
-    if context.config.until == "export":
-        check_template(context, tokenized.tokens)
-    if options.pause and options.pause.share and not tokenized.evaluation:
-        raise InputError("sweep.halving needs held-out rows, and this data has too few. Set data.eval_rows.")
-    scoring = held_out_scoring(context, prepared, bounded, tokenized)
-    trained = train(context, tokenized, scoring, workers, monitor, options.pause, keeps_base=options.is_trial)
+    if estimate and not tokenized.tokens.has_images:
+        estimate.note_speed(read_state(final), entry.result["facts"]["hardware"])
+    held_out.record(folder, before, after)
+    summary = record_training(context, folder, entry, held_out, after)
     check_result(context, folder)
-    if workers:
-        # The export needs their memory more than it needs them.
-        workers.close(ExitStatus())
-    yield "train", trained
-
-    yield "export", export(context, trained.tokens, trained.probed, folder)
+    return Trained(replace(entry, seconds=time.perf_counter() - started), summary, probed, tokenized.tokens)
 
 
-def _record(context: Context, folder: RunWriter, stages: Iterator[tuple[str, StageResult]]) -> None:
-    """Run the stages as far as `until`, and write how each went into run.json."""
-    started, model = time.perf_counter(), context.model
-    folder.update(
-        device=context.device.kind,
-        precision=context.device.precision,
-        model={"name": model.name, "revision": model.commit, "digest": model.weights_digest},
-        versions=folder.record["versions"] if "planned_steps" in folder.record else package_versions(),
-        started_in=str(Path.cwd()),
-        data_fingerprint=[source.fingerprint for source in context.data.sources],
-    )
-    try:
-        for stage, result in stages:
-            entry = result.entry
-            seconds, reason = round(entry.seconds, 3), entry.reason or None
-            record = StageRecord(status=entry.status, key=entry.key, seconds=seconds, reason=reason)
-            folder.update(stages={**folder.record["stages"], stage: record})
-            how = "" if entry.status == "cached" else f" in {duration(entry.seconds)} ({entry.reason})"
-            context.reporter.info(f"{stage:<9} {entry.status}{how}: {result.summary}")
-            if stage == context.config.until:
-                break
-    except Paused as paused:
-        context.reporter.info(f"{'train':<9} {paused}")
-        # A run that was finished before stays so.
-        folder.update(status="done" if "training" in folder.record else "paused")
-        return
-    except BaseException as error:
-        # The disk may be what failed.
-        with suppress(OSError):
-            stopped = isinstance(error, KeyboardInterrupt)
-            folder.update(status="interrupted" if stopped else "failed", error=first_line(error))
-        raise
-    folder.update(status="done", seconds=round(time.perf_counter() - started, 3))
+def _end_round(state: RunState, held_out: HeldOut, paused: Paused, checkpoint: Path | None) -> NoReturn:
+    """Raise `paused`. In a round of halving, first evaluate the checkpoint that the trial is ranked by."""
+    assert state.monitor
+    if share := state.options.halving_share:
+        figures = None
+        if paused.step:
+            figures = {"step": paused.step, **held_out.metrics(held_out.of(checkpoint, shows_answers=False))}
+        record_round(state.context, state.monitor.folder, share, figures)
+    raise paused
+
+
+def _export(state: RunState) -> StageResult:
+    assert state.monitor
+    trained = cast(Trained, state.results["train"])
+    return export(state.context, trained.tokens, trained.probed, state.monitor.folder)
+
+
+STAGES = (
+    Stage(
+        "prepare",
+        run=lambda state: prepare(state.context.data),
+        check=lambda state: check_prepared(state.context, state.prepared),
+    ),
+    Stage(
+        "bound",
+        run=lambda state: bound(state.context.data, state.prepared),
+        check=lambda state: check_bounded(state.context, state.bounded),
+    ),
+    Stage(
+        "tokenize",
+        run=lambda state: tokenize(state.context.data, state.prepared, state.bounded),
+        check=lambda state: check_tokenized(state.context, state.tokenized, state.options.halving_share),
+        peek=lambda state: peek_tokens(state.context.data, state.bounded),
+        sample=lambda state, scratch: tokenize_sample(state.context.data, state.prepared, state.bounded, scratch),
+    ),
+    Stage(
+        "train",
+        run=_train_and_evaluate,
+        peek=lambda state: peek_training(state.context, folder_for(state.context, state.options)),
+    ),
+    Stage(
+        "export",
+        run=_export,
+        peek=lambda state: peek_exports(state.context, state.tokenized, train_task(state.context)),
+    ),
+)
+_DATA_STAGES = 3
+
+
+def stages_until(last: str) -> tuple[Stage, ...]:
+    return STAGES[: [stage.name for stage in STAGES].index(last) + 1]
+
+
+def folder_for(context: Context, options: RunOptions) -> Path:
+    """Return the run folder. Where rows have images, the key in its name is final only once they are tokenized."""
+    output = context.config.output
+    if output and not options.is_under_output:
+        return user_path(output)
+    return user_path(output or "runs") / f"{options.name}-{train_task(context).key[:8]}"
+
+
+def run_stages(context: Context, options: RunOptions) -> dict[str, Any]:
+    """Run the stages up to `until`, and return run.json's record.
+
+    The record also has the folder as `path` and, in a round of halving, the trial's held-out figures as `paused`.
+    """
+    started, config, share = time.perf_counter(), context.config, options.halving_share
+    if config.engine.node_rank and config.trains:
+        return serve_as_node(context, train_task(context))
+    check_output(context, folder_for(context, options))
+    stages = stages_until(config.until)
+    # Other nodes join now, so that they do not time out while this one tokenizes, and hear of its errors.
+    with worker_group(context, train_task(context)) as workers:
+        state = RunState(context, options, workers=workers)
+        for stage in stages[:_DATA_STAGES]:
+            state = _run_stage(stage, state)
+
+        path = folder_for(context, options)
+        folder = RunWriter(path, context.store.digests, context.reporter)
+        # Taking the folder's lock already writes there.
+        folder.refuse_others(train_task(context).key)
+        if not (share and "rounds" in folder.record and recorded_round(context, share)):
+            with folder.working():
+                claim_folder(context, folder, _command_for(config, options, path))
+                monitor = Monitor(context, folder, options.on_step)
+                with closing(monitor), recording_status(folder, context.reporter, started):
+                    _run_in_folder(stages[_DATA_STAGES:], replace(state, monitor=monitor))
+    paused = {"paused": (recorded_round(context, share) or {}).get("figures")} if share else {}
+    return {**folder.record, "path": str(path.absolute()), **paused}
+
+
+def preview_stages(state: RunState, scratch: Path) -> tuple[RunState, dict[str, tuple[CacheState, str]]]:
+    """Walk all the stages in a dry run. Return the data stages' results, and each stage's cache state and reason."""
+    found: dict[str, tuple[CacheState, str]] = {}
+    for stage in STAGES:
+        if not stage.peek:
+            result = stage.run(state)
+            found[stage.name] = ("cached" if result.entry.status == "cached" else "new"), result.entry.reason
+        else:
+            found[stage.name] = stage.peek(state)
+            if not stage.sample:
+                continue
+            result = stage.run(state) if found[stage.name][0] == "cached" else stage.sample(state, scratch)
+        state = state.with_result(stage.name, result)
+        stage.check(state)
+    return state, found
+
+
+def _run_stage(stage: Stage, state: RunState) -> RunState:
+    result = stage.run(state)
+    entry = result.entry
+    how = "" if entry.status == "cached" else f" in {duration(entry.seconds)} ({entry.reason})"
+    state.context.reporter.info(f"{stage.name:<9} {entry.status}{how}: {result.summary}")
+    state = state.with_result(stage.name, result)
+    stage.check(state)
+    return state
+
+
+def _run_in_folder(stages: tuple[Stage, ...], state: RunState) -> None:
+    """Record what the data stages did, then run and record the remaining stages."""
+    monitor = state.monitor
+    assert monitor
+    if "tokenize" in state.results:
+        record_rows(state.context, monitor, state.bounded, state.tokenized)
+    for name, result in state.results.items():
+        record_stage(monitor.folder, name, result.entry)
+    for stage in stages:
+        state = _run_stage(stage, state)
+        record_stage(monitor.folder, stage.name, state.results[stage.name].entry)
+
+
+def _command_for(config: Config, options: RunOptions, folder: Path) -> str:
+    """Return the command for run.json. A trial's is the one that would run it alone, into the same folder."""
+    if not options.is_trial:
+        return options.command
+    words = [word for word in shlex.split(options.command) if not word.startswith(("output=", "sweep.halving="))]
+    return shlex.join([*words, f"output={folder}"] if config.output else words)

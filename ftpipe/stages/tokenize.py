@@ -1,6 +1,6 @@
 """Tokenize: apply the template to the rows that training will reach, label them and count what is dropped."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from ftpipe.data.probe import PROBE_IMAGES, probe_of
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.sources.source import Feed
+from ftpipe.data.sources.table import FirstRows
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.data.tokens.image_edits import has_other_images, holds_images, retire_shards, successor
 from ftpipe.data.tokens.row_reports import check_new_leftovers, nothing_usable, report, summarize
@@ -18,8 +19,9 @@ from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.files import clone, files_under, replacing, undo_newline_translation
 from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.store import Entry, Work
+from ftpipe.pipeline.store import CacheState, Entry, Store, Work
 from ftpipe.pipeline.versions import version_of
+from ftpipe.reports.console import Display
 from ftpipe.runs.context import DataRequest
 from ftpipe.stages import bound, prepare
 from ftpipe.stages.bound import Bounded
@@ -28,6 +30,7 @@ from ftpipe.training.objective import longest_sequence
 
 # Raised when a correction changes the tokens or labels of some rows.
 VERSION = 3
+_SAMPLE_ROWS, _SAMPLE_BYTES, _SAMPLE_ROWS_WITH_IMAGES = 1000, 2 << 20, 64
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Tokenized:
     contents: dict[str, str]
     # The usable rows of a whole epoch. Of a bounded run, they are estimated from those that it read.
     epoch_rows: float
+    # How many source rows were read, if these are only a sample of the run's rows.
+    sampled_rows: int | None = None
 
 
 def rows_key(request: DataRequest) -> str:
@@ -164,6 +169,26 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
         counts={**counts, "evaluation": result.get("evaluation", {}).get("counts")},
         epoch_rows=available * counts["usable"] / counts["read"] if available and is_bounded else len(rows["train"]),
     )
+
+
+def peek_tokens(request: DataRequest, bounded: Bounded) -> tuple[CacheState, str]:
+    """Return whether the tokens are cached, partly cached or new, and why."""
+    retire_edited_images(request, bounded)
+    return request.data_store.peek(tokenize_task(request), still_valid=partial(has_its_shards, request))
+
+
+def tokenize_sample(request: DataRequest, prepared: Prepared, bounded: Bounded, scratch: Path) -> Tokenized:
+    """Tokenize only the first rows, into the folder `scratch` and without warnings."""
+    feed, quiet = bounded.train, Display("error")
+    limit = min(_SAMPLE_ROWS, max(int(_SAMPLE_BYTES / max(feed.bytes_per_row, 1)), 8))
+    if prepared.shows_images:
+        limit = min(limit, _SAMPLE_ROWS_WITH_IMAGES)
+    evaluation = bounded.evaluation and FirstRows(bounded.evaluation, limit)
+    request = replace(request, data_store=Store(scratch, quiet), reporter=quiet, model_files=request.model)
+    sample = tokenize(request, prepared, replace(bounded, train=FirstRows(feed, limit), evaluation=evaluation))
+    read = sample.counts["read"]
+    is_whole = len(sample.train) == bounded.target or read == feed.length or read < limit
+    return replace(sample, sampled_rows=None if is_whole else read)
 
 
 def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Work) -> dict[str, Any]:

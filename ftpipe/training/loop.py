@@ -68,23 +68,7 @@ HELD_OUT_STEP = 0
 _SHOWN_STEPS = 4
 
 
-@dataclass(frozen=True)
-class Pause:
-    """Where a run stops with a checkpoint, to go on later: at a share of its steps, or at one step."""
-
-    share: float | None = None
-    step: int | None = None
-
-    def step_of(self, steps: int) -> int:
-        # The margin keeps a third of 27 steps at 9.
-        return min(self.step or math.ceil((self.share or 1) * steps - 1e-9), steps)
-
-
-class Paused(Exception):
-    """The run has reached its pause. The text says where."""
-
-
-@dataclass
+@dataclass(kw_only=True)
 class Loop:
     train: TrainSettings
     seed: int

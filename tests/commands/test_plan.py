@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 from ftpipe.cli.main import main
-from ftpipe.commands import plan as planning
 from ftpipe.estimate import resources as needs
-from tests.support import STAGES, chat_rows, pair_rows, tiny_model, write_rows
+from ftpipe.stages import tokenize
+from tests.support import CHATML, STAGES, chat_rows, pair_rows, tiny_model, write_rows
 from tests.training.test_resume import at_step, crash
 
 QUICK = "device.fast_paths=false"
@@ -90,7 +91,7 @@ def test_its_counts_are_the_runs(pipeline, plan, settings):
 
 
 def test_large_data_is_judged_by_a_sample(pipeline, plan, monkeypatch):
-    monkeypatch.setattr(planning, "_SAMPLE_ROWS", 100)
+    monkeypatch.setattr(tokenize, "_SAMPLE_ROWS", 100)
     write_rows(pipeline.data, chat_rows(1000))
     planned = plan("train.epochs=1", "device=cuda")
     exact = pipeline.run("train.epochs=1", "until=tokenize").record["data"]
@@ -134,3 +135,32 @@ def test_what_the_run_would_refuse_it_refuses(pipeline, capsys):
     for typed, message in {"train.epochs=1": "line 41", "train.shuffle=false method.targets=[qproj]": "q_proj"}.items():
         assert main(["plan", *pipeline.overrides("data.eval_rows=0", *typed.split())]) == 2
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("output=taken", "files that ftpipe did not write"),
+        ("eval.score=missing.py:score", "missing.py"),
+        ("export.formats=[ollama] export.ollama_name=not/a/good/name", "export.ollama_name"),
+        ("data.eval_rows=0 train.eval_every=2", "train.eval_every has no effect"),
+        ("export.formats=[ollama] model.chat_template=odd.jinja", "Ollama"),
+    ],
+)
+def test_plan_and_the_run_refuse_in_the_same_words_and_leave_no_folder(pipeline, capsys, typed, message):
+    Path("taken").mkdir()
+    Path("taken/notes.txt").write_text("Mine")
+    Path("odd.jinja").write_text(CHATML.replace("message.content", "message.content | upper"))
+    said = []
+    for command in (["plan"], []):
+        assert main([*command, *pipeline.overrides("log_level=error", *typed.split())]) == 2
+        said.append(capsys.readouterr().err)
+    assert message in said[0] and said[0] == said[1]
+    assert not Path("runs").exists() and [path.name for path in Path("taken").iterdir()] == ["notes.txt"]
+
+
+def test_an_occupied_folder_is_refused_before_any_row_is_read(pipeline):
+    Path("taken").mkdir()
+    Path("taken/notes.txt").write_text("Mine")
+    assert main(pipeline.overrides("output=taken")) == 2
+    assert not list(pipeline.folder.glob("**/index/*"))

@@ -3,7 +3,7 @@
 import codecs
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -212,6 +212,28 @@ def _row_starts(path: Path) -> Iterator[NDArray[np.int64]]:
                 keep[position] = bool(line.strip()) or len(line) == 1 << 16
             yield starts[keep] + offset
             offset, at_line_start = offset + len(block), block.endswith(b"\n")
+
+
+@dataclass(frozen=True)
+class FirstRows:
+    """A feed cut off after `limit` rows."""
+
+    feed: Feed
+    limit: int
+
+    @property
+    def length(self) -> int:
+        return min(self.limit, self.feed.length or self.limit)
+
+    @property
+    def bytes_per_row(self) -> float:
+        return self.feed.bytes_per_row
+
+    def read(self, start: int, stop: int) -> list[RawRow]:
+        return self.feed.read(start, min(stop, self.limit)) if start < self.limit else []
+
+    def place(self, position: int) -> str:
+        return self.feed.place(position)
 
 
 class TableFeed:
