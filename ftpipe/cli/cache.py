@@ -7,10 +7,9 @@ from argparse import ArgumentTypeError
 from pathlib import Path
 
 from ftpipe.cli.arguments import byte_count, subcommand_parser
-from ftpipe.commands.cache import free_cache, list_cache, total_bytes
+from ftpipe.commands.cache import Item, free_cache, list_cache, total_bytes
 from ftpipe.pipeline.errors import explain_write_failures
 from ftpipe.pipeline.files import user_path
-from ftpipe.pipeline.inventory import Item
 from ftpipe.pipeline.reporting import size
 from ftpipe.pipeline.store import default_cache
 from ftpipe.reports.console import Display, printable

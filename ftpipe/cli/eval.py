@@ -6,8 +6,8 @@ from typing import Any
 
 from ftpipe.cli.arguments import positive, subcommand_parser
 from ftpipe.commands.eval import OPEN, Evaluation, eval_overrides, evaluate
+from ftpipe.commands.finished_runs import runs_named
 from ftpipe.commands.reopen import key_of, using
-from ftpipe.commands.runs import runs_named
 from ftpipe.config.overrides import literal
 from ftpipe.pipeline.errors import InputError
 from ftpipe.reports import summary as scores

@@ -5,10 +5,9 @@ import shlex
 import sys
 
 from ftpipe.cli.arguments import run_parser, subcommand_parser
-from ftpipe.commands.continuing import continue_run
+from ftpipe.commands.finished_runs import continue_run, rank_runs
+from ftpipe.commands.finished_runs import share as recipe_for
 from ftpipe.commands.reopen import using
-from ftpipe.commands.runs import rank_runs
-from ftpipe.commands.share import share as recipe_for
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.files import user_path
 from ftpipe.reports.console import Display, printable

@@ -1,14 +1,137 @@
-"""Listing a cache's entries, and removing some to free space."""
+"""What a cache holds, and removing some of it while commands go on using the rest."""
 
+import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ftpipe.hardware.devices import DEVICES
+from ftpipe.pipeline.concurrency import USED, keys_in_use, last_use
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.inventory import Item, items_in, removal_order, remove_leftovers, remove_together
+from ftpipe.pipeline.files import move, read_json, remove
 from ftpipe.pipeline.reporting import Reporter, count, size
-from ftpipe.pipeline.store import Store
+from ftpipe.pipeline.store import KEY, MANIFEST, Store
+
+# Stages fill these themselves, without a manifest.
+_SHARDS, _STREAMS, *_ = _WITHOUT_MANIFEST = "shards", "streams", "images", "features"
+_DOOMED = ".removing"
+
+
+@dataclass(frozen=True)
+class Item:
+    root: Path
+    path: Path
+    kind: str
+    key: str
+    bytes: int
+    last_used: float
+    spec: dict[str, Any]
+    # The keys of other items that were used to build it.
+    needs: tuple[str, ...]
+    # The newest checkpoint's, in a training entry.
+    step: int | None
+    in_use: bool = False
+
+    @property
+    def is_unfinished_training(self) -> bool:
+        return self.kind == "train" and self.path.suffix == ".partial" and self.step is not None
+
+    def is_among(self, keys: set[str]) -> bool:
+        return bool(keys) if _is_unleased(self.root, self.path) else self.key in keys
+
+
+def items_in(root: Path, other_folders: Sequence[str] = ()) -> list[Item]:
+    """List what can be made again: the keyed entries, and `other_folders`, which other programs fill."""
+    items = []
+    for path in [*root.glob("*/*"), *(root / name for name in other_folders)]:
+        # A running command may rename it meanwhile.
+        with suppress(FileNotFoundError):
+            if path.is_dir() and not path.is_symlink() and (path.parent == root or _is_keyed(path)):
+                items.append(_item(root, path))
+    with keys_in_use(root) as keys:
+        return [replace(item, in_use=item.is_among(keys)) for item in items]
+
+
+def removal_order(items: Sequence[Item], *, unfinished: bool) -> list[list[Item]]:
+    """Group the items, least recently used first. Shards go together with the entries that refer to them."""
+    groups = [[*_users_of(item, items), item] for item in items]
+    free = [
+        group
+        for group in groups
+        if not any(item.in_use or (item.is_unfinished_training and not unfinished) for item in group)
+    ]
+    return sorted(free, key=lambda group: (max(item.last_used for item in group), len(group)))
+
+
+def remove_together(group: Sequence[Item]) -> bool:
+    """Remove these items, unless a command has used any since they were listed. Return whether they were."""
+    root = group[0].root
+    with keys_in_use(root) as keys:
+        if any(item.is_among(keys) or last_use(root, item.key) > item.last_used for item in group):
+            return False
+        doomed = {item.path: item.path.with_name(f".{item.path.name}{_DOOMED}") for item in group if item.path.exists()}
+        for path, hidden in doomed.items():
+            move(path, hidden)
+    for path in doomed.values():
+        remove(path)
+    return True
+
+
+def remove_leftovers(root: Path) -> None:
+    """Remove what a killed clean-up left, and the marks of keys that are gone."""
+    for path in [*root.glob(f"*/.*{_DOOMED}"), *root.glob(f".*{_DOOMED}")]:
+        if KEY.match(path.name[1:]) or path.parent == root:
+            remove(path)
+    with keys_in_use(root) as keys:
+        present = keys | {path.stem for path in root.glob("*/*") if _is_keyed(path)}
+        for mark in (root / USED).glob("*"):
+            if KEY.fullmatch(mark.name) and mark.name not in present:
+                mark.unlink()
+
+
+def _users_of(item: Item, items: Sequence[Item]) -> Iterator[Item]:
+    if item.kind == _SHARDS:
+        yield from (other for other in items if other.root == item.root and item.key in other.needs)
+
+
+def _is_unleased(root: Path, path: Path) -> bool:
+    """Return whether this is read without the store's knowledge, so that any running command may be using it."""
+    return path.parent in (root, root / _STREAMS)
+
+
+def _is_keyed(path: Path) -> bool:
+    if not KEY.fullmatch(path.name.removesuffix(".partial")):
+        return False
+    return path.suffix == ".partial" or path.parent.name in _WITHOUT_MANIFEST or (path / MANIFEST).is_file()
+
+
+def _item(root: Path, path: Path) -> Item:
+    manifest = read_json(path / MANIFEST) or {}
+    files = []
+    for file in path.rglob("*"):
+        with suppress(FileNotFoundError):
+            if file.is_file():
+                files.append(file.lstat())
+    steps = [int(match[1]) for each in path.iterdir() if (match := re.fullmatch(r"step-(\d+)", each.name))]
+    kind = path.name if path.parent == root else path.parent.name
+    times = [last_use(root, path.stem), *(stat.st_mtime for stat in files)]
+    if _is_unleased(root, path):
+        times += [stat.st_atime for stat in files]
+    return Item(
+        root,
+        path,
+        kind,
+        path.stem,
+        sum(stat.st_size for stat in files),
+        max(times) or path.stat().st_mtime,
+        manifest.get("task", {}).get("spec", {}),
+        tuple(manifest.get("needs", ())),
+        max(steps, default=None),
+    )
+
 
 _DEVICE_FOLDERS = [each.cache_folder for each in DEVICES.values() if each.cache_folder]
 

@@ -15,7 +15,7 @@ from ftpipe.estimate.resources import ResourceEstimate, throughput_key
 from ftpipe.estimate.speed import expected_rate
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.runs.context import Context
-from ftpipe.runs.continuing import ContinuedRun
+from ftpipe.runs.lineage import ContinuedRun
 from ftpipe.stages.preflight import check_exports, check_output
 from ftpipe.stages.runner import RunState, folder_for, preview_stages, stages_until
 from ftpipe.stages.train import batches_of, saved_step

@@ -25,8 +25,7 @@ from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.chaining import cannot_merge, chaining_folder, is_merged, model_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.merge_config import merge_config_of
-from ftpipe.runs.record import RunRecord
-from ftpipe.runs.run import Run
+from ftpipe.runs.run import Run, RunRecord
 from ftpipe.runs.settings import Config
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.export import export

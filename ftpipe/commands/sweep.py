@@ -20,7 +20,7 @@ from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import count
 from ftpipe.reports.console import Display
 from ftpipe.reports.ranking import Ranking
-from ftpipe.runs.sweep_folder import record_sweep
+from ftpipe.runs.writer import record_sweep
 from ftpipe.training.loop import OnStep
 
 

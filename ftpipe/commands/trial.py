@@ -19,8 +19,7 @@ from ftpipe.pipeline.files import write_json
 from ftpipe.pipeline.settings import value_of
 from ftpipe.reports.console import Display
 from ftpipe.reports.reading import RunMetrics
-from ftpipe.runs.record import RunRecord
-from ftpipe.runs.run import Run
+from ftpipe.runs.run import Run, RunRecord
 from ftpipe.stages.runner import RunOptions
 from ftpipe.stages.train import Pause
 from ftpipe.training.loop import OnStep

@@ -27,8 +27,7 @@ from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
-from ftpipe.pipeline.keys import Task
-from ftpipe.pipeline.store import Store, Work
+from ftpipe.pipeline.store import Store, Task, Work
 
 _VERSION = 2
 # What run.json holds under `tokens`, beside the probe and `has_images`.

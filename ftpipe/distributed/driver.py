@@ -19,9 +19,9 @@ from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import OWN_LAUNCHER
 from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.settings import CONTENT, settings_of, values_in_effect
+from ftpipe.pipeline.store import Task
 from ftpipe.pipeline.versions import require_package
 from ftpipe.runs.context import Context
 from ftpipe.runs.settings import Config

@@ -35,7 +35,7 @@ from ftpipe.distributed.rpc import (
 )
 from ftpipe.hardware.memory import release_memory
 from ftpipe.models.files import fetch_same_model, quick_digest
-from ftpipe.pipeline.background import started
+from ftpipe.pipeline.concurrency import run_in_background
 from ftpipe.pipeline.errors import FtpipeError, InputError, explain_write_failures, first_line
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.training.backend import OutOfMemory
@@ -139,7 +139,7 @@ class Worker:
             arguments.append(each)
         if not call.has_sequel:
             return self._execute(call.method, tuple(arguments), callback)
-        taking = started(lambda: self._take_part(sequel() if sequel else None))
+        taking = run_in_background(lambda: self._take_part(sequel() if sequel else None))
         reply = self._execute(call.method, tuple(arguments), callback)
         self._sent_ahead = taking.result()
         return reply

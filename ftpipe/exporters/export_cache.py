@@ -14,9 +14,8 @@ from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.files import files_under
-from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import Reporter, size
-from ftpipe.pipeline.store import Entry, Work
+from ftpipe.pipeline.store import Entry, Task, Work
 from ftpipe.pipeline.versions import version_of
 
 VERSION = 5

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 
 from ftpipe.inference.session import Session
 from ftpipe.inference.teacher import with_cached_teacher
-from ftpipe.pipeline.keys import Task
-from ftpipe.pipeline.store import Entry, Work
+from ftpipe.pipeline.store import Entry, Task, Work
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.evaluation import sequence_log_probs
 from ftpipe.training.needs import ReferenceLogProbs, Teacher

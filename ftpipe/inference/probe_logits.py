@@ -8,8 +8,7 @@ import numpy as np
 
 from ftpipe.inference.session import Session
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.keys import Task
-from ftpipe.pipeline.store import Work
+from ftpipe.pipeline.store import Task, Work
 from ftpipe.training.checkpoints import read_state
 
 _LOGITS, _EXACT_LOGITS = "logits.npy", "exact_logits.npy"

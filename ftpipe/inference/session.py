@@ -18,8 +18,8 @@ from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.hardware.memory import release_memory
 from ftpipe.inference.banner import announce
 from ftpipe.inference.device_check import check_device
-from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.settings import spec_of
+from ftpipe.pipeline.store import Task
 from ftpipe.pipeline.versions import package_versions, version_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.legacy_experts import with_experts_keyed

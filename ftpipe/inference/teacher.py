@@ -16,9 +16,8 @@ from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.inference.session import Session
 from ftpipe.objectives.distill import with_teacher
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count, duration
-from ftpipe.pipeline.store import Entry, Work
+from ftpipe.pipeline.store import Entry, Task, Work
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.evaluation import OnRows, token_predictions
 from ftpipe.training.needs import Predictions, Teacher

@@ -1,4 +1,4 @@
-"""Failures that ftpipe can explain. Their text gives the cause, the place and the fix."""
+"""Waiting for files that are in use. Windows neither moves nor deletes a file that is open or memory-mapped."""
 
 import errno
 import sys
@@ -7,7 +7,13 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
-from ftpipe.pipeline.busy_files import is_in_use
+# Access denied, sharing violation, lock violation and user-mapped file.
+_IN_USE = (5, 32, 33, 1224)
+
+
+def is_in_use(error: BaseException) -> bool:
+    return getattr(error, "winerror", None) in _IN_USE
+
 
 # Windows has numbers of its own: access denied, write-protected, and two for a full disk.
 _FROM_WINDOWS = {5: errno.EACCES, 19: errno.EROFS, 39: errno.ENOSPC, 112: errno.ENOSPC}

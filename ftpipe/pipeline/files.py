@@ -1,25 +1,25 @@
 """File operations that leave either the old state or the new one, whenever the process dies."""
 
+import gc
 import glob
 import json
 import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
-from filelock import FileLock, Timeout
 
-from ftpipe.pipeline.busy_files import once_free
-from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.errors import InputError, is_in_use
 
 SCRATCH_SUFFIX = ".unfinished"
 _FICLONE = 0x40049409
+_PAUSES = (0, 0.01, 0.05, 0.2, 0.5, 1, 2, 4)
 
 
 def user_path(text: str) -> Path:
@@ -62,6 +62,21 @@ def _sync(path: Path) -> None:
 def move(source: Path, target: Path) -> None:
     """Rename a file or a folder. The target may be an existing file, but not an existing folder."""
     once_free(lambda: source.replace(target))
+
+
+def once_free(operation: Callable[[], object]) -> None:
+    """Repeat the operation for a few seconds while a file is in use, as it is by a virus scanner after each write."""
+    for pause in _PAUSES:
+        try:
+            operation()
+            return
+        except OSError as error:
+            if not is_in_use(error):
+                raise
+        # A dropped model maps its files until its reference cycles are collected.
+        gc.collect()
+        time.sleep(pause)
+    operation()
 
 
 def remove(path: Path) -> None:
@@ -133,18 +148,3 @@ def link_or_clone(source: Path, target: Path) -> None:
         target.symlink_to(source.absolute())
     except OSError:
         clone(source, target)
-
-
-@contextmanager
-def locked(path: Path, what: str, reporter: Reporter, *, is_reentrant: bool = False) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path.absolute(), is_singleton=is_reentrant)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        reporter.info(f"Another process is working on {what}; waiting for it.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()

@@ -1,21 +1,53 @@
-"""The cache: finished work by key, built once, published atomically and verified before reuse."""
+"""What identifies a piece of work, and how to say why it differs from work already done."""
 
 import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from ftpipe.pipeline.concurrency import Lease, locked
 from ftpipe.pipeline.digests import Digests, digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import discard, files_under, locked, move, read_json, remove, remove_scratch, write_json
-from ftpipe.pipeline.keys import Task
-from ftpipe.pipeline.leases import Lease
+from ftpipe.pipeline.files import discard, files_under, move, read_json, remove, remove_scratch, write_json
 from ftpipe.pipeline.reporting import Reporter
+
+
+@dataclass(frozen=True)
+class Task:
+    kind: str
+    # Raised whenever the same spec and inputs would give another result.
+    version: int
+    spec: dict[str, Any]
+    # Digests and upstream keys, under names that read well before "changed".
+    inputs: dict[str, Any]
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        return dict(json.loads(json.dumps(asdict(self))))
+
+    @cached_property
+    def key(self) -> str:
+        return digest_of(self.record)[:32]
+
+    def why_new(self, earlier: Iterable[dict[str, Any]]) -> str:
+        """Name what sets this task apart from the most similar earlier one."""
+        changes = min((self._changes_since(record) for record in earlier), key=len, default=None)
+        # With many changes, the earlier task was other work, and naming them would explain nothing.
+        return f"{', '.join(changes)} changed" if changes and len(changes) <= 3 else "not in the cache"
+
+    def _changes_since(self, earlier: dict[str, Any]) -> list[str]:
+        changes = [] if earlier.get("version") == self.version else ["ftpipe's version"]
+        for part in ("spec", "inputs"):
+            old, new = earlier.get(part, {}), self.record[part]
+            changes += [name for name in {**new, **old} if old.get(name) != new.get(name)]
+        return changes
+
 
 FORMAT = 1
 MANIFEST = "entry.json"

@@ -25,10 +25,9 @@ from ftpipe.models.settings import ModelSettings
 from ftpipe.objectives.settings import ObjectiveSettings
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
-from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.settings import spec_of
-from ftpipe.pipeline.store import Entry, Store, Work
+from ftpipe.pipeline.store import Entry, Store, Task, Work
 from ftpipe.runs.chaining import model_of
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.base import Scorer

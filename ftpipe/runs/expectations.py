@@ -8,7 +8,7 @@ from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.runs.context import Context
-from ftpipe.runs.record import RunRecord
+from ftpipe.runs.run import RunRecord
 from ftpipe.runs.writer import RunWriter
 
 # Where the Hub's client puts a dataset's commit: in a downloaded file's path, and in a streamed one's address.

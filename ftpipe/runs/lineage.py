@@ -1,14 +1,175 @@
-"""The runs that a run came from, for run.json. It names no place on this machine."""
+"""Continuing from an earlier run's checkpoint, with its optimizer state and its place in the data."""
 
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ftpipe.data.probe import probe_of
+from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.models.experts import may_have_experts
-from ftpipe.pipeline.settings import nested
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.reporting import Reporter, count
+from ftpipe.pipeline.settings import CONTENT, RUNTIME, by_key, nested, settings_of, values_in_effect
 from ftpipe.runs.context import Context
-from ftpipe.runs.continuing import ContinuedRun
 from ftpipe.runs.recipe import recipe_of_run
 from ftpipe.runs.run import Run
+from ftpipe.runs.settings import Config
+from ftpipe.training.batches import Batches
+from ftpipe.training.checkpointing import Checkpoints
+from ftpipe.training.checkpoints import TrainingState, damage_to, digests_as_saved, read_state
+from ftpipe.training.metrics import best_step, has_stalled
+from ftpipe.training.schedules import learning_rate
+from ftpipe.training.settings import TrainSettings
+
+# By how their keys begin. The checkpoint's tensors and the rows' order depend on none of these.
+_MAY_CHANGE = (
+    *("train.max_steps", "train.epochs", "train.lr", "train.min_lr", "train.schedule", "train.decay_ratio"),
+    *("train.warmup_", "train.weight_decay", "train.max_grad_norm", "train.loss_scale", "train.early_stopping"),
+    *(
+        "train.adam_",
+        "train.router_loss",
+        "train.result",
+        "device.kind",
+        "device.precision",
+        "model.trust_remote_code",
+        "export.",
+    ),
+    # Not free to change, but taken from the run whatever the config says.
+    "method.legacy_experts",
+)
+
+
+@dataclass(frozen=True)
+class ContinuedRun:
+    run: Run
+    checkpoint: Path
+    state: TrainingState
+
+    @classmethod
+    def of(cls, config: Config) -> "ContinuedRun | None":
+        if config.train.continue_from is None:
+            return None
+        run = Run.open(config.train.continue_from)
+        # The last step, also where an earlier one was exported as the best.
+        step = run.record.get("training", {}).get("steps") if run.step is None else run.step
+        checkpoint = Run(run.path, run.record, step).checkpoint()
+        try:
+            return cls(run, checkpoint, read_state(checkpoint))
+        except (OSError, ValueError, KeyError):
+            raise _damaged(checkpoint, "its state is unreadable") from None
+
+    @property
+    def digest(self) -> str:
+        return digest_of([self.run.record["train_key"], digests_as_saved(self.checkpoint)])
+
+    def unfilled_rows(self, train: TrainSettings) -> int:
+        return self.state.step * train.batch_size - self.state.rows_read
+
+    def check(self, context: Context) -> None:
+        """Refuse all that can be refused before the data is read."""
+        config, run, record = context.config, self.run, self.run.record
+        if change := _first_change(config, run):
+            raise InputError(
+                f"{change}, so its training cannot be continued. Leave that as it was, or start a new training "
+                f"from its result with model.name={run.path}."
+            )
+        if context.model.weights_digest != record["model"]["digest"]:
+            raise InputError(f"model.name={config.model.name} is not the model that {run.path} was trained from.")
+        if [source.fingerprint for source in context.data.sources] != record["data_fingerprint"]:
+            raise InputError(
+                f"The data has changed since {run.path}, so its place in the rows is lost. Name the original with "
+                f"data.path=, or train on this data from that run's result with model.name={run.path}."
+            )
+        held_out = 0 if record["eval_data_fingerprint"] else run.value("data.eval_rows")
+        if held_out != (0 if context.data.eval_sources else config.data.eval_rows):
+            raise InputError(
+                f"Other rows would be held out than in {run.path}, which changes the order of the rest. "
+                "Leave data.eval_rows and data.eval_path as they were."
+            )
+        if run.four_bit_format != context.four_bit_format:
+            raise InputError(f"{run.path} was trained in the 4-bit format of {record['device']}. Continue it there.")
+        if (config.train.max_steps or self.state.step + 1) <= self.state.step:
+            raise self._nothing_left(config.train)
+        if has_stalled(self.state.history, config.train, by_score=config.eval.by_score):
+            raise InputError(f"{run.path} would stop early at once. Raise train.early_stopping, or set it to null.")
+        if (best := self._best(config)) and best not in run.checkpoints():
+            raise InputError(f"Step {best} may stay the best, but {run.path} did not keep it. Add train.result=last.")
+        if damage := damage_to(self.checkpoint, context.store.digests):
+            raise _damaged(self.checkpoint, damage)
+
+    def describe_schedule(self, context: Context, rows: ShardRows) -> str:
+        """Say what the learning rate will do, and refuse what only the tokens can show."""
+        train, run = context.config.train, self.run
+        batches = Batches(rows, train, context.config.seed, self.unfilled_rows(train))
+        if batches.total_rows <= self.state.rows_read:
+            raise self._nothing_left(train)
+        if content := run.record.get("rows_with_images", {}).get("train"):
+            if rows.head(run.record["data"]["usable"]).fingerprint() != content:
+                raise InputError(
+                    f"An image, the tokenizer or the chat template has changed since {run.path}. Restore it, or train "
+                    f"on these rows from that run's result with model.name={run.path}."
+                )
+        elif [probe_of(rows)[0].to_json()] != run.record["tokens"]["probe"][:1]:
+            raise InputError(
+                f"The first row's tokens are not those of {run.path}, so the tokenizer or the chat template has "
+                "changed. Name the original with model.chat_template=FILE."
+            )
+        step, steps, last = self.state.step, batches.steps, self.state.history[-1]["lr"]
+        rates = [learning_rate(train, each, steps) for each in range(step + 1, steps + 1)]
+        opening = f"Continuing {run.path.name} after step {step:,}, to step {steps:,}. The learning rate"
+        if {last} == set(rates):
+            return f"{opening} stays at {last:.2e}."
+        peak = f", peaks at {max(rates):.2e}" if max(rates) > max(rates[0], rates[-1]) else ""
+        return (
+            f"{opening} was {last:.2e}. It now follows the {train.schedule} schedule of a run of {steps:,} steps: "
+            f"it starts at {rates[0]:.2e}{peak} and ends at {rates[-1]:.2e}."
+        )
+
+    def with_its_token_rows(self, tokens: PromptFormat, reporter: Reporter) -> PromptFormat:
+        """Keep the run's chat tokens, which decide the embedding rows that its checkpoint holds."""
+        own = self.run.record["tokens"]["chat_token_ids"]
+        if further := {*tokens.chat_token_ids} - {*own}:
+            reporter.warn(
+                f"The further rows hold {count(len(further), 'chat token')} that {self.run.path} never met. If the "
+                "model has not learnt those, an adapter leaves them unlearnt: train afresh for the whole length."
+            )
+        return replace(tokens, chat_token_ids=own)
+
+    def copy_checkpoints(self, config: Config, checkpoints: Checkpoints) -> None:
+        """Copy in the checkpoints that the new run starts with."""
+        best = self._best(config)
+        for checkpoint in [self.run.checkpoints()[best], self.checkpoint] if best else [self.checkpoint]:
+            if not checkpoints.adopt(checkpoint):
+                raise _damaged(checkpoint, "a file has changed")
+
+    def _best(self, config: Config) -> int | None:
+        return best_step(self.state.history, by_score=config.eval.by_score) if config.train.result == "best" else None
+
+    def _nothing_left(self, train: TrainSettings) -> InputError:
+        length = f"train.max_steps={train.max_steps}" if train.max_steps else f"train.epochs={train.epochs:g}"
+        return InputError(
+            f"{self.run.path} has already taken {count(self.state.step, 'step')}, so {length} leaves nothing to do. "
+            f"Give the new total, such as train.max_steps={2 * self.state.step}, or more train.epochs."
+        )
+
+
+def _first_change(config: Config, run: Run) -> str | None:
+    declared, saved = settings_of(Config), by_key(run.settings, Config)
+    for key, value in values_in_effect(config).items():
+        is_free = key.startswith(_MAY_CHANGE) or {RUNTIME, CONTENT} & set(declared[key].rules.shapes)
+        # A setting that the run does not hold had no effect there, or is newer than it.
+        earlier: Any = saved.get(key, declared[key].default)
+        if key.startswith("method.") and isinstance(value, list) and isinstance(earlier, list):
+            value, earlier = sorted({*value}), sorted({*earlier})
+        if not is_free and value != earlier:
+            return f"{key} is {value}, but was {earlier} in {run.path}"
+    return None
+
+
+def _damaged(checkpoint: Path, damage: str) -> InputError:
+    return InputError(f"The checkpoint {checkpoint} is damaged ({damage}). Run that run's command again to repair it.")
 
 
 def lineage_of(context: Context) -> list[dict[str, Any]]:

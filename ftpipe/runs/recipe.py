@@ -11,8 +11,7 @@ from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.exporters.format import with_implied
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.settings import RUNTIME, by_key, settings_of, values_in_effect
-from ftpipe.runs.record import RunRecord
-from ftpipe.runs.run import Run
+from ftpipe.runs.run import Run, RunRecord
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.rewards import names_functions

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,21 +14,23 @@ import yaml
 
 from ftpipe.exporters.format import MODEL_FILE, ExportRecord, format_named
 from ftpipe.exporters.settings import FORMATS
+from ftpipe.pipeline.concurrency import locked
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import (
     SCRATCH_SUFFIX,
     clone,
     files_under,
-    locked,
     move,
+    read_json,
     remove_scratch,
     replacing,
+    user_path,
+    write_json,
     write_text,
 )
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.runs.record import RunRecord
-from ftpipe.runs.run import BEST, CHECKPOINT, CONFIG, FORMAT, LOCKS, METRICS, RECORD, REPORT, TOKENIZER, Run
+from ftpipe.runs.run import BEST, CHECKPOINT, CONFIG, FORMAT, LOCKS, METRICS, RECORD, REPORT, TOKENIZER, Run, RunRecord
 
 
 class RunWriter(Run):
@@ -171,3 +174,31 @@ def place_for(
     if written:
         reporter.warn(f"{target} had changed, and is restored. The changed file is kept as {aside.name}.")
     return target
+
+
+SWEEP, BEST_TRIAL = "sweep.json", "best"
+
+
+def record_sweep(folder: Path, record: dict[str, Any], best: Path | None, reporter: Reporter) -> Path | None:
+    """Write the latest sweep's record, and return the link to its winner if there is one."""
+    write_json(folder / SWEEP, record)
+    link, fresh = folder / BEST_TRIAL, folder / f".{BEST_TRIAL}.{os.getpid()}"
+    if link.exists() and not link.is_symlink():
+        reporter.warn(f"{link} is not ftpipe's, so it stays. The best trial is {best}.")
+        return None
+    if best is None:
+        link.unlink(missing_ok=True)
+        return None
+    try:
+        fresh.symlink_to(os.path.relpath(best.resolve(), folder.resolve()), target_is_directory=True)
+        move(fresh, link)
+    except OSError as error:
+        reporter.warn(f"Could not link {link} ({error.strerror}). The best trial is {best}.")
+        return None
+    return link
+
+
+def sweep_in(name: str) -> dict[str, Any] | None:
+    """Return the record of the sweep whose folder this is."""
+    folder = user_path(name)
+    return None if (folder / RECORD).exists() else read_json(folder / SWEEP)

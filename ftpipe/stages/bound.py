@@ -13,9 +13,8 @@ from ftpipe.data.sources.streams import split_streams
 from ftpipe.data.sources.table import TableFeed, split_table
 from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.store import Entry, Work
+from ftpipe.pipeline.store import Entry, Task, Work
 from ftpipe.runs.context import DataRequest
 from ftpipe.stages import prepare
 from ftpipe.stages.prepare import Prepared, data_inputs

@@ -17,8 +17,7 @@ from ftpipe.inference.probe_logits import ProbedCheckpoint, probe_task
 from ftpipe.inference.session import Session
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.pipeline.keys import Task
-from ftpipe.pipeline.store import CacheState, Entry
+from ftpipe.pipeline.store import CacheState, Entry, Task
 from ftpipe.reports.model_card import Publisher
 from ftpipe.runs.context import Context
 from ftpipe.runs.writer import RunWriter

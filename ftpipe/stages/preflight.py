@@ -18,7 +18,7 @@ from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package
 from ftpipe.runs.context import Context
-from ftpipe.runs.continuing import ContinuedRun
+from ftpipe.runs.lineage import ContinuedRun
 from ftpipe.runs.run import Run
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import Bounded

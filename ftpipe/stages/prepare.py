@@ -15,9 +15,8 @@ from ftpipe.data.sources.source import Source
 from ftpipe.data.sources.streams import leading_shapes
 from ftpipe.data.sources.table import PartReader, Table, index_source
 from ftpipe.pipeline.applicability import enforce_facts
-from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.store import Entry, Work
+from ftpipe.pipeline.store import Entry, Task, Work
 from ftpipe.runs.context import DataRequest
 from ftpipe.scorers.rewards import names_functions
 from ftpipe.stages.images import check_image_columns

@@ -18,8 +18,7 @@ from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.runs.expectations import check_inputs, check_tokens
 from ftpipe.runs.lineage import lineage_of
-from ftpipe.runs.record import StageRecord, Status
-from ftpipe.runs.run import BEST, CHECKPOINT, TOKENIZER
+from ftpipe.runs.run import BEST, CHECKPOINT, TOKENIZER, StageRecord, Status
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.held_out import HeldOut, Measured

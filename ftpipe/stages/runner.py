@@ -29,12 +29,7 @@ from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.export import export, peek_exports
 from ftpipe.stages.held_out import HeldOut
 from ftpipe.stages.objective_setup import set_up_objective
-from ftpipe.stages.preflight import (
-    check_bounded,
-    check_output,
-    check_prepared,
-    check_tokenized,
-)
+from ftpipe.stages.preflight import check_bounded, check_output, check_prepared, check_tokenized
 from ftpipe.stages.prepare import Prepared, prepare
 from ftpipe.stages.records import (
     claim_folder,

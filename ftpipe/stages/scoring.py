@@ -14,9 +14,8 @@ from ftpipe.data.rows.row_types import COMPLETION, PROMPT
 from ftpipe.data.sources.source import Feed
 from ftpipe.inference.scoring import Scoring
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.store import Work
+from ftpipe.pipeline.store import Task, Work
 from ftpipe.runs.context import Context, DataRequest
 from ftpipe.scorers.base import Scorer
 from ftpipe.scorers.builtin import Choice, Exact, scorer_suiting

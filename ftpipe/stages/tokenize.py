@@ -17,9 +17,8 @@ from ftpipe.data.tokens.shard_writer import ShardWriter
 from ftpipe.data.tokens.shards import ShardRows, is_intact
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.files import clone, files_under, replacing, undo_newline_translation
-from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.store import CacheState, Entry, Store, Work
+from ftpipe.pipeline.store import CacheState, Entry, Store, Task, Work
 from ftpipe.pipeline.versions import version_of
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import DataRequest

@@ -11,21 +11,20 @@ from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.policy import SessionPolicy
 from ftpipe.inference.session import UNTRAINED, Session, objective_inputs, train_spec
 from ftpipe.pipeline.files import read_json
-from ftpipe.pipeline.keys import Task
 from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.store import CacheState, Entry, Work
+from ftpipe.pipeline.store import CacheState, Entry, Task, Work
 from ftpipe.pipeline.versions import changes_since, package_versions
 from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import Context
-from ftpipe.runs.continuing import ContinuedRun
+from ftpipe.runs.lineage import ContinuedRun
 from ftpipe.runs.run import BEST, CHECKPOINT, Run
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.held_out import HeldOut
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
 from ftpipe.training.backend import OomRetry
 from ftpipe.training.batches import Batches, TokenRows
+from ftpipe.training.checkpointing import Checkpoints
 from ftpipe.training.checkpoints import TrainingState, read_state
-from ftpipe.training.kept_checkpoints import Checkpoints
 from ftpipe.training.loop import Loop
 from ftpipe.training.metrics import best_step
 from ftpipe.training.needs import ReferenceLogProbs

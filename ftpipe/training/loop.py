@@ -14,14 +14,13 @@ from ftpipe.pipeline.permutation import seed_from
 from ftpipe.pipeline.reporting import Progress, Reporter, count
 from ftpipe.training.backend import Dealer, OomRetry
 from ftpipe.training.batches import Batches
+from ftpipe.training.checkpointing import Checkpoints, SaveClock
 from ftpipe.training.checkpoints import TrainingState
 from ftpipe.training.evaluation import held_out_metrics, step_metrics
-from ftpipe.training.kept_checkpoints import Checkpoints
 from ftpipe.training.metrics import best_step, has_stalled, is_evaluated
 from ftpipe.training.needs import Policy
 from ftpipe.training.objective import Example, ExampleSet, StepExamples
 from ftpipe.training.planner import plan_step
-from ftpipe.training.saving import SaveClock
 from ftpipe.training.schedules import LossScale, learning_rate, overflow_advice
 from ftpipe.training.settings import TrainSettings
 from ftpipe.training.signals import StopRequested, deferred_signals

@@ -12,7 +12,7 @@ import pytest
 
 from ftpipe import FtpipeError, InputError
 from ftpipe.cli.main import main
-from ftpipe.pipeline import busy_files
+from ftpipe.pipeline import files
 from ftpipe.pipeline.errors import Interrupted, explain_write_failures
 from ftpipe.pipeline.files import files_under, link_or_clone, remove, replacing, write_text
 from tests.support import CHATML, chat_rows
@@ -32,7 +32,7 @@ def windows(workspace):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(busy_files, "_PAUSES", (0,))
+    monkeypatch.setattr(files, "_PAUSES", (0,))
 
 
 def mapped(path):

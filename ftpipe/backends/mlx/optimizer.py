@@ -10,8 +10,7 @@ from ftpipe.backends.mlx.device import Arrays, load_arrays, number, save_arrays
 from ftpipe.backends.mlx.layers import Parameters
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.permutation import seed_from
-from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS, check_tensors
-from ftpipe.training.saved_tensors import SavedTensors
+from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS, SavedTensors, check_tensors
 
 _ELEMENTS_AT_ONCE = 1 << 24
 

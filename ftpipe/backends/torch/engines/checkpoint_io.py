@@ -17,11 +17,10 @@ from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.tensors import first_row, local
 from ftpipe.hardware.memory import free_main_memory
 from ftpipe.models.safetensors_writer import TYPES, file_content, memory_of
-from ftpipe.pipeline.background import started
+from ftpipe.pipeline.concurrency import run_in_background
 from ftpipe.pipeline.digests import write_hashed
 from ftpipe.pipeline.files import read_json
-from ftpipe.training.checkpoints import STATE, WEIGHTS, check_tensors
-from ftpipe.training.saved_tensors import SLICES, SavedTensors, part_name
+from ftpipe.training.checkpoints import SLICES, STATE, WEIGHTS, SavedTensors, check_tensors, part_name
 
 # Less is on the disk in a moment, and then counts at once.
 _BACKGROUND_FROM_BYTES = 1 << 24
@@ -75,7 +74,7 @@ class Storage:
         has_room = size * self._ranks_on_node <= free_main_memory() * _SHARE_FOR_A_COPY
         if in_background and has_room and size >= _BACKGROUND_FROM_BYTES:
             copies = {file: {name: _copied(each) for name, each in own.items()} for file, own in shards.items()}
-            self._writing = started(partial(write, copies))
+            self._writing = run_in_background(partial(write, copies))
         else:
             self._writing = Future()
             self._writing.set_result(write(shards))

@@ -1,20 +1,71 @@
-"""Writing the recipe that repeats a run, with those that it builds on, or a sweep, on another machine."""
+"""Finding the runs in a folder, and ranking them."""
 
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from ftpipe.commands.reopen import refuse_idle
+from ftpipe.commands.run import run_composed
+from ftpipe.config.compose import Composed, MissingValues, compose
+from ftpipe.config.hydra_app import HydraApp
+from ftpipe.config.layers import Layer
 from ftpipe.config.recipe_limits import as_typed
+from ftpipe.config.saved import saved_layer
 from ftpipe.config.schema import GROUPS, LINKS, SETTINGS
 from ftpipe.pipeline.applicability import SELECTORS
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
+from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.settings import by_key, nested
 from ftpipe.pipeline.versions import version_of
+from ftpipe.reports.ranking import Ranking
+from ftpipe.reports.reading import RunMetrics
 from ftpipe.runs.expectations import expectations_of
-from ftpipe.runs.recipe import local_files, recipe_of_run, recipe_text, relocate_files
-from ftpipe.runs.run import Run
+from ftpipe.runs.recipe import escaped, local_files, recipe_of_run, recipe_text, relocate_files
+from ftpipe.runs.run import FORMAT, RECORD, Run
 from ftpipe.runs.settings import Config
-from ftpipe.runs.sweep_folder import sweep_in
+from ftpipe.runs.writer import sweep_in
 from ftpipe.scorers.rewards import names_functions, without_folders
+
+
+def rank_runs(folder: Path, reporter: Reporter) -> Ranking:
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder} (looked in {Path.cwd()}). Name the one that holds the runs.")
+    return Ranking(list(_runs_under(folder, reporter)), folder)
+
+
+def runs_named(names: Sequence[str], reporter: Reporter) -> list[str]:
+    """Return the runs that these names mean. A folder stands for its finished runs."""
+    found = []
+    for name in names:
+        if Run.exists(name) or not user_path(name).is_dir():
+            # Any that is missing is reported before the first is evaluated.
+            Run.open(name).checkpoint()
+            found.append(name)
+        elif runs := [run for run in _runs_under(user_path(name), reporter) if "training" in run.record]:
+            found += {run.path.resolve(): str(run.path) for run in reversed(runs)}.values()
+        else:
+            raise InputError(f"{name} is not a run folder, and holds no finished run.")
+    return list(dict.fromkeys(found))
+
+
+def _runs_under(folder: Path, reporter: Reporter) -> Iterator[RunMetrics]:
+    for place, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        # Links are followed only to runs, so that none leads in a circle.
+        linked = [path for name in folders if (path := Path(place, name)).is_symlink() and (path / RECORD).exists()]
+        # A sweep's `best` is one of the runs beside it.
+        linked = [path for path in linked if not path.resolve().is_relative_to(folder.resolve())]
+        for path in [Path(place)] if RECORD in files else linked:
+            run = RunMetrics(path)
+            if not run.record or ("train_key" in run.record and run.record.get("format") != FORMAT):
+                reporter.warn(f"{path} is left out: its {RECORD} is damaged, or from a newer ftpipe.")
+            elif "train_key" in run.record:
+                yield run
+
 
 Flat = dict[str, Any]
 
@@ -108,3 +159,38 @@ def _of_sweep(sweep: dict[str, Any], runs: list[Run]) -> tuple[dict[str, Any], l
     tree = {"defaults": [{"override /hydra/sweeper": "search"}]} if sweep["is_search"] else {}
     tree |= nested(common | ({"sweep.halving": sweep["halving"]} if sweep["halving"] else {}))
     return {**tree, "hydra": {"sweeper": sweeper}}, list(dict.fromkeys(name for own in files for name in own))
+
+
+def continue_run(name: str, overrides: Sequence[str], command: str) -> None:
+    """Train on from a run's last checkpoint, into a new folder whose record names `command`."""
+    run = Run.open(name)
+    if run.record.get("status") in ("pruned", "paused") and run.step is None:
+        _finish(run, overrides, command)
+        return
+    # A result that followed from early stopping must follow from it again.
+    usual_result = "best" if run.value("train.early_stopping") else "last"
+    left_behind = ["until", "train.result"] if run.value("train.result") == usual_result else ["until"]
+    earlier = saved_layer(run, lambda key: key not in left_behind)
+    earlier.values["train.continue_from"] = escaped(run.name)
+    composed = _composed(run, overrides, earlier)
+    run_composed(replace(composed, name=re.sub(r"-[0-9a-f]{8}$", "", run.path.resolve().name), command=command))
+
+
+def _finish(run: Run, overrides: Sequence[str], command: str) -> None:
+    """Take the rest of a stopped trial's steps, in its own folder. Other settings would make it another run."""
+    refuse_idle(
+        overrides,
+        ["engine", "export", "eval.score", "objective.rewards", "until"],
+        "a pruned trial, which is finished as planned,",
+    )
+    layer = saved_layer(run, lambda key: True)
+    layer.values["output"] = escaped(str(run.path))
+    run_composed(replace(_composed(run, overrides, layer), command=command))
+
+
+def _composed(run: Run, overrides: Sequence[str], layer: Layer) -> Composed:
+    try:
+        return compose(HydraApp(), overrides, base=replace(layer, has_fixed_inputs=True))
+    except MissingValues as error:
+        own = " ".join(as_typed(key, run.value(key)) for key in error.keys)
+        raise InputError(f"{error} A run's folder cannot name code. This run had: {own}") from None

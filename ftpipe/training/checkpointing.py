@@ -1,7 +1,9 @@
 """A training's checkpoints: saving them in the background, pruning them, and finding the newest whole one."""
 
 import json
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -9,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import files_under, remove, replacing
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.reporting import Reporter, duration
 from ftpipe.training.checkpoints import (
     HISTORY,
     STEPS_IN_A_FILE,
@@ -20,6 +22,7 @@ from ftpipe.training.checkpoints import (
     read_state,
     write_state,
 )
+from ftpipe.training.settings import TrainSettings
 
 
 class Saver(Protocol):
@@ -147,3 +150,35 @@ class Checkpoints:
 
     def _all(self) -> list[Path]:
         return sorted(self._folder.glob("step-*"))
+
+
+_LARGEST_SHARE = 0.05
+
+
+class SaveClock:
+    """Keeps to `train.save_minutes`. Its default gives way where training would wait over 5% of the time."""
+
+    def __init__(self, train: TrainSettings, reporter: Reporter, now: Callable[[], float] = time.monotonic) -> None:
+        self._seconds, self._may_stretch = train.save_minutes * 60, train.save_minutes == TrainSettings.save_minutes
+        self._reporter, self._now, self._has_told = reporter, now, False
+        # Since the last save began: when that was, and how long training has waited for it.
+        self._began, self._waited = now(), 0.0
+
+    def restart(self) -> None:
+        self._began, self._waited = self._now(), 0.0
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        started = self._now()
+        yield
+        self._waited += self._now() - started
+
+    def is_due(self) -> bool:
+        passed, affordable = self._now() - self._began, self._waited / _LARGEST_SHARE * self._may_stretch
+        if self._seconds <= passed < affordable and not self._has_told:
+            self._has_told = True
+            self._reporter.info(
+                f"  A checkpoint holds training up for {duration(self._waited)}, so one is saved every "
+                f"{duration(affordable)}. Any other train.save_minutes than the default is used as given."
+            )
+        return passed >= max(self._seconds, affordable)

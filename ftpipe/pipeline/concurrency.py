@@ -1,14 +1,34 @@
-"""Which keys of a cache the running commands use, and when each key was last used."""
+"""Work beside the main thread. Unlike an executor's, it does not keep an interrupted process from ending."""
 
 import os
 import threading
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
+
+from ftpipe.pipeline.reporting import Reporter
+
+Result = TypeVar("Result")
+
+
+def run_in_background(work: Callable[[], Result]) -> Future[Result]:
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
 
 LEASES, USED = "leases", "used"
 
@@ -80,3 +100,18 @@ def _end(owner: int, root: Path, listed: Path, lock: FileLock, keys: set[str]) -
         listed.unlink(missing_ok=True)
         lock.release()
         listed.with_suffix(".lock").unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, what: str, reporter: Reporter, *, is_reentrant: bool = False) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.absolute(), is_singleton=is_reentrant)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        reporter.info(f"Another process is working on {what}; waiting for it.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
