@@ -10,8 +10,7 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, PreTrainedTokenizerFast
 
-from ftpipe.data.images.expanding import ImageSetup
-from ftpipe.data.images.reading import ImageReader
+from ftpipe.data.images import ImageReader, ImageSetup
 from ftpipe.data.rows.detection import detect_shape
 from ftpipe.data.rows.records import parse_record
 from ftpipe.data.sequences import TokenSequence

@@ -9,7 +9,7 @@ from typing import Any, get_origin
 from ftpipe.config.hydra_app import add_config_flags
 from ftpipe.config.overrides import literal
 from ftpipe.config.schema import MAPPINGS, SECTIONS, SETTINGS, alternatives
-from ftpipe.data.images.decoding import as_file
+from ftpipe.data.images import as_file
 from ftpipe.data.rows.records import NO_OTHER_MEDIA, spelled
 from ftpipe.pipeline.errors import InputError
 

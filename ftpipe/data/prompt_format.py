@@ -11,7 +11,7 @@ from typing import Any
 from ftpipe.data.chat.replies import Reply, ReplyFormat
 from ftpipe.data.chat.template import ASKED
 from ftpipe.data.chat.turns import ChatFormat
-from ftpipe.data.images.expanding import ImageSetup
+from ftpipe.data.images import ImageSetup
 from ftpipe.data.messages import Conversation, Message, images_in
 from ftpipe.data.probe import ProbeRow
 from ftpipe.data.rows.records import MAX_ROW_BYTES, RowError

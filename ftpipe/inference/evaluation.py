@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.images.decoding import thumbnails
+from ftpipe.data.images import thumbnails
 from ftpipe.inference.generating import greedy_answers
 from ftpipe.inference.log_probs import cached_log_probs
 from ftpipe.inference.policy import SessionPolicy

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import groupby, pairwise
 from typing import Any
 
-from ftpipe.data.images.decoding import thumbnails
+from ftpipe.data.images import thumbnails
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.pipeline.errors import first_line

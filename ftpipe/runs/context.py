@@ -10,8 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.images.expanding import ImageSetup
-from ftpipe.data.images.reading import ImageReader
+from ftpipe.data.images import ImageReader, ImageSetup
 from ftpipe.data.rows.detection import SPECIAL_KINDS
 from ftpipe.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from ftpipe.data.sources.source import Source, locate_evaluation_data, locate_training_data

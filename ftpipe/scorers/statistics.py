@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from ftpipe.data.images.decoding import thumbnails
+from ftpipe.data.images import thumbnails
 from ftpipe.pipeline.reporting import shortened
 from ftpipe.scorers.base import Answered, Scores
 

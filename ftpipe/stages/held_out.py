@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ftpipe.data.images.decoding import thumbnails
+from ftpipe.data.images import thumbnails
 from ftpipe.inference.evaluation import answers_to, loss_on
 from ftpipe.inference.log_probs import example_set
 from ftpipe.inference.scoring import Scored, Scoring

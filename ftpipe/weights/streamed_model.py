@@ -10,7 +10,7 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from ftpipe.data.images.decoding import picture_of
+from ftpipe.data.images import picture_of
 from ftpipe.data.probe import ProbeRow
 from ftpipe.models.experts import QUANTIZATION_BLOCK, weights_to_quantize
 from ftpipe.models.image_processor import Processor, ProcessorFiles

@@ -19,7 +19,7 @@ from transformers.utils import ModelOutput
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.layout import Content, PackedLayout, Runs
 from ftpipe.backends.torch.tensors import to_device
-from ftpipe.data.images.decoding import as_file, content_digest, picture_of
+from ftpipe.data.images import as_file, content_digest, picture_of
 from ftpipe.data.sequences import ImageSpan, Prompt, TokenSequence
 from ftpipe.models.image_processor import Processor, ProcessorFiles, TooFewPixels, taken_by
 from ftpipe.models.vision_tower import projectors

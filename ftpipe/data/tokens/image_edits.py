@@ -4,9 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ftpipe.data.images.decoding import content_digest
-from ftpipe.data.images.expanding import NOT_ALLOWED, UNREADABLE
-from ftpipe.data.images.reading import file_content, is_address, path_of
+from ftpipe.data.images import NOT_ALLOWED, UNREADABLE, content_digest, file_content, is_address, path_of
 from ftpipe.data.rows.records import RowError
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.source import Feed

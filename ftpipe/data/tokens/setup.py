@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ftpipe.data.images.expanding import ImageSetup
+from ftpipe.data.images import ImageSetup
 from ftpipe.data.rows.records import RowError, parse_record
 from ftpipe.data.settings import TEMPLATE_DATE, TEMPLATE_VARIABLES, DataSettings
 from ftpipe.data.sources.source import Feed

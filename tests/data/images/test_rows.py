@@ -12,8 +12,9 @@ import pytest
 import torch
 from PIL import Image
 
-from ftpipe.data.images import decoding, reading
-from ftpipe.data.images.decoding import decoded, picture_of, size_of
+from ftpipe.data import images as decoding
+from ftpipe.data import images as reading
+from ftpipe.data.images import decoded, picture_of, size_of
 from ftpipe.data.rows.counts import Flag
 from ftpipe.data.rows.detection import detect_shape
 from ftpipe.models.image_processor import Processor

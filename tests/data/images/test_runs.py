@@ -16,7 +16,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import ftpipe
 from ftpipe.backends.torch.images import ImageEncoder
 from ftpipe.cli.main import main
-from ftpipe.data.images import reading
+from ftpipe.data import images as reading
 from ftpipe.pipeline.errors import InputError
 from scripts import draw_dials
 from tests.support import Run, chat_rows, write_rows

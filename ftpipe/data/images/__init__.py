@@ -1,1 +1,0 @@
-"""Images: reading and decoding them, and the tokens that stand for them."""
