@@ -10,7 +10,8 @@ from statistics import median
 from benchmarks.measuring import GSM8K
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.inference.session import Session
+from ftpipe.inference.loaded_model import LoadedModel
+from ftpipe.inference.loader import ModelSpec
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import Context
 from ftpipe.stages.bound import bound
@@ -33,7 +34,7 @@ def main() -> None:
         context = Context(config, Display("error"))
         prepared = prepare(context.data)
         tokenized = tokenize(context.data, prepared, bound(context.data, prepared))
-        backend = Session(context, tokenized.tokens).backend
+        backend = LoadedModel(ModelSpec.of_run(context, tokenized.tokens)).oom_retry.backend
         data = ExampleSet(tokenized.train, config.objective.build())
         examples = data.take(Batches(tokenized.train, config.train, config.seed).indices(1))
 

@@ -38,13 +38,11 @@ def _with_transformers(model: Any, prompts: Prompts, sampling: Sampling, stops: 
     return total
 
 
-def _with_ftpipe(session: Any, prompts: Prompts, sampling: Sampling) -> int:
-    from ftpipe.inference.generating import generate
-
+def _with_ftpipe(loaded: Any, prompts: Prompts, sampling: Sampling) -> int:
     # As after a training step, so that what it derives from the weights counts too.
-    session.backend._generator.forget_weights()
+    loaded.backend._generator.forget_weights()
     asked = list(map(Prompt.of, prompts))
-    return sum(len(each.tokens) for each in generate(session, asked, sampling, range(len(prompts)), lambda _: None))
+    return sum(len(each.tokens) for each in loaded.stream(asked, sampling, range(len(prompts))))
 
 
 def compare_generation(model: str, rows: list[dict[str, Any]], settings: list[str], limit: int, rounds: int) -> str:
@@ -69,10 +67,10 @@ def compare_generation(model: str, rows: list[dict[str, Any]], settings: list[st
         asked = [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in rows]
         sampled = [prompt for prompt in asked[: len(asked) // _SAMPLES] for _ in range(_SAMPLES)]
         workloads = {f"{_SAMPLES} samples": (sampled, Sampling(limit, 1.0)), "greedy": (asked, Sampling(limit))}
-        with using(f"{scratch}/run", []) as run, run.session(only_generates=True) as session:
-            session.backend_at(run.checkpoint).check_generation(0)
+        with using(f"{scratch}/run", []) as run, run.loaded() as loaded:
+            loaded.backend.check_generation(0)
             for name, (prompts, sampling) in workloads.items():
-                contenders: dict[str, Callable[[], int]] = {OURS: partial(_with_ftpipe, session, prompts, sampling)}
+                contenders: dict[str, Callable[[], int]] = {OURS: partial(_with_ftpipe, loaded, prompts, sampling)}
                 for batch in (len(prompts), len(prompts) // 2):
                     contenders[f"batch {batch}"] = partial(_with_transformers, peer, prompts, sampling, stops, batch)
                 speeds = _in_turns(contenders, rounds)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ftpipe.cli.arguments import positive, subcommand_parser
-from ftpipe.commands.eval import OPEN, Evaluation, eval_overrides, evaluate
+from ftpipe.commands.eval import OPEN, Comparison, compare_with_base, eval_overrides
 from ftpipe.commands.finished_runs import runs_named
 from ftpipe.commands.reopen import key_of, using
 from ftpipe.config.overrides import literal
@@ -59,7 +59,7 @@ def main(arguments: list[str]) -> int:
         with using(name, lines, OPEN) as run:
             if not is_one:
                 run.context.reporter.info(f"Evaluating {name}")
-            evaluations[name] = evaluate(run, set(map(key_of, lines)), in_card=options.card)
+            evaluations[name] = compare_with_base(run, set(map(key_of, lines)), in_card=options.card)
     if not is_one:
         _show_several(evaluations, options.json, display)
         return 0
@@ -77,7 +77,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _show_several(evaluations: dict[str, Evaluation], as_json: bool, display: Display) -> None:
+def _show_several(evaluations: dict[str, Comparison], as_json: bool, display: Display) -> None:
     def standing(name: str) -> tuple[float, float]:
         tuned = evaluations[name].result["tuned"]
         return float("inf") if tuned["score"] is None else -tuned["score"], tuned.get("loss", -tuned.get("reward", 0))

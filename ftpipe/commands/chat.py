@@ -11,7 +11,6 @@ from ftpipe.data import messages
 from ftpipe.data.messages import ImagePart, Message
 from ftpipe.data.rows.records import RowError
 from ftpipe.data.sequences import Prompt
-from ftpipe.inference.generating import generate
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.sampling import Advance, Sampling
 
@@ -25,15 +24,17 @@ class Conversation:
         self._attached: list[ImagePart] = []
         self._opening: list[Message] = [Message.of("system", system)] if system else []
         self._turns: list[Message] = []
-        self._tuned = self._base = stack.enter_context(run.session(only_generates=True))
-        self._untrained: Path | None = None
+        self._tuned = stack.enter_context(run.loaded())
+        self._base = self._tuned.at(None)
         if with_base and config.method.has_adapter:
             # Swapping adapters spares a second copy of the model.
-            self._untrained = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            self._tuned.backend.save(self._untrained)
+            untrained = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            self._base.backend.save(untrained)
+            self._base = self._tuned.at(untrained)
         elif with_base:
-            self._base = stack.enter_context(run.session(only_generates=True))
-        self._tuned.backend_at(run.checkpoint)
+            self._base = stack.enter_context(run.loaded()).at(None)
+        # Load now, so that the first answer comes at once.
+        _ = self._tuned.backend
 
     def forget(self) -> None:
         self._turns, self._attached = [], []
@@ -51,7 +52,7 @@ class Conversation:
     def answer(self, said: str, on_text: Callable[[str], None], *, by_base: bool = False) -> str:
         """Generate an answer, calling `on_text` with the text so far. Only the tuned model's become history."""
         question = Message.of("user", *self._attached, said)
-        session, weights = (self._base, self._untrained) if by_base else (self._tuned, self._run.checkpoint)
+        model = self._base if by_base else self._tuned
         stops, tokens = self._format.stop_token_ids, []
 
         def on_advance(advance: Advance) -> None:
@@ -60,8 +61,7 @@ class Conversation:
             if tokens[-1] not in stops and not (text := self._format.decode(tokens)).endswith("\ufffd"):
                 on_text(text)
 
-        session.backend_at(weights)
-        generate(session, [self._prompt(question)], Sampling(self._limit), [0], on_advance)
+        model.stream([self._prompt(question)], Sampling(self._limit), [0], on_advance)
         on_text(answer := self._format.decode_answer(tokens))
         if not by_base:
             kept = self._format.decode([token for token in tokens if token not in stops])

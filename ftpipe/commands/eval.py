@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -11,9 +12,8 @@ from ftpipe.commands.usable import Usable
 from ftpipe.config.overrides import literal
 from ftpipe.config.recipe_limits import as_typed
 from ftpipe.data.rows.detection import SPECIAL_KINDS
-from ftpipe.inference.evaluation import loss_on
-from ftpipe.inference.log_probs import example_set
-from ftpipe.inference.scoring import Scoring
+from ftpipe.inference.evaluation import EvalRows, Scoring, evaluate, record_scores
+from ftpipe.inference.policy import ObjectiveRuntime
 from ftpipe.objectives.settings import ObjectiveSettings
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
@@ -33,7 +33,7 @@ from ftpipe.stages.scoring import RowsToScore
 from ftpipe.stages.tokenize import rows_key, tokenize, tokenize_task
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.checkpoints import read_state
-from ftpipe.training.needs import Rewards, Sampler
+from ftpipe.training.needs import Rewards
 from ftpipe.training.objective import longest_sequence, need_of
 
 OPEN = ("data", "data_cache", "objective", "engine", "eval.score", "eval.regex", "eval.labels", "eval.max_new_tokens")
@@ -44,7 +44,7 @@ _LARGEST_EXPONENT = 700
 _ALWAYS_KEYED = "name", "loss", "beta", "gamma", "sft_weight"
 
 
-class Evaluation(NamedTuple):
+class Comparison(NamedTuple):
     result: dict[str, Any]
     # The tuned model's, row by row, and what identifies those rows and their scorer.
     scores: Scores
@@ -77,9 +77,9 @@ def eval_overrides(overrides: Sequence[str], run: Run | None, reporter: Reporter
     return [*fresh, *(f"{key}={literal(value)}" for key, value in own.items()), *lines]
 
 
-def evaluate(
+def compare_with_base(
     model: Usable, typed: Collection[str], scorer: Scorer | None = None, *, in_card: bool = False
-) -> Evaluation:
+) -> Comparison:
     """Evaluate the base and the tuned model, and store the result in the run. `scorer` replaces eval.score."""
     run, settings = model if isinstance(model, Reopened) else None, model.context.config.eval
     rows, to_score, name, has_images = _rows(model, typed)
@@ -90,26 +90,27 @@ def evaluate(
     sides, scored = {}, {}
     model, is_measurable = _ready_for_its_objective(model, has_score=bool(scoring))
     own = model.context.config.objective.build()
-    with model.session(longest_sequence(own, rows, model.context.max_length), has_images=has_images) as session:
-        data = example_set(session, rows, to_score.key)
-        if model.context.teacher and not need_of(own, Sampler):
-            session.teacher.unload()
-        for side, checkpoint in (("base", None), ("tuned", model.checkpoint)):
-            figures = loss_on(session, checkpoint, data, to_score.key).result if is_measurable else {}
-            exponent = figures.get(data.objective.metrics.perplexity)
+    longest = longest_sequence(own, rows, model.context.max_length)
+    with (
+        model.loaded(longest, has_images=has_images or model.tokens.has_images) as tuned,
+        closing(ObjectiveRuntime(model.context, tuned.at(None))) as runtime,
+    ):
+        examples = EvalRows(runtime.example_set(rows), to_score.key, runtime) if is_measurable else None
+        runtime.free_offline_teacher()
+        for side, weights in (("base", runtime.base), ("tuned", tuned)):
+            scored[side] = found = evaluate(weights, examples, scoring)
+            exponent = found.metrics.get(own.metrics.perplexity)
             perplexity = None if exponent is None else math.exp(min(exponent, _LARGEST_EXPONENT))
-            if scoring:
-                scored[side] = scoring.of(session, checkpoint)
-            sides[side] = {**figures, "perplexity": perplexity, "score": scored[side].mean if scoring else None}
+            sides[side] = {**found.metrics, "perplexity": perplexity, "score": found.score}
     step, objective = read_state(model.checkpoint).step if model.checkpoint else 0, model.context.config.objective
     how = [scoring.scorer.identity if scoring else "None", settings.max_new_tokens, _keyed(objective)]
     identity = digest_of([to_score.key, step, *how, *[settings.labels] * bool(settings.labels)])[:8]
     result = {"id": identity, "data": name, "step": step, "rows": len(rows), "scored_rows": 0, **sides, "metric": None}
     if scoring:
-        result |= scoring.record(scored["base"], scored["tuned"], run.folder.path if run else None, identity)
+        result |= record_scores(scoring, scored["base"], scored["tuned"], run.folder.path if run else None, identity)
     if run:
         _store(run, result | {"in_card": in_card})
-    return Evaluation(result | {"in_card": in_card}, scored["tuned"].scores if scoring else [], _yardstick(scoring))
+    return Comparison(result | {"in_card": in_card}, scored["tuned"].scores if scoring else [], _yardstick(scoring))
 
 
 def _ready_for_its_objective(model: Usable, *, has_score: bool) -> tuple[Usable, bool]:

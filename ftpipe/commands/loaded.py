@@ -54,7 +54,7 @@ class Loaded:
         run = self.model.saved if isinstance(self.model, Reopened) else None
         lines = evaluation.eval_overrides([*self._overrides, *lines], run, context.reporter)
         with opened(self._name, lines, evaluation.OPEN) as model:
-            return evaluation.evaluate(model, set(map(key_of, lines)), function).result
+            return evaluation.compare_with_base(model, set(map(key_of, lines)), function).result
 
     def unload(self) -> None:
         self._predictor = None
@@ -62,8 +62,8 @@ class Loaded:
 
     def _open_predictor(self) -> Predictor:
         if self._predictor is None:
-            session = self._loaded.enter_context(self.model.session(only_generates=True))
-            self._predictor = Predictor(self.model, session, set(map(key_of, self._overrides)))
+            loaded = self._loaded.enter_context(self.model.loaded())
+            self._predictor = Predictor(self.model, loaded, set(map(key_of, self._overrides)))
         return self._predictor
 
     def _shapes(self, rows: list[dict[str, Any]]) -> dict[str, PromptShape]:

@@ -15,7 +15,7 @@ from ftpipe.pipeline.files import user_path
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import Context
 from ftpipe.runs.run import Run
-from ftpipe.stages.preflight import check_machine, check_model, explain_precision
+from ftpipe.stages.preflight import check_machine, check_model, check_precision
 
 _OF_A_PLAIN_MODEL = ("model.revision", "model.chat_template", "method")
 
@@ -34,7 +34,7 @@ def opened(
         context = Context(config, Display(config.log_level))
         check_machine(context)
         check_model(context)
-        explain_precision(context)
+        check_precision(context, config.model.name, context.model, trains=False)
         images = context.data.image_setup(keeps_copies=False)
         model = Usable(name, context, PromptFormat.from_model(context.model, config.model, config.data, images), None)
     with guarded(config, Path.cwd()) if is_guarded else nullcontext():

@@ -29,8 +29,8 @@ def predict_file(model: Usable, typed: Collection[str], wanted: Wanted, out: Pat
         reporter.warn(warning)
     for line in dict.fromkeys(map(_described, files)):
         reporter.info(line)
-    with model.session(only_generates=True) as session:
-        predictor = Predictor(model, session, typed)
+    with model.loaded() as loaded:
+        predictor = Predictor(model, loaded, typed)
         if predictor.format.system:
             reporter.info(f"System prompt: {predictor.format.system}")
         conditions = context.config.data.filter if any(key.startswith("data.filter") for key in typed) else None

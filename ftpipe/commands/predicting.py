@@ -10,8 +10,7 @@ from ftpipe.commands.usable import Usable
 from ftpipe.data.messages import Conversation
 from ftpipe.data.rows.row_types import Pretokenized
 from ftpipe.data.sequences import Prompt
-from ftpipe.inference.generating import Watching, block_size, cached_block
-from ftpipe.inference.session import Session
+from ftpipe.inference.loaded_model import AnswerProgress, LoadedModel
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.pipeline.reporting import count
@@ -52,8 +51,8 @@ class Wanted:
 
 
 class Predictor:
-    def __init__(self, model: Usable, session: Session, typed: Collection[str]) -> None:
-        self._model, self._session, self.format = model, session, model.tokens
+    def __init__(self, model: Usable, loaded: LoadedModel, typed: Collection[str]) -> None:
+        self._model, self._loaded, self.format = model, loaded, model.tokens
         if "data.system" in typed:
             self.format = replace(self.format, system=model.context.config.data.system)
         self.format.check_settings()
@@ -68,27 +67,26 @@ class Predictor:
         self, rows: Iterable[tuple[Row, Prompt]], total: int, wanted: Wanted
     ) -> Generator[tuple[Row, list[str | None]], None, None]:
         """Yield each row with its samples. A row without a prompt, or with one too long, gets None for each."""
-        session, model, samples = self._session, self._model, range(wanted.samples)
+        loaded, model, samples = self._loaded, self._model, range(wanted.samples)
         if wanted.labels and not model.tokens.is_chat:
             raise InputError(f"{model.name} only continues text, so it cannot be held to labels.")
         choices = self.format.label_tokens(wanted.labels)
         sampling = Sampling(wanted.max_new_tokens or DEFAULT_LIMIT, wanted.temperature, choices)
         room = (model.context.model.context_length or float("inf")) - (sampling.longest if choices else 1)
-        numbered, done, notes = enumerate(rows), 0, Counter[str]()
+        numbered, notes = enumerate(rows), Counter[str]()
         with model.context.reporter.progress("answering row", total) as bar:
-            watch = Watching(bar)
-            while block := list(islice(numbered, max(block_size(session) // wanted.samples, 1))):
+            progress = AnswerProgress(bar, wanted.samples)
+            while block := list(islice(numbered, max(loaded.answers_in_a_block // wanted.samples, 1))):
                 asked = [(at, ids) for at, (_, ids) in block if 0 < len(ids) <= room]
                 prompts = [ids for _, ids in asked for _ in samples]
                 seeds = [seed_from(wanted.seed, at, n) if wanted.temperature else 0 for at, _ in asked for n in samples]
-                show = watch.after(done, 1 / wanted.samples)
-                completions = iter(cached_block(session, model.checkpoint, prompts, sampling, seeds, show))
+                completions = iter(loaded.generate(prompts, sampling, seeds, progress))
                 replies = {at: [self.format.parse(next(completions).tokens) for _ in samples] for at, _ in asked}
                 notes["cut off"] += sum(each.is_cut_off for own in replies.values() for each in own)
                 for at, (row, ids) in block:
                     notes["too long" if ids else "blank"] += at not in replies
                     yield row, [each.text for each in replies[at]] if at in replies else [None for _ in samples]
-                done += len(block)
+                progress.rows_before += len(block)
         self._warn(notes, sampling)
 
     def _warn(self, notes: Counter[str], sampling: Sampling) -> None:

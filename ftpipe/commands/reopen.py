@@ -14,8 +14,10 @@ from ftpipe.config.saved import saved_layer
 from ftpipe.exporters.format import notes_on, with_implied
 from ftpipe.hardware.devices import BITSANDBYTES_DEVICES, FALLBACK
 from ftpipe.inference.probe_logits import base_logits, probe_checkpoint
+from ftpipe.models.files import ModelFiles
 from ftpipe.models.library_setup import fewer_collections, quiet_libraries
 from ftpipe.models.quantization import four_bit_format
+from ftpipe.models.settings import ModelSettings
 from ftpipe.pipeline.applicability import enforce_command
 from ftpipe.pipeline.errors import InputError, explain_write_failures
 from ftpipe.pipeline.files import user_path
@@ -29,7 +31,7 @@ from ftpipe.runs.run import Run, RunRecord
 from ftpipe.runs.settings import Config
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.export import export
-from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_template, explain_precision
+from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_precision, check_template
 from ftpipe.training.checkpoints import TrainingState, copy_checkpoint, damage_to, read_state, with_joined_weights
 
 
@@ -48,8 +50,8 @@ class Reopened(Usable):
         self._check_same_four_bits()
         check_exports(context, folder.path)
         check_template(context, self.tokens)
-        with self.session() as session:
-            probed = probe_checkpoint(session, self.checkpoint, base_logits(session))
+        with self.loaded(has_images=self.tokens.has_images) as model:
+            probed = probe_checkpoint(model, base_logits(model))
         with folder.working(), closing(Monitor(context, self.folder)):
             exported = export(context, self.tokens, probed, self.folder, apart)
             with folder.changing() as record:
@@ -95,7 +97,7 @@ def reopen(run: Run, config: Config, reporter: Reporter, checkpoint: Path | None
     check_machine(context)
     _check_same_model(context, run)
     check_model(context)
-    explain_precision(context)
+    check_precision(context, config.model.name, context.model, trains=False)
     if damage := damage_to(checkpoint, context.store.digests):
         raise InputError(
             f"The checkpoint {checkpoint} is damaged ({damage}). Run the run's command again to repair it."
@@ -120,29 +122,32 @@ def _check_same_model(context: Context, run: Run) -> None:
 
 
 def with_teacher_merged(context: Context) -> Context:
-    is_unchanged = not context.teacher or with_parent_merged(context.teacher) is context.teacher
-    return context if is_unchanged else replace(context)
+    """Return a context whose teacher has its weights on disk. If it is a run, that run is merged first."""
+    name = context.config.objective.teacher
+    return _with_merged(context, name, context.teacher) if name and context.teacher else context
 
 
 def with_parent_merged(context: Context) -> Context:
-    """Return a context whose model has its weights on disk. If model.name is a run, that run is merged first."""
-    config, store = context.config, context.store
-    if (run := Run.as_model(config.model.name)) is None:
+    """Do the same for the run that model.name may name."""
+    return _with_merged(context, context.config.model.name, context.model)
+
+
+def _with_merged(context: Context, name: str, files: ModelFiles) -> Context:
+    if (run := Run.as_model(name)) is None:
         return context
-    if not is_merged(run, store):
+    if not is_merged(run, context.store):
         # With the lock, the trials of a sweep merge once.
-        with RunWriter(run.export_folder, store.digests, context.reporter).working():
-            run = Run.open(config.model.name)
-            if not is_merged(run, store):
-                context.reporter.info(f"Merging {config.model.name}, which this run builds on.")
+        with RunWriter(run.export_folder, context.store.digests, context.reporter).working():
+            run = Run.open(name)
+            if not is_merged(run, context.store):
+                context.reporter.info(f"Merging {name}, which this run builds on.")
                 try:
-                    reopen(run, merge_config_of(run, config, context.device), context.reporter).export(
-                        chaining_folder(run)
-                    )
+                    config = merge_config_of(run, context.config, context.device_for(files))
+                    reopen(run, config, context.reporter).export(chaining_folder(run))
                 except InputError as error:
                     raise cannot_merge(run, error) from None
     # A new context looks the model's files up again, and finds the merged ones.
-    return context if model_of(config.model, store).folder == context.model.folder else replace(context)
+    return context if model_of(ModelSettings(name), context.store).folder == files.folder else replace(context)
 
 
 @contextmanager

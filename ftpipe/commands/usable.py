@@ -8,7 +8,9 @@ from pathlib import Path
 from ftpipe.backends.support import check_images_supported
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.driver import worker_group
-from ftpipe.inference.session import Session
+from ftpipe.inference.loaded_model import LoadedModel
+from ftpipe.inference.loader import ModelSpec
+from ftpipe.methods.settings import FROZEN
 from ftpipe.runs.context import Context
 
 
@@ -21,14 +23,13 @@ class Usable:
     checkpoint: Path | None
 
     @contextmanager
-    def session(self, longest: int = 0, *, only_generates: bool = False, has_images: bool = False) -> Iterator[Session]:
-        tokens = replace(self.tokens, longest=max(self.tokens.longest, longest))
-        # Prompts show by themselves whether they have any.
-        tokens = replace(tokens, has_images=has_images or (tokens.has_images and not only_generates))
-        if tokens.has_images:
+    def loaded(self, longest: int = 0, *, has_images: bool = False) -> Iterator[LoadedModel]:
+        """Yield the model. `has_images` is for rows that are scored, since prompts show by themselves."""
+        tokens = replace(self.tokens, longest=max(self.tokens.longest, longest), has_images=has_images)
+        if has_images:
             check_images_supported(self.context.device, self.context.config.device, self.context.config.engine)
-        with (
-            worker_group(self.context, None) as workers,
-            closing(Session(self.context, tokens, workers, trains=False, only_generates=only_generates)) as session,
-        ):
-            yield session
+        spec = ModelSpec.of_run(self.context, tokens)
+        if not self.checkpoint and not spec.method.build().quantizes_base:
+            spec = replace(spec, method=FROZEN)
+        with worker_group(self.context, None) as workers, closing(LoadedModel(spec, workers)) as model:
+            yield model.at(self.checkpoint)

@@ -70,7 +70,7 @@ class ResourceEstimate:
         taken = (data.take((step * batch + at) % len(rows) for at in range(batch)) for step in range(steps))
         self._steps = [largest_step(self.setup.objective, each) for each in taken]
         teacher = context.teacher
-        self.teacher_stats = ModelStats.of(teacher.model, config.model.trust_remote_code) if teacher else None
+        self.teacher_stats = ModelStats.of(teacher, config.model.trust_remote_code) if teacher else None
         self._memory = memory or (free_main_memory() if device.uses_main_memory else device.type.find().memory)
         self.images = ImageLoad.of(rows, distinct, self.stats, self.setup)
         self.parameter_counts = config.method.build().count_parameters(self.stats)

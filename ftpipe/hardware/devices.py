@@ -77,8 +77,6 @@ class DeviceType(ABC):
     # It compiles a graph for each shape, so rows are padded to a few fixed lengths.
     needs_static_shapes = False
     pins_memory = False
-    # Raised when its 16-bit arithmetic is corrected, so that cached losses, answers and log-probabilities are dropped.
-    arithmetic_version = 0
     # Training has no fused attention, so each block keeps its matrix of scores for the backward pass.
     keeps_attention_scores = False
     # A folder in the cache that its runtime fills.
@@ -274,7 +272,6 @@ class Hpu(Accelerator):
     settings = ("device.compile", "device.cards", "engine.offload")
     precisions = ("fp32", "bf16")
     reads_fp4, needs_static_shapes = False, True
-    arithmetic_version = 1
     cache_folder = "hpu-graphs"
     logits_at_once, runtime_bytes = 1 << 25, 2e9
 

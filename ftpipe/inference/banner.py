@@ -5,10 +5,9 @@ from typing import Any
 
 from ftpipe.backends.self_check import NO_SHARED_STATE
 from ftpipe.hardware.devices import ACCELERATORS
+from ftpipe.inference.loader import ModelLoader
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.pipeline.reporting import count
-from ftpipe.runs.context import Context
-from ftpipe.training.step_plan import ExecutionOptions
 
 _IMAGES = {
     "frozen": "the vision tower and the projector are frozen, so each image is encoded once",
@@ -17,17 +16,18 @@ _IMAGES = {
 }
 
 
-def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions) -> None:
-    config, device, reporter = context.config, context.device, context.reporter
+def announce(loader: ModelLoader) -> None:
+    spec, info, execution = loader.spec, loader.info(), loader.backend.execution
+    device, reporter = spec.device, spec.reporter
     trainable, total, rows = info["trainable_parameters"], info["parameters"], info["trained_token_rows"]
     refused = info["refused_fast_paths"]
     lines = {
-        "model": f"{config.model.name}, {info['quantization'] or info['weights']} weights" + _four_bit_share(info),
+        "model": f"{spec.name}, {info['quantization'] or info['weights']} weights" + _four_bit_share(info),
         "device": f"{info['device']} ({info['hardware']}), {info['arithmetic']} arithmetic",
-        "engine": f"{config.engine.name}, {count(execution.ranks, 'rank')}" if config.engine.is_distributed else "",
+        "engine": f"{spec.engine.name}, {count(execution.ranks, 'rank')}" if spec.engine.is_distributed else "",
         "trainable": f"{trainable:,} of {total:,} parameters ({trainable / total:.1%})"
         + (f", with embeddings for {' '.join(rows)}" if rows else ""),
-        "adapters": _adapters(info, has_dropout=bool(config.method.dropout)),
+        "adapters": _adapters(info, has_dropout=bool(spec.method.dropout)),
         "images": _IMAGES.get(info.get("vision", ""), ""),
         "batching": f"micro-batches of up to {execution.max_tokens:,} tokens"
         + (" in static shapes" if execution.static_shapes else "")
@@ -39,13 +39,13 @@ def announce(context: Context, info: dict[str, Any], execution: ExecutionOptions
         "checked": _device_check(info),
     }
     reporter.info("\n".join(f"  {label:<9} {text}" for label, text in lines.items() if text))
-    if device.count > 1 and not config.engine.is_distributed:
+    if device.count > 1 and not spec.engine.is_distributed:
         reporter.info(
             f"  This run uses one of {count(device.count, ACCELERATORS[device.kind].noun)}. "
             "To use them all, add engine=ddp, or engine=fsdp if the model does not fit on one."
         )
-    if _has_frozen_experts(info) and not config.method.targets:
-        reporter.warn(f"This model's routed experts get no adapter: {_why_experts_are_frozen(config.method)}")
+    if _has_frozen_experts(info) and not spec.method.targets:
+        reporter.warn(f"This model's routed experts get no adapter: {_why_experts_are_frozen(spec.method)}")
     if info.get("stacks_in_4_bits"):
         reporter.info(
             "  transformers cannot load these experts in 4 bits, so outside ftpipe the adapter meets other weights "

@@ -14,10 +14,10 @@ import numpy as np
 from ftpipe.backends.job import Job
 from ftpipe.data.probe import LONGEST_PROBE
 from ftpipe.hardware.memory import free_main_memory, release_memory
-from ftpipe.models.quantization import Quantization, four_bit_format
+from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import read_json
-from ftpipe.runs.context import Context
+from ftpipe.pipeline.reporting import Reporter
 from ftpipe.training.backend import HEAD, TOKENS_IN_A_GROUP, Backend, DeviceProbe, Floats, OutOfMemory, Trace
 from ftpipe.training.prefix_tree import Ids
 
@@ -74,21 +74,23 @@ class _Excess:
     limit: float
 
 
-def check_device(context: Context, job: Job, backend: Backend, tokens: Ids, question: dict[str, Any]) -> int | None:
+def check_device(
+    files: ModelFiles, reporter: Reporter, job: Job, backend: Backend, tokens: Ids, question: dict[str, Any]
+) -> int | None:
     """Raise WrongDevice, or return the row length up to which the device is known to be right, if there is one.
 
     `question` identifies the model and the arithmetic. Only a pass is cached, and it serves any run with shorter rows.
     """
-    if context.device.is_the_reference:
+    if job.device.is_the_reference:
         return None
     # An adapter's rank, targets and dropout do not count, so a sweep over them checks once.
     method = job.method.name, job.method.double_quant, job.method.legacy_experts
-    key = ["the device check", VERSION, question, method, context.device.type.runtime_facts()]
-    longest, warn = context.model.within_context(job.longest), context.reporter.warn
-    if (passed := context.store.get(key)) and passed["longest"] >= longest:
+    key = ["the device check", VERSION, question, method, job.device.type.runtime_facts()]
+    longest, warn = files.within_context(job.longest), reporter.warn
+    if (passed := files.store.get(key)) and passed["longest"] >= longest:
         return longest
     try:
-        with context.reporter.progress("checking the device against the CPU"):
+        with reporter.progress("checking the device against the CPU"):
             left_out = check_slice(job, backend, tokens, longest)
     except _NotChecked as reason:
         warn(f"The device was not checked against the CPU, since {reason}. ftpipe doctor checks it on a small model.")
@@ -99,7 +101,7 @@ def check_device(context: Context, job: Job, backend: Backend, tokens: Ids, ques
     if left_out:
         warn(f"Main memory is too small for the whole device check, so it left out {' and '.join(left_out)}.")
     else:
-        context.store.put(key, {"longest": longest})
+        files.store.put(key, {"longest": longest})
     return longest
 
 
@@ -140,17 +142,14 @@ def _open_host(job: Job) -> "HostReference":
     from ftpipe.inference.host_reference import HostReference
     from ftpipe.weights.base_weights import BaseWeights
 
-    config, method = read_json(job.model_folder / "config.json") or {}, job.method
+    config = read_json(job.model_folder / "config.json") or {}
     try:
         base = BaseWeights(
             job.model_name, job.model_folder, config, job.trust_remote_code, job.chat_token_ids, torch.float32
         )
     except FtpipeError:
         raise _NotChecked("this model's weights cannot be read one block at a time") from None
-    if four_bit_format(config) or not method.build().quantizes_base:
-        return HostReference(base, None)
-    format, precision = job.device.type.four_bit_format, job.device.precision
-    return HostReference(base, Quantization(format, precision, method.double_quant, method.legacy_experts))
+    return HostReference(base, job.method.quantization(config, job.device))
 
 
 def _fitting(kinds: dict[int, int], largest_table: int, *, trains_weights: bool) -> list[int]:

@@ -1,72 +1,171 @@
-"""Held-out loss and greedy answers of the base or of a checkpoint. Each is an entry of its own in the cache."""
+"""`evaluate`: a model's loss on some rows, its answer to each, and each answer's score.
 
-from dataclasses import replace
-from functools import partial
+A run calls it before, during and after training, and so do sweeps, `ftpipe eval` and Python.
+"""
+
+import json
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.images import thumbnails
-from ftpipe.inference.generating import greedy_answers
-from ftpipe.inference.log_probs import cached_log_probs
-from ftpipe.inference.policy import SessionPolicy
-from ftpipe.inference.session import Session, objective_inputs, train_spec
-from ftpipe.pipeline.store import Entry, Work
-from ftpipe.training.evaluation import held_out_metrics, metrics_from, sample_prompts
-from ftpipe.training.loop import HELD_OUT_STEP
-from ftpipe.training.needs import Sampler
-from ftpipe.training.objective import ExampleSet, LossForm, need_of
+from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.data.questions import Question
+from ftpipe.inference.loaded_model import LoadedModel
+from ftpipe.inference.policy import ObjectiveRuntime
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import write_text
+from ftpipe.pipeline.reporting import figure
+from ftpipe.scorers import statistics
+from ftpipe.scorers.base import Answered, Scorer, Scores
+from ftpipe.training.evaluation import held_out_metrics, metrics_from
+from ftpipe.training.metrics import Metrics
+from ftpipe.training.objective import ExampleSet, LossForm
 from ftpipe.training.sampling import Sampling
 
 
-def loss_on(session: Session, checkpoint: Path | None, data: ExampleSet, rows_key: str) -> Entry:
-    """Return the held-out metrics of a checkpoint, or of the base model, which serve every run on that base."""
-    context, objective = session.context, data.objective
+@dataclass(frozen=True)
+class EvalRows:
+    """Tokenized rows, with the objective whose loss is measured on them."""
 
-    def build(_: Work) -> dict[str, Any]:
-        session.backend_at(checkpoint)
-        policy = SessionPolicy(session, HELD_OUT_STEP, answer=partial(greedy_answers, session, checkpoint))
-        with context.reporter.progress("evaluating row", len(data)) as bar:
-            return held_out_metrics(session.oom_retry, data, policy, bar.update)
+    examples: ExampleSet
+    # Identifies the rows' tokens.
+    key: str
+    runtime: ObjectiveRuntime
 
-    if objective.loss_form == LossForm.ROW_SUMS:
+
+@dataclass(frozen=True)
+class Scoring:
+    """A scorer, with the rows' questions that it applies to and the way in which they are answered."""
+
+    scorer: Scorer
+    questions: list[Question]
+    format: PromptFormat
+    max_new_tokens: int
+    # The classes, where the answers are class labels.
+    labels: list[str] = field(default_factory=list)
+    # Each label's tokens, if the model is to choose among the labels and not write freely.
+    choices: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def identity(self) -> str:
+        """Return a digest that tells these scores from other scores of the same rows."""
+        longest = max(map(len, self.choices), default=self.max_new_tokens)
+        return digest_of([self.scorer.identity, longest, self.choices])[:8]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    # The loss and the objective's other metrics.
+    metrics: Metrics
+    # One of each for every question. A score is None where the scorer does not apply.
+    answers: list[Answered]
+    scores: Scores
+    # The loss was computed now, and not found in the cache.
+    is_new: bool
+
+    @property
+    def score(self) -> float | None:
+        return statistics.mean_of(self.scores)
+
+    @property
+    def score_as_text(self) -> str:
+        return "" if self.score is None else figure(self.score, is_share=statistics.is_right_or_wrong(self.scores))
+
+
+def evaluate(model: LoadedModel, rows: EvalRows | None, scoring: Scoring | None) -> Evaluation:
+    """Measure the loss on `rows`, and score the answers to the questions of `scoring`. Either may be left out."""
+    metrics, is_new = _loss_metrics(model, rows) if rows else ({}, False)
+    if rows and is_new and not model.is_live:
+        model.spec.reporter.info(f"  held-out {rows.examples.objective.metrics.headline(metrics)} {whose(model)}")
+    answers = _answers(model, scoring) if scoring else []
+    evaluation = Evaluation(metrics, answers, scoring.scorer.scores(answers) if scoring else [], is_new)
+    if scoring and evaluation.score is None:
+        raise InputError(f"The scorer {scoring.scorer} returned None for every row, so there is no score.")
+    return evaluation
+
+
+def whose(model: LoadedModel) -> str:
+    """Return the words after a printed figure that say which weights it is for."""
+    if model.spec.training:
+        return "after training" if model.checkpoint else "before training"
+    return "of the tuned model" if model.checkpoint else "of the base model"
+
+
+def _loss_metrics(model: LoadedModel, rows: EvalRows) -> tuple[Metrics, bool]:
+    """Return the objective's metrics, and whether any had to be computed."""
+    examples = rows.examples
+
+    def measure() -> Metrics:
+        retry = model.oom_retry
+        with model.progress("evaluating row", len(examples)) as on_rows:
+            return held_out_metrics(retry, examples, rows.runtime.policy(model), on_rows)
+
+    if model.is_live:
+        return measure(), True
+    if examples.objective.loss_form == LossForm.ROW_SUMS:
         # The log-probabilities are what is cached, since they hold whatever the objective's settings are.
-        entry, log_probs = cached_log_probs(session, checkpoint, data.rows, rows_key)
-        entry = replace(entry, result=metrics_from(data, log_probs))
+        log_probs, computed = model.sequence_log_probs(examples.rows)
+        return metrics_from(examples, log_probs), computed > 0
+    spec, inputs = rows.runtime.loss_key()
+    entry = model.spec.store.get_or_build(
+        model.task("evaluate", spec, {"rows": rows.key, **inputs}), lambda _: measure()
+    )
+    return entry.result, entry.status != "cached"
+
+
+def _answers(model: LoadedModel, scoring: Scoring) -> list[Answered]:
+    prompts = [each.prompt for each in scoring.questions]
+    if scoring.choices:
+        completions = model.choose(prompts, scoring.choices)
     else:
-        settings = {key: value for key, value in train_spec(context).items() if "objective." in key}
-        settings |= {"seed": context.config.seed} if need_of(objective, Sampler) and not context.rewards else {}
-        inputs = {"rows": rows_key, **objective_inputs(context)}
-        task = session.task("evaluate", checkpoint, settings, inputs)
-        entry = context.store.get_or_build(task, build)
-    if entry.status != "cached":
-        context.reporter.info(f"  held-out {objective.metrics.headline(entry.result)} {session.when(checkpoint)}")
-    return entry
+        completions = model.generate(prompts, Sampling(scoring.max_new_tokens))
+    return [
+        Answered(question, scoring.format.parse(tokens), tokens, sum(log_probs))
+        for question, (tokens, log_probs) in zip(scoring.questions, completions, strict=True)
+    ]
 
 
-def answers_to(
-    session: Session, checkpoint: Path | None, data: ExampleSet, rows_key: str, how_many: int
-) -> list[dict[str, Any]]:
-    """Return, for each of the first rows, its last question, the answer that the data gives, and the model's."""
+def describe_scores(scoring: Scoring, *evaluations: Evaluation) -> dict[str, Any]:
+    """Return the fields of run.json that say what kind of score these evaluations have."""
+    is_share = all(statistics.is_right_or_wrong(each.scores) for each in evaluations)
+    return {"metric": str(scoring.scorer), "ranks_labels": scoring.scorer.ranks_labels, "is_share": is_share}
 
-    def build(_: Work) -> dict[str, Any]:
-        (prompts, references, limit), own = sample_prompts(data, how_many), session.tokens
-        answers = [each.tokens for each in greedy_answers(session, checkpoint, prompts, Sampling(limit))]
-        texts = zip(prompts, references, answers, strict=True)
-        return {
-            "answers": [
-                {
-                    "prompt": own.decode_question(p),
-                    "reference": own.decode_answer(r) if r else "",
-                    "answer": own.decode_answer(a),
-                }
-                | thumbnails(p.spans)
-                for p, r, a in texts
-            ]
-        }
 
-    if not how_many:
-        return []
-    sampler = need_of(data.objective, Sampler)
-    limit = sampler and sampler.sampling.longest
-    task = session.task("answer", checkpoint, {"answers": min(how_many, len(data)), "limit": limit}, {"rows": rows_key})
-    return list(session.context.store.get_or_build(task, build).result["answers"])
+def record_scores(
+    scoring: Scoring, base: Evaluation, tuned: Evaluation, folder: Path | None, name: str
+) -> dict[str, Any]:
+    """Return the fields of run.json that compare both models' scores, and write every answer into the run's folder."""
+    sides = {"base": base, "tuned": tuned}
+    parts: dict[str, dict[str, float]] = {}
+    for side, each in sides.items():
+        own = scoring.scorer.parts(each.answers)
+        if scoring.labels:
+            own["macro F1"] = statistics.mean_of([line["f1"] for line in statistics.label_table(each.answers)]) or 0.0
+        for part, value in own.items():
+            parts.setdefault(part, {})[side] = value
+    record: dict[str, Any] = {
+        **describe_scores(scoring, base, tuned),
+        "scored_rows": sum(score is not None for score in tuned.scores),
+        "intervals": {side: statistics.interval_of(each.scores) for side, each in sides.items()},
+        "parts": parts,
+        "cut_off": {side: sum(answer.reply.is_cut_off for answer in each.answers) for side, each in sides.items()},
+        "labels": statistics.label_table(tuned.answers) if scoring.labels else [],
+        "confusions": statistics.confusions(tuned.answers) if scoring.labels else [],
+        "mistakes": statistics.worst_mistakes(tuned.answers, tuned.scores),
+    }
+    if folder:
+        record["answers"] = f"evaluations/{name}.jsonl"
+        lines = (_answer_line(each, at, sides, record["is_share"]) for at, each in enumerate(scoring.questions))
+        write_text(folder / record["answers"], "".join(lines))
+    return record
+
+
+def _answer_line(question: Question, at: int, sides: dict[str, Evaluation], is_share: bool) -> str:
+    line: dict[str, Any] = {"prompt": question.asked, "reference": question.reference.shown}
+    for side, each in sides.items():
+        score = each.scores[at]
+        line |= {side: each.answers[at].reply.shown, f"{side}_score": score}
+        if is_share:
+            line[f"{side}_is_right"] = None if score is None else bool(score)
+    return json.dumps(line, ensure_ascii=False) + "\n"

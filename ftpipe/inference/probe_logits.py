@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.inference.session import Session
+from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.store import Task, Work
+from ftpipe.pipeline.store import Entry, Task, Work
 from ftpipe.training.checkpoints import read_state
 
 _LOGITS, _EXACT_LOGITS = "logits.npy", "exact_logits.npy"
@@ -32,37 +32,35 @@ class ProbedCheckpoint:
         return files if all(each.exists() for each in files) else []
 
 
-def base_logits(session: Session) -> Path:
+def base_logits(model: LoadedModel) -> Path:
     """Return the file that holds the untrained model's logits."""
-    return _taken(session, None)[1] / _LOGITS
+    return _probe(model.at(None)).folder / _LOGITS
 
 
-def probe_checkpoint(session: Session, checkpoint: Path, base: Path) -> ProbedCheckpoint:
-    key, folder = _taken(session, checkpoint)
-    adapter = folder / "adapter" if session.context.config.method.has_adapter else None
-    return ProbedCheckpoint(key, read_state(checkpoint).step, checkpoint, adapter, base, folder / _LOGITS)
+def probe_checkpoint(model: LoadedModel, base: Path) -> ProbedCheckpoint:
+    """Compute a checkpoint's logits, and save its adapter. `base` is the file from `base_logits`."""
+    assert model.checkpoint
+    entry, step = _probe(model), read_state(model.checkpoint).step
+    adapter = entry.folder / "adapter" if model.spec.method.has_adapter else None
+    return ProbedCheckpoint(entry.key, step, model.checkpoint, adapter, base, entry.folder / _LOGITS)
 
 
-def probe_task(session: Session, checkpoint: Path | None) -> Task:
-    return session.task("snapshot", checkpoint, {}, {"the probe": digest_of(session.tokens.to_json()["probe"])})
+def probe_task(model: LoadedModel) -> Task:
+    return model.task("snapshot", {}, {"the probe": digest_of(model.spec.prompt_format.to_json()["probe"])})
 
 
-def _taken(session: Session, checkpoint: Path | None) -> tuple[str, Path]:
+def _probe(model: LoadedModel) -> Entry:
     def build(work: Work) -> dict[str, Any]:
-        backend = session.backend_at(checkpoint)
-        logits = [backend.logits(row.ids, row.positions, row.first_position, row.spans) for row in session.tokens.probe]
+        spec, backend = model.spec, model.backend
+        rows = spec.prompt_format.probe
+        logits = [backend.logits(row.ids, row.positions, row.first_position, row.spans) for row in rows]
         np.save(work.folder / _LOGITS, np.concatenate(logits))
-        has_adapter = session.context.config.method.has_adapter
-        if has_adapter and session.context.device.precision != "fp32":
-            found = [
-                backend.exact_logits(row.ids, row.positions, row.first_position, row.spans)
-                for row in session.tokens.probe
-            ]
+        if spec.method.has_adapter and spec.device.precision != "fp32":
+            found = [backend.exact_logits(row.ids, row.positions, row.first_position, row.spans) for row in rows]
             if len(exact := [each for each in found if each is not None]) == len(found):
                 np.save(work.folder / _EXACT_LOGITS, np.concatenate(exact))
-        if checkpoint and has_adapter:
+        if model.checkpoint and spec.method.has_adapter:
             backend.save_adapter(work.folder / "adapter")
         return {}
 
-    entry = session.context.store.get_or_build(probe_task(session, checkpoint), build)
-    return entry.key, entry.folder
+    return model.spec.store.get_or_build(probe_task(model), build)

@@ -1,14 +1,15 @@
 """The `method` settings, and the table of the methods that `method=` can name."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ftpipe.data.settings import VISION_MODEL
 from ftpipe.hardware.devices import BITSANDBYTES_DEVICES, DEVICES
+from ftpipe.hardware.selection import Device
 from ftpipe.methods.base import Frozen, Full, Method
 from ftpipe.methods.lora import ADAPTED_EXPERTS, PLAIN_LAYERS, Dora, Lora, QLora
 from ftpipe.methods.osft import Osft
-from ftpipe.models.quantization import FourBitFormat
+from ftpipe.models.quantization import FourBitFormat, Quantization, four_bit_format
 from ftpipe.pipeline.applicability import only_with
 from ftpipe.pipeline.settings import Condition, build_from, setting, taking
 
@@ -106,6 +107,12 @@ class MethodSettings:
         method = self.build()
         assert isinstance(method, Lora)
         return method
+
+    def quantization(self, model_config: dict[str, Any], device: Device) -> Quantization | None:
+        """Return how this method quantizes a base while loading it, unless the base is stored in 4 bits."""
+        if four_bit_format(model_config) or not self.build().quantizes_base:
+            return None
+        return Quantization(device.type.four_bit_format, device.precision, self.double_quant, self.legacy_experts)
 
     @property
     def has_adapter(self) -> bool:

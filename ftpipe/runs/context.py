@@ -16,7 +16,7 @@ from ftpipe.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from ftpipe.data.sources.source import Source, locate_evaluation_data, locate_training_data
 from ftpipe.data.tokenizer import chosen_template
 from ftpipe.hardware.selection import Device, choose_device, family_that_overflows_fp16, set_environment
-from ftpipe.methods.settings import MethodSettings, four_bit_format_of
+from ftpipe.methods.settings import four_bit_format_of
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.models.quantization import FourBitFormat
@@ -164,9 +164,12 @@ class Context:
 
     @cached_property
     def device(self) -> Device:
+        return self.device_for(self.model)
+
+    def device_for(self, model: ModelFiles) -> Device:
         """Return the device with the precision that this model computes in."""
         is_picked = self.config.device.precision == "auto" and self.hardware.precision == "fp16"
-        if is_picked and family_that_overflows_fp16(self.model.config):
+        if is_picked and family_that_overflows_fp16(model.config):
             return replace(self.hardware, precision="fp32")
         return self.hardware
 
@@ -185,22 +188,17 @@ class Context:
         return RewardScorers.of(need) if need else None
 
     @cached_property
-    def teacher(self) -> "Context | None":
-        """Return the teacher as the base of a run that never trains. It is on the same device, and never quantized."""
-        config, objective = self.config, self.config.objective
-        if not (need_of(objective.build(), Teacher) and objective.teacher):
+    def teacher(self) -> ModelFiles | None:
+        need = need_of(self.config.objective.build(), Teacher)
+        if not (need and need.name):
             return None
-        model = ModelSettings(
-            objective.teacher, revision=objective.teacher_revision, trust_remote_code=config.model.trust_remote_code
+        settings = ModelSettings(
+            need.name, revision=need.revision, trust_remote_code=self.config.model.trust_remote_code
         )
-        # An adapter that is never trained changes nothing, and keeps the weights frozen and in the run's precision.
-        own = replace(config, model=model, method=MethodSettings(rank=1), objective=ObjectiveSettings())
-        teacher = Context(own, self.reporter, is_dry_run=self.is_dry_run)
         try:
-            _ = teacher.model
+            return model_of(settings, self.store)
         except InputError as error:
             raise as_the_teachers(error) from None
-        return teacher
 
 
 class _DryRunStore(Store):

@@ -13,8 +13,9 @@ from ftpipe.exporters.checks import Check, Reference, describe, is_final
 from ftpipe.exporters.export_cache import CachedExports, Rejected
 from ftpipe.exporters.format import ExportInputs, format_named, with_implied
 from ftpipe.exporters.settings import default_format
+from ftpipe.inference.loaded_model import LoadedModel
+from ftpipe.inference.loader import ModelSpec
 from ftpipe.inference.probe_logits import ProbedCheckpoint, probe_task
-from ftpipe.inference.session import Session
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.store import CacheState, Entry, Task
@@ -106,7 +107,7 @@ def peek_exports(context: Context, tokenized: Tokenized, training: Task) -> tupl
         return "new", "an earlier stage runs first"
     folder, result = context.store.result_of(training)
     tokens, checkpoint = tokenized.tokens, folder / result["chosen"]
-    key = probe_task(Session(context, tokens), checkpoint).key
+    key = probe_task(LoadedModel(ModelSpec.of_run(context, tokens)).at(checkpoint)).key
     cache = CachedExports(_inputs(context, tokens, checkpoint, None), key, context.reporter)
     missing = [name for name in with_implied(context.config.export.formats) if not cache.is_done(name)]
     return ("new", f"{' and '.join(missing)} not in the cache") if missing else ("cached", "")

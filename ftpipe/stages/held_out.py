@@ -1,81 +1,89 @@
 """What a run measures on its held-out rows before, during and after training, and how run.json holds it."""
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ftpipe.data.images import thumbnails
-from ftpipe.inference.evaluation import answers_to, loss_on
-from ftpipe.inference.log_probs import example_set
-from ftpipe.inference.scoring import Scored, Scoring
-from ftpipe.inference.session import Session
-from ftpipe.pipeline.store import Entry
+from ftpipe.inference.evaluation import EvalRows, Evaluation, Scoring, describe_scores, evaluate, record_scores, whose
+from ftpipe.inference.loaded_model import LoadedModel
+from ftpipe.inference.policy import ObjectiveRuntime
+from ftpipe.pipeline.store import Work
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.tokenize import Tokenized
-from ftpipe.training.objective import ExampleSet
-
-
-class Measured(NamedTuple):
-    loss: Entry | None
-    scored: Scored | None
-    # The first rows' prompts with their answers, to show.
-    shown: list[dict[str, Any]]
+from ftpipe.training.evaluation import sample_prompts
+from ftpipe.training.needs import Sampler
+from ftpipe.training.objective import ExampleSet, need_of
+from ftpipe.training.sampling import Sampling
 
 
 class HeldOut:
-    def __init__(self, session: Session, tokenized: Tokenized, scoring: Scoring | None) -> None:
-        self._session, self._scoring, self._key = session, scoring, tokenized.evaluation_key
-        self.examples = example_set(session, tokenized.evaluation, self._key) if tokenized.evaluation else None
-        self._tokenized = tokenized.evaluation
+    """A run's held-out rows. If it has none, its evaluations are empty."""
+
+    def __init__(self, runtime: ObjectiveRuntime, tokenized: Tokenized, scoring: Scoring | None) -> None:
+        self._runtime, self._tokenized, self._scoring = runtime, tokenized, scoring
+        rows = tokenized.evaluation
+        self.rows = EvalRows(runtime.example_set(rows), tokenized.evaluation_key, runtime) if rows else None
         self.scorer_identity = scoring.identity if scoring else None
 
-    def of(self, checkpoint: Path | None, *, shows_answers: bool = True) -> Measured:
-        session, how_many = self._session, self._session.context.config.train.show_answers * shows_answers
-        if not (self.examples and self._tokenized):
-            return Measured(None, None, [])
-        loss = loss_on(session, checkpoint, self.examples, self._key)
-        if not self._scoring:
-            rows = ExampleSet(self._tokenized, self.examples.objective)
-            return Measured(loss, None, answers_to(session, checkpoint, rows, self._key, how_many))
-        scored = self._scoring.of(session, checkpoint)
-        if loss.status != "cached":
-            session.context.reporter.info(f"  held-out score {scored.shown} {session.when(checkpoint)}")
-        shown = [
-            {"prompt": each.question.asked, "answer": each.reply.shown, **thumbnails(each.question.prompt.spans)}
-            for each in scored.answers[:how_many]
-        ]
-        return Measured(loss, scored, shown)
+    def evaluate(self, model: LoadedModel) -> Evaluation:
+        evaluation = evaluate(model, self.rows, self._scoring)
+        if self._scoring and evaluation.is_new and not model.is_live:
+            model.spec.reporter.info(f"  held-out score {evaluation.score_as_text} {whose(model)}")
+        return evaluation
 
-    def score_now(self, check: Callable[[], None]) -> tuple[dict[str, Any], str]:
-        scored = self._scoring.now(self._session, check) if self._scoring else None
-        return self.metrics(Measured(None, scored, [])), scored.shown if scored else ""
-
-    def metrics(self, measured: Measured) -> dict[str, Any]:
+    def metrics(self, evaluation: Evaluation) -> dict[str, Any]:
         """Return the fields for a step's line in metrics.jsonl."""
-        line = {f"eval_{name}": value for name, value in measured.loss.result.items()} if measured.loss else {}
-        scored = measured.scored
-        return line | ({"eval_score": scored.mean, "eval_scorer": self.scorer_identity} if scored else {})
+        line: dict[str, Any] = {f"eval_{name}": value for name, value in evaluation.metrics.items()}
+        return line | ({"eval_score": evaluation.score, "eval_scorer": self.scorer_identity} if self._scoring else {})
 
-    def record(self, folder: RunWriter, before: Measured, after: Measured | None = None) -> None:
-        old, new = self.metrics(before), self.metrics(after) if after else {}
+    def sample_answers(self, model: LoadedModel, evaluation: Evaluation) -> list[dict[str, Any]]:
+        """Return the first rows' prompts with the model's answers, as many as train.show_answers asks for."""
+        rows, objective = self._tokenized.evaluation, self._runtime.objective
+        how_many = min(self._runtime.context.config.train.show_answers, len(rows or ()))
+        if self._scoring or not (rows and how_many):
+            return [
+                {"prompt": each.question.asked, "answer": each.reply.shown, **thumbnails(each.question.prompt.spans)}
+                for each in evaluation.answers[:how_many]
+            ]
+
+        def build(_: Work) -> dict[str, Any]:
+            prompts, _references, limit = sample_prompts(ExampleSet(rows, objective), how_many)
+            own, answers = model.spec.prompt_format, []
+            for prompt, (tokens, _log_probs) in zip(prompts, model.generate(prompts, Sampling(limit)), strict=True):
+                texts = {"prompt": own.decode_question(prompt), "answer": own.decode_answer(tokens)}
+                answers.append(texts | thumbnails(prompt.spans))
+            return {"answers": answers}
+
+        # The texts are cached too, so that a cached run loads no tokenizer.
+        sampler = need_of(objective, Sampler)
+        spec = {"answers": how_many, "limit": sampler.sampling.longest if sampler else None}
+        inputs = {"rows": self._tokenized.evaluation_key, "stops": model.spec.prompt_format.stop_token_ids}
+        return list(model.spec.store.get_or_build(model.task("answer", spec, inputs), build).result["answers"])
+
+    def record(self, folder: RunWriter, before: Evaluation, after: Evaluation | None = None) -> None:
+        """Write the figures from before training into run.json and, once they are known, those from after it."""
+        scoring = self._scoring
         with folder.changing() as record:
-            record["eval_loss"] = {"before": old.get("eval_loss"), "after": new.get("eval_loss")}
+            record["eval_loss"] = {
+                "before": before.metrics.get("loss"),
+                "after": after.metrics.get("loss") if after else None,
+            }
             record.pop("eval_score", None)
             record.pop("scoring", None)
-            if self._scoring and before.scored:
-                record["scoring"] = self._scoring.description(before.scored)
-                record["eval_score"] = {"before": old["eval_score"], "after": new.get("eval_score")}
-            if self._scoring and self._scoring.sampling.choices:
-                record["labels"] = self._scoring.labels
-            if self._scoring and before.scored and after and after.scored:
-                record["scoring"] = self._scoring.record(before.scored, after.scored, folder.path, "held-out")
-        if after:
-            pairs = zip(before.shown, after.shown, strict=True)
-            answers = [
-                {"prompt": a["prompt"], "before": a["answer"], "after": b["answer"]}
-                | {key: a[key] for key in a.keys() & {"images"}}
-                for a, b in pairs
-            ]
-            folder.update(answers=answers)
-        if self.examples and before.loss and after and after.loss:
-            folder.update(**self.examples.objective.metrics.to_record(before.loss.result, after.loss.result))
+            if scoring:
+                record["scoring"] = describe_scores(scoring, before)
+                record["eval_score"] = {"before": before.score, "after": after.score if after else None}
+                if scoring.choices:
+                    record["labels"] = scoring.labels
+                if after:
+                    record["scoring"] = record_scores(scoring, before, after, folder.path, "held-out")
+        if self.rows and after:
+            folder.update(**self._runtime.objective.metrics.to_record(before.metrics, after.metrics))
+
+
+def paired_answers(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the field `answers` of run.json: each sample prompt with both models' answers."""
+    return [
+        {"prompt": old["prompt"], "before": old["answer"], "after": new["answer"]}
+        | ({"images": old["images"]} if "images" in old else {})
+        for old, new in zip(before, after, strict=True)
+    ]

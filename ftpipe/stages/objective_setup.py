@@ -2,13 +2,12 @@
 
 from ftpipe.data.questions import Question
 from ftpipe.data.rows.records import comparable
-from ftpipe.inference.log_probs import example_set
-from ftpipe.inference.session import Session
+from ftpipe.inference.policy import ObjectiveRuntime
 from ftpipe.runs.context import Context
 from ftpipe.runs.writer import RunWriter
 from ftpipe.scorers.rewards import names_functions
 from ftpipe.stages.teacher import check_teachers_length
-from ftpipe.stages.tokenize import Tokenized, rows_key
+from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.needs import Sampler
 from ftpipe.training.objective import ExampleSet, need_of
 
@@ -16,14 +15,13 @@ _ROWS_TRIED = 100
 
 
 def set_up_objective(
-    session: Session, tokenized: Tokenized, folder: RunWriter, *, will_train: bool
+    runtime: ObjectiveRuntime, tokenized: Tokenized, folder: RunWriter, *, will_train: bool
 ) -> ExampleSet | None:
     """Return the training rows with the teacher's predictions, if those can be known beforehand."""
-    context, rows, objective = session.context, tokenized.train, session.context.config.objective.build()
+    context, rows, objective = runtime.context, tokenized.train, runtime.objective
     if teacher := context.teacher:
         check_teachers_length(context, tokenized.tokens.longest)
-        model = teacher.model
-        folder.update(teacher={"name": model.name, "revision": model.commit, "digest": model.weights_digest})
+        folder.update(teacher={"name": teacher.name, "revision": teacher.commit, "digest": teacher.weights_digest})
     about, doubt = objective.notes(rows)
     if about:
         folder.update(objective_note=about)
@@ -31,14 +29,14 @@ def set_up_objective(
         return None
     if context.rewards:
         prompts = (rows.row(at)[0] for at in range(min(len(rows), _ROWS_TRIED)))
-        questions = [Question.of(each, session.tokens) for each in prompts]
+        questions = [Question.of(each, tokenized.tokens) for each in prompts]
         context.rewards.check(questions)
         _warn_of_numbers_as_text(context, questions)
     if doubt:
         context.reporter.warn(doubt)
     if about:
         context.reporter.info(f"  {about}")
-    return example_set(session, rows, rows_key(context.data)) if teacher and not need_of(objective, Sampler) else None
+    return runtime.example_set(rows) if teacher and not need_of(objective, Sampler) else None
 
 
 def _warn_of_numbers_as_text(context: Context, questions: list[Question]) -> None:

@@ -13,6 +13,7 @@ from ftpipe.exporters.export_cache import check_disk_space, mergeable_parameters
 from ftpipe.exporters.format import ChatTemplate, with_implied
 from ftpipe.exporters.hub_upload import check_push_possible
 from ftpipe.hardware.selection import family_that_overflows_fp16
+from ftpipe.models.files import ModelFiles
 from ftpipe.models.stats import ModelStats
 from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
@@ -39,9 +40,9 @@ def preflight(context: Context) -> None:
     if context.config.trains:
         check_objective(context)
         check_model(context)
-        for model in filter(None, (context, context.teacher)):
-            _refuse_fp16(model)
-            explain_precision(model)
+        check_precision(context, context.config.model.name, context.model, trains=True)
+        if context.teacher:
+            check_precision(context, str(context.config.objective.teacher), context.teacher, trains=True)
     if origin := ContinuedRun.of(context.config):
         origin.check(context)
 
@@ -72,31 +73,22 @@ def check_model(context: Context) -> None:
     enforce_facts(context.config, facts, model=model.name)
 
 
-def explain_precision(context: Context) -> None:
-    """Say why `auto` passed fp16 over for the context's model, or warn where fp16 is asked for."""
-    if not (family := _overflowing_family(context)):
+def check_precision(context: Context, name: str, model: ModelFiles, *, trains: bool) -> None:
+    """For a family that overflows in fp16, say why `auto` passed fp16 over. If fp16 is asked for, refuse or warn."""
+    if context.hardware.precision != "fp16" or not (family := family_that_overflows_fp16(model.config)):
         return
-    name = context.config.model.name
-    if context.device.precision == "fp16":
-        context.reporter.warn(f"{family} can overflow in fp16. If {name} does, add device.precision=fp32.")
-    else:
+    if context.device_for(model).precision != "fp16":
         context.reporter.info(
             f"device.precision=auto picked fp32 for {name}: {family} overflows in fp16, and this GPU has no bf16."
         )
-
-
-def _refuse_fp16(context: Context) -> None:
-    if context.device.precision == "fp16":
+    elif trains:
         others = "bf16 or fp32" if context.device.type.find().has_bf16 else "fp32"
         raise InputError(
-            f"device.precision=fp16 cannot train with {context.config.model.name}: {_overflowing_family(context)}'s "
+            f"device.precision=fp16 cannot train with {name}: {family}'s "
             f"activations pass 65,504, the largest number in fp16. Use device.precision={others}, or auto."
         )
-
-
-def _overflowing_family(context: Context) -> str | None:
-    """Return the model's family if other models would get fp16 here, and it overflows in that."""
-    return family_that_overflows_fp16(context.model.config) if context.hardware.precision == "fp16" else None
+    else:
+        context.reporter.warn(f"{family} can overflow in fp16. If {name} does, add device.precision=fp32.")
 
 
 def check_output(context: Context, path: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ftpipe.data.probe import PROBE_IMAGES
 from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.inference.evaluation import Evaluation
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.settings import nested, values_in_effect
@@ -21,7 +22,7 @@ from ftpipe.runs.lineage import lineage_of
 from ftpipe.runs.run import BEST, CHECKPOINT, TOKENIZER, StageRecord, Status
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import Bounded
-from ftpipe.stages.held_out import HeldOut, Measured
+from ftpipe.stages.held_out import HeldOut
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
 from ftpipe.stages.train import Paused, train_task
 from ftpipe.training.checkpoints import read_state
@@ -91,13 +92,13 @@ def record_tokenizer(folder: RunWriter, tokens: PromptFormat) -> None:
     folder.update(tokens=tokens.to_json())
 
 
-def record_training(context: Context, folder: RunWriter, entry: Entry, held_out: HeldOut, after: Measured) -> str:
+def record_training(context: Context, folder: RunWriter, entry: Entry, held_out: HeldOut, after: Evaluation) -> str:
     """Write metrics.jsonl, the checkpoints and the totals. Return the train stage's summary line."""
     settings, is_cached = context.config.train, entry.status == "cached"
     final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
     state, is_scored = read_state(final), bool(held_out.scorer_identity)
     state.for_evaluation(evaluation_key(context.data), held_out.scorer_identity)
-    if after.loss and is_cached and settings.eval_every and not best_step(state.history[:-1], by_score=is_scored):
+    if after.metrics and is_cached and settings.eval_every and not best_step(state.history[:-1], by_score=is_scored):
         what, how = ("no curve of the score", "scored") if best_step(state.history[:-1]) else ("no curve", "evaluated")
         context.reporter.warn(
             f"train.eval_every gives {what}, since this training is cached and was not {how} on the way. "
@@ -113,7 +114,7 @@ def record_training(context: Context, folder: RunWriter, entry: Entry, held_out:
     totals = {**entry.result["facts"], **totals_of(state), "exported_step": exported_step}
     folder.update(training=totals, versions=entry.result.get("versions", folder.record["versions"]))
     summary = summarize(totals, settings, context.reporter)
-    return f"{summary}; evaluated again" if is_cached and after.loss and after.loss.status != "cached" else summary
+    return f"{summary}; evaluated again" if is_cached and after.is_new else summary
 
 
 def record_round(context: Context, folder: RunWriter, share: float, figures: dict[str, Any] | None) -> None:

@@ -15,8 +15,11 @@ from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.driver import serve_as_node, worker_group
 from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
 from ftpipe.estimate.resources import warn_of_shortages
+from ftpipe.inference.banner import announce
+from ftpipe.inference.loaded_model import LoadedModel
+from ftpipe.inference.loader import ModelSpec, Training
+from ftpipe.inference.policy import ObjectiveRuntime
 from ftpipe.inference.probe_logits import ProbedCheckpoint, base_logits, probe_checkpoint
-from ftpipe.inference.session import UNTRAINED, Session
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import duration
 from ftpipe.pipeline.store import CacheState, Entry
@@ -27,7 +30,7 @@ from ftpipe.runs.settings import Config
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.export import export, peek_exports
-from ftpipe.stages.held_out import HeldOut
+from ftpipe.stages.held_out import HeldOut, paired_answers
 from ftpipe.stages.objective_setup import set_up_objective
 from ftpipe.stages.preflight import check_bounded, check_output, check_prepared, check_tokenized
 from ftpipe.stages.prepare import Prepared, prepare
@@ -46,8 +49,6 @@ from ftpipe.stages.tokenize import Tokenized, peek_tokens, tokenize, tokenize_sa
 from ftpipe.stages.train import Pause, Paused, batches_of, peek_training, train, train_task, with_checkpoints_tokens
 from ftpipe.training.checkpoints import read_state
 from ftpipe.training.loop import OnStep
-from ftpipe.training.needs import Sampler
-from ftpipe.training.objective import need_of
 
 
 @dataclass(frozen=True)
@@ -136,25 +137,35 @@ def _train_and_evaluate(state: RunState) -> Trained:
     if will_train:
         estimate = warn_of_shortages(context, tokenized.train, batches_of(context, tokenized.train).steps, folder.path)
 
-    with closing(Session(context, tokenized.tokens, state.workers, keeps_base=state.options.is_trial)) as session:
-        teacher_examples = set_up_objective(session, tokenized, folder, will_train=will_train)
-        held_out = HeldOut(session, tokenized, scoring)
-        if context.teacher and not need_of(context.config.objective.build(), Sampler):
-            # The teacher's predictions are all cached now, and the student needs the memory.
-            session.teacher.unload()
-        before = held_out.of(UNTRAINED)
-        base = base_logits(session)
+    config = context.config
+    training = Training(
+        settings=config.train,
+        objective=config.objective.build(),
+        seed=config.seed,
+        keeps_base=state.options.is_trial,
+        on_load=announce,
+    )
+    model = LoadedModel(ModelSpec.of_run(context, tokenized.tokens, training), state.workers)
+    with closing(model), closing(ObjectiveRuntime(context, model)) as runtime:
+        teacher_examples = set_up_objective(runtime, tokenized, folder, will_train=will_train)
+        held_out = HeldOut(runtime, tokenized, scoring)
+        runtime.free_offline_teacher()
+        before = held_out.evaluate(model)
+        answers_before = held_out.sample_answers(model, before)
+        base = base_logits(model)
         held_out.record(folder, before)
         try:
-            entry = train(session, tokenized, teacher_examples, held_out, state.monitor, state.options.pause)
+            entry = train(runtime, tokenized, teacher_examples, held_out, state.monitor, state.options.pause)
         except Paused as paused:
-            _end_round(state, held_out, paused, paused.checkpoint)
+            _end_round(state, held_out, paused, model.at(paused.checkpoint))
         final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
         if state.options.halving_share:
             # Training ended within the round, by stopping early or in an earlier command.
-            _end_round(state, held_out, Paused(None if entry.status == "cached" else final), chosen)
-        after = held_out.of(chosen)
-        probed = probe_checkpoint(session, chosen, base)
+            _end_round(state, held_out, Paused(None if entry.status == "cached" else final), model.at(chosen))
+        tuned = model.at(chosen)
+        after = held_out.evaluate(tuned)
+        folder.update(answers=paired_answers(answers_before, held_out.sample_answers(tuned, after)))
+        probed = probe_checkpoint(tuned, base)
     if state.workers:
         # The export needs their memory.
         state.workers.close(ExitStatus())
@@ -167,13 +178,13 @@ def _train_and_evaluate(state: RunState) -> Trained:
     return Trained(replace(entry, seconds=time.perf_counter() - started), summary, probed, tokenized.tokens)
 
 
-def _end_round(state: RunState, held_out: HeldOut, paused: Paused, checkpoint: Path | None) -> NoReturn:
+def _end_round(state: RunState, held_out: HeldOut, paused: Paused, model: LoadedModel) -> NoReturn:
     """Raise `paused`. In a round of halving, first evaluate the checkpoint that the trial is ranked by."""
     assert state.monitor
     if share := state.options.halving_share:
         figures = None
         if paused.step:
-            figures = {"step": paused.step, **held_out.metrics(held_out.of(checkpoint, shows_answers=False))}
+            figures = {"step": paused.step, **held_out.metrics(held_out.evaluate(model))}
         record_round(state.context, state.monitor.folder, share, figures)
     raise paused
 

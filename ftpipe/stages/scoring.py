@@ -12,7 +12,7 @@ from ftpipe.data.questions import LONGEST_LABEL, MOST_LABELS, Question, Question
 from ftpipe.data.rows.records import RowFilter, as_text
 from ftpipe.data.rows.row_types import COMPLETION, PROMPT
 from ftpipe.data.sources.source import Feed
-from ftpipe.inference.scoring import Scoring
+from ftpipe.inference.evaluation import Scoring
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Task, Work
@@ -25,7 +25,6 @@ from ftpipe.stages.tokenize import Tokenized, load_encoder, rows_key
 from ftpipe.training.evaluation import fair_limit
 from ftpipe.training.needs import Sampler
 from ftpipe.training.objective import need_of
-from ftpipe.training.sampling import Sampling
 
 VERSION = 2
 _FILE = "questions.jsonl"
@@ -86,7 +85,7 @@ class RowsToScore:
         as_trained = sampler.sampling.longest if sampler else None
         limit = settings.max_new_tokens or as_trained or fair_limit(max(each.reference_tokens for each in questions))
         choices = self._label_tokens(labels) if scorer.ranks_labels else ()
-        return Scoring(scorer, usable, self._format, Sampling(limit, choices=choices), labels)
+        return Scoring(scorer, usable, self._format, limit, labels, choices)
 
     def _labels(self, answers: list[str], known_labels: Callable[[], Sequence[str]]) -> list[str]:
         if typed := typed_labels(self.context):

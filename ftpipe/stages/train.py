@@ -2,26 +2,26 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ftpipe.inference.log_probs import example_set
-from ftpipe.inference.policy import SessionPolicy
-from ftpipe.inference.session import UNTRAINED, Session, objective_inputs, train_spec
+from ftpipe.backends.job import may_offload_activations
+from ftpipe.inference.policy import ObjectiveRuntime, objective_inputs
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import CacheState, Entry, Task, Work
 from ftpipe.pipeline.versions import changes_since, package_versions
 from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import Context
+from ftpipe.runs.legacy_experts import with_experts_keyed
 from ftpipe.runs.lineage import ContinuedRun
 from ftpipe.runs.run import BEST, CHECKPOINT, Run
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.held_out import HeldOut
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
-from ftpipe.training.backend import OomRetry
 from ftpipe.training.batches import Batches, TokenRows
 from ftpipe.training.checkpointing import Checkpoints
 from ftpipe.training.checkpoints import TrainingState, read_state
@@ -30,6 +30,7 @@ from ftpipe.training.metrics import best_step
 from ftpipe.training.needs import ReferenceLogProbs
 from ftpipe.training.objective import ExampleSet, need_of
 from ftpipe.training.schedules import LossScale
+from ftpipe.training.step_plan import ExecutionOptions
 
 VERSION = 1
 
@@ -53,6 +54,19 @@ class Paused(Exception):
         step = checkpoint and read_state(checkpoint).step
         super().__init__(f"paused after step {step:,}" if step else "is past this round already, in the cache")
         self.checkpoint, self.step = checkpoint, step
+
+
+def train_spec(context: Context) -> dict[str, Any]:
+    """Return the settings in train's key."""
+    config = context.config
+    resolved: dict[str, Any] = {"kind": context.device.kind, "precision": context.device.precision}
+    spec = spec_of(replace(config, device=replace(config.device, **resolved)), "train")
+    spec = with_experts_keyed(spec, context, "train")
+    # What these are stands in `objective_inputs`, wherever their files lie.
+    spec.pop("objective.rewards", None)
+    # The order of layers' names means nothing, but released keys hold it.
+    layers = {key: names for key, names in spec.items() if key.startswith("method.") and isinstance(names, list)}
+    return spec | {key: context.store.first_spelling(sorted({*names}), names) for key, names in layers.items()}
 
 
 def train_task(context: Context) -> Task:
@@ -88,7 +102,7 @@ def with_checkpoints_tokens(context: Context, tokenized: Tokenized, folder: RunW
 
 
 def train(
-    session: Session,
+    runtime: ObjectiveRuntime,
     tokenized: Tokenized,
     teacher_examples: ExampleSet | None,
     held_out: HeldOut,
@@ -96,10 +110,15 @@ def train(
     pause: Pause | None,
 ) -> Entry:
     """Return the finished training, whose result names its last `checkpoint` and the `chosen` one. May raise Paused."""
-    context, config, origin = session.context, session.context.config, ContinuedRun.of(session.context.config)
+    context, config, model = runtime.context, runtime.context.config, runtime.base
+    origin = ContinuedRun.of(config)
+
+    def evaluate_live(check: Callable[[], None]) -> tuple[dict[str, Any], str]:
+        evaluation = held_out.evaluate(model.live(check))
+        return held_out.metrics(evaluation), evaluation.score_as_text
 
     def build(work: Work) -> dict[str, Any]:
-        backend, batches = session.backend_at(UNTRAINED), batches_of(context, tokenized.train)
+        backend, batches = model.backend, batches_of(context, tokenized.train)
         checkpoints = _checkpoints_to_resume(context, work.folder, monitor.folder.path)
         newest = checkpoints.newest()
         state = read_state(newest) if newest else TrainingState(0, 0, backend.execution, None, [])
@@ -112,7 +131,7 @@ def train(
         data = teacher_examples or ExampleSet(tokenized.train, config.objective.build())
         if first_step < batches.steps and need_of(data.objective, ReferenceLogProbs):
             started = time.perf_counter()
-            data = example_set(session, tokenized.train, rows_key(context.data))
+            data = runtime.example_set(tokenized.train)
             facts["reference_seconds"] = round(time.perf_counter() - started, 3)
         if first_step > (origin.state.step if origin else 0):
             work.resumed = f"from step {first_step}"
@@ -121,28 +140,30 @@ def train(
                 context.reporter.warn(f"The steps so far were taken with other versions: {changes}.")
         _warn_of_long_warmup(context, batches.steps)
 
-        def run_loop(oom_retry: OomRetry) -> Path:
+        if newest:
+            backend.execution = _resumed_execution(context, backend.execution, state.execution)
+
+        def run_loop() -> Path:
             with monitor.training(state.history, batches.steps) as on_step:
                 Loop(
                     train=config.train,
                     seed=config.seed,
                     batches=batches,
                     data=data,
-                    held_out=held_out.examples,
-                    oom_retry=oom_retry,
+                    oom_retry=model.loader.oom_retry(),
                     checkpoints=checkpoints,
                     state=state,
                     reporter=context.reporter,
                     on_step=on_step,
                     epoch_rows=tokenized.epoch_rows,
-                    score=held_out.score_now,
+                    evaluate=evaluate_live if held_out.rows else None,
                     by_score=config.eval.by_score,
                     users_callback=monitor.users_callback,
-                    policy_at=partial(SessionPolicy, session),
+                    policy_at=lambda step, check: runtime.policy(model.live(check), step),
                 ).run(last_step)
             return checkpoints.whole(state.step)
 
-        session.train(newest, run_loop)
+        model.loader.train(newest, run_loop)
         if last_step < batches.steps and state.step >= last_step:
             raise Paused(checkpoints.path(last_step) if state.step == last_step else None)
         best = best_step(state.history, by_score=config.eval.by_score) if config.train.result == "best" else None
@@ -150,7 +171,7 @@ def train(
             "checkpoint": checkpoints.path(state.step).name,
             "chosen": checkpoints.whole(best or state.step).name,
             "versions": package_versions() if state.step > first_step else monitor.folder.record["versions"],
-            "facts": {**session.info(), **asdict(backend.execution), **facts},
+            "facts": {**model.loader.info(), **asdict(backend.execution), **facts},
         }
 
     entry = context.store.get_or_build(train_task(context), build, resumable=True)
@@ -188,6 +209,19 @@ def _checkpoints_to_resume(context: Context, cache_folder: Path, run_folder: Pat
     if checkpoints.newest() is None and (origin := ContinuedRun.of(config)):
         origin.copy_checkpoints(config, checkpoints)
     return checkpoints
+
+
+def _resumed_execution(context: Context, execution: ExecutionOptions, earlier: ExecutionOptions) -> ExecutionOptions:
+    """Keep what was chosen automatically, so that the resumed run rounds as the unbroken one would."""
+    settings = context.config.device
+    if execution != replace(earlier, max_tokens=execution.max_tokens).recomputing(*execution.recomputation):
+        return execution
+    if settings.max_tokens is None:
+        execution = replace(execution, max_tokens=earlier.max_tokens)
+    if settings.gradient_checkpointing == "auto" and settings.offload_activations is not True:
+        share, offloads = earlier.recomputation
+        execution = execution.recomputing(share, offloads and may_offload_activations(settings, context.device))
+    return execution
 
 
 def _warn_of_long_warmup(context: Context, steps: int) -> None:

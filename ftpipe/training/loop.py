@@ -16,7 +16,7 @@ from ftpipe.training.backend import Dealer, OomRetry
 from ftpipe.training.batches import Batches
 from ftpipe.training.checkpointing import Checkpoints, SaveClock
 from ftpipe.training.checkpoints import TrainingState
-from ftpipe.training.evaluation import held_out_metrics, step_metrics
+from ftpipe.training.evaluation import step_metrics
 from ftpipe.training.metrics import best_step, has_stalled, is_evaluated
 from ftpipe.training.needs import Policy
 from ftpipe.training.objective import Example, ExampleSet, StepExamples
@@ -62,8 +62,6 @@ class Lookahead:
 
 
 OnStep = Callable[[dict[str, Any]], object]
-# The seeds of held-out samples come from this step, so that every evaluation draws alike.
-HELD_OUT_STEP = 0
 _SHOWN_STEPS = 4
 
 
@@ -73,15 +71,14 @@ class Loop:
     seed: int
     batches: Batches
     data: ExampleSet
-    held_out: ExampleSet | None
     oom_retry: OomRetry
     checkpoints: Checkpoints
     state: TrainingState
     reporter: Reporter
     on_step: OnStep
     epoch_rows: float
-    # Scores the held-out rows, calling its argument now and then. Returns a line's fields, and the score as text.
-    score: Callable[[Callable[[], None]], tuple[dict[str, Any], str]]
+    # Evaluates the held-out rows, calling its argument now and then. Returns a line's fields, and the score as text.
+    evaluate: Callable[[Callable[[], None]], tuple[dict[str, Any], str]] | None
     by_score: bool
     # It may raise, to stop the run at a checkpoint.
     users_callback: OnStep | None
@@ -211,11 +208,9 @@ class Loop:
         interruption = (lambda: None) if self.train.is_steered_by_evaluation else check
         score = ""
         try:
-            if self.held_out and is_due:
-                policy = self.policy_at(HELD_OUT_STEP, interruption)
-                metrics = held_out_metrics(self.oom_retry, self.held_out, policy, lambda rows: interruption())
-                scores, score = self.score(interruption)
-                line |= {f"eval_{name}": value for name, value in metrics.items()} | scores
+            if self.evaluate and is_due:
+                fields, score = self.evaluate(interruption)
+                line |= fields
         except InputError:
             # The user's scorer has failed. The steps are kept, unless this evaluation decides on them.
             if not self.train.is_steered_by_evaluation:

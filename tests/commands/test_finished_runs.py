@@ -88,7 +88,7 @@ def test_eval_agrees_with_the_run_and_with_peft_and_is_cached(pipeline, capsys, 
     )
     answers = [json.loads(line) for line in (run.path / second["answers"]).read_text().splitlines()]
     assert [each["tuned_is_right"] for each in answers] == [True, False, True, False]
-    monkeypatch.setattr("ftpipe.inference.session.open_backend", pytest.fail)
+    monkeypatch.setattr("ftpipe.inference.loader.open_backend", pytest.fail)
     assert say(capsys, monkeypatch, *arguments)[:2] == (0, table)
 
 
@@ -123,7 +123,7 @@ def test_mistakes_are_explained(finished_run, capsys, monkeypatch, arguments, me
 def test_a_run_folder_is_trusted_no_more_than_a_recipe(pipeline, capsys, monkeypatch):
     run = pipeline.run("output=run", "model.trust_remote_code=true", "until=train")
     jobs = []
-    monkeypatch.setattr("ftpipe.inference.session.open_backend", lambda job, workers: jobs.append(job) or crash(None))
+    monkeypatch.setattr("ftpipe.inference.loader.open_backend", lambda job, workers: jobs.append(job) or crash(None))
     with pytest.raises(ZeroDivisionError):
         say(capsys, monkeypatch, "chat", run.path)
     assert [job.trust_remote_code for job in jobs] == [False]

@@ -128,7 +128,7 @@ def test_a_killed_job_continues_and_memory_runs_out_safely(pipeline, say, monkey
     assert (status, calls) == (0, [8, 8, 8, 8, 4]) and "1 answer at a time" in said and "20 predictions reached" in said
     plain = Plain(pipeline.model)
     assert predictions() == [plain.answer(row["question"], 3) for row in chat_rows(20)]
-    monkeypatch.setattr("ftpipe.inference.session.open_backend", pytest.fail)
+    monkeypatch.setattr("ftpipe.inference.loader.open_backend", pytest.fail)
     assert say(command)[0] == 0
 
 
@@ -184,7 +184,7 @@ def test_a_range_a_filter_an_index_and_typed_values(pipeline, say):
 
 
 def test_mistakes_are_explained_before_the_model_loads(tickets, say, monkeypatch):
-    monkeypatch.setattr("ftpipe.inference.session.open_backend", pytest.fail)
+    monkeypatch.setattr("ftpipe.inference.loader.open_backend", pytest.fail)
     write_rows("odd.jsonl", [{"title": "a", "body": "b"}])
     write_rows("two.jsonl", [{"question": "a", "context": "b"}])
     write_rows("done.jsonl", [{"prompt": "a", "Prediction": "b"}])

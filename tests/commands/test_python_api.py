@@ -88,7 +88,7 @@ def test_a_loaded_run_predicts_and_evaluates(tickets, monkeypatch):
     with ftpipe.load("runs/a") as model:
         assert model.predict([*texts, chat]) == [*TEAMS.values(), "sky"]
         with monkeypatch.context() as patch:
-            patch.setattr("ftpipe.inference.session.open_backend", pytest.fail)
+            patch.setattr("ftpipe.inference.loader.open_backend", pytest.fail)
             frame = pd.DataFrame(ticket_rows(3))
             assert model.predict(frame, choice=False) == model.predict(frame["Ticket text"]) == [*TEAMS.values()]
             assert model.predict(texts, choice=["sky", "sea"])[2] == "sky" and model.predict([]) == []

@@ -8,7 +8,7 @@ import pytest
 
 import ftpipe
 from ftpipe.cli.main import main
-from ftpipe.inference import session
+from ftpipe.inference import loader
 from ftpipe.pipeline.errors import InputError
 from tests.support import tiny_model
 
@@ -16,7 +16,7 @@ from tests.support import tiny_model
 @pytest.fixture
 def loaded(monkeypatch):
     """Each model that was loaded, with the number of those that were still in memory then."""
-    names, alive, load = [], weakref.WeakSet(), session.open_backend
+    names, alive, load = [], weakref.WeakSet(), loader.open_backend
 
     def loading(job, workers):
         gc.collect()
@@ -25,7 +25,7 @@ def loaded(monkeypatch):
         alive.add(backend.model)
         return backend
 
-    monkeypatch.setattr(session, "open_backend", loading)
+    monkeypatch.setattr(loader, "open_backend", loading)
     return names
 
 

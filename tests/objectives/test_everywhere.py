@@ -143,7 +143,7 @@ def test_a_chain_goes_through_all_of_them_and_each_reference_is_its_parents_resu
     ],
 )
 def test_what_cannot_work_is_refused_before_a_model_is_loaded(train, monkeypatch, name, setting, message):
-    monkeypatch.setattr("ftpipe.inference.session.open_backend", crash)
+    monkeypatch.setattr("ftpipe.inference.loader.open_backend", crash)
     with pytest.raises(InputError, match=message):
         train(name, setting)
 

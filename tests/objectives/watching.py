@@ -8,7 +8,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
 from ftpipe.backends.torch.backend import TorchBackend
-from ftpipe.inference.policy import SessionPolicy
+from ftpipe.inference.policy import ModelPolicy
 
 # One step changes the model enough to tell it from the reference. The second is the one that is compared.
 TWO_STEPS = "train.max_steps=2", "train.shuffle=false", "data.eval_rows=0", "until=train", "train.schedule=constant"
@@ -28,7 +28,7 @@ class Watched:
 
 
 def watch(monkeypatch):
-    seen, compute, sample = Watched(), TorchBackend.compute_gradients, SessionPolicy.sample
+    seen, compute, sample = Watched(), TorchBackend.compute_gradients, ModelPolicy.sample
 
     def computing(self, plan, *rest):
         compute(self, plan, *rest)
@@ -43,7 +43,7 @@ def watch(monkeypatch):
         return completions
 
     monkeypatch.setattr(TorchBackend, "compute_gradients", computing)
-    monkeypatch.setattr(SessionPolicy, "sample", sampling)
+    monkeypatch.setattr(ModelPolicy, "sample", sampling)
     return seen
 
 

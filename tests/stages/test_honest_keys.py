@@ -9,7 +9,7 @@ import pytest
 from ftpipe import FtpipeError, InputError
 from ftpipe.data.rows import message_formats
 from ftpipe.data.tokens import setup
-from ftpipe.inference import session
+from ftpipe.inference import loader
 from ftpipe.stages import prepare, tokenize, train
 from ftpipe.stages import runner as run
 from tests.data.labelling import assistant, call, user
@@ -38,7 +38,7 @@ def editing_before(monkeypatch, module, name, path):
         (run, "tokenize", "data.jsonl", []),
         (run, "tokenize", "data.jsonl", ["data.streaming=true"]),
         (setup, "load_tokenizer", "model/chat_template.jinja", ["data.system=S"]),
-        (session, "open_backend", "model/model.safetensors", []),
+        (loader, "open_backend", "model/model.safetensors", []),
     ],
 )
 def test_an_input_that_changes_while_it_is_read_stores_nothing(pipeline, monkeypatch, module, name, file, more):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from ftpipe.backends.job import Job
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.inference.session import open_backend
+from ftpipe.inference.loader import open_backend
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.training.settings import TrainSettings
 from tests.planning import sft_plan

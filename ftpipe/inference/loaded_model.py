@@ -1,0 +1,253 @@
+"""`LoadedModel`: a set of weights that answers and scores rows. It is loaded only when a result is not cached."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftpipe.backends.support import check_images_supported
+from ftpipe.data.sequences import TokenSequence
+from ftpipe.distributed.rpc import WorkerGroup
+from ftpipe.inference.block_cache import BlockSize, CachedRows, Compute, Result
+from ftpipe.inference.loader import ModelLoader, ModelSpec
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.errors import FtpipeError
+from ftpipe.pipeline.reporting import Progress, count
+from ftpipe.pipeline.store import Task
+from ftpipe.training.backend import Backend, OomRetry, OutOfMemory
+from ftpipe.training.batches import TokenRows
+from ftpipe.training.evaluation import OnRows, sequence_log_probs, token_predictions
+from ftpipe.training.needs import Predictions
+from ftpipe.training.objective import Example
+from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling
+
+VERSION = 2
+# The last answers of each block leave slots empty, so a block holds several batches.
+_BATCHES_IN_A_BLOCK = 4
+_SCORED_ROWS, _PREDICTED_SEQUENCES = BlockSize(256, 1 << 16), BlockSize(128, 2048)
+
+
+class Sequences(Protocol):
+    """A list of sequences, or a view that reads them one at a time."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> TokenSequence: ...
+
+
+class _RowLogProbs(NamedTuple):
+    # The summed log-probability of each of a row's sequences.
+    sums: NDArray[np.float32]
+
+
+class AnswerProgress:
+    """A bar over rows that also counts generated tokens, since long answers all end late."""
+
+    def __init__(self, bar: Progress, answers_per_row: int = 1) -> None:
+        self._bar, self._answers_per_row, self._tokens = bar, answers_per_row, 0
+        # The rows of earlier calls to `generate`, where several calls share the bar.
+        self.rows_before = 0
+
+    def update(self, answers: int, new_tokens: int) -> None:
+        self._tokens += new_tokens
+        self._bar.update(self.rows_before + answers / self._answers_per_row, f"{count(self._tokens, 'token')} written")
+
+
+class LoadedModel:
+    """A base model. `at` and `live` return views with other weights, which share its one loaded copy."""
+
+    def __init__(self, spec: ModelSpec, workers: WorkerGroup | None = None) -> None:
+        self.spec, self.loader = spec, ModelLoader(spec, workers)
+        self.checkpoint: Path | None = None
+        self.is_live = False
+        # Is called now and then while the model computes. It may raise, to stop.
+        self.check: Callable[[], None] = lambda: None
+
+    def at(self, checkpoint: Path | None) -> "LoadedModel":
+        """Return this model with a checkpoint's weights or, for None, the base's."""
+        view = copy(self)
+        view.checkpoint, view.is_live = checkpoint, False
+        return view
+
+    def live(self, check: Callable[[], None]) -> "LoadedModel":
+        """Return this model with the weights that are being trained. Its results are never cached."""
+        view = copy(self)
+        view.check, view.is_live = check, True
+        return view
+
+    @property
+    def backend(self) -> Backend:
+        """Return the backend with these weights, loading it if need be."""
+        return self.loader.backend if self.is_live else self.loader.backend_at(self.checkpoint)
+
+    @property
+    def oom_retry(self) -> OomRetry:
+        """Return what runs batches of examples through these weights, on the fast paths."""
+        if not self.is_live:
+            self.loader.backend_at(self.checkpoint, needs_fast_paths=True)
+        return self.loader.oom_retry()
+
+    @property
+    def answers_in_a_block(self) -> int:
+        return _BATCHES_IN_A_BLOCK * self.spec.device.type.answers_at_once
+
+    def close(self) -> None:
+        """Free the weights of all views. The next result that is not cached loads them again."""
+        self.loader.close()
+
+    def generate(
+        self,
+        prompts: Prompts,
+        sampling: Sampling,
+        seeds: Sequence[int] | None = None,
+        progress: AnswerProgress | None = None,
+    ) -> list[Completion]:
+        """Return an answer for each prompt. Each sampled answer needs a seed."""
+        if progress is None:
+            with self.spec.reporter.progress("answering row", len(prompts)) as bar:
+                return self.generate(prompts, sampling, seeds, AnswerProgress(bar))
+        own_seeds = seeds or [0] * len(prompts)
+
+        def compute(positions: Sequence[int], done: int) -> list[Completion]:
+            def on_advance(advance: Advance) -> None:
+                progress.update(done + advance.finished, len(advance.tokens))
+
+            return self.stream(
+                [prompts[at] for at in positions], sampling, [own_seeds[at] for at in positions], on_advance
+            )
+
+        if not prompts:
+            return []
+        if self.is_live:
+            return compute(range(len(prompts)), 0)
+        digests = [digest_of([each.identity, seed])[:24] for each, seed in zip(prompts, own_seeds, strict=True)]
+        spec = {"limit": sampling.longest, "temperature": sampling.temperature}
+        inputs = {"choices": digest_of(sampling.choices), "stops": self.spec.prompt_format.stop_token_ids}
+        # With the first row in the key, unrelated lists of prompts share no index and do not wait for each other.
+        task = self.task("generate", spec, {**inputs, "first row": digests[0]})
+        size = BlockSize(self.answers_in_a_block, self.answers_in_a_block)
+        found = self._fetch(Completion, task, digests, compute, size)
+        return [Completion._make(np.asarray(each).tolist() for each in found[at]) for at in range(len(prompts))]
+
+    def choose(
+        self, prompts: Prompts, labels: Iterable[Sequence[int]], progress: AnswerProgress | None = None
+    ) -> list[Completion]:
+        """Return the likeliest of the `labels` for each prompt. Each label's tokens end with a stop token."""
+        return self.generate(prompts, Sampling(choices=tuple(map(tuple, labels))), progress=progress)
+
+    def stream(
+        self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance = lambda _: None
+    ) -> list[Completion]:
+        """Generate without the cache, reporting each new token. Out of memory, it tries fewer answers at a time."""
+        spec, loader, has_images = self.spec, self.loader, any(each.spans for each in prompts)
+        if has_images:
+            check_images_supported(spec.device, spec.settings, spec.engine)
+        backend, longest = self.backend, max(map(len, prompts))
+
+        def report(advance: Advance) -> None:
+            on_advance(advance)
+            self.check()
+
+        while True:
+            try:
+                reason = backend.check_generation(longest + sampling.longest, has_images)
+                if reason and reason not in loader.printed_reasons:
+                    loader.printed_reasons.add(reason)
+                    spec.reporter.info(f"  This model answers in plain batches, which is slower: {reason}.")
+                return backend.generate(prompts, replace(sampling, at_once=loader.answers_at_once), seeds, report)
+            except OutOfMemory:
+                if min(loader.answers_at_once, len(prompts)) == 1:
+                    raise FtpipeError(
+                        f"Out of memory while answering a prompt of {longest:,} tokens. "
+                        "Shorten it, allow fewer new tokens, or use a larger device."
+                    ) from None
+                loader.answers_at_once = min(loader.answers_at_once, len(prompts)) // 2
+                spec.reporter.warn(f"Out of memory; going on with {count(loader.answers_at_once, 'answer')} at a time.")
+
+    def log_probs(self, sequences: Sequences, top_k: int = 0, temperature: float = 1.0) -> CachedRows[Predictions]:
+        """Return the log-probability of each labelled token, and of the `top_k` likeliest tokens in its place.
+
+        A sequence is found in the cache by its tokens alone, whichever run, data set or row order asked for it.
+        """
+        label = "asking the teacher about row" if self.spec.is_teacher else "scoring row"
+
+        def compute(positions: Sequence[int], done: int) -> list[Predictions]:
+            retry, own = self.oom_retry, [sequences[at] for at in positions]
+            with self.progress(label, len(sequences), done) as on_rows:
+                return token_predictions(retry, own, temperature, on_rows, top_k=top_k)
+
+        digests = [_digest([sequences[at]]) for at in range(len(sequences))]
+        task = self.task("teacher", {"top k": top_k, "temperature": temperature}, {})
+        return self._fetch(Predictions, task, digests, compute, _PREDICTED_SEQUENCES)
+
+    def sequence_log_probs(self, rows: TokenRows) -> tuple[NDArray[np.float32], int]:
+        """Return each sequence's summed log-probability in a table with a line per row, and how many rows were new."""
+
+        def compute(positions: Sequence[int], done: int) -> list[_RowLogProbs]:
+            retry, examples = self.oom_retry, [Example(rows.row(at)) for at in positions]
+            with self.progress("scoring row", len(rows), done) as on_rows:
+                lines = sequence_log_probs(retry, examples, on_rows)
+            return [_RowLogProbs(np.array(line, np.float32)) for line in lines]
+
+        digests = [_digest(rows.row(at)) for at in range(len(rows))]
+        found = self._fetch(
+            _RowLogProbs, self.task("score", {}, {"first row": digests[0]}), digests, compute, _SCORED_ROWS
+        )
+        lines = [found[at].sums for at in range(len(rows))]
+        table = np.zeros((len(lines), max(map(len, lines))), np.float32)
+        for row, line in zip(table, lines, strict=True):
+            row[: len(line)] = line
+        return table, found.computed
+
+    def task(self, kind: str, spec: dict[str, Any], inputs: dict[str, Any]) -> Task:
+        """Return the cache task for a result of these weights. The base's results serve every run on that base."""
+        assert not self.is_live, "weights in training have no digest"
+        model, device = self.spec, self.spec.device
+        quantization = model.method.quantization(model.files.config, device)
+        own = {
+            "device.kind": device.kind,
+            "device.precision": device.precision,
+            "data.max_pixels": model.max_pixels,
+            "quantization": asdict(quantization) if quantization else None,
+        }
+        if device.precision != "fp32":
+            own["held in fp32"] = model.holds_base_in_fp32
+        if self.checkpoint:
+            own |= model.method_key
+        weights = [model.files.weights_digest, self.loader.weights_digest(self.checkpoint)]
+        # Chat tokens beyond the vocabulary add rows to the embeddings.
+        return Task(
+            kind, VERSION, own | spec, {**inputs, "weights": weights, "tokens": model.prompt_format.chat_token_ids}
+        )
+
+    @contextmanager
+    def progress(self, label: str, total: int, done: int = 0) -> Iterator[OnRows]:
+        """Show a bar, and yield the callback that is told how many further rows are done."""
+        with self.spec.reporter.progress(label, total, done) as bar:
+
+            def on_rows(further: float) -> None:
+                bar.update(done + further)
+                self.check()
+
+            yield on_rows
+
+    def _fetch(
+        self, result_type: type[Result], task: Task, digests: list[str], compute: Compute[Result], size: BlockSize
+    ) -> CachedRows[Result]:
+        rows = CachedRows(result_type, digests)
+        rows.fetch(self.spec.store, task, compute, size)
+        return rows
+
+
+def _digest(sequences: Iterable[TokenSequence]) -> str:
+    digest = hashlib.blake2b(digest_size=12)
+    for each in sequences:
+        images = [(image.start, image.digest) for image in each.spans]
+        digest.update(repr((len(each), images)).encode() + each.ids.tobytes() + each.loss_mask.tobytes())
+    return digest.hexdigest()
