@@ -14,7 +14,7 @@ import numpy as np
 from ftpipe.backends.job import Job
 from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.distributed.driver import RemoteBackend
-from ftpipe.distributed.rpc import Call, ExitStatus, Relay, Reply, Sequel
+from ftpipe.distributed.rpc import Call, ExitStatus, Prefetch, Relay, Reply
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.batches import Batches
 from ftpipe.training.loop import Lookahead
@@ -49,12 +49,14 @@ class _SimulatedRanks:
         self._process = Process(target=_serve, args=(theirs, seconds))
         self._process.start()
 
-    def call(self, method: str, *arguments: Any, callback: Relay | None = None, sequel: Sequel | None = None) -> Reply:
+    def call(
+        self, method: str, *arguments: Any, callback: Relay | None = None, prefetch: Prefetch | None = None
+    ) -> Reply:
         if method == "open":
             return Reply((self._execution, False, []))
-        self._connection.send(Call(method, arguments, bool(sequel)))
-        if sequel:
-            self._connection.send(sequel())
+        self._connection.send(Call(method, arguments, bool(prefetch)))
+        if prefetch:
+            self._connection.send(prefetch())
         return cast(Reply, self._connection.recv())
 
     def close(self, outcome: ExitStatus) -> None:
@@ -66,7 +68,7 @@ def _serve(driver: Connection, seconds: float) -> None:
         if parts := call.arguments[0].parts:
             pickle.loads(max(parts, key=len))
         done = time.perf_counter() + seconds
-        if call.has_sequel:
+        if call.has_prefetch:
             pickle.loads(max(driver.recv(), key=len))
         time.sleep(max(done - time.perf_counter(), 0))
         driver.send(Reply())

@@ -26,7 +26,8 @@ _ALWAYS_ALLOWED = 2e-2, 0.02, 0.04
 _IN_FP32 = 1e-3, 0.01, 0.02
 # Keeps the probe's gradients clear of both ends of fp16's range.
 PROBE_LOSS_SCALE = 64.0
-PROBE_BUDGET = 32
+# A token budget that cuts the probe into several micro-batches, and one that takes its short rows together.
+PROBE_BUDGET, WHOLE_PROBE_BUDGET = 32, 256
 _EXACT = "the plain model's in fp32"
 CRASHED, NO_MEMORY = "it failed on a probe: ", "there was too little memory to check it"
 # A trait of the architecture, which the banner states without a warning.
@@ -50,8 +51,11 @@ class _ProbeObjective(Objective):
         return xp.logaddexp(xp.zeros_like(means[0]), means[1] - means[0] + 0.5) - 16 * means[0]
 
 
-def sampling_stride(size: int) -> int:
-    return size // _SAMPLES_PER_PARAMETER | 1
+def gradient_sample(gradient: Any) -> Any:
+    """Return evenly spaced elements of a torch or MLX gradient, at most about twice `_SAMPLES_PER_PARAMETER`."""
+    flat = gradient.flatten()
+    # An odd stride does not stay in the same few columns.
+    return flat[:: len(flat) // _SAMPLES_PER_PARAMETER | 1]
 
 
 def window_to_cover(config: Any, longest: int) -> int:
@@ -116,10 +120,10 @@ def disagreement(fast: ProbeResult, plain: ProbeResult, precision: str) -> str |
 
 def is_close(fast: ProbeResult, plain: ProbeResult) -> bool:
     """Return whether two 16-bit answers are so close that no exact one is needed to judge them."""
-    return mistake(fast, plain) is None
+    return fp32_disagreement(fast, plain) is None
 
 
-def mistake(fast: ProbeResult, exact: ProbeResult) -> str | None:
+def fp32_disagreement(fast: ProbeResult, exact: ProbeResult) -> str | None:
     """Say how a fast path differs from the plain one when both compute in fp32 from 16-bit weights, if it does."""
     return _excess(_errors(fast, exact), _Errors(*_IN_FP32), exact, _EXACT)
 

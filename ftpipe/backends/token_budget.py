@@ -47,22 +47,23 @@ class ModelShape:
         caps_scores = bool(config.get("attn_logit_softcapping"))
         return cls(layers, hidden, inner, size("vocab_size"), routes, heads, caps_scores)
 
-    def activation_bytes(
-        self, tokens: int, precision: str, execution: ExecutionOptions, *, with_slack: bool = True
-    ) -> float:
-        """Return what a micro-batch of so many tokens holds at its peak, `with_slack` for gaps in main memory."""
-        width, is_fused = 4 if precision == "fp32" else 2, FUSED_LAYERS in execution.fast_paths
-        block: float = ((8 + self.routes) * self.hidden + (5 if self.routes else 3) * self.inner) * width
-        block *= 1 if is_fused else 2.5
+    def activation_bytes(self, tokens: int, precision: str, execution: ExecutionOptions) -> float:
+        """Return the peak bytes of activations and their gradients in a micro-batch of `tokens` tokens."""
+        block, is_fused = self._block_bytes(precision, execution), FUSED_LAYERS in execution.fast_paths
         recomputed = execution.checkpointed_blocks(self.layers)
         inputs = 0 if execution.offloads_activations else self.hidden * 4
-        # One block more for the one that is being recomputed, the plain layers' temporary tensors, or the slack.
-        held = self.layers - recomputed + (1 if recomputed or not is_fused or with_slack else 0)
+        # One block more for the one that is being recomputed, or for the plain layers' temporary tensors.
+        held = self.layers - recomputed + (1 if recomputed or not is_fused else 0)
         stored = recomputed * inputs + held * block
         logits = 0 if CHUNKED_LOSS in execution.fast_paths else 16 * self.vocabulary
         # The backward's own tensors are mostly the MLP's, which a row beyond the budget passes in tiles.
         at_once = min(tokens, execution.tile_tokens) if is_fused and not self.routes else tokens
         return tokens * (stored + logits) + at_once * 2 * block
+
+    def slack_bytes(self, tokens: int, precision: str, execution: ExecutionOptions) -> float:
+        """Return one block's activations as room for fragmentation, unless `activation_bytes` has a spare block."""
+        has_spare = execution.checkpointed_blocks(self.layers) or FUSED_LAYERS not in execution.fast_paths
+        return 0 if has_spare else tokens * self._block_bytes(precision, execution)
 
     def score_bytes(self, tokens: int, setup: Setup, execution: ExecutionOptions) -> float:
         """Return what attention scores add to that where the device keeps them, if all rows are the longest."""
@@ -74,20 +75,26 @@ class ModelShape:
         # A sliding window only masks its matrix, which is as large as any other.
         return tokens * matrices * self.heads * setup.longest * (4 if setup.device.precision == "fp32" else 2)
 
+    def _block_bytes(self, precision: str, execution: ExecutionOptions) -> float:
+        """Return the bytes that one block stores for one token's backward pass."""
+        numbers = (8 + self.routes) * self.hidden + (5 if self.routes else 3) * self.inner
+        return numbers * (4 if precision == "fp32" else 2) * (1 if FUSED_LAYERS in execution.fast_paths else 2.5)
+
 
 def fitting_execution(
     setup: Setup, shape: ModelShape, free_bytes: int, fast_paths: tuple[str, ...], can_checkpoint: bool
 ) -> ExecutionOptions:
     """Choose the options that fit `free_bytes`, the memory that the weights, gradients and optimizer leave."""
-    settings, device = setup.settings, setup.device.type
+    settings, device, precision = setup.settings, setup.device.type, setup.device.precision
     plain = ExecutionOptions(1, False, fast_paths, setup.has_static_shapes, setup.engine.needs_lockstep)
     for recomputation in _recomputations(setup, shape.layers, can_checkpoint):
         execution = plain.recomputing(*recomputation)
-        each = shape.activation_bytes(1, setup.device.precision, execution) + shape.score_bytes(1, setup, execution)
+        each = shape.activation_bytes(1, precision, execution) + shape.slack_bytes(1, precision, execution)
+        each += shape.score_bytes(1, setup, execution)
         tokens = int((free_bytes - device.logits_bytes) * _USABLE_SHARE / max(each, 1))
         if tokens >= setup.longest:
             break
-    largest = device.largest_budget(setup.device.precision)
+    largest = device.largest_budget(precision)
     return replace(execution, max_tokens=settings.max_tokens or min(largest, max(tokens, 64)))
 
 
@@ -98,4 +105,4 @@ def _recomputations(setup: Setup, layers: int, can_checkpoint: bool) -> list[tup
         return [(0.0, False)]
     shares = [blocks / layers for blocks in range(layers)] if checkpointing == "auto" else []
     on_device = [] if offloading is True else [(share, False) for share in (*shares, 1.0)]
-    return on_device + [(1.0, True)] * (offloading is True or setup.may_offload_activations)
+    return [*on_device, (1.0, True)] if offloading is True or setup.may_offload_activations else on_device

@@ -30,7 +30,7 @@ from ftpipe.training.signals import StopRequested
 from ftpipe.training.step_plan import StepPlan
 
 _PROCESSES_ON_A_CPU = 2
-_EACH_NODES_OWN = (
+_PER_NODE_SETTINGS = (
     *("engine.node_rank", "engine.rendezvous", "engine.processes_per_node", "device.cards", "device.threads"),
     *("data.workers", "output", "cache", "data_cache", "log_level"),
 )
@@ -112,14 +112,11 @@ def _launched(context: Context, training: Task | None, node: dict[str, Any]) -> 
     shared = {
         key: value
         for key, value in values_in_effect(config).items()
-        if key not in _EACH_NODES_OWN and CONTENT not in declared[key].rules.shapes
+        if key not in _PER_NODE_SETTINGS and CONTENT not in declared[key].rules.shapes
     }
     if training:
-        shared |= {
-            **training.spec,
-            "the data": [source.fingerprint for source in context.data.sources],
-            **training.inputs,
-        }
+        fingerprints = [source.fingerprint for source in context.data.sources]
+        shared |= {**training.spec, "the data": fingerprints, **training.inputs}
     claim = {"node": config.engine.node_rank, "run": shared}
     processes = ranks_per_node(config, context.device)
     return LaunchedWorkers(config.engine, processes, {**node, "claim": claim}, verbose=config.log_level == "debug")
@@ -157,12 +154,14 @@ class RemoteBackend:
             with suppress(StopRequested):
                 next(filter(callable, arguments))(value)
 
-        def sequel() -> list[bytes] | None:
+        def prefetch() -> list[bytes] | None:
             self._sent_ahead = expected() if expected else None
             return self._sent_ahead.messages if self._sent_ahead else None
 
-        sent, expected, self._expected = list(map(self._as_sent, arguments)), self._expected, None
-        reply = self._workers.call(self._prefix + method, *sent, callback=relay, sequel=sequel if expected else None)
+        sent, expected, self._expected = list(map(self._serializable, arguments)), self._expected, None
+        reply = self._workers.call(
+            self._prefix + method, *sent, callback=relay, prefetch=prefetch if expected else None
+        )
         if reply.out_of_memory:
             raise OutOfMemory
         if reply.stop_requested and method == "apply_gradients" and not self._has_passed_stop_on:
@@ -171,7 +170,7 @@ class RemoteBackend:
             _thread.interrupt_main(signal.SIGTERM)
         return reply.value
 
-    def _as_sent(self, argument: Any) -> Any:
+    def _serializable(self, argument: Any) -> Any:
         if isinstance(argument, Path):
             return argument.absolute()
         if isinstance(argument, StepPlan) and argument.rank_plans:

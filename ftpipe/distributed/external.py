@@ -5,7 +5,7 @@ import re
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from ftpipe.distributed.rpc import Call, ExitStatus, Relay, Reply, Sequel
+from ftpipe.distributed.rpc import Call, ExitStatus, Prefetch, Relay, Reply
 from ftpipe.hardware.devices import DEVICES
 from ftpipe.hardware.selection import set_environment
 from ftpipe.hardware.settings import DeviceSettings
@@ -49,10 +49,12 @@ def dismiss(outcome: ExitStatus) -> None:
 
 
 class ExternalWorkers:
-    def call(self, method: str, *arguments: Any, callback: Relay | None = None, sequel: Sequel | None = None) -> Reply:
+    def call(
+        self, method: str, *arguments: Any, callback: Relay | None = None, prefetch: Prefetch | None = None
+    ) -> Reply:
         if not _worker().is_ready:
             raise FtpipeError("The ranks have failed, or were interrupted in a call. Start the command again.")
-        return _worker().lead(Call(method, arguments, bool(sequel)), callback, sequel)
+        return _worker().lead(Call(method, arguments, bool(prefetch)), callback, prefetch)
 
     def close(self, outcome: ExitStatus) -> None:
         """Unload the model. The ranks stay, for a sweep's next trial."""

@@ -17,12 +17,24 @@ from typing import Any, NoReturn
 import psutil
 
 from ftpipe.backends.settings import EngineSettings
-from ftpipe.distributed.rpc import EXITS, NODE, OUTCOME, SHARED_SIGNALS, SOCKET, Call, ExitStatus, Relay, Reply, Sequel
+from ftpipe.distributed.rpc import (
+    EXITS,
+    NODE,
+    OUTCOME,
+    SHARED_SIGNALS,
+    SOCKET,
+    Call,
+    ExitStatus,
+    Prefetch,
+    Relay,
+    Reply,
+)
+from ftpipe.hardware.selection import usable_cores
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.training.signals import StopRequested, deferred_signals
 
-_POLL_SECONDS, _PARTING_SECONDS, _MEETING_SECONDS = 0.1, 3.0, 1800
+_POLL_SECONDS, _EXIT_SECONDS, _RENDEZVOUS_SECONDS = 0.1, 3.0, 1800
 
 
 class LaunchedWorkers:
@@ -34,13 +46,15 @@ class LaunchedWorkers:
         self._is_idle = False
         self._seen: set[psutil.Process] = set()
 
-    def call(self, method: str, *arguments: Any, callback: Relay | None = None, sequel: Sequel | None = None) -> Reply:
+    def call(
+        self, method: str, *arguments: Any, callback: Relay | None = None, prefetch: Prefetch | None = None
+    ) -> Reply:
         connection = self._connection or self._connect()
         self._is_idle = False
         try:
-            connection.send(Call(method, arguments, bool(sequel)))
-            if sequel:
-                connection.send(sequel())
+            connection.send(Call(method, arguments, bool(prefetch)))
+            if prefetch:
+                connection.send(prefetch())
             while True:
                 self._wait_for(connection)
                 if isinstance(message := connection.recv(), Reply):
@@ -100,12 +114,11 @@ class LaunchedWorkers:
             # Through a file, since torch's TCP store listens on every interface.
             meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={self._folder}/agents"]
             return [*options, *meeting, "--local-addr=127.0.0.1"]
-        meeting = [f"--rdzv-endpoint={engine.rendezvous}", f"--rdzv-conf=timeout={_MEETING_SECONDS}"]
+        meeting = [f"--rdzv-endpoint={engine.rendezvous}", f"--rdzv-conf=timeout={_RENDEZVOUS_SECONDS}"]
         return [*options, *meeting, "--rdzv-backend=static", f"--node-rank={engine.node_rank}"]
 
     def _environment(self) -> dict[str, str]:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        environment = {"OMP_NUM_THREADS": str(max(cores // self._processes, 1)), **os.environ}
+        environment = {"OMP_NUM_THREADS": str(max(len(usable_cores()) // self._processes, 1)), **os.environ}
         if self._engine.nodes == 1 or str(self._engine.rendezvous).startswith(("127.", "localhost:")):
             loopback = "lo" if sys.platform == "linux" else "lo0"
             environment |= {f"{name}_SOCKET_IFNAME": loopback for name in ("GLOO", "NCCL", "HCCL")}
@@ -151,7 +164,7 @@ class LaunchedWorkers:
         raise outcome.as_error() if outcome.status else FtpipeError("The ranks ended before their work was done.")
 
     def _outcome(self) -> ExitStatus:
-        deadline = time.monotonic() + _PARTING_SECONDS
+        deadline = time.monotonic() + _EXIT_SECONDS
         while not self._has_ended() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         if told := read_json(self._folder / OUTCOME):
@@ -161,10 +174,10 @@ class LaunchedWorkers:
             if code < 0:
                 why = ", most likely for lack of memory" if code == -signal.SIGKILL else ""
                 return ExitStatus(1, f"Rank {rank} was killed by {signal.Signals(-code).name}{why}. {again}")
-        last_words = (self._folder / "log").read_text(errors="replace").strip().splitlines()[-1:]
+        last_line = (self._folder / "log").read_text(errors="replace").strip().splitlines()[-1:]
         if self._engine.nodes > 1 and (self._folder / EXITS).exists():
             return ExitStatus(1, f"Lost contact with another node; see its output. {again}")
-        return ExitStatus(1, f"torchrun ended: {''.join(last_words)[:300] or 'no message'} log_level=debug shows more.")
+        return ExitStatus(1, f"torchrun ended: {''.join(last_line)[:300] or 'no message'} log_level=debug shows more.")
 
 
 def process_tree(pid: int) -> list[psutil.Process]:
@@ -180,7 +193,7 @@ def kill_all(processes: list[psutil.Process]) -> None:
             process.kill()
 
 
-def main(folder: Path, arguments: list[str]) -> None:
+def supervise_torchrun(folder: Path, arguments: list[str]) -> None:
     # A scheduler signals every process. On the main thread torchrun would answer by ending the ranks before they save.
     for number in SHARED_SIGNALS:
         signal.signal(number, lambda number, frame: None)
@@ -207,4 +220,4 @@ def _torchrun(folder: Path, arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:])
+    supervise_torchrun(Path(sys.argv[1]), sys.argv[2:])

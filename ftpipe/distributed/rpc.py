@@ -15,7 +15,7 @@ SHARED_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHU
 TEACHER = "teacher."
 Relay = Callable[[Any], None]
 # Waits for the ranks' parts of a later call, and returns them, or None.
-Sequel = Callable[[], list[bytes] | None]
+Prefetch = Callable[[], list[bytes] | None]
 
 
 @dataclass(frozen=True)
@@ -62,11 +62,13 @@ class Call:
     method: str
     arguments: tuple[Any, ...] = ()
     # While it runs, the ranks are sent their parts of a later call.
-    has_sequel: bool = False
+    has_prefetch: bool = False
 
 
 class WorkerGroup(Protocol):
-    def call(self, method: str, *arguments: Any, callback: Relay | None = None, sequel: Sequel | None = None) -> Reply:
+    def call(
+        self, method: str, *arguments: Any, callback: Relay | None = None, prefetch: Prefetch | None = None
+    ) -> Reply:
         """Run a method of the backend, or `meet`, `open` or `close`, on every worker. Return the first one's reply."""
 
     def close(self, outcome: ExitStatus) -> None: ...

@@ -28,10 +28,10 @@ from ftpipe.distributed.rpc import (
     Call,
     Callback,
     ExitStatus,
+    Prefetch,
     Relay,
     Reply,
     Scattered,
-    Sequel,
 )
 from ftpipe.hardware.memory import release_memory
 from ftpipe.models.files import fetch_same_model, quick_digest
@@ -114,9 +114,9 @@ class Worker:
             for number in SHARED_SIGNALS:
                 signal.signal(number, self._on_signal)
 
-    def lead(self, call: Call, callback: Relay | None = None, sequel: Sequel | None = None) -> Reply:
+    def lead(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> Reply:
         self._heartbeat.calls += 1
-        return self._guarded(lambda: self._serve(call, callback, sequel))
+        return self._reporting_failures(lambda: self._serve(call, callback, prefetch))
 
     def dismiss(self, outcome: ExitStatus) -> None:
         if self.is_ready:
@@ -128,32 +128,32 @@ class Worker:
             pass
         return value
 
-    def _serve(self, call: Call, callback: Relay | None, sequel: Sequel | None) -> Reply:
+    def _serve(self, call: Call, callback: Relay | None, prefetch: Prefetch | None) -> Reply:
         """Make the first rank's call, with this rank's part of any argument that is dealt."""
-        hands = [each.parts for each in call.arguments if isinstance(each, Scattered) and each.parts]
+        parts = [each.parts for each in call.arguments if isinstance(each, Scattered) and each.parts]
         emptied = (Scattered([]) if isinstance(each, Scattered) and each.parts else each for each in call.arguments)
         call, arguments = self.ranks.broadcast(replace(call, arguments=tuple(emptied))), []
         for each in call.arguments:
             if isinstance(each, Scattered):
-                each = self._sent_ahead if each.parts is None else self._take_part(hands.pop(0) if hands else None)
+                each = self._sent_ahead if each.parts is None else self._scatter(parts.pop(0) if parts else None)
             arguments.append(each)
-        if not call.has_sequel:
+        if not call.has_prefetch:
             return self._execute(call.method, tuple(arguments), callback)
-        taking = run_in_background(lambda: self._take_part(sequel() if sequel else None))
+        prefetching = run_in_background(lambda: self._scatter(prefetch() if prefetch else None))
         reply = self._execute(call.method, tuple(arguments), callback)
-        self._sent_ahead = taking.result()
+        self._sent_ahead = prefetching.result()
         return reply
 
-    def _take_part(self, parts: list[bytes] | None) -> Any:
+    def _scatter(self, parts: list[bytes] | None) -> Any:
         own = self.ranks.scatter(parts or [b""] * self.ranks.size)
         return pickle.loads(own) if own else None
 
     def _execute(self, method: str, arguments: tuple[Any, ...], callback: Relay | None) -> Reply:
         if method == "dismiss":
             if self._folder:
-                # Each node ends its ranks as soon as it is told, which must not look like a death to the others.
+                # Each node ends its ranks as soon as it is own_failure, which must not look like a death to the others.
                 self._heartbeat.end()
-                self._tell(arguments[0])
+                self._write_outcome(arguments[0])
             return Reply(arguments[0])
         is_teacher, method = method.startswith(TEACHER), method.removeprefix(TEACHER)
         own: dict[str, Callable[..., Any]] = {"meet": self._meet, "open": self._open}
@@ -192,19 +192,19 @@ class Worker:
             self._backends.pop(is_teacher).engine.close()
             release_memory()
 
-    def _guarded(self, act: Callable[[], Reply]) -> Reply:
+    def _reporting_failures(self, act: Callable[[], Reply]) -> Reply:
         self.is_ready = False
         try:
             reply = act()
         except Exception as error:
-            told = ExitStatus.of(error)
+            own_failure = ExitStatus.of(error)
             if not isinstance(error, FtpipeError) and not self._heartbeat.has_ended:
                 # ftpipe's own launcher keeps this out of sight, unless log_level=debug.
                 traceback.print_exc()
                 cause = f"{type(error).__name__}: {first_line(error)}"
-                told = ExitStatus(1, f"Rank {self.ranks.rank} failed with {cause}")
+                own_failure = ExitStatus(1, f"Rank {self.ranks.rank} failed with {cause}")
             # Where a rank has died, the others fail too, and the heartbeat has nothing to tell.
-            self._heartbeat.end(told)
+            self._heartbeat.end(own_failure)
             failure = self._heartbeat.failure or _LOST
         else:
             self.is_ready = True
@@ -231,9 +231,9 @@ class Worker:
             # The launcher ends all ranks once one has ended, and the first has yet to say why.
             time.sleep(2 * _UNWINDING_SECONDS)
         elif failure:
-            self._tell(failure)
+            self._write_outcome(failure)
         os._exit((failure or _LOST).status)
 
-    def _tell(self, outcome: ExitStatus) -> None:
+    def _write_outcome(self, outcome: ExitStatus) -> None:
         if self._folder:
             write_json(self._folder / OUTCOME, asdict(outcome))

@@ -57,7 +57,9 @@ def estimate_memory(
     parts["weights"] -= copies * execution.recomputation[0]
     execution = replace(execution, ranks=ranks)
     tokens = max([setup.longest, *(plan_step(step, setup.objective, execution).peak_tokens for step in steps)])
-    held = shape.activation_bytes(tokens, setup.device.precision, execution, with_slack=setup.device.uses_main_memory)
+    held = shape.activation_bytes(tokens, setup.device.precision, execution)
+    if setup.device.uses_main_memory:
+        held += shape.slack_bytes(tokens, setup.device.precision, execution)
     parts["activations"] = held + device.logits_bytes
     parts["activations"] += shape.score_bytes(tokens, setup, execution)
     if setup.method.has_adapter:

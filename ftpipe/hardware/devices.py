@@ -37,7 +37,10 @@ _AMD_WITHOUT_BF16 = ("gfx900", "gfx906", "gfx10")
 # Gaudi 2's. Asking a device would acquire it.
 _SMALLEST_MEMORY = 96 << 30
 _HABANA_VENDOR = "0x1da3"
-_COUNT_HPUS = "import torch, habana_frameworks.torch; print(torch.hpu.device_count() * torch.hpu.is_available())"
+_COUNT_HPUS = """
+import torch, habana_frameworks.torch
+print(torch.hpu.device_count() if torch.hpu.is_available() else 0)
+"""
 _GRAPH_CACHE_MB = 8192
 # The bridge's own lists round every product, mean and softmax to bf16, even where a model asks for fp32. These lower
 # matrix products only, as CUDA's do.
@@ -170,22 +173,22 @@ class Cpu(DeviceType):
         return self.enough_tokens if precision == "fp32" else 2560
 
     def find(self) -> DeviceInfo:
-        flags = _described("flags")
+        flags = _cpuinfo("flags")
         # With these instructions bf16 is about three times as fast as fp32. Without them it is several times slower.
         return DeviceInfo(has_bf16="avx512_bf16" in flags or "amx_bf16" in flags)
 
     def runtime_facts(self) -> list[str | None]:
         # Torch picks its kernels by the processor's instructions.
-        return [" ".join(sorted(flag for flag in _described("flags") if flag.startswith(("avx", "amx"))))]
+        return [" ".join(sorted(flag for flag in _cpuinfo("flags") if flag.startswith(("avx", "amx"))))]
 
 
 def is_amd_with_full_avx512() -> bool:
     """Zen 4 has AVX-512 too, but computes it in two halves, no faster than AVX2."""
-    is_recent = any(int(family) >= _ZEN_5 for family in _described("cpu family"))
-    return is_recent and "AuthenticAMD" in _described("vendor_id") and "avx512f" in _described("flags")
+    is_recent = any(int(family) >= _ZEN_5 for family in _cpuinfo("cpu family"))
+    return is_recent and "AuthenticAMD" in _cpuinfo("vendor_id") and "avx512f" in _cpuinfo("flags")
 
 
-def _described(field: str) -> set[str]:
+def _cpuinfo(field: str) -> set[str]:
     try:
         with _CPUINFO.open() as info:
             return next((set(line.partition(":")[2].split()) for line in info if line.startswith(field)), set())

@@ -21,9 +21,8 @@ def free_main_memory() -> int:
 def room_in_cgroups(root: Path) -> Iterator[int]:
     """Yield what each control group above this process may still take. File caches count as free."""
     listing = root / "proc/self/cgroup"
-    for _, controllers, path in (
-        (line.split(":", 2) for line in listing.read_text().splitlines()) if listing.exists() else ()
-    ):
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, path = line.split(":", 2)
         if controllers not in _CGROUP_FILES:
             continue
         (limit, used), own = _CGROUP_FILES[controllers], Path(path.lstrip("/"))

@@ -32,6 +32,17 @@ def decoder_of(model: Any) -> Any:
     return next(inner, decoder) if hasattr(decoder, "lm_head") else decoder
 
 
+def fixed_rope_length(config: Any) -> int | None:
+    """Return the length past which the rotary frequencies follow a batch's longest row, or None if they never do."""
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Gemma 3 and others have parameters for each type of layer.
+    for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if each.get("rope_type") in ("dynamic", "longrope"):
+            return int(each.get("original_max_position_embeddings") or getattr(config, "max_position_embeddings", 0))
+    return None
+
+
 def takes(model: Any, argument: str) -> bool:
     return argument in signature(model.forward).parameters
 

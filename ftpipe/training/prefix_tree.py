@@ -164,3 +164,16 @@ def _segment(rows: list[_Shifted], start: int, stop: int, parent: Segment | None
     targets = np.stack([predictions >> 32, predictions & 0xFFFFFFFF, counts])
     spans = tuple(each.moved(-start) for each in rows[0].spans if start <= each.start < stop)
     return Segment(rows[0].inputs[start:stop], start, parent, targets, owners, sequences=len(rows), spans=spans)
+
+
+def padded_ids(segments: Sequence[Segment], width: int) -> Ids:
+    """Return the segments' token ids as rows of `width`, padded on the right."""
+    ids = np.zeros((len(segments), width), np.int64)
+    for row, segment in zip(ids, segments, strict=True):
+        row[: len(segment.tokens)] = segment.tokens
+    return ids
+
+
+def labels_of(segments: Sequence[Segment], offsets: Ids) -> Ids:
+    """Join the segments' `targets`, with positions counted in a batch where each segment starts at its offset."""
+    return np.concatenate([each.targets + np.c_[[at, 0, 0]] for each, at in zip(segments, offsets, strict=True)], 1)

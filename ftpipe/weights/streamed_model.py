@@ -14,7 +14,7 @@ from ftpipe.data.images import picture_of
 from ftpipe.data.probe import ProbeRow
 from ftpipe.models.experts import QUANTIZATION_BLOCK, weights_to_quantize
 from ftpipe.models.image_processor import Processor, ProcessorFiles
-from ftpipe.models.layers import logits_at, takes
+from ftpipe.models.layers import fixed_rope_length, logits_at, takes
 from ftpipe.models.quantization import Quantization
 from ftpipe.weights.base_weights import BaseWeights
 from ftpipe.weights.dequantize import through_affine, through_nf4
@@ -98,9 +98,7 @@ class StreamedModel:
         # Hooked only now, since peft wraps some of these modules and then uses their weights without calling them.
         for name, part in zip(self._part_names, self.parts, strict=True):
             self.read_when_run(part, wrapper=self.model.get_submodule(name))
-        # Some position encodings change with a batch's longest row.
-        rope_types = " ".join(str(getattr(module, "rope_type", "")) for module in self.model.modules())
-        if "dynamic" in rope_types or "longrope" in rope_types:
+        if fixed_rope_length(self.model.config) is not None:
             return np.concatenate([self._batch_logits([row], processor) for row in probe])
         # One batch, so that each weight is read once.
         return self._batch_logits(probe, processor)

@@ -12,7 +12,7 @@ from ftpipe.backends.torch.cpu_attention import TreeAttention
 from ftpipe.backends.torch.devices import cpu
 from ftpipe.backends.torch.devices.cpu import CpuDevice
 from ftpipe.backends.torch.fused_layers import Norm, _Rotation
-from ftpipe.backends.torch.fused_lora import Adapted, AdaptedLinear, AdaptedMlp
+from ftpipe.backends.torch.fused_lora import AdaptedLinear, AdaptedMlp, LoraGroup
 from ftpipe.backends.torch.kernels import Kernels, norm
 from ftpipe.backends.torch.layout import PackedLayout
 from ftpipe.training.step_plan import CHUNKED_LOSS, FAST_PATHS, FUSED_LAYERS, PACKING, PREFIX_SHARING, ExecutionOptions
@@ -116,10 +116,21 @@ def test_a_shared_prefix_enters_the_model_once_however_many_passes_there_are(mod
     assert sum(str(ids).count(str(prefix)[1:-1]) for ids in seen) == 1
 
 
+def test_dynamic_rope_in_one_type_of_layer_rules_out_packing_past_its_length(tmp_path):
+    rope = {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e6},
+    }
+    settings = {**ARCHITECTURES["gemma3_text"], "rope_parameters": rope, "max_position_embeddings": 128}
+    folder = tiny_model(tmp_path, "gemma3_text", **settings)
+    assert check(load(folder, longest=128)) == {}
+    assert set(check(load(folder, longest=129))) == {PACKING, PREFIX_SHARING}
+
+
 def test_a_window_that_only_the_mask_knows_is_caught(tmp_path, monkeypatch):
     folder = tiny_model(tmp_path / "model", "mistral", sliding_window=60)
     segment = attention._segment
-    monkeypatch.setattr(attention, "_segment", lambda *given: segment(*given[:5], None, None))
+    monkeypatch.setattr(attention, "_segment", lambda *given: segment(*given[:4], given[4]._replace(window=None), ()))
     assert check(load(folder, longest=60)) == {}
     assert set(check(load(folder, longest=61))) == {PACKING, PREFIX_SHARING}
 
@@ -194,13 +205,13 @@ def test_long_rows_behind_a_short_prefix(model_folder):
 @pytest.fixture
 def frozen_products(monkeypatch):
     """Notes the tokens and the output widths of each forward product with frozen weights."""
-    seen, add_frozen = [], Adapted.add_frozen
+    seen, add_frozen = [], LoraGroup.add_frozen
 
     def noting(self, inputs, outputs):
         seen.append((inputs.shape[-2], inputs.shape[-1], *(each.shape[-1] for each in outputs)))
         add_frozen(self, inputs, outputs)
 
-    monkeypatch.setattr(Adapted, "add_frozen", noting)
+    monkeypatch.setattr(LoraGroup, "add_frozen", noting)
     return seen
 
 

@@ -31,7 +31,8 @@ def test_less_memory_checkpoints_more_blocks_and_no_more_than_it_must():
     blocks = [each.checkpointed_blocks(32) for each in executions.values()]
     assert blocks == sorted(blocks, reverse=True) and blocks[0] > 28 and blocks[-1] == 0 and len(set(blocks)) > 10
     for gigabytes, execution in executions.items():
-        assert LLAMA.activation_bytes(2048, "bf16", execution) < gigabytes * 1e9 - (2 << 30)
+        slack = LLAMA.slack_bytes(2048, "bf16", execution)
+        assert LLAMA.activation_bytes(2048, "bf16", execution) + slack < gigabytes * 1e9 - (2 << 30)
         assert execution.max_tokens >= 2048 and not execution.offloads_activations
 
 

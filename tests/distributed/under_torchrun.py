@@ -70,7 +70,7 @@ compute_gradients, TorchBackend.compute_gradients, TorchBackend.is_computing = (
     computing,
     False,
 )
-arrived, ddp.Buckets._arrived, ddp._BUCKET_BYTES = ddp.Buckets._arrived, arriving, 1 << 14
+arrived, ddp.GradientBuckets._arrived, ddp._BUCKET_BYTES = ddp.GradientBuckets._arrived, arriving, 1 << 14
 for name in dir(distributed):
     if name.startswith(("all_reduce", "all_gather", "reduce_scatter")) and name.endswith(
         ("reduce", "tensor", "single")

@@ -214,7 +214,7 @@ def test_running_out_of_memory_in_the_update_does_not_sample_again(train, seen, 
         def fail():
             raise failures.pop()
 
-        return self._guarded(fail) if training and failures else run_plan(self, plan, *rest, training=training)
+        return self._catching_oom(fail) if training and failures else run_plan(self, plan, *rest, training=training)
 
     monkeypatch.setattr(TorchBackend, "_run", failing_once)
     run = train("grpo")

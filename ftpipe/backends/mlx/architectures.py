@@ -27,24 +27,22 @@ _GEMMA = {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
-# What transformers assumes where a config is silent.
-DEFAULTS: dict[str, dict[str, Any]] = {
-    name: {**_COMMON, **own}
-    for name, own in dict[str, dict[str, Any]](
-        cohere={"rope_theta": 5e5, "tie_word_embeddings": True, "pad_token_id": 0},
-        gemma2=_GEMMA,
-        gemma3_text={**_GEMMA, "rope_theta": 1e6, "vocab_size": 262208, "max_position_embeddings": 131072},
-        granite={"attention_bias": False, "mlp_bias": False},
-        llama={},
-        mistral={"sliding_window": 4096},
-        olmo2={"pad_token_id": 1},
-        phi={"hidden_act": "gelu_new", "partial_rotary_factor": 0.5},
-        phi3={"pad_token_id": 32000, "original_max_position_embeddings": 4096},
-        qwen2={},
-        qwen3={"head_dim": 128},
-        smollm3={"rope_theta": 2e6, "tie_word_embeddings": True, "pad_token_id": 128004},
-    ).items()
+_BY_TYPE: dict[str, dict[str, Any]] = {
+    "cohere": {"rope_theta": 5e5, "tie_word_embeddings": True, "pad_token_id": 0},
+    "gemma2": _GEMMA,
+    "gemma3_text": {**_GEMMA, "rope_theta": 1e6, "vocab_size": 262208, "max_position_embeddings": 131072},
+    "granite": {"attention_bias": False, "mlp_bias": False},
+    "llama": {},
+    "mistral": {"sliding_window": 4096},
+    "olmo2": {"pad_token_id": 1},
+    "phi": {"hidden_act": "gelu_new", "partial_rotary_factor": 0.5},
+    "phi3": {"pad_token_id": 32000, "original_max_position_embeddings": 4096},
+    "qwen2": {},
+    "qwen3": {"head_dim": 128},
+    "smollm3": {"rope_theta": 2e6, "tie_word_embeddings": True, "pad_token_id": 128004},
 }
+# By model type, transformers' defaults for the fields that a config.json leaves out.
+DEFAULTS = {name: _COMMON | own for name, own in _BY_TYPE.items()}
 _MULTIMODAL = {"gemma3": "gemma3_text"}
 _YARN_OPTIONS_THAT_DIFFER = ("attention_factor", "mscale", "mscale_all_dim")
 # Importing mlx_lm itself imports torch, through transformers, and lowers the process's limit on open files.
@@ -72,7 +70,8 @@ class Architecture:
                 f"It trains {', '.join(sorted([*DEFAULTS, *_MULTIMODAL]))}. Use one of those, or device=cpu."
             )
         is_multimodal = kind != whole["model_type"]
-        config = {**DEFAULTS[kind], **(whole["text_config"] if is_multimodal else whole), "model_type": kind}
+        stored = whole["text_config"] if is_multimodal else whole
+        config = {**DEFAULTS[kind], **stored, "model_type": kind}
         architecture = cls(name, kind, config, is_multimodal, whole.get("quantization"))
         architecture._check_options()
         return architecture

@@ -10,7 +10,6 @@ from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 import mlx.core as mx
-import numpy as np
 
 from ftpipe.backends.generation.scheduler import answers_for, complete, picker_for, reporting
 from ftpipe.backends.job import Job
@@ -43,7 +42,7 @@ class MlxBackend:
         self._loss, self._loss_scale, self._gradients = 0.0, 1.0, Arrays()
         self._log_probs = SequenceLogProbs()
         try:
-            self._guarded(self._load)
+            self._catching_oom(self._load)
         except OutOfMemory:
             raise InputError(
                 f"model.name={job.model_name} does not fit in memory. "
@@ -75,12 +74,12 @@ class MlxBackend:
 
     def check_fast_paths(self) -> dict[str, str]:
         try:
-            return self._guarded(lambda: check_chunked_loss(self.model, self.execution, self._job))
+            return self._catching_oom(lambda: check_chunked_loss(self.model, self.execution, self._job))
         except OutOfMemory:
             return {CHUNKED_LOSS: NO_MEMORY}
 
     def trace(self, probe: DeviceProbe) -> Trace:
-        return self._guarded(lambda: trace_slice(self.model, self.execution, probe))
+        return self._catching_oom(lambda: trace_slice(self.model, self.execution, probe))
 
     def fit_execution(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
         free = device.free_bytes() - sum(each.nbytes for each in self.model.parameters.read().values())
@@ -88,7 +87,7 @@ class MlxBackend:
 
     def compute_gradients(self, plan: StepPlan, seed: int, on_progress: OnProgress, loss_scale: float = 1.0) -> None:
         self._gradients, self._loss_scale = {}, loss_scale
-        self._loss, self._gradients, self._log_probs = self._guarded(
+        self._loss, self._gradients, self._log_probs = self._catching_oom(
             lambda: micro_batches.loss_and_gradients(self.model, plan, seed, on_progress, loss_scale)
         )
 
@@ -100,13 +99,13 @@ class MlxBackend:
         return StepResult(self._loss, norm, self._log_probs)
 
     def evaluate(self, plan: StepPlan, on_progress: OnProgress) -> EvalResult:
-        return self._guarded(lambda: micro_batches.evaluate(self.model, plan, on_progress))
+        return self._catching_oom(lambda: micro_batches.evaluate(self.model, plan, on_progress))
 
     def predictions(
         self, plan: StepPlan, top_k: int, of_reference: bool, on_progress: OnProgress
     ) -> dict[int, Predictions]:
         with self.model.parameters.replaced(self._starting_weights if of_reference else {}):
-            return self._guarded(lambda: micro_batches.predictions(self.model, plan, top_k, on_progress))
+            return self._catching_oom(lambda: micro_batches.predictions(self.model, plan, top_k, on_progress))
 
     def check_generation(self, longest: int, has_images: bool = False) -> str:
         # Only architectures whose generation the tests compare with transformers' are accepted.
@@ -117,7 +116,9 @@ class MlxBackend:
     ) -> list[Completion]:
         answers = answers_for(prompts, sampling, seeds, self.model.context)
         advance = reporting(picker_for(sampling, mx, mx.array, self._job.stop_token_ids), on_advance)
-        self._guarded(lambda: complete(answers, partial(MlxSlots, self.model), sampling.at_once, advance, mx.array))
+        self._catching_oom(
+            lambda: complete(answers, partial(MlxSlots, self.model), sampling.at_once, advance, mx.array)
+        )
         return [each.completion for each in answers]
 
     def logits(
@@ -125,7 +126,7 @@ class MlxBackend:
     ) -> Floats:
         with shifted_positions(self.model, first_position):
             logits = self.model.whole(mx.array([list(ids)]))[0][mx.array(list(positions))]
-        return self._guarded(lambda: np.array(logits.astype(mx.float32)))
+        return self._catching_oom(lambda: device.to_host(logits))
 
     def exact_logits(
         self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
@@ -160,7 +161,7 @@ class MlxBackend:
         self._optimizer = Optimizer(model.parameters, job)
         mx.clear_cache()
 
-    def _guarded(self, compute: Callable[[], Result]) -> Result:
+    def _catching_oom(self, compute: Callable[[], Result]) -> Result:
         try:
             return compute()
         except (RuntimeError, MemoryError) as error:

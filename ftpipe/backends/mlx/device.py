@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import cast
 
 import mlx.core as mx
+import numpy as np
 
 from ftpipe.hardware.memory import free_main_memory
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.training.backend import Floats
 
 _OUT_OF_MEMORY = ("malloc]", "bad_alloc", "insufficient memory", "outofmemory", "out of memory")
 _MOST_CACHED_BYTES = 1 << 30
@@ -18,9 +20,9 @@ Arrays = dict[str, mx.array]
 
 
 def hardware_name() -> str:
-    return (
-        str(mx.device_info()["device_name"]) if _is_metal() else f"{platform.machine()} {mx.default_device().type.name}"
-    )
+    if _is_metal():
+        return str(mx.device_info()["device_name"])
+    return f"{platform.machine()} {mx.default_device().type.name}"
 
 
 def free_bytes() -> int:
@@ -67,3 +69,7 @@ def matmul(size: int, device: Device, settings: DeviceSettings) -> Callable[[], 
 
 def number(scalar: mx.array) -> float:
     return cast(float, scalar.item())
+
+
+def to_host(array: mx.array) -> Floats:
+    return np.array(array.astype(mx.float32))

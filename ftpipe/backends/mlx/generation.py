@@ -17,7 +17,7 @@ _SHARE_FOR_THE_CACHE = 0.4
 _Prefilled = list[tuple[mx.array, mx.array]]
 
 
-class _Layer:
+class _LayerCache:
     """One layer's keys and values, as (slots, heads, tokens, size), with the interface of mlx-lm's caches."""
 
     def __init__(self, slots: int, example: tuple[mx.array, mx.array]) -> None:
@@ -47,17 +47,17 @@ class MlxSlots:
 
     def __init__(self, model: Model, prefix: Prompt, most: int, longest: int) -> None:
         self._model, self.count, self._longest = model, most, len(prefix) + longest
-        self._prefix = self._read(prefix.ids, [])[1] if prefix else []
-        self._layers: list[_Layer] = []
+        self._prefix = self._prefill_one(prefix.ids, [])[1] if prefix else []
+        self._layers: list[_LayerCache] = []
         self._lengths = [0] * most
 
     def prefill(self, prompts: Prompts) -> tuple[mx.array, Sequence[_Prefilled]]:
-        logits, prefilled = zip(*(self._read(prompt.ids, self._prefix) for prompt in prompts), strict=True)
+        logits, prefilled = zip(*(self._prefill_one(prompt.ids, self._prefix) for prompt in prompts), strict=True)
         if not self._layers:
             per_token = sum(each.nbytes // each.shape[1] for pair in prefilled[0] for each in pair)
             room = device.free_bytes() * _SHARE_FOR_THE_CACHE // (per_token * self._longest)
             self.count = max(min(self.count, int(room)), 1)
-            self._layers = [_Layer(self.count, pair) for pair in prefilled[0]]
+            self._layers = [_LayerCache(self.count, pair) for pair in prefilled[0]]
         return mx.concatenate(list(logits)), prefilled
 
     def place(self, slot: int, prefilled: _Prefilled) -> None:
@@ -69,7 +69,8 @@ class MlxSlots:
 
     def move(self, source: int, target: int) -> None:
         length = self._lengths[source]
-        self.place(target, [(keys[source, :, :length], values[source, :, :length]) for keys, values in self._pairs()])
+        pairs = (layer.pair for layer in self._layers)
+        self.place(target, [(keys[source, :, :length], values[source, :, :length]) for keys, values in pairs])
 
     def step(self, tokens: Sequence[int]) -> mx.array:
         lengths = self._lengths[: len(tokens)]
@@ -79,10 +80,7 @@ class MlxSlots:
             layer.make_room(layer.width)
         return self._logits(tokens, self._layers)
 
-    def _pairs(self) -> list[list[mx.array]]:
-        return [layer.pair for layer in self._layers]
-
-    def _read(self, tokens: Sequence[int], before: _Prefilled) -> tuple[mx.array, _Prefilled]:
+    def _prefill_one(self, tokens: Sequence[int], before: _Prefilled) -> tuple[mx.array, _Prefilled]:
         caches = [model_code("cache").KVCache() for _ in self._model.trunk.layers]
         for cache, (keys, values) in zip(caches, before, strict=False):
             cache.update_and_fetch(keys[None], values[None])

@@ -54,7 +54,7 @@ class Parameters:
 
 
 @dataclass
-class Mode:
+class RunMode:
     """How the current micro-batch runs. One object, shared by a model's layers."""
 
     # So many of the first blocks are recomputed in the backward pass.
@@ -94,7 +94,7 @@ class Linear(nn.Module):
         return y if self.bias is None else y + self.bias.astype(self.dtype)
 
 
-class Table(Linear):
+class TokenTable(Linear):
     """A row for each token: the embeddings, the output layer, or both. Some rows may be trained apart."""
 
     def __init__(self, weight: mx.array, bias: mx.array | None, dtype: mx.Dtype) -> None:
@@ -123,7 +123,7 @@ class Table(Linear):
 class Vocabulary(nn.Module):
     """Stands where mlx-lm expects tied embeddings. `embedding` and `head` are one object if they really are tied."""
 
-    def __init__(self, embedding: Table, head: Table, padding: int | None, scale: float) -> None:
+    def __init__(self, embedding: TokenTable, head: TokenTable, padding: int | None, scale: float) -> None:
         super().__init__()
         self.embedding, self.head, self._padding, self._scale = embedding, head, padding, scale
 
@@ -141,7 +141,7 @@ class Vocabulary(nn.Module):
 class Lora(nn.Module):
     """LoRA, or DoRA if it has a magnitude, with peft's arithmetic."""
 
-    def __init__(self, name: str, base: Linear, down: mx.array, scale: float, dropout: float, mode: Mode) -> None:
+    def __init__(self, name: str, base: Linear, down: mx.array, scale: float, dropout: float, mode: RunMode) -> None:
         super().__init__()
         self.base, self.down, self.up = base, down, mx.zeros((base.outputs, len(down)))
         self.magnitude: mx.array | None = None
@@ -176,7 +176,7 @@ class Block(nn.Module):
     # mlx-lm's Llama asks this. Windows are applied here instead.
     use_sliding = False
 
-    def __init__(self, name: str, inner: Any, window: int | None, parameters: Parameters, mode: Mode) -> None:
+    def __init__(self, name: str, inner: Any, window: int | None, parameters: Parameters, mode: RunMode) -> None:
         super().__init__()
         self.inner, self._name, self._window, self._trainable, self._mode = inner, name, window, parameters, mode
         # Gemma 2's attention takes only an array as its mask, and has one more axis for heads that share their keys.

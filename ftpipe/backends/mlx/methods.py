@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.mlx.device import save_arrays
-from ftpipe.backends.mlx.layers import Linear, Lora, Table, trainable_dtype
+from ftpipe.backends.mlx.device import save_arrays, to_host
+from ftpipe.backends.mlx.layers import Linear, Lora, TokenTable, trainable_dtype
 from ftpipe.backends.mlx.model import HEAD, Model
 from ftpipe.methods.lora import ReadRows, down_matrix, shortest_names, token_rows
 from ftpipe.methods.targets import refuse_quantized, saved_modules
@@ -106,8 +105,8 @@ class MlxLora:
         return shortest_names(names, [model.embedding_name, *model.modules, HEAD])
 
     def _train_token_rows(self) -> list[int]:
-        def reader(table: Table) -> ReadRows:
-            return lambda start, stop: np.array(table.weight[start:stop].astype(mx.float32))
+        def reader(table: TokenTable) -> ReadRows:
+            return lambda start, stop: to_host(table.weight[start:stop])
 
         model, tables = self._model, self._model.tables()
         tokens = token_rows(

@@ -12,6 +12,7 @@ from ftpipe.pipeline.permutation import seed_from
 from ftpipe.training.backend import EvalResult
 from ftpipe.training.needs import Predictions
 from ftpipe.training.objective import SequenceLogProbs
+from ftpipe.training.prefix_tree import labels_of, padded_ids
 from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions, MicroBatch, OnProgress, StepPlan
 
 _LOGITS_AT_ONCE = 1 << 24
@@ -19,7 +20,7 @@ _FEWEST_POSITIONS = 128
 
 
 @dataclass(frozen=True)
-class Rows:
+class PaddedBatch:
     """A micro-batch, padded on the right. A causal model needs no mask for that."""
 
     ids: mx.array
@@ -30,20 +31,17 @@ class Rows:
     temperature: float
 
     @classmethod
-    def of(cls, current: MicroBatch) -> "Rows":
-        segments = current.segments
-        ids = np.zeros((len(segments), max(len(segment.tokens) for segment in segments)), np.int32)
-        for row, segment in zip(ids, segments, strict=True):
-            row[: len(segment.tokens)] = segment.tokens
-        labels = [segment.targets + np.c_[[at * ids.shape[1], 0, 0]] for at, segment in enumerate(segments)]
-        places, targets, counts = np.concatenate(labels, 1)
+    def of(cls, current: MicroBatch) -> "PaddedBatch":
+        width = max(len(segment.tokens) for segment in current.segments)
+        ids = padded_ids(current.segments, width).astype(np.int32)
+        places, targets, counts = labels_of(current.segments, np.arange(len(ids)) * width)
         targets = current.loss.targets(targets) if current.loss else targets
         temperature = current.loss.objective.logit_temperature if current.loss else 1.0
         places, targets, counts = (mx.array(each.astype(np.int32)) for each in (places, targets, counts))
         return cls(mx.array(ids), places, targets, counts, temperature)
 
 
-def label_log_probabilities(model: Model, rows: Rows, execution: ExecutionOptions) -> mx.array:
+def label_log_probabilities(model: Model, rows: PaddedBatch, execution: ExecutionOptions) -> mx.array:
     """Return each label's log-probability, in fp32."""
     of_targets = partial(_log_probabilities, temperature=rows.temperature)
     if CHUNKED_LOSS not in execution.fast_paths:
@@ -87,7 +85,7 @@ def predictions(model: Model, plan: StepPlan, top_k: int, on_progress: OnProgres
     found, count, size = dict[int, Predictions](), plan.token_counter(on_progress), _chunk_size(model)
     is_chunked = CHUNKED_LOSS in plan.execution.fast_paths
     for current in plan.micro_batches:
-        rows, parts = Rows.of(current), []
+        rows, parts = PaddedBatch.of(current), []
         outputs = (model.trunk(rows.ids, None) if is_chunked else model.whole(rows.ids)).flatten(0, 1)[rows.places]
         for first in range(0, len(outputs), size):
             chunk, labels = outputs[first : first + size], rows.targets[first : first + size]
@@ -131,7 +129,7 @@ def loss_and_gradients(
 
 def _loss(model: Model, current: MicroBatch, execution: ExecutionOptions, scale: float) -> tuple[mx.array, mx.array]:
     """Return the scaled loss, and the sequences' log-probabilities if the objective tells them apart."""
-    rows = Rows.of(current)
+    rows = PaddedBatch.of(current)
     log_probs = label_log_probabilities(model, rows, execution)
     if current.loss is None:
         return -(log_probs * (rows.counts * scale)).sum(), mx.zeros(0)

@@ -12,7 +12,7 @@ from mlx import nn
 from ftpipe.backends.job import Job
 from ftpipe.backends.mlx.architectures import Architecture, fixed_up_to, make_rope, model_code, rope_parameters
 from ftpipe.backends.mlx.device import DTYPES, Arrays, load_arrays, number
-from ftpipe.backends.mlx.layers import Block, Linear, Mode, Parameters, Table, Vocabulary, trainable_dtype
+from ftpipe.backends.mlx.layers import Block, Linear, Parameters, RunMode, TokenTable, Vocabulary, trainable_dtype
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.pipeline.files import read_json
 
@@ -76,10 +76,9 @@ def _text_name(name: str) -> str:
 
 class Model:
     def __init__(self, job: Job) -> None:
-        self.architecture = architecture = Architecture.of(
-            job.model_name, read_json(job.model_folder / "config.json") or {}
-        )
-        self.parameters, self.mode, self.dtype = Parameters(), Mode(), DTYPES[job.device.precision]
+        config = read_json(job.model_folder / "config.json") or {}
+        self.architecture = architecture = Architecture.of(job.model_name, config)
+        self.parameters, self.mode, self.dtype = Parameters(), RunMode(), DTYPES[job.device.precision]
         self.embedding_name = f"{architecture.trunk_name}.embed_tokens"
         limit = fixed_up_to(architecture)
         if limit and job.longest > limit:
@@ -109,11 +108,9 @@ class Model:
     def is_tied(self) -> bool:
         return self.vocabulary.head is self.vocabulary.embedding
 
-    def tables(self) -> dict[str, Table]:
-        return {
-            self.embedding_name: self.vocabulary.embedding,
-            **({} if self.is_tied else {HEAD: self.vocabulary.head}),
-        }
+    def tables(self) -> dict[str, TokenTable]:
+        head = {} if self.is_tied else {HEAD: self.vocabulary.head}
+        return {self.embedding_name: self.vocabulary.embedding, **head}
 
     def linear_layers(self) -> dict[str, Linear]:
         return {name: module for name, module in self.modules.items() if isinstance(module, Linear)}
@@ -162,11 +159,11 @@ class Model:
 
     def _load_vocabulary(self, stored: StoredWeights) -> Vocabulary:
         config, shape = self.architecture.config, self.trunk.pop("embed_tokens").weight.shape
-        head = embedding = stored.take_layer(Table, "model.embed_tokens", shape, False)
+        head = embedding = stored.take_layer(TokenTable, "model.embed_tokens", shape, False)
         # As under QLoRA, the tables are not quantized. Their rows can then be trained and added to.
         embedding.dequantize()
         if f"{HEAD}.weight" in stored or not config["tie_word_embeddings"]:
-            head = stored.take_layer(Table, HEAD, shape, f"{HEAD}.bias" in stored)
+            head = stored.take_layer(TokenTable, HEAD, shape, f"{HEAD}.bias" in stored)
             head.dequantize()
             if config["tie_word_embeddings"] and head.bias is None and mx.array_equal(head.weight, embedding.weight):
                 head = embedding

@@ -43,15 +43,15 @@ class Optimizer:
     def save(self, folder: Path) -> None:
         weights = self._parameters.read()
         save_arrays(folder / WEIGHTS, weights)
-        save_arrays(
-            folder / OPTIMIZER, self._moments | {f"{name}.step": mx.array(float(self._steps)) for name in weights}
-        )
+        steps = {f"{name}.step": mx.array(float(self._steps)) for name in weights}
+        save_arrays(folder / OPTIMIZER, self._moments | steps)
 
     def restore(self, folder: Path) -> None:
         check_tensors(folder, {name: each.shape for name, each in self._parameters.read().items()})
         weights = _load_like(folder / WEIGHTS, self._parameters.read())
         self._parameters.write(weights)
-        state = _load_like(folder / OPTIMIZER, self._moments | {(step := f"{next(iter(weights))}.step"): mx.array(0.0)})
+        step = f"{next(iter(weights))}.step"
+        state = _load_like(folder / OPTIMIZER, self._moments | {step: mx.array(0.0)})
         self._steps, self._moments = int(number(state.pop(step))), state
         mx.eval(weights, self._moments)
 
@@ -80,9 +80,11 @@ def gradient_norm(gradients: Arrays, loss_scale: float) -> float:
 
 def _load_parts(path: Path) -> Arrays:
     with TemporaryDirectory() as scratch:
-        with (joined := Path(scratch, path.name)).open("wb") as file:
+        joined = Path(scratch, path.name)
+        with joined.open("wb") as file:
             file.writelines(SavedTensors(path).as_one_file())
-        mx.eval(arrays := load_arrays(joined))
+        arrays = load_arrays(joined)
+        mx.eval(arrays)
     return arrays
 
 

@@ -7,23 +7,22 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from mlx import nn
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.mlx.device import Arrays, is_out_of_memory, number
+from ftpipe.backends.mlx.device import Arrays, is_out_of_memory, number, to_host
 from ftpipe.backends.mlx.layers import Lora
-from ftpipe.backends.mlx.micro_batches import Rows, label_log_probabilities, loss_and_gradients
+from ftpipe.backends.mlx.micro_batches import PaddedBatch, label_log_probabilities, loss_and_gradients
 from ftpipe.backends.mlx.model import Model
 from ftpipe.backends.self_check import (
     CRASHED,
-    PROBE_BUDGET,
     PROBE_LOSS_SCALE,
+    WHOLE_PROBE_BUDGET,
     ProbeResult,
     disagreement,
+    gradient_sample,
     probe_plan,
     probe_rows,
-    sampling_stride,
     trace_plan,
 )
 from ftpipe.pipeline.errors import first_line
@@ -38,11 +37,10 @@ def check_chunked_loss(model: Model, execution: ExecutionOptions, job: Job) -> d
     probe = probe_rows(job.sample_tokens, 0)
 
     def outcome(paths: tuple[str, ...]) -> ProbeResult:
-        cut = replace(execution, max_tokens=8 * PROBE_BUDGET, fast_paths=paths)
+        cut = replace(execution, max_tokens=WHOLE_PROBE_BUDGET, fast_paths=paths)
         plan = probe_plan(probe, cut, job.objective)
         loss, gradients, _ = loss_and_gradients(model, plan, None, None, PROBE_LOSS_SCALE)
-        samples = {name: each.flatten()[:: sampling_stride(each.size)] for name, each in gradients.items()}
-        return ProbeResult(loss, {name: np.array(each.astype(mx.float32)) for name, each in samples.items()})
+        return ProbeResult(loss, {name: to_host(gradient_sample(each)) for name, each in gradients.items()})
 
     # A new adapter's up matrices are zero, and so would the other half's gradients be.
     ups = {
@@ -73,7 +71,7 @@ def shifted_positions(model: Model, first_position: int) -> Iterator[None]:
 
 def trace_slice(model: Model, execution: ExecutionOptions, probe: DeviceProbe) -> Trace:
     plan, trunk, prefix = trace_plan(probe, execution), model.trunk, f"{model.architecture.trunk_name}."
-    rows, blocks = Rows.of(plan.micro_batches[0]), {f"layers.{at}": trunk.layers[at] for at in probe.blocks}
+    rows, blocks = PaddedBatch.of(plan.micro_batches[0]), {f"layers.{at}": trunk.layers[at] for at in probe.blocks}
     parts = [(name, part) for name in blocks for part in _PARTS_OF_A_BLOCK]
     # MLX differentiates by arguments only. So a zero is added to each module's input, and takes that gradient.
     names = [*blocks, *map(".".join, parts), "norm", HEAD]
@@ -99,16 +97,16 @@ def trace_slice(model: Model, execution: ExecutionOptions, probe: DeviceProbe) -
 
     def at_places(arrays: Arrays) -> dict[str, Floats]:
         places = mx.array(probe.places)
-        return {name: _to_host(each.reshape(probe.length, -1)[places]) for name, each in arrays.items()}
+        return {name: to_host(each.reshape(probe.length, -1)[places]) for name, each in arrays.items()}
 
     (loss, outputs), (input_gradients, gradients) = mx.value_and_grad(loss_of, argnums=(0, 1))(zeros, weights)
     trace = Trace(number(loss) / probe.loss_scale, at_places(outputs), at_places(input_gradients))
     for name, each in gradients.items():
-        trace.weight_gradients[name.removeprefix(prefix)] = _to_host(each.flatten()[:: sampling_stride(each.size)])
+        trace.weight_gradients[name.removeprefix(prefix)] = to_host(gradient_sample(each))
     for name, block in blocks.items():
         for inner, layer in block.inner.named_modules():
             if isinstance(layer, Lora):
-                trace.adapters[f"{name}.{inner}"] = _to_host(layer.down * layer.scale)
+                trace.adapters[f"{name}.{inner}"] = to_host(layer.down * layer.scale)
     return trace
 
 
@@ -134,7 +132,3 @@ def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(module, name, usual)
-
-
-def _to_host(array: mx.array) -> Floats:
-    return np.array(array.astype(mx.float32))

@@ -1,7 +1,7 @@
 """The kinds of AdamW, each with its state allocated, so that the token budget is measured against what is free."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -28,12 +28,9 @@ def make_adamw(parameters: Iterable[nn.Parameter], job: Job, hardware: TorchDevi
     groups, kind = parameter_groups(parameters, job.train), job.train.optimizer
     if kind != "adamw":
         return _from_bitsandbytes(groups, kind)
-    fused = hardware.has_fused_adamw and job.settings.master_weights
-    adamw = (
-        torch.optim.AdamW(groups, fused=fused or None)
-        if job.settings.master_weights
-        else Bf16AdamW(groups, job.seed, hardware)
-    )
+    is_fp32 = job.settings.master_weights
+    fused = hardware.has_fused_adamw and is_fp32
+    adamw = torch.optim.AdamW(groups, fused=fused or None) if is_fp32 else Bf16AdamW(groups, job.seed, hardware)
     for group in groups:
         for each in group["params"]:
             step = torch.zeros((), device=each.device if fused else "cpu")
@@ -49,8 +46,7 @@ def _from_bitsandbytes(groups: list[dict[str, Any]], kind: str) -> torch.optim.O
     for group_number, group in enumerate(adamw.param_groups):
         for number, each in enumerate(group["params"]):
             adamw.init_state(group, each, group_number, number)
-    optimizer: torch.optim.Optimizer = adamw
-    return optimizer
+    return cast(torch.optim.Optimizer, adamw)
 
 
 class Bf16AdamW(torch.optim.Optimizer):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from ftpipe.backends.torch.cpu_attention import TreeAttention
-from ftpipe.backends.torch.flash_attention import flash, spans, suits_flash
-from ftpipe.backends.torch.layout import DecodeLayout, PackedLayout, Runs
-from ftpipe.backends.torch.tensors import to_device
+from ftpipe.backends.torch.flash_attention import chunk_spans, flash_attention, suits_flash
+from ftpipe.backends.torch.layout import AttentionOptions, DecodeLayout, PackedLayout, Runs
+from ftpipe.backends.torch.tensors import all_close, concatenated, to_device
 
 PACKED_ATTENTION = "ftpipe_packed"
 # bf16 rounds to about 0.5%, and a misplaced mask is off by over 50%.
@@ -46,6 +46,7 @@ def packed_attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """The attention function that is registered with transformers. `ftpipe_layout` takes the place of the mask."""
     layout, sinks, chunk = ftpipe_layout, s_aux, _chunk_size(module)
     layout.layers_seen.add(module)
     # To (tokens, heads, size). Under autocast the rotary embedding can leave queries and keys wider than values.
@@ -54,38 +55,38 @@ def packed_attention(
         query = (query * layout.once(_temperature_correction, module.floor_scale, module.attn_scale)).to(value.dtype)
     size, value_size = query.shape[-1], value.shape[-1]
     scale = size**-0.5 if scaling is None else scaling
+    options = AttentionOptions(scale, sliding_window, chunk, softcap, sinks)
     if isinstance(layout, DecodeLayout):
-        return layout.attend(module, (query, key, value), scale, (sliding_window, chunk), softcap, sinks)[None], None
+        return layout.attend(module, query, key, value, options)[None], None
     if layout.kept is not None:
         # Gradient checkpointing calls this again, with tensors that are not part of the graph.
         layout.kept.setdefault(module, (key, value))
-    keys, values = (
-        [*(earlier[module][at] for earlier in layout.inherited), own] for at, own in enumerate((key, value))
-    )
+    keys = [*(prefix[module][0] for prefix in layout.inherited), key]
+    values = [*(prefix[module][1] for prefix in layout.inherited), value]
     # Only a mask lets an image's tokens see each other.
     is_causal = not any(layout.two_way)
     has_flash = size in layout.flash_sizes and suits_flash(query.dtype, size)
     if has_flash and is_causal and not softcap and size >= value_size:
         # Latent attention has narrower values than keys, which the kernel does not take.
-        value = functional.pad(_joined(values), (0, size - value_size)) if size > value_size else _joined(values)
-        output = flash(query, _joined(keys), value, layout, scale, sliding_window, chunk, sinks)
+        value = concatenated(values)
+        value = functional.pad(value, (0, size - value_size)) if size > value_size else value
+        output = flash_attention(query, concatenated(keys), value, layout, options)
         return (output[..., :value_size] if size > value_size else output).unsqueeze(0), None
-    is_plain = (
-        is_causal and not (softcap or chunk) and sinks is None and size == value_size and query.dtype != torch.float16
-    )
-    if is_plain and layout.device.type == "cpu" and not (sliding_window and sliding_window < layout.longest):
-        return cast(Tensor, TreeAttention.apply(query, _joined(keys), _joined(values), layout, scale))[None], None
+    is_plain = is_causal and not (softcap or chunk) and sinks is None and size == value_size
+    slides = sliding_window and sliding_window < layout.longest
+    if is_plain and not slides and layout.device.type == "cpu" and query.dtype != torch.float16:
+        return TreeAttention.apply(query, concatenated(keys), concatenated(values), layout, scale)[None], None
     # One call for each segment. One masked call for all of them would compute, and discard, all pairs of rows.
     keys[-1:], values[-1:] = key.split(layout.own_lengths), value.split(layout.own_lengths)
 
     def attend(start: int, runs: Runs, queries: Tensor, *pieces: Tensor) -> Tensor:
         """`pieces` are the keys and the values of each segment on the path, in turn."""
-        seen, outputs = (_joined([*pieces[::2]]), _joined([*pieces[1::2]])), []
-        for first_key, first, end in spans(start, len(queries), chunk):
+        seen, outputs = (concatenated([*pieces[::2]]), concatenated([*pieces[1::2]])), []
+        for first_key, first, end in chunk_spans(start, len(queries), chunk):
             own = _sliced(queries, first - start, end - start)
             key, value = (_sliced(each, first_key, end) for each in seen)
-            outputs.append(_segment(own, key, value, layout, scale, sliding_window, softcap, sinks, runs))
-        return _joined(outputs)
+            outputs.append(_segment(own, key, value, layout, options, runs))
+        return concatenated(outputs)
 
     # Each row copies its prefixes' keys and values. Where those outnumber the tokens, the backward pass copies again.
     recomputes = torch.is_grad_enabled() and sum(layout.starts) > sum(layout.lengths)
@@ -102,7 +103,7 @@ def packed_attention(
         else:
             output = attend(start, runs, queries, *pieces)
         outputs.append(output)
-    return _joined(outputs).unsqueeze(0), None
+    return concatenated(outputs).unsqueeze(0), None
 
 
 def flash_head_sizes(layers: list[nn.Module], device: torch.device, dtype: torch.dtype) -> frozenset[int]:
@@ -133,10 +134,9 @@ def flash_is_right(device: torch.device, dtype: torch.dtype, size: int, with_sin
 
     try:
         with torch.enable_grad():
-            pairs = list(zip(results(frozenset([size])), results(frozenset()), strict=True))
+            return all_close(results(frozenset([size])), results(frozenset()), _FLASH_TOLERANCE)
     except (RuntimeError, IndexError):
         return False
-    return all((ours - plain).float().norm() <= _FLASH_TOLERANCE * plain.float().norm() for ours, plain in pairs)
 
 
 def _head_size(layer: nn.Module) -> int:
@@ -159,16 +159,10 @@ def _temperature_correction(layout: PackedLayout, floor: float, slope: float) ->
 
 
 def _segment(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    layout: PackedLayout,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None = None,
-    two_way: Runs = (),
+    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, options: AttentionOptions, two_way: Runs
 ) -> Tensor:
+    """Attend with SDPA from one segment's queries to the keys and values of its prefixes and itself."""
+    scale, window, _, softcap, sinks = options
     window, value_size = window if window and window < len(key) else None, value.shape[-1]
     if sinks is not None:
         query, key, value = _with_sink(query, key, value, sinks / scale)
@@ -223,10 +217,6 @@ def _soft_capped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale:
 def _sliced(tensor: Tensor, start: int, stop: int) -> Tensor:
     # Even a slice of everything would cost a copy in the backward pass.
     return tensor if stop - start == len(tensor) else tensor[start:stop]
-
-
-def _joined(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 AttentionInterface.register(PACKED_ATTENTION, packed_attention)

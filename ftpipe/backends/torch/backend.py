@@ -69,23 +69,21 @@ class TorchBackend:
             if getattr(job.settings, key) is True and not self.can_checkpoint_gradients:
                 raise InputError(f"This model has no gradient checkpointing. Use device.{key}=false.")
         with explain_model_failures(job.model_name):
-            self._method: TorchMethod = resolve_name(job.method.build().implementations["torch"])(
-                self.model, job, added
-            )
+            method_class: type[TorchMethod] = resolve_name(job.method.build().implementations["torch"])
+            self._method = method_class(self.model, job, added)
             self._method.fill_cache(ranks)
             self._loss_model = LossModel(self.model, job, self._hardware)
             self.engine = self._open_engine()
         self._generator = Generator(self._loss_model, self.engine, job, self._hardware, ranks)
         self.token_rows = self._method.token_rows
         self.parameters = self.engine.parameters
-        keeps_them = job.keeps_starting_weights
-        self._starting_weights = StartingWeights(self.parameters.values() if keeps_them else ())
+        self._starting_weights = StartingWeights(self.parameters.values() if job.keeps_starting_weights else ())
         self._loss, self._loss_scale = torch.zeros(()), 1.0
         self.fit_execution(self._fast_paths_to_try())
         self._has_tried_images = False
         if job.has_images:
             self._try_images()
-        self._idle_layers = self._try_out() if job.trains else []
+        self._idle_layers = self._check_trainable() if job.trains else []
 
     def info(self) -> dict[str, Any]:
         return {
@@ -116,7 +114,7 @@ class TorchBackend:
         tried = replace(self.execution, fast_paths=tuple(path for path in wanted if path not in refused))
         window = window_to_cover(self.model.config, job.longest)
         try:
-            refused |= self._guarded(
+            refused |= self._catching_oom(
                 lambda: self_check.check_fast_paths(self._loss_model, self.engine, tried, job, window)
             )
         except OutOfMemory:
@@ -124,7 +122,7 @@ class TorchBackend:
         return {path: reason for verdict in self._all_gather(refused) for path, reason in verdict.items()}
 
     def trace(self, probe: DeviceProbe) -> Trace:
-        return self._guarded(lambda: trace_slice(self._loss_model, self.engine, self.execution, probe))
+        return self._catching_oom(lambda: trace_slice(self._loss_model, self.engine, self.execution, probe))
 
     def fit_execution(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
         # DDP has allocated its gradients already.
@@ -187,7 +185,7 @@ class TorchBackend:
     def check_generation(self, longest: int, has_images: bool = False) -> str:
         if has_images:
             self._try_images()
-        return self._guarded(lambda: self._generator.way_for(longest, has_images))[1]
+        return self._catching_oom(lambda: self._generator.way_for(longest, has_images))[1]
 
     def generate(
         self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance
@@ -195,24 +193,22 @@ class TorchBackend:
         shares = shares_of(prompts, self._ranks.size if self._ranks else 1)
         own_prompts, own_seeds = [prompts[at] for at in shares[self._rank]], [seeds[at] for at in shares[self._rank]]
         longest, has_images = max(map(len, prompts)) + sampling.longest, any(each.spans for each in prompts)
-        way, _ = self._guarded(lambda: self._generator.way_for(longest, has_images))
+        way, _ = self._catching_oom(lambda: self._generator.way_for(longest, has_images))
 
         def report(advance: Advance) -> None:
             on_advance(advance._replace(finished=advance.finished * len(prompts) // len(own_prompts)))
 
-        own = self._guarded(lambda: self._generator.generate(own_prompts, sampling, own_seeds, report, way))
+        own = self._catching_oom(lambda: self._generator.generate(own_prompts, sampling, own_seeds, report, way))
         found = dict(zip(chain(*shares), chain(*self._all_gather(own)), strict=True))
         return [found[at] for at in range(len(prompts))]
 
     def logits(
         self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
     ) -> Floats:
-        inputs, places = (
-            self._loss_model.images.plain(Prompt.of(ids, spans)),
-            torch.tensor(positions, device=self._device),
-        )
+        inputs = self._loss_model.images.plain(Prompt.of(ids, spans))
+        places = torch.tensor(positions, device=self._device)
         with shifted_positions(self.model, first_position):
-            return self._plainly(lambda: logits_at(self.model, inputs, places)[0]).float().cpu().numpy()
+            return self._run_plain(lambda: logits_at(self.model, inputs, places)[0]).float().cpu().numpy()
 
     def exact_logits(
         self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
@@ -230,7 +226,7 @@ class TorchBackend:
         self.engine.save(folder, in_background)
 
     def saved(self, folder: Path, wait: bool) -> dict[str, str] | None:
-        return self.engine.storage.saved(wait)
+        return self.engine.checkpoint_io.saved(wait)
 
     def restore(self, folder: Path) -> None:
         self._generator.forget_weights()
@@ -241,37 +237,39 @@ class TorchBackend:
         self._method.save_adapter(None if self._rank else folder, lambda each: self.engine.weight(names[id(each)]))
 
     def _open_engine(self) -> Engine:
-        job, parts = self._job, (self._loss_model, self._method, self._job, self._hardware)
+        job = self._job
         if self._ranks is None:
-            return Engine(*parts)
+            return Engine(self._loss_model, self._method, job, self._hardware)
         if job.engine.uses_deepspeed:
             os.environ["DS_ACCELERATOR"] = job.device.kind
             # DeepSpeed builds its extensions with ninja, which is beside python even outside an environment.
             os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
-        engine: Engine = resolve_name(job.engine.type.implementation)(*parts, self._ranks)
-        return engine
+        engine_class: Callable[..., Engine] = resolve_name(job.engine.type.implementation)
+        return engine_class(self._loss_model, self._method, job, self._hardware, self._ranks)
 
-    def _try_out(self) -> list[str]:
+    def _check_trainable(self) -> list[str]:
         """Refuse a model that cannot be trained on text, and return the adapted layers that text does not reach."""
-        job, parts = self._job, (self._loss_model, self.engine, self.execution, self._job)
+        job, root = self._job, self._loss_model
         # Training has its own ways with too little memory.
         with suppress(OutOfMemory), self_check.refusing_crashes(job):
             self_check.check_causal(
                 self.logits, job, may_have_experts(read_json(job.model_folder / "config.json") or {})
             )
-            return self._guarded(lambda: self_check.layers_without_gradient(*parts))
+            return self._catching_oom(
+                lambda: self_check.layers_without_gradient(root, self.engine, self.execution, job)
+            )
         return []
 
     def _try_images(self) -> None:
         if not self._has_tried_images:
             self._has_tried_images = True
             with suppress(OutOfMemory), self_check.refusing_crashes(self._job, "an image"):
-                self_check.check_images(self._loss_model, self._plainly, self._job)
+                self_check.check_images(self._loss_model, self._run_plain, self._job)
 
     def _run(self, plan: StepPlan, on_progress: OnProgress, loss_scale: float, *, training: bool) -> Tensor:
         self.execution, run = plan.execution, self.engine.run_step if torch.is_grad_enabled() else self.engine.run
         self._loss_model.configure(plan.execution, training=training)
-        return self._guarded(lambda: run(plan, on_progress, loss_scale))
+        return self._catching_oom(lambda: run(plan, on_progress, loss_scale))
 
     def _sequence_log_probs(self) -> SequenceLogProbs:
         return {at: row for own in self._all_gather(self._loss_model.sequence_log_probs()) for at, row in own.items()}
@@ -279,10 +277,10 @@ class TorchBackend:
     def _all_gather(self, value: Result) -> list[Result]:
         return self._ranks.all_gather(value) if self._ranks else [value]
 
-    def _plainly(self, compute: Callable[[], Tensor]) -> Tensor:
+    def _run_plain(self, compute: Callable[[], Tensor]) -> Tensor:
         self._loss_model.configure(replace(self.execution, fast_paths=()), training=False)
         with torch.no_grad(), self._loss_model.autocast():
-            return self._guarded(lambda: self.engine.with_weights(compute))
+            return self._catching_oom(lambda: self.engine.with_weights(compute))
 
     def _fast_paths_to_try(self) -> tuple[str, ...]:
         settings = self._job.settings
@@ -297,7 +295,7 @@ class TorchBackend:
         }
         return tuple(path for path, is_wanted in wanted.items() if is_wanted)
 
-    def _guarded(self, compute: Callable[[], Result]) -> Result:
+    def _catching_oom(self, compute: Callable[[], Result]) -> Result:
         """Run `compute`, and raise OutOfMemory on all ranks if any of them runs out."""
         results = []
         try:
@@ -308,7 +306,7 @@ class TorchBackend:
         if self.execution.lockstep and not results:
             can_offload = self._job.may_offload_activations and self.execution.recomputation == (1, False)
             other = "offload_activations" if can_offload else "gradient_checkpointing"
-            advice = f" or device.{other}=true" * (can_offload or self.execution.recomputation[0] < 1)
+            advice = f" or device.{other}=true" if can_offload or self.execution.recomputation[0] < 1 else ""
             raise FtpipeError(
                 f"Out of memory. Under engine={self._job.engine.name} a step cannot be retried: run again with "
                 f"device.max_tokens={self.execution.max_tokens // 2}{advice}, "

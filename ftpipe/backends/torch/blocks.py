@@ -1,8 +1,9 @@
 """Compiling a model's blocks for static shapes, on our own instance."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial, update_wrapper
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from ftpipe.models.layers import decoder_of
 from ftpipe.training.step_plan import ExecutionOptions
 
+Forward = Callable[..., Any]
 # A graph for each shape is the intent. Past its limit, dynamo would quietly stop compiling.
 _LIMITS = {"cache_size_limit": 10_000, "accumulated_cache_size_limit": 20_000}
 
@@ -22,12 +24,46 @@ def blocks_of(model: Any) -> list[nn.Module]:
     return list(lists[0]) if lists else []
 
 
-def compiled_blocks(model: Any, backend: str) -> dict[nn.Module, Callable[..., Any]]:
+def set_forwards(forwards: Mapping[nn.Module, Forward | None]) -> None:
+    """Override `forward` on these module instances. None restores the class's forward."""
+    for module, forward in forwards.items():
+        if forward is None:
+            vars(module).pop("forward", None)
+        else:
+            vars(module)["forward"] = forward
+
+
+@contextmanager
+def replaced_forwards(forwards: Mapping[nn.Module, Forward | None]) -> Iterator[None]:
+    """Override `forward` on these module instances until the context exits."""
+    previous = {module: vars(module).get("forward") for module in forwards}
+    try:
+        set_forwards(forwards)
+        yield
+    finally:
+        set_forwards(previous)
+
+
+def with_globals(function: Any, replaced: dict[str, Any]) -> FunctionType:
+    """Copy a function, with its decorators around it, so that some of its global names mean something else."""
+    scope, closure = function.__globals__, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        inner_copy = CellType(with_globals(inner, replaced))
+        closure = tuple(inner_copy if cell.cell_contents is inner else cell for cell in closure)
+    else:
+        scope = scope | replaced
+    copy = FunctionType(function.__code__, scope, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    update_wrapper(copy, function)
+    return copy
+
+
+def compiled_blocks(model: Any, backend: str) -> dict[nn.Module, Forward]:
     """Compile each block. They share their graphs, and compiling the whole model would build a mask."""
     return {block: torch.compile(block.forward, backend=backend, dynamic=False) for block in blocks_of(model)}
 
 
-def room_for_every_shape() -> AbstractContextManager[Any]:
+def unlimited_recompiles() -> AbstractContextManager[Any]:
     context: AbstractContextManager[Any] = torch._dynamo.config.patch(_LIMITS)
     return context
 

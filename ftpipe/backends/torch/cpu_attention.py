@@ -48,12 +48,9 @@ class TreeAttention(torch.autograd.Function):
                 log_sums[:, own] = torch.logaddexp(log_sums[:, own], log_sum)
         ctx.save_for_backward(query, key, value, output, log_sums)
         most = _QUERIES_AT_ONCE[query.dtype]
+        future = layout.once(_future, most, queries.shape[2], query.dtype)
         # Not the layout itself: it holds tensors of this graph, and such a cycle would never be freed.
-        ctx.constants = (
-            layout.once(_small_blocks, most),
-            layout.once(_future, most, queries.shape[2], query.dtype),
-            scale,
-        )
+        ctx.constants = layout.once(_small_blocks, most), future, scale
         return output
 
     @staticmethod
@@ -74,10 +71,8 @@ class TreeAttention(torch.autograd.Function):
             hidden = future[: count * sharing, :count] if is_causal else None
             given = queries[:, rows], grads[:, rows], keys[:, seen], values[:, seen]
             totals = grad_queries[:, rows], grad_keys[:, seen], grad_values[:, seen]
-            if (
-                cpu.onednn_beats_mkl(dtype)
-                and given[0][0].numel() * (seen.stop - seen.start) >= cpu.SMALLEST_ONEDNN_PRODUCT
-            ):
+            multiplications = given[0][0].numel() * (seen.stop - seen.start)
+            if cpu.onednn_beats_mkl(dtype) and multiplications >= cpu.SMALLEST_ONEDNN_PRODUCT:
                 for head in zip(*given, *totals, strict=True):
                     _add_gradients_of_a_head(head, hidden, scale)
             else:
@@ -149,7 +144,8 @@ def _small_blocks(layout: PackedLayout, queries: int) -> list[_Block]:
         size = queries if is_causal else max(queries * _USUAL_KEYS // (seen.stop - seen.start), queries)
         for first in range(own.start, own.stop, size):
             end = min(first + size, own.stop)
-            yield _Block(slice(first, end), slice(seen.start, seen.stop - is_causal * (own.stop - end)), is_causal)
+            last_key = seen.stop - (own.stop - end) if is_causal else seen.stop
+            yield _Block(slice(first, end), slice(seen.start, last_key), is_causal)
 
     return [small for block in layout.once(_blocks) for small in cut(*block)]
 

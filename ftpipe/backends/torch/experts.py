@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from ftpipe.backends.torch.tensors import ComputeDtype, to_device
+from ftpipe.backends.torch.blocks import set_forwards
+from ftpipe.backends.torch.tensors import ComputeDtype, all_close, concatenated, to_device
 from ftpipe.models.experts import is_stored_transposed, stack_shapes, stacked_experts
 
 # bitsandbytes' kernels count in 32 bits.
@@ -24,7 +25,7 @@ ALIGNMENT = 8
 _TOLERANCE = 0.05
 
 
-class Stack:
+class ExpertStack:
     """Tensors are looked up at each use, since FSDP puts others there while the block runs."""
 
     def __init__(self, experts: Any, name: str, wrapper: Any | None) -> None:
@@ -46,21 +47,16 @@ class Stack:
         if self._wrapper is None:
             return None
         down, up = self._wrapper.lora_A["default"].weight, self._wrapper.lora_B["default"].weight
-        return down.to(dtype).unflatten(0, (self.count, -1)), up.to(dtype).unflatten(1, (-1, self.count)).permute(
-            2, 0, 1
-        )
+        down, up = down.to(dtype).unflatten(0, (self.count, -1)), up.to(dtype).unflatten(1, (-1, self.count))
+        return down, up.permute(2, 0, 1)
 
     def merged(self, dtype: torch.dtype) -> Tensor:
         """Return the weights with the adapter added, laid out as the model stores them."""
-        parts = [self.frozen(run, dtype) for run in runs(self.count, self.experts_at_once)]
-        weights = parts[0] if len(parts) == 1 else torch.cat(parts)
+        step = self.experts_at_once
+        weights = concatenated([self.frozen(slice(at, at + step), dtype) for at in range(0, self.count, step)])
         if factors := self.factors(dtype):
             weights = torch.baddbmm(weights, factors[1], factors[0], alpha=self.scale)
         return weights.mT if self._is_transposed else weights
-
-
-def runs(count: int, length: int) -> list[slice]:
-    return [slice(first, min(first + length, count)) for first in range(0, count, length)]
 
 
 class Groups:
@@ -204,10 +200,9 @@ def kernel_is_right(device: torch.device, dtype: torch.dtype) -> bool:
         return [*products, groups.outer(rows, other), groups.outer(other, rows)]
 
     try:
-        pairs = list(zip(results(KernelGroups(counts)), results(Groups(counts)), strict=True))
+        return all_close(results(KernelGroups(counts)), results(Groups(counts)), _TOLERANCE)
     except (RuntimeError, AttributeError):
         return False
-    return all((ours - plain).float().norm() <= _TOLERANCE * plain.float().norm() for ours, plain in pairs)
 
 
 class ExpertLayer:
@@ -216,20 +211,46 @@ class ExpertLayer:
     def __init__(self, experts: Any, wrappers: list[Any], dtype: ComputeDtype) -> None:
         self._experts, self._dtype = experts, dtype
         by_name = {each.parameter_name: each for each in wrappers}
-        self._stacks = {name: Stack(experts, name, by_name.get(name)) for name in stack_shapes(experts)}
+        self._stacks = {name: ExpertStack(experts, name, by_name.get(name)) for name in stack_shapes(experts)}
+        self._first_name = "gate_up_proj" if getattr(experts, "has_gate", False) else "up_proj"
         self._outermost = wrappers[0] if wrappers else experts
         self._is_changed = bool(wrappers) or any(hasattr(each, "four_bit") for each in experts.parameters())
 
     def configure(self, *, fused: bool) -> None:
-        if fused and has_usual_interface(self._experts, self._stacks):
-            vars(self._outermost)["forward"] = self._routed
-        elif self._is_changed:
-            vars(self._outermost)["forward"] = self._plain
+        # Only experts with transformers' common interface say enough about themselves for the fast forward.
+        if fused and hasattr(self._experts, "has_gate") and self._stacks.keys() == {self._first_name, "down_proj"}:
+            set_forwards({self._outermost: self._routed})
         else:
-            vars(self._outermost).pop("forward", None)
+            set_forwards({self._outermost: self._plain if self._is_changed else None})
 
-    def _routed(self, *args: Any, **kwargs: Any) -> Tensor:
-        return routed_forward(self._experts, self._stacks, self._dtype(), *args, **kwargs)
+    def _routed(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """The fast forward: sort the tokens by expert, and apply each adapter as two low-rank products."""
+        experts, dtype = self._experts, self._dtype()
+        first, last = self._stacks[self._first_name], self._stacks["down_proj"]
+        chosen, order = torch.sort(top_k_index.flatten(), stable=True)
+        groups = _groups(chosen, first, last, dtype)
+        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        routes = order // top_k_index.shape[-1], places.view_as(top_k_index)
+
+        def project(inputs: Tensor, stack: ExpertStack) -> Tensor:
+            factors = stack.factors(dtype)
+            down, up = groups.padded(*factors) if factors else (None, None)
+            outputs: Tensor = _Projection.apply(inputs.to(dtype), down, up, stack, groups)
+            return outputs + getattr(experts, f"{stack.name}_bias")[chosen] if experts.has_bias else outputs
+
+        with torch.autocast(hidden_states.device.type, enabled=False):
+            inner = project(_Dispatch.apply(hidden_states.to(dtype), *routes), first)
+            inner = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
+            weights = top_k_weights.flatten().index_select(0, order)[:, None].to(dtype)
+            if getattr(experts, "has_post_expert_norm", False):
+                outputs = experts._apply_post_expert_norm(project(inner, last), chosen) * weights
+            elif experts.has_bias:
+                outputs = project(inner, last) * weights
+            else:
+                # Weighing the narrow side gives the same, and the wide side need not be stored.
+                outputs = project(inner * weights, last)
+            combined: Tensor = _Combine.apply(outputs, *routes)
+        return combined.to(hidden_states.dtype)
 
     def _plain(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -261,52 +282,7 @@ def expert_layers(model: Any, dtype: ComputeDtype) -> list[ExpertLayer]:
     ]
 
 
-def has_usual_interface(experts: Any, stacks: dict[str, Stack]) -> bool:
-    """Return whether transformers lets any implementation compute these experts, from a few of their attributes."""
-    return hasattr(experts, "has_gate") and stacks.keys() == {_first_name(experts), "down_proj"}
-
-
-def routed_forward(
-    experts: Any,
-    stacks: dict[str, Stack],
-    dtype: torch.dtype,
-    hidden_states: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-) -> Tensor:
-    first, last = stacks[_first_name(experts)], stacks["down_proj"]
-    chosen, order = torch.sort(top_k_index.flatten(), stable=True)
-    groups = _groups(chosen, first, last, dtype)
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-    routes = order // top_k_index.shape[-1], places.view_as(top_k_index)
-
-    def project(inputs: Tensor, stack: Stack) -> Tensor:
-        factors = stack.factors(dtype)
-        outputs: Tensor = _Projection.apply(
-            inputs.to(dtype), *(groups.padded(*factors) if factors else (None, None)), stack, groups
-        )
-        return outputs + getattr(experts, f"{stack.name}_bias")[chosen] if experts.has_bias else outputs
-
-    with torch.autocast(hidden_states.device.type, enabled=False):
-        inner = project(_Dispatch.apply(hidden_states.to(dtype), *routes), first)
-        inner = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
-        weights = top_k_weights.flatten().index_select(0, order)[:, None].to(dtype)
-        if getattr(experts, "has_post_expert_norm", False):
-            outputs = experts._apply_post_expert_norm(project(inner, last), chosen) * weights
-        elif experts.has_bias:
-            outputs = project(inner, last) * weights
-        else:
-            # Weighing the narrow side gives the same, and the wide side need not be stored.
-            outputs = project(inner * weights, last)
-        combined: Tensor = _Combine.apply(outputs, *routes)
-    return combined.to(hidden_states.dtype)
-
-
-def _first_name(experts: Any) -> str:
-    return "gate_up_proj" if experts.has_gate else "up_proj"
-
-
-def _groups(chosen: Tensor, first: Stack, last: Stack, dtype: torch.dtype) -> Groups:
+def _groups(chosen: Tensor, first: ExpertStack, last: ExpertStack, dtype: torch.dtype) -> Groups:
     counts = chosen.new_zeros(first.count).index_add_(0, chosen, torch.ones_like(chosen))
     # With few rows, as in generating, most experts are idle and should not be unpacked.
     if chosen.is_cpu or len(chosen) < first.count:
@@ -318,7 +294,7 @@ def _groups(chosen: Tensor, first: Stack, last: Stack, dtype: torch.dtype) -> Gr
 class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, down: Tensor | None, up: Tensor | None, stack: Stack, groups: Groups
+        ctx: Any, inputs: Tensor, down: Tensor | None, up: Tensor | None, stack: ExpertStack, groups: Groups
     ) -> Tensor:
         ctx.constants, outputs = (stack, groups), None
         if down is not None and up is not None:

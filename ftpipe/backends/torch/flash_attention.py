@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ftpipe.backends.torch.layout import PackedLayout
+from ftpipe.backends.torch.layout import AttentionOptions, PackedLayout
 from ftpipe.backends.torch.tensors import to_device
 
 # One call copies at most so many times the keys that there are.
@@ -26,24 +26,18 @@ def suits_flash(dtype: torch.dtype, size: int) -> bool:
     return dtype != torch.float32 and 0 < size <= 256 and size % 8 == 0
 
 
-def spans(start: int, length: int, chunk: int | None) -> Iterator[tuple[int, int, int]]:
+def chunk_spans(start: int, length: int, chunk: int | None) -> Iterator[tuple[int, int, int]]:
     """Cut a segment where attention chunks end. Yield the positions of each span's first key, first query and end."""
     cuts = range(start - start % chunk + chunk, start + length, chunk) if chunk else ()
     for first, end in pairwise([start, *cuts, start + length]):
         yield first - first % chunk if chunk else 0, first, end
 
 
-def flash(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    layout: PackedLayout,
-    scale: float,
-    window: int | None,
-    chunk: int | None,
-    sinks: Tensor | None,
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, options: AttentionOptions
 ) -> Tensor:
     """Attend over tensors of (tokens, heads, size). The keys and values begin with the inherited prefixes'."""
+    scale, window, chunk, _, sinks = options
     calls = layout.once(_calls, window if window and window < layout.longest else None, chunk)
     if len(calls) == 1 and calls[0].keys is None and sinks is None:
         return calls[0].forward(query, key, value, scale)[0]
@@ -121,7 +115,7 @@ def _sequences(layout: PackedLayout, window: int | None, chunk: int | None) -> I
     """Yield each span's queries, with a run of keys for each segment on its path. A run out of reach is empty."""
     key_offsets = np.cumsum([0, *layout.lengths]).tolist()
     for path, start, offset in zip(layout.paths, layout.starts, layout.offsets, strict=False):
-        for first_key, first_query, end in spans(start, layout.lengths[path[-1]], chunk):
+        for first_key, first_query, end in chunk_spans(start, layout.lengths[path[-1]], chunk):
             first_seen = max(first_key, first_query - window + 1) if window else first_key
             keys, position = [], 0
             for segment in path:
@@ -159,15 +153,10 @@ def _call(layout: PackedLayout, sequences: list[_Sequence], *, is_causal: bool, 
     ends = to_device(np.cumsum([[0, *query_counts], [0, *key_counts]], axis=1, dtype=np.int32), layout.device)
     # Told that no sequence has two queries, the kernel would take its way for decoding, which rearranges the heads.
     most_queries, most_keys = max(*query_counts, 2), max(key_counts)
-    return _Call(
-        queries=_index(query_runs, layout.offsets[-1], layout.device),
-        keys=_index(key_runs, sum(layout.lengths), layout.device),
-        bounds=(ends[0], ends[1], most_queries, most_keys),
-        is_causal=is_causal,
-        window_options={"window_size_left": window - 1, "window_size_right": 0}
-        if window and window < most_keys
-        else {},
-    )
+    window_options = {"window_size_left": window - 1, "window_size_right": 0} if window and window < most_keys else {}
+    queries = _index(query_runs, layout.offsets[-1], layout.device)
+    keys = _index(key_runs, sum(layout.lengths), layout.device)
+    return _Call(queries, keys, (ends[0], ends[1], most_queries, most_keys), is_causal, window_options)
 
 
 def _index(runs: list[list[range]], tokens: int, device: torch.device) -> Tensor | None:

@@ -4,36 +4,32 @@ import inspect
 from collections.abc import Callable
 from functools import cache, partial
 from inspect import Parameter, signature
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ftpipe.backends.torch.blocks import blocks_of
-from ftpipe.backends.torch.fused_lora import Adapted, Gate, adapted_linear, adapted_together, gated_mlp
+from ftpipe.backends.torch.blocks import Forward, blocks_of, with_globals
+from ftpipe.backends.torch.fused_lora import Gate, LoraGroup, adapted_linear, adapted_together, gated_mlp
 from ftpipe.backends.torch.kernels import Kernels, rotate, widened
 from ftpipe.backends.torch.mixers.packing import replaceable_attention
 from ftpipe.backends.torch.tensors import ComputeDtype
 from ftpipe.models.layers import text_modules
 
+# Returns the positions whose outputs the loss reads, or None for all.
+Positions = Callable[[], Tensor | None]
 _SMALLEST_DIVISOR = 1e-12
 _PROJECTIONS, _ROTARY = ("q_proj", "k_proj", "v_proj"), "apply_rotary_pos_emb"
-Forward = Callable[..., Any]
 
 
 def fused_layers(
-    model: nn.Module,
-    dtype: ComputeDtype,
-    kernels: Kernels,
-    tile: Callable[[], int],
-    predicting: Callable[[], Tensor | None],
-) -> dict[nn.Module, Callable[..., Any]]:
+    model: nn.Module, dtype: ComputeDtype, kernels: Kernels, tile: Callable[[], int], predicting: Positions
+) -> dict[nn.Module, Forward]:
     """Return the forwards. They ask for the size of a `tile`, and for the positions that are `predicting` a label."""
     modules, attentions = list(text_modules(model).values()), replaceable_attention(model)
     mlps = {each: partial(in_tiles, own, tile) for each in modules if (own := gated_mlp(each, dtype, kernels))}
-    found: dict[nn.Module, Callable[..., Any]] = {
+    found: dict[nn.Module, Forward] = {
         each: forward
         for each in modules
         if (forward := adapted_linear(each, dtype, kernels) or rms_norm(each, kernels) or gated_rms_norm(each, kernels))
@@ -61,7 +57,7 @@ def in_tiles(forward: Forward, size: Callable[[], int], inputs: Tensor) -> Tenso
     return forward(inputs) if tiles <= 1 else torch.cat([forward(each) for each in inputs.chunk(tiles, -2)], -2)
 
 
-def where_needed(forward: Forward, needed: Callable[[], Tensor | None], inputs: Tensor) -> Tensor:
+def where_needed(forward: Forward, needed: Positions, inputs: Tensor) -> Tensor:
     """Compute the positions that are needed, and leave zeros at the others."""
     if (places := needed()) is None:
         return forward(inputs)
@@ -143,7 +139,9 @@ def self_attention(module: nn.Module, dtype: ComputeDtype, kernels: Kernels) -> 
         return {module: forward}
     shared = _SharedInput(together)
     own = {
-        layer: partial(shared.project, at, Adapted([layer], dtype, kernels)) for at, layer in enumerate(layers) if layer
+        layer: partial(shared.project, at, LoraGroup([layer], dtype, kernels))
+        for at, layer in enumerate(layers)
+        if layer
     }
     return {module: partial(shared.around, forward), **own}
 
@@ -151,7 +149,7 @@ def self_attention(module: nn.Module, dtype: ComputeDtype, kernels: Kernels) -> 
 class _SharedInput:
     """The first projection that is called computes all three, and the others find theirs."""
 
-    def __init__(self, together: Adapted) -> None:
+    def __init__(self, together: LoraGroup) -> None:
         self._together, self._is_inside = together, False
         self._found: tuple[Tensor, tuple[Tensor, ...]] | None = None
 
@@ -162,7 +160,7 @@ class _SharedInput:
         finally:
             self._is_inside, self._found = False, None
 
-    def project(self, number: int, alone: Adapted, inputs: Tensor) -> Tensor:
+    def project(self, number: int, alone: LoraGroup, inputs: Tensor) -> Tensor:
         if self._is_inside and self._found is None:
             self._found = inputs, self._together.all_outputs(inputs)
         return self._found[1][number] if self._found and self._found[0] is inputs else alone(inputs)
@@ -174,20 +172,15 @@ def _with_our_rotary(forward: Forward, kernels: Kernels) -> Forward:
     plain = inspect.unwrap(forward)
     if _ROTARY not in plain.__code__.co_names or not _rotates_halves(theirs := plain.__globals__.get(_ROTARY)):
         return forward
-    names = {**plain.__globals__, _ROTARY: partial(_rotary, theirs, kernels)}
-    ours = FunctionType(plain.__code__, names, plain.__name__, plain.__defaults__, plain.__closure__)
-    ours.__kwdefaults__ = plain.__kwdefaults__
-    return ours
+    return with_globals(plain, {_ROTARY: partial(_rotary, theirs, kernels)})
 
 
 def _rotates_halves(theirs: Any) -> bool:
     """Try the model's function. Some rotate neighbouring pairs instead, or take other arguments."""
     sample, angles = torch.arange(48.0).view(1, 2, 3, 8).sin(), torch.arange(24.0).view(1, 3, 8)
     try:
-        found, ours = (
-            theirs(sample, sample, angles.cos(), angles.sin()),
-            rotate(sample, angles.cos(), angles.sin(), False),
-        )
+        found = theirs(sample, sample, angles.cos(), angles.sin())
+        ours = rotate(sample, angles.cos(), angles.sin(), False)
         return all(torch.allclose(each, ours, atol=1e-5) for each in found)
     except (TypeError, ValueError, IndexError, RuntimeError):
         return False

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ftpipe.backends.torch.kernels import Kernels
-from ftpipe.backends.torch.tensors import ComputeDtype, dense_weight
+from ftpipe.backends.torch.tensors import ComputeDtype, concatenated, dense_weight
 
 # The layers that make the gates and the values, or both at once, and the one that follows them.
 _LAYERS = (
@@ -23,7 +23,7 @@ _LAYERS = (
 )
 
 
-class Adapted:
+class LoraGroup:
     """Layers that read the same input. Their down matrices are stacked, so that one product serves them all."""
 
     def __init__(self, modules: Sequence[Any], dtype: ComputeDtype, kernels: Kernels) -> None:
@@ -51,7 +51,7 @@ class Adapted:
 
     def through_adapters(self, inputs: Tensor) -> tuple[list[Tensor], tuple[Tensor, ...]]:
         """Return the outputs without the frozen weights' part, and the small tensors that the gradients need."""
-        down, up = (_joined([each.weight for each in half]).to(self._dtype()) for half in (self._downs, self._ups))
+        down, up = (concatenated([each.weight for each in half]).to(self._dtype()) for half in (self._downs, self._ups))
         narrow = functional.linear(inputs, down).mul_(self._scale)
         parts = zip(narrow.split(self._rank, -1), up.split(self._widths), self._bases, strict=True)
         return [functional.linear(own, matrix, base.bias) for own, matrix, base in parts], (narrow, down, up)
@@ -64,13 +64,13 @@ class Adapted:
     def narrow_gradient(self, grads: Sequence[Tensor], up: Tensor) -> Tensor:
         """Return the gradient of the down matrices' output."""
         pairs = zip(grads, up.split(self._widths), strict=True)
-        return _joined([grad @ matrix for grad, matrix in pairs], 1).mul_(self._scale)
+        return concatenated([grad @ matrix for grad, matrix in pairs], 1).mul_(self._scale)
 
     def gradients(self, grads: Sequence[Tensor], grad_narrow: Tensor, inputs: Tensor, narrow: Tensor) -> list[Tensor]:
         """Return the gradients of the `matrices`."""
         pairs = zip(grads, narrow.flatten(0, -2).split(self._rank, 1), strict=True)
         # On a CPU, it is quicker to read the wide factor as it lies in memory.
-        ups = _joined([(own.T @ grad).T if grad.is_cpu else grad.T @ own for grad, own in pairs])
+        ups = concatenated([(own.T @ grad).T if grad.is_cpu else grad.T @ own for grad, own in pairs])
         downs, dtype = grad_narrow.T @ inputs.flatten(0, -2), self._downs[0].weight.dtype
         return [*downs.to(dtype).split(self._rank), *ups.to(dtype).split(self._widths)]
 
@@ -86,28 +86,24 @@ class Adapted:
         return dense_weight(base).to(self._dtype())
 
 
-def adapted_linear(module: Any, dtype: ComputeDtype, kernels: Kernels) -> Adapted | None:
+def adapted_linear(module: Any, dtype: ComputeDtype, kernels: Kernels) -> LoraGroup | None:
     """Wrap a linear layer, or return None for a variant such as DoRA, which keeps peft's own forward."""
     is_linear = isinstance(module, LoraLayer) and not isinstance(module, ParamWrapper)
     is_plain_lora = is_linear and "default" in module.lora_A and not module.lora_variant
-    return Adapted([module], dtype, kernels) if is_plain_lora else None
+    return LoraGroup([module], dtype, kernels) if is_plain_lora else None
 
 
-def adapted_together(modules: Sequence[Any], dtype: ComputeDtype, kernels: Kernels) -> Adapted | None:
+def adapted_together(modules: Sequence[Any], dtype: ComputeDtype, kernels: Kernels) -> LoraGroup | None:
     """Wrap layers that read one input, if their adapters are alike. With dropout, each draws its own mask."""
     if not all((own := adapted_linear(each, dtype, kernels)) and not own.dropout for each in modules):
         return None
     kinds = {(each.r["default"], each.scaling["default"], each.in_features) for each in modules}
-    return Adapted(modules, dtype, kernels) if len(kinds) == 1 else None
-
-
-def _joined(pieces: list[Tensor], dim: int = 0) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
+    return LoraGroup(modules, dtype, kernels) if len(kinds) == 1 else None
 
 
 class AdaptedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, dropped: Tensor | None, layers: Adapted, *_: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, inputs: Tensor, dropped: Tensor | None, layers: LoraGroup, *_: Tensor) -> tuple[Tensor, ...]:
         adapter_inputs = inputs if dropped is None else dropped
         outputs, small = layers.through_adapters(adapter_inputs)
         layers.add_frozen(inputs, outputs)
@@ -142,7 +138,7 @@ def gated_mlp(module: Any, dtype: ComputeDtype, kernels: Kernels) -> Callable[[T
     def forward(inputs: Tensor) -> Tensor:
         # Looked up at each use, since a method may still replace them.
         *first, last = (getattr(module, name) for name in names)
-        both = [layer(inputs) for layer in first] if first[1:] else first[0](inputs).chunk(2, -1)
+        both = [layer(inputs) for layer in first] if len(first) > 1 else first[0](inputs).chunk(2, -1)
         outputs: Tensor = last(Gate.apply(*both, activation, kernels))
         return outputs
 
@@ -152,8 +148,8 @@ def gated_mlp(module: Any, dtype: ComputeDtype, kernels: Kernels) -> Callable[[T
 def _activation_of(module: Any, names: tuple[str, ...]) -> str | None:
     """Name the activation, if the module does nothing else between its layers. Some also scale or clamp there."""
     others = [child for name, child in module.named_children() if name not in names]
-    has_weights = any(True for each in others for _ in each.parameters()) or [*module.parameters(recurse=False)]
-    if has_weights or others[1:] or any(isinstance(each, nn.Dropout) for each in others):
+    has_weights = any(list(each.parameters()) for each in others) or list(module.parameters(recurse=False))
+    if has_weights or len(others) > 1 or any(isinstance(each, nn.Dropout) for each in others):
         return None
     if len(signature(type(module).forward).parameters) != 2:
         return None
@@ -188,10 +184,10 @@ class Gate(torch.autograd.Function):
 
 
 def _adapted_mlp(
-    first: Adapted, last: Adapted, activation: str, kernels: Kernels, dtype: ComputeDtype, inputs: Tensor
+    first: LoraGroup, last: LoraGroup, activation: str, kernels: Kernels, dtype: ComputeDtype, inputs: Tensor
 ) -> Tensor:
-    parts = inputs.to(dtype()), first, last, activation, kernels
-    outputs, gated = AdaptedMlp.apply(*parts, *first.matrices, *last.matrices)
+    matrices = [*first.matrices, *last.matrices]
+    outputs, gated = AdaptedMlp.apply(inputs.to(dtype()), first, last, activation, kernels, *matrices)
     # Gradient checkpointing stops recomputing a block once its last tensor is saved, and so spares this product.
     last.add_frozen(gated, [outputs.data])
     return cast(Tensor, outputs)
@@ -205,7 +201,7 @@ class AdaptedMlp(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, first: Adapted, last: Adapted, activation: str, kernels: Kernels, *_: Tensor
+        ctx: Any, inputs: Tensor, first: LoraGroup, last: LoraGroup, activation: str, kernels: Kernels, *_: Tensor
     ) -> tuple[Tensor, Tensor]:
         wide, first_small = first.through_adapters(inputs)
         first.add_frozen(inputs, wide)

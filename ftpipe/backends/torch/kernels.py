@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ftpipe.backends.torch.tensors import all_close
 from ftpipe.pipeline.errors import first_line
 
 # bf16 rounds to about 0.5%.
@@ -154,18 +155,11 @@ def trial_arguments() -> dict[str, list[tuple[Any, ...]]]:
     }
 
 
-def _agrees(
-    kernel: Callable[..., Any],
-    plain: Callable[..., Any],
-    given: tuple[Any, ...],
-    device: torch.device,
-    dtype: torch.dtype,
-) -> bool:
+def _agrees(kernel: Any, plain: Any, given: tuple[Any, ...], device: torch.device, dtype: torch.dtype) -> bool:
     def results(function: Callable[..., Any], computes_in: torch.dtype) -> list[Tensor]:
         def placed(tensor: Tensor) -> Tensor:
-            return (
-                tensor.to(dtype).to(device, computes_in, copy=True) if tensor.is_floating_point() else tensor.to(device)
-            )
+            is_float = tensor.is_floating_point()
+            return tensor.to(dtype).to(device, computes_in, copy=True) if is_float else tensor.to(device)
 
         arguments = [placed(each) if isinstance(each, Tensor) else each for each in given]
         returned = function(*arguments)
@@ -173,5 +167,4 @@ def _agrees(
         # The loss leaves its gradient in its first argument.
         return [each.float() for each in (*outputs, arguments[0]) if each is not None]
 
-    pairs = zip(results(kernel, dtype), results(plain, torch.float32), strict=True)
-    return all((ours - exact).norm() <= _TRIAL_TOLERANCE * exact.norm() for ours, exact in pairs)
+    return all_close(results(kernel, dtype), results(plain, torch.float32), _TRIAL_TOLERANCE)

@@ -26,6 +26,18 @@ class Content(NamedTuple):
     spans: Spans
 
 
+class AttentionOptions(NamedTuple):
+    """One attention layer's settings."""
+
+    scale: float
+    # The sliding window, and the size of the chunks that attention stays within (Llama 4), in tokens.
+    window: int | None
+    chunk: int | None
+    softcap: float | None
+    # A learned score for each head, which joins the softmax and has no value (gpt-oss).
+    sinks: Tensor | None
+
+
 class CannotPack(Exception):
     """The model mixes tokens in a way that cannot be kept within a row."""
 
@@ -94,16 +106,8 @@ class DecodeLayout(PackedLayout, ABC):
     """While generating: each segment is one token, and all that precedes it is in a cache."""
 
     @abstractmethod
-    def attend(
-        self,
-        module: nn.Module,
-        tensors: tuple[Tensor, Tensor, Tensor],
-        scale: float,
-        reach: tuple[int | None, int | None],
-        softcap: float | None,
-        sinks: Tensor | None,
-    ) -> Tensor:
-        """Store the new keys and values, and attend. `reach` is the layer's sliding window and its chunk size."""
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """Write the new keys and values to the KV cache, and return the attention output for the new tokens."""
 
     @abstractmethod
     def states(self, module: nn.Module) -> tuple[Tensor, Tensor]:

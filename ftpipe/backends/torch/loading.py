@@ -96,11 +96,11 @@ def _load(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(name in trained)
     if job.engine.shards_weights and not is_4_bit:
-        _prepare_for_settling(model, job)
+        _prepare_for_sharding(model, job)
     return model, grow_embeddings(model, job.chat_token_ids)
 
 
-def settle(model: Any, modules: Iterable[nn.Module], job: Job, device: torch.device) -> None:
+def move_modules(model: Any, modules: Iterable[nn.Module], job: Job, device: torch.device) -> None:
     """Bring these modules' own tensors to the device, in the precision that the run wants."""
     # A 4-bit base was converted as it was loaded.
     frozen = None if getattr(model, "is_loaded_in_4bit", False) else _base_dtype(job)
@@ -115,7 +115,7 @@ def _base_dtype(job: Job) -> torch.dtype:
     return DTYPES[job.device.precision] if job.method.freezes_base else trainable_dtype(job)
 
 
-def _prepare_for_settling(model: Any, job: Job) -> None:
+def _prepare_for_sharding(model: Any, job: Job) -> None:
     """Convert early what the file's precision would round: new embedding rows, and constants such as Gemma's scale."""
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         layer.weight.data = layer.weight.data.to(_base_dtype(job))

@@ -48,14 +48,11 @@ class ChunkedHead:
 
     def loss(self, hidden: Tensor, targets: Tensor, weights: Weights, temperature: float = 1.0) -> Tensor:
         """`targets` has a token for each row of `hidden`, or a row of several."""
-        parts = self._dtype(), self._softcap, self._kernels, self._row_ids
-        options = _Options(*parts, torch.is_grad_enabled(), temperature)
+        layer, rows, with_gradient = self._layer, self._deltas.get("default"), torch.is_grad_enabled()
+        options = _Options(self._dtype(), self._softcap, self._kernels, self._row_ids, with_gradient, temperature)
         hidden = hidden if self._scale == 1 else hidden * self._scale
         with torch.autocast(hidden.device.type, enabled=False):
-            layer = self._layer
-            return _ChunkedLoss.apply(
-                hidden, layer.weight, layer.bias, self._deltas.get("default"), targets, weights, options
-            )
+            return _ChunkedLoss.apply(hidden, layer.weight, layer.bias, rows, targets, weights, options)
 
     def logits_in_chunks(self, hidden: Tensor) -> Iterator[Tensor]:
         weight = self._layer.weight.to(self._dtype())
@@ -131,30 +128,27 @@ def _sweep(
     """Return each row's loss, and add the gradients of their weighted sum to those `gradients` that are given."""
     grad_hidden, grad_weight, grad_bias, grad_rows = gradients
     dtype, row_ids, with_gradient = options.dtype, options.row_ids, any(each is not None for each in gradients)
-    size, losses, shaping = (
-        _chunk_size(hidden, weight),
-        torch.empty_like(weights),
-        (options.softcap, options.temperature),
-    )
+    size, losses = _chunk_size(hidden, weight), torch.empty_like(weights)
+    kernels, softcap, temperature = options.kernels, options.softcap, options.temperature
     for first in range(0, len(hidden), size):
         chunk = slice(first, first + size)
-        logits = options.kernels.matmul(hidden[chunk], weight.T)
+        logits = kernels.matmul(hidden[chunk], weight.T)
         if rows is not None and row_ids is not None:
             logits.index_copy_(1, row_ids, hidden[chunk] @ rows.to(dtype).T)
         if bias is not None:
             logits += bias
         if targets.ndim == 1:
             scales = weights[chunk, None]
-            losses[chunk] = options.kernels.cross_entropy(logits, targets[chunk], *shaping, with_gradient)
+            losses[chunk] = kernels.cross_entropy(logits, targets[chunk], softcap, temperature, with_gradient)
         else:
             # Each row's largest weight becomes 1, so that its gradient keeps its digits in 16 bits.
             scales = weights[chunk].abs().amax(1, keepdim=True).clamp_min(torch.finfo(weights.dtype).tiny)
             shares = weights[chunk] / scales if with_gradient else None
-            losses[chunk] = options.kernels.cross_entropies(logits, targets[chunk], *shaping, shares)
+            losses[chunk] = kernels.cross_entropies(logits, targets[chunk], softcap, temperature, shares)
         if not with_gradient:
             continue
         # The logits now hold their gradient. The rows' weights go on the narrow side of each product.
-        scales = scales / options.temperature
+        scales = scales / temperature
         if grad_bias is not None:
             grad_bias += scales[:, 0].to(dtype) @ logits
         if grad_weight is not None:
@@ -167,7 +161,7 @@ def _sweep(
             if grad_hidden is not None:
                 grad_hidden[chunk] = own @ rows.float()
         if grad_hidden is not None:
-            grad_hidden[chunk] += options.kernels.matmul(logits, weight) * scales
+            grad_hidden[chunk] += kernels.matmul(logits, weight) * scales
     return losses
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.attention import PACKED_ATTENTION, flash_head_sizes
-from ftpipe.backends.torch.blocks import compiled_blocks, room_for_every_shape, set_checkpointing
+from ftpipe.backends.torch.blocks import Forward, compiled_blocks, set_checkpointing, set_forwards, unlimited_recompiles
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
 from ftpipe.backends.torch.experts import expert_layers
 from ftpipe.backends.torch.fused_layers import fused_layers
@@ -28,7 +28,7 @@ from ftpipe.backends.torch.tensors import DTYPES, to_device
 from ftpipe.models.layers import decoder_of
 from ftpipe.training.objective import SequenceLogProbs
 from ftpipe.training.planner import bucket
-from ftpipe.training.prefix_tree import Ids, Segment
+from ftpipe.training.prefix_tree import Ids, Segment, labels_of, padded_ids
 from ftpipe.training.step_plan import (
     CHUNKED_LOSS,
     COMPILED_BLOCKS,
@@ -42,11 +42,18 @@ from ftpipe.training.step_plan import (
     StepPlan,
 )
 
-# A prefix that is waiting for its backward, what its layers carry on detached from its graph, and its positions' shift.
-Held = tuple[Segment, LayerStates, int]
 Hook = Callable[[], None]
 # Where more of a micro-batch's tokens predict a label, picking them out costs what skipping the others saves.
 _MOST_PREDICTING = 0.9
+
+
+class HeldPrefix(NamedTuple):
+    """A shared prefix whose forward has run, and whose backward waits for the micro-batches that continue it."""
+
+    segment: Segment
+    # Detached from the prefix's graph, so that the continuations' gradients collect on them.
+    states: LayerStates
+    position_shift: int
 
 
 class LossModel(nn.Module):
@@ -55,30 +62,30 @@ class LossModel(nn.Module):
     def __init__(self, model: Any, job: Job, hardware: TorchDevice) -> None:
         super().__init__()
         self.model = model
-        self._dtype, self._device = DTYPES[job.device.precision], hardware.device
+        self.dtype, self._device = DTYPES[job.device.precision], hardware.device
         self._outside_autocast = forwards_outside_autocast(model, self._device)
         self._plain_attention = self._attention = decoder_of(model).config._attn_implementation
         self._fused_attention = hardware.fused_attention
         attentions = replaceable_attention(model)
         self._packed_attention = PACKED_ATTENTION if attentions else None
         may_have_flash = hardware.may_have_flash_attention()
-        self.flash_sizes = flash_head_sizes(attentions, self._device, self._dtype) if may_have_flash else frozenset()
-        avoid_failing_kernel(model, self._device, self._dtype)
+        self.flash_sizes = flash_head_sizes(attentions, self._device, self.dtype) if may_have_flash else frozenset()
+        avoid_failing_kernel(model, self._device, self.dtype)
         may_pack = job.settings.fast_paths and not job.has_static_shapes
-        self.mixers = PackedMixers(token_mixers(model) if may_pack else [], self._device, self._dtype)
-        kernels = hardware.kernels(self._dtype) if may_pack else Kernels()
+        self.mixers = PackedMixers(token_mixers(model) if may_pack else [], self._device, self.dtype)
+        kernels = hardware.kernels(self.dtype) if may_pack else Kernels()
         if may_pack and job.settings.compile:
             kernels = compiled_kernels(kernels.matmul)
-        self._head = ChunkedHead(model, lambda: self._dtype, kernels, self._device)
+        self._head = ChunkedHead(model, lambda: self.dtype, kernels, self._device)
         # The forwards that a fast path puts on modules.
-        self._forwards: dict[str, dict[nn.Module, Callable[..., Any]]] = {PACKING: self.mixers.forwards()}
+        self._forwards: dict[str, dict[nn.Module, Forward]] = {PACKING: self.mixers.forwards()}
         if not job.has_static_shapes:
             self._forwards[FUSED_LAYERS] = fused_layers(
-                model, lambda: self._dtype, kernels, lambda: self.execution.tile_tokens, self._predicting
+                model, lambda: self.dtype, kernels, lambda: self.execution.tile_tokens, self._predicting
             )
         elif job.settings.compile:
             self._forwards[COMPILED_BLOCKS] = compiled_blocks(model, hardware.compile_backend)
-        self._experts = expert_layers(model, lambda: self._dtype)
+        self._experts = expert_layers(model, lambda: self.dtype)
         # Their noise in training is switched off as the model's dropout is: no run could be checked or repeated.
         self._jittering = [each for each in model.modules() if any("jitter" in key for key in vars(each))]
         self.router_loss = RouterLoss(model)
@@ -103,14 +110,9 @@ class LossModel(nn.Module):
         if execution.recomputation != self.execution.recomputation:
             set_checkpointing(self.model, execution, self._device)
         # Every time, since train() and eval() make transformers reset the forward of some modules.
-        for module, forward in self._outside_autocast.items():
-            vars(module)["forward"] = forward
+        set_forwards(self._outside_autocast)
         for path, forwards in self._forwards.items():
-            for module, forward in forwards.items():
-                if path in paths:
-                    vars(module)["forward"] = forward
-                else:
-                    vars(module).pop("forward", None)
+            set_forwards(forwards if path in paths else dict.fromkeys(forwards))
         for layer in self._experts:
             layer.configure(fused=FUSED_LAYERS in paths)
         self.execution, self._log_probs = execution, []
@@ -119,30 +121,23 @@ class LossModel(nn.Module):
     def fused_modules(self) -> set[nn.Module]:
         return set(self._forwards.get(FUSED_LAYERS, ()))
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._dtype
-
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self._device.type, self._dtype) if self._dtype != torch.float32 else nullcontext()
+        return torch.autocast(self._device.type, self.dtype) if self.dtype != torch.float32 else nullcontext()
 
     @contextmanager
     def in_float32(self, *, has_backward: bool = True) -> Iterator[None]:
         """Make every path compute in fp32, whatever the weights' precision."""
-        usual, self._dtype = self._dtype, torch.float32
+        usual, self.dtype = self.dtype, torch.float32
         try:
             # Nothing is worth compiling for one probe.
-            with (
-                torch.compiler.set_stance("force_eager"),
-                InFloat32(has_backward=has_backward),
-                wide_convolutions(self.model),
-            ):
+            eager = torch.compiler.set_stance("force_eager")
+            with eager, InFloat32(has_backward=has_backward), wide_convolutions(self.model):
                 yield
         finally:
-            self._dtype = usual
+            self.dtype = usual
 
     def compiling(self) -> AbstractContextManager[Any]:
-        return room_for_every_shape() if COMPILED_BLOCKS in self.execution.fast_paths else nullcontext()
+        return unlimited_recompiles() if COMPILED_BLOCKS in self.execution.fast_paths else nullcontext()
 
     def run(
         self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0, before_last: Hook | None = None
@@ -164,7 +159,7 @@ class LossModel(nn.Module):
     def _run(
         self,
         current: MicroBatch,
-        held: list[Held],
+        held: list[HeldPrefix],
         scale: float,
         count: Callable[[int], None],
         before_backward: Hook | None = None,
@@ -172,16 +167,16 @@ class LossModel(nn.Module):
         kept: LayerStates = {}
         loss = self(partial(self.loss_of, current, held, kept if current.dependents else None, scale))
         total, layout = loss.detach(), self.mixers.layout
-        loose = {
+        detached = {
             layer: (key.detach().requires_grad_(key.requires_grad), value.detach().requires_grad_(value.requires_grad))
             for layer, (key, value) in kept.items()
         }
         for dependent in current.dependents:
-            prefix = current.segments[0], loose, layout.shifts[len(held)] if layout else 0
+            prefix = HeldPrefix(current.segments[0], detached, layout.shifts[len(held)] if layout else 0)
             total = total + self._run(dependent, [*held, prefix], scale, count)
         if torch.is_grad_enabled():
-            # The dependents left their gradients on the loose copies. One backward carries them all on.
-            pairs = [pair for layer in kept for pair in zip(kept[layer], loose[layer], strict=True)]
+            # The dependents left their gradients on the detached copies. One backward carries them all on.
+            pairs = [pair for layer in kept for pair in zip(kept[layer], detached[layer], strict=True)]
             roots = {original: copy.grad for original, copy in pairs if copy.grad is not None}
             self.mixers.layout = layout
             if before_backward:
@@ -195,7 +190,9 @@ class LossModel(nn.Module):
         """Run `compute`. A sharded engine gathers weights only in this call, and would search other arguments."""
         return compute()
 
-    def loss_of(self, current: MicroBatch, held: Sequence[Held], kept: LayerStates | None, scale: float) -> Tensor:
+    def loss_of(
+        self, current: MicroBatch, held: Sequence[HeldPrefix], kept: LayerStates | None, scale: float
+    ) -> Tensor:
         loss = self.images.in_step(self._token_loss(current, held, kept, scale), current.segments)
         return self.router_loss.added_to(loss, current.segments, packed=PACKING in self.execution.fast_paths)
 
@@ -210,15 +207,15 @@ class LossModel(nn.Module):
         self.mixers.layout = None
         return logits
 
-    def _token_loss(self, current: MicroBatch, held: Sequence[Held], kept: LayerStates | None, scale: float) -> Tensor:
+    def _token_loss(
+        self, current: MicroBatch, held: Sequence[HeldPrefix], kept: LayerStates | None, scale: float
+    ) -> Tensor:
         segments, execution = current.segments, self.execution
         packed, chunked = PACKING in execution.fast_paths, CHUNKED_LOSS in execution.fast_paths
         lengths = [len(segment.tokens) for segment in segments]
         width = bucket(max(lengths)) if execution.static_shapes else max(lengths)
         offsets = np.cumsum([0, *lengths[:-1]]) if packed else np.arange(len(segments)) * width
-        predictions = np.concatenate(
-            [s.targets + np.c_[[at, 0, 0]] for s, at in zip(segments, offsets, strict=True)], 1
-        )
+        predictions = labels_of(segments, offsets)
         loss = current.loss
         if execution.static_shapes:
             # Every position gets a prediction, of no weight where it has no label, so no shape depends on the labels.
@@ -261,18 +258,18 @@ class LossModel(nn.Module):
 
     def _padded(self, segments: Sequence[Segment], width: int) -> dict[str, Any]:
         """Pad on the right. No mask is needed: a causal model never sees the padding that follows a row."""
-        ids = np.zeros((len(segments), width), np.int64)
-        for row, segment in zip(ids, segments, strict=True):
-            row[: len(segment.tokens)] = segment.tokens
+        ids = padded_ids(segments, width)
         return {"input_ids": to_device(ids, self._device), "use_cache": False, **self.images.padded(segments, ids)}
 
-    def _packed(self, segments: Sequence[Segment], held: Sequence[Held], kept: LayerStates | None) -> dict[str, Any]:
-        numbers = {segment: at for at, segment in enumerate([*(prefix for prefix, *_ in held), *segments])}
+    def _packed(
+        self, segments: Sequence[Segment], held: Sequence[HeldPrefix], kept: LayerStates | None
+    ) -> dict[str, Any]:
+        numbers = {segment: at for at, segment in enumerate([*(prefix.segment for prefix in held), *segments])}
         paths = [[numbers[seen] for seen in segment.path()] for segment in segments]
-        lengths, inherited = [len(segment.tokens) for segment in numbers], [loose for _, loose, _ in held]
+        lengths, inherited = [len(segment.tokens) for segment in numbers], [prefix.states for prefix in held]
         layout = self.mixers.layout = PackedLayout(lengths, paths, self._device, inherited, kept, self.flash_sizes)
         layout.contents = [Content(each.tokens, each.spans) for each in segments]
-        layout.shifts.update((at, shift) for at, (*_, shift) in enumerate(held))
+        layout.shifts.update(enumerate(prefix.position_shift for prefix in held))
         return self._inputs(np.concatenate([segment.tokens for segment in segments]), layout)
 
     def _inputs(self, tokens: Ids, layout: PackedLayout) -> dict[str, Any]:

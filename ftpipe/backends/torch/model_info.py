@@ -53,19 +53,15 @@ def observed_vision(model: Any) -> str:
 
 def _unpacks_wrongly(parameters: list[Any]) -> bool:
     """Test for a bitsandbytes bug: with AVX-512, a block of 4-bit weights that spans two rows gets a wrong scale."""
-    uneven = [
-        each
-        for each in parameters
-        if (state := getattr(each, "quant_state", None)) and state.shape[-1] % state.blocksize
-    ]
-    for weight in {each.quant_state.shape: each for each in uneven}.values():
+    states = filter(None, (getattr(each, "quant_state", None) for each in parameters))
+    for state in {each.shape: each for each in states if each.shape[-1] % each.blocksize}.values():
         from bitsandbytes.functional import dequantize_4bit
 
-        as_one_row = copy(weight.quant_state)
+        as_one_row = copy(state)
         as_one_row.shape = torch.Size([1, as_one_row.shape.numel()])
         # Any codes show it, and under FSDP the weight's own are not at hand.
         codes = torch.full(((as_one_row.shape.numel() + 1) // 2, 1), 0xF0, dtype=torch.uint8)
-        usual, right = (dequantize_4bit(codes, state).flatten() for state in (weight.quant_state, as_one_row))
+        usual, right = (dequantize_4bit(codes, each).flatten() for each in (state, as_one_row))
         if not torch.allclose(usual, right, rtol=0.02):
             return True
     return False

@@ -1,7 +1,6 @@
 """Keeping autocast away from the modules whose results it would damage."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -9,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ftpipe.backends.torch.blocks import Forward, replaced_forwards
+
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-def forwards_outside_autocast(model: Any, device: torch.device) -> dict[nn.Module, Callable[..., Any]]:
+def forwards_outside_autocast(model: Any, device: torch.device) -> dict[nn.Module, Forward]:
     """Return forwards for the model's rotary embeddings and embedding tables that switch autocast off.
 
     Gaudi's default rules round the inputs of a product to bf16, which holds whole numbers only up to 256, so later
@@ -24,7 +25,7 @@ def forwards_outside_autocast(model: Any, device: torch.device) -> dict[nn.Modul
     return {module: partial(_outside_autocast, module.forward, device.type) for module in exempt}
 
 
-def _outside_autocast(forward: Callable[..., Any], device_type: str, /, *args: Any, **kwargs: Any) -> Any:
+def _outside_autocast(forward: Forward, device_type: str, /, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast(device_type, enabled=False):
         return forward(*args, **kwargs)
 
@@ -61,19 +62,11 @@ def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
 
 
-@contextmanager
-def wide_convolutions(model: nn.Module) -> Iterator[None]:
+def wide_convolutions(model: nn.Module) -> AbstractContextManager[None]:
     """Widen a vision tower's convolutions, which compare their bias's dtype with their input's before any dispatch."""
 
     def forward(layer: Any, inputs: Tensor) -> Any:
         return layer._conv_forward(inputs.float(), layer.weight.float(), layer.bias.float())
 
     layers = [each for each in model.modules() if type(each) in (nn.Conv2d, nn.Conv3d) and each.bias is not None]
-    layers = [each for each in layers if "forward" not in vars(each)]
-    try:
-        for layer in layers:
-            vars(layer)["forward"] = partial(forward, layer)
-        yield
-    finally:
-        for layer in layers:
-            del layer.forward
+    return replaced_forwards({layer: partial(forward, layer) for layer in layers if "forward" not in vars(layer)})

@@ -33,7 +33,8 @@ class ProcessGroup:
         distributed.init_process_group(backends, None, _EXCHANGE_LIMIT, self.size, self.rank, store)
         self._commands = distributed.new_group(backend="gloo", timeout=_PATIENCE)
         # Threads use these beside the main one: a checkpoint's writer, and the one that takes the next step's rows.
-        self._pairs, self._dealing = (distributed.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
+        self._point_to_point = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        self._scattering = distributed.new_group(backend="gloo", timeout=_PATIENCE)
 
     def _meet(self, file: Path | None) -> distributed.Store:
         method = file.as_uri() if file else "env://"
@@ -57,15 +58,15 @@ class ProcessGroup:
     def scatter(self, values: list[Value]) -> Value:
         """Return this rank's of the first rank's values."""
         box: list[Any] = [None]
-        distributed.scatter_object_list(box, None if self.rank else values, 0, self._dealing)
+        distributed.scatter_object_list(box, None if self.rank else values, 0, self._scattering)
         return cast(Value, box[0])
 
     def send_to_first(self, value: object) -> None:
-        distributed.send_object_list([value], 0, self._pairs, torch.device("cpu"))
+        distributed.send_object_list([value], 0, self._point_to_point, torch.device("cpu"))
 
     def receive(self, rank: int) -> Any:
         box = [None]
-        distributed.recv_object_list(box, rank, self._pairs, torch.device("cpu"))
+        distributed.recv_object_list(box, rank, self._point_to_point, torch.device("cpu"))
         return box[0]
 
     def barrier(self) -> None:
@@ -82,14 +83,11 @@ class ProcessGroup:
         return list(totals.tolist())
 
     def broadcast_tensor(self, tensor: Tensor | None) -> Tensor:
-        shape, dtype = self.broadcast(
-            (tensor.shape, tensor.dtype) if tensor is not None else (torch.Size(), torch.uint8)
-        )
-        shared = (
-            tensor.detach().cpu().contiguous()
-            if self.rank == 0 and tensor is not None
-            else torch.empty(shape, dtype=dtype)
-        )
+        shape, dtype = self.broadcast((torch.Size(), torch.uint8) if tensor is None else (tensor.shape, tensor.dtype))
+        if self.rank == 0 and tensor is not None:
+            shared = tensor.detach().cpu().contiguous()
+        else:
+            shared = torch.empty(shape, dtype=dtype)
         if shared.numel():
             distributed.broadcast(shared.view(-1).view(torch.uint8), 0, self._commands)
         return shared

@@ -59,10 +59,8 @@ class RouterLoss:
         # Each token's probabilities add up to one in each layer. A GRPO step of equal groups has no tokens.
         rows = probabilities.sum() or 1.0
         slopes = len(sent) * sent / rows**2
-        self.value, self._slopes = (
-            float(slopes @ probabilities),
-            to_device((weight * slopes).astype(np.float32), own.device),
-        )
+        self.value = float(slopes @ probabilities)
+        self._slopes = to_device((weight * slopes).astype(np.float32), own.device)
 
     def added_to(self, loss: Tensor, segments: Sequence[Segment], *, packed: bool) -> Tensor:
         """Return the loss with the same value, and with the gradient of the last micro-batch's share added."""

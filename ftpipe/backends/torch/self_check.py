@@ -18,21 +18,24 @@ from ftpipe.backends.self_check import (
     NO_SHARED_STATE,
     PROBE_BUDGET,
     PROBE_LOSS_SCALE,
+    WHOLE_PROBE_BUDGET,
     ProbeResult,
     disagreement,
     excess_error,
+    fp32_disagreement,
+    gradient_sample,
     is_close,
-    mistake,
     probe_plan,
     probe_rows,
-    sampling_stride,
     with_image,
 )
 from ftpipe.backends.torch.devices.base import is_out_of_memory
 from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.layout import CannotPack
 from ftpipe.backends.torch.loss_model import LossModel
+from ftpipe.backends.torch.tensors import to_host
 from ftpipe.data.sequences import Row
+from ftpipe.models.layers import fixed_rope_length
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.training.backend import Floats, OutOfMemory
 from ftpipe.training.step_plan import PACKING, PREFIX_SHARING, ExecutionOptions
@@ -47,10 +50,8 @@ _IN_FP32, _IN_16_BITS, _WITH_ROUTERS = 1e-4, 0.02, 0.3
 
 def obstacle_to_packing(model: Any, longest: int) -> str | None:
     """Return a reason against packing that a small probe could miss, if there is one."""
-    config = model.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    fixed_up_to = rope.get("original_max_position_embeddings") or getattr(config, "max_position_embeddings", 0)
-    if rope.get("rope_type") in ("dynamic", "longrope") and longest > fixed_up_to:
+    limit = fixed_rope_length(model.config)
+    if limit is not None and longest > limit:
         return "its position encoding depends on the longest row in a micro-batch"
     return None
 
@@ -71,7 +72,7 @@ class _Probe:
         if not (self._exact and (fast_in_fp32 := self._in_float32(paths))):
             return disagreement(fast, self._plain, precision)
         # Rounding can be large enough to hide a wrong formula, so that is looked for without it.
-        return mistake(fast_in_fp32, self._exact) or excess_error(fast, self._plain, self._exact, precision)
+        return fp32_disagreement(fast_in_fp32, self._exact) or excess_error(fast, self._plain, self._exact, precision)
 
     @cached_property
     def _exact(self) -> ProbeResult | None:
@@ -92,15 +93,12 @@ class _Probe:
         # The plain model takes the short rows in one micro-batch, which is quicker and changes nothing. So does
         # packing without shared prefixes, or no row would have a neighbour to leak into.
         together = not paths or (PACKING in paths and PREFIX_SHARING not in paths)
-        cut = replace(self._execution, max_tokens=8 * PROBE_BUDGET if together else PROBE_BUDGET, fast_paths=paths)
+        cut = replace(self._execution, max_tokens=WHOLE_PROBE_BUDGET if together else PROBE_BUDGET, fast_paths=paths)
         engine, plan = self._engine, probe_plan(self._rows, cut, self._job.objective)
         engine.zero_grad()
         self._model.configure(cut, training=True)
         loss = engine.run(plan, None, PROBE_LOSS_SCALE)
-        gradients = {}
-        for name in engine.parameters:
-            gradient = engine.gradient(name).flatten()
-            gradients[name] = gradient[:: sampling_stride(len(gradient))].to("cpu", torch.float32, copy=True).numpy()
+        gradients = {name: to_host(gradient_sample(engine.gradient(name))) for name in engine.parameters}
         return ProbeResult(engine.broadcast_scalar(loss.item()), gradients)
 
 
@@ -135,7 +133,7 @@ def check_fast_paths(
                 ) from error
             return f"{CRASHED}{first_line(error)}"
 
-    with _random_adapters(engine), probing(model, engine):
+    with _random_adapters(engine), probe_mode(model, engine):
         # Here, since a failure of the plain model is no objection to a fast path.
         probe(0)
         if objection(wanted) is None:
@@ -151,7 +149,7 @@ def check_fast_paths(
 
 
 @contextmanager
-def probing(model: LossModel, engine: Engine) -> Iterator[None]:
+def probe_mode(model: LossModel, engine: Engine) -> Iterator[None]:
     """Switch dropout off, and afterwards drop the probe's gradients and put the plain model back."""
     dropouts = {module: module.p for module in model.modules() if isinstance(module, nn.Dropout)}
     try:
@@ -244,7 +242,7 @@ def check_images(model: LossModel, plainly: Callable[[Callable[[], Tensor]], Ten
 
 def layers_without_gradient(model: LossModel, engine: Engine, execution: ExecutionOptions, job: Job) -> list[str]:
     """Take a plain forward and backward, and return the adapted layers that text does not train."""
-    plain = replace(execution, max_tokens=8 * PROBE_BUDGET, fast_paths=())
+    plain = replace(execution, max_tokens=WHOLE_PROBE_BUDGET, fast_paths=())
     try:
         model.configure(plain, training=True)
         try:

@@ -22,6 +22,21 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if DEVICES[device.type].pins_memory else tensor.to(device)
 
 
+def to_host(tensor: Tensor) -> NDArray[np.float32]:
+    return tensor.detach().to("cpu", torch.float32, copy=True).numpy()
+
+
+def concatenated(pieces: list[Tensor], dim: int = 0) -> Tensor:
+    """Like `torch.cat`, but a single piece is not copied."""
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
+
+
+def all_close(found: Iterable[Tensor], expected: Iterable[Tensor], tolerance: float) -> bool:
+    """Return whether each tensor's error is within `tolerance` times the norm of its expected tensor."""
+    pairs = list(zip(found, expected, strict=True))
+    return all((each - exact).float().norm() <= tolerance * exact.float().norm() for each, exact in pairs)
+
+
 def dense_weight(layer: Any) -> Tensor:
     """Return a linear layer's weight as (outputs, inputs), unpacked if it is in 4 bits."""
     weight: Tensor = layer.weight
@@ -38,13 +53,13 @@ def full_shape(parameter: Tensor) -> torch.Size:
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """Return the whole tensor, gathered from all ranks if FSDP has sharded it."""
     gathered: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return gathered
 
 
-def local(tensor: Any) -> Tensor:
+def local_shard(tensor: Any) -> Tensor:
     """Return this rank's rows if FSDP has sharded the tensor, and else all."""
     own: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return own
@@ -59,7 +74,7 @@ def first_row(sharded: Any) -> int:
 @torch.no_grad()
 def assign(target: Any, value: Tensor) -> None:
     """Copy a whole tensor into `target`, which may be sharded."""
-    own = local(target)
+    own = local_shard(target)
     own.copy_(value[first_row(target) :][: len(own)] if hasattr(target, "to_local") else value)
 
 
@@ -67,7 +82,7 @@ class StartingWeights:
     """A copy of the weights that train, or of this rank's shards. With an adapter, that is small."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self._pairs = [(each, local(each.detach()).clone()) for each in parameters]
+        self._pairs = [(each, local_shard(each.detach()).clone()) for each in parameters]
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
@@ -81,6 +96,6 @@ class StartingWeights:
     def _swap(self) -> None:
         # Copies and no arithmetic, so the trained weights come back bit for bit.
         for parameter, other in self._pairs:
-            own = local(parameter).clone()
-            local(parameter).copy_(other)
+            own = local_shard(parameter).clone()
+            local_shard(parameter).copy_(other)
             other.copy_(own)

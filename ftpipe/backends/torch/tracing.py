@@ -1,6 +1,6 @@
 """Running a slice of a torch model for the device check, and recording its activations and their gradients."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,12 +9,13 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from ftpipe.backends.self_check import sampling_stride, trace_plan
-from ftpipe.backends.torch.blocks import blocks_of
+from ftpipe.backends.self_check import gradient_sample, trace_plan
+from ftpipe.backends.torch.blocks import blocks_of, replaced_forwards
 from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.backends.torch.methods.lora import plain_name
-from ftpipe.backends.torch.self_check import probing
+from ftpipe.backends.torch.self_check import probe_mode
+from ftpipe.backends.torch.tensors import to_host
 from ftpipe.models.layers import decoder_of, takes
 from ftpipe.training.backend import EMBEDDINGS, HEAD, DeviceProbe, Floats, Trace
 from ftpipe.training.step_plan import COMPILED_BLOCKS, ExecutionOptions
@@ -26,9 +27,8 @@ def shifted_positions(model: Any, first_position: int) -> Iterator[None]:
 
     def shift(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if (positions := kwargs.get("position_ids")) is None:
-            tokens = next(
-                each for each in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if each is not None
-            )
+            given = *args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")
+            tokens = next(each for each in given if each is not None)
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
         return args, {**kwargs, "position_ids": positions + first_position}
 
@@ -59,8 +59,7 @@ class Tracer:
         inner = [child for block in self.blocks for child in block.children()] if inside_blocks else []
         with ExitStack() as stack:
             stack.enter_context(shifted_positions(self._model, self._probe.first_position))
-            for block in self._skipped:
-                stack.enter_context(_forward_replaced(block, self._pass_on))
+            stack.enter_context(replaced_forwards(dict.fromkeys(self._skipped, self._skip)))
             stack.enter_context(self.blocks[0].register_forward_pre_hook(self._begin))
             for module in [*outer, *self.blocks, *inner]:
                 stack.enter_context(module.register_forward_pre_hook(self._before, with_kwargs=True))
@@ -76,10 +75,10 @@ class Tracer:
         return {self._names[module]: module for module in inside if "expert" not in self._names[module]}
 
     def note_gradient(self, name: str, gradient: Tensor) -> None:
-        self.trace.weight_gradients[name] = to_host(gradient.flatten()[:: sampling_stride(gradient.numel())])
+        self.trace.weight_gradients[name] = to_host(gradient_sample(gradient))
 
     def _begin(self, block: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        self._note(self.trace.outputs, EMBEDDINGS, args[0])
+        self._record(self.trace.outputs, EMBEDDINGS, args[0])
         # Behind frozen embeddings there would be no gradient. A copy, since some blocks change their input in place.
         return args if args[0].requires_grad else (args[0].detach().requires_grad_().clone(), *args[1:])
 
@@ -97,21 +96,21 @@ class Tracer:
             self._last_result = result
         # Gemma calls one rotary module for each type of layer, and passes that type's name.
         name = self._names[module] + "".join(f" ({each})" for each in args if isinstance(each, str))
-        self._note(self.trace.outputs, name, result[0] if isinstance(result, tuple | list) else result)
+        self._record(self.trace.outputs, name, result[0] if isinstance(result, tuple | list) else result)
 
     def _end(self, decoder: nn.Module, args: Any, result: Any) -> None:
         self._await_gradient(HEAD, result[0])
 
-    def _pass_on(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _skip(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Return a block's input in the form in which this family's blocks return their output."""
         return hidden if isinstance(self._last_result, Tensor) else (hidden, *self._last_result[1:])
 
     def _await_gradient(self, name: str, inputs: Tensor) -> None:
         if inputs.requires_grad and name not in self._started:
             self._started.append(name)
-            inputs.register_hook(partial(self._note, self.trace.input_gradients, name))
+            inputs.register_hook(partial(self._record, self.trace.input_gradients, name))
 
-    def _note(self, records: dict[str, Floats], name: str, values: Any) -> None:
+    def _record(self, records: dict[str, Floats], name: str, values: Any) -> None:
         """Keep the rows at the probe's places, if this is a tensor that has a row for each token."""
         if name in records or not isinstance(values, Tensor) or values.dim() < 2:
             return
@@ -124,7 +123,7 @@ class Tracer:
 def trace_slice(root: LossModel, engine: Engine, execution: ExecutionOptions, probe: DeviceProbe) -> Trace:
     """Run the probe as a training step is run, and leave no gradient behind."""
     plan, tracer = trace_plan(probe, execution), Tracer(root.model, probe)
-    with probing(root, engine):
+    with probe_mode(root, engine):
         root.configure(plan.execution, training=True)
         # Hooks inside a compiled block would become part of its graph.
         with tracer.recording(inside_blocks=COMPILED_BLOCKS not in execution.fast_paths):
@@ -137,19 +136,3 @@ def trace_slice(root: LossModel, engine: Engine, execution: ExecutionOptions, pr
             if isinstance(module, LoraLayer) and "default" in module.lora_A:
                 tracer.trace.adapters[name] = to_host(module.lora_A["default"].weight) * module.scaling["default"]
     return tracer.trace
-
-
-def to_host(tensor: Tensor) -> Floats:
-    return tensor.detach().to("cpu", torch.float32, copy=True).numpy()
-
-
-@contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    usual = vars(module).get("forward")
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if usual:
-            vars(module)["forward"] = usual

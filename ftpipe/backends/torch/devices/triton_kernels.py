@@ -125,7 +125,7 @@ def gate_backward(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     if not _are_dense(grad, gates, values):
         return plain.gate_backward(grad, gates, values, activation, with_output)
-    found, size = [torch.empty_like(gates) for _ in range(2 + with_output)], gates.numel()
+    found, size = [torch.empty_like(gates) for _ in range(3 if with_output else 2)], gates.numel()
     _gate_backward[(triton.cdiv(size, _COLUMNS_AT_ONCE),)](
         grad, gates, values, found[0], found[1], found[-1], size, activation == "silu", with_output, _COLUMNS_AT_ONCE
     )

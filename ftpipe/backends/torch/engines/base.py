@@ -13,13 +13,13 @@ from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS
 from ftpipe.backends.torch.adamw import make_adamw
 from ftpipe.backends.torch.blocks import blocks_of
 from ftpipe.backends.torch.devices.base import TorchDevice
-from ftpipe.backends.torch.engines.checkpoint_io import Shard, Shards, SharedStorage, Storage
-from ftpipe.backends.torch.loading import settle
+from ftpipe.backends.torch.engines.checkpoint_io import CheckpointIO, DistributedCheckpointIO, Shard, Shards
+from ftpipe.backends.torch.loading import move_modules
 from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.methods.lora import plain_name
 from ftpipe.backends.torch.process_group import ProcessGroup
-from ftpipe.backends.torch.tensors import assign, full_shape, local, whole
+from ftpipe.backends.torch.tensors import assign, full_shape, full_tensor, local_shard
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
 from ftpipe.training.step_plan import OnProgress, StepPlan
@@ -28,7 +28,7 @@ from ftpipe.training.step_plan import OnProgress, StepPlan
 class Engine:
     def __init__(self, root: LossModel, method: TorchMethod, job: Job, hardware: TorchDevice) -> None:
         self._root, self._method, self._job, self._hardware = root, method, job, hardware
-        self.storage = Storage()
+        self.checkpoint_io = CheckpointIO()
         self._place()
         self.parameters = {plain_name(name): each for name, each in root.model.named_parameters() if each.requires_grad}
         self._adamw = self._optimizer()
@@ -76,25 +76,25 @@ class Engine:
 
     def gradient(self, name: str) -> Tensor:
         each = self.parameters[name]
-        return whole(torch.zeros_like(each) if each.grad is None else each.grad)
+        return full_tensor(torch.zeros_like(each) if each.grad is None else each.grad)
 
     def broadcast_scalar(self, number: float) -> float:
         """Return the first rank's value, where all ranks must take the same branch."""
         return number
 
     def weight(self, name: str) -> Tensor:
-        return whole(self.parameters[name].detach())
+        return full_tensor(self.parameters[name].detach())
 
     def set_weights(self, weights: dict[str, Tensor]) -> None:
         for name, value in weights.items():
             assign(self.parameters[name], value)
 
     def save(self, folder: Path, in_background: bool) -> None:
-        self.storage.save(folder, self._shards(), in_background)
+        self.checkpoint_io.save(folder, self._shards(), in_background)
 
     @torch.no_grad()
     def restore(self, folder: Path) -> None:
-        self.storage.restore(folder, shards := self._shards())
+        self.checkpoint_io.restore(folder, shards := self._shards())
         for name, each in self.parameters.items() if self._job.trains else ():
             if isinstance((state := self._state_of(each))["step"], int):
                 state["step"] = int(shards[OPTIMIZER][f"{name}.step"].values)
@@ -114,7 +114,7 @@ class Engine:
         self._adamw.step()
 
     def _local_gradients(self) -> list[Tensor]:
-        return [local(each.grad) for each in self.parameters.values() if each.grad is not None]
+        return [local_shard(each.grad) for each in self.parameters.values() if each.grad is not None]
 
     def _state_of(self, parameter: nn.Parameter) -> dict[str, Any]:
         return self._adamw.state[parameter]
@@ -141,7 +141,7 @@ class DistributedEngine(Engine):
     ) -> None:
         self._ranks = ranks
         super().__init__(root, method, job, hardware)
-        self.storage = SharedStorage(ranks, is_sharded=job.engine.needs_lockstep)
+        self.checkpoint_io = DistributedCheckpointIO(ranks, is_sharded=job.engine.needs_lockstep)
 
     def keeping_weights_gathered(self, free_bytes: Callable[[], int]) -> AbstractContextManager[None]:
         if not self._job.engine.shards_weights:
@@ -150,6 +150,9 @@ class DistributedEngine(Engine):
         # A rank that gathered again would wait for ever for one that did not.
         return self._without_resharding() if all(self._ranks.all_gather(fits)) else nullcontext()
 
+    def broadcast_scalar(self, number: float) -> float:
+        return self._ranks.broadcast(number) if self._job.engine.needs_lockstep else number
+
     def _gathered_bytes(self) -> int:
         return sum(full_shape(each).numel() * each.element_size() for each in self._root.parameters())
 
@@ -157,7 +160,7 @@ class DistributedEngine(Engine):
         """Keep each block gathered once it has run, and release them all at the end."""
         return nullcontext()
 
-    def _settled_parts(self) -> Iterator[nn.Module]:
+    def _parts_on_device(self) -> Iterator[nn.Module]:
         """Move each block and then the rest to the device, and yield it, so that it is sharded before the next."""
         blocks = blocks_of(self._root.model)
         if not blocks:
@@ -165,7 +168,7 @@ class DistributedEngine(Engine):
         done: set[nn.Module] = set()
         for part in [*blocks, self._root]:
             own = [module for module in part.modules() if module not in done]
-            settle(self._root.model, own, self._job, self._hardware.device)
+            move_modules(self._root.model, own, self._job, self._hardware.device)
             self._method.prepare(part, self._on_first_rank)
             done |= {*part.modules()}
             yield part

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ftpipe.backends.torch.process_group import ProcessGroup
-from ftpipe.backends.torch.tensors import first_row, local
+from ftpipe.backends.torch.tensors import first_row, local_shard
 from ftpipe.hardware.memory import free_main_memory
 from ftpipe.models.safetensors_writer import TYPES, file_content, memory_of
 from ftpipe.pipeline.concurrency import run_in_background
@@ -41,14 +41,16 @@ class Shard(NamedTuple):
         """Return this rank's rows if FSDP has sharded the tensor, and else all."""
         if not hasattr(tensor, "to_local"):
             return cls(tensor.detach(), 0, tensor.shape, True)
-        return cls(local(tensor.detach()), first_row(tensor) * (tensor.numel() // max(len(tensor), 1)), tensor.shape)
+        return cls(
+            local_shard(tensor.detach()), first_row(tensor) * (tensor.numel() // max(len(tensor), 1)), tensor.shape
+        )
 
 
 # By checkpoint file, and by name.
 Shards = dict[str, dict[str, Shard]]
 
 
-class Storage:
+class CheckpointIO:
     """For one process."""
 
     _ranks_on_node = 1
@@ -80,7 +82,7 @@ class Storage:
             self._writing.set_result(write(shards))
 
 
-class SharedStorage(Storage):
+class DistributedCheckpointIO(CheckpointIO):
     """For several ranks. The first stands in for those on nodes without its disk."""
 
     def __init__(self, ranks: ProcessGroup, is_sharded: bool) -> None:
@@ -97,7 +99,7 @@ class SharedStorage(Storage):
             part_name(file, rank): {name: each for name, each in own.items() if not (rank and each.is_replicated)}
             for file, own in shards.items()
         }
-        self._start(partial(self._write_parts, folder, self._ranks_without(folder)), parts, in_background)
+        self._start(partial(self._write_parts, folder, self._ranks_without_access(folder)), parts, in_background)
 
     def saved(self, wait: bool) -> dict[str, str] | None:
         written = self._ranks.all_gather(super().saved(wait))
@@ -115,7 +117,7 @@ class SharedStorage(Storage):
                 whole = self._ranks.broadcast_tensor(_read(saved, name, 0, math.prod(shape)) if saved else None)
                 values.copy_(whole[start : start + values.numel()].view(values.shape))
 
-    def _ranks_without(self, folder: Path) -> list[int]:
+    def _ranks_without_access(self, folder: Path) -> list[int]:
         """Return those that cannot write to the first rank's folder. Another node may have its own of that name."""
         mark = folder / uuid.uuid4().hex
         if self._ranks.rank == 0:
@@ -125,9 +127,9 @@ class SharedStorage(Storage):
             mark.unlink()
         return [rank for rank, has_it in enumerate(seen) if rank and not has_it]
 
-    def _write_parts(self, folder: Path, far: list[int], parts: Shards) -> dict[str, str]:
+    def _write_parts(self, folder: Path, remote_ranks: list[int], parts: Shards) -> dict[str, str]:
         ranks = self._ranks
-        if ranks.rank in far:
+        if ranks.rank in remote_ranks:
             ranks.send_to_first(list(parts))
             for own in parts.values():
                 for buffer in _content(own, True):
@@ -136,7 +138,7 @@ class SharedStorage(Storage):
                 ranks.send_to_first(None)
             return {}
         digests = _write(folder, True, parts)
-        for rank in far if ranks.rank == 0 else ():
+        for rank in remote_ranks if ranks.rank == 0 else ():
             for file in ranks.receive(rank):
                 digests[file] = write_hashed(folder / file, iter(partial(ranks.receive, rank), None))
         return digests

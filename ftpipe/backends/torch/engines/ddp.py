@@ -12,7 +12,7 @@ from ftpipe.training.step_plan import OnProgress, StepPlan
 _BUCKET_BYTES = 25 << 20
 
 
-class Buckets:
+class GradientBuckets:
     """The gradients, as views of a few flat tensors.
 
     Torch's DistributedDataParallel does the same, but cannot go on once a rank has run out of memory in a backward.
@@ -95,4 +95,4 @@ class Ddp(DistributedEngine):
         trainable = [each for each in self._root.parameters() if each.requires_grad and self._job.trains]
         for each in trainable:
             distributed.broadcast(each.detach(), 0)
-        self._buckets = Buckets(trainable)
+        self._buckets = GradientBuckets(trainable)

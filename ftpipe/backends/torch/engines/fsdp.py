@@ -16,7 +16,7 @@ from ftpipe.backends.torch.adamw import make_adamw
 from ftpipe.backends.torch.engines.base import DistributedEngine
 from ftpipe.backends.torch.engines.checkpoint_io import Shard
 from ftpipe.backends.torch.four_bit import four_bit_state
-from ftpipe.backends.torch.tensors import assign, local, whole
+from ftpipe.backends.torch.tensors import assign, full_tensor, local_shard
 from ftpipe.training.step_plan import OnProgress, StepPlan
 
 # FSDP shards floats only. It copies fp32 bit for bit, where bf16 might lose what looks like a NaN.
@@ -62,7 +62,7 @@ class FourBitShards:
                 stack.packed = weight.data.view(torch.uint8) if is_gathered else None
 
 
-class StandIns:
+class OptimizerProxies:
     """Where all ranks' rows are whole blocks, a stand-in is this rank's rows. Otherwise every rank updates the whole
     tensor. Either way the moments are rounded as in one process, so any engine can resume them.
     """
@@ -73,13 +73,13 @@ class StandIns:
 
     @torch.no_grad()
     def step(self, optimizer_step: Callable[[], object]) -> None:
-        for each, stand_in in self.of.items():
-            stand_in.data, stand_in.grad = self._pick(each)(each.detach()), self._pick(each)(each.grad)
+        for each, proxy in self.of.items():
+            proxy.data, proxy.grad = self._pick(each)(each.detach()), self._pick(each)(each.grad)
         optimizer_step()
-        for each, stand_in in self.of.items():
-            each.grad = stand_in.grad = None
+        for each, proxy in self.of.items():
+            each.grad = proxy.grad = None
             if not self._is_split[each]:
-                assign(each, stand_in.data)
+                assign(each, proxy.data)
 
     def state_shard(self, parameter: nn.Parameter, kind: str, value: Tensor) -> Shard:
         if not self._is_split[parameter] or kind == "step":
@@ -90,7 +90,7 @@ class StandIns:
         return Shard(value, start, parameter.shape)
 
     def _pick(self, parameter: nn.Parameter) -> Callable[..., Tensor]:
-        return local if self._is_split[parameter] else whole
+        return local_shard if self._is_split[parameter] else full_tensor
 
 
 def _splits_into_blocks(shape: torch.Size, ranks: int) -> bool:
@@ -99,7 +99,7 @@ def _splits_into_blocks(shape: torch.Size, ranks: int) -> bool:
 
 
 class Fsdp(DistributedEngine):
-    _stand_ins: StandIns | None = None
+    _proxies: OptimizerProxies | None = None
     _stays_gathered = False
     # What the weights are cast to as they are gathered, if anything.
     _gathered_dtype: torch.dtype | None = None
@@ -124,9 +124,6 @@ class Fsdp(DistributedEngine):
         own, norm = super().unscale_gradients(loss, loss_scale / self._ranks.size if _AVERAGES else loss_scale)
         total, squares = self._ranks.all_reduce(own, norm * norm)
         return total, math.sqrt(squares)
-
-    def broadcast_scalar(self, number: float) -> float:
-        return self._ranks.broadcast(number)
 
     def _gathered_bytes(self) -> int:
         return sum(each.numel() * (self._gathered_dtype or each.dtype).itemsize for each in self._root.parameters())
@@ -156,7 +153,7 @@ class Fsdp(DistributedEngine):
             # A frozen base is in bf16 already, and the cast would ruin 4-bit weights.
             self._gathered_dtype = None if job.method.freezes_base else torch.bfloat16
             options["mp_policy"] = MixedPrecisionPolicy(self._gathered_dtype, torch.bfloat16, cast_forward_inputs=False)
-        for part in self._settled_parts():
+        for part in self._parts_on_device():
             four_bit = FourBitShards(part)
             ignored: dict[str, Any] = {"ignored_params": four_bit.left_out} if four_bit.left_out else {}
             self._sharded: Any = fully_shard(part, **options, **ignored)
@@ -166,20 +163,20 @@ class Fsdp(DistributedEngine):
     def _optimizer(self) -> torch.optim.Optimizer:
         if not self._job.trains or self._job.train.optimizer == "adamw":
             return super()._optimizer()
-        self._stand_ins = StandIns(self.parameters.values(), self._ranks.size)
-        return make_adamw(self._stand_ins.of.values(), self._job, self._hardware)
+        self._proxies = OptimizerProxies(self.parameters.values(), self._ranks.size)
+        return make_adamw(self._proxies.of.values(), self._job, self._hardware)
 
     def _update(self) -> None:
-        if self._stand_ins:
-            self._stand_ins.step(self._adamw.step)
+        if self._proxies:
+            self._proxies.step(self._adamw.step)
         else:
             super()._update()
 
     def _state_of(self, parameter: nn.Parameter) -> dict[str, Any]:
-        return super()._state_of(self._stand_ins.of[parameter] if self._stand_ins else parameter)
+        return super()._state_of(self._proxies.of[parameter] if self._proxies else parameter)
 
     def _state_shard(self, parameter: nn.Parameter, kind: str, value: Tensor) -> Shard:
-        return self._stand_ins.state_shard(parameter, kind, value) if self._stand_ins else Shard.of(value)
+        return self._proxies.state_shard(parameter, kind, value) if self._proxies else Shard.of(value)
 
 
 def _reduce_by_summing(part: Any) -> None:

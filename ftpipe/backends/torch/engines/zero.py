@@ -41,11 +41,8 @@ class _ScaledAdamW(torch.optim.AdamW):
         partitions = [each for group in self.param_groups for each in group["params"]]
         for each in partitions:
             if not self.state[each]:
-                moments = {kind: torch.zeros_like(each) for kind in _MOMENTS}
-                self.state[each] = {
-                    "step": torch.zeros((), device=each.device if self.defaults["fused"] else "cpu"),
-                    **moments,
-                }
+                step = torch.zeros((), device=each.device if self.defaults["fused"] else "cpu")
+                self.state[each] = {"step": step, **{kind: torch.zeros_like(each) for kind in _MOMENTS}}
         if self.factor is not None:
             torch._foreach_mul_([each.grad for each in partitions], self.factor)
             super().step()
@@ -119,9 +116,6 @@ class Zero(DistributedEngine):
         gradient: Tensor = utils.safe_get_full_grad(self.parameters[name])
         return gradient
 
-    def broadcast_scalar(self, number: float) -> float:
-        return self._ranks.broadcast(number)
-
     def weight(self, name: str) -> Tensor:
         weight: Tensor = utils.safe_get_full_fp32_param(self.parameters[name])
         return weight
@@ -136,7 +130,7 @@ class Zero(DistributedEngine):
         # DeepSpeed maps the moments to parameters at its first step.
         self._idle_step()
         with torch.no_grad():
-            self.storage.restore(folder, self._shards())
+            self.checkpoint_io.restore(folder, self._shards())
             torch._foreach_copy_(self._steps(), [self._steps()[0].clone()] * len(self._steps()))
         self._idle_step()
 
@@ -164,7 +158,7 @@ class Zero(DistributedEngine):
             deepspeed.init_distributed()
         if not self._job.engine.shards_weights:
             return
-        for part in self._settled_parts():
+        for part in self._parts_on_device():
             outer = [each for each in part.parameters() if not hasattr(each, "ds_id")]
             deepspeed.zero.Init(part, config_dict_or_path=self._config(), dtype=torch.float32)
             # Fused layers and the chunked loss read weights without calling the modules that own them.
@@ -199,10 +193,8 @@ class Zero(DistributedEngine):
         state = {f"{name}.step": Shard.of(self._steps()[0]) for name in self.parameters}
         for name, each in self.parameters.items():
             state |= {f"{name}.{kind}": self._partition(each, kind) for kind in _MOMENTS}
-        return {
-            WEIGHTS: {name: self._partition(each, None) for name, each in self.parameters.items()},
-            OPTIMIZER: state,
-        }
+        weights = {name: self._partition(each, None) for name, each in self.parameters.items()}
+        return {WEIGHTS: weights, OPTIMIZER: state}
 
     def _partition(self, parameter: Any, kind: str | None) -> Shard:
         """Return this rank's run of the fp32 weight or of a moment. DeepSpeed's public getters return copies."""
@@ -228,8 +220,10 @@ class Zero(DistributedEngine):
                 # DeepSpeed 0.16 gathers the small weights that it keeps whole in the dtype of the first of them.
                 zero["stage3_param_persistence_threshold"] = 0
         on_cpu = {"device": "cpu", "pin_memory": self._job.device.type.pins_memory}
-        zero |= {"offload_optimizer": on_cpu} if engine.offload != "none" else {}
-        zero |= {"offload_param": on_cpu} if engine.offload == "parameters" else {}
+        if engine.offload != "none":
+            zero["offload_optimizer"] = on_cpu
+        if engine.offload == "parameters":
+            zero["offload_param"] = on_cpu
         return {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": 0.0,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ftpipe.backends.torch.layout import Content, DecodeLayout, LayerStates, PackedLayout
+from ftpipe.backends.torch.layout import AttentionOptions, Content, DecodeLayout, LayerStates, PackedLayout
 from ftpipe.backends.torch.tensors import to_device
 from ftpipe.data.sequences import Prompt, TokenSequence
 from ftpipe.training.planner import bucket
@@ -130,16 +130,9 @@ class SlotStep(DecodeLayout):
         first, second = self._cache[module]
         return first[: len(self.starts)], second[: len(self.starts)]
 
-    def attend(
-        self,
-        module: nn.Module,
-        tensors: tuple[Tensor, Tensor, Tensor],
-        scale: float,
-        reach: tuple[int | None, int | None],
-        softcap: float | None,
-        sinks: Tensor | None,
-    ) -> Tensor:
-        (query, key, value), (keys, values), slots = tensors, self._cache[module], len(self.starts)
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        scale, window, chunk, softcap, sinks = options
+        (keys, values), slots = self._cache[module], len(self.starts)
         for cached, new in ((keys, key), (values, value)):
             # A Gaudi writes in place only so. Assigning by index, or to a strided view, copies the layer's whole cache.
             _, heads, capacity, size = cached.shape
@@ -147,7 +140,7 @@ class SlotStep(DecodeLayout):
         keys, values = keys[:slots, :, : self._width], values[:slots, :, : self._width]
         # The heads that share a key head stand in place of tokens, so no key is repeated.
         query = query.reshape(slots, keys.shape[1], -1, query.shape[-1])
-        mask = self.once(SlotStep._mask, *reach, query.dtype)
+        mask = self.once(SlotStep._mask, window, chunk, query.dtype)
         if not (self._known or softcap or sinks is not None):
             output = functional.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
             return output.reshape(slots, -1, output.shape[-1])

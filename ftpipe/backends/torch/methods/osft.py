@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.methods.base import OnFirstRank, TorchMethod
 from ftpipe.backends.torch.process_group import ProcessGroup
-from ftpipe.backends.torch.tensors import assign, whole
+from ftpipe.backends.torch.tensors import all_close, assign, full_tensor
 from ftpipe.methods.osft import Osft, frozen_rank
 from ftpipe.models.experts import Experts
 from ftpipe.models.layers import adaptable_layers
@@ -147,8 +147,8 @@ class TorchOsft(TorchMethod):
         for layer in self._layers.values():
             if layer.frozen_rank:
                 u, v = pick(layer.u_low), pick(layer.v_low)
-                assign(u, clear_of_columns(whole(u), whole(layer.u_high)))
-                assign(v, clear_of_rows(whole(v), whole(layer.v_high)))
+                assign(u, clear_of_columns(full_tensor(u), full_tensor(layer.u_high)))
+                assign(v, clear_of_rows(full_tensor(v), full_tensor(layer.v_high)))
 
 
 def _check_splittable(model: Any, names: list[str]) -> None:
@@ -177,4 +177,4 @@ def _is_plain_product(layer: Any) -> bool:
         outputs, plain = layer(sample), functional.linear(sample, layer.weight, layer.bias)
     except RuntimeError:
         return False
-    return isinstance(outputs, Tensor) and bool((outputs - plain).norm() <= 0.01 * plain.norm())
+    return isinstance(outputs, Tensor) and all_close([outputs], [plain], 0.01)

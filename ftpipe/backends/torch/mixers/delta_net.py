@@ -4,10 +4,10 @@ import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial, update_wrapper
+from functools import cache, partial
 from importlib import import_module
 from inspect import signature
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from ftpipe.backends.torch.blocks import with_globals
 from ftpipe.backends.torch.layout import DecodeLayout, PackedLayout
 from ftpipe.backends.torch.mixers.delta_rule import delta_rule, delta_rule_step
-from ftpipe.backends.torch.tensors import to_device
+from ftpipe.backends.torch.tensors import all_close, to_device
 
 _COMMON = {"conv1d", "norm", "out_proj"}
 _SEPARATE, _INTERLEAVED = {"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"}, {"in_proj_qkvz", "in_proj_ba"}
-_TRIAL_TOKENS, _TRIAL_TOLERANCE = 16, 0.05
+_TRIAL_TOKENS = 16
 Kernel = Callable[..., tuple[Tensor, Any]]
 # bf16 rounds to about 1%, and a state that leaks or is lost is off by far more.
 _TOLERANCE = 0.05
@@ -41,7 +42,7 @@ def is_delta_net(module: Any) -> bool:
             theirs, ours = module(sample).float(), delta_net(module, None, layout, sample).float()
     except (AttributeError, TypeError, ValueError, RuntimeError):
         return False
-    return bool((ours - theirs).norm() <= _TRIAL_TOLERANCE * theirs.norm())
+    return all_close([ours], [theirs], _TOLERANCE)
 
 
 def kernel_for(module: Any, device: torch.device, dtype: torch.dtype) -> Kernel | None:
@@ -189,11 +190,10 @@ def working_kernel(device: torch.device, dtype: torch.dtype, heads: int, key_siz
     try:
         kernel: Kernel = import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
         with torch.enable_grad():
-            pairs = zip(results(with_kernel, kernel), results(delta_rule), strict=True)
+            agrees = all_close(results(with_kernel, kernel), results(delta_rule), _TOLERANCE)
     except Exception:
         # Besides a missing package, Triton has errors of its own for a GPU or a head size that it cannot serve.
         return None
-    agrees = all((theirs - ours).float().norm() <= _TOLERANCE * ours.float().norm() for theirs, ours in pairs)
     return kernel if agrees else None
 
 
@@ -212,7 +212,7 @@ def with_kernel(
     inputs, outputs = (query, key, value, log_decay, log_beta.exp().to(value.dtype)), []
     states = None if state is None else state[None]
     for level in levels:
-        q, k, v, g, beta = ((each.index_select(0, level.tokens) if levels[1:] else each)[None] for each in inputs)
+        q, k, v, g, beta = ((each.index_select(0, level.tokens) if len(levels) > 1 else each)[None] for each in inputs)
         # By name, since the order differs between releases.
         output, states = kernel(
             q=q,
@@ -227,7 +227,7 @@ def with_kernel(
             **({"cu_seqlens_cpu": level.ends_on_host} if _takes_ends_on_host(kernel) else {}),
         )
         outputs.append(output.squeeze(0))
-    joined = torch.cat(outputs).index_select(0, places) if levels[1:] else outputs[0]
+    joined = torch.cat(outputs).index_select(0, places) if len(levels) > 1 else outputs[0]
     return joined, None if states is None else states[0]
 
 
@@ -271,7 +271,7 @@ def _rules_of(kind: Any) -> dict[str, Any]:
 
 @cache
 def _with_plain_rules(kind: Any) -> Any:
-    forward = _with_globals(kind.forward, {name: _in_plain_torch(rule) for name, rule in _rules_of(kind).items()})
+    forward = with_globals(kind.forward, {name: _in_plain_torch(rule) for name, rule in _rules_of(kind).items()})
     return type(kind.__name__, (kind,), {"forward": forward, "__module__": kind.__module__})
 
 
@@ -280,17 +280,3 @@ def _in_plain_torch(rule: Any) -> Any:
         # The `kernels` package, where it is installed, makes a module of the function.
         rule = inspect.getclosurevars(rule.forward).nonlocals.get("func", rule)
     return inspect.unwrap(rule)
-
-
-def _with_globals(function: Any, replaced: dict[str, Any]) -> FunctionType:
-    """Copy a function, with its decorators around it, so that some of its global names mean something else."""
-    scope, closure = function.__globals__, function.__closure__
-    if inner := getattr(function, "__wrapped__", None):
-        inner_copy = CellType(_with_globals(inner, replaced))
-        closure = tuple(inner_copy if cell.cell_contents is inner else cell for cell in closure)
-    else:
-        scope = scope | replaced
-    copy = FunctionType(function.__code__, scope, None, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    update_wrapper(copy, function)
-    return copy
