@@ -21,11 +21,12 @@ from ftpipe.backends.torch import self_check
 from ftpipe.backends.torch.devices.base import is_out_of_memory, open_device
 from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.generation.generator import Generator
+from ftpipe.backends.torch.images import observed_vision
 from ftpipe.backends.torch.loading import load_base
 from ftpipe.backends.torch.loss import PredictionReader
 from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.backends.torch.methods.base import TorchMethod
-from ftpipe.backends.torch.model_info import observed_info, observed_vision
+from ftpipe.backends.torch.model_info import observed_info
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.tensors import StartingWeights, full_shape
 from ftpipe.backends.torch.tracing import shifted_positions, trace_slice
@@ -103,7 +104,7 @@ class TorchBackend:
     def fast_path_key(self) -> list[Any]:
         execution, longest = self.execution, self._job.longest
         limits = window_to_cover(self.model.config, longest), self_check.obstacle_to_packing(self.model, longest)
-        images = ["with images"] * self._job.has_images
+        images = ["with images"] if self._job.has_images else []
         paths = execution.fast_paths, self._loss_model.mixers.uses_fla
         return [*limits, *paths, execution.gradient_checkpointing, self.token_rows, self._job.engine.name, *images]
 

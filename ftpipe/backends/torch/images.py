@@ -13,16 +13,17 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from ftpipe.backends.job import Job
+from ftpipe.backends.torch.blocks import replaced_forwards
 from ftpipe.backends.torch.layout import Content, PackedLayout, Runs
 from ftpipe.backends.torch.tensors import to_device
 from ftpipe.data.images import as_file, content_digest, picture_of
 from ftpipe.data.sequences import ImageSpan, Prompt, TokenSequence
 from ftpipe.models.image_processor import Processor, ProcessorFiles, TooFewPixels, taken_by
-from ftpipe.models.vision_tower import projectors
+from ftpipe.models.vision_tower import projectors, trained_modules
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import replacing
 from ftpipe.training.prefix_tree import Ids, Segment
@@ -217,6 +218,23 @@ class ImageEncoder:
             with self._autocast():
                 outputs.append(projector(*arguments).flatten(0, -2))
         return torch.stack(outputs)
+
+
+def observed_vision(model: Any) -> str:
+    """Return the value of `method.vision` that matches the vision weights that require gradients."""
+    projector, both = (trained_modules(model, each) for each in ("projector", "tower"))
+    trained = {name for name, module in both.items() if any(each.requires_grad for each in module.parameters(False))}
+    return "tower" if trained - projector.keys() else "projector" if trained else "frozen"
+
+
+def wide_convolutions(model: nn.Module) -> AbstractContextManager[None]:
+    """Run a vision tower's convolutions in fp32. They check their bias's dtype before `InFloat32` can widen it."""
+
+    def forward(layer: Any, inputs: Tensor) -> Any:
+        return layer._conv_forward(inputs.float(), layer.weight.float(), layer.bias.float())
+
+    layers = [each for each in model.modules() if type(each) in (nn.Conv2d, nn.Conv3d) and each.bias is not None]
+    return replaced_forwards({layer: partial(forward, layer) for layer in layers if "forward" not in vars(layer)})
 
 
 def _stacked(outputs: Any) -> Tensor:

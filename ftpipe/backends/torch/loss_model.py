@@ -16,13 +16,13 @@ from ftpipe.backends.torch.blocks import Forward, compiled_blocks, set_checkpoin
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
 from ftpipe.backends.torch.experts import expert_layers
 from ftpipe.backends.torch.fused_layers import fused_layers
-from ftpipe.backends.torch.images import ImageInputs
+from ftpipe.backends.torch.images import ImageInputs, wide_convolutions
 from ftpipe.backends.torch.kernels import Kernels, compiled_kernels
 from ftpipe.backends.torch.layout import CannotPack, Content, LayerStates, PackedLayout
 from ftpipe.backends.torch.loss import ChunkedHead, PredictionReader, plain_losses
 from ftpipe.backends.torch.mixers.delta_net import avoid_failing_kernel
 from ftpipe.backends.torch.mixers.packing import PackedMixers, replaceable_attention, token_mixers
-from ftpipe.backends.torch.precision import InFloat32, forwards_outside_autocast, wide_convolutions
+from ftpipe.backends.torch.precision import InFloat32, forwards_outside_autocast
 from ftpipe.backends.torch.router_loss import RouterLoss
 from ftpipe.backends.torch.tensors import DTYPES, to_device
 from ftpipe.models.layers import decoder_of

@@ -12,7 +12,6 @@ from ftpipe.backends.torch.four_bit import four_bit_state
 from ftpipe.backends.torch.tensors import DTYPES, full_shape
 from ftpipe.models.experts import Experts
 from ftpipe.models.layers import text_modules
-from ftpipe.models.vision_tower import trained_modules
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -42,13 +41,6 @@ def observed_info(model: Any, device: torch.device, autocast: AbstractContextMan
         **_adapters(model),
         "unpacks_4_bits_wrongly": device.type == "cpu" and _unpacks_wrongly(parameters),
     }
-
-
-def observed_vision(model: Any) -> str:
-    """Return the value of `method.vision` that describes which weights have gradients."""
-    projector, both = (trained_modules(model, each) for each in ("projector", "tower"))
-    trained = {name for name, module in both.items() if any(each.requires_grad for each in module.parameters(False))}
-    return "tower" if trained - projector.keys() else "projector" if trained else "frozen"
 
 
 def _unpacks_wrongly(parameters: list[Any]) -> bool:

@@ -1,6 +1,5 @@
 """Keeping autocast away from the modules whose results it would damage."""
 
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ftpipe.backends.torch.blocks import Forward, replaced_forwards
+from ftpipe.backends.torch.blocks import Forward
 
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -60,13 +59,3 @@ class InFloat32(TorchDispatchMode):
 
 def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
-
-
-def wide_convolutions(model: nn.Module) -> AbstractContextManager[None]:
-    """Widen a vision tower's convolutions, which compare their bias's dtype with their input's before any dispatch."""
-
-    def forward(layer: Any, inputs: Tensor) -> Any:
-        return layer._conv_forward(inputs.float(), layer.weight.float(), layer.bias.float())
-
-    layers = [each for each in model.modules() if type(each) in (nn.Conv2d, nn.Conv3d) and each.bias is not None]
-    return replaced_forwards({layer: partial(forward, layer) for layer in layers if "forward" not in vars(layer)})

@@ -34,7 +34,7 @@ from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.layout import CannotPack
 from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.backends.torch.tensors import to_host
-from ftpipe.data.sequences import Row
+from ftpipe.data.sequences import Prompt, Row
 from ftpipe.models.layers import fixed_rope_length
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.training.backend import Floats, OutOfMemory
@@ -217,23 +217,17 @@ def check_causal(logits: Callable[[Sequence[int], Sequence[int]], Floats], job: 
     )
 
 
-def check_images(model: LossModel, plainly: Callable[[Callable[[], Tensor]], Tensor], job: Job) -> None:
+def check_images(model: LossModel, run_plain: Callable[[Callable[[], Tensor]], Tensor], job: Job) -> None:
     """Refuse a model that treats the features which it is handed otherwise than the pixels that they come from."""
     tokens = np.resize(job.sample_tokens, _SHARED)
-    row = with_image(tokens, model.images.pixels.probes[0], tokens)
-    prompt = row.as_prompt()
-    ours, plain = (
-        plainly(each)[0, -_SHARED:].float().cpu().numpy()
-        for each in (
-            lambda: model.model(**model.images.alone(prompt), use_cache=False).logits,
-            lambda: model.model(**model.images.plain(prompt), use_cache=False).logits,
-        )
-    )
-    spread = _distances(plain, np.roll(plain, 1, 0)).mean()
-    if (
-        not _distances(ours, plain).mean()
-        <= (_IN_FP32 * 10 if job.device.precision == "fp32" else _IN_16_BITS) * spread
-    ):
+    prompt = with_image(tokens, model.images.pixels.probes[0], tokens).as_prompt()
+
+    def last_logits(inputs_of: Callable[[Prompt], dict[str, Any]]) -> Floats:
+        return to_host(run_plain(lambda: model.model(**inputs_of(prompt), use_cache=False).logits)[0, -_SHARED:])
+
+    ours, plain = last_logits(model.images.alone), last_logits(model.images.plain)
+    tolerance = _IN_FP32 * 10 if job.device.precision == "fp32" else _IN_16_BITS
+    if not _distances(ours, plain).mean() <= tolerance * _distances(plain, np.roll(plain, 1, 0)).mean():
         raise InputError(
             f"model.name={job.model_name} cannot be given images: it gives other logits for an image's features "
             "than for its pixels. Upgrade transformers, or name another model."
@@ -247,9 +241,8 @@ def layers_without_gradient(model: LossModel, engine: Engine, execution: Executi
         model.configure(plain, training=True)
         try:
             images = model.images.pixels.probes if job.method.vision != "frozen" else ()
-            engine.run(
-                probe_plan(probe_rows(job.sample_tokens, 0, images), plain, job.objective), None, PROBE_LOSS_SCALE
-            )
+            plan = probe_plan(probe_rows(job.sample_tokens, 0, images), plain, job.objective)
+            engine.run(plan, None, PROBE_LOSS_SCALE)
         except RuntimeError as error:
             # torch refuses a backward that would reach nothing.
             if "does not require grad" not in str(error) or not job.method.has_adapter:
