@@ -15,7 +15,7 @@ import numpy as np
 from ftpipe.data.rows.counts import Flag, count_flags
 from ftpipe.data.sequences import Row
 from ftpipe.data.sources.source import Feed
-from ftpipe.data.sources.streams import Placed, StreamFeed, source_rows
+from ftpipe.data.sources.streams import PlacedRow, StreamFeed, source_rows
 from ftpipe.data.sources.table import TableFeed
 from ftpipe.data.tokens.row_reports import check_new_leftovers
 from ftpipe.data.tokens.shard_writer import broken_row, encode_range, problem_at
@@ -120,7 +120,7 @@ class Inspection:
         """Read each stream as far as training could reach, since it may have no end."""
         request, limit = self._request, (self.bounded.target or 0) + self.bounded.held_out
 
-        def rows() -> Iterator[Placed]:
+        def rows() -> Iterator[PlacedRow]:
             return chain.from_iterable(islice(source_rows(source), limit) for source in request.sources)
 
         key = digest_of(["inspect", order_key(request), limit])[:32]

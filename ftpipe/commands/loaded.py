@@ -15,7 +15,7 @@ from ftpipe.commands.stored_rows import stored
 from ftpipe.config.overrides import literal
 from ftpipe.config.python_inputs import as_overrides, json_lines
 from ftpipe.data.rows.detection import SAMPLE_ROWS, PromptShape, detect_prompt
-from ftpipe.data.rows.records import EMBEDDED, RowError, parse_record
+from ftpipe.data.rows.records import BINARY_URL_PREFIX, RowError, parse_record
 from ftpipe.pipeline.errors import InputError
 from ftpipe.scorers.function import Function
 
@@ -75,7 +75,7 @@ class Loaded:
         shapes = {kind: detect_prompt(each[:SAMPLE_ROWS], None, columns, "prompts") for kind, each in samples.items()}
         for kind, each in samples.items():
             for name in shapes[kind].unread(each[:SAMPLE_ROWS]):
-                if any(EMBEDDED in str(row.get(name))[:100] for row in each):
+                if any(BINARY_URL_PREFIX in str(row.get(name))[:100] for row in each):
                     raise InputError(f"The column {name} holds images that would not be read. Call it image or images.")
         return shapes
 

@@ -10,7 +10,7 @@ from ftpipe.config.hydra_app import add_config_flags
 from ftpipe.config.overrides import literal
 from ftpipe.config.schema import MAPPINGS, SECTIONS, SETTINGS, alternatives
 from ftpipe.data.images import as_file
-from ftpipe.data.rows.records import NO_OTHER_MEDIA, spelled
+from ftpipe.data.rows.records import NO_OTHER_MEDIA, stringify
 from ftpipe.pipeline.errors import InputError
 
 Settings = Sequence[str] | Mapping[str, Any]
@@ -95,9 +95,9 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist") or isinstance(value, Mapping):
         return dict(value) if isinstance(value, Mapping) else value.tolist()
     if isinstance(value, bytes):
-        return spelled(value)
+        return stringify(value)
     if type(value).__module__.startswith("PIL."):
-        return spelled(as_file(value))
+        return stringify(as_file(value))
     if type(value).__module__.partition(".")[0] in ("datetime", "decimal", "pandas", "uuid", "pathlib"):
         return str(value)
     raise TypeError(f"it holds {type(value).__name__}, and {NO_OTHER_MEDIA}")

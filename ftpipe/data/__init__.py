@@ -1,1 +1,1 @@
-"""From users' files to labelled tokens."""
+"""Reading data files, and turning their rows into labelled tokens."""

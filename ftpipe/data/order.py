@@ -1,4 +1,4 @@
-"""Which row comes at each position of the first epoch. The answer never depends on how many are read."""
+"""Choosing the held-out rows, and the order of the training rows. Neither depends on how many rows are read."""
 
 from collections.abc import Sequence
 
@@ -33,17 +33,17 @@ def hold_out_size(asked: float | None, sizes: Sequence[int], *, is_stream: bool)
 
 
 def rows_for(amount: float, total: int) -> int:
-    """Return a number of rows as it is, and a share below 1 as so many of `total`."""
+    """Convert a number of rows, or a fraction of `total` below 1, to a number of rows."""
     return max(round(amount * total), 1) if 0 < amount < 1 else int(amount)
 
 
 def held_out_rows(total: int, size: int) -> Indices:
-    """Pick the held-out rows. They do not depend on the seed, so runs with different seeds compare."""
+    """Pick the held-out rows' indices. They do not depend on the seed, so runs with different seeds are comparable."""
     return permuted(np.arange(size), total, seed_from("held out"))
 
 
 class Mixture:
-    """A repeating pattern of sources in which each has its share of the slots, evenly spread."""
+    """A repeating pattern that assigns positions to sources in proportion to their weights, evenly spread."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         counts = [max(round(weight / sum(weights) * _MIXTURE_PERIOD), 1) for weight in weights]
@@ -68,7 +68,10 @@ class Mixture:
 
 
 class Order:
-    """Without weights the sources are one pool. With them, an epoch lasts until every row has come once."""
+    """Maps positions in the first epoch to row indices, leaving out the held-out rows.
+
+    Without weights, the sources are shuffled as one pool. With weights, the epoch lasts until every row has appeared.
+    """
 
     def __init__(
         self, sizes: Sequence[int], weights: Sequence[float] | None, held_out: Indices, seed: int | None

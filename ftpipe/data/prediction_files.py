@@ -1,4 +1,4 @@
-"""Reading sources row by row, with their columns as they are written, for a command that writes each row out again."""
+"""The files of `ftpipe predict`: reading prompts in file order, and writing the rows out again in any format."""
 
 import csv
 import json
@@ -16,22 +16,28 @@ from ftpipe.data.rows.detection import (
     parse_sample,
     prompt_columns,
 )
-from ftpipe.data.rows.records import Payload, Record, spelled
-from ftpipe.data.sources.files import BINARY_FORMATS, open_text
-from ftpipe.data.sources.readers import as_text_cell
+from ftpipe.data.rows.records import Payload, Record, stringify
+from ftpipe.data.rows.shapes import Columns
+from ftpipe.data.sources.files import open_text
+from ftpipe.data.sources.readers import escape_formula
 from ftpipe.data.sources.source import Source
 from ftpipe.pipeline.errors import InputError
+
+_BATCH_ROWS = 1024
+_EXCEL_ROWS, _EXCEL_CHARACTERS = 1_048_575, 32_767
 
 
 @dataclass(frozen=True)
 class PromptFile:
+    """One input file of predict, with its detected prompt columns."""
+
     source: Source
     number: int
     shape: PromptShape
-    # The columns that are no part of the prompt.
+    # The columns that are not part of the prompt.
     unread: list[str]
     # The optional columns that detection takes, such as a system prompt.
-    optional: dict[str, str]
+    optional: Columns
     # Which of its rows lie in the split's range, or None for all.
     wanted: range | None = None
 
@@ -44,56 +50,39 @@ class PromptFile:
         return self.source.formats[self.number]
 
     def rows(self) -> Iterator[tuple[str, Payload]]:
-        """Yield each row with its place."""
-        unit, rows = "row" if self.format in BINARY_FORMATS else "line", _rows(self.source, self.number)
+        """Yield each row, with its column names as written, and its location for messages."""
+        rows = _rows(self.source, self.number)
         with self.source.watch.reading():
             for line, payload in rows if self.wanted is None else islice(rows, self.wanted.start, self.wanted.stop):
-                yield f"{self.name}, {unit} {line}", payload
+                yield self.source.place(self.number, line), payload
 
 
-def prompt_files(sources: Sequence[Source], trained_on: dict[str, str] | None) -> list[PromptFile]:
-    """Detect each file's prompt. `trained_on` are the columns that a run was trained on."""
+def prompt_files(sources: Sequence[Source], trained_on: Columns | None) -> list[PromptFile]:
+    """Detect the prompt columns of each file. `trained_on` are the columns that the run was trained on."""
     files = []
     for given in sources:
-        # A table's header is found by these names.
-        source = replace(given, columns=_header_names(given.columns, trained_on))
-        own = [
-            each
-            for number in range(len(source.files))
-            if (each := _prompt_file(source, number, given.columns, trained_on))
-        ]
-        if any(source.row_range):
-            own = _in_range(own, source)
-        if not own:
+        # A table's header row is found by these names.
+        typed = given.columns
+        names = expected_names(prompt_columns(typed)) if typed else expected_names(None) | expected_names(trained_on)
+        source = replace(given, columns={name: name for name in names})
+        found = [_prompt_file(source, number, typed, trained_on) for number in range(len(source.files))]
+        filled = [file for file in found if file]
+        if not filled:
             raise source.no_rows()
-        files += own
+        if any(source.row_range):
+            ranges = source.ranges_in([sum(1 for _ in file.rows()) for file in filled])
+            filled = [replace(file, wanted=rows) for file, rows in zip(filled, ranges, strict=True) if rows]
+        files += filled
     return files
 
 
-def _header_names(typed: dict[str, str] | None, trained_on: dict[str, str] | None) -> dict[str, str] | None:
-    names = expected_names(prompt_columns(typed)) if typed else expected_names(None) | expected_names(trained_on)
-    return {name: name for name in names}
-
-
-def _prompt_file(
-    source: Source, number: int, typed: dict[str, str] | None, run: dict[str, str] | None
-) -> PromptFile | None:
+def _prompt_file(source: Source, number: int, typed: Columns | None, trained_on: Columns | None) -> PromptFile | None:
     if not (head := list(islice(_rows(source, number), SAMPLE_ROWS))):
         return None
     name = source.files[number]
     sample = parse_sample([payload for _, payload in head], lambda at: f"{name}, line {head[at][0]}")
-    shape = detect_prompt(sample, typed, run, name)
+    shape = detect_prompt(sample, typed, trained_on, name)
     return PromptFile(source, number, shape, shape.unread(sample), shape.optional(sample))
-
-
-def _in_range(files: list[PromptFile], source: Source) -> list[PromptFile]:
-    sizes = [sum(1 for _ in each.rows()) for each in files]
-    wanted, kept = source.rows_in_range(sum(sizes)), []
-    for at, each in enumerate(files):
-        before = sum(sizes[:at])
-        if own := range(max(wanted.start - before, 0), min(wanted.stop - before, sizes[at])):
-            kept.append(replace(each, wanted=own))
-    return kept
 
 
 def _rows(source: Source, number: int) -> Iterator[tuple[int, Payload]]:
@@ -105,20 +94,16 @@ def _rows(source: Source, number: int) -> Iterator[tuple[int, Payload]]:
         yield from ((at, {"text": line.rstrip("\n")}) for at, line in enumerate(file, 1) if line.strip())
 
 
-_BATCH_ROWS = 1024
-_EXCEL_ROWS, _EXCEL_CHARACTERS = 1_048_575, 32_767
-
-
 @dataclass(frozen=True)
 class Layout:
-    """What is known before the first row is written."""
+    """What a writer needs to know about the output before it gets the first row."""
 
-    # The last one is the new one, and holds text.
+    # The last column is the prediction, which holds text.
     columns: list[str]
     rows: int
-    # Reads the rows without the new column.
+    # Reads the input's rows, without the prediction.
     read_input: Callable[[], Iterator[Record]]
-    # The input's cells were a CSV file's already, and stay as they were.
+    # Whether the input was CSV. Its cells are then copied unchanged, without escaping formulas.
     is_from_csv: bool
 
 
@@ -128,46 +113,46 @@ def check_suffix(path: Path) -> None:
 
 
 def write_rows(path: Path, suffix: str, layout: Layout, rows: Iterator[Record]) -> None:
-    """Write the rows. Whatever a format cannot hold of the input is refused before the first one is asked for."""
+    """Write rows in the format of `suffix`. Input that the format cannot hold is refused before `rows` is read."""
     _WRITERS[suffix.lower()](path, layout, rows)
 
 
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=spelled)
+    return json.dumps(value, ensure_ascii=False, default=stringify)
 
 
 def _cell(value: Any) -> str:
-    return "" if value is None else _json(value) if isinstance(value, dict | list | bool) else spelled(value)
+    return "" if value is None else _json(value) if isinstance(value, dict | list | bool) else stringify(value)
 
 
-def _json_lines(path: Path, _: Layout, rows: Iterator[Record]) -> None:
+def _write_json_lines(path: Path, _: Layout, rows: Iterator[Record]) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(_json(row) + "\n" for row in rows)
 
 
-def _json_array(path: Path, _: Layout, rows: Iterator[Record]) -> None:
+def _write_json_array(path: Path, _: Layout, rows: Iterator[Record]) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(chain("[", (f"{',' * bool(at)}\n  {_json(row)}" for at, row in enumerate(rows)), "\n]\n"))
+        file.writelines(chain("[", (f"{',' if at else ''}\n  {_json(row)}" for at, row in enumerate(rows)), "\n]\n"))
 
 
-def _delimited(delimiter: str) -> Callable[[Path, Layout, Iterator[Record]], None]:
+def _delimited_writer(delimiter: str) -> Callable[[Path, Layout, Iterator[Record]], None]:
     def write(path: Path, layout: Layout, rows: Iterator[Record]) -> None:
-        def safe(cells: Iterable[str]) -> list[str]:
+        def escaped(cells: Iterable[str]) -> list[str]:
             *given, new = cells
-            return [*(given if layout.is_from_csv else map(as_text_cell, given)), as_text_cell(new)]
+            return [*(given if layout.is_from_csv else map(escape_formula, given)), escape_formula(new)]
 
         with path.open("w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file, delimiter=delimiter)
-            writer.writerow(safe(layout.columns))
-            writer.writerows(safe(_cell(row.get(name)) for name in layout.columns) for row in rows)
+            writer.writerow(escaped(layout.columns))
+            writer.writerows(escaped(_cell(row.get(name)) for name in layout.columns) for row in rows)
 
     return write
 
 
-def _workbook(path: Path, layout: Layout, rows: Iterator[Record]) -> None:
+def _write_workbook(path: Path, layout: Layout, rows: Iterator[Record]) -> None:
     from xlsxwriter import Workbook
 
-    def fitting(row: Record) -> list[Any]:
+    def cells_of(row: Record) -> list[Any]:
         values = [row.get(name, "") for name in layout.columns]
         # A spreadsheet keeps 15 digits.
         cells = [each if isinstance(each, int | float) and abs(each) < 1e15 else _cell(each) for each in values]
@@ -179,16 +164,16 @@ def _workbook(path: Path, layout: Layout, rows: Iterator[Record]) -> None:
         return cells
 
     for row in layout.read_input():
-        fitting(row)
+        cells_of(row)
     with Workbook(path, {"constant_memory": True}) as book:
         sheet = book.add_worksheet()
-        for at, cells in enumerate(chain([layout.columns], map(fitting, rows))):
+        for at, cells in enumerate(chain([layout.columns], map(cells_of, rows))):
             for column, each in enumerate(cells):
                 # `write` would take some texts for formulas or links.
                 (sheet.write_string if isinstance(each, str) else sheet.write)(at, column, each)
 
 
-def _parquet(path: Path, layout: Layout, rows: Iterator[Record]) -> None:
+def _write_parquet(path: Path, layout: Layout, rows: Iterator[Record]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -196,9 +181,8 @@ def _parquet(path: Path, layout: Layout, rows: Iterator[Record]) -> None:
     for batch in _batches(layout.read_input()):
         for name in types.keys() - as_text:
             try:
-                both = [
-                    pa.schema([(name, each)]) for each in (types[name], pa.array([row.get(name) for row in batch]).type)
-                ]
+                in_batch = pa.array([row.get(name) for row in batch]).type
+                both = [pa.schema([(name, types[name])]), pa.schema([(name, in_batch)])]
                 types[name] = pa.unify_schemas(both, promote_options="permissive").field(0).type
             except (pa.ArrowException, OverflowError):
                 as_text.add(name)
@@ -216,11 +200,11 @@ def _batches(rows: Iterator[Record]) -> Iterator[list[Record]]:
 
 
 _WRITERS = {
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".json": _json_array,
-    ".csv": _delimited(","),
-    ".tsv": _delimited("\t"),
-    ".xlsx": _workbook,
-    ".parquet": _parquet,
+    ".jsonl": _write_json_lines,
+    ".ndjson": _write_json_lines,
+    ".json": _write_json_array,
+    ".csv": _delimited_writer(","),
+    ".tsv": _delimited_writer("\t"),
+    ".xlsx": _write_workbook,
+    ".parquet": _write_parquet,
 }

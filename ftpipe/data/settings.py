@@ -9,8 +9,8 @@ from ftpipe.pipeline.applicability import (
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, Condition, setting
 
 DEFAULT_MAX_LENGTH = 2048
-# The roles that make a whole row, each with those that may come with them.
 _CHAT_ROLES = ("system", "tools", "documents", "template_args", "images")
+# Each set of column roles that makes a whole row, with the optional roles that may come with it.
 ROW_ROLES = {
     ("prompt", "answer"): ("context", "history", "reasoning", *_CHAT_ROLES),
     ("messages",): _CHAT_ROLES,
@@ -96,8 +96,9 @@ class DataSettings:
     )
     eval_rows: int | float | None = setting(
         None,
-        "Rows to hold out, or the first so many of the evaluation data; 0 for none. Below 1, a share of the rows. "
-        "Unset: a tenth of the rows up to 64, none of fewer than 20, or all of the evaluation data.",
+        "How many rows to evaluate on: a number, a share below 1, or 0 for none. They are held out, or else are the "
+        "first rows of the evaluation data. Unset, all of the evaluation data is used. Without evaluation data, a "
+        "tenth of the rows is held out, at most 64. Data with fewer than 20 rows has none held out.",
         CONTENT,
         at_least=0,
         describes="data.path",
@@ -161,7 +162,7 @@ class DataSettings:
 
 
 def for_any_objective(columns: dict[str, str] | None) -> dict[str, str] | None:
-    """Return what a later run can inherit. A rating, or a prompt without an answer, suits only some objectives."""
+    """Return the columns that a later run with any objective can inherit, or None if they make no whole row."""
     own = {role: name for role, name in (columns or {}).items() if role != "label"}
     is_whole = any({*needed} <= own.keys() <= {*needed, *optional} for needed, optional in ROW_ROLES.items())
     return own if is_whole else None

@@ -13,7 +13,7 @@ from ftpipe.data.settings import ANSWERS, FILTERED_COLUMNS, TEXT_FILES, WHOLE_CO
 from ftpipe.data.sources.files import BINARY_FORMATS
 from ftpipe.data.sources.source import Source
 from ftpipe.data.sources.streams import leading_shapes
-from ftpipe.data.sources.table import PartReader, Table, index_source
+from ftpipe.data.sources.table import IndexedFile, Table, index_source
 from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Entry, Task, Work
@@ -135,7 +135,7 @@ def _table(request: DataRequest, sources: list[Source]) -> Table:
     return Table([(source, _index(request, source)) for source in sources])
 
 
-def _index(request: DataRequest, source: Source) -> list[PartReader]:
+def _index(request: DataRequest, source: Source) -> list[IndexedFile]:
     """Index a source in a cache entry of its own, which other mixtures and ranges reuse."""
 
     def build(work: Work) -> dict[str, Any]:
@@ -145,4 +145,4 @@ def _index(request: DataRequest, source: Source) -> list[PartReader]:
     spec = {"data.encoding": request.data.encoding, "data.columns": source.columns}
     spec |= {"the kind of row": source.row_kind} if source.row_kind else {}
     entry = request.data_store.get_or_build(Task("index", _DETECTION_VERSION, spec, {"the data": source.digest}), build)
-    return [PartReader(source, part, entry.folder) for part in entry.result["parts"]]
+    return [IndexedFile(source, part, entry.folder) for part in entry.result["parts"]]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from openpyxl import load_workbook
 
 from ftpipe.backends.torch.backend import TorchBackend
-from ftpipe.data.sources.readers import as_text_cell, without_guard
+from ftpipe.data.sources.readers import escape_formula, unescape_formula
 from ftpipe.training.backend import OutOfMemory
 from tests.commands.labelled import SYSTEM, TEAMS, Plain, read_csv, read_lines, save_csv, ticket_rows
 from tests.support import chat_rows, tiny_model, write_rows
@@ -154,8 +154,8 @@ def test_a_formula_stays_text_and_the_output_trains(pipeline, say, suffix):
 @settings(max_examples=300, derandomize=True, deadline=None)
 @given(st.text("'=+-@\t\r 1.a", max_size=5))
 def test_a_guarded_cell_reads_back_as_it_was(cell):
-    guarded = as_text_cell(cell)
-    assert without_guard(guarded) == cell
+    guarded = escape_formula(cell)
+    assert unescape_formula(guarded) == cell
     assert not guarded.startswith(tuple("=+-@\t\r")) or float(guarded) is not None
 
 

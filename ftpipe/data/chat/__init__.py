@@ -1,1 +1,1 @@
-"""Rendering chat templates, and finding the assistant's turns in them."""
+"""Rendering chat templates, finding the assistant's turns in the text, and parsing a model's replies."""

@@ -1,6 +1,6 @@
-"""The chat template that exports carry: training's own, after a prelude that does what training did before it.
+"""The chat template of an export: training's template, after a prelude that edits the messages as training did.
 
-The prelude keeps to the Jinja that both transformers and llama.cpp read. It mirrors `Dialect.with_tools_as_text`.
+The prelude uses only Jinja that both transformers and llama.cpp support. It mirrors `Dialect.with_tools_as_text`.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ _ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"})
 def served_template(
     tokenizer: Any, today: str, system: str | None, variables: Variables, *, has_tools_as_text: bool
 ) -> str | dict[str, str]:
-    """Return the tokenizer's template, or each of its named ones, with the run's defaults built in."""
+    """Return the tokenizer's template, or each named one, with the run's system prompt and variables built in."""
     renderer = Renderer(tokenizer, today, variables)
     statements = [
         f"set {name} = {name} if {name} is defined else {_literal(v)}" for name, v in renderer.variables.items()
@@ -26,12 +26,14 @@ def served_template(
         statements += [*_turns_as_text(dialect), *_listing_as_text(dialect)] if has_tools_as_text else []
     if renderer.no_tools is not None:
         statements.append("set tools = tools or []")
-    own: str | dict[str, str] = tokenizer.chat_template
+    original: str | dict[str, str] = tokenizer.chat_template
     if not statements:
-        return own
+        return original
     # The last tag keeps the white space with which the template itself may begin.
     prelude = "".join(f"{{%- {statement} %}}\n" for statement in statements) + "{{- '' }}"
-    return prelude + own if isinstance(own, str) else {name: prelude + text for name, text in own.items()}
+    return (
+        prelude + original if isinstance(original, str) else {name: prelude + text for name, text in original.items()}
+    )
 
 
 def _default_system(dialect: Dialect, system: str) -> list[str]:
@@ -43,6 +45,8 @@ def _default_system(dialect: Dialect, system: str) -> list[str]:
 
 
 def _turns_as_text(dialect: Dialect) -> list[str]:
+    """Return Jinja statements that write tool calls and results into the messages' text."""
+
     def add(role: str) -> str:
         return f"set ftpipe.messages = ftpipe.messages + [{_message(dialect, _literal(role), 'ftpipe.text')}]"
 
@@ -78,6 +82,7 @@ def _turns_as_text(dialect: Dialect) -> list[str]:
 
 
 def _listing_as_text(dialect: Dialect) -> list[str]:
+    """Return Jinja statements that write the tool definitions into the first message."""
     before, after = map(_literal, TOOLS_AS_TEXT.split("{}"))
     first = _text_of("messages[0]")
     in_question = [
@@ -87,11 +92,9 @@ def _listing_as_text(dialect: Dialect) -> list[str]:
     listing = [
         "if tools",
         f"set ftpipe.text = {before}",
-        *[
-            "for tool in tools",
-            r"set ftpipe.text = ftpipe.text + ('' if loop.first else '\n') + (tool | tojson)",
-            "endfor",
-        ],
+        "for tool in tools",
+        r"set ftpipe.text = ftpipe.text + ('' if loop.first else '\n') + (tool | tojson)",
+        "endfor",
         f"set ftpipe.text = ftpipe.text + {after}",
         r"set gap = '\n\n'",
         "if messages[0]['role'] == 'system'",
@@ -115,7 +118,7 @@ def _text_of(message: str) -> str:
 
 
 def _literal(value: Any) -> str:
-    """Return a Jinja expression for a value. Text stays text, whatever tags it holds."""
+    """Return a value as a Jinja literal. Strings are escaped, so Jinja tags inside them are not run."""
     if isinstance(value, str):
         return f"'{value.translate(_ESCAPES)}'"
     if isinstance(value, list):

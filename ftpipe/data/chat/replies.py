@@ -1,4 +1,4 @@
-"""Reading what a model wrote, in its template's markup, back into an answer, reasoning and tool calls."""
+"""Parsing the text that a model generated into its answer, its reasoning and its tool calls."""
 
 import ast
 import json
@@ -33,56 +33,60 @@ _DECODER = json.JSONDecoder()
 
 @dataclass(frozen=True)
 class Reply:
-    # All but the reasoning. Tool calls stand in it as they were written.
+    # The text without the reasoning. Tool calls remain in it as the model wrote them.
     content: str
     reasoning: str = ""
-    # Each has a name and arguments.
+    # The parsed tool calls, each with `name` and `arguments`.
     calls: list[dict[str, Any]] = field(default_factory=list)
-    # It reached the limit on its length before a stop token.
+    # Whether generation reached its token limit before a stop token.
     is_cut_off: bool = False
     # All of it in the template's own markup, without the stop token.
     written: str = field(default="", compare=False)
 
     @property
     def text(self) -> str:
-        """Return it as a data file would hold it, whatever the template's own markup for reasoning is."""
+        """The reply as a data file would hold it, with any reasoning in <think> tags, whatever the template's markup."""
         return f"<think>\n{self.reasoning}\n</think>\n\n{self.content}" if self.reasoning else self.content
 
     @property
     def shown(self) -> str:
-        return self.text + "…" * self.is_cut_off
+        return f"{self.text}…" if self.is_cut_off else self.text
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """A template's markup, learnt by rendering placeholders. Raw text has none."""
+    """The markup that a chat template puts around answers, reasoning and tool calls. Raw text uses the default."""
 
     is_chat: bool = False
-    # What the template puts around a plain answer, and around reasoning.
+    # The text that the template puts before and after a plain answer, and before and after reasoning.
     lead: str = ""
     trail: str = ""
     thought_opener: str = _THINK[0]
     thought_closer: str = _THINK[1]
-    # What stands before each call's name, and a pattern for an argument where those are tags and not JSON.
+    # The text before each tool call's name, and a regex for one argument if arguments are tags and not JSON.
     call_opener: str = ""
     argument: str = ""
-    # Calls are written as Python's.
+    # Whether tool calls are written as Python function calls.
     is_pythonic: bool = False
 
     @classmethod
     def of(cls, chat: ChatFormat) -> "ReplyFormat":
-        lead, _, trail = _written(chat, ANSWERED).removesuffix(chat.terminators[0]).partition(ANSWER)
-        opener, has_thought, rest = _written(chat, REASONED).partition(THOUGHT)
+        lead, _, trail = _rendered_turn(chat, ANSWERED).removesuffix(chat.terminators[0]).partition(ANSWER)
+        opener, has_thought, rest = _rendered_turn(chat, REASONED).partition(THOUGHT)
         closer = rest.partition(ANSWER)[0].strip()
         markers = (opener.strip(), closer) if has_thought and closer else _THINK
-        calls = _written(chat, CALLED_TWICE) or _written(chat, CALLED)
+        calls = _rendered_turn(chat, CALLED_TWICE) or _rendered_turn(chat, CALLED)
         is_pythonic = f"{TOOL}({KEY}=" in calls
-        # Some templates write a name twice. The one before the arguments counts.
+        # Some templates write a name twice. The occurrence before the arguments counts.
         openers = [each.rpartition(TOOL)[0] for each in calls.removeprefix(lead).split(KEY)[:-1]]
         opener = commonprefix([each[::-1] for each in openers[: 1 if is_pythonic else 2]])[::-1]  # noqa: RUF071
         opener = opener.rpartition(TOOL)[2].lstrip("|>").strip()
         tags = re.search(rf"(<[^<>]*>?){KEY}([^{{}}]*?>)\s*{VALUE}\s*(</[^<>]+>)", calls)
-        argument = rf"{_loose(tags[1])}([^<>]+?){_loose(tags[2])}\s*(.*?)\s*{_loose(tags[3])}" if tags else ""
+        argument = (
+            rf"{_any_spacing(tags[1])}([^<>]+?){_any_spacing(tags[2])}\s*(.*?)\s*{_any_spacing(tags[3])}"
+            if tags
+            else ""
+        )
         return cls(True, lead, trail, *markers, opener, argument, is_pythonic)
 
     def read(self, text: str, *, is_cut_off: bool = False) -> Reply:
@@ -99,59 +103,59 @@ class ReplyFormat:
         if '"name"' in self.call_opener:
             # Each call is one JSON object. Without the template's tag, no server would take it for a call.
             tags = re.findall(_TAG, self.call_opener)
-            for found in _objects(text) if all(tag in text for tag in tags) else ():
+            for found in _json_objects(text) if all(tag in text for tag in tags) else ():
                 if isinstance(found.get("name"), str):
                     given = [found[key] for key in ("arguments", "parameters", "args") if key in found]
                     yield {"name": found["name"], "arguments": given[0] if given else {}}
         elif self.is_pythonic:
             yield from _python_calls(text.partition(self.call_opener)[2] if self.call_opener else text)
         elif self.call_opener:
-            parts = re.split(rf"{_loose(self.call_opener)}\s*([\w.-]+)", text)[1:]
+            parts = re.split(rf"{_any_spacing(self.call_opener)}\s*([\w.-]+)", text)[1:]
             for name, rest in zip(parts[::2], parts[1::2], strict=True):
                 yield {"name": name, "arguments": self._arguments(rest)}
 
     def _arguments(self, text: str) -> Any:
-        """Return a call's arguments as a mapping or, in a notation of the template's own, as they were written."""
+        """Parse a tool call's arguments into a dict, or return their text if the notation is not known."""
         if self.argument:
             return dict(re.findall(self.argument, text, re.DOTALL))
-        return next(_objects(text), " ".join(text.split()))
+        return next(_json_objects(text), " ".join(text.split()))
 
 
-def _written(chat: ChatFormat, message: Message) -> str:
-    """Return a turn as the model would write it, or nothing where the template refuses it."""
+def _rendered_turn(chat: ChatFormat, message: Message) -> str:
+    """Render an assistant message as the model would write it, or return "" if the template fails on it."""
     tools = PROBE_TOOLS if message.tool_calls else None
     conversation = chat.dialect.with_tools_as_text(Conversation([ASKED, message], [False, True], tools))
     try:
-        return next(chat.turns(conversation.messages, [len(conversation.messages) - 1], conversation.tools)).own_text
+        return next(chat.turns(conversation.messages, [len(conversation.messages) - 1], conversation.tools)).answer_text
     except RowError:
         return ""
 
 
-def _loose(markup: str) -> str:
+def _any_spacing(markup: str) -> str:
     return r"\s*".join(map(re.escape, markup.split()))
 
 
 def _python_calls(text: str) -> list[dict[str, Any]]:
-    """Parse calls with literal arguments, one on each line or with commas between. Nothing is run."""
+    """Parse tool calls that are written as Python calls with keyword arguments. No code is run."""
     try:
         tree = ast.parse(text[: text.rfind(")") + 1].lstrip("[ \n"))
         calls = sorted((each for each in ast.walk(tree) if isinstance(each, ast.Call)), key=lambda each: each.lineno)
         return [
-            {"name": ast.unparse(call.func), "arguments": {each.arg: _value(each.value) for each in call.keywords}}
+            {"name": ast.unparse(call.func), "arguments": {each.arg: _json_value(each.value) for each in call.keywords}}
             for call in calls
         ]
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return []
 
 
-def _value(node: ast.expr) -> Any:
-    """Return a value as JSON has it. Templates write true as well as True."""
+def _json_value(node: ast.expr) -> Any:
+    """Evaluate a Python literal to a JSON value. Anything else, such as `true`, is returned as its source text."""
     with suppress(ValueError, TypeError):
         return json.loads(json.dumps(ast.literal_eval(node)))
     return ast.unparse(node)
 
 
-def _objects(text: str) -> Iterator[dict[str, Any]]:
+def _json_objects(text: str) -> Iterator[dict[str, Any]]:
     """Yield the outermost JSON objects in a text."""
     start = text.find("{")
     while start >= 0:

@@ -1,4 +1,4 @@
-"""Rendering conversations with the tokenizer's own template, on a fixed date."""
+"""Rendering a tokenizer's chat template, and finding by trial the form in which it takes messages."""
 
 import inspect
 import json
@@ -17,8 +17,28 @@ from ftpipe.pipeline.errors import InputError, first_line
 
 Variables = dict[str, Any]
 
-# Placeholders for a row's text, by which a template shows what it does with each part.
+# Probe texts. Rendering them in place of a row's texts shows what a template does with each part of a message.
 QUESTION, ANSWER, SYSTEM, THOUGHT = "Zq1question", "Zq2answer", "Zq3system", "Zq4thought"
+
+TOOL, _PURPOSE, KEY, VALUE, _RESULT = "zq5tool", "Zq6purpose", "zq7key", "Zq8value", "Zq9result"
+_PARAMETERS = {"type": "object", "properties": {KEY: {"type": "string", "description": "A key."}}, "required": [KEY]}
+PROBE_TOOL = {"name": TOOL, "description": _PURPOSE, "parameters": _PARAMETERS}
+PROBE_TOOLS = [{"type": "function", "function": PROBE_TOOL}]
+PROBE_CALL = ToolCall(TOOL, {KEY: VALUE})
+INSTRUCTED = Message.of("system", SYSTEM)
+ASKED = Message.of("user", QUESTION)
+ANSWERED = Message.of("assistant", ANSWER)
+REASONED = Message.of("assistant", ReasoningPart(THOUGHT), ANSWER)
+CALLED = Message.of("assistant", PROBE_CALL)
+CALLED_TWICE = Message.of("assistant", PROBE_CALL, PROBE_CALL)
+RETURNED = Message.of("tool", _RESULT, name=TOOL)
+
+# Mistral's templates accept no other kind of id, and the others accept any.
+_STRICT_ID = re.compile(r"[A-Za-z0-9]{9}")
+TOOLS_AS_TEXT = (
+    "You may call these functions:\n<tools>\n{}\n</tools>\n"
+    "To call one, write a JSON object with its name and arguments between <tool_call> and </tool_call>."
+)
 
 
 def unusable_template(cause: str) -> InputError:
@@ -29,6 +49,8 @@ def unusable_template(cause: str) -> InputError:
 
 
 class Renderer:
+    """Renders message dicts with the tokenizer's chat template, with fixed variables and a fixed date."""
+
     def __init__(self, tokenizer: Any, today: str, variables: Variables | None = None) -> None:
         if not tokenizer.chat_template:
             raise InputError(
@@ -52,6 +74,7 @@ class Renderer:
             self.no_tools = []
 
     def reads(self, variable: str) -> bool:
+        """Return whether the template uses a variable of this name."""
         return variable in self._names
 
     @cached_property
@@ -64,7 +87,7 @@ class Renderer:
             tree = Environment(extensions=["jinja2.ext.loopcontrols"]).parse(text)
         except TemplateError as error:
             raise unusable_template(first_line(error)) from None
-        # A row must not reach the function's own arguments, such as chat_template.
+        # A row must not be able to set apply_chat_template's own arguments, such as chat_template.
         reserved = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         return {each.name for each in tree.find_all(nodes.Name)} - reserved - {"messages"}
 
@@ -89,7 +112,7 @@ class Renderer:
         return text
 
     def attempt(self, messages: list[MessageDict], tools: Tools = None, *, prompt: bool = False) -> str:
-        """Return the text, or none at all where the template refuses."""
+        """Render the messages, or return "" if the template fails on them."""
         try:
             return self.render(messages, tools, prompt=prompt)
         except RowError:
@@ -97,39 +120,20 @@ class Renderer:
 
 
 def _stopped_clock(today: date) -> str:
-    """Return a macro that shadows the template's clock. Functions cannot be passed in as template variables."""
+    """Return a Jinja macro that fixes the date of `strftime_now`. A function cannot be passed in as a variable."""
     codes = [f"%{letter}" for letter in string.ascii_letters if letter not in "EOnst"]
     values = {code: today.strftime(code) for code in codes} | {"%-d": str(today.day), "%-m": str(today.month)}
     filters = "".join(f" | replace('{code}', '{value}')" for code, value in values.items())
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
 
 
-TOOL, _PURPOSE, KEY, VALUE, _RESULT = "zq5tool", "Zq6purpose", "zq7key", "Zq8value", "Zq9result"
-_PARAMETERS = {"type": "object", "properties": {KEY: {"type": "string", "description": "A key."}}, "required": [KEY]}
-PROBE_TOOL = {"name": TOOL, "description": _PURPOSE, "parameters": _PARAMETERS}
-PROBE_TOOLS = [{"type": "function", "function": PROBE_TOOL}]
-PROBE_CALL = ToolCall(TOOL, {KEY: VALUE})
-INSTRUCTED = Message.of("system", SYSTEM)
-ASKED = Message.of("user", QUESTION)
-ANSWERED = Message.of("assistant", ANSWER)
-REASONED = Message.of("assistant", ReasoningPart(THOUGHT), ANSWER)
-CALLED = Message.of("assistant", PROBE_CALL)
-CALLED_TWICE = Message.of("assistant", PROBE_CALL, PROBE_CALL)
-RETURNED = Message.of("tool", _RESULT, name=TOOL)
-
-# Mistral's templates accept no other kind of id, and the others accept any.
-_STRICT_ID = re.compile(r"[A-Za-z0-9]{9}")
-TOOLS_AS_TEXT = (
-    "You may call these functions:\n<tools>\n{}\n</tools>\n"
-    "To call one, write a JSON object with its name and arguments between <tool_call> and </tool_call>."
-)
-
-
 @dataclass(frozen=True)
 class Dialect:
+    """What one chat template supports, and in which form it wants content, tool calls and their arguments."""
+
     content_as_parts: bool = False
     has_system: bool = True
-    # What the template cannot show of these three is written into the text, in Hermes's form.
+    # Whether the template can show tool definitions, calls and results. If not, they go into the text, Hermes-style.
     has_tools: bool = True
     has_calls: bool = True
     has_results: bool = True
@@ -140,13 +144,14 @@ class Dialect:
     has_text_beside_reasoning: bool = True
 
     def rewrites(self, conversation: Conversation) -> bool:
-        """Return whether any tool, call or result of this conversation is written into the text."""
+        """Return whether the conversation has a tool definition, call or result that the template cannot show."""
         return bool(conversation.tools and not self.has_tools) or any(
             (message.tool_calls and not self.has_calls) or (message.role == "tool" and not self.has_results)
             for message in conversation.messages
         )
 
     def with_tools_as_text(self, conversation: Conversation) -> Conversation:
+        """Write the tool definitions, calls and results that the template cannot show into the messages' text."""
         messages: list[Message] = []
         trained: list[bool] = []
         after_result = False
@@ -159,9 +164,8 @@ class Dialect:
                     trained.pop()
                 message = Message.of("user", *earlier, "<tool_response>\n", *message.parts, "\n</tool_response>")
             elif message.tool_calls and not self.has_calls:
-                calls = [
-                    f"<tool_call>\n{_json(call.as_dict()['function'])}\n</tool_call>" for call in message.tool_calls
-                ]
+                functions = [_json(call.as_dict()["function"]) for call in message.tool_calls]
+                calls = [f"<tool_call>\n{function}\n</tool_call>" for function in functions]
                 text = "\n".join(filter(None, [message.text, *calls]))
                 message = message.with_parts(ReasoningPart(message.reasoning), text)
             messages.append(message)
@@ -212,6 +216,8 @@ class Dialect:
 
 
 def probe_dialect(renderer: Renderer) -> Dialect:
+    """Find a template's dialect by rendering probe conversations and checking which of their texts appear."""
+
     def shown(dialect: Dialect, messages: list[Message], tools: Tools = None) -> str:
         return renderer.attempt(dialect.as_dicts(messages), tools, prompt=messages[-1].role != "assistant")
 
@@ -246,11 +252,12 @@ def probe_dialect(renderer: Renderer) -> Dialect:
 
 
 def _shows_call(text: str) -> bool:
-    """Return whether the arguments are there, and are neither encoded twice nor printed as a Python dict."""
+    """Return whether a rendered probe call has its arguments, neither encoded twice nor printed as a Python dict."""
     return VALUE in text and f'\\"{VALUE}' not in text and f"'{KEY}'" not in text
 
 
 def _with_ids(messages: list[Message]) -> list[Message]:
+    """Give every tool call an id that all templates accept, and give each result the id of its call."""
     numbers = count(1)
     waiting: list[tuple[str | None, str]] = []
     result = []

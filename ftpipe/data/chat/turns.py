@@ -1,4 +1,4 @@
-"""Where an assistant's turn begins and ends in the text that a chat template renders."""
+"""Finding where each assistant turn begins and ends in the text that a chat template renders."""
 
 import re
 from collections import Counter
@@ -50,36 +50,26 @@ class Turn:
     end: int
     # The images whose placeholders the text holds, in order. All come before `start`.
     images: tuple[ImagePart, ...]
-    # Generation would begin this turn with text that it does not have.
+    # Whether the generation prompt begins the answer with text, such as <think>, that this turn lacks.
     has_other_prompt: bool = False
 
     @property
-    def own_text(self) -> str:
+    def answer_text(self) -> str:
         return self.text[self.start : self.end]
 
 
-def merged(turns: Sequence[Turn]) -> list[list[Turn]]:
-    """Group the turns into sequences. A turn joins a later one that repeats it and its history unchanged."""
-    groups: list[list[Turn]] = []
-    for turn in reversed(turns):
-        own = turn.text[: turn.end]
-        for group in groups:
-            if group[-1].text.startswith(own) and turn.end <= group[0].start:
-                group.insert(0, turn)
-                break
-        else:
-            groups.insert(0, [turn])
-    return groups
-
-
 class ChatFormat:
-    """What a template does, learnt by rendering placeholder conversations. Refuses one that cannot be labelled."""
+    """Renders prompts and locates assistant turns for one chat template.
+
+    It learns the template's headers and stop tokens from probe conversations, and refuses a template whose labels
+    cannot be derived with certainty.
+    """
 
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary, today: str, variables: Variables | None = None) -> None:
         self.renderer = Renderer(tokenizer, today, variables)
         self._added = any_of(vocabulary.added.values())
         self.dialect = probe_dialect(self.renderer)
-        self._marker = re.compile(f"{any_of(vocabulary.added.values()).pattern}|{_TAG}")
+        self._marker = re.compile(f"{self._added.pattern}|{_TAG}")
         try:
             self._probe_answer(tokenizer.eos_token)
         except RowError as error:
@@ -106,9 +96,9 @@ class ChatFormat:
         history = messages[:index]
         prompt = self.renderer.render(history, tools, prompt=True)
         text = self.renderer.render(messages[: index + 1], tools)
-        start = self._start(prompt, text, history, tools)
+        start = self._answer_start(prompt, text, history, tools)
         if start is None:
-            text, start = self._grafted(prompt, text, history, tools)
+            text, start = self._graft_turn(prompt, text, history, tools)
         text += self._call_closer if messages[index].get("tool_calls") else self._closer
         end = len(self._without_trailer(text))
         if not text.endswith(tuple(self.terminators), start, end):
@@ -118,26 +108,30 @@ class ChatFormat:
     def plain_sample(self) -> str:
         """Return text with every token that the template emits for an ordinary conversation."""
         opening = [INSTRUCTED] if self.dialect.has_system else []
-        return self._shown([*opening, ASKED, ANSWERED, ASKED, ANSWERED]) + self._shown([ASKED], prompt=True)
+        return self._try_render([*opening, ASKED, ANSWERED, ASKED, ANSWERED]) + self._try_render([ASKED], prompt=True)
 
     def rare_sample(self) -> str:
         """Return text with every token that the template emits for reasoning and tools."""
-        text = self._shown([ASKED, REASONED])
-        return text + "".join(self._with_tools(rest) for rest in ([CALLED], [CALLED, RETURNED, ANSWERED]))
+        text = self._try_render([ASKED, REASONED])
+        return text + "".join(self._try_render_with_tools(rest) for rest in ([CALLED], [CALLED, RETURNED, ANSWERED]))
 
-    def _start(self, prompt: str, text: str, history: list[MessageDict], tools: Tools) -> int | None:
+    def _answer_start(self, prompt: str, text: str, history: list[MessageDict], tools: Tools) -> int | None:
+        """Return the offset of the last answer in `text`, or None if `text` and `prompt` differ in their history."""
         if text.startswith(prompt):
             return len(prompt)
         # A generation prompt can go past the header and begin the answer, with <think> say.
-        shared = _shared(prompt, text)
-        history_ends = len(_shared(prompt, self.renderer.render(history, tools)))
+        shared = _common_prefix(prompt, text)
+        history_ends = len(_common_prefix(prompt, self.renderer.render(history, tools)))
         if self._always_prompts:
-            # No text of such a template ends with the history.
+            # This template always appends the generation prompt, so no rendering shows where the history ends.
             history_ends = len(prompt) - len(self._after_question)
         return len(shared) if len(shared) > history_ends else None
 
-    def _grafted(self, prompt: str, text: str, history: list[MessageDict], tools: Tools) -> tuple[str, int]:
-        """Join the real prompt and the turn, for a template that renders an answered history differently."""
+    def _graft_turn(self, prompt: str, text: str, history: list[MessageDict], tools: Tools) -> tuple[str, int]:
+        """Append the answer to the generation prompt, and return that text and the answer's offset.
+
+        This is for templates that render the history differently once it has been answered.
+        """
         stand_in = self.renderer.render([*history, *self.dialect.as_dicts([ANSWERED])], tools)
         before, found, _ = stand_in.rpartition(self._lead + ANSWER)
         if not found or not text.startswith(before):
@@ -150,29 +144,32 @@ class ChatFormat:
         return text.removesuffix(self._trailer).rstrip()
 
     def _probe_answer(self, eos: str | None) -> None:
+        """Render a probe question and answer to find the text before an answer and the stop token after it."""
         asked = self.dialect.as_dicts([ASKED])
-        prompt, text = self.renderer.render(asked, prompt=True), self._shown([ASKED, ANSWERED])
+        prompt, text = self.renderer.render(asked, prompt=True), self._try_render([ASKED, ANSWERED])
         unprompted, closing = self.renderer.render(asked), text.rpartition(ANSWER)[2]
-        in_history = self._shown([ASKED, ANSWERED, ASKED], prompt=True).rpartition(ANSWER)[2]
+        in_history = self._try_render([ASKED, ANSWERED, ASKED], prompt=True).rpartition(ANSWER)[2]
         self._after_question = prompt.rpartition(QUESTION)[2]
         self._always_prompts = prompt == unprompted and not in_history.startswith(closing.rstrip())
-        start = self._start(prompt, text, asked, None)
+        start = self._answer_start(prompt, text, asked, None)
         if start is None or ANSWER not in text[start:]:
             raise RowError("its prompt for an answer is not how it begins a finished answer")
         self._prefill = prompt[start:]
-        # What stands between a question and the start of its answer, without the token that ends the question.
-        self.answer_header = prompt[len(_shared(prompt, unprompted)) : start] or prompt[:start].rpartition(QUESTION)[2]
+        # The text between a question and the start of its answer, without the token that ends the question.
+        self.answer_header = (
+            prompt[len(_common_prefix(prompt, unprompted)) : start] or prompt[:start].rpartition(QUESTION)[2]
+        )
         self._lead = text[start:].rpartition(ANSWER)[0]
         if self._lead.strip() and prompt == unprompted and not self._always_prompts:
             raise RowError("it ignores add_generation_prompt, so the role's header cannot be told from the answer")
-        # Some end a turn only once another follows, with a token of its own or with the next role's marker.
+        # Some templates end a turn only once another follows, with an end token or with the next role's marker.
         self._closer = self._call_closer = "" if closing.strip() else self._next_token(closing, in_history)
         closing += self._closer
         terminator = self._marker.search(closing)
         if terminator is None:
             raise RowError("it puts no stop token after an answer, so the model would not learn to stop")
-        # Some close the answer's text with one token and the turn with the next. That next one is no part of the turn
-        # if it comes only at the very end, or opens a header: it then follows a question only in a prompt.
+        # Some templates close the answer's text with one token and the turn with a second. The second is not part of
+        # the turn if it appears only at the very end of the conversation, or if it opens the next role's header.
         ends_question = "" if prompt == unprompted else unprompted.rpartition(QUESTION)[2]
         while terminator[0] != eos and (following := self._marker.match(closing, terminator.end())):
             both = terminator[0] + following[0]
@@ -181,24 +178,25 @@ class ChatFormat:
                 break
             terminator = following
         self._trailer = closing[terminator.end() :]
-        # The one that ends an answer, then any other that ends a tool call.
+        # The stop token that ends an answer, then any other stop token that ends a tool call.
         self.terminators = [terminator[0]]
 
     def _next_token(self, text: str, longer: str) -> str:
-        """Return the added token with which `longer` goes on from `text`, with any space before it."""
+        """Return the added token that follows `text` in `longer`, with any white space before it, or else ""."""
         rest = longer.removeprefix(text) if longer.startswith(text) else ""
         found = self._added.search(rest)
         return rest[: found.end()] if found and not rest[: found.start()].strip() else ""
 
     def _probe_calls(self) -> None:
-        text = self._with_tools([CALLED])
+        """Find the stop token after a tool call. If there is none, tool calls will be written as text."""
+        text = self._try_render_with_tools([CALLED])
         if self._closer:
-            self._call_closer = self._next_token(text, self._with_tools([CALLED, RETURNED]))
+            self._call_closer = self._next_token(text, self._try_render_with_tools([CALLED, RETURNED]))
         text = self._without_trailer(text + self._call_closer)
         if text.endswith(self.terminators[0]):
             return
         last = [match[0] for match in self._marker.finditer(text) if match.end() == len(text)]
-        twice = self._with_tools([CALLED_TWICE]).rpartition(QUESTION)[2]
+        twice = self._try_render_with_tools([CALLED_TWICE]).rpartition(QUESTION)[2]
         # A token that follows each of two calls closes a call, not the turn.
         if self._call_closer or (
             last and twice.count(last[0]) <= 1 and (not twice or self._without_trailer(twice).endswith(last[0]))
@@ -207,25 +205,32 @@ class ChatFormat:
         else:
             self.dialect = replace(self.dialect, has_calls=False, has_results=False)
 
-    def _shown(self, messages: list[Message], *, prompt: bool = False) -> str:
+    def _try_render(self, messages: list[Message], *, prompt: bool = False) -> str:
         return self.renderer.attempt(self.dialect.as_dicts(messages), prompt=prompt)
 
-    def _with_tools(self, answers: list[Message]) -> str:
+    def _try_render_with_tools(self, answers: list[Message]) -> str:
         messages = [ASKED, *answers]
         conversation = self.dialect.with_tools_as_text(Conversation(messages, [False] * len(messages), PROBE_TOOLS))
         return self.renderer.attempt(self.dialect.as_dicts(conversation.messages), conversation.tools)
 
 
-def _shared(first: str, second: str) -> str:
-    """Return the start that two texts have in common, not ending inside a tag."""
-    shared = commonprefix([first, second])  # noqa: RUF071
-    opened = re.search(r"<[^<>\s]*\Z", shared[-64:])
-    return shared[: -len(opened[0])] if opened else shared
+def merged(turns: Sequence[Turn]) -> list[list[Turn]]:
+    """Group turns into training sequences. A turn joins a later turn whose text begins with its own, unchanged."""
+    groups: list[list[Turn]] = []
+    for turn in reversed(turns):
+        through_turn = turn.text[: turn.end]
+        for group in groups:
+            if group[-1].text.startswith(through_turn) and turn.end <= group[0].start:
+                group.insert(0, turn)
+                break
+        else:
+            groups.insert(0, [turn])
+    return groups
 
 
 def check_answer(message: Message, turn: Turn) -> Flag:
-    """Flag what the template left out of a trained turn, or refuse it if the rest is not worth learning."""
-    text, flags = turn.own_text, Flag.OTHER_PROMPT if turn.has_other_prompt else Flag(0)
+    """Check that the template printed a trained message. Flag lost reasoning, and refuse a lost answer or call."""
+    text, flags = turn.answer_text, Flag.OTHER_PROMPT if turn.has_other_prompt else Flag(0)
     thought, _, content = message.text.rpartition("</think>")
     thoughts = (thought.rpartition("<think>")[2], message.reasoning)
     if any(thought.strip() not in text for thought in thoughts):
@@ -233,7 +238,7 @@ def check_answer(message: Message, turn: Turn) -> Flag:
     calls = Counter(call.name for call in message.tool_calls)
     if any(text.count(name) < number for name, number in calls.items()):
         raise RowError("the chat template leaves out a tool call; some show only one call in a turn")
-    # From the header on, since the prompt can have begun the answer.
+    # Search from the role's header on, since the generation prompt may have begun the answer.
     if content.strip() not in text and content.strip() not in turn.text[max(turn.start - 32, 0) : turn.end]:
         if not calls:
             raise RowError("the chat template changes or leaves out the text of an answer")
@@ -242,6 +247,7 @@ def check_answer(message: Message, turn: Turn) -> Flag:
 
 
 def check_context(chat: ChatFormat, history: list[Message], tools: Tools, turn: Turn) -> None:
+    """Refuse a row if the template leaves out one of its system, user or tool messages."""
     for index, message in enumerate(history):
         if message.role == "assistant":
             continue
@@ -251,3 +257,10 @@ def check_context(chat: ChatFormat, history: list[Message], tools: Tools, turn: 
         marked = [*history[:index], message.with_parts(SYSTEM), *history[index + 1 :]]
         if SYSTEM not in chat.renderer.attempt(chat.dialect.as_dicts(marked), tools, prompt=True):
             raise RowError(f"the chat template leaves out message {index + 1}, of the role {message.role}")
+
+
+def _common_prefix(first: str, second: str) -> str:
+    """Return the common prefix of two texts, shortened so that it does not end inside a <tag>."""
+    shared = commonprefix([first, second])  # noqa: RUF071
+    opened = re.search(r"<[^<>\s]*\Z", shared[-64:])
+    return shared[: -len(opened[0])] if opened else shared

@@ -1,1 +1,1 @@
-"""From a file's records to conversations, preference pairs and documents."""
+"""Turning a file's rows into conversations, preference pairs and documents."""

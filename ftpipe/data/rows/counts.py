@@ -1,4 +1,4 @@
-"""What became of each source row, and how that is told to the user."""
+"""Flags for what happened to each row during tokenizing, such as being dropped, and warnings from their counts."""
 
 from dataclasses import dataclass, field
 from enum import IntFlag, auto
@@ -15,7 +15,7 @@ _HEAVY_SHARE = 0.05
 
 
 class Flag(IntFlag):
-    """Stored in shards, so new members go at the end."""
+    """Why a row was dropped, or what was changed in it. Shards store the values, so new members go at the end."""
 
     BROKEN = auto()
     NO_ANSWER = auto()

@@ -1,4 +1,4 @@
-"""Accounting for every field of a file: each is used, named, warned of or refused."""
+"""Checking that every field of a file is used, or else is named, warned about or refused, with a fix to type."""
 
 import re
 import shlex
@@ -7,9 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ftpipe.data.messages import images_in
-from ftpipe.data.rows.message_formats import messages_in
 from ftpipe.data.rows.records import Payload, Record, RowError, comparable, parse_record
-from ftpipe.data.rows.shapes import OPTIONAL_COLUMNS, Shape, columns_named_in
+from ftpipe.data.rows.shapes import OPTIONAL_COLUMNS, Columns, Shape, columns_named_in
 from ftpipe.data.rows.unused_fields import (
     CLASS,
     JSON,
@@ -21,7 +20,7 @@ from ftpipe.data.rows.unused_fields import (
     TEXT,
     THREAD,
     VERDICT,
-    Kinds,
+    LeftoverKinds,
     is_bookkeeping,
 )
 from ftpipe.pipeline.errors import InputError
@@ -31,13 +30,15 @@ _PYTHON_LITERAL = re.compile(r"[\[{]+'.*[\]}]", re.DOTALL)
 _BAD_VERDICT = re.compile(r"0(\.0)?|-.*|false|no|bad|wrong|incorrect|negative|rejected|undesirable|(thumbs_)?down")
 _WRITTEN_OUT = (JSON, LIST, LITERAL)
 
+_THOUGHT = re.compile(r"(^|_)(cot|reasoning|thinking|thoughts?|rationale)($|_)")
+
 
 def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
-    """Return the shape with what it leaves of these rows, and the optional columns that it takes from them."""
-    kinds: Kinds = {}
+    """Read sample rows, and return the shape with their unused fields, optional columns and `has_images` filled in."""
+    kinds: LeftoverKinds = {}
     records, has_images = [], False
     for payload in sample:
-        # A broken row waits until training reaches it.
+        # A broken row is reported only when training reaches it.
         with suppress(RowError):
             records.append(record := parse_record(payload))
             content, leftovers = shape.read_with_leftovers(record)
@@ -51,7 +52,7 @@ def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
         kinds[others[0]].append(CLASS)
     for role, name in shape.columns.items():
         values = [value for record in records if isinstance(value := record.get(name), str)]
-        literals = [value for value in values if _PYTHON_LITERAL.fullmatch(value) and not _is_read(value, role)]
+        literals = [value for value in values if _PYTHON_LITERAL.fullmatch(value) and not _is_parsed(value, role)]
         if 2 * len(literals) > len(records):
             kinds.setdefault(name, []).append(LITERAL)
     taken = {name for record in records for name in record if record[name]} - {*kinds, *shape.columns.values()}
@@ -63,10 +64,10 @@ def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
     return replace(shape, leftovers=kinds, optional=optional, has_images=has_images)
 
 
-def _is_read(literal: str, role: str) -> bool:
-    return role in ("messages", "tools", "history", "images") or bool(
-        re.match(r"\[\{'(role|content|from|value)'", literal)
-    )
+def _is_parsed(literal: str, role: str) -> bool:
+    """Return whether a Python literal in a column of this role is parsed, and not trained as text."""
+    is_conversation = re.match(r"\[\{'(role|content|from|value)'", literal)
+    return role in ("messages", "tools", "history", "images") or bool(is_conversation)
 
 
 def _has_few_short_values(records: list[Record], name: str) -> bool:
@@ -75,7 +76,7 @@ def _has_few_short_values(records: list[Record], name: str) -> bool:
 
 
 def unused_names(shapes: Sequence[Shape], filtered: Collection[str]) -> str:
-    """Return the fields that training does not use, as a list to print."""
+    """Return the names of the fields that training does not use, separated by commas."""
     names = [
         name
         for name, kinds in {name: kinds for shape in shapes for name, kinds in shape.leftovers.items()}.items()
@@ -92,8 +93,8 @@ def known_columns(shapes: Sequence[Shape]) -> set[str]:
 
 
 def check_leftovers(shape: Shape, place: str, filtered: Collection[str]) -> list[str]:
-    """Refuse a field that would change what is learnt, and return warnings for the others that matter."""
-    # Naming the columns says that the others are not wanted.
+    """Refuse a file whose unused fields would change what is learnt, and return warnings for the less serious ones."""
+    # A user who names columns has said that the other columns are not wanted.
     leftovers = {name: kinds for name, kinds in shape.leftovers.items() if shape.detected and name not in filtered}
     as_it_is, warnings = overrides_for(shape.columns | shape.optional), []
     if any(THREAD in kinds for kinds in leftovers.values()):
@@ -111,7 +112,9 @@ def check_leftovers(shape: Shape, place: str, filtered: Collection[str]) -> list
                 f"  {as_it_is}   (learn the text alone)"
             )
         if len(verdicts) > 1 or any(map(_BAD_VERDICT.fullmatch, verdicts)):
-            raise InputError(f"{place}: {what} {_on_verdicts(name, verdicts)}\n  To train on every answer: {as_it_is}")
+            raise InputError(
+                f"{place}: {what} {_verdict_advice(name, verdicts)}\n  To train on every answer: {as_it_is}"
+            )
         if LIST in kinds or LITERAL in kinds:
             raise InputError(
                 f"{place}: {what} holds {'lists' if LIST in kinds else 'Python literals'}, which would be trained "
@@ -135,7 +138,7 @@ def check_leftovers(shape: Shape, place: str, filtered: Collection[str]) -> list
     return warnings
 
 
-def _on_verdicts(name: str, verdicts: list[str]) -> str:
+def _verdict_advice(name: str, verdicts: list[str]) -> str:
     problem = f"rates the answers ({', '.join(verdicts)}), and all would be learnt alike, bad ones too."
     if " " in name:
         return f'{problem} Give the turns that should not be learnt "weight": 0, and remove that key.'
@@ -147,53 +150,18 @@ def _on_verdicts(name: str, verdicts: list[str]) -> str:
     return f"{problem}\n  To keep some rows: {shlex.quote(f'data.filter.{name}={wanted}')}"
 
 
-_HINTS = {
-    "prompt": "prompt|question|instruction|query|input|request|problem|sentence|text|utterance|article|document",
-    "answer": "answer|response|output|completion|reply|solution|target|label|category|intent|summary|translation",
-    "chosen": "chosen|preferred|accepted|winner|better|good|positive",
-    "rejected": "rejected|dispreferred|loser|worse|bad|negative",
-}
-_THOUGHT = re.compile(r"(^|_)(cot|reasoning|thinking|thoughts?|rationale)($|_)")
-
-
-def overrides_for(columns: dict[str, str]) -> str:
-    """Return the overrides that name these columns, quoted for a shell."""
+def overrides_for(columns: Columns) -> str:
+    """Return the data.columns overrides that select these columns, quoted for a shell."""
     return " ".join(shlex.quote(f"data.columns.{role}={' '.join(source.split())}") for role, source in columns.items())
 
 
-def guessed_columns(names: list[str], sample: list[Record]) -> list[dict[str, str]]:
-    names = [name for name in names if not is_bookkeeping(name)]
-    roles: dict[str, list[str]] = {role: [] for role in _HINTS}
-    for name in names:
-        # The last role wins, so that rejected_response is never offered as the answer.
-        matching = [role for role, words in _HINTS.items() if re.search(rf"(^|_)({words})s?($|_|\d)", name)]
-        for role in matching[-1:]:
-            roles[role].append(name)
-    sole = {role: found[0] if len(found) == 1 else "COLUMN" for role, found in roles.items()}
-    if roles["chosen"] and roles["rejected"]:
-        return [{role: sole[role] for role in ("prompt", "chosen", "rejected")}]
-    talks = [name for name in names if name not in roles["rejected"] and _holds_messages(sample[0].get(name))]
-    if len(talks) == 1:
-        return [{"messages": talks[0]}]
-    if len(names) == 1 and isinstance(sample[0].get(names[0]), str):
-        return [{"text": names[0]}]
-    columns, options = {"prompt": sole["prompt"], "answer": sole["answer"]}, list(filter(OPTION.fullmatch, names))
-    return [using_also(columns, options) if len(options) > 2 else columns]
-
-
-def using_also(columns: dict[str, str], names: list[str]) -> dict[str, str]:
-    """Return the columns with these others worked in: as reasoning, as options after the prompt, or before it."""
+def using_also(columns: Columns, names: list[str]) -> Columns:
+    """Return the columns changed to use `names` too: as reasoning, as options after the prompt, or as context."""
     if "answer" in columns and "reasoning" not in columns and (thoughts := list(filter(_THOUGHT.search, names))):
         columns, names = {**columns, "reasoning": thoughts[0]}, [name for name in names if name != thoughts[0]]
     role = next((role for role in ("text", "prompt") if role in columns), "system")
-    own = columns.get(role, "")
+    current = columns.get(role, "")
     before = [f"{{{name}}}" for name in names if not OPTION.fullmatch(name)]
     after = [f"{name[-1].upper()}) {{{name}}}" for name in names if OPTION.fullmatch(name)]
-    parts = [*before, own if "{" in own or not own else f"{{{own}}}", *after]
+    parts = [*before, current if "{" in current or not current else f"{{{current}}}", *after]
     return {**columns, role: " ".join(filter(None, parts))} if names else columns
-
-
-def _holds_messages(value: object) -> bool:
-    with suppress(RowError):
-        return isinstance(turns := messages_in(value), list) and len(turns) > 1
-    return False

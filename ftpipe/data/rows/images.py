@@ -1,4 +1,4 @@
-"""Recognising images, audio and video by their values."""
+"""Recognising a row's images, in its columns or its content parts, and placing them in its messages."""
 
 import itertools
 import re
@@ -6,61 +6,25 @@ from dataclasses import dataclass
 from typing import Any
 
 from ftpipe.data.messages import IMAGE_TAG, ImagePart, Message, images_in
-from ftpipe.data.rows.records import EMBEDDED, NO_OTHER_MEDIA, Record, RowError, as_list, is_empty, spelled
+from ftpipe.data.rows.records import BINARY_URL_PREFIX, NO_OTHER_MEDIA, Record, RowError, as_list, is_empty, stringify
 from ftpipe.pipeline.reporting import count
 
 # How JPEG, PNG, GIF and WebP begin in base64.
-BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s]*$")
-_IMAGE, _OTHER = (
+_BASE64_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s]*$")
+_IMAGE_FILE, _AUDIO_OR_VIDEO_FILE = (
     re.compile(rf"^data:({kinds})/|^\S[^\n]{{0,400}}\.({endings})$", re.IGNORECASE)
     for kinds, endings in (
         ("image", "png|jpe?g|gif|webp|bmp|tiff?"),
         ("audio|video", "wav|mp3|flac|ogg|m4a|mp4|avi|mov"),
     )
 )
-# An image's column is also known by these. In any other column they are text.
+# Further values that count as images, but only in a column that is named for images.
 _IN_AN_IMAGE_COLUMN = re.compile(
     r"""\S[^\n]{0,400}\.(avif|heic)$|\[['"][^\n]{1,400}?\.(png|jpe?g|webp)['"]""", re.IGNORECASE
 )
 
-
-def holds_media(value: Any) -> bool:
-    if isinstance(value, list):
-        return bool(value) and holds_media(value[0])
-    if isinstance(value, dict):
-        return "sampling_rate" in value or any(holds_media(value.get(key)) for key in ("bytes", "path", "url"))
-    if isinstance(value, str):
-        return value.startswith(EMBEDDED) or any(each.search(value[:500]) for each in (_IMAGE, _OTHER))
-    return isinstance(value, bytes)
-
-
-def is_image(value: Any) -> bool:
-    """Return whether the value of a column that may hold images seems to be one, or several."""
-    first = value[0] if isinstance(value, list) and value else value
-    if isinstance(first, str) and (_IN_AN_IMAGE_COLUMN.match(first[:500]) or BASE64.match(first)):
-        return True
-    name = first.get("path") or first.get("url") if isinstance(first, dict) else first
-    is_other = (isinstance(first, dict) and "sampling_rate" in first) or (
-        isinstance(name, str) and _OTHER.search(name[:500])
-    )
-    return holds_media(value) and not is_other
-
-
-def media_refusal(column: str, value: Any) -> str:
-    if is_image(value):
-        advice = (
-            f"if they are images, call the column images, or name it among the others with data.columns.images={column}"
-        )
-    else:
-        advice = NO_OTHER_MEDIA
-    return (
-        f"the column {column} holds images, audio or video; {advice}; "
-        "if the text stands without them, name its columns with data.columns"
-    )
-
-
 USUAL_COLUMNS = ("images", "image")
-# A row's first of these that shows an image is read. A file's name counts only where the first rows show images in it.
+# In any row, the first of these columns that holds an image is read. file_name counts only if the first rows use it so.
 IN_ANY_ROW = (*USUAL_COLUMNS, "img", "image_path", "image_paths", "image_file", "image_url")
 IMAGE_COLUMNS = (*IN_ANY_ROW, "file_name")
 IMAGE_IN_ANSWER = "an answer holds an image, and a model can only learn to write text"
@@ -77,8 +41,44 @@ class ImageSlot(ImagePart):
     index: int | None = None
 
 
+def holds_media(value: Any) -> bool:
+    """Return whether a value looks like an image, audio or video: a file name, a data URL or bytes."""
+    if isinstance(value, list):
+        return bool(value) and holds_media(value[0])
+    if isinstance(value, dict):
+        return "sampling_rate" in value or any(holds_media(value.get(key)) for key in ("bytes", "path", "url"))
+    if isinstance(value, str):
+        return value.startswith(BINARY_URL_PREFIX) or any(
+            each.search(value[:500]) for each in (_IMAGE_FILE, _AUDIO_OR_VIDEO_FILE)
+        )
+    return isinstance(value, bytes)
+
+
+def is_image(value: Any) -> bool:
+    """Return whether a value in an image column looks like an image or a list of images."""
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, str) and (_IN_AN_IMAGE_COLUMN.match(first[:500]) or _BASE64_IMAGE.match(first)):
+        return True
+    name = first.get("path") or first.get("url") if isinstance(first, dict) else first
+    is_audio = isinstance(first, dict) and "sampling_rate" in first
+    is_other = is_audio or (isinstance(name, str) and _AUDIO_OR_VIDEO_FILE.search(name[:500]))
+    return holds_media(value) and not is_other
+
+
+def media_refusal(column: str, value: Any) -> str:
+    advice = NO_OTHER_MEDIA
+    if is_image(value):
+        advice = (
+            f"if they are images, call the column images, or name it among the others with data.columns.images={column}"
+        )
+    return (
+        f"the column {column} holds images, audio or video; {advice}; "
+        "if the text stands without them, name its columns with data.columns"
+    )
+
+
 def image_column(sample: list[Record]) -> dict[str, str]:
-    """Return the role `images` with its column, if these rows have one."""
+    """Return {"images": column} for the first usual image column that mostly holds images, or else {}."""
     for name in IMAGE_COLUMNS:
         values = [record[name] for record in sample if not is_empty(record.get(name))]
         if 2 * sum(map(is_image, values)) > len(values):
@@ -86,25 +86,58 @@ def image_column(sample: list[Record]) -> dict[str, str]:
     return {}
 
 
-def take_image(part: dict[str, Any]) -> ImagePart:
-    """Remove the image from a content part in any vendor's format, and return it. The keys that remain are unused."""
-    if source := _taken_from(part):
+def image_sources(value: Any) -> list[str]:
+    """Return the path or URL of each image in a column's value, which is one image or a list."""
+    if is_empty(value):
+        return []
+    is_listed = isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith(("['", '["', "[]")))
+    listed = as_list(value, "the list of images") if is_listed else [value]
+    sources = [_source_of(dict(each) if isinstance(each, dict) else each) for each in listed]
+    if is_listed and not all(sources):
+        raise RowError(f"image {sources.index('') + 1} of its list is empty")
+    return list(filter(None, sources))
+
+
+def pop_image(part: dict[str, Any]) -> ImagePart:
+    """Remove the image from a content part in any vendor's format and return it, or a slot if it has no source."""
+    if source := _pop_source(part):
         return ImagePart(source)
     return ImageSlot(index=part.pop("index") if isinstance(part.get("index"), int) else None)
 
 
-def image_sources(value: Any) -> list[str]:
-    """Return the images of a column's value."""
-    is_listed = isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith(("['", '["', "[]")))
-    listed = as_list(value, "the list of images") if is_listed else [] if is_empty(value) else [value]
-    references = [_reference(dict(each) if isinstance(each, dict) else each) for each in listed]
-    if is_listed and not all(references):
-        raise RowError(f"image {references.index('') + 1} of its list is empty")
-    return list(filter(None, references))
+def _source_of(value: Any) -> str:
+    if isinstance(value, dict):
+        return _pop_source(value)
+    if isinstance(value, str):
+        if "\0" in value:
+            raise RowError("an image's path holds a NUL character")
+        return BINARY_URL_PREFIX + value if _BASE64_IMAGE.match(value) else value.strip()
+    if value is not None and not isinstance(value, bytes):
+        raise RowError(f"an image must be a path, an address or a file's content, not {type(value).__name__}")
+    return stringify(value) if value else ""
+
+
+def _pop_source(holder: dict[str, Any]) -> str:
+    key = next((key for key in (*_ENCODED_KEYS, *_SOURCE_KEYS) if not is_empty(holder.get(key))), None)
+    if key is None:
+        return ""
+    if isinstance(value := holder.pop(key), dict):
+        source = _pop_source(inner := dict(value))
+        # A MIME type or format is not an unused field: decoding finds the format in the file itself.
+        holder.update({name: each for name, each in inner.items() if not re.search("type$|^format$", name, re.I)})
+        return source
+    if key in _ENCODED_KEYS:
+        # Beside the image's bytes, `path` is only the name that the file once had.
+        holder.pop("path", None)
+        value = BINARY_URL_PREFIX + value if isinstance(value, str) and not value.startswith("data:") else value
+    return _source_of(value)
 
 
 def awaits_images(messages: list[Message], value: Any) -> bool:
-    """Return whether the messages show a value to be images, whatever it looks like. `docker run <image>` does not."""
+    """Return whether the messages have places for images, which shows that a column's `value` holds images.
+
+    An <image> tag counts only beside a list or a URL, so that `docker run <image>` beside `ubuntu:24.04` stays text.
+    """
     takes_tags = isinstance(value, list) or str(value).startswith(("http://", "https://"))
     has_slots = any(isinstance(image, ImageSlot) for image in images_in(messages))
     return has_slots or (takes_tags and any(IMAGE_TAG in message.text for message in messages))
@@ -147,31 +180,3 @@ def _with_slots(messages: list[Message], images: int) -> list[Message]:
             raise RowError("it has an image, but no message of the user to put it in")
         messages[question] = messages[question].with_parts(*[ImageSlot()] * images, messages[question].text)
     return messages
-
-
-def _reference(value: Any) -> str:
-    if isinstance(value, dict):
-        return _taken_from(value)
-    if isinstance(value, str):
-        if "\0" in value:
-            raise RowError("an image's path holds a NUL character")
-        return EMBEDDED + value if BASE64.match(value) else value.strip()
-    if value is not None and not isinstance(value, bytes):
-        raise RowError(f"an image must be a path, an address or a file's content, not {type(value).__name__}")
-    return spelled(value) if value else ""
-
-
-def _taken_from(holder: dict[str, Any]) -> str:
-    key = next((key for key in (*_ENCODED_KEYS, *_SOURCE_KEYS) if not is_empty(holder.get(key))), None)
-    if key is None:
-        return ""
-    if isinstance(value := holder.pop(key), dict):
-        reference = _taken_from(inner := dict(value))
-        # The file itself says what its format is.
-        holder.update({name: each for name, each in inner.items() if not re.search("type$|^format$", name, re.I)})
-        return reference
-    if key in _ENCODED_KEYS:
-        # Beside the content, this is only the name that the file once had.
-        holder.pop("path", None)
-        value = EMBEDDED + value if isinstance(value, str) and not value.startswith("data:") else value
-    return _reference(value)

@@ -1,4 +1,4 @@
-"""Every way of writing a conversation, brought to one: OpenAI's, with tool arguments as objects."""
+"""Reading messages, content parts and tools from the formats of OpenAI, Anthropic, Gemini, ShareGPT and others."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ftpipe.data.messages import LEADING_THINK_BLOCK, ImagePart, Message, Part, ReasoningPart, ToolCall, Tools
-from ftpipe.data.rows.images import IMAGE_IN_ANSWER, USUAL_COLUMNS, image_sources, place_images, take_image
+from ftpipe.data.rows.images import IMAGE_IN_ANSWER, USUAL_COLUMNS, image_sources, place_images, pop_image
 from ftpipe.data.rows.records import (
     NO_OTHER_MEDIA,
     Record,
@@ -18,7 +18,7 @@ from ftpipe.data.rows.records import (
     normalise_keys,
     parse_json,
     parse_structure,
-    take,
+    pop_first,
 )
 from ftpipe.data.rows.unused_fields import Leftovers
 
@@ -33,19 +33,39 @@ ROLES = {alias: role for role, aliases in _ROLE_NAMES.items() for alias in alias
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _MEDIA_KEYS = ("audio", "audios", "video", "videos")
-# How other tools say that a turn is trained, and that it is not.
+# Keys with which other trainers mark a message as trained, or as not trained.
 _TRAINED_FLAGS = (
     *("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"),
     *("train", "training", "trainable", "is_trainable", "learn"),
 )
 _UNTRAINED_FLAGS = ("masked", "ignore", "no_loss", "skip_loss")
 _FLAG_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
-# Each would change what is learnt, in a way that ftpipe cannot follow.
+# Keys that would change what is trained in a way that ftpipe does not support, with the reason to print.
 _REFUSED_KEYS = {
     **dict.fromkeys(("replies", "children"), "a tree of turns; write each path through it as a row of its own"),
     **dict.fromkeys(("train_detail", "training_detail"), "labels for parts of a turn; only whole turns can be chosen"),
     "mask": 'which could mean trained or not trained; write "weight": 0 or 1 in its place',
 }
+
+_MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"role", "parts"}, {"from", "value"})
+ROLE_KEYS = ("role", "from", "author")
+# ms-swift, XTuner and others have a question and its answer in one item.
+_EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
+_LANGCHAIN_TYPES = ("human", "ai", "system", "tool")
+_RESPONSE_ITEMS = ("function_call", "function_call_output", "reasoning")
+_WRITTEN_LIST = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:.*\]\s*""", re.DOTALL)
+
+_PART_TYPES = {
+    "text": ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"),
+    "image": ("image", "image_url", "input_image", "inline_data", "inlineData"),
+    "reasoning": ("thinking", "reasoning", "reasoningContent"),
+    "call": ("tool_use", "tool_call", "toolUse", "functionCall", "function_call"),
+    "result": ("tool_result", "toolResult", "functionResponse", "function_response"),
+}
+_PART_KINDS = {name: kind for kind, names in _PART_TYPES.items() for name in names}
+_MEDIA = re.compile("image|audio|video|inline_?data|file_?data", re.IGNORECASE)
+
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 
 
 @dataclass
@@ -60,12 +80,43 @@ class Content:
     results: list[Message] = field(default_factory=list)
 
 
+def messages_in(value: Any) -> Any:
+    """Return the raw messages in a column's value, or None if the value is not a conversation."""
+    if isinstance(value, str):
+        if not _WRITTEN_LIST.fullmatch(value):
+            return None
+        try:
+            value = parse_structure(value, "a list of messages")
+        except RowError:
+            # Invalid JSON may be an answer's text. A Python literal, as pandas writes it, never is.
+            if "'" in value[:8]:
+                raise
+            return None
+    if isinstance(value, dict) and not _is_message(value):
+        # Unwrap an API request or a chat completion.
+        with suppress(KeyError, IndexError, TypeError):
+            if (reason := value["choices"][0]["finish_reason"]) in ("length", "content_filter"):
+                raise RowError(f"its answer was cut off (finish_reason is {reason}), and would teach stopping there")
+        with suppress(KeyError, IndexError, TypeError):
+            value = value.get("messages") or value.get("message") or value["choices"][0]["message"]
+    return value if _is_message(value[0] if isinstance(value, list) and value else value) else None
+
+
+def _is_message(item: Any) -> bool:
+    if not isinstance(item, dict):
+        return False
+    if item.get("type") in _LANGCHAIN_TYPES:
+        return "content" in item or "data" in item
+    is_vendors = item.get("type") in _RESPONSE_ITEMS and not {"call_id", "summary"}.isdisjoint(item)
+    return is_vendors or {"lc", "kwargs"} <= set(item) or any(keys <= set(item) for keys in _MESSAGE_KEYS)
+
+
 def read_messages(value: Any, leftovers: Leftovers) -> tuple[list[Message], list[bool]]:
-    """Return the messages, and for each whether it is trained."""
+    """Convert raw messages to Messages, and say for each whether it is trained. Unused keys go to `leftovers`."""
     messages: list[Message] = []
     trained: list[bool] = []
-    for number, item in enumerate(plain_items(as_list(value, "the conversation")), 1):
-        role = _role(item, number)
+    for number, item in enumerate(_items_with_roles(as_list(value, "the conversation")), 1):
+        role = _read_role(item, number)
         is_trained = _is_trained(item, role, number)
         read = _read_message(item, role, number, leftovers)
         if role == "call" and read[-1].tool_calls and messages and messages[-1].role == "assistant":
@@ -85,8 +136,50 @@ def read_messages(value: Any, leftovers: Leftovers) -> tuple[list[Message], list
     return messages, trained
 
 
-def _role(item: Record, number: int) -> str:
-    written = take(item, *ROLE_KEYS)
+def _items_with_roles(items: list[Any]) -> Iterator[Record]:
+    """Yield a copy of each raw message with normalised keys and a role, adding the role where the format has none."""
+    reasoning = None
+    for number, given in enumerate(items, 1):
+        if not isinstance(given, dict):
+            raise RowError(f'message {number} is not an object such as {{"role": "user", "content": "..."}}')
+        item = normalise_keys(given)
+        if not item.keys().isdisjoint(ROLE_KEYS):
+            plain = [item]
+        elif item.get("type") == "reasoning":
+            reasoning = pop_first(item, "content", "summary")
+            continue
+        else:
+            plain = _with_roles(item)
+        if reasoning:
+            plain[0]["reasoning"], reasoning = reasoning, None
+        yield from plain
+
+
+def _with_roles(item: Record) -> list[Record]:
+    """Convert an item without a role (a question-answer pair, or OpenAI's or LangChain's item) to raw messages."""
+    if keys := next((keys for keys in _EXCHANGES if set(keys) <= set(item)), None):
+        said = zip(("system", "user", "assistant"), ("system", *keys), strict=True)
+        turns = [{"role": role, "content": item.pop(key, None)} for role, key in said]
+        return [*(turns[:2] if turns[0]["content"] else turns[1:2]), turns[2] | item]
+    kind = pop_first(item, "type")
+    if kind == "function_call":
+        return [{"role": "tool_call", "content": item}]
+    if kind == "function_call_output":
+        return [
+            {"role": "tool", "content": pop_first(item, "output"), "tool_call_id": pop_first(item, "call_id"), **item}
+        ]
+    # The rest is LangChain's, whose serialized form names the class: AIMessage.
+    if kind == "constructor" and isinstance(item.get("id"), list):
+        kind = str(item["id"][-1]).removesuffix("Chunk").removesuffix("Message")
+    inner = pop_first(item, "data", "kwargs")
+    item = normalise_keys(inner) if isinstance(inner, dict) else item
+    more = pop_first(item, "additional_kwargs")
+    more = {key: value for key, value in more.items() if not item.get(key)} if isinstance(more, dict) else {}
+    return [{"role": kind, **item, **more}]
+
+
+def _read_role(item: Record, number: int) -> str:
+    written = pop_first(item, *ROLE_KEYS)
     if role := ROLES.get(str(written).strip().lower()):
         return role
     problem = "has no role" if written is None else f"has the unknown role {written!r}"
@@ -94,7 +187,10 @@ def _role(item: Record, number: int) -> str:
 
 
 def _is_trained(item: Record, role: str, number: int) -> bool:
-    """Read a turn's flags. One that asks to train another role than the assistant's is left, and so gets named."""
+    """Remove a message's flags, such as `weight`, and return whether they leave the message trained.
+
+    Only assistant messages are trained. A flag that asks to train another role stays, to be reported as unused.
+    """
     is_trained = is_answer = role in ("assistant", "call")
     for name in [name for name in (*_TRAINED_FLAGS, *_UNTRAINED_FLAGS) if not is_empty(item.get(name))]:
         flag = _FLAG_VALUES.get(str(item[name]).strip().lower())
@@ -109,7 +205,7 @@ def _is_trained(item: Record, role: str, number: int) -> bool:
 
 
 def _read_message(item: Record, role: str, number: int, leftovers: Leftovers) -> list[Message]:
-    """Return the message, after any tool results that it holds."""
+    """Convert one raw message. Tool results among its parts become messages of their own, which come first."""
     if any(item.get(key) for key in _MEDIA_KEYS):
         raise RowError(f"message {number} holds audio or video; {NO_OTHER_MEDIA}")
     for key in _REFUSED_KEYS.keys() & item.keys():
@@ -117,48 +213,48 @@ def _read_message(item: Record, role: str, number: int, leftovers: Leftovers) ->
             raise RowError(f"message {number} has {key}, {_REFUSED_KEYS[key]}")
     if not (item.get("tool_calls") or item.get("function_call")) and item.keys().isdisjoint(CONTENT_KEYS):
         raise RowError(f"message {number} has no content")
-    content = _content(take(item, *CONTENT_KEYS), role, number, leftovers)
+    content = _read_content(pop_first(item, *CONTENT_KEYS), role, number, leftovers)
     parts: list[Part | str] = [*content.pieces]
     # Ollama lists a message's images beside its text.
-    if sources := image_sources(take(item, *USUAL_COLUMNS)):
+    if sources := image_sources(pop_first(item, *USUAL_COLUMNS)):
         parts = [*place_images([Message.of("user", *parts)], sources)[0].parts]
     has_content = any(parts)
     role = "assistant" if role == "call" else role
     if role == "assistant":
-        reasoning = content.reasoning or text_of(take(item, *REASONING_KEYS), leftovers, IMAGE_IN_ANSWER)
-        listed = as_list(take(item, "tool_calls", "function_call") or [], f"message {number}'s tool call")
+        reasoning = content.reasoning or answer_text(pieces_of(pop_first(item, *REASONING_KEYS), leftovers))
+        listed = as_list(pop_first(item, "tool_calls", "function_call") or [], f"message {number}'s tool call")
         # LangChain keeps Anthropic's parts, and lists the same calls again.
-        calls = [read_call(call, leftovers) for call in listed] or content.calls
+        calls = [_read_call(call, leftovers) for call in listed] or content.calls
         parts = [ReasoningPart(reasoning), *parts, *calls]
     elif content.calls or content.reasoning:
         raise RowError(f"message {number} holds a tool call or reasoning, but is not the assistant's")
     identity = {key: item.pop(key) for key in ("name", "tool_call_id") if isinstance(item.get(key), str)}
     item.pop("type", None)
-    leftovers.leave(item, "a message")
+    leftovers.add(item, "a message")
     if content.results and not has_content:
         return content.results
     return [*content.results, Message.of(role, *parts, **identity)]
 
 
-def _content(value: Any, role: str, number: int, leftovers: Leftovers) -> Content:
+def _read_content(value: Any, role: str, number: int, leftovers: Leftovers) -> Content:
     if role == "call":
         thought = LEADING_THINK_BLOCK.match(value) if isinstance(value, str) else None
         calls = as_list(value[thought.end() :] if thought else value, f"message {number}'s tool call")
         reasoning = thought[0].strip().removeprefix("<think>").removesuffix("</think>").strip() if thought else ""
-        return Content(reasoning=reasoning, calls=[read_call(call, leftovers) for call in calls])
-    if isinstance(value, dict) and are_parts([value]) and "type" in value:
+        return Content(reasoning=reasoning, calls=[_read_call(call, leftovers) for call in calls])
+    if isinstance(value, dict) and is_part_list([value]) and "type" in value:
         value = [value]
     # A tool's result is often data, which the model is meant to read as JSON.
     holds_results = isinstance(value, list) and any("functionResponse" in p for p in value if isinstance(p, dict))
     if isinstance(value, list) and (role != "tool" or holds_results):
-        return read_parts(value, leftovers)
+        return _read_parts(value, leftovers)
     if isinstance(value, dict) and role != "tool":
         leftovers.structures.append(("content of a message", value))
     return Content(pieces_of(value, leftovers))
 
 
 def _name_tool_results(messages: list[Message]) -> None:
-    """Add the tool's name to each result. Some templates print it, and most data leaves it out."""
+    """Give each tool result the name of the tool that was called. Some templates print it, and most data omits it."""
     waiting: list[ToolCall] = []
     for at, message in enumerate(messages):
         if message.role == "assistant":
@@ -171,185 +267,92 @@ def _name_tool_results(messages: list[Message]) -> None:
                 messages[at] = replace(message, name=call.name)
 
 
-_MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"role", "parts"}, {"from", "value"})
-ROLE_KEYS = ("role", "from", "author")
-# ms-swift, XTuner and others have a question and its answer in one item.
-_EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"))
-_LANGCHAIN_TYPES = ("human", "ai", "system", "tool")
-_RESPONSE_ITEMS = ("function_call", "function_call_output", "reasoning")
-_WRITTEN_LIST = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:.*\]\s*""", re.DOTALL)
-
-
-def is_message(item: Any) -> bool:
-    if not isinstance(item, dict):
-        return False
-    if item.get("type") in _LANGCHAIN_TYPES:
-        return "content" in item or "data" in item
-    is_vendors = item.get("type") in _RESPONSE_ITEMS and not {"call_id", "summary"}.isdisjoint(item)
-    return is_vendors or {"lc", "kwargs"} <= set(item) or any(keys <= set(item) for keys in _MESSAGE_KEYS)
-
-
-def messages_in(value: Any) -> Any:
-    """Return the messages that a column's value holds, or None if it is not a conversation."""
-    if isinstance(value, str):
-        if not _WRITTEN_LIST.fullmatch(value):
-            return None
-        try:
-            value = parse_structure(value, "a list of messages")
-        except RowError:
-            # A JSON answer may be cut short, or be no JSON at all. pandas' form is never meant as text.
-            if "'" in value[:8]:
-                raise
-            return None
-    if isinstance(value, dict) and not is_message(value):
-        # A request, or a chat completion.
-        with suppress(KeyError, IndexError, TypeError):
-            if (reason := value["choices"][0]["finish_reason"]) in ("length", "content_filter"):
-                raise RowError(f"its answer was cut off (finish_reason is {reason}), and would teach stopping there")
-        with suppress(KeyError, IndexError, TypeError):
-            value = value.get("messages") or value.get("message") or value["choices"][0]["message"]
-    return value if is_message(value[0] if isinstance(value, list) and value else value) else None
-
-
-def plain_items(items: list[Any]) -> Iterator[Record]:
-    """Yield each item as a mapping with a role, whose keys the reader may take."""
-    reasoning = None
-    for number, given in enumerate(items, 1):
-        if not isinstance(given, dict):
-            raise RowError(f'message {number} is not an object such as {{"role": "user", "content": "..."}}')
-        item = normalise_keys(given)
-        if not item.keys().isdisjoint(ROLE_KEYS):
-            plain = [item]
-        elif item.get("type") == "reasoning":
-            reasoning = take(item, "content", "summary")
-            continue
-        else:
-            plain = _with_roles(item)
-        if reasoning:
-            plain[0]["reasoning"], reasoning = reasoning, None
-        yield from plain
-
-
-def _with_roles(item: Record) -> list[Record]:
-    if keys := next((keys for keys in _EXCHANGES if set(keys) <= set(item)), None):
-        said = zip(("system", "user", "assistant"), ("system", *keys), strict=True)
-        turns = [{"role": role, "content": item.pop(key, None)} for role, key in said]
-        return [*(turns[:2] if turns[0]["content"] else turns[1:2]), turns[2] | item]
-    kind = take(item, "type")
-    if kind == "function_call":
-        return [{"role": "tool_call", "content": item}]
-    if kind == "function_call_output":
-        return [{"role": "tool", "content": take(item, "output"), "tool_call_id": take(item, "call_id"), **item}]
-    # The rest is LangChain's, whose serialized form names the class: AIMessage.
-    if kind == "constructor" and isinstance(item.get("id"), list):
-        kind = str(item["id"][-1]).removesuffix("Chunk").removesuffix("Message")
-    inner = take(item, "data", "kwargs")
-    item = normalise_keys(inner) if isinstance(inner, dict) else item
-    more = take(item, "additional_kwargs")
-    more = {key: value for key, value in more.items() if not item.get(key)} if isinstance(more, dict) else {}
-    return [{"role": kind, **item, **more}]
-
-
-_TYPES = {
-    "text": ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"),
-    "image": ("image", "image_url", "input_image", "inline_data", "inlineData"),
-    "reasoning": ("thinking", "reasoning", "reasoningContent"),
-    "call": ("tool_use", "tool_call", "toolUse", "functionCall", "function_call"),
-    "result": ("tool_result", "toolResult", "functionResponse", "function_response"),
-}
-_KINDS = {name: kind for kind, names in _TYPES.items() for name in names}
-_MEDIA = re.compile("image|audio|video|inline_?data|file_?data", re.IGNORECASE)
-
-
-def are_parts(value: Any) -> bool:
-    """Return whether a value is content parts, and not data that happens to be a list of objects."""
+def is_part_list(value: Any) -> bool:
+    """Return whether a value is a list of content parts, and not data that happens to be a list of objects."""
 
     def is_part(part: Any) -> bool:
         if not isinstance(part, dict):
             return False
         if "type" in part:
-            return part["type"] in _TYPES["text"] or bool(_MEDIA.search(str(part["type"])))
+            return part["type"] in _PART_TYPES["text"] or bool(_MEDIA.search(str(part["type"])))
         return part.keys() == {"text"} and isinstance(part["text"], str)
 
-    return isinstance(value, list) and any(map(is_part, value)) and all(is_part(p) or _has_type(p) for p in value)
-
-
-def _has_type(part: Any) -> bool:
-    return isinstance(part, dict) and "type" in part
+    if not isinstance(value, list) or not any(map(is_part, value)):
+        return False
+    return all(is_part(part) or (isinstance(part, dict) and "type" in part) for part in value)
 
 
 def pieces_of(value: Any, leftovers: Leftovers) -> list[str | ImagePart]:
     """Return the text and images of a list of content parts. Any other value becomes one text."""
     if isinstance(value, Content):
         return value.pieces
-    return read_parts(value, leftovers).pieces if are_parts(value) else [as_text(value)]
-
-
-def text_of(value: Any, leftovers: Leftovers, refusal: str) -> str:
-    """Return a value as text, or raise RowError(refusal) if it holds an image."""
-    if (text := plain_text(pieces_of(value, leftovers))) is None:
-        raise RowError(refusal)
-    return text
+    return _read_parts(value, leftovers).pieces if is_part_list(value) else [as_text(value)]
 
 
 def plain_text(pieces: list[str | ImagePart]) -> str | None:
-    """Join the texts, or return None if there is an image among them."""
+    """Join a list of texts and images into one text, or return None if it has an image."""
     texts = [piece for piece in pieces if isinstance(piece, str)]
     return "".join(texts) if len(texts) == len(pieces) else None
 
 
-def read_parts(parts: list[Any], leftovers: Leftovers) -> Content:
+def answer_text(pieces: list[str | ImagePart]) -> str:
+    """Join the texts of an answer, or raise RowError if the answer has an image."""
+    if (text := plain_text(pieces)) is None:
+        raise RowError(IMAGE_IN_ANSWER)
+    return text
+
+
+def _read_parts(parts: list[Any], leftovers: Leftovers) -> Content:
     content = Content()
     for given in parts:
         part = dict(given) if isinstance(given, dict) else {"text": given}
         # Gemini and Bedrock name the type by the key that holds the content.
-        keyed = next((key for key in part if key in _KINDS and part[key] is not None), next(iter(part), "text"))
-        name = str(take(part, "type") or keyed)
-        kind = "reasoning" if part.pop("thought", None) is True else _KINDS.get(name)
-        if kind == "image" and _is_image(part.get(name)):
-            content.pieces += [take_image(part), as_text(take(part, "text"))]
-            leftovers.leave(part, "a part")
+        keyed = next((key for key in part if key in _PART_KINDS and part[key] is not None), next(iter(part), "text"))
+        name = str(pop_first(part, "type") or keyed)
+        kind = "reasoning" if part.pop("thought", None) is True else _PART_KINDS.get(name)
+        if kind == "image" and _has_image_mime_type(part.get(name)):
+            content.pieces += [pop_image(part), as_text(pop_first(part, "text"))]
+            leftovers.add(part, "a part")
             continue
         body = next((part.pop(key) for key in (name, "text", "value") if part.get(key) is not None), None)
         if kind == "call":
             # Anthropic's part is the call itself.
-            calls, part = ([part], {}) if body is None else (as_list(body, "a tool call"), part)
-            content.calls += [read_call(call, leftovers) for call in calls]
+            calls = [part] if body is None else as_list(body, "a tool call")
+            part = {} if body is None else part
+            content.calls += [_read_call(call, leftovers) for call in calls]
         elif kind == "result":
             part = dict(body) if isinstance(body, dict) else {"content": body, **part}
-            content.results.append(_result(part, leftovers))
-        elif kind == "reasoning" and isinstance(thought := _thought(body), str):
+            content.results.append(_read_tool_result(part, leftovers))
+        elif kind == "reasoning" and isinstance(thought := _reasoning_text(body), str):
             content.reasoning += thought
         elif kind == "text" and isinstance(body, str):
             content.pieces.append(body)
         else:
             raise RowError(f"the row holds a content part of type {name} with no text; {NO_OTHER_MEDIA}")
-        leftovers.leave(part, "a part")
+        leftovers.add(part, "a part")
     return content
 
 
-def _is_image(body: Any) -> bool:
-    """Gemini has one type of part for all media."""
+def _has_image_mime_type(body: Any) -> bool:
+    """Return False if a part's MIME type names audio or video. Gemini uses one type of part for all media."""
     kind = (body.get("mime_type") or body.get("mimeType")) if isinstance(body, dict) else None
     return str(kind or "image").startswith("image")
 
 
-def _thought(body: Any) -> Any:
+def _reasoning_text(body: Any) -> Any:
     return (body.get("reasoningText") or {}).get("text") if isinstance(body, dict) else body
 
 
-def _result(part: dict[str, Any], leftovers: Leftovers) -> Message:
-    value = take(part, "content", "response")
+def _read_tool_result(part: dict[str, Any], leftovers: Leftovers) -> Message:
+    value = pop_first(part, "content", "response")
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict) and value[0].keys() == {"json"}:
         value = value[0]["json"]
-    name, call_id = take(part, "name") or None, take(part, "tool_use_id", "toolUseId", "id") or None
+    name, call_id = pop_first(part, "name") or None, pop_first(part, "tool_use_id", "toolUseId", "id") or None
     return Message.of("tool", *pieces_of(value, leftovers), name=name, tool_call_id=call_id)
 
 
-_ARGUMENTS = ("arguments", "parameters", "args", "input")
-
-
 def read_tools(value: Any) -> Tools:
+    """Convert tool definitions from any vendor's format to OpenAI's."""
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
     tools: list[dict[str, Any]] = []
@@ -357,13 +360,16 @@ def read_tools(value: Any) -> Tools:
         tool = parse_json(tool, "a tool") if isinstance(tool, str) else tool
         if not isinstance(tool, dict):
             raise RowError("each tool must be an object with a name and parameters")
-        # Gemini and Bedrock each have a list inside.
-        inner = take(dict(tool), "functionDeclarations", "function_declarations", "tools")
-        tools += read_tools(inner) or [] if inner else [tool if "function" in tool else _wrapped(tool)]
+        # Gemini and Bedrock nest a list of tools in the object.
+        inner = pop_first(dict(tool), "functionDeclarations", "function_declarations", "tools")
+        if inner:
+            tools += read_tools(inner) or []
+        else:
+            tools.append(tool if "function" in tool else _as_openai_tool(tool))
     return tools or None
 
 
-def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
+def _as_openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
     function = {}
     for key, value in (tool.get("toolSpec") or tool).items():
         if key in ("input_schema", "inputSchema") and isinstance(value, dict):
@@ -373,20 +379,20 @@ def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def read_call(call: Any, leftovers: Leftovers) -> ToolCall:
+def _read_call(call: Any, leftovers: Leftovers) -> ToolCall:
     outer = dict(call) if isinstance(call, dict) else {}
-    inner = take(outer, "function")
+    inner = pop_first(outer, "function")
     function = dict(inner) if isinstance(inner, dict) else outer
-    if not isinstance(name := take(function, "name"), str):
+    if not isinstance(name := pop_first(function, "name"), str):
         raise RowError("a tool call has no name")
-    arguments = take(function, *_ARGUMENTS)
+    arguments = pop_first(function, *_ARGUMENTS)
     if isinstance(arguments, str):
         arguments = parse_json(arguments.strip() or "{}", f"the text of the arguments to {name}")
     if not isinstance(arguments, dict | None):
         raise RowError(f"the arguments to {name} must be an object")
-    identity = take(outer, "call_id", "id", "toolUseId")
+    identity = pop_first(outer, "call_id", "id", "toolUseId")
     rest = {key: value for key, value in (outer | function).items() if key not in ("type", "index", "id")}
     if not arguments and (others := [key for key, value in rest.items() if value and isinstance(value, dict)]):
         raise RowError(f"the call to {name} has no arguments, but has {others[0]}; if those are they, rename that key")
-    leftovers.leave(rest, "a call")
+    leftovers.add(rest, "a call")
     return ToolCall(name, arguments or {}, identity if isinstance(identity, str) else None)

@@ -1,4 +1,4 @@
-"""A row on its way from a file to the tokenizer."""
+"""Parsing a row into a record of values by column, converting those values, and filtering records by data.filter."""
 
 import ast
 import json
@@ -14,49 +14,51 @@ MAX_NESTING = 100
 MAX_COLUMNS = 10_000
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_BYTES >> 20} MB"
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
-# What binary content begins with once it is text.
-EMBEDDED = "data:application/octet-stream;base64,"
+# JSON has no binary values, so bytes are written as a data URL with this prefix.
+BINARY_URL_PREFIX = "data:application/octet-stream;base64,"
 NO_OTHER_MEDIA = "ftpipe trains on text and images only"
-# Readers' own keys. No file's column can be named with a NUL.
+# Keys that the file readers add to a row: why it is unreadable, and that its text goes on in the next row.
 _BROKEN = "\0broken"
 CONTINUES = "\0continues"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
-# What predict adds to a file. Only in a file with this column is the apostrophe taken off again.
+# The column that predict adds to a file.
 PREDICTION = "prediction"
 
-
-# JSON text from a text format, or a record from a typed one.
+# A row before parsing: JSON text, or a dict from a Parquet or Arrow file.
 Payload = bytes | dict[str, Any]
+# A parsed row: its values by column name.
 Record = dict[str, Any]
+
+# pandas writes NaN for an empty cell.
+_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
+
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    ">=": operator.ge,
+    "<=": operator.le,
+    "!=": operator.ne,
+    ">": operator.gt,
+    "<": operator.lt,
+    "==": operator.eq,
+    "=": operator.eq,
+    "": operator.eq,
+}
+_CONDITION = re.compile(f"({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
+_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
 class RowError(Exception):
-    """One row cannot be used. The caller knows its place and adds it."""
-
-
-def is_empty(value: Any) -> bool:
-    return value is None or value in ("", [], {})
-
-
-def take(mapping: dict[str, Any], *names: str) -> Any:
-    """Remove the first of these keys that holds something, and return its value. What remains was not used."""
-    return next((mapping.pop(name) for name in names if not is_empty(mapping.get(name))), None)
-
-
-def broken(reason: str) -> bytes:
-    """Return a marker for an unreadable row, so that it can be skipped or reported when its turn comes."""
-    return json.dumps({_BROKEN: reason}).encode()
+    """One row cannot be used. The caller adds the row's file and line to the message."""
 
 
 def parse_record(payload: Payload) -> dict[str, Any]:
-    """Return a row's values by normalised column name."""
+    """Parse a row into a dict with normalised column names."""
     return _parsed(payload)[1]
 
 
 def parse_row(payload: Payload) -> dict[str, Any]:
-    """Return a row's values by the names that its columns are written with."""
+    """Parse a row into a dict with the column names as the file writes them."""
     return _parsed(payload)[0]
 
 
@@ -76,7 +78,24 @@ def _parsed(payload: Payload) -> tuple[Record, Record]:
     return value, record
 
 
+def _decoded(payload: bytes) -> str:
+    try:
+        # Concatenating files leaves byte-order marks inside the result.
+        return payload.decode().lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        raise RowError(
+            f"byte {error.start + 1} is not UTF-8, unlike the rest of the file; if the whole file has another "
+            "encoding, name it with data.encoding"
+        ) from None
+
+
+def broken_row(reason: str) -> bytes:
+    """Return a stand-in for an unreadable row. Parsing it raises RowError(reason), so the row fails only if used."""
+    return json.dumps({_BROKEN: reason}).encode()
+
+
 def parse_json(text: str, what: str) -> Any:
+    """Parse JSON or raise RowError. `what` names the text in the message, as in "the row"."""
     try:
         value = _DECODER.decode(text)
     except RecursionError:
@@ -91,6 +110,16 @@ def parse_json(text: str, what: str) -> Any:
     return value
 
 
+def _check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+        if not level:
+            return
+    raise RowError(TOO_DEEP)
+
+
 def parse_structure(text: str, what: str) -> Any:
     """Parse JSON, or the Python literal that pandas writes into a CSV cell."""
     try:
@@ -103,8 +132,25 @@ def parse_structure(text: str, what: str) -> Any:
         raise
 
 
+def normalise_name(name: str) -> str:
+    return "_".join(name.lower().split())
+
+
+def normalise_keys(mapping: dict[str, Any]) -> dict[str, Any]:
+    return {normalise_name(name): value for name, value in mapping.items()}
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or value in ("", [], {})
+
+
+def pop_first(mapping: dict[str, Any], *names: str) -> Any:
+    """Remove the first of these keys whose value is not empty, and return that value, or None."""
+    return next((mapping.pop(name) for name in names if not is_empty(mapping.get(name))), None)
+
+
 def as_list(value: Any, what: str) -> list[Any]:
-    """Return a list, also where a CSV cell or a careless export holds it as text."""
+    """Return a value as a list. A string is parsed first, as a CSV cell needs, and a dict becomes a list of one."""
     if isinstance(value, str):
         value = parse_structure(value, what)
     if isinstance(value, dict):
@@ -115,25 +161,25 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 
 def as_text(value: Any) -> str:
-    """Return text as it is, and numbers and structures as JSON."""
+    """Convert a value to text. Numbers, lists and dicts become JSON, and bytes raise RowError."""
 
-    def spelled(other: Any) -> str:
+    def as_string(other: Any) -> str:
         if isinstance(other, bytes):
             raise RowError(f"the row holds binary data, such as an image or audio, in place of text; {NO_OTHER_MEDIA}")
         return str(other)
 
     if isinstance(value, dict | list | bool | int | float):
-        return json.dumps(value, ensure_ascii=False, default=spelled)
-    return "" if value is None else spelled(value)
+        return json.dumps(value, ensure_ascii=False, default=as_string)
+    return "" if value is None else as_string(value)
 
 
-def spelled(value: Any) -> str:
-    """Return what JSON cannot hold as text. Binary content becomes a data URL, which reads back as the image."""
-    return EMBEDDED + b64encode(value).decode() if isinstance(value, bytes) else str(value)
+def stringify(value: Any) -> str:
+    """Convert a value that JSON cannot hold to a string. Bytes become a data URL, which reads back as an image."""
+    return BINARY_URL_PREFIX + b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def printable_columns(record: Record) -> Record:
-    """Return a record without the readers' own keys, and without binary content."""
+    """Return a record without the keys that file readers add, and with None in place of binary values."""
     return {name: _without_bytes(value) for name, value in record.items() if name.isprintable()}
 
 
@@ -142,59 +188,14 @@ def _without_bytes(value: Any) -> Any:
         return {key: _without_bytes(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_without_bytes, value))
-    is_binary = isinstance(value, bytes) or (isinstance(value, str) and value.startswith(("data:image/", EMBEDDED)))
+    is_binary = isinstance(value, bytes) or (
+        isinstance(value, str) and value.startswith(("data:image/", BINARY_URL_PREFIX))
+    )
     return None if is_binary else value
 
 
-def normalise_name(name: str) -> str:
-    return "_".join(name.lower().split())
-
-
-def normalise_keys(mapping: dict[str, Any]) -> dict[str, Any]:
-    return {normalise_name(name): value for name, value in mapping.items()}
-
-
-# pandas writes NaN for an empty cell.
-_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
-
-
-def _decoded(payload: bytes) -> str:
-    try:
-        # A mark inside a file is left by joining files that each began with one.
-        return payload.decode().lstrip("\ufeff")
-    except UnicodeDecodeError as error:
-        raise RowError(
-            f"byte {error.start + 1} is not UTF-8, unlike the rest of the file; if the whole file has another "
-            "encoding, name it with data.encoding"
-        ) from None
-
-
-def _check_nesting(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        children = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
-        if not level:
-            return
-    raise RowError(TOO_DEEP)
-
-
-_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
-    ">=": operator.ge,
-    "<=": operator.le,
-    "!=": operator.ne,
-    ">": operator.gt,
-    "<": operator.lt,
-    "==": operator.eq,
-    "=": operator.eq,
-    "": operator.eq,
-}
-_CONDITION = re.compile(f"({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
-_TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-
-
 def comparable(value: Any) -> float | str:
-    """Return a value in one form, however a file spells it: a CSV's TRUE, JSON's true and 1 are equal."""
+    """Normalise a value to a float or lower-case text, so that a CSV's TRUE, JSON's true and 1 compare equal."""
     text = as_text(value).strip().lower()
     try:
         return float(_TRUTHS.get(text, text))
@@ -203,8 +204,9 @@ def comparable(value: Any) -> float | str:
 
 
 class RowFilter:
+    """The conditions of data.filter. Raises ValueError for an ordering, such as >=, against a non-number."""
+
     def __init__(self, conditions: dict[str, Any] | None) -> None:
-        """Raise ValueError for a condition that orders by something other than a number."""
         self.conditions = {}
         for name, condition in (conditions or {}).items():
             match: Any = _CONDITION.fullmatch(as_text(condition).strip())
@@ -214,7 +216,7 @@ class RowFilter:
             self.conditions[normalise_name(name)] = sign, wanted
 
     def keeps(self, record: Record) -> bool:
-        """Return whether a row meets each condition on a column that it has."""
+        """Return whether a row meets every condition. Conditions on columns that the row lacks are ignored."""
         for name in self.conditions.keys() & record.keys():
             (sign, wanted), value = self.conditions[name], comparable(record[name])
             if not (_COMPARISONS[sign](value, wanted) if type(value) is type(wanted) else sign == "!="):

@@ -1,4 +1,4 @@
-"""Preference pairs: two answers to one history, however the file spreads them over its columns."""
+"""What a row can hold besides a plain conversation: a pair, a rated answer, a prompt, a document or token ids."""
 
 import re
 from dataclasses import dataclass, replace
@@ -6,15 +6,21 @@ from itertools import takewhile
 from typing import Any
 
 from ftpipe.data.messages import Conversation, Message, MessageDict
-from ftpipe.data.rows.records import Record, RowError, as_list, as_text, comparable, take
+from ftpipe.data.rows.records import Record, RowError, as_list, as_text, comparable, pop_first
 
-Side = tuple[list[Message], list[bool]]
+# A list of messages, and for each whether it is trained.
+Turns = tuple[list[Message], list[bool]]
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):[ ]?")
 
-
-# The kinds of row that objectives train on: with answers to learn, with two to compare, with one that is rated good or
-# bad, and with none.
+# The kinds of row that objectives train on: a conversation with answers to learn, a chosen and a rejected answer, an
+# answer that is rated good or bad, and a prompt without an answer.
 COMPLETION, PAIR, LABELLED, PROMPT = "completion", "pair", "labelled", "prompt"
+
+_GOOD = {1.0, "good", "up", "thumbs_up", "thumbs up", "👍", "desirable", "positive"}
+_BAD = {0.0, -1.0, "bad", "down", "thumbs_down", "thumbs down", "👎", "undesirable", "negative"}
+
+_NO_LOSS = -100
+_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class Rated:
-    """A conversation whose last answer is good or bad."""
+    """A conversation whose last answer is rated good or bad."""
 
     conversation: Conversation
     is_good: bool
@@ -41,7 +47,7 @@ class Rated:
 
 @dataclass(frozen=True)
 class PromptOnly:
-    """A conversation for the model to answer, with the data's own answer if it has one."""
+    """A conversation for the model to answer, with the row's reference answer if it has one."""
 
     history: Conversation
     reference: Message | None
@@ -64,16 +70,16 @@ class Pretokenized:
     loss_mask: list[bool]
 
 
-def transcript(text: str) -> list[MessageDict] | None:
-    """Return the turns of a "Human: ... Assistant: ..." text, or None for any other text."""
+def parse_transcript(text: str) -> list[MessageDict] | None:
+    """Split a "Human: ... Assistant: ..." text into messages, or return None for any other text."""
     before, *parts = _SPEAKER.split(text)
     if before or parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
         return None
     return [{"role": role, "content": content} for role, content in zip(parts[::2], parts[1::2], strict=True)]
 
 
-def joined(prompt: list[Message], side: Side) -> Side:
-    """Put the prompt before one side, unless that side already begins with the question."""
+def prepend_prompt(prompt: list[Message], side: Turns) -> Turns:
+    """Put a pair's prompt before its chosen or rejected messages, unless these already begin with the question."""
     messages, trained = side
     if prompt and prompt[-1].role == "user" and messages and messages[0].role in ("system", "user"):
         prompt = []
@@ -82,8 +88,8 @@ def joined(prompt: list[Message], side: Side) -> Side:
     return [*prompt, *messages], [*[False] * len(prompt), *trained]
 
 
-def pair_of(chosen: Conversation, rejected: Conversation) -> Pair:
-    """Make a pair whose prompt is all the turns that both sides begin with. Only what follows is labelled."""
+def make_pair(chosen: Conversation, rejected: Conversation) -> Pair:
+    """Build a pair whose prompt is the messages that both conversations begin with. Only later ones are trained."""
     both = zip(chosen.messages, rejected.messages, strict=False)
     shared = sum(1 for _ in takewhile(lambda messages: messages[0] == messages[1], both))
     rests = [side.messages[shared:] for side in (chosen, rejected)]
@@ -93,10 +99,6 @@ def pair_of(chosen: Conversation, rejected: Conversation) -> Pair:
         raise RowError("the pair has no prompt; name its column with data.columns.prompt")
     first, second = (replace(side, trained=[False] * shared + side.trained[shared:]) for side in (chosen, rejected))
     return Pair(first, second)
-
-
-_GOOD = {1.0, "good", "up", "thumbs_up", "thumbs up", "👍", "desirable", "positive"}
-_BAD = {0.0, -1.0, "bad", "down", "thumbs_down", "thumbs down", "👎", "undesirable", "negative"}
 
 
 def is_rating(value: Any) -> bool:
@@ -110,16 +112,12 @@ def is_good(value: Any, column: str) -> bool:
     return comparable(value) in _GOOD
 
 
-_NO_LOSS = -100
-_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
-
-
 def read_pretokenized(ids: Any, rest: Record) -> Pretokenized:
-    """Read a row's ids, and take from its other columns those that say which are trained."""
+    """Read a row's input_ids, and build its loss mask from the label and mask columns, which leave `rest`."""
     ids = _numbers(ids, "input_ids")
 
     def column(name: str, default: list[int]) -> list[int]:
-        if (given := take(rest, name)) is None:
+        if (given := pop_first(rest, name)) is None:
             return default
         if len(values := _numbers(given, name)) != len(ids):
             raise RowError(f"{name} has {len(values):,} entries, and input_ids {len(ids):,}")
@@ -132,7 +130,7 @@ def read_pretokenized(ids: Any, rest: Record) -> Pretokenized:
     kept = [at for at, flag in enumerate(attention) if flag]
     positions = column("position_ids", list(range(len(ids))))
     is_packed = (
-        any(positions[at] == 0 for at in kept[1:]) or len(_numbers(take(rest, "seq_lengths"), "seq_lengths")) > 1
+        any(positions[at] == 0 for at in kept[1:]) or len(_numbers(pop_first(rest, "seq_lengths"), "seq_lengths")) > 1
     )
     if is_packed or max(attention, default=0) > 1:
         raise RowError("the row is several sequences packed together; give each as a row, and ftpipe packs them")

@@ -1,4 +1,4 @@
-"""Which columns play which role, and how a record becomes a conversation, a pair of them or a document."""
+"""A file's shape says which column plays which role. It turns each record into a conversation, a pair or a document."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,6 @@ from ftpipe.data.messages import (
     without_last_answers,
 )
 from ftpipe.data.rows.images import (
-    IMAGE_IN_ANSWER,
     IN_ANY_ROW,
     USUAL_COLUMNS,
     ImageSlot,
@@ -29,13 +28,13 @@ from ftpipe.data.rows.images import (
 from ftpipe.data.rows.message_formats import (
     REASONING_KEYS,
     Content,
-    are_parts,
+    answer_text,
+    is_part_list,
     messages_in,
     pieces_of,
     plain_text,
     read_messages,
     read_tools,
-    text_of,
 )
 from ftpipe.data.rows.records import (
     CONTINUES,
@@ -46,7 +45,7 @@ from ftpipe.data.rows.records import (
     is_empty,
     normalise_name,
     parse_structure,
-    take,
+    pop_first,
 )
 from ftpipe.data.rows.row_types import (
     PROMPT,
@@ -55,15 +54,17 @@ from ftpipe.data.rows.row_types import (
     Pretokenized,
     PromptOnly,
     Rated,
-    Side,
+    Turns,
     is_good,
-    joined,
-    pair_of,
+    make_pair,
+    parse_transcript,
+    prepend_prompt,
     read_pretokenized,
-    transcript,
 )
-from ftpipe.data.rows.unused_fields import Kinds, Leftovers
+from ftpipe.data.rows.unused_fields import LeftoverKinds, Leftovers
 
+# Maps a role to a column's name, or to a template over columns.
+Columns = dict[str, str]
 RowContent = Conversation | Pair | Rated | PromptOnly | Document | Pretokenized
 
 _PLACEHOLDER = re.compile(r"\{([^{}\"':\s][^{}\"':\n]*)\}")
@@ -83,22 +84,23 @@ _BLANK_PROMPT = Message.of("user")
 
 @dataclass(frozen=True)
 class Shape:
-    # Role → a column's name, or a template over columns.
-    columns: dict[str, str]
-    # Whether ftpipe chose the columns. A user's own choice is taken as complete.
+    """Which of a file's columns hold the prompt, the answer and the other roles."""
+
+    columns: Columns
+    # Whether ftpipe chose the columns. If the user named them, no optional column is added.
     detected: bool
-    # What training leaves of the file's sampled rows.
-    leftovers: Kinds = field(default_factory=dict)
-    # The optional columns that those rows use, by role. A suggested override must name them too.
+    # The fields of the file's sampled rows that training does not use.
+    leftovers: LeftoverKinds = field(default_factory=dict)
+    # The optional columns that the sampled rows use, by role. A suggested override must name them too.
     optional: dict[str, str] = field(default_factory=dict)
-    # The kind of row that the objective has asked for, where the columns alone do not show it.
+    # PROMPT or LABELLED, if the objective wants that kind of row. The columns alone show the other kinds.
     kind: str | None = None
-    # Whether any of the sampled rows has an image. Others may have one all the same.
+    # Whether any of the sampled rows has an image. Later rows may have images even if not.
     has_images: bool = False
 
     @property
     def is_text(self) -> bool:
-        """Return whether the rows have no turns, and so need no chat template."""
+        """Whether the rows are raw text or token ids, and so need no chat template."""
         return "text" in self.columns or "input_ids" in self.columns
 
     @property
@@ -106,32 +108,31 @@ class Shape:
         return "chosen" in self.columns
 
     def describe(self) -> str:
-        return self._describe_text() + ", with images" * self.has_images
-
-    def _describe_text(self) -> str:
-        if self.is_pair:
-            return f"pairs, {self.columns['chosen']} over {self.columns['rejected']}"
         names = {role: " ".join(name.split()) for role, name in self.columns.items() if role != "images"}
-        if self.kind == PROMPT:
+        if self.is_pair:
+            text = f"pairs, {self.columns['chosen']} over {self.columns['rejected']}"
+        elif self.kind == PROMPT:
             reference = f", with {names.pop('answer')} as the reference" if "answer" in names else ""
-            return f"prompts from {', '.join(names.values())}{reference}"
-        rating = f", rated by {names.pop('label')}" if "label" in names else ""
-        return "raw text" if self.columns == {"text": "text"} else " → ".join(names.values()) + rating
+            text = f"prompts from {', '.join(names.values())}{reference}"
+        else:
+            rating = f", rated by {names.pop('label')}" if "label" in names else ""
+            text = "raw text" if self.columns == {"text": "text"} else " → ".join(names.values()) + rating
+        return f"{text}, with images" if self.has_images else text
 
     def read(self, record: Record) -> RowContent:
-        return _Reading(self, record).content()
+        return _RecordReader(self, record).content()
 
     def as_given(self, record: Record, history: list[Message]) -> str | list[MessageDict]:
-        """Return a prompt as the row has it: as a text, or as messages."""
+        """Return a row's prompt as reward functions get it: a string if the row has a string, else message dicts."""
         is_text = "prompt" in self.columns and not messages_in(record.get(self.columns["prompt"]))
         shown = [message.as_dict() for message in history]
         return str(shown[-1]["content"]) if is_text else shown
 
     def read_with_leftovers(self, record: Record) -> tuple[RowContent, list[tuple[str, str]]]:
-        """Return the row's content, and the name and kind of each field that is not used as it stands."""
-        reading = _Reading(self, record)
+        """Return the row's content, and the name and kind of each field that training does not use."""
+        reading = _RecordReader(self, record)
         content, leftovers = reading.content(), reading.leftovers
-        leftovers.leave(reading.rest)
+        leftovers.add(reading.rest)
         texts = [message.text for message in getattr(content, "messages", [])] or [getattr(content, "text", "")]
         if self.kind == PROMPT:
             # A reference may well be JSON. A list is more likely several answers, and stays a leftover.
@@ -144,8 +145,8 @@ class Shape:
         return content, list(leftovers.kinds(texts, is_raw_text="text" in self.columns, learns_all=learns_all))
 
 
-class _Reading:
-    """One record on its way through a shape. A column stays in `rest` until it is used."""
+class _RecordReader:
+    """Reads one record under a shape. `rest` holds the columns that have not been read yet."""
 
     def __init__(self, shape: Shape, record: Record) -> None:
         self._shape, self._columns, self._record = shape, shape.columns, record
@@ -162,26 +163,27 @@ class _Reading:
                 raise RowError("raw text cannot hold an image; give the row a prompt and an answer")
             return Document(text, ends=CONTINUES not in self._record)
         if self._shape.is_pair:
-            chosen = self._side("chosen")
-            return pair_of(self._conversation(chosen), self._conversation(self._side("rejected", chosen)))
+            chosen = self._pair_side("chosen")
+            return make_pair(self._conversation(chosen), self._conversation(self._pair_side("rejected", chosen)))
         if "messages" in self._columns:
             value = self._value("messages") or []
-            conversation = self._conversation(self._messages((isinstance(value, str) and transcript(value)) or value))
+            turns = parse_transcript(value) if isinstance(value, str) else None
+            conversation = self._conversation(read_messages(turns or value, self.leftovers))
         else:
-            conversation = self._conversation(self._answered())
-            if self._shape.detected and conversation.messages[0] == _BLANK_PROMPT and len(conversation.messages) == 2:
+            conversation = self._conversation(self._prompt_and_answer())
+            if self._shape.detected and conversation.messages[:-1] == [_BLANK_PROMPT]:
                 # A blank cell would teach this answer as the reply to nothing, so the row counts as an empty one.
                 return Document("")
         if self._shape.kind == PROMPT:
-            return _prompt_of(conversation)
+            return _prompt_only(conversation)
         if "label" in self._columns:
-            # The rating is for the last answer. All before it is its prompt.
+            # The rating is for the last answer. Everything before that answer is its prompt.
             last = max((at for at, each in enumerate(conversation.trained) if each), default=None)
             trained = [at == last for at in range(len(conversation.trained))]
             return Rated(replace(conversation, trained=trained), is_good(self._value("label"), self._columns["label"]))
         return conversation
 
-    def _conversation(self, side: Side) -> Conversation:
+    def _conversation(self, side: Turns) -> Conversation:
         messages, trained = side
         if not any(message.role == "system" for message in messages) and not _is_blank(system := self._system()):
             messages, trained = [Message.of("system", *system), *messages], [False, *trained]
@@ -191,7 +193,7 @@ class _Reading:
         return Conversation(messages, trained, read_tools(tools or self._value("tools")), self._variables())
 
     def _images(self, messages: list[Message]) -> list[str] | None:
-        """Return the images of the row's column, or None where it has no such column."""
+        """Return the path or URL of each image in the row's image column, or None if it has no such column."""
         if not self._shape.detected:
             return image_sources(self._value("images")) if "images" in self._columns else None
         name = self._image_column or next(
@@ -200,21 +202,21 @@ class _Reading:
         )
         if name is None:
             return [] if self._columns.get("images") in self._record else None
-        # Beside images that the messages name themselves, another column only describes them.
+        # If the messages name their own images, a column such as image_url only describes those images.
         if name not in USUAL_COLUMNS and any(image.source for image in images_in(messages)):
             return None
         return image_sources(self._column(name))
 
     @cached_property
     def _image_column(self) -> str | None:
-        """Return the file's column of images or, where this row has nothing in it, another that shows some."""
-        if self._record.get(own := self._columns.get("images", "")):
-            return own
+        """The file's image column or, if this row leaves that empty, another of its columns that holds images."""
+        if self._record.get(column := self._columns.get("images", "")):
+            return column
         return next((name for name in IN_ANY_ROW if name in self._record and is_image(self._record[name])), None)
 
     def _system(self) -> list[str | ImagePart]:
         value = self._value("system")
-        # Gemini's is a message.
+        # Gemini's system instruction is a message with parts.
         return self._pieces("system", value["parts"] if isinstance(value, dict) and "parts" in value else value)
 
     def _variables(self) -> dict[str, Any]:
@@ -228,10 +230,11 @@ class _Reading:
             return {**variables, "documents": [each if isinstance(each, dict) else {"text": each} for each in listed]}
         return variables
 
-    def _answered(self) -> Side:
+    def _prompt_and_answer(self) -> Turns:
         messages, trained = self._history()
-        asked = self._asked()
-        if self._shape.kind == PROMPT and asked[-1].role == "assistant" and self._columns.get("answer") != PREDICTION:
+        asked = self._prompt()
+        is_predicted = self._columns.get("answer") == PREDICTION
+        if self._shape.kind == PROMPT and asked[-1].role == "assistant" and not is_predicted:
             raise RowError(
                 f"{self._columns['prompt']} ends with an assistant's message, and a begun answer cannot be continued; "
                 "remove it or, if it is the reference, name the column as data.columns.messages"
@@ -240,48 +243,47 @@ class _Reading:
             return [*messages, *asked], [*trained, *[False] * len(asked)]
         value = self._value("answer")
         answer = messages_in(value)
-        # A written-out dialogue can be the very text that a model is to produce.
+        # A dialogue in a string may be the very text that the model should write, so it stays text.
         if answer is None or (isinstance(value, str) and len(answer) > 1 and not messages_in(self._value("prompt"))):
             pieces = self._pieces("answer", _first_span(value))
             thought = self._value("reasoning")
-            reasoning = ReasoningPart(text_of(None if is_empty(thought) else thought, self.leftovers, IMAGE_IN_ANSWER))
+            reasoning = ReasoningPart(answer_text([] if is_empty(thought) else pieces_of(thought, self.leftovers)))
             answered, answer_trained = [Message.of("assistant", reasoning, *pieces)], [True]
         else:
-            answered, answer_trained = self._messages(answer)
-        if self._columns["answer"] == PREDICTION:
-            # It takes the place of the answer that the conversation had.
+            answered, answer_trained = read_messages(answer, self.leftovers)
+        if is_predicted:
+            # The prediction replaces the conversation's own answer.
             asked = without_last_answers(asked)
         if len(answered) > len(asked) and answered[: len(asked)] == asked:
             # The answer's column holds the whole conversation.
             asked = []
         return [*messages, *asked, *answered], [*trained, *[False] * len(asked), *answer_trained]
 
-    def _side(self, role: str, chosen: Side | None = None) -> Side:
+    def _pair_side(self, role: str, chosen: Turns | None = None) -> Turns:
         prompt, value = self._history()[0], self._value(role)
-        if "prompt" in self._columns and (asked := self._asked()) != [_BLANK_PROMPT]:
+        if "prompt" in self._columns and (asked := self._prompt()) != [_BLANK_PROMPT]:
             prompt += asked
         turns = messages_in(value)
         if turns is None:
-            if (text := plain_text(self._pieces(role, value))) is None:
-                raise RowError(IMAGE_IN_ANSWER)
-            turns = (None if prompt else transcript(text)) or [{"role": "assistant", "content": text}]
-        side = self._messages(turns)
+            text = answer_text(self._pieces(role, value))
+            turns = (None if prompt else parse_transcript(text)) or [{"role": "assistant", "content": text}]
+        side = read_messages(turns, self.leftovers)
         if chosen and not prompt and [message.role for message in side[0]] == ["assistant"]:
             # ms-swift gives a whole conversation, and another last answer.
             prompt = chosen[0][:-1]
-        return joined(prompt, side)
+        return prepend_prompt(prompt, side)
 
-    def _asked(self) -> list[Message]:
+    def _prompt(self) -> list[Message]:
         if turns := messages_in(self._value("prompt")):
-            return self._messages(turns)[0]
+            return read_messages(turns, self.leftovers)[0]
         columns = [self._pieces("prompt")]
         if "context" in self._columns or (self._shape.detected and self._columns["prompt"] == "instruction"):
             columns.append(self._pieces("context"))
         separated = [piece for pieces in columns if not _is_blank(pieces) for piece in ("\n\n", *pieces)]
         return [Message.of("user", *separated[1:])]
 
-    def _history(self) -> Side:
-        """Read Alpaca's earlier turns, which are pairs of a prompt and its answer."""
+    def _history(self) -> Turns:
+        """Read the `history` column, which holds earlier messages or Alpaca's [prompt, answer] pairs."""
         messages = []
         for item in as_list(self._value("history") or [], "history"):
             if isinstance(item, dict):
@@ -290,18 +292,16 @@ class _Reading:
                 messages += [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
             else:
                 raise RowError("each item of history must be a [prompt, answer] pair")
-        return self._messages(messages)
-
-    def _messages(self, value: Any) -> Side:
-        return read_messages(value, self.leftovers)
+        return read_messages(messages, self.leftovers)
 
     def _pieces(self, role: str, value: Any = None) -> list[str | ImagePart]:
         value = self._value(role) if value is None else value
-        if value and isinstance(value, dict | list) and not are_parts(value):
+        if value and isinstance(value, dict | list) and not is_part_list(value):
             self.leftovers.structures.append((self._columns.get(role, role), value))
         return pieces_of(value, self.leftovers)
 
     def _value(self, role: str) -> Any:
+        """Return the value for a role: its column's value, or its template filled in from the row."""
         if role not in self._columns:
             names = [name for name in OPTIONAL_COLUMNS[role] if self._shape.detected and self._record.get(name)]
             return self._column(names[0]) if names else None
@@ -324,7 +324,7 @@ class _Reading:
     def _column(self, name: str) -> Any:
         if (key := normalise_name(name)) not in self._record:
             raise RowError(f"the row has no column {name}; it has {', '.join(self._record) or 'none'}")
-        take(self.rest, key)
+        pop_first(self.rest, key)
         return self._record[key]
 
     def _refuse_media(self) -> None:
@@ -334,7 +334,7 @@ class _Reading:
                 raise RowError(media_refusal(name, value))
 
 
-def _prompt_of(conversation: Conversation) -> PromptOnly | Document:
+def _prompt_only(conversation: Conversation) -> PromptOnly | Document:
     if (history := conversation.as_prompt()) is None:
         return Document("")
     answers = conversation.messages[len(history.messages) :]
@@ -350,13 +350,13 @@ def columns_named_in(source: str) -> list[str]:
 
 
 def is_span(value: Any) -> bool:
-    """Return whether an answer is SQuAD's: texts with their places in the context, by column or by answer."""
+    """Return whether an answer is in SQuAD's format, with `text` and `answer_start`."""
     first = value[0] if isinstance(value, list) and value else value
     return isinstance(first, dict) and {"text", "answer_start"} <= set(first)
 
 
 def _first_span(value: Any) -> Any:
-    """Return the first of SQuAD's answers, which are rewordings of each other, and any other value as it is."""
+    """Return the text of the first of SQuAD's alternative answers. Any other value is returned unchanged."""
     if not is_span(value):
         return value
     text = (value[0] if isinstance(value, list) else value)["text"]

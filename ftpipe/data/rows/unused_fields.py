@@ -1,4 +1,4 @@
-"""The fields of a row that training does not use as they stand, and how much each matters."""
+"""Leftovers: the fields of a row that training does not use, classified by how much it matters to ignore them."""
 
 import re
 from collections.abc import Iterator
@@ -7,18 +7,22 @@ from typing import Any
 
 from ftpipe.data.rows.records import is_empty
 
-# The kinds of leftover. A verdict's kind is followed by its value, since one that never varies says nothing.
-QUIET, TEXT, VERDICT, CLASS, JSON, LIST, LITERAL = "quiet", "text", "verdict ", "class", "json", "list", "literal"
+# The kinds of leftover: harmless, unused prose, a rating of the answer, and a class label beside raw text. VERDICT is
+# followed by the rating's value, since a rating that never varies is harmless.
+QUIET, TEXT, VERDICT, CLASS = "quiet", "text", "verdict ", "class"
+# Structures that would be trained as text: objects, a list of plain values, and a Python literal.
+JSON, LIST, LITERAL = "json", "list", "literal"
+# A role beside raw text, which suggests one turn in each row, and a mark that the row belongs to a test split.
 THREAD, TEST_SPLIT = "thread", "test split"
 # Each leftover's name, with the kinds that it was seen to have.
-Kinds = dict[str, list[str]]
+LeftoverKinds = dict[str, list[str]]
 
-# Beside an answer, these say whether or how much it should be learnt.
+# Names of fields that say whether, or how much, the row's answer should be learnt.
 _VERDICTS = re.compile(
     r"labels?|kto_tag|rating|score|reward|rank|feedback|votes?|thumbs?(_up|_down)?|preference|(loss_|sample_)?weight"
     r"|loss|train|helpfulness|correctness|(is_)?(correct|good|bad|desirable|accepted|preferred|(un)?safe)"
 )
-# Beside raw text, these are what a classifier would predict.
+# Names of fields that a classifier would predict from the row's raw text.
 _CLASSES = re.compile(
     r"(\w+_)?(labels?|sentiment)|label_\w+|category|class(_name)?|intent|emotion|target|summary|translation"
 )
@@ -36,17 +40,19 @@ _LONGEST_VERDICT = 24
 
 @dataclass
 class Leftovers:
+    """Collects the unused fields of one row while it is read."""
+
     unused: list[tuple[str, Any]] = field(default_factory=list)
     # Lists and mappings that were written into the text as JSON.
     structures: list[tuple[str, Any]] = field(default_factory=list)
 
-    def leave(self, mapping: dict[str, Any], owner: str = "") -> None:
-        """Note what is left of a row, or of an `owner` such as "a message"."""
+    def add(self, mapping: dict[str, Any], owner: str = "") -> None:
+        """Record the non-empty fields of a dict as unused. `owner` names a dict inside the row, as in "a message"."""
         suffix = f" of {owner}" if owner else ""
         self.unused += [(name + suffix, value) for name, value in mapping.items() if not is_empty(value)]
 
     def kinds(self, used_texts: list[str], *, is_raw_text: bool, learns_all: bool) -> Iterator[tuple[str, str]]:
-        """Name each leftover with its kind. A verdict matters only where the objective `learns_all` answers alike."""
+        """Yield each leftover's name and kind. Ratings count only with `learns_all`, when every answer is trained."""
         for name, value in self.structures:
             # A list of plain values is often several answers, and only an answer is usually meant as JSON.
             is_nested = isinstance(value, dict) or any(isinstance(item, dict | list) for item in value)
@@ -70,15 +76,17 @@ class Leftovers:
 
 
 def is_verdict(name: str) -> bool:
+    """Return whether a column's name suggests a rating of the answer, such as `score` or `is_correct`."""
     return bool(_VERDICTS.fullmatch(name))
 
 
 def is_bookkeeping(name: str) -> bool:
+    """Return whether a column's name suggests metadata, such as an id, a URL or a date."""
     return bool(_BOOKKEEPING.fullmatch(name))
 
 
-def is_news(known: Kinds, name: str, kind: str) -> bool:
-    """Return whether a row's leftover says more than those of the sampled rows did."""
+def is_news(known: LeftoverKinds, name: str, kind: str) -> bool:
+    """Return whether a row's unused field matters, and is of a kind that the file's sampled rows did not show."""
     seen = known.get(name, [])
     varies = kind.startswith(VERDICT) and sum(each.startswith(VERDICT) for each in seen) > 1
     return kind != QUIET and kind not in seen and not varies
@@ -93,7 +101,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _is_new_prose(text: str, used_texts: list[str]) -> bool:
-    """Return whether this is prose that neither repeats a part of what is trained, nor is all of it rendered."""
+    """Return whether a text is prose that is neither part of a trained text nor a rendering of all of them."""
     if not _PROSE.search(text[:2000]) or any(text.strip() in used for used in used_texts):
         return False
     return len(used_texts) < 2 or not all(used.strip() in text for used in used_texts)

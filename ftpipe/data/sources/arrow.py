@@ -1,4 +1,4 @@
-"""Rows of Parquet and Arrow files."""
+"""Reading the rows of Parquet and Arrow files."""
 
 import json
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def batches(location: str, file_format: str) -> Iterator[Any]:
 
 
 def unpack_parquet(location: str, target: Path) -> None:
-    """Copy Parquet to Arrow, which gives any row from a memory map without decoding its row group."""
+    """Copy a Parquet file to an Arrow file, in which any row can be read without decoding its whole row group."""
     with _explained(location, "parquet"):
         schema = pq.read_schema(location)
     with pa.ipc.new_stream(str(target), schema) as writer:
@@ -40,6 +40,7 @@ def map_table(path: Path) -> Any:
 
 
 def records(rows: Any) -> list[dict[str, Any]]:
+    """Convert Arrow rows to dicts, with the name of each class label in place of its number."""
     fields = list(rows.schema)
     found = [{field.name: _plain(row[field.name], field.type) for field in fields} for row in rows.to_pylist()]
     for column, names in _class_names((rows.schema.metadata or {}).get(b"huggingface")).items():
@@ -90,7 +91,7 @@ def _explained(location: str, file_format: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError) as error:
-        # Arrow reports damage as a bare OSError too. The system's and the network's errors are not that.
+        # Arrow reports damage as a bare OSError too. System and network errors have a number or a subclass.
         if not isinstance(error, pa.ArrowException) and (error.errno or type(error) is not OSError):
             raise
         raise InputError(f"{location} is not a whole {file_format} file ({first_line(error)}).") from None

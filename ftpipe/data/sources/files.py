@@ -1,4 +1,4 @@
-"""Opening a local or Hub file as bytes or text, decompressed."""
+"""Opening a local or Hub data file: its format, its compression and its text encoding."""
 
 import codecs
 import gzip
@@ -22,18 +22,16 @@ FORMATS = {
     ".arrow": "arrow",
 }
 TYPED_FORMATS = ("parquet", "arrow")
-# These have no text encoding to choose, and rows in place of lines.
+# These formats have no text encoding, and messages count their rows, not lines.
 BINARY_FORMATS = (*TYPED_FORMATS, "workbook")
 _COMPRESSED = (".gz", ".zst", ".zstd")
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 BLOCK = 4 << 20
-_BOMS = (
-    codecs.BOM_UTF32_LE,
-    codecs.BOM_UTF32_BE,
-    codecs.BOM_UTF8,
-    codecs.BOM_UTF16_LE,
-    codecs.BOM_UTF16_BE,
-)
+_BOMS = (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE, codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+_HEAD_BYTES = 1 << 16
+# Release 6b36cf5 detected these itself. Leaving them out of fingerprints keeps its caches valid.
+_DETECTED_BY_RELEASE = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def format_of(name: str) -> str | None:
@@ -60,7 +58,7 @@ def is_compressed(location: str) -> bool:
 
 @contextmanager
 def open_bytes(location: str) -> Iterator[io.BufferedReader]:
-    """Open a file's content. Its first bytes, and not its name, say whether to decompress it."""
+    """Open a file for reading bytes, and decompress it if its first bytes mark it as gzip or zstd."""
     with ExitStack() as stack:
         file: Any = stack.enter_context(open_raw(location))
         magic = file.read(4)
@@ -99,11 +97,6 @@ def open_text(location: str, encoding: str) -> Iterator[IO[str]]:
             ) from None
 
 
-_HEAD_BYTES = 1 << 16
-# Release 6b36cf5 detected these itself. Leaving them out of fingerprints keeps its caches valid.
-_DETECTED_BY_RELEASE = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-
-
 @dataclass(frozen=True)
 class Encoding:
     codec: str = "utf-8"
@@ -114,7 +107,7 @@ class Encoding:
 
 
 def encoding_of(location: str, chosen: str | None, *, head_only: bool) -> Encoding:
-    """Return the `chosen` encoding, or else the one detected in the file's first block that is not plain ASCII."""
+    """Return the `chosen` encoding, or else detect one from the file's first block that is not plain ASCII."""
     with open_bytes(location) as file:
         mark = byte_order_mark(file)
         sample = file.read(_HEAD_BYTES)

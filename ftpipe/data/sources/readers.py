@@ -1,4 +1,4 @@
-"""Reading any file's rows from first to last."""
+"""Reading the rows of a JSON, CSV, workbook or plain-text file in order. Every table cell stays text."""
 
 import csv
 import io
@@ -20,7 +20,7 @@ from ftpipe.data.rows.records import (
     TOO_DEEP,
     TOO_LARGE,
     Payload,
-    broken,
+    broken_row,
     normalise_name,
 )
 from ftpipe.data.sources.files import TYPED_FORMATS, open_raw, open_text
@@ -30,21 +30,28 @@ from ftpipe.pipeline.reporting import count
 # A text file is handed on in pieces, so that a large one is shuffled, bounded and tokenized in parallel like rows.
 _PIECE_CHARACTERS = 1 << 18
 
+_DECODER = json.JSONDecoder()
+_SPACE = re.compile(r"\s*")
+_WRAPPER = re.compile(r'\s*\{\s*"(?:data|rows|records|examples|items|train)"\s*:\s*\[')
+_HEAD_CHARACTERS = 1 << 20
 
-def head_of(location: str, encoding: str) -> str:
-    with open_text(location, encoding) as file:
-        return file.read(HEAD_CHARACTERS)
+_DELIMITERS = ",\t;|"
+_HEADER_WITHIN_LINES = 30
+
+# A cell that a spreadsheet would run as a formula. Leading apostrophes match too, so that escaping can be undone. A
+# signed number is no formula.
+_FORMULA = re.compile(r"'*(?![-+]?\d*\.?\d+([eE][-+]?\d+)?\Z)([\t\r]|\s*[-+=@＝＋－＠])")
 
 
 def read_rows(
     location: str, file_format: str, encoding: str, sheet: str | None, expected: Collection[str], as_written: bool
 ) -> Iterator[tuple[int, Payload]]:
-    """Yield each row of a source's file with the line that it starts on, or its number in a format without lines.
+    """Yield each row of a file with the line that it starts on, or with its number in a format without lines.
 
-    A table's columns get normalised names, unless they are wanted `as_written`.
+    A table's header is the row with the most `expected` names. Its names are normalised, unless `as_written`.
     """
     if file_format == "workbook":
-        yield from workbook_rows(location, sheet, expected, as_written)
+        yield from _workbook_rows(location, sheet, expected, as_written)
         return
     if file_format in TYPED_FORMATS:
         from ftpipe.data.sources import arrow
@@ -54,17 +61,22 @@ def read_rows(
         return
     with open_text(location, encoding) as file:
         if file_format == "text":
-            yield from _pieces(file)
+            yield from _text_pieces(file)
         elif file_format == "csv":
             header = find_header(head_of(location, encoding), expected)
-            yield from csv_rows(file, header, location, as_written)
+            yield from _csv_rows(file, header, location, as_written)
         elif is_json_lines(head_of(location, encoding)):
-            yield from line_rows(file)
+            yield from _json_lines(file)
         else:
-            yield from value_rows(file, location)
+            yield from _json_values(file, location)
 
 
-def _pieces(file: IO[str]) -> Iterator[tuple[int, bytes]]:
+def head_of(location: str, encoding: str) -> str:
+    with open_text(location, encoding) as file:
+        return file.read(_HEAD_CHARACTERS)
+
+
+def _text_pieces(file: IO[str]) -> Iterator[tuple[int, bytes]]:
     line, piece = 1, file.read(_PIECE_CHARACTERS) + file.readline(_PIECE_CHARACTERS)
     while piece:
         following = file.read(_PIECE_CHARACTERS) + file.readline(_PIECE_CHARACTERS)
@@ -73,13 +85,8 @@ def _pieces(file: IO[str]) -> Iterator[tuple[int, bytes]]:
         line, piece = line + piece.count("\n"), following
 
 
-_RAW_DECODER = json.JSONDecoder()
-_SPACE = re.compile(r"\s*")
-_WRAPPER = re.compile(r'\s*\{\s*"(?:data|rows|records|examples|items|train)"\s*:\s*\[')
-HEAD_CHARACTERS = 1 << 20
-
-
 def is_json_lines(head: str) -> bool:
+    """Tell from the start of a file whether it is JSON Lines, and not an array or objects that span lines."""
     lines = [line for line in head.split("\n", 200)[:200] if line.strip()]
     if not lines:
         return True
@@ -94,22 +101,22 @@ def is_json_lines(head: str) -> bool:
     return not spans_lines and not first.endswith("},")
 
 
-def line_rows(file: IO[str]) -> Iterator[tuple[int, bytes]]:
+def _json_lines(file: IO[str]) -> Iterator[tuple[int, bytes]]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES), ""), 1):
         if len(line) == MAX_ROW_BYTES and not line.endswith("\n"):
             while line and not line.endswith("\n"):
                 line = file.readline(MAX_ROW_BYTES)
-            yield number, broken(TOO_LARGE)
+            yield number, broken_row(TOO_LARGE)
         elif line.strip():
             yield number, line.strip().encode(errors="surrogateescape")
 
 
-def value_rows(file: IO[str], location: str) -> Iterator[tuple[int, bytes]]:
-    """Yield the items of arrays, or top-level objects, reading piecewise so that memory stays flat.
+def _json_values(file: IO[str], location: str) -> Iterator[tuple[int, bytes]]:
+    """Yield the items of a JSON array, or consecutive top-level objects, without loading the whole file.
 
     Python's own decoder parses each. ijson refuses the NaN that Python writes, and turns half a character into "?".
     """
-    scanner = _Scanner(file, location)
+    scanner = _JsonScanner(file, location)
     wrapper = _WRAPPER.match(scanner.text)
     if wrapper:
         scanner.advance(wrapper.end() - 1)
@@ -127,14 +134,14 @@ def value_rows(file: IO[str], location: str) -> Iterator[tuple[int, bytes]]:
             yield scanner.value()
 
 
-class _Scanner:
+class _JsonScanner:
     def __init__(self, file: IO[str], location: str) -> None:
         self._file, self._location = file, location
-        self.text = file.read(HEAD_CHARACTERS)
+        self.text = file.read(_HEAD_CHARACTERS)
         self._position, self._line = 0, 1
 
     def peek(self) -> str:
-        """Return the next character that is not white space, or nothing at the end."""
+        """Skip white space and return the next character, or "" at the end of the file."""
         while True:
             space: Any = _SPACE.match(self.text, self._position)
             self.advance(space.end() - self._position)
@@ -148,7 +155,7 @@ class _Scanner:
     def value(self) -> tuple[int, bytes]:
         while True:
             try:
-                _, end = _RAW_DECODER.raw_decode(self.text, self._position)
+                _, end = _DECODER.raw_decode(self.text, self._position)
                 break
             except RecursionError:
                 raise self.error(TOO_DEEP) from None
@@ -174,14 +181,10 @@ class _Scanner:
         )
 
     def _read_more(self) -> bool:
-        more = self._file.read(max(HEAD_CHARACTERS, len(self.text) - self._position))
+        more = self._file.read(max(_HEAD_CHARACTERS, len(self.text) - self._position))
         if more:
             self.text, self._position = self.text[self._position :] + more, 0
         return bool(more)
-
-
-_DELIMITERS = ",\t;|"
-HEADER_WITHIN_LINES = 30
 
 
 @dataclass(frozen=True)
@@ -192,18 +195,18 @@ class Header:
 
 
 def find_header(head: str, expected: Collection[str]) -> Header:
-    lines = head.split("\n")[:HEADER_WITHIN_LINES]
+    lines = head.split("\n")[:_HEADER_WITHIN_LINES]
     candidates = []
     for number, line in enumerate(lines):
         for delimiter in _DELIMITERS:
             with suppress(csv.Error):
                 cells = next(csv.reader(io.StringIO(line), delimiter=delimiter, skipinitialspace=True), [])
                 candidates.append(Header(number, delimiter, cells))
-    return fittest(candidates, expected)
+    return _best_header(candidates, expected)
 
 
-def fittest(candidates: list[Header], expected: Collection[str]) -> Header:
-    """Return the header with the most expected names, or else the most cells."""
+def _best_header(candidates: list[Header], expected: Collection[str]) -> Header:
+    """Choose the candidate header row with the most expected column names, then the most cells, then the first."""
 
     def fitness(header: Header) -> tuple[int, int, int]:
         names = {normalise_name(cell) for cell in header.cells} - {""}
@@ -213,7 +216,7 @@ def fittest(candidates: list[Header], expected: Collection[str]) -> Header:
     return max(candidates, key=fitness, default=Header(0, ",", []))
 
 
-def column_names(header: Header, location: str, as_written: bool) -> list[str]:
+def _column_names(header: Header, location: str, as_written: bool) -> list[str]:
     names, place = [normalise_name(cell) for cell in header.cells], f"{location}, line {header.lines_above + 1}"
     if len(names) > MAX_COLUMNS:
         raise InputError(f"{place}: the table has over {MAX_COLUMNS:,} columns. Save only those to train on.")
@@ -221,20 +224,14 @@ def column_names(header: Header, location: str, as_written: bool) -> list[str]:
         raise InputError(f"{place}: two columns are named {repeated[0]}. Rename one.")
     if not as_written:
         return names
-    # An index has no name. This is the one that pandas gives it.
-    return [cell or f"Unnamed: {at}" * any(names[at:]) for at, cell in enumerate(map(str.strip, header.cells))]
+    # An index column has no name, so it gets the one that pandas gives it. Empty cells after the last name stay empty.
+    cells = [cell.strip() for cell in header.cells]
+    return [f"Unnamed: {at}" if not cell and any(names[at:]) else cell for at, cell in enumerate(cells)]
 
 
-def _lines(file: IO[str], location: str) -> Iterator[str]:
-    """Yield the lines, and never hold more of one than shows it to be over the limit."""
-    for number, line in enumerate(iter(lambda: file.readline(2 * MAX_ROW_BYTES), ""), 1):
-        if len(line) == 2 * MAX_ROW_BYTES:
-            raise InputError(f"{location}, line {number}: {TOO_LARGE}. Shorten or remove it.")
-        yield line
-
-
-def csv_rows(file: IO[str], header: Header, location: str, as_written: bool) -> Iterator[tuple[int, bytes]]:
-    names, lines = column_names(header, location, as_written), _lines(file, location)
+def _csv_rows(file: IO[str], header: Header, location: str, as_written: bool) -> Iterator[tuple[int, bytes]]:
+    names, lines = _column_names(header, location, as_written), _bounded_lines(file, location)
+    # Only predict's own output has formulas escaped by `escape_formula`.
     is_predicted = PREDICTION in names and not as_written
     header_line = "".join(islice(lines, header.lines_above, header.lines_above + 1))
     spaced = len(names) > 1 and header_line.count(f"{header.delimiter} ") == len(names) - 1
@@ -252,37 +249,54 @@ def csv_rows(file: IO[str], header: Header, location: str, as_written: bool) -> 
             cause = TOO_LARGE if "field limit" in str(error) else quoting
             if header.lines_above + reader.line_num + 1 > line:
                 raise InputError(f"{location}, line {line}: {cause}. Later rows cannot be told apart.") from None
-            yield line, broken(cause)
+            yield line, broken_row(cause)
             continue
         finally:
             csv.field_size_limit(usual_limit)
         if cells is None:
             return
         if any(cell.strip() for cell in cells) and cells != header.cells:
-            yield line, row_of(names, list(map(without_guard, cells)) if is_predicted else cells, header.delimiter)
+            yield line, _row_of(names, list(map(unescape_formula, cells)) if is_predicted else cells, header.delimiter)
 
 
-def row_of(names: list[str], cells: list[str], delimiter: str = "") -> bytes:
-    last_named = max(position for position, name in enumerate(names) if name) + 1 if any(names) else 0
+def _bounded_lines(file: IO[str], location: str) -> Iterator[str]:
+    """Yield a file's lines, and refuse a line over the size limit without reading all of it into memory."""
+    for number, line in enumerate(iter(lambda: file.readline(2 * MAX_ROW_BYTES), ""), 1):
+        if len(line) == 2 * MAX_ROW_BYTES:
+            raise InputError(f"{location}, line {number}: {TOO_LARGE}. Shorten or remove it.")
+        yield line
+
+
+def _row_of(names: list[str], cells: list[str], delimiter: str = "") -> bytes:
+    last_named = max((position for position, name in enumerate(names, 1) if name), default=0)
     if len(cells) < last_named or any(cell.strip() for cell in cells[last_named:]):
         fix = f"a cell that holds {delimiter!r} or a line break must be in quotes" if delimiter else "name each column"
-        return broken(f"the row has {count(len(cells), 'cell')} and the header {last_named}; {fix}")
+        return broken_row(f"the row has {count(len(cells), 'cell')} and the header {last_named}; {fix}")
     record = {name: cell for name, cell in zip(names, cells, strict=False) if name}
     return json.dumps(record, ensure_ascii=False).encode(errors="surrogateescape")
 
 
-def workbook_rows(
+def escape_formula(cell: str) -> str:
+    """Put an apostrophe before a CSV cell that a spreadsheet would run as a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def unescape_formula(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def _workbook_rows(
     location: str, sheet: str | None, expected: Collection[str], as_written: bool
 ) -> Iterator[tuple[int, bytes]]:
-    rows = [list(map(_text, row)) for row in _cells(location, sheet)]
-    header = fittest([Header(at, "", cells) for at, cells in enumerate(rows[:HEADER_WITHIN_LINES])], expected)
-    names = column_names(header, location, as_written)
+    rows = [list(map(_cell_text, row)) for row in _sheet_cells(location, sheet)]
+    header = _best_header([Header(at, "", cells) for at, cells in enumerate(rows[:_HEADER_WITHIN_LINES])], expected)
+    names = _column_names(header, location, as_written)
     for number, cells in enumerate(rows[header.lines_above + 1 :], header.lines_above + 2):
         if any(cell.strip() for cell in cells) and cells != header.cells:
-            yield number, row_of(names, cells)
+            yield number, _row_of(names, cells)
 
 
-def _cells(location: str, sheet: str | None) -> list[list[Any]]:
+def _sheet_cells(location: str, sheet: str | None) -> list[list[Any]]:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -300,22 +314,10 @@ def _cells(location: str, sheet: str | None) -> list[list[Any]]:
     return sheets[filled[0]].to_python(skip_empty_area=False) if filled else []
 
 
-def _text(cell: Any) -> str:
+def _cell_text(cell: Any) -> str:
     if isinstance(cell, bool):
         return str(cell).upper()
     if isinstance(cell, float):
         # A spreadsheet keeps 15 digits, and stores 5 as 5.0.
         return f"{cell:.15g}"
     return cell.isoformat() if isinstance(cell, date | time) else str(cell)
-
-
-# Earlier apostrophes get one more, so that reading gives them back. A signed number is no formula.
-_FORMULA = re.compile(r"'*(?![-+]?\d*\.?\d+([eE][-+]?\d+)?\Z)([\t\r]|\s*[-+=@＝＋－＠])")
-
-
-def as_text_cell(cell: str) -> str:
-    return f"'{cell}" if _FORMULA.match(cell) else cell
-
-
-def without_guard(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell

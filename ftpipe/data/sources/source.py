@@ -1,4 +1,4 @@
-"""From data.path to lists of files, and their fingerprints."""
+"""Resolving data.path to sources: each is a list of data files with their formats, encodings and fingerprint."""
 
 import glob
 import os
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cache
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -33,6 +33,8 @@ _NOT_DATA = re.compile(r"(readme|license|dataset_infos?|dataset_dict|state)\.\w+
 
 @dataclass(frozen=True)
 class Source:
+    """The files that one item of data.path or data.eval_path names, and how to read them."""
+
     name: str
     files: list[str]
     formats: list[str]
@@ -41,12 +43,12 @@ class Source:
     row_range: tuple[str | None, str | None]
     columns: dict[str, str] | None
     weight: float | None
-    # Identifies the files' text, whatever the range, the columns and the weight.
+    # A digest of the files' content. It does not depend on the range, the columns or the weight.
     digest: str
     watch: Watch
     # Which sheet of a workbook is read, if the user has named one.
     sheet: str | None
-    # Set where the objective has the rows read in a way of its own.
+    # PROMPT or LABELLED, if the objective wants that kind of row.
     row_kind: str | None = None
 
     @property
@@ -54,25 +56,29 @@ class Source:
         return digest_of([self.digest, self.row_range, self.columns, self.weight, *filter(None, [self.row_kind])])
 
     def rows(self, number: int, *, as_written: bool = False) -> Iterator[tuple[int, Payload]]:
-        """Yield each row of the source's file with this number, as `read_rows` does."""
-        return read_rows(
-            self.files[number],
-            self.formats[number],
-            self.encodings[number].codec,
-            self.sheet,
-            expected_names(self.columns),
-            as_written,
-        )
+        """Yield each row of the source's file with this index, together with the line that the row starts on."""
+        file, file_format, codec = self.files[number], self.formats[number], self.encodings[number].codec
+        return read_rows(file, file_format, codec, self.sheet, expected_names(self.columns), as_written)
 
-    def rows_in_range(self, total: int) -> range:
+    def place(self, number: int, line: int) -> str:
+        """Return a row's location for messages, such as "data.csv, line 7". `number` is the index of its file."""
+        return f"{self.files[number]}, {'row' if self.formats[number] in BINARY_FORMATS else 'line'} {line}"
+
+    def ranges_in(self, sizes: list[int]) -> list[range]:
+        """Given each file's number of rows, return the rows of each file that lie in the split's range."""
+        total = sum(sizes)
         first, last = (
             None if end is None else round(int(end[:-1]) * total / 100) if end.endswith("%") else int(end)
             for end in self.row_range
         )
-        return range(total)[first:last]
+        wanted = range(total)[first:last]
+        if not wanted:
+            raise self.no_rows()
+        files = zip(accumulate(sizes, initial=0), sizes, strict=False)
+        return [range(max(wanted.start - offset, 0), min(wanted.stop - offset, size)) for offset, size in files]
 
     def encoding_warnings(self) -> list[str]:
-        """Return one warning for each doubtful encoding, with a sample from the first file that has it."""
+        """Return one warning for each uncertain text encoding, with an excerpt from the first file that uses it."""
         doubtful: dict[str, list[tuple[str, str]]] = {}
         for file, encoding in zip(self.files, self.encodings, strict=True):
             if encoding.warning:
@@ -99,11 +105,13 @@ class Source:
 class RawRow(NamedTuple):
     payload: Payload
     shape: Shape
-    # What the paths of its images start from.
+    # The folder that the row's image paths are relative to.
     folder: str = ""
 
 
 class Feed(Protocol):
+    """Gives the tokenize stage its rows by position in the training order, from a table or from a stream."""
+
     @property
     def length(self) -> int | None:
         """Return the number of rows, or None for a stream."""
@@ -112,13 +120,13 @@ class Feed(Protocol):
     def bytes_per_row(self) -> float: ...
 
     def read(self, start: int, stop: int) -> list[RawRow]:
-        """Return the rows at these positions, as far as there are any."""
+        """Return the rows at positions `start` to `stop`, or fewer if the data ends before that."""
 
     def place(self, position: int) -> str: ...
 
 
 def folder_of(file: str) -> str:
-    """Return what the paths in a file's rows start from. Rows from Python have no folder but the working one."""
+    """Return the folder that a data file's image paths are relative to. Rows from Python use the working folder."""
     folder, name = os.path.split(file)
     return "." if _FROM_PYTHON.fullmatch(name) else folder
 
@@ -156,7 +164,7 @@ def _locate(key: str, item: dict[str, Any], encoding: str | None, streaming: boo
     path = user_path(name)
     matches = [] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
     matches = _without_own_files(matches, Path(*takewhile(lambda part: not glob.has_magic(part), path.parts)))
-    # The order enters keys, and a backslash sorts elsewhere than a slash.
+    # The files' order enters cache keys, and a backslash sorts elsewhere than a slash.
     matches.sort(key=lambda match: match.replace(os.sep, "/"))
     is_local = path.exists() or bool(matches)
     sheet = None
@@ -172,7 +180,8 @@ def _locate(key: str, item: dict[str, Any], encoding: str | None, streaming: boo
         if subset or split[1] != "train":
             wanted = f"subset {subset}" if subset else f"split {split[1]}"
             raise InputError(f"{name} has no {wanted}: plain files form one split, train. Name the file you want.")
-        files = _data_files(path, key) if path.is_dir() else [m for m in matches if Path(m).is_file()] or [str(path)]
+        matched = [match for match in matches if Path(match).is_file()]
+        files = _data_files(path, key) if path.is_dir() else matched or [str(path)]
     elif is_hub_id(name):
         files = _dataset_files(key, name, subset, revision, split[1], streaming, store)
     else:
@@ -219,7 +228,7 @@ def _visible_files(folder: Path) -> list[Path]:
 
 
 def _without_own_files(files: list[File], named: Path) -> list[File]:
-    """Leave out what lies in a run folder or a cache below the folder that the user `named`."""
+    """Leave out files inside a run folder or an ftpipe cache that lies below the folder that the user `named`."""
 
     @cache
     def is_ours(folder: Path) -> bool:
@@ -232,7 +241,7 @@ def _without_own_files(files: list[File], named: Path) -> list[File]:
 
 def _data_files(folder: Path, key: str) -> list[str]:
     paths = [path for path in _visible_files(folder) if format_of(path.name)]
-    # A workbook beside other data is usually what that was exported from.
+    # A workbook beside other data files is usually the original that they were exported from.
     paths = [path for path in paths if format_of(path.name) != "workbook"] or paths
     tables = [path for path in paths if format_of(path.name) != "text" and not _NOT_DATA.fullmatch(path.name)]
     if tables:
@@ -243,7 +252,7 @@ def _data_files(folder: Path, key: str) -> list[str]:
 
 
 def _has_splits(folder: Path) -> bool:
-    """Return whether a folder is laid out as a dataset, whose test rows must not be trained on."""
+    """Return whether a folder is laid out as a dataset with splits, so that its test files must not be trained on."""
     card = folder / "README.md"
     if card.is_file() and re.match(rb"---\s.*?^configs:", card.read_bytes(), re.DOTALL | re.MULTILINE):
         return True
@@ -262,7 +271,7 @@ def _saved_split(folder: Path, split: str) -> list[str]:
 def _dataset_files(
     key: str, name: str, subset: str | None, revision: str | None, split: str, streaming: bool, store: Store
 ) -> list[str]:
-    """Let `datasets` say which files make up a split. They are read here, so that JSON never passes through Arrow."""
+    """Ask `datasets` which files make up a split. ftpipe reads them itself, so that JSON never passes through Arrow."""
     layout: list[Any] = []
     if Path(name).is_dir():
         paths = _visible_files(Path(name))
@@ -314,7 +323,7 @@ def _format(file: str) -> str:
 
 
 def _format_of_text(file: str, columns: dict[str, str] | None) -> str:
-    """Tell a .txt file's format by its first line. Excel's "Unicode text" is a TSV, and JSON Lines occur too."""
+    """Tell from its first line whether a .txt file is JSON Lines, a table (as Excel's "Unicode text" is) or prose."""
     with open_bytes(file) as content:
         # Only ASCII names are looked for, and UTF-16 spells those with zero bytes between.
         head = content.read(1 << 16).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")

@@ -1,4 +1,4 @@
-"""Sources that are read from the front only, as far as training needs."""
+"""Streaming: reading sources from the front, only as far as training needs, with mixing and a shuffle buffer."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +13,9 @@ import numpy as np
 
 from ftpipe.data.order import ROWS_FOR_FULL_HOLD_OUT, Mixture
 from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, parse_sample
-from ftpipe.data.rows.records import Payload, RowError, broken, parse_record, spelled
+from ftpipe.data.rows.records import Payload, RowError, broken_row, parse_record, stringify
 from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.sources.files import BINARY_FORMATS, is_remote
+from ftpipe.data.sources.files import is_remote
 from ftpipe.data.sources.source import Feed, RawRow, Source, folder_of
 from ftpipe.models.hub import explain_hub_failures
 from ftpipe.pipeline.digests import digest_of
@@ -23,12 +23,12 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.pipeline.permutation import permuted, seed_from
 
-Placed = tuple[str, RawRow]
+PlacedRow = tuple[str, RawRow]
 _STORED_TOGETHER = 256
 
 
-def source_rows(source: Source, *, seed: int | None = None) -> Iterator[Placed]:
-    """Yield a source's rows with their places. A seed shuffles the files, unless a range pins their order."""
+def source_rows(source: Source, *, seed: int | None = None) -> Iterator[PlacedRow]:
+    """Yield a source's rows with their locations. A seed shuffles the order of its files, unless it has a range."""
     if any(end and not end.isdigit() for end in source.row_range):
         raise InputError(f"A stream's length is unknown, so the range of {source.name} must count rows from the start.")
     first, last = (int(end) if end else None for end in source.row_range)
@@ -38,7 +38,7 @@ def source_rows(source: Source, *, seed: int | None = None) -> Iterator[Placed]:
     return islice(chain.from_iterable(_file_rows(source, number) for number in numbers.tolist()), first, last)
 
 
-def _file_rows(source: Source, number: int) -> Iterator[Placed]:
+def _file_rows(source: Source, number: int) -> Iterator[PlacedRow]:
     file = source.files[number]
     with explain_hub_failures("data.path", source.name) if is_remote(file) else nullcontext():
         rows = _placed_payloads(source, number)
@@ -49,18 +49,16 @@ def _file_rows(source: Source, number: int) -> Iterator[Placed]:
 
 
 def _placed_payloads(source: Source, number: int) -> Iterator[tuple[str, Payload]]:
-    """Yield a file's rows, each with a unique place, since held-out rows are known by theirs."""
-    file, file_format = source.files[number], source.formats[number]
-    rows = source.rows(number)
+    """Yield a file's rows, each with a location that is unique, since held-out rows are identified by location."""
     previous = None
-    for item, (line, payload) in enumerate(rows, 1):
-        place = f"{file}, {'row' if file_format in BINARY_FORMATS else 'line'} {line}"
+    for item, (line, payload) in enumerate(source.rows(number), 1):
+        place = source.place(number, line)
         yield f"{place}, item {item}" if line == previous else place, payload
         previous = line
 
 
 def leading_shapes(source: Source) -> list[Shape]:
-    """Return the shapes of a stream's first rows, just enough to tell whether it can spare a full hold-out."""
+    """Return the shape of each of a stream's first rows, reading just enough rows to size the held-out set."""
     with source.watch.reading():
         shapes = [row.shape for _, row in islice(source_rows(source), ROWS_FOR_FULL_HOLD_OUT)]
     if not shapes:
@@ -68,14 +66,24 @@ def leading_shapes(source: Source) -> list[Shape]:
     return shapes
 
 
-def held_out_rows(sources: Sequence[Source], held_out: int) -> Iterator[Placed]:
+def split_streams(
+    sources: Sequence[Source], held_out: int, seed: int | None, buffer: int, train_folder: Path, eval_folder: Path
+) -> tuple[Feed, Feed]:
+    """Return feeds of the streams' training rows and held-out rows. Rows that were read are cached in the folders."""
+    return (
+        StreamFeed(partial(_training_rows, sources, held_out, seed, buffer), train_folder, sources),
+        StreamFeed(partial(_held_out_rows, sources, held_out), eval_folder, sources),
+    )
+
+
+def _held_out_rows(sources: Sequence[Source], held_out: int) -> Iterator[PlacedRow]:
     """Yield the held-out rows, which are the first of each source's first file."""
     for source, share in zip(sources, _shares(held_out, len(sources)), strict=True):
         yield from islice(source_rows(source), share)
 
 
-def training_rows(sources: Sequence[Source], held_out: int, seed: int | None, buffer: int) -> Iterator[Placed]:
-    def stream(source: Source, share: int) -> Iterator[Placed]:
+def _training_rows(sources: Sequence[Source], held_out: int, seed: int | None, buffer: int) -> Iterator[PlacedRow]:
+    def stream(source: Source, share: int) -> Iterator[PlacedRow]:
         excluded = {place for place, _ in islice(source_rows(source), share)}
         return (row for row in source_rows(source, seed=seed) if row[0] not in excluded)
 
@@ -83,7 +91,7 @@ def training_rows(sources: Sequence[Source], held_out: int, seed: int | None, bu
     if any(source.weight for source in sources):
         rows = _mixed(lambda number: stream(sources[number], shares[number]), [s.weight or 1 for s in sources])
     else:
-        rows = _in_turns([stream(source, share) for source, share in zip(sources, shares, strict=True)])
+        rows = _interleaved([stream(source, share) for source, share in zip(sources, shares, strict=True)])
     return rows if seed is None else _shuffled(rows, buffer, seed)
 
 
@@ -91,7 +99,7 @@ def _shares(total: int, parts: int) -> list[int]:
     return [len(range(part, total, parts)) for part in range(parts)]
 
 
-def _in_turns(streams: list[Iterator[Placed]]) -> Iterator[Placed]:
+def _interleaved(streams: list[Iterator[PlacedRow]]) -> Iterator[PlacedRow]:
     while streams:
         for stream in list(streams):
             if row := next(stream, None):
@@ -100,8 +108,8 @@ def _in_turns(streams: list[Iterator[Placed]]) -> Iterator[Placed]:
                 streams.remove(stream)
 
 
-def _mixed(open_stream: Callable[[int], Iterator[Placed]], weights: list[float]) -> Iterator[Placed]:
-    """Mix streams by weight. One that ends starts again, until all have ended once."""
+def _mixed(open_stream: Callable[[int], Iterator[PlacedRow]], weights: list[float]) -> Iterator[PlacedRow]:
+    """Mix streams by weight. A stream that ends starts again, until every stream has ended once."""
     mixture = Mixture(weights)
     streams = [open_stream(number) for number in range(len(weights))]
     unfinished = set(range(len(weights)))
@@ -118,7 +126,7 @@ def _mixed(open_stream: Callable[[int], Iterator[Placed]], weights: list[float])
                 yield row
 
 
-def _shuffled(rows: Iterator[Placed], size: int, seed: int) -> Iterator[Placed]:
+def _shuffled(rows: Iterator[PlacedRow], size: int, seed: int) -> Iterator[PlacedRow]:
     buffer = list(islice(rows, size))
     for draw in count():
         if not buffer:
@@ -133,30 +141,29 @@ def _shuffled(rows: Iterator[Placed], size: int, seed: int) -> Iterator[Placed]:
 
 
 class StreamFeed:
-    """Stores the rows that it has read, so that another tokenizer or template needs no second download."""
+    """A feed of streamed rows, which caches them so that another tokenizer or template needs no second download."""
 
     length = None
     bytes_per_row = 4096.0
 
-    def __init__(self, open_stream: Callable[[], Iterator[Placed]], folder: Path, sources: Sequence[Source]) -> None:
+    def __init__(self, open_stream: Callable[[], Iterator[PlacedRow]], folder: Path, sources: Sequence[Source]) -> None:
         self._open_stream, self._folder, self._sources = open_stream, folder, sources
-        self._stream: Iterator[Placed] | None = None
+        self._stream: Iterator[PlacedRow] | None = None
         self._position = 0
         # Rows are stored with their folder's number, so that they find their images after a move.
-        self._homes = [folder_of(file) for source in sources for file in source.files]
+        self._file_folders = [folder_of(file) for source in sources for file in source.files]
 
     def read(self, start: int, stop: int) -> list[RawRow]:
         blocks = range(start // _STORED_TOGETHER, (stop - 1) // _STORED_TOGETHER + 1)
         rows = [row for block in blocks for row in self._block(block)][start % _STORED_TOGETHER :][: stop - start]
-        return [
-            RawRow(
-                row["json"].encode(errors="surrogateescape"), Shape(**row["shape"]), self._homes[row.get("folder", 0)]
-            )
-            for row in rows
-        ]
+        return list(map(self._restored, rows))
 
     def place(self, position: int) -> str:
         return str(self._block(position // _STORED_TOGETHER)[position % _STORED_TOGETHER]["place"])
+
+    def _restored(self, stored: dict[str, Any]) -> RawRow:
+        payload = stored["json"].encode(errors="surrogateescape")
+        return RawRow(payload, Shape(**stored["shape"]), self._file_folders[stored.get("folder", 0)])
 
     def _block(self, number: int) -> list[dict[str, Any]]:
         path = self._folder / f"{number:08}.json"
@@ -167,7 +174,7 @@ class StreamFeed:
         if self._stream is None or self._position > start:
             self._stream, self._position = self._open_stream(), 0
         skipped = start - self._position
-        numbers = {home: at for at, home in enumerate(self._homes)}
+        numbers = {folder: at for at, folder in enumerate(self._file_folders)}
         placed = islice(self._stream, skipped, skipped + _STORED_TOGETHER)
         rows = [{**_storable(place, row), "folder": numbers[row.folder]} for place, row in placed]
         self._position = start + _STORED_TOGETHER
@@ -181,19 +188,9 @@ def _storable(place: str, row: RawRow) -> dict[str, Any]:
     payload = row.payload
     if isinstance(payload, dict):
         try:
-            # JSON has no binary values, so a row that holds some is judged before it is stored.
+            # JSON has no binary values, so bytes in a text column must be refused before the row is stored.
             row.shape.read(parse_record(payload))
-            payload = json.dumps(payload, default=spelled).encode()
+            payload = json.dumps(payload, default=stringify).encode()
         except RowError as error:
-            payload = broken(str(error))
+            payload = broken_row(str(error))
     return {"place": place, "json": payload.decode(errors="surrogateescape"), "shape": asdict(row.shape)}
-
-
-def split_streams(
-    sources: Sequence[Source], held_out: int, seed: int | None, buffer: int, train_folder: Path, eval_folder: Path
-) -> tuple[Feed, Feed]:
-    """Return the streams' training rows in their order, and their held-out rows. The folders keep what is read."""
-    return (
-        StreamFeed(partial(training_rows, sources, held_out, seed, buffer), train_folder, sources),
-        StreamFeed(partial(held_out_rows, sources, held_out), eval_folder, sources),
-    )

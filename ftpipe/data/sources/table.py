@@ -1,4 +1,7 @@
-"""Random access to the rows of indexed sources, as if they were one file."""
+"""Indexing data files, and reading their rows in any order as one table.
+
+UTF-8 JSON Lines files and Arrow files are read in place. Other formats are first copied into one of these two.
+"""
 
 import codecs
 from array import array
@@ -14,161 +17,51 @@ from numpy.typing import NDArray
 
 from ftpipe.data.order import Indices, Order, held_out_rows
 from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, parse_sample
-from ftpipe.data.rows.records import MAX_ROW_BYTES, TOO_LARGE, Payload, broken
+from ftpipe.data.rows.records import MAX_ROW_BYTES, TOO_LARGE, Payload, broken_row
 from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.sources.files import BINARY_FORMATS, BLOCK, TYPED_FORMATS, is_compressed
+from ftpipe.data.sources.files import BLOCK, TYPED_FORMATS, is_compressed
 from ftpipe.data.sources.readers import head_of, is_json_lines
 from ftpipe.data.sources.source import Feed, RawRow, Source, folder_of
 
-# The index of one file, or of a run of text files. It is plain JSON, as stored in the cache.
-Part = dict[str, Any]
-
-
-class PartReader:
-    def __init__(self, source: Source, part: Part, index_folder: Path) -> None:
-        self.part = part
-        self.file = source.files[part["file"]]
-        self._source = source
-        self._stem = index_folder / str(part["file"])
-        self._path = self._stem.with_suffix(".rows") if part["copied"] else Path(self.file)
-
-    def read(self, rows: Sequence[int]) -> list[Payload]:
-        with self._source.watch.reading(self._path):
-            return self._read(rows)
-
-    def _read(self, rows: Sequence[int]) -> list[Payload]:
-        if self.part["format"] in TYPED_FORMATS:
-            from ftpipe.data.sources.arrow import records
-
-            return [records(self._arrow.slice(row, 1))[0] for row in rows]
-        payloads: list[Payload] = []
-        with self._path.open("rb", buffering=4096) as file:
-            for start in self._array("starts")[list(rows)].tolist():
-                file.seek(start)
-                line = file.readline(MAX_ROW_BYTES + 1)
-                payloads.append(line if len(line) <= MAX_ROW_BYTES else broken(TOO_LARGE))
-        return payloads
-
-    def place(self, row: int) -> str:
-        if self.part["format"] in TYPED_FORMATS:
-            return f"{self.file}, row {row + 1}"
-        if self.part["copied"]:
-            origins = self._array("origins")
-            number, line = origins[row]
-            shares_line = self.part["format"] == "json" and row > 0 and origins[row - 1][1] == line
-            unit = "row" if self.part["format"] in BINARY_FORMATS else "line"
-            return f"{self._source.files[number]}, {unit} {line}" + (f", item {row + 1}" if shares_line else "")
-        line, remaining = 1, int(self._array("starts")[row])
-        with self._path.open("rb") as content:
-            while remaining and (block := content.read(min(BLOCK, remaining))):
-                line, remaining = line + block.count(b"\n"), remaining - len(block)
-        return f"{self.file}, line {line}"
-
-    @property
-    def size_in_bytes(self) -> int:
-        return self._path.stat().st_size
-
-    @cached_property
-    def _arrow(self) -> Any:
-        from ftpipe.data.sources.arrow import map_table
-
-        return map_table(self._path)
-
-    def _array(self, name: str) -> NDArray[np.int64]:
-        # Not kept: each map holds a file open, and a source can have thousands of files.
-        return np.load(self._stem.with_suffix(f".{name}.npy"), mmap_mode="r")
-
-
-class Table:
-    def __init__(self, indexed: Sequence[tuple[Source, Sequence[PartReader]]]) -> None:
-        self._readers: list[tuple[PartReader, int]] = []
-        self.source_sizes: list[int] = []
-        sizes = []
-        for source, readers in indexed:
-            wanted = source.rows_in_range(sum(reader.part["rows"] for reader in readers))
-            if not wanted:
-                raise source.no_rows()
-            self.source_sizes.append(len(wanted))
-            offset = 0
-            for reader in readers:
-                first, last = max(wanted.start - offset, 0), min(wanted.stop - offset, reader.part["rows"])
-                if first < last:
-                    self._readers.append((reader, first))
-                    sizes.append(last - first)
-                offset += reader.part["rows"]
-        self._starts = np.cumsum([0, *sizes])
-
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    @property
-    def shapes(self) -> list[Shape]:
-        return [shape for _, shape in self.shapes_by_file]
-
-    @property
-    def shapes_by_file(self) -> list[tuple[str, Shape]]:
-        return [(reader.file, Shape(**reader.part["shape"])) for reader, _ in self._readers]
-
-    @property
-    def bytes_per_row(self) -> float:
-        rows = sum(reader.part["rows"] for reader, _ in self._readers)
-        return sum(reader.size_in_bytes for reader, _ in self._readers) / max(rows, 1)
-
-    def read(self, rows: NDArray[np.int64]) -> list[RawRow]:
-        owners = np.searchsorted(self._starts, rows, side="right") - 1
-        found: dict[int, RawRow] = {}
-        for owner in np.unique(owners):
-            reader, first = self._readers[owner]
-            shape = Shape(**reader.part["shape"])
-            slots = np.flatnonzero(owners == owner)
-            payloads = reader.read((rows[slots] - self._starts[owner] + first).tolist())
-            folder = folder_of(reader.file)
-            found.update(zip(slots.tolist(), (RawRow(payload, shape, folder) for payload in payloads), strict=True))
-        return [found[slot] for slot in range(len(rows))]
-
-    def place(self, row: int) -> str:
-        owner = int(np.searchsorted(self._starts, row, side="right")) - 1
-        reader, first = self._readers[owner]
-        return reader.place(row - int(self._starts[owner]) + first)
-
+# The index of one file, or of consecutive plain-text files, as the cache stores it: `file`, `format`, `rows`, `shape`,
+# and whether the rows were `copied`.
+FileIndex = dict[str, Any]
 
 _LATER_ROWS = 100
 
 
-def index_source(source: Source, folder: Path) -> list[Part]:
+def index_source(source: Source, folder: Path) -> list[FileIndex]:
     """Index a source's files into `folder` and detect their shapes. Files without rows are left out."""
-    parts = []
+    indexes = []
     for file_format, numbers in groupby(range(len(source.files)), key=source.formats.__getitem__):
         for group in [list(numbers)] if file_format == "text" else [[number] for number in numbers]:
             stem = folder / str(group[0])
-            part: Part = {"file": group[0], "format": file_format}
+            index: FileIndex = {"file": group[0], "format": file_format}
             if file_format in TYPED_FORMATS:
-                part |= _index_typed(source.files[group[0]], file_format, stem)
+                index |= _index_typed(source.files[group[0]], file_format, stem)
             else:
-                part |= _index_text(source, group, stem)
-            if part["rows"]:
-                reader = PartReader(source, part, folder)
-                sample = parse_sample(reader.read(range(min(part["rows"], SAMPLE_ROWS))), reader.place)
+                index |= _index_text(source, group, stem)
+            if index["rows"]:
+                reader = IndexedFile(source, index, folder)
+                sample = parse_sample(reader.read(range(min(index["rows"], SAMPLE_ROWS))), reader.place)
                 # A sorted file shows its other labels, ratings or columns only further on.
-                later = reader.read(range(SAMPLE_ROWS, part["rows"], max(part["rows"] // _LATER_ROWS, 1)))
+                later = reader.read(range(SAMPLE_ROWS, index["rows"], max(index["rows"] // _LATER_ROWS, 1)))
                 shape = detect_shape(sample, source.columns, source.row_kind, reader.file, later)
-                parts.append({**part, "shape": asdict(shape)})
-    return parts
+                indexes.append({**index, "shape": asdict(shape)})
+    return indexes
 
 
-def _index_typed(file: str, file_format: str, stem: Path) -> Part:
+def _index_typed(file: str, file_format: str, stem: Path) -> FileIndex:
     from ftpipe.data.sources import arrow
 
     copied = file_format == "parquet"
     if copied:
         arrow.unpack_parquet(file, stem.with_suffix(".rows"))
-    return {
-        "copied": copied,
-        "rows": arrow.map_table(stem.with_suffix(".rows") if copied else Path(file)).num_rows,
-    }
+    table = arrow.map_table(stem.with_suffix(".rows") if copied else Path(file))
+    return {"copied": copied, "rows": table.num_rows}
 
 
-def _index_text(source: Source, group: list[int], stem: Path) -> Part:
+def _index_text(source: Source, group: list[int], stem: Path) -> FileIndex:
     file_format, first = source.formats[group[0]], source.files[group[0]]
     copied = file_format != "json" or not _is_plain_json_lines(first, source.encodings[group[0]].codec)
     if copied:
@@ -214,6 +107,110 @@ def _row_starts(path: Path) -> Iterator[NDArray[np.int64]]:
             offset, at_line_start = offset + len(block), block.endswith(b"\n")
 
 
+class IndexedFile:
+    """Reads any row of one data file through its index."""
+
+    def __init__(self, source: Source, index: FileIndex, index_folder: Path) -> None:
+        self.index = index
+        self.file = source.files[index["file"]]
+        self._source = source
+        self._stem = index_folder / str(index["file"])
+        self._path = self._stem.with_suffix(".rows") if index["copied"] else Path(self.file)
+
+    def read(self, rows: Sequence[int]) -> list[Payload]:
+        with self._source.watch.reading(self._path):
+            return self._read(rows)
+
+    def _read(self, rows: Sequence[int]) -> list[Payload]:
+        if self.index["format"] in TYPED_FORMATS:
+            from ftpipe.data.sources.arrow import records
+
+            return [records(self._arrow.slice(row, 1))[0] for row in rows]
+        payloads: list[Payload] = []
+        with self._path.open("rb", buffering=4096) as file:
+            for start in self._array("starts")[list(rows)].tolist():
+                file.seek(start)
+                line = file.readline(MAX_ROW_BYTES + 1)
+                payloads.append(line if len(line) <= MAX_ROW_BYTES else broken_row(TOO_LARGE))
+        return payloads
+
+    def place(self, row: int) -> str:
+        if self.index["format"] in TYPED_FORMATS:
+            return f"{self.file}, row {row + 1}"
+        if self.index["copied"]:
+            origins = self._array("origins")
+            number, line = origins[row]
+            shares_line = self.index["format"] == "json" and row > 0 and origins[row - 1][1] == line
+            return self._source.place(number, line) + (f", item {row + 1}" if shares_line else "")
+        line, remaining = 1, int(self._array("starts")[row])
+        with self._path.open("rb") as content:
+            while remaining and (block := content.read(min(BLOCK, remaining))):
+                line, remaining = line + block.count(b"\n"), remaining - len(block)
+        return f"{self.file}, line {line}"
+
+    @property
+    def size_in_bytes(self) -> int:
+        return self._path.stat().st_size
+
+    @cached_property
+    def _arrow(self) -> Any:
+        from ftpipe.data.sources.arrow import map_table
+
+        return map_table(self._path)
+
+    def _array(self, name: str) -> NDArray[np.int64]:
+        # Not cached: each memory map holds a file open, and a source can have thousands of files.
+        return np.load(self._stem.with_suffix(f".{name}.npy"), mmap_mode="r")
+
+
+class Table:
+    """The rows of several indexed sources, numbered as if they were one file."""
+
+    def __init__(self, indexed: Sequence[tuple[Source, Sequence[IndexedFile]]]) -> None:
+        self._readers: list[tuple[IndexedFile, int]] = []
+        self.source_sizes: list[int] = []
+        sizes = []
+        for source, readers in indexed:
+            ranges = source.ranges_in([reader.index["rows"] for reader in readers])
+            self.source_sizes.append(sum(map(len, ranges)))
+            self._readers += [(reader, rows.start) for reader, rows in zip(readers, ranges, strict=True) if rows]
+            sizes += [len(rows) for rows in ranges if rows]
+        self._starts = np.cumsum([0, *sizes])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [shape for _, shape in self.shapes_by_file]
+
+    @property
+    def shapes_by_file(self) -> list[tuple[str, Shape]]:
+        return [(reader.file, Shape(**reader.index["shape"])) for reader, _ in self._readers]
+
+    @property
+    def bytes_per_row(self) -> float:
+        rows = sum(reader.index["rows"] for reader, _ in self._readers)
+        return sum(reader.size_in_bytes for reader, _ in self._readers) / max(rows, 1)
+
+    def read(self, rows: NDArray[np.int64]) -> list[RawRow]:
+        owners = np.searchsorted(self._starts, rows, side="right") - 1
+        found: dict[int, RawRow] = {}
+        for owner in np.unique(owners):
+            reader, first = self._readers[owner]
+            shape = Shape(**reader.index["shape"])
+            slots = np.flatnonzero(owners == owner)
+            payloads = reader.read((rows[slots] - self._starts[owner] + first).tolist())
+            folder = folder_of(reader.file)
+            found.update(zip(slots.tolist(), (RawRow(payload, shape, folder) for payload in payloads), strict=True))
+        return [found[slot] for slot in range(len(rows))]
+
+    def place(self, row: int) -> str:
+        owner = int(np.searchsorted(self._starts, row, side="right")) - 1
+        reader, first = self._readers[owner]
+        return reader.place(row - int(self._starts[owner]) + first)
+
+
 @dataclass(frozen=True)
 class FirstRows:
     """A feed cut off after `limit` rows."""
@@ -237,6 +234,8 @@ class FirstRows:
 
 
 class TableFeed:
+    """A feed of a table's rows. `rows` maps a range of positions to the table's row numbers."""
+
     def __init__(self, table: Table, length: int, rows: Callable[[int, int], Indices] = np.arange) -> None:
         self.length = length
         self._table, self._rows = table, rows
@@ -253,7 +252,7 @@ class TableFeed:
 
 
 def split_table(table: Table, sources: Sequence[Source], held_out: int, seed: int | None) -> tuple[Feed, Feed]:
-    """Return a table's training rows in their order, and its held-out rows."""
+    """Split a table into a feed of training rows, in training order, and a feed of held-out rows."""
     held = held_out_rows(len(table), held_out)
     weights = [source.weight or 1 for source in sources] if any(source.weight for source in sources) else None
     order = Order(table.source_sizes, weights, held, seed)
