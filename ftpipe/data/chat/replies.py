@@ -45,7 +45,7 @@ class Reply:
 
     @property
     def text(self) -> str:
-        """The reply as a data file would hold it, with any reasoning in <think> tags, whatever the template's markup."""
+        """The reply as a data file would hold it, with any reasoning in <think> tags, whatever the template uses."""
         return f"<think>\n{self.reasoning}\n</think>\n\n{self.content}" if self.reasoning else self.content
 
     @property
