@@ -18,7 +18,7 @@ from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import write_json
 from ftpipe.pipeline.settings import value_of
 from ftpipe.reports.console import Display
-from ftpipe.reports.reading import RunMetrics
+from ftpipe.reports.run_metrics import RunMetrics
 from ftpipe.runs.run import Run, RunRecord
 from ftpipe.stages.runner import RunOptions
 from ftpipe.stages.train import Pause

@@ -11,7 +11,7 @@ from ftpipe.data.images import thumbnails
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.pipeline.errors import first_line
-from ftpipe.reports.reading import Line
+from ftpipe.reports.run_metrics import Line
 from ftpipe.reports.trackers import Feeders
 from ftpipe.runs.context import Context
 from ftpipe.runs.run import REPORT

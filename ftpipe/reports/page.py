@@ -13,7 +13,7 @@ from ftpipe.data.rows.counts import describe_drops
 from ftpipe.pipeline.files import replacing
 from ftpipe.pipeline.reporting import count, duration, size
 from ftpipe.reports.charts import COLORS, Chart, Series, averaged, chart, compact
-from ftpipe.reports.reading import RunMetrics
+from ftpipe.reports.run_metrics import RunMetrics
 from ftpipe.runs.run import REPORT
 from ftpipe.training.metrics import LOSS, REWARD, Metric
 from ftpipe.training.objective import (

@@ -17,7 +17,7 @@ from ftpipe.pipeline.reporting import duration
 from ftpipe.pipeline.settings import flattened
 from ftpipe.reports.charts import COLORS, Series, averaged, chart
 from ftpipe.reports.page import templates
-from ftpipe.reports.reading import RunMetrics
+from ftpipe.reports.run_metrics import RunMetrics
 from ftpipe.reports.summary import aligned
 from ftpipe.runs.run import REPORT
 

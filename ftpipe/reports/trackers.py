@@ -24,7 +24,7 @@ from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.pipeline.reporting import Reporter, duration
-from ftpipe.reports.reading import Line, RunMetrics, parse_metrics
+from ftpipe.reports.run_metrics import Line, RunMetrics, parse_metrics
 from ftpipe.runs.run import METRICS
 
 Figures = dict[str, float]
