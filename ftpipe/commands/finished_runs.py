@@ -22,7 +22,7 @@ from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.settings import by_key, nested
 from ftpipe.pipeline.versions import version_of
 from ftpipe.reports.ranking import Ranking
-from ftpipe.reports.reading import RunMetrics
+from ftpipe.reports.run_metrics import RunMetrics
 from ftpipe.runs.expectations import expectations_of
 from ftpipe.runs.recipe import escaped, local_files, recipe_of_run, recipe_text, relocate_files
 from ftpipe.runs.run import FORMAT, RECORD, Run

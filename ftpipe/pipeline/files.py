@@ -34,6 +34,11 @@ def user_path(text: str) -> Path:
     return path
 
 
+def from_cwd(path: Path) -> Path:
+    """Return a path relative to the working directory if it lies within it, and otherwise unchanged."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `target`, a file or a folder, once the block has succeeded."""

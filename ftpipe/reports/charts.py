@@ -1,4 +1,4 @@
-"""Curves by step, as SVG for a page to embed."""
+"""Line charts of metrics by step, as SVG for the HTML reports."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -72,7 +72,7 @@ def chart(
 
 
 def thinned(points: Sequence[Point]) -> list[Point]:
-    """Return the ends, and each stretch's lowest and highest point, so that no spike is lost."""
+    """Downsample a curve, keeping its ends and each stretch's lowest and highest point so that no spike is lost."""
     if len(points) <= _MOST_POINTS:
         return list(points)
     stretches = _stretches(points, _MOST_POINTS // 2)
@@ -81,7 +81,7 @@ def thinned(points: Sequence[Point]) -> list[Point]:
 
 
 def averaged(points: Sequence[Point], count: int = 50) -> list[Point]:
-    """Return the means of at most `count` equal stretches."""
+    """Smooth a curve to at most `count` points, each the mean of an equal stretch."""
     return [
         (stretch[len(stretch) // 2][0], sum(value for _, value in stretch) / len(stretch))
         for stretch in _stretches(points, count)

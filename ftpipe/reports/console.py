@@ -7,22 +7,26 @@ import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from ftpipe.pipeline.reporting import Progress, duration
 
 _LEVELS = ("debug", "info", "warning", "error")
 _LONGEST_SILENCE_SECONDS = 10.0
+_NOTEBOOK_PAUSE_SECONDS = 0.5
 # Data and model output could otherwise drive the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
+    """Escape the control characters in a text, so that it is safe to print."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 class Display:
+    """The `Reporter` that writes to the terminal, a notebook or a log."""
+
     def __init__(self, level: str = "info", longest_silence: float = _LONGEST_SILENCE_SECONDS, label: str = "") -> None:
         # A label begins each line, where several trials write to one terminal.
         self._label = label
@@ -49,13 +53,9 @@ class Display:
         task = _Task(self, label, total, done)
         if not self._shows("info") or self._bar or self._is_drawn:
             yield task
-        elif is_in_notebook():
-            with notebook_bar(lambda: (task.done, task.total, self._label + printable(task.line()))):
-                self._is_drawn = True
-                try:
-                    yield task
-                finally:
-                    self._is_drawn = False
+        elif _is_in_notebook():
+            with self._in_notebook(task):
+                yield task
         else:
             with self._as_bar(task) if sys.stderr.isatty() and not self._label else self._as_lines(task):
                 yield task
@@ -64,22 +64,36 @@ class Display:
         if not (self._bar or self._is_drawn):
             self.info(f"  {task.line()}")
 
-    @contextmanager
-    def _as_lines(self, task: "_Task") -> Iterator[None]:
-        finished = threading.Event()
+    def _as_lines(self, task: "_Task") -> AbstractContextManager[None]:
+        """Print the task's progress whenever the log has been silent for too long."""
+
+        def seconds_left() -> float:
+            return self._last_line + self._longest_silence - time.monotonic()
 
         def keep_talking() -> None:
-            while not finished.wait(max(self._last_line + self._longest_silence - time.monotonic(), 0.01)):
-                if time.monotonic() - self._last_line >= self._longest_silence:
-                    self.announce(task)
+            if seconds_left() <= 0:
+                self.announce(task)
 
-        thread = threading.Thread(target=keep_talking, daemon=True)
-        thread.start()
+        return _repeating(keep_talking, lambda: max(seconds_left(), 0.01))
+
+    @contextmanager
+    def _in_notebook(self, task: "_Task") -> Iterator[None]:
+        """Show one progress bar that is redrawn in place, and cleared when the task ends."""
+        from IPython.display import display
+
+        def drawn() -> dict[str, str]:
+            line = self._label + printable(task.line())
+            amounts = f' value="{task.done}" max="{task.total}"' if task.total else ""
+            return {"text/html": f"<progress{amounts}></progress> <code>{html.escape(line)}</code>", "text/plain": line}
+
+        handle = display(drawn(), raw=True, display_id=True)
+        self._is_drawn = True
         try:
-            yield
+            with _repeating(lambda: handle.update(drawn(), raw=True), lambda: _NOTEBOOK_PAUSE_SECONDS):
+                yield
         finally:
-            finished.set()
-            thread.join()
+            self._is_drawn = False
+            handle.update({"text/html": "", "text/plain": ""}, raw=True)
 
     @contextmanager
     def _as_bar(self, task: "_Task") -> Iterator[None]:
@@ -112,7 +126,7 @@ class Display:
             # Losing the reader of a log is no reason to lose a run.
             with suppress(OSError):
                 # A notebook shows stderr as something that has gone wrong.
-                stream = sys.stdout if level in ("debug", "info") and is_in_notebook() else sys.stderr
+                stream = sys.stdout if level in ("debug", "info") and _is_in_notebook() else sys.stderr
                 stream.write(printable(text) + "\n")
                 stream.flush()
 
@@ -143,34 +157,24 @@ class _Task:
         return "  ".join(part for part in (self._label + count, self._detail, timing) if part)
 
 
-_PAUSE_SECONDS = 0.5
-
-
-def is_in_notebook() -> bool:
+def _is_in_notebook() -> bool:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     return hasattr(shell, "kernel")
 
 
 @contextmanager
-def notebook_bar(state: Callable[[], tuple[float, int | None, str]]) -> Iterator[None]:
-    """Show what `state` returns: how much is done, of how much, and a line of text."""
-    from IPython.display import display
+def _repeating(action: Callable[[], None], pause: Callable[[], float]) -> Iterator[None]:
+    """While the block runs, call `action` in a thread, after each `pause()` seconds."""
+    finished = threading.Event()
 
-    def drawn() -> dict[str, str]:
-        done, total, line = state()
-        amounts = f' value="{done}" max="{total}"' if total else ""
-        return {"text/html": f"<progress{amounts}></progress> <code>{html.escape(line)}</code>", "text/plain": line}
+    def repeat() -> None:
+        while not finished.wait(pause()):
+            action()
 
-    def redraw() -> None:
-        while not finished.wait(_PAUSE_SECONDS):
-            handle.update(drawn(), raw=True)
-
-    handle, finished = display(drawn(), raw=True, display_id=True), threading.Event()
-    thread = threading.Thread(target=redraw, daemon=True)
+    thread = threading.Thread(target=repeat, daemon=True)
     thread.start()
     try:
         yield
     finally:
         finished.set()
         thread.join()
-        handle.update({"text/html": "", "text/plain": ""}, raw=True)

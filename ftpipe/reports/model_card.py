@@ -1,4 +1,7 @@
-"""What follows the exports: their model cards, and handing them to other programs and the Hub."""
+"""Writes the exports' model cards, and publishes the exports to other programs and the Hub.
+
+A card gives the base model, the data's fingerprint, the results, the recipe and the lineage. It names no local folder.
+"""
 
 import re
 from collections.abc import Iterable
@@ -18,9 +21,18 @@ from ftpipe.runs.recipe import recipe_of, recipe_of_run, recipe_text
 from ftpipe.runs.run import Run
 from ftpipe.runs.writer import RunWriter
 
+_PLACES = ("name", "chat_template", "path", "eval_path")
+_RELATIONS = {"chained": "Its result was the next run's base", "continued": "The next run continued it"}
+_FOUR_BIT_EXPERTS = (
+    "This adapter was trained on experts in 4 bits. transformers loads them unquantized, which gives a slightly "
+    "different model. The run's `merged` export is the trained one.\n"
+)
+
 
 @dataclass(frozen=True)
 class Publisher:
+    """Writes model cards for one step's exports, and publishes those exports."""
+
     context: Context
     step: int
     run: RunWriter
@@ -34,7 +46,7 @@ class Publisher:
                 self.folder.publish_text(self._card(name), place)
 
     def publish(self, entries: dict[str, Entry]) -> list[str]:
-        """Hand the exports to wherever the settings say, and list what was done."""
+        """Register or upload the exports as the `export` settings ask, and return a line for each thing done."""
         settings, reporter = self.context.config.export, self.context.reporter
         done = [said for name in entries if (said := format_named(name).publish(settings, self.folder.path, reporter))]
         if settings.hub_repo:
@@ -54,14 +66,6 @@ class Publisher:
         # The whole run's length, since its recipe is the whole run's.
         record = {**run.record, **self.folder.record, "training": run.record.get("training")}
         return model_card(name, recipe, record, self.step)
-
-
-_PLACES = ("name", "chat_template", "path", "eval_path")
-_RELATIONS = {"chained": "Its result was the next run's base", "continued": "The next run continued it"}
-_FOUR_BIT_EXPERTS = (
-    "This adapter was trained on experts in 4 bits. transformers loads them unquantized, which gives a slightly "
-    "different model. The run's `merged` export is the trained one.\n"
-)
 
 
 def model_card(kind: str, recipe: dict[str, Any], record: dict[str, Any], step: int) -> str:
@@ -135,13 +139,8 @@ def _change(scoring: dict[str, Any], before: float, after: float) -> str:
 
 def _usage(kind: str, record: dict[str, Any]) -> list[str]:
     each, tokens = format_named(kind), record.get("tokens", {})
-    if not (
-        usage := each.usage_with_images()
-        if tokens.get("has_images")
-        else each.usage(is_chat=tokens.get("is_chat", True))
-    ):
-        return []
-    return ["## Usage\n", usage]
+    usage = each.usage_with_images() if tokens.get("has_images") else each.usage(is_chat=tokens.get("is_chat", True))
+    return ["## Usage\n", usage] if usage else []
 
 
 def _lineage(runs: list[dict[str, Any]]) -> list[str]:
@@ -175,6 +174,7 @@ def _recipe_block(settings: dict[str, Any]) -> str:
 
 
 def _publishable(value: Any, name: str = "") -> Any:
+    """Replace local paths in nested settings by their file names."""
     if isinstance(value, dict):
         return {key: _publishable(each, key) for key, each in value.items()}
     if isinstance(value, list):
@@ -189,7 +189,7 @@ def _yaml(value: Any) -> str:
 
 
 def _ticks(text: str, at_least: int) -> str:
-    """Return more backticks than the text has in a row, so that it cannot end its own quotation."""
+    """Return a Markdown code fence that is longer than any run of backticks in the text."""
     return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 

@@ -1,4 +1,4 @@
-"""Telling those who follow a run about each step: metrics.jsonl, report.html and the trackers."""
+"""Keeps metrics.jsonl, report.html and the trackers up to date while a run trains."""
 
 import math
 import time
@@ -12,7 +12,7 @@ from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.pipeline.errors import first_line
 from ftpipe.reports.run_metrics import Line
-from ftpipe.reports.trackers import Feeders
+from ftpipe.reports.trackers import Trackers
 from ftpipe.runs.context import Context
 from ftpipe.runs.run import REPORT
 from ftpipe.runs.writer import RunWriter
@@ -23,27 +23,30 @@ _SAMPLE_VERSION = 2
 # Both sides of a preference pair.
 _SAMPLE_SEQUENCES = 2
 _LEAST_PAUSE_SECONDS = 5.0
+# The share of a run's time that rewriting the report may take.
 _SHARE_OF_TIME = 0.004
+_SHOWN_TOKENS, _SHOWN_RUNS = 400, 24
+_LONGEST_CHARACTER, _SEARCHED_TOKENS = 4, 16
 
 
 class Monitor:
     def __init__(self, context: Context, folder: RunWriter, users_callback: OnStep | None = None) -> None:
         self._context, self.folder, self.users_callback = context, folder, users_callback
         trackers, verbose = context.config.trackers or [], context.config.log_level == "debug"
-        self._feeders = Feeders(folder.path, trackers, context.reporter, verbose=verbose)
+        self._trackers = Trackers(folder.path, trackers, context.reporter, verbose=verbose)
 
     @contextmanager
     def training(self, history: list[Line], steps: int) -> Iterator[Callable[[Line], None]]:
-        """Yield the callback for each step's metrics. `history` holds the steps that a resumed run has behind it."""
+        """Yield the callback that takes each step's metrics. `history` holds a resumed run's earlier steps."""
         self.folder.write_metrics(history)
         self.folder.update(planned_steps=steps, resumed_from=len(history))
-        self._feeders.start()
+        self._trackers.start()
         due = self._refresh_report()
 
         def on_step(line: Line) -> None:
             nonlocal due
             self.folder.append_metrics(line)
-            self._feeders.check()
+            self._trackers.check()
             if time.monotonic() >= due:
                 due = self._refresh_report()
 
@@ -53,13 +56,13 @@ class Monitor:
             self._refresh_report()
 
     def close(self) -> None:
-        """Give the report and the trackers the run's final record, however it ended."""
+        """Write the final report and flush the trackers, however the run ended."""
         self._refresh_report()
         with self._only_warning("finish the trackers"):
-            self._feeders.finish()
+            self._trackers.finish()
 
     def data_sample(self, rows: TokenRows, tokens: PromptFormat, rows_key: str) -> dict[str, Any]:
-        """Return the first row's first sequences, as pieces of text that are trained or not."""
+        """Return the first training row for the report, as pieces of text that are marked as trained or not."""
 
         def decode() -> dict[str, Any]:
             sequences = rows.row(0)
@@ -74,7 +77,7 @@ class Monitor:
         return {}
 
     def _refresh_report(self) -> float:
-        """Write the report, and return when the next is due. After a failure that is never, so it warns once."""
+        """Write report.html, and return when it is next due. After a failure that is never, so it warns only once."""
         with self._only_warning(f"write {self.folder.path / REPORT}"):
             from ftpipe.reports.page import write_report
 
@@ -91,12 +94,8 @@ class Monitor:
             self._context.reporter.warn(f"Could not {doing}: {first_line(error)}. The run's results are not affected.")
 
 
-_SHOWN_TOKENS, _SHOWN_RUNS = 400, 24
-_LONGEST_CHARACTER, _SEARCHED_TOKENS = 4, 16
-
-
 def pieces_of(ids: list[int], labelled: Sequence[bool], decode: Callable[[list[int]], str]) -> list[dict[str, Any]]:
-    """Cut a sequence into pieces, each with `text` and `trained`, or the count of tokens `omitted`."""
+    """Decode a sequence in pieces, split where the loss mask changes. Long pieces have their middle `omitted`."""
 
     def splits_a_character(place: int) -> bool:
         # Some decoders give up on a whole run of bytes if its other end is cut, so every length is tried.
@@ -107,7 +106,7 @@ def pieces_of(ids: list[int], labelled: Sequence[bool], decode: Callable[[list[i
         )
 
     def whole(cut: int) -> int:
-        """Return the next place that is not inside a character, whose bytes may be spread over tokens."""
+        """Return the first token index from `cut` on that does not split a multi-byte character."""
         return next((place for place in range(cut, cut + _SEARCHED_TOKENS) if not splits_a_character(place)), cut)
 
     def text(start: int, stop: int) -> str:

@@ -1,4 +1,4 @@
-"""report.html: one file, with no script, that loads nothing else."""
+"""Writes a run's report.html: a single self-contained file without scripts."""
 
 import time
 from collections.abc import Callable
@@ -15,10 +15,8 @@ from ftpipe.pipeline.reporting import count, duration, size
 from ftpipe.reports.charts import COLORS, Chart, Series, averaged, chart, compact
 from ftpipe.reports.run_metrics import RunMetrics
 from ftpipe.runs.run import REPORT
-from ftpipe.training.metrics import LOSS, REWARD, Metric
-from ftpipe.training.objective import (
-    sequence_names,
-)
+from ftpipe.training.metrics import LOSS, REWARD_PREFIX, Metric
+from ftpipe.training.objective import sequence_names
 
 _NOISY_STEPS = 100
 
@@ -27,9 +25,10 @@ def write_report(folder: Path) -> None:
     run = RunMetrics(folder)
     steps = run.record.get("training", {}).get("planned_steps") or run.record.get("planned_steps", 0)
     totals = {name: sum(line.get(name, 0) for line in run.metrics) for name in ("tokens", "shared_tokens", "seconds")}
-    by_reward = run.objective.metrics.primary == REWARD
-    template, main = templates().get_template("report.html"), run.objective.metrics.primary.name
-    page = template.render(
+    primary = run.objective.metrics.primary
+    write_page(
+        folder / REPORT,
+        "report.html",
         name=run.folder_name,
         run=run.record,
         config=run.shown_settings,
@@ -38,25 +37,30 @@ def write_report(folder: Path) -> None:
         planned_steps=steps,
         steps=len(run.metrics),
         totals=totals,
-        losses=[] if by_reward else run.curve("loss"),
+        losses=run.curve("loss") if primary == LOSS else [],
         groups=[line for line in run.metrics if "shown" in line],
         held_out=_held_out(run),
-        by_reward=by_reward,
+        primary=primary.name,
         lineage=run.lineage,
         peak_memory=max((value for _, value in run.curve("peak_memory")), default=None),
-        loss_chart=_paired_chart(run, main.capitalize(), main, steps, from_zero=False, size=(620, 400)),
+        loss_chart=_paired_chart(run, primary.title, primary.name, steps, from_zero=False, size=(620, 400)),
         metric_charts=_metric_charts(run, steps),
         charts=_other_charts(run, steps),
         step_times=_step_times(run),
         now=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
     )
-    with replacing(folder / REPORT) as scratch:
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    """Render one of the templates in `templates/` to a file, which is replaced atomically."""
+    page = _templates().get_template(template).render(**values)
+    with replacing(path) as scratch:
         # A file's name may hold bytes that are not Unicode.
         scratch.write_text(page, encoding="utf-8", errors="replace")
 
 
 @cache
-def templates() -> Environment:
+def _templates() -> Environment:
     environment = Environment(loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(number=_number, size=_size, duration=duration, counted=count, drops=describe_drops)
     environment.filters.update(yaml=_yaml, percent=_percent)
@@ -64,8 +68,8 @@ def templates() -> Environment:
 
 
 def _held_out(run: RunMetrics) -> dict[str, str]:
-    """Return how each held-out metric has changed, by its label."""
-    metrics = LOSS, _score(run), *(each for each in run.objective.metrics.logged if each.is_printed)
+    """Return each held-out metric as "before → after", by its label."""
+    metrics = LOSS, run.score_metric, *(each for each in run.objective.metrics.logged if each.is_printed)
     changes = {each: _change(run, f"eval_{each.name}") for each in metrics}
     return {
         each.label: " → ".join(map(_percent if each.is_share else _number, values))
@@ -74,12 +78,8 @@ def _held_out(run: RunMetrics) -> dict[str, str]:
     }
 
 
-def _score(run: RunMetrics) -> Metric:
-    return Metric("score", "score", is_share=run.record.get("scoring", {}).get("is_share", False))
-
-
 def _change(run: RunMetrics, name: str) -> list[float]:
-    """Return a held-out figure before training, and that of the result or else the latest, as far as they are known."""
+    """Return a held-out metric before training and at the exported or latest step, leaving out what is unknown."""
     curve = dict(run.curve(name))
     before = curve.pop(0, None)
     after = run.held_out("after").get(name, curve[max(curve)] if curve else None)
@@ -87,7 +87,7 @@ def _change(run: RunMetrics, name: str) -> list[float]:
 
 
 def _paired_chart(run: RunMetrics, title: str, name: str, steps: int, **looks: Any) -> Chart | None:
-    """Return a figure of the training rows, with the same figure of the held-out rows."""
+    """Return a chart of one metric on the training rows and on the held-out rows."""
     points = run.curve(name)
     series = [Series("training", points, COLORS[0], faint=len(points) > _NOISY_STEPS)]
     if series[0].faint:
@@ -99,14 +99,13 @@ def _paired_chart(run: RunMetrics, title: str, name: str, steps: int, **looks: A
 def _metric_charts(run: RunMetrics, steps: int) -> list[Chart]:
     charts, scores = [], Series("held out", run.curve("eval_score"), COLORS[1])
     if len(scores.points) > 2:
-        label = _percent if _score(run).is_share else compact
+        label = _percent if run.score_metric.is_share else compact
         charts.append(chart("Held-out score", [scores], label=label, last_step=steps, size=(620, 240)))
-    rewards = [Metric(name, name) for line in run.metrics[:1] for name in line if name.startswith("rewards/")]
-    # The sum of the rewards has the large chart.
-    for each in [
-        *rewards * (len(rewards) > 1),
-        *(each for each in run.objective.metrics.logged if each.name != "reward"),
-    ]:
+    declared = run.objective.metrics
+    rewards = [Metric(name, name) for line in run.metrics[:1] for name in line if name.startswith(REWARD_PREFIX)]
+    # The primary metric has the large chart, and a single reward would only repeat it.
+    others = [each for each in declared.logged if each != declared.primary]
+    for each in [*rewards, *others] if len(rewards) > 1 else others:
         looks = {"label": _percent} if each.is_share else {}
         charts.append(_paired_chart(run, each.title, each.name, steps, size=(620, 240), **looks))
     return [each for each in charts if each]
@@ -128,7 +127,7 @@ def _other_charts(run: RunMetrics, steps: int) -> list[Chart]:
 
 
 def _step_times(run: RunMetrics) -> dict[str, float]:
-    """Return the steps that the latest command reused, the time that they once took, and the time of its new ones."""
+    """Return how many steps the latest command reused, the seconds that this saved, and the seconds of new steps."""
     stages = run.record.get("stages", {})
     if "tokenize" not in stages or run.shown_settings.get("until") == "tokenize":
         # The folder's steps are an earlier command's.

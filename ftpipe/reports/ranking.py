@@ -12,11 +12,11 @@ from typing import Any
 from urllib.parse import quote
 
 from ftpipe.objectives.settings import OBJECTIVES
-from ftpipe.pipeline.files import replacing
-from ftpipe.pipeline.reporting import duration
+from ftpipe.pipeline.files import from_cwd
+from ftpipe.pipeline.reporting import duration, figure
 from ftpipe.pipeline.settings import flattened
 from ftpipe.reports.charts import COLORS, Series, averaged, chart
-from ftpipe.reports.page import templates
+from ftpipe.reports.page import write_page
 from ftpipe.reports.run_metrics import RunMetrics
 from ftpipe.reports.summary import aligned
 from ftpipe.runs.run import REPORT
@@ -36,6 +36,8 @@ _LONGEST_CELL, _WIDTH = 36, 120
 
 
 class Ranking:
+    """Runs sorted best first, with a column for each setting in which they differ."""
+
     def __init__(self, runs: Sequence[RunMetrics], folder: Path) -> None:
         # `folder` is what the runs are named from, and where the page goes.
         self._folder = folder
@@ -70,24 +72,16 @@ class Ranking:
 
     def rows(self) -> list[list[str]]:
         """Return the header, then a row for each run."""
-        rows = [
-            [
-                "#",
-                "held-out reward" if self.by_reward else "held-out loss",
-                *["score"] * self._has_scores,
-                *self._columns,
-                "steps",
-                "time",
-                "status",
-                "run",
-            ]
-        ]
+        results = ["held-out reward" if self.by_reward else "held-out loss", *(["score"] if self._has_scores else [])]
+        rows = [["#", *results, *self._columns, "steps", "time", "status", "run"]]
         for place, run in enumerate(self.runs):
             loss, seconds = _loss(run), sum(line["seconds"] for line in run.metrics)
             standing = ["–", "–"] if loss is None else [str(place + 1), f"{loss:.4f}"]
             if loss is not None and not self.by_reward and "eval_loss" not in run.result:
                 standing[1] = f"reward {standing[1]}"
-            standing += [run.shown_score] * self._has_scores
+            if self._has_scores:
+                score = run.result.get("eval_score")
+                standing.append("–" if score is None else figure(score, is_share=run.score_metric.is_share))
             planned = f" of {run.record['planned_steps']:,}" if run.stopped_at else ""
             work = [f"{len(run.metrics):,}{planned}", duration(seconds) if run.metrics else "–"]
             differences = [column[place] for column in self._columns.values()]
@@ -95,15 +89,14 @@ class Ranking:
         return rows
 
     def table(self) -> str:
-        """Return it as text, with names that commands take. Settings too many for columns go below their run."""
+        """Return the ranking as a text table. If that is too wide, each run's settings go on lines below it."""
         rows, room = self.rows(), shutil.get_terminal_size((_WIDTH, 0)).columns
         for row, run in zip(rows[1:], self.runs, strict=True):
-            row[-1] = shlex.quote(
-                str(run.path.relative_to(Path.cwd()) if run.path.is_relative_to(Path.cwd()) else run.path)
-            )
-        if max(map(len, (wide := aligned(rows, range(len(rows[0])))).splitlines())) <= room or not self._columns:
+            row[-1] = shlex.quote(str(from_cwd(run.path)))
+        wide = aligned(rows, range(len(rows[0])))
+        if max(map(len, wide.splitlines())) <= room or not self._columns:
             return wide
-        first = 2 + self._has_scores
+        first = 3 if self._has_scores else 2
         narrow = [row[:first] + row[first + len(self._columns) :] for row in rows]
         header, *lines = aligned(narrow, range(len(narrow[0]))).splitlines()
         for at in range(len(lines)):
@@ -121,11 +114,11 @@ class Ranking:
         charts = [
             chart(
                 title,
-                [Series(f"#{at + 1}", averaged(run.curve(figure), 100), COLORS[at]) for at, run in drawn],
+                [Series(f"#{at + 1}", averaged(run.curve(metric), 100), COLORS[at]) for at, run in drawn],
                 from_zero=False,
                 size=(620, 380),
             )
-            for title, figure in (
+            for title, metric in (
                 ("Training reward", "reward") if self.by_reward else ("Training loss", "loss"),
                 ("Held-out reward", "eval_reward"),
                 ("Held-out loss", "eval_loss"),
@@ -133,8 +126,9 @@ class Ranking:
             )
         ]
         header, *rows = self.rows()
-        template = templates().get_template("ranking.html")
-        page = template.render(
+        write_page(
+            self._folder / name,
+            "ranking.html",
             name=self._folder.resolve().name,
             header=header,
             rows=rows,
@@ -146,8 +140,6 @@ class Ranking:
             by_reward=self.by_reward,
             has_pruned=any(run.stopped_at for run in self.runs),
         )
-        with replacing(self._folder / name) as scratch:
-            scratch.write_text(page, encoding="utf-8", errors="replace")
         return self._folder / name
 
     def _name_of(self, run: RunMetrics) -> str:
@@ -155,11 +147,12 @@ class Ranking:
 
 
 def _loss(run: RunMetrics) -> float | None:
-    """Return the held-out loss or, of a run that has none, the reward."""
+    """Return the run's held-out loss, or its held-out reward if it has no loss."""
     return run.result.get("eval_loss", run.result.get("eval_reward"))
 
 
 def _yardstick(run: RunMetrics) -> str:
+    """Return what two runs must share for their held-out losses to be comparable."""
     record = run.record
     rows = record.get("eval_data_fingerprint") or record.get("data_fingerprint")
     settings = run.shown_settings.get("objective", {}).items()
@@ -168,7 +161,7 @@ def _yardstick(run: RunMetrics) -> str:
 
 
 def _settings_of(run: RunMetrics) -> dict[str, str]:
-    """Return a run's settings, with one spelling for each file and commit, however it was typed."""
+    """Return a run's settings as text, with paths and revisions normalized so that equal ones compare equal."""
     settings = {key: _shown(value) for key, value in flattened(run.shown_settings).items()}
     settings.pop("model.revision", None)
     if commit := run.record.get("model", {}).get("revision"):
@@ -176,7 +169,7 @@ def _settings_of(run: RunMetrics) -> dict[str, str]:
     for key in settings.keys() & _PLACES:
         # Unlike Path.exists, this takes a text of any length.
         if os.path.exists(path := Path(run.record.get("started_in", ""), settings[key]).absolute()):  # noqa: PTH110
-            settings[key] = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+            settings[key] = str(from_cwd(path))
     return settings
 
 
@@ -187,7 +180,7 @@ def _shown(value: Any) -> str:
 
 
 def _shortened(cells: list[str]) -> list[str]:
-    """Shorten long values. They lose their shared beginning first, so that what differs stays."""
+    """Truncate a column's long values, dropping their common prefix first so that the differences stay visible."""
     cells = [" ".join(cell.split()) for cell in cells]
     long = [cell for cell in cells if len(cell) > _LONGEST_CELL]
     shared = next((at for at, letters in enumerate(zip(*long, strict=False)) if len({*letters}) > 1), sys.maxsize)

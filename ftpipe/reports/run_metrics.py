@@ -1,4 +1,4 @@
-"""A run folder's files, as far as they are written."""
+"""A run's metrics.jsonl together with its held-out results, as reports, rankings and trackers read them."""
 
 import json
 import math
@@ -8,23 +8,22 @@ from functools import cached_property
 from typing import Any
 
 from ftpipe.objectives.settings import OBJECTIVES, ObjectiveSettings
-from ftpipe.pipeline.reporting import figure
 from ftpipe.runs.run import METRICS, Run
-from ftpipe.training.metrics import standing_of
+from ftpipe.training.metrics import Metric, standing_of
 from ftpipe.training.objective import Objective
 
 Line = dict[str, Any]
 
 
 class RunMetrics(Run):
-    """A run with the lines of its metrics.jsonl, as far as they are written."""
+    """A run with the lines of its metrics.jsonl. The run may still be training."""
 
     @cached_property
     def metrics(self) -> list[Line]:
         path = self.path / METRICS
         return parse_metrics(path.read_bytes().splitlines()) if path.exists() else []
 
-    @property
+    @cached_property
     def objective(self) -> Objective:
         name = self.shown_settings.get("objective", {}).get("name")
         return (ObjectiveSettings(name) if name in OBJECTIVES else ObjectiveSettings()).build()
@@ -34,13 +33,10 @@ class RunMetrics(Run):
         return self.record.get("lineage") or []
 
     def held_out(self, when: str) -> Line:
-        """Return what was measured "before" or "after" training, under the names of metrics.jsonl."""
+        """Return the held-out metrics of "before" or "after" training, under their names in metrics.jsonl."""
         record: dict[str, Any] = dict(self.record)
-        figures = {name: (record.get(name) or {}).get(when) for name in ("eval_loss", "eval_score")}
-        figures |= {
-            f"eval_{name}": value for name, value in self.objective.metrics.from_record(self.record, when).items()
-        }
-        return {name: value for name, value in figures.items() if value is not None}
+        values = self.objective.metrics.from_record(record, when) | {"score": record.get("eval_score", {}).get(when)}
+        return {f"eval_{name}": value for name, value in values.items() if value is not None}
 
     @property
     def is_selected_by_score(self) -> bool:
@@ -48,7 +44,7 @@ class RunMetrics(Run):
 
     @property
     def stopped_at(self) -> Line | None:
-        """Return the step and the held-out figures of a trial that halving has stopped."""
+        """Return the last step and held-out metrics of a trial that successive halving has stopped, or else None."""
         rounds = self.record.get("rounds") if self.record.get("status") in ("pruned", "paused") else None
         return rounds[-1] if rounds else None
 
@@ -57,18 +53,17 @@ class RunMetrics(Run):
         return self.stopped_at or self.held_out("after")
 
     def standing(self, *, by_score: bool) -> tuple[float, ...]:
-        """Return what runs are ranked by, lowest first. A stopped trial comes after those that went further."""
+        """Return the sort key for ranking runs, lowest best. A stopped trial ranks after those that trained longer."""
         own = standing_of(self.result, by_score=by_score)
         return math.isinf(own[1]), 1 / self.stopped_at["step"] if self.stopped_at else 0, *own
 
     @property
-    def shown_score(self) -> str:
-        score = self.result.get("eval_score")
-        return "–" if score is None else figure(score, is_share=self.record.get("scoring", {}).get("is_share", False))
+    def score_metric(self) -> Metric:
+        return Metric("score", "score", is_share=self.record.get("scoring", {}).get("is_share", False))
 
     @cached_property
     def lines(self) -> list[Line]:
-        """Return the metrics, with the held-out ones of the untrained model as step 0, and of the exported step."""
+        """Return each step's metrics, with run.json's held-out results added at step 0 and at the exported step."""
         exported, after = self.record.get("training", {}).get("exported_step"), self.held_out("after")
         measured = {each["step"]: each for each in self.record.get("rounds", [])} | {exported: after}
         steps = (measured.get(line["step"], {}) | line for line in self.metrics)

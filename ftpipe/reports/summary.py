@@ -1,4 +1,4 @@
-"""A run's last lines: how long it took, what came of it, where the model is, and what to type next."""
+"""Results as text for the terminal: a run's closing summary, and the tables of `ftpipe eval`."""
 
 import os
 import shlex
@@ -10,20 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.exporters.format import format_named, notes_on
+from ftpipe.pipeline.files import from_cwd
 from ftpipe.pipeline.reporting import count, duration, figure
 from ftpipe.runs.expectations import verdict
 from ftpipe.runs.run import REPORT
 from ftpipe.runs.settings import Config
+from ftpipe.training.metrics import REWARD_PREFIX
 from ftpipe.training.objective import Objective
 
-_SHOWN_CHARACTERS = 300
+Result = dict[str, Any]
+_SIDES = "base", "tuned"
+_SHOWN_CHARACTERS, _SHOWN_CONFUSIONS, _LONGEST_LABEL = 300, 5, 60
 
 
 def summary(record: Any, config: Config, seconds: float, *, is_brief: bool = False) -> str:
+    """Return a run's last lines: its duration, its results, where the model is, and what to type next."""
     if record["path"] is None:
         return f"Done in {duration(seconds)}. The results are on node 0."
-    path = Path(record["path"])
-    folder = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    folder = from_cwd(Path(record["path"]))
     lines = [""]
     trained = "train" in record["stages"]
     for sample in record["answers"] if trained else []:
@@ -39,7 +43,7 @@ def summary(record: Any, config: Config, seconds: float, *, is_brief: bool = Fal
     models = [str(folder / format_named(name).path) for name in config.export.formats or []]
     lines += notes_on(record["exports"], config.export, folder, f"{_program()} export {shlex.quote(str(folder))}")
     lines.append(f"The model is in {' and '.join(models)}, and the report in {folder / REPORT}. To try it:")
-    image = " --image FILE" * bool(record.get("rows_with_images"))
+    image = " --image FILE" if record.get("rows_with_images") else ""
     return "\n".join([*lines, f"  {_program()} chat {shlex.quote(str(folder))} --compare{image}"])
 
 
@@ -54,7 +58,7 @@ def _scores(record: Any) -> str:
 
 
 def _program() -> str:
-    """Return how to call ftpipe, also where its environment is not activated."""
+    """Return the command that starts this ftpipe: its name if that is on the PATH, and otherwise its path."""
     own = Path(sys.executable).with_name("ftpipe")
     if shutil.which("ftpipe") == str(own) or not own.exists():
         return "ftpipe"
@@ -62,14 +66,8 @@ def _program() -> str:
 
 
 def _labelled(label: str, text: str) -> str:
-    text = " ".join(text.split())
-    text = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"
+    text = _one_line(text, _SHOWN_CHARACTERS)
     return textwrap.fill(text or "(nothing)", 110, initial_indent=f"{label:<8}", subsequent_indent=" " * 8)
-
-
-Result = dict[str, Any]
-_SIDES = "base", "tuned"
-_SHOWN_CONFUSIONS, _LONGEST_NAME = 5, 60
 
 
 def interval(ends: Sequence[float] | None, *, is_share: bool) -> str:
@@ -77,7 +75,7 @@ def interval(ends: Sequence[float] | None, *, is_share: bool) -> str:
 
 
 def aligned(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
-    """Return a table whose columns are as wide as their cells. All but those on the `left` are flush right."""
+    """Format rows as a text table. The columns whose indices are in `left` are left-aligned, the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
         "  ".join(cell.ljust(widths[at]) if at in left else cell.rjust(widths[at]) for at, cell in enumerate(row))
@@ -87,6 +85,8 @@ def aligned(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
 
 
 def one_run(result: Result, objective: Objective) -> str:
+    """Return the table of an evaluation, with a column for the base model and one for the tuned model."""
+
     def line(label: str, name: str, style: str, note: str = "") -> list[str]:
         return [label, *(format(result[side][name], style) for side in _SIDES), note]
 
@@ -97,7 +97,7 @@ def one_run(result: Result, objective: Objective) -> str:
     measured = [each for each in objective.metrics.logged if each.name in result["tuned"]]
     rows += [line(each.label, each.name, ".1%" if each.is_share else ".4f") for each in measured]
     rows += [
-        line(name, name, ".4f") for name in result["tuned"] if name.startswith("rewards/") and name in result["base"]
+        line(name, name, ".4f") for name in result["tuned"] if name.startswith(REWARD_PREFIX) and name in result["base"]
     ]
     if result["metric"]:
         is_share, note = result["is_share"], f"of {result['scored_rows']:,}, by {result['metric']}"
@@ -115,19 +115,20 @@ def one_run(result: Result, objective: Objective) -> str:
 
 
 def by_label(result: Result) -> str:
+    """Return the table of each label's precision, recall and F1, followed by the commonest confusions."""
     rows = [["label", "rows", "precision", "recall", "F1"]]
     for each in result["labels"]:
         shares = ["–" if each[name] is None else f"{each[name]:.1%}" for name in ("precision", "recall", "f1")]
-        rows.append([_brief(each["label"]), f"{each['rows']:,}", *shares])
+        rows.append([_one_line(each["label"]), f"{each['rows']:,}", *shares])
     confusions = [
-        f"  {_brief(each['label'])} taken for {_brief(each['taken_for'])}: {count(each['rows'], 'row')}"
+        f"  {_one_line(each['label'])} taken for {_one_line(each['taken_for'])}: {count(each['rows'], 'row')}"
         for each in result["confusions"][:_SHOWN_CONFUSIONS]
     ]
-    return "\n".join([aligned(rows), *["\nThe commonest confusions:"] * bool(confusions), *confusions])
+    return "\n".join([aligned(rows), "\nThe commonest confusions:", *confusions]) if confusions else aligned(rows)
 
 
 def several_runs(results: Sequence[Result]) -> str:
-    """Return a line for each run, in the order given, and for each different base."""
+    """Return a table of several runs' evaluations, in the order given, followed by each distinct base model's."""
     is_share = all(each.get("is_share") for each in results if each["metric"])
     main = "loss" if any("loss" in each["tuned"] for each in results) else "reward"
     rows = [["run", main, "score", "95% interval", "against the best", "95% interval"]]
@@ -151,6 +152,6 @@ def several_runs(results: Sequence[Result]) -> str:
     return f"On {first['data']} ({count(first['rows'], 'row')}){scored_by}\n{aligned([row[:used] for row in rows])}"
 
 
-def _brief(text: str) -> str:
+def _one_line(text: str, limit: int = _LONGEST_LABEL) -> str:
     text = " ".join(text.split())
-    return text if len(text) <= _LONGEST_NAME else f"{text[:_LONGEST_NAME]}…"
+    return text if len(text) <= limit else f"{text[:limit]}…"

@@ -1,4 +1,8 @@
-"""What trackers are told, and the note in the run folder of how much each has been told."""
+"""Sends a run's metrics to TensorBoard, MLflow and W&B.
+
+Each tracker is fed by a subprocess that follows metrics.jsonl, so that it can neither slow nor stop training. Only that
+subprocess imports the tracker's client.
+"""
 
 import json
 import math
@@ -26,30 +30,105 @@ from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.pipeline.reporting import Reporter, duration
 from ftpipe.reports.run_metrics import Line, RunMetrics, parse_metrics
 from ftpipe.runs.run import METRICS
+from ftpipe.training.metrics import REWARD_PREFIX
 
 Figures = dict[str, float]
-_NOTE = "sent.json"
-_OF_OBJECTIVES = [each.name for objective in OBJECTIVES.values() for each in objective.metrics.logged]
-_NAMES = {
-    "loss": "train/loss",
-    "lr": "train/lr",
-    "grad_norm": "train/grad_norm",
-    "tokens_per_second": "train/tokens_per_second",
-    "peak_memory": "train/peak_memory",
-    "loss_scale": "train/loss_scale",
-    **{name: f"train/{name}" for name in _OF_OBJECTIVES},
-    "eval_loss": "eval/loss",
-    "eval_score": "eval/score",
-    **{f"eval_{name}": f"eval/{name}" for name in _OF_OBJECTIVES},
-}
+Steps = list[tuple[int, Figures]]
+Lineage = list[dict[str, Any]]
+_PROJECT, _NOTE = "ftpipe", "sent.json"
+_SENT = {"loss", "score", "lr", "grad_norm", "tokens_per_second", "peak_memory", "loss_scale"}
+_SENT |= {each.name for objective in OBJECTIVES.values() for each in objective.metrics.logged}
 _DESTINATIONS = {
     "mlflow": ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"),
     "wandb": ("WANDB_MODE", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_PROJECT"),
 }
+PATIENCE_SECONDS = 60.0
+# `python -m` would search the current folder first, and take a user's tokenize.py for the standard library's.
+_START = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import main; main(*sys.argv[1:4])"
+_POLL_SECONDS = 2
+# MLflow takes 1,000 figures in one request, which keeps a batch whole.
+_STEPS_IN_A_BATCH = 80
+_ORPHAN_SECONDS = 90
+
+
+class Trackers:
+    """Starts and ends the subprocesses that feed a run's trackers. Whatever goes wrong with one is a warning."""
+
+    def __init__(self, folder: Path, trackers: Iterable[str], reporter: Reporter, *, verbose: bool) -> None:
+        self._folder, self._reporter = folder.absolute(), reporter
+        self._messages = None if verbose else subprocess.DEVNULL
+        self._unstarted = list(dict.fromkeys(trackers))
+        # Each process, with the file that it creates to say what went wrong. Windows cannot hand it a pipe.
+        self._running: dict[str, tuple[subprocess.Popen[bytes], Path]] = {}
+
+    def start(self) -> None:
+        while self._unstarted:
+            tracker = self._unstarted.pop(0)
+            try:
+                problem = Path(tempfile.gettempdir(), f"ftpipe-{uuid.uuid4().hex}")
+                process = subprocess.Popen(
+                    [sys.executable, "-c", _START, tracker, str(self._folder), str(problem), *sys.path],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=self._messages,
+                    # Ctrl-C is for training. The tracker is told of it afterwards.
+                    start_new_session=True,
+                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+                )
+                self._running[tracker] = process, problem
+            except OSError as error:
+                self._warn(tracker, first_line(error))
+
+    def check(self) -> None:
+        """Warn of each tracker whose subprocess has failed. This never blocks."""
+        for tracker, (process, _) in list(self._running.items()):
+            if process.poll() is not None:
+                self._end(tracker)
+
+    def finish(self) -> None:
+        """Start any tracker that lacks some of the run's metrics, and wait a limited time for all to finish."""
+        if self._unstarted:
+            run = RunMetrics(self._folder)
+            behind = [name for name in self._unstarted if Sent.read(run.path, name).ending != ending(run, name)]
+            self._unstarted = behind if run.metrics else []
+            self.start()
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        try:
+            for process, _ in self._running.values():
+                assert process.stdin
+                process.stdin.close()
+            for tracker, (process, _) in self._running.items():
+                with self._reporter.progress(f"sending to {tracker}"), suppress(subprocess.TimeoutExpired):
+                    process.wait(max(deadline - time.monotonic(), 0))
+        finally:
+            for tracker in list(self._running):
+                self._end(tracker)
+
+    def _end(self, tracker: str) -> None:
+        process, problem = self._running.pop(tracker)
+        status, said = process.poll(), b""
+        with process:
+            process.kill()
+        with suppress(OSError):
+            said = problem.read_bytes()
+            problem.unlink()
+        if status != 0:
+            silence = (
+                f"it did not finish in {duration(PATIENCE_SECONDS)}" if status is None else f"exit status {status}"
+            )
+            self._warn(tracker, said.decode(errors="replace") or silence)
+
+    def _warn(self, tracker: str, problem: str) -> None:
+        self._reporter.warn(
+            f"The tracker {tracker} failed: {problem.rstrip('.')}. Training is not affected. "
+            "Run the same command again to send what is missing; log_level=debug shows the client's messages."
+        )
 
 
 @dataclass
 class Sent:
+    """How much one tracker has been sent. It is kept in the run folder, so that a resumed run goes on from there."""
+
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     # Step 0 carries the untrained model's held-out figures.
     step: int = -1
@@ -66,16 +145,19 @@ class Sent:
 
 
 def ending(run: RunMetrics, tracker: str) -> str:
-    """Return a digest that changes whenever there is something new to tell, or somewhere new to tell it."""
+    """Return a digest of the run's results and the tracker's destination. If it changes, there is more to send."""
     destination = [os.environ.get(name) for name in _DESTINATIONS.get(tracker, ())]
     return digest_of([run.record.get("status"), len(run.metrics), final_figures(run), destination])[:32]
 
 
 def step_figures(line: Line) -> Figures:
-    # The user names the rewards.
-    rewards = {key: f"train/{key}" for key in line if key.startswith("rewards/")}
-    rewards |= {key: key.replace("_", "/", 1) for key in line if key.startswith("eval_rewards/")}
-    return _numbers({name: line.get(key) for key, name in (_NAMES | rewards).items()})
+    """Return a step's metrics under the trackers' names, such as `train/loss` and `eval/loss`."""
+    figures = {}
+    for key, value in line.items():
+        name = key.removeprefix("eval_")
+        if name in _SENT or name.startswith(REWARD_PREFIX):
+            figures[f"train/{name}" if name == key else f"eval/{name}"] = value
+    return _numbers(figures)
 
 
 def final_figures(run: RunMetrics) -> Figures:
@@ -95,11 +177,6 @@ def final_figures(run: RunMetrics) -> Figures:
 
 def _numbers(figures: dict[str, Any]) -> Figures:
     return {name: value for name, value in figures.items() if isinstance(value, int | float) and math.isfinite(value)}
-
-
-Steps = list[tuple[int, Figures]]
-Lineage = list[dict[str, Any]]
-_PROJECT = "ftpipe"
 
 
 class Client(Protocol):
@@ -243,90 +320,9 @@ def _flat_config(run: RunMetrics) -> dict[str, str]:
     return {key: str(value) for key, value in flat.items() if value is not None}
 
 
-PATIENCE_SECONDS = 60.0
-# `python -m` would search the current folder first, and take a user's tokenize.py for the standard library's.
-_START = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import main; main(*sys.argv[1:4])"
+class Feeder:
+    """Sends one tracker the steps that it lacks, and notes how far it has got."""
 
-
-class Feeders:
-    def __init__(self, folder: Path, trackers: Iterable[str], reporter: Reporter, *, verbose: bool) -> None:
-        self._folder, self._reporter = folder.absolute(), reporter
-        self._messages = None if verbose else subprocess.DEVNULL
-        self._unstarted = list(dict.fromkeys(trackers))
-        # Each process, with the file that it creates to say what went wrong. Windows cannot hand it a pipe.
-        self._running: dict[str, tuple[subprocess.Popen[bytes], Path]] = {}
-
-    def start(self) -> None:
-        while self._unstarted:
-            tracker = self._unstarted.pop(0)
-            try:
-                problem = Path(tempfile.gettempdir(), f"ftpipe-{uuid.uuid4().hex}")
-                process = subprocess.Popen(
-                    [sys.executable, "-c", _START, tracker, str(self._folder), str(problem), *sys.path],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    stderr=self._messages,
-                    # Ctrl-C is for training. The tracker is told of it afterwards.
-                    start_new_session=True,
-                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-                )
-                self._running[tracker] = process, problem
-            except OSError as error:
-                self._warn(tracker, first_line(error))
-
-    def check(self) -> None:
-        """Tell of those that have failed. Never waits."""
-        for tracker, (process, _) in list(self._running.items()):
-            if process.poll() is not None:
-                self._end(tracker)
-
-    def finish(self) -> None:
-        """Start those that have something to catch up on, then wait a limited time for all."""
-        if self._unstarted:
-            run = RunMetrics(self._folder)
-            behind = [name for name in self._unstarted if Sent.read(run.path, name).ending != ending(run, name)]
-            self._unstarted = behind if run.metrics else []
-            self.start()
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        try:
-            for process, _ in self._running.values():
-                assert process.stdin
-                process.stdin.close()
-            for tracker, (process, _) in self._running.items():
-                with self._reporter.progress(f"sending to {tracker}"), suppress(subprocess.TimeoutExpired):
-                    process.wait(max(deadline - time.monotonic(), 0))
-        finally:
-            for tracker in list(self._running):
-                self._end(tracker)
-
-    def _end(self, tracker: str) -> None:
-        process, problem = self._running.pop(tracker)
-        status, said = process.poll(), b""
-        with process:
-            process.kill()
-        with suppress(OSError):
-            said = problem.read_bytes()
-            problem.unlink()
-        if status != 0:
-            silence = (
-                f"it did not finish in {duration(PATIENCE_SECONDS)}" if status is None else f"exit status {status}"
-            )
-            self._warn(tracker, said.decode(errors="replace") or silence)
-
-    def _warn(self, tracker: str, problem: str) -> None:
-        self._reporter.warn(
-            f"The tracker {tracker} failed: {problem.rstrip('.')}. Training is not affected. "
-            "Run the same command again to send what is missing; log_level=debug shows the client's messages."
-        )
-
-
-_POLL_SECONDS = 2
-# MLflow takes 1,000 figures in one request, which keeps a batch whole.
-_STEPS_IN_A_BATCH = 80
-_ORPHAN_SECONDS = 90
-
-
-class Feeding:
     def __init__(self, tracker: str, run: RunMetrics) -> None:
         self._tracker, self._folder = tracker, run.path
         self._sent = Sent.read(run.path, tracker)
@@ -343,7 +339,7 @@ class Feeding:
         self.send(run.lines)
 
     def send(self, lines: list[Line]) -> None:
-        """Send new steps. Those that a resumed run takes a second time are not sent again."""
+        """Send the steps that the tracker lacks. Steps that a resumed run repeats are not sent again."""
         new = [(line["step"], step_figures(line)) for line in lines if self._sent.step < line["step"] != self._last]
         for start in range(0, len(new), _STEPS_IN_A_BATCH):
             batch = new[start : start + _STEPS_IN_A_BATCH]
@@ -363,6 +359,7 @@ class Feeding:
 
 
 def follow(tracker: str, folder: Path, ended: threading.Event) -> None:
+    """Pass each new line of the run's metrics.jsonl on to the tracker, until `ended` is set."""
     # A run that never takes a step leaves nothing behind, in the tracker or in its folder.
     while not (folder / METRICS).stat().st_size:
         if ended.wait(_POLL_SECONDS) and not (folder / METRICS).stat().st_size:
@@ -371,7 +368,7 @@ def follow(tracker: str, folder: Path, ended: threading.Event) -> None:
     # The process that fed a killed run may still be finishing.
     with FileLock(folder / tracker / "feeding.lock"):
         followed, position = (folder / METRICS).stat(), 0
-        feeding, rest = Feeding(tracker, RunMetrics(folder)), b""
+        feeder, rest = Feeder(tracker, RunMetrics(folder)), b""
         while not ended.wait(_POLL_SECONDS):
             # Not kept open, since Windows could then not replace it. The replacement is read whole at the end.
             with (folder / METRICS).open("rb") as metrics:
@@ -380,8 +377,8 @@ def follow(tracker: str, folder: Path, ended: threading.Event) -> None:
                 metrics.seek(position)
                 *lines, rest = (rest + metrics.read()).split(b"\n")
                 position = metrics.tell()
-            feeding.send(parse_metrics(lines))
-        feeding.finish(RunMetrics(folder))
+            feeder.send(parse_metrics(lines))
+        feeder.finish(RunMetrics(folder))
 
 
 def _await_the_end(ended: threading.Event) -> None:
@@ -393,6 +390,7 @@ def _await_the_end(ended: threading.Event) -> None:
 
 
 def main(tracker: str, folder: str, problem: str) -> None:
+    """Run as the subprocess, until stdin closes. An error's text is written to the file `problem`."""
     ended = threading.Event()
     threading.Thread(target=_await_the_end, args=[ended], daemon=True).start()
     try:

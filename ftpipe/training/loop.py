@@ -1,4 +1,4 @@
-"""Reading and planning the next step while this one runs."""
+"""The training loop, which steps, evaluates and checkpoints, and the totals of a finished training."""
 
 import math
 import time
@@ -27,21 +27,26 @@ from ftpipe.training.signals import StopRequested, deferred_signals
 from ftpipe.training.step_plan import ExecutionOptions, StepPlan
 
 Prepared = tuple[list[Example], StepPlan | None]
+OnStep = Callable[[dict[str, Any]], object]
+_SHOWN_STEPS = 4
+_HEAVY_SKIPPING = 0.1
 
 
 class Lookahead:
+    """Reads and plans the next step in a thread while the current one runs."""
+
     def __init__(self, batches: Batches, data: ExampleSet, last_step: int) -> None:
         self._batches, self._data, self._last_step = batches, data, last_step
         self._pool = ThreadPoolExecutor(1, "lookahead")
         self._started: dict[int, Future[Prepared]] = {}
 
     def start(self, step: int, execution: ExecutionOptions | None) -> None:
-        """Begin to read a step's rows. With `execution`, plan them too."""
+        """Start reading a step's rows in the background. If `execution` is given, plan their micro-batches too."""
         if step <= self._last_step and step not in self._started:
             self._started[step] = self._pool.submit(self._prepare, step, execution)
 
     def plan_of(self, step: int) -> StepPlan | None:
-        """Wait for a step's plan, if one was begun. An error is left for `take` to raise."""
+        """Wait for a step's plan, and return None if there is none. An error is left for `take` to raise."""
         started = self._started.get(step)
         return started.result()[1] if started and not started.exception() else None
 
@@ -56,17 +61,15 @@ class Lookahead:
         if execution is None:
             return rows, None
         plan = plan_step(rows, self._data.objective, execution)
-        # The plan keeps them, so they too are made here.
+        # The plan caches the ranks' messages, so they are serialized in this thread too.
         _ = plan.messages
         return rows, plan
 
 
-OnStep = Callable[[dict[str, Any]], object]
-_SHOWN_STEPS = 4
-
-
 @dataclass(kw_only=True)
 class Loop:
+    """Takes optimizer steps, with evaluations and checkpoints when they are due. It saves before it stops."""
+
     train: TrainSettings
     seed: int
     batches: Batches
@@ -82,16 +85,16 @@ class Loop:
     by_score: bool
     # It may raise, to stop the run at a checkpoint.
     users_callback: OnStep | None
-    # Is given the step, and something to call now and then.
+    # Makes a step's `Policy`, given the step and a function that raises if the run should stop.
     policy_at: Callable[[int, Callable[[], None]], Policy]
     _warned: set[str] = field(init=False, default_factory=set)
-    # Of the last checkpoint, which may still be being written.
+    # The step of the last checkpoint, which may still be being written.
     _saving_step: int = field(init=False)
     _clock: SaveClock = field(init=False)
     _lookahead: Lookahead = field(init=False)
 
     def run(self, last_step: int) -> None:
-        """Take the steps up to this one. The schedule is the whole run's, whichever it is."""
+        """Train through `last_step`. The learning-rate schedule spans the whole run, even if this stops earlier."""
         self._saving_step = self.state.step
         self._clock, self._lookahead = (
             SaveClock(self.train, self.reporter),
@@ -187,7 +190,7 @@ class Loop:
             raise InputError(f"{str(error).rstrip('.')}.\nThis was in step {step}. {self._where_saved()}") from error
 
     def _is_shown(self, step: int) -> bool:
-        """Say whether this is one of a few steps that are spread over the run, the first and the last among them."""
+        """Say whether this is one of the few evenly spaced steps whose sample completions the report shows."""
         return step in {1 + (self.batches.steps - 1) * at // (_SHOWN_STEPS - 1) for at in range(_SHOWN_STEPS)}
 
     def _stop_if_overflow_persists(self, step: int, scale: LossScale) -> None:
@@ -275,20 +278,18 @@ class Loop:
         return f"The checkpoint of step {self._saving_step} is saved." if self._saving_step else "No step was saved."
 
 
-_HEAVY_SKIPPING = 0.1
-
-
 def totals_of(state: TrainingState) -> dict[str, Any]:
     summed = ["tokens", "shared_tokens"]
     totals = {name: sum(line[name] for line in state.history) for name in summed}
     if state.loss_scale:
         totals["skipped_steps"] = sum(line.get("skipped", 0) for line in state.history)
     loss = next(line["loss"] for line in reversed(state.history) if line["loss"] is not None)
-    reward = {name: state.history[-1][name] for name in state.history[-1].keys() & {"reward"}}
+    reward = {"reward": state.history[-1]["reward"]} if "reward" in state.history[-1] else {}
     return {"steps": state.step, **totals, "loss": loss, **reward}
 
 
 def summarize(totals: dict[str, Any], settings: TrainSettings, reporter: Reporter) -> str:
+    """Return the train stage's line, such as "20 steps, 8,192 tokens". Warn if many steps overflowed."""
     steps, tokens = totals["steps"], totals["tokens"]
     summary = f"{count(steps, 'step')}, {count(tokens, 'token')}"
     if totals["shared_tokens"]:
