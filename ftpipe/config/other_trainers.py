@@ -1,19 +1,27 @@
-"""What Axolotl, LLaMA-Factory and TRL call our settings. The errors and docs/migrating.md both come from here."""
+"""What Axolotl, LLaMA-Factory and TRL call ftpipe's settings.
+
+The hints for unknown keys, the importers and docs/migrating.md all read this table.
+"""
 
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Literal
 
 
 @dataclass(frozen=True)
 class Equivalent:
-    # Each trainer's names, with spaces between them.
+    """One setting, as each trainer names it."""
+
+    # Each trainer's names, separated by spaces. The usual one comes first.
     axolotl: str
     llama_factory: str
     trl: str
-    # Our setting or group; None where nothing needs setting, or nothing can be.
+    # ftpipe's setting or group. None where nothing needs to be set, or nothing can be.
     ours: str | None
-    # What to know beyond the name.
+    # What a user must know besides the name.
     note: str = ""
+    # The importers look a row up by this, or else by `ours`. Of rows that share one, they get the first.
+    topic: str = ""
 
     @property
     def names(self) -> list[str]:
@@ -21,6 +29,7 @@ class Equivalent:
 
 
 def _all(names: str, ours: str | None, note: str = "") -> Equivalent:
+    """Return the row of a setting that all three trainers name alike."""
     return Equivalent(names, names, names, ours, note)
 
 
@@ -41,7 +50,7 @@ SECTIONS = {
         _E("adapter", "finetuning_type", "use_peft", "method", "Write `method=lora`, `qlora`, `dora` or `full`."),
         _E("load_in_4bit", "quantization_bit", "load_in_4bit", "method", "Write `method=qlora`."),
         _E("load_in_8bit", "", "load_in_8bit", None, "There is no 8-bit base. `method=qlora` uses 4 bits."),
-        _E("peft_use_dora", "use_dora", "use_dora", "method", "Write `method=dora`."),
+        _E("peft_use_dora", "use_dora", "use_dora", "method", "Write `method=dora`.", "dora"),
         _E("lora_r", "lora_rank", "lora_r r", "method.rank"),
         _all("lora_alpha", "method.alpha"),
         _all("lora_dropout", "method.dropout"),
@@ -98,6 +107,7 @@ SECTIONS = {
         _all("adam_beta1", "train.adam_beta1"),
         _all("adam_beta2", "train.adam_beta2"),
         _all("adam_epsilon", "train.adam_epsilon"),
+        _E("", "moe_aux_loss_coef", "router_aux_loss_coef", "train.router_loss"),
         _all("neftune_noise_alpha", None, "NEFTune is not offered."),
         _all("group_by_length", "train.length_groups", "Packed rows need no grouping; it serves static shapes."),
         _E("rl", "stage", "", "objective",
@@ -153,6 +163,12 @@ SECTIONS = {
 }  # fmt: skip
 
 _BY_NAME = {name: each for rows in SECTIONS.values() for each in rows for name in each.names}
+
+
+def names_in(trainer: Literal["axolotl", "llama_factory", "trl"]) -> dict[str, str]:
+    """Return a trainer's usual name for each of ftpipe's settings, which is empty where it has none."""
+    rows = [row for rows in SECTIONS.values() for row in rows]
+    return {row.topic or row.ours: getattr(row, trainer).partition(" ")[0] for row in reversed(rows) if row.ours}
 
 
 def equivalent_of(key: str) -> Equivalent | None:

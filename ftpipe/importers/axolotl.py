@@ -1,4 +1,4 @@
-"""An Axolotl config."""
+"""Translating an Axolotl config."""
 
 import re
 from math import prod
@@ -6,15 +6,14 @@ from math import prod
 from ftpipe.data.rows.message_formats import REASONING_KEYS
 from ftpipe.importers import datasets, engines, training
 from ftpipe.importers.datasets import DETECTED, Source
-from ftpipe.importers.ledger import MISSING, Keys, Rules, Verdict, brief, exists, from_here, located
+from ftpipe.importers.ledger import MISSING, Keys, Verdict, VerdictRules, brief, exists, from_here, located
 from ftpipe.importers.training import KERNELS, MORE_MEMORY, NO_PADDING, NO_REWARD_MODELS, NO_SUCH_LOSS, NO_SUCH_METHOD
 from ftpipe.importers.trl import OWN_SAMPLER, SAMPLER_RULES, grpo_batch, grpo_objective
 from ftpipe.models.hub import is_hub_id
 
-_ADAPTER = training.AdapterNames("lora_r", "lora_modules_to_save", "peft_use_dora", "peft_use_rslora")
-# They change how fast a run is, or what it reports.
+# These plugins change only how fast a run is, or what it reports.
 _HARMLESS_PLUGINS = ("CutCrossEntropyPlugin", "LigerPlugin", "KernelsPlugin", "SwanLabPlugin", "ExpertParallelPlugin")
-_RULES: Rules = {
+_RULES: VerdictRules = {
     Verdict.NEEDLESS: {
         "flash_attention flash_attn_* flash_optimum sdp_attention xformers_attention flex_attention eager_attention "
         "flex_attn_* liger_* lora_*_kernel cut_cross_entropy chunked_cross_entropy* use_kernels use_scattermoe "
@@ -34,7 +33,7 @@ _RULES: Rules = {
         "quantize_moe_experts": "method=qlora quantizes the experts too.",
         "hf_use_auth_token": "Your Hugging Face login is always used.",
         "strict save_first_step gc_steps": "It tunes Axolotl itself.",
-        # Its own examples have these, so they get copied.
+        # Axolotl's own examples hold these keys, so users copy them.
         "adam_eps eta_min full_finetune test_value": "Axolotl has no such setting, and ignores it.",
     },
     Verdict.DIFFERS: {
@@ -67,6 +66,26 @@ _RULES: Rules = {
         "expert_parallel_token_capacity": "ftpipe drops no tokens from an expert that gets many.",
     },
 }
+_RAW = ("completion", "pretrain")
+_ALPACA = ("alpaca", "alpaca:instruct")
+# Shapes of rows that ftpipe detects, with a prompt format of Axolotl's own.
+_OWN_PROMPTS = ("alpaca:", "alpaca_chat", "alpaca_instruct", "gpteacher", "sharegpt", "chatml.", "llama3.", "zephyr.")
+_BUILDERS = ("json", "csv", "parquet", "arrow", "text")
+_DATASET: VerdictRules = {
+    Verdict.NEEDLESS: {
+        "ds_type trust_remote_code preprocess_shards": "The files' format is detected, and no code runs."
+    },
+    Verdict.DIFFERS: {
+        "chat_template chat_template_jinja": "One chat template serves for all datasets.",
+        "split_thinking template_thinking_key": "Reasoning is passed to the chat template in the way that it reads.",
+    },
+    Verdict.CANNOT: {
+        "drop_system_message": "ftpipe keeps a row's system message. Remove it from the data.",
+        "shards shards_idx skip": "Take a part of the rows with a range, such as split: train[:10%].",
+    },
+}
+_FAMILY = "base_model processor_type chat_template"
+_OF_THE_LANGUAGE_MODEL = re.compile(r"\^?(model\\?\.)?(language|text)_model")
 
 
 def translate(keys: Keys, devices: int | None) -> None:
@@ -76,46 +95,41 @@ def translate(keys: Keys, devices: int | None) -> None:
     _objective(keys, trl)
     _data(keys)
     _images(keys)
-    training.optimizer(keys, "optimizer", None)
-    training.length(keys, "num_epochs", 1)
-    training.schedule(keys, "lr_scheduler", "cosine", warmup=0.03)
+    training.optimizer(keys, lr=None)
+    training.length(keys, epochs=1)
+    training.schedule(keys, "cosine", warmup=0.03)
     if keys.ledger.settings.get("train.schedule") == "cosine" and (ratio := keys.number("cosine_min_lr_ratio")):
         lowest = training.rounded(ratio * keys.ledger.settings.get("train.lr", 0))
         keys.translate("cosine_min_lr_ratio", {"train.min_lr": lowest})
     keys.needless("cosine_min_lr_ratio", "It applies to the cosine schedule only.")
-    training.intervals(keys, "early_stopping_patience", ("evals_per_epoch", "saves_per_epoch"))
+    training.intervals(keys, ("evals_per_epoch", "saves_per_epoch"))
     training.precision(keys, "bf16 bfloat16", "fp16 float16")
     training.offloading(keys)
     if isinstance(keys.tree.get("gradient_checkpointing"), str):
         training.offloading(keys, "gradient_checkpointing")
-    _scale(keys, devices)
+    _engine_and_batch(keys, devices)
     if keys.ledger.settings.get("objective") == "grpo":
         grpo_batch(trl, keys.number("gradient_accumulation_steps", 1), devices)
         trl.close(SAMPLER_RULES)
     trl.close({Verdict.CANNOT: {"*": NO_SUCH_LOSS}})
     engines.packing(keys, "sample_packing")
-    trackers = {
-        "use_wandb": "wandb",
-        "wandb_project": "wandb",
-        "use_tensorboard": "tensorboard",
-        "use_mlflow": "mlflow",
-    }
-    training.outputs(keys, trackers)
+    trackers = {f"use_{name}": name for name in ("tensorboard", "mlflow")}
+    training.outputs(keys, {"use_wandb": "wandb", "wandb_project": "wandb", **trackers})
     if others := [name for name in keys.names("plugins") if not name.endswith(_HARMLESS_PLUGINS)]:
         keys.cannot("plugins", f"ftpipe runs no plugins, and has nothing like {brief(others[0].rpartition('.')[2])}.")
     keys.needless("plugins", KERNELS)
     keys.close(_RULES, training.TRAINER_RULES)
 
 
-def _scale(keys: Keys, devices: int | None) -> None:
+def _engine_and_batch(keys: Keys, devices: int | None) -> None:
     engines.engine(keys)
-    # The second is the first's older name.
+    # sequence_parallel_degree is the older name.
     context = keys.first("context_parallel_size sequence_parallel_degree")
     together = engines.model_parallelism(keys, f"{context} tensor_parallel_size")
     keys.needless("sequence_parallel_degree", "context_parallel_size overrides it.")
     # Ranks that share out the experts still have rows of their own.
     engines.model_parallelism(keys, "expert_parallel_size")
-    engines.fit_to_engine(keys, "adapter load_in_4bit", "optimizer", has_images=_has_images(keys))
+    engines.fit_to_engine(keys, "adapter load_in_4bit", has_images=_has_images(keys))
     if "batch_size" in keys and "gradient_accumulation_steps" not in keys:
         engines.batch(keys, {"batch_size": 1}, devices, together)
         keys.needless("micro_batch_size", training.MICRO_BATCHES)
@@ -125,7 +139,7 @@ def _scale(keys: Keys, devices: int | None) -> None:
 
 
 def _model(keys: Keys) -> None:
-    training.model(keys, "base_model", "revision_of_model")
+    training.model(keys)
     if (keys.get("model_type", str) or "").endswith("Classification"):
         keys.cannot("model_type", NO_REWARD_MODELS)
     keys.needless("model_type", training.OWN_FILES)
@@ -142,10 +156,10 @@ def _method(keys: Keys) -> None:
         keys.cannot("adapter", NO_SUCH_METHOD, {"method.name": MISSING})
     bits = 4 if keys.on("load_in_4bit") or kind == "qlora" else 8 if keys.on("load_in_8bit") else 0
     if kind in (None, "lora", "qlora"):
-        training.method(keys, "adapter load_in_4bit load_in_8bit", _ADAPTER, has_adapter=bool(kind), bits=bits)
+        training.method(keys, "adapter load_in_4bit load_in_8bit", has_adapter=bool(kind), bits=bits)
     quantization = keys.inner("bnb_config_kwargs")
     if keys.ledger.settings.get("method") == "qlora":
-        quantization.copy("bnb_4bit_use_double_quant", "method.double_quant")
+        quantization.copy("method.double_quant", key="bnb_4bit_use_double_quant")
     quantization.close({Verdict.DIFFERS: {"*": "A 4-bit base is NF4, and computes in the run's precision."}})
     unfrozen = {name.strip("^$.*") for name in keys.names("unfrozen_parameters")}
     if unfrozen - {"embed_tokens"} == {"model.language_model", "lm_head"}:
@@ -159,8 +173,8 @@ def _method(keys: Keys) -> None:
         names = [key for key in keys.tree if key.startswith(("lora_", "peft_use_")) and key != "lora_model_dir"]
         keys.needless(" ".join(names), "No adapter is trained.")
         return
-    training.adapter(keys, _ADAPTER, None, None, None)
-    named, stacks = "lora_target_modules", "lora_target_parameters"
+    training.adapter(keys)
+    named, stacks = keys.name("method.targets"), "lora_target_parameters"
     if keys.on("lora_target_linear"):
         training.targets(keys, "lora_target_linear", None, stacks)
         training.targets(keys, named, [name for name in keys.names(named) if name in training.OUTSIDE_BLOCKS])
@@ -179,7 +193,7 @@ def _objective(keys: Keys, trl: Keys) -> None:
     if kind == "grpo":
         keys.translate("rl", {"objective": "grpo"})
         if "beta" not in trl:
-            keys.copy_number("rl_beta", "objective.beta")
+            keys.copy("objective.beta")
         grpo_objective(trl, None)
         keys.needless("vllm", OWN_SAMPLER)
     elif kind in ("dpo", "orpo", "simpo", "kto"):
@@ -192,61 +206,36 @@ def _objective(keys: Keys, trl: Keys) -> None:
 
 
 def _preferences(keys: Keys, trl: Keys, kind: str) -> None:
+    loss = "sigmoid" if kind == "dpo" else kind
     if kind == "kto":
-        training.kto(keys, "rl", "kto_desirable_weight", "kto_undesirable_weight")
+        training.kto(keys, "rl")
     else:
-        keys.translate("rl", {"objective": "dpo", "objective.loss": "sigmoid" if kind == "dpo" else kind})
+        keys.translate("rl", {"objective": "dpo", "objective.loss": loss})
     if "beta" in trl:
-        trl.copy_number("beta", "objective.beta")
+        trl.copy("objective.beta", key="beta")
     else:
-        keys.copy_number(
-            keys.first("orpo_alpha rl_beta" if kind == "orpo" else "rl_beta dpo_beta"), "objective.beta", 0.1
-        )
-    if kind == "simpo":
-        keys.copy_number("simpo_gamma", "objective.gamma")
-        keys.copy_number("cpo_alpha", "objective.sft_weight", 1)
-    elif kind == "dpo":
-        keys.copy_number("rpo_alpha", "objective.sft_weight")
+        keys.copy("objective.beta", 0.1, keys.first("orpo_alpha rl_beta" if kind == "orpo" else "rl_beta dpo_beta"))
+    training.preference_terms(keys, loss)
     training.without_dropout(keys)
     keys.needless("precompute_ref_log_probs", "The reference's scores are always computed once.")
-
-
-_RAW = ("completion", "pretrain")
-_ALPACA = ("alpaca", "alpaca:instruct")
-# Shapes of rows that ftpipe detects, with a prompt format of Axolotl's own.
-_OWN_PROMPTS = ("alpaca:", "alpaca_chat", "alpaca_instruct", "gpteacher", "sharegpt", "chatml.", "llama3.", "zephyr.")
-_BUILDERS = ("json", "csv", "parquet", "arrow", "text")
-_DATASET: Rules = {
-    Verdict.NEEDLESS: {
-        "ds_type trust_remote_code preprocess_shards": "The files' format is detected, and no code runs."
-    },
-    Verdict.DIFFERS: {
-        "chat_template chat_template_jinja": "One chat template serves for all datasets.",
-        "split_thinking template_thinking_key": "Reasoning is passed to the chat template in the way that it reads.",
-    },
-    Verdict.CANNOT: {
-        "drop_system_message": "ftpipe keeps a row's system message. Remove it from the data.",
-        "shards shards_idx skip": "Take a part of the rows with a range, such as split: train[:10%].",
-    },
-}
 
 
 def _data(keys: Keys) -> None:
     key = keys.first("datasets pretraining_dataset")
     items = keys.items(key)
-    types = [_type(item, "pretrain" if key == "pretraining_dataset" else "") for item in items]
+    types = [_dataset_type(item, "pretrain" if key == "pretraining_dataset" else "") for item in items]
     datasets.set_path(keys, key, [_source(item, kind) for item, kind in zip(items, types, strict=True)])
-    if held_out := [_source(item, _type(item, "")) for item in keys.items("test_datasets")]:
+    if held_out := [_source(item, _dataset_type(item, "")) for item in keys.items("test_datasets")]:
         datasets.set_path(keys, "test_datasets", held_out, "data.eval_path")
     if key == "pretraining_dataset" or keys.on("streaming"):
         keys.translate("streaming pretraining_dataset", {"data.streaming": True})
     keys.needless("streaming", "Switched off.")
-    datasets.hold_out(keys, "val_set_size")
-    keys.copy_number("sequence_len", "data.max_length", 512)
+    datasets.hold_out(keys)
+    keys.copy("data.max_length", 512)
     if keys.on("curriculum_sampling"):
         keys.translate("curriculum_sampling", {"train.shuffle": False})
     keys.needless("curriculum_sampling shuffle_merged_datasets", "train.shuffle alone decides the order of the rows.")
-    _tokens(keys)
+    _special_tokens(keys)
     if types and all(kind in _RAW for kind in types):
         chat = "chat_template chat_template_jinja chat_template_kwargs default_system_message train_on_inputs"
         keys.needless(f"{chat} excess_length_strategy", "Raw text has no template, and is split where it is too long.")
@@ -254,7 +243,7 @@ def _data(keys: Keys) -> None:
         _conversations(keys, types)
 
 
-def _type(item: Keys, default: str) -> str:
+def _dataset_type(item: Keys, default: str) -> str:
     return "mapped" if isinstance(item.tree.get("type"), dict) else item.get("type", str) or default
 
 
@@ -303,7 +292,7 @@ def _columns(item: Keys, kind: str) -> dict[str, str]:
         datasets.taken(item, "type field text_column")
         return {"text": item.get(item.first("field text_column"), str) or "text"}
     if kind == "mapped":
-        return _mapped(item.inner("type"))
+        return _mapped_columns(item.inner("type"))
     if kind == "chat_template":
         fields = {"field_messages": "messages", "field_tools": "tools", "field_system": "system"}
         defaults = {"messages": "messages"}
@@ -325,7 +314,7 @@ def _columns(item: Keys, kind: str) -> dict[str, str]:
     return {} if named in ({}, {"messages": "messages"}, {"messages": "conversations"}) else defaults | named
 
 
-def _mapped(kind: Keys) -> dict[str, str]:
+def _mapped_columns(kind: Keys) -> dict[str, str]:
     fields = {
         "field_system": "system",
         "field_instruction": "prompt",
@@ -336,7 +325,7 @@ def _mapped(kind: Keys) -> dict[str, str]:
     fields |= {"field_completion": "answer", "field_label": "label"}
     named = datasets.texts(kind, fields)
     datasets.taken(kind, " ".join(fields))
-    kind.copy("system_prompt", "data.system")
+    kind.copy("data.system", key="system_prompt")
     kind.close({Verdict.DIFFERS: {"format *_format": "The chat template replaces this prompt format."}})
     if kind.ledger.settings.get("objective") == "dpo":
         return {"prompt": "prompt", "chosen": "chosen", "rejected": "rejected"} | named
@@ -377,8 +366,8 @@ def _conversations(keys: Keys, types: list[str]) -> None:
         keys.differs(
             "datasets", "One chat template serves for all datasets, so the Alpaca rows do not get the Alpaca prompt."
         )
-    keys.copy("chat_template_kwargs", "data.template_args")
-    keys.copy("default_system_message", "data.system")
+    keys.copy("data.template_args")
+    keys.copy("data.system")
     if keys.on("train_on_inputs"):
         keys.translate("train_on_inputs", {"data.train_on": "all"})
     keys.needless("train_on_inputs", "Only answers are trained by default.")
@@ -393,7 +382,7 @@ def _conversations(keys: Keys, types: list[str]) -> None:
         keys.differs("excess_length_strategy", "A long conversation keeps the turns that fit, and raw text is split.")
 
 
-def _tokens(keys: Keys) -> None:
+def _special_tokens(keys: Keys) -> None:
     special = keys.inner("special_tokens")
     added = special.names("additional_special_tokens")
     # Older configs give roles, such as eos_token, under this name too.
@@ -406,16 +395,13 @@ def _tokens(keys: Keys) -> None:
         roles.close({Verdict.NEEDLESS: {"pad_token": NO_PADDING}, Verdict.DIFFERS: {"*_token": datasets.OWN_TOKENS}})
 
 
-_FAMILY = "base_model processor_type chat_template"
-_OF_THE_LANGUAGE_MODEL = re.compile(r"\^?(model\\?\.)?(language|text)_model")
-
-
 def _has_images(keys: Keys) -> bool:
+    """Axolotl reads images only if the config names a processor."""
     return "processor_type" in keys
 
 
 def _images(keys: Keys) -> None:
-    """The method and the data must have been translated."""
+    """Translate a vision model's settings. Call it after the method and the data are translated."""
     if not _has_images(keys):
         keys.needless("freeze_mm_modules", "Only the language model is trained, on text.")
         keys.needless("image_size image_resize_algorithm", "Without processor_type, Axolotl reads no images.")
@@ -431,11 +417,11 @@ def _images(keys: Keys) -> None:
     keys.needless("skip_prepare_dataset", "Switched off.")
     if any(isinstance(each, dict) and "columns" in each for each in keys.ledger.settings.get("data.path", [])):
         keys.differs("", "Where columns are named, a column of images must be too. Add `images: COLUMN` to them.")
-    _size(keys)
-    _trained_parts(keys)
+    _image_size(keys)
+    _trained_vision_parts(keys)
 
 
-def _size(keys: Keys) -> None:
+def _image_size(keys: Keys) -> None:
     if "image_size" in keys:
         size = keys.tree["image_size"]
         sides = size if isinstance(size, list) else [size, size]
@@ -449,7 +435,7 @@ def _size(keys: Keys) -> None:
         keys.differs("image_resize_algorithm", "The model's processor resamples images in its own way.")
 
 
-def _trained_parts(keys: Keys) -> None:
+def _trained_vision_parts(keys: Keys) -> None:
     targets = keys.tree.get("lora_target_modules")
     if keys.on("freeze_mm_modules") or "unfrozen_parameters" in keys:
         note = "The projector is frozen too, also where Axolotl misses it by its name, as SmolVLM's."

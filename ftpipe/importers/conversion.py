@@ -1,13 +1,13 @@
-"""Telling whose config a file is, and translating it."""
+"""Turning another trainer's config file into a checked recipe, with a report on each of its keys."""
 
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
+from ftpipe.config.other_trainers import names_in
 from ftpipe.config.schema import SETTINGS
 from ftpipe.importers import axolotl, llama_factory, trl
 from ftpipe.importers.ledger import MISSING, Entry, Keys, Ledger, Verdict, brief, read_config
@@ -17,23 +17,64 @@ from ftpipe.pipeline.settings import nested, shown
 from ftpipe.reports.console import printable
 from ftpipe.runs.recipe import recipe_text
 
-TRAINERS: dict[str, Callable[[Keys, int | None], None]] = {
-    "Axolotl": axolotl.translate,
-    "LLaMA-Factory": llama_factory.translate,
-    "LLaMA-Factory v1": llama_factory.translate_v1,
-    "TRL": trl.translate,
+# Each trainer's translation, and its names for ftpipe's settings.
+_TRAINERS = {
+    "Axolotl": (axolotl.translate, names_in("axolotl")),
+    "LLaMA-Factory": (llama_factory.translate, names_in("llama_factory")),
+    "LLaMA-Factory v1": (llama_factory.translate_v1, llama_factory.V1_NAMES),
+    "TRL": (trl.translate, names_in("trl")),
 }
 _OF_LLAMA_FACTORY = {"stage", "finetuning_type", "template", "dataset", "cutoff_len", "lora_target", "infer_backend"}
 
 
-def translate(path: Path, devices: int | None) -> Ledger:
+@dataclass(frozen=True)
+class Imported:
+    """A translated config, as a recipe and as lines of a report."""
+
+    ledger: Ledger
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.ledger.under(Verdict.CANNOT)
+
+    @property
+    def asked_for(self) -> list[str]:
+        """Return the settings that the user must still give on the command line."""
+        return [key for key, value in self.ledger.settings.items() if value == MISSING]
+
+    def lines(self, verdict: Verdict) -> list[str]:
+        """Return the report's lines for one verdict. Keys with the same reason share a line."""
+        grouped: dict[tuple[str, str], list[str]] = {}
+        for entry in self.ledger.under(verdict):
+            # A later entry may have changed a setting again.
+            kept = {key: value for key, value in entry.settings.items() if self.ledger.settings.get(key) == value}
+            settings = " ".join(f"{key}={_shown(value)}" for key, value in kept.items())
+            if settings or entry.reason:
+                grouped.setdefault((settings, entry.reason), []).extend(entry.keys)
+        return [_line(list(dict.fromkeys(keys)), *said, verdict) for said, keys in grouped.items()]
+
+    def recipe(self) -> str:
+        """Return the recipe's YAML, with its differences from the original config as opening comments."""
+        comments = [printable(f"Imported from {self.ledger.config.name}, a config for {self.ledger.trainer}.")]
+        for verdict in (Verdict.CANNOT, Verdict.DIFFERS):
+            if lines := self.lines(verdict):
+                comments += [f"{verdict.value}:", *(f"  {line}" for line in lines)]
+        # YAML ends a comment at more characters than the line feed, and refuses some others.
+        plain = ("".join(each if each.isprintable() else " " for each in comment) for comment in comments)
+        return "".join(f"# {comment}\n" for comment in plain) + _text(self.ledger.settings)
+
+
+def import_config(path: Path, devices: int | None = None) -> Imported:
+    """Translate a config that trained on this many `devices`."""
     tree, repeated = read_config(path)
-    ledger = Ledger(path, _trainer(tree, path))
-    ledger.entries += [
-        Entry(Verdict.DIFFERS, (key,), {}, "It is set twice. The last value counts.") for key in repeated
-    ]
-    TRAINERS[ledger.trainer](Keys(tree, ledger), devices)
-    return ledger
+    trainer = _trainer(tree, path)
+    translate, names = _TRAINERS[trainer]
+    ledger = Ledger(path, trainer, names)
+    for key in repeated:
+        ledger.entries.append(Entry(Verdict.DIFFERS, (key,), {}, "It is set twice. The last value counts."))
+    translate(Keys(tree, ledger), devices)
+    ledger.entries += [Entry(Verdict.CANNOT, (), {}, fault) for fault in _faults(ledger.settings)]
+    return Imported(ledger)
 
 
 def _trainer(tree: dict[str, Any], path: Path) -> str:
@@ -50,49 +91,8 @@ def _trainer(tree: dict[str, Any], path: Path) -> str:
     raise InputError(f"{path} is no training config that ftpipe can import. {advice}")
 
 
-@dataclass(frozen=True)
-class Imported:
-    ledger: Ledger
-
-    @property
-    def is_complete(self) -> bool:
-        return not self.ledger.under(Verdict.CANNOT)
-
-    @property
-    def asked_for(self) -> list[str]:
-        """Name the settings that the recipe leaves to the command line."""
-        return [key for key, value in self.ledger.settings.items() if value == MISSING]
-
-    def lines(self, verdict: Verdict) -> list[str]:
-        """Return one of the four lists. Keys that share a reason share a line."""
-        grouped: dict[tuple[str, str], list[str]] = {}
-        for entry in self.ledger.under(verdict):
-            # A later entry may have changed a setting again.
-            kept = {key: value for key, value in entry.settings.items() if self.ledger.settings.get(key) == value}
-            settings = " ".join(f"{key}={_shown(value)}" for key, value in kept.items())
-            if settings or entry.reason:
-                grouped.setdefault((settings, entry.reason), []).extend(entry.keys)
-        return [_line(list(dict.fromkeys(keys)), *said, verdict) for said, keys in grouped.items()]
-
-    def recipe(self) -> str:
-        """Return the recipe. What it does otherwise than the config stays with it, as comments."""
-        comments = [printable(f"Imported from {self.ledger.config.name}, a config for {self.ledger.trainer}.")]
-        for verdict in (Verdict.CANNOT, Verdict.DIFFERS):
-            if lines := self.lines(verdict):
-                comments += [f"{verdict.value}:", *(f"  {line}" for line in lines)]
-        # YAML ends a comment at more characters than the line feed, and refuses some others.
-        plain = ("".join(each if each.isprintable() else " " for each in comment) for comment in comments)
-        return "".join(f"# {comment}\n" for comment in plain) + _text(self.ledger.settings)
-
-
-def import_config(path: Path, devices: int | None = None) -> Imported:
-    ledger = translate(path, devices)
-    ledger.entries += [Entry(Verdict.CANNOT, (), {}, fault) for fault in _faults(ledger.settings)]
-    return Imported(ledger)
-
-
 def _faults(settings: dict[str, Any]) -> list[str]:
-    """Check the recipe as a run would, apart from what the user has still to fill in."""
+    """Compose the recipe as a run would, and return the errors. Values still to be filled in are left out."""
     faults = Faults()
     with tempfile.TemporaryDirectory() as folder, faults.noting():
         file = Path(folder, "imported.yaml")
@@ -112,7 +112,7 @@ def _shown(value: Any) -> str:
 
 
 def _listed(keys: list[str]) -> str:
-    """Name a mapping once for all its keys."""
+    """Join dotted keys, with those of one mapping grouped: `a.{b, c}`."""
     within: dict[str, list[str]] = {}
     for key in keys:
         mapping, dot, name = key.rpartition(".")

@@ -1,4 +1,4 @@
-"""What the trainers' data settings have in common, once each dataset has become an item of data.path."""
+"""What the trainers' settings for datasets and images have in common."""
 
 import re
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from ftpipe.data.rows.message_formats import CONTENT_KEYS, ROLE_KEYS, ROLES
 from ftpipe.importers.ledger import MISSING, Keys
 
+# One item of data.path.
 Source = dict[str, Any]
 DETECTED = "It is detected in the rows."
 OWN_TOKENS = "The tokenizer keeps its own, and the token that ends a turn becomes its EOS."
@@ -21,9 +22,16 @@ PROMPTS = (
     "and is not left bare."
 )
 ALPACA = "The Alpaca prompt is used. A row's input follows its instruction, without a heading of its own."
+NO_SOUND = "ftpipe trains on text and images, and not on audio or video."
+PROJECTOR_IN_FULL = "The tower gets adapters, and the projector trains in full. method.vision=frozen trains neither."
+_OF_SOUND = re.compile(r"audio|voxtral|whisper", re.IGNORECASE)
+# These read an image through cross-attention, or through parts that ftpipe does not load.
+_UNFIT = re.compile(r"mllama|llama.3.2.\d+b.vision|llama3_2_vision|moss.vl|gemma.?3n|omni", re.IGNORECASE)
+_SEES = re.compile(r"vlm?\b|vision|llava|pixtral|idefics|paligemma|gemma-?[34]|qwen3\.[5-9]", re.IGNORECASE)
 
 
 def set_path(keys: Keys, names: str, sources: list[Source], ours: str = "data.path") -> None:
+    """Record that the keys in `names` became these sources, or that the user must fill the path in."""
     items = [each["path"] if len(each) == 1 else each for each in sources]
     if not items or any(each["path"] == MISSING for each in sources):
         keys.cannot(
@@ -36,18 +44,19 @@ def set_path(keys: Keys, names: str, sources: list[Source], ours: str = "data.pa
 
 
 def taken(keys: Keys, names: str) -> None:
-    """Account for keys that went into a dataset's item."""
+    """Mark keys as translated whose values went into an item of data.path."""
     if any(name in keys for name in names.split()):
         keys.translate(names, {}, "Part of the data's path, below.")
 
 
 def texts(keys: Keys, names: dict[str, str]) -> dict[str, str]:
-    """Return the values of those keys that the config has, under our names for them."""
+    """Return the config's values as text, renamed by `names`. Keys that it lacks are left out."""
     return {ours: str(keys.tree[key]) for key, ours in names.items() if key in keys}
 
 
-def hold_out(keys: Keys, key: str) -> None:
+def hold_out(keys: Keys, key: str = "") -> None:
     """Without evaluation data, hold out as many rows as the trainer does: by default, none."""
+    key = key or keys.name("data.eval_rows")
     settings, size = keys.ledger.settings, keys.number(key)
     if "data.eval_path" in settings or "data.eval_split" in settings:
         keys.needless(key, "The evaluation data is named.")
@@ -58,51 +67,43 @@ def hold_out(keys: Keys, key: str) -> None:
 
 
 def message_field(keys: Keys, key: str, field: str) -> None:
-    """Check a key that says where a message keeps its role or its content."""
+    """Check that ftpipe detects the name that the config gives to a message's role or content field."""
     if key in keys and keys.tree[key] not in {"role": ROLE_KEYS, "content": CONTENT_KEYS}[field]:
         keys.cannot(key, f"ftpipe does not find a message's {field} under that name. Rename it to {field} in the data.")
     keys.needless(key, DETECTED)
 
 
 def role_names(keys: Keys, key: str, role: str) -> None:
-    """Check a key that says what the data calls a role."""
+    """Check that ftpipe detects the names that the config gives to a role, such as `human` for the user."""
     if any(ROLES.get(name.lower()) != role for name in keys.names(key)):
         keys.cannot(key, "ftpipe does not know that role by this name. Rename it in the data, as docs/data.md lists.")
     keys.needless(key, DETECTED)
 
 
-NO_SOUND = "ftpipe trains on text and images, and not on audio or video."
-PROJECTOR_IN_FULL = "The tower gets adapters, and the projector trains in full. method.vision=frozen trains neither."
-_OF_SOUND = re.compile(r"audio|voxtral|whisper", re.IGNORECASE)
-# These read an image through cross-attention, or through parts that ftpipe does not load.
-_UNFIT = re.compile(r"mllama|llama.3.2.\d+b.vision|llama3_2_vision|moss.vl|gemma.?3n|omni", re.IGNORECASE)
-_SEES = re.compile(r"vlm?\b|vision|llava|pixtral|idefics|paligemma|gemma-?[34]|qwen3\.[5-9]", re.IGNORECASE)
-
-
 def check_vision_family(keys: Keys, blamed: str, names: str) -> None:
-    """Refuse a model whose inputs ftpipe cannot make. It is not opened, so the keys in `names` must tell."""
-    told = _told(keys, names)
-    if _OF_SOUND.search(told):
+    """Refuse a multimodal family that ftpipe cannot train, judging by the values of the keys in `names`."""
+    named = _model_names(keys, names)
+    if _OF_SOUND.search(named):
         keys.cannot(blamed, NO_SOUND)
-    elif family := _UNFIT.search(told):
+    elif family := _UNFIT.search(named):
         keys.cannot(blamed, f"ftpipe cannot give images to this family of models ({family[0]}).")
 
 
 def note_possible_images(keys: Keys, model: str) -> None:
-    """Speak of images for a trainer whose config does not show whether the rows have any."""
-    if _SEES.search(_told(keys, model)):
+    """Note how images are trained if the model's name suggests vision, for a config that does not say."""
+    if _SEES.search(_model_names(keys, model)):
         keys.differs("", "If the rows have images, only the language model trains. For the rest, see method.vision.")
 
 
 def limit_pixels(keys: Keys, key: str, pixels: int, names: str, how: str) -> None:
-    """`how` says what the trainer does to an image before the model's processor sees it."""
-    # Other processors scale an image up again, so a limit here would take away tokens that it has there.
-    if "qwen" in _told(keys, names).lower():
+    """Translate a limit on image size. `how` is a sentence on how the trainer resizes an image."""
+    # Other processors scale an image up again, so a limit here would take away tokens that the trainer keeps.
+    if "qwen" in _model_names(keys, names).lower():
         keys.differs(key, f"{how} Here the model's processor keeps it within that area.", {"data.max_pixels": pixels})
     else:
         keys.differs(key, f"{how} Here only the model's processor sizes it. data.max_pixels lowers its limit.")
 
 
-def _told(keys: Keys, names: str) -> str:
+def _model_names(keys: Keys, names: str) -> str:
     # An owner's or a parent folder's name says nothing about the model.
     return " ".join(str(keys.tree.get(key)).rstrip("/").rpartition("/")[2] for key in names.split())

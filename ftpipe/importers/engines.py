@@ -1,22 +1,22 @@
-"""The engine, from DeepSpeed's and FSDP's settings, and the batch of a whole step."""
+"""Translating DeepSpeed's and FSDP's settings into an engine, and per-device batch sizes into a whole step's."""
 
 from math import prod
 
-from ftpipe.importers.ledger import Keys, Rules, Verdict, located, read_config
+from ftpipe.importers.ledger import Keys, Verdict, VerdictRules, located, read_config
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.reporting import count
 
 TUNING = "ftpipe sets up the engine itself."
-_DEEPSPEED: Rules = {
+_LEFT_TO_THE_TRAINER = "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping"
+_DEEPSPEED: VerdictRules = {
     Verdict.NEEDLESS: {
-        "bf16 fp16 train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping": (
-            "It is left to the trainer's own setting."
-        ),
+        f"bf16 fp16 {_LEFT_TO_THE_TRAINER}": "It is left to the trainer's own setting.",
         "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer wall_clock_breakdown steps_per_print compile "
         "activation_checkpointing flops_profiler comms_config monitor_config": TUNING,
     },
     Verdict.DIFFERS: {"optimizer scheduler": "The trainer's own settings are translated, and not these."},
 }
-_ONLY_TUNING: Rules = {Verdict.NEEDLESS: {"*": TUNING}}
+_ONLY_TUNING: VerdictRules = {Verdict.NEEDLESS: {"*": TUNING}}
 PACKED = (
     "There, a batch counts packed sequences. Here it counts rows, so a step holds fewer tokens. "
     "To match, multiply train.batch_size by the rows that fit into one sequence."
@@ -24,7 +24,7 @@ PACKED = (
 
 
 def engine(keys: Keys, deepspeed: str = "deepspeed") -> None:
-    """Translate the engine. The method and the optimizer must have been translated."""
+    """Translate DeepSpeed's config, which stands under the key `deepspeed`, or else FSDP's."""
     if deepspeed in keys:
         _deepspeed(keys, deepspeed)
     elif keys.tree.get("fsdp") or "fsdp_config" in keys:
@@ -60,12 +60,7 @@ def _deepspeed(keys: Keys, key: str) -> None:
         elif stage and place != "none":
             zero.cannot(name, "ftpipe offloads to main memory only.")
     zero.close(_ONLY_TUNING)
-    for name in (
-        "train_batch_size",
-        "train_micro_batch_size_per_gpu",
-        "gradient_accumulation_steps",
-        "gradient_clipping",
-    ):
+    for name in _LEFT_TO_THE_TRAINER.split():
         if name in config and config.tree[name] != "auto":
             config.differs(name, "The trainer's own settings are translated, and not these.")
     config.close(_DEEPSPEED)
@@ -86,8 +81,8 @@ def _fsdp(keys: Keys) -> None:
     config.close(_ONLY_TUNING)
 
 
-def fit_to_engine(keys: Keys, method: str, optimizer: str, *, has_images: bool = False) -> None:
-    """Deal with what the engine cannot be combined with. The arguments name the keys that asked for it."""
+def fit_to_engine(keys: Keys, method: str, *, has_images: bool = False) -> None:
+    """Replace an engine or optimizer that cannot run with the other settings. `method` lists the method's keys."""
     settings = keys.ledger.settings
     is_zero_3, is_zero = settings.get("engine") == "zero3", settings.get("engine") in ("zero2", "zero3")
     has_kl = settings.get("objective") == "grpo" and settings.get("objective.beta")
@@ -99,7 +94,11 @@ def fit_to_engine(keys: Keys, method: str, optimizer: str, *, has_images: bool =
         _use_fsdp(keys, "deepspeed", "holds no second model")
     keeps_fp32 = settings.get("engine") in ("zero2", "zero3") or "engine.offload" in settings
     if keeps_fp32 and settings.get("train.optimizer", "adamw") != "adamw":
-        keys.differs(optimizer, "Under ZeRO or offloading, the moments are in fp32.", {"train.optimizer": "adamw"})
+        keys.differs(
+            keys.name("train.optimizer"),
+            "Under ZeRO or offloading, the moments are in fp32.",
+            {"train.optimizer": "adamw"},
+        )
 
 
 def _use_fsdp(keys: Keys, names: str, lack: str) -> None:
@@ -112,9 +111,9 @@ def _as_fsdp(keys: Keys) -> dict[str, str]:
 
 
 def batch(keys: Keys, factors: dict[str, int], devices: int | None, together: int = 1) -> None:
-    """`factors` has the keys whose product is one device's rows in a step, each with the trainer's default.
+    """Translate the batch size. `factors` has the keys that multiply to one device's rows, with their defaults.
 
-    `together` is how many devices work on the same rows.
+    `together` is how many devices work on the same rows, as under tensor or context parallelism.
     """
     rows = prod(keys.number(key, default) for key, default in factors.items())
     parts = " × ".join(f"{keys.number(key, default)}" for key, default in factors.items())
@@ -124,21 +123,21 @@ def batch(keys: Keys, factors: dict[str, int], devices: int | None, together: in
     if rest:
         keys.cannot(names, f"--devices must be a multiple of {together}, since so many devices share their rows.")
     elif devices:
-        keys.translate(names, size, f"That is {parts} on each of {groups} {unit}{'s' * (groups > 1)}{shared}.")
+        keys.translate(names, size, f"That is {parts} on each of {count(groups, unit)}{shared}.")
     else:
         keys.differs(
             names, f"That is {parts} on one {unit}{shared}. If you train on more, import with --devices N.", size
         )
-    spread(keys, devices)
+    default_to_ddp(keys, devices)
 
 
-def spread(keys: Keys, devices: int | None) -> None:
+def default_to_ddp(keys: Keys, devices: int | None) -> None:
     if (devices or 1) > 1 and "engine" not in keys.ledger.settings:
         keys.translate("", {"engine": "ddp"}, "It is how several devices train without DeepSpeed or FSDP.")
 
 
 def model_parallelism(keys: Keys, names: str) -> int:
-    """Shard the weights in place of splitting the work on a row. Return the product of the degrees."""
+    """Replace tensor, context or expert parallelism by sharded weights. Return the product of the degrees."""
     degrees = {name: int(keys.number(name)) for name in names.split() if keys.number(name) > 1}
     if degrees:
         is_sharded = keys.ledger.settings.get("engine") == "zero3"

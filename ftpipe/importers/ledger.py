@@ -1,4 +1,4 @@
-"""The account of a translation, in which every key of the config ends in one of four lists."""
+"""Reading another trainer's config key by key, and recording a verdict on each key so that none is lost."""
 
 import json
 import os
@@ -14,15 +14,16 @@ from typing import Any, TypeVar
 import yaml
 
 from ftpipe.config.recipe_files import MAX_BYTES
-from ftpipe.config.schema import GROUPS, SETTINGS, checked
+from ftpipe.config.schema import GROUPS, SETTINGS, alternatives, checked
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.pipeline.settings import shown
 
 T = TypeVar("T")
-# What the user has still to fill in. A recipe that holds it does not run.
+# Marks a value that the user must still fill in. A recipe that holds it does not run.
 MISSING = "???"
 _KINDS = {str: "text", bool: "true or false", list: "a list", dict: "a mapping"}
 _LONGEST_SHOWN = 60
+_DEEPEST, _MOST_VALUES = 30, 200_000
 
 
 class Verdict(Enum):
@@ -32,14 +33,16 @@ class Verdict(Enum):
     CANNOT = "Cannot be done"
 
 
-# Keys or patterns with spaces between them, and the reason.
-Rules = Mapping[Verdict, Mapping[str, str]]
+# Under each verdict, keys or wildcard patterns (separated by spaces) with the reason to show for them.
+VerdictRules = Mapping[Verdict, Mapping[str, str]]
 
 
 @dataclass(frozen=True)
 class Entry:
+    """The verdict on some of the config's keys, with the ftpipe settings that they became."""
+
     verdict: Verdict
-    # Empty where the trainer's default is what counts.
+    # Empty if the entry is about a default of the trainer's.
     keys: tuple[str, ...]
     settings: dict[str, Any]
     reason: str
@@ -47,9 +50,13 @@ class Entry:
 
 @dataclass
 class Ledger:
+    """The result of a translation: the recipe's settings, and the verdicts on the config's keys."""
+
     config: Path
-    trainer: str = ""
-    # By our keys. A group's name holds its choice.
+    trainer: str
+    # The trainer's name for each of ftpipe's settings.
+    names: Mapping[str, str]
+    # By ftpipe's keys. A group's name, such as "method", holds the choice.
     settings: dict[str, Any] = field(default_factory=dict)
     entries: list[Entry] = field(default_factory=list)
 
@@ -58,7 +65,10 @@ class Ledger:
 
 
 class Keys:
-    """One mapping of the config. Reading a key does not account for it: only a verdict does."""
+    """One mapping of the trainer's config. A key stays open until it gets a verdict; reading it gives none.
+
+    A `keys` argument holds any number of key names, separated by spaces. Those that the config lacks are passed over.
+    """
 
     def __init__(self, tree: Mapping[Any, Any], ledger: Ledger, prefix: str = "") -> None:
         self.tree = {str(key): value for key, value in tree.items()}
@@ -68,11 +78,16 @@ class Keys:
     def __contains__(self, key: str) -> bool:
         return self.tree.get(key) not in (None, "", [], {})
 
+    def name(self, ours: str) -> str:
+        """Return the trainer's name for one of ftpipe's settings, or "" if it has none."""
+        return self.ledger.names[ours]
+
     def first(self, names: str) -> str:
         """Of several names for one setting, return the first that the config uses."""
         return next((name for name in names.split() if name in self), names.split()[0])
 
     def get(self, key: str, kind: type[T]) -> T | None:
+        """Return a key's value, or None if it is unset. A value of another type gets the verdict CANNOT."""
         value = self.tree[key] if key in self else None
         if value is None or isinstance(value, kind):
             return value
@@ -96,7 +111,7 @@ class Keys:
         return default
 
     def names(self, key: str) -> list[str]:
-        """Read a list, or text with commas."""
+        """Read a list of names, which may be written as comma-separated text."""
         value = self.tree[key] if key in self else []
         items = value.split(",") if isinstance(value, str) else value
         if isinstance(items, list) and all(isinstance(item, str | int | float) for item in items):
@@ -105,18 +120,18 @@ class Keys:
         return []
 
     def inner(self, key: str) -> "Keys":
-        """Open a mapping, whose keys are then accounted for one by one."""
+        """Return a nested mapping. Its keys need verdicts of their own, so the caller must close it."""
         tree = self.get(key, dict)
         if tree:
             self._open.pop(key, None)
         return Keys(tree or {}, self.ledger, f"{self._prefix}{key}.")
 
-    def items(self, key: str, bare: str = "path") -> list["Keys"]:
-        """Open a list of mappings. An item that is plain text counts as the value of `bare`."""
+    def items(self, key: str) -> list["Keys"]:
+        """Return a list of nested mappings. An item that is plain text is read as a mapping with that "path"."""
         value = self.tree[key] if key in self else []
-        items = [{bare: each} if isinstance(each, str) else each for each in value] if isinstance(value, list) else []
+        items = [{"path": each} if isinstance(each, str) else each for each in value] if isinstance(value, list) else []
         if not items and value:
-            items = [{bare: value} if isinstance(value, str) else value]
+            items = [{"path": value} if isinstance(value, str) else value]
         if not all(isinstance(item, dict) for item in items):
             self._refuse(key, "a list of mappings")
             return []
@@ -125,21 +140,23 @@ class Keys:
         return [Keys(item, self.ledger, f"{self._prefix}{key}[{at}].") for at, item in enumerate(items)]
 
     def translate(self, keys: str, settings: Mapping[str, Any], note: str = "") -> None:
-        """Set our settings. Without any of `keys` in the config, they spell out the trainer's default."""
+        """Record that `keys` became these settings. If the config has none of them, it is the trainer's default."""
         self._enter(Verdict.TRANSLATED, keys, settings, note)
 
-    def copy(self, key: str, ours: str, default: Any = None) -> None:
-        """Translate a key that means the same as ours. `default` is the trainer's, where ours is another."""
-        if key in self or default is not None:
-            self.translate(key, {ours: self.tree[key] if key in self else default})
+    def copy(self, ours: str, default: Any = None, key: str = "") -> None:
+        """Carry a value over unchanged. Give the trainer's `default` if it differs from ftpipe's.
 
-    def copy_number(self, key: str, ours: str, default: float | None = None) -> None:
+        `key` is needed only if config/other_trainers.py does not have the trainer's name for the setting.
+        """
+        key = key or self.name(ours)
+        is_number = bool({int, float} & set(alternatives(SETTINGS[ours].type)))
         # Reading comes first, since it removes a value that is no number.
-        value = self.number(key, default or 0)
+        value = self.number(key, default or 0) if is_number else self.tree[key] if key in self else default
         if key in self or default is not None:
             self.translate(key, {ours: value})
 
     def needless(self, keys: str, reason: str) -> None:
+        """Mark those of `keys` that have no verdict yet as needless."""
         if left := " ".join(key for key in keys.split() if key in self._open and key in self):
             self._enter(Verdict.NEEDLESS, left, {}, reason)
 
@@ -149,8 +166,8 @@ class Keys:
     def cannot(self, keys: str, reason: str, settings: Mapping[str, Any] | None = None) -> None:
         self._enter(Verdict.CANNOT, keys, settings or {}, reason)
 
-    def close(self, *tables: Rules) -> None:
-        """Give a verdict on each key that is left."""
+    def close(self, *tables: VerdictRules) -> None:
+        """Give each key that is still open the verdict of the first rule that matches it."""
         rules = [
             (pattern, verdict, reason)
             for table in tables
@@ -174,6 +191,7 @@ class Keys:
         self.tree[key] = None
 
     def _enter(self, verdict: Verdict, keys: str, settings: Mapping[str, Any], reason: str) -> None:
+        """Record a verdict. It becomes CANNOT if a value is outside its setting's type or range."""
         present = [key for key in keys.split() if key in self]
         accepted = {}
         for ours, value in settings.items():
@@ -190,15 +208,13 @@ class Keys:
 
 
 def brief(value: Any) -> str:
+    """Return a value as text that is short enough for a message."""
     text = shown(value) if isinstance(value, str | int | float) else str(value)
     return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}…"
 
 
-_DEEPEST, _MOST_VALUES = 30, 200_000
-
-
 def read_config(path: Path) -> tuple[dict[str, Any], list[str]]:
-    """Return a YAML or JSON file's mapping, and the keys that it sets more than once. The last of those counts."""
+    """Return a YAML or JSON file's mapping, and the keys that it sets more than once. The last value counts."""
     try:
         if not path.is_file():
             raise InputError(f"There is no file {path}.")
@@ -220,7 +236,7 @@ def _from_json(content: bytes) -> tuple[Any, list[str]]:
     names: list[str] = []
 
     def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        # The outermost one is read last.
+        # json builds the outermost mapping last, so its names are the ones that stay.
         names[:] = [name for name, _ in pairs]
         return dict(pairs)
 
@@ -251,7 +267,7 @@ def _check_size(root: Any) -> None:
 
 
 def located(name: str, config: Path) -> Path:
-    """Find what a config names, if it exists. Trainers run in a project's root: here, or a folder above the config."""
+    """Find a file that the config names, in the current folder or in any folder above the config."""
     for folder in (Path(), *config.absolute().parents):
         if exists(folder / name):
             return folder / name
@@ -264,7 +280,7 @@ def exists(path: Path) -> bool:
 
 
 def from_here(name: str, config: Path) -> str:
-    """Return a config's path as seen from the current folder. A Hub id, or what is not found, stays as it is."""
+    """Make a path in the config relative to the current folder. A Hub id or a missing file is left unchanged."""
     found = located(name, config)
     if found == Path(name):
         return name

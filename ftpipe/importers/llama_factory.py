@@ -1,16 +1,16 @@
-"""A LLaMA-Factory config."""
+"""Translating a LLaMA-Factory config, in its first format or in v1, which has other names and defaults."""
 
 from pathlib import PurePosixPath
 from typing import Any
 
+from ftpipe.config.other_trainers import names_in
 from ftpipe.importers import datasets, engines, training
 from ftpipe.importers.datasets import DETECTED, NO_SOUND, Source
-from ftpipe.importers.ledger import MISSING, Keys, Rules, Verdict, brief, exists, from_here, located, read_config
+from ftpipe.importers.ledger import MISSING, Keys, Verdict, VerdictRules, brief, exists, from_here, located, read_config
 from ftpipe.importers.training import KERNELS, NO_SUCH_LOSS, NO_SUCH_METHOD
 from ftpipe.pipeline.errors import InputError, did_you_mean
 
-_ADAPTER = training.AdapterNames("lora_rank", "additional_target")
-_RULES: Rules = {
+_RULES: VerdictRules = {
     Verdict.NEEDLESS: {
         "flash_attn enable_liger_kernel use_unsloth use_v1_kernels": KERNELS,
         "disable_gradient_checkpointing use_reentrant_gc": training.RECOMPUTED,
@@ -44,25 +44,54 @@ _RULES: Rules = {
         ),
     },
 }
+_ROLES = {"user": "user", "assistant": "assistant", "system": "system", "observation": "tool", "function": "call"}
+_ENTRY: VerdictRules = {
+    Verdict.NEEDLESS: {"formatting ranking": DETECTED, "ms_hub_url om_hub_url file_sha1": "Another source is named."},
+    Verdict.CANNOT: {
+        "folder": "data.path takes a whole Hub dataset, or local files. Download the folder, and name it there.",
+        "script_url cloud_file_name": "ftpipe reads local files and Hub datasets, and runs no loading script.",
+    },
+}
+_COLUMNS: VerdictRules = {
+    Verdict.CANNOT: {"videos audios": NO_SOUND, "kto_tag": "Keep the good rows with data.filter, and use SFT."}
+}
+_FAMILY = "model_name_or_path template"
+_FROZEN = "freeze_vision_tower freeze_multi_modal_projector"
+V1_NAMES = names_in("llama_factory") | {
+    "model.name": "model",
+    "method.rank": "r",
+    "method.modules_to_save": "modules_to_save",
+    **dict.fromkeys(("model.revision", "train.optimizer", "train.early_stopping"), ""),
+}
+_V1_RULES: VerdictRules = {
+    Verdict.NEEDLESS: {
+        "kernel_config": training.KERNELS,
+        "init_config cp_mode dp_size mp_* dist_timeout": engines.TUNING,
+        "enable_activation_checkpointing": training.RECOMPUTED,
+        "batching_workers": training.NO_LOADER,
+        "sample_backend max_new_tokens": "Training does not use it.",
+    },
+    Verdict.CANNOT: {"optim_config": training.ONLY_ADAMW, "lr_scheduler_config": training.SCHEDULES},
+}
 
 
 def translate(keys: Keys, devices: int | None) -> None:
-    training.model(keys, "model_name_or_path", "model_revision")
+    training.model(keys)
     _method(keys)
     _objective(keys, keys.get("stage", str) or "sft")
     if keys.ledger.settings.get("objective") in ("dpo", "kto"):
         training.without_dropout(keys)
     _data(keys)
     _images(keys)
-    training.optimizer(keys, "optim", 5e-5)
-    training.length(keys, "num_train_epochs", 3)
-    training.schedule(keys, "lr_scheduler_type", "linear")
-    training.intervals(keys, "early_stopping_steps")
-    keys.copy_number("moe_aux_loss_coef", "train.router_loss")
+    training.optimizer(keys, lr=5e-5)
+    training.length(keys, epochs=3)
+    training.schedule(keys, "linear")
+    training.intervals(keys)
+    keys.copy("train.router_loss")
     training.precision(keys, "bf16 pure_bf16")
-    training.offloading(keys, "use_unsloth_gc")
+    training.offloading(keys)
     engines.engine(keys)
-    engines.fit_to_engine(keys, "quantization_bit", "optim", has_images=_has_images(keys))
+    engines.fit_to_engine(keys, "quantization_bit", has_images=_has_images(keys))
     if keys.on("pure_bf16") and keys.ledger.settings.get("train.optimizer", "adamw") == "adamw":
         keys.translate("pure_bf16", {"device.master_weights": False})
     split = ("tensor_model", "pipeline_model", "expert_model", "context")
@@ -81,13 +110,13 @@ def translate(keys: Keys, devices: int | None) -> None:
 def _method(keys: Keys) -> None:
     kind, bits = keys.get("finetuning_type", str) or "lora", keys.number("quantization_bit")
     if kind in ("lora", "full"):
-        training.method(keys, "finetuning_type quantization_bit", _ADAPTER, has_adapter=kind == "lora", bits=bits)
+        training.method(keys, "finetuning_type quantization_bit", has_adapter=kind == "lora", bits=bits)
     else:
         reason = training.NO_FREEZING if kind == "freeze" else NO_SUCH_METHOD
         keys.cannot("finetuning_type quantization_bit", reason, {"method.name": MISSING})
     quantization = "quantization_method quantization_type double_quantization"
     if keys.ledger.settings.get("method") == "qlora":
-        keys.copy("double_quantization", "method.double_quant")
+        keys.copy("method.double_quant")
         if (
             keys.tree.get("quantization_method") not in (None, "bnb", "bitsandbytes")
             or keys.tree.get("quantization_type") == "fp4"
@@ -96,7 +125,7 @@ def _method(keys: Keys) -> None:
         keys.needless(quantization, training.NF4)
     keys.needless(quantization, "The base is not quantized.")
     if kind == "lora":
-        training.adapter(keys, _ADAPTER, 8, 2 * keys.number("lora_rank", 8), None)
+        training.adapter(keys, rank=8, alpha=2 * keys.number(keys.name("method.rank"), 8))
         named = keys.names("lora_target")
         training.targets(keys, "lora_target", None if named in ([], ["all"]) else named)
     adapter = "lora_rank lora_alpha lora_dropout lora_target use_dora use_rslora additional_target"
@@ -109,15 +138,15 @@ def _objective(keys: Keys, stage: str) -> None:
         keys.translate("stage", {"objective": "sft"})
     elif stage == "dpo" and loss in ("sigmoid", "orpo", "simpo"):
         keys.translate("stage pref_loss", {"objective": "dpo", "objective.loss": loss})
-        keys.copy_number("pref_beta", "objective.beta", 0.1)
+        keys.copy("objective.beta", 0.1)
         if loss == "simpo":
-            keys.copy_number("simpo_gamma", "objective.gamma")
+            keys.copy("objective.gamma")
         if keys.number("pref_ftx"):
             # ORPO's own loss holds the chosen answer's already.
             keys.translate("pref_ftx", {"objective.sft_weight": keys.number("pref_ftx") + (loss == "orpo")})
     elif stage == "kto":
-        training.kto(keys, "stage", "kto_chosen_weight", "kto_rejected_weight")
-        keys.copy_number("pref_beta", "objective.beta", 0.1)
+        training.kto(keys, "stage")
+        keys.copy("objective.beta", 0.1)
         if keys.number("pref_ftx"):
             keys.cannot("pref_ftx", "objective=kto adds no SFT loss.")
     else:
@@ -128,19 +157,6 @@ def _objective(keys: Keys, stage: str) -> None:
     )
 
 
-_ROLES = {"user": "user", "assistant": "assistant", "system": "system", "observation": "tool", "function": "call"}
-_ENTRY: Rules = {
-    Verdict.NEEDLESS: {"formatting ranking": DETECTED, "ms_hub_url om_hub_url file_sha1": "Another source is named."},
-    Verdict.CANNOT: {
-        "folder": "data.path takes a whole Hub dataset, or local files. Download the folder, and name it there.",
-        "script_url cloud_file_name": "ftpipe reads local files and Hub datasets, and runs no loading script.",
-    },
-}
-_COLUMNS: Rules = {
-    Verdict.CANNOT: {"videos audios": NO_SOUND, "kto_tag": "Keep the good rows with data.filter, and use SFT."}
-}
-
-
 def _data(keys: Keys) -> None:
     is_raw = keys.tree.get("stage") == "pt"
     if "dataset" in keys or "eval_dataset" in keys:
@@ -149,10 +165,10 @@ def _data(keys: Keys) -> None:
         datasets.set_path(keys, "dataset", [])
     if keys.on("streaming"):
         keys.translate("streaming", {"data.streaming": True})
-        keys.copy_number("buffer_size", "data.shuffle_buffer")
+        keys.copy("data.shuffle_buffer", key="buffer_size")
     keys.needless("streaming buffer_size", "Nothing is streamed.")
-    datasets.hold_out(keys, "val_size")
-    keys.copy_number("cutoff_len", "data.max_length", 2048)
+    datasets.hold_out(keys)
+    keys.copy("data.max_length", 2048)
     if keys.on("disable_shuffling"):
         keys.translate("disable_shuffling", {"train.shuffle": False})
     keys.needless("disable_shuffling", "Switched off.")
@@ -178,7 +194,7 @@ def _datasets(keys: Keys, is_raw: bool) -> None:
     }
     strategy = keys.get("mix_strategy", str) or "concat"
     if strategy != "concat" and found["dataset"][1:]:
-        _weigh(keys, found["dataset"], strategy)
+        _add_weights(keys, found["dataset"], strategy)
     datasets.set_path(keys, "dataset dataset_dir max_samples", found["dataset"])
     if found["eval_dataset"]:
         datasets.set_path(keys, "eval_dataset", found["eval_dataset"], "data.eval_path")
@@ -186,6 +202,7 @@ def _datasets(keys: Keys, is_raw: bool) -> None:
 
 
 def _registry(keys: Keys, folder: str) -> dict[str, Any]:
+    """Return dataset_info.json, in which LLaMA-Factory looks datasets up by name."""
     if folder == "ONLINE":
         return {name: {"hf_hub_url": name} for name in keys.names("dataset") + keys.names("eval_dataset")}
     if folder.startswith("REMOTE:"):
@@ -252,7 +269,7 @@ def _columns(entry: Keys, is_raw: bool) -> dict[str, str]:
     return named
 
 
-def _weigh(keys: Keys, mixed: list[Source], strategy: str) -> None:
+def _add_weights(keys: Keys, mixed: list[Source], strategy: str) -> None:
     try:
         weights = [float(each) for each in keys.names("interleave_probs")] or [1.0] * len(mixed)
         for source, weight in zip(mixed, weights, strict=True):
@@ -269,12 +286,12 @@ def _weigh(keys: Keys, mixed: list[Source], strategy: str) -> None:
 def _conversations(keys: Keys) -> None:
     template = keys.get("template", str)
     if template == "chatml":
-        keys.copy("template", "model.chat_template")
+        keys.copy("model.chat_template")
     elif template == "alpaca":
         keys.differs("template", datasets.ALPACA, {"model.chat_template": "alpaca"})
     elif template:
         keys.differs("template", datasets.OWN_TEMPLATE)
-    keys.copy("default_system", "data.system")
+    keys.copy("data.system")
     if keys.get("enable_thinking", bool) is False:
         keys.translate("enable_thinking", {"data.reasoning": "strip"})
     keys.needless("enable_thinking", "Reasoning is trained by default.")
@@ -284,12 +301,8 @@ def _conversations(keys: Keys) -> None:
     keys.differs("", "A long row is cut at its end. There, the prompt is shortened too.", {"data.overflow": "truncate"})
 
 
-_FAMILY = "model_name_or_path template"
-_FROZEN = "freeze_vision_tower freeze_multi_modal_projector"
-
-
 def _has_images(keys: Keys) -> bool:
-    """The data must have been translated."""
+    """LLaMA-Factory reads images only if a dataset names their column. Call this after the data is translated."""
     sources = keys.ledger.settings.get("data.path", [])
     return any(isinstance(each, dict) and "images" in each.get("columns", {}) for each in sources)
 
@@ -306,13 +319,13 @@ def _images(keys: Keys) -> None:
     if "image_min_pixels" in keys:
         keys.differs("image_min_pixels", "Only the model's processor enlarges a small image.")
     keys.differs("media_dir", "An image's path starts at its data file's folder. There, at media_dir or dataset_dir.")
-    _trained_parts(keys)
+    _trained_vision_parts(keys)
 
 
-def _trained_parts(keys: Keys) -> None:
+def _trained_vision_parts(keys: Keys) -> None:
     tower, projector = (keys.get(key, bool) is False for key in _FROZEN.split())
     if keys.ledger.settings.get("method") != "full":
-        # The projector gets no adapter there, unless lora_target names its layers.
+        # The projector gets no adapter in LLaMA-Factory, unless lora_target names its layers.
         if tower:
             keys.differs(_FROZEN, datasets.PROJECTOR_IN_FULL, {"method.vision": "tower"})
         elif projector and keys.names("lora_target") not in ([], ["all"]):
@@ -325,37 +338,24 @@ def _trained_parts(keys: Keys) -> None:
         keys.translate(_FROZEN, {"method.vision": "tower" if tower else "projector" if projector else "frozen"})
 
 
-_V1_ADAPTER = training.AdapterNames("r", "modules_to_save")
-_V1_RULES: Rules = {
-    Verdict.NEEDLESS: {
-        "kernel_config": training.KERNELS,
-        "init_config cp_mode dp_size mp_* dist_timeout": engines.TUNING,
-        "enable_activation_checkpointing": training.RECOMPUTED,
-        "batching_workers": training.NO_LOADER,
-        "sample_backend max_new_tokens": "Training does not use it.",
-    },
-    Verdict.CANNOT: {"optim_config": training.ONLY_ADAMW, "lr_scheduler_config": training.SCHEDULES},
-}
-
-
 def translate_v1(keys: Keys, devices: int | None) -> None:
-    training.model(keys, "model", "")
+    training.model(keys)
     if keys.tree.get("model_class") == "llm":
         keys.needless("model_class", training.OWN_FILES)
     _v1_method(keys)
     _objective(keys, "dpo" if _v1_data(keys) else "sft")
     datasets.note_possible_images(keys, "model")
-    training.optimizer(keys, "", 1e-4)
-    # It leaves torch's AdamW as it comes.
+    training.optimizer(keys, lr=1e-4)
+    # v1 uses torch's AdamW with its defaults, and no schedule.
     keys.translate("", {"train.schedule": "constant", "train.weight_decay": 0.01})
-    training.length(keys, "num_train_epochs", 3)
-    training.intervals(keys, "")
+    training.length(keys, epochs=3)
+    training.intervals(keys)
     training.precision(keys)
     together = _v1_engine(keys)
     if "global_batch_size" in keys:
-        keys.copy_number("global_batch_size", "train.batch_size")
+        keys.copy("train.batch_size", key="global_batch_size")
         keys.needless("micro_batch_size", training.MICRO_BATCHES)
-        engines.spread(keys, devices)
+        engines.default_to_ddp(keys, devices)
     else:
         engines.batch(keys, {"micro_batch_size": 1}, devices, together)
     if (keys.get("batching_strategy", str) or "").startswith("dynamic"):
@@ -371,9 +371,9 @@ def _v1_method(keys: Keys) -> None:
     if peft.tree.get("name", "lora") != "lora":
         peft.cannot("name", training.NO_SUCH_METHOD, {"method.name": MISSING})
     else:
-        training.method(peft, "name", _V1_ADAPTER, has_adapter=bool(peft.tree), bits=bits)
+        training.method(peft, "name", has_adapter=bool(peft.tree), bits=bits)
     if peft.tree.get("name") == "lora":
-        training.adapter(peft, _V1_ADAPTER, 8, 16, 0.05)
+        training.adapter(peft, rank=8, alpha=16, dropout=0.05)
         named = peft.names("target_modules")
         training.targets(peft, "target_modules", None if named in ([], ["all"]) else named)
     quantization.needless("name quantization_bit", "The method says how the base is quantized.")
@@ -382,7 +382,7 @@ def _v1_method(keys: Keys) -> None:
 
 
 def _v1_data(keys: Keys) -> bool:
-    """Return whether the rows are preference pairs, which is all that the files say about the objective."""
+    """Translate the data, and return whether its rows are preference pairs. v1 states its objective nowhere else."""
     name, converters = keys.get("train_dataset", str) or "", []
     found: list[Source] = [{"path": from_here(name, keys.ledger.config)}] if name else []
     if name.endswith((".yaml", ".yml")):
@@ -397,7 +397,7 @@ def _v1_data(keys: Keys) -> bool:
         listed.close()
     datasets.set_path(keys, "train_dataset", found)
     keys.translate("", {"data.eval_rows": 0, "data.overflow": "truncate"})
-    keys.copy_number("cutoff_len", "data.max_length", 2048)
+    keys.copy("data.max_length", 2048)
     if "template" in keys:
         keys.differs("template", datasets.OWN_TEMPLATE)
     return "pair" in converters
@@ -417,7 +417,7 @@ def _v1_source(entry: Keys) -> Source:
 
 
 def _v1_engine(keys: Keys) -> int:
-    """Return how many devices work on the same rows."""
+    """Translate the engine, and return how many devices work on the same rows."""
     config = keys.inner("dist_config")
     if config.tree.get("name") == "deepspeed":
         config.needless("name", "The DeepSpeed file gives the engine.")
@@ -428,6 +428,6 @@ def _v1_engine(keys: Keys) -> int:
     for each in (keys, config):
         engines.model_parallelism(each, "ep_size")
     config.needless("ep_dispatcher", engines.TUNING)
-    engines.fit_to_engine(keys, "quant_config", "")
+    engines.fit_to_engine(keys, "quant_config")
     config.close()
     return together

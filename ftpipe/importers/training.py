@@ -1,10 +1,9 @@
-"""The settings of transformers' Trainer, on which all three trainers build."""
+"""The settings that all three trainers take from transformers' Trainer, peft and TRL."""
 
 import re
-from dataclasses import dataclass
 
 from ftpipe.config.recipe_limits import as_typed
-from ftpipe.importers.ledger import Keys, Rules, Verdict, brief
+from ftpipe.importers.ledger import MISSING, Keys, Verdict, VerdictRules, brief
 
 MORE_MEMORY = "ftpipe does without. The result is the same, in more memory."
 NO_SUCH_METHOD = "ftpipe has no such method."
@@ -24,7 +23,7 @@ OBJECTIVES = "ftpipe's objectives are SFT, DPO, ORPO, SimPO, KTO, GRPO and disti
 CACHED = "Tokens are always cached, and made on all cores."
 NF4 = "A 4-bit base is bitsandbytes' NF4."
 AS_SAVED = "ftpipe takes the tokenizer and the config from the model's folder, as they are."
-TRAINER_RULES: Rules = {
+TRAINER_RULES: VerdictRules = {
     Verdict.NEEDLESS: {
         "attn_implementation use_liger_kernel torch_compile_* optim_target_modules": KERNELS,
         "gradient_checkpointing gradient_checkpointing_kwargs": RECOMPUTED,
@@ -58,13 +57,20 @@ _OPTIMIZERS = {
     "paged_adamw_8bit": "paged_adamw_8bit",
 }
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant": "constant", "constant_with_warmup": "constant"}
+_CHOICE = re.compile(r"\(([^()]*)\)(\??)")
+_ANY_NUMBER = re.compile(r"\[\\d\]\+|\\d\+|\[0-9\]\+")
+# A layer of every block of the language model.
+_IN_ALL_BLOCKS = re.compile(r"(?:\.\*\.?|(?:(?:language_|text_)?model\.)*layers\.#\.)(?:[a-z_]\w*\.)*([a-z]\w*)")
+_MOST_CHOICES = _LONGEST_PATTERN = 500
+OUTSIDE_BLOCKS = ("embed_tokens", "lm_head")
 
 
-def model(keys: Keys, name: str, revision: str) -> None:
+def model(keys: Keys) -> None:
+    name, revision = keys.name("model.name"), keys.name("model.revision")
     if keys.get(name, str):
-        keys.copy(name, "model.name")
+        keys.copy("model.name")
     else:
-        keys.cannot(name, f"The config has no {name}.", {"model.name": "???"})
+        keys.cannot(name, f"The config has no {name}.", {"model.name": MISSING})
     if revision in keys:
         keys.translate(revision, {"model.revision": str(keys.tree[revision])})
     if keys.on("trust_remote_code"):
@@ -73,11 +79,12 @@ def model(keys: Keys, name: str, revision: str) -> None:
 
 
 def on_command_line(keys: Keys, names: str, ours: str, value: object, lead: str) -> None:
+    """Tell the user to type a setting that no recipe may hold. `lead` opens the sentence: "To upload"."""
     keys.differs(names, f"A recipe may not set this. {lead}, add {as_typed(ours, value)} to the command.")
 
 
 def outputs(keys: Keys, trackers: dict[str, str] | None = None) -> None:
-    """`trackers` has the keys that switch on each tracker, beside report_to."""
+    """Translate the output folder, uploads and trackers. `trackers` maps further keys to the tracker they enable."""
     if folder := keys.get("output_dir", str):
         on_command_line(keys, "output_dir", "output", folder, "To write there and not into runs/")
     if repo := keys.get("hub_model_id", str) or keys.on("push_to_hub"):
@@ -93,7 +100,9 @@ def outputs(keys: Keys, trackers: dict[str, str] | None = None) -> None:
     keys.needless(" ".join(["report_to", *(trackers or {})]), "Switched off.")
 
 
-def optimizer(keys: Keys, key: str, lr: float | None) -> None:
+def optimizer(keys: Keys, lr: float | None) -> None:
+    """Translate the optimizer, its hyperparameters and the seed. `lr` is the trainer's default learning rate."""
+    key = keys.name("train.optimizer")
     name = keys.get(key, str)
     if ours := next((ours for ours, names in _OPTIMIZERS.items() if name in names.split()), None):
         keys.translate(key, {"train.optimizer": ours})
@@ -101,24 +110,27 @@ def optimizer(keys: Keys, key: str, lr: float | None) -> None:
         keys.differs(key, "AdamW's moments are kept as 8-bit integers.", {"train.optimizer": "adamw_8bit"})
     elif name:
         keys.cannot(key, ONLY_ADAMW)
-    keys.copy_number("learning_rate", "train.lr", lr)
+    keys.copy("train.lr", lr)
     for same in ("weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon"):
-        keys.copy_number(same, f"train.{same}")
+        keys.copy(f"train.{same}")
     if "seed" in keys:
         keys.translate("seed", {"seed": keys.number("seed")}, "It gives another order of rows than it did there.")
     keys.needless("data_seed", "One seed serves for all.")
 
 
-def length(keys: Keys, epochs: str, default: float) -> None:
+def length(keys: Keys, epochs: float) -> None:
+    """Translate the number of steps or epochs. `epochs` is the trainer's default."""
     if (steps := keys.number("max_steps")) > 0:
         keys.translate("max_steps", {"train.max_steps": steps})
-        keys.needless(epochs, "max_steps overrides it.")
+        keys.needless(keys.name("train.epochs"), "max_steps overrides it.")
     else:
-        keys.copy_number(epochs, "train.epochs", default)
+        keys.copy("train.epochs", epochs)
         keys.needless("max_steps", "Switched off.")
 
 
-def schedule(keys: Keys, key: str, default: str, warmup: float = 0) -> None:
+def schedule(keys: Keys, default: str, warmup: float = 0) -> None:
+    """Translate the learning rate's schedule and warm-up, given the trainer's default schedule and warm-up ratio."""
+    key = keys.name("train.schedule")
     name = keys.get(key, str) or default
     if name in _SCHEDULES:
         keys.translate(key, {"train.schedule": _SCHEDULES[name]})
@@ -142,7 +154,7 @@ def schedule(keys: Keys, key: str, default: str, warmup: float = 0) -> None:
 
 
 def precision(keys: Keys, bf16: str = "bf16", fp16: str = "fp16") -> None:
-    """Each name may be several, with spaces between them."""
+    """Translate the precision, TF32 and torch.compile. `bf16` and `fp16` list the keys that turn each on."""
     names = f"{bf16} {fp16}"
     values = {name: keys.tree.get(name) for name in names.split()}
     if any(values[name] is True for name in bf16.split()):
@@ -155,34 +167,35 @@ def precision(keys: Keys, bf16: str = "bf16", fp16: str = "fp16") -> None:
         keys.differs(names, "The precision is bf16 where the device has it. device.precision=fp32 rules that out.")
     keys.needless(names, "The precision is bf16 where the device has it.")
     if keys.tree.get("tf32") is True and keys.ledger.settings.get("device.precision") == "fp32":
-        keys.copy("tf32", "device.tf32")
+        keys.copy("device.tf32", key="tf32")
     keys.needless("tf32", "It matters in fp32 only, and is off unless asked for.")
     if keys.tree.get("torch_compile") is True:
-        keys.copy("torch_compile", "device.compile")
+        keys.copy("device.compile")
     keys.needless("torch_compile", "Nothing is compiled unless asked for.")
 
 
-def offloading(keys: Keys, key: str = "activation_offloading") -> None:
+def offloading(keys: Keys, key: str = "") -> None:
+    key = key or keys.name("device.offload_activations")
     if keys.tree.get(key) in (True, "legacy", "hidden_states", "disk", "offload", "offload_disk"):
         reason = "The blocks' inputs wait in main memory, never on disk. It needs a CUDA GPU."
         keys.translate(key, {"device.offload_activations": True}, reason)
     keys.needless(key, "Activations are offloaded when memory demands it.")
 
 
-def intervals(keys: Keys, patience: str, per_epoch: tuple[str, str] = ("", "")) -> None:
-    """Translate when to log, evaluate and save. The data and the run's length must have been translated."""
-    settings = keys.ledger.settings
+def intervals(keys: Keys, per_epoch: tuple[str, str] = ("", "")) -> None:
+    """Translate when to log, evaluate and save. Call it after the data and the run's length are translated."""
+    settings, patience = keys.ledger.settings, keys.name("train.early_stopping")
     if keys.number("logging_steps") >= 1:
-        keys.copy_number("logging_steps", "train.log_every")
+        keys.copy("train.log_every")
     keys.needless("logging_steps", "Every step's metrics are recorded.")
-    keys.copy_number("save_total_limit", "train.keep_checkpoints")
-    _interval(keys, "train.save_every", "save_strategy", "save_steps", per_epoch[1])
+    keys.copy("train.keep_checkpoints")
+    _interval(keys, "train.save_every", "save_strategy", per_epoch[1])
     strategy, chosen_by = keys.first("eval_strategy evaluation_strategy"), "metric_for_best_model greater_is_better"
     steering = f"{patience} load_best_model_at_end {chosen_by}"
     if settings.get("data.eval_rows") == 0:
         keys.needless(f"{strategy} eval_steps {per_epoch[0]} {steering}", "No rows are held out.")
         return
-    _interval(keys, "train.eval_every", strategy, "eval_steps", per_epoch[0])
+    _interval(keys, "train.eval_every", strategy, per_epoch[0])
     steered: dict[str, object] = {"train.early_stopping": keys.number(patience)} if keys.number(patience) else {}
     steered |= {"train.result": "best"} if keys.on("load_best_model_at_end") else {}
     if not steered:
@@ -193,7 +206,8 @@ def intervals(keys: Keys, patience: str, per_epoch: tuple[str, str] = ("", "")) 
         keys.translate(steering, {"train.eval_every": settings.get("train.eval_every", "epoch"), **steered})
 
 
-def _interval(keys: Keys, ours: str, strategy: str, steps: str, per_epoch: str) -> None:
+def _interval(keys: Keys, ours: str, strategy: str, per_epoch: str) -> None:
+    steps = keys.name(ours)
     settings, names = keys.ledger.settings, f"{strategy} {steps} {per_epoch}"
     every: float | str = keys.number(steps)
     # YAML reads a bare `no` as false.
@@ -207,7 +221,7 @@ def _interval(keys: Keys, ours: str, strategy: str, steps: str, per_epoch: str) 
         every = "epoch"
     elif keys.number(per_epoch) > 1:
         every = rounded(1 / keys.number(per_epoch))
-    # There, a number below 1 is a share of the whole run.
+    # For the trainer, a number below 1 is a share of the whole run.
     elif share and "train.max_steps" in settings:
         every = max(1, round(share * settings["train.max_steps"]))
     elif share:
@@ -225,28 +239,11 @@ def rounded(number: float) -> float:
     return float(f"{number:.6g}")
 
 
-_CHOICE = re.compile(r"\(([^()]*)\)(\??)")
-_ANY_NUMBER = re.compile(r"\[\\d\]\+|\\d\+|\[0-9\]\+")
-# A layer of every block of the language model.
-_IN_ALL_BLOCKS = re.compile(r"(?:\.\*\.?|(?:(?:language_|text_)?model\.)*layers\.#\.)(?:[a-z_]\w*\.)*([a-z]\w*)")
-_MOST_CHOICES = _LONGEST_PATTERN = 500
-OUTSIDE_BLOCKS = ("embed_tokens", "lm_head")
-
-
-@dataclass(frozen=True)
-class AdapterNames:
-    """What a trainer calls an adapter's settings."""
-
-    rank: str
-    modules_to_save: str
-    dora: str = "use_dora"
-    rslora: str = "use_rslora"
-
-
-def method(keys: Keys, chosen_by: str, names: AdapterNames, *, has_adapter: bool, bits: float) -> None:
-    is_dora = has_adapter and keys.on(names.dora)
+def method(keys: Keys, chosen_by: str, *, has_adapter: bool, bits: float) -> None:
+    """Translate the keys in `chosen_by` into a method. `bits` is the base's quantization, or 0 for none."""
+    is_dora = has_adapter and keys.on(keys.name("dora"))
     plain = {"method": "dora" if is_dora else "lora" if has_adapter else "full"}
-    chosen_by += f" {names.dora}" if has_adapter else ""
+    chosen_by += f" {keys.name('dora')}" if has_adapter else ""
     if not bits:
         keys.translate(chosen_by, plain)
     elif not has_adapter:
@@ -261,18 +258,18 @@ def method(keys: Keys, chosen_by: str, names: AdapterNames, *, has_adapter: bool
         keys.cannot(chosen_by, "The only quantized method is LoRA on a base of 4 bits.", plain)
 
 
-def adapter(keys: Keys, names: AdapterNames, rank: int | None, alpha: float | None, dropout: float | None) -> None:
-    """The numbers are the trainer's defaults."""
-    keys.copy_number(names.rank, "method.rank", rank)
-    keys.copy_number("lora_alpha", "method.alpha", alpha)
-    keys.copy_number("lora_dropout", "method.dropout", dropout)
-    keys.copy(names.rslora, "method.rslora")
-    if whole := keys.names(names.modules_to_save):
-        keys.translate(names.modules_to_save, {"method.modules_to_save": whole})
+def adapter(keys: Keys, rank: int | None = None, alpha: float | None = None, dropout: float | None = None) -> None:
+    """Translate the adapter's settings. The arguments are the trainer's defaults."""
+    keys.copy("method.rank", rank)
+    keys.copy("method.alpha", alpha)
+    keys.copy("method.dropout", dropout)
+    keys.copy("method.rslora")
+    if modules := keys.names(key := keys.name("method.modules_to_save")):
+        keys.translate(key, {"method.modules_to_save": modules})
 
 
 def targets(keys: Keys, key: str, wanted: list[str] | None, stacks: str = "") -> None:
-    """`wanted` is None for all linear layers. `stacks` is the key that names the experts' parameters."""
+    """Translate the `wanted` layers, or all linear ones if None. `stacks` is the key that lists experts' weights."""
     parameters = keys.names(stacks)
     if any("experts" not in name for name in parameters):
         keys.cannot(stacks, "Of plain parameters, only the experts' can be adapted.")
@@ -283,7 +280,10 @@ def targets(keys: Keys, key: str, wanted: list[str] | None, stacks: str = "") ->
         return
     if outside := [name for name in wanted if name in OUTSIDE_BLOCKS]:
         keys.cannot(key, f"No adapter goes on {' or '.join(outside)}. method.modules_to_save trains such layers whole.")
-    if inside := [name for name in wanted if name not in outside] + ["experts"] * bool(parameters):
+    inside = [name for name in wanted if name not in outside]
+    if parameters:
+        inside.append("experts")
+    if inside:
         keys.translate(key, {"method.targets": inside})
 
 
@@ -302,22 +302,31 @@ def targets_by_pattern(keys: Keys, key: str, stacks: str = "") -> None:
 
 
 def _with_one_choice_made(pattern: str) -> list[str]:
+    """Expand a pattern's first innermost group, such as (a|b)?, into one pattern for each alternative."""
     if not (match := _CHOICE.search(pattern)):
         return [pattern]
-    choices = match[1].split("|") + [""] * bool(match[2])
+    choices = [*match[1].split("|"), ""] if match[2] else match[1].split("|")
     return [pattern[: match.start()] + choice + pattern[match.end() :] for choice in choices]
 
 
-def kto(keys: Keys, chosen_by: str, good: str, bad: str) -> None:
-    """`good` and `bad` are the keys of the two weights."""
+def kto(keys: Keys, chosen_by: str) -> None:
     reason = "KTO's baseline is a mean over the whole step here, and over a micro-batch there."
     keys.differs(chosen_by, reason, {"objective": "kto"})
-    # Unset, ours would balance the two kinds of rows.
-    keys.copy_number(good, "objective.desirable_weight", 1)
-    keys.copy_number(bad, "objective.undesirable_weight", 1)
+    # Left unset, ftpipe's weights would balance the good and the bad rows.
+    keys.copy("objective.desirable_weight", 1)
+    keys.copy("objective.undesirable_weight", 1)
+
+
+def preference_terms(keys: Keys, loss: str) -> None:
+    """Translate SimPO's margin and the weight of the SFT term, as TRL's trainers define them."""
+    if loss == "simpo":
+        keys.copy("objective.gamma")
+        keys.copy("objective.sft_weight", 1, "cpo_alpha")
+    elif loss == "sigmoid":
+        keys.copy("objective.sft_weight")
 
 
 def without_dropout(keys: Keys, switch: str = "") -> None:
-    """Follow a trainer that switches all dropout off, the adapter's too. The method must have been translated."""
+    """Set the adapter's dropout to 0, for a trainer that disables all dropout. Call it after `adapter`."""
     if keys.ledger.settings.get("method.dropout"):
         keys.translate(f"lora_dropout {switch}", {"method.dropout": 0}, "This trainer switches dropout off.")

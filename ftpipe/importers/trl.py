@@ -1,17 +1,16 @@
-"""The YAML that TRL's scripts and its command read."""
+"""Translating the YAML that TRL's scripts and its command read. Axolotl passes GRPO's settings on to TRL."""
 
 from ftpipe.config.recipe_limits import as_typed
 from ftpipe.importers import datasets, engines, training
 from ftpipe.importers.datasets import Source
-from ftpipe.importers.ledger import MISSING, Keys, Rules, Verdict, from_here
+from ftpipe.importers.ledger import MISSING, Keys, Verdict, VerdictRules, from_here
 from ftpipe.importers.training import KERNELS, NO_REWARD_MODELS, NO_SUCH_LOSS
 
-_ADAPTER = training.AdapterNames("lora_r", "lora_modules_to_save")
 # The script decides the objective, so the file shows it only by such keys.
 _OF_GRPO = "num_generations reward_funcs reward_weights reward_model_name_or_path"
 _OF_KTO = "desirable_weight undesirable_weight"
 _OF_DPO = "beta max_prompt_length precompute_ref_log_probs rpo_alpha simpo_gamma"
-_RULES: Rules = {
+_RULES: VerdictRules = {
     Verdict.NEEDLESS: {
         "dtype torch_dtype lora_task_type bnb_4bit_quant_storage": training.OWN_FILES,
         "dataset_num_proc": training.CACHED,
@@ -28,24 +27,67 @@ _RULES: Rules = {
         "label_smoothing use_weighting ld_alpha f_divergence_type sync_ref_model use_vllm vllm_*": NO_SUCH_LOSS,
     },
 }
+_AVERAGINGS = ("dapo", "grpo", "dr_grpo")
+OWN_SAMPLER = "ftpipe samples from the very weights that it trains, without vLLM, and so corrects for no mismatch."
+_ONE_UPDATE = "Each batch of samples gives one update, from the weights that drew it."
+_WHOLE_DISTRIBUTION = "ftpipe samples from the model's whole distribution, at objective.temperature."
+# The values of each key under which TRL does what ftpipe does.
+_SAMPLING: dict[str, tuple[object, ...]] = {"top_p": (1,), "top_k": (0, -1), "min_p": (0,), "repetition_penalty": (1,)}
+_LOSS: dict[str, tuple[object, ...]] = {
+    "scale_rewards": (True, "group"),
+    "multi_objective_aggregation": ("sum_then_normalize",),
+    "importance_sampling_level": ("token",),
+    "top_entropy_quantile": (1,),
+    "entropy_coef": (0,),
+}
+# These hold for GRPO and for distillation, which both sample completions.
+SAMPLER_RULES: VerdictRules = {
+    Verdict.CANNOT: {
+        "generation_kwargs vllm_guided_decoding_regex vllm_structured_outputs_regex": _WHOLE_DISTRIBUTION,
+        "rollout_func max_tool_calling_iterations": "ftpipe writes one completion for a prompt, and calls no tools.",
+        "async_prefetch use_data_producer replay_buffer_size": _ONE_UPDATE,
+        "reward_model_name_or_path reward_processing_classes": NO_REWARD_MODELS,
+        "sync_ref_model": "The reference is always the starting model.",
+        "delta off_policy_mask_threshold use_adaptive_entropy": NO_SUCH_LOSS,
+    },
+    Verdict.DIFFERS: {
+        "use_vllm": OWN_SAMPLER,
+        "num_generations_eval": "Evaluation scores one greedy answer to each prompt.",
+    },
+    Verdict.NEEDLESS: {
+        "epsilon epsilon_high": f"Nothing is clipped. {_ONE_UPDATE}",
+        "vllm_* ds3_gather_for_generation cache_implementation use_transformers_* transformers_continuous_*": (
+            "ftpipe has a sampler of its own."
+        ),
+        "log_completions* log_unique_prompts log_multimodal num_completions_to_print": "The report shows completions.",
+        "ref_model_mixup_alpha ref_model_sync_steps": "It counts only with sync_ref_model.",
+        "use_liger_loss": KERNELS,
+    },
+}
+_TEACHER = "teacher_model_name_or_path"
+_OF_GKD = ("lmbda", "seq_kd", "max_new_tokens")
+_TWO_LOSSES = (
+    "ftpipe has the forward KL on the data's answers (lmbda: 0, beta: 0) and the reverse KL on the student's own "
+    "(lmbda: 1, beta: 1), and no mixture."
+)
 
 
 def translate(keys: Keys, devices: int | None) -> None:
-    training.model(keys, "model_name_or_path", "model_revision")
+    training.model(keys)
     _method(keys)
     kind = _objective(keys)
     _dropout(keys, kind)
     _data(keys, kind)
     datasets.note_possible_images(keys, "model_name_or_path")
-    training.optimizer(keys, "optim", 2e-5 if kind in ("sft", "gkd") else 1e-6)
-    keys.copy_number("router_aux_loss_coef", "train.router_loss")
-    training.length(keys, "num_train_epochs", 3)
-    training.schedule(keys, "lr_scheduler_type", "linear")
-    training.intervals(keys, "")
+    training.optimizer(keys, lr=2e-5 if kind in ("sft", "gkd") else 1e-6)
+    keys.copy("train.router_loss")
+    training.length(keys, epochs=3)
+    training.schedule(keys, "linear")
+    training.intervals(keys)
     training.precision(keys)
     training.offloading(keys)
     engines.engine(keys)
-    engines.fit_to_engine(keys, "load_in_4bit", "optim")
+    engines.fit_to_engine(keys, "load_in_4bit")
     factors = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
     devices = devices or int(keys.number("num_processes")) or None
     engines.batch(keys, factors, devices)
@@ -59,19 +101,19 @@ def translate(keys: Keys, devices: int | None) -> None:
 
 def _method(keys: Keys) -> None:
     bits = 4 if keys.on("load_in_4bit") else 8 if keys.on("load_in_8bit") else 0
-    training.method(keys, "use_peft load_in_4bit load_in_8bit", _ADAPTER, has_adapter=keys.on("use_peft"), bits=bits)
+    training.method(keys, "use_peft load_in_4bit load_in_8bit", has_adapter=keys.on("use_peft"), bits=bits)
     if keys.ledger.settings.get("method") == "qlora":
-        keys.copy("use_bnb_nested_quant", "method.double_quant", False)
+        keys.copy("method.double_quant", False)
         if keys.tree.get("bnb_4bit_quant_type") == "fp4":
             keys.differs("bnb_4bit_quant_type", training.NF4)
         keys.needless("bnb_4bit_quant_type", training.NF4)
     keys.needless("use_bnb_nested_quant bnb_4bit_quant_type", "The base is not quantized.")
-    named, stacks = "lora_target_modules", "lora_target_parameters"
+    named, stacks = keys.name("method.targets"), "lora_target_parameters"
     if not keys.on("use_peft"):
         names = [key for key in keys.tree if key.startswith("lora_")]
         keys.needless(" ".join([*names, "use_dora", "use_rslora"]), "No adapter is trained.")
         return
-    training.adapter(keys, _ADAPTER, 16, 32, 0.05)
+    training.adapter(keys, rank=16, alpha=32, dropout=0.05)
     layers = keys.names(named)
     if not layers and stacks not in keys:
         reason = "peft picks the layers by the model's family. These are its choice for Llama, Qwen and Gemma."
@@ -95,8 +137,8 @@ def _objective(keys: Keys) -> str:
         grpo_objective(keys, 512)
         return "grpo"
     if losses == ["kto"] or (not losses and any(key in keys for key in _OF_KTO.split())):
-        training.kto(keys, "loss_type", *_OF_KTO.split())
-        keys.copy_number("beta", "objective.beta", 0.1)
+        training.kto(keys, "loss_type")
+        keys.copy("objective.beta", 0.1)
         if (order := keys.get("train_sampling_strategy", str)) in (None, "sequential", "random"):
             keys.translate("train_sampling_strategy", {"train.shuffle": order == "random"})
         return "kto"
@@ -121,12 +163,8 @@ def _objective(keys: Keys) -> str:
             "The keys look like DPO's. For ORPO, add objective.loss=orpo; for KTO, import with loss_type: kto.",
             {"objective": "dpo"},
         )
-    keys.copy_number("beta", "objective.beta", 0.1)
-    if losses == ["simpo"]:
-        keys.copy_number("simpo_gamma", "objective.gamma")
-        keys.copy_number("cpo_alpha", "objective.sft_weight", 1)
-    else:
-        keys.copy_number("rpo_alpha", "objective.sft_weight")
+    keys.copy("objective.beta", 0.1)
+    training.preference_terms(keys, "simpo" if losses == ["simpo"] else "sigmoid")
     return "dpo"
 
 
@@ -146,10 +184,10 @@ def _data(keys: Keys, kind: str) -> None:
         keys.needless("dataset_name dataset_config dataset_train_split dataset_test_split", "datasets overrides it.")
     elif name := keys.get("dataset_name", str):
         keys.translate("dataset_name", {"data.path": from_here(name, keys.ledger.config)})
-        keys.copy("dataset_config", "data.subset")
-        keys.copy("dataset_train_split", "data.split")
+        keys.copy("data.subset")
+        keys.copy("data.split")
         if evaluates:
-            keys.copy("dataset_test_split", "data.eval_split", "test")
+            keys.copy("data.eval_split", "test")
         keys.needless("dataset_test_split", "No evaluation is asked for.")
         if columns:
             keys.translate("dataset_text_field", {"data.columns": text})
@@ -160,7 +198,7 @@ def _data(keys: Keys, kind: str) -> None:
         keys.translate(streaming, {"data.streaming": True})
     keys.needless("dataset_streaming streaming", "Switched off.")
     datasets.hold_out(keys, "test_split_size")
-    _length(keys)
+    _max_length(keys)
     if template := keys.get("chat_template_path", str):
         if template.endswith((".jinja", ".j2")):
             keys.translate("chat_template_path", {"model.chat_template": from_here(template, keys.ledger.config)})
@@ -172,7 +210,7 @@ def _data(keys: Keys, kind: str) -> None:
         _labels(keys)
 
 
-def _length(keys: Keys) -> None:
+def _max_length(keys: Keys) -> None:
     settings, limit = keys.ledger.settings, keys.first("max_length max_seq_length")
     if settings.get("objective") == "grpo" or settings.get("objective.on_policy"):
         limit = keys.first("max_prompt_length max_length")
@@ -181,7 +219,7 @@ def _length(keys: Keys) -> None:
     if limit in keys.tree and limit not in keys:
         keys.differs("", "max_length is null, for no limit. Here data.max_length is 2048 unless you raise it.")
     else:
-        keys.copy_number(limit, "data.max_length", 1024)
+        keys.copy("data.max_length", 1024, limit)
     keys.translate("", {"data.overflow": "truncate"})
 
 
@@ -210,49 +248,10 @@ def _source(item: Keys) -> Source:
     return source
 
 
-_AVERAGINGS = ("dapo", "grpo", "dr_grpo")
-OWN_SAMPLER = "ftpipe samples from the very weights that it trains, without vLLM, and so corrects for no mismatch."
-_ONE_UPDATE = "Each batch of samples gives one update, from the weights that drew it."
-_WHOLE_DISTRIBUTION = "ftpipe samples from the model's whole distribution, at objective.temperature."
-# The values of each key under which TRL does what ftpipe does.
-_SAMPLING: dict[str, tuple[object, ...]] = {"top_p": (1,), "top_k": (0, -1), "min_p": (0,), "repetition_penalty": (1,)}
-_LOSS: dict[str, tuple[object, ...]] = {
-    "scale_rewards": (True, "group"),
-    "multi_objective_aggregation": ("sum_then_normalize",),
-    "importance_sampling_level": ("token",),
-    "top_entropy_quantile": (1,),
-    "entropy_coef": (0,),
-}
-# For any trainer that samples.
-SAMPLER_RULES: Rules = {
-    Verdict.CANNOT: {
-        "generation_kwargs vllm_guided_decoding_regex vllm_structured_outputs_regex": _WHOLE_DISTRIBUTION,
-        "rollout_func max_tool_calling_iterations": "ftpipe writes one completion for a prompt, and calls no tools.",
-        "async_prefetch use_data_producer replay_buffer_size": _ONE_UPDATE,
-        "reward_model_name_or_path reward_processing_classes": NO_REWARD_MODELS,
-        "sync_ref_model": "The reference is always the starting model.",
-        "delta off_policy_mask_threshold use_adaptive_entropy": NO_SUCH_LOSS,
-    },
-    Verdict.DIFFERS: {
-        "use_vllm": OWN_SAMPLER,
-        "num_generations_eval": "Evaluation scores one greedy answer to each prompt.",
-    },
-    Verdict.NEEDLESS: {
-        "epsilon epsilon_high": f"Nothing is clipped. {_ONE_UPDATE}",
-        "vllm_* ds3_gather_for_generation cache_implementation use_transformers_* transformers_continuous_*": (
-            "ftpipe has a sampler of its own."
-        ),
-        "log_completions* log_unique_prompts log_multimodal num_completions_to_print": "The report shows completions.",
-        "ref_model_mixup_alpha ref_model_sync_steps": "It counts only with sync_ref_model.",
-        "use_liger_loss": KERNELS,
-    },
-}
-
-
 def grpo_objective(keys: Keys, longest: int | None) -> None:
-    """`longest` is the trainer's default for a completion's length."""
-    keys.copy_number("num_generations", "objective.samples", 8)
-    keys.copy_number("beta", "objective.beta")
+    """Translate GRPOTrainer's settings. `longest` is the trainer's default for max_completion_length."""
+    keys.copy("objective.samples", 8)
+    keys.copy("objective.beta", key="beta")
     if keys.ledger.settings.get("objective.beta") and not keys.on("use_bias_correction_kl"):
         reason = "The KL term's gradient is as under use_bias_correction_kl, which older versions of TRL leave off."
         keys.differs("use_bias_correction_kl", reason)
@@ -262,7 +261,7 @@ def grpo_objective(keys: Keys, longest: int | None) -> None:
         keys.translate("loss_type", {"objective.averaging": averaging})
     else:
         keys.cannot("loss_type", f"objective.averaging is one of {', '.join(_AVERAGINGS)}.")
-    keys.copy("mask_truncated_completions", "objective.mask_cut_off")
+    keys.copy("objective.mask_cut_off")
     _only(keys, _LOSS, "Advantages are scaled within a group, after the rewards are summed, and all tokens count.")
     _only(keys, {"num_iterations": (1,)}, _ONE_UPDATE)
     _sampling(keys, longest)
@@ -270,17 +269,18 @@ def grpo_objective(keys: Keys, longest: int | None) -> None:
 
 
 def _sampling(keys: Keys, longest: int | None) -> None:
-    keys.copy_number("temperature", "objective.temperature")
+    keys.copy("objective.temperature", key="temperature")
     if "max_completion_length" in keys or (longest and "max_completion_length" not in keys.tree):
-        keys.copy_number("max_completion_length", "objective.max_new_tokens", longest)
+        keys.copy("objective.max_new_tokens", longest)
     else:
         keys.differs("", "The config sets no max_completion_length. Here objective.max_new_tokens is 256 by default.")
-    keys.copy("chat_template_kwargs", "data.template_args")
-    keys.copy("shuffle_dataset", "train.shuffle")
+    keys.copy("data.template_args")
+    keys.copy("train.shuffle", key="shuffle_dataset")
     _only(keys, _SAMPLING, _WHOLE_DISTRIBUTION)
 
 
 def _only(keys: Keys, allowed: dict[str, tuple[object, ...]], reason: str) -> None:
+    """Accept each key only at one of its `allowed` values."""
     for key, values in allowed.items():
         if key in keys and keys.tree[key] not in values:
             keys.cannot(key, reason)
@@ -293,8 +293,8 @@ def _rewards(keys: Keys) -> None:
     if weights and names and len(weights) != len(names):
         keys.cannot("reward_weights", f"It has {len(weights)} weights for {len(names)} reward functions.")
     elif weights:
-        keys.copy("reward_weights", "objective.reward_weights")
-    # Axolotl takes what is no module for a model's folder or Hub id.
+        keys.copy("objective.reward_weights", key="reward_weights")
+    # To Axolotl, a name with a slash is a reward model's folder or Hub id.
     if any("/" in name for name in names):
         keys.cannot("reward_funcs", NO_REWARD_MODELS, missing)
         return
@@ -306,12 +306,13 @@ def _rewards(keys: Keys) -> None:
 
 
 def _function(keys: Keys, dotted: str) -> str:
+    """Return a reward's `module.name` as FILE.py:NAME."""
     module, _, name = dotted.rpartition(".")
     return f"{from_here((module or 'rewards').replace('.', '/') + '.py', keys.ledger.config)}:{name}"
 
 
 def grpo_batch(keys: Keys, accumulation: float, devices: int | None) -> None:
-    """Turn the step's completions, which are what TRL's batch counts, into prompts."""
+    """Convert the batch size from completions, which TRL counts, to prompts, which ftpipe counts."""
     settings = keys.ledger.settings
     completions, samples = settings.get("train.batch_size", 1), settings.get("objective.samples", 8)
     for key, of_one_step in (("generation_batch_size", completions), ("steps_per_generation", accumulation)):
@@ -328,19 +329,12 @@ def grpo_batch(keys: Keys, accumulation: float, devices: int | None) -> None:
         keys.cannot("num_generations", reason, {"train.batch_size": MISSING})
 
 
-_TEACHER = "teacher_model_name_or_path"
-_OF_GKD = ("lmbda", "seq_kd", "max_new_tokens")
-_TWO_LOSSES = (
-    "ftpipe has the forward KL on the data's answers (lmbda: 0, beta: 0) and the reverse KL on the student's own "
-    "(lmbda: 1, beta: 1), and no mixture."
-)
-
-
 def _is_gkd(keys: Keys) -> bool:
     return any(key in keys for key in _OF_GKD)
 
 
 def _distillation(keys: Keys) -> None:
+    """Translate the settings of DistillationTrainer, or of the older GKDTrainer."""
     teacher = keys.get(_TEACHER, str)
     if teacher:
         reason = "The loss covers the teacher's objective.top_k likeliest tokens (32), and the rest as one."
@@ -371,7 +365,7 @@ def _gkd(keys: Keys, *, is_on_policy: bool) -> None:
     if keys.on("seq_kd") and not is_on_policy:
         keys.cannot("seq_kd", "Let the teacher write the answers with ftpipe predict, and train on those.")
     if is_on_policy:
-        keys.copy_number("max_new_tokens", "objective.max_new_tokens", 128)
+        keys.copy("objective.max_new_tokens", 128, key="max_new_tokens")
         # GKD's temperature leaves the loss alone, and ours would not.
         if (temperature := keys.number("temperature", 0.9)) != 1:
             reason = (
