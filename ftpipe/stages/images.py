@@ -1,15 +1,12 @@
 """What images ask of a run, refused as soon as it is known that its rows have some."""
 
 from ftpipe.backends.support import check_images_supported
-from ftpipe.data.rows.field_checks import overrides_for
-from ftpipe.data.rows.images import IN_ANY_ROW, USUAL_COLUMNS
-from ftpipe.data.rows.shapes import Shape, columns_named_in
 from ftpipe.data.settings import IMAGES, VISION_MODEL
 from ftpipe.exporters.format import with_implied
 from ftpipe.methods.settings import TRAINING_IMAGES
 from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
-from ftpipe.runs.context import Context, DataRequest
+from ftpipe.runs.context import Context
 from ftpipe.training.needs import Teacher
 from ftpipe.training.objective import need_of
 
@@ -19,24 +16,6 @@ def check_image_settings(context: Context) -> None:
     if context.processor:
         _ = context.config.data.max_pixels and context.processor.settings
     enforce_facts(context.config, {VISION_MODEL: lambda: bool(context.processor)}, model=context.config.model.name)
-
-
-def check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
-    # Beside images that are read, a column of paths or addresses only says where they came from.
-    suspects = (*USUAL_COLUMNS, "img") if shape.has_images else IN_ANY_ROW
-    as_text = {name for role, each in shape.columns.items() if role != "images" for name in columns_named_in(each)}
-    unused = [name for name in suspects if name in {*shape.leftovers, *as_text} - {shape.columns.get("images")}]
-    if shape.has_images and not request.processor and request.data.broken_rows == "stop":
-        raise InputError(
-            f"{file} has images, and model.name={request.model_settings.name} reads text only. Name a vision model, "
-            "such as HuggingFaceTB/SmolVLM-256M-Instruct or, if the text stands alone, name its columns with "
-            "data.columns."
-        )
-    if unused and request.data.check_fields and request.processor:
-        request.reporter.warn(
-            f"{file}: the column {unused[0]} is not read as images. If it holds some, name it: "
-            f"{overrides_for(shape.columns | shape.optional | {'images': unused[0]})}"
-        )
 
 
 def check_use_of_images(context: Context, *, has_images: bool, trains_on_them: bool = True) -> None:

@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ftpipe.data.rows.detection import check_objective
-from ftpipe.data.rows.field_checks import check_leftovers, known_columns, unused_names
+from ftpipe.data.rows.field_checks import check_leftovers, known_columns, overrides_for, unused_names
+from ftpipe.data.rows.images import IN_ANY_ROW, USUAL_COLUMNS
 from ftpipe.data.rows.records import RowFilter
 from ftpipe.data.rows.row_types import PROMPT
-from ftpipe.data.rows.shapes import Shape
+from ftpipe.data.rows.shapes import Shape, columns_named_in
 from ftpipe.data.settings import ANSWERS, FILTERED_COLUMNS, TEXT_FILES, WHOLE_CONVERSATIONS
 from ftpipe.data.sources.files import BINARY_FORMATS
 from ftpipe.data.sources.source import Source
@@ -19,7 +20,6 @@ from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Entry, Task, Work
 from ftpipe.runs.context import DataRequest
 from ftpipe.scorers.rewards import names_functions
-from ftpipe.stages.images import check_image_columns
 from ftpipe.training.needs import Rewards
 from ftpipe.training.objective import need_of
 
@@ -122,13 +122,31 @@ def _check_shapes(request: DataRequest, by_file: list[tuple[str, Shape]]) -> Non
     # The files of one source are mostly alike, and the first stands for them.
     for file, shape in {repr(shape): (file, shape) for file, shape in reversed(by_file)}.values():
         check_objective(shape, objective.name, objective.build().row_kind, file)
-        check_image_columns(request, file, shape)
+        _check_image_columns(request, file, shape)
         facts = {WHOLE_CONVERSATIONS: not (shape.is_pair or shape.kind), ANSWERS: shape.kind != PROMPT}
         rows = "on pairs, of which only the answers count" if shape.is_pair else f"with objective={objective.name}"
         enforce_facts(data, facts, "data", rows=rows)
         is_checked = data.check_fields and not _passes_fields_on(request)
         for warning in check_leftovers(shape, file, filtered) if is_checked else ():
             request.reporter.warn(warning)
+
+
+def _check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
+    # Beside images that are read, a column of paths or addresses only says where they came from.
+    suspects = (*USUAL_COLUMNS, "img") if shape.has_images else IN_ANY_ROW
+    as_text = {name for role, each in shape.columns.items() if role != "images" for name in columns_named_in(each)}
+    unused = [name for name in suspects if name in {*shape.leftovers, *as_text} - {shape.columns.get("images")}]
+    if shape.has_images and not request.processor and request.data.broken_rows == "stop":
+        raise InputError(
+            f"{file} has images, and model.name={request.model_settings.name} reads text only. Name a vision model, "
+            "such as HuggingFaceTB/SmolVLM-256M-Instruct or, if the text stands alone, name its columns with "
+            "data.columns."
+        )
+    if unused and request.data.check_fields and request.processor:
+        request.reporter.warn(
+            f"{file}: the column {unused[0]} is not read as images. If it holds some, name it: "
+            f"{overrides_for(shape.columns | shape.optional | {'images': unused[0]})}"
+        )
 
 
 def _table(request: DataRequest, sources: list[Source]) -> Table:

@@ -143,14 +143,15 @@ def test_what_the_run_would_refuse_it_refuses(pipeline, capsys):
         ("output=taken", "files that ftpipe did not write"),
         ("eval.score=missing.py:score", "missing.py"),
         ("export.formats=[ollama] export.ollama_name=not/a/good/name", "export.ollama_name"),
-        ("data.eval_rows=0 train.eval_every=2", "train.eval_every has no effect"),
+        ("data.path=few.jsonl train.eval_every=2", "train.eval_every has no effect"),
         ("export.formats=[ollama] model.chat_template=odd.jinja", "Ollama"),
     ],
 )
 def test_plan_and_the_run_refuse_in_the_same_words_and_leave_no_folder(pipeline, capsys, typed, message):
     Path("taken").mkdir()
     Path("taken/notes.txt").write_text("Mine")
-    Path("odd.jinja").write_text(CHATML.replace("message.content", "message.content | upper"))
+    Path("odd.jinja").write_text(CHATML.replace("+ message.role +", "+ message.role ~ loop.index0 // 2 ~"))
+    write_rows("few.jsonl", chat_rows(9))
     said = []
     for command in (["plan"], []):
         assert main([*command, *pipeline.overrides("log_level=error", *typed.split())]) == 2
