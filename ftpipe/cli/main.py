@@ -14,8 +14,7 @@ from typing import Any, NoReturn
 import yaml
 
 from ftpipe.cli.arguments import Parser
-from ftpipe.commands.chain import as_far_as_finished
-from ftpipe.commands.run import announced, run_composed
+from ftpipe.commands.run import announced, as_far_as_finished, run_composed
 from ftpipe.config.compose import compose, for_hydra
 from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.overrides import parse_overrides

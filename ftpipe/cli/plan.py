@@ -2,19 +2,34 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ftpipe.cli.arguments import byte_count, subcommand_parser
-from ftpipe.commands.plan import plan_chain
-from ftpipe.commands.run import announced
+from ftpipe.commands.run import announced, as_far_as_finished, checked_context, options_for
+from ftpipe.config.compose import Composed
 from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.sweep import first_trial
+from ftpipe.data.sequences import Row
+from ftpipe.estimate.resources import ResourceEstimate, expected_rate, throughput_key
 from ftpipe.inference.banner import checkpointing_in_words
 from ftpipe.models.library_setup import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import explain_write_failures
-from ftpipe.pipeline.reporting import count, duration, size
+from ftpipe.pipeline.reporting import Reporter, count, duration, size
 from ftpipe.reports.console import printable
+from ftpipe.runs.context import Context
+from ftpipe.runs.lineage import ContinuedRun
+from ftpipe.stages.preflight import check_exports, check_output
+from ftpipe.stages.runner import RunState, folder_for, preview_stages, stages_until
+from ftpipe.stages.train import batches_of, saved_step
+from ftpipe.training.batches import TokenRows
+from ftpipe.training.needs import ReferenceLogProbs, Sampler, Teacher
+from ftpipe.training.objective import need_of
 
 
 def main(arguments: list[str]) -> int:
@@ -81,3 +96,166 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
 
 def _parts(parts: dict[str, int]) -> Iterator[str]:
     return (f"  {name:<12}{size(amount):>10}" for name, amount in parts.items())
+
+
+_ROWS_LOOKED_AT = 1000
+# An id and a label.
+_BYTES_PER_TOKEN = 5
+_STATUS_WORDS = {"new": "will run", "partial": "will resume", "cached": "cached"}
+
+
+@dataclass(frozen=True)
+class _RepeatedRows:
+    """Stands in for all the usable rows, by repeating a sample."""
+
+    sample: TokenRows
+    total: int
+
+    def __len__(self) -> int:
+        return self.total
+
+    @property
+    def longest(self) -> int:
+        return self.sample.longest
+
+    def row(self, index: int) -> Row:
+        return self.sample.row(index % len(self.sample))
+
+    def lengths(self) -> NDArray[np.int64]:
+        return np.resize(self.sample.lengths(), self.total)
+
+
+def plan_chain(composed: Composed, reporter: Reporter, memory: int | None) -> list[dict[str, Any]]:
+    """Plan each run of a chain, oldest first. If a run's parent is not trained yet, the parent's base stands in."""
+    plans: list[dict[str, Any]] = []
+    for run, has_its_model in as_far_as_finished(composed):
+        with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            waits_for = None if has_its_model else plans[-1]["name"]
+            plans.append(_plan_run(run, reporter, memory, waits_for, Path(scratch)))
+    return plans
+
+
+def _plan_run(
+    composed: Composed, reporter: Reporter, memory: int | None, waits_for: str | None, scratch: Path
+) -> dict[str, Any]:
+    context, options = checked_context(composed, reporter, is_dry_run=True), options_for(composed)
+    config, folder = context.config, folder_for(context, options)
+    if not waits_for:
+        check_output(context, folder)
+    elif config.until == "export":
+        check_exports(context, folder)
+    state, found = preview_stages(RunState(context, options), scratch)
+    folder, has_tokens = folder_for(context, options), found["tokenize"][0] == "cached"
+    if waits_for:
+        found |= dict.fromkeys(("tokenize", "train", "export"), ("new", f"{waits_for} runs first"))
+    stages = {name: {"status": _STATUS_WORDS[status], "reason": why or None} for name, (status, why) in found.items()}
+
+    bounded, tokenized, rows = state.bounded, state.tokenized, _all_rows(state)
+    estimate = ResourceEstimate(context, rows, memory, len(tokenized.train))
+    batches, objective, images = batches_of(context, rows), estimate.setup.objective, estimate.images
+    samples_completions = bool(need_of(objective, Sampler))
+    epochs, rest = divmod(batches.total_rows, len(rows))
+    tokens = int(epochs * rows.lengths().sum() + rows.lengths()[:rest].sum())
+    if samples_completions:
+        tokens = int(batches.total_rows * estimate.tokens_per_row)
+    origin = ContinuedRun.of(config)
+    steps_done = max(0 if waits_for else saved_step(context, folder), origin.state.step if origin else 0)
+    share_left = 0 if found["train"][0] == "cached" else 1 - steps_done / batches.steps
+
+    path = str(folder)
+    if composed.is_under_output or not config.output:
+        # The key at the end of the name is unknown until the parent is trained, and all the images are read.
+        if waits_for:
+            path = path[:-8] + "…"
+        elif images and not has_tokens:
+            path = path[:-8] + "*"
+    disk = _disk(estimate, rows, batches.steps, {name for name, (status, _) in found.items() if status == "cached"})
+    execution, change = estimate.memory.execution, estimate.smallest_change() if estimate.fits is False else None
+    return {
+        "name": composed.name,
+        "path": path,
+        "stages": {stage.name: stages[stage.name] for stage in stages_until(config.until)},
+        "model": f"the result of {waits_for}" if waits_for else context.model.name,
+        "parameters": estimate.stats.parameters,
+        "trainable_parameters": estimate.parameter_counts[0],
+        "device": context.device.kind,
+        "precision": context.device.precision,
+        "device_is_here": not context.device.type.find().obstacle,
+        "ranks": estimate.ranks,
+        "rows": len(rows),
+        "available_rows": bounded.train.length,
+        "eval_rows": bounded.entry.result["eval_rows"],
+        "steps": batches.steps,
+        "tokens": tokens,
+        "images": images.count if images else 0,
+        "engine": config.engine.name,
+        "longest": estimate.setup.longest if samples_completions else rows.longest,
+        "objective": config.objective.name,
+        "objective_note": objective.notes(tokenized.train).about,
+        "samples_completions": samples_completions,
+        "sampled_rows": tokenized.sampled_rows,
+        "max_tokens": execution.max_tokens,
+        "gradient_checkpointing": execution.gradient_checkpointing,
+        "checkpointed_share": execution.recomputation[0],
+        "offloads_activations": execution.offloads_activations,
+        "memory": {
+            "peak": estimate.memory.peak,
+            "parts": estimate.memory.parts,
+            "available": estimate.free_bytes,
+            "fits": estimate.fits,
+            "change": change and change[0],
+        },
+        "disk": {"total": sum(disk.values()), "parts": {part: amount for part, amount in disk.items() if amount}},
+        "time": _time(context, estimate, tokens, share_left, batches.total_rows / len(rows)),
+        "warnings": list(filter(None, [estimate.shortage(), estimate.disk_shortage(batches.steps, folder)])),
+    }
+
+
+def _all_rows(state: RunState) -> TokenRows:
+    """Return the training rows. A sample is repeated to the number of usable rows that it suggests."""
+    rows, read = state.tokenized.train, state.tokenized.sampled_rows
+    if not read:
+        return rows
+    available, target = state.bounded.train.length, state.bounded.target
+    usable = round(len(rows) * available / read) if available else target or 0
+    return _RepeatedRows(rows, min(target or usable, usable))
+
+
+def _disk(estimate: ResourceEstimate, rows: TokenRows, steps: int, cached: set[str]) -> dict[str, int]:
+    """Return the bytes, by part, that the stages which are not `cached` will write."""
+    disk, tokens = estimate.disk(steps), int(rows.lengths().sum())
+    if "tokenize" not in cached:
+        disk["tokens"] = tokens * _BYTES_PER_TOKEN
+    if "train" in cached:
+        return disk | {"checkpoints": 0, "exports": 0 if "export" in cached else disk["exports"]}
+    if estimate.images:
+        disk["features"] = estimate.images.stored_bytes
+    teacher = need_of(estimate.setup.objective, Teacher)
+    if teacher and not teacher.is_online:
+        first = [each for at in range(min(len(rows), _ROWS_LOOKED_AT)) for each in rows.row(at)]
+        labelled = tokens * sum(each.labelled_tokens for each in first) / sum(map(len, first))
+        # An id and a log-probability for each.
+        disk["teacher"] = int(labelled * teacher.top_k * 8)
+    return disk
+
+
+def _time(
+    context: Context, estimate: ResourceEstimate, tokens: float, left: float, epochs: float
+) -> dict[str, Any] | None:
+    """Estimate the time of the steps that are left, and of what they need of a reference or a teacher."""
+    device, config = estimate.setup.device, context.config
+    known = context.store.get(throughput_key(context))
+    objective = estimate.setup.objective
+    if not known and (device.type.find().obstacle or need_of(objective, Sampler)):
+        return None
+    rate = known["rate"] if known else expected_rate(device, config.device)
+    # Ranks on a CPU share the cores that were just timed.
+    rate *= estimate.ranks if known or device.count else 1
+    # A forward pass is about a third of a step. The reference's and the teacher's are made once.
+    teacher = estimate.teacher_stats if not need_of(objective, Sampler) else None
+    passes = teacher.parameters / estimate.stats.parameters if teacher else int(ReferenceLogProbs() in objective.needs)
+    tokens += tokens * passes / 3 / max(config.train.epochs or 1, 1)
+    basis = f"as measured on {known['hardware']}" if known else "judging by a matrix product on this device"
+    flops = tokens * estimate.flops_per_token(estimate.memory.execution)
+    flops += estimate.images.flops(epochs) if estimate.images else 0
+    return {"seconds": round(flops * left / rate, 1), "basis": basis}

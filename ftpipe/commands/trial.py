@@ -1,20 +1,24 @@
 """One trial of a sweep. A launcher may send it to another process, so all that it yields is in its result."""
 
 import os
+import signal
+import subprocess
 import traceback
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
-from ftpipe.commands.run import run_composed
+from ftpipe.commands.run import on_first_rank, run_composed
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.overrides import parse_overrides
 from ftpipe.config.sweep import Sweep
+from ftpipe.distributed.external import external_ranks, is_follower
 from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.hardware.memory import release_memory
 from ftpipe.hardware.selection import take_slot
-from ftpipe.pipeline.errors import FtpipeError
+from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.pipeline.files import write_json
 from ftpipe.pipeline.settings import value_of
 from ftpipe.reports.console import Display
@@ -24,6 +28,7 @@ from ftpipe.stages.runner import RunOptions
 from ftpipe.stages.train import Pause
 from ftpipe.training.loop import OnStep
 from ftpipe.training.metrics import standing_of
+from ftpipe.training.signals import scheduler_signals
 
 _EXPORT_VARIANTS = ("export.quantization", "export.precision")
 
@@ -106,12 +111,7 @@ class Trial:
             return run_composed(replace(composed, name="-".join([composed.name, *variants])), options)
 
         try:
-            if is_job:
-                from ftpipe.commands.slurm_job import run_as_job
-
-                record = run_as_job(run)
-            else:
-                record = run()
+            record = run_as_job(run) if is_job else run()
         except (KeyboardInterrupt, Exception) as error:
             if isinstance(error, KeyboardInterrupt) and not is_job:
                 raise
@@ -124,3 +124,44 @@ class Trial:
             release_memory()
         config_text = Run(Path(record["path"])).config_text if record["path"] else ""
         return Result(title, path=record["path"], record=record, config_text=config_text)
+
+
+# Slurm follows SIGTERM with the warning signal or with SIGKILL, so only a stray SIGTERM waits this long.
+_GRACE_SECONDS = 600.0
+
+
+def run_as_job(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Run a trial as a submitit job. The job's tasks are the ranks, and it saves a checkpoint before it is requeued."""
+    from submitit import JobEnvironment
+    from submitit.core.utils import UncompletedJobError
+
+    if JobEnvironment().num_tasks > 1 and external_ranks() == 1:
+        raise InputError(
+            "Only Slurm's tasks can train together. With this launcher, keep hydra.launcher.tasks_per_node=1 "
+            "and set engine.processes_per_node."
+        )
+    if is_follower():
+        return on_first_rank(run)
+    warning = signal.Signals[f"SIG{JobEnvironment.USR_SIG}"]
+    # submitit's handler requeues and exits at once, so it is held back until the checkpoint is written.
+    requeue = signal.getsignal(warning)
+    assert callable(requeue)
+    with scheduler_signals(signal.SIGTERM, warning) as signals:
+        try:
+            return on_first_rank(run)
+        except (KeyboardInterrupt, Exception) as error:
+            # Slurm signals child processes too, whose death may be noticed first.
+            if not (sent := [number for number in signals.received if number in signals.numbers]):
+                raise
+            Display().info(f"The job got {signal.Signals(sent[0]).name}. {ExitStatus.of(error).message}")
+            # scancel sends SIGTERM alone, and a cancelled job must not come back.
+            if not signals.wait_for(warning, _GRACE_SECONDS):
+                raise
+        try:
+            requeue(warning, None)
+        except (UncompletedJobError, subprocess.SubprocessError) as error:
+            raise FtpipeError(
+                f"{first_line(error)} Run the same command to continue, "
+                "with a higher hydra.launcher.timeout_min or max_num_timeout if the job ran out of time."
+            ) from None
+    raise AssertionError("submitit's handler exits")

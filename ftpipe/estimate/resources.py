@@ -1,26 +1,29 @@
 """What training will need of memory, disk and time, and the smallest change that makes it fit."""
 
 import shutil
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 
 from ftpipe.backends.job import Setup
-from ftpipe.backends.support import check_supported, check_torch
+from ftpipe.backends.support import FRAMEWORKS, check_supported, check_torch
+from ftpipe.backends.token_budget import ModelShape
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.distributed.driver import ranks_per_node
-from ftpipe.estimate.images import ImageLoad
-from ftpipe.estimate.memory import MemoryEstimate, estimate_memory
-from ftpipe.estimate.speed import step_flops
+from ftpipe.estimate.memory import ImageLoad, MemoryEstimate, estimate_memory
 from ftpipe.exporters.export_cache import nearest_existing
 from ftpipe.exporters.format import with_implied
 from ftpipe.hardware.memory import free_main_memory
-from ftpipe.hardware.selection import family_that_overflows_fp16
+from ftpipe.hardware.selection import Device, family_that_overflows_fp16
+from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.files import has_weights
 from ftpipe.models.stats import ModelStats
 from ftpipe.pipeline.errors import FtpipeError, InputError
@@ -254,3 +257,33 @@ def _cut(example: Example, length: int) -> Example:
     """Shorten an example's sequences. Only their lengths matter here."""
     cut = [each.ids[:length] for each in example.sequences]
     return Example([TokenSequence(ids, np.ones(len(ids), np.bool_)) for ids in cut])
+
+
+_TIMING_SECONDS = 0.3
+
+
+def step_flops(plan: StepPlan, stats: ModelStats, method: MethodSettings, recomputed: float) -> float:
+    """Count a step's floating-point operations: blocks, the head on labelled tokens, and attention.
+
+    `recomputed` is the share of the blocks that have gradient checkpointing.
+    """
+    shape = ModelShape.of(stats.config)
+    # Forward, backward for the inputs, and backward for weights that train.
+    sweeps = 2 if method.has_adapter else 3
+    block = shape.hidden * (3 * shape.hidden + 3 * shape.inner)
+    attention = shape.hidden * plan.longest
+    per_token = 2 * shape.layers * ((sweeps + recomputed) * block + 3 * attention / 2)
+    return plan.computed_tokens * per_token + plan.labelled_tokens * 2 * sweeps * shape.hidden * shape.vocabulary
+
+
+def expected_rate(device: Device, settings: DeviceSettings) -> float:
+    """Estimate the FLOPs a second that training will reach, by timing a few matrix products."""
+    size = 768 if device.uses_main_memory else 4096
+    device.type.set_environment(None)
+    multiply = resolve_name(FRAMEWORKS[device.type.framework].matmul)(size, device, settings)
+    timings: list[float] = []
+    while len(timings) < 2 or sum(timings[1:]) < _TIMING_SECONDS:
+        started = time.perf_counter()
+        multiply()
+        timings.append(time.perf_counter() - started)
+    return device.type.efficiency * 2 * size**3 / min(timings)

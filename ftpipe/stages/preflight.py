@@ -5,14 +5,15 @@
 
 from pathlib import Path
 
-from ftpipe.backends.support import check_base, check_packages, check_supported, check_torch
+from ftpipe.backends.support import check_base, check_images_supported, check_packages, check_supported, check_torch
 from ftpipe.data.prompt_format import PromptFormat
-from ftpipe.data.settings import EVAL_ROWS
+from ftpipe.data.settings import EVAL_ROWS, IMAGES, VISION_MODEL
 from ftpipe.distributed.driver import check_engine
 from ftpipe.exporters.export_cache import check_disk_space, mergeable_parameters
 from ftpipe.exporters.format import ChatTemplate, with_implied
 from ftpipe.exporters.hub_upload import check_push_possible
 from ftpipe.hardware.selection import family_that_overflows_fp16
+from ftpipe.methods.settings import TRAINING_IMAGES
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.stats import ModelStats
 from ftpipe.pipeline.applicability import enforce_facts
@@ -23,11 +24,12 @@ from ftpipe.runs.lineage import ContinuedRun
 from ftpipe.runs.run import Run
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import Bounded
-from ftpipe.stages.images import check_formats_take_images, check_image_settings, check_use_of_images
 from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.teacher import check_teacher
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.stages.train import train_task
+from ftpipe.training.needs import Teacher
+from ftpipe.training.objective import need_of
 from ftpipe.training.settings import ROUTER_LOSS
 
 
@@ -150,3 +152,35 @@ def check_template(context: Context, tokens: PromptFormat) -> None:
     )
     for each in with_implied(config.export.formats).values() if tokens.is_chat else ():
         each.preflight_template(template)
+
+
+def check_image_settings(context: Context) -> None:
+    """Refuse settings for images that the model has no use for, before any row is read."""
+    if context.processor:
+        _ = context.config.data.max_pixels and context.processor.settings
+    enforce_facts(context.config, {VISION_MODEL: lambda: bool(context.processor)}, model=context.config.model.name)
+
+
+def check_use_of_images(context: Context, *, has_images: bool, trains_on_them: bool = True) -> None:
+    config = context.config
+    facts = {IMAGES: has_images, TRAINING_IMAGES: has_images and trains_on_them}
+    enforce_facts(config, facts, warn=context.reporter.warn)
+    if not has_images:
+        return
+    check_images_supported(context.device, config.device, config.engine)
+    if need_of(config.objective.build(), Teacher):
+        raise InputError(
+            f"objective={config.objective.name} takes no images, since a teacher may need other tokens for them. "
+            "Let it write the answers with ftpipe predict, and train on those."
+        )
+    if config.until == "export":
+        check_formats_take_images(context)
+
+
+def check_formats_take_images(context: Context) -> None:
+    for name, each in with_implied(context.config.export.formats).items():
+        if not each.takes_images:
+            raise InputError(
+                f"The {name} export has no vision tower, and this run's rows have images. Use "
+                "export.formats=[merged], which llama.cpp's own converter takes, or [adapter]."
+            )

@@ -16,6 +16,7 @@ from ftpipe.data.sources.source import Source
 from ftpipe.data.sources.streams import leading_shapes
 from ftpipe.data.sources.table import IndexedFile, Table, index_source
 from ftpipe.pipeline.applicability import enforce_facts
+from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Entry, Task, Work
 from ftpipe.runs.context import DataRequest

@@ -3,9 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from ftpipe.cli import doctor as cli
+from ftpipe.cli import doctor
 from ftpipe.cli.main import main
-from ftpipe.commands import doctor
 from ftpipe.hardware.devices import DeviceInfo
 from ftpipe.pipeline.versions import NEWEST_TESTED_TORCH
 from tests.support import ROOT
@@ -50,8 +49,8 @@ def test_doctor_lists_what_is_here_and_trains_on_each_device(workspace, capsys, 
     ("version", "is_named"), [("2.13.1+cpu", False), ("2.7.1+hpu", False), ("2.14.0a0", True), ("3.0", True)]
 )
 def test_a_torch_newer_than_any_tested_is_named(monkeypatch, capsys, version, is_named):
-    monkeypatch.setattr(cli, "installed_packages", lambda: {"torch": version})
-    monkeypatch.setattr(cli, "check_devices", lambda found: [doctor.Result("cpu", "a | b", True, 0, "c | d")])
+    monkeypatch.setattr(doctor, "installed_packages", lambda: {"torch": version})
+    monkeypatch.setattr(doctor, "check_devices", lambda found: [doctor.Result("cpu", "a | b", True, 0, "c | d")])
     main(["doctor"])
     assert (f"torch {version} is newer than any" in capsys.readouterr().out) == is_named
 

@@ -9,7 +9,7 @@ import pytest
 
 from ftpipe.backends.torch import loading
 from ftpipe.cli.main import main
-from ftpipe.commands.halving import rounds
+from ftpipe.commands.sweep import rounds
 from ftpipe.hardware import selection
 from tests.reports.pages import parse, words
 from tests.support import Run

@@ -8,14 +8,13 @@ from hydra.core.config_store import ConfigStore
 
 from ftpipe import FtpipeError
 from ftpipe.cli.main import main
-from ftpipe.commands.trial import Trial
+from ftpipe.commands.trial import Trial, run_as_job
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.sweep import plan_sweep
 from ftpipe.pipeline.errors import Interrupted
 from ftpipe.training.signals import StopRequested, deferred_signals
 
 submitit = pytest.importorskip("submitit", reason="the slurm extra is not installed")
-from ftpipe.commands import slurm_job as job  # noqa: E402
 
 TERM, USR2 = signal.SIGTERM, signal.SIGUSR2
 LOCAL = ("-m", "hydra/launcher=submitit_local")
@@ -75,31 +74,31 @@ def loop(events, during, after=()):
 )
 def test_the_save_comes_before_the_requeue_in_any_order_of_signals(events, during, after):
     with pytest.raises(SystemExit):
-        job.run_as_job(loop(events, during, after))
+        run_as_job(loop(events, during, after))
     assert events == ["saved", "requeued"]
 
 
 def test_a_warning_outside_the_loop_requeues_at_once(events):
     with pytest.raises(SystemExit):
-        job.run_as_job(lambda: (signal.raise_signal(USR2), events.append("went on")))
+        run_as_job(lambda: (signal.raise_signal(USR2), events.append("went on")))
     assert events == ["requeued"]
 
 
 @pytest.mark.parametrize("number", [TERM, signal.SIGINT])
 def test_a_cancelled_job_saves_and_is_not_requeued(events, monkeypatch, number):
-    monkeypatch.setattr(job, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr("ftpipe.commands.trial._GRACE_SECONDS", 0)
     with pytest.raises(Interrupted):
-        job.run_as_job(loop(events, [number]))
+        run_as_job(loop(events, [number]))
     assert events == ["saved"]
 
 
 def test_a_job_out_of_requeues_says_how_to_go_on(events):
     def refuse(number, frame):
-        raise job.UncompletedJobError("Job not requeued because: timed-out too many times.")
+        raise submitit.core.utils.UncompletedJobError("Job not requeued because: timed-out too many times.")
 
     signal.signal(USR2, refuse)
     with pytest.raises(FtpipeError, match=r"too many times.*max_num_timeout"):
-        job.run_as_job(loop(events, [USR2]))
+        run_as_job(loop(events, [USR2]))
 
 
 def test_the_ready_config_reaches_sbatch_and_a_refusal_is_explained(pipeline, capsys):
