@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ftpipe.commands.predicting import Predictor, Wanted
 from ftpipe.commands.usable import Usable
-from ftpipe.data.prediction_files import Layout, PromptFile, prompt_files, write_rows
+from ftpipe.data.prediction_files import OutputTable, PromptFile, prompt_files, write_rows
 from ftpipe.data.rows.field_checks import overrides_for
 from ftpipe.data.rows.records import PREDICTION, Record, RowError, RowFilter, normalise_keys, normalise_name, parse_row
 from ftpipe.data.sequences import Prompt
@@ -42,7 +42,7 @@ def predict_file(model: Usable, typed: Collection[str], wanted: Wanted, out: Pat
                 bar.update(total)
         _check_columns(table, set(map(normalise_name, columns)), column, total)
         is_from_csv = all(each.format == "csv" for each in files)
-        layout = Layout([*columns, column], total * wanted.samples, table.rows, is_from_csv)
+        layout = OutputTable([*columns, column], total * wanted.samples, table.rows, is_from_csv)
         remove_scratch(out.parent, is_shared=True, of=out.name)
         with replacing(out) as scratch, closing(predictor.answers(table.prompts(), total, wanted)) as answers:
             write_rows(scratch, out.suffix, layout, ({**row, column: text} for row, own in answers for text in own))

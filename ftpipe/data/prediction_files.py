@@ -95,7 +95,7 @@ def _rows(source: Source, number: int) -> Iterator[tuple[int, Payload]]:
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputTable:
     """What a writer needs to know about the output before it gets the first row."""
 
     # The last column is the prediction, which holds text.
@@ -112,9 +112,9 @@ def check_suffix(path: Path) -> None:
         raise InputError(f"--out {path} must end in one of: {', '.join(_WRITERS)}. That decides its format.")
 
 
-def write_rows(path: Path, suffix: str, layout: Layout, rows: Iterator[Record]) -> None:
+def write_rows(path: Path, suffix: str, output: OutputTable, rows: Iterator[Record]) -> None:
     """Write rows in the format of `suffix`. Input that the format cannot hold is refused before `rows` is read."""
-    _WRITERS[suffix.lower()](path, layout, rows)
+    _WRITERS[suffix.lower()](path, output, rows)
 
 
 def _json(value: Any) -> str:
@@ -125,60 +125,60 @@ def _cell(value: Any) -> str:
     return "" if value is None else _json(value) if isinstance(value, dict | list | bool) else stringify(value)
 
 
-def _write_json_lines(path: Path, _: Layout, rows: Iterator[Record]) -> None:
+def _write_json_lines(path: Path, _: OutputTable, rows: Iterator[Record]) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(_json(row) + "\n" for row in rows)
 
 
-def _write_json_array(path: Path, _: Layout, rows: Iterator[Record]) -> None:
+def _write_json_array(path: Path, _: OutputTable, rows: Iterator[Record]) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(chain("[", (f"{',' if at else ''}\n  {_json(row)}" for at, row in enumerate(rows)), "\n]\n"))
 
 
-def _delimited_writer(delimiter: str) -> Callable[[Path, Layout, Iterator[Record]], None]:
-    def write(path: Path, layout: Layout, rows: Iterator[Record]) -> None:
+def _delimited_writer(delimiter: str) -> Callable[[Path, OutputTable, Iterator[Record]], None]:
+    def write(path: Path, output: OutputTable, rows: Iterator[Record]) -> None:
         def escaped(cells: Iterable[str]) -> list[str]:
             *given, new = cells
-            return [*(given if layout.is_from_csv else map(escape_formula, given)), escape_formula(new)]
+            return [*(given if output.is_from_csv else map(escape_formula, given)), escape_formula(new)]
 
         with path.open("w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file, delimiter=delimiter)
-            writer.writerow(escaped(layout.columns))
-            writer.writerows(escaped(_cell(row.get(name)) for name in layout.columns) for row in rows)
+            writer.writerow(escaped(output.columns))
+            writer.writerows(escaped(_cell(row.get(name)) for name in output.columns) for row in rows)
 
     return write
 
 
-def _write_workbook(path: Path, layout: Layout, rows: Iterator[Record]) -> None:
+def _write_workbook(path: Path, output: OutputTable, rows: Iterator[Record]) -> None:
     from xlsxwriter import Workbook
 
     def cells_of(row: Record) -> list[Any]:
-        values = [row.get(name, "") for name in layout.columns]
+        values = [row.get(name, "") for name in output.columns]
         # A spreadsheet keeps 15 digits.
         cells = [each if isinstance(each, int | float) and abs(each) < 1e15 else _cell(each) for each in values]
-        if layout.rows > _EXCEL_ROWS or any(len(str(each)) > _EXCEL_CHARACTERS for each in cells):
+        if output.rows > _EXCEL_ROWS or any(len(str(each)) > _EXCEL_CHARACTERS for each in cells):
             raise InputError(
                 f"A workbook holds {_EXCEL_ROWS:,} rows and {_EXCEL_CHARACTERS:,} characters in a cell, and this is "
                 "more. Use --out FILE.csv or FILE.jsonl; what has been predicted is kept."
             )
         return cells
 
-    for row in layout.read_input():
+    for row in output.read_input():
         cells_of(row)
     with Workbook(path, {"constant_memory": True}) as book:
         sheet = book.add_worksheet()
-        for at, cells in enumerate(chain([layout.columns], map(cells_of, rows))):
+        for at, cells in enumerate(chain([output.columns], map(cells_of, rows))):
             for column, each in enumerate(cells):
                 # `write` would take some texts for formulas or links.
                 (sheet.write_string if isinstance(each, str) else sheet.write)(at, column, each)
 
 
-def _write_parquet(path: Path, layout: Layout, rows: Iterator[Record]) -> None:
+def _write_parquet(path: Path, output: OutputTable, rows: Iterator[Record]) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    types, as_text = dict.fromkeys(layout.columns, pa.null()), {layout.columns[-1]}
-    for batch in _batches(layout.read_input()):
+    types, as_text = dict.fromkeys(output.columns, pa.null()), {output.columns[-1]}
+    for batch in _batches(output.read_input()):
         for name in types.keys() - as_text:
             try:
                 in_batch = pa.array([row.get(name) for row in batch]).type

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.data.order import Order, hold_out_size, rows_for
+from ftpipe.data.row_order import Order, hold_out_size, rows_for
 from ftpipe.data.settings import SEPARATE_EVAL_DATA
+from ftpipe.data.sources.indexed_table import TableFeed, split_table
 from ftpipe.data.sources.source import Feed
 from ftpipe.data.sources.streams import split_streams
-from ftpipe.data.sources.table import TableFeed, split_table
 from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.reporting import count

@@ -12,9 +12,9 @@ from ftpipe.data.rows.row_types import PROMPT
 from ftpipe.data.rows.shapes import Shape, columns_named_in
 from ftpipe.data.settings import ANSWERS, FILTERED_COLUMNS, TEXT_FILES, WHOLE_CONVERSATIONS
 from ftpipe.data.sources.files import BINARY_FORMATS
+from ftpipe.data.sources.indexed_table import IndexedFile, Table, index_source
 from ftpipe.data.sources.source import Source
 from ftpipe.data.sources.streams import leading_shapes
-from ftpipe.data.sources.table import IndexedFile, Table, index_source
 from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count

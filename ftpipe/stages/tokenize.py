@@ -7,8 +7,7 @@ from typing import Any
 
 from ftpipe.data.probe import PROBE_IMAGES, probe_of
 from ftpipe.data.prompt_format import PromptFormat
-from ftpipe.data.sources.source import Feed
-from ftpipe.data.sources.table import FirstRows
+from ftpipe.data.sources.source import Feed, FirstRows
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.data.tokens.image_edits import has_other_images, holds_images, retire_shards, successor
 from ftpipe.data.tokens.row_reports import check_new_leftovers, nothing_usable, report, summarize

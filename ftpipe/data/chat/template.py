@@ -25,6 +25,7 @@ _PARAMETERS = {"type": "object", "properties": {KEY: {"type": "string", "descrip
 PROBE_TOOL = {"name": TOOL, "description": _PURPOSE, "parameters": _PARAMETERS}
 PROBE_TOOLS = [{"type": "function", "function": PROBE_TOOL}]
 PROBE_CALL = ToolCall(TOOL, {KEY: VALUE})
+# Probe messages.
 INSTRUCTED = Message.of("system", SYSTEM)
 ASKED = Message.of("user", QUESTION)
 ANSWERED = Message.of("assistant", ANSWER)
@@ -70,7 +71,7 @@ class Renderer:
         # Some templates loop over the tools without asking whether there are any.
         self.no_tools: Tools = None
         asked = [{"role": "user", "content": QUESTION}]
-        if not self.attempt(asked) and self.attempt(asked, []):
+        if not self.try_render(asked) and self.try_render(asked, []):
             self.no_tools = []
 
     def reads(self, variable: str) -> bool:
@@ -111,7 +112,7 @@ class Renderer:
             raise RowError(f"the chat template fails on this conversation ({first_line(error)})") from None
         return text
 
-    def attempt(self, messages: list[MessageDict], tools: Tools = None, *, prompt: bool = False) -> str:
+    def try_render(self, messages: list[MessageDict], tools: Tools = None, *, prompt: bool = False) -> str:
         """Render the messages, or return "" if the template fails on them."""
         try:
             return self.render(messages, tools, prompt=prompt)
@@ -219,7 +220,7 @@ def probe_dialect(renderer: Renderer) -> Dialect:
     """Find a template's dialect by rendering probe conversations and checking which of their texts appear."""
 
     def shown(dialect: Dialect, messages: list[Message], tools: Tools = None) -> str:
-        return renderer.attempt(dialect.as_dicts(messages), tools, prompt=messages[-1].role != "assistant")
+        return renderer.try_render(dialect.as_dicts(messages), tools, prompt=messages[-1].role != "assistant")
 
     for dialect in (Dialect(), Dialect(content_as_parts=True)):
         text = shown(dialect, [ASKED, ANSWERED])

@@ -26,7 +26,7 @@ from ftpipe.data.chat.template import (
     unusable_template,
 )
 from ftpipe.data.messages import Conversation, ImagePart, Message, MessageDict, Tools, images_in
-from ftpipe.data.rows.counts import Flag
+from ftpipe.data.rows.drop_counts import Flag
 from ftpipe.data.rows.records import RowError
 from ftpipe.data.tokenizer import Vocabulary, any_of
 
@@ -206,15 +206,15 @@ class ChatFormat:
             self.dialect = replace(self.dialect, has_calls=False, has_results=False)
 
     def _try_render(self, messages: list[Message], *, prompt: bool = False) -> str:
-        return self.renderer.attempt(self.dialect.as_dicts(messages), prompt=prompt)
+        return self.renderer.try_render(self.dialect.as_dicts(messages), prompt=prompt)
 
     def _try_render_with_tools(self, answers: list[Message]) -> str:
         messages = [ASKED, *answers]
         conversation = self.dialect.with_tools_as_text(Conversation(messages, [False] * len(messages), PROBE_TOOLS))
-        return self.renderer.attempt(self.dialect.as_dicts(conversation.messages), conversation.tools)
+        return self.renderer.try_render(self.dialect.as_dicts(conversation.messages), conversation.tools)
 
 
-def merged(turns: Sequence[Turn]) -> list[list[Turn]]:
+def group_turns(turns: Sequence[Turn]) -> list[list[Turn]]:
     """Group turns into training sequences. A turn joins a later turn whose text begins with its own, unchanged."""
     groups: list[list[Turn]] = []
     for turn in reversed(turns):
@@ -255,7 +255,7 @@ def check_context(chat: ChatFormat, history: list[Message], tools: Tools, turn: 
             continue
         # The template may only have escaped or edited the text, which it will do in use as well.
         marked = [*history[:index], message.with_parts(SYSTEM), *history[index + 1 :]]
-        if SYSTEM not in chat.renderer.attempt(chat.dialect.as_dicts(marked), tools, prompt=True):
+        if SYSTEM not in chat.renderer.try_render(chat.dialect.as_dicts(marked), tools, prompt=True):
             raise RowError(f"the chat template leaves out message {index + 1}, of the role {message.role}")
 
 

@@ -85,7 +85,7 @@ def is_bookkeeping(name: str) -> bool:
     return bool(_BOOKKEEPING.fullmatch(name))
 
 
-def is_news(known: LeftoverKinds, name: str, kind: str) -> bool:
+def is_new_leftover(known: LeftoverKinds, name: str, kind: str) -> bool:
     """Return whether a row's unused field matters, and is of a kind that the file's sampled rows did not show."""
     seen = known.get(name, [])
     varies = kind.startswith(VERDICT) and sum(each.startswith(VERDICT) for each in seen) > 1

@@ -125,6 +125,28 @@ class Feed(Protocol):
     def place(self, position: int) -> str: ...
 
 
+@dataclass(frozen=True)
+class FirstRows:
+    """A feed cut off after `limit` rows."""
+
+    feed: Feed
+    limit: int
+
+    @property
+    def length(self) -> int:
+        return min(self.limit, self.feed.length or self.limit)
+
+    @property
+    def bytes_per_row(self) -> float:
+        return self.feed.bytes_per_row
+
+    def read(self, start: int, stop: int) -> list[RawRow]:
+        return self.feed.read(start, min(stop, self.limit)) if start < self.limit else []
+
+    def place(self, position: int) -> str:
+        return self.feed.place(position)
+
+
 def folder_of(file: str) -> str:
     """Return the folder that a data file's image paths are relative to. Rows from Python use the working folder."""
     folder, name = os.path.split(file)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.data.order import ROWS_FOR_FULL_HOLD_OUT, Mixture
+from ftpipe.data.row_order import ROWS_FOR_FULL_HOLD_OUT, Mixture
 from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, parse_sample
 from ftpipe.data.rows.records import Payload, RowError, broken_row, parse_record, stringify
 from ftpipe.data.rows.shapes import Shape

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ftpipe.data.chat.template import ANSWERED
-from ftpipe.data.chat.turns import ChatFormat, Turn, check_answer, check_context, merged
+from ftpipe.data.chat.turns import ChatFormat, Turn, check_answer, check_context, group_turns
 from ftpipe.data.images import READS_TEXT_ONLY, ImageExpander, ImageSetup
 from ftpipe.data.messages import Conversation, Message, MessageDict, images_in
-from ftpipe.data.rows.counts import EncodedRow, Flag, Tokens
+from ftpipe.data.rows.drop_counts import EncodedRow, Flag, Tokens
 from ftpipe.data.rows.records import MAX_ROW_BYTES, Record, RowError, RowFilter, parse_record, printable_columns
 from ftpipe.data.rows.row_types import Document, Pair, Pretokenized, PromptOnly, Rated
-from ftpipe.data.rows.unused_fields import is_news
+from ftpipe.data.rows.unused_fields import is_new_leftover
 from ftpipe.data.sequences import Prompt, Spans, TokenSequence
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.source import RawRow
@@ -110,7 +110,7 @@ class Encoder:
                 encoded = self.document(content) if isinstance(content, Document) else self.conversation(content)
         except RowError as error:
             return EncodedRow(flags=Flag.BROKEN, problem=str(error))
-        if row.shape.detected and any(is_news(row.shape.leftovers, *each) for each in leftovers):
+        if row.shape.detected and any(is_new_leftover(row.shape.leftovers, *each) for each in leftovers):
             encoded.flags |= Flag.NEW_LEFTOVER
         return encoded
 
@@ -319,7 +319,7 @@ class TurnTokens(NamedTuple):
 
 def sequences_of(vocabulary: Vocabulary, images: ImageExpander, max_length: int, turns: list[Turn]) -> list[TurnTokens]:
     sequences = []
-    for group in merged(turns):
+    for group in group_turns(turns):
         text, placed = images.expand(group[-1].text, group[-1].images)
         encoded = vocabulary.encode(text, max_length)
         ids, offsets, spans = encoded.ids, encoded.offsets, []

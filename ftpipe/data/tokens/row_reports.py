@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from ftpipe.data.rows.counts import describe_drops, length_advice, warnings_for
+from ftpipe.data.rows.drop_counts import describe_drops, length_advice, warnings_for
 from ftpipe.data.rows.field_checks import check_leftovers
 from ftpipe.data.rows.records import RowFilter, parse_record
-from ftpipe.data.rows.unused_fields import is_news
+from ftpipe.data.rows.unused_fields import is_new_leftover
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.source import Feed
 from ftpipe.pipeline.errors import InputError
@@ -63,7 +63,7 @@ def check_new_leftovers(positions: Iterable[int], feed: Feed, data: DataSettings
         (row,) = feed.read(position, position + 1)
         known = row.shape.leftovers
         for name, kind in row.shape.read_with_leftovers(parse_record(row.payload))[1]:
-            if (name, kind) not in told and is_news(known, name, kind):
+            if (name, kind) not in told and is_new_leftover(known, name, kind):
                 told.add((name, kind))
                 shape = replace(row.shape, leftovers={name: [*known.get(name, []), kind]})
                 for warning in check_leftovers(shape, feed.place(position), filtered):

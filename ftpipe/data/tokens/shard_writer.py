@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.rows.counts import Flag, count_flags, describe_drops, length_advice
+from ftpipe.data.rows.drop_counts import Flag, count_flags, describe_drops, length_advice
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.source import Feed, RawRow
 from ftpipe.data.tokens.encoder import Encoder

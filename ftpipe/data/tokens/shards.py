@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.rows.counts import EncodedRow, Tokens
+from ftpipe.data.rows.drop_counts import EncodedRow, Tokens
 from ftpipe.data.sequences import Row, TokenSequence, spans_from_json
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.files import replacing

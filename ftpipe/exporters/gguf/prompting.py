@@ -70,7 +70,7 @@ def prompting_for(tokenizer: Any, renderer: Renderer | None, spacing: Spacing, f
     if renderer is None:
         return Prompting(tokenizer, None, adds_bos, spacing != "never", "", family)
     turns = conversation(QUESTION, ANSWER, QUESTION)
-    sample = renderer.attempt(turns, prompt=True) or renderer.render(turns[:1], prompt=True)
+    sample = renderer.try_render(turns, prompt=True) or renderer.render(turns[:1], prompt=True)
     # Gemma 4's tokenizer can leave BOS to the template.
     adds_bos |= bool(family and family.own_tokenizer and tokenizer.bos_token)
     adds_bos = adds_bos and sample.startswith(tokenizer.bos_token)

@@ -64,7 +64,7 @@ def layout_of(prompting: Prompting) -> MessageLayout:
     assert renderer is not None
 
     def rendered(messages: list[MessageDict]) -> str:
-        text = renderer.attempt(messages, prompt=True)
+        text = renderer.try_render(messages, prompt=True)
         return text and prompting.as_sent(text)
 
     try:
@@ -90,7 +90,7 @@ def layout_of(prompting: Prompting) -> MessageLayout:
 
 def ending_of(renderer: Renderer) -> str:
     """Return the text with which the chat template ends an assistant turn."""
-    return renderer.attempt(conversation(QUESTION, ANSWER)).partition(ANSWER)[2].strip().partition("\n")[0]
+    return renderer.try_render(conversation(QUESTION, ANSWER)).partition(ANSWER)[2].strip().partition("\n")[0]
 
 
 def _refusal(cause: str) -> InputError:
@@ -130,7 +130,7 @@ def tool_layout_of(prompting: Prompting, layout: MessageLayout) -> ToolLayout | 
 def _probed(prompting: Prompting, layout: MessageLayout) -> ToolLayout:
     def rendered(*messages: MessageDict) -> str:
         assert prompting.renderer is not None
-        return prompting.as_sent(prompting.renderer.attempt(list(messages), PROBED_TOOLS, prompt=True))
+        return prompting.as_sent(prompting.renderer.try_render(list(messages), PROBED_TOOLS, prompt=True))
 
     first, second = map(_json, PROBED_TOOLS)
     _, between_tools, _ = _split(rendered(ASKED), first, second)

@@ -15,8 +15,8 @@ from PIL import Image
 from ftpipe.data import images as decoding
 from ftpipe.data import images as reading
 from ftpipe.data.images import decoded, picture_of, size_of
-from ftpipe.data.rows.counts import Flag
 from ftpipe.data.rows.detection import detect_shape
+from ftpipe.data.rows.drop_counts import Flag
 from ftpipe.models.image_processor import Processor
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.prefix_tree import build_forest

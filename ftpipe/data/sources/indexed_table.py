@@ -6,7 +6,7 @@ UTF-8 JSON Lines files and Arrow files are read in place. Other formats are firs
 import codecs
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.order import Indices, Order, held_out_rows
+from ftpipe.data.row_order import Indices, Order, held_out_rows
 from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, parse_sample
 from ftpipe.data.rows.records import MAX_ROW_BYTES, TOO_LARGE, Payload, broken_row
 from ftpipe.data.rows.shapes import Shape
@@ -209,28 +209,6 @@ class Table:
         owner = int(np.searchsorted(self._starts, row, side="right")) - 1
         reader, first = self._readers[owner]
         return reader.place(row - int(self._starts[owner]) + first)
-
-
-@dataclass(frozen=True)
-class FirstRows:
-    """A feed cut off after `limit` rows."""
-
-    feed: Feed
-    limit: int
-
-    @property
-    def length(self) -> int:
-        return min(self.limit, self.feed.length or self.limit)
-
-    @property
-    def bytes_per_row(self) -> float:
-        return self.feed.bytes_per_row
-
-    def read(self, start: int, stop: int) -> list[RawRow]:
-        return self.feed.read(start, min(stop, self.limit)) if start < self.limit else []
-
-    def place(self, position: int) -> str:
-        return self.feed.place(position)
 
 
 class TableFeed:

@@ -38,12 +38,14 @@ class Flag(IntFlag):
 
 @dataclass
 class EncodedRow:
+    """The result of tokenizing one source row. It has no `rows` if it was dropped, and `flags` say why."""
+
     # A conversation gives one row, of one or more sequences. A split document gives several rows.
     rows: list[list[Tokens]] = field(default_factory=list)
     flags: Flag = Flag(0)  # noqa: RUF009
     # Why a broken row is broken.
     problem: str | None = None
-    # What the objective needs of the row beside its tokens, such as its rating. It is stored as JSON.
+    # What the objective needs to know about the row besides its tokens, such as its rating. It is stored as JSON.
     details: dict[str, Any] | None = None
     # The images of each of a conversation's sequences, and the digests of the files and addresses that were read.
     spans: list[tuple[Any, ...]] = field(default_factory=list)

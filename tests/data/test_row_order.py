@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftpipe.data.order import Order, held_out_rows, hold_out_size
+from ftpipe.data.row_order import Order, held_out_rows, hold_out_size
 
 NONE = np.empty(0, np.int64)
 
