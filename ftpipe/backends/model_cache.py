@@ -1,4 +1,4 @@
-"""The base model that a sweep's trials in one process share, so that it is loaded once."""
+"""Keeps one loaded base model in memory, so that a sweep's trials in one process load it only once."""
 
 from collections.abc import Callable, Hashable
 from typing import Any

@@ -1,4 +1,7 @@
-"""The self-check's rows, and how two answers for them are compared. The same on every backend."""
+"""The backend-independent half of the self-check, which compares each fast path with the plain model.
+
+It builds the probe (a few short rows), and decides whether two losses and sets of gradients agree.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,15 +17,15 @@ from ftpipe.training.planner import plan_step
 from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS, Ids
 from ftpipe.training.step_plan import ExecutionOptions, StepPlan
 
-# Raised when the check judges differently, so that cached verdicts are dropped.
+# Increase this when the check's criteria change, so that cached verdicts are dropped.
 SELF_CHECK_VERSION = 3
-# Relative limits on the loss, the whole gradient and any one parameter's, where there is no more exact answer.
+# Limits on the relative error of the loss, the whole gradient and any one parameter's gradient.
 _LIMITS = {"fp32": (1e-4, 2e-3, 1e-2), "bf16": (2e-2, 0.15, 0.5), "fp16": (1e-2, 0.1, 0.5)}
-# Where there is one, a fast path may be so many times as far from it as the plain path is, and at least this far.
-# On SmolLM2 in bf16, the most seen of a right one is 2.3 times.
+# Given an fp32 reference, a fast path may have this many times the plain path's error, or `_ALWAYS_ALLOWED`.
+# On SmolLM2 in bf16, correct fast paths reached 2.3 times at most.
 _TIMES_THE_PLAIN_ERROR = 5
 _ALWAYS_ALLOWED = 2e-2, 0.02, 0.04
-# Between two answers in fp32 from 16-bit weights, whose gradients may be stored in bf16.
+# Limits when both paths compute in fp32 from 16-bit weights, whose gradients may be stored in bf16.
 _IN_FP32 = 1e-3, 0.01, 0.02
 # Keeps the probe's gradients clear of both ends of fp16's range.
 PROBE_LOSS_SCALE = 64.0
@@ -43,10 +46,10 @@ class ProbeResult:
 
 
 class _ProbeObjective(Objective):
-    """Stands for any loss that couples sequences."""
+    """A small pairwise loss that stands in for objectives, such as DPO, whose loss couples several sequences."""
 
     def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
-        # This weighs the tokens about as much as the other rows', and lets little rounding through the sigmoid.
+        # Weighs tokens about as much as the cross-entropy rows do, and lets little rounding through the sigmoid.
         means = batch.sequence_log_probs / batch.lengths
         return xp.logaddexp(xp.zeros_like(means[0]), means[1] - means[0] + 0.5) - 16 * means[0]
 
@@ -59,13 +62,13 @@ def gradient_sample(gradient: Any) -> Any:
 
 
 def window_to_cover(config: Any, longest: int) -> int:
-    """Return the widest attention window that the run's rows outgrow, or 0."""
+    """Return the model's widest attention window that is shorter than the `longest` sequence, or 0 if none is."""
     windows = [getattr(config.get_text_config(), name, None) for name in ("sliding_window", "attention_chunk_size")]
     return max((window for window in windows if isinstance(window, int) and window < longest), default=0)
 
 
 def probe_rows(tokens: Ids, window: int, images: Sequence[TokenSequence] = ()) -> Row:
-    """Cut from real text a prefix that spans micro-batches, a branch inside one, and a row past the window."""
+    """Build the self-check's rows from real tokens: three with nested shared prefixes, and one longer than `window`."""
     pool = np.resize(tokens, window + max(window // 8, 48))
     prefix, branch = pool[: MIN_SHARED_TOKENS + 1], pool[10 : 10 + MIN_SHARED_TOKENS]
     # Of one length, so that static shapes compile once for them.
@@ -86,14 +89,14 @@ def probe_rows(tokens: Ids, window: int, images: Sequence[TokenSequence] = ()) -
 
 
 def with_image(before: Ids, image: TokenSequence, after: Ids) -> TokenSequence:
-    """Return a row that has an image's tokens between others, and learns those that follow it."""
+    """Return the sequence `before` + image tokens + `after`, with the loss on `after` only."""
     ids = np.concatenate([before, image.ids, after])
     spans = tuple(each.moved(len(before)) for each in image.spans)
     return TokenSequence(ids, np.arange(len(ids)) > len(ids) - len(after), spans=spans)
 
 
 def probe_plan(probe: Row, execution: ExecutionOptions, objective: Objective) -> StepPlan:
-    """Plan the probe, which every rank runs whole. It covers each way of computing a loss that the objective uses."""
+    """Plan the probe's micro-batches for one rank. A pairwise loss is added unless the objective is cross-entropy."""
     execution = replace(execution, ranks=1)
     plan = plan_step([Example(probe)], Sft(), execution)
     if objective.loss_form == LossForm.CROSS_ENTROPY:
@@ -103,35 +106,36 @@ def probe_plan(probe: Row, execution: ExecutionOptions, objective: Objective) ->
 
 
 def trace_plan(probe: DeviceProbe, execution: ExecutionOptions) -> StepPlan:
-    """Plan the device check's row, which every rank runs whole. So few blocks need no gradient checkpointing."""
+    """Plan the device check's single row as one rank's step, without gradient checkpointing."""
     row = TokenSequence(probe.ids, np.isin(np.arange(len(probe.ids)), probe.places + 1))
     return plan_step([Example([row])], Sft(), replace(execution, ranks=1).recomputing(0, False))
 
 
 def is_cacheable(verdict: dict[str, str]) -> bool:
-    """Say whether a verdict may be cached. A crash or a lack of memory may have a cause that passes."""
+    """Return whether a self-check verdict may be cached: not after a crash or out-of-memory, which may not recur."""
     return not any(reason.startswith((CRASHED, NO_MEMORY)) for reason in verdict.values())
 
 
 def disagreement(fast: ProbeResult, plain: ProbeResult, precision: str) -> str | None:
-    """Say how the fast answer differs from the plain one by more than a fixed limit, if it does."""
+    """Describe how a fast path's result differs from the plain model's, or return None if within fixed limits."""
     return _excess(_errors(fast, plain), _Errors(*_LIMITS[precision]), plain, "the plain model's")
 
 
 def is_close(fast: ProbeResult, plain: ProbeResult) -> bool:
-    """Return whether two 16-bit answers are so close that no exact one is needed to judge them."""
+    """Return whether two 16-bit probe results agree so closely that no fp32 reference is needed."""
     return fp32_disagreement(fast, plain) is None
 
 
 def fp32_disagreement(fast: ProbeResult, exact: ProbeResult) -> str | None:
-    """Say how a fast path differs from the plain one when both compute in fp32 from 16-bit weights, if it does."""
+    """Describe how a fast path differs from the plain model when both compute in fp32, or return None if they agree."""
     return _excess(_errors(fast, exact), _Errors(*_IN_FP32), exact, _EXACT)
 
 
 def excess_error(fast: ProbeResult, plain: ProbeResult, exact: ProbeResult, precision: str) -> str | None:
-    """Say how the fast answer lies much further from the exact one than rounding puts the plain one, if it does.
+    """Describe the fast path's error against the fp32 result if it far exceeds the plain path's, or return None.
 
-    How far that is depends on the model and the rows: for SmolLM2's gradients in bf16, from 4% to 18%.
+    The limit is relative because rounding error depends on the model and the rows: for SmolLM2's gradients in bf16, it
+    is from 4% to 18%.
     """
     own, (loss, gradient, parameter) = _errors(plain, exact), _ALWAYS_ALLOWED
     if not np.isfinite([own.loss, own.gradient]).all():
@@ -148,7 +152,7 @@ def excess_error(fast: ProbeResult, plain: ProbeResult, exact: ProbeResult, prec
 
 
 class _Errors(NamedTuple):
-    """Relative errors, or limits for them: of the loss, of the whole gradient, and of each parameter's."""
+    """Relative errors, or limits on them, for the loss, the whole gradient and each parameter's gradient."""
 
     loss: float
     gradient: float
@@ -165,7 +169,7 @@ def _errors(outcome: ProbeResult, truth: ProbeResult) -> _Errors:
 
 
 def _excess(errors: _Errors, limits: _Errors, truth: ProbeResult, whose: str) -> str | None:
-    """Say which error exceeds its limit, if any does. NaN exceeds every limit."""
+    """Describe the first error that exceeds its limit, or return None. NaN exceeds every limit."""
     if not errors.loss <= limits.loss:
         return f"its loss on a probe differs from {whose} by {errors.loss:.2%}"
     if not errors.gradient <= limits.gradient:

@@ -1,24 +1,21 @@
-"""The engines, and the `engine` settings."""
+"""The `engine` settings, and the table of engines (single process, DDP, ZeRO and FSDP)."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from ftpipe.hardware.devices import devices_taking
 from ftpipe.hardware.settings import OWN_LAUNCHER
-from ftpipe.pipeline.applicability import (
-    not_with,
-    only_with,
-)
+from ftpipe.pipeline.applicability import not_with, only_with
 from ftpipe.pipeline.settings import RUNTIME, setting
 
 
 @dataclass(frozen=True)
 class EngineType:
-    # The `module:Class` that runs on each rank. One process needs none.
+    # The engine's `module:Class`, which runs on each rank. Empty for a single process.
     implementation: str = ""
     uses_deepspeed: bool = False
     shards_weights: bool = False
-    # The values of engine.offload that it has.
+    # The values of engine.offload that the engine supports.
     offloads: tuple[str, ...] = ()
 
 
@@ -82,5 +79,5 @@ class EngineSettings:
 
     @property
     def needs_lockstep(self) -> bool:
-        """Return whether ranks communicate within each micro-batch, and so must all run equally many."""
+        """Return whether ranks communicate within each micro-batch, so that all must run the same number of them."""
         return self.uses_deepspeed or self.shards_weights

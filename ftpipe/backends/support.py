@@ -1,4 +1,7 @@
-"""The tensor libraries that devices compute with. Their code is named, so that it is imported only when it runs."""
+"""Refuses combinations of device, engine, method, precision and base model that cannot run.
+
+docs/hardware.md and docs/scaling.md list the supported ones.
+"""
 
 import re
 from dataclasses import dataclass
@@ -23,15 +26,17 @@ _USE_THE_ORIGINAL = "Name the unquantized model; method=qlora quantizes it while
 
 @dataclass(frozen=True)
 class Framework:
+    """What a tensor library (torch or MLX) supports. Code is named as `module:name`, to be imported only when used."""
+
     backend: str
-    # Returns a function that multiplies two matrices on the device, for timing it.
+    # Builds a function that multiplies two matrices on the device, for measuring its speed.
     matmul: str
     fast_paths: tuple[str, ...]
     packages: tuple[str, ...] = ()
     four_bit_packages: tuple[str, ...] = ()
     has_engines: bool = False
     takes_images: bool = False
-    # Refuses a model, by its name and config, that the backend cannot train.
+    # Takes a model's name and config.json, and raises if the backend cannot train that model.
     model_check: str | None = None
 
 
@@ -57,7 +62,7 @@ FRAMEWORKS = {
 def check_supported(
     kind: str, device: DeviceSettings, engine: EngineSettings, method: MethodSettings, train: TrainSettings
 ) -> None:
-    """Refuse a combination that cannot run. This is done at validation, and again once `auto` is resolved."""
+    """Refuse settings that cannot run together. Called when the config is validated, and after resolving `auto`."""
     chosen = DEVICES.get(kind)
     _check_engine(chosen, device, engine, method, train)
     if chosen is None:
@@ -91,7 +96,7 @@ def check_packages(device: Device, method: MethodSettings, train: TrainSettings)
 
 
 def check_base(model: ModelFiles, device: DeviceType, method: MethodSettings, engine: EngineSettings) -> None:
-    """Refuse a base that this run cannot train. Only its config is needed."""
+    """Refuse a base model that this device, method or engine cannot train. Reads only the model's config."""
     if stored := scaled_format(model.config):
         if device.framework != "torch":
             raise InputError(
@@ -133,7 +138,7 @@ def _check_quantized(model: ModelFiles, settings: dict[str, Any], device: Device
 
 
 def check_torch(device: Device, engine: EngineSettings, method: MethodSettings) -> None:
-    """Refuse what the installed torch is too old for. It is not imported, so a cached run stays quick."""
+    """Refuse FSDP setups that the installed torch is too old for, without importing torch."""
     if engine.name != "fsdp" or not (version := version_of("torch")):
         return
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))

@@ -1,4 +1,4 @@
-"""How much fits: the token budget and gradient checkpointing that a run starts with."""
+"""Estimates activation memory, and picks the token budget and gradient checkpointing that fit the device."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,14 +8,16 @@ from ftpipe.models.experts import active_experts
 from ftpipe.training.step_plan import CHUNKED_LOSS, FUSED_LAYERS, ExecutionOptions
 
 _USABLE_SHARE = 0.8
-# Of the free memory. Sharded weights that take no more stay gathered while generating, and the rest is the KV cache's.
+# Sharded weights stay gathered during generation if they fit in this share of free memory.
 SHARE_FOR_GATHERED_WEIGHTS = 0.4
-# The matrices of scores that unfused attention's backward works with, beside those that the forward kept.
+# How many score matrices unfused attention's backward allocates, besides those that the forward saved.
 _SCORES_IN_THE_BACKWARD = 2.5
 
 
 @dataclass(frozen=True)
 class ModelShape:
+    """The dimensions of a transformer that decide its activation memory."""
+
     layers: int
     hidden: int
     # The width of the MLPs that one token passes through.
@@ -29,7 +31,7 @@ class ModelShape:
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "ModelShape":
-        """Read the sizes from a transformers config."""
+        """Read the model's dimensions from its transformers config, as a dict."""
         config = {**config, **(config.get("text_config") or {})}
 
         def size(*names: str) -> int:
@@ -56,7 +58,7 @@ class ModelShape:
         held = self.layers - recomputed + (1 if recomputed or not is_fused else 0)
         stored = recomputed * inputs + held * block
         logits = 0 if CHUNKED_LOSS in execution.fast_paths else 16 * self.vocabulary
-        # The backward's own tensors are mostly the MLP's, which a row beyond the budget passes in tiles.
+        # The backward's temporaries are mostly the MLP's, which processes a row beyond the budget in tiles.
         at_once = min(tokens, execution.tile_tokens) if is_fused and not self.routes else tokens
         return tokens * (stored + logits) + at_once * 2 * block
 
@@ -66,7 +68,7 @@ class ModelShape:
         return 0 if has_spare else tokens * self._block_bytes(precision, execution)
 
     def score_bytes(self, tokens: int, setup: Setup, execution: ExecutionOptions) -> float:
-        """Return what attention scores add to that where the device keeps them, if all rows are the longest."""
+        """Return the bytes of the attention score matrices that unfused attention saves, if all rows are longest."""
         if not setup.device.type.keeps_attention_scores:
             return 0
         # The first blocks are the checkpointed ones, so the others' scores are gone when those are recomputed.
@@ -84,7 +86,7 @@ class ModelShape:
 def fitting_execution(
     setup: Setup, shape: ModelShape, free_bytes: int, fast_paths: tuple[str, ...], can_checkpoint: bool
 ) -> ExecutionOptions:
-    """Choose the options that fit `free_bytes`, the memory that the weights, gradients and optimizer leave."""
+    """Choose the fastest gradient checkpointing, and the largest token budget, whose activations fit `free_bytes`."""
     settings, device, precision = setup.settings, setup.device.type, setup.device.precision
     plain = ExecutionOptions(1, False, fast_paths, setup.has_static_shapes, setup.engine.needs_lockstep)
     for recomputation in _recomputations(setup, shape.layers, can_checkpoint):
@@ -99,7 +101,7 @@ def fitting_execution(
 
 
 def _recomputations(setup: Setup, layers: int, can_checkpoint: bool) -> list[tuple[float, bool]]:
-    """List the ways of saving activations' memory that the settings allow, the fastest first."""
+    """List the allowed (share of blocks checkpointed, whether inputs are offloaded) pairs, fastest first."""
     checkpointing, offloading = setup.settings.gradient_checkpointing, setup.settings.offload_activations
     if checkpointing is False or not can_checkpoint:
         return [(0.0, False)]

@@ -1,1 +1,1 @@
-"""Training on several ranks: launching the workers, and calling the backend on them."""
+"""Multi-process training: the driver launches one worker per rank, and forwards backend calls to the workers."""

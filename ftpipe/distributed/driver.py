@@ -1,4 +1,7 @@
-"""Giving a run its ranks, and a node other than the first its part in the run."""
+"""The driver's side of a distributed run: it checks the setup, starts the workers, and calls them as one backend.
+
+The driver is the process that runs the training loop, reads the data and writes the run folder.
+"""
 
 import _thread
 import signal
@@ -76,7 +79,7 @@ def check_engine(config: Config, device: Device) -> None:
 
 @contextmanager
 def worker_group(context: Context, training: Task | None) -> Iterator[WorkerGroup | None]:
-    """Yield the run's workers, if it has any. On one node, they start only when something needs the model."""
+    """Yield the run's distributed workers, or None without any. On one node, they start on the first call."""
     config = context.config
     if not config.engine.is_distributed or not config.trains:
         yield None
@@ -94,7 +97,7 @@ def worker_group(context: Context, training: Task | None) -> Iterator[WorkerGrou
 
 
 def serve_as_node(context: Context, training: Task) -> dict[str, Any]:
-    """Serve the first node, which has the tokens and writes the results. This one reads the data only to compare."""
+    """Run this node's workers for node 0, which holds the data and writes the results, until it dismisses them."""
     engine = context.config.engine
     workers = _launched(context, training, {"model_folder": str(context.model.with_weights(context.reporter))})
     context.reporter.info(f"Node {engine.node_rank} joins {engine.rendezvous}, which shows the progress.")
@@ -133,7 +136,7 @@ def _refuse_differences(claims: list[dict[str, Any]]) -> None:
 
 
 class RemoteBackend:
-    """Forwards any method of `Backend` to the backend of every worker, and returns the first one's result."""
+    """A `Backend` proxy that calls each method on every worker's backend, and returns rank 0's result."""
 
     def __init__(self, job: Job, workers: WorkerGroup) -> None:
         self._workers, self._has_passed_stop_on = workers, False

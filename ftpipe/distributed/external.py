@@ -1,4 +1,4 @@
-"""Running under the user's own torchrun or srun, where this process is one of the ranks."""
+"""Support for runs started by the user's own torchrun or srun, where each ftpipe process is one rank."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _FIRST_PORT, _PORTS = 20_000, 10_000
 
 
 def external_ranks() -> int:
-    """Return how many ranks a launcher outside ftpipe started, or 1 if none did."""
+    """Return the world size set by the user's torchrun or srun, or 1 if neither started this process."""
     if "LOCAL_RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
         _translate_slurm()
     return int(os.environ.get("WORLD_SIZE", "1")) if "LOCAL_RANK" in os.environ else 1
@@ -30,20 +30,20 @@ def is_follower() -> bool:
 
 
 def join() -> None:
-    """Meet the other ranks now. They would give up on one that first downloads and tokenizes for long."""
+    """Join the process group early, before downloads and tokenizing make the other ranks' rendezvous time out."""
     if external_ranks() > 1:
         with quiet_libraries(verbose=False):
             _worker()
 
 
 def follow() -> int:
-    """Serve the first rank, which alone reads the config, prints and writes. Return the exit status."""
+    """On ranks other than 0, execute rank 0's backend calls until it finishes, and return its exit status."""
     with quiet_libraries(verbose=False):
         return _worker().follow().status
 
 
 def dismiss(outcome: ExitStatus) -> None:
-    """Let the other ranks exit. They wait for this even if the first had nothing to train."""
+    """On rank 0, tell the other ranks to exit with `outcome`. They wait for this even if nothing was trained."""
     if external_ranks() > 1 and not is_follower():
         _worker().dismiss(outcome)
 
@@ -57,14 +57,14 @@ class ExternalWorkers:
         return _worker().lead(Call(method, arguments, bool(prefetch)), callback, prefetch)
 
     def close(self, outcome: ExitStatus) -> None:
-        """Unload the model. The ranks stay, for a sweep's next trial."""
+        """Unload the model on every rank. The processes keep running, for a sweep's next trial."""
         if _worker.cache_info().currsize and _worker().is_ready:
             self.call("close")
 
 
 @cache
 def _worker() -> "Worker":
-    # Only the first rank reads the config, so these are what every run would set.
+    # Only rank 0 reads the config, so set the variables that every run would set.
     set_environment(DeviceSettings())
     for each in DEVICES.values():
         if each.is_expected():

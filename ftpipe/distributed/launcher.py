@@ -1,4 +1,7 @@
-"""Starting this node's ranks through torchrun, talking to the first, and noticing when any is gone."""
+"""Launches this node's workers through torchrun, sends calls to rank 0, and reports any worker that dies.
+
+Run with `python -m`, this module is the child process that hosts torchrun.
+"""
 
 import os
 import shutil
@@ -39,7 +42,7 @@ _POLL_SECONDS, _EXIT_SECONDS, _RENDEZVOUS_SECONDS = 0.1, 3.0, 1800
 
 class LaunchedWorkers:
     def __init__(self, engine: EngineSettings, processes: int, node: dict[str, Any], *, verbose: bool) -> None:
-        """Prepare this node's workers, which are given `node`. They start with the first call."""
+        """Prepare this node's workers, which start on the first call and read `node` from a JSON file."""
         self._engine, self._processes, self._node, self._verbose = engine, processes, node, verbose
         self._agent: subprocess.Popen[bytes] | None = None
         self._connection: Connection | None = None
@@ -66,7 +69,7 @@ class LaunchedWorkers:
             self._fail()
 
     def follow(self) -> ExitStatus:
-        """Let the workers of a node other than the first serve until they are dismissed."""
+        """On a node other than node 0, start the workers, wait until they are dismissed, and return their status."""
         self._start()
         with deferred_signals() as check:
             while not self._has_ended():
@@ -97,7 +100,7 @@ class LaunchedWorkers:
         command = [sys.executable, "-m", "ftpipe.distributed.launcher", str(self._folder), *self._torchrun_options()]
         with (self._folder / "log").open("wb") as log:
             output = sys.__stderr__ if self._verbose else log
-            # In a session of their own, the ranks do not get the terminal's Ctrl-C, and are still there to save.
+            # In a separate session, the ranks do not get the terminal's Ctrl-C, and are still there to save.
             self._agent = subprocess.Popen(
                 command,
                 env=self._environment(),
@@ -194,6 +197,7 @@ def kill_all(processes: list[psutil.Process]) -> None:
 
 
 def supervise_torchrun(folder: Path, arguments: list[str]) -> None:
+    """Run torchrun in a thread, and kill its workers as soon as the parent ftpipe process is gone."""
     # A scheduler signals every process. On the main thread torchrun would answer by ending the ranks before they save.
     for number in SHARED_SIGNALS:
         signal.signal(number, lambda number, frame: None)

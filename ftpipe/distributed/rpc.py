@@ -1,4 +1,4 @@
-"""What the driver and the workers say to each other."""
+"""The messages that the driver process and the distributed workers exchange."""
 
 import signal
 from collections.abc import Callable
@@ -7,20 +7,20 @@ from typing import Any, Protocol
 
 from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted, first_line
 
-# In a node's private folder: what its ranks need to know, the driver's socket, how it ended, and who died how.
+# Files in a node's temporary folder: its settings, the driver's socket, the outcome, and ranks' exit codes.
 NODE, SOCKET, OUTCOME, EXITS = "node.json", "driver", "outcome.json", "exits.json"
-# Those that a terminal or a scheduler may send to every process of a run.
+# The signals that a terminal or a scheduler may send to every process of a run.
 SHARED_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR2") if hasattr(signal, name)]
 # A method whose name begins so is the teacher's.
 TEACHER = "teacher."
 Relay = Callable[[Any], None]
-# Waits for the ranks' parts of a later call, and returns them, or None.
+# Waits for the next step's plan, and returns each rank's serialized part of it, or None.
 Prefetch = Callable[[], list[bytes] | None]
 
 
 @dataclass(frozen=True)
 class ExitStatus:
-    """How the workers' job ended."""
+    """The exit status and error message with which a distributed run ended."""
 
     status: int = 0
     message: str = ""
@@ -46,14 +46,14 @@ class Reply:
 
 
 class Callback:
-    """Takes the place of a function among a call's arguments. The first worker sends its calls back to the driver."""
+    """A placeholder for a callback argument in a remote call. Rank 0 relays each invocation back to the driver."""
 
 
 @dataclass(frozen=True)
 class Scattered:
-    """Takes the place of an argument of which each rank gets only its own part, as a pickle."""
+    """A remote call's argument that is scattered, so that each rank receives only its own serialized part."""
 
-    # None stands for those that were sent during the call before.
+    # None means the parts that were prefetched during the previous call.
     parts: list[bytes] | None
 
 
@@ -61,7 +61,7 @@ class Scattered:
 class Call:
     method: str
     arguments: tuple[Any, ...] = ()
-    # While it runs, the ranks are sent their parts of a later call.
+    # Whether the next step's plan is scattered to the ranks while this call runs.
     has_prefetch: bool = False
 
 
@@ -69,6 +69,6 @@ class WorkerGroup(Protocol):
     def call(
         self, method: str, *arguments: Any, callback: Relay | None = None, prefetch: Prefetch | None = None
     ) -> Reply:
-        """Run a method of the backend, or `meet`, `open` or `close`, on every worker. Return the first one's reply."""
+        """Call a backend method, or `meet`, `open` or `close`, on every worker, and return rank 0's reply."""
 
     def close(self, outcome: ExitStatus) -> None: ...

@@ -1,4 +1,4 @@
-"""A thread on each rank that keeps in touch with the others, whatever the main thread is waiting for."""
+"""A distributed worker: one rank, which executes the driver's calls on its backend and watches for dead ranks."""
 
 import atexit
 import os
@@ -50,10 +50,12 @@ _UNWINDING_SECONDS = 1.0
 
 
 class Heartbeat:
+    """A background thread that shares failures and stop requests among the ranks, even while the main thread blocks."""
+
     def __init__(self, on_failure: Callable[[ExitStatus | None], None]) -> None:
-        """Start beating. `on_failure` gets the error of the rank that failed, or None if one is simply gone."""
+        """Start the heartbeat thread. `on_failure` gets the failed rank's error, or None if a rank vanished."""
         self.wants_to_stop = self.any_wants_to_stop = False
-        # How many of the first rank's calls this one has made, or is waiting for.
+        # How many of rank 0's calls this rank has executed or is waiting for.
         self.calls = 0
         self.failure: ExitStatus | None = None
         self._own_failure: ExitStatus | None = None
@@ -67,7 +69,7 @@ class Heartbeat:
         return self._ended.is_set()
 
     def end(self, failure: ExitStatus | None = None) -> None:
-        """Wait until every rank is done, or knows of a failure."""
+        """Mark this rank as done or failed, and wait until all ranks are done or have heard of a failure."""
         self._own_failure, self._is_done = failure, True
         self._ended.wait()
 
@@ -97,12 +99,12 @@ class Heartbeat:
 
 class Worker:
     def __init__(self, folder: Path | None) -> None:
-        """Join the process group. `folder` is the node's, or None under the user's own launcher."""
+        """Join the process group. `folder` is the node's temporary folder, or None under the user's own launcher."""
         self._folder = folder
         node = self._node = (folder and read_json(folder / NODE)) or {}
         self.ranks = ProcessGroup(folder / "ranks" if folder and node["alone"] else None)
         self._is_driver = folder is None and self.ranks.rank == 0
-        # By whether it is a teacher's.
+        # Keyed by whether the model is a teacher.
         self._backends: dict[bool, Any] = {}
         self._sent_ahead: Any = None
         self.is_ready, self._has_raised = True, False
@@ -123,13 +125,13 @@ class Worker:
             self.lead(Call("dismiss", (outcome,)))
 
     def follow(self) -> ExitStatus:
-        """Serve calls until the first rank dismisses the others."""
+        """Execute the calls that rank 0 broadcasts until it dismisses this rank, and return the exit status."""
         while not isinstance(value := self.lead(Call("")).value, ExitStatus):
             pass
         return value
 
     def _serve(self, call: Call, callback: Relay | None, prefetch: Prefetch | None) -> Reply:
-        """Make the first rank's call, with this rank's part of any argument that is dealt."""
+        """Broadcast a call from rank 0, scatter its per-rank arguments, and execute it on this rank."""
         parts = [each.parts for each in call.arguments if isinstance(each, Scattered) and each.parts]
         emptied = (Scattered([]) if isinstance(each, Scattered) and each.parts else each for each in call.arguments)
         call, arguments = self.ranks.broadcast(replace(call, arguments=tuple(emptied))), []
@@ -169,7 +171,7 @@ class Worker:
         return Reply(value, stop_requested=self._heartbeat.any_wants_to_stop)
 
     def _meet(self) -> list[dict[str, Any]]:
-        """Return what each rank's node believes the run to be."""
+        """Gather every rank's description of the run, so that the driver can check that all nodes agree."""
         return self.ranks.all_gather(self._node["claim"])
 
     def _open(self, job: Job) -> tuple[ExecutionOptions, bool, list[int]]:
@@ -219,7 +221,7 @@ class Worker:
         self._heartbeat.wants_to_stop = True
 
     def _on_failure(self, failure: ExitStatus | None) -> None:
-        """End the process, since its main thread may be waiting for a GPU that will never answer."""
+        """Report a rank's failure and exit the process, whose main thread may be stuck in a collective."""
         if self._is_driver:
             time.sleep(_UNWINDING_SECONDS)
             if self._has_raised:

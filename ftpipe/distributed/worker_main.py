@@ -1,4 +1,4 @@
-"""The process that torchrun starts for each rank. The first one relays the driver's commands."""
+"""The entry point that torchrun starts for each rank. Rank 0 receives the driver's calls over a Unix socket."""
 
 import os
 import socket

@@ -1,1 +1,1 @@
-"""A description of each device type, and how to find one without importing torch."""
+"""Device types, their settings, and how to detect and choose one without importing torch."""

@@ -1,4 +1,4 @@
-"""The device seam: what the rest of ftpipe asks about a type of device."""
+"""The device types (CPU, CUDA, Gaudi and MLX): what each supports, and how to detect it without importing torch."""
 
 import ctypes
 import importlib.machinery
@@ -34,7 +34,7 @@ print(json.dumps([count, first and first.total_memory, first and first.gcnArchNa
 """
 # Vega, and RDNA before its third generation.
 _AMD_WITHOUT_BF16 = ("gfx900", "gfx906", "gfx10")
-# Gaudi 2's. Asking a device would acquire it.
+# Gaudi 2's memory. Querying an HPU for its real size would acquire the device.
 _SMALLEST_MEMORY = 96 << 30
 _HABANA_VENDOR = "0x1da3"
 _COUNT_HPUS = """
@@ -42,13 +42,13 @@ import torch, habana_frameworks.torch
 print(torch.hpu.device_count() if torch.hpu.is_available() else 0)
 """
 _GRAPH_CACHE_MB = 8192
-# The bridge's own lists round every product, mean and softmax to bf16, even where a model asks for fp32. These lower
-# matrix products only, as CUDA's do.
+# Gaudi's default autocast lists round every product, mean and softmax to bf16, even where a model asks for fp32.
+# These lower matrix products only, as CUDA's do.
 _AUTOCAST_LISTS = {
     "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST": Path(__file__).with_name("hpu_autocast") / "bf16.txt",
     "PT_HPU_AUTOCAST_FP32_OPS_LIST": Path(__file__).with_name("hpu_autocast") / "fp32.txt",
 }
-# Every machine has this one.
+# The device that every machine has.
 FALLBACK = "cpu"
 
 
@@ -69,35 +69,35 @@ class DeviceType(ABC):
     # How messages name it: "a CPU".
     label: str
     framework = "torch"
-    # The `module:Class` of its torch half, if its framework is torch.
+    # The `module:Class` of its `TorchDevice`, if its framework is torch.
     torch_device = ""
-    # The settings that it takes, of those that only some devices have a use for.
+    # The device-specific settings that apply to it.
     settings: tuple[str, ...] = ()
     precisions: tuple[str, ...] = ("fp32", "bf16", "fp16")
     optimizers: tuple[str, ...] = ("adamw",)
     four_bit_format: FourBitFormat = "bitsandbytes"
     reads_fp4 = True
-    # It compiles a graph for each shape, so rows are padded to a few fixed lengths.
+    # Whether it compiles a graph for each shape, so that rows must be padded to a few fixed lengths.
     needs_static_shapes = False
     pins_memory = False
-    # Training has no fused attention, so each block keeps its matrix of scores for the backward pass.
+    # Whether training lacks fused attention, so that each block keeps its score matrix for the backward pass.
     keeps_attention_scores = False
-    # A folder in the cache that its runtime fills.
+    # The folder in ftpipe's cache where its runtime stores compiled graphs.
     cache_folder: str | None = None
     # Each micro-batch reads all the weights, so larger ones are faster. Past this size the gain is too small.
     enough_tokens: int
-    # The same for the answers that are generated together, where their cache fits.
+    # The same for generation: the largest useful batch of sequences, if their KV cache fits.
     answers_at_once = 64
     # The memory that the chunked loss works in, and how many logits it computes at once.
     logits_bytes, logits_at_once = 1 << 27, 1 << 23
     # The memory that is taken before any model is loaded.
     runtime_bytes = 550e6
-    # The share of its best matrix product's speed that training reaches, as the benchmarks show it.
+    # The share of its peak matmul speed that training reaches, as measured by the benchmarks.
     efficiency = 0.35
 
     @abstractmethod
     def find(self) -> DeviceInfo:
-        """Look for the device, without importing torch."""
+        """Detect whether this device is present and usable, without importing torch."""
 
     def largest_budget(self, precision: str) -> int:
         return self.enough_tokens
@@ -110,15 +110,15 @@ class DeviceType(ABC):
         return f"found {self.label}"
 
     def runtime_facts(self) -> list[str | None]:
-        """Return what decides its arithmetic beside its name and the tensor library's version."""
+        """Return the library versions and hardware features that can change this device's results, for cache keys."""
         return []
 
     def set_environment(self, cache: Path | None) -> None:  # noqa: B027
-        """Set the variables that its runtime reads when it is first imported."""
+        """Set the environment variables that the device's runtime reads when it is first imported."""
 
 
 class Accelerator(DeviceType):
-    """A device with its own memory, of which a machine can have several."""
+    """A device type with dedicated memory, such as a GPU, of which a machine can have several."""
 
     noun: str
     # The environment variable that lists the visible ones.
@@ -129,7 +129,7 @@ class Accelerator(DeviceType):
         return f"found {count(found.count, self.noun)}"
 
     def show_only(self, indices: list[int], variable: str | None = None) -> None:
-        """Hide all other devices from this process and its children."""
+        """Make only the devices at `indices` visible to this process and its children."""
         variable = variable or self.visible_variable
         # A scheduler may have hidden some already. Indices count within the rest, also in a sweep's later trials.
         allowed = os.environ.setdefault(f"FTPIPE_{variable}", os.environ.get(variable, "all"))
@@ -144,10 +144,10 @@ class Accelerator(DeviceType):
 
 @cache
 def ask_torch(script: str, *visible: str | None) -> tuple[bool, str]:
-    """Run a script in a process of its own, and return whether it succeeded and its last line.
+    """Run a Python script in a subprocess, and return whether it succeeded and its last line of output.
 
-    A device's runtime cannot be unloaded, and importing it takes seconds. So each script runs once for each choice
-    of `visible` devices.
+    A device's runtime cannot be unloaded, and importing it takes seconds. So the result is cached for each script and
+    each choice of `visible` devices.
     """
     environment = {**os.environ, "PT_HPU_LAZY_MODE": "0"}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
@@ -183,7 +183,7 @@ class Cpu(DeviceType):
 
 
 def is_amd_with_full_avx512() -> bool:
-    """Zen 4 has AVX-512 too, but computes it in two halves, no faster than AVX2."""
+    """Return whether the CPU is an AMD Zen 5 or later. Zen 4 has AVX-512 too, but it is no faster there than AVX2."""
     is_recent = any(int(family) >= _ZEN_5 for family in _cpuinfo("cpu family"))
     return is_recent and "AuthenticAMD" in _cpuinfo("vendor_id") and "avx512f" in _cpuinfo("flags")
 
@@ -197,6 +197,8 @@ def _cpuinfo(field: str) -> set[str]:
 
 
 class Cuda(Accelerator):
+    """The GPUs that torch calls `cuda`: NVIDIA's, or AMD's if torch was built for ROCm."""
+
     label, noun, visible_variable = "a CUDA GPU", "CUDA GPU", "CUDA_VISIBLE_DEVICES"
     torch_device = "ftpipe.backends.torch.devices.cuda:CudaDevice"
     settings = (
@@ -249,7 +251,7 @@ def _find_nvidia_gpus() -> DeviceInfo:
 
 
 def _find_amd_gpus() -> DeviceInfo:
-    """Ask torch, since its wheels bring their own ROCm runtime, and loading another one first breaks them."""
+    """Detect AMD GPUs through torch in a subprocess, since loading another ROCm runtime would break torch's own."""
     visible = (os.environ.get(f"{name}_VISIBLE_DEVICES") for name in ("CUDA", "HIP", "ROCR"))
     started, answer = ask_torch(_DESCRIBE_AMD_GPUS, *visible)
     if not started:
@@ -336,12 +338,13 @@ class Mlx(DeviceType):
         return "this is Apple silicon"
 
 
+# By the name that `device=` takes, in the order in which `auto` tries them.
 DEVICES: dict[str, DeviceType] = {"cpu": Cpu(), "cuda": Cuda(), "hpu": Hpu(), "mlx": Mlx()}
 ACCELERATORS = {name: each for name, each in DEVICES.items() if isinstance(each, Accelerator)}
 BITSANDBYTES_DEVICES = tuple(name for name, each in DEVICES.items() if each.four_bit_format == "bitsandbytes")
 
 
 def devices_taking(key: str, **details: Any) -> Condition:
-    """Return the condition of a setting that only some devices have a use for."""
+    """Return the condition under which the setting `key` applies: that the device is one that supports it."""
     kinds = [name for name, each in DEVICES.items() if key in each.settings]
     return only_with("device.kind", "auto", *kinds, fix=f"use device={' or '.join(kinds)}", **details)

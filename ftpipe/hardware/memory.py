@@ -1,4 +1,4 @@
-"""Main memory, and giving memory back."""
+"""Measures free and peak host memory, and releases the memory of unloaded models."""
 
 import ctypes
 import gc
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-# For version 2 and version 1: the file with the limit, and the figure for what cannot be dropped.
+# For cgroups v2 and v1: the file with the limit, and the memory.stat field for memory that cannot be reclaimed.
 _CGROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
@@ -19,7 +19,7 @@ def free_main_memory() -> int:
 
 
 def room_in_cgroups(root: Path) -> Iterator[int]:
-    """Yield what each control group above this process may still take. File caches count as free."""
+    """Yield the bytes left under the memory limit of each cgroup that contains this process. Page cache is free."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, path = line.split(":", 2)
@@ -33,7 +33,7 @@ def room_in_cgroups(root: Path) -> Iterator[int]:
 
 
 def release_memory() -> None:
-    """Free the memory of dropped models, which hold reference cycles."""
+    """Collect garbage, empty torch's and MLX's device caches, and return freed host memory to the system."""
     gc.collect()
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -45,7 +45,7 @@ def release_memory() -> None:
 
 
 def peak_main_memory() -> int:
-    """Return this process's peak since it started."""
+    """Return this process's peak resident memory in bytes."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     import resource

@@ -1,4 +1,4 @@
-"""Choosing the device and precision without importing torch, so that a cached run need not."""
+"""Chooses a run's device and precision without importing torch, and splits the hardware among parallel trials."""
 
 import os
 import time
@@ -12,9 +12,7 @@ from filelock import FileLock, Timeout
 
 from ftpipe.hardware.devices import ACCELERATORS, DEVICES, FALLBACK, DeviceInfo, DeviceType
 from ftpipe.hardware.settings import FP32, DeviceSettings
-from ftpipe.pipeline.applicability import (
-    enforce_facts,
-)
+from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
 
 # By `model_type`, the families whose activations pass fp16's largest number. vLLM refuses fp16 for Gemma 2 and 3, GLM-4
@@ -28,12 +26,14 @@ _OVERFLOW_FP16 = {
     "glm4": "GLM-4",
     "plamo2": "PLaMo 2",
 }
-# Held for as long as the process lives, since it cannot let go of a GPU that it has used.
+# Slot locks are held until the process ends, since it cannot release a GPU that it has used.
 _held: list[FileLock] = []
 
 
 @dataclass(frozen=True)
 class Device:
+    """The device type and precision that a run uses, with `auto` resolved."""
+
     kind: str
     precision: str
     # How many are visible; 0 if it is no accelerator.
@@ -47,7 +47,7 @@ class Device:
 
     @property
     def is_the_reference(self) -> bool:
-        """Return whether this is the arithmetic that the device check compares all others with."""
+        """Return whether this is the CPU in fp32, which the device check uses as its reference."""
         return (self.kind, self.precision) == (FALLBACK, "fp32")
 
     @property
@@ -56,7 +56,7 @@ class Device:
 
 
 def set_environment(settings: DeviceSettings) -> None:
-    """Set the variables that torch and the drivers read once, when they are first loaded."""
+    """Set the thread, visible-device and allocator variables that torch and the drivers read when first loaded."""
     if settings.threads:
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(settings.threads)
     if settings.card_list:
@@ -67,7 +67,7 @@ def set_environment(settings: DeviceSettings) -> None:
 
 
 def choose_device(settings: DeviceSettings, *, must_exist: bool) -> Device:
-    """Resolve `auto` for any model. A device that is missing and need not exist gets its usual precision."""
+    """Resolve the device and precision settings. Without `must_exist`, an absent device gets its usual precision."""
     kind, asked = _implied_kind(settings)
     kind, found, reason = _best() if kind == "auto" else (kind, DEVICES[kind].find(), "")
     if found.obstacle and must_exist:
@@ -88,7 +88,7 @@ def choose_device(settings: DeviceSettings, *, must_exist: bool) -> Device:
 
 
 def family_that_overflows_fp16(config: dict[str, Any]) -> str | None:
-    """Return the name of a transformers config's family, if that is known to overflow in fp16."""
+    """Return the model family's name if its activations are known to overflow in fp16, or else None."""
     # A vision model, such as PaliGemma 2, overflows where its language model does.
     types = (str(each.get("model_type")) for each in (config, config.get("text_config") or {}))
     return next(filter(None, (_OVERFLOW_FP16.get(each.removesuffix("_text")) for each in types)), None)
@@ -102,7 +102,7 @@ def fastest_precision(found: DeviceInfo, settings: DeviceSettings) -> str:
 
 
 def _best() -> tuple[str, DeviceInfo, str]:
-    """Return the first expected device that works, or else the CPU, with the reason."""
+    """Return the kind and info of the first usable accelerator, or else of the CPU, and the reason for the choice."""
     obstacle = ""
     for kind, each in DEVICES.items():
         if each.is_expected():
@@ -113,7 +113,7 @@ def _best() -> tuple[str, DeviceInfo, str]:
 
 
 def _implied_kind(settings: DeviceSettings) -> tuple[str, str]:
-    """Return the device that the settings ask for, and the setting that does. It is `auto` if any would do."""
+    """Return the device kind that the settings require (`auto` if none), and the setting that requires it."""
     key = "device.tf32" if settings.tf32 else "device.cards" if settings.card_list else None
     if settings.kind != "auto" or key is None:
         return settings.kind, f"device={settings.kind}"
@@ -125,7 +125,7 @@ def usable_cores() -> list[int]:
 
 
 def take_slot(folder: Path, slots: int, cores: list[int], accelerators: dict[str, int]) -> str:
-    """Narrow this process to its share, and say what that is. `accelerators` counts those of each kind."""
+    """Restrict this process to one parallel trial's share of the cores and accelerators, and describe that share."""
     slot = _free_slot(folder, slots)
     own = _share(cores, slot, slots)
     if hasattr(os, "sched_setaffinity"):
@@ -152,6 +152,6 @@ def _free_slot(folder: Path, slots: int) -> int:
 
 
 def _share(units: list[int], slot: int, slots: int) -> list[int]:
-    """Return a slot's share. Shares are equal, so that trials' times can be compared."""
+    """Return the cores or devices for one slot. All slots get equally many, so that trials' times are comparable."""
     each = len(units) // slots
     return units[slot * each : (slot + 1) * each] if each else [units[slot % len(units)]]

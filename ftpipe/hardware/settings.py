@@ -1,12 +1,10 @@
-"""The `device` settings."""
+"""The `device` settings: device type, precision, memory and fast paths."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from ftpipe.hardware.devices import DEVICES, devices_taking
-from ftpipe.pipeline.applicability import (
-    only_with,
-)
+from ftpipe.pipeline.applicability import only_with
 from ftpipe.pipeline.settings import RUNTIME, Condition, setting
 
 FP32 = Condition("fp32 arithmetic", "in {precision}", "add device.precision=fp32")

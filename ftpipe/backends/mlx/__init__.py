@@ -1,1 +1,1 @@
-"""The MLX backend. It imports no torch."""
+"""The MLX backend, for Apple silicon. It does not import torch."""

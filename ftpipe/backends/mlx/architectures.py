@@ -1,7 +1,8 @@
-"""Reading a config.json as transformers does, since adapters and exports are used there.
+"""The model architectures that the MLX backend supports, with their configs read as transformers reads them.
 
-mlx-lm passes over what it does not know, such as `rope_parameters` and most attention windows, and has other defaults.
-So only architectures that the tests compare with transformers are accepted.
+Adapters and exports are used in transformers, so its reading counts. mlx-lm ignores fields that it does not know, such
+as `rope_parameters` and most attention windows, and has other defaults. So only architectures that the tests compare
+with transformers are accepted.
 """
 
 import importlib
@@ -46,7 +47,7 @@ DEFAULTS = {name: _COMMON | own for name, own in _BY_TYPE.items()}
 _MULTIMODAL = {"gemma3": "gemma3_text"}
 _YARN_OPTIONS_THAT_DIFFER = ("attention_factor", "mscale", "mscale_all_dim")
 # Importing mlx_lm itself imports torch, through transformers, and lowers the process's limit on open files.
-# Its models/ folder does neither, so it is imported as a package of its own.
+# Its models/ folder does neither, so that is imported as a separate package.
 _PACKAGE = "ftpipe_mlx_lm_models"
 
 
@@ -57,12 +58,12 @@ class Architecture:
     kind: str
     config: dict[str, Any]
     is_multimodal: bool
-    # Of a base that is stored in MLX's quantized format.
+    # The `quantization` field of a model that is stored in MLX's quantized format.
     quantization: dict[str, Any] | None
 
     @classmethod
     def of(cls, name: str, whole: dict[str, Any]) -> "Architecture":
-        """Read the architecture from config.json alone, so that a refusal comes before the download."""
+        """Parse a config.json, and refuse an unsupported model before its weights are downloaded."""
         kind = _MULTIMODAL.get(whole["model_type"], whole["model_type"])
         if kind not in DEFAULTS:
             raise InputError(
@@ -78,7 +79,7 @@ class Architecture:
 
     @property
     def trunk_name(self) -> str:
-        """Return what transformers calls the module that holds the embeddings and the blocks."""
+        """Return transformers' name for the module that holds the embeddings and the decoder blocks."""
         return "model.language_model" if self.is_multimodal else "model"
 
     @property
@@ -105,7 +106,7 @@ class Architecture:
         raise InputError(f"model.name={self.model_name} has {what}, which device=mlx does not support. {fix}")
 
     def _check_options(self) -> None:
-        """Refuse options that change transformers' arithmetic, and that mlx-lm's code for this type lacks."""
+        """Refuse config options that transformers implements and mlx-lm's code for this model type does not."""
         config, is_gemma = self.config, self.kind.startswith("gemma")
         activation = "hidden_activation" if is_gemma else "hidden_act"
         if config[activation] != DEFAULTS[self.kind][activation]:
@@ -121,6 +122,7 @@ class Architecture:
 
 
 def rope_parameters(architecture: Architecture, layer_type: str) -> dict[str, Any]:
+    """Return a layer type's rotary embedding parameters, from the config format of transformers 4 or 5."""
     config = architecture.config
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     theta = config["rope_theta"]
@@ -141,7 +143,7 @@ def rope_parameters(architecture: Architecture, layer_type: str) -> dict[str, An
 
 
 def fixed_up_to(architecture: Architecture) -> int | None:
-    """Return the length past which transformers changes the encoding with each micro-batch's longest row."""
+    """Return the sequence length past which transformers rescales the rotary embedding for each batch, if any."""
     rope = rope_parameters(architecture, "full_attention")
     lengths = {
         "longrope": rope["original_max_position_embeddings"],
@@ -151,7 +153,7 @@ def fixed_up_to(architecture: Architecture) -> int | None:
 
 
 def make_rope(architecture: Architecture, layer_type: str, unscaled: Any) -> Any:
-    """Return a rotary encoding to replace mlx-lm's plain one, which knows the width and the order of pairs."""
+    """Build a layer's scaled rotary embedding. Its width and pairing come from mlx-lm's `unscaled` one."""
     code, rope = model_code("rope_utils"), rope_parameters(architecture, layer_type)
     kind, context = rope["type"], architecture.config.get("max_position_embeddings")
     if kind == "longrope":
@@ -174,7 +176,7 @@ def make_rope(architecture: Architecture, layer_type: str, unscaled: Any) -> Any
 
 
 def model_code(name: str) -> Any:
-    """Import the module `mlx_lm.models.<name>`."""
+    """Import `mlx_lm.models.<name>` without importing the rest of mlx-lm."""
     if _PACKAGE not in sys.modules:
         library = importlib.util.find_spec("mlx_lm")
         assert library and library.origin

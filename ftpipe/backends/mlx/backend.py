@@ -1,4 +1,4 @@
-"""The MLX backend: a loaded model, its optimizer, and the operations that the loop asks for."""
+"""The MLX implementation of `Backend`: it loads a model, and trains, evaluates and generates with it."""
 
 import gc
 import math
@@ -49,7 +49,7 @@ class MlxBackend:
                 "These help: method=qlora, device.precision=bf16, a smaller model."
             ) from None
         self.token_rows = self._method.token_rows
-        # New handles on the same values, so that nothing is copied until training replaces those.
+        # New references to the same buffers, so that nothing is copied until training replaces the weights.
         starting = self.model.parameters.read() if job.keeps_starting_weights else {}
         self._starting_weights = {name: mx.array(each) for name, each in starting.items()}
         self.execution = self.fit_execution((CHUNKED_LOSS,) if job.settings.fast_paths else ())

@@ -1,4 +1,4 @@
-"""The device and its memory. The Metal branches have not run on Apple hardware."""
+"""MLX's device, memory and array files. The Metal branches have not run on Apple hardware."""
 
 import platform
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def free_bytes() -> int:
 
 
 def keep_resident() -> None:
-    """Let Metal wire as much memory as the budget counts on, so that macOS pages no weights out between steps."""
+    """Raise Metal's wired memory limit, so that macOS does not page the weights out between steps."""
     if _is_metal():
         mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
 
@@ -52,7 +52,7 @@ def _is_metal() -> bool:
 
 
 def load_arrays(path: Path) -> Arrays:
-    """Open a file's arrays. Each is read when it is first needed."""
+    """Open a safetensors file lazily: each array is read from disk when it is first evaluated."""
     return cast(Arrays, mx.load(str(path)))
 
 

@@ -1,4 +1,4 @@
-"""An MLX model with a cache of slots."""
+"""Batched generation on MLX: a KV cache with one slot for each sequence that is being decoded."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,11 +18,11 @@ _Prefilled = list[tuple[mx.array, mx.array]]
 
 
 class _LayerCache:
-    """One layer's keys and values, as (slots, heads, tokens, size), with the interface of mlx-lm's caches."""
+    """One layer's keys and values, shaped (slots, heads, tokens, head size), with mlx-lm's KV cache interface."""
 
     def __init__(self, slots: int, example: tuple[mx.array, mx.array]) -> None:
         self.pair = [mx.zeros((slots, len(each), 0, each.shape[2]), each.dtype) for each in example]
-        # Of the slots in use, and the longest of them once the step is taken.
+        # The length of each slot in use, and the longest length after the current decoding step.
         self.offset, self.width = mx.array([]), 0
 
     def make_room(self, tokens: int) -> None:
@@ -41,7 +41,7 @@ class _LayerCache:
 
 
 class MlxSlots:
-    """The common prefix is computed once, and each slot has a copy of its keys and values."""
+    """The MLX KV cache for batched decoding. The prompts' common prefix is computed once and copied to each slot."""
 
     prefill_tokens = _PROMPT_TOKENS_AT_ONCE
 

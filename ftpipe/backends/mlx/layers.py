@@ -1,4 +1,7 @@
-"""Trainable weights by their checkpoint names, which are those of transformers and peft."""
+"""Replacements for mlx-lm's layers that add LoRA, quantization, trainable token rows and gradient checkpointing.
+
+Like torch's autocast, they cast fp32 weights to the compute dtype on each use.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,8 +22,10 @@ def trainable_dtype(job: Job) -> mx.Dtype:
 
 
 class Parameters:
+    """The trainable weights, by the names that transformers and peft give them in checkpoints."""
+
     def __init__(self) -> None:
-        # The module that holds each, and its key there.
+        # For each weight, the module that holds it and its key there.
         self._places: dict[str, tuple[Any, str]] = {}
 
     def add(self, name: str, module: Any, key: str) -> None:
@@ -44,7 +49,7 @@ class Parameters:
             self.write(before)
 
     def as_argument(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Return the function with weights as its first argument, since MLX differentiates by arguments only."""
+        """Wrap `function` to take the trainable weights as a first argument, since MLX differentiates only those."""
 
         def with_weights(values: Arrays, *arguments: Any) -> Any:
             with self.replaced(values):
@@ -55,9 +60,9 @@ class Parameters:
 
 @dataclass
 class RunMode:
-    """How the current micro-batch runs. One object, shared by a model's layers."""
+    """The gradient checkpointing and dropout state of the current micro-batch, shared by all of a model's layers."""
 
-    # So many of the first blocks are recomputed in the backward pass.
+    # How many of the first blocks are recomputed in the backward pass.
     checkpointed_blocks: int = 0
     # None switches dropout off.
     dropout_seed: int | None = None
@@ -95,7 +100,7 @@ class Linear(nn.Module):
 
 
 class TokenTable(Linear):
-    """A row for each token: the embeddings, the output layer, or both. Some rows may be trained apart."""
+    """An embedding matrix or output layer, in which selected token rows can be trained while the rest is frozen."""
 
     def __init__(self, weight: mx.array, bias: mx.array | None, dtype: mx.Dtype) -> None:
         super().__init__(weight, bias, dtype)
@@ -121,7 +126,7 @@ class TokenTable(Linear):
 
 
 class Vocabulary(nn.Module):
-    """Stands where mlx-lm expects tied embeddings. `embedding` and `head` are one object if they really are tied."""
+    """The input embeddings and output layer, in place of mlx-lm's `embed_tokens`. If tied, both are one object."""
 
     def __init__(self, embedding: TokenTable, head: TokenTable, padding: int | None, scale: float) -> None:
         super().__init__()
@@ -139,7 +144,7 @@ class Vocabulary(nn.Module):
 
 
 class Lora(nn.Module):
-    """LoRA, or DoRA if it has a magnitude, with peft's arithmetic."""
+    """A LoRA layer that computes what peft's does. With a `magnitude` vector, it is DoRA."""
 
     def __init__(self, name: str, base: Linear, down: mx.array, scale: float, dropout: float, mode: RunMode) -> None:
         super().__init__()
@@ -165,15 +170,15 @@ class Lora(nn.Module):
     def _dropped(self, x: mx.array) -> mx.array:
         if not self._dropout or self._mode.dropout_seed is None:
             return x
-        # With a key of its own, a checkpointed block draws the same mask the second time.
+        # The key is explicit, so that a checkpointed block draws the same mask when it is recomputed.
         key = mx.random.key(seed_from(self._mode.dropout_seed, self._name))
         return x * mx.random.bernoulli(1 - self._dropout, x.shape, key=key) / (1 - self._dropout)
 
 
 class Block(nn.Module):
-    """One of mlx-lm's blocks, with its attention window and gradient checkpointing."""
+    """Wraps an mlx-lm decoder block to add sliding-window attention and gradient checkpointing."""
 
-    # mlx-lm's Llama asks this. Windows are applied here instead.
+    # mlx-lm's Llama reads this attribute. Windows are applied here instead.
     use_sliding = False
 
     def __init__(self, name: str, inner: Any, window: int | None, parameters: Parameters, mode: RunMode) -> None:

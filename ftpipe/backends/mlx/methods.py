@@ -1,4 +1,4 @@
-"""The MLX half of each method. Adapters are built as peft would build them, and written in its format."""
+"""Full fine-tuning, LoRA, QLoRA and DoRA on MLX. Adapters are built as peft builds them, and saved in its format."""
 
 import math
 from pathlib import Path
@@ -29,7 +29,7 @@ class MlxFrozen:
 
 
 class MlxFull:
-    """Full fine-tuning."""
+    """Full fine-tuning: makes every weight of the model trainable."""
 
     def __init__(self, model: Model, job: Job) -> None:
         if described_quantization(model):
@@ -143,7 +143,7 @@ def _saved_modules(model: Model, wanted: list[str] | None) -> list[str]:
 
 
 def quantize(model: Model) -> None:
-    """Quantize the linear layers, except those that already are, or whose width no group size divides."""
+    """Quantize the linear layers to MLX's 4-bit format, except any whose input width fits no group size."""
     if described_quantization(model):
         return
     for layer in model.linear_layers().values():

@@ -1,4 +1,4 @@
-"""Running a plan's micro-batches through the model."""
+"""Computes the loss, gradients and log-probabilities of a step's micro-batches on MLX."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -21,10 +21,10 @@ _FEWEST_POSITIONS = 128
 
 @dataclass(frozen=True)
 class PaddedBatch:
-    """A micro-batch, padded on the right. A causal model needs no mask for that."""
+    """A micro-batch as right-padded token ids, with its labels. Causal attention needs no mask for such padding."""
 
     ids: mx.array
-    # For each label, row by row: the place in the flattened ids that predicts it, the token or tokens, and its weight.
+    # For each label: the index in the flattened ids that predicts it, its token or tokens, and its weight.
     places: mx.array
     targets: mx.array
     counts: mx.array
@@ -62,7 +62,7 @@ def label_log_probabilities(model: Model, rows: PaddedBatch, execution: Executio
 
 
 def logits_of(model: Model, hidden: mx.array) -> mx.array:
-    """Compute logits as mlx-lm's models do after their last norm."""
+    """Apply the output layer to final hidden states, with the model's logit scaling and soft cap."""
     logits, options = model.vocabulary.head(hidden), model.whole.args
     if (scale := getattr(options, "logit_scale", 1) / getattr(options, "logits_scaling", 1)) != 1:
         logits = logits * scale
@@ -105,7 +105,7 @@ def predictions(model: Model, plan: StepPlan, top_k: int, on_progress: OnProgres
 def loss_and_gradients(
     model: Model, plan: StepPlan, seed: int | None, on_progress: OnProgress | None, loss_scale: float
 ) -> tuple[float, Arrays, SequenceLogProbs]:
-    """Return the plan's mean loss, and the scaled loss's gradients. Without a seed there is no dropout."""
+    """Return the step's mean loss, the scaled loss's gradients and sequence log-probabilities. No seed, no dropout."""
     differentiate = mx.value_and_grad(model.parameters.as_argument(_loss))
     total, gradients, log_probs, count = 0.0, Arrays(), SequenceLogProbs(), plan.token_counter(on_progress)
     try:
@@ -128,7 +128,7 @@ def loss_and_gradients(
 
 
 def _loss(model: Model, current: MicroBatch, execution: ExecutionOptions, scale: float) -> tuple[mx.array, mx.array]:
-    """Return the scaled loss, and the sequences' log-probabilities if the objective tells them apart."""
+    """Return a micro-batch's scaled loss, and each sequence's log-probability if the objective uses those."""
     rows = PaddedBatch.of(current)
     log_probs = label_log_probabilities(model, rows, execution)
     if current.loss is None:

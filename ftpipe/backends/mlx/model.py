@@ -1,4 +1,4 @@
-"""A base model's stored tensors. Each is read from disk only when it is needed, so QLoRA never holds them all."""
+"""Loads a base model for MLX: mlx-lm's model code, filled with the stored weights and ftpipe's layers."""
 
 import re
 from collections import Counter
@@ -22,7 +22,7 @@ HEAD = "lm_head"
 
 
 class StoredWeights:
-    """By the names of a text-only model."""
+    """A model's safetensors, under text-only names. Each is read lazily, so QLoRA never holds all in full precision."""
 
     def __init__(self, job: Job, architecture: Architecture, dtype: mx.Dtype) -> None:
         self._architecture, self._dtype, self._arithmetic = architecture, dtype, DTYPES[job.device.precision]
@@ -70,7 +70,7 @@ class StoredWeights:
 
 
 def _text_name(name: str) -> str:
-    """Return a weight's name within the language model. Multimodal checkpoints come in two layouts."""
+    """Strip the language-model prefix from a weight's name, in either layout of multimodal checkpoints."""
     return name.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
 
 
@@ -117,7 +117,7 @@ class Model:
 
     @contextmanager
     def in_float32(self) -> Iterator[None]:
-        """Make the linear layers compute in fp32. MLX then widens whatever meets their outputs."""
+        """Make the linear layers compute in fp32 inside the context. MLX's type promotion widens everything else."""
         layers = [*self.tables().values(), *self.linear_layers().values()]
         try:
             for layer in layers:
@@ -128,12 +128,12 @@ class Model:
                 layer.dtype = self.dtype
 
     def weights(self) -> Iterator[tuple[str, Any, str]]:
-        """Yield each of the base's weights as its module's name, that module, and its key there."""
+        """Yield (module name, module, "weight" or "bias") for each parameter of the base model."""
         for name, module in {**self.tables(), **self.modules}.items():
             yield from ((name, module, key) for key in ("weight", "bias") if key in module)
 
     def sizes(self) -> Counter[mx.Dtype]:
-        """Return how many of the base's weights have each type."""
+        """Count the base model's parameters by dtype."""
         sizes: Counter[mx.Dtype] = Counter()
         for _, module, key in self.weights():
             is_packed = module[key].dtype == mx.uint32
@@ -175,7 +175,7 @@ class Model:
         return Vocabulary(embedding, head, config.get("pad_token_id"), scale)
 
     def _grow_vocabulary(self, needed: int) -> list[int]:
-        """Add embedding rows as `models.loading.grow_embeddings` does, and return their tokens."""
+        """Extend the embeddings to `needed` rows, each new one the mean of the old, and return the new token ids."""
         added = list(range(len(self.vocabulary.embedding.weight), needed))
         for table in self.tables().values() if added else ():
             mean = table.weight.astype(mx.float32).mean(0, keepdims=True).astype(table.weight.dtype)
@@ -186,7 +186,7 @@ class Model:
 
 
 def _skeleton(architecture: Architecture) -> Any:
-    """Build mlx-lm's model without windows, scaled positions or a head. Its random weights are never computed."""
+    """Build mlx-lm's model without sliding windows, rope scaling or a head. Its lazy random weights take no memory."""
     rope = rope_parameters(architecture, "full_attention")
     config = {
         **architecture.config,

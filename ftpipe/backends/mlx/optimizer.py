@@ -1,4 +1,4 @@
-"""AdamW as torch computes it, and saving and restoring by parameter name."""
+"""AdamW for MLX. It matches torch's arithmetic, and reads and writes the same checkpoint files."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,11 +24,11 @@ class Optimizer:
             for kind in ("exp_avg", "exp_avg_sq")
             if job.trains
         }
-        # Now, so that the token budget is measured against what is left.
+        # Allocated now, so that the token budget is measured against the memory that is left.
         mx.eval(self._moments)
 
     def step(self, gradients: Arrays, loss_scale: float, norm: float, lr: float) -> None:
-        """Take a step, given the unscaled gradients' `norm`. The gradients are used up, to free their memory."""
+        """Clip by the unscaled gradient `norm` and take an AdamW step. Empties `gradients`, to free their memory."""
         limit = self._job.train.max_grad_norm
         factor = (limit / (norm + 1e-6) if limit and norm > limit else 1.0) / loss_scale
         self._steps += 1
@@ -99,6 +99,6 @@ def _load_like(path: Path, present: Arrays) -> Arrays:
 
 
 def _rounded_at_random(exact: mx.array, key: mx.array) -> mx.array:
-    """Round to bf16 stochastically. bf16 is fp32's upper half, so noise in the lower half carries over."""
+    """Round fp32 to bf16 stochastically, by adding noise to the lower 16 bits and truncating them."""
     noise = mx.random.randint(0, 1 << 16, exact.shape, mx.uint32, key=key)
     return ((exact.view(mx.uint32) + noise) >> 16).astype(mx.uint16).view(mx.bfloat16)

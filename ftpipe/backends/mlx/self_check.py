@@ -1,4 +1,4 @@
-"""Comparing the chunked loss with the plain model on a small probe, in loss and gradients."""
+"""MLX's self-check, which compares the chunked loss with the plain one, and its trace for the device check."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -33,7 +33,7 @@ _PARTS_OF_A_BLOCK = "self_attn", "mlp"
 
 
 def check_chunked_loss(model: Model, execution: ExecutionOptions, job: Job) -> dict[str, str]:
-    # Both paths attend alike, so the probe need not outgrow a window.
+    # Both paths use the same attention, so the probe need not be longer than a sliding window.
     probe = probe_rows(job.sample_tokens, 0)
 
     def outcome(paths: tuple[str, ...]) -> ProbeResult:
@@ -42,7 +42,7 @@ def check_chunked_loss(model: Model, execution: ExecutionOptions, job: Job) -> d
         loss, gradients, _ = loss_and_gradients(model, plan, None, None, PROBE_LOSS_SCALE)
         return ProbeResult(loss, {name: to_host(gradient_sample(each)) for name, each in gradients.items()})
 
-    # A new adapter's up matrices are zero, and so would the other half's gradients be.
+    # A new adapter's lora_B is zero, which would make lora_A's gradients zero.
     ups = {
         name: mx.random.normal(each.shape, each.dtype, scale=0.005, key=mx.random.key(number))
         for number, (name, each) in enumerate(model.parameters.read().items())
@@ -61,7 +61,7 @@ def check_chunked_loss(model: Model, execution: ExecutionOptions, job: Job) -> d
 
 @contextmanager
 def shifted_positions(model: Model, first_position: int) -> Iterator[None]:
-    """Make rows begin at this position, so that a short one reaches the positions of a long one."""
+    """Start position ids at `first_position`, so that a short probe exercises the positions of a long sequence."""
     with ExitStack() as stack:
         for block in model.trunk.layers if first_position else ():
             attention = block.inner.self_attn
@@ -70,6 +70,7 @@ def shifted_positions(model: Model, first_position: int) -> Iterator[None]:
 
 
 def trace_slice(model: Model, execution: ExecutionOptions, probe: DeviceProbe) -> Trace:
+    """Run the probe through a few blocks, and record each module's outputs and gradients for the device check."""
     plan, trunk, prefix = trace_plan(probe, execution), model.trunk, f"{model.architecture.trunk_name}."
     rows, blocks = PaddedBatch.of(plan.micro_batches[0]), {f"layers.{at}": trunk.layers[at] for at in probe.blocks}
     parts = [(name, part) for name in blocks for part in _PARTS_OF_A_BLOCK]
@@ -111,7 +112,7 @@ def trace_slice(model: Model, execution: ExecutionOptions, probe: DeviceProbe) -
 
 
 class _Watched(nn.Module):
-    # mlx-lm's Llama asks this of a block.
+    # mlx-lm's Llama reads this attribute of a block.
     use_sliding = False
 
     def __init__(self, name: str, module: Any, zero: mx.array, outputs: Arrays) -> None:

@@ -1,1 +1,1 @@
-"""The PyTorch backend, for CPUs, GPUs and HPUs."""
+"""The PyTorch backend, for CPUs, GPUs and Gaudi HPUs."""

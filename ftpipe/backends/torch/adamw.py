@@ -1,4 +1,4 @@
-"""The kinds of AdamW, each with its state allocated, so that the token budget is measured against what is free."""
+"""Builds AdamW: torch's, bitsandbytes' 8-bit or paged one, or a pure bf16 one with stochastic rounding."""
 
 from collections.abc import Iterable
 from typing import Any, cast
@@ -25,6 +25,7 @@ def parameter_groups(parameters: Iterable[nn.Parameter], train: TrainSettings) -
 
 
 def make_adamw(parameters: Iterable[nn.Parameter], job: Job, hardware: TorchDevice) -> torch.optim.Optimizer:
+    """Build the optimizer and allocate its state now, so that the token budget is fitted to the memory that is left."""
     groups, kind = parameter_groups(parameters, job.train), job.train.optimizer
     if kind != "adamw":
         return _from_bitsandbytes(groups, kind)
@@ -50,7 +51,7 @@ def _from_bitsandbytes(groups: list[dict[str, Any]], kind: str) -> torch.optim.O
 
 
 class Bf16AdamW(torch.optim.Optimizer):
-    """For bf16 weights and moments. Most updates are below bf16's spacing, so they are rounded at random, not away."""
+    """AdamW with bf16 weights and moments. It rounds stochastically, since most updates are below bf16's resolution."""
 
     def __init__(self, groups: list[dict[str, Any]], seed: int, hardware: TorchDevice) -> None:
         super().__init__(groups, {"lr": 0.0})
@@ -75,6 +76,6 @@ class Bf16AdamW(torch.optim.Optimizer):
 
 
 def _rounded_at_random(exact: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Round to bf16 stochastically. bf16 is fp32's upper half, so noise in the lower half carries over."""
+    """Round fp32 to bf16 stochastically, by adding noise to the lower 16 bits and truncating them."""
     noise = torch.randint(1 << 16, exact.shape, generator=generator, device=exact.device, dtype=torch.int32)
     return noise.add_(exact.view(torch.int32)).bitwise_and_(-(1 << 16)).view(torch.float32)

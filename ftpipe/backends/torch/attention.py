@@ -1,4 +1,7 @@
-"""Attention over a packed micro-batch, in which each segment sees itself and its ancestors and nothing else."""
+"""Attention for packed micro-batches: each segment of the prefix tree attends only to itself and its prefixes.
+
+It dispatches to the flash kernel, to the CPU's tree attention, or to SDPA for one segment at a time.
+"""
 
 from collections.abc import Iterator
 from functools import cache
@@ -22,7 +25,7 @@ _FLASH_TOLERANCE = 0.05
 # Fused kernels want heads of a multiple of this.
 _HEAD_ALIGNMENT = 8
 _HEAD_SIZE_NAMES = "qk_head_dim", "head_dim", "head_size", "attention_head_size"
-# Segments' lengths, their paths and a window, for each way in which flash.py calls the kernel.
+# Segment lengths, paths and a window, for each way in which flash_attention.py calls the kernel.
 _NESTED = [11, 3, 2, 2, 2, 2, 2], [[0], [0, 1], [0, 1, 2], [0, 1, 3], [0, 4], [0, 5], [0, 6]]
 _FLASH_TRIALS = (
     ([15, 9], [[0], [1]], 5),
@@ -46,7 +49,7 @@ def packed_attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """The attention function that is registered with transformers. `ftpipe_layout` takes the place of the mask."""
+    """Compute attention over packed tokens, for transformers' AttentionInterface. `ftpipe_layout` replaces the mask."""
     layout, sinks, chunk = ftpipe_layout, s_aux, _chunk_size(module)
     layout.layers_seen.add(module)
     # To (tokens, heads, size). Under autocast the rotary embedding can leave queries and keys wider than values.
@@ -80,7 +83,7 @@ def packed_attention(
     keys[-1:], values[-1:] = key.split(layout.own_lengths), value.split(layout.own_lengths)
 
     def attend(start: int, runs: Runs, queries: Tensor, *pieces: Tensor) -> Tensor:
-        """`pieces` are the keys and the values of each segment on the path, in turn."""
+        """Attend for one segment. `pieces` alternates the keys and values of each of its prefixes, and then its own."""
         seen, outputs = (concatenated([*pieces[::2]]), concatenated([*pieces[1::2]])), []
         for first_key, first, end in chunk_spans(start, len(queries), chunk):
             own = _sliced(queries, first - start, end - start)
@@ -97,7 +100,7 @@ def packed_attention(
     ):
         pieces = [each[at] for at in path for each in (keys, values)]
         if recomputes:
-            # A slice's gradient is a copy. The row's own would else be a view that holds on to its prefixes' too.
+            # A slice's gradient is a copy. Otherwise the row's would be a view that keeps its prefixes' alive.
             pieces[-2:] = [each.narrow(0, 0, len(each)) for each in pieces[-2:]]
             output = checkpoint(attend, start, runs, queries, *pieces, use_reentrant=False, preserve_rng_state=False)
         else:
@@ -107,14 +110,14 @@ def packed_attention(
 
 
 def flash_head_sizes(layers: list[nn.Module], device: torch.device, dtype: torch.dtype) -> frozenset[int]:
-    """Return those of these attention layers' head sizes that the flash kernel serves. Gemma 4 has two."""
+    """Return the layers' head sizes for which the flash kernel passes its test. Gemma 4 has two head sizes."""
     with_sinks = any(hasattr(layer, "sinks") for layer in layers)
     return frozenset(size for size in map(_head_size, layers) if flash_is_right(device, dtype, size, with_sinks))
 
 
 @cache
 def flash_is_right(device: torch.device, dtype: torch.dtype, size: int, with_sinks: bool) -> bool:
-    """Try the flash kernel against SDPA, forward and backward. Builds differ in head sizes, windows and masks."""
+    """Test the flash kernel against SDPA, forward and backward, since torch builds differ in what it supports."""
     if not suits_flash(dtype, size):
         return False
     generator = torch.Generator().manual_seed(0)
@@ -140,19 +143,19 @@ def flash_is_right(device: torch.device, dtype: torch.dtype, size: int, with_sin
 
 
 def _head_size(layer: nn.Module) -> int:
-    """Return the size of a layer's queries and keys, or 0 if it does not say."""
+    """Return an attention layer's query and key head size, or 0 if it has no such attribute."""
     return next((getattr(layer, name) for name in _HEAD_SIZE_NAMES if hasattr(layer, name)), 0)
 
 
 def _chunk_size(module: Any) -> int | None:
-    """Return the size of the chunks that a layer's attention stays within. Only its mask would tell us otherwise."""
+    """Return the chunk size of a chunked-attention layer (Llama 4), or None for any other layer."""
     config = getattr(module, "config", None)
     size: int | None = getattr(config, "attention_chunk_size", None)
     return size if size and module.config.layer_types[module.layer_idx] == "chunked_attention" else None
 
 
 def _temperature_correction(layout: PackedLayout, floor: float, slope: float) -> Tensor:
-    """Llama 4 scales a query by its index among the packed tokens. Return the factor that makes it its position's."""
+    """Return a factor for each query that makes Llama 4's attention temperature follow position, not packed index."""
     positions = layout.positions
     wanted, applied = (np.log1p((each + 1) // floor) * slope + 1 for each in (positions, np.arange(len(positions))))
     return to_device((wanted / applied).astype(np.float32), layout.device)[:, None, None]
@@ -188,7 +191,7 @@ def _segment(
 
 
 def _with_sink(query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Make the sink a first key without a value. It alone meets a new part of each query, which holds its score."""
+    """Emulate attention sinks in SDPA: prepend a key with a zero value, scored through extra query dimensions."""
     extra = functional.pad(scores.to(query.dtype)[:, None], (0, _HEAD_ALIGNMENT - 1))
     key, value = (functional.pad(each, (0, _HEAD_ALIGNMENT, 0, 0, 1, 0)) for each in (key, value))
     key[0, :, -_HEAD_ALIGNMENT].fill_(1)
@@ -198,7 +201,7 @@ def _with_sink(query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> tup
 def _mask(
     layout: PackedLayout, queries: int, keys: int, window: int | None, has_sink: bool, dtype: torch.dtype, two_way: Runs
 ) -> Tensor:
-    """Return the additive mask for the last so many queries."""
+    """Return the additive causal attention mask, shaped (queries, keys), where the queries are the last tokens."""
     hidden = torch.full((queries, keys), float("-inf"), dtype=dtype, device=layout.device)
     future = hidden.triu(keys - queries + 1)
     for first, end in two_way:

@@ -1,4 +1,4 @@
-"""The torch backend: a loaded model, its optimizer, and the operations that the loop asks for."""
+"""The PyTorch implementation of `Backend`: it loads a model, and trains, evaluates and generates with it."""
 
 import math
 import os
@@ -58,7 +58,7 @@ Result = TypeVar("Result")
 
 
 class TorchBackend:
-    """With several ranks, each holds one of these, is given its part of a plan, and returns the whole's result."""
+    """One rank's model and optimizer. Each rank is given its part of a step, and returns the result over all ranks."""
 
     def __init__(self, job: Job, ranks: ProcessGroup | None = None) -> None:
         self._job, self._ranks, local_rank = job, ranks, ranks.local_rank if ranks else 0
@@ -249,9 +249,9 @@ class TorchBackend:
         return engine_class(self._loss_model, self._method, job, self._hardware, self._ranks)
 
     def _check_trainable(self) -> list[str]:
-        """Refuse a model that cannot be trained on text, and return the adapted layers that text does not reach."""
+        """Refuse a model that crashes or is not causal. Return the LoRA layers that get no gradient from text."""
         job, root = self._job, self._loss_model
-        # Training has its own ways with too little memory.
+        # Running out of memory is left for the training loop to handle.
         with suppress(OutOfMemory), self_check.refusing_crashes(job):
             self_check.check_causal(
                 self.logits, job, may_have_experts(read_json(job.model_folder / "config.json") or {})
@@ -297,7 +297,7 @@ class TorchBackend:
         return tuple(path for path, is_wanted in wanted.items() if is_wanted)
 
     def _catching_oom(self, compute: Callable[[], Result]) -> Result:
-        """Run `compute`, and raise OutOfMemory on all ranks if any of them runs out."""
+        """Run `compute`. If any rank runs out of memory, free what it allocated and raise OutOfMemory on all ranks."""
         results = []
         try:
             results.append(compute())

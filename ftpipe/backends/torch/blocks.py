@@ -1,4 +1,7 @@
-"""Compiling a model's blocks for static shapes, on our own instance."""
+"""Changes to a loaded model's modules: overriding forwards, compiling blocks and gradient checkpointing.
+
+Only this model's instances are changed, never their classes.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -13,12 +16,12 @@ from ftpipe.models.layers import decoder_of
 from ftpipe.training.step_plan import ExecutionOptions
 
 Forward = Callable[..., Any]
-# A graph for each shape is the intent. Past its limit, dynamo would quietly stop compiling.
+# Static shapes are meant to compile one graph each. Past its limit, dynamo would quietly stop compiling.
 _LIMITS = {"cache_size_limit": 10_000, "accumulated_cache_size_limit": 20_000}
 
 
 def blocks_of(model: Any) -> list[nn.Module]:
-    """Return the decoder's blocks, without those of a vision tower."""
+    """Return the language model's transformer blocks, in order."""
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     lists = [each for each in decoder_of(model).modules() if isinstance(each, nn.ModuleList) and len(each) == count]
     return list(lists[0]) if lists else []
@@ -45,7 +48,7 @@ def replaced_forwards(forwards: Mapping[nn.Module, Forward | None]) -> Iterator[
 
 
 def with_globals(function: Any, replaced: dict[str, Any]) -> FunctionType:
-    """Copy a function, with its decorators around it, so that some of its global names mean something else."""
+    """Copy a function, decorators included, so that the copy sees `replaced` in place of some global names."""
     scope, closure = function.__globals__, function.__closure__
     if inner := getattr(function, "__wrapped__", None):
         inner_copy = CellType(with_globals(inner, replaced))
@@ -59,7 +62,7 @@ def with_globals(function: Any, replaced: dict[str, Any]) -> FunctionType:
 
 
 def compiled_blocks(model: Any, backend: str) -> dict[nn.Module, Forward]:
-    """Compile each block. They share their graphs, and compiling the whole model would build a mask."""
+    """Return a torch.compile'd forward for each block. Blocks share graphs; the whole model would build a mask."""
     return {block: torch.compile(block.forward, backend=backend, dynamic=False) for block in blocks_of(model)}
 
 
@@ -76,7 +79,7 @@ def set_checkpointing(model: Any, execution: ExecutionOptions, device: torch.dev
     # Only the reentrant kind needs a gradient for the embeddings' output.
     model.disable_input_require_grads()
     blocks: list[Any] = blocks_of(model)
-    # The last blocks are spared, since the backward frees their activations before it recomputes any.
+    # The last blocks are not checkpointed, since the backward frees their activations before it recomputes any.
     for number, block in enumerate(blocks):
         if hasattr(block, "gradient_checkpointing"):
             block.gradient_checkpointing = number < execution.checkpointed_blocks(len(blocks))

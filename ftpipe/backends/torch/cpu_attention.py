@@ -1,6 +1,6 @@
-"""Attention over a prefix tree on a CPU. A shared prefix meets all the queries below it in one product.
+"""CPU attention over a prefix tree. One matrix product covers a shared prefix's keys and all queries that see them.
 
-The gradients come from plain matrix products, which take under half the time of torch's kernel.
+The backward uses plain matrix products, which take under half the time of torch's kernel.
 """
 
 import math
@@ -13,22 +13,22 @@ from torch import Tensor
 from ftpipe.backends.torch.devices import cpu
 from ftpipe.backends.torch.layout import PackedLayout
 
-# Few enough that a block's scores stay in the processor's cache, and that most of the hidden ones are not computed.
-# bf16's products are so fast that each call's own cost weighs more.
+# Few enough that a block's scores stay in the processor's cache, and that most masked scores are not computed.
+# bf16 products are so fast that the overhead of each call weighs more.
 _QUERIES_AT_ONCE = {torch.float32: 128, torch.bfloat16: 384}
-# Against a prefix, a block is as large as so many keys would make it.
+# A block against a prefix gets as many scores as a causal block with this many keys.
 _USUAL_KEYS = 768
 
 
 class _Block(NamedTuple):
     queries: slice
     keys: slice
-    # The queries are then the last of the keys' tokens. Otherwise they see all the keys.
+    # If causal, the queries are the last of the keys' tokens. Otherwise every query sees all the keys.
     is_causal: bool
 
 
 class TreeAttention(torch.autograd.Function):
-    """Tensors are (tokens, heads, size). The keys are those of the inherited prefixes, then the micro-batch's own."""
+    """Causal attention over a prefix tree, on (tokens, heads, head size). Keys start with earlier micro-batches'."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scale: float) -> Tensor:
@@ -58,7 +58,7 @@ class TreeAttention(torch.autograd.Function):
         query, key, value, output, log_sums = ctx.saved_tensors
         (blocks, future, scale), (heads, size), dtype = ctx.constants, key.shape[1:], query.dtype
         means = _by_key_head((grad * output).sum(-1, dtype=torch.float32), heads)
-        # The heads that share a key head stand in place of tokens, so no key is repeated.
+        # Query heads that share a key head are stacked like tokens, so that no key is repeated.
         queries = _with_offsets(_by_key_head(query, heads), log_sums / -scale).flatten(1, 2)
         grads = _with_offsets(_by_key_head(grad, heads), -means).flatten(1, 2)
         ones = key.new_ones(heads, len(key), queries.shape[-1] - size)
@@ -82,7 +82,7 @@ class TreeAttention(torch.autograd.Function):
 
 
 def _add_gradients(block: Sequence[Tensor], hidden: Tensor | None, scale: float) -> None:
-    """Add one block's gradients to the totals, for all heads at once. `hidden` masks the last of its keys."""
+    """Accumulate one block's query, key and value gradients, for all heads. `hidden` is the additive causal mask."""
     queries, grads, keys, values, grad_queries, grad_keys, grad_values = block
     size = grad_keys.shape[-1]
     scores = torch.baddbmm(queries.new_zeros(()), queries, keys.mT, beta=0, alpha=scale / math.log(2))
@@ -96,7 +96,7 @@ def _add_gradients(block: Sequence[Tensor], hidden: Tensor | None, scale: float)
 
 
 def _add_gradients_of_a_head(block: Sequence[Tensor], hidden: Tensor | None, scale: float) -> None:
-    """Do the same through oneDNN, which takes no batch, and copies a left factor that is transposed."""
+    """Accumulate one block's query, key and value gradients for one head, with oneDNN, which has no batched product."""
     queries, grads, keys, values, grad_queries, grad_keys, grad_values = block
     size = grad_keys.shape[-1]
     scores = cpu.onednn_matmul(queries, (keys * (scale / math.log(2))).T)
@@ -110,14 +110,15 @@ def _add_gradients_of_a_head(block: Sequence[Tensor], hidden: Tensor | None, sca
 
 
 def _by_key_head(tensor: Tensor, heads: int) -> Tensor:
-    """Return a view as (key heads, tokens, the query heads that share one, ...)."""
+    """View (tokens, query heads, ...) as (key heads, tokens, query heads per key head, ...)."""
     return tensor.unflatten(1, (heads, -1)).transpose(0, 1)
 
 
 def _with_offsets(rows: Tensor, offsets: Tensor) -> Tensor:
-    """Append each row's offset, which a product with ones then adds before it rounds.
+    """Append each row's offset as extra columns, so that a matmul against ones adds it before rounding to bf16.
 
-    Scores can reach the thousands, where bf16 has no decimals. Less their log-sum, those that matter are small.
+    Attention scores can reach the thousands, where bf16 has no decimals. After their log-sum-exp is subtracted, the
+    scores that matter are small.
     """
     parts = [offsets.to(rows.dtype)]
     # bf16 holds a third of fp32's digits, and its products take columns in pairs.
@@ -128,7 +129,7 @@ def _with_offsets(rows: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _blocks(layout: PackedLayout) -> list[_Block]:
-    """Return each segment with itself, and then each prefix with each run of the queries below it."""
+    """Split attention into (queries, keys) blocks: a causal one per segment, then unmasked ones for shared prefixes."""
     ends = [sum(layout.lengths[:at]) for at in range(len(layout.lengths) + 1)]
     causal: list[_Block] = []
     readers: dict[int, list[slice]] = {}

@@ -1,4 +1,8 @@
-"""One projection of all of a layer's experts: its frozen weights, and the adapter that peft holds for them."""
+"""Mixture-of-experts layers whose frozen expert weights are stacked in 3D tensors, with LoRA and 4-bit support.
+
+The fast forward sorts tokens by expert, and applies each adapter as two low-rank grouped products. peft instead adds
+the adapter to a copy of the whole stack, and computes a gradient of the stack's size.
+"""
 
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -18,7 +22,7 @@ from ftpipe.models.experts import is_stored_transposed, stack_shapes, stacked_ex
 
 # bitsandbytes' kernels count in 32 bits.
 _MOST_WEIGHTS_AT_ONCE = 1 << 30
-# Returns the matrices of a run of experts, as (experts, inputs, outputs).
+# Returns the weight matrices of a slice of the experts, as (experts, inputs, outputs).
 Matrices = Callable[[slice], Tensor]
 # The grouped kernel wants rows of a multiple of 16 bytes.
 ALIGNMENT = 8
@@ -26,7 +30,10 @@ _TOLERANCE = 0.05
 
 
 class ExpertStack:
-    """Tensors are looked up at each use, since FSDP puts others there while the block runs."""
+    """One projection's frozen weights for all of a layer's experts, with their LoRA adapter if they have one.
+
+    Tensors are looked up at each use, since FSDP swaps them while the block runs.
+    """
 
     def __init__(self, experts: Any, name: str, wrapper: Any | None) -> None:
         self._experts, self.name, self._wrapper = experts, name, wrapper
@@ -37,13 +44,13 @@ class ExpertStack:
         self.experts_at_once = max(_MOST_WEIGHTS_AT_ONCE // (self.outputs * self.inputs), 1)
 
     def frozen(self, experts: slice, dtype: torch.dtype) -> Tensor:
-        """Return these experts' weights as (experts, outputs, inputs). 4-bit ones are unpacked, and never kept."""
+        """Return a slice of the experts' weights as (experts, outputs, inputs), dequantized if they are 4-bit."""
         stored = getattr(self._experts, self.name)
         weights: Tensor = stored.four_bit.unpack(experts, dtype) if hasattr(stored, "four_bit") else stored[experts]
         return (weights.mT if self._is_transposed else weights).to(dtype)
 
     def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
-        """Return the adapter as (experts, rank, inputs) and (experts, outputs, rank), from peft's two matrices."""
+        """Return LoRA's A as (experts, rank, inputs) and B as (experts, outputs, rank), or None without an adapter."""
         if self._wrapper is None:
             return None
         down, up = self._wrapper.lora_A["default"].weight, self._wrapper.lora_B["default"].weight
@@ -51,7 +58,7 @@ class ExpertStack:
         return down, up.permute(2, 0, 1)
 
     def merged(self, dtype: torch.dtype) -> Tensor:
-        """Return the weights with the adapter added, laid out as the model stores them."""
+        """Return all experts' weights with the LoRA update added, in the model's own layout."""
         step = self.experts_at_once
         weights = concatenated([self.frozen(slice(at, at + step), dtype) for at in range(0, self.count, step)])
         if factors := self.factors(dtype):
@@ -60,7 +67,7 @@ class ExpertStack:
 
 
 class Groups:
-    """Loops over the experts that have rows. That reads the counts once, and touches no other expert's weights."""
+    """Grouped matmuls over rows sorted by expert, as a loop that skips experts without rows."""
 
     def __init__(self, counts: Tensor) -> None:
         self._counts = counts
@@ -75,22 +82,22 @@ class Groups:
         return {expert: slice(first, last) for expert, (first, last) in enumerate(ends) if last > first}
 
     def multiply(self, rows: Tensor, matrices: Tensor) -> Tensor:
-        """Return each row times its expert's matrix of an adapter."""
+        """Multiply each row by its expert's matrix in `matrices`, which is one of the two LoRA factors."""
         return self._looped(rows, matrices.__getitem__, None, len(matrices))
 
     def multiply_frozen(self, rows: Tensor, matrices: Matrices, total: Tensor | None, at_once: int) -> Tensor:
-        """Do the same with the weights, of which `at_once` may be unpacked. Add to `total` if there is one."""
+        """Multiply each row by its expert's frozen weight, unpacking `at_once` experts at a time. Adds to `total`."""
         return self._looped(rows, matrices, total, 1)
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:
-        """Return `left.T @ right` over each expert's rows."""
+        """Return `left.T @ right` for each expert, over that expert's rows, stacked along the first dimension."""
         total = left.new_zeros(len(self._counts), left.shape[1], right.shape[1])
         for expert, own in self._rows.items():
             total[expert].addmm_(left[own].T, right[own])
         return total
 
     def padded(self, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        """Lay an adapter's matrices out as the products need them."""
+        """Return LoRA's A and B, padded and made contiguous as this class's matmuls require."""
         return down, up.contiguous()
 
     def _looped(self, rows: Tensor, matrices: Matrices, total: Tensor | None, at_once: int) -> Tensor:
@@ -117,10 +124,10 @@ class _Tiles(NamedTuple):
 
 
 class TiledGroups(Groups):
-    """For a GPU without the grouped kernel: an adapter's product is one `bmm` over tiles of equally many rows.
+    """Grouped matmuls for a GPU without `grouped_mm`: rows are padded into equal tiles for one `bmm`.
 
-    A busy expert gets several tiles, so padding adds about half at most, however skewed the routing is. The frozen
-    weights are too large to copy for each tile. They keep the loop, but many are unpacked at once.
+    A busy expert gets several tiles, so padding adds about half at most, however skewed the routing is. Frozen weights
+    are too large to copy for each tile, so they still use the loop, with many experts unpacked at once.
     """
 
     @cached_property
@@ -157,7 +164,7 @@ class TiledGroups(Groups):
 
 
 class KernelGroups(TiledGroups):
-    """One kernel for all experts, so that the host neither waits for the counts nor launches thousands."""
+    """Grouped matmuls through torch's `grouped_mm`: one kernel launch for all experts, with no host sync."""
 
     @cached_property
     def _ends(self) -> Tensor:
@@ -181,14 +188,14 @@ class KernelGroups(TiledGroups):
 
 @cache
 def has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Say whether `grouped_mm` is one kernel here, and right. Elsewhere it waits for the counts and loops."""
+    """Return whether this GPU runs `grouped_mm` natively and correctly. Elsewhere torch falls back to a loop."""
     is_nvidias = device.type == "cuda" and not torch.version.hip
     is_native = is_nvidias and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
     return is_native and kernel_is_right(device, dtype)
 
 
 def kernel_is_right(device: torch.device, dtype: torch.dtype) -> bool:
-    """Try torch's grouped kernel against the loop. Which GPUs and dtypes it takes differs from release to release."""
+    """Test torch's `grouped_mm` against a plain loop, since the GPUs and dtypes that it supports vary by release."""
     generator = torch.Generator().manual_seed(0)
     rows, other, weights = (
         torch.randn(*shape, generator=generator).to(device, dtype) for shape in ((21, 16), (21, 8), (3, 16, 16))
@@ -206,7 +213,7 @@ def kernel_is_right(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 class ExpertLayer:
-    """Takes the place of the forward of one layer's experts, and of the wrappers that peft put around them."""
+    """Overrides the forward of one layer's stacked experts, and of the LoRA wrappers that peft put around them."""
 
     def __init__(self, experts: Any, wrappers: list[Any], dtype: ComputeDtype) -> None:
         self._experts, self._dtype = experts, dtype
@@ -247,7 +254,7 @@ class ExpertLayer:
             elif experts.has_bias:
                 outputs = project(inner, last) * weights
             else:
-                # Weighing the narrow side gives the same, and the wide side need not be stored.
+                # Applying the router's weights before the projection is equivalent, and its output need not be stored.
                 outputs = project(inner * weights, last)
             combined: Tensor = _Combine.apply(outputs, *routes)
         return combined.to(hidden_states.dtype)
@@ -259,7 +266,7 @@ class ExpertLayer:
         return checkpoint(self._with_merged_weights, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 
     def _with_merged_weights(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the model's own forward on what the adapter would merge into."""
+        """Run the model's original expert forward on temporary weights with the LoRA update merged in."""
         held = self._experts._parameters
         stored = {name: held[name] for name in self._stacks}
         try:
@@ -270,7 +277,7 @@ class ExpertLayer:
 
 
 def expert_layers(model: Any, dtype: ComputeDtype) -> list[ExpertLayer]:
-    """Return a layer for each module of stacked experts whose own weights do not train."""
+    """Return an `ExpertLayer` for each of the model's stacked-expert modules whose weights are frozen."""
     wrappers: dict[Any, list[Any]] = {}
     for module in model.modules():
         if isinstance(module, ParamWrapper):
@@ -284,7 +291,7 @@ def expert_layers(model: Any, dtype: ComputeDtype) -> list[ExpertLayer]:
 
 def _groups(chosen: Tensor, first: ExpertStack, last: ExpertStack, dtype: torch.dtype) -> Groups:
     counts = chosen.new_zeros(first.count).index_add_(0, chosen, torch.ones_like(chosen))
-    # With few rows, as in generating, most experts are idle and should not be unpacked.
+    # With few rows, as in generation, most experts are idle and should not be unpacked.
     if chosen.is_cpu or len(chosen) < first.count:
         return Groups(counts)
     is_aligned = not any(size % ALIGNMENT for size in (first.inputs, first.outputs, last.inputs, last.outputs))
@@ -322,12 +329,12 @@ class _Projection(torch.autograd.Function):
 
 
 def _gathered(rows: Tensor, places: Tensor) -> Tensor:
-    """Add up each token's rows. Gathering them first keeps the order of the sum fixed on a GPU."""
+    """Sum each token's expert outputs. Unlike `index_add_`, a gather keeps the summation order fixed on a GPU."""
     return rows.index_select(0, places.flatten()).view(*places.shape, -1).sum(1)
 
 
 class _Dispatch(torch.autograd.Function):
-    """Copies each token to the rows of its experts."""
+    """Copies each token's hidden state to one row for each expert that it is routed to."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
@@ -340,7 +347,7 @@ class _Dispatch(torch.autograd.Function):
 
 
 class _Combine(torch.autograd.Function):
-    """Adds up what each token's experts gave."""
+    """Sums the expert outputs that belong to each token."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, tokens: Tensor, places: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""Torch's variable-length flash kernel, over a packed micro-batch. It has run only on a simulated card.
+"""Attention over a prefix tree with torch's variable-length flash kernel. It has run only on a simulated GPU.
 
-The kernel takes sequences of queries, each with a run of keys of its own. A short shared prefix is therefore copied for
-every row. A long one gets a call of its own, in which all its rows' queries are one sequence, and the calls' outputs
-are merged by their log-sums (the logarithms of the softmax's denominators). No copy is kept for the backward pass.
+The kernel takes sequences of queries, each with its own contiguous keys. A short shared prefix is therefore copied for
+every row. A long one gets a separate call, in which all its rows' queries form one sequence, and the calls' outputs are
+merged by their log-sum-exps. No copy is kept for the backward pass.
 """
 
 from collections import defaultdict
@@ -18,7 +18,7 @@ from torch import Tensor
 from ftpipe.backends.torch.layout import AttentionOptions, PackedLayout
 from ftpipe.backends.torch.tensors import to_device
 
-# One call copies at most so many times the keys that there are.
+# One kernel call may gather at most this multiple of the micro-batch's keys.
 _MOST_COPIES = 2
 
 
@@ -27,7 +27,7 @@ def suits_flash(dtype: torch.dtype, size: int) -> bool:
 
 
 def chunk_spans(start: int, length: int, chunk: int | None) -> Iterator[tuple[int, int, int]]:
-    """Cut a segment where attention chunks end. Yield the positions of each span's first key, first query and end."""
+    """Split a segment at chunked-attention boundaries. Yield each piece's (first key, first query, end) positions."""
     cuts = range(start - start % chunk + chunk, start + length, chunk) if chunk else ()
     for first, end in pairwise([start, *cuts, start + length]):
         yield first - first % chunk if chunk else 0, first, end
@@ -36,7 +36,7 @@ def chunk_spans(start: int, length: int, chunk: int | None) -> Iterator[tuple[in
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, options: AttentionOptions
 ) -> Tensor:
-    """Attend over tensors of (tokens, heads, size). The keys and values begin with the inherited prefixes'."""
+    """Run flash attention on packed (tokens, heads, head size) tensors. Keys start with earlier micro-batches'."""
     scale, window, chunk, _, sinks = options
     calls = layout.once(_calls, window if window and window < layout.longest else None, chunk)
     if len(calls) == 1 and calls[0].keys is None and sinks is None:
@@ -46,7 +46,7 @@ def flash_attention(
 
 
 class _Sequence(NamedTuple):
-    """Runs of packed queries, and the runs of packed keys that they see."""
+    """One sequence of a flash kernel call: index ranges of packed queries, and of the packed keys that they see."""
 
     queries: list[range]
     keys: list[range]
@@ -54,17 +54,17 @@ class _Sequence(NamedTuple):
 
 @dataclass(frozen=True)
 class _Call:
-    # The packed queries and keys that it takes. None is all of them, in order.
+    # The indices of the packed queries and keys in this call. None means all of them, in order.
     queries: Tensor | None
     keys: Tensor | None
-    # Where each sequence's queries and keys end, and the most queries and keys of any.
+    # The cumulative query and key lengths of the sequences, and the maximum query and key length.
     bounds: tuple[Tensor, Tensor, int, int]
     # The causal mask lines up a sequence's last query with its last key.
     is_causal: bool
     window_options: dict[str, int]
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """Return its queries' output, their log-sums as (heads, queries), and the random state for `backward`."""
+        """Run the flash kernel. Return the output, the log-sum-exp as (heads, queries), and the RNG state."""
         # The operator behind torch.nn.attention.varlen, whose own signature differs from release to release.
         output, log_sum, *random_state, _ = torch.ops.aten._flash_attention_forward(
             *self._inputs(query, key, value),
@@ -80,7 +80,7 @@ class _Call:
     def backward(
         self, grad: Tensor, inputs: list[Tensor], output: Tensor, log_sum: Tensor, state: list[Tensor], scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the gradients for the queries, keys and values that it takes."""
+        """Run the flash kernel's backward, and return the gradients of this call's queries, keys and values."""
         gradients: tuple[Tensor, Tensor, Tensor] = torch.ops.aten._flash_attention_backward(
             _taken(grad, self.queries),
             *self._inputs(*inputs),
@@ -100,7 +100,7 @@ class _Call:
 
 
 def _calls(layout: PackedLayout, window: int | None, chunk: int | None) -> list[_Call]:
-    """Return the fewer calls of the two ways."""
+    """Plan the flash kernel calls, copying shared prefixes into each row if that needs fewer calls than sharing."""
     sequences = list(_sequences(layout, window, chunk))
     copying = _in_batches(sequences, _MOST_COPIES * sum(layout.lengths))
     prefixes = _prefixes_by_depth(sequences)
@@ -112,7 +112,7 @@ def _calls(layout: PackedLayout, window: int | None, chunk: int | None) -> list[
 
 
 def _sequences(layout: PackedLayout, window: int | None, chunk: int | None) -> Iterator[_Sequence]:
-    """Yield each span's queries, with a run of keys for each segment on its path. A run out of reach is empty."""
+    """Yield each segment's queries (split at attention chunks) with the key range visible in each of its prefixes."""
     key_offsets = np.cumsum([0, *layout.lengths]).tolist()
     for path, start, offset in zip(layout.paths, layout.starts, layout.offsets, strict=False):
         for first_key, first_query, end in chunk_spans(start, layout.lengths[path[-1]], chunk):
@@ -138,7 +138,7 @@ def _in_batches(sequences: list[_Sequence], most_keys: int) -> list[list[_Sequen
 
 
 def _prefixes_by_depth(sequences: list[_Sequence]) -> list[list[_Sequence]]:
-    """Return each prefix's keys with all the queries that see them. No query sees two prefixes of one depth."""
+    """Group shared prefixes by tree depth, pairing each one's keys with all the queries that attend to them."""
     depths: dict[int, dict[range, list[range]]] = defaultdict(lambda: defaultdict(list))
     for sequence in sequences:
         for depth, keys in enumerate(sequence.keys[:-1]):
@@ -151,7 +151,7 @@ def _call(layout: PackedLayout, sequences: list[_Sequence], *, is_causal: bool, 
     query_runs, key_runs = [each.queries for each in sequences], [each.keys for each in sequences]
     query_counts, key_counts = ([sum(map(len, runs)) for runs in each] for each in (query_runs, key_runs))
     ends = to_device(np.cumsum([[0, *query_counts], [0, *key_counts]], axis=1, dtype=np.int32), layout.device)
-    # Told that no sequence has two queries, the kernel would take its way for decoding, which rearranges the heads.
+    # With a maximum query length of 1, the kernel would take its decoding path, which rearranges the heads.
     most_queries, most_keys = max(*query_counts, 2), max(key_counts)
     window_options = {"window_size_left": window - 1, "window_size_right": 0} if window and window < most_keys else {}
     queries = _index(query_runs, layout.offsets[-1], layout.device)
@@ -165,9 +165,10 @@ def _index(runs: list[list[range]], tokens: int, device: torch.device) -> Tensor
 
 
 class _MergedCalls(torch.autograd.Function):
-    """Given the merged output and log-sum, the kernel's own backward gives each call's exact share of the gradients.
+    """Attention computed by several flash kernel calls over parts of the keys, and merged by log-sum-exp.
 
-    A sink is merged in the same way: it adds to the softmax's denominator, and has no value.
+    Given the merged output and log-sum-exp, the kernel's backward gives each call's exact share of the gradients. An
+    attention sink is merged in the same way: it adds to the softmax's denominator, and has no value.
     """
 
     @staticmethod
@@ -203,7 +204,7 @@ class _MergedCalls(torch.autograd.Function):
 def _merged(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, calls: list[_Call], scale: float
 ) -> tuple[Tensor, Tensor, list[list[Tensor]]]:
-    """Return the output over all calls' keys, its log-sums, and each call's random state."""
+    """Run all flash kernel calls. Return their merged output, the merged log-sum-exp, and each call's RNG state."""
     tokens, heads, _ = query.shape
     output = query.new_zeros(query.shape, dtype=torch.float32)
     log_total = (
@@ -229,7 +230,7 @@ def _replaced(tensor: Tensor, part: Tensor, index: Tensor | None, dim: int = 0) 
 
 
 def _added(total: Tensor | None, part: Tensor, index: Tensor | None, shape: torch.Size) -> Tensor:
-    """Add a call's gradient to the others'. In fp32, since a prefix's is a sum over many rows."""
+    """Add one kernel call's gradient to `total` at `index`, in fp32, since a shared prefix's sums over many rows."""
     if total is None and index is None:
         return part
     total = part.new_zeros(shape, dtype=torch.float32) if total is None else total.float()

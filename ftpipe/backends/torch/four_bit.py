@@ -1,4 +1,4 @@
-"""Stacked experts in NF4. bitsandbytes has layers for single matrices only."""
+"""NF4 quantization that transformers lacks: for stacked experts, and one tensor at a time for FSDP."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,12 +17,12 @@ from ftpipe.models.loading import auto_class, explain_model_failures
 from ftpipe.pipeline.files import read_json
 from ftpipe.weights.base_weights import BaseWeights
 
-# Double quantization gives so many scales one scale of their own.
+# Double quantization stores one second-level scale for this many scales.
 _SCALES_BLOCK = 256
 
 
 class FourBitStack:
-    """Each expert is quantized by itself, so any run of them can be unpacked without the others."""
+    """A 3D tensor of expert weights in NF4. Each expert is quantized separately, so any slice can be unpacked alone."""
 
     def __init__(self, stack: Tensor, dtype: torch.dtype, device: torch.device, double_quant: bool) -> None:
         from bitsandbytes.functional import quantize_4bit
@@ -65,12 +65,12 @@ class FourBitStack:
 
 
 def four_bit_state(parameter: Tensor) -> Any:
-    """Return what describes a 4-bit parameter, a layer's or a stack's, or None for any other."""
+    """Return a 4-bit parameter's quantization state (a `QuantState` or `FourBitStack`), or None if not 4-bit."""
     return getattr(parameter, "quant_state", None) or getattr(parameter, "four_bit", None)
 
 
 def move_parameter(parameter: Any, device: torch.device, dtype: torch.dtype | None = None) -> None:
-    """Move a parameter in place, with its scales if it is in 4 bits."""
+    """Move a parameter to a device in place, along with its quantization scales if it is 4-bit."""
     parameter.data = parameter.data.to(device, dtype)
     if state := getattr(parameter, "quant_state", None):
         state.to(device)
@@ -81,7 +81,7 @@ def move_parameter(parameter: Any, device: torch.device, dtype: torch.dtype | No
 
 @contextmanager
 def unpacked_shapes(model: nn.Module) -> Iterator[None]:
-    """Give 4-bit stacks their real shapes for a moment, without the memory. peft sizes its adapters by them."""
+    """Give 4-bit expert weights their unpacked shapes, without allocating, while peft sizes its adapters by them."""
     stacks = {each: state for each in model.parameters() if (state := getattr(each, "four_bit", None))}
     try:
         for parameter, state in stacks.items():
@@ -93,7 +93,7 @@ def unpacked_shapes(model: nn.Module) -> Iterator[None]:
 
 
 def load_in_4_bits(job: Job, config: Any, device: torch.device, home: torch.device, attention: str | None) -> Any:
-    """Quantize on `device`, and keep the result at `home`."""
+    """Load a model one tensor at a time, quantizing each to NF4 on `device` and storing it on `home`."""
     dtype = DTYPES[job.device.precision]
     with explain_model_failures(job.model_name):
         stored_config = read_json(job.model_folder / "config.json") or {}
@@ -118,13 +118,13 @@ def load_in_4_bits(job: Job, config: Any, device: torch.device, home: torch.devi
                 move_parameter(model.get_parameter(name), home)
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
             _set(model, name, buffer.to(home))
-    # peft picks its layers for 4-bit weights by the first. By the second, Jamba calls a layer instead of reading it.
+    # `is_loaded_in_4bit` makes peft use 4-bit layers. `_is_quantized` makes Jamba call a layer, not read it.
     model.is_loaded_in_4bit = model.config._is_quantized = True
     return model.eval()
 
 
 def _place(model: Any, names: list[str], tensor: Tensor, dtype: torch.dtype, device: torch.device) -> None:
-    """Give all of a tied tensor's names one copy of it."""
+    """Put one unquantized tensor into the model under each of `names`, so that tied weights stay tied."""
     blank = model.get_parameter_or_buffer(names[0])
     in_fp32 = blank.is_floating_point() and stays_in_fp32(model, names[0], dtype)
     # A copy, since a stored tensor keeps its whole file mapped.

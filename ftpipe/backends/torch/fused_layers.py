@@ -1,4 +1,7 @@
-"""Fused forwards for the modules of our own model. No class is changed."""
+"""The fused-layers fast path: forwards for norms, attention, MLPs and LoRA that store less and copy less.
+
+Each replaces the forward of one module instance, and only where a test shows that the module computes the same.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -26,7 +29,7 @@ _PROJECTIONS, _ROTARY = ("q_proj", "k_proj", "v_proj"), "apply_rotary_pos_emb"
 def fused_layers(
     model: nn.Module, dtype: ComputeDtype, kernels: Kernels, tile: Callable[[], int], predicting: Positions
 ) -> dict[nn.Module, Forward]:
-    """Return the forwards. They ask for the size of a `tile`, and for the positions that are `predicting` a label."""
+    """Return a fused forward for each module of the model that has one. `tile` gives the MLP's tile size in tokens."""
     modules, attentions = list(text_modules(model).values()), replaceable_attention(model)
     mlps = {each: partial(in_tiles, own, tile) for each in modules if (own := gated_mlp(each, dtype, kernels))}
     found: dict[nn.Module, Forward] = {
@@ -52,13 +55,13 @@ def fused_layers(
 
 
 def in_tiles(forward: Forward, size: Callable[[], int], inputs: Tensor) -> Tensor:
-    """Run a row that exceeds the token budget in tiles, so that the backward's wide tensors are one tile's."""
+    """Run a position-wise `forward` on a long sequence in tiles, so that its backward's temporaries stay small."""
     tiles = -(-inputs.shape[-2] // size())
     return forward(inputs) if tiles <= 1 else torch.cat([forward(each) for each in inputs.chunk(tiles, -2)], -2)
 
 
 def where_needed(forward: Forward, needed: Positions, inputs: Tensor) -> Tensor:
-    """Compute the positions that are needed, and leave zeros at the others."""
+    """Run a position-wise `forward` only at the `needed` positions, and return zeros at the others."""
     if (places := needed()) is None:
         return forward(inputs)
     outputs = forward(inputs.index_select(-2, places))
@@ -66,6 +69,7 @@ def where_needed(forward: Forward, needed: Positions, inputs: Tensor) -> Tensor:
 
 
 def rms_norm(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
+    """Return a fused forward for an RMSNorm that saves one tensor for the backward, or None for any other module."""
     epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     # A norm without weights may hold a buffer of that name, of any size.
     weight = dict(module.named_parameters(recurse=False)).get("weight")
@@ -80,7 +84,7 @@ def rms_norm(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None
 
 
 def gated_rms_norm(module: Any, kernels: Kernels) -> Callable[[Tensor, Tensor], Tensor] | None:
-    """Fuse a norm whose output is multiplied by an activated gate. Mamba's kind, which gates first, is left alone."""
+    """Return a fused forward for RMSNorm times a SiLU gate, or None for other modules, such as Mamba's gated norm."""
     epsilon, weight = getattr(module, "variance_epsilon", None), getattr(module, "weight", None)
     if not type(module).__name__.endswith("RMSNormGated") or epsilon is None or weight is None or weight.dim() != 1:
         return None
@@ -132,7 +136,7 @@ class Norm(torch.autograd.Function):
 
 
 def self_attention(module: nn.Module, dtype: ComputeDtype, kernels: Kernels) -> dict[nn.Module, Forward]:
-    """Return forwards for the layer and for its projections."""
+    """Return forwards for an attention layer that fuse its rotary embedding and its Q, K and V LoRA projections."""
     forward = partial(_with_our_rotary(type(module).forward, kernels), module)
     layers = [getattr(module, name, None) for name in _PROJECTIONS]
     if not (together := adapted_together(layers, dtype, kernels)):
@@ -147,7 +151,7 @@ def self_attention(module: nn.Module, dtype: ComputeDtype, kernels: Kernels) -> 
 
 
 class _SharedInput:
-    """The first projection that is called computes all three, and the others find theirs."""
+    """Fuses the Q, K and V projections: the first one called computes all three, and the others reuse the result."""
 
     def __init__(self, together: LoraGroup) -> None:
         self._together, self._is_inside = together, False
@@ -168,7 +172,7 @@ class _SharedInput:
 
 @cache
 def _with_our_rotary(forward: Forward, kernels: Kernels) -> Forward:
-    """Return a copy of the function that calls our rotary embedding. The model's own module is not changed."""
+    """Copy an attention forward so that it calls the fused rotary embedding, if that gives the same result."""
     plain = inspect.unwrap(forward)
     if _ROTARY not in plain.__code__.co_names or not _rotates_halves(theirs := plain.__globals__.get(_ROTARY)):
         return forward
@@ -176,7 +180,7 @@ def _with_our_rotary(forward: Forward, kernels: Kernels) -> Forward:
 
 
 def _rotates_halves(theirs: Any) -> bool:
-    """Try the model's function. Some rotate neighbouring pairs instead, or take other arguments."""
+    """Test whether a model's `apply_rotary_pos_emb` is the usual rotate-half one. Some rotate adjacent pairs."""
     sample, angles = torch.arange(48.0).view(1, 2, 3, 8).sin(), torch.arange(24.0).view(1, 3, 8)
     try:
         found = theirs(sample, sample, angles.cos(), angles.sin())

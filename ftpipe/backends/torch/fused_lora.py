@@ -1,4 +1,7 @@
-"""Frozen linear layers and their LoRA adapters as one operation, whose sums happen inside the matrix products."""
+"""LoRA linear layers and gated MLPs with hand-written backward passes, which store fewer activations than peft's.
+
+The frozen weight's output is added to the adapter's inside the matrix product.
+"""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -24,7 +27,7 @@ _LAYERS = (
 
 
 class LoraGroup:
-    """Layers that read the same input. Their down matrices are stacked, so that one product serves them all."""
+    """LoRA layers that share one input. Their A matrices are concatenated, so that one matmul serves them all."""
 
     def __init__(self, modules: Sequence[Any], dtype: ComputeDtype, kernels: Kernels) -> None:
         self._downs, self._ups = ([getattr(each, half)["default"] for each in modules] for half in ("lora_A", "lora_B"))
@@ -50,24 +53,24 @@ class LoraGroup:
         return outputs
 
     def through_adapters(self, inputs: Tensor) -> tuple[list[Tensor], tuple[Tensor, ...]]:
-        """Return the outputs without the frozen weights' part, and the small tensors that the gradients need."""
+        """Return each layer's LoRA output plus bias, without the frozen weight, and the tensors for the backward."""
         down, up = (concatenated([each.weight for each in half]).to(self._dtype()) for half in (self._downs, self._ups))
         narrow = functional.linear(inputs, down).mul_(self._scale)
         parts = zip(narrow.split(self._rank, -1), up.split(self._widths), self._bases, strict=True)
         return [functional.linear(own, matrix, base.bias) for own, matrix, base in parts], (narrow, down, up)
 
     def add_frozen(self, inputs: Tensor, outputs: Sequence[Tensor]) -> None:
-        """Complete the outputs. The wide product is bound by arithmetic, and adds to the narrow one for free."""
+        """Add each frozen weight's output to `outputs` in place. The addition is free inside the matmul."""
         for output, base in zip(outputs, self._bases, strict=True):
             self._matmul(inputs.flatten(0, -2), self._weight(base).T, output.view(-1, output.shape[-1]))
 
     def narrow_gradient(self, grads: Sequence[Tensor], up: Tensor) -> Tensor:
-        """Return the gradient of the down matrices' output."""
+        """Return the gradient of the low-rank activations, the output of LoRA's A matrices."""
         pairs = zip(grads, up.split(self._widths), strict=True)
         return concatenated([grad @ matrix for grad, matrix in pairs], 1).mul_(self._scale)
 
     def gradients(self, grads: Sequence[Tensor], grad_narrow: Tensor, inputs: Tensor, narrow: Tensor) -> list[Tensor]:
-        """Return the gradients of the `matrices`."""
+        """Return the gradients of the LoRA A matrices and then the B matrices, in the order of `matrices`."""
         pairs = zip(grads, narrow.flatten(0, -2).split(self._rank, 1), strict=True)
         # On a CPU, it is quicker to read the wide factor as it lies in memory.
         ups = concatenated([(own.T @ grad).T if grad.is_cpu else grad.T @ own for grad, own in pairs])
@@ -75,26 +78,26 @@ class LoraGroup:
         return [*downs.to(dtype).split(self._rank), *ups.to(dtype).split(self._widths)]
 
     def input_gradient(self, grads: Sequence[Tensor], total: Tensor | None) -> Tensor:
-        """Return the input's gradient through the frozen weights alone, added to `total` if there is one."""
+        """Return the input's gradient through the frozen weights only, added in place to `total` if given."""
         for grad, base in zip(grads, self._bases, strict=True):
             total = self._matmul(grad, self._weight(base), total)
         assert total is not None
         return total
 
     def _weight(self, base: nn.Module) -> Tensor:
-        """Return the weight as (outputs, inputs). A quantized one is unpacked for each product, and never kept."""
+        """Return a frozen weight as (outputs, inputs) in the compute dtype, dequantizing a 4-bit one on each call."""
         return dense_weight(base).to(self._dtype())
 
 
 def adapted_linear(module: Any, dtype: ComputeDtype, kernels: Kernels) -> LoraGroup | None:
-    """Wrap a linear layer, or return None for a variant such as DoRA, which keeps peft's own forward."""
+    """Return a fused forward for a plain LoRA layer, or None for other modules and variants such as DoRA."""
     is_linear = isinstance(module, LoraLayer) and not isinstance(module, ParamWrapper)
     is_plain_lora = is_linear and "default" in module.lora_A and not module.lora_variant
     return LoraGroup([module], dtype, kernels) if is_plain_lora else None
 
 
 def adapted_together(modules: Sequence[Any], dtype: ComputeDtype, kernels: Kernels) -> LoraGroup | None:
-    """Wrap layers that read one input, if their adapters are alike. With dropout, each draws its own mask."""
+    """Fuse LoRA layers that share an input, or return None if they have dropout or differ in rank or scale."""
     if not all((own := adapted_linear(each, dtype, kernels)) and not own.dropout for each in modules):
         return None
     kinds = {(each.r["default"], each.scaling["default"], each.in_features) for each in modules}
@@ -126,6 +129,7 @@ class AdaptedLinear(torch.autograd.Function):
 
 
 def gated_mlp(module: Any, dtype: ComputeDtype, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
+    """Return a gated MLP's fused forward, which recomputes the activation in the backward. None for other modules."""
     children = dict(module.named_children())
     names = next((names for names in _LAYERS if children.keys() >= set(names)), None)
     if names is None or (activation := _activation_of(module, names)) is None:
@@ -146,14 +150,14 @@ def gated_mlp(module: Any, dtype: ComputeDtype, kernels: Kernels) -> Callable[[T
 
 
 def _activation_of(module: Any, names: tuple[str, ...]) -> str | None:
-    """Name the activation, if the module does nothing else between its layers. Some also scale or clamp there."""
+    """Detect a gated MLP's activation, "silu" or "gelu". Return None if it does more, such as scaling or clamping."""
     others = [child for name, child in module.named_children() if name not in names]
     has_weights = any(list(each.parameters()) for each in others) or list(module.parameters(recurse=False))
     if has_weights or len(others) > 1 or any(isinstance(each, nn.Dropout) for each in others):
         return None
     if len(signature(type(module).forward).parameters) != 2:
         return None
-    # Its own forward runs on a copy, in which the layers give fixed answers.
+    # The module's forward runs on a shallow copy, in which the linear layers return fixed values.
     gates = torch.linspace(-6, 6, 64, device=next(module.parameters()).device).sinh()[None, None]
     values, trial = gates.roll(20), copy(module)
     answers = [gates, values] if len(names) == 3 else [torch.cat([gates, values], -1)]
@@ -194,9 +198,9 @@ def _adapted_mlp(
 
 
 class AdaptedMlp(torch.autograd.Function):
-    """All three layers with their adapters, so that the last one's input need not be stored either.
+    """A gated MLP's three LoRA layers as one autograd function, so that the down projection's input is not stored.
 
-    The forward leaves the last frozen weight to its caller. The backward includes it.
+    The forward leaves adding the down projection's frozen weight to its caller. The backward includes that weight.
     """
 
     @staticmethod

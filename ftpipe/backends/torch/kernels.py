@@ -1,4 +1,4 @@
-"""The fast paths' arithmetic, as plain functions. A device may have faster ones of its own."""
+"""Plain torch kernels for the fused layers and the chunked loss, and a test for a device's faster replacements."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -28,7 +28,7 @@ def gate(gates: Tensor, values: Tensor, activation: str) -> Tensor:
 def gate_backward(
     grad: Tensor, gates: Tensor, values: Tensor, activation: str, with_output: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return the gradients for gates and values, and on request the forward's output again."""
+    """Return the gradients of `activation(gates) * values` for both inputs, and that product if `with_output`."""
     if activation == "silu":
         grad_gates = torch.ops.aten.silu_backward(grad, gates)
     else:
@@ -39,7 +39,7 @@ def gate_backward(
 
 
 def rotate(inputs: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
-    """Apply the rotary embedding to (rows, heads, tokens, size), or its transpose, which gives the gradient."""
+    """Apply the rotary embedding to (batch, heads, tokens, head size). `transposed` gives its backward."""
     outputs, sign = inputs * cos[:, None], 1 if transposed else -1
     halves, sines = inputs.chunk(2, -1), sin[:, None].chunk(2, -1)
     first, second = outputs.chunk(2, -1)
@@ -65,7 +65,7 @@ def norm_backward(grad: Tensor, unit: Tensor, weight: Tensor, scale: Tensor) -> 
 def cross_entropy(
     logits: Tensor, targets: Tensor, softcap: float | None, temperature: float, with_gradient: bool
 ) -> Tensor:
-    """Return each row's loss. With `with_gradient`, the logits are overwritten with its gradient × temperature."""
+    """Return each row's cross-entropy. If `with_gradient`, overwrite the logits with its gradient × temperature."""
     log_probabilities, capped = _log_softmax(logits, softcap, temperature)
     losses = -log_probabilities.gather(1, targets[:, None])
     if with_gradient:
@@ -80,7 +80,7 @@ def cross_entropy(
 def cross_entropies(
     logits: Tensor, targets: Tensor, softcap: float | None, temperature: float, weights: Tensor | None
 ) -> Tensor:
-    """Do the same for several targets in each row. The gradient is that of their sum with these `weights`."""
+    """Return the cross-entropy of several targets per row. Given `weights`, overwrite the logits with the gradient."""
     log_probabilities, capped = _log_softmax(logits, softcap, temperature)
     losses = -log_probabilities.gather(1, targets)
     if weights is not None:
@@ -90,7 +90,7 @@ def cross_entropies(
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """Return a copy in fp32, to work on in place. A CPU would make one for each operation on mixed types."""
+    """Return an fp32 copy for in-place arithmetic. With mixed dtypes, a CPU would copy for every operation."""
     return tensor.to(torch.float32, copy=True)
 
 
@@ -119,13 +119,13 @@ class Kernels:
 
 @cache
 def compiled_kernels(matmul: Callable[..., Tensor]) -> Kernels:
-    """Compile the element-wise kernels. A matrix product gains nothing from that."""
+    """Return the element-wise kernels compiled with torch.compile, and `matmul` as it is."""
     names = [each.name for each in fields(Kernels) if each.name != "matmul"]
     return Kernels(matmul, **{name: torch.compile(getattr(Kernels, name), dynamic=True) for name in names})
 
 
 def tried_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> tuple[Kernels, dict[str, str]]:
-    """Try a device's kernels against the plain ones in fp32. Return those that pass, and what each other one did."""
+    """Test a device's kernels against plain torch. Return them with failing ones replaced, and why each failed."""
     reasons, trials = {}, trial_arguments()
     for name in (each.name for each in fields(Kernels) if getattr(kernels, each.name) is not each.default):
         calls = trials[name]
@@ -139,7 +139,7 @@ def tried_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) ->
 
 
 def trial_arguments() -> dict[str, list[tuple[Any, ...]]]:
-    """Return arguments for each kernel that a device replaces. The sizes are no multiples of a kernel's blocks."""
+    """Return test inputs for each replaceable kernel, in sizes that are not multiples of Triton's block sizes."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Where the segments of a packed micro-batch lie, and which earlier ones each continues."""
+"""`PackedLayout`: where each segment of the prefix tree lies in a packed micro-batch, and which prefixes it follows."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from ftpipe.data.sequences import Spans
 
-# What each layer carries from a prefix to its continuations: keys and values, or a recurrent layer's two states.
+# For each layer, what a prefix passes to its continuations: keys and values, or a recurrent layer's two states.
 LayerStates = dict[nn.Module, tuple[Tensor, Tensor]]
-# Each run's first token, and the one after its last.
+# The (start, end) offsets of runs of tokens.
 Runs = tuple[tuple[int, int], ...]
 Derived = TypeVar("Derived")
 
@@ -27,7 +27,7 @@ class Content(NamedTuple):
 
 
 class AttentionOptions(NamedTuple):
-    """One attention layer's settings."""
+    """The settings of one attention layer that its kernels need."""
 
     scale: float
     # The sliding window, and the size of the chunks that attention stays within (Llama 4), in tokens.
@@ -39,28 +39,28 @@ class AttentionOptions(NamedTuple):
 
 
 class CannotPack(Exception):
-    """The model mixes tokens in a way that cannot be kept within a row."""
+    """Raised when a model has a layer that would leak information between packed sequences."""
 
 
 @dataclass
 class PackedLayout:
-    # Of the prefixes that earlier micro-batches left, then of this one's own segments.
+    # Token counts: first of the prefixes from earlier micro-batches, then of this micro-batch's own segments.
     lengths: list[int]
-    # For each of this micro-batch's segments, the numbers of those that it sees, its own last.
+    # For each own segment, the indices in `lengths` of its prefixes, and last of itself.
     paths: list[list[int]]
     device: torch.device
     inherited: list[LayerStates]
-    # Filled with what this micro-batch carries on, where later ones need it. It then has one segment.
+    # If later micro-batches continue this one, which then has one segment, the layers store their states here.
     kept: LayerStates | None = None
     # The head sizes for which the flash kernel has passed its trial.
     flash_sizes: frozenset[int] = frozenset()
-    # The packed tokens that a prediction is made from, where the last block may skip the others.
+    # The indices of the packed tokens that predict a label, if the last block may skip the others.
     predicting: Tensor | None = None
-    # Of the own segments. FSDP searches a layout's fields, and would follow a Segment's own links for ever.
+    # The own segments' tokens. Not the Segments themselves, whose cyclic links FSDP would follow forever.
     contents: Sequence[Content] = ()
     # By a segment's number, how far images have moved the rotary position that follows it from its place in the row.
     shifts: dict[int, int] = field(default_factory=lambda: defaultdict(int))
-    # For each own segment, the runs of its tokens that also see the later ones of their run.
+    # For each own segment, the runs of tokens that attend to each other in both directions.
     two_way: list[Runs] = field(default_factory=list)
     layers_seen: set[nn.Module] = field(default_factory=set)
     _derived: dict[Hashable, Any] = field(default_factory=dict)
@@ -71,12 +71,12 @@ class PackedLayout:
 
     @cached_property
     def offsets(self) -> list[int]:
-        """Return where each own segment begins among the packed tokens, and last their number."""
+        """Return each segment's start index among the packed tokens, followed by the total token count."""
         return [0, *accumulate(self.own_lengths)]
 
     @cached_property
     def starts(self) -> list[int]:
-        """Return the position of each own segment's first token in its rows."""
+        """Return the position of each segment's first token in its sequence, which is the length of its prefixes."""
         return [sum(self.lengths[seen] for seen in path[:-1]) for path in self.paths]
 
     @cached_property
@@ -85,17 +85,17 @@ class PackedLayout:
 
     @cached_property
     def positions(self) -> np.ndarray:
-        """Return each packed token's position in its rows."""
+        """Return the position id of each packed token."""
         return np.concatenate([at + np.arange(n) for at, n in zip(self.starts, self.own_lengths, strict=True)])
 
     @cached_property
     def parents(self) -> list[int | None]:
-        """Return the own segment that each continues. The others begin a row, or continue the last inherited prefix."""
+        """Return the index of each segment's parent in this micro-batch, or None if it has no parent here."""
         first = len(self.inherited)
         return [path[-2] - first if len(path) > 1 and path[-2] >= first else None for path in self.paths]
 
     def once(self, derive: Callable[..., Derived], *options: Hashable) -> Derived:
-        """Return `derive(self, *options)`, which is worked out once for all layers."""
+        """Return `derive(self, *options)`, cached so that all layers of a forward pass share one result."""
         if (key := (derive, *options)) not in self._derived:
             self._derived[key] = derive(self, *options)
         derived: Derived = self._derived[key]
@@ -103,7 +103,7 @@ class PackedLayout:
 
 
 class DecodeLayout(PackedLayout, ABC):
-    """While generating: each segment is one token, and all that precedes it is in a cache."""
+    """The layout of one decoding step: each segment is one new token, and its earlier tokens are in the KV cache."""
 
     @abstractmethod
     def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
@@ -111,4 +111,4 @@ class DecodeLayout(PackedLayout, ABC):
 
     @abstractmethod
     def states(self, module: nn.Module) -> tuple[Tensor, Tensor]:
-        """Return a recurrent layer's two states, with a row for each token. They are to be changed in place."""
+        """Return a recurrent layer's convolution and recurrent states, one row per sequence, to be updated in place."""

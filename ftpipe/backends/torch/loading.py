@@ -1,4 +1,4 @@
-"""Loading the base model onto its device."""
+"""Loads the base model for the torch backend, in the run's precision and quantization."""
 
 from collections.abc import Iterable
 from copy import deepcopy
@@ -32,9 +32,9 @@ def trainable_dtype(job: Job) -> torch.dtype:
 
 
 def load_base(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
-    """Return the model, and the tokens whose embedding rows had to be added. A sweep's trials load it once."""
+    """Load the base model, or reuse a sweep's copy. Return it and the token ids whose embedding rows were added."""
     method, files = job.method, weight_files(job.model_folder)
-    # Weights that train need a copy for each trial, which must not take the room that training would have alone.
+    # A full fine-tune needs a copy of the base for each trial, which is kept only if it takes little memory.
     has_room = sum(each.stat().st_size for each in files) < hardware.free_bytes() * _SHARE_FOR_A_SPARE_BASE
     if job.kept_as is None or not (method.has_adapter or has_room):
         clear_model_cache()
@@ -58,7 +58,7 @@ def _load(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
     quantizes = job.method.build().quantizes_base
     is_4_bit = quantizes or stored_quantization
     if job.engine.shards_weights:
-        # The engine takes the weights from the CPU block by block. Unconverted, they are only a map of their file.
+        # The engine takes the weights from the CPU block by block. In their stored dtype, they stay memory-mapped.
         options["dtype"], device = options["dtype"] if is_4_bit else "auto", torch.device("cpu")
     if is_4_bit:
         hardware.prepare_for_4_bits()
@@ -101,7 +101,7 @@ def _load(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
 
 
 def move_modules(model: Any, modules: Iterable[nn.Module], job: Job, device: torch.device) -> None:
-    """Bring these modules' own tensors to the device, in the precision that the run wants."""
+    """Move these modules' direct parameters and buffers to the device, casting the parameters to the run's dtypes."""
     # A 4-bit base was converted as it was loaded.
     frozen = None if getattr(model, "is_loaded_in_4bit", False) else _base_dtype(job)
     for module in modules:
@@ -116,7 +116,7 @@ def _base_dtype(job: Job) -> torch.dtype:
 
 
 def _prepare_for_sharding(model: Any, job: Job) -> None:
-    """Convert early what the file's precision would round: new embedding rows, and constants such as Gemma's scale."""
+    """Cast the embeddings and buffers (such as Gemma's scale) now, where the stored dtype would round them."""
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         layer.weight.data = layer.weight.data.to(_base_dtype(job))
     with init_empty_weights(include_buffers=False):
@@ -132,7 +132,7 @@ def is_quantized(module: nn.Module) -> bool:
 
 
 def _cast_stored_base(model: Any, dtype: torch.dtype) -> None:
-    """Convert a 4-bit base, which transformers leaves in the precision that it was quantized from."""
+    """Cast a pre-quantized 4-bit model to `dtype`. transformers leaves it in the dtype that it was quantized from."""
     for name, parameter in model.named_parameters():
         if state := getattr(parameter, "quant_state", None):
             state.dtype = dtype
@@ -147,7 +147,7 @@ def _has_experts_to_quantize(job: Job, config: Any) -> bool:
 
 
 def _not_to_quantize(job: Job, config: Any) -> list[str] | None:
-    """List the layers that stay unquantized. None leaves it to transformers, which spares the output layer."""
+    """List a multimodal model's linear layers that stay unquantized. None selects transformers' default."""
     if not is_multimodal(config):
         return None
     model = empty_model(job.model_name, config, job.trust_remote_code)
@@ -156,7 +156,7 @@ def _not_to_quantize(job: Job, config: Any) -> list[str] | None:
 
 
 def _switch_off_dropout(config: Any) -> None:
-    """Leave only method.dropout. Few models set any of their own, and not every attention kernel has it."""
+    """Set every dropout rate in a model's config to zero, since not every attention kernel supports dropout."""
     for name, value in list(getattr(config, "__dict__", {}).items()):
         if "drop" in name and isinstance(value, float):
             setattr(config, name, 0.0)

@@ -1,4 +1,4 @@
-"""The output layer and its loss, a few rows at a time, so that the logits never exist in full."""
+"""The chunked loss: the output layer and cross-entropy, a few tokens at a time, so that full logits never exist."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,10 +15,10 @@ from ftpipe.hardware.devices import DEVICES
 from ftpipe.training.needs import Predictions
 from ftpipe.training.step_plan import MicroBatchLoss
 
-# Each target's weight in a sum, or any other way from the targets' losses to the one loss.
+# Either a weight for each target's loss, or a function from the targets' losses to the total loss.
 Weights = Tensor | Callable[[Tensor], Tensor]
 _MIN_ROWS_AT_ONCE = 64
-# What configs call the steps between the output layer and the loss. The self-check catches any other.
+# Config fields that transform the logits. The self-check catches a model that has any other.
 _MULTIPLIERS = "logit_scale", "lm_head_multiplier", "output_multiplier"
 _DIVISORS = "logits_scaling", "logits_mup_width_multiplier"
 _SOFT_CAPS = "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"
@@ -29,7 +29,7 @@ class _Options:
     dtype: torch.dtype
     softcap: float | None
     kernels: Kernels
-    # The rows of the weight that trainable token rows stand in for.
+    # The token ids whose rows of the weight are replaced by trainable rows.
     row_ids: Tensor | None
     with_gradient: bool
     temperature: float
@@ -47,7 +47,7 @@ class ChunkedHead:
         self._dtype, self._kernels = dtype, kernels
 
     def loss(self, hidden: Tensor, targets: Tensor, weights: Weights, temperature: float = 1.0) -> Tensor:
-        """`targets` has a token for each row of `hidden`, or a row of several."""
+        """Return the weighted cross-entropy of final hidden states. `targets` has one token per row, or several."""
         layer, rows, with_gradient = self._layer, self._deltas.get("default"), torch.is_grad_enabled()
         options = _Options(self._dtype(), self._softcap, self._kernels, self._row_ids, with_gradient, temperature)
         hidden = hidden if self._scale == 1 else hidden * self._scale
@@ -60,7 +60,7 @@ class ChunkedHead:
             yield self.logits(chunk, lambda rows: rows.to(weight.dtype) @ weight.T)
 
     def logits(self, hidden: Tensor, product: Product) -> Tensor:
-        """Return the logits in fp32. peft would copy the whole table to put the trained rows into it."""
+        """Return fp32 logits for final hidden states, including trained token rows, without copying the weight."""
         hidden = hidden if self._scale == 1 else hidden * self._scale
         logits = product(hidden).float()
         if self._row_ids is not None:
@@ -75,7 +75,7 @@ def _setting(config: Any, names: Sequence[str]) -> float | None:
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """The gradients are computed in the forward pass, while each chunk's logits are at hand."""
+    """Output layer plus cross-entropy. It computes gradients in the forward, while each chunk's logits exist."""
 
     @staticmethod
     def forward(
@@ -125,7 +125,7 @@ def _sweep(
     weights: Tensor,
     gradients: Sequence[Tensor | None],
 ) -> Tensor:
-    """Return each row's loss, and add the gradients of their weighted sum to those `gradients` that are given."""
+    """Return each row's loss, computed in chunks, and accumulate the weighted sum's gradients in `gradients`."""
     grad_hidden, grad_weight, grad_bias, grad_rows = gradients
     dtype, row_ids, with_gradient = options.dtype, options.row_ids, any(each is not None for each in gradients)
     size, losses = _chunk_size(hidden, weight), torch.empty_like(weights)
@@ -172,7 +172,7 @@ def _chunk_size(hidden: Tensor, weight: Tensor) -> int:
 
 
 def plain_losses(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    """Return each target's loss from whole logits, through autograd."""
+    """Return each target's cross-entropy from full logits, with ordinary autograd."""
     scores = logits.float() if temperature == 1 else logits.float() / temperature
     if targets.ndim == 1:
         return nn.functional.cross_entropy(scores, targets, reduction="none")
@@ -187,7 +187,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class PredictionReader:
-    """Takes the place of the loss, and keeps what it reads of each micro-batch's logits."""
+    """Collects each label's log-probability and the top-k tokens from the logits, in place of computing a loss."""
 
     def __init__(self, top_k: int) -> None:
         self._top_k = top_k

@@ -1,4 +1,4 @@
-"""Running a plan's micro-batches through the model."""
+"""`LossModel`, which switches a model's fast paths on and off, and runs micro-batches forward and backward."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -43,7 +43,7 @@ from ftpipe.training.step_plan import (
 )
 
 Hook = Callable[[], None]
-# Where more of a micro-batch's tokens predict a label, picking them out costs what skipping the others saves.
+# If a larger share of the tokens predicts a label, selecting them costs as much as skipping the others saves.
 _MOST_PREDICTING = 0.9
 
 
@@ -57,7 +57,7 @@ class HeldPrefix(NamedTuple):
 
 
 class LossModel(nn.Module):
-    """The root module: a micro-batch goes in, and its loss comes out."""
+    """Wraps the language model as the root module that engines shard. It computes the loss of micro-batches."""
 
     def __init__(self, model: Any, job: Job, hardware: TorchDevice) -> None:
         super().__init__()
@@ -86,14 +86,14 @@ class LossModel(nn.Module):
         elif job.settings.compile:
             self._forwards[COMPILED_BLOCKS] = compiled_blocks(model, hardware.compile_backend)
         self._experts = expert_layers(model, lambda: self.dtype)
-        # Their noise in training is switched off as the model's dropout is: no run could be checked or repeated.
+        # Router jitter is switched off like the model's dropout, or no run could be checked or repeated.
         self._jittering = [each for each in model.modules() if any("jitter" in key for key in vars(each))]
         self.router_loss = RouterLoss(model)
         self.images = ImageInputs(model, job, self._device, self.autocast)
         self.execution = ExecutionOptions(1, False, ())
-        # They stay on the device until the step's end, so that no micro-batch waits for them.
+        # Log-probabilities stay on the device until the step's end, so that no micro-batch waits for them.
         self._log_probs: list[tuple[MicroBatchLoss, Tensor]] = []
-        # While there is one, it gets the logits, and no loss is computed.
+        # While a reader is set, it gets the logits and no loss is computed.
         self.reader: PredictionReader | None = None
 
     def configure(self, execution: ExecutionOptions, *, training: bool) -> None:
@@ -126,7 +126,7 @@ class LossModel(nn.Module):
 
     @contextmanager
     def in_float32(self, *, has_backward: bool = True) -> Iterator[None]:
-        """Make every path compute in fp32, whatever the weights' precision."""
+        """Make the model compute in fp32 inside the context, whatever the dtype of its weights."""
         usual, self.dtype = self.dtype, torch.float32
         try:
             # Nothing is worth compiling for one probe.
@@ -142,9 +142,9 @@ class LossModel(nn.Module):
     def run(
         self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0, before_last: Hook | None = None
     ) -> Tensor:
-        """Return the plan's mean loss, and accumulate the scaled loss's gradients if gradients are enabled.
+        """Run a step's micro-batches and return the mean loss. If grad is enabled, accumulate the scaled gradients.
 
-        `before_last` is called before the backward that completes the gradients.
+        `before_last` is called before the step's final backward.
         """
         scale, count = loss_scale / plan.normalizer, plan.token_counter(on_progress)
         *earlier, last = plan.micro_batches
@@ -153,7 +153,7 @@ class LossModel(nn.Module):
             return torch.stack([*losses, self._run(last, [], scale, count, before_last)]).sum() / loss_scale
 
     def sequence_log_probs(self) -> SequenceLogProbs:
-        """Return the log-probabilities of the examples that ran since the last `configure`."""
+        """Return the sequence log-probabilities of each example that ran since the last `configure`."""
         return {at: row for loss, values in self._log_probs for at, row in loss.by_example(values.tolist()).items()}
 
     def _run(
@@ -175,7 +175,7 @@ class LossModel(nn.Module):
             prefix = HeldPrefix(current.segments[0], detached, layout.shifts[len(held)] if layout else 0)
             total = total + self._run(dependent, [*held, prefix], scale, count)
         if torch.is_grad_enabled():
-            # The dependents left their gradients on the detached copies. One backward carries them all on.
+            # The dependents left their gradients on the detached states. One backward propagates them all.
             pairs = [pair for layer in kept for pair in zip(kept[layer], detached[layer], strict=True)]
             roots = {original: copy.grad for original, copy in pairs if copy.grad is not None}
             self.mixers.layout = layout
@@ -187,7 +187,7 @@ class LossModel(nn.Module):
         return total
 
     def forward(self, compute: Callable[[], Tensor]) -> Tensor:
-        """Run `compute`. A sharded engine gathers weights only in this call, and would search other arguments."""
+        """Call `compute`. All work goes through here, since sharded engines gather weights only in this forward."""
         return compute()
 
     def loss_of(
@@ -197,7 +197,7 @@ class LossModel(nn.Module):
         return self.router_loss.added_to(loss, current.segments, packed=PACKING in self.execution.fast_paths)
 
     def packed_logits(self, tokens: Ids, layout: PackedLayout, places: Ids, product: Product | None) -> Tensor:
-        """Return the logits that follow some of the packed tokens. Without a `product`, from the model's own head."""
+        """Return the logits at `places` of packed tokens. `product`, if given, replaces the output layer's matmul."""
         self.mixers.layout, layout.flash_sizes = layout, self.flash_sizes
         inputs, wanted = self._inputs(tokens, layout), to_device(places, self._device)
         if product:
@@ -257,7 +257,7 @@ class LossModel(nn.Module):
         return cast(Tensor, total * scale)
 
     def _padded(self, segments: Sequence[Segment], width: int) -> dict[str, Any]:
-        """Pad on the right. No mask is needed: a causal model never sees the padding that follows a row."""
+        """Return the model's inputs for right-padded rows, which causal attention needs no mask for."""
         ids = padded_ids(segments, width)
         return {"input_ids": to_device(ids, self._device), "use_cache": False, **self.images.padded(segments, ids)}
 

@@ -1,4 +1,4 @@
-"""Reading back what was really loaded, and what trains."""
+"""Inspects a loaded model for the run's banner and record: its real dtypes, quantization and trainable layers."""
 
 from collections import Counter
 from contextlib import AbstractContextManager
@@ -51,7 +51,7 @@ def _unpacks_wrongly(parameters: list[Any]) -> bool:
 
         as_one_row = copy(state)
         as_one_row.shape = torch.Size([1, as_one_row.shape.numel()])
-        # Any codes show it, and under FSDP the weight's own are not at hand.
+        # Any codes show the bug, and under FSDP the weight's real codes are sharded.
         codes = torch.full(((as_one_row.shape.numel() + 1) // 2, 1), 0xF0, dtype=torch.uint8)
         usual, right = (dequantize_4bit(codes, each).flatten() for each in (state, as_one_row))
         if not torch.allclose(usual, right, rtol=0.02):
@@ -60,7 +60,7 @@ def _unpacks_wrongly(parameters: list[Any]) -> bool:
 
 
 def _adapters(model: Any) -> dict[str, Any]:
-    """Return the kinds of layer that have adapters, their blocks, and the routed experts' ranks if there are any."""
+    """Describe the LoRA adapter: which layer names and blocks it covers, and the ranks of any routed experts."""
     adapted = {name: module for name, module in text_modules(model).items() if isinstance(module, LoraLayer)}
     if not adapted:
         return {}

@@ -1,4 +1,4 @@
-"""Keeping autocast away from the modules whose results it would damage."""
+"""Control over precision: exempting modules from autocast, and running a 16-bit model in fp32 for the self-check."""
 
 from functools import partial
 from typing import Any
@@ -30,9 +30,10 @@ def _outside_autocast(forward: Forward, device_type: str, /, *args: Any, **kwarg
 
 
 class InFloat32(TorchDispatchMode):
-    """Widens the embeddings' output, and from there each 16-bit tensor that meets an fp32 one, for that one operation.
+    """Runs a 16-bit model in fp32 without copying it, by upcasting each operation's 16-bit inputs on the fly.
 
-    It works below autograd, which therefore keeps the 16-bit weights for the backward pass, and not their copies.
+    The embeddings' output is upcast first, and from there every 16-bit tensor that meets an fp32 one. This works below
+    autograd, which therefore saves the 16-bit weights for the backward pass, and not their fp32 copies.
     """
 
     def __init__(self, *, has_backward: bool = True) -> None:

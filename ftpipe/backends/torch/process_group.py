@@ -1,4 +1,4 @@
-"""The few things that ranks do together, apart from their engine's own exchanges."""
+"""Sets up torch.distributed, and provides the collectives on Python objects that ranks use outside the engine."""
 
 import ipaddress
 import os
@@ -16,7 +16,7 @@ from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.pipeline.errors import FtpipeError, first_line
 
 Value = TypeVar("Value")
-# The others wait while the first rank tokenizes or saves. It is the heartbeat that notices a death.
+# Other ranks wait while rank 0 tokenizes or saves, so the timeout is long. The heartbeat notices a dead rank.
 _PATIENCE, _EXCHANGE_LIMIT = timedelta(days=7), timedelta(minutes=30)
 _VARIABLE, _KEY = "GLOO_SOCKET_IFNAME", "ftpipe/address of the last rank"
 
@@ -32,7 +32,7 @@ class ProcessGroup:
         store = distributed.PrefixStore("ftpipe", self._meet(meeting_file))
         distributed.init_process_group(backends, None, _EXCHANGE_LIMIT, self.size, self.rank, store)
         self._commands = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-        # Threads use these beside the main one: a checkpoint's writer, and the one that takes the next step's rows.
+        # Background threads need separate groups: the checkpoint writer, and the one that prefetches the next step.
         self._point_to_point = distributed.new_group(backend="gloo", timeout=_PATIENCE)
         self._scattering = distributed.new_group(backend="gloo", timeout=_PATIENCE)
 
@@ -56,7 +56,7 @@ class ProcessGroup:
         return box[0]
 
     def scatter(self, values: list[Value]) -> Value:
-        """Return this rank's of the first rank's values."""
+        """Scatter a list from rank 0, and return this rank's item."""
         box: list[Any] = [None]
         distributed.scatter_object_list(box, None if self.rank else values, 0, self._scattering)
         return cast(Value, box[0])
@@ -94,12 +94,12 @@ class ProcessGroup:
 
 
 def choose_interface(store: Any, is_last_rank: bool) -> None:
-    """Name the one that leads to the other nodes. gloo would take the host name's address, on Ubuntu 127.0.1.1."""
+    """Point gloo at the network interface that reaches the other nodes. Its default can be 127.0.1.1 on Ubuntu."""
     own = _address_towards(os.environ["MASTER_ADDR"])
     if is_last_rank:
         store.set(_KEY, own)
     if ipaddress.ip_address(own).is_loopback:
-        # This is the first node, where the way to itself says nothing.
+        # This is node 0, whose route to itself does not show the right interface.
         own = _address_towards(store.get(_KEY).decode())
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address.partition("%")[0] == own for each in addresses):

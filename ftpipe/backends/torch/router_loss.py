@@ -1,4 +1,4 @@
-"""The routers' load-balancing loss, over the whole step.
+"""The load-balancing loss of mixture-of-experts routers, computed over a whole optimizer step.
 
 It is E·Σ f·P: for each of the E experts, the share f of tokens that are sent to it times its mean probability P, pooled
 over all layers as in transformers. A micro-batch's own f would make the gradient depend on how the step is cut. So a
@@ -35,7 +35,7 @@ class RouterLoss:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Have the model give its routers' logits, for one step."""
+        """Capture the router logits of every forward pass inside the context, which spans one step."""
 
         def keep(module: Any, args: Any, outputs: Any) -> None:
             self._logits = getattr(outputs, "router_logits", None) or ()
@@ -53,7 +53,7 @@ class RouterLoss:
             self._logits, self._sums, self._slopes = (), [], None
 
     def finish_counting(self, weight: float, all_gather: AllGather) -> None:
-        """Take the micro-batches so far as the whole step. Later ones get the gradient of `weight` times the loss."""
+        """Compute the step's load-balancing loss from the counting pass, and the coefficients for its gradient."""
         own = torch.stack(self._sums).sum(0)
         sent, probabilities = np.sum(all_gather(own.tolist()), axis=0)
         # Each token's probabilities add up to one in each layer. A GRPO step of equal groups has no tokens.
@@ -63,7 +63,7 @@ class RouterLoss:
         self._slopes = to_device((weight * slopes).astype(np.float32), own.device)
 
     def added_to(self, loss: Tensor, segments: Sequence[Segment], *, packed: bool) -> Tensor:
-        """Return the loss with the same value, and with the gradient of the last micro-batch's share added."""
+        """Return `loss` with the micro-batch's load-balancing gradient attached. The counting pass only counts."""
         layers, self._logits = self._logits, ()
         if not layers:
             return loss
@@ -80,7 +80,7 @@ class RouterLoss:
 
 
 def _token_weights(segments: Sequence[Segment], size: int, packed: bool) -> np.ndarray:
-    """Return how many sequences each position stands for: none if it is padding, several in a shared prefix."""
+    """Return how many sequences each token belongs to: 0 for padding, and more than 1 in a shared prefix."""
     weights, start = np.zeros(size, np.float32), 0
     for segment in segments:
         weights[start : start + len(segment.tokens)] = segment.sequences

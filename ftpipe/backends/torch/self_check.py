@@ -1,4 +1,4 @@
-"""Comparing the fast paths with the plain model on a small probe, in loss and gradients."""
+"""Checks a torch model before training: that it runs and is causal, and that each fast path matches the plain model."""
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -49,7 +49,7 @@ _IN_FP32, _IN_16_BITS, _WITH_ROUTERS = 1e-4, 0.02, 0.3
 
 
 def obstacle_to_packing(model: Any, longest: int) -> str | None:
-    """Return a reason against packing that a small probe could miss, if there is one."""
+    """Return why sequences of up to `longest` tokens cannot be packed, if a short probe would miss the reason."""
     limit = fixed_rope_length(model.config)
     if limit is not None and longest > limit:
         return "its position encoding depends on the longest row in a micro-batch"
@@ -57,7 +57,7 @@ def obstacle_to_packing(model: Any, longest: int) -> str | None:
 
 
 class _Probe:
-    """A few rows, with the plain model's answers for them."""
+    """A few test rows with the plain model's loss and gradients on them, to compare fast paths against."""
 
     def __init__(self, model: LossModel, engine: Engine, execution: ExecutionOptions, job: Job, rows: Row) -> None:
         self._model, self._engine, self._execution, self._job, self._rows = model, engine, execution, job, rows
@@ -71,7 +71,7 @@ class _Probe:
             return None
         if not (self._exact and (fast_in_fp32 := self._in_float32(paths))):
             return disagreement(fast, self._plain, precision)
-        # Rounding can be large enough to hide a wrong formula, so that is looked for without it.
+        # 16-bit rounding can hide a wrong formula, so both paths are also compared in fp32.
         return fp32_disagreement(fast_in_fp32, self._exact) or excess_error(fast, self._plain, self._exact, precision)
 
     @cached_property
@@ -79,7 +79,7 @@ class _Probe:
         return self._in_float32(())
 
     def _in_float32(self, paths: tuple[str, ...]) -> ProbeResult | None:
-        """Return None where that answer cannot be had, as for lack of memory."""
+        """Return the probe's loss and gradients computed in fp32, or None if that fails, as when memory runs out."""
         try:
             with self._model.in_float32():
                 return self._outcome(paths)
@@ -105,7 +105,7 @@ class _Probe:
 def check_fast_paths(
     model: LossModel, engine: Engine, execution: ExecutionOptions, job: Job, window: int
 ) -> dict[str, str]:
-    """Return the execution's fast paths that cannot be used, each with the reason."""
+    """Test the enabled fast paths against the plain model, and return a reason for each one that fails."""
     cannot_share = PREFIX_SHARING in execution.fast_paths and not model.mixers.can_share_prefixes
     refused = {PREFIX_SHARING: NO_SHARED_STATE} if cannot_share else {}
     wanted = tuple(path for path in execution.fast_paths if path not in refused)
@@ -134,7 +134,7 @@ def check_fast_paths(
             return f"{CRASHED}{first_line(error)}"
 
     with _random_adapters(engine), probe_mode(model, engine):
-        # Here, since a failure of the plain model is no objection to a fast path.
+        # Outside `objection`, since a failure of the plain model must not be blamed on a fast path.
         probe(0)
         if objection(wanted) is None:
             return refused
@@ -150,7 +150,7 @@ def check_fast_paths(
 
 @contextmanager
 def probe_mode(model: LossModel, engine: Engine) -> Iterator[None]:
-    """Switch dropout off, and afterwards drop the probe's gradients and put the plain model back."""
+    """Disable dropout inside the context. On exit, clear the gradients and switch all fast paths off."""
     dropouts = {module: module.p for module in model.modules() if isinstance(module, nn.Dropout)}
     try:
         engine.zero_grad()
@@ -166,7 +166,7 @@ def probe_mode(model: LossModel, engine: Engine) -> Iterator[None]:
 
 @contextmanager
 def _random_adapters(engine: Engine) -> Iterator[None]:
-    """Randomize `lora_B`, which starts at zero and would make `lora_A`'s gradients zero."""
+    """Randomize `lora_B` inside the context, since its initial zeros would make `lora_A`'s gradients zero."""
     ups = {name: engine.weight(name).clone() for name in engine.parameters if "lora_B" in name}
     generator = torch.Generator().manual_seed(0)
     try:
@@ -196,7 +196,7 @@ def refusing_crashes(job: Job, tried_on: str = "plain text") -> Iterator[None]:
 
 
 def check_causal(logits: Callable[[Sequence[int], Sequence[int]], Floats], job: Job, has_experts: bool) -> None:
-    """Refuse a model that sees the tokens that it is to predict. Its loss would fall, and it would learn nothing."""
+    """Refuse a model whose logits depend on later tokens. Its loss would fall, but it would learn nothing."""
     ids = np.resize(job.sample_tokens, _LENGTH).tolist()
     other = [*ids[:_SHARED], *(token - 1 if token else 1 for token in ids[_SHARED:])]
     usual, changed = logits(ids, range(_LENGTH)), logits(other, range(_LENGTH))
@@ -218,7 +218,7 @@ def check_causal(logits: Callable[[Sequence[int], Sequence[int]], Floats], job: 
 
 
 def check_images(model: LossModel, run_plain: Callable[[Callable[[], Tensor]], Tensor], job: Job) -> None:
-    """Refuse a model that treats the features which it is handed otherwise than the pixels that they come from."""
+    """Refuse a vision model that gives different logits for precomputed image features than for the image's pixels."""
     tokens = np.resize(job.sample_tokens, _SHARED)
     prompt = with_image(tokens, model.images.pixels.probes[0], tokens).as_prompt()
 
@@ -235,7 +235,7 @@ def check_images(model: LossModel, run_plain: Callable[[Callable[[], Tensor]], T
 
 
 def layers_without_gradient(model: LossModel, engine: Engine, execution: ExecutionOptions, job: Job) -> list[str]:
-    """Take a plain forward and backward, and return the adapted layers that text does not train."""
+    """Run one forward and backward pass on a probe, and return the LoRA layers that get no gradient."""
     plain = replace(execution, max_tokens=WHOLE_PROBE_BUDGET, fast_paths=())
     try:
         model.configure(plain, training=True)
@@ -262,6 +262,6 @@ def layers_without_gradient(model: LossModel, engine: Engine, execution: Executi
 
 
 def _distances(first: Floats, second: Floats) -> Floats:
-    """Return how far each position's logits differ. Tokens that a model rules out have the logit -inf."""
+    """Return the L2 distance between two sets of logits at each position, ignoring infinite logits."""
     with np.errstate(invalid="ignore"):
         return np.asarray(np.linalg.norm(np.nan_to_num(first - second, posinf=0, neginf=0), axis=-1))

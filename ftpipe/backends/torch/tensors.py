@@ -1,4 +1,4 @@
-"""Moving tensors to a device, and reading and writing sharded ones."""
+"""Small tensor operations: moving between host and device, comparing, and accessing sharded tensors."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ ComputeDtype = Callable[[], torch.dtype]
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """Copy an array to the device, through pinned memory where that spares the host a wait."""
+    """Copy a NumPy array to the device, asynchronously through pinned memory where the device supports that."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     return tensor.pin_memory().to(device, non_blocking=True) if DEVICES[device.type].pins_memory else tensor.to(device)
 
@@ -27,7 +27,7 @@ def to_host(tensor: Tensor) -> NDArray[np.float32]:
 
 
 def concatenated(pieces: list[Tensor], dim: int = 0) -> Tensor:
-    """Like `torch.cat`, but a single piece is not copied."""
+    """Concatenate tensors like `torch.cat`, but return a single tensor without copying it."""
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
 
 
@@ -49,7 +49,7 @@ def dense_weight(layer: Any) -> Tensor:
 
 
 def full_shape(parameter: Tensor) -> torch.Size:
-    """Return a parameter's shape, also while ZeRO-3 has emptied it."""
+    """Return a parameter's unsharded shape, even while ZeRO-3 has partitioned it."""
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
@@ -60,26 +60,26 @@ def full_tensor(tensor: Any) -> Tensor:
 
 
 def local_shard(tensor: Any) -> Tensor:
-    """Return this rank's rows if FSDP has sharded the tensor, and else all."""
+    """Return this rank's shard of an FSDP tensor, or an unsharded tensor as it is."""
     own: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return own
 
 
 def first_row(sharded: Any) -> int:
-    """Return where this rank's rows begin in a tensor that FSDP has sharded."""
+    """Return the index of the first row of an FSDP tensor that belongs to this rank's shard."""
     mesh, rows = sharded.device_mesh, len(sharded)
     return int(min(-(-rows // mesh.size()) * mesh.get_local_rank(), rows))
 
 
 @torch.no_grad()
 def assign(target: Any, value: Tensor) -> None:
-    """Copy a whole tensor into `target`, which may be sharded."""
+    """Copy a full tensor into `target`, or only this rank's rows of it if FSDP has sharded `target`."""
     own = local_shard(target)
     own.copy_(value[first_row(target) :][: len(own)] if hasattr(target, "to_local") else value)
 
 
 class StartingWeights:
-    """A copy of the weights that train, or of this rank's shards. With an adapter, that is small."""
+    """A copy of the initial trainable weights, which can be swapped in to run the model as its own reference."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self._pairs = [(each, local_shard(each.detach()).clone()) for each in parameters]

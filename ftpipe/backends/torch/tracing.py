@@ -1,4 +1,4 @@
-"""Running a slice of a torch model for the device check, and recording its activations and their gradients."""
+"""Runs a few blocks of a torch model for the device check, and records their activations and gradients."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,7 +23,7 @@ from ftpipe.training.step_plan import COMPILED_BLOCKS, ExecutionOptions
 
 @contextmanager
 def shifted_positions(model: Any, first_position: int) -> Iterator[None]:
-    """Make rows begin at this position, so that a short one reaches the positions of a long one."""
+    """Start position ids at `first_position`, so that a short probe exercises the positions of a long sequence."""
 
     def shift(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if (positions := kwargs.get("position_ids")) is None:
@@ -54,7 +54,7 @@ class Tracer:
 
     @contextmanager
     def recording(self, *, inside_blocks: bool = True) -> Iterator[None]:
-        """Skip the other blocks, and fill `trace` from one forward and backward pass."""
+        """Inside the context, run only the probe's blocks, and record one forward and backward pass in `trace`."""
         outer = [each for each in self._decoder.children() if each is not self._model.get_input_embeddings()]
         inner = [child for block in self.blocks for child in block.children()] if inside_blocks else []
         with ExitStack() as stack:
@@ -70,7 +70,7 @@ class Tracer:
         self.trace.input_gradients = {name: found[name] for name in reversed(self._started) if name in found}
 
     def modules(self) -> dict[str, nn.Module]:
-        """Return the modules of the blocks that run, but for experts, whose few tokens make gradients too noisy."""
+        """Return the traced blocks' modules by name, except experts, whose gradients are too noisy on few tokens."""
         inside = (module for block in self.blocks for module in block.modules())
         return {self._names[module]: module for module in inside if "expert" not in self._names[module]}
 
@@ -86,7 +86,7 @@ class Tracer:
         inputs = args[0] if args else kwargs.get("hidden_states")
         if not isinstance(inputs, Tensor) or not inputs.requires_grad:
             return args, kwargs
-        # A view of its own gets this module's share of the gradient alone, whatever else reads the same tensor.
+        # A separate view receives only this module's share of the gradient, whatever else reads the same tensor.
         own = inputs.view_as(inputs)
         self._await_gradient(self._names[module], own)
         return ((own, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": own})
@@ -102,7 +102,7 @@ class Tracer:
         self._await_gradient(HEAD, result[0])
 
     def _skip(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Return a block's input in the form in which this family's blocks return their output."""
+        """Stand in for a skipped block's forward: return its input, in a tuple if the real blocks return one."""
         return hidden if isinstance(self._last_result, Tensor) else (hidden, *self._last_result[1:])
 
     def _await_gradient(self, name: str, inputs: Tensor) -> None:
@@ -111,7 +111,7 @@ class Tracer:
             inputs.register_hook(partial(self._record, self.trace.input_gradients, name))
 
     def _record(self, records: dict[str, Floats], name: str, values: Any) -> None:
-        """Keep the rows at the probe's places, if this is a tensor that has a row for each token."""
+        """Store a tensor's rows at the probe's positions under `name`, if the tensor has one row per token."""
         if name in records or not isinstance(values, Tensor) or values.dim() < 2:
             return
         values = values.detach().real if values.is_complex() else values.detach()
@@ -121,7 +121,7 @@ class Tracer:
 
 
 def trace_slice(root: LossModel, engine: Engine, execution: ExecutionOptions, probe: DeviceProbe) -> Trace:
-    """Run the probe as a training step is run, and leave no gradient behind."""
+    """Run the probe through a few blocks as a training step would, and return the activations and gradients."""
     plan, tracer = trace_plan(probe, execution), Tracer(root.model, probe)
     with probe_mode(root, engine):
         root.configure(plan.execution, training=True)

@@ -1,1 +1,1 @@
-"""The torch half of each device type."""
+"""The torch-specific code for each device type: CPU, CUDA and Gaudi."""

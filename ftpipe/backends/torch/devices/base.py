@@ -1,4 +1,4 @@
-"""What the torch backend asks of a device."""
+"""`TorchDevice`, the interface through which the torch backend gets a device's memory, seeds and kernels."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.models.loading import OUT_OF_MEMORY
 
-# Takes rows, and returns a linear layer's outputs for them.
+# Applies one linear layer to a batch of input rows.
 Product = Callable[[Tensor], Tensor]
 
 
@@ -24,7 +24,7 @@ class TorchDevice(ABC):
     has_fused_adamw = True
     # A registered attention function for padded rows that beats SDPA, if there is one.
     fused_attention: str | None = None
-    # Once `kernels` has been called: why each of the device's own kernels that it left out cannot be used.
+    # Set by `kernels`: the reason for each device-specific kernel that was rejected.
     refused_kernels: dict[str, str] | None = None
 
     @abstractmethod
@@ -41,33 +41,33 @@ class TorchDevice(ABC):
 
     @staticmethod
     def collective_backend() -> str | None:
-        """Return the torch.distributed backend for this device's tensors, if it has one here."""
+        """Return this device's torch.distributed backend, such as "nccl", or None if there is none."""
         return None
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
 
     def generator(self, seed: int) -> torch.Generator | None:
-        """Return what to pass as `generator=` for random numbers on this device that follow from the seed."""
+        """Return a seeded random generator on this device, or None if the device's default one was seeded instead."""
         return torch.Generator(self.device).manual_seed(seed)
 
     def prefers_own_layout(self, dtype: torch.dtype) -> bool:
-        """Say whether products of few rows are faster with a rearranged copy of the weight."""
+        """Return whether small-batch matmuls are faster on this device with a prepacked copy of the weight."""
         return False
 
     def product(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *, may_copy: bool) -> Product:
-        """Return the fastest way to multiply a few rows by this weight, without gradients."""
+        """Return a function that applies this linear layer's weight and bias, optimized for small-batch inference."""
         return lambda rows: functional.linear(rows, weight, bias)
 
     def kernels(self, dtype: torch.dtype) -> Kernels:
-        """Return the fastest kernels that need no torch.compile."""
+        """Return this device's fastest kernels for the fused layers and the loss, without using torch.compile."""
         return Kernels()
 
     def may_have_flash_attention(self) -> bool:
         return False
 
     def prepare_for_4_bits(self) -> None:  # noqa: B027
-        """Supply what bitsandbytes lacks on this device."""
+        """Register any 4-bit kernels that bitsandbytes lacks on this device."""
 
 
 def open_device(

@@ -1,4 +1,4 @@
-"""Torch on a CPU."""
+"""The CPU as a torch device: malloc tuning, cache-friendly kernels, and matrix products through oneDNN."""
 
 import ctypes
 import sys
@@ -40,7 +40,7 @@ class CpuDevice(TorchDevice):
         return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
     def product(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *, may_copy: bool) -> Product:
-        """Call oneDNN, as torch.compile does. With 32 rows, MKL spends a third of its time rearranging the weight."""
+        """Apply the weight through oneDNN. At 32 rows, MKL would spend a third of its time repacking the weight."""
         if not self.prefers_own_layout(dtype) or (weight.dtype != dtype and not may_copy):
             return super().product(weight, bias, dtype, may_copy=may_copy)
         held = (
@@ -67,14 +67,14 @@ class CpuDevice(TorchDevice):
 
 
 def _cross_entropy_in_cache(logits: Tensor, targets: Tensor, *options: Any) -> Tensor:
-    """Take so few rows at a time that their fp32 copies stay in the processor's cache."""
+    """Compute the cross-entropy a few rows at a time, so that the fp32 logits stay in the CPU's cache."""
     rows = max(_LOGITS_IN_CACHE // logits.shape[1], torch.get_num_threads())
     pairs = zip(logits.split(rows), targets.split(rows), strict=True)
     return torch.cat([cross_entropy(own, wanted, *options) for own, wanted in pairs])
 
 
 def _norm_backward(grad: Tensor, unit: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    """Use weight normalization's kernel, which has the same formula, in one pass. The rows of `unit` are √size long."""
+    """Return RMSNorm's input gradient in one pass, with torch's weight-norm kernel, which has the same formula."""
     rows, length = (-1, grad.shape[-1]), grad.shape[-1] ** 0.5
     weighted, scale = widened(grad).mul_(weight.float()).reshape(rows).contiguous(), scale.reshape(-1, 1)
     found: Tensor = torch.ops.aten._weight_norm_interface_backward(
@@ -85,7 +85,11 @@ def _norm_backward(grad: Tensor, unit: Tensor, weight: Tensor, scale: Tensor) ->
 
 @cache
 def onednn_beats_mkl(dtype: torch.dtype) -> bool:
-    """Decide by the processor and not by timing, so that a resumed run rounds alike. bf16 goes to oneDNN anyway."""
+    """Return whether fp32 matmuls should use oneDNN. Torch's default, MKL, leaves AMD Zen 5's AVX-512 unused.
+
+    The choice depends on the processor and not on timing, so that a resumed run rounds alike. Torch already sends bf16
+    to oneDNN.
+    """
     return dtype == torch.float32 and is_amd_with_full_avx512() and bool(torch.backends.mkldnn.is_available())
 
 

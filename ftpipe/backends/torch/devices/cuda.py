@@ -1,4 +1,4 @@
-"""Torch on an NVIDIA or AMD GPU."""
+"""An NVIDIA or AMD GPU as a torch device."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Torch on Intel Gaudi. It is written from the bridge's source, and has run only on a simulated device."""
+"""Intel Gaudi as a torch device. Written from the source of its PyTorch bridge; it has run only in simulation."""
 
 import os
 from contextlib import suppress
@@ -29,7 +29,7 @@ class HpuDevice(TorchDevice):
         if visible := os.environ.get(Hpu.visible_variable):
             # Else a single process takes any free HPU, even one that is not named. A scheduler may show it just one.
             self._api.set_device(local_rank if "," in visible else 0)
-        # Each process acquires an HPU of its own, whose index does not follow from its rank.
+        # Each process acquires one HPU, whose index does not follow from its rank.
         self.device = torch.device("hpu", self._api.current_device())
 
     @staticmethod
@@ -52,7 +52,7 @@ class HpuDevice(TorchDevice):
         self._api.manual_seed_all(seed)
 
     def generator(self, seed: int) -> None:
-        """Seed the device's default generator, since stock torch 2.6 makes no other for an HPU."""
+        """Seed the HPU's default random generator and return None, since torch 2.6 cannot create another for an HPU."""
         self._api.manual_seed_all(seed)
 
     def prepare_for_4_bits(self) -> None:
@@ -84,7 +84,7 @@ def _fused_attention(
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Call Gaudi's kernel directly, since the switch that makes SDPA use it differs between releases."""
+    """Compute attention with Gaudi's FusedSDPA directly, since the switch that makes SDPA use it varies by release."""
     groups = query.shape[1] // key.shape[1]
     key, value = (each.repeat_interleave(groups, dim=1) for each in (key, value))
     # Gaudi 1.21 is reported to confuse transposed views of equal size, so the kernel is never given one.

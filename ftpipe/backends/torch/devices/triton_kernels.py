@@ -1,4 +1,4 @@
-"""The element-wise kernels in Triton, each with one pass over memory. kernels.py has the same in plain torch."""
+"""Triton versions of the gated activation, rotary embedding and cross-entropy in kernels.py."""
 
 import torch
 import triton

@@ -1,1 +1,1 @@
-"""From gradients to new weights, in one process or across ranks."""
+"""The engines, which reduce gradients, step the optimizer and save checkpoints: single process, DDP, FSDP and ZeRO."""

@@ -1,4 +1,4 @@
-"""The engine: from gradients to new weights. This one runs in one process, and the others extend it to ranks."""
+"""The single-process engine, which owns the optimizer and checkpoints, and the base class of distributed engines."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -37,19 +37,19 @@ class Engine:
         return self._root.run(plan, on_progress, loss_scale)
 
     def run_step(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float) -> Tensor:
-        """Run a plan whose gradients the optimizer will take."""
+        """Run the micro-batches of a training step, whose gradients the optimizer will apply, and return the loss."""
         return self.run(plan, on_progress, loss_scale)
 
     def with_weights(self, compute: Callable[[], Tensor]) -> Tensor:
-        """Run something that calls the model itself."""
+        """Call `compute`, which runs the model's forward directly, with any sharded weights gathered."""
         return compute()
 
     def keeping_weights_gathered(self, free_bytes: Callable[[], int]) -> AbstractContextManager[None]:
-        """Gather sharded weights once for all the `with_weights` calls inside, if they fit. All ranks call this."""
+        """Return a context that keeps sharded weights gathered across forwards, if they fit. All ranks must enter."""
         return nullcontext()
 
     def unscale_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
-        """Unscale the gradients, and return the loss and their norm. This is the step's one wait for the device."""
+        """Divide the gradients by the loss scale, and return the loss and gradient norm. Waits for the device."""
         for each in self.parameters.values():
             if each.grad is None:
                 # An expert that no token reached is treated alike however the step was cut.
@@ -79,7 +79,7 @@ class Engine:
         return full_tensor(torch.zeros_like(each) if each.grad is None else each.grad)
 
     def broadcast_scalar(self, number: float) -> float:
-        """Return the first rank's value, where all ranks must take the same branch."""
+        """Return rank 0's `number` if ranks run in lockstep, so that all take the same branch, and else this rank's."""
         return number
 
     def weight(self, name: str) -> Tensor:
@@ -100,7 +100,7 @@ class Engine:
                 state["step"] = int(shards[OPTIMIZER][f"{name}.step"].values)
 
     def close(self) -> None:
-        """Let go of whatever outlives this object."""
+        """Release the engine's hooks and buffers that garbage collection would not free."""
 
     def _place(self) -> None:
         self._method.prepare(self._root, lambda compute: compute())
@@ -120,7 +120,7 @@ class Engine:
         return self._adamw.state[parameter]
 
     def _shards(self) -> Shards:
-        """Return what this rank holds of a checkpoint's tensors."""
+        """Return this rank's shards of the weights and optimizer state, by checkpoint file and tensor name."""
         # bitsandbytes counts steps in an int, and keeps its constant code tables with the state.
         state = {
             f"{name}.{kind}": self._state_shard(each, kind, value if isinstance(value, Tensor) else torch.tensor(value))
@@ -147,7 +147,7 @@ class DistributedEngine(Engine):
         if not self._job.engine.shards_weights:
             return nullcontext()
         fits = self._gathered_bytes() <= free_bytes() * SHARE_FOR_GATHERED_WEIGHTS
-        # A rank that gathered again would wait for ever for one that did not.
+        # All ranks must agree: one that gathered again would wait forever for one that did not.
         return self._without_resharding() if all(self._ranks.all_gather(fits)) else nullcontext()
 
     def broadcast_scalar(self, number: float) -> float:
@@ -157,11 +157,11 @@ class DistributedEngine(Engine):
         return sum(full_shape(each).numel() * each.element_size() for each in self._root.parameters())
 
     def _without_resharding(self) -> AbstractContextManager[None]:
-        """Keep each block gathered once it has run, and release them all at the end."""
+        """Return a context in which each block's weights stay gathered after its forward, until the context exits."""
         return nullcontext()
 
     def _parts_on_device(self) -> Iterator[nn.Module]:
-        """Move each block and then the rest to the device, and yield it, so that it is sharded before the next."""
+        """Yield each block, and last the root module, after moving it to the device, to be sharded before the next."""
         blocks = blocks_of(self._root.model)
         if not blocks:
             raise InputError(f"engine={self._job.engine.name} finds no blocks to shard in this model. Use engine=ddp.")

@@ -1,4 +1,4 @@
-"""What a rank holds of a tensor."""
+"""Writes and reads a checkpoint's weights and optimizer state. Each rank handles its shards, or relays via rank 0."""
 
 import json
 import math
@@ -22,23 +22,25 @@ from ftpipe.pipeline.digests import write_hashed
 from ftpipe.pipeline.files import read_json
 from ftpipe.training.checkpoints import SLICES, STATE, WEIGHTS, SavedTensors, check_tensors, part_name
 
-# Less is on the disk in a moment, and then counts at once.
+# A smaller checkpoint is written in a moment, so it is not worth a background thread.
 _BACKGROUND_FROM_BYTES = 1 << 24
 _SHARE_FOR_A_COPY = 0.5
 _MESSAGE_BYTES = 1 << 26
 
 
 class Shard(NamedTuple):
-    # A run of the whole tensor's numbers. Writing to these changes the tensor.
+    """The contiguous part of a flattened tensor that one rank holds."""
+
+    # A view of the elements from `start` on. Writing to it changes the tensor.
     values: Tensor
     start: int
     shape: torch.Size
-    # Every rank holds this one whole.
+    # Whether every rank holds the whole tensor.
     is_replicated: bool = False
 
     @classmethod
     def of(cls, tensor: Any) -> "Shard":
-        """Return this rank's rows if FSDP has sharded the tensor, and else all."""
+        """Return this rank's shard of an FSDP tensor, or the whole of an unsharded tensor."""
         if not hasattr(tensor, "to_local"):
             return cls(tensor.detach(), 0, tensor.shape, True)
         return cls(
@@ -51,7 +53,7 @@ Shards = dict[str, dict[str, Shard]]
 
 
 class CheckpointIO:
-    """For one process."""
+    """Saves and restores a checkpoint's tensors in a single process, saving in the background if asked."""
 
     _ranks_on_node = 1
 
@@ -83,7 +85,7 @@ class CheckpointIO:
 
 
 class DistributedCheckpointIO(CheckpointIO):
-    """For several ranks. The first stands in for those on nodes without its disk."""
+    """Saves and restores a checkpoint's tensors across ranks. Rank 0 does the I/O for nodes that lack its disk."""
 
     def __init__(self, ranks: ProcessGroup, is_sharded: bool) -> None:
         super().__init__()
@@ -118,7 +120,7 @@ class DistributedCheckpointIO(CheckpointIO):
                 values.copy_(whole[start : start + values.numel()].view(values.shape))
 
     def _ranks_without_access(self, folder: Path) -> list[int]:
-        """Return those that cannot write to the first rank's folder. Another node may have its own of that name."""
+        """Return the ranks that cannot write to rank 0's folder, even if their node has a folder of that path."""
         mark = folder / uuid.uuid4().hex
         if self._ranks.rank == 0:
             mark.touch()

@@ -1,4 +1,4 @@
-"""Data parallelism: every rank holds the whole model, and gradients are summed while the last backward runs."""
+"""The DDP engine: every rank holds the whole model, and gradients are all-reduced during the last backward."""
 
 from functools import partial
 from itertools import groupby
@@ -13,9 +13,9 @@ _BUCKET_BYTES = 25 << 20
 
 
 class GradientBuckets:
-    """The gradients, as views of a few flat tensors.
+    """Holds the gradients as views of a few flat tensors, and all-reduces each as soon as it is complete.
 
-    Torch's DistributedDataParallel does the same, but cannot go on once a rank has run out of memory in a backward.
+    Torch's DistributedDataParallel does the same, but cannot continue after a rank runs out of memory in a backward.
     """
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
@@ -34,7 +34,7 @@ class GradientBuckets:
         self._missing = list(self._sizes)
 
     def reduce_the_rest(self) -> None:
-        """Start all that have not started, so that no rank waits for one that had no use for a weight, or failed."""
+        """Start every remaining bucket's all-reduce, so that no rank waits on an unused weight or a failed rank."""
         self._missing = [0] * len(self._flat)
         self._start_ready()
         self._missing = []
@@ -69,7 +69,7 @@ class GradientBuckets:
 
 
 class Ddp(DistributedEngine):
-    """Ranks run their micro-batches alone, however many, and may retry them."""
+    """Data parallelism in which ranks may run different numbers of micro-batches, and retry after out-of-memory."""
 
     def run_step(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float) -> Tensor:
         try:

@@ -1,4 +1,4 @@
-"""4-bit weights under FSDP. Their bytes are sharded, and their scales, which are a few percent, stay whole."""
+"""The FSDP2 engine: weights, gradients and optimizer state are sharded, and a block is gathered only while it runs."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +21,7 @@ from ftpipe.training.step_plan import OnProgress, StepPlan
 
 # FSDP shards floats only. It copies fp32 bit for bit, where bf16 might lose what looks like a NaN.
 _CARRIER = torch.float32
-# bitsandbytes gives so many moments one scale, and leaves smaller tensors than the second figure in fp32.
+# bitsandbytes' 8-bit optimizers: the moments per scale, and the tensor size below which they stay in fp32.
 _BLOCK, _SMALLEST_QUANTIZED = 256, 4096
 # From torch 2.8, FSDP can average by summing and then dividing. Before, it can only be made to sum.
 _AVERAGES = hasattr(FSDPModule, "set_force_sum_reduction_for_comms")
@@ -30,10 +30,12 @@ _CAN_STAY_GATHERED = hasattr(FSDPModule, "set_reshard_after_forward")
 
 
 class FourBitShards:
+    """Lets FSDP shard 4-bit weights: their bytes are sharded as floats, and their small scales stay replicated."""
+
     def __init__(self, part: nn.Module) -> None:
-        """Make the part's 4-bit weights plain parameters, before it is sharded."""
+        """Replace the module's 4-bit weights with plain fp32 views of their bytes. Call this before sharding it."""
         self._states: list[tuple[nn.Module, str, dict[str, Any]]] = []
-        # Those whose bytes make no whole number of floats. They stay as they are.
+        # The weights whose size is no multiple of four bytes. They stay unsharded.
         self.left_out: set[nn.Parameter] = set()
         for module in part.modules():
             for name, each in list(module.named_parameters(recurse=False)):
@@ -49,7 +51,7 @@ class FourBitShards:
                 self._states.append((module, name, {kind: getattr(each, kind)}))
 
     def follow(self, part: nn.Module) -> None:
-        """Keep the scales on whichever tensors FSDP puts in the weights' places. Its own hook runs before this one."""
+        """Reattach the quantization scales to the weights whenever FSDP swaps them. Call this after sharding."""
         if self._states:
             self._attach(False)
             part.register_forward_pre_hook(partial(self._attach, True))
@@ -63,8 +65,10 @@ class FourBitShards:
 
 
 class OptimizerProxies:
-    """Where all ranks' rows are whole blocks, a stand-in is this rank's rows. Otherwise every rank updates the whole
-    tensor. Either way the moments are rounded as in one process, so any engine can resume them.
+    """Plain tensors that stand in for FSDP parameters in bitsandbytes' optimizers, which cannot take sharded ones.
+
+    Where every rank's shard is a whole number of quantization blocks, a proxy is this rank's shard. Otherwise every
+    rank updates the whole tensor. Either way the moments are rounded as in one process, so any engine can resume.
     """
 
     def __init__(self, parameters: Iterable[nn.Parameter], ranks: int) -> None:
@@ -91,11 +95,6 @@ class OptimizerProxies:
 
     def _pick(self, parameter: nn.Parameter) -> Callable[..., Tensor]:
         return local_shard if self._is_split[parameter] else full_tensor
-
-
-def _splits_into_blocks(shape: torch.Size, ranks: int) -> bool:
-    each = -(-shape[0] // ranks) * math.prod(shape[1:])
-    return each % _BLOCK == 0 and shape.numel() - each * (ranks - 1) >= _SMALLEST_QUANTIZED
 
 
 class Fsdp(DistributedEngine):
@@ -177,6 +176,11 @@ class Fsdp(DistributedEngine):
 
     def _state_shard(self, parameter: nn.Parameter, kind: str, value: Tensor) -> Shard:
         return self._proxies.state_shard(parameter, kind, value) if self._proxies else Shard.of(value)
+
+
+def _splits_into_blocks(shape: torch.Size, ranks: int) -> bool:
+    each = -(-shape[0] // ranks) * math.prod(shape[1:])
+    return each % _BLOCK == 0 and shape.numel() - each * (ranks - 1) >= _SMALLEST_QUANTIZED
 
 
 def _reduce_by_summing(part: Any) -> None:

@@ -1,6 +1,6 @@
-"""DeepSpeed's ZeRO. Stage 2 splits gradients and moments over the ranks, and stage 3 the weights too.
+"""The DeepSpeed ZeRO engine. Stage 2 shards gradients and optimizer state, and stage 3 the weights too.
 
-Precision, loss scaling and clipping stay ours, so that they are the same as under every other engine.
+ftpipe does the mixed precision, loss scaling and clipping itself, so that they are the same under every engine.
 """
 
 import io
@@ -33,7 +33,7 @@ _NO_MODULE = -1
 
 
 class _ScaledAdamW(torch.optim.AdamW):
-    """DeepSpeed calls this on its flat partitions. With no `factor`, the gradients are dropped and nothing moves."""
+    """AdamW for DeepSpeed's flat partitions that first multiplies gradients by `factor`, or skips the step if None."""
 
     factor: float | None = None
 
@@ -50,7 +50,7 @@ class _ScaledAdamW(torch.optim.AdamW):
 
 @contextmanager
 def _without_inference_all_reduce(device: torch.device) -> Iterator[None]:
-    """On a CPU, DeepSpeed would spend a minute on compiling a C++ all-reduce that only its inference engine calls."""
+    """Stop DeepSpeed from spending a minute compiling a CPU all-reduce that only its inference engine uses."""
     # Reading the table makes DeepSpeed probe all its extensions, which other devices are spared.
     buildable = deepspeed.ops.__compatible_ops__ if device.type == "cpu" else {}
     before = dict(buildable)
@@ -141,7 +141,7 @@ class Zero(DistributedEngine):
     def _without_resharding(self) -> Iterator[None]:
         parameters: list[Any] = list(self._root.parameters())
         for each in parameters:
-            # DeepSpeed releases no weight that a module still uses. GatheredParameters does not survive a forward.
+            # DeepSpeed keeps a weight gathered while a module uses it. GatheredParameters does not survive a forward.
             each.ds_active_sub_modules.add(_NO_MODULE)
         try:
             yield
@@ -153,7 +153,7 @@ class Zero(DistributedEngine):
         if (index := self._hardware.device.index) is not None:
             # DeepSpeed takes this for the GPU's index, which it is not where a scheduler shows each rank one GPU.
             os.environ["LOCAL_RANK"] = str(index)
-        # It may log there, and a command's stdout is for its result.
+        # DeepSpeed may log to stdout, which is reserved for the command's result.
         with redirect_stdout(io.StringIO()), _without_inference_all_reduce(self._hardware.device):
             deepspeed.init_distributed()
         if not self._job.engine.shards_weights:
@@ -197,7 +197,7 @@ class Zero(DistributedEngine):
         return {WEIGHTS: weights, OPTIMIZER: state}
 
     def _partition(self, parameter: Any, kind: str | None) -> Shard:
-        """Return this rank's run of the fp32 weight or of a moment. DeepSpeed's public getters return copies."""
+        """Return a view of this rank's shard of a weight's fp32 copy, or of its Adam moment if `kind` names one."""
         shape = full_shape(parameter)
         if self._job.engine.shards_weights:
             padded = _stage_3_partition(parameter, kind)
@@ -239,7 +239,7 @@ class Zero(DistributedEngine):
         self._deepspeed.step()
 
     def _idle_step(self) -> None:
-        """Copy the fp32 partitions into the model's weights, which only a step does."""
+        """Run a dummy step that updates nothing, since DeepSpeed copies its fp32 partitions to the model only then."""
         with torch.enable_grad():
             self.run(StepPlan(self._root.execution, [idle_micro_batch()]), None)
         self._step(None)

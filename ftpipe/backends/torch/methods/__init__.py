@@ -1,1 +1,1 @@
-"""The torch half of each method."""
+"""The torch implementations of the fine-tuning methods: full, LoRA with its variants, and OSFT."""

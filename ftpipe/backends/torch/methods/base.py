@@ -1,4 +1,4 @@
-"""What the torch backend asks of a method. The defaults are those of full fine-tuning."""
+"""`TorchMethod`, the hooks through which a fine-tuning method changes the model. The defaults train every weight."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -16,28 +16,28 @@ OnFirstRank = Callable[[Callable[[], tuple[Tensor, ...]]], tuple[Tensor, ...]]
 
 class TorchMethod:
     def __init__(self, model: Any, job: Job, added_tokens: list[int]) -> None:
-        """Make the loaded model trainable: whatever requires a gradient afterwards is trained."""
+        """Set up the loaded model for this method. Every parameter that requires a gradient afterwards is trained."""
         # The tokens whose embedding rows an adapter trains.
         self.token_rows: list[int] = []
 
     def fill_cache(self, ranks: ProcessGroup | None) -> None:
-        """Compute whatever `job.method_cache` lacks. Only the first rank need see that folder."""
+        """Precompute the method's missing files in the folder `job.method_cache`. Only rank 0 needs access to it."""
 
     def prepare(self, part: nn.Module, on_first_rank: OnFirstRank) -> None:
-        """Change a part of the model once it is on its device, and before an engine shards it."""
+        """Modify a block, or the whole model, after it is moved to its device and before the engine shards it."""
 
     def frozen_state(self) -> dict[str, nn.Parameter]:
-        """Return the frozen parameters that a checkpoint must hold too."""
+        """Return the frozen parameters that checkpoints must store along with the trainable ones."""
         return {}
 
     def before_step(self) -> None:
-        """Change the unscaled gradients, before they are clipped."""
+        """Hook to modify the gradients after they are unscaled and before they are clipped."""
 
     def after_step(self) -> None:
-        """Change the weights that the optimizer has just updated."""
+        """Hook to modify the weights after the optimizer step."""
 
     def save_adapter(self, folder: Path | None, gather: Callable[[nn.Parameter], Tensor]) -> None:
-        """Write a PEFT adapter. Every rank gathers the weights, and only the first is given a folder."""
+        """Save a PEFT adapter. Every rank must gather the weights; `folder` is None on all ranks but rank 0."""
         raise NotImplementedError
 
 

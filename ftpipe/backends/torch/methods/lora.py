@@ -1,4 +1,4 @@
-"""Making a loaded model trainable: LoRA layers, whole modules, and embedding rows for chat tokens it never learned."""
+"""LoRA, QLoRA and DoRA through peft, with fully trained modules and trainable embedding rows for chat tokens."""
 
 import math
 import re
@@ -55,7 +55,7 @@ class TorchLora(TorchMethod):
 
 
 def _add_adapter(model: Any, job: Job, token_rows: Sequence[int]) -> Any:
-    """Adapt the model in place, and return peft's wrapper, which can save the adapter."""
+    """Add LoRA layers to the model in place, and return the PeftModel that can save them."""
     method = job.method
     names = {module: name for name, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -107,7 +107,7 @@ def _add_adapter(model: Any, job: Job, token_rows: Sequence[int]) -> Any:
 
 
 def plain_name(parameter_name: str) -> str:
-    """Return the name without peft's name for the adapter."""
+    """Return a parameter's name without peft's adapter name, ".default"."""
     return parameter_name.replace(".default", "")
 
 
@@ -120,7 +120,7 @@ def _rows_to_train(model: Any, job: Job, added: list[int]) -> list[int]:
 
 
 def _modules_to_save(model: Any, wanted: list[str] | None, tied: list[str]) -> list[str]:
-    """Return the modules that train in full. A `tied` embedding and head train as one, or not at all."""
+    """Return the names of the modules to train in full. If either of the `tied` embedding and head is, both are."""
     if not wanted:
         return []
     modules = text_modules(model)
@@ -142,21 +142,21 @@ def _has_only_own_weights(module: nn.Module) -> bool:
 
 
 def _task_type(model: Any) -> str | None:
-    """Return None where AutoModelForCausalLM would pick another class, so that peft records the model's own."""
+    """Return peft's task type: "CAUSAL_LM", or None for a multimodal model that AutoModelForCausalLM would not load."""
     kind = type(model.config)
     is_causal_lm = kind in MODEL_FOR_CAUSAL_LM_MAPPING and MODEL_FOR_CAUSAL_LM_MAPPING[kind] is type(model)
     return "CAUSAL_LM" if is_causal_lm or not is_multimodal(model.config) else None
 
 
 def _magnitudes(layer: Any) -> Tensor:
-    """Return DoRA's initial magnitudes in fp32. peft rounds them, so its untrained adapter changes the model."""
+    """Return DoRA's initial magnitudes in fp32. peft's are rounded, so its untrained adapter would change outputs."""
     weight = dequantize_module_weight(layer.get_base_layer()).float()
     lengths: Tensor = torch.linalg.vector_norm(weight, dim=0 if layer.fan_in_fan_out else 1)
     return lengths
 
 
 def peft_selection(model: Any, method: Lora, targets: Targets, experts: Experts) -> dict[str, Any]:
-    """Return the fields of a LoraConfig that say what is adapted, and at which rank."""
+    """Return the LoraConfig fields that select exactly the target layers and experts, and set the experts' rank."""
     modules = shortest_names(targets.layers, (name for name, _ in model.named_modules()))
     if method.legacy_experts:
         return {"target_modules": modules}
@@ -179,7 +179,7 @@ def peft_selection(model: Any, method: Lora, targets: Targets, experts: Experts)
 
 
 def refuse_skipped_layers(model: Any, targets: Targets) -> None:
-    """Refuse what peft 0.21 does: however a dense MLP's layers are spelled, it takes them for the experts'."""
+    """Refuse the run if peft skipped a target layer, as peft 0.21 does with dense MLPs in a model with experts."""
     if skipped := [name for name in targets.layers if not isinstance(model.get_submodule(name), LoraLayer)]:
         mlps = dict.fromkeys(f"-{name.split('.')[-2]}.{name.split('.')[-1]}" for name in skipped)
         raise InputError(
@@ -189,7 +189,7 @@ def refuse_skipped_layers(model: Any, targets: Targets) -> None:
 
 
 def _short_stacks(stacks: list[str], parameters: list[str]) -> list[str]:
-    """Return `experts.down_proj` and the like where that selects the same stacks."""
+    """Shorten expert parameter names to suffixes such as `experts.down_proj`, if those match the same parameters."""
 
     def ending(name: str) -> str:
         return ".".join(name.split(".")[-2:])
@@ -199,6 +199,7 @@ def _short_stacks(stacks: list[str], parameters: list[str]) -> list[str]:
 
 
 def respell_for_peft(model: Any, path: Path) -> None:
+    """Rename the tensors in a saved adapter file that peft would not find again under the names that it wrote."""
     with safe_open(path, "pt") as file:
         names, metadata = loadable_names(model, file.keys()), file.metadata()
     if any(new not in (old, None) for old, new in names.items()):

@@ -1,4 +1,4 @@
-"""Orthogonal subspace fine-tuning: a weight's top singular directions are frozen; the rest stay clear of them."""
+"""Orthogonal subspace fine-tuning (OSFT): freezes each weight's top singular vectors and trains orthogonal to them."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -27,13 +27,13 @@ Factors = tuple[Tensor, ...]
 
 
 def decompose(weight: Tensor) -> Factors:
-    """Return the thin SVD, largest values first. Its signs are arbitrary, so processes must share one result."""
+    """Return a weight's thin SVD, largest singular values first. Signs are arbitrary, so ranks must share a result."""
     u, s, v = torch.linalg.svd(weight.detach().to("cpu", torch.float32), full_matrices=False)
     return u, s, v
 
 
 def clear_of_columns(matrix: Tensor, basis: Tensor) -> Tensor:
-    """Return the matrix, in fp32, less the part of each column that lies along the basis's orthonormal columns."""
+    """Project a matrix's columns onto the orthogonal complement of the orthonormal columns of `basis`, in fp32."""
     with torch.autocast(matrix.device.type, enabled=False):
         matrix, basis = matrix.float(), basis.float()
         return torch.addmm(matrix, basis, basis.T @ matrix, alpha=-1)
@@ -44,7 +44,7 @@ def clear_of_rows(matrix: Tensor, basis: Tensor) -> Tensor:
 
 
 class SplitLinear(nn.Module):
-    """A linear layer whose weight is the sum of the high and the low factors' products."""
+    """A linear layer stored as SVD factors: frozen ones for the top singular values, trainable ones for the rest."""
 
     def __init__(self, layer: nn.Linear | Conv1D, factors: Factors, rank: int) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class SplitLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """Rebuild the weight, for models that read it instead of calling the layer, as Mamba does."""
+        """Rebuild the dense weight, for models such as Mamba that read it instead of calling the layer."""
         return (self.u_high * self.s_high) @ self.v_high + (self.u_low * self.s_low) @ self.v_low
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class SplitLinear(nn.Module):
 
 
 class TorchOsft(TorchMethod):
-    """The target layers. Factors are looked up at each use, since an engine may replace them."""
+    """Replaces the target layers with `SplitLinear`, and keeps their updates orthogonal to the frozen factors."""
 
     def __init__(self, model: Any, job: Job, added_tokens: list[int]) -> None:
         super().__init__(model, job, added_tokens)
@@ -90,7 +90,7 @@ class TorchOsft(TorchMethod):
         self._cache = job.method_cache
 
     def fill_cache(self, ranks: ProcessGroup | None) -> None:
-        """Decompose the layers that the cache lacks, one on each rank at a time."""
+        """Compute and store the SVD of each target layer that is not yet cached, dividing the layers among ranks."""
         if self._cache is None:
             return
         rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
@@ -109,7 +109,7 @@ class TorchOsft(TorchMethod):
                     save_file({key: each.contiguous() for key, each in zip("usv", factors, strict=True)}, scratch)
 
     def prepare(self, part: nn.Module, on_first_rank: OnFirstRank) -> None:
-        """Split the layers within a part of the model one by one, so each dense weight is freed before the next."""
+        """Replace the target layers in `part` with `SplitLinear`, one at a time so that each dense weight is freed."""
         inside = {id(module) for module in part.modules()}
         for name in [name for name in self._waiting if id(self._model.get_submodule(name)) in inside]:
             dense = self._model.get_submodule(name)
@@ -171,7 +171,7 @@ def _check_splittable(model: Any, names: list[str]) -> None:
 
 @torch.no_grad()
 def _is_plain_product(layer: Any) -> bool:
-    """Try a subclass of nn.Linear. Some only reorder its arithmetic, and others route tokens to experts."""
+    """Test whether a subclass of nn.Linear computes a plain linear map. Some route tokens to experts instead."""
     sample = layer.weight[:2]
     try:
         outputs, plain = layer(sample), functional.linear(sample, layer.weight, layer.bias)

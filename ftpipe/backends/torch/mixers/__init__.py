@@ -1,1 +1,1 @@
-"""Packing for layers that mix tokens without our attention: linear attention, state spaces, convolutions."""
+"""Sequence packing for token mixers other than standard attention: linear attention, state spaces, convolutions."""

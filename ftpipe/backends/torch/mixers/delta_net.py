@@ -1,4 +1,8 @@
-"""A Gated DeltaNet layer over packed tokens: projections once, and its two states passed along each row."""
+"""The Gated DeltaNet layer (Qwen3-Next, Qwen3.5) for packed sequences, with states passed down the prefix tree.
+
+The delta rule runs in flash-linear-attention's (FLA's) kernel where that passes a test, and else in delta_rule.py. The
+FLA path was written from that library's source, and has not run on hardware.
+"""
 
 import inspect
 import sys
@@ -31,7 +35,7 @@ _RULES = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
 
 
 def is_delta_net(module: Any) -> bool:
-    """Say whether a mixer has this layer's parts, and gives our answer. The self-check looks more closely."""
+    """Return whether a module is a Gated DeltaNet layer, by its submodules and by comparing outputs on a sample."""
     if {name for name, _ in module.named_children()} - {"act"} not in (_COMMON | _SEPARATE, _COMMON | _INTERLEAVED):
         return False
     weight = module.conv1d.weight
@@ -67,7 +71,7 @@ def delta_net(
 
 
 def _projections(module: Any, inputs: Tensor) -> tuple[Tensor, ...]:
-    """Return the convolution's input, the output gate, and beta and the decay's step before their activations."""
+    """Return the input projections: the convolution's input, the output gate, and the raw beta and decay step."""
     if hasattr(module, "in_proj_qkv"):
         layers = module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a
         return tuple(layer(inputs) for layer in layers)
@@ -100,7 +104,7 @@ def _convolved(module: Any, layout: PackedLayout, mixed: Tensor, history: Tensor
 
 
 def _heads(module: Any, convolved: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the queries, keys and values."""
+    """Split the convolution's output into SiLU-activated queries, keys and values, each (tokens, heads, head size)."""
     parts = convolved.split([module.key_dim, module.key_dim, module.value_dim], -1)
     query, key, value = (functional.silu(each).to(dtype) for each in parts)
     query, key = (each.unflatten(1, (-1, module.head_k_dim)) for each in (query, key))
@@ -111,10 +115,10 @@ def _heads(module: Any, convolved: Tensor, dtype: torch.dtype) -> tuple[Tensor, 
 
 @dataclass(frozen=True)
 class _Seams:
-    """The tokens that begin a segment, whose windows differ from their packed neighbours."""
+    """Indices for redoing the convolution at each segment's first tokens, whose packed neighbours are another row's."""
 
     tokens: Tensor
-    # The packed tokens that these windows and the tail read. The two index the history, followed by those.
+    # The packed tokens that those windows and the tail read. `windows` and `tail` index the history plus these.
     sources: Tensor
     windows: Tensor
     tail: Tensor
@@ -123,7 +127,7 @@ class _Seams:
 def causal_convolution(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, layout: PackedLayout
 ) -> tuple[Tensor, Tensor]:
-    """Convolve each channel of (tokens, channels). Return that, and the history for what continues the last segment."""
+    """Apply a depthwise causal convolution to packed (tokens, channels). Return the output and the final state."""
     channels, _, width = weight.shape
     seams = layout.once(_seams, width)
     # As an image with its channels last, the tokens need no transposing.
@@ -138,7 +142,7 @@ def causal_convolution(
 
 
 def convolution_step(inputs: Tensor, weight: Tensor, bias: Tensor | None, histories: Tensor) -> Tensor:
-    """Convolve tokens that each follow a history of their own, and move those histories on."""
+    """Apply the causal convolution to one new token per sequence, and update each sequence's history in place."""
     windows = torch.cat([histories, inputs[:, None]], 1)
     histories.copy_(windows[:, 1:])
     return (windows.float() * weight.squeeze(1).T).sum(1) + (0 if bias is None else bias)
@@ -163,18 +167,18 @@ def _seams(layout: PackedLayout, width: int) -> _Seams:
 
 @dataclass(frozen=True)
 class _Level:
-    """Segments that have equally many ancestors in the micro-batch. One call takes them all."""
+    """The segments at one depth of the prefix tree, which one call of the FLA kernel processes together."""
 
     tokens: Tensor
     ends: Tensor
     ends_on_host: Tensor
-    # Each one's parent, counted within the level before.
+    # The index of each segment's parent within the previous level.
     parents: Tensor
 
 
 @cache
 def working_kernel(device: torch.device, dtype: torch.dtype, heads: int, key_size: int, size: int) -> Kernel | None:
-    """Return the kernel if it is installed, and agrees with our own rule on this GPU, forward and backward."""
+    """Return FLA's gated delta rule kernel if it is installed and matches `delta_rule` on this GPU, or else None."""
     if device.type != "cuda" or dtype == torch.float32:
         return None
     generator = torch.Generator().manual_seed(0)
@@ -207,7 +211,7 @@ def with_kernel(
     state: Tensor | None,
     layout: PackedLayout,
 ) -> tuple[Tensor, Tensor | None]:
-    """Do what `delta_rule` does, in one call, and one more for each level of shared prefixes."""
+    """Compute `delta_rule` with the FLA kernel, calling it once for each depth of the prefix tree."""
     levels, places = layout.once(_levels)
     inputs, outputs = (query, key, value, log_decay, log_beta.exp().to(value.dtype)), []
     states = None if state is None else state[None]
@@ -233,12 +237,12 @@ def with_kernel(
 
 @cache
 def _takes_ends_on_host(kernel: Kernel) -> bool:
-    """Without them, the kernel waits for the GPU to read the ends back."""
+    """Return whether the FLA kernel accepts `cu_seqlens_cpu`, which saves it a GPU-to-host sync."""
     return "cu_seqlens_cpu" in signature(kernel).parameters
 
 
 def _levels(layout: PackedLayout) -> tuple[list[_Level], Tensor]:
-    """Return the levels, and each packed token's place among their tokens."""
+    """Group the segments by tree depth. Also return the index that restores the packed order of their tokens."""
     depths = np.array([len(path) for path in layout.paths])
     levels, order = [], []
     ranks: dict[int | None, int] = {None: 0}
@@ -254,6 +258,11 @@ def _levels(layout: PackedLayout) -> tuple[list[_Level], Tensor]:
 
 
 def avoid_failing_kernel(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Make transformers' Gated DeltaNet layers use plain torch if the installed FLA kernel fails its test.
+
+    transformers picks FLA's kernels as it imports a model, and has no switch for them. So this model's layers get a
+    subclass, whose forward is a copy that finds transformers' torch functions under the same names.
+    """
     if "fla" not in sys.modules:
         return
     for layer in model.modules():
@@ -263,7 +272,7 @@ def avoid_failing_kernel(model: nn.Module, device: torch.device, dtype: torch.dt
 
 
 def _rules_of(kind: Any) -> dict[str, Any]:
-    """Return the rules that a class's forward calls, by their names in its module."""
+    """Return the delta rule functions that a layer class's forward calls, by their global names."""
     forward = inspect.unwrap(kind.forward)
     names = forward.__code__.co_names if isinstance(forward, FunctionType) else ()
     return {name: forward.__globals__[name] for name in _RULES if name in names}

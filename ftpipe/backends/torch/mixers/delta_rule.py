@@ -1,4 +1,9 @@
-"""Cutting a micro-batch's segments into chunks, in the order in which a recurrence can take them."""
+"""The chunked gated delta rule for packed sequences, forward and backward, in plain torch.
+
+Each token decays a head's state S, writes u = beta (v - k S) to it under its key, and reads q S. Queries and keys are
+scaled to unit length first. Within a chunk the writes are the solution of one triangular system (Yang et al. 2024,
+"Gated Delta Networks"), so only the states are computed in turn.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,10 +26,10 @@ _CHUNK_ON_CPU, _CHUNK_ON_GPU = 32, 64
 
 @dataclass(frozen=True)
 class ScanStep:
-    """Chunks that have equally many before them, with an entry for each head of each."""
+    """One step of the scan over chunks: all chunks at the same depth, with one batch entry per chunk and head."""
 
     entries: slice
-    # So many of them, the first, hand their state on.
+    # How many entries, counted from the first, pass their state on.
     continued: int
     # Which of those states each entry of the next step takes. None if that is one each, in order.
     handed_to: Tensor | None
@@ -37,11 +42,11 @@ class Chunks:
     # For each place of (chunks, heads, size), its row in (tokens, heads). Padding repeats a segment's last token.
     rows: Tensor
     padding: Tensor
-    # And for each such row, its place.
+    # The inverse: for each row of (tokens, heads), its place in (chunks, heads, size).
     places: Tensor
 
     def cut(self, packed: Tensor) -> Tensor:
-        """Turn (tokens, heads, width) into (chunks * heads, size, width), in fp32."""
+        """Gather packed (tokens, heads, width) into fp32 chunks, shaped (chunks * heads, chunk size, width)."""
         return packed.flatten(0, 1).index_select(0, self.rows).float().unflatten(0, (-1, self.size))
 
     def cut_with_padding(self, packed: Tensor, fill: float) -> Tensor:
@@ -52,7 +57,7 @@ class Chunks:
 
 
 def chunks_of(layout: PackedLayout, heads: int, size: int) -> Chunks:
-    """No chunk spans two segments. A segment's first chunk follows its parent's last."""
+    """Cut each segment into chunks of `size` tokens, ordered so that a chunk comes after the one that it continues."""
     firsts, ends, before = [], [], []
     depths: list[int] = []
     last_of: list[int] = []
@@ -93,7 +98,7 @@ def delta_rule(
     state: Tensor | None,
     layout: PackedLayout,
 ) -> tuple[Tensor, Tensor | None]:
-    """Take (tokens, heads, ...) and the inherited state. Return the outputs, and the last state if it is to be kept."""
+    """Apply the gated delta rule to packed (tokens, heads, ...). Return the outputs, and the final state if needed."""
     chunks = layout.once(chunks_of, value.shape[1], _CHUNK_ON_CPU if value.is_cpu else _CHUNK_ON_GPU)
     with torch.autocast(value.device.type, enabled=False):
         outputs, last = _DeltaRule.apply(query, key, value, log_decay[..., None], log_beta[..., None], state, chunks)
@@ -103,7 +108,7 @@ def delta_rule(
 def delta_rule_step(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, log_beta: Tensor, states: Tensor
 ) -> Tensor:
-    """Apply the rule to tokens that each have a state of their own, which is changed in place."""
+    """Apply the gated delta rule to one new token per sequence, updating each sequence's state in place."""
     with torch.autocast(value.device.type, enabled=False):
         query = _normalised(query[:, :, None].to(torch.float32, copy=True), query.shape[-1] ** -0.5)[0]
         key = _normalised(key[:, :, None].to(torch.float32, copy=True), 1.0)[0]
@@ -113,7 +118,7 @@ def delta_rule_step(
 
 
 class _Chunked:
-    """The inputs in chunks, with what follows from them without any state."""
+    """The delta rule's inputs cut into chunks, with the decays and scores that do not depend on the recurrent state."""
 
     def __init__(
         self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, log_beta: Tensor, chunks: Chunks
@@ -130,14 +135,14 @@ class _Chunked:
         self.scores = (self.query @ self.key.mT).mul_(self.between)
 
     def inverse(self) -> Tensor:
-        """Return the matrix that turns what each token would write alone into what it writes after the others."""
+        """Return the inverse of each chunk's triangular system, which corrects a token's write for earlier writes."""
         overlaps = (self.key @ self.key.mT).mul_(self.between).mul_(self.beta)
         identity = torch.eye(overlaps.shape[-1], device=overlaps.device).expand_as(overlaps)
         inverse = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True)
         return functional.hardshrink(inverse, _FLOOR)
 
     def scan(self, inverse: Tensor, state: Tensor | None, writes: Tensor) -> Iterator[Tensor | None]:
-        """Fill in `writes`. Yield the states before each step (None stands for zeros), and last the final one."""
+        """Run the recurrence, filling `writes`. Yield each step's initial state (None if zero), then the final one."""
         weights = inverse * self.beta.mT
         if state is not None:
             state = state.float().repeat(self.steps[0].entries.stop // len(state), 1, 1)
@@ -156,7 +161,7 @@ class _Chunked:
 
 
 class _DeltaRule(torch.autograd.Function):
-    """Stores its inputs and each chunk's inverse. The states, which are several times larger, are recomputed."""
+    """The delta rule's autograd function. Its backward recomputes the states, which are much larger than the inputs."""
 
     @staticmethod
     def forward(ctx: Any, *given: Any) -> tuple[Tensor, Tensor | None]:

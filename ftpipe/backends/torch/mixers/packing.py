@@ -1,4 +1,7 @@
-"""The forwards that keep a model's token mixers within each packed row."""
+"""Finds a model's token mixers, the layers that mix positions, and keeps packed sequences separate in them.
+
+Gated DeltaNet has a packed implementation. Any other causal mixer runs its original forward on unpacked rows.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -21,9 +24,9 @@ from ftpipe.backends.torch.mixers.delta_net import delta_net, is_delta_net, kern
 from ftpipe.backends.torch.tensors import to_device
 from ftpipe.models.layers import decoder_of
 
-# Whatever mixes tokens must remember them while generating, so its forward takes one of these.
+# A layer that mixes tokens needs a cache for generation, so its forward takes one of these arguments.
 _MEMORIES = {"cache", "cache_params", "past_key_values", "past_key_value", "layer_past", "state"}
-# A stack's padding may be this share of its tokens, or so few tokens that another call would cost more.
+# A padded batch may have this share of padding, or this many padding tokens, before it is split in two.
 _PADDING_SHARE, _FREE_PADDING = 0.125, 64
 
 
@@ -63,13 +66,13 @@ def uses_attention_interface(module: nn.Module) -> bool:
 
 
 def replaceable_attention(model: Any) -> list[nn.Module]:
-    """Return the layers that ours can serve. One that picks its keys or adds a bias keeps the model's own for all."""
+    """Return the attention layers that can use packed attention: none, if any has sparse keys or a position bias."""
     layers = [module for module in decoder_of(model).modules() if uses_attention_interface(module)]
     return [] if any(map(_works_on_pairs, layers)) else layers
 
 
 def token_mixers(model: Any) -> list[nn.Module]:
-    """Return the outermost parts of blocks that mix tokens, other than through our attention."""
+    """Return the outermost modules inside blocks that mix tokens and cannot use packed attention."""
     blocks, ours, found = set(blocks_of(model)), set(replaceable_attention(model)), []
 
     def search(module: nn.Module) -> None:
@@ -99,13 +102,14 @@ def _has_memory(module: nn.Module) -> bool:
 
 @dataclass(frozen=True)
 class _Stacks:
-    # For each stack, the packed token in each of its (rows, width) places. Padding repeats a row's last token.
+    # For each padded batch, the packed token at each (row, column). Padding repeats a row's last token.
     tokens: list[Tensor]
-    # Each packed token's place in the stacks, laid end to end.
+    # Each packed token's index in the flattened and concatenated batches.
     places: Tensor
 
 
 def restacked(module: nn.Module, layout: PackedLayout, *args: Any, **kwargs: Any) -> Any:
+    """Run a mixer's original forward on the packed rows regrouped into right-padded batches, and repack the output."""
     tokens, forward = layout.offsets[-1], partial(type(module).forward, module)
     if any(isinstance(each, Tensor) and each.shape[2:] == (tokens, tokens) for each in tree_leaves((args, kwargs))):
         raise CannotPack("its attention does not go through transformers' attention interface")
@@ -121,7 +125,7 @@ def restacked(module: nn.Module, layout: PackedLayout, *args: Any, **kwargs: Any
 
 
 def row_by_row(module: nn.Module, layout: PackedLayout, *args: Any, **kwargs: Any) -> Any:
-    """Run the model's own attention on each row, with that row's square of the mask."""
+    """Run an attention layer's original forward on each packed row separately, with that row's part of the mask."""
     results = []
     for start, stop in pairwise(layout.offsets):
         own = partial(_of_row, slice(start, stop), layout.offsets[-1])
@@ -132,7 +136,7 @@ def row_by_row(module: nn.Module, layout: PackedLayout, *args: Any, **kwargs: An
 
 
 def _picked_keys(parts: Any) -> Tensor | None:
-    """Pack the keys that sparse attention picked, which later layers reuse. A short row has fewer, and -1 is none."""
+    """Concatenate the rows' sparse-attention key indices, which later layers reuse, padding short ones with -1."""
     if not all(isinstance(part, Tensor) and part.dim() == 3 and not part.is_floating_point() for part in parts):
         return None
     most = max(part.shape[2] for part in parts)
@@ -143,7 +147,7 @@ def _of_row(row: slice, tokens: int, argument: Tensor) -> Tensor:
     if argument.shape[2:] == (tokens, tokens):
         return argument[..., row, row]
     if argument.shape == (1, tokens + 1):
-        # Sparse attention's mask counts the tokens so far, from zero.
+        # Sparse attention's mask is a cumulative token count, from zero.
         return argument[:, : row.stop - row.start + 1]
     return argument[:, row] if argument.shape[:2] == (1, tokens) else argument
 
@@ -155,7 +159,7 @@ def _stacked(index: Tensor, tokens: int, argument: Tensor) -> Tensor:
 
 
 def _packed(parts: Any, stacks: _Stacks) -> Tensor | None:
-    """Pack the stacks' outputs again. What is not one for each token, such as a final state, is for generation."""
+    """Repack the padded batches' outputs. Return None for outputs that are not per token, such as a final state."""
     pairs = zip(parts, stacks.tokens, strict=True)
     if not all(isinstance(part, Tensor) and part.shape[:2] == index.shape for part, index in pairs):
         return None
