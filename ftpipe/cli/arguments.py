@@ -28,6 +28,7 @@ def positive(text: str) -> int:
 
 
 def byte_count(text: str) -> int:
+    """Parse a size such as 500MB or 24GiB."""
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)|(0)", text.lower())):
         raise argparse.ArgumentTypeError(f"{text} is not a size such as 500MB or 24GB")
     power = "kmgt".index(match[2]) + 1 if match[2] else 0
@@ -35,6 +36,7 @@ def byte_count(text: str) -> int:
 
 
 def run_parser(name: str, description: str | None, examples: str) -> Parser:
+    """Return a parser for a subcommand that takes a run and overrides, such as the `examples`."""
     parser = subcommand_parser(name, description)
     parser.add_argument("run", metavar="RUN", help="a run folder; RUN@STEP names one of its kept checkpoints")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help=f"such as {examples}")

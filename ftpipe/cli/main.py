@@ -1,4 +1,4 @@
-"""The entry point. Only this module turns a failure into an exit status."""
+"""The `ftpipe` command: parsing, Hydra's --cfg and --info, and turning failures into exit statuses."""
 
 import errno
 import gc
@@ -88,6 +88,7 @@ def entry_point() -> NoReturn:
 
 
 def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
+    """Run a command and return its exit status. `owns_process` allows changes that last until the process ends."""
     try:
         status = _dispatch(list(arguments), owns_process)
         sys.stdout.flush()
@@ -124,7 +125,7 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
     if inspecting and {"-h", "--help"} & {*arguments}:
         print(_INSPECT_HELP)
         return 0
-    options = parser.parse_intermixed_args(arguments[inspecting:])
+    options = parser.parse_intermixed_args(arguments[1:] if inspecting else arguments)
     app = HydraApp(options.config_dir, options.config_name)
     if options.json and not inspecting:
         raise InputError("--json belongs to ftpipe plan and inspect. A run's record is in its run.json.")
@@ -208,6 +209,7 @@ def _help(parser: Parser, app: HydraApp) -> str:
 
 
 def show_config(app: HydraApp, options: Namespace) -> None:
+    """Print what --cfg or --info asks for, using the config that ftpipe would run."""
     typed = parse_overrides(options.overrides, app.parser, sweep=False)
     composed = first_trial(app, [each.line for each in typed if options.cfg == "job" or not each.is_for_hydra])
     announced(composed)

@@ -1,4 +1,4 @@
-"""From overrides and recipes to one checked config."""
+"""Composing one checked config from presets, recipes and overrides."""
 
 from pathlib import Path
 

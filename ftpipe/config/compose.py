@@ -1,4 +1,4 @@
-"""Defaults, then the recipe, then the command line: one checked config."""
+"""Composing one checked config from its layers: the defaults, then the recipes, then the command line."""
 
 import re
 import shlex
@@ -40,6 +40,8 @@ from ftpipe.config.schema import (
     takes_text,
 )
 from ftpipe.config.validate import completed
+from ftpipe.models.settings import HUB_MODEL
+from ftpipe.pipeline.applicability import refusal
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean, first_line
 from ftpipe.pipeline.settings import nested
 from ftpipe.runs.recipe import escaped
@@ -51,6 +53,8 @@ _UNLINKED = Linked("run", [], (), None)
 
 @dataclass(frozen=True)
 class Composed:
+    """A checked config, with a record of where its values came from."""
+
     config: Config
     # The recipe's name, which names the run folder.
     name: str
@@ -59,35 +63,37 @@ class Composed:
     command: str
     # The presets that the recipes and the command line picked, by group.
     choices: dict[str, str]
-    # The settings that were made before the data was chosen, with their origins. They yield if it rules them out.
+    # The origin of each setting that was made before the data was chosen. It is dropped if the data rules it out.
     inherited: dict[str, str]
     vars_used: set[str]
-    # With an earlier recipe, `config` has a stand-in for the model, which serves to plan and check it, not to train.
+    # If this is set, `config` names a stand-in for the model, which is good for planning but not for training.
     earlier: "Earlier | None" = None
     # The setting that names that recipe, and its value.
     link: tuple[str, Any] | None = None
-    # `output` is the parent of its folder, as for a sweep's trials and a chain's earlier runs.
+    # Whether `output` is the parent of the run folder, as for a sweep's trials and a chain's earlier runs.
     is_under_output: bool = False
 
 
 class Earlier(NamedTuple):
-    """The recipe that must have run first."""
+    """The recipe that must run before this one, in a chain of recipes."""
 
     composed: Composed
     # The step whose checkpoint is wanted, if not its result.
     step: int | None
-    # Given that run's folder, returns the later run with its real model.
+    # Takes the earlier run's folder, and returns the later run's config with its real model.
     then: Callable[[str], Composed]
 
 
 @dataclass(frozen=True)
 class _Request:
+    """The arguments of `compose`, plus what an earlier recipe of a chain is given by the later ones."""
+
     app: HydraApp
     lines: Sequence[str]
     excused: Collection[str] = ()
     base: Layer | None = None
     of_recipe: Collection[str] = ()
-    # For an earlier recipe of a chain: its layers, and the vars of those after it.
+    # For an earlier recipe of a chain: its layers, and the vars of the later recipes.
     linked: Linked = _UNLINKED
     later_vars: Sequence[Layer] = ()
 
@@ -106,15 +112,16 @@ def compose(
     base: Layer | None = None,
     of_recipe: Collection[str] = (),
 ) -> Composed:
-    """Build and check the config that these overrides describe, over `base` if there is one.
+    """Build and check the config that the override `lines` describe. `base` holds a saved run's settings, if any.
 
-    `excused` names typed settings that may be without effect here, since they apply to another trial of a sweep.
-    `of_recipe` names those whose values a recipe's sweep has picked, and the user has not typed.
+    Two arguments are for a sweep's trials. Keys in `excused` are dropped, not refused, if they have no effect in this
+    trial. Keys in `of_recipe` are swept by a recipe, so their values get a recipe's limits though they are in `lines`.
     """
     return _composed(_Request(app, lines, excused, base, of_recipe))
 
 
 def _composed(request: _Request) -> Composed:
+    """Compose a config and, if it links to an earlier recipe, that recipe's config too."""
     merged, name = _merged(request)
     typed = parse_overrides(request.lines, request.app.parser, sweep=False)
     if not (link := linked_in(merged, typed)):
@@ -149,14 +156,15 @@ def _composed(request: _Request) -> Composed:
         "model.name" in merged.values and merged.values["model.name"].depth
     )
     if LINKS[key] == "model.name" and merged.get("model.revision"):
-        raise InputError(
-            f"model.revision has no effect on the result of {key}. Remove it, or set {key}.model.revision."
+        raise refusal(
+            "model.revision", replace(HUB_MODEL, fix=f"set {key}.model.revision"), model=f"the result of {key}"
         )
     planned = given(model, stand_in) if LINKS[key] == "model.name" or takes_its_base else given({})
     return replace(planned, earlier=Earlier(earlier, linked.step, then), link=(key, held.value))
 
 
 def _checked(request: _Request, merged: Merged, name: str) -> Composed:
+    """Turn merged layers into a Config: drop inapplicable settings, fill in vars, and validate the values."""
     app, lines, excused = request.app, request.lines, request.excused
     # A saved run may hold settings that had no effect in it, and the user cannot remove those.
     saved = [key for key, held in merged.values.items() if request.base and held.origin == request.base.origin]
@@ -183,11 +191,12 @@ def _checked(request: _Request, merged: Merged, name: str) -> Composed:
 
 
 def merge(app: HydraApp, lines: Sequence[str], of_recipe: Collection[str] = ()) -> Merged:
+    """Merge the layers that these overrides name, without filling in vars or validating."""
     return _merged(_Request(app, lines, of_recipe=of_recipe))[0]
 
 
 def recipes_in(app: HydraApp, typed: Sequence[Typed]) -> tuple[str | None, list[Layer]]:
-    """Return the name of the last recipe that is typed, and the layers of all."""
+    """Load the recipes that the overrides name. Return the last one's name, and all their layers."""
     name, layers = None, []
     for override in typed:
         if override.key == "recipe":
@@ -198,10 +207,13 @@ def recipes_in(app: HydraApp, typed: Sequence[Typed]) -> tuple[str | None, list[
 
 
 def _merged(request: _Request, result: dict[str, Any] | None = None, parent: Layer | None = None) -> tuple[Merged, str]:
-    """Merge the layers. `result` holds the values that an earlier recipe's run gives, and `parent` its format."""
+    """Merge a request's layers, and return them with the recipe's name.
+
+    In a chain, `result` has the settings that point to the earlier run, and `parent` that run's prompt format.
+    """
     app, base = request.app, request.base
     typed = [each for each in parse_overrides(request.lines, app.parser, sweep=False) if not link_of(each.key)]
-    # What a saved run expected was about that run.
+    # A saved run's `expect` section describes that run only.
     inherited = {key: value for key, value in base.values.items() if not key.startswith("expect.")} if base else {}
     name, recipes = recipes_in(app, typed)
     own_groups = [override for override in typed if _is_own_group(app, override)]
@@ -211,7 +223,7 @@ def _merged(request: _Request, result: dict[str, Any] | None = None, parent: Lay
     layers[-1:-1] = _picked(layers, [each for each in typed if each.key in request.of_recipe])
     defaults, *layers = _with_presets(app, layers, [override.line for override in own_groups])
     merged = Merged([defaults, *layers], result)
-    # A saved run has all that it took from its parent among its own settings.
+    # A saved run's settings already include the prompt format that it took from its parent.
     if not base and (parents := [parent] if parent else parent_layer(merged.get("model.name"))):
         # The user's own entries start a new mapping.
         mappings = {key.rpartition(".")[0] for key in merged.values} & {"data.columns", "data.filter"}
@@ -221,7 +233,7 @@ def _merged(request: _Request, result: dict[str, Any] | None = None, parent: Lay
 
 
 def _picked(layers: list[Layer], picks: list[Typed]) -> list[Layer]:
-    """Return a trial's values as layers of the recipes that sweep them, and refuse a sweep that nothing picks from."""
+    """Return a trial's swept values as layers of the recipes that sweep them. Refuse a sweep that is left open."""
     swept, picked = open_sweep(layers), []
     for each in picks:
         if each.key in swept:
@@ -238,9 +250,9 @@ def _picked(layers: list[Layer], picks: list[Typed]) -> list[Layer]:
 
 
 def settled(app: HydraApp, lines: Sequence[str], key: str) -> Any:
-    """Return one setting that no recipe can give, before the rest is complete. Swept values are left out."""
+    """Return the value of a setting that recipes cannot set, such as `cache`, without composing the whole config."""
     typed = [each for each in parse_overrides(lines, app.parser, sweep=True) if not each.is_for_hydra]
-    # No recipe can set it, and one with a sweep cannot be merged yet.
+    # Recipes and swept values are left out: a sweep cannot be merged before a trial is picked.
     merged = merge(app, [each.line for each in typed if each.key != "recipe" and not each.parsed.is_sweep_override()])
     merged.values = {name: held for name, held in merged.values.items() if name == key or name.startswith("vars.")}
     return _resolve(merged).get(key)
@@ -255,7 +267,7 @@ def for_hydra(app: HydraApp, override: Typed) -> str:
 
 
 def _is_own_group(app: HydraApp, override: Typed) -> bool:
-    """Tell whether an override picks from a group that the user's --config-dir adds, such as +experiment=a."""
+    """Return whether an override picks from a group that the user's --config-dir adds, such as +experiment=a."""
     if app.config_dir is None or override.key in (*GROUPS, "recipe", *SETTINGS) or override.is_for_hydra:
         return False
     return bool(app.choices(override.key))
@@ -281,7 +293,7 @@ def _command_line(typed: list[Typed]) -> Layer:
 
 
 def _with_presets(app: HydraApp, layers: list[Layer], own_groups: list[str]) -> list[Layer]:
-    """Place each preset just under the layer that picked it, and the default presets under all."""
+    """Insert each preset just below the layer that picked it, and the default presets below all layers."""
     origin = f"in {app.config_dir}" if app.config_dir else "by default"
     stacked = [Layer(origin, dict(flatten(app.presets(own_groups), origin)))]
     for layer in layers:
@@ -301,12 +313,13 @@ def _with_presets(app: HydraApp, layers: list[Layer], own_groups: list[str]) -> 
 
 
 def _check_vars(merged: Merged, excused: Collection[str]) -> None:
+    """Refuse a typed var that no setting uses, and any var or setting that still lacks a value."""
     used = vars_used(merged)
-    for key, held in merged.values.items():
-        if key.startswith("vars.") and held.origin == COMMAND_LINE and key not in used and key not in excused:
+    unused = {key: held for key, held in merged.values.items() if key.startswith("vars.") and key not in used}
+    for key, held in unused.items():
+        if held.origin == COMMAND_LINE and key not in excused:
             raise InputError(f"{key} ({COMMAND_LINE}) has no effect: no setting uses it.{did_you_mean(key, used)}")
-    for key, held in list(merged.values.items()):
-        if held.value == "???" and key.startswith("vars.") and key not in used:
+        if held.value == "???":
             del merged.values[key]
     missing = [key for key in used if key not in merged.values or merged.get(key) is None]
     missing += [key for key, held in merged.values.items() if held.value == "???"]
@@ -320,7 +333,7 @@ def vars_used(merged: Merged) -> list[str]:
 
 
 def _resolve(merged: Merged) -> dict[str, Any]:
-    """Return each set value, with mappings assembled and interpolations filled in."""
+    """Return the settings' values, with entries gathered into their mappings and interpolations filled in."""
     values = {key: held.value for key, held in merged.values.items() if key in SETTINGS}
     for key, held in merged.values.items():
         owner, _, name = key.rpartition(".")
@@ -348,7 +361,7 @@ def _resolve(merged: Merged) -> dict[str, Any]:
 
 
 def _beside_its_recipe(merged: Merged, key: str, value: Any) -> Any:
-    """Make a path that begins with a var relative to the recipe that gave the var its value."""
+    """Resolve a path that begins with a var against the folder of the recipe that set the var."""
 
     def placed(written: Any, filled: Any) -> Any:
         if isinstance(written, list):
@@ -366,7 +379,7 @@ def _beside_its_recipe(merged: Merged, key: str, value: Any) -> Any:
 
 
 def _as_wanted(key: str, value: Any, written: Any) -> Any:
-    """Convert a filled-in var to text or a number, as the setting that uses it wants. A var has no type."""
+    """Convert an interpolated value to text or a number, whichever the setting takes, since vars have no types."""
     if value == written:
         return value
     if takes_text(key):

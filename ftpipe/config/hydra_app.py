@@ -1,4 +1,4 @@
-"""The one place that drives Hydra. Its own entry point is not used, since it exits on every error."""
+"""Driving Hydra: presets, sweeps, help and completion. Hydra's own entry point would exit on every error."""
 
 import logging
 import tempfile
@@ -51,7 +51,7 @@ _bundled_compositions: dict[tuple[str, ...], dict[Any, Any]] = {}
 
 
 class _Presets(ConfigRepository):
-    """Hydra's config files, where a default that a bundled file only shows does not count as set."""
+    """Hydra's config files. A value in a bundled preset that equals the default is removed, so it counts as unset."""
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         found = super().load_config(config_path)
@@ -65,6 +65,8 @@ class _Presets(ConfigRepository):
 
 
 class HydraApp:
+    """Hydra, set up with the bundled presets and the user's --config-dir and --config-name."""
+
     def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
         self.config_dir = user_path(config_dir).resolve() if config_dir else None
         self.config_name = self._given_name = config_name or "config"
@@ -97,11 +99,11 @@ class HydraApp:
         return self._files.get_group_options(group)
 
     def presets(self, picks: Sequence[str]) -> dict[Any, Any]:
-        """Return what the config files set under these group choices, unresolved."""
+        """Return the values that the primary config and these `group=choice` picks set, without interpolating."""
         return self._compose(self.config_name, *picks)
 
     def preset(self, group: str, choice: str) -> dict[Any, Any]:
-        """Return what one preset sets, together with those that it extends."""
+        """Return the values of one preset, including those of the presets that it extends."""
         with _explained():
             found = self._files.load_config(f"{group}/{choice}")
         assert found is not None
@@ -121,7 +123,7 @@ class HydraApp:
         return deepcopy(self._composed[(name, *picks)])
 
     def _picks_its_own_groups(self, name: str) -> bool:
-        """Tell whether a user's primary config is whole. One that only changes things is laid over the bundled one."""
+        """Return whether a user's primary config has a defaults list. If not, it is laid over the bundled config."""
         with _explained():
             found = self._files.load_config(name)
         if found is None:
@@ -159,9 +161,9 @@ class HydraApp:
             self.hydra.hydra_help(self.config_name, parser, options)
 
     def sweep(self, lines: Sequence[str], trial: Callable[[int, list[str]], T]) -> list[T]:
-        """Let Hydra's sweeper and launcher call `trial` with each trial's number and overrides.
+        """Run Hydra's sweeper and launcher, which call `trial` with each trial's number and overrides.
 
-        Optuna's sweeper keeps the results to itself, and the list is then empty.
+        Return the trials' results. The list is empty under Optuna's sweeper, which does not hand them back.
         """
         # Hydra insists on a folder for its own files. `lines` may name a lasting one.
         with tempfile.TemporaryDirectory() as scratch:
@@ -209,7 +211,7 @@ def _call(trial: Callable[[int, list[str]], T], _: DictConfig) -> T:
 
 @contextmanager
 def _root_logger_restored() -> Iterator[None]:
-    """Take back the handler through which Hydra prints, since it adds another for each call."""
+    """Remove the logging handler that Hydra adds on each call, which would repeat its output."""
     root = logging.getLogger()
     handlers, level = root.handlers[:], root.level
     try:
@@ -221,6 +223,7 @@ def _root_logger_restored() -> Iterator[None]:
 
 @contextmanager
 def _explained() -> Iterator[None]:
+    """Turn errors from Hydra, OmegaConf and YAML into InputError."""
     try:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:

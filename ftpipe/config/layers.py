@@ -1,4 +1,4 @@
-"""Merging layers of settings so that the later one really wins."""
+"""Merging layers of settings. A later layer overrides values, and drops earlier ones that no longer fit."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -16,28 +16,32 @@ _DERIVED = ("eval.score", "export.formats")
 
 @dataclass
 class Layer:
+    """The settings from one source: a preset, a recipe, a saved run or the command line."""
+
     # Completes "this was set ...": "in recipe quickstart".
     origin: str
     values: dict[str, Any] = field(default_factory=dict)
     # The preset picked for each config group.
     choices: dict[str, str] = field(default_factory=dict)
-    # The config group, where this layer is one of its presets.
+    # If this layer is a preset, its config group.
     preset_of: str | None = None
     is_recipe: bool = False
-    # What a recipe's paths are relative to.
+    # The folder that a recipe's paths are relative to.
     folder: Path | None = None
     # True of a recipe from a URL, and of every recipe and preset that it brings in.
     from_url: bool = False
-    # Its model and data cannot be replaced, only moved, so what describes them goes on applying.
+    # True of a saved run, whose model and data can be moved but not replaced. So a new path drops no setting.
     has_fixed_inputs: bool = False
-    # A recipe's file or URL. An inline one has that of the recipe around it.
+    # A recipe's file or URL. An inline recipe has the enclosing recipe's.
     place: Path | str | None = None
-    # What a recipe sweeps: each key's values, in Hydra's grammar.
+    # The values of each key that a recipe sweeps, in Hydra's grammar.
     sweep: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Value:
+    """A setting's value, with the layer that set it. A higher `depth` is a later layer."""
+
     value: Any
     layer: Layer
     depth: int
@@ -48,13 +52,15 @@ class Value:
 
 
 class Merged:
+    """The value of each setting after all layers, with a note on each value that was dropped."""
+
     def __init__(self, layers: list[Layer], result: dict[str, Any] | None = None) -> None:
         self.values: dict[str, Value] = {}
         self.notes: list[str] = []
         self.choices = {group: choice for layer in layers for group, choice in layer.choices.items()}
         for depth, layer in enumerate(layers):
             self._apply(layer, depth)
-        # What an earlier recipe's run gives is no change of mind, so it drops nothing.
+        # Pointing model.name at an earlier recipe's run is not a change of model, so it drops nothing.
         for key, value in (result or {}).items():
             self.values[key] = Value(value, Layer("by the earlier recipe"), len(layers))
 
@@ -91,7 +97,7 @@ class Merged:
         }
 
     def older_than_the_data(self) -> dict[str, str]:
-        """Return the origin of each value that a preset gave, or a layer under the one that names the data."""
+        """Return the origin of each setting that came from a preset, or from a layer before the one with data.path."""
         data = self.values.get("data.path")
         named = {key.rpartition(".")[0] for key in self.values} & {*MAPPINGS}
         return {
@@ -101,6 +107,7 @@ class Merged:
         }
 
     def _apply(self, layer: Layer, depth: int) -> None:
+        """Add a layer's values. Drop earlier ones that describe a setting it changes, or that its values exclude."""
         changed = {
             key
             for key, value in layer.values.items()
@@ -122,7 +129,7 @@ class Merged:
             if rival in self.values and value is not None and self.get(rival) is not None:
                 if layer.values.get(rival) is not None:
                     raise InputError(f"{key} and {rival} are both set {layer.origin}. Keep one of them.")
-                # The default model is no choice of the user's.
+                # The user never chose the default model, so dropping it needs no note.
                 self._drop(rival, f"{key} replaces it", is_told=key not in LINKS or self.values[rival].depth > 0)
             self._set(key, Value(value, layer, depth))
 

@@ -1,4 +1,4 @@
-"""Reading the command line with Hydra's grammar, and as plain text where a user would expect that."""
+"""Parsing `key=value` overrides with Hydra's grammar, falling back to plain text for settings that take text."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -25,6 +25,8 @@ _KEEP_THEIR_TYPE = ("data.filter.", "data.template_args.")
 
 @dataclass(frozen=True)
 class Typed:
+    """One override from the command line, parsed."""
+
     key: str
     # The same override in a form that Hydra is sure to parse.
     line: str
@@ -48,7 +50,7 @@ def quoted(text: str) -> str:
 
 
 def literal(value: Any, *, escapes: bool = True) -> str:
-    """Return a Python value in Hydra's grammar. Text stays text, whatever it holds, if it `escapes` interpolations."""
+    """Write a Python value in Hydra's grammar. With `escapes`, a `${` in text is not read as an interpolation."""
     inner = partial(literal, escapes=escapes)
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{name}:{inner(item)}" for name, item in value.items()) + "}"
@@ -61,14 +63,14 @@ def literal(value: Any, *, escapes: bool = True) -> str:
 
 
 def requoted(line: str) -> str:
-    """Return an override that Hydra wrote, with quotes in place of the backslashes that would be taken as typed."""
+    """Rewrite an override that Hydra escaped with backslashes to use quotes, since ftpipe keeps typed backslashes."""
     if "\\" not in line or not isinstance(value := OverridesParser.create().parse_override(line).value(), str):
         return line
     return f"{line.partition('=')[0]}={quoted(value)}"
 
 
 def _parse_linked(line: str, parser: OverridesParser, sweep: bool) -> Typed:
-    """Read an override of an earlier recipe, such as model.recipe.data.system=..., as that recipe's own would be."""
+    """Parse an override. One such as model.recipe.data.system=... is parsed as data.system would be."""
     if not (match := _THROUGH_LINKS.match(line)):
         return _parse(line, parser, sweep)
     own = _parse(match[1] + line[match.end() :], parser, sweep)
@@ -111,13 +113,13 @@ def _parse(line: str, parser: OverridesParser, sweep: bool) -> Typed:
 
 
 def _refuse_foreign_name(key: str) -> None:
-    # Another trainer's name comes with its way of writing values, and the name is the first thing to fix.
+    # A key from another trainer often comes with that trainer's syntax. The wrong key is the more useful error.
     if equivalent_of(key) and not key.startswith("hydra"):
         setting_for(key, COMMAND_LINE)
 
 
 def _was_reinterpreted(key: str, text: str, value: Any, sweep: bool) -> bool:
-    """Return whether Hydra made a number, list or mapping of what the setting wants as text, such as revision=007."""
+    """Return whether Hydra changed a value that the setting takes as text, as when it reads revision=007 as 7."""
     if isinstance(value, str):
         # Hydra drops the backslash from \( and the like. A sweep needs \, for a comma, and a path may need \=.
         is_escaped = "\\" in text and text[0] not in "'\"" and key not in _TAKE_PATHS

@@ -1,4 +1,4 @@
-"""Settings and rows that are given as Python objects."""
+"""Converting the Python API's arguments: settings into overrides, and rows into JSON lines."""
 
 import json
 import re
@@ -17,7 +17,7 @@ Settings = Sequence[str] | Mapping[str, Any]
 
 
 def as_overrides(settings: Settings, *, sweeps: bool = False) -> list[str]:
-    """Return command-line overrides. In a sweep, a list holds the values to try."""
+    """Return settings, given as a list or a mapping, as overrides. If `sweeps`, a list holds the values to try."""
     if isinstance(settings, Mapping):
         return [_line(key, value, sweeps) for key, value in _flat(settings)]
     if isinstance(settings, str) or not isinstance(settings, Iterable) or not all(isinstance(x, str) for x in settings):
@@ -52,13 +52,13 @@ def _line(key: str, value: Any, sweeps: bool) -> str:
 
 
 def _written(value: Any) -> str:
-    """Leave a plain name without quotes, as Hydra wants a group's choice."""
+    """Write a value in Hydra's grammar. A plain name gets no quotes, which Hydra requires of a group's choice."""
     is_name = isinstance(value, str) and re.fullmatch(r"[a-z][a-z0-9_]*", value)
     return value if is_name and value not in ("null", "true", "false", "inf", "nan") else literal(value)
 
 
 def json_lines(rows: Any, what: str) -> Iterator[str]:
-    """Yield dicts, a Dataset's rows or a DataFrame's as JSON. The same rows give the same text in any of them."""
+    """Yield one JSON line for each row of a list, a Dataset or a DataFrame. Equal rows give equal text in all."""
     if hasattr(rows, "with_format") and hasattr(rows, "features"):
         rows = _of_dataset(rows)
     elif hasattr(rows, "to_dicts"):
@@ -83,7 +83,7 @@ def json_lines(rows: Any, what: str) -> Iterator[str]:
 
 
 def _of_dataset(dataset: Any) -> Iterator[dict[str, Any]]:
-    """Yield the rows as they are read from its saved files: with the names of class labels, and without padding."""
+    """Yield a Dataset's rows as its saved files would give them: class labels by name, and no padding with nulls."""
     from ftpipe.data.sources.arrow import records
 
     metadata = dataset.features.arrow_schema.metadata if dataset.features else None
@@ -92,6 +92,7 @@ def _of_dataset(dataset: Any) -> Iterator[dict[str, Any]]:
 
 
 def _plain(value: Any) -> Any:
+    """Convert a value that JSON cannot hold, such as an array, an image or a date."""
     if hasattr(value, "tolist") or isinstance(value, Mapping):
         return dict(value) if isinstance(value, Mapping) else value.tolist()
     if isinstance(value, bytes):
@@ -104,7 +105,7 @@ def _plain(value: Any) -> Any:
 
 
 def without_flags(lines: list[str]) -> tuple[list[str], Namespace]:
-    """Take --config-dir and --config-name out of a list that was a command line."""
+    """Split --config-dir and --config-name off a list of overrides."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     add_config_flags(parser)
     try:

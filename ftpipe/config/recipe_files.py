@@ -1,4 +1,4 @@
-"""From a recipe's bytes to its tree, and what it says about itself."""
+"""Finding a recipe's file, or fetching it over https, and parsing it within limits on its size and depth."""
 
 import re
 import time
@@ -19,10 +19,16 @@ from ftpipe.pipeline.files import user_path
 
 SUFFIXES = (".yaml", ".yml")
 _DEEPEST = 30
+MAX_BYTES = 1 << 20
+_SECONDS, _MOST_REDIRECTS = 30.0, 5
+_REDIRECTS = (301, 302, 303, 307, 308)
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 
 @dataclass(frozen=True)
 class About:
+    """A recipe's `about` section, which `ftpipe recipes` lists."""
+
     purpose: str = ""
     memory: str = ""
 
@@ -37,6 +43,7 @@ def recipe_names(folders: Sequence[Path]) -> list[str]:
 
 
 def find_recipe(name: str, folders: Sequence[Path], beside: Path = Path()) -> Path:
+    """Return the file of a recipe that is named by its path, relative to `beside`, or by its name in `folders`."""
     path = beside / user_path(name)
     candidates = [path] if path.suffix in SUFFIXES or "/" in name else []
     candidates += [folder / f"{name}{suffix}" for folder in folders for suffix in ("", *SUFFIXES)]
@@ -118,12 +125,6 @@ def _decoded(content: bytes) -> str:
     return content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
 
 
-MAX_BYTES = 1 << 20
-_SECONDS, _MOST_REDIRECTS = 30.0, 5
-_REDIRECTS = (301, 302, 303, 307, 308)
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-
-
 @dataclass(frozen=True)
 class Fetched:
     # Where the redirects ended, which is what the recipe's relative names refer to.
@@ -146,7 +147,7 @@ def name_in(url: str) -> str:
 
 
 def linked_from(url: str, name: str) -> str | None:
-    """Return the address that a recipe at `url` means by `name`, or None if that is on another server."""
+    """Resolve a `name` against the recipe at `url`. Return None if the result is on another server."""
     try:
         linked = urljoin(url, name)
         return linked if urlsplit(linked)[:2] == urlsplit(url)[:2] else None
@@ -195,6 +196,7 @@ def _opener() -> Any:
 
 
 def _content(response: Any, asked: str, deadline: float) -> bytes:
+    """Read a response's body, and refuse one that is cut short or is a web page."""
     if response.status != 200:
         raise InputError(f"Cannot fetch the recipe {asked}: the server answers {response.status}. Check the address.")
     content = b""

@@ -1,4 +1,4 @@
-"""What keeps a recipe data: what it may set and interpolate, and what one from a URL may name."""
+"""The limits that make a recipe safe to run: which settings, interpolations and local files it may name."""
 
 import re
 import shlex
@@ -31,7 +31,7 @@ _LONGEST_VALUE = 1 << 20
 
 
 def as_typed(key: str, value: Any) -> str:
-    """Return the override that sets this, quoted for a shell."""
+    """Return the override `key=value`, quoted for a shell."""
     return shlex.quote(f"{key}={_in_hydra_grammar(value) if isinstance(value, list | dict) else shown(value)}")
 
 
@@ -58,6 +58,7 @@ def refuse_interpolations(value: Any, origin: str, key: str = "") -> None:
 
 
 def refuse_reserved(key: str, value: Any, origin: str) -> None:
+    """Refuse a value that only the command line may set, such as code to run or a folder to write to."""
     if key.startswith("hydra.") or not setting_for(key, origin).rules.allows_in_recipes(value):
         raise InputError(
             f"{key} ({origin}) cannot be set by a recipe, which may not run code, name programs, reach other hosts "
@@ -67,14 +68,14 @@ def refuse_reserved(key: str, value: Any, origin: str) -> None:
 
 
 def refuse_local_files(key: str, value: Any, origin: str) -> None:
-    """Refuse a local path in a value that came from a URL. One with a var is checked once that is filled."""
+    """Refuse a local path in a recipe from a URL. A path that holds a var is checked once that is filled in."""
     for name in _texts(value, "path") if key in PATH_KEYS else ():
         if name != "???" and not VAR.search(name):
             _refuse_local(key, name, origin)
 
 
 def check_vars_of_recipes(merged: Merged) -> None:
-    """Refuse, before they are filled in, vars that do what the recipe itself may not."""
+    """Refuse a recipe's var that would choose a reserved setting, or that would expand to over 1 MB."""
     for key, held in merged.values.items():
         if key in SETTINGS and not SETTINGS[key].rules.in_recipes:
             for var in _vars_behind(merged, key):
@@ -103,7 +104,7 @@ def check_vars_of_recipes(merged: Merged) -> None:
 
 
 def check_filled_in(merged: Merged, values: dict[str, Any]) -> None:
-    """Check the final values, which show a name whatever way it took."""
+    """Apply the recipes' limits again to the final values, since vars could have assembled a path or code."""
     for key, value in values.items():
         runs_code = (check := SETTINGS[key].rules.runs_code) and check(value)
         if key not in (*PATH_KEYS, "model.revision", "data.revision", "objective.teacher_revision") and not runs_code:
@@ -124,7 +125,7 @@ def check_filled_in(merged: Merged, values: dict[str, Any]) -> None:
 
 
 def _is_a_typed_var(merged: Merged, key: str) -> bool:
-    """Return whether the user named this file through a var, and the recipe only asked for one."""
+    """Return whether the setting is just one var whose value the user gave on the command line."""
     value = merged.get(key)
     is_one_var = isinstance(value, str) and value.startswith("${") and VAR.fullmatch(value)
     return bool(is_one_var) and all(merged.values[var].origin == COMMAND_LINE for var in _vars_behind(merged, key))
@@ -149,7 +150,7 @@ def _refuse_local(key: str, name: str, origin: str) -> None:
 
 
 def _texts(value: Any, field: str, bare: bool = True) -> Iterator[str]:
-    """Yield the value or its items. Of an item that is a mapping, yield this field."""
+    """Yield the strings in a value or a list: each mapping's `field` and, if `bare`, the plain strings."""
     for item in value if isinstance(value, list) else [value]:
         text = item.get(field) if isinstance(item, dict) else item if bare else None
         if isinstance(text, str):
@@ -163,7 +164,7 @@ def _vars_in(value: Any) -> list[str]:
 
 
 def _vars_behind(merged: Merged, key: str) -> list[str]:
-    """Return the vars that a setting uses, and those that they use."""
+    """Return the vars that a setting uses, directly or through other vars."""
     found = [key]
     for each in found:
         found += [var for var in dict.fromkeys(_vars_in(merged.get(each))) if var in merged.values and var not in found]

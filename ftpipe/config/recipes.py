@@ -1,4 +1,4 @@
-"""Finding recipes, and making layers of them and of those that they extend."""
+"""Turning recipes into layers, with the recipes that they extend, the sweeps they hold, and the chains they form."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -28,8 +28,9 @@ from ftpipe.config.schema import GROUPS, LINKS, SETTINGS, SWEEPER, SWEEPERS, fla
 from ftpipe.data.settings import for_any_objective
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.models.hub import is_hub_id
+from ftpipe.pipeline.applicability import refusal
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean
-from ftpipe.pipeline.settings import flattened, shown, value_of
+from ftpipe.pipeline.settings import Condition, flattened, shown, value_of
 from ftpipe.runs.recipe import escaped
 from ftpipe.runs.settings import Config
 
@@ -37,13 +38,29 @@ from ftpipe.runs.settings import Config
 _MOST_RECIPES, _LONGEST_CHAIN = 32, 12
 # A recipe's file, or its URL.
 Place = Path | str
+PARAMS = "hydra.sweeper.params"
+TRIALS = "hydra.sweeper.n_trials"
+# Typed once, these hold for every run of a chain.
+_OF_THE_MACHINE = (
+    "device",
+    "engine",
+    "cache",
+    "data_cache",
+    "log_level",
+    "trackers",
+    "data.workers",
+    "model.trust_remote_code",
+)
+_ROW_FORMAT = ("data.system", "data.template_args", "data.filter", "data.columns", "model.special_tokens")
 
 
 class Linked(NamedTuple):
+    """An earlier recipe of a chain, loaded."""
+
     # Empty for an inline recipe.
     name: str
     layers: list[Layer]
-    # The chain's recipes so far, the latest first.
+    # The recipes that led to this one, and itself, for detecting a circle.
     later: tuple[Place, ...]
     # The step whose checkpoint is wanted, if not the run's result.
     step: int | None
@@ -51,18 +68,20 @@ class Linked(NamedTuple):
 
 @dataclass
 class Recipes:
+    """Loads recipes by name, path or URL. Each URL is fetched once."""
+
     folders: Sequence[Path]
     _fetched: dict[str, Fetched] = field(default_factory=dict)
     _loaded: int = 0
 
     def load(self, wanted: str) -> tuple[str, list[Layer]]:
-        """Return the recipe's name, and its layers: those of the recipes that it extends, then its own."""
+        """Return a recipe's name and its layers. The recipes that it extends come first."""
         self._loaded = 0
         place = self._named_by(wanted, Layer(""), "")
         return _name_of(place), self._layers(place, ())
 
     def load_linked(self, key: str, wanted: Any, by: Layer, later: tuple[Place, ...]) -> Linked:
-        """Load the recipe that a setting names or holds. It has no more rights than the layer that set it."""
+        """Load the earlier recipe that the setting `key` names or holds inline, with the limits of the layer `by`."""
         self._loaded = 0
         if len(later) > _LONGEST_CHAIN:
             raise InputError(f"{key} ({by.origin}) makes a circle, or a chain of over {_LONGEST_CHAIN} recipes.")
@@ -123,6 +142,7 @@ class Recipes:
         return [*layers, own]
 
     def _named_by(self, name: str, layer: Layer, key: str) -> Place:
+        """Return the file or URL of a recipe that `layer` names under `key`."""
         if (child := layer.place) is None:
             return name if is_url(name) else find_recipe(name, self.folders)
         if isinstance(child, Path) and not is_url(name):
@@ -152,6 +172,7 @@ def _label(place: Place) -> str:
 
 
 def fill(layer: Layer, tree: dict[Any, Any]) -> None:
+    """Check a recipe's parsed YAML, and put its values, presets and sweep into its layer."""
     for group in GROUPS:
         if isinstance(tree.get(group), str):
             layer.choices[group] = tree.pop(group)
@@ -167,6 +188,7 @@ def fill(layer: Layer, tree: dict[Any, Any]) -> None:
 
 
 def _defaults(items: Any, origin: str) -> list[tuple[str, str]]:
+    """Return the (group, choice) pairs in a recipe's `defaults` list. An extended recipe has the group "recipe"."""
     if not isinstance(items, list):
         raise InputError(f"defaults ({origin}) must be a list, such as '- override /method: qlora'.")
     if "_self_" in items[:-1]:
@@ -189,7 +211,7 @@ def _defaults(items: Any, origin: str) -> list[tuple[str, str]]:
 
 
 def anchored(value: Any, folder: Path) -> Any:
-    """Make a recipe's paths relative to the recipe, and leave Hub ids and names as they are."""
+    """Resolve a recipe's relative paths against its folder. Hub ids and bundled templates' names stay unchanged."""
     if isinstance(value, list):
         return [anchored(item, folder) for item in value]
     if isinstance(value, dict):
@@ -201,12 +223,8 @@ def anchored(value: Any, folder: Path) -> Any:
     return str(Path(str(folder).replace("${", "\\${")) / value)
 
 
-PARAMS = "hydra.sweeper.params"
-TRIALS = "hydra.sweeper.n_trials"
-
-
 def take_sweep(layer: Layer, tree: dict[Any, Any], faults: Faults) -> None:
-    """Move a recipe's `hydra` section into its layer. Only what describes a sweep is allowed there."""
+    """Move a recipe's `hydra` section into its layer's sweep. Any key that does not describe a sweep is refused."""
     hydra = {key: tree.pop(key) for key in list(tree) if str(key).partition(".")[0] == "hydra"}
     for key, value in flattened(hydra).items():
         with faults.noting():
@@ -220,7 +238,7 @@ def take_sweep(layer: Layer, tree: dict[Any, Any], faults: Faults) -> None:
 
 
 def _values(key: str, value: Any, origin: str) -> str:
-    """Return the values in Hydra's grammar. A YAML list holds them one by one."""
+    """Return a swept key's values in Hydra's grammar, from either a YAML list or text in that grammar."""
     if key not in GROUPS and not setting_for(key, f"under {PARAMS} {origin}").rules.in_recipes:
         refuse_reserved(key, value, origin)
     if value == []:
@@ -231,7 +249,7 @@ def _values(key: str, value: Any, origin: str) -> str:
 
 
 def open_sweep(layers: Sequence[Layer]) -> dict[str, tuple[str, Layer]]:
-    """Return what these layers sweep, each with its recipe. A later layer that sets a key takes it out of the sweep."""
+    """Return the keys that these layers sweep and no later layer sets, each with its values and its layer."""
     swept: dict[str, tuple[str, Layer]] = {}
     for layer in layers:
         for key in (*layer.values, *layer.choices):
@@ -242,48 +260,35 @@ def open_sweep(layers: Sequence[Layer]) -> dict[str, tuple[str, Layer]]:
 
 
 def varies(swept: dict[str, Any]) -> list[str]:
+    """Return the swept keys, without the sweeper's own settings."""
     return [key for key in swept if key not in (SWEEPER, TRIALS)]
 
 
-# Typed once, these hold for every run of a chain.
-_OF_THE_MACHINE = (
-    "device",
-    "engine",
-    "cache",
-    "data_cache",
-    "log_level",
-    "trackers",
-    "data.workers",
-    "model.trust_remote_code",
-)
-_ROW_FORMAT = ("data.system", "data.template_args", "data.filter", "data.columns", "model.special_tokens")
-
-
 def link_of(key: str) -> str | None:
-    """Return the link through which a typed key such as model.recipe.train.lr reaches an earlier recipe."""
+    """Return the setting that names an earlier recipe, if the key starts with one: model.recipe.train.lr does."""
     return next((link for link in LINKS if key.startswith(f"{link}.")), None)
 
 
 def linked_in(merged: Merged, typed: Sequence[Typed]) -> tuple[str, Value] | None:
-    """Return the setting that names an earlier recipe, if any does."""
+    """Return the key and value of the setting that names an earlier recipe, or None."""
     links = [link for link in LINKS if merged.get(link) not in (None, "???")]
     if links[1:]:
         raise InputError(f"{' and '.join(links)} are both set. A continued run has its model already: keep the second.")
     for each in typed:
         if (link := link_of(each.key)) and link not in links:
-            raise InputError(f"{each.key} has no effect, since {link} names no recipe. Set that, or remove it.")
+            raise refusal(each.key, Condition(link, f"where {link} names no recipe", "set that"))
     return (links[0], merged.values[links[0]]) if links else None
 
 
 def handed_down(typed: Sequence[Typed], link: str) -> tuple[list[str], set[str]]:
-    """Return the overrides for the earlier recipe, and those of their keys that were not meant for it alone."""
+    """Return the overrides to pass to the earlier recipe, and the keys among them that apply to the whole chain."""
     machine = [each for each in typed if f"{each.key}.".startswith(tuple(f"{key}." for key in _OF_THE_MACHINE))]
     own = [each.line.replace(f"{link}.", "", 1) for each in typed if link_of(each.key)]
     return [*(each.line for each in machine), *own], {each.key for each in machine}
 
 
 def vars_of(merged: Merged) -> list[Layer]:
-    """Return a later recipe's vars for an earlier one. Each keeps its origin, and so is trusted no more there."""
+    """Return the vars as layers for an earlier recipe. Each keeps its origin, and with it its limits."""
     held = {key: each for key, each in merged.values.items() if key.startswith("vars.") and each.value != "???"}
     return [
         replace(each.layer, values={key: each.value}, choices={}, preset_of=None, sweep={})
@@ -292,7 +297,7 @@ def vars_of(merged: Merged) -> list[Layer]:
 
 
 def stand_in_for(earlier: Config, origin: str) -> Layer:
-    """Return what is known of a run's result before it has run: its base's sizes and tokenizer, and its format."""
+    """Return a layer that stands in for an earlier run that has not run yet: its base model and prompt format."""
     keys = ("model.name", "model.revision", "model.chat_template", *_ROW_FORMAT)
     values = {key: value_of(earlier, key) for key in keys} | {"data.columns": for_any_objective(earlier.data.columns)}
     return Layer(origin, {key: escaped(value) for key, value in values.items() if value}, has_fixed_inputs=True)

@@ -1,4 +1,4 @@
-"""Looking settings up by key, and checking values against their declared types and limits."""
+"""The settings' schema: looking a key up, checking a value, and the JSON Schema of a recipe for editors."""
 
 import math
 from collections.abc import Iterator
@@ -19,20 +19,32 @@ GROUPS = ("model", "method", "device", "data", "objective", "engine")
 SECTIONS = {key.partition(".")[0] for key in SETTINGS if "." in key}
 # Settings whose entries can be set one by one: vars.name=value.
 MAPPINGS = ("vars", "data.columns", "data.filter", "data.template_args")
-# The settings that name an earlier recipe, each with the one that its run's folder then goes into.
+# Each setting that names an earlier recipe, with the setting that then receives that recipe's run folder.
 LINKS = {"model.recipe": "model.name", "train.continue_recipe": "train.continue_from"}
 # A recipe's `about` section, and the Hydra sweepers that it may pick.
 ABOUT = {"purpose": "What the recipe trains, in a line.", "memory": "The memory that it needs, such as 12 GB."}
 SWEEPER, SWEEPERS = "hydra/sweeper", ("basic", "search")
 
 _NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or false", NoneType: "null"}
+Schema = dict[str, Any]
+_TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", NoneType: "null"}
+_TEXT = {"type": "string"}
+# A required value, a var, and a number such as 1e-4, which YAML 1.1 reads as text.
+_OPEN = {"type": "string", "pattern": r"^\?\?\?$|\$\{vars\.\w+\}"}
+_EXPONENT = {"type": "string", "pattern": r"^[0-9.]+[eE][-+]?[0-9]+$"}
+_SWEEPER: dict[str, Any] = {
+    "params": {"description": "Each swept key's values: a list, or as typed after -m.", "type": "object"},
+    "n_trials": {"type": "integer", "minimum": 1},
+}
+_SWEEPERS = {f"{verb}/{SWEEPER}": {"enum": list(SWEEPERS)} for verb in ("override ", "")}
 
 
 class _Mismatch(Exception):
-    pass
+    """A value does not have the declared type."""
 
 
 def setting_for(key: str, origin: str) -> Setting:
+    """Return a key's declaration, or refuse the key with a hint. `origin` says where it was set."""
     owner = key.rpartition(".")[0]
     if key in SETTINGS or owner in MAPPINGS:
         return SETTINGS.get(key) or SETTINGS[owner]
@@ -45,6 +57,7 @@ def setting_for(key: str, origin: str) -> Setting:
 
 
 def _nearest(key: str) -> str:
+    """Return a sentence that suggests the setting which an unknown key may mean."""
     known = [*SETTINGS, *GROUPS, "recipe"]
     section, _, name = key.rpartition(".")
     by_name: dict[str, list[str]] = {}
@@ -53,7 +66,7 @@ def _nearest(key: str) -> str:
     # Names are compared without their section, which would make any two in it look alike.
     near = [other for match in get_close_matches(name, by_name, n=3, cutoff=0.8) for other in by_name[match]]
     near += [other for other in get_close_matches(key, known, n=1, cutoff=0.93) if section]
-    # Two swapped letters are too much of a short name for that measure.
+    # In a short name, two swapped letters fall below the cutoff.
     near += [other for each, others in by_name.items() if sorted(each) == sorted(name) for other in others]
     close = get_close_matches(key, by_name.get(name) or near, n=1, cutoff=0)
     if close:
@@ -64,7 +77,7 @@ def _nearest(key: str) -> str:
 def flatten(
     tree: dict[Any, Any], origin: str, faults: Faults | None = None, prefix: str = ""
 ) -> Iterator[tuple[str, Any]]:
-    """Yield a tree's values by dotted key. Unknown keys are refused, or noted among the `faults`."""
+    """Yield a nested mapping's values by dotted key. An unknown key raises, or is added to `faults` if given."""
     for name, value in tree.items():
         key = f"{prefix}{name}"
         if key in SECTIONS and value is None:
@@ -78,7 +91,7 @@ def flatten(
 
 
 def refuse_faults(faults: Faults, values: dict[str, Any], origin: str) -> None:
-    """Raise any faults of a layer's keys. Those of its values would show only later, and so are told with them."""
+    """If a layer has unknown keys, raise one error that lists them together with its invalid values."""
     for key, value in values.items() if faults.found else ():
         if key in SETTINGS and value != "???" and "${" not in str(value):
             with faults.noting():
@@ -93,7 +106,7 @@ def takes_text(key: str) -> bool:
 
 
 def checked(declared: Setting, value: Any, origin: str) -> Any:
-    """Check a value and return it in its declared type, so that equal settings give equal keys."""
+    """Check a value's type and range. Return it in the declared type, so that 1 and 1.0 give the same cache key."""
     where = f"{declared.key}={shown(value)} ({origin})"
     try:
         value = _convert(value, declared.type)
@@ -115,6 +128,7 @@ def checked(declared: Setting, value: Any, origin: str) -> Any:
 
 
 def describe(annotation: Any) -> str:
+    """Return a type annotation in words, for messages and the config reference."""
     names: list[str] = []
     for option in alternatives(annotation):
         if get_origin(option) is Literal:
@@ -135,6 +149,7 @@ def describe_range(declared: Setting) -> str:
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """Return the members of a union type, or else the type itself."""
     return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
@@ -157,19 +172,6 @@ def _convert(value: Any, annotation: Any) -> Any:
         elif type(value) is option:
             return value
     raise _Mismatch
-
-
-Schema = dict[str, Any]
-_TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", NoneType: "null"}
-_TEXT = {"type": "string"}
-# A required value, a var, and a number such as 1e-4, which YAML 1.1 reads as text.
-_OPEN = {"type": "string", "pattern": r"^\?\?\?$|\$\{vars\.\w+\}"}
-_EXPONENT = {"type": "string", "pattern": r"^[0-9.]+[eE][-+]?[0-9]+$"}
-_SWEEPER: dict[str, Any] = {
-    "params": {"description": "Each swept key's values: a list, or as typed after -m.", "type": "object"},
-    "n_trials": {"type": "integer", "minimum": 1},
-}
-_SWEEPERS = {f"{verb}/{SWEEPER}": {"enum": list(SWEEPERS)} for verb in ("override ", "")}
 
 
 def recipe_schema() -> Schema:
@@ -207,11 +209,12 @@ def _picks() -> dict[str, str]:
 
 
 def _preset(group: str) -> Schema:
-    """Suggest a group's presets without requiring one, since --config-dir can add more."""
+    """Return the schema of a group's choice. Any name passes, since --config-dir can add presets."""
     return {**_TEXT, "examples": sorted(path.stem for path in (CONF / group).glob("*.yaml"))}
 
 
 def _closed(properties: dict[str, Schema]) -> Schema:
+    """Return the schema of a mapping that allows only these keys."""
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 

@@ -1,4 +1,4 @@
-"""Checking every trial of a sweep before the first one runs."""
+"""Planning a sweep: checking every trial, and the launcher, before the first trial runs."""
 
 import math
 import os
@@ -21,17 +21,17 @@ from ftpipe.config.recipes import open_sweep, varies
 from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.hardware.selection import choose_device, usable_cores
 from ftpipe.hardware.settings import ONE_TRIAL_AT_A_TIME
-from ftpipe.pipeline.applicability import enforce_facts
+from ftpipe.pipeline.applicability import enforce_facts, refusal
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.settings import value_of
+from ftpipe.pipeline.settings import Condition, value_of
 from ftpipe.runs.settings import Config
 
-# The usual ones interpolate what only a running job knows.
+# Hydra's default folders interpolate values that only a running job has.
 _UNUSED_FOLDER = "hydra.sweep.dir=.", "hydra.sweep.subdir=."
 _MOST_TRIALS = 10_000
-# Each holds a model of its own in the same memory.
+# Parallel trials on a CPU by default. It is low since each holds its own model in main memory.
 _ON_A_CPU = 2
 _NO_ACCOUNTING = (
     "This cluster's sacct knows no jobs, as submitit will say now and then. Jobs run as usual, but one that is "
@@ -41,6 +41,8 @@ _NO_ACCOUNTING = (
 
 @dataclass(frozen=True)
 class Launcher:
+    """How a sweep's trials are started: one by one, in parallel on this machine, or as Slurm jobs."""
+
     # Overrides that go after the user's own.
     lines: list[str]
     # Where submitit keeps each job's logs. None under any other launcher.
@@ -48,16 +50,18 @@ class Launcher:
     warning: str = ""
     # How many trials share this machine at a time.
     at_once: int = 1
-    # What they share out: the cores, and how many accelerators there are of each kind.
+    # The cores, and the number of accelerators of each kind, to divide among the trials.
     cores: list[int] = field(default_factory=usable_cores)
     accelerators: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """A checked sweep, ready to hand to Hydra."""
+
     # The overrides to hand to Hydra.
     lines: list[str]
-    # Those of them that are for Hydra itself.
+    # The overrides that configure Hydra itself.
     launcher_lines: list[str]
     # Each trial's overrides. For a search, these are the ends of its ranges.
     trials: list[list[str]]
@@ -74,17 +78,17 @@ class Sweep:
     halving: int | None
     # The parent of the trials' folders.
     folder: Path
-    # The objective's settings that differ between trials, and with them the scale of what the trials are ranked by.
+    # The objective's settings that differ between trials, and so make their losses incomparable.
     uneven: list[str]
 
 
 def holds_a_sweep(app: HydraApp, lines: Sequence[str]) -> bool:
-    """Say whether a recipe among these overrides sweeps something that they leave open."""
+    """Return whether a recipe among these overrides sweeps a key that no override fixes."""
     return bool(varies(_of_recipes(app, parse_overrides(lines, app.parser, sweep=False))))
 
 
 def first_trial(app: HydraApp, lines: Sequence[str]) -> Composed:
-    """Compose one run, to look at. Of a recipe's sweep, that is the first trial."""
+    """Compose the config that `plan`, `inspect` or --cfg shows. For a recipe with a sweep, it is the first trial."""
     if not holds_a_sweep(app, lines):
         return compose(app, lines)
     sweep = plan_sweep(app, lines)
@@ -148,7 +152,7 @@ def _uneven(configs: list[Config]) -> list[str]:
 
 
 def _of_recipes(app: HydraApp, typed: list[Typed]) -> dict[str, str]:
-    """Return what the recipes sweep. A typed value, or a typed list of them, takes its key's place."""
+    """Return the values of each key that the recipes sweep, except keys that are set on the command line."""
     _, layers = recipes_in(app, [each for each in typed if not each.parsed.is_sweep_override()])
     layers.append(Layer(COMMAND_LINE, dict.fromkeys(each.key for each in typed)))
     return {key: values for key, (values, _) in open_sweep(layers).items()}
@@ -171,13 +175,13 @@ def _check_ranking(trials: list[Config], is_search: bool) -> None:
     if is_search:
         raise InputError("sweep.halving needs all trials at the start, and a search picks them one by one. Use a grid.")
     if len(trials) == 1:
-        raise InputError("sweep.halving has no effect on one trial. Add values to try, or sweep.halving=null.")
+        raise refusal("sweep.halving", Condition("several trials", "on one trial", "add values to try"))
     if any(config.data.eval_rows == 0 or not config.trains for config in trials):
         raise InputError("sweep.halving needs each trial's held-out loss. Remove data.eval_rows=0, or until=.")
 
 
 def _extremes(app: HydraApp, override: Typed, is_search: bool) -> Override:
-    """Return the override with the values to check, which for a search's range are its ends."""
+    """Return the override with the values to validate. For a search over a range, those are its two ends."""
     parsed, values = override.parsed, override.value
     if parsed.is_interval_sweep() and not is_search:
         raise InputError(
@@ -236,16 +240,20 @@ def plan_launcher(app: HydraApp, lines: Sequence[str], trials: Sequence[Config])
         )
     unset = [line for line in lasting if not any(own.startswith(line.partition("=")[0]) for own in lines)]
     is_blind = settings["_target_"].endswith("SlurmLauncher") and _lacks_accounting()
-    return Launcher(unset, Path(settings["submitit_folder"].replace("%j", "JOB_ID")), _NO_ACCOUNTING * is_blind)
+    return Launcher(
+        unset, Path(settings["submitit_folder"].replace("%j", "JOB_ID")), _NO_ACCOUNTING if is_blind else ""
+    )
 
 
 def _lacks_accounting() -> bool:
+    """Return whether Slurm's sacct cannot report on jobs, which submitit relies on."""
     if not shutil.which("sacct"):
         return True
     return b"storage is disabled" in subprocess.run(["sacct", "--jobs=1"], capture_output=True).stderr
 
 
 def _in_parallel(asked: int, trials: Sequence[Config]) -> Launcher:
+    """Decide how many trials run at once on this machine, given that each needs its own cores or cards."""
     for config in trials:
         enforce_facts(config, {ONE_TRIAL_AT_A_TIME: False})
     if any(config.engine.nodes > 1 for config in trials):

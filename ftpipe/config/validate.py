@@ -14,9 +14,9 @@ from ftpipe.data.rows.row_types import LABELLED, PROMPT
 from ftpipe.data.settings import COLUMN_ROLES, LINUX, ROW_ROLES, SOURCE_KEYS, DataSettings
 from ftpipe.exporters.settings import default_format
 from ftpipe.objectives.settings import SAMPLED_ANSWERS
-from ftpipe.pipeline.applicability import enforce_facts
+from ftpipe.pipeline.applicability import enforce_facts, refusal
 from ftpipe.pipeline.errors import InputError, did_you_mean
-from ftpipe.pipeline.settings import value_of
+from ftpipe.pipeline.settings import Condition, value_of
 from ftpipe.pipeline.store import default_cache
 from ftpipe.runs.settings import EXPECTED_RESULT, Config
 from ftpipe.scorers.function import names_a_function
@@ -28,6 +28,7 @@ from ftpipe.training.settings import WARMUP_RATIO, TrainSettings
 
 
 def completed(config: Config) -> Config:
+    """Fill in the defaults that depend on other settings, and refuse settings that contradict each other."""
     config = _with_derived_defaults(config)
     if not config.model.name:
         raise InputError("model.name is empty. Give a Hub id or a folder.")
@@ -109,6 +110,7 @@ def _check_eval(settings: EvalSettings) -> None:
 
 
 def _check_shares(config: Config) -> None:
+    """Check the settings that take either a count or a share below 1."""
     for key in ("data.eval_rows", "train.eval_every", "train.save_every"):
         value = value_of(config, key)
         if isinstance(value, float) and value > 1:
@@ -119,8 +121,8 @@ def _check_shares(config: Config) -> None:
 
 def _check_train(train: TrainSettings) -> None:
     if train.is_steered_by_evaluation and not train.eval_every:
-        idle = "train.early_stopping" if train.early_stopping else "train.result=best"
-        raise InputError(f"{idle} needs evaluations during training. Add train.eval_every=50, or =epoch.")
+        key = "train.early_stopping" if train.early_stopping else "train.result=best"
+        raise InputError(f"{key} needs evaluations during training. Add train.eval_every=50, or =epoch.")
     if train.lr is not None and train.min_lr > train.lr:
         raise InputError(f"train.min_lr={train.min_lr} is above train.lr={train.lr}. Lower it.")
     if not train.loss_scale_min <= train.loss_scale_start <= train.loss_scale_max:
@@ -168,9 +170,9 @@ def _check_sources(sources: Any, key: str, row_kind: str) -> None:
         if type(weight) not in (int, float) or not 0 < weight < float("inf"):
             raise InputError(f"weight: {weight} in {key} must be a number above 0.")
         if "weight" in source and key != "data.path":
-            raise InputError(f"weight has no effect in {key}, where each row counts once. Remove it.")
+            raise refusal("weight", Condition("training data", f"in {key}, where each row counts once"))
         if "weight" in source and len(sources) == 1:
-            raise InputError(f"weight has no effect on the only source in {key}. Remove it, or add another source.")
+            raise refusal("weight", Condition("several sources", f"on the only source in {key}", "add another source"))
         _check_columns(source.get("columns"), f"columns in {key}", row_kind)
 
 
