@@ -10,10 +10,9 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, PreTrainedTokenizerFast
 
-from ftpipe.data.images import ImageReader, ImageSetup
+from ftpipe.data.images import ImageSetup
 from ftpipe.data.rows.detection import detect_shape
 from ftpipe.data.rows.records import parse_record
-from ftpipe.data.sequences import TokenSequence
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.source import RawRow
 from ftpipe.data.tokens.encoder import Encoder
@@ -295,15 +294,14 @@ def processor_files(folder, max_pixels=None):
 
 
 def image_encoder(folder, max_length=2048, max_pixels=None, **settings):
-    images = ImageSetup(processor_files(folder, max_pixels), ImageReader(settings.get("fetch_images", False)))
+    images = ImageSetup(processor_files(folder, max_pixels), settings.get("fetch_images", False))
     return Encoder(AutoTokenizer.from_pretrained(folder), DataSettings(**settings), max_length, images=images)
 
 
 def encoded(encoder, row, folder, kind=None):
     """The outcome for a row that is a file of its own, and its sequences."""
     outcome = encoder.encode(RawRow(row, detect_shape([parse_record(row)], None, kind, "rows"), str(folder)))
-    pairs = zip(outcome.rows[0], outcome.spans, strict=True) if outcome.rows else ()
-    return outcome, [TokenSequence(*tokens, spans=media) for tokens, media in pairs]
+    return outcome, outcome.rows[0] if outcome.rows else []
 
 
 def vision_backend(folder, method=None, features=None, max_pixels=None, **options):

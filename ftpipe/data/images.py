@@ -1,4 +1,4 @@
-"""From an image file's bytes to the upright RGB picture that a person sees."""
+"""Images in rows: reading their bytes, decoding them, and expanding a template's placeholders into their tokens."""
 
 import hashlib
 import time
@@ -11,10 +11,10 @@ from functools import cached_property
 from io import BytesIO
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from ftpipe.data.messages import ImagePart
+from ftpipe.data.messages import ImagePart, Message, images_in
 from ftpipe.data.rows.records import RowError
 from ftpipe.data.sequences import ImageSpan, Spans
 from ftpipe.models.image_processor import Processor, ProcessorFiles
@@ -29,6 +29,11 @@ MAX_PIXELS = 89_000_000
 # Pillow knows more, and would hand some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _THUMBNAIL, _MOST_THUMBNAILS = (160, 160), 4
+MAX_BYTES = 64 << 20
+_TOO_LARGE = f"is over the limit of {MAX_BYTES >> 20} MB"
+_TIMEOUT_SECONDS = 30
+# In place of a digest, for a file or an address that gave no content.
+UNREADABLE, NOT_ALLOWED = "unreadable", "not allowed"
 
 
 def content_digest(content: bytes) -> str:
@@ -36,7 +41,7 @@ def content_digest(content: bytes) -> str:
 
 
 def decoded(content: bytes) -> "Image":
-    """Return the picture, with white behind what is transparent. A RowError's text continues the image's name."""
+    """Decode an image file to upright RGB on white. A RowError's text is a predicate, as in "is damaged"."""
     from PIL import Image
 
     with _opened(content) as file:
@@ -47,7 +52,7 @@ def decoded(content: bytes) -> "Image":
 
 
 def size_of(content: bytes) -> tuple[int, int]:
-    """Return the size that `decoded` gives, without decoding."""
+    """Return an image's upright width and height from its header, without decoding its pixels."""
     from PIL.ExifTags import Base
 
     with _opened(content) as file:
@@ -57,38 +62,38 @@ def size_of(content: bytes) -> tuple[int, int]:
 
 
 def as_file(image: "Image") -> bytes:
-    """Return a picture from Python as a PNG file."""
+    """Encode a Pillow image as the bytes of a PNG file."""
     upright = _upright(image)
     (upright if upright.mode in ("L", "LA", "P", "RGBA") else upright.convert("RGB")).save(file := BytesIO(), "PNG")
     return file.getvalue()
 
 
-def picture_of(media: ImageSpan) -> "Image":
-    """Decode a tokenized row's image, from the very bytes that it was tokenized with."""
-    if isinstance(media.source, bytes):
-        return decoded(media.source)
-    path = media.source
+def picture_of(span: ImageSpan) -> "Image":
+    """Decode a span's image, after checking that its cached copy still has the span's digest."""
+    if isinstance(span.source, bytes):
+        return decoded(span.source)
+    path = span.source
     assert isinstance(path, Path)
     if not path.is_file():
         raise FtpipeError(
             f"The copy of an image, {path}, is missing. Run the run's command again, which restores it. "
             "Several nodes need data_cache= on a disk that they share."
         )
-    if content_digest(content := path.read_bytes()) != media.digest:
+    if content_digest(content := path.read_bytes()) != span.digest:
         path.unlink()
         raise FtpipeError(f"The copy of an image, {path}, was damaged. Run the run's command again, which restores it.")
     return decoded(content)
 
 
-def thumbnails(media: Sequence[ImageSpan]) -> dict[str, list[str]]:
-    """Return the field `images`, as small data URLs for a page, if there are any."""
+def thumbnails(spans: Spans) -> dict[str, list[str]]:
+    """Return `{"images": [...]}` with small data URLs of the last images for the report, or {} without images."""
 
     def thumbnail(each: ImageSpan) -> str:
         (picture := picture_of(each)).thumbnail(_THUMBNAIL)
         picture.save(file := BytesIO(), "JPEG")
         return f"data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}"
 
-    return {"images": list(map(thumbnail, media[-_MOST_THUMBNAILS:]))} if media else {}
+    return {"images": list(map(thumbnail, spans[-_MOST_THUMBNAILS:]))} if spans else {}
 
 
 def _upright(image: "Image") -> "Image":
@@ -124,15 +129,6 @@ def _opened(content: bytes) -> Iterator["Image"]:
         raise RowError(f"is damaged ({first_line(error).rstrip('.')})") from None
 
 
-MAX_BYTES = 64 << 20
-_SECONDS = 30
-_TOO_LARGE = f"is over the limit of {MAX_BYTES >> 20} MB"
-
-
-def is_embedded(reference: str) -> bool:
-    return reference.startswith("data:")
-
-
 def is_address(reference: str) -> bool:
     return reference[:8].lower().startswith(("http://", "https://"))
 
@@ -143,8 +139,8 @@ def path_of(reference: str, folder: str) -> Path:
     return Path(folder, path.replace("\\", "/"))
 
 
-def name_of(reference: str, folder: str) -> str:
-    if is_embedded(reference):
+def _name_of(reference: str, folder: str) -> str:
+    if reference.startswith("data:"):
         return "an image in the row"
     # An address may hold a password or a signature.
     shown = reference.partition("?")[0].rpartition("@")[2] if is_address(reference) else path_of(reference, folder)
@@ -162,40 +158,13 @@ def file_content(path: Path) -> bytes:
         raise RowError(f"cannot be read ({error.strerror})") from None
 
 
-@dataclass(frozen=True)
-class ImageReader:
-    may_fetch: bool = False
-    # Where downloads are kept, so that an address is asked once.
-    downloads: Path | None = None
-
-    def content(self, reference: str, folder: str) -> bytes:
-        """Raise a RowError whose text continues the image's name."""
-        if is_embedded(reference):
-            try:
-                return b64decode(reference.partition(",")[2] + "==")
-            except ValueError:
-                raise RowError("is not valid base64") from None
-        if not is_address(reference):
-            return file_content(path_of(reference, folder))
-        kept = self.downloads and self.downloads / f"{content_digest(reference.encode())}.download"
-        if kept and kept.is_file():
-            return kept.read_bytes()
-        if not self.may_fetch:
-            raise RowError("is on the web; to allow downloads, add data.fetch_images=true to the command")
-        content = _fetched(reference)
-        if kept:
-            with replacing(kept) as scratch:
-                scratch.write_bytes(content)
-        return content
-
-
 def _fetched(address: str) -> bytes:
     from http.client import HTTPException
     from urllib.request import Request, urlopen
 
-    deadline, content = time.monotonic() + 4 * _SECONDS, bytearray()
+    deadline, content = time.monotonic() + 4 * _TIMEOUT_SECONDS, bytearray()
     try:
-        with urlopen(Request(address, headers={"User-Agent": "ftpipe"}), timeout=_SECONDS) as response:
+        with urlopen(Request(address, headers={"User-Agent": "ftpipe"}), timeout=_TIMEOUT_SECONDS) as response:
             while block := response.read1(1 << 20):
                 content += block
                 if len(content) > MAX_BYTES:
@@ -209,89 +178,110 @@ def _fetched(address: str) -> bytes:
     return bytes(content)
 
 
-# In place of a digest, for a file or an address that gave no content.
-UNREADABLE, NOT_ALLOWED = "unreadable", "not allowed"
-READS_TEXT_ONLY = "it holds an image, and this model reads text only"
-
-
-class Expanded(NamedTuple):
-    text: str
-    # Each image, with its characters in that text.
-    images: list[ImageSpan]
-
-
 @dataclass(frozen=True)
 class ImageSetup:
-    # None for a model that takes no images.
+    """How rows' images are read. The default is for a model that takes none."""
+
     processor: ProcessorFiles | None = None
-    reader: ImageReader = ImageReader()
-    # Where a copy of each image is kept under its digest. Without it, an image stays in memory.
-    copies: Path | None = None
+    may_fetch: bool = False
+    # The cache's folder for downloads, and for copies of images under their digests.
+    folder: Path | None = None
+    # Whether a span refers to such a copy. Otherwise it holds its image's bytes.
+    keeps_copies: bool = False
+
+    def read(self, reference: str, data_folder: str) -> bytes:
+        """Return the bytes that a path, a data URL or a web address refers to. An address is fetched only once."""
+        if reference.startswith("data:"):
+            try:
+                return b64decode(reference.partition(",")[2] + "==")
+            except ValueError:
+                raise RowError("is not valid base64") from None
+        if not is_address(reference):
+            return file_content(path_of(reference, data_folder))
+        download = self.folder and self.folder / f"{content_digest(reference.encode())}.download"
+        if download and download.is_file():
+            return download.read_bytes()
+        if not self.may_fetch:
+            raise RowError("is on the web; to allow downloads, add data.fetch_images=true to the command")
+        content = _fetched(reference)
+        if download:
+            with replacing(download) as scratch:
+                scratch.write_bytes(content)
+        return content
 
 
 class ImageExpander:
-    """It works on one row at a time, and reads each of that row's images once."""
+    """Replaces each image's placeholder with its run of tokens, as the model's processor does, one row at a time."""
 
     def __init__(self, setup: ImageSetup) -> None:
-        self.setup, self._folder = setup, ""
-        self._loaded: dict[str, tuple[str, ImageSpan]] = {}
+        self.setup = setup
+        self.begin_row(".")
+
+    def begin_row(self, folder: str) -> None:
+        """Forget the last row's images. The next row's paths start from `folder`."""
+        self._folder = folder
+        self._loaded: dict[ImagePart, tuple[str, ImageSpan]] = {}
         # The digest of each file and address that this row has needed.
         self.outside: dict[str, str] = {}
 
-    def begin_row(self, folder: str) -> None:
-        self._folder, self._loaded, self.outside = folder, {}, {}
+    def check_supported(self, messages: list[Message]) -> None:
+        if not self.setup.processor and images_in(messages):
+            raise RowError("it holds an image, and this model reads text only")
 
-    def expand(self, text: str, parts: Sequence[ImagePart]) -> Expanded:
-        references = [part.source for part in parts]
-        if not references:
-            return Expanded(text, [])
+    def expand(self, text: str, parts: Sequence[ImagePart]) -> tuple[str, list[ImageSpan]]:
+        """Return the text with its placeholders expanded, and each image's span in characters of that text."""
+        if not parts:
+            return text, []
         placeholder = self._processor.placeholder
         text, *rest = text.split(placeholder)
-        if len(rest) > len(references):
+        if len(rest) > len(parts):
             raise RowError(f"its text holds {placeholder} more often than it has images")
-        if len(rest) < len(references):
+        if len(rest) < len(parts):
             raise RowError("the chat template leaves out an image; use the model's own, and put images in questions")
-        images = []
-        for reference, following in zip(references, rest, strict=True):
-            tokens, image = self._loaded.get(reference) or self._loaded.setdefault(reference, self._load(reference))
-            images.append(replace(image, start=len(text), stop=len(text) + len(tokens)))
-            text += tokens + following
-        return Expanded(text, images)
+        spans = []
+        for part, following in zip(parts, rest, strict=True):
+            if part not in self._loaded:
+                self._loaded[part] = self._load(part.source)
+            expansion, span = self._loaded[part]
+            spans.append(span.moved(len(text)))
+            text += expansion + following
+        return text, spans
 
-    def located(self, images: Sequence[ImageSpan], encoded: Any) -> Spans:
-        """Give each image its tokens in place of its characters. One past the encoding's end is endless."""
-        if not images:
+    def token_spans(self, character_spans: Sequence[ImageSpan], encoded: Any) -> Spans:
+        """Convert spans from characters to tokens. An image that the encoding cuts off gets a stop beyond any limit."""
+        if not character_spans:
             return ()
-        ids, offsets, media = encoded.ids, encoded.offsets, []
-        for image in images:
-            first, stop = (bisect_left(offsets, at, key=itemgetter(0)) for at in (image.start, image.stop))
+        ids, offsets, spans = encoded.ids, encoded.offsets, []
+        for span in character_spans:
+            first, stop = (bisect_left(offsets, at, key=itemgetter(0)) for at in (span.start, span.stop))
             own = [at for at in range(first, stop) if ids[at] == self._processor.token_id]
-            is_whole = offsets[-1][1] >= image.stop
-            media.append(replace(image, start=min(own, default=first), stop=own[-1] + 1 if is_whole else 1 << 60))
-        return tuple(media)
+            is_whole = offsets[-1][1] >= span.stop
+            spans.append(replace(span, start=min(own, default=first), stop=own[-1] + 1 if is_whole else 1 << 60))
+        return tuple(spans)
 
     @cached_property
     def _processor(self) -> Processor:
-        if not self.setup.processor:
-            raise RowError(READS_TEXT_ONLY)
+        assert self.setup.processor
         return Processor(self.setup.processor)
 
     def _load(self, reference: str) -> tuple[str, ImageSpan]:
-        reader, copies, outside = self.setup.reader, self.setup.copies, {} if is_embedded(reference) else self.outside
-        outside[reference] = NOT_ALLOWED if is_address(reference) and not reader.may_fetch else UNREADABLE
+        """Read and check an image. Return the text of its tokens, and a span over that text."""
+        setup, outside = self.setup, {} if reference.startswith("data:") else self.outside
+        outside[reference] = NOT_ALLOWED if is_address(reference) and not setup.may_fetch else UNREADABLE
         try:
-            content = reader.content(reference, self._folder)
+            content = setup.read(reference, self._folder)
             digest = outside[reference] = content_digest(content)
+            copy = setup.folder / digest if setup.folder and setup.keeps_copies else None
             # Only an image that could be decoded has a copy.
-            is_known = copies and (copies / digest).is_file()
+            is_known = copy and copy.is_file()
             size = size_of(content) if is_known else decoded(content).size
             try:
-                tokens = self._processor.expansion(size)
+                expansion = self._processor.expansion(size)
             except ValueError as error:
                 raise RowError(f"is refused by the model's processor ({first_line(error).rstrip('.')})") from None
         except RowError as error:
-            raise RowError(f"{name_of(reference, self._folder)} {error}") from None
-        if copies and not is_known:
-            with replacing(copies / digest) as scratch:
+            raise RowError(f"{_name_of(reference, self._folder)} {error}") from None
+        if copy and not is_known:
+            with replacing(copy) as scratch:
                 scratch.write_bytes(content)
-        return tokens, ImageSpan(0, 0, digest, copies / digest if copies else content)
+        return expansion, ImageSpan(0, len(expansion), digest, copy or content)

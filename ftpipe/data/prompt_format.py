@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -14,13 +15,13 @@ from ftpipe.data.chat.turns import ChatFormat
 from ftpipe.data.images import ImageSetup
 from ftpipe.data.messages import Conversation, Message, images_in
 from ftpipe.data.probe import ProbeRow
-from ftpipe.data.rows.records import MAX_ROW_BYTES, RowError
+from ftpipe.data.rows.records import MAX_ROW_BYTES, RowError, parse_record
 from ftpipe.data.rows.row_types import Pretokenized
-from ftpipe.data.sequences import Prompt, TokenSequence
+from ftpipe.data.sequences import Prompt
 from ftpipe.data.settings import DEFAULT_MAX_LENGTH, TEMPLATE_VARIABLES, DataSettings
+from ftpipe.data.sources.source import Feed
 from ftpipe.data.tokenizer import chosen_template, load_saved_tokenizer, load_tokenizer
-from ftpipe.data.tokens.encoder import Encoder
-from ftpipe.data.tokens.setup import open_encoder, special_tokens
+from ftpipe.data.tokens.encoder import Encoder, open_encoder, with_answer
 from ftpipe.models.files import ModelFiles, tokenizer_fingerprint
 from ftpipe.models.settings import CONVERSATIONS, ModelSettings
 from ftpipe.pipeline.applicability import enforce_facts
@@ -30,6 +31,7 @@ from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.store import Store, Task, Work
 
 _VERSION = 2
+_ROWS_SEARCHED_FOR_A_SYSTEM_PROMPT = 16
 # What run.json holds under `tokens`, beside the probe and `has_images`.
 _SAVED = "stop_token_ids", "chat_token_ids", "template_is_foreign", "is_chat", "system", "longest"
 _PROBE_TEXT = "A river runs past the old stone bridge, and 12 boats wait there until the morning comes. " * 3
@@ -103,7 +105,7 @@ class PromptFormat:
             is_chat = bool(template or load_tokenizer(files, model.trust_remote_code).chat_template)
             encoder, _ = open_encoder(files, model, template, data, MAX_ROW_BYTES, is_chat)
             encoder.tokenizer.save_pretrained(work.folder / "tokenizer")
-            found = special_tokens(encoder, lambda rare: rare, has_conversations=is_chat, has_text=True)
+            found = encoder.special_tokens(lambda rare: rare, has_conversations=is_chat, has_text=True)
             own = (read_json(files.tokenizer_folder / "generation_config.json") or {}).get("eos_token_id")
             stops = [*found["stop_token_ids"], *([own] if isinstance(own, int) else own or [])]
             probe = encoder.vocabulary.encode(_PROBE_TEXT).ids
@@ -164,7 +166,7 @@ class PromptFormat:
         if isinstance(row, Pretokenized):
             if not (rows := encoder.pretokenized(row).rows) or all(row.loss_mask[1:]):
                 return Prompt.of(row.ids)
-            return TokenSequence(*rows[0][0]).split_last_answer()[0]
+            return rows[0][0].split_last_answer()[0]
         if not self.is_chat:
             if row.messages[1:] or images_in(row.messages):
                 raise RowError(
@@ -242,10 +244,21 @@ class PromptFormat:
         return Tokenizer.from_file(str(self.tokenizer_folder / "tokenizer.json"))
 
     def _with_answer(self, history: Conversation, answer: str) -> tuple[Prompt, list[int]] | None:
-        answered = replace(history, messages=[*history.messages, Message.of("assistant", answer)])
+        answered = with_answer(history, Message.of("assistant", answer))
         return self._encoder.prompt_and_answer(answered, len(history.messages))
 
     def _without_stop(self, token_ids: Sequence[int]) -> tuple[str, bool]:
         """Return the text before the stop token, and whether there is one."""
         has_ended = bool(token_ids) and token_ids[-1] in self.stop_token_ids
         return self.decode(token_ids[:-1] if has_ended else token_ids), has_ended
+
+
+def common_system(feed: Feed, target: int | None) -> str | None:
+    """Return the system prompt that the first training rows all have, or None. Training reaches `target` rows."""
+    prompts = set()
+    limits = _ROWS_SEARCHED_FOR_A_SYSTEM_PROMPT, target, feed.length
+    for row in feed.read(0, min(filter(None, limits))):
+        with suppress(RowError):
+            first = getattr(row.shape.read(parse_record(row.payload)), "messages", [])[:1]
+            prompts.add(next((each.text for each in first if each.role == "system" and not each.images), None))
+    return prompts.pop() if len(prompts) == 1 else None

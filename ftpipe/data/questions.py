@@ -1,4 +1,4 @@
-"""Rows as questions: the prompt as training has it, and the data's answer to score the model's against."""
+"""Evaluation rows as questions: each one's prompt, cut as in training, with the reference answer for scoring."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -67,12 +67,11 @@ class QuestionReader:
     prefers_calls: bool = False
 
     def questions(self, row: RawRow) -> list[Question | None]:
-        """Return one for each row that tokenizing makes of this one. None stands for an answer that does not fit."""
-        if not (encoded := (outcome := self.encoder.encode(row)).rows):
+        """Return a question for each tokenized row that this source row gives, or None if its answer is too long."""
+        if not (encoded := self.encoder.encode(row).rows):
             return []
         if row.shape.kind == PROMPT:
-            prompt = TokenSequence(*encoded[0][0], spans=outcome.spans[0], details=outcome.details or {})
-            return [Question.of(prompt, self.format)]
+            return [Question.of(encoded[0][0], self.format)]
         record = parse_record(row.payload)
         content = row.shape.read(record)
         if isinstance(content, Rated) and not content.is_good:
@@ -81,7 +80,7 @@ class QuestionReader:
             return [question and replace(question, reference=Reply(""), reference_tokens=0)]
         conversation = getattr(content, "chosen", None) or getattr(content, "conversation", content)
         if not isinstance(conversation, Conversation):
-            return [self._question(*TokenSequence(*each[0]).split_last_answer(), None, record) for each in encoded]
+            return [self._question(*each[0].split_last_answer(), None, record) for each in encoded]
         return [self._answer_in(conversation, row, record)]
 
     def _answer_in(self, conversation: Conversation, row: RawRow, record: Record) -> Question | None:
@@ -100,7 +99,7 @@ class QuestionReader:
 
 
 def count_labels(rows: Iterator[RawRow], keep: RowFilter) -> dict[str, int] | None:
-    """Count the rows of each distinct last answer, or return None as soon as these are clearly no labels."""
+    """Count the rows for each distinct last answer. Return None if the answers are too many or too long for labels."""
     counts: dict[str, int] = {}
     for row in rows:
         with suppress(RowError):

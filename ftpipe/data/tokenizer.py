@@ -1,4 +1,4 @@
-"""Loading a model's tokenizer with the template in use, and turning text into ids with their offsets."""
+"""Loading and checking a model's tokenizer, the bundled chat templates, and encoding text with character offsets."""
 
 import re
 from collections.abc import Iterable
@@ -14,10 +14,33 @@ from ftpipe.pipeline.files import read_json, user_path
 _CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 # Cutting a text can change its last few tokens, so this many more are read than are needed.
 _MARGIN = 64
+# Plain ASCII with single spaces, which no healthy normalizer changes and no vocabulary lacks.
+_TEXT = "The quick brown fox jumps over 12 lazy dogs.\nIs it far? No, it is near."
+
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+# It needs no new tokens. A system prompt takes the place of the opening sentences.
+ALPACA = (
+    "{% if messages[0]['role'] != 'system' %}"
+    "{{ 'Below is an instruction that describes a task. Write a response that appropriately completes the request.' }}"
+    "{% endif %}"
+    "{% for message in messages %}"
+    "{% if message['role'] == 'system' %}{{ message['content'] }}"
+    "{% elif message['role'] == 'user' %}{{ '\\n\\n### Instruction:\\n' + message['content'] }}"
+    "{% elif message['role'] == 'assistant' %}{{ '\\n\\n### Response:\\n' + message['content'] + eos_token }}"
+    "{% endif %}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '\\n\\n### Response:\\n' }}{% endif %}"
+)
+BUNDLED_TEMPLATES = {"chatml": CHATML, "alpaca": ALPACA}
 
 
 def chosen_template(choice: str | None) -> str | None:
-    """Return the text of model.chat_template."""
+    """Return the Jinja text of the template that model.chat_template names, or None for the model's own."""
     if choice is None or choice in BUNDLED_TEMPLATES:
         return choice and BUNDLED_TEMPLATES[choice]
     try:
@@ -87,7 +110,7 @@ def add_special_tokens(tokenizer: Any, texts: Iterable[str]) -> None:
 
 
 def leading_ids(tokenizer: Any) -> list[int]:
-    """Return what the tokenizer puts before any text."""
+    """Return the token ids, such as BOS, that the tokenizer puts before any text."""
     plain, dressed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     return list(dressed[: dressed.index(plain[0])]) if plain else []
 
@@ -97,6 +120,8 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 class Vocabulary:
+    """A tokenizer's added and special tokens, and a raw encoder that adds none of them by itself."""
+
     def __init__(self, tokenizer: Any) -> None:
         from tokenizers import Tokenizer
 
@@ -113,7 +138,7 @@ class Vocabulary:
         self._backend = backend
 
     def encode(self, text: str, enough: int | None = None) -> Any:
-        """Return the text's ids and offsets. A giant one is read only until there are more than `enough` tokens."""
+        """Return the text's token ids and offsets. A very long text is encoded only a little past `enough` tokens."""
         size = len(text) if enough is None else 8 * (enough + _MARGIN)
         while True:
             piece = text[:size]
@@ -128,32 +153,6 @@ class Vocabulary:
 
     def added_in(self, text: str) -> list[int]:
         return sorted(self.added.keys() & set(self.encode(text).ids))
-
-
-CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
-# It needs no new tokens. A system prompt takes the place of the opening sentences.
-ALPACA = (
-    "{% if messages[0]['role'] != 'system' %}"
-    "{{ 'Below is an instruction that describes a task. Write a response that appropriately completes the request.' }}"
-    "{% endif %}"
-    "{% for message in messages %}"
-    "{% if message['role'] == 'system' %}{{ message['content'] }}"
-    "{% elif message['role'] == 'user' %}{{ '\\n\\n### Instruction:\\n' + message['content'] }}"
-    "{% elif message['role'] == 'assistant' %}{{ '\\n\\n### Response:\\n' + message['content'] + eos_token }}"
-    "{% endif %}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '\\n\\n### Response:\\n' }}{% endif %}"
-)
-BUNDLED_TEMPLATES = {"chatml": CHATML, "alpaca": ALPACA}
-
-
-# Plain ASCII with single spaces, which no healthy normalizer changes and no vocabulary lacks.
-_TEXT = "The quick brown fox jumps over 12 lazy dogs.\nIs it far? No, it is near."
 
 
 def check_round_trip(tokenizer: Any, name: str, folder: Path) -> None:

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.images import ImageReader, ImageSetup
+from ftpipe.data.images import ImageSetup
 from ftpipe.data.rows.detection import SPECIAL_KINDS
 from ftpipe.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from ftpipe.data.sources.source import Source, locate_evaluation_data, locate_training_data
@@ -100,8 +100,7 @@ class DataRequest:
     def image_setup(self, *, keeps_copies: bool) -> ImageSetup:
         if not self.processor:
             return ImageSetup()
-        reader = ImageReader(self.data.fetch_images, self.image_copies)
-        return ImageSetup(self.processor, reader, self.image_copies if keeps_copies else None)
+        return ImageSetup(self.processor, self.data.fetch_images, self.image_copies, keeps_copies)
 
     def _with_row_kind(self, sources: list[Source]) -> list[Source]:
         kind = self.objective.build().row_kind

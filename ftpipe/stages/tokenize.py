@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.data.probe import PROBE_IMAGES, probe_of
-from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.data.prompt_format import PromptFormat, common_system
 from ftpipe.data.sources.source import Feed, FirstRows
-from ftpipe.data.tokens.encoder import Encoder
+from ftpipe.data.tokens.encoder import Encoder, open_encoder
 from ftpipe.data.tokens.image_edits import has_other_images, holds_images, retire_shards, successor
 from ftpipe.data.tokens.row_reports import check_new_leftovers, nothing_usable, report, summarize
-from ftpipe.data.tokens.setup import common_system, open_encoder, special_tokens
 from ftpipe.data.tokens.shard_writer import ShardWriter
 from ftpipe.data.tokens.shards import ShardRows, is_intact
 from ftpipe.pipeline.digests import digest_of
@@ -213,7 +212,7 @@ def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Wor
         if not chain.usable and (is_train or request.eval_sources or request.data.eval_rows):
             raise nothing_usable(name, result[name], feed, request.max_length)
     rows, has_text = _rows(request, folders["train"], result["train"]), any(shape.is_text for shape in prepared.shapes)
-    result |= special_tokens(encoder, rows.occurring, has_conversations=prepared.needs_template, has_text=has_text)
+    result |= encoder.special_tokens(rows.occurring, has_conversations=prepared.needs_template, has_text=has_text)
     if prepared.trains_on_chat and not result["spelt_terminator"]:
         encoder.tokenizer.eos_token = encoder.chat.terminators[0]
     if "content" in result["train"]:

@@ -1,4 +1,4 @@
-"""What a backend is asked to generate, and what it returns."""
+"""The options for generating, and the completions and progress that a backend returns."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class Sampling:
     max_new_tokens: int = 512
     # 0 is greedy.
     temperature: float = 0.0
-    # If there are any, the answer is the likeliest of these. Each ends with a stop token.
+    # Allowed answers, each ending with a stop token. If there are any, the answer is the likeliest of them.
     choices: tuple[tuple[int, ...], ...] = ()
     # The most answers that one rank works on together. It changes no answer beyond rounding.
     at_once: int = 64
@@ -25,17 +25,18 @@ class Sampling:
 
 
 class Completion(NamedTuple):
-    # Through the stop token, unless the limit or the model's context came first.
+    # They end with the stop token, unless the limit or the model's context came first.
     tokens: list[int]
-    # Each token's, at the temperature that it was drawn at. Greedy answers and choices have the model's own.
+    # Each token's log-probability at the sampling temperature, or at 1 for greedy answers and choices.
     log_probs: list[float]
 
 
 class Advance(NamedTuple):
-    """What one pass through the model has brought."""
+    """Progress after one decoding step."""
 
+    # The number of answers finished since the call began.
     finished: int
-    # One for each answer that is under way.
+    # The new token of each answer in this step.
     tokens: list[int]
 
 
@@ -43,7 +44,7 @@ OnAdvance = Callable[[Advance], None]
 
 
 def shares_of(prompts: Prompts, ranks: int) -> list[list[int]]:
-    """Return the positions of each rank's prompts. One prompt's samples stay together, so that it is read once."""
+    """Split the prompts' indices evenly among ranks. Equal prompts go to one rank, which prefills them once."""
     samples: dict[Prompt, list[int]] = {}
     for at, prompt in enumerate(prompts):
         samples.setdefault(prompt, []).append(at)

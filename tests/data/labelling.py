@@ -96,13 +96,13 @@ def encode_text(encoder, text):
 def texts(encoder, outcome):
     """Each sequence in full."""
     assert outcome.problem is None
-    return [encoder.tokenizer.decode(ids.tolist()) for row in outcome.rows for ids, _ in row]
+    return [encoder.tokenizer.decode(each.ids.tolist()) for row in outcome.rows for each in row]
 
 
 def trained(encoder, outcome):
     """Each run of labelled tokens."""
     assert outcome.problem is None
-    sequences = [zip(ids.tolist(), labelled, strict=True) for row in outcome.rows for ids, labelled in row]
+    sequences = [zip(each.ids.tolist(), each.loss_mask, strict=True) for row in outcome.rows for each in row]
     return [
         encoder.tokenizer.decode([number for number, _ in run])
         for sequence in sequences

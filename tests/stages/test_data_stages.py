@@ -18,7 +18,7 @@ from ftpipe.commands.run import run_once
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.data.tokenizer import CHATML
-from ftpipe.data.tokens import shard_writer as workers
+from ftpipe.data.tokens import shard_writer
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.pipeline.errors import InputError
 from ftpipe.runs.context import Context
@@ -339,7 +339,7 @@ def test_each_chunk_of_raw_text_is_a_row_and_chat_settings_are_refused():
 @pytest.mark.shows("data.workers")
 @pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux only")
 def test_workers_give_the_same_rows_from_other_processes(encoded, monkeypatch):
-    monkeypatch.setattr(workers, "_SHARD_ROWS", 5)
+    monkeypatch.setattr(shard_writer, "_SHARD_ROWS", 5)
     parallel = Stages("data.workers=2", "data.eval_rows=0")
     assert not encoded
     assert Stages("data.workers=1", "data.eval_rows=0", "cache=other").ids() == parallel.ids()

@@ -8,7 +8,7 @@ import pytest
 
 from ftpipe import FtpipeError, InputError
 from ftpipe.data.rows import message_formats
-from ftpipe.data.tokens import setup
+from ftpipe.data.tokens import encoder as encoder_module
 from ftpipe.inference import loader
 from ftpipe.stages import prepare, tokenize, train
 from ftpipe.stages import runner as run
@@ -37,7 +37,7 @@ def editing_before(monkeypatch, module, name, path):
         (prepare, "index_source", "data.jsonl", []),
         (run, "tokenize", "data.jsonl", []),
         (run, "tokenize", "data.jsonl", ["data.streaming=true"]),
-        (setup, "load_tokenizer", "model/chat_template.jinja", ["data.system=S"]),
+        (encoder_module, "load_tokenizer", "model/chat_template.jinja", ["data.system=S"]),
         (loader, "open_backend", "model/model.safetensors", []),
     ],
 )

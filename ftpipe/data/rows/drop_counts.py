@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ftpipe.data.sequences import Row
 from ftpipe.pipeline.reporting import count
 
-# Token ids, and whether each is labelled.
-Tokens = tuple[NDArray[np.int32], NDArray[np.bool_]]
 _HEAVY_SHARE = 0.05
 
 
@@ -41,14 +40,11 @@ class EncodedRow:
     """The result of tokenizing one source row. It has no `rows` if it was dropped, and `flags` say why."""
 
     # A conversation gives one row, of one or more sequences. A split document gives several rows.
-    rows: list[list[Tokens]] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
     flags: Flag = Flag(0)  # noqa: RUF009
     # Why a broken row is broken.
     problem: str | None = None
-    # What the objective needs to know about the row besides its tokens, such as its rating. It is stored as JSON.
-    details: dict[str, Any] | None = None
-    # The images of each of a conversation's sequences, and the digests of the files and addresses that were read.
-    spans: list[tuple[Any, ...]] = field(default_factory=list)
+    # The digest of each image file and address that was read for the row.
     outside: dict[str, str] = field(default_factory=dict)
 
 

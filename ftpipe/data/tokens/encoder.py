@@ -1,14 +1,14 @@
-"""From a source row to labelled token sequences that fit the length limit."""
+"""The encoder: it turns a source row into labelled token sequences that fit the length limit, or into a prompt."""
 
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
-from itertools import chain, pairwise
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -16,17 +16,41 @@ import numpy as np
 
 from ftpipe.data.chat.template import ANSWERED
 from ftpipe.data.chat.turns import ChatFormat, Turn, check_answer, check_context, group_turns
-from ftpipe.data.images import READS_TEXT_ONLY, ImageExpander, ImageSetup
-from ftpipe.data.messages import Conversation, Message, MessageDict, images_in
-from ftpipe.data.rows.drop_counts import EncodedRow, Flag, Tokens
+from ftpipe.data.images import ImageExpander, ImageSetup
+from ftpipe.data.messages import Conversation, Message, MessageDict
+from ftpipe.data.rows.drop_counts import EncodedRow, Flag
 from ftpipe.data.rows.records import MAX_ROW_BYTES, Record, RowError, RowFilter, parse_record, printable_columns
 from ftpipe.data.rows.row_types import Document, Pair, Pretokenized, PromptOnly, Rated
 from ftpipe.data.rows.unused_fields import is_new_leftover
-from ftpipe.data.sequences import Prompt, Spans, TokenSequence
-from ftpipe.data.settings import DataSettings
+from ftpipe.data.sequences import Prompt, Row, Spans, TokenSequence, spans_within
+from ftpipe.data.settings import TEMPLATE_DATE, TEMPLATE_VARIABLES, DataSettings
 from ftpipe.data.sources.source import RawRow
-from ftpipe.data.tokenizer import Vocabulary, any_of
+from ftpipe.data.tokenizer import Vocabulary, add_special_tokens, any_of, load_tokenizer, use_template
+from ftpipe.models.files import ModelFiles
+from ftpipe.models.settings import CONVERSATIONS, ModelSettings
+from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
+
+# The two ends of a token's character offsets.
+_START, _END = itemgetter(0), itemgetter(1)
+
+
+class _TokenizedTurns(NamedTuple):
+    """A rendered conversation in which one or more assistant turns are trained."""
+
+    ids: list[int]
+    spans: Spans
+    # Each turn's token positions.
+    turns: dict[Turn, slice]
+
+    def labelled(self, max_length: int) -> TokenSequence:
+        # An image is whole, or the sequence ends before it.
+        end = min([max_length, *(span.start for span in self.spans if span.stop > max_length)])
+        ids = np.array(self.ids[:end], np.int32)
+        loss_mask = np.zeros(len(ids), np.bool_)
+        for positions in self.turns.values():
+            loss_mask[positions] = True
+        return TokenSequence(ids, loss_mask, spans=spans_within(self.spans, 0, end))
 
 
 class Encoder:
@@ -38,7 +62,7 @@ class Encoder:
         own_tokens: Sequence[str] = (),
         images: ImageSetup | None = None,
     ) -> None:
-        """`own_tokens` are the special tokens that the user added, and so means to have in the text."""
+        """`own_tokens` are the user's model.special_tokens, which may stand in a row's text without a warning."""
         self.tokenizer, self.max_length = tokenizer, max_length
         self.vocabulary = Vocabulary(tokenizer)
         self._settings, self._filter = settings, RowFilter(settings.filter)
@@ -48,20 +72,15 @@ class Encoder:
         self._chat_under = lru_cache(64)(self._probed_chat)
 
     def for_evaluation(self) -> "Encoder":
-        """Return the encoder for held-out rows. Their prompts are never labelled, so that answers can be found."""
+        """Return the encoder for held-out rows. It labels only answers, even under data.train_on=all."""
         if self._settings.train_on != "all":
             return self
         settings = replace(self._settings, train_on="answers")
         return Encoder(self.tokenizer, settings, self.max_length, self.own_tokens, self.images.setup)
 
-    def without_limit(self) -> "Encoder":
-        other = copy(self)
-        other.max_length = MAX_ROW_BYTES
-        return other
-
     def prompt(self, history: Conversation) -> Prompt:
         """Render a conversation with the generation prompt, under the same settings as a training row."""
-        return Prompt.of(*self._prompt(history)[:2])
+        return self._unlabelled(history)[0].as_prompt()
 
     def text_prompt(self, text: str) -> Prompt:
         """Encode raw text as the start of a training document: after any BOS, and without EOS."""
@@ -73,8 +92,33 @@ class Encoder:
         # A caller that cares about a broken row has encoded all of it before.
         with suppress(RowError):
             if (encoded := self.conversation(alone)).rows and Flag.TRUNCATED not in encoded.flags:
-                return TokenSequence(*encoded.rows[0][-1], spans=encoded.spans[-1]).split_last_answer()
+                return encoded.rows[0][-1].split_last_answer()
         return None
+
+    def special_tokens(
+        self, occurring: Callable[[set[int]], set[int]], *, has_conversations: bool, has_text: bool
+    ) -> dict[str, Any]:
+        """Find the stop tokens, and the added tokens that the chat template emits.
+
+        Tokens for reasoning and tools count only if `occurring` finds them in the rows.
+        """
+        vocabulary, spelt = self.vocabulary, None
+        stops: list[int | None] = []
+        emitted: set[int] = set()
+        if has_conversations:
+            chat = self.chat
+            emitted = set(vocabulary.added_in(chat.plain_sample()))
+            emitted |= occurring(set(vocabulary.added_in(chat.rare_sample())) - emitted)
+            numbers = {text: number for number, text in vocabulary.added.items()}
+            stops = [numbers[text] for text in chat.terminators if numbers.get(text) in emitted]
+            spelt = None if chat.terminators[0] in numbers else chat.terminators[0]
+        if not stops or has_text:
+            stops.append(vocabulary.eos)
+        return {
+            "stop_token_ids": [number for number in dict.fromkeys(stops) if number is not None],
+            "chat_token_ids": sorted(emitted | set(self.tokenizer.convert_tokens_to_ids(list(self.own_tokens)))),
+            "spelt_terminator": spelt,
+        }
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -87,29 +131,33 @@ class Encoder:
         return chat
 
     def encode(self, row: RawRow) -> EncodedRow:
+        """Encode a source row of any kind. A broken or dropped row gives no sequences, and flags that say why."""
         self.images.begin_row(row.folder)
-        encoded = self._encoded(row)
+        try:
+            encoded = self._encoded(row)
+        except RowError as error:
+            encoded = EncodedRow(flags=Flag.BROKEN, problem=str(error))
         encoded.outside = self.images.outside
         return encoded
 
     def _encoded(self, row: RawRow) -> EncodedRow:
-        try:
-            if not self._filter.keeps(record := parse_record(row.payload)):
-                return EncodedRow(flags=Flag.FILTERED)
-            content, leftovers = row.shape.read_with_leftovers(record)
-            if isinstance(content, Pair):
-                encoded = self.pair(content)
-            elif isinstance(content, Rated):
-                encoded = replace(self.conversation(content.conversation), details={"is_good": content.is_good})
-            elif isinstance(content, PromptOnly):
-                # The other columns are for the rewards, so none is left over.
-                return self.unanswered(content, row.shape.as_given(record, content.history.messages), record)
-            elif isinstance(content, Pretokenized):
-                encoded = self.pretokenized(content)
-            else:
-                encoded = self.document(content) if isinstance(content, Document) else self.conversation(content)
-        except RowError as error:
-            return EncodedRow(flags=Flag.BROKEN, problem=str(error))
+        if not self._filter.keeps(record := parse_record(row.payload)):
+            return EncodedRow(flags=Flag.FILTERED)
+        content, leftovers = row.shape.read_with_leftovers(record)
+        if isinstance(content, PromptOnly):
+            # The other columns are for the rewards, so none is left over.
+            return self._prompt_only(content, row.shape.as_given(record, content.history.messages), record)
+        if isinstance(content, Pair):
+            encoded = self._pair(content)
+        elif isinstance(content, Rated):
+            encoded = self.conversation(content.conversation)
+            encoded.rows = [
+                [replace(each, details={"is_good": content.is_good}) for each in own] for own in encoded.rows
+            ]
+        elif isinstance(content, Pretokenized):
+            encoded = self.pretokenized(content)
+        else:
+            encoded = self.document(content) if isinstance(content, Document) else self.conversation(content)
         if row.shape.detected and any(is_new_leftover(row.shape.leftovers, *each) for each in leftovers):
             encoded.flags |= Flag.NEW_LEFTOVER
         return encoded
@@ -122,9 +170,11 @@ class Encoder:
             return EncodedRow(flags=Flag.NO_ANSWER)
         ids, labelled = np.array(row.ids[: self.max_length], np.int32), np.array(row.loss_mask[: self.max_length])
         if len(ids) == len(row.ids):
-            return EncodedRow([[(ids, labelled)]])
+            return EncodedRow([[TokenSequence(ids, labelled)]])
         is_kept = self._settings.overflow == "truncate" and labelled[1:].any()
-        return EncodedRow([[(ids, labelled)]], Flag.TRUNCATED) if is_kept else EncodedRow(flags=Flag.TOO_LONG)
+        return (
+            EncodedRow([[TokenSequence(ids, labelled)]], Flag.TRUNCATED) if is_kept else EncodedRow(flags=Flag.TOO_LONG)
+        )
 
     def document(self, document: Document) -> EncodedRow:
         leading, eos, overflow = self.vocabulary.leading, self.vocabulary.eos, self._settings.overflow
@@ -150,7 +200,7 @@ class Encoder:
                 # A token alone has nothing to be predicted from.
                 cuts[-2] -= 1
         chunks = [np.array(leading + ids[start:stop], np.int32) for start, stop in pairwise(cuts)]
-        return EncodedRow([[(chunk, np.ones(len(chunk), np.bool_))] for chunk in chunks], flags)
+        return EncodedRow([[TokenSequence(chunk, np.ones(len(chunk), np.bool_))] for chunk in chunks], flags)
 
     def conversation(self, conversation: Conversation) -> EncodedRow:
         chat, flags = self._chat_for(conversation.variables)
@@ -166,22 +216,21 @@ class Encoder:
             flags |= check_answer(messages[index], turn)
         if turns:
             check_context(chat, messages[: wanted[len(turns) - 1]], tools, turns[-1])
-        located = partial(sequences_of, self.vocabulary, self.images, self.max_length)
-        sequences = located(turns)
-        fitting = {turn for sequence in sequences for turn, _, stop in sequence.turns if stop <= self.max_length}
+        sequences = self._tokenized(turns)
+        fitting = {turn for each in sequences for turn, own in each.turns.items() if own.stop <= self.max_length}
         if len(fitting) < len(wanted):
             flags |= Flag.TRUNCATED
             if self._settings.overflow == "drop":
                 sequences = []
             elif self._settings.overflow == "turns":
-                sequences = located([turn for turn in turns if turn in fitting])
-        kept = [own for each in sequences if (own := each.labelled(self.max_length))[0][1].any()]
-        row, media = [tokens for tokens, _ in kept], [own for _, own in kept]
+                sequences = self._tokenized([turn for turn in turns if turn in fitting])
+        labelled = [each.labelled(self.max_length) for each in sequences]
+        row = [each for each in labelled if each.loss_mask.any()]
         if self._settings.train_on == "all":
-            label_prompts(row, media)
-        return EncodedRow([row], flags, spans=media) if row else EncodedRow(flags=Flag.TOO_LONG)
+            _label_prompts(row)
+        return EncodedRow([row], flags) if row else EncodedRow(flags=Flag.TOO_LONG)
 
-    def pair(self, pair: Pair) -> EncodedRow:
+    def _pair(self, pair: Pair) -> EncodedRow:
         """Encode a pair as one row of two sequences. It is dropped if either side has nothing to learn from."""
         if pair.chosen.messages == pair.rejected.messages:
             return EncodedRow(flags=Flag.SAME_ANSWERS)
@@ -192,25 +241,24 @@ class Encoder:
         if len(row) > 2:
             raise RowError("an answer has several turns, and the chat template cannot show them in one sequence")
         flags = first.flags | second.flags
-        if np.array_equal(row[0][0], row[1][0]):
+        if np.array_equal(row[0].ids, row[1].ids):
             return EncodedRow(flags=Flag.TOO_LONG if Flag.TRUNCATED in flags else Flag.SAME_ANSWERS)
-        return EncodedRow([row], flags, spans=[*first.spans, *second.spans])
+        return EncodedRow([row], flags)
 
-    def unanswered(self, row: PromptOnly, given: str | list[MessageDict], record: Record) -> EncodedRow:
+    def _prompt_only(self, row: PromptOnly, given: str | list[MessageDict], record: Record) -> EncodedRow:
         """Encode a prompt, without labels. One that is too long is dropped, since a cut one asks something else."""
-        ids, media, flags = self._prompt(row.history)
-        if len(ids) > self.max_length:
+        prompt, flags = self._unlabelled(row.history)
+        if len(prompt) > self.max_length:
             return EncodedRow(flags=Flag.TOO_LONG)
         reference: list[int] = []
         if row.reference:
+            unlimited = copy(self)
+            unlimited.max_length = MAX_ROW_BYTES
             # Through the template, so that it is read back just as the model's answers are.
-            for tokens, labelled in chain(
-                *self.without_limit().conversation(_with_answer(row.history, row.reference)).rows
-            ):
-                reference = tokens[labelled].tolist()
+            for *_, answered in unlimited.conversation(with_answer(row.history, row.reference)).rows:
+                reference = answered.ids[answered.loss_mask].tolist()
         details = {"prompt": given, "reference": reference, "columns": printable_columns(record)}
-        asked = np.array(ids, np.int32), np.zeros(len(ids), np.bool_)
-        return EncodedRow([[asked]], flags, details=details, spans=[media])
+        return EncodedRow([[replace(prompt, details=details)]], flags)
 
     def _text_ids(self, text: str, enough: int | None) -> list[int]:
         """Encode raw text, leaving out a BOS that the text itself spells."""
@@ -218,15 +266,34 @@ class Encoder:
         leading = self.vocabulary.leading
         return ids[len(leading) :] if ids[: len(leading)] == leading else ids
 
-    def _prompt(self, history: Conversation) -> tuple[list[int], Spans, Flag]:
+    def _unlabelled(self, history: Conversation) -> tuple[TokenSequence, Flag]:
+        """Encode a conversation up to where the assistant's next turn begins."""
         chat, flags = self._chat_for(history.variables)
-        whole, notes = self._as_trained(chat, _with_answer(history, ANSWERED))
-        text, images = self.images.expand(*chat.prompt(whole.messages[:-1], whole.tools))
+        whole, notes = self._as_trained(chat, with_answer(history, ANSWERED))
+        text, in_text = self.images.expand(*chat.prompt(whole.messages[:-1], whole.tools))
         encoded = self.vocabulary.encode(text, self.max_length)
-        return list(encoded.ids), self.images.located(images, encoded), flags | notes
+        ids, spans = np.array(encoded.ids, np.int32), self.images.token_spans(in_text, encoded)
+        return TokenSequence(ids, np.zeros(len(ids), np.bool_), spans=spans), flags | notes
+
+    def _tokenized(self, turns: list[Turn]) -> list[_TokenizedTurns]:
+        """Tokenize the rendered turns, and find each one's tokens by its characters."""
+        sequences = []
+        for group in group_turns(turns):
+            text, in_text = self.images.expand(group[-1].text, group[-1].images)
+            encoded = self.vocabulary.encode(text, self.max_length)
+            ids, offsets, positions = encoded.ids, encoded.offsets, {}
+            for turn in group:
+                start = len(self.images.expand(turn.text[: turn.start], turn.images)[0])
+                first = bisect_right(offsets, start, key=_END)
+                # A token that straddles the start holds some of the answer, unless it is a header eating spaces.
+                if first < bisect_left(offsets, start, key=_START) and ids[first] in self.vocabulary.added:
+                    first += 1
+                positions[turn] = slice(first, bisect_left(offsets, start + turn.end - turn.start, key=_START))
+            sequences.append(_TokenizedTurns(ids, self.images.token_spans(in_text, encoded), positions))
+        return sequences
 
     def _chat_for(self, variables: dict[str, Any]) -> tuple[ChatFormat, Flag]:
-        """Return the chat format under a row's own variables."""
+        """Return the chat format under a row's template variables, and a flag if the template ignores any."""
         if not variables:
             return self.chat, Flag(0)
         used = {name: value for name, value in variables.items() if self.chat.renderer.reads(name)}
@@ -235,26 +302,23 @@ class Encoder:
         chat = self._chat_under(json.dumps(used, sort_keys=True, default=str)) if used else self.chat
         return chat.with_documents(documents) if documents else chat, flags
 
-    def _probed_chat(self, own: str) -> ChatFormat:
-        variables = {**(self._settings.template_args or {}), **json.loads(own)}
+    def _probed_chat(self, variables_json: str) -> ChatFormat:
+        variables = {**(self._settings.template_args or {}), **json.loads(variables_json)}
         try:
             return ChatFormat(self.tokenizer, self.vocabulary, self._settings.template_date, variables)
         except InputError as error:
             raise RowError(f"its chat_template_kwargs cannot be used. {error}".rstrip(".")) from None
 
     def _as_trained(self, chat: ChatFormat, conversation: Conversation) -> tuple[Conversation, Flag]:
-        """Return the conversation under the data settings, with only those turns marked that can be learnt from."""
+        """Apply data.system, data.reasoning and tools-as-text, and unmark the turns that cannot be trained on."""
         messages, flags = conversation.messages, Flag(0)
-        if not self.images.setup.processor and images_in(messages):
-            raise RowError(READS_TEXT_ONLY)
+        self.images.check_supported(messages)
         if self._settings.reasoning == "strip":
             messages = [message.without_reasoning() for message in messages]
-        is_left_out = (
-            m.role == "assistant" and not flag for m, flag in zip(messages, conversation.trained, strict=True)
-        )
-        if self._settings.train_on == "all" and any(is_left_out):
+        marked = list(zip(messages, conversation.trained, strict=True))
+        if self._settings.train_on == "all" and any(each.role == "assistant" and not wanted for each, wanted in marked):
             raise RowError("an answer in it is not to be trained, but data.train_on=all trains every token")
-        trained = [wanted and not m.is_blank for m, wanted in zip(messages, conversation.trained, strict=True)]
+        trained = [wanted and not each.is_blank for each, wanted in marked]
         if not any(trained):
             return Conversation(messages, trained), flags
         if any(self._control.search(text) for message in messages for text in _texts(message)):
@@ -270,6 +334,7 @@ class Encoder:
 
     @cached_property
     def _control(self) -> re.Pattern[str]:
+        """A pattern for the template's control tokens, which a row's text should not hold."""
         # Not every model marks its role tokens as special. <think> is at home in an answer.
         emitted = [self.vocabulary.added[number] for number in self.vocabulary.added_in(self.chat.plain_sample())]
         return any_of(
@@ -279,7 +344,7 @@ class Encoder:
     def _reachable_turns(
         self, chat: ChatFormat, messages: list[Message], wanted: list[int], tools: Any
     ) -> Iterator[Turn]:
-        """Yield turns until the history alone is too long, since each renders all that came before it."""
+        """Render the wanted turns, but stop once the history alone is too long: each turn renders all of it again."""
         check_from = 4 * self.max_length
         for turn in chat.turns(messages, wanted, tools):
             if turn.start > check_from:
@@ -289,7 +354,33 @@ class Encoder:
             yield turn
 
 
-def _with_answer(history: Conversation, answer: Message) -> Conversation:
+def open_encoder(
+    files: ModelFiles,
+    model: ModelSettings,
+    template: str | None,
+    data: DataSettings,
+    max_length: int,
+    has_chat: bool,
+    images: ImageSetup | None = None,
+) -> tuple[Encoder, bool]:
+    """Load a model's tokenizer as an encoder. Also return whether the settings changed its template or its tokens."""
+    enforce_facts(data, {CONVERSATIONS: has_chat}, "data")
+    enforce_facts(model, {CONVERSATIONS: has_chat}, "model")
+    tokenizer = load_tokenizer(files, model.trust_remote_code)
+    own = tokenizer.chat_template, len(tokenizer)
+    if template is not None:
+        use_template(tokenizer, template)
+    add_special_tokens(tokenizer, model.special_tokens or [])
+    encoder = Encoder(tokenizer, data, max_length, model.special_tokens or [], images)
+    # Probing the template here refuses an unusable one before any row is read.
+    shows_date = has_chat and encoder.chat.renderer.shows_date
+    variables = [name for name in data.template_args or {} if encoder.chat.renderer.reads(name)]
+    enforce_facts(data, {TEMPLATE_DATE: shows_date, TEMPLATE_VARIABLES: variables}, "data")
+    return encoder, (tokenizer.chat_template, len(tokenizer)) != own
+
+
+def with_answer(history: Conversation, answer: Message) -> Conversation:
+    """Append an assistant message to a conversation, as the only one to train on."""
     return replace(history, messages=[*history.messages, answer], trained=[False] * len(history.messages) + [True])
 
 
@@ -297,50 +388,14 @@ def _texts(message: Message) -> list[str]:
     return [message.text, message.reasoning, *(str(call.arguments) for call in message.tool_calls)]
 
 
-# The ends of a token's offsets in the text.
-_START, _END = itemgetter(0), itemgetter(1)
-
-
-class TurnTokens(NamedTuple):
-    ids: list[int]
-    # Each turn, with its first token and the one after its last.
-    turns: list[tuple[Turn, int, int]]
-    spans: Spans
-
-    def labelled(self, max_length: int) -> tuple[Tokens, Spans]:
-        # An image is whole, or the sequence ends before it.
-        end = min([max_length, *(each.start for each in self.spans if each.stop > max_length)])
-        ids = np.array(self.ids[:end], np.int32)
-        labelled = np.zeros(len(ids), np.bool_)
-        for _, first, stop in self.turns:
-            labelled[first:stop] = True
-        return (ids, labelled), tuple(each for each in self.spans if each.stop <= end)
-
-
-def sequences_of(vocabulary: Vocabulary, images: ImageExpander, max_length: int, turns: list[Turn]) -> list[TurnTokens]:
-    sequences = []
-    for group in group_turns(turns):
-        text, placed = images.expand(group[-1].text, group[-1].images)
-        encoded = vocabulary.encode(text, max_length)
-        ids, offsets, spans = encoded.ids, encoded.offsets, []
-        for turn in group:
-            start = len(images.expand(turn.text[: turn.start], turn.images).text)
-            first = bisect_right(offsets, start, key=_END)
-            # A token that straddles the start holds some of the answer, unless it is a header eating spaces.
-            if first < bisect_left(offsets, start, key=_START) and ids[first] in vocabulary.added:
-                first += 1
-            spans.append((turn, first, bisect_left(offsets, start + turn.end - turn.start, key=_START)))
-        sequences.append(TurnTokens(ids, spans, images.located(placed, encoded)))
-    return sequences
-
-
-def label_prompts(row: list[Tokens], media: list[Spans]) -> None:
-    """Label all that comes before each sequence's last answer, except images and what an earlier sequence has."""
+def _label_prompts(row: Row) -> None:
+    """Label all tokens before each sequence's last answer, except spans and a prefix shared with the one before."""
     previous = np.empty(0, np.int32)
-    for (ids, labelled), images in zip(row, media, strict=True):
+    for sequence in row:
+        ids, loss_mask = sequence.ids, sequence.loss_mask
         common = min(len(ids), len(previous))
         start = next(iter(np.flatnonzero(ids[:common] != previous[:common])), common)
-        labelled[start : np.flatnonzero(labelled)[-1]] = True
-        for each in images:
-            labelled[each.start : each.stop] = False
+        loss_mask[start : np.flatnonzero(loss_mask)[-1]] = True
+        for span in sequence.spans:
+            loss_mask[span.start : span.stop] = False
         previous = ids

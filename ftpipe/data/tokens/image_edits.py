@@ -35,7 +35,7 @@ def holds_images(folder: Path, store: Store) -> bool:
 def has_other_images(
     folder: Path, feed: Feed, target: int | None, copies: Path, settings: DataSettings, store: Store
 ) -> bool:
-    """Compare the images of the rows that this run will use. A file is read only if its size or its times are new."""
+    """Return whether an image of the first `target` rows has changed since the shards in `folder` were written."""
     for start, shard in _used_shards(folder, target, store):
         notes = shard.image_notes()
         if not all((copies / digest).is_file() for note in notes for own in note.spans for *_, digest in own):
@@ -63,6 +63,7 @@ def _used_shards(folder: Path, target: int | None, store: Store) -> Iterator[tup
 
 
 def _are_unchanged(files: list[tuple[Path, str]], store: Store) -> bool:
+    """Return whether the files still have these digests. They are read only if a size or a time is new."""
     if not files:
         return True
     # Unlike Path's, this is false for a name that is too long.

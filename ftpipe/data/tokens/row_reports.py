@@ -1,4 +1,4 @@
-"""Telling the user what became of the training rows, or of the evaluation rows."""
+"""The tokenize stage's messages: how many rows were kept, dropped or cut, and which fields went unused."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -37,7 +37,7 @@ def nothing_usable(name: str, chain: dict[str, Any], feed: Feed, max_length: int
 def report(
     name: str, chain: dict[str, Any], feed: Feed, max_length: int, limit: int | None, reporter: Reporter
 ) -> None:
-    """Warn of what was dropped or cut. Refuse a sequence beyond `limit`, the model's number of positions."""
+    """Warn of dropped and truncated rows. Refuse a sequence longer than `limit`, the model's context length."""
     counts = chain["counts"]
     noun = "row" if name == "train" else "evaluation row"
     if limit and counts["longest"] > limit:
@@ -57,7 +57,7 @@ def report(
 
 
 def check_new_leftovers(positions: Iterable[int], feed: Feed, data: DataSettings, reporter: Reporter) -> None:
-    """Refuse or warn of these rows' leftovers, which their file's sample did not show. Each is named once."""
+    """Refuse or warn of unused fields in these rows that the file's sampled rows did not have. Each is named once."""
     told, filtered = set(), RowFilter(data.filter).conditions
     for position in positions if data.check_fields else ():
         (row,) = feed.read(position, position + 1)
@@ -79,7 +79,9 @@ def summarize(counts: dict[str, Any], available: int | None) -> str:
         rows = f"{counts['usable']:,} of {count(available, 'row')}"
     losses = {"dropped": sum(counts["dropped"].values()), "truncated": counts["truncated"]}
     parts = [rows, count(counts["tokens"], "token")]
-    parts += [count(counts["images"], "image")] if counts.get("images") else []
+    if counts.get("images"):
+        parts.append(count(counts["images"], "image"))
     # Prompts have no labels.
-    parts += [f"{counts['labelled'] / counts['tokens']:.0%} trained"] * bool(counts["labelled"])
+    if counts["labelled"]:
+        parts.append(f"{counts['labelled'] / counts['tokens']:.0%} trained")
     return ", ".join(parts + [f"{number:,} {what}" for what, number in losses.items() if number])

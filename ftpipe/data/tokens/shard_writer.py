@@ -1,4 +1,4 @@
-"""Extending a chain of shards until it holds enough usable rows. Whatever an earlier run left is used first."""
+"""Writing token shards on all cores until they hold enough usable rows, after reusing an earlier run's shards."""
 
 import math
 import multiprocessing
@@ -34,6 +34,11 @@ from ftpipe.pipeline.reporting import Reporter
 _HOPELESS_STREAM_ROWS = 10_000
 _MOST_AT_ONCE = 1 << 30
 _MOST_NEW_LEFTOVERS, _WORRYING_ROWS = 200, 200
+# A shard is about a second's work: what a kill can lose, for each process.
+_SHARD_ROWS, _SHARD_BYTES, _SHARD_ROWS_WITH_IMAGES = 2048, 1 << 20, 64
+
+# In a worker process, the encoder that it inherited.
+_encoder: Encoder
 
 
 def broken_row(place: str, problem: str | None) -> InputError:
@@ -46,7 +51,7 @@ def problem_at(encoder: Encoder, feed: Feed, position: int) -> str:
 
 @dataclass
 class ShardWriter:
-    """The part of a feed's shards that one run uses. Rows past the target count for nothing, broken or not."""
+    """Collects and counts the shards for a feed's first `target` usable rows. Later rows count for nothing."""
 
     feed: Feed
     target: int | None
@@ -75,6 +80,7 @@ class ShardWriter:
         return self.usable == self.target or self.read == self.feed.length
 
     def reuse(self, digests: Digests, reporter: Reporter) -> None:
+        """Take over the intact shards that the folder already holds."""
         remove_scratch(self.folder)
         for path in sorted(self.folder.glob("*.safetensors")):
             if self.is_complete:
@@ -124,6 +130,7 @@ class ShardWriter:
         reporter.warn(f"None of the first {self.read:,} rows is usable: {describe_drops(counts)}. Reading on. {advice}")
 
     def _rows_to_read(self) -> int:
+        """Estimate how many more source rows it takes to reach the target."""
         left = _MOST_AT_ONCE if self.feed.length is None else self.feed.length - self.read
         if self.target is None:
             return left
@@ -159,16 +166,10 @@ class ShardWriter:
         self.longest = max(self.longest, int(np.diff(shard.sequence_bounds).max(initial=0)))
 
 
-# A shard is about a second's work: what a kill can lose, for each process.
-_SHARD_ROWS, _SHARD_BYTES, _SHARD_ROWS_WITH_IMAGES = 2048, 1 << 20, 64
-
-Shards = Generator[Shard, None, None]
-
-_encoder: Encoder
-
-
-def encode_range(encoder: Encoder, feed: Feed, start: int, stop: int, workers: int | None) -> Shards:
-    """Yield shards that cover these positions, or as many of them as the feed has."""
+def encode_range(
+    encoder: Encoder, feed: Feed, start: int, stop: int, workers: int | None
+) -> Generator[Shard, None, None]:
+    """Encode the feed's rows `start:stop` into shards, in order. Memory does not grow with their number."""
     size = max(min(_SHARD_ROWS, int(_SHARD_BYTES / max(feed.bytes_per_row, 1))), 1)
     if encoder.images.setup.processor and any(row.shape.has_images for row in feed.read(start, start + 1)):
         size = min(size, _SHARD_ROWS_WITH_IMAGES)

@@ -1,21 +1,21 @@
-"""Tokens on disk: safetensors files that each hold a run of source rows, read through memory maps."""
+"""Token shards: safetensors files that each hold consecutive source rows, and are read through memory maps."""
 
 import hashlib
 import json
 import mmap
 from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.rows.drop_counts import EncodedRow, Tokens
-from ftpipe.data.sequences import Row, TokenSequence, spans_from_json
+from ftpipe.data.rows.drop_counts import EncodedRow
+from ftpipe.data.sequences import Row, Spans, TokenSequence, spans_from_json
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.files import replacing
 
@@ -25,11 +25,11 @@ _OPEN_SHARDS = 64
 
 
 class ImageNote(NamedTuple):
-    """What a shard holds of one source row's images."""
+    """A shard's record of one source row's images."""
 
-    # For each sequence, each image's first token, the one after its last, and its digest.
+    # For each sequence, each span's start, stop and digest.
     spans: list[list[tuple[int, int, str]]]
-    # The digest of each file and address that was read for it, also where the row was then dropped.
+    # The digest of each file and address that was read for the row, also where the row was then dropped.
     outside: dict[str, str]
 
 
@@ -54,17 +54,17 @@ class Shard:
     def of(cls, outcomes: Sequence[EncodedRow]) -> "Shard":
         rows = [row for outcome in outcomes for row in outcome.rows]
         sequences = [sequence for row in rows for sequence in row]
-        texts = [json.dumps(each.details, default=str).encode() for each in outcomes if each.rows and each.details]
-        has_images = any(any(each.spans) or each.outside for each in outcomes)
-        notes = [_note(each) for each in outcomes if has_images]
+        details = [json.dumps(row[0].details, default=str).encode() for row in rows if row[0].details]
+        has_images = any(each.spans for each in sequences) or any(each.outside for each in outcomes)
+        notes = [_image_note(each) for each in outcomes if has_images]
         return cls(
-            np.concatenate([np.empty(0, np.int32), *(ids for ids, _ in sequences)]),
-            np.concatenate([np.empty(0, np.bool_), *(labelled for _, labelled in sequences)]),
-            np.cumsum([0, *(len(ids) for ids, _ in sequences)], dtype=np.int64),
+            np.concatenate([np.empty(0, np.int32), *(each.ids for each in sequences)]),
+            np.concatenate([np.empty(0, np.bool_), *(each.loss_mask for each in sequences)]),
+            np.cumsum([0, *map(len, sequences)], dtype=np.int64),
             np.cumsum([0, *map(len, rows)], dtype=np.int64),
             np.cumsum([0, *(len(outcome.rows) for outcome in outcomes)], dtype=np.int64),
             np.array([outcome.flags for outcome in outcomes], np.uint16),
-            *_joined(texts),
+            *_joined(details),
             *_joined(notes),
         )
 
@@ -81,7 +81,7 @@ class Shard:
         return cls(**arrays)
 
     def save(self, folder: Path, start: int) -> str:
-        """Write the shard under a name that gives its source rows and its digest."""
+        """Write the shard, and return its file name: its range of source rows from `start`, and its digest."""
         from safetensors.numpy import save
 
         content = save({name: array for name, array in vars(self).items() if array is not None})
@@ -93,58 +93,54 @@ class Shard:
     def __len__(self) -> int:
         return len(self.row_bounds) - 1
 
-    def row(self, number: int) -> list[Tokens]:
+    def sequences(self, number: int, span_contents: Path | None = None) -> Row:
+        """Return a row's sequences. Their arrays are copies, so that holding a row does not hold its file open."""
         bounds = self.sequence_bounds[self.row_bounds[number] : self.row_bounds[number + 1] + 1].tolist()
-        return [(self.ids[a:b], self.labelled[a:b]) for a, b in pairwise(bounds)]
-
-    def sequences(self, number: int, copies: Path | None = None) -> Row:
-        """Return a row with its details. They are copies, so that rows which are kept do not keep their files open."""
-        details = {}
-        if self.details is not None and self.detail_bounds is not None:
-            details = json.loads(self.details[slice(*self.detail_bounds[number : number + 2])].tobytes())
-        row = self.row(number)
-        noted = self.images is not None and self._image_note(bisect_right(self.source_bounds, number) - 1).spans
-        media = [spans_from_json(own, copies) for own in noted or [[]] * len(row)]
-        pairs = zip(row, media, strict=True)
+        details = _json_at(self.details, self.detail_bounds, number) or {}
+        spans: list[Spans] = []
+        if self.images is not None:
+            note = _json_at(self.images, self.image_bounds, bisect_right(self.source_bounds, number) - 1)
+            spans = [spans_from_json(each, span_contents) for each in ImageNote(*note).spans]
         return [
-            TokenSequence(ids.copy(), labelled.copy(), spans=own, details=details) for (ids, labelled), own in pairs
+            TokenSequence(self.ids[start:stop].copy(), self.labelled[start:stop].copy(), spans=own, details=details)
+            for (start, stop), own in zip(pairwise(bounds), spans or repeat(()), strict=False)
         ]
 
     def image_notes(self) -> list[ImageNote]:
-        """Return one for each source row, or none at all in a shard of text."""
-        return [] if self.images is None else list(map(self._image_note, range(len(self.flags))))
-
-    def _image_note(self, source: int) -> ImageNote:
-        assert self.images is not None and self.image_bounds is not None
-        return ImageNote(*json.loads(self.images[slice(*self.image_bounds[source : source + 2])].tobytes()))
+        """Return each source row's note, or an empty list if no row of the shard has an image."""
+        if self.images is None:
+            return []
+        return [ImageNote(*_json_at(self.images, self.image_bounds, at)) for at in range(len(self.flags))]
 
     def head(self, rows: int | None) -> "Shard":
-        """Return the first rows, and only the source rows that had to be read for them."""
+        """Return the shard cut to its first `rows` usable rows, and to the source rows that they come from."""
         if rows is None or rows > len(self):
             return self
         sources = int(np.searchsorted(self.source_bounds, rows))
         sequences = int(self.row_bounds[rows])
         tokens = int(self.sequence_bounds[sequences])
-        return Shard(
-            self.ids[:tokens],
-            self.labelled[:tokens],
-            self.sequence_bounds[: sequences + 1],
-            self.row_bounds[: rows + 1],
-            np.minimum(self.source_bounds[: sources + 1], rows),
-            self.flags[:sources],
-            self.details,
-            self.detail_bounds,
-            self.images,
-            self.image_bounds,
+        return replace(
+            self,
+            ids=self.ids[:tokens],
+            labelled=self.labelled[:tokens],
+            sequence_bounds=self.sequence_bounds[: sequences + 1],
+            row_bounds=self.row_bounds[: rows + 1],
+            source_bounds=np.minimum(self.source_bounds[: sources + 1], rows),
+            flags=self.flags[:sources],
         )
 
 
-def _note(row: EncodedRow) -> bytes:
-    media = [[each.to_json() for each in own] for own in row.spans] if any(row.spans) else []
-    return json.dumps([media, row.outside]).encode()
+def _image_note(outcome: EncodedRow) -> bytes:
+    spans = [[span.to_json() for span in sequence.spans] for row in outcome.rows for sequence in row]
+    return json.dumps([spans if any(spans) else [], outcome.outside]).encode()
+
+
+def _json_at(texts: Any, bounds: Any, number: int) -> Any:
+    return None if texts is None else json.loads(texts[bounds[number] : bounds[number + 1]].tobytes())
 
 
 def _joined(texts: list[bytes]) -> tuple[Any, Any]:
+    """Concatenate byte strings into one array, and return it with their boundaries."""
     if not texts:
         return None, None
     return np.frombuffer(b"".join(texts), np.uint8), np.cumsum([0, *map(len, texts)], dtype=np.int64)
@@ -155,12 +151,12 @@ def is_intact(path: Path, digests: Digests) -> bool:
 
 
 class ShardRows:
-    """The usable rows of a chain of shards, by position."""
+    """Random access to the usable rows of consecutive shards."""
 
     def __init__(
         self, folder: Path, shards: Sequence[tuple[str, int]], longest: int, copies: Path | None = None
     ) -> None:
-        """Chain the shards. `shards` gives each file's name and how many of its rows are used; `copies` has images."""
+        """`shards` gives each file's name and how many of its rows are used. `copies` is the folder of images."""
         self.shards, self.longest, self._copies = shards, longest, copies
         self._paths = [folder / name for name, _ in shards]
         self._starts = [0, *accumulate(rows for _, rows in shards)]
@@ -194,7 +190,7 @@ class ShardRows:
         return hashlib.sha256(b"".join([*(digest.digest() for digest in digests), *images])).hexdigest()
 
     def occurring(self, ids: Collection[int]) -> set[int]:
-        """Return those of these tokens that some row holds."""
+        """Return the token ids among `ids` that occur in at least one row."""
         missing = set(ids)
         for shard in self._shards():
             if not missing:

@@ -185,7 +185,7 @@ def test_truncation_and_padding_saved_with_a_tokenizer_are_ignored():
     tokenizer = tokenizer_for()
     tokenizer.backend_tokenizer.enable_truncation(8)
     tokenizer.backend_tokenizer.enable_padding(length=100)
-    assert len(encode(encoder_for(tokenizer=tokenizer), PAIR).rows[0][0][0]) == 28
+    assert len(encode(encoder_for(tokenizer=tokenizer), PAIR).rows[0][0].ids) == 28
 
 
 def test_only_turns_with_weight_an_answer_and_a_prompt_are_trained():
@@ -226,7 +226,7 @@ def test_overflow(overflow, max_length, expected, flags):
     encoder = encoder_for(max_length=max_length, overflow=overflow)
     outcome = encode(encoder, TWO_TURNS)
     assert (trained(encoder, outcome), outcome.flags) == (expected, flags)
-    assert all(len(ids) <= max_length for row in outcome.rows for ids, _ in row)
+    assert all(len(each) <= max_length for row in outcome.rows for each in row)
 
 
 def test_a_giant_row_is_not_read_far_past_the_limit(monkeypatch):
@@ -291,5 +291,5 @@ def test_a_sentencepiece_tokenizer_with_byte_fallback(template, closing):
     encoder = encoder_for(tokenizer=tokenizer)
     messages = [user("語 🙂"), assistant("Ho 語"), user("é"), assistant("🙂")]
     outcome = encode(encoder, messages)
-    assert outcome.rows[0][0][0].tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
+    assert outcome.rows[0][0].ids.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
     assert [span.lstrip(" ") for span in trained(encoder, outcome)] == [f"Ho 語{closing}", f"🙂{closing}"]

@@ -70,7 +70,7 @@ def test_ids_are_those_of_apply_chat_template(name):
         (row,) = encode(encoder, messages).rows
         expected = encoder.tokenizer.apply_chat_template(in_dialect(encoder, messages))
         closer = encoder.tokenizer.encode("<|user|>") if name in GLM else []
-        assert row[-1][0].tolist() == expected["input_ids"] + closer
+        assert row[-1].ids.tolist() == expected["input_ids"] + closer
 
 
 @pytest.mark.parametrize("messages", [MULTI, REASONED], ids=["plain", "reasoned"])

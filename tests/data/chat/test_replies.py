@@ -4,7 +4,6 @@ import pytest
 
 from ftpipe.data.chat.replies import ReplyFormat
 from ftpipe.data.messages import Conversation, Message
-from ftpipe.data.sequences import TokenSequence
 from tests.data.chat.test_labels_templates import NAMES, encoder_of
 from tests.data.labelling import TOOLS, assistant, call, encode, user
 
@@ -17,7 +16,7 @@ def test_a_trained_turn_reads_back(name):
     def read(turn, tools=None):
         if (outcome := encode(encoder, [user("Weather?"), turn], tools)).problem:
             return None
-        text = encoder.tokenizer.decode(TokenSequence(*outcome.rows[0][-1]).split_last_answer()[1])
+        text = encoder.tokenizer.decode(outcome.rows[0][-1].split_last_answer()[1])
         return markup.read(next(text.removesuffix(end) for end in encoder.chat.terminators if text.endswith(end)))
 
     plain, reasoned = read(assistant("Rain.")), read(assistant("Rain.", reasoning_content="It is grey."))

@@ -12,9 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
-from ftpipe.data import images as decoding
-from ftpipe.data import images as reading
-from ftpipe.data.images import decoded, picture_of, size_of
+from ftpipe.data.images import as_file, decoded, picture_of, size_of
 from ftpipe.data.rows.detection import detect_shape
 from ftpipe.data.rows.drop_counts import Flag
 from ftpipe.models.image_processor import Processor
@@ -173,7 +171,7 @@ def test_a_broken_row_says_why(encoder, album, row, problem):
 
 def test_limits_and_a_model_of_text(encoder, album, monkeypatch):
     assert "this model reads text only" in encoded(encoder_for(), SPELLINGS["TRL"], album)[0].problem
-    monkeypatch.setattr(reading, "MAX_BYTES", 10)
+    monkeypatch.setattr("ftpipe.data.images.MAX_BYTES", 10)
     assert "is over the limit of 64 MB" in encoded(encoder, SPELLINGS["TRL"], album)[0].problem
 
 
@@ -199,7 +197,7 @@ def test_transparency_greyscale_and_cmyk_look_as_they_should():
     assert colour(Image.new("RGBA", (8, 8), (255, 0, 0, 128))) == (255, 127, 127)
     assert colour(Image.new("L", (8, 8), 90)) == colour(Image.new("I;16", (8, 8), 90 * 257)) == (90, 90, 90)
     assert colour(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG") == pytest.approx((255, 0, 0), abs=2)
-    assert decoded(decoding.as_file(Image.new("CMYK", (8, 8), (0, 255, 255, 0)))).getpixel((0, 0)) == (255, 0, 0)
+    assert decoded(as_file(Image.new("CMYK", (8, 8), (0, 255, 255, 0)))).getpixel((0, 0)) == (255, 0, 0)
 
 
 @pytest.mark.parametrize("family", ["idefics3", "gemma3", "mistral3"])

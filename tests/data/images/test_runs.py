@@ -16,7 +16,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import ftpipe
 from ftpipe.backends.torch.images import ImageEncoder
 from ftpipe.cli.main import main
-from ftpipe.data import images as reading
+from ftpipe.data import images as image_files
 from ftpipe.pipeline.errors import InputError
 from scripts import draw_dials
 from tests.support import Run, chat_rows, write_rows
@@ -43,8 +43,8 @@ def encodings(monkeypatch):
 
 def test_an_edited_image_reruns_training_and_a_moved_folder_does_not(pictured, monkeypatch):
     settings = "train.shuffle=false", "train.max_steps=1", "data.eval_rows=0", "until=train"
-    read, usual = [], reading.file_content
-    monkeypatch.setattr(reading, "file_content", lambda path: read.append(path.name) or usual(path))
+    read, usual = [], image_files.file_content
+    monkeypatch.setattr(image_files, "file_content", lambda path: read.append(path.name) or usual(path))
     first = pictured.run(*settings)
     assert read == ["0.png", "1.png", "2.png", "3.png"]
 
