@@ -51,7 +51,7 @@ def compare_generation(model: str, rows: list[dict[str, Any]], settings: list[st
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     import ftpipe
-    from ftpipe.commands.reopen import using
+    from ftpipe.open_model import open_run
 
     lines = ["| Workload | Generator | Tokens/s (range) | Against transformers' best |", "|---|---|---|---|"]
     with tempfile.TemporaryDirectory() as scratch:
@@ -67,7 +67,7 @@ def compare_generation(model: str, rows: list[dict[str, Any]], settings: list[st
         asked = [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in rows]
         sampled = [prompt for prompt in asked[: len(asked) // _SAMPLES] for _ in range(_SAMPLES)]
         workloads = {f"{_SAMPLES} samples": (sampled, Sampling(limit, 1.0)), "greedy": (asked, Sampling(limit))}
-        with using(f"{scratch}/run", []) as run, run.loaded() as loaded:
+        with open_run(f"{scratch}/run", []) as run, run.loaded() as loaded:
             loaded.backend.check_generation(0)
             for name, (prompts, sampling) in workloads.items():
                 contenders: dict[str, Callable[[], int]] = {OURS: partial(_with_ftpipe, loaded, prompts, sampling)}

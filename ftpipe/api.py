@@ -1,12 +1,15 @@
 """The public Python functions. Each imports its command when it is called, so that importing ftpipe stays light."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from os import PathLike, fspath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ftpipe.pipeline.errors import FtpipeError, InputError
 
 if TYPE_CHECKING:
+    from ftpipe.commands.predict import Predictor
     from ftpipe.config.hydra_app import HydraApp
 
 # Overrides as on the command line, or settings by their keys, dotted or nested.
@@ -15,6 +18,8 @@ Settings = Sequence[str] | Mapping[str, Any]
 Rows = Iterable[Any]
 Place = str | PathLike[str]
 OnStep = Callable[[dict[str, Any]], object]
+# The settings that `load` takes, beside the device and the cache.
+_MODEL_READS = ("data.system", "data.template_args", "data.max_pixels", "data.fetch_images")
 
 
 def run(
@@ -68,16 +73,20 @@ def load(name: Place | Mapping[str, Any], overrides: Settings = ()) -> "Model":
 
 
 class Model:
-    """What `load` returns."""
+    """A run or a plain model, as `load` returns it. Its weights stay loaded from the first answer until `close`."""
 
     def __init__(self, name: str, overrides: Settings) -> None:
-        from ftpipe.commands.loaded import Loaded
         from ftpipe.config.python_inputs import as_overrides
+        from ftpipe.open_model import open_model
 
-        self._loaded = Loaded(name, as_overrides(overrides))
+        self._overrides = as_overrides(overrides)
+        # The first lasts as long as this object, and the second until `close`.
+        self._opened, self._loaded = ExitStack(), ExitStack()
+        self._model = self._opened.enter_context(open_model(name, self._overrides, _MODEL_READS, is_scoped=False))
+        self._predictor: Predictor | None = None
 
     def __repr__(self) -> str:
-        return f"ftpipe.load({self._loaded.model.name!r})"
+        return f"ftpipe.load({self._model.name!r})"
 
     def predict(
         self,
@@ -93,13 +102,18 @@ class Model:
 
         `choice` holds the answers to the run's labels, or to those that it lists. Unset, that is as the run was scored.
         """
-        from ftpipe.commands.predicting import Wanted
+        from ftpipe.commands.predict import GenerationOptions, Predictor, predict_list, with_labels
+        from ftpipe.runs.context import command_scope
 
         if isinstance(choice, str):
             raise InputError('choice takes True, False or a list of labels, such as ["yes", "no"].')
         labels = [] if choice is None or isinstance(choice, bool) else [str(each) for each in choice]
-        wanted = Wanted(temperature, samples, max_new_tokens, labels, seed)
-        return self._loaded.predict(prompts, wanted, choice if isinstance(choice, bool) else None)
+        options = GenerationOptions(temperature, samples, max_new_tokens, labels, seed)
+        with command_scope(self._model.context.config, Path.cwd()):
+            options = with_labels(options, self._model, choice if isinstance(choice, bool) else None)
+            if self._predictor is None:
+                self._predictor = Predictor(self._model, self._loaded.enter_context(self._model.loaded()))
+            return predict_list(self._predictor, prompts, options)
 
     def evaluate(
         self,
@@ -112,11 +126,26 @@ class Model:
 
         `score` is a value of eval.score, or a function with the signature of TRL's reward functions.
         """
-        return self._loaded.evaluate(rows, score, dict(overrides or {}))
+        from ftpipe.commands.eval import evaluate_named
+        from ftpipe.config.overrides import literal
+        from ftpipe.config.python_inputs import as_overrides, store_rows
+        from ftpipe.scorers.function import Function
+
+        # The base is evaluated too, and two copies might not fit.
+        self.close()
+        model, function = self._model, Function.of(score) if callable(score) else None
+        scorer = {} if score is None else {"eval.score": "exact" if function else score}
+        lines = [*self._overrides, *as_overrides({**(overrides or {}), **scorer})]
+        if rows is not None:
+            lines.append(f"data.path={literal(store_rows(rows, 'rows', model.context.store.root))}")
+        # A run's full name still opens after a change of folder.
+        name = model.run.name if model.run else model.name
+        return evaluate_named(name, model.run, lines, model.context.reporter, scorer=function).result
 
     def close(self) -> None:
         """Free the weights. A later call loads them again."""
-        self._loaded.unload()
+        self._predictor = None
+        self._loaded.close()
 
     def __enter__(self) -> "Model":
         return self
@@ -129,10 +158,9 @@ class Model:
 def _prepared(
     settings: Settings, data: Any, eval_data: Any, folder: Place | None, name: str | None, *, sweeps: bool
 ) -> tuple["HydraApp", list[str]]:
-    from ftpipe.commands.stored_rows import with_rows
     from ftpipe.config.hydra_app import HydraApp
-    from ftpipe.config.python_inputs import as_overrides, without_flags
+    from ftpipe.config.python_inputs import as_overrides, with_rows, without_flags
 
     lines, flags = without_flags(as_overrides(settings, sweeps=sweeps))
     app = HydraApp(fspath(folder) if folder else flags.config_dir, name or flags.config_name)
-    return app, with_rows(app, lines, data=data, eval_data=eval_data)
+    return app, with_rows(app, lines, data, eval_data)

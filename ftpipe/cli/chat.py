@@ -8,7 +8,7 @@ from functools import partial
 
 from ftpipe.cli.arguments import positive, run_parser
 from ftpipe.commands.chat import Conversation
-from ftpipe.commands.reopen import using
+from ftpipe.open_model import open_run
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.console import printable
@@ -21,10 +21,13 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--max-new-tokens", type=positive, default=512, metavar="N", help="the longest answer (512)")
     parser.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture for the first question")
     options = parser.parse_intermixed_args(arguments)
-    with using(options.run, options.overrides, ["data.max_pixels", "data.fetch_images"]) as run, ExitStack() as stack:
-        if options.system and not run.tokens.is_chat:
+    with (
+        open_run(options.run, options.overrides, ["data.max_pixels", "data.fetch_images"]) as run,
+        ExitStack() as stack,
+    ):
+        if options.system and not run.prompt_format.is_chat:
             raise InputError("--system has no effect: this run trained on raw text, which the model only continues.")
-        system = run.tokens.system if options.system is None else options.system
+        system = run.prompt_format.system if options.system is None else options.system
         conversation = Conversation(run, system, options.max_new_tokens, stack, with_base=options.compare)
         for image in options.image:
             conversation.attach(image)

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ftpipe.cli.arguments import positive, subcommand_parser
-from ftpipe.commands.eval import OPEN, Comparison, compare_with_base, eval_overrides
+from ftpipe.commands.eval import Comparison, evaluate_named
 from ftpipe.commands.finished_runs import runs_named
-from ftpipe.commands.reopen import key_of, using
-from ftpipe.config.overrides import literal
+from ftpipe.config.overrides import key_of, literal
 from ftpipe.pipeline.errors import InputError
 from ftpipe.reports import summary as scores
 from ftpipe.reports.console import Display, printable
@@ -55,23 +55,21 @@ def main(arguments: list[str]) -> int:
     names, evaluations = runs_named(named, display), {}
     is_one = len(named) == 1 and Run.exists(options.run)
     for name in names:
-        lines = eval_overrides(overrides, Run.open(name), display)
-        with using(name, lines, OPEN) as run:
-            if not is_one:
-                run.context.reporter.info(f"Evaluating {name}")
-            evaluations[name] = compare_with_base(run, set(map(key_of, lines)), in_card=options.card)
+        if not is_one:
+            display.info(f"Evaluating {name}")
+        evaluations[name] = evaluate_named(name, Run.open(name), overrides, display, in_card=options.card)
     if not is_one:
         _show_several(evaluations, options.json, display)
         return 0
-    result = evaluations[names[0]].result
+    model, result = evaluations[names[0]].model, evaluations[names[0]].result
     tables = [
         *([scores.by_label(result)] if result.get("labels") else []),
-        scores.one_run(result, run.context.config.objective.build()),
+        scores.one_run(result, model.context.config.objective.build()),
     ]
     print(json.dumps(result) if options.json else printable("\n\n".join(tables)), flush=True)
     if result["metric"]:
-        folder = run.folder.path
-        run.context.reporter.info(
+        folder = Path(model.name)
+        model.context.reporter.info(
             f"\nThe worst mistakes are in {folder / REPORT}. Every answer is in {folder / result['answers']}."
         )
     return 0
@@ -86,11 +84,11 @@ def _show_several(evaluations: dict[str, Comparison], as_json: bool, display: Di
     results: list[dict[str, Any]] = []
     for name in sorted(evaluations, key=standing):
         own = evaluations[name]
-        is_paired = own is not best and own.yardstick == best.yardstick
+        is_paired = own is not best and own.scores_key == best.scores_key
         gap = paired_difference(own.scores, best.scores) if is_paired else None
         results.append({"run": name, **own.result, "against_best": gap})
     print(json.dumps(results) if as_json else printable(scores.several_runs(results)), flush=True)
-    if len({(each.yardstick, each.result["rows"]) for each in evaluations.values()}) > 1:
+    if len({(each.scores_key, each.result["rows"]) for each in evaluations.values()}) > 1:
         display.warn("These runs differ in their rows or their scorer. To compare them, add data.path= and --score.")
     if any(each["against_best"] for each in results):
         display.info("\nRuns are compared with the best row by row. Where that interval holds 0, it may be chance.")

@@ -3,13 +3,11 @@
 from dataclasses import replace
 
 from ftpipe.cli.arguments import positive, subcommand_parser
-from ftpipe.commands.labels import with_labels
-from ftpipe.commands.opening import opened
-from ftpipe.commands.predict import predict_file
-from ftpipe.commands.predicting import DEFAULT_LIMIT, Wanted
-from ftpipe.commands.reopen import key_of
+from ftpipe.commands.predict import DEFAULT_LIMIT, GenerationOptions, predict_file, with_labels
+from ftpipe.config.overrides import key_of
 from ftpipe.data.prediction_files import check_suffix
 from ftpipe.data.rows.records import PREDICTION
+from ftpipe.open_model import open_model
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import count
@@ -17,7 +15,7 @@ from ftpipe.pipeline.reporting import count
 _OF_THE_DATA = (
     "path split subset revision encoding columns filter broken_rows system template_args max_pixels fetch_images"
 )
-_OPEN = ("seed", "engine", "eval.score", "eval.labels", *(f"data.{name}" for name in _OF_THE_DATA.split()))
+_READS = ("seed", "engine", "eval.score", "eval.labels", *(f"data.{name}" for name in _OF_THE_DATA.split()))
 
 
 def main(arguments: list[str]) -> int:
@@ -34,8 +32,8 @@ def main(arguments: list[str]) -> int:
     how.add_argument("--no-choice", action="store_const", const=False, dest="choice", help="write freely")
     options = parser.parse_intermixed_args(arguments)
     typed, out = {key_of(line) for line in options.overrides}, user_path(options.out)
-    wanted = Wanted(options.temperature, options.samples, options.max_new_tokens)
-    wanted.check()
+    generation = GenerationOptions(options.temperature, options.samples, options.max_new_tokens)
+    generation.check()
     check_suffix(out)
     if "data.path" not in typed:
         raise InputError("Name the rows to answer with data.path=FILE.")
@@ -43,17 +41,16 @@ def main(arguments: list[str]) -> int:
         raise InputError(f"--out {out} is a folder. Name a file.")
     if "seed" in typed and not options.temperature:
         raise InputError("seed has no effect on greedy answers. Remove it, or add --temperature 1.")
-    # A mapping of columns is checked as a whole training row.
-    lacks_answer = "data.columns.prompt" in typed and not typed & {"data.columns.answer", "data.columns.chosen"}
-    overrides = [*options.overrides, *[f"data.columns.answer={PREDICTION}"] * lacks_answer]
-    with opened(options.model, overrides, _OPEN) as model:
+    with open_model(options.model, options.overrides, _READS, needs_answers=False) as model:
         config = model.context.config
         if config.eval.score not in (None, "choice") or (config.eval.score and options.choice is False):
             raise InputError(f"eval.score={config.eval.score} has no effect here. ftpipe eval scores answers.")
         choice = bool(config.eval.score) or options.choice
-        wanted = with_labels(replace(wanted, seed=config.seed), model, choice)
-        if wanted.labels:
+        generation = with_labels(replace(generation, seed=config.seed), model, choice)
+        if generation.labels:
             undo = " --no-choice lets it write freely." * (choice is None)
-            model.context.reporter.info(f"Each answer is the likeliest of {count(len(wanted.labels), 'label')}.{undo}")
-        predict_file(model, typed, wanted, out, options.column)
+            model.context.reporter.info(
+                f"Each answer is the likeliest of {count(len(generation.labels), 'label')}.{undo}"
+            )
+        predict_file(model, generation, out, options.column)
     return 0

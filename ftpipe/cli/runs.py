@@ -7,7 +7,7 @@ import sys
 from ftpipe.cli.arguments import run_parser, subcommand_parser
 from ftpipe.commands.finished_runs import continue_run, rank_runs
 from ftpipe.commands.finished_runs import share as recipe_for
-from ftpipe.commands.reopen import using
+from ftpipe.open_model import open_run
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.files import user_path
 from ftpipe.reports.console import Display, printable
@@ -44,7 +44,7 @@ def share(arguments: list[str]) -> int:
 def export(arguments: list[str]) -> int:
     about = "Export a run, or one of its kept checkpoints, again. It needs neither the data nor the cache."
     options = run_parser("export", about, "export.formats=[gguf]").parse_intermixed_args(arguments)
-    with using(options.run, ["device.fast_paths=false", *options.overrides], ["export"]) as run:
+    with open_run(options.run, ["device.fast_paths=false", *options.overrides], ["export"]) as run:
         run.export()
     return 0
 

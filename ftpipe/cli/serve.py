@@ -1,10 +1,10 @@
 """Serve a run at an OpenAI-compatible endpoint. What follows -- goes to the server's own command line."""
 
 from ftpipe.cli.arguments import positive, run_parser
-from ftpipe.commands.reopen import key_of, using
 from ftpipe.commands.serve import serve
 from ftpipe.exporters.programs import LOOPBACK
 from ftpipe.exporters.servers import SERVERS
+from ftpipe.open_model import open_run
 
 
 def main(arguments: list[str]) -> int:
@@ -15,6 +15,6 @@ def main(arguments: list[str]) -> int:
     end = arguments.index("--") if "--" in arguments else len(arguments)
     options = parser.parse_intermixed_args(arguments[:end])
     overrides = ["device.fast_paths=false", *options.overrides]
-    with using(options.run, overrides, ["export.quantization", "export.converter"]) as run:
-        serve(run, set(map(key_of, overrides)), options.server, options.host, options.port, arguments[end + 1 :])
+    with open_run(options.run, overrides, ["export.quantization", "export.converter"]) as run:
+        serve(run, options.server, options.host, options.port, arguments[end + 1 :])
     return 0

@@ -6,21 +6,21 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from ftpipe.commands.reopen import Reopened
 from ftpipe.data import messages
 from ftpipe.data.messages import ImagePart, Message
 from ftpipe.data.rows.records import RowError
 from ftpipe.data.sequences import Prompt
+from ftpipe.open_model import OpenRun
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.sampling import Advance, Sampling
 
 
 class Conversation:
-    def __init__(self, run: Reopened, system: str | None, limit: int, stack: ExitStack, *, with_base: bool) -> None:
+    def __init__(self, run: OpenRun, system: str | None, limit: int, stack: ExitStack, *, with_base: bool) -> None:
         config = run.context.config
         self._run, self._limit = run, limit
         # The system prompt is sent as a message, so that --system can replace or remove the run's.
-        self._format = replace(run.tokens, system=None)
+        self._format = replace(run.prompt_format, system=None)
         self._attached: list[ImagePart] = []
         self._opening: list[Message] = [Message.of("system", system)] if system else []
         self._turns: list[Message] = []

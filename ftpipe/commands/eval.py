@@ -1,4 +1,4 @@
-"""Base and tuned model side by side on held-out rows, for `ftpipe eval`."""
+"""A tuned model beside its base, on a run's held-out rows or on others: `ftpipe eval` and `Model.evaluate`."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -6,15 +6,12 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
-from ftpipe.commands.labels import labels_of
-from ftpipe.commands.reopen import Reopened, key_of, with_teacher_merged
-from ftpipe.commands.usable import Usable
-from ftpipe.config.overrides import literal
+from ftpipe.config.overrides import key_of, literal
 from ftpipe.config.recipe_limits import as_typed
 from ftpipe.data.rows.detection import SPECIAL_KINDS
-from ftpipe.inference.evaluation import EvalRows, Scoring, evaluate, record_scores
+from ftpipe.inference.evaluation import EvalRows, Evaluation, evaluate, record_scores
 from ftpipe.inference.policy import ObjectiveRuntime
-from ftpipe.objectives.settings import ObjectiveSettings
+from ftpipe.open_model import OpenModel, OpenRun, open_model, open_run, with_teacher_merged
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter
@@ -29,29 +26,80 @@ from ftpipe.stages.bound import SAMPLE_SEED, bound
 from ftpipe.stages.inherited import request_without_idle_settings
 from ftpipe.stages.preflight import check_objective
 from ftpipe.stages.prepare import prepare
-from ftpipe.stages.scoring import RowsToScore
+from ftpipe.stages.scoring import EvalData
 from ftpipe.stages.tokenize import rows_key, tokenize, tokenize_task
-from ftpipe.training.batches import TokenRows
 from ftpipe.training.checkpoints import read_state
 from ftpipe.training.needs import Rewards
-from ftpipe.training.objective import longest_sequence, need_of
+from ftpipe.training.objective import Objective, longest_sequence, need_of
 
-OPEN = ("data", "data_cache", "objective", "engine", "eval.score", "eval.regex", "eval.labels", "eval.max_new_tokens")
+READS = ("data", "data_cache", "objective", "engine", "eval.score", "eval.regex", "eval.labels", "eval.max_new_tokens")
 _OF_THE_SCORER = ("eval.score", "eval.regex", "eval.labels")
 # Here the evaluation data is the only data.
 _SYNONYMS = {"data.eval_path": "data.path", "data.eval_split": "data.split"}
 _LARGEST_EXPONENT = 700
-_ALWAYS_KEYED = "name", "loss", "beta", "gamma", "sft_weight"
 
 
 class Comparison(NamedTuple):
+    model: OpenModel
+    # As in run.json's `evaluations`.
     result: dict[str, Any]
-    # The tuned model's, row by row, and what identifies those rows and their scorer.
+    # The tuned model's score for each row.
     scores: Scores
-    yardstick: str
+    # Identifies the rows and the scorer. Where it is equal, two models can be compared row by row.
+    scores_key: str
 
 
-def eval_overrides(overrides: Sequence[str], run: Run | None, reporter: Reporter) -> list[str]:
+def evaluate_named(
+    name: str,
+    run: Run | None,
+    overrides: Sequence[str],
+    reporter: Reporter,
+    *,
+    scorer: Scorer | None = None,
+    in_card: bool = False,
+) -> Comparison:
+    """Open a plain model or this `run`, and compare it with its base."""
+    lines = _completed_overrides(overrides, run, reporter)
+    with open_run(name, lines, READS) if run else open_model(name, lines, READS) as model:
+        return compare_with_base(model, scorer, in_card=in_card)
+
+
+def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card: bool = False) -> Comparison:
+    """Evaluate the base and the tuned model, and store the result in the run. `scorer` replaces eval.score."""
+    settings, objective = model.context.config.eval, model.context.config.objective.build()
+    data, has_images = _eval_data(model)
+    scorer, scoring = scorer or model.context.scorer, None
+    if settings.is_on:
+        # The training rows are searched for labels only if the scorer cannot do without.
+        searches = scorer and scorer.ranks_labels
+        scoring = data.scoring(scorer, model.known_labels if searches else lambda: model.prompt_format.labels)
+    if has_loss := _can_measure_objective(model, has_score=bool(scoring)):
+        model = replace(model, context=with_teacher_merged(model.context))
+
+    longest = longest_sequence(objective, data.rows, model.context.max_length)
+    with (
+        model.loaded(longest, has_images=has_images or model.prompt_format.has_images) as loaded,
+        closing(ObjectiveRuntime(model.context, loaded.at(None))) as runtime,
+    ):
+        rows = EvalRows(runtime.example_set(data.rows), data.key, runtime) if has_loss else None
+        runtime.free_offline_teacher()
+        base, tuned = evaluate(runtime.base, rows, scoring), evaluate(loaded, rows, scoring)
+
+    step = read_state(model.checkpoint).step if model.checkpoint else 0
+    scored_by = [scoring.scorer.identity if scoring else None, settings.max_new_tokens, settings.labels]
+    identity = digest_of([data.key, step, scored_by, model.context.config.objective.name, asdict(objective)])[:8]
+    result = {"id": identity, "data": data.name, "step": step, "rows": len(data.rows), "scored_rows": 0}
+    result |= {"base": _figures(base, objective), "tuned": _figures(tuned, objective), "metric": None}
+    if scoring:
+        result |= record_scores(scoring, base, tuned, model.run.path if model.run else None, identity)
+    result["in_card"] = in_card
+    if isinstance(model, OpenRun):
+        _store(model, result)
+    scores_key = digest_of([scoring.scorer.identity, [each.columns for each in scoring.questions]] if scoring else None)
+    return Comparison(model, result, tuned.scores, scores_key)
+
+
+def _completed_overrides(overrides: Sequence[str], run: Run | None, reporter: Reporter) -> list[str]:
     """Complete what the user typed. Unless it names a scorer, the run's own is taken, or else `auto`."""
     typed = set(map(key_of, overrides))
     for key in typed & _SYNONYMS.keys():
@@ -77,163 +125,117 @@ def eval_overrides(overrides: Sequence[str], run: Run | None, reporter: Reporter
     return [*fresh, *(f"{key}={literal(value)}" for key, value in own.items()), *lines]
 
 
-def compare_with_base(
-    model: Usable, typed: Collection[str], scorer: Scorer | None = None, *, in_card: bool = False
-) -> Comparison:
-    """Evaluate the base and the tuned model, and store the result in the run. `scorer` replaces eval.score."""
-    run, settings = model if isinstance(model, Reopened) else None, model.context.config.eval
-    rows, to_score, name, has_images = _rows(model, typed)
-    scorer, scoring = scorer or model.context.scorer, None
-    if settings.is_on:
-        recorded = run.saved.record.get("labels", []) if run else []
-        scoring = to_score.scoring(scorer, lambda: labels_of(model) if scorer and scorer.ranks_labels else recorded)
-    sides, scored = {}, {}
-    model, is_measurable = _ready_for_its_objective(model, has_score=bool(scoring))
-    own = model.context.config.objective.build()
-    longest = longest_sequence(own, rows, model.context.max_length)
-    with (
-        model.loaded(longest, has_images=has_images or model.tokens.has_images) as tuned,
-        closing(ObjectiveRuntime(model.context, tuned.at(None))) as runtime,
-    ):
-        examples = EvalRows(runtime.example_set(rows), to_score.key, runtime) if is_measurable else None
-        runtime.free_offline_teacher()
-        for side, weights in (("base", runtime.base), ("tuned", tuned)):
-            scored[side] = found = evaluate(weights, examples, scoring)
-            exponent = found.metrics.get(own.metrics.perplexity)
-            perplexity = None if exponent is None else math.exp(min(exponent, _LARGEST_EXPONENT))
-            sides[side] = {**found.metrics, "perplexity": perplexity, "score": found.score}
-    step, objective = read_state(model.checkpoint).step if model.checkpoint else 0, model.context.config.objective
-    how = [scoring.scorer.identity if scoring else "None", settings.max_new_tokens, _keyed(objective)]
-    identity = digest_of([to_score.key, step, *how, *[settings.labels] * bool(settings.labels)])[:8]
-    result = {"id": identity, "data": name, "step": step, "rows": len(rows), "scored_rows": 0, **sides, "metric": None}
-    if scoring:
-        result |= record_scores(scoring, scored["base"], scored["tuned"], run.folder.path if run else None, identity)
-    if run:
-        _store(run, result | {"in_card": in_card})
-    return Comparison(result | {"in_card": in_card}, scored["tuned"].scores if scoring else [], _yardstick(scoring))
-
-
-def _ready_for_its_objective(model: Usable, *, has_score: bool) -> tuple[Usable, bool]:
-    """Return the model with any teacher on disk, and whether the objective's own figures can be measured."""
+def _can_measure_objective(model: OpenModel, *, has_score: bool) -> bool:
+    """Check the objective's rewards or teacher. Without a run's reward functions, only a score can be measured."""
     context = model.context
-    if (
-        need_of(context.config.objective.build(), Rewards)
-        and not context.config.objective.rewards
-        and isinstance(model, Reopened)
-    ):
-        typed = as_typed("objective.rewards", model.saved.value("objective.rewards"))
+    if model.run and need_of(context.config.objective.build(), Rewards) and not context.config.objective.rewards:
+        typed = as_typed("objective.rewards", model.run.value("objective.rewards"))
         advice = f"A run's folder cannot name code. To measure this run's reward, add {typed}"
         if not has_score:
             raise InputError(advice)
         context.reporter.info(advice)
-        return model, False
+        return False
     try:
         check_objective(context)
     except InputError as error:
         if not context.config.objective.teacher:
             raise
         raise InputError(f"{error}\nTo evaluate without the teacher, add objective=sft.") from None
-    return replace(model, context=with_teacher_merged(context)), True
+    return True
 
 
-def _keyed(objective: ObjectiveSettings) -> dict[str, Any]:
-    """Leave out later settings at their defaults, so that an evaluation keeps its id from release to release."""
-    defaults = asdict(ObjectiveSettings())
-    return {
-        name: value for name, value in asdict(objective).items() if name in _ALWAYS_KEYED or value != defaults[name]
-    }
+def _figures(evaluation: Evaluation, objective: Objective) -> dict[str, Any]:
+    exponent = evaluation.metrics.get(objective.metrics.perplexity)
+    perplexity = None if exponent is None else math.exp(min(exponent, _LARGEST_EXPONENT))
+    return {**evaluation.metrics, "perplexity": perplexity, "score": evaluation.score}
 
 
-def _yardstick(scoring: Scoring | None) -> str:
-    return digest_of(scoring and [scoring.scorer.identity, [each.columns for each in scoring.questions]])
-
-
-def _store(run: Reopened, result: dict[str, Any]) -> None:
-    with run.folder.changing() as record:
+def _store(model: OpenRun, result: dict[str, Any]) -> None:
+    """Add the result to run.json and the report, and update the model card if the result is or was in it."""
+    with model.folder.changing() as record:
         earlier = record.get("evaluations", [])
         record["evaluations"] = [*(each for each in earlier if each["id"] != result["id"]), result]
     in_card = result["in_card"] or any(each["id"] == result["id"] and each.get("in_card", True) for each in earlier)
-    if in_card and run.saved.export_folder == run.folder.path:
-        delivered = [name for name, each in run.folder.record.get("exports", {}).items() if each.get("path")]
-        Publisher(run.context, result["step"], run.folder, run.folder).write_cards(delivered)
-    Monitor(run.context, run.folder).close()
+    if in_card and model.run.export_folder == model.folder.path:
+        delivered = [name for name, each in model.folder.record.get("exports", {}).items() if each.get("path")]
+        Publisher(model.context, result["step"], model.folder, model.folder).write_cards(delivered)
+    Monitor(model.context, model.folder).close()
 
 
 def _names_data(typed: Collection[str]) -> bool:
     return "data" in typed or "data.path" in typed
 
 
-def _rows(model: Usable, typed: Collection[str]) -> tuple[TokenRows, RowsToScore, str, bool]:
-    """Run the data stages, for no training row beyond the one that they insist on."""
-    request, on_other_data = _data_request(model, typed), _names_data(typed)
-    sources = request.sources
-    is_changed = isinstance(model, Reopened) and not any(
-        [replace(each, row_kind=kind).fingerprint for each in sources] == model.folder.record["data_fingerprint"]
-        for kind in (None, *SPECIAL_KINDS)
-    )
-    if is_changed and not on_other_data:
-        raise InputError(
-            f"{sources[0].name} has changed since the run, so its held-out rows are no longer known. "
-            "Name rows to evaluate on with data.path=."
-        )
+def _eval_data(model: OpenModel) -> tuple[EvalData, bool]:
+    """Return the rows that data.path names, or else the held-out ones, and whether they have images."""
+    on_other_data = _names_data(model.typed)
+    request = _request_for_other_rows(model) if on_other_data else _request_for_held_out_rows(model)
     prepared = prepare(request)
-    tokenized = tokenize(request, prepared, bounded := bound(request, prepared))
-    has_images = tokenized.tokens.has_images
+    bounded = bound(request, prepared)
+    tokenized = tokenize(request, prepared, bounded)
     if on_other_data:
-        rows, name, size = tokenized.train, ", ".join(source.name for source in sources), bounded.train.length
-        is_part, is_sample = bool(bounded.target and bounded.target < (size or math.inf)), request.seed is not None
+        rows, name = tokenized.train, ", ".join(source.name for source in request.sources)
+        is_part, is_sample = (
+            bool(bounded.target and bounded.target < (bounded.train.length or math.inf)),
+            request.seed is not None,
+        )
         if is_part:
             name = f"{'a sample' if is_sample else 'the start'} of {name}"
         key, are_the_first = digest_of([rows_key(request), len(rows)]), is_part and not is_sample
-        return (
-            rows,
-            RowsToScore(model.context, request, prepared, model.tokens, bounded.train, len(rows), key, are_the_first),
-            name,
-            has_images,
+        data = EvalData(
+            model.context, request, prepared, model.prompt_format, bounded.train, rows, key, are_the_first, name
         )
-    if tokenized.evaluation is None or bounded.evaluation is None:
+        return data, tokenized.tokens.has_images
+    if not (held_out := EvalData.held_out(model.context, request, prepared, bounded, tokenized)):
         raise InputError(f"{model.name} held no rows out. Name some to evaluate on with data.path=.")
-    earlier = model.folder.record.get("rows_with_images", {}) if isinstance(model, Reopened) else {}
+    earlier = model.run.record.get("rows_with_images", {}) if model.run else {}
     if "evaluation" in earlier and earlier["evaluation"] != tokenized.contents.get("evaluation"):
         raise InputError(
             "A held-out image has changed since the run. Restore it, or name rows to evaluate on with data.path=."
         )
-    parts = bounded.evaluation, len(tokenized.evaluation), tokenized.evaluation_key, bounded.takes_the_first
-    return (
-        tokenized.evaluation,
-        RowsToScore(model.context, request, prepared, model.tokens, *parts),
-        "the held-out rows",
-        has_images,
-    )
+    return replace(held_out, prompt_format=model.prompt_format), tokenized.tokens.has_images
 
 
-def _data_request(model: Usable, typed: Collection[str]) -> DataRequest:
-    request, on_other_data = replace(model.context.data, max_rows=1, length_settings=None), _names_data(typed)
-    data = request.data
-    kept: dict[str, Any] = {}
-    if on_other_data:
-        # Read as training data would be, with nothing set aside.
-        if data.eval_rows == 0 or (data.streaming and data.eval_rows is None):
-            raise InputError("Say how many rows to evaluate on, with data.eval_rows=100 or so.")
-        if isinstance(data.eval_rows, float):
-            raise InputError(f"data.eval_rows={data.eval_rows} is a share. Here it takes a number of rows.")
-        request = replace(request, max_rows=data.eval_rows, seed=SAMPLE_SEED if data.eval_shuffle else None)
-        kept = {
-            key: value for key, value in model.tokens.row_settings.items() if not any(t.startswith(key) for t in typed)
-        }
-        own = {key.removeprefix("data."): value for key, value in kept.items()}
-        data = replace(data, eval_rows=0, eval_path=None, eval_split=None, eval_shuffle=False, **own)
-        # As for held-out rows, only answers count.
-        data = replace(data, train_on="answers") if data.train_on == "all" else data
-    origins = dict.fromkeys(kept, f"in the run {model.name}")
-    request = request_without_idle_settings(replace(request, data=data), origins)
-    return _with_its_tokenizer(request, model, on_other_data) if isinstance(model, Reopened) else request
-
-
-def _with_its_tokenizer(request: DataRequest, run: Reopened, on_other_data: bool) -> DataRequest:
-    """Use the run's own tokenizer and template, unless the base's are sure to be the same, and so are cached."""
-    trained = run.saved.record["stages"].get("tokenize")
-    if not on_other_data and trained and trained["key"] == tokenize_task(run.context.data).key:
+def _request_for_held_out_rows(model: OpenModel) -> DataRequest:
+    # Tokenizing needs one training row, to learn the special tokens from.
+    request = replace(model.context.data, max_rows=1, length_settings=None)
+    if not model.run:
         return request
-    files = request.model.with_tokenizer(run.tokens.tokenizer_folder)
+    record, sources = model.run.record, request.sources
+    fingerprints = ([replace(each, row_kind=kind).fingerprint for each in sources] for kind in (None, *SPECIAL_KINDS))
+    if record["data_fingerprint"] not in fingerprints:
+        raise InputError(
+            f"{sources[0].name} has changed since the run, so its held-out rows are no longer known. "
+            "Name rows to evaluate on with data.path=."
+        )
+    # If the base's tokenizer and template are sure to be those that training had, their tokens are cached.
+    trained = record["stages"].get("tokenize")
+    is_unchanged = trained and trained["key"] == tokenize_task(model.context.data).key
+    return request if is_unchanged else _with_runs_tokenizer(request, model.run)
+
+
+def _request_for_other_rows(model: OpenModel) -> DataRequest:
+    """Read the rows as training data would be, in the run's format and with none held out."""
+    data = model.context.config.data
+    if data.eval_rows == 0 or (data.streaming and data.eval_rows is None):
+        raise InputError("Say how many rows to evaluate on, with data.eval_rows=100 or so.")
+    if isinstance(data.eval_rows, float):
+        raise InputError(f"data.eval_rows={data.eval_rows} is a share. Here it takes a number of rows.")
+    max_rows, seed = data.eval_rows, SAMPLE_SEED if data.eval_shuffle else None
+    kept = {
+        key: value
+        for key, value in model.prompt_format.row_settings.items()
+        if not any(each.startswith(key) for each in model.typed)
+    }
+    own = {key.removeprefix("data."): value for key, value in kept.items()}
+    data = replace(data, eval_rows=0, eval_path=None, eval_split=None, eval_shuffle=False, **own)
+    # As for held-out rows, only answers count.
+    data = replace(data, train_on="answers") if data.train_on == "all" else data
+    request = replace(model.context.data, data=data, max_rows=max_rows, seed=seed, length_settings=None)
+    request = request_without_idle_settings(request, dict.fromkeys(kept, f"in the run {model.name}"))
+    return _with_runs_tokenizer(request, model.run) if model.run else request
+
+
+def _with_runs_tokenizer(request: DataRequest, run: Run) -> DataRequest:
+    files = request.model.with_tokenizer(run.tokenizer_folder)
     return replace(request, model_settings=replace(request.model_settings, chat_template=None), model_files=files)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ftpipe.commands.reopen import refuse_idle
 from ftpipe.commands.run import run_composed
 from ftpipe.config.compose import Composed, MissingValues, compose
 from ftpipe.config.hydra_app import HydraApp
@@ -15,6 +14,7 @@ from ftpipe.config.layers import Layer
 from ftpipe.config.recipe_limits import as_typed
 from ftpipe.config.saved import saved_layer
 from ftpipe.config.schema import GROUPS, LINKS, SETTINGS
+from ftpipe.open_model import check_overrides
 from ftpipe.pipeline.applicability import SELECTORS
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
@@ -178,7 +178,7 @@ def continue_run(name: str, overrides: Sequence[str], command: str) -> None:
 
 def _finish(run: Run, overrides: Sequence[str], command: str) -> None:
     """Take the rest of a stopped trial's steps, in its own folder. Other settings would make it another run."""
-    refuse_idle(
+    check_overrides(
         overrides,
         ["engine", "export", "eval.score", "objective.rewards", "until"],
         "a pruned trial, which is finished as planned,",

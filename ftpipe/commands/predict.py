@@ -1,28 +1,166 @@
-"""A file in, and the same file with predictions out, for `ftpipe predict`."""
+"""Answering rows independently, in the format that the model was trained on: `ftpipe predict` and `Model.predict`."""
 
+import json
 import shlex
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from typing import Any, TypeVar
 
-from ftpipe.commands.predicting import Predictor, Wanted
-from ftpipe.commands.usable import Usable
+from ftpipe.config.python_inputs import json_lines
+from ftpipe.data.messages import Conversation
 from ftpipe.data.prediction_files import OutputTable, PromptFile, prompt_files, write_rows
+from ftpipe.data.rows.detection import SAMPLE_ROWS, PromptShape, detect_prompt
 from ftpipe.data.rows.field_checks import overrides_for
-from ftpipe.data.rows.records import PREDICTION, Record, RowError, RowFilter, normalise_keys, normalise_name, parse_row
+from ftpipe.data.rows.records import (
+    BINARY_URL_PREFIX,
+    PREDICTION,
+    Record,
+    RowError,
+    RowFilter,
+    normalise_keys,
+    normalise_name,
+    parse_record,
+    parse_row,
+)
+from ftpipe.data.rows.row_types import Pretokenized
 from ftpipe.data.sequences import Prompt
 from ftpipe.data.settings import FILTERED_COLUMNS
 from ftpipe.data.sources.source import folder_of
+from ftpipe.inference.loaded_model import AnswerProgress, LoadedModel
+from ftpipe.open_model import OpenModel
 from ftpipe.pipeline.applicability import refusal
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.files import remove_scratch, replacing
+from ftpipe.pipeline.permutation import seed_from
 from ftpipe.pipeline.reporting import count
+from ftpipe.stages.scoring import typed_labels
+from ftpipe.training.sampling import Sampling
+
+Row = TypeVar("Row")
+DEFAULT_LIMIT = 512
 
 
-def predict_file(model: Usable, typed: Collection[str], wanted: Wanted, out: Path, column: str) -> None:
+@dataclass(frozen=True)
+class GenerationOptions:
+    temperature: float = 0.0
+    samples: int = 1
+    max_new_tokens: int | None = None
+    # If there are any, each answer is the likeliest of these.
+    labels: Sequence[str] = ()
+    seed: int = 0
+
+    @property
+    def asks_for_free_text(self) -> bool:
+        return bool(self.temperature or self.samples > 1 or self.max_new_tokens)
+
+    def check(self) -> None:
+        if not 0 <= self.temperature < float("inf"):
+            raise InputError(f"The temperature must be 0 or more, not {self.temperature}.")
+        if self.samples < 1 or (self.max_new_tokens is not None and self.max_new_tokens < 1):
+            raise InputError("The number of samples and that of new tokens must be at least 1.")
+        if self.labels and self.asks_for_free_text:
+            raise InputError(
+                "Held to labels, the answer is the likeliest one, so a temperature, samples and a limit on new tokens "
+                "have no effect. Remove them, or let the model write freely."
+            )
+        if self.samples > 1 and not self.temperature:
+            raise InputError(f"{self.samples} greedy samples would all be the same. Add a temperature, such as 1.")
+
+
+def with_labels(options: GenerationOptions, model: OpenModel, choice: bool | None) -> GenerationOptions:
+    """Add the labels to choose from. If `choice` is None, a run is held to its labels if it was scored that way."""
+    was_scored_by_choice = bool(model.run and model.run.record.get("scoring", {}).get("ranks_labels"))
+    chooses = was_scored_by_choice and not options.asks_for_free_text if choice is None else choice
+    labels = options.labels or typed_labels(model.context) or (model.known_labels() if chooses else [])
+    if chooses and not labels:
+        raise InputError(
+            f"The labels of {model.name} are not known: its answers are no labels, or it has no training data here. "
+            "List them, as in eval.labels=[yes,no]."
+        )
+    options = replace(options, labels=labels)
+    options.check()
+    if was_scored_by_choice and choice is None and not labels:
+        model.context.reporter.warn(
+            "With a temperature, samples or a limit on new tokens, the model writes freely and may invent labels. "
+            "Remove that to hold it to the run's labels, or add --no-choice (in Python, choice=False)."
+        )
+    return options
+
+
+class Predictor:
+    """Turns rows into prompts, and prompts into answers, a block at a time."""
+
+    def __init__(self, model: OpenModel, loaded: LoadedModel) -> None:
+        self._loaded, self.format = loaded, model.prompt_format
+        self._name, self._reporter, self._context_length = (
+            model.name,
+            loaded.spec.reporter,
+            loaded.spec.files.context_length,
+        )
+        if "data.system" in model.typed:
+            self.format = replace(self.format, system=model.context.config.data.system)
+        self.format.check_settings()
+
+    def prompt(self, row: Conversation | Pretokenized | None, options: GenerationOptions, folder: str = ".") -> Prompt:
+        """Return the row's prompt, which is empty for a blank row, or raise RowError."""
+        if row is None:
+            return Prompt(())
+        return self.format.encode(row, folder, label=options.labels[0] if options.labels else None)
+
+    def answers(
+        self, rows: Iterable[tuple[Row, Prompt]], total: int, options: GenerationOptions
+    ) -> Generator[tuple[Row, list[str | None]], None, None]:
+        """Yield each row with its samples. A row without a prompt, or with one too long, gets None for each."""
+        if options.labels and not self.format.is_chat:
+            raise InputError(f"{self._name} only continues text, so it cannot be held to labels.")
+        choices, samples = self.format.label_tokens(options.labels), range(options.samples)
+        sampling = Sampling(options.max_new_tokens or DEFAULT_LIMIT, options.temperature, choices)
+        room = (self._context_length or float("inf")) - (sampling.longest if choices else 1)
+        numbered, notes = enumerate(rows), Counter[str]()
+        with self._reporter.progress("answering row", total) as bar:
+            progress = AnswerProgress(bar, options.samples)
+            while block := list(islice(numbered, max(self._loaded.answers_in_a_block // options.samples, 1))):
+                asked = {at: prompt for at, (_, prompt) in block if 0 < len(prompt) <= room}
+                prompts = [prompt for prompt in asked.values() for _ in samples]
+                seeds = (
+                    [seed_from(options.seed, at, n) for at in asked for n in samples] if options.temperature else None
+                )
+                completions = iter(self._loaded.generate(prompts, sampling, seeds, progress))
+                progress.rows_before += len(block)
+                for at, (row, prompt) in block:
+                    if at in asked:
+                        replies = [self.format.parse(next(completions).tokens) for _ in samples]
+                        notes["cut off"] += sum(each.is_cut_off for each in replies)
+                        yield row, [each.text for each in replies]
+                    else:
+                        notes["too long" if prompt else "blank"] += 1
+                        yield row, [None for _ in samples]
+        self._warn(notes, sampling)
+
+    def _warn(self, notes: Counter[str], sampling: Sampling) -> None:
+        if notes["blank"]:
+            self._reporter.warn(f"No prediction for {count(notes['blank'], 'row')} with a blank or unreadable prompt.")
+        if notes["too long"]:
+            self._reporter.warn(
+                f"No prediction for {count(notes['too long'], 'row')} with a prompt that fills the model's "
+                f"{self._context_length:,} tokens."
+            )
+        if notes["cut off"]:
+            self._reporter.warn(
+                f"{count(notes['cut off'], 'prediction')} reached the limit of {sampling.longest:,} new tokens, or the "
+                "model's context, without an end. Allow more with --max-new-tokens. As training data, they would "
+                "teach a model to stop there."
+            )
+
+
+def predict_file(model: OpenModel, options: GenerationOptions, out: Path, column: str) -> None:
+    """Write the rows of data.path to `out`, with their predictions in a further column."""
     context, reporter = model.context, model.context.reporter
-    files = prompt_files(context.data.sources, model.tokens.columns)
+    files = prompt_files(context.data.sources, model.prompt_format.columns)
     if any(out.exists() and Path(each.name).exists() and out.samefile(each.name) for each in files):
         raise InputError(f"--out {out} is the file that is read. Choose another name.")
     for warning in dict.fromkeys(each for source in context.data.sources for each in source.encoding_warnings()):
@@ -30,11 +168,11 @@ def predict_file(model: Usable, typed: Collection[str], wanted: Wanted, out: Pat
     for line in dict.fromkeys(map(_described, files)):
         reporter.info(line)
     with model.loaded() as loaded:
-        predictor = Predictor(model, loaded, typed)
+        predictor = Predictor(model, loaded)
         if predictor.format.system:
             reporter.info(f"System prompt: {predictor.format.system}")
-        conditions = context.config.data.filter if any(key.startswith("data.filter") for key in typed) else None
-        table = _Table(files, RowFilter(conditions), context.config.data.broken_rows == "skip", predictor, wanted)
+        conditions = context.config.data.filter if any(key.startswith("data.filter") for key in model.typed) else None
+        table = _InputRows(files, RowFilter(conditions), context.config.data.broken_rows == "skip", predictor, options)
         with reporter.progress("reading row") as bar:
             total, columns = 0, dict[str, None]()
             for total, (row, _) in enumerate(table.prompts(), 1):
@@ -42,22 +180,24 @@ def predict_file(model: Usable, typed: Collection[str], wanted: Wanted, out: Pat
                 bar.update(total)
         _check_columns(table, set(map(normalise_name, columns)), column, total)
         is_from_csv = all(each.format == "csv" for each in files)
-        layout = OutputTable([*columns, column], total * wanted.samples, table.rows, is_from_csv)
+        layout = OutputTable([*columns, column], total * options.samples, table.rows, is_from_csv)
         remove_scratch(out.parent, is_shared=True, of=out.name)
-        with replacing(out) as scratch, closing(predictor.answers(table.prompts(), total, wanted)) as answers:
+        with replacing(out) as scratch, closing(predictor.answers(table.prompts(), total, options)) as answers:
             write_rows(scratch, out.suffix, layout, ({**row, column: text} for row, own in answers for text in own))
     reporter.info(f"Wrote {count(layout.rows, 'row')} to {out}, with the column {column}.")
-    if not wanted.labels and model.tokens.is_chat and (columns_to_train := _columns_to_train(files[0], column)):
+    if not options.labels and model.prompt_format.is_chat and (columns_to_train := _columns_to_train(files[0], column)):
         reporter.info(f"To train on them: ftpipe {shlex.quote(f'data.path={out}')} {columns_to_train}")
 
 
 @dataclass(frozen=True)
-class _Table:
+class _InputRows:
+    """The rows of the files to answer. Each method reads the files again, so no row stays in memory."""
+
     files: list[PromptFile]
     keep: RowFilter
     skips_broken_rows: bool
     predictor: Predictor
-    wanted: Wanted
+    options: GenerationOptions
 
     def rows(self) -> Iterator[Record]:
         return (row for _, _, row in self._read())
@@ -66,7 +206,7 @@ class _Table:
         for file, place, row in self._read():
             try:
                 prompt = file.shape.read(normalise_keys(row)) if row else None
-                yield row, self.predictor.prompt(prompt, self.wanted, folder_of(file.name))
+                yield row, self.predictor.prompt(prompt, self.options, folder_of(file.name))
             except RowError as error:
                 self._refuse(place, error)
                 yield row, Prompt(())
@@ -90,7 +230,7 @@ class _Table:
             ) from None
 
 
-def _check_columns(table: _Table, names: set[str], column: str, total: int) -> None:
+def _check_columns(table: _InputRows, names: set[str], column: str, total: int) -> None:
     if not total:
         raise InputError("data.filter keeps no row. Widen it.")
     for name in table.keep.conditions.keys() - names:
@@ -107,3 +247,53 @@ def _described(file: PromptFile) -> str:
 def _columns_to_train(file: PromptFile, column: str) -> str:
     columns = {"prompt" if role == "messages" else role: name for role, name in file.shape.columns.items()}
     return overrides_for({**columns, **file.optional, "answer": column}) if "prompt" in columns else ""
+
+
+def predict_list(predictor: Predictor, prompts: Any, options: GenerationOptions) -> list[str]:
+    """Answer texts, lists of messages or rows from Python. A prompt's samples follow each other."""
+    rows, encoded = _as_records(prompts), []
+    shapes = _shapes_by_kind(rows, predictor.format.columns)
+    for number, row in enumerate(rows, 1):
+        try:
+            encoded.append(predictor.prompt(shapes[_kind_of(row)].read(row), options))
+        except RowError as error:
+            raise InputError(f"Prompt {number:,}: {error}.") from None
+    return [text or "" for _, own in predictor.answers(enumerate(encoded), len(encoded), options) for text in own]
+
+
+def _shapes_by_kind(rows: list[dict[str, Any]], columns: dict[str, str] | None) -> dict[str, PromptShape]:
+    """Detect the prompt of texts, conversations and rows apart, since a list may mix them."""
+    samples: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        samples.setdefault(_kind_of(row), []).append(row)
+    shapes = {kind: detect_prompt(each[:SAMPLE_ROWS], None, columns, "prompts") for kind, each in samples.items()}
+    for kind, each in samples.items():
+        for name in shapes[kind].unread(each[:SAMPLE_ROWS]):
+            if any(BINARY_URL_PREFIX in str(row.get(name))[:100] for row in each):
+                raise InputError(f"The column {name} holds images that would not be read. Call it image or images.")
+    return shapes
+
+
+def _as_records(prompts: Any) -> list[dict[str, Any]]:
+    if isinstance(prompts, str):
+        raise InputError('predict takes a list of prompts, and returns a list. Write predict(["a prompt"])[0].')
+    is_table = (
+        hasattr(prompts, "columns")
+        or hasattr(prompts, "features")
+        or hasattr(prompts, "keys") != hasattr(prompts, "dtype")
+    )
+    if not is_table and hasattr(prompts, "notna"):
+        # pandas reads a blank cell as NaN.
+        prompts = prompts.astype(object).where(prompts.notna(), "")
+    rows = prompts if is_table else ({"prompt": each} if isinstance(each, str) else each for each in prompts)
+    records = []
+    for number, line in enumerate(json_lines(rows, "prompts"), 1):
+        try:
+            records.append(parse_record(line.encode()))
+        except RowError as error:
+            raise InputError(f"Prompt {number:,}: {error}.") from None
+    return records
+
+
+def _kind_of(row: dict[str, Any]) -> str:
+    return json.dumps([*row]) if [*row] in (["prompt"], ["messages"]) else "row"

@@ -6,18 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ftpipe.commands.reopen import guarded, with_parent_merged, with_teacher_merged
 from ftpipe.config.compose import Composed, compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.distributed.external import dismiss, follow, is_follower, join
 from ftpipe.distributed.rpc import ExitStatus
+from ftpipe.open_model import with_parent_merged, with_teacher_merged
 from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.console import Display
 from ftpipe.reports.summary import summary
-from ftpipe.runs.context import Context
+from ftpipe.runs.context import Context, command_scope
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import SWEEP
 from ftpipe.stages.bound import bound
@@ -61,7 +61,7 @@ def run_composed(composed: Composed, options: RunOptions | None = None) -> dict[
     enforce_facts(composed.config, {SWEEP: options.is_trial}, warn=Display(composed.config.log_level).warn)
     chain, display = chain_of(composed), Display(composed.config.log_level, label=options.label)
     if chain[1:]:
-        with guarded(composed.config, Path(composed.config.output or "runs")):
+        with command_scope(composed.config, Path(composed.config.output or "runs")):
             check_chain(chain)
     folder = ""
     for number, each in enumerate(chain, 1):
@@ -79,7 +79,7 @@ def run_composed(composed: Composed, options: RunOptions | None = None) -> dict[
 def _run(composed: Composed, options: RunOptions) -> dict[str, Any]:
     started = time.perf_counter()
     display = announced(composed, options.label)
-    with guarded(composed.config, Path(composed.config.output or "runs")):
+    with command_scope(composed.config, Path(composed.config.output or "runs")):
         context = checked_context(composed, display)
         if composed.config.trains:
             context = with_teacher_merged(with_parent_merged(context))

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ftpipe.commands.reopen import Reopened
 from ftpipe.exporters.checks import FAILED
 from ftpipe.exporters.format import format_named
 from ftpipe.exporters.programs import Server, last_lines, serving
 from ftpipe.exporters.servers import SERVERS, Served
 from ftpipe.exporters.settings import ExportSettings
+from ftpipe.open_model import OpenRun
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.runs.run import Run
 from ftpipe.stages.preflight import check_exports, check_template
@@ -20,13 +20,13 @@ from ftpipe.stages.preflight import check_exports, check_template
 _LOG = "serve.log"
 
 
-def serve(run: Reopened, typed: Collection[str], wanted: str | None, host: str, port: int, more: Sequence[str]) -> None:
+def serve(run: OpenRun, wanted: str | None, host: str, port: int, more: Sequence[str]) -> None:
     """Serve until interrupted. `more` goes to the server's own command line."""
     reporter, address = run.context.reporter, _free_address(host, port)
     if not address.startswith("127.") and address != "::1":
         reporter.warn(f"Whoever can reach {host}:{port} can use the model: the server asks for no key unless told to.")
-    program, export = _exported_for_a_server(run, typed, wanted)
-    name = re.sub(r"[^\w.-]+", "-", Path(run.saved.name).name).strip("-.") or "model"
+    program, export = _exported_for_a_server(run, wanted)
+    name = re.sub(r"[^\w.-]+", "-", Path(run.run.name).name).strip("-.") or "model"
     server = Server(program, port, host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address))
     log, url = run.folder.path / _LOG, f"http://{f'[{server.host}]' if ':' in server.host else server.host}:{port}/v1"
     with TemporaryDirectory() as scratch:
@@ -34,7 +34,7 @@ def serve(run: Reopened, typed: Collection[str], wanted: str | None, host: str, 
         command += ["--host", address, "--port", str(port), *more]
         reporter.info(f"Starting {program} on {export}. Its log is {log}.")
         with serving(server, command, SERVERS[program].environment(), "/health", log, Path(scratch)) as process:
-            route = "" if run.tokens.is_chat else " It was trained on raw text, so use /v1/completions."
+            route = "" if run.prompt_format.is_chat else " It was trained on raw text, so use /v1/completions."
             reporter.info(f"Serving the model {name} at {url}.{route} Ctrl-C stops it.")
             print(url, flush=True)
             try:
@@ -55,20 +55,20 @@ def _free_address(host: str, port: int) -> str:
         raise InputError(f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host.") from None
 
 
-def _exported_for_a_server(run: Reopened, typed: Collection[str], wanted: str | None) -> tuple[str, Path]:
+def _exported_for_a_server(run: OpenRun, wanted: str | None) -> tuple[str, Path]:
     names = [wanted] if wanted else list(SERVERS)
     if not (installed := [name for name in names if SERVERS[name].is_installed()]):
         raise InputError(f"No server is installed. Get one: {', or '.join(SERVERS[name].install for name in names)}.")
     for name in installed:
-        kind, folder = SERVERS[name].format, run.saved.export_folder
+        kind, folder = SERVERS[name].format, run.run.export_folder
         path, own = folder.absolute() / format_named(kind).path, Run(folder).record.get("exports", {}).get(kind)
-        chosen = {key.partition(".")[2] for key in typed if key.startswith("export.")}
+        chosen = {key.partition(".")[2] for key in run.typed if key.startswith("export.")}
         if own and own["check"]["status"] != FAILED and path.exists() and not chosen:
             return name, path
         exporting = _with_export(run, kind, chosen)
         try:
             check_exports(exporting.context, folder)
-            check_template(exporting.context, run.tokens)
+            check_template(exporting.context, run.prompt_format)
         except InputError as error:
             if name == installed[-1]:
                 raise
@@ -79,16 +79,16 @@ def _exported_for_a_server(run: Reopened, typed: Collection[str], wanted: str | 
     raise AssertionError("The last server is returned, or its refusal raised.")
 
 
-def _with_export(run: Reopened, kind: str, chosen: Collection[str]) -> Reopened:
+def _with_export(run: OpenRun, kind: str, chosen: Collection[str]) -> OpenRun:
     """Return the run set to export this format alone. A GGUF file is in 16 bits, so that it answers as predict does."""
     config = run.context.config
-    exact = {"quantization": "bf16" if run.saved.record["precision"] == "bf16" else "f16"} if kind == "gguf" else {}
+    exact = {"quantization": "bf16" if run.run.record["precision"] == "bf16" else "f16"} if kind == "gguf" else {}
     settings = ExportSettings([kind], **exact | {name: getattr(config.export, name) for name in chosen})  # type: ignore[arg-type]
     return replace(run, context=replace(run.context, config=replace(config, export=settings)))
 
 
-def _served(run: Reopened, name: str, export: Path, scratch: Path) -> Served:
-    config, own = run.context.config, run.tokens
+def _served(run: OpenRun, name: str, export: Path, scratch: Path) -> Served:
+    config, own = run.context.config, run.prompt_format
     markup, stops, header = (
         own.markup,
         own.token_names(own.stop_token_ids),

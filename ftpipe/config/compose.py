@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, get_type_hints
 
 from omegaconf import OmegaConf
@@ -39,7 +40,7 @@ from ftpipe.config.schema import (
     setting_for,
     takes_text,
 )
-from ftpipe.config.validate import completed
+from ftpipe.config.validate import completed, completed_for_inference
 from ftpipe.models.settings import HUB_MODEL
 from ftpipe.pipeline.applicability import refusal
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean, first_line
@@ -96,6 +97,7 @@ class _Request:
     # For an earlier recipe of a chain: its layers, and the vars of the later recipes.
     linked: Linked = _UNLINKED
     later_vars: Sequence[Layer] = ()
+    complete: Callable[[Config], Config] = completed
 
 
 class MissingValues(InputError):
@@ -118,6 +120,12 @@ def compose(
     trial. Keys in `of_recipe` are swept by a recipe, so their values get a recipe's limits though they are in `lines`.
     """
     return _composed(_Request(app, lines, excused, base, of_recipe))
+
+
+def compose_for_inference(lines: Sequence[str], base: Layer | None = None, *, needs_answers: bool = True) -> Composed:
+    """Compose the settings of a command that trains nothing. Training's are neither derived nor checked."""
+    complete = partial(completed_for_inference, needs_answers=needs_answers)
+    return _composed(_Request(HydraApp(), lines, base=base, complete=complete))
 
 
 def _composed(request: _Request) -> Composed:
@@ -185,7 +193,7 @@ def _checked(request: _Request, merged: Merged, name: str) -> Composed:
     typed = [line[1:] if line.startswith("++recipe=") else line.removeprefix("++") for line in lines]
     idle = {key for key in excused if key not in merged.values and key in SETTINGS}
     command = ["ftpipe", *app.flags, *(line for line in typed if line.partition("=")[0] not in idle)]
-    config = completed(Config(**sections, **tree))
+    config = request.complete(Config(**sections, **tree))
     inherited, used = merged.older_than_the_data(), set(vars_used(merged))
     return Composed(config, name, merged.notes, shlex.join(command), merged.choices, inherited, used)
 

@@ -138,3 +138,8 @@ def _as_text(head: str, text: str, parser: OverridesParser) -> Typed:
         return Typed(head.lstrip("+~"), line, parser.parse_override(line))
     except HydraException as error:
         raise InputError(f"Cannot read the key {head}: {first_line(error)}.") from None
+
+
+def key_of(override: str) -> str:
+    """Return the key of a line such as `+data.path=rows.csv`."""
+    return override.partition("=")[0].lstrip("+~")

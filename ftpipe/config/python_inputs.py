@@ -1,17 +1,24 @@
 """Converting the Python API's arguments: settings into overrides, and rows into JSON lines."""
 
+import filecmp
+import hashlib
 import json
 import re
 from argparse import ArgumentError, ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, get_origin
 
-from ftpipe.config.hydra_app import add_config_flags
-from ftpipe.config.overrides import literal
+from ftpipe.config.compose import settled
+from ftpipe.config.hydra_app import HydraApp, add_config_flags
+from ftpipe.config.overrides import key_of, literal
 from ftpipe.config.schema import MAPPINGS, SECTIONS, SETTINGS, alternatives
 from ftpipe.data.images import as_file
 from ftpipe.data.rows.records import NO_OTHER_MEDIA, stringify
-from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.errors import InputError, explain_write_failures
+from ftpipe.pipeline.files import move, user_path
+from ftpipe.pipeline.store import default_cache
 
 Settings = Sequence[str] | Mapping[str, Any]
 
@@ -113,3 +120,36 @@ def without_flags(lines: list[str]) -> tuple[list[str], Namespace]:
     except ArgumentError as error:
         raise InputError(f"{error}.") from None
     return rest, flags
+
+
+def with_rows(app: HydraApp, overrides: Sequence[str], data: Any, eval_data: Any) -> list[str]:
+    """Store the rows that Python passes as `data` and `eval_data`, and add the overrides that name their files."""
+    lines = list(overrides)
+    for name, key, rows in (("data", "data.path", data), ("eval_data", "data.eval_path", eval_data)):
+        if rows is None:
+            continue
+        if key in map(key_of, overrides):
+            raise InputError(f"{name}= and {key} both name the rows. Keep one of them.")
+        cache = user_path(settled(app, overrides, "cache") or default_cache())
+        lines.append(f"{key}={literal(store_rows(rows, name, cache))}")
+    return lines
+
+
+def store_rows(rows: Any, what: str, cache: Path) -> Path:
+    """Write rows from Python to a file that is named by its content, which the stages read like any other."""
+    # Outside the entries that `cache gc` frees, since a run needs these rows to be evaluated or continued.
+    folder, digest = cache / "rows", hashlib.sha256()
+    with explain_write_failures(cache):
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder, prefix=".") as scratch:
+            with (written := Path(scratch, "rows")).open("wb") as file:
+                for line in map(str.encode, json_lines(rows, what)):
+                    digest.update(line)
+                    file.write(line)
+            if not written.stat().st_size:
+                raise InputError(f"{what} holds no rows.")
+            target = folder / f"rows-{digest.hexdigest()[:16]}.jsonl"
+            # One that is there may be in use by another run.
+            if not target.exists() or not filecmp.cmp(written, target, shallow=False):
+                move(written, target)
+    return target

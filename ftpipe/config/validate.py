@@ -29,16 +29,25 @@ from ftpipe.training.settings import WARMUP_RATIO, TrainSettings
 
 def completed(config: Config) -> Config:
     """Fill in the defaults that depend on other settings, and refuse settings that contradict each other."""
+    config = completed_for_inference(_with_training_defaults(config), needs_answers=True)
+    _check_train(config.train)
+    if config.data.streaming and config.train.max_steps is None:
+        raise InputError("data.streaming needs train.max_steps, since a stream's length is unknown. Add it.")
+    return config
+
+
+def completed_for_inference(config: Config, *, needs_answers: bool) -> Config:
+    """Derive and check all but the `train` settings. Unless it `needs_answers`, data.columns may map a prompt alone."""
     config = _with_derived_defaults(config)
     if not config.model.name:
         raise InputError("model.name is empty. Give a Hub id or a folder.")
     check_supported(config.device.kind, config.device, config.engine, config.method, config.train)
     _check_shares(config)
-    _check_train(config.train)
     _check_eval(config.eval)
     _check_effects(config)
     _check_objective(config)
-    _check_data(config.data, config.train, config.objective.build().row_kind)
+    row_kind = config.objective.build().row_kind
+    _check_data(config.data, row_kind, needs_answers and row_kind != PROMPT)
     return config
 
 
@@ -67,7 +76,7 @@ def _check_objective(config: Config) -> None:
         )
 
 
-def _with_derived_defaults(config: Config) -> Config:
+def _with_training_defaults(config: Config) -> Config:
     train, rates = config.train, config.objective.build().learning_rates
     if train.lr is None:
         train = replace(train, lr=rates.adapter if config.method.has_adapter else rates.full)
@@ -77,11 +86,14 @@ def _with_derived_defaults(config: Config) -> Config:
         train = replace(train, warmup_ratio=0.0 if train.schedule == "constant" else WARMUP_RATIO)
     if train.result is None:
         train = replace(train, result="best" if train.early_stopping else "last")
+    return replace(config, train=train)
+
+
+def _with_derived_defaults(config: Config) -> Config:
     formats = config.export.formats or [default_format(has_adapter=config.method.has_adapter)]
     cache = config.cache or default_cache()
     return replace(
         config,
-        train=train,
         eval=replace(config.eval, score=config.eval.score or _implied_score(config.eval)),
         objective=config.objective.resolved(),
         export=replace(config.export, formats=sorted(set(formats))),
@@ -132,9 +144,7 @@ def _check_train(train: TrainSettings) -> None:
         )
 
 
-def _check_data(data: DataSettings, train: TrainSettings, row_kind: str) -> None:
-    if data.streaming and train.max_steps is None:
-        raise InputError("data.streaming needs train.max_steps, since a stream's length is unknown. Add it.")
+def _check_data(data: DataSettings, row_kind: str, needs_answers: bool) -> None:
     try:
         date.fromisoformat(data.template_date)
     except ValueError:
@@ -147,12 +157,12 @@ def _check_data(data: DataSettings, train: TrainSettings, row_kind: str) -> None
         RowFilter(data.filter)
     except ValueError as error:
         raise InputError(f"{error} must be one value, or a comparison with a number such as '>=4'.") from None
-    _check_columns(data.columns, "data.columns", row_kind)
-    _check_sources(data.path, "data.path", row_kind)
-    _check_sources(data.eval_path, "data.eval_path", row_kind)
+    _check_columns(data.columns, "data.columns", row_kind, needs_answers)
+    _check_sources(data.path, "data.path", row_kind, needs_answers)
+    _check_sources(data.eval_path, "data.eval_path", row_kind, needs_answers)
 
 
-def _check_sources(sources: Any, key: str, row_kind: str) -> None:
+def _check_sources(sources: Any, key: str, row_kind: str, needs_answers: bool) -> None:
     for source in sources if isinstance(sources, list) else []:
         if isinstance(source, str):
             continue
@@ -173,10 +183,10 @@ def _check_sources(sources: Any, key: str, row_kind: str) -> None:
             raise refusal("weight", Condition("training data", f"in {key}, where each row counts once"))
         if "weight" in source and len(sources) == 1:
             raise refusal("weight", Condition("several sources", f"on the only source in {key}", "add another source"))
-        _check_columns(source.get("columns"), f"columns in {key}", row_kind)
+        _check_columns(source.get("columns"), f"columns in {key}", row_kind, needs_answers)
 
 
-def _check_columns(columns: Any, key: str, row_kind: str) -> None:
+def _check_columns(columns: Any, key: str, row_kind: str, needs_answers: bool) -> None:
     if columns is None:
         return
     if not isinstance(columns, dict) or not all(isinstance(value, str) for value in columns.values()):
@@ -190,7 +200,7 @@ def _check_columns(columns: Any, key: str, row_kind: str) -> None:
         raise InputError(f"{key} names a label, which only objective=kto reads. Add that, or remove the label.")
     # A prompt needs no answer, and the columns beside a label can be detected.
     roles = set(columns) - {"label"}
-    readings = [roles, roles | {"answer"}, roles - {"answer"}] if row_kind == PROMPT else [roles]
+    readings = [roles] if needs_answers else [roles, roles | {"answer"}, roles - {"answer"}]
     is_whole = any({*needed} <= each <= {*needed, *more} for each in readings for needed, more in ROW_ROLES.items())
     if not is_whole and set(columns) != {"label"}:
         raise InputError(

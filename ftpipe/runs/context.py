@@ -4,7 +4,8 @@ Files, devices and user code are looked up on first use and then kept. To change
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,10 +20,11 @@ from ftpipe.hardware.selection import Device, choose_device, family_that_overflo
 from ftpipe.methods.settings import four_bit_format_of
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.image_processor import ProcessorFiles
+from ftpipe.models.library_setup import fewer_collections, quiet_libraries
 from ftpipe.models.quantization import FourBitFormat
 from ftpipe.models.settings import ModelSettings
 from ftpipe.objectives.settings import ObjectiveSettings
-from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.errors import InputError, explain_write_failures
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.settings import spec_of
@@ -208,6 +210,14 @@ class _DryRunStore(Store):
         if state == "cached" or task.kind not in ("prepare", "bound"):
             return super().get_or_build(task, build, **options)
         return Entry(task.key, self.root, json.loads(json.dumps(build(Work(self.root)))), "ran", reason, 0)
+
+
+@contextmanager
+def command_scope(config: Config, output: Path) -> Iterator[None]:
+    """Keep the libraries quiet, and explain a failed write, for as long as a command runs."""
+    quiet = quiet_libraries(verbose=config.log_level == "debug")
+    with quiet, explain_write_failures(Path(config.cache or ""), output), fewer_collections():
+        yield
 
 
 def as_the_teachers(error: InputError) -> InputError:

@@ -22,6 +22,7 @@ from ftpipe.scorers.builtin import Choice, Exact, scorer_suiting
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.tokenize import Tokenized, load_encoder, rows_key
+from ftpipe.training.batches import TokenRows
 from ftpipe.training.evaluation import fair_limit
 from ftpipe.training.needs import Sampler
 from ftpipe.training.objective import need_of
@@ -34,24 +35,36 @@ _ROWS_FOR_A_LABEL = 3
 
 
 @dataclass(frozen=True)
-class RowsToScore:
+class EvalData:
+    """Rows to evaluate on, as the data stages left them."""
+
     context: Context
     request: DataRequest
     prepared: Prepared
-    tokens: PromptFormat
+    prompt_format: PromptFormat
+    # The rows as they are written, and the usable ones as tokens, with those tokens' key.
     feed: Feed
-    # How many usable rows there are, and their tokens' key.
-    size: int
+    rows: TokenRows
     key: str
     # They are the first rows of a longer file.
     are_the_first: bool
+    name: str = "the held-out rows"
+
+    @classmethod
+    def held_out(
+        cls, context: Context, request: DataRequest, prepared: Prepared, bounded: Bounded, tokenized: Tokenized
+    ) -> "EvalData | None":
+        if not (bounded.evaluation and tokenized.evaluation):
+            return None
+        feed, rows, key = bounded.evaluation, tokenized.evaluation, tokenized.evaluation_key
+        return cls(context, request, prepared, tokenized.tokens, feed, rows, key, bounded.takes_the_first)
 
     def scoring(self, scorer: Scorer | None, known_labels: Callable[[], Sequence[str]]) -> Scoring | None:
         """Set up a scorer, or for None the one that suits the answers, if any does."""
         settings, reporter = self.context.config.eval, self.context.reporter
         objective = self.context.config.objective.build()
         # A chosen answer is the better of two, not the only right one.
-        if not scorer and not (self.tokens.is_chat and objective.row_kind in (COMPLETION, PROMPT)):
+        if not scorer and not (self.prompt_format.is_chat and objective.row_kind in (COMPLETION, PROMPT)):
             reporter.info(
                 "  eval.score=auto scores nothing here: raw text, pairs and ratings have no one right answer."
             )
@@ -71,9 +84,9 @@ class RowsToScore:
             if questions and not any(each.reference_tokens for each in questions):
                 first = "The rows have none. Name their column with data.columns.answer, or add eval.score=none."
             raise InputError(f"No answer in the data can be scored by {scorer}. {first}")
-        if len(usable) < self.size:
+        if unscored := len(self.rows) - len(usable):
             reporter.warn(
-                f"{self.size - len(usable):,} of {count(self.size, 'row')} get no score: the data's own answer is "
+                f"{unscored:,} of {count(len(self.rows), 'row')} get no score: the data's own answer is "
                 f"missing, is rated bad, is cut by data.max_length, or cannot be read by {scorer}."
             )
         answers = [each.reference.content.strip() for each in usable]
@@ -95,7 +108,11 @@ class RowsToScore:
         if not (known := known_labels()) and not are_labels(answers):
             self.context.reporter.warn("Few answers repeat, so they are no labels. choice picks among the rows' own.")
         labels = sorted({*known, *answers})
-        if not self.tokens.is_chat or not 1 < len(labels) <= MOST_LABELS or max(map(len, labels)) > LONGEST_LABEL:
+        if (
+            not self.prompt_format.is_chat
+            or not 1 < len(labels) <= MOST_LABELS
+            or max(map(len, labels)) > LONGEST_LABEL
+        ):
             raise InputError(
                 f"eval.score=choice needs answers that are labels: 2 to {MOST_LABELS:,} different ones, of up to "
                 f"{LONGEST_LABEL} characters. These are not. Use another scorer, or list them in eval.labels."
@@ -106,21 +123,21 @@ class RowsToScore:
         changes = len(list(groupby(answers)))
         if self.are_the_first and changes == len(set(answers)) <= len(answers) / _ROWS_FOR_A_LABEL:
             self.context.reporter.warn(
-                f"The file seems sorted: its first {count(self.size, 'row')} hold {count(changes, 'answer')} only. "
-                "Add data.eval_shuffle=true for a random sample."
+                f"The file seems sorted: its first {count(len(self.rows), 'row')} hold "
+                f"{count(changes, 'answer')} only. Add data.eval_shuffle=true for a random sample."
             )
 
     def _questions(self, *, prefers_calls: bool) -> list[Question]:
         def build(work: Work) -> dict[str, Any]:
             encoder = load_encoder(self.request, self.prepared, keeps_images=True)[0].for_evaluation()
             reader = QuestionReader(encoder, self._format, prefers_calls)
-            found = islice((each for row in rows_of(self.feed) for each in reader.questions(row)), self.size)
+            found = islice((each for row in rows_of(self.feed) for each in reader.questions(row)), len(self.rows))
             with (work.folder / _FILE).open("w", encoding="utf-8") as file:
                 file.writelines(json.dumps(each.to_json(), default=str) + "\n" for each in found if each)
             return {}
 
-        spec = {"rows": self.size, "prefers calls": prefers_calls}
-        task = Task("questions", VERSION, spec, {"rows": self.key, "stops": self.tokens.stop_token_ids})
+        spec = {"rows": len(self.rows), "prefers calls": prefers_calls}
+        task = Task("questions", VERSION, spec, {"rows": self.key, "stops": self.prompt_format.stop_token_ids})
         entry = self.request.data_store.get_or_build(task, build)
         lines = (entry.folder / _FILE).read_bytes().splitlines()
         return [Question.from_json(json.loads(line), self.request.image_copies) for line in lines]
@@ -136,17 +153,14 @@ class RowsToScore:
     @cached_property
     def _format(self) -> PromptFormat:
         # A run on raw text can be scored on conversations, and the other way round.
-        return replace(self.tokens, is_chat=self.prepared.needs_template)
+        return replace(self.prompt_format, is_chat=self.prepared.needs_template)
 
 
 def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tokenized: Tokenized) -> Scoring | None:
     """Return how a run scores its held-out rows, if it does."""
     settings, scoring = context.config.eval, None
-    if settings.is_on and bounded.evaluation and tokenized.evaluation:
-        parts = bounded.evaluation, len(tokenized.evaluation), tokenized.evaluation_key, bounded.takes_the_first
-        scoring = RowsToScore(context, context.data, prepared, tokenized.tokens, *parts).scoring(
-            context.scorer, lambda: training_labels(context.data, bounded)
-        )
+    if settings.is_on and (data := EvalData.held_out(context, context.data, prepared, bounded, tokenized)):
+        scoring = data.scoring(context.scorer, lambda: training_labels(context.data, bounded))
     elif settings.is_on:
         context.reporter.info("  eval.score=auto scores nothing here, since no rows are held out.")
     if settings.by_score and not scoring:

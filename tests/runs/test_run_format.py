@@ -11,7 +11,7 @@ import pytest
 import ftpipe
 from ftpipe.cli.main import main
 from ftpipe.commands import eval as evaluating
-from ftpipe.commands.reopen import using
+from ftpipe.open_model import open_run
 from ftpipe.runs.run import Run
 from tests.released.project import printed, record_of
 from tests.support import chat_rows, write_rows
@@ -93,20 +93,20 @@ def test_eval_filters_another_file_as_training_did(pipeline):
 def test_commands_on_one_run_keep_each_others_records_whatever_their_caches(pipeline):
     pipeline.run(*QUICK)
     with (
-        using("runs/a", ["cache=one"]) as first,
-        using("runs/a", ["cache=two", "export.formats=[merged]"], ["export"]) as second,
-        using("runs/a", ["cache=one", "eval.score=exact", "eval.max_new_tokens=2"], evaluating.OPEN) as third,
+        open_run("runs/a", ["cache=one"]) as first,
+        open_run("runs/a", ["cache=two", "export.formats=[merged]"], ["export"]) as second,
+        open_run("runs/a", ["cache=one", "eval.score=exact", "eval.max_new_tokens=2"], evaluating.READS) as third,
     ):
-        evaluating.evaluate(first, [])
+        evaluating.compare_with_base(first)
         second.export()
-        evaluating.evaluate(third, [])
+        evaluating.compare_with_base(third)
     record = record_of("runs/a")
     assert (len(record["evaluations"]), list(record["exports"])) == (2, ["adapter", "merged"])
 
 
 @pytest.mark.usefixtures("warm_cache")
 def test_a_step_is_evaluated_while_training_goes_on_and_ends(pipeline, monkeypatch):
-    opening = using("runs/a@1", [])
+    opening = open_run("runs/a@1", [])
     opened = []
 
     def open_it(_):
@@ -116,7 +116,7 @@ def test_a_step_is_evaluated_while_training_goes_on_and_ends(pipeline, monkeypat
     at_step(monkeypatch, 2, open_it)
     pipeline.run(*QUICK, "train.save_every=1", "train.keep_checkpoints=1")
     assert len(record_of("runs/a")["evaluations"]) == 1 and list(Run.open("runs/a").checkpoints()) == [3]
-    result = evaluating.evaluate(opened[0], []).result
+    result = evaluating.compare_with_base(opened[0]).result
     opening.__exit__(None, None, None)
     assert (result["step"], record_of("runs/a")["status"]) == (1, "done")
 

@@ -1,0 +1,305 @@
+"""Opening a finished run or a plain model by name, for the commands that use it and the runs that build on it."""
+
+import shlex
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ftpipe.backends.support import check_images_supported
+from ftpipe.config.compose import compose_for_inference
+from ftpipe.config.overrides import key_of, literal
+from ftpipe.config.saved import saved_layer
+from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.distributed.driver import worker_group
+from ftpipe.exporters.format import notes_on, with_implied
+from ftpipe.hardware.devices import BITSANDBYTES_DEVICES, FALLBACK
+from ftpipe.inference.loaded_model import LoadedModel
+from ftpipe.inference.loader import ModelSpec
+from ftpipe.inference.probe_logits import base_logits, probe_checkpoint
+from ftpipe.methods.settings import FROZEN
+from ftpipe.models.files import ModelFiles
+from ftpipe.models.hub import is_hub_id
+from ftpipe.models.quantization import four_bit_format
+from ftpipe.models.settings import ModelSettings
+from ftpipe.pipeline.applicability import enforce_command
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import user_path
+from ftpipe.pipeline.reporting import Reporter
+from ftpipe.reports.console import Display
+from ftpipe.reports.monitor import Monitor
+from ftpipe.runs.chaining import cannot_merge, chaining_folder, is_merged, model_of
+from ftpipe.runs.context import Context, command_scope
+from ftpipe.runs.merge_config import merge_config_of
+from ftpipe.runs.run import Run, RunRecord
+from ftpipe.runs.settings import Config
+from ftpipe.runs.writer import RunWriter
+from ftpipe.stages.bound import bound
+from ftpipe.stages.export import export
+from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_precision, check_template
+from ftpipe.stages.prepare import prepare
+from ftpipe.stages.scoring import training_labels
+from ftpipe.training.checkpoints import TrainingState, copy_checkpoint, damage_to, read_state, with_joined_weights
+
+# The settings that every command can change, and those that only a plain model can.
+_ALWAYS_READ = ("device", "cache", "log_level", "model.name", "model.trust_remote_code")
+_OF_A_PLAIN_MODEL = ("model.revision", "model.chat_template", "method")
+# How the run was spread over its machine says nothing about this one. Its scorer is for the command to take up.
+_LEFT_BEHIND = (
+    "engine.",
+    "device.cards",
+    "device.compile",
+    "device.tf32",
+    "device.max_tokens",
+    "train.optimizer",
+    "until",
+    "eval.",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenModel:
+    """A model's files, device and prompt format under one command's settings. No weights are loaded yet."""
+
+    name: str
+    context: Context
+    prompt_format: PromptFormat
+    # The keys of the command's overrides.
+    typed: Collection[str] = ()
+    # Both are None for a plain model.
+    run: Run | None = None
+    checkpoint: Path | None = None
+
+    @contextmanager
+    def loaded(self, longest: int = 0, *, has_images: bool = False) -> Iterator[LoadedModel]:
+        """Yield the model, ready to score rows of this length and kind. Prompts to answer need neither argument."""
+        context, own = self.context, self.prompt_format
+        if has_images:
+            check_images_supported(context.device, context.config.device, context.config.engine)
+        spec = ModelSpec.of_run(context, replace(own, longest=max(own.longest, longest), has_images=has_images))
+        with worker_group(context, None) as workers, closing(LoadedModel(spec, workers)) as model:
+            yield model.at(self.checkpoint)
+
+    def known_labels(self) -> list[str]:
+        """Return the labels that a run has recorded, or else its training rows' answers if those are class labels."""
+        if self.prompt_format.labels or not self.run:
+            return list(self.prompt_format.labels)
+        # The command's own data settings are for other rows.
+        layer = saved_layer(
+            self.run, lambda key: not key.startswith(("eval.", "engine.", "device.")), asks_for_code=False
+        )
+        saved, now = compose_for_inference([], layer).config, self.context.config
+        request = Context(replace(saved, cache=now.cache, data_cache=now.data_cache), Display("error")).data
+        try:
+            if [source.fingerprint for source in request.sources] != self.run.record["data_fingerprint"]:
+                return []
+            return training_labels(request, bound(request, prepare(request)))
+        except InputError:
+            return []
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenRun(OpenModel):
+    """A run at one of its checkpoints."""
+
+    run: Run
+    checkpoint: Path
+    folder: RunWriter
+
+    def export(self, destination: Path | None = None) -> None:
+        """Export to `destination`, or else to where this step's exports belong."""
+        context, state = self.context, read_state(self.checkpoint)
+        destination = destination or self.run.export_folder
+        apart = None if destination == self.folder.path else self._folder_apart(destination, state)
+        folder = apart or self.folder
+        self._check_same_four_bits()
+        check_exports(context, folder.path)
+        check_template(context, self.prompt_format)
+        with self.loaded(has_images=self.prompt_format.has_images) as model:
+            probed = probe_checkpoint(model, base_logits(model))
+        with folder.working(), closing(Monitor(context, self.folder)):
+            exported = export(context, self.prompt_format, probed, self.folder, apart)
+            with folder.changing() as record:
+                if record.get("status") == "failed" and "train" in record["stages"]:
+                    # Its export was all that failed.
+                    record.pop("error", None)
+                    record["status"] = "done"
+        context.reporter.info(f"Step {state.step:,} is exported to {folder.path}: {exported.summary}")
+        command = f"ftpipe export {shlex.quote(self.run.name)}"
+        for note in notes_on(folder.record["exports"], context.config.export, folder.path, command):
+            context.reporter.info(note)
+
+    def _check_same_four_bits(self) -> None:
+        """Refuse to merge QLoRA into weights that it never saw, which the export's check would not notice."""
+        context, trained_on = self.context, self.run.record["device"]
+        merges = not all(each.is_adapter for each in with_implied(context.config.export.formats).values())
+        if merges and self.run.four_bit_format != context.four_bit_format and not four_bit_format(context.model.config):
+            raise InputError(
+                f"This QLoRA run was trained on {trained_on}, whose 4-bit format differs from that on "
+                f"{context.device.kind}, so it cannot be merged there. "
+                f"Add device={FALLBACK if trained_on in BITSANDBYTES_DEVICES else trained_on}."
+            )
+
+    def _folder_apart(self, path: Path, state: TrainingState) -> RunWriter:
+        """Return a folder for another step's exports, so that the run's own exports and results stay as they are."""
+        run = self.folder.record
+        record = RunRecord(
+            model=run["model"],
+            data_fingerprint=run["data_fingerprint"],
+            command=run["command"],
+            training={"steps": state.step, "tokens": sum(line["tokens"] for line in state.history)},
+            eval_loss={"before": None, "after": None},
+        )
+        return RunWriter(path, self.context.store.digests, self.context.reporter, record)
+
+
+@contextmanager
+def open_model(
+    name: str, overrides: Sequence[str], reads: Sequence[str], *, needs_answers: bool = True, is_scoped: bool = True
+) -> Iterator[OpenModel]:
+    """Open a run, a model's folder or a Hub id. The arguments are those of `open_run`."""
+    if _means_a_run(name):
+        with open_run(name, overrides, reads, needs_answers=needs_answers, is_scoped=is_scoped) as run:
+            yield run
+        return
+    check_overrides(overrides, [*reads, *_OF_A_PLAIN_MODEL], "a model")
+    typed = set(map(key_of, overrides))
+    config = compose_for_inference([f"model.name={literal(name)}", *overrides], needs_answers=needs_answers).config
+    # method=qlora is how a plain model is loaded in 4 bits.
+    if not any(key.partition(".")[0] == "method" for key in typed):
+        config = replace(config, method=FROZEN)
+    with command_scope(config, Path.cwd()):
+        context = _checked_context(config, Display(config.log_level))
+        images = context.data.image_setup(keeps_copies=False)
+        prompt_format = PromptFormat.from_model(context.model, config.model, config.data, images)
+    with command_scope(config, Path.cwd()) if is_scoped else nullcontext():
+        yield OpenModel(name=name, context=context, prompt_format=prompt_format, typed=typed)
+
+
+@contextmanager
+def open_run(
+    name: str,
+    overrides: Sequence[str],
+    reads: Sequence[str] = (),
+    *,
+    needs_answers: bool = True,
+    is_scoped: bool = True,
+) -> Iterator[OpenRun]:
+    """Open a run under its saved settings and these overrides, which may set only what the command `reads`.
+
+    Without `needs_answers`, the rows may be prompts alone. The block runs in `command_scope`, unless it is not
+    `is_scoped` because it lasts while the user's own code runs.
+    """
+    check_overrides(overrides, reads)
+    run = Run.open(name)
+    with _held_checkpoint(run) as checkpoint:
+        layer = saved_layer(run, lambda key: not key.startswith(_LEFT_BEHIND), asks_for_code=False)
+        composed = compose_for_inference(overrides, layer, needs_answers=needs_answers)
+        config, display = composed.config, Display(composed.config.log_level)
+        for note in composed.notes:
+            display.info(note)
+        with command_scope(config, run.path):
+            opened = _open_checkpoint(run, checkpoint, config, display)
+        with command_scope(config, run.path) if is_scoped else nullcontext():
+            yield replace(opened, typed=set(map(key_of, overrides)))
+
+
+def check_overrides(overrides: Sequence[str], reads: Sequence[str], subject: str = "a finished run") -> None:
+    """Refuse overrides outside the settings and sections that the command `reads`."""
+    enforce_command(map(key_of, overrides), (*_ALWAYS_READ, *reads), subject)
+    for key in map(key_of, overrides):
+        if key in ("engine.nodes", "engine.node_rank", "engine.rendezvous"):
+            raise InputError(f"{key} is for training. For several nodes here, start the command with srun or torchrun.")
+
+
+def _means_a_run(name: str) -> bool:
+    path = user_path(name)
+    if Run.as_model(name) or (not path.exists() and Run.exists(name)):
+        return True
+    # What is neither gets the message that suggests a run's name.
+    return not (path / "config.json").is_file() and (path.exists() or not is_hub_id(name))
+
+
+@contextmanager
+def _held_checkpoint(run: Run) -> Iterator[Path]:
+    """Yield the run's checkpoint. One of a training in progress is copied, since that may move or prune it."""
+    if (checkpoint := run.checkpoint()).parent.suffix != ".partial":
+        yield checkpoint
+        return
+    with TemporaryDirectory(prefix=".", dir=run.path, ignore_cleanup_errors=True) as scratch:
+        try:
+            copy_checkpoint(checkpoint, Path(scratch))
+        except FileNotFoundError:
+            # It has moved on just now.
+            with _held_checkpoint(run) as moved:
+                yield moved
+        else:
+            yield Path(scratch)
+
+
+def _open_checkpoint(run: Run, checkpoint: Path, config: Config, reporter: Reporter) -> OpenRun:
+    context = _checked_context(config, reporter, run)
+    if damage := damage_to(checkpoint, context.store.digests):
+        raise InputError(
+            f"The checkpoint {checkpoint} is damaged ({damage}). Run the run's command again to repair it."
+        )
+    images = context.data.image_setup(keeps_copies=False)
+    return OpenRun(
+        name=str(run.path),
+        run=run,
+        checkpoint=with_joined_weights(checkpoint, context.store),
+        prompt_format=run.prompt_format.with_settings(config.model, config.data, images, context.store),
+        folder=RunWriter(run.path, context.store.digests, reporter, run.record),
+        context=with_parent_merged(context),
+    )
+
+
+def _checked_context(config: Config, reporter: Reporter, run: Run | None = None) -> Context:
+    context = Context(config, reporter)
+    check_machine(context)
+    if run:
+        _check_same_model(context, run)
+    check_model(context)
+    check_precision(context, config.model.name, context.model, trains=False)
+    return context
+
+
+def _check_same_model(context: Context, run: Run) -> None:
+    name = context.config.model.name
+    if run.chained_from and not any(user_path(each).exists() for each in (name, name.rsplit("@", 1)[0])):
+        raise InputError(f"{run.path} started from the run {name}, which is gone. Add model.name= with its new place.")
+    if context.model.weights_digest != run.record["model"]["digest"]:
+        raise InputError(
+            f"model.name={name} is no longer the model that {run.path} was trained from. "
+            "Add model.name= with the original's place."
+        )
+
+
+def with_teacher_merged(context: Context) -> Context:
+    """Return a context whose teacher has its weights on disk. If it is a run, that run is merged first."""
+    name = context.config.objective.teacher
+    return _with_merged(context, name, context.teacher) if name and context.teacher else context
+
+
+def with_parent_merged(context: Context) -> Context:
+    """Return a context whose model has its weights on disk. If model.name is a run, that run is merged first."""
+    return _with_merged(context, context.config.model.name, context.model)
+
+
+def _with_merged(context: Context, name: str, files: ModelFiles) -> Context:
+    if (run := Run.as_model(name)) is None:
+        return context
+    if not is_merged(run, context.store):
+        # With the lock, the trials of a sweep merge once.
+        with RunWriter(run.export_folder, context.store.digests, context.reporter).working():
+            run = Run.open(name)
+            if not is_merged(run, context.store):
+                context.reporter.info(f"Merging {name}, which this run builds on.")
+                try:
+                    config = merge_config_of(run, context.config, context.device_for(files))
+                    _open_checkpoint(run, run.checkpoint(), config, context.reporter).export(chaining_folder(run))
+                except InputError as error:
+                    raise cannot_merge(run, error) from None
+    # A new context looks the model's files up again, and finds the merged ones.
+    return context if model_of(ModelSettings(name), context.store).folder == files.folder else replace(context)
