@@ -55,7 +55,7 @@ class _ProbeObjective(Objective):
 
 
 def gradient_sample(gradient: Any) -> Any:
-    """Return evenly spaced elements of a torch or MLX gradient, at most about twice `_SAMPLES_PER_PARAMETER`."""
+    """Return an evenly spaced sample of a gradient's elements, for a torch tensor or an MLX array."""
     flat = gradient.flatten()
     # An odd stride does not stay in the same few columns.
     return flat[:: len(flat) // _SAMPLES_PER_PARAMETER | 1]

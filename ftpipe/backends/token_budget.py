@@ -63,7 +63,7 @@ class ModelShape:
         return tokens * (stored + logits) + at_once * 2 * block
 
     def slack_bytes(self, tokens: int, precision: str, execution: ExecutionOptions) -> float:
-        """Return one block's activations as room for fragmentation, unless `activation_bytes` has a spare block."""
+        """Return the bytes to reserve for memory fragmentation: one block's activations, if none is spare already."""
         has_spare = execution.checkpointed_blocks(self.layers) or FUSED_LAYERS not in execution.fast_paths
         return 0 if has_spare else tokens * self._block_bytes(precision, execution)
 

@@ -22,35 +22,6 @@ from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.settings import Condition
 from ftpipe.pipeline.versions import version_of
 
-_CPUINFO = Path("/proc/cpuinfo")
-_ZEN_5 = 26
-_COMPUTE_CAPABILITY = 75, 76
-_VOLTA, _TURING, _AMPERE = (7, 0), (7, 5), (8, 0)
-_DESCRIBE_AMD_GPUS = """
-import json, torch
-count = torch.cuda.device_count()
-first = count and torch.cuda.get_device_properties(0)
-print(json.dumps([count, first and first.total_memory, first and first.gcnArchName]))
-"""
-# Vega, and RDNA before its third generation.
-_AMD_WITHOUT_BF16 = ("gfx900", "gfx906", "gfx10")
-# Gaudi 2's memory. Querying an HPU for its real size would acquire the device.
-_SMALLEST_MEMORY = 96 << 30
-_HABANA_VENDOR = "0x1da3"
-_COUNT_HPUS = """
-import torch, habana_frameworks.torch
-print(torch.hpu.device_count() if torch.hpu.is_available() else 0)
-"""
-_GRAPH_CACHE_MB = 8192
-# Gaudi's default autocast lists round every product, mean and softmax to bf16, even where a model asks for fp32.
-# These lower matrix products only, as CUDA's do.
-_AUTOCAST_LISTS = {
-    "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST": Path(__file__).with_name("hpu_autocast") / "bf16.txt",
-    "PT_HPU_AUTOCAST_FP32_OPS_LIST": Path(__file__).with_name("hpu_autocast") / "fp32.txt",
-}
-# The device that every machine has.
-FALLBACK = "cpu"
-
 
 @dataclass(frozen=True)
 class DeviceInfo:
@@ -161,6 +132,10 @@ def _has_opened_a_driver() -> bool:
     return any(path.exists() and str(path.resolve()).startswith(drivers) for path in descriptors)
 
 
+_CPUINFO = Path("/proc/cpuinfo")
+_ZEN_5 = 26
+
+
 class Cpu(DeviceType):
     label = "a CPU"
     torch_device = "ftpipe.backends.torch.devices.cpu:CpuDevice"
@@ -194,6 +169,18 @@ def _cpuinfo(field: str) -> set[str]:
             return next((set(line.partition(":")[2].split()) for line in info if line.startswith(field)), set())
     except OSError:
         return set()
+
+
+_COMPUTE_CAPABILITY = 75, 76
+_VOLTA, _TURING, _AMPERE = (7, 0), (7, 5), (8, 0)
+_DESCRIBE_AMD_GPUS = """
+import json, torch
+count = torch.cuda.device_count()
+first = count and torch.cuda.get_device_properties(0)
+print(json.dumps([count, first and first.total_memory, first and first.gcnArchName]))
+"""
+# Vega, and RDNA before its third generation.
+_AMD_WITHOUT_BF16 = ("gfx900", "gfx906", "gfx10")
 
 
 class Cuda(Accelerator):
@@ -271,6 +258,22 @@ def _torch_build(platform: str) -> str | None:
     return found[1] if found else None
 
 
+# Gaudi 2's memory. Querying an HPU for its real size would acquire the device.
+_SMALLEST_MEMORY = 96 << 30
+_HABANA_VENDOR = "0x1da3"
+_COUNT_HPUS = """
+import torch, habana_frameworks.torch
+print(torch.hpu.device_count() if torch.hpu.is_available() else 0)
+"""
+_GRAPH_CACHE_MB = 8192
+# Gaudi's default autocast lists round every product, mean and softmax to bf16, even where a model asks for fp32.
+# These lower matrix products only, as CUDA's do.
+_AUTOCAST_LISTS = {
+    "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST": Path(__file__).with_name("hpu_autocast") / "bf16.txt",
+    "PT_HPU_AUTOCAST_FP32_OPS_LIST": Path(__file__).with_name("hpu_autocast") / "fp32.txt",
+}
+
+
 class Hpu(Accelerator):
     label, noun, visible_variable = "an HPU", "HPU", "HABANA_VISIBLE_MODULES"
     torch_device = "ftpipe.backends.torch.devices.hpu:HpuDevice"
@@ -340,6 +343,8 @@ class Mlx(DeviceType):
 
 # By the name that `device=` takes, in the order in which `auto` tries them.
 DEVICES: dict[str, DeviceType] = {"cpu": Cpu(), "cuda": Cuda(), "hpu": Hpu(), "mlx": Mlx()}
+# The device that every machine has.
+FALLBACK = "cpu"
 ACCELERATORS = {name: each for name, each in DEVICES.items() if isinstance(each, Accelerator)}
 BITSANDBYTES_DEVICES = tuple(name for name, each in DEVICES.items() if each.four_bit_format == "bitsandbytes")
 

@@ -21,7 +21,7 @@ _BITS, _GROUP_SIZES = 4, (64, 32)
 
 
 class MlxFrozen:
-    """Trains nothing. The self-check compares gradients, so it is given the final norm's weight to differentiate."""
+    """A frozen model on MLX. Only the final norm's weight gets a gradient, for the self-check to compare."""
 
     def __init__(self, model: Model, job: Job) -> None:
         self.token_rows: list[int] = []

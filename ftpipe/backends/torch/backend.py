@@ -32,11 +32,9 @@ from ftpipe.backends.torch.tensors import StartingWeights, full_shape
 from ftpipe.backends.torch.tracing import shifted_positions, trace_slice
 from ftpipe.data.sequences import Prompt, Spans
 from ftpipe.hardware.memory import release_memory
-from ftpipe.models.experts import may_have_experts
 from ftpipe.models.layers import logits_at
 from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.errors import FtpipeError, InputError
-from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.training.backend import DeviceProbe, EvalResult, Floats, OutOfMemory, StepResult, Trace
 from ftpipe.training.needs import Predictions
@@ -61,9 +59,10 @@ class TorchBackend:
     """One rank's model and optimizer. Each rank is given its part of a step, and returns the result over all ranks."""
 
     def __init__(self, job: Job, ranks: ProcessGroup | None = None) -> None:
-        self._job, self._ranks, local_rank = job, ranks, ranks.local_rank if ranks else 0
+        self._job, self._ranks = job, ranks
+        self._rank, local_rank = (ranks.rank, ranks.local_rank) if ranks else (0, 0)
         self._hardware = open_device(job.device, job.settings, local_rank, saves_memory=job.engine.needs_lockstep)
-        self._device, self._rank = self._hardware.device, ranks.rank if ranks else 0
+        self._device = self._hardware.device
         self.model, added = load_base(job, self._hardware)
         self.can_checkpoint_gradients: bool = self.model.supports_gradient_checkpointing
         for key in ("gradient_checkpointing", "offload_activations"):
@@ -253,12 +252,8 @@ class TorchBackend:
         job, root = self._job, self._loss_model
         # Running out of memory is left for the training loop to handle.
         with suppress(OutOfMemory), self_check.refusing_crashes(job):
-            self_check.check_causal(
-                self.logits, job, may_have_experts(read_json(job.model_folder / "config.json") or {})
-            )
-            return self._catching_oom(
-                lambda: self_check.layers_without_gradient(root, self.engine, self.execution, job)
-            )
+            self_check.check_causal(self.logits, job)
+            return self._catching_oom(lambda: self_check.untrained_layers(root, self.engine, self.execution, job))
         return []
 
     def _try_images(self) -> None:
@@ -268,7 +263,8 @@ class TorchBackend:
                 self_check.check_images(self._loss_model, self._run_plain, self._job)
 
     def _run(self, plan: StepPlan, on_progress: OnProgress, loss_scale: float, *, training: bool) -> Tensor:
-        self.execution, run = plan.execution, self.engine.run_step if torch.is_grad_enabled() else self.engine.run
+        self.execution = plan.execution
+        run = self.engine.run_step if torch.is_grad_enabled() else self.engine.run
         self._loss_model.configure(plan.execution, training=training)
         return self._catching_oom(lambda: run(plan, on_progress, loss_scale))
 
@@ -289,11 +285,8 @@ class TorchBackend:
             return ()
         if not self._job.has_static_shapes:
             return FAST_PATHS
-        wanted = {
-            CHUNKED_LOSS: True,
-            FUSED_ATTENTION: self._hardware.fused_attention,
-            COMPILED_BLOCKS: settings.compile,
-        }
+        attention = self._hardware.fused_attention
+        wanted = {CHUNKED_LOSS: True, FUSED_ATTENTION: attention, COMPILED_BLOCKS: settings.compile}
         return tuple(path for path, is_wanted in wanted.items() if is_wanted)
 
     def _catching_oom(self, compute: Callable[[], Result]) -> Result:

@@ -43,8 +43,8 @@ def rotate(inputs: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor
     outputs, sign = inputs * cos[:, None], 1 if transposed else -1
     halves, sines = inputs.chunk(2, -1), sin[:, None].chunk(2, -1)
     first, second = outputs.chunk(2, -1)
-    first.addcmul_(halves[1], sines[transposed], value=sign)
-    second.addcmul_(halves[0], sines[not transposed], value=-sign)
+    first.addcmul_(halves[1], sines[1 if transposed else 0], value=sign)
+    second.addcmul_(halves[0], sines[0 if transposed else 1], value=-sign)
     return outputs
 
 

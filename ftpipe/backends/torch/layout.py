@@ -44,6 +44,8 @@ class CannotPack(Exception):
 
 @dataclass
 class PackedLayout:
+    """The segments of the prefix tree in one packed micro-batch, with their lengths, positions and prefixes."""
+
     # Token counts: first of the prefixes from earlier micro-batches, then of this micro-batch's own segments.
     lengths: list[int]
     # For each own segment, the indices in `lengths` of its prefixes, and last of itself.

@@ -13,10 +13,10 @@ _HALVES = (torch.bfloat16, torch.float16)
 
 
 def forwards_outside_autocast(model: Any, device: torch.device) -> dict[nn.Module, Forward]:
-    """Return forwards for the model's rotary embeddings and embedding tables that switch autocast off.
+    """Return forwards that run the model's rotary embeddings and embedding tables with autocast disabled.
 
-    Gaudi's default rules round the inputs of a product to bf16, which holds whole numbers only up to 256, so later
-    positions would be wrong. They also copy an embedding table to fp32 for each lookup.
+    Gaudi's default autocast rounds the inputs of a product to bf16, which holds whole numbers only up to 256, so later
+    positions would be wrong. It also copies an embedding table to fp32 for each lookup.
     """
     exempt = [each for each in model.modules() if isinstance(each, nn.Embedding) or "Rotary" in type(each).__name__]
     # peft's wrapper for trained token rows does the lookup itself.

@@ -35,8 +35,10 @@ from ftpipe.backends.torch.layout import CannotPack
 from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.backends.torch.tensors import to_host
 from ftpipe.data.sequences import Prompt, Row
+from ftpipe.models.experts import may_have_experts
 from ftpipe.models.layers import fixed_rope_length
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
+from ftpipe.pipeline.files import read_json
 from ftpipe.training.backend import Floats, OutOfMemory
 from ftpipe.training.step_plan import PACKING, PREFIX_SHARING, ExecutionOptions
 
@@ -195,12 +197,13 @@ def refusing_crashes(job: Job, tried_on: str = "plain text") -> Iterator[None]:
         ) from error
 
 
-def check_causal(logits: Callable[[Sequence[int], Sequence[int]], Floats], job: Job, has_experts: bool) -> None:
+def check_causal(logits: Callable[[Sequence[int], Sequence[int]], Floats], job: Job) -> None:
     """Refuse a model whose logits depend on later tokens. Its loss would fall, but it would learn nothing."""
     ids = np.resize(job.sample_tokens, _LENGTH).tolist()
     other = [*ids[:_SHARED], *(token - 1 if token else 1 for token in ids[_SHARED:])]
     usual, changed = logits(ids, range(_LENGTH)), logits(other, range(_LENGTH))
     is_exact = job.device.precision == "fp32" and job.device.uses_main_memory
+    has_experts = may_have_experts(read_json(job.model_folder / "config.json") or {})
     share = _IN_FP32 if is_exact else _WITH_ROUTERS if has_experts else _IN_16_BITS
     moved = _distances(usual, changed)
     limit = share * np.median(moved[_SHARED:])
@@ -234,7 +237,7 @@ def check_images(model: LossModel, run_plain: Callable[[Callable[[], Tensor]], T
         )
 
 
-def layers_without_gradient(model: LossModel, engine: Engine, execution: ExecutionOptions, job: Job) -> list[str]:
+def untrained_layers(model: LossModel, engine: Engine, execution: ExecutionOptions, job: Job) -> list[str]:
     """Run one forward and backward pass on a probe, and return the LoRA layers that get no gradient."""
     plain = replace(execution, max_tokens=WHOLE_PROBE_BUDGET, fast_paths=())
     try:

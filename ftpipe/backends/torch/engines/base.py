@@ -26,6 +26,8 @@ from ftpipe.training.step_plan import OnProgress, StepPlan
 
 
 class Engine:
+    """Runs micro-batches, steps the optimizer and saves checkpoints in one process. Subclasses add ranks."""
+
     def __init__(self, root: LossModel, method: TorchMethod, job: Job, hardware: TorchDevice) -> None:
         self._root, self._method, self._job, self._hardware = root, method, job, hardware
         self.checkpoint_io = CheckpointIO()
