@@ -20,8 +20,8 @@ from benchmarks.measuring import Workload, chat_row, measure, write_rows
 from benchmarks.random_models import random_model, random_rows, random_text
 from ftpipe.hardware.selection import choose_device
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.inference.banner import checkpointing_in_words
 from ftpipe.models.library_setup import without_hub_kernels
+from ftpipe.stages.banner import checkpointing_in_words
 
 # The shapes of Llama 3.2 1B and Llama 3.1 8B.
 _COMMON = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "intermediate_size": 8192}

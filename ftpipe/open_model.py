@@ -17,7 +17,6 @@ from ftpipe.exporters.format import notes_on, with_implied
 from ftpipe.hardware.devices import BITSANDBYTES_DEVICES, FALLBACK
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.inference.loader import ModelSpec
-from ftpipe.inference.probe_logits import base_logits, probe_checkpoint
 from ftpipe.methods.settings import FROZEN
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.hub import is_hub_id
@@ -36,10 +35,10 @@ from ftpipe.runs.run import Run, RunRecord
 from ftpipe.runs.settings import Config
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import bound
-from ftpipe.stages.export import export
+from ftpipe.stages.evaluation import training_labels
+from ftpipe.stages.export import base_logits, export, probe_checkpoint
 from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_precision, check_template
 from ftpipe.stages.prepare import prepare
-from ftpipe.stages.scoring import training_labels
 from ftpipe.training.checkpoints import TrainingState, copy_checkpoint, damage_to, read_state, with_joined_weights
 
 # The settings that every command can change, and those that only a plain model can.

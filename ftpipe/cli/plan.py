@@ -17,13 +17,13 @@ from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.sweep import first_trial
 from ftpipe.data.sequences import Row
 from ftpipe.estimate.resources import ResourceEstimate, expected_rate, throughput_key
-from ftpipe.inference.banner import checkpointing_in_words
 from ftpipe.models.library_setup import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import explain_write_failures
 from ftpipe.pipeline.reporting import Reporter, count, duration, size
 from ftpipe.reports.console import printable
 from ftpipe.runs.context import Context
 from ftpipe.runs.lineage import ContinuedRun
+from ftpipe.stages.banner import checkpointing_in_words
 from ftpipe.stages.preflight import check_exports, check_output
 from ftpipe.stages.runner import RunState, folder_for, preview_stages, stages_until
 from ftpipe.stages.train import batches_of, saved_step

@@ -37,7 +37,7 @@ from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.files import remove_scratch, replacing
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.pipeline.reporting import count
-from ftpipe.stages.scoring import typed_labels
+from ftpipe.stages.evaluation import typed_labels
 from ftpipe.training.sampling import Sampling
 
 Row = TypeVar("Row")

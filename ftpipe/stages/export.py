@@ -5,6 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,15 +16,14 @@ from ftpipe.exporters.format import ExportInputs, format_named, with_implied
 from ftpipe.exporters.settings import default_format
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.inference.loader import ModelSpec
-from ftpipe.inference.probe_logits import ProbedCheckpoint, probe_task
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.pipeline.store import CacheState, Entry, Task
+from ftpipe.pipeline.store import CacheState, Entry, Task, Work
 from ftpipe.reports.model_card import Publisher
 from ftpipe.runs.context import Context
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.tokenize import Tokenized
-from ftpipe.training.checkpoints import WEIGHTS
+from ftpipe.training.checkpoints import WEIGHTS, read_state
 
 
 @dataclass(frozen=True)
@@ -143,3 +143,58 @@ def _what_is_left(failed: str, delivered: list[str], trained: ExportInputs, fold
     if failed not in delivered and (folder.path / each.path).exists():
         parts.append(f"{folder.path / each.path} is from an earlier export.")
     return " ".join(filter(None, [*parts, each.failure_advice(trained)]))
+
+
+_LOGITS, _EXACT_LOGITS = "logits.npy", "exact_logits.npy"
+
+
+@dataclass(frozen=True)
+class ProbedCheckpoint:
+    # Identifies the weights by content: training again after the cache was damaged need not round the same way.
+    key: str
+    step: int
+    checkpoint: Path
+    adapter_folder: Path | None
+    # .npy files in fp32, with a row for each of the probe's positions, as the training backend computed them.
+    base_logits: Path
+    tuned_logits: Path
+
+    @property
+    def exact_logits(self) -> list[Path]:
+        """Return the tuned and the base model's files from fp32 arithmetic, if a run in 16 bits has made both."""
+        files = [each.with_name(_EXACT_LOGITS) for each in (self.tuned_logits, self.base_logits)]
+        return files if all(each.exists() for each in files) else []
+
+
+def base_logits(model: LoadedModel) -> Path:
+    """Return the file that holds the untrained model's logits."""
+    return _probe(model.at(None)).folder / _LOGITS
+
+
+def probe_checkpoint(model: LoadedModel, base: Path) -> ProbedCheckpoint:
+    """Compute a checkpoint's logits, and save its adapter. `base` is the file from `base_logits`."""
+    assert model.checkpoint
+    entry, step = _probe(model), read_state(model.checkpoint).step
+    adapter = entry.folder / "adapter" if model.spec.method.has_adapter else None
+    return ProbedCheckpoint(entry.key, step, model.checkpoint, adapter, base, entry.folder / _LOGITS)
+
+
+def probe_task(model: LoadedModel) -> Task:
+    return model.task("snapshot", {}, {"the probe": digest_of(model.spec.prompt_format.to_json()["probe"])})
+
+
+def _probe(model: LoadedModel) -> Entry:
+    def build(work: Work) -> dict[str, Any]:
+        spec, backend = model.spec, model.backend
+        rows = spec.prompt_format.probe
+        logits = [backend.logits(row.ids, row.positions, row.first_position, row.spans) for row in rows]
+        np.save(work.folder / _LOGITS, np.concatenate(logits))
+        if spec.method.has_adapter and spec.device.precision != "fp32":
+            found = [backend.exact_logits(row.ids, row.positions, row.first_position, row.spans) for row in rows]
+            if len(exact := [each for each in found if each is not None]) == len(found):
+                np.save(work.folder / _EXACT_LOGITS, np.concatenate(exact))
+        if model.checkpoint and spec.method.has_adapter:
+            backend.save_adapter(work.folder / "adapter")
+        return {}
+
+    return model.spec.store.get_or_build(probe_task(model), build)

@@ -22,7 +22,7 @@ from ftpipe.runs.lineage import lineage_of
 from ftpipe.runs.run import BEST, CHECKPOINT, TOKENIZER, StageRecord, Status
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import Bounded
-from ftpipe.stages.held_out import HeldOut
+from ftpipe.stages.evaluation import HeldOut
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
 from ftpipe.stages.train import Paused, train_task
 from ftpipe.training.checkpoints import read_state

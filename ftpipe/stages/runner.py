@@ -15,11 +15,9 @@ from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.driver import serve_as_node, worker_group
 from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
 from ftpipe.estimate.resources import warn_of_shortages
-from ftpipe.inference.banner import announce
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.inference.loader import ModelSpec, Training
 from ftpipe.inference.policy import ObjectiveRuntime
-from ftpipe.inference.probe_logits import ProbedCheckpoint, base_logits, probe_checkpoint
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import duration
 from ftpipe.pipeline.store import CacheState, Entry
@@ -28,9 +26,10 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.expectations import check_result
 from ftpipe.runs.settings import Config
 from ftpipe.runs.writer import RunWriter
+from ftpipe.stages.banner import announce
 from ftpipe.stages.bound import Bounded, bound
-from ftpipe.stages.export import export, peek_exports
-from ftpipe.stages.held_out import HeldOut, paired_answers
+from ftpipe.stages.evaluation import HeldOut, held_out_scoring, paired_answers
+from ftpipe.stages.export import ProbedCheckpoint, base_logits, export, peek_exports, probe_checkpoint
 from ftpipe.stages.objective_setup import set_up_objective
 from ftpipe.stages.preflight import check_bounded, check_output, check_prepared, check_tokenized
 from ftpipe.stages.prepare import Prepared, prepare
@@ -44,7 +43,6 @@ from ftpipe.stages.records import (
     recorded_round,
     recording_status,
 )
-from ftpipe.stages.scoring import held_out_scoring
 from ftpipe.stages.tokenize import Tokenized, peek_tokens, tokenize, tokenize_sample
 from ftpipe.stages.train import Pause, Paused, batches_of, peek_training, train, train_task, with_checkpoints_tokens
 from ftpipe.training.checkpoints import read_state

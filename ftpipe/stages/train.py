@@ -20,7 +20,7 @@ from ftpipe.runs.legacy_experts import with_experts_keyed
 from ftpipe.runs.lineage import ContinuedRun
 from ftpipe.runs.run import BEST, CHECKPOINT, Run
 from ftpipe.runs.writer import RunWriter
-from ftpipe.stages.held_out import HeldOut
+from ftpipe.stages.evaluation import HeldOut
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
 from ftpipe.training.batches import Batches, TokenRows
 from ftpipe.training.checkpointing import Checkpoints

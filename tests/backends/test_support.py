@@ -53,6 +53,6 @@ def test_auto_says_what_it_picked_and_is_checked_like_a_named_device(pipeline, c
 
 def test_a_run_on_one_card_of_several_says_how_to_use_them_all(pipeline, capsys, monkeypatch):
     monkeypatch.setattr("ftpipe.runs.context.choose_device", lambda *_, **__: Device("cpu", "fp32", 4))
-    monkeypatch.setattr("ftpipe.inference.banner.ACCELERATORS", {"cpu": Cuda()})
+    monkeypatch.setattr("ftpipe.stages.banner.ACCELERATORS", {"cpu": Cuda()})
     pipeline.run("until=train")
     assert "one of 4 CUDA GPUs. To use them all, add engine=ddp" in capsys.readouterr().err
