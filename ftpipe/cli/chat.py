@@ -10,8 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from ftpipe.cli.arguments import positive, run_parser
-from ftpipe.data import messages
-from ftpipe.data.messages import ImagePart, Message
+from ftpipe.data.messages import Conversation, ImagePart, Message
 from ftpipe.data.rows.records import RowError
 from ftpipe.data.sequences import Prompt
 from ftpipe.open_model import OpenRun, open_run
@@ -20,101 +19,13 @@ from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.console import printable
 from ftpipe.training.sampling import Advance, Sampling
 
-
-def main(arguments: list[str]) -> int:
-    parser = run_parser("chat", __doc__, "device=mlx")
-    parser.add_argument("--compare", action="store_true", help="show the base model's answer too")
-    parser.add_argument("--system", metavar="TEXT", help="in place of the run's system prompt; '' for none")
-    parser.add_argument("--max-new-tokens", type=positive, default=512, metavar="N", help="the longest answer (512)")
-    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture for the first question")
-    options = parser.parse_intermixed_args(arguments)
-    with (
-        open_run(options.run, options.overrides, ["data.max_pixels", "data.fetch_images"]) as run,
-        ExitStack() as stack,
-    ):
-        if options.system and not run.prompt_format.is_chat:
-            raise InputError("--system has no effect: this run trained on raw text, which the model only continues.")
-        system = run.prompt_format.system if options.system is None else options.system
-        conversation = Conversation(run, system, options.max_new_tokens, stack, with_base=options.compare)
-        for image in options.image:
-            conversation.attach(image)
-        if system:
-            run.context.reporter.info(f"System prompt: {system}")
-        if sys.stdin.isatty():
-            images = "/image FILE adds a picture, " * bool(run.context.processor)
-            run.context.reporter.info(f"{images}/new starts over, and Ctrl-D ends.")
-        for said in _turns():
-            if said == "/new":
-                conversation.forget()
-            elif said.startswith("/image "):
-                _attach(conversation, said.removeprefix("/image "), run.context.reporter)
-            elif options.compare and sys.stdout.isatty():
-                _side_by_side(conversation, said)
-            else:
-                for by_base in [True, False] if options.compare else [False]:
-                    print(("base:  " if by_base else "tuned: ") * options.compare, end="")
-                    conversation.answer(said, _Stream().show, by_base=by_base)
-                    print(flush=True)
-    return 0
+_READS = ("data.max_pixels", "data.fetch_images")
 
 
-def _attach(conversation: Conversation, typed: str, reporter: Reporter) -> None:
-    try:
-        # A terminal puts quotes around a file that is dropped on it.
-        conversation.attach(os.path.expanduser(typed.strip().strip("'\"")))  # noqa: PTH111
-    except InputError as error:
-        if not sys.stdin.isatty():
-            raise
-        reporter.warn(str(error))
+class Chat:
+    """A conversation with a run's model, in the format that it was trained on. `stack` frees the model."""
 
-
-def _turns() -> Iterator[str]:
-    if sys.stdin.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401
-    while True:
-        try:
-            said = input("\n> " if sys.stdin.isatty() and sys.stdout.isatty() else "")
-            said.encode()
-        except EOFError:
-            return
-        except UnicodeError:
-            raise InputError("The input is not UTF-8. Convert it first.") from None
-        if said.strip():
-            yield said.strip()
-
-
-class _Stream:
-    def __init__(self) -> None:
-        self._shown = 0
-
-    def show(self, so_far: str) -> None:
-        new, self._shown = so_far[self._shown :], len(so_far)
-        print(printable(new) if sys.stdout.isatty() else new, end="", flush=True)
-
-
-def _side_by_side(conversation: Conversation, said: str) -> None:
-    from rich.live import Live
-    from rich.table import Table
-    from rich.text import Text
-
-    answers = {"base": "", "tuned": ""}
-
-    def render() -> Table:
-        table = Table(expand=True)
-        for name in answers:
-            table.add_column(name, ratio=1, overflow="fold")
-        table.add_row(*(Text(printable(answer)) for answer in answers.values()))
-        return table
-
-    with Live(get_renderable=render, refresh_per_second=10):
-        for name in answers:
-            conversation.answer(said, partial(answers.__setitem__, name), by_base=name == "base")
-
-
-class Conversation:
     def __init__(self, run: OpenRun, system: str | None, limit: int, stack: ExitStack, *, with_base: bool) -> None:
-        config = run.context.config
         self._run, self._limit = run, limit
         # The system prompt is sent as a message, so that --system can replace or remove the run's.
         self._format = replace(run.prompt_format, system=None)
@@ -123,7 +34,7 @@ class Conversation:
         self._turns: list[Message] = []
         self._tuned = stack.enter_context(run.loaded())
         self._base = self._tuned.at(None)
-        if with_base and config.method.has_adapter:
+        if with_base and run.context.config.method.has_adapter:
             # Swapping adapters spares a second copy of the model.
             untrained = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self._base.backend.save(untrained)
@@ -133,7 +44,7 @@ class Conversation:
         # Load now, so that the first answer comes at once.
         _ = self._tuned.backend
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         self._turns, self._attached = [], []
 
     def attach(self, image: str) -> None:
@@ -147,7 +58,7 @@ class Conversation:
         self._attached.append(ImagePart(image))
 
     def answer(self, said: str, on_text: Callable[[str], None], *, by_base: bool = False) -> str:
-        """Generate an answer, calling `on_text` with the text so far. Only the tuned model's become history."""
+        """Generate an answer, calling `on_text` with the text so far. The base's answers are not added to the history."""
         question = Message.of("user", *self._attached, said)
         model = self._base if by_base else self._tuned
         stops, tokens = self._format.stop_token_ids, []
@@ -167,6 +78,7 @@ class Conversation:
         return answer
 
     def _prompt(self, question: Message) -> Prompt:
+        """Encode the conversation, dropping its oldest turns until the answer has room."""
         room = self._run.context.model.context_length
         while True:
             try:
@@ -183,5 +95,98 @@ class Conversation:
     def _encoded(self, question: Message) -> Prompt:
         # A model of raw text continues each line alone.
         turns = [*self._opening, *self._turns, question] if self._format.is_chat else [question]
-        row = messages.Conversation(turns, [False] * len(turns))
+        row = Conversation(turns, [False] * len(turns))
         return self._format.encode(row, continues=bool(self._turns or self._attached))
+
+
+def main(arguments: list[str]) -> int:
+    parser = run_parser("chat", __doc__, "device=mlx")
+    parser.add_argument("--compare", action="store_true", help="show the base model's answer too")
+    parser.add_argument("--system", metavar="TEXT", help="in place of the run's system prompt; '' for none")
+    parser.add_argument("--max-new-tokens", type=positive, default=512, metavar="N", help="the longest answer (512)")
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture for the first question")
+    options = parser.parse_intermixed_args(arguments)
+    with open_run(options.run, options.overrides, _READS) as run, ExitStack() as stack:
+        if options.system and not run.prompt_format.is_chat:
+            raise InputError("--system has no effect: this run trained on raw text, which the model only continues.")
+        system = run.prompt_format.system if options.system is None else options.system
+        chat = Chat(run, system, options.max_new_tokens, stack, with_base=options.compare)
+        for image in options.image:
+            chat.attach(image)
+        if system:
+            run.context.reporter.info(f"System prompt: {system}")
+        if sys.stdin.isatty():
+            images = "/image FILE adds a picture, " if run.context.processor else ""
+            run.context.reporter.info(f"{images}/new starts over, and Ctrl-D ends.")
+        for said in _turns():
+            if said == "/new":
+                chat.clear()
+            elif said.startswith("/image "):
+                _attach(chat, said.removeprefix("/image "), run.context.reporter)
+            elif options.compare and sys.stdout.isatty():
+                _side_by_side(chat, said)
+            elif options.compare:
+                _print_answer(chat, said, "base:  ", by_base=True)
+                _print_answer(chat, said, "tuned: ")
+            else:
+                _print_answer(chat, said, "")
+    return 0
+
+
+def _attach(chat: Chat, typed: str, reporter: Reporter) -> None:
+    try:
+        # A terminal puts quotes around a file that is dropped on it.
+        chat.attach(os.path.expanduser(typed.strip().strip("'\"")))  # noqa: PTH111
+    except InputError as error:
+        if not sys.stdin.isatty():
+            raise
+        reporter.warn(str(error))
+
+
+def _turns() -> Iterator[str]:
+    """Yield the lines of standard input that are not blank."""
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401
+    while True:
+        try:
+            said = input("\n> " if sys.stdin.isatty() and sys.stdout.isatty() else "")
+            said.encode()
+        except EOFError:
+            return
+        except UnicodeError:
+            raise InputError("The input is not UTF-8. Convert it first.") from None
+        if said.strip():
+            yield said.strip()
+
+
+def _print_answer(chat: Chat, said: str, label: str, *, by_base: bool = False) -> None:
+    shown = 0
+
+    def show(text: str) -> None:
+        nonlocal shown
+        new, shown = text[shown:], len(text)
+        print(printable(new) if sys.stdout.isatty() else new, end="", flush=True)
+
+    print(label, end="")
+    chat.answer(said, show, by_base=by_base)
+    print(flush=True)
+
+
+def _side_by_side(chat: Chat, said: str) -> None:
+    from rich.live import Live
+    from rich.table import Table
+    from rich.text import Text
+
+    answers = {"base": "", "tuned": ""}
+
+    def render() -> Table:
+        table = Table(expand=True)
+        for name in answers:
+            table.add_column(name, ratio=1, overflow="fold")
+        table.add_row(*(Text(printable(answer)) for answer in answers.values()))
+        return table
+
+    with Live(get_renderable=render, refresh_per_second=10):
+        for name in answers:
+            chat.answer(said, partial(answers.__setitem__, name), by_base=name == "base")

@@ -18,6 +18,8 @@ from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.runs.run import Run
 from ftpipe.stages.preflight import check_exports, check_template
 
+_LOG = "serve.log"
+
 
 def main(arguments: list[str]) -> int:
     parser = run_parser("serve", __doc__, "export.quantization=q4_k_m")
@@ -27,29 +29,30 @@ def main(arguments: list[str]) -> int:
     end = arguments.index("--") if "--" in arguments else len(arguments)
     options = parser.parse_intermixed_args(arguments[:end])
     overrides = ["device.fast_paths=false", *options.overrides]
-    with open_run(options.run, overrides, ["export.quantization", "export.converter"]) as run:
-        serve(run, options.server, options.host, options.port, arguments[end + 1 :])
+    with open_run(options.run, overrides, ["export.quantization", "export.converter"]) as model:
+        _serve(model, options.server, options.host, options.port, arguments[end + 1 :])
     return 0
 
 
-_LOG = "serve.log"
-
-
-def serve(run: OpenRun, wanted: str | None, host: str, port: int, more: Sequence[str]) -> None:
+def _serve(model: OpenRun, wanted: str | None, host: str, port: int, more: Sequence[str]) -> None:
     """Serve until interrupted. `more` goes to the server's own command line."""
-    reporter, address = run.context.reporter, _free_address(host, port)
+    reporter, own, address = model.context.reporter, model.prompt_format, _free_address(host, port)
     if not address.startswith("127.") and address != "::1":
         reporter.warn(f"Whoever can reach {host}:{port} can use the model: the server asks for no key unless told to.")
-    program, export = _exported_for_a_server(run, wanted)
-    name = re.sub(r"[^\w.-]+", "-", Path(run.run.name).name).strip("-.") or "model"
+    program, export = _exported_for_a_server(model, wanted)
+    name = re.sub(r"[^\w.-]+", "-", Path(model.run.name).name).strip("-.") or "model"
     server = Server(program, port, host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address))
-    log, url = run.folder.path / _LOG, f"http://{f'[{server.host}]' if ':' in server.host else server.host}:{port}/v1"
+    url_host = f"[{server.host}]" if ":" in server.host else server.host
+    log, url = model.run.path / _LOG, f"http://{url_host}:{port}/v1"
     with TemporaryDirectory() as scratch:
-        command = SERVERS[program].command(_served(run, name, export, Path(scratch)))
+        stops, header = own.token_names(own.stop_token_ids), own.chat.answer_header if own.is_chat else ""
+        device = model.context.device.kind
+        served = Served(name, export, Path(scratch), own.markup, stops, header, own.trust_remote_code, device)
+        command = SERVERS[program].command(served)
         command += ["--host", address, "--port", str(port), *more]
         reporter.info(f"Starting {program} on {export}. Its log is {log}.")
         with serving(server, command, SERVERS[program].environment(), "/health", log, Path(scratch)) as process:
-            route = "" if run.prompt_format.is_chat else " It was trained on raw text, so use /v1/completions."
+            route = "" if own.is_chat else " It was trained on raw text, so use /v1/completions."
             reporter.info(f"Serving the model {name} at {url}.{route} Ctrl-C stops it.")
             print(url, flush=True)
             try:
@@ -60,7 +63,7 @@ def serve(run: OpenRun, wanted: str | None, host: str, port: int, more: Sequence
 
 
 def _free_address(host: str, port: int) -> str:
-    """Check the port first, or another program's answer would be taken for our server's."""
+    """Return the host's address if the port is free. Otherwise another program could pass for our server."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as probe:
@@ -70,43 +73,34 @@ def _free_address(host: str, port: int) -> str:
         raise InputError(f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host.") from None
 
 
-def _exported_for_a_server(run: OpenRun, wanted: str | None) -> tuple[str, Path]:
+def _exported_for_a_server(model: OpenRun, wanted: str | None) -> tuple[str, Path]:
+    """Return the first installed server whose format the run can be exported in, and the path of that export."""
     names = [wanted] if wanted else list(SERVERS)
     if not (installed := [name for name in names if SERVERS[name].is_installed()]):
         raise InputError(f"No server is installed. Get one: {', or '.join(SERVERS[name].install for name in names)}.")
     for name in installed:
-        kind, folder = SERVERS[name].format, run.run.export_folder
+        kind, folder = SERVERS[name].format, model.run.export_folder
         path, own = folder.absolute() / format_named(kind).path, Run(folder).record.get("exports", {}).get(kind)
-        chosen = {key.partition(".")[2] for key in run.typed if key.startswith("export.")}
+        chosen = {key.partition(".")[2] for key in model.typed if key.startswith("export.")}
         if own and own["check"]["status"] != FAILED and path.exists() and not chosen:
             return name, path
-        exporting = _with_export(run, kind, chosen)
+        exporting = _with_export(model, kind, chosen)
         try:
             check_exports(exporting.context, folder)
-            check_template(exporting.context, run.prompt_format)
+            check_template(exporting.context, model.prompt_format)
         except InputError as error:
             if name == installed[-1]:
                 raise
-            run.context.reporter.info(f"Not with {name}: {error}")
+            model.context.reporter.info(f"Not with {name}: {error}")
         else:
             exporting.export()
             return name, path
     raise AssertionError("The last server is returned, or its refusal raised.")
 
 
-def _with_export(run: OpenRun, kind: str, chosen: Collection[str]) -> OpenRun:
+def _with_export(model: OpenRun, kind: str, chosen: Collection[str]) -> OpenRun:
     """Return the run set to export this format alone. A GGUF file is in 16 bits, so that it answers as predict does."""
-    config = run.context.config
-    exact = {"quantization": "bf16" if run.run.record["precision"] == "bf16" else "f16"} if kind == "gguf" else {}
+    config = model.context.config
+    exact = {"quantization": "bf16" if model.run.record["precision"] == "bf16" else "f16"} if kind == "gguf" else {}
     settings = ExportSettings([kind], **exact | {name: getattr(config.export, name) for name in chosen})  # type: ignore[arg-type]
-    return replace(run, context=replace(run.context, config=replace(config, export=settings)))
-
-
-def _served(run: OpenRun, name: str, export: Path, scratch: Path) -> Served:
-    config, own = run.context.config, run.prompt_format
-    markup, stops, header = (
-        own.markup,
-        own.token_names(own.stop_token_ids),
-        own.chat.answer_header if own.is_chat else "",
-    )
-    return Served(name, export, scratch, markup, stops, header, config.model.trust_remote_code, run.context.device.kind)
+    return replace(model, context=replace(model.context, config=replace(config, export=settings)))

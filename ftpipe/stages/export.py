@@ -25,6 +25,28 @@ from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.checkpoints import WEIGHTS, read_state
 
+_LOGITS, _EXACT_LOGITS = "logits.npy", "exact_logits.npy"
+
+
+@dataclass(frozen=True)
+class ProbedCheckpoint:
+    """What exports need of a loaded model: its adapter, and the logits that they are checked against."""
+
+    # Identifies the weights by content: training again after the cache was damaged need not round the same way.
+    key: str
+    step: int
+    checkpoint: Path
+    adapter_folder: Path | None
+    # .npy files in fp32, with a row for each of the probe's positions, as the training backend computed them.
+    base_logits: Path
+    tuned_logits: Path
+
+    @property
+    def exact_logits(self) -> list[Path]:
+        """Return the tuned and the base model's files from fp32 arithmetic, if a run in 16 bits has made both."""
+        files = [each.with_name(_EXACT_LOGITS) for each in (self.tuned_logits, self.base_logits)]
+        return files if all(each.exists() for each in files) else []
+
 
 @dataclass(frozen=True)
 class Exported:
@@ -145,27 +167,6 @@ def _what_is_left(failed: str, delivered: list[str], trained: ExportInputs, fold
     return " ".join(filter(None, [*parts, each.failure_advice(trained)]))
 
 
-_LOGITS, _EXACT_LOGITS = "logits.npy", "exact_logits.npy"
-
-
-@dataclass(frozen=True)
-class ProbedCheckpoint:
-    # Identifies the weights by content: training again after the cache was damaged need not round the same way.
-    key: str
-    step: int
-    checkpoint: Path
-    adapter_folder: Path | None
-    # .npy files in fp32, with a row for each of the probe's positions, as the training backend computed them.
-    base_logits: Path
-    tuned_logits: Path
-
-    @property
-    def exact_logits(self) -> list[Path]:
-        """Return the tuned and the base model's files from fp32 arithmetic, if a run in 16 bits has made both."""
-        files = [each.with_name(_EXACT_LOGITS) for each in (self.tuned_logits, self.base_logits)]
-        return files if all(each.exists() for each in files) else []
-
-
 def base_logits(model: LoadedModel) -> Path:
     """Return the file that holds the untrained model's logits."""
     return _probe(model.at(None)).folder / _LOGITS
@@ -184,6 +185,8 @@ def probe_task(model: LoadedModel) -> Task:
 
 
 def _probe(model: LoadedModel) -> Entry:
+    """Return the cache entry with the model's logits on the probe rows, and any adapter."""
+
     def build(work: Work) -> dict[str, Any]:
         spec, backend = model.spec, model.backend
         rows = spec.prompt_format.probe
