@@ -58,7 +58,7 @@ class Chat:
         self._attached.append(ImagePart(image))
 
     def answer(self, said: str, on_text: Callable[[str], None], *, by_base: bool = False) -> str:
-        """Generate an answer, calling `on_text` with the text so far. The base's answers are not added to the history."""
+        """Generate an answer, calling `on_text` with the text so far. The base's answers stay out of the history."""
         question = Message.of("user", *self._attached, said)
         model = self._base if by_base else self._tuned
         stops, tokens = self._format.stop_token_ids, []

@@ -17,7 +17,7 @@ from ftpipe.exporters.checks import Check, Reference
 from ftpipe.exporters.settings import FORMATS, ExportSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.image_processor import ProcessorFiles
-from ftpipe.models.quantization import FourBitFormat, Quantization, four_bit_format
+from ftpipe.models.quantization import FourBitFormat, Quantization
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import Reporter
 
@@ -59,21 +59,14 @@ class ExportInputs:
     settings: ExportSettings
     # The device's 4-bit format, if the method quantizes the base.
     four_bit_format: FourBitFormat | None = None
-    double_quant: bool = True
-    legacy_experts: bool = False
+    # How training quantized the base while loading it. None if it did not, or the base was stored so.
+    quantization: Quantization | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
     has_tools_as_text: bool = False
 
     def processor_in(self, folder: Path) -> ProcessorFiles:
         """Return the image processor saved in an export's folder, so that the check covers that copy too."""
         return ProcessorFiles(folder.name, folder, self.base.config, trust_remote_code=self.trust_remote_code)
-
-    @property
-    def quantization(self) -> Quantization | None:
-        """Return the 4-bit quantization that training applied to the base, or None if it applied none."""
-        if four_bit_format(self.base.config) or not self.four_bit_format:
-            return None
-        return Quantization(self.four_bit_format, self.precision, self.double_quant, self.legacy_experts)
 
     def served_template(self, tokenizer: Any, *, with_system: bool = True) -> Any:
         """Return the chat template to export, with the run's system prompt and variables as its defaults."""

@@ -152,8 +152,7 @@ def _inputs(context: Context, tokens: PromptFormat, checkpoint: Path, adapter: P
         template_date=config.data.template_date,
         settings=config.export,
         four_bit_format=context.four_bit_format,
-        double_quant=config.method.double_quant,
-        legacy_experts=config.method.legacy_experts,
+        quantization=config.method.quantization(context.model.config, context.device),
         template_args=config.data.template_args or {},
         has_tools_as_text=tokens.has_tools_as_text,
     )
