@@ -29,52 +29,11 @@ from ftpipe.pipeline.reporting import count, duration
 from ftpipe.pipeline.versions import NEWEST_TESTED_TORCH, is_untested_torch, package_versions, version_of
 from ftpipe.runs.run import METRICS
 
-
-def main(arguments: list[str]) -> int:
-    subcommand_parser("doctor", __doc__).parse_args(arguments)
-    started, packages, devices = time.monotonic(), installed_packages(), find_devices()
-    # Fenced, so that these lines keep their layout where the table is pasted as Markdown.
-    print("```")
-    _list("system", {platform.platform(): ""})
-    _list("packages", packages)
-    if is_untested_torch(torch := packages["torch"]):
-        print(f"{'':<9} torch {torch} is newer than any that ftpipe was tested with, which is {NEWEST_TESTED_TORCH}")
-    _list("programs", installed_programs())
-    for kind, found in devices.items():
-        print(f"{kind:<9} {describe(kind, found)}")
-    print(f"```\n\n{_row('Device', 'Case', 'Result', 'Seconds', 'Against the plain model on the CPU in fp32')}")
-    print(_row("-" * 6, "-" * 21, "-" * 6, "-" * 7, "-" * 42), flush=True)
-    results = []
-    for each in check_devices(devices):
-        results.append(each)
-        print(
-            _row(each.kind, each.case, "ok" if each.passed else "FAILED", f"{each.seconds:.0f}", each.notes), flush=True
-        )
-    failures = sum(not each.passed for each in results)
-    hardware = {each.kind: f"{each.kind} ({each.hardware})" for each in results if each.hardware}
-    verdict = f"{failures} of {count(len(results), 'case')} FAILED" if failures else f"All {len(results)} cases passed"
-    where, taken = " and ".join(hardware.values()) or "this machine", duration(time.monotonic() - started)
-    print(f"\n{verdict} on {where}, in {taken}.")
-    return int(failures > 0)
-
-
-def _list(title: str, found: dict[str, str | None]) -> None:
-    present = [f"{name} {version}".strip() for name, version in found.items() if version is not None]
-    print(f"{title:<9} {', '.join(present) or 'none'}")
-    if missing := [name for name, version in found.items() if version is None]:
-        print(f"{'':<9} not found: {', '.join(missing)}")
-
-
-def _row(kind: str, case: str, result: str, seconds: str, notes: str) -> str:
-    """Return a row of a Markdown table, which also lines up in a terminal."""
-    return f"| {kind:<6} | {case:<21} | {result:<6} | {seconds:>7} | {notes.replace('|', '/')} |"
-
-
-# How far any step's loss may lie from the CPU's in fp32, relative to it.
+# By precision, the largest relative difference between a step's loss and the loss on the CPU in fp32.
 _LIMITS = {"fp32": 1e-3, "fp16": 5e-3, "bf16": 2e-2}
 # Where a device's 4-bit format is not the CPU's, the two start from different weights.
 _LIMIT_ACROSS_FORMATS = 0.05
-# A letter is a token. This is past the whole numbers that bf16 holds, and past the tiles of attention kernels.
+# In tokens. It exceeds both the integers that bf16 holds exactly and the tiles of attention kernels.
 _LONG_ROW = 1100
 _EXPORTS = "until=export", "export.formats=[adapter,merged]"
 _GRPO = "objective=grpo", "objective.rewards=['FOLDER/rewards.py:spread']", "objective.samples=4"
@@ -89,24 +48,33 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     },
     "mistral": {"sliding_window": 24},
 }
+_PACKAGES = ("datasets", "hydra-core", "deepspeed", "triton", "habana-torch-plugin", "gguf")
+_PROGRAMS = ("nvidia-smi", "hl-smi", "c++", "llama-server", "llama-quantize", "ollama", "sbatch")
+_PLAIN_CPU = f"device={FALLBACK}", "device.precision=fp32", "device.fast_paths=false", "until=train"
+# The losses of so few steps barely show a wrong gradient, so its norm is compared too. Rounding moves that more.
+_TIMES_FOR_THE_NORM = 10
 
 
 @dataclass(frozen=True)
 class Case:
+    """A few training steps that a device must reproduce from the CPU, to within `limit`."""
+
     name: str
     limit: float
-    # FOLDER stands for the place of the inputs.
+    # Overrides for the device's run. FOLDER stands for the folder of the inputs.
     settings: tuple[str, ...]
-    # What only the device's run sets, and all that the CPU's does.
+    # Further overrides for the device's run, such as its precision.
     on_the_device: tuple[str, ...]
+    # Overrides for the reference run.
     on_the_cpu: tuple[str, ...]
 
 
 def cases_for(kind: str, found: DeviceInfo) -> list[Case]:
+    """Return the cases that this kind of device supports."""
     device, usual = DEVICES[kind], fastest_precision(found, DeviceSettings())
 
     def case(name: str, *settings: str, precision: str = usual, only_here: tuple[str, ...] = ()) -> Case:
-        # The default scale would spend these few steps on finding its level.
+        # The default loss scale would overflow, and skip, all of these few steps.
         scale = ["train.loss_scale=128"] if precision == "fp16" else []
         return Case(name, _LIMITS[precision], settings, (f"device.precision={precision}", *scale, *only_here), settings)
 
@@ -123,7 +91,7 @@ def cases_for(kind: str, found: DeviceInfo) -> list[Case]:
         four_bits,
         case("full, checkpointed", "method=full", only_here=("device.gradient_checkpointing=true",)),
         case("DPO", "objective=dpo", "data.path='FOLDER/pairs.jsonl'", "train.lr=1e-4"),
-        # In fp32 a seed draws the CPU's samples.
+        # Only in fp32 does a seed draw the same samples as on the CPU.
         case("GRPO, generating", *_GRPO, "objective.max_new_tokens=4", "train.max_steps=2", precision="fp32"),
         case("sliding window", "model.name='FOLDER/mistral'"),
     ]
@@ -139,7 +107,7 @@ def cases_for(kind: str, found: DeviceInfo) -> list[Case]:
 
 
 def write_inputs(folder: Path) -> list[str]:
-    """Write the models and rows, and return the settings that all cases begin with."""
+    """Write tiny random models and made-up rows, and return the overrides that all cases share."""
     write_toy_model(folder / "llama")
     with quiet_libraries(verbose=False), without_hub_kernels():
         import torch
@@ -161,21 +129,14 @@ def write_inputs(folder: Path) -> list[str]:
     return ["model.name='FOLDER/llama'", "data.path='FOLDER/rows.jsonl'", *settings.split()]
 
 
-_PACKAGES = ("datasets", "hydra-core", "deepspeed", "triton", "habana-torch-plugin", "gguf")
-_PROGRAMS = ("nvidia-smi", "hl-smi", "c++", "llama-server", "llama-quantize", "ollama", "sbatch")
-_PLAIN_CPU = f"device={FALLBACK}", "device.precision=fp32", "device.fast_paths=false", "until=train"
-# The losses of so few steps barely show a wrong gradient, so its norm is compared too. Rounding moves that more.
-_TIMES_FOR_THE_NORM = 10
-
-
 @dataclass(frozen=True)
-class Result:
+class CaseResult:
     kind: str
     case: str
     passed: bool
     seconds: float
     notes: str
-    # The device's own name for itself, if the run got that far.
+    # The device's product name, if the run got that far.
     hardware: str = ""
 
 
@@ -190,66 +151,62 @@ def installed_packages() -> dict[str, str | None]:
     return {**package_versions(), **{name: version_of(name) for name in _PACKAGES}}
 
 
-def installed_programs() -> dict[str, str | None]:
-    """Map each optional program to an empty version, or to None if it is not on the PATH."""
-    return {name: shutil.which(name) and "" for name in _PROGRAMS}
-
-
-def find_devices() -> dict[str, DeviceInfo]:
-    return {kind: each.find() for kind, each in DEVICES.items()}
-
-
-def describe(kind: str, found: DeviceInfo) -> str:
-    """Say what was found, or why the device cannot be used."""
+def _describe(kind: str, found: DeviceInfo) -> str:
+    """Say how many devices of this kind were found, or why the kind cannot be used."""
     if found.obstacle:
         return found.obstacle
     return count(found.count, ACCELERATORS[kind].noun) if found.count else f"usable, on {platform.machine()}"
 
 
-def check_devices(found: dict[str, DeviceInfo]) -> Iterator[Result]:
-    """Yield each case's result as it finishes. Where there are cards, only they are checked."""
+def check_devices(found: dict[str, DeviceInfo]) -> Iterator[CaseResult]:
+    """Yield each case's result as it finishes. The CPU is checked only if there is no accelerator."""
     present = {kind: each for kind, each in found.items() if not each.obstacle}
     cards = {kind: each for kind, each in present.items() if each.count}
     cases = {kind: cases_for(kind, each) for kind, each in (cards or present).items()}
     for kind in cards:
         # Also for the CPU's process, in which transformers may load the card's runtime.
         DEVICES[kind].set_environment(None)
-    with tempfile.TemporaryDirectory() as scratch, _process() as host:
+    with tempfile.TemporaryDirectory() as scratch, _new_process() as host:
         folder = Path(scratch)
         inputs = host.submit(write_inputs, folder).result()
-        # The CPU works out its answers while the device runs.
+        # The CPU trains the reference runs while the device trains its own.
         distinct = dict.fromkeys(case.on_the_cpu for own in cases.values() for case in own)
-        answers = {each: host.submit(_train, [*inputs, *each, *_PLAIN_CPU], folder) for each in distinct}
+        references = {each: host.submit(_train, [*inputs, *each, *_PLAIN_CPU], folder) for each in distinct}
         for kind, own in cases.items():
-            yield from _check_device(kind, own, [*inputs, f"device={kind}"], folder, answers)
+            yield from _check_device(kind, own, [*inputs, f"device={kind}"], folder, references)
 
 
-def _process() -> ProcessPoolExecutor:
+def _new_process() -> ProcessPoolExecutor:
     # A device reads its environment when torch is first imported, and its crash should not end the report.
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def _check_device(
-    kind: str, cases: list[Case], common: list[str], folder: Path, answers: dict[tuple[str, ...], "Future[_Training]"]
-) -> Iterator[Result]:
+    kind: str,
+    cases: list[Case],
+    common: list[str],
+    folder: Path,
+    references: dict[tuple[str, ...], "Future[_Training]"],
+) -> Iterator[CaseResult]:
+    """Train the cases in a child process, which is replaced if a case crashes it."""
     with ExitStack() as processes:
-        process = processes.enter_context(_process())
+        process = processes.enter_context(_new_process())
         for case in cases:
             started = time.monotonic()
             try:
                 run = process.submit(_train, [*common, *case.settings, *case.on_the_device], folder).result()
-                passed, notes = _judge(run, answers[case.on_the_cpu].result(), case.limit)
+                passed, notes = _judge(run, references[case.on_the_cpu].result(), case.limit)
                 hardware = run.record["training"]["hardware"]
             except BrokenExecutor:
                 passed, notes, hardware = False, "the process crashed", ""
-                process = processes.enter_context(_process())
+                process = processes.enter_context(_new_process())
             except Exception as error:  # Whatever a device does wrong is a finding.
                 passed, notes, hardware = False, first_line(error).replace(f"{folder}/", ""), ""
-            yield Result(kind, case.name, passed, time.monotonic() - started, notes, hardware)
+            yield CaseResult(kind, case.name, passed, time.monotonic() - started, notes, hardware)
 
 
 def _train(overrides: list[str], folder: Path) -> _Training:
-    # Each in a cache of its own, or the fast paths would be served the plain path's result.
+    # Each run gets its own cache, or a run with fast paths would reuse the plain run's result.
     own = tempfile.mkdtemp(dir=folder)
     places = f"cache='{own}/cache'", f"data_cache='{folder}/data'", f"output='{own}/run'"
     # A case's own settings replace the common ones.
@@ -259,9 +216,9 @@ def _train(overrides: list[str], folder: Path) -> _Training:
     return _Training(record, [json.loads(line) for line in lines])
 
 
-def _judge(run: _Training, answer: _Training, limit: float) -> tuple[bool, str]:
-    """Return whether the device's run passed, and what to tell of it."""
-    facts, loss, norm = run.record["training"], _gap(run, answer, "loss"), _gap(run, answer, "grad_norm")
+def _judge(run: _Training, reference: _Training, limit: float) -> tuple[bool, str]:
+    """Compare the device's run with the reference. Return whether it passed, and the notes for the table."""
+    facts, loss, norm = run.record["training"], _gap(run, reference, "loss"), _gap(run, reference, "grad_norm")
     faults = [] if loss <= limit and norm <= _TIMES_FOR_THE_NORM * limit else ["it learns otherwise than the CPU"]
     faults += [f"no {path}: {reason}" for path, reason in facts["refused_fast_paths"].items()]
     checks = {name: export["check"] for name, export in run.record.get("exports", {}).items()}
@@ -274,8 +231,50 @@ def _judge(run: _Training, answer: _Training, limit: float) -> tuple[bool, str]:
     return not faults, "; ".join(notes)
 
 
-def _gap(run: _Training, answer: _Training, figure: str) -> float:
+def _gap(run: _Training, reference: _Training, figure: str) -> float:
     """Return a figure's largest relative difference in any step. A step that overflowed has no norm, and gives NaN."""
-    found, wanted = (np.array([line[figure] for line in each.metrics], float) for each in (run, answer))
+    found, wanted = (np.array([line[figure] for line in each.metrics], float) for each in (run, reference))
     # GRPO's loss is near zero.
     return float((abs(found - wanted) / np.maximum(abs(wanted), 1 if figure == "loss" else 1e-6)).max())
+
+
+def main(arguments: list[str]) -> int:
+    subcommand_parser("doctor", __doc__).parse_args(arguments)
+    started, packages = time.monotonic(), installed_packages()
+    devices = {kind: each.find() for kind, each in DEVICES.items()}
+    # Fenced, so that these lines keep their layout where the table is pasted as Markdown.
+    print("```")
+    _print_found("system", {platform.platform(): ""})
+    _print_found("packages", packages)
+    if is_untested_torch(torch := packages["torch"]):
+        print(f"{'':<9} torch {torch} is newer than any that ftpipe was tested with, which is {NEWEST_TESTED_TORCH}")
+    _print_found("programs", {name: "" if shutil.which(name) else None for name in _PROGRAMS})
+    for kind, found in devices.items():
+        print(f"{kind:<9} {_describe(kind, found)}")
+    print(f"```\n\n{_row('Device', 'Case', 'CaseResult', 'Seconds', 'Against the plain model on the CPU in fp32')}")
+    print(_row("-" * 6, "-" * 21, "-" * 6, "-" * 7, "-" * 42), flush=True)
+    results = []
+    for each in check_devices(devices):
+        results.append(each)
+        print(
+            _row(each.kind, each.case, "ok" if each.passed else "FAILED", f"{each.seconds:.0f}", each.notes), flush=True
+        )
+    failures = sum(not each.passed for each in results)
+    hardware = {each.kind: f"{each.kind} ({each.hardware})" for each in results if each.hardware}
+    verdict = f"{failures} of {count(len(results), 'case')} FAILED" if failures else f"All {len(results)} cases passed"
+    where, taken = " and ".join(hardware.values()) or "this machine", duration(time.monotonic() - started)
+    print(f"\n{verdict} on {where}, in {taken}.")
+    return int(failures > 0)
+
+
+def _print_found(title: str, found: dict[str, str | None]) -> None:
+    """Print the names that have a version, and then the missing ones, whose version is None."""
+    present = [f"{name} {version}".strip() for name, version in found.items() if version is not None]
+    print(f"{title:<9} {', '.join(present) or 'none'}")
+    if missing := [name for name, version in found.items() if version is None]:
+        print(f"{'':<9} not found: {', '.join(missing)}")
+
+
+def _row(kind: str, case: str, result: str, seconds: str, notes: str) -> str:
+    """Return a row of a Markdown table, which also lines up in a terminal."""
+    return f"| {kind:<6} | {case:<21} | {result:<6} | {seconds:>7} | {notes.replace('|', '/')} |"

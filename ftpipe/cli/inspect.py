@@ -1,4 +1,4 @@
-"""ftpipe inspect: the rows as the model will see them."""
+"""`ftpipe inspect`: every row as the model will see it, in file order. It stores no tokens and loads no weights."""
 
 import hashlib
 import json
@@ -33,10 +33,10 @@ from ftpipe.stages.prepare import prepare
 from ftpipe.stages.tokenize import load_encoder
 from ftpipe.training.objective import sequence_names
 
-NO_LOSS = -100
-_TRAINED = "black on green"
+_NO_LOSS = -100
+_TRAINED_STYLE = "black on green"
 _SHOWN_CHARACTERS, _SHOWN_SEQUENCES = 1200, 3
-_BINS, _BAR = 8, 40
+_BINS, _BAR_WIDTH = 8, 40
 _SAMPLES, _EXAMPLES, _MOST_NEW_LEFTOVERS = 3, 5, 1000
 
 
@@ -51,6 +51,8 @@ class SourceRow(NamedTuple):
 
 @dataclass
 class Survey:
+    """Statistics of all the rows, and the first few usable ones."""
+
     samples: list[SourceRow] = field(default_factory=list)
     # How many sequences have each length.
     lengths: Counter[int] = field(default_factory=Counter)
@@ -58,11 +60,13 @@ class Survey:
     # How many rows have images, are rated good or bad, or are prompts with a reference or without.
     kinds: Counter[str] = field(default_factory=Counter)
     counts: dict[str, Any] = field(default_factory=dict)
-    # The first few row numbers, under the names of the counts.
+    # For each name in `counts`, the numbers of the first few such rows.
     examples: dict[str, list[int]] = field(default_factory=dict)
 
 
 class Inspection:
+    """Tokenizes the rows one after another, as training would, without keeping them."""
+
     def __init__(self, request: DataRequest) -> None:
         self._request, self.sequence_names = request, sequence_names(request.objective.build())
         self.prepared = prepare(request)
@@ -82,8 +86,9 @@ class Inspection:
             digests.append(_digest(row.sequences))
             if row.sequences and len(survey.samples) < _SAMPLES:
                 survey.samples.append(row)
-            survey.kinds.update(filter(None, [kind_of(row.details)]))
-            survey.kinds.update(["with images"] * any(each.spans for each in row.sequences))
+            survey.kinds.update(filter(None, [_kind_of(row.details)]))
+            if any(each.spans for each in row.sequences):
+                survey.kinds["with images"] += 1
             for each in row.sequences:
                 survey.lengths[len(each)] += 1
                 survey.labelled += int(np.count_nonzero(each.loss_mask))
@@ -92,7 +97,7 @@ class Inspection:
         flags, identities = np.array(all_flags, np.uint16), np.array(digests, np.uint64)
         repeats = identities != 0
         repeats[np.unique(identities, return_index=True)[1]] = False
-        evaluated = self._evaluated()
+        evaluated = self._evaluation_digests()
         shared = np.isin(identities, np.array(evaluated, np.uint64))
         survey.counts = {**count_flags(flags), "duplicates": int(repeats.sum()), "shared": int(shared.sum())}
         marked = {name.lower(): flags & flag.value for name, flag in Flag.__members__.items()} | {"duplicates": repeats}
@@ -104,7 +109,7 @@ class Inspection:
         survey.examples = {name: (np.flatnonzero(rows)[:_EXAMPLES] + 1).tolist() for name, rows in marked.items()}
         return survey
 
-    def _evaluated(self) -> list[int]:
+    def _evaluation_digests(self) -> list[int]:
         rows = self._rows_of(self.bounded.evaluation) if self.bounded.evaluation else ()
         return [_digest(row.sequences) for row in rows if row.sequences]
 
@@ -127,7 +132,7 @@ class Inspection:
             check_new_leftovers(news[:_MOST_NEW_LEFTOVERS], feed, data, self._request.reporter)
 
     def _head_of_streams(self) -> Feed:
-        """Read each stream as far as training could reach, since it may have no end."""
+        """Return each stream's rows as far as training could reach, since a stream may have no end."""
         request, limit = self._request, (self.bounded.target or 0) + self.bounded.held_out
 
         def rows() -> Iterator[PlacedRow]:
@@ -137,7 +142,8 @@ class Inspection:
         return StreamFeed(rows, request.data_store.root / "streams" / key, request.sources)
 
 
-def kind_of(details: Mapping[str, Any]) -> str:
+def _kind_of(details: Mapping[str, Any]) -> str:
+    """Name a rated row's rating, or say whether a prompt has a reference answer."""
     if "is_good" in details:
         return "rated good" if details["is_good"] else "rated bad"
     return "" if not details else "with a reference" if details["reference"] else "without a reference"
@@ -157,7 +163,7 @@ def inspect(composed: Composed, reporter: Reporter, as_json: bool) -> None:
     with reporter.progress("reading rows", inspection.feed.length) as progress:
         survey = inspection.survey(progress)
     console = Console(soft_wrap=True, markup=False, highlight=False, emoji=False)
-    # Brackets show what is trained wherever colour cannot.
+    # Without colour, brackets mark the trained tokens.
     brackets = ("", "") if console.color_system and not console.no_color else ("⟦", "⟧")
     if brackets[0] and not console.encoding.startswith("utf"):
         brackets = ("[[", "]]")
@@ -172,7 +178,7 @@ def _print_json(inspection: Inspection, reporter: Reporter) -> None:
     for row in inspection.rows():
         flags.append(row.flags)
         for number, sequence in enumerate(row.sequences):
-            ids, labels = sequence.ids, np.where(sequence.loss_mask, sequence.ids, NO_LOSS)
+            ids, labels = sequence.ids, np.where(sequence.loss_mask, sequence.ids, _NO_LOSS)
             side: dict[str, Any] = {"side": inspection.sequence_names[number]} if inspection.sequence_names else {}
             side |= {name: row.details[name] for name in ("is_good", "reference") if name in row.details}
             if sequence.spans:
@@ -185,7 +191,7 @@ def _print_json(inspection: Inspection, reporter: Reporter) -> None:
 
 
 def _samples(inspection: Inspection, survey: Survey, brackets: tuple[str, str]) -> Iterator[Text]:
-    marked = Text("trained".join(brackets), _TRAINED)
+    marked = Text("trained".join(brackets), _TRAINED_STYLE)
     legend: list[str | Text] = (
         ["Trained tokens look like this: ", marked] if survey.labelled else ["The model writes what follows each."]
     )
@@ -197,8 +203,8 @@ def _samples(inspection: Inspection, survey: Survey, brackets: tuple[str, str]) 
             part = f", sequence {number} of {len(row.sequences)}" if len(row.sequences) > 1 else ""
             if inspection.sequence_names:
                 part = f", {inspection.sequence_names[number - 1]}"
-            part += f", {kind_of(row.details)}" if "is_good" in row.details else ""
-            trained = f", {labelled.sum():,} trained" * bool(labelled.any())
+            part += f", {_kind_of(row.details)}" if "is_good" in row.details else ""
+            trained = f", {labelled.sum():,} trained" if labelled.any() else ""
             if media:
                 trained += (
                     f", {sum(each.stop - each.start for each in media):,} for {count(len(media), 'image')} (abridged)"
@@ -211,6 +217,7 @@ def _samples(inspection: Inspection, survey: Survey, brackets: tuple[str, str]) 
 
 
 def _highlighted(tokenizer: Any, tokens: TokenSequence, brackets: tuple[str, str]) -> Text:
+    """Decode a sequence, with its trained tokens marked and long stretches shortened."""
     text, start = Text(), 0
     for labelled, run in groupby(tokens.loss_mask.tolist()):
         stop = start + len(list(run))
@@ -219,7 +226,7 @@ def _highlighted(tokenizer: Any, tokens: TokenSequence, brackets: tuple[str, str
             half = _SHOWN_CHARACTERS // 2
             piece = f"{piece[:half]} [... {hidden:,} characters ...] {piece[-half:]}"
         piece = printable(piece)
-        text.append(piece.join(brackets) if labelled else piece, _TRAINED if labelled else None)
+        text.append(piece.join(brackets) if labelled else piece, _TRAINED_STYLE if labelled else None)
         start = stop
     return text
 
@@ -233,20 +240,21 @@ def _histogram(lengths: Counter[int]) -> Iterator[str]:
         bins[(length - 1) // width] += number
     yield "\nSequences by length in tokens"
     for index in range(min(bins), max(bins) + 1):
-        bar = "#" * -(-bins[index] * _BAR // max(bins.values()))
+        bar = "#" * -(-bins[index] * _BAR_WIDTH // max(bins.values()))
         yield f"{f'{index * width + 1}-{(index + 1) * width}':>13}  {bins[index]:>9,}  {bar}".rstrip()
 
 
 def _tally(inspection: Inspection, survey: Survey) -> Iterator[str]:
+    """Yield the table of how many rows were read, cut, dropped or repeated."""
     counts, lengths = survey.counts, survey.lengths
 
     def line(label: str, number: int, name: str = "") -> str:
         rows = survey.examples.get(name)
-        which = f"  (row {', '.join(map(str, rows))}{', ...' * (number > len(rows))})" if rows else ""
+        which = f"  (row {', '.join(map(str, rows))}{', ...' if number > len(rows) else ''})" if rows else ""
         return f"  {label:<34}{number:>11,}{which}"
 
     if tokens := sum(length * number for length, number in lengths.items()):
-        share = f", {survey.labelled / tokens:.0%} trained" * bool(survey.labelled)
+        share = f", {survey.labelled / tokens:.0%} trained" if survey.labelled else ""
         yield (
             f"\n{count(lengths.total(), 'sequence')}, {count(tokens, 'token')}{share}. "
             f"The longest has {max(lengths):,}; data.max_length is {inspection.encoder.max_length:,}."

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import yaml
 
 from ftpipe.cli.arguments import Parser
-from ftpipe.commands.run import announced, as_far_as_finished, run_composed
+from ftpipe.commands.run import make_display, resolve_chain, run_composed
 from ftpipe.config.compose import compose, for_hydra
 from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.overrides import parse_overrides
@@ -147,11 +147,11 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
     elif inspecting:
         from ftpipe.cli.inspect import inspect
 
-        *_, (composed, _) = as_far_as_finished(first_trial(app, options.overrides))
+        *_, (composed, _) = resolve_chain(first_trial(app, options.overrides))
         if owns_process:
             _do_without_torch(composed.config)
         with quiet_libraries(verbose=composed.config.log_level == "debug"), explain_write_failures(Path.cwd()):
-            inspect(composed, announced(composed), options.json)
+            inspect(composed, make_display(composed), options.json)
     elif options.multirun or holds_a_sweep(app, options.overrides):
         return _sweep(options.overrides, app)
     else:
@@ -212,7 +212,7 @@ def show_config(app: HydraApp, options: Namespace) -> None:
     """Print what --cfg or --info asks for, using the config that ftpipe would run."""
     typed = parse_overrides(options.overrides, app.parser, sweep=False)
     composed = first_trial(app, [each.line for each in typed if options.cfg == "job" or not each.is_for_hydra])
-    announced(composed)
+    make_display(composed)
     values = values_in_effect(composed.config)
     if composed.link:
         values |= {composed.link[0]: composed.link[1], LINKS[composed.link[0]]: None}

@@ -11,25 +11,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.cli.arguments import byte_count, subcommand_parser
-from ftpipe.commands.run import announced, as_far_as_finished, checked_context, options_for
+from ftpipe.commands.run import checked_context, make_display, options_for, resolve_chain
 from ftpipe.config.compose import Composed
 from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.sweep import first_trial
 from ftpipe.data.sequences import Row
-from ftpipe.estimate.resources import ResourceEstimate, expected_rate, throughput_key
+from ftpipe.estimate.resources import ResourceEstimate
 from ftpipe.models.library_setup import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import explain_write_failures
 from ftpipe.pipeline.reporting import Reporter, count, duration, size
 from ftpipe.reports.console import printable
-from ftpipe.runs.context import Context
 from ftpipe.runs.lineage import ContinuedRun
 from ftpipe.stages.banner import checkpointing_in_words
 from ftpipe.stages.preflight import check_exports, check_output
 from ftpipe.stages.runner import RunState, folder_for, preview_stages, stages_until
 from ftpipe.stages.train import batches_of, saved_step
 from ftpipe.training.batches import TokenRows
-from ftpipe.training.needs import ReferenceLogProbs, Sampler, Teacher
+from ftpipe.training.needs import Sampler, Teacher
 from ftpipe.training.objective import need_of
+
+_ROWS_LOOKED_AT = 1000
+# A shard stores an id and a label for each token.
+_BYTES_PER_TOKEN = 5
+_STATUS_WORDS = {"new": "will run", "partial": "will resume", "cached": "cached"}
 
 
 def main(arguments: list[str]) -> int:
@@ -40,7 +44,7 @@ def main(arguments: list[str]) -> int:
     add_config_flags(parser)
     options = parser.parse_intermixed_args(arguments)
     composed = first_trial(HydraApp(options.config_dir, options.config_name), options.overrides)
-    config, display = composed.config, announced(composed)
+    config, display = composed.config, make_display(composed)
     quiet = quiet_libraries(verbose=config.log_level == "debug")
     with quiet, explain_write_failures(Path(config.cache or "")), fewer_collections():
         *earlier, last = plans = plan_chain(composed, display, options.memory)
@@ -55,58 +59,9 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _lines(plan: dict[str, Any]) -> Iterator[str]:
-    for name, stage in plan["stages"].items():
-        yield f"{name:<9} {stage['status']}" + (f" ({stage['reason']})" if stage["reason"] else "")
-    trained, about = plan["trainable_parameters"], "about " * bool(plan["sampled_rows"])
-    yield f"\nmodel     {plan['model']}"
-    yield f"trainable {trained:,} parameters; the model has {plan['parameters']:,}"
-    if plan["objective_note"]:
-        yield f"objective {plan['objective']}. {plan['objective_note']}"
-    ranks = f", {count(plan['ranks'], 'rank')} under {plan['engine']}" if plan["ranks"] > 1 else ""
-    absent = "" if plan["device_is_here"] else " (not on this machine)"
-    yield f"device    {plan['device']}{absent}, {plan['precision']}{ranks}"
-    of_all = f" of {plan['available_rows']:,}" if (plan["available_rows"] or 0) > plan["rows"] else ""
-    yield f"rows      {about}{plan['rows']:,}{of_all} for training, {plan['eval_rows']:,} for evaluation"
-    if plan["images"]:
-        yield f"images    {about}{plan['images']:,}"
-    sampled = f"; judging by the first {count(plan['sampled_rows'], 'row')}" if about else ""
-    yield f"steps     {about}{plan['steps']:,}"
-    about = "up to " if plan["samples_completions"] else about
-    yield f"tokens    {about}{plan['tokens']:,}, at most {plan['longest']:,} in a sequence{sampled}"
-    checkpointing = checkpointing_in_words(plan["checkpointed_share"], plan["offloads_activations"])
-    yield f"batching  micro-batches of up to {plan['max_tokens']:,} tokens, gradient checkpointing {checkpointing}"
-
-    memory, disk, time = plan["memory"], plan["disk"], plan["time"]
-    verdict = "add --memory 24GB, or your GPU's, to see whether that fits"
-    if memory["available"]:
-        verdict = f"{'fits' if memory['fits'] else 'does not fit'} in {size(memory['available'])}"
-    yield f"\nmemory    {size(memory['peak'])} at the peak{' for each rank' * bool(ranks)}; {verdict}"
-    yield from _parts(memory["parts"])
-    yield f"disk      up to {size(disk['total'])}" if disk["total"] else "disk      nothing more"
-    yield from _parts(disk["parts"])
-    if time is None:
-        like = f"a run of {plan['objective']}" if plan["samples_completions"] else "a run"
-        yield f"time      unknown until {like} on this device has used this cache"
-    elif time["seconds"]:
-        about = "up to" if plan["samples_completions"] else "about"
-        yield f"time      {about} {duration(time['seconds'])} of steps, {time['basis']}"
-    yield f"folder    {plan['path']}"
-
-
-def _parts(parts: dict[str, int]) -> Iterator[str]:
-    return (f"  {name:<12}{size(amount):>10}" for name, amount in parts.items())
-
-
-_ROWS_LOOKED_AT = 1000
-# An id and a label.
-_BYTES_PER_TOKEN = 5
-_STATUS_WORDS = {"new": "will run", "partial": "will resume", "cached": "cached"}
-
-
 @dataclass(frozen=True)
 class _RepeatedRows:
-    """Stands in for all the usable rows, by repeating a sample."""
+    """A sample of tokenized rows, repeated to `total` rows so that it stands in for all the data."""
 
     sample: TokenRows
     total: int
@@ -128,7 +83,7 @@ class _RepeatedRows:
 def plan_chain(composed: Composed, reporter: Reporter, memory: int | None) -> list[dict[str, Any]]:
     """Plan each run of a chain, oldest first. If a run's parent is not trained yet, the parent's base stands in."""
     plans: list[dict[str, Any]] = []
-    for run, has_its_model in as_far_as_finished(composed):
+    for run, has_its_model in resolve_chain(composed):
         with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             waits_for = None if has_its_model else plans[-1]["name"]
             plans.append(_plan_run(run, reporter, memory, waits_for, Path(scratch)))
@@ -138,6 +93,7 @@ def plan_chain(composed: Composed, reporter: Reporter, memory: int | None) -> li
 def _plan_run(
     composed: Composed, reporter: Reporter, memory: int | None, waits_for: str | None, scratch: Path
 ) -> dict[str, Any]:
+    """Return one run's plan, as --json prints it. `waits_for` names its parent, if that is not trained yet."""
     context, options = checked_context(composed, reporter, is_dry_run=True), options_for(composed)
     config, folder = context.config, folder_for(context, options)
     if not waits_for:
@@ -206,7 +162,7 @@ def _plan_run(
             "change": change and change[0],
         },
         "disk": {"total": sum(disk.values()), "parts": {part: amount for part, amount in disk.items() if amount}},
-        "time": _time(context, estimate, tokens, share_left, batches.total_rows / len(rows)),
+        "time": estimate.time(tokens, batches.total_rows / len(rows), share_left),
         "warnings": list(filter(None, [estimate.shortage(), estimate.disk_shortage(batches.steps, folder)])),
     }
 
@@ -239,23 +195,45 @@ def _disk(estimate: ResourceEstimate, rows: TokenRows, steps: int, cached: set[s
     return disk
 
 
-def _time(
-    context: Context, estimate: ResourceEstimate, tokens: float, left: float, epochs: float
-) -> dict[str, Any] | None:
-    """Estimate the time of the steps that are left, and of what they need of a reference or a teacher."""
-    device, config = estimate.setup.device, context.config
-    known = context.store.get(throughput_key(context))
-    objective = estimate.setup.objective
-    if not known and (device.type.find().obstacle or need_of(objective, Sampler)):
-        return None
-    rate = known["rate"] if known else expected_rate(device, config.device)
-    # Ranks on a CPU share the cores that were just timed.
-    rate *= estimate.ranks if known or device.count else 1
-    # A forward pass is about a third of a step. The reference's and the teacher's are made once.
-    teacher = estimate.teacher_stats if not need_of(objective, Sampler) else None
-    passes = teacher.parameters / estimate.stats.parameters if teacher else int(ReferenceLogProbs() in objective.needs)
-    tokens += tokens * passes / 3 / max(config.train.epochs or 1, 1)
-    basis = f"as measured on {known['hardware']}" if known else "judging by a matrix product on this device"
-    flops = tokens * estimate.flops_per_token(estimate.memory.execution)
-    flops += estimate.images.flops(epochs) if estimate.images else 0
-    return {"seconds": round(flops * left / rate, 1), "basis": basis}
+def _lines(plan: dict[str, Any]) -> Iterator[str]:
+    """Yield the plan as lines of text."""
+    for name, stage in plan["stages"].items():
+        yield f"{name:<9} {stage['status']}" + (f" ({stage['reason']})" if stage["reason"] else "")
+    trained, about = plan["trainable_parameters"], "about " if plan["sampled_rows"] else ""
+    yield f"\nmodel     {plan['model']}"
+    yield f"trainable {trained:,} parameters; the model has {plan['parameters']:,}"
+    if plan["objective_note"]:
+        yield f"objective {plan['objective']}. {plan['objective_note']}"
+    ranks = f", {count(plan['ranks'], 'rank')} under {plan['engine']}" if plan["ranks"] > 1 else ""
+    absent = "" if plan["device_is_here"] else " (not on this machine)"
+    yield f"device    {plan['device']}{absent}, {plan['precision']}{ranks}"
+    of_all = f" of {plan['available_rows']:,}" if (plan["available_rows"] or 0) > plan["rows"] else ""
+    yield f"rows      {about}{plan['rows']:,}{of_all} for training, {plan['eval_rows']:,} for evaluation"
+    if plan["images"]:
+        yield f"images    {about}{plan['images']:,}"
+    sampled = f"; judging by the first {count(plan['sampled_rows'], 'row')}" if about else ""
+    yield f"steps     {about}{plan['steps']:,}"
+    about = "up to " if plan["samples_completions"] else about
+    yield f"tokens    {about}{plan['tokens']:,}, at most {plan['longest']:,} in a sequence{sampled}"
+    checkpointing = checkpointing_in_words(plan["checkpointed_share"], plan["offloads_activations"])
+    yield f"batching  micro-batches of up to {plan['max_tokens']:,} tokens, gradient checkpointing {checkpointing}"
+
+    memory, disk, time = plan["memory"], plan["disk"], plan["time"]
+    verdict = "add --memory 24GB, or your GPU's, to see whether that fits"
+    if memory["available"]:
+        verdict = f"{'fits' if memory['fits'] else 'does not fit'} in {size(memory['available'])}"
+    yield f"\nmemory    {size(memory['peak'])} at the peak{' for each rank' if ranks else ''}; {verdict}"
+    yield from _parts(memory["parts"])
+    yield f"disk      up to {size(disk['total'])}" if disk["total"] else "disk      nothing more"
+    yield from _parts(disk["parts"])
+    if time is None:
+        like = f"a run of {plan['objective']}" if plan["samples_completions"] else "a run"
+        yield f"time      unknown until {like} on this device has used this cache"
+    elif time["seconds"]:
+        about = "up to" if plan["samples_completions"] else "about"
+        yield f"time      {about} {duration(time['seconds'])} of steps, {time['basis']}"
+    yield f"folder    {plan['path']}"
+
+
+def _parts(parts: dict[str, int]) -> Iterator[str]:
+    return (f"  {name:<12}{size(amount):>10}" for name, amount in parts.items())

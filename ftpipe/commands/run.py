@@ -1,4 +1,4 @@
-"""The default command: one run."""
+"""The default command: one run, after the chain of earlier recipes that it builds on."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +35,7 @@ def run_once(overrides: Sequence[str], app: HydraApp | None = None, on_step: OnS
 
 
 def on_first_rank(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Call `run` on the first of the processes that torchrun or srun started. The others serve it meanwhile."""
+    """Call `run` on rank 0. Any other processes that torchrun or srun started act as its workers meanwhile."""
     join()
     if is_follower():
         return {"status": "failed" if follow() else "done", "path": None}
@@ -48,7 +48,8 @@ def on_first_rank(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         dismiss(ExitStatus(status))
 
 
-def announced(composed: Composed, label: str = "") -> Display:
+def make_display(composed: Composed, label: str = "") -> Display:
+    """Return a display at the config's log level, after printing the notes from composing the config."""
     display = Display(composed.config.log_level, label=label)
     for note in composed.notes:
         display.info(note)
@@ -56,29 +57,30 @@ def announced(composed: Composed, label: str = "") -> Display:
 
 
 def run_composed(composed: Composed, options: RunOptions | None = None) -> dict[str, Any]:
-    """Run the recipes that it depends on, and then itself. What is cached is skipped."""
+    """Run a config's chain of earlier recipes and then the config itself. Return the last run's record."""
     options = options or RunOptions()
     enforce_facts(composed.config, {SWEEP: options.is_trial}, warn=Display(composed.config.log_level).warn)
-    chain, display = chain_of(composed), Display(composed.config.log_level, label=options.label)
-    if chain[1:]:
+    chain, display = _chain_of(composed), Display(composed.config.log_level, label=options.label)
+    is_chain = len(chain) > 1
+    if is_chain:
         with command_scope(composed.config, Path(composed.config.output or "runs")):
-            check_chain(chain)
+            _check_chain(chain)
     folder = ""
     for number, each in enumerate(chain, 1):
         own = each.earlier.then(folder) if each.earlier else each
-        if chain[1:]:
+        if is_chain:
             display.info(f"\nRun {number} of {len(chain)} in the chain: {each.name}")
         if each is composed:
             return _run(replace(own, name=composed.name, is_under_output=options.is_trial), options)
         link = chain[number].earlier
         as_base = RunOptions(label=options.label, pause=Pause(step=link.step) if link and link.step else None)
-        folder = _run(placed_beside(own, composed), as_base)["path"]
+        folder = _run(_placed_beside(own, composed), as_base)["path"]
     raise AssertionError("A chain ends with its own run.")
 
 
 def _run(composed: Composed, options: RunOptions) -> dict[str, Any]:
     started = time.perf_counter()
-    display = announced(composed, options.label)
+    display = make_display(composed, options.label)
     with command_scope(composed.config, Path(composed.config.output or "runs")):
         context = checked_context(composed, display)
         if composed.config.trains:
@@ -100,24 +102,24 @@ def checked_context(composed: Composed, reporter: Reporter, *, is_dry_run: bool 
 
 
 def options_for(composed: Composed, options: RunOptions | None = None) -> RunOptions:
-    """Return the options with the run's name, command line and place filled in."""
+    """Return the options with the run's name, command line and folder placement filled in."""
     return replace(
         options or RunOptions(), name=composed.name, command=composed.command, is_under_output=composed.is_under_output
     )
 
 
-def chain_of(composed: Composed) -> list[Composed]:
-    """Return the chain's runs, oldest first. Those after the first have a stand-in for their model."""
-    return [*(chain_of(composed.earlier.composed) if composed.earlier else []), composed]
+def _chain_of(composed: Composed) -> list[Composed]:
+    """Return the chain's runs, oldest first. Each later run has a placeholder for its parent as model.name."""
+    return [*(_chain_of(composed.earlier.composed) if composed.earlier else []), composed]
 
 
-def placed_beside(earlier: Composed, last: Composed) -> Composed:
-    """Return an earlier run with its folder under the one that holds the last run's, or the sweep's."""
+def _placed_beside(earlier: Composed, last: Composed) -> Composed:
+    """Return an earlier run of a chain, set to put its folder beside the last run's."""
     output = last.config.output and str(user_path(last.config.output).parent)
     return replace(earlier, config=replace(earlier.config, output=output), command=last.command, is_under_output=True)
 
 
-def check_chain(chain: list[Composed]) -> None:
+def _check_chain(chain: list[Composed]) -> None:
     """Refuse a later run's missing file or bad rows now, and not after the earlier ones have trained."""
     for composed in chain:
         if composed.config.engine.node_rank is not None:
@@ -126,18 +128,19 @@ def check_chain(chain: list[Composed]) -> None:
         prepare(checked_context(composed, Display("error")).data)
 
 
-def as_far_as_finished(composed: Composed) -> Iterator[tuple[Composed, bool]]:
-    """Yield each run of the chain, and whether it has its real model. That takes all before it to be finished."""
+def resolve_chain(composed: Composed) -> Iterator[tuple[Composed, bool]]:
+    """Yield each run of the chain, and whether all its parents are trained, so that it has its real model."""
     result: Path | None = None
-    for at, each in enumerate(chain_of(composed)):
+    for at, each in enumerate(_chain_of(composed)):
         is_real = not at or result is not None
         own = each.earlier.then(str(result)) if each.earlier and result else each
-        own = own if each is composed else placed_beside(own, composed)
+        own = own if each is composed else _placed_beside(own, composed)
         yield own, is_real
-        result = _finished(own) if is_real and each is not composed else None
+        result = _trained_folder(own) if is_real and each is not composed else None
 
 
-def _finished(composed: Composed) -> Path | None:
+def _trained_folder(composed: Composed) -> Path | None:
+    """Return the run's folder if it is trained, without running anything."""
     context = without_idle_settings(Context(composed.config, Display("error"), is_dry_run=True), composed.inherited)
     if context.processor:
         retire_edited_images(context.data, bound(context.data, prepare(context.data)))

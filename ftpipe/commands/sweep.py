@@ -1,23 +1,23 @@
-"""`ftpipe -m`: launching the trials, and collecting their results."""
+"""`ftpipe -m`: launching a sweep's trials, stopping the losers early by successive halving, and ranking them."""
 
 import logging
 import math
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from ftpipe.backends.model_cache import clear_model_cache
-from ftpipe.commands.trial import Result, Trial
+from ftpipe.commands.trial import Trial, TrialResult
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.sweep import Sweep, plan_sweep
 from ftpipe.pipeline.errors import FtpipeError, Interrupted, explain_write_failures
 from ftpipe.pipeline.files import read_json
-from ftpipe.pipeline.reporting import Reporter, count
+from ftpipe.pipeline.reporting import count
 from ftpipe.reports.console import Display
 from ftpipe.reports.page import write_report
 from ftpipe.reports.ranking import Ranking
@@ -28,8 +28,8 @@ from ftpipe.training.loop import OnStep
 
 def run_sweep(
     overrides: Sequence[str], app: HydraApp, on_step: OnStep | None = None
-) -> tuple[list[Result], Ranking | None]:
-    """Run every trial, even after one fails, and return their results and the ranking of those that finished."""
+) -> tuple[list[TrialResult], Ranking | None]:
+    """Run every trial, even after one fails. Return all the results, and a ranking of the trials that finished."""
     sweep, display = plan_sweep(app, overrides), Display()
     if sweep.uneven:
         display.warn(
@@ -43,11 +43,11 @@ def run_sweep(
     with _explain_lost_jobs(logs) if logs else _explain_lost_processes(), _quiet_plugins():
         if logs:
             logs.parent.mkdir(parents=True, exist_ok=True)
-        # Other nodes reach the logs' folder.
+        # Jobs on other nodes can reach the logs' folder, but not this machine's temporary one.
         with tempfile.TemporaryDirectory(dir=logs and logs.parent) as scratch:
             trial = Trial(app, sweep, Path.cwd(), Path(scratch), on_step)
             try:
-                results = _launched(trial, display)
+                results = _launch_all(trial, display)
             finally:
                 clear_model_cache()
     runs = [result.run for result in results if result.path]
@@ -59,24 +59,61 @@ def run_sweep(
             display.info(f"{result.title} {result.record['status']} in {result.path}.")
     ranking = Ranking(runs, sweep.folder) if runs else None
     if ranking:
-        _leave_record(sweep, ranking, display)
+        _record_sweep(sweep, ranking, display)
     return results, ranking
 
 
-def _launched(trial: Trial, display: Display) -> list[Result]:
-    app, sweep = trial.app, trial.sweep
+def _launch_all(trial: Trial, display: Display) -> list[TrialResult]:
+    if trial.sweep.halving:
+        return _halve(trial, trial.sweep.halving, display)
+    results = trial.app.sweep(trial.sweep.lines, trial)
+    # A search's sweeper returns nothing, so its trials leave their results as files.
+    return results + [TrialResult(**read_json(path) or {}) for path in sorted(trial.scratch.glob("*.json"))]
 
-    def launch(numbers: Sequence[int], share: float | None) -> list[Result]:
+
+def rounds(trials: int, factor: int) -> list[int]:
+    """Return the number of trials in each round of successive halving. The last round has one trial."""
+    return [trials, *(rounds(math.ceil(trials / factor), factor) if trials > 1 else [])]
+
+
+def _halve(trial: Trial, factor: int, display: Display) -> list[TrialResult]:
+    """Run successive halving: each round trains a share of the steps, and one in `factor` trials goes on."""
+    sizes, running = rounds(trial.sweep.size, factor), list(range(trial.sweep.size))
+    results: dict[int, TrialResult] = {}
+
+    def launch(share: float | None) -> None:
         # Hydra's launcher runs any choice of trials as a sweep over their numbers.
-        return app.sweep([f"++trial={','.join(map(str, numbers))}", *sweep.launcher_lines], replace(trial, share=share))
+        lines = [f"++trial={','.join(map(str, running))}", *trial.sweep.launcher_lines]
+        results.update(zip(running, trial.app.sweep(lines, replace(trial, share=share)), strict=True))
 
-    if sweep.halving:
-        return halve(sweep.size, sweep.halving, launch, display)
-    results = app.sweep(sweep.lines, trial)
-    return results + [Result(**read_json(path) or {}) for path in sorted(trial.scratch.glob("*.json"))]
+    for at, survivors in enumerate(sizes[1:], 1):
+        parts = factor ** (len(sizes) - at)
+        display.info(f"\nRound {at} of {len(sizes)}: {count(len(running), 'trial')} to 1/{parts} of the steps.")
+        launch(1 / parts)
+        alive = [number for number in running if not results[number].status]
+        # A trial that an earlier command trained past this round has no figure to rank. It goes on as an extra.
+        ranked = sorted((number for number in alive if results[number].paused), key=lambda n: results[n].standing)
+        best_folders = [*dict.fromkeys(results[number].path for number in ranked)][:survivors]
+        losers = {number for number in ranked if results[number].path not in best_folders}
+        results |= {number: _prune(results[number]) for number in losers}
+        running = [number for number in alive if number not in losers]
+        if not running:
+            break
+    else:
+        display.info(f"\nRound {len(sizes)} of {len(sizes)}: {count(len(running), 'trial')} to the end.")
+        launch(None)
+    return [results[number] for number in range(trial.sweep.size)]
 
 
-def _leave_record(sweep: Sweep, ranking: Ranking, display: Display) -> None:
+def _prune(result: TrialResult) -> TrialResult:
+    run = Run(Path(result.path or ""))
+    run.mark_pruned()
+    write_report(run.path)
+    return replace(result, record={**run.record, "path": result.path})
+
+
+def _record_sweep(sweep: Sweep, ranking: Ranking, display: Display) -> None:
+    """Write sweep.json, and link the best trial's folder."""
     record = {
         "params": sweep.params,
         "is_search": sweep.is_search,
@@ -96,7 +133,7 @@ def _quiet_plugins() -> Iterator[None]:
     logger = logging.getLogger("optuna.storages._in_memory")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="optuna")
-        # joblib replaces a worker that has grown, as one does by loading a model, and calls that a leak.
+        # joblib takes a worker's growth from loading a model for a memory leak, and replaces the worker.
         warnings.filterwarnings("ignore", "A worker stopped while some jobs")
         usual, logger.disabled = logger.disabled, True
         try:
@@ -130,41 +167,3 @@ def _explain_lost_jobs(logs: Path) -> Iterator[None]:
         ) from None
     except KeyboardInterrupt:
         raise Interrupted("Stopped waiting. Jobs that Slurm has accepted go on; scancel ends them.") from None
-
-
-# Runs the trials with these numbers, up to a share of their steps or, for None, to their end.
-Launch = Callable[[Sequence[int], float | None], list[Result]]
-
-
-def rounds(trials: int, factor: int) -> list[int]:
-    """Return how many trials take part in each round. The last has one, and runs it to its end."""
-    return [trials, *(rounds(math.ceil(trials / factor), factor) if trials > 1 else [])]
-
-
-def halve(trials: int, factor: int, launch: Launch, reporter: Reporter) -> list[Result]:
-    sizes, running = rounds(trials, factor), list(range(trials))
-    results: dict[int, Result] = {}
-    for at, kept in enumerate(sizes[1:], 1):
-        parts = factor ** (len(sizes) - at)
-        reporter.info(f"\nRound {at} of {len(sizes)}: {count(len(running), 'trial')} to 1/{parts} of the steps.")
-        results |= zip(running, launch(running, 1 / parts), strict=True)
-        alive = [number for number in running if not results[number].status]
-        # One that had trained past this round before has no figure here, and goes on without taking a place.
-        ranked = sorted((number for number in alive if results[number].paused), key=lambda n: results[n].standing)
-        going_on = [*dict.fromkeys(results[number].path for number in ranked)][:kept]
-        losers = {number for number in ranked if results[number].path not in going_on}
-        results |= {number: _pruned(results[number]) for number in losers}
-        running = [number for number in alive if number not in losers]
-        if not running:
-            break
-    else:
-        reporter.info(f"\nRound {len(sizes)} of {len(sizes)}: {count(len(running), 'trial')} to the end.")
-        results |= zip(running, launch(running, None), strict=True)
-    return [results[number] for number in range(trials)]
-
-
-def _pruned(result: Result) -> Result:
-    run = Run(Path(result.path or ""))
-    run.mark_pruned()
-    write_report(run.path)
-    return replace(result, record={**run.record, "path": result.path})

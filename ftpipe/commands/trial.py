@@ -1,4 +1,4 @@
-"""One trial of a sweep. A launcher may send it to another process, so all that it yields is in its result."""
+"""Running one trial of a sweep: in this process, in a launcher's worker process, or as a Slurm job."""
 
 import os
 import signal
@@ -31,28 +31,32 @@ from ftpipe.training.metrics import standing_of
 from ftpipe.training.signals import scheduler_signals
 
 _EXPORT_VARIANTS = ("export.quantization", "export.precision")
+# Slurm follows SIGTERM with the warning signal or with SIGKILL, so only a stray SIGTERM waits this long.
+_GRACE_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
-class Result:
+class TrialResult:
+    """A trial's outcome, as plain data that can be sent back from another process."""
+
     title: str
+    # The exit status.
     status: int = 0
     error: str = ""
-    # Of a trial that finished: its folder, with run.json and config.yaml as it left them. Trials that train alike
-    # share a folder.
+    # A finished trial's folder, run.json and config.yaml. Trials with the same training key share a folder.
     path: str | None = None
     record: dict[str, Any] = field(default_factory=dict)
     config_text: str = ""
-    # The values that set it apart from the other trials.
+    # This trial's values of the swept settings.
     swept: dict[str, Any] = field(default_factory=dict)
 
     def __float__(self) -> float:
-        """Return what Optuna minimizes."""
+        """Return the figure that Optuna minimizes."""
         return self.standing[0]
 
     @property
     def paused(self) -> dict[str, Any] | None:
-        """Return its step and its held-out figures in a round of halving."""
+        """Return the step and the held-out figures at which the trial paused, in a round of halving."""
         return self.record.get("paused")
 
     @property
@@ -64,23 +68,26 @@ class Result:
 
     @property
     def standing(self) -> tuple[float, float]:
+        """Return the key that trials are sorted by. Lower is better."""
         run = self.run
         return standing_of(self.paused or run.held_out("after"), by_score=run.is_selected_by_score)
 
 
 @dataclass(frozen=True)
 class Trial:
+    """The function that Hydra's launcher calls with each trial's number and overrides."""
+
     app: HydraApp
     sweep: Sweep
-    # Where the user started, which relative paths refer to.
+    # The user's working directory, which relative paths refer to.
     folder: Path
-    # Where parallel trials agree on their shares, and those of a search leave their results.
+    # A shared folder, in which parallel trials claim cores and cards, and a search's trials leave their results.
     scratch: Path
     on_step: OnStep | None = None
-    # In a round of halving, the share of its steps at which it pauses.
+    # In a round of halving, the share of the steps after which the trial pauses.
     share: float | None = None
 
-    def __call__(self, number: int, lines: list[str]) -> Result:
+    def __call__(self, number: int, lines: list[str]) -> TrialResult:
         if self.sweep.halving:
             number = int(lines[0].partition("=")[2])
             lines = self.sweep.trials[number]
@@ -91,20 +98,18 @@ class Trial:
             write_json(self.scratch / f"{number:08}.json", asdict(result))
         return result
 
-    def _run(self, number: int, lines: list[str]) -> Result:
+    def _run(self, number: int, lines: list[str]) -> TrialResult:
         swept = [line.lstrip("+") for line in lines if line.lstrip("+").partition("=")[0] in self.sweep.params]
         title = " ".join([f"Trial {number + 1} of {self.sweep.size}:", *swept])
         launcher = self.sweep.launcher
         is_job, label = launcher.logs is not None, f"[{number + 1}] " if launcher.at_once > 1 else ""
 
         def run() -> dict[str, Any]:
-            share = (
-                label and f" (on {take_slot(self.scratch, launcher.at_once, launcher.cores, launcher.accelerators)})"
-            )
-            Display(label=label).info(f"\n{title}{share}")
+            slot = label and take_slot(self.scratch, launcher.at_once, launcher.cores, launcher.accelerators)
+            Display(label=label).info(f"\n{title} (on {slot})" if label else f"\n{title}")
             os.chdir(self.folder)
             composed = compose(self.app, lines, self.sweep.excused, of_recipe=self.sweep.of_recipe)
-            # These trials train alike, and would write their different exports to one file.
+            # Trials that differ only in these settings would share a folder, and overwrite each other's export.
             variants = [str(value_of(composed.config, key)) for key in _EXPORT_VARIANTS if key in self.sweep.params]
             pause = Pause(self.share) if self.share else None
             options = RunOptions(is_trial=True, label=label, on_step=self.on_step, pause=pause)
@@ -119,15 +124,11 @@ class Trial:
                 traceback.print_exc()
             outcome = ExitStatus.of(error)
             Display(label=label).error(outcome.message)
-            return Result(title, outcome.status, outcome.message)
+            return TrialResult(title, outcome.status, outcome.message)
         finally:
             release_memory()
         config_text = Run(Path(record["path"])).config_text if record["path"] else ""
-        return Result(title, path=record["path"], record=record, config_text=config_text)
-
-
-# Slurm follows SIGTERM with the warning signal or with SIGKILL, so only a stray SIGTERM waits this long.
-_GRACE_SECONDS = 600.0
+        return TrialResult(title, path=record["path"], record=record, config_text=config_text)
 
 
 def run_as_job(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:

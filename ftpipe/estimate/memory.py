@@ -1,4 +1,4 @@
-"""How much memory training will take at its peak, by part. benchmarks/memory.py holds this against measurements."""
+"""Estimating training's peak memory, by part. benchmarks/memory.py compares the estimate with measurements."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,11 +16,13 @@ from ftpipe.training.objective import Example, need_of
 from ftpipe.training.planner import plan_step
 from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions
 
-# Four bits, and a scale for each block.
-_QUANTIZED_WIDTH = 0.53
+# Bytes for a quantized weight: four bits, and its share of the block's scale.
+_QUANTIZED_BYTES = 0.53
+# Stands in for the free memory of a device that is not here.
 _AMPLE_BYTES = 1 << 50
-# Of the free memory. With less, the generator works on fewer answers at a time.
+# The most that sampling takes of the free memory. Beyond that, it generates fewer answers at a time.
 _SHARE_FOR_SAMPLING = 0.8
+_ROWS_LOOKED_AT = 1000
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,11 @@ def estimate_memory(
 ) -> MemoryEstimate:
     """Estimate a rank's peak memory on some typical steps, with the token budget that a run would pick."""
     device, shape = setup.device.type, ModelShape.of(stats.config)
-    parts = {**_lasting_parts(setup, stats, ranks), "runtime": device.runtime_bytes}
-    narrow = 4 if setup.device.precision == "fp32" else 2
+    parts = {**_persistent_parts(setup, stats, ranks), "runtime": device.runtime_bytes}
+    width = _compute_width(setup)
     # Each matrix product keeps its rounded copy of a master weight for the backward, unless it is recomputed.
-    copies = setup.method.build().count_parameters(stats)[0] * narrow * (narrow < 4 and setup.settings.master_weights)
-    copies *= setup.settings.gradient_checkpointing is not True
+    has_copies = width < 4 and setup.settings.master_weights and setup.settings.gradient_checkpointing is not True
+    copies = setup.method.build().count_parameters(stats)[0] * width if has_copies else 0
     parts["weights"] += copies
     of_teacher = _teacher_bytes(setup, teacher) / (ranks if setup.engine.shards_weights else 1) if teacher else 0
     if need_of(setup.objective, Sampler):
@@ -67,16 +69,16 @@ def estimate_memory(
     if setup.method.has_adapter:
         # The plain path, which the self-check runs, holds one layer's experts, their merged copy and its gradient.
         layer = stats.stacked_parameters / max(len({name.rpartition(".")[0] for name in stats.experts.stacks}), 1)
-        parts["activations"] = max(parts["activations"], 3 * layer * narrow)
+        parts["activations"] = max(parts["activations"], 3 * layer * width)
     if need_of(setup.objective, Sampler):
-        # Sampling and the backward pass take turns. The cache is held twice while it grows.
+        # Sampling and the backward pass take turns. The KV cache is held twice while it grows.
         answers = min(-(-max(map(len, steps)) // ranks), device.answers_at_once)
-        cache = 2 * answers * setup.longest * _cached_numbers(stats, shape) * narrow
+        cache = 2 * answers * setup.longest * _kv_numbers_per_token(stats, shape) * width
         gathered = _gathered_weights(setup, stats) if setup.engine.shards_weights else 0
         gathered = gathered if gathered <= left * SHARE_FOR_GATHERED_WEIGHTS else 0
         parts["sampling"] = max(min(cache + gathered, left * _SHARE_FOR_SAMPLING) - parts["activations"], 0)
     elif of_teacher:
-        # It is unloaded before the student is loaded.
+        # An offline teacher is unloaded before the student is loaded.
         parts["teacher"] = max(of_teacher - parts["weights"] - parts["gradients"] - parts["optimizer"], 0)
     is_streamed = setup.method.build().quantizes_base and stats.experts.active and not setup.method.legacy_experts
     if setup.device.uses_main_memory and not setup.engine.shards_weights and not is_streamed:
@@ -86,8 +88,19 @@ def estimate_memory(
     return MemoryEstimate({name: int(amount) for name, amount in parts.items() if amount}, execution)
 
 
-def _cached_numbers(stats: ModelStats, shape: ModelShape) -> float:
-    """Count the keys and values that one token leaves in all layers."""
+def training_widths(setup: Setup) -> tuple[int, int]:
+    """Return the bytes of one trainable weight, and of its optimizer state."""
+    weight = 4 if setup.settings.master_weights else 2
+    return weight, 2 if setup.train.optimizer.endswith("8bit") else 2 * weight
+
+
+def _compute_width(setup: Setup) -> int:
+    """Return the bytes of one number in the precision that the device computes in."""
+    return 4 if setup.device.precision == "fp32" else 2
+
+
+def _kv_numbers_per_token(stats: ModelStats, shape: ModelShape) -> float:
+    """Count the numbers that one token adds to the KV cache, over all layers."""
     config = stats.config.get("text_config", stats.config)
     heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
     shared = heads[1] / heads[0] if all(isinstance(each, int) and each for each in heads) else 1
@@ -102,23 +115,24 @@ def _teacher_bytes(setup: Setup, teacher: ModelStats) -> int:
 
 def _gathered_weights(setup: Setup, stats: ModelStats) -> float:
     """Return the bytes of all the weights, as a sharding engine gathers them."""
-    whole = _lasting_parts(replace(setup, engine=EngineSettings()), stats, 1)["weights"]
+    whole = _persistent_parts(replace(setup, engine=EngineSettings()), stats, 1)["weights"]
     is_cast = setup.device.precision == "bf16" and setup.settings.master_weights and not setup.method.has_adapter
     return whole / 2 if is_cast and not setup.engine.uses_deepspeed else whole
 
 
-def _lasting_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
+def _persistent_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
+    """Return a rank's bytes for the tensors that outlive a step: weights, gradients and optimizer state."""
     method, engine = setup.method.build(), setup.engine
     trained, frozen = method.count_parameters(stats)
-    narrow, master = 4 if setup.device.precision == "fp32" else 2, 4 if setup.settings.master_weights else 2
+    width, (master, state_width) = _compute_width(setup), training_widths(setup)
     packed = stats.quantizable if method.quantizes_base or stats.is_quantized else 0
     if packed and (stats.is_quantized or setup.method.legacy_experts):
         packed = stats.quantizable_outside_stacks
-    base = narrow if method.has_adapter else master
-    weights = packed * _QUANTIZED_WIDTH + (frozen - packed) * base + trained * master
-    gradients, optimizer = trained * master, trained * (2 if setup.train.optimizer.endswith("8bit") else 2 * master)
+    base = width if method.has_adapter else master
+    weights = packed * _QUANTIZED_BYTES + (frozen - packed) * base + trained * master
+    gradients, optimizer = trained * master, trained * state_width
     if engine.shards_weights:
-        # The block at work, the next one, and the embeddings.
+        # A rank holds whole the running block, the prefetched one, and the embeddings.
         gathered = (
             weights / max(ModelShape.of(stats.config).layers, 1) * 2 + (stats.parameters - stats.quantizable) * base
         )
@@ -130,14 +144,12 @@ def _lasting_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, flo
     return {"weights": weights, "gradients": 0, "optimizer": 0, **state, "reference": reference}
 
 
-_ROWS_LOOKED_AT = 1000
-
-
 @dataclass(frozen=True)
 class ImageLoad:
-    """The distinct images of one epoch, judging by the first rows."""
+    """The distinct images of one epoch, extrapolated from the first rows, and their cost in memory, disk and FLOPs."""
 
     count: int
+    # The tokens of all the images, and of the largest one.
     tokens: int
     largest: int
     stats: ModelStats
@@ -153,8 +165,13 @@ class ImageLoad:
         return cls(round(len(sizes) * scale), round(sum(sizes.values()) * scale), max(sizes.values()), stats, setup)
 
     def memory(self, micro_batch_tokens: int, recomputes: bool) -> int:
-        """A frozen tower holds one block of one image. One that trains holds all of a micro-batch's."""
-        block = 2.5 * (8 * self._tower.hidden + 3 * self._tower.inner) * self._width * self._patches_per_token
+        """Return the vision tower's activation bytes: one layer of one image if frozen, else a whole micro-batch's."""
+        block = (
+            2.5
+            * (8 * self._tower.hidden + 3 * self._tower.inner)
+            * _compute_width(self.setup)
+            * self._patches_per_token
+        )
         if self.setup.method.vision != "tower":
             return int(self.largest * block)
         layers = self._tower.layers or self._config.get("depth", 1)
@@ -163,13 +180,20 @@ class ImageLoad:
 
     @property
     def stored_bytes(self) -> int:
+        """Return the size of the cached image features, which a tower that trains does not have."""
         if (vision := self.setup.method.vision) == "tower":
             return 0
         of_text = ModelShape.of(self.stats.config).hidden
         each = of_text if vision == "frozen" else self._tower.hidden * self._patches_per_token
-        return int(self.tokens * each * (1 + len(self._config.get("deepstack_visual_indexes") or [])) * self._width)
+        return int(
+            self.tokens
+            * each
+            * (1 + len(self._config.get("deepstack_visual_indexes") or []))
+            * _compute_width(self.setup)
+        )
 
     def flops(self, epochs: float) -> float:
+        """Count the tower's operations. A frozen tower reads each image once, whatever the epochs."""
         # Attention adds about a third at the usual sizes.
         forward = 2 * 4 / 3 * self.stats.vision.tower * self.tokens * self._patches_per_token
         return forward * (3 * epochs if self.setup.method.vision == "tower" else 1)
@@ -181,10 +205,6 @@ class ImageLoad:
     @property
     def _tower(self) -> ModelShape:
         return ModelShape.of({"hidden_size": 768, **self._config})
-
-    @property
-    def _width(self) -> int:
-        return 4 if self.setup.device.precision == "fp32" else 2
 
     @property
     def _patches_per_token(self) -> float:

@@ -1,4 +1,4 @@
-"""What training will need of memory, disk and time, and the smallest change that makes it fit."""
+"""Estimating a run's memory, disk space and time, and finding the smallest change of settings that makes it fit."""
 
 import shutil
 import time
@@ -17,7 +17,7 @@ from ftpipe.backends.support import FRAMEWORKS, check_supported, check_torch
 from ftpipe.backends.token_budget import ModelShape
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.distributed.driver import ranks_per_node
-from ftpipe.estimate.memory import ImageLoad, MemoryEstimate, estimate_memory
+from ftpipe.estimate.memory import ImageLoad, MemoryEstimate, estimate_memory, training_widths
 from ftpipe.exporters.export_cache import nearest_existing
 from ftpipe.exporters.format import with_implied
 from ftpipe.hardware.memory import free_main_memory
@@ -31,19 +31,25 @@ from ftpipe.pipeline.reporting import size
 from ftpipe.runs.context import Context
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.checkpoints import TrainingState
-from ftpipe.training.needs import Sampler
+from ftpipe.training.needs import ReferenceLogProbs, Sampler
 from ftpipe.training.objective import Example, ExampleSet, largest_step, longest_sequence, need_of
 from ftpipe.training.planner import plan_step
 from ftpipe.training.step_plan import ExecutionOptions, StepPlan
 
-_STEPS_LOOKED_AT, _ROWS_LOOKED_AT, _MOST_CHANGES, _SHORTEST = 16, 512, 4, 256
+_STEPS_LOOKED_AT, _ROWS_LOOKED_AT = 16, 512
+# Advice changes at most so many settings, and never cuts rows below this length.
+_MOST_CHANGES, _SHORTEST = 4, 256
+_TIMING_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
 class Change:
+    """An override that saves memory."""
+
     typed: str
-    # How much it changes what is learned. Changes are added up, and the lowest sum wins.
+    # How much it affects training's result. The set of changes with the lowest total cost is suggested.
     cost: float
+    # The field of `Setup` that it changes, and the new values there.
     part: str
     values: dict[str, Any]
 
@@ -52,9 +58,9 @@ class ResourceEstimate:
     def __init__(
         self, context: Context, rows: TokenRows, memory: int | None = None, distinct: int | None = None
     ) -> None:
-        """Estimate from the first `rows`, for a device with this much `memory`, or else for the one that is here.
+        """Estimate from the first of `rows`, for a device with `memory` bytes, or by default for this machine's.
 
-        Where the rows repeat a sample, so many are `distinct`.
+        If `rows` repeats a sample, `distinct` is the size of that sample.
         """
         config, device = context.config, context.device
         self._context, self._local_ranks = context, ranks_per_node(config, device)
@@ -97,31 +103,46 @@ class ResourceEstimate:
     def fits(self) -> bool | None:
         return None if self.free_bytes is None else self.memory.peak <= self.free_bytes
 
-    def typical_plans(self, execution: ExecutionOptions) -> list[StepPlan]:
-        return [plan_step(examples, self.setup.objective, execution) for examples in self._steps]
-
     @property
     def tokens_per_row(self) -> float:
-        """Return the most tokens that a row is trained with, its completions included."""
+        """Return the mean tokens of a row, counting its sampled completions at their greatest length."""
         tokens = sum(len(each) for step in self._steps for example in step for each in example.sequences)
         return tokens / (len(self._steps) * self.setup.train.batch_size)
 
     def flops_per_token(self, execution: ExecutionOptions) -> float:
-        """Return the FLOPs for each of the tokens that metrics.jsonl counts."""
-        plans, recomputed = self.typical_plans(execution), execution.recomputation[0]
-        total = sum(step_flops(plan, self.stats, self.setup.method, recomputed) for plan in plans)
+        """Return the FLOPs per token, with tokens counted as in metrics.jsonl."""
+        plans = [plan_step(examples, self.setup.objective, execution) for examples in self._steps]
+        total = sum(_step_flops(plan, self.stats, self.setup.method, execution.recomputation[0]) for plan in plans)
         return total / sum(plan.tokens for plan in plans)
 
     def note_speed(self, state: TrainingState, hardware: str) -> None:
-        """Cache the FLOPs a second that training reached, for `ftpipe plan`."""
+        """Cache the FLOPs per second that training reached, for later estimates of time."""
         # The first step also warms the device up.
         lines = state.history[1:] or state.history
         speed = sum(line["tokens"] for line in lines) / sum(line["seconds"] for line in lines)
         rate = speed * self.flops_per_token(state.execution) / state.execution.ranks
-        self._context.store.put(throughput_key(self._context), {"rate": rate, "hardware": hardware})
+        self._context.store.put(self._speed_key, {"rate": rate, "hardware": hardware})
+
+    def time(self, tokens: float, epochs: float, share_left: float) -> dict[str, Any] | None:
+        """Estimate the `seconds` of the remaining steps, with the `basis` of the figure. None if nothing is known."""
+        device, objective = self.setup.device, self.setup.objective
+        measured, samples = self._context.store.get(self._speed_key), need_of(objective, Sampler)
+        if not measured and (device.type.find().obstacle or samples):
+            return None
+        rate = measured["rate"] if measured else _expected_rate(device, self.setup.settings)
+        # Ranks on a CPU share the cores that were just timed.
+        rate *= self.ranks if measured or device.count else 1
+        passes: float = 1 if ReferenceLogProbs() in objective.needs else 0
+        if self.teacher_stats and not samples:
+            passes = self.teacher_stats.parameters / self.stats.parameters
+        # A forward pass is about a third of a step. The reference's and the teacher's are made once, not every epoch.
+        tokens += tokens * passes / 3 / max(self.setup.train.epochs or 1, 1)
+        flops = tokens * self.flops_per_token(self.memory.execution) + (self.images.flops(epochs) if self.images else 0)
+        basis = f"as measured on {measured['hardware']}" if measured else "judging by a matrix product on this device"
+        return {"seconds": round(flops * share_left / rate, 1), "basis": basis}
 
     def smallest_change(self) -> tuple[list[str], int] | None:
-        """Return the overrides that make it fit, and the peak with them."""
+        """Return the least harmful overrides that make the run fit in memory, and its peak bytes with them."""
         changes = list(self._changes())
         sets = (each for length in range(1, _MOST_CHANGES + 1) for each in combinations(changes, length))
         for chosen in sorted(sets, key=lambda each: sum(change.cost for change in each)):
@@ -132,6 +153,7 @@ class ResourceEstimate:
         return None
 
     def shortage(self) -> str | None:
+        """Return a warning with advice if the run does not fit in memory."""
         if self.fits is not False:
             return None
         found = self.smallest_change()
@@ -142,15 +164,18 @@ class ResourceEstimate:
         return f"Training needs about {needed}, and there is room for {free}. {advice}"
 
     def disk(self, steps: int) -> dict[str, int]:
-        """Return the most bytes that are written, by part. Results are in the cache and in the run folder."""
+        """Return the most bytes that the run writes, by part. Results count twice: in the cache and the run folder."""
         context, setup, train = self._context, self.setup, self.setup.train
         trained, frozen = self.parameter_counts
-        master = 4 if setup.settings.master_weights else 2
-        checkpoint = trained * (master + (2 if train.optimizer.endswith("8bit") else 2 * master))
+        master, optimizer_state = training_widths(setup)
+        checkpoint = trained * (master + optimizer_state)
         if (method := setup.method.build()).checkpoints_frozen_weights:
             checkpoint += frozen * master
-        # The oldest goes only once a new one is whole.
-        kept = min(train.keep_checkpoints + 1, steps) + train.keep_final_checkpoint
+        in_run_folder = 1 if train.keep_final_checkpoint else 0
+        # The oldest checkpoint is deleted only once a new one is whole.
+        kept = min(train.keep_checkpoints + 1, steps) + in_run_folder
+        if train.result == "best":
+            kept += 1 + in_run_folder
         export, parameters = context.config.export, self.stats.parameters
         exports = [
             trained * master if each.is_adapter else each.size(parameters, export, setup.device.precision)
@@ -159,12 +184,13 @@ class ResourceEstimate:
         is_here = has_weights(context.model.folder)
         return {
             "download": 0 if is_here else self.stats.file_bytes,
-            "checkpoints": checkpoint * (kept + (1 + train.keep_final_checkpoint if train.result == "best" else 0)),
+            "checkpoints": checkpoint * kept,
             "exports": 2 * sum(exports),
             **({method.cached_kind: method.cached_bytes(self.stats)} if method.cached_kind else {}),
         }
 
     def disk_shortage(self, steps: int, output: Path) -> str | None:
+        """Return a warning if the checkpoints and exports do not fit on the disks."""
         needed = sum(amount for part, amount in self.disk(steps).items() if part != "download")
         places = {place.stat().st_dev: place for place in map(nearest_existing, (self._context.store.root, output))}
         free = sum(shutil.disk_usage(place).free for place in places.values())
@@ -174,6 +200,15 @@ class ResourceEstimate:
             f"Checkpoints and exports take up to {size(needed)}, and {size(free)} is free. Lower "
             "train.keep_checkpoints, run ftpipe cache gc, or point cache= and output= at a larger disk."
         )
+
+    @property
+    def _speed_key(self) -> list[Any]:
+        """Return the cache's key for the measured speed of similar runs."""
+        config, device, model = self._context.config, self.setup.device, self._context.model.config
+        width = model.get("text_config", model).get("hidden_size")
+        key = ["speed", device.kind, device.precision, config.method.name, config.engine.name, width]
+        # Generating a token takes much longer than training on one.
+        return [*key, config.objective.name] if need_of(self.setup.objective, Sampler) else key
 
     def _changes(self) -> Iterator[Change]:
         setup = self.setup
@@ -194,8 +229,9 @@ class ResourceEstimate:
             yield Change("method=lora", 6, "method", {"name": "lora"})
         if not method.build().quantizes_base:
             yield Change("method=qlora", 3 if method.has_adapter else 9, "method", {"name": "qlora"})
+        next_power_of_two = 2 ** (setup.longest - 1).bit_length()
         for halvings in range(1, 5):
-            if (length := 1 << (setup.longest - 1).bit_length() >> halvings) >= _SHORTEST:
+            if (length := next_power_of_two // 2**halvings) >= _SHORTEST:
                 yield Change(f"data.max_length={length}", 4 + 3 * halvings, "longest", {"tokens": length})
 
     def _half_precision(self) -> str | None:
@@ -205,6 +241,7 @@ class ResourceEstimate:
         return "fp16" if found.has_fp16 and not family_that_overflows_fp16(self.stats.config) else None
 
     def _peak_with(self, changes: tuple[Change, ...]) -> int | None:
+        """Return the peak bytes with these changes, or None if the device does not support them."""
         setup, steps, ranks = self.setup, self._steps, self.ranks
         for change in changes:
             if change.part == "longest":
@@ -231,17 +268,8 @@ class ResourceEstimate:
         return replace(estimate, parts={**estimate.parts, "vision": tower})
 
 
-def throughput_key(context: Context) -> list[Any]:
-    """Return the key under which the cache keeps the speed of the last similar run."""
-    config, device = context.config, context.device
-    shape = context.model.config.get("text_config", context.model.config)
-    key = ["speed", device.kind, device.precision, config.method.name, config.engine.name, shape.get("hidden_size")]
-    # Writing a token takes much longer than training on one.
-    return [*key, config.objective.name] if need_of(config.objective.build(), Sampler) else key
-
-
 def warn_of_shortages(context: Context, rows: TokenRows, steps: int, output: Path) -> ResourceEstimate | None:
-    """Warn of what will not fit. An estimate never stops a run, since loading tells better what is wrong."""
+    """Warn if memory or disk space looks too small. If the estimate fails, loading the model gives a better error."""
     try:
         estimate = ResourceEstimate(context, rows)
         shortages = estimate.shortage(), estimate.disk_shortage(steps, output)
@@ -259,10 +287,7 @@ def _cut(example: Example, length: int) -> Example:
     return Example([TokenSequence(ids, np.ones(len(ids), np.bool_)) for ids in cut])
 
 
-_TIMING_SECONDS = 0.3
-
-
-def step_flops(plan: StepPlan, stats: ModelStats, method: MethodSettings, recomputed: float) -> float:
+def _step_flops(plan: StepPlan, stats: ModelStats, method: MethodSettings, recomputed: float) -> float:
     """Count a step's floating-point operations: blocks, the head on labelled tokens, and attention.
 
     `recomputed` is the share of the blocks that have gradient checkpointing.
@@ -276,7 +301,7 @@ def step_flops(plan: StepPlan, stats: ModelStats, method: MethodSettings, recomp
     return plan.computed_tokens * per_token + plan.labelled_tokens * 2 * sweeps * shape.hidden * shape.vocabulary
 
 
-def expected_rate(device: Device, settings: DeviceSettings) -> float:
+def _expected_rate(device: Device, settings: DeviceSettings) -> float:
     """Estimate the FLOPs a second that training will reach, by timing a few matrix products."""
     size = 768 if device.uses_main_memory else 4096
     device.type.set_environment(None)

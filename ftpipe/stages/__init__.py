@@ -1,1 +1,1 @@
-"""The five stages, in reading order: prepare, bound, tokenize, train, export."""
+"""The five stages: prepare, bound, tokenize, train and export. Start at `runner.py`, which lists and runs them."""

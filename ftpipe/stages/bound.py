@@ -1,4 +1,4 @@
-"""Bound: set evaluation rows aside, fix the order, and say how many rows training can reach."""
+"""Bound: hold evaluation rows out, fix the order of the training rows, and limit them to the ones that are needed."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -20,7 +20,7 @@ from ftpipe.stages import prepare
 from ftpipe.stages.prepare import Prepared, data_inputs
 
 VERSION = 1
-# Not the run's seed, so that runs with different seeds compare.
+# Samples evaluation rows. It is fixed, so that runs with different seeds are evaluated on the same rows.
 SAMPLE_SEED = 0
 
 
@@ -28,12 +28,12 @@ SAMPLE_SEED = 0
 class Bounded:
     entry: Entry
     train: Feed
-    # The usable rows that training needs, or None for all.
+    # How many usable rows training needs, or None for all.
     target: int | None
     evaluation: Feed | None
     # The most rows to evaluate on, or None for all.
     eval_target: int | None
-    # The size of a separate evaluation file of which only the first rows are taken.
+    # The number of rows in the separate evaluation data, if only its first rows are used.
     first_of: int | None = None
 
     @property
@@ -62,7 +62,7 @@ class Bounded:
 
 
 def order_key(request: DataRequest) -> str:
-    """Return the key of which source row stands at each position of the training order."""
+    """Return a key for the order of the training rows. It does not depend on how many are used."""
     hold_out = 0 if request.eval_sources else request.data.eval_rows
     return _key(request, data_inputs(request)["the data"], _order_spec(request), hold_out)
 
@@ -74,9 +74,10 @@ def _order_spec(request: DataRequest) -> dict[str, Any]:
 
 
 def evaluation_order_key(request: DataRequest) -> str:
+    """Return a key for which rows are evaluated on, and in which order."""
     origin = "the evaluation data" if request.eval_sources else "the data"
-    data = request.data
-    return _key(request, origin, data_inputs(request)[origin], data.eval_rows, *["shuffled"] * data.eval_shuffle)
+    shuffled = ["shuffled"] if request.data.eval_shuffle else []
+    return _key(request, origin, data_inputs(request)[origin], request.data.eval_rows, *shuffled)
 
 
 def _key(request: DataRequest, *parts: Any) -> str:
@@ -84,6 +85,7 @@ def _key(request: DataRequest, *parts: Any) -> str:
 
 
 def bound_spec(request: DataRequest) -> dict[str, Any]:
+    """Return the settings in this stage's key."""
     length = request.length_settings or {"the number of rows": request.max_rows}
     spec = {**request.spec("prepare"), **_order_spec(request), **length, "data.eval_rows": request.data.eval_rows}
     return spec | ({"data.eval_shuffle": True} if request.data.eval_shuffle else {})
@@ -104,9 +106,9 @@ def bound(request: DataRequest, prepared: Prepared) -> Bounded:
     held_out, eval_rows = entry.result["held_out"], entry.result["eval_rows"]
     _warn_of_misleading_evaluation(request, prepared, held_out)
     if prepared.table is None:
-        keys = order_key(request), evaluation_order_key(request)
-        folders = [request.data_store.root / "streams" / key for key in keys]
-        train, evaluation = split_streams(request.sources, held_out, seed, data.shuffle_buffer, *folders)
+        root = request.data_store.root / "streams"
+        folder, eval_folder = root / order_key(request), root / evaluation_order_key(request)
+        train, evaluation = split_streams(request.sources, held_out, seed, data.shuffle_buffer, folder, eval_folder)
     else:
         train, evaluation = split_table(prepared.table, request.sources, held_out, seed)
     size = 0 if prepared.eval_table is None else len(prepared.eval_table)

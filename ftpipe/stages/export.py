@@ -57,7 +57,7 @@ class Exported:
 def export(
     context: Context, tokens: PromptFormat, probed: ProbedCheckpoint, run: RunWriter, apart: RunWriter | None = None
 ) -> Exported:
-    """Export a checkpoint of `run` into its folder, or into a folder `apart`."""
+    """Export a checkpoint of `run` in each format, into the run's folder or, if given, the separate folder `apart`."""
     started, folder = time.perf_counter(), apart or run
     delivery, entries = _Delivery(context, tokens, probed, folder), {}
     publisher = Publisher(context, probed.step, run, folder)
@@ -81,7 +81,7 @@ def export(
 
 
 class _Delivery:
-    """Copies exports into a folder. An adapter may be the only copy of what was learnt, so it always arrives."""
+    """Copies exports into a folder. The adapter is copied even if its check fails, so that no training is lost."""
 
     def __init__(self, context: Context, tokens: PromptFormat, probed: ProbedCheckpoint, folder: RunWriter) -> None:
         self.trained = _inputs(context, tokens, probed.checkpoint, probed.adapter_folder)
@@ -90,6 +90,7 @@ class _Delivery:
         self._adapter = default_format(has_adapter=True) if probed.adapter_folder else ""
 
     def deliver(self, name: str) -> Entry:
+        """Write and check a format, unless it is cached, and copy it into the folder."""
         each, probed = format_named(name), self._probed
 
         def reference() -> Reference:
@@ -104,7 +105,7 @@ class _Delivery:
         return entry
 
     def after_failure(self, failed: str, error: Exception, done: Collection[str]) -> list[str]:
-        """Record a failure and deliver the adapter. Return its name if the folder then holds it."""
+        """Record a failed export and copy the adapter instead. Return the adapter format, if the folder holds it."""
         if self._adapter and self._adapter not in (failed, *done):
             # The disk may be what failed.
             with suppress(OSError, FtpipeError):
@@ -114,7 +115,7 @@ class _Delivery:
         return [self._adapter] if self._adapter in self._folder.record["exports"] else []
 
     def recheck_adapter(self, done: Collection[str]) -> list[str]:
-        """Check an adapter that a failed export left. It was not asked for, so it cannot fail this run."""
+        """Check an adapter that an earlier failed export left. It was not asked for, so it cannot fail this run."""
         left = self._folder.record["exports"].get(self._adapter)
         if not left or self._adapter in done or is_final(left["check"]):
             return []
@@ -159,6 +160,7 @@ def _inputs(context: Context, tokens: PromptFormat, checkpoint: Path, adapter: P
 
 
 def _what_is_left(failed: str, delivered: list[str], trained: ExportInputs, folder: RunWriter) -> str:
+    """Tell the user, after a failed check, which results the folder still holds and what to try."""
     each, parts = format_named(failed), ["Training need not be repeated."]
     parts += [f"The {name} is in {folder.path / format_named(name).path}." for name in delivered]
     if failed not in delivered and (folder.path / each.path).exists():

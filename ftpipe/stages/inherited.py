@@ -20,7 +20,7 @@ from ftpipe.stages.prepare import leading_rows
 
 
 def without_idle_settings(context: Context, inherited: dict[str, str]) -> Context:
-    """Return a context without those of the `inherited` settings that its data has no use for."""
+    """Reset the `inherited` settings that the data has no use for to their defaults, before any key is made."""
     request = request_without_idle_settings(context.data, inherited)
     if request is context.data:
         return context
@@ -28,9 +28,9 @@ def without_idle_settings(context: Context, inherited: dict[str, str]) -> Contex
 
 
 def request_without_idle_settings(request: DataRequest, inherited: dict[str, str]) -> DataRequest:
-    """Do the same for a data request. `inherited` says of each key where it was set."""
+    """Reset a request's inherited settings that its data has no use for. `inherited` maps each to where it was set."""
     finders = {MAPPED_COLUMNS: _columns_fit, FILTERED_COLUMNS: _filtered, CONVERSATIONS: _has_chat}
-    # Each fact is found with the settings that the one before it has left.
+    # The order matters: each fact is found after the earlier ones have reset their settings.
     for condition, find in finders.items():
         settings = [
             replace(given, origin=inherited[given.key], yields_to=lambda subject: True)

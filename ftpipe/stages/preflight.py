@@ -1,4 +1,4 @@
-"""A run's checks, in the order in which they are made. Each refuses a fault as soon as it can be known.
+"""A run's checks. Most come before any work, and the others right after the data stage that reveals the fault.
 
 `ftpipe plan` makes the same ones, except for those that need the weights or the machine that will train.
 """
@@ -50,11 +50,13 @@ def preflight(context: Context) -> None:
 
 
 def check_objective(context: Context) -> None:
+    """Load the reward functions and check the teacher."""
     _ = context.rewards
     check_teacher(context)
 
 
 def check_machine(context: Context) -> None:
+    """Refuse a device, engine or method that this machine or its packages cannot run."""
     config, device = context.config, context.hardware
     check_supported(device.kind, config.device, config.engine, config.method, config.train)
     if config.trains and context.is_dry_run:
@@ -67,8 +69,12 @@ def check_machine(context: Context) -> None:
 
 
 def check_model(context: Context) -> None:
+    """Refuse a model that cannot be trained with these settings, judging by its config files alone."""
     context.model.refuse_pickled()
-    check_image_settings(context)
+    if context.processor and context.config.data.max_pixels:
+        # Reading the processor's settings refuses a size that it cannot give.
+        _ = context.processor.settings
+    enforce_facts(context.config, {VISION_MODEL: lambda: bool(context.processor)}, model=context.config.model.name)
     check_base(context.model, context.device.type, context.config.method, context.config.engine)
     model = context.config.model
     facts = {ROUTER_LOSS: lambda: ModelStats.of(context.model, model.trust_remote_code).has_router_loss}
@@ -76,7 +82,7 @@ def check_model(context: Context) -> None:
 
 
 def check_precision(context: Context, name: str, model: ModelFiles, *, trains: bool) -> None:
-    """For a family that overflows in fp16, say why `auto` passed fp16 over. If fp16 is asked for, refuse or warn."""
+    """For a model family that overflows in fp16: explain why `auto` chose fp32, or else refuse or warn of fp16."""
     if context.hardware.precision != "fp16" or not (family := family_that_overflows_fp16(model.config)):
         return
     if context.device_for(model).precision != "fp16":
@@ -123,7 +129,7 @@ def check_exports(context: Context, output: Path) -> None:
 
 def check_prepared(context: Context, prepared: Prepared) -> None:
     if context.config.trains and prepared.shows_images and context.processor:
-        check_use_of_images(context, has_images=True)
+        _check_use_of_images(context, has_images=True)
 
 
 def check_bounded(context: Context, bounded: Bounded) -> None:
@@ -137,16 +143,16 @@ def check_tokenized(context: Context, tokenized: Tokenized, halving_share: float
         raise InputError("sweep.halving needs held-out rows, and this data has too few. Set data.eval_rows.")
     # A sample without images says nothing about the later rows.
     if config.trains and context.processor and ("train" in contents or not tokenized.sampled_rows):
-        check_use_of_images(context, has_images=bool(contents), trains_on_them="train" in contents)
+        _check_use_of_images(context, has_images=bool(contents), trains_on_them="train" in contents)
     if config.until == "export":
         check_template(context, tokenized.tokens)
 
 
 def check_template(context: Context, tokens: PromptFormat) -> None:
-    """Check that each format can prompt as training does, which only the tokenize stage's template shows."""
+    """Refuse an export format that cannot build prompts as training does, with its chat template and images."""
     config = context.config
     if tokens.has_images:
-        check_formats_take_images(context)
+        _check_formats_take_images(context)
     template = ChatTemplate(
         context.model, config.model.trust_remote_code, tokens.tokenizer_folder, config.data.template_date, config.export
     )
@@ -154,14 +160,8 @@ def check_template(context: Context, tokens: PromptFormat) -> None:
         each.preflight_template(template)
 
 
-def check_image_settings(context: Context) -> None:
-    """Refuse settings for images that the model has no use for, before any row is read."""
-    if context.processor:
-        _ = context.config.data.max_pixels and context.processor.settings
-    enforce_facts(context.config, {VISION_MODEL: lambda: bool(context.processor)}, model=context.config.model.name)
-
-
-def check_use_of_images(context: Context, *, has_images: bool, trains_on_them: bool = True) -> None:
+def _check_use_of_images(context: Context, *, has_images: bool, trains_on_them: bool = True) -> None:
+    """Refuse settings that need images if the rows have none, and those that cannot take images if they do."""
     config = context.config
     facts = {IMAGES: has_images, TRAINING_IMAGES: has_images and trains_on_them}
     enforce_facts(config, facts, warn=context.reporter.warn)
@@ -174,10 +174,10 @@ def check_use_of_images(context: Context, *, has_images: bool, trains_on_them: b
             "Let it write the answers with ftpipe predict, and train on those."
         )
     if config.until == "export":
-        check_formats_take_images(context)
+        _check_formats_take_images(context)
 
 
-def check_formats_take_images(context: Context) -> None:
+def _check_formats_take_images(context: Context) -> None:
     for name, each in with_implied(context.config.export.formats).items():
         if not each.takes_images:
             raise InputError(

@@ -25,7 +25,7 @@ from ftpipe.training.needs import Rewards
 from ftpipe.training.objective import need_of
 
 VERSION = 1
-# An index holds each file's shape, so this rises with the rules of detection. It is in no stage's key.
+# Raised when the rules that detect a row's shape change, since an index stores each file's shape.
 _DETECTION_VERSION = 4
 
 
@@ -37,9 +37,9 @@ class Prepared:
     # None where there is no separate evaluation data.
     eval_table: Table | None
     shapes: list[Shape]
-    # The fields that training does not use, as a list to print.
+    # The names of the fields that training does not use, joined for printing.
     unused: str
-    # The user's reward functions are given those fields.
+    # Whether the user's reward functions receive the unused fields.
     passes_fields_on: bool = False
 
     @property
@@ -59,15 +59,14 @@ class Prepared:
     @property
     def summary(self) -> str:
         rows = "a stream" if self.table is None else count(len(self.table), "row")
-        unused = (
-            f"; {'also for reward functions' if self.passes_fields_on else 'not used'}: {self.unused}"
-            if self.unused
-            else ""
-        )
-        return f"{rows}, {'; '.join(dict.fromkeys(shape.describe() for shape in self.shapes))}{unused}"
+        parts = list(dict.fromkeys(shape.describe() for shape in self.shapes))
+        if self.unused:
+            parts.append(f"{'also for reward functions' if self.passes_fields_on else 'not used'}: {self.unused}")
+        return f"{rows}, {'; '.join(parts)}"
 
 
 def data_inputs(request: DataRequest) -> dict[str, Any]:
+    """Return the fingerprints of the data, as inputs for a key."""
     return {
         "the data": [source.fingerprint for source in request.sources],
         "the evaluation data": [source.fingerprint for source in request.eval_sources],
@@ -110,17 +109,18 @@ def leading_rows(request: DataRequest, source: Source) -> tuple[list[Shape], int
 
 
 def _passes_fields_on(request: DataRequest) -> bool:
-    """`inspect` needs no rewards, and without any it cannot know that a column is of no use."""
+    """Return whether reward functions may read the unused columns. `inspect` can run with none named yet."""
     need = need_of(request.objective.build(), Rewards)
     return need is not None and (not need.rewards or names_functions(need.rewards))
 
 
 def _check_shapes(request: DataRequest, by_file: list[tuple[str, Shape]]) -> None:
+    """Refuse rows that the objective cannot use, and settings or fields that these rows would ignore."""
     data, objective = request.data, request.objective
     filtered = RowFilter(data.filter).conditions
     columns = known_columns([shape for _, shape in by_file])
     enforce_facts(replace(data, filter=filtered), {FILTERED_COLUMNS: columns}, "data")
-    # The files of one source are mostly alike, and the first stands for them.
+    # Check each distinct shape once, and name the first file that has it.
     for file, shape in {repr(shape): (file, shape) for file, shape in reversed(by_file)}.values():
         check_objective(shape, objective.name, objective.build().row_kind, file)
         _check_image_columns(request, file, shape)
@@ -133,7 +133,8 @@ def _check_shapes(request: DataRequest, by_file: list[tuple[str, Shape]]) -> Non
 
 
 def _check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
-    # Beside images that are read, a column of paths or addresses only says where they came from.
+    """Refuse images that the model cannot read, and warn of a column that may hold unread images."""
+    # If a row's images are already read, a further column of paths or addresses only says where they came from.
     suspects = (*USUAL_COLUMNS, "img") if shape.has_images else IN_ANY_ROW
     as_text = {name for role, each in shape.columns.items() if role != "images" for name in columns_named_in(each)}
     unused = [name for name in suspects if name in {*shape.leftovers, *as_text} - {shape.columns.get("images")}]
@@ -155,7 +156,7 @@ def _table(request: DataRequest, sources: list[Source]) -> Table:
 
 
 def _index(request: DataRequest, source: Source) -> list[IndexedFile]:
-    """Index a source in a cache entry of its own, which other mixtures and ranges reuse."""
+    """Index a source's rows. The index is a separate cache entry, so other mixtures and ranges reuse it."""
 
     def build(work: Work) -> dict[str, Any]:
         with request.reporter.progress(f"indexing {source.name}"), source.watch.reading():

@@ -50,7 +50,7 @@ def test_doctor_lists_what_is_here_and_trains_on_each_device(workspace, capsys, 
 )
 def test_a_torch_newer_than_any_tested_is_named(monkeypatch, capsys, version, is_named):
     monkeypatch.setattr(doctor, "installed_packages", lambda: {"torch": version})
-    monkeypatch.setattr(doctor, "check_devices", lambda found: [doctor.Result("cpu", "a | b", True, 0, "c | d")])
+    monkeypatch.setattr(doctor, "check_devices", lambda found: [doctor.CaseResult("cpu", "a | b", True, 0, "c | d")])
     main(["doctor"])
     assert (f"torch {version} is newer than any" in capsys.readouterr().out) == is_named
 
