@@ -28,8 +28,7 @@ from ftpipe.pipeline.reporting import Progress, Reporter, count, shortened
 from ftpipe.reports.console import printable
 from ftpipe.runs.context import Context, DataRequest
 from ftpipe.stages.bound import bound, order_key
-from ftpipe.stages.inherited import without_idle_settings
-from ftpipe.stages.prepare import prepare
+from ftpipe.stages.prepare import prepare, without_idle_settings
 from ftpipe.stages.tokenize import load_encoder
 from ftpipe.training.objective import sequence_names
 

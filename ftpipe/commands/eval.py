@@ -24,9 +24,8 @@ from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.settings import AUTO, NONE
 from ftpipe.stages.bound import SAMPLE_SEED, bound
 from ftpipe.stages.evaluation import EvalData
-from ftpipe.stages.inherited import request_without_idle_settings
 from ftpipe.stages.preflight import check_objective
-from ftpipe.stages.prepare import prepare
+from ftpipe.stages.prepare import prepare, request_without_idle_settings
 from ftpipe.stages.tokenize import rows_key, tokenize, tokenize_task
 from ftpipe.training.checkpoints import read_state
 from ftpipe.training.needs import Rewards

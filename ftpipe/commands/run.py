@@ -21,9 +21,8 @@ from ftpipe.runs.context import Context, command_scope
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import SWEEP
 from ftpipe.stages.bound import bound
-from ftpipe.stages.inherited import without_idle_settings
 from ftpipe.stages.preflight import check_machine, preflight
-from ftpipe.stages.prepare import prepare
+from ftpipe.stages.prepare import prepare, without_idle_settings
 from ftpipe.stages.runner import RunOptions, folder_for, run_stages
 from ftpipe.stages.tokenize import retire_edited_images
 from ftpipe.stages.train import Pause, train_task

@@ -2,24 +2,28 @@
 
 import time
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
-from ftpipe.data.rows.detection import check_objective
+from ftpipe.data.rows.detection import MissingColumn, check_objective
 from ftpipe.data.rows.field_checks import check_leftovers, known_columns, overrides_for, unused_names
 from ftpipe.data.rows.images import IN_ANY_ROW, USUAL_COLUMNS
 from ftpipe.data.rows.records import RowFilter
-from ftpipe.data.rows.row_types import PROMPT
+from ftpipe.data.rows.row_types import PAIR, PROMPT
 from ftpipe.data.rows.shapes import Shape, columns_named_in
-from ftpipe.data.settings import ANSWERS, FILTERED_COLUMNS, TEXT_FILES, WHOLE_CONVERSATIONS
+from ftpipe.data.settings import ANSWERS, FILTERED_COLUMNS, MAPPED_COLUMNS, TEXT_FILES, WHOLE_CONVERSATIONS
 from ftpipe.data.sources.files import BINARY_FORMATS
 from ftpipe.data.sources.indexed_table import IndexedFile, Table, index_source
 from ftpipe.data.sources.source import Source
 from ftpipe.data.sources.streams import leading_shapes
-from ftpipe.pipeline.applicability import enforce_facts
+from ftpipe.models.settings import CONVERSATIONS
+from ftpipe.pipeline.applicability import changed_settings, enforce, enforce_facts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.settings import settings_of
 from ftpipe.pipeline.store import Entry, Task, Work
-from ftpipe.runs.context import DataRequest
+from ftpipe.runs.context import Context, DataRequest
+from ftpipe.runs.settings import Config
 from ftpipe.scorers.rewards import names_functions
 from ftpipe.training.needs import Rewards
 from ftpipe.training.objective import need_of
@@ -166,3 +170,58 @@ def _index(request: DataRequest, source: Source) -> list[IndexedFile]:
     spec |= {"the kind of row": source.row_kind} if source.row_kind else {}
     entry = request.data_store.get_or_build(Task("index", _DETECTION_VERSION, spec, {"the data": source.digest}), build)
     return [IndexedFile(source, part, entry.folder) for part in entry.result["parts"]]
+
+
+def without_idle_settings(context: Context, inherited: dict[str, str]) -> Context:
+    """Reset the `inherited` settings that the data has no use for to their defaults, before any key is made."""
+    request = request_without_idle_settings(context.data, inherited)
+    if request is context.data:
+        return context
+    return replace(context, config=replace(context.config, data=request.data, model=request.model_settings))
+
+
+def request_without_idle_settings(request: DataRequest, inherited: dict[str, str]) -> DataRequest:
+    """Reset a request's inherited settings that its data has no use for. `inherited` maps each to where it was set."""
+    finders = {MAPPED_COLUMNS: _columns_fit, FILTERED_COLUMNS: _filtered, CONVERSATIONS: _has_chat}
+    # The order matters: each fact is found after the earlier ones have reset their settings.
+    for condition, find in finders.items():
+        settings = [
+            replace(given, origin=inherited[given.key], yields_to=lambda subject: True)
+            for given in changed_settings(request.model_settings, "model") + changed_settings(request.data, "data")
+            if given.key in inherited
+        ]
+        for key, note in enforce(settings, {condition: partial(find, request)}).items():
+            request.reporter.info(note)
+            request = _with_default(request, key)
+    return request
+
+
+def _shapes(request: DataRequest, sources: list[Source]) -> list[Shape]:
+    return [shape for source in sources for shape in leading_rows(request, source)[0]]
+
+
+def _columns_fit(request: DataRequest) -> bool:
+    wants_pairs = request.objective.build().row_kind == PAIR
+    try:
+        return all(shape.is_pair == wants_pairs for shape in _shapes(request, request.sources))
+    except MissingColumn:
+        return False
+
+
+def _filtered(request: DataRequest) -> list[str]:
+    """Return all of data.filter's entries if the data has a column for any. `prepare` refuses one that half fits."""
+    entries = request.data.filter or {}
+    fits = RowFilter(entries).conditions.keys() & known_columns(_shapes(request, request.sources))
+    return list(entries) if fits else []
+
+
+def _has_chat(request: DataRequest) -> bool:
+    return not all(shape.is_text for shape in _shapes(request, request.sources + request.eval_sources))
+
+
+def _with_default(request: DataRequest, key: str) -> DataRequest:
+    section, _, name = key.partition(".")
+    default: dict[str, Any] = {name: settings_of(Config)[key].default}
+    if section == "model":
+        return replace(request, model_settings=replace(request.model_settings, **default))
+    return replace(request, data=replace(request.data, **default))
