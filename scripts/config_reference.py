@@ -81,23 +81,30 @@ def _settings() -> str:
 
 
 def _requirement(condition: Condition) -> str:
-    def listed(values: tuple[object, ...]) -> str:
-        return " or ".join(f"`{shown(value)}`" for value in values)
-
-    needed = condition.subject
-    if condition.allowed:
-        needed = f"`{condition.subject}` = {listed(condition.allowed)}"
+    """Return one of a setting's conditions as a phrase that follows "Needs"."""
+    subject = condition.subject
+    if subject not in SETTINGS:
+        needed = subject
     elif condition.barred:
-        needed = f"`{condition.subject}`" + (
-            "" if condition.barred == (None,) else f" other than {listed(condition.barred)}"
+        needed = (
+            f"`{subject}`" if condition.barred == (None,) else f"`{subject}` other than {_any_of(condition.barred)}"
         )
-    return f" {listed(condition.for_values)} needs {needed}." if condition.for_values else f" Needs {needed}."
+    elif describe(SETTINGS[subject].type).startswith("a list"):
+        needed = f"{_any_of(condition.allowed)} in `{subject}`"
+    else:
+        needed = f"`{subject}` = {_any_of(condition.allowed)}"
+    return f"for {_any_of(condition.for_values)}, {needed}" if condition.for_values else needed
+
+
+def _any_of(values: tuple[object, ...]) -> str:
+    return " or ".join(f"`{shown(value)}`" for value in values)
 
 
 def _row(declared: Setting) -> str:
     rules = declared.rules
     meaning = rules.meaning
-    meaning += "".join(map(_requirement, rules.needs))
+    if rules.needs:
+        meaning += f" Needs: {'; '.join(map(_requirement, rules.needs))}."
     if not rules.in_recipes:
         meaning += " Not allowed in recipes."
     default = "unset" if declared.default in (None, "", {}) else f"`{shown(declared.default)}`"

@@ -27,7 +27,7 @@ def _floor(requirement: str) -> str:
 
 
 def _applies(requirement: str, python: str) -> bool:
-    """Judge a marker on Python's version. Those on the platform are left to hold."""
+    """Return whether a requirement applies to this Python version. Markers on the platform are ignored."""
     marker = re.search(r"python_version (<|>=) '([\d.]+)'", requirement)
     return not marker or bool(_COMPARISONS[marker[1]](_numbers(python), _numbers(marker[2])))
 

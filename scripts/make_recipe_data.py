@@ -97,7 +97,7 @@ CLOSINGS = (".", ".", ". Thanks!", ". Please help.", ". Can you look into it?")
 
 
 def tickets(count: int, phrasings: slice, seed: int) -> list[list[str]]:
-    """Each with its team."""
+    """Return support tickets, each with the team that should handle it."""
     draw = random.Random(seed)
     found: dict[str, str] = {}
     while len(found) < count:
@@ -114,7 +114,7 @@ def table(rows: Iterable[list[str]]) -> str:
 
 
 def notes(count: int, names: str, places: list[str], seed: int) -> list[tuple[str, dict[str, str]]]:
-    """Each with its facts."""
+    """Return notes about meetings, each with the facts that it states."""
     draw = random.Random(seed)
     choices = {"who": names.split(", "), "where": places, "day": DAYS, "time": TIMES}
     found: dict[str, dict[str, str]] = {}

@@ -1,22 +1,22 @@
 # The defaults of device=mlx, written anew by `make docs`. Put your own in a --config-dir.
 kind: mlx
 
-# The arithmetic's precision. auto is bf16 where the hardware has it, fp16 on a T4 or V100 unless the model's family
-# overflows in it, and else fp32. Takes auto, fp32, bf16 or fp16.
+# The precision to compute in. auto picks bf16 if the hardware has it. On a T4 or V100 it picks fp16, unless the model's
+# family overflows in fp16. Otherwise it picks fp32. Takes auto, fp32, bf16 or fp16.
 precision: auto
 
-# Keep trainable weights and optimizer state in fp32. Without, they are bf16, which halves their memory.
+# Keep the trainable weights and the optimizer's state in fp32. If false, they are in bf16, which halves their memory.
 master_weights: true
 
-# Tokens in one micro-batch. Unset: what fits the free memory.
+# The most tokens in one micro-batch. Unset: as many as fit in the free memory.
 max_tokens: null
 
-# Recompute activations to save memory. auto does so in as many blocks as the longest row needs. Takes true or false or
-# auto.
+# Recompute activations in the backward pass to save memory. auto does so in just enough blocks for the longest row to
+# fit. Takes true or false or auto.
 gradient_checkpointing: auto
 
-# Packing, prefix sharing, chunked loss and fused layers.
+# Use packing, prefix sharing, the chunked loss and fused layers.
 fast_paths: true
 
-# CPU threads. Unset: the library's choice.
+# The number of CPU threads. Unset: the tensor library's default.
 threads: null

@@ -1,18 +1,18 @@
 # The defaults of engine=zero2, written anew by `make docs`. Put your own in a --config-dir.
 name: zero2
 
-# Ranks on this node. Unset: one for each GPU, or 2 on a CPU.
+# The number of ranks on each node. Unset: one for each GPU, or 2 on a CPU.
 processes_per_node: null
 
-# How many machines take part.
+# The number of machines that train together.
 nodes: 1
 
-# This machine's number among them, from 0.
+# This machine's index among the nodes, from 0.
 node_rank: null
 
-# Where the nodes meet: node 0's HOST:PORT.
+# The address at which the nodes connect: node 0's HOST:PORT.
 rendezvous: null
 
-# What to keep in main memory instead of on the GPUs: the optimizer's state, or the weights as well. Takes none,
-# optimizer or parameters.
+# What to keep in main memory instead of on the GPUs. optimizer is the optimizer's state, and parameters is the weights
+# as well. Takes none, optimizer or parameters.
 offload: none

@@ -13,17 +13,18 @@ rslora: false
 # Dropout on the adapter's input.
 dropout: 0.0
 
-# Layers to adapt: [q_proj,v_proj], [layers.8-15], [-experts]. Unset: nearly all in the blocks.
+# The layers to adapt, such as [q_proj,v_proj], [layers.8-15] or [-experts]. Unset: nearly all linear layers of the
+# blocks.
 targets: null
 
-# Modules to train in full beside the adapter, and to store in it: [embed_tokens,lm_head].
+# Modules to train in full and store with the adapter, such as [embed_tokens,lm_head].
 modules_to_save: null
 
-# What trains [for images](images.md#what-trains): nothing, the projector, or the vision tower as well. Takes frozen,
-# projector or tower.
+# Which [vision parts](images.md#what-trains) train. frozen trains none, projector the projector, and tower the vision
+# tower as well. Takes frozen, projector or tower.
 vision: frozen
 
-# Each routed expert's rank. Unset: method.rank divided by the experts that a token goes through.
+# The adapter's rank on each routed expert. Unset: method.rank divided by the number of experts active per token.
 expert_rank: null
 
 # Treat a mixture of experts as release 6b36cf5 did: no adapters for the experts, and no 4 bits.

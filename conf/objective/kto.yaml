@@ -1,12 +1,13 @@
 # The defaults of objective=kto, written anew by `make docs`. Put your own in a --config-dir.
 name: kto
 
-# The rewards' scale; for orpo, the weight of the odds ratio, and for GRPO that of the KL term. Unset: 0.1, 2.0 for
-# simpo, and 0 for GRPO.
+# For DPO, SimPO and KTO, the scale of the implicit reward. For ORPO, the weight of the odds-ratio term. For GRPO, the
+# weight of the KL term. Unset: 2.0 for SimPO, 0 for GRPO, and otherwise 0.1.
 beta: null
 
-# A good row's weight. With both weights unset, good and bad rows count equally in all; else, unset is 1.
+# The loss weight of a row rated good. If both weights are unset, they balance the good rows against the bad ones. If
+# only one is unset, it is 1.
 desirable_weight: null
 
-# A bad row's weight.
+# The loss weight of a row rated bad.
 undesirable_weight: null

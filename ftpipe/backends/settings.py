@@ -36,12 +36,16 @@ _SEVERAL_NODES = not_with("engine.nodes", 1, fix="add engine.nodes", except_valu
 class EngineSettings:
     name: str = setting("single", "Chosen with `engine=`.", RUNTIME, choices=tuple(ENGINES))
     processes_per_node: int | None = setting(
-        None, "Ranks on this node. Unset: one for each GPU, or 2 on a CPU.", RUNTIME, at_least=1, needs=[_WITH_RANKS]
+        None,
+        "The number of ranks on each node. Unset: one for each GPU, or 2 on a CPU.",
+        RUNTIME,
+        at_least=1,
+        needs=[_WITH_RANKS],
     )
-    nodes: int = setting(1, "How many machines take part.", RUNTIME, at_least=1, needs=[_WITH_RANKS])
+    nodes: int = setting(1, "The number of machines that train together.", RUNTIME, at_least=1, needs=[_WITH_RANKS])
     node_rank: int | None = setting(
         None,
-        "This machine's number among them, from 0.",
+        "This machine's index among the nodes, from 0.",
         RUNTIME,
         at_least=0,
         needs=[_WITH_RANKS, _SEVERAL_NODES],
@@ -49,14 +53,15 @@ class EngineSettings:
     )
     rendezvous: str | None = setting(
         None,
-        "Where the nodes meet: node 0's `HOST:PORT`.",
+        "The address at which the nodes connect: node 0's `HOST:PORT`.",
         RUNTIME,
         needs=[_WITH_RANKS, _SEVERAL_NODES, OWN_LAUNCHER],
         in_recipes=False,
     )
     offload: Literal["none", "optimizer", "parameters"] = setting(
         "none",
-        "What to keep in main memory instead of on the GPUs: the optimizer's state, or the weights as well.",
+        "What to keep in main memory instead of on the GPUs. `optimizer` is the optimizer's state, and `parameters` "
+        "is the weights as well.",
         RUNTIME,
         needs=[_OFFLOADING, devices_taking("engine.offload")],
     )

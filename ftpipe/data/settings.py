@@ -59,7 +59,11 @@ class DataSettings:
         None, "A Hub dataset's branch, tag or commit.", CONTENT, describes="data.path", needs=[HUB_DATASET]
     )
     streaming: bool = setting(
-        False, "Read only as far as training needs. Requires `train.max_steps`.", "prepare", describes="data.path"
+        False,
+        "Read rows as training reaches them, without downloading or indexing the whole dataset. Requires "
+        "`train.max_steps`.",
+        "prepare",
+        describes="data.path",
     )
     shuffle_buffer: int = setting(
         10_000,
@@ -73,13 +77,17 @@ class DataSettings:
     )
     columns: dict[str, str] | None = setting(
         None,
-        f"Which column, or template over columns, fills each role: {', '.join(COLUMN_ROLES)}. Unset, it is detected.",
+        "Maps each role to a column, or to a template over columns. Unset, the mapping is detected. The roles are: "
+        f"{', '.join(COLUMN_ROLES)}.",
         "prepare",
         describes="data.path",
         needs=[MAPPED_COLUMNS],
     )
     check_fields: bool = setting(
-        True, "Refuse or warn of [fields that training leaves out](data.md#every-field-is-used-or-named).", RUNTIME
+        True,
+        "Check for [fields that training would leave out](data.md#every-field-is-used-or-named), and refuse them or "
+        "warn.",
+        RUNTIME,
     )
     filter: dict[str, Any] | None = setting(
         None,
@@ -92,20 +100,24 @@ class DataSettings:
         None, "Evaluation data. Unset, rows of `data.path` are held out.", CONTENT, describes="data.path"
     )
     eval_split: str | None = setting(
-        None, "The split to evaluate on, of `data.eval_path` or else `data.path`.", CONTENT, describes="data.path"
+        None,
+        "The split to evaluate on. It is taken from `data.eval_path` if that is set, and otherwise from `data.path`.",
+        CONTENT,
+        describes="data.path",
     )
     eval_rows: int | float | None = setting(
         None,
-        "How many rows to evaluate on: a number, a share below 1, or 0 for none. They are held out, or else are the "
-        "first rows of the evaluation data. Unset, all of the evaluation data is used. Without evaluation data, a "
-        "tenth of the rows is held out, at most 64. Data with fewer than 20 rows has none held out.",
+        "How many rows to evaluate on. A number below 1 is a share of the rows, and 0 turns evaluation off. With "
+        "separate evaluation data, the first rows of it are used; unset, all of them. Without, the rows are held out "
+        "of the training data; unset, a tenth of them and at most 64. Data with fewer than 20 rows has none held out "
+        "by default.",
         CONTENT,
         at_least=0,
         describes="data.path",
     )
     eval_shuffle: bool = setting(
         False,
-        "Take `data.eval_rows` at random from the evaluation data, and not from its start.",
+        "Pick the `data.eval_rows` rows of the evaluation data at random, instead of taking the first ones.",
         CONTENT,
         needs=[SEPARATE_EVAL_DATA],
         describes="data.path",
@@ -115,18 +127,21 @@ class DataSettings:
     )
     template_args: dict[str, Any] | None = setting(
         None,
-        "Variables for the chat template, such as `enable_thinking`. A row's own win.",
+        "Variables for the chat template, such as `enable_thinking`. A row's own variables override these.",
         "tokenize",
         needs=[CONVERSATIONS, TEMPLATE_VARIABLES],
     )
     train_on: Literal["answers", "last", "all"] = setting(
         "answers",
-        "What is trained of a conversation: each answer, the last answer, or every token.",
+        "Which tokens of a conversation get a loss: those of every answer, those of the last answer, or all.",
         "tokenize",
         needs=[CONVERSATIONS, WHOLE_CONVERSATIONS],
     )
     reasoning: Literal["keep", "strip"] = setting(
-        "keep", "Whether chain of thought is trained.", "tokenize", needs=[CONVERSATIONS]
+        "keep",
+        "Whether to train on the answers' chain of thought, or to remove it first.",
+        "tokenize",
+        needs=[CONVERSATIONS],
     )
     max_length: int | None = setting(
         None,
@@ -136,28 +151,30 @@ class DataSettings:
     )
     overflow: Literal["turns", "truncate", "drop"] = setting(
         "turns",
-        "For a longer row: keep the whole turns that fit (raw text is split), cut it at the limit, or drop it.",
+        "What to do with a row over `data.max_length`. `turns` keeps the whole turns that fit, and splits raw text "
+        "into chunks. `truncate` cuts the row at the limit. `drop` leaves it out.",
         "tokenize",
         needs=[ANSWERS],
     )
     max_pixels: int | None = setting(
         None,
-        "The most pixels at which the model sees an [image](images.md#size). Unset: as its processor has it.",
+        "The largest area, in pixels, at which the model sees an [image](images.md#size). Unset: the processor's own "
+        "limit.",
         "tokenize",
         needs=[VISION_MODEL, IMAGES],
         at_least=1,
     )
     fetch_images: bool = setting(
-        False, "Download images that rows name by their address.", RUNTIME, needs=[VISION_MODEL], in_recipes=False
+        False, "Download the images that rows name by URL.", RUNTIME, needs=[VISION_MODEL], in_recipes=False
     )
     broken_rows: Literal["stop", "skip"] = setting(
         "stop", "Whether a row that cannot be read stops the run or is skipped and counted.", "tokenize"
     )
     template_date: str = setting(
-        "2026-01-01", "The date shown to a chat template that asks for today's.", "tokenize", needs=[TEMPLATE_DATE]
+        "2026-01-01", "The date given to a chat template that prints today's date.", "tokenize", needs=[TEMPLATE_DATE]
     )
     workers: int | None = setting(
-        None, "Processes that tokenize. Unset: one per core.", RUNTIME, at_least=1, needs=[LINUX]
+        None, "The number of processes that tokenize. Unset: one per core.", RUNTIME, at_least=1, needs=[LINUX]
     )
 
 

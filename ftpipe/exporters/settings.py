@@ -39,23 +39,28 @@ def default_format(*, has_adapter: bool) -> str:
 class ExportSettings:
     formats: list[str] | None = setting(
         None,
-        "What to write; `ollama` implies `gguf`. Unset: `adapter`, or `merged` where the method has no adapter.",
+        "The formats to export. `ollama` also writes `gguf`. Unset: `adapter`, or `merged` if the method has no "
+        "adapter.",
         "export",
         choices=tuple(FORMATS),
         needs=[_TRAINS_AN_ADAPTER],
     )
     precision: Literal["fp32", "bf16", "fp16"] | None = setting(
-        None, "The float format of `merged`. Unset: the run's precision.", "export", needs=[_format("merged")]
+        None,
+        "The precision of the weights in the `merged` export. Unset: the run's precision.",
+        "export",
+        needs=[_format("merged")],
     )
     quantization: Quantization = setting(
         "q8_0",
-        "The GGUF file's number format. Those with a `k` need llama.cpp's `llama-quantize`.",
+        "The GGUF file's quantization. The types with a `k` need llama.cpp's `llama-quantize`.",
         "export",
         needs=[_format("gguf", "ollama")],
     )
     converter: str | None = setting(
         None,
-        "llama.cpp's `convert_hf_to_gguf.py`, to write the GGUF file of a family that ftpipe cannot.",
+        "The path of llama.cpp's `convert_hf_to_gguf.py`, for model families that ftpipe's own GGUF writer does not "
+        "support.",
         CONTENT,
         needs=[_format("gguf", "ollama")],
         in_recipes=False,
@@ -72,7 +77,7 @@ class ExportSettings:
     )
     hub_public: bool = setting(
         False,
-        "Lets everyone see that repository.",
+        "Makes the Hub repository public.",
         RUNTIME,
         needs=[not_with("export.hub_repo", None, fix="add that")],
         in_recipes=False,

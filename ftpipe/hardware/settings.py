@@ -21,48 +21,54 @@ class DeviceSettings:
     kind: str = setting("auto", "Chosen with `device=`.", "train", "base", choices=("auto", *DEVICES))
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto",
-        "The arithmetic's precision. `auto` is bf16 where the hardware has it, fp16 on a T4 or V100 unless the model's "
-        "family overflows in it, and else fp32.",
+        "The precision to compute in. `auto` picks bf16 if the hardware has it. On a T4 or V100 it picks fp16, unless "
+        "the model's family overflows in fp16. Otherwise it picks fp32.",
         "train",
         "base",
     )
     master_weights: bool = setting(
         True,
-        "Keep trainable weights and optimizer state in fp32. Without, they are bf16, which halves their memory.",
+        "Keep the trainable weights and the optimizer's state in fp32. If false, they are in bf16, which halves their "
+        "memory.",
         "train",
         needs=[only_with("device.precision", "auto", "bf16"), only_with("train.optimizer", "adamw")],
     )
     max_tokens: int | None = setting(
-        None, "Tokens in one micro-batch. Unset: what fits the free memory.", RUNTIME, at_least=1
+        None, "The most tokens in one micro-batch. Unset: as many as fit in the free memory.", RUNTIME, at_least=1
     )
     gradient_checkpointing: bool | Literal["auto"] = setting(
         "auto",
-        "Recompute activations to save memory. `auto` does so in as many blocks as the longest row needs.",
+        "Recompute activations in the backward pass to save memory. `auto` does so in just enough blocks for the "
+        "longest row to fit.",
         RUNTIME,
     )
     offload_activations: bool | Literal["auto"] = setting(
         "auto",
-        "Checkpoint every block, and keep their inputs in main memory. `auto` does so when the longest row needs it.",
+        "Checkpoint every block, and keep the blocks' inputs in main memory. `auto` does so if the longest row would "
+        "not fit otherwise.",
         RUNTIME,
         needs=[
             only_with("device.gradient_checkpointing", "auto", True),
             devices_taking("device.offload_activations", except_values=(False,)),
         ],
     )
-    fast_paths: bool = setting(True, "Packing, prefix sharing, chunked loss and fused layers.", RUNTIME)
+    fast_paths: bool = setting(True, "Use packing, prefix sharing, the chunked loss and fused layers.", RUNTIME)
     static_shapes: bool = setting(
         False,
-        "Pad rows to a few fixed lengths instead of packing them. Always so on an HPU.",
+        "Pad rows to a few fixed lengths instead of packing them. An HPU always does this.",
         RUNTIME,
         needs=[devices_taking("device.static_shapes")],
     )
     compile: bool = setting(
         False,
-        "Use torch.compile: on whole blocks with static shapes, else on the fast paths' element-wise work.",
+        "Use torch.compile. With static shapes it compiles whole blocks, and otherwise only the fast paths' "
+        "element-wise operations.",
         RUNTIME,
         needs=[only_with("device.fast_paths", True), devices_taking("device.compile")],
     )
-    threads: int | None = setting(None, "CPU threads. Unset: the library's choice.", RUNTIME, at_least=1)
+    threads: int | None = setting(
+        None, "The number of CPU threads. Unset: the tensor library's default.", RUNTIME, at_least=1
+    )
     cards: int | list[int] | None = setting(
         None,
         "Which GPUs or HPUs to use, by index: `[0,1]`. Unset: the first visible one, or all under an engine.",

@@ -54,25 +54,28 @@ class MethodSettings:
     )
     targets: list[str] | None = setting(
         None,
-        "Layers to adapt: `[q_proj,v_proj]`, `[layers.8-15]`, `[-experts]`. Unset: nearly all in the blocks.",
+        "The layers to adapt, such as `[q_proj,v_proj]`, `[layers.8-15]` or `[-experts]`. Unset: nearly all linear "
+        "layers of the blocks.",
         "train",
         needs=_needs("targets"),
     )
     modules_to_save: list[str] | None = setting(
         None,
-        "Modules to train in full beside the adapter, and to store in it: `[embed_tokens,lm_head]`.",
+        "Modules to train in full and store with the adapter, such as `[embed_tokens,lm_head]`.",
         "train",
         needs=_needs("modules_to_save"),
     )
     vision: Literal["frozen", "projector", "tower"] = setting(
         "frozen",
-        "What trains [for images](images.md#what-trains): nothing, the projector, or the vision tower as well.",
+        "Which [vision parts](images.md#what-trains) train. `frozen` trains none, `projector` the projector, and "
+        "`tower` the vision tower as well.",
         "train",
         needs=_needs("vision", VISION_MODEL, TRAINING_IMAGES),
     )
     expert_rank: int | None = setting(
         None,
-        "Each routed expert's rank. Unset: `method.rank` divided by the experts that a token goes through.",
+        "The adapter's rank on each routed expert. Unset: `method.rank` divided by the number of experts active per "
+        "token.",
         "train",
         at_least=1,
         at_most=65_536,
@@ -86,14 +89,15 @@ class MethodSettings:
     )
     double_quant: bool = setting(
         True,
-        "Quantize the quantization constants too.",
+        "Also quantize the 4-bit weights' scales (double quantization).",
         "train",
         "base",
         needs=_needs("double_quant", only_with("device.kind", "auto", *BITSANDBYTES_DEVICES), NOT_DOUBLE_QUANTIZED),
     )
     unfreeze_rank_ratio: float = setting(
         0.25,
-        "The share of each weight's singular directions that trains, from the smallest up.",
+        "The share of each weight matrix's singular vectors that OSFT trains, starting from the smallest singular "
+        "value.",
         "train",
         at_least=0,
         at_most=1,

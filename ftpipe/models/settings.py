@@ -21,13 +21,14 @@ class ModelSettings:
     )
     recipe: str | dict[str, Any] | None = setting(
         None,
-        "A recipe, by name, path or inline, that is [run first](continuing.md#chains-of-recipes) to give the base.",
+        "A recipe to [run first](continuing.md#chains-of-recipes), whose result is the base model. Give its name, its "
+        "path or its settings.",
         CONTENT,
         excludes="model.name",
     )
     revision: str | None = setting(
         None,
-        "A Hub branch, tag or commit. A cache resolves a branch once and keeps that commit.",
+        "A Hub branch, tag or commit. A branch is resolved to a commit once, and the cache remembers that commit.",
         CONTENT,
         describes="model.name",
         needs=[HUB_MODEL],

@@ -44,17 +44,21 @@ def _reward(name: str) -> Condition:
 class ObjectiveSettings:
     name: str = setting(
         "sft",
-        f"Chosen with `objective=`. It sets the default `train.lr`, with an adapter and without: {_RATES}.",
+        "Chosen with `objective=`. It sets the default `train.lr`. The two rates are for an adapter and for training "
+        f"without one: {_RATES}.",
         "train",
         choices=tuple(OBJECTIVES),
     )
     loss: Literal["sigmoid", "orpo", "simpo"] = setting(
-        "sigmoid", "DPO's own loss, or one of the two that need no reference.", "train", needs=_needs("loss")
+        "sigmoid",
+        "The preference loss. `sigmoid` is standard DPO. `orpo` and `simpo` need no reference model.",
+        "train",
+        needs=_needs("loss"),
     )
     beta: float | None = setting(
         None,
-        "The rewards' scale; for `orpo`, the weight of the odds ratio, and for GRPO that of the KL term. "
-        f"Unset: {BETA}, {SIMPO_BETA} for `simpo`, and 0 for GRPO.",
+        "For DPO, SimPO and KTO, the scale of the implicit reward. For ORPO, the weight of the odds-ratio term. For "
+        f"GRPO, the weight of the KL term. Unset: {SIMPO_BETA} for SimPO, 0 for GRPO, and otherwise {BETA}.",
         "train",
         at_least=0,
         needs=_needs("beta"),
@@ -62,14 +66,15 @@ class ObjectiveSettings:
     )
     gamma: float = setting(
         0.5,
-        "The margin by which the chosen answer's reward should be higher.",
+        "SimPO's margin: how much higher the chosen answer's reward should be than the rejected one's.",
         "train",
         at_least=0,
         needs=_needs("gamma", only_with("objective.loss", "simpo")),
     )
     sft_weight: float | None = setting(
         None,
-        "Adds so much of the mean token loss on the data's answer, or the chosen one. Unset: 0, or 1 for `orpo`.",
+        "The weight of an added SFT loss on the data's answer, or on a pair's chosen answer. Unset: 1 for `orpo`, and "
+        "otherwise 0.",
         "train",
         at_least=0,
         needs=_needs("sft_weight", _OFF_POLICY),
@@ -77,17 +82,19 @@ class ObjectiveSettings:
     )
     desirable_weight: float | None = setting(
         None,
-        "A good row's weight. With both weights unset, good and bad rows count equally in all; else, unset is 1.",
+        "The loss weight of a row rated good. If both weights are unset, they balance the good rows against the bad "
+        "ones. If only one is unset, it is 1.",
         "train",
         above=0,
         needs=_needs("desirable_weight"),
     )
     undesirable_weight: float | None = setting(
-        None, "A bad row's weight.", "train", above=0, needs=_needs("undesirable_weight")
+        None, "The loss weight of a row rated bad.", "train", above=0, needs=_needs("undesirable_weight")
     )
     rewards: list[str] | None = setting(
         None,
-        f"The [rewards](grpo.md#rewards): {', '.join(REWARD_NAMES)}, or FILE.py:NAME, which a recipe cannot name.",
+        f"The [rewards](grpo.md#rewards): {', '.join(REWARD_NAMES)}, or your own function as FILE.py:NAME. A recipe "
+        "cannot name a function.",
         "train",
         needs=_needs("rewards"),
         runs_code=names_functions,
@@ -97,58 +104,76 @@ class ObjectiveSettings:
     )
     answer_regex: str | None = setting(
         None,
-        "For the reward `regex`: the pattern whose first group is compared. Unset: GSM8K's `####`.",
+        "For the `regex` reward: a pattern whose first group must be the same in the completion and in the row's "
+        "answer. Unset: the pattern of GSM8K's `####`.",
         "train",
         needs=_needs("answer_regex", _reward("regex")),
     )
     format_regex: str | None = setting(
         None,
-        "For the reward `format`: the pattern that a whole completion must match. Unset: reasoning, then an answer.",
+        "The pattern that a whole completion must match for the `format` reward. Unset: reasoning, then an answer.",
         "train",
         needs=_needs("format_regex", _reward("format")),
     )
     target_tokens: int | None = setting(
         None,
-        "For the reward `length`: how long a completion may be at no cost. Unset: 80% of `objective.max_new_tokens`.",
+        "The longest completion that the `length` reward does not penalize. Unset: 80% of `objective.max_new_tokens`.",
         "train",
         at_least=0,
         needs=_needs("target_tokens", _reward("length")),
     )
-    samples: int = setting(8, "Completions for each prompt.", "train", at_least=2, needs=_needs("samples"))
+    samples: int = setting(
+        8, "The number of completions sampled for each prompt.", "train", at_least=2, needs=_needs("samples")
+    )
     temperature: float | None = setting(
         None,
-        f"The temperature of the samples and of the loss. Unset: {TEMPERATURE}.",
+        f"The temperature for sampling, which also scales the logits in the loss. Unset: {TEMPERATURE}.",
         "train",
         above=0,
         needs=_needs("temperature"),
     )
     max_new_tokens: int | None = setting(
         None,
-        f"The longest completion. Unset: {MAX_NEW_TOKENS}.",
+        f"The most tokens in a completion. Unset: {MAX_NEW_TOKENS}.",
         "train",
         at_least=1,
         needs=_needs("max_new_tokens", SAMPLED_ANSWERS),
     )
     averaging: Literal["dapo", "grpo", "dr_grpo"] = setting(
         "dapo",
-        "The loss is a mean over the step's tokens, within each completion first, or over the most that there can be.",
+        "How the token losses are averaged. `dapo` divides by the step's completion tokens. `grpo` averages within "
+        "each completion first. `dr_grpo` divides by completions × `objective.max_new_tokens`.",
         "train",
         needs=_needs("averaging"),
     )
     mask_cut_off: bool = setting(
-        False, "Learn nothing from a completion that reached the limit.", "train", needs=_needs("mask_cut_off")
+        False,
+        "Leave completions that reached `objective.max_new_tokens` out of the loss.",
+        "train",
+        needs=_needs("mask_cut_off"),
     )
     teacher: str | None = setting(
         None, "The [teacher](distill.md): a Hub id, a model's folder or a run.", CONTENT, needs=_needs("teacher")
     )
     teacher_revision: str | None = setting(
-        None, "Its Hub branch, tag or commit.", CONTENT, needs=_needs("teacher_revision"), describes="objective.teacher"
+        None,
+        "The teacher's Hub branch, tag or commit.",
+        CONTENT,
+        needs=_needs("teacher_revision"),
+        describes="objective.teacher",
     )
     top_k: int = setting(
-        32, "How many of the teacher's likeliest tokens are kept.", "train", at_least=1, needs=_needs("top_k")
+        32,
+        "How many of the teacher's likeliest tokens are kept at each position.",
+        "train",
+        at_least=1,
+        needs=_needs("top_k"),
     )
     on_policy: bool = setting(
-        False, "The student writes the answers, and the teacher judges them.", "train", needs=_needs("on_policy")
+        False,
+        "Train on answers that the student samples and the teacher scores, instead of on the data's answers.",
+        "train",
+        needs=_needs("on_policy"),
     )
 
     def build(self) -> Objective:

@@ -23,16 +23,20 @@ class ExpectSettings:
     """What `ftpipe share` writes into a recipe. A run says how it compares, and trains the same either way."""
 
     data: list[str] | None = setting(None, "The fingerprint of each training source in the shared run.", RUNTIME)
-    eval_data: list[str] | None = setting(None, "The same for its evaluation data.", RUNTIME)
-    model: str | None = setting(None, "The fingerprint of its model, if that was a local folder.", RUNTIME)
-    tokens: str | None = setting(None, "The fingerprint of its tokens and labels, in their order.", RUNTIME)
-    eval_loss: float | None = setting(None, "Its held-out loss after training.", RUNTIME, at_least=0)
-    train_loss: float | None = setting(None, "Its last training loss, if it held no rows out.", RUNTIME, at_least=0)
-    eval_reward: float | None = setting(None, "Its held-out reward after training, for GRPO.", RUNTIME)
+    eval_data: list[str] | None = setting(None, "The fingerprint of each evaluation source in the shared run.", RUNTIME)
+    model: str | None = setting(None, "The fingerprint of the shared run's model, if that was a local folder.", RUNTIME)
+    tokens: str | None = setting(
+        None, "The fingerprint of the shared run's tokens and labels, in training order.", RUNTIME
+    )
+    eval_loss: float | None = setting(None, "The shared run's held-out loss after training.", RUNTIME, at_least=0)
+    train_loss: float | None = setting(
+        None, "The shared run's last training loss, if it held no rows out.", RUNTIME, at_least=0
+    )
+    eval_reward: float | None = setting(None, "The shared run's held-out reward after training, for GRPO.", RUNTIME)
     band: float | None = setting(
         None,
-        "How far either way the result may lie from that. Unset: 2% of a loss and at least 0.01, "
-        "or 10% of a reward and at least 0.1.",
+        "How far the result may differ from the expected one. Unset, a loss may differ by 2% or by 0.01, whichever is "
+        "more, and a reward by 10% or by 0.1.",
         RUNTIME,
         needs=[EXPECTED_RESULT],
         at_least=0,
@@ -43,7 +47,8 @@ class ExpectSettings:
 class SweepSettings:
     halving: int | None = setting(
         None,
-        "[Stop a sweep's losers early](sweeps.md#stopping-the-losers): one in so many trials goes on after each round.",
+        "[Stop a sweep's worst trials early](sweeps.md#stopping-the-losers). With a value of N, the best 1 in N "
+        "trials go on after each round.",
         RUNTIME,
         at_least=2,
         needs=[SWEEP],
@@ -64,19 +69,24 @@ class Config:
     expect: ExpectSettings
     sweep: SweepSettings
     seed: int = setting(
-        0, "Seeds the row order, the adapter's start and dropout.", "bound", "train", at_least=0, below=2**63
+        0, "Seeds the row order, the adapter's initialization and dropout.", "bound", "train", at_least=0, below=2**63
     )
     output: str | None = setting(
-        None, "The run folder. Unset: `runs/<recipe>-<start of the train key>`.", RUNTIME, in_recipes=False
+        None,
+        "The run folder. Unset: `runs/<recipe>-<hash>`, where the hash identifies the training.",
+        RUNTIME,
+        in_recipes=False,
     )
     cache: str | None = setting(
         None, "Where finished work is kept. Unset: `$FTPIPE_CACHE`, else `.ftpipe`.", RUNTIME, in_recipes=False
     )
     data_cache: str | None = setting(
-        None, "Where the data stages keep theirs, such as a RAM disk. Unset: `cache`.", RUNTIME, in_recipes=False
+        None, "A separate cache for the data stages, such as a RAM disk. Unset: `cache`.", RUNTIME, in_recipes=False
     )
     log_level: Literal["debug", "info", "warning", "error"] = setting(
-        "info", "How much to print. `debug` adds each key's record and the libraries' messages.", RUNTIME
+        "info",
+        "How much to print. `debug` adds the inputs of each cache key, and the libraries' own messages.",
+        RUNTIME,
     )
     trackers: list[Literal["tensorboard", "mlflow", "wandb"]] | None = setting(
         None, "Also send the metrics to these. See [Report and trackers](report.md).", RUNTIME, in_recipes=False

@@ -18,30 +18,33 @@ SCORE_NAMES = (AUTO, *SCORERS, NONE)
 class EvalSettings:
     score: str | None = setting(
         None,
-        f"How answers to the held-out rows are [scored](scoring.md): {', '.join(SCORE_NAMES)}, or FILE.py:NAME, "
-        "which a recipe cannot name. Unset: they are not.",
+        f"How to [score](scoring.md) the answers to the held-out rows: {', '.join(SCORE_NAMES)}, or your own function "
+        "as FILE.py:NAME. A recipe cannot name a function. Unset: answers are not scored.",
         RUNTIME,
         runs_code=names_a_function,
         needs=[EVALUATION, replace(EVAL_ROWS, except_values=(NONE, AUTO))],
     )
     select_by: Literal["loss", "score"] = setting(
         "loss",
-        "What early stopping, the best checkpoint and the ranking of runs go by.",
+        "The metric for early stopping, for picking the best checkpoint and for ranking runs.",
         RUNTIME,
         needs=[not_with("eval.score", NONE, fix="use eval.score=auto")],
     )
     regex: str | None = setting(
-        None, "The pattern whose first group is compared.", RUNTIME, needs=[only_with("eval.score", "regex", None)]
+        None,
+        "For the `regex` scorer: a pattern whose first group must be the same in the model's and the row's answer.",
+        RUNTIME,
+        needs=[only_with("eval.score", "regex", None)],
     )
     labels: list[str | int | float | bool] | None = setting(
         None,
-        "The answers to choose from. Unset: those in the data.",
+        "The labels that the `choice` scorer picks from. Unset: the answers in the data.",
         RUNTIME,
         needs=[only_with("eval.score", "choice", None)],
     )
     max_new_tokens: int | None = setting(
         None,
-        "The longest answer. Unset: half as long again as the data's longest.",
+        "The most tokens in a generated answer. Unset: 1.5 times the data's longest answer.",
         RUNTIME,
         at_least=1,
         needs=[

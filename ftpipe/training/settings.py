@@ -25,7 +25,7 @@ class TrainSettings:
     )
     epochs: float | None = setting(
         None,
-        "Passes over the data. With neither this nor `train.max_steps`: 1.",
+        "The number of passes over the data. If `train.max_steps` is unset too, it is 1.",
         "bound",
         "train",
         above=0,
@@ -47,22 +47,28 @@ class TrainSettings:
     shuffle: bool = setting(True, "Shuffle the rows, anew in each epoch.", "bound", "train")
     length_groups: int | None = setting(
         None,
-        "Sort the rows by length into so many groups; shuffle the groups and each one's rows. Tokenizes all rows.",
+        "Sort the rows by length into this many groups, then shuffle the groups and the rows within each. All rows "
+        "are tokenized for this.",
         "bound",
         "train",
         at_least=2,
         needs=[only_with("train.shuffle", True), only_with("data.streaming", False)],
     )
     optimizer: Literal["adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit"] = setting(
-        "adamw", "8-bit moments take a quarter of the memory; paged ones can leave a full CUDA GPU.", "train"
+        "adamw",
+        "The 8-bit optimizers' state takes a quarter of the memory. The paged ones move their state to main memory "
+        "when a CUDA GPU is full.",
+        "train",
     )
     lr: float | None = setting(None, "The peak learning rate. Unset: see `objective.name`.", "train", above=0)
     schedule: Literal["cosine", "linear", "constant", "wsd"] = setting(
-        "cosine", "How the rate falls after warm-up. `wsd` holds it, then decays linearly.", "train"
+        "cosine",
+        "How the learning rate decays after warm-up. `wsd` holds it constant, then decays it linearly.",
+        "train",
     )
     min_lr: float = setting(
         0.0,
-        "The rate that decay heads for.",
+        "The learning rate at the end of the decay.",
         "train",
         at_least=0,
         needs=[only_with("train.schedule", "cosine", "linear", "wsd")],
@@ -76,20 +82,29 @@ class TrainSettings:
         needs=[only_with("train.schedule", "wsd")],
     )
     warmup_steps: int | None = setting(
-        None, "Steps over which the rate rises.", "train", at_least=0, excludes="train.warmup_ratio"
+        None,
+        "The number of steps over which the learning rate rises to its peak.",
+        "train",
+        at_least=0,
+        excludes="train.warmup_ratio",
     )
     warmup_ratio: float | None = setting(
         None,
-        f"The same as a share of all steps. With neither: {WARMUP_RATIO}, or none under `constant`.",
+        f"The warm-up as a share of all steps. If `train.warmup_steps` is unset too, it is {WARMUP_RATIO}, or 0 with "
+        "the `constant` schedule.",
         "train",
         at_least=0,
         below=1,
         excludes="train.warmup_steps",
     )
-    weight_decay: float = setting(0.0, "AdamW's decay, on matrices only.", "train", at_least=0)
-    adam_beta1: float = setting(0.9, "How slowly the gradient's running mean moves.", "train", at_least=0, below=1)
-    adam_beta2: float = setting(0.999, "The same for the mean of its square.", "train", at_least=0, below=1)
-    adam_epsilon: float = setting(1e-8, "What is added to the divisor of AdamW's update.", "train", above=0)
+    weight_decay: float = setting(0.0, "AdamW's weight decay. It applies to matrices only.", "train", at_least=0)
+    adam_beta1: float = setting(
+        0.9, "AdamW's decay rate for the running mean of the gradient.", "train", at_least=0, below=1
+    )
+    adam_beta2: float = setting(
+        0.999, "AdamW's decay rate for the running mean of the squared gradient.", "train", at_least=0, below=1
+    )
+    adam_epsilon: float = setting(1e-8, "The constant that AdamW adds to its update's denominator.", "train", above=0)
     max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0 for no clipping.", "train", at_least=0)
     router_loss: float = setting(
         0.0,
@@ -99,30 +114,48 @@ class TrainSettings:
         needs=[ROUTER_LOSS],
     )
     loss_scale: float | Literal["dynamic"] = setting(
-        "dynamic", "What the loss is multiplied by. A number fixes it.", "train", above=0, needs=_IN_FP16
+        "dynamic",
+        "The factor that the loss is multiplied by, so that fp16 gradients do not underflow. A number keeps it fixed.",
+        "train",
+        above=0,
+        needs=_IN_FP16,
     )
-    loss_scale_start: float = setting(65536.0, "The scale's first value.", "train", above=0, needs=_DYNAMIC_SCALE)
+    loss_scale_start: float = setting(
+        65536.0, "The dynamic loss scale's first value.", "train", above=0, needs=_DYNAMIC_SCALE
+    )
     loss_scale_window: int = setting(
-        2000, "Steps without overflow after which the scale rises.", "train", at_least=1, needs=_DYNAMIC_SCALE
+        2000,
+        "The number of steps without overflow after which the loss scale rises.",
+        "train",
+        at_least=1,
+        needs=_DYNAMIC_SCALE,
     )
     loss_scale_factor: float = setting(
-        2.0, "By how much it rises, and falls on overflow.", "train", above=1, needs=_DYNAMIC_SCALE
+        2.0,
+        "The factor by which the loss scale rises, and by which it falls after an overflow.",
+        "train",
+        above=1,
+        needs=_DYNAMIC_SCALE,
     )
-    loss_scale_min: float = setting(1.0, "The lowest scale.", "train", above=0, needs=_DYNAMIC_SCALE)
-    loss_scale_max: float = setting(2.0**31, "The highest scale.", "train", above=0, needs=_DYNAMIC_SCALE)
+    loss_scale_min: float = setting(1.0, "The lowest loss scale.", "train", above=0, needs=_DYNAMIC_SCALE)
+    loss_scale_max: float = setting(2.0**31, "The highest loss scale.", "train", above=0, needs=_DYNAMIC_SCALE)
     max_skipped_steps: int = setting(
-        25, "Steps in a row that may overflow before the run stops.", RUNTIME, at_least=1, needs=_IN_FP16
+        25, "How many consecutive steps may overflow before the run stops.", RUNTIME, at_least=1, needs=_IN_FP16
     )
     log_every: int = setting(10, "Steps between progress lines in a log.", RUNTIME, at_least=1)
     eval_every: int | float | Literal["epoch"] | None = setting(
         None,
-        "Steps between evaluations; below 1, a share of an epoch. Unset: before and after only.",
+        "The number of steps between evaluations. A number below 1 is a share of an epoch. Unset: only before and "
+        "after training.",
         RUNTIME,
         above=0,
         needs=[EVALUATION, EVAL_ROWS],
     )
     early_stopping: int | None = setting(
-        None, "Stop after so many evaluations in a row without a better held-out loss or score.", "train", at_least=1
+        None,
+        "Stop after this many consecutive evaluations without a better held-out loss or score.",
+        "train",
+        at_least=1,
     )
     early_stopping_delta: float | None = setting(
         None,
@@ -135,14 +168,18 @@ class TrainSettings:
         None, "Which checkpoint is exported. Unset: `best` with early stopping, else `last`.", "train"
     )
     show_answers: int = setting(
-        0, "Evaluation prompts to answer before and after training.", RUNTIME, at_least=0, needs=[EVALUATION, EVAL_ROWS]
+        0,
+        "How many held-out prompts to answer and show, before and after training.",
+        RUNTIME,
+        at_least=0,
+        needs=[EVALUATION, EVAL_ROWS],
     )
     save_every: int | float | Literal["epoch"] | None = setting(
-        None, "Steps between checkpoints; below 1, a share of an epoch.", RUNTIME, above=0
+        None, "The number of steps between checkpoints. A number below 1 is a share of an epoch.", RUNTIME, above=0
     )
     save_minutes: float = setting(
         5.0,
-        "Minutes between checkpoints. The default grows where saving would take over 5% of the run.",
+        "Minutes between checkpoints. The default is raised if saving would take over 5% of the run's time.",
         RUNTIME,
         above=0,
     )

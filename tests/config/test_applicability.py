@@ -12,9 +12,10 @@ from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.layers import Layer
 from ftpipe.config.overrides import literal
 from ftpipe.config.schema import SETTINGS, alternatives, literal_values
+from ftpipe.hardware.devices import Cuda, DeviceInfo
 from ftpipe.pipeline.applicability import Given, enforce, enforce_command
 from ftpipe.pipeline.settings import Condition
-from tests.support import ROOT
+from tests.support import ROOT, write_rows
 
 DECLARED = [(key, each) for key, declared in SETTINGS.items() for each in declared.rules.needs]
 ON_SETTINGS = [
@@ -107,3 +108,28 @@ def test_a_command_refuses_the_keys_that_it_does_not_read():
     enforce_command(["device.threads", "seed"], ["device", "seed"], "a model")
     with pytest.raises(InputError, match=r"data_cache has no effect on a model here.* set only data, seed"):
         enforce_command(["data_cache"], ["seed", "data"], "a model")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("expect.band=0.1", "expect.band has no effect without expect.eval_loss"),
+        ("data.fetch_images=true", "data.fetch_images has no effect on model.name=.* reads text only"),
+        ("device=auto device.offload_activations=true", "device.offload_activations has no effect with device=cpu"),
+        ("data.path=pairs.jsonl objective=dpo data.train_on=last", "data.train_on has no effect on pairs"),
+        ("data.filter.scor=1 data.path=pairs.jsonl objective=dpo", r"data.filter.scor has no .* Did you mean score\?"),
+    ],
+)
+def test_a_run_reports_the_facts_that_it_learns(pipeline, monkeypatch, overrides, message):
+    monkeypatch.setattr(Cuda, "find", lambda self: DeviceInfo(obstacle="this machine has no NVIDIA driver"))
+    write_rows("pairs.jsonl", [{"prompt": f"Row {n}?", "chosen": "a", "rejected": "b", "score": 1} for n in range(30)])
+    with pytest.raises(InputError, match=message):
+        pipeline.run(*overrides.split())
+
+
+def test_a_run_drops_an_inherited_filter_and_columns_and_warns_of_halving(pipeline, write, capsys):
+    recipe = write("r.yaml", "data: {columns: {prompt: subject, answer: reply}, filter: {rating: 5}}")
+    pipeline.run(f"+recipe={recipe}", "sweep.halving=2", "until=tokenize")
+    said = " ".join(capsys.readouterr().err.split())
+    assert "Dropped data.columns (set in recipe" in said and "Dropped data.filter (set in recipe" in said
+    assert "sweep.halving has no effect on a single run" in said
