@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftpipe.backends.generation.constrained_decoding import Chooser
-from ftpipe.backends.generation.sampler import Answer, Sampler
-from ftpipe.backends.torch.generation.slots import SlotStep
+from ftpipe.backends.generation.constrained_decoding import ConstrainedDecoder
+from ftpipe.backends.generation.sampler import AnswerState, TokenSampler
+from ftpipe.backends.torch.generation.slots import SlotDecodeLayout
 from ftpipe.data.sequences import Prompt
 from ftpipe.training.sampling import Sampling, shares_of
 from tests.backends.loaded import ARCHITECTURES, load
@@ -52,8 +52,8 @@ def test_every_family_answers_as_its_plain_model(tmp_path, name):
 def test_every_method_and_setting_answers_as_its_logits_say(tmp_path, monkeypatch, options, has_room):
     monkeypatch.setattr("ftpipe.backends.torch.generation.inference_layers._SHARE_FOR_A_COPY", has_room)
     backend = load(tiny_model(tmp_path, hidden_size=64, attention_bias=True), **options)
-    way, reason = backend._generator.way_for(100)
-    assert (way.has_slots, way.has_lean_layers, reason) == (*[options.get("fast_paths", True)] * 2, "")
+    way, reason = backend._generator.strategy_for(100)
+    assert (way.has_slots, way.has_inference_layers, reason) == (*[options.get("fast_paths", True)] * 2, "")
     assert_plain(prompts(), completions(backend, prompts(), 5, at_once=3), backend.logits)
 
 
@@ -84,7 +84,7 @@ def test_slots_refill_and_shared_tokens_are_read_once(model_folder, monkeypatch)
     system = list(range(100, 170))
     asked = [[*system, *own] for own in ([70, 71, 72], [80, 81]) for _ in range(12)]
     answers = greedy(backend, asked, 20, seeds=range(24), temperature=1.0, at_once=4)
-    steps = [len(tokens) for tokens, layout in passes if isinstance(layout, SlotStep)]
+    steps = [len(tokens) for tokens, layout in passes if isinstance(layout, SlotDecodeLayout)]
     assert sum(len(tokens) for tokens, _ in passes) - sum(steps) == len(system) + 5
     assert sum(steps) == sum(len(each) - 1 for each in answers) and steps == sorted(steps, reverse=True)
 
@@ -104,8 +104,8 @@ def test_new_weights_give_new_answers(model_folder, tmp_path):
 
 
 def test_a_wrong_cache_is_caught_and_the_answers_stay_right(tmp_path, monkeypatch):
-    usual = SlotStep._mask
-    monkeypatch.setattr(SlotStep, "_mask", lambda step, window, chunk, dtype: usual(step, None, chunk, dtype))
+    usual = SlotDecodeLayout._mask
+    monkeypatch.setattr(SlotDecodeLayout, "_mask", lambda step, window, chunk, dtype: usual(step, None, chunk, dtype))
     backend = load(tiny_model(tmp_path, "mistral", sliding_window=40))
     assert backend.check_generation(30) == "" and "differ from the plain model's" in backend.check_generation(90)
     assert_plain(prompts(), completions(backend, prompts(), 8), backend.logits)
@@ -124,7 +124,7 @@ def test_pruning_never_loses_the_best_choice(labels, seed):
         return torch.tensor(np.random.default_rng([seed, *path]).normal(size=5) * 2).log_softmax(0)
 
     choices = [(*label, 0) for label in labels]
-    chooser, answer, path = Chooser(torch, torch.tensor, choices), Answer(Prompt(()), 0, 9), []
+    chooser, answer, path = ConstrainedDecoder(torch, torch.tensor, choices), AnswerState(Prompt(()), 0, 9), []
     while chooser.advance(log_probs(path)[None], [answer]) or not answer.is_done:
         path, answer.restarts = [*([] if answer.restarts else path), answer.token], False
     best = max(choices, key=lambda each: sum(log_probs(each[:at])[token] for at, token in enumerate(each)))
@@ -133,8 +133,8 @@ def test_pruning_never_loses_the_best_choice(labels, seed):
 
 def test_samples_have_the_models_distribution():
     logits = torch.linspace(0, 3, 37).roll(11)
-    answers = [Answer(Prompt(()), seed, 1) for seed in range(6000)]
-    Sampler(torch, torch.tensor, 0.8, []).advance(logits.expand(len(answers), -1), answers)
+    answers = [AnswerState(Prompt(()), seed, 1) for seed in range(6000)]
+    TokenSampler(torch, torch.tensor, 0.8, []).advance(logits.expand(len(answers), -1), answers)
     seen, expected = np.bincount([each.token for each in answers], minlength=37), 6000 * (logits / 0.8).softmax(0)
     # The 99.9% quantile of chi-squared with 36 degrees of freedom.
     assert ((seen - expected.numpy()) ** 2 / expected.numpy()).sum() < 68

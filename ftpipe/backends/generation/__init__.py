@@ -1,1 +1,1 @@
-"""The generator, as far as it is the same on every backend: scheduling, sampling and choosing among labels."""
+"""The parts of generation that torch and MLX share: scheduling, sampling and constrained decoding."""

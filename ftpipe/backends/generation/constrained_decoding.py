@@ -1,4 +1,4 @@
-"""Finding the likeliest of some known answers, without computing each one's likelihood.
+"""Constrained decoding: find the likeliest of a fixed set of answers, without scoring every one.
 
 The answers form a trie of tokens. A further token can only lower a log-probability, so a branch that has fallen below
 the best whole answer is never followed. The result is exact, and a model that is sure of it reads one answer only.
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ftpipe.backends.generation.sampler import Answer, Picker
+from ftpipe.backends.generation.sampler import AnswerState, TokenPicker
 from ftpipe.training.objective import Array, ToArray
 from ftpipe.training.sampling import Completion
 
@@ -27,13 +27,13 @@ class _Branch(NamedTuple):
 @dataclass
 class _Search:
     current: _Branch
-    # The tokens that the model has yet to read on its way from the prompt to the current branch.
-    way: list[int] = field(default_factory=list)
+    # The tokens of the current branch that the model has not read yet.
+    unread: list[int] = field(default_factory=list)
     open_branches: list[_Branch] = field(default_factory=list)
     best: float = -math.inf
 
 
-class Chooser(Picker):
+class ConstrainedDecoder(TokenPicker):
     def __init__(self, xp: Any, to_array: ToArray, choices: Sequence[Sequence[int]]) -> None:
         super().__init__(xp, to_array)
         self._root: Trie = {}
@@ -43,21 +43,21 @@ class Chooser(Picker):
                 node = node.setdefault(token, {})
         tokens = sorted({token for choice in choices for token in choice})
         self._tokens, self._columns = to_array(np.array(tokens)), {token: at for at, token in enumerate(tokens)}
-        self._searches: dict[Answer, _Search] = {}
+        self._searches: dict[AnswerState, _Search] = {}
 
-    def advance(self, logits: Array, answers: Sequence[Answer]) -> None:
+    def advance(self, logits: Array, answers: Sequence[AnswerState]) -> None:
         table = self._finite(logits[:, self._tokens] - self._xp.logsumexp(logits, -1)[:, None])
         for answer, log_probs in zip(answers, table, strict=True):
             search = self._searches.setdefault(answer, _Search(_Branch(0.0, Completion([], []), self._root)))
-            if not search.way:
+            if not search.unread:
                 self._move_on(answer, search, log_probs)
             if answer.is_done:
                 del self._searches[answer]
             else:
-                answer.token = search.way.pop(0)
+                answer.token = search.unread.pop(0)
 
-    def _move_on(self, answer: Answer, search: _Search, log_probs: list[float]) -> None:
-        """Go to the best child that can still win, or else start again towards the best branch that can."""
+    def _move_on(self, answer: AnswerState, search: _Search, log_probs: list[float]) -> None:
+        """Descend to the best child that could beat the best whole answer, or else restart at the best such branch."""
         total, (tokens, earlier), children = search.current
         branches = []
         for token, below in children.items():
@@ -67,14 +67,14 @@ class Chooser(Picker):
                 branches.append(branch)
             elif branch.log_prob > search.best or not answer.completion.tokens:
                 search.best, answer.completion = branch.log_prob, branch.completion
-        branches, others = (
-            [each for each in listed if each.log_prob > search.best or not answer.completion.tokens]
-            for listed in (branches, search.open_branches)
-        )
+        if answer.completion.tokens:
+            branches = [each for each in branches if each.log_prob > search.best]
+            search.open_branches = [each for each in search.open_branches if each.log_prob > search.best]
+        others = search.open_branches
         if not (branches or others):
             answer.is_done = True
             return
         search.current = max(branches or others, key=lambda each: each.log_prob)
         search.open_branches = [each for each in (*branches, *others) if each is not search.current]
         answer.restarts = not branches
-        search.way = search.current.completion.tokens[0 if answer.restarts else -1 :]
+        search.unread = search.current.completion.tokens[0 if answer.restarts else -1 :]

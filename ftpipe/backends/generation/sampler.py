@@ -1,4 +1,4 @@
-"""From logits to each answer's next token. One formula serves torch and MLX."""
+"""Greedy decoding and temperature sampling, written once for torch and MLX arrays."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,27 +15,29 @@ from ftpipe.training.sampling import Completion
 
 
 @dataclass(eq=False)
-class Answer:
-    """An answer that is under way."""
+class AnswerState:
+    """The state of one answer while it is being generated."""
 
     prompt: Prompt
     seed: int
-    # The most tokens that it may have.
+    # The most new tokens.
     limit: int
-    # What the model reads next. With `restarts`, that follows the prompt, and not what it has read since.
+    # The model's next input. With `restarts`, the KV cache first goes back to the end of the prompt.
     token: int = 0
     restarts: bool = False
     is_done: bool = False
     completion: Completion = field(default_factory=lambda: Completion([], []))
 
 
-class Picker(ABC):
+class TokenPicker(ABC):
+    """Picks the next token of each answer in a batch from its logits. `xp` is the array library."""
+
     def __init__(self, xp: Any, to_array: ToArray) -> None:
         self._xp, self._to_array = xp, to_array
 
     @abstractmethod
-    def advance(self, logits: Array, answers: Sequence[Answer]) -> None:
-        """Give each answer its next token, or finish it. The logits are in fp32, with a row for each."""
+    def advance(self, logits: Array, answers: Sequence[AnswerState]) -> None:
+        """Set each answer's next token, or mark it done. `logits` is in fp32, with one row per answer."""
 
     def _finite(self, values: Array) -> Any:
         listed = values.tolist()
@@ -44,12 +46,12 @@ class Picker(ABC):
         return listed
 
 
-class Sampler(Picker):
+class TokenSampler(TokenPicker):
     def __init__(self, xp: Any, to_array: ToArray, temperature: float, stops: Collection[int]) -> None:
         super().__init__(xp, to_array)
         self._temperature, self._stops = temperature, stops
 
-    def advance(self, logits: Array, answers: Sequence[Answer]) -> None:
+    def advance(self, logits: Array, answers: Sequence[AnswerState]) -> None:
         xp, rows = self._xp, self._to_array(np.arange(len(answers)))
         best = logits.argmax(-1)
         shifted = logits - logits[rows, best][:, None]
@@ -61,11 +63,12 @@ class Sampler(Picker):
             answer.completion.log_probs.append(log_prob)
             answer.token, answer.is_done = token, token in self._stops or len(answer.completion.tokens) >= answer.limit
 
-    def _drawn(self, weights: Array, rows: Array, answers: Sequence[Answer]) -> Array:
-        """Draw a block of the vocabulary and then a token in it, each by an exponential race.
+    def _drawn(self, weights: Array, rows: Array, answers: Sequence[AnswerState]) -> Array:
+        """Sample one token per row of `weights`: first a block of the vocabulary, then a token within it.
 
-        Rounding changes a race's winner only in a near tie, whereas it would shift all of a cumulative sum. Two small
-        races need so few random numbers that the host draws them, and a seed means the same on every device.
+        Each draw is an exponential race (the Gumbel-max trick). Rounding changes its winner only in a near tie, but
+        would shift all of a cumulative sum. Two small races need so few random numbers that the host draws them, so
+        a seed means the same on every device.
         """
         size = weights.shape[1]
         width = 1 << size.bit_length() // 2

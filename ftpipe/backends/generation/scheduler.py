@@ -1,4 +1,4 @@
-"""Continuous batching: each answer has a slot in the cache, which the next answer takes as soon as it is free."""
+"""Continuous batching: each answer has a slot in the KV cache, which the next one takes as soon as it is free."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ftpipe.backends.generation.constrained_decoding import Chooser
-from ftpipe.backends.generation.sampler import Answer, Picker, Sampler
+from ftpipe.backends.generation.constrained_decoding import ConstrainedDecoder
+from ftpipe.backends.generation.sampler import AnswerState, TokenPicker, TokenSampler
 from ftpipe.data.sequences import Prompt, common_prefix
 from ftpipe.training.objective import Array, ToArray
 from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS
@@ -16,71 +16,70 @@ from ftpipe.training.sampling import Advance, OnAdvance, Prompts, Sampling
 
 # All slots are as long as the longest, so prompts run with others of up to twice their length. Up to here, all do.
 _SHORT_PROMPT = 511
-# What a prompt leaves in the cache. Only the backend that made it looks inside.
+# One prompt's KV cache after prefill. Only the backend that made it looks inside.
 Prefilled = Any
-Advancing = Callable[[Array, Sequence[Answer]], None]
+Advancing = Callable[[Array, Sequence[AnswerState]], None]
 
 
 class Slots(Protocol):
-    """A model with a cache for some answers. Their prompts' common prefix has been computed."""
+    """A model with a KV cache of `count` slots, in which the prompts' common prefix is already computed."""
 
     count: int
     # About how many tokens `prefill` should be given at once.
     prefill_tokens: int
 
     def prefill(self, prompts: Prompts) -> tuple[Array, Sequence[Prefilled]]:
-        """Read these prompts from the prefix on. Return the logits that follow each, and what each leaves."""
+        """Run the prompts' tokens after the common prefix. Return each prompt's last logits and its KV cache."""
 
     def place(self, slot: int, prefilled: Prefilled) -> None: ...
 
     def move(self, source: int, target: int) -> None: ...
 
     def step(self, tokens: Sequence[int]) -> Array:
-        """Read one more token in each of the first slots, and return the logits that follow."""
+        """Decode one token in each of the first `len(tokens)` slots, and return their next-token logits."""
 
 
-# Is given the common prefix, the most slots that are of use, and the most tokens that one can have after the prefix.
+# Takes the common prefix, the most slots needed, and the most tokens that a slot holds after the prefix.
 OpenSlots = Callable[[Prompt, int, int], Slots]
 
 
-def answers_for(prompts: Prompts, sampling: Sampling, seeds: Sequence[int], context: int | None) -> list[Answer]:
+def answers_for(prompts: Prompts, sampling: Sampling, seeds: Sequence[int], context: int | None) -> list[AnswerState]:
     limit = sampling.longest
     return [
-        Answer(prompt, seed, max(min(limit, context - len(prompt)), 1) if context else limit)
+        AnswerState(prompt, seed, max(min(limit, context - len(prompt)), 1) if context else limit)
         for prompt, seed in zip(prompts, seeds, strict=True)
     ]
 
 
-def picker_for(sampling: Sampling, xp: Any, to_array: ToArray, stops: Collection[int]) -> Picker:
+def decoding_step(
+    sampling: Sampling, xp: Any, to_array: ToArray, stops: Collection[int], on_advance: OnAdvance
+) -> Advancing:
+    """Return the function that picks each answer's next token from a step's logits, and reports the progress."""
+    picker: TokenPicker = TokenSampler(xp, to_array, sampling.temperature, stops)
     if sampling.choices:
-        return Chooser(xp, to_array, sampling.choices)
-    return Sampler(xp, to_array, sampling.temperature, stops)
-
-
-def reporting(picker: Picker, on_advance: OnAdvance | None) -> Advancing:
+        picker = ConstrainedDecoder(xp, to_array, sampling.choices)
     finished = 0
 
-    def advance(logits: Array, answers: Sequence[Answer]) -> None:
+    def advance(logits: Array, answers: Sequence[AnswerState]) -> None:
         nonlocal finished
         picker.advance(logits, answers)
         finished += sum(each.is_done for each in answers)
-        if on_advance:
-            on_advance(Advance(finished, [each.token for each in answers]))
+        on_advance(Advance(finished, [each.token for each in answers]))
 
     return advance
 
 
 def complete(
-    answers: Sequence[Answer],
+    answers: Sequence[AnswerState],
     open_slots: OpenSlots,
     most: int,
     advance: Advancing,
     to_array: ToArray,
     shortest_prefix: int = MIN_SHARED_TOKENS,
 ) -> None:
-    """Finish the answers. The longest prompts go first, so that a lack of memory shows early."""
+    """Generate all the answers, `most` at a time. Long prompts go first, so that a lack of memory shows early."""
 
-    def length_class(answer: Answer) -> int:
+    def length_class(answer: AnswerState) -> int:
         return -max(len(answer.prompt), _SHORT_PROMPT).bit_length()
 
     # In this order, prompts that begin alike are neighbours.
@@ -95,12 +94,14 @@ def complete(
 
 
 class _Batch:
-    def __init__(self, slots: Slots, answers: list[Answer], known: int, advance: Advancing, to_array: ToArray) -> None:
+    def __init__(
+        self, slots: Slots, answers: list[AnswerState], known: int, advance: Advancing, to_array: ToArray
+    ) -> None:
         self._slots, self._advance, self._to_array = slots, advance, to_array
         # Each prompt once, with its samples.
         self._waiting = deque((prompt[known:], list(each)) for prompt, each in groupby(answers, lambda a: a.prompt))
-        self._ready: deque[tuple[Answer, Prefilled]] = deque()
-        self._active: list[tuple[Answer, Prefilled]] = []
+        self._ready: deque[tuple[AnswerState, Prefilled]] = deque()
+        self._active: list[tuple[AnswerState, Prefilled]] = []
 
     def run(self) -> None:
         while self._refill():
@@ -108,7 +109,7 @@ class _Batch:
             self._advance(self._slots.step([each.token for each in answers]), answers)
 
     def _refill(self) -> bool:
-        """Give finished answers' slots to others, and keep the used slots together. Say whether any are in use."""
+        """Give finished answers' slots to waiting ones, and keep the used slots first. Return whether any is used."""
         active = self._active
         for slot in reversed(range(len(active))):
             answer, prefilled = active[slot]
@@ -125,9 +126,10 @@ class _Batch:
             self._place(len(active), *self._ready.popleft())
         return bool(active)
 
-    def _place(self, slot: int, answer: Answer, prefilled: Prefilled) -> None:
+    def _place(self, slot: int, answer: AnswerState, prefilled: Prefilled) -> None:
         self._slots.place(slot, prefilled)
-        answer.restarts, self._active[slot : slot + 1] = False, [(answer, prefilled)]
+        answer.restarts = False
+        self._active[slot : slot + 1] = [(answer, prefilled)]
 
     def _has_next(self) -> bool:
         while self._waiting and not self._ready:
@@ -135,9 +137,9 @@ class _Batch:
         return bool(self._ready)
 
     def _prefill(self) -> None:
-        """Read the next prompts, more of them than there are free slots, since a large batch is quicker."""
+        """Prefill the next prompts, more of them than there are free slots, since a large batch is quicker."""
         prompts: list[Prompt] = []
-        samples: list[tuple[Answer, int]] = []
+        samples: list[tuple[AnswerState, int]] = []
         size, tokens = self._slots.count, 0
         while self._waiting and tokens < self._slots.prefill_tokens and len(samples) < size:
             prompt, answers = self._waiting.popleft()

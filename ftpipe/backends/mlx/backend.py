@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from ftpipe.backends.generation.scheduler import answers_for, complete, picker_for, reporting
+from ftpipe.backends.generation.scheduler import answers_for, complete, decoding_step
 from ftpipe.backends.job import Job
 from ftpipe.backends.mlx import device, micro_batches
 from ftpipe.backends.mlx.device import DTYPES, Arrays
@@ -115,7 +115,7 @@ class MlxBackend:
         self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance
     ) -> list[Completion]:
         answers = answers_for(prompts, sampling, seeds, self.model.context)
-        advance = reporting(picker_for(sampling, mx, mx.array, self._job.stop_token_ids), on_advance)
+        advance = decoding_step(sampling, mx, mx.array, self._job.stop_token_ids, on_advance)
         self._catching_oom(
             lambda: complete(answers, partial(MlxSlots, self.model), sampling.at_once, advance, mx.array)
         )

@@ -1,4 +1,4 @@
-"""The processor's inputs for images, as the plain model takes them, and two small drawn images for the checks."""
+"""Images in the torch backend: preprocessing, cached features, and the model inputs for a batch with images."""
 
 import shutil
 import zlib
@@ -30,22 +30,23 @@ from ftpipe.training.prefix_tree import Ids, Segment
 
 # Of two shapes, so that rows and columns cannot be confused unnoticed.
 _PROBE_SIZES, _PROBE_PIXELS = ((128, 64), (64, 96)), 128 * 128
+_CHECKSUM_BYTES = 4
+_GRID, _FEATURES = "image_grid_thw", "features"
+# Gemma 3 attends both ways among the tokens that this input marks.
+_TWO_WAY = "token_type_ids"
+
+Tensors = dict[str, Tensor]
 
 
-class Pixels:
+class ImagePreprocessor:
+    """Runs the model's image processor, on rows' images and on two small synthetic ones for the self-checks."""
+
     def __init__(self, files: ProcessorFiles) -> None:
         self._files, self.processor = files, Processor(files)
-        self._drawn: set[str] = set()
+        self.probe_digests: set[str] = set()
 
-    def of(self, media: ImageSpan) -> dict[str, Tensor]:
-        return self._processor_for(media).pixels([picture_of(media)])
-
-    def plain_inputs(self, model: Any, prompt: Prompt, device: Any) -> dict[str, Tensor]:
-        """Return what the model's own processor would, for a prompt that has images."""
-        ids, media = prompt.ids, prompt.spans
-        processor, pictures = self._processor_for(media[0]), list(map(picture_of, media))
-        inputs = processor.inputs(model.forward, pictures, processor.image_tokens(np.array(ids), media)[None])
-        return {name: torch.as_tensor(each).to(device) for name, each in {"input_ids": [ids], **inputs}.items()}
+    def of(self, span: ImageSpan) -> dict[str, Tensor]:
+        return self.processor_for(span).pixels([picture_of(span)])
 
     @property
     def type_keys(self) -> list[str]:
@@ -53,7 +54,7 @@ class Pixels:
 
     @cached_property
     def probes(self) -> list[TokenSequence]:
-        """Return the tokens of two images of noise."""
+        """Return two small images of noise, each as a sequence of its placeholder tokens."""
         from PIL import Image
 
         probes = []
@@ -62,20 +63,17 @@ class Pixels:
             content = as_file(Image.fromarray(noise).resize((width, height)))
             ids = np.array(self._small.ids((width, height), self._small.placeholder))
             first, last = np.flatnonzero(ids == self._small.token_id)[[0, -1]].tolist()
-            media = ImageSpan(first, last + 1, content_digest(b"probe" + content), content)
-            self._drawn.add(media.digest)
-            probes.append(TokenSequence(ids, np.zeros(len(ids), np.bool_), spans=(media,)))
+            span = ImageSpan(first, last + 1, content_digest(b"probe" + content), content)
+            self.probe_digests.add(span.digest)
+            probes.append(TokenSequence(ids, np.zeros(len(ids), np.bool_), spans=(span,)))
         return probes
 
-    def is_drawn(self, media: ImageSpan) -> bool:
-        return media.digest in self._drawn
-
-    def _processor_for(self, media: ImageSpan) -> Processor:
-        return self._small if self.is_drawn(media) else self.processor
+    def processor_for(self, span: ImageSpan) -> Processor:
+        return self._small if span.digest in self.probe_digests else self.processor
 
     @cached_property
     def _small(self) -> Processor:
-        """Return the processor under a low limit, since some would blow a probe up to a thousand tokens."""
+        """Return the processor with a low pixel limit, since some would enlarge a probe image to a thousand tokens."""
         with suppress(InputError):
             try:
                 return self.processor.under(replace(self._files, max_pixels=_PROBE_PIXELS))
@@ -84,12 +82,8 @@ class Pixels:
         return self.processor
 
 
-Tensors = dict[str, Tensor]
-_CHECKSUM_BYTES = 4
-
-
-class StoredFeatures:
-    """Ranks and a sweep's trials fill one folder together. A file that is damaged counts as missing."""
+class _FeatureCache:
+    """The frozen vision tower's outputs on disk, a file per image, for all ranks. A damaged file counts as missing."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -114,31 +108,30 @@ def _checksum(content: bytes) -> bytes:
     return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES, "little")
 
 
-GRID = "image_grid_thw"
-_FEATURES = "features"
-
-
-class Encoded(NamedTuple):
+class ImageFeatures(NamedTuple):
     # (layers, tokens, hidden). Layers after the first are added to the outputs of the language model's first blocks.
     features: Tensor
     # The image's patches in each direction, on the CPU, where positions depend on them.
     grid: Tensor | None
 
 
-class Form(NamedTuple):
-    """How the model wants features handed to it."""
+class _FeatureTraits(NamedTuple):
+    """What a probe image shows about the model's image features."""
 
+    # The model takes the features as a list of tensors, not as one batch.
     is_listed: bool
-    # Its projectors, called on what they were given before, yield the features.
+    # Calling the projectors on their recorded inputs gives the features, so those inputs can be cached.
     can_replay: bool
 
 
 class ImageEncoder:
+    """Computes images' features with the vision tower and projector, and caches the frozen part's outputs."""
+
     def __init__(
         self,
         model: Any,
         job: Job,
-        pixels: Pixels,
+        pixels: ImagePreprocessor,
         device: torch.device,
         autocast: Callable[[], AbstractContextManager[Any]],
     ) -> None:
@@ -146,23 +139,23 @@ class ImageEncoder:
         self._vision = job.method.vision
         self._projectors = [model.get_submodule(name) for name in projectors(model)]
         folder = job.features if self._vision != "tower" else None
-        self._stored = StoredFeatures(folder / pixels.processor.implementation) if folder else None
+        self._stored = _FeatureCache(folder / pixels.processor.implementation) if folder else None
         # The checks use their images again and again.
         self._probed: dict[str, Tensors] = {}
 
-    def encode(self, media: ImageSpan) -> Encoded:
-        """Each image passes the tower alone, so that its features never depend on its neighbours in a batch."""
-        can_replay = self.form.can_replay
+    def encode(self, span: ImageSpan) -> ImageFeatures:
+        """Return an image's features. It passes the tower alone, so they never depend on the rest of the batch."""
+        can_replay = self.traits.can_replay
         if self._vision != "frozen" and not can_replay:
-            pixels = self._pixels.of(media)
-            return Encoded(_stacked(self._forward(pixels)), pixels.get(GRID))
-        known = self._frozen_part(media)
-        return Encoded(
-            known[_FEATURES].to(self._device) if _FEATURES in known else self._replay(known), known.get(GRID)
+            pixels = self._pixels.of(span)
+            return ImageFeatures(_stacked(self._forward(pixels)), pixels.get(_GRID))
+        known = self._frozen_part(span)
+        return ImageFeatures(
+            known[_FEATURES].to(self._device) if _FEATURES in known else self._replay(known), known.get(_GRID)
         )
 
     @cached_property
-    def form(self) -> Form:
+    def traits(self) -> _FeatureTraits:
         probe = self._pixels.probes[0].spans[0]
         outputs, known = self._computed(probe)
         self._probed[probe.digest] = known
@@ -171,25 +164,25 @@ class ImageEncoder:
                 can_replay = self._vision == "projector" and torch.equal(self._replay(known), _stacked(outputs))
         except (RuntimeError, TypeError):
             can_replay = False
-        return Form(not isinstance(outputs.pooler_output, Tensor), can_replay)
+        return _FeatureTraits(not isinstance(outputs.pooler_output, Tensor), can_replay)
 
-    def _frozen_part(self, media: ImageSpan) -> Tensors:
-        if self._pixels.is_drawn(media):
-            return self._probed.get(media.digest) or self._probed.setdefault(media.digest, self._computed(media)[1])
-        if self._stored and (known := self._stored.get(media.digest)):
+    def _frozen_part(self, span: ImageSpan) -> Tensors:
+        if span.digest in self._pixels.probe_digests:
+            return self._probed.get(span.digest) or self._probed.setdefault(span.digest, self._computed(span)[1])
+        if self._stored and (known := self._stored.get(span.digest)):
             return known
-        found = self._computed(media)[1]
+        found = self._computed(span)[1]
         if self._stored:
-            self._stored.put(media.digest, found)
+            self._stored.put(span.digest, found)
         return found
 
     @torch.no_grad()
-    def _computed(self, media: ImageSpan) -> tuple[Any, Tensors]:
-        """Return the model's outputs, and what is kept: the features or, where the projectors train, their inputs."""
-        pixels = self._pixels.of(media)
+    def _computed(self, span: ImageSpan) -> tuple[Any, Tensors]:
+        """Return the vision outputs, and the tensors to cache: the features, or the inputs of trained projectors."""
+        pixels = self._pixels.of(span)
         outputs, given = self._recorded(pixels)
         kept = {_FEATURES: _stacked(outputs)} if self._vision == "frozen" else given
-        return outputs, kept | ({GRID: pixels[GRID]} if GRID in pixels else {})
+        return outputs, kept | ({_GRID: pixels[_GRID]} if _GRID in pixels else {})
 
     def _forward(self, pixels: Tensors) -> Any:
         inputs = taken_by(self._body.get_image_features, pixels)
@@ -199,7 +192,7 @@ class ImageEncoder:
             )
 
     def _recorded(self, pixels: Tensors) -> tuple[Any, Tensors]:
-        """Also return each projector's inputs, as `<projector>.<argument>`."""
+        """Run the vision tower and projectors. Also return the projectors' inputs, keyed `<projector>.<argument>`."""
         given: Tensors = {}
 
         def record(number: int, _: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -244,10 +237,6 @@ def _stacked(outputs: Any) -> Tensor:
     )
 
 
-# Gemma 3 attends both ways among the tokens that this input marks.
-_TWO_WAY = "token_type_ids"
-
-
 @dataclass
 class _TowerOutput(ModelOutput):
     pooler_output: Any = None
@@ -255,7 +244,7 @@ class _TowerOutput(ModelOutput):
 
 
 class ImageInputs:
-    """Nothing is loaded until there is an image."""
+    """Builds the model inputs for batches with images. The processor is loaded only at the first image."""
 
     def __init__(
         self, model: Any, job: Job, device: torch.device, autocast: Callable[[], AbstractContextManager[Any]]
@@ -263,24 +252,26 @@ class ImageInputs:
         self._model, self._job, self._device, self._autocast = model, job, device, autocast
 
     @cached_property
-    def pixels(self) -> Pixels:
+    def pixels(self) -> ImagePreprocessor:
         assert self._job.processor
-        return Pixels(self._job.processor)
+        return ImagePreprocessor(self._job.processor)
 
     def plain(self, prompt: Prompt) -> dict[str, Tensor]:
-        """Return the inputs with which transformers alone would run a prompt."""
-        if not prompt.spans:
-            return {"input_ids": torch.tensor([prompt.ids], device=self._device)}
-        return self.pixels.plain_inputs(self._model, prompt, self._device)
+        """Return a prompt's inputs as the model's processor would give them, with pixels."""
+        inputs: dict[str, Any] = {"input_ids": [prompt.ids]}
+        if prompt.spans:
+            processor, pictures = self.pixels.processor_for(prompt.spans[0]), list(map(picture_of, prompt.spans))
+            marked = processor.image_tokens(np.array(prompt.ids), prompt.spans)
+            inputs |= processor.inputs(self._model.forward, pictures, marked[None])
+        return {name: torch.as_tensor(each).to(self._device) for name, each in inputs.items()}
 
     def alone(self, prompt: Prompt) -> dict[str, Any]:
-        """Return those inputs with features in place of pixels. The tower may run, so its weights must be at hand."""
-        ids, media = prompt.ids, prompt.spans
-        row = np.array([ids])
-        return {"input_ids": to_device(row, self._device), **self.padded([Content(row[0], media)], row)}
+        """Return a prompt's inputs with image features, not pixels. The tower's weights must be gathered."""
+        row = np.array([prompt.ids])
+        return {"input_ids": to_device(row, self._device), **self.padded([Content(row[0], prompt.spans)], row)}
 
     def padded(self, segments: Sequence[Segment | Content], ids: Ids) -> dict[str, Any]:
-        """The model works out positions and masks by itself, as it would from pixels."""
+        """Return the image inputs of a padded batch. The model derives positions and masks, as it would from pixels."""
         if not any(segment.spans for segment in segments):
             return {}
         marked = np.stack(
@@ -290,13 +281,13 @@ class ImageInputs:
         grids = [each.grid for each in encoded if each.grid is not None]
         described = {
             **dict.fromkeys(self.pixels.type_keys, torch.from_numpy(marked).long()),
-            **({GRID: torch.cat(grids)} if grids else {}),
+            **({_GRID: torch.cat(grids)} if grids else {}),
         }
         inputs = {name: each.to(self._device) for name, each in taken_by(self._model.forward, described).items()}
         return inputs | self._features(encoded, ids.flatten(), marked.flatten())
 
     def packed(self, layout: PackedLayout) -> dict[str, Any]:
-        """Also note in the layout how images shift the positions, and where attention goes both ways."""
+        """Return the image inputs of a packed batch, and set the layout's position shifts and bidirectional runs."""
         segments = layout.contents
         if not any(segment.spans for segment in segments) and not any(layout.shifts.values()):
             return {}
@@ -313,7 +304,7 @@ class ImageInputs:
         return inputs
 
     def in_step(self, loss: Tensor, segments: Sequence[Segment]) -> Tensor:
-        """Without an image, give the trained vision weights a zero gradient, since all ranks must reduce alike."""
+        """Give trained vision weights a zero gradient in a batch without images, since all ranks must reduce it."""
         is_idle = self._job.method.vision != "frozen" and not any(segment.spans for segment in segments)
         if not (is_idle and self._job.engine.needs_lockstep and torch.is_grad_enabled()):
             return loss
@@ -323,13 +314,13 @@ class ImageInputs:
     def _encoder(self) -> ImageEncoder:
         return ImageEncoder(self._model, self._job, self.pixels, self._device, self._autocast)
 
-    def _encoded(self, segments: Sequence[Segment | Content]) -> list[list[Encoded]]:
+    def _encoded(self, segments: Sequence[Segment | Content]) -> list[list[ImageFeatures]]:
         distinct = {each.digest: each for segment in segments for each in segment.spans}
         encoded = {digest: self._encoder.encode(each) for digest, each in distinct.items()}
         return [[encoded[each.digest] for each in segment.spans] for segment in segments]
 
-    def _planes(self, layout: PackedLayout, marks: list[np.ndarray], encoded: list[list[Encoded]]) -> Ids:
-        """Ask the model for each segment's three positions, and let them go on from its parent's."""
+    def _planes(self, layout: PackedLayout, marks: list[np.ndarray], encoded: list[list[ImageFeatures]]) -> Ids:
+        """Return the three planes of multimodal rotary positions. Each segment's continue from its parent's."""
         planes = []
         for segment, marked, own, path, start in zip(
             layout.contents, marks, encoded, layout.paths, layout.starts, strict=True
@@ -338,14 +329,14 @@ class ImageInputs:
             if own:
                 ids, types = (torch.from_numpy(each.astype(np.int64))[None] for each in (segment.tokens, marked))
                 grids = torch.cat([each.grid for each in own if each.grid is not None])
-                found = self._model.base_model.get_rope_index(ids, mm_token_type_ids=types, **{GRID: grids})
+                found = self._model.base_model.get_rope_index(ids, mm_token_type_ids=types, **{_GRID: grids})
                 positions = found[0][:, 0].numpy()
             before = layout.shifts[path[-2]] if len(path) > 1 else 0
             layout.shifts[path[-1]] = before + int(positions.max()) + 1 - len(marked)
             planes.append(positions + start + before)
         return np.concatenate(planes, 1)
 
-    def _features(self, images: list[Encoded], ids: Ids, marked: np.ndarray) -> dict[str, Any]:
+    def _features(self, images: list[ImageFeatures], ids: Ids, marked: np.ndarray) -> dict[str, Any]:
         features, token = torch.cat([each.features for each in images], 1), self.pixels.processor.token_id
         if not (is_real := marked[ids == token]).all():
             # The model would take that token in a text for an image's, so it is given its own embedding there.
@@ -355,7 +346,7 @@ class ImageInputs:
             features = whole.index_copy(1, to_device(np.flatnonzero(is_real), self._device), features.to(own.dtype))
         first, *deep = features
         outputs = _TowerOutput(
-            pooler_output=[first] if self._encoder.form.is_listed else first[None],
+            pooler_output=[first] if self._encoder.traits.is_listed else first[None],
             deepstack_features=[[each] for each in deep],
         )
         return {"mm_encoder_outputs": {"image": outputs}}

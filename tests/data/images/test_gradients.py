@@ -146,7 +146,7 @@ def test_answers_are_those_of_transformers(models, album, family):
     # Their common prefix, with its image, is then held apart.
     assert greedy(backend, prompts[:2], 5) == expected[:2]
     plain = backend._generator.generate
-    backend._generator.generate = lambda *given: plain(*given[:-1], generator._PLAIN_WAYS[0])
+    backend._generator.generate = lambda *given: plain(*given[:-1], generator._PLAIN_STRATEGIES[0])
     assert greedy(backend, prompts, 5) == expected
 
 

@@ -1,1 +1,1 @@
-"""Generating with torch: in our own cache where that agrees with the plain model, and else through transformers."""
+"""Generation with torch: by continuous batching if the model allows it, or else by transformers' `generate`."""

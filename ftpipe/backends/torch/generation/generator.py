@@ -1,4 +1,4 @@
-"""One rank's generator. It takes the fastest way of generating that agrees with the plain model."""
+"""Generation on one rank, by the fastest strategy whose logits agree with the plain model's on a probe."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
-from ftpipe.backends.generation.sampler import Answer
-from ftpipe.backends.generation.scheduler import Advancing, answers_for, complete, picker_for, reporting
+from ftpipe.backends.generation.sampler import AnswerState
+from ftpipe.backends.generation.scheduler import Advancing, answers_for, complete, decoding_step
 from ftpipe.backends.job import Job
 from ftpipe.backends.self_check import window_to_cover, with_image
+from ftpipe.backends.torch.blocks import replaced_forwards
 from ftpipe.backends.torch.devices.base import Product, TorchDevice, is_out_of_memory
 from ftpipe.backends.torch.engines.base import Engine
-from ftpipe.backends.torch.generation.inference_layers import LeanLayers
+from ftpipe.backends.torch.generation.inference_layers import InferenceLayers
 from ftpipe.backends.torch.generation.slots import SlotModel, TorchSlots
 from ftpipe.backends.torch.layout import PackedLayout
 from ftpipe.backends.torch.loss_model import LossModel
@@ -37,20 +38,22 @@ from ftpipe.training.step_plan import FUSED_LAYERS, PACKING
 _IN_FP32, _WITH_ROUNDING = 1e-3, 0.01
 # A batch that does not refill waits for its longest answer.
 _PLAIN_BATCH = 16
+_NEW_TOKENS = 3
 
 
 @dataclass(frozen=True)
-class _Way:
+class _Strategy:
+    # Continuous batching with our KV cache. Without it, transformers' `generate` runs.
     has_slots: bool
-    has_lean_layers: bool
+    has_inference_layers: bool
     # These concern transformers' `generate`. Some families' caches fail, and some take padding for tokens.
     may_pad: bool = True
     uses_cache: bool = True
 
 
-_FAST_WAYS = _Way(True, True), _Way(True, False), _Way(False, True)
-_PLAIN_WAYS = _Way(False, False), _Way(False, False, may_pad=False)
-_LAST_RESORT = _Way(False, False, may_pad=False, uses_cache=False)
+_FAST_STRATEGIES = _Strategy(True, True), _Strategy(True, False), _Strategy(False, True)
+_PLAIN_STRATEGIES = _Strategy(False, False), _Strategy(False, False, may_pad=False)
+_LAST_RESORT = _Strategy(False, False, may_pad=False, uses_cache=False)
 
 
 class Generator:
@@ -59,51 +62,51 @@ class Generator:
     ) -> None:
         self._root, self._engine, self._job, self._hardware, self._ranks = root, engine, job, hardware, ranks
         self._model, self._to_array = root.model, partial(to_device, device=hardware.device)
-        self._verdicts: dict[tuple[int, bool], tuple[_Way, str]] = {}
-        self._lean: dict[torch.dtype, LeanLayers] = {}
+        self._verdicts: dict[tuple[int, bool], tuple[_Strategy, str]] = {}
+        self._layers: dict[torch.dtype, InferenceLayers] = {}
 
     def forget_weights(self) -> None:
-        """Let go of all that was derived from the weights, before they change or their memory is needed."""
-        self._lean.clear()
+        """Drop the inference layers' copies of the weights, before the weights change or the memory is needed."""
+        self._layers.clear()
 
     def generate(
-        self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance, way: _Way
+        self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance, strategy: _Strategy
     ) -> list[Completion]:
         context = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
         answers = answers_for(prompts, sampling, seeds, context)
-        picker = picker_for(sampling, torch, self._to_array, self._job.stop_token_ids)
+        advance = decoding_step(sampling, torch, self._to_array, self._job.stop_token_ids, on_advance)
         is_alone = obstacle_to_packing(self._model, max((len(each.prompt) + each.limit for each in answers), default=0))
         with self._engine.keeping_weights_gathered(self._free_bytes):
-            self._complete(answers, reporting(picker, on_advance), way, 1 if is_alone else sampling.at_once)
+            self._complete(answers, advance, strategy, 1 if is_alone else sampling.at_once)
         return [each.completion for each in answers]
 
-    def way_for(self, longest: int, has_images: bool = False) -> tuple[_Way, str]:
-        """Return how to generate sequences of up to so many tokens, and any reason why that is not in slots."""
+    def strategy_for(self, longest: int, has_images: bool = False) -> tuple[_Strategy, str]:
+        """Return the strategy for sequences of up to `longest` tokens, and the reason if it is not the fast one."""
         if (case := (window_to_cover(self._model.config, longest), has_images)) not in self._verdicts:
             self._verdicts[case] = self._first_that_agrees(*case)
-        way, reason = self._verdicts[case]
+        strategy, reason = self._verdicts[case]
         obstacle = obstacle_to_packing(self._model, longest)
-        return (replace(way, has_slots=False), obstacle) if obstacle else (way, reason)
+        return (replace(strategy, has_slots=False), obstacle) if obstacle else (strategy, reason)
 
-    def _first_that_agrees(self, window: int, has_images: bool) -> tuple[_Way, str]:
+    def _first_that_agrees(self, window: int, has_images: bool) -> tuple[_Strategy, str]:
         job, images = self._job, self._root.images.pixels.probes if has_images else ()
-        probe = Probe(job.sample_tokens, window, job.stop_token_ids, images)
+        probe = _Probe(job.sample_tokens, window, job.stop_token_ids, images)
         expected: dict[bool, Floats] = {}
 
-        def error(way: _Way, in_fp32: bool) -> float:
+        def error(strategy: _Strategy, in_fp32: bool) -> float:
             with self._root.in_float32(has_backward=False) if in_fp32 else nullcontext():
                 if in_fp32 not in expected:
                     expected[in_fp32] = probe.expected(self._plain_logits)
-                self._complete(probe.answers(), probe.advance, way, _PLAIN_BATCH)
+                self._complete(probe.answers(), probe.advance, strategy, _PLAIN_BATCH)
             own = probe.error(expected[in_fp32])
             return float(np.max(self._ranks.all_gather(own))) if self._ranks else own
 
-        def objection(way: _Way) -> str:
+        def objection(strategy: _Strategy) -> str:
             is_exact = job.device.precision == "fp32" and not job.settings.tf32
             try:
-                found = error(way, False)
+                found = error(strategy, False)
                 if not found <= (limit := _IN_FP32 if is_exact else _WITH_ROUNDING) and job.device.precision != "fp32":
-                    found = error(way, True)
+                    found = error(strategy, True)
             except Exception as failure:
                 if is_out_of_memory(failure) or isinstance(failure, FtpipeError | OSError):
                     raise
@@ -111,11 +114,15 @@ class Generator:
             return "" if found <= limit else f"its logits on a probe differ from the plain model's by {found:.1%}"
 
         reason = "" if self._has_slots or not job.settings.fast_paths else "its layers need a cache of their own"
-        fast = [way for way in _FAST_WAYS if job.settings.fast_paths and (self._has_slots or not way.has_slots)]
-        for way in (*fast, *_PLAIN_WAYS):
-            if not (found := objection(way)):
-                return way, "" if way.has_slots else reason
-            reason = found if way.has_slots else reason
+        fast = [
+            strategy
+            for strategy in _FAST_STRATEGIES
+            if job.settings.fast_paths and (self._has_slots or not strategy.has_slots)
+        ]
+        for strategy in (*fast, *_PLAIN_STRATEGIES):
+            if not (found := objection(strategy)):
+                return strategy, "" if strategy.has_slots else reason
+            reason = found if strategy.has_slots else reason
         return _LAST_RESORT, reason
 
     @cached_property
@@ -127,12 +134,12 @@ class Generator:
         ours = self._root.mixers
         return not self._mixers or (ours.can_share_prefixes and bool(ours.forwards()))
 
-    def _complete(self, answers: Sequence[Answer], advance: Advancing, way: _Way, most: int) -> None:
+    def _complete(self, answers: Sequence[AnswerState], advance: Advancing, strategy: _Strategy, most: int) -> None:
         # Gaudi's default autocast would round the probabilities that tokens are drawn from.
         advance = torch.autocast(self._hardware.device.type, enabled=False)(advance)
-        with self._configured(way) as head:
-            if not way.has_slots:
-                self._in_batches(answers, advance, way, min(most, _PLAIN_BATCH))
+        with self._configured(strategy) as head:
+            if not strategy.has_slots:
+                self._in_batches(answers, advance, strategy, min(most, _PLAIN_BATCH))
                 return
             model = SlotModel(
                 forward=partial(self._forward, head=head),
@@ -148,23 +155,26 @@ class Generator:
                 idle = self._job.sample_tokens[:1]
                 self._logits(idle, PackedLayout([1], [[0]], model.device, []), np.array([0]), head)
 
-    def _in_batches(self, answers: Sequence[Answer], advance: Advancing, way: _Way, most: int) -> None:
-        job, batch = self._job, next_batch(answers, most, may_pad=way.may_pad)
+    def _in_batches(self, answers: Sequence[AnswerState], advance: Advancing, strategy: _Strategy, most: int) -> None:
+        job, batch = self._job, _next_batch(answers, most, may_pad=strategy.may_pad)
         # Ranks that share weights must stop together.
-        options = {"synced_gpus": job.engine.shards_weights, "use_cache": way.uses_cache}
+        options = {"synced_gpus": job.engine.shards_weights, "use_cache": strategy.uses_cache}
 
-        def run(batch: Sequence[Answer], advance: Advancing) -> Tensor:
+        def run(batch: Sequence[AnswerState], advance: Advancing) -> Tensor:
             images = self._root.images.alone(batch[0].prompt) if batch[0].prompt.spans else {}
-            run_batch(self._model, batch, advance, job.stop_token_ids[0], self._hardware.device, **options, **images)
+            _run_batch(self._model, batch, advance, job.stop_token_ids[0], self._hardware.device, **options, **images)
             return torch.zeros(())
 
         while self._in_lockstep(has_work=bool(batch)):
-            idle = [Answer(Prompt.of(job.sample_tokens[:2]), 0, 1)], lambda *_: None
-            self._engine.with_weights(partial(run, *((batch, advance) if batch else idle)))
-            batch = next_batch(answers, most, may_pad=way.may_pad)
+            if batch:
+                self._engine.with_weights(partial(run, batch, advance))
+            else:
+                idle = AnswerState(Prompt.of(job.sample_tokens[:2]), 0, 1)
+                self._engine.with_weights(partial(run, [idle], lambda *_: None))
+            batch = _next_batch(answers, most, may_pad=strategy.may_pad)
 
     def _in_lockstep(self, *, has_work: bool) -> bool:
-        """Say whether to run the model. Where ranks share its weights, all must for as long as any has work."""
+        """Return whether this rank must run the model. With sharded weights, every rank must while any has work."""
         if self._ranks and self._job.engine.shards_weights:
             return any(self._ranks.all_gather(has_work))
         return has_work
@@ -184,22 +194,25 @@ class Generator:
         return logits[0, list(positions)].float().cpu().numpy()
 
     @contextmanager
-    def _configured(self, way: _Way) -> Iterator[Product | None]:
-        """Set the model up, and yield any product that takes the place of its output layer."""
-        root, paths = self._root, (PACKING,) * way.has_slots + (FUSED_LAYERS,) * way.has_lean_layers
+    def _configured(self, strategy: _Strategy) -> Iterator[Product | None]:
+        """Configure the model for a strategy. Yield the function that replaces its output layer, or None."""
+        root, wanted = self._root, {PACKING: strategy.has_slots, FUSED_LAYERS: strategy.has_inference_layers}
+        paths = tuple(path for path in wanted if wanted[path])
         root.configure(replace(root.execution, fast_paths=paths), training=False)
         with torch.no_grad():
             # Sharded weights are sure to be whole only while their block runs.
-            if not way.has_lean_layers or self._job.engine.shards_weights:
+            if not strategy.has_inference_layers or self._job.engine.shards_weights:
                 with root.autocast():
                     yield None
                 return
-            if root.dtype not in self._lean:
-                self._lean.clear()
-                parts = root.fused_modules, root.dtype, self._hardware, self._free_bytes()
-                self._lean[root.dtype] = LeanLayers(self._model, *parts)
-            with root.autocast(), self._lean[root.dtype].in_place():
-                yield self._lean[root.dtype].head
+            if root.dtype not in self._layers:
+                self._layers.clear()
+                free = self._free_bytes()
+                self._layers[root.dtype] = InferenceLayers(
+                    self._model, root.fused_modules, root.dtype, self._hardware, free
+                )
+            with root.autocast(), replaced_forwards(self._layers[root.dtype].forwards):
+                yield self._layers[root.dtype].head
 
     def _free_bytes(self) -> int:
         is_shared = self._ranks and self._job.device.uses_main_memory
@@ -207,9 +220,9 @@ class Generator:
 
 
 class _Forcing:
-    """Hands the logits to our picker, and leaves `generate` the picked token as its only choice."""
+    """A logits processor for transformers' `generate` that lets our picker choose, and forces its token."""
 
-    def __init__(self, answers: Sequence[Answer], advance: Advancing, stop: int) -> None:
+    def __init__(self, answers: Sequence[AnswerState], advance: Advancing, stop: int) -> None:
         self._answers, self._advance, self._stop = answers, advance, stop
         self._running, self._is_first = list(range(len(answers))), True
 
@@ -230,20 +243,20 @@ class _Forcing:
         return torch.full_like(logits, -torch.inf).scatter_(1, picked, 0.0)
 
 
-def next_batch(answers: Sequence[Answer], most: int, *, may_pad: bool) -> list[Answer]:
-    """Return unfinished answers with long prompts. Their limits are equal, so that none outgrows the context."""
+def _next_batch(answers: Sequence[AnswerState], most: int, *, may_pad: bool) -> list[AnswerState]:
+    """Return a batch of the unfinished answers with the longest prompts. Equal limits keep all within the context."""
     waiting = sorted((each for each in answers if not each.is_done), key=lambda each: -len(each.prompt))
     if pictured := [each for each in waiting if each.prompt.spans]:
-        # Each family has its own way of batching pixels.
+        # Each family has its own strategy of batching pixels.
         return pictured[:1]
     alike = (a for a in waiting if a.limit == waiting[0].limit and (may_pad or len(a.prompt) == len(waiting[0].prompt)))
     return list(alike)[:most]
 
 
-def run_batch(
-    model: Any, answers: Sequence[Answer], advance: Advancing, stop: int, device: Any, **options: Any
+def _run_batch(
+    model: Any, answers: Sequence[AnswerState], advance: Advancing, stop: int, device: Any, **options: Any
 ) -> None:
-    """Advance the answers until each is done or must start again."""
+    """Run transformers' `generate` on a batch, until each answer is done or must restart from its prompt."""
     width = max(len(each.prompt) for each in answers)
     ids = [[stop] * (width - len(each.prompt)) + list(each.prompt.ids) for each in answers]
     mask = [[0] * (width - len(each.prompt)) + [1] * len(each.prompt) for each in answers]
@@ -260,11 +273,8 @@ def run_batch(
     )
 
 
-_NEW_TOKENS = 3
-
-
-class Probe:
-    """Prompts of two lengths that share a prefix, which reaches past the attention window if there is one."""
+class _Probe:
+    """A few fixed answers whose logits test a strategy. Their shared prefix reaches past any sliding window."""
 
     def __init__(self, tokens: Ids, window: int, stops: Collection[int], images: Sequence[TokenSequence] = ()) -> None:
         shared = window + window // 8 + MIN_SHARED_TOKENS
@@ -272,14 +282,14 @@ class Probe:
         self._rows = [Prompt.of(pool[: shared + 9]), Prompt.of(pool[:shared] + pool[-1:-6:-1])]
         pictured = (with_image(np.array(pool[:shared]), each, np.array(pool[-9:])) for each in images)
         self._rows += [row.as_prompt() for row in pictured]
-        self._seen: dict[Answer, list[Floats]] = {}
+        self._seen: dict[AnswerState, list[Floats]] = {}
 
-    def answers(self) -> list[Answer]:
-        answers = [Answer(row[: 1 - _NEW_TOKENS], at, _NEW_TOKENS) for at, row in enumerate(self._rows)]
+    def answers(self) -> list[AnswerState]:
+        answers = [AnswerState(row[: 1 - _NEW_TOKENS], at, _NEW_TOKENS) for at, row in enumerate(self._rows)]
         self._seen = {answer: [] for answer in answers}
         return answers
 
-    def advance(self, logits: Tensor, answers: Sequence[Answer]) -> None:
+    def advance(self, logits: Tensor, answers: Sequence[AnswerState]) -> None:
         for answer, own in zip(answers, logits.cpu().numpy(), strict=True):
             (seen := self._seen[answer]).append(own)
             answer.is_done = len(seen) == _NEW_TOKENS
@@ -289,8 +299,8 @@ class Probe:
         return np.concatenate([logits(row, range(len(row) - _NEW_TOKENS, len(row))) for row in self._rows])
 
     def error(self, expected: Floats) -> float:
-        """Return the largest relative difference of the last answers' logits. Some models rule tokens out."""
+        """Return the largest relative error of the recorded logits, apart from tokens that the model rules out."""
         is_possible = expected.min(0) > -1e4
-        both = (each[:, is_possible] for each in (np.concatenate(list(self._seen.values())), expected))
-        ours, plain = (each - each.mean(1, keepdims=True) for each in both)
+        ours, plain = np.concatenate(list(self._seen.values()))[:, is_possible], expected[:, is_possible]
+        ours, plain = ours - ours.mean(1, keepdims=True), plain - plain.mean(1, keepdims=True)
         return float((np.linalg.norm(ours - plain, axis=1) / (np.linalg.norm(plain, axis=1) + 1e-12)).max())

@@ -1,7 +1,6 @@
-"""Forwards for generating, where rows are few and there is no backward. They hold the weights as they are now."""
+"""Faster forwards of linear and embedding layers for generation, where batches are small and there is no backward."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,36 +19,30 @@ Forwards = dict[nn.Module, Callable[..., Tensor] | None]
 _SHARE_FOR_A_COPY = 0.25
 
 
-class LeanLayers:
+class InferenceLayers:
+    """Replacement forwards that hold a snapshot of the model's weights. They are stale once the weights change."""
+
     def __init__(self, model: Any, fused: set[nn.Module], dtype: torch.dtype, hardware: TorchDevice, free: int) -> None:
         self._dtype, self._hardware = dtype, hardware
         head, modules = model.get_output_embeddings(), text_modules(model).values()
         inner = {each for module in modules if _is_adapted(module) or module is head for each in module.modules()}
         layers = [each for each in modules if _is_adapted(each) or (_is_linear(each) and each not in inner)]
         table = _base_of(getattr(head, "token_adapter", head))
-        weights = sum(each.weight.numel() * (1 + is_quantized(each)) for each in (table, *map(_base_of, layers)))
+        weights = sum(
+            each.weight.numel() * (2 if is_quantized(each) else 1) for each in (table, *map(_base_of, layers))
+        )
         self._copies = hardware.prefers_own_layout(dtype) and weights * dtype.itemsize <= free * _SHARE_FOR_A_COPY
         # The bytes left for 16-bit copies of fp32 weights.
         self._room = 0.0 if self._copies else free * _SHARE_FOR_A_COPY
         self.head = self._product(table.weight)
-        self._forwards: Forwards = {each: self._layer(each) for each in layers}
+        self.forwards: Forwards = {each: self._layer(each) for each in layers}
         # A fused MLP would go past its layers' forwards.
-        self._forwards |= {
-            each: None for each in fused - {*layers} if not self._forwards.keys().isdisjoint(each.children())
+        self.forwards |= {
+            each: None for each in fused - {*layers} if not self.forwards.keys().isdisjoint(each.children())
         }
         for each in modules:
             if isinstance(each, TrainableTokensLayer) and isinstance(each.base_layer, nn.Embedding):
-                self._forwards[each] = _with_trained_rows(each)
-
-    @contextmanager
-    def in_place(self) -> Iterator[None]:
-        """Put the forwards on our own model's modules."""
-        usual: Forwards = {module: vars(module).get("forward") for module in self._forwards}
-        try:
-            _put(self._forwards)
-            yield
-        finally:
-            _put(usual)
+                self.forwards[each] = _with_trained_rows(each)
 
     def _product(self, weight: Tensor, bias: Tensor | None = None) -> Product:
         bias = None if bias is None else bias.detach().to(self._dtype)
@@ -93,7 +86,7 @@ def _with_narrow(joined: Product, narrow: Product, x: Tensor) -> Tensor:
 
 
 def _adapter_of(module: Any) -> tuple[Any, Any, Tensor | None]:
-    """Return the two matrices with the scale in one, and what DoRA multiplies each output by. Untrained, it is none."""
+    """Return LoRA's A, its B times the scale, and DoRA's factor for each output. All are None if LoRA adds nothing."""
     if not _is_adapted(module):
         return None, None, None
     down, up = (
@@ -107,7 +100,7 @@ def _adapter_of(module: Any) -> tuple[Any, Any, Tensor | None]:
 
 
 def _with_trained_rows(layer: Any) -> Callable[[Tensor], Tensor]:
-    """Look tokens up. peft would copy the whole table to put the trained rows into it."""
+    """Return an embedding lookup that uses the trained token rows. peft's own would copy the whole table each time."""
     rows, base = layer.trainable_tokens_delta["default"].to(layer.base_layer.weight), layer.base_layer
     rows = rows * getattr(base, "embed_scale", 1)
     tokens = torch.tensor(layer.token_indices["default"], device=rows.device)
@@ -119,14 +112,8 @@ def _with_trained_rows(layer: Any) -> Callable[[Tensor], Tensor]:
     return look_up
 
 
-def _put(forwards: Forwards) -> None:
-    for module, forward in forwards.items():
-        vars(module).pop("forward", None)
-        vars(module).update({"forward": forward} if forward else {})
-
-
 def _is_linear(module: Any) -> bool:
-    """Say whether it is a plain linear layer. A subclass, such as a router, may do more."""
+    """Return whether a module is a plain linear layer. A subclass, such as an MoE router, may do more."""
     return type(module) in (nn.Linear, Conv1D) or (isinstance(module, nn.Linear) and is_quantized(module))
 
 

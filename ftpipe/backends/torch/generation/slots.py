@@ -1,4 +1,4 @@
-"""What a model's layers remember of each answer, in slots that are written in place."""
+"""The torch side of continuous batching: a KV cache of slots, packed prefill, and attention for decoding steps."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,19 +17,27 @@ from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS, Ids, build_forest
 from ftpipe.training.sampling import Prompts
 
 _SMALLEST_GROWTH = 64
+# Of the free memory. The cache is held twice while it grows, and prompts that wait for a slot have their own.
+_SHARE_FOR_THE_CACHE = 0.4
+_STATIC_SPACING = _PREFIX_WORTH_HOLDING_APART = 64
 # A layer, and which of the two tensors that it carries.
 _Part = tuple[nn.Module, int]
 
 
 class Prefilled(NamedTuple):
+    """One prompt's KV cache and recurrent states after prefill."""
+
     length: int
     # One for each of the cache's stacks.
     stacks: list[Tensor]
+    # How far the prompt's spans have moved the rotary positions that follow it.
+    shift: int = 0
 
 
 class SlotCache:
-    """Layers' tensors of one shape are stacked, so that filling a slot takes a copy or two, and not two for each layer.
+    """The KV cache and recurrent states of all slots, written in place.
 
+    Layers' tensors of equal shape are stacked, so that filling a slot takes a copy or two, not two for each layer.
     Keys and values are (layers, slots, heads, tokens, size), and a recurrent state is (layers, slots, ...).
     """
 
@@ -41,7 +49,8 @@ class SlotCache:
         for module, pair in example.items():
             for which, each in enumerate(pair):
                 has_tokens = module in attention_layers
-                groups.setdefault((has_tokens, each.shape[has_tokens:], each.dtype), []).append((module, which))
+                shape = each.shape[1:] if has_tokens else each.shape
+                groups.setdefault((has_tokens, shape, each.dtype), []).append((module, which))
         self._groups = [(has_tokens, parts) for (has_tokens, _, _), parts in groups.items()]
         # Held once for all slots, as (heads, tokens, size).
         self.prefix = {
@@ -58,7 +67,7 @@ class SlotCache:
         return self._views[module, 0], self._views[module, 1]
 
     def cut(self, kept: LayerStates, tokens: Sequence[np.ndarray], lengths: Sequence[int]) -> list[Prefilled]:
-        """Cut what a packed forward has kept into its prompts. `tokens` has each one's places there."""
+        """Split a packed prefill's KV cache into one entry per prompt. `tokens` has each prompt's packed indices."""
         stacks = [torch.stack([kept[module][which] for module, which in parts]) for _, parts in self._groups]
 
         def own(places: Tensor) -> list[Tensor]:
@@ -102,7 +111,7 @@ class SlotCache:
         self.place(target, Prefilled(length, stacks))
 
     def make_room(self, tokens: int) -> None:
-        """Double at a time, since most answers end long before their limit. Masked places must hold numbers."""
+        """Grow the slots to hold `tokens`. They double, with zeros, since most answers end long before their limit."""
         if tokens <= self._capacity:
             return
         more = max(min(2 * tokens + _SMALLEST_GROWTH, self._longest), tokens) - self._capacity
@@ -118,9 +127,11 @@ def _as_index(slot: int, stack: Tensor) -> Tensor:
     return to_device(np.array([slot]), stack.device)
 
 
-class SlotStep(DecodeLayout):
+class SlotDecodeLayout(DecodeLayout):
+    """The layout of one decoding step: one new token in each slot, which attends to that slot's cache."""
+
     def __init__(self, cache: SlotCache, lengths: list[int], width: int, known: int, device: torch.device) -> None:
-        """`lengths` are the slots' own tokens so far, after the `known` prefix. Attention looks at `width` of them."""
+        """A slot has `lengths[slot]` tokens after the `known` shared ones. Attention reads `width` of them."""
         super().__init__([1] * len(lengths), [[slot] for slot in range(len(lengths))], device, [])
         self.starts = [known + length for length in lengths]
         self._cache, self._width, self._known = cache, width, known
@@ -136,11 +147,13 @@ class SlotStep(DecodeLayout):
         for cached, new in ((keys, key), (values, value)):
             # A Gaudi writes in place only so. Assigning by index, or to a strided view, copies the layer's whole cache.
             _, heads, capacity, size = cached.shape
-            cached.view(-1, size).index_copy_(0, self.once(SlotStep._new_rows, heads, capacity), new.reshape(-1, size))
+            cached.view(-1, size).index_copy_(
+                0, self.once(SlotDecodeLayout._new_rows, heads, capacity), new.reshape(-1, size)
+            )
         keys, values = keys[:slots, :, : self._width], values[:slots, :, : self._width]
         # The heads that share a key head stand in place of tokens, so no key is repeated.
         query = query.reshape(slots, keys.shape[1], -1, query.shape[-1])
-        mask = self.once(SlotStep._mask, window, chunk, query.dtype)
+        mask = self.once(SlotDecodeLayout._mask, window, chunk, query.dtype)
         if not (self._known or softcap or sinks is not None):
             output = functional.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
             return output.reshape(slots, -1, output.shape[-1])
@@ -180,13 +193,6 @@ def _by_slot(tensor: Tensor, slots: int) -> Tensor:
     return tensor.unflatten(1, (slots, -1)).transpose(0, 1)
 
 
-# Of the free memory. The cache is held twice while it grows, and prompts that wait for a slot have their own.
-_SHARE_FOR_THE_CACHE = 0.4
-_STATIC_SPACING = _PREFIX_WORTH_HOLDING_APART = 64
-# What a prompt leaves in the cache, and its positions' shift.
-Shifted = tuple[Prefilled, int]
-
-
 @dataclass(frozen=True)
 class SlotModel:
     # Takes packed tokens and their layout, and returns the logits that follow those at some places.
@@ -200,22 +206,24 @@ class SlotModel:
 
     @property
     def reads_one_by_one(self) -> bool:
-        """A recurrent layer keeps the state of one segment only."""
+        """Whether prompts are prefilled singly: a recurrent layer keeps one state, and static shapes one length."""
         return self.is_recurrent or self.has_static_shapes
 
     @property
     def shortest_prefix(self) -> int:
-        """Packed prompts share a short prefix anyway, and with a copy in each slot one kernel does the attention."""
+        """The shortest common prefix to cache once. A shorter one is copied to each slot, for one attention kernel."""
         return MIN_SHARED_TOKENS if self.reads_one_by_one else _PREFIX_WORTH_HOLDING_APART
 
 
 class TorchSlots:
+    """The scheduler's `Slots` for a torch model. Prompts are prefilled packed, with shared prefixes computed once."""
+
     def __init__(self, model: SlotModel, prefix: Prompt, most: int, longest: int) -> None:
         self._model, self._known = model, len(prefix)
         self._longest = self._padded(longest)
         self.count, self.prefill_tokens = most, model.prefill_tokens
         self._prefix: LayerStates = {}
-        # How far images have shifted the rotary positions: after the prefix, and in each slot.
+        # How far spans have shifted the rotary positions: after the prefix, and in each slot.
         self._shift, self._shifts = 0, [0] * self._padded_slots(most)
         if prefix:
             content = Content(np.array(prefix.ids), prefix.spans)
@@ -224,16 +232,14 @@ class TorchSlots:
             self._shift = layout.shifts[0]
         self._opened: SlotCache | None = None
 
-    def prefill(self, prompts: Prompts) -> tuple[Tensor, list[Shifted]]:
-        parts = [
-            self._prefill(part)
-            for part in ([[each] for each in prompts] if self._model.reads_one_by_one else [prompts])
-        ]
+    def prefill(self, prompts: Prompts) -> tuple[Tensor, list[Prefilled]]:
+        batches = [[each] for each in prompts] if self._model.reads_one_by_one else [prompts]
+        parts = [self._prefill(batch) for batch in batches]
         return torch.cat([logits for logits, _ in parts]), [each for _, own in parts for each in own]
 
-    def place(self, slot: int, prefilled: Shifted) -> None:
-        self._cache.place(slot, prefilled[0])
-        self._shifts[slot] = prefilled[1]
+    def place(self, slot: int, prefilled: Prefilled) -> None:
+        self._cache.place(slot, prefilled)
+        self._shifts[slot] = prefilled.shift
 
     def move(self, source: int, target: int) -> None:
         self._cache.move(source, target)
@@ -245,7 +251,7 @@ class TorchSlots:
         lengths = cache.lengths[:used] + [0] * idle
         cache.make_room(width := self._padded(max(lengths) + 1))
         cache.lengths[:used] = [length + 1 for length in lengths[:used]]
-        step = SlotStep(cache, lengths, width, self._known, self._model.device)
+        step = SlotDecodeLayout(cache, lengths, width, self._known, self._model.device)
         step.positions += self._shifts[: len(lengths)]
         return self._model.forward(np.pad(tokens, (0, idle)), step, np.arange(len(lengths)))[:used]
 
@@ -254,7 +260,7 @@ class TorchSlots:
         assert self._opened
         return self._opened
 
-    def _prefill(self, prompts: Prompts) -> tuple[Tensor, list[Shifted]]:
+    def _prefill(self, prompts: Prompts) -> tuple[Tensor, list[Prefilled]]:
         # As rows whose one label follows the prompt.
         padded = [(np.pad(each.ids, (0, self._padded(len(each)) + 1 - len(each))), each.spans) for each in prompts]
         rows = [TokenSequence(ids, np.arange(len(ids)) == len(ids) - 1, spans=own) for ids, own in padded]
@@ -285,7 +291,7 @@ class TorchSlots:
             cache.open(self._padded_slots(self.count), prefilled[0], self._longest)
             self._opened = cache
         shifts = (layout.shifts[numbers[owners[row]] + len(inherited)] for row in range(len(rows)))
-        return logits, list(zip(prefilled, shifts, strict=True))
+        return logits, [each._replace(shift=shift) for each, shift in zip(prefilled, shifts, strict=True)]
 
     def _padded(self, length: int) -> int:
         return bucket(-(-length // _STATIC_SPACING) * _STATIC_SPACING) if self._model.has_static_shapes else length
