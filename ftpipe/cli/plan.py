@@ -17,10 +17,9 @@ from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.sweep import first_trial
 from ftpipe.data.sequences import Row
 from ftpipe.estimate.resources import ResourceEstimate
-from ftpipe.models.library_setup import fewer_collections, quiet_libraries
-from ftpipe.pipeline.errors import explain_write_failures
 from ftpipe.pipeline.reporting import Reporter, count, duration, size
 from ftpipe.reports.console import printable
+from ftpipe.runs.context import command_scope
 from ftpipe.runs.lineage import ContinuedRun
 from ftpipe.stages.banner import checkpointing_in_words
 from ftpipe.stages.preflight import check_exports, check_output
@@ -44,9 +43,8 @@ def main(arguments: list[str]) -> int:
     add_config_flags(parser)
     options = parser.parse_intermixed_args(arguments)
     composed = first_trial(HydraApp(options.config_dir, options.config_name), options.overrides)
-    config, display = composed.config, make_display(composed)
-    quiet = quiet_libraries(verbose=config.log_level == "debug")
-    with quiet, explain_write_failures(Path(config.cache or "")), fewer_collections():
+    display = make_display(composed)
+    with command_scope(composed.config, Path.cwd()):
         *earlier, last = plans = plan_chain(composed, display, options.memory)
     texts = ["\n".join(_lines(plan)) for plan in plans]
     if earlier:

@@ -155,7 +155,7 @@ class Context:
 
     @cached_property
     def hardware(self) -> Device:
-        """Return the device with the precision that suits most models. Unlike `device`, it downloads nothing."""
+        """Return the device, at the precision that suits most models. Unlike `device`, this reads no model files."""
         is_used = self.config.trains and not self.is_dry_run
         set_environment(self.config.device)
         device = choose_device(self.config.device, must_exist=is_used)
@@ -203,7 +203,7 @@ class Context:
 
 
 class _DryRunStore(Store):
-    """Builds prepare's and bound's results without storing them. The row index is stored, for the run to reuse."""
+    """A cache that builds the prepare and bound entries without storing them. It does store the index of the rows."""
 
     def get_or_build(self, task: Task, build: Callable[[Work], dict[str, Any]], **options: Any) -> Entry:
         state, reason = self.peek(task)

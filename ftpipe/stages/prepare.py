@@ -1,4 +1,7 @@
-"""Prepare: fingerprint the sources, index their rows and detect their shape."""
+"""Prepare: fingerprint the data files, index their rows and detect the rows' shape.
+
+Before that, `without_idle_settings` resets the settings that a run has inherited and these rows have no use for.
+"""
 
 import time
 from dataclasses import asdict, dataclass, replace

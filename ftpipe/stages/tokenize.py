@@ -1,4 +1,4 @@
-"""Tokenize: apply the template to the rows that training will reach, label them and count what is dropped."""
+"""Tokenize: apply the chat template to the rows that training will reach, label them, and count the dropped ones."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,106 +39,30 @@ class Tokenized:
     evaluation_key: str
     tokens: PromptFormat
     counts: dict[str, Any]
-    # The fingerprints of the training and of the evaluation rows, where they have images.
+    # The fingerprint of each split, "train" or "evaluation", whose rows have images.
     contents: dict[str, str]
-    # The usable rows of a whole epoch. Of a bounded run, they are estimated from those that it read.
+    # The number of usable rows in an epoch. A bounded run estimates it from the rows that it read.
     epoch_rows: float
     # How many source rows were read, if these are only a sample of the run's rows.
     sampled_rows: int | None = None
 
 
-def rows_key(request: DataRequest) -> str:
-    """Identify the tokenized training rows in their order, however many of them are used."""
-    return _with_images(request, "train", bound.order_key(request))
-
-
-def evaluation_key(request: DataRequest) -> str:
-    return _with_images(request, "evaluation", bound.evaluation_order_key(request))
-
-
-def _with_images(request: DataRequest, name: str, order: str) -> str:
-    """Rows with images are known by those that are used, which takes the tokenize stage to have run."""
-    tokenized = request.data_store.recorded(tokenize_task(request)) if request.processor else {}
-    content = tokenized.get(name, {}).get("content")
-    return digest_of([_plain_key(request, order), content])[:32] if content else _key(request, order)
-
-
-def _key(request: DataRequest, order: str) -> str:
-    return successor(request.data_store.root / "shards", _plain_key(request, order))
-
-
-def _plain_key(request: DataRequest, order: str) -> str:
-    return digest_of([VERSION, order, _spec(request), _inputs(request)])[:32]
-
-
-def _spec(request: DataRequest) -> dict[str, Any]:
-    return {**request.spec("tokenize"), "data.max_length": request.max_length}
-
-
-def _inputs(request: DataRequest) -> dict[str, Any]:
-    libraries = {name: version_of(name) for name in ("transformers", "tokenizers", "jinja2")}
-    return {**tokenizer_inputs(request), "a tokenizer library's version": libraries}
-
-
-def tokenizer_inputs(request: DataRequest) -> dict[str, Any]:
-    template = request.chat_template
-    return {"the tokenizer": request.model.tokenizer_digest, "the chat template": template and digest_of(template)}
-
-
-def _shard_folders(request: DataRequest) -> dict[str, Path]:
-    orders = {"train": bound.order_key(request), "evaluation": bound.evaluation_order_key(request)}
-    return {name: request.data_store.root / "shards" / _key(request, order) for name, order in orders.items()}
-
-
-def tokenize_task(request: DataRequest) -> Task:
-    inputs = {**prepare.data_inputs(request), **_inputs(request)}
-    inputs["ftpipe's way of reading rows"] = [prepare.VERSION, bound.VERSION]
-    orders = bound.order_key(request), bound.evaluation_order_key(request)
-    shard_keys = [_key(request, order) for order in orders]
-    if shard_keys != [_plain_key(request, order) for order in orders]:
-        inputs["the images"] = shard_keys
-    return Task("tokenize", VERSION, {**bound.bound_spec(request), **_spec(request)}, inputs)
-
-
-def has_its_shards(request: DataRequest, result: dict[str, Any]) -> bool:
-    return all(
-        is_intact(folder / file, request.data_store.digests)
-        for name, folder in _shard_folders(request).items()
-        for file, _ in result.get(name, {}).get("shards", [])
-    )
-
-
-def retire_edited_images(request: DataRequest, bounded: Bounded) -> None:
-    """Give rows a new key if one of their images has changed since they were tokenized."""
-    store = request.data_store
-    for name, (feed, target) in _feeds(bounded).items():
-        if not (request.processor and holds_images(_shard_folders(request)[name], store)):
-            continue
-        # After `cache gc`, the folder that takes a retired one's place can be one from an earlier edit.
-        while True:
-            folder = _shard_folders(request)[name]
-            with store.lock(folder.name, "the same rows"), request.reporter.progress("looking for edited images"):
-                if not has_other_images(folder, feed, target, request.image_copies, request.data, store):
-                    break
-                retire_shards(folder)
-
-
 def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Tokenized:
     retire_edited_images(request, bounded)
     data, folders, feeds = request.data, _shard_folders(request), _feeds(bounded)
-    build, still_valid = partial(_build, request, prepared, bounded), partial(has_its_shards, request)
+    build, still_valid = partial(_build, request, prepared, bounded), partial(_has_intact_shards, request)
     entry = request.data_store.get_or_build(tokenize_task(request), build, resumable=True, still_valid=still_valid)
     result, counts = entry.result, entry.result["train"]["counts"]
-    for name, (feed, _) in feeds.items():
-        check_new_leftovers(result[name].get("new_leftovers", []), feed, data, request.reporter)
-        report(name, result[name], feed, request.max_length, request.model.context_length, request.reporter)
+    for split, (feed, _) in feeds.items():
+        check_new_leftovers(result[split].get("new_leftovers", []), feed, data, request.reporter)
+        report(split, result[split], feed, request.max_length, request.model.context_length, request.reporter)
     if result["spelt_terminator"]:
         request.reporter.warn(
             f"The chat template ends a turn with {result['spelt_terminator']}, which is no single token of this "
             "tokenizer, so generation will not stop there by itself. Add it to model.special_tokens, or use chatml."
         )
-    rows = {name: _rows(request, folders[name], result[name]) for name in feeds}
-    # Evaluation rows are in no train key, so their conversations must not decide which embedding rows train.
+    rows = {split: _rows(request, folders[split], result[split]) for split in feeds}
+    # Evaluation rows are not in training's key, so their conversations must not decide which embedding rows train.
     has_chat_tokens = prepared.trains_on_chat or result["template_is_foreign"] or request.model_settings.special_tokens
     objective = request.objective.build()
     reached = request.model.within_context(longest_sequence(objective, rows["train"], request.max_length))
@@ -151,7 +75,7 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
         system=data.system or result["system"],
         longest=max(longest_sequence(objective, each, request.max_length) for each in rows.values()),
         probe=probe_of(rows["train"], result.get("first_with_images"), reached),
-        has_images=any("content" in result[name] for name in feeds),
+        has_images=any("content" in result[split] for split in feeds),
         has_tools_as_text=bool(counts["tools_as_text"]),
     ).with_settings(request.model_settings, data, request.image_setup(keeps_copies=False), request.store)
     available, is_bounded = bounded.train.length, len(rows["train"]) == bounded.target
@@ -162,16 +86,56 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
         evaluation=rows.get("evaluation") or None,
         evaluation_key=evaluation_key(request),
         tokens=tokens,
-        contents={name: result[name]["content"] for name in feeds if "content" in result[name]},
+        contents={split: result[split]["content"] for split in feeds if "content" in result[split]},
         counts={**counts, "evaluation": result.get("evaluation", {}).get("counts")},
         epoch_rows=available * counts["usable"] / counts["read"] if available and is_bounded else len(rows["train"]),
     )
 
 
+def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Work) -> dict[str, Any]:
+    """Extend each split's shards to the rows that are needed, and save the tokenizer beside the result."""
+    store, folders = request.data_store, _shard_folders(request)
+    # Shards alone do not show an interruption, since a shorter run leaves some too.
+    started = work.folder / "started"
+    was_interrupted = started.exists()
+    encoder, is_foreign = load_encoder(request, prepared, keeps_images=True)
+    started.touch()
+    result: dict[str, Any] = {"template_is_foreign": is_foreign, "system": common_system(bounded.train, bounded.target)}
+    for split, (feed, target) in _feeds(bounded).items():
+        is_train = split == "train"
+        split_encoder = encoder if is_train else encoder.for_evaluation()
+        writer = ShardWriter(feed, target, folders[split], split_encoder, request.data)
+        with store.lock(folders[split].name, "the same rows"):
+            writer.reuse(store.digests, request.reporter)
+            if is_train and writer.read and was_interrupted:
+                work.resumed = f"after {count(writer.read, 'row')}"
+            writer.extend("tokenizing" if is_train else "tokenizing evaluation rows", request.reporter)
+        result[split] = writer.result()
+        if writer.images:
+            result[split]["content"] = _rows(request, folders[split], result[split]).fingerprint()
+        if not writer.usable and (is_train or request.eval_sources or request.data.eval_rows):
+            raise nothing_usable(split, result[split], feed, request.max_length)
+    rows, has_text = _rows(request, folders["train"], result["train"]), any(shape.is_text for shape in prepared.shapes)
+    result |= encoder.special_tokens(rows.occurring, has_conversations=prepared.needs_template, has_text=has_text)
+    if prepared.trains_on_chat and not result["spelt_terminator"]:
+        encoder.tokenizer.eos_token = encoder.chat.terminators[0]
+    if "content" in result["train"]:
+        result["first_with_images"] = next(at for at in range(len(rows)) if any(each.spans for each in rows.row(at)))
+        for span in (each for row in probe_of(rows, result["first_with_images"]) for each in row.spans):
+            clone(request.image_copies / span.digest, work.folder / PROBE_IMAGES / span.digest)
+    with replacing(work.folder / "tokenizer") as scratch:
+        if request.processor and any("content" in result[split] for split in _feeds(bounded)):
+            request.processor.save(scratch)
+        encoder.tokenizer.save_pretrained(scratch)
+        undo_newline_translation(path for path in files_under(scratch) if path.suffix in (".json", ".jinja"))
+    started.unlink()
+    return result
+
+
 def peek_tokens(request: DataRequest, bounded: Bounded) -> tuple[CacheState, str]:
     """Return whether the tokens are cached, partly cached or new, and why."""
     retire_edited_images(request, bounded)
-    return request.data_store.peek(tokenize_task(request), still_valid=partial(has_its_shards, request))
+    return request.data_store.peek(tokenize_task(request), still_valid=partial(_has_intact_shards, request))
 
 
 def tokenize_sample(request: DataRequest, prepared: Prepared, bounded: Bounded, scratch: Path) -> Tokenized:
@@ -188,58 +152,96 @@ def tokenize_sample(request: DataRequest, prepared: Prepared, bounded: Bounded, 
     return replace(sample, sampled_rows=None if is_whole else read)
 
 
-def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Work) -> dict[str, Any]:
-    store, folders = request.data_store, _shard_folders(request)
-    # Shards alone do not show an interruption, since a shorter run leaves some too.
-    started = work.folder / "started"
-    was_interrupted = started.exists()
-    encoder, is_foreign = load_encoder(request, prepared, keeps_images=True)
-    started.touch()
-    result: dict[str, Any] = {"template_is_foreign": is_foreign, "system": common_system(bounded.train, bounded.target)}
-    for name, (feed, target) in _feeds(bounded).items():
-        is_train = name == "train"
-        chain = ShardWriter(
-            feed, target, folders[name], encoder if is_train else encoder.for_evaluation(), request.data
-        )
-        with store.lock(folders[name].name, "the same rows"):
-            chain.reuse(store.digests, request.reporter)
-            if is_train and chain.read and was_interrupted:
-                work.resumed = f"after {count(chain.read, 'row')}"
-            chain.extend("tokenizing" if is_train else "tokenizing evaluation rows", request.reporter)
-        result[name] = chain.result()
-        if chain.images:
-            result[name]["content"] = _rows(request, folders[name], result[name]).fingerprint()
-        if not chain.usable and (is_train or request.eval_sources or request.data.eval_rows):
-            raise nothing_usable(name, result[name], feed, request.max_length)
-    rows, has_text = _rows(request, folders["train"], result["train"]), any(shape.is_text for shape in prepared.shapes)
-    result |= encoder.special_tokens(rows.occurring, has_conversations=prepared.needs_template, has_text=has_text)
-    if prepared.trains_on_chat and not result["spelt_terminator"]:
-        encoder.tokenizer.eos_token = encoder.chat.terminators[0]
-    if "content" in result["train"]:
-        result["first_with_images"] = next(at for at in range(len(rows)) if any(each.spans for each in rows.row(at)))
-        for media in (each for row in probe_of(rows, result["first_with_images"]) for each in row.spans):
-            clone(request.image_copies / media.digest, work.folder / PROBE_IMAGES / media.digest)
-    with replacing(work.folder / "tokenizer") as scratch:
-        if request.processor and any("content" in result[name] for name in _feeds(bounded)):
-            request.processor.save(scratch)
-        encoder.tokenizer.save_pretrained(scratch)
-        undo_newline_translation(path for path in files_under(scratch) if path.suffix in (".json", ".jinja"))
-    started.unlink()
-    return result
+def rows_key(request: DataRequest) -> str:
+    """Return a key for the tokenized training rows and their order, however many of them are used."""
+    return _content_key(request, "train")
+
+
+def evaluation_key(request: DataRequest) -> str:
+    """Return a key for the tokenized evaluation rows."""
+    return _content_key(request, "evaluation")
+
+
+def _content_key(request: DataRequest, split: str) -> str:
+    """Return a split's key. If its rows have images, the key holds them too, once tokenizing has found them."""
+    tokenized = request.data_store.recorded(tokenize_task(request)) if request.processor else {}
+    if content := tokenized.get(split, {}).get("content"):
+        return digest_of([_original_keys(request)[split], content])[:32]
+    return _shard_folders(request)[split].name
+
+
+def _original_keys(request: DataRequest) -> dict[str, str]:
+    """Return each split's key as the settings and the data files give it, before any image was edited."""
+    orders = {"train": bound.order_key(request), "evaluation": bound.evaluation_order_key(request)}
+    spec, inputs = _spec(request), _inputs(request)
+    return {split: digest_of([VERSION, order, spec, inputs])[:32] for split, order in orders.items()}
+
+
+def _shard_folders(request: DataRequest) -> dict[str, Path]:
+    """Return each split's folder of shards. After an image was edited, a new folder has replaced the original."""
+    root = request.data_store.root / "shards"
+    return {split: root / successor(root, key) for split, key in _original_keys(request).items()}
+
+
+def _spec(request: DataRequest) -> dict[str, Any]:
+    return {**request.spec("tokenize"), "data.max_length": request.max_length}
+
+
+def _inputs(request: DataRequest) -> dict[str, Any]:
+    libraries = {name: version_of(name) for name in ("transformers", "tokenizers", "jinja2")}
+    return {**tokenizer_inputs(request), "a tokenizer library's version": libraries}
+
+
+def tokenizer_inputs(request: DataRequest) -> dict[str, Any]:
+    template = request.chat_template
+    return {"the tokenizer": request.model.tokenizer_digest, "the chat template": template and digest_of(template)}
+
+
+def tokenize_task(request: DataRequest) -> Task:
+    inputs = {**prepare.data_inputs(request), **_inputs(request)}
+    inputs["ftpipe's way of reading rows"] = [prepare.VERSION, bound.VERSION]
+    shard_keys = [folder.name for folder in _shard_folders(request).values()]
+    if shard_keys != list(_original_keys(request).values()):
+        inputs["the images"] = shard_keys
+    return Task("tokenize", VERSION, {**bound.bound_spec(request), **_spec(request)}, inputs)
+
+
+def _has_intact_shards(request: DataRequest, result: dict[str, Any]) -> bool:
+    return all(
+        is_intact(folder / file, request.data_store.digests)
+        for split, folder in _shard_folders(request).items()
+        for file, _ in result.get(split, {}).get("shards", [])
+    )
+
+
+def retire_edited_images(request: DataRequest, bounded: Bounded) -> None:
+    """Give rows a new key if one of their images has changed since they were tokenized."""
+    store = request.data_store
+    for split, (feed, target) in _feeds(bounded).items():
+        if not (request.processor and holds_images(_shard_folders(request)[split], store)):
+            continue
+        # After `cache gc`, the folder that takes a retired one's place can be one from an earlier edit.
+        while True:
+            folder = _shard_folders(request)[split]
+            with store.lock(folder.name, "the same rows"), request.reporter.progress("looking for edited images"):
+                if not has_other_images(folder, feed, target, request.image_copies, request.data, store):
+                    break
+                retire_shards(folder)
 
 
 def _feeds(bounded: Bounded) -> dict[str, tuple[Feed, int | None]]:
+    """Return each split's rows, and how many usable ones are needed."""
     evaluation = {} if bounded.evaluation is None else {"evaluation": (bounded.evaluation, bounded.eval_target)}
     return {"train": (bounded.train, bounded.target), **evaluation}
 
 
 def load_encoder(request: DataRequest, prepared: Prepared, *, keeps_images: bool = False) -> tuple[Encoder, bool]:
+    """Return the encoder, and whether its template or special tokens differ from the model's own."""
     model, data, images = request.model_settings, request.data, request.image_setup(keeps_copies=keeps_images)
     limit, has_chat = request.max_length, prepared.needs_template
     return open_encoder(request.model, model, request.chat_template, data, limit, has_chat, images)
 
 
-def _rows(request: DataRequest, folder: Path, chain: dict[str, Any]) -> ShardRows:
-    return ShardRows(
-        folder, chain["shards"], chain["counts"]["longest"], request.image_copies if request.processor else None
-    )
+def _rows(request: DataRequest, folder: Path, written: dict[str, Any]) -> ShardRows:
+    images = request.image_copies if request.processor else None
+    return ShardRows(folder, written["shards"], written["counts"]["longest"], images)
