@@ -22,6 +22,7 @@ from ftpipe.models.files import ModelFiles
 from ftpipe.models.hub import is_hub_id
 from ftpipe.models.quantization import four_bit_format
 from ftpipe.models.settings import ModelSettings
+from ftpipe.needs import extra_models
 from ftpipe.pipeline.applicability import enforce_command
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
@@ -275,10 +276,11 @@ def _check_same_model(context: Context, run: Run) -> None:
         )
 
 
-def with_teacher_merged(context: Context) -> Context:
-    """Return a context whose teacher has its weights on disk. If it is a run, that run is merged first."""
-    name = context.config.objective.teacher
-    return _with_merged(context, name, context.teacher) if name and context.teacher else context
+def with_extra_models_merged(context: Context) -> Context:
+    """Return a context in which a teacher, or any other model that the objective needs, has its weights on disk."""
+    for name, files in extra_models(context).items():
+        context = _with_merged(context, name, files)
+    return context
 
 
 def with_parent_merged(context: Context) -> Context:

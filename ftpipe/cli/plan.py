@@ -26,10 +26,8 @@ from ftpipe.stages.preflight import check_exports, check_output
 from ftpipe.stages.runner import RunState, folder_for, preview_stages, stages_until
 from ftpipe.stages.train import batches_of, saved_step
 from ftpipe.training.batches import TokenRows
-from ftpipe.training.needs import Sampler, Teacher
-from ftpipe.training.objective import need_of
+from ftpipe.training.objective import sampling_limit
 
-_ROWS_LOOKED_AT = 1000
 # A shard stores an id and a label for each token.
 _BYTES_PER_TOKEN = 5
 _STATUS_WORDS = {"new": "will run", "partial": "will resume", "cached": "cached"}
@@ -107,7 +105,7 @@ def _plan_run(
     bounded, tokenized, rows = state.bounded, state.tokenized, _all_rows(state)
     estimate = ResourceEstimate(context, rows, memory, len(tokenized.train))
     batches, objective, images = batches_of(context, rows), estimate.setup.objective, estimate.images
-    samples_completions = bool(need_of(objective, Sampler))
+    samples_completions = sampling_limit(objective) > 0
     epochs, rest = divmod(batches.total_rows, len(rows))
     tokens = int(epochs * rows.lengths().sum() + rows.lengths()[:rest].sum())
     if samples_completions:
@@ -143,7 +141,7 @@ def _plan_run(
         "tokens": tokens,
         "images": images.count if images else 0,
         "engine": config.engine.name,
-        "longest": estimate.setup.longest if samples_completions else rows.longest,
+        "longest": rows.longest + sampling_limit(objective),
         "objective": config.objective.name,
         "objective_note": objective.notes(tokenized.train).about,
         "samples_completions": samples_completions,
@@ -184,12 +182,8 @@ def _disk(estimate: ResourceEstimate, rows: TokenRows, steps: int, cached: set[s
         return disk | {"checkpoints": 0, "exports": 0 if "export" in cached else disk["exports"]}
     if estimate.images:
         disk["features"] = estimate.images.stored_bytes
-    teacher = need_of(estimate.setup.objective, Teacher)
-    if teacher and not teacher.is_online:
-        first = [each for at in range(min(len(rows), _ROWS_LOOKED_AT)) for each in rows.row(at)]
-        labelled = tokens * sum(each.labelled_tokens for each in first) / sum(map(len, first))
-        # An id and a log-probability for each.
-        disk["teacher"] = int(labelled * teacher.top_k * 8)
+    for need in estimate.needs:
+        disk |= need.disk_bytes(rows)
     return disk
 
 

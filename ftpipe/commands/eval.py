@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from ftpipe.config.overrides import key_of, literal
 from ftpipe.config.recipe_limits import as_typed
 from ftpipe.data.rows.detection import SPECIAL_KINDS
-from ftpipe.inference.evaluation import EvalRows, Evaluation, evaluate, record_scores
-from ftpipe.inference.policy import ObjectiveRuntime
-from ftpipe.open_model import OpenModel, OpenRun, open_model, open_run, with_teacher_merged
+from ftpipe.inference.evaluation import Evaluation, evaluate, record_scores
+from ftpipe.needs import ObjectiveRuntime, handlers_of
+from ftpipe.open_model import OpenModel, OpenRun, open_model, open_run, with_extra_models_merged
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter
@@ -24,12 +24,10 @@ from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.settings import AUTO, NONE
 from ftpipe.stages.bound import SAMPLE_SEED, bound
 from ftpipe.stages.evaluation import EvalData
-from ftpipe.stages.preflight import check_objective
 from ftpipe.stages.prepare import prepare, request_without_idle_settings
 from ftpipe.stages.tokenize import rows_key, tokenize, tokenize_task
 from ftpipe.training.checkpoints import read_state
-from ftpipe.training.needs import Rewards
-from ftpipe.training.objective import Objective, longest_sequence, need_of
+from ftpipe.training.objective import Objective, longest_sequence
 
 READS = ("data", "data_cache", "objective", "engine", "eval.score", "eval.regex", "eval.labels", "eval.max_new_tokens")
 _OF_THE_SCORER = ("eval.score", "eval.regex", "eval.labels")
@@ -73,15 +71,15 @@ def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card
         searches = scorer and scorer.ranks_labels
         scoring = data.scoring(scorer, model.known_labels if searches else lambda: model.prompt_format.labels)
     if has_loss := _can_measure_objective(model, has_score=bool(scoring)):
-        model = replace(model, context=with_teacher_merged(model.context))
+        model = replace(model, context=with_extra_models_merged(model.context))
 
     longest = longest_sequence(objective, data.rows, model.context.max_length)
     with (
         model.loaded(longest, has_images=has_images or model.prompt_format.has_images) as loaded,
         closing(ObjectiveRuntime(model.context, loaded.at(None))) as runtime,
     ):
-        rows = EvalRows(runtime.example_set(data.rows), data.key, runtime) if has_loss else None
-        runtime.free_offline_teacher()
+        rows = runtime.eval_rows(data.rows, data.key) if has_loss else None
+        runtime.free_memory()
         base, tuned = evaluate(runtime.base, rows, scoring), evaluate(loaded, rows, scoring)
 
     step = read_state(model.checkpoint).step if model.checkpoint else 0
@@ -126,20 +124,15 @@ def _completed_overrides(overrides: Sequence[str], run: Run | None, reporter: Re
 
 def _can_measure_objective(model: OpenModel, *, has_score: bool) -> bool:
     """Check the objective's rewards or teacher. Without a run's reward functions, only a score can be measured."""
-    context = model.context
-    if model.run and need_of(context.config.objective.build(), Rewards) and not context.config.objective.rewards:
-        typed = as_typed("objective.rewards", model.run.value("objective.rewards"))
-        advice = f"A run's folder cannot name code. To measure this run's reward, add {typed}"
-        if not has_score:
-            raise InputError(advice)
-        context.reporter.info(advice)
-        return False
-    try:
-        check_objective(context)
-    except InputError as error:
-        if not context.config.objective.teacher:
-            raise
-        raise InputError(f"{error}\nTo evaluate without the teacher, add objective=sft.") from None
+    for handler in handlers_of(model.context):
+        if model.run and (key := handler.missing_code()):
+            typed = as_typed(key, model.run.value(key))
+            advice = f"A run's folder cannot name code. To measure this run's reward, add {typed}"
+            if not has_score:
+                raise InputError(advice)
+            model.context.reporter.info(advice)
+            return False
+        handler.check_for_eval()
     return True
 
 

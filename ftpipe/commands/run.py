@@ -10,7 +10,7 @@ from ftpipe.config.compose import Composed, compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.distributed.external import dismiss, follow, is_follower, join
 from ftpipe.distributed.rpc import ExitStatus
-from ftpipe.open_model import with_parent_merged, with_teacher_merged
+from ftpipe.open_model import with_extra_models_merged, with_parent_merged
 from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
@@ -83,7 +83,7 @@ def _run(composed: Composed, options: RunOptions) -> dict[str, Any]:
     with command_scope(composed.config, Path(composed.config.output or "runs")):
         context = checked_context(composed, display)
         if composed.config.trains:
-            context = with_teacher_merged(with_parent_merged(context))
+            context = with_extra_models_merged(with_parent_merged(context))
         record = run_stages(context, options_for(composed, options))
     if not options.pause:
         is_earlier = composed.is_under_output and not options.is_trial

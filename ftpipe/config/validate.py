@@ -13,6 +13,7 @@ from ftpipe.data.rows.records import RowFilter
 from ftpipe.data.rows.row_types import LABELLED, PROMPT
 from ftpipe.data.settings import COLUMN_ROLES, LINUX, ROW_ROLES, SOURCE_KEYS, DataSettings
 from ftpipe.exporters.settings import default_format
+from ftpipe.needs import check_need_settings
 from ftpipe.objectives.settings import SAMPLED_ANSWERS
 from ftpipe.pipeline.applicability import enforce_facts, refusal
 from ftpipe.pipeline.errors import InputError, did_you_mean
@@ -20,10 +21,8 @@ from ftpipe.pipeline.settings import Condition, value_of
 from ftpipe.pipeline.store import default_cache
 from ftpipe.runs.settings import EXPECTED_RESULT, Config
 from ftpipe.scorers.function import names_a_function
-from ftpipe.scorers.rewards import check_reward_settings
 from ftpipe.scorers.settings import AUTO, SCORE_NAMES, EvalSettings
-from ftpipe.training.needs import ReferenceWeights, Rewards, Sampler, Teacher
-from ftpipe.training.objective import need_of
+from ftpipe.training.objective import sampling_limit
 from ftpipe.training.settings import WARMUP_RATIO, TrainSettings
 
 
@@ -45,7 +44,7 @@ def completed_for_inference(config: Config, *, needs_answers: bool) -> Config:
     _check_shares(config)
     _check_eval(config.eval)
     _check_effects(config)
-    _check_objective(config)
+    check_need_settings(config)
     row_kind = config.objective.build().row_kind
     _check_data(config.data, row_kind, needs_answers and row_kind != PROMPT)
     return config
@@ -56,24 +55,10 @@ def _check_effects(config: Config) -> None:
     expect = config.expect
     facts = {
         EXPECTED_RESULT: {expect.eval_loss, expect.train_loss, expect.eval_reward} != {None},
-        SAMPLED_ANSWERS: need_of(config.objective.build(), Sampler) is not None,
+        SAMPLED_ANSWERS: sampling_limit(config.objective.build()) > 0,
         LINUX: sys.platform == "linux",
     }
     enforce_facts(config, {**{key: value_of(config, key) for key in SETTINGS}, **facts})
-
-
-def _check_objective(config: Config) -> None:
-    objective = config.objective.build()
-    if rewards := need_of(objective, Rewards):
-        check_reward_settings(rewards)
-    teacher = need_of(objective, Teacher)
-    has_teacher_beside = teacher and teacher.is_online
-    if config.engine.uses_deepspeed and (need_of(objective, ReferenceWeights) or has_teacher_beside):
-        what = "objective.on_policy" if has_teacher_beside else "GRPO's KL term (objective.beta)"
-        raise InputError(
-            f"{what} needs a second set of weights, which engine={config.engine.name} cannot hold. "
-            "Use engine=ddp or engine=fsdp."
-        )
 
 
 def _with_training_defaults(config: Config) -> Config:

@@ -1,5 +1,6 @@
 """Estimating training's peak memory, by part. benchmarks/memory.py compares the estimate with measurements."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,12 +8,11 @@ from typing import Any
 from ftpipe.backends.job import Setup
 from ftpipe.backends.settings import EngineSettings
 from ftpipe.backends.support import FRAMEWORKS
-from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS, ModelShape, fitting_execution
-from ftpipe.hardware.selection import family_that_overflows_fp16
+from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.models.stats import ModelStats
+from ftpipe.needs import Handler, StepMemory
 from ftpipe.training.batches import TokenRows
-from ftpipe.training.needs import ReferenceWeights, Sampler
-from ftpipe.training.objective import Example, need_of
+from ftpipe.training.objective import Example
 from ftpipe.training.planner import plan_step
 from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions
 
@@ -20,8 +20,6 @@ from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions
 _QUANTIZED_BYTES = 0.53
 # Stands in for the free memory of a device that is not here.
 _AMPLE_BYTES = 1 << 50
-# The most that sampling takes of the free memory. Beyond that, it generates fewer answers at a time.
-_SHARE_FOR_SAMPLING = 0.8
 _ROWS_LOOKED_AT = 1000
 
 
@@ -42,7 +40,7 @@ def estimate_memory(
     steps: Sequence[Sequence[Example]],
     ranks: int,
     free_bytes: int | None,
-    teacher: ModelStats | None = None,
+    needs: Sequence[Handler[Any]] = (),
 ) -> MemoryEstimate:
     """Estimate a rank's peak memory on some typical steps, with the token budget that a run would pick."""
     device, shape = setup.device.type, ModelShape.of(stats.config)
@@ -52,9 +50,8 @@ def estimate_memory(
     has_copies = width < 4 and setup.settings.master_weights and setup.settings.gradient_checkpointing is not True
     copies = setup.method.build().count_parameters(stats)[0] * width if has_copies else 0
     parts["weights"] += copies
-    of_teacher = _teacher_bytes(setup, teacher) / (ranks if setup.engine.shards_weights else 1) if teacher else 0
-    if need_of(setup.objective, Sampler):
-        parts["teacher"] = of_teacher
+    for need in needs:
+        parts |= need.resident_bytes(setup, stats, ranks)
     paths = (CHUNKED_LOSS,) if setup.has_static_shapes else FRAMEWORKS[device.framework].fast_paths
     left = int((free_bytes or _AMPLE_BYTES) - sum(parts.values()))
     execution = fitting_execution(setup, shape, left, paths if setup.settings.fast_paths else (), stats.can_checkpoint)
@@ -70,16 +67,10 @@ def estimate_memory(
         # The plain path, which the self-check runs, holds one layer's experts, their merged copy and its gradient.
         layer = stats.stacked_parameters / max(len({name.rpartition(".")[0] for name in stats.experts.stacks}), 1)
         parts["activations"] = max(parts["activations"], 3 * layer * width)
-    if need_of(setup.objective, Sampler):
-        # Sampling and the backward pass take turns. The KV cache is held twice while it grows.
-        answers = min(-(-max(map(len, steps)) // ranks), device.answers_at_once)
-        cache = 2 * answers * setup.longest * _kv_numbers_per_token(stats, shape) * width
-        gathered = _gathered_weights(setup, stats) if setup.engine.shards_weights else 0
-        gathered = gathered if gathered <= left * SHARE_FOR_GATHERED_WEIGHTS else 0
-        parts["sampling"] = max(min(cache + gathered, left * _SHARE_FOR_SAMPLING) - parts["activations"], 0)
-    elif of_teacher:
-        # An offline teacher is unloaded before the student is loaded.
-        parts["teacher"] = max(of_teacher - parts["weights"] - parts["gradients"] - parts["optimizer"], 0)
+    gathered = _gathered_weights(setup, stats) if setup.engine.shards_weights else 0
+    for need in needs:
+        step = StepMemory(parts, left, gathered, examples=math.ceil(max(map(len, steps)) / ranks))
+        parts |= need.transient_bytes(setup, stats, ranks, step)
     is_streamed = setup.method.build().quantizes_base and stats.experts.active and not setup.method.legacy_experts
     if setup.device.uses_main_memory and not setup.engine.shards_weights and not is_streamed:
         # While they are converted, the files' weights are in memory beside the model's.
@@ -97,20 +88,6 @@ def training_widths(setup: Setup) -> tuple[int, int]:
 def _compute_width(setup: Setup) -> int:
     """Return the bytes of one number in the precision that the device computes in."""
     return 4 if setup.device.precision == "fp32" else 2
-
-
-def _kv_numbers_per_token(stats: ModelStats, shape: ModelShape) -> float:
-    """Count the numbers that one token adds to the KV cache, over all layers."""
-    config = stats.config.get("text_config", stats.config)
-    heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
-    shared = heads[1] / heads[0] if all(isinstance(each, int) and each for each in heads) else 1
-    return 2 * shape.layers * shape.hidden * shared
-
-
-def _teacher_bytes(setup: Setup, teacher: ModelStats) -> int:
-    precision = setup.device.precision
-    is_wide = precision == "fp32" or (precision == "fp16" and family_that_overflows_fp16(teacher.config))
-    return teacher.parameters * (4 if is_wide else 2)
 
 
 def _gathered_weights(setup: Setup, stats: ModelStats) -> float:
@@ -139,9 +116,7 @@ def _persistent_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, 
         weights = gathered + (0 if engine.offload == "parameters" else weights / ranks)
     sharing = ranks if engine.needs_lockstep else 1
     state = {"gradients": gradients / sharing, "optimizer": optimizer / sharing} if engine.offload == "none" else {}
-    reference = trained * master / (ranks if engine.shards_weights else 1)
-    reference = reference if need_of(setup.objective, ReferenceWeights) else 0
-    return {"weights": weights, "gradients": 0, "optimizer": 0, **state, "reference": reference}
+    return {"weights": weights, "gradients": 0, "optimizer": 0, **state}
 
 
 @dataclass(frozen=True)

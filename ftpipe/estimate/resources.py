@@ -26,13 +26,13 @@ from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.files import has_weights
 from ftpipe.models.stats import ModelStats
+from ftpipe.needs import handlers_of
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.reporting import size
 from ftpipe.runs.context import Context
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.checkpoints import TrainingState
-from ftpipe.training.needs import ReferenceLogProbs, Sampler
-from ftpipe.training.objective import Example, ExampleSet, largest_step, longest_sequence, need_of
+from ftpipe.training.objective import Example, ExampleSet, largest_step, longest_sequence, sampling_limit
 from ftpipe.training.planner import plan_step
 from ftpipe.training.step_plan import ExecutionOptions, StepPlan
 
@@ -78,8 +78,7 @@ class ResourceEstimate:
         steps = min(_STEPS_LOOKED_AT, -(-min(len(rows), _ROWS_LOOKED_AT) // batch), config.train.max_steps or len(rows))
         taken = (data.take((step * batch + at) % len(rows) for at in range(batch)) for step in range(steps))
         self._steps = [largest_step(self.setup.objective, each) for each in taken]
-        teacher = context.teacher
-        self.teacher_stats = ModelStats.of(teacher, config.model.trust_remote_code) if teacher else None
+        self.needs = handlers_of(context)
         self._memory = memory or (free_main_memory() if device.uses_main_memory else device.type.find().memory)
         self.images = ImageLoad.of(rows, distinct, self.stats, self.setup)
         self.parameter_counts = config.method.build().count_parameters(self.stats)
@@ -96,7 +95,7 @@ class ResourceEstimate:
     @cached_property
     def memory(self) -> MemoryEstimate:
         return self._with_images(
-            estimate_memory(self.setup, self.stats, self._steps, self.ranks, self.free_bytes, self.teacher_stats)
+            estimate_memory(self.setup, self.stats, self._steps, self.ranks, self.free_bytes, self.needs)
         )
 
     @property
@@ -126,15 +125,13 @@ class ResourceEstimate:
     def time(self, tokens: float, epochs: float, share_left: float) -> dict[str, Any] | None:
         """Estimate the `seconds` of the remaining steps, with the `basis` of the figure. None if nothing is known."""
         device, objective = self.setup.device, self.setup.objective
-        measured, samples = self._context.store.get(self._speed_key), need_of(objective, Sampler)
+        measured, samples = self._context.store.get(self._speed_key), sampling_limit(objective)
         if not measured and (device.type.find().obstacle or samples):
             return None
         rate = measured["rate"] if measured else _expected_rate(device, self.setup.settings)
         # Ranks on a CPU share the cores that were just timed.
         rate *= self.ranks if measured or device.count else 1
-        passes: float = 1 if ReferenceLogProbs() in objective.needs else 0
-        if self.teacher_stats and not samples:
-            passes = self.teacher_stats.parameters / self.stats.parameters
+        passes = sum(need.forward_passes(self.stats) for need in self.needs)
         # A forward pass is about a third of a step. The reference's and the teacher's are made once, not every epoch.
         tokens += tokens * passes / 3 / max(self.setup.train.epochs or 1, 1)
         flops = tokens * self.flops_per_token(self.memory.execution) + (self.images.flops(epochs) if self.images else 0)
@@ -208,7 +205,7 @@ class ResourceEstimate:
         width = model.get("text_config", model).get("hidden_size")
         key = ["speed", device.kind, device.precision, config.method.name, config.engine.name, width]
         # Generating a token takes much longer than training on one.
-        return [*key, config.objective.name] if need_of(self.setup.objective, Sampler) else key
+        return [*key, config.objective.name] if sampling_limit(self.setup.objective) else key
 
     def _changes(self) -> Iterator[Change]:
         setup = self.setup
@@ -256,7 +253,7 @@ class ResourceEstimate:
             check_torch(setup.device, setup.engine, setup.method)
         except InputError:
             return None
-        estimate = estimate_memory(setup, self.stats, steps[:2], ranks, self.free_bytes, self.teacher_stats)
+        estimate = estimate_memory(setup, self.stats, steps[:2], ranks, self.free_bytes, self.needs)
         return self._with_images(estimate).peak
 
     def _with_images(self, estimate: MemoryEstimate) -> MemoryEstimate:

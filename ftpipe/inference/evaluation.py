@@ -4,6 +4,7 @@ A run calls it before, during and after training, and so do sweeps, `ftpipe eval
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ from typing import Any
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.questions import Question
 from ftpipe.inference.loaded_model import LoadedModel
-from ftpipe.inference.policy import ObjectiveRuntime
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import write_text
@@ -20,6 +20,7 @@ from ftpipe.scorers import statistics
 from ftpipe.scorers.base import Answered, Scorer, Scores
 from ftpipe.training.evaluation import held_out_metrics, metrics_from
 from ftpipe.training.metrics import Metrics
+from ftpipe.training.needs import Policy
 from ftpipe.training.objective import ExampleSet, LossForm
 from ftpipe.training.sampling import Sampling
 
@@ -29,9 +30,10 @@ class EvalRows:
     """Tokenized rows, with the objective whose loss is measured on them."""
 
     examples: ExampleSet
-    # Identifies the rows' tokens.
-    key: str
-    runtime: ObjectiveRuntime
+    # The loss's cache key, beside the weights: the objective's settings, and the content of the rows and the needs.
+    spec: dict[str, Any]
+    inputs: dict[str, Any]
+    policy: Callable[[LoadedModel], Policy]
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ def _loss_metrics(model: LoadedModel, rows: EvalRows) -> tuple[Metrics, bool]:
     def measure() -> Metrics:
         retry = model.oom_retry
         with model.progress("evaluating row", len(examples)) as on_rows:
-            return held_out_metrics(retry, examples, rows.runtime.policy(model), on_rows)
+            return held_out_metrics(retry, examples, rows.policy(model), on_rows)
 
     if model.is_live:
         return measure(), True
@@ -107,10 +109,7 @@ def _loss_metrics(model: LoadedModel, rows: EvalRows) -> tuple[Metrics, bool]:
         # The log-probabilities are what is cached, since they hold whatever the objective's settings are.
         log_probs, computed = model.sequence_log_probs(examples.rows)
         return metrics_from(examples, log_probs), computed > 0
-    spec, inputs = rows.runtime.loss_key()
-    entry = model.spec.store.get_or_build(
-        model.task("evaluate", spec, {"rows": rows.key, **inputs}), lambda _: measure()
-    )
+    entry = model.spec.store.get_or_build(model.task("evaluate", rows.spec, rows.inputs), lambda _: measure())
     return entry.result, entry.status != "cached"
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from ftpipe.data.images import ImageSetup
 from ftpipe.data.rows.detection import SPECIAL_KINDS
@@ -24,7 +24,7 @@ from ftpipe.models.library_setup import fewer_collections, quiet_libraries
 from ftpipe.models.quantization import FourBitFormat
 from ftpipe.models.settings import ModelSettings
 from ftpipe.objectives.settings import ObjectiveSettings
-from ftpipe.pipeline.errors import InputError, explain_write_failures
+from ftpipe.pipeline.errors import explain_write_failures
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.settings import spec_of
@@ -32,10 +32,8 @@ from ftpipe.pipeline.store import Entry, Store, Task, Work
 from ftpipe.runs.chaining import model_of
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.base import Scorer
-from ftpipe.scorers.rewards import RewardScorers
-from ftpipe.training.needs import Rewards, Teacher
-from ftpipe.training.objective import need_of
 
+Found = TypeVar("Found")
 _LENGTH_SETTINGS = ("train.max_steps", "train.epochs", "train.batch_size", "train.length_groups")
 
 
@@ -183,23 +181,15 @@ class Context:
         """Load the scorer once, so that the code that runs is the code that is in the keys."""
         return self.config.eval.build()
 
-    @cached_property
-    def rewards(self) -> RewardScorers | None:
-        need = need_of(self.config.objective.build(), Rewards)
-        return RewardScorers.of(need) if need else None
+    def once(self, name: str, look_up: Callable[[], Found]) -> Found:
+        """Return what `look_up` gave when this context was first asked for `name`, such as a teacher's files."""
+        if name not in self._found:
+            self._found[name] = look_up()
+        return cast(Found, self._found[name])
 
     @cached_property
-    def teacher(self) -> ModelFiles | None:
-        need = need_of(self.config.objective.build(), Teacher)
-        if not (need and need.name):
-            return None
-        settings = ModelSettings(
-            need.name, revision=need.revision, trust_remote_code=self.config.model.trust_remote_code
-        )
-        try:
-            return model_of(settings, self.store)
-        except InputError as error:
-            raise as_the_teachers(error) from None
+    def _found(self) -> dict[str, Any]:
+        return {}
 
 
 class _DryRunStore(Store):
@@ -218,12 +208,6 @@ def command_scope(config: Config, output: Path) -> Iterator[None]:
     quiet = quiet_libraries(verbose=config.log_level == "debug")
     with quiet, explain_write_failures(Path(config.cache or ""), output), fewer_collections():
         yield
-
-
-def as_the_teachers(error: InputError) -> InputError:
-    """Return an error about a model with the names of the teacher's settings."""
-    text = str(error).replace("model.name", "objective.teacher")
-    return InputError(text.replace("model.revision", "objective.teacher_revision"))
 
 
 def _absolute(cache: str | None) -> Path:

@@ -13,9 +13,9 @@ from ftpipe.data.questions import LONGEST_LABEL, MOST_LABELS, Question, Question
 from ftpipe.data.rows.records import RowFilter, as_text
 from ftpipe.data.rows.row_types import COMPLETION, PROMPT
 from ftpipe.data.sources.source import Feed
-from ftpipe.inference.evaluation import EvalRows, Evaluation, Scoring, describe_scores, evaluate, record_scores, whose
+from ftpipe.inference.evaluation import Evaluation, Scoring, describe_scores, evaluate, record_scores, whose
 from ftpipe.inference.loaded_model import LoadedModel
-from ftpipe.inference.policy import ObjectiveRuntime
+from ftpipe.needs import ObjectiveRuntime
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Task, Work
@@ -28,8 +28,7 @@ from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.tokenize import Tokenized, load_encoder, rows_key
 from ftpipe.training.batches import TokenRows
 from ftpipe.training.evaluation import fair_limit, sample_prompts
-from ftpipe.training.needs import Sampler
-from ftpipe.training.objective import ExampleSet, need_of
+from ftpipe.training.objective import sampling_limit
 from ftpipe.training.sampling import Sampling
 
 VERSION = 2
@@ -99,8 +98,7 @@ class EvalData:
         if scorer.compares_labels and not labels and (are_labels(answers) or set(answers) <= set(known_labels())):
             labels = sorted(set(answers))
         self._warn_if_sorted(answers)
-        sampler = need_of(objective, Sampler)
-        as_trained = sampler.sampling.longest if sampler else None
+        as_trained = sampling_limit(objective)
         limit = settings.max_new_tokens or as_trained or fair_limit(max(each.reference_tokens for each in questions))
         choices = self._label_tokens(labels) if scorer.ranks_labels else ()
         return Scoring(scorer, usable, self._format, limit, labels, choices)
@@ -201,7 +199,7 @@ class HeldOut:
     def __init__(self, runtime: ObjectiveRuntime, tokenized: Tokenized, scoring: Scoring | None) -> None:
         self._runtime, self._tokenized, self._scoring = runtime, tokenized, scoring
         rows = tokenized.evaluation
-        self.rows = EvalRows(runtime.example_set(rows), tokenized.evaluation_key, runtime) if rows else None
+        self.rows = runtime.eval_rows(rows, tokenized.evaluation_key) if rows else None
         self.scorer_identity = scoring.identity if scoring else None
 
     def evaluate(self, model: LoadedModel) -> Evaluation:
@@ -226,7 +224,7 @@ class HeldOut:
             ]
 
         def build(_: Work) -> dict[str, Any]:
-            prompts, _references, limit = sample_prompts(ExampleSet(rows, objective), how_many)
+            prompts, limit = sample_prompts([rows.row(at) for at in range(how_many)], objective)
             own, answers = model.spec.prompt_format, []
             for prompt, (tokens, _log_probs) in zip(prompts, model.generate(prompts, Sampling(limit)), strict=True):
                 texts = {"prompt": own.decode_question(prompt), "answer": own.decode_answer(tokens)}
@@ -234,8 +232,7 @@ class HeldOut:
             return {"answers": answers}
 
         # The texts are cached too, so that a cached run loads no tokenizer.
-        sampler = need_of(objective, Sampler)
-        spec = {"answers": how_many, "limit": sampler.sampling.longest if sampler else None}
+        spec = {"answers": how_many, "limit": sampling_limit(objective)}
         inputs = {"rows": self._tokenized.evaluation_key, "stops": model.spec.prompt_format.stop_token_ids}
         return list(model.spec.store.get_or_build(model.task("answer", spec, inputs), build).result["answers"])
 

@@ -16,6 +16,7 @@ from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.methods.settings import TRAINING_IMAGES
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.stats import ModelStats
+from ftpipe.needs import extra_models, handlers_of
 from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package
@@ -25,11 +26,8 @@ from ftpipe.runs.run import Run
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
-from ftpipe.stages.teacher import check_teacher
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.stages.train import train_task
-from ftpipe.training.needs import Teacher
-from ftpipe.training.objective import need_of
 from ftpipe.training.settings import ROUTER_LOSS
 
 
@@ -40,19 +38,14 @@ def preflight(context: Context) -> None:
     # A missing file is reported before anything is downloaded.
     _ = context.data.sources, context.data.eval_sources, context.scorer
     if context.config.trains:
-        check_objective(context)
+        for handler in handlers_of(context):
+            handler.check()
         check_model(context)
         check_precision(context, context.config.model.name, context.model, trains=True)
-        if context.teacher:
-            check_precision(context, str(context.config.objective.teacher), context.teacher, trains=True)
+        for typed, files in extra_models(context).items():
+            check_precision(context, typed, files, trains=True)
     if origin := ContinuedRun.of(context.config):
         origin.check(context)
-
-
-def check_objective(context: Context) -> None:
-    """Load the reward functions and check the teacher."""
-    _ = context.rewards
-    check_teacher(context)
 
 
 def check_machine(context: Context) -> None:
@@ -168,11 +161,8 @@ def _check_use_of_images(context: Context, *, has_images: bool, trains_on_them: 
     if not has_images:
         return
     check_images_supported(context.device, config.device, config.engine)
-    if need_of(config.objective.build(), Teacher):
-        raise InputError(
-            f"objective={config.objective.name} takes no images, since a teacher may need other tokens for them. "
-            "Let it write the answers with ftpipe predict, and train on those."
-        )
+    for handler in handlers_of(context):
+        handler.check_images()
     if config.until == "export":
         _check_formats_take_images(context)
 

@@ -20,6 +20,7 @@ from ftpipe.data.sources.indexed_table import IndexedFile, Table, index_source
 from ftpipe.data.sources.source import Source
 from ftpipe.data.sources.streams import leading_shapes
 from ftpipe.models.settings import CONVERSATIONS
+from ftpipe.needs import reads_extra_columns
 from ftpipe.pipeline.applicability import changed_settings, enforce, enforce_facts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
@@ -27,9 +28,6 @@ from ftpipe.pipeline.settings import settings_of
 from ftpipe.pipeline.store import Entry, Task, Work
 from ftpipe.runs.context import Context, DataRequest
 from ftpipe.runs.settings import Config
-from ftpipe.scorers.rewards import names_functions
-from ftpipe.training.needs import Rewards
-from ftpipe.training.objective import need_of
 
 VERSION = 1
 # Raised when the rules that detect a row's shape change, since an index stores each file's shape.
@@ -97,7 +95,7 @@ def prepare(request: DataRequest) -> Prepared:
     entry = request.data_store.get_or_build(task, lambda work: {"sizes": sizes})
     unused = unused_names(shapes, RowFilter(data.filter).conditions)
     entry = replace(entry, seconds=time.perf_counter() - started)
-    return Prepared(entry, table, eval_table, shapes, unused, _passes_fields_on(request))
+    return Prepared(entry, table, eval_table, shapes, unused, reads_extra_columns(request.objective.build()))
 
 
 def leading_rows(request: DataRequest, source: Source) -> tuple[list[Shape], int]:
@@ -115,12 +113,6 @@ def leading_rows(request: DataRequest, source: Source) -> tuple[list[Shape], int
     return [Shape(**shape) for shape in found["shapes"]], found["rows"]
 
 
-def _passes_fields_on(request: DataRequest) -> bool:
-    """Return whether reward functions may read the unused columns. `inspect` can run with none named yet."""
-    need = need_of(request.objective.build(), Rewards)
-    return need is not None and (not need.rewards or names_functions(need.rewards))
-
-
 def _check_shapes(request: DataRequest, by_file: list[tuple[str, Shape]]) -> None:
     """Refuse rows that the objective cannot use, and settings or fields that these rows would ignore."""
     data, objective = request.data, request.objective
@@ -134,7 +126,7 @@ def _check_shapes(request: DataRequest, by_file: list[tuple[str, Shape]]) -> Non
         facts = {WHOLE_CONVERSATIONS: not (shape.is_pair or shape.kind), ANSWERS: shape.kind != PROMPT}
         rows = "on pairs, of which only the answers count" if shape.is_pair else f"with objective={objective.name}"
         enforce_facts(data, facts, "data", rows=rows)
-        is_checked = data.check_fields and not _passes_fields_on(request)
+        is_checked = data.check_fields and not reads_extra_columns(request.objective.build())
         for warning in check_leftovers(shape, file, filtered) if is_checked else ():
             request.reporter.warn(warning)
 

@@ -17,7 +17,7 @@ from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
 from ftpipe.estimate.resources import warn_of_shortages
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.inference.loader import ModelSpec, Training
-from ftpipe.inference.policy import ObjectiveRuntime
+from ftpipe.needs import ObjectiveRuntime
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import duration
 from ftpipe.pipeline.store import CacheState, Entry
@@ -30,7 +30,6 @@ from ftpipe.stages.banner import announce
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.evaluation import HeldOut, held_out_scoring, paired_answers
 from ftpipe.stages.export import ProbedCheckpoint, base_logits, export, peek_exports, probe_checkpoint
-from ftpipe.stages.objective_setup import set_up_objective
 from ftpipe.stages.preflight import check_bounded, check_output, check_prepared, check_tokenized
 from ftpipe.stages.prepare import Prepared, prepare
 from ftpipe.stages.records import (
@@ -145,15 +144,15 @@ def _train_and_evaluate(state: RunState) -> Trained:
     )
     model = LoadedModel(ModelSpec.of_run(context, tokenized.tokens, training), state.workers)
     with closing(model), closing(ObjectiveRuntime(context, model)) as runtime:
-        teacher_examples = set_up_objective(runtime, tokenized, folder, will_train=will_train)
+        runtime.set_up(tokenized.train, folder, will_train=will_train)
         held_out = HeldOut(runtime, tokenized, scoring)
-        runtime.free_offline_teacher()
+        runtime.free_memory()
         before = held_out.evaluate(model)
         answers_before = held_out.sample_answers(model, before)
         base = base_logits(model)
         held_out.record(folder, before)
         try:
-            entry = train(runtime, tokenized, teacher_examples, held_out, state.monitor, state.options.pause)
+            entry = train(runtime, tokenized, held_out, state.monitor, state.options.pause)
         except Paused as paused:
             _end_round(state, held_out, paused, model.at(paused.checkpoint))
         final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))

@@ -1,14 +1,13 @@
 """Train: find the checkpoint to resume from, run the loop, and leave the checkpoints in the cache."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ftpipe.backends.job import may_offload_activations
-from ftpipe.inference.policy import ObjectiveRuntime, objective_inputs
+from ftpipe.needs import ObjectiveRuntime, handlers_of
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.settings import spec_of
@@ -27,8 +26,7 @@ from ftpipe.training.checkpointing import Checkpoints
 from ftpipe.training.checkpoints import TrainingState, read_state
 from ftpipe.training.loop import Loop
 from ftpipe.training.metrics import best_step
-from ftpipe.training.needs import ReferenceLogProbs
-from ftpipe.training.objective import ExampleSet, need_of
+from ftpipe.training.objective import ExampleSet
 from ftpipe.training.schedules import LossScale
 from ftpipe.training.step_plan import ExecutionOptions
 
@@ -62,8 +60,6 @@ def train_spec(context: Context) -> dict[str, Any]:
     resolved: dict[str, Any] = {"kind": context.device.kind, "precision": context.device.precision}
     spec = spec_of(replace(config, device=replace(config.device, **resolved)), "train")
     spec = with_experts_keyed(spec, context, "train")
-    # What these are stands in `objective_inputs`, wherever their files lie.
-    spec.pop("objective.rewards", None)
     # The order of layers' names means nothing, but released keys hold it.
     layers = {key: names for key, names in spec.items() if key.startswith("method.") and isinstance(names, list)}
     return spec | {key: context.store.first_spelling(sorted({*names}), names) for key, names in layers.items()}
@@ -72,7 +68,8 @@ def train_spec(context: Context) -> dict[str, Any]:
 def train_task(context: Context) -> Task:
     spec, train = train_spec(context), context.config.train
     inputs = {"the training rows": rows_key(context.data), "the model": context.model.weights_digest}
-    inputs |= objective_inputs(context)
+    for handler in handlers_of(context):
+        handler.add_to_key(spec, inputs, is_evaluation=False)
     if train.is_steered_by_evaluation:
         spec["train.eval_every"], inputs["the evaluation rows"] = train.eval_every, evaluation_key(context.data)
         if (settings := context.config.eval).by_score:
@@ -104,7 +101,6 @@ def with_checkpoints_tokens(context: Context, tokenized: Tokenized, folder: RunW
 def train(
     runtime: ObjectiveRuntime,
     tokenized: Tokenized,
-    teacher_examples: ExampleSet | None,
     held_out: HeldOut,
     monitor: Monitor,
     pause: Pause | None,
@@ -128,11 +124,11 @@ def train(
         first_step, last_step = state.step, pause.step_of(batches.steps) if pause else batches.steps
 
         facts: dict[str, Any] = {"engine": config.engine.name, "planned_steps": batches.steps}
-        data = teacher_examples or ExampleSet(tokenized.train, config.objective.build())
-        if first_step < batches.steps and need_of(data.objective, ReferenceLogProbs):
-            started = time.perf_counter()
+        data = ExampleSet(tokenized.train, runtime.objective)
+        if first_step < batches.steps:
             data = runtime.example_set(tokenized.train)
-            facts["reference_seconds"] = round(time.perf_counter() - started, 3)
+            for handler in runtime.handlers:
+                facts |= handler.facts()
         if first_step > (origin.state.step if origin else 0):
             work.resumed = f"from step {first_step}"
             context.reporter.info(f"  resuming from step {first_step}")

@@ -1,4 +1,4 @@
-"""Held-out loss and sample answers."""
+"""Runs examples through a backend without training: held-out metrics, log-probabilities and predictions."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,11 +7,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from ftpipe.data.sequences import Prompt, TokenSequence
+from ftpipe.data.rows.row_types import PAIR, PROMPT
+from ftpipe.data.sequences import Prompt, Row, TokenSequence
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.training.backend import EvalResult, OomRetry
 from ftpipe.training.metrics import Metrics
-from ftpipe.training.needs import Policy, Predictions, Sampler
+from ftpipe.training.needs import Policy, Predictions
 from ftpipe.training.objective import (
     Example,
     ExampleSet,
@@ -19,8 +20,7 @@ from ftpipe.training.objective import (
     LossBatch,
     Objective,
     SequenceLogProbs,
-    need_of,
-    sequence_names,
+    sampling_limit,
 )
 from ftpipe.training.step_plan import OnProgress, StepPlan
 
@@ -31,7 +31,7 @@ _MAX_SHOWN_TOKENS = 512
 
 
 def held_out_metrics(oom_retry: OomRetry, data: ExampleSet, policy: Policy, on_rows: OnRows) -> Metrics:
-    """Return the loss, and whatever else the objective measures. `on_rows` is told how many rows are done."""
+    """Return the objective's loss and metrics on held-out rows. `on_rows` is called with the count of finished rows."""
     objective, rows = data.objective, data.take(range(len(data)))
     if (own := objective.evaluate(rows, policy)) is not None:
         return own
@@ -43,12 +43,12 @@ def held_out_metrics(oom_retry: OomRetry, data: ExampleSet, policy: Policy, on_r
 
 
 def sequence_log_probs(oom_retry: OomRetry, rows: list[Example], on_rows: OnRows) -> list[list[float]]:
-    """Return, for each of these rows, the log-probability of each of its sequences."""
+    """Return the summed log-probability of each sequence's labelled tokens, as a list for each row."""
     return _in_order(_evaluated(oom_retry, rows, LogLikelihood(), on_rows))
 
 
 def metrics_from(data: ExampleSet, log_probs: Iterable[Sequence[float]]) -> Metrics:
-    """Compute a sequence-level objective's loss and metrics from every row's log-probabilities."""
+    """Compute the loss and metrics of a `ROW_SUMS` objective from its rows' summed log-probabilities."""
     objective, examples = data.objective, data.take(range(len(data)))
     batch = _batch(examples, log_probs)
     loss = float(objective.compute_loss(np, batch)) / objective.normalizer(examples)
@@ -56,7 +56,7 @@ def metrics_from(data: ExampleSet, log_probs: Iterable[Sequence[float]]) -> Metr
 
 
 def step_metrics(objective: Objective, examples: list[Example], log_probs: SequenceLogProbs) -> dict[str, float | None]:
-    """Return what a step logs beside its loss."""
+    """Return the objective's metrics for a step's line in metrics.jsonl. One that is not finite becomes None."""
     if not (objective.metrics.logged and examples):
         return {}
     with np.errstate(all="ignore"):
@@ -92,6 +92,8 @@ def token_predictions(
     top_k: int = 0,
     of_reference: bool = False,
 ) -> list[Predictions]:
+    """Return the log-probability of each sequence's labelled tokens, and the `top_k` likeliest tokens at each."""
+
     def compute(plan: StepPlan, on_progress: OnProgress) -> dict[int, Predictions]:
         return oom_retry.backend.predictions(plan, top_k, of_reference, on_progress)
 
@@ -120,27 +122,23 @@ def _in_blocks(
         yield oom_retry.run(block, objective, run)[1]
 
 
-def sample_prompts(data: ExampleSet, how_many: int) -> tuple[list[Prompt], list[list[int]], int]:
-    """Return the first rows' prompts, their answers, and a fair limit on the length of a new answer.
+def sample_prompts(rows: list[Row], objective: Objective) -> tuple[list[Prompt], int]:
+    """Return each row's prompt, and a fair limit on the length of a new answer.
 
     A prompt is all that precedes the last answer. For raw text it is the opening.
     """
-    rows = list(map(data.rows.row, range(min(how_many, len(data)))))
-    if sampler := need_of(data.objective, Sampler):
-        asked = [row[0].as_prompt() for row in rows]
-        return asked, [row[0].details["reference"] for row in rows], sampler.sampling.longest
-    prompts, references, longest = [], [], 0
+    if objective.row_kind == PROMPT:
+        return [row[0].as_prompt() for row in rows], sampling_limit(objective)
+    prompts, longest = [], 0
     for row in rows:
-        # Named sequences are rival answers, the best first. The model may well answer at another's length.
-        rivals = row if sequence_names(data.objective) else []
-        sequence = row[0 if rivals else -1]
-        prompt, answer = sequence.split_last_answer()
+        # A pair's first answer is the chosen one. The model may well answer at the other's length.
+        rivals = row if objective.row_kind == PAIR else []
+        prompt, answer = row[0 if rivals else -1].split_last_answer()
         prompts.append(prompt)
-        references.append(answer)
         longest = max(longest, len(answer), *(each.labelled_tokens for each in rivals))
-    return prompts, references, min(fair_limit(longest), _MAX_SHOWN_TOKENS)
+    return prompts, min(fair_limit(longest), _MAX_SHOWN_TOKENS)
 
 
 def fair_limit(longest: int) -> int:
-    """Return how long an answer may be, given the data's longest. No answer of the data's length is cut off."""
+    """Return a token limit for generated answers, with some room above the data's `longest` answer."""
     return max(min(longest * 3 // 2 + 8, _MAX_SHOWN_TOKENS), longest * 9 // 8)

@@ -184,10 +184,15 @@ def sequence_names(objective: Objective) -> tuple[str, ...]:
     return ("chosen", "rejected") if objective.row_kind == PAIR else ()
 
 
+def sampling_limit(objective: Objective) -> int:
+    """Return the most tokens that the objective samples for a prompt, which is 0 if it does not sample."""
+    sampler = need_of(objective, Sampler)
+    return sampler.sampling.max_new_tokens if sampler else 0
+
+
 def longest_sequence(objective: Objective, tokenized: TokenRows, max_length: int) -> int:
     """Return the most tokens that a sequence can have once the objective has added to these rows."""
-    sampler = need_of(objective, Sampler)
-    return objective.rows(tokenized, max_length).longest + (sampler.sampling.max_new_tokens if sampler else 0)
+    return objective.rows(tokenized, max_length).longest + sampling_limit(objective)
 
 
 def largest_step(objective: Objective, rows: list[Example]) -> list[Example]:

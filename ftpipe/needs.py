@@ -1,0 +1,590 @@
+"""Provides what an objective needs: a handler for each kind of need checks it, keys it, estimates it and sets it up.
+
+The needs themselves are declared in `training/needs.py`. Other code loops over `handlers_of(context)`.
+"""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftpipe.backends.job import Setup
+from ftpipe.backends.support import check_base
+from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS, ModelShape
+from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.data.questions import Question
+from ftpipe.data.rows.records import comparable
+from ftpipe.data.sequences import Row, TokenSequence
+from ftpipe.data.tokenizer import add_special_tokens, load_tokenizer
+from ftpipe.hardware.selection import family_that_overflows_fp16
+from ftpipe.inference.block_cache import CachedRows
+from ftpipe.inference.evaluation import EvalRows
+from ftpipe.inference.loaded_model import LoadedModel
+from ftpipe.methods.settings import FROZEN
+from ftpipe.models.files import ModelFiles
+from ftpipe.models.settings import ModelSettings
+from ftpipe.models.stats import ModelStats
+from ftpipe.objectives.distill import with_teacher
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.permutation import seed_from
+from ftpipe.pipeline.reporting import count, duration
+from ftpipe.pipeline.settings import spec_of
+from ftpipe.runs.chaining import model_of
+from ftpipe.runs.context import Context
+from ftpipe.runs.settings import Config
+from ftpipe.runs.writer import RunWriter
+from ftpipe.scorers.base import Answered
+from ftpipe.scorers.rewards import RewardScorers, check_reward_settings, names_functions
+from ftpipe.training.batches import TokenRows
+from ftpipe.training.evaluation import token_predictions
+from ftpipe.training.needs import (
+    Graded,
+    Need,
+    Predictions,
+    ReferenceLogProbs,
+    ReferenceWeights,
+    Rewards,
+    Sampler,
+    Teacher,
+)
+from ftpipe.training.objective import ExampleSet, Objective, SomeNeed, need_of
+from ftpipe.training.sampling import Completion, Sampling
+
+SomeHandler = TypeVar("SomeHandler", bound="Handler[Any]")
+# Evaluations sample as this step, so that all of them draw with the same seeds.
+HELD_OUT_STEP = 0
+_ROWS_TRIED, _ROWS_MEASURED = 100, 1000
+# Of the free memory. With less, the generator works on fewer answers at a time.
+_SHARE_FOR_SAMPLING = 0.8
+
+
+class StepMemory(NamedTuple):
+    """One rank's estimated memory in a training step, in bytes."""
+
+    parts: Mapping[str, float]
+    # What is free for activations.
+    free: int
+    # All the weights as a sharding engine would gather them, or 0 if they are not sharded.
+    gathered_weights: float
+    # The most examples that the rank gets in one step.
+    examples: int
+
+
+class Handler(Generic[SomeNeed]):
+    """Looks after one need of a run's objective. The methods are listed in the order in which a run calls them."""
+
+    def __init__(self, need: SomeNeed, context: Context) -> None:
+        self.need, self.context = need, context
+
+    @staticmethod
+    def check_settings(need: SomeNeed, config: Config) -> None:
+        """Raise InputError for settings under which the need cannot be met. This reads no files."""
+
+    def missing_code(self) -> str:
+        """Return the key of the need's setting that may name code, if it is unset. A run's folder cannot set it."""
+        return ""
+
+    def check(self) -> None:
+        """Raise InputError if the need's files or code are unusable. This downloads no weights."""
+
+    def check_for_eval(self) -> None:
+        """Run `check` for `ftpipe eval`, where an error may suggest how to evaluate without the need."""
+        self.check()
+
+    def check_images(self) -> None:
+        """Raise InputError if the need cannot be met for rows that have images."""
+
+    def models(self) -> dict[str, ModelFiles]:
+        """Return the further models that the need loads, by the names that the user typed."""
+        return {}
+
+    def add_to_key(self, spec: dict[str, Any], inputs: dict[str, Any], *, is_evaluation: bool) -> None:
+        """Add the need's content to the cache key of training or of a held-out loss."""
+
+    def resident_bytes(self, setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
+        """Estimate, by part, the memory that the need takes on each rank throughout training."""
+        return {}
+
+    def transient_bytes(self, setup: Setup, stats: ModelStats, ranks: int, step: StepMemory) -> dict[str, float]:
+        """Estimate, by part, how far the need's work outside the training steps exceeds a step's memory."""
+        return {}
+
+    def disk_bytes(self, rows: TokenRows) -> dict[str, int]:
+        """Estimate, by part, what the need writes to the cache for these training rows."""
+        return {}
+
+    def forward_passes(self, stats: ModelStats) -> float:
+        """Estimate the need's one-time work on the training rows, in forward passes of the trained model."""
+        return 0
+
+    def record(self) -> dict[str, Any]:
+        """Return the fields that the need adds to run.json."""
+        return {}
+
+    def prepare(self, rows: TokenRows, base: LoadedModel) -> None:
+        """Check the need against the training rows, and do the work that must precede loading the model."""
+
+    def provide(self, examples: ExampleSet, base: LoadedModel) -> ExampleSet:
+        """Return training or held-out examples with what the need adds to each, such as cached log-probabilities."""
+        return examples
+
+    def facts(self) -> dict[str, Any]:
+        """Return what to note under `training` in run.json about the last call of `provide`."""
+        return {}
+
+    def free_memory(self) -> None:
+        """Unload whatever only `prepare` and `provide` used."""
+
+    def close(self) -> None:
+        """Unload everything, once the run has ended."""
+
+
+class ReferenceLogProbsHandler(Handler[ReferenceLogProbs]):
+    """Scores each row once with the untrained model, so that no second model is ever loaded."""
+
+    def forward_passes(self, stats: ModelStats) -> float:
+        return 1
+
+    def provide(self, examples: ExampleSet, base: LoadedModel) -> ExampleSet:
+        started = time.perf_counter()
+        log_probs, _ = base.sequence_log_probs(examples.rows)
+        self._seconds = time.perf_counter() - started
+        return replace(examples, reference_log_probs=log_probs)
+
+    def facts(self) -> dict[str, Any]:
+        return {"reference_seconds": round(self._seconds, 3)}
+
+
+class ReferenceWeightsHandler(Handler[ReferenceWeights]):
+    """The backend keeps a copy of the trainable weights as they were loaded: see `Job.keeps_starting_weights`."""
+
+    @staticmethod
+    def check_settings(need: ReferenceWeights, config: Config) -> None:
+        _check_engine_holds_two_models(config, "GRPO's KL term (objective.beta)")
+
+    def resident_bytes(self, setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
+        trained, _ = setup.method.build().count_parameters(stats)
+        size = trained * (4 if setup.settings.master_weights else 2)
+        return {"reference": size / ranks if setup.engine.shards_weights else size}
+
+
+class SamplerHandler(Handler[Sampler]):
+    """The model in training writes the completions, so nothing further is loaded."""
+
+    def add_to_key(self, spec: dict[str, Any], inputs: dict[str, Any], *, is_evaluation: bool) -> None:
+        # Rewards are measured on greedy answers, and a loss on sampled ones.
+        if is_evaluation and not need_of(self.context.config.objective.build(), Rewards):
+            spec["seed"] = self.context.config.seed
+
+    def transient_bytes(self, setup: Setup, stats: ModelStats, ranks: int, step: StepMemory) -> dict[str, float]:
+        config, shape = stats.config.get("text_config", stats.config), ModelShape.of(stats.config)
+        heads, kv_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
+        kv_share = kv_heads / heads if all(isinstance(each, int) and each for each in (heads, kv_heads)) else 1
+        per_token = 2 * shape.layers * shape.hidden * kv_share * (4 if setup.device.precision == "fp32" else 2)
+        # Sampling and the backward pass take turns. The KV cache is held twice while it grows.
+        cache = 2 * min(step.examples, setup.device.type.answers_at_once) * setup.longest * per_token
+        gathered = step.gathered_weights if step.gathered_weights <= step.free * SHARE_FOR_GATHERED_WEIGHTS else 0
+        return {"sampling": max(min(cache + gathered, step.free * _SHARE_FOR_SAMPLING) - step.parts["activations"], 0)}
+
+
+class RewardsHandler(Handler[Rewards]):
+    """Runs the reward scorers, in the process that runs the training loop."""
+
+    @property
+    def scorers(self) -> RewardScorers:
+        # Reward files are executed once, so that the code that runs is the code that is in the keys.
+        return self.context.once("rewards", lambda: RewardScorers.of(self.need))
+
+    @staticmethod
+    def check_settings(need: Rewards, config: Config) -> None:
+        check_reward_settings(need)
+
+    def missing_code(self) -> str:
+        return "" if self.need.rewards else "objective.rewards"
+
+    def check(self) -> None:
+        _ = self.scorers
+
+    def add_to_key(self, spec: dict[str, Any], inputs: dict[str, Any], *, is_evaluation: bool) -> None:
+        # The rewards' source takes the place of their paths, so moving a file reruns nothing.
+        spec.pop("objective.rewards", None)
+        if self.need.rewards:
+            inputs["the rewards"] = self.scorers.identity
+
+    def prepare(self, rows: TokenRows, base: LoadedModel) -> None:
+        prompts = (rows.row(at)[0] for at in range(min(len(rows), _ROWS_TRIED)))
+        questions = [Question.of(each, base.spec.prompt_format) for each in prompts]
+        self.scorers.check(questions)
+        is_table = any(name in ("csv", "workbook") for source in self.context.data.sources for name in source.formats)
+        if is_table and names_functions(self.need.rewards):
+            self._warn_of_numbers_as_text(questions)
+
+    def grade(
+        self, prompts: Sequence[TokenSequence], completions: Sequence[Completion], prompt_format: PromptFormat
+    ) -> list[Graded]:
+        questions = {prompt: Question.of(prompt, prompt_format) for prompt in dict.fromkeys(prompts)}
+        answers = [
+            Answered(questions[prompt], prompt_format.parse(tokens), tokens, sum(log_probs))
+            for prompt, (tokens, log_probs) in zip(prompts, completions, strict=True)
+        ]
+        return [
+            Graded(each.question.asked, each.reply.shown, each.reply.is_cut_off, self.scorers.total(scores), scores)
+            for each, scores in zip(answers, self.scorers.scores(answers), strict=True)
+        ]
+
+    def _warn_of_numbers_as_text(self, questions: list[Question]) -> None:
+        """A table's cells are all text. Guessing their types would turn a code such as 007 into a number."""
+        numeric = []
+        for name in questions[0].columns:
+            cells = [each.columns[name] for each in questions if each.columns.get(name)]
+            if cells and all(isinstance(each, str) and isinstance(comparable(each), float) for each in cells):
+                numeric.append(f"{name} ({cells[0]!r})")
+        if numeric:
+            self.context.reporter.warn(
+                "Your reward functions get the cells of a CSV file or a workbook as text, also those of "
+                f"{', '.join(numeric)}. Convert them there, or save the rows as JSON Lines or Parquet, which keep "
+                "their types."
+            )
+
+
+class TeacherHandler(Handler[Teacher]):
+    """Loads the teacher as a frozen model on the student's devices. Its predictions for the data's rows are cached."""
+
+    _model: LoadedModel | None = None
+    # The training rows, once `prepare` has given them the teacher's predictions.
+    _prepared: "_TeacherRows | None" = None
+
+    @property
+    def files(self) -> ModelFiles:
+        need, context = self.need, self.context
+        if not need.name:
+            raise InputError(
+                "objective=distill needs a teacher. Add objective.teacher= with a Hub id, a folder or a run."
+            )
+        trusted = context.config.model.trust_remote_code
+        settings = ModelSettings(need.name, revision=need.revision, trust_remote_code=trusted)
+        with _naming_the_teachers_settings():
+            return context.once("teacher", lambda: model_of(settings, context.store))
+
+    @staticmethod
+    def check_settings(need: Teacher, config: Config) -> None:
+        if need.is_online:
+            _check_engine_holds_two_models(config, "objective.on_policy")
+
+    def check(self) -> None:
+        context, files, name = self.context, self.files, self.need.name
+        with _naming_the_teachers_settings():
+            files.refuse_pickled()
+            check_base(files, context.device.type, FROZEN, context.config.engine)
+        added, trusted = context.config.model.special_tokens or [], context.config.model.trust_remote_code
+
+        def compare() -> dict[str, Any]:
+            student, teacher = (load_tokenizer(each, trusted) for each in (context.model, files))
+            add_special_tokens(student, added)
+            # The teacher may have more added tokens, as a chat model has beside its base.
+            differing = student.get_vocab().items() - teacher.get_vocab().items()
+            further = teacher.get_vocab().keys() - student.get_vocab().keys() - teacher.get_added_vocab().keys()
+            return {"token": min(differing, key=lambda each: each[1])[0] if differing else min(further, default=None)}
+
+        question = ["same tokens", context.model.tokenizer_digest, files.tokenizer_digest, added]
+        if (token := context.store.memoize(question, compare, lambda _: True)["token"]) is not None:
+            raise InputError(
+                f"objective.teacher={name} has another tokenizer than the student (they differ in {token!r}), so its "
+                "probabilities are for other tokens. Let it write the answers, and train on those:\n"
+                f"  ftpipe predict {name} data.path=PROMPTS --out taught.jsonl\n"
+                f"  ftpipe model.name={context.config.model.name} data.path=taught.jsonl"
+            )
+
+    def check_for_eval(self) -> None:
+        try:
+            self.check()
+        except InputError as error:
+            raise InputError(f"{error}\nTo evaluate without the teacher, add objective=sft.") from None
+
+    def check_images(self) -> None:
+        raise InputError(
+            f"objective={self.context.config.objective.name} takes no images, since a teacher may need other tokens "
+            "for them. Let it write the answers with ftpipe predict, and train on those."
+        )
+
+    def models(self) -> dict[str, ModelFiles]:
+        return {self.need.name: self.files} if self.need.name else {}
+
+    def add_to_key(self, spec: dict[str, Any], inputs: dict[str, Any], *, is_evaluation: bool) -> None:
+        if self.need.name:
+            inputs["the teacher"] = self.files.weights_digest
+
+    def resident_bytes(self, setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
+        return {"teacher": self._bytes(setup, ranks)} if self.need.is_online else {}
+
+    def transient_bytes(self, setup: Setup, stats: ModelStats, ranks: int, step: StepMemory) -> dict[str, float]:
+        # An offline teacher is unloaded before the student is loaded.
+        student = step.parts["weights"] + step.parts["gradients"] + step.parts["optimizer"]
+        return {} if self.need.is_online else {"teacher": max(self._bytes(setup, ranks) - student, 0)}
+
+    def disk_bytes(self, rows: TokenRows) -> dict[str, int]:
+        if self.need.is_online:
+            return {}
+        first = [each for at in range(min(len(rows), _ROWS_MEASURED)) for each in rows.row(at)]
+        labelled = int(rows.lengths().sum()) * sum(each.labelled_tokens for each in first) / sum(map(len, first))
+        # A token id and a log-probability take 8 bytes.
+        return {"teacher": int(labelled * self.need.top_k * 8)}
+
+    def forward_passes(self, stats: ModelStats) -> float:
+        return 0 if self.need.is_online else self._parameters / stats.parameters
+
+    def record(self) -> dict[str, Any]:
+        files = self.files
+        return {"teacher": {"name": files.name, "revision": files.commit, "digest": files.weights_digest}}
+
+    def prepare(self, rows: TokenRows, base: LoadedModel) -> None:
+        longest, limit = base.spec.prompt_format.longest, self.files.context_length
+        if limit and self.context.model.within_context(longest) > limit:
+            raise InputError(
+                f"A sequence can have {longest:,} tokens, but the teacher has positions for {limit:,}. "
+                "Lower data.max_length."
+            )
+        if not self.need.is_online:
+            self._prepared = self._with_predictions(rows, base)
+
+    def provide(self, examples: ExampleSet, base: LoadedModel) -> ExampleSet:
+        if self.need.is_online:
+            return examples
+        if self._prepared and self._prepared.rows is examples.rows:
+            return replace(examples, rows=self._prepared)
+        return replace(examples, rows=self._with_predictions(examples.rows, base))
+
+    def teach(self, sequences: Sequence[TokenSequence], student: LoadedModel) -> list[TokenSequence]:
+        """Return the sequences with the teacher's predictions. Those of the data's rows are already attached."""
+        if not self.need.is_online:
+            return list(sequences)
+        need, retry, size = self.need, self._loaded(student).oom_retry, _vocabulary_size(student)
+        found = token_predictions(retry, sequences, need.temperature, lambda _: student.check(), top_k=need.top_k)
+        return [with_teacher(sequence, each, size) for sequence, each in zip(sequences, found, strict=True)]
+
+    def free_memory(self) -> None:
+        if self._model and not self.need.is_online:
+            self._model.loader.close(on_ranks=True)
+
+    def close(self) -> None:
+        if self._model:
+            self._model.close()
+
+    @cached_property
+    def _parameters(self) -> int:
+        trusted = self.context.config.model.trust_remote_code
+        return sum(ModelStats.of(files, trusted).parameters for files in self.models().values())
+
+    def _bytes(self, setup: Setup, ranks: int) -> float:
+        precision = setup.device.precision
+        overflows = any(family_that_overflows_fp16(files.config) for files in self.models().values())
+        width = 4 if precision == "fp32" or (precision == "fp16" and overflows) else 2
+        return self._parameters * width / (ranks if setup.engine.shards_weights else 1)
+
+    def _loaded(self, student: LoadedModel) -> LoadedModel:
+        """Return the teacher's model. Nothing of the student enters its cache keys, so all students share them."""
+        if not self._model:
+            spec = replace(
+                student.spec,
+                name=str(self.need.name),
+                files=self.files,
+                device=self.context.device_for(self.files),
+                prompt_format=replace(student.spec.prompt_format, chat_token_ids=[]),
+                method=FROZEN,
+                training=None,
+                is_teacher=True,
+            )
+            self._model = LoadedModel(spec, student.loader.workers)
+        return self._model
+
+    def _with_predictions(self, rows: TokenRows, student: LoadedModel) -> "_TeacherRows":
+        started, sequences = time.perf_counter(), _SequencesOf(rows)
+        found = self._loaded(student).log_probs(sequences, self.need.top_k, self.need.temperature)
+        if found.computed:
+            seconds = time.perf_counter() - started
+            self.context.reporter.info(f"  the teacher read {count(found.computed, 'row')} in {duration(seconds)}")
+        return _TeacherRows(rows, sequences.starts, found, _vocabulary_size(student))
+
+
+HANDLERS: dict[type[Need], type[Handler[Any]]] = {
+    ReferenceLogProbs: ReferenceLogProbsHandler,
+    ReferenceWeights: ReferenceWeightsHandler,
+    Sampler: SamplerHandler,
+    Rewards: RewardsHandler,
+    Teacher: TeacherHandler,
+}
+
+
+def handlers_of(context: Context) -> list[Handler[Any]]:
+    return [HANDLERS[type(need)](need, context) for need in context.config.objective.build().needs]
+
+
+def check_need_settings(config: Config) -> None:
+    for need in config.objective.build().needs:
+        HANDLERS[type(need)].check_settings(need, config)
+
+
+def extra_models(context: Context) -> dict[str, ModelFiles]:
+    """Return the models that the objective needs beside the one that trains, by the names that the user typed."""
+    return {name: files for handler in handlers_of(context) for name, files in handler.models().items()}
+
+
+def reads_extra_columns(objective: Objective) -> bool:
+    """Say whether reward functions may read any column of the data. With no rewards set yet, they may."""
+    need = need_of(objective, Rewards)
+    return need is not None and (not need.rewards or names_functions(need.rewards))
+
+
+class ObjectiveRuntime:
+    """A run's objective with its needs set up. `base` is the untrained model, which is also the reference."""
+
+    def __init__(self, context: Context, base: LoadedModel) -> None:
+        self.context, self.base, self.objective = context, base, context.config.objective.build()
+        self.handlers = handlers_of(context)
+
+    def handler(self, kind: type[SomeHandler]) -> SomeHandler:
+        return next(each for each in self.handlers if isinstance(each, kind))
+
+    def set_up(self, rows: TokenRows, folder: RunWriter, *, will_train: bool) -> None:
+        """Note the objective in run.json and, if training is not cached, prepare each need for the training rows."""
+        about, warning = self.objective.notes(rows)
+        for handler in self.handlers:
+            folder.update(**handler.record())
+        if about:
+            folder.update(objective_note=about)
+        if not will_train:
+            return
+        if warning:
+            self.context.reporter.warn(warning)
+        if about:
+            self.context.reporter.info(f"  {about}")
+        for handler in self.handlers:
+            handler.prepare(rows, self.base)
+
+    def example_set(self, rows: TokenRows) -> ExampleSet:
+        """Return the rows as the objective reads them, with whatever its needs add to each."""
+        rows = self.objective.rows(rows, self.context.model.within_context(self.context.max_length))
+        examples = ExampleSet(rows, self.objective)
+        for handler in self.handlers:
+            examples = handler.provide(examples, self.base)
+        return examples
+
+    def eval_rows(self, rows: TokenRows, rows_key: str) -> EvalRows:
+        """Return held-out rows for `evaluate`, with the parts of their loss's cache key."""
+        examples, inputs = self.example_set(rows), {"rows": rows_key}
+        spec = {
+            key: each for key, each in spec_of(self.context.config, "train").items() if key.startswith("objective.")
+        }
+        for handler in self.handlers:
+            handler.add_to_key(spec, inputs, is_evaluation=True)
+        return EvalRows(examples, spec, inputs, self.policy)
+
+    def policy(self, model: LoadedModel, step: int = HELD_OUT_STEP) -> "ModelPolicy":
+        return ModelPolicy(self, model, step)
+
+    def free_memory(self) -> None:
+        """Unload what was needed only to make the examples, such as an offline teacher."""
+        for handler in self.handlers:
+            handler.free_memory()
+
+    def close(self) -> None:
+        for handler in self.handlers:
+            handler.close()
+
+
+@dataclass(frozen=True)
+class ModelPolicy:
+    """A loaded model as the `Policy` of one step."""
+
+    runtime: ObjectiveRuntime
+    model: LoadedModel
+    step: int
+
+    def sample(self, prompts: Sequence[TokenSequence], sampling: Sampling) -> list[Completion]:
+        own = [each.as_prompt() for each in prompts]
+        if not (self.model.is_live or sampling.temperature):
+            return self.model.generate(own, sampling)
+        seeds = [seed_from("sample", self.runtime.context.config.seed, self.step, at) for at in range(len(own))]
+        return self.model.stream(own, sampling, seeds)
+
+    def grade(self, prompts: Sequence[TokenSequence], completions: Sequence[Completion]) -> list[Graded]:
+        return self.runtime.handler(RewardsHandler).grade(prompts, completions, self.model.spec.prompt_format)
+
+    def predictions(
+        self, sequences: Sequence[TokenSequence], temperature: float = 1.0, *, of_reference: bool = False
+    ) -> list[Predictions]:
+        retry = self.model.oom_retry
+        return token_predictions(retry, sequences, temperature, lambda _: self.model.check(), of_reference=of_reference)
+
+    def taught(self, sequences: Sequence[TokenSequence]) -> list[TokenSequence]:
+        return self.runtime.handler(TeacherHandler).teach(sequences, self.model)
+
+
+class _SequencesOf:
+    """All sequences of some rows, in order. Each is read when it is indexed."""
+
+    def __init__(self, rows: TokenRows) -> None:
+        self._rows, sizes = rows, [len(rows.row(at)) for at in range(len(rows))]
+        self._places = [(at, number) for at, size in enumerate(sizes) for number in range(size)]
+        # The position of each row's first sequence.
+        self.starts = [0, *accumulate(sizes)]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: int) -> TokenSequence:
+        at, number = self._places[index]
+        return self._rows.row(at)[number]
+
+
+@dataclass(frozen=True)
+class _TeacherRows:
+    """Rows whose sequences carry the teacher's cached predictions."""
+
+    rows: TokenRows
+    starts: list[int]
+    predictions: CachedRows[Predictions]
+    vocabulary_size: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def row(self, index: int) -> Row:
+        numbered = enumerate(self.rows.row(index), self.starts[index])
+        return [with_teacher(each, self.predictions[at], self.vocabulary_size) for at, each in numbered]
+
+    def lengths(self) -> NDArray[np.int64]:
+        return self.rows.lengths()
+
+    @property
+    def longest(self) -> int:
+        return self.rows.longest
+
+
+def _check_engine_holds_two_models(config: Config, cause: str) -> None:
+    if config.engine.uses_deepspeed:
+        raise InputError(
+            f"{cause} needs a second set of weights, which engine={config.engine.name} cannot hold. "
+            "Use engine=ddp or engine=fsdp."
+        )
+
+
+@contextmanager
+def _naming_the_teachers_settings() -> Iterator[None]:
+    """Make an InputError about a model name `objective.teacher` in place of `model.name`."""
+    try:
+        yield
+    except InputError as error:
+        text = str(error).replace("model.name", "objective.teacher")
+        raise InputError(text.replace("model.revision", "objective.teacher_revision")) from None
+
+
+def _vocabulary_size(model: LoadedModel) -> int:
+    config = model.spec.files.config
+    return int(config.get("text_config", config).get("vocab_size") or model.spec.prompt_format.vocabulary_size)
