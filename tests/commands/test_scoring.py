@@ -164,3 +164,10 @@ def test_mistakes_in_scoring_are_explained_before_any_step(pipeline):
         with pytest.raises(InputError, match=message):
             pipeline.run(*settings.split())
     assert not [path for path in Path().rglob("metrics.jsonl") if path.read_text()]
+
+
+def test_a_stream_is_evaluated_though_the_run_has_no_max_steps(pipeline, say):
+    pipeline.run("output=run", "until=train", "train.epochs=0.1")
+    write_rows("other.jsonl", chat_rows(9))
+    status, out, _ = say("eval run data.path=other.jsonl data.streaming=true data.eval_rows=5 --score none --json")
+    assert status == 0 and json.loads(out)["rows"] == 5
