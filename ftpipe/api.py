@@ -37,7 +37,7 @@ def run(
     """
     from ftpipe.commands.run import run_once
 
-    app, lines = _prepared(overrides, data, eval_data, config_dir, config_name, sweeps=False)
+    app, lines = _app_and_overrides(overrides, data, eval_data, config_dir, config_name, sweeps=False)
     return run_once(lines, app, on_step)
 
 
@@ -56,7 +56,7 @@ def sweep(
     """
     from ftpipe.commands.sweep import run_sweep
 
-    app, lines = _prepared(overrides, data, eval_data, config_dir, config_name, sweeps=True)
+    app, lines = _app_and_overrides(overrides, data, eval_data, config_dir, config_name, sweeps=True)
     results, ranking = run_sweep(lines, app, on_step)
     if ranking is None:
         raise (InputError if results[0].status == InputError.exit_status else FtpipeError)(results[0].error)
@@ -155,7 +155,7 @@ class Model:
         return False
 
 
-def _prepared(
+def _app_and_overrides(
     settings: Settings, data: Any, eval_data: Any, folder: Place | None, name: str | None, *, sweeps: bool
 ) -> tuple["HydraApp", list[str]]:
     from ftpipe.config.hydra_app import HydraApp

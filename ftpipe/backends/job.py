@@ -55,7 +55,7 @@ def may_offload_activations(settings: DeviceSettings, device: Device) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Job(Setup):
-    """All that a backend needs to load a model, for training or for inference."""
+    """Everything that a backend needs to load a model, for training or for inference."""
 
     model_name: str
     model_folder: Path
@@ -68,13 +68,13 @@ class Job(Setup):
     # Some real tokens for the self-check's probe.
     sample_tokens: Ids
     seed: int = 0
-    # The weights' digest, where the base is to stay in memory for the next trial.
+    # The base's digest, if it is to stay in memory for a sweep's next trial.
     kept_as: str | None = None
-    # A folder for what the method derives from the base's weights, which the first rank fills if it must.
+    # A folder for the method's precomputed data, such as OSFT's SVD. The first rank fills it if it is empty.
     method_cache: Path | None = None
     # Ranks hold a teacher beside the model that they train.
     is_teacher: bool = False
-    # Whether rows have images. Prompts may have some all the same, if the model has a processor.
+    # Whether the rows to train or score have images. Prompts to answer can have images in either case.
     has_images: bool = False
     processor: ProcessorFiles | None = None
     # A folder for the frozen vision tower's outputs.

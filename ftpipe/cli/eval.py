@@ -19,7 +19,7 @@ from ftpipe.scorers.statistics import paired_difference
 
 
 class _Scorers:
-    """The choices of --score, of which one is a form and not a name."""
+    """argparse's `choices` for --score: the built-in scorers' names, and any FILE.py:NAME."""
 
     def __iter__(self) -> Iterator[str]:
         return iter((*SCORE_NAMES, "FILE.py:NAME"))
@@ -62,10 +62,8 @@ def main(arguments: list[str]) -> int:
         _show_several(evaluations, options.json, display)
         return 0
     model, result = evaluations[names[0]].model, evaluations[names[0]].result
-    tables = [
-        *([scores.by_label(result)] if result.get("labels") else []),
-        scores.one_run(result, model.context.config.objective.build()),
-    ]
+    tables = [scores.by_label(result)] if result.get("labels") else []
+    tables.append(scores.one_run(result, model.context.config.objective.build()))
     print(json.dumps(result) if options.json else printable("\n\n".join(tables)), flush=True)
     if result["metric"]:
         folder = Path(model.name)
@@ -76,6 +74,8 @@ def main(arguments: list[str]) -> int:
 
 
 def _show_several(evaluations: dict[str, Comparison], as_json: bool, display: Display) -> None:
+    """Print the runs best first, each with its row-by-row difference from the best."""
+
     def standing(name: str) -> tuple[float, float]:
         tuned = evaluations[name].result["tuned"]
         return float("inf") if tuned["score"] is None else -tuned["score"], tuned.get("loss", -tuned.get("reward", 0))

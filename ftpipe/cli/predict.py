@@ -48,7 +48,7 @@ def main(arguments: list[str]) -> int:
         choice = bool(config.eval.score) or options.choice
         generation = with_labels(replace(generation, seed=config.seed), model, choice)
         if generation.labels:
-            undo = " --no-choice lets it write freely." * (choice is None)
+            undo = " --no-choice lets it write freely." if choice is None else ""
             model.context.reporter.info(
                 f"Each answer is the likeliest of {count(len(generation.labels), 'label')}.{undo}"
             )

@@ -1,6 +1,5 @@
 """Answering rows independently, in the format that the model was trained on: `ftpipe predict` and `Model.predict`."""
 
-import json
 import shlex
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -46,6 +45,8 @@ DEFAULT_LIMIT = 512
 
 @dataclass(frozen=True)
 class GenerationOptions:
+    """How the user wants rows answered. `samples` is the number of answers for each row."""
+
     temperature: float = 0.0
     samples: int = 1
     max_new_tokens: int | None = None
@@ -106,7 +107,7 @@ class Predictor:
         self.format.check_settings()
 
     def prompt(self, row: Conversation | Pretokenized | None, options: GenerationOptions, folder: str = ".") -> Prompt:
-        """Return the row's prompt, which is empty for a blank row, or raise RowError."""
+        """Encode a row as a prompt, or raise RowError. A blank row gives an empty prompt."""
         if row is None:
             return Prompt(())
         return self.format.encode(row, folder, label=options.labels[0] if options.labels else None)
@@ -126,9 +127,7 @@ class Predictor:
             while block := list(islice(numbered, max(self._loaded.answers_in_a_block // options.samples, 1))):
                 asked = {at: prompt for at, (_, prompt) in block if 0 < len(prompt) <= room}
                 prompts = [prompt for prompt in asked.values() for _ in samples]
-                seeds = (
-                    [seed_from(options.seed, at, n) for at in asked for n in samples] if options.temperature else None
-                )
+                seeds = [seed_from(options.seed, at, n) for at in asked for n in samples] if options.temperature else []
                 completions = iter(self._loaded.generate(prompts, sampling, seeds, progress))
                 progress.rows_before += len(block)
                 for at, (row, prompt) in block:
@@ -165,7 +164,7 @@ def predict_file(model: OpenModel, options: GenerationOptions, out: Path, column
         raise InputError(f"--out {out} is the file that is read. Choose another name.")
     for warning in dict.fromkeys(each for source in context.data.sources for each in source.encoding_warnings()):
         reporter.warn(warning)
-    for line in dict.fromkeys(map(_described, files)):
+    for line in dict.fromkeys(map(_describe_prompt, files)):
         reporter.info(line)
     with model.loaded() as loaded:
         predictor = Predictor(model, loaded)
@@ -212,7 +211,7 @@ class _InputRows:
                 yield row, Prompt(())
 
     def _read(self) -> Iterator[tuple[PromptFile, str, Record]]:
-        """Yield the rows as they are written. A skipped one is empty, so that the others keep their places."""
+        """Yield each row with its file and line. A skipped row is empty, so that the others keep their places."""
         for file in self.files:
             for place, payload in file.rows():
                 try:
@@ -239,12 +238,13 @@ def _check_columns(table: _InputRows, names: set[str], column: str, total: int) 
         raise InputError(f"The data has a column {column} already. Name another with --column {PREDICTION}_2.")
 
 
-def _described(file: PromptFile) -> str:
+def _describe_prompt(file: PromptFile) -> str:
     unread = f"; kept but not read: {', '.join(file.unread)}" if file.unread else ""
     return f"The prompt is {' and '.join(' '.join(each.split()) for each in file.shape.columns.values())}{unread}."
 
 
 def _columns_to_train(file: PromptFile, column: str) -> str:
+    """Return the data.columns overrides that train on the output file, with the predictions as answers."""
     columns = {"prompt" if role == "messages" else role: name for role, name in file.shape.columns.items()}
     return overrides_for({**columns, **file.optional, "answer": column}) if "prompt" in columns else ""
 
@@ -262,7 +262,7 @@ def predict_list(predictor: Predictor, prompts: Any, options: GenerationOptions)
 
 
 def _shapes_by_kind(rows: list[dict[str, Any]], columns: dict[str, str] | None) -> dict[str, PromptShape]:
-    """Detect the prompt of texts, conversations and rows apart, since a list may mix them."""
+    """Detect the prompt's columns separately for texts, conversations and table rows, since a list may mix them."""
     samples: dict[str, list[dict[str, Any]]] = {}
     for row in rows:
         samples.setdefault(_kind_of(row), []).append(row)
@@ -275,6 +275,7 @@ def _shapes_by_kind(rows: list[dict[str, Any]], columns: dict[str, str] | None) 
 
 
 def _as_records(prompts: Any) -> list[dict[str, Any]]:
+    """Convert a list, Series, DataFrame or Dataset of prompts to rows."""
     if isinstance(prompts, str):
         raise InputError('predict takes a list of prompts, and returns a list. Write predict(["a prompt"])[0].')
     is_table = (
@@ -296,4 +297,5 @@ def _as_records(prompts: Any) -> list[dict[str, Any]]:
 
 
 def _kind_of(row: dict[str, Any]) -> str:
-    return json.dumps([*row]) if [*row] in (["prompt"], ["messages"]) else "row"
+    """Return "prompt" for a bare text, "messages" for a bare conversation, and else "row"."""
+    return next(iter(row)) if [*row] in (["prompt"], ["messages"]) else "row"

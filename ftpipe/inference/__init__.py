@@ -1,1 +1,1 @@
-"""A loaded model, and its cached losses, log-probabilities and generations."""
+"""Loading a model, checking it on its device, and caching its answers, log-probabilities and evaluations."""

@@ -18,7 +18,7 @@ from ftpipe.pipeline.store import Entry, Store, Task, Work
 
 # A named tuple of arrays, which all have the same length.
 Result = TypeVar("Result", bound=NamedTuple)
-# Is given the positions of the rows to compute, and how many rows are done.
+# Computes a block. Its arguments are the rows' positions and, for a progress bar, the number of rows that are done.
 Compute = Callable[[Sequence[int], int], Sequence[Result]]
 
 # A block holds this share of the rows computed before it, so that a large data set makes few entries.
@@ -27,26 +27,37 @@ _OPEN_BLOCKS = 32
 
 
 class BlockSize(NamedTuple):
+    """The limits on a block's number of rows."""
+
     smallest: int
     largest: int
 
 
 class CachedRows(Generic[Result]):
-    """One result for each row, read from its block's memory-mapped arrays when it is indexed."""
+    """One result for each of the rows' `digests`, which is read from its memory-mapped block when it is indexed."""
 
-    def __init__(self, result_type: type[Result], digests: Sequence[str]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        task: Task,
+        digests: Sequence[str],
+        result_type: type[Result],
+        compute: Compute[Result],
+        size: BlockSize,
+    ) -> None:
         self._type, self._digests = result_type, digests
         # By a row's digest: its block's folder, and its range in that block's arrays.
         self._places: dict[str, tuple[Path, int, int]] = {}
         self._arrays = lru_cache(_OPEN_BLOCKS)(partial(_map_arrays, result_type._fields))
         # How many rows were not in the cache.
         self.computed = 0
+        self._fetch(store, task, compute, size)
 
     def __getitem__(self, index: int) -> Result:
         folder, start, stop = self._places[self._digests[index]]
         return self._type._make(np.array(each[start:stop]) for each in self._arrays(folder))
 
-    def fetch(self, store: Store, task: Task, compute: Compute[Result], size: BlockSize) -> None:
+    def _fetch(self, store: Store, task: Task, compute: Compute[Result], size: BlockSize) -> None:
         """Find the rows among the task's blocks, and compute the missing ones into new blocks."""
         index, wanted = ["blocks", task.key], set(self._digests)
         # With the lock, trials that run side by side compute each row once.
@@ -58,11 +69,12 @@ class CachedRows(Generic[Result]):
                     blocks.append(block)
                     if not wanted.isdisjoint(rows) and store.peek(own)[0] == "cached":
                         self._add(store.get_or_build(own, lambda _: {}))
-            missing = list(
-                {digest: at for at, digest in enumerate(self._digests) if digest not in self._places}.values()
-            )
-            start = 0
-            while positions := missing[start : start + min(max(size.smallest, int(start * _GROWTH)), size.largest)]:
+            # A row that occurs twice is computed once.
+            unique = {digest: at for at, digest in enumerate(self._digests) if digest not in self._places}
+            missing, start = list(unique.values()), 0
+            while start < len(missing):
+                length = min(max(size.smallest, int(start * _GROWTH)), size.largest)
+                positions = missing[start : start + length]
                 block = digest_of([self._digests[at] for at in positions])
                 build = partial(self._build, compute, positions, len(self._digests) - len(missing) + start)
                 self._add(store.get_or_build(_block_task(task, block), build, says_why=False))

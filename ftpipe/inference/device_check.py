@@ -1,4 +1,4 @@
-"""The device check: a slice of the model, as the run computes it, against the host's CPU in fp32.
+"""The device check: a few of the model's blocks are run on the device, and compared with the host's CPU in fp32.
 
 The self-check compares two paths on one device, so it misses whatever they share: autocast, kernels, loading.
 """
@@ -31,25 +31,27 @@ _BF16_BITS, _FP16_BITS = 7, 10
 _ALWAYS_ALLOWED = {_BF16_BITS: (0.03, 0.05), _FP16_BITS: (0.005, 0.01)}
 # One token that rounding sends to another expert moves a weight's whole gradient by up to about this much.
 _ALLOWED_WITH_ROUTERS = 0.25
-# Beyond those, a device may be so many times as far from the exact answer as rounding puts the host.
+# A larger error passes too, up to this many times the error that simulated 16-bit rounding causes on the host.
 _TIMES_THE_ROUNDING = 5
 # A fault shows on every probe, and bad luck with a router on few. The scale falls, as it would in fp16 on an overflow.
 _LOSS_SCALES = 64.0, 16.0, 4.0, 1.0
-# The host's work: the row's tokens times the slice's weights. It gives a block of a 70B model 1,024 tokens.
+# A limit on the probe's tokens times the blocks' weights. It gives a block of a 70B model 1,024 tokens.
 _MOST_WORK, _FEWEST_TOKENS = 1e12, 256
 _SHARE_OF_FREE_MEMORY = 0.8
 WEIGHT_GRADIENT = "gradient"
 
 
 class Quantity(NamedTuple):
+    """One tensor of one module in a trace."""
+
     module: str
-    # The words for what of the module is compared.
+    # Which of its tensors is compared, such as "output" or "gradient".
     what: str
     is_gradient: bool
 
 
 class Deviation(NamedTuple):
-    """How far a quantity lies from the exact one, relative to its size."""
+    """A tensor's relative error against the host's fp32 result."""
 
     # The median over the worst group of tokens. Rounding can send a few tokens to other experts; a fault hits most.
     worst: float
@@ -69,6 +71,8 @@ class _NotChecked(Exception):
 
 @dataclass(frozen=True)
 class _Excess:
+    """An error that is above its limit."""
+
     quantity: Quantity
     deviation: Deviation
     limit: float
@@ -77,7 +81,7 @@ class _Excess:
 def check_device(
     files: ModelFiles, reporter: Reporter, job: Job, backend: Backend, tokens: Ids, question: dict[str, Any]
 ) -> int | None:
-    """Raise WrongDevice, or return the row length up to which the device is known to be right, if there is one.
+    """Raise WrongDevice, or return the row length up to which the device has passed. None means it was not checked.
 
     `question` identifies the model and the arithmetic. Only a pass is cached, and it serves any run with shorter rows.
     """
@@ -106,11 +110,11 @@ def check_device(
 
 
 def check_slice(job: Job, backend: Backend, tokens: Ids, longest: int) -> list[str]:
-    """Raise WrongDevice if every probe shows a fault. Return the kinds of block that the host had no memory for."""
+    """Check one block of each kind, and raise WrongDevice if all probes fail. Return the blocks that were too large."""
     with _crashes_as_not_checked():
         host = _open_host(job)
         kinds = host.block_of_each_kind()
-        blocks = _fitting(kinds, host.largest_table(), trains_weights=not job.method.freezes_base)
+        blocks = _blocks_that_fit(kinds, host.largest_table(), trains_weights=not job.method.freezes_base)
         length = _probe_length(longest, sum(kinds[number] for number in blocks))
         # A slice that this family cannot run fails here, where that cannot bring the ranks down.
         host.trace(DeviceProbe(np.resize(tokens, 3), 0, blocks, 1.0), Trace())
@@ -120,7 +124,7 @@ def check_slice(job: Job, backend: Backend, tokens: Ids, longest: int) -> list[s
             if not (excess := _first_excess(backend.trace(probe), host, probe, _mantissa_bits(job))):
                 return [f"block {number}" for number in kinds if number not in blocks]
     assert excess
-    raise WrongDevice(_explain(excess, host, job, backend.info()["hardware"]))
+    raise WrongDevice(_error_message(excess, host, job, backend.info()["hardware"]))
 
 
 @contextmanager
@@ -152,7 +156,7 @@ def _open_host(job: Job) -> "HostReference":
     return HostReference(base, job.method.quantization(config, job.device))
 
 
-def _fitting(kinds: dict[int, int], largest_table: int, *, trains_weights: bool) -> list[int]:
+def _blocks_that_fit(kinds: dict[int, int], largest_table: int, *, trains_weights: bool) -> list[int]:
     """Return the blocks that fit in main memory in fp32, leaving out the last kinds where some do not."""
     if not kinds:
         raise _NotChecked("this model has no list of blocks")
@@ -169,7 +173,7 @@ def _fitting(kinds: dict[int, int], largest_table: int, *, trains_weights: bool)
 
 
 def _probe_length(longest: int, weights: int) -> int:
-    """Return how many tokens go in. A row that is cut has a power of two, so that static shapes do not pad it."""
+    """Return the probe's length in tokens. A shortened probe has a power of two, so static shapes do not pad it."""
     affordable = LONGEST_PROBE
     while affordable > _FEWEST_TOKENS and affordable * weights > _MOST_WORK:
         affordable //= 2
@@ -177,6 +181,7 @@ def _probe_length(longest: int, weights: int) -> int:
 
 
 def _mantissa_bits(job: Job) -> int:
+    """Return the precision, in mantissa bits, whose rounding errors this job is allowed."""
     # Devices' quantizers round their scales differently, by about as much as bf16 does.
     is_coarse = job.device.precision == "bf16" or job.method.build().quantizes_base
     # An fp32 device is held to fp16's rounding, which is also TF32's. Less than that harms no model.
@@ -184,6 +189,7 @@ def _mantissa_bits(job: Job) -> int:
 
 
 def _first_excess(trace: Trace, host: "HostReference", probe: DeviceProbe, bits: int) -> _Excess | None:
+    """Return the first tensor of the device's trace whose error rounding does not explain."""
     exact = host.trace(probe, trace)
     if not np.isfinite(exact.loss) or not trace.outputs.keys() & exact.outputs.keys():
         raise _NotChecked("a slice of this model gives nothing to compare")
@@ -205,7 +211,7 @@ def _first_excess(trace: Trace, host: "HostReference", probe: DeviceProbe, bits:
 
 
 def deviations(trace: Trace, exact: Trace, probe: DeviceProbe) -> Iterator[tuple[Quantity, Deviation]]:
-    """Compare what both traces hold, in the order of computing it. A fault shows first in the module that has it."""
+    """Yield the error of each tensor that both traces hold, in execution order, so a faulty module comes first."""
     positions = probe.places + probe.first_position
     for name, values in exact.outputs.items():
         if name in trace.outputs:
@@ -235,7 +241,7 @@ def _by_token(values: Floats, exact: Floats, positions: Ids) -> Deviation:
     return Deviation(float(np.median(errors[worst])), float(np.sqrt(np.mean(errors**2))), span)
 
 
-def _explain(excess: _Excess, host: "HostReference", job: Job, hardware: str) -> str:
+def _error_message(excess: _Excess, host: "HostReference", job: Job, hardware: str) -> str:
     (module, what, _), (error, _, positions), precision = excess.quantity, excess.deviation, job.device.precision
     culprit = f"the {what} of {host.full_name(module)}"
     if precision == "fp16" and not np.isfinite(error):

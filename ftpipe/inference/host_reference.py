@@ -1,4 +1,4 @@
-"""The device check's independent answer: plain transformers on the CPU in fp32, with weights read from their files."""
+"""The device check's reference: plain transformers on the CPU in fp32, with the weights read from their files."""
 
 from collections.abc import Hashable
 from contextlib import ExitStack, nullcontext
@@ -24,7 +24,7 @@ _MOST_TO_ROUND = 1 << 27
 
 
 class HostReference:
-    """Only the blocks that a probe runs are ever read."""
+    """The base model on the CPU in fp32. Only the blocks that a probe runs are read from disk."""
 
     def __init__(self, base: BaseWeights, quantization: Quantization | None) -> None:
         streamed = StreamedModel(base, AsTrained(base, quantization))
@@ -37,7 +37,7 @@ class HostReference:
                 streamed.read_when_run(part, keep=part is self._head)
 
     def block_of_each_kind(self) -> dict[int, int]:
-        """Return the number of the first block of each kind, with how many weights it has."""
+        """Map the index of the first block of each architecture to its number of weights."""
         types = getattr(self._model.config.get_text_config(), "layer_types", None) or [None] * len(self._blocks)
         firsts: dict[Hashable, int] = {}
         for number, (block, layer_type) in enumerate(zip(self._blocks, types, strict=False)):
@@ -45,19 +45,19 @@ class HostReference:
         return {number: _size(self._blocks[number]) for number in firsts.values()}
 
     def largest_table(self) -> int:
-        """Return how many weights the largest part outside the blocks has."""
+        """Return the number of weights in the largest module outside the blocks, usually the embeddings."""
         return max((_size(part) for part in self._streamed.parts if part not in self._blocks), default=0)
 
     def full_name(self, name: str) -> str:
-        """Return the name in the whole model of something in a trace."""
+        """Convert a module's name in a trace to its name in the whole model."""
         names = {module: name for name, module in self._model.named_modules()}
         ends = {EMBEDDINGS: self._model.get_input_embeddings(), HEAD: self._head}
         return str(names[ends[name]]) if name in ends else f"{names[decoder_of(self._model)]}.{name}"
 
     def trace(self, probe: DeviceProbe, device: Trace, mantissa_bits: int | None = None) -> Trace:
-        """Run the probe, with gradients for the weights that the `device` has any for.
+        """Run the probe forward and backward, with gradients for the same weights as in the `device`'s trace.
 
-        With `mantissa_bits`, matrix products round what goes in and comes out, as a sound 16-bit device does.
+        With `mantissa_bits`, matrix products round their inputs and outputs, as a correct 16-bit device does.
         """
         tracer, ids, places = Tracer(self._model, probe), torch.from_numpy(probe.ids), torch.from_numpy(probe.places)
         for block in tracer.blocks:
@@ -95,7 +95,7 @@ def _add_adapter(down: Tensor, up: Tensor, layer: nn.Module, inputs: tuple[Tenso
 
 
 def _structure(block: nn.Module) -> tuple[Any, ...]:
-    """Return what blocks of one kind share: their modules' classes, shapes and switches."""
+    """Return a block's architecture: its modules' classes, parameter shapes and flags."""
     return tuple(
         (
             type(module),
@@ -116,7 +116,7 @@ def _size(module: nn.Module) -> int:
 
 
 class _RoundedProducts(TorchDispatchMode):
-    """Rounds by integer arithmetic on fp32's bits, so it relies on no 16-bit kernel and cannot overflow."""
+    """Simulates 16-bit matrix products by rounding fp32's bits, so it needs no 16-bit kernel and cannot overflow."""
 
     def __init__(self, mantissa_bits: int) -> None:
         super().__init__()

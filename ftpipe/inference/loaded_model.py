@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ftpipe.backends.support import check_images_supported
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.distributed.rpc import WorkerGroup
-from ftpipe.inference.block_cache import BlockSize, CachedRows, Compute, Result
+from ftpipe.inference.block_cache import BlockSize, CachedRows
 from ftpipe.inference.loader import ModelLoader, ModelSpec
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
@@ -47,7 +47,7 @@ class _RowLogProbs(NamedTuple):
 
 
 class AnswerProgress:
-    """A bar over rows that also counts generated tokens, since long answers all end late."""
+    """A progress bar over rows. It also counts generated tokens, since a batch's long answers all end late."""
 
     def __init__(self, bar: Progress, answers_per_row: int = 1) -> None:
         self._bar, self._answers_per_row, self._tokens = bar, answers_per_row, 0
@@ -60,13 +60,13 @@ class AnswerProgress:
 
 
 class LoadedModel:
-    """A base model. `at` and `live` return views with other weights, which share its one loaded copy."""
+    """A model with its base's weights. `at` and `live` return views with other weights, on the same loaded copy."""
 
     def __init__(self, spec: ModelSpec, workers: WorkerGroup | None = None) -> None:
         self.spec, self.loader = spec, ModelLoader(spec, workers)
         self.checkpoint: Path | None = None
         self.is_live = False
-        # Is called now and then while the model computes. It may raise, to stop.
+        # Called between batches and tokens. It may raise, to stop the computation.
         self.check: Callable[[], None] = lambda: None
 
     def at(self, checkpoint: Path | None) -> "LoadedModel":
@@ -88,7 +88,7 @@ class LoadedModel:
 
     @property
     def oom_retry(self) -> OomRetry:
-        """Return what runs batches of examples through these weights, on the fast paths."""
+        """Return the `OomRetry` that runs batches through these weights, once the fast paths are checked."""
         if not self.is_live:
             self.loader.backend_at(self.checkpoint, needs_fast_paths=True)
         return self.loader.oom_retry()
@@ -102,13 +102,9 @@ class LoadedModel:
         self.loader.close()
 
     def generate(
-        self,
-        prompts: Prompts,
-        sampling: Sampling,
-        seeds: Sequence[int] | None = None,
-        progress: AnswerProgress | None = None,
+        self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int] = (), progress: AnswerProgress | None = None
     ) -> list[Completion]:
-        """Return an answer for each prompt. Each sampled answer needs a seed."""
+        """Return an answer for each prompt, from the cache if it is there. Sampling needs a seed for each prompt."""
         if progress is None:
             with self.spec.reporter.progress("answering row", len(prompts)) as bar:
                 return self.generate(prompts, sampling, seeds, AnswerProgress(bar))
@@ -118,9 +114,8 @@ class LoadedModel:
             def on_advance(advance: Advance) -> None:
                 progress.update(done + advance.finished, len(advance.tokens))
 
-            return self.stream(
-                [prompts[at] for at in positions], sampling, [own_seeds[at] for at in positions], on_advance
-            )
+            block = [prompts[at] for at in positions]
+            return self.stream(block, sampling, [own_seeds[at] for at in positions], on_advance)
 
         if not prompts:
             return []
@@ -132,14 +127,12 @@ class LoadedModel:
         # With the first row in the key, unrelated lists of prompts share no index and do not wait for each other.
         task = self.task("generate", spec, {**inputs, "first row": digests[0]})
         size = BlockSize(self.answers_in_a_block, self.answers_in_a_block)
-        found = self._fetch(Completion, task, digests, compute, size)
+        found = CachedRows(self.spec.store, task, digests, Completion, compute, size)
         return [Completion._make(np.asarray(each).tolist() for each in found[at]) for at in range(len(prompts))]
 
-    def choose(
-        self, prompts: Prompts, labels: Iterable[Sequence[int]], progress: AnswerProgress | None = None
-    ) -> list[Completion]:
+    def choose(self, prompts: Prompts, labels: Iterable[Sequence[int]]) -> list[Completion]:
         """Return the likeliest of the `labels` for each prompt. Each label's tokens end with a stop token."""
-        return self.generate(prompts, Sampling(choices=tuple(map(tuple, labels))), progress=progress)
+        return self.generate(prompts, Sampling(choices=tuple(map(tuple, labels))))
 
     def stream(
         self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance = lambda _: None
@@ -184,10 +177,10 @@ class LoadedModel:
 
         digests = [_digest([sequences[at]]) for at in range(len(sequences))]
         task = self.task("teacher", {"top k": top_k, "temperature": temperature}, {})
-        return self._fetch(Predictions, task, digests, compute, _PREDICTED_SEQUENCES)
+        return CachedRows(self.spec.store, task, digests, Predictions, compute, _PREDICTED_SEQUENCES)
 
     def sequence_log_probs(self, rows: TokenRows) -> tuple[NDArray[np.float32], int]:
-        """Return each sequence's summed log-probability in a table with a line per row, and how many rows were new."""
+        """Return the summed log-probabilities with the shape (rows, sequences), and how many rows were not cached."""
 
         def compute(positions: Sequence[int], done: int) -> list[_RowLogProbs]:
             retry, examples = self.oom_retry, [Example(rows.row(at)) for at in positions]
@@ -196,9 +189,8 @@ class LoadedModel:
             return [_RowLogProbs(np.array(line, np.float32)) for line in lines]
 
         digests = [_digest(rows.row(at)) for at in range(len(rows))]
-        found = self._fetch(
-            _RowLogProbs, self.task("score", {}, {"first row": digests[0]}), digests, compute, _SCORED_ROWS
-        )
+        task = self.task("score", {}, {"first row": digests[0]})
+        found = CachedRows(self.spec.store, task, digests, _RowLogProbs, compute, _SCORED_ROWS)
         lines = [found[at].sums for at in range(len(rows))]
         table = np.zeros((len(lines), max(map(len, lines))), np.float32)
         for row, line in zip(table, lines, strict=True):
@@ -222,13 +214,12 @@ class LoadedModel:
             own |= model.method_key
         weights = [model.files.weights_digest, self.loader.weights_digest(self.checkpoint)]
         # Chat tokens beyond the vocabulary add rows to the embeddings.
-        return Task(
-            kind, VERSION, own | spec, {**inputs, "weights": weights, "tokens": model.prompt_format.chat_token_ids}
-        )
+        identity = {"weights": weights, "chat tokens": model.prompt_format.chat_token_ids}
+        return Task(kind, VERSION, own | spec, inputs | identity)
 
     @contextmanager
     def progress(self, label: str, total: int, done: int = 0) -> Iterator[OnRows]:
-        """Show a bar, and yield the callback that is told how many further rows are done."""
+        """Show a progress bar, and yield a callback that takes the number of rows finished beyond `done`."""
         with self.spec.reporter.progress(label, total, done) as bar:
 
             def on_rows(further: float) -> None:
@@ -237,15 +228,9 @@ class LoadedModel:
 
             yield on_rows
 
-    def _fetch(
-        self, result_type: type[Result], task: Task, digests: list[str], compute: Compute[Result], size: BlockSize
-    ) -> CachedRows[Result]:
-        rows = CachedRows(result_type, digests)
-        rows.fetch(self.spec.store, task, compute, size)
-        return rows
-
 
 def _digest(sequences: Iterable[TokenSequence]) -> str:
+    """Hash a row's tokens, loss masks and images."""
     digest = hashlib.blake2b(digest_size=12)
     for each in sequences:
         images = [(image.start, image.digest) for image in each.spans]

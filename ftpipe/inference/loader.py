@@ -39,14 +39,14 @@ _IN_TRAINING = "in training"
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """What training adds to a model's description."""
+    """The part of a `ModelSpec` that only a model in training has."""
 
     settings: TrainSettings
     objective: Objective
     seed: int
     # Leaves the base in memory for a sweep's next trial.
     keeps_base: bool = False
-    # Is called once, when the model has first been loaded and checked.
+    # Called once, when the model has first been loaded and checked.
     on_load: Callable[["ModelLoader"], None] | None = None
 
 
@@ -72,6 +72,7 @@ class ModelSpec:
 
     @classmethod
     def of_run(cls, context: Context, prompt_format: PromptFormat, training: Training | None = None) -> "ModelSpec":
+        """Describe the model that a command's settings name."""
         config = context.config
         return cls(
             name=config.model.name,
@@ -104,11 +105,11 @@ class ModelSpec:
 
 
 class ModelLoader:
-    """Holds the one loaded copy of a model, which the base and all its checkpoints share."""
+    """Holds the one loaded copy of a model, and puts the base's or a checkpoint's weights into it."""
 
     def __init__(self, spec: ModelSpec, workers: WorkerGroup | None) -> None:
         self.spec, self.workers = spec, workers
-        # It falls when memory runs out.
+        # The batch size for generating. It is halved when memory runs out.
         self.answers_at_once = spec.device.type.answers_at_once
         # The reasons against fast generation that have been printed.
         self.printed_reasons: set[str] = set()
@@ -116,7 +117,7 @@ class ModelLoader:
         self._backend: Backend | None = None
         # The digest of the checkpoint that the backend holds. None means the base's weights.
         self._weights: str | None = None
-        # The fast paths that the backend offers, as long as they wait for their self-check.
+        # The backend's fast paths, until the self-check has judged them.
         self._unchecked_paths: tuple[str, ...] = ()
         # The fast paths that failed the self-check, each with the reason.
         self._refused_paths: dict[str, str] = {}
@@ -166,14 +167,14 @@ class ModelLoader:
         return OomRetry(self.backend, spec.reporter, may_checkpoint=may_checkpoint, may_offload=may_offload)
 
     def info(self) -> dict[str, Any]:
-        """Return what the backend observed of the loaded model, and the checks' verdicts."""
+        """Return the loaded model's facts for the banner and run.json: dtypes, parameter counts, checks."""
         backend = self.backend
         rows = self.spec.prompt_format.token_names(backend.token_rows) if backend.token_rows else []
         checks = {"refused_fast_paths": self._refused_paths, "device_checked_up_to": self._checked_up_to}
         return {**backend.info(), "trained_token_rows": rows, **checks}
 
     def close(self, *, on_ranks: bool = False) -> None:
-        """Free the model. Ranks keep their copy until they load the next one, unless it is freed `on_ranks`."""
+        """Free the model. Workers keep their copy until they load another model, unless `on_ranks` is set."""
         if on_ranks and isinstance(self._backend, RemoteBackend):
             self._backend.close()
         if self._backend is not None:
@@ -192,7 +193,7 @@ class ModelLoader:
             self._on_load = None
 
     def _open(self, job: Job) -> Backend:
-        """Open the backend. What its method derives from the base is a cache entry, which the first opening builds."""
+        """Open the backend. A method's precomputed data, such as OSFT's SVD, is cached by the first opening."""
         if not (kind := job.method.build().cached_kind):
             return open_backend(job, self.workers)
         opened: list[Backend] = []
@@ -217,7 +218,7 @@ class ModelLoader:
                 backend.execution = backend.fit_execution(offered)
             probe = [backend.fast_path_key(), job.objective.loss_form == LossForm.CROSS_ENTROPY]
             question = {**arithmetic, "method": spec.method_key, "check": SELF_CHECK_VERSION, "probe": probe}
-            # A cached verdict costs nothing, and leads to the device check that training has cached too.
+            # If training has cached a pass, using its fast paths also finds its cached device check.
             if needs_fast_paths or spec.store.get(question) == {}:
                 with spec.reporter.progress("checking the fast paths"):
                     self._refused_paths = spec.store.memoize(question, backend.check_fast_paths, is_cacheable)
@@ -230,7 +231,7 @@ class ModelLoader:
         self._checked_up_to = check_device(spec.files, spec.reporter, job, backend, sample, question)
 
     def _arithmetic(self, backend: Backend) -> dict[str, Any]:
-        """Return what the verdicts of the self-check and the device check both depend on."""
+        """Return the part of the cache key that the self-check and the device check share."""
         device, settings = self.spec.device, self.spec.settings
         hardware = backend.info()["hardware"] if device.count else None
         return {

@@ -1,4 +1,4 @@
-"""The lines that a run prints once its model is loaded. They tell what was observed, not what was asked for."""
+"""The banner that a run prints once its model is loaded. It describes the loaded model, and not the settings."""
 
 from itertools import groupby
 from typing import Any
@@ -16,7 +16,8 @@ _IMAGES = {
 }
 
 
-def announce(loader: ModelLoader) -> None:
+def print_banner(loader: ModelLoader) -> None:
+    """Print the model, device, trained parameters and fast paths, and warn of layers that will not train."""
     spec, info, execution = loader.spec, loader.info(), loader.backend.execution
     device, reporter = spec.device, spec.reporter
     trainable, total, rows = info["trainable_parameters"], info["parameters"], info["trained_token_rows"]
@@ -93,6 +94,7 @@ def _four_bit_share(info: dict[str, Any]) -> str:
 
 
 def _adapters(info: dict[str, Any], *, has_dropout: bool) -> str:
+    """Describe where the adapters are, as in "q_proj, v_proj in layers 0-15"."""
     if not (blocks := info.get("adapted_blocks")):
         return ""
     names, ranks = list(info["adapted_layers"]), info.get("expert_ranks")

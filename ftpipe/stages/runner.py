@@ -26,7 +26,7 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.expectations import check_result
 from ftpipe.runs.settings import Config
 from ftpipe.runs.writer import RunWriter
-from ftpipe.stages.banner import announce
+from ftpipe.stages.banner import print_banner
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.evaluation import HeldOut, held_out_scoring, paired_answers
 from ftpipe.stages.export import ProbedCheckpoint, base_logits, export, peek_exports, probe_checkpoint
@@ -140,7 +140,7 @@ def _train_and_evaluate(state: RunState) -> Trained:
         objective=config.objective.build(),
         seed=config.seed,
         keeps_base=state.options.is_trial,
-        on_load=announce,
+        on_load=print_banner,
     )
     model = LoadedModel(ModelSpec.of_run(context, tokenized.tokens, training), state.workers)
     with closing(model), closing(ObjectiveRuntime(context, model)) as runtime:
