@@ -93,6 +93,13 @@ class Message:
         return [part for part in self.parts if isinstance(part, ToolCall)]
 
     @property
+    def text_with_tags(self) -> str:
+        """The text with <image> in place of each image, for people and reward functions. It is never parsed back."""
+        if not self.images:
+            return self.text
+        return "".join(part.text if isinstance(part, TextPart) else IMAGE_TAG for part in self.content)
+
+    @property
     def is_blank(self) -> bool:
         """Whether the message has no image, no tool call, and no text but white space."""
         return not (self.text.strip() or self.images or self.tool_calls)
@@ -109,11 +116,8 @@ class Message:
         return self.with_parts(self.text[block.end() :] if block else self.text, *self.tool_calls)
 
     def as_dict(self) -> MessageDict:
-        """Convert the message to OpenAI's format, with the content as one string in which each image is <image>."""
-        text = self.text
-        if self.images:
-            text = "".join(part.text if isinstance(part, TextPart) else IMAGE_TAG for part in self.content)
-        message: MessageDict = {"role": self.role, "content": text}
+        """Convert the message to OpenAI's format, with `text_with_tags` as its content."""
+        message: MessageDict = {"role": self.role, "content": self.text_with_tags}
         if self.name is not None:
             message["name"] = self.name
         if self.tool_call_id is not None:
@@ -137,7 +141,7 @@ class Conversation:
     def as_prompt(self) -> "Conversation | None":
         """Drop the assistant messages at the end. Return None if no question remains to be answered."""
         messages = without_last_answers(self.messages)
-        if all(message.is_blank or message.role == "system" for message in messages):
+        if not any(message.text_with_tags.strip() for message in messages if message.role != "system"):
             return None
         return replace(self, messages=messages, trained=[False] * len(messages))
 

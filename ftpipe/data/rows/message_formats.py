@@ -192,7 +192,9 @@ def _is_trained(item: Record, role: str, number: int) -> bool:
     Only assistant messages are trained. A flag that asks to train another role stays, to be reported as unused.
     """
     is_trained = is_answer = role in ("assistant", "call")
-    for name in [name for name in (*_TRAINED_FLAGS, *_UNTRAINED_FLAGS) if not is_empty(item.get(name))]:
+    for name in (*_TRAINED_FLAGS, *_UNTRAINED_FLAGS):
+        if name not in item or is_empty(item[name]):
+            continue
         flag = _FLAG_VALUES.get(str(item[name]).strip().lower())
         if flag is None:
             raise RowError(f"message {number} has {name} {item[name]!r}; only 0 (not trained) and 1 are supported")
@@ -206,7 +208,7 @@ def _is_trained(item: Record, role: str, number: int) -> bool:
 
 def _read_message(item: Record, role: str, number: int, leftovers: Leftovers) -> list[Message]:
     """Convert one raw message. Tool results among its parts become messages of their own, which come first."""
-    if any(item.get(key) for key in _MEDIA_KEYS):
+    if any(map(item.get, _MEDIA_KEYS)):
         raise RowError(f"message {number} holds audio or video; {NO_OTHER_MEDIA}")
     for key in _REFUSED_KEYS.keys() & item.keys():
         if not is_empty(item[key]):

@@ -146,7 +146,10 @@ def is_empty(value: Any) -> bool:
 
 def pop_first(mapping: dict[str, Any], *names: str) -> Any:
     """Remove the first of these keys whose value is not empty, and return that value, or None."""
-    return next((mapping.pop(name) for name in names if not is_empty(mapping.get(name))), None)
+    for name in names:
+        if name in mapping and not is_empty(mapping[name]):
+            return mapping.pop(name)
+    return None
 
 
 def as_list(value: Any, what: str) -> list[Any]:

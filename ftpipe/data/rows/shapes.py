@@ -133,7 +133,9 @@ class Shape:
         reading = _RecordReader(self, record)
         content, leftovers = reading.content(), reading.leftovers
         leftovers.add(reading.rest)
-        texts = [message.text for message in getattr(content, "messages", [])] or [getattr(content, "text", "")]
+        texts = [message.text_with_tags for message in getattr(content, "messages", [])] or [
+            getattr(content, "text", "")
+        ]
         if self.kind == PROMPT:
             # A reference may well be JSON. A list is more likely several answers, and stays a leftover.
             leftovers.structures = [

@@ -295,3 +295,8 @@ def test_an_address_is_fetched_once_and_only_when_the_command_allows_it(pictured
     assert pictured.run(*settings, "data.fetch_images=true").record["data"]["images"] == 12
     assert pictured.run(*settings, "seed=5").record["data"]["images"] == 12
     assert all(asked.count(f"/pictures/{at}.png") == 1 for at in range(12) if at != 3)
+
+
+def test_a_caption_that_holds_the_answer_is_named_beside_a_question_of_only_an_image():
+    row = chat({"type": "image", "path": PATH}, caption="A stone. It lies by the river.")
+    assert detect_shape([row], None, None, "rows").leftovers == {"caption": ["text"]}

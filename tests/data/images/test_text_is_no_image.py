@@ -6,7 +6,7 @@ import pytest
 
 import ftpipe
 from ftpipe.cli.main import main
-from ftpipe.data import images as reading
+from ftpipe.data import images
 from ftpipe.data.rows.detection import detect_shape
 from ftpipe.data.rows.drop_counts import Flag
 from ftpipe.data.rows.shapes import Shape
@@ -34,8 +34,8 @@ def rows_with(text):
 @pytest.fixture
 def opened(monkeypatch):
     """The names of the image files that are read."""
-    names, usual = [], reading.file_content
-    monkeypatch.setattr(reading, "file_content", lambda path: names.append(path.name) or usual(path))
+    names, usual = [], images.file_content
+    monkeypatch.setattr(images, "file_content", lambda path: names.append(path.name) or usual(path))
     return names
 
 
