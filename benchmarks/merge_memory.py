@@ -43,6 +43,7 @@ def _export(folder: Path) -> dict[str, Any]:
     import importlib
 
     from ftpipe.data.probe import ProbeRow
+    from ftpipe.data.prompt_format import PromptFormat
     from ftpipe.exporters.format import ExportInputs
     from ftpipe.exporters.merged import merged_logits, write_merged
     from ftpipe.exporters.settings import ExportSettings
@@ -59,17 +60,16 @@ def _export(folder: Path) -> dict[str, Any]:
     reporter, peaks = Display("error"), {"libraries_mb": peak_mb()}
     trained = ExportInputs(
         base=find_model(ModelSettings(name=str(folder / "base")), Store(folder / "cache", reporter)),
-        trust_remote_code=False,
         precision="bf16",
         weights_file=folder / "weights.safetensors",
         adapter_folder=folder,
-        tokenizer_folder=folder / "no tokenizer",
-        stop_token_ids=[2],
-        chat_token_ids=[],
-        probe=[ProbeRow(list(range(64)), list(range(56, 64)))] * 2,
-        system=None,
-        is_chat=True,
-        template_date="2026-01-01",
+        prompt_format=PromptFormat(
+            tokenizer_folder=folder / "no tokenizer",
+            stop_token_ids=[2],
+            chat_token_ids=[],
+            probe=[ProbeRow(list(range(64)), list(range(56, 64)))] * 2,
+            is_chat=False,
+        ),
         settings=ExportSettings(),
     )
     write_merged(trained, folder / "merged", reporter)

@@ -80,7 +80,9 @@ def adapter_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> L
     from ftpipe.weights.base_weights import BaseWeights
     from ftpipe.weights.streamed_model import AsTrained, StreamedModel
 
-    base = BaseWeights.of(trained.base, trained.trust_remote_code, trained.chat_token_ids, torch.float32, reporter)
+    base = BaseWeights.of(
+        trained.base, trained.trust_remote_code, trained.prompt_format.chat_token_ids, torch.float32, reporter
+    )
     if base.is_cut_to_text:
         raise NotRun("peft cannot load this MLX base")
     streamed = StreamedModel(base, AsTrained(base, trained.quantization))
@@ -89,7 +91,7 @@ def adapter_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> L
             PeftModel.from_pretrained(streamed.model, folder, torch_device="cpu")
     except Exception as error:
         raise FtpipeError(f"peft cannot load it: {first_line(error)}") from error
-    return streamed.logits(trained.probe, trained.processor_in(folder))
+    return streamed.logits(trained.prompt_format.probe, trained.processor_in(folder))
 
 
 def _missing_for_check() -> list[str]:

@@ -11,9 +11,7 @@ from ftpipe.exporters.checks import FAILED, Check, Reference, is_final
 from ftpipe.exporters.format import ExportInputs, format_named
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.loading import explain_model_failures
-from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError, InputError
-from ftpipe.pipeline.files import files_under
 from ftpipe.pipeline.reporting import Reporter, size
 from ftpipe.pipeline.store import Entry, Task, Work
 from ftpipe.pipeline.versions import version_of
@@ -73,8 +71,7 @@ class CachedExports:
         inputs = {
             "the trained weights": self._weights_key,
             "the generation settings": trained.generation_config(),
-            "the tokenizer": digest_of(self._store.digests.of_each(files_under(trained.tokenizer_folder))),
-            "the prompt's defaults": [trained.system, trained.template_args, trained.has_tools_as_text],
+            **trained.prompt_inputs(),
         }
         return Task("export", VERSION, {"export.formats": name, **format_named(name).spec(trained)}, inputs)
 

@@ -6,19 +6,21 @@ Cached runs import every format, so a format imports torch and transformers insi
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypedDict
 
 from ftpipe.data.chat.exported_template import served_template
-from ftpipe.data.probe import ProbeRow
+from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.data.tokenizer import load_saved_tokenizer
 from ftpipe.exporters.checks import Check, Reference
 from ftpipe.exporters.settings import FORMATS, ExportSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.models.quantization import FourBitFormat, Quantization
-from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.files import files_under, read_json
 from ftpipe.pipeline.reporting import Reporter
 
 MODEL_CARD = "README.md"
@@ -29,40 +31,34 @@ inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, ret
 _TEXT = 'inputs = tokenizer("The start of a text", return_tensors="pt")'
 
 
-@dataclass(frozen=True)
-class ChatTemplate:
-    """The run's tokenizer and chat template, which a format can check before training starts."""
+@dataclass(frozen=True, kw_only=True)
+class ExportRequest:
+    """The inputs of an export that are known before training: the base model, its prompt format and the settings."""
 
     base: ModelFiles
-    trust_remote_code: bool
-    tokenizer_folder: Path
-    template_date: str
+    prompt_format: PromptFormat
     settings: ExportSettings
 
+    @property
+    def trust_remote_code(self) -> bool:
+        return self.prompt_format.trust_remote_code
 
-@dataclass(frozen=True)
-class ExportInputs:
-    """The trained weights, with the base model, tokenizer and settings that exporting them takes."""
+    def load_tokenizer(self) -> Any:
+        return load_saved_tokenizer(self.prompt_format.tokenizer_folder, self.trust_remote_code)
 
-    base: ModelFiles
-    trust_remote_code: bool
-    precision: str
-    weights_file: Path
-    adapter_folder: Path | None
-    tokenizer_folder: Path
-    stop_token_ids: list[int]
-    chat_token_ids: list[int]
-    probe: list[ProbeRow]
-    system: str | None
-    is_chat: bool
-    template_date: str
-    settings: ExportSettings
-    # The device's 4-bit format, if the method quantizes the base.
-    four_bit_format: FourBitFormat | None = None
-    # How training quantized the base while loading it. None if it did not, or the base was stored so.
-    quantization: Quantization | None = None
-    template_args: dict[str, Any] = field(default_factory=dict)
-    has_tools_as_text: bool = False
+    def prompt_inputs(self) -> dict[str, Any]:
+        """Return the tokenizer's digest and the prompt's defaults, for cache keys."""
+        own = self.prompt_format
+        return {
+            "the tokenizer": digest_of(self.base.store.digests.of_each(files_under(own.tokenizer_folder))),
+            "the prompt's defaults": [
+                own.is_chat,
+                own.system,
+                own.template_args,
+                own.template_date,
+                own.has_tools_as_text,
+            ],
+        }
 
     def processor_in(self, folder: Path) -> ProcessorFiles:
         """Return the image processor saved in an export's folder, so that the check covers that copy too."""
@@ -70,11 +66,12 @@ class ExportInputs:
 
     def served_template(self, tokenizer: Any, *, with_system: bool = True) -> Any:
         """Return the chat template to export, with the run's system prompt and variables as its defaults."""
-        if not self.is_chat:
+        own = self.prompt_format
+        if not own.is_chat:
             return tokenizer.chat_template
-        system = self.system if with_system else None
+        system = own.system if with_system else None
         return served_template(
-            tokenizer, self.template_date, system, self.template_args, has_tools_as_text=self.has_tools_as_text
+            tokenizer, own.template_date, system, own.template_args, has_tools_as_text=own.has_tools_as_text
         )
 
     def generation_config(self) -> dict[str, Any]:
@@ -83,8 +80,23 @@ class ExportInputs:
         config.pop("_from_model_config", None)
         model = {**(self.base.config.get("text_config") or {}), **self.base.config}
         own = config.get("eos_token_id", model.get("eos_token_id"))
-        stops = list(dict.fromkeys([*self.stop_token_ids, *([own] if isinstance(own, int) else own or [])]))
+        stops = list(
+            dict.fromkeys([*self.prompt_format.stop_token_ids, *([own] if isinstance(own, int) else own or [])])
+        )
         return {**config, "eos_token_id": stops[0] if len(stops) == 1 else stops}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportInputs(ExportRequest):
+    """An export request together with the trained weights."""
+
+    precision: str
+    weights_file: Path
+    adapter_folder: Path | None
+    # The device's 4-bit format, if the method quantizes the base.
+    four_bit_format: FourBitFormat | None = None
+    # How training quantized the base while loading it. None if it did not, or the base was stored so.
+    quantization: Quantization | None = None
 
 
 class ExportRecord(TypedDict, total=False):
@@ -119,7 +131,7 @@ class Format(ABC):
     def preflight(self, base: ModelFiles, settings: ExportSettings, trust_remote_code: bool) -> None:  # noqa: B027
         """Refuse, before any training, a model or a machine that cannot give this format."""
 
-    def preflight_template(self, template: ChatTemplate) -> None:  # noqa: B027
+    def preflight_template(self, request: ExportRequest) -> None:  # noqa: B027
         """Refuse, before any training, a chat template that this format cannot follow."""
 
     def size(self, parameters: int, settings: ExportSettings, precision: str) -> int:

@@ -86,7 +86,7 @@ def merged_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> Lo
         raise FtpipeError("its weights and its config.json do not make a model") from error
     if merged.was_untied:
         raise FtpipeError("its config.json ties weights that differ")
-    return StreamedModel(merged).logits(trained.probe, trained.processor_in(folder))
+    return StreamedModel(merged).logits(trained.prompt_format.probe, trained.processor_in(folder))
 
 
 def write_merged(trained: ExportInputs, folder: Path, reporter: Reporter, precision: str | None = None) -> None:

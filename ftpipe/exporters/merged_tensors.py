@@ -102,7 +102,7 @@ class MergedTensors(Mapping[str, Tensor]):
     def __init__(self, trained: ExportInputs, reporter: Reporter, precision: str | None = None) -> None:
         self.dtype = DTYPES[precision or trained.precision]
         self.base = BaseWeights.of(
-            trained.base, trained.trust_remote_code, trained.chat_token_ids, self.dtype, reporter
+            trained.base, trained.trust_remote_code, trained.prompt_format.chat_token_ids, self.dtype, reporter
         )
         self._learned = CheckpointDeltas(trained, self.base)
         self._as_trained = AsTrained(self.base, trained.quantization)

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.tokenizer import load_saved_tokenizer
 from ftpipe.exporters.format import ExportInputs
 from ftpipe.pipeline.files import clone, files_under, read_json, write_json, write_text
 
@@ -97,9 +96,9 @@ def write_tokenizer(source: Path, folder: Path) -> None:
 
 def write_served_tokenizer(trained: ExportInputs, folder: Path) -> None:
     """Write the run's tokenizer, with a chat template whose defaults give the prompts that training used."""
-    write_tokenizer(trained.tokenizer_folder, folder)
-    if trained.is_chat:
-        served = trained.served_template(load_saved_tokenizer(trained.tokenizer_folder, trained.trust_remote_code))
+    write_tokenizer(trained.prompt_format.tokenizer_folder, folder)
+    if trained.prompt_format.is_chat:
+        served = trained.served_template(trained.load_tokenizer())
         for name, text in served.items() if isinstance(served, dict) else [("default", served)]:
             file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
             write_text(folder / file, text)

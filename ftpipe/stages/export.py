@@ -140,22 +140,13 @@ def _inputs(context: Context, tokens: PromptFormat, checkpoint: Path, adapter: P
     config = context.config
     return ExportInputs(
         base=context.model,
-        trust_remote_code=config.model.trust_remote_code,
+        prompt_format=tokens,
         precision=context.device.precision,
         weights_file=checkpoint / WEIGHTS,
         adapter_folder=adapter,
-        tokenizer_folder=tokens.tokenizer_folder,
-        stop_token_ids=tokens.stop_token_ids,
-        chat_token_ids=tokens.chat_token_ids,
-        probe=list(tokens.probe),
-        system=tokens.system,
-        is_chat=tokens.is_chat,
-        template_date=config.data.template_date,
         settings=config.export,
         four_bit_format=context.four_bit_format,
         quantization=config.method.quantization(context.model.config, context.device),
-        template_args=config.data.template_args or {},
-        has_tools_as_text=tokens.has_tools_as_text,
     )
 
 

@@ -10,7 +10,7 @@ from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.settings import EVAL_ROWS, IMAGES, VISION_MODEL
 from ftpipe.distributed.driver import check_engine
 from ftpipe.exporters.export_cache import check_disk_space, mergeable_parameters
-from ftpipe.exporters.format import ChatTemplate, with_implied
+from ftpipe.exporters.format import ExportRequest, with_implied
 from ftpipe.exporters.hub_upload import check_push_possible
 from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.methods.settings import TRAINING_IMAGES
@@ -146,11 +146,9 @@ def check_template(context: Context, tokens: PromptFormat) -> None:
     config = context.config
     if tokens.has_images:
         _check_formats_take_images(context)
-    template = ChatTemplate(
-        context.model, config.model.trust_remote_code, tokens.tokenizer_folder, config.data.template_date, config.export
-    )
+    request = ExportRequest(base=context.model, prompt_format=tokens, settings=config.export)
     for each in with_implied(config.export.formats).values() if tokens.is_chat else ():
-        each.preflight_template(template)
+        each.preflight_template(request)
 
 
 def _check_use_of_images(context: Context, *, has_images: bool, trains_on_them: bool = True) -> None:

@@ -94,7 +94,7 @@ class StreamedModel:
             module.register_forward_hook(partial(self._empty, parameters))
 
     @torch.no_grad()
-    def logits(self, probe: list[ProbeRow], processor: ProcessorFiles | None = None) -> np.ndarray:
+    def logits(self, probe: Sequence[ProbeRow], processor: ProcessorFiles | None = None) -> np.ndarray:
         # Hooked only now, since peft wraps some of these modules and then uses their weights without calling them.
         for name, part in zip(self._part_names, self.parts, strict=True):
             self.read_when_run(part, wrapper=self.model.get_submodule(name))
@@ -103,7 +103,7 @@ class StreamedModel:
         # One batch, so that each weight is read once.
         return self._batch_logits(probe, processor)
 
-    def _batch_logits(self, probe: list[ProbeRow], processor: ProcessorFiles | None) -> np.ndarray:
+    def _batch_logits(self, probe: Sequence[ProbeRow], processor: ProcessorFiles | None) -> np.ndarray:
         # No token sees the padding that follows it.
         ids = nn.utils.rnn.pad_sequence([torch.tensor(row.ids) for row in probe], batch_first=True)
         inputs: dict[str, Any] = {"input_ids": ids}

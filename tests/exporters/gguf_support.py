@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import AutoConfig, AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast
 
 from ftpipe.data.probe import ProbeRow
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.exporters.format import ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import find_model
@@ -131,17 +132,18 @@ def untrained(folder, *, system=None, is_chat=True, stop="</s>", **settings):
     ids = tokenizer.encode(" ".join(TEXTS * 2))[:60]
     return ExportInputs(
         base=files_of(folder),
-        trust_remote_code=False,
         precision="fp32",
         weights_file=weights,
         adapter_folder=None,
-        tokenizer_folder=folder,
-        stop_token_ids=[tokenizer.convert_tokens_to_ids(stop)],
-        chat_token_ids=[],
-        probe=[ProbeRow(ids, [0, 7, 30, len(ids) - 1])],
-        system=system,
-        is_chat=is_chat,
-        template_date="2026-01-01",
+        prompt_format=PromptFormat(
+            tokenizer_folder=folder,
+            stop_token_ids=[tokenizer.convert_tokens_to_ids(stop)],
+            chat_token_ids=[],
+            probe=[ProbeRow(ids, [0, 7, 30, len(ids) - 1])],
+            system=system,
+            is_chat=is_chat,
+            template_date="2026-01-01",
+        ),
         settings=ExportSettings(**{"quantization": "f16", **settings}),
     )
 

@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import torch
 from transformers import AutoTokenizer
 
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.exporters.format import ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import ModelFiles
@@ -24,10 +27,15 @@ def loaded(loader, folder, **options):
     return model
 
 
-def as_trained(base, weights_file, adapter_folder=None, **more):
+def as_trained(base, weights_file, adapter_folder=None):
     files = ModelFiles(str(base), None, base, read_json(base / "config.json"), "", None)
     # Its folder for the tokenizer is copied whole, so the base's own will not do.
     tokenizer = weights_file.parent / "tokenizer"
     AutoTokenizer.from_pretrained(base).save_pretrained(tokenizer)
-    usual = {"probe": [], "system": None, "is_chat": True, "template_date": "2026-01-01", "settings": ExportSettings()}
-    return ExportInputs(files, False, "fp32", weights_file, adapter_folder, tokenizer, [2], [1, 2], **usual | more)
+    prompt_format = PromptFormat(tokenizer_folder=tokenizer, stop_token_ids=[2], chat_token_ids=[1, 2], is_chat=True)
+    weights = {"precision": "fp32", "weights_file": weights_file, "adapter_folder": adapter_folder}
+    return ExportInputs(base=files, prompt_format=prompt_format, settings=ExportSettings(), **weights)
+
+
+def with_format(trained, **changes):
+    return replace(trained, prompt_format=replace(trained.prompt_format, **changes))

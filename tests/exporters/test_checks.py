@@ -6,7 +6,6 @@ import gc
 import json
 import shutil
 import sys
-from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -25,7 +24,7 @@ from ftpipe.exporters.merged import MergedFormat, merged_logits
 from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.weights.base_weights import BaseWeights
 from ftpipe.weights.streamed_model import StreamedModel
-from tests.exporters.measuring import BOTH, as_trained
+from tests.exporters.measuring import BOTH, as_trained, with_format
 from tests.exporters.test_merged import rewrite
 from tests.support import tiny_model
 
@@ -216,7 +215,7 @@ def test_verdicts(learned, kept, noise, status, reason):
 def test_block_by_block_is_the_plain_model(tmp_path, recorder, architecture, options):
     base = tiny_model(tmp_path / "base", architecture, **options)
     rewrite(base, lambda tensors: {name: each.bfloat16() for name, each in tensors.items()})
-    logits = merged_logits(replace(as_trained(base, tmp_path / "weights"), probe=PROBE), base, recorder)
+    logits = merged_logits(with_format(as_trained(base, tmp_path / "weights"), probe=PROBE), base, recorder)
     torch.testing.assert_close(torch.from_numpy(logits), plain_logits(base, PROBE), atol=1e-4, rtol=1e-4)
 
 
@@ -247,7 +246,7 @@ def test_an_adapters_check_never_holds_the_whole_base_so_its_size_sets_no_limit(
     get_peft_model(AutoModelForCausalLM.from_pretrained(base), adapter).save_pretrained(tmp_path / "adapter")
     gc.collect()
     monkeypatch.setattr(BaseWeights, "tensor", watched)
-    trained = replace(as_trained(base, tmp_path / "weights"), probe=PROBE)
+    trained = with_format(as_trained(base, tmp_path / "weights"), probe=PROBE)
     logits = adapter_logits(trained, tmp_path / "adapter", recorder)
     assert len(sizes) > 100 and max(sizes) - sizes[0] < (base / "model.safetensors").stat().st_size / 3
     torch.testing.assert_close(torch.from_numpy(logits), plain_logits(base, PROBE), atol=1e-3, rtol=1e-3)

@@ -1,7 +1,6 @@
 """Modelfiles as a real Ollama reads them, against the Jinja templates."""
 
 import os
-from dataclasses import replace
 
 import pytest
 from tokenizers import normalizers
@@ -15,6 +14,7 @@ from ftpipe.exporters.ollama.export import OllamaFormat, check_modelfile, privat
 from ftpipe.exporters.settings import ExportSettings
 from tests.data.labelling import assistant, system, trl_template, user
 from tests.exporters.gguf_support import TEXTS, byte_level, needs_ollama, save_model, sentencepiece, split, untrained
+from tests.exporters.measuring import with_format
 from tests.support import Recorder
 
 TEMPLATES = [
@@ -59,7 +59,7 @@ def exported(tmp_path_factory):
 def with_template(trained, folder, template):
     tokenizer = byte_level(use_regex=True, template=template)
     tokenizer.save_pretrained(folder)
-    return replace(trained, tokenizer_folder=folder), tokenizer
+    return with_format(trained, tokenizer_folder=folder), tokenizer
 
 
 def registered(trained, folder):
@@ -95,8 +95,8 @@ def test_ollama_renders_conversations_as_the_jinja_template_does(ollama, exporte
 )
 def test_a_system_prompt_stays_text(ollama, exported, text, is_shown):
     trained, folder = exported
-    registered(replace(trained, system=text), folder)
-    tokenizer = AutoTokenizer.from_pretrained(trained.tokenizer_folder)
+    registered(with_format(trained, system=text), folder)
+    tokenizer = AutoTokenizer.from_pretrained(trained.prompt_format.tokenizer_folder)
     for sent, meant in [([], text), ([system("The client's own.")], "The client's own.")]:
         expected = tokenizer.apply_chat_template(
             [system(meant), user("Hi")], add_generation_prompt=True, tokenize=False

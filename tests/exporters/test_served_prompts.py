@@ -1,7 +1,6 @@
 """transformers, llama-server and Ollama give an export the prompt that training gave, with no help from the user."""
 
 import json
-from dataclasses import replace
 
 import pytest
 from transformers import AutoTokenizer
@@ -26,6 +25,7 @@ from tests.data.labelling import (
     user,
 )
 from tests.exporters.gguf_support import byte_level, needs_llama_cpp, needs_ollama, save_model, untrained
+from tests.exporters.measuring import with_format
 from tests.support import Recorder, write_rows
 
 SYSTEM = "Say 'hi' \\n {{ 1 }} {% x %} #}\n\"é\""
@@ -46,7 +46,9 @@ def training_prompt(template, messages, tools, **settings):
 def exported(request, tmp_path_factory):
     folder, template = tmp_path_factory.mktemp("served"), TEMPLATES[request.param]
     save_model(folder / "model", byte_level(use_regex=True, template=template))
-    trained = replace(untrained(folder / "model", system=SYSTEM), has_tools_as_text=request.param != "its own tools")
+    trained = with_format(
+        untrained(folder / "model", system=SYSTEM), has_tools_as_text=request.param != "its own tools"
+    )
     GgufFormat().write(trained, folder / "model.gguf", Recorder())
     return trained, folder, [training_prompt(template, *case) for case in CASES]
 
@@ -55,7 +57,7 @@ def exported(request, tmp_path_factory):
 def test_transformers(tmp_path, name):
     template, default = trl_template(name), None if name == "gemma" else SYSTEM
     save_model(tmp_path / "model", byte_level(use_regex=True, template=template))
-    write_served_tokenizer(replace(untrained(tmp_path / "model", system=default), has_tools_as_text=True), tmp_path)
+    write_served_tokenizer(with_format(untrained(tmp_path / "model", system=default), has_tools_as_text=True), tmp_path)
     tokenizer, encoder = AutoTokenizer.from_pretrained(tmp_path), encoder_for(template)
     for messages, tools in [case for case in CASES if default or case[0][0]["role"] != "system"]:
         served = tokenizer.apply_chat_template(

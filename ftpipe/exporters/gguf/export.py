@@ -11,16 +11,16 @@ from typing import Any
 
 from ftpipe.data.tokenizer import load_tokenizer
 from ftpipe.exporters.checks import PRECISION_LIMITS, Check, Reference
-from ftpipe.exporters.format import ChatTemplate, ExportInputs, Format
+from ftpipe.exporters.format import ExportInputs, ExportRequest, Format
 from ftpipe.exporters.gguf.families import Unsupported, architecture_of, family_of
 from ftpipe.exporters.gguf.llama_server import probe_logits
-from ftpipe.exporters.gguf.prompting import Prompting, prompting_before_training, prompting_of
+from ftpipe.exporters.gguf.prompting import Prompting, prompting_of
 from ftpipe.exporters.gguf.tokenizer_rules import rules_of
 from ftpipe.exporters.merged import write_merged
 from ftpipe.exporters.portable_files import TOKENIZER_CONFIG
 from ftpipe.exporters.programs import run_program, threads
 from ftpipe.exporters.settings import ExportSettings
-from ftpipe.models.files import ModelFiles, tokenizer_fingerprint
+from ftpipe.models.files import ModelFiles
 from ftpipe.models.loading import load_config
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.files import clone, read_json, replacing, user_path, write_json
@@ -73,8 +73,8 @@ class GgufFormat(Format):
         # Remembered, so that a cached run does not import transformers.
         base.store.memoize(["fits GGUF", _VERSION, base.config, base.tokenizer_digest], judge, lambda _: True)
 
-    def preflight_template(self, template: ChatTemplate) -> None:
-        check_prompting(template, "llama.cpp", lambda prompting: None)
+    def preflight_template(self, request: ExportRequest) -> None:
+        check_prompting(request, "llama.cpp", lambda prompting: None)
 
     def size(self, parameters: int, settings: ExportSettings, precision: str) -> int:
         # No k-quant is larger than q8_0, unless its rows fit no block.
@@ -115,21 +115,19 @@ class GgufFormat(Format):
         return "A finer export.quantization may pass."
 
 
-def check_prompting(template: ChatTemplate, program: str, check: Callable[[Prompting], object]) -> None:
+def check_prompting(request: ExportRequest, program: str, check: Callable[[Prompting], object]) -> None:
     """Refuse a chat template with which `program` cannot prompt as training does. A pass is cached."""
 
     def judge() -> dict[str, Any]:
         try:
-            check(prompting_before_training(template))
+            check(prompting_of(request))
         except Unsupported as cause:
-            raise refusal(template.base, cause) from None
+            raise refusal(request.base, cause) from None
         return {}
 
-    store, folder = template.base.store, template.tokenizer_folder
-    question = ["can be prompted", program, tokenizer_fingerprint(folder, store), bool(template.settings.converter)]
-    if (family := family_of(template.base.config)) and family.own_tokenizer:
-        question.append(family.name)
-    store.memoize(question, judge, lambda _: True)
+    family = family_of(request.base.config)
+    question = [program, request.prompt_inputs(), bool(request.settings.converter), family and family.name]
+    request.base.store.memoize(question, judge, lambda _: True)
 
 
 def refusal(base: ModelFiles, cause: Unsupported) -> InputError:

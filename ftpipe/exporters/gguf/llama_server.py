@@ -42,11 +42,14 @@ def probe_logits(trained: ExportInputs, path: Path) -> np.ndarray:
     prompting = prompting_of(trained)
     tokenizer = prompting.tokenizer
     letter = tokenizer.encode("a", add_special_tokens=False)[-1]
-    with llama_server(path, max(len(row.ids) for row in trained.probe)) as server:
-        for text in [AWKWARD_TEXT, *(tokenizer.decode(row.ids, skip_special_tokens=True) for row in trained.probe)]:
+    with llama_server(path, max(len(row.ids) for row in trained.prompt_format.probe)) as server:
+        for text in [
+            AWKWARD_TEXT,
+            *(tokenizer.decode(row.ids, skip_special_tokens=True) for row in trained.prompt_format.probe),
+        ]:
             _compare_tokens(server, prompting, unicodedata.normalize("NFC", text).strip() or "a")
         # llama.cpp starts each row at position 0. Rotary positions are relative, so `first_position` changes nothing.
-        prompts = [row.ids[: position + 1] for row in trained.probe for position in row.positions]
+        prompts = [row.ids[: position + 1] for row in trained.prompt_format.probe for position in row.positions]
         return np.stack([_log_probabilities(server, ids, letter) for ids in prompts])
 
 

@@ -5,11 +5,10 @@ from typing import Any
 
 from ftpipe.data.chat.template import ANSWER, QUESTION, Renderer
 from ftpipe.data.messages import MessageDict, Tools
-from ftpipe.data.tokenizer import any_of, leading_ids, load_saved_tokenizer
-from ftpipe.exporters.format import ChatTemplate, ExportInputs
+from ftpipe.data.tokenizer import any_of, leading_ids
+from ftpipe.exporters.format import ExportInputs, ExportRequest
 from ftpipe.exporters.gguf.families import Family, Unsupported, family_of
 from ftpipe.exporters.gguf.tokenizer_rules import Spacing, rules_of
-from ftpipe.exporters.settings import ExportSettings
 
 # Text on which tokenizers tend to differ.
 AWKWARD_TEXT = (
@@ -44,28 +43,15 @@ class Prompting:
         return self.lead + (text.removeprefix(self.tokenizer.bos_token) if self.adds_bos else text)
 
 
-def prompting_of(trained: ExportInputs) -> Prompting:
+def prompting_of(request: ExportRequest) -> Prompting:
     """Work out how llama.cpp must be prompted. Only the tokenizer's template adds the run's system prompt."""
-    tokenizer = load_saved_tokenizer(trained.tokenizer_folder, trained.trust_remote_code)
-    served = trained.served_template(tokenizer)
-    tokenizer.chat_template = trained.served_template(tokenizer, with_system=False)
-    renderer = Renderer(tokenizer, trained.template_date) if trained.is_chat else None
+    tokenizer, own, family = request.load_tokenizer(), request.prompt_format, family_of(request.base.config)
+    served = request.served_template(tokenizer)
+    tokenizer.chat_template = request.served_template(tokenizer, with_system=False)
+    renderer = Renderer(tokenizer, own.template_date) if own.is_chat else None
     tokenizer.chat_template = served
-    return prompting_for(tokenizer, renderer, _spacing(tokenizer, trained.settings), family_of(trained.base.config))
-
-
-def prompting_before_training(template: ChatTemplate) -> Prompting:
-    tokenizer = load_saved_tokenizer(template.tokenizer_folder, template.trust_remote_code)
-    renderer, family = Renderer(tokenizer, template.template_date), family_of(template.base.config)
-    return prompting_for(tokenizer, renderer, _spacing(tokenizer, template.settings), family)
-
-
-def _spacing(tokenizer: Any, settings: ExportSettings) -> Spacing:
     # A converter decides for itself about spaces.
-    return "never" if settings.converter else rules_of(tokenizer).spacing
-
-
-def prompting_for(tokenizer: Any, renderer: Renderer | None, spacing: Spacing, family: Family | None) -> Prompting:
+    spacing = "never" if request.settings.converter else rules_of(tokenizer).spacing
     adds_bos = leading_ids(tokenizer) == [tokenizer.bos_token_id]
     if renderer is None:
         return Prompting(tokenizer, None, adds_bos, spacing != "never", "", family)

@@ -12,7 +12,7 @@ from typing import Any
 from ftpipe.data.chat.template import ANSWER, QUESTION, SYSTEM
 from ftpipe.data.messages import MessageDict, Tools
 from ftpipe.exporters.checks import Check, NotRun, Reference, attempted
-from ftpipe.exporters.format import ChatTemplate, ExportInputs, Format
+from ftpipe.exporters.format import ExportInputs, ExportRequest, Format
 from ftpipe.exporters.gguf.export import GgufFormat, check_prompting
 from ftpipe.exporters.gguf.prompting import AWKWARD_TEXT, Prompting, conversation, prompting_of, stop_ids
 from ftpipe.exporters.ollama.modelfile import modelfile
@@ -55,20 +55,21 @@ class OllamaFormat(Format):
                 "the setting and register the Modelfile elsewhere."
             )
 
-    def preflight_template(self, template: ChatTemplate) -> None:
-        check_prompting(template, "Ollama", _check_template)
+    def preflight_template(self, request: ExportRequest) -> None:
+        check_prompting(request, "Ollama", _check_template)
 
     def size(self, parameters: int, settings: ExportSettings, precision: str) -> int:
         # The check gives Ollama a copy of the GGUF file.
         return GgufFormat().size(parameters, replace(settings, converter=None), precision)
 
     def spec(self, trained: ExportInputs) -> dict[str, Any]:
-        prompts = {"data.system": trained.system, "data.template_date": trained.template_date, "chat": trained.is_chat}
         # Its check loads the GGUF file.
-        return {**GgufFormat().spec(trained), **prompts, "Ollama's presence": bool(shutil.which("ollama"))}
+        return {**GgufFormat().spec(trained), "Ollama's presence": bool(shutil.which("ollama"))}
 
     def write(self, trained: ExportInputs, path: Path, reporter: Reporter) -> None:
-        write_text(path, modelfile(GgufFormat.path, prompting_of(trained), trained.system, stop_ids(trained)))
+        write_text(
+            path, modelfile(GgufFormat.path, prompting_of(trained), trained.prompt_format.system, stop_ids(trained))
+        )
 
     def check(self, trained: ExportInputs, path: Path, reference: Reference, reporter: Reporter) -> Check:
         return attempted(lambda: {"reason": check_modelfile(trained, path, reference.run_folder / GgufFormat.path)})
@@ -96,7 +97,7 @@ def check_modelfile(trained: ExportInputs, path: Path, gguf: Path) -> str:
     if not shutil.which("ollama"):
         raise NotRun("ollama is not on PATH")
     prompting = prompting_of(trained)
-    prompts = compare_prompts(prompting, trained.system, path, gguf)
+    prompts = compare_prompts(prompting, trained.prompt_format.system, path, gguf)
     said = f"Ollama loads it, and gives {count(prompts, 'prompt')} the text and the number of tokens that training did"
     if ignores_templates(prompting):
         limit = (

@@ -1,7 +1,6 @@
 """Qwen 3 MoE, Qwen 3.5 and Gemma 4, in the shapes in which they are published, in real llama.cpp and Ollama."""
 
 import subprocess
-from dataclasses import replace
 
 import gguf
 import pytest
@@ -12,7 +11,6 @@ from transformers import AutoConfig, AutoTokenizer, Qwen3_5Tokenizer
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from ftpipe import InputError
-from ftpipe.exporters.format import ChatTemplate
 from ftpipe.exporters.gguf.export import GgufFormat
 from ftpipe.exporters.gguf.llama_server import llama_server, probe_logits
 from ftpipe.exporters.ollama.export import OllamaFormat, check_modelfile, installed_version, private_ollama
@@ -31,6 +29,7 @@ from tests.exporters.gguf_support import (
     split,
     untrained,
 )
+from tests.exporters.measuring import with_format
 from tests.support import CHATML
 
 ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -100,17 +99,13 @@ def published(folder, name, tokenizer=None, **options):
     return model, untrained(folder / "model", stop=stop, **options)
 
 
-def before_training(trained):
-    return ChatTemplate(trained.base, False, trained.tokenizer_folder, trained.template_date, trained.settings)
-
-
 @needs_llama_cpp
 @pytest.mark.parametrize("name", MODELS)
 def test_llama_cpp_computes_the_logits_of_transformers(tmp_path, recorder, name):
     model, trained = published(tmp_path, name)
     GgufFormat().preflight(trained.base, trained.settings, False)
     GgufFormat().write(trained, tmp_path / "model.gguf", recorder)
-    expected = plain_log_probabilities(model, trained.probe)
+    expected = plain_log_probabilities(model, trained.prompt_format.probe)
     assert probe_logits(trained, tmp_path / "model.gguf") == pytest.approx(expected, abs=0.03)
 
 
@@ -123,7 +118,7 @@ def test_experts_are_quantized_and_routers_are_not(tmp_path, recorder, name, qua
     GgufFormat().write(trained, path := tmp_path / "model.gguf", recorder)
     kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
     assert kinds["blk.0.ffn_gate_inp.weight"] == "F32" and kinds["blk.0.ffn_down_exps.weight"].startswith("Q")
-    assert kl(plain_log_probabilities(model, trained.probe), probe_logits(trained, path)) < 0.03
+    assert kl(plain_log_probabilities(model, trained.prompt_format.probe), probe_logits(trained, path)) < 0.03
 
 
 @needs_llama_cpp
@@ -176,12 +171,12 @@ def test_gemma_4_gets_the_tokens_of_transformers(tmp_path, recorder, template, a
 )
 def test_ollama_computes_the_logits_of_transformers_from_a_conversation(tmp_path, recorder, name):
     model, trained = published(tmp_path, name, system=" Be brief.\n")
-    OllamaFormat().preflight_template(before_training(trained))
+    OllamaFormat().preflight_template(trained)
     GgufFormat().write(trained, tmp_path / "model.gguf", recorder)
     OllamaFormat().write(trained, tmp_path / "Modelfile", recorder)
-    tokenizer = AutoTokenizer.from_pretrained(trained.tokenizer_folder)
+    tokenizer = AutoTokenizer.from_pretrained(trained.prompt_format.tokenizer_folder)
     sent = [user(TEXTS[0]), {"role": "assistant", "content": TEXTS[1]}, user(TEXTS[2])]
-    system = {"role": "system", "content": trained.system}
+    system = {"role": "system", "content": trained.prompt_format.system}
     ids = tokenizer.apply_chat_template([system, *sent], add_generation_prompt=True)["input_ids"]
     if name.startswith("gemma4"):
         # Ollama's sliding window takes in one token more than transformers' and llama.cpp's.
@@ -204,9 +199,9 @@ def test_the_check_passes_on_gemma_4_or_an_old_ollama_is_refused(tmp_path, recor
     _, trained = published(tmp_path, "gemma4 with experts", tokenizer, system="Be brief.", is_chat=case != "raw text")
     if case == "large" and installed_version() < (0, 21):
         with pytest.raises(InputError, match=r"Update Ollama to 0.21.0 or later"):
-            OllamaFormat().preflight_template(before_training(trained))
+            OllamaFormat().preflight_template(trained)
         return
-    trained = replace(trained, template_args={"enable_thinking": True} if case == "thinking" else {})
+    trained = with_format(trained, template_args={"enable_thinking": True} if case == "thinking" else {})
     GgufFormat().write(trained, tmp_path / "model.gguf", recorder)
     OllamaFormat().write(trained, tmp_path / "Modelfile", recorder)
     assert "Ollama loads it" in check_modelfile(trained, tmp_path / "Modelfile", tmp_path / "model.gguf")
@@ -220,9 +215,9 @@ def test_a_system_prompt_that_a_modelfile_cannot_hold_is_refused(tmp_path, recor
 
 def test_ollama_refuses_gemma_4_with_another_template_before_training(tmp_path):
     _, trained = published(tmp_path, "gemma4 with experts", gemma4_tokenizer(CHATML))
-    GgufFormat().preflight_template(before_training(trained))
+    GgufFormat().preflight_template(trained)
     with pytest.raises(InputError, match=r"every gemma4 model in its own way.*export.formats=\[gguf\]"):
-        OllamaFormat().preflight_template(before_training(trained))
+        OllamaFormat().preflight_template(trained)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Each family and each kind of tokenizer, as real llama.cpp reads it, against transformers."""
 
-from dataclasses import replace
-
 import gguf
 import pytest
 from tokenizers import normalizers, pre_tokenizers
@@ -25,6 +23,7 @@ from tests.exporters.gguf_support import (
     split,
     untrained,
 )
+from tests.exporters.measuring import with_format
 from tests.support import CHATML
 
 pytestmark = needs_llama_cpp
@@ -85,7 +84,7 @@ def test_llama_cpp_computes_the_logits_of_transformers(tmp_path, recorder, name)
     trained = untrained(tmp_path / "model")
     GgufFormat().preflight(trained.base, trained.settings, False)
     GgufFormat().write(trained, tmp_path / "model.gguf", recorder)
-    expected = plain_log_probabilities(model, trained.probe)
+    expected = plain_log_probabilities(model, trained.prompt_format.probe)
     assert probe_logits(trained, tmp_path / "model.gguf") == pytest.approx(expected, abs=0.03)
 
 
@@ -117,7 +116,7 @@ def test_the_check_fails_where_llama_cpp_makes_other_tokens(tmp_path, recorder):
     GgufFormat().write(trained, tmp_path / "model.gguf", recorder)
     TOKENIZERS["smollm"]().save_pretrained(tmp_path / "other")
     with pytest.raises(FtpipeError, match="cuts a prompt into other tokens than training did"):
-        probe_logits(replace(trained, tokenizer_folder=tmp_path / "other"), tmp_path / "model.gguf")
+        probe_logits(with_format(trained, tokenizer_folder=tmp_path / "other"), tmp_path / "model.gguf")
 
 
 def test_the_check_reports_a_file_that_llama_cpp_cannot_load(tmp_path, recorder):
@@ -140,7 +139,7 @@ def test_coarser_quantizations_are_smaller_and_further_from_the_model(tmp_path, 
         assert list(path.parent.iterdir()) == [path]
         kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
         assert (kinds["blk.0.attn_q.weight"], kinds["output_norm.weight"]) == (kind, "F32")
-        distances.append(kl(plain_log_probabilities(model, trained.probe), probe_logits(trained, path)))
+        distances.append(kl(plain_log_probabilities(model, trained.prompt_format.probe), probe_logits(trained, path)))
         lengths.append(path.stat().st_size)
         assert lengths[-1] < GgufFormat().size(model.num_parameters(), trained.settings, "fp32")
     assert max(distances[:2]) < distances[2] < distances[3] < 0.05
