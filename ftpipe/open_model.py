@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ftpipe.backends.support import check_images_supported
 from ftpipe.config.compose import compose_for_inference
 from ftpipe.config.overrides import key_of, literal
 from ftpipe.config.saved import saved_layer
@@ -72,13 +71,10 @@ class OpenModel:
     checkpoint: Path | None = None
 
     @contextmanager
-    def loaded(self, longest: int = 0, *, has_images: bool = False) -> Iterator[LoadedModel]:
-        """Yield the model, ready to score rows of this length and kind. Prompts to answer need neither argument."""
-        context, own = self.context, self.prompt_format
-        if has_images:
-            check_images_supported(context.device, context.config.device, context.config.engine)
-        spec = ModelSpec.of_run(context, replace(own, longest=max(own.longest, longest), has_images=has_images))
-        with worker_group(context, None) as workers, closing(LoadedModel(spec, workers)) as model:
+    def loaded(self, longest: int = 0, formats: Sequence[PromptFormat] = ()) -> Iterator[LoadedModel]:
+        """Yield the model, ready to score rows of this length from these formats. Generating needs neither argument."""
+        spec = ModelSpec.of_run(self.context, self.prompt_format).for_rows(longest, formats)
+        with worker_group(self.context, None) as workers, closing(LoadedModel(spec, workers)) as model:
             yield model.at(self.checkpoint)
 
     def known_labels(self) -> list[str]:
@@ -116,7 +112,7 @@ class OpenRun(OpenModel):
         self._check_same_four_bits()
         check_exports(context, folder.path)
         check_template(context, self.prompt_format)
-        with self.loaded(has_images=self.prompt_format.has_images) as model:
+        with self.loaded(formats=[self.prompt_format]) as model:
             probed = probe_checkpoint(model, base_logits(model))
         with folder.working(), closing(Monitor(context, self.folder)):
             exported = export(context, self.prompt_format, probed, self.folder, apart)
@@ -171,8 +167,7 @@ def open_model(
         config = replace(config, method=FROZEN)
     with command_scope(config, Path.cwd()):
         context = _checked_context(config, Display(config.log_level))
-        images = context.data.image_setup(keeps_copies=False)
-        prompt_format = PromptFormat.from_model(context.model, config.model, config.data, images)
+        prompt_format = context.data.configured(PromptFormat.from_model(context.model, config.model, config.data))
     with command_scope(config, Path.cwd()) if is_scoped else nullcontext():
         yield OpenModel(name=name, context=context, prompt_format=prompt_format, typed=typed)
 
@@ -244,12 +239,11 @@ def _open_checkpoint(run: Run, checkpoint: Path, config: Config, reporter: Repor
         raise InputError(
             f"The checkpoint {checkpoint} is damaged ({damage}). Run the run's command again to repair it."
         )
-    images = context.data.image_setup(keeps_copies=False)
     return OpenRun(
         name=str(run.path),
         run=run,
         checkpoint=with_joined_weights(checkpoint, context.store),
-        prompt_format=run.prompt_format.with_settings(config.model, config.data, images, context.store),
+        prompt_format=context.data.configured(run.prompt_format),
         folder=RunWriter(run.path, context.store.digests, reporter, run.record),
         context=with_parent_merged(context),
     )

@@ -67,7 +67,7 @@ def window_to_cover(config: Any, longest: int) -> int:
     return max((window for window in windows if isinstance(window, int) and window < longest), default=0)
 
 
-def probe_rows(tokens: Ids, window: int, images: Sequence[TokenSequence] = ()) -> Row:
+def probe_rows(tokens: Ids, window: int, span_rows: Sequence[TokenSequence] = ()) -> Row:
     """Build the self-check's rows from real tokens: three with nested shared prefixes, and one longer than `window`."""
     pool = np.resize(tokens, window + max(window // 8, 48))
     prefix, branch = pool[: MIN_SHARED_TOKENS + 1], pool[10 : 10 + MIN_SHARED_TOKENS]
@@ -81,18 +81,11 @@ def probe_rows(tokens: Ids, window: int, images: Sequence[TokenSequence] = ()) -
     if window:
         long = pool[::-1]
         probe.append(TokenSequence(long, np.arange(len(long)) >= len(long) - 16))
-    if images:
-        # Two questions on one image, and a row that parts from them at its image.
-        asked = (images[0], pool[19:31]), (images[0], pool[32:44]), (images[1], pool[19:31])
-        probe += [with_image(prefix, *each) for each in asked]
+    if span_rows:
+        # Two questions after one span, and a row that parts from them at its span.
+        asked = (span_rows[0], pool[19:31]), (span_rows[0], pool[32:44]), (span_rows[1], pool[19:31])
+        probe += [row.between(prefix, question) for row, question in asked]
     return probe
-
-
-def with_image(before: Ids, image: TokenSequence, after: Ids) -> TokenSequence:
-    """Return the sequence `before` + image tokens + `after`, with the loss on `after` only."""
-    ids = np.concatenate([before, image.ids, after])
-    spans = tuple(each.moved(len(before)) for each in image.spans)
-    return TokenSequence(ids, np.arange(len(ids)) > len(ids) - len(after), spans=spans)
 
 
 def probe_plan(probe: Row, execution: ExecutionOptions, objective: Objective) -> StepPlan:

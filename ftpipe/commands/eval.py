@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ftpipe.config.overrides import key_of, literal
 from ftpipe.config.recipe_limits import as_typed
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.rows.detection import SPECIAL_KINDS
 from ftpipe.inference.evaluation import Evaluation, evaluate, record_scores
 from ftpipe.needs import ObjectiveRuntime, handlers_of
@@ -64,7 +65,7 @@ def evaluate_named(
 def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card: bool = False) -> Comparison:
     """Evaluate the base and the tuned model, and store the result in the run. `scorer` replaces eval.score."""
     settings, objective = model.context.config.eval, model.context.config.objective.build()
-    data, has_images = _eval_data(model)
+    data, rows_format = _eval_data(model)
     scorer, scoring = scorer or model.context.scorer, None
     if settings.is_on:
         # The training rows are searched for labels only if the scorer cannot do without.
@@ -75,7 +76,7 @@ def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card
 
     longest = longest_sequence(objective, data.rows, model.context.max_length)
     with (
-        model.loaded(longest, has_images=has_images or model.prompt_format.has_images) as loaded,
+        model.loaded(longest, [rows_format, model.prompt_format]) as loaded,
         closing(ObjectiveRuntime(model.context, loaded.at(None))) as runtime,
     ):
         rows = runtime.eval_rows(data.rows, data.key) if has_loss else None
@@ -158,8 +159,8 @@ def _names_data(typed: Collection[str]) -> bool:
     return "data" in typed or "data.path" in typed
 
 
-def _eval_data(model: OpenModel) -> tuple[EvalData, bool]:
-    """Return the rows that data.path names, or else the held-out ones, and whether they have images."""
+def _eval_data(model: OpenModel) -> tuple[EvalData, PromptFormat]:
+    """Return the rows that data.path names, or else the held-out ones, and the format they were tokenized in."""
     on_other_data = _names_data(model.typed)
     request = _request_for_other_rows(model) if on_other_data else _request_for_held_out_rows(model)
     prepared = prepare(request)
@@ -177,15 +178,12 @@ def _eval_data(model: OpenModel) -> tuple[EvalData, bool]:
         data = EvalData(
             model.context, request, prepared, model.prompt_format, bounded.train, rows, key, are_the_first, name
         )
-        return data, tokenized.tokens.has_images
+        return data, tokenized.tokens
     if not (held_out := EvalData.held_out(model.context, request, prepared, bounded, tokenized)):
         raise InputError(f"{model.name} held no rows out. Name some to evaluate on with data.path=.")
-    earlier = model.run.record.get("rows_with_images", {}) if model.run else {}
-    if "evaluation" in earlier and earlier["evaluation"] != tokenized.contents.get("evaluation"):
-        raise InputError(
-            "A held-out image has changed since the run. Restore it, or name rows to evaluate on with data.path=."
-        )
-    return replace(held_out, prompt_format=model.prompt_format), tokenized.tokens.has_images
+    if model.run:
+        tokenized.check_held_out_unchanged(model.run.record)
+    return replace(held_out, prompt_format=model.prompt_format), tokenized.tokens
 
 
 def _request_for_held_out_rows(model: OpenModel) -> DataRequest:

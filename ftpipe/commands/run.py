@@ -20,11 +20,10 @@ from ftpipe.reports.summary import summary
 from ftpipe.runs.context import Context, command_scope
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import SWEEP
-from ftpipe.stages.bound import bound
 from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.prepare import prepare, without_idle_settings
 from ftpipe.stages.runner import RunOptions, folder_for, run_stages
-from ftpipe.stages.tokenize import retire_edited_images
+from ftpipe.stages.tokenize import refresh_keys
 from ftpipe.stages.train import Pause, train_task
 from ftpipe.training.loop import OnStep
 
@@ -141,8 +140,7 @@ def resolve_chain(composed: Composed) -> Iterator[tuple[Composed, bool]]:
 def _trained_folder(composed: Composed) -> Path | None:
     """Return the run's folder if it is trained, without running anything."""
     context = without_idle_settings(Context(composed.config, Display("error"), is_dry_run=True), composed.inherited)
-    if context.processor:
-        retire_edited_images(context.data, bound(context.data, prepare(context.data)))
+    refresh_keys(context.data)
     key, folder = train_task(context).key, folder_for(context, options_for(composed))
     record = Run(folder).record
     return folder if record.get("train_key") == key and "training" in record else None

@@ -20,6 +20,7 @@ from ftpipe.data.sequences import ImageSpan, Spans
 from ftpipe.models.image_processor import Processor, ProcessorFiles
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import replacing
+from ftpipe.pipeline.store import Store
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -188,6 +189,11 @@ class ImageSetup:
     folder: Path | None = None
     # Whether a span refers to such a copy. Otherwise it holds its image's bytes.
     keeps_copies: bool = False
+
+    @classmethod
+    def of(cls, processor: ProcessorFiles | None, store: Store, *, may_fetch: bool) -> "ImageSetup":
+        # All data shares one folder, so that no image is copied twice.
+        return cls(processor, may_fetch, store.open_folder("images", "by content")) if processor else cls()
 
     def read(self, reference: str, data_folder: str) -> bytes:
         """Return the bytes that a path, a data URL or a web address refers to. An address is fetched only once."""

@@ -12,7 +12,7 @@ from typing import Any
 from ftpipe.data.chat.replies import Reply, ReplyFormat
 from ftpipe.data.chat.template import ASKED
 from ftpipe.data.chat.turns import ChatFormat
-from ftpipe.data.images import ImageSetup
+from ftpipe.data.images import ImageSetup, thumbnails
 from ftpipe.data.messages import Conversation, Message, images_in
 from ftpipe.data.probe import ProbeRow
 from ftpipe.data.rows.records import MAX_ROW_BYTES, RowError, parse_record
@@ -95,9 +95,7 @@ class PromptFormat:
         )
 
     @classmethod
-    def from_model(
-        cls, files: ModelFiles, model: ModelSettings, data: DataSettings, images: ImageSetup
-    ) -> "PromptFormat":
+    def from_model(cls, files: ModelFiles, model: ModelSettings, data: DataSettings) -> "PromptFormat":
         """Return the format of a model that is no run's. Without a chat template, it continues raw text."""
         template = chosen_template(model.chat_template)
 
@@ -118,21 +116,10 @@ class PromptFormat:
             tokenizer_folder=entry.folder / "tokenizer",
             **{name: entry.result[name] for name in ("stop_token_ids", "chat_token_ids", "is_chat")},
             system=data.system,
+            template_args=data.template_args or {},
+            template_date=data.template_date,
             longest=data.max_length or min(DEFAULT_MAX_LENGTH, files.context_length or DEFAULT_MAX_LENGTH),
             probe=[ProbeRow(entry.result["probe"], [0])],
-        ).with_settings(model, data, images, files.store)
-
-    def with_settings(
-        self, model: ModelSettings, data: DataSettings, images: ImageSetup, store: Store
-    ) -> "PromptFormat":
-        """Add what a command's settings decide. Its template variables are laid over the run's."""
-        return replace(
-            self,
-            template_args=self.template_args | (data.template_args or {}),
-            template_date=data.template_date,
-            trust_remote_code=model.trust_remote_code,
-            images=images,
-            store=store,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -201,13 +188,13 @@ class PromptFormat:
         written, has_ended = self._without_stop(token_ids)
         return written if has_ended else written + "…"
 
-    def decode_question(self, prompt: Prompt) -> str:
-        """Decode a prompt's last message: the text between the template's last special tokens."""
+    def shown(self, prompt: Prompt) -> dict[str, Any]:
+        """Return a prompt's fields for a report: the last text between special tokens, and any thumbnails."""
         special = [number for number, token in self._decoder.get_added_tokens_decoder().items() if token.special]
         markers = {*self.chat_token_ids, *special}
         runs = [list(run) for is_marker, run in groupby(prompt.ids, markers.__contains__) if not is_marker]
         texts = [_EMPTY_THOUGHT.sub("", _ROLE_LINE.sub("", self.decode(run))).strip() for run in runs]
-        return next((text for text in reversed(texts) if text), "")
+        return {"prompt": next((text for text in reversed(texts) if text), ""), **thumbnails(prompt.spans)}
 
     def token_names(self, token_ids: Sequence[int]) -> list[str]:
         return [self._decoder.id_to_token(token) or "" for token in token_ids]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.data.chat.replies import Reply
+from ftpipe.data.images import thumbnails
 from ftpipe.data.messages import Conversation, MessageDict
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.rows.records import Record, RowError, RowFilter, parse_record, printable_columns
@@ -32,6 +33,10 @@ class Question:
     @property
     def asked(self) -> str:
         return self.given if isinstance(self.given, str) else self.given[-1]["content"]
+
+    def shown(self) -> dict[str, Any]:
+        """Return the fields that show the question in a report: its text as `prompt`, and any thumbnails."""
+        return {"prompt": self.asked, **thumbnails(self.prompt.spans)}
 
     @classmethod
     def of(cls, sequence: TokenSequence, prompt_format: PromptFormat) -> "Question":

@@ -119,6 +119,11 @@ class TokenSequence:
             is_kept[span.start + 1 : span.stop] = False
         return TokenSequence(self.ids[is_kept], self.loss_mask[is_kept])
 
+    def between(self, before: ArrayLike, after: ArrayLike) -> "TokenSequence":
+        """Return these tokens and their spans between two runs of tokens, with the loss on `after` only."""
+        ids, spans = np.concatenate([before, self.ids, after]), (span.moved(np.size(before)) for span in self.spans)
+        return TokenSequence(ids, np.arange(len(ids)) > len(ids) - np.size(after), spans=tuple(spans))
+
     def answered(self, answer: ArrayLike) -> "TokenSequence":
         """Return this sequence's prompt, followed by the tokens of `answer` as its labels."""
         ids = np.concatenate([self.ids[: self.prompt_length], np.asarray(answer, self.ids.dtype)])

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.backends.support import check_images_supported
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.inference.block_cache import BlockSize, CachedRows
@@ -138,9 +137,9 @@ class LoadedModel:
         self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance = lambda _: None
     ) -> list[Completion]:
         """Generate without the cache, reporting each new token. Out of memory, it tries fewer answers at a time."""
-        spec, loader, has_images = self.spec, self.loader, any(each.spans for each in prompts)
-        if has_images:
-            check_images_supported(spec.device, spec.settings, spec.engine)
+        spec, loader, has_spans = self.spec, self.loader, any(each.spans for each in prompts)
+        if has_spans:
+            spec.check_takes_spans()
         backend, longest = self.backend, max(map(len, prompts))
 
         def report(advance: Advance) -> None:
@@ -149,7 +148,7 @@ class LoadedModel:
 
         while True:
             try:
-                reason = backend.check_generation(longest + sampling.longest, has_images)
+                reason = backend.check_generation(longest + sampling.longest, has_spans)
                 if reason and reason not in loader.printed_reasons:
                     loader.printed_reasons.add(reason)
                     spec.reporter.info(f"  This model answers in plain batches, which is slower: {reason}.")
@@ -233,6 +232,6 @@ def _digest(sequences: Iterable[TokenSequence]) -> str:
     """Hash a row's tokens, loss masks and images."""
     digest = hashlib.blake2b(digest_size=12)
     for each in sequences:
-        images = [(image.start, image.digest) for image in each.spans]
-        digest.update(repr((len(each), images)).encode() + each.ids.tobytes() + each.loss_mask.tobytes())
+        spans = [(span.start, span.digest) for span in each.spans]
+        digest.update(repr((len(each), spans)).encode() + each.ids.tobytes() + each.loss_mask.tobytes())
     return digest.hexdigest()

@@ -1,6 +1,6 @@
 """Loading a model onto its device, checking its arithmetic there, and swapping checkpoints into it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -11,7 +11,7 @@ import numpy as np
 from ftpipe.backends.job import Job, may_offload_activations
 from ftpipe.backends.self_check import SELF_CHECK_VERSION, is_cacheable
 from ftpipe.backends.settings import EngineSettings
-from ftpipe.backends.support import FRAMEWORKS
+from ftpipe.backends.support import FRAMEWORKS, check_images_supported
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.driver import RemoteBackend
 from ftpipe.distributed.rpc import WorkerGroup
@@ -88,6 +88,17 @@ class ModelSpec:
             max_pixels=config.data.max_pixels,
             training=training,
         )
+
+    def for_rows(self, longest: int, formats: Sequence[PromptFormat]) -> "ModelSpec":
+        """Return the spec for scoring rows of up to `longest` tokens, which were tokenized in any of these formats."""
+        own, has_images = self.prompt_format, any(each.has_images for each in formats)
+        if has_images:
+            self.check_takes_spans()
+        return replace(self, prompt_format=replace(own, longest=max(own.longest, longest), has_images=has_images))
+
+    def check_takes_spans(self) -> None:
+        """Refuse a device or an engine that runs text only."""
+        check_images_supported(self.device, self.settings, self.engine)
 
     @property
     def processor(self) -> ProcessorFiles | None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from ftpipe.data.images import ImageSetup
+from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.rows.detection import SPECIAL_KINDS
 from ftpipe.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from ftpipe.data.sources.source import Source, locate_evaluation_data, locate_training_data
@@ -93,14 +94,19 @@ class DataRequest:
         return ProcessorFiles.of(self.model, self.data.max_pixels, self.model_settings.trust_remote_code)
 
     @cached_property
-    def image_copies(self) -> Path:
-        """Return the cache's folder of images. All data shares it, so that no image is copied twice."""
-        return self.data_store.open_folder("images", "by content")
+    def images(self) -> ImageSetup:
+        return ImageSetup.of(self.processor, self.data_store, may_fetch=self.data.fetch_images)
 
-    def image_setup(self, *, keeps_copies: bool) -> ImageSetup:
-        if not self.processor:
-            return ImageSetup()
-        return ImageSetup(self.processor, self.data.fetch_images, self.image_copies, keeps_copies)
+    def configured(self, prompt_format: PromptFormat) -> PromptFormat:
+        """Add this request's settings to a prompt format. Its template variables are laid over the format's."""
+        return replace(
+            prompt_format,
+            template_args=prompt_format.template_args | (self.data.template_args or {}),
+            template_date=self.data.template_date,
+            trust_remote_code=self.model_settings.trust_remote_code,
+            images=self.images,
+            store=self.store,
+        )
 
     def _with_row_kind(self, sources: list[Source]) -> list[Source]:
         kind = self.objective.build().row_kind

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from ftpipe.data.images import thumbnails
 from ftpipe.pipeline.reporting import shortened
 from ftpipe.scorers.base import Answered, Scores
 
@@ -80,12 +79,12 @@ def worst_mistakes(answers: Sequence[Answered], scores: Scores) -> list[dict[str
     wrong = [pair for pair in known if pair[0] < max(best, 1)]
     return [
         {
+            **each.question.shown(),
             "prompt": shortened(each.question.asked),
             "reference": shortened(each.question.reference.text),
             "answer": shortened(each.reply.shown),
             "score": score,
             "probability": math.exp(each.log_prob),
-            **thumbnails(each.question.prompt.spans),
         }
         for score, each in sorted(wrong, key=lambda pair: (pair[0], -pair[1].log_prob))[:_SHOWN]
     ]

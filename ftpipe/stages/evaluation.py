@@ -7,7 +7,6 @@ from functools import cached_property
 from itertools import groupby, islice
 from typing import Any
 
-from ftpipe.data.images import thumbnails
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.questions import LONGEST_LABEL, MOST_LABELS, Question, QuestionReader, count_labels, rows_of
 from ftpipe.data.rows.records import RowFilter, as_text
@@ -132,7 +131,7 @@ class EvalData:
 
     def _questions(self, *, prefers_calls: bool) -> list[Question]:
         def build(work: Work) -> dict[str, Any]:
-            encoder = load_encoder(self.request, self.prepared, keeps_images=True)[0].for_evaluation()
+            encoder = load_encoder(self.request, self.prepared, keeps_copies=True)[0].for_evaluation()
             reader = QuestionReader(encoder, self._format, prefers_calls)
             found = islice((each for row in rows_of(self.feed) for each in reader.questions(row)), len(self.rows))
             with (work.folder / _FILE).open("w", encoding="utf-8") as file:
@@ -143,7 +142,7 @@ class EvalData:
         task = Task("questions", VERSION, spec, {"rows": self.key, "stops": self.prompt_format.stop_token_ids})
         entry = self.request.data_store.get_or_build(task, build)
         lines = (entry.folder / _FILE).read_bytes().splitlines()
-        return [Question.from_json(json.loads(line), self.request.image_copies) for line in lines]
+        return [Question.from_json(json.loads(line), self.request.images.folder) for line in lines]
 
     def _label_tokens(self, labels: list[str]) -> tuple[tuple[int, ...], ...]:
         found = self.request.data_store.memoize(
@@ -218,17 +217,13 @@ class HeldOut:
         rows, objective = self._tokenized.evaluation, self._runtime.objective
         how_many = min(self._runtime.context.config.train.show_answers, len(rows or ()))
         if self._scoring or not (rows and how_many):
-            return [
-                {"prompt": each.question.asked, "answer": each.reply.shown, **thumbnails(each.question.prompt.spans)}
-                for each in evaluation.answers[:how_many]
-            ]
+            return [{**each.question.shown(), "answer": each.reply.shown} for each in evaluation.answers[:how_many]]
 
         def build(_: Work) -> dict[str, Any]:
             prompts, limit = sample_prompts([rows.row(at) for at in range(how_many)], objective)
             own, answers = model.spec.prompt_format, []
             for prompt, (tokens, _log_probs) in zip(prompts, model.generate(prompts, Sampling(limit)), strict=True):
-                texts = {"prompt": own.decode_question(prompt), "answer": own.decode_answer(tokens)}
-                answers.append(texts | thumbnails(prompt.spans))
+                answers.append({**own.shown(prompt), "answer": own.decode_answer(tokens)})
             return {"answers": answers}
 
         # The texts are cached too, so that a cached run loads no tokenizer.
@@ -260,7 +255,6 @@ class HeldOut:
 def paired_answers(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Return the field `answers` of run.json: each sample prompt with both models' answers."""
     return [
-        {"prompt": old["prompt"], "before": old["answer"], "after": new["answer"]}
-        | ({"images": old["images"]} if "images" in old else {})
+        {name: old[name] for name in old if name != "answer"} | {"before": old["answer"], "after": new["answer"]}
         for old, new in zip(before, after, strict=True)
     ]

@@ -1,20 +1,22 @@
 """Tokenize: apply the chat template to the rows that training will reach, label them, and count the dropped ones."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.probe import PROBE_IMAGES, probe_of
+from ftpipe.data.probe import probe_of, save_probe_images
 from ftpipe.data.prompt_format import PromptFormat, common_system
 from ftpipe.data.sources.source import Feed, FirstRows
 from ftpipe.data.tokens.encoder import Encoder, open_encoder
-from ftpipe.data.tokens.image_edits import has_other_images, holds_images, retire_shards, successor
+from ftpipe.data.tokens.image_edits import retire_edited_shards, successor
 from ftpipe.data.tokens.row_reports import check_new_leftovers, nothing_usable, report, summarize
 from ftpipe.data.tokens.shard_writer import ShardWriter
 from ftpipe.data.tokens.shards import ShardRows, is_intact
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.files import clone, files_under, replacing, undo_newline_translation
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import files_under, replacing, undo_newline_translation
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import CacheState, Entry, Store, Task, Work
 from ftpipe.pipeline.versions import version_of
@@ -45,6 +47,14 @@ class Tokenized:
     epoch_rows: float
     # How many source rows were read, if these are only a sample of the run's rows.
     sampled_rows: int | None = None
+
+    def check_held_out_unchanged(self, record: Mapping[str, Any]) -> None:
+        """Refuse held-out rows whose images differ from those that a run's record was made with."""
+        earlier = record.get("rows_with_images", {}).get("evaluation")
+        if earlier and earlier != self.contents.get("evaluation"):
+            raise InputError(
+                "A held-out image has changed since the run. Restore it, or name rows to evaluate on with data.path=."
+            )
 
 
 def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Tokenized:
@@ -77,7 +87,7 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
         probe=probe_of(rows["train"], result.get("first_with_images"), reached),
         has_images=any("content" in result[split] for split in feeds),
         has_tools_as_text=bool(counts["tools_as_text"]),
-    ).with_settings(request.model_settings, data, request.image_setup(keeps_copies=False), request.store)
+    )
     available, is_bounded = bounded.train.length, len(rows["train"]) == bounded.target
     return Tokenized(
         entry=entry,
@@ -85,7 +95,7 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
         train=rows["train"],
         evaluation=rows.get("evaluation") or None,
         evaluation_key=evaluation_key(request),
-        tokens=tokens,
+        tokens=request.configured(tokens),
         contents={split: result[split]["content"] for split in feeds if "content" in result[split]},
         counts={**counts, "evaluation": result.get("evaluation", {}).get("counts")},
         epoch_rows=available * counts["usable"] / counts["read"] if available and is_bounded else len(rows["train"]),
@@ -98,7 +108,7 @@ def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Wor
     # Shards alone do not show an interruption, since a shorter run leaves some too.
     started = work.folder / "started"
     was_interrupted = started.exists()
-    encoder, is_foreign = load_encoder(request, prepared, keeps_images=True)
+    encoder, is_foreign = load_encoder(request, prepared, keeps_copies=True)
     started.touch()
     result: dict[str, Any] = {"template_is_foreign": is_foreign, "system": common_system(bounded.train, bounded.target)}
     for split, (feed, target) in _feeds(bounded).items():
@@ -120,9 +130,7 @@ def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Wor
     if prepared.trains_on_chat and not result["spelt_terminator"]:
         encoder.tokenizer.eos_token = encoder.chat.terminators[0]
     if "content" in result["train"]:
-        result["first_with_images"] = next(at for at in range(len(rows)) if any(each.spans for each in rows.row(at)))
-        for span in (each for row in probe_of(rows, result["first_with_images"]) for each in row.spans):
-            clone(request.image_copies / span.digest, work.folder / PROBE_IMAGES / span.digest)
+        result["first_with_images"] = save_probe_images(rows, work.folder)
     with replacing(work.folder / "tokenizer") as scratch:
         if request.processor and any("content" in result[split] for split in _feeds(bounded)):
             request.processor.save(scratch)
@@ -216,17 +224,16 @@ def _has_intact_shards(request: DataRequest, result: dict[str, Any]) -> bool:
 
 def retire_edited_images(request: DataRequest, bounded: Bounded) -> None:
     """Give rows a new key if one of their images has changed since they were tokenized."""
-    store = request.data_store
+    store, keys = request.data_store, _original_keys(request)
     for split, (feed, target) in _feeds(bounded).items():
-        if not (request.processor and holds_images(_shard_folders(request)[split], store)):
-            continue
-        # After `cache gc`, the folder that takes a retired one's place can be one from an earlier edit.
-        while True:
-            folder = _shard_folders(request)[split]
-            with store.lock(folder.name, "the same rows"), request.reporter.progress("looking for edited images"):
-                if not has_other_images(folder, feed, target, request.image_copies, request.data, store):
-                    break
-                retire_shards(folder)
+        original = store.root / "shards" / keys[split]
+        retire_edited_shards(original, feed, target, request.images, request.data, store, request.reporter)
+
+
+def refresh_keys(request: DataRequest) -> None:
+    """Make `rows_key` reflect any edited image. For a model that reads text only, no row is read."""
+    if request.processor:
+        retire_edited_images(request, bound.bound(request, prepare.prepare(request)))
 
 
 def _feeds(bounded: Bounded) -> dict[str, tuple[Feed, int | None]]:
@@ -235,13 +242,13 @@ def _feeds(bounded: Bounded) -> dict[str, tuple[Feed, int | None]]:
     return {"train": (bounded.train, bounded.target), **evaluation}
 
 
-def load_encoder(request: DataRequest, prepared: Prepared, *, keeps_images: bool = False) -> tuple[Encoder, bool]:
+def load_encoder(request: DataRequest, prepared: Prepared, *, keeps_copies: bool = False) -> tuple[Encoder, bool]:
     """Return the encoder, and whether its template or special tokens differ from the model's own."""
-    model, data, images = request.model_settings, request.data, request.image_setup(keeps_copies=keeps_images)
+    model, data, images = request.model_settings, request.data, replace(request.images, keeps_copies=keeps_copies)
     limit, has_chat = request.max_length, prepared.needs_template
     return open_encoder(request.model, model, request.chat_template, data, limit, has_chat, images)
 
 
 def _rows(request: DataRequest, folder: Path, written: dict[str, Any]) -> ShardRows:
-    images = request.image_copies if request.processor else None
+    images = request.images.folder
     return ShardRows(folder, written["shards"], written["counts"]["longest"], images)

@@ -123,7 +123,7 @@ class Backend(Saver, Protocol):
     ) -> dict[int, Predictions]:
         """Return each one-sequence example's per-token predictions. `of_reference` uses the untrained weights."""
 
-    def check_generation(self, longest: int, has_images: bool = False) -> str:
+    def check_generation(self, longest: int, has_spans: bool = False) -> str:
         """Return why the fast generation path fails for sequences up to this length, or an empty string if it works."""
 
     def generate(

@@ -34,7 +34,7 @@ class Segment:
     children: list["Segment"] = field(default_factory=list)
     # How many sequences these tokens stand for.
     sequences: int = 0
-    # Its images, by their offsets in `tokens`. Rows part before an image or after it, so none is cut.
+    # Its spans, by their offsets in `tokens`. Rows part before a span or after it, so none is cut.
     spans: Spans = ()
 
     @cached_property

@@ -107,7 +107,7 @@ class MlxBackend:
         with self.model.parameters.replaced(self._starting_weights if of_reference else {}):
             return self._catching_oom(lambda: micro_batches.predictions(self.model, plan, top_k, on_progress))
 
-    def check_generation(self, longest: int, has_images: bool = False) -> str:
+    def check_generation(self, longest: int, has_spans: bool = False) -> str:
         # Only architectures whose generation the tests compare with transformers' are accepted.
         return ""
 

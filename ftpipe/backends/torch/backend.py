@@ -182,18 +182,18 @@ class TorchBackend:
             self._loss_model.reader = None
         return {at: each for own in self._all_gather(reader.found) for at, each in own.items()}
 
-    def check_generation(self, longest: int, has_images: bool = False) -> str:
-        if has_images:
+    def check_generation(self, longest: int, has_spans: bool = False) -> str:
+        if has_spans:
             self._try_images()
-        return self._catching_oom(lambda: self._generator.strategy_for(longest, has_images))[1]
+        return self._catching_oom(lambda: self._generator.strategy_for(longest, has_spans))[1]
 
     def generate(
         self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance
     ) -> list[Completion]:
         shares = shares_of(prompts, self._ranks.size if self._ranks else 1)
         own_prompts, own_seeds = [prompts[at] for at in shares[self._rank]], [seeds[at] for at in shares[self._rank]]
-        longest, has_images = max(map(len, prompts)) + sampling.longest, any(each.spans for each in prompts)
-        way, _ = self._catching_oom(lambda: self._generator.strategy_for(longest, has_images))
+        longest, has_spans = max(map(len, prompts)) + sampling.longest, any(each.spans for each in prompts)
+        way, _ = self._catching_oom(lambda: self._generator.strategy_for(longest, has_spans))
 
         def report(advance: Advance) -> None:
             on_advance(advance._replace(finished=advance.finished * len(prompts) // len(own_prompts)))

@@ -60,7 +60,7 @@ class PackedLayout:
     predicting: Tensor | None = None
     # The own segments' tokens. Not the Segments themselves, whose cyclic links FSDP would follow forever.
     contents: Sequence[Content] = ()
-    # By a segment's number, how far images have moved the rotary position that follows it from its place in the row.
+    # By a segment's number, how far spans have moved the rotary position that follows it from its place in the row.
     shifts: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     # For each own segment, the runs of tokens that attend to each other in both directions.
     two_way: list[Runs] = field(default_factory=list)

@@ -27,7 +27,6 @@ from ftpipe.backends.self_check import (
     is_close,
     probe_plan,
     probe_rows,
-    with_image,
 )
 from ftpipe.backends.torch.devices.base import is_out_of_memory
 from ftpipe.backends.torch.engines.base import Engine
@@ -223,7 +222,7 @@ def check_causal(logits: Callable[[Sequence[int], Sequence[int]], Floats], job: 
 def check_images(model: LossModel, run_plain: Callable[[Callable[[], Tensor]], Tensor], job: Job) -> None:
     """Refuse a vision model that gives different logits for precomputed image features than for the image's pixels."""
     tokens = np.resize(job.sample_tokens, _SHARED)
-    prompt = with_image(tokens, model.images.pixels.probes[0], tokens).as_prompt()
+    prompt = model.images.pixels.probes[0].between(tokens, tokens).as_prompt()
 
     def last_logits(inputs_of: Callable[[Prompt], dict[str, Any]]) -> Floats:
         return to_host(run_plain(lambda: model.model(**inputs_of(prompt), use_cache=False).logits)[0, -_SHARED:])

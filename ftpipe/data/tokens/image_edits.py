@@ -4,21 +4,17 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ftpipe.data.images import NOT_ALLOWED, UNREADABLE, content_digest, file_content, is_address, path_of
+from ftpipe.data.images import NOT_ALLOWED, UNREADABLE, ImageSetup, content_digest, file_content, is_address, path_of
 from ftpipe.data.rows.records import RowError
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.source import Feed
 from ftpipe.data.tokens.shards import Shard, is_intact
 from ftpipe.pipeline.digests import Watch, digest_of
 from ftpipe.pipeline.files import read_json, write_json
+from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.store import Store
 
 _RETIRED = "retired.json"
-
-
-def retire_shards(folder: Path) -> None:
-    """Mark a folder of shards as outdated by an edited image, and name the key that replaces the folder's."""
-    write_json(folder / _RETIRED, {"replaced_by": digest_of([folder.name, "images"])[:32]})
 
 
 def successor(root: Path, key: str) -> str:
@@ -28,14 +24,26 @@ def successor(root: Path, key: str) -> str:
     return key
 
 
-def holds_images(folder: Path, store: Store) -> bool:
+def retire_edited_shards(
+    original: Path, feed: Feed, target: int | None, images: ImageSetup, data: DataSettings, store: Store, log: Reporter
+) -> None:
+    """Give a feed's shards a new key if an image of its first `target` rows has changed since they were written."""
+    root = original.parent
+    # After `cache gc`, the folder that takes a retired one's place can be one from an earlier edit.
+    while images.folder and _holds_images(folder := root / successor(root, original.name), store):
+        with store.lock(folder.name, "the same rows"), log.progress("looking for edited images"):
+            if not _has_other_images(folder, feed, target, images.folder, data, store):
+                return
+            write_json(folder / _RETIRED, {"replaced_by": digest_of([folder.name, "images"])[:32]})
+
+
+def _holds_images(folder: Path, store: Store) -> bool:
     return any(shard.images is not None for _, shard in _used_shards(folder, None, store))
 
 
-def has_other_images(
+def _has_other_images(
     folder: Path, feed: Feed, target: int | None, copies: Path, settings: DataSettings, store: Store
 ) -> bool:
-    """Return whether an image of the first `target` rows has changed since the shards in `folder` were written."""
     for start, shard in _used_shards(folder, target, store):
         notes = shard.image_notes()
         if not all((copies / digest).is_file() for note in notes for own in note.spans for *_, digest in own):

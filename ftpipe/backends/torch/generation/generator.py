@@ -14,7 +14,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 from ftpipe.backends.generation.sampler import AnswerState
 from ftpipe.backends.generation.scheduler import Advancing, answers_for, complete, decoding_step
 from ftpipe.backends.job import Job
-from ftpipe.backends.self_check import window_to_cover, with_image
+from ftpipe.backends.self_check import window_to_cover
 from ftpipe.backends.torch.blocks import replaced_forwards
 from ftpipe.backends.torch.devices.base import Product, TorchDevice, is_out_of_memory
 from ftpipe.backends.torch.engines.base import Engine
@@ -80,17 +80,17 @@ class Generator:
             self._complete(answers, advance, strategy, 1 if is_alone else sampling.at_once)
         return [each.completion for each in answers]
 
-    def strategy_for(self, longest: int, has_images: bool = False) -> tuple[_Strategy, str]:
+    def strategy_for(self, longest: int, has_spans: bool = False) -> tuple[_Strategy, str]:
         """Return the strategy for sequences of up to `longest` tokens, and the reason if it is not the fast one."""
-        if (case := (window_to_cover(self._model.config, longest), has_images)) not in self._verdicts:
+        if (case := (window_to_cover(self._model.config, longest), has_spans)) not in self._verdicts:
             self._verdicts[case] = self._first_that_agrees(*case)
         strategy, reason = self._verdicts[case]
         obstacle = obstacle_to_packing(self._model, longest)
         return (replace(strategy, has_slots=False), obstacle) if obstacle else (strategy, reason)
 
-    def _first_that_agrees(self, window: int, has_images: bool) -> tuple[_Strategy, str]:
-        job, images = self._job, self._root.images.pixels.probes if has_images else ()
-        probe = _Probe(job.sample_tokens, window, job.stop_token_ids, images)
+    def _first_that_agrees(self, window: int, has_spans: bool) -> tuple[_Strategy, str]:
+        job, span_rows = self._job, self._root.images.pixels.probes if has_spans else ()
+        probe = _Probe(job.sample_tokens, window, job.stop_token_ids, span_rows)
         expected: dict[bool, Floats] = {}
 
         def error(strategy: _Strategy, in_fp32: bool) -> float:
@@ -247,7 +247,7 @@ def _next_batch(answers: Sequence[AnswerState], most: int, *, may_pad: bool) -> 
     """Return a batch of the unfinished answers with the longest prompts. Equal limits keep all within the context."""
     waiting = sorted((each for each in answers if not each.is_done), key=lambda each: -len(each.prompt))
     if pictured := [each for each in waiting if each.prompt.spans]:
-        # Each family has its own strategy of batching pixels.
+        # Each family has its own way of batching pixels.
         return pictured[:1]
     alike = (a for a in waiting if a.limit == waiting[0].limit and (may_pad or len(a.prompt) == len(waiting[0].prompt)))
     return list(alike)[:most]
@@ -276,12 +276,11 @@ def _run_batch(
 class _Probe:
     """A few fixed answers whose logits test a strategy. Their shared prefix reaches past any sliding window."""
 
-    def __init__(self, tokens: Ids, window: int, stops: Collection[int], images: Sequence[TokenSequence] = ()) -> None:
+    def __init__(self, tokens: Ids, window: int, stops: Collection[int], span_rows: Sequence[TokenSequence]) -> None:
         shared = window + window // 8 + MIN_SHARED_TOKENS
         pool = np.resize([each for each in tokens.tolist() if each not in stops] or [0], shared + 16).tolist()
         self._rows = [Prompt.of(pool[: shared + 9]), Prompt.of(pool[:shared] + pool[-1:-6:-1])]
-        pictured = (with_image(np.array(pool[:shared]), each, np.array(pool[-9:])) for each in images)
-        self._rows += [row.as_prompt() for row in pictured]
+        self._rows += [each.between(pool[:shared], pool[-9:]).as_prompt() for each in span_rows]
         self._seen: dict[AnswerState, list[Floats]] = {}
 
     def answers(self) -> list[AnswerState]:
