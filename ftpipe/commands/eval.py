@@ -19,6 +19,7 @@ from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.model_card import Publisher
 from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import DataRequest
+from ftpipe.runs.migrations import evaluation_id
 from ftpipe.runs.run import Run
 from ftpipe.scorers.base import Scorer, Scores
 from ftpipe.scorers.function import names_a_function
@@ -85,11 +86,26 @@ def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card
 
     step = read_state(model.checkpoint).step if model.checkpoint else 0
     scored_by = [scoring.scorer.identity if scoring else None, settings.max_new_tokens, settings.labels]
-    identity = digest_of([data.key, step, scored_by, model.context.config.objective.name, asdict(objective)])[:8]
-    result = {"id": identity, "data": data.name, "step": step, "rows": len(data.rows), "scored_rows": 0}
-    result |= {"base": _figures(base, objective), "tuned": _figures(tuned, objective), "metric": None}
+    # Unlike a cache key, this outlasts an upgrade, so that repeating an evaluation replaces it.
+    content = (
+        [source.fingerprint for source in data.request.sources + data.request.eval_sources],
+        data.rows.fingerprint(),
+    )
+    key = digest_of([content, step, scored_by, model.context.config.objective.name, asdict(objective)])[:8]
+    result: dict[str, Any] = {
+        "id": key,
+        "key": key,
+        "data": data.name,
+        "step": step,
+        "rows": len(data.rows),
+        "scored_rows": 0,
+    }
+    result |= {"base": _figures(base, objective), "tuned": _figures(tuned, objective)}
+    result["metric"] = str(scoring.scorer) if scoring else None
+    if model.run:
+        result["id"] = evaluation_id(model.run.record, result)
     if scoring:
-        result |= record_scores(scoring, base, tuned, model.run.path if model.run else None, identity)
+        result |= record_scores(scoring, base, tuned, model.run.path if model.run else None, result["id"])
     result["in_card"] = in_card
     if isinstance(model, OpenRun):
         _store(model, result)
@@ -148,7 +164,7 @@ def _store(model: OpenRun, result: dict[str, Any]) -> None:
     with model.folder.changing() as record:
         earlier = record.get("evaluations", [])
         record["evaluations"] = [*(each for each in earlier if each["id"] != result["id"]), result]
-    in_card = result["in_card"] or any(each["id"] == result["id"] and each.get("in_card", True) for each in earlier)
+    in_card = result["in_card"] or any(each["id"] == result["id"] and each["in_card"] for each in earlier)
     if in_card and model.run.export_folder == model.folder.path:
         delivered = [name for name, each in model.folder.record.get("exports", {}).items() if each.get("path")]
         Publisher(model.context, result["step"], model.folder, model.folder).write_cards(delivered)

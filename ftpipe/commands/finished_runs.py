@@ -109,15 +109,8 @@ def _with_lineage(run: Run) -> tuple[Flat, list[str]]:
     files = _apart(recipes, contents, [each["run"] for each in lineage])
     for earlier, own, recipe in zip(lineage, recipes, recipes[1:], strict=False):
         link = "model.recipe" if earlier["relation"] == "chained" else "train.continue_recipe"
-        is_kept_step = earlier.get("is_kept_step", _stops_short(earlier["steps"], own))
-        recipe[link] = {**nested(own), **({"step": earlier["steps"]} if is_kept_step else {})}
+        recipe[link] = {**nested(own), **({"step": earlier["steps"]} if earlier["is_kept_step"] else {})}
     return recipes[-1], files
-
-
-def _stops_short(steps: int, recipe: Flat) -> bool:
-    """Tell a kept step from a run's result in a lineage of release 6b36cf5, which does not say."""
-    runs_to_its_end = recipe.get("train.result") == "last" and not recipe.get("train.early_stopping")
-    return runs_to_its_end and steps < recipe.get("train.max_steps", 0)
 
 
 def _apart(recipes: list[Flat], contents: list[Any], runs: list[str]) -> list[str]:

@@ -20,6 +20,7 @@ from ftpipe.reports.summary import summary
 from ftpipe.runs.context import Context, command_scope
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import SWEEP
+from ftpipe.stages.identity import as_same_run
 from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.prepare import prepare, without_idle_settings
 from ftpipe.stages.runner import RunOptions, folder_for, run_stages
@@ -92,11 +93,17 @@ def _run(composed: Composed, options: RunOptions) -> dict[str, Any]:
 
 def checked_context(composed: Composed, reporter: Reporter, *, is_dry_run: bool = False) -> Context:
     """Return a run's context, once it has passed the checks that need no rows."""
-    context = Context(composed.config, reporter, is_dry_run)
+    context = Context(composed.config, reporter, is_dry_run, composed.given)
     check_machine(context)
-    context = without_idle_settings(context, composed.inherited)
+    context = _settled(context, composed)
     preflight(context)
     return context
+
+
+def _settled(context: Context, composed: Composed) -> Context:
+    """Drop the inherited settings that the data has no use for, and find the stored run that the command means."""
+    context = without_idle_settings(context, composed.inherited)
+    return as_same_run(context, composed.name, is_under_output=composed.is_under_output)
 
 
 def options_for(composed: Composed, options: RunOptions | None = None) -> RunOptions:
@@ -139,7 +146,7 @@ def resolve_chain(composed: Composed) -> Iterator[tuple[Composed, bool]]:
 
 def _trained_folder(composed: Composed) -> Path | None:
     """Return the run's folder if it is trained, without running anything."""
-    context = without_idle_settings(Context(composed.config, Display("error"), is_dry_run=True), composed.inherited)
+    context = _settled(Context(composed.config, Display("error"), is_dry_run=True, given=composed.given), composed)
     refresh_keys(context.data)
     key, folder = train_task(context).key, folder_for(context, options_for(composed))
     record = Run(folder).record

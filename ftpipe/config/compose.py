@@ -42,7 +42,7 @@ from ftpipe.config.schema import (
 )
 from ftpipe.config.validate import completed, completed_for_inference
 from ftpipe.models.settings import HUB_MODEL
-from ftpipe.pipeline.applicability import refusal
+from ftpipe.pipeline.applicability import SELECTORS, refusal
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean, first_line
 from ftpipe.pipeline.settings import nested
 from ftpipe.runs.recipe import escaped
@@ -67,6 +67,8 @@ class Composed:
     # The origin of each setting that was made before the data was chosen. It is dropped if the data rules it out.
     inherited: dict[str, str]
     vars_used: set[str]
+    # The keys of the settings that the user gave. The others are at their defaults.
+    given: frozenset[str]
     # If this is set, `config` names a stand-in for the model, which is good for planning but not for training.
     earlier: "Earlier | None" = None
     # The setting that names that recipe, and its value.
@@ -195,7 +197,7 @@ def _checked(request: _Request, merged: Merged, name: str) -> Composed:
     command = ["ftpipe", *app.flags, *(line for line in typed if line.partition("=")[0] not in idle)]
     config = request.complete(Config(**sections, **tree))
     inherited, used = merged.older_than_the_data(), set(vars_used(merged))
-    return Composed(config, name, merged.notes, shlex.join(command), merged.choices, inherited, used)
+    return Composed(config, name, merged.notes, shlex.join(command), merged.choices, inherited, used, merged.given())
 
 
 def merge(app: HydraApp, lines: Sequence[str], of_recipe: Collection[str] = ()) -> Merged:
@@ -303,7 +305,11 @@ def _command_line(typed: list[Typed]) -> Layer:
 def _with_presets(app: HydraApp, layers: list[Layer], own_groups: list[str]) -> list[Layer]:
     """Insert each preset just below the layer that picked it, and the default presets below all layers."""
     origin = f"in {app.config_dir}" if app.config_dir else "by default"
-    stacked = [Layer(origin, dict(flatten(app.presets(own_groups), origin)))]
+    values = dict(flatten(app.presets(own_groups), origin))
+    # What the user picks with --config-name, or from a group of their own as in +experiment=a, is no default.
+    plain = dict(flatten(app.presets([]), origin)) if own_groups else values
+    unpicked = [key for key in plain if plain[key] == values.get(key) and app.config_name == "config"]
+    stacked = [Layer(origin, values, default_keys=unpicked)]
     for layer in layers:
         for group, choice in layer.choices.items():
             known = app.choices(group)
@@ -315,7 +321,12 @@ def _with_presets(app: HydraApp, layers: list[Layer], own_groups: list[str]) -> 
                 )
             origin = f"by {group}={choice} {layer.origin}" if layer.from_url else f"by {group}={choice}"
             values = dict(flatten(app.preset(group, choice), origin))
-            stacked.append(Layer(origin, values, preset_of=group, from_url=layer.from_url))
+            # `method=qlora` gives only the method's name, and the preset's other values are that method's defaults.
+            names = [
+                key for key in (f"{group}.name", f"{group}.kind") if key in SELECTORS and values.get(key) == choice
+            ]
+            defaults = values.keys() - names if names else ()
+            stacked.append(Layer(origin, values, preset_of=group, from_url=layer.from_url, default_keys=defaults))
         stacked.append(layer)
     return stacked
 

@@ -25,6 +25,8 @@ class Layer:
     choices: dict[str, str] = field(default_factory=dict)
     # If this layer is a preset, its config group.
     preset_of: str | None = None
+    # The keys of the values that are defaults, and no choice of the user's.
+    default_keys: Collection[str] = ()
     is_recipe: bool = False
     # The folder that a recipe's paths are relative to.
     folder: Path | None = None
@@ -95,6 +97,14 @@ class Merged:
             for key, value in values.items()
             if not (value == "???" or "${" in str(value) or (value is None and key in _DERIVED))
         }
+
+    def given(self) -> frozenset[str]:
+        """Return the keys of the settings that the user chose. A default that is filled in from a var counts too."""
+        return frozenset(
+            key if key in SETTINGS else key.rpartition(".")[0]
+            for key, held in self.values.items()
+            if key not in held.layer.default_keys or "${" in str(held.value)
+        )
 
     def older_than_the_data(self) -> dict[str, str]:
         """Return the origin of each setting that came from a preset, or from a layer before the one with data.path."""

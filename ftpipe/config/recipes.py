@@ -31,6 +31,7 @@ from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.applicability import refusal
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean
 from ftpipe.pipeline.settings import Condition, flattened, shown, value_of
+from ftpipe.runs.migrations import migrate_recipe
 from ftpipe.runs.recipe import escaped
 from ftpipe.runs.settings import Config
 
@@ -136,9 +137,7 @@ class Recipes:
             else:
                 own.choices[group] = choice
         fill(own, tree)
-        if own.values.keys() >= {"expect.tokens", "method.rank"}:
-            # `ftpipe share` pins every setting, so a shared recipe without this one is older than it.
-            own.values.setdefault("method.legacy_experts", True)
+        own.values = migrate_recipe(own.values)
         return [*layers, own]
 
     def _named_by(self, name: str, layer: Layer, key: str) -> Place:

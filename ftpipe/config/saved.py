@@ -5,7 +5,7 @@ from typing import Any
 
 from ftpipe.config.layers import Layer
 from ftpipe.config.recipe_limits import PATH_KEYS
-from ftpipe.config.schema import LINKS, SETTINGS, flatten
+from ftpipe.config.schema import LINKS, SETTINGS
 from ftpipe.data.settings import for_any_objective
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.runs.recipe import escaped
@@ -20,8 +20,8 @@ def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool 
         key: escaped(_relocated(value, run) if key in PATH_KEYS else value)
         if SETTINGS[key].rules.allows_in_recipes(value)
         else "???"
-        for key, value in flatten({name: each for name, each in run.settings.items() if name != "vars"}, origin)
-        if wanted(key) and key not in (*LINKS, "sweep.halving") and SETTINGS[key].rules.in_recipes
+        for key, value in run.values.items()
+        if wanted(key) and key not in (*LINKS, "sweep.halving", "vars") and SETTINGS[key].rules.in_recipes
     }
     values = {key: value for key, value in values.items() if asks_for_code or value != "???"}
     if (teacher := run.record.get("teacher")) and "objective.teacher" in values:
@@ -29,12 +29,6 @@ def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool 
     values |= {"model.name": escaped(run.model_name), "model.revision": escaped(run.record["model"]["revision"])}
     if values.get("model.chat_template") not in (None, *BUNDLED_TEMPLATES):
         values["model.chat_template"] = escaped(str(run.path.resolve() / TOKENIZER / "chat_template.jinja"))
-    # A run from before this setting was trained on its rows as they are.
-    values.setdefault("data.check_fields", False)
-    trained_in = run.record.get("device"), run.record.get("precision")
-    if values.get("device.precision") == "auto" and trained_in == ("cuda", "fp32"):
-        # `auto` gave a T4 or V100 fp32 when format 1 was released, and would give it fp16 now.
-        values["device.precision"] = "fp32"
     if (cache := run.cache) and (cache / "store.json").is_file():
         values["cache"] = escaped(str(cache))
     return Layer(origin, values)

@@ -2,10 +2,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ftpipe.models.settings import CONVERSATIONS
-from ftpipe.pipeline.applicability import (
-    not_with,
-    only_with,
-)
+from ftpipe.pipeline.applicability import not_with, only_with
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, Condition, setting
 
 DEFAULT_MAX_LENGTH = 2048
@@ -135,6 +132,7 @@ class DataSettings:
         "answers",
         "Which tokens of a conversation get a loss: those of every answer, those of the last answer, or all.",
         "tokenize",
+        neutral="answers",
         needs=[CONVERSATIONS, WHOLE_CONVERSATIONS],
     )
     reasoning: Literal["keep", "strip"] = setting(

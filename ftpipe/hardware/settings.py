@@ -18,13 +18,12 @@ ONE_TRIAL_AT_A_TIME = Condition(
 
 @dataclass(frozen=True)
 class DeviceSettings:
-    kind: str = setting("auto", "Chosen with `device=`.", "train", "base", choices=("auto", *DEVICES))
+    kind: str = setting("auto", "Chosen with `device=`.", "train", choices=("auto", *DEVICES))
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto",
         "The precision to compute in. `auto` picks bf16 if the hardware has it. On a T4 or V100 it picks fp16, unless "
         "the model's family overflows in fp16. Otherwise it picks fp32.",
         "train",
-        "base",
     )
     master_weights: bool = setting(
         True,

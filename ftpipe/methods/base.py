@@ -32,10 +32,6 @@ class Method(ABC):
     def cached_bytes(self, model: ModelStats) -> int:
         return 0
 
-    def differs_from_legacy(self, model: ModelStats) -> bool:
-        """Return whether this trains a mixture of experts otherwise than `method.legacy_experts=true` would."""
-        return False
-
 
 @dataclass(frozen=True)
 class Frozen(Method):

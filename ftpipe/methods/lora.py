@@ -95,17 +95,6 @@ class Lora(Method):
         projector = 0 if self.vision == "frozen" else model.vision.projector
         return adapters + projector + sum(model.modules[name] for name in whole), model.parameters
 
-    def differs_from_legacy(self, model: ModelStats) -> bool:
-        experts = model.experts
-        if self.legacy_experts or not experts.active:
-            return False
-        if self.quantizes_base or not self.targets:
-            return True
-        chosen = select(list(model.linear), self.targets, experts)
-        # peft used to adapt the stacks too where a dense layer has a name like theirs.
-        is_like_a_stack = any(name.endswith(("gate_proj", "up_proj", "down_proj")) for name in chosen.layers)
-        return bool(chosen.stacks or is_like_a_stack or {*chosen.layers} & {*experts.layers})
-
 
 @dataclass(frozen=True)
 class QLora(Lora):

@@ -58,12 +58,14 @@ class MethodSettings:
         "layers of the blocks.",
         "train",
         needs=_needs("targets"),
+        is_unordered=True,
     )
     modules_to_save: list[str] | None = setting(
         None,
         "Modules to train in full and store with the adapter, such as `[embed_tokens,lm_head]`.",
         "train",
         needs=_needs("modules_to_save"),
+        is_unordered=True,
     )
     vision: Literal["frozen", "projector", "tower"] = setting(
         "frozen",
@@ -71,6 +73,7 @@ class MethodSettings:
         "`tower` the vision tower as well.",
         "train",
         needs=_needs("vision", VISION_MODEL, TRAINING_IMAGES),
+        neutral="frozen",
     )
     expert_rank: int | None = setting(
         None,
@@ -86,12 +89,12 @@ class MethodSettings:
         "Treat a mixture of experts as release 6b36cf5 did: no adapters for the experts, and no 4 bits.",
         "train",
         needs=_needs("legacy_experts"),
+        neutral=True,
     )
     double_quant: bool = setting(
         True,
         "Also quantize the 4-bit weights' scales (double quantization).",
         "train",
-        "base",
         needs=_needs("double_quant", only_with("device.kind", "auto", *BITSANDBYTES_DEVICES), NOT_DOUBLE_QUANTIZED),
     )
     unfreeze_rank_ratio: float = setting(

@@ -78,7 +78,7 @@ class ModelFiles:
             *self.folder.glob("*.py"),
             *filter(Path.is_file, weight_files(self.folder)),
         ]
-        return _fingerprint(paths, self.store)
+        return fingerprint(paths, self.store)
 
     @property
     def context_length(self) -> int | None:
@@ -139,25 +139,28 @@ def find_model(settings: ModelSettings, store: Store) -> ModelFiles:
         listed = found.get("listed", [])
     else:
         raise InputError(f"model.name={settings.name} is not a folder (looked in {Path.cwd()}) and not a Hub id.")
-    small = [path for path in paths if path.name not in _NOT_FOR_TOKENIZING]
-    # Code of a model's own may read any file.
-    has_code = any(path.suffix == ".py" for path in small)
-    read = [path for path in small if has_code or _FOR_TOKENIZING.search(path.name)]
+    small, read = tokenizer_files(folder, paths)
     watched = filter(Path.is_file, [*read, folder / "config.json", *weight_files(folder)])
     watch, config = Watch([] if commit else list(watched)), _read_config(folder, settings)
-    tokenizer = _fingerprint(small, store)
-    if not commit:
-        # Released keys hold every small file, such as notes.txt, so the first fingerprint stands for later ones.
-        tokenizer = store.first_spelling(["tokenizer", _fingerprint(read, store)], tokenizer)
+    # A local folder may gain files such as notes.txt, which must change no key.
+    tokenizer = fingerprint(small if commit else read, store)
     # The model's type picks the tokenizer's class where the tokenizer's own files name none.
     digest = digest_of([tokenizer, config["model_type"]])
     is_pickled = any(map(_PICKLED_WEIGHTS.fullmatch, listed)) and not {*listed} & {*_SAFE_WEIGHTS}
     return ModelFiles(name, commit, folder, config, digest, store, watch=watch, is_pickled=is_pickled)
 
 
+def tokenizer_files(folder: Path, paths: list[Path] | None = None) -> tuple[list[Path], list[Path]]:
+    """Return a model's small files other than its configs, and those among them that a tokenizer may read."""
+    small = [path for path in paths or _small_files(folder) if path.name not in _NOT_FOR_TOKENIZING]
+    # A model's custom code may read any file.
+    has_code = any(path.suffix == ".py" for path in small)
+    return small, [path for path in small if has_code or _FOR_TOKENIZING.search(path.name)]
+
+
 def tokenizer_fingerprint(folder: Path, store: Store) -> str:
     """Fingerprint a folder that holds a saved tokenizer and nothing else."""
-    return _fingerprint(_small_files(folder), store)
+    return fingerprint(_small_files(folder), store)
 
 
 def fetch_same_model(name: str, folder: Path) -> Path:
@@ -252,5 +255,5 @@ def has_weights(folder: Path) -> bool:
     return all(path.is_file() for path in weight_files(folder))
 
 
-def _fingerprint(paths: list[Path], store: Store) -> str:
+def fingerprint(paths: list[Path], store: Store) -> str:
     return digest_of(dict(zip((path.name for path in paths), store.digests.of_each(paths), strict=True)))

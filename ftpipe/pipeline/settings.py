@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cache
-from typing import Any, Literal, TypeVar, get_type_hints
-
-from ftpipe.pipeline.format_1 import KEYED_AT_DEFAULT
+from types import NoneType
+from typing import Any, Literal, TypeVar, cast, get_args, get_type_hints
 
 RUNTIME = "runtime"  # Changes how a run executes, never its result.
 CONTENT = "content"  # Names files. Their content enters the keys, so moving them reruns nothing.
@@ -45,7 +44,7 @@ class Condition:
 @dataclass(frozen=True)
 class Rules:
     meaning: str
-    # The stages whose key holds this setting, or RUNTIME or CONTENT. "base" adds the untrained model's results.
+    # The stages whose key holds this setting, or RUNTIME or CONTENT.
     shapes: tuple[str, ...]
     at_least: float | None = None
     at_most: float | None = None
@@ -62,6 +61,11 @@ class Rules:
     runs_code: Callable[[Any], bool] | None = None
     # The names in a table, for a setting of type `str` or `list[str] | None` that picks from it.
     choices: tuple[str, ...] = ()
+    # The value that is left out of keys. A later setting names the one that does what ftpipe did without it, so
+    # that adding the setting changes no key, and stored runs that lack it get that value whatever its default is.
+    neutral: Any = None
+    # The value is a list whose order means nothing.
+    is_unordered: bool = False
 
     def allows_in_recipes(self, value: Any) -> bool:
         return self.in_recipes and not (self.runs_code and self.runs_code(value))
@@ -81,6 +85,19 @@ class Setting:
     type: Any
     default: Any
     rules: Rules
+
+    @property
+    def shapes_training(self) -> bool:
+        return any(stage in self.rules.shapes for stage in ("prepare", "bound", "tokenize", "train"))
+
+    @property
+    def earlier_value(self) -> Any:
+        """Return the value for a stored run that is older than this setting."""
+        has_neutral = self.rules.neutral is not None or NoneType in get_args(self.type)
+        return self.rules.neutral if has_neutral else self.default
+
+    def as_keyed(self, value: Any) -> Any:
+        return sorted(set(value)) if self.rules.is_unordered and value else value
 
 
 @cache
@@ -133,21 +150,30 @@ def values_in_effect(config: object) -> dict[str, Any]:
     }
 
 
-def spec_of(config: object, stage: str) -> dict[str, Any]:
-    """Return the settings that enter a stage's key.
-
-    Those that are unset or at their default are left out, so adding a setting keeps existing keys valid. A new
-    setting's default must therefore be what ftpipe did before it existed, and must never change.
-    """
+def keyed_values(config: object) -> dict[str, Any]:
+    """Return the values in effect as keys hold them, with each unordered list sorted."""
     schema: type = type(config)
-    declared = settings_of(schema)
+    return {key: settings_of(schema)[key].as_keyed(value) for key, value in values_in_effect(config).items()}
+
+
+def spec_of(config: object, stage: str) -> dict[str, Any]:
+    """Return the settings in a stage's key: all that shape it, also at their defaults, except at a neutral value."""
+    schema: type = type(config)
+    rules = {key: declared.rules for key, declared in settings_of(schema).items()}
     return {
         key: value
-        for key, value in values_in_effect(config).items()
-        if stage in declared[key].rules.shapes
-        and value is not None
-        and (value != declared[key].default or key in KEYED_AT_DEFAULT)
+        for key, value in keyed_values(config).items()
+        if stage in rules[key].shapes and value != rules[key].neutral
     }
+
+
+def with_values(config: Member, values: Mapping[str, Any]) -> Member:
+    """Return a copy of a config with these values, by dotted key."""
+    changed: Any = config
+    for key, value in values.items():
+        name, _, rest = key.partition(".")
+        changed = replace(changed, **{name: with_values(getattr(changed, name), {rest: value}) if rest else value})
+    return cast(Member, changed)
 
 
 def nested(flat: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -26,14 +26,17 @@ class Task:
     spec: dict[str, Any]
     # Digests and upstream keys, under names that read well before "changed".
     inputs: dict[str, Any]
+    # Used in place of the computed key, for work that an earlier version began under another one.
+    pinned_key: str | None = None
 
     @cached_property
     def record(self) -> dict[str, Any]:
-        return dict(json.loads(json.dumps(asdict(self))))
+        record = {"kind": self.kind, "version": self.version, "spec": self.spec, "inputs": self.inputs}
+        return dict(json.loads(json.dumps(record)))
 
     @cached_property
     def key(self) -> str:
-        return digest_of(self.record)[:32]
+        return self.pinned_key or digest_of(self.record)[:32]
 
     def why_new(self, earlier: Iterable[dict[str, Any]]) -> str:
         """Name what sets this task apart from the most similar earlier one."""
@@ -194,10 +197,6 @@ class Store:
         if answer is None or not still_valid(answer):
             self.put(question, answer := ask())
         return answer
-
-    def first_spelling(self, meaning: Any, spelling: Any) -> Any:
-        """Return the first spelling that this cache saw of something, so that others find its work."""
-        return self.memoize(["first spelling", meaning], lambda: {"spelling": spelling}, lambda _: True)["spelling"]
 
     def get(self, question: Any) -> dict[str, Any] | None:
         memo = read_json(self._memo(question)) or {}

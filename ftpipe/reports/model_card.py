@@ -113,8 +113,7 @@ def _results(record: dict[str, Any], step: int) -> list[str]:
             lines.append(f"- Held-out reward: {before:.4f} before, {after:.4f} after")
         if scoring := record.get("scoring"):
             lines.append(f"- Held-out score {_change(scoring, *record['eval_score'].values())}")
-    # One from before `eval --card` has been in the card, and stays.
-    chosen = [each for each in record.get("evaluations") or [] if each.get("in_card", True)]
+    chosen = [each for each in record.get("evaluations") or [] if each["in_card"]]
     lines += [_evaluation(each) for each in chosen if each["step"] == step]
     for name, export in record["exports"].items():
         check = export["check"]

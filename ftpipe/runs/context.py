@@ -31,6 +31,7 @@ from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import Entry, Store, Task, Work
 from ftpipe.runs.chaining import model_of
+from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.base import Scorer
 
@@ -121,6 +122,10 @@ class Context:
     reporter: Reporter
     # A dry run loads no model, so its device need not exist. It leaves no stage finished in the cache.
     is_dry_run: bool = False
+    # The keys of the settings that the user gave, as against those left to their defaults.
+    given: frozenset[str] = frozenset()
+    # The stored run that the command means, as it was before the command. See `stages/identity.py`.
+    same_run: Run | None = None
 
     @cached_property
     def store(self) -> Store:
@@ -172,7 +177,9 @@ class Context:
         return self.device_for(self.model)
 
     def device_for(self, model: ModelFiles) -> Device:
-        """Return the device with the precision that this model computes in."""
+        """Return the device with the precision that this model computes in. A stored run keeps its own."""
+        if self.same_run and model is self.model:
+            return replace(self.hardware, precision=cast(Any, self.same_run.record["precision"]))
         is_picked = self.config.device.precision == "auto" and self.hardware.precision == "fp16"
         if is_picked and family_that_overflows_fp16(model.config):
             return replace(self.hardware, precision="fp32")

@@ -4,9 +4,6 @@ import re
 from typing import Any
 
 from ftpipe.data.sources.source import Source
-from ftpipe.data.tokens.shards import ShardRows
-from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.errors import InputError
 from ftpipe.runs.context import Context
 from ftpipe.runs.run import RunRecord
 from ftpipe.runs.writer import RunWriter
@@ -59,26 +56,9 @@ def check_inputs(context: Context, folder: RunWriter) -> None:
         _note(context, folder, "model", context.model.weights_digest == expect.model, problem)
 
 
-def check_tokens(context: Context, folder: RunWriter, rows: list[ShardRows], key: str) -> None:
-    """Compare the tokens, whose stage has this `key`, with the shared run's and with the folder's own."""
-    wanted = context.config.expect.tokens
-    if not (context.config.trains or wanted):
-        return
-    # The shards' names hold their digests, so a cached run need not read them.
-    found = context.data.data_store.memoize(
-        ["tokens", digest_of([each.shards for each in rows])],
-        lambda: {"fingerprint": digest_of([each.fingerprint() for each in rows])},
-        lambda _: True,
-    )["fingerprint"]
-    # After an upgrade, a new cache can give other tokens under the same key.
-    record = folder.record
-    if "planned_steps" in record and record.get("tokens_key") == key and record["tokens_fingerprint"] != found:
-        raise InputError(
-            f"{folder.path} was trained on other tokens than these rows give now, since ftpipe or a library has been "
-            "upgraded. It stays as it is. To train again, choose another output=DIR."
-        )
-    folder.update(tokens_fingerprint=found, tokens_key=key)
-    if wanted:
+def check_tokens(context: Context, folder: RunWriter, found: str) -> None:
+    """Compare the fingerprint of the run's tokens with the shared run's."""
+    if wanted := context.config.expect.tokens:
         cause = (
             "as the inputs do"
             if "differs" in (folder.record["reproduction"] or {}).values()

@@ -7,11 +7,15 @@ from typing import Any
 from ftpipe.data.probe import probe_of
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.tokens.shards import ShardRows
-from ftpipe.models.experts import may_have_experts
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter, count
-from ftpipe.pipeline.settings import CONTENT, RUNTIME, by_key, nested, settings_of, values_in_effect
+from ftpipe.pipeline.settings import (
+    keyed_values,
+    nested,
+    settings_of,
+    value_of,
+)
 from ftpipe.runs.context import Context
 from ftpipe.runs.recipe import recipe_of_run
 from ftpipe.runs.run import Run
@@ -36,8 +40,6 @@ _MAY_CHANGE = (
         "model.trust_remote_code",
         "export.",
     ),
-    # Not free to change, but taken from the run whatever the config says.
-    "method.legacy_experts",
 )
 
 
@@ -67,13 +69,23 @@ class ContinuedRun:
     def unfilled_rows(self, train: TrainSettings) -> int:
         return self.state.step * train.batch_size - self.state.rows_read
 
+    def changed_settings(self, config: Config) -> dict[str, Any]:
+        """Return the parent's value of each setting that its checkpoint depends on and that `config` changes."""
+        changed = {}
+        for key, value in keyed_values(config).items():
+            declared = settings_of(Config)[key]
+            earlier = declared.as_keyed(self.run.values.get(key, declared.default))
+            if declared.shapes_training and not key.startswith(_MAY_CHANGE) and value != earlier:
+                changed[key] = earlier
+        return changed
+
     def check(self, context: Context) -> None:
         """Refuse all that can be refused before the data is read."""
         config, run, record = context.config, self.run, self.run.record
-        if change := _first_change(config, run):
+        for key, earlier in self.changed_settings(config).items():
             raise InputError(
-                f"{change}, so its training cannot be continued. Leave that as it was, or start a new training "
-                f"from its result with model.name={run.path}."
+                f"{key} is {value_of(config, key)}, but was {earlier} in {run.path}, so its training cannot be "
+                f"continued. Leave that as it was, or start a new training from its result with model.name={run.path}."
             )
         if context.model.weights_digest != record["model"]["digest"]:
             raise InputError(f"model.name={config.model.name} is not the model that {run.path} was trained from.")
@@ -155,19 +167,6 @@ class ContinuedRun:
         )
 
 
-def _first_change(config: Config, run: Run) -> str | None:
-    declared, saved = settings_of(Config), by_key(run.settings, Config)
-    for key, value in values_in_effect(config).items():
-        is_free = key.startswith(_MAY_CHANGE) or {RUNTIME, CONTENT} & set(declared[key].rules.shapes)
-        # A setting that the run does not hold had no effect there, or is newer than it.
-        earlier: Any = saved.get(key, declared[key].default)
-        if key.startswith("method.") and isinstance(value, list) and isinstance(earlier, list):
-            value, earlier = sorted({*value}), sorted({*earlier})
-        if not is_free and value != earlier:
-            return f"{key} is {value}, but was {earlier} in {run.path}"
-    return None
-
-
 def _damaged(checkpoint: Path, damage: str) -> InputError:
     return InputError(f"The checkpoint {checkpoint} is damaged ({damage}). Run that run's command again to repair it.")
 
@@ -175,18 +174,14 @@ def _damaged(checkpoint: Path, damage: str) -> InputError:
 def lineage_of(context: Context) -> list[dict[str, Any]]:
     """List the runs that this one continues or starts from, oldest first."""
     if origin := ContinuedRun.of(context.config):
-        return _through(origin.run, "continued", origin.state.step, context)
+        return _through(origin.run, "continued", origin.state.step)
     if run := Run.as_model(context.config.model.name):
-        return _through(run, "chained", run.result_step, context)
+        return _through(run, "chained", run.result_step)
     return []
 
 
-def _through(run: Run, relation: str, steps: int | None, context: Context) -> list[dict[str, Any]]:
+def _through(run: Run, relation: str, steps: int | None) -> list[dict[str, Any]]:
     name, revision = run.record["model"]["name"], run.record["model"]["revision"]
-    recipe = recipe_of_run(run)
-    if not may_have_experts(context.model.config):
-        # It says nothing of a dense model, and would change the lineage that a released run recorded.
-        recipe.pop("method.legacy_experts", None)
     own = {
         "relation": relation,
         "run": run.path.resolve().name,
@@ -195,7 +190,7 @@ def _through(run: Run, relation: str, steps: int | None, context: Context) -> li
         "objective": run.value("objective.name"),
         "steps": steps,
         "model": {"name": name if revision else Path(name).name, "revision": revision},
-        "recipe": nested(recipe),
+        "recipe": nested(recipe_of_run(run)),
     }
     whole = run.record.get("training", {}).get("steps" if relation == "continued" else "exported_step")
     own |= {"is_kept_step": steps != whole, "data_fingerprint": run.record["data_fingerprint"]}

@@ -10,7 +10,7 @@ import yaml
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.exporters.format import with_implied
 from ftpipe.models.hub import is_hub_id
-from ftpipe.pipeline.settings import RUNTIME, by_key, settings_of, values_in_effect
+from ftpipe.pipeline.settings import RUNTIME, settings_of, values_in_effect
 from ftpipe.runs.run import Run, RunRecord
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.function import names_a_function
@@ -29,7 +29,7 @@ def recipe_of(config: Config, record: RunRecord, *, pinned: bool = True) -> dict
 
 def recipe_of_run(run: Run, *, pinned: bool = True) -> dict[str, Any]:
     """Return what `recipe_of` would, from a run folder."""
-    return _shareable(by_key(run.settings, Config), run.record, pinned)
+    return _shareable(run.values, run.record, pinned)
 
 
 def local_files(recipe: dict[str, Any]) -> list[str]:

@@ -19,6 +19,9 @@ from ftpipe.models.hub import is_hub_id
 from ftpipe.models.quantization import FourBitFormat
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import read_json, user_path, write_json
+from ftpipe.pipeline.settings import by_key, nested
+from ftpipe.runs.migrations import migrate_record, migrate_settings
+from ftpipe.runs.settings import Config
 
 Status = Literal["running", "done", "failed", "interrupted", "paused", "pruned"]
 
@@ -42,12 +45,22 @@ class BeforeAndAfter(TypedDict):
     after: float | None
 
 
+class Identity(TypedDict):
+    """What tells whether a command means this run. `stages/identity.py` makes and compares it."""
+
+    settings: dict[str, Any]
+    given: list[str]
+    inputs: dict[str, Any]
+    tokens: dict[str, str]
+
+
 class RunRecord(TypedDict, total=False):
     format: int
     status: Status
     error: str
     command: str
     train_key: str
+    identity: Identity
     stages: dict[str, StageRecord]
     seconds: float
     # The folder that the config's relative paths refer to.
@@ -78,8 +91,9 @@ class RunRecord(TypedDict, total=False):
 
     planned_steps: int
     resumed_from: int
-    # Under sweep.halving: the step and the held-out figures of each pause.
+    # Under sweep.halving: the step and the held-out figures of each pause, and a digest of their rows and scorer.
     rounds: list[dict[str, Any]]
+    rounds_measured_with: str
     # The totals, and what was observed of the model and the device.
     training: dict[str, Any]
     eval_loss: BeforeAndAfter
@@ -233,16 +247,19 @@ class Run:
         return user_path(self.relocated(str(user_path(cache)))) if cache else None
 
     @cached_property
-    def settings(self) -> dict[str, Any]:
+    def values(self) -> dict[str, Any]:
+        """Return the settings that the run was trained with, by dotted key. Those without effect are absent."""
         self._refuse_edits(CONFIG)
         try:
-            settings = _parse_config((self.path / CONFIG).read_text(encoding="utf-8"))
+            tree = _parse_config((self.path / CONFIG).read_text(encoding="utf-8"))
         except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
             raise InputError(f"Cannot read {self.path / CONFIG}: {first_line(error)}.") from None
-        if isinstance(method := settings.get("method"), dict) and "rank" in method:
-            # An adapter from before this setting has none for the experts.
-            method.setdefault("legacy_experts", True)
-        return settings
+        return migrate_settings(by_key(tree, Config), self.record)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Return `values` as nested sections."""
+        return nested(self.values)
 
     @cached_property
     def config_text(self) -> str:
@@ -275,10 +292,7 @@ class Run:
 
     def value(self, key: str) -> Any:
         """Return a saved setting by its dotted key, or None where it had no effect."""
-        value: Any = self.settings
-        for name in key.split("."):
-            value = value.get(name) if isinstance(value, dict) else None
-        return value
+        return self.values.get(key)
 
     @cached_property
     def prompt_format(self) -> PromptFormat:
@@ -326,7 +340,8 @@ class Run:
 
 
 def _read_record(folder: Path) -> RunRecord:
-    return cast(RunRecord, read_json(folder / RECORD) or {})
+    record = read_json(folder / RECORD) or {}
+    return cast(RunRecord, migrate_record(record) if record.get("format") == FORMAT else record)
 
 
 def _parse_config(text: str) -> dict[str, Any]:

@@ -62,14 +62,11 @@ class RunWriter(Run):
         with self.changing() as record:
             if record.get("train_key") != train_key:
                 self.record = record = RunRecord(written=record.get("written", {}))
-            if "tokens_fingerprint" in record and "tokenize" in record["stages"]:
-                # Release 6b36cf5 has this key only among the stages, which start afresh now.
-                record.setdefault("tokens_key", record["stages"]["tokenize"]["key"])
             record.pop("error", None)
             record.update(RunRecord(format=FORMAT, status="running", train_key=train_key, stages={}))
         remove_scratch(self.path, is_shared=True)
         self.publish_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), CONFIG)
-        for stale in ("config_text", "shown_settings", "settings", "started_in"):
+        for stale in ("config_text", "shown_settings", "values", "started_in"):
             vars(self).pop(stale, None)
 
     def write_metrics(self, lines: Iterable[dict[str, Any]]) -> None:

@@ -12,6 +12,7 @@ from ftpipe.data.questions import LONGEST_LABEL, MOST_LABELS, Question, Question
 from ftpipe.data.rows.records import RowFilter, as_text
 from ftpipe.data.rows.row_types import COMPLETION, PROMPT
 from ftpipe.data.sources.source import Feed
+from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.inference.evaluation import Evaluation, Scoring, describe_scores, evaluate, record_scores, whose
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.needs import ObjectiveRuntime
@@ -25,7 +26,6 @@ from ftpipe.scorers.builtin import Choice, Exact, scorer_suiting
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.tokenize import Tokenized, load_encoder, rows_key
-from ftpipe.training.batches import TokenRows
 from ftpipe.training.evaluation import fair_limit, sample_prompts
 from ftpipe.training.objective import sampling_limit
 from ftpipe.training.sampling import Sampling
@@ -47,7 +47,7 @@ class EvalData:
     prompt_format: PromptFormat
     # The rows as they are written, and the usable ones as tokens, with those tokens' key.
     feed: Feed
-    rows: TokenRows
+    rows: ShardRows
     key: str
     # They are the first rows of a longer file.
     are_the_first: bool

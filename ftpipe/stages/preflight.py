@@ -25,6 +25,7 @@ from ftpipe.runs.lineage import ContinuedRun
 from ftpipe.runs.run import Run
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import Bounded
+from ftpipe.stages.identity import confirmed_run
 from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.stages.train import train_task
@@ -82,6 +83,11 @@ def check_precision(context: Context, name: str, model: ModelFiles, *, trains: b
         context.reporter.info(
             f"device.precision=auto picked fp32 for {name}: {family} overflows in fp16, and this GPU has no bf16."
         )
+    elif trains and context.same_run:
+        context.reporter.warn(
+            f"{family} can overflow in fp16, but this run was begun in it, so it stays that way. "
+            "For a new run, add device.precision=fp32, and change output= if it is set."
+        )
     elif trains:
         others = "bf16 or fp32" if context.device.type.find().has_bf16 else "fp32"
         raise InputError(
@@ -132,6 +138,11 @@ def check_bounded(context: Context, bounded: Bounded) -> None:
 def check_tokenized(context: Context, tokenized: Tokenized, halving_share: float | None) -> None:
     config, contents = context.config, tokenized.contents
     enforce_facts(config, {EVAL_ROWS: tokenized.evaluation is not None})
+    if context.same_run and not (context.is_dry_run or confirmed_run(context)):
+        context.reporter.warn(
+            f"These rows came out differently when {context.same_run.path} was trained, so this is another run. "
+            "An image has been edited since, or ftpipe or a library has been upgraded."
+        )
     if halving_share and not tokenized.evaluation:
         raise InputError("sweep.halving needs held-out rows, and this data has too few. Set data.eval_rows.")
     # A sample without images says nothing about the later rows.

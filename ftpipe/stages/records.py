@@ -10,6 +10,7 @@ from typing import Any
 from ftpipe.data.probe import PROBE_IMAGES
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.inference.evaluation import Evaluation
+from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.settings import nested, values_in_effect
@@ -23,8 +24,9 @@ from ftpipe.runs.run import BEST, CHECKPOINT, TOKENIZER, StageRecord, Status
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.evaluation import HeldOut
-from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
-from ftpipe.stages.train import Paused, train_task
+from ftpipe.stages.identity import held_out_id, identity_of, keep_current_figures
+from ftpipe.stages.tokenize import Tokenized, recorded_tokens, rows_key
+from ftpipe.stages.train import Pause, Paused, train_task
 from ftpipe.training.checkpoints import read_state
 from ftpipe.training.loop import summarize, totals_of
 from ftpipe.training.metrics import best_step
@@ -38,6 +40,7 @@ def claim_folder(context: Context, folder: RunWriter, command: str) -> None:
     lineage = folder.record.get("lineage") if "training" in folder.record else None
     folder.update(
         command=command,
+        identity=identity_of(context),
         lineage=lineage or lineage_of(context),
         device=context.device.kind,
         precision=context.device.precision,
@@ -80,8 +83,9 @@ def record_rows(context: Context, monitor: Monitor, bounded: Bounded, tokenized:
     folder.update(data={**tokenized.counts, "available": bounded.train.length}, sample=sample)
     if tokenized.contents:
         folder.update(rows_with_images=tokenized.contents)
-    rows = [each for each in (tokenized.train, tokenized.evaluation) if each]
-    check_tokens(context, folder, rows, tokenized.entry.key)
+    fingerprint = digest_of([rows["fingerprint"] for rows in recorded_tokens(context.data).values()])
+    folder.update(tokens_fingerprint=fingerprint, tokens_key=tokenized.entry.key)
+    check_tokens(context, folder, fingerprint)
 
 
 def record_tokenizer(folder: RunWriter, tokens: PromptFormat) -> None:
@@ -97,7 +101,7 @@ def record_training(context: Context, folder: RunWriter, entry: Entry, held_out:
     settings, is_cached = context.config.train, entry.status == "cached"
     final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
     state, is_scored = read_state(final), bool(held_out.scorer_identity)
-    state.for_evaluation(evaluation_key(context.data), held_out.scorer_identity)
+    keep_current_figures(context, state, held_out.scorer_identity)
     if after.metrics and is_cached and settings.eval_every and not best_step(state.history[:-1], by_score=is_scored):
         what, how = ("no curve of the score", "scored") if best_step(state.history[:-1]) else ("no curve", "evaluated")
         context.reporter.warn(
@@ -119,11 +123,17 @@ def record_training(context: Context, folder: RunWriter, entry: Entry, held_out:
 
 def record_round(context: Context, folder: RunWriter, share: float, figures: dict[str, Any] | None) -> None:
     """Record a trial's step and held-out figures in a round of halving. Without new figures, keep the earlier ones."""
+    record, measured_with = folder.record, digest_of(_round_key(context, None))
+    rounds = record.get("rounds", []) if record.get("rounds_measured_with", measured_with) == measured_with else []
     figures = figures or (recorded_round(context, share) or {}).get("figures")
+    if rounds and not figures:
+        # The cache has been deleted or upgraded since this trial passed the round.
+        step = Pause(share).step_of(record["planned_steps"])
+        figures = next((each for each in rounds if each["step"] == step), None)
     context.store.put(_round_key(context, share), {"figures": figures})
     if figures:
-        others = [each for each in folder.record.get("rounds", []) if each["step"] != figures["step"]]
-        folder.update(rounds=sorted([*others, figures], key=lambda each: each["step"]))
+        rounds = [*(each for each in rounds if each["step"] != figures["step"]), figures]
+        folder.update(rounds=sorted(rounds, key=lambda each: each["step"]), rounds_measured_with=measured_with)
 
 
 def recorded_round(context: Context, share: float) -> dict[str, Any] | None:
@@ -131,6 +141,6 @@ def recorded_round(context: Context, share: float) -> dict[str, Any] | None:
     return context.store.get(_round_key(context, share))
 
 
-def _round_key(context: Context, share: float) -> list[Any]:
+def _round_key(context: Context, share: float | None) -> list[Any]:
     scorer = {**asdict(context.config.eval), "select_by": None, "source": context.scorer and context.scorer.identity}
-    return ["round", train_task(context).key, share, evaluation_key(context.data), scorer]
+    return ["round", train_task(context).key, share, held_out_id(context), scorer]

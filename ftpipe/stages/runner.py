@@ -30,6 +30,7 @@ from ftpipe.stages.banner import print_banner
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.evaluation import HeldOut, held_out_scoring, paired_answers
 from ftpipe.stages.export import ProbedCheckpoint, base_logits, export, peek_exports, probe_checkpoint
+from ftpipe.stages.identity import confirmed_run
 from ftpipe.stages.preflight import check_bounded, check_output, check_prepared, check_tokenized
 from ftpipe.stages.prepare import Prepared, prepare
 from ftpipe.stages.records import (
@@ -230,6 +231,8 @@ def stages_until(last: str) -> tuple[Stage, ...]:
 
 def folder_for(context: Context, options: RunOptions) -> Path:
     """Return the run folder. Where rows have images, the key in its name is final only once they are tokenized."""
+    if run := confirmed_run(context):
+        return run.path
     output = context.config.output
     if output and not options.is_under_output:
         return user_path(output)

@@ -28,7 +28,7 @@ from ftpipe.stages.prepare import Prepared
 from ftpipe.training.objective import longest_sequence
 
 # Raised when a correction changes the tokens or labels of some rows.
-VERSION = 3
+VERSION = 4
 _SAMPLE_ROWS, _SAMPLE_BYTES, _SAMPLE_ROWS_WITH_IMAGES = 1000, 2 << 20, 64
 
 
@@ -121,8 +121,10 @@ def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Wor
                 work.resumed = f"after {count(writer.read, 'row')}"
             writer.extend("tokenizing" if is_train else "tokenizing evaluation rows", request.reporter)
         result[split] = writer.result()
-        if writer.images:
-            result[split]["content"] = _rows(request, folders[split], result[split]).fingerprint()
+        if writer.usable:
+            result[split]["fingerprint"] = _rows(request, folders[split], result[split]).fingerprint()
+            if writer.images:
+                result[split]["content"] = result[split]["fingerprint"]
         if not writer.usable and (is_train or request.eval_sources or request.data.eval_rows):
             raise nothing_usable(split, result[split], feed, request.max_length)
     rows, has_text = _rows(request, folders["train"], result["train"]), any(shape.is_text for shape in prepared.shapes)
@@ -158,6 +160,12 @@ def tokenize_sample(request: DataRequest, prepared: Prepared, bounded: Bounded, 
     read = sample.counts["read"]
     is_whole = len(sample.train) == bounded.target or read == feed.length or read < limit
     return replace(sample, sampled_rows=None if is_whole else read)
+
+
+def recorded_tokens(request: DataRequest) -> dict[str, Any]:
+    """Return the cached result for the `train` rows and any `evaluation` rows, or nothing before this stage has run."""
+    result = request.data_store.recorded(tokenize_task(request))
+    return {split: result[split] for split in ("train", "evaluation") if "fingerprint" in result.get(split, {})}
 
 
 def rows_key(request: DataRequest) -> str:

@@ -7,19 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.backends.job import may_offload_activations
-from ftpipe.needs import ObjectiveRuntime, handlers_of
+from ftpipe.needs import ObjectiveRuntime
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.settings import spec_of
 from ftpipe.pipeline.store import CacheState, Entry, Task, Work
 from ftpipe.pipeline.versions import changes_since, package_versions
 from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import Context
-from ftpipe.runs.legacy_experts import with_experts_keyed
 from ftpipe.runs.lineage import ContinuedRun
 from ftpipe.runs.run import BEST, CHECKPOINT, Run
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.evaluation import HeldOut
+from ftpipe.stages.identity import confirmed_run, keep_current_figures, training_key_parts
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
 from ftpipe.training.batches import Batches, TokenRows
 from ftpipe.training.checkpointing import Checkpoints
@@ -54,31 +53,16 @@ class Paused(Exception):
         self.checkpoint, self.step = checkpoint, step
 
 
-def train_spec(context: Context) -> dict[str, Any]:
-    """Return the settings in train's key."""
-    config = context.config
-    resolved: dict[str, Any] = {"kind": context.device.kind, "precision": context.device.precision}
-    spec = spec_of(replace(config, device=replace(config.device, **resolved)), "train")
-    spec = with_experts_keyed(spec, context, "train")
-    # The order of layers' names means nothing, but released keys hold it.
-    layers = {key: names for key, names in spec.items() if key.startswith("method.") and isinstance(names, list)}
-    return spec | {key: context.store.first_spelling(sorted({*names}), names) for key, names in layers.items()}
-
-
 def train_task(context: Context) -> Task:
-    spec, train = train_spec(context), context.config.train
-    inputs = {"the training rows": rows_key(context.data), "the model": context.model.weights_digest}
-    for handler in handlers_of(context):
-        handler.add_to_key(spec, inputs, is_evaluation=False)
-    if train.is_steered_by_evaluation:
-        spec["train.eval_every"], inputs["the evaluation rows"] = train.eval_every, evaluation_key(context.data)
-        if (settings := context.config.eval).by_score:
-            # A function is known by its source, so moving its file retrains nothing.
-            named = context.scorer.identity if context.scorer else settings.score
-            spec |= {f"eval.{name}": value for name, value in (asdict(settings) | {"score": named}).items() if value}
-    if origin := ContinuedRun.of(context.config):
-        inputs["the run that it continues"] = origin.digest
-    return Task("train", VERSION, spec, inputs)
+    """Return training's cache task. A run that an earlier version began keeps the key that it had."""
+    config, (spec, inputs) = context.config, training_key_parts(context)
+    inputs = {"the training rows": rows_key(context.data), **inputs}
+    if config.train.is_steered_by_evaluation:
+        spec["train.eval_every"], inputs["the evaluation rows"] = config.train.eval_every, evaluation_key(context.data)
+        if config.eval.by_score:
+            spec |= {f"eval.{name}": value for name, value in asdict(config.eval).items() if value and name != "score"}
+    run = confirmed_run(context)
+    return Task("train", VERSION, spec, inputs, pinned_key=run.record["train_key"] if run else None)
 
 
 def batches_of(context: Context, rows: TokenRows) -> Batches:
@@ -118,7 +102,7 @@ def train(
         checkpoints = _checkpoints_to_resume(context, work.folder, monitor.folder.path)
         newest = checkpoints.newest()
         state = read_state(newest) if newest else TrainingState(0, 0, backend.execution, None, [])
-        state.for_evaluation(tokenized.evaluation_key, held_out.scorer_identity)
+        keep_current_figures(context, state, held_out.scorer_identity)
         is_scaled = context.device.precision == "fp16"
         state.loss_scale = (state.loss_scale or LossScale.start(config.train)) if is_scaled else None
         first_step, last_step = state.step, pause.step_of(batches.steps) if pause else batches.steps

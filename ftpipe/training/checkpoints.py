@@ -77,10 +77,8 @@ class SavedTensors:
         return TYPES[self.kinds[name][0]][1]
 
 
-# Format 2 holds the history's older steps in files of their own, and format 3 the tensors in a part for each rank,
-# or other values than these. A checkpoint has the lowest that describes it.
-FORMATS = (1, 2, 3)
-_BEFORE_FORMAT_3 = [("checkpointed_share", 1.0), ("offloads_activations", False)]
+# Formats 1 and 2 lack only optional files and fields of this one, so one reader takes all three.
+FORMAT = 3
 STEPS_IN_A_FILE = 1000
 WEIGHTS, OPTIMIZER, STATE, HISTORY = "weights.safetensors", "optimizer.safetensors", "state.json", "metrics.jsonl"
 
@@ -146,7 +144,7 @@ def damage_to(folder: Path, digests: Digests) -> str | None:
     saved = read_json(folder / STATE) or {}
     if saved.get("digest") != digest_of({name: value for name, value in saved.items() if name != "digest"}):
         return f"{STATE} is unreadable or has changed"
-    if saved["format"] not in FORMATS:
+    if saved["format"] > FORMAT:
         raise InputError(f"The checkpoint {folder} was written by a newer ftpipe. Upgrade to continue from it.")
     return digests.mismatch(folder, saved["files"])
 
@@ -195,8 +193,5 @@ def join_weights(folder: Path, digests: Digests) -> Path:
 
 
 def write_state(folder: Path, content: dict[str, Any], files: dict[str, str]) -> None:
-    execution = {name: each for name, each in content["execution"].items() if (name, each) not in _BEFORE_FORMAT_3}
-    is_third = OPTIMIZER not in files or any(name in execution for name, _ in _BEFORE_FORMAT_3)
-    version = 3 if is_third else 2 if any(name.startswith("metrics-") for name in files) else 1
-    content = {**content, "execution": execution, "format": version, "files": files}
+    content = {**content, "format": FORMAT, "files": files}
     write_json(folder / STATE, {**content, "digest": digest_of(content)})

@@ -2,10 +2,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ftpipe.data.settings import EVAL_ROWS, EVALUATION
-from ftpipe.pipeline.applicability import (
-    not_with,
-    only_with,
-)
+from ftpipe.pipeline.applicability import not_with, only_with
 from ftpipe.pipeline.settings import CONTENT, RUNTIME, Condition, setting
 
 WARMUP_RATIO = 0.05
@@ -99,12 +96,19 @@ class TrainSettings:
     )
     weight_decay: float = setting(0.0, "AdamW's weight decay. It applies to matrices only.", "train", at_least=0)
     adam_beta1: float = setting(
-        0.9, "AdamW's decay rate for the running mean of the gradient.", "train", at_least=0, below=1
+        0.9, "AdamW's decay rate for the running mean of the gradient.", "train", at_least=0, below=1, neutral=0.9
     )
     adam_beta2: float = setting(
-        0.999, "AdamW's decay rate for the running mean of the squared gradient.", "train", at_least=0, below=1
+        0.999,
+        "AdamW's decay rate for the running mean of the squared gradient.",
+        "train",
+        at_least=0,
+        below=1,
+        neutral=0.999,
     )
-    adam_epsilon: float = setting(1e-8, "The constant that AdamW adds to its update's denominator.", "train", above=0)
+    adam_epsilon: float = setting(
+        1e-8, "The constant that AdamW adds to its update's denominator.", "train", above=0, neutral=1e-8
+    )
     max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0 for no clipping.", "train", at_least=0)
     router_loss: float = setting(
         0.0,
@@ -112,6 +116,7 @@ class TrainSettings:
         "train",
         at_least=0,
         needs=[ROUTER_LOSS],
+        neutral=0.0,
     )
     loss_scale: float | Literal["dynamic"] = setting(
         "dynamic",

@@ -121,6 +121,22 @@ def keys_of(line):
     return {**{name: stage["key"] for name, stage in record["stages"].items()}, "train": record["train_key"]}
 
 
+def assert_recognizes_keys(keys):
+    """The migration computes the train key that a release gave each of these commands."""
+    from ftpipe.config.compose import compose
+    from ftpipe.config.hydra_app import HydraApp
+    from ftpipe.reports.console import Display
+    from ftpipe.runs.context import Context
+    from ftpipe.stages.identity import _released_keys
+
+    assert len(keys) >= 12
+    for line, released in keys.items():
+        rows = [] if "data.path=" in line else ["data.path=rows.jsonl"]
+        config = compose(HydraApp(), ["model.name=model", *rows, *line.split(), "until=tokenize", "cache=keyed"]).config
+        found = _released_keys(Context(config, Display("error"))).train_keys(vars(config.method), {})
+        assert released["train"] in found, line
+
+
 def metrics_of(run):
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 

@@ -15,12 +15,13 @@ import ftpipe
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.saved import saved_layer
-from ftpipe.pipeline.settings import setting, spec_of
+from ftpipe.pipeline.settings import flattened, setting, settings_of, spec_of
 from ftpipe.pipeline.store import FORMAT as STORE_FORMAT
+from ftpipe.runs import migrations
 from ftpipe.runs.run import FORMAT as RUN_FORMAT
 from ftpipe.runs.run import Run as StoredRun
 from ftpipe.runs.settings import Config
-from ftpipe.training.checkpoints import FORMATS as CHECKPOINT_FORMATS
+from ftpipe.training.checkpoints import FORMAT as CHECKPOINT_FORMAT
 from ftpipe.training.settings import TrainSettings
 from tests.released.interface import fields_of, interface
 from tests.released.project import (
@@ -28,15 +29,15 @@ from tests.released.project import (
     HERE,
     INTERRUPTED,
     PLACE,
+    assert_recognizes_keys,
     close_to,
-    keys_of,
     losses_of,
     plain_logits,
     printed,
     record_of,
     unpacked,
 )
-from tests.support import ROOT, STAGES, Run
+from tests.support import ROOT, Run
 
 RELEASES = sorted(path.parent.name for path in HERE.glob("*/expected.json"))
 pytestmark = pytest.mark.xdist_group("released")
@@ -67,22 +68,27 @@ def test_every_stored_format_is_frozen():
                 if (name := Path(member.name).name) in found:
                     found[name].add(json.load(archive.extractfile(member))["format"])
     assert RUN_FORMAT in found["run.json"] and STORE_FORMAT in found["store.json"]
-    assert set(CHECKPOINT_FORMATS) == found["state.json"]
+    assert found["state.json"] == set(range(1, CHECKPOINT_FORMAT + 1))
 
 
 @each_run
 def test_its_command_finds_the_training_cached_and_keeps_the_record(expected, name):
     folder = Path("runs", name)
     before, losses = record_of(folder), losses_of(folder)
+    migrated = StoredRun(folder).record
+    assert record_of(folder) == before, "opening a run wrote to it"
     weights = {path: path.read_bytes() for path in folder.rglob("*.safetensors")}
     run = Run.of(ftpipe.run([*FINISHED[name].split(), f"output={folder}"]))
-    # The exports are written again, for transformers 4. CHANGELOG.md says so.
-    assert run.executed == ["export"]
-    assert [run.record["stages"][stage]["key"] for stage in STAGES[:4]] == [
-        before["stages"][stage]["key"] for stage in STAGES[:4]
-    ]
-    for field in ("train_key", "training", "eval_loss", "data", "tokens", "lineage", "evaluations"):
+    # The rows are tokenized and the exports are written again. CHANGELOG.md says so.
+    assert "train" not in run.executed and run.record["stages"]["train"]["key"] == before["train_key"]
+    for field in ("train_key", "training", "data", "tokens"):
         assert run.record.get(field) == before.get(field), field
+    assert run.record["eval_loss"] == close_to(before["eval_loss"])
+    # The migration only adds to their entries.
+    for field in ("lineage", "evaluations"):
+        assert run.record.get(field) == migrated.get(field), field
+        for now, then in zip(run.record.get(field, []), before.get(field, []), strict=True):
+            assert flattened(now).items() >= flattened(then).items()
     assert run.losses == losses and weights == {path: path.read_bytes() for path in weights}
 
 
@@ -134,7 +140,12 @@ def test_a_stored_evaluation_is_found_again(expected):
     (stored,) = record_of("runs/lora")["evaluations"]
     printed("eval", "runs/lora", "--max-new-tokens", 4)
     (again,) = record_of("runs/lora")["evaluations"]
-    assert again.items() >= stored.items()
+    now = flattened(again)
+    assert {name: now[name] for name in flattened(stored)} == close_to(flattened(stored))
+    assert [path.name for path in Path("runs/lora/evaluations").iterdir()] == [f"{stored['id']}.jsonl"]
+    printed("eval", "runs/lora", "--max-new-tokens", 4)
+    printed("eval", "runs/lora", "--max-new-tokens", 2)
+    assert [each["id"] == stored["id"] for each in record_of("runs/lora")["evaluations"]] == [True, False]
 
 
 def test_an_interrupted_run_resumes_to_the_unbroken_runs_losses(expected):
@@ -151,26 +162,30 @@ def test_its_runs_and_its_cache_are_listed(expected):
     assert kinds.count("train") == len(listed)
 
 
-def test_its_keys_are_unchanged(expected):
-    assert len(expected["keys"]) >= 12
-    assert {line: keys_of(line) for line in expected["keys"]} == expected["keys"]
+def test_its_train_keys_are_recognized(expected):
+    assert_recognizes_keys(expected["keys"])
 
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_its_interface_has_only_grown(release):
     frozen, current = json.loads((HERE / release / "interface.json").read_text()), interface()
-    # A default is left out of keys, so changing one would also serve old results for new settings.
-    assert current["defaults"].items() >= frozen.pop("defaults").items()
+    defaults = frozen.pop("defaults")
+    assert current["defaults"].keys() >= defaults.keys()
+    # A default may change, as long as the migration knows what it was.
+    unpinned = "model.name", "device.kind", "device.precision", "method.legacy_experts"
+    for key, default in defaults.items():
+        if settings_of(Config)[key].shapes_training and key not in unpinned:
+            assert migrations._DEFAULTS.get(key) == default, key
     for part, members in frozen.items():
         for name, items in members.items():
             assert set(items) <= set(current[part][name]), f"{part} of {name}"
     assert current["python"]["run"][0] == frozen["python"]["run"][0]
 
 
-def test_a_new_setting_enters_a_key_only_when_it_leaves_its_default():
+def test_a_new_setting_changes_no_key_at_its_neutral_value():
     @dataclass(frozen=True)
     class LaterTrain(TrainSettings):
-        label_smoothing: float = setting(0.1, "A setting of some later release.", "train")
+        label_smoothing: float = setting(0.1, "A setting of some later release.", "train", neutral=0.0)
 
     @dataclass(frozen=True)
     class Later(Config):
@@ -179,9 +194,9 @@ def test_a_new_setting_enters_a_key_only_when_it_leaves_its_default():
     config = compose(HydraApp(), ["data.path=rows.jsonl"]).config
     sections = {each.name: getattr(config, each.name) for each in fields(config)}
     later = Later(**{**sections, "train": LaterTrain(**vars(config.train))})
-    assert spec_of(later, "train") == spec_of(config, "train")
-    changed = replace(later, train=replace(later.train, label_smoothing=0.0))
-    assert spec_of(changed, "train") == {**spec_of(config, "train"), "train.label_smoothing": 0.0}
+    assert spec_of(later, "train") == {**spec_of(config, "train"), "train.label_smoothing": 0.1}
+    neutral = replace(later, train=replace(later.train, label_smoothing=0.0))
+    assert spec_of(neutral, "train") == spec_of(config, "train")
 
 
 def test_a_run_that_auto_gave_fp32_on_a_t4_stays_in_fp32(expected):

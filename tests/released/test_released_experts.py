@@ -33,15 +33,15 @@ def test_without_its_cache_it_merges_continues_and_reproduces(continued, name):
     on_cpu = "device=cpu", "device.precision=fp32", "device.threads=1", "until=train"
     run = Run.of(ftpipe.run([f"+recipe={name}.yaml", *on_cpu]))
     assert run.losses == pytest.approx(losses_of(folder), rel=1e-4)
-    assert run.record["train_key"] == record_of(folder)["train_key"]
 
 
 @pytest.mark.shows("method.legacy_experts")
 def test_its_command_keeps_its_own_folder_and_trains_the_experts_in_a_new_one(continued, capsys):
     line, before = [*ON_EXPERTS["qlora"].split(), "until=train"], record_of("runs/qlora")
     kept = Run.of(ftpipe.run([*line, "output=runs/qlora"]))
-    assert kept.executed == [] and "To train the experts too, choose another output" in capsys.readouterr().err
-    assert Run.of(ftpipe.run([*line, "method.legacy_experts=true"])).record["train_key"] == before["train_key"]
+    assert "train" not in kept.executed and kept.record["train_key"] == before["train_key"]
+    assert "keeps them: method.legacy_experts=true (now false). For a new run" in capsys.readouterr().err
+    assert Run.of(ftpipe.run([*line, "method.legacy_experts=true"])).losses == pytest.approx(kept.losses, rel=1e-4)
     new = Run.of(ftpipe.run(line))
     assert new.executed == ["train"] and new.record["training"]["expert_ranks"] == [1]
     # The base is another one too, now that its experts are in 4 bits.

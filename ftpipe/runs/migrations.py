@@ -1,0 +1,214 @@
+"""The only code that knows what earlier releases wrote: 6b36cf5 ("the first") and b485a62 ("the second").
+
+Records, settings and shared recipes are converted in memory, and each conversion leaves today's format as it is.
+Checkpoints need none, since today's reader takes every earlier format.
+
+Those releases recorded no `identity`. Only their train key shows which rewards, scorer and tokenizer a run had, so
+this module can also compute their keys. A run that is recognized by its key keeps that key for good.
+"""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ftpipe.models.experts import may_have_experts
+from ftpipe.models.files import ModelFiles, fingerprint, tokenizer_files
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.settings import by_key, nested, settings_of, spec_of
+from ftpipe.pipeline.store import Store
+from ftpipe.runs.settings import Config
+
+Values = dict[str, Any]
+
+# The defaults of both releases that were not null, for the settings that shape training.
+_DEFAULTS = by_key(
+    {
+        "seed": 0,
+        "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "trust_remote_code": False},
+        "method": {"name": "lora", "rank": 16, "alpha": 32.0, "rslora": False, "dropout": 0.0, "vision": "frozen"}
+        | {"double_quant": True, "unfreeze_rank_ratio": 0.25},
+        "device": {"master_weights": True},
+        "data": {"streaming": False, "shuffle_buffer": 10000, "eval_shuffle": False, "train_on": "answers"}
+        | {"reasoning": "keep", "overflow": "turns", "broken_rows": "stop", "template_date": "2026-01-01"},
+        "objective": {"name": "sft", "loss": "sigmoid", "gamma": 0.5, "samples": 8, "averaging": "dapo"}
+        | {"mask_cut_off": False, "top_k": 32, "on_policy": False},
+        "train": {"batch_size": 8, "shuffle": True, "optimizer": "adamw", "schedule": "cosine", "min_lr": 0.0}
+        | {"decay_ratio": 0.2, "weight_decay": 0.0, "max_grad_norm": 1.0, "router_loss": 0.0}
+        | {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8}
+        | {"loss_scale": "dynamic", "loss_scale_start": 2.0**16, "loss_scale_window": 2000, "loss_scale_factor": 2.0}
+        | {"loss_scale_min": 1.0, "loss_scale_max": 2.0**31},
+        "eval": {"select_by": "loss"},
+    },
+    Config,
+)
+# The default learning rates by objective: of an adapter, and of the other methods.
+_RATES = {"dpo": (2e-5, 1e-6), "kto": (2e-5, 1e-6), "grpo": (1e-5, 1e-6)}
+_FIGURES = ("loss", "reward", "score")
+_UNKEYED_AT_DEFAULT = [f"objective.{name}" for name in ("samples", "averaging", "mask_cut_off", "top_k", "on_policy")]
+
+
+def migrate_record(record: Values) -> Values:
+    """Add the fields that the first release's run.json lacks."""
+    for evaluation in record.get("evaluations") or []:
+        evaluation.setdefault("in_card", True)
+    for earlier in record.get("lineage") or []:
+        if "is_kept_step" not in earlier:
+            recipe = with_later_settings(by_key(earlier["recipe"], Config))
+            runs_to_its_end = recipe.get("train.result") == "last" and not recipe.get("train.early_stopping")
+            earlier["is_kept_step"] = runs_to_its_end and earlier["steps"] < recipe.get("train.max_steps", 0)
+            earlier["recipe"] = nested(recipe)
+    return record
+
+
+def migrate_settings(values: Values, record: Mapping[str, Any]) -> Values:
+    """Return the settings with which today's ftpipe does what a config.yaml did."""
+    # The first release trained on rows whatever other fields they had.
+    values = {"data.check_fields": False} | with_later_settings(values)
+    if values.get("device.precision") == "auto" and (record.get("device"), record.get("precision")) == ("cuda", "fp32"):
+        # In the first release `auto` gave a T4 or V100 fp32. It now gives fp16.
+        values["device.precision"] = "fp32"
+    return values
+
+
+def migrate_recipe(values: Values) -> Values:
+    """Complete a shared recipe, which pins every setting that is not null. Other recipes stay as they are."""
+    return with_later_settings(values) if "expect.tokens" in values else values
+
+
+def with_later_settings(values: Values) -> Values:
+    """Add the settings that a complete list lacks because they are newer, where their default would change the run."""
+    later = {
+        key: declared.earlier_value
+        for key, declared in settings_of(Config).items()
+        if key not in values
+        and declared.shapes_training
+        and declared.earlier_value != declared.default
+        and all(each.holds(values.get(each.subject)) for each in declared.rules.needs if each.is_strict)
+    }
+    return values | later
+
+
+def evaluation_id(record: Mapping[str, Any], result: Values) -> str:
+    """Return the id to store an evaluation under: that of the stored one that it repeats, or else its `key`."""
+
+    def is_repeated(stored: Values) -> bool:
+        if "key" in stored:
+            return bool(stored["key"] == result["key"])
+        # The releases made ids from cache keys, so their evaluations are known by what they measured.
+        figures = [(stored[side].get(name), result[side].get(name)) for side in ("base", "tuned") for name in _FIGURES]
+        return all(stored.get(name) == result[name] for name in ("data", "step", "rows", "metric")) and all(
+            old == new or (None not in (old, new) and math.isclose(old, new, rel_tol=1e-3)) for old, new in figures
+        )
+
+    return str(next((each["id"] for each in record.get("evaluations", []) if is_repeated(each)), result["key"]))
+
+
+def derived_identity(record: Mapping[str, Any], values: Values, model: ModelFiles) -> tuple[Values, set[str]]:
+    """Return a released run's resolved settings, and the keys of those that were not at that release's defaults."""
+    values = _DEFAULTS | values
+    objective, loss = values["objective.name"], values["objective.loss"]
+    adapter_rate, full_rate = _RATES.get(objective, (2e-4, 2e-5))
+    defaults = _DEFAULTS | {
+        "train.lr": full_rate if values["method.name"] in ("full", "osft") else adapter_rate,
+        "train.epochs": 1.0,
+        "train.warmup_ratio": 0.0 if values["train.schedule"] == "constant" else 0.05,
+        "train.result": "best" if values.get("train.early_stopping") else "last",
+        "objective.beta": 0.0 if objective == "grpo" else 2.0 if loss == "simpo" else 0.1,
+        "objective.sft_weight": 1.0 if loss == "orpo" else 0.0,
+        "objective.temperature": 1.0,
+        "objective.max_new_tokens": 256,
+        # True in the first release, and false in the second.
+        "method.legacy_experts": values.get("method.legacy_experts"),
+    }
+    given = {key for key, value in values.items() if value not in (None, defaults.get(key))}
+    if not may_have_experts(model.config):
+        values["method.legacy_experts"] = False
+    resolved = {"device.kind": record["device"], "device.precision": record["precision"]}
+    return values | resolved | {"data.max_length": record["max_length"]}, given
+
+
+def has_same_tokens(record: Mapping[str, Any], tokenized: Values) -> bool:
+    """Compare a released run's tokens with a tokenize result. Its one fingerprint also covers the held-out rows."""
+    fingerprints = [tokenized[name]["fingerprint"] for name in ("train", "evaluation") if name in tokenized]
+    if record["tokens_fingerprint"] == digest_of(fingerprints):
+        return True
+    is_held_out_alike = (
+        record["data"]["evaluation"] and "evaluation" in tokenized and not record["eval_data_fingerprint"]
+    )
+    if is_held_out_alike and "rows_with_images" not in record:
+        return False
+    # The evaluation rows may be what has changed, so the counts of the training rows must do.
+    return all(record["data"][name] == tokenized["train"]["counts"][name] for name in ("tokens", "labelled"))
+
+
+class ReleasedKeys:
+    """The keys that the releases gave a run with this resolved config and these inputs, as `identity` names them."""
+
+    def __init__(self, config: Config, inputs: Values, eval_data: list[str], model: ModelFiles, shards: Path) -> None:
+        self._config, self._inputs, self._eval_data = config, inputs, eval_data
+        self._model, self._shards = model, shards
+
+    def train_keys(self, method: Values, images: Mapping[str, str]) -> set[str]:
+        """Return the possible train keys, given a run's `method` section and its `rows_with_images`."""
+        config, spec = self._config, spec_of(self._config, "train")
+        for key in ("method.targets", "method.modules_to_save"):
+            if key in spec:
+                spec[key] = _first_spelling(
+                    self._model.store, spec[key], method.get(key.removeprefix("method.")) or spec[key]
+                )
+        left_out = [key for key in _UNKEYED_AT_DEFAULT if spec.get(key) == _DEFAULTS[key]]
+        for key in (*left_out, "objective.rewards", "method.legacy_experts"):
+            spec.pop(key, None)
+        names = "the model", "the rewards", "the teacher", "the run that it continues"
+        inputs = {name: self._inputs[name] for name in names if name in self._inputs}
+        inputs["the training rows"] = self._training_rows(images.get("train"))
+        if config.train.is_steered_by_evaluation:
+            spec["train.eval_every"] = config.train.eval_every
+            inputs["the evaluation rows"] = self.evaluation_rows(config.data.eval_rows, images.get("evaluation"))
+            if config.eval.by_score:
+                scorer = {name: getattr(config.eval, name) for name in ("select_by", "regex", "labels")}
+                scorer |= {"max_new_tokens": config.eval.max_new_tokens, "score": self._inputs["the scorer"]}
+                spec |= {f"eval.{name}": value for name, value in scorer.items() if value}
+        # The second release marked the runs in which experts were adapted or quantized.
+        specs = spec, spec | {"method.experts": "trained"}
+        return {digest_of({"kind": "train", "version": 1, "spec": each, "inputs": inputs})[:32] for each in specs}
+
+    def evaluation_rows(self, eval_rows: float | None, images: str | None) -> str:
+        origin = "the evaluation data" if self._eval_data else "the data"
+        order = [origin, self._eval_data or self._inputs["the data"], eval_rows]
+        return self._rows([*order, "shuffled"] if self._config.data.eval_shuffle else order, images)
+
+    def _training_rows(self, images: str | None) -> str:
+        config = self._config
+        spec = {"train.shuffle": config.train.shuffle}
+        if config.train.shuffle:
+            spec |= {
+                key: value for key, value in spec_of(config, "bound").items() if key in ("seed", "data.shuffle_buffer")
+            }
+        return self._rows([self._inputs["the data"], spec, 0 if self._eval_data else config.data.eval_rows], images)
+
+    def _rows(self, order: list[Any], images: str | None) -> str:
+        order_key = digest_of([1, 1, spec_of(self._config, "prepare"), *order])[:32]
+        inputs = {"the tokenizer": self._tokenizer(), "the chat template": self._inputs["the chat template"]}
+        key = digest_of([2, order_key, spec_of(self._config, "tokenize"), inputs])[:32]
+        if images:
+            return digest_of([key, images])[:32]
+        # Shards that an upgrade had outdated named the key that replaced theirs.
+        while later := (read_json(self._shards / key / "made_by.json") or {}).get("replaced_by"):
+            key = later
+        return key
+
+    def _tokenizer(self) -> str:
+        """Return the tokenizer's digest, which for a local model also covered files such as notes.txt."""
+        model, store = self._model, self._model.store
+        if model.commit or model.result:
+            return model.tokenizer_digest
+        small, read = (fingerprint(paths, store) for paths in tokenizer_files(model.folder))
+        return digest_of([_first_spelling(store, ["tokenizer", read], small), model.config["model_type"]])
+
+
+def _first_spelling(store: Store, meaning: Any, spelling: Any) -> Any:
+    """Return the variant of a value that an old cache saw first, which the second release put in all its keys."""
+    return (store.get(["first spelling", meaning]) or {"spelling": spelling})["spelling"]

@@ -1,0 +1,272 @@
+"""What makes two commands the same run, whatever the defaults and the cache keys have become since.
+
+run.json's `identity` holds the resolved `settings` that shape training, the keys of those that the user has `given`,
+the digests of its `inputs` and the fingerprints of its `tokens`. None of these depends on a version. A command means
+the run in a folder if the inputs are the same, and only settings that neither command gave differ. The folder's
+values then replace those defaults, and training keeps the folder's key, under which the cache has its checkpoints.
+"""
+
+import glob
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ftpipe.data.row_order import hold_out_size
+from ftpipe.models.experts import may_have_experts
+from ftpipe.needs import handlers_of
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import user_path
+from ftpipe.pipeline.settings import keyed_values, settings_of, shown, spec_of, value_of, with_values
+from ftpipe.pipeline.store import KEY
+from ftpipe.runs import migrations
+from ftpipe.runs.context import Context
+from ftpipe.runs.lineage import ContinuedRun
+from ftpipe.runs.run import FORMAT, Identity, Run
+from ftpipe.runs.settings import Config
+from ftpipe.scorers.function import names_a_function
+from ftpipe.stages.tokenize import recorded_tokens, tokenizer_inputs
+from ftpipe.training.checkpoints import TrainingState
+
+Values = dict[str, Any]
+
+# These only name inputs. They may differ, since the inputs' content is compared.
+_MODEL_NAMES = ("model.name", "model.revision", "model.chat_template")
+
+
+def as_same_run(context: Context, name: str, *, is_under_output: bool) -> Context:
+    """Return the context of the stored run that this command means, if there is one. `name` is the recipe's."""
+    context = _with_parents_values(context)
+    if not (runs := list(_begun_runs(context.config, name, is_under_output))):
+        return context
+    # A missing file is reported before anything is downloaded.
+    _ = context.data.sources, context.data.eval_sources
+    current = training_settings(context)
+    identities = [(run, *_saved_settings(run, context)) for run in runs]
+    # A run that this very command began comes before one that happens to have the same values.
+    for run, saved, given in sorted(identities, key=lambda each: len(each[2] - context.given)):
+        changed = _changed_defaults(context, current, saved, given | context.given)
+        if changed is None or not _may_keep_its_device(context, run):
+            continue
+        # Where the precision is `auto`, the context takes it from the run.
+        config = with_values(context.config, {key: changed[key] for key in changed.keys() - {"device.precision"}})
+        same = replace(context, config=config, given=context.given & given, same_run=run)
+        if not _has_same_inputs(same, run):
+            continue
+        if held_out := _held_out_by_earlier_rule(same, run):
+            same, changed = replace(same, config=with_values(config, held_out)), changed | held_out
+        kept = [f"{key}={shown(value)} (now {shown(current[key])})" for key, value in changed.items() if key in current]
+        if kept:
+            context.reporter.warn(
+                f"{run.path} was begun under other defaults, and keeps them: {', '.join(kept)}. "
+                "For a new run with today's defaults, choose another output=DIR."
+            )
+        return same
+    return context
+
+
+def confirmed_run(context: Context) -> Run | None:
+    """Return `context.same_run`, unless its rows now give other tokens, as they do once an image is edited."""
+    if (run := context.same_run) is None:
+        return None
+    record, tokenized = run.record, recorded_tokens(context.data)
+    images = record.get("rows_with_images", {})
+    if any(name in images and images[name] != tokenized.get(name, {}).get("content") for name in _trained_on(context)):
+        return None
+    if not tokenized:
+        return run
+    if tokens := record["identity"]["tokens"] if "identity" in record else None:
+        return run if tokens == _token_fingerprints(context) else None
+    return run if migrations.has_same_tokens(record, tokenized) else None
+
+
+def identity_of(context: Context) -> Identity:
+    run = confirmed_run(context)
+    earlier_tokens = run.record["identity"]["tokens"] if run and "identity" in run.record else {}
+    settings = training_settings(context)
+    return Identity(
+        settings=settings,
+        given=sorted(context.given & settings.keys()),
+        inputs=_inputs(context),
+        tokens=_token_fingerprints(context) or earlier_tokens,
+    )
+
+
+def resolved_config(context: Context) -> Config:
+    """Return the config with the values that only the device and the model decide."""
+    device, method = context.device, context.config.method
+    resolved = {"device.kind": device.kind, "device.precision": device.precision, "data.max_length": context.max_length}
+    resolved["method.legacy_experts"] = method.legacy_experts and may_have_experts(context.model.config)
+    return with_values(context.config, resolved)
+
+
+def training_settings(context: Context) -> Values:
+    """Return the resolved value of each setting that shapes the trained weights. Code is among the inputs instead."""
+    config, declared = context.config, settings_of(Config)
+    further = [*_MODEL_NAMES] if context.data.eval_sources else [*_MODEL_NAMES, "data.eval_rows"]
+    if config.train.is_steered_by_evaluation:
+        further += ["train.eval_every", "data.eval_rows", "data.eval_shuffle", "eval.select_by"]
+        if config.eval.by_score:
+            further += [key for key in declared if key.startswith("eval.")]
+    return {
+        key: value
+        for key, value in keyed_values(resolved_config(context)).items()
+        if (declared[key].shapes_training or key in further)
+        and key != "objective.rewards"
+        and not (key == "eval.score" and names_a_function(value))
+    }
+
+
+def training_key_parts(context: Context) -> tuple[Values, Values]:
+    """Return the settings in train's key, and the digests of all that training reads beside its rows."""
+    config, spec = context.config, spec_of(resolved_config(context), "train")
+    inputs: Values = {"the model": context.model.weights_digest}
+    for handler in handlers_of(context):
+        handler.add_to_key(spec, inputs, is_evaluation=False)
+    if config.train.is_steered_by_evaluation and config.eval.by_score:
+        inputs["the scorer"] = context.scorer.identity if context.scorer else config.eval.score
+    if origin := ContinuedRun.of(config):
+        inputs["the run that it continues"] = origin.digest
+    return spec, inputs
+
+
+def held_out_id(context: Context) -> str:
+    """Identify the tokenized held-out rows by their content. Unlike a cache key, this outlasts an upgrade."""
+    sources = context.data.eval_sources or context.data.sources
+    tokens = recorded_tokens(context.data).get("evaluation", {}).get("fingerprint")
+    return digest_of([[source.fingerprint for source in sources], tokens])[:32]
+
+
+def keep_current_figures(context: Context, state: TrainingState, scorer: str | None) -> None:
+    """Remove from a checkpoint's history the figures that were measured on other rows or with another scorer."""
+    rows = held_out_id(context)
+    if state.evaluation_key not in (None, rows):
+        images = recorded_tokens(context.data).get("evaluation", {}).get("content")
+        # A run whose number of held-out rows was left to an earlier rule now has that number in its settings.
+        sizes = [context.config.data.eval_rows, *([] if "data.eval_rows" in context.given else [None])]
+        if state.evaluation_key in [_released_keys(context).evaluation_rows(size, images) for size in sizes]:
+            state.evaluation_key = rows
+    state.for_evaluation(rows, scorer)
+
+
+def _begun_runs(config: Config, name: str, is_under_output: bool) -> Iterator[Run]:
+    """Yield the runs that have begun training in a folder that this command could write to, newest first."""
+    output = user_path(config.output or "runs")
+    folders = output.glob(f"{glob.escape(name)}-{'[0-9a-f]' * 8}") if is_under_output or not config.output else [output]
+    runs = [run for run in map(Run, folders) if run.record.keys() & {"planned_steps", "training"}]
+    for run in sorted(runs, key=lambda run: -run.path.stat().st_mtime):
+        if run.record.get("format") == FORMAT and KEY.fullmatch(run.record["train_key"]):
+            yield run
+
+
+def _saved_settings(run: Run, context: Context) -> tuple[Values, frozenset[str]]:
+    """Return the settings that shaped a run, and the keys of those that its command gave."""
+    if identity := run.record.get("identity"):
+        return identity["settings"], frozenset(identity["given"])
+    current = training_settings(context)
+    try:
+        values, given = migrations.derived_identity(run.record, run.values, context.model)
+    except InputError:
+        # Its config.yaml is lost or edited, so only its key can tell.
+        return current, context.given
+    declared = settings_of(Config)
+    keyed = {key: declared[key].as_keyed(value) for key, value in values.items()}
+    saved = {key: keyed[key] for key in keyed if key in current or declared[key].shapes_training}
+    saved.pop("objective.rewards", None)
+    return saved, frozenset(given & saved.keys())
+
+
+def _changed_defaults(context: Context, current: Values, saved: Values, given: frozenset[str]) -> Values | None:
+    """Return the saved values that differ from the current ones, or None if any of them is not merely a default."""
+    declared = settings_of(Config)
+    later = {key: declared[key].earlier_value for key in current if declared[key].shapes_training}
+    changed = {}
+    for key, value in (later | saved).items():
+        # A digest tells a share of 1.0 from a count of 1.
+        if key not in declared or digest_of(value) == digest_of(current.get(key, value_of(context.config, key))):
+            continue
+        if key in _MODEL_NAMES and key in given:
+            continue
+        is_given = context.config.device.precision != "auto" if key == "device.precision" else key in given
+        # The folder may come from someone else, so it is trusted no more than a recipe.
+        if is_given or not declared[key].rules.allows_in_recipes(value):
+            return None
+        changed[key] = value
+    return changed
+
+
+def _may_keep_its_device(context: Context, run: Run) -> bool:
+    """Return whether a run can go on here in the precision that it began in."""
+    device, record = context.device, run.record
+    if record["precision"] == device.precision:
+        return record["device"] == device.kind
+    # `auto` picks bf16 wherever it is supported. And a run that has failed may have overflowed in fp16.
+    has_failed = record["status"] == "failed" and "training" not in record
+    return record["device"] == device.kind and record["precision"] != "bf16" and not has_failed
+
+
+def _has_same_inputs(context: Context, run: Run) -> bool:
+    record = run.record
+    # These come first, so that no user code is loaded for a run that is plainly another.
+    if record["data_fingerprint"] != [source.fingerprint for source in context.data.sources]:
+        return False
+    if record["model"]["digest"] != context.model.weights_digest:
+        return False
+    if "identity" in record:
+        return record["identity"]["inputs"] == _inputs(context)
+    keys = _released_keys(context).train_keys(run.shown_settings.get("method", {}), record.get("rows_with_images", {}))
+    return record["train_key"] in keys
+
+
+def _inputs(context: Context) -> Values:
+    data = context.data
+    inputs = {"the data": [source.fingerprint for source in data.sources], **tokenizer_inputs(data)}
+    inputs["holds rows out"] = not data.eval_sources and context.config.data.eval_rows != 0
+    if context.config.train.is_steered_by_evaluation:
+        inputs["the evaluation data"] = [source.fingerprint for source in data.eval_sources]
+    return inputs | training_key_parts(context)[1]
+
+
+def _released_keys(context: Context) -> migrations.ReleasedKeys:
+    data = context.data
+    eval_data, shards = [source.fingerprint for source in data.eval_sources], data.data_store.root / "shards"
+    return migrations.ReleasedKeys(resolved_config(context), _inputs(context), eval_data, context.model, shards)
+
+
+def _trained_on(context: Context) -> tuple[str, ...]:
+    """Name the sets of rows that decide the trained weights."""
+    return ("train", "evaluation") if context.config.train.is_steered_by_evaluation else ("train",)
+
+
+def _token_fingerprints(context: Context) -> dict[str, str]:
+    tokenized = recorded_tokens(context.data)
+    return {name: tokenized[name]["fingerprint"] for name in _trained_on(context) if name in tokenized}
+
+
+def _held_out_by_earlier_rule(context: Context, run: Run) -> Values:
+    """Return the run's number of held-out rows as a setting, if it was picked automatically and would now differ."""
+    data, counts = context.data, run.record["data"]
+    # Only for a single table does the record show how many rows there were to pick from.
+    if (
+        data.data.eval_rows is not None
+        or data.eval_sources
+        or data.data.streaming
+        or not isinstance(data.data.path, str)
+    ):
+        return {}
+    held_out = (counts["evaluation"] or {"read": 0})["read"]
+    now = hold_out_size(None, [counts["available"] + held_out], is_stream=False)
+    return {} if now == held_out else {"data.eval_rows": held_out}
+
+
+def _with_parents_values(context: Context) -> Context:
+    """Give a continued run its parent's value for each default that has changed, if its checkpoint depends on it."""
+    if not (origin := ContinuedRun.of(context.config)):
+        return context
+    declared, given = settings_of(Config), context.given | _saved_settings(origin.run, context)[1]
+    values = {
+        key: value
+        for key, value in origin.changed_settings(context.config).items()
+        if key not in given and declared[key].rules.allows_in_recipes(value)
+    }
+    return replace(context, config=with_values(context.config, values)) if values else context
