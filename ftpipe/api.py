@@ -129,11 +129,11 @@ class Model:
         from ftpipe.commands.eval import evaluate_named
         from ftpipe.config.overrides import literal
         from ftpipe.config.python_inputs import as_overrides, store_rows
-        from ftpipe.scorers.function import Function
+        from ftpipe.scorers.function import FunctionScorer
 
         # The base is evaluated too, and two copies might not fit.
         self.close()
-        model, function = self._model, Function.of(score) if callable(score) else None
+        model, function = self._model, FunctionScorer.of(score) if callable(score) else None
         scorer = {} if score is None else {"eval.score": "exact" if function else score}
         lines = [*self._overrides, *as_overrides({**(overrides or {}), **scorer})]
         if rows is not None:

@@ -11,9 +11,6 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ftpipe.backends.job import Setup
 from ftpipe.backends.support import check_base
 from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS, ModelShape
@@ -23,7 +20,6 @@ from ftpipe.data.rows.records import comparable
 from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.data.tokenizer import add_special_tokens, load_tokenizer
 from ftpipe.hardware.selection import family_that_overflows_fp16
-from ftpipe.inference.block_cache import CachedRows
 from ftpipe.inference.evaluation import EvalRows
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.methods.settings import FROZEN
@@ -41,7 +37,7 @@ from ftpipe.runs.settings import Config
 from ftpipe.runs.writer import RunWriter
 from ftpipe.scorers.base import Answered
 from ftpipe.scorers.rewards import RewardScorers, check_reward_settings, names_functions
-from ftpipe.training.batches import TokenRows
+from ftpipe.training.batches import MappedRows, TokenRows
 from ftpipe.training.evaluation import token_predictions
 from ftpipe.training.needs import (
     Graded,
@@ -77,7 +73,7 @@ class StepMemory(NamedTuple):
 
 
 class Handler(Generic[SomeNeed]):
-    """Looks after one need of a run's objective. The methods are listed in the order in which a run calls them."""
+    """Checks, keys, estimates and sets up one need of a run's objective. By default, each method does nothing."""
 
     def __init__(self, need: SomeNeed, context: Context) -> None:
         self.need, self.context = need, context
@@ -87,7 +83,7 @@ class Handler(Generic[SomeNeed]):
         """Raise InputError for settings under which the need cannot be met. This reads no files."""
 
     def missing_code(self) -> str:
-        """Return the key of the need's setting that may name code, if it is unset. A run's folder cannot set it."""
+        """Return the name of a required setting that is unset and may name code, such as `objective.rewards`."""
         return ""
 
     def check(self) -> None:
@@ -112,7 +108,7 @@ class Handler(Generic[SomeNeed]):
         return {}
 
     def transient_bytes(self, setup: Setup, stats: ModelStats, ranks: int, step: StepMemory) -> dict[str, float]:
-        """Estimate, by part, how far the need's work outside the training steps exceeds a step's memory."""
+        """Estimate, by part, the extra peak memory of work that the need does between or before training steps."""
         return {}
 
     def disk_bytes(self, rows: TokenRows) -> dict[str, int]:
@@ -139,7 +135,7 @@ class Handler(Generic[SomeNeed]):
         return {}
 
     def free_memory(self) -> None:
-        """Unload whatever only `prepare` and `provide` used."""
+        """Unload any model that only `prepare` and `provide` use, so that training has its memory."""
 
     def close(self) -> None:
         """Unload everything, once the run has ended."""
@@ -239,7 +235,7 @@ class RewardsHandler(Handler[Rewards]):
         ]
 
     def _warn_of_numbers_as_text(self, questions: list[Question]) -> None:
-        """A table's cells are all text. Guessing their types would turn a code such as 007 into a number."""
+        """Warn of numeric columns, which reach reward functions as text. Guessing types would turn 007 into 7."""
         numeric = []
         for name in questions[0].columns:
             cells = [each.columns[name] for each in questions if each.columns.get(name)]
@@ -258,7 +254,7 @@ class TeacherHandler(Handler[Teacher]):
 
     _model: LoadedModel | None = None
     # The training rows, once `prepare` has given them the teacher's predictions.
-    _prepared: "_TeacherRows | None" = None
+    _prepared: MappedRows | None = None
 
     @property
     def files(self) -> ModelFiles:
@@ -356,12 +352,12 @@ class TeacherHandler(Handler[Teacher]):
     def provide(self, examples: ExampleSet, base: LoadedModel) -> ExampleSet:
         if self.need.is_online:
             return examples
-        if self._prepared and self._prepared.rows is examples.rows:
+        if self._prepared and self._prepared.source is examples.rows:
             return replace(examples, rows=self._prepared)
         return replace(examples, rows=self._with_predictions(examples.rows, base))
 
     def teach(self, sequences: Sequence[TokenSequence], student: LoadedModel) -> list[TokenSequence]:
-        """Return the sequences with the teacher's predictions. Those of the data's rows are already attached."""
+        """Attach an online teacher's predictions to the sequences. An offline teacher's are attached already."""
         if not self.need.is_online:
             return list(sequences)
         need, retry, size = self.need, self._loaded(student).oom_retry, _vocabulary_size(student)
@@ -403,13 +399,18 @@ class TeacherHandler(Handler[Teacher]):
             self._model = LoadedModel(spec, student.loader.workers)
         return self._model
 
-    def _with_predictions(self, rows: TokenRows, student: LoadedModel) -> "_TeacherRows":
+    def _with_predictions(self, rows: TokenRows, student: LoadedModel) -> MappedRows:
         started, sequences = time.perf_counter(), _SequencesOf(rows)
         found = self._loaded(student).log_probs(sequences, self.need.top_k, self.need.temperature)
         if found.computed:
             seconds = time.perf_counter() - started
             self.context.reporter.info(f"  the teacher read {count(found.computed, 'row')} in {duration(seconds)}")
-        return _TeacherRows(rows, sequences.starts, found, _vocabulary_size(student))
+        starts, size = sequences.starts, _vocabulary_size(student)
+
+        def make_row(index: int) -> Row:
+            return [with_teacher(each, found[at], size) for at, each in enumerate(rows.row(index), starts[index])]
+
+        return MappedRows(rows, make_row, rows.longest)
 
 
 HANDLERS: dict[type[Need], type[Handler[Any]]] = {
@@ -489,7 +490,7 @@ class ObjectiveRuntime:
         return ModelPolicy(self, model, step)
 
     def free_memory(self) -> None:
-        """Unload what was needed only to make the examples, such as an offline teacher."""
+        """Unload the models that were needed only to make the examples, such as an offline teacher."""
         for handler in self.handlers:
             handler.free_memory()
 
@@ -522,12 +523,12 @@ class ModelPolicy:
         retry = self.model.oom_retry
         return token_predictions(retry, sequences, temperature, lambda _: self.model.check(), of_reference=of_reference)
 
-    def taught(self, sequences: Sequence[TokenSequence]) -> list[TokenSequence]:
+    def with_teacher_predictions(self, sequences: Sequence[TokenSequence]) -> list[TokenSequence]:
         return self.runtime.handler(TeacherHandler).teach(sequences, self.model)
 
 
 class _SequencesOf:
-    """All sequences of some rows, in order. Each is read when it is indexed."""
+    """A flat, lazy list of all the sequences of some rows."""
 
     def __init__(self, rows: TokenRows) -> None:
         self._rows, sizes = rows, [len(rows.row(at)) for at in range(len(rows))]
@@ -541,30 +542,6 @@ class _SequencesOf:
     def __getitem__(self, index: int) -> TokenSequence:
         at, number = self._places[index]
         return self._rows.row(at)[number]
-
-
-@dataclass(frozen=True)
-class _TeacherRows:
-    """Rows whose sequences carry the teacher's cached predictions."""
-
-    rows: TokenRows
-    starts: list[int]
-    predictions: CachedRows[Predictions]
-    vocabulary_size: int
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def row(self, index: int) -> Row:
-        numbered = enumerate(self.rows.row(index), self.starts[index])
-        return [with_teacher(each, self.predictions[at], self.vocabulary_size) for at, each in numbered]
-
-    def lengths(self) -> NDArray[np.int64]:
-        return self.rows.lengths()
-
-    @property
-    def longest(self) -> int:
-        return self.rows.longest
 
 
 def _check_engine_holds_two_models(config: Config, cause: str) -> None:

@@ -10,8 +10,8 @@ from ftpipe.commands.eval import Comparison, evaluate_named
 from ftpipe.commands.finished_runs import runs_named
 from ftpipe.config.overrides import key_of, literal
 from ftpipe.pipeline.errors import InputError
-from ftpipe.reports import summary as scores
 from ftpipe.reports.console import Display, printable
+from ftpipe.reports.summary import comparison_table, evaluation_table, label_table
 from ftpipe.runs.run import REPORT, Run
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.settings import SCORE_NAMES
@@ -62,8 +62,8 @@ def main(arguments: list[str]) -> int:
         _show_several(evaluations, options.json, display)
         return 0
     model, result = evaluations[names[0]].model, evaluations[names[0]].result
-    tables = [scores.by_label(result)] if result.get("labels") else []
-    tables.append(scores.one_run(result, model.context.config.objective.build()))
+    tables = [label_table(result)] if result.get("labels") else []
+    tables.append(evaluation_table(result, model.context.config.objective.build()))
     print(json.dumps(result) if options.json else printable("\n\n".join(tables)), flush=True)
     if result["metric"]:
         folder = Path(model.name)
@@ -87,7 +87,7 @@ def _show_several(evaluations: dict[str, Comparison], as_json: bool, display: Di
         is_paired = own is not best and own.scores_key == best.scores_key
         gap = paired_difference(own.scores, best.scores) if is_paired else None
         results.append({"run": name, **own.result, "against_best": gap})
-    print(json.dumps(results) if as_json else printable(scores.several_runs(results)), flush=True)
+    print(json.dumps(results) if as_json else printable(comparison_table(results)), flush=True)
     if len({(each.scores_key, each.result["rows"]) for each in evaluations.values()}) > 1:
         display.warn("These runs differ in their rows or their scorer. To compare them, add data.path= and --score.")
     if any(each["against_best"] for each in results):

@@ -90,11 +90,11 @@ class Distill(Objective):
             metrics["completion_length"] = fmean(map(len, written))
         else:
             sequences = [each for row in rows for each in row.sequences]
-        taught = policy.taught(sequences)
-        rests = np.concatenate([each.values["teacher_rest"] for each in taught])
+        sequences = policy.with_teacher_predictions(sequences)
+        rests = np.concatenate([each.values["teacher_rest"] for each in sequences])
         metrics["top_k_mass"] = float(1 - np.exp(rests).mean())
         # The loss is a sum over tokens, so a row's sequences need not stay together.
-        return StepExamples([Example([each]) for each in taught], metrics)
+        return StepExamples([Example([each]) for each in sequences], metrics)
 
     def normalizer(self, examples: Sequence[Example]) -> int:
         return labelled_tokens(examples)

@@ -1,17 +1,16 @@
 """KTO: learning from answers that are rated good or bad, one at a time (Ethayarajh et al., 2024)."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ftpipe.data.rows.row_types import LABELLED
 from ftpipe.data.sequences import Row
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
-from ftpipe.training.batches import TokenRows
+from ftpipe.training.batches import MappedRows, TokenRows
 from ftpipe.training.metrics import Metric, Metrics, MetricSet
 from ftpipe.training.needs import Need, Policy, ReferenceLogProbs
 from ftpipe.training.objective import (
@@ -61,7 +60,19 @@ class Kto(Objective):
         return with_defaults(self, beta=BETA)
 
     def rows(self, tokenized: TokenRows, max_length: int) -> TokenRows:
-        return _WithMismatched(tokenized, self, max_length)
+        """Add to each row a second sequence: its prompt with the previous row's answer.
+
+        The pairing is the same in every epoch, so the reference's log-probabilities of it can be cached.
+        """
+        # Counting the ratings reads every row, so it waits until a row is asked for.
+        weights = cache(lambda: self._class_weights(*_count_ratings(tokenized)))
+
+        def with_mismatched(index: int) -> Row:
+            (own,), (other,) = tokenized.row(index), tokenized.row(index - 1 if index else min(1, len(tokenized) - 1))
+            mismatched = own.answered(other.ids[other.loss_mask][: max_length - own.prompt_length])
+            return [replace(own, details={**own.details, "weight": weights()[own.details["is_good"]]}), mismatched]
+
+        return MappedRows(tokenized, with_mismatched, longest=min(2 * tokenized.longest, max_length))
 
     def notes(self, tokenized: TokenRows) -> Notes:
         good, bad = _count_ratings(tokenized)
@@ -70,7 +81,7 @@ class Kto(Objective):
             rating = "good" if good else "bad"
             warning = f"All rows to train on are rated {rating}, and KTO needs both. Check the ratings."
             return Notes(f"{counted}.", warning)
-        weights = self.class_weights(good, bad)
+        weights = self._class_weights(good, bad)
         how = "as you have set" if self._has_own_weights else "so that both kinds count equally"
         return Notes(f"{counted}. A good one weighs {weights[True]:.3g} and a bad one {weights[False]:.3g}, {how}.")
 
@@ -107,7 +118,7 @@ class Kto(Objective):
     def _has_own_weights(self) -> bool:
         return (self.desirable_weight, self.undesirable_weight) != (None, None)
 
-    def class_weights(self, good: int, bad: int) -> dict[bool, float]:
+    def _class_weights(self, good: int, bad: int) -> dict[bool, float]:
         """Return the weight of a good row (True) and of a bad one (False), given how many there are of each."""
         if self._has_own_weights or not (good and bad):
             return {True: self.desirable_weight or 1.0, False: self.undesirable_weight or 1.0}
@@ -117,34 +128,3 @@ class Kto(Objective):
 def _count_ratings(rows: TokenRows) -> tuple[int, int]:
     good = sum(rows.row(at)[0].details["is_good"] for at in range(len(rows)))
     return good, len(rows) - good
-
-
-@dataclass(frozen=True)
-class _WithMismatched:
-    """Adds to each row a second sequence: its prompt with the previous row's answer.
-
-    The pairing is the same in every epoch, so the reference's log-probabilities of it can be cached.
-    """
-
-    rows: TokenRows
-    objective: Kto
-    max_length: int
-
-    @cached_property
-    def weights(self) -> dict[bool, float]:
-        return self.objective.class_weights(*_count_ratings(self.rows))
-
-    @property
-    def longest(self) -> int:
-        return min(2 * self.rows.longest, self.max_length)
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def row(self, index: int) -> Row:
-        (own,), (other,) = self.rows.row(index), self.rows.row(index - 1 if index else min(1, len(self) - 1))
-        mismatched = own.answered(other.ids[other.loss_mask][: self.max_length - own.prompt_length])
-        return [replace(own, details={**own.details, "weight": self.weights[own.details["is_good"]]}), mismatched]
-
-    def lengths(self) -> NDArray[np.int64]:
-        return self.rows.lengths()

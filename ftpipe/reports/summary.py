@@ -84,7 +84,7 @@ def aligned(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def one_run(result: Result, objective: Objective) -> str:
+def evaluation_table(result: Result, objective: Objective) -> str:
     """Return the table of an evaluation, with a column for the base model and one for the tuned model."""
 
     def line(label: str, name: str, style: str, note: str = "") -> list[str]:
@@ -114,7 +114,7 @@ def one_run(result: Result, objective: Objective) -> str:
     return "\n".join([f"Step {result['step']:,} on {result['data']} ({count(result['rows'], 'row')})", table])
 
 
-def by_label(result: Result) -> str:
+def label_table(result: Result) -> str:
     """Return the table of each label's precision, recall and F1, followed by the commonest confusions."""
     rows = [["label", "rows", "precision", "recall", "F1"]]
     for each in result["labels"]:
@@ -127,7 +127,7 @@ def by_label(result: Result) -> str:
     return "\n".join([aligned(rows), "\nThe commonest confusions:", *confusions]) if confusions else aligned(rows)
 
 
-def several_runs(results: Sequence[Result]) -> str:
+def comparison_table(results: Sequence[Result]) -> str:
     """Return a table of several runs' evaluations, in the order given, followed by each distinct base model's."""
     is_share = all(each.get("is_share") for each in results if each["metric"])
     main = "loss" if any("loss" in each["tuned"] for each in results) else "reward"

@@ -62,7 +62,7 @@ class Scorer(ABC):
 
 
 @dataclass(frozen=True)
-class Comparing(Scorer):
+class MatchScorer(Scorer):
     """Scores 1 if `extract` finds the same value in the model's answer as in the reference answer, and else 0."""
 
     @abstractmethod

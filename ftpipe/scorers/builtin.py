@@ -11,7 +11,7 @@ from typing import Any
 
 from ftpipe.data.chat.replies import Reply
 from ftpipe.pipeline.versions import require_package
-from ftpipe.scorers.base import Answered, Comparing, Scorer, Scores
+from ftpipe.scorers.base import Answered, MatchScorer, Scorer, Scores
 
 # A hyphen after a word or a number is no sign. Digits are limited, since Python refuses to convert thousands.
 _NUMBER = re.compile(
@@ -29,7 +29,7 @@ _UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])(?:[^\W_]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff]))+")
 
 
-class Exact(Comparing):
+class Exact(MatchScorer):
     """The answer equals the reference, ignoring surrounding whitespace."""
 
     compares_labels = True
@@ -50,7 +50,7 @@ class Choice(Exact):
         return "the likeliest label"
 
 
-class Number(Comparing):
+class Number(MatchScorer):
     """The answer ends in the same number as the reference, however it is written."""
 
     def __str__(self) -> str:
@@ -68,7 +68,7 @@ class Number(Comparing):
 
 
 @dataclass(frozen=True)
-class Regex(Comparing):
+class Regex(MatchScorer):
     """A regular expression captures the same text in the answer as in the reference."""
 
     regex: str | None = None
@@ -89,7 +89,7 @@ class Regex(Comparing):
         return found.strip().replace(",", "") if _GROUPED_NUMBER.fullmatch(found.strip()) else found.strip()
 
 
-class JsonValue(Comparing):
+class JsonValue(MatchScorer):
     """The answer is the same JSON value as the reference. Each field's accuracy is a sub-score."""
 
     def __str__(self) -> str:
@@ -136,7 +136,7 @@ def _fields(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
         yield path, json.dumps(value)
 
 
-class ToolCall(Comparing):
+class ToolCall(MatchScorer):
     """The answer calls the same tools with the same arguments as the reference, in any order."""
 
     prefers_calls = True

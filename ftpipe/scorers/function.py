@@ -27,7 +27,7 @@ def names_a_function(value: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Function(Scorer):
+class FunctionScorer(Scorer):
     function: Callable[..., Any]
     name: str
     # The hash of the function's file, or of its bytecode if it was passed in from Python.
@@ -38,7 +38,7 @@ class Function(Scorer):
     needs_reference = False
 
     @classmethod
-    def load(cls, named: str, role: str = "scorer") -> "Function":
+    def load(cls, named: str, role: str = "scorer") -> "FunctionScorer":
         """Load the function that `FILE.py:NAME` names, which executes the file."""
         file, _, name = named.rpartition(":")
         path = user_path(file).absolute()
@@ -64,7 +64,7 @@ class Function(Scorer):
         return cls(functions[name], f"{path.name}:{name}", digest, role)
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "Function":
+    def of(cls, function: Callable[..., Any]) -> "FunctionScorer":
         code = getattr(function, "__code__", None)
         name = getattr(function, "__name__", type(function).__name__)
         return cls(function, name, digest_of(code and [code.co_code.hex(), code.co_names]))

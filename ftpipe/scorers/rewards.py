@@ -12,7 +12,7 @@ from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.reporting import count
 from ftpipe.scorers.base import Answered, Scorer, Scores
 from ftpipe.scorers.builtin import SCORERS, Regex
-from ftpipe.scorers.function import Function, names_a_function
+from ftpipe.scorers.function import FunctionScorer, names_a_function
 from ftpipe.training.needs import Rewards
 
 # Ranking labels writes nothing that could be rewarded.
@@ -22,7 +22,7 @@ _FREE_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class Format(Scorer):
+class FormatReward(Scorer):
     """Scores 1 if a finished completion matches the pattern or, with no pattern, has reasoning and then an answer."""
 
     pattern: str | None
@@ -42,7 +42,7 @@ class Format(Scorer):
 
 
 @dataclass(frozen=True)
-class Length(Scorer):
+class LengthReward(Scorer):
     """DAPO's soft length penalty: 0 up to `target` tokens, and then falling linearly to -1 at `limit`."""
 
     target: int
@@ -111,13 +111,15 @@ class RewardScorers:
 
 def _scorer(named: str, settings: Rewards) -> Scorer:
     if named == "format":
-        return Format(settings.format_regex)
+        return FormatReward(settings.format_regex)
     if named == "length":
         limit = settings.max_new_tokens
-        return Length(int(limit * _FREE_SHARE) if settings.target_tokens is None else settings.target_tokens, limit)
+        return LengthReward(
+            int(limit * _FREE_SHARE) if settings.target_tokens is None else settings.target_tokens, limit
+        )
     if named == "regex":
         return Regex(settings.answer_regex)
-    return SCORERS[named]() if named in SCORERS else Function.load(named, "reward")
+    return SCORERS[named]() if named in SCORERS else FunctionScorer.load(named, "reward")
 
 
 def without_folders(rewards: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ from ftpipe.pipeline.applicability import not_with, only_with
 from ftpipe.pipeline.settings import RUNTIME, build_from, setting
 from ftpipe.scorers.base import Scorer
 from ftpipe.scorers.builtin import SCORERS
-from ftpipe.scorers.function import Function, names_a_function
+from ftpipe.scorers.function import FunctionScorer, names_a_function
 
 AUTO, NONE = "auto", "none"
 SCORE_NAMES = (AUTO, *SCORERS, NONE)
@@ -64,4 +64,4 @@ class EvalSettings:
         """Return the scorer that `eval.score` names, or None if it is unset, `none` or `auto`."""
         if self.score in SCORERS:
             return build_from(SCORERS[self.score], self)
-        return Function.load(self.score) if self.score and names_a_function(self.score) else None
+        return FunctionScorer.load(self.score) if self.score and names_a_function(self.score) else None

@@ -82,7 +82,7 @@ class EvalResult(NamedTuple):
     log_probs: SequenceLogProbs
 
 
-class Dealer(Protocol):
+class MultiRankBackend(Protocol):
     """A backend with several ranks, which can send them the next step's plan while the current step runs."""
 
     def expect(self, next_plan: Callable[[], StepPlan | None]) -> None:

@@ -1,6 +1,8 @@
 """Which rows make up each step: epochs, shuffling and grouping by length."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -23,6 +25,24 @@ class TokenRows(Protocol):
 
     @property
     def longest(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class MappedRows:
+    """A view of `source` whose rows are built on demand by `make_row`, which is given the row's index."""
+
+    source: TokenRows
+    make_row: Callable[[int], Row]
+    longest: int
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def row(self, index: int) -> Row:
+        return self.make_row(index)
+
+    def lengths(self) -> NDArray[np.int64]:
+        return self.source.lengths()
 
 
 class Batches:

@@ -12,7 +12,7 @@ from typing import Any, cast
 from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.pipeline.reporting import Progress, Reporter, count
-from ftpipe.training.backend import Dealer, OomRetry
+from ftpipe.training.backend import MultiRankBackend, OomRetry
 from ftpipe.training.batches import Batches
 from ftpipe.training.checkpointing import Checkpoints, SaveClock
 from ftpipe.training.checkpoints import TrainingState
@@ -96,10 +96,8 @@ class Loop:
     def run(self, last_step: int) -> None:
         """Train through `last_step`. The learning-rate schedule spans the whole run, even if this stops earlier."""
         self._saving_step = self.state.step
-        self._clock, self._lookahead = (
-            SaveClock(self.train, self.reporter),
-            Lookahead(self.batches, self.data, last_step),
-        )
+        self._clock = SaveClock(self.train, self.reporter)
+        self._lookahead = Lookahead(self.batches, self.data, last_step)
         progress = self.reporter.progress("step", self.batches.steps, self.state.step)
         with deferred_signals() as check, progress as bar, closing(self._lookahead):
             try:
@@ -144,7 +142,7 @@ class Loop:
         def compute(plan: StepPlan) -> None:
             if plan.rank_plans:
                 look_ahead()
-                cast(Dealer, backend).expect(partial(self._lookahead.plan_of, step + 1))
+                cast(MultiRankBackend, backend).expect(partial(self._lookahead.plan_of, step + 1))
             backend.compute_gradients(
                 plan, seed_from("dropout", self.seed, step), on_progress, scale.value if scale else 1.0
             )

@@ -39,7 +39,7 @@ LOSS, REWARD = Metric("loss", "loss"), Metric("reward", "reward")
 
 @dataclass(frozen=True)
 class MetricSet:
-    """An objective's metrics beside the loss, and the roles that some of them have in reports."""
+    """The metrics that an objective logs beside its loss, and how reports and run.json present them."""
 
     logged: tuple[Metric, ...] = ()
     # What shows progress and ranks runs. It is REWARD where the loss says nothing about progress.

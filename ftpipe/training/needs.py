@@ -96,5 +96,5 @@ class Policy(Protocol):
     ) -> list[Predictions]:
         """Return the labels' log-probabilities under the current weights, or under the untrained ones."""
 
-    def taught(self, sequences: Sequence[TokenSequence]) -> list[TokenSequence]:
+    def with_teacher_predictions(self, sequences: Sequence[TokenSequence]) -> list[TokenSequence]:
         """Return the sequences with the teacher's predictions as their `values`."""

@@ -28,7 +28,7 @@ CANDIDATES = "candidates"
 
 @dataclass(frozen=True)
 class Example:
-    """One row's sequences, with whatever else its loss needs."""
+    """The unit of a loss: one or more token sequences, such as a preference pair, with their values for the loss."""
 
     sequences: Row
     # Numbers that belong to the whole example, such as a label or an advantage.
@@ -85,7 +85,7 @@ class LossBatch:
 
 
 class LossForm(Enum):
-    """How much of the model's output a loss reads."""
+    """The form of an objective's loss, which decides the shortcuts that can be taken in computing it."""
 
     # Backends compute the tokens' cross-entropy directly, and may split an example over micro-batches.
     CROSS_ENTROPY = auto()
@@ -127,7 +127,7 @@ class Objective(ABC):
 
     @property
     def logit_temperature(self) -> float:
-        """Return what logits are divided by before the loss. Samples must be scored as they were drawn."""
+        """Return the temperature that divides the logits in the loss. It must equal any sampling temperature."""
         return 1.0
 
     def resolved(self) -> "Objective":
@@ -209,7 +209,7 @@ def largest_step(objective: Objective, rows: list[Example]) -> list[Example]:
 
 @dataclass(frozen=True)
 class LogLikelihood(Objective):
-    """Stands in for an objective where sequences are only scored."""
+    """The plain negative log-likelihood, used to get log-probabilities from a backend without training."""
 
     temperature: float = 1.0
 

@@ -13,7 +13,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.scorers import statistics
 from ftpipe.scorers.base import Answered
 from ftpipe.scorers.builtin import scorer_suiting
-from ftpipe.scorers.function import Function
+from ftpipe.scorers.function import FunctionScorer
 from ftpipe.scorers.settings import EvalSettings
 
 
@@ -91,7 +91,7 @@ def test_a_function_is_called_as_trl_calls_it():
     seen = []
     chat = [{"role": "user", "content": "Hi"}]
     answers = [answered("a", "", truth="a"), answered(calling(("f", {})), "", prompt=chat, level=3)]
-    scorer = Function.of(
+    scorer = FunctionScorer.of(
         lambda completions, Truth, **rest: seen.append((completions, Truth, rest)) or np.array([1, np.nan])
     )
     assert scorer.scores(answers) == [1.0, None]
@@ -110,7 +110,7 @@ def test_trls_own_reward_function_works_unchanged():
 
     chat = [{"role": "user", "content": "Hi"}]
     answers = [answered(reply, "", prompt=chat) for reply in (Reply("4", "2 and 2"), Reply("4"))]
-    assert Function.of(think_format_reward).scores(answers) == [1.0, 0.0]
+    assert FunctionScorer.of(think_format_reward).scores(answers) == [1.0, 0.0]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_trls_own_reward_function_works_unchanged():
 def test_a_faulty_function_is_explained(tmp_path, source, message):
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(InputError, match=message):
-        Function.load(f"{tmp_path}/mine.py:mine").scores([answered("a", "a", truth="a")])
+        FunctionScorer.load(f"{tmp_path}/mine.py:mine").scores([answered("a", "a", truth="a")])
 
 
 @pytest.mark.parametrize("size", [5, 60, 900])
