@@ -44,8 +44,8 @@ from ftpipe.training.checkpoints import TrainingState, copy_checkpoint, damage_t
 # The settings that every command can change, and those that only a plain model can.
 _ALWAYS_READ = ("device", "cache", "log_level", "model.name", "model.trust_remote_code")
 _OF_A_PLAIN_MODEL = ("model.revision", "model.chat_template", "method")
-# How the run was spread over its machine says nothing about this one. Its scorer is for the command to take up.
-_LEFT_BEHIND = (
+# Saved settings that are not inherited: those for the machine that trained, and the scorer, which eval picks itself.
+_NOT_INHERITED = (
     "engine.",
     "device.cards",
     "device.compile",
@@ -97,14 +97,14 @@ class OpenModel:
 
 @dataclass(frozen=True, kw_only=True)
 class OpenRun(OpenModel):
-    """A run at one of its checkpoints."""
+    """An `OpenModel` that is a run, at one of its checkpoints."""
 
     run: Run
     checkpoint: Path
     folder: RunWriter
 
     def export(self, destination: Path | None = None) -> None:
-        """Export to `destination`, or else to where this step's exports belong."""
+        """Export this checkpoint to `destination`, or else to the run's folder for its step."""
         context, state = self.context, read_state(self.checkpoint)
         destination = destination or self.run.export_folder
         apart = None if destination == self.folder.path else self._folder_apart(destination, state)
@@ -127,7 +127,7 @@ class OpenRun(OpenModel):
             context.reporter.info(note)
 
     def _check_same_four_bits(self) -> None:
-        """Refuse to merge QLoRA into weights that it never saw, which the export's check would not notice."""
+        """Refuse to merge a QLoRA adapter into another 4-bit format than training's. No export check would notice."""
         context, trained_on = self.context, self.run.record["device"]
         merges = not all(each.is_adapter for each in with_implied(context.config.export.formats).values())
         if merges and self.run.four_bit_format != context.four_bit_format and not four_bit_format(context.model.config):
@@ -189,7 +189,7 @@ def open_run(
     check_overrides(overrides, reads)
     run = Run.open(name)
     with _held_checkpoint(run) as checkpoint:
-        layer = saved_layer(run, lambda key: not key.startswith(_LEFT_BEHIND), asks_for_code=False)
+        layer = saved_layer(run, lambda key: not key.startswith(_NOT_INHERITED), asks_for_code=False)
         composed = compose_for_inference(overrides, layer, needs_answers=needs_answers)
         config, display = composed.config, Display(composed.config.log_level)
         for note in composed.notes:
@@ -212,13 +212,13 @@ def _means_a_run(name: str) -> bool:
     path = user_path(name)
     if Run.as_model(name) or (not path.exists() and Run.exists(name)):
         return True
-    # What is neither gets the message that suggests a run's name.
+    # A name that is no model either counts as a run, whose error message suggests similar names.
     return not (path / "config.json").is_file() and (path.exists() or not is_hub_id(name))
 
 
 @contextmanager
 def _held_checkpoint(run: Run) -> Iterator[Path]:
-    """Yield the run's checkpoint. One of a training in progress is copied, since that may move or prune it."""
+    """Yield the run's checkpoint. While the run is still training, yield a copy, since it may be moved or pruned."""
     if (checkpoint := run.checkpoint()).parent.suffix != ".partial":
         yield checkpoint
         return

@@ -39,6 +39,8 @@ _LARGEST_EXPONENT = 700
 
 
 class Comparison(NamedTuple):
+    """The evaluation of a tuned model and its base on the same rows."""
+
     model: OpenModel
     # As in run.json's `evaluations`.
     result: dict[str, Any]
@@ -57,7 +59,7 @@ def evaluate_named(
     scorer: Scorer | None = None,
     in_card: bool = False,
 ) -> Comparison:
-    """Open a plain model or this `run`, and compare it with its base."""
+    """Open a model under eval's overrides, and compare it with its base. `run` is None for a plain model."""
     lines = _completed_overrides(overrides, run, reporter)
     with open_run(name, lines, READS) if run else open_model(name, lines, READS) as model:
         return compare_with_base(model, scorer, in_card=in_card)
@@ -114,17 +116,18 @@ def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card
 
 
 def _completed_overrides(overrides: Sequence[str], run: Run | None, reporter: Reporter) -> list[str]:
-    """Complete what the user typed. Unless it names a scorer, the run's own is taken, or else `auto`."""
+    """Check eval's overrides, and add the scorer unless they name one: the run's own, or else `auto`."""
     typed = set(map(key_of, overrides))
     for key in typed & _SYNONYMS.keys():
         if _SYNONYMS[key] in typed:
             raise InputError(f"{key} and {_SYNONYMS[key]} mean the same here. Keep one of them.")
     lines = [line.replace(key_of(line), _SYNONYMS.get(key_of(line), key_of(line)), 1) for line in overrides]
     typed = set(map(key_of, lines))
-    if not _names_data(typed) and (
-        idle := sorted(key for key in typed - {"data.fetch_images"} if key.startswith("data."))
-    ):
-        raise InputError(f"{idle[0]} would change the run's own held-out rows. Use it with data.path=OTHER_ROWS.")
+    of_the_data = sorted(key for key in typed - {"data.fetch_images"} if key.startswith("data."))
+    if of_the_data and not _names_data(typed):
+        raise InputError(
+            f"{of_the_data[0]} would change the run's own held-out rows. Use it with data.path=OTHER_ROWS."
+        )
     own = {f"eval.{name}": value for name, value in (run.settings.get("eval", {}) if run else {}).items() if value}
     own.pop("eval.select_by", None)
     if typed.intersection(_OF_THE_SCORER):
@@ -134,7 +137,7 @@ def _completed_overrides(overrides: Sequence[str], run: Run | None, reporter: Re
         own = {"eval.score": AUTO}
     elif own.get("eval.score", NONE) == NONE:
         own = {"eval.score": AUTO}
-    # The run's own count belongs to its own data.
+    # The run's data.eval_rows was for its own data.
     fresh = ["data.eval_rows=null"] if _names_data(typed) else []
     return [*fresh, *(f"{key}={literal(value)}" for key, value in own.items()), *lines]
 

@@ -38,7 +38,7 @@ class EvalRows:
 
 @dataclass(frozen=True)
 class Scoring:
-    """A scorer, with the rows' questions that it applies to and the way in which they are answered."""
+    """A scorer, the questions that it applies to, and how the model is to answer them."""
 
     scorer: Scorer
     questions: list[Question]
@@ -51,13 +51,15 @@ class Scoring:
 
     @property
     def identity(self) -> str:
-        """Return a digest that tells these scores from other scores of the same rows."""
+        """Return a digest of the scorer and the answers' limits. Scores with different digests do not compare."""
         longest = max(map(len, self.choices), default=self.max_new_tokens)
         return digest_of([self.scorer.identity, longest, self.choices])[:8]
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """One model's results on some rows."""
+
     # The loss and the objective's other metrics.
     metrics: Metrics
     # One of each for every question. A score is None where the scorer does not apply.
@@ -79,7 +81,8 @@ def evaluate(model: LoadedModel, rows: EvalRows | None, scoring: Scoring | None)
     """Measure the loss on `rows`, and score the answers to the questions of `scoring`. Either may be left out."""
     metrics, is_new = _loss_metrics(model, rows) if rows else ({}, False)
     if rows and is_new and not model.is_live:
-        model.spec.reporter.info(f"  held-out {rows.examples.objective.metrics.headline(metrics)} {whose(model)}")
+        headline = rows.examples.objective.metrics.headline(metrics)
+        model.spec.reporter.info(f"  held-out {headline} {weights_in_words(model)}")
     answers = _answers(model, scoring) if scoring else []
     evaluation = Evaluation(metrics, answers, scoring.scorer.scores(answers) if scoring else [], is_new)
     if scoring and evaluation.score is None:
@@ -87,8 +90,8 @@ def evaluate(model: LoadedModel, rows: EvalRows | None, scoring: Scoring | None)
     return evaluation
 
 
-def whose(model: LoadedModel) -> str:
-    """Return the words after a printed figure that say which weights it is for."""
+def weights_in_words(model: LoadedModel) -> str:
+    """Name the weights that a printed figure is for, as in "before training" or "of the base model"."""
     if model.spec.training:
         return "after training" if model.checkpoint else "before training"
     return "of the tuned model" if model.checkpoint else "of the base model"
@@ -109,7 +112,9 @@ def _loss_metrics(model: LoadedModel, rows: EvalRows) -> tuple[Metrics, bool]:
         # The log-probabilities are what is cached, since they hold whatever the objective's settings are.
         log_probs, computed = model.sequence_log_probs(examples.rows)
         return metrics_from(examples, log_probs), computed > 0
-    entry = model.spec.store.get_or_build(model.task("evaluate", rows.spec, rows.inputs), lambda _: measure())
+    # An objective may generate answers, which end at the stop tokens.
+    inputs = {**rows.inputs, "stops": model.spec.prompt_format.stop_token_ids}
+    entry = model.spec.store.get_or_build(model.task("evaluate", rows.spec, inputs), lambda _: measure())
     return entry.result, entry.status != "cached"
 
 
@@ -126,7 +131,7 @@ def _answers(model: LoadedModel, scoring: Scoring) -> list[Answered]:
 
 
 def describe_scores(scoring: Scoring, *evaluations: Evaluation) -> dict[str, Any]:
-    """Return the fields of run.json that say what kind of score these evaluations have."""
+    """Return run.json's fields that describe the score: its name, and whether it is a share of right answers."""
     is_share = all(statistics.is_right_or_wrong(each.scores) for each in evaluations)
     return {"metric": str(scoring.scorer), "ranks_labels": scoring.scorer.ranks_labels, "is_share": is_share}
 

@@ -1,4 +1,4 @@
-"""Setting up the scoring of some rows: their questions, the scorer that suits them, and the known labels."""
+"""Choosing how rows are scored, and evaluating a run's held-out rows before, during and after training."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from ftpipe.data.rows.records import RowFilter, as_text
 from ftpipe.data.rows.row_types import COMPLETION, PROMPT
 from ftpipe.data.sources.source import Feed
 from ftpipe.data.tokens.shards import ShardRows
-from ftpipe.inference.evaluation import Evaluation, Scoring, describe_scores, evaluate, record_scores, whose
+from ftpipe.inference.evaluation import Evaluation, Scoring, describe_scores, evaluate, record_scores, weights_in_words
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.needs import ObjectiveRuntime
 from ftpipe.pipeline.errors import InputError
@@ -39,7 +39,7 @@ _ROWS_FOR_A_LABEL = 3
 
 @dataclass(frozen=True)
 class EvalData:
-    """Rows to evaluate on, as the data stages left them."""
+    """Tokenized rows to evaluate on, with the source rows from which their questions are read."""
 
     context: Context
     request: DataRequest
@@ -63,7 +63,7 @@ class EvalData:
         return cls(context, request, prepared, tokenized.tokens, feed, rows, key, bounded.takes_the_first)
 
     def scoring(self, scorer: Scorer | None, known_labels: Callable[[], Sequence[str]]) -> Scoring | None:
-        """Set up a scorer, or for None the one that suits the answers, if any does."""
+        """Set up `scorer` on these rows. For None, pick one that suits their answers, or return None if none does."""
         settings, reporter = self.context.config.eval, self.context.reporter
         objective = self.context.config.objective.build()
         # A chosen answer is the better of two, not the only right one.
@@ -94,7 +94,7 @@ class EvalData:
             )
         answers = [each.reference.content.strip() for each in usable]
         labels = self._labels(answers, known_labels) if scorer.ranks_labels else []
-        if scorer.compares_labels and not labels and (are_labels(answers) or set(answers) <= set(known_labels())):
+        if scorer.compares_labels and not labels and (_are_labels(answers) or set(answers) <= set(known_labels())):
             labels = sorted(set(answers))
         self._warn_if_sorted(answers)
         as_trained = sampling_limit(objective)
@@ -103,18 +103,16 @@ class EvalData:
         return Scoring(scorer, usable, self._format, limit, labels, choices)
 
     def _labels(self, answers: list[str], known_labels: Callable[[], Sequence[str]]) -> list[str]:
+        """Return the labels that the model chooses from: eval.labels, or else the known ones and the rows' answers."""
         if typed := typed_labels(self.context):
             if others := sorted(set(answers) - set(typed)):
                 self.context.reporter.warn(f"eval.labels lacks answers that the rows have, such as {others[0]!r}.")
             return typed
-        if not (known := known_labels()) and not are_labels(answers):
+        if not (known := known_labels()) and not _are_labels(answers):
             self.context.reporter.warn("Few answers repeat, so they are no labels. choice picks among the rows' own.")
         labels = sorted({*known, *answers})
-        if (
-            not self.prompt_format.is_chat
-            or not 1 < len(labels) <= MOST_LABELS
-            or max(map(len, labels)) > LONGEST_LABEL
-        ):
+        are_usable = 1 < len(labels) <= MOST_LABELS and max(map(len, labels)) <= LONGEST_LABEL
+        if not (self.prompt_format.is_chat and are_usable):
             raise InputError(
                 f"eval.score=choice needs answers that are labels: 2 to {MOST_LABELS:,} different ones, of up to "
                 f"{LONGEST_LABEL} characters. These are not. Use another scorer, or list them in eval.labels."
@@ -159,7 +157,7 @@ class EvalData:
 
 
 def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tokenized: Tokenized) -> Scoring | None:
-    """Return how a run scores its held-out rows, if it does."""
+    """Set up eval.score on a run's held-out rows. None means that they get no score."""
     settings, scoring = context.config.eval, None
     if settings.is_on and (data := EvalData.held_out(context, context.data, prepared, bounded, tokenized)):
         scoring = data.scoring(context.scorer, lambda: training_labels(context.data, bounded))
@@ -171,7 +169,7 @@ def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tok
 
 
 def training_labels(request: DataRequest, bounded: Bounded) -> list[str]:
-    """Return the training rows' answers if they are labels, from beyond the rows that a short run reaches too."""
+    """Return the training data's distinct answers if they are class labels. It reads past a short run's rows."""
     most = max(_ROWS_SEARCHED_FOR_LABELS, bounded.target or 0) if bounded.train.length else bounded.target
 
     def search() -> dict[str, Any]:
@@ -183,17 +181,19 @@ def training_labels(request: DataRequest, bounded: Bounded) -> list[str]:
 
 
 def typed_labels(context: Context) -> list[str]:
+    """Return eval.labels as text, without duplicates."""
     return list(dict.fromkeys(as_text(each).strip() for each in context.config.eval.labels or []))
 
 
-def are_labels(answers: Sequence[str]) -> bool:
+def _are_labels(answers: Sequence[str]) -> bool:
+    """Return whether the answers are few, short and repeated enough to be class labels."""
     distinct = set(answers)
     is_few = len(distinct) <= min(MOST_LABELS, len(answers) / _ROWS_FOR_A_LABEL)
     return is_few and max(map(len, distinct)) <= LONGEST_LABEL
 
 
 class HeldOut:
-    """A run's held-out rows. If it has none, its evaluations are empty."""
+    """Evaluates models on a run's held-out rows, and records the results. Without such rows, they are empty."""
 
     def __init__(self, runtime: ObjectiveRuntime, tokenized: Tokenized, scoring: Scoring | None) -> None:
         self._runtime, self._tokenized, self._scoring = runtime, tokenized, scoring
@@ -204,7 +204,7 @@ class HeldOut:
     def evaluate(self, model: LoadedModel) -> Evaluation:
         evaluation = evaluate(model, self.rows, self._scoring)
         if self._scoring and evaluation.is_new and not model.is_live:
-            model.spec.reporter.info(f"  held-out score {evaluation.score_as_text} {whose(model)}")
+            model.spec.reporter.info(f"  held-out score {evaluation.score_as_text} {weights_in_words(model)}")
         return evaluation
 
     def metrics(self, evaluation: Evaluation) -> dict[str, Any]:
@@ -232,7 +232,7 @@ class HeldOut:
         return list(model.spec.store.get_or_build(model.task("answer", spec, inputs), build).result["answers"])
 
     def record(self, folder: RunWriter, before: Evaluation, after: Evaluation | None = None) -> None:
-        """Write the figures from before training into run.json and, once they are known, those from after it."""
+        """Write the held-out loss and score into run.json. `after` is None until training has ended."""
         scoring = self._scoring
         with folder.changing() as record:
             record["eval_loss"] = {
