@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from ftpipe.data.images import ImageSetup
 from ftpipe.data.prompt_format import PromptFormat
@@ -34,6 +34,7 @@ from ftpipe.runs.chaining import model_of
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.base import Scorer
+from ftpipe.training.settings import TrainSettings
 
 Found = TypeVar("Found")
 _LENGTH_SETTINGS = ("train.max_steps", "train.epochs", "train.batch_size", "train.length_groups")
@@ -41,8 +42,12 @@ _LENGTH_SETTINGS = ("train.max_steps", "train.epochs", "train.batch_size", "trai
 
 @dataclass(frozen=True)
 class _DataSections:
+    """The sections of a config that the data stages' keys are made from."""
+
     model: ModelSettings
     data: DataSettings
+    # data.shuffle_buffer applies only with train.shuffle. This is no field, so it enters no key.
+    train: ClassVar = TrainSettings(shuffle=True)
 
 
 @dataclass(frozen=True, kw_only=True)
