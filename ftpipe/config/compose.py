@@ -12,20 +12,20 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.layers import Layer, Merged
-from ftpipe.config.overrides import COMMAND_LINE, Typed, parse_overrides
+from ftpipe.config.layers import Layer, MergedLayers
+from ftpipe.config.overrides import COMMAND_LINE, ParsedOverride, parse_overrides
 from ftpipe.config.recipe_limits import PATH_KEYS, VAR, check_filled_in, check_vars_of_recipes, refuse_interpolations
 from ftpipe.config.recipes import (
-    Linked,
-    anchored,
-    fill,
-    handed_down,
+    EarlierRecipe,
+    earlier_overrides,
+    fill_layer,
     link_of,
     linked_in,
     open_sweep,
+    resolve_paths,
     stand_in_for,
-    varies,
-    vars_of,
+    swept_keys,
+    var_layers,
 )
 from ftpipe.config.saved import parent_layer
 from ftpipe.config.schema import (
@@ -40,7 +40,7 @@ from ftpipe.config.schema import (
     setting_for,
     takes_text,
 )
-from ftpipe.config.validate import completed, completed_for_inference
+from ftpipe.config.validate import validated, validated_for_inference
 from ftpipe.models.settings import HUB_MODEL
 from ftpipe.pipeline.applicability import SELECTORS, refusal
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean, first_line
@@ -49,7 +49,7 @@ from ftpipe.runs.recipe import escaped
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 
-_UNLINKED = Linked("run", [], (), None)
+_UNLINKED = EarlierRecipe("run", [], (), None)
 
 
 @dataclass(frozen=True)
@@ -97,9 +97,9 @@ class _Request:
     base: Layer | None = None
     of_recipe: Collection[str] = ()
     # For an earlier recipe of a chain: its layers, and the vars of the later recipes.
-    linked: Linked = _UNLINKED
+    linked: EarlierRecipe = _UNLINKED
     later_vars: Sequence[Layer] = ()
-    complete: Callable[[Config], Config] = completed
+    complete: Callable[[Config], Config] = validated
 
 
 class MissingValues(InputError):
@@ -126,7 +126,7 @@ def compose(
 
 def compose_for_inference(lines: Sequence[str], base: Layer | None = None, *, needs_answers: bool = True) -> Composed:
     """Compose the settings of a command that trains nothing. Training's are neither derived nor checked."""
-    complete = partial(completed_for_inference, needs_answers=needs_answers)
+    complete = partial(validated_for_inference, needs_answers=needs_answers)
     return _composed(_Request(HydraApp(), lines, base=base, complete=complete))
 
 
@@ -138,8 +138,8 @@ def _composed(request: _Request) -> Composed:
         return _checked(request, merged, name)
     key, held = link
     linked = request.app.recipes.load_linked(key, held.value, held.layer, request.linked.later)
-    lines, shared = handed_down(typed, key)
-    later_vars = vars_of(merged)
+    lines, shared = earlier_overrides(typed, key)
+    later_vars = var_layers(merged)
     shared |= {var for layer in later_vars for var in layer.values}
     shared |= {each.removeprefix(f"{key}.") for each in request.excused if link_of(each)}
     linked = linked._replace(name=linked.name or f"before-{name.removeprefix('before-')}")
@@ -173,7 +173,7 @@ def _composed(request: _Request) -> Composed:
     return replace(planned, earlier=Earlier(earlier, linked.step, then), link=(key, held.value))
 
 
-def _checked(request: _Request, merged: Merged, name: str) -> Composed:
+def _checked(request: _Request, merged: MergedLayers, name: str) -> Composed:
     """Turn merged layers into a Config: drop inapplicable settings, fill in vars, and validate the values."""
     app, lines, excused = request.app, request.lines, request.excused
     # A saved run may hold settings that had no effect in it, and the user cannot remove those.
@@ -183,7 +183,7 @@ def _checked(request: _Request, merged: Merged, name: str) -> Composed:
     check_vars_of_recipes(merged)
     values = _resolve(merged)
     check_filled_in(merged, values)
-    values |= {key: _beside_its_recipe(merged, key, values[key]) for key in PATH_KEYS if key in values}
+    values |= {key: _resolve_var_paths(merged, key, values[key]) for key in PATH_KEYS if key in values}
     faults = Faults()
     for key, value in values.items():
         with faults.noting():
@@ -200,12 +200,12 @@ def _checked(request: _Request, merged: Merged, name: str) -> Composed:
     return Composed(config, name, merged.notes, shlex.join(command), merged.choices, inherited, used, merged.given())
 
 
-def merge(app: HydraApp, lines: Sequence[str], of_recipe: Collection[str] = ()) -> Merged:
+def merge(app: HydraApp, lines: Sequence[str], of_recipe: Collection[str] = ()) -> MergedLayers:
     """Merge the layers that these overrides name, without filling in vars or validating."""
     return _merged(_Request(app, lines, of_recipe=of_recipe))[0]
 
 
-def recipes_in(app: HydraApp, typed: Sequence[Typed]) -> tuple[str | None, list[Layer]]:
+def recipes_in(app: HydraApp, typed: Sequence[ParsedOverride]) -> tuple[str | None, list[Layer]]:
     """Load the recipes that the overrides name. Return the last one's name, and all their layers."""
     name, layers = None, []
     for override in typed:
@@ -216,7 +216,9 @@ def recipes_in(app: HydraApp, typed: Sequence[Typed]) -> tuple[str | None, list[
     return name, layers
 
 
-def _merged(request: _Request, result: dict[str, Any] | None = None, parent: Layer | None = None) -> tuple[Merged, str]:
+def _merged(
+    request: _Request, result: dict[str, Any] | None = None, parent: Layer | None = None
+) -> tuple[MergedLayers, str]:
     """Merge a request's layers, and return them with the recipe's name.
 
     In a chain, `result` has the settings that point to the earlier run, and `parent` that run's prompt format.
@@ -230,28 +232,28 @@ def _merged(request: _Request, result: dict[str, Any] | None = None, parent: Lay
     own = [each for each in typed if each.key not in ("recipe", *request.of_recipe) and each not in own_groups]
     layers = [*([replace(base, values=inherited)] if base else []), *request.linked.layers, *recipes]
     layers += [*request.later_vars, _command_line(own)]
-    layers[-1:-1] = _picked(layers, [each for each in typed if each.key in request.of_recipe])
+    layers[-1:-1] = _trial_layers(layers, [each for each in typed if each.key in request.of_recipe])
     defaults, *layers = _with_presets(app, layers, [override.line for override in own_groups])
-    merged = Merged([defaults, *layers], result)
+    merged = MergedLayers([defaults, *layers], result)
     # A saved run's settings already include the prompt format that it took from its parent.
     if not base and (parents := [parent] if parent else parent_layer(merged.get("model.name"))):
         # The user's own entries start a new mapping.
         mappings = {key.rpartition(".")[0] for key in merged.values} & {"data.columns", "data.filter"}
         values = {key: value for key, value in parents[0].values.items() if key not in mappings}
-        merged = Merged([defaults, replace(parents[0], values=values), *layers], result)
+        merged = MergedLayers([defaults, replace(parents[0], values=values), *layers], result)
     return merged, name or request.linked.name
 
 
-def _picked(layers: list[Layer], picks: list[Typed]) -> list[Layer]:
+def _trial_layers(layers: list[Layer], picks: list[ParsedOverride]) -> list[Layer]:
     """Return a trial's swept values as layers of the recipes that sweep them. Refuse a sweep that is left open."""
     swept, picked = open_sweep(layers), []
     for each in picks:
         if each.key in swept:
             layer = replace(swept.pop(each.key)[1], values={}, choices={}, sweep={})
             refuse_interpolations(each.value, layer.origin, each.key)
-            fill(layer, {each.key: each.value})
+            fill_layer(layer, {each.key: each.value})
             picked.append(layer)
-    if keys := varies(swept):
+    if keys := swept_keys(swept):
         raise InputError(
             f"{', '.join(keys)} ({swept[keys[0]][1].origin}) is swept, and here one run is needed. "
             "Give it one value or, from Python, call ftpipe.sweep."
@@ -259,7 +261,7 @@ def _picked(layers: list[Layer], picks: list[Typed]) -> list[Layer]:
     return picked
 
 
-def settled(app: HydraApp, lines: Sequence[str], key: str) -> Any:
+def compose_setting(app: HydraApp, lines: Sequence[str], key: str) -> Any:
     """Return the value of a setting that recipes cannot set, such as `cache`, without composing the whole config."""
     typed = [each for each in parse_overrides(lines, app.parser, sweep=True) if not each.is_for_hydra]
     # Recipes and swept values are left out: a sweep cannot be merged before a trial is picked.
@@ -268,7 +270,7 @@ def settled(app: HydraApp, lines: Sequence[str], key: str) -> Any:
     return _resolve(merged).get(key)
 
 
-def for_hydra(app: HydraApp, override: Typed) -> str:
+def for_hydra(app: HydraApp, override: ParsedOverride) -> str:
     """Return an override in the form that Hydra's own composition accepts."""
     if override.is_for_hydra or _is_own_group(app, override):
         return override.line
@@ -276,14 +278,14 @@ def for_hydra(app: HydraApp, override: Typed) -> str:
     return override.line.lstrip("+") if override.key in GROUPS else f"++{override.line.lstrip('+')}"
 
 
-def _is_own_group(app: HydraApp, override: Typed) -> bool:
+def _is_own_group(app: HydraApp, override: ParsedOverride) -> bool:
     """Return whether an override picks from a group that the user's --config-dir adds, such as +experiment=a."""
     if app.config_dir is None or override.key in (*GROUPS, "recipe", *SETTINGS) or override.is_for_hydra:
         return False
     return bool(app.choices(override.key))
 
 
-def _command_line(typed: list[Typed]) -> Layer:
+def _command_line(typed: list[ParsedOverride]) -> Layer:
     layer, faults = Layer(COMMAND_LINE), Faults()
     for override in typed:
         if override.is_for_hydra:
@@ -331,7 +333,7 @@ def _with_presets(app: HydraApp, layers: list[Layer], own_groups: list[str]) -> 
     return stacked
 
 
-def _check_vars(merged: Merged, excused: Collection[str]) -> None:
+def _check_vars(merged: MergedLayers, excused: Collection[str]) -> None:
     """Refuse a typed var that no setting uses, and any var or setting that still lacks a value."""
     used = vars_used(merged)
     unused = {key: held for key, held in merged.values.items() if key.startswith("vars.") and key not in used}
@@ -346,12 +348,12 @@ def _check_vars(merged: Merged, excused: Collection[str]) -> None:
         raise MissingValues(missing)
 
 
-def vars_used(merged: Merged) -> list[str]:
+def vars_used(merged: MergedLayers) -> list[str]:
     text = str([held.value for held in merged.values.values()])
     return sorted(set(re.findall(r"(?<!\\)\$\{(vars\.\w+)\}", text)))
 
 
-def _resolve(merged: Merged) -> dict[str, Any]:
+def _resolve(merged: MergedLayers) -> dict[str, Any]:
     """Return the settings' values, with entries gathered into their mappings and interpolations filled in."""
     values = {key: held.value for key, held in merged.values.items() if key in SETTINGS}
     for key, held in merged.values.items():
@@ -370,7 +372,7 @@ def _resolve(merged: Merged) -> dict[str, Any]:
         return {
             key: OmegaConf.to_container(value, resolve=True)
             if OmegaConf.is_config(value)
-            else _as_wanted(key, value, values[key])
+            else _with_setting_type(key, value, values[key])
             for key, value in selected.items()
         }
     except OmegaConfBaseException as error:
@@ -379,7 +381,7 @@ def _resolve(merged: Merged) -> dict[str, Any]:
         ) from None
 
 
-def _beside_its_recipe(merged: Merged, key: str, value: Any) -> Any:
+def _resolve_var_paths(merged: MergedLayers, key: str, value: Any) -> Any:
     """Resolve a path that begins with a var against the folder of the recipe that set the var."""
 
     def placed(written: Any, filled: Any) -> Any:
@@ -392,12 +394,12 @@ def _beside_its_recipe(merged: Merged, key: str, value: Any) -> Any:
         held = merged.values[var[1]]
         if isinstance(held.value, str) and VAR.match(held.value):
             return placed(held.value, filled)
-        return anchored(filled, held.layer.folder) if held.layer.folder else filled
+        return resolve_paths(filled, held.layer.folder) if held.layer.folder else filled
 
     return placed(merged.get(key), value)
 
 
-def _as_wanted(key: str, value: Any, written: Any) -> Any:
+def _with_setting_type(key: str, value: Any, written: Any) -> Any:
     """Convert an interpolated value to text or a number, whichever the setting takes, since vars have no types."""
     if value == written:
         return value
@@ -408,5 +410,5 @@ def _as_wanted(key: str, value: Any, written: Any) -> Any:
     return value
 
 
-def _origin(merged: Merged, key: str) -> str:
+def _origin(merged: MergedLayers, key: str) -> str:
     return next(held.origin for other, held in merged.values.items() if other == key or other.startswith(f"{key}."))

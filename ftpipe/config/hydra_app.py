@@ -104,7 +104,7 @@ class HydraApp:
 
     def preset(self, group: str, choice: str) -> dict[Any, Any]:
         """Return the values of one preset, including those of the presets that it extends."""
-        with _explained():
+        with _as_input_errors():
             found = self._files.load_config(f"{group}/{choice}")
         assert found is not None
         tree = OmegaConf.to_container(found.config)
@@ -115,7 +115,7 @@ class HydraApp:
 
     def _compose(self, name: str, *picks: str) -> dict[Any, Any]:
         if (name, *picks) not in self._composed:
-            with _explained():
+            with _as_input_errors():
                 composed = self.hydra.compose_config(name, list(picks), RunMode.RUN)
             tree = OmegaConf.to_container(OmegaConf.masked_copy(composed, [str(k) for k in composed if k != "hydra"]))
             assert isinstance(tree, dict)
@@ -124,7 +124,7 @@ class HydraApp:
 
     def _picks_its_own_groups(self, name: str) -> bool:
         """Return whether a user's primary config has a defaults list. If not, it is laid over the bundled config."""
-        with _explained():
+        with _as_input_errors():
             found = self._files.load_config(name)
         if found is None:
             raise InputError(
@@ -134,7 +134,7 @@ class HydraApp:
 
     def hydra_settings(self, lines: Sequence[str], *, resolve: bool) -> dict[Any, Any]:
         """Return the `hydra` node of the config, as `--cfg hydra` shows it."""
-        with _explained():
+        with _as_input_errors():
             composed = self.hydra.compose_config(self.config_name, list(lines), RunMode.RUN)
             HydraConfig.instance().set_config(composed)
             OmegaConf.set_readonly(composed.hydra, None)
@@ -146,18 +146,18 @@ class HydraApp:
 
     def plugin_settings(self, lines: Sequence[str]) -> tuple[dict[Any, Any], dict[Any, Any]]:
         """Return the settings of a sweep's launcher and of its sweeper."""
-        with _explained():
+        with _as_input_errors():
             hydra = self.hydra.compose_config(self.config_name, list(lines), RunMode.MULTIRUN).hydra
             launcher, sweeper = (OmegaConf.to_container(each, resolve=True) for each in (hydra.launcher, hydra.sweeper))
         assert isinstance(launcher, dict) and isinstance(sweeper, dict)
         return launcher, sweeper
 
     def show_info(self, topic: str, lines: Sequence[str]) -> None:
-        with _explained(), _root_logger_restored():
+        with _as_input_errors(), _root_logger_restored():
             self.hydra.show_info(topic, self.config_name, list(lines))
 
     def show_help(self, parser: ArgumentParser, options: Namespace) -> None:
-        with _explained(), _root_logger_restored():
+        with _as_input_errors(), _root_logger_restored():
             self.hydra.hydra_help(self.config_name, parser, options)
 
     def sweep(self, lines: Sequence[str], trial: Callable[[int, list[str]], T]) -> list[T]:
@@ -222,7 +222,7 @@ def _root_logger_restored() -> Iterator[None]:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_input_errors() -> Iterator[None]:
     """Turn errors from Hydra, OmegaConf and YAML into InputError."""
     try:
         yield

@@ -53,7 +53,7 @@ class Value:
         return self.layer.origin
 
 
-class Merged:
+class MergedLayers:
     """The value of each setting after all layers, with a note on each value that was dropped."""
 
     def __init__(self, layers: list[Layer], result: dict[str, Any] | None = None) -> None:

@@ -24,7 +24,7 @@ _KEEP_THEIR_TYPE = ("data.filter.", "data.template_args.")
 
 
 @dataclass(frozen=True)
-class Typed:
+class ParsedOverride:
     """One override from the command line, parsed."""
 
     key: str
@@ -41,7 +41,7 @@ class Typed:
         return self.key.startswith(("hydra.", "hydra/"))
 
 
-def parse_overrides(lines: Sequence[str], parser: OverridesParser, *, sweep: bool) -> list[Typed]:
+def parse_overrides(lines: Sequence[str], parser: OverridesParser, *, sweep: bool) -> list[ParsedOverride]:
     return [_parse_linked(line, parser, sweep) for line in lines]
 
 
@@ -69,16 +69,16 @@ def requoted(line: str) -> str:
     return f"{line.partition('=')[0]}={quoted(value)}"
 
 
-def _parse_linked(line: str, parser: OverridesParser, sweep: bool) -> Typed:
+def _parse_linked(line: str, parser: OverridesParser, sweep: bool) -> ParsedOverride:
     """Parse an override. One such as model.recipe.data.system=... is parsed as data.system would be."""
     if not (match := _THROUGH_LINKS.match(line)):
         return _parse(line, parser, sweep)
     own = _parse(match[1] + line[match.end() :], parser, sweep)
     whole = match[0] + own.line.lstrip("+~")
-    return Typed(match[2] + own.key, whole, parser.parse_override(whole))
+    return ParsedOverride(match[2] + own.key, whole, parser.parse_override(whole))
 
 
-def _parse(line: str, parser: OverridesParser, sweep: bool) -> Typed:
+def _parse(line: str, parser: OverridesParser, sweep: bool) -> ParsedOverride:
     head, equals, text = line.partition("=")
     key = head.lstrip("+~")
     if not equals and not line.startswith("~"):
@@ -99,7 +99,7 @@ def _parse(line: str, parser: OverridesParser, sweep: bool) -> Typed:
         return _as_text(head, text, parser)
     if parsed.is_sweep_override():
         if sweep:
-            return Typed(key, line, parsed)
+            return ParsedOverride(key, line, parsed)
         _refuse_foreign_name(key)
         if is_text and (key not in _TAKE_PATHS or ", " in text):
             return _as_text(head, text, parser)
@@ -109,7 +109,7 @@ def _parse(line: str, parser: OverridesParser, sweep: bool) -> Typed:
         )
     if is_text and equals and _was_reinterpreted(key, text, parsed.value(), sweep):
         return _as_text(head, text, parser)
-    return Typed(key, line, parsed)
+    return ParsedOverride(key, line, parsed)
 
 
 def _refuse_foreign_name(key: str) -> None:
@@ -132,10 +132,10 @@ def _was_reinterpreted(key: str, text: str, value: Any, sweep: bool) -> bool:
     return not key.startswith("vars.") or text != shown(value)
 
 
-def _as_text(head: str, text: str, parser: OverridesParser) -> Typed:
+def _as_text(head: str, text: str, parser: OverridesParser) -> ParsedOverride:
     line = f"{head}={quoted(text)}"
     try:
-        return Typed(head.lstrip("+~"), line, parser.parse_override(line))
+        return ParsedOverride(head.lstrip("+~"), line, parser.parse_override(line))
     except HydraException as error:
         raise InputError(f"Cannot read the key {head}: {first_line(error)}.") from None
 

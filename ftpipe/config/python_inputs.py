@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, get_origin
 
-from ftpipe.config.compose import settled
+from ftpipe.config.compose import compose_setting
 from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.overrides import key_of, literal
 from ftpipe.config.schema import MAPPINGS, SECTIONS, SETTINGS, alternatives
@@ -130,7 +130,7 @@ def with_rows(app: HydraApp, overrides: Sequence[str], data: Any, eval_data: Any
             continue
         if key in map(key_of, overrides):
             raise InputError(f"{name}= and {key} both name the rows. Keep one of them.")
-        cache = user_path(settled(app, overrides, "cache") or default_cache())
+        cache = user_path(compose_setting(app, overrides, "cache") or default_cache())
         lines.append(f"{key}={literal(store_rows(rows, name, cache))}")
     return lines
 

@@ -2,13 +2,13 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ftpipe.config import RECIPES
-from ftpipe.config.layers import Merged
+from ftpipe.config.layers import MergedLayers
 from ftpipe.config.overrides import COMMAND_LINE
 from ftpipe.config.schema import SETTINGS, setting_for
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
@@ -28,6 +28,15 @@ VAR = re.compile(r"(?<!\\)(?:\\\\)*\$\{(vars\.\w+)\}")
 # An odd run of backslashes makes "${" plain text.
 FORBIDDEN_INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{(?!vars\.\w+\})")
 _LONGEST_VALUE = 1 << 20
+
+
+def map_paths(value: Any, change: Callable[[str], str]) -> Any:
+    """Apply a function to each path in a setting's value: a string, or a list of strings and mappings with a `path`."""
+    if isinstance(value, list):
+        return [map_paths(item, change) for item in value]
+    if isinstance(value, dict):
+        return {name: map_paths(item, change) if name == "path" else item for name, item in value.items()}
+    return change(value) if isinstance(value, str) and value not in BUNDLED_TEMPLATES and value[:1] != "~" else value
 
 
 def as_typed(key: str, value: Any) -> str:
@@ -74,7 +83,7 @@ def refuse_local_files(key: str, value: Any, origin: str) -> None:
             _refuse_local(key, name, origin)
 
 
-def check_vars_of_recipes(merged: Merged) -> None:
+def check_vars_of_recipes(merged: MergedLayers) -> None:
     """Refuse a recipe's var that would choose a reserved setting, or that would expand to over 1 MB."""
     for key, held in merged.values.items():
         if key in SETTINGS and not SETTINGS[key].rules.in_recipes:
@@ -103,7 +112,7 @@ def check_vars_of_recipes(merged: Merged) -> None:
             raise InputError(f"{key} ({held.origin}) grows to over 1 MB once its vars are filled in. Write it out.")
 
 
-def check_filled_in(merged: Merged, values: dict[str, Any]) -> None:
+def check_filled_in(merged: MergedLayers, values: dict[str, Any]) -> None:
     """Apply the recipes' limits again to the final values, since vars could have assembled a path or code."""
     for key, value in values.items():
         runs_code = (check := SETTINGS[key].rules.runs_code) and check(value)
@@ -124,7 +133,7 @@ def check_filled_in(merged: Merged, values: dict[str, Any]) -> None:
                     _refuse_local(key, name, remote.origin)
 
 
-def _is_a_typed_var(merged: Merged, key: str) -> bool:
+def _is_a_typed_var(merged: MergedLayers, key: str) -> bool:
     """Return whether the setting is just one var whose value the user gave on the command line."""
     value = merged.get(key)
     is_one_var = isinstance(value, str) and value.startswith("${") and VAR.fullmatch(value)
@@ -163,7 +172,7 @@ def _vars_in(value: Any) -> list[str]:
     return VAR.findall(value) if isinstance(value, str) else []
 
 
-def _vars_behind(merged: Merged, key: str) -> list[str]:
+def _vars_behind(merged: MergedLayers, key: str) -> list[str]:
     """Return the vars that a setting uses, directly or through other vars."""
     found = [key]
     for each in found:

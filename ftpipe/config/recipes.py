@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ftpipe.config import RECIPES
-from ftpipe.config.layers import Layer, Merged, Value
-from ftpipe.config.overrides import Typed, literal
+from ftpipe.config.layers import Layer, MergedLayers, Value
+from ftpipe.config.overrides import ParsedOverride, literal
 from ftpipe.config.recipe_files import (
     SUFFIXES,
     Fetched,
@@ -23,10 +23,16 @@ from ftpipe.config.recipe_files import (
     recipe_names,
     without_secrets,
 )
-from ftpipe.config.recipe_limits import PATH_KEYS, as_typed, refuse_interpolations, refuse_local_files, refuse_reserved
+from ftpipe.config.recipe_limits import (
+    PATH_KEYS,
+    as_typed,
+    map_paths,
+    refuse_interpolations,
+    refuse_local_files,
+    refuse_reserved,
+)
 from ftpipe.config.schema import GROUPS, LINKS, SETTINGS, SWEEPER, SWEEPERS, flatten, refuse_faults, setting_for
 from ftpipe.data.settings import for_any_objective
-from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.applicability import refusal
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean
@@ -55,7 +61,7 @@ _OF_THE_MACHINE = (
 _ROW_FORMAT = ("data.system", "data.template_args", "data.filter", "data.columns", "model.special_tokens")
 
 
-class Linked(NamedTuple):
+class EarlierRecipe(NamedTuple):
     """An earlier recipe of a chain, loaded."""
 
     # Empty for an inline recipe.
@@ -81,7 +87,7 @@ class Recipes:
         place = self._named_by(wanted, Layer(""), "")
         return _name_of(place), self._layers(place, ())
 
-    def load_linked(self, key: str, wanted: Any, by: Layer, later: tuple[Place, ...]) -> Linked:
+    def load_linked(self, key: str, wanted: Any, by: Layer, later: tuple[Place, ...]) -> EarlierRecipe:
         """Load the earlier recipe that the setting `key` names or holds inline, with the limits of the layer `by`."""
         self._loaded = 0
         if len(later) > _LONGEST_CHAIN:
@@ -97,13 +103,13 @@ class Recipes:
                 from_url=by.from_url,
                 place=by.place,
             )
-            return Linked("", self._of_tree(tree, own, ()), (*later, where), step)
+            return EarlierRecipe("", self._of_tree(tree, own, ()), (*later, where), step)
         if not isinstance(wanted, str):
             raise InputError(f"{key}={shown(wanted)} ({by.origin}) must be a recipe's name or path, or its settings.")
         if (place := self._named_by(wanted, by, key)) in later:
             names = map(_name_of, [*later[later.index(place) :], place])
             raise InputError(f"Recipes depend on each other in a circle: {' → '.join(names)}.")
-        return Linked(_name_of(place), self._layers(place, (), by.from_url), (*later, place), None)
+        return EarlierRecipe(_name_of(place), self._layers(place, (), by.from_url), (*later, place), None)
 
     def _layers(self, place: Place, extending: tuple[Place, ...], from_url: bool = False) -> list[Layer]:
         chain = (*extending, place)
@@ -136,7 +142,7 @@ class Recipes:
                 own.sweep[group] = choice
             else:
                 own.choices[group] = choice
-        fill(own, tree)
+        fill_layer(own, tree)
         own.values = migrate_recipe(own.values)
         return [*layers, own]
 
@@ -170,7 +176,7 @@ def _label(place: Place) -> str:
     return without_secrets(place) if isinstance(place, str) else place.stem if place.parent == RECIPES else str(place)
 
 
-def fill(layer: Layer, tree: dict[Any, Any]) -> None:
+def fill_layer(layer: Layer, tree: dict[Any, Any]) -> None:
     """Check a recipe's parsed YAML, and put its values, presets and sweep into its layer."""
     for group in GROUPS:
         if isinstance(tree.get(group), str):
@@ -182,7 +188,7 @@ def fill(layer: Layer, tree: dict[Any, Any]) -> None:
             refuse_reserved(key, value, layer.origin)
             if layer.folder is None:
                 refuse_local_files(key, value, layer.origin)
-            layer.values[key] = anchored(value, layer.folder) if layer.folder and key in PATH_KEYS else value
+            layer.values[key] = resolve_paths(value, layer.folder) if layer.folder and key in PATH_KEYS else value
     refuse_faults(faults, layer.values, layer.origin)
 
 
@@ -209,17 +215,15 @@ def _defaults(items: Any, origin: str) -> list[tuple[str, str]]:
     return picks
 
 
-def anchored(value: Any, folder: Path) -> Any:
+def resolve_paths(value: Any, folder: Path) -> Any:
     """Resolve a recipe's relative paths against its folder. Hub ids and bundled templates' names stay unchanged."""
-    if isinstance(value, list):
-        return [anchored(item, folder) for item in value]
-    if isinstance(value, dict):
-        return {name: anchored(item, folder) if name == "path" else item for name, item in value.items()}
-    if not isinstance(value, str) or value in ("", "???", *BUNDLED_TEMPLATES) or value.startswith(("~", "${")):
-        return value
-    if is_hub_id(value) and not (folder / value).exists():
-        return value
-    return str(Path(str(folder).replace("${", "\\${")) / value)
+
+    def resolve(path: str) -> str:
+        if path in ("", "???") or path.startswith("${") or (is_hub_id(path) and not (folder / path).exists()):
+            return path
+        return str(Path(str(folder).replace("${", "\\${")) / path)
+
+    return map_paths(value, resolve)
 
 
 def take_sweep(layer: Layer, tree: dict[Any, Any], faults: Faults) -> None:
@@ -258,7 +262,7 @@ def open_sweep(layers: Sequence[Layer]) -> dict[str, tuple[str, Layer]]:
     return swept
 
 
-def varies(swept: dict[str, Any]) -> list[str]:
+def swept_keys(swept: dict[str, Any]) -> list[str]:
     """Return the swept keys, without the sweeper's own settings."""
     return [key for key in swept if key not in (SWEEPER, TRIALS)]
 
@@ -268,7 +272,7 @@ def link_of(key: str) -> str | None:
     return next((link for link in LINKS if key.startswith(f"{link}.")), None)
 
 
-def linked_in(merged: Merged, typed: Sequence[Typed]) -> tuple[str, Value] | None:
+def linked_in(merged: MergedLayers, typed: Sequence[ParsedOverride]) -> tuple[str, Value] | None:
     """Return the key and value of the setting that names an earlier recipe, or None."""
     links = [link for link in LINKS if merged.get(link) not in (None, "???")]
     if links[1:]:
@@ -279,14 +283,14 @@ def linked_in(merged: Merged, typed: Sequence[Typed]) -> tuple[str, Value] | Non
     return (links[0], merged.values[links[0]]) if links else None
 
 
-def handed_down(typed: Sequence[Typed], link: str) -> tuple[list[str], set[str]]:
+def earlier_overrides(typed: Sequence[ParsedOverride], link: str) -> tuple[list[str], set[str]]:
     """Return the overrides to pass to the earlier recipe, and the keys among them that apply to the whole chain."""
     machine = [each for each in typed if f"{each.key}.".startswith(tuple(f"{key}." for key in _OF_THE_MACHINE))]
     own = [each.line.replace(f"{link}.", "", 1) for each in typed if link_of(each.key)]
     return [*(each.line for each in machine), *own], {each.key for each in machine}
 
 
-def vars_of(merged: Merged) -> list[Layer]:
+def var_layers(merged: MergedLayers) -> list[Layer]:
     """Return the vars as layers for an earlier recipe. Each keeps its origin, and with it its limits."""
     held = {key: each for key, each in merged.values.items() if key.startswith("vars.") and each.value != "???"}
     return [

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ftpipe.config.layers import Layer
-from ftpipe.config.recipe_limits import PATH_KEYS
+from ftpipe.config.recipe_limits import PATH_KEYS, map_paths
 from ftpipe.config.schema import LINKS, SETTINGS
 from ftpipe.data.settings import for_any_objective
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
@@ -17,7 +17,7 @@ def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool 
     origin = f"in the run {run.path}"
     values = {
         # Code that it names must be named again.
-        key: escaped(_relocated(value, run) if key in PATH_KEYS else value)
+        key: escaped(map_paths(value, run.relocated) if key in PATH_KEYS else value)
         if SETTINGS[key].rules.allows_in_recipes(value)
         else "???"
         for key, value in run.values.items()
@@ -43,12 +43,3 @@ def parent_layer(model_name: Any) -> list[Layer]:
     taken["data.columns"] = for_any_objective(taken.get("data.columns"))
     values = {key: escaped(value) for key, value in taken.items() if value}
     return [Layer(f"in the run {run.path}", values, has_fixed_inputs=True)]
-
-
-def _relocated(value: Any, run: Run) -> Any:
-    if isinstance(value, list):
-        return [_relocated(item, run) for item in value]
-    if isinstance(value, dict):
-        return {name: _relocated(item, run) if name == "path" else item for name, item in value.items()}
-    is_path = isinstance(value, str) and value not in BUNDLED_TEMPLATES and not value.startswith("~")
-    return run.relocated(value) if is_path else value

@@ -16,8 +16,8 @@ from hydra.core.override_parser.types import Override
 from ftpipe.config.compose import Composed, compose, for_hydra, merge, recipes_in, vars_used
 from ftpipe.config.hydra_app import HydraApp, combinations
 from ftpipe.config.layers import Layer
-from ftpipe.config.overrides import COMMAND_LINE, Typed, parse_overrides, quoted
-from ftpipe.config.recipes import open_sweep, varies
+from ftpipe.config.overrides import COMMAND_LINE, ParsedOverride, parse_overrides, quoted
+from ftpipe.config.recipes import open_sweep, swept_keys
 from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.hardware.selection import choose_device, usable_cores
 from ftpipe.hardware.settings import ONE_TRIAL_AT_A_TIME
@@ -84,7 +84,7 @@ class Sweep:
 
 def holds_a_sweep(app: HydraApp, lines: Sequence[str]) -> bool:
     """Return whether a recipe among these overrides sweeps a key that no override fixes."""
-    return bool(varies(_of_recipes(app, parse_overrides(lines, app.parser, sweep=False))))
+    return bool(swept_keys(_recipe_sweeps(app, parse_overrides(lines, app.parser, sweep=False))))
 
 
 def first_trial(app: HydraApp, lines: Sequence[str]) -> Composed:
@@ -98,7 +98,7 @@ def first_trial(app: HydraApp, lines: Sequence[str]) -> Composed:
 
 def plan_sweep(app: HydraApp, lines: Sequence[str]) -> Sweep:
     typed = parse_overrides(lines, app.parser, sweep=True)
-    of_recipe = _of_recipes(app, typed)
+    of_recipe = _recipe_sweeps(app, typed)
     typed += parse_overrides([f"{key}={values}" for key, values in of_recipe.items()], app.parser, sweep=True)
     ours = [override for override in typed if not override.is_for_hydra]
     if deletion := next((override for override in ours if override.parsed.is_delete()), None):
@@ -137,11 +137,11 @@ def plan_sweep(app: HydraApp, lines: Sequence[str]) -> Sweep:
         is_search=is_search,
         halving=configs[0].sweep.halving,
         folder=folder,
-        uneven=_uneven(configs),
+        uneven=_incomparable_settings(configs),
     )
 
 
-def _uneven(configs: list[Config]) -> list[str]:
+def _incomparable_settings(configs: list[Config]) -> list[str]:
     if configs[0].eval.by_score or not configs[0].trains:
         return []
     if len({config.objective.name for config in configs}) > 1:
@@ -151,7 +151,7 @@ def _uneven(configs: list[Config]) -> list[str]:
     return [f"objective.{name}" for name in names if len({str(getattr(each.objective, name)) for each in configs}) > 1]
 
 
-def _of_recipes(app: HydraApp, typed: list[Typed]) -> dict[str, str]:
+def _recipe_sweeps(app: HydraApp, typed: list[ParsedOverride]) -> dict[str, str]:
     """Return the values of each key that the recipes sweep, except keys that are set on the command line."""
     _, layers = recipes_in(app, [each for each in typed if not each.parsed.is_sweep_override()])
     layers.append(Layer(COMMAND_LINE, dict.fromkeys(each.key for each in typed)))
@@ -180,7 +180,7 @@ def _check_ranking(trials: list[Config], is_search: bool) -> None:
         raise InputError("sweep.halving needs each trial's held-out loss. Remove data.eval_rows=0, or until=.")
 
 
-def _extremes(app: HydraApp, override: Typed, is_search: bool) -> Override:
+def _extremes(app: HydraApp, override: ParsedOverride, is_search: bool) -> Override:
     """Return the override with the values to validate. For a search over a range, those are its two ends."""
     parsed, values = override.parsed, override.value
     if parsed.is_interval_sweep() and not is_search:
@@ -219,7 +219,7 @@ def plan_launcher(app: HydraApp, lines: Sequence[str], trials: Sequence[Config])
     lasting = [f"hydra.sweep.dir={quoted(str(folder))}", "hydra.sweep.subdir=."]
     settings, _ = app.plugin_settings([*lasting, *lines])
     if "joblib" in settings["_target_"]:
-        return _in_parallel(settings["n_jobs"], trials)
+        return _parallel_launcher(settings["n_jobs"], trials)
     if "submitit_folder" not in settings:
         return Launcher([])
     tasks = settings["nodes"] * settings["tasks_per_node"]
@@ -252,7 +252,7 @@ def _lacks_accounting() -> bool:
     return b"storage is disabled" in subprocess.run(["sacct", "--jobs=1"], capture_output=True).stderr
 
 
-def _in_parallel(asked: int, trials: Sequence[Config]) -> Launcher:
+def _parallel_launcher(asked: int, trials: Sequence[Config]) -> Launcher:
     """Decide how many trials run at once on this machine, given that each needs its own cores or cards."""
     for config in trials:
         enforce_facts(config, {ONE_TRIAL_AT_A_TIME: False})

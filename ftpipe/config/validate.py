@@ -26,16 +26,16 @@ from ftpipe.training.objective import sampling_limit
 from ftpipe.training.settings import WARMUP_RATIO, TrainSettings
 
 
-def completed(config: Config) -> Config:
+def validated(config: Config) -> Config:
     """Fill in the defaults that depend on other settings, and refuse settings that contradict each other."""
-    config = completed_for_inference(_with_training_defaults(config), needs_answers=True)
+    config = validated_for_inference(_with_training_defaults(config), needs_answers=True)
     _check_train(config.train)
     if config.data.streaming and config.train.max_steps is None:
         raise InputError("data.streaming needs train.max_steps, since a stream's length is unknown. Add it.")
     return config
 
 
-def completed_for_inference(config: Config, *, needs_answers: bool) -> Config:
+def validated_for_inference(config: Config, *, needs_answers: bool) -> Config:
     """Derive and check all but the `train` settings. Unless it `needs_answers`, data.columns may map a prompt alone."""
     config = _with_derived_defaults(config)
     if not config.model.name:
