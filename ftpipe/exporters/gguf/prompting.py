@@ -18,6 +18,8 @@ AWKWARD_TEXT = (
 
 @dataclass(frozen=True)
 class Prompting:
+    """The exported chat template, and the BOS and spaces that llama.cpp adds to the text that it renders."""
+
     tokenizer: Any
     # None where the model was trained on raw text.
     renderer: Renderer | None
@@ -25,31 +27,32 @@ class Prompting:
     adds_bos: bool
     # llama.cpp adds a space before every stretch of text between added tokens.
     adds_spaces: bool
-    # A space that transformers adds at the very start only. It becomes part of the template.
+    # A space that transformers adds only at the start of the text. It becomes part of the template.
     lead: str
     # None for a model that only a converter knows.
     family: Family | None
 
     def text(self, messages: list[MessageDict], tools: Tools = None) -> str:
-        """Return the prompt as training rendered it."""
+        """Render messages with the exported template. For a model of raw text, return the last message's text."""
         return self.renderer.render(messages, tools, prompt=True) if self.renderer else str(messages[-1]["content"])
 
-    def ids(self, messages: list[MessageDict], tools: Tools = None) -> list[int]:
-        first = [] if self.renderer else leading_ids(self.tokenizer)
-        return [*first, *self.tokenizer.encode(self.text(messages, tools), add_special_tokens=False)]
+    def token_count(self, text: str) -> int:
+        """Count the tokens that training makes of a rendered prompt."""
+        leading = [] if self.renderer else leading_ids(self.tokenizer)
+        return len(leading) + len(self.tokenizer.encode(text, add_special_tokens=False))
 
     def as_sent(self, text: str) -> str:
-        """Return what llama.cpp must be given for a rendered prompt."""
+        """Adjust a rendered prompt's BOS and leading space, so that llama.cpp tokenizes it as training did."""
         return self.lead + (text.removeprefix(self.tokenizer.bos_token) if self.adds_bos else text)
 
 
 def prompting_of(request: ExportRequest) -> Prompting:
-    """Work out how llama.cpp must be prompted. Only the tokenizer's template adds the run's system prompt."""
+    """Work out what llama.cpp must add to prompts. The result's renderer leaves out the run's system prompt."""
     tokenizer, own, family = request.load_tokenizer(), request.prompt_format, family_of(request.base.config)
-    served = request.served_template(tokenizer)
+    with_system = request.served_template(tokenizer)
     tokenizer.chat_template = request.served_template(tokenizer, with_system=False)
     renderer = Renderer(tokenizer, own.template_date) if own.is_chat else None
-    tokenizer.chat_template = served
+    tokenizer.chat_template = with_system
     # A converter decides for itself about spaces.
     spacing = "never" if request.settings.converter else rules_of(tokenizer).spacing
     adds_bos = leading_ids(tokenizer) == [tokenizer.bos_token_id]

@@ -152,7 +152,7 @@ def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, g
         ]
         if not ignores_templates(prompting) and tool_layout_of(prompting, layout):
             cases.append((PROBED_TURNS, default + PROBED_TURNS, PROBED_TOOLS))
-    longest = max(len(prompting.ids(trained, tools)) for _, trained, tools in cases)
+    longest = max(prompting.token_count(prompting.text(trained, tools)) for _, trained, tools in cases)
     # On the CPU, since training may still hold the GPU.
     options = {"num_predict": 1, "num_ctx": longest + _ROOM_FOR_AN_ANSWER, "num_gpu": 0, "num_thread": threads()}
     with private_ollama(modelfile.parent) as (server, environment):
@@ -167,7 +167,8 @@ def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, g
 
 
 def _compare(server: Server, request: dict[str, Any], prompting: Prompting, messages: list[MessageDict]) -> None:
-    text, tokens = prompting.text(messages, request["tools"]), len(prompting.ids(messages, request["tools"]))
+    text = prompting.text(messages, request["tools"])
+    tokens = prompting.token_count(text)
     route = "/api/chat"
     # A built-in renderer writes BOS itself.
     if not (ignores_templates(prompting) and prompting.renderer):
