@@ -14,7 +14,7 @@ from ftpipe.exporters.checks import PRECISION_LIMITS, Check, Reference
 from ftpipe.exporters.format import ExportInputs, ExportRequest, Format
 from ftpipe.exporters.gguf.families import Unsupported, architecture_of, family_of
 from ftpipe.exporters.gguf.llama_server import probe_logits
-from ftpipe.exporters.gguf.prompting import Prompting, prompting_of
+from ftpipe.exporters.gguf.served_prompt import ServedPrompt, served_prompt_of
 from ftpipe.exporters.gguf.tokenizer_rules import rules_of
 from ftpipe.exporters.merged import write_merged
 from ftpipe.exporters.portable_files import TOKENIZER_CONFIG
@@ -74,7 +74,7 @@ class GgufFormat(Format):
         base.store.memoize(["fits GGUF", _VERSION, base.config, base.tokenizer_digest], judge, lambda _: True)
 
     def preflight_template(self, request: ExportRequest) -> None:
-        check_prompting(request, "llama.cpp", lambda prompting: None)
+        check_served_prompt(request, "llama.cpp", lambda served: None)
 
     def size(self, parameters: int, settings: ExportSettings, precision: str) -> int:
         # No k-quant is larger than q8_0, unless its rows fit no block.
@@ -115,12 +115,12 @@ class GgufFormat(Format):
         return "A finer export.quantization may pass."
 
 
-def check_prompting(request: ExportRequest, program: str, check: Callable[[Prompting], object]) -> None:
+def check_served_prompt(request: ExportRequest, program: str, check: Callable[[ServedPrompt], object]) -> None:
     """Refuse a chat template with which `program` cannot prompt as training does. A pass is cached."""
 
     def judge() -> dict[str, Any]:
         try:
-            check(prompting_of(request))
+            check(served_prompt_of(request))
         except Unsupported as cause:
             raise refusal(request.base, cause) from None
         return {}
@@ -177,11 +177,9 @@ def _convert(
     # Saving a tokenizer leaves out this file and the two keys below, which the converter reads.
     for pieces in trained.base.folder.glob("tokenizer.model"):
         clone(pieces, merged / pieces.name)
-    prompting, config = prompting_of(trained), merged / TOKENIZER_CONFIG
-    added = {number: token.__getstate__() for number, token in prompting.tokenizer.added_tokens_decoder.items()}
-    write_json(
-        config, {**(read_json(config) or {}), "add_bos_token": prompting.adds_bos, "added_tokens_decoder": added}
-    )
+    served, config = served_prompt_of(trained), merged / TOKENIZER_CONFIG
+    added = {number: token.__getstate__() for number, token in served.tokenizer.added_tokens_decoder.items()}
+    write_json(config, {**(read_json(config) or {}), "add_bos_token": served.adds_bos, "added_tokens_decoder": added})
     python = [sys.executable] if converter.suffix == ".py" else []
     run_program(
         [*python, converter, merged, "--outfile", path, "--outtype", number_format],

@@ -15,7 +15,7 @@ from ftpipe.data.messages import Conversation, Message
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.exporters.checks import NotRun
 from ftpipe.exporters.format import ExportInputs
-from ftpipe.exporters.gguf.prompting import AWKWARD_TEXT, Prompting, conversation, prompting_of
+from ftpipe.exporters.gguf.served_prompt import AWKWARD_TEXT, ServedPrompt, conversation, served_prompt_of
 from ftpipe.exporters.programs import LOOPBACK, Server, environment_without, free_port, serving, threads
 from ftpipe.pipeline.errors import FtpipeError
 
@@ -42,28 +42,28 @@ def probe_logits(trained: ExportInputs, path: Path) -> np.ndarray:
     """Return llama.cpp's log-probabilities at each position that exports are checked on."""
     if not shutil.which("llama-server"):
         raise NotRun("llama.cpp's llama-server is not on PATH")
-    prompting = prompting_of(trained)
-    tokenizer, prompt_format = prompting.tokenizer, replace(trained.prompt_format, system=None)
+    served = served_prompt_of(trained)
+    tokenizer, prompt_format = served.tokenizer, replace(trained.prompt_format, system=None)
     letter = tokenizer.encode("a", add_special_tokens=False)[-1]
     with llama_server(path, max(len(row.ids) for row in prompt_format.probe)) as server:
         for text in [
             AWKWARD_TEXT,
             *(tokenizer.decode(row.ids, skip_special_tokens=True) for row in prompt_format.probe),
         ]:
-            _compare_tokens(server, prompting, prompt_format, unicodedata.normalize("NFC", text).strip() or "a")
+            _compare_tokens(server, served, prompt_format, unicodedata.normalize("NFC", text).strip() or "a")
         # llama.cpp starts each row at position 0. Rotary positions are relative, so `first_position` changes nothing.
         prompts = [row.ids[: position + 1] for row in prompt_format.probe for position in row.positions]
         return np.stack([_log_probabilities(server, ids, letter) for ids in prompts])
 
 
-def _compare_tokens(server: Server, prompting: Prompting, prompt_format: PromptFormat, text: str) -> None:
+def _compare_tokens(server: Server, served: ServedPrompt, prompt_format: PromptFormat, text: str) -> None:
     """Check that llama.cpp gives a question, under the exported template, the tokens that training would."""
     messages, row = conversation(text), Conversation([Message.of("user", text)], [False])
-    request = {"content": prompting.as_sent(prompting.text(messages)), "add_special": True, "parse_special": True}
+    request = {"content": served.as_sent(served.text(messages)), "add_special": True, "parse_special": True}
     theirs, ours = server.post("/tokenize", request)["tokens"], list(prompt_format.encode(row).ids)
     if theirs != ours:
         place = next(place for place, (one, other) in enumerate(zip_longest(theirs, ours)) if one != other)
-        seen, wanted = (prompting.tokenizer.convert_ids_to_tokens(ids[place : place + 4]) for ids in (theirs, ours))
+        seen, wanted = (served.tokenizer.convert_ids_to_tokens(ids[place : place + 4]) for ids in (theirs, ours))
         raise FtpipeError(
             f"llama.cpp cuts a prompt into other tokens than training did: {seen} instead of {wanted}, from token "
             f"{place + 1}. Update llama.cpp, or serve export.formats=[merged] with another program."

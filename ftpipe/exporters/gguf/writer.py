@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ftpipe.exporters.format import ExportInputs
 from ftpipe.exporters.gguf.families import Architecture, Family, Unsupported, architecture_of
-from ftpipe.exporters.gguf.prompting import Prompting, prompting_of, stop_ids
+from ftpipe.exporters.gguf.served_prompt import ServedPrompt, served_prompt_of, stop_ids
 from ftpipe.exporters.gguf.tokenizer_rules import SPACE, Rules, rules_of
 from ftpipe.exporters.merged_tensors import MergedTensors
 from ftpipe.models.layers import text_modules
@@ -53,7 +53,7 @@ def write_directly(trained: ExportInputs, path: Path, number_format: str, report
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in {**architecture.values, "vocab_size": rows}.items():
             writer.add_key_value(f"{family.name}.{key}", value, _VALUE_TYPES[type(value)])
-        add_vocabulary(writer, prompting_of(trained), rows, stop_ids(trained), family)
+        add_vocabulary(writer, served_prompt_of(trained), rows, stop_ids(trained), family)
         for name, shape in shapes.items():
             size = math.prod(gguf.quant_shape_to_byte_shape(shape, kinds[name]))
             writer.add_tensor_info(name, shape, np.dtype(np.float32), size, raw_dtype=kinds[name])
@@ -145,14 +145,14 @@ def _arranged(architecture: Architecture, names: list[str], tensor: Tensor) -> d
     return {name: arranged(_tensor_role(name), part) for name, part in zip(names, parts, strict=True)}
 
 
-def add_vocabulary(writer: GGUFWriter, prompting: Prompting, rows: int, stops: list[int], family: Family) -> None:
+def add_vocabulary(writer: GGUFWriter, served: ServedPrompt, rows: int, stops: list[int], family: Family) -> None:
     """Write a token for each embedding row. A model can have more or fewer rows than its tokenizer."""
-    tokenizer, rules = prompting.tokenizer, rules_of(prompting.tokenizer)
+    tokenizer, rules = served.tokenizer, rules_of(served.tokenizer)
     texts = {number: text for text, number in tokenizer.get_vocab().items()}
     tokens = [texts.get(number, f"[unused row {number}]") for number in range(rows)]
     kinds = _token_types(tokenizer, rules, texts)
     kinds |= {number: TokenType.USER_DEFINED for number in kinds if texts[number] in family.shown_tokens}
-    fits_own = not rules.pre_tokenizer and rules.spacing == "never" and prompting.adds_bos
+    fits_own = not rules.pre_tokenizer and rules.spacing == "never" and served.adds_bos
     own_model = family.own_tokenizer if fits_own else None
     writer.add_tokenizer_model(own_model or ("gpt2" if rules.pre_tokenizer else "llama"))
     writer.add_tokenizer_pre(own_model or rules.pre_tokenizer or "default")
@@ -163,7 +163,7 @@ def add_vocabulary(writer: GGUFWriter, prompting: Prompting, rows: int, stops: l
         writer.add_token_merges([" ".join(pair) for pair in rules.merges])
     if not rules.pre_tokenizer:
         writer.add_token_scores(_scores(tokens, rules))
-        writer.add_add_space_prefix(prompting.adds_spaces)
+        writer.add_add_space_prefix(served.adds_spaces)
     named = {"bos": tokenizer.bos_token_id, "unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}
     # llama.cpp stops on three named tokens, and Ollama's own engine on a list. Each guesses an `eot` if none is named.
     named |= dict(zip(("eos", "eot", "eom"), stops * 2 if len(stops) == 1 else stops, strict=False))
@@ -172,11 +172,11 @@ def add_vocabulary(writer: GGUFWriter, prompting: Prompting, rows: int, stops: l
             writer.add_uint32(f"tokenizer.ggml.{name}_token_id", number)
     writer.add_array("tokenizer.ggml.eos_token_ids", stops)
     # With a family's own tokenizer, llama.cpp adds BOS anyway, and Ollama would add a second to its renderer's.
-    writer.add_add_bos_token(prompting.adds_bos and not (own_model and prompting.renderer))
+    writer.add_add_bos_token(served.adds_bos and not (own_model and served.renderer))
     writer.add_add_eos_token(False)
     if tokenizer.chat_template:
         own = tokenizer.chat_template
-        lead = "{{ ' ' }}" if prompting.lead else ""
+        lead = "{{ ' ' }}" if served.lead else ""
         templates = own if isinstance(own, dict) else {"default": own}
         writer.add_chat_template([{"name": name, "template": lead + text} for name, text in templates.items()])
 

@@ -13,8 +13,8 @@ from ftpipe.data.chat.template import ANSWER, QUESTION, SYSTEM
 from ftpipe.data.messages import MessageDict, Tools
 from ftpipe.exporters.checks import Check, NotRun, Reference, attempted
 from ftpipe.exporters.format import ExportInputs, ExportRequest, Format
-from ftpipe.exporters.gguf.export import GgufFormat, check_prompting
-from ftpipe.exporters.gguf.prompting import AWKWARD_TEXT, Prompting, conversation, prompting_of, stop_ids
+from ftpipe.exporters.gguf.export import GgufFormat, check_served_prompt
+from ftpipe.exporters.gguf.served_prompt import AWKWARD_TEXT, ServedPrompt, conversation, served_prompt_of, stop_ids
 from ftpipe.exporters.ollama.modelfile import modelfile
 from ftpipe.exporters.ollama.template_layout import (
     PROBED_TOOLS,
@@ -56,7 +56,7 @@ class OllamaFormat(Format):
             )
 
     def preflight_template(self, request: ExportRequest) -> None:
-        check_prompting(request, "Ollama", _check_template)
+        check_served_prompt(request, "Ollama", _check_template)
 
     def size(self, parameters: int, settings: ExportSettings, precision: str) -> int:
         # The check gives Ollama a copy of the GGUF file.
@@ -68,7 +68,7 @@ class OllamaFormat(Format):
 
     def write(self, trained: ExportInputs, path: Path, reporter: Reporter) -> None:
         write_text(
-            path, modelfile(GgufFormat.path, prompting_of(trained), trained.prompt_format.system, stop_ids(trained))
+            path, modelfile(GgufFormat.path, served_prompt_of(trained), trained.prompt_format.system, stop_ids(trained))
         )
 
     def check(self, trained: ExportInputs, path: Path, reference: Reference, reporter: Reporter) -> Check:
@@ -96,20 +96,20 @@ def check_modelfile(trained: ExportInputs, path: Path, gguf: Path) -> str:
     """Check the Modelfile's prompts on a private Ollama server, and return a sentence on what was verified."""
     if not shutil.which("ollama"):
         raise NotRun("ollama is not on PATH")
-    prompting = prompting_of(trained)
-    prompts = compare_prompts(prompting, trained.prompt_format.system, path, gguf)
+    served = served_prompt_of(trained)
+    prompts = compare_prompts(served, trained.prompt_format.system, path, gguf)
     said = f"Ollama loads it, and gives {count(prompts, 'prompt')} the text and the number of tokens that training did"
-    if ignores_templates(prompting):
+    if ignores_templates(served):
         limit = (
-            "it writes tools its own way" if prompting.renderer else 'it makes a chat of any prompt without "raw": true'
+            "it writes tools its own way" if served.renderer else 'it makes a chat of any prompt without "raw": true'
         )
         return f"{said}; {limit}"
     return said if ".Tools" in path.read_text(encoding="utf-8") else f"{said}; it takes no tools with this template"
 
 
-def _check_template(prompting: Prompting) -> None:
-    if not (built_in := built_in_for(prompting)):
-        layout_of(prompting)
+def _check_template(served: ServedPrompt) -> None:
+    if not (built_in := built_in_for(served)):
+        layout_of(served)
     elif shutil.which("ollama") and (version := installed_version()) and version < built_in.since:
         have, need = (".".join(map(str, each)) for each in (version, built_in.since))
         raise InputError(
@@ -137,22 +137,22 @@ def installed_version() -> tuple[int, ...] | None:
     return version if any(version) else None
 
 
-def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, gguf: Path) -> int:
+def compare_prompts(served: ServedPrompt, system: str | None, modelfile: Path, gguf: Path) -> int:
     """Check that Ollama renders and tokenizes some prompts as training did, and return how many."""
     # Ollama's tokenizer for Gemma 4 merges a run of spaces in any order, which no export can change.
-    awkward = re.sub("  +", "\t\t", AWKWARD_TEXT) if ignores_templates(prompting) else AWKWARD_TEXT
+    awkward = re.sub("  +", "\t\t", AWKWARD_TEXT) if ignores_templates(served) else AWKWARD_TEXT
     # What a client sends, what training would have rendered for it, and the tools.
     cases: list[tuple[list[MessageDict], list[MessageDict], Tools]] = [(asked := conversation(awkward), asked, None)]
-    if prompting.renderer:
-        layout, turns = layout_of(prompting), [QUESTION, ANSWER, QUESTION]
+    if served.renderer:
+        layout, turns = layout_of(served), [QUESTION, ANSWER, QUESTION]
         default = conversation(system=system if layout.system else None)
         cases = [
             (asked, default + asked, None),
             (conversation(*turns, system=SYSTEM), conversation(*turns, system=SYSTEM if layout.system else None), None),
         ]
-        if not ignores_templates(prompting) and tool_layout_of(prompting, layout):
+        if not ignores_templates(served) and tool_layout_of(served, layout):
             cases.append((PROBED_TURNS, default + PROBED_TURNS, PROBED_TOOLS))
-    longest = max(prompting.token_count(prompting.text(trained, tools)) for _, trained, tools in cases)
+    longest = max(served.token_count(served.text(trained, tools)) for _, trained, tools in cases)
     # On the CPU, since training may still hold the GPU.
     options = {"num_predict": 1, "num_ctx": longest + _ROOM_FOR_AN_ANSWER, "num_gpu": 0, "num_thread": threads()}
     with private_ollama(modelfile.parent) as (server, environment):
@@ -162,18 +162,18 @@ def compare_prompts(prompting: Prompting, system: str | None, modelfile: Path, g
         run_program(["ollama", "create", _MODEL], "ollama create", "Update Ollama.", env=environment, cwd=home)
         for sent, trained, tools in cases:
             request = {"model": _MODEL, "messages": sent, "tools": tools, "stream": False, "options": options}
-            _compare(server, request, prompting, trained)
+            _compare(server, request, served, trained)
     return len(cases)
 
 
-def _compare(server: Server, request: dict[str, Any], prompting: Prompting, messages: list[MessageDict]) -> None:
-    text = prompting.text(messages, request["tools"])
-    tokens = prompting.token_count(text)
+def _compare(server: Server, request: dict[str, Any], served: ServedPrompt, messages: list[MessageDict]) -> None:
+    text = served.text(messages, request["tools"])
+    tokens = served.token_count(text)
     route = "/api/chat"
     # A built-in renderer writes BOS itself.
-    if not (ignores_templates(prompting) and prompting.renderer):
-        text = prompting.as_sent(text)
-    if ignores_templates(prompting) and not prompting.renderer:
+    if not (ignores_templates(served) and served.renderer):
+        text = served.as_sent(text)
+    if ignores_templates(served) and not served.renderer:
         route, request = "/api/generate", request | {"prompt": text, "raw": True}
     advice = "Update Ollama, or use export.formats=[gguf] with llama.cpp."
     shown = server.post(route, request | {"_debug_render_only": True}).get("_debug_info", {})

@@ -3,7 +3,7 @@
 import re
 
 from ftpipe.data.chat.template import SYSTEM
-from ftpipe.exporters.gguf.prompting import Prompting
+from ftpipe.exporters.gguf.served_prompt import ServedPrompt
 from ftpipe.exporters.ollama.template_layout import (
     TOOLS,
     BuiltInRenderer,
@@ -35,27 +35,27 @@ JSON_AS_TRAINED = [
 _ESCAPES = {"\\": r"\\", '"': r"\x22", "\n": r"\n"}
 
 
-def modelfile(gguf_name: str, prompting: Prompting, system: str | None, stop_ids: list[int]) -> str:
-    stops = [text for text in (prompting.tokenizer.decode([number]) for number in stop_ids) if text.strip()]
+def modelfile(gguf_name: str, served: ServedPrompt, system: str | None, stop_ids: list[int]) -> str:
+    stops = [text for text in (served.tokenizer.decode([number]) for number in stop_ids) if text.strip()]
     lines = [f"FROM ./{gguf_name}"]
-    if prompting.renderer is None:
+    if served.renderer is None:
         lines.append('TEMPLATE "{{ .Prompt }}"')
-    elif built_in := built_in_for(prompting):
+    elif built_in := built_in_for(served):
         lines += _without_template(built_in, system)
     else:
-        layout = layout_of(prompting)
+        layout = layout_of(served)
         system = system if layout.system else None
         if system and layout.system and layout.system.is_trimmed:
             system = system.strip()
         # A Modelfile has no escapes, but Go's strings do.
         quoted = _quoted(system) if system else None
         lines.append(
-            f'TEMPLATE """{_go_template(layout, tool_layout_of(prompting, layout), None if quoted else system)}"""'
+            f'TEMPLATE """{_go_template(layout, tool_layout_of(served, layout), None if quoted else system)}"""'
         )
         if quoted:
             lines.append(f"SYSTEM {quoted}")
         # A template can end a turn with text that is no token.
-        if (ending := ending_of(prompting.renderer)) and not any(stop in ending for stop in stops):
+        if (ending := ending_of(served.renderer)) and not any(stop in ending for stop in stops):
             stops.append(ending)
     lines += [f"PARAMETER stop {text}" for text in map(_quoted, stops) if text]
     return "\n".join(lines) + "\n"

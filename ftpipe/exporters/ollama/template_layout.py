@@ -10,7 +10,7 @@ from typing import Any
 
 from ftpipe.data.chat.template import ANSWER, PROBE_TOOL, PROBE_TOOLS, QUESTION, SYSTEM, Renderer
 from ftpipe.data.messages import MessageDict
-from ftpipe.exporters.gguf.prompting import Prompting, conversation
+from ftpipe.exporters.gguf.served_prompt import ServedPrompt, conversation
 from ftpipe.pipeline.errors import InputError
 
 # Stands for the list of tools among an opening's pieces.
@@ -59,13 +59,13 @@ class MessageLayout:
         return opening + "".join(history) + last + self.cue
 
 
-def layout_of(prompting: Prompting) -> MessageLayout:
-    renderer = prompting.renderer
+def layout_of(served: ServedPrompt) -> MessageLayout:
+    renderer = served.renderer
     assert renderer is not None
 
     def rendered(messages: list[MessageDict]) -> str:
         text = renderer.try_render(messages, prompt=True)
-        return text and prompting.as_sent(text)
+        return text and served.as_sent(text)
 
     try:
         opening, cue = _split(rendered(conversation(QUESTION)), QUESTION)
@@ -119,18 +119,18 @@ class ToolLayout:
     cue: str
 
 
-def tool_layout_of(prompting: Prompting, layout: MessageLayout) -> ToolLayout | None:
+def tool_layout_of(served: ServedPrompt, layout: MessageLayout) -> ToolLayout | None:
     """Return how the template writes tools, or None if it writes none, or not in a form that Go can copy."""
     try:
-        return _probed(prompting, layout)
+        return _probed(served, layout)
     except ValueError:
         return None
 
 
-def _probed(prompting: Prompting, layout: MessageLayout) -> ToolLayout:
+def _probed(served: ServedPrompt, layout: MessageLayout) -> ToolLayout:
     def rendered(*messages: MessageDict) -> str:
-        assert prompting.renderer is not None
-        return prompting.as_sent(prompting.renderer.try_render(list(messages), PROBED_TOOLS, prompt=True))
+        assert served.renderer is not None
+        return served.as_sent(served.renderer.try_render(list(messages), PROBED_TOOLS, prompt=True))
 
     first, second = map(_json, PROBED_TOOLS)
     _, between_tools, _ = _split(rendered(ASKED), first, second)
@@ -237,19 +237,19 @@ _BUILT_IN = {
 }
 
 
-def ignores_templates(prompting: Prompting) -> bool:
-    return prompting.family is not None and prompting.family.name in _BUILT_IN
+def ignores_templates(served: ServedPrompt) -> bool:
+    return served.family is not None and served.family.name in _BUILT_IN
 
 
-def built_in_for(prompting: Prompting) -> BuiltInRenderer | None:
+def built_in_for(served: ServedPrompt) -> BuiltInRenderer | None:
     """Return Ollama's built-in renderer for this model, or None if Ollama uses the Modelfile's template."""
-    if prompting.family is None or not ignores_templates(prompting):
+    if served.family is None or not ignores_templates(served):
         return None
-    layout, sample = layout_of(prompting), prompting.text(conversation(QUESTION))
-    for each in _BUILT_IN[prompting.family.name]:
+    layout, sample = layout_of(served), served.text(conversation(QUESTION))
+    for each in _BUILT_IN[served.family.name]:
         if each.layout == layout and sample.startswith(each.bos):
             return each
     raise InputError(
-        f"Ollama prompts every {prompting.family.name} model in its own way, which this chat template does not follow. "
+        f"Ollama prompts every {served.family.name} model in its own way, which this chat template does not follow. "
         "Train with the instruct model's template, or use export.formats=[gguf] with llama.cpp."
     )

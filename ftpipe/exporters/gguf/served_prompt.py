@@ -17,7 +17,7 @@ AWKWARD_TEXT = (
 
 
 @dataclass(frozen=True)
-class Prompting:
+class ServedPrompt:
     """The exported chat template, and the BOS and spaces that llama.cpp adds to the text that it renders."""
 
     tokenizer: Any
@@ -46,7 +46,7 @@ class Prompting:
         return self.lead + (text.removeprefix(self.tokenizer.bos_token) if self.adds_bos else text)
 
 
-def prompting_of(request: ExportRequest) -> Prompting:
+def served_prompt_of(request: ExportRequest) -> ServedPrompt:
     """Work out what llama.cpp must add to prompts. The result's renderer leaves out the run's system prompt."""
     tokenizer, own, family = request.load_tokenizer(), request.prompt_format, family_of(request.base.config)
     with_system = request.served_template(tokenizer)
@@ -57,7 +57,7 @@ def prompting_of(request: ExportRequest) -> Prompting:
     spacing = "never" if request.settings.converter else rules_of(tokenizer).spacing
     adds_bos = leading_ids(tokenizer) == [tokenizer.bos_token_id]
     if renderer is None:
-        return Prompting(tokenizer, None, adds_bos, spacing != "never", "", family)
+        return ServedPrompt(tokenizer, None, adds_bos, spacing != "never", "", family)
     turns = conversation(QUESTION, ANSWER, QUESTION)
     sample = renderer.try_render(turns, prompt=True) or renderer.render(turns[:1], prompt=True)
     # Gemma 4's tokenizer can leave BOS to the template.
@@ -67,10 +67,10 @@ def prompting_of(request: ExportRequest) -> Prompting:
     spaces_first = bool(first) and _gets_space(first, spacing, is_first=True)
     spaces_later = {_gets_space(stretch, spacing, is_first=False) for stretch in later if stretch}
     if True not in spaces_later:
-        return Prompting(tokenizer, renderer, adds_bos, False, " " if spaces_first else "", family)
+        return ServedPrompt(tokenizer, renderer, adds_bos, False, " " if spaces_first else "", family)
     if False in spaces_later or (first and not spaces_first):
         raise Unsupported("its tokenizer adds a space after some of the template's tokens and not after others")
-    return Prompting(tokenizer, renderer, adds_bos, True, "", family)
+    return ServedPrompt(tokenizer, renderer, adds_bos, True, "", family)
 
 
 def conversation(*texts: str, system: str | None = None) -> list[MessageDict]:
