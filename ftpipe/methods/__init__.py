@@ -1,1 +1,1 @@
-"""Which parameters train, and what each method needs and allows. Nothing here imports a tensor library."""
+"""Fine-tuning methods, such as LoRA, which decide the parameters that train. None imports a tensor library."""

@@ -108,7 +108,7 @@ class Dora(Lora):
 
 
 def down_matrix(seed: int, name: str, shape: tuple[int, ...]) -> Floats:
-    """Return LoRA's initial A, as (rank, inputs). It is drawn as peft's is, but by NumPy, so all backends agree."""
+    """Return LoRA's initial A matrix, from peft's distribution but drawn by NumPy, so that all backends agree."""
     generator = np.random.Generator(np.random.PCG64(seed_from("adapter", seed, name)))
     return ((generator.random(shape) * 2 - 1) / math.sqrt(shape[1])).astype(np.float32)
 

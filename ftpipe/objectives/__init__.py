@@ -1,1 +1,1 @@
-"""What training minimizes. Nothing here imports a tensor library."""
+"""Training objectives: SFT, DPO, KTO, GRPO and distillation. None imports a tensor library."""

@@ -1,1 +1,1 @@
-"""What people follow a run with: report.html and the trackers. Both read the run folder and nothing else."""
+"""How a run is shown: console output, report.html, rankings, model cards and experiment trackers."""

@@ -1,1 +1,1 @@
-"""Ways to compare a model's answer with the data's."""
+"""Scorers of a model's answers, for evaluation and as GRPO's rewards."""

@@ -1,1 +1,1 @@
-"""The training loop and all that is the same on every backend."""
+"""The training loop, micro-batch planning and checkpoints. None of it depends on torch or MLX."""

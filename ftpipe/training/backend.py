@@ -111,7 +111,7 @@ class Backend(Saver, Protocol):
         """Return the token budget and gradient checkpointing that fit in memory with these fast paths."""
 
     def compute_gradients(self, plan: StepPlan, seed: int, on_progress: OnProgress, loss_scale: float = 1.0) -> None:
-        """Compute the gradients of the step's mean loss, times the scale. `seed` seeds dropout."""
+        """Compute the gradients of the step's mean loss times `loss_scale`. `seed` seeds dropout."""
 
     def apply_gradients(self, lr: float) -> StepResult:
         """Unscale and clip the gradients, and step the optimizer if the loss and the gradient's norm are finite."""

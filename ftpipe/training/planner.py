@@ -183,7 +183,7 @@ def _width(rows: list[Segment]) -> int:
 
 
 def bucket(length: int) -> int:
-    """Round a length up to one of eight fixed lengths in each doubling, which adds less than an eighth."""
+    """Round a sequence length up to a bucket. Eight buckets per power of two keep the padding under an eighth."""
     spacing = 1 << max(length.bit_length() - 4, 0)
     return -(-length // spacing) * spacing
 
