@@ -34,7 +34,7 @@ def main() -> None:
         context = Context(config, Display("error"))
         prepared = prepare(context.data)
         tokenized = tokenize(context.data, prepared, bound(context.data, prepared))
-        backend = LoadedModel(ModelSpec.of_run(context, tokenized.tokens)).oom_retry.backend
+        backend = LoadedModel(ModelSpec.of_run(context, tokenized.prompt_format)).oom_retry.backend
         data = ExampleSet(tokenized.train, config.objective.build())
         examples = data.take(Batches(tokenized.train, config.train, config.seed).indices(1))
 

@@ -197,12 +197,12 @@ def _eval_data(model: OpenModel) -> tuple[EvalData, PromptFormat]:
         data = EvalData(
             model.context, request, prepared, model.prompt_format, bounded.train, rows, key, are_the_first, name
         )
-        return data, tokenized.tokens
+        return data, tokenized.prompt_format
     if not (held_out := EvalData.held_out(model.context, request, prepared, bounded, tokenized)):
         raise InputError(f"{model.name} held no rows out. Name some to evaluate on with data.path=.")
     if model.run:
         tokenized.check_held_out_unchanged(model.run.record)
-    return replace(held_out, prompt_format=model.prompt_format), tokenized.tokens
+    return replace(held_out, prompt_format=model.prompt_format), tokenized.prompt_format
 
 
 def _request_for_held_out_rows(model: OpenModel) -> DataRequest:

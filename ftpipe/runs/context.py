@@ -104,7 +104,7 @@ class DataRequest:
         return ImageSetup.of(self.processor, self.data_store, may_fetch=self.data.fetch_images)
 
     def configured(self, prompt_format: PromptFormat) -> PromptFormat:
-        """Add this request's settings to a prompt format. Its template variables are laid over the format's."""
+        """Return the prompt format with this request's settings. The request's template variables take precedence."""
         return replace(
             prompt_format,
             template_args=prompt_format.template_args | (self.data.template_args or {}),

@@ -60,7 +60,7 @@ class EvalData:
         if not (bounded.evaluation and tokenized.evaluation):
             return None
         feed, rows, key = bounded.evaluation, tokenized.evaluation, tokenized.evaluation_key
-        return cls(context, request, prepared, tokenized.tokens, feed, rows, key, bounded.takes_the_first)
+        return cls(context, request, prepared, tokenized.prompt_format, feed, rows, key, bounded.takes_the_first)
 
     def scoring(self, scorer: Scorer | None, known_labels: Callable[[], Sequence[str]]) -> Scoring | None:
         """Set up `scorer` on these rows. For None, pick one that suits their answers, or return None if none does."""

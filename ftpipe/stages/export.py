@@ -55,11 +55,15 @@ class Exported:
 
 
 def export(
-    context: Context, tokens: PromptFormat, probed: ProbedCheckpoint, run: RunWriter, apart: RunWriter | None = None
+    context: Context,
+    prompt_format: PromptFormat,
+    probed: ProbedCheckpoint,
+    run: RunWriter,
+    apart: RunWriter | None = None,
 ) -> Exported:
     """Export a checkpoint of `run` in each format, into the run's folder or, if given, the separate folder `apart`."""
     started, folder = time.perf_counter(), apart or run
-    delivery, entries = _Delivery(context, tokens, probed, folder), {}
+    delivery, entries = _Delivery(context, prompt_format, probed, folder), {}
     publisher = Publisher(context, probed.step, run, folder)
     folder.forget_deleted_exports()
     for name in with_implied(context.config.export.formats):
@@ -83,8 +87,10 @@ def export(
 class _Delivery:
     """Copies exports into a folder. The adapter is copied even if its check fails, so that no training is lost."""
 
-    def __init__(self, context: Context, tokens: PromptFormat, probed: ProbedCheckpoint, folder: RunWriter) -> None:
-        self.trained = _inputs(context, tokens, probed.checkpoint, probed.adapter_folder)
+    def __init__(
+        self, context: Context, prompt_format: PromptFormat, probed: ProbedCheckpoint, folder: RunWriter
+    ) -> None:
+        self.trained = _inputs(context, prompt_format, probed.checkpoint, probed.adapter_folder)
         self._cache = CachedExports(self.trained, probed.key, context.reporter)
         self._probed, self._folder = probed, folder
         self._adapter = default_format(has_adapter=True) if probed.adapter_folder else ""
@@ -129,18 +135,18 @@ def peek_exports(context: Context, tokenized: Tokenized, training: Task) -> tupl
     if context.store.peek(training)[0] != "cached" or tokenized.entry.status != "cached":
         return "new", "an earlier stage runs first"
     folder, result = context.store.result_of(training)
-    tokens, checkpoint = tokenized.tokens, folder / result["chosen"]
-    key = probe_task(LoadedModel(ModelSpec.of_run(context, tokens)).at(checkpoint)).key
-    cache = CachedExports(_inputs(context, tokens, checkpoint, None), key, context.reporter)
+    prompt_format, checkpoint = tokenized.prompt_format, folder / result["chosen"]
+    key = probe_task(LoadedModel(ModelSpec.of_run(context, prompt_format)).at(checkpoint)).key
+    cache = CachedExports(_inputs(context, prompt_format, checkpoint, None), key, context.reporter)
     missing = [name for name in with_implied(context.config.export.formats) if not cache.is_done(name)]
     return ("new", f"{' and '.join(missing)} not in the cache") if missing else ("cached", "")
 
 
-def _inputs(context: Context, tokens: PromptFormat, checkpoint: Path, adapter: Path | None) -> ExportInputs:
+def _inputs(context: Context, prompt_format: PromptFormat, checkpoint: Path, adapter: Path | None) -> ExportInputs:
     config = context.config
     return ExportInputs(
         base=context.model,
-        prompt_format=tokens,
+        prompt_format=prompt_format,
         precision=context.device.precision,
         weights_file=checkpoint / WEIGHTS,
         adapter_folder=adapter,

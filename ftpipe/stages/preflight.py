@@ -99,11 +99,11 @@ def check_precision(context: Context, name: str, model: ModelFiles, *, trains: b
 
 
 def check_output(context: Context, path: Path) -> None:
-    """Refuse an occupied run folder, and formats that cannot be exported, before any row is read."""
+    """Refuse an occupied run folder, and formats that a text model cannot be exported to, before any row is read."""
     # A vision model's key also holds the images, so whether the folder has this very run is known after tokenizing.
     if not (context.processor and "train_key" in Run(path).record):
         RunWriter(path, context.store.digests, context.reporter).refuse_others(train_task(context).key)
-    if context.config.until == "export":
+    if context.config.until == "export" and not context.processor:
         check_exports(context, path)
 
 
@@ -126,9 +126,14 @@ def check_exports(context: Context, output: Path) -> None:
         check_disk_space([(context.store.root, size), (output, size)])
 
 
-def check_prepared(context: Context, prepared: Prepared) -> None:
-    if context.config.trains and prepared.shows_images and context.processor:
+def check_prepared(context: Context, prepared: Prepared, path: Path) -> None:
+    """Check a vision model's settings and exports. Images rule some formats out, whatever else is wrong with them."""
+    if not (context.config.trains and context.processor):
+        return
+    if prepared.shows_images:
         _check_use_of_images(context, has_images=True)
+    if context.config.until == "export":
+        check_exports(context, path)
 
 
 def check_bounded(context: Context, bounded: Bounded) -> None:
@@ -149,16 +154,16 @@ def check_tokenized(context: Context, tokenized: Tokenized, halving_share: float
     if config.trains and context.processor and ("train" in contents or not tokenized.sampled_rows):
         _check_use_of_images(context, has_images=bool(contents), trains_on_them="train" in contents)
     if config.until == "export":
-        check_template(context, tokenized.tokens)
+        check_template(context, tokenized.prompt_format)
 
 
-def check_template(context: Context, tokens: PromptFormat) -> None:
+def check_template(context: Context, prompt_format: PromptFormat) -> None:
     """Refuse an export format that cannot build prompts as training does, with its chat template and images."""
     config = context.config
-    if tokens.has_images:
+    if prompt_format.has_images:
         _check_formats_take_images(context)
-    request = ExportRequest(base=context.model, prompt_format=tokens, settings=config.export)
-    for each in with_implied(config.export.formats).values() if tokens.is_chat else ():
+    request = ExportRequest(base=context.model, prompt_format=prompt_format, settings=config.export)
+    for each in with_implied(config.export.formats).values() if prompt_format.is_chat else ():
         each.preflight_template(request)
 
 

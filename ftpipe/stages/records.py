@@ -79,7 +79,8 @@ def record_stage(folder: RunWriter, name: str, entry: Entry) -> None:
 
 def record_rows(context: Context, monitor: Monitor, bounded: Bounded, tokenized: Tokenized) -> None:
     """Record the counts of rows and tokens, and a sample row for the report."""
-    folder, sample = monitor.folder, monitor.data_sample(tokenized.train, tokenized.tokens, rows_key(context.data))
+    folder = monitor.folder
+    sample = monitor.data_sample(tokenized.train, tokenized.prompt_format, rows_key(context.data))
     folder.update(data={**tokenized.counts, "available": bounded.train.length}, sample=sample)
     if tokenized.contents:
         folder.update(rows_with_images=tokenized.contents)
@@ -88,12 +89,12 @@ def record_rows(context: Context, monitor: Monitor, bounded: Bounded, tokenized:
     check_tokens(context, folder, fingerprint)
 
 
-def record_tokenizer(folder: RunWriter, tokens: PromptFormat) -> None:
+def record_tokenizer(folder: RunWriter, prompt_format: PromptFormat) -> None:
     """Copy the tokenizer into the folder before training, so that an unfinished run can be opened too."""
-    folder.publish(tokens.tokenizer_folder, TOKENIZER)
-    if (images := tokens.tokenizer_folder.parent / PROBE_IMAGES).is_dir():
+    folder.publish(prompt_format.tokenizer_folder, TOKENIZER)
+    if (images := prompt_format.tokenizer_folder.parent / PROBE_IMAGES).is_dir():
         folder.publish(images, PROBE_IMAGES)
-    folder.update(tokens=tokens.to_json())
+    folder.update(tokens=prompt_format.to_json())
 
 
 def record_training(context: Context, folder: RunWriter, entry: Entry, held_out: HeldOut, after: Evaluation) -> str:

@@ -51,15 +51,15 @@ from ftpipe.training.loop import OnStep
 
 @dataclass(frozen=True)
 class RunOptions:
-    """What a run is told by the command that starts it, beside its settings."""
+    """Options that the calling command gives a run, apart from its config."""
 
-    # The start of its folder's name, and the command line for run.json.
+    # The start of the run folder's name, and the command line for run.json.
     name: str = ""
     command: str = ""
-    # Whether `output` is the parent of its folder, as in a sweep or a chain.
+    # Whether `output` is the parent of the run folder, as in a sweep or a chain.
     is_under_output: bool = False
     is_trial: bool = False
-    # Begins each line, where several trials write to one terminal.
+    # A prefix for each printed line, where several trials write to one terminal.
     label: str = ""
     on_step: OnStep | None = None
     pause: Pause | None = None
@@ -83,12 +83,12 @@ class Trained:
     entry: Entry
     summary: str
     probed: ProbedCheckpoint
-    tokens: PromptFormat
+    prompt_format: PromptFormat
 
 
 @dataclass(frozen=True)
 class RunState:
-    """What a stage is given: the run's context and options, and the results of the stages before it."""
+    """A stage's input: the run's context and options, and the results of the stages before it."""
 
     context: Context
     options: RunOptions
@@ -114,13 +114,15 @@ class RunState:
 
 
 class Stage(NamedTuple):
+    """One stage of a run. Its `run` returns the cache entry, which has the key, and a summary line."""
+
     name: str
     run: Callable[[RunState], StageResult]
-    # Refuses the settings that the stage's result shows to be wrong.
+    # Refuses settings that are wrong for this stage's result, such as eval.score without held-out rows.
     check: Callable[[RunState], None] = lambda state: None
-    # Says whether the stage is cached and why not, without running it. None for a stage that a preview runs.
+    # For `plan`: says whether the stage is cached, and why not. If this is None, `plan` runs the stage.
     peek: Callable[[RunState], tuple[CacheState, str]] | None = None
-    # Runs it on a sample, in a temporary folder, so that a preview has a result to check and to estimate from.
+    # For `plan`: runs the stage on a sample, in a temporary folder, to get a result to check and estimate from.
     sample: Callable[[RunState, Path], StageResult] | None = None
 
 
@@ -130,7 +132,7 @@ def _train_and_evaluate(state: RunState) -> Trained:
     started, context, folder = time.perf_counter(), state.context, state.monitor.folder
     scoring = held_out_scoring(context, state.prepared, state.bounded, state.tokenized)
     tokenized = with_checkpoints_tokens(context, state.tokenized, folder)
-    record_tokenizer(folder, tokenized.tokens)
+    record_tokenizer(folder, tokenized.prompt_format)
     will_train, estimate = context.store.peek(train_task(context))[0] != "cached", None
     if will_train:
         estimate = warn_of_shortages(context, tokenized.train, batches_of(context, tokenized.train).steps, folder.path)
@@ -143,7 +145,7 @@ def _train_and_evaluate(state: RunState) -> Trained:
         keeps_base=state.options.is_trial,
         on_load=print_banner,
     )
-    model = LoadedModel(ModelSpec.of_run(context, tokenized.tokens, training), state.workers)
+    model = LoadedModel(ModelSpec.of_run(context, tokenized.prompt_format, training), state.workers)
     with closing(model), closing(ObjectiveRuntime(context, model)) as runtime:
         runtime.set_up(tokenized.train, folder, will_train=will_train)
         held_out = HeldOut(runtime, tokenized, scoring)
@@ -165,15 +167,15 @@ def _train_and_evaluate(state: RunState) -> Trained:
         folder.update(answers=paired_answers(answers_before, held_out.sample_answers(tuned, after)))
         probed = probe_checkpoint(tuned, base)
     if state.workers:
-        # The export needs their memory.
+        # Free the workers' memory for the export.
         state.workers.close(ExitStatus())
 
-    if estimate and not tokenized.tokens.has_images:
+    if estimate and not tokenized.prompt_format.has_images:
         estimate.note_speed(read_state(final), entry.result["facts"]["hardware"])
     held_out.record(folder, before, after)
     summary = record_training(context, folder, entry, held_out, after)
     check_result(context, folder)
-    return Trained(replace(entry, seconds=time.perf_counter() - started), summary, probed, tokenized.tokens)
+    return Trained(replace(entry, seconds=time.perf_counter() - started), summary, probed, tokenized.prompt_format)
 
 
 def _end_round(state: RunState, held_out: HeldOut, paused: Paused, model: LoadedModel) -> NoReturn:
@@ -190,14 +192,14 @@ def _end_round(state: RunState, held_out: HeldOut, paused: Paused, model: Loaded
 def _export(state: RunState) -> StageResult:
     assert state.monitor
     trained = cast(Trained, state.results["train"])
-    return export(state.context, trained.tokens, trained.probed, state.monitor.folder)
+    return export(state.context, trained.prompt_format, trained.probed, state.monitor.folder)
 
 
 STAGES = (
     Stage(
         "prepare",
         run=lambda state: prepare(state.context.data),
-        check=lambda state: check_prepared(state.context, state.prepared),
+        check=lambda state: check_prepared(state.context, state.prepared, folder_for(state.context, state.options)),
     ),
     Stage(
         "bound",

@@ -39,7 +39,7 @@ class Tokenized:
     train: ShardRows
     evaluation: ShardRows | None
     evaluation_key: str
-    tokens: PromptFormat
+    prompt_format: PromptFormat
     counts: dict[str, Any]
     # The fingerprint of each split, "train" or "evaluation", whose rows have images.
     contents: dict[str, str]
@@ -76,7 +76,7 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
     has_chat_tokens = prepared.trains_on_chat or result["template_is_foreign"] or request.model_settings.special_tokens
     objective = request.objective.build()
     reached = request.model.within_context(longest_sequence(objective, rows["train"], request.max_length))
-    tokens = PromptFormat(
+    prompt_format = PromptFormat(
         tokenizer_folder=entry.folder / "tokenizer",
         stop_token_ids=result["stop_token_ids"],
         chat_token_ids=result["chat_token_ids"] if has_chat_tokens else [],
@@ -95,7 +95,7 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
         train=rows["train"],
         evaluation=rows.get("evaluation") or None,
         evaluation_key=evaluation_key(request),
-        tokens=request.configured(tokens),
+        prompt_format=request.configured(prompt_format),
         contents={split: result[split]["content"] for split in feeds if "content" in result[split]},
         counts={**counts, "evaluation": result.get("evaluation", {}).get("counts")},
         epoch_rows=available * counts["usable"] / counts["read"] if available and is_bounded else len(rows["train"]),

@@ -73,13 +73,13 @@ def batches_of(context: Context, rows: TokenRows) -> Batches:
 
 def with_checkpoints_tokens(context: Context, tokenized: Tokenized, folder: RunWriter) -> Tokenized:
     """Keep the chat tokens that training began with, since they decide which embedding rows a checkpoint holds."""
-    tokens = tokenized.tokens
+    prompt_format = tokenized.prompt_format
     if origin := ContinuedRun.of(context.config):
         context.reporter.info(f"  {origin.describe_schedule(context, tokenized.train)}")
-        tokens = origin.with_its_token_rows(tokens, context.reporter)
+        prompt_format = origin.with_its_token_rows(prompt_format, context.reporter)
     if "planned_steps" in folder.record:
-        tokens = replace(tokens, chat_token_ids=folder.record["tokens"]["chat_token_ids"])
-    return replace(tokenized, tokens=tokens)
+        prompt_format = replace(prompt_format, chat_token_ids=folder.record["tokens"]["chat_token_ids"])
+    return replace(tokenized, prompt_format=prompt_format)
 
 
 def train(
@@ -89,7 +89,7 @@ def train(
     monitor: Monitor,
     pause: Pause | None,
 ) -> Entry:
-    """Return the finished training, whose result names its last `checkpoint` and the `chosen` one. May raise Paused."""
+    """Train, or reuse the cached training. The entry names the last and the chosen checkpoint. May raise Paused."""
     context, config, model = runtime.context, runtime.context.config, runtime.base
     origin = ContinuedRun.of(config)
 
@@ -192,7 +192,7 @@ def _checkpoints_to_resume(context: Context, cache_folder: Path, run_folder: Pat
 
 
 def _resumed_execution(context: Context, execution: ExecutionOptions, earlier: ExecutionOptions) -> ExecutionOptions:
-    """Keep what was chosen automatically, so that the resumed run rounds as the unbroken one would."""
+    """Reuse the earlier token budget and recomputation where they were automatic, so that rounding stays the same."""
     settings = context.config.device
     if execution != replace(earlier, max_tokens=execution.max_tokens).recomputing(*execution.recomputation):
         return execution

@@ -55,7 +55,7 @@ class Stages:
         return [tokenizer.decode(row[0][0]) for row in self.ids(part)]
 
     def tokenizer(self):
-        return AutoTokenizer.from_pretrained(self.tokenized.tokens.tokenizer_folder)
+        return AutoTokenizer.from_pretrained(self.tokenized.prompt_format.tokenizer_folder)
 
 
 @pytest.fixture(autouse=True)
@@ -289,7 +289,10 @@ def test_the_date_is_a_setting_and_the_saved_template_is_unedited():
     assert "01 Jan 2026" in Stages().texts()[0]
     run = Stages("data.template_date=2020-03-04")
     assert "04 Mar 2020" in run.texts()[0]
-    assert run.tokenizer().chat_template == trl_template("llama3_2") and not run.tokenized.tokens.template_is_foreign
+    assert (
+        run.tokenizer().chat_template == trl_template("llama3_2")
+        and not run.tokenized.prompt_format.template_is_foreign
+    )
 
 
 @pytest.mark.shows("model.chat_template")
@@ -299,9 +302,9 @@ def test_a_base_model_gets_chatml_and_stops_on_its_terminator():
         Stages()
     run = Stages("model.chat_template=chatml")
     tokenizer, tokenized = run.tokenizer(), run.tokenized
-    assert tokenizer.eos_token == "<|im_end|>" and tokenized.tokens.stop_token_ids == [tokenizer.eos_token_id]
-    assert tokenizer.convert_ids_to_tokens(tokenized.tokens.chat_token_ids) == ["<|im_start|>", "<|im_end|>"]
-    assert tokenized.tokens.template_is_foreign and tokenizer.chat_template == CHATML
+    assert tokenizer.eos_token == "<|im_end|>" and tokenized.prompt_format.stop_token_ids == [tokenizer.eos_token_id]
+    assert tokenizer.convert_ids_to_tokens(tokenized.prompt_format.chat_token_ids) == ["<|im_start|>", "<|im_end|>"]
+    assert tokenized.prompt_format.template_is_foreign and tokenizer.chat_template == CHATML
     with pytest.raises(InputError, match=r"Cannot read model\.chat_template=none\.jinja"):
         Stages("model.chat_template=none.jinja")
 
@@ -314,10 +317,10 @@ def test_a_terminator_that_is_no_token_is_reported():
 def test_a_calls_terminator_is_a_stop_token_only_where_it_is_trained():
     save_model("model", trl_template("gptoss"))
     plain = Stages()
-    assert plain.tokenizer().convert_ids_to_tokens(plain.tokenized.tokens.stop_token_ids) == ["<|return|>"]
+    assert plain.tokenizer().convert_ids_to_tokens(plain.tokenized.prompt_format.stop_token_ids) == ["<|return|>"]
     messages = [user("Hi"), assistant("", tool_calls=[call("get_weather", {"city": "Oslo"})])]
     write_rows("data.jsonl", [{"messages": messages, "tools": TOOLS}])
-    assert plain.tokenizer().convert_ids_to_tokens(Stages().tokenized.tokens.stop_token_ids) == [
+    assert plain.tokenizer().convert_ids_to_tokens(Stages().tokenized.prompt_format.stop_token_ids) == [
         "<|return|>",
         "<|call|>",
     ]
@@ -328,8 +331,8 @@ def test_each_chunk_of_raw_text_is_a_row_and_chat_settings_are_refused():
     run = Stages("data.max_length=10")
     assert len(run.ids()) == 10 and len(Stages("data.max_length=10", "train.max_steps=1").ids()) == 8
     assert (
-        run.tokenized.tokens.chat_token_ids == []
-        and run.tokenizer().decode(run.tokenized.tokens.stop_token_ids) == "</s>"
+        run.tokenized.prompt_format.chat_token_ids == []
+        and run.tokenizer().decode(run.tokenized.prompt_format.stop_token_ids) == "</s>"
     )
     for line in ("data.system=Hi", "data.reasoning=strip", "model.chat_template=chatml"):
         with pytest.raises(InputError, match=f"{line.partition('=')[0]} has no effect on raw text"):
