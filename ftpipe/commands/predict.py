@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from ftpipe.config.python_inputs import json_lines
 from ftpipe.data.messages import Conversation
 from ftpipe.data.prediction_files import OutputTable, PromptFile, prompt_files, write_rows
-from ftpipe.data.rows.detection import SAMPLE_ROWS, PromptShape, detect_prompt
-from ftpipe.data.rows.field_checks import overrides_for
+from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_prompt
+from ftpipe.data.rows.field_checks import overrides_for, unread_columns
 from ftpipe.data.rows.records import (
     BINARY_URL_PREFIX,
     PREDICTION,
@@ -26,6 +26,7 @@ from ftpipe.data.rows.records import (
     parse_row,
 )
 from ftpipe.data.rows.row_types import Pretokenized
+from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sequences import Prompt
 from ftpipe.data.settings import FILTERED_COLUMNS
 from ftpipe.data.sources.source import folder_of
@@ -204,7 +205,7 @@ class _InputRows:
     def prompts(self) -> Iterator[tuple[Record, Prompt]]:
         for file, place, row in self._read():
             try:
-                prompt = file.shape.read(normalise_keys(row)) if row else None
+                prompt = file.shape.read_prompt(normalise_keys(row)) if row else None
                 yield row, self.predictor.prompt(prompt, self.options, folder_of(file.name))
             except RowError as error:
                 self._refuse(place, error)
@@ -239,14 +240,15 @@ def _check_columns(table: _InputRows, names: set[str], column: str, total: int) 
 
 
 def _describe_prompt(file: PromptFile) -> str:
-    unread = f"; kept but not read: {', '.join(file.unread)}" if file.unread else ""
+    names = unread_columns(file.shape)
+    unread = f"; kept but not read: {', '.join(names)}" if names else ""
     return f"The prompt is {' and '.join(' '.join(each.split()) for each in file.shape.columns.values())}{unread}."
 
 
 def _columns_to_train(file: PromptFile, column: str) -> str:
     """Return the data.columns overrides that train on the output file, with the predictions as answers."""
     columns = {"prompt" if role == "messages" else role: name for role, name in file.shape.columns.items()}
-    return overrides_for({**columns, **file.optional, "answer": column}) if "prompt" in columns else ""
+    return overrides_for({**columns, **file.shape.optional, "answer": column}) if "prompt" in columns else ""
 
 
 def predict_list(predictor: Predictor, prompts: Any, options: GenerationOptions) -> list[str]:
@@ -255,20 +257,20 @@ def predict_list(predictor: Predictor, prompts: Any, options: GenerationOptions)
     shapes = _shapes_by_kind(rows, predictor.format.columns)
     for number, row in enumerate(rows, 1):
         try:
-            encoded.append(predictor.prompt(shapes[_kind_of(row)].read(row), options))
+            encoded.append(predictor.prompt(shapes[_kind_of(row)].read_prompt(row), options))
         except RowError as error:
             raise InputError(f"Prompt {number:,}: {error}.") from None
     return [text or "" for _, own in predictor.answers(enumerate(encoded), len(encoded), options) for text in own]
 
 
-def _shapes_by_kind(rows: list[dict[str, Any]], columns: dict[str, str] | None) -> dict[str, PromptShape]:
+def _shapes_by_kind(rows: list[dict[str, Any]], columns: dict[str, str] | None) -> dict[str, Shape]:
     """Detect the prompt's columns separately for texts, conversations and table rows, since a list may mix them."""
     samples: dict[str, list[dict[str, Any]]] = {}
     for row in rows:
         samples.setdefault(_kind_of(row), []).append(row)
     shapes = {kind: detect_prompt(each[:SAMPLE_ROWS], None, columns, "prompts") for kind, each in samples.items()}
     for kind, each in samples.items():
-        for name in shapes[kind].unread(each[:SAMPLE_ROWS]):
+        for name in unread_columns(shapes[kind]):
             if any(BINARY_URL_PREFIX in str(row.get(name))[:100] for row in each):
                 raise InputError(f"The column {name} holds images that would not be read. Call it image or images.")
     return shapes

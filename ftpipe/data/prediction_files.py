@@ -10,14 +10,13 @@ from typing import Any
 
 from ftpipe.data.rows.detection import (
     SAMPLE_ROWS,
-    PromptShape,
     detect_prompt,
     expected_names,
     parse_sample,
     prompt_columns,
 )
 from ftpipe.data.rows.records import Payload, Record, stringify
-from ftpipe.data.rows.shapes import Columns
+from ftpipe.data.rows.shapes import Columns, Shape
 from ftpipe.data.sources.files import open_text
 from ftpipe.data.sources.readers import escape_formula
 from ftpipe.data.sources.source import Source
@@ -33,12 +32,8 @@ class PromptFile:
 
     source: Source
     number: int
-    shape: PromptShape
-    # The columns that are not part of the prompt.
-    unread: list[str]
-    # The optional columns that detection takes, such as a system prompt.
-    optional: Columns
-    # Which of its rows lie in the split's range, or None for all.
+    shape: Shape
+    # Which of the file's rows lie in the split's range, or None for all.
     wanted: range | None = None
 
     @property
@@ -81,8 +76,7 @@ def _prompt_file(source: Source, number: int, typed: Columns | None, trained_on:
         return None
     name = source.files[number]
     sample = parse_sample([payload for _, payload in head], lambda at: f"{name}, line {head[at][0]}")
-    shape = detect_prompt(sample, typed, trained_on, name)
-    return PromptFile(source, number, shape, shape.unread(sample), shape.optional(sample))
+    return PromptFile(source, number, detect_prompt(sample, typed, trained_on, name))
 
 
 def _rows(source: Source, number: int) -> Iterator[tuple[int, Payload]]:

@@ -215,7 +215,7 @@ class ChatFormat:
 
 
 def group_turns(turns: Sequence[Turn]) -> list[list[Turn]]:
-    """Group turns into training sequences. A turn joins a later turn whose text begins with its own, unchanged."""
+    """Group turns that can share one training sequence, because a later turn's text begins with the earlier's."""
     groups: list[list[Turn]] = []
     for turn in reversed(turns):
         through_turn = turn.text[: turn.end]

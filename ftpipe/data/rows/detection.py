@@ -3,10 +3,9 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 
-from ftpipe.data.messages import Conversation
 from ftpipe.data.rows.field_checks import overrides_for, using_also, with_leftovers
 from ftpipe.data.rows.images import IMAGE_COLUMNS, holds_media, image_column, is_image, media_refusal
 from ftpipe.data.rows.message_formats import messages_in, read_messages
@@ -21,7 +20,7 @@ from ftpipe.data.rows.records import (
     normalise_name,
     parse_record,
 )
-from ftpipe.data.rows.row_types import LABELLED, PAIR, PROMPT, Pretokenized, is_rating, parse_transcript
+from ftpipe.data.rows.row_types import LABELLED, PAIR, PROMPT, is_rating, parse_transcript
 from ftpipe.data.rows.shapes import OPTIONAL_COLUMNS, Columns, Shape, columns_named_in, is_span
 from ftpipe.data.rows.unused_fields import OPTION, Leftovers, is_bookkeeping, is_verdict
 from ftpipe.pipeline.errors import InputError, did_you_mean
@@ -49,14 +48,10 @@ _RARE_LAYOUTS = (
     {"input_ids": "input_ids"},
 )
 _KNOWN_COLUMNS = {*_CONVERSATIONS, *_PROMPTS, *_ANSWERS, "text", *chain(*OPTIONAL_COLUMNS.values(), *_PAIR_COLUMNS)}
-
 _ANSWER_ROLES = ("answer", "reasoning", "chosen", "rejected", "label")
-
 _USUAL_LABELS = "label", "kto_tag"
-
 # The row kinds that change how a file's columns are detected and read.
 SPECIAL_KINDS = PROMPT, LABELLED
-
 # Words that suggest a role for a column with an unknown name.
 _HINTS = {
     "prompt": "prompt|question|instruction|query|input|request|problem|sentence|text|utterance|article|document",
@@ -216,38 +211,13 @@ def _label_column(sample: list[Record], file: str) -> str:
     return found[0]
 
 
-@dataclass(frozen=True)
-class PromptShape:
-    """Reads only the prompt of each row, for predict."""
-
-    shape: Shape
-
-    @property
-    def columns(self) -> Columns:
-        return self.shape.columns
-
-    def read(self, record: Record) -> Conversation | Pretokenized | None:
-        """Return the row's prompt without any answer, or None if the prompt is blank."""
-        content = self.shape.read(record)
-        if not isinstance(content, Conversation):
-            return content if isinstance(content, Pretokenized) else None
-        return content.as_prompt()
-
-    def optional(self, sample: list[Record]) -> Columns:
-        return with_leftovers(self.shape, sample).optional
-
-    def unread(self, sample: list[Record]) -> list[str]:
-        unused = set(_column_names(sample)) - set(self.columns.values())
-        return [name for name in with_leftovers(self.shape, sample).leftovers if name in unused]
-
-
-def detect_prompt(sample: list[Record], typed: Columns | None, trained_on: Columns | None, file: str) -> PromptShape:
+def detect_prompt(sample: list[Record], typed: Columns | None, trained_on: Columns | None, file: str) -> Shape:
     """Choose a file's prompt columns: the user's, else the run's if the file has them, else detected ones."""
     if typed:
-        return PromptShape(_named_shape(sample, prompt_columns(typed), file))
+        return with_leftovers(_named_shape(sample, prompt_columns(typed), file), sample)
     if trained_on:
         with suppress(MissingColumn):
-            return PromptShape(_named_shape(sample, prompt_columns(trained_on), file))
+            return with_leftovers(_named_shape(sample, prompt_columns(trained_on), file), sample)
     names, images = _column_names(sample), image_column(sample)
     # Only whole rows are detected, so give these rows an answer.
     answered = [{**record, "answer": record.get("answer") or "?"} for record in sample]
@@ -260,13 +230,13 @@ def detect_prompt(sample: list[Record], typed: Columns | None, trained_on: Colum
         problem = "could be read in several ways" if options else "has no column that ftpipe knows for a prompt"
         options = options or list(map(prompt_columns, _guess_columns(names, sample)))
         raise InputError(_ask_for_columns(file, problem, names, [each | images for each in options[:6]]))
-    return PromptShape(replace(_named_shape(sample, options[0] | images, file), detected=True))
+    return with_leftovers(replace(_named_shape(sample, options[0] | images, file), detected=True), sample)
 
 
 def prompt_columns(columns: Columns) -> Columns:
     """Reduce the columns of a whole row to the columns of its prompt."""
-    own = {"prompt" if role == "text" else role: name for role, name in columns.items() if role not in _ANSWER_ROLES}
-    return own | {"messages": columns["chosen"]} if "chosen" in columns and "prompt" not in own else own
+    kept = {"prompt" if role == "text" else role: name for role, name in columns.items() if role not in _ANSWER_ROLES}
+    return kept | {"messages": columns["chosen"]} if "chosen" in columns and "prompt" not in kept else kept
 
 
 def _candidates(names: list[str], sample: list[Record]) -> list[Columns]:
@@ -320,7 +290,7 @@ def _lacks_answer(sample: list[Record], column: str) -> bool:
 
 
 def _repeats(sample: list[Record], column: str, others: tuple[str, ...]) -> bool:
-    """Return whether a column only restates others, as the ready-rendered `text` of many datasets does."""
+    """Return whether `column` contains the text of all the `others` in every row, as a pre-rendered `text` does."""
     try:
         return all(
             as_text(record.get(other)).strip() in as_text(record.get(column)) for record in sample for other in others
@@ -334,7 +304,7 @@ def _column_names(sample: list[Record]) -> list[str]:
 
 
 def _guess_columns(names: list[str], sample: list[Record]) -> list[Columns]:
-    """Guess columns to suggest for a file with unknown column names. COLUMN stands where there is no one guess."""
+    """Guess roles for unknown column names, to suggest to the user. A role without a clear match gets COLUMN."""
     names = [name for name in names if not is_bookkeeping(name)]
     roles: dict[str, list[str]] = {role: [] for role in _HINTS}
     for name in names:

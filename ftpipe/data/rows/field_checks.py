@@ -34,7 +34,7 @@ _THOUGHT = re.compile(r"(^|_)(cot|reasoning|thinking|thoughts?|rationale)($|_)")
 
 
 def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
-    """Read sample rows, and return the shape with their unused fields, optional columns and `has_images` filled in."""
+    """Read sample rows, and record in the shape their unused fields, optional columns and whether they have images."""
     kinds: LeftoverKinds = {}
     records, has_images = [], False
     for payload in sample:
@@ -84,6 +84,13 @@ def unused_names(shapes: Sequence[Shape], filtered: Collection[str]) -> str:
     ]
     more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def unread_columns(shape: Shape) -> list[str]:
+    """Return the names of the file's columns that its shape does not read."""
+    # A name with a space is that of a field inside a column, such as "id of a message".
+    names = [name for name in shape.leftovers if " " not in name and name not in shape.columns.values()]
+    return [name for name in names if not any(kind in _WRITTEN_OUT for kind in shape.leftovers[name])]
 
 
 def known_columns(shapes: Sequence[Shape]) -> set[str]:
@@ -156,7 +163,7 @@ def overrides_for(columns: Columns) -> str:
 
 
 def using_also(columns: Columns, names: list[str]) -> Columns:
-    """Return the columns changed to use `names` too: as reasoning, as options after the prompt, or as context."""
+    """Extend the roles so that the unused columns `names` are used: as reasoning, as options, or before the prompt."""
     if "answer" in columns and "reasoning" not in columns and (thoughts := list(filter(_THOUGHT.search, names))):
         columns, names = {**columns, "reasoning": thoughts[0]}, [name for name in names if name != thoughts[0]]
     role = next((role for role in ("text", "prompt") if role in columns), "system")

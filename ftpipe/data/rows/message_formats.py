@@ -70,7 +70,7 @@ _ARGUMENTS = ("arguments", "parameters", "args", "input")
 
 @dataclass
 class Content:
-    """The content of one message or column, sorted by kind."""
+    """The content of one message or column, split into text and images, reasoning, tool calls and tool results."""
 
     # Text and images, in order.
     pieces: list[str | ImagePart] = field(default_factory=list)

@@ -122,6 +122,13 @@ class Shape:
     def read(self, record: Record) -> RowContent:
         return _RecordReader(self, record).content()
 
+    def read_prompt(self, record: Record) -> Conversation | Pretokenized | None:
+        """Return a row's prompt without any answer, for predict, or None if the prompt is blank."""
+        content = self.read(record)
+        if isinstance(content, Conversation):
+            return content.as_prompt()
+        return content if isinstance(content, Pretokenized) else None
+
     def as_given(self, record: Record, history: list[Message]) -> str | list[MessageDict]:
         """Return a row's prompt as reward functions get it: a string if the row has a string, else message dicts."""
         is_text = "prompt" in self.columns and not messages_in(record.get(self.columns["prompt"]))

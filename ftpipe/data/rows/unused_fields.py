@@ -52,7 +52,7 @@ class Leftovers:
         self.unused += [(name + suffix, value) for name, value in mapping.items() if not is_empty(value)]
 
     def kinds(self, used_texts: list[str], *, is_raw_text: bool, learns_all: bool) -> Iterator[tuple[str, str]]:
-        """Yield each leftover's name and kind. Ratings count only with `learns_all`, when every answer is trained."""
+        """Yield each unused field's name and kind. A rating is reported only if the objective `learns_all` answers."""
         for name, value in self.structures:
             # A list of plain values is often several answers, and only an answer is usually meant as JSON.
             is_nested = isinstance(value, dict) or any(isinstance(item, dict | list) for item in value)
