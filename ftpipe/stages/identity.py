@@ -269,4 +269,7 @@ def _with_parents_values(context: Context) -> Context:
         for key, value in origin.changed_settings(context.config).items()
         if key not in given and declared[key].rules.allows_in_recipes(value)
     }
+    held_out = origin.run.value("data.eval_rows")
+    if "data.eval_rows" not in given and held_out != context.config.data.eval_rows:
+        values["data.eval_rows"] = held_out
     return replace(context, config=with_values(context.config, values)) if values else context

@@ -99,10 +99,11 @@ def test_after_an_upgrade_equal_tokens_keep_their_work_and_others_do_not(pipelin
         old = pipeline.run(*QUICK, "data.check_fields=false")
     new = pipeline.run(*QUICK)
     assert ("came out differently" in capsys.readouterr().err) == is_misread == (new.path != old.path)
-    assert new.executed == (["tokenize", "train"] if is_misread else [])
+    assert new.executed == (["tokenize", "train"] if is_misread else ["tokenize"])
     assert (new.record["versions"] == {"ftpipe": "0.0.1"}) != is_misread
     assert json.loads((old.path / "run.json").read_text())["data"] == old.record["data"]
     if is_misread:
         assert new.record["data"]["labelled"] < old.record["data"]["labelled"]
-        with pytest.raises(InputError, match="was trained on other tokens"):
-            pipeline.run(*QUICK, "cache=new")
+        with pytest.raises(InputError, match="holds another training run"):
+            pipeline.run(*QUICK, "cache=new", f"output={old.path}")
+        assert json.loads((old.path / "run.json").read_text())["status"] == "done"
