@@ -16,12 +16,15 @@ from ftpipe.pipeline.reporting import Reporter, count, size
 from ftpipe.pipeline.store import KEY, MANIFEST, Store
 
 # Stages fill these themselves, without a manifest.
-_SHARDS, _STREAMS, *_ = _WITHOUT_MANIFEST = "shards", "streams", "images", "features"
+_WITHOUT_MANIFEST = "shards", "streams", "images", "features"
 _DOOMED = ".removing"
+_DEVICE_FOLDERS = [each.cache_folder for each in DEVICES.values() if each.cache_folder]
 
 
 @dataclass(frozen=True)
 class Item:
+    """A folder in the cache that can be removed."""
+
     root: Path
     path: Path
     kind: str
@@ -31,7 +34,7 @@ class Item:
     spec: dict[str, Any]
     # The keys of other items that were used to build it.
     needs: tuple[str, ...]
-    # The newest checkpoint's, in a training entry.
+    # In a training entry, the step of the newest checkpoint.
     step: int | None
     in_use: bool = False
 
@@ -40,13 +43,18 @@ class Item:
         return self.kind == "train" and self.path.suffix == ".partial" and self.step is not None
 
     def is_among(self, keys: set[str]) -> bool:
+        """Return whether a running command may be using this item, given the keys that are leased."""
         return bool(keys) if _is_unleased(self.root, self.path) else self.key in keys
 
 
-def items_in(root: Path, other_folders: Sequence[str] = ()) -> list[Item]:
-    """List what can be made again: the keyed entries, and `other_folders`, which other programs fill."""
+def list_cache(root: Path, reporter: Reporter) -> list[Item]:
+    """List a cache's keyed folders, and those that a device's compiler fills."""
+    if not (root / "store.json").is_file():
+        raise InputError(f"{root} is not a cache of ftpipe's: it has no store.json. Name one with cache=DIR.")
+    # Opening the store refuses a format that this release does not know.
+    Store(root, reporter)
     items = []
-    for path in [*root.glob("*/*"), *(root / name for name in other_folders)]:
+    for path in [*root.glob("*/*"), *(root / name for name in _DEVICE_FOLDERS)]:
         # A running command may rename it meanwhile.
         with suppress(FileNotFoundError):
             if path.is_dir() and not path.is_symlink() and (path.parent == root or _is_keyed(path)):
@@ -56,7 +64,7 @@ def items_in(root: Path, other_folders: Sequence[str] = ()) -> list[Item]:
 
 
 def removal_order(items: Sequence[Item], *, unfinished: bool) -> list[list[Item]]:
-    """Group the items, least recently used first. Shards go together with the entries that refer to them."""
+    """Return the removable items in groups, least recently used first. Shards are grouped with their entries."""
     groups = [[*_users_of(item, items), item] for item in items]
     free = [
         group
@@ -81,7 +89,7 @@ def remove_together(group: Sequence[Item]) -> bool:
 
 
 def remove_leftovers(root: Path) -> None:
-    """Remove what a killed clean-up left, and the marks of keys that are gone."""
+    """Remove the folders that a killed `cache gc` left half deleted, and the last-use marks of removed keys."""
     for path in [*root.glob(f"*/.*{_DOOMED}"), *root.glob(f".*{_DOOMED}")]:
         if KEY.match(path.name[1:]) or path.parent == root:
             remove(path)
@@ -93,13 +101,13 @@ def remove_leftovers(root: Path) -> None:
 
 
 def _users_of(item: Item, items: Sequence[Item]) -> Iterator[Item]:
-    if item.kind == _SHARDS:
+    if item.kind == "shards":
         yield from (other for other in items if other.root == item.root and item.key in other.needs)
 
 
 def _is_unleased(root: Path, path: Path) -> bool:
-    """Return whether this is read without the store's knowledge, so that any running command may be using it."""
-    return path.parent in (root, root / _STREAMS)
+    """Return whether commands read this folder without leasing it, so that any running one may be using it."""
+    return path.parent in (root, root / "streams")
 
 
 def _is_keyed(path: Path) -> bool:
@@ -131,17 +139,6 @@ def _item(root: Path, path: Path) -> Item:
         tuple(manifest.get("needs", ())),
         max(steps, default=None),
     )
-
-
-_DEVICE_FOLDERS = [each.cache_folder for each in DEVICES.values() if each.cache_folder]
-
-
-def list_cache(root: Path, reporter: Reporter) -> list[Item]:
-    if not (root / "store.json").is_file():
-        raise InputError(f"{root} is not a cache of ftpipe's: it has no store.json. Name one with cache=DIR.")
-    # Opening the store refuses a format that this release does not know.
-    Store(root, reporter)
-    return items_in(root, _DEVICE_FOLDERS)
 
 
 def free_cache(

@@ -1,4 +1,4 @@
-"""Finding the runs in a folder, and ranking them."""
+"""The commands that work on stored runs: ranking them, sharing them as recipes, and continuing them."""
 
 import os
 import re
@@ -30,6 +30,8 @@ from ftpipe.runs.settings import Config
 from ftpipe.runs.writer import sweep_in
 from ftpipe.scorers.rewards import names_functions, without_folders
 
+Flat = dict[str, Any]
+
 
 def rank_runs(folder: Path, reporter: Reporter) -> Ranking:
     if not folder.is_dir():
@@ -38,7 +40,7 @@ def rank_runs(folder: Path, reporter: Reporter) -> Ranking:
 
 
 def runs_named(names: Sequence[str], reporter: Reporter) -> list[str]:
-    """Return the runs that these names mean. A folder stands for its finished runs."""
+    """Expand names into runs. A folder that is no run stands for the finished runs under it."""
     found = []
     for name in names:
         if Run.exists(name) or not user_path(name).is_dir():
@@ -67,11 +69,8 @@ def _runs_under(folder: Path, reporter: Reporter) -> Iterator[RunMetrics]:
                 yield run
 
 
-Flat = dict[str, Any]
-
-
 def share(name: str) -> tuple[str, list[str]]:
-    """Return the recipe's text, and the local files that must be sent with it."""
+    """Return the text of a recipe that repeats a run or a sweep, and the local files that must be sent with it."""
     if sweep := sweep_in(name):
         runs = [Run.open(str(user_path(name) / each)) for each in sweep["trials"]]
         run, (tree, files) = runs[0], _of_sweep(sweep, runs)
@@ -97,24 +96,25 @@ def share(name: str) -> tuple[str, list[str]]:
 
 
 def _with_lineage(run: Run) -> tuple[Flat, list[str]]:
-    """Return the run's recipe, in which each earlier run's stands in place of that run's folder."""
+    """Return a run's recipe with its ancestors' recipes nested in it, and the local files that they name."""
     lineage = run.record.get("lineage") or []
     recipes = [*(by_key(each["recipe"], Config) for each in lineage), recipe_of_run(run)]
     contents = [*(each.get("data_fingerprint") for each in lineage), run.record["data_fingerprint"]]
-    is_on_a_run = False
+    starts_from_a_run = False
     for earlier, recipe in zip(lineage, recipes[1:], strict=True):
         recipe.pop("train.continue_from", None)
-        if is_on_a_run := is_on_a_run or earlier["relation"] == "chained":
+        starts_from_a_run |= earlier["relation"] == "chained"
+        if starts_from_a_run:
             recipe.pop("model.name", None)
-    files = _apart(recipes, contents, [each["run"] for each in lineage])
+    files = _distinct_files(recipes, contents, [each["run"] for each in lineage])
     for earlier, own, recipe in zip(lineage, recipes, recipes[1:], strict=False):
         link = "model.recipe" if earlier["relation"] == "chained" else "train.continue_recipe"
         recipe[link] = {**nested(own), **({"step": earlier["steps"]} if earlier["is_kept_step"] else {})}
     return recipes[-1], files
 
 
-def _apart(recipes: list[Flat], contents: list[Any], runs: list[str]) -> list[str]:
-    """List the files. Where an earlier run's data has a later one's name and other content, it goes under the run's."""
+def _distinct_files(recipes: list[Flat], contents: list[Any], runs: list[str]) -> list[str]:
+    """List the recipes' local files. An ancestor's data goes in a subfolder if later data has the same name."""
     files: dict[str, Any] = {}
     for recipe, content, run in reversed([*zip(recipes, contents, [*runs, ""], strict=True)]):
         own = local_files({"data.path": recipe.get("data.path")})
@@ -125,7 +125,7 @@ def _apart(recipes: list[Flat], contents: list[Any], runs: list[str]) -> list[st
 
 
 def _of_sweep(sweep: dict[str, Any], runs: list[Run]) -> tuple[dict[str, Any], list[str]]:
-    """Return what the trials have in common, and what is swept. A default that follows from that is left to follow."""
+    """Return a sweep's recipe, made of the swept values and the settings that all trials share, and its files."""
     recipes, files = zip(*map(_with_lineage, runs), strict=True)
     params: dict[str, Any] = {}
     for key, written in sweep["params"].items():
@@ -155,7 +155,7 @@ def _of_sweep(sweep: dict[str, Any], runs: list[Run]) -> tuple[dict[str, Any], l
 
 
 def continue_run(name: str, overrides: Sequence[str], command: str) -> None:
-    """Train on from a run's last checkpoint, into a new folder whose record names `command`."""
+    """Continue training from a run's last checkpoint, in a new run folder. `command` goes into its run.json."""
     run = Run.open(name)
     if run.record.get("status") in ("pruned", "paused") and run.step is None:
         _finish(run, overrides, command)
@@ -166,11 +166,11 @@ def continue_run(name: str, overrides: Sequence[str], command: str) -> None:
     earlier = saved_layer(run, lambda key: key not in left_behind)
     earlier.values["train.continue_from"] = escaped(run.name)
     composed = _composed(run, overrides, earlier)
-    run_composed(replace(composed, name=re.sub(r"-[0-9a-f]{8}$", "", run.path.resolve().name), command=command))
+    run_composed(replace(composed, name=re.sub(r"-[0-9a-f]{8}$", "", run.folder_name), command=command))
 
 
 def _finish(run: Run, overrides: Sequence[str], command: str) -> None:
-    """Take the rest of a stopped trial's steps, in its own folder. Other settings would make it another run."""
+    """Train a pruned or paused trial to its planned end, in its own folder."""
     check_overrides(
         overrides,
         ["engine", "export", "eval.score", "objective.rewards", "until"],
@@ -182,6 +182,7 @@ def _finish(run: Run, overrides: Sequence[str], command: str) -> None:
 
 
 def _composed(run: Run, overrides: Sequence[str], layer: Layer) -> Composed:
+    """Compose the overrides over a run's saved settings. Code that the run named must be named again."""
     try:
         return compose(HydraApp(), overrides, base=replace(layer, has_fixed_inputs=True))
     except MissingValues as error:

@@ -1,4 +1,4 @@
-"""A run folder's settings as the layer under a new command."""
+"""A stored run's settings as the lowest layer of a new command's config."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from ftpipe.runs.run import TOKENIZER, Run
 
 
 def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool = True) -> Layer:
-    """Return a run's settings. Its folder may come from someone else, so it is trusted no more than a recipe."""
+    """Return a run's `wanted` settings. Its folder may be someone else's, so it is trusted no more than a recipe."""
     origin = f"in the run {run.path}"
     values = {
         # Code that it names must be named again.
@@ -35,7 +35,7 @@ def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool 
 
 
 def parent_layer(model_name: Any) -> list[Layer]:
-    """Return the format of the run that model.name means, if it means one. Its tokenizer brings the template."""
+    """If model.name names a run, return a layer with the system prompt, columns and tokens that it trained with."""
     if not isinstance(model_name, str) or "${" in model_name or not (run := Run.as_model(model_name)):
         return []
     row_settings = run.prompt_format.row_settings if "tokens" in run.record else {}

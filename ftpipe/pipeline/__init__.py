@@ -1,1 +1,1 @@
-"""Keys, store, locks and run folders. Knows nothing of models."""
+"""Cache keys, the cache, locks, settings and errors. This package knows nothing of models."""

@@ -1,4 +1,4 @@
-"""Work beside the main thread. Unlike an executor's, it does not keep an interrupted process from ending."""
+"""File locks between processes, leases on cache entries, and background threads."""
 
 import os
 import threading
@@ -17,24 +17,27 @@ from ftpipe.pipeline.reporting import Reporter
 Result = TypeVar("Result")
 
 
-def run_in_background(work: Callable[[], Result]) -> Future[Result]:
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
 LEASES, USED = "leases", "used"
 
 
+@contextmanager
+def locked(path: Path, what: str, reporter: Reporter, *, is_reentrant: bool = False) -> Iterator[None]:
+    """Hold a file lock for the block. If another process has it, tell the user and wait."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.absolute(), is_singleton=is_reentrant)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        reporter.info(f"Another process is working on {what}; waiting for it.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class Lease:
-    """A list of keys beside a lock. It ends with this object, or with the process however that dies."""
+    """The cache keys that one command uses, listed in a locked file. It ends with this object or with the process."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -45,7 +48,7 @@ class Lease:
         weakref.finalize(self, _end, os.getpid(), root, self._list, self._lock, self._keys)
 
     def add(self, key: str) -> None:
-        """Call this before looking for the key's files: from then on they are either gone or safe."""
+        """Protect a key's files from `cache gc`. Call this before looking for them."""
         with self._adding:
             if key in self._keys:
                 return
@@ -63,7 +66,7 @@ class Lease:
 
 @contextmanager
 def keys_in_use(root: Path) -> Iterator[set[str]]:
-    """Yield the keys in use. No command takes up another until the block ends, so keep it short."""
+    """Yield the keys that running commands have leased. No key can be leased during the block, so keep it short."""
     with _guard(root):
         keys: set[str] = set()
         for listed in (root / LEASES).glob("*.keys"):
@@ -90,6 +93,7 @@ def _guard(root: Path) -> FileLock:
 
 
 def _end(owner: int, root: Path, listed: Path, lock: FileLock, keys: set[str]) -> None:
+    """Release a lease, and mark its keys as used just now."""
     if os.getpid() != owner or not keys:
         return
     # A run of several days uses its tokens until its end.
@@ -102,16 +106,15 @@ def _end(owner: int, root: Path, listed: Path, lock: FileLock, keys: set[str]) -
         listed.with_suffix(".lock").unlink(missing_ok=True)
 
 
-@contextmanager
-def locked(path: Path, what: str, reporter: Reporter, *, is_reentrant: bool = False) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path.absolute(), is_singleton=is_reentrant)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        reporter.info(f"Another process is working on {what}; waiting for it.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+def run_in_background(work: Callable[[], Result]) -> Future[Result]:
+    """Run `work` in a daemon thread. Unlike an executor, that does not keep an interrupted process alive."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -1,4 +1,4 @@
-"""Content digests, remembered so that an unchanged file is read once."""
+"""SHA-256 digests of values and files. A large file's digest is cached, so that it is read only once."""
 
 import hashlib
 import json
@@ -24,6 +24,8 @@ def digest_of(value: Any) -> str:
 
 
 class Digests:
+    """Hashes files, and caches each large file's digest by its inode, size and times."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -42,7 +44,7 @@ class Digests:
         return digest
 
     def remember(self, path: Path, digest: str) -> None:
-        """Take the digest from whoever has just written the file, so that it is never read for that."""
+        """Cache a digest that was computed while the file was written, so that the file need not be read again."""
         if (stat := path.stat()).st_size >= _REMEMBER_FROM_BYTES:
             _wait_for_next_tick(stat)
             write_json(self._memo(stat), {"stamp": _stamp(stat), "sha256": digest})
@@ -56,7 +58,7 @@ class Digests:
         return [digests[identity] for identity in identities]
 
     def mismatch(self, folder: Path, expected: dict[str, str]) -> str | None:
-        """Say what is wrong with a folder whose files should have these digests, if anything."""
+        """Describe the first expected file that is missing from the folder or has another digest, if there is one."""
         for name, digest in expected.items():
             if not (folder / name).is_file():
                 return f"{name} is missing"
@@ -81,7 +83,7 @@ def write_hashed(path: Path, content: Iterable[Any]) -> str:
 
 
 class Watch:
-    """Notices when an input changes. Make it before the files' digests are taken, and check it after each read."""
+    """Detects changes to input files. Create it before the files are hashed, and check it after each read."""
 
     def __init__(self, paths: Sequence[Path] = ()) -> None:
         stats = {path: path.stat() for path in paths}
@@ -91,7 +93,7 @@ class Watch:
 
     @property
     def digest(self) -> str:
-        """Return what stays the same for as long as none of the files changes."""
+        """Return a digest of the files' inodes, sizes and times, which changes when any of the files does."""
         return digest_of(list(self._stamps.values()))
 
     def check(self, only: Path | None = None) -> None:
@@ -105,7 +107,7 @@ class Watch:
 
     @contextmanager
     def reading(self, only: Path | None = None) -> Iterator[None]:
-        """Check after the block, also where it fails, since the change is then the likely cause."""
+        """Raise if a file changed during the block. If the block fails too, the change is the likely cause."""
         try:
             yield
         except Exception:

@@ -1,4 +1,4 @@
-"""Waiting for files that are in use. Windows neither moves nor deletes a file that is open or memory-mapped."""
+"""The errors that ftpipe shows without a traceback. Each one's text gives the cause, the place and the fix."""
 
 import errno
 import sys
@@ -7,14 +7,8 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
-# Access denied, sharing violation, lock violation and user-mapped file.
+# Windows' error numbers for access denied, sharing violation, lock violation and user-mapped file.
 _IN_USE = (5, 32, 33, 1224)
-
-
-def is_in_use(error: BaseException) -> bool:
-    return getattr(error, "winerror", None) in _IN_USE
-
-
 # Windows has numbers of its own: access denied, write-protected, and two for a full disk.
 _FROM_WINDOWS = {5: errno.EACCES, 19: errno.EROFS, 39: errno.ENOSPC, 112: errno.ENOSPC}
 _MOST_FAULTS = 50
@@ -37,13 +31,14 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Faults:
-    """Collects what is wrong with one input, so that all of it is told at once."""
+    """Collects the errors in one input, so that they can all be reported at once."""
 
     def __init__(self) -> None:
         self.found: list[str] = []
 
     @contextmanager
     def noting(self) -> Iterator[None]:
+        """Catch and collect an InputError that the block raises."""
         try:
             yield
         except InputError as error:
@@ -73,8 +68,14 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def is_in_use(error: BaseException) -> bool:
+    """Return whether this is the error that Windows gives for a file that is open or memory-mapped."""
+    return getattr(error, "winerror", None) in _IN_USE
+
+
 @contextmanager
 def explain_write_failures(*folders: Path) -> Iterator[None]:
+    """Turn a full disk, a busy file or a missing permission under these folders into an error with a fix."""
     try:
         yield
     except FtpipeError:

@@ -70,7 +70,7 @@ def move(source: Path, target: Path) -> None:
 
 
 def once_free(operation: Callable[[], object]) -> None:
-    """Repeat the operation for a few seconds while a file is in use, as it is by a virus scanner after each write."""
+    """Retry a file operation for a few seconds while Windows reports the file as in use, as by a virus scanner."""
     for pause in _PAUSES:
         try:
             operation()
@@ -92,13 +92,16 @@ def remove(path: Path) -> None:
 
 
 def discard(path: Path) -> None:
-    """Remove failed work without hiding the failure, whose traceback may hold a file open. A later run clears it."""
+    """Remove a path and ignore errors, so that cleaning up after a failure does not hide that failure."""
     with suppress(OSError):
         remove(path)
 
 
 def remove_scratch(folder: Path, *, is_shared: bool = False, of: str = "") -> None:
-    """Clear what killed processes left behind, or left `of` one file. Unless `is_shared`, the caller holds the lock."""
+    """Remove the scratch files that killed processes left in a folder, or only those `of` one file.
+
+    If the folder `is_shared`, live processes' files are spared. Otherwise the caller must hold its lock.
+    """
     for path in list(folder.glob(f".{glob.escape(of)}.*{SCRATCH_SUFFIX}" if of else f"**/.*{SCRATCH_SUFFIX}")):
         writer = path.stem.rpartition(".")[2]
         if not (is_shared and writer.isdigit() and int(writer) != os.getpid() and psutil.pid_exists(int(writer))):
@@ -116,7 +119,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def undo_newline_translation(paths: Iterable[Path]) -> None:
-    """Give text files that a library has just written the same bytes, and so the same digests, on every system."""
+    """Convert the line endings of text files to \\n, so that their digests are the same on every system."""
     if os.linesep != "\n":
         for path in paths:
             path.write_bytes(path.read_bytes().replace(os.linesep.encode(), b"\n"))
@@ -136,7 +139,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def clone(source: Path, target: Path) -> None:
-    """Make an independent copy, which shares disk blocks where the file system can."""
+    """Copy a file, as a reflink if the file system supports that."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if sys.platform == "linux":
         import fcntl
@@ -148,7 +151,7 @@ def clone(source: Path, target: Path) -> None:
 
 
 def link_or_clone(source: Path, target: Path) -> None:
-    """Make a file readable under another name. Windows allows symbolic links only to some users."""
+    """Make a symbolic link to a file, or a copy where links are not allowed, as for most users of Windows."""
     try:
         target.symlink_to(source.absolute())
     except OSError:

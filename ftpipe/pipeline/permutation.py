@@ -1,4 +1,4 @@
-"""Seeded permutations whose any part can be computed alone, at a cost that does not grow with their size."""
+"""Seeded permutations of which any part can be computed alone, at a cost that does not grow with their size."""
 
 import hashlib
 
@@ -13,7 +13,7 @@ def seed_from(*parts: object) -> int:
 
 
 def permuted(positions: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
-    """Return what stands at these positions of a shuffled range(size).
+    """Return the values at these positions of a shuffled range(size).
 
     A Feistel network permutes the next power of four, and is applied again to whatever lands outside the range.
     It uses no library's random generator, so the order is the same in every release.

@@ -1,4 +1,4 @@
-"""How any layer talks to the user without knowing where the words go."""
+"""The interface through which any layer prints messages and progress, and how numbers are formatted for it."""
 
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 
 class Progress(Protocol):
     def update(self, done: float, detail: str | None = None, *, announce: bool = False) -> None:
-        """Move the bar. `announce` asks for a line even where there is no terminal."""
+        """Advance the progress bar. With `announce`, print a line even if there is no terminal."""
 
 
 class Reporter(Protocol):
@@ -42,5 +42,5 @@ def size(number_of_bytes: float) -> str:
 
 
 def shortened(text: str, most: int = 400) -> str:
-    """Keep both ends of a long text, since a result usually comes last."""
+    """Cut the middle out of a long text. The end stays, since a result usually comes last."""
     return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"

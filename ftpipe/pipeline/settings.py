@@ -43,6 +43,8 @@ class Condition:
 
 @dataclass(frozen=True)
 class Rules:
+    """A setting's meaning, limits and role, as `setting` declares them."""
+
     meaning: str
     # The stages whose key holds this setting, or RUNTIME or CONTENT.
     shapes: tuple[str, ...]
@@ -52,7 +54,7 @@ class Rules:
     below: float | None = None
     # The conditions under which this setting has an effect.
     needs: Sequence[Condition] = ()
-    # Another setting that this one describes. Changing that one drops an inherited value of this one.
+    # The setting that this one qualifies, as model.revision does model.name. Changing it drops an inherited value.
     describes: str | None = None
     # A setting that says the same thing another way. Setting either clears the other.
     excludes: str | None = None
@@ -92,7 +94,7 @@ class Setting:
 
     @property
     def earlier_value(self) -> Any:
-        """Return the value for a stored run that is older than this setting."""
+        """Return the value to assume for a stored run that is older than this setting."""
         has_neutral = self.rules.neutral is not None or NoneType in get_args(self.type)
         return self.rules.neutral if has_neutral else self.default
 
@@ -121,17 +123,17 @@ def _walk(schema: type, prefix: str) -> Iterator[Setting]:
 
 
 def taking(table: Mapping[str, Any], name: str) -> tuple[str, ...]:
-    """Return the names of the dataclasses in a table that have a field for this setting."""
+    """Return the keys of the dataclasses in `table` that have a field called `name`."""
     return tuple(key for key, member in table.items() if name in {each.name for each in fields(member)})
 
 
 def build_from(member: type[Member], settings: object) -> Member:
-    """Build a dataclass from the settings that its fields name."""
+    """Instantiate the dataclass `member`, taking each field from the attribute of that name in `settings`."""
     return member(**{each.name: getattr(settings, each.name) for each in fields(member)})  # type: ignore[arg-type]
 
 
 def shown(value: Any) -> str:
-    """Return a value as one would type it."""
+    """Format a value as it would be typed on the command line."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
@@ -142,6 +144,7 @@ def value_of(config: object, key: str) -> Any:
 
 
 def values_in_effect(config: object) -> dict[str, Any]:
+    """Return a config's values by dotted key, without the settings that other settings rule out."""
     schema: type = type(config)
     return {
         key: value_of(config, key)
@@ -151,13 +154,13 @@ def values_in_effect(config: object) -> dict[str, Any]:
 
 
 def keyed_values(config: object) -> dict[str, Any]:
-    """Return the values in effect as keys hold them, with each unordered list sorted."""
+    """Return `values_in_effect` with each unordered list sorted, as cache keys hold them."""
     schema: type = type(config)
     return {key: settings_of(schema)[key].as_keyed(value) for key, value in values_in_effect(config).items()}
 
 
 def spec_of(config: object, stage: str) -> dict[str, Any]:
-    """Return the settings in a stage's key: all that shape it, also at their defaults, except at a neutral value."""
+    """Return the settings in a stage's cache key: all that shape the stage, unless they are at their neutral value."""
     schema: type = type(config)
     rules = {key: declared.rules for key, declared in settings_of(schema).items()}
     return {
@@ -188,7 +191,7 @@ def nested(flat: dict[str, Any]) -> dict[str, Any]:
 
 
 def by_key(tree: dict[str, Any], schema: type, prefix: str = "") -> dict[str, Any]:
-    """Flatten nested settings to dotted keys. Whatever the schema does not know is left out."""
+    """Flatten nested settings to dotted keys, leaving out any that the schema does not declare."""
     flat = {}
     for name, value in tree.items():
         if f"{prefix}{name}" in settings_of(schema):

@@ -1,4 +1,4 @@
-"""What identifies a piece of work, and how to say why it differs from work already done."""
+"""The cache: the result of each task by its key, built once, published atomically and verified before reuse."""
 
 import json
 import os
@@ -17,9 +17,18 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import discard, files_under, move, read_json, remove, remove_scratch, write_json
 from ftpipe.pipeline.reporting import Reporter
 
+FORMAT = 1
+MANIFEST = "entry.json"
+KEY = re.compile(r"[0-9a-f]{32}")
+
+Status = Literal["ran", "cached", "resumed"]
+CacheState = Literal["cached", "partial", "new"]
+
 
 @dataclass(frozen=True)
 class Task:
+    """A piece of cacheable work. Its key is a hash of its kind, version, settings and inputs."""
+
     kind: str
     # Raised whenever the same spec and inputs would give another result.
     version: int
@@ -39,7 +48,7 @@ class Task:
         return self.pinned_key or digest_of(self.record)[:32]
 
     def why_new(self, earlier: Iterable[dict[str, Any]]) -> str:
-        """Name what sets this task apart from the most similar earlier one."""
+        """Say why this task is not cached, by naming how it differs from the most similar earlier task."""
         changes = min((self._changes_since(record) for record in earlier), key=len, default=None)
         # With many changes, the earlier task was other work, and naming them would explain nothing.
         return f"{', '.join(changes)} changed" if changes and len(changes) <= 3 else "not in the cache"
@@ -52,27 +61,23 @@ class Task:
         return changes
 
 
-FORMAT = 1
-MANIFEST = "entry.json"
-KEY = re.compile(r"[0-9a-f]{32}")
-
-Status = Literal["ran", "cached", "resumed"]
-CacheState = Literal["cached", "partial", "new"]
-
-
 def default_cache() -> str:
     return os.environ.get("FTPIPE_CACHE") or ".ftpipe"
 
 
 @dataclass
 class Work:
+    """The folder that a task is being built in."""
+
     folder: Path
-    # Set by a builder that picked up earlier work, to say from where.
+    # A builder that resumes earlier work sets this to the reason to show, such as "from step 3".
     resumed: str | None = None
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A task's finished folder and result, and whether it was built, resumed or found in the cache."""
+
     key: str
     folder: Path
     result: dict[str, Any]
@@ -82,7 +87,7 @@ class Entry:
 
 
 class _LeasingDigests(Digests):
-    """Whoever verifies a file in the cache is about to read it, as with a shard or a kept checkpoint."""
+    """Digests that also lease the cache entry of each file that they hash, since the file is about to be read."""
 
     def __init__(self, root: Path, lease: Lease) -> None:
         super().__init__(root / "digests")
@@ -98,7 +103,7 @@ class _LeasingDigests(Digests):
 
 
 class Store:
-    """Whatever it has handed out, locked or verified is safe from `ftpipe cache gc` for as long as it lives."""
+    """A cache folder. The entries that it has returned, locked or verified are safe from `cache gc` while it exists."""
 
     def __init__(self, root: Path, reporter: Reporter) -> None:
         self.root = root
@@ -126,9 +131,9 @@ class Store:
         still_valid: Callable[[dict[str, Any]], bool] = lambda result: True,
         says_why: bool = True,
     ) -> Entry:
-        """Return the task's entry, building it first if need be. `resumable` keeps the folder of a failed build.
+        """Return the task's entry, and build it first if it is missing or damaged.
 
-        Saying why it is new takes reading all entries of its kind.
+        `resumable` keeps the folder of a failed build. `says_why` explains a miss, which reads all entries of its kind.
         """
         started = time.perf_counter()
         folder = self.root / task.kind / task.key
@@ -155,7 +160,7 @@ class Store:
     def peek(
         self, task: Task, *, still_valid: Callable[[dict[str, Any]], bool] = lambda result: True
     ) -> tuple[CacheState, str]:
-        """Return what `get_or_build` would find, and why it would build. Takes no lock and counts as no use."""
+        """Return whether a task is cached and, if not, why. This takes no lock and does not count as a use."""
         folder = self.root / task.kind / task.key
         if folder.exists():
             manifest = read_json(folder / MANIFEST) or {}
@@ -180,7 +185,7 @@ class Store:
         return dict((read_json(self.root / task.kind / task.key / MANIFEST) or {}).get("result", {}))
 
     def open_folder(self, kind: str, identity: Any) -> Path:
-        """Return a folder that its users fill file by file, and each verify for themselves. It may not exist yet."""
+        """Lease and return a cache folder without a manifest, whose files the caller writes and verifies itself."""
         self._lease.add(key := digest_of(identity)[:32])
         return self.root / kind / key
 
@@ -192,7 +197,7 @@ class Store:
     def memoize(
         self, question: Any, ask: Callable[[], dict[str, Any]], still_valid: Callable[[dict[str, Any]], bool]
     ) -> dict[str, Any]:
-        """Ask a slow or remote question once, such as which commit a branch names."""
+        """Return the cached answer to a slow question, such as which commit a branch names, or else call `ask`."""
         answer = self.get(question)
         if answer is None or not still_valid(answer):
             self.put(question, answer := ask())
@@ -218,7 +223,7 @@ class Store:
         remove_scratch(work.folder)
         locked_before = len(self._locked)
         try:
-            # As a later run will read it: a tuple is a list, and a number that is a key is text.
+            # The round trip through JSON gives this run the very types that a later run reads from the manifest.
             result: dict[str, Any] = json.loads(json.dumps(build(work)))
             paths = files_under(work.folder)
             names = [path.relative_to(work.folder).as_posix() for path in paths]
@@ -238,7 +243,7 @@ class Store:
         return self.digests.mismatch(folder, manifest["files"])
 
     def _earlier_tasks(self, kind: str) -> Iterator[dict[str, Any]]:
-        """Yield earlier tasks, newest first, so that of equally similar ones the last explains the change."""
+        """Yield the records of the finished tasks of one kind, newest first."""
         manifests = [read_json(path) or {} for path in (self.root / kind).glob(f"*/{MANIFEST}")]
         for manifest in sorted(filter(_is_intact, manifests), key=lambda manifest: -manifest["finished"]):
             yield manifest["task"]

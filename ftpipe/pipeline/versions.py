@@ -8,7 +8,7 @@ from importlib import metadata, util
 from ftpipe.pipeline.errors import InputError
 
 _PACKAGES = ("ftpipe", "torch", "transformers", "peft", "bitsandbytes", "mlx", "mlx-lm")
-# torch has no cap, so pip may install a later one.
+# The requirement on torch has no upper bound, so pip may install a later one.
 NEWEST_TESTED_TORCH = "2.13"
 
 
@@ -18,6 +18,7 @@ def package_versions() -> dict[str, str | None]:
 
 
 def changes_since(earlier: dict[str, str | None]) -> str:
+    """Name the packages whose installed version differs from the `earlier` one."""
     now = package_versions()
     return ", ".join(
         f"{name} {old} (now {now[name]})" for name, old in earlier.items() if old and now.get(name, old) != old
@@ -25,7 +26,7 @@ def changes_since(earlier: dict[str, str | None]) -> str:
 
 
 def is_untested_torch(version: str | None) -> bool:
-    """Return whether this is a later release than the newest tested one. A patch release is not."""
+    """Return whether torch's major or minor version is above the newest tested one."""
     found, tested = (
         [int(part) for part in re.findall(r"\d+", each)[:2]] for each in (version or "", NEWEST_TESTED_TORCH)
     )
@@ -39,6 +40,7 @@ def require_package(module: str, needed_for: str, install: str | None = None) ->
         )
 
 
+@cache
 def version_of(package: str) -> str | None:
     try:
         return metadata.version(package)

@@ -1,4 +1,4 @@
-"""A run folder as model.name. Its result is known from its records; only training needs it merged."""
+"""Using a finished run as model.name. Its records identify its result, and only training needs it merged."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +16,12 @@ from ftpipe.pipeline.store import Store
 from ftpipe.runs.run import Run
 from ftpipe.training.checkpoints import WEIGHTS, digest_of_parts, recorded_digests
 
-# Holds the merged model that later runs start from, where the run's own is in another format than its precision.
+# The subfolder for the merged model that later runs start from, if the run's merged/ is in another precision.
 FOR_CHAINING = "for-chaining"
 
 
 def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
+    """Return the files of the model that model.name names, which may be the result of a run."""
     run = Run.as_model(settings.name)
     if run is None:
         return find_model(settings, store)
@@ -41,7 +42,7 @@ def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
 
 
 def chaining_folder(run: Run) -> Path:
-    """Return the folder whose merged/ later runs start from. A merged/ in another format is the user's, and stays."""
+    """Return the folder whose merged/ later runs start from. A merged/ in another precision is left alone."""
     own, apart = run.export_folder, run.export_folder / FOR_CHAINING
     # Once it is there, later runs' adapters name it as their base.
     if stored_precision(apart / MergedFormat.path):
@@ -52,7 +53,7 @@ def chaining_folder(run: Run) -> Path:
 
 
 def is_merged(run: Run, store: Store) -> bool:
-    """Return whether the run's folder holds its result as a merged model, just as it was exported."""
+    """Return whether the run's folder holds its result as a merged model. Refuse one that has been modified."""
     export, folder = _merged_export(run), _merged_folder(run)
     if export.get("source") != _source_of(run) or not all((folder / name).is_file() for name in export["files"]):
         return False
@@ -75,6 +76,7 @@ def cannot_merge(run: Run, cause: InputError) -> InputError:
 
 
 def _source_of(run: Run) -> str:
+    """Return the digest that identifies the run's merged weights, whether or not they have been written."""
     # A merged model is enough where the checkpoint is gone.
     if run.result_step not in run.checkpoints() and "source" in (export := _merged_export(run)):
         return str(export["source"])

@@ -1,4 +1,4 @@
-"""What a run records so that it can be shared, and how it compares with the shared run that it repeats."""
+"""A shared recipe's `expect` section: writing it from a run, and comparing a new run with it."""
 
 import re
 from typing import Any
@@ -32,6 +32,7 @@ def default_band(name: str, result: float) -> float:
 
 
 def check_inputs(context: Context, folder: RunWriter) -> None:
+    """Record the run's inputs, and compare its data and model with the shared run's."""
     expect, sources = context.config.expect, context.data.sources + context.data.eval_sources
     folder.update(
         eval_data_fingerprint=[source.fingerprint for source in context.data.eval_sources],
@@ -69,6 +70,7 @@ def check_tokens(context: Context, folder: RunWriter, found: str) -> None:
 
 
 def check_result(context: Context, folder: RunWriter) -> None:
+    """Compare the run's loss or reward with the shared run's."""
     expect = context.config.expect
     for name, found in _losses(folder.record).items():
         if (wanted := getattr(expect, name)) is None:
@@ -85,7 +87,7 @@ def check_result(context: Context, folder: RunWriter) -> None:
 
 
 def verdict(record: RunRecord) -> str | None:
-    """Sum up all that was compared in one line, or return None if nothing was."""
+    """Sum up in one line how a run compares with the shared run, or return None if nothing was compared."""
     words = {"eval_data": "evaluation data", **dict.fromkeys(_LOSSES, "result")}
     compared = record.get("reproduction") or {}
     same, other = (

@@ -1,4 +1,4 @@
-"""Continuing from an earlier run's checkpoint, with its optimizer state and its place in the data."""
+"""Continuing training from an earlier run's checkpoint, and recording which runs a run descends from."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,24 +27,32 @@ from ftpipe.training.metrics import best_step, has_stalled
 from ftpipe.training.schedules import learning_rate
 from ftpipe.training.settings import TrainSettings
 
-# By how their keys begin. The checkpoint's tensors and the rows' order depend on none of these.
+# Prefixes of the settings that a continued run may change. Neither the checkpoint nor the row order depends on them.
 _MAY_CHANGE = (
-    *("train.max_steps", "train.epochs", "train.lr", "train.min_lr", "train.schedule", "train.decay_ratio"),
-    *("train.warmup_", "train.weight_decay", "train.max_grad_norm", "train.loss_scale", "train.early_stopping"),
-    *(
-        "train.adam_",
-        "train.router_loss",
-        "train.result",
-        "device.kind",
-        "device.precision",
-        "model.trust_remote_code",
-        "export.",
-    ),
+    "train.max_steps",
+    "train.epochs",
+    "train.lr",
+    "train.min_lr",
+    "train.schedule",
+    "train.decay_ratio",
+    "train.warmup_",
+    "train.weight_decay",
+    "train.max_grad_norm",
+    "train.loss_scale",
+    "train.early_stopping",
+    "train.adam_",
+    "train.router_loss",
+    "train.result",
+    "device.kind",
+    "device.precision",
+    "model.trust_remote_code",
 )
 
 
 @dataclass(frozen=True)
 class ContinuedRun:
+    """The checkpoint that train.continue_from names, with its run and its training state."""
+
     run: Run
     checkpoint: Path
     state: TrainingState
@@ -56,7 +64,7 @@ class ContinuedRun:
         run = Run.open(config.train.continue_from)
         # The last step, also where an earlier one was exported as the best.
         step = run.record.get("training", {}).get("steps") if run.step is None else run.step
-        checkpoint = Run(run.path, run.record, step).checkpoint()
+        checkpoint = run.checkpoint(step)
         try:
             return cls(run, checkpoint, read_state(checkpoint))
         except (OSError, ValueError, KeyError):
@@ -67,6 +75,7 @@ class ContinuedRun:
         return digest_of([self.run.record["train_key"], digests_as_saved(self.checkpoint)])
 
     def unfilled_rows(self, train: TrainSettings) -> int:
+        """Return how many rows the parent's short batches lacked, which shifts the later batches."""
         return self.state.step * train.batch_size - self.state.rows_read
 
     def changed_settings(self, config: Config) -> dict[str, Any]:
@@ -80,7 +89,7 @@ class ContinuedRun:
         return changed
 
     def check(self, context: Context) -> None:
-        """Refuse all that can be refused before the data is read."""
+        """Refuse settings, data or a model with which the checkpoint cannot be continued. This reads no rows."""
         config, run, record = context.config, self.run, self.run.record
         for key, earlier in self.changed_settings(config).items():
             raise InputError(
@@ -112,7 +121,7 @@ class ContinuedRun:
             raise _damaged(self.checkpoint, damage)
 
     def describe_schedule(self, context: Context, rows: ShardRows) -> str:
-        """Say what the learning rate will do, and refuse what only the tokens can show."""
+        """Describe the learning rate of the further steps. Refuse if none are left, or if the tokens have changed."""
         train, run = context.config.train, self.run
         batches = Batches(rows, train, context.config.seed, self.unfilled_rows(train))
         if batches.total_rows <= self.state.rows_read:
@@ -140,7 +149,7 @@ class ContinuedRun:
         )
 
     def with_its_token_rows(self, tokens: PromptFormat, reporter: Reporter) -> PromptFormat:
-        """Keep the run's chat tokens, which decide the embedding rows that its checkpoint holds."""
+        """Keep the parent's chat tokens, which decide the embedding rows that its checkpoint holds."""
         own = self.run.record["tokens"]["chat_token_ids"]
         if further := {*tokens.chat_token_ids} - {*own}:
             reporter.warn(
@@ -150,7 +159,7 @@ class ContinuedRun:
         return replace(tokens, chat_token_ids=own)
 
     def copy_checkpoints(self, config: Config, checkpoints: Checkpoints) -> None:
-        """Copy in the checkpoints that the new run starts with."""
+        """Copy in the parent's checkpoint, and its best one if that may stay the best."""
         best = self._best(config)
         for checkpoint in [self.run.checkpoints()[best], self.checkpoint] if best else [self.checkpoint]:
             if not checkpoints.adopt(checkpoint):
@@ -181,10 +190,11 @@ def lineage_of(context: Context) -> list[dict[str, Any]]:
 
 
 def _through(run: Run, relation: str, steps: int | None) -> list[dict[str, Any]]:
+    """Return a parent's lineage, with an entry for the parent itself added."""
     name, revision = run.record["model"]["name"], run.record["model"]["revision"]
     own = {
         "relation": relation,
-        "run": run.path.resolve().name,
+        "run": run.folder_name,
         "train_key": run.record["train_key"],
         "method": run.value("method.name"),
         "objective": run.value("objective.name"),

@@ -15,7 +15,7 @@ from ftpipe.runs.settings import Config
 
 
 def merge_config_of(run: Run, later: Config, device: Device) -> Config:
-    """Return the config that merges `run`, for the run with this config and device that starts from it."""
+    """Return the config that exports `run` as a merged model, for a `later` run on `device` that starts from it."""
     saved = _saved_config(run)
     model = replace(saved.model, name=run.model_name, revision=run.record["model"]["revision"])
     on_device = DeviceSettings(
@@ -37,7 +37,7 @@ def merge_config_of(run: Run, later: Config, device: Device) -> Config:
 
 
 def _saved_config(run: Run) -> Config:
-    """Read only what a recipe could set, since the folder may come from someone else."""
+    """Rebuild a run's config from the settings that a recipe could set, since its folder may be someone else's."""
     tree = nested(
         {
             key: value
@@ -50,7 +50,7 @@ def _saved_config(run: Run) -> Config:
 
 
 def _device_kind(run: Run, available: Device) -> str:
-    """Return the device that trained the run, whose logits may be cached, or else one that computes the same."""
+    """Return the device that trained the run, whose logits may be cached. If it is missing, return an equivalent."""
     kind = run.record["device"]
     if not (obstacle := DEVICES[kind].find().obstacle):
         return kind

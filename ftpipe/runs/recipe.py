@@ -1,4 +1,4 @@
-"""A run's settings as a recipe that others can use: what shapes the result, and nothing of this machine."""
+"""A run's settings as a shareable recipe: those that shape the result, without paths or devices of this machine."""
 
 import os
 import re
@@ -28,12 +28,12 @@ def recipe_of(config: Config, record: RunRecord, *, pinned: bool = True) -> dict
 
 
 def recipe_of_run(run: Run, *, pinned: bool = True) -> dict[str, Any]:
-    """Return what `recipe_of` would, from a run folder."""
+    """Return a stored run's settings that shape its result, as `recipe_of` does for a config."""
     return _shareable(run.values, run.record, pinned)
 
 
 def local_files(recipe: dict[str, Any]) -> list[str]:
-    """Return the files that must lie beside a recipe that `recipe_of` made."""
+    """Return the local files that a shareable recipe names, which must lie beside it."""
     names = [item["path"] for key in _DATA for item in _items(recipe.get(key))]
     others = "model.name", "model.chat_template", "train.continue_from", "objective.teacher"
     names += [recipe.get(key, "") for key in others]
@@ -41,7 +41,7 @@ def local_files(recipe: dict[str, Any]) -> list[str]:
 
 
 def relocate_files(recipe: dict[str, Any], folder: str) -> None:
-    """Name a recipe's local data as lying in a folder beside it."""
+    """Rewrite a recipe's local data paths to point into a subfolder beside the recipe."""
 
     def moved(item: Any) -> Any:
         if isinstance(item, dict):
@@ -64,7 +64,7 @@ def _shareable(values: dict[str, Any], record: RunRecord, pinned: bool) -> dict[
         values |= {"eval.score": "???"} if is_needed else dict.fromkeys(("eval.score", "eval.max_new_tokens"))
     if names_functions(values.get("objective.rewards")):
         values["objective.rewards"] = "???"
-    # A chained run that does without these must say so, or it would take its parent's.
+    # A chained run states these even as null, or it would inherit its parent's values.
     is_chained = any(run["relation"] == "chained" for run in record.get("lineage") or [])
     stated = ("data.system", "data.template_args", "data.columns", "data.filter") if is_chained else ()
     return {
@@ -79,7 +79,7 @@ def _shareable(values: dict[str, Any], record: RunRecord, pinned: bool) -> dict[
 def _shapes_the_result(key: str, values: dict[str, Any]) -> bool:
     declared = settings_of(Config)
     special = {
-        # They are already filled in.
+        # Their values have been substituted already.
         "vars": False,
         # Without it, the rows would be refused.
         "data.check_fields": values.get("data.check_fields") is False,
@@ -131,7 +131,7 @@ def _places(values: dict[str, Any], record: RunRecord) -> dict[str, Any]:
             plain = [item["path"] if len(item) == 1 else item for item in items]
             places[key] = plain[0] if isinstance(values[key], str) and len(items[0]) == 1 else plain
     if values.get("data.eval_path") and values["data.eval_path"] == values.get("data.path"):
-        # Being equal is what makes them share a subset and a revision.
+        # The two paths share a subset and a revision only while they are equal.
         places["data.eval_path"] = places["data.path"]
 
     name = values.get("model.name", "")
@@ -155,10 +155,10 @@ def _items(paths: Any) -> list[dict[str, Any]]:
 
 
 def _short_names(paths: set[Path]) -> dict[Path, str]:
-    """Return each path's shortest ending that no other has. `./` keeps a folder from being taken for a Hub id."""
+    """Return each path's shortest unique ending. The leading `./` keeps a folder from being taken for a Hub id."""
 
     def own_parts(path: Path) -> int:
-        """Count the parts to keep: the file's name, or all of a glob from its first wildcard on."""
+        """Count the trailing parts to keep: the file's name, or a glob from its first wildcard on."""
         wild = (number for number, part in enumerate(path.parts) if set(part) & set("*?[") and not path.exists())
         return len(path.parts) - next(wild, len(path.parts) - 1)
 
@@ -176,7 +176,7 @@ def _short_names(paths: set[Path]) -> dict[Path, str]:
 
 
 def recipe_text(settings: dict[str, Any]) -> str:
-    """Return YAML that reads back, as a recipe, to the very same values."""
+    """Format settings as YAML that a recipe reads back to exactly the same values."""
     return yaml.dump(escaped(settings), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
 
@@ -194,7 +194,7 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        # A recipe's reader takes more for a number than this writer does, such as 1e5.
+        # The recipe parser reads more strings as numbers than PyYAML would quote, such as 1e5.
         return self.represent_scalar("tag:yaml.org,2002:str", data, "'" if data[:1] in "+-0123456789" else None)
 
     def represent_list(self, data: Any) -> yaml.SequenceNode:

@@ -1,4 +1,4 @@
-"""run.json, a public format. Fields are only ever added, and each is absent until its stage has run."""
+"""`Run`, the one reader of a run folder's run.json and config.yaml, and the fields of run.json."""
 
 import hashlib
 import re
@@ -23,6 +23,15 @@ from ftpipe.pipeline.settings import by_key, nested
 from ftpipe.runs.migrations import migrate_record, migrate_settings
 from ftpipe.runs.settings import Config
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+FORMAT = 1
+RECORD, CONFIG, METRICS = "run.json", "config.yaml", "metrics.jsonl"
+TOKENIZER, CHECKPOINT, BEST, REPORT = "tokenizer", "checkpoint", "best_checkpoint", "report.html"
+LOCKS = ".locks"
+_STEP_FOLDER = re.compile(r"step-(\d+)")
+
 Status = Literal["running", "done", "failed", "interrupted", "paused", "pruned"]
 
 
@@ -46,7 +55,7 @@ class BeforeAndAfter(TypedDict):
 
 
 class Identity(TypedDict):
-    """What tells whether a command means this run. `stages/identity.py` makes and compares it."""
+    """The settings and inputs by which a later command recognizes this run. See `stages/identity.py`."""
 
     settings: dict[str, Any]
     given: list[str]
@@ -55,6 +64,8 @@ class Identity(TypedDict):
 
 
 class RunRecord(TypedDict, total=False):
+    """run.json, a public format. Fields are only ever added, and each is absent until its stage has run."""
+
     format: int
     status: Status
     error: str
@@ -65,7 +76,7 @@ class RunRecord(TypedDict, total=False):
     seconds: float
     # The folder that the config's relative paths refer to.
     started_in: str
-    # Those that trained it, also where a later command found that cached.
+    # The package versions that trained it, also if a later command found the training cached.
     versions: dict[str, str | None]
     device: str
     precision: str
@@ -83,7 +94,7 @@ class RunRecord(TypedDict, total=False):
     # The first training row, for the report.
     sample: dict[str, Any]
     tokens: dict[str, Any]
-    # The fingerprints of the `train` and the `evaluation` rows, of those that have images.
+    # The fingerprints of the `train` rows and of the `evaluation` rows, each only if they have images.
     rows_with_images: dict[str, str]
     tokens_fingerprint: str
     # The key of the tokenize stage that gave those tokens.
@@ -119,16 +130,6 @@ class RunRecord(TypedDict, total=False):
     evaluations: list[dict[str, Any]]
 
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-FORMAT = 1
-RECORD, CONFIG, METRICS = "run.json", "config.yaml", "metrics.jsonl"
-TOKENIZER, CHECKPOINT, BEST, REPORT = "tokenizer", "checkpoint", "best_checkpoint", "report.html"
-LOCKS = ".locks"
-_STEP_FOLDER = re.compile(r"step-(\d+)")
-
-
 class Run:
     """A run folder, and optionally one of its steps. Several commands may use one folder at the same time."""
 
@@ -141,10 +142,11 @@ class Run:
 
     @classmethod
     def open(cls, name: str) -> "Run":
+        """Open the run that a user names, as RUN or RUN@STEP. A folder inside a run folder names it too."""
         folder, step = _split(name)
         path = user_path(folder)
-        # The last lines of a run name the model's own folder, which is inside.
-        candidates = [path, Path("runs") / path, path.parent][: 3 if path.is_dir() else 2]
+        # A run's summary names the exported model's folder, so users may pass that.
+        candidates = [path, Path("runs") / path, *([path.parent] if path.is_dir() else [])]
         for candidate in candidates:
             if "train_key" in (record := _read_record(candidate)):
                 if record.get("format") != FORMAT:
@@ -164,7 +166,7 @@ class Run:
 
     @classmethod
     def as_model(cls, name: str) -> "Run | None":
-        """Return the run that model.name means, or None where it means a model."""
+        """Open the run that model.name names, or return None if it names a plain model."""
         folder, step = _split(name)
         path = user_path(folder)
         if (path / "config.json").is_file() and step is None:
@@ -181,12 +183,12 @@ class Run:
 
     @property
     def name(self) -> str:
-        """Return a name that opens it from any folder."""
+        """Return the run's absolute path, with @STEP if a step was named."""
         return str(self.path.resolve()) + ("" if self.step is None else f"@{self.step}")
 
     @property
     def result_step(self) -> int | None:
-        """Return the step that is meant, or None for an unfinished run that is named without one."""
+        """Return the named step, or else the exported one. An unfinished run has none unless one was named."""
         return self._exported_step if self.step is None else self.step
 
     @property
@@ -200,20 +202,26 @@ class Run:
 
     @property
     def chained_from(self) -> dict[str, Any] | None:
-        """Return the lineage's entry for the run whose result is this one's model."""
+        """Return the lineage entry of the run whose result is this run's base model."""
         return next((each for each in reversed(self.record.get("lineage", [])) if each["relation"] == "chained"), None)
 
     @property
+    def parent(self) -> "Run | None":
+        """Return the run whose result is this run's base model, if it is where it was or has moved beside this one."""
+        if not (entry := self.chained_from):
+            return None
+        folder, step = _split(self.relocated(self.record["model"]["name"]))
+        places = Path(folder), self.path.resolve().parent / Path(folder).name
+        runs = (Run(place, step=step) for place in places)
+        return next((run for run in runs if run.record.get("train_key") == entry["train_key"]), None)
+
+    @property
     def model_name(self) -> str:
-        """Return where its base is now. A run that it was chained from may have moved along with it."""
-        name = self.record["model"]["name"]
-        name = name if self.record["model"]["revision"] else self.relocated(name)
-        if parent := self.chained_from:
-            beside = self.path.resolve().parent / Path(name).name
-            for place in (name, str(beside)):
-                if _read_record(Path(_split(place)[0])).get("train_key") == parent["train_key"]:
-                    return place
-        return name
+        """Return the base model's Hub id or its current path."""
+        if parent := self.parent:
+            return parent.name
+        model = self.record["model"]
+        return model["name"] if model["revision"] else self.relocated(model["name"])
 
     @property
     def four_bit_format(self) -> FourBitFormat | None:
@@ -221,7 +229,7 @@ class Run:
 
     @cached_property
     def started_in(self) -> Path:
-        """Return the folder that the settings' relative paths refer to. It may have moved, with the run in it."""
+        """Return the folder that the settings' relative paths refer to, also if it was moved with the run in it."""
         then, here = Path(self.record.get("started_in", ".")), self.path.resolve()
         output = then / (self.settings.get("output") or "runs")
         if output.is_relative_to(then) and ".." not in (parts := output.relative_to(then).parts):
@@ -232,7 +240,7 @@ class Run:
         return then
 
     def relocated(self, name: str) -> str:
-        """Return where a file that the run used is now: in the folder that has moved, or else where it was."""
+        """Return the current path of a file that the run used, given that the project may have moved."""
         then = Path(self.record.get("started_in", "."))
         if not (path := then / name).is_relative_to(then):
             return name
@@ -281,7 +289,7 @@ class Run:
         return self.path.resolve() / TOKENIZER
 
     def _refuse_edits(self, part: str) -> None:
-        """Refuse to take an edited file for what was trained."""
+        """Raise if the user has edited this file or folder since ftpipe wrote it."""
         for name, digest in self.record.get("written", {}).items():
             is_wanted = name.partition("/")[0] == part and (self.path / name).is_file()
             if is_wanted and hashlib.sha256((self.path / name).read_bytes()).hexdigest() != digest:
@@ -299,13 +307,14 @@ class Run:
         return PromptFormat.from_run(self.tokenizer_folder, self.record, self.settings)
 
     def checkpoints(self) -> dict[int, Path]:
-        """Return the checkpoints by step: the folder's own, and those that its cache still keeps."""
+        """Return the checkpoints by step: those in the run folder, and those that its cache still keeps."""
         cached = (self.cache / "train").glob(f"{self.record['train_key']}*/step-*") if self.cache else ()
         folders = [*cached, self.path / BEST, self.path / CHECKPOINT]
         return {state["step"]: each for each in folders if (state := read_json(each / "state.json"))}
 
-    def checkpoint(self) -> Path:
-        kept, step = self.checkpoints(), self.result_step
+    def checkpoint(self, step: int | None = None) -> Path:
+        """Return the folder of this step's checkpoint, by default that of `result_step`."""
+        kept, step = self.checkpoints(), step or self.result_step
         if step in kept:
             return kept[step]
         if not kept:
@@ -354,7 +363,7 @@ def _split(name: str) -> tuple[str, int | None]:
 
 
 def _step_in(part: Path) -> int | None:
-    """Return the step of a checkpoint in a run folder, or of another step's exports."""
+    """Return the step that a subfolder of a run belongs to, if it is a checkpoint or a step's exports."""
     if match := _STEP_FOLDER.fullmatch(part.name):
         return int(match[1])
     return (read_json(part / "state.json") or {}).get("step")

@@ -1,4 +1,4 @@
-"""The whole config: every group's settings, and those of the run itself."""
+"""The whole config: the settings of every section, and the top-level ones."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -20,7 +20,7 @@ SWEEP = Condition("a sweep", "on a single run. It is for sweeps (-m)", only_warn
 
 @dataclass(frozen=True)
 class ExpectSettings:
-    """What `ftpipe share` writes into a recipe. A run says how it compares, and trains the same either way."""
+    """The fingerprints and the result that `ftpipe share` writes into a recipe, for a new run to compare with."""
 
     data: list[str] | None = setting(None, "The fingerprint of each training source in the shared run.", RUNTIME)
     eval_data: list[str] | None = setting(None, "The fingerprint of each evaluation source in the shared run.", RUNTIME)

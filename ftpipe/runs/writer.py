@@ -1,4 +1,4 @@
-"""The folder that a run's results go to. It holds its own copies and never depends on the cache."""
+"""Writing to a run folder without losing the user's edits, and to a sweep's folder."""
 
 import hashlib
 import json
@@ -32,6 +32,10 @@ from ftpipe.pipeline.files import (
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.runs.run import BEST, CHECKPOINT, CONFIG, FORMAT, LOCKS, METRICS, RECORD, REPORT, TOKENIZER, Run, RunRecord
 
+SWEEP, BEST_TRIAL = "sweep.json", "best"
+# What people edit in an export: its card, its configs, its template and the Modelfile.
+_EDITABLE_SUFFIXES = (".md", ".json", ".jinja", "")
+
 
 class RunWriter(Run):
     """A run that a command trains or exports into. It gets copies of the results, and never depends on the cache."""
@@ -41,11 +45,11 @@ class RunWriter(Run):
         self._digests, self._reporter = digests, reporter
 
     def working(self) -> AbstractContextManager[None]:
-        """Keep other commands from training or exporting here meanwhile. The lock is here, since caches differ."""
+        """Lock the folder against other commands that train or export into it, whichever cache they use."""
         return locked(self.path / LOCKS / "work", str(self.path), self._reporter, is_reentrant=True)
 
     def refuse_others(self, train_key: str) -> None:
-        """Refuse if training with this key would overwrite anything else."""
+        """Raise if the folder holds another training run, or files that ftpipe did not write."""
         earlier = Run(self.path).record
         if earlier.get("format", FORMAT) != FORMAT and "train_key" in earlier:
             raise InputError(f"{self.path} was written by a newer ftpipe. Upgrade, or choose another output=DIR.")
@@ -57,7 +61,7 @@ class RunWriter(Run):
             )
 
     def claim(self, train_key: str, config: dict[str, Any]) -> None:
-        """Take the folder for this training run."""
+        """Mark the folder as holding this training run, and write its config.yaml."""
         self.refuse_others(train_key)
         with self.changing() as record:
             if record.get("train_key") != train_key:
@@ -77,7 +81,7 @@ class RunWriter(Run):
             file.write(json.dumps(line) + "\n")
 
     def publish(self, source: Path, name: str) -> None:
-        """Copy a file or a folder in. One that is there already is renewed file by file, which spares additions."""
+        """Copy a file or a folder into the run folder. An existing folder keeps any extra files."""
         target = self.path / name
         paths = files_under(source) if source.is_dir() else [source]
         names = [(name / path.relative_to(source)).as_posix() for path in paths]
@@ -96,16 +100,43 @@ class RunWriter(Run):
         self._write({name: (hashlib.sha256(content).hexdigest(), lambda path: path.write_bytes(content))})
 
     def _write(self, files: dict[str, tuple[str, Callable[[Path], object]]]) -> None:
+        """Write files, each given as its digest and a function that writes it, and record their digests."""
         written = Run(self.path).record.get("written", {})
         for name, (digest, write) in files.items():
-            target, is_ours = self.path / name, name.partition("/")[0] in (CONFIG, TOKENIZER, CHECKPOINT, BEST)
-            is_editable = not is_ours and target.suffix in EDITABLE_SUFFIXES
-            if place := place_for(target, digest, written.get(name), is_editable, self._digests, self._reporter):
+            if place := self._place_for(name, digest, written.get(name)):
                 with replacing(place) as scratch:
                     write(scratch)
         if changed := {name: digest for name, (digest, _) in files.items() if written.get(name) != digest}:
             with self.changing() as record:
                 record["written"] = {**record.get("written", {}), **changed}
+
+    def _place_for(self, name: str, wanted: str, written: str | None) -> Path | None:
+        """Return where to write a file's new content, or None to leave the file alone. No edit of the user's is lost.
+
+        `wanted` is the new content's digest, and `written` that of what ftpipe last wrote there.
+        """
+        target, reporter = self.path / name, self._reporter
+        found = self._digests.of(target) if target.is_file() else None
+        if found == wanted:
+            return None
+        if found in (None, written):
+            return target
+        is_relied_on = name.partition("/")[0] in (CONFIG, TOKENIZER, CHECKPOINT, BEST)
+        if not is_relied_on and target.suffix in _EDITABLE_SUFFIXES and written and target.stat().st_size:
+            if wanted != written:
+                reporter.warn(
+                    f"{target} was edited, and stays as it is. What would replace it is in {target.name}.new."
+                )
+                return target.with_name(f"{target.name}.new")
+            reporter.info(f"  {target} was edited, and stays as it is, unchecked. Delete it to have it written again.")
+            return None
+        # ftpipe relies on this file, or has no digest by which to tell an edit from its own writing.
+        names = (target.with_name(f"{target.name}.old{number or ''}") for number in count())
+        aside = next(each for each in names if not each.exists())
+        move(target, aside)
+        if written:
+            reporter.warn(f"{target} had changed, and is restored. The changed file is kept as {aside.name}.")
+        return target
 
     def publish_export(self, name: str, source: Path, record: ExportRecord) -> None:
         place = format_named(name).path
@@ -128,56 +159,20 @@ class RunWriter(Run):
 
     def _holds_no_result(self, ours: bool) -> bool:
         """Return whether the folder is empty, or holds a run that ended before its first step."""
-        if not self.path.exists():
-            return True
         if not self.path.is_dir():
-            return False
+            return not self.path.exists()
+        paths = [path for path in self.path.iterdir() if path.name != LOCKS and not path.name.endswith(SCRATCH_SUFFIX)]
+        if not ours:
+            return not paths
         return all(
-            path.name.endswith(SCRATCH_SUFFIX)
-            or path.name == LOCKS
-            or (
-                ours
-                and (
-                    path.name.partition(".old")[0] in (RECORD, CONFIG, TOKENIZER, REPORT)
-                    or (path.name == METRICS and path.stat().st_size == 0)
-                )
-            )
-            for path in self.path.iterdir()
+            path.name.partition(".old")[0] in (RECORD, CONFIG, TOKENIZER, REPORT)
+            or (path.name == METRICS and path.stat().st_size == 0)
+            for path in paths
         )
 
 
-# What people edit in an export: its card, its configs, its template and the Modelfile.
-EDITABLE_SUFFIXES = (".md", ".json", ".jinja", "")
-
-
-def place_for(
-    target: Path, wanted: str, written: str | None, is_editable: bool, digests: Digests, reporter: Reporter
-) -> Path | None:
-    """Return where the content with the digest `wanted` goes, if anywhere. ftpipe last wrote `written` there."""
-    found = digests.of(target) if target.is_file() else None
-    if found == wanted:
-        return None
-    if found in (None, written):
-        return target
-    if is_editable and written and target.stat().st_size:
-        if wanted == written:
-            reporter.info(f"  {target} was edited, and stays as it is, unchecked. Delete it to have it written again.")
-            return None
-        reporter.warn(f"{target} was edited, and stays as it is. What would replace it is in {target.name}.new.")
-        return target.with_name(f"{target.name}.new")
-    # ftpipe relies on this file, or cannot tell an edit from an earlier release's own writing.
-    names = (target.with_name(f"{target.name}.old{number or ''}") for number in count())
-    move(target, aside := next(name for name in names if not name.exists()))
-    if written:
-        reporter.warn(f"{target} had changed, and is restored. The changed file is kept as {aside.name}.")
-    return target
-
-
-SWEEP, BEST_TRIAL = "sweep.json", "best"
-
-
 def record_sweep(folder: Path, record: dict[str, Any], best: Path | None, reporter: Reporter) -> Path | None:
-    """Write the latest sweep's record, and return the link to its winner if there is one."""
+    """Write sweep.json, and link `best` to the winning trial. Return the link, if one was made."""
     write_json(folder / SWEEP, record)
     link, fresh = folder / BEST_TRIAL, folder / f".{BEST_TRIAL}.{os.getpid()}"
     if link.exists() and not link.is_symlink():
@@ -196,6 +191,6 @@ def record_sweep(folder: Path, record: dict[str, Any], best: Path | None, report
 
 
 def sweep_in(name: str) -> dict[str, Any] | None:
-    """Return the record of the sweep whose folder this is."""
+    """Return sweep.json's content if `name` is a sweep's folder, and otherwise None."""
     folder = user_path(name)
     return None if (folder / RECORD).exists() else read_json(folder / SWEEP)

@@ -1,4 +1,4 @@
-"""A training's checkpoints: saving them in the background, pruning them, and finding the newest whole one."""
+"""Saving checkpoints during training: when to save, writing in the background, pruning, and resuming."""
 
 import json
 import time
@@ -24,13 +24,15 @@ from ftpipe.training.checkpoints import (
 )
 from ftpipe.training.settings import TrainSettings
 
+_LARGEST_SHARE = 0.05
+
 
 class Saver(Protocol):
     def save(self, folder: Path, in_background: bool = False) -> None:
-        """Write a checkpoint's tensors. `in_background`, it may return as soon as it has a copy of them."""
+        """Write a checkpoint's tensors. With `in_background`, return as soon as they are copied."""
 
     def saved(self, folder: Path, wait: bool) -> dict[str, str] | None:
-        """Return None while that goes on, and then the digests of those files that were hashed as they were written."""
+        """Return None while `save` is still writing, and then the digests of the files that it hashed."""
 
 
 class _Pending(NamedTuple):
@@ -43,6 +45,8 @@ class _Pending(NamedTuple):
 
 
 class Checkpoints:
+    """The folder of one training's checkpoints, of which the newest `keep` are kept."""
+
     def __init__(self, folder: Path, keep: int, digests: Digests, reporter: Reporter) -> None:
         self._folder, self._keep, self._digests, self._reporter = folder, keep, digests, reporter
         # The last save's checkpoint, and the digests of its files of older steps.
@@ -60,9 +64,9 @@ class Checkpoints:
     def save(
         self, state: TrainingState, saver: Saver, spare: int | None = None, *, in_background: bool = False
     ) -> None:
-        """Save a checkpoint, and prune older ones except for the step to `spare`.
+        """Save a checkpoint, and prune older ones except for the step `spare`.
 
-        One that is written `in_background` counts only once `finish` has found it whole.
+        With `in_background`, the checkpoint exists only once `finish` has moved it into place.
         """
         self.finish(wait=True)
         with ExitStack() as writing:
@@ -81,7 +85,7 @@ class Checkpoints:
         self.finish(wait=not in_background)
 
     def finish(self, *, wait: bool) -> None:
-        """Put the checkpoint that is being saved in its place, if all its files are written."""
+        """Move the checkpoint that is being saved into place, if all its files are written."""
         if (pending := self._pending) is None:
             return
         self._pending = None
@@ -108,7 +112,7 @@ class Checkpoints:
                 raise InterruptedError
 
     def newest(self) -> Path | None:
-        """Return the newest whole checkpoint. Damaged ones are removed, so that they never push out good ones."""
+        """Return the newest intact checkpoint. Damaged ones are removed, so that they never displace good ones."""
         for folder in reversed(self._all()):
             damage = damage_to(folder, self._digests)
             if damage is None:
@@ -118,7 +122,7 @@ class Checkpoints:
         return None
 
     def whole(self, step: int) -> Path:
-        """Return a checkpoint that is to be evaluated or exported."""
+        """Verify a step's checkpoint, join its weights into one file, and return its folder."""
         if damage := damage_to(self.path(step), self._digests):
             raise FtpipeError(
                 f"The checkpoint of step {step} is lost ({damage}). Delete {self._folder} to train again."
@@ -126,7 +130,7 @@ class Checkpoints:
         return join_weights(self.path(step), self._digests)
 
     def adopt(self, folder: Path) -> Path | None:
-        """Take over a run folder's final checkpoint if it is whole, so that losing the cache retrains nothing."""
+        """Copy in a checkpoint from a run folder if it is intact, so that losing the cache retrains nothing."""
         if damage_to(folder, self._digests):
             return None
         target = self.path(read_state(folder).step)
@@ -135,7 +139,7 @@ class Checkpoints:
         return target
 
     def _write_history(self, folder: Path, history: list[dict[str, Any]]) -> None:
-        """Write the latest steps, and link the older ones, so that a save takes no longer as the run goes on."""
+        """Write the latest steps' metrics, and hard-link the older files, so that saving never gets slower."""
         for start in range(0, len(history) or 1, STEPS_IN_A_FILE):
             is_older = start + STEPS_IN_A_FILE < len(history)
             path = folder / (f"metrics-{start:09}.jsonl" if is_older else HISTORY)
@@ -152,16 +156,13 @@ class Checkpoints:
         return sorted(self._folder.glob("step-*"))
 
 
-_LARGEST_SHARE = 0.05
-
-
 class SaveClock:
-    """Keeps to `train.save_minutes`. Its default gives way where training would wait over 5% of the time."""
+    """Says when `train.save_minutes` have passed. The default is stretched if saving takes over 5% of the time."""
 
     def __init__(self, train: TrainSettings, reporter: Reporter, now: Callable[[], float] = time.monotonic) -> None:
         self._seconds, self._may_stretch = train.save_minutes * 60, train.save_minutes == TrainSettings.save_minutes
         self._reporter, self._now, self._has_told = reporter, now, False
-        # Since the last save began: when that was, and how long training has waited for it.
+        # When the last save began, and how long training has waited for it.
         self._began, self._waited = now(), 0.0
 
     def restart(self) -> None:
@@ -174,7 +175,8 @@ class SaveClock:
         self._waited += self._now() - started
 
     def is_due(self) -> bool:
-        passed, affordable = self._now() - self._began, self._waited / _LARGEST_SHARE * self._may_stretch
+        passed = self._now() - self._began
+        affordable = self._waited / _LARGEST_SHARE if self._may_stretch else 0.0
         if self._seconds <= passed < affordable and not self._has_told:
             self._has_told = True
             self._reporter.info(

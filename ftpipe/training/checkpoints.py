@@ -1,6 +1,7 @@
-"""A checkpoint's tensors, from one file or from the parts that several ranks wrote.
+"""The checkpoint format, which belongs to no backend: safetensors by parameter name, and JSON.
 
-A part is a safetensors file of flat slices. Its metadata gives each one's whole shape, and where in that it starts.
+A sharded engine writes one part for each rank. A part is a safetensors file of flat slices, whose metadata gives each
+slice's full shape and its offset in the full tensor.
 """
 
 import json
@@ -18,6 +19,10 @@ from ftpipe.pipeline.store import Store, Task, Work
 from ftpipe.training.schedules import LossScale
 from ftpipe.training.step_plan import ExecutionOptions
 
+# Formats 1 and 2 lack only optional files and fields of this one, so one reader takes all three.
+FORMAT = 3
+STEPS_IN_A_FILE = 1000
+WEIGHTS, OPTIMIZER, STATE, HISTORY = "weights.safetensors", "optimizer.safetensors", "state.json", "metrics.jsonl"
 SLICES = "slices"
 
 
@@ -30,7 +35,7 @@ def parts_of(path: Path) -> list[Path]:
 
 
 class _Stored(NamedTuple):
-    # In bytes: where it lies in the whole tensor, how long it is, and where it lies in its file.
+    # In bytes: the slice's offset in the full tensor, its length, and its offset in the file.
     start: int
     length: int
     offset: int
@@ -38,8 +43,10 @@ class _Stored(NamedTuple):
 
 
 class SavedTensors:
+    """Reads a checkpoint's tensors, from one file or from the parts that several ranks wrote."""
+
     def __init__(self, path: Path) -> None:
-        """Read the headers of this file, or else those of its parts."""
+        """Read the header of the file at `path` or, if there is none, the headers of its parts."""
         self.kinds: dict[str, tuple[str, list[int]]] = {}
         self._path, self._slices = path, dict[str, list[_Stored]]()
         for each in [path] if path.exists() else parts_of(path):
@@ -54,7 +61,7 @@ class SavedTensors:
                 self._slices.setdefault(name, []).append(stored)
 
     def read_into(self, buffer: memoryview, name: str, start: int) -> None:
-        """Fill the buffer with a tensor's numbers from the `start`-th on. No other byte is read."""
+        """Fill the buffer from a flattened tensor, beginning at element `start`. No other byte is read."""
         first, filled = start * self._width(name), 0
         for stored in self._slices[name]:
             low, high = max(first, stored.start), min(first + len(buffer), stored.start + stored.length)
@@ -77,12 +84,6 @@ class SavedTensors:
         return TYPES[self.kinds[name][0]][1]
 
 
-# Formats 1 and 2 lack only optional files and fields of this one, so one reader takes all three.
-FORMAT = 3
-STEPS_IN_A_FILE = 1000
-WEIGHTS, OPTIMIZER, STATE, HISTORY = "weights.safetensors", "optimizer.safetensors", "state.json", "metrics.jsonl"
-
-
 @dataclass
 class TrainingState:
     step: int
@@ -95,7 +96,7 @@ class TrainingState:
     loss_scale: LossScale | None = None
 
     def for_evaluation(self, key: str | None, scorer: str | None) -> None:
-        """Forget the held-out figures of other rows, and the scores of another scorer."""
+        """Remove from the history the held-out figures of other rows, and the scores of another scorer."""
         for line in self.history:
             is_stale = "eval_scorer" in line and line["eval_scorer"] != scorer
             if key != self.evaluation_key or is_stale:
@@ -115,18 +116,18 @@ def read_state(folder: Path) -> TrainingState:
 
 
 def recorded_digests(folder: Path) -> dict[str, str]:
-    """Return the digests of a checkpoint's files, as they were when it was saved."""
+    """Return the digests that state.json records for a checkpoint's files."""
     return dict(json.loads((folder / STATE).read_bytes())["files"])
 
 
 def digests_as_saved(folder: Path) -> dict[str, str]:
-    """Return them as they were before any parts were joined. Keys hold these, so that joining changes none."""
+    """Return the digests of a checkpoint's files from before its parts were joined, so that joining changes no key."""
     saved = read_json(folder / STATE) or {}
     return dict(saved.get("files_as_saved") or saved.get("files", {}))
 
 
 def digest_of_parts(folder: Path) -> str | None:
-    """Return what stands for the weights' digest, where they were saved in parts."""
+    """Return one digest of the ranks' weight files, or None if the weights were saved as one file."""
     files = digests_as_saved(folder)
     return (
         digest_of({name: each for name, each in files.items() if name.startswith("weights-")})
@@ -141,6 +142,7 @@ def copy_checkpoint(folder: Path, target: Path) -> None:
 
 
 def damage_to(folder: Path, digests: Digests) -> str | None:
+    """Describe what is wrong with a checkpoint, or return None if it is intact."""
     saved = read_json(folder / STATE) or {}
     if saved.get("digest") != digest_of({name: value for name, value in saved.items() if name != "digest"}):
         return f"{STATE} is unreadable or has changed"
@@ -163,7 +165,7 @@ def check_tensors(folder: Path, shapes: Mapping[str, Sequence[int]]) -> None:
 
 
 def with_joined_weights(folder: Path, store: Store) -> Path:
-    """Return a checkpoint with its weights in one file. One that has them in parts is joined in a cached copy."""
+    """Return this checkpoint if its weights are in one file, and otherwise a cached copy in which they are."""
     if WEIGHTS in (recorded := recorded_digests(folder)):
         return folder
 
@@ -176,7 +178,7 @@ def with_joined_weights(folder: Path, store: Store) -> Path:
 
 
 def join_weights(folder: Path, digests: Digests) -> Path:
-    """Put the weights' parts into the one file that exports read. The optimizer's stay as they are."""
+    """Join the ranks' weight files into the one file that exports read. The optimizer's parts stay apart."""
     saved, parts = json.loads((folder / STATE).read_bytes()), parts_of(folder / WEIGHTS)
     if WEIGHTS not in saved["files"]:
         with replacing(folder / WEIGHTS) as scratch:

@@ -96,6 +96,15 @@ def close_to(values):
     return pytest.approx(values, rel=1e-4, abs=1e-5)
 
 
+def assert_keeps(now, then):
+    """A part of run.json has every value that it had. Figures that were measured again may differ in rounding."""
+    from ftpipe.pipeline.settings import flattened
+
+    now = flattened(now)
+    for name, value in flattened(then).items():
+        assert now[name] == (close_to(value) if isinstance(value, float) else value), name
+
+
 def assert_curves(run, recorded, last=0):
     curves = curves_of(run, last)
     assert {"loss", "grad_norm"} <= recorded.keys()

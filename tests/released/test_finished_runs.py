@@ -10,11 +10,11 @@ import yaml
 from omegaconf import OmegaConf
 
 import ftpipe
-from ftpipe.pipeline.settings import flattened
 from tests.released.interface import fields_of
 from tests.released.project import (
     ON_CPU,
     assert_curves,
+    assert_keeps,
     assert_recognizes_keys,
     close_to,
     expected_of,
@@ -104,7 +104,7 @@ def test_its_command_finds_the_same_run_in_the_cache(frozen):
     for field in RESULTS:
         assert record.get(field) == before.get(field), field
     for field in HELD_OUT_RESULTS:
-        assert flattened(record.get(field, {})) == close_to(flattened(before.get(field, {}))), field
+        assert_keeps(record.get(field, {}), before.get(field, {}))
     assert weights_in(folder) == weights
     assert_curves(folder, frozen["curves"])
 

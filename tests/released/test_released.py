@@ -15,7 +15,7 @@ import ftpipe
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.saved import saved_layer
-from ftpipe.pipeline.settings import flattened, setting, settings_of, spec_of
+from ftpipe.pipeline.settings import setting, settings_of, spec_of
 from ftpipe.pipeline.store import FORMAT as STORE_FORMAT
 from ftpipe.runs import migrations
 from ftpipe.runs.run import FORMAT as RUN_FORMAT
@@ -29,6 +29,7 @@ from tests.released.project import (
     HERE,
     INTERRUPTED,
     PLACE,
+    assert_keeps,
     assert_recognizes_keys,
     close_to,
     losses_of,
@@ -81,14 +82,15 @@ def test_its_command_finds_the_training_cached_and_keeps_the_record(expected, na
     run = Run.of(ftpipe.run([*FINISHED[name].split(), f"output={folder}"]))
     # The rows are tokenized and the exports are written again. CHANGELOG.md says so.
     assert "train" not in run.executed and run.record["stages"]["train"]["key"] == before["train_key"]
-    for field in ("train_key", "training", "data", "tokens"):
+    for field in ("train_key", "training", "tokens", "tokens_fingerprint"):
         assert run.record.get(field) == before.get(field), field
-    assert run.record["eval_loss"] == close_to(before["eval_loss"])
+    for field in ("data", "eval_loss"):
+        assert_keeps(run.record[field], before[field])
     # The migration only adds to their entries.
     for field in ("lineage", "evaluations"):
         assert run.record.get(field) == migrated.get(field), field
         for now, then in zip(run.record.get(field, []), before.get(field, []), strict=True):
-            assert flattened(now).items() >= flattened(then).items()
+            assert_keeps(now, then)
     assert run.losses == losses and weights == {path: path.read_bytes() for path in weights}
 
 
@@ -140,8 +142,7 @@ def test_a_stored_evaluation_is_found_again(expected):
     (stored,) = record_of("runs/lora")["evaluations"]
     printed("eval", "runs/lora", "--max-new-tokens", 4)
     (again,) = record_of("runs/lora")["evaluations"]
-    now = flattened(again)
-    assert {name: now[name] for name in flattened(stored)} == close_to(flattened(stored))
+    assert_keeps(again, stored)
     assert [path.name for path in Path("runs/lora/evaluations").iterdir()] == [f"{stored['id']}.jsonl"]
     printed("eval", "runs/lora", "--max-new-tokens", 4)
     printed("eval", "runs/lora", "--max-new-tokens", 2)
