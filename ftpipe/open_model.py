@@ -28,9 +28,8 @@ from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.reports.console import Display
 from ftpipe.reports.monitor import Monitor
-from ftpipe.runs.chaining import cannot_merge, chaining_folder, is_merged, model_of
+from ftpipe.runs.chaining import cannot_merge, chaining_folder, is_merged, merge_config_of, model_of
 from ftpipe.runs.context import Context, command_scope
-from ftpipe.runs.merge_config import merge_config_of
 from ftpipe.runs.run import Run, RunRecord
 from ftpipe.runs.settings import Config
 from ftpipe.runs.writer import RunWriter

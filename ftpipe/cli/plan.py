@@ -20,7 +20,7 @@ from ftpipe.estimate.resources import ResourceEstimate
 from ftpipe.pipeline.reporting import Reporter, count, duration, size
 from ftpipe.reports.console import printable
 from ftpipe.runs.context import command_scope
-from ftpipe.runs.lineage import ContinuedRun
+from ftpipe.runs.lineage import Continuation
 from ftpipe.stages.banner import checkpointing_in_words
 from ftpipe.stages.preflight import check_exports, check_output
 from ftpipe.stages.runner import RunState, folder_for, preview_stages, stages_until
@@ -110,7 +110,7 @@ def _plan_run(
     tokens = int(epochs * rows.lengths().sum() + rows.lengths()[:rest].sum())
     if samples_completions:
         tokens = int(batches.total_rows * estimate.tokens_per_row)
-    origin = ContinuedRun.of(config)
+    origin = Continuation.of(config)
     steps_done = max(0 if waits_for else saved_step(context, folder), origin.state.step if origin else 0)
     share_left = 0 if found["train"][0] == "cached" else 1 - steps_done / batches.steps
 

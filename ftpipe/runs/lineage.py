@@ -50,7 +50,7 @@ _MAY_CHANGE = (
 
 
 @dataclass(frozen=True)
-class ContinuedRun:
+class Continuation:
     """The checkpoint that train.continue_from names, with its run and its training state."""
 
     run: Run
@@ -58,7 +58,7 @@ class ContinuedRun:
     state: TrainingState
 
     @classmethod
-    def of(cls, config: Config) -> "ContinuedRun | None":
+    def of(cls, config: Config) -> "Continuation | None":
         if config.train.continue_from is None:
             return None
         run = Run.open(config.train.continue_from)
@@ -182,7 +182,7 @@ def _damaged(checkpoint: Path, damage: str) -> InputError:
 
 def lineage_of(context: Context) -> list[dict[str, Any]]:
     """List the runs that this one continues or starts from, oldest first."""
-    if origin := ContinuedRun.of(context.config):
+    if origin := Continuation.of(context.config):
         return _through(origin.run, "continued", origin.state.step)
     if run := Run.as_model(context.config.model.name):
         return _through(run, "chained", run.result_step)

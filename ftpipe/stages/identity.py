@@ -21,7 +21,7 @@ from ftpipe.pipeline.settings import keyed_values, settings_of, shown, spec_of, 
 from ftpipe.pipeline.store import KEY
 from ftpipe.runs import migrations
 from ftpipe.runs.context import Context
-from ftpipe.runs.lineage import ContinuedRun
+from ftpipe.runs.lineage import Continuation
 from ftpipe.runs.run import FORMAT, Identity, Run
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.function import names_a_function
@@ -125,7 +125,7 @@ def training_key_parts(context: Context) -> tuple[Values, Values]:
         handler.add_to_key(spec, inputs, is_evaluation=False)
     if config.train.is_steered_by_evaluation and config.eval.by_score:
         inputs["the scorer"] = context.scorer.identity if context.scorer else config.eval.score
-    if origin := ContinuedRun.of(config):
+    if origin := Continuation.of(config):
         inputs["the run that it continues"] = origin.digest
     return spec, inputs
 
@@ -261,7 +261,7 @@ def _held_out_by_earlier_rule(context: Context, run: Run) -> Values:
 
 def _with_parents_values(context: Context) -> Context:
     """Give a continued run its parent's value for each default that has changed, if its checkpoint depends on it."""
-    if not (origin := ContinuedRun.of(context.config)):
+    if not (origin := Continuation.of(context.config)):
         return context
     declared, given = settings_of(Config), context.given | _saved_settings(origin.run, context)[1]
     values = {

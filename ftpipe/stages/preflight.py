@@ -21,7 +21,7 @@ from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package
 from ftpipe.runs.context import Context
-from ftpipe.runs.lineage import ContinuedRun
+from ftpipe.runs.lineage import Continuation
 from ftpipe.runs.run import Run
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import Bounded
@@ -45,7 +45,7 @@ def preflight(context: Context) -> None:
         check_precision(context, context.config.model.name, context.model, trains=True)
         for typed, files in extra_models(context).items():
             check_precision(context, typed, files, trains=True)
-    if origin := ContinuedRun.of(context.config):
+    if origin := Continuation.of(context.config):
         origin.check(context)
 
 

@@ -14,7 +14,7 @@ from ftpipe.pipeline.store import CacheState, Entry, Task, Work
 from ftpipe.pipeline.versions import changes_since, package_versions
 from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import Context
-from ftpipe.runs.lineage import ContinuedRun
+from ftpipe.runs.lineage import Continuation
 from ftpipe.runs.run import BEST, CHECKPOINT, Run
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.evaluation import HeldOut
@@ -67,14 +67,14 @@ def train_task(context: Context) -> Task:
 
 def batches_of(context: Context, rows: TokenRows) -> Batches:
     """Return the run's batches. A continued run picks up at the row where its parent stopped."""
-    config, origin = context.config, ContinuedRun.of(context.config)
+    config, origin = context.config, Continuation.of(context.config)
     return Batches(rows, config.train, config.seed, origin.unfilled_rows(config.train) if origin else 0)
 
 
 def with_checkpoints_tokens(context: Context, tokenized: Tokenized, folder: RunWriter) -> Tokenized:
     """Keep the chat tokens that training began with, since they decide which embedding rows a checkpoint holds."""
     prompt_format = tokenized.prompt_format
-    if origin := ContinuedRun.of(context.config):
+    if origin := Continuation.of(context.config):
         context.reporter.info(f"  {origin.describe_schedule(context, tokenized.train)}")
         prompt_format = origin.with_its_token_rows(prompt_format, context.reporter)
     if "planned_steps" in folder.record:
@@ -91,7 +91,7 @@ def train(
 ) -> Entry:
     """Train, or reuse the cached training. The entry names the last and the chosen checkpoint. May raise Paused."""
     context, config, model = runtime.context, runtime.context.config, runtime.base
-    origin = ContinuedRun.of(config)
+    origin = Continuation.of(config)
 
     def evaluate_live(check: Callable[[], None]) -> tuple[dict[str, Any], str]:
         evaluation = held_out.evaluate(model.live(check))
@@ -186,7 +186,7 @@ def _checkpoints_to_resume(context: Context, cache_folder: Path, run_folder: Pat
     if checkpoints.newest() is None:
         for name in (BEST, CHECKPOINT):
             checkpoints.adopt(run_folder / name)
-    if checkpoints.newest() is None and (origin := ContinuedRun.of(config)):
+    if checkpoints.newest() is None and (origin := Continuation.of(config)):
         origin.copy_checkpoints(config, checkpoints)
     return checkpoints
 

@@ -76,7 +76,7 @@ def test_a_continued_run_keeps_its_embedding_rows_and_a_restore_refuses_others(p
     later = pipeline.run(*common, f"train.continue_from={first.path}")
     assert later.record["training"]["trained_token_rows"] == first.record["training"]["trained_token_rows"]
     assert "1 chat token that" in capsys.readouterr().err
-    monkeypatch.setattr(train.ContinuedRun, "with_its_token_rows", lambda self, tokens, reporter: tokens)
+    monkeypatch.setattr(train.Continuation, "with_its_token_rows", lambda self, tokens, reporter: tokens)
     with pytest.raises(InputError, match=r"does not fit the model .* is \[2, 32\] there, and \[3, 32\] here"):
         pipeline.run(*common, f"train.continue_from={first.path}", "train.max_steps=4")
 
