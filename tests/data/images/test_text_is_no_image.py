@@ -49,8 +49,8 @@ def test_a_training_row_keeps_the_text(encoder, album, opened, text):
     for row in [*rows_with(text), {"text": text}]:
         for each in (encoder, encoder_for()):
             outcome = each.encode(RawRow(row, detect_shape([row], None, None, "rows"), str(album)))
-            assert outcome.problem is None and text in each.tokenizer.decode(outcome.rows[0][-1][0])
-            assert not any(outcome.spans)
+            assert outcome.problem is None and text in each.tokenizer.decode(outcome.rows[0][-1].ids)
+            assert not any(sequence.spans for sequence in outcome.rows[0])
             assert (Flag.CONTROL_TOKENS in outcome.flags) == (text == PLACEHOLDER and each is encoder)
     assert opened == []
 
@@ -68,7 +68,7 @@ def test_beside_a_real_image_a_marker_stays_text_and_a_placeholder_is_refused(en
 def test_a_template_over_columns_takes_images_from_the_image_column_only(encoder, album, opened):
     shape = Shape({"prompt": "{question}{image}", "answer": "answer", "images": "image"}, detected=False)
     outcome = encoder.encode(RawRow({"question": MARKER, "answer": "A stone.", "image": PICTURE}, shape, str(album)))
-    assert f"{MARKER}<|vision_start|>" in encoder.tokenizer.decode(outcome.rows[0][0][0])
+    assert f"{MARKER}<|vision_start|>" in encoder.tokenizer.decode(outcome.rows[0][0].ids)
     assert opened == ["1.png"]
 
 
