@@ -1,4 +1,7 @@
-"""Images in rows: reading their bytes, decoding them, and expanding a template's placeholders into their tokens."""
+"""Images in rows: reading their bytes, decoding them, and expanding a template's placeholders into their tokens.
+
+A RowError about one image reads like "is damaged". `ImageExpander` puts the image's name before it.
+"""
 
 import hashlib
 import time
@@ -42,7 +45,7 @@ def content_digest(content: bytes) -> str:
 
 
 def decoded(content: bytes) -> "Image":
-    """Decode an image file to upright RGB on white. A RowError's text is a predicate, as in "is damaged"."""
+    """Decode an image file's bytes to an upright RGB image, with white behind any transparency."""
     from PIL import Image
 
     with _opened(content) as file:
@@ -181,7 +184,7 @@ def _fetched(address: str) -> bytes:
 
 @dataclass(frozen=True)
 class ImageSetup:
-    """How rows' images are read. The default is for a model that takes none."""
+    """The image processor and the cache folder for rows' images. The defaults suit a text-only model."""
 
     processor: ProcessorFiles | None = None
     may_fetch: bool = False
@@ -254,7 +257,7 @@ class ImageExpander:
         return text, spans
 
     def token_spans(self, character_spans: Sequence[ImageSpan], encoded: Any) -> Spans:
-        """Convert spans from characters to tokens. An image that the encoding cuts off gets a stop beyond any limit."""
+        """Convert image spans from character offsets to token positions. A truncated image gets a huge `stop`."""
         if not character_spans:
             return ()
         ids, offsets, spans = encoded.ids, encoded.offsets, []
@@ -271,7 +274,7 @@ class ImageExpander:
         return Processor(self.setup.processor)
 
     def _load(self, reference: str) -> tuple[str, ImageSpan]:
-        """Read and check an image. Return the text of its tokens, and a span over that text."""
+        """Read and check an image. Return its placeholder's expansion, and a span over that string."""
         setup, outside = self.setup, {} if reference.startswith("data:") else self.outside
         outside[reference] = NOT_ALLOWED if is_address(reference) and not setup.may_fetch else UNREADABLE
         try:

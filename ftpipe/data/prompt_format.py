@@ -41,7 +41,7 @@ _ROLE_LINE = re.compile(r"^\s*((user|assistant|model)(\n|$)|(User|Assistant):)")
 
 @dataclass(frozen=True, kw_only=True)
 class PromptFormat:
-    """A run's or a model's tokenizer, template and stop tokens. transformers is imported only to encode."""
+    """A run's or a model's tokenizer, chat template and stop tokens. The heavy tokenizer is loaded on first use."""
 
     # With the template in use and any added tokens. For conversations, its EOS is the trained terminator.
     tokenizer_folder: Path
@@ -96,7 +96,7 @@ class PromptFormat:
 
     @classmethod
     def from_model(cls, files: ModelFiles, model: ModelSettings, data: DataSettings) -> "PromptFormat":
-        """Return the format of a model that is no run's. Without a chat template, it continues raw text."""
+        """Build the format of a plain model from its tokenizer files. Without a chat template, it continues text."""
         template = chosen_template(model.chat_template)
 
         def build(work: Work) -> dict[str, Any]:
@@ -129,7 +129,7 @@ class PromptFormat:
 
     @property
     def row_settings(self) -> dict[str, Any]:
-        """Return, by dotted key, the settings under which other rows are read and prompted as the run's were."""
+        """Return the run's data.system, template_args, filter and columns, to read other rows in the same way."""
         own = {"system": self.system, "template_args": self.template_args, "filter": self.row_filter}
         return {f"data.{name}": value for name, value in {**own, "columns": self.columns}.items() if value}
 
@@ -241,7 +241,7 @@ class PromptFormat:
 
 
 def common_system(feed: Feed, target: int | None) -> str | None:
-    """Return the system prompt that the first training rows all have, or None. Training reaches `target` rows."""
+    """Return the system prompt that the feed's first rows (at most `target`) all have, or None if they differ."""
     prompts = set()
     limits = _ROWS_SEARCHED_FOR_A_SYSTEM_PROMPT, target, feed.length
     for row in feed.read(0, min(filter(None, limits))):

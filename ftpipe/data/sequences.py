@@ -64,7 +64,7 @@ class Prompt:
 
     @property
     def identity(self) -> list[tuple[tuple[int, ...], str]]:
-        """Return a value for cache keys and for sorting: each run of tokens, with the digest of the span after it."""
+        """Return the token ids and the spans' digests as one value, for cache keys and for sorting prompts."""
         starts = [span.start for span in self.spans]
         runs = [self.ids[start:stop] for start, stop in zip([0, *starts], [*starts, len(self)], strict=True)]
         return list(zip(runs, [*(span.digest for span in self.spans), ""], strict=True))
@@ -120,7 +120,7 @@ class TokenSequence:
         return TokenSequence(self.ids[is_kept], self.loss_mask[is_kept])
 
     def between(self, before: ArrayLike, after: ArrayLike) -> "TokenSequence":
-        """Return these tokens and their spans between two runs of tokens, with the loss on `after` only."""
+        """Return the sequence `before` + this one + `after`, with the loss on `after` only."""
         ids, spans = np.concatenate([before, self.ids, after]), (span.moved(np.size(before)) for span in self.spans)
         return TokenSequence(ids, np.arange(len(ids)) > len(ids) - np.size(after), spans=tuple(spans))
 

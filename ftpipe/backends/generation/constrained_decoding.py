@@ -57,7 +57,7 @@ class ConstrainedDecoder(TokenPicker):
                 answer.token = search.unread.pop(0)
 
     def _move_on(self, answer: AnswerState, search: _Search, log_probs: list[float]) -> None:
-        """Descend to the best child that could beat the best whole answer, or else restart at the best such branch."""
+        """Take one step of the trie search: follow the likeliest child that can still win, or else backtrack."""
         total, (tokens, earlier), children = search.current
         branches = []
         for token, below in children.items():

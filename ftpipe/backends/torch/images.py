@@ -116,7 +116,7 @@ class ImageFeatures(NamedTuple):
 
 
 class _FeatureTraits(NamedTuple):
-    """What a probe image shows about the model's image features."""
+    """How the model handles image features, as found by encoding a synthetic image."""
 
     # The model takes the features as a list of tensors, not as one batch.
     is_listed: bool
@@ -320,7 +320,7 @@ class ImageInputs:
         return [[encoded[each.digest] for each in segment.spans] for segment in segments]
 
     def _planes(self, layout: PackedLayout, marks: list[np.ndarray], encoded: list[list[ImageFeatures]]) -> Ids:
-        """Return the three planes of multimodal rotary positions. Each segment's continue from its parent's."""
+        """Return the M-RoPE position ids (time, height, width) of packed segments, continuing from their parents."""
         planes = []
         for segment, marked, own, path, start in zip(
             layout.contents, marks, encoded, layout.paths, layout.starts, strict=True

@@ -87,7 +87,7 @@ class Encoder:
         return Prompt.of(self.vocabulary.leading + self._text_ids(text, None))
 
     def prompt_and_answer(self, conversation: Conversation, at: int) -> tuple[Prompt, list[int]] | None:
-        """Return the tokens before the assistant turn `at` and that turn's, as training cuts them, if all fit."""
+        """Tokenize message `at` as training does. Return its prompt and its tokens, or None if it does not fit."""
         alone = replace(conversation, messages=conversation.messages[: at + 1], trained=[False] * at + [True])
         # A caller that cares about a broken row has encoded all of it before.
         with suppress(RowError):
@@ -310,7 +310,7 @@ class Encoder:
             raise RowError(f"its chat_template_kwargs cannot be used. {error}".rstrip(".")) from None
 
     def _as_trained(self, chat: ChatFormat, conversation: Conversation) -> tuple[Conversation, Flag]:
-        """Apply data.system, data.reasoning and tools-as-text, and unmark the turns that cannot be trained on."""
+        """Prepare a conversation for the template: apply data.system and data.reasoning, and unmark empty answers."""
         messages, flags = conversation.messages, Flag(0)
         self.images.check_supported(messages)
         if self._settings.reasoning == "strip":
@@ -389,7 +389,7 @@ def _texts(message: Message) -> list[str]:
 
 
 def _label_prompts(row: Row) -> None:
-    """Label all tokens before each sequence's last answer, except spans and a prefix shared with the one before."""
+    """For data.train_on=all, put the loss on prompts too, except on spans and on a prefix already labelled once."""
     previous = np.empty(0, np.int32)
     for sequence in row:
         ids, loss_mask = sequence.ids, sequence.loss_mask

@@ -51,7 +51,7 @@ def problem_at(encoder: Encoder, feed: Feed, position: int) -> str:
 
 @dataclass
 class ShardWriter:
-    """Collects and counts the shards for a feed's first `target` usable rows. Later rows count for nothing."""
+    """Collects and counts the shards for a feed's first `target` usable rows. Any later rows are ignored."""
 
     feed: Feed
     target: int | None

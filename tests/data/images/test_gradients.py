@@ -7,10 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoProcessor, BitsAndBytesConfig
 
-from ftpipe.backends.torch import images as inputs
+from ftpipe.backends.torch import images
 from ftpipe.backends.torch.generation import generator
+from ftpipe.data.messages import Conversation, ImagePart, Message
 from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.methods.settings import MethodSettings
@@ -19,7 +21,7 @@ from ftpipe.models.stats import ModelStats
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.step_plan import FAST_PATHS, PACKING, PREFIX_SHARING, ExecutionOptions
 from tests.backends.loaded import assert_same, check
-from tests.planning import greedy
+from tests.planning import completions, greedy
 from tests.vision import (
     FAMILIES,
     OTHERS,
@@ -113,13 +115,13 @@ def test_the_image_token_in_a_text_is_text_beside_any_image(models, album, famil
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 def test_the_self_check_finds_flat_positions_and_one_way_attention(models, monkeypatch, family):
-    monkeypatch.setattr(inputs, "_runs", lambda marked: ())
-    monkeypatch.setattr(inputs.ImageInputs, "_planes", lambda _, layout, *__: np.tile(layout.positions, (3, 1)))
+    monkeypatch.setattr(images, "_runs", lambda marked: ())
+    monkeypatch.setattr(images.ImageInputs, "_planes", lambda _, layout, *__: np.tile(layout.positions, (3, 1)))
     assert check(vision_backend(models(family))).keys() == {PACKING, PREFIX_SHARING}
 
 
 def test_a_model_that_treats_features_otherwise_than_pixels_is_refused(models, monkeypatch):
-    monkeypatch.setattr(inputs.ImageInputs, "padded", lambda *_: {})
+    monkeypatch.setattr(images.ImageInputs, "padded", lambda *_: {})
     with pytest.raises(InputError, match="other logits for an image's features than for its pixels"):
         vision_backend(models("mistral3"))
 
@@ -174,3 +176,17 @@ def test_the_real_smolvlm(album):
     processor = AutoProcessor.from_pretrained(folder, do_image_splitting=False, size={"longest_edge": 512})
     backend.execution = replace(backend.execution, fast_paths=FAST_PATHS)
     assert_same(step_of(backend, sequences), with_gradients(model, plain_loss(model, processor, rows, album)), 2e-3)
+
+
+def test_prompts_that_differ_only_in_an_image_get_their_own_answers(models, tmp_path):
+    backend, encoder = vision_backend(models("idefics3"), trains=False), image_encoder(models("idefics3"))
+    prompts = []
+    for colour in ("red", "blue", "red"):
+        Image.new("RGB", (64, 64), colour).save(path := tmp_path / f"{len(prompts)}.png")
+        question = Message.of("user", "Look closely at all of this. " * 12, ImagePart(str(path)), "What is it?")
+        prompts.append(encoder.prompt(Conversation([question], [False])))
+    assert len({each.ids for each in prompts}) == 1 and prompts[0] == prompts[2] != prompts[1]
+    alone = [completions(backend, [each], 3)[0].log_probs for each in prompts]
+    assert alone[0] != pytest.approx(alone[1], abs=1e-4)
+    together = [each.log_probs for each in completions(backend, prompts, 3)]
+    assert together == [pytest.approx(each, abs=1e-5) for each in alone]

@@ -244,7 +244,7 @@ class _Forcing:
 
 
 def _next_batch(answers: Sequence[AnswerState], most: int, *, may_pad: bool) -> list[AnswerState]:
-    """Return a batch of the unfinished answers with the longest prompts. Equal limits keep all within the context."""
+    """Pick the next batch for transformers' `generate`: unfinished answers with one token limit, longest first."""
     waiting = sorted((each for each in answers if not each.is_done), key=lambda each: -len(each.prompt))
     if pictured := [each for each in waiting if each.prompt.spans]:
         # Each family has its own way of batching pixels.

@@ -111,7 +111,7 @@ class SlotCache:
         self.place(target, Prefilled(length, stacks))
 
     def make_room(self, tokens: int) -> None:
-        """Grow the slots to hold `tokens`. They double, with zeros, since most answers end long before their limit."""
+        """Grow each slot's KV cache to hold `tokens`, by doubling, since most answers end long before their limit."""
         if tokens <= self._capacity:
             return
         more = max(min(2 * tokens + _SMALLEST_GROWTH, self._longest), tokens) - self._capacity
@@ -119,6 +119,7 @@ class SlotCache:
         self._views.clear()
         for at, (has_tokens, parts) in enumerate(self._groups):
             if has_tokens:
+                # Masked positions must hold finite numbers.
                 self._stacks[at] = functional.pad(self._stacks[at], (0, 0, 0, more)).contiguous()
             self._views.update(zip(parts, self._stacks[at].unbind(), strict=True))
 
@@ -206,12 +207,12 @@ class SlotModel:
 
     @property
     def reads_one_by_one(self) -> bool:
-        """Whether prompts are prefilled singly: a recurrent layer keeps one state, and static shapes one length."""
+        """Whether each prompt is prefilled alone, as recurrent layers and static shapes require."""
         return self.is_recurrent or self.has_static_shapes
 
     @property
     def shortest_prefix(self) -> int:
-        """The shortest common prefix to cache once. A shorter one is copied to each slot, for one attention kernel."""
+        """The shortest common prefix that is cached apart from the slots. A shorter one is quicker copied into each."""
         return MIN_SHARED_TOKENS if self.reads_one_by_one else _PREFIX_WORTH_HOLDING_APART
 
 
