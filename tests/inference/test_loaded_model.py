@@ -5,7 +5,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ftpipe.data.images import ImageSetup
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.sequences import Prompt, TokenSequence
 from ftpipe.data.settings import DataSettings
@@ -33,7 +32,7 @@ def frozen(model_folder, tmp_path):
             name=settings.name,
             files=files,
             trust_remote_code=False,
-            prompt_format=PromptFormat.from_model(files, settings, DataSettings(max_length=40), ImageSetup()),
+            prompt_format=PromptFormat.from_model(files, settings, DataSettings(max_length=40)),
             device=Device("cpu", precision),
             settings=DeviceSettings(threads=1),
             store=store,
