@@ -99,11 +99,11 @@ class MergedLayers:
         }
 
     def given(self) -> frozenset[str]:
-        """Return the keys of the settings that the user chose. A default that is filled in from a var counts too."""
+        """Return the keys of the settings that the user chose."""
         return frozenset(
             key if key in SETTINGS else key.rpartition(".")[0]
             for key, held in self.values.items()
-            if key not in held.layer.default_keys or "${" in str(held.value)
+            if key not in held.layer.default_keys
         )
 
     def older_than_the_data(self) -> dict[str, str]:

@@ -8,7 +8,8 @@ this module can also compute their keys. A run that is recognized by its key kee
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice, permutations
 from pathlib import Path
 from typing import Any
 
@@ -150,8 +151,8 @@ class ReleasedKeys:
         self._config, self._inputs, self._eval_data = config, inputs, eval_data
         self._model, self._shards = model, shards
 
-    def train_keys(self, method: Values, images: Mapping[str, str]) -> set[str]:
-        """Return the possible train keys, given a run's `method` section and its `rows_with_images`."""
+    def train_keys(self, method: Values, images: Mapping[str, str]) -> Iterator[str]:
+        """Yield the possible train keys, given a run's `method` section and its `rows_with_images`."""
         config, spec = self._config, spec_of(self._config, "train")
         for key in ("method.targets", "method.modules_to_save"):
             if key in spec:
@@ -171,9 +172,12 @@ class ReleasedKeys:
                 scorer = {name: getattr(config.eval, name) for name in ("select_by", "regex", "labels")}
                 scorer |= {"max_new_tokens": config.eval.max_new_tokens, "score": self._inputs["the scorer"]}
                 spec |= {f"eval.{name}": value for name, value in scorer.items() if value}
-        # The second release marked the runs in which experts were adapted or quantized.
-        specs = spec, spec | {"method.experts": "trained"}
-        return {digest_of({"kind": "train", "version": 1, "spec": each, "inputs": inputs})[:32] for each in specs}
+        # The cache that knew the targets' first order may be gone. Seven targets have 5,040 orders.
+        orders = islice(permutations(spec["method.targets"]), 5040) if "method.targets" in spec else []
+        for order in [{}, *({"method.targets": each} for each in orders)]:
+            # The second release marked the runs in which experts were adapted or quantized.
+            for mark in ({}, {"method.experts": "trained"}):
+                yield digest_of({"kind": "train", "version": 1, "spec": spec | order | mark, "inputs": inputs})[:32]
 
     def evaluation_rows(self, eval_rows: float | None, images: str | None) -> str:
         origin = "the evaluation data" if self._eval_data else "the data"

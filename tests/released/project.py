@@ -142,8 +142,10 @@ def assert_recognizes_keys(keys):
     for line, released in keys.items():
         rows = [] if "data.path=" in line else ["data.path=rows.jsonl"]
         config = compose(HydraApp(), ["model.name=model", *rows, *line.split(), "until=tokenize", "cache=keyed"]).config
-        found = _released_keys(Context(config, Display("error"))).train_keys(vars(config.method), {})
-        assert released["train"] in found, line
+        computed = _released_keys(Context(config, Display("error")))
+        assert released["train"] in computed.train_keys(vars(config.method), {}), line
+        # A run's key may hold the targets in the order of an earlier run, which only a deleted cache knew.
+        assert released["train"] in computed.train_keys({"targets": (config.method.targets or [])[::-1]}, {}), line
 
 
 def metrics_of(run):

@@ -10,6 +10,7 @@ import yaml
 import ftpipe
 from ftpipe import InputError
 from ftpipe.cli.main import main
+from ftpipe.config import hydra_app
 from tests.support import Run, chat_rows, write_rows
 
 OLD = {"method": {"rank": 4}, "train": {"lr": 1e-3, "epochs": 0.3}, "data": {"eval_rows": 4}}
@@ -22,10 +23,10 @@ class Stop(Exception):
 
 
 def set_defaults(defaults):
-    """Write them into the preset that every command here gets by default."""
-    Path("conf/method").mkdir(parents=True, exist_ok=True)
+    """Write them into the copy of the bundled preset that every command here gets by default."""
+    hydra_app._bundled_compositions.clear()
     preset = {**defaults, "method": {"name": "lora", **defaults["method"]}}
-    Path("conf/method/lora.yaml").write_text("# @package _global_\n" + yaml.safe_dump(preset))
+    Path("bundled/method/lora.yaml").write_text("# @package _global_\n" + yaml.safe_dump(preset))
 
 
 @pytest.fixture
@@ -35,9 +36,11 @@ def command(pipeline):
 
 
 @pytest.fixture
-def run(command):
+def run(command, monkeypatch):
+    monkeypatch.setattr(hydra_app, "CONF", shutil.copytree(hydra_app.CONF, Path("bundled").absolute()))
+    monkeypatch.setattr(hydra_app, "_bundled_compositions", {})
     set_defaults(OLD)
-    return lambda *more, **options: Run.of(ftpipe.run([*command, *more], config_dir="conf", **options))
+    return lambda *more, **options: Run.of(ftpipe.run([*command, *more], **options))
 
 
 def untrained(line):
@@ -63,7 +66,7 @@ def test_a_finished_run_keeps_its_defaults_and_a_new_folder_gets_the_new_ones(ru
     assert (again.path, again.executed, settings_of(again)) == (first.path, [], OLD)
     (note,) = [line for line in capsys.readouterr().err.splitlines() if "other defaults" in line]
     assert "method.rank=4 (now 2)" in note and "train.lr=0.001 (now 0.003)" in note and "another output=" in note
-    assert main(["plan", "--config-dir=conf", *command, *output]) == 0
+    assert main(["plan", *command, *output]) == 0
     assert "method.rank=4 (now 2)" in capsys.readouterr().err
 
     shutil.rmtree(".ftpipe")
@@ -112,13 +115,13 @@ def test_other_data_is_another_run_with_the_new_defaults(run, pipeline):
 @pytest.mark.parametrize("pick", ["method={}", "+experiment={}", "+recipe={}"])
 def test_what_the_user_picks_by_name_is_no_default(run, pick):
     for folder in ("method", "experiment", "recipe"):
-        Path("conf", folder).mkdir(exist_ok=True)
+        Path("conf", folder).mkdir(parents=True)
         for name, alpha in (("a", 4), ("b", 8)):
             header = "" if folder == "recipe" else "# @package _global_\n"
             Path("conf", folder, f"{name}.yaml").write_text(f"{header}method: {{alpha: {alpha}}}\n")
-    run(pick.format("a"), "train.max_steps=1", "output=out")
+    run(pick.format("a"), "train.max_steps=1", "output=out", config_dir="conf")
     with pytest.raises(InputError, match="holds another training run"):
-        run(pick.format("b"), "train.max_steps=1", "output=out")
+        run(pick.format("b"), "train.max_steps=1", "output=out", config_dir="conf")
 
 
 def test_a_continued_run_takes_the_changed_defaults_that_its_checkpoint_depends_on(run):
