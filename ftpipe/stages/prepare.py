@@ -31,7 +31,7 @@ from ftpipe.runs.settings import Config
 
 VERSION = 1
 # Raised when the rules that detect a row's shape change, since an index stores each file's shape.
-_DETECTION_VERSION = 4
+_DETECTION_VERSION = 5
 
 
 @dataclass(frozen=True)

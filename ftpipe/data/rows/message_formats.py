@@ -63,6 +63,8 @@ _PART_TYPES = {
     "result": ("tool_result", "toolResult", "functionResponse", "function_response"),
 }
 _PART_KINDS = {name: kind for kind, names in _PART_TYPES.items() for name in names}
+# Keys that mark a part whose neighbours are parts. Bedrock and Gemini have no `type`, and name it by such a key.
+_PART_MARKS = {"type", "reasoningContent", "toolUse", "toolResult", "functionCall", "functionResponse"}
 _MEDIA = re.compile("image|audio|video|inline_?data|file_?data", re.IGNORECASE)
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
@@ -223,7 +225,7 @@ def _read_message(item: Record, role: str, number: int, leftovers: Leftovers) ->
     has_content = any(parts)
     role = "assistant" if role == "call" else role
     if role == "assistant":
-        reasoning = content.reasoning or answer_text(pieces_of(pop_first(item, *REASONING_KEYS), leftovers))
+        reasoning = content.reasoning or reasoning_in(pop_first(item, *REASONING_KEYS), leftovers)
         listed = as_list(pop_first(item, "tool_calls", "function_call") or [], f"message {number}'s tool call")
         # LangChain keeps Anthropic's parts, and lists the same calls again.
         calls = [_read_call(call, leftovers) for call in listed] or content.calls
@@ -252,7 +254,7 @@ def _read_content(value: Any, role: str, number: int, leftovers: Leftovers) -> C
         return _read_parts(value, leftovers)
     if isinstance(value, dict) and role != "tool":
         leftovers.structures.append(("content of a message", value))
-    return Content(pieces_of(value, leftovers))
+    return Content(pieces_of(value, f"message {number}", leftovers))
 
 
 def _name_tool_results(messages: list[Message]) -> None:
@@ -272,23 +274,58 @@ def _name_tool_results(messages: list[Message]) -> None:
 def is_part_list(value: Any) -> bool:
     """Return whether a value is a list of content parts, and not data that happens to be a list of objects."""
 
-    def is_part(part: Any) -> bool:
-        if not isinstance(part, dict):
-            return False
-        if "type" in part:
-            return part["type"] in _PART_TYPES["text"] or bool(_MEDIA.search(str(part["type"])))
-        return part.keys() == {"text"} and isinstance(part["text"], str)
+    def is_surely_a_part(part: dict[str, Any]) -> bool:
+        if "type" not in part:
+            return part.keys() == {"text"} and isinstance(part["text"], str)
+        is_thinking = part["type"] == "thinking" and "thinking" in part
+        return is_thinking or part["type"] in _PART_TYPES["text"] or bool(_MEDIA.search(str(part["type"])))
 
-    if not isinstance(value, list) or not any(map(is_part, value)):
+    def may_be_a_part(part: dict[str, Any]) -> bool:
+        return is_surely_a_part(part) or part.get("thought") is True or not _PART_MARKS.isdisjoint(part)
+
+    if not isinstance(value, list) or not all(isinstance(part, dict) for part in value):
         return False
-    return all(is_part(part) or (isinstance(part, dict) and "type" in part) for part in value)
+    return any(map(is_surely_a_part, value)) and all(map(may_be_a_part, value))
 
 
-def pieces_of(value: Any, leftovers: Leftovers) -> list[str | ImagePart]:
-    """Return the text and images of a list of content parts. Any other value becomes one text."""
+def content_of(value: Any, leftovers: Leftovers) -> Content:
+    """Read a list of content parts. Any other value becomes one text."""
     if isinstance(value, Content):
-        return value.pieces
-    return _read_parts(value, leftovers).pieces if is_part_list(value) else [as_text(value)]
+        return value
+    return _read_parts(value, leftovers) if is_part_list(value) else Content([as_text(value)])
+
+
+def pieces_of(value: Any, what: str, leftovers: Leftovers) -> list[str | ImagePart]:
+    """Read a value that may hold only text and images. `what` names it in the error."""
+    content = content_of(value, leftovers)
+    if content.reasoning or content.calls or content.results:
+        raise _misplaced_part(content, what)
+    return content.pieces
+
+
+def reasoning_in(value: Any, leftovers: Leftovers) -> str:
+    """Read a field of reasoning, in which text parts are reasoning too."""
+    content = content_of(None if is_empty(value) else value, leftovers)
+    if content.calls or content.results:
+        raise _misplaced_part(content, "the reasoning")
+    return "\n".join(filter(None, [content.reasoning, answer_text(content.pieces)]))
+
+
+def answer_of(value: Any, what: str, leftovers: Leftovers, reasoning: str = "") -> Message:
+    """Read an answer's column as an assistant's message. `reasoning` is the text of the row's reasoning column."""
+    content = content_of(value, leftovers)
+    if content.results:
+        raise _misplaced_part(content, what)
+    thoughts = dict.fromkeys(filter(None, [reasoning, content.reasoning]))
+    return Message.of("assistant", ReasoningPart("\n".join(thoughts)), *content.pieces, *content.calls)
+
+
+def _misplaced_part(content: Content, what: str) -> RowError:
+    found = "a tool's result" if content.results else "a tool call" if content.calls else "reasoning"
+    return RowError(
+        f"{what} holds {found} among its parts, which has no place there; remove that part, or write the row as a "
+        f"list of messages, with that part in a message of the {'tool' if content.results else 'assistant'}"
+    )
 
 
 def plain_text(pieces: list[str | ImagePart]) -> str | None:
@@ -350,7 +387,7 @@ def _read_tool_result(part: dict[str, Any], leftovers: Leftovers) -> Message:
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict) and value[0].keys() == {"json"}:
         value = value[0]["json"]
     name, call_id = pop_first(part, "name") or None, pop_first(part, "tool_use_id", "toolUseId", "id") or None
-    return Message.of("tool", *pieces_of(value, leftovers), name=name, tool_call_id=call_id)
+    return Message.of("tool", *pieces_of(value, "a tool's result", leftovers), name=name, tool_call_id=call_id)
 
 
 def read_tools(value: Any) -> Tools:

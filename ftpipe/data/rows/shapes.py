@@ -10,7 +10,6 @@ from ftpipe.data.messages import (
     ImagePart,
     Message,
     MessageDict,
-    ReasoningPart,
     images_in,
     without_last_answers,
 )
@@ -28,13 +27,14 @@ from ftpipe.data.rows.images import (
 from ftpipe.data.rows.message_formats import (
     REASONING_KEYS,
     Content,
-    answer_text,
+    answer_of,
     is_part_list,
     messages_in,
     pieces_of,
     plain_text,
     read_messages,
     read_tools,
+    reasoning_in,
 )
 from ftpipe.data.rows.records import (
     CONTINUES,
@@ -42,7 +42,6 @@ from ftpipe.data.rows.records import (
     Record,
     RowError,
     as_list,
-    is_empty,
     normalise_name,
     parse_structure,
     pop_first,
@@ -254,10 +253,8 @@ class _RecordReader:
         answer = messages_in(value)
         # A dialogue in a string may be the very text that the model should write, so it stays text.
         if answer is None or (isinstance(value, str) and len(answer) > 1 and not messages_in(self._value("prompt"))):
-            pieces = self._pieces("answer", _first_span(value))
-            thought = self._value("reasoning")
-            reasoning = ReasoningPart(answer_text([] if is_empty(thought) else pieces_of(thought, self.leftovers)))
-            answered, answer_trained = [Message.of("assistant", reasoning, *pieces)], [True]
+            reasoning = reasoning_in(self._value("reasoning"), self.leftovers)
+            answered, answer_trained = [self._answer("answer", _first_span(value), reasoning)], [True]
         else:
             answered, answer_trained = read_messages(answer, self.leftovers)
         if is_predicted:
@@ -272,11 +269,13 @@ class _RecordReader:
         prompt, value = self._history()[0], self._value(role)
         if "prompt" in self._columns and (asked := self._prompt()) != [_BLANK_PROMPT]:
             prompt += asked
-        turns = messages_in(value)
-        if turns is None:
-            text = answer_text(self._pieces(role, value))
-            turns = (None if prompt else parse_transcript(text)) or [{"role": "assistant", "content": text}]
-        side = read_messages(turns, self.leftovers)
+        if turns := messages_in(value):
+            side = read_messages(turns, self.leftovers)
+        else:
+            answer = self._answer(role, value)
+            is_text = not (prompt or answer.images or answer.reasoning or answer.tool_calls)
+            turns = parse_transcript(answer.text) if is_text else None
+            side = read_messages(turns, self.leftovers) if turns else ([answer], [True])
         if chosen and not prompt and [message.role for message in side[0]] == ["assistant"]:
             # ms-swift gives a whole conversation, and another last answer.
             prompt = chosen[0][:-1]
@@ -305,9 +304,17 @@ class _RecordReader:
 
     def _pieces(self, role: str, value: Any = None) -> list[str | ImagePart]:
         value = self._value(role) if value is None else value
+        self._note_structure(role, value)
+        return pieces_of(value, f"the column {self._columns.get(role, role)}", self.leftovers)
+
+    def _answer(self, role: str, value: Any, reasoning: str = "") -> Message:
+        self._note_structure(role, value)
+        return answer_of(value, f"the column {self._columns[role]}", self.leftovers, reasoning)
+
+    def _note_structure(self, role: str, value: Any) -> None:
+        """Record a list or a mapping that will be trained as JSON text."""
         if value and isinstance(value, dict | list) and not is_part_list(value):
             self.leftovers.structures.append((self._columns.get(role, role), value))
-        return pieces_of(value, self.leftovers)
 
     def _value(self, role: str) -> Any:
         """Return the value for a role: its column's value, or its template filled in from the row."""
@@ -328,7 +335,7 @@ class _RecordReader:
     def _substitute(self, name: str) -> list[str | ImagePart]:
         if normalise_name(name) == normalise_name(self._columns.get("images", "")):
             return [ImageSlot() for _ in image_sources(self._column(name))]
-        return pieces_of(self._column(name), self.leftovers)
+        return pieces_of(self._column(name), f"the column {name}", self.leftovers)
 
     def _column(self, name: str) -> Any:
         if (key := normalise_name(name)) not in self._record:
