@@ -16,10 +16,10 @@ from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.distributed.driver import RemoteBackend
 from ftpipe.distributed.rpc import Call, ExitStatus, Prefetch, Relay, Reply
 from ftpipe.objectives.sft import Sft
-from ftpipe.training.batches import Batches
 from ftpipe.training.loop import Lookahead
 from ftpipe.training.objective import ExampleSet
 from ftpipe.training.planner import plan_step
+from ftpipe.training.schedule import Batches
 from ftpipe.training.settings import TrainSettings
 from ftpipe.training.step_plan import FAST_PATHS, ExecutionOptions
 

@@ -17,9 +17,9 @@ from ftpipe.runs.context import Context
 from ftpipe.stages.bound import bound
 from ftpipe.stages.prepare import prepare
 from ftpipe.stages.tokenize import tokenize
-from ftpipe.training.batches import Batches
 from ftpipe.training.objective import ExampleSet
 from ftpipe.training.planner import plan_step
+from ftpipe.training.schedule import Batches
 from ftpipe.training.step_plan import FAST_PATHS
 
 

@@ -21,7 +21,7 @@ from ftpipe.models.files import ModelFiles
 from ftpipe.models.hub import is_hub_id
 from ftpipe.models.quantization import four_bit_format
 from ftpipe.models.settings import ModelSettings
-from ftpipe.needs import extra_models
+from ftpipe.need_handlers import extra_models
 from ftpipe.pipeline.applicability import enforce_command
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path

@@ -25,8 +25,8 @@ from ftpipe.stages.banner import checkpointing_in_words
 from ftpipe.stages.preflight import check_exports, check_output
 from ftpipe.stages.runner import RunState, folder_for, preview_stages, stages_until
 from ftpipe.stages.train import batches_of, saved_step
-from ftpipe.training.batches import TokenRows
 from ftpipe.training.objective import sampling_limit
+from ftpipe.training.schedule import TokenRows
 
 # A shard stores an id and a label for each token.
 _BYTES_PER_TOKEN = 5

@@ -13,7 +13,7 @@ from ftpipe.data.rows.records import RowFilter
 from ftpipe.data.rows.row_types import LABELLED, PROMPT
 from ftpipe.data.settings import COLUMN_ROLES, LINUX, ROW_ROLES, SOURCE_KEYS, DataSettings
 from ftpipe.exporters.settings import default_format
-from ftpipe.needs import check_need_settings
+from ftpipe.need_handlers import check_need_settings
 from ftpipe.objectives.settings import SAMPLED_ANSWERS
 from ftpipe.pipeline.applicability import enforce_facts, refusal
 from ftpipe.pipeline.errors import InputError, did_you_mean

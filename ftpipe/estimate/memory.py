@@ -10,10 +10,10 @@ from ftpipe.backends.settings import EngineSettings
 from ftpipe.backends.support import FRAMEWORKS
 from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.models.stats import ModelStats
-from ftpipe.needs import Handler, StepMemory
-from ftpipe.training.batches import TokenRows
+from ftpipe.need_handlers import Handler, StepMemory
 from ftpipe.training.objective import Example
 from ftpipe.training.planner import plan_step
+from ftpipe.training.schedule import TokenRows
 from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions
 
 # Bytes for a quantized weight: four bits, and its share of the block's scale.

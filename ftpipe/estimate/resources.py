@@ -26,14 +26,14 @@ from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.files import has_weights
 from ftpipe.models.stats import ModelStats
-from ftpipe.needs import handlers_of
+from ftpipe.need_handlers import handlers_of
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.reporting import size
 from ftpipe.runs.context import Context
-from ftpipe.training.batches import TokenRows
 from ftpipe.training.checkpoints import TrainingState
 from ftpipe.training.objective import Example, ExampleSet, largest_step, longest_sequence, sampling_limit
 from ftpipe.training.planner import plan_step
+from ftpipe.training.schedule import TokenRows
 from ftpipe.training.step_plan import ExecutionOptions, StepPlan
 
 _STEPS_LOOKED_AT, _ROWS_LOOKED_AT = 16, 512

@@ -26,11 +26,11 @@ from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.reporting import Progress, count
 from ftpipe.pipeline.store import Entry, Store, Task, Work
 from ftpipe.training.backend import Backend, OomRetry, OutOfMemory
-from ftpipe.training.batches import TokenRows
 from ftpipe.training.evaluation import OnRows, sequence_log_probs, token_predictions
 from ftpipe.training.needs import Predictions
 from ftpipe.training.objective import Example
 from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling
+from ftpipe.training.schedule import TokenRows
 
 # A named tuple of arrays, which all have the same length.
 Result = TypeVar("Result", bound=NamedTuple)

@@ -15,7 +15,6 @@ from ftpipe.data.rows.row_types import COMPLETION, PROMPT
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.grpo import MAX_NEW_TOKENS, TEMPERATURE
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.batches import TokenRows
 from ftpipe.training.metrics import Metric, Metrics, MetricSet
 from ftpipe.training.needs import Need, Policy, Predictions, Sampler, Teacher
 from ftpipe.training.objective import (
@@ -30,6 +29,7 @@ from ftpipe.training.objective import (
     with_defaults,
 )
 from ftpipe.training.sampling import Sampling
+from ftpipe.training.schedule import TokenRows
 
 # In fp32, a probability mass outside the top k that is smaller than this is only rounding.
 _SMALLEST_REST = 1e-7

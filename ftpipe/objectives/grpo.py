@@ -17,7 +17,6 @@ from ftpipe.pipeline.reporting import shortened
 from ftpipe.pipeline.settings import build_from
 from ftpipe.scorers.rewards import without_folders
 from ftpipe.scorers.statistics import mean_of
-from ftpipe.training.batches import TokenRows
 from ftpipe.training.metrics import REWARD, REWARD_PREFIX, Metric, Metrics, MetricSet
 from ftpipe.training.needs import Graded, Need, Policy, ReferenceWeights, Rewards, Sampler
 from ftpipe.training.objective import (
@@ -31,6 +30,7 @@ from ftpipe.training.objective import (
     with_defaults,
 )
 from ftpipe.training.sampling import Sampling
+from ftpipe.training.schedule import TokenRows
 
 MAX_NEW_TOKENS, TEMPERATURE = 256, 1.0
 _EPSILON = 1e-4

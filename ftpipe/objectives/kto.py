@@ -10,7 +10,6 @@ from ftpipe.data.rows.row_types import LABELLED
 from ftpipe.data.sequences import Row
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
-from ftpipe.training.batches import MappedRows, TokenRows
 from ftpipe.training.metrics import Metric, Metrics, MetricSet
 from ftpipe.training.needs import Need, Policy, ReferenceLogProbs
 from ftpipe.training.objective import (
@@ -23,6 +22,7 @@ from ftpipe.training.objective import (
     StepExamples,
     with_defaults,
 )
+from ftpipe.training.schedule import MappedRows, TokenRows
 
 BETA = 0.1
 _METRICS = (

@@ -16,8 +16,8 @@ from ftpipe.reports.trackers import Trackers
 from ftpipe.runs.context import Context
 from ftpipe.runs.run import REPORT
 from ftpipe.runs.writer import RunWriter
-from ftpipe.training.batches import TokenRows
 from ftpipe.training.loop import OnStep
+from ftpipe.training.schedule import TokenRows
 
 _SAMPLE_VERSION = 2
 # Both sides of a preference pair.

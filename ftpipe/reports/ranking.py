@@ -15,8 +15,7 @@ from ftpipe.objectives.settings import OBJECTIVES
 from ftpipe.pipeline.files import from_cwd
 from ftpipe.pipeline.reporting import duration, figure
 from ftpipe.pipeline.settings import flattened
-from ftpipe.reports.charts import COLORS, Series, averaged, chart
-from ftpipe.reports.page import write_page
+from ftpipe.reports.page import COLORS, Series, averaged, chart, write_page
 from ftpipe.reports.run_metrics import RunMetrics
 from ftpipe.reports.summary import aligned
 from ftpipe.runs.run import REPORT

@@ -20,11 +20,9 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.recipe import recipe_of_run
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
-from ftpipe.training.batches import Batches
-from ftpipe.training.checkpointing import Checkpoints
-from ftpipe.training.checkpoints import TrainingState, damage_to, digests_as_saved, read_state
+from ftpipe.training.checkpoints import Checkpoints, TrainingState, damage_to, digests_as_saved, read_state
 from ftpipe.training.metrics import best_step, has_stalled
-from ftpipe.training.schedules import learning_rate
+from ftpipe.training.schedule import Batches, learning_rate
 from ftpipe.training.settings import TrainSettings
 
 # Prefixes of the settings that a continued run may change. Neither the checkpoint nor the row order depends on them.

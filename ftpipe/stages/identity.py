@@ -13,7 +13,7 @@ from typing import Any
 
 from ftpipe.data.row_order import hold_out_size
 from ftpipe.models.experts import may_have_experts
-from ftpipe.needs import handlers_of
+from ftpipe.need_handlers import handlers_of
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path

@@ -16,7 +16,7 @@ from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.methods.settings import TRAINING_IMAGES
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.stats import ModelStats
-from ftpipe.needs import extra_models, handlers_of
+from ftpipe.need_handlers import extra_models, handlers_of
 from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.versions import require_package

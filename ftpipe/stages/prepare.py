@@ -20,7 +20,7 @@ from ftpipe.data.sources.indexed_table import IndexedFile, Table, index_source
 from ftpipe.data.sources.source import Source
 from ftpipe.data.sources.streams import leading_shapes
 from ftpipe.models.settings import CONVERSATIONS
-from ftpipe.needs import reads_extra_columns
+from ftpipe.need_handlers import reads_extra_columns
 from ftpipe.pipeline.applicability import changed_settings, enforce, enforce_facts
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.backends.job import may_offload_activations
-from ftpipe.needs import ObjectiveRuntime
+from ftpipe.need_handlers import ObjectiveRuntime
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import CacheState, Entry, Task, Work
@@ -20,13 +20,11 @@ from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.evaluation import HeldOut
 from ftpipe.stages.identity import confirmed_run, keep_current_figures, training_key_parts
 from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
-from ftpipe.training.batches import Batches, TokenRows
-from ftpipe.training.checkpointing import Checkpoints
-from ftpipe.training.checkpoints import TrainingState, read_state
+from ftpipe.training.checkpoints import Checkpoints, TrainingState, read_state
 from ftpipe.training.loop import Loop
 from ftpipe.training.metrics import best_step
 from ftpipe.training.objective import ExampleSet
-from ftpipe.training.schedules import LossScale
+from ftpipe.training.schedule import Batches, LossScale, TokenRows
 from ftpipe.training.step_plan import ExecutionOptions
 
 VERSION = 1

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ftpipe.data.sequences import Spans
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.training.checkpointing import Saver
+from ftpipe.training.checkpoints import Saver
 from ftpipe.training.needs import Predictions
 from ftpipe.training.objective import Example, Objective, SequenceLogProbs
 from ftpipe.training.planner import plan_step

@@ -13,15 +13,13 @@ from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.pipeline.reporting import Progress, Reporter, count
 from ftpipe.training.backend import MultiRankBackend, OomRetry
-from ftpipe.training.batches import Batches
-from ftpipe.training.checkpointing import Checkpoints, SaveClock
-from ftpipe.training.checkpoints import TrainingState
+from ftpipe.training.checkpoints import Checkpoints, SaveClock, TrainingState
 from ftpipe.training.evaluation import step_metrics
 from ftpipe.training.metrics import best_step, has_stalled, is_evaluated
 from ftpipe.training.needs import Policy
 from ftpipe.training.objective import Example, ExampleSet, StepExamples
 from ftpipe.training.planner import plan_step
-from ftpipe.training.schedules import LossScale, learning_rate, overflow_advice
+from ftpipe.training.schedule import Batches, LossScale, learning_rate, overflow_advice
 from ftpipe.training.settings import TrainSettings
 from ftpipe.training.signals import StopRequested, deferred_signals
 from ftpipe.training.step_plan import ExecutionOptions, StepPlan

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from ftpipe.data.rows.row_types import COMPLETION, PAIR
 from ftpipe.data.sequences import Row
-from ftpipe.training.batches import TokenRows
 from ftpipe.training.metrics import Metrics, MetricSet
 from ftpipe.training.needs import Need, Policy, Sampler
+from ftpipe.training.schedule import TokenRows
 
 # An array of NumPy, torch or MLX.
 Array = Any

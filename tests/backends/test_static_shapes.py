@@ -16,8 +16,8 @@ from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.batches import Batches
 from ftpipe.training.planner import bucket
+from ftpipe.training.schedule import Batches
 from ftpipe.training.settings import TrainSettings
 from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences

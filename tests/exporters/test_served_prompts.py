@@ -6,8 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from ftpipe.data.tokenizer import CHATML
-from ftpipe.exporters.gguf.export import GgufFormat
-from ftpipe.exporters.gguf.llama_server import llama_server
+from ftpipe.exporters.gguf.export import GgufFormat, llama_server
 from ftpipe.exporters.ollama.export import OllamaFormat, check_modelfile, private_ollama
 from ftpipe.exporters.portable_files import write_served_tokenizer
 from ftpipe.exporters.settings import ExportSettings

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ftpipe.cli.main import main
-from ftpipe.training.batches import Batches
+from ftpipe.training.schedule import Batches
 from tests.support import Run, chat_rows, pair_rows, write_rows
 from tests.training.test_resume import adapter_bytes, at_step, crash
 

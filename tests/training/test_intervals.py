@@ -8,8 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ftpipe.pipeline.digests import Digests
-from ftpipe.training.checkpointing import Checkpoints
-from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS, TrainingState, damage_to, read_state
+from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS, Checkpoints, TrainingState, damage_to, read_state
 from ftpipe.training.step_plan import FAST_PATHS, ExecutionOptions
 from tests.plain import mean_loss, plain_rows
 from tests.planning import sft_plan

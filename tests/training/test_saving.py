@@ -19,8 +19,7 @@ from ftpipe.backends.torch.engines.checkpoint_io import Shard
 from ftpipe.hardware.memory import room_in_cgroups
 from ftpipe.pipeline import digests
 from ftpipe.training import backend, loop
-from ftpipe.training.checkpointing import SaveClock
-from ftpipe.training.checkpoints import SavedTensors, part_name
+from ftpipe.training.checkpoints import SaveClock, SavedTensors, part_name
 from ftpipe.training.settings import TrainSettings
 
 QUICK = "device.fast_paths=false", "until=train", "data.eval_rows=0", "train.max_steps=4"

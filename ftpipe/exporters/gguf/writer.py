@@ -17,8 +17,7 @@ from torch import Tensor
 
 from ftpipe.exporters.format import ExportInputs
 from ftpipe.exporters.gguf.families import Architecture, Family, Unsupported, architecture_of
-from ftpipe.exporters.gguf.served_prompt import ServedPrompt, served_prompt_of, stop_ids
-from ftpipe.exporters.gguf.tokenizer_rules import SPACE, Rules, rules_of
+from ftpipe.exporters.gguf.tokenization import SPACE, Rules, ServedPrompt, rules_of, served_prompt_of, stop_ids
 from ftpipe.exporters.merged_tensors import MergedTensors
 from ftpipe.models.layers import text_modules
 from ftpipe.pipeline.errors import FtpipeError

@@ -14,7 +14,7 @@ from ftpipe.data.messages import MessageDict, Tools
 from ftpipe.exporters.checks import Check, NotRun, Reference, attempted
 from ftpipe.exporters.format import ExportInputs, ExportRequest, Format
 from ftpipe.exporters.gguf.export import GgufFormat, check_served_prompt
-from ftpipe.exporters.gguf.served_prompt import AWKWARD_TEXT, ServedPrompt, conversation, served_prompt_of, stop_ids
+from ftpipe.exporters.gguf.tokenization import AWKWARD_TEXT, ServedPrompt, conversation, served_prompt_of, stop_ids
 from ftpipe.exporters.ollama.modelfile import modelfile
 from ftpipe.exporters.ollama.template_layout import (
     PROBED_TOOLS,

@@ -3,7 +3,7 @@
 import re
 
 from ftpipe.data.chat.template import SYSTEM
-from ftpipe.exporters.gguf.served_prompt import ServedPrompt
+from ftpipe.exporters.gguf.tokenization import ServedPrompt
 from ftpipe.exporters.ollama.template_layout import (
     TOOLS,
     BuiltInRenderer,

@@ -10,7 +10,7 @@ from typing import Any
 
 from ftpipe.data.chat.template import ANSWER, PROBE_TOOL, PROBE_TOOLS, QUESTION, SYSTEM, Renderer
 from ftpipe.data.messages import MessageDict
-from ftpipe.exporters.gguf.served_prompt import ServedPrompt, conversation
+from ftpipe.exporters.gguf.tokenization import ServedPrompt, conversation
 from ftpipe.pipeline.errors import InputError
 
 # Stands for the list of tools among an opening's pieces.

@@ -37,7 +37,6 @@ from ftpipe.runs.settings import Config
 from ftpipe.runs.writer import RunWriter
 from ftpipe.scorers.base import Answered
 from ftpipe.scorers.rewards import RewardScorers, check_reward_settings, names_functions
-from ftpipe.training.batches import MappedRows, TokenRows
 from ftpipe.training.evaluation import token_predictions
 from ftpipe.training.needs import (
     Graded,
@@ -51,6 +50,7 @@ from ftpipe.training.needs import (
 )
 from ftpipe.training.objective import ExampleSet, Objective, SomeNeed, need_of
 from ftpipe.training.sampling import Completion, Sampling
+from ftpipe.training.schedule import MappedRows, TokenRows
 
 SomeHandler = TypeVar("SomeHandler", bound="Handler[Any]")
 # Evaluations sample as this step, so that all of them draw with the same seeds.
