@@ -1,6 +1,6 @@
 """What an objective can need beside its rows, and the `Policy` through which it uses those things during a step.
 
-A need is a small value that says what is wanted. `ftpipe/need_handlers.py` checks, sets up, keys and estimates each kind.
+A need is a small value that says what is wanted. `ftpipe/need_handlers.py` checks, keys, estimates and provides it.
 """
 
 from collections.abc import Sequence
