@@ -81,10 +81,9 @@ def probe_rows(tokens: Ids, window: int, span_rows: Sequence[TokenSequence] = ()
     if window:
         long = pool[::-1]
         probe.append(TokenSequence(long, np.arange(len(long)) >= len(long) - 16))
-    if span_rows:
-        # Two questions after one span, and a row that parts from them at its span.
-        asked = (span_rows[0], pool[19:31]), (span_rows[0], pool[32:44]), (span_rows[1], pool[19:31])
-        probe += [row.between(prefix, question) for row, question in asked]
+    # Two questions after one span, and a row that parts from them at its span.
+    for row, questions in zip(span_rows, ([pool[19:31], pool[32:44]], [pool[19:31]]), strict=False):
+        probe += [row.between(prefix, question) for question in questions]
     return probe
 
 

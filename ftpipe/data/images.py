@@ -89,6 +89,12 @@ def picture_of(span: ImageSpan) -> "Image":
     return decoded(content)
 
 
+def pixel_inputs(files: ProcessorFiles | None, forward: Any, ids: Any, rows: Sequence[Any]) -> dict[str, Any]:
+    """Return the arguments that a model's forward takes for the images in a padded batch of `rows`, if it has any."""
+    spans = [span for row in rows for span in row.spans]
+    return Processor(files).inputs(forward, list(map(picture_of, spans)), ids, rows) if files and spans else {}
+
+
 def thumbnails(spans: Spans) -> dict[str, list[str]]:
     """Return `{"images": [...]}` with small data URLs of the last images for the report, or {} without images."""
 

@@ -58,9 +58,6 @@ class Full(Method):
     }
 
     def count_parameters(self, model: ModelStats) -> tuple[int, int]:
-        trained = model.of_text
-        if self.vision != "frozen":
-            trained += model.vision.projector
-        if self.vision == "tower":
-            trained += model.vision.tower
+        vision = model.vision.trained(self.vision)
+        trained = model.of_text + vision.projector + vision.tower
         return trained, model.parameters - trained

@@ -88,12 +88,11 @@ class Lora(Method):
         adapters += sum(
             expert_rank * count * sum(shape) for count, *shape in map(experts.stacks.__getitem__, targets.stacks)
         )
-        tower = model.vision.layers.values() if self.vision == "tower" else ()
-        adapters += self.rank * sum(map(sum, tower))
+        vision = model.vision.trained(self.vision)
+        adapters += self.rank * sum(map(sum, vision.layers.values()))
         if self.has_magnitudes:
-            adapters += sum(model.linear[name][0] for name in ranks) + sum(shape[0] for shape in tower)
-        projector = 0 if self.vision == "frozen" else model.vision.projector
-        return adapters + projector + sum(model.modules[name] for name in whole), model.parameters
+            adapters += sum(model.linear[name][0] for name in ranks) + sum(shape[0] for shape in vision.layers.values())
+        return adapters + vision.projector + sum(model.modules[name] for name in whole), model.parameters
 
 
 @dataclass(frozen=True)

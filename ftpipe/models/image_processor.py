@@ -125,11 +125,14 @@ class Processor:
         found = self._called(images)
         return {key: found[key] for key in found if key not in _OF_THE_TEXT and not key.endswith("token_type_ids")}
 
-    def inputs(self, forward: Callable[..., Any], images: Sequence[Any], image_tokens: np.ndarray) -> dict[str, Any]:
-        """Return the keyword arguments, other than `input_ids`, that the model's forward takes for these images."""
-        return taken_by(
-            forward, {**self.pixels(images), **dict.fromkeys(self.type_keys, image_tokens.astype(np.int64))}
-        )
+    def inputs(self, forward: Any, images: list[Any], ids: np.ndarray, rows: Sequence[Any]) -> dict[str, Any]:
+        """Return the keyword arguments, other than `input_ids`, that the model's forward takes for a batch's images."""
+        token_types = self.batch_image_tokens(ids, rows).astype(np.int64)
+        return taken_by(forward, {**self.pixels(images), **dict.fromkeys(self.type_keys, token_types)})
+
+    def batch_image_tokens(self, ids: np.ndarray, rows: Sequence[Any]) -> np.ndarray:
+        """Return `image_tokens` for a padded batch. Each of `rows` has the `spans` for one row of `ids`."""
+        return np.stack([self.image_tokens(each, row.spans) for each, row in zip(ids, rows, strict=True)])
 
     def image_tokens(self, ids: np.ndarray, spans: Iterable[Any]) -> np.ndarray:
         """Return a mask of the tokens that image features replace. Outside an image's span, that token is text."""

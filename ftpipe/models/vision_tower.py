@@ -24,8 +24,12 @@ class VisionSizes:
         def size(modules: dict[str, Any]) -> int:
             return sum(each.numel() for module in modules.values() for each in module.parameters(recurse=False))
 
-        shapes = {name: list(model.get_submodule(name).weight.shape) for name in tower_layers(model)}
+        shapes = {name: list(model.get_submodule(name).weight.shape) for name in _tower_layers(model)}
         return cls(size(_tower_modules(model)), size(_within(model, projectors(model))), shapes)
+
+    def trained(self, vision: str) -> "VisionSizes":
+        """Return the sizes of the parts that train under this value of `method.vision`."""
+        return {"frozen": VisionSizes(), "projector": VisionSizes(projector=self.projector), "tower": self}[vision]
 
 
 def projectors(model: Any) -> list[str]:
@@ -33,15 +37,19 @@ def projectors(model: Any) -> list[str]:
     return _outermost([name for name in other_modules(model) if _PROJECTOR.fullmatch(name) and "audio" not in name])
 
 
-def tower_layers(model: Any) -> list[str]:
-    """Return the names of the linear layers in the vision tower's blocks."""
-    return [name for name, module in _tower_modules(model).items() if is_linear(module) and re.search(r"\.\d+\.", name)]
+def lora_modules(model: Any, vision: str) -> tuple[list[str], list[str]]:
+    """Return the tower's layers that LoRA adapts under this `method.vision`, and the projectors that train in full."""
+    return _tower_layers(model) if vision == "tower" else [], [] if vision == "frozen" else projectors(model)
 
 
 def trained_modules(model: Any, vision: str) -> dict[str, Any]:
     """Return the vision modules that full fine-tuning trains under this value of `method.vision`."""
     own = {} if vision == "frozen" else _within(model, projectors(model))
     return own | (_tower_modules(model) if vision == "tower" else {})
+
+
+def _tower_layers(model: Any) -> list[str]:
+    return [name for name, module in _tower_modules(model).items() if is_linear(module) and re.search(r"\.\d+\.", name)]
 
 
 def _tower_modules(model: Any) -> dict[str, Any]:

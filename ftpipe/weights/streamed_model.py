@@ -10,10 +10,10 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from ftpipe.data.images import picture_of
+from ftpipe.data.images import pixel_inputs
 from ftpipe.data.probe import ProbeRow
 from ftpipe.models.experts import QUANTIZATION_BLOCK, weights_to_quantize
-from ftpipe.models.image_processor import Processor, ProcessorFiles
+from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.models.layers import fixed_rope_length, logits_at, takes
 from ftpipe.models.quantization import Quantization
 from ftpipe.weights.base_weights import BaseWeights
@@ -111,11 +111,8 @@ class StreamedModel:
             positions = torch.tensor([[row.first_position] for row in probe]) + torch.arange(ids.shape[1])
             # Padding must not run past the end of a table of positions.
             inputs["position_ids"] = positions.clamp(max=max(row.first_position + len(row.ids) for row in probe) - 1)
-        if processor and (media := [each for row in probe for each in row.spans]):
-            own = Processor(processor)
-            marked = np.stack([own.image_tokens(each, row.spans) for each, row in zip(ids.numpy(), probe, strict=True)])
-            images = own.inputs(self.model.forward, list(map(picture_of, media)), marked)
-            inputs |= {name: torch.as_tensor(each) for name, each in images.items()}
+        images = pixel_inputs(processor, self.model.forward, ids.numpy(), probe)
+        inputs |= {name: torch.as_tensor(each) for name, each in images.items()}
         places = sorted({place for row in probe for place in row.positions})
         logits = logits_at(self.model.eval(), inputs, torch.tensor(places))
         wanted = [[places.index(place) for place in row.positions] for row in probe]

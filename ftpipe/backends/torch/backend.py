@@ -21,7 +21,6 @@ from ftpipe.backends.torch import self_check
 from ftpipe.backends.torch.devices.base import is_out_of_memory, open_device
 from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.generation.generator import Generator
-from ftpipe.backends.torch.images import observed_vision
 from ftpipe.backends.torch.loading import load_base
 from ftpipe.backends.torch.loss import PredictionReader
 from ftpipe.backends.torch.loss_model import LossModel
@@ -88,7 +87,7 @@ class TorchBackend:
     def info(self) -> dict[str, Any]:
         return {
             **observed_info(self.model, self._device, self._loss_model.autocast()),
-            **({"vision": observed_vision(self.model)} if self._job.has_images else {}),
+            **self._loss_model.images.info(),
             "hardware": self._hardware.name(),
             "layers_without_gradient": self._idle_layers,
             "flash_attention": bool(self._loss_model.flash_sizes) and PACKING in self.execution.fast_paths,
@@ -101,11 +100,13 @@ class TorchBackend:
         return max(self._all_gather(self._hardware.peak_bytes()))
 
     def fast_path_key(self) -> list[Any]:
-        execution, longest = self.execution, self._job.longest
-        limits = window_to_cover(self.model.config, longest), self_check.obstacle_to_packing(self.model, longest)
-        images = ["with images"] if self._job.has_images else []
+        execution, job = self.execution, self._job
+        limits = (
+            window_to_cover(self.model.config, job.longest),
+            self_check.obstacle_to_packing(self.model, job.longest),
+        )
         paths = execution.fast_paths, self._loss_model.mixers.uses_fla
-        return [*limits, *paths, execution.gradient_checkpointing, self.token_rows, self._job.engine.name, *images]
+        return [*limits, *paths, execution.gradient_checkpointing, self.token_rows, job.engine.name, job.has_images]
 
     def check_fast_paths(self) -> dict[str, str]:
         job, wanted, refused = self._job, self.execution.fast_paths, {}

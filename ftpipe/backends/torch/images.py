@@ -36,6 +36,7 @@ _GRID, _FEATURES = "image_grid_thw", "features"
 _TWO_WAY = "token_type_ids"
 
 Tensors = dict[str, Tensor]
+Cast = Callable[[], AbstractContextManager[Any]]
 
 
 class ImagePreprocessor:
@@ -48,10 +49,6 @@ class ImagePreprocessor:
     def of(self, span: ImageSpan) -> dict[str, Tensor]:
         return self.processor_for(span).pixels([picture_of(span)])
 
-    @property
-    def type_keys(self) -> list[str]:
-        return self._small.type_keys
-
     @cached_property
     def probes(self) -> list[TokenSequence]:
         """Return two small images of noise, each as a sequence of its placeholder tokens."""
@@ -61,18 +58,18 @@ class ImagePreprocessor:
         for seed, (width, height) in enumerate(_PROBE_SIZES):
             noise = np.random.default_rng(seed).integers(0, 256, (height // 8, width // 8, 3), np.uint8)
             content = as_file(Image.fromarray(noise).resize((width, height)))
-            ids = np.array(self._small.ids((width, height), self._small.placeholder))
-            first, last = np.flatnonzero(ids == self._small.token_id)[[0, -1]].tolist()
+            ids = np.array(self.small.ids((width, height), self.small.placeholder))
+            first, last = np.flatnonzero(ids == self.small.token_id)[[0, -1]].tolist()
             span = ImageSpan(first, last + 1, content_digest(b"probe" + content), content)
             self.probe_digests.add(span.digest)
             probes.append(TokenSequence(ids, np.zeros(len(ids), np.bool_), spans=(span,)))
         return probes
 
     def processor_for(self, span: ImageSpan) -> Processor:
-        return self._small if span.digest in self.probe_digests else self.processor
+        return self.small if span.digest in self.probe_digests else self.processor
 
     @cached_property
-    def _small(self) -> Processor:
+    def small(self) -> Processor:
         """Return the processor with a low pixel limit, since some would enlarge a probe image to a thousand tokens."""
         with suppress(InputError):
             try:
@@ -115,56 +112,34 @@ class ImageFeatures(NamedTuple):
     grid: Tensor | None
 
 
-class _FeatureTraits(NamedTuple):
-    """How the model handles image features, as found by encoding a synthetic image."""
-
-    # The model takes the features as a list of tensors, not as one batch.
-    is_listed: bool
-    # Calling the projectors on their recorded inputs gives the features, so those inputs can be cached.
-    can_replay: bool
-
-
 class ImageEncoder:
     """Computes images' features with the vision tower and projector, and caches the frozen part's outputs."""
 
-    def __init__(
-        self,
-        model: Any,
-        job: Job,
-        pixels: ImagePreprocessor,
-        device: torch.device,
-        autocast: Callable[[], AbstractContextManager[Any]],
-    ) -> None:
+    def __init__(self, model: Any, job: Job, pixels: ImagePreprocessor, device: torch.device, autocast: Cast) -> None:
         self._body, self._pixels, self._device, self._autocast = model.base_model, pixels, device, autocast
         self._vision = job.method.vision
         self._projectors = [model.get_submodule(name) for name in projectors(model)]
         folder = job.features if self._vision != "tower" else None
         self._stored = _FeatureCache(folder / pixels.processor.implementation) if folder else None
+        probe = pixels.probes[0].spans[0]
+        outputs, known = self._computed(probe)
         # The checks use their images again and again.
-        self._probed: dict[str, Tensors] = {}
+        self._probed = {probe.digest: known}
+        # Whether the model takes the features as a list of tensors, and not as one batch.
+        self.is_listed = not isinstance(outputs.pooler_output, Tensor)
+        # If calling the projectors on their recorded inputs gives the features, those inputs can be cached.
+        self._can_replay = False
+        with suppress(RuntimeError, TypeError), torch.no_grad():
+            self._can_replay = self._vision == "projector" and torch.equal(self._replay(known), _stacked(outputs))
 
     def encode(self, span: ImageSpan) -> ImageFeatures:
         """Return an image's features. It passes the tower alone, so they never depend on the rest of the batch."""
-        can_replay = self.traits.can_replay
-        if self._vision != "frozen" and not can_replay:
+        if self._vision != "frozen" and not self._can_replay:
             pixels = self._pixels.of(span)
             return ImageFeatures(_stacked(self._forward(pixels)), pixels.get(_GRID))
         known = self._frozen_part(span)
-        return ImageFeatures(
-            known[_FEATURES].to(self._device) if _FEATURES in known else self._replay(known), known.get(_GRID)
-        )
-
-    @cached_property
-    def traits(self) -> _FeatureTraits:
-        probe = self._pixels.probes[0].spans[0]
-        outputs, known = self._computed(probe)
-        self._probed[probe.digest] = known
-        try:
-            with torch.no_grad():
-                can_replay = self._vision == "projector" and torch.equal(self._replay(known), _stacked(outputs))
-        except (RuntimeError, TypeError):
-            can_replay = False
-        return _FeatureTraits(not isinstance(outputs.pooler_output, Tensor), can_replay)
+        features = known[_FEATURES].to(self._device) if _FEATURES in known else self._replay(known)
+        return ImageFeatures(features, known.get(_GRID))
 
     def _frozen_part(self, span: ImageSpan) -> Tensors:
         if span.digest in self._pixels.probe_digests:
@@ -180,19 +155,7 @@ class ImageEncoder:
     def _computed(self, span: ImageSpan) -> tuple[Any, Tensors]:
         """Return the vision outputs, and the tensors to cache: the features, or the inputs of trained projectors."""
         pixels = self._pixels.of(span)
-        outputs, given = self._recorded(pixels)
-        kept = {_FEATURES: _stacked(outputs)} if self._vision == "frozen" else given
-        return outputs, kept | ({_GRID: pixels[_GRID]} if _GRID in pixels else {})
-
-    def _forward(self, pixels: Tensors) -> Any:
-        inputs = taken_by(self._body.get_image_features, pixels)
-        with self._autocast():
-            return self._body.get_image_features(
-                **{name: torch.as_tensor(each).to(self._device) for name, each in inputs.items()}, return_dict=True
-            )
-
-    def _recorded(self, pixels: Tensors) -> tuple[Any, Tensors]:
-        """Run the vision tower and projectors. Also return the projectors' inputs, keyed `<projector>.<argument>`."""
+        # The projectors' inputs, keyed `<projector>.<argument>`.
         given: Tensors = {}
 
         def record(number: int, _: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -202,7 +165,14 @@ class ImageEncoder:
         with ExitStack() as hooks:
             for number, projector in enumerate(self._projectors):
                 hooks.enter_context(projector.register_forward_pre_hook(partial(record, number), with_kwargs=True))
-            return self._forward(pixels), given
+            outputs = self._forward(pixels)
+        kept = {_FEATURES: _stacked(outputs)} if self._vision == "frozen" else given
+        return outputs, kept | ({_GRID: pixels[_GRID]} if _GRID in pixels else {})
+
+    def _forward(self, pixels: Tensors) -> Any:
+        inputs = _on(self._device, taken_by(self._body.get_image_features, pixels))
+        with self._autocast():
+            return self._body.get_image_features(**inputs, return_dict=True)
 
     def _replay(self, given: Tensors) -> Tensor:
         outputs = []
@@ -213,13 +183,6 @@ class ImageEncoder:
         return torch.stack(outputs)
 
 
-def observed_vision(model: Any) -> str:
-    """Return the value of `method.vision` that matches the vision weights that require gradients."""
-    projector, both = (trained_modules(model, each) for each in ("projector", "tower"))
-    trained = {name for name, module in both.items() if any(each.requires_grad for each in module.parameters(False))}
-    return "tower" if trained - projector.keys() else "projector" if trained else "frozen"
-
-
 def wide_convolutions(model: nn.Module) -> AbstractContextManager[None]:
     """Run a vision tower's convolutions in fp32. They check their bias's dtype before `InFloat32` can widen it."""
 
@@ -228,6 +191,10 @@ def wide_convolutions(model: nn.Module) -> AbstractContextManager[None]:
 
     layers = [each for each in model.modules() if type(each) in (nn.Conv2d, nn.Conv3d) and each.bias is not None]
     return replaced_forwards({layer: partial(forward, layer) for layer in layers if "forward" not in vars(layer)})
+
+
+def _on(device: torch.device, inputs: dict[str, Any]) -> Tensors:
+    return {name: torch.as_tensor(each).to(device) for name, each in inputs.items()}
 
 
 def _stacked(outputs: Any) -> Tensor:
@@ -246,9 +213,7 @@ class _TowerOutput(ModelOutput):
 class ImageInputs:
     """Builds the model inputs for batches with images. The processor is loaded only at the first image."""
 
-    def __init__(
-        self, model: Any, job: Job, device: torch.device, autocast: Callable[[], AbstractContextManager[Any]]
-    ) -> None:
+    def __init__(self, model: Any, job: Job, device: torch.device, autocast: Cast) -> None:
         self._model, self._job, self._device, self._autocast = model, job, device, autocast
 
     @cached_property
@@ -256,14 +221,31 @@ class ImageInputs:
         assert self._job.processor
         return ImagePreprocessor(self._job.processor)
 
+    @property
+    def probes(self) -> Sequence[TokenSequence]:
+        """Return the images for the self-check of the fast paths. A job whose rows are text needs none."""
+        return self.pixels.probes if self._job.has_images else ()
+
+    @property
+    def gradient_probes(self) -> Sequence[TokenSequence]:
+        """Return the images that a backward pass needs to reach every trained weight."""
+        return self.pixels.probes if self._job.method.vision != "frozen" else ()
+
+    def info(self) -> dict[str, str]:
+        """Return, if the rows have images, the value of `method.vision` that matches the weights that train."""
+        if not self._job.has_images:
+            return {}
+        projector, both = (trained_modules(self._model, each) for each in ("projector", "tower"))
+        trained = {name for name, part in both.items() if any(each.requires_grad for each in part.parameters(False))}
+        return {"vision": "tower" if trained - projector.keys() else "projector" if trained else "frozen"}
+
     def plain(self, prompt: Prompt) -> dict[str, Tensor]:
         """Return a prompt's inputs as the model's processor would give them, with pixels."""
         inputs: dict[str, Any] = {"input_ids": [prompt.ids]}
         if prompt.spans:
             processor, pictures = self.pixels.processor_for(prompt.spans[0]), list(map(picture_of, prompt.spans))
-            marked = processor.image_tokens(np.array(prompt.ids), prompt.spans)
-            inputs |= processor.inputs(self._model.forward, pictures, marked[None])
-        return {name: torch.as_tensor(each).to(self._device) for name, each in inputs.items()}
+            inputs |= processor.inputs(self._model.forward, pictures, np.array([prompt.ids]), [prompt])
+        return _on(self._device, inputs)
 
     def alone(self, prompt: Prompt) -> dict[str, Any]:
         """Return a prompt's inputs with image features, not pixels. The tower's weights must be gathered."""
@@ -274,16 +256,13 @@ class ImageInputs:
         """Return the image inputs of a padded batch. The model derives positions and masks, as it would from pixels."""
         if not any(segment.spans for segment in segments):
             return {}
-        marked = np.stack(
-            [self.pixels.processor.image_tokens(row, each.spans) for row, each in zip(ids, segments, strict=True)]
-        )
+        marked = self.pixels.processor.batch_image_tokens(ids, segments)
         encoded = [each for own in self._encoded(segments) for each in own]
         grids = [each.grid for each in encoded if each.grid is not None]
-        described = {
-            **dict.fromkeys(self.pixels.type_keys, torch.from_numpy(marked).long()),
-            **({_GRID: torch.cat(grids)} if grids else {}),
-        }
-        inputs = {name: each.to(self._device) for name, each in taken_by(self._model.forward, described).items()}
+        described = dict.fromkeys(self.pixels.small.type_keys, torch.from_numpy(marked).long())
+        if grids:
+            described[_GRID] = torch.cat(grids)
+        inputs = _on(self._device, taken_by(self._model.forward, described))
         return inputs | self._features(encoded, ids.flatten(), marked.flatten())
 
     def packed(self, layout: PackedLayout) -> dict[str, Any]:
@@ -293,7 +272,7 @@ class ImageInputs:
             return {}
         marks = [self.pixels.processor.image_tokens(each.tokens, each.spans) for each in segments]
         encoded, inputs = self._encoded(segments), {}
-        if _TWO_WAY in self.pixels.type_keys:
+        if _TWO_WAY in self.pixels.small.type_keys:
             layout.two_way = list(map(_runs, marks))
         if hasattr(self._model.base_model, "get_rope_index"):
             planes = self._planes(layout, marks, encoded)
@@ -346,7 +325,7 @@ class ImageInputs:
             features = whole.index_copy(1, to_device(np.flatnonzero(is_real), self._device), features.to(own.dtype))
         first, *deep = features
         outputs = _TowerOutput(
-            pooler_output=[first] if self._encoder.traits.is_listed else first[None],
+            pooler_output=[first] if self._encoder.is_listed else first[None],
             deepstack_features=[[each] for each in deep],
         )
         return {"mm_encoder_outputs": {"image": outputs}}

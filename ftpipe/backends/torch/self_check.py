@@ -114,8 +114,7 @@ def check_fast_paths(
 
     @cache
     def probe(number: int) -> _Probe:
-        images = model.images.pixels.probes if job.has_images else ()
-        rows = probe_rows(np.roll(job.sample_tokens, 7 * number), window, images)
+        rows = probe_rows(np.roll(job.sample_tokens, 7 * number), window, model.images.probes)
         return _Probe(model, engine, execution, job, rows)
 
     def objection(paths: tuple[str, ...]) -> str | None:
@@ -242,8 +241,7 @@ def untrained_layers(model: LossModel, engine: Engine, execution: ExecutionOptio
     try:
         model.configure(plain, training=True)
         try:
-            images = model.images.pixels.probes if job.method.vision != "frozen" else ()
-            plan = probe_plan(probe_rows(job.sample_tokens, 0, images), plain, job.objective)
+            plan = probe_plan(probe_rows(job.sample_tokens, 0, model.images.gradient_probes), plain, job.objective)
             engine.run(plan, None, PROBE_LOSS_SCALE)
         except RuntimeError as error:
             # torch refuses a backward that would reach nothing.

@@ -30,14 +30,14 @@ def rows_of(path):
 @pytest.fixture
 def encodings(monkeypatch):
     """Gets an item whenever one of the rows' images passes the tower."""
-    passed, usual = [], ImageEncoder._recorded
+    passed, usual = [], ImageEncoder._forward
 
     def counted(self, pixels):
         probes = [self._pixels.of(each.spans[0])["pixel_values"] for each in self._pixels.probes]
         passed.extend([1] * (not any(torch.equal(each, pixels["pixel_values"]) for each in probes)))
         return usual(self, pixels)
 
-    monkeypatch.setattr(ImageEncoder, "_recorded", counted)
+    monkeypatch.setattr(ImageEncoder, "_forward", counted)
     return passed
 
 

@@ -26,7 +26,7 @@ from ftpipe.methods.lora import Lora, ReadRows, down_matrix, shortest_names, tok
 from ftpipe.methods.targets import Targets, refuse_quantized, saved_modules
 from ftpipe.models.experts import Experts
 from ftpipe.models.layers import adaptable_layers, is_multimodal, loadable_names, text_modules
-from ftpipe.models.vision_tower import projectors, tower_layers
+from ftpipe.models.vision_tower import lora_modules
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import write_text
 from ftpipe.pipeline.versions import version_of
@@ -63,9 +63,10 @@ def _add_adapter(model: Any, job: Job, token_rows: Sequence[int]) -> Any:
     whole = _modules_to_save(model, method.modules_to_save, [names[embedding], names[head]] if is_tied else [])
     experts = Experts.of(model)
     targets = method.build_adapter().adapted(adaptable_layers(model), experts, whole)
-    targets = replace(targets, layers=targets.layers + (tower_layers(model) if method.vision == "tower" else []))
+    tower_layers, projectors = lora_modules(model, method.vision)
+    targets = replace(targets, layers=targets.layers + tower_layers)
     owners = [names[owner] for owner in ([embedding] if is_tied else [embedding, head]) if names[owner] not in whole]
-    saved = shortest_names(whole, names.values()) + (projectors(model) if method.vision != "frozen" else [])
+    saved = shortest_names(whole, names.values()) + projectors
     selection = peft_selection(model, method.build_adapter(), targets, experts)
     config = LoraConfig(
         task_type=_task_type(model),
