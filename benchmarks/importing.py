@@ -15,7 +15,7 @@ from ftpipe.pipeline.errors import InputError
 
 def obstacles(config: Path) -> set[str]:
     try:
-        ledger = import_config(config).ledger
+        ledger = import_config(config)
     except InputError as error:
         return {str(error).removeprefix(str(config)).strip()}
     return {re.sub(r"^\S+ is code", "The dataset's type is code", each.reason) for each in ledger.under(Verdict.CANNOT)}

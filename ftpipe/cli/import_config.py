@@ -3,8 +3,8 @@
 import sys
 
 from ftpipe.cli.arguments import positive, subcommand_parser
-from ftpipe.importers.conversion import import_config
-from ftpipe.importers.ledger import Verdict
+from ftpipe.importers.conversion import import_config, recipe_of, report_lines
+from ftpipe.importers.ledger import MISSING, Verdict
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.reports.console import Display
@@ -15,18 +15,18 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("file", metavar="FILE", help="the config, in YAML or JSON")
     parser.add_argument("--devices", type=positive, metavar="N", help="how many it trained on, for the batch size (1)")
     options = parser.parse_args(arguments)
-    imported, display = import_config(user_path(options.file), options.devices), Display()
+    ledger, display = import_config(user_path(options.file), options.devices), Display()
     # Bytes, so that a file is UTF-8 whatever the terminal's encoding.
-    sys.stdout.buffer.write(imported.recipe().encode())
+    sys.stdout.buffer.write(recipe_of(ledger).encode())
     sys.stdout.flush()
-    display.info(f"Read {options.file} as a config for {imported.ledger.trainer}.")
+    display.info(f"Read {options.file} as a config for {ledger.trainer}.")
     for verdict in Verdict:
-        if lines := imported.lines(verdict):
+        if lines := report_lines(ledger, verdict):
             display.info("\n  ".join([f"\n{verdict.value}", *lines]))
-    if not imported.is_complete:
+    if ledger.under(Verdict.CANNOT):
         raise InputError(
             "Some settings cannot be translated, so the recipe would train something else. Its first lines list them."
         )
-    asked = "".join(f" {key}=..." for key in imported.asked_for)
+    asked = "".join(f" {key}=..." for key, value in ledger.settings.items() if value == MISSING)
     display.info(f"\nSave the recipe in this folder, where its paths start, and run: ftpipe +recipe=FILE.yaml{asked}")
     return 0

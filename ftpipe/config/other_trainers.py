@@ -162,13 +162,13 @@ SECTIONS = {
     ],
 }  # fmt: skip
 
-_BY_NAME = {name: each for rows in SECTIONS.values() for each in rows for name in each.names}
+_ROWS = [row for rows in SECTIONS.values() for row in rows]
+_BY_NAME = {name: row for row in _ROWS for name in row.names}
 
 
 def names_in(trainer: Literal["axolotl", "llama_factory", "trl"]) -> dict[str, str]:
-    """Return a trainer's usual name for each of ftpipe's settings, which is empty where it has none."""
-    rows = [row for rows in SECTIONS.values() for row in rows]
-    return {row.topic or row.ours: getattr(row, trainer).partition(" ")[0] for row in reversed(rows) if row.ours}
+    """Return a trainer's names, separated by spaces, for each of ftpipe's settings."""
+    return {row.topic or row.ours: getattr(row, trainer) for row in reversed(_ROWS) if row.ours}
 
 
 def equivalent_of(key: str) -> Equivalent | None:

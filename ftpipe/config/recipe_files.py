@@ -18,7 +18,7 @@ from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.files import user_path
 
 SUFFIXES = (".yaml", ".yml")
-_DEEPEST = 30
+DEEPEST = 30
 MAX_BYTES = 1 << 20
 _SECONDS, _MOST_REDIRECTS = 30.0, 5
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -80,7 +80,11 @@ def parse_recipe(content: bytes, place: object) -> dict[Any, Any]:
         raise InputError(f"The recipe {place} is over 1 MB. Is it a data file? Those go in data.path.")
     try:
         text = _decoded(content)
-        _check_structure(text, place)
+        if is_too_deep(text):
+            raise InputError(f"The recipe {place} is nested over {DEEPEST} levels deep. Check its brackets.")
+        # Nested aliases can expand to gigabytes.
+        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
+            raise InputError(f"The recipe {place} uses a YAML alias (*name). Use ${{vars.name}} to repeat a value.")
         tree = OmegaConf.to_container(OmegaConf.create(text), resolve=False)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -94,15 +98,14 @@ def parse_recipe(content: bytes, place: object) -> dict[Any, Any]:
     return tree
 
 
-def _check_structure(text: str, place: object) -> None:
+def is_too_deep(content: str | bytes) -> bool:
+    """Return whether YAML is nested too deeply to load, which would take the parser minutes."""
     depth = 0
-    for event in yaml.parse(text):
-        # Nested aliases can expand to gigabytes, and deep nesting takes the parser minutes.
-        if isinstance(event, yaml.AliasEvent):
-            raise InputError(f"The recipe {place} uses a YAML alias (*name). Use ${{vars.name}} to repeat a value.")
+    for event in yaml.parse(content, yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > _DEEPEST:
-            raise InputError(f"The recipe {place} is nested over {_DEEPEST} levels deep. Check its brackets.")
+        if depth > DEEPEST:
+            return True
+    return False
 
 
 def checked_about(about: Any, origin: str) -> About:

@@ -6,7 +6,7 @@ from math import prod
 from ftpipe.data.rows.message_formats import REASONING_KEYS
 from ftpipe.importers import datasets, engines, training
 from ftpipe.importers.datasets import DETECTED, Source
-from ftpipe.importers.ledger import MISSING, Keys, Verdict, VerdictRules, brief, exists, from_here, located
+from ftpipe.importers.ledger import MISSING, OFF, Keys, Verdict, VerdictRules, brief
 from ftpipe.importers.training import KERNELS, MORE_MEMORY, NO_PADDING, NO_REWARD_MODELS, NO_SUCH_LOSS, NO_SUCH_METHOD
 from ftpipe.importers.trl import OWN_SAMPLER, SAMPLER_RULES, grpo_batch, grpo_objective
 from ftpipe.models.hub import is_hub_id
@@ -70,6 +70,11 @@ _RAW = ("completion", "pretrain")
 _ALPACA = ("alpaca", "alpaca:instruct")
 # Shapes of rows that ftpipe detects, with a prompt format of Axolotl's own.
 _OWN_PROMPTS = ("alpaca:", "alpaca_chat", "alpaca_instruct", "gpteacher", "sharegpt", "chatml.", "llama3.", "zephyr.")
+# The role of each `field_NAME` in a dataset whose type is a mapping.
+_MAPPED_FIELDS = {
+    "system": "system", "instruction": "prompt", "prompt": "prompt", "input": "context", "output": "answer",
+    "chosen": "chosen", "rejected": "rejected", "completion": "answer", "label": "label",
+}  # fmt: skip
 _BUILDERS = ("json", "csv", "parquet", "arrow", "text")
 _DATASET: VerdictRules = {
     Verdict.NEEDLESS: {
@@ -98,8 +103,8 @@ def translate(keys: Keys, devices: int | None) -> None:
     training.optimizer(keys, lr=None)
     training.length(keys, epochs=1)
     training.schedule(keys, "cosine", warmup=0.03)
-    if keys.ledger.settings.get("train.schedule") == "cosine" and (ratio := keys.number("cosine_min_lr_ratio")):
-        lowest = training.rounded(ratio * keys.ledger.settings.get("train.lr", 0))
+    if keys.settings.get("train.schedule") == "cosine" and (ratio := keys.number("cosine_min_lr_ratio")):
+        lowest = training.rounded(ratio * keys.settings.get("train.lr", 0))
         keys.translate("cosine_min_lr_ratio", {"train.min_lr": lowest})
     keys.needless("cosine_min_lr_ratio", "It applies to the cosine schedule only.")
     training.intervals(keys, ("evals_per_epoch", "saves_per_epoch"))
@@ -108,7 +113,7 @@ def translate(keys: Keys, devices: int | None) -> None:
     if isinstance(keys.tree.get("gradient_checkpointing"), str):
         training.offloading(keys, "gradient_checkpointing")
     _engine_and_batch(keys, devices)
-    if keys.ledger.settings.get("objective") == "grpo":
+    if keys.settings.get("objective") == "grpo":
         grpo_batch(trl, keys.number("gradient_accumulation_steps", 1), devices)
         trl.close(SAMPLER_RULES)
     trl.close({Verdict.CANNOT: {"*": NO_SUCH_LOSS}})
@@ -129,12 +134,12 @@ def _engine_and_batch(keys: Keys, devices: int | None) -> None:
     keys.needless("sequence_parallel_degree", "context_parallel_size overrides it.")
     # Ranks that share out the experts still have rows of their own.
     engines.model_parallelism(keys, "expert_parallel_size")
-    engines.fit_to_engine(keys, "adapter load_in_4bit", has_images=_has_images(keys))
+    engines.fit_to_engine(keys, "adapter load_in_4bit", has_images="processor_type" in keys)
     if "batch_size" in keys and "gradient_accumulation_steps" not in keys:
-        engines.batch(keys, {"batch_size": 1}, devices, together)
+        engines.batch(keys, devices, {"batch_size": 1}, together)
         keys.needless("micro_batch_size", training.MICRO_BATCHES)
     else:
-        engines.batch(keys, {"micro_batch_size": 1, "gradient_accumulation_steps": 1}, devices, together)
+        engines.batch(keys, devices, {"micro_batch_size": 1, "gradient_accumulation_steps": 1}, together)
         keys.needless("batch_size", "gradient_accumulation_steps overrides it.")
 
 
@@ -152,22 +157,20 @@ def _model(keys: Keys) -> None:
 
 def _method(keys: Keys) -> None:
     kind = keys.get("adapter", str)
-    if kind not in (None, "lora", "qlora"):
-        keys.cannot("adapter", NO_SUCH_METHOD, {"method.name": MISSING})
     bits = 4 if keys.on("load_in_4bit") or kind == "qlora" else 8 if keys.on("load_in_8bit") else 0
     if kind in (None, "lora", "qlora"):
         training.method(keys, "adapter load_in_4bit load_in_8bit", has_adapter=bool(kind), bits=bits)
+    else:
+        keys.cannot("adapter", NO_SUCH_METHOD, {"method.name": MISSING})
     quantization = keys.inner("bnb_config_kwargs")
-    if keys.ledger.settings.get("method") == "qlora":
+    if keys.settings.get("method") == "qlora":
         quantization.copy("method.double_quant", key="bnb_4bit_use_double_quant")
     quantization.close({Verdict.DIFFERS: {"*": "A 4-bit base is NF4, and computes in the run's precision."}})
     unfrozen = {name.strip("^$.*") for name in keys.names("unfrozen_parameters")}
     if unfrozen - {"embed_tokens"} == {"model.language_model", "lm_head"}:
         if kind:
-            reason = (
-                "The language model's adapter trains. There, these patterns miss it, since peft renames the layers."
-            )
-            keys.differs("unfrozen_parameters", reason)
+            there = "There, these patterns miss it, since peft renames the layers."
+            keys.differs("unfrozen_parameters", f"The language model's adapter trains. {there}")
         keys.needless("unfrozen_parameters", "Only the language model is trained.")
     if not kind:
         names = [key for key in keys.tree if key.startswith(("lora_", "peft_use_")) and key != "lora_model_dir"]
@@ -185,7 +188,7 @@ def _method(keys: Keys) -> None:
         training.targets(keys, named, keys.names(named), stacks)
     else:
         keys.differs("", "The config names no layers to adapt. All linear layers of the blocks are adapted.")
-    keys.needless("lora_target_linear", "Switched off.")
+    keys.needless("lora_target_linear", OFF)
 
 
 def _objective(keys: Keys, trl: Keys) -> None:
@@ -202,7 +205,7 @@ def _objective(keys: Keys, trl: Keys) -> None:
         keys.cannot("rl rl_beta", training.OBJECTIVES, {"objective.name": MISSING})
     if "beta" in trl:
         keys.needless("rl_beta", "trl.beta overrides it.")
-    keys.needless("kto_desirable_weight kto_undesirable_weight", "This loss does not use it.")
+    keys.needless(keys.all_names(*training.KTO_WEIGHTS), "This loss does not use it.")
 
 
 def _preferences(keys: Keys, trl: Keys, kind: str) -> None:
@@ -229,15 +232,15 @@ def _data(keys: Keys) -> None:
         datasets.set_path(keys, "test_datasets", held_out, "data.eval_path")
     if key == "pretraining_dataset" or keys.on("streaming"):
         keys.translate("streaming pretraining_dataset", {"data.streaming": True})
-    keys.needless("streaming", "Switched off.")
+    keys.needless("streaming", OFF)
     datasets.hold_out(keys)
     keys.copy("data.max_length", 512)
-    if keys.on("curriculum_sampling"):
-        keys.translate("curriculum_sampling", {"train.shuffle": False})
-    keys.needless("curriculum_sampling shuffle_merged_datasets", "train.shuffle alone decides the order of the rows.")
+    one_order = "train.shuffle alone decides the order of the rows."
+    keys.switch("curriculum_sampling", {"train.shuffle": False}, one_order)
+    keys.needless("shuffle_merged_datasets", one_order)
     _special_tokens(keys)
     if types and all(kind in _RAW for kind in types):
-        chat = "chat_template chat_template_jinja chat_template_kwargs default_system_message train_on_inputs"
+        chat = keys.all_names("model.chat_template", "data.template_args", "data.system", "data.train_on")
         keys.needless(f"{chat} excess_length_strategy", "Raw text has no template, and is split where it is too long.")
     else:
         _conversations(keys, types)
@@ -249,41 +252,37 @@ def _dataset_type(item: Keys, default: str) -> str:
 
 def _source(item: Keys, kind: str) -> Source:
     source: Source = {"path": _path(item)}
-    names = {"name": "subset", "split": "split", "revision": "revision"}
-    source |= datasets.texts(item, names)
+    datasets.taken(item, "path")
+    source |= datasets.take(item, {"name": "subset", "split": "split", "revision": "revision"})
     if columns := _columns(item, kind):
         source["columns"] = columns
-    datasets.taken(item, " ".join(["path", *names]))
-    for field in ("role", "content"):
-        datasets.message_field(item, f"message_field_{field}", field)
+    datasets.message_fields(item, "message_field_role", "message_field_content")
     mappings, roles = item.inner("message_property_mappings"), item.inner("roles")
-    for field in ("role", "content"):
-        datasets.message_field(mappings, field, field)
+    datasets.message_fields(mappings, "role", "content")
     for role in roles.tree:
         datasets.role_names(roles, role, role)
     if item.tree.get("field_thinking") in REASONING_KEYS:
         item.needless("field_thinking", DETECTED)
     _labels(item)
-    for each in (mappings, roles):
-        each.close()
+    mappings.close()
+    roles.close()
     item.close(_DATASET)
     return source
 
 
 def _path(item: Keys) -> str:
-    path, files, config = item.get("path", str), item.names("data_files"), item.ledger.config
+    path, files = item.get("path", str), item.names("data_files")
     if not path:
         item.cannot("path", "A dataset needs a path.")
         return MISSING
     if not files:
-        return from_here(path, config)
-    is_remote = path not in _BUILDERS and is_hub_id(path) and not exists(located(path, config))
+        return item.path(path)
+    is_remote = path not in _BUILDERS and is_hub_id(path) and not item.has_file(path)
     if is_remote or files[1:]:
         item.cannot("data_files", datasets.WHOLE_DATASETS)
         return MISSING
     datasets.taken(item, "data_files")
-    is_whole = path in _BUILDERS or exists(located(files[0], config))
-    return from_here(files[0] if is_whole else f"{path}/{files[0]}", config)
+    return item.path(files[0] if path in _BUILDERS or item.has_file(files[0]) else f"{path}/{files[0]}")
 
 
 def _columns(item: Keys, kind: str) -> dict[str, str]:
@@ -303,33 +302,23 @@ def _columns(item: Keys, kind: str) -> dict[str, str]:
         if kind.startswith(_OWN_PROMPTS) and kind not in _ALPACA:
             item.differs("type", "The rows' shape is detected, and the chat template replaces this prompt format.")
         elif kind and kind not in _ALPACA and not kind.startswith("chat_template.argilla"):
-            item.cannot(
-                "type", f"{brief(kind)} is code of Axolotl's or your own. Name the row's parts in data.columns."
-            )
+            advice = "Name the row's parts in data.columns."
+            item.cannot("type", f"{brief(kind)} is code of Axolotl's or your own. {advice}")
         item.needless("type", DETECTED)
         return {}
-    named = datasets.texts(item, fields)
-    datasets.taken(item, " ".join(["type", *fields]))
+    datasets.taken(item, "type")
+    named = datasets.take(item, fields)
     # Detection also finds a row's tools, which naming its messages alone would leave out.
     return {} if named in ({}, {"messages": "messages"}, {"messages": "conversations"}) else defaults | named
 
 
 def _mapped_columns(kind: Keys) -> dict[str, str]:
-    fields = {
-        "field_system": "system",
-        "field_instruction": "prompt",
-        "field_prompt": "prompt",
-        "field_input": "context",
-    }
-    fields |= {"field_output": "answer", "field_chosen": "chosen", "field_rejected": "rejected"}
-    fields |= {"field_completion": "answer", "field_label": "label"}
-    named = datasets.texts(kind, fields)
-    datasets.taken(kind, " ".join(fields))
+    named = datasets.take(kind, {f"field_{name}": role for name, role in _MAPPED_FIELDS.items()})
     kind.copy("data.system", key="system_prompt")
     kind.close({Verdict.DIFFERS: {"format *_format": "The chat template replaces this prompt format."}})
-    if kind.ledger.settings.get("objective") == "dpo":
+    if kind.settings.get("objective") == "dpo":
         return {"prompt": "prompt", "chosen": "chosen", "rejected": "rejected"} | named
-    if kind.ledger.settings.get("objective") == "kto":
+    if kind.settings.get("objective") == "kto":
         return {"prompt": "prompt", "answer": "completion", "label": "label"} | named
     return {"prompt": "instruction", "answer": "output"} | named
 
@@ -347,32 +336,28 @@ def _labels(keys: Keys) -> None:
 
 def _conversations(keys: Keys, types: list[str]) -> None:
     template, jinja = keys.get("chat_template", str), keys.get("chat_template_jinja", str)
-    both = "chat_template chat_template_jinja"
+    both = keys.all_names("model.chat_template")
     if types and all(kind in _ALPACA for kind in types):
         keys.differs("datasets", datasets.ALPACA, {"model.chat_template": "alpaca"})
         keys.needless(both, "No dataset uses it.")
     elif jinja and "{" in jinja:
-        keys.cannot(
-            both, "Save the template in a file, and name that in model.chat_template.", {"model.chat_template": MISSING}
-        )
+        advice = "Save the template in a file, and name that in model.chat_template."
+        keys.cannot(both, advice, {"model.chat_template": MISSING})
     elif jinja:
-        keys.translate(both, {"model.chat_template": from_here(jinja, keys.ledger.config)})
+        keys.translate(both, {"model.chat_template": keys.path(jinja)})
     elif template == "chatml" or (types and all(kind.startswith("chatml.") for kind in types)):
         keys.translate(both, {"model.chat_template": "chatml"})
     elif template not in (None, "tokenizer_default"):
         keys.differs(both, datasets.OWN_TEMPLATE)
     keys.needless(both, "The model's own chat template is the default.")
     if any(kind in _ALPACA for kind in types) and not all(kind in _ALPACA for kind in types):
-        keys.differs(
-            "datasets", "One chat template serves for all datasets, so the Alpaca rows do not get the Alpaca prompt."
-        )
+        reason = "One chat template serves for all datasets, so the Alpaca rows do not get the Alpaca prompt."
+        keys.differs("datasets", reason)
     keys.copy("data.template_args")
     keys.copy("data.system")
-    if keys.on("train_on_inputs"):
-        keys.translate("train_on_inputs", {"data.train_on": "all"})
-    keys.needless("train_on_inputs", "Only answers are trained by default.")
+    keys.switch(keys.name("data.train_on"), {"data.train_on": "all"}, "Only answers are trained by default.")
     _labels(keys)
-    if keys.ledger.settings.get("objective") == "grpo":
+    if keys.settings.get("objective") == "grpo":
         keys.differs("excess_length_strategy", datasets.PROMPTS)
         return
     strategy = keys.get("excess_length_strategy", str) or "drop"
@@ -395,14 +380,10 @@ def _special_tokens(keys: Keys) -> None:
         roles.close({Verdict.NEEDLESS: {"pad_token": NO_PADDING}, Verdict.DIFFERS: {"*_token": datasets.OWN_TOKENS}})
 
 
-def _has_images(keys: Keys) -> bool:
-    """Axolotl reads images only if the config names a processor."""
-    return "processor_type" in keys
-
-
 def _images(keys: Keys) -> None:
     """Translate a vision model's settings. Call it after the method and the data are translated."""
-    if not _has_images(keys):
+    # Axolotl reads images only if the config names a processor.
+    if "processor_type" not in keys:
         keys.needless("freeze_mm_modules", "Only the language model is trained, on text.")
         keys.needless("image_size image_resize_algorithm", "Without processor_type, Axolotl reads no images.")
         return
@@ -414,8 +395,8 @@ def _images(keys: Keys) -> None:
     )
     if keys.on("skip_prepare_dataset"):
         keys.differs("skip_prepare_dataset", "data.max_length holds, and counts images. There, no row is too long.")
-    keys.needless("skip_prepare_dataset", "Switched off.")
-    if any(isinstance(each, dict) and "columns" in each for each in keys.ledger.settings.get("data.path", [])):
+    keys.needless("skip_prepare_dataset", OFF)
+    if any(isinstance(each, dict) and "columns" in each for each in keys.settings.get("data.path", [])):
         keys.differs("", "Where columns are named, a column of images must be too. Add `images: COLUMN` to them.")
     _image_size(keys)
     _trained_vision_parts(keys)
@@ -426,9 +407,8 @@ def _image_size(keys: Keys) -> None:
         size = keys.tree["image_size"]
         sides = size if isinstance(size, list) else [size, size]
         if len(sides) == 2 and all(type(side) is int and side > 0 for side in sides):
-            datasets.limit_pixels(
-                keys, "image_size", prod(sides), _FAMILY, "There, an image is padded or stretched to this size."
-            )
+            how = "There, an image is padded or stretched to this size."
+            datasets.limit_pixels(keys, prod(sides), _FAMILY, how)
         else:
             keys.cannot("image_size", "It must be a number of pixels, or a width and a height.")
     if "image_resize_algorithm" in keys:

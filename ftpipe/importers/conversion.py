@@ -1,7 +1,6 @@
 """Turning another trainer's config file into a checked recipe, with a report on each of its keys."""
 
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,44 +26,7 @@ _TRAINERS = {
 _OF_LLAMA_FACTORY = {"stage", "finetuning_type", "template", "dataset", "cutoff_len", "lora_target", "infer_backend"}
 
 
-@dataclass(frozen=True)
-class Imported:
-    """A translated config, as a recipe and as lines of a report."""
-
-    ledger: Ledger
-
-    @property
-    def is_complete(self) -> bool:
-        return not self.ledger.under(Verdict.CANNOT)
-
-    @property
-    def asked_for(self) -> list[str]:
-        """Return the settings that the user must still give on the command line."""
-        return [key for key, value in self.ledger.settings.items() if value == MISSING]
-
-    def lines(self, verdict: Verdict) -> list[str]:
-        """Return the report's lines for one verdict. Keys with the same reason share a line."""
-        grouped: dict[tuple[str, str], list[str]] = {}
-        for entry in self.ledger.under(verdict):
-            # A later entry may have changed a setting again.
-            kept = {key: value for key, value in entry.settings.items() if self.ledger.settings.get(key) == value}
-            settings = " ".join(f"{key}={_shown(value)}" for key, value in kept.items())
-            if settings or entry.reason:
-                grouped.setdefault((settings, entry.reason), []).extend(entry.keys)
-        return [_line(list(dict.fromkeys(keys)), *said, verdict) for said, keys in grouped.items()]
-
-    def recipe(self) -> str:
-        """Return the recipe's YAML, with its differences from the original config as opening comments."""
-        comments = [printable(f"Imported from {self.ledger.config.name}, a config for {self.ledger.trainer}.")]
-        for verdict in (Verdict.CANNOT, Verdict.DIFFERS):
-            if lines := self.lines(verdict):
-                comments += [f"{verdict.value}:", *(f"  {line}" for line in lines)]
-        # YAML ends a comment at more characters than the line feed, and refuses some others.
-        plain = ("".join(each if each.isprintable() else " " for each in comment) for comment in comments)
-        return "".join(f"# {comment}\n" for comment in plain) + _text(self.ledger.settings)
-
-
-def import_config(path: Path, devices: int | None = None) -> Imported:
+def import_config(path: Path, devices: int | None = None) -> Ledger:
     """Translate a config that trained on this many `devices`."""
     tree, repeated = read_config(path)
     trainer = _trainer(tree, path)
@@ -74,7 +36,30 @@ def import_config(path: Path, devices: int | None = None) -> Imported:
         ledger.entries.append(Entry(Verdict.DIFFERS, (key,), {}, "It is set twice. The last value counts."))
     translate(Keys(tree, ledger), devices)
     ledger.entries += [Entry(Verdict.CANNOT, (), {}, fault) for fault in _faults(ledger.settings)]
-    return Imported(ledger)
+    return ledger
+
+
+def report_lines(ledger: Ledger, verdict: Verdict) -> list[str]:
+    """Return the report's lines for one verdict. Keys with the same reason share a line."""
+    grouped: dict[tuple[str, str], list[str]] = {}
+    for entry in ledger.under(verdict):
+        # A later entry may have changed a setting again.
+        kept = {key: value for key, value in entry.settings.items() if ledger.settings.get(key) == value}
+        settings = " ".join(f"{key}={_shown(value)}" for key, value in kept.items())
+        if settings or entry.reason:
+            grouped.setdefault((settings, entry.reason), []).extend(entry.keys)
+    return [_line(keys, settings, reason, verdict) for (settings, reason), keys in grouped.items()]
+
+
+def recipe_of(ledger: Ledger) -> str:
+    """Return the recipe's YAML, with its differences from the original config as opening comments."""
+    comments = [printable(f"Imported from {ledger.config.name}, a config for {ledger.trainer}.")]
+    for verdict in (Verdict.CANNOT, Verdict.DIFFERS):
+        if lines := report_lines(ledger, verdict):
+            comments += [f"{verdict.value}:", *(f"  {line}" for line in lines)]
+    # YAML ends a comment at more characters than the line feed, and refuses some others.
+    plain = ("".join(each if each.isprintable() else " " for each in comment) for comment in comments)
+    return "".join(f"# {comment}\n" for comment in plain) + _text(ledger.settings)
 
 
 def _trainer(tree: dict[str, Any], path: Path) -> str:
@@ -97,7 +82,7 @@ def _faults(settings: dict[str, Any]) -> list[str]:
     with tempfile.TemporaryDirectory() as folder, faults.noting():
         file = Path(folder, "imported.yaml")
         file.write_text(_text({key: value for key, value in settings.items() if value != MISSING}), encoding="utf-8")
-        compose(HydraApp(None, None), [f"+recipe={file}"])
+        compose(HydraApp(), [f"+recipe={file}"])
     return [fault.replace(f" (in recipe {file.resolve()})", "") for fault in faults.found]
 
 
@@ -114,7 +99,7 @@ def _shown(value: Any) -> str:
 def _listed(keys: list[str]) -> str:
     """Join dotted keys, with those of one mapping grouped: `a.{b, c}`."""
     within: dict[str, list[str]] = {}
-    for key in keys:
+    for key in dict.fromkeys(keys):
         mapping, dot, name = key.rpartition(".")
         within.setdefault(mapping + dot, []).append(name)
     return ", ".join(

@@ -34,30 +34,35 @@ def set_path(keys: Keys, names: str, sources: list[Source], ours: str = "data.pa
     """Record that the keys in `names` became these sources, or that the user must fill the path in."""
     items = [each["path"] if len(each) == 1 else each for each in sources]
     if not items or any(each["path"] == MISSING for each in sources):
-        keys.cannot(
-            names,
-            f"Fill in {ours}: " + ("a dataset could not be translated." if items else "the config names no data."),
-            {ours: MISSING},
-        )
+        cause = "a dataset could not be translated" if items else "the config names no data"
+        keys.cannot(names, f"Fill in {ours}: {cause}.", {ours: MISSING})
     else:
         keys.translate(names, {ours: items[0] if len(items) == 1 and isinstance(items[0], str) else items})
 
 
 def taken(keys: Keys, names: str) -> None:
     """Mark keys as translated whose values went into an item of data.path."""
-    if any(name in keys for name in names.split()):
+    if keys.has_any(names):
         keys.translate(names, {}, "Part of the data's path, below.")
 
 
-def texts(keys: Keys, names: dict[str, str]) -> dict[str, str]:
-    """Return the config's values as text, renamed by `names`. Keys that it lacks are left out."""
+def take(keys: Keys, names: dict[str, str]) -> dict[str, str]:
+    """Return values for an item of data.path, as text and renamed by `names`, and mark their keys as translated."""
+    taken(keys, " ".join(names))
     return {ours: str(keys.tree[key]) for key, ours in names.items() if key in keys}
+
+
+def plain_source(item: Keys, names: dict[str, str]) -> Source:
+    """Return the item of data.path for a dataset that has a `path`, and perhaps the keys in `names`."""
+    path = item.get("path", str)
+    taken(item, "path")
+    return {"path": item.path(path) if path else MISSING, **take(item, names)}
 
 
 def hold_out(keys: Keys, key: str = "") -> None:
     """Without evaluation data, hold out as many rows as the trainer does: by default, none."""
     key = key or keys.name("data.eval_rows")
-    settings, size = keys.ledger.settings, keys.number(key)
+    settings, size = keys.settings, keys.number(key)
     if "data.eval_path" in settings or "data.eval_split" in settings:
         keys.needless(key, "The evaluation data is named.")
     elif settings.get("data.streaming") and 0 < size < 1:
@@ -66,11 +71,13 @@ def hold_out(keys: Keys, key: str = "") -> None:
         keys.translate(key, {"data.eval_rows": size})
 
 
-def message_field(keys: Keys, key: str, field: str) -> None:
-    """Check that ftpipe detects the name that the config gives to a message's role or content field."""
-    if key in keys and keys.tree[key] not in {"role": ROLE_KEYS, "content": CONTENT_KEYS}[field]:
-        keys.cannot(key, f"ftpipe does not find a message's {field} under that name. Rename it to {field} in the data.")
-    keys.needless(key, DETECTED)
+def message_fields(keys: Keys, role_key: str, content_key: str) -> None:
+    """Check that ftpipe detects the names that the config gives to a message's role and content fields."""
+    for key, field, known in ((role_key, "role", ROLE_KEYS), (content_key, "content", CONTENT_KEYS)):
+        if key in keys and keys.tree[key] not in known:
+            reason = f"ftpipe does not find a message's {field} under that name. Rename it to {field} in the data."
+            keys.cannot(key, reason)
+        keys.needless(key, DETECTED)
 
 
 def role_names(keys: Keys, key: str, role: str) -> None:
@@ -89,14 +96,15 @@ def check_vision_family(keys: Keys, blamed: str, names: str) -> None:
         keys.cannot(blamed, f"ftpipe cannot give images to this family of models ({family[0]}).")
 
 
-def note_possible_images(keys: Keys, model: str) -> None:
+def note_possible_images(keys: Keys) -> None:
     """Note how images are trained if the model's name suggests vision, for a config that does not say."""
-    if _SEES.search(_model_names(keys, model)):
+    if _SEES.search(_model_names(keys, keys.name("model.name"))):
         keys.differs("", "If the rows have images, only the language model trains. For the rest, see method.vision.")
 
 
-def limit_pixels(keys: Keys, key: str, pixels: int, names: str, how: str) -> None:
+def limit_pixels(keys: Keys, pixels: int, names: str, how: str) -> None:
     """Translate a limit on image size. `how` is a sentence on how the trainer resizes an image."""
+    key = keys.name("data.max_pixels")
     # Other processors scale an image up again, so a limit here would take away tokens that the trainer keeps.
     if "qwen" in _model_names(keys, names).lower():
         keys.differs(key, f"{how} Here the model's processor keeps it within that area.", {"data.max_pixels": pixels})

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from ftpipe.importers.ledger import Keys, Verdict, VerdictRules, located, read_config
+from ftpipe.importers.ledger import OFF, Keys, Verdict, VerdictRules, read_config
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
 
@@ -17,6 +17,7 @@ _DEEPSPEED: VerdictRules = {
     Verdict.DIFFERS: {"optimizer scheduler": "The trainer's own settings are translated, and not these."},
 }
 _ONLY_TUNING: VerdictRules = {Verdict.NEEDLESS: {"*": TUNING}}
+_TRAINER_BATCH = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
 PACKED = (
     "There, a batch counts packed sequences. Here it counts rows, so a step holds fewer tokens. "
     "To match, multiply train.batch_size by the rows that fit into one sequence."
@@ -29,7 +30,7 @@ def engine(keys: Keys, deepspeed: str = "deepspeed") -> None:
         _deepspeed(keys, deepspeed)
     elif keys.tree.get("fsdp") or "fsdp_config" in keys:
         _fsdp(keys)
-    keys.needless("fsdp", "Switched off.")
+    keys.needless("fsdp", OFF)
     keys.needless("fsdp_version fsdp_transformer_layer_cls_to_wrap", TUNING)
 
 
@@ -37,13 +38,11 @@ def _deepspeed(keys: Keys, key: str) -> None:
     if isinstance(keys.tree[key], dict):
         config = keys.inner(key)
     else:
-        name = str(keys.tree[key])
         try:
-            tree, _ = read_config(located(name, keys.ledger.config))
+            tree, _ = read_config(keys.located(str(keys.tree[key])))
         except InputError as error:
-            keys.cannot(
-                key, f"{error} Import from the folder that you train in, or set engine=zero2 or zero3 yourself."
-            )
+            advice = "Import from the folder that you train in, or set engine=zero2 or zero3 yourself."
+            keys.cannot(key, f"{error} {advice}")
             return
         keys.needless(key, "The recipe needs no DeepSpeed file.")
         config = Keys(tree, keys.ledger, f"{key}.")
@@ -83,7 +82,7 @@ def _fsdp(keys: Keys) -> None:
 
 def fit_to_engine(keys: Keys, method: str, *, has_images: bool = False) -> None:
     """Replace an engine or optimizer that cannot run with the other settings. `method` lists the method's keys."""
-    settings = keys.ledger.settings
+    settings = keys.settings
     is_zero_3, is_zero = settings.get("engine") == "zero3", settings.get("engine") in ("zero2", "zero3")
     has_kl = settings.get("objective") == "grpo" and settings.get("objective.beta")
     if is_zero_3 and settings.get("method") == "qlora":
@@ -94,11 +93,8 @@ def fit_to_engine(keys: Keys, method: str, *, has_images: bool = False) -> None:
         _use_fsdp(keys, "deepspeed", "holds no second model")
     keeps_fp32 = settings.get("engine") in ("zero2", "zero3") or "engine.offload" in settings
     if keeps_fp32 and settings.get("train.optimizer", "adamw") != "adamw":
-        keys.differs(
-            keys.name("train.optimizer"),
-            "Under ZeRO or offloading, the moments are in fp32.",
-            {"train.optimizer": "adamw"},
-        )
+        reason = "Under ZeRO or offloading, the moments are in fp32."
+        keys.differs(keys.name("train.optimizer"), reason, {"train.optimizer": "adamw"})
 
 
 def _use_fsdp(keys: Keys, names: str, lack: str) -> None:
@@ -107,32 +103,31 @@ def _use_fsdp(keys: Keys, names: str, lack: str) -> None:
 
 def _as_fsdp(keys: Keys) -> dict[str, str]:
     # FSDP offloads the optimizer only together with the weights.
-    return {"engine": "fsdp"} | ({"engine.offload": "parameters"} if "engine.offload" in keys.ledger.settings else {})
+    return {"engine": "fsdp"} | ({"engine.offload": "parameters"} if "engine.offload" in keys.settings else {})
 
 
-def batch(keys: Keys, factors: dict[str, int], devices: int | None, together: int = 1) -> None:
+def batch(keys: Keys, devices: int | None, factors: dict[str, int] = _TRAINER_BATCH, together: int = 1) -> None:
     """Translate the batch size. `factors` has the keys that multiply to one device's rows, with their defaults.
 
     `together` is how many devices work on the same rows, as under tensor or context parallelism.
     """
-    rows = prod(keys.number(key, default) for key, default in factors.items())
-    parts = " × ".join(f"{keys.number(key, default)}" for key, default in factors.items())
+    numbers = [keys.number(key, default) for key, default in factors.items()]
+    parts = " × ".join(map(str, numbers))
     groups, rest = divmod(devices or together, together)
-    size, names = {"train.batch_size": rows * groups}, " ".join(factors)
+    size, names = {"train.batch_size": prod(numbers) * groups}, " ".join(factors)
     unit, shared = ("device", "") if together == 1 else ("group", f" of {together} devices")
     if rest:
         keys.cannot(names, f"--devices must be a multiple of {together}, since so many devices share their rows.")
     elif devices:
         keys.translate(names, size, f"That is {parts} on each of {count(groups, unit)}{shared}.")
     else:
-        keys.differs(
-            names, f"That is {parts} on one {unit}{shared}. If you train on more, import with --devices N.", size
-        )
+        reason = f"That is {parts} on one {unit}{shared}. If you train on more, import with --devices N."
+        keys.differs(names, reason, size)
     default_to_ddp(keys, devices)
 
 
 def default_to_ddp(keys: Keys, devices: int | None) -> None:
-    if (devices or 1) > 1 and "engine" not in keys.ledger.settings:
+    if (devices or 1) > 1 and "engine" not in keys.settings:
         keys.translate("", {"engine": "ddp"}, "It is how several devices train without DeepSpeed or FSDP.")
 
 
@@ -140,17 +135,17 @@ def model_parallelism(keys: Keys, names: str) -> int:
     """Replace tensor, context or expert parallelism by sharded weights. Return the product of the degrees."""
     degrees = {name: int(keys.number(name)) for name in names.split() if keys.number(name) > 1}
     if degrees:
-        is_sharded = keys.ledger.settings.get("engine") == "zero3"
+        is_sharded = keys.settings.get("engine") == "zero3"
         reason = (
             "Weights are sharded, but no row, matrix product or layer of experts is split. The loss is the same, "
             "and each card needs the memory for a whole row and a whole block. ftpipe plan says whether they fit."
         )
         keys.differs(" ".join(degrees), reason, {} if is_sharded else _as_fsdp(keys))
-    keys.needless(names, "Switched off.")
+    keys.needless(names, OFF)
     return prod(degrees.values())
 
 
 def packing(keys: Keys, names: str) -> None:
-    if any(keys.on(name) for name in names.split()):
+    if keys.on(names):
         keys.differs(names, PACKED)
     keys.needless(names, "Rows are always packed, which changes no result.")

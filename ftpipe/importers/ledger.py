@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from ftpipe.config.recipe_files import MAX_BYTES
+from ftpipe.config.recipe_files import DEEPEST, MAX_BYTES, is_too_deep
 from ftpipe.config.schema import GROUPS, SETTINGS, alternatives, checked
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.pipeline.settings import shown
@@ -21,9 +21,10 @@ from ftpipe.pipeline.settings import shown
 T = TypeVar("T")
 # Marks a value that the user must still fill in. A recipe that holds it does not run.
 MISSING = "???"
+OFF = "Switched off."
 _KINDS = {str: "text", bool: "true or false", list: "a list", dict: "a mapping"}
 _LONGEST_SHOWN = 60
-_DEEPEST, _MOST_VALUES = 30, 200_000
+_MOST_VALUES = 200_000
 
 
 class Verdict(Enum):
@@ -54,7 +55,7 @@ class Ledger:
 
     config: Path
     trainer: str
-    # The trainer's name for each of ftpipe's settings.
+    # The trainer's names for each of ftpipe's settings, from config/other_trainers.py. The usual one comes first.
     names: Mapping[str, str]
     # By ftpipe's keys. A group's name, such as "method", holds the choice.
     settings: dict[str, Any] = field(default_factory=dict)
@@ -73,14 +74,23 @@ class Keys:
     def __init__(self, tree: Mapping[Any, Any], ledger: Ledger, prefix: str = "") -> None:
         self.tree = {str(key): value for key, value in tree.items()}
         self.ledger, self._prefix = ledger, prefix
+        # The recipe's settings that have been translated, from any mapping of the config.
+        self.settings = ledger.settings
         self._open = dict.fromkeys(self.tree)
 
     def __contains__(self, key: str) -> bool:
         return self.tree.get(key) not in (None, "", [], {})
 
+    def has_any(self, keys: str) -> bool:
+        return any(key in self for key in keys.split())
+
     def name(self, ours: str) -> str:
-        """Return the trainer's name for one of ftpipe's settings, or "" if it has none."""
-        return self.ledger.names[ours]
+        """Return the trainer's usual name for one of ftpipe's settings, or "" if it has none."""
+        return self.ledger.names[ours].partition(" ")[0]
+
+    def all_names(self, *ours: str) -> str:
+        """Return all of the trainer's names for these settings of ftpipe's, separated by spaces."""
+        return " ".join(self.ledger.names[each] for each in ours)
 
     def first(self, names: str) -> str:
         """Of several names for one setting, return the first that the config uses."""
@@ -94,8 +104,9 @@ class Keys:
         self._refuse(key, _KINDS[kind])
         return None
 
-    def on(self, key: str) -> bool:
-        return bool(self.get(key, bool))
+    def on(self, keys: str) -> bool:
+        """Return whether any of `keys` is true."""
+        return any(self.get(key, bool) for key in keys.split())
 
     def number(self, key: str, default: float = 0) -> float:
         if key not in self:
@@ -129,9 +140,8 @@ class Keys:
     def items(self, key: str) -> list["Keys"]:
         """Return a list of nested mappings. An item that is plain text is read as a mapping with that "path"."""
         value = self.tree[key] if key in self else []
-        items = [{"path": each} if isinstance(each, str) else each for each in value] if isinstance(value, list) else []
-        if not items and value:
-            items = [{"path": value} if isinstance(value, str) else value]
+        listed = value if isinstance(value, list) else [value] if value else []
+        items = [{"path": each} if isinstance(each, str) else each for each in listed]
         if not all(isinstance(item, dict) for item in items):
             self._refuse(key, "a list of mappings")
             return []
@@ -142,6 +152,12 @@ class Keys:
     def translate(self, keys: str, settings: Mapping[str, Any], note: str = "") -> None:
         """Record that `keys` became these settings. If the config has none of them, it is the trainer's default."""
         self._enter(Verdict.TRANSLATED, keys, settings, note)
+
+    def switch(self, keys: str, settings: Mapping[str, Any], otherwise: str = OFF) -> None:
+        """Translate `keys` into these settings if any is true. If not, they are needless for the reason `otherwise`."""
+        if self.on(keys):
+            self.translate(keys, settings)
+        self.needless(keys, otherwise)
 
     def copy(self, ours: str, default: Any = None, key: str = "") -> None:
         """Carry a value over unchanged. Give the trainer's `default` if it differs from ftpipe's.
@@ -182,9 +198,25 @@ class Keys:
                 verdict, reason = Verdict.NEEDLESS, "Left empty."
             # An unknown key that is false may well switch something off.
             elif self.tree[key] in (False, "none", "no") and reason != unknown[1] and verdict is not Verdict.NEEDLESS:
-                verdict, reason = Verdict.NEEDLESS, "Switched off."
+                verdict, reason = Verdict.NEEDLESS, OFF
             self.ledger.entries.append(Entry(verdict, (self._prefix + key,), {}, reason))
         self._open.clear()
+
+    def located(self, name: str) -> Path:
+        """Find a file that the config names, in the current folder or in any folder above the config."""
+        folders = Path(), *self.ledger.config.absolute().parents
+        # Unlike Path.exists, this is false for a name that no file can have.
+        return next((folder / name for folder in folders if os.path.exists(folder / name)), Path(name))  # noqa: PTH110
+
+    def has_file(self, name: str) -> bool:
+        return os.path.exists(self.located(name))  # noqa: PTH110
+
+    def path(self, name: str) -> str:
+        """Make a path in the config relative to the current folder. A Hub id or a missing file is left unchanged."""
+        found = self.located(name)
+        if found == Path(name):
+            return name
+        return (found.relative_to(Path.cwd()) if found.is_relative_to(Path.cwd()) else found).as_posix()
 
     def _refuse(self, key: str, wanted: str) -> None:
         self.cannot(key, f"It must be {wanted}, and is {brief(self.tree[key])}.")
@@ -201,7 +233,7 @@ class Keys:
                 accepted[ours] = value
             except InputError as error:
                 verdict, reason = Verdict.CANNOT, str(error).replace(" (translated)", "")
-        self.ledger.settings |= accepted
+        self.settings.update(accepted)
         self.ledger.entries.append(Entry(verdict, tuple(self._prefix + key for key in present), accepted, reason))
         for key in present:
             self._open.pop(key, None)
@@ -244,12 +276,8 @@ def _from_json(content: bytes) -> tuple[Any, list[str]]:
 
 
 def _from_yaml(content: bytes) -> tuple[Any, list[str]]:
-    depth = 0
-    for event in yaml.parse(content, yaml.SafeLoader):
-        # Deep nesting takes the parser minutes.
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > _DEEPEST:
-            raise ValueError(f"it is nested over {_DEEPEST} levels deep")
+    if is_too_deep(content):
+        raise ValueError(f"it is nested over {DEEPEST} levels deep")
     root = yaml.compose(content, yaml.SafeLoader)
     # Before the aliases are expanded, which can take gigabytes.
     _check_size(root)
@@ -260,28 +288,7 @@ def _from_yaml(content: bytes) -> tuple[Any, list[str]]:
 def _check_size(root: Any) -> None:
     waiting = [(root, 0)]
     for seen, (value, depth) in enumerate(waiting):
-        if depth > 2 * _DEEPEST or seen > _MOST_VALUES or len(waiting) > _MOST_VALUES:
+        if depth > 2 * DEEPEST or seen > _MOST_VALUES or len(waiting) > _MOST_VALUES:
             raise ValueError("its values are too many or too deeply nested, once aliases are expanded")
         inner = value.value if isinstance(value, yaml.Node) else [*value.values()] if isinstance(value, dict) else value
         waiting += [(each, depth + 1) for each in inner] if isinstance(inner, list | tuple) else []
-
-
-def located(name: str, config: Path) -> Path:
-    """Find a file that the config names, in the current folder or in any folder above the config."""
-    for folder in (Path(), *config.absolute().parents):
-        if exists(folder / name):
-            return folder / name
-    return Path(name)
-
-
-def exists(path: Path) -> bool:
-    # Unlike Path.exists, this is false for a name that no file can have.
-    return os.path.exists(path)  # noqa: PTH110
-
-
-def from_here(name: str, config: Path) -> str:
-    """Make a path in the config relative to the current folder. A Hub id or a missing file is left unchanged."""
-    found = located(name, config)
-    if found == Path(name):
-        return name
-    return (found.relative_to(Path.cwd()) if found.is_relative_to(Path.cwd()) else found).as_posix()

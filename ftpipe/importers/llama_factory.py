@@ -6,7 +6,7 @@ from typing import Any
 from ftpipe.config.other_trainers import names_in
 from ftpipe.importers import datasets, engines, training
 from ftpipe.importers.datasets import DETECTED, NO_SOUND, Source
-from ftpipe.importers.ledger import MISSING, Keys, Verdict, VerdictRules, brief, exists, from_here, located, read_config
+from ftpipe.importers.ledger import MISSING, OFF, Keys, Verdict, VerdictRules, brief, read_config
 from ftpipe.importers.training import KERNELS, NO_SUCH_LOSS, NO_SUCH_METHOD
 from ftpipe.pipeline.errors import InputError, did_you_mean
 
@@ -56,7 +56,6 @@ _COLUMNS: VerdictRules = {
     Verdict.CANNOT: {"videos audios": NO_SOUND, "kto_tag": "Keep the good rows with data.filter, and use SFT."}
 }
 _FAMILY = "model_name_or_path template"
-_FROZEN = "freeze_vision_tower freeze_multi_modal_projector"
 V1_NAMES = names_in("llama_factory") | {
     "model.name": "model",
     "method.rank": "r",
@@ -79,7 +78,7 @@ def translate(keys: Keys, devices: int | None) -> None:
     training.model(keys)
     _method(keys)
     _objective(keys, keys.get("stage", str) or "sft")
-    if keys.ledger.settings.get("objective") in ("dpo", "kto"):
+    if keys.settings.get("objective") in ("dpo", "kto"):
         training.without_dropout(keys)
     _data(keys)
     _images(keys)
@@ -92,13 +91,12 @@ def translate(keys: Keys, devices: int | None) -> None:
     training.offloading(keys)
     engines.engine(keys)
     engines.fit_to_engine(keys, "quantization_bit", has_images=_has_images(keys))
-    if keys.on("pure_bf16") and keys.ledger.settings.get("train.optimizer", "adamw") == "adamw":
+    if keys.on("pure_bf16") and keys.settings.get("train.optimizer", "adamw") == "adamw":
         keys.translate("pure_bf16", {"device.master_weights": False})
     split = ("tensor_model", "pipeline_model", "expert_model", "context")
     degrees = [f"{name}_parallel_size" for name in split]
-    keys.needless(" ".join(name for name in degrees if keys.number(name) <= 1), "Switched off.")
-    factors = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
-    engines.batch(keys, factors, devices or int(keys.number("ray_num_workers")) or None)
+    keys.needless(" ".join(name for name in degrees if keys.number(name) <= 1), OFF)
+    engines.batch(keys, devices or int(keys.number("ray_num_workers")))
     if keys.tree.get("stage") == "pt" and "packing" not in keys:
         # Pretraining packs by default.
         keys.differs("", engines.PACKED)
@@ -115,21 +113,23 @@ def _method(keys: Keys) -> None:
         reason = training.NO_FREEZING if kind == "freeze" else NO_SUCH_METHOD
         keys.cannot("finetuning_type quantization_bit", reason, {"method.name": MISSING})
     quantization = "quantization_method quantization_type double_quantization"
-    if keys.ledger.settings.get("method") == "qlora":
+    if keys.settings.get("method") == "qlora":
         keys.copy("method.double_quant")
-        if (
-            keys.tree.get("quantization_method") not in (None, "bnb", "bitsandbytes")
-            or keys.tree.get("quantization_type") == "fp4"
-        ):
+        is_bitsandbytes = keys.tree.get("quantization_method") in (None, "bnb", "bitsandbytes")
+        if not is_bitsandbytes or keys.tree.get("quantization_type") == "fp4":
             keys.differs("quantization_method quantization_type", training.NF4)
         keys.needless(quantization, training.NF4)
     keys.needless(quantization, "The base is not quantized.")
     if kind == "lora":
         training.adapter(keys, rank=8, alpha=2 * keys.number(keys.name("method.rank"), 8))
-        named = keys.names("lora_target")
-        training.targets(keys, "lora_target", None if named in ([], ["all"]) else named)
-    adapter = "lora_rank lora_alpha lora_dropout lora_target use_dora use_rslora additional_target"
-    keys.needless(adapter, "No adapter is trained.")
+        _targets(keys, keys.name("method.targets"))
+    adapter = [f"method.{name}" for name in ("rank", "alpha", "dropout", "targets", "rslora", "modules_to_save")]
+    keys.needless(keys.all_names(*adapter, "dora"), "No adapter is trained.")
+
+
+def _targets(keys: Keys, key: str) -> None:
+    named = keys.names(key)
+    training.targets(keys, key, None if named in ([], ["all"]) else named)
 
 
 def _objective(keys: Keys, stage: str) -> None:
@@ -152,9 +152,8 @@ def _objective(keys: Keys, stage: str) -> None:
     else:
         reason = training.NO_REWARD_MODELS if stage == "rm" else training.OBJECTIVES
         keys.cannot("stage pref_loss pref_beta pref_ftx", reason, {"objective.name": MISSING})
-    keys.needless(
-        "pref_loss pref_beta pref_ftx simpo_gamma kto_chosen_weight kto_rejected_weight", "This loss does not use it."
-    )
+    terms = [f"objective.{name}" for name in ("loss", "beta", "sft_weight", "gamma")]
+    keys.needless(keys.all_names(*terms, *training.KTO_WEIGHTS), "This loss does not use it.")
 
 
 def _data(keys: Keys) -> None:
@@ -169,13 +168,12 @@ def _data(keys: Keys) -> None:
     keys.needless("streaming buffer_size", "Nothing is streamed.")
     datasets.hold_out(keys)
     keys.copy("data.max_length", 2048)
-    if keys.on("disable_shuffling"):
-        keys.translate("disable_shuffling", {"train.shuffle": False})
-    keys.needless("disable_shuffling", "Switched off.")
+    keys.switch("disable_shuffling", {"train.shuffle": False})
     if added := keys.names("add_special_tokens") + keys.names("add_tokens"):
         keys.translate("add_special_tokens add_tokens", {"model.special_tokens": added})
     if is_raw:
-        keys.needless("template default_system train_on_prompt mask_history enable_thinking", "Raw text has no turns.")
+        chat = keys.all_names("model.chat_template", "data.system", "data.train_on", "data.template_args")
+        keys.needless(chat, "Raw text has no turns.")
     else:
         _conversations(keys)
 
@@ -207,11 +205,10 @@ def _registry(keys: Keys, folder: str) -> dict[str, Any]:
         return {name: {"hf_hub_url": name} for name in keys.names("dataset") + keys.names("eval_dataset")}
     if folder.startswith("REMOTE:"):
         raise InputError("ftpipe import fetches nothing. Download that repository, and name its folder in dataset_dir.")
-    if not exists(path := located(f"{folder}/dataset_info.json", keys.ledger.config)):
-        raise InputError(
-            f"There is no {brief(folder)}/dataset_info.json here, or above the config. {datasets.ELSEWHERE}"
-        )
-    return read_config(path)[0]
+    if not keys.has_file(file := f"{folder}/dataset_info.json"):
+        missing = f"There is no {brief(folder)}/dataset_info.json here, or above the config."
+        raise InputError(f"{missing} {datasets.ELSEWHERE}")
+    return read_config(keys.located(file))[0]
 
 
 def _source(keys: Keys, key: str, name: str, registry: dict[str, Any], folder: str, most: int, is_raw: bool) -> Source:
@@ -221,10 +218,11 @@ def _source(keys: Keys, key: str, name: str, registry: dict[str, Any], folder: s
     entry = Keys(registry[name], keys.ledger, f"dataset_info.{name}.")
     source: Source = {"path": entry.get("hf_hub_url", str) or MISSING}
     if source["path"] == MISSING and (file := entry.get("file_name", str)):
-        source["path"] = from_here(str(PurePosixPath(folder, file)), keys.ledger.config)
+        source["path"] = keys.path(str(PurePosixPath(folder, file)))
     elif source["path"] == MISSING:
         entry.cannot("ms_hub_url om_hub_url", f"{brief(name)} is neither a local file nor on the Hugging Face Hub.")
-    source |= datasets.texts(entry, {"subset": "subset", "split": "split"})
+    datasets.taken(entry, "hf_hub_url file_name")
+    source |= datasets.take(entry, {"subset": "subset", "split": "split"})
     if sampled := int(entry.number("num_samples")):
         entry.differs("num_samples", datasets.FIRST_ROWS)
     if limit := min(filter(None, (most, sampled)), default=0):
@@ -234,10 +232,8 @@ def _source(keys: Keys, key: str, name: str, registry: dict[str, Any], folder: s
             source["split"] = f"{source.get('split', 'train')}[:{limit}]"
     if columns := _columns(entry, is_raw):
         source["columns"] = columns
-    datasets.taken(entry, "hf_hub_url file_name subset split")
     tags = entry.inner("tags")
-    for field in ("role", "content"):
-        datasets.message_field(tags, f"{field}_tag", field)
+    datasets.message_fields(tags, "role_tag", "content_tag")
     for tag, role in _ROLES.items():
         datasets.role_names(tags, f"{tag}_tag", role)
     tags.close()
@@ -249,7 +245,7 @@ def _columns(entry: Keys, is_raw: bool) -> dict[str, str]:
     columns = entry.inner("columns")
     is_ranked, is_chat = entry.on("ranking"), entry.tree.get("formatting") in ("sharegpt", "openai")
     roles = {"system": "system", "tools": "tools", "images": "images"}
-    if entry.ledger.settings.get("objective") == "kto":
+    if entry.settings.get("objective") == "kto":
         roles |= {"kto_tag": "label"}
     if is_raw:
         roles = {"prompt": "text"}
@@ -259,12 +255,9 @@ def _columns(entry: Keys, is_raw: bool) -> dict[str, str]:
         roles |= {"prompt": "prompt", "query": "context", "history": "history"}
         roles |= {} if is_ranked else {"response": "answer"}
     roles |= {"chosen": "chosen", "rejected": "rejected"} if is_ranked and not is_raw else {}
-    named = datasets.texts(columns, roles)
-    if named:
-        datasets.taken(columns, " ".join(roles))
-    columns.needless(
-        "prompt query response history messages system tools chosen rejected images", "This stage does not read it."
-    )
+    named = datasets.take(columns, roles)
+    known = "prompt query response history messages system tools chosen rejected images"
+    columns.needless(known, "This stage does not read it.")
     columns.close(_COLUMNS)
     return named
 
@@ -295,27 +288,25 @@ def _conversations(keys: Keys) -> None:
     if keys.get("enable_thinking", bool) is False:
         keys.translate("enable_thinking", {"data.reasoning": "strip"})
     keys.needless("enable_thinking", "Reasoning is trained by default.")
-    if keys.on("train_on_prompt") or keys.on("mask_history"):
-        keys.translate("train_on_prompt mask_history", {"data.train_on": "last" if keys.on("mask_history") else "all"})
-    keys.needless("train_on_prompt mask_history", "Every answer, and nothing else, is trained by default.")
+    train_on = {"data.train_on": "last" if keys.on("mask_history") else "all"}
+    keys.switch(keys.all_names("data.train_on"), train_on, "Every answer, and nothing else, is trained by default.")
     keys.differs("", "A long row is cut at its end. There, the prompt is shortened too.", {"data.overflow": "truncate"})
 
 
 def _has_images(keys: Keys) -> bool:
     """LLaMA-Factory reads images only if a dataset names their column. Call this after the data is translated."""
-    sources = keys.ledger.settings.get("data.path", [])
+    sources = keys.settings.get("data.path", [])
     return any(isinstance(each, dict) and "images" in each.get("columns", {}) for each in sources)
 
 
 def _images(keys: Keys) -> None:
     if not _has_images(keys):
-        keys.needless(f"image_max_pixels image_min_pixels media_dir {_FROZEN}", "No dataset has a column of images.")
+        names = keys.all_names("data.max_pixels", "method.vision")
+        keys.needless(f"{names} image_min_pixels media_dir", "No dataset has a column of images.")
         return
     datasets.check_vision_family(keys, "template", _FAMILY)
     pixels = int(keys.number("image_max_pixels", 768 * 768))
-    datasets.limit_pixels(
-        keys, "image_max_pixels", pixels, _FAMILY, f"There, an image is first shrunk to {pixels} pixels."
-    )
+    datasets.limit_pixels(keys, pixels, _FAMILY, f"There, an image is first shrunk to {pixels} pixels.")
     if "image_min_pixels" in keys:
         keys.differs("image_min_pixels", "Only the model's processor enlarges a small image.")
     keys.differs("media_dir", "An image's path starts at its data file's folder. There, at media_dir or dataset_dir.")
@@ -323,19 +314,20 @@ def _images(keys: Keys) -> None:
 
 
 def _trained_vision_parts(keys: Keys) -> None:
-    tower, projector = (keys.get(key, bool) is False for key in _FROZEN.split())
-    if keys.ledger.settings.get("method") != "full":
+    frozen = keys.all_names("method.vision")
+    tower, projector = (keys.get(key, bool) is False for key in frozen.split())
+    if keys.settings.get("method") != "full":
         # The projector gets no adapter in LLaMA-Factory, unless lora_target names its layers.
         if tower:
-            keys.differs(_FROZEN, datasets.PROJECTOR_IN_FULL, {"method.vision": "tower"})
+            keys.differs(frozen, datasets.PROJECTOR_IN_FULL, {"method.vision": "tower"})
         elif projector and keys.names("lora_target") not in ([], ["all"]):
-            keys.differs(_FROZEN, "The projector gets no adapter. method.vision=projector trains it in full.")
+            keys.differs(frozen, "The projector gets no adapter. method.vision=projector trains it in full.")
         else:
-            keys.translate(_FROZEN, {"method.vision": "frozen"})
+            keys.translate(frozen, {"method.vision": "frozen"})
     elif tower and not projector:
-        keys.differs(_FROZEN, "The projector trains whenever the tower does.", {"method.vision": "tower"})
+        keys.differs(frozen, "The projector trains whenever the tower does.", {"method.vision": "tower"})
     else:
-        keys.translate(_FROZEN, {"method.vision": "tower" if tower else "projector" if projector else "frozen"})
+        keys.translate(frozen, {"method.vision": "tower" if tower else "projector" if projector else "frozen"})
 
 
 def translate_v1(keys: Keys, devices: int | None) -> None:
@@ -344,7 +336,7 @@ def translate_v1(keys: Keys, devices: int | None) -> None:
         keys.needless("model_class", training.OWN_FILES)
     _v1_method(keys)
     _objective(keys, "dpo" if _v1_data(keys) else "sft")
-    datasets.note_possible_images(keys, "model")
+    datasets.note_possible_images(keys)
     training.optimizer(keys, lr=1e-4)
     # v1 uses torch's AdamW with its defaults, and no schedule.
     keys.translate("", {"train.schedule": "constant", "train.weight_decay": 0.01})
@@ -357,7 +349,7 @@ def translate_v1(keys: Keys, devices: int | None) -> None:
         keys.needless("micro_batch_size", training.MICRO_BATCHES)
         engines.default_to_ddp(keys, devices)
     else:
-        engines.batch(keys, {"micro_batch_size": 1}, devices, together)
+        engines.batch(keys, devices, {"micro_batch_size": 1}, together)
     if (keys.get("batching_strategy", str) or "").startswith("dynamic"):
         keys.differs("batching_strategy", engines.PACKED)
     keys.needless("batching_strategy", training.NO_PADDING)
@@ -374,8 +366,7 @@ def _v1_method(keys: Keys) -> None:
         training.method(peft, "name", has_adapter=bool(peft.tree), bits=bits)
     if peft.tree.get("name") == "lora":
         training.adapter(peft, rank=8, alpha=16, dropout=0.05)
-        named = peft.names("target_modules")
-        training.targets(peft, "target_modules", None if named in ([], ["all"]) else named)
+        _targets(peft, "target_modules")
     quantization.needless("name quantization_bit", "The method says how the base is quantized.")
     quantization.close()
     peft.close(_RULES)
@@ -384,10 +375,10 @@ def _v1_method(keys: Keys) -> None:
 def _v1_data(keys: Keys) -> bool:
     """Translate the data, and return whether its rows are preference pairs. v1 states its objective nowhere else."""
     name, converters = keys.get("train_dataset", str) or "", []
-    found: list[Source] = [{"path": from_here(name, keys.ledger.config)}] if name else []
+    found: list[Source] = [{"path": keys.path(name)}] if name else []
     if name.endswith((".yaml", ".yml")):
         try:
-            listed = Keys(read_config(located(name, keys.ledger.config))[0], keys.ledger, "train_dataset.")
+            listed = Keys(read_config(keys.located(name))[0], keys.ledger, "train_dataset.")
         except InputError as error:
             keys.cannot("train_dataset", f"{error} {datasets.ELSEWHERE}", {"data.path": MISSING})
             return False
@@ -404,13 +395,11 @@ def _v1_data(keys: Keys) -> bool:
 
 
 def _v1_source(entry: Keys) -> Source:
-    path = entry.get("path", str)
-    source: Source = {"path": from_here(path, entry.ledger.config) if path else MISSING}
-    source |= datasets.texts(entry, {"split": "split"})
+    source = datasets.plain_source(entry, {"split": "split"})
     if size := int(entry.number("size")):
         source["split"] = f"{source.get('split', 'train')}[:{size}]"
         entry.differs("size", datasets.FIRST_ROWS)
-    datasets.taken(entry, "path split source")
+    datasets.taken(entry, "source")
     entry.needless("converter", datasets.DETECTED)
     entry.close()
     return source

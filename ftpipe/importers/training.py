@@ -3,7 +3,7 @@
 import re
 
 from ftpipe.config.recipe_limits import as_typed
-from ftpipe.importers.ledger import MISSING, Keys, Verdict, VerdictRules, brief
+from ftpipe.importers.ledger import MISSING, OFF, Keys, Verdict, VerdictRules, brief
 
 MORE_MEMORY = "ftpipe does without. The result is the same, in more memory."
 NO_SUCH_METHOD = "ftpipe has no such method."
@@ -63,6 +63,7 @@ _ANY_NUMBER = re.compile(r"\[\\d\]\+|\\d\+|\[0-9\]\+")
 _IN_ALL_BLOCKS = re.compile(r"(?:\.\*\.?|(?:(?:language_|text_)?model\.)*layers\.#\.)(?:[a-z_]\w*\.)*([a-z]\w*)")
 _MOST_CHOICES = _LONGEST_PATTERN = 500
 OUTSIDE_BLOCKS = ("embed_tokens", "lm_head")
+KTO_WEIGHTS = ("objective.desirable_weight", "objective.undesirable_weight")
 
 
 def model(keys: Keys) -> None:
@@ -75,7 +76,7 @@ def model(keys: Keys) -> None:
         keys.translate(revision, {"model.revision": str(keys.tree[revision])})
     if keys.on("trust_remote_code"):
         on_command_line(keys, "trust_remote_code", "model.trust_remote_code", True, "If the model needs its own code")
-    keys.needless("trust_remote_code", "Switched off.")
+    keys.needless("trust_remote_code", OFF)
 
 
 def on_command_line(keys: Keys, names: str, ours: str, value: object, lead: str) -> None:
@@ -87,17 +88,16 @@ def outputs(keys: Keys, trackers: dict[str, str] | None = None) -> None:
     """Translate the output folder, uploads and trackers. `trackers` maps further keys to the tracker they enable."""
     if folder := keys.get("output_dir", str):
         on_command_line(keys, "output_dir", "output", folder, "To write there and not into runs/")
-    if repo := keys.get("hub_model_id", str) or keys.on("push_to_hub"):
-        name = repo if isinstance(repo, str) else "OWNER/NAME"
-        on_command_line(keys, "hub_model_id push_to_hub", "export.hub_repo", name, "To upload")
-    keys.needless("push_to_hub", "Switched off.")
+    if (repo := keys.get("hub_model_id", str)) or keys.on("push_to_hub"):
+        on_command_line(keys, "hub_model_id push_to_hub", "export.hub_repo", repo or "OWNER/NAME", "To upload")
+    keys.needless("push_to_hub", OFF)
     used = {key: name for key, name in (trackers or {}).items() if keys.tree.get(key)}
     wanted = [name for name in dict.fromkeys([*keys.names("report_to"), *used.values()]) if name != "none"]
     if known := [name for name in wanted if name in ("tensorboard", "mlflow", "wandb")]:
         on_command_line(keys, " ".join(["report_to", *used]), "trackers", known, "To track the run")
     if others := [name for name in wanted if name not in known]:
         keys.differs("report_to", f"ftpipe does not report to {brief(', '.join(others))}. Each run has a report.html.")
-    keys.needless(" ".join(["report_to", *(trackers or {})]), "Switched off.")
+    keys.needless(" ".join(["report_to", *(trackers or {})]), OFF)
 
 
 def optimizer(keys: Keys, lr: float | None) -> None:
@@ -125,7 +125,7 @@ def length(keys: Keys, epochs: float) -> None:
         keys.needless(keys.name("train.epochs"), "max_steps overrides it.")
     else:
         keys.copy("train.epochs", epochs)
-        keys.needless("max_steps", "Switched off.")
+        keys.needless("max_steps", OFF)
 
 
 def schedule(keys: Keys, default: str, warmup: float = 0) -> None:
@@ -136,7 +136,7 @@ def schedule(keys: Keys, default: str, warmup: float = 0) -> None:
         keys.translate(key, {"train.schedule": _SCHEDULES[name]})
     elif name == "cosine_with_min_lr":
         arguments = keys.inner("lr_scheduler_kwargs")
-        lowest = arguments.number("min_lr") or arguments.number("min_lr_rate") * keys.ledger.settings.get("train.lr", 0)
+        lowest = arguments.number("min_lr") or arguments.number("min_lr_rate") * keys.settings.get("train.lr", 0)
         keys.translate(key, {"train.schedule": "cosine"})
         arguments.translate("min_lr min_lr_rate", {"train.min_lr": rounded(lowest)})
         arguments.close()
@@ -148,9 +148,8 @@ def schedule(keys: Keys, default: str, warmup: float = 0) -> None:
     elif steps >= 1:
         keys.translate(both, {"train.warmup_steps": steps})
     else:
-        keys.translate(
-            both, {"train.warmup_ratio": steps or keys.number("warmup_ratio", 0 if "warmup_steps" in keys else warmup)}
-        )
+        ratio = steps or keys.number("warmup_ratio", 0 if "warmup_steps" in keys else warmup)
+        keys.translate(both, {"train.warmup_ratio": ratio})
 
 
 def precision(keys: Keys, bf16: str = "bf16", fp16: str = "fp16") -> None:
@@ -166,7 +165,7 @@ def precision(keys: Keys, bf16: str = "bf16", fp16: str = "fp16") -> None:
     elif values["bf16"] is None:
         keys.differs(names, "The precision is bf16 where the device has it. device.precision=fp32 rules that out.")
     keys.needless(names, "The precision is bf16 where the device has it.")
-    if keys.tree.get("tf32") is True and keys.ledger.settings.get("device.precision") == "fp32":
+    if keys.tree.get("tf32") is True and keys.settings.get("device.precision") == "fp32":
         keys.copy("device.tf32", key="tf32")
     keys.needless("tf32", "It matters in fp32 only, and is off unless asked for.")
     if keys.tree.get("torch_compile") is True:
@@ -184,7 +183,7 @@ def offloading(keys: Keys, key: str = "") -> None:
 
 def intervals(keys: Keys, per_epoch: tuple[str, str] = ("", "")) -> None:
     """Translate when to log, evaluate and save. Call it after the data and the run's length are translated."""
-    settings, patience = keys.ledger.settings, keys.name("train.early_stopping")
+    settings, patience = keys.settings, keys.name("train.early_stopping")
     if keys.number("logging_steps") >= 1:
         keys.copy("train.log_every")
     keys.needless("logging_steps", "Every step's metrics are recorded.")
@@ -208,7 +207,7 @@ def intervals(keys: Keys, per_epoch: tuple[str, str] = ("", "")) -> None:
 
 def _interval(keys: Keys, ours: str, strategy: str, per_epoch: str) -> None:
     steps = keys.name(ours)
-    settings, names = keys.ledger.settings, f"{strategy} {steps} {per_epoch}"
+    settings, names = keys.settings, f"{strategy} {steps} {per_epoch}"
     every: float | str = keys.number(steps)
     # YAML reads a bare `no` as false.
     if keys.tree.get(strategy) in ("no", False):
@@ -216,12 +215,12 @@ def _interval(keys: Keys, ours: str, strategy: str, per_epoch: str) -> None:
         return
     if keys.tree.get(strategy) == "best":
         keys.differs(strategy, "The last checkpoint is the result. train.result=best picks the best one.")
+    # For the trainer, a number below 1 is a share of the whole run.
     share = keys.number(steps) if 0 < keys.number(steps) < 1 else 0
     if keys.tree.get(strategy) == "epoch" or keys.number(per_epoch) == 1:
         every = "epoch"
     elif keys.number(per_epoch) > 1:
         every = rounded(1 / keys.number(per_epoch))
-    # For the trainer, a number below 1 is a share of the whole run.
     elif share and "train.max_steps" in settings:
         every = max(1, round(share * settings["train.max_steps"]))
     elif share:
@@ -249,9 +248,8 @@ def method(keys: Keys, chosen_by: str, *, has_adapter: bool, bits: float) -> Non
     elif not has_adapter:
         keys.cannot(chosen_by, "A quantized model trains only through an adapter.", plain)
     elif bits == 8:
-        keys.differs(
-            chosen_by, "The base is not quantized, so it takes twice the memory. method=qlora has 4 bits.", plain
-        )
+        reason = "The base is not quantized, so it takes twice the memory. method=qlora has 4 bits."
+        keys.differs(chosen_by, reason, plain)
     elif bits == 4 and not is_dora:
         keys.translate(chosen_by, {"method": "qlora"})
     else:
@@ -274,7 +272,7 @@ def targets(keys: Keys, key: str, wanted: list[str] | None, stacks: str = "") ->
     if any("experts" not in name for name in parameters):
         keys.cannot(stacks, "Of plain parameters, only the experts' can be adapted.")
     elif parameters:
-        keys.translate(stacks, {"method.expert_rank": keys.ledger.settings.get("method.rank", 16)})
+        keys.translate(stacks, {"method.expert_rank": keys.settings.get("method.rank", 16)})
     if wanted is None:
         keys.translate(key, {}, "By default all linear layers of the blocks are adapted, and so are routed experts.")
         return
@@ -313,8 +311,8 @@ def kto(keys: Keys, chosen_by: str) -> None:
     reason = "KTO's baseline is a mean over the whole step here, and over a micro-batch there."
     keys.differs(chosen_by, reason, {"objective": "kto"})
     # Left unset, ftpipe's weights would balance the good and the bad rows.
-    keys.copy("objective.desirable_weight", 1)
-    keys.copy("objective.undesirable_weight", 1)
+    for weight in KTO_WEIGHTS:
+        keys.copy(weight, 1)
 
 
 def preference_terms(keys: Keys, loss: str) -> None:
@@ -328,5 +326,5 @@ def preference_terms(keys: Keys, loss: str) -> None:
 
 def without_dropout(keys: Keys, switch: str = "") -> None:
     """Set the adapter's dropout to 0, for a trainer that disables all dropout. Call it after `adapter`."""
-    if keys.ledger.settings.get("method.dropout"):
+    if keys.settings.get("method.dropout"):
         keys.translate(f"lora_dropout {switch}", {"method.dropout": 0}, "This trainer switches dropout off.")

@@ -3,12 +3,12 @@
 from ftpipe.config.recipe_limits import as_typed
 from ftpipe.importers import datasets, engines, training
 from ftpipe.importers.datasets import Source
-from ftpipe.importers.ledger import MISSING, Keys, Verdict, VerdictRules, from_here
+from ftpipe.importers.ledger import MISSING, OFF, Keys, Verdict, VerdictRules
 from ftpipe.importers.training import KERNELS, NO_REWARD_MODELS, NO_SUCH_LOSS
 
 # The script decides the objective, so the file shows it only by such keys.
 _OF_GRPO = "num_generations reward_funcs reward_weights reward_model_name_or_path"
-_OF_KTO = "desirable_weight undesirable_weight"
+_OF_GKD = "lmbda seq_kd max_new_tokens"
 _OF_DPO = "beta max_prompt_length precompute_ref_log_probs rpo_alpha simpo_gamma"
 _RULES: VerdictRules = {
     Verdict.NEEDLESS: {
@@ -65,7 +65,6 @@ SAMPLER_RULES: VerdictRules = {
     },
 }
 _TEACHER = "teacher_model_name_or_path"
-_OF_GKD = ("lmbda", "seq_kd", "max_new_tokens")
 _TWO_LOSSES = (
     "ftpipe has the forward KL on the data's answers (lmbda: 0, beta: 0) and the reverse KL on the student's own "
     "(lmbda: 1, beta: 1), and no mixture."
@@ -76,9 +75,11 @@ def translate(keys: Keys, devices: int | None) -> None:
     training.model(keys)
     _method(keys)
     kind = _objective(keys)
-    _dropout(keys, kind)
+    if keys.on("disable_dropout") if "disable_dropout" in keys else kind in ("dpo", "kto", "gkd"):
+        training.without_dropout(keys, "disable_dropout")
+    keys.needless("disable_dropout", "method.dropout says how much an adapter has.")
     _data(keys, kind)
-    datasets.note_possible_images(keys, "model_name_or_path")
+    datasets.note_possible_images(keys)
     training.optimizer(keys, lr=2e-5 if kind in ("sft", "gkd") else 1e-6)
     keys.copy("train.router_loss")
     training.length(keys, epochs=3)
@@ -88,9 +89,8 @@ def translate(keys: Keys, devices: int | None) -> None:
     training.offloading(keys)
     engines.engine(keys)
     engines.fit_to_engine(keys, "load_in_4bit")
-    factors = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
-    devices = devices or int(keys.number("num_processes")) or None
-    engines.batch(keys, factors, devices)
+    devices = devices or int(keys.number("num_processes"))
+    engines.batch(keys, devices)
     if kind == "grpo":
         grpo_batch(keys, keys.number("gradient_accumulation_steps", 1), devices)
     keys.needless("num_processes", "It is counted in train.batch_size. An engine uses all cards.")
@@ -102,7 +102,7 @@ def translate(keys: Keys, devices: int | None) -> None:
 def _method(keys: Keys) -> None:
     bits = 4 if keys.on("load_in_4bit") else 8 if keys.on("load_in_8bit") else 0
     training.method(keys, "use_peft load_in_4bit load_in_8bit", has_adapter=keys.on("use_peft"), bits=bits)
-    if keys.ledger.settings.get("method") == "qlora":
+    if keys.settings.get("method") == "qlora":
         keys.copy("method.double_quant", False)
         if keys.tree.get("bnb_4bit_quant_type") == "fp4":
             keys.differs("bnb_4bit_quant_type", training.NF4)
@@ -128,15 +128,15 @@ def _objective(keys: Keys) -> str:
     """Return which of TRL's trainers the file is for: sft, dpo, kto, grpo, distill or gkd."""
     losses = keys.names("loss_type")
     if _TEACHER in keys:
-        _distillation(keys)
-        return "gkd" if _is_gkd(keys) else "distill"
-    if any(key in keys for key in _OF_GRPO.split()) or set(losses) & set(_AVERAGINGS):
-        keys.differs(
-            "", "The keys look like GRPO's. RLOO has the same ones, and is not offered.", {"objective": "grpo"}
-        )
+        is_gkd = keys.has_any(_OF_GKD)
+        _distillation(keys, is_gkd)
+        return "gkd" if is_gkd else "distill"
+    if keys.has_any(_OF_GRPO) or set(losses) & set(_AVERAGINGS):
+        reason = "The keys look like GRPO's. RLOO has the same ones, and is not offered."
+        keys.differs("", reason, {"objective": "grpo"})
         grpo_objective(keys, 512)
         return "grpo"
-    if losses == ["kto"] or (not losses and any(key in keys for key in _OF_KTO.split())):
+    if losses == ["kto"] or (not losses and keys.has_any(keys.all_names(*training.KTO_WEIGHTS))):
         training.kto(keys, "loss_type")
         keys.copy("objective.beta", 0.1)
         if (order := keys.get("train_sampling_strategy", str)) in (None, "sequential", "random"):
@@ -146,44 +146,33 @@ def _objective(keys: Keys) -> str:
     if not (is_sft or losses in (["sigmoid"], ["simpo"])):
         keys.cannot("loss_type beta", NO_SUCH_LOSS, {"objective.name": MISSING})
         return "sft"
-    if is_sft and not any(key in keys for key in _OF_DPO.split()):
-        reason = (
-            "The file does not say which of TRL's trainers it is for. For DPO or KTO, add loss_type: sigmoid or kto."
-        )
+    if is_sft and not keys.has_any(_OF_DPO):
         if losses:
             keys.translate("loss_type", {"objective": "sft"})
         else:
-            keys.differs("", reason, {"objective": "sft"})
+            advice = "For DPO or KTO, add loss_type: sigmoid or kto."
+            keys.differs("", f"The file does not say which of TRL's trainers it is for. {advice}", {"objective": "sft"})
         return "sft"
     if losses:
         keys.translate("loss_type", {"objective": "dpo", "objective.loss": losses[0]})
     else:
-        keys.differs(
-            "",
-            "The keys look like DPO's. For ORPO, add objective.loss=orpo; for KTO, import with loss_type: kto.",
-            {"objective": "dpo"},
-        )
+        reason = "The keys look like DPO's. For ORPO, add objective.loss=orpo; for KTO, import with loss_type: kto."
+        keys.differs("", reason, {"objective": "dpo"})
     keys.copy("objective.beta", 0.1)
     training.preference_terms(keys, "simpo" if losses == ["simpo"] else "sigmoid")
     return "dpo"
 
 
-def _dropout(keys: Keys, kind: str) -> None:
-    if keys.on("disable_dropout") if "disable_dropout" in keys else kind in ("dpo", "kto", "gkd"):
-        training.without_dropout(keys, "disable_dropout")
-    keys.needless("disable_dropout", "method.dropout says how much an adapter has.")
-
-
 def _data(keys: Keys, kind: str) -> None:
-    text = datasets.texts(keys, {"dataset_text_field": "text"})
-    columns = {"columns": text} if text not in ({}, {"text": "text"}) else {}
+    text = {"text": str(keys.tree["dataset_text_field"]) if "dataset_text_field" in keys else "text"}
+    columns = {"columns": text} if text["text"] != "text" else {}
     # TRL evaluates only if it is told when.
     evaluates = keys.tree.get("eval_strategy") not in (None, False, "no")
     if items := keys.items("datasets"):
         datasets.set_path(keys, "datasets dataset_text_field", [_source(item) | columns for item in items])
         keys.needless("dataset_name dataset_config dataset_train_split dataset_test_split", "datasets overrides it.")
     elif name := keys.get("dataset_name", str):
-        keys.translate("dataset_name", {"data.path": from_here(name, keys.ledger.config)})
+        keys.translate("dataset_name", {"data.path": keys.path(name)})
         keys.copy("data.subset")
         keys.copy("data.split")
         if evaluates:
@@ -194,24 +183,22 @@ def _data(keys: Keys, kind: str) -> None:
         keys.needless("dataset_text_field", datasets.DETECTED)
     else:
         datasets.set_path(keys, "dataset_name", [])
-    if keys.on(streaming := keys.first("dataset_streaming streaming")):
-        keys.translate(streaming, {"data.streaming": True})
-    keys.needless("dataset_streaming streaming", "Switched off.")
+    keys.switch(keys.first("dataset_streaming streaming"), {"data.streaming": True})
+    keys.needless("dataset_streaming streaming", OFF)
     datasets.hold_out(keys, "test_split_size")
     _max_length(keys)
     if template := keys.get("chat_template_path", str):
         if template.endswith((".jinja", ".j2")):
-            keys.translate("chat_template_path", {"model.chat_template": from_here(template, keys.ledger.config)})
+            keys.translate("chat_template_path", {"model.chat_template": keys.path(template)})
         else:
-            keys.cannot(
-                "chat_template_path", "Save that tokenizer's template in a file, and name it in model.chat_template."
-            )
+            advice = "Save that tokenizer's template in a file, and name it in model.chat_template."
+            keys.cannot("chat_template_path", advice)
     if kind == "sft" and not columns:
         _labels(keys)
 
 
 def _max_length(keys: Keys) -> None:
-    settings, limit = keys.ledger.settings, keys.first("max_length max_seq_length")
+    settings, limit = keys.settings, keys.first(keys.all_names("data.max_length"))
     if settings.get("objective") == "grpo" or settings.get("objective.on_policy"):
         limit = keys.first("max_prompt_length max_length")
         keys.differs(limit, datasets.PROMPTS, {"data.max_length": keys.number(limit, 2048)})
@@ -224,8 +211,8 @@ def _max_length(keys: Keys) -> None:
 
 
 def _labels(keys: Keys) -> None:
-    both = "assistant_only_loss completion_only_loss"
-    if keys.on("assistant_only_loss") or keys.on("completion_only_loss"):
+    both = keys.all_names("data.train_on")
+    if keys.on(both):
         keys.needless(both, "Only answers are trained by default.")
     elif keys.tree.get("completion_only_loss") is False:
         keys.translate(both, {"data.train_on": "all"})
@@ -234,10 +221,7 @@ def _labels(keys: Keys) -> None:
 
 
 def _source(item: Keys) -> Source:
-    path = item.get("path", str)
-    source: Source = {"path": from_here(path, item.ledger.config) if path else MISSING}
-    source |= datasets.texts(item, {"name": "subset", "split": "split"})
-    datasets.taken(item, "path name split")
+    source = datasets.plain_source(item, {"name": "subset", "split": "split"})
     item.close({
         Verdict.DIFFERS: {"columns": "The columns are detected, and those that are not used are listed."},
         Verdict.CANNOT: {
@@ -252,7 +236,7 @@ def grpo_objective(keys: Keys, longest: int | None) -> None:
     """Translate GRPOTrainer's settings. `longest` is the trainer's default for max_completion_length."""
     keys.copy("objective.samples", 8)
     keys.copy("objective.beta", key="beta")
-    if keys.ledger.settings.get("objective.beta") and not keys.on("use_bias_correction_kl"):
+    if keys.settings.get("objective.beta") and not keys.on("use_bias_correction_kl"):
         reason = "The KL term's gradient is as under use_bias_correction_kl, which older versions of TRL leave off."
         keys.differs("use_bias_correction_kl", reason)
     keys.needless("use_bias_correction_kl", "A KL term is always corrected.")
@@ -308,12 +292,12 @@ def _rewards(keys: Keys) -> None:
 def _function(keys: Keys, dotted: str) -> str:
     """Return a reward's `module.name` as FILE.py:NAME."""
     module, _, name = dotted.rpartition(".")
-    return f"{from_here((module or 'rewards').replace('.', '/') + '.py', keys.ledger.config)}:{name}"
+    return f"{keys.path((module or 'rewards').replace('.', '/') + '.py')}:{name}"
 
 
 def grpo_batch(keys: Keys, accumulation: float, devices: int | None) -> None:
     """Convert the batch size from completions, which TRL counts, to prompts, which ftpipe counts."""
-    settings = keys.ledger.settings
+    settings = keys.settings
     completions, samples = settings.get("train.batch_size", 1), settings.get("objective.samples", 8)
     for key, of_one_step in (("generation_batch_size", completions), ("steps_per_generation", accumulation)):
         if keys.number(key, of_one_step) != of_one_step:
@@ -329,32 +313,23 @@ def grpo_batch(keys: Keys, accumulation: float, devices: int | None) -> None:
         keys.cannot("num_generations", reason, {"train.batch_size": MISSING})
 
 
-def _is_gkd(keys: Keys) -> bool:
-    return any(key in keys for key in _OF_GKD)
-
-
-def _distillation(keys: Keys) -> None:
+def _distillation(keys: Keys, is_gkd: bool) -> None:
     """Translate the settings of DistillationTrainer, or of the older GKDTrainer."""
-    teacher = keys.get(_TEACHER, str)
-    if teacher:
-        reason = "The loss covers the teacher's objective.top_k likeliest tokens (32), and the rest as one."
-        keys.differs(
-            _TEACHER, reason, {"objective": "distill", "objective.teacher": from_here(teacher, keys.ledger.config)}
-        )
-    else:
+    if not (teacher := keys.get(_TEACHER, str)):
         keys.cannot(_TEACHER, "The config names no teacher.", {"objective.name": MISSING})
         return
+    reason = "The loss covers the teacher's objective.top_k likeliest tokens (32), and the rest as one."
+    keys.differs(_TEACHER, reason, {"objective": "distill", "objective.teacher": keys.path(teacher)})
     if "teacher_model_revision" in keys:
-        keys.translate(
-            "teacher_model_revision", {"objective.teacher_revision": str(keys.tree["teacher_model_revision"])}
-        )
-    default = 0.5 if _is_gkd(keys) else 1
+        revision = str(keys.tree["teacher_model_revision"])
+        keys.translate("teacher_model_revision", {"objective.teacher_revision": revision})
+    default = 0.5 if is_gkd else 1
     own_share, beta = keys.number("lmbda", default), keys.number("beta", default)
     if own_share != beta or beta not in (0, 1):
         keys.cannot("lmbda beta", _TWO_LOSSES)
     else:
         keys.translate("lmbda beta", {"objective.on_policy": bool(beta)})
-    if _is_gkd(keys):
+    if is_gkd:
         _gkd(keys, is_on_policy=own_share == 1)
     else:
         keys.differs("", "The keys look like DistillationTrainer's. If the file is for GKDTrainer, add lmbda to it.")
@@ -368,10 +343,8 @@ def _gkd(keys: Keys, *, is_on_policy: bool) -> None:
         keys.copy("objective.max_new_tokens", 128, key="max_new_tokens")
         # GKD's temperature leaves the loss alone, and ours would not.
         if (temperature := keys.number("temperature", 0.9)) != 1:
-            reason = (
-                f"Samples are drawn at 1, not at {temperature}, since objective.temperature would scale the loss too."
-            )
-            keys.differs("temperature", reason)
+            why = "since objective.temperature would scale the loss too"
+            keys.differs("temperature", f"Samples are drawn at 1, not at {temperature}, {why}.")
         keys.needless("temperature", "It is 1 by default.")
     else:
         keys.translate("", {"data.train_on": "last"})

@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,10 @@ from safetensors.numpy import load_file
 from ftpipe.cli.main import main
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.importers.conversion import import_config
-from ftpipe.importers.ledger import Verdict
+from ftpipe.config.other_trainers import SECTIONS
+from ftpipe.importers import conversion
+from ftpipe.importers.conversion import import_config, recipe_of, report_lines
+from ftpipe.importers.ledger import Keys, Ledger, Verdict
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.settings import value_of
 from tests.support import chat_rows, rated_rows, tiny_model, write_rows
@@ -90,12 +93,12 @@ def imported(config, devices=None):
 
 
 def config_of(result, *typed):
-    Path("ours.yaml").write_text(result.recipe(), encoding="utf-8")
+    Path("ours.yaml").write_text(recipe_of(result), encoding="utf-8")
     return compose(HydraApp(None, None), ["+recipe=ours.yaml", *typed]).config
 
 
 def keys_under(result, verdict):
-    return {key for entry in result.ledger.under(verdict) for key in entry.keys}
+    return {key for entry in result.under(verdict) for key in entry.keys}
 
 
 @pytest.mark.parametrize(
@@ -164,7 +167,7 @@ def keys_under(result, verdict):
 def test_a_config_becomes_a_recipe_that_means_the_same(project, config, devices, expected):
     result = imported(config, devices)
 
-    assert result.lines(Verdict.CANNOT) == []
+    assert report_lines(result, Verdict.CANNOT) == []
     ours = config_of(result)
     assert {key: value_of(ours, key) for key in expected} == expected
 
@@ -187,8 +190,8 @@ def test_a_config_becomes_a_recipe_that_means_the_same(project, config, devices,
 def test_grpo_counts_prompts_and_asks_for_the_rewards(project, config, expected):
     result = imported(config, 2)
 
-    assert result.lines(Verdict.CANNOT) == []
-    assert 'objective.rewards=["mine.py:spaces"]' in result.recipe()
+    assert report_lines(result, Verdict.CANNOT) == []
+    assert 'objective.rewards=["mine.py:spaces"]' in recipe_of(result)
     with pytest.raises(InputError, match=r"needs a value for objective\.rewards"):
         config_of(result)
     ours = config_of(result, "objective.rewards=[exact]")
@@ -364,9 +367,9 @@ def test_no_key_is_lost_and_no_value_gives_a_traceback(project):
 
         result = imported(config)
 
-        listed = {key.partition(".")[0].partition("[")[0] for entry in result.ledger.entries for key in entry.keys}
+        listed = {key.partition(".")[0].partition("[")[0] for entry in result.entries for key in entry.keys}
         assert listed >= set(config)
-        assert set(yaml.safe_load(result.recipe())) <= {
+        assert set(yaml.safe_load(recipe_of(result))) <= {
             "model",
             "method",
             "device",
@@ -393,7 +396,7 @@ def test_nothing_in_the_file_is_run_or_interpolated(project, monkeypatch):
 
 
 def test_a_file_as_users_save_it_gives_the_same_recipe(project):
-    clean, text = imported(AXOLOTL).ledger.settings, yaml.safe_dump(AXOLOTL)
+    clean, text = imported(AXOLOTL).settings, yaml.safe_dump(AXOLOTL)
     saved = {
         "bom.yaml": text.replace("\n", "\r\n").encode("utf-8-sig"),
         "wide.yml": text.encode("utf-16"),
@@ -402,9 +405,9 @@ def test_a_file_as_users_save_it_gives_the_same_recipe(project):
     }
     for name, content in saved.items():
         Path(name).write_bytes(content)
-        assert import_config(Path(name)).ledger.settings == clean, name
-    assert "lora_r: It is set twice. The last value counts." in import_config(Path("anchor.yaml")).lines(
-        Verdict.DIFFERS
+        assert import_config(Path(name)).settings == clean, name
+    assert "lora_r: It is set twice. The last value counts." in report_lines(
+        import_config(Path("anchor.yaml")), Verdict.DIFFERS
     )
 
 
@@ -433,3 +436,29 @@ def test_a_file_that_is_no_config_is_refused(workspace, capsys, content, message
     recipe, report = capsys.readouterr()
     assert message in report
     assert not recipe
+
+
+@pytest.mark.parametrize(
+    ("column", "trainer", "bases", "nested_only"),
+    [
+        (
+            "axolotl",
+            "Axolotl",
+            [AXOLOTL | {"rl": name} for name in ("dpo", "simpo")] + [{"base_model": "org/model"}],
+            "field_messages reward_funcs num_generations max_completion_length mask_truncated_completions use_vllm",
+        ),
+        ("llama_factory", "LLaMA-Factory", [LLAMA_FACTORY], "cp_size ep_size"),
+        ("trl", "TRL", [TRL, TRL | {"loss_type": "simpo"}, GRPO, DISTILL], "r target_modules"),
+    ],
+)
+def test_the_importers_know_each_name_in_the_table_of_other_trainers(project, column, trainer, bases, nested_only):
+    translate, names = conversion._TRAINERS[trainer]
+
+    def is_known(name, base, value):
+        ledger = Ledger(Path("theirs.yaml"), trainer, names)
+        translate(Keys({name: value} | base, ledger), None)
+        return not any(name in entry.keys and "does not know it" in entry.reason for entry in ledger.entries)
+
+    listed = {name for rows in SECTIONS.values() for row in rows for name in getattr(row, column).split()}
+    known = {name for name, base, value in product(listed, bases, (True, 2)) if is_known(name, base, value)}
+    assert listed - known == set(nested_only.split())
