@@ -1,15 +1,15 @@
-"""Provides what an objective needs: a handler for each kind of need checks it, keys it, estimates it and sets it up.
+"""A handler for each kind of need that an objective can have. It checks, keys, estimates and provides that need.
 
-The needs themselves are declared in `training/needs.py`. Other code loops over `handlers_of(context)`.
+The needs are declared in `training/needs.py`. Other code loops over `handlers_of(context)`.
 """
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple
 
 from ftpipe.backends.job import Setup
 from ftpipe.backends.support import check_base
@@ -20,7 +20,6 @@ from ftpipe.data.rows.records import comparable
 from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.data.tokenizer import add_special_tokens, load_tokenizer
 from ftpipe.hardware.selection import family_that_overflows_fp16
-from ftpipe.inference.evaluation import EvalRows
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.methods.settings import FROZEN
 from ftpipe.models.files import ModelFiles
@@ -28,20 +27,17 @@ from ftpipe.models.settings import ModelSettings
 from ftpipe.models.stats import ModelStats
 from ftpipe.objectives.distill import with_teacher
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.permutation import seed_from
 from ftpipe.pipeline.reporting import count, duration
-from ftpipe.pipeline.settings import spec_of
 from ftpipe.runs.chaining import model_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.settings import Config
-from ftpipe.runs.writer import RunWriter
 from ftpipe.scorers.base import Answered
 from ftpipe.scorers.rewards import RewardScorers, check_reward_settings, names_functions
 from ftpipe.training.evaluation import token_predictions
 from ftpipe.training.needs import (
     Graded,
     Need,
-    Predictions,
+    OnlineTeacher,
     ReferenceLogProbs,
     ReferenceWeights,
     Rewards,
@@ -49,12 +45,9 @@ from ftpipe.training.needs import (
     Teacher,
 )
 from ftpipe.training.objective import ExampleSet, Objective, SomeNeed, need_of
-from ftpipe.training.sampling import Completion, Sampling
+from ftpipe.training.sampling import Completion
 from ftpipe.training.schedule import MappedRows, TokenRows
 
-SomeHandler = TypeVar("SomeHandler", bound="Handler[Any]")
-# Evaluations sample as this step, so that all of them draw with the same seeds.
-HELD_OUT_STEP = 0
 _ROWS_TRIED, _ROWS_MEASURED = 100, 1000
 # Of the free memory. With less, the generator works on fewer answers at a time.
 _SHARE_FOR_SAMPLING = 0.8
@@ -77,10 +70,8 @@ class Handler(Generic[SomeNeed]):
 
     def __init__(self, need: SomeNeed, context: Context) -> None:
         self.need, self.context = need, context
-
-    @staticmethod
-    def check_settings(need: SomeNeed, config: Config) -> None:
-        """Raise InputError for settings under which the need cannot be met. This reads no files."""
+        # What the last call of `provide` adds under `training` in run.json.
+        self.facts: dict[str, Any] = {}
 
     def missing_code(self) -> str:
         """Return the name of a required setting that is unset and may name code, such as `objective.rewards`."""
@@ -130,10 +121,6 @@ class Handler(Generic[SomeNeed]):
         """Return training or held-out examples with what the need adds to each, such as cached log-probabilities."""
         return examples
 
-    def facts(self) -> dict[str, Any]:
-        """Return what to note under `training` in run.json about the last call of `provide`."""
-        return {}
-
     def free_memory(self) -> None:
         """Unload any model that only `prepare` and `provide` use, so that training has its memory."""
 
@@ -150,19 +137,12 @@ class ReferenceLogProbsHandler(Handler[ReferenceLogProbs]):
     def provide(self, examples: ExampleSet, base: LoadedModel) -> ExampleSet:
         started = time.perf_counter()
         log_probs, _ = base.sequence_log_probs(examples.rows)
-        self._seconds = time.perf_counter() - started
+        self.facts["reference_seconds"] = round(time.perf_counter() - started, 3)
         return replace(examples, reference_log_probs=log_probs)
-
-    def facts(self) -> dict[str, Any]:
-        return {"reference_seconds": round(self._seconds, 3)}
 
 
 class ReferenceWeightsHandler(Handler[ReferenceWeights]):
     """The backend keeps a copy of the trainable weights as they were loaded: see `Job.keeps_starting_weights`."""
-
-    @staticmethod
-    def check_settings(need: ReferenceWeights, config: Config) -> None:
-        _check_engine_holds_two_models(config, "GRPO's KL term (objective.beta)")
 
     def resident_bytes(self, setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
         trained, _ = setup.method.build().count_parameters(stats)
@@ -197,10 +177,6 @@ class RewardsHandler(Handler[Rewards]):
         # Reward files are executed once, so that the code that runs is the code that is in the keys.
         return self.context.once("rewards", lambda: RewardScorers.of(self.need))
 
-    @staticmethod
-    def check_settings(need: Rewards, config: Config) -> None:
-        check_reward_settings(need)
-
     def missing_code(self) -> str:
         return "" if self.need.rewards else "objective.rewards"
 
@@ -229,10 +205,7 @@ class RewardsHandler(Handler[Rewards]):
             Answered(questions[prompt], prompt_format.parse(tokens), tokens, sum(log_probs))
             for prompt, (tokens, log_probs) in zip(prompts, completions, strict=True)
         ]
-        return [
-            Graded(each.question.asked, each.reply.shown, each.reply.is_cut_off, self.scorers.total(scores), scores)
-            for each, scores in zip(answers, self.scorers.scores(answers), strict=True)
-        ]
+        return self.scorers.grade(answers)
 
     def _warn_of_numbers_as_text(self, questions: list[Question]) -> None:
         """Warn of numeric columns, which reach reward functions as text. Guessing types would turn 007 into 7."""
@@ -250,11 +223,9 @@ class RewardsHandler(Handler[Rewards]):
 
 
 class TeacherHandler(Handler[Teacher]):
-    """Loads the teacher as a frozen model on the student's devices. Its predictions for the data's rows are cached."""
+    """What both kinds of teacher share. A teacher is loaded as a frozen model on the student's devices."""
 
     _model: LoadedModel | None = None
-    # The training rows, once `prepare` has given them the teacher's predictions.
-    _prepared: MappedRows | None = None
 
     @property
     def files(self) -> ModelFiles:
@@ -267,11 +238,6 @@ class TeacherHandler(Handler[Teacher]):
         settings = ModelSettings(need.name, revision=need.revision, trust_remote_code=trusted)
         with _naming_the_teachers_settings():
             return context.once("teacher", lambda: model_of(settings, context.store))
-
-    @staticmethod
-    def check_settings(need: Teacher, config: Config) -> None:
-        if need.is_online:
-            _check_engine_holds_two_models(config, "objective.on_policy")
 
     def check(self) -> None:
         context, files, name = self.context, self.files, self.need.name
@@ -316,25 +282,6 @@ class TeacherHandler(Handler[Teacher]):
         if self.need.name:
             inputs["the teacher"] = self.files.weights_digest
 
-    def resident_bytes(self, setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
-        return {"teacher": self._bytes(setup, ranks)} if self.need.is_online else {}
-
-    def transient_bytes(self, setup: Setup, stats: ModelStats, ranks: int, step: StepMemory) -> dict[str, float]:
-        # An offline teacher is unloaded before the student is loaded.
-        student = step.parts["weights"] + step.parts["gradients"] + step.parts["optimizer"]
-        return {} if self.need.is_online else {"teacher": max(self._bytes(setup, ranks) - student, 0)}
-
-    def disk_bytes(self, rows: TokenRows) -> dict[str, int]:
-        if self.need.is_online:
-            return {}
-        first = [each for at in range(min(len(rows), _ROWS_MEASURED)) for each in rows.row(at)]
-        labelled = int(rows.lengths().sum()) * sum(each.labelled_tokens for each in first) / sum(map(len, first))
-        # A token id and a log-probability take 8 bytes.
-        return {"teacher": int(labelled * self.need.top_k * 8)}
-
-    def forward_passes(self, stats: ModelStats) -> float:
-        return 0 if self.need.is_online else self._parameters / stats.parameters
-
     def record(self) -> dict[str, Any]:
         files = self.files
         return {"teacher": {"name": files.name, "revision": files.commit, "digest": files.weights_digest}}
@@ -346,27 +293,6 @@ class TeacherHandler(Handler[Teacher]):
                 f"A sequence can have {longest:,} tokens, but the teacher has positions for {limit:,}. "
                 "Lower data.max_length."
             )
-        if not self.need.is_online:
-            self._prepared = self._with_predictions(rows, base)
-
-    def provide(self, examples: ExampleSet, base: LoadedModel) -> ExampleSet:
-        if self.need.is_online:
-            return examples
-        if self._prepared and self._prepared.source is examples.rows:
-            return replace(examples, rows=self._prepared)
-        return replace(examples, rows=self._with_predictions(examples.rows, base))
-
-    def teach(self, sequences: Sequence[TokenSequence], student: LoadedModel) -> list[TokenSequence]:
-        """Attach an online teacher's predictions to the sequences. An offline teacher's are attached already."""
-        if not self.need.is_online:
-            return list(sequences)
-        need, retry, size = self.need, self._loaded(student).oom_retry, _vocabulary_size(student)
-        found = token_predictions(retry, sequences, need.temperature, lambda _: student.check(), top_k=need.top_k)
-        return [with_teacher(sequence, each, size) for sequence, each in zip(sequences, found, strict=True)]
-
-    def free_memory(self) -> None:
-        if self._model and not self.need.is_online:
-            self._model.loader.close(on_ranks=True)
 
     def close(self) -> None:
         if self._model:
@@ -399,6 +325,52 @@ class TeacherHandler(Handler[Teacher]):
             self._model = LoadedModel(spec, student.loader.workers)
         return self._model
 
+
+class OnlineTeacherHandler(TeacherHandler):
+    """Keeps the teacher loaded beside the student, to read the student's samples."""
+
+    def resident_bytes(self, setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
+        return {"teacher": self._bytes(setup, ranks)}
+
+    def teach(self, sequences: Sequence[TokenSequence], student: LoadedModel) -> list[TokenSequence]:
+        """Attach the teacher's predictions to the sequences."""
+        need, retry, size = self.need, self._loaded(student).oom_retry, _vocabulary_size(student)
+        found = token_predictions(retry, sequences, need.temperature, lambda _: student.check(), top_k=need.top_k)
+        return [with_teacher(sequence, each, size) for sequence, each in zip(sequences, found, strict=True)]
+
+
+class OfflineTeacherHandler(TeacherHandler):
+    """Caches the teacher's predictions for the data's rows, and unloads the teacher before the student is loaded."""
+
+    # The training rows, once `prepare` has given them the teacher's predictions.
+    _prepared: MappedRows | None = None
+
+    def transient_bytes(self, setup: Setup, stats: ModelStats, ranks: int, step: StepMemory) -> dict[str, float]:
+        student = step.parts["weights"] + step.parts["gradients"] + step.parts["optimizer"]
+        return {"teacher": max(self._bytes(setup, ranks) - student, 0)}
+
+    def disk_bytes(self, rows: TokenRows) -> dict[str, int]:
+        first = [each for at in range(min(len(rows), _ROWS_MEASURED)) for each in rows.row(at)]
+        labelled = int(rows.lengths().sum()) * sum(each.labelled_tokens for each in first) / sum(map(len, first))
+        # A token id and a log-probability take 8 bytes.
+        return {"teacher": int(labelled * self.need.top_k * 8)}
+
+    def forward_passes(self, stats: ModelStats) -> float:
+        return self._parameters / stats.parameters
+
+    def prepare(self, rows: TokenRows, base: LoadedModel) -> None:
+        super().prepare(rows, base)
+        self._prepared = self._with_predictions(rows, base)
+
+    def provide(self, examples: ExampleSet, base: LoadedModel) -> ExampleSet:
+        if self._prepared and self._prepared.source is examples.rows:
+            return replace(examples, rows=self._prepared)
+        return replace(examples, rows=self._with_predictions(examples.rows, base))
+
+    def free_memory(self) -> None:
+        if self._model:
+            self._model.loader.close(on_ranks=True)
+
     def _with_predictions(self, rows: TokenRows, student: LoadedModel) -> MappedRows:
         started, sequences = time.perf_counter(), _SequencesOf(rows)
         found = self._loaded(student).log_probs(sequences, self.need.top_k, self.need.temperature)
@@ -418,7 +390,8 @@ HANDLERS: dict[type[Need], type[Handler[Any]]] = {
     ReferenceWeights: ReferenceWeightsHandler,
     Sampler: SamplerHandler,
     Rewards: RewardsHandler,
-    Teacher: TeacherHandler,
+    Teacher: OfflineTeacherHandler,
+    OnlineTeacher: OnlineTeacherHandler,
 }
 
 
@@ -427,8 +400,16 @@ def handlers_of(context: Context) -> list[Handler[Any]]:
 
 
 def check_need_settings(config: Config) -> None:
-    for need in config.objective.build().needs:
-        HANDLERS[type(need)].check_settings(need, config)
+    """Raise InputError for settings under which the objective's needs cannot be met. This reads no files."""
+    objective = config.objective.build()
+    if rewards := need_of(objective, Rewards):
+        check_reward_settings(rewards)
+    for kind, cause in ((ReferenceWeights, "GRPO's KL term (objective.beta)"), (OnlineTeacher, "objective.on_policy")):
+        if need_of(objective, kind) and config.engine.uses_deepspeed:
+            raise InputError(
+                f"{cause} needs a second set of weights, which engine={config.engine.name} cannot hold. "
+                "Use engine=ddp or engine=fsdp."
+            )
 
 
 def extra_models(context: Context) -> dict[str, ModelFiles]:
@@ -440,91 +421,6 @@ def reads_extra_columns(objective: Objective) -> bool:
     """Say whether reward functions may read any column of the data. With no rewards set yet, they may."""
     need = need_of(objective, Rewards)
     return need is not None and (not need.rewards or names_functions(need.rewards))
-
-
-class ObjectiveRuntime:
-    """A run's objective with its needs set up. `base` is the untrained model, which is also the reference."""
-
-    def __init__(self, context: Context, base: LoadedModel) -> None:
-        self.context, self.base, self.objective = context, base, context.config.objective.build()
-        self.handlers = handlers_of(context)
-
-    def handler(self, kind: type[SomeHandler]) -> SomeHandler:
-        return next(each for each in self.handlers if isinstance(each, kind))
-
-    def set_up(self, rows: TokenRows, folder: RunWriter, *, will_train: bool) -> None:
-        """Note the objective in run.json and, if training is not cached, prepare each need for the training rows."""
-        about, warning = self.objective.notes(rows)
-        for handler in self.handlers:
-            folder.update(**handler.record())
-        if about:
-            folder.update(objective_note=about)
-        if not will_train:
-            return
-        if warning:
-            self.context.reporter.warn(warning)
-        if about:
-            self.context.reporter.info(f"  {about}")
-        for handler in self.handlers:
-            handler.prepare(rows, self.base)
-
-    def example_set(self, rows: TokenRows) -> ExampleSet:
-        """Return the rows as the objective reads them, with whatever its needs add to each."""
-        rows = self.objective.rows(rows, self.context.model.within_context(self.context.max_length))
-        examples = ExampleSet(rows, self.objective)
-        for handler in self.handlers:
-            examples = handler.provide(examples, self.base)
-        return examples
-
-    def eval_rows(self, rows: TokenRows, rows_key: str) -> EvalRows:
-        """Return held-out rows for `evaluate`, with the parts of their loss's cache key."""
-        examples, inputs = self.example_set(rows), {"rows": rows_key}
-        spec = {
-            key: each for key, each in spec_of(self.context.config, "train").items() if key.startswith("objective.")
-        }
-        for handler in self.handlers:
-            handler.add_to_key(spec, inputs, is_evaluation=True)
-        return EvalRows(examples, spec, inputs, self.policy)
-
-    def policy(self, model: LoadedModel, step: int = HELD_OUT_STEP) -> "ModelPolicy":
-        return ModelPolicy(self, model, step)
-
-    def free_memory(self) -> None:
-        """Unload the models that were needed only to make the examples, such as an offline teacher."""
-        for handler in self.handlers:
-            handler.free_memory()
-
-    def close(self) -> None:
-        for handler in self.handlers:
-            handler.close()
-
-
-@dataclass(frozen=True)
-class ModelPolicy:
-    """A loaded model as the `Policy` of one step."""
-
-    runtime: ObjectiveRuntime
-    model: LoadedModel
-    step: int
-
-    def sample(self, prompts: Sequence[TokenSequence], sampling: Sampling) -> list[Completion]:
-        own = [each.as_prompt() for each in prompts]
-        if not (self.model.is_live or sampling.temperature):
-            return self.model.generate(own, sampling)
-        seeds = [seed_from("sample", self.runtime.context.config.seed, self.step, at) for at in range(len(own))]
-        return self.model.stream(own, sampling, seeds)
-
-    def grade(self, prompts: Sequence[TokenSequence], completions: Sequence[Completion]) -> list[Graded]:
-        return self.runtime.handler(RewardsHandler).grade(prompts, completions, self.model.spec.prompt_format)
-
-    def predictions(
-        self, sequences: Sequence[TokenSequence], temperature: float = 1.0, *, of_reference: bool = False
-    ) -> list[Predictions]:
-        retry = self.model.oom_retry
-        return token_predictions(retry, sequences, temperature, lambda _: self.model.check(), of_reference=of_reference)
-
-    def with_teacher_predictions(self, sequences: Sequence[TokenSequence]) -> list[TokenSequence]:
-        return self.runtime.handler(TeacherHandler).teach(sequences, self.model)
 
 
 class _SequencesOf:
@@ -542,14 +438,6 @@ class _SequencesOf:
     def __getitem__(self, index: int) -> TokenSequence:
         at, number = self._places[index]
         return self._rows.row(at)[number]
-
-
-def _check_engine_holds_two_models(config: Config, cause: str) -> None:
-    if config.engine.uses_deepspeed:
-        raise InputError(
-            f"{cause} needs a second set of weights, which engine={config.engine.name} cannot hold. "
-            "Use engine=ddp or engine=fsdp."
-        )
 
 
 @contextmanager

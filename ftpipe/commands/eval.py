@@ -11,7 +11,8 @@ from ftpipe.config.recipe_limits import as_typed
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.rows.detection import SPECIAL_KINDS
 from ftpipe.inference.evaluation import Evaluation, evaluate, record_scores
-from ftpipe.need_handlers import ObjectiveRuntime, handlers_of
+from ftpipe.need_handlers import handlers_of
+from ftpipe.objective_runtime import ObjectiveRuntime
 from ftpipe.open_model import OpenModel, OpenRun, open_model, open_run, with_extra_models_merged
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError

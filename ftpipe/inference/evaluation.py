@@ -19,7 +19,7 @@ from ftpipe.pipeline.reporting import figure
 from ftpipe.scorers import statistics
 from ftpipe.scorers.base import Answered, Scorer, Scores
 from ftpipe.training.evaluation import held_out_metrics, metrics_from
-from ftpipe.training.metrics import Metrics
+from ftpipe.training.metrics import Metrics, mean_of
 from ftpipe.training.needs import Policy
 from ftpipe.training.objective import ExampleSet, LossForm
 from ftpipe.training.sampling import Sampling
@@ -70,7 +70,7 @@ class Evaluation:
 
     @property
     def score(self) -> float | None:
-        return statistics.mean_of(self.scores)
+        return mean_of(self.scores)
 
     @property
     def score_as_text(self) -> str:
@@ -145,7 +145,7 @@ def record_scores(
     for side, each in sides.items():
         own = scoring.scorer.parts(each.answers)
         if scoring.labels:
-            own["macro F1"] = statistics.mean_of([line["f1"] for line in statistics.label_table(each.answers)]) or 0.0
+            own["macro F1"] = mean_of([line["f1"] for line in statistics.label_table(each.answers)]) or 0.0
         for part, value in own.items():
             parts.setdefault(part, {})[side] = value
     record: dict[str, Any] = {

@@ -16,7 +16,7 @@ from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.grpo import MAX_NEW_TOKENS, TEMPERATURE
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.metrics import Metric, Metrics, MetricSet
-from ftpipe.training.needs import Need, Policy, Predictions, Sampler, Teacher
+from ftpipe.training.needs import Need, OnlineTeacher, Policy, Predictions, Sampler, Teacher
 from ftpipe.training.objective import (
     CANDIDATES,
     Array,
@@ -62,12 +62,10 @@ class Distill(Objective):
 
     @property
     def needs(self) -> list[Need]:
-        teacher = Teacher(self.teacher, self.teacher_revision, self.top_k, self.temperature, is_online=self.on_policy)
-        return [teacher, Sampler(self._sampling)] if self.on_policy else [teacher]
-
-    @property
-    def logit_temperature(self) -> float:
-        return self.temperature
+        if self.on_policy:
+            teacher = OnlineTeacher(self.teacher, self.teacher_revision, self.top_k, self.temperature)
+            return [teacher, Sampler(self._sampling)]
+        return [Teacher(self.teacher, self.teacher_revision, self.top_k, self.temperature)]
 
     def resolved(self) -> Objective:
         if self.sft_weight and self.temperature not in (None, 1):
@@ -86,11 +84,11 @@ class Distill(Objective):
         if self.on_policy:
             prompts = [row.sequences[0] for row in rows]
             written = [each.tokens for each in policy.sample(prompts, self._sampling)]
-            sequences = [prompt.answered(tokens) for prompt, tokens in zip(prompts, written, strict=True)]
+            answered = [prompt.answered(tokens) for prompt, tokens in zip(prompts, written, strict=True)]
+            sequences = policy.with_teacher_predictions(answered)
             metrics["completion_length"] = fmean(map(len, written))
         else:
             sequences = [each for row in rows for each in row.sequences]
-        sequences = policy.with_teacher_predictions(sequences)
         rests = np.concatenate([each.values["teacher_rest"] for each in sequences])
         metrics["top_k_mass"] = float(1 - np.exp(rests).mean())
         # The loss is a sum over tokens, so a row's sequences need not stay together.
@@ -101,12 +99,9 @@ class Distill(Objective):
 
     def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
         values, student = batch.token_values, batch.candidate_log_probs
-        teacher, is_known = values["teacher"], values["is_known"]
+        teacher, teacher_rest, is_known = values["teacher"], values["teacher_rest"], values["is_known"]
         left = 1 - (xp.exp(student) * is_known).sum(1)
-        student_rest, teacher_rest = (
-            xp.log(xp.maximum(left, xp.zeros_like(left) + _SMALLEST_REST)),
-            values["teacher_rest"],
-        )
+        student_rest = xp.log(xp.maximum(left, xp.zeros_like(left) + _SMALLEST_REST))
 
         def kl(p: Array, p_rest: Array, q: Array, q_rest: Array) -> Array:
             return (xp.exp(p) * (p - q) * is_known).sum(1) + xp.exp(p_rest) * (p_rest - q_rest)

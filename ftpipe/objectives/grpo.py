@@ -4,7 +4,7 @@ Each batch of samples gives one update. So the probability ratio is exactly 1, a
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
@@ -12,12 +12,10 @@ from typing import Any
 import numpy as np
 
 from ftpipe.data.rows.row_types import PROMPT
-from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import shortened
 from ftpipe.pipeline.settings import build_from
 from ftpipe.scorers.rewards import without_folders
-from ftpipe.scorers.statistics import mean_of
-from ftpipe.training.metrics import REWARD, REWARD_PREFIX, Metric, Metrics, MetricSet
+from ftpipe.training.metrics import REWARD, Metric, MetricSet, mean_of, reward_metrics
 from ftpipe.training.needs import Graded, Need, Policy, ReferenceWeights, Rewards, Sampler
 from ftpipe.training.objective import (
     Array,
@@ -73,10 +71,6 @@ class Grpo(Objective):
         rewards = build_from(Rewards, self)
         return [sampler, rewards, ReferenceWeights()] if self.beta else [sampler, rewards]
 
-    @property
-    def logit_temperature(self) -> float:
-        return self.temperature
-
     def resolved(self) -> Objective:
         return with_defaults(self, beta=0.0, temperature=TEMPERATURE, max_new_tokens=MAX_NEW_TOKENS)
 
@@ -99,7 +93,7 @@ class Grpo(Objective):
         kept = [at for at, each in enumerate(advantages.flat) if counted[at] and (each or self.beta)]
         sequences = [prompts[at].answered(completions[at].tokens) for at in kept]
         metrics: dict[str, Any] = {
-            **_reward_metrics(graded, lengths),
+            **reward_metrics(graded),
             "equal_groups": float(np.mean(~advantages.any(1))),
             # The tokens were drawn from the model, so their mean surprise estimates its entropy at no cost.
             "entropy": -fmean(each for completion in completions for each in completion.log_probs),
@@ -129,18 +123,6 @@ class Grpo(Objective):
             divergences = ratios * _kl(xp, batch.token_values["reference"] - batch.log_probs)
             losses = losses + self.beta * batch.sum_by_sequence(divergences)
         return (batch.values["weight"] * losses).sum()
-
-    def evaluate(self, rows: list[Example], policy: Policy) -> Metrics:
-        """Return the mean rewards of greedy answers to the held-out prompts."""
-        prompts = [row.sequences[0] for row in rows]
-        completions = policy.sample(prompts, Sampling(self.max_new_tokens))
-        figures = _reward_metrics(policy.grade(prompts, completions), [len(each.tokens) for each in completions])
-        if figures["reward"] is None:
-            raise InputError(
-                "No reward applies to any held-out row: each returned None, or found nothing in the rows' answers to "
-                "compare with. Check objective.rewards against the data."
-            )
-        return {name: value for name, value in figures.items() if value is not None}
 
     def warnings(self, history: Sequence[Mapping[str, Any]], *, is_last: bool) -> dict[str, str]:
         if len(recent := history[-_MOST_STEPS_JUDGED:]) < _FEWEST_STEPS_JUDGED and not is_last:
@@ -190,16 +172,6 @@ def _kl(xp: Any, gaps: Array) -> Array:
     return xp.expm1(gaps) - gaps
 
 
-def _reward_metrics(graded: list[Graded], lengths: Iterable[int]) -> dict[str, Any]:
-    return {
-        "reward": mean_of(each.total for each in graded),
-        **{REWARD_PREFIX + name: mean_of(each.rewards[name] for each in graded) for name in graded[0].rewards},
-        "unrewarded": fmean(each.total is None for each in graded),
-        "completion_length": fmean(lengths),
-        "cut_off": fmean(each.is_cut_off for each in graded),
-    }
-
-
 def _shown(group: list[Graded]) -> dict[str, Any]:
     completions = [{"text": shortened(each.text), "reward": each.total, "rewards": each.rewards} for each in group]
-    return {"prompt": shortened(group[0].asked), "completions": completions}
+    return {"prompt": shortened(group[0].prompt), "completions": completions}

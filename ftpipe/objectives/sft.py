@@ -5,14 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ftpipe.training.metrics import MetricSet
-from ftpipe.training.objective import (
-    Array,
-    Example,
-    LossBatch,
-    LossForm,
-    Objective,
-    labelled_tokens,
-)
+from ftpipe.training.objective import Array, Example, LossBatch, LossForm, Objective, labelled_tokens
 
 
 @dataclass(frozen=True)

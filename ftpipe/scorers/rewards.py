@@ -13,11 +13,11 @@ from ftpipe.pipeline.reporting import count
 from ftpipe.scorers.base import Answered, Scorer, Scores
 from ftpipe.scorers.builtin import SCORERS, Regex
 from ftpipe.scorers.function import FunctionScorer, names_a_function
-from ftpipe.training.needs import Rewards
+from ftpipe.training.needs import Graded, Rewards
 
 # Ranking labels writes nothing that could be rewarded.
 REWARD_NAMES = (*(name for name, each in SCORERS.items() if not each.ranks_labels), "format", "length")
-_SETTING_OF = {"regex": "answer_regex", "format": "format_regex", "length": "target_tokens"}
+# By default, the length reward leaves this share of objective.max_new_tokens unpenalized.
 _FREE_SHARE = 0.8
 
 
@@ -75,7 +75,8 @@ class RewardScorers:
             )
         scorers, seen = {}, Counter[str]()
         for named in settings.rewards:
-            seen[name := named.rpartition(":")[2]] += 1
+            name = named.rpartition(":")[2]
+            seen[name] += 1
             scorers[name if seen[name] == 1 else f"{name}_{seen[name]}"] = _scorer(named, settings)
         return cls(scorers, settings.reward_weights or [1.0] * len(scorers))
 
@@ -95,16 +96,19 @@ class RewardScorers:
                     "right columns with data.columns.prompt and data.columns.answer, or choose another reward."
                 )
 
-    def scores(self, answers: Sequence[Answered]) -> list[dict[str, float | None]]:
-        """Return each answer's rewards by name."""
-        found: list[dict[str, float | None]] = [dict.fromkeys(self.scorers) for _ in answers]
+    def grade(self, answers: Sequence[Answered]) -> list[Graded]:
+        """Score each answer with every reward that applies to it."""
+        rewards: list[dict[str, float | None]] = [dict.fromkeys(self.scorers) for _ in answers]
         for name, scorer in self.scorers.items():
             places = [at for at, each in enumerate(answers) if scorer.applies_to(each.question)]
             for at, score in zip(places, scorer.scores([answers[at] for at in places]), strict=True):
-                found[at][name] = score
-        return found
+                rewards[at][name] = score
+        return [
+            Graded(question.asked, reply.shown, len(tokens), reply.is_cut_off, self._total(scores), scores)
+            for (question, reply, tokens, _), scores in zip(answers, rewards, strict=True)
+        ]
 
-    def total(self, scores: dict[str, float | None]) -> float | None:
+    def _total(self, scores: dict[str, float | None]) -> float | None:
         terms = [weight * each for weight, each in zip(self.weights, scores.values(), strict=True) if each is not None]
         return sum(terms) if terms else None
 
@@ -114,9 +118,8 @@ def _scorer(named: str, settings: Rewards) -> Scorer:
         return FormatReward(settings.format_regex)
     if named == "length":
         limit = settings.max_new_tokens
-        return LengthReward(
-            int(limit * _FREE_SHARE) if settings.target_tokens is None else settings.target_tokens, limit
-        )
+        target = int(limit * _FREE_SHARE) if settings.target_tokens is None else settings.target_tokens
+        return LengthReward(target, limit)
     if named == "regex":
         return Regex(settings.answer_regex)
     return SCORERS[named]() if named in SCORERS else FunctionScorer.load(named, "reward")
@@ -144,12 +147,11 @@ def check_reward_settings(settings: Rewards) -> None:
             f"objective.reward_weights has {count(len(weights), 'weight')} for {count(len(rewards), 'reward')}. "
             "Give one for each, in the same order."
         )
-    for key in _SETTING_OF.values():
-        value = getattr(settings, key)
+    for key, pattern in (("answer_regex", settings.answer_regex), ("format_regex", settings.format_regex)):
         try:
-            re.compile(value if isinstance(value, str) else "")
+            re.compile(pattern or "")
         except (re.error, RecursionError, OverflowError) as error:
-            raise InputError(f"objective.{key}={value} is no regular expression: {error}.") from None
+            raise InputError(f"objective.{key}={pattern} is no regular expression: {error}.") from None
     if (settings.target_tokens or 0) >= settings.max_new_tokens:
         raise InputError(
             f"objective.target_tokens={settings.target_tokens} must be below "

@@ -1,21 +1,17 @@
-"""Statistics of per-row scores: means, confidence intervals, per-label precision and recall, and the worst mistakes."""
+"""Statistics of per-row scores: confidence intervals, per-label precision and recall, and the worst mistakes."""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
 
 from ftpipe.pipeline.reporting import shortened
 from ftpipe.scorers.base import Answered, Scores
 
+# The normal distribution's 97.5% quantile.
 _Z = 1.959964
 _SHOWN = 12
-
-
-def mean_of(scores: Iterable[float | None]) -> float | None:
-    known = [each for each in scores if each is not None]
-    return fmean(known) if known else None
 
 
 def is_right_or_wrong(scores: Scores) -> bool:

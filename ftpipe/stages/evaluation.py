@@ -15,7 +15,7 @@ from ftpipe.data.sources.source import Feed
 from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.inference.evaluation import Evaluation, Scoring, describe_scores, evaluate, record_scores, weights_in_words
 from ftpipe.inference.loaded_model import LoadedModel
-from ftpipe.need_handlers import ObjectiveRuntime
+from ftpipe.objective_runtime import ObjectiveRuntime
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import Task, Work

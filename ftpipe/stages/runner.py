@@ -17,7 +17,7 @@ from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
 from ftpipe.estimate.resources import warn_of_shortages
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.inference.loader import ModelSpec, Training
-from ftpipe.need_handlers import ObjectiveRuntime
+from ftpipe.objective_runtime import ObjectiveRuntime
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.reporting import duration
 from ftpipe.pipeline.store import CacheState, Entry

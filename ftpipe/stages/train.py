@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.backends.job import may_offload_activations
-from ftpipe.need_handlers import ObjectiveRuntime
+from ftpipe.objective_runtime import ObjectiveRuntime
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import CacheState, Entry, Task, Work
@@ -110,7 +110,7 @@ def train(
         if first_step < batches.steps:
             data = runtime.example_set(tokenized.train)
             for handler in runtime.handlers:
-                facts |= handler.facts()
+                facts |= handler.facts
         if first_step > (origin.state.step if origin else 0):
             work.resumed = f"from step {first_step}"
             context.reporter.info(f"  resuming from step {first_step}")

@@ -104,8 +104,7 @@ class TrainingState:
     def for_evaluation(self, key: str | None, scorer: str | None) -> None:
         """Remove from the history the held-out figures of other rows, and the scores of another scorer."""
         for line in self.history:
-            is_stale = "eval_scorer" in line and line["eval_scorer"] != scorer
-            if key != self.evaluation_key or is_stale:
+            if key != self.evaluation_key or line.get("eval_scorer", scorer) != scorer:
                 stale = "eval_" if key != self.evaluation_key else "eval_score"
                 for name in [name for name in line if name.startswith(stale)]:
                     del line[name]
@@ -135,11 +134,9 @@ def digests_as_saved(folder: Path) -> dict[str, str]:
 def digest_of_parts(folder: Path) -> str | None:
     """Return one digest of the ranks' weight files, or None if the weights were saved as one file."""
     files = digests_as_saved(folder)
-    return (
-        digest_of({name: each for name, each in files.items() if name.startswith("weights-")})
-        if (files and WEIGHTS not in files)
-        else None
-    )
+    if not files or WEIGHTS in files:
+        return None
+    return digest_of({name: each for name, each in files.items() if name.startswith("weights-")})
 
 
 def copy_checkpoint(folder: Path, target: Path) -> None:
@@ -150,7 +147,8 @@ def copy_checkpoint(folder: Path, target: Path) -> None:
 def damage_to(folder: Path, digests: Digests) -> str | None:
     """Describe what is wrong with a checkpoint, or return None if it is intact."""
     saved = read_json(folder / STATE) or {}
-    if saved.get("digest") != digest_of({name: value for name, value in saved.items() if name != "digest"}):
+    recorded = saved.pop("digest", None)
+    if recorded != digest_of(saved):
         return f"{STATE} is unreadable or has changed"
     if saved["format"] > FORMAT:
         raise InputError(f"The checkpoint {folder} was written by a newer ftpipe. Upgrade to continue from it.")
@@ -192,15 +190,14 @@ def join_weights(folder: Path, digests: Digests) -> Path:
         digests.remember(folder / WEIGHTS, digest)
         saved["files_as_saved"] = saved.pop("files")
         others = {name: each for name, each in saved["files_as_saved"].items() if folder / name not in parts}
-        write_state(
-            folder, {name: each for name, each in saved.items() if name != "digest"}, others | {WEIGHTS: digest}
-        )
+        del saved["digest"]
+        _write_state(folder, saved, others | {WEIGHTS: digest})
     for part in parts:
         remove(part)
     return folder
 
 
-def write_state(folder: Path, content: dict[str, Any], files: dict[str, str]) -> None:
+def _write_state(folder: Path, content: dict[str, Any], files: dict[str, str]) -> None:
     content = {**content, "format": FORMAT, "files": files}
     write_json(folder / STATE, {**content, "digest": digest_of(content)})
 
@@ -276,7 +273,7 @@ class Checkpoints:
             known = written | self._older
             paths = [path for path in files_under(pending.scratch) if path.name not in known]
             files = dict(zip((path.name for path in paths), self._digests.of_each(paths), strict=True))
-            write_state(pending.scratch, pending.content, files | known)
+            _write_state(pending.scratch, pending.content, files | known)
         self._last = self.path(pending.content["step"])
         for old in self._all()[: -self._keep]:
             if pending.spare is None or old != self.path(pending.spare):

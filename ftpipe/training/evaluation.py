@@ -9,10 +9,10 @@ import numpy as np
 
 from ftpipe.data.rows.row_types import PAIR, PROMPT
 from ftpipe.data.sequences import Prompt, Row, TokenSequence
-from ftpipe.pipeline.errors import FtpipeError
+from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.training.backend import EvalResult, OomRetry
-from ftpipe.training.metrics import Metrics
-from ftpipe.training.needs import Policy, Predictions
+from ftpipe.training.metrics import Metrics, reward_metrics
+from ftpipe.training.needs import Policy, Predictions, Rewards
 from ftpipe.training.objective import (
     Example,
     ExampleSet,
@@ -20,8 +20,10 @@ from ftpipe.training.objective import (
     LossBatch,
     Objective,
     SequenceLogProbs,
+    need_of,
     sampling_limit,
 )
+from ftpipe.training.sampling import Sampling
 from ftpipe.training.step_plan import OnProgress, StepPlan
 
 Result = TypeVar("Result")
@@ -33,13 +35,25 @@ _MAX_SHOWN_TOKENS = 512
 def held_out_metrics(oom_retry: OomRetry, data: ExampleSet, policy: Policy, on_rows: OnRows) -> Metrics:
     """Return the objective's loss and metrics on held-out rows. `on_rows` is called with the count of finished rows."""
     objective, rows = data.objective, data.take(range(len(data)))
-    if (own := objective.evaluate(rows, policy)) is not None:
-        return own
+    if need_of(objective, Rewards):
+        return _greedy_rewards(rows, policy, sampling_limit(objective))
     step = objective.examples(rows, policy)
     results = list(_evaluated(oom_retry, step.examples, objective, on_rows))
     loss = sum(result.loss_sum for result in results) / objective.normalizer(step.examples)
     measured = objective.compute_metrics(_batch(step.examples, _in_order(results))) if objective.metrics.logged else {}
     return {"loss": loss, **step.metrics, **measured}
+
+
+def _greedy_rewards(rows: list[Example], policy: Policy, max_new_tokens: int) -> Metrics:
+    """Return the mean rewards of greedy answers to the rows' prompts."""
+    prompts = [row.sequences[0] for row in rows]
+    metrics = reward_metrics(policy.grade(prompts, policy.sample(prompts, Sampling(max_new_tokens))))
+    if metrics["reward"] is None:
+        raise InputError(
+            "No reward applies to any held-out row: each returned None, or found nothing in the rows' answers to "
+            "compare with. Check objective.rewards against the data."
+        )
+    return {name: value for name, value in metrics.items() if value is not None}
 
 
 def sequence_log_probs(oom_retry: OomRetry, rows: list[Example], on_rows: OnRows) -> list[list[float]]:
@@ -60,7 +74,7 @@ def step_metrics(objective: Objective, examples: list[Example], log_probs: Seque
     if not (objective.metrics.logged and examples):
         return {}
     with np.errstate(all="ignore"):
-        metrics = objective.compute_metrics(_batch(examples, map(log_probs.__getitem__, range(len(examples)))))
+        metrics = objective.compute_metrics(_batch(examples, [log_probs[at] for at in range(len(examples))]))
     logged = {each.name: metrics[each.name] for each in objective.metrics.logged if each.name in metrics}
     return {name: value if math.isfinite(value) else None for name, value in logged.items()}
 
@@ -132,10 +146,10 @@ def sample_prompts(rows: list[Row], objective: Objective) -> tuple[list[Prompt],
     prompts, longest = [], 0
     for row in rows:
         # A pair's first answer is the chosen one. The model may well answer at the other's length.
-        rivals = row if objective.row_kind == PAIR else []
-        prompt, answer = row[0 if rivals else -1].split_last_answer()
+        pair = row if objective.row_kind == PAIR else []
+        prompt, answer = row[0 if pair else -1].split_last_answer()
         prompts.append(prompt)
-        longest = max(longest, len(answer), *(each.labelled_tokens for each in rivals))
+        longest = max(longest, len(answer), *(each.labelled_tokens for each in pair))
     return prompts, min(fair_limit(longest), _MAX_SHOWN_TOKENS)
 
 

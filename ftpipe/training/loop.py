@@ -104,7 +104,7 @@ class Loop:
                         break
                     check()
                     self._finish_step(self._take_step(step, bar, check), bar, check)
-                    self._tell_the_user(self.state.history[-1])
+                    self._call_users_callback(self.state.history[-1])
                     with self._clock.waiting():
                         self.checkpoints.finish(wait=False)
                     overdue = not self.checkpoints.is_saving and self._clock.is_due()
@@ -116,7 +116,7 @@ class Loop:
                 self._save()
                 raise Interrupted(f"Stopped. {self._where_saved()} Run the same command to continue.") from None
             except Exception:
-                # A checkpoint that is on its way is kept, unless the error has taken its writers too.
+                # Finish a checkpoint that is being written, unless the error has also killed the ranks that write it.
                 with suppress(Exception):
                     self.checkpoints.finish(wait=True)
                 raise
@@ -134,17 +134,16 @@ class Loop:
                 check()
 
         def look_ahead() -> None:
-            # An objective that makes examples of its own needs the next step's weights for them.
+            # Where the objective makes new examples, they depend on this step's update and cannot be planned yet.
             self._lookahead.start(step + 1, backend.execution if made.examples is rows else None)
 
         def compute(plan: StepPlan) -> None:
             if plan.rank_plans:
                 look_ahead()
                 cast(MultiRankBackend, backend).expect(partial(self._lookahead.plan_of, step + 1))
-            backend.compute_gradients(
-                plan, seed_from("dropout", self.seed, step), on_progress, scale.value if scale else 1.0
-            )
-            # In one process, this thread had a GPU to keep busy until now.
+            seed = seed_from("dropout", self.seed, step)
+            backend.compute_gradients(plan, seed, on_progress, scale.value if scale else 1.0)
+            # In one process, planning earlier would have slowed the thread that keeps the GPU busy.
             look_ahead()
 
         rows, ahead = self._lookahead.take(step)
@@ -201,9 +200,9 @@ class Loop:
         is_last = step == self.batches.steps
         self.state.step, self.state.rows_read = step, self.batches.rows_read(step)
         self.state.history.append(line)
-        # The evaluation after the last step is the stage's own, unless it decides which step is the result.
+        # The stage evaluates the last step itself, so the loop does so only to pick the best step.
         is_due = self.train.result == "best" if is_last else self._is_due(self.train.eval_every, step)
-        # A run that evaluation steers must not be saved without it.
+        # If evaluations decide when to stop or which step is best, a signal must not cut one short.
         interruption = (lambda: None) if self.train.is_steered_by_evaluation else check
         score = ""
         try:
@@ -232,7 +231,7 @@ class Loop:
                 self._warned.add(name)
                 self.reporter.warn(warning)
 
-    def _tell_the_user(self, line: dict[str, Any]) -> None:
+    def _call_users_callback(self, line: dict[str, Any]) -> None:
         try:
             if self.users_callback:
                 self.users_callback(dict(line))
@@ -242,7 +241,7 @@ class Loop:
 
     def _has_stalled(self) -> bool:
         history = self.state.history
-        return is_evaluated((history or [{}])[-1]) and has_stalled(history, self.train, by_score=self.by_score)
+        return bool(history) and is_evaluated(history[-1]) and has_stalled(history, self.train, by_score=self.by_score)
 
     def _is_best(self, step: int) -> bool:
         return is_evaluated(self.state.history[-1]) and self._best() == step
@@ -275,8 +274,7 @@ class Loop:
 
 
 def totals_of(state: TrainingState) -> dict[str, Any]:
-    summed = ["tokens", "shared_tokens"]
-    totals = {name: sum(line[name] for line in state.history) for name in summed}
+    totals = {name: sum(line[name] for line in state.history) for name in ("tokens", "shared_tokens")}
     if state.loss_scale:
         totals["skipped_steps"] = sum(line.get("skipped", 0) for line in state.history)
     loss = next(line["loss"] for line in reversed(state.history) if line["loss"] is not None)

@@ -4,10 +4,12 @@ Progress lines, the run's summary and run.json's fields are all derived from the
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
+from ftpipe.training.needs import Graded
 from ftpipe.training.settings import TrainSettings
 
 Metrics = dict[str, float]
@@ -106,6 +108,22 @@ class MetricSet:
         return f"{text}."
 
 
+def mean_of(scores: Iterable[float | None]) -> float | None:
+    known = [each for each in scores if each is not None]
+    return fmean(known) if known else None
+
+
+def reward_metrics(graded: list[Graded]) -> dict[str, Any]:
+    """Return the mean rewards and length of some completions. A reward that applies to none of them is None."""
+    return {
+        "reward": mean_of(each.total for each in graded),
+        **{REWARD_PREFIX + name: mean_of(each.rewards[name] for each in graded) for name in graded[0].rewards},
+        "unrewarded": fmean(each.total is None for each in graded),
+        "completion_length": fmean(each.token_count for each in graded),
+        "cut_off": fmean(each.is_cut_off for each in graded),
+    }
+
+
 def is_evaluated(line: dict[str, Any]) -> bool:
     return "eval_loss" in line or "eval_reward" in line
 
@@ -126,7 +144,9 @@ def has_stalled(history: list[dict[str, Any]], train: TrainSettings, *, by_score
     """Say whether early stopping is due. It reads only the history, so a resumed run stops at the same step."""
     lowest, waited = float("inf"), 0
     for cost, _, _ in _standings(history, by_score):
-        lowest, waited = (cost, 0) if cost < lowest - (train.early_stopping_delta or 0) else (lowest, waited + 1)
+        waited += 1
+        if cost < lowest - (train.early_stopping_delta or 0):
+            lowest, waited = cost, 0
     return train.early_stopping is not None and waited >= train.early_stopping
 
 

@@ -39,14 +39,17 @@ class Sampler(Need):
 
 @dataclass(frozen=True)
 class Teacher(Need):
-    """A second model's `top_k` likeliest tokens at each labelled position."""
+    """A second model's `top_k` likeliest tokens at each labelled position of the data, computed before training."""
 
     name: str | None
     revision: str | None
     top_k: int
     temperature: float
-    # It reads the student's samples, and so stays loaded. Otherwise it reads the data once, before training.
-    is_online: bool
+
+
+@dataclass(frozen=True)
+class OnlineTeacher(Teacher):
+    """A teacher that reads the student's samples during training, and so stays loaded."""
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,9 @@ class Predictions(NamedTuple):
 class Graded(NamedTuple):
     """A completion as text, with its rewards. None means that a reward does not apply."""
 
-    asked: str
+    prompt: str
     text: str
+    token_count: int
     is_cut_off: bool
     # The weighted sum of the `rewards`, or None if none applies.
     total: float | None
@@ -97,4 +101,4 @@ class Policy(Protocol):
         """Return the labels' log-probabilities under the current weights, or under the untrained ones."""
 
     def with_teacher_predictions(self, sequences: Sequence[TokenSequence]) -> list[TokenSequence]:
-        """Return the sequences with the teacher's predictions as their `values`."""
+        """Return the sequences with the online teacher's predictions as their `values`."""

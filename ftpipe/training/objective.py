@@ -108,7 +108,10 @@ class Notes(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective(ABC):
-    """What training minimizes. A subclass is a frozen dataclass whose fields are the `objective` settings it takes."""
+    """What training minimizes. A subclass is a frozen dataclass whose fields are the `objective` settings it takes.
+
+    If it takes `temperature`, that divides the logits in its loss.
+    """
 
     loss_form: ClassVar[LossForm] = LossForm.GENERAL
     # The defaults of `train.lr`.
@@ -124,11 +127,6 @@ class Objective(ABC):
     def needs(self) -> list[Need]:
         """List what must be provided beside the rows, such as a reference model, a teacher or rewards."""
         return []
-
-    @property
-    def logit_temperature(self) -> float:
-        """Return the temperature that divides the logits in the loss. It must equal any sampling temperature."""
-        return 1.0
 
     def resolved(self) -> "Objective":
         """Return the objective with its unset settings filled in. Raise InputError for contradictory ones."""
@@ -156,10 +154,6 @@ class Objective(ABC):
     def compute_metrics(self, batch: LossBatch) -> Metrics:
         """Return the metrics other than the loss, as means over a batch of NumPy arrays."""
         return {}
-
-    def evaluate(self, rows: list[Example], policy: Policy) -> Metrics | None:
-        """Return the held-out rows' metrics, or None to have them computed like a training step's."""
-        return None
 
     def warnings(self, history: Sequence[Mapping[str, Any]], *, is_last: bool) -> dict[str, str]:
         """Return warnings about the logged steps, by name. The loop prints each name's warning once."""
@@ -213,10 +207,6 @@ class LogLikelihood(Objective):
 
     temperature: float = 1.0
 
-    @property
-    def logit_temperature(self) -> float:
-        return self.temperature
-
     def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
         return -batch.sequence_log_probs.sum()
 
@@ -234,7 +224,7 @@ class ExampleSet:
         return len(self.rows)
 
     def take(self, indices: Iterable[int]) -> list[Example]:
-        return list(map(self._example, indices))
+        return [self._example(index) for index in indices]
 
     def _example(self, index: int) -> Example:
         row, reference = self.rows.row(index), self.reference_log_probs

@@ -61,13 +61,11 @@ def balance_ranks(examples: Sequence[Example], ranks: int) -> list[list[int]]:
     # A group stays together, so that its prompt is computed once, unless that would leave a rank idle.
     units = [[at] for at in range(len(examples))] if None in groups or len(groups) < ranks else list(groups.values())
     shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    for size, unit in sorted(
-        (-sum(len(each) for at in unit for each in examples[at].sequences), unit) for unit in units
-    ):
+    loads, sizes = [0] * ranks, [sum(map(len, each.sequences)) for each in examples]
+    for unit in sorted(units, key=lambda unit: -sum(sizes[at] for at in unit)):
         lightest = loads.index(min(loads))
         shares[lightest].extend(unit)
-        loads[lightest] -= size
+        loads[lightest] += sum(sizes[at] for at in unit)
     return shares
 
 
@@ -158,21 +156,17 @@ def _packed(trees: list[Segment], budget: int) -> list[MicroBatch]:
             loads.append(0)
         bins[emptiest].extend(segment for tree in unit for segment in tree.with_descendants())
         loads[emptiest] += size
-    micro_batches = [MicroBatch(segments) for segments in bins if segments]
-    return micro_batches + [
-        MicroBatch([tree], _packed(tree.children, _budget_after(tree, budget))) for tree in spanning
-    ]
+    prefixes = [MicroBatch([tree], _packed(tree.children, _budget_after(tree, budget))) for tree in spanning]
+    return [MicroBatch(segments) for segments in bins if segments] + prefixes
 
 
 def _padded(rows: list[Segment], budget: int) -> list[MicroBatch]:
     """Batch rows of similar length with right padding, for models that run without packing."""
     micro_batches: list[MicroBatch] = []
     for unit in sorted(inseparable(rows), key=lambda unit: -_width(unit)):
-        if (
-            micro_batches
-            and (len(micro_batches[-1].segments) + len(unit)) * _width(micro_batches[-1].segments) <= budget
-        ):
-            micro_batches[-1].segments.extend(unit)
+        last = micro_batches[-1].segments if micro_batches else []
+        if last and (len(last) + len(unit)) * _width(last) <= budget:
+            last.extend(unit)
         else:
             micro_batches.append(MicroBatch(unit))
     return micro_batches

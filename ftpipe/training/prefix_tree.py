@@ -34,7 +34,7 @@ class Segment:
     children: list["Segment"] = field(default_factory=list)
     # How many sequences these tokens stand for.
     sequences: int = 0
-    # Its spans, by their offsets in `tokens`. Rows part before a span or after it, so none is cut.
+    # Image spans, by their offsets in `tokens`. A tree branches before a span or after it, so none is cut.
     spans: Spans = ()
 
     @cached_property
@@ -89,9 +89,10 @@ def build_forest(
     predictions are merged and counted. With `prompts_only`, nothing is shared from the first label on.
     """
     rows = [_shifted(each, owners[at] if owners else None) for at, each in enumerate(sequences) if each.labelled_tokens]
-    for number, row in enumerate(rows) if prompts_only else ():
-        # From the first prediction on, no row is like another.
-        row.contents[np.argmax(row.targets != _NO_TARGET) :] = -1 - number
+    if prompts_only:
+        for number, row in enumerate(rows):
+            # From the first prediction on, no row is like another.
+            row.contents[np.argmax(row.targets != _NO_TARGET) :] = -1 - number
     return _shallow_trees(rows) if share else [_segment([row], 0, len(row.inputs), None) for row in rows]
 
 
@@ -116,9 +117,8 @@ def _shifted(sequence: TokenSequence, owner: tuple[int, int] | None) -> _Shifted
     contents = ids[:-1].copy()
     for span in sequence.spans:
         contents[span.start : span.stop] = -1 - seed_from(span.digest) % 2**62
-    return _Shifted(
-        ids[:-1], np.where(sequence.loss_mask[1 : end + 1], ids[1:], _NO_TARGET), contents, owner, sequence.spans
-    )
+    targets = np.where(sequence.loss_mask[1 : end + 1], ids[1:], _NO_TARGET)
+    return _Shifted(ids[:-1], targets, contents, owner, sequence.spans)
 
 
 class _TooDeep(Exception):

@@ -17,12 +17,8 @@ from ftpipe.training.prefix_tree import Segment
 
 # Called after each micro-batch with the share of the plan that is done. It may raise, to abandon the step.
 OnProgress = Callable[[float], None]
-PACKING, PREFIX_SHARING, CHUNKED_LOSS, FUSED_LAYERS = FAST_PATHS = (
-    "packing",
-    "prefix sharing",
-    "chunked loss",
-    "fused layers",
-)
+PACKING, PREFIX_SHARING, CHUNKED_LOSS, FUSED_LAYERS = "packing", "prefix sharing", "chunked loss", "fused layers"
+FAST_PATHS = (PACKING, PREFIX_SHARING, CHUNKED_LOSS, FUSED_LAYERS)
 # With static shapes, these take the place of all but the chunked loss.
 FUSED_ATTENTION, COMPILED_BLOCKS = "fused attention", "compiled blocks"
 # Each tile reads the weights again, which fewer tokens would not repay.
@@ -76,6 +72,11 @@ class MicroBatchLoss:
     @property
     def sequences(self) -> Row:
         return [sequence for example in self.examples.values() for sequence in example.sequences]
+
+    @property
+    def temperature(self) -> float:
+        """Return the number that the logits are divided by."""
+        return getattr(self.objective, "temperature", 1.0)
 
     def targets(self, labels: NDArray[np.int64]) -> NDArray[np.int64]:
         """Return the token ids whose log-probabilities `compute` needs: each label, and any candidates beside it."""

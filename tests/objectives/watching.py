@@ -8,7 +8,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
 from ftpipe.backends.torch.backend import TorchBackend
-from ftpipe.need_handlers import ModelPolicy
+from ftpipe.objective_runtime import ModelPolicy
 
 # One step changes the model enough to tell it from the reference. The second is the one that is compared.
 TWO_STEPS = "train.max_steps=2", "train.shuffle=false", "data.eval_rows=0", "until=train", "train.schedule=constant"

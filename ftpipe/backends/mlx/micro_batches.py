@@ -36,7 +36,7 @@ class PaddedBatch:
         ids = padded_ids(current.segments, width).astype(np.int32)
         places, targets, counts = labels_of(current.segments, np.arange(len(ids)) * width)
         targets = current.loss.targets(targets) if current.loss else targets
-        temperature = current.loss.objective.logit_temperature if current.loss else 1.0
+        temperature = current.loss.temperature if current.loss else 1.0
         places, targets, counts = (mx.array(each.astype(np.int32)) for each in (places, targets, counts))
         return cls(mx.array(ids), places, targets, counts, temperature)
 

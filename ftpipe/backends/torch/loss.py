@@ -196,7 +196,7 @@ class PredictionReader:
     def read(self, loss: MicroBatchLoss, chunks: Iterable[Tensor], labels: Tensor) -> None:
         parts, first = [], 0
         for logits in chunks:
-            log_probs = (logits.float() / loss.objective.logit_temperature).log_softmax(-1)
+            log_probs = (logits.float() / loss.temperature).log_softmax(-1)
             top = log_probs.topk(min(self._top_k, log_probs.shape[1]))
             own = log_probs.gather(1, labels[first : first + len(logits), None])[:, 0]
             parts.append((own, top.indices.int(), top.values))

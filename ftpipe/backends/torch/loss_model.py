@@ -241,7 +241,7 @@ class LossModel(nn.Module):
             return outputs.new_zeros((), dtype=torch.float32)
         if loss and (wanted := loss.targets(predictions[1])).ndim > 1:
             targets = to_device(wanted, self._device)
-        temperature = loss.objective.logit_temperature if loss else 1.0
+        temperature = loss.temperature if loss else 1.0
         if chunked:
             return self._head.loss(outputs, targets, weights, temperature)
         losses = plain_losses(outputs, targets, temperature)
