@@ -84,9 +84,6 @@ class Handler(Generic[SomeNeed]):
         """Run `check` for `ftpipe eval`, where an error may suggest how to evaluate without the need."""
         self.check()
 
-    def check_images(self) -> None:
-        """Raise InputError if the need cannot be met for rows that have images."""
-
     def models(self) -> dict[str, ModelFiles]:
         """Return the further models that the need loads, by the names that the user typed."""
         return {}
@@ -268,12 +265,6 @@ class TeacherHandler(Handler[Teacher]):
             self.check()
         except InputError as error:
             raise InputError(f"{error}\nTo evaluate without the teacher, add objective=sft.") from None
-
-    def check_images(self) -> None:
-        raise InputError(
-            f"objective={self.context.config.objective.name} takes no images, since a teacher may need other tokens "
-            "for them. Let it write the answers with ftpipe predict, and train on those."
-        )
 
     def models(self) -> dict[str, ModelFiles]:
         return {self.need.name: self.files} if self.need.name else {}

@@ -41,6 +41,11 @@ class Setup:
         return self.training
 
     @property
+    def compute_width(self) -> int:
+        """Return the bytes of one number in the precision that the device computes in."""
+        return 4 if self.device.precision == "fp32" else 2
+
+    @property
     def has_static_shapes(self) -> bool:
         return self.settings.static_shapes or self.device.type.needs_static_shapes
 

@@ -190,14 +190,3 @@ def _check_engine(
         raise InputError(
             f"engine.rendezvous={engine.rendezvous} must be node 0's host and a port, such as node0:29500."
         )
-
-
-def check_images_supported(device: Device, settings: DeviceSettings, engine: EngineSettings) -> None:
-    if not FRAMEWORKS[device.type.framework].takes_images or device.type.needs_static_shapes:
-        raise InputError(f"device={device.kind} takes no images. Use device=cuda or device=cpu.")
-    if settings.static_shapes:
-        raise InputError("Images need shapes that change from row to row. Add device.static_shapes=false.")
-    if engine.uses_deepspeed and engine.shards_weights:
-        raise InputError(
-            f"engine={engine.name} takes no images: a rank with fewer would leave the others waiting. Use engine=fsdp."
-        )

@@ -116,7 +116,7 @@ def main(arguments: list[str]) -> int:
         if system:
             run.context.reporter.info(f"System prompt: {system}")
         if sys.stdin.isatty():
-            images = "/image FILE adds a picture, " if run.context.processor else ""
+            images = "/image FILE adds a picture, " if run.context.data.processor else ""
             run.context.reporter.info(f"{images}/new starts over, and Ctrl-D ends.")
         for said in _turns():
             if said == "/new":

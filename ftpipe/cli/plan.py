@@ -104,7 +104,7 @@ def _plan_run(
 
     bounded, tokenized, rows = state.bounded, state.tokenized, _all_rows(state)
     estimate = ResourceEstimate(context, rows, memory, len(tokenized.train))
-    batches, objective, images = batches_of(context, rows), estimate.setup.objective, estimate.images
+    batches, objective, images = batches_of(context, rows), estimate.setup.objective, estimate.images.count
     samples_completions = sampling_limit(objective) > 0
     epochs, rest = divmod(batches.total_rows, len(rows))
     tokens = int(epochs * rows.lengths().sum() + rows.lengths()[:rest].sum())
@@ -139,7 +139,7 @@ def _plan_run(
         "eval_rows": bounded.entry.result["eval_rows"],
         "steps": batches.steps,
         "tokens": tokens,
-        "images": images.count if images else 0,
+        "images": images,
         "engine": config.engine.name,
         "longest": rows.longest + sampling_limit(objective),
         "objective": config.objective.name,
@@ -180,8 +180,7 @@ def _disk(estimate: ResourceEstimate, rows: TokenRows, steps: int, cached: set[s
         disk["tokens"] = tokens * _BYTES_PER_TOKEN
     if "train" in cached:
         return disk | {"checkpoints": 0, "exports": 0 if "export" in cached else disk["exports"]}
-    if estimate.images:
-        disk["features"] = estimate.images.stored_bytes
+    disk |= estimate.images.disk_bytes()
     for need in estimate.needs:
         disk |= need.disk_bytes(rows)
     return disk

@@ -10,6 +10,7 @@ from ftpipe.config.overrides import key_of, literal
 from ftpipe.config.recipe_limits import as_typed
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.rows.detection import SPECIAL_KINDS
+from ftpipe.images import check_held_out_unchanged
 from ftpipe.inference.evaluation import Evaluation, evaluate, record_scores
 from ftpipe.need_handlers import handlers_of
 from ftpipe.objective_runtime import ObjectiveRuntime
@@ -202,7 +203,7 @@ def _eval_data(model: OpenModel) -> tuple[EvalData, PromptFormat]:
     if not (held_out := EvalData.held_out(model.context, request, prepared, bounded, tokenized)):
         raise InputError(f"{model.name} held no rows out. Name some to evaluate on with data.path=.")
     if model.run:
-        tokenized.check_held_out_unchanged(model.run.record)
+        check_held_out_unchanged(model.run.record, tokenized.image_fingerprints)
     return replace(held_out, prompt_format=model.prompt_format), tokenized.prompt_format
 
 

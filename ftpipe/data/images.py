@@ -7,7 +7,7 @@ import hashlib
 import time
 from base64 import b64decode, b64encode
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,6 +19,7 @@ from urllib.parse import unquote
 
 from ftpipe.data.messages import ImagePart, Message, images_in
 from ftpipe.data.rows.records import RowError
+from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sequences import ImageSpan, Spans
 from ftpipe.models.image_processor import Processor, ProcessorFiles
 from ftpipe.pipeline.errors import FtpipeError, first_line
@@ -36,6 +37,7 @@ _THUMBNAIL, _MOST_THUMBNAILS = (160, 160), 4
 MAX_BYTES = 64 << 20
 _TOO_LARGE = f"is over the limit of {MAX_BYTES >> 20} MB"
 _TIMEOUT_SECONDS = 30
+_ROWS_AT_ONCE = 64
 # In place of a digest, for a file or an address that gave no content.
 UNREADABLE, NOT_ALLOWED = "unreadable", "not allowed"
 
@@ -87,6 +89,11 @@ def picture_of(span: ImageSpan) -> "Image":
         path.unlink()
         raise FtpipeError(f"The copy of an image, {path}, was damaged. Run the run's command again, which restores it.")
     return decoded(content)
+
+
+def rows_at_once(most: int, shapes: Iterable[Shape]) -> int:
+    """Return how many rows of these shapes to tokenize in one go. A row with an image takes much longer than text."""
+    return min(most, _ROWS_AT_ONCE) if any(shape.has_images for shape in shapes) else most
 
 
 def pixel_inputs(files: ProcessorFiles | None, forward: Any, ids: Any, rows: Sequence[Any]) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from ftpipe.data.sequences import Spans, TokenSequence, spans_from_json, spans_within
 from ftpipe.data.tokens.shards import ShardRows
-from ftpipe.pipeline.files import clone
 
 # The folder beside the tokenizer's that holds the probe's images.
 PROBE_IMAGES = "probe_images"
@@ -60,15 +59,6 @@ def probe_of(rows: ShardRows, first_with_spans: int | None = None, longest: int 
         # Where training samples its answers, it reaches further than its rows do.
         return [_start_of_answer(sequences[0]), _end_of(farthest, max(longest - rows.longest, 0))]
     return list(map(_start_of_answer, sequences))
-
-
-def save_probe_images(rows: ShardRows, folder: Path) -> int:
-    """Copy the images that the probe will use into `folder`. Return the index of the first row that has any."""
-    first = next(at for at in range(len(rows)) if any(each.spans for each in rows.row(at)))
-    for span in (span for row in probe_of(rows, first) for span in row.spans):
-        assert isinstance(span.source, Path)
-        clone(span.source, folder / PROBE_IMAGES / span.digest)
-    return first
 
 
 def _predicting_positions(sequence: TokenSequence) -> NDArray[np.int64]:

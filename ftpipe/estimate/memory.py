@@ -13,14 +13,12 @@ from ftpipe.models.stats import ModelStats
 from ftpipe.need_handlers import Handler, StepMemory
 from ftpipe.training.objective import Example
 from ftpipe.training.planner import plan_step
-from ftpipe.training.schedule import TokenRows
 from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions
 
 # Bytes for a quantized weight: four bits, and its share of the block's scale.
 _QUANTIZED_BYTES = 0.53
 # Stands in for the free memory of a device that is not here.
 _AMPLE_BYTES = 1 << 50
-_ROWS_LOOKED_AT = 1000
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ def estimate_memory(
     """Estimate a rank's peak memory on some typical steps, with the token budget that a run would pick."""
     device, shape = setup.device.type, ModelShape.of(stats.config)
     parts = {**_persistent_parts(setup, stats, ranks), "runtime": device.runtime_bytes}
-    width = _compute_width(setup)
+    width = setup.compute_width
     # Each matrix product keeps its rounded copy of a master weight for the backward, unless it is recomputed.
     has_copies = width < 4 and setup.settings.master_weights and setup.settings.gradient_checkpointing is not True
     copies = setup.method.build().count_parameters(stats)[0] * width if has_copies else 0
@@ -85,11 +83,6 @@ def training_widths(setup: Setup) -> tuple[int, int]:
     return weight, 2 if setup.train.optimizer.endswith("8bit") else 2 * weight
 
 
-def _compute_width(setup: Setup) -> int:
-    """Return the bytes of one number in the precision that the device computes in."""
-    return 4 if setup.device.precision == "fp32" else 2
-
-
 def _gathered_weights(setup: Setup, stats: ModelStats) -> float:
     """Return the bytes of all the weights, as a sharding engine gathers them."""
     whole = _persistent_parts(replace(setup, engine=EngineSettings()), stats, 1)["weights"]
@@ -101,7 +94,7 @@ def _persistent_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, 
     """Return a rank's bytes for the tensors that outlive a step: weights, gradients and optimizer state."""
     method, engine = setup.method.build(), setup.engine
     trained, frozen = method.count_parameters(stats)
-    width, (master, state_width) = _compute_width(setup), training_widths(setup)
+    width, (master, state_width) = setup.compute_width, training_widths(setup)
     packed = stats.quantizable if method.quantizes_base or stats.is_quantized else 0
     if packed and (stats.is_quantized or setup.method.legacy_experts):
         packed = stats.quantizable_outside_stacks
@@ -117,73 +110,3 @@ def _persistent_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, 
     sharing = ranks if engine.needs_lockstep else 1
     state = {"gradients": gradients / sharing, "optimizer": optimizer / sharing} if engine.offload == "none" else {}
     return {"weights": weights, "gradients": 0, "optimizer": 0, **state}
-
-
-@dataclass(frozen=True)
-class ImageLoad:
-    """The distinct images of one epoch, extrapolated from the first rows, and their cost in memory, disk and FLOPs."""
-
-    count: int
-    # The tokens of all the images, and of the largest one.
-    tokens: int
-    largest: int
-    stats: ModelStats
-    setup: Setup
-
-    @classmethod
-    def of(cls, rows: TokenRows, looked_at: int | None, stats: ModelStats, setup: Setup) -> "ImageLoad | None":
-        first = range(min(len(rows), looked_at or _ROWS_LOOKED_AT, _ROWS_LOOKED_AT) if stats.vision.tower else 0)
-        sizes = {own.digest: own.stop - own.start for at in first for each in rows.row(at) for own in each.spans}
-        if not sizes:
-            return None
-        scale = len(rows) / len(first)
-        return cls(round(len(sizes) * scale), round(sum(sizes.values()) * scale), max(sizes.values()), stats, setup)
-
-    def memory(self, micro_batch_tokens: int, recomputes: bool) -> int:
-        """Return the vision tower's activation bytes: one layer of one image if frozen, else a whole micro-batch's."""
-        block = (
-            2.5
-            * (8 * self._tower.hidden + 3 * self._tower.inner)
-            * _compute_width(self.setup)
-            * self._patches_per_token
-        )
-        if self.setup.method.vision != "tower":
-            return int(self.largest * block)
-        layers = self._tower.layers or self._config.get("depth", 1)
-        each = layers * self._tower.hidden * 4 * self._patches_per_token if recomputes else layers * block
-        return int(micro_batch_tokens * each + self.largest * block)
-
-    @property
-    def stored_bytes(self) -> int:
-        """Return the size of the cached image features, which a tower that trains does not have."""
-        if (vision := self.setup.method.vision) == "tower":
-            return 0
-        of_text = ModelShape.of(self.stats.config).hidden
-        each = of_text if vision == "frozen" else self._tower.hidden * self._patches_per_token
-        return int(
-            self.tokens
-            * each
-            * (1 + len(self._config.get("deepstack_visual_indexes") or []))
-            * _compute_width(self.setup)
-        )
-
-    def flops(self, epochs: float) -> float:
-        """Count the tower's operations. A frozen tower reads each image once, whatever the epochs."""
-        # Attention adds about a third at the usual sizes.
-        forward = 2 * 4 / 3 * self.stats.vision.tower * self.tokens * self._patches_per_token
-        return forward * (3 * epochs if self.setup.method.vision == "tower" else 1)
-
-    @property
-    def _config(self) -> dict[str, Any]:
-        return dict(self.stats.config["vision_config"])
-
-    @property
-    def _tower(self) -> ModelShape:
-        return ModelShape.of({"hidden_size": 768, **self._config})
-
-    @property
-    def _patches_per_token(self) -> float:
-        config = {**self._config, **self.stats.config}
-        if tokens := config.get("mm_tokens_per_image"):
-            return float((config["image_size"] // config["patch_size"]) ** 2 / tokens)
-        return float((config.get("scale_factor") or config.get("spatial_merge_size") or 1) ** 2)

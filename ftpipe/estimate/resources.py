@@ -17,12 +17,13 @@ from ftpipe.backends.support import FRAMEWORKS, check_supported, check_torch
 from ftpipe.backends.token_budget import ModelShape
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.distributed.driver import ranks_per_node
-from ftpipe.estimate.memory import ImageLoad, MemoryEstimate, estimate_memory, training_widths
+from ftpipe.estimate.memory import MemoryEstimate, estimate_memory, training_widths
 from ftpipe.exporters.export_cache import nearest_existing
 from ftpipe.exporters.format import with_implied
 from ftpipe.hardware.memory import free_main_memory
 from ftpipe.hardware.selection import Device, family_that_overflows_fp16
 from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.images import ImageCost
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.files import has_weights
 from ftpipe.models.stats import ModelStats
@@ -80,7 +81,7 @@ class ResourceEstimate:
         self._steps = [largest_step(self.setup.objective, each) for each in taken]
         self.needs = handlers_of(context)
         self._memory = memory or (free_main_memory() if device.uses_main_memory else device.type.find().memory)
-        self.images = ImageLoad.of(rows, distinct, self.stats, self.setup)
+        self.images = ImageCost.of(rows, distinct, self.stats, self.setup)
         self.parameter_counts = config.method.build().count_parameters(self.stats)
 
     @property
@@ -94,9 +95,7 @@ class ResourceEstimate:
 
     @cached_property
     def memory(self) -> MemoryEstimate:
-        return self._with_images(
-            estimate_memory(self.setup, self.stats, self._steps, self.ranks, self.free_bytes, self.needs)
-        )
+        return self._memory_for(self.setup, self._steps, self.ranks)
 
     @property
     def fits(self) -> bool | None:
@@ -134,7 +133,7 @@ class ResourceEstimate:
         passes = sum(need.forward_passes(self.stats) for need in self.needs)
         # A forward pass is about a third of a step. The reference's and the teacher's are made once, not every epoch.
         tokens += tokens * passes / 3 / max(self.setup.train.epochs or 1, 1)
-        flops = tokens * self.flops_per_token(self.memory.execution) + (self.images.flops(epochs) if self.images else 0)
+        flops = tokens * self.flops_per_token(self.memory.execution) + self.images.flops(epochs)
         basis = f"as measured on {measured['hardware']}" if measured else "judging by a matrix product on this device"
         return {"seconds": round(flops * share_left / rate, 1), "basis": basis}
 
@@ -253,16 +252,11 @@ class ResourceEstimate:
             check_torch(setup.device, setup.engine, setup.method)
         except InputError:
             return None
-        estimate = estimate_memory(setup, self.stats, steps[:2], ranks, self.free_bytes, self.needs)
-        return self._with_images(estimate).peak
+        return self._memory_for(setup, steps[:2], ranks).peak
 
-    def _with_images(self, estimate: MemoryEstimate) -> MemoryEstimate:
-        if not self.images:
-            return estimate
-        execution = estimate.execution
-        tokens = min(max(execution.max_tokens, self.setup.longest), self.images.largest * self.setup.train.batch_size)
-        tower = self.images.memory(tokens, execution.gradient_checkpointing)
-        return replace(estimate, parts={**estimate.parts, "vision": tower})
+    def _memory_for(self, setup: Setup, steps: list[list[Example]], ranks: int) -> MemoryEstimate:
+        estimate = estimate_memory(setup, self.stats, steps, ranks, self.free_bytes, self.needs)
+        return replace(estimate, parts=estimate.parts | self.images.memory_bytes(estimate.execution))
 
 
 def warn_of_shortages(context: Context, rows: TokenRows, steps: int, output: Path) -> ResourceEstimate | None:

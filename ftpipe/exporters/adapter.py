@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.exporters.checks import PRECISION_LIMITS, Check, Logits, NotRun, Reference
-from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format, image_usage, python_usage
+from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format, python_usage
 from ftpipe.exporters.portable_files import write_served_tokenizer
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.pipeline.files import clone, files_under, read_json, write_json
@@ -55,9 +55,6 @@ class AdapterFormat(Format):
 
     def usage(self, *, is_chat: bool) -> str:
         return python_usage("peft", "AutoPeftModelForCausalLM", is_chat=is_chat)
-
-    def usage_with_images(self) -> str:
-        return image_usage(is_adapter=True)
 
     def note(self, exports: dict[str, ExportRecord], wanted: list[str], folder: Path, command: str) -> str:
         if not (obstacles := exports.get("adapter", {}).get("vllm_obstacles")):

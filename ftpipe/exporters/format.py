@@ -161,9 +161,6 @@ class Format(ABC):
         """Return the model card's code for getting an answer, as Markdown."""
         return ""
 
-    def usage_with_images(self) -> str:
-        return ""
-
     def failure_advice(self, trained: ExportInputs) -> str:
         """Return a sentence that tells the user what to try after this format has failed its check."""
         return ""
@@ -210,32 +207,5 @@ stops = GenerationConfig.from_pretrained(place).eos_token_id
 {_CHAT if is_chat else _TEXT}
 outputs = model.generate(**inputs.to(model.device), max_new_tokens=256, do_sample=False, eos_token_id=stops)
 print(tokenizer.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
-```
-"""
-
-
-def image_usage(*, is_adapter: bool) -> str:
-    loading = 'model = AutoModelForImageTextToText.from_pretrained(place, device_map="auto")'
-    if is_adapter:
-        loading = """config = PeftConfig.from_pretrained(place)
-base, revision = config.base_model_name_or_path, config.revision
-model = AutoModelForImageTextToText.from_pretrained(base, revision=revision, device_map="auto")
-model = PeftModel.from_pretrained(model, place)"""
-    peft = "from peft import PeftConfig, PeftModel\n" if is_adapter else ""
-    return f"""```python
-{peft}from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig
-
-place = "."  # This folder, or its id on the Hub.
-{loading}
-processor = AutoProcessor.from_pretrained(place)
-stops = GenerationConfig.from_pretrained(place).eos_token_id
-
-content = [{{"type": "image", "path": "picture.png"}}, {{"type": "text", "text": "Your prompt"}}]
-messages = [{{"role": "user", "content": content}}]
-inputs = processor.apply_chat_template(
-    messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-)
-outputs = model.generate(**inputs.to(model.device), max_new_tokens=256, do_sample=False, eos_token_id=stops)
-print(processor.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 ```
 """

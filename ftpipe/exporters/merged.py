@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ftpipe.exporters.checks import PRECISION_LIMITS, Check, Logits, Reference
-from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format, image_usage, python_usage
+from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format, python_usage
 from ftpipe.exporters.portable_files import portable_config, write_served_tokenizer
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import weight_files
@@ -46,9 +46,6 @@ class MergedFormat(Format):
 
     def usage(self, *, is_chat: bool) -> str:
         return python_usage("transformers", "AutoModelForCausalLM", is_chat=is_chat)
-
-    def usage_with_images(self) -> str:
-        return image_usage(is_adapter=False)
 
     def details(self, trained: ExportInputs, path: Path) -> ExportRecord:
         """Record the files' digests and their source checkpoint, so that a later run can safely start from them."""

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.distributed.rpc import WorkerGroup
+from ftpipe.images import check_device_takes
 from ftpipe.inference.loader import ModelLoader, ModelSpec
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
@@ -232,8 +233,7 @@ class LoadedModel:
     ) -> list[Completion]:
         """Generate without the cache, reporting each new token. Out of memory, it tries fewer answers at a time."""
         spec, loader, has_spans = self.spec, self.loader, any(each.spans for each in prompts)
-        if has_spans:
-            spec.check_takes_spans()
+        check_device_takes(spec.device, spec.settings, spec.engine, has_images=has_spans)
         backend, longest = self.backend, max(map(len, prompts))
 
         def report(advance: Advance) -> None:

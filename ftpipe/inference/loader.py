@@ -11,13 +11,14 @@ import numpy as np
 from ftpipe.backends.job import Job, may_offload_activations
 from ftpipe.backends.self_check import SELF_CHECK_VERSION, is_cacheable
 from ftpipe.backends.settings import EngineSettings
-from ftpipe.backends.support import FRAMEWORKS, check_images_supported
+from ftpipe.backends.support import FRAMEWORKS
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.driver import RemoteBackend
 from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.hardware.memory import release_memory
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.images import check_device_takes, features_folder
 from ftpipe.inference.device_check import check_device
 from ftpipe.methods.settings import FROZEN, MethodSettings
 from ftpipe.models.files import ModelFiles
@@ -25,7 +26,7 @@ from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.objectives.sft import Sft
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.store import Store, Task
-from ftpipe.pipeline.versions import package_versions, version_of
+from ftpipe.pipeline.versions import package_versions
 from ftpipe.runs.context import Context
 from ftpipe.training.backend import Backend, OomRetry
 from ftpipe.training.checkpoints import WEIGHTS
@@ -92,17 +93,8 @@ class ModelSpec:
     def for_rows(self, longest: int, formats: Sequence[PromptFormat]) -> "ModelSpec":
         """Return the spec for scoring rows of up to `longest` tokens, which were tokenized in any of these formats."""
         own, has_images = self.prompt_format, any(each.has_images for each in formats)
-        if has_images:
-            self.check_takes_spans()
+        check_device_takes(self.device, self.settings, self.engine, has_images=has_images)
         return replace(self, prompt_format=replace(own, longest=max(own.longest, longest), has_images=has_images))
-
-    def check_takes_spans(self) -> None:
-        """Refuse a device or an engine that runs text only."""
-        check_images_supported(self.device, self.settings, self.engine)
-
-    @property
-    def processor(self) -> ProcessorFiles | None:
-        return ProcessorFiles.of(self.files, self.max_pixels, self.trust_remote_code)
 
     @property
     def holds_base_in_fp32(self) -> bool:
@@ -254,7 +246,7 @@ class ModelLoader:
 
     def _job(self) -> Job:
         spec, prompt_format, training = self.spec, self.spec.prompt_format, self.spec.training
-        return Job(
+        job = Job(
             model_name=spec.name,
             model_folder=spec.files.with_weights(spec.reporter),
             trust_remote_code=spec.trust_remote_code,
@@ -274,19 +266,10 @@ class ModelLoader:
             kept_as=spec.files.weights_digest if training and training.keeps_base and not self.workers else None,
             is_teacher=spec.is_teacher,
             has_images=prompt_format.has_images,
-            processor=spec.processor,
-            features=self._features_folder(),
+            processor=ProcessorFiles.of(spec.files, spec.max_pixels, spec.trust_remote_code),
         )
-
-    def _features_folder(self) -> Path | None:
-        """Return the folder for the frozen vision tower's output for each image. All runs on this base share it."""
-        spec = self.spec
-        # An image in a prompt alone is seldom seen again.
-        if not spec.processor or not spec.prompt_format.has_images:
-            return None
-        model = [spec.files.weights_digest, spec.processor.settings, spec.holds_base_in_fp32, spec.method.vision]
-        arithmetic = [spec.device.kind, spec.device.precision, spec.settings.tf32, version_of("transformers")]
-        return spec.store.open_folder("features", [VERSION, model, arithmetic])
+        base = [VERSION, spec.files.weights_digest, spec.holds_base_in_fp32]
+        return replace(job, features=features_folder(job, base, spec.store))
 
 
 def open_backend(job: Job, workers: WorkerGroup | None = None) -> Backend:

@@ -13,6 +13,7 @@ import yaml
 
 from ftpipe.exporters.format import format_named
 from ftpipe.exporters.hub_upload import main_format, push
+from ftpipe.images import usage_code
 from ftpipe.pipeline.reporting import figure
 from ftpipe.pipeline.settings import nested
 from ftpipe.pipeline.store import Entry
@@ -137,8 +138,7 @@ def _change(scoring: dict[str, Any], before: float, after: float) -> str:
 
 
 def _usage(kind: str, record: dict[str, Any]) -> list[str]:
-    each, tokens = format_named(kind), record.get("tokens", {})
-    usage = each.usage_with_images() if tokens.get("has_images") else each.usage(is_chat=tokens.get("is_chat", True))
+    usage = usage_code(format_named(kind), record.get("tokens", {}))
     return ["## Usage\n", usage] if usage else []
 
 

@@ -163,10 +163,6 @@ class Context:
     def max_length(self) -> int:
         return self.data.max_length
 
-    @property
-    def processor(self) -> ProcessorFiles | None:
-        return self.data.processor
-
     @cached_property
     def hardware(self) -> Device:
         """Return the device, at the precision that suits most models. Unlike `device`, this reads no model files."""

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from ftpipe.data.row_order import hold_out_size
+from ftpipe.images import edited_splits, image_fingerprints
 from ftpipe.models.experts import may_have_experts
 from ftpipe.need_handlers import handlers_of
 from ftpipe.pipeline.digests import digest_of
@@ -70,8 +71,7 @@ def confirmed_run(context: Context) -> Run | None:
     if (run := context.same_run) is None:
         return None
     record, tokenized = run.record, recorded_tokens(context.data)
-    images = record.get("rows_with_images", {})
-    if any(name in images and images[name] != tokenized.get(name, {}).get("content") for name in _trained_on(context)):
+    if edited_splits(record, image_fingerprints(tokenized)).intersection(_trained_on(context)):
         return None
     if not tokenized:
         return run
@@ -141,7 +141,7 @@ def keep_current_figures(context: Context, state: TrainingState, scorer: str | N
     """Remove from a checkpoint's history the figures that were measured on other rows or with another scorer."""
     rows = held_out_id(context)
     if state.evaluation_key not in (None, rows):
-        images = recorded_tokens(context.data).get("evaluation", {}).get("content")
+        images = image_fingerprints(recorded_tokens(context.data)).get("evaluation")
         # A run whose number of held-out rows was left to an earlier rule now has that number in its settings.
         sizes = [context.config.data.eval_rows, *([] if "data.eval_rows" in context.given else [None])]
         if state.evaluation_key in [_released_keys(context).evaluation_rows(size, images) for size in sizes]:

@@ -5,15 +5,15 @@
 
 from pathlib import Path
 
-from ftpipe.backends.support import check_base, check_images_supported, check_packages, check_supported, check_torch
+from ftpipe.backends.support import check_base, check_packages, check_supported, check_torch
 from ftpipe.data.prompt_format import PromptFormat
-from ftpipe.data.settings import EVAL_ROWS, IMAGES, VISION_MODEL
+from ftpipe.data.settings import EVAL_ROWS
 from ftpipe.distributed.driver import check_engine
 from ftpipe.exporters.export_cache import check_disk_space, mergeable_parameters
 from ftpipe.exporters.format import ExportRequest, with_implied
 from ftpipe.exporters.hub_upload import check_push_possible
 from ftpipe.hardware.selection import family_that_overflows_fp16
-from ftpipe.methods.settings import TRAINING_IMAGES
+from ftpipe.images import check_formats_take, check_image_settings, check_sampled_images, check_use_of_images
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.stats import ModelStats
 from ftpipe.need_handlers import extra_models, handlers_of
@@ -65,10 +65,7 @@ def check_machine(context: Context) -> None:
 def check_model(context: Context) -> None:
     """Refuse a model that cannot be trained with these settings, judging by its config files alone."""
     context.model.refuse_pickled()
-    if context.processor and context.config.data.max_pixels:
-        # Reading the processor's settings refuses a size that it cannot give.
-        _ = context.processor.settings
-    enforce_facts(context.config, {VISION_MODEL: lambda: bool(context.processor)}, model=context.config.model.name)
+    check_image_settings(context)
     check_base(context.model, context.device.type, context.config.method, context.config.engine)
     model = context.config.model
     facts = {ROUTER_LOSS: lambda: ModelStats.of(context.model, model.trust_remote_code).has_router_loss}
@@ -101,9 +98,9 @@ def check_precision(context: Context, name: str, model: ModelFiles, *, trains: b
 def check_output(context: Context, path: Path) -> None:
     """Refuse an occupied run folder, and formats that a text model cannot be exported to, before any row is read."""
     # A vision model's key also holds the images, so whether the folder has this very run is known after tokenizing.
-    if not (context.processor and "train_key" in Run(path).record):
+    if not (context.data.processor and "train_key" in Run(path).record):
         RunWriter(path, context.store.digests, context.reporter).refuse_others(train_task(context).key)
-    if context.config.until == "export" and not context.processor:
+    if context.config.until == "export" and not context.data.processor:
         check_exports(context, path)
 
 
@@ -128,11 +125,8 @@ def check_exports(context: Context, output: Path) -> None:
 
 def check_prepared(context: Context, prepared: Prepared, path: Path) -> None:
     """Check a vision model's settings and exports. Images rule some formats out, whatever else is wrong with them."""
-    if not (context.config.trains and context.processor):
-        return
-    if prepared.shows_images:
-        _check_use_of_images(context, has_images=True)
-    if context.config.until == "export":
+    check_sampled_images(context, prepared.shapes)
+    if context.config.until == "export" and context.data.processor:
         check_exports(context, path)
 
 
@@ -141,7 +135,7 @@ def check_bounded(context: Context, bounded: Bounded) -> None:
 
 
 def check_tokenized(context: Context, tokenized: Tokenized, halving_share: float | None) -> None:
-    config, contents = context.config, tokenized.contents
+    config = context.config
     enforce_facts(config, {EVAL_ROWS: tokenized.evaluation is not None})
     if context.same_run and not (context.is_dry_run or confirmed_run(context)):
         context.reporter.warn(
@@ -150,9 +144,7 @@ def check_tokenized(context: Context, tokenized: Tokenized, halving_share: float
         )
     if halving_share and not tokenized.evaluation:
         raise InputError("sweep.halving needs held-out rows, and this data has too few. Set data.eval_rows.")
-    # A sample without images says nothing about the later rows.
-    if config.trains and context.processor and ("train" in contents or not tokenized.sampled_rows):
-        _check_use_of_images(context, has_images=bool(contents), trains_on_them="train" in contents)
+    check_use_of_images(context, tokenized.image_fingerprints, is_sample=bool(tokenized.sampled_rows))
     if config.until == "export":
         check_template(context, tokenized.prompt_format)
 
@@ -160,31 +152,7 @@ def check_tokenized(context: Context, tokenized: Tokenized, halving_share: float
 def check_template(context: Context, prompt_format: PromptFormat) -> None:
     """Refuse an export format that cannot build prompts as training does, with its chat template and images."""
     config = context.config
-    if prompt_format.has_images:
-        _check_formats_take_images(context)
+    check_formats_take(context, has_images=prompt_format.has_images)
     request = ExportRequest(base=context.model, prompt_format=prompt_format, settings=config.export)
     for each in with_implied(config.export.formats).values() if prompt_format.is_chat else ():
         each.preflight_template(request)
-
-
-def _check_use_of_images(context: Context, *, has_images: bool, trains_on_them: bool = True) -> None:
-    """Refuse settings that need images if the rows have none, and those that cannot take images if they do."""
-    config = context.config
-    facts = {IMAGES: has_images, TRAINING_IMAGES: has_images and trains_on_them}
-    enforce_facts(config, facts, warn=context.reporter.warn)
-    if not has_images:
-        return
-    check_images_supported(context.device, config.device, config.engine)
-    for handler in handlers_of(context):
-        handler.check_images()
-    if config.until == "export":
-        _check_formats_take_images(context)
-
-
-def _check_formats_take_images(context: Context) -> None:
-    for name, each in with_implied(context.config.export.formats).items():
-        if not each.takes_images:
-            raise InputError(
-                f"The {name} export has no vision tower, and this run's rows have images. Use "
-                "export.formats=[merged], which llama.cpp's own converter takes, or [adapter]."
-            )

@@ -9,20 +9,19 @@ from functools import partial
 from typing import Any
 
 from ftpipe.data.rows.detection import MissingColumn, check_objective
-from ftpipe.data.rows.field_checks import check_leftovers, known_columns, overrides_for, unused_names
-from ftpipe.data.rows.images import IN_ANY_ROW, USUAL_COLUMNS
+from ftpipe.data.rows.field_checks import check_leftovers, known_columns, unused_names
 from ftpipe.data.rows.records import RowFilter
 from ftpipe.data.rows.row_types import PAIR, PROMPT
-from ftpipe.data.rows.shapes import Shape, columns_named_in
+from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.settings import ANSWERS, FILTERED_COLUMNS, MAPPED_COLUMNS, TEXT_FILES, WHOLE_CONVERSATIONS
 from ftpipe.data.sources.files import BINARY_FORMATS
 from ftpipe.data.sources.indexed_table import IndexedFile, Table, index_source
 from ftpipe.data.sources.source import Source
 from ftpipe.data.sources.streams import leading_shapes
+from ftpipe.images import check_image_columns
 from ftpipe.models.settings import CONVERSATIONS
 from ftpipe.need_handlers import reads_extra_columns
 from ftpipe.pipeline.applicability import changed_settings, enforce, enforce_facts
-from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.settings import settings_of
 from ftpipe.pipeline.store import Entry, Task, Work
@@ -50,11 +49,6 @@ class Prepared:
     @property
     def trains_on_chat(self) -> bool:
         return not all(shape.is_text for shape in self.shapes)
-
-    @property
-    def shows_images(self) -> bool:
-        """Return whether the sampled rows have images. Later rows may have some all the same."""
-        return any(shape.has_images for shape in self.shapes)
 
     @property
     def needs_template(self) -> bool:
@@ -122,32 +116,13 @@ def _check_shapes(request: DataRequest, by_file: list[tuple[str, Shape]]) -> Non
     # Check each distinct shape once, and name the first file that has it.
     for file, shape in {repr(shape): (file, shape) for file, shape in reversed(by_file)}.values():
         check_objective(shape, objective.name, objective.build().row_kind, file)
-        _check_image_columns(request, file, shape)
+        check_image_columns(request, file, shape)
         facts = {WHOLE_CONVERSATIONS: not (shape.is_pair or shape.kind), ANSWERS: shape.kind != PROMPT}
         rows = "on pairs, of which only the answers count" if shape.is_pair else f"with objective={objective.name}"
         enforce_facts(data, facts, "data", rows=rows)
         is_checked = data.check_fields and not reads_extra_columns(request.objective.build())
         for warning in check_leftovers(shape, file, filtered) if is_checked else ():
             request.reporter.warn(warning)
-
-
-def _check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
-    """Refuse images that the model cannot read, and warn of a column that may hold unread images."""
-    # If a row's images are already read, a further column of paths or addresses only says where they came from.
-    suspects = (*USUAL_COLUMNS, "img") if shape.has_images else IN_ANY_ROW
-    as_text = {name for role, each in shape.columns.items() if role != "images" for name in columns_named_in(each)}
-    unused = [name for name in suspects if name in {*shape.leftovers, *as_text} - {shape.columns.get("images")}]
-    if shape.has_images and not request.processor and request.data.broken_rows == "stop":
-        raise InputError(
-            f"{file} has images, and model.name={request.model_settings.name} reads text only. Name a vision model, "
-            "such as HuggingFaceTB/SmolVLM-256M-Instruct or, if the text stands alone, name its columns with "
-            "data.columns."
-        )
-    if unused and request.data.check_fields and request.processor:
-        request.reporter.warn(
-            f"{file}: the column {unused[0]} is not read as images. If it holds some, name it: "
-            f"{overrides_for(shape.columns | shape.optional | {'images': unused[0]})}"
-        )
 
 
 def _table(request: DataRequest, sources: list[Source]) -> Table:

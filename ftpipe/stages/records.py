@@ -9,6 +9,7 @@ from typing import Any
 
 from ftpipe.data.probe import PROBE_IMAGES
 from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.images import record_images
 from ftpipe.inference.evaluation import Evaluation
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import first_line
@@ -82,8 +83,7 @@ def record_rows(context: Context, monitor: Monitor, bounded: Bounded, tokenized:
     folder = monitor.folder
     sample = monitor.data_sample(tokenized.train, tokenized.prompt_format, rows_key(context.data))
     folder.update(data={**tokenized.counts, "available": bounded.train.length}, sample=sample)
-    if tokenized.contents:
-        folder.update(rows_with_images=tokenized.contents)
+    record_images(folder, tokenized.image_fingerprints)
     fingerprint = digest_of([rows["fingerprint"] for rows in recorded_tokens(context.data).values()])
     folder.update(tokens_fingerprint=fingerprint, tokens_key=tokenized.entry.key)
     check_tokens(context, folder, fingerprint)
@@ -92,8 +92,8 @@ def record_rows(context: Context, monitor: Monitor, bounded: Bounded, tokenized:
 def record_tokenizer(folder: RunWriter, prompt_format: PromptFormat) -> None:
     """Copy the tokenizer into the folder before training, so that an unfinished run can be opened too."""
     folder.publish(prompt_format.tokenizer_folder, TOKENIZER)
-    if (images := prompt_format.tokenizer_folder.parent / PROBE_IMAGES).is_dir():
-        folder.publish(images, PROBE_IMAGES)
+    for path in (prompt_format.tokenizer_folder.parent / PROBE_IMAGES).glob("*"):
+        folder.publish(path, f"{PROBE_IMAGES}/{path.name}")
     folder.update(tokens=prompt_format.to_json())
 
 

@@ -1,21 +1,20 @@
 """Tokenize: apply the chat template to the rows that training will reach, label them, and count the dropped ones."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.probe import probe_of, save_probe_images
+from ftpipe.data.images import rows_at_once
+from ftpipe.data.probe import probe_of
 from ftpipe.data.prompt_format import PromptFormat, common_system
 from ftpipe.data.sources.source import Feed, FirstRows
 from ftpipe.data.tokens.encoder import Encoder, open_encoder
-from ftpipe.data.tokens.image_edits import retire_edited_shards, successor
 from ftpipe.data.tokens.row_reports import check_new_leftovers, nothing_usable, report, summarize
 from ftpipe.data.tokens.shard_writer import ShardWriter
 from ftpipe.data.tokens.shards import ShardRows, is_intact
+from ftpipe.images import image_fingerprints, retire_edited_shards, save_image_files, successor
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import files_under, replacing, undo_newline_translation
 from ftpipe.pipeline.reporting import count
 from ftpipe.pipeline.store import CacheState, Entry, Store, Task, Work
@@ -29,7 +28,7 @@ from ftpipe.training.objective import longest_sequence
 
 # Raised when a correction changes the tokens or labels of some rows.
 VERSION = 4
-_SAMPLE_ROWS, _SAMPLE_BYTES, _SAMPLE_ROWS_WITH_IMAGES = 1000, 2 << 20, 64
+_SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 2 << 20
 
 
 @dataclass(frozen=True)
@@ -42,19 +41,11 @@ class Tokenized:
     prompt_format: PromptFormat
     counts: dict[str, Any]
     # The fingerprint of each split, "train" or "evaluation", whose rows have images.
-    contents: dict[str, str]
+    image_fingerprints: dict[str, str]
     # The number of usable rows in an epoch. A bounded run estimates it from the rows that it read.
     epoch_rows: float
     # How many source rows were read, if these are only a sample of the run's rows.
     sampled_rows: int | None = None
-
-    def check_held_out_unchanged(self, record: Mapping[str, Any]) -> None:
-        """Refuse held-out rows whose images differ from those that a run's record was made with."""
-        earlier = record.get("rows_with_images", {}).get("evaluation")
-        if earlier and earlier != self.contents.get("evaluation"):
-            raise InputError(
-                "A held-out image has changed since the run. Restore it, or name rows to evaluate on with data.path=."
-            )
 
 
 def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Tokenized:
@@ -85,7 +76,7 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
         system=data.system or result["system"],
         longest=max(longest_sequence(objective, each, request.max_length) for each in rows.values()),
         probe=probe_of(rows["train"], result.get("first_with_images"), reached),
-        has_images=any("content" in result[split] for split in feeds),
+        has_images=bool(image_fingerprints(result)),
         has_tools_as_text=bool(counts["tools_as_text"]),
     )
     available, is_bounded = bounded.train.length, len(rows["train"]) == bounded.target
@@ -96,7 +87,7 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
         evaluation=rows.get("evaluation") or None,
         evaluation_key=evaluation_key(request),
         prompt_format=request.configured(prompt_format),
-        contents={split: result[split]["content"] for split in feeds if "content" in result[split]},
+        image_fingerprints=image_fingerprints(result),
         counts={**counts, "evaluation": result.get("evaluation", {}).get("counts")},
         epoch_rows=available * counts["usable"] / counts["read"] if available and is_bounded else len(rows["train"]),
     )
@@ -123,19 +114,14 @@ def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Wor
         result[split] = writer.result()
         if writer.usable:
             result[split]["fingerprint"] = _rows(request, folders[split], result[split]).fingerprint()
-            if writer.images:
-                result[split]["content"] = result[split]["fingerprint"]
         if not writer.usable and (is_train or request.eval_sources or request.data.eval_rows):
             raise nothing_usable(split, result[split], feed, request.max_length)
     rows, has_text = _rows(request, folders["train"], result["train"]), any(shape.is_text for shape in prepared.shapes)
     result |= encoder.special_tokens(rows.occurring, has_conversations=prepared.needs_template, has_text=has_text)
     if prepared.trains_on_chat and not result["spelt_terminator"]:
         encoder.tokenizer.eos_token = encoder.chat.terminators[0]
-    if "content" in result["train"]:
-        result["first_with_images"] = save_probe_images(rows, work.folder)
     with replacing(work.folder / "tokenizer") as scratch:
-        if request.processor and any("content" in result[split] for split in _feeds(bounded)):
-            request.processor.save(scratch)
+        save_image_files(request, result, rows, scratch)
         encoder.tokenizer.save_pretrained(scratch)
         undo_newline_translation(path for path in files_under(scratch) if path.suffix in (".json", ".jinja"))
     started.unlink()
@@ -151,9 +137,7 @@ def peek_tokens(request: DataRequest, bounded: Bounded) -> tuple[CacheState, str
 def tokenize_sample(request: DataRequest, prepared: Prepared, bounded: Bounded, scratch: Path) -> Tokenized:
     """Tokenize only the first rows, into the folder `scratch` and without warnings."""
     feed, quiet = bounded.train, Display("error")
-    limit = min(_SAMPLE_ROWS, max(int(_SAMPLE_BYTES / max(feed.bytes_per_row, 1)), 8))
-    if prepared.shows_images:
-        limit = min(limit, _SAMPLE_ROWS_WITH_IMAGES)
+    limit = rows_at_once(min(_SAMPLE_ROWS, max(int(_SAMPLE_BYTES / max(feed.bytes_per_row, 1)), 8)), prepared.shapes)
     evaluation = bounded.evaluation and FirstRows(bounded.evaluation, limit)
     request = replace(request, data_store=Store(scratch, quiet), reporter=quiet, model_files=request.model)
     sample = tokenize(request, prepared, replace(bounded, train=FirstRows(feed, limit), evaluation=evaluation))
@@ -181,7 +165,7 @@ def evaluation_key(request: DataRequest) -> str:
 def _content_key(request: DataRequest, split: str) -> str:
     """Return a split's key. If its rows have images, the key holds them too, once tokenizing has found them."""
     tokenized = request.data_store.recorded(tokenize_task(request)) if request.processor else {}
-    if content := tokenized.get(split, {}).get("content"):
+    if content := image_fingerprints(tokenized).get(split):
         return digest_of([_original_keys(request)[split], content])[:32]
     return _shard_folders(request)[split].name
 
@@ -232,10 +216,9 @@ def _has_intact_shards(request: DataRequest, result: dict[str, Any]) -> bool:
 
 def retire_edited_images(request: DataRequest, bounded: Bounded) -> None:
     """Give rows a new key if one of their images has changed since they were tokenized."""
-    store, keys = request.data_store, _original_keys(request)
+    keys = _original_keys(request)
     for split, (feed, target) in _feeds(bounded).items():
-        original = store.root / "shards" / keys[split]
-        retire_edited_shards(original, feed, target, request.images, request.data, store, request.reporter)
+        retire_edited_shards(request, request.data_store.root / "shards" / keys[split], feed, target)
 
 
 def refresh_keys(request: DataRequest) -> None:

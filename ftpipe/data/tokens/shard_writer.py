@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ftpipe.data.images import rows_at_once
 from ftpipe.data.rows.drop_counts import Flag, count_flags, describe_drops, length_advice
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.source import Feed, RawRow
@@ -35,7 +36,7 @@ _HOPELESS_STREAM_ROWS = 10_000
 _MOST_AT_ONCE = 1 << 30
 _MOST_NEW_LEFTOVERS, _WORRYING_ROWS = 200, 200
 # A shard is about a second's work: what a kill can lose, for each process.
-_SHARD_ROWS, _SHARD_BYTES, _SHARD_ROWS_WITH_IMAGES = 2048, 1 << 20, 64
+_SHARD_ROWS, _SHARD_BYTES = 2048, 1 << 20
 
 # In a worker process, the encoder that it inherited.
 _encoder: Encoder
@@ -171,8 +172,7 @@ def encode_range(
 ) -> Generator[Shard, None, None]:
     """Encode the feed's rows `start:stop` into shards, in order. Memory does not grow with their number."""
     size = max(min(_SHARD_ROWS, int(_SHARD_BYTES / max(feed.bytes_per_row, 1))), 1)
-    if encoder.images.setup.processor and any(row.shape.has_images for row in feed.read(start, start + 1)):
-        size = min(size, _SHARD_ROWS_WITH_IMAGES)
+    size = rows_at_once(size, [row.shape for row in feed.read(start, start + 1)])
     batches = _batches(feed, start, stop, size)
     processes = min(workers or _cores(), (stop - start) // size)
     # Only a fork hands a worker the loaded tokenizer, and only on Linux is it safe.

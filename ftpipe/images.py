@@ -1,0 +1,330 @@
+"""What images mean for a run, beyond reading them: its checks, its keys, its files, and the estimate of their cost.
+
+Everything here does nothing for a text model or for rows without images, so callers need not ask first.
+A data file's fingerprint cannot show that an image was edited, so the keys hold the images' digests too.
+"""
+
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ftpipe.backends.job import Job, Setup
+from ftpipe.backends.settings import EngineSettings
+from ftpipe.backends.support import FRAMEWORKS
+from ftpipe.backends.token_budget import ModelShape
+from ftpipe.data.images import NOT_ALLOWED, UNREADABLE, content_digest, file_content, is_address, path_of
+from ftpipe.data.probe import PROBE_IMAGES, probe_of
+from ftpipe.data.rows.field_checks import overrides_for
+from ftpipe.data.rows.images import IN_ANY_ROW, USUAL_COLUMNS
+from ftpipe.data.rows.records import RowError
+from ftpipe.data.rows.shapes import Shape, columns_named_in
+from ftpipe.data.settings import IMAGES, VISION_MODEL
+from ftpipe.data.sources.source import Feed
+from ftpipe.data.tokens.shards import Shard, ShardRows, is_intact
+from ftpipe.exporters.format import Format, with_implied
+from ftpipe.hardware.selection import Device
+from ftpipe.hardware.settings import DeviceSettings
+from ftpipe.methods.settings import TRAINING_IMAGES
+from ftpipe.models.stats import ModelStats
+from ftpipe.pipeline.applicability import enforce_facts
+from ftpipe.pipeline.digests import Watch, digest_of
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.files import clone, read_json, write_json
+from ftpipe.pipeline.store import Store
+from ftpipe.pipeline.versions import version_of
+from ftpipe.runs.context import Context, DataRequest
+from ftpipe.runs.writer import RunWriter
+from ftpipe.training.needs import Teacher
+from ftpipe.training.objective import need_of
+from ftpipe.training.schedule import TokenRows
+from ftpipe.training.step_plan import ExecutionOptions
+
+_ROWS_LOOKED_AT = 1000
+_RETIRED = "retired.json"
+
+
+def check_image_settings(context: Context) -> None:
+    """Refuse settings for images if the model reads text only, and a pixel limit that its processor cannot keep."""
+    processor = context.data.processor
+    if processor and processor.max_pixels:
+        _ = processor.settings
+    enforce_facts(context.config, {VISION_MODEL: bool(processor)}, model=context.config.model.name)
+
+
+def check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
+    """Refuse images that the model cannot read, and warn of a column that may hold unread images."""
+    # If a row's images are already read, a further column of paths or addresses only says where they came from.
+    suspects = (*USUAL_COLUMNS, "img") if shape.has_images else IN_ANY_ROW
+    as_text = {name for role, each in shape.columns.items() if role != "images" for name in columns_named_in(each)}
+    unused = [name for name in suspects if name in {*shape.leftovers, *as_text} - {shape.columns.get("images")}]
+    if shape.has_images and not request.processor and request.data.broken_rows == "stop":
+        raise InputError(
+            f"{file} has images, and model.name={request.model_settings.name} reads text only. Name a vision model, "
+            "such as HuggingFaceTB/SmolVLM-256M-Instruct or, if the text stands alone, name its columns with "
+            "data.columns."
+        )
+    if unused and request.data.check_fields and request.processor:
+        request.reporter.warn(
+            f"{file}: the column {unused[0]} is not read as images. If it holds some, name it: "
+            f"{overrides_for(shape.columns | shape.optional | {'images': unused[0]})}"
+        )
+
+
+def check_sampled_images(context: Context, shapes: Sequence[Shape]) -> None:
+    """Make the checks of `check_use_of_images` before tokenizing, if the files' sampled rows already have images."""
+    if any(shape.has_images for shape in shapes):
+        check_use_of_images(context, ["train"], is_sample=True)
+
+
+def check_use_of_images(context: Context, splits: Collection[str], *, is_sample: bool) -> None:
+    """Refuse settings that need images if the rows have none, and those that cannot take images if they do.
+
+    `splits` are the ones with images. If only a sample was read, and it has none, later rows still may.
+    """
+    config = context.config
+    if not (config.trains and context.data.processor) or (is_sample and "train" not in splits):
+        return
+    enforce_facts(config, {IMAGES: bool(splits), TRAINING_IMAGES: "train" in splits}, warn=context.reporter.warn)
+    check_device_takes(context.device, config.device, config.engine, has_images=bool(splits))
+    if splits and need_of(config.objective.build(), Teacher):
+        raise InputError(
+            f"objective={config.objective.name} takes no images, since a teacher may need other tokens "
+            "for them. Let it write the answers with ftpipe predict, and train on those."
+        )
+    if config.until == "export":
+        check_formats_take(context, has_images=bool(splits))
+
+
+def check_device_takes(device: Device, settings: DeviceSettings, engine: EngineSettings, *, has_images: bool) -> None:
+    """Refuse images on a device or an engine that runs text only."""
+    if not has_images:
+        return
+    if not FRAMEWORKS[device.type.framework].takes_images or device.type.needs_static_shapes:
+        raise InputError(f"device={device.kind} takes no images. Use device=cuda or device=cpu.")
+    if settings.static_shapes:
+        raise InputError("Images need shapes that change from row to row. Add device.static_shapes=false.")
+    if engine.uses_deepspeed and engine.shards_weights:
+        raise InputError(
+            f"engine={engine.name} takes no images: a rank with fewer would leave the others waiting. Use engine=fsdp."
+        )
+
+
+def check_formats_take(context: Context, *, has_images: bool) -> None:
+    for name, each in with_implied(context.config.export.formats).items():
+        if has_images and not each.takes_images:
+            raise InputError(
+                f"The {name} export has no vision tower, and this run's rows have images. Use "
+                "export.formats=[merged], which llama.cpp's own converter takes, or [adapter]."
+            )
+
+
+def image_fingerprints(tokenized: Mapping[str, Any]) -> dict[str, str]:
+    """Return the fingerprint of each split whose rows have images, from the tokenize stage's result."""
+    splits = {name: tokenized[name] for name in ("train", "evaluation") if name in tokenized}
+    return {name: split["fingerprint"] for name, split in splits.items() if split["counts"].get("images")}
+
+
+def edited_splits(record: Mapping[str, Any], fingerprints: Mapping[str, str]) -> set[str]:
+    """Return the splits that had images in the run with this record, and have another fingerprint now."""
+    return {
+        split for split, earlier in record.get("rows_with_images", {}).items() if earlier != fingerprints.get(split)
+    }
+
+
+def check_held_out_unchanged(record: Mapping[str, Any], fingerprints: Mapping[str, str]) -> None:
+    if "evaluation" in edited_splits(record, fingerprints):
+        raise InputError(
+            "A held-out image has changed since the run. Restore it, or name rows to evaluate on with data.path=."
+        )
+
+
+def successor(root: Path, key: str) -> str:
+    """Return the key of the shard folder in use: `key` itself, unless its folder was retired."""
+    while later := (read_json(root / key / _RETIRED) or {}).get("replaced_by"):
+        key = later
+    return key
+
+
+def retire_edited_shards(request: DataRequest, original: Path, feed: Feed, target: int | None) -> None:
+    """Give a feed's shards a new key if an image of its first `target` rows has changed since they were written."""
+    root, store, copies = original.parent, request.data_store, request.images.folder
+    # After `cache gc`, the folder that takes a retired one's place can be one from an earlier edit.
+    while copies:
+        folder = root / successor(root, original.name)
+        if all(shard.images is None for _, shard in _used_shards(folder, None, store)):
+            return
+        with store.lock(folder.name, "the same rows"), request.reporter.progress("looking for edited images"):
+            if not _has_other_images(request, folder, feed, target, copies):
+                return
+            write_json(folder / _RETIRED, {"replaced_by": digest_of([folder.name, "images"])[:32]})
+
+
+def _has_other_images(request: DataRequest, folder: Path, feed: Feed, target: int | None, copies: Path) -> bool:
+    settings, store = request.data, request.data_store
+    for start, shard in _used_shards(folder, target, store):
+        notes = shard.image_notes()
+        if not all((copies / digest).is_file() for note in notes for own in note.spans for *_, digest in own):
+            return True
+        outside = [(at, *each) for at, note in enumerate(notes) for each in note.outside.items()]
+        # Skipped rows stay skipped, so that a dead link cannot change a run that is under way.
+        retried = (NOT_ALLOWED, UNREADABLE) if settings.broken_rows == "stop" else (NOT_ALLOWED,)
+        if settings.fetch_images and any(is_address(name) and digest in retried for _, name, digest in outside):
+            return True
+        files = [each for each in outside if not is_address(each[1])]
+        rows = feed.read(start, start + len(notes)) if files else []
+        if not _are_unchanged([(path_of(name, rows[at].folder), digest) for at, name, digest in files], store):
+            return True
+    return False
+
+
+def _used_shards(folder: Path, target: int | None, store: Store) -> Iterator[tuple[int, Shard]]:
+    read = usable = 0
+    for path in sorted(folder.glob("*.safetensors")):
+        if usable == target or not path.name.startswith(f"{read:010}-") or not is_intact(path, store.digests):
+            return
+        shard = Shard.open(path).head(None if target is None else target - usable)
+        yield read, shard
+        read, usable = read + len(shard.flags), usable + len(shard)
+
+
+def _are_unchanged(files: list[tuple[Path, str]], store: Store) -> bool:
+    """Return whether the files still have these digests. They are read only if a size or a time is new."""
+    if not files:
+        return True
+    # Unlike Path's, this is false for a name that is too long.
+    watch = Watch([path for path, _ in files if os.path.isfile(path)])  # noqa: PTH113
+    question = ["images unchanged", watch.digest, digest_of([[str(path), digest] for path, digest in files])]
+    if store.get(question):
+        return True
+    if is_same := all(_digest(path) == digest for path, digest in dict.fromkeys(files)):
+        store.put(question, {"is_same": True})
+    return is_same
+
+
+def _digest(path: Path) -> str:
+    try:
+        return content_digest(file_content(path))
+    except RowError:
+        return UNREADABLE
+
+
+def save_image_files(request: DataRequest, result: dict[str, Any], rows: ShardRows, tokenizer_folder: Path) -> None:
+    """Save the processor with the tokenizer, and the probe's images beside it. Note the probe's row in `result`."""
+    splits = image_fingerprints(result)
+    if request.processor and splits:
+        request.processor.save(tokenizer_folder)
+    if "train" in splits:
+        result["first_with_images"] = next(at for at in range(len(rows)) if any(each.spans for each in rows.row(at)))
+        for span in (span for row in probe_of(rows, result["first_with_images"]) for span in row.spans):
+            assert isinstance(span.source, Path)
+            clone(span.source, tokenizer_folder.parent / PROBE_IMAGES / span.digest)
+
+
+def record_images(folder: RunWriter, fingerprints: dict[str, str]) -> None:
+    if fingerprints:
+        folder.update(rows_with_images=fingerprints)
+
+
+def features_folder(job: Job, base: list[Any], store: Store) -> Path | None:
+    """Return the folder for the frozen vision tower's output for each image. All runs on this `base` share it."""
+    # An image in a prompt alone is seldom seen again.
+    if not (job.processor and job.has_images):
+        return None
+    arithmetic = [job.device.kind, job.device.precision, job.settings.tf32, version_of("transformers")]
+    return store.open_folder("features", [base, job.processor.settings, job.method.vision, arithmetic])
+
+
+def usage_code(export: Format, tokens: Mapping[str, Any]) -> str:
+    """Return the model card's example for an export, with an image if the run had any. `tokens` is from run.json."""
+    if not tokens.get("has_images"):
+        return export.usage(is_chat=tokens.get("is_chat", True))
+    loading = 'model = AutoModelForImageTextToText.from_pretrained(place, device_map="auto")'
+    if export.is_adapter:
+        loading = """config = PeftConfig.from_pretrained(place)
+base, revision = config.base_model_name_or_path, config.revision
+model = AutoModelForImageTextToText.from_pretrained(base, revision=revision, device_map="auto")
+model = PeftModel.from_pretrained(model, place)"""
+    peft = "from peft import PeftConfig, PeftModel\n" if export.is_adapter else ""
+    return f"""```python
+{peft}from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig
+
+place = "."  # This folder, or its id on the Hub.
+{loading}
+processor = AutoProcessor.from_pretrained(place)
+stops = GenerationConfig.from_pretrained(place).eos_token_id
+
+content = [{{"type": "image", "path": "picture.png"}}, {{"type": "text", "text": "Your prompt"}}]
+messages = [{{"role": "user", "content": content}}]
+inputs = processor.apply_chat_template(
+    messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+)
+outputs = model.generate(**inputs.to(model.device), max_new_tokens=256, do_sample=False, eos_token_id=stops)
+print(processor.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+```
+"""
+
+
+@dataclass(frozen=True)
+class ImageCost:
+    """The distinct images of one epoch, extrapolated from the first rows, and their cost in memory, disk and FLOPs."""
+
+    stats: ModelStats
+    setup: Setup
+    count: int
+    # The tokens of all the images, and of the largest one.
+    tokens: int
+    largest: int
+
+    @classmethod
+    def of(cls, rows: TokenRows, looked_at: int | None, stats: ModelStats, setup: Setup) -> "ImageCost":
+        first = range(min(len(rows), looked_at or _ROWS_LOOKED_AT, _ROWS_LOOKED_AT) if stats.vision.tower else 0)
+        sizes = {own.digest: own.stop - own.start for at in first for each in rows.row(at) for own in each.spans}
+        scale, tokens = len(rows) / max(len(first), 1), sizes.values()
+        return cls(stats, setup, round(len(sizes) * scale), round(sum(tokens) * scale), max(tokens, default=0))
+
+    def memory_bytes(self, execution: ExecutionOptions) -> dict[str, int]:
+        """Return the vision tower's activation bytes: one layer of one image if frozen, else a whole micro-batch's."""
+        if not self.count:
+            return {}
+        setup, tower, patches = self.setup, self._tower, self._patches_per_token
+        block = 2.5 * (8 * tower.hidden + 3 * tower.inner) * setup.compute_width * patches
+        if setup.method.vision != "tower":
+            return {"vision": int(self.largest * block)}
+        tokens = min(max(execution.max_tokens, setup.longest), self.largest * setup.train.batch_size)
+        layers = tower.layers or self._config.get("depth", 1)
+        each = layers * tower.hidden * 4 * patches if execution.gradient_checkpointing else layers * block
+        return {"vision": int(tokens * each + self.largest * block)}
+
+    def disk_bytes(self) -> dict[str, int]:
+        """Return the size of the cached image features, which a tower that trains does not have."""
+        if not self.count:
+            return {}
+        of_text, of_tower = ModelShape.of(self.stats.config).hidden, self._tower.hidden * self._patches_per_token
+        each = {"frozen": of_text, "projector": of_tower, "tower": 0}[self.setup.method.vision]
+        layers = 1 + len(self._config.get("deepstack_visual_indexes") or [])
+        return {"features": int(self.tokens * each * layers * self.setup.compute_width)}
+
+    def flops(self, epochs: float) -> float:
+        """Count the tower's operations. A frozen tower reads each image once, whatever the epochs."""
+        if not self.count:
+            return 0
+        # Attention adds about a third at the usual sizes.
+        forward = 2 * 4 / 3 * self.stats.vision.tower * self.tokens * self._patches_per_token
+        return forward * (3 * epochs if self.setup.method.vision == "tower" else 1)
+
+    @property
+    def _config(self) -> dict[str, Any]:
+        return dict(self.stats.config["vision_config"])
+
+    @property
+    def _tower(self) -> ModelShape:
+        return ModelShape.of({"hidden_size": 768, **self._config})
+
+    @property
+    def _patches_per_token(self) -> float:
+        config = {**self._config, **self.stats.config}
+        if tokens := config.get("mm_tokens_per_image"):
+            return float((config["image_size"] // config["patch_size"]) ** 2 / tokens)
+        return float((config.get("scale_factor") or config.get("spatial_merge_size") or 1) ** 2)
