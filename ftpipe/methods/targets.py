@@ -35,7 +35,7 @@ def select(linear: Sequence[str], wanted: list[str] | None, experts: Experts = _
     patterns = wanted or []
     taken = {name for each in patterns if not each.startswith("-") for name in _matches(each, names, experts)}
     if all(each.startswith("-") for each in patterns):
-        # Released runs left a DeltaNet's output alone, and the default stays what they trained.
+        # Stored checkpoints with unset targets have no adapter on a DeltaNet's output, so adding it would break them.
         taken = names.keys() - experts.routers - delta_net_outputs(layers)
     left_out = {name for each in patterns if each.startswith("-") for name in _matches(each[1:], names, experts)}
     chosen = _whole(_in_halves(taken, experts) - _in_halves(left_out, experts), names)

@@ -79,7 +79,7 @@ def migrate_recipe(values: Values) -> Values:
 
 
 def with_later_settings(values: Values) -> Values:
-    """Add the settings that a complete list lacks because they are newer, where their default would change the run."""
+    """Add to a stored run's settings those that are newer than it, at the value that leaves the run unchanged."""
     later = {
         key: declared.earlier_value
         for key, declared in settings_of(Config).items()
@@ -145,7 +145,7 @@ def has_same_tokens(record: Mapping[str, Any], tokenized: Values) -> bool:
 
 
 class ReleasedKeys:
-    """The keys that the releases gave a run with this resolved config and these inputs, as `identity` names them."""
+    """Computes the cache keys that the earlier releases gave a run with this resolved config and these inputs."""
 
     def __init__(self, config: Config, inputs: Values, eval_data: list[str], model: ModelFiles, shards: Path) -> None:
         self._config, self._inputs, self._eval_data = config, inputs, eval_data

@@ -75,12 +75,13 @@ def confirmed_run(context: Context) -> Run | None:
         return None
     if not tokenized:
         return run
-    if tokens := record["identity"]["tokens"] if "identity" in record else None:
-        return run if tokens == _token_fingerprints(context) else None
+    if "identity" in record and record["identity"]["tokens"]:
+        return run if record["identity"]["tokens"] == _token_fingerprints(context, tokenized) else None
     return run if migrations.has_same_tokens(record, tokenized) else None
 
 
 def identity_of(context: Context) -> Identity:
+    """Return the `identity` to write into this run's run.json."""
     run = confirmed_run(context)
     earlier_tokens = run.record["identity"]["tokens"] if run and "identity" in run.record else {}
     settings = training_settings(context)
@@ -88,7 +89,7 @@ def identity_of(context: Context) -> Identity:
         settings=settings,
         given=sorted(context.given & settings.keys()),
         inputs=_inputs(context),
-        tokens=_token_fingerprints(context) or earlier_tokens,
+        tokens=_token_fingerprints(context, recorded_tokens(context.data)) or earlier_tokens,
     )
 
 
@@ -101,7 +102,7 @@ def resolved_config(context: Context) -> Config:
 
 
 def training_settings(context: Context) -> Values:
-    """Return the resolved value of each setting that shapes the trained weights. Code is among the inputs instead."""
+    """Return the resolved value of each setting that shapes the trained weights, except those that name code."""
     config, declared = context.config, settings_of(Config)
     further = [*_MODEL_NAMES] if context.data.eval_sources else [*_MODEL_NAMES, "data.eval_rows"]
     if config.train.is_steered_by_evaluation:
@@ -219,6 +220,7 @@ def _has_same_inputs(context: Context, run: Run) -> bool:
 
 
 def _inputs(context: Context) -> Values:
+    """Return the digests of the run's data, tokenizer, template, model and code, for its `identity`."""
     data = context.data
     inputs = {"the data": [source.fingerprint for source in data.sources], **tokenizer_inputs(data)}
     inputs["holds rows out"] = not data.eval_sources and context.config.data.eval_rows != 0
@@ -238,8 +240,7 @@ def _trained_on(context: Context) -> tuple[str, ...]:
     return ("train", "evaluation") if context.config.train.is_steered_by_evaluation else ("train",)
 
 
-def _token_fingerprints(context: Context) -> dict[str, str]:
-    tokenized = recorded_tokens(context.data)
+def _token_fingerprints(context: Context, tokenized: Values) -> dict[str, str]:
     return {name: tokenized[name]["fingerprint"] for name in _trained_on(context) if name in tokenized}
 
 

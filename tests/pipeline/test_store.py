@@ -14,8 +14,7 @@ TASK = Task("train", 1, {"train.lr": 0.1}, {"the data": "abc"})
 # Builds TASK in another process, and stays in the build until a line arrives.
 BUILDER = f"""
 import pathlib, sys
-from ftpipe.pipeline.keys import Task
-from ftpipe.pipeline.store import Store
+from ftpipe.pipeline.store import Store, Task
 from tests.support import Recorder
 
 def build(work):

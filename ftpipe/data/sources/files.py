@@ -30,8 +30,8 @@ BLOCK = 4 << 20
 _BOMS = (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE, codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 _HEAD_BYTES = 1 << 16
-# Release 6b36cf5 detected these itself. Leaving them out of fingerprints keeps its caches valid.
-_DETECTED_BY_RELEASE = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# A detected encoding other than these enters the source's fingerprint, which run.json and shared recipes store.
+_USUAL_ENCODINGS = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def format_of(name: str) -> str | None:
@@ -122,7 +122,7 @@ def encoding_of(location: str, chosen: str | None, *, head_only: bool) -> Encodi
         return Encoding(codec)
     reading = f"is not UTF-8, so it is read as {name}: {_excerpt(sample, codec)}"
     advice = f"If that looks wrong, name its encoding with data.encoding; data.encoding={codec} confirms it."
-    return Encoding(codec, codec not in _DETECTED_BY_RELEASE, f"{reading}. {advice}")
+    return Encoding(codec, codec not in _USUAL_ENCODINGS, f"{reading}. {advice}")
 
 
 def _detect(sample: bytes, location: str) -> str:
