@@ -102,7 +102,8 @@ class Worker:
         """Join the process group. `folder` is the node's temporary folder, or None under the user's own launcher."""
         self._folder = folder
         node = self._node = (folder and read_json(folder / NODE)) or {}
-        self.ranks = ProcessGroup(folder / "ranks" if folder and node["alone"] else None)
+        self.ranks = ProcessGroup()
+        self.ranks.join(folder / "ranks" if folder and node["alone"] else None)
         self._is_driver = folder is None and self.ranks.rank == 0
         # Keyed by whether the model is a teacher.
         self._backends: dict[bool, Any] = {}

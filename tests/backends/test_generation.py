@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ftpipe.backends.generation.constrained_decoding import ConstrainedDecoder
 from ftpipe.backends.generation.sampler import AnswerState, TokenSampler
-from ftpipe.backends.torch.generation.slots import SlotDecodeLayout
+from ftpipe.backends.torch.layout import DecodeLayout
 from ftpipe.data.sequences import Prompt
 from ftpipe.training.sampling import Sampling, shares_of
 from tests.backends.loaded import ARCHITECTURES, load
@@ -84,7 +84,7 @@ def test_slots_refill_and_shared_tokens_are_read_once(model_folder, monkeypatch)
     system = list(range(100, 170))
     asked = [[*system, *own] for own in ([70, 71, 72], [80, 81]) for _ in range(12)]
     answers = greedy(backend, asked, 20, seeds=range(24), temperature=1.0, at_once=4)
-    steps = [len(tokens) for tokens, layout in passes if isinstance(layout, SlotDecodeLayout)]
+    steps = [len(tokens) for tokens, layout in passes if isinstance(layout, DecodeLayout)]
     assert sum(len(tokens) for tokens, _ in passes) - sum(steps) == len(system) + 5
     assert sum(steps) == sum(len(each) - 1 for each in answers) and steps == sorted(steps, reverse=True)
 
@@ -104,8 +104,8 @@ def test_new_weights_give_new_answers(model_folder, tmp_path):
 
 
 def test_a_wrong_cache_is_caught_and_the_answers_stay_right(tmp_path, monkeypatch):
-    usual = SlotDecodeLayout._mask
-    monkeypatch.setattr(SlotDecodeLayout, "_mask", lambda step, window, chunk, dtype: usual(step, None, chunk, dtype))
+    usual = DecodeLayout._mask
+    monkeypatch.setattr(DecodeLayout, "_mask", lambda step, window, chunk, dtype: usual(step, None, chunk, dtype))
     backend = load(tiny_model(tmp_path, "mistral", sliding_window=40))
     assert backend.check_generation(30) == "" and "differ from the plain model's" in backend.check_generation(90)
     assert_plain(prompts(), completions(backend, prompts(), 8), backend.logits)

@@ -35,7 +35,8 @@ def sample(backend, free_bytes):
 for name in {"all_gather_into_tensor", "all_gather_single"} & {*dir(distributed)}:
     setattr(distributed, name, counting(getattr(distributed, name)))
 model, folder = map(Path, sys.argv[1:])
-ranks, found = ProcessGroup(folder / "meeting"), {}
+ranks, found = ProcessGroup(), {}
+ranks.join(folder / "meeting")
 for engine in ("fsdp", "zero3"):
     backend = load(model, {"name": "full"}, engine=engine, ranks=ranks)
     backend.check_generation(100)

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypeVar
@@ -37,7 +36,6 @@ from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.training.backend import DeviceProbe, EvalResult, Floats, OutOfMemory, StepResult, Trace
 from ftpipe.training.needs import Predictions
-from ftpipe.training.objective import SequenceLogProbs
 from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling, shares_of
 from ftpipe.training.step_plan import (
     CHUNKED_LOSS,
@@ -51,6 +49,7 @@ from ftpipe.training.step_plan import (
     StepPlan,
 )
 
+Key = TypeVar("Key")
 Result = TypeVar("Result")
 
 
@@ -58,9 +57,8 @@ class TorchBackend:
     """One rank's model and optimizer. Each rank is given its part of a step, and returns the result over all ranks."""
 
     def __init__(self, job: Job, ranks: ProcessGroup | None = None) -> None:
-        self._job, self._ranks = job, ranks
-        self._rank, local_rank = (ranks.rank, ranks.local_rank) if ranks else (0, 0)
-        self._hardware = open_device(job.device, job.settings, local_rank, saves_memory=job.engine.needs_lockstep)
+        self._job, self._ranks = job, ranks or ProcessGroup()
+        self._hardware = open_device(job.device, job.settings, self._ranks.local_rank, job.engine.needs_lockstep)
         self._device = self._hardware.device
         self.model, added = load_base(job, self._hardware)
         self.can_checkpoint_gradients: bool = self.model.supports_gradient_checkpointing
@@ -70,10 +68,10 @@ class TorchBackend:
         with explain_model_failures(job.model_name):
             method_class: type[TorchMethod] = resolve_name(job.method.build().implementations["torch"])
             self._method = method_class(self.model, job, added)
-            self._method.fill_cache(ranks)
+            self._method.fill_cache(self._ranks)
             self._loss_model = LossModel(self.model, job, self._hardware)
             self.engine = self._open_engine()
-        self._generator = Generator(self._loss_model, self.engine, job, self._hardware, ranks)
+        self._generator = Generator(self.engine)
         self.token_rows = self._method.token_rows
         self.parameters = self.engine.parameters
         self._starting_weights = StartingWeights(self.parameters.values() if job.keeps_starting_weights else ())
@@ -85,6 +83,7 @@ class TorchBackend:
         self._idle_layers = self._check_trainable() if job.trains else []
 
     def info(self) -> dict[str, Any]:
+        peaks = self._ranks.all_gather(self._hardware.peak_bytes())
         return {
             **observed_info(self.model, self._device, self._loss_model.autocast()),
             **self._loss_model.images.info(),
@@ -93,11 +92,11 @@ class TorchBackend:
             "flash_attention": bool(self._loss_model.flash_sizes) and PACKING in self.execution.fast_paths,
             "flash_linear_attention": self._loss_model.mixers.uses_fla and PACKING in self.execution.fast_paths,
             "refused_kernels": self._hardware.refused_kernels,
-            **({"peak_memory_by_rank": self._all_gather(self._hardware.peak_bytes())} if self._ranks else {}),
+            **({"peak_memory_by_rank": peaks} if self._job.engine.is_distributed else {}),
         }
 
     def peak_memory(self) -> int:
-        return max(self._all_gather(self._hardware.peak_bytes()))
+        return max(self._ranks.all_gather(self._hardware.peak_bytes()))
 
     def fast_path_key(self) -> list[Any]:
         execution, job = self.execution, self._job
@@ -113,30 +112,25 @@ class TorchBackend:
         if PACKING in wanted and (obstacle := self_check.obstacle_to_packing(self.model, job.longest)):
             refused = dict.fromkeys((PACKING, PREFIX_SHARING), obstacle)
         tried = replace(self.execution, fast_paths=tuple(path for path in wanted if path not in refused))
-        window = window_to_cover(self.model.config, job.longest)
         try:
-            refused |= self._catching_oom(
-                lambda: self_check.check_fast_paths(self._loss_model, self.engine, tried, job, window)
-            )
+            refused |= self._catching_oom(lambda: self_check.check_fast_paths(self.engine, tried, job))
         except OutOfMemory:
             refused |= dict.fromkeys(tried.fast_paths, NO_MEMORY)
-        return {path: reason for verdict in self._all_gather(refused) for path, reason in verdict.items()}
+        return self._merged(refused)
 
     def trace(self, probe: DeviceProbe) -> Trace:
-        return self._catching_oom(lambda: trace_slice(self._loss_model, self.engine, self.execution, probe))
+        return self._catching_oom(lambda: trace_slice(self.engine, self.execution, probe))
 
     def fit_execution(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
         # DDP has allocated its gradients already.
         waiting = [each for each in self.parameters.values() if each.grad is None]
         gradients = sum(full_shape(each).numel() * each.element_size() for each in waiting)
-        free = self._hardware.free_bytes()
-        if self._ranks:
-            gradients //= self._ranks.size if self._job.engine.needs_lockstep else 1
-            free //= self._ranks.local_size if self._job.device.uses_main_memory else 1
-        shape = ModelShape.of(self.model.config.to_dict())
-        own = fitting_execution(self._job, shape, free - gradients, fast_paths, self.can_checkpoint_gradients)
+        if self._job.engine.needs_lockstep:
+            gradients //= self._ranks.size
+        shape, free = ModelShape.of(self.model.config.to_dict()), self.engine.free_bytes() - gradients
+        own = fitting_execution(self._job, shape, free, fast_paths, self.can_checkpoint_gradients)
         # All ranks take the most cautious of their choices.
-        choices = self._all_gather(own)
+        choices = self._ranks.all_gather(own)
         thriftiest, budget = max(choices, key=lambda each: each.recomputation), min(each.max_tokens for each in choices)
         self.execution: ExecutionOptions = replace(thriftiest, max_tokens=budget, ranks=len(choices))
         return self.execution
@@ -144,7 +138,7 @@ class TorchBackend:
     def compute_gradients(self, plan: StepPlan, seed: int, on_progress: OnProgress, loss_scale: float = 1.0) -> None:
         def run(on_progress: OnProgress) -> Tensor:
             if self._job.method.dropout:
-                self._hardware.seed(seed_from(seed, self._rank) if self._rank else seed)
+                self._hardware.seed(seed_from(seed, self._ranks.rank) if self._ranks.rank else seed)
             return self._run(plan, on_progress, loss_scale, training=True)
 
         self._generator.forget_weights()
@@ -152,14 +146,15 @@ class TorchBackend:
         weight, routers = self._job.train.router_loss, self._loss_model.router_loss
         with routers.recording() if weight else nullcontext():
             if weight:
+                # A first pass counts the tokens that each expert gets.
                 with torch.no_grad():
                     run(lambda _: on_progress(0.0))
-                routers.finish_counting(weight * loss_scale, self._all_gather)
+                routers.finish_counting(weight * loss_scale, self._ranks.all_gather)
             self._loss, self._loss_scale = run(on_progress), loss_scale
 
     def apply_gradients(self, lr: float) -> StepResult:
         loss, grad_norm = self.engine.unscale_gradients(self._loss, self._loss_scale)
-        log_probs = self._sequence_log_probs()
+        log_probs = self._merged(self._loss_model.sequence_log_probs())
         if math.isfinite(loss) and math.isfinite(grad_norm):
             limit = self._job.train.max_grad_norm
             self.engine.step(lr, limit / (grad_norm + 1e-6) if 0 < limit < grad_norm else 1.0)
@@ -169,7 +164,7 @@ class TorchBackend:
     @torch.no_grad()
     def evaluate(self, plan: StepPlan, on_progress: OnProgress) -> EvalResult:
         own = self._run(plan, on_progress, 1.0, training=False).item() * plan.normalizer
-        return EvalResult(sum(self._all_gather(own)), self._sequence_log_probs())
+        return EvalResult(sum(self._ranks.all_gather(own)), self._merged(self._loss_model.sequence_log_probs()))
 
     @torch.no_grad()
     def predictions(
@@ -181,7 +176,7 @@ class TorchBackend:
                 self._run(plan, on_progress, 1.0, training=False)
         finally:
             self._loss_model.reader = None
-        return {at: each for own in self._all_gather(reader.found) for at, each in own.items()}
+        return self._merged(reader.found)
 
     def check_generation(self, longest: int, has_spans: bool = False) -> str:
         if has_spans:
@@ -191,16 +186,16 @@ class TorchBackend:
     def generate(
         self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance
     ) -> list[Completion]:
-        shares = shares_of(prompts, self._ranks.size if self._ranks else 1)
-        own_prompts, own_seeds = [prompts[at] for at in shares[self._rank]], [seeds[at] for at in shares[self._rank]]
+        share = shares_of(prompts, self._ranks.size)[self._ranks.rank]
+        own_prompts, own_seeds = [prompts[at] for at in share], [seeds[at] for at in share]
         longest, has_spans = max(map(len, prompts)) + sampling.longest, any(each.spans for each in prompts)
-        way, _ = self._catching_oom(lambda: self._generator.strategy_for(longest, has_spans))
+        strategy, _ = self._catching_oom(lambda: self._generator.strategy_for(longest, has_spans))
 
         def report(advance: Advance) -> None:
             on_advance(advance._replace(finished=advance.finished * len(prompts) // len(own_prompts)))
 
-        own = self._catching_oom(lambda: self._generator.generate(own_prompts, sampling, own_seeds, report, way))
-        found = dict(zip(chain(*shares), chain(*self._all_gather(own)), strict=True))
+        own = self._catching_oom(lambda: self._generator.generate(own_prompts, sampling, own_seeds, report, strategy))
+        found = self._merged(dict(zip(share, own, strict=True)))
         return [found[at] for at in range(len(prompts))]
 
     def logits(
@@ -235,26 +230,25 @@ class TorchBackend:
 
     def save_adapter(self, folder: Path) -> None:
         names = {id(each): name for name, each in self.parameters.items()}
-        self._method.save_adapter(None if self._rank else folder, lambda each: self.engine.weight(names[id(each)]))
+        own_folder = None if self._ranks.rank else folder
+        self._method.save_adapter(own_folder, lambda each: self.engine.weight(names[id(each)]))
 
     def _open_engine(self) -> Engine:
         job = self._job
-        if self._ranks is None:
-            return Engine(self._loss_model, self._method, job, self._hardware)
         if job.engine.uses_deepspeed:
             os.environ["DS_ACCELERATOR"] = job.device.kind
             # DeepSpeed builds its extensions with ninja, which is beside python even outside an environment.
             os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
-        engine_class: Callable[..., Engine] = resolve_name(job.engine.type.implementation)
-        return engine_class(self._loss_model, self._method, job, self._hardware, self._ranks)
+        kind: type[Engine] = resolve_name(job.engine.type.implementation) if job.engine.is_distributed else Engine
+        return kind(self._loss_model, self._method, job, self._hardware, self._ranks)
 
     def _check_trainable(self) -> list[str]:
         """Refuse a model that crashes or is not causal. Return the LoRA layers that get no gradient from text."""
-        job, root = self._job, self._loss_model
+        job = self._job
         # Running out of memory is left for the training loop to handle.
         with suppress(OutOfMemory), self_check.refusing_crashes(job):
             self_check.check_causal(self.logits, job)
-            return self._catching_oom(lambda: self_check.untrained_layers(root, self.engine, self.execution, job))
+            return self._catching_oom(lambda: self_check.untrained_layers(self.engine, self.execution, job))
         return []
 
     def _try_images(self) -> None:
@@ -269,11 +263,9 @@ class TorchBackend:
         self._loss_model.configure(plan.execution, training=training)
         return self._catching_oom(lambda: run(plan, on_progress, loss_scale))
 
-    def _sequence_log_probs(self) -> SequenceLogProbs:
-        return {at: row for own in self._all_gather(self._loss_model.sequence_log_probs()) for at, row in own.items()}
-
-    def _all_gather(self, value: Result) -> list[Result]:
-        return self._ranks.all_gather(value) if self._ranks else [value]
+    def _merged(self, own: dict[Key, Result]) -> dict[Key, Result]:
+        """Return the union of every rank's dict."""
+        return {key: value for each in self._ranks.all_gather(own) for key, value in each.items()}
 
     def _run_plain(self, compute: Callable[[], Tensor]) -> Tensor:
         self._loss_model.configure(replace(self.execution, fast_paths=()), training=False)
@@ -307,7 +299,7 @@ class TorchBackend:
                 f"device.max_tokens={self.execution.max_tokens // 2}{advice}, "
                 "which continues from the last checkpoint."
             )
-        if all(self._all_gather(bool(results))):
+        if all(self._ranks.all_gather(bool(results))):
             return results[0]
         # Outside the handler, so that the traceback no longer holds the failed micro-batch's tensors.
         self.engine.zero_grad()

@@ -1,10 +1,10 @@
-"""Changes to a loaded model's modules: overriding forwards, compiling blocks and gradient checkpointing.
+"""Changes to a loaded model's modules: overriding forwards, and gradient checkpointing.
 
 Only this model's instances are changed, never their classes.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial, update_wrapper
 from types import CellType, FunctionType
 from typing import Any
@@ -16,8 +16,6 @@ from ftpipe.models.layers import decoder_of
 from ftpipe.training.step_plan import ExecutionOptions
 
 Forward = Callable[..., Any]
-# Static shapes are meant to compile one graph each. Past its limit, dynamo would quietly stop compiling.
-_LIMITS = {"cache_size_limit": 10_000, "accumulated_cache_size_limit": 20_000}
 
 
 def blocks_of(model: Any) -> list[nn.Module]:
@@ -59,16 +57,6 @@ def with_globals(function: Any, replaced: dict[str, Any]) -> FunctionType:
     copy.__kwdefaults__ = function.__kwdefaults__
     update_wrapper(copy, function)
     return copy
-
-
-def compiled_blocks(model: Any, backend: str) -> dict[nn.Module, Forward]:
-    """Return a torch.compile'd forward for each block. Blocks share graphs; the whole model would build a mask."""
-    return {block: torch.compile(block.forward, backend=backend, dynamic=False) for block in blocks_of(model)}
-
-
-def unlimited_recompiles() -> AbstractContextManager[Any]:
-    context: AbstractContextManager[Any] = torch._dynamo.config.patch(_LIMITS)
-    return context
 
 
 def set_checkpointing(model: Any, execution: ExecutionOptions, device: torch.device) -> None:

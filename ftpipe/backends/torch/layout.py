@@ -1,6 +1,5 @@
-"""`PackedLayout`: where each segment of the prefix tree lies in a packed micro-batch, and which prefixes it follows."""
+"""Layouts of packed tokens: the prefix tree's segments in a micro-batch, or one new token per slot when decoding."""
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -11,8 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from ftpipe.backends.torch.tensors import to_device
 from ftpipe.data.sequences import Spans
+from ftpipe.training.prefix_tree import Ids, Segment
 
 # For each layer, what a prefix passes to its continuations: keys and values, or a recurrent layer's two states.
 LayerStates = dict[nn.Module, tuple[Tensor, Tensor]]
@@ -24,6 +26,14 @@ Derived = TypeVar("Derived")
 class Content(NamedTuple):
     tokens: np.ndarray
     spans: Spans
+
+
+class HeldPrefix(NamedTuple):
+    """A shared prefix whose forward has run in an earlier micro-batch."""
+
+    length: int
+    states: LayerStates
+    position_shift: int
 
 
 class AttentionOptions(NamedTuple):
@@ -67,6 +77,23 @@ class PackedLayout:
     layers_seen: set[nn.Module] = field(default_factory=set)
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
+    @staticmethod
+    def of(
+        segments: Sequence[Segment], held: Sequence[HeldPrefix], device: torch.device, kept: LayerStates | None
+    ) -> "PackedLayout":
+        """Lay out segments that all continue the `held` prefixes, of which each continues the one before."""
+        numbers = {segment: at for at, segment in enumerate(segments, len(held))}
+        paths = [[*range(len(held)), *(numbers[seen] for seen in each.path() if seen in numbers)] for each in segments]
+        lengths = [prefix.length for prefix in held] + [len(each.tokens) for each in segments]
+        layout = PackedLayout(lengths, paths, device, [prefix.states for prefix in held], kept)
+        layout.contents = [Content(each.tokens, each.spans) for each in segments]
+        layout.shifts.update(enumerate(prefix.position_shift for prefix in held))
+        return layout
+
+    def places_of(self, segment: int) -> Ids:
+        """Return the indices of an own segment's tokens among the packed ones."""
+        return np.arange(self.offsets[segment], self.offsets[segment + 1])
+
     @cached_property
     def own_lengths(self) -> list[int]:
         return self.lengths[len(self.inherited) :]
@@ -104,13 +131,70 @@ class PackedLayout:
         return derived
 
 
-class DecodeLayout(PackedLayout, ABC):
-    """The layout of one decoding step: each segment is one new token, and its earlier tokens are in the KV cache."""
+class DecodeLayout(PackedLayout):
+    """The layout of one decoding step: one new token in each slot, which attends to that slot's KV cache."""
 
-    @abstractmethod
-    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        """Write the new keys and values to the KV cache, and return the attention output for the new tokens."""
+    def __init__(
+        self, cache: LayerStates, prefix: LayerStates, lengths: list[int], width: int, known: int, device: torch.device
+    ) -> None:
+        """A slot has `lengths[slot]` tokens after the `known` ones of `prefix`. Attention reads `width` of them."""
+        super().__init__([1] * len(lengths), [[slot] for slot in range(len(lengths))], device, [])
+        self.starts = [known + length for length in lengths]
+        self._cache, self._prefix, self._width, self._known = cache, prefix, width, known
+        self._places = np.array(lengths)
 
-    @abstractmethod
     def states(self, module: nn.Module) -> tuple[Tensor, Tensor]:
         """Return a recurrent layer's convolution and recurrent states, one row per sequence, to be updated in place."""
+        first, second = self._cache[module]
+        return first[: len(self.starts)], second[: len(self.starts)]
+
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """Write the new keys and values to the KV cache, and return the attention output for the new tokens."""
+        scale, window, chunk, softcap, sinks = options
+        (keys, values), slots = self._cache[module], len(self.starts)
+        for cached, new in ((keys, key), (values, value)):
+            # A Gaudi writes in place only so. Assigning by index, or to a strided view, copies the layer's whole cache.
+            _, heads, capacity, size = cached.shape
+            rows = self.once(DecodeLayout._new_rows, heads, capacity)
+            cached.view(-1, size).index_copy_(0, rows, new.reshape(-1, size))
+        keys, values = keys[:slots, :, : self._width], values[:slots, :, : self._width]
+        # The heads that share a key head stand in place of tokens, so no key is repeated.
+        query = query.reshape(slots, keys.shape[1], -1, query.shape[-1])
+        mask = self.once(DecodeLayout._mask, window, chunk, query.dtype)
+        if not (self._known or softcap or sinks is not None):
+            output = functional.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
+            return output.reshape(slots, -1, output.shape[-1])
+        query = query * scale
+        # In this order the product is a third quicker on a CPU.
+        scores = (keys @ query.mT).mT
+        if self._known:
+            # All slots meet the prefix in one product.
+            prefix_keys, prefix_values = self._prefix[module]
+            scores = torch.cat([_by_slot(_by_head(query) @ prefix_keys.mT, slots), scores], -1)
+        scores = (torch.tanh(scores.float() / softcap) * softcap if softcap else scores.float()).add_(mask)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float().view(1, *query.shape[1:3], 1).expand(slots, -1, -1, -1)], -1)
+        weights = scores.softmax(-1).to(values.dtype)
+        output = weights[..., self._known : self._known + self._width] @ values
+        if self._known:
+            output += _by_slot(_by_head(weights[..., : self._known]) @ prefix_values, slots)
+        return output.reshape(slots, -1, output.shape[-1])
+
+    def _new_rows(self, heads: int, capacity: int) -> Tensor:
+        """Return the new tokens' rows in a layer's cache, viewed as (slots * heads * capacity, size)."""
+        firsts = np.arange(len(self._places) * heads) * capacity
+        return to_device(firsts + self._places.repeat(heads), self.device)
+
+    def _mask(self, window: int | None, chunk: int | None, dtype: torch.dtype) -> Tensor:
+        own, seen = np.array(self.starts)[:, None], np.arange(self._known + self._width)
+        first = np.maximum(own - window + 1 if window else 0, own - own % chunk if chunk else 0)
+        mask = np.where((first <= seen) & (seen <= own), 0, -np.inf).astype(np.float32)
+        return to_device(mask[:, None, None], self.device).to(dtype)
+
+
+def _by_head(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, 1).flatten(1, 2)
+
+
+def _by_slot(tensor: Tensor, slots: int) -> Tensor:
+    return tensor.unflatten(1, (slots, -1)).transpose(0, 1)

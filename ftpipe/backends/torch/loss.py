@@ -1,7 +1,6 @@
 """The chunked loss: the output layer and cross-entropy, a few tokens at a time, so that full logits never exist."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,8 @@ from ftpipe.training.step_plan import MicroBatchLoss
 
 # Either a weight for each target's loss, or a function from the targets' losses to the total loss.
 Weights = Tensor | Callable[[Tensor], Tensor]
+# For the hidden states, the weight, the bias and the trained token rows. None where no gradient is needed.
+Gradients = Sequence[Tensor | None]
 _MIN_ROWS_AT_ONCE = 64
 # Config fields that transform the logits. The self-check catches a model that has any other.
 _MULTIPLIERS = "logit_scale", "lm_head_multiplier", "output_multiplier"
@@ -24,23 +25,15 @@ _DIVISORS = "logits_scaling", "logits_mup_width_multiplier"
 _SOFT_CAPS = "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"
 
 
-@dataclass(frozen=True)
-class _Options:
-    dtype: torch.dtype
-    softcap: float | None
-    kernels: Kernels
-    # The token ids whose rows of the weight are replaced by trainable rows.
-    row_ids: Tensor | None
-    with_gradient: bool
-    temperature: float
-
-
 class ChunkedHead:
+    """A model's output layer, with its logit scaling, soft cap and trained token rows, applied in chunks."""
+
     def __init__(self, model: Any, dtype: ComputeDtype, kernels: Kernels, device: torch.device) -> None:
         head, config = model.get_output_embeddings(), model.config.get_text_config()
         tokens = getattr(head, "token_adapter", None)
         self._layer: nn.Linear = tokens.get_base_layer() if tokens else head
         self._deltas = tokens.trainable_tokens_delta if tokens else {}
+        # The token ids whose rows of the weight are replaced by trainable rows.
         self._row_ids = torch.tensor(tokens.token_indices["default"], device=device) if tokens else None
         self._scale = (_setting(config, _MULTIPLIERS) or 1.0) / (_setting(config, _DIVISORS) or 1.0)
         self._softcap = _setting(config, _SOFT_CAPS)
@@ -48,11 +41,13 @@ class ChunkedHead:
 
     def loss(self, hidden: Tensor, targets: Tensor, weights: Weights, temperature: float = 1.0) -> Tensor:
         """Return the weighted cross-entropy of final hidden states. `targets` has one token per row, or several."""
-        layer, rows, with_gradient = self._layer, self._deltas.get("default"), torch.is_grad_enabled()
-        options = _Options(self._dtype(), self._softcap, self._kernels, self._row_ids, with_gradient, temperature)
+        layer, rows = self._layer, self._deltas.get("default")
+        dtype, with_gradient = self._dtype(), torch.is_grad_enabled()
         hidden = hidden if self._scale == 1 else hidden * self._scale
         with torch.autocast(hidden.device.type, enabled=False):
-            return _ChunkedLoss.apply(hidden, layer.weight, layer.bias, rows, targets, weights, options)
+            weight = layer.weight.detach().to(dtype)
+            sweep = partial(self._sweep, hidden.detach().to(dtype), weight, targets, temperature)
+            return _ChunkedLoss.apply(hidden, layer.weight, layer.bias, rows, targets, weights, sweep, with_gradient)
 
     def logits_in_chunks(self, hidden: Tensor) -> Iterator[Tensor]:
         weight = self._layer.weight.to(self._dtype())
@@ -68,6 +63,49 @@ class ChunkedHead:
         if self._layer.bias is not None:
             logits += self._layer.bias
         return logits.div_(self._softcap).tanh_().mul_(self._softcap) if self._softcap else logits
+
+    def _sweep(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, weights: Tensor, gradients: Gradients
+    ) -> Tensor:
+        """Return each row's loss, computed in chunks, and accumulate the weighted sum's gradients in `gradients`."""
+        grad_hidden, grad_weight, grad_bias, grad_rows = gradients
+        dtype, with_gradient = hidden.dtype, any(each is not None for each in gradients)
+        bias, rows, row_ids = self._layer.bias, self._deltas.get("default"), self._row_ids
+        size, losses = _chunk_size(hidden, weight), torch.empty_like(weights)
+        kernels, softcap = self._kernels, self._softcap
+        for first in range(0, len(hidden), size):
+            chunk = slice(first, first + size)
+            logits = kernels.matmul(hidden[chunk], weight.T)
+            if rows is not None and row_ids is not None:
+                logits.index_copy_(1, row_ids, hidden[chunk] @ rows.to(dtype).T)
+            if bias is not None:
+                logits += bias
+            if targets.ndim == 1:
+                scales = weights[chunk, None]
+                losses[chunk] = kernels.cross_entropy(logits, targets[chunk], softcap, temperature, with_gradient)
+            else:
+                # Each row's largest weight becomes 1, so that its gradient keeps its digits in 16 bits.
+                scales = weights[chunk].abs().amax(1, keepdim=True).clamp_min(torch.finfo(weights.dtype).tiny)
+                shares = weights[chunk] / scales if with_gradient else None
+                losses[chunk] = kernels.cross_entropies(logits, targets[chunk], softcap, temperature, shares)
+            if not with_gradient:
+                continue
+            # The logits now hold their gradient. The rows' weights go on the narrow side of each product.
+            scales = scales / temperature
+            if grad_bias is not None:
+                grad_bias += scales[:, 0].to(dtype) @ logits
+            if grad_weight is not None:
+                _add_product(grad_weight, logits.T, (hidden[chunk] * scales).to(dtype))
+            if rows is not None and row_ids is not None:
+                own = logits.index_select(1, row_ids).float() * scales
+                logits.index_fill_(1, row_ids, 0)
+                if grad_rows is not None:
+                    grad_rows += own.T @ hidden[chunk].float()
+                if grad_hidden is not None:
+                    grad_hidden[chunk] = own @ rows.float()
+            if grad_hidden is not None:
+                grad_hidden[chunk] += kernels.matmul(logits, weight) * scales
+        return losses
 
 
 def _setting(config: Any, names: Sequence[str]) -> float | None:
@@ -86,19 +124,19 @@ class _ChunkedLoss(torch.autograd.Function):
         rows: Tensor | None,
         targets: Tensor,
         weights: Weights,
-        options: _Options,
+        sweep: Callable[[Tensor, Gradients], Tensor],
+        with_gradient: bool,
     ) -> Tensor:
         gradients = ctx.gradients = [
-            torch.zeros_like(tensor) if tensor is not None and needed and options.with_gradient else None
+            torch.zeros_like(tensor) if tensor is not None and needed and with_gradient else None
             for tensor, needed in zip((hidden, weight, bias, rows), ctx.needs_input_grad, strict=False)
         ]
-        sweep = partial(_sweep, hidden.to(options.dtype), weight.to(options.dtype), bias, rows, targets, options)
         if isinstance(weights, Tensor):
             return sweep(weights, gradients) @ weights
         # The weights are known only once all losses are. A frozen head's gradient is row by row, and is scaled then.
         is_frozen = targets.ndim == 1 and all(each is None for each in gradients[1:])
         losses = sweep(torch.ones_like(targets, dtype=torch.float32), gradients if is_frozen else [None] * 4)
-        if not options.with_gradient:
+        if not with_gradient:
             return weights(losses)
         with torch.enable_grad():
             total = weights(losses.requires_grad_())
@@ -112,57 +150,7 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(each if each is None else each.mul_(grad) for each in gradients), None, None, None
-
-
-def _sweep(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    rows: Tensor | None,
-    targets: Tensor,
-    options: _Options,
-    weights: Tensor,
-    gradients: Sequence[Tensor | None],
-) -> Tensor:
-    """Return each row's loss, computed in chunks, and accumulate the weighted sum's gradients in `gradients`."""
-    grad_hidden, grad_weight, grad_bias, grad_rows = gradients
-    dtype, row_ids, with_gradient = options.dtype, options.row_ids, any(each is not None for each in gradients)
-    size, losses = _chunk_size(hidden, weight), torch.empty_like(weights)
-    kernels, softcap, temperature = options.kernels, options.softcap, options.temperature
-    for first in range(0, len(hidden), size):
-        chunk = slice(first, first + size)
-        logits = kernels.matmul(hidden[chunk], weight.T)
-        if rows is not None and row_ids is not None:
-            logits.index_copy_(1, row_ids, hidden[chunk] @ rows.to(dtype).T)
-        if bias is not None:
-            logits += bias
-        if targets.ndim == 1:
-            scales = weights[chunk, None]
-            losses[chunk] = kernels.cross_entropy(logits, targets[chunk], softcap, temperature, with_gradient)
-        else:
-            # Each row's largest weight becomes 1, so that its gradient keeps its digits in 16 bits.
-            scales = weights[chunk].abs().amax(1, keepdim=True).clamp_min(torch.finfo(weights.dtype).tiny)
-            shares = weights[chunk] / scales if with_gradient else None
-            losses[chunk] = kernels.cross_entropies(logits, targets[chunk], softcap, temperature, shares)
-        if not with_gradient:
-            continue
-        # The logits now hold their gradient. The rows' weights go on the narrow side of each product.
-        scales = scales / temperature
-        if grad_bias is not None:
-            grad_bias += scales[:, 0].to(dtype) @ logits
-        if grad_weight is not None:
-            _add_product(grad_weight, logits.T, (hidden[chunk] * scales).to(dtype))
-        if rows is not None and row_ids is not None:
-            own = logits.index_select(1, row_ids).float() * scales
-            logits.index_fill_(1, row_ids, 0)
-            if grad_rows is not None:
-                grad_rows += own.T @ hidden[chunk].float()
-            if grad_hidden is not None:
-                grad_hidden[chunk] = own @ rows.float()
-        if grad_hidden is not None:
-            grad_hidden[chunk] += kernels.matmul(logits, weight) * scales
-    return losses
+        return *(each if each is None else each.mul_(grad) for each in gradients), None, None, None, None
 
 
 def _chunk_size(hidden: Tensor, weight: Tensor) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.attention import PACKED_ATTENTION, flash_head_sizes
-from ftpipe.backends.torch.blocks import Forward, compiled_blocks, set_checkpointing, set_forwards, unlimited_recompiles
+from ftpipe.backends.torch.blocks import Forward, blocks_of, set_checkpointing, set_forwards
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
 from ftpipe.backends.torch.experts import expert_layers
 from ftpipe.backends.torch.fused_layers import fused_layers
 from ftpipe.backends.torch.images import ImageInputs, wide_convolutions
 from ftpipe.backends.torch.kernels import Kernels, compiled_kernels
-from ftpipe.backends.torch.layout import CannotPack, Content, LayerStates, PackedLayout
+from ftpipe.backends.torch.layout import CannotPack, HeldPrefix, LayerStates, PackedLayout
 from ftpipe.backends.torch.loss import ChunkedHead, PredictionReader, plain_losses
 from ftpipe.backends.torch.mixers.delta_net import avoid_failing_kernel
 from ftpipe.backends.torch.mixers.packing import PackedMixers, replaceable_attention, token_mixers
@@ -45,15 +45,8 @@ from ftpipe.training.step_plan import (
 Hook = Callable[[], None]
 # If a larger share of the tokens predicts a label, selecting them costs as much as skipping the others saves.
 _MOST_PREDICTING = 0.9
-
-
-class HeldPrefix(NamedTuple):
-    """A shared prefix whose forward has run, and whose backward waits for the micro-batches that continue it."""
-
-    segment: Segment
-    # Detached from the prefix's graph, so that the continuations' gradients collect on them.
-    states: LayerStates
-    position_shift: int
+# Static shapes are meant to compile one graph each. Past its limit, dynamo would quietly stop compiling.
+_COMPILE_LIMITS = {"cache_size_limit": 10_000, "accumulated_cache_size_limit": 20_000}
 
 
 class LossModel(nn.Module):
@@ -84,7 +77,9 @@ class LossModel(nn.Module):
                 model, lambda: self.dtype, kernels, lambda: self.execution.tile_tokens, self._predicting
             )
         elif job.settings.compile:
-            self._forwards[COMPILED_BLOCKS] = compiled_blocks(model, hardware.compile_backend)
+            # Blocks share their graphs, and the whole model would build a mask.
+            compiled = partial(torch.compile, backend=hardware.compile_backend, dynamic=False)
+            self._forwards[COMPILED_BLOCKS] = {block: compiled(block.forward) for block in blocks_of(model)}
         self._experts = expert_layers(model, lambda: self.dtype)
         # Router jitter is switched off like the model's dropout, or no run could be checked or repeated.
         self._jittering = [each for each in model.modules() if any("jitter" in key for key in vars(each))]
@@ -137,7 +132,11 @@ class LossModel(nn.Module):
             self.dtype = usual
 
     def compiling(self) -> AbstractContextManager[Any]:
-        return unlimited_recompiles() if COMPILED_BLOCKS in self.execution.fast_paths else nullcontext()
+        return (
+            torch._dynamo.config.patch(_COMPILE_LIMITS)
+            if COMPILED_BLOCKS in self.execution.fast_paths
+            else nullcontext()
+        )
 
     def run(
         self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0, before_last: Hook | None = None
@@ -167,12 +166,13 @@ class LossModel(nn.Module):
         kept: LayerStates = {}
         loss = self(partial(self.loss_of, current, held, kept if current.dependents else None, scale))
         total, layout = loss.detach(), self.mixers.layout
+        # Detached from the prefix's graph, so that the continuations' gradients collect on them.
         detached = {
             layer: (key.detach().requires_grad_(key.requires_grad), value.detach().requires_grad_(value.requires_grad))
             for layer, (key, value) in kept.items()
         }
         for dependent in current.dependents:
-            prefix = HeldPrefix(current.segments[0], detached, layout.shifts[len(held)] if layout else 0)
+            prefix = HeldPrefix(current.tokens, detached, layout.shifts[len(held)] if layout else 0)
             total = total + self._run(dependent, [*held, prefix], scale, count)
         if torch.is_grad_enabled():
             # The dependents left their gradients on the detached states. One backward propagates them all.
@@ -198,8 +198,7 @@ class LossModel(nn.Module):
 
     def packed_logits(self, tokens: Ids, layout: PackedLayout, places: Ids, product: Product | None) -> Tensor:
         """Return the logits at `places` of packed tokens. `product`, if given, replaces the output layer's matmul."""
-        self.mixers.layout, layout.flash_sizes = layout, self.flash_sizes
-        inputs, wanted = self._inputs(tokens, layout), to_device(places, self._device)
+        inputs, wanted = self._packed(tokens, layout), to_device(places, self._device)
         if product:
             logits = self._head.logits(_body(self.model)(**inputs).last_hidden_state[0, wanted], product)
         else:
@@ -224,15 +223,19 @@ class LossModel(nn.Module):
             predictions = _spread(predictions, labelled, size, 0)
         places, targets, counts = to_device(predictions, self._device)
         weights = partial(self._objective_loss, loss, scale) if loss else counts * scale
-        inputs = self._packed(segments, held, kept) if packed else self._padded(segments, width)
-        if packed and len(predicting := np.union1d(predictions[0], [0])) < _MOST_PREDICTING * current.tokens:
-            inputs["ftpipe_layout"].predicting = to_device(predicting, self._device)
+        if packed:
+            layout = PackedLayout.of(segments, held, self._device, kept)
+            inputs = self._packed(np.concatenate([segment.tokens for segment in segments]), layout)
+            if len(predicting := np.union1d(predictions[0], [0])) < _MOST_PREDICTING * current.tokens:
+                layout.predicting = to_device(predicting, self._device)
+        else:
+            inputs = self._padded(segments, width)
         with self.autocast():
             if chunked:
                 outputs = _body(self.model)(**inputs).last_hidden_state.flatten(0, 1)
             else:
                 outputs = self.model(**inputs, **({"logits_to_keep": places} if packed else {})).logits.flatten(0, 1)
-        if packed and not inputs["ftpipe_layout"].layers_seen:
+        if packed and not layout.layers_seen:
             raise CannotPack("none of its blocks mixes tokens in a way that can be packed")
         if not execution.static_shapes and (chunked or not packed):
             outputs = outputs.index_select(0, places)
@@ -261,18 +264,9 @@ class LossModel(nn.Module):
         ids = padded_ids(segments, width)
         return {"input_ids": to_device(ids, self._device), "use_cache": False, **self.images.padded(segments, ids)}
 
-    def _packed(
-        self, segments: Sequence[Segment], held: Sequence[HeldPrefix], kept: LayerStates | None
-    ) -> dict[str, Any]:
-        numbers = {segment: at for at, segment in enumerate([*(prefix.segment for prefix in held), *segments])}
-        paths = [[numbers[seen] for seen in segment.path()] for segment in segments]
-        lengths, inherited = [len(segment.tokens) for segment in numbers], [prefix.states for prefix in held]
-        layout = self.mixers.layout = PackedLayout(lengths, paths, self._device, inherited, kept, self.flash_sizes)
-        layout.contents = [Content(each.tokens, each.spans) for each in segments]
-        layout.shifts.update(enumerate(prefix.position_shift for prefix in held))
-        return self._inputs(np.concatenate([segment.tokens for segment in segments]), layout)
-
-    def _inputs(self, tokens: Ids, layout: PackedLayout) -> dict[str, Any]:
+    def _packed(self, tokens: Ids, layout: PackedLayout) -> dict[str, Any]:
+        """Return the model's inputs for packed tokens, and hand their layout to the token mixers."""
+        self.mixers.layout, layout.flash_sizes = layout, self.flash_sizes
         ids, positions = to_device(np.stack([tokens, layout.positions]), self._device)
         inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False, "ftpipe_layout": layout}
         return inputs | self.images.packed(layout)

@@ -18,11 +18,17 @@ from ftpipe.pipeline.errors import FtpipeError, first_line
 Value = TypeVar("Value")
 # Other ranks wait while rank 0 tokenizes or saves, so the timeout is long. The heartbeat notices a dead rank.
 _PATIENCE, _EXCHANGE_LIMIT = timedelta(days=7), timedelta(minutes=30)
-_VARIABLE, _KEY = "GLOO_SOCKET_IFNAME", "ftpipe/address of the last rank"
+_KEY = "ftpipe/address of the last rank"
 
 
 class ProcessGroup:
-    def __init__(self, meeting_file: Path | None) -> None:
+    """The ranks that train together. Until `join`, this process is the only one, and nothing is exchanged."""
+
+    rank = local_rank = 0
+    size = local_size = 1
+
+    def join(self, meeting_file: Path | None) -> None:
+        """Meet the ranks that a launcher started, through `meeting_file` or else at MASTER_ADDR."""
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.local_rank, self.local_size = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         backends = "cpu:gloo"
@@ -52,7 +58,8 @@ class ProcessGroup:
 
     def broadcast(self, value: Value) -> Value:
         box = [value]
-        distributed.broadcast_object_list(box, 0, self._commands)
+        if self.size > 1:
+            distributed.broadcast_object_list(box, 0, self._commands)
         return box[0]
 
     def scatter(self, values: list[Value]) -> Value:
@@ -74,7 +81,8 @@ class ProcessGroup:
 
     def all_gather(self, value: Value) -> list[Value]:
         values = [value] * self.size
-        distributed.all_gather_object(values, value, self._commands)
+        if self.size > 1:
+            distributed.all_gather_object(values, value, self._commands)
         return values
 
     def all_reduce(self, *numbers: float) -> list[float]:
@@ -83,12 +91,10 @@ class ProcessGroup:
         return list(totals.tolist())
 
     def broadcast_tensor(self, tensor: Tensor | None) -> Tensor:
+        """Return rank 0's tensor on every rank's CPU. The other ranks pass None."""
         shape, dtype = self.broadcast((torch.Size(), torch.uint8) if tensor is None else (tensor.shape, tensor.dtype))
-        if self.rank == 0 and tensor is not None:
-            shared = tensor.detach().cpu().contiguous()
-        else:
-            shared = torch.empty(shape, dtype=dtype)
-        if shared.numel():
+        shared = torch.empty(shape, dtype=dtype) if tensor is None else tensor.detach().cpu().contiguous()
+        if self.size > 1 and shared.numel():
             distributed.broadcast(shared.view(-1).view(torch.uint8), 0, self._commands)
         return shared
 
@@ -103,7 +109,7 @@ def choose_interface(store: Any, is_last_rank: bool) -> None:
         own = _address_towards(store.get(_KEY).decode())
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address.partition("%")[0] == own for each in addresses):
-            os.environ.setdefault(_VARIABLE, name)
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
 def _address_towards(host: str) -> str:

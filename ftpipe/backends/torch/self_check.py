@@ -27,6 +27,7 @@ from ftpipe.backends.self_check import (
     is_close,
     probe_plan,
     probe_rows,
+    window_to_cover,
 )
 from ftpipe.backends.torch.devices.base import is_out_of_memory
 from ftpipe.backends.torch.engines.base import Engine
@@ -60,8 +61,8 @@ def obstacle_to_packing(model: Any, longest: int) -> str | None:
 class _Probe:
     """A few test rows with the plain model's loss and gradients on them, to compare fast paths against."""
 
-    def __init__(self, model: LossModel, engine: Engine, execution: ExecutionOptions, job: Job, rows: Row) -> None:
-        self._model, self._engine, self._execution, self._job, self._rows = model, engine, execution, job, rows
+    def __init__(self, engine: Engine, execution: ExecutionOptions, job: Job, rows: Row) -> None:
+        self._engine, self._execution, self._job, self._rows = engine, execution, job, rows
         self._plain = self._outcome(())
 
     def objection(self, paths: tuple[str, ...]) -> str | None:
@@ -82,7 +83,7 @@ class _Probe:
     def _in_float32(self, paths: tuple[str, ...]) -> ProbeResult | None:
         """Return the probe's loss and gradients computed in fp32, or None if that fails, as when memory runs out."""
         try:
-            with self._model.in_float32():
+            with self._engine.root.in_float32():
                 return self._outcome(paths)
         except (RuntimeError, MemoryError):
             # The other ranks would be waiting inside the forward.
@@ -97,16 +98,16 @@ class _Probe:
         cut = replace(self._execution, max_tokens=WHOLE_PROBE_BUDGET if together else PROBE_BUDGET, fast_paths=paths)
         engine, plan = self._engine, probe_plan(self._rows, cut, self._job.objective)
         engine.zero_grad()
-        self._model.configure(cut, training=True)
+        engine.root.configure(cut, training=True)
         loss = engine.run(plan, None, PROBE_LOSS_SCALE)
         gradients = {name: to_host(gradient_sample(engine.gradient(name))) for name in engine.parameters}
-        return ProbeResult(engine.broadcast_scalar(loss.item()), gradients)
+        # Ranks in lockstep must reach the same verdict.
+        return ProbeResult(engine.ranks.broadcast(loss.item()) if cut.lockstep else loss.item(), gradients)
 
 
-def check_fast_paths(
-    model: LossModel, engine: Engine, execution: ExecutionOptions, job: Job, window: int
-) -> dict[str, str]:
+def check_fast_paths(engine: Engine, execution: ExecutionOptions, job: Job) -> dict[str, str]:
     """Test the enabled fast paths against the plain model, and return a reason for each one that fails."""
+    model, window = engine.root, window_to_cover(engine.root.model.config, job.longest)
     cannot_share = PREFIX_SHARING in execution.fast_paths and not model.mixers.can_share_prefixes
     refused = {PREFIX_SHARING: NO_SHARED_STATE} if cannot_share else {}
     wanted = tuple(path for path in execution.fast_paths if path not in refused)
@@ -115,7 +116,7 @@ def check_fast_paths(
     @cache
     def probe(number: int) -> _Probe:
         rows = probe_rows(np.roll(job.sample_tokens, 7 * number), window, model.images.probes)
-        return _Probe(model, engine, execution, job, rows)
+        return _Probe(engine, execution, job, rows)
 
     def objection(paths: tuple[str, ...]) -> str | None:
         try:
@@ -133,7 +134,7 @@ def check_fast_paths(
                 ) from error
             return f"{CRASHED}{first_line(error)}"
 
-    with _random_adapters(engine), probe_mode(model, engine):
+    with _random_adapters(engine), probe_mode(engine):
         # Outside `objection`, since a failure of the plain model must not be blamed on a fast path.
         probe(0)
         if objection(wanted) is None:
@@ -149,9 +150,9 @@ def check_fast_paths(
 
 
 @contextmanager
-def probe_mode(model: LossModel, engine: Engine) -> Iterator[None]:
+def probe_mode(engine: Engine) -> Iterator[None]:
     """Disable dropout inside the context. On exit, clear the gradients and switch all fast paths off."""
-    dropouts = {module: module.p for module in model.modules() if isinstance(module, nn.Dropout)}
+    dropouts = {module: module.p for module in engine.root.modules() if isinstance(module, nn.Dropout)}
     try:
         engine.zero_grad()
         for module in dropouts:
@@ -159,7 +160,7 @@ def probe_mode(model: LossModel, engine: Engine) -> Iterator[None]:
         yield
     finally:
         engine.zero_grad()
-        model.configure(ExecutionOptions(1, False, ()), training=True)
+        engine.root.configure(ExecutionOptions(1, False, ()), training=True)
         for module, rate in dropouts.items():
             module.p = rate
 
@@ -235,13 +236,13 @@ def check_images(model: LossModel, run_plain: Callable[[Callable[[], Tensor]], T
         )
 
 
-def untrained_layers(model: LossModel, engine: Engine, execution: ExecutionOptions, job: Job) -> list[str]:
+def untrained_layers(engine: Engine, execution: ExecutionOptions, job: Job) -> list[str]:
     """Run one forward and backward pass on a probe, and return the LoRA layers that get no gradient."""
     plain = replace(execution, max_tokens=WHOLE_PROBE_BUDGET, fast_paths=())
+    plan = probe_plan(probe_rows(job.sample_tokens, 0, engine.root.images.gradient_probes), plain, job.objective)
     try:
-        model.configure(plain, training=True)
+        engine.root.configure(plain, training=True)
         try:
-            plan = probe_plan(probe_rows(job.sample_tokens, 0, model.images.gradient_probes), plain, job.objective)
             engine.run(plan, None, PROBE_LOSS_SCALE)
         except RuntimeError as error:
             # torch refuses a backward that would reach nothing.

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from ftpipe.backends.self_check import gradient_sample, trace_plan
 from ftpipe.backends.torch.blocks import blocks_of, replaced_forwards
 from ftpipe.backends.torch.engines.base import Engine
-from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.backends.torch.methods.lora import plain_name
 from ftpipe.backends.torch.self_check import probe_mode
 from ftpipe.backends.torch.tensors import to_host
@@ -120,11 +119,11 @@ class Tracer:
             records[name] = to_host(rows.index_select(0, torch.from_numpy(self._probe.places).to(rows.device)))
 
 
-def trace_slice(root: LossModel, engine: Engine, execution: ExecutionOptions, probe: DeviceProbe) -> Trace:
+def trace_slice(engine: Engine, execution: ExecutionOptions, probe: DeviceProbe) -> Trace:
     """Run the probe through a few blocks as a training step would, and return the activations and gradients."""
-    plan, tracer = trace_plan(probe, execution), Tracer(root.model, probe)
-    with probe_mode(root, engine):
-        root.configure(plan.execution, training=True)
+    plan, tracer = trace_plan(probe, execution), Tracer(engine.root.model, probe)
+    with probe_mode(engine):
+        engine.root.configure(plan.execution, training=True)
         # Hooks inside a compiled block would become part of its graph.
         with tracer.recording(inside_blocks=COMPILED_BLOCKS not in execution.fast_paths):
             tracer.trace.loss = engine.run(plan, None, probe.loss_scale).item()

@@ -13,7 +13,9 @@ from tests.planning import sft_plan
 def one_rank(tmp_path, monkeypatch):
     for name, value in {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}.items():
         monkeypatch.setenv(name, value)
-    yield ProcessGroup(tmp_path / "meeting")
+    group = ProcessGroup()
+    group.join(tmp_path / "meeting")
+    yield group
     distributed.destroy_process_group()
 
 

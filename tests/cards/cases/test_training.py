@@ -26,7 +26,9 @@ from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.models.hub_kernels import without_hub_kernels
 with without_hub_kernels():
     from tests.backends.loaded import load
-    backend = load(pathlib.Path(sys.argv[1]), device=("cuda", "fp32"), engine="zero3", ranks=ProcessGroup(None))
+    ranks = ProcessGroup()
+    ranks.join(None)
+    backend = load(pathlib.Path(sys.argv[1]), device=("cuda", "fp32"), engine="zero3", ranks=ranks)
 print(backend.engine.weight(min(backend.parameters)).device)
 """
 

@@ -70,12 +70,11 @@ class TorchDevice(ABC):
         """Register any 4-bit kernels that bitsandbytes lacks on this device."""
 
 
-def open_device(
-    device: Device, settings: DeviceSettings, local_rank: int = 0, *, saves_memory: bool = False
-) -> TorchDevice:
+def open_device(device: Device, settings: DeviceSettings, rank: int = 0, saves_memory: bool = False) -> TorchDevice:
+    """Open the device of the process that has this `rank` on its node."""
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    opened: TorchDevice = resolve_name(device.type.torch_device)(settings, local_rank, saves_memory)
+    opened: TorchDevice = resolve_name(device.type.torch_device)(settings, rank, saves_memory)
     return opened
 
 

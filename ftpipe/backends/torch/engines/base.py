@@ -13,7 +13,7 @@ from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS
 from ftpipe.backends.torch.adamw import make_adamw
 from ftpipe.backends.torch.blocks import blocks_of
 from ftpipe.backends.torch.devices.base import TorchDevice
-from ftpipe.backends.torch.engines.checkpoint_io import CheckpointIO, DistributedCheckpointIO, Shard, Shards
+from ftpipe.backends.torch.engines.checkpoint_io import CheckpointIO, Shard, Shards
 from ftpipe.backends.torch.loading import move_modules
 from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.backends.torch.methods.base import TorchMethod
@@ -26,17 +26,19 @@ from ftpipe.training.step_plan import OnProgress, StepPlan
 
 
 class Engine:
-    """Runs micro-batches, steps the optimizer and saves checkpoints in one process. Subclasses add ranks."""
+    """Runs micro-batches, steps the optimizer and saves checkpoints for one rank. Subclasses exchange gradients."""
 
-    def __init__(self, root: LossModel, method: TorchMethod, job: Job, hardware: TorchDevice) -> None:
-        self._root, self._method, self._job, self._hardware = root, method, job, hardware
-        self.checkpoint_io = CheckpointIO()
+    def __init__(
+        self, root: LossModel, method: TorchMethod, job: Job, hardware: TorchDevice, ranks: ProcessGroup
+    ) -> None:
+        self.root, self._method, self.job, self.hardware, self.ranks = root, method, job, hardware, ranks
+        self.checkpoint_io = CheckpointIO(ranks, is_sharded=job.engine.needs_lockstep)
         self._place()
         self.parameters = {plain_name(name): each for name, each in root.model.named_parameters() if each.requires_grad}
         self._adamw = self._optimizer()
 
     def run(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0) -> Tensor:
-        return self._root.run(plan, on_progress, loss_scale)
+        return self.root.run(plan, on_progress, loss_scale)
 
     def run_step(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float) -> Tensor:
         """Run the micro-batches of a training step, whose gradients the optimizer will apply, and return the loss."""
@@ -46,9 +48,17 @@ class Engine:
         """Call `compute`, which runs the model's forward directly, with any sharded weights gathered."""
         return compute()
 
-    def keeping_weights_gathered(self, free_bytes: Callable[[], int]) -> AbstractContextManager[None]:
+    def free_bytes(self) -> int:
+        """Return this rank's share of the free memory. A node's ranks divide its main memory among them."""
+        return self.hardware.free_bytes() // (self.ranks.local_size if self.job.device.uses_main_memory else 1)
+
+    def keeping_weights_gathered(self) -> AbstractContextManager[None]:
         """Return a context that keeps sharded weights gathered across forwards, if they fit. All ranks must enter."""
-        return nullcontext()
+        if not self.job.engine.shards_weights:
+            return nullcontext()
+        fits = self._gathered_bytes() <= self.free_bytes() * SHARE_FOR_GATHERED_WEIGHTS
+        # All ranks must agree: one that gathered again would wait forever for one that did not.
+        return self._without_resharding() if all(self.ranks.all_gather(fits)) else nullcontext()
 
     def unscale_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
         """Divide the gradients by the loss scale, and return the loss and gradient norm. Waits for the device."""
@@ -80,10 +90,6 @@ class Engine:
         each = self.parameters[name]
         return full_tensor(torch.zeros_like(each) if each.grad is None else each.grad)
 
-    def broadcast_scalar(self, number: float) -> float:
-        """Return rank 0's `number` if ranks run in lockstep, so that all take the same branch, and else this rank's."""
-        return number
-
     def weight(self, name: str) -> Tensor:
         return full_tensor(self.parameters[name].detach())
 
@@ -96,8 +102,10 @@ class Engine:
 
     @torch.no_grad()
     def restore(self, folder: Path) -> None:
-        self.checkpoint_io.restore(folder, shards := self._shards())
-        for name, each in self.parameters.items() if self._job.trains else ():
+        shards = self._shards()
+        self.checkpoint_io.restore(folder, shards)
+        for name, each in self.parameters.items() if self.job.trains else ():
+            # bitsandbytes' step count is an int, which cannot be restored in place.
             if isinstance((state := self._state_of(each))["step"], int):
                 state["step"] = int(shards[OPTIMIZER][f"{name}.step"].values)
 
@@ -105,12 +113,13 @@ class Engine:
         """Release the engine's hooks and buffers that garbage collection would not free."""
 
     def _place(self) -> None:
-        self._method.prepare(self._root, lambda compute: compute())
+        """Make the model ready for training on this rank: sharded, or with its gradient buffers."""
+        self._method.prepare(self.root, self.ranks)
 
     def _optimizer(self) -> torch.optim.Optimizer:
-        if not self._job.trains:
+        if not self.job.trains:
             return torch.optim.SGD(self.parameters.values())
-        return make_adamw(self.parameters.values(), self._job, self._hardware)
+        return make_adamw(self.parameters.values(), self.job, self.hardware)
 
     def _update(self) -> None:
         self._adamw.step()
@@ -136,27 +145,8 @@ class Engine:
     def _state_shard(self, parameter: nn.Parameter, kind: str, value: Tensor) -> Shard:
         return Shard.of(value)
 
-
-class DistributedEngine(Engine):
-    def __init__(
-        self, root: LossModel, method: TorchMethod, job: Job, hardware: TorchDevice, ranks: ProcessGroup
-    ) -> None:
-        self._ranks = ranks
-        super().__init__(root, method, job, hardware)
-        self.checkpoint_io = DistributedCheckpointIO(ranks, is_sharded=job.engine.needs_lockstep)
-
-    def keeping_weights_gathered(self, free_bytes: Callable[[], int]) -> AbstractContextManager[None]:
-        if not self._job.engine.shards_weights:
-            return nullcontext()
-        fits = self._gathered_bytes() <= free_bytes() * SHARE_FOR_GATHERED_WEIGHTS
-        # All ranks must agree: one that gathered again would wait forever for one that did not.
-        return self._without_resharding() if all(self._ranks.all_gather(fits)) else nullcontext()
-
-    def broadcast_scalar(self, number: float) -> float:
-        return self._ranks.broadcast(number) if self._job.engine.needs_lockstep else number
-
     def _gathered_bytes(self) -> int:
-        return sum(full_shape(each).numel() * each.element_size() for each in self._root.parameters())
+        return sum(full_shape(each).numel() * each.element_size() for each in self.root.parameters())
 
     def _without_resharding(self) -> AbstractContextManager[None]:
         """Return a context in which each block's weights stay gathered after its forward, until the context exits."""
@@ -164,18 +154,13 @@ class DistributedEngine(Engine):
 
     def _parts_on_device(self) -> Iterator[nn.Module]:
         """Yield each block, and last the root module, after moving it to the device, to be sharded before the next."""
-        blocks = blocks_of(self._root.model)
+        blocks = blocks_of(self.root.model)
         if not blocks:
-            raise InputError(f"engine={self._job.engine.name} finds no blocks to shard in this model. Use engine=ddp.")
+            raise InputError(f"engine={self.job.engine.name} finds no blocks to shard in this model. Use engine=ddp.")
         done: set[nn.Module] = set()
-        for part in [*blocks, self._root]:
+        for part in [*blocks, self.root]:
             own = [module for module in part.modules() if module not in done]
-            move_modules(self._root.model, own, self._job, self._hardware.device)
-            self._method.prepare(part, self._on_first_rank)
+            move_modules(self.root.model, own, self.job, self.hardware.device)
+            self._method.prepare(part, self.ranks)
             done |= {*part.modules()}
             yield part
-
-    def _on_first_rank(self, compute: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-        own = () if self._ranks.rank else compute()
-        length = self._ranks.broadcast(len(own))
-        return tuple(map(self._ranks.broadcast_tensor, own or [None] * length))

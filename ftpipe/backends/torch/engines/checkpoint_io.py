@@ -43,9 +43,8 @@ class Shard(NamedTuple):
         """Return this rank's shard of an FSDP tensor, or the whole of an unsharded tensor."""
         if not hasattr(tensor, "to_local"):
             return cls(tensor.detach(), 0, tensor.shape, True)
-        return cls(
-            local_shard(tensor.detach()), first_row(tensor) * (tensor.numel() // max(len(tensor), 1)), tensor.shape
-        )
+        row_size = tensor.numel() // max(len(tensor), 1)
+        return cls(local_shard(tensor.detach()), first_row(tensor) * row_size, tensor.shape)
 
 
 # By checkpoint file, and by name.
@@ -53,49 +52,16 @@ Shards = dict[str, dict[str, Shard]]
 
 
 class CheckpointIO:
-    """Saves and restores a checkpoint's tensors in a single process, saving in the background if asked."""
-
-    _ranks_on_node = 1
-
-    def __init__(self) -> None:
-        self._writing: Future[dict[str, str]] = Future()
-
-    def save(self, folder: Path, shards: Shards, in_background: bool) -> None:
-        self._start(partial(_write, folder, False), shards, in_background)
-
-    def saved(self, wait: bool) -> dict[str, str] | None:
-        return self._writing.result() if wait or self._writing.done() else None
-
-    def restore(self, folder: Path, shards: Shards) -> None:
-        check_tensors(folder, {name: each.shape for name, each in shards[WEIGHTS].items()})
-        for file, own in shards.items():
-            saved = SavedTensors(folder / file)
-            for name, (values, start, *_) in own.items():
-                values.copy_(_read(saved, name, start, values.numel()).view(values.shape))
-
-    def _start(self, write: Callable[[Shards], dict[str, str]], shards: Shards, in_background: bool) -> None:
-        size = sum(each.values.nbytes for own in shards.values() for each in own.values())
-        has_room = size * self._ranks_on_node <= free_main_memory() * _SHARE_FOR_A_COPY
-        if in_background and has_room and size >= _BACKGROUND_FROM_BYTES:
-            copies = {file: {name: _copied(each) for name, each in own.items()} for file, own in shards.items()}
-            self._writing = run_in_background(partial(write, copies))
-        else:
-            self._writing = Future()
-            self._writing.set_result(write(shards))
-
-
-class DistributedCheckpointIO(CheckpointIO):
-    """Saves and restores a checkpoint's tensors across ranks. Rank 0 does the I/O for nodes that lack its disk."""
+    """Saves and restores a checkpoint's tensors. Rank 0 does the I/O for nodes that lack its disk."""
 
     def __init__(self, ranks: ProcessGroup, is_sharded: bool) -> None:
-        super().__init__()
-        self._ranks, self._ranks_on_node = ranks, ranks.local_size
-        self._has_parts = is_sharded and ranks.size > 1
+        self._ranks, self._has_parts = ranks, is_sharded and ranks.size > 1
+        self._writing: Future[dict[str, str]] = Future()
 
     def save(self, folder: Path, shards: Shards, in_background: bool) -> None:
         rank = self._ranks.rank
         if not self._has_parts:
-            super().save(folder, {} if rank else shards, in_background)
+            self._start(partial(_write, folder, False), {} if rank else shards, in_background)
             return
         parts = {
             part_name(file, rank): {name: each for name, each in own.items() if not (rank and each.is_replicated)}
@@ -104,20 +70,33 @@ class DistributedCheckpointIO(CheckpointIO):
         self._start(partial(self._write_parts, folder, self._ranks_without_access(folder)), parts, in_background)
 
     def saved(self, wait: bool) -> dict[str, str] | None:
-        written = self._ranks.all_gather(super().saved(wait))
+        """Return the digest of each file that the last `save` wrote, or None while any rank is still writing."""
+        written = self._ranks.all_gather(self._writing.result() if wait or self._writing.done() else None)
         return None if None in written else {name: each for own in written for name, each in (own or {}).items()}
 
     def restore(self, folder: Path, shards: Shards) -> None:
-        if len(set(self._ranks.all_gather(_identity(folder)))) == 1:
-            super().restore(folder, shards)
-            return
-        if self._ranks.rank == 0:
+        is_on_every_node = len(set(self._ranks.all_gather(_identity(folder)))) == 1
+        reads = is_on_every_node or self._ranks.rank == 0
+        if reads:
             check_tensors(folder, {name: each.shape for name, each in shards[WEIGHTS].items()})
         for file, own in shards.items():
-            saved = None if self._ranks.rank else SavedTensors(folder / file)
+            saved = SavedTensors(folder / file) if reads else None
             for name, (values, start, shape, _) in own.items():
-                whole = self._ranks.broadcast_tensor(_read(saved, name, 0, math.prod(shape)) if saved else None)
-                values.copy_(whole[start : start + values.numel()].view(values.shape))
+                if saved and is_on_every_node:
+                    values.copy_(_read(saved, name, start, values.numel()).view(values.shape))
+                else:
+                    whole = self._ranks.broadcast_tensor(_read(saved, name, 0, math.prod(shape)) if saved else None)
+                    values.copy_(whole[start : start + values.numel()].view(values.shape))
+
+    def _start(self, write: Callable[[Shards], dict[str, str]], shards: Shards, in_background: bool) -> None:
+        size = sum(each.values.nbytes for own in shards.values() for each in own.values())
+        has_room = size * self._ranks.local_size <= free_main_memory() * _SHARE_FOR_A_COPY
+        if in_background and has_room and size >= _BACKGROUND_FROM_BYTES:
+            copies = {file: {name: _copied(each) for name, each in own.items()} for file, own in shards.items()}
+            self._writing = run_in_background(partial(write, copies))
+        else:
+            self._writing = Future()
+            self._writing.set_result(write(shards))
 
     def _ranks_without_access(self, folder: Path) -> list[int]:
         """Return the ranks that cannot write to rank 0's folder, even if their node has a folder of that path."""

@@ -6,7 +6,7 @@ from itertools import groupby
 import torch
 from torch import Tensor, distributed, nn
 
-from ftpipe.backends.torch.engines.base import DistributedEngine
+from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.training.step_plan import OnProgress, StepPlan
 
 _BUCKET_BYTES = 25 << 20
@@ -68,12 +68,12 @@ class GradientBuckets:
             self._started.append(distributed.all_reduce(self._flat[at], async_op=True))
 
 
-class Ddp(DistributedEngine):
+class Ddp(Engine):
     """Data parallelism in which ranks may run different numbers of micro-batches, and retry after out-of-memory."""
 
     def run_step(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float) -> Tensor:
         try:
-            return self._root.run(plan, on_progress, loss_scale, self._buckets.reduce_as_they_come)
+            return self.root.run(plan, on_progress, loss_scale, self._buckets.reduce_as_they_come)
         finally:
             self._buckets.reduce_the_rest()
 
@@ -81,18 +81,18 @@ class Ddp(DistributedEngine):
         self._buckets.wait()
         # Each rank's loss was already divided by the whole step's tokens, so the sum is what is wanted.
         own, norm = super().unscale_gradients(loss, loss_scale)
-        return self._ranks.all_reduce(own)[0], self._ranks.broadcast(norm)
+        return self.ranks.all_reduce(own)[0], self.ranks.broadcast(norm)
 
     def zero_grad(self) -> None:
-        if self._job.trains:
+        if self.job.trains:
             self._buckets.zero()
         else:
             # A teacher has no buckets, but the checks give it gradients.
             super().zero_grad()
 
     def _place(self) -> None:
-        self._method.prepare(self._root, self._on_first_rank)
-        trainable = [each for each in self._root.parameters() if each.requires_grad and self._job.trains]
+        super()._place()
+        trainable = [each for each in self.root.parameters() if each.requires_grad and self.job.trains]
         for each in trainable:
             distributed.broadcast(each.detach(), 0)
         self._buckets = GradientBuckets(trainable)

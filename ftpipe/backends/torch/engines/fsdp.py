@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from ftpipe.backends.torch.adamw import make_adamw
-from ftpipe.backends.torch.engines.base import DistributedEngine
+from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.engines.checkpoint_io import Shard
 from ftpipe.backends.torch.four_bit import four_bit_state
 from ftpipe.backends.torch.tensors import assign, full_tensor, local_shard
@@ -97,7 +97,7 @@ class OptimizerProxies:
         return local_shard if self._is_split[parameter] else full_tensor
 
 
-class Fsdp(DistributedEngine):
+class Fsdp(Engine):
     _proxies: OptimizerProxies | None = None
     _stays_gathered = False
     # What the weights are cast to as they are gathered, if anything.
@@ -112,25 +112,24 @@ class Fsdp(DistributedEngine):
 
     def with_weights(self, compute: Callable[[], Tensor]) -> Tensor:
         try:
-            result: Tensor = self._root(compute)
+            return cast(Tensor, self.root(compute))
         finally:
             if not self._stays_gathered:
                 self._sharded.reshard()
-        return result
 
     def unscale_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
         # Each rank's loss was already divided by the whole step's tokens, so the sum is what is wanted.
-        own, norm = super().unscale_gradients(loss, loss_scale / self._ranks.size if _AVERAGES else loss_scale)
-        total, squares = self._ranks.all_reduce(own, norm * norm)
+        own, norm = super().unscale_gradients(loss, loss_scale / self.ranks.size if _AVERAGES else loss_scale)
+        total, squares = self.ranks.all_reduce(own, norm * norm)
         return total, math.sqrt(squares)
 
     def _gathered_bytes(self) -> int:
-        return sum(each.numel() * (self._gathered_dtype or each.dtype).itemsize for each in self._root.parameters())
+        return sum(each.numel() * (self._gathered_dtype or each.dtype).itemsize for each in self.root.parameters())
 
     @contextmanager
     def _without_resharding(self) -> Iterator[None]:
         # FSDP itself never reshards the root after a forward.
-        blocks = [each for each in self._root.model.modules() if isinstance(each, FSDPModule) and _CAN_STAY_GATHERED]
+        blocks = [each for each in self.root.model.modules() if isinstance(each, FSDPModule) and _CAN_STAY_GATHERED]
         for block in blocks:
             block.set_reshard_after_forward(False, recurse=False)
         self._stays_gathered = True
@@ -144,7 +143,7 @@ class Fsdp(DistributedEngine):
             self._sharded.reshard()
 
     def _place(self) -> None:
-        job, mesh = self._job, init_device_mesh(self._hardware.device.type, (self._ranks.size,))
+        job, mesh = self.job, init_device_mesh(self.hardware.device.type, (self.ranks.size,))
         options: dict[str, Any] = {"mesh": mesh}
         if job.engine.offload != "none":
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=job.device.type.pins_memory)
@@ -160,10 +159,10 @@ class Fsdp(DistributedEngine):
             _reduce_by_summing(self._sharded)
 
     def _optimizer(self) -> torch.optim.Optimizer:
-        if not self._job.trains or self._job.train.optimizer == "adamw":
+        if not self.job.trains or self.job.train.optimizer == "adamw":
             return super()._optimizer()
-        self._proxies = OptimizerProxies(self.parameters.values(), self._ranks.size)
-        return make_adamw(self._proxies.of.values(), self._job, self._hardware)
+        self._proxies = OptimizerProxies(self.parameters.values(), self.ranks.size)
+        return make_adamw(self._proxies.of.values(), self.job, self.hardware)
 
     def _update(self) -> None:
         if self._proxies:

@@ -18,7 +18,7 @@ from deepspeed import utils
 from torch import Tensor
 
 from ftpipe.backends.torch.adamw import parameter_groups
-from ftpipe.backends.torch.engines.base import DistributedEngine
+from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.engines.checkpoint_io import Shard, Shards
 from ftpipe.backends.torch.tensors import full_shape
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
@@ -74,19 +74,19 @@ def _stage_3_partition(parameter: Any, kind: str | None) -> Tensor:
     return partition
 
 
-class Zero(DistributedEngine):
+class Zero(Engine):
     def run(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0) -> Tensor:
         losses, count = [], plan.token_counter(on_progress)
-        with self._root.compiling():
+        with self.root.compiling():
             for number, current in enumerate(plan.micro_batches, 1):
                 self._deepspeed.set_gradient_accumulation_boundary(number == len(plan.micro_batches))
-                loss = self._deepspeed(partial(self._root.loss_of, current, [], None, loss_scale / plan.normalizer))
+                loss = self._deepspeed(partial(self.root.loss_of, current, [], None, loss_scale / plan.normalizer))
                 if torch.is_grad_enabled():
                     self._deepspeed.backward(loss)
                     self._has_gradients = True
                 losses.append(loss.detach())
                 count(current.tokens)
-        if self._has_gradients and self._job.engine.offload != "none":
+        if self._has_gradients and self.job.engine.offload != "none":
             # Stage 2 waits for the gradients to reach main memory only in its step, and we read them before that.
             deepspeed.get_accelerator().synchronize()
         return torch.stack(losses).sum() / loss_scale
@@ -97,10 +97,10 @@ class Zero(DistributedEngine):
 
     def unscale_gradients(self, loss: Tensor, loss_scale: float) -> tuple[float, float]:
         # DeepSpeed averages, and each rank's loss was already divided by the whole step's tokens.
-        self._unscaling = self._ranks.size / loss_scale
+        self._unscaling = self.ranks.size / loss_scale
         norms = [own.float().norm().to(loss) for own in self._local_gradients()]
         norm = torch.stack([loss.new_zeros(()), *norms]).norm().item()
-        total, squares = self._ranks.all_reduce(loss.item(), norm * norm)
+        total, squares = self.ranks.all_reduce(loss.item(), norm * norm)
         return total, math.sqrt(squares) * self._unscaling
 
     def step(self, lr: float, clipping: float) -> None:
@@ -122,7 +122,7 @@ class Zero(DistributedEngine):
 
     def set_weights(self, weights: dict[str, Tensor]) -> None:
         for name, value in weights.items():
-            utils.safe_set_full_fp32_param(self.parameters[name], value.to(self._hardware.device))
+            utils.safe_set_full_fp32_param(self.parameters[name], value.to(self.hardware.device))
         if weights:
             self._idle_step()
 
@@ -139,7 +139,7 @@ class Zero(DistributedEngine):
 
     @contextmanager
     def _without_resharding(self) -> Iterator[None]:
-        parameters: list[Any] = list(self._root.parameters())
+        parameters: list[Any] = list(self.root.parameters())
         for each in parameters:
             # DeepSpeed keeps a weight gathered while a module uses it. GatheredParameters does not survive a forward.
             each.ds_active_sub_modules.add(_NO_MODULE)
@@ -150,33 +150,33 @@ class Zero(DistributedEngine):
             self._deepspeed.empty_partition_cache()
 
     def _place(self) -> None:
-        if (index := self._hardware.device.index) is not None:
+        if (index := self.hardware.device.index) is not None:
             # DeepSpeed takes this for the GPU's index, which it is not where a scheduler shows each rank one GPU.
             os.environ["LOCAL_RANK"] = str(index)
         # DeepSpeed may log to stdout, which is reserved for the command's result.
-        with redirect_stdout(io.StringIO()), _without_inference_all_reduce(self._hardware.device):
+        with redirect_stdout(io.StringIO()), _without_inference_all_reduce(self.hardware.device):
             deepspeed.init_distributed()
-        if not self._job.engine.shards_weights:
+        if not self.job.engine.shards_weights:
             return
         for part in self._parts_on_device():
             outer = [each for each in part.parameters() if not hasattr(each, "ds_id")]
             deepspeed.zero.Init(part, config_dict_or_path=self._config(), dtype=torch.float32)
             # Fused layers and the chunked loss read weights without calling the modules that own them.
-            if part is not self._root:
+            if part is not self.root:
                 utils.set_z3_leaf_module(part, True)
                 part.register_forward_pre_hook(_with_input_gradient)
         for each in outer:
-            deepspeed.zero.register_external_parameter(self._root, each)
-        if self._job.device.precision == "bf16" and not self._job.method.freezes_base:
-            for each in self._root.parameters():
+            deepspeed.zero.register_external_parameter(self.root, each)
+        if self.job.device.precision == "bf16" and not self.job.method.freezes_base:
+            for each in self.root.parameters():
                 # From 0.17, DeepSpeed gathers a weight in this, and widens it again.
                 vars(each)["comm_dtype"] = torch.bfloat16
 
     def _optimizer(self) -> torch.optim.Optimizer:
         parameters = list(self.parameters.values())
-        groups: Any = parameter_groups(parameters, self._job.train) if self._job.trains else parameters
-        self._inner = _ScaledAdamW(groups, fused=self._hardware.has_fused_adamw or None)
-        self._deepspeed, *_ = deepspeed.initialize(model=self._root, optimizer=self._inner, config=self._config())
+        groups: Any = parameter_groups(parameters, self.job.train) if self.job.trains else parameters
+        self._inner = _ScaledAdamW(groups, fused=self.hardware.has_fused_adamw or None)
+        self._deepspeed, *_ = deepspeed.initialize(model=self.root, optimizer=self._inner, config=self._config())
         # Stage 2 maps all groups' moments after stepping the first, so they must all exist by then.
         self._inner.step()
         self._has_gradients, self._unscaling = False, 1.0
@@ -184,7 +184,7 @@ class Zero(DistributedEngine):
 
     def _local_gradients(self) -> list[Tensor]:
         parameters: list[Any] = list(self.parameters.values())
-        if self._job.engine.shards_weights:
+        if self.job.engine.shards_weights:
             return [utils.safe_get_local_grad(each) for each in parameters]
         mapped = [each for each in parameters if each._hp_mapping]
         return [each._hp_mapping.get_lp_grad_fragment(each._index_in_param_group) for each in mapped]
@@ -199,27 +199,27 @@ class Zero(DistributedEngine):
     def _partition(self, parameter: Any, kind: str | None) -> Shard:
         """Return a view of this rank's shard of a weight's fp32 copy, or of its Adam moment if `kind` names one."""
         shape = full_shape(parameter)
-        if self._job.engine.shards_weights:
+        if self.job.engine.shards_weights:
             padded = _stage_3_partition(parameter, kind)
-            start = min(self._ranks.rank * len(padded), shape.numel())
+            start = min(self.ranks.rank * len(padded), shape.numel())
             return Shard(padded.detach()[: shape.numel() - start], start, shape)
         if (mapping := parameter._hp_mapping) is None:
             return Shard(torch.empty(0), 0, shape)
         return Shard(mapping.get_hp_fragment(kind).detach(), mapping.lp_fragment_address.start, shape)
 
     def _config(self) -> dict[str, Any]:
-        engine = self._job.engine
-        trainable = sum(math.prod(full_shape(each)) for each in self._root.parameters() if each.requires_grad)
+        engine = self.job.engine
+        trainable = sum(full_shape(each).numel() for each in self.root.parameters() if each.requires_grad)
         bucket = min(max(trainable // 32, _SMALLEST_BUCKET), _LARGEST_BUCKET)
         zero: dict[str, Any] = {"stage": 3 if engine.shards_weights else 2}
         zero |= dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size", "sub_group_size"], bucket)
         if engine.shards_weights:
             # A block is let go as soon as it has run, and the next is fetched ahead.
             zero |= {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": bucket}
-            if self._job.method.freezes_base and self._job.device.precision != "fp32":
+            if self.job.method.freezes_base and self.job.device.precision != "fp32":
                 # DeepSpeed 0.16 gathers the small weights that it keeps whole in the dtype of the first of them.
                 zero["stage3_param_persistence_threshold"] = 0
-        on_cpu = {"device": "cpu", "pin_memory": self._job.device.type.pins_memory}
+        on_cpu = {"device": "cpu", "pin_memory": self.job.device.type.pins_memory}
         if engine.offload != "none":
             zero["offload_optimizer"] = on_cpu
         if engine.offload == "parameters":
@@ -227,7 +227,7 @@ class Zero(DistributedEngine):
         return {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": 0.0,
-            **({"communication_data_type": "bf16"} if self._job.device.precision == "bf16" else {}),
+            **({"communication_data_type": "bf16"} if self.job.device.precision == "bf16" else {}),
             "zero_optimization": zero,
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
@@ -241,7 +241,7 @@ class Zero(DistributedEngine):
     def _idle_step(self) -> None:
         """Run a dummy step that updates nothing, since DeepSpeed copies its fp32 partitions to the model only then."""
         with torch.enable_grad():
-            self.run(StepPlan(self._root.execution, [idle_micro_batch()]), None)
+            self.run(StepPlan(self.root.execution, [idle_micro_batch()]), None)
         self._step(None)
 
     def _steps(self) -> list[Tensor]:

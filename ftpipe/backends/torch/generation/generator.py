@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,17 +12,14 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from ftpipe.backends.generation.sampler import AnswerState
 from ftpipe.backends.generation.scheduler import Advancing, answers_for, complete, decoding_step
-from ftpipe.backends.job import Job
 from ftpipe.backends.self_check import window_to_cover
 from ftpipe.backends.torch.blocks import replaced_forwards
-from ftpipe.backends.torch.devices.base import Product, TorchDevice, is_out_of_memory
+from ftpipe.backends.torch.devices.base import Product, is_out_of_memory
 from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.generation.inference_layers import InferenceLayers
-from ftpipe.backends.torch.generation.slots import SlotModel, TorchSlots
+from ftpipe.backends.torch.generation.slots import TorchSlots
 from ftpipe.backends.torch.layout import PackedLayout
-from ftpipe.backends.torch.loss_model import LossModel
-from ftpipe.backends.torch.mixers.packing import replaceable_attention, token_mixers
-from ftpipe.backends.torch.process_group import ProcessGroup
+from ftpipe.backends.torch.mixers.packing import token_mixers
 from ftpipe.backends.torch.self_check import obstacle_to_packing
 from ftpipe.backends.torch.tensors import to_device
 from ftpipe.data.sequences import Prompt, TokenSequence
@@ -39,6 +35,8 @@ _IN_FP32, _WITH_ROUNDING = 1e-3, 0.01
 # A batch that does not refill waits for its longest answer.
 _PLAIN_BATCH = 16
 _NEW_TOKENS = 3
+# With packed prefill, a shorter common prefix is quicker copied into each slot than cached apart.
+_PREFIX_WORTH_HOLDING_APART = 64
 
 
 @dataclass(frozen=True)
@@ -51,17 +49,16 @@ class _Strategy:
     uses_cache: bool = True
 
 
-_FAST_STRATEGIES = _Strategy(True, True), _Strategy(True, False), _Strategy(False, True)
-_PLAIN_STRATEGIES = _Strategy(False, False), _Strategy(False, False, may_pad=False)
+_FAST_STRATEGIES = [_Strategy(True, True), _Strategy(True, False), _Strategy(False, True)]
+_PLAIN_STRATEGIES = [_Strategy(False, False), _Strategy(False, False, may_pad=False)]
 _LAST_RESORT = _Strategy(False, False, may_pad=False, uses_cache=False)
 
 
 class Generator:
-    def __init__(
-        self, root: LossModel, engine: Engine, job: Job, hardware: TorchDevice, ranks: ProcessGroup | None
-    ) -> None:
-        self._root, self._engine, self._job, self._hardware, self._ranks = root, engine, job, hardware, ranks
-        self._model, self._to_array = root.model, partial(to_device, device=hardware.device)
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._root, self._job, self._model = engine, engine.root, engine.job, engine.root.model
+        self._device = engine.hardware.device
+        self._to_array = partial(to_device, device=self._device)
         self._verdicts: dict[tuple[int, bool], tuple[_Strategy, str]] = {}
         self._layers: dict[torch.dtype, InferenceLayers] = {}
 
@@ -76,7 +73,7 @@ class Generator:
         answers = answers_for(prompts, sampling, seeds, context)
         advance = decoding_step(sampling, torch, self._to_array, self._job.stop_token_ids, on_advance)
         is_alone = obstacle_to_packing(self._model, max((len(each.prompt) + each.limit for each in answers), default=0))
-        with self._engine.keeping_weights_gathered(self._free_bytes):
+        with self._engine.keeping_weights_gathered():
             self._complete(answers, advance, strategy, 1 if is_alone else sampling.at_once)
         return [each.completion for each in answers]
 
@@ -91,6 +88,7 @@ class Generator:
     def _first_that_agrees(self, window: int, has_spans: bool) -> tuple[_Strategy, str]:
         job, span_rows = self._job, self._root.images.pixels.probes if has_spans else ()
         probe = _Probe(job.sample_tokens, window, job.stop_token_ids, span_rows)
+        limit = _IN_FP32 if job.device.precision == "fp32" and not job.settings.tf32 else _WITH_ROUNDING
         expected: dict[bool, Floats] = {}
 
         def error(strategy: _Strategy, in_fp32: bool) -> float:
@@ -98,14 +96,12 @@ class Generator:
                 if in_fp32 not in expected:
                     expected[in_fp32] = probe.expected(self._plain_logits)
                 self._complete(probe.answers(), probe.advance, strategy, _PLAIN_BATCH)
-            own = probe.error(expected[in_fp32])
-            return float(np.max(self._ranks.all_gather(own))) if self._ranks else own
+            return float(np.max(self._engine.ranks.all_gather(probe.error(expected[in_fp32]))))
 
         def objection(strategy: _Strategy) -> str:
-            is_exact = job.device.precision == "fp32" and not job.settings.tf32
             try:
                 found = error(strategy, False)
-                if not found <= (limit := _IN_FP32 if is_exact else _WITH_ROUNDING) and job.device.precision != "fp32":
+                if not found <= limit and job.device.precision != "fp32":
                     found = error(strategy, True)
             except Exception as failure:
                 if is_out_of_memory(failure) or isinstance(failure, FtpipeError | OSError):
@@ -113,12 +109,10 @@ class Generator:
                 return f"it failed on a probe: {first_line(failure)}"
             return "" if found <= limit else f"its logits on a probe differ from the plain model's by {found:.1%}"
 
-        reason = "" if self._has_slots or not job.settings.fast_paths else "its layers need a cache of their own"
-        fast = [
-            strategy
-            for strategy in _FAST_STRATEGIES
-            if job.settings.fast_paths and (self._has_slots or not strategy.has_slots)
-        ]
+        fast, reason = _FAST_STRATEGIES if job.settings.fast_paths else [], ""
+        mixers = self._root.mixers
+        if fast and self._is_recurrent and not (mixers.can_share_prefixes and mixers.forwards()):
+            fast, reason = [each for each in fast if not each.has_slots], "its layers need a cache of their own"
         for strategy in (*fast, *_PLAIN_STRATEGIES):
             if not (found := objection(strategy)):
                 return strategy, "" if strategy.has_slots else reason
@@ -126,65 +120,69 @@ class Generator:
         return _LAST_RESORT, reason
 
     @cached_property
-    def _mixers(self) -> list[torch.nn.Module]:
-        return token_mixers(self._model)
-
-    @cached_property
-    def _has_slots(self) -> bool:
-        ours = self._root.mixers
-        return not self._mixers or (ours.can_share_prefixes and bool(ours.forwards()))
+    def _is_recurrent(self) -> bool:
+        return bool(token_mixers(self._model))
 
     def _complete(self, answers: Sequence[AnswerState], advance: Advancing, strategy: _Strategy, most: int) -> None:
         # Gaudi's default autocast would round the probabilities that tokens are drawn from.
-        advance = torch.autocast(self._hardware.device.type, enabled=False)(advance)
+        advance = torch.autocast(self._device.type, enabled=False)(advance)
         with self._configured(strategy) as head:
-            if not strategy.has_slots:
+            if strategy.has_slots:
+                self._in_slots(answers, advance, head, most)
+            else:
                 self._in_batches(answers, advance, strategy, min(most, _PLAIN_BATCH))
-                return
-            model = SlotModel(
-                forward=partial(self._forward, head=head),
-                device=self._hardware.device,
-                attention_layers=set(replaceable_attention(self._model)),
-                is_recurrent=bool(self._mixers),
-                has_static_shapes=self._job.has_static_shapes,
-                prefill_tokens=self._job.settings.max_tokens or self._job.device.type.enough_tokens,
-                free_bytes=self._free_bytes,
-            )
-            complete(answers, partial(TorchSlots, model), most, advance, self._to_array, model.shortest_prefix)
-            while self._in_lockstep(has_work=False):
-                idle = self._job.sample_tokens[:1]
-                self._logits(idle, PackedLayout([1], [[0]], model.device, []), np.array([0]), head)
+
+    def _in_slots(self, answers: Sequence[AnswerState], advance: Advancing, head: Product | None, most: int) -> None:
+        def logits(tokens: Ids, layout: PackedLayout, places: Ids) -> Tensor:
+            return self._engine.with_weights(partial(self._root.packed_logits, tokens, layout, places, head))
+
+        def forward(tokens: Ids, layout: PackedLayout, places: Ids) -> Tensor:
+            self._in_lockstep(has_work=True)
+            return logits(tokens, layout, places)
+
+        # Recurrent layers and static shapes need each prompt to be prefilled alone.
+        reads_one_by_one = self._is_recurrent or self._job.has_static_shapes
+        shortest_prefix = MIN_SHARED_TOKENS if reads_one_by_one else _PREFIX_WORTH_HOLDING_APART
+        open_slots = partial(TorchSlots, self._engine, forward, reads_one_by_one)
+        complete(answers, open_slots, most, advance, self._to_array, shortest_prefix)
+        while self._in_lockstep(has_work=False):
+            logits(self._job.sample_tokens[:1], PackedLayout([1], [[0]], self._device, []), np.array([0]))
 
     def _in_batches(self, answers: Sequence[AnswerState], advance: Advancing, strategy: _Strategy, most: int) -> None:
-        job, batch = self._job, _next_batch(answers, most, may_pad=strategy.may_pad)
-        # Ranks that share weights must stop together.
-        options = {"synced_gpus": job.engine.shards_weights, "use_cache": strategy.uses_cache}
-
-        def run(batch: Sequence[AnswerState], advance: Advancing) -> Tensor:
-            images = self._root.images.alone(batch[0].prompt) if batch[0].prompt.spans else {}
-            _run_batch(self._model, batch, advance, job.stop_token_ids[0], self._hardware.device, **options, **images)
-            return torch.zeros(())
-
+        batch = _next_batch(answers, most, may_pad=strategy.may_pad)
         while self._in_lockstep(has_work=bool(batch)):
             if batch:
-                self._engine.with_weights(partial(run, batch, advance))
+                self._engine.with_weights(partial(self._run_batch, batch, advance, strategy))
             else:
-                idle = AnswerState(Prompt.of(job.sample_tokens[:2]), 0, 1)
-                self._engine.with_weights(partial(run, [idle], lambda *_: None))
+                idle = AnswerState(Prompt.of(self._job.sample_tokens[:2]), 0, 1)
+                self._engine.with_weights(partial(self._run_batch, [idle], lambda *_: None, strategy))
             batch = _next_batch(answers, most, may_pad=strategy.may_pad)
+
+    def _run_batch(self, answers: Sequence[AnswerState], advance: Advancing, strategy: _Strategy) -> Tensor:
+        """Run transformers' `generate` on a batch, until each answer is done or must restart from its prompt."""
+        stop, width = self._job.stop_token_ids[0], max(len(each.prompt) for each in answers)
+        ids = [[stop] * (width - len(each.prompt)) + list(each.prompt.ids) for each in answers]
+        mask = [[0] * (width - len(each.prompt)) + [1] * len(each.prompt) for each in answers]
+        if answers[0].prompt.spans:
+            inputs = self._root.images.alone(answers[0].prompt)
+        else:
+            inputs = {"input_ids": torch.tensor(ids, device=self._device)}
+        # Whatever the model's own settings say.
+        self._model.generation_config = GenerationConfig(eos_token_id=stop, pad_token_id=stop)
+        self._model.generate(
+            **inputs,
+            attention_mask=torch.tensor(mask, device=self._device),
+            max_new_tokens=answers[0].limit,
+            logits_processor=LogitsProcessorList([_Forcing(answers, advance, stop)]),
+            use_cache=strategy.uses_cache,
+            # Ranks that share weights must stop together.
+            synced_gpus=self._job.engine.shards_weights,
+        )
+        return torch.zeros(())
 
     def _in_lockstep(self, *, has_work: bool) -> bool:
         """Return whether this rank must run the model. With sharded weights, every rank must while any has work."""
-        if self._ranks and self._job.engine.shards_weights:
-            return any(self._ranks.all_gather(has_work))
-        return has_work
-
-    def _forward(self, tokens: Ids, layout: PackedLayout, places: Ids, *, head: Product | None) -> Tensor:
-        self._in_lockstep(has_work=True)
-        return self._logits(tokens, layout, places, head)
-
-    def _logits(self, tokens: Ids, layout: PackedLayout, places: Ids, head: Product | None) -> Tensor:
-        return self._engine.with_weights(partial(self._root.packed_logits, tokens, layout, places, head))
+        return any(self._engine.ranks.all_gather(has_work)) if self._job.engine.shards_weights else has_work
 
     def _plain_logits(self, prompt: Prompt, positions: Sequence[int]) -> Floats:
         with self._configured(_LAST_RESORT):
@@ -207,16 +205,9 @@ class Generator:
                 return
             if root.dtype not in self._layers:
                 self._layers.clear()
-                free = self._free_bytes()
-                self._layers[root.dtype] = InferenceLayers(
-                    self._model, root.fused_modules, root.dtype, self._hardware, free
-                )
+                self._layers[root.dtype] = InferenceLayers(root, self._engine.hardware, self._engine.free_bytes())
             with root.autocast(), replaced_forwards(self._layers[root.dtype].forwards):
                 yield self._layers[root.dtype].head
-
-    def _free_bytes(self) -> int:
-        is_shared = self._ranks and self._job.device.uses_main_memory
-        return self._hardware.free_bytes() // (self._ranks.local_size if self._ranks and is_shared else 1)
 
 
 class _Forcing:
@@ -251,26 +242,6 @@ def _next_batch(answers: Sequence[AnswerState], most: int, *, may_pad: bool) -> 
         return pictured[:1]
     alike = (a for a in waiting if a.limit == waiting[0].limit and (may_pad or len(a.prompt) == len(waiting[0].prompt)))
     return list(alike)[:most]
-
-
-def _run_batch(
-    model: Any, answers: Sequence[AnswerState], advance: Advancing, stop: int, device: Any, **options: Any
-) -> None:
-    """Run transformers' `generate` on a batch, until each answer is done or must restart from its prompt."""
-    width = max(len(each.prompt) for each in answers)
-    ids = [[stop] * (width - len(each.prompt)) + list(each.prompt.ids) for each in answers]
-    mask = [[0] * (width - len(each.prompt)) + [1] * len(each.prompt) for each in answers]
-    # Whatever the model's own settings say.
-    model.generation_config = GenerationConfig(eos_token_id=stop, pad_token_id=stop)
-    # A prompt with images comes with its own.
-    if "input_ids" not in options:
-        options["input_ids"] = torch.tensor(ids, device=device)
-    model.generate(
-        attention_mask=torch.tensor(mask, device=device),
-        max_new_tokens=answers[0].limit,
-        logits_processor=LogitsProcessorList([_Forcing(answers, advance, stop)]),
-        **options,
-    )
 
 
 class _Probe:

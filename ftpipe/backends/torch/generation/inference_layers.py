@@ -10,36 +10,35 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ftpipe.backends.torch.blocks import Forward
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
 from ftpipe.backends.torch.loading import is_quantized
+from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.backends.torch.tensors import dense_weight
 from ftpipe.models.layers import text_modules
 
-Forwards = dict[nn.Module, Callable[..., Tensor] | None]
 _SHARE_FOR_A_COPY = 0.25
 
 
 class InferenceLayers:
     """Replacement forwards that hold a snapshot of the model's weights. They are stale once the weights change."""
 
-    def __init__(self, model: Any, fused: set[nn.Module], dtype: torch.dtype, hardware: TorchDevice, free: int) -> None:
-        self._dtype, self._hardware = dtype, hardware
-        head, modules = model.get_output_embeddings(), text_modules(model).values()
+    def __init__(self, root: LossModel, hardware: TorchDevice, free: int) -> None:
+        self._dtype, self._hardware = root.dtype, hardware
+        head, modules = root.model.get_output_embeddings(), text_modules(root.model).values()
         inner = {each for module in modules if _is_adapted(module) or module is head for each in module.modules()}
         layers = [each for each in modules if _is_adapted(each) or (_is_linear(each) and each not in inner)]
         table = _base_of(getattr(head, "token_adapter", head))
-        weights = sum(
-            each.weight.numel() * (2 if is_quantized(each) else 1) for each in (table, *map(_base_of, layers))
-        )
-        self._copies = hardware.prefers_own_layout(dtype) and weights * dtype.itemsize <= free * _SHARE_FOR_A_COPY
+        sizes = (each.weight.numel() * (2 if is_quantized(each) else 1) for each in (table, *map(_base_of, layers)))
+        has_room = sum(sizes) * root.dtype.itemsize <= free * _SHARE_FOR_A_COPY
+        self._copies = hardware.prefers_own_layout(root.dtype) and has_room
         # The bytes left for 16-bit copies of fp32 weights.
         self._room = 0.0 if self._copies else free * _SHARE_FOR_A_COPY
         self.head = self._product(table.weight)
-        self.forwards: Forwards = {each: self._layer(each) for each in layers}
+        self.forwards: dict[nn.Module, Forward | None] = {each: self._layer(each) for each in layers}
         # A fused MLP would go past its layers' forwards.
-        self.forwards |= {
-            each: None for each in fused - {*layers} if not self.forwards.keys().isdisjoint(each.children())
-        }
+        fused = root.fused_modules - {*layers}
+        self.forwards |= {each: None for each in fused if not self.forwards.keys().isdisjoint(each.children())}
         for each in modules:
             if isinstance(each, TrainableTokensLayer) and isinstance(each.base_layer, nn.Embedding):
                 self.forwards[each] = _with_trained_rows(each)
@@ -65,9 +64,9 @@ class InferenceLayers:
             return partial(_with_narrow, joined, self._product(down))
         stays_packed = is_quantized(base) and not self._copies
         product = partial(type(base).forward, base) if stays_packed else self._product(dense_weight(base), base.bias)
-        return (
-            product if down is None else partial(_adapted, product, down.T.to(dtype), up.T.to(dtype), ratio, base.bias)
-        )
+        if down is None:
+            return product
+        return partial(_adapted, product, down.T.to(dtype), up.T.to(dtype), ratio, base.bias)
 
 
 def _adapted(
@@ -89,10 +88,8 @@ def _adapter_of(module: Any) -> tuple[Any, Any, Tensor | None]:
     """Return LoRA's A, its B times the scale, and DoRA's factor for each output. All are None if LoRA adds nothing."""
     if not _is_adapted(module):
         return None, None, None
-    down, up = (
-        module.lora_A["default"].weight.float(),
-        module.lora_B["default"].weight.float() * module.scaling["default"],
-    )
+    down = module.lora_A["default"].weight.float()
+    up = module.lora_B["default"].weight.float() * module.scaling["default"]
     if not module.use_dora["default"]:
         return (down, up, None) if up.any() else (None, None, None)
     lengths = torch.addmm(dense_weight(_base_of(module)).float(), up, down).norm(dim=1)

@@ -10,9 +10,6 @@ from torch import Tensor, nn
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.process_group import ProcessGroup
 
-# Runs a computation on the first rank, and returns its tensors on all of them.
-OnFirstRank = Callable[[Callable[[], tuple[Tensor, ...]]], tuple[Tensor, ...]]
-
 
 class TorchMethod:
     def __init__(self, model: Any, job: Job, added_tokens: list[int]) -> None:
@@ -20,10 +17,10 @@ class TorchMethod:
         # The tokens whose embedding rows an adapter trains.
         self.token_rows: list[int] = []
 
-    def fill_cache(self, ranks: ProcessGroup | None) -> None:
+    def fill_cache(self, ranks: ProcessGroup) -> None:
         """Precompute the method's missing files in the folder `job.method_cache`. Only rank 0 needs access to it."""
 
-    def prepare(self, part: nn.Module, on_first_rank: OnFirstRank) -> None:
+    def prepare(self, part: nn.Module, ranks: ProcessGroup) -> None:
         """Modify a block, or the whole model, after it is moved to its device and before the engine shards it."""
 
     def frozen_state(self) -> dict[str, nn.Parameter]:

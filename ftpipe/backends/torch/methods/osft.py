@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,7 +12,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.torch.methods.base import OnFirstRank, TorchMethod
+from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.tensors import all_close, assign, full_tensor
 from ftpipe.methods.osft import Osft, frozen_rank
@@ -89,32 +88,32 @@ class TorchOsft(TorchMethod):
         self._layers: dict[str, SplitLinear] = {}
         self._cache = job.method_cache
 
-    def fill_cache(self, ranks: ProcessGroup | None) -> None:
+    def fill_cache(self, ranks: ProcessGroup) -> None:
         """Compute and store the SVD of each target layer that is not yet cached, dividing the layers among ranks."""
         if self._cache is None:
             return
-        rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
         missing = [name for name in self._waiting if not self._file(name).exists()]
         # Layers of one size take equally long.
         missing.sort(key=lambda name: self._model.get_submodule(name).weight.numel())
-        missing = ranks.broadcast(missing) if ranks else missing
-        for first in range(0, len(missing), size):
-            names = missing[first : first + size]
-            own = decompose(self._model.get_submodule(names[rank]).weight) if rank < len(names) else ()
-            if ranks and rank and own:
+        missing = ranks.broadcast(missing)
+        for first in range(0, len(missing), ranks.size):
+            names = missing[first : first + ranks.size]
+            own = decompose(self._model.get_submodule(names[ranks.rank]).weight) if ranks.rank < len(names) else ()
+            if ranks.rank and own:
                 ranks.send_to_first(own)
-            for source, name in enumerate(() if rank else names):
-                factors = ranks.receive(source) if ranks and source else own
+            for source, name in enumerate(() if ranks.rank else names):
+                factors = ranks.receive(source) if source else own
                 with replacing(self._file(name)) as scratch:
                     save_file({key: each.contiguous() for key, each in zip("usv", factors, strict=True)}, scratch)
 
-    def prepare(self, part: nn.Module, on_first_rank: OnFirstRank) -> None:
+    def prepare(self, part: nn.Module, ranks: ProcessGroup) -> None:
         """Replace the target layers in `part` with `SplitLinear`, one at a time so that each dense weight is freed."""
         inside = {id(module) for module in part.modules()}
         for name in [name for name in self._waiting if id(self._model.get_submodule(name)) in inside]:
             dense = self._model.get_submodule(name)
             rank = frozen_rank(min(dense.weight.shape), self._ratio)
-            self._layers[name] = SplitLinear(dense, on_first_rank(partial(self._factors, name)), rank)
+            factors = (None, None, None) if ranks.rank else self._factors(name)
+            self._layers[name] = SplitLinear(dense, tuple(map(ranks.broadcast_tensor, factors)), rank)
             self._model.set_submodule(name, self._layers[name])
             self._waiting.remove(name)
 

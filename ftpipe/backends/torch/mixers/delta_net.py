@@ -249,7 +249,7 @@ def _levels(layout: PackedLayout) -> tuple[list[_Level], Tensor]:
     for depth in np.unique(depths):
         members = np.flatnonzero(depths == depth).tolist()
         ranks.update({segment: rank for rank, segment in enumerate(members)})
-        order.append(np.concatenate([np.arange(*layout.offsets[at : at + 2]) for at in members]))
+        order.append(np.concatenate([layout.places_of(at) for at in members]))
         ends = np.cumsum([0, *(layout.own_lengths[at] for at in members)])
         parents = np.array([ranks[layout.parents[at]] for at in members])
         tokens, ends_on_device, parents_on_device = (to_device(x, layout.device) for x in (order[-1], ends, parents))
