@@ -49,12 +49,10 @@ class _SimulatedRanks:
         self._process = Process(target=_serve, args=(theirs, seconds))
         self._process.start()
 
-    def call(
-        self, method: str, *arguments: Any, callback: Relay | None = None, prefetch: Prefetch | None = None
-    ) -> Reply:
-        if method == "open":
+    def call(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> Reply:
+        if call.method == "open":
             return Reply((self._execution, False, []))
-        self._connection.send(Call(method, arguments, bool(prefetch)))
+        self._connection.send(call)
         if prefetch:
             self._connection.send(prefetch())
         return cast(Reply, self._connection.recv())

@@ -17,21 +17,28 @@ from ftpipe.training.planner import plan_step
 from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS, Ids
 from ftpipe.training.step_plan import ExecutionOptions, StepPlan
 
+
+class _Errors(NamedTuple):
+    """Relative errors, or limits on them, for the loss, the whole gradient and each parameter's gradient."""
+
+    loss: float
+    gradient: float
+    parameters: Any
+
+
 # Increase this when the check's criteria change, so that cached verdicts are dropped.
 SELF_CHECK_VERSION = 3
-# Limits on the relative error of the loss, the whole gradient and any one parameter's gradient.
-_LIMITS = {"fp32": (1e-4, 2e-3, 1e-2), "bf16": (2e-2, 0.15, 0.5), "fp16": (1e-2, 0.1, 0.5)}
+_LIMITS = {"fp32": _Errors(1e-4, 2e-3, 1e-2), "bf16": _Errors(2e-2, 0.15, 0.5), "fp16": _Errors(1e-2, 0.1, 0.5)}
 # Given an fp32 reference, a fast path may have this many times the plain path's error, or `_ALWAYS_ALLOWED`.
 # On SmolLM2 in bf16, correct fast paths reached 2.3 times at most.
 _TIMES_THE_PLAIN_ERROR = 5
-_ALWAYS_ALLOWED = 2e-2, 0.02, 0.04
+_ALWAYS_ALLOWED = _Errors(2e-2, 0.02, 0.04)
 # Limits when both paths compute in fp32 from 16-bit weights, whose gradients may be stored in bf16.
-_IN_FP32 = 1e-3, 0.01, 0.02
+_IN_FP32 = _Errors(1e-3, 0.01, 0.02)
 # Keeps the probe's gradients clear of both ends of fp16's range.
 PROBE_LOSS_SCALE = 64.0
 # A token budget that cuts the probe into several micro-batches, and one that takes its short rows together.
 PROBE_BUDGET, WHOLE_PROBE_BUDGET = 32, 256
-_EXACT = "the plain model's in fp32"
 CRASHED, NO_MEMORY = "it failed on a probe: ", "there was too little memory to check it"
 # A trait of the architecture, which the banner states without a warning.
 NO_SHARED_STATE = "its state-space, convolution or sparse layers cannot start from a shared prefix's state"
@@ -110,7 +117,7 @@ def is_cacheable(verdict: dict[str, str]) -> bool:
 
 def disagreement(fast: ProbeResult, plain: ProbeResult, precision: str) -> str | None:
     """Describe how a fast path's result differs from the plain model's, or return None if within fixed limits."""
-    return _excess(_errors(fast, plain), _Errors(*_LIMITS[precision]), plain, "the plain model's")
+    return _excess(fast, plain, _LIMITS[precision], "the plain model's")
 
 
 def is_close(fast: ProbeResult, plain: ProbeResult) -> bool:
@@ -120,7 +127,7 @@ def is_close(fast: ProbeResult, plain: ProbeResult) -> bool:
 
 def fp32_disagreement(fast: ProbeResult, exact: ProbeResult) -> str | None:
     """Describe how a fast path differs from the plain model when both compute in fp32, or return None if they agree."""
-    return _excess(_errors(fast, exact), _Errors(*_IN_FP32), exact, _EXACT)
+    return _excess(fast, exact, _IN_FP32)
 
 
 def excess_error(fast: ProbeResult, plain: ProbeResult, exact: ProbeResult, precision: str) -> str | None:
@@ -129,26 +136,18 @@ def excess_error(fast: ProbeResult, plain: ProbeResult, exact: ProbeResult, prec
     The limit is relative because rounding error depends on the model and the rows: for SmolLM2's gradients in bf16, it
     is from 4% to 18%.
     """
-    own, (loss, gradient, parameter) = _errors(plain, exact), _ALWAYS_ALLOWED
+    own = _errors(plain, exact)
     if not np.isfinite([own.loss, own.gradient]).all():
         # The plain path overflows, so its error is no measure.
-        return _excess(_errors(fast, exact), _Errors(*_LIMITS[precision]), exact, _EXACT)
+        return _excess(fast, exact, _LIMITS[precision])
     # One parameter's error can be small by luck, so it counts as no less than a typical one's.
     parameters = np.maximum(own.parameters, max(np.median(own.parameters), own.gradient))
     limits = _Errors(
-        max(_TIMES_THE_PLAIN_ERROR * own.loss, loss),
-        max(_TIMES_THE_PLAIN_ERROR * own.gradient, gradient),
-        np.maximum(_TIMES_THE_PLAIN_ERROR * parameters, parameter),
+        max(_TIMES_THE_PLAIN_ERROR * own.loss, _ALWAYS_ALLOWED.loss),
+        max(_TIMES_THE_PLAIN_ERROR * own.gradient, _ALWAYS_ALLOWED.gradient),
+        np.maximum(_TIMES_THE_PLAIN_ERROR * parameters, _ALWAYS_ALLOWED.parameters),
     )
-    return _excess(_errors(fast, exact), limits, exact, _EXACT)
-
-
-class _Errors(NamedTuple):
-    """Relative errors, or limits on them, for the loss, the whole gradient and each parameter's gradient."""
-
-    loss: float
-    gradient: float
-    parameters: Any
+    return _excess(fast, exact, limits)
 
 
 def _errors(outcome: ProbeResult, truth: ProbeResult) -> _Errors:
@@ -160,13 +159,17 @@ def _errors(outcome: ProbeResult, truth: ProbeResult) -> _Errors:
     return _Errors(abs(outcome.loss - truth.loss) / max(truth.loss, 1), float(np.linalg.norm(errors) / size), shares)
 
 
-def _excess(errors: _Errors, limits: _Errors, truth: ProbeResult, whose: str) -> str | None:
+def _excess(
+    fast: ProbeResult, truth: ProbeResult, limits: _Errors, whose: str = "the plain model's in fp32"
+) -> str | None:
     """Describe the first error that exceeds its limit, or return None. NaN exceeds every limit."""
+    errors = _errors(fast, truth)
     if not errors.loss <= limits.loss:
         return f"its loss on a probe differs from {whose} by {errors.loss:.2%}"
     if not errors.gradient <= limits.gradient:
         return f"its gradients on a probe differ from {whose} by {errors.gradient:.1%}"
-    worst = int(np.argmax(excess := errors.parameters / limits.parameters))
+    excess = errors.parameters / limits.parameters
+    worst = int(np.argmax(excess))
     if not excess[worst] <= 1:
         return f"its gradient for {[*truth.gradients][worst]} differs from {whose} by {errors.parameters[worst]:.1%}"
     return None

@@ -16,7 +16,7 @@ from ftpipe.backends.job import Job
 from ftpipe.backends.support import check_torch
 from ftpipe.distributed.external import ExternalWorkers, external_ranks
 from ftpipe.distributed.launcher import LaunchedWorkers
-from ftpipe.distributed.rpc import TEACHER, Callback, ExitStatus, Scattered, WorkerGroup
+from ftpipe.distributed.rpc import TEACHER, Call, Callback, ExitStatus, Scattered, WorkerGroup
 from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import OWN_LAUNCHER
@@ -88,7 +88,7 @@ def worker_group(context: Context, training: Task | None) -> Iterator[WorkerGrou
     try:
         if config.engine.nodes > 1 and external_ranks() == 1:
             with context.reporter.progress(f"waiting for {count(config.engine.nodes - 1, 'more node')}"):
-                _refuse_differences(workers.call("meet").value)
+                _refuse_differences(workers.call(Call("meet")).value)
         yield workers
     except BaseException as error:
         workers.close(ExitStatus.of(error))
@@ -161,10 +161,9 @@ class RemoteBackend:
             self._sent_ahead = expected() if expected else None
             return self._sent_ahead.messages if self._sent_ahead else None
 
-        sent, expected, self._expected = list(map(self._serializable, arguments)), self._expected, None
-        reply = self._workers.call(
-            self._prefix + method, *sent, callback=relay, prefetch=prefetch if expected else None
-        )
+        expected, self._expected = self._expected, None
+        call = Call(self._prefix + method, tuple(map(self._serializable, arguments)), has_prefetch=bool(expected))
+        reply = self._workers.call(call, relay, prefetch if expected else None)
         if reply.out_of_memory:
             raise OutOfMemory
         if reply.stop_requested and method == "apply_gradients" and not self._has_passed_stop_on:

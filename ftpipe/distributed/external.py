@@ -3,7 +3,7 @@
 import os
 import re
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ftpipe.distributed.rpc import Call, ExitStatus, Prefetch, Relay, Reply
 from ftpipe.hardware.devices import DEVICES
@@ -44,22 +44,22 @@ def follow() -> int:
 
 def dismiss(outcome: ExitStatus) -> None:
     """On rank 0, tell the other ranks to exit with `outcome`. They wait for this even if nothing was trained."""
-    if external_ranks() > 1 and not is_follower():
-        _worker().dismiss(outcome)
+    if external_ranks() > 1 and not is_follower() and _worker().is_ready:
+        _worker().lead(Call("dismiss", (outcome,)))
 
 
 class ExternalWorkers:
-    def call(
-        self, method: str, *arguments: Any, callback: Relay | None = None, prefetch: Prefetch | None = None
-    ) -> Reply:
+    """The `WorkerGroup` in which this process is both the driver and rank 0."""
+
+    def call(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> Reply:
         if not _worker().is_ready:
             raise FtpipeError("The ranks have failed, or were interrupted in a call. Start the command again.")
-        return _worker().lead(Call(method, arguments, bool(prefetch)), callback, prefetch)
+        return _worker().lead(call, callback, prefetch)
 
     def close(self, outcome: ExitStatus) -> None:
         """Unload the model on every rank. The processes keep running, for a sweep's next trial."""
         if _worker.cache_info().currsize and _worker().is_ready:
-            self.call("close")
+            self.call(Call("close"))
 
 
 @cache
@@ -75,6 +75,7 @@ def _worker() -> "Worker":
 
 
 def _translate_slurm() -> None:
+    """Set torchrun's environment variables from srun's."""
     slurm = os.environ
     # The first host of a list such as gpu[03-06,09],cpu1.
     first = re.match(r"(?:[^,\[]|\[[^\]]*\])*", slurm.get("SLURM_STEP_NODELIST", "localhost"))

@@ -49,13 +49,11 @@ class LaunchedWorkers:
         self._is_idle = False
         self._seen: set[psutil.Process] = set()
 
-    def call(
-        self, method: str, *arguments: Any, callback: Relay | None = None, prefetch: Prefetch | None = None
-    ) -> Reply:
+    def call(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> Reply:
         connection = self._connection or self._connect()
         self._is_idle = False
         try:
-            connection.send(Call(method, arguments, bool(prefetch)))
+            connection.send(call)
             if prefetch:
                 connection.send(prefetch())
             while True:
@@ -85,7 +83,7 @@ class LaunchedWorkers:
             return
         if self._is_idle and self._engine.nodes > 1:
             with suppress(FtpipeError):
-                self.call("dismiss", outcome)
+                self.call(Call("dismiss", (outcome,)))
         kill_all([*self._seen, *process_tree(self._agent.pid)])
         self._agent.communicate()
         if self._connection:
@@ -98,16 +96,12 @@ class LaunchedWorkers:
         self._folder = Path(self._scratch.name)
         write_json(self._folder / NODE, {**self._node, "alone": self._engine.nodes == 1, "verbose": self._verbose})
         command = [sys.executable, "-m", "ftpipe.distributed.launcher", str(self._folder), *self._torchrun_options()]
+        environment = self._environment()
         with (self._folder / "log").open("wb") as log:
             output = sys.__stderr__ if self._verbose else log
             # In a separate session, the ranks do not get the terminal's Ctrl-C, and are still there to save.
             self._agent = subprocess.Popen(
-                command,
-                env=self._environment(),
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
+                command, env=environment, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
             )
 
     def _torchrun_options(self) -> list[str]:

@@ -2,10 +2,12 @@
 
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted, first_line
+from ftpipe.pipeline.files import write_json
 
 # Files in a node's temporary folder: its settings, the driver's socket, the outcome, and ranks' exit codes.
 NODE, SOCKET, OUTCOME, EXITS = "node.json", "driver", "outcome.json", "exits.json"
@@ -32,6 +34,9 @@ class ExitStatus:
         if isinstance(error, KeyboardInterrupt):
             return cls(130, str(error) or "Stopped. Run the same command to continue.")
         return cls(error.exit_status, str(error)) if isinstance(error, FtpipeError) else cls(1, first_line(error))
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / OUTCOME, asdict(self))
 
     def as_error(self) -> BaseException:
         return {2: InputError, 130: Interrupted}.get(self.status, FtpipeError)(self.message)
@@ -66,9 +71,7 @@ class Call:
 
 
 class WorkerGroup(Protocol):
-    def call(
-        self, method: str, *arguments: Any, callback: Relay | None = None, prefetch: Prefetch | None = None
-    ) -> Reply:
+    def call(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> Reply:
         """Call a backend method, or `meet`, `open` or `close`, on every worker, and return rank 0's reply."""
 
     def close(self, outcome: ExitStatus) -> None: ...

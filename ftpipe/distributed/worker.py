@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,6 @@ from ftpipe.backends.job import Job
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.distributed.rpc import (
     NODE,
-    OUTCOME,
     SHARED_SIGNALS,
     TEACHER,
     Call,
@@ -37,7 +36,7 @@ from ftpipe.hardware.memory import release_memory
 from ftpipe.models.files import fetch_same_model, quick_digest
 from ftpipe.pipeline.concurrency import run_in_background
 from ftpipe.pipeline.errors import FtpipeError, InputError, explain_write_failures, first_line
-from ftpipe.pipeline.files import read_json, write_json
+from ftpipe.pipeline.files import read_json
 from ftpipe.training.backend import OutOfMemory
 from ftpipe.training.step_plan import ExecutionOptions
 
@@ -118,12 +117,29 @@ class Worker:
                 signal.signal(number, self._on_signal)
 
     def lead(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> Reply:
+        """Execute rank 0's call together with all ranks. A failure on any rank is raised in the driver."""
         self._heartbeat.calls += 1
-        return self._reporting_failures(lambda: self._serve(call, callback, prefetch))
-
-    def dismiss(self, outcome: ExitStatus) -> None:
-        if self.is_ready:
-            self.lead(Call("dismiss", (outcome,)))
+        self.is_ready = False
+        try:
+            reply = self._serve(call, callback, prefetch)
+        except Exception as error:
+            own_failure = ExitStatus.of(error)
+            if not isinstance(error, FtpipeError) and not self._heartbeat.has_ended:
+                # ftpipe's own launcher keeps this out of sight, unless log_level=debug.
+                traceback.print_exc()
+                cause = f"{type(error).__name__}: {first_line(error)}"
+                own_failure = ExitStatus(1, f"Rank {self.ranks.rank} failed with {cause}")
+            # Where a rank has died, the others fail too, and the heartbeat has nothing to tell.
+            self._heartbeat.end(own_failure)
+            failure = self._heartbeat.failure or _LOST
+        else:
+            self.is_ready = True
+            return reply
+        if not self._is_driver:
+            # The heartbeat ends this process.
+            threading.Event().wait()
+        self._has_raised = True
+        raise failure.as_error()
 
     def follow(self) -> ExitStatus:
         """Execute the calls that rank 0 broadcasts until it dismisses this rank, and return the exit status."""
@@ -141,9 +157,9 @@ class Worker:
                 each = self._sent_ahead if each.parts is None else self._scatter(parts.pop(0) if parts else None)
             arguments.append(each)
         if not call.has_prefetch:
-            return self._execute(call.method, tuple(arguments), callback)
+            return self._execute(call.method, arguments, callback)
         prefetching = run_in_background(lambda: self._scatter(prefetch() if prefetch else None))
-        reply = self._execute(call.method, tuple(arguments), callback)
+        reply = self._execute(call.method, arguments, callback)
         self._sent_ahead = prefetching.result()
         return reply
 
@@ -151,12 +167,12 @@ class Worker:
         own = self.ranks.scatter(parts or [b""] * self.ranks.size)
         return pickle.loads(own) if own else None
 
-    def _execute(self, method: str, arguments: tuple[Any, ...], callback: Relay | None) -> Reply:
+    def _execute(self, method: str, arguments: list[Any], callback: Relay | None) -> Reply:
         if method == "dismiss":
             if self._folder:
-                # Each node ends its ranks as soon as it is own_failure, which must not look like a death to the others.
+                # Each node ends its ranks as soon as it has the outcome, which others must not take for a death.
                 self._heartbeat.end()
-                self._write_outcome(arguments[0])
+                arguments[0].write(self._folder)
             return Reply(arguments[0])
         is_teacher, method = method.startswith(TEACHER), method.removeprefix(TEACHER)
         own: dict[str, Callable[..., Any]] = {"meet": self._meet, "open": self._open}
@@ -195,29 +211,6 @@ class Worker:
             self._backends.pop(is_teacher).engine.close()
             release_memory()
 
-    def _reporting_failures(self, act: Callable[[], Reply]) -> Reply:
-        self.is_ready = False
-        try:
-            reply = act()
-        except Exception as error:
-            own_failure = ExitStatus.of(error)
-            if not isinstance(error, FtpipeError) and not self._heartbeat.has_ended:
-                # ftpipe's own launcher keeps this out of sight, unless log_level=debug.
-                traceback.print_exc()
-                cause = f"{type(error).__name__}: {first_line(error)}"
-                own_failure = ExitStatus(1, f"Rank {self.ranks.rank} failed with {cause}")
-            # Where a rank has died, the others fail too, and the heartbeat has nothing to tell.
-            self._heartbeat.end(own_failure)
-            failure = self._heartbeat.failure or _LOST
-        else:
-            self.is_ready = True
-            return reply
-        if not self._is_driver:
-            # The heartbeat ends this process.
-            threading.Event().wait()
-        self._has_raised = True
-        raise failure.as_error()
-
     def _on_signal(self, number: int, frame: object) -> None:
         self._heartbeat.wants_to_stop = True
 
@@ -234,9 +227,5 @@ class Worker:
             # The launcher ends all ranks once one has ended, and the first has yet to say why.
             time.sleep(2 * _UNWINDING_SECONDS)
         elif failure:
-            self._write_outcome(failure)
+            failure.write(self._folder)
         os._exit((failure or _LOST).status)
-
-    def _write_outcome(self, outcome: ExitStatus) -> None:
-        if self._folder:
-            write_json(self._folder / OUTCOME, asdict(outcome))

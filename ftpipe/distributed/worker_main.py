@@ -3,14 +3,13 @@
 import os
 import socket
 import sys
-from dataclasses import asdict
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from ftpipe.distributed.rpc import NODE, OUTCOME, SOCKET, Call, ExitStatus
+from ftpipe.distributed.rpc import NODE, SOCKET, Call, ExitStatus
 from ftpipe.models.library_setup import fewer_collections, quiet_libraries
 from ftpipe.pipeline.errors import first_line
-from ftpipe.pipeline.files import read_json, write_json
+from ftpipe.pipeline.files import read_json
 
 
 def main(folder: Path) -> None:
@@ -20,7 +19,7 @@ def main(folder: Path) -> None:
         worker = Worker(folder)
     except Exception as error:
         message = f"Rank {os.environ['RANK']} could not start: {first_line(error)} log_level=debug shows more."
-        write_json(folder / OUTCOME, asdict(ExitStatus(1, message)))
+        ExitStatus(1, message).write(folder)
         raise
     if worker.ranks.rank:
         worker.follow()

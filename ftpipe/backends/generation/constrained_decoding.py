@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ftpipe.backends.generation.sampler import AnswerState, TokenPicker
+from ftpipe.backends.generation.sampler import AnswerState
 from ftpipe.training.objective import Array, ToArray
 from ftpipe.training.sampling import Completion
 
@@ -33,9 +33,15 @@ class _Search:
     best: float = -math.inf
 
 
-class ConstrainedDecoder(TokenPicker):
+class ConstrainedDecoder:
+    """Finds the likeliest of a fixed set of answers, without scoring every one.
+
+    The answers form a trie of tokens. A further token can only lower a log-probability, so a branch that has fallen
+    below the best whole answer is never followed. The result is exact, and a model that is sure reads one answer only.
+    """
+
     def __init__(self, xp: Any, to_array: ToArray, choices: Sequence[Sequence[int]]) -> None:
-        super().__init__(xp, to_array)
+        self._xp = xp
         self._root: Trie = {}
         for choice in choices:
             node = self._root
@@ -46,7 +52,7 @@ class ConstrainedDecoder(TokenPicker):
         self._searches: dict[AnswerState, _Search] = {}
 
     def advance(self, logits: Array, answers: Sequence[AnswerState]) -> None:
-        table = self._finite(logits[:, self._tokens] - self._xp.logsumexp(logits, -1)[:, None])
+        table = _finite(logits[:, self._tokens] - self._xp.logsumexp(logits, -1)[:, None])
         for answer, log_probs in zip(answers, table, strict=True):
             search = self._searches.setdefault(answer, _Search(_Branch(0.0, Completion([], []), self._root)))
             if not search.unread:

@@ -1,7 +1,6 @@
 """Greedy decoding and temperature sampling, written once for torch and MLX arrays."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,26 +28,11 @@ class AnswerState:
     completion: Completion = field(default_factory=lambda: Completion([], []))
 
 
-class TokenPicker(ABC):
-    """Picks the next token of each answer in a batch from its logits. `xp` is the array library."""
+class TokenSampler:
+    """Picks the next token of each answer in a batch, greedily or at a temperature. `xp` is the array library."""
 
-    def __init__(self, xp: Any, to_array: ToArray) -> None:
-        self._xp, self._to_array = xp, to_array
-
-    @abstractmethod
-    def advance(self, logits: Array, answers: Sequence[AnswerState]) -> None:
-        """Set each answer's next token, or mark it done. `logits` is in fp32, with one row per answer."""
-
-    def _finite(self, values: Array) -> Any:
-        listed = values.tolist()
-        if np.isnan(listed).any():
-            raise FtpipeError("The model's logits are not finite, so it cannot answer. Try device.precision=fp32.")
-        return listed
-
-
-class TokenSampler(TokenPicker):
     def __init__(self, xp: Any, to_array: ToArray, temperature: float, stops: Collection[int]) -> None:
-        super().__init__(xp, to_array)
+        self._xp, self._to_array = xp, to_array
         self._temperature, self._stops = temperature, stops
 
     def advance(self, logits: Array, answers: Sequence[AnswerState]) -> None:
@@ -57,7 +41,7 @@ class TokenSampler(TokenPicker):
         shifted = logits - logits[rows, best][:, None]
         weights = xp.exp(shifted if self._temperature in (0, 1) else shifted / self._temperature)
         tokens = self._drawn(weights, rows, answers) if self._temperature else best
-        log_probs = self._finite(xp.log(weights[rows, tokens] / weights.sum(-1)))
+        log_probs = _finite(xp.log(weights[rows, tokens] / weights.sum(-1)))
         for answer, token, log_prob in zip(answers, tokens.tolist(), log_probs, strict=True):
             answer.completion.tokens.append(token)
             answer.completion.log_probs.append(log_prob)
@@ -80,3 +64,10 @@ class TokenSampler(TokenPicker):
         speeds = self._to_array((-1 / np.log(uniform.clip(math.ulp(0)))).astype(np.float32))
         block = (blocks.sum(-1) * speeds[:, width:]).argmax(-1)
         return block * width + (blocks[rows, block] * speeds[:, :width]).argmax(-1)
+
+
+def _finite(values: Array) -> Any:
+    listed = values.tolist()
+    if np.isnan(listed).any():
+        raise FtpipeError("The model's logits are not finite, so it cannot answer. Try device.precision=fp32.")
+    return listed

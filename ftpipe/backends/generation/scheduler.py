@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ftpipe.backends.generation.constrained_decoding import ConstrainedDecoder
-from ftpipe.backends.generation.sampler import AnswerState, TokenPicker, TokenSampler
+from ftpipe.backends.generation.sampler import AnswerState, TokenSampler
 from ftpipe.data.sequences import Prompt, common_prefix
 from ftpipe.training.objective import Array, ToArray
 from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS
@@ -18,6 +18,7 @@ from ftpipe.training.sampling import Advance, OnAdvance, Prompts, Sampling
 _SHORT_PROMPT = 511
 # One prompt's KV cache after prefill. Only the backend that made it looks inside.
 Prefilled = Any
+# Takes fp32 logits with one row per answer, and sets each answer's next token or marks it done.
 Advancing = Callable[[Array, Sequence[AnswerState]], None]
 
 
@@ -55,7 +56,7 @@ def decoding_step(
     sampling: Sampling, xp: Any, to_array: ToArray, stops: Collection[int], on_advance: OnAdvance
 ) -> Advancing:
     """Return the function that picks each answer's next token from a step's logits, and reports the progress."""
-    picker: TokenPicker = TokenSampler(xp, to_array, sampling.temperature, stops)
+    picker: TokenSampler | ConstrainedDecoder = TokenSampler(xp, to_array, sampling.temperature, stops)
     if sampling.choices:
         picker = ConstrainedDecoder(xp, to_array, sampling.choices)
     finished = 0
@@ -83,9 +84,8 @@ def complete(
         return -max(len(answer.prompt), _SHORT_PROMPT).bit_length()
 
     # In this order, prompts that begin alike are neighbours.
-    for _, members in groupby(
-        sorted(answers, key=lambda each: (length_class(each), each.prompt.identity)), length_class
-    ):
+    ordered = sorted(answers, key=lambda each: (length_class(each), each.prompt.identity))
+    for _, members in groupby(ordered, length_class):
         group = list(members)
         prefix = common_prefix([each.prompt for each in group])
         prefix = prefix if len(group) > 1 and len(prefix) >= shortest_prefix else Prompt(())

@@ -149,7 +149,7 @@ class TorchBackend:
                 # A first pass counts the tokens that each expert gets.
                 with torch.no_grad():
                     run(lambda _: on_progress(0.0))
-                routers.finish_counting(weight * loss_scale, self._ranks.all_gather)
+                routers.finish_counting(weight * loss_scale, self._ranks)
             self._loss, self._loss_scale = run(on_progress), loss_scale
 
     def apply_gradients(self, lr: float) -> StepResult:

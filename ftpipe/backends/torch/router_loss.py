@@ -5,7 +5,7 @@ over all layers as in transformers. A micro-batch's own f would make the gradien
 forward pass over the whole step counts f first, which leaves a loss that is a plain sum over tokens.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,16 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.tensors import to_device
 from ftpipe.models.experts import active_experts
 from ftpipe.models.layers import decoder_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.prefix_tree import Segment
 
-AllGather = Callable[[Any], list[Any]]
-
 
 class RouterLoss:
+    """The load-balancing loss of mixture-of-experts routers, computed over a whole optimizer step.
+
+    It is E·Σ f·P: for each of the E experts, the share f of tokens that are sent to it times its mean probability P,
+    pooled over all layers as in transformers. A micro-batch's own f would make the gradient depend on how the step is
+    cut. So a forward pass over the whole step counts f first, which leaves a loss that is a plain sum over tokens.
+    """
+
     def __init__(self, model: Any) -> None:
         self._decoder = decoder_of(model)
         self._active = active_experts(model.config.get_text_config().to_dict())
@@ -52,10 +58,10 @@ class RouterLoss:
         finally:
             self._logits, self._sums, self._slopes = (), [], None
 
-    def finish_counting(self, weight: float, all_gather: AllGather) -> None:
+    def finish_counting(self, weight: float, ranks: ProcessGroup) -> None:
         """Compute the step's load-balancing loss from the counting pass, and the coefficients for its gradient."""
         own = torch.stack(self._sums).sum(0)
-        sent, probabilities = np.sum(all_gather(own.tolist()), axis=0)
+        sent, probabilities = np.sum(ranks.all_gather(own.tolist()), axis=0)
         # Each token's probabilities add up to one in each layer. A GRPO step of equal groups has no tokens.
         rows = probabilities.sum() or 1.0
         slopes = len(sent) * sent / rows**2
