@@ -54,7 +54,7 @@ FRAMEWORKS = {
         "ftpipe.backends.mlx.backend:MlxBackend",
         "ftpipe.backends.mlx.device:matmul",
         (CHUNKED_LOSS,),
-        model_check="ftpipe.backends.mlx.architectures:Architecture.of",
+        model_check="ftpipe.backends.mlx.architectures:Architecture",
     ),
 }
 

@@ -6,8 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftpipe.backends.generation.constrained_decoding import ConstrainedDecoder
-from ftpipe.backends.generation.sampler import AnswerState, TokenSampler
+from ftpipe.backends.decoding import AnswerState, ConstrainedDecoder, TokenSampler
 from ftpipe.backends.torch.layout import DecodeLayout
 from ftpipe.data.sequences import Prompt
 from ftpipe.training.sampling import Sampling, shares_of

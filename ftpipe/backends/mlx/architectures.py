@@ -8,7 +8,6 @@ with transformers are accepted.
 import importlib
 import importlib.util
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -51,40 +50,25 @@ _YARN_OPTIONS_THAT_DIFFER = ("attention_factor", "mscale", "mscale_all_dim")
 _PACKAGE = "ftpipe_mlx_lm_models"
 
 
-@dataclass(frozen=True)
 class Architecture:
-    model_name: str
-    # The language model's type and config.
-    kind: str
-    config: dict[str, Any]
-    is_multimodal: bool
-    # The `quantization` field of a model that is stored in MLX's quantized format.
-    quantization: dict[str, Any] | None
-
-    @classmethod
-    def of(cls, name: str, whole: dict[str, Any]) -> "Architecture":
+    def __init__(self, model_name: str, whole: dict[str, Any]) -> None:
         """Parse a config.json, and refuse an unsupported model before its weights are downloaded."""
-        kind = _MULTIMODAL.get(whole["model_type"], whole["model_type"])
-        if kind not in DEFAULTS:
+        self.model_name = model_name
+        # The language model's type.
+        self.kind: str = _MULTIMODAL.get(whole["model_type"], whole["model_type"])
+        if self.kind not in DEFAULTS:
             raise InputError(
-                f"model.name={name} is of the type {kind}, which device=mlx cannot train. "
+                f"model.name={model_name} is of the type {self.kind}, which device=mlx cannot train. "
                 f"It trains {', '.join(sorted([*DEFAULTS, *_MULTIMODAL]))}. Use one of those, or device=cpu."
             )
-        is_multimodal = kind != whole["model_type"]
-        stored = whole["text_config"] if is_multimodal else whole
-        config = {**DEFAULTS[kind], **stored, "model_type": kind}
-        architecture = cls(name, kind, config, is_multimodal, whole.get("quantization"))
-        architecture._check_options()
-        return architecture
-
-    @property
-    def trunk_name(self) -> str:
-        """Return transformers' name for the module that holds the embeddings and the decoder blocks."""
-        return "model.language_model" if self.is_multimodal else "model"
-
-    @property
-    def code_name(self) -> str:
-        return "llama" if self.kind == "mistral" else self.kind
+        self.is_multimodal = self.kind != whole["model_type"]
+        stored = whole["text_config"] if self.is_multimodal else whole
+        self.config: dict[str, Any] = {**DEFAULTS[self.kind], **stored, "model_type": self.kind}
+        # Only a model that is stored in MLX's quantized format has this field.
+        self.quantization: dict[str, Any] = whole.get("quantization") or {}
+        # transformers' name for the module that holds the embeddings and the decoder blocks.
+        self.trunk_name = "model.language_model" if self.is_multimodal else "model"
+        self._check_options()
 
     def layer_types(self) -> list[str]:
         config, layers = self.config, range(self.config["num_hidden_layers"])
@@ -98,9 +82,6 @@ class Architecture:
         else:
             return ["full_attention" for _ in layers]
         return config.get("layer_types") or ["sliding_attention" if each else "full_attention" for each in slides]
-
-    def windows(self) -> list[int | None]:
-        return [self.config.get("sliding_window") if "sliding" in each else None for each in self.layer_types()]
 
     def refuse(self, what: str, fix: str = "Use device=cpu.") -> NoReturn:
         raise InputError(f"model.name={self.model_name} has {what}, which device=mlx does not support. {fix}")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from ftpipe.backends.generation.scheduler import answers_for, complete, decoding_step
+from ftpipe.backends.decoding import answers_for, complete, decoding_step
 from ftpipe.backends.job import Job
 from ftpipe.backends.mlx import device, micro_batches
 from ftpipe.backends.mlx.device import DTYPES, Arrays

@@ -50,6 +50,7 @@ class MlxLora:
         if method.build().quantizes_base:
             quantize(model)
         self._saved = _saved_modules(model, method.modules_to_save)
+        self._ties_saved_tables = model.is_tied and model.embedding_name in self._saved
         self._targets = method.build_adapter().adapted(list(linear), Experts(), self._saved).layers
         for name, module, key in model.weights():
             if name in self._saved:
@@ -59,8 +60,7 @@ class MlxLora:
         for name in self._targets:
             self._adapt(name, linear[name])
         dtype = trainable_dtype(job)
-        for name, each in model.parameters.read().items():
-            model.parameters.write({name: each.astype(dtype)})
+        model.parameters.write({name: each.astype(dtype) for name, each in model.parameters.read().items()})
 
     def save(self, folder: Path) -> None:
         tensors = {
@@ -72,10 +72,6 @@ class MlxLora:
         folder.mkdir(parents=True, exist_ok=True)
         save_arrays(folder / "adapter_model.safetensors", {f"base_model.model.{n}": t for n, t in tensors.items()})
         write_json(folder / "adapter_config.json", self._config())
-
-    @property
-    def _ties_saved_tables(self) -> bool:
-        return self._model.is_tied and self._model.embedding_name in self._saved
 
     def _config(self) -> dict[str, Any]:
         method = self._job.method

@@ -1,6 +1,5 @@
 """Computes the loss, gradients and log-probabilities of a step's micro-batches on MLX."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import mlx.core as mx
@@ -19,26 +18,17 @@ _LOGITS_AT_ONCE = 1 << 24
 _FEWEST_POSITIONS = 128
 
 
-@dataclass(frozen=True)
 class PaddedBatch:
     """A micro-batch as right-padded token ids, with its labels. Causal attention needs no mask for such padding."""
 
-    ids: mx.array
-    # For each label: the index in the flattened ids that predicts it, its token or tokens, and its weight.
-    places: mx.array
-    targets: mx.array
-    counts: mx.array
-    temperature: float
-
-    @classmethod
-    def of(cls, current: MicroBatch) -> "PaddedBatch":
+    def __init__(self, current: MicroBatch) -> None:
         width = max(len(segment.tokens) for segment in current.segments)
-        ids = padded_ids(current.segments, width).astype(np.int32)
-        places, targets, counts = labels_of(current.segments, np.arange(len(ids)) * width)
+        self.ids = mx.array(padded_ids(current.segments, width).astype(np.int32))
+        # For each label: the index in the flattened ids that predicts it, its token or tokens, and its weight.
+        places, targets, counts = labels_of(current.segments, np.arange(len(self.ids)) * width)
         targets = current.loss.targets(targets) if current.loss else targets
-        temperature = current.loss.temperature if current.loss else 1.0
-        places, targets, counts = (mx.array(each.astype(np.int32)) for each in (places, targets, counts))
-        return cls(mx.array(ids), places, targets, counts, temperature)
+        self.places, self.targets, self.counts = (mx.array(each.astype(np.int32)) for each in (places, targets, counts))
+        self.temperature = current.loss.temperature if current.loss else 1.0
 
 
 def label_log_probabilities(model: Model, rows: PaddedBatch, execution: ExecutionOptions) -> mx.array:
@@ -85,7 +75,7 @@ def predictions(model: Model, plan: StepPlan, top_k: int, on_progress: OnProgres
     found, count, size = dict[int, Predictions](), plan.token_counter(on_progress), _chunk_size(model)
     is_chunked = CHUNKED_LOSS in plan.execution.fast_paths
     for current in plan.micro_batches:
-        rows, parts = PaddedBatch.of(current), []
+        rows, parts = PaddedBatch(current), []
         outputs = (model.trunk(rows.ids, None) if is_chunked else model.whole(rows.ids)).flatten(0, 1)[rows.places]
         for first in range(0, len(outputs), size):
             chunk, labels = outputs[first : first + size], rows.targets[first : first + size]
@@ -129,7 +119,7 @@ def loss_and_gradients(
 
 def _loss(model: Model, current: MicroBatch, execution: ExecutionOptions, scale: float) -> tuple[mx.array, mx.array]:
     """Return a micro-batch's scaled loss, and each sequence's log-probability if the objective uses those."""
-    rows = PaddedBatch.of(current)
+    rows = PaddedBatch(current)
     log_probs = label_log_probabilities(model, rows, execution)
     if current.loss is None:
         return -(log_probs * (rows.counts * scale)).sum(), mx.zeros(0)

@@ -50,7 +50,7 @@ class StoredWeights:
         if f"{name}.scales" not in self._left:
             return kind(self.take(f"{name}.weight", shape), bias, self._arithmetic)
         if f"{name}.biases" not in self._left:
-            mode = (self._architecture.quantization or {}).get("mode", "unknown")
+            mode = self._architecture.quantization.get("mode", "unknown")
             self._architecture.refuse(f"{mode} quantization", "Name an unquantized model, or an affine 4-bit one.")
         layer = kind(mx.zeros(shape), bias, self._arithmetic)
         layer.hold_quantized(*(self._pop(f"{name}.{part}") for part in ("weight", "scales", "biases")))
@@ -75,9 +75,11 @@ def _text_name(name: str) -> str:
 
 
 class Model:
+    """mlx-lm's model (`whole`), its decoder (`trunk`), and its layers by transformers' names."""
+
     def __init__(self, job: Job) -> None:
         config = read_json(job.model_folder / "config.json") or {}
-        self.architecture = architecture = Architecture.of(job.model_name, config)
+        self.architecture = architecture = Architecture(job.model_name, config)
         self.parameters, self.mode, self.dtype = Parameters(), RunMode(), DTYPES[job.device.precision]
         self.embedding_name = f"{architecture.trunk_name}.embed_tokens"
         limit = fixed_up_to(architecture)
@@ -97,11 +99,11 @@ class Model:
         self.trunk.embed_tokens = self.vocabulary
         if HEAD in self.whole:
             self.whole.lm_head = self.vocabulary.as_linear
-        layers = zip(self.trunk.layers, architecture.layer_types(), architecture.windows(), strict=True)
-        for at, (block, layer_type, window) in enumerate(layers):
+        for at, (block, layer_type) in enumerate(zip(self.trunk.layers, architecture.layer_types(), strict=True)):
             if isinstance(block.self_attn.rope, nn.RoPE):
                 block.self_attn.rope = make_rope(architecture, layer_type, block.self_attn.rope)
             name = f"{architecture.trunk_name}.layers.{at}"
+            window = architecture.config.get("sliding_window") if "sliding" in layer_type else None
             self.trunk.layers[at] = Block(name, block, window, self.parameters, self.mode)
 
     @property
@@ -196,7 +198,7 @@ def _skeleton(architecture: Architecture) -> Any:
         "tie_word_embeddings": True,
     }
     try:
-        code = model_code(architecture.code_name)
+        code = model_code("llama" if architecture.kind == "mistral" else architecture.kind)
         return code.Model(code.ModelArgs.from_dict(config))
     except (ImportError, TypeError, ValueError) as error:
         raise InputError(

@@ -44,8 +44,8 @@ def check_chunked_loss(model: Model, execution: ExecutionOptions, job: Job) -> d
 
     # A new adapter's lora_B is zero, which would make lora_A's gradients zero.
     ups = {
-        name: mx.random.normal(each.shape, each.dtype, scale=0.005, key=mx.random.key(number))
-        for number, (name, each) in enumerate(model.parameters.read().items())
+        name: mx.random.normal(each.shape, each.dtype, scale=0.005, key=mx.random.key(at))
+        for at, (name, each) in enumerate(model.parameters.read().items())
         if "lora_B" in name
     }
     with model.parameters.replaced(ups):
@@ -72,7 +72,7 @@ def shifted_positions(model: Model, first_position: int) -> Iterator[None]:
 def trace_slice(model: Model, execution: ExecutionOptions, probe: DeviceProbe) -> Trace:
     """Run the probe through a few blocks, and record each module's outputs and gradients for the device check."""
     plan, trunk, prefix = trace_plan(probe, execution), model.trunk, f"{model.architecture.trunk_name}."
-    rows, blocks = PaddedBatch.of(plan.micro_batches[0]), {f"layers.{at}": trunk.layers[at] for at in probe.blocks}
+    rows, blocks = PaddedBatch(plan.micro_batches[0]), {f"layers.{at}": trunk.layers[at] for at in probe.blocks}
     parts = [(name, part) for name in blocks for part in _PARTS_OF_A_BLOCK]
     # MLX differentiates by arguments only. So a zero is added to each module's input, and takes that gradient.
     names = [*blocks, *map(".".join, parts), "norm", HEAD]

@@ -3,14 +3,17 @@
 import math
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 import torch
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor
 
 from ftpipe.backends.job import Job
@@ -19,18 +22,19 @@ from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.backends.torch import self_check
 from ftpipe.backends.torch.devices.base import is_out_of_memory, open_device
 from ftpipe.backends.torch.engines.base import Engine
+from ftpipe.backends.torch.four_bit import four_bit_state
 from ftpipe.backends.torch.generation.generator import Generator
 from ftpipe.backends.torch.loading import load_base
 from ftpipe.backends.torch.loss import PredictionReader
 from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.backends.torch.methods.base import TorchMethod
-from ftpipe.backends.torch.model_info import observed_info
 from ftpipe.backends.torch.process_group import ProcessGroup
-from ftpipe.backends.torch.tensors import StartingWeights, full_shape
+from ftpipe.backends.torch.tensors import DTYPES, StartingWeights, full_shape
 from ftpipe.backends.torch.tracing import shifted_positions, trace_slice
 from ftpipe.data.sequences import Prompt, Spans
 from ftpipe.hardware.memory import release_memory
-from ftpipe.models.layers import logits_at
+from ftpipe.models.experts import Experts
+from ftpipe.models.layers import logits_at, text_modules
 from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.permutation import seed_from
@@ -51,6 +55,7 @@ from ftpipe.training.step_plan import (
 
 Key = TypeVar("Key")
 Result = TypeVar("Result")
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class TorchBackend:
@@ -85,7 +90,7 @@ class TorchBackend:
     def info(self) -> dict[str, Any]:
         peaks = self._ranks.all_gather(self._hardware.peak_bytes())
         return {
-            **observed_info(self.model, self._device, self._loss_model.autocast()),
+            **_observed_info(self.model, self._device, self._loss_model.autocast()),
             **self._loss_model.images.info(),
             "hardware": self._hardware.name(),
             "layers_without_gradient": self._idle_layers,
@@ -100,10 +105,8 @@ class TorchBackend:
 
     def fast_path_key(self) -> list[Any]:
         execution, job = self.execution, self._job
-        limits = (
-            window_to_cover(self.model.config, job.longest),
-            self_check.obstacle_to_packing(self.model, job.longest),
-        )
+        window = window_to_cover(self.model.config, job.longest)
+        limits = window, self_check.obstacle_to_packing(self.model, job.longest)
         paths = execution.fast_paths, self._loss_model.mixers.uses_fla
         return [*limits, *paths, execution.gradient_checkpointing, self.token_rows, job.engine.name, job.has_images]
 
@@ -306,3 +309,70 @@ class TorchBackend:
         self._generator.forget_weights()
         release_memory()
         raise OutOfMemory
+
+
+def _observed_info(model: Any, device: torch.device, autocast: AbstractContextManager[Any]) -> dict[str, Any]:
+    """Inspect the loaded model for the run's banner and record: its real dtypes, quantization and adapters."""
+    # peft keeps the frozen original of a module that is trained in full.
+    parameters = [each for name, each in model.named_parameters() if ".original_module." not in name]
+    states = [state for each in parameters if (state := four_bit_state(each))]
+    sizes: Counter[torch.dtype] = Counter()
+    for each in parameters:
+        if each.is_floating_point() and not four_bit_state(each):
+            sizes[each.dtype] += full_shape(each).numel()
+    weights = sizes.most_common(1)[0][0]
+    with autocast:
+        sample = torch.ones(1, 1, dtype=weights, device=device)
+        arithmetic = (sample @ sample).dtype
+    quantization = states[0].quant_type + (", double quantization" if states[0].nested else "") if states else None
+    in_4_bits = sum(state.shape.numel() for state in states)
+    return {
+        "device": sample.device.type,
+        "weights": _DTYPE_NAMES.get(weights, str(weights)),
+        "arithmetic": _DTYPE_NAMES.get(arithmetic, str(arithmetic)),
+        "quantization": quantization,
+        "parameters": sizes.total() + in_4_bits,
+        "four_bit_parameters": in_4_bits,
+        "trainable_parameters": sum(full_shape(each).numel() for each in parameters if each.requires_grad),
+        **_adapters(model),
+        "unpacks_4_bits_wrongly": device.type == "cpu" and _unpacks_wrongly(parameters),
+    }
+
+
+def _unpacks_wrongly(parameters: list[Any]) -> bool:
+    """Test for a bitsandbytes bug: with AVX-512, a block of 4-bit weights that spans two rows gets a wrong scale."""
+    states = filter(None, (getattr(each, "quant_state", None) for each in parameters))
+    for state in {each.shape: each for each in states if each.shape[-1] % each.blocksize}.values():
+        from bitsandbytes.functional import dequantize_4bit
+
+        as_one_row = copy(state)
+        as_one_row.shape = torch.Size([1, as_one_row.shape.numel()])
+        # Any codes show the bug, and under FSDP the weight's real codes are sharded.
+        codes = torch.full(((as_one_row.shape.numel() + 1) // 2, 1), 0xF0, dtype=torch.uint8)
+        usual, right = (dequantize_4bit(codes, each).flatten() for each in (state, as_one_row))
+        if not torch.allclose(usual, right, rtol=0.02):
+            return True
+    return False
+
+
+def _adapters(model: Any) -> dict[str, Any]:
+    """Describe the LoRA adapter: which layer names and blocks it covers, and the ranks of any routed experts."""
+    adapted = {name: module for name, module in text_modules(model).items() if isinstance(module, LoraLayer)}
+    if not adapted:
+        return {}
+    experts = Experts.of(model)
+    routed = {name for name, module in adapted.items() if isinstance(module, ParamWrapper) or name in experts.layers}
+    blocks = {next(int(part) for part in name.split(".") if part.isdigit()) for name in adapted}
+    info: dict[str, Any] = {
+        "adapted_layers": list(dict.fromkeys(name.rpartition(".")[2] for name in adapted if name not in routed)),
+        "adapted_blocks": sorted(blocks),
+    }
+    if not experts.active:
+        return info
+    adapters, stacks = [adapted[name] for name in routed], [model.get_parameter(name) for name in experts.stacks]
+    return info | {
+        "expert_ranks": sorted({each.r["default"] for each in adapters}),
+        "adapted_stacks": sorted({each.parameter_name for each in adapters if isinstance(each, ParamWrapper)}),
+        "stacks_train_in_full": any(each.requires_grad for each in stacks),
+        "stacks_in_4_bits": any(map(four_bit_state, stacks)),
+    }

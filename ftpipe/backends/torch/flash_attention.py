@@ -7,7 +7,6 @@ merged by their log-sum-exps. No copy is kept for the backward pass.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -52,28 +51,26 @@ class _Sequence(NamedTuple):
     keys: list[range]
 
 
-@dataclass(frozen=True)
 class _Call:
-    # The indices of the packed queries and keys in this call. None means all of them, in order.
-    queries: Tensor | None
-    keys: Tensor | None
-    # The cumulative query and key lengths of the sequences, and the maximum query and key length.
-    bounds: tuple[Tensor, Tensor, int, int]
-    # The causal mask lines up a sequence's last query with its last key.
-    is_causal: bool
-    window_options: dict[str, int]
+    """One call of the flash kernel. The causal mask lines up each sequence's last query with its last key."""
+
+    def __init__(self, layout: PackedLayout, sequences: list[_Sequence], *, is_causal: bool, window: int = 0) -> None:
+        query_runs, key_runs = [each.queries for each in sequences], [each.keys for each in sequences]
+        query_counts, key_counts = ([sum(map(len, runs)) for runs in each] for each in (query_runs, key_runs))
+        ends = to_device(np.cumsum([[0, *query_counts], [0, *key_counts]], axis=1, dtype=np.int32), layout.device)
+        # With a maximum query length of 1, the kernel would take its decoding path, which rearranges the heads.
+        most_queries, most_keys = max(*query_counts, 2), max(key_counts)
+        self._bounds, self._is_causal = (ends[0], ends[1], most_queries, most_keys), is_causal
+        self._window = {"window_size_left": window - 1, "window_size_right": 0} if 0 < window < most_keys else {}
+        # The indices of the packed queries and keys in this call. None means all of them, in order.
+        self.queries = _index(query_runs, layout.offsets[-1], layout.device)
+        self.keys = _index(key_runs, sum(layout.lengths), layout.device)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Run the flash kernel. Return the output, the log-sum-exp as (heads, queries), and the RNG state."""
         # The operator behind torch.nn.attention.varlen, whose own signature differs from release to release.
         output, log_sum, *random_state, _ = torch.ops.aten._flash_attention_forward(
-            *self._inputs(query, key, value),
-            *self.bounds,
-            0.0,
-            self.is_causal,
-            False,
-            scale=scale,
-            **self.window_options,
+            *self._inputs(query, key, value), *self._bounds, 0.0, self._is_causal, False, scale=scale, **self._window
         )
         return output, log_sum, random_state
 
@@ -86,12 +83,12 @@ class _Call:
             *self._inputs(*inputs),
             _taken(output, self.queries),
             _taken(log_sum, self.queries, dim=1),
-            *self.bounds,
+            *self._bounds,
             0.0,
-            self.is_causal,
+            self._is_causal,
             *state,
             scale=scale,
-            **self.window_options,
+            **self._window,
         )
         return gradients
 
@@ -106,9 +103,9 @@ def _calls(layout: PackedLayout, window: int | None, chunk: int | None) -> list[
     prefixes = _prefixes_by_depth(sequences)
     # Under a window, each row's queries see different parts of a prefix, so they cannot be one sequence.
     if window or len(copying) < 1 + len(prefixes):
-        return [_call(layout, batch, is_causal=True, window=window) for batch in copying]
+        return [_Call(layout, batch, is_causal=True, window=window or 0) for batch in copying]
     own = [_Sequence(each.queries, each.keys[-1:]) for each in sequences]
-    return [_call(layout, own, is_causal=True), *(_call(layout, each, is_causal=False) for each in prefixes)]
+    return [_Call(layout, own, is_causal=True), *(_Call(layout, each, is_causal=False) for each in prefixes)]
 
 
 def _sequences(layout: PackedLayout, window: int | None, chunk: int | None) -> Iterator[_Sequence]:
@@ -145,18 +142,6 @@ def _prefixes_by_depth(sequences: list[_Sequence]) -> list[list[_Sequence]]:
             if keys:
                 depths[depth][keys] += sequence.queries
     return [[_Sequence(queries, [keys]) for keys, queries in prefixes.items()] for prefixes in depths.values()]
-
-
-def _call(layout: PackedLayout, sequences: list[_Sequence], *, is_causal: bool, window: int | None = None) -> _Call:
-    query_runs, key_runs = [each.queries for each in sequences], [each.keys for each in sequences]
-    query_counts, key_counts = ([sum(map(len, runs)) for runs in each] for each in (query_runs, key_runs))
-    ends = to_device(np.cumsum([[0, *query_counts], [0, *key_counts]], axis=1, dtype=np.int32), layout.device)
-    # With a maximum query length of 1, the kernel would take its decoding path, which rearranges the heads.
-    most_queries, most_keys = max(*query_counts, 2), max(key_counts)
-    window_options = {"window_size_left": window - 1, "window_size_right": 0} if window and window < most_keys else {}
-    queries = _index(query_runs, layout.offsets[-1], layout.device)
-    keys = _index(key_runs, sum(layout.lengths), layout.device)
-    return _Call(queries, keys, (ends[0], ends[1], most_queries, most_keys), is_causal, window_options)
 
 
 def _index(runs: list[list[range]], tokens: int, device: torch.device) -> Tensor | None:

@@ -79,7 +79,7 @@ class Engine:
             torch._foreach_mul_(self._local_gradients(), clipping)
         for group in self._adamw.param_groups:
             group["lr"] = lr
-        self._update()
+        self._adamw.step()
         self._method.after_step()
 
     def zero_grad(self) -> None:
@@ -106,7 +106,7 @@ class Engine:
         self.checkpoint_io.restore(folder, shards)
         for name, each in self.parameters.items() if self.job.trains else ():
             # bitsandbytes' step count is an int, which cannot be restored in place.
-            if isinstance((state := self._state_of(each))["step"], int):
+            if isinstance((state := self._adamw.state[each])["step"], int):
                 state["step"] = int(shards[OPTIMIZER][f"{name}.step"].values)
 
     def close(self) -> None:
@@ -116,19 +116,14 @@ class Engine:
         """Make the model ready for training on this rank: sharded, or with its gradient buffers."""
         self._method.prepare(self.root, self.ranks)
 
-    def _optimizer(self) -> torch.optim.Optimizer:
+    def _optimizer(self) -> Any:
+        """Build the optimizer, of which the engine uses `param_groups`, `state` and `step`."""
         if not self.job.trains:
             return torch.optim.SGD(self.parameters.values())
         return make_adamw(self.parameters.values(), self.job, self.hardware)
 
-    def _update(self) -> None:
-        self._adamw.step()
-
     def _local_gradients(self) -> list[Tensor]:
         return [local_shard(each.grad) for each in self.parameters.values() if each.grad is not None]
-
-    def _state_of(self, parameter: nn.Parameter) -> dict[str, Any]:
-        return self._adamw.state[parameter]
 
     def _shards(self) -> Shards:
         """Return this rank's shards of the weights and optimizer state, by checkpoint file and tensor name."""
@@ -136,7 +131,7 @@ class Engine:
         state = {
             f"{name}.{kind}": self._state_shard(each, kind, value if isinstance(value, Tensor) else torch.tensor(value))
             for name, each in self.parameters.items()
-            for kind, value in self._state_of(each).items()
+            for kind, value in self._adamw.state[each].items()
             if not kind.startswith("qmap")
         }
         weights = {**self.parameters, **self._method.frozen_state()}

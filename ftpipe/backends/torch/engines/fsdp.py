@@ -1,7 +1,7 @@
 """The FSDP2 engine: weights, gradients and optimizer state are sharded, and a block is gathered only while it runs."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
@@ -64,23 +64,27 @@ class FourBitShards:
                 stack.packed = weight.data.view(torch.uint8) if is_gathered else None
 
 
-class OptimizerProxies:
-    """Plain tensors that stand in for FSDP parameters in bitsandbytes' optimizers, which cannot take sharded ones.
+class ProxyOptimizer:
+    """Runs a bitsandbytes optimizer, which cannot take FSDP parameters, on plain tensors that stand in for them.
 
     Where every rank's shard is a whole number of quantization blocks, a proxy is this rank's shard. Otherwise every
     rank updates the whole tensor. Either way the moments are rounded as in one process, so any engine can resume.
     """
 
-    def __init__(self, parameters: Iterable[nn.Parameter], ranks: int) -> None:
-        self._is_split = {each: _splits_into_blocks(each.shape, ranks) for each in parameters}
-        self.of = {each: nn.Parameter(self._pick(each)(each.detach())) for each in self._is_split}
+    def __init__(self, engine: Engine) -> None:
+        parameters = engine.parameters.values()
+        self._is_split = {each: _splits_into_blocks(each.shape, engine.ranks.size) for each in parameters}
+        self._proxies = {each: nn.Parameter(self._pick(each)(each.detach())) for each in parameters}
+        self._adamw = make_adamw(self._proxies.values(), engine.job, engine.hardware)
+        self.param_groups = self._adamw.param_groups
+        self.state = {each: self._adamw.state[proxy] for each, proxy in self._proxies.items()}
 
     @torch.no_grad()
-    def step(self, optimizer_step: Callable[[], object]) -> None:
-        for each, proxy in self.of.items():
+    def step(self) -> None:
+        for each, proxy in self._proxies.items():
             proxy.data, proxy.grad = self._pick(each)(each.detach()), self._pick(each)(each.grad)
-        optimizer_step()
-        for each, proxy in self.of.items():
+        self._adamw.step()
+        for each, proxy in self._proxies.items():
             each.grad = proxy.grad = None
             if not self._is_split[each]:
                 assign(each, proxy.data)
@@ -98,7 +102,6 @@ class OptimizerProxies:
 
 
 class Fsdp(Engine):
-    _proxies: OptimizerProxies | None = None
     _stays_gathered = False
     # What the weights are cast to as they are gathered, if anything.
     _gathered_dtype: torch.dtype | None = None
@@ -158,23 +161,12 @@ class Fsdp(Engine):
             four_bit.follow(part)
             _reduce_by_summing(self._sharded)
 
-    def _optimizer(self) -> torch.optim.Optimizer:
-        if not self.job.trains or self.job.train.optimizer == "adamw":
-            return super()._optimizer()
-        self._proxies = OptimizerProxies(self.parameters.values(), self.ranks.size)
-        return make_adamw(self._proxies.of.values(), self.job, self.hardware)
-
-    def _update(self) -> None:
-        if self._proxies:
-            self._proxies.step(self._adamw.step)
-        else:
-            super()._update()
-
-    def _state_of(self, parameter: nn.Parameter) -> dict[str, Any]:
-        return super()._state_of(self._proxies.of[parameter] if self._proxies else parameter)
+    def _optimizer(self) -> Any:
+        return ProxyOptimizer(self) if self.job.trains and self.job.train.optimizer != "adamw" else super()._optimizer()
 
     def _state_shard(self, parameter: nn.Parameter, kind: str, value: Tensor) -> Shard:
-        return self._proxies.state_shard(parameter, kind, value) if self._proxies else Shard.of(value)
+        has_proxies = isinstance(self._adamw, ProxyOptimizer)
+        return self._adamw.state_shard(parameter, kind, value) if has_proxies else Shard.of(value)
 
 
 def _splits_into_blocks(shape: torch.Size, ranks: int) -> bool:

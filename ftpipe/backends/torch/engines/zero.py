@@ -104,7 +104,7 @@ class Zero(Engine):
         return total, math.sqrt(squares) * self._unscaling
 
     def step(self, lr: float, clipping: float) -> None:
-        for group in self._inner.param_groups:
+        for group in self._adamw.param_groups:
             group["lr"] = lr
         self._step(self._unscaling * clipping)
 
@@ -172,15 +172,15 @@ class Zero(Engine):
                 # From 0.17, DeepSpeed gathers a weight in this, and widens it again.
                 vars(each)["comm_dtype"] = torch.bfloat16
 
-    def _optimizer(self) -> torch.optim.Optimizer:
+    def _optimizer(self) -> _ScaledAdamW:
         parameters = list(self.parameters.values())
         groups: Any = parameter_groups(parameters, self.job.train) if self.job.trains else parameters
-        self._inner = _ScaledAdamW(groups, fused=self.hardware.has_fused_adamw or None)
-        self._deepspeed, *_ = deepspeed.initialize(model=self.root, optimizer=self._inner, config=self._config())
+        adamw = _ScaledAdamW(groups, fused=self.hardware.has_fused_adamw or None)
+        self._deepspeed, *_ = deepspeed.initialize(model=self.root, optimizer=adamw, config=self._config())
         # Stage 2 maps all groups' moments after stepping the first, so they must all exist by then.
-        self._inner.step()
+        adamw.step()
         self._has_gradients, self._unscaling = False, 1.0
-        return self._inner
+        return adamw
 
     def _local_gradients(self) -> list[Tensor]:
         parameters: list[Any] = list(self.parameters.values())
@@ -234,7 +234,7 @@ class Zero(Engine):
         }
 
     def _step(self, factor: float | None) -> None:
-        self._inner.factor, self._has_gradients = factor, False
+        self._adamw.factor, self._has_gradients = factor, False
         self._deepspeed.set_gradient_accumulation_boundary(True)
         self._deepspeed.step()
 
@@ -245,4 +245,4 @@ class Zero(Engine):
         self._step(None)
 
     def _steps(self) -> list[Tensor]:
-        return [state["step"] for state in self._inner.state.values() if "step" in state]
+        return [state["step"] for state in self._adamw.state.values() if "step" in state]

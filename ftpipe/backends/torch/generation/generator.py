@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
-from ftpipe.backends.generation.sampler import AnswerState
-from ftpipe.backends.generation.scheduler import Advancing, answers_for, complete, decoding_step
+from ftpipe.backends.decoding import Advancing, AnswerState, answers_for, complete, decoding_step
 from ftpipe.backends.self_check import window_to_cover
 from ftpipe.backends.torch.blocks import replaced_forwards
 from ftpipe.backends.torch.devices.base import Product, is_out_of_memory
@@ -111,7 +110,7 @@ class Generator:
 
         fast, reason = _FAST_STRATEGIES if job.settings.fast_paths else [], ""
         mixers = self._root.mixers
-        if fast and self._is_recurrent and not (mixers.can_share_prefixes and mixers.forwards()):
+        if fast and self._is_recurrent and not (mixers.can_share_prefixes and mixers.forwards):
             fast, reason = [each for each in fast if not each.has_slots], "its layers need a cache of their own"
         for strategy in (*fast, *_PLAIN_STRATEGIES):
             if not (found := objection(strategy)):

@@ -113,15 +113,27 @@ def _heads(module: Any, convolved: Tensor, dtype: torch.dtype) -> tuple[Tensor, 
     return query, key, value.unflatten(1, (-1, module.head_v_dim))
 
 
-@dataclass(frozen=True)
 class _Seams:
     """Indices for redoing the convolution at each segment's first tokens, whose packed neighbours are another row's."""
 
-    tokens: Tensor
-    # The packed tokens that those windows and the tail read. `windows` and `tail` index the history plus these.
-    sources: Tensor
-    windows: Tensor
-    tail: Tensor
+    def __init__(self, layout: PackedLayout, width: int) -> None:
+        reach = width - 1
+        tokens: list[int] = []
+        windows: list[int] = []
+        # The last tokens up to each segment's end. Negative numbers count back into the history.
+        tails: list[list[int]] = []
+        for offset, length, parent in zip(layout.offsets, layout.own_lengths, layout.parents, strict=False):
+            before, own = [*range(-reach, 0)] if parent is None else tails[parent], range(offset, offset + length)
+            line = [*before, *own[:reach]]
+            tokens += own[:reach]
+            windows += [token for at in range(len(own[:reach])) for token in line[at : at + width]]
+            tails.append([*before, *own[-reach:]][-reach:])
+        sources, places = np.unique([*range(-reach, 0), *windows, *tails[-1]], return_inverse=True)
+        self.tokens = to_device(np.array(tokens), layout.device)
+        # The packed tokens that those windows and the tail read. `windows` and `tail` index the history plus these.
+        self.sources = to_device(sources[reach:], layout.device)
+        self.windows = to_device(places[reach:-reach], layout.device)
+        self.tail = to_device(places[-reach:], layout.device)
 
 
 def causal_convolution(
@@ -129,7 +141,7 @@ def causal_convolution(
 ) -> tuple[Tensor, Tensor]:
     """Apply a depthwise causal convolution to packed (tokens, channels). Return the output and the final state."""
     channels, _, width = weight.shape
-    seams = layout.once(_seams, width)
+    seams = layout.once(_Seams, width)
     # As an image with its channels last, the tokens need no transposing.
     image = inputs[None, None].permute(0, 3, 1, 2)
     outputs = functional.conv2d(image, weight[:, :, None], bias, padding=(0, width - 1), groups=channels)
@@ -146,23 +158,6 @@ def convolution_step(inputs: Tensor, weight: Tensor, bias: Tensor | None, histor
     windows = torch.cat([histories, inputs[:, None]], 1)
     histories.copy_(windows[:, 1:])
     return (windows.float() * weight.squeeze(1).T).sum(1) + (0 if bias is None else bias)
-
-
-def _seams(layout: PackedLayout, width: int) -> _Seams:
-    reach = width - 1
-    tokens: list[int] = []
-    windows: list[int] = []
-    # The last tokens up to each segment's end. Negative numbers count back into the history.
-    tails: list[list[int]] = []
-    for offset, length, parent in zip(layout.offsets, layout.own_lengths, layout.parents, strict=False):
-        before, own = [*range(-reach, 0)] if parent is None else tails[parent], range(offset, offset + length)
-        line = [*before, *own[:reach]]
-        tokens += own[:reach]
-        windows += [token for at in range(len(own[:reach])) for token in line[at : at + width]]
-        tails.append([*before, *own[-reach:]][-reach:])
-    sources, places = np.unique([*range(-reach, 0), *windows, *tails[-1]], return_inverse=True)
-    parts = np.array(tokens), sources[reach:], places[reach:-reach], places[-reach:]
-    return _Seams(*(to_device(each, layout.device) for each in parts))
 
 
 @dataclass(frozen=True)

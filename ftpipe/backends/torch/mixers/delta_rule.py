@@ -35,15 +35,44 @@ class ScanStep:
     handed_to: Tensor | None
 
 
-@dataclass(frozen=True)
 class Chunks:
-    size: int
-    steps: list[ScanStep]
-    # For each place of (chunks, heads, size), its row in (tokens, heads). Padding repeats a segment's last token.
-    rows: Tensor
-    padding: Tensor
-    # The inverse: for each row of (tokens, heads), its place in (chunks, heads, size).
-    places: Tensor
+    """The segments cut into chunks of `size` tokens, ordered so that each comes after the one that it continues."""
+
+    def __init__(self, layout: PackedLayout, heads: int, size: int) -> None:
+        self.size = size
+        self.steps: list[ScanStep] = []
+        firsts, ends, before = [], [], []
+        depths: list[int] = []
+        last_of: list[int] = []
+        for offset, length, parent in zip(layout.offsets, layout.own_lengths, layout.parents, strict=False):
+            previous = -1 if parent is None else last_of[parent]
+            for first in range(offset, offset + length, size):
+                firsts.append(first)
+                ends.append(offset + length)
+                before.append(previous)
+                depths.append(0 if previous < 0 else depths[previous] + 1)
+                previous = len(firsts) - 1
+            last_of.append(previous)
+        is_continued = np.isin(np.arange(len(firsts)), before if layout.kept is None else [*before, last_of[-1]])
+        order = np.lexsort((~is_continued, np.array(depths)))
+        levels, done = np.split(order, np.cumsum(np.bincount(depths))[:-1]), 0
+        rank, head = np.argsort(order), np.arange(heads)
+        for level, following in zip(levels, [*levels[1:], order[:0]], strict=True):
+            givers = rank[np.array(before)[following]] - done
+            is_in_order = np.array_equal(givers, np.arange(len(givers)))
+            handed_to = None if is_in_order else to_device((givers[:, None] * heads + head).ravel(), layout.device)
+            entries = slice(done * heads, (done + len(level)) * heads)
+            self.steps.append(ScanStep(entries, int(is_continued[level].sum()) * heads, handed_to))
+            done += len(level)
+        tokens, end = np.array(firsts)[order, None, None] + np.arange(size), np.array(ends)[order, None, None]
+        # For each place of (chunks, heads, size), its row in (tokens, heads). Padding repeats a segment's last token.
+        rows = (np.minimum(tokens, end - 1) * heads + head[:, None]).ravel()
+        is_real = np.broadcast_to(tokens < end, (len(order), heads, size)).ravel()
+        # The inverse: for each row of (tokens, heads), its place in (chunks, heads, size).
+        places = np.empty(layout.offsets[-1] * heads, np.int64)
+        places[rows[is_real]] = np.flatnonzero(is_real)
+        self.rows, self.places = to_device(rows, layout.device), to_device(places, layout.device)
+        self.padding = to_device(np.flatnonzero(~is_real), layout.device)
 
     def cut(self, packed: Tensor) -> Tensor:
         """Gather packed (tokens, heads, width) into fp32 chunks, shaped (chunks * heads, chunk size, width)."""
@@ -56,39 +85,6 @@ class Chunks:
         return chunked.flatten(0, 1).index_select(0, self.places).view(like.shape).to(like.dtype)
 
 
-def chunks_of(layout: PackedLayout, heads: int, size: int) -> Chunks:
-    """Cut each segment into chunks of `size` tokens, ordered so that a chunk comes after the one that it continues."""
-    firsts, ends, before = [], [], []
-    depths: list[int] = []
-    last_of: list[int] = []
-    for offset, length, parent in zip(layout.offsets, layout.own_lengths, layout.parents, strict=False):
-        previous = -1 if parent is None else last_of[parent]
-        for first in range(offset, offset + length, size):
-            firsts.append(first)
-            ends.append(offset + length)
-            before.append(previous)
-            depths.append(0 if previous < 0 else depths[previous] + 1)
-            previous = len(firsts) - 1
-        last_of.append(previous)
-    is_continued = np.isin(np.arange(len(firsts)), before if layout.kept is None else [*before, last_of[-1]])
-    order = np.lexsort((~is_continued, np.array(depths)))
-    levels, steps, done = np.split(order, np.cumsum(np.bincount(depths))[:-1]), [], 0
-    rank, head = np.argsort(order), np.arange(heads)
-    for level, following in zip(levels, [*levels[1:], order[:0]], strict=True):
-        givers = rank[np.array(before)[following]] - done
-        is_in_order = np.array_equal(givers, np.arange(len(givers)))
-        handed_to = None if is_in_order else to_device((givers[:, None] * heads + head).ravel(), layout.device)
-        entries = slice(done * heads, (done + len(level)) * heads)
-        steps.append(ScanStep(entries, int(is_continued[level].sum()) * heads, handed_to))
-        done += len(level)
-    tokens, end = np.array(firsts)[order, None, None] + np.arange(size), np.array(ends)[order, None, None]
-    rows = (np.minimum(tokens, end - 1) * heads + head[:, None]).ravel()
-    is_real = np.broadcast_to(tokens < end, (len(order), heads, size)).ravel()
-    places = np.empty(layout.offsets[-1] * heads, np.int64)
-    places[rows[is_real]] = np.flatnonzero(is_real)
-    return Chunks(size, steps, *(to_device(each, layout.device) for each in (rows, np.flatnonzero(~is_real), places)))
-
-
 def delta_rule(
     query: Tensor,
     key: Tensor,
@@ -99,7 +95,7 @@ def delta_rule(
     layout: PackedLayout,
 ) -> tuple[Tensor, Tensor | None]:
     """Apply the gated delta rule to packed (tokens, heads, ...). Return the outputs, and the final state if needed."""
-    chunks = layout.once(chunks_of, value.shape[1], _CHUNK_ON_CPU if value.is_cpu else _CHUNK_ON_GPU)
+    chunks = layout.once(Chunks, value.shape[1], _CHUNK_ON_CPU if value.is_cpu else _CHUNK_ON_GPU)
     with torch.autocast(value.device.type, enabled=False):
         outputs, last = _DeltaRule.apply(query, key, value, log_decay[..., None], log_beta[..., None], state, chunks)
     return outputs, last

@@ -4,8 +4,6 @@ Gated DeltaNet has a packed implementation. Any other causal mixer runs its orig
 """
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -18,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from ftpipe.backends.self_check import NO_SHARED_STATE
-from ftpipe.backends.torch.blocks import blocks_of
+from ftpipe.backends.torch.blocks import Forward, blocks_of
 from ftpipe.backends.torch.layout import CannotPack, PackedLayout
 from ftpipe.backends.torch.mixers.delta_net import delta_net, is_delta_net, kernel_for
 from ftpipe.backends.torch.tensors import to_device
@@ -31,10 +29,12 @@ _PADDING_SHARE, _FREE_PADDING = 0.125, 64
 
 
 class PackedMixers:
+    """The forwards that replace the token mixers' own while sequences are packed."""
+
     def __init__(self, mixers: list[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
         # Not every block passes its arguments on, so this is set before a micro-batch's forward and its backward.
         self.layout: PackedLayout | None = None
-        self._routes: dict[nn.Module, Callable[..., Any]] = {}
+        self.forwards: dict[nn.Module, Forward] = {}
         self.can_share_prefixes, self.uses_fla = True, False
         kinds: dict[type, bool] = {}
         for module in mixers:
@@ -42,22 +42,20 @@ class PackedMixers:
                 kinds[type(module)] = is_delta_net(module)
             if kinds[type(module)]:
                 kernel = kernel_for(module, device, dtype)
-                self._routes[module] = partial(delta_net, module, kernel)
+                packed = partial(delta_net, module, kernel)
                 self.uses_fla |= kernel is not None
             else:
-                self._routes[module] = partial(row_by_row if uses_attention_interface(module) else restacked, module)
+                packed = partial(row_by_row if uses_attention_interface(module) else restacked, module)
                 self.can_share_prefixes = False
+            self.forwards[module] = partial(self._forward, module, packed)
 
-    def forwards(self) -> dict[nn.Module, Callable[..., Any]]:
-        return {module: partial(self._forward, module) for module in self._routes}
-
-    def _forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, module: nn.Module, packed: Forward, /, *args: Any, **kwargs: Any) -> Any:
         assert self.layout is not None
         if any(self.layout.starts) and not self.can_share_prefixes:
             raise CannotPack(NO_SHARED_STATE)
         self.layout.layers_seen.add(module)
         kwargs.pop("ftpipe_layout", None)
-        return self._routes[module](self.layout, *args, **kwargs)
+        return packed(self.layout, *args, **kwargs)
 
 
 def uses_attention_interface(module: nn.Module) -> bool:
@@ -100,12 +98,29 @@ def _has_memory(module: nn.Module) -> bool:
     return takes_one or any(isinstance(child, nn.Conv1d) for child in module.children())
 
 
-@dataclass(frozen=True)
 class _Stacks:
-    # For each padded batch, the packed token at each (row, column). Padding repeats a row's last token.
-    tokens: list[Tensor]
-    # Each packed token's index in the flattened and concatenated batches.
-    places: Tensor
+    """The packed rows regrouped into right-padded batches of similar lengths."""
+
+    def __init__(self, layout: PackedLayout) -> None:
+        lengths, offsets = np.array(layout.own_lengths), np.array(layout.offsets)
+        groups: list[list[int]] = [[]]
+        for row in np.argsort(-lengths, kind="stable").tolist():
+            together = lengths[[*groups[-1], row]]
+            if (together[0] - together).sum() > max(_PADDING_SHARE * together.sum(), _FREE_PADDING):
+                groups.append([])
+            groups[-1].append(row)
+        # For each padded batch, the packed token at each (row, column). Padding repeats a row's last token.
+        self.tokens: list[Tensor] = []
+        first_places, size = np.empty_like(lengths), 0
+        for rows in groups:
+            width = lengths[rows[0]]
+            index = offsets[rows, None] + np.minimum(np.arange(width), lengths[rows, None] - 1)
+            self.tokens.append(to_device(index, layout.device))
+            first_places[rows] = size + width * np.arange(len(rows))
+            size += index.size
+        # Each packed token's index in the flattened and concatenated batches.
+        places = np.repeat(first_places - offsets[:-1], lengths) + np.arange(offsets[-1])
+        self.places = to_device(places, layout.device)
 
 
 def restacked(module: nn.Module, layout: PackedLayout, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +130,7 @@ def restacked(module: nn.Module, layout: PackedLayout, *args: Any, **kwargs: Any
         raise CannotPack("its attention does not go through transformers' attention interface")
     if len(layout.paths) == 1:
         return forward(*args, **kwargs)
-    stacks, results = layout.once(_stacks), []
+    stacks, results = layout.once(_Stacks), []
     for index in stacks.tokens:
         own_args, own_kwargs = tree_map_only(Tensor, partial(_stacked, index, tokens), (args, kwargs))
         results.append(forward(*own_args, **own_kwargs))
@@ -164,22 +179,3 @@ def _packed(parts: Any, stacks: _Stacks) -> Tensor | None:
     if not all(isinstance(part, Tensor) and part.shape[:2] == index.shape for part, index in pairs):
         return None
     return torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, stacks.places).unsqueeze(0)
-
-
-def _stacks(layout: PackedLayout) -> _Stacks:
-    lengths, offsets = np.array(layout.own_lengths), np.array(layout.offsets)
-    groups: list[list[int]] = [[]]
-    for row in np.argsort(-lengths, kind="stable").tolist():
-        together = lengths[[*groups[-1], row]]
-        if (together[0] - together).sum() > max(_PADDING_SHARE * together.sum(), _FREE_PADDING):
-            groups.append([])
-        groups[-1].append(row)
-    tokens, first_places, size = [], np.empty_like(lengths), 0
-    for rows in groups:
-        width = lengths[rows[0]]
-        index = offsets[rows, None] + np.minimum(np.arange(width), lengths[rows, None] - 1)
-        tokens.append(to_device(index, layout.device))
-        first_places[rows] = size + width * np.arange(len(rows))
-        size += index.size
-    places = np.repeat(first_places - offsets[:-1], lengths) + np.arange(offsets[-1])
-    return _Stacks(tokens, to_device(places, layout.device))
