@@ -35,7 +35,7 @@ from ftpipe.runs.settings import Config
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import bound
 from ftpipe.stages.evaluation import training_labels
-from ftpipe.stages.export import base_logits, export, probe_checkpoint
+from ftpipe.stages.export import export, probe_checkpoint
 from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_precision, check_template
 from ftpipe.stages.prepare import prepare
 from ftpipe.training.checkpoints import TrainingState, copy_checkpoint, damage_to, read_state, with_joined_weights
@@ -112,15 +112,15 @@ class OpenRun(OpenModel):
         check_exports(context, folder.path)
         check_template(context, self.prompt_format)
         with self.loaded(formats=[self.prompt_format]) as model:
-            probed = probe_checkpoint(model, base_logits(model))
+            probed = probe_checkpoint(model)
         with folder.working(), closing(Monitor(context, self.folder)):
-            exported = export(context, self.prompt_format, probed, self.folder, apart)
+            _, summary = export(context, self.prompt_format, probed, self.folder, apart)
             with folder.changing() as record:
                 if record.get("status") == "failed" and "train" in record["stages"]:
                     # Its export was all that failed.
                     record.pop("error", None)
                     record["status"] = "done"
-        context.reporter.info(f"Step {state.step:,} is exported to {folder.path}: {exported.summary}")
+        context.reporter.info(f"Step {state.step:,} is exported to {folder.path}: {summary}")
         command = f"ftpipe export {shlex.quote(self.run.name)}"
         for note in notes_on(folder.record["exports"], context.config.export, folder.path, command):
             context.reporter.info(note)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.cli.arguments import byte_count, subcommand_parser
-from ftpipe.commands.run import checked_context, make_display, options_for, resolve_chain
+from ftpipe.commands.run import checked_context, make_display, resolve_chain
 from ftpipe.config.compose import Composed
 from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.sweep import first_trial
@@ -22,8 +22,9 @@ from ftpipe.reports.console import printable
 from ftpipe.runs.context import command_scope
 from ftpipe.runs.lineage import Continuation
 from ftpipe.stages.banner import checkpointing_in_words
+from ftpipe.stages.identity import folder_for
 from ftpipe.stages.preflight import check_exports, check_output
-from ftpipe.stages.runner import RunState, folder_for, preview_stages, stages_until
+from ftpipe.stages.runner import RunState, preview_stages, stages_until
 from ftpipe.stages.train import batches_of, saved_step
 from ftpipe.training.objective import sampling_limit
 from ftpipe.training.schedule import TokenRows
@@ -90,14 +91,14 @@ def _plan_run(
     composed: Composed, reporter: Reporter, memory: int | None, waits_for: str | None, scratch: Path
 ) -> dict[str, Any]:
     """Return one run's plan, as --json prints it. `waits_for` names its parent, if that is not trained yet."""
-    context, options = checked_context(composed, reporter, is_dry_run=True), options_for(composed)
-    config, folder = context.config, folder_for(context, options)
+    context = checked_context(composed, reporter, is_dry_run=True)
+    config = context.config
     if not waits_for:
-        check_output(context, folder)
+        check_output(context)
     elif config.until == "export":
-        check_exports(context, folder)
-    state, found = preview_stages(RunState(context, options), scratch)
-    folder, has_tokens = folder_for(context, options), found["tokenize"][0] == "cached"
+        check_exports(context, folder_for(context))
+    state, found = preview_stages(context, scratch)
+    folder, has_tokens = folder_for(context), found["tokenize"][0] == "cached"
     if waits_for:
         found |= dict.fromkeys(("tokenize", "train", "export"), ("new", f"{waits_for} runs first"))
     stages = {name: {"status": _STATUS_WORDS[status], "reason": why or None} for name, (status, why) in found.items()}
@@ -111,11 +112,11 @@ def _plan_run(
     if samples_completions:
         tokens = int(batches.total_rows * estimate.tokens_per_row)
     origin = Continuation.of(config)
-    steps_done = max(0 if waits_for else saved_step(context, folder), origin.state.step if origin else 0)
+    steps_done = max(0 if waits_for else saved_step(context), origin.state.step if origin else 0)
     share_left = 0 if found["train"][0] == "cached" else 1 - steps_done / batches.steps
 
     path = str(folder)
-    if composed.is_under_output or not config.output:
+    if context.has_keyed_folder:
         # The key at the end of the name is unknown until the parent is trained, and all the images are read.
         if waits_for:
             path = path[:-8] + "…"
@@ -126,7 +127,7 @@ def _plan_run(
     return {
         "name": composed.name,
         "path": path,
-        "stages": {stage.name: stages[stage.name] for stage in stages_until(config.until)},
+        "stages": {name: stages[name] for name in stages_until(config.until)},
         "model": f"the result of {waits_for}" if waits_for else context.model.name,
         "parameters": estimate.stats.parameters,
         "trainable_parameters": estimate.parameter_counts[0],

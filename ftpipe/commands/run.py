@@ -20,12 +20,12 @@ from ftpipe.reports.summary import summary
 from ftpipe.runs.context import Context, command_scope
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import SWEEP
-from ftpipe.stages.identity import as_same_run
+from ftpipe.stages.identity import as_same_run, folder_for, train_task
 from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.prepare import prepare, without_idle_settings
-from ftpipe.stages.runner import RunOptions, folder_for, run_stages
+from ftpipe.stages.runner import RunOptions, run_stages
 from ftpipe.stages.tokenize import refresh_keys
-from ftpipe.stages.train import Pause, train_task
+from ftpipe.stages.train import Pause
 from ftpipe.training.loop import OnStep
 
 
@@ -84,7 +84,7 @@ def _run(composed: Composed, options: RunOptions) -> dict[str, Any]:
         context = checked_context(composed, display)
         if composed.config.trains:
             context = with_extra_models_merged(with_parent_merged(context))
-        record = run_stages(context, options_for(composed, options))
+        record = run_stages(context, options)
     if not options.pause:
         is_earlier = composed.is_under_output and not options.is_trial
         display.info(summary(record, composed.config, time.perf_counter() - started, is_brief=is_earlier))
@@ -93,23 +93,16 @@ def _run(composed: Composed, options: RunOptions) -> dict[str, Any]:
 
 def checked_context(composed: Composed, reporter: Reporter, *, is_dry_run: bool = False) -> Context:
     """Return a run's context, once it has passed the checks that need no rows."""
-    context = Context(composed.config, reporter, is_dry_run, composed.given)
+    context = _context_of(composed, reporter, is_dry_run)
     check_machine(context)
-    context = _settled(context, composed)
+    context = as_same_run(without_idle_settings(context, composed.inherited))
     preflight(context)
     return context
 
 
-def _settled(context: Context, composed: Composed) -> Context:
-    """Drop the inherited settings that the data has no use for, and find the stored run that the command means."""
-    context = without_idle_settings(context, composed.inherited)
-    return as_same_run(context, composed.name, is_under_output=composed.is_under_output)
-
-
-def options_for(composed: Composed, options: RunOptions | None = None) -> RunOptions:
-    """Return the options with the run's name, command line and folder placement filled in."""
-    return replace(
-        options or RunOptions(), name=composed.name, command=composed.command, is_under_output=composed.is_under_output
+def _context_of(composed: Composed, reporter: Reporter, is_dry_run: bool) -> Context:
+    return Context(
+        composed.config, reporter, is_dry_run, composed.name, composed.command, composed.is_under_output, composed.given
     )
 
 
@@ -146,8 +139,9 @@ def resolve_chain(composed: Composed) -> Iterator[tuple[Composed, bool]]:
 
 def _trained_folder(composed: Composed) -> Path | None:
     """Return the run's folder if it is trained, without running anything."""
-    context = _settled(Context(composed.config, Display("error"), is_dry_run=True, given=composed.given), composed)
+    context = _context_of(composed, Display("error"), is_dry_run=True)
+    context = as_same_run(without_idle_settings(context, composed.inherited))
     refresh_keys(context.data)
-    key, folder = train_task(context).key, folder_for(context, options_for(composed))
+    key, folder = train_task(context).key, folder_for(context)
     record = Run(folder).record
     return folder if record.get("train_key") == key and "training" in record else None

@@ -38,7 +38,7 @@ VERSION = 1
 _IN_TRAINING = "in training"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Training:
     """The part of a `ModelSpec` that only a model in training has."""
 
@@ -152,13 +152,16 @@ class ModelLoader:
         assert self._backend is not None
         return self._backend
 
-    def train(self, start: Path | None, take_steps: Callable[[], Path]) -> None:
-        """Train from a checkpoint, or from the base. `take_steps` returns the last checkpoint that it has saved."""
+    def start_training(self, checkpoint: Path | None) -> None:
+        """Load the checkpoint to train from or, for None, the base."""
         self.backend_at(None)
-        if start:
-            self.backend.restore(start)
+        if checkpoint:
+            self.backend.restore(checkpoint)
         self._weights = _IN_TRAINING
-        self._weights = self.weights_digest(take_steps())
+
+    def finish_training(self, checkpoint: Path) -> None:
+        """Note that the backend holds this checkpoint, so that it need not be restored."""
+        self._weights = self.weights_digest(checkpoint)
 
     def weights_digest(self, checkpoint: Path | None) -> str | None:
         return self.spec.store.digests.of(checkpoint / WEIGHTS) if checkpoint else None

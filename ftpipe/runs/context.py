@@ -127,6 +127,11 @@ class Context:
     reporter: Reporter
     # A dry run loads no model, so its device need not exist. It leaves no stage finished in the cache.
     is_dry_run: bool = False
+    # The start of the run folder's name, and the command line for run.json.
+    name: str = ""
+    command: str = ""
+    # Whether `output` is the parent of the run folder, as in a sweep or a chain.
+    is_under_output: bool = False
     # The keys of the settings that the user gave, as against those left to their defaults.
     given: frozenset[str] = frozenset()
     # The stored run that the command means, as it was before the command. See `stages/identity.py`.
@@ -154,6 +159,11 @@ class Context:
             max_rows=train.max_steps * train.batch_size if train.max_steps and is_bounded else None,
             length_settings={key: value for key, value in spec_of(config, "bound").items() if key in _LENGTH_SETTINGS},
         )
+
+    @property
+    def has_keyed_folder(self) -> bool:
+        """Return whether the run folder is named after training's key, and not by `output` alone."""
+        return self.is_under_output or not self.config.output
 
     @property
     def model(self) -> ModelFiles:

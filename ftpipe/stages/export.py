@@ -22,6 +22,7 @@ from ftpipe.pipeline.store import CacheState, Entry, Task, Work
 from ftpipe.reports.model_card import Publisher
 from ftpipe.runs.context import Context
 from ftpipe.runs.writer import RunWriter
+from ftpipe.stages.identity import train_task
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.checkpoints import WEIGHTS, read_state
 
@@ -48,20 +49,14 @@ class ProbedCheckpoint:
         return files if all(each.exists() for each in files) else []
 
 
-@dataclass(frozen=True)
-class Exported:
-    entry: Entry
-    summary: str
-
-
 def export(
     context: Context,
     prompt_format: PromptFormat,
     probed: ProbedCheckpoint,
     run: RunWriter,
     apart: RunWriter | None = None,
-) -> Exported:
-    """Export a checkpoint of `run` in each format, into the run's folder or, if given, the separate folder `apart`."""
+) -> tuple[Entry, str]:
+    """Export a checkpoint of `run` in each format, into its folder or else `apart`. Return an entry and a summary."""
     started, folder = time.perf_counter(), apart or run
     delivery, entries = _Delivery(context, prompt_format, probed, folder), {}
     publisher = Publisher(context, probed.step, run, folder)
@@ -81,7 +76,7 @@ def export(
     summary = "; ".join([checks, *publisher.publish(entries)])
     newest = min(entries.values(), key=lambda entry: entry.status == "cached")
     key = digest_of([entry.key for entry in entries.values()])[:32]
-    return Exported(replace(newest, key=key, seconds=time.perf_counter() - started), summary)
+    return replace(newest, key=key, seconds=time.perf_counter() - started), summary
 
 
 class _Delivery:
@@ -130,13 +125,14 @@ class _Delivery:
         return [self._adapter]
 
 
-def peek_exports(context: Context, tokenized: Tokenized, training: Task) -> tuple[CacheState, str]:
+def peek_exports(context: Context, tokenized: Tokenized) -> tuple[CacheState, str]:
     """Return whether every format is in the cache and checked, and if not, which are missing."""
+    training = train_task(context)
     if context.store.peek(training)[0] != "cached" or tokenized.entry.status != "cached":
         return "new", "an earlier stage runs first"
     folder, result = context.store.result_of(training)
     prompt_format, checkpoint = tokenized.prompt_format, folder / result["chosen"]
-    key = probe_task(LoadedModel(ModelSpec.of_run(context, prompt_format)).at(checkpoint)).key
+    key = _probe_task(LoadedModel(ModelSpec.of_run(context, prompt_format)).at(checkpoint)).key
     cache = CachedExports(_inputs(context, prompt_format, checkpoint, None), key, context.reporter)
     missing = [name for name in with_implied(context.config.export.formats) if not cache.is_done(name)]
     return ("new", f"{' and '.join(missing)} not in the cache") if missing else ("cached", "")
@@ -170,15 +166,16 @@ def base_logits(model: LoadedModel) -> Path:
     return _probe(model.at(None)).folder / _LOGITS
 
 
-def probe_checkpoint(model: LoadedModel, base: Path) -> ProbedCheckpoint:
-    """Compute a checkpoint's logits, and save its adapter. `base` is the file from `base_logits`."""
+def probe_checkpoint(model: LoadedModel) -> ProbedCheckpoint:
+    """Compute the logits of the base and of the model's checkpoint, and save the checkpoint's adapter."""
     assert model.checkpoint
+    base = base_logits(model)
     entry, step = _probe(model), read_state(model.checkpoint).step
     adapter = entry.folder / "adapter" if model.spec.method.has_adapter else None
     return ProbedCheckpoint(entry.key, step, model.checkpoint, adapter, base, entry.folder / _LOGITS)
 
 
-def probe_task(model: LoadedModel) -> Task:
+def _probe_task(model: LoadedModel) -> Task:
     return model.task("snapshot", {}, {"the probe": digest_of(model.spec.prompt_format.to_json()["probe"])})
 
 
@@ -198,4 +195,4 @@ def _probe(model: LoadedModel) -> Entry:
             backend.save_adapter(work.folder / "adapter")
         return {}
 
-    return model.spec.store.get_or_build(probe_task(model), build)
+    return model.spec.store.get_or_build(_probe_task(model), build)

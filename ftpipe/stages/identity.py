@@ -1,4 +1,4 @@
-"""What makes two commands the same run, whatever the defaults and the cache keys have become since.
+"""Which run a command means: training's cache key, the run folder, and the stored run that it may repeat.
 
 run.json's `identity` holds the resolved `settings` that shape training, the keys of those that the user has `given`,
 the digests of its `inputs` and the fingerprints of its `tokens`. None of these depends on a version. A command means
@@ -8,7 +8,8 @@ values then replace those defaults, and training keeps the folder's key, under w
 
 import glob
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from ftpipe.data.row_order import hold_out_size
@@ -19,30 +20,31 @@ from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.settings import keyed_values, settings_of, shown, spec_of, value_of, with_values
-from ftpipe.pipeline.store import KEY
+from ftpipe.pipeline.store import KEY, Task
 from ftpipe.runs import migrations
 from ftpipe.runs.context import Context
 from ftpipe.runs.lineage import Continuation
 from ftpipe.runs.run import FORMAT, Identity, Run
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.function import names_a_function
-from ftpipe.stages.tokenize import recorded_tokens, tokenizer_inputs
+from ftpipe.stages.tokenize import evaluation_key, recorded_tokens, rows_key, tokenizer_inputs
 from ftpipe.training.checkpoints import TrainingState
 
 Values = dict[str, Any]
 
+VERSION = 1
 # These only name inputs. They may differ, since the inputs' content is compared.
 _MODEL_NAMES = ("model.name", "model.revision", "model.chat_template")
 
 
-def as_same_run(context: Context, name: str, *, is_under_output: bool) -> Context:
-    """Return the context of the stored run that this command means, if there is one. `name` is the recipe's."""
+def as_same_run(context: Context) -> Context:
+    """Return the context of the stored run that this command means, if there is one."""
     context = _with_parents_values(context)
-    if not (runs := list(_begun_runs(context.config, name, is_under_output))):
+    if not (runs := list(_begun_runs(context))):
         return context
     # A missing file is reported before anything is downloaded.
     _ = context.data.sources, context.data.eval_sources
-    current = training_settings(context)
+    current = _training_settings(context)
     identities = [(run, *_saved_settings(run, context)) for run in runs]
     # A run that this very command began comes before one that happens to have the same values.
     for run, saved, given in sorted(identities, key=lambda each: len(each[2] - context.given)):
@@ -66,6 +68,27 @@ def as_same_run(context: Context, name: str, *, is_under_output: bool) -> Contex
     return context
 
 
+def train_task(context: Context) -> Task:
+    """Return training's cache task. A stored run keeps the key that it began with."""
+    config = context.config
+    spec, inputs = _key_parts(context)
+    inputs = {"the training rows": rows_key(context.data), **inputs}
+    if config.train.is_steered_by_evaluation:
+        spec["train.eval_every"], inputs["the evaluation rows"] = config.train.eval_every, evaluation_key(context.data)
+        if config.eval.by_score:
+            spec |= {f"eval.{name}": value for name, value in asdict(config.eval).items() if value and name != "score"}
+    run = confirmed_run(context)
+    return Task("train", VERSION, spec, inputs, pinned_key=run.record["train_key"] if run else None)
+
+
+def folder_for(context: Context) -> Path:
+    """Return the run folder. Where rows have images, the key in its name is final only once they are tokenized."""
+    if run := confirmed_run(context):
+        return run.path
+    output = user_path(context.config.output or "runs")
+    return output / f"{context.name}-{train_task(context).key[:8]}" if context.has_keyed_folder else output
+
+
 def confirmed_run(context: Context) -> Run | None:
     """Return `context.same_run`, unless its rows now give other tokens, as they do once an image is edited."""
     if (run := context.same_run) is None:
@@ -84,7 +107,7 @@ def identity_of(context: Context) -> Identity:
     """Return the `identity` to write into this run's run.json."""
     run = confirmed_run(context)
     earlier_tokens = run.record["identity"]["tokens"] if run and "identity" in run.record else {}
-    settings = training_settings(context)
+    settings = _training_settings(context)
     return Identity(
         settings=settings,
         given=sorted(context.given & settings.keys()),
@@ -93,7 +116,7 @@ def identity_of(context: Context) -> Identity:
     )
 
 
-def resolved_config(context: Context) -> Config:
+def _resolved_config(context: Context) -> Config:
     """Return the config with the values that only the device and the model decide."""
     device, method = context.device, context.config.method
     resolved = {"device.kind": device.kind, "device.precision": device.precision, "data.max_length": context.max_length}
@@ -101,7 +124,7 @@ def resolved_config(context: Context) -> Config:
     return with_values(context.config, resolved)
 
 
-def training_settings(context: Context) -> Values:
+def _training_settings(context: Context) -> Values:
     """Return the resolved value of each setting that shapes the trained weights, except those that name code."""
     config, declared = context.config, settings_of(Config)
     further = [*_MODEL_NAMES] if context.data.eval_sources else [*_MODEL_NAMES, "data.eval_rows"]
@@ -111,16 +134,16 @@ def training_settings(context: Context) -> Values:
             further += [key for key in declared if key.startswith("eval.")]
     return {
         key: value
-        for key, value in keyed_values(resolved_config(context)).items()
+        for key, value in keyed_values(_resolved_config(context)).items()
         if (declared[key].shapes_training or key in further)
         and key != "objective.rewards"
         and not (key == "eval.score" and names_a_function(value))
     }
 
 
-def training_key_parts(context: Context) -> tuple[Values, Values]:
+def _key_parts(context: Context) -> tuple[Values, Values]:
     """Return the settings in train's key, and the digests of all that training reads beside its rows."""
-    config, spec = context.config, spec_of(resolved_config(context), "train")
+    config, spec = context.config, spec_of(_resolved_config(context), "train")
     inputs: Values = {"the model": context.model.weights_digest}
     for handler in handlers_of(context):
         handler.add_to_key(spec, inputs, is_evaluation=False)
@@ -150,10 +173,10 @@ def keep_current_figures(context: Context, state: TrainingState, scorer: str | N
     state.for_evaluation(rows, scorer)
 
 
-def _begun_runs(config: Config, name: str, is_under_output: bool) -> Iterator[Run]:
+def _begun_runs(context: Context) -> Iterator[Run]:
     """Yield the runs that have begun training in a folder that this command could write to, newest first."""
-    output = user_path(config.output or "runs")
-    folders = output.glob(f"{glob.escape(name)}-{'[0-9a-f]' * 8}") if is_under_output or not config.output else [output]
+    output = user_path(context.config.output or "runs")
+    folders = output.glob(f"{glob.escape(context.name)}-{'[0-9a-f]' * 8}") if context.has_keyed_folder else [output]
     runs = [run for run in map(Run, folders) if run.record.keys() & {"planned_steps", "training"}]
     for run in sorted(runs, key=lambda run: -run.path.stat().st_mtime):
         if run.record.get("format") == FORMAT and KEY.fullmatch(run.record["train_key"]):
@@ -164,7 +187,7 @@ def _saved_settings(run: Run, context: Context) -> tuple[Values, frozenset[str]]
     """Return the settings that shaped a run, and the keys of those that its command gave."""
     if identity := run.record.get("identity"):
         return identity["settings"], frozenset(identity["given"])
-    current = training_settings(context)
+    current = _training_settings(context)
     try:
         values, given = migrations.derived_identity(run.record, run.values, context.model)
     except InputError:
@@ -226,13 +249,13 @@ def _inputs(context: Context) -> Values:
     inputs["holds rows out"] = not data.eval_sources and context.config.data.eval_rows != 0
     if context.config.train.is_steered_by_evaluation:
         inputs["the evaluation data"] = [source.fingerprint for source in data.eval_sources]
-    return inputs | training_key_parts(context)[1]
+    return inputs | _key_parts(context)[1]
 
 
 def _released_keys(context: Context) -> migrations.ReleasedKeys:
     data = context.data
     eval_data, shards = [source.fingerprint for source in data.eval_sources], data.data_store.root / "shards"
-    return migrations.ReleasedKeys(resolved_config(context), _inputs(context), eval_data, context.model, shards)
+    return migrations.ReleasedKeys(_resolved_config(context), _inputs(context), eval_data, context.model, shards)
 
 
 def _trained_on(context: Context) -> tuple[str, ...]:

@@ -25,10 +25,9 @@ from ftpipe.runs.lineage import Continuation
 from ftpipe.runs.run import Run
 from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import Bounded
-from ftpipe.stages.identity import confirmed_run
+from ftpipe.stages.identity import confirmed_run, folder_for, train_task
 from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.tokenize import Tokenized
-from ftpipe.stages.train import train_task
 from ftpipe.training.settings import ROUTER_LOSS
 
 
@@ -95,8 +94,9 @@ def check_precision(context: Context, name: str, model: ModelFiles, *, trains: b
         context.reporter.warn(f"{family} can overflow in fp16. If {name} does, add device.precision=fp32.")
 
 
-def check_output(context: Context, path: Path) -> None:
+def check_output(context: Context) -> None:
     """Refuse an occupied run folder, and formats that a text model cannot be exported to, before any row is read."""
+    path = folder_for(context)
     # A vision model's key also holds the images, so whether the folder has this very run is known after tokenizing.
     if not (context.data.processor and "train_key" in Run(path).record):
         RunWriter(path, context.store.digests, context.reporter).refuse_others(train_task(context).key)
@@ -123,11 +123,11 @@ def check_exports(context: Context, output: Path) -> None:
         check_disk_space([(context.store.root, size), (output, size)])
 
 
-def check_prepared(context: Context, prepared: Prepared, path: Path) -> None:
+def check_prepared(context: Context, prepared: Prepared) -> None:
     """Check a vision model's settings and exports. Images rule some formats out, whatever else is wrong with them."""
     check_sampled_images(context, prepared.shapes)
     if context.config.until == "export" and context.data.processor:
-        check_exports(context, path)
+        check_exports(context, folder_for(context))
 
 
 def check_bounded(context: Context, bounded: Bounded) -> None:

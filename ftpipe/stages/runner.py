@@ -1,51 +1,34 @@
-"""The list of stages, and the two walks over it: a run, and the preview that `ftpipe plan` prints.
+"""The five stages in order: a run of them, and the preview that `ftpipe plan` prints.
 
 The data stages write only to the cache. Once they have run, training's key is known, and with it the run folder.
 """
 
 import shlex
 import time
-from collections.abc import Callable, Mapping
-from contextlib import closing
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Protocol, cast
+from typing import Any
 
-from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.driver import serve_as_node, worker_group
 from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
-from ftpipe.estimate.resources import warn_of_shortages
-from ftpipe.inference.loaded_model import LoadedModel
-from ftpipe.inference.loader import ModelSpec, Training
-from ftpipe.objective_runtime import ObjectiveRuntime
-from ftpipe.pipeline.files import user_path
-from ftpipe.pipeline.reporting import duration
+from ftpipe.pipeline.errors import first_line
+from ftpipe.pipeline.reporting import Reporter, duration
 from ftpipe.pipeline.store import CacheState, Entry
 from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import Context
-from ftpipe.runs.expectations import check_result
-from ftpipe.runs.settings import Config
+from ftpipe.runs.run import Status
 from ftpipe.runs.writer import RunWriter
-from ftpipe.stages.banner import print_banner
 from ftpipe.stages.bound import Bounded, bound
-from ftpipe.stages.evaluation import HeldOut, held_out_scoring, paired_answers
-from ftpipe.stages.export import ProbedCheckpoint, base_logits, export, peek_exports, probe_checkpoint
-from ftpipe.stages.identity import confirmed_run
+from ftpipe.stages.evaluation import held_out_scoring
+from ftpipe.stages.export import export, peek_exports
+from ftpipe.stages.identity import folder_for, train_task
 from ftpipe.stages.preflight import check_bounded, check_output, check_prepared, check_tokenized
 from ftpipe.stages.prepare import Prepared, prepare
-from ftpipe.stages.records import (
-    claim_folder,
-    record_round,
-    record_rows,
-    record_stage,
-    record_tokenizer,
-    record_training,
-    recorded_round,
-    recording_status,
-)
+from ftpipe.stages.records import claim_folder, record_rows, record_stages
 from ftpipe.stages.tokenize import Tokenized, peek_tokens, tokenize, tokenize_sample
-from ftpipe.stages.train import Pause, Paused, batches_of, peek_training, train, train_task, with_checkpoints_tokens
-from ftpipe.training.checkpoints import read_state
+from ftpipe.stages.train import Pause, Paused, Trained, peek_training, recorded_round, train
 from ftpipe.training.loop import OnStep
 
 
@@ -53,11 +36,6 @@ from ftpipe.training.loop import OnStep
 class RunOptions:
     """Options that the calling command gives a run, apart from its config."""
 
-    # The start of the run folder's name, and the command line for run.json.
-    name: str = ""
-    command: str = ""
-    # Whether `output` is the parent of the run folder, as in a sweep or a chain.
-    is_under_output: bool = False
     is_trial: bool = False
     # A prefix for each printed line, where several trials write to one terminal.
     label: str = ""
@@ -70,175 +48,71 @@ class RunOptions:
         return self.pause.share if self.pause else None
 
 
-class StageResult(Protocol):
-    @property
-    def entry(self) -> Entry: ...
-
-    @property
-    def summary(self) -> str: ...
-
-
-@dataclass(frozen=True)
-class Trained:
-    entry: Entry
-    summary: str
-    probed: ProbedCheckpoint
-    prompt_format: PromptFormat
-
-
-@dataclass(frozen=True)
+@dataclass
 class RunState:
-    """A stage's input: the run's context and options, and the results of the stages before it."""
+    """A run's context and options, and the results of its stages. Each stage sets one result for the next to read."""
 
     context: Context
-    options: RunOptions
-    results: Mapping[str, StageResult] = field(default_factory=dict)
+    options: RunOptions = field(default_factory=RunOptions)
     workers: WorkerGroup | None = None
-    # Holds the run folder. None until the data stages have run.
-    monitor: Monitor | None = None
+    # The cache entry of each stage that has finished.
+    entries: dict[str, Entry] = field(default_factory=dict)
+    prepared: Prepared = field(init=False)
+    bounded: Bounded = field(init=False)
+    tokenized: Tokenized = field(init=False)
+    trained: Trained = field(init=False)
 
-    @property
-    def prepared(self) -> Prepared:
-        return cast(Prepared, self.results["prepare"])
-
-    @property
-    def bounded(self) -> Bounded:
-        return cast(Bounded, self.results["bound"])
-
-    @property
-    def tokenized(self) -> Tokenized:
-        return cast(Tokenized, self.results["tokenize"])
-
-    def with_result(self, stage: str, result: StageResult) -> "RunState":
-        return replace(self, results={**self.results, stage: result})
+    def finish(self, stage: str, entry: Entry, summary: str) -> None:
+        """Keep a stage's cache entry, and print its line."""
+        self.entries[stage] = entry
+        if not self.context.is_dry_run:
+            how = "" if entry.status == "cached" else f" in {duration(entry.seconds)} ({entry.reason})"
+            self.context.reporter.info(f"{stage:<9} {entry.status}{how}: {summary}")
 
 
-class Stage(NamedTuple):
-    """One stage of a run. Its `run` returns the cache entry, which has the key, and a summary line."""
-
-    name: str
-    run: Callable[[RunState], StageResult]
-    # Refuses settings that are wrong for this stage's result, such as eval.score without held-out rows.
-    check: Callable[[RunState], None] = lambda state: None
-    # For `plan`: says whether the stage is cached, and why not. If this is None, `plan` runs the stage.
-    peek: Callable[[RunState], tuple[CacheState, str]] | None = None
-    # For `plan`: runs the stage on a sample, in a temporary folder, to get a result to check and estimate from.
-    sample: Callable[[RunState, Path], StageResult] | None = None
+def _prepare(state: RunState) -> None:
+    state.prepared = prepare(state.context.data)
+    state.finish("prepare", state.prepared.entry, state.prepared.summary)
+    check_prepared(state.context, state.prepared)
 
 
-def _train_and_evaluate(state: RunState) -> Trained:
-    """Evaluate the base, train, and evaluate the result. Evaluations are cached apart from training."""
-    assert state.monitor
-    started, context, folder = time.perf_counter(), state.context, state.monitor.folder
+def _bound(state: RunState) -> None:
+    state.bounded = bound(state.context.data, state.prepared)
+    state.finish("bound", state.bounded.entry, state.bounded.summary)
+    check_bounded(state.context, state.bounded)
+
+
+def _tokenize(state: RunState) -> None:
+    state.tokenized = tokenize(state.context.data, state.prepared, state.bounded)
+    state.finish("tokenize", state.tokenized.entry, state.tokenized.summary)
+    check_tokenized(state.context, state.tokenized, state.options.halving_share)
+
+
+def _train(state: RunState, monitor: Monitor) -> None:
+    context, options, workers = state.context, state.options, state.workers
     scoring = held_out_scoring(context, state.prepared, state.bounded, state.tokenized)
-    tokenized = with_checkpoints_tokens(context, state.tokenized, folder)
-    record_tokenizer(folder, tokenized.prompt_format)
-    will_train, estimate = context.store.peek(train_task(context))[0] != "cached", None
-    if will_train:
-        estimate = warn_of_shortages(context, tokenized.train, batches_of(context, tokenized.train).steps, folder.path)
-
-    config = context.config
-    training = Training(
-        settings=config.train,
-        objective=config.objective.build(),
-        seed=config.seed,
-        keeps_base=state.options.is_trial,
-        on_load=print_banner,
+    state.trained = train(
+        context, state.tokenized, scoring, monitor, workers, options.pause, keeps_base=options.is_trial
     )
-    model = LoadedModel(ModelSpec.of_run(context, tokenized.prompt_format, training), state.workers)
-    with closing(model), closing(ObjectiveRuntime(context, model)) as runtime:
-        runtime.set_up(tokenized.train, folder, will_train=will_train)
-        held_out = HeldOut(runtime, tokenized, scoring)
-        runtime.free_memory()
-        before = held_out.evaluate(model)
-        answers_before = held_out.sample_answers(model, before)
-        base = base_logits(model)
-        held_out.record(folder, before)
-        try:
-            entry = train(runtime, tokenized, held_out, state.monitor, state.options.pause)
-        except Paused as paused:
-            _end_round(state, held_out, paused, model.at(paused.checkpoint))
-        final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
-        if state.options.halving_share:
-            # Training ended within the round, by stopping early or in an earlier command.
-            _end_round(state, held_out, Paused(None if entry.status == "cached" else final), model.at(chosen))
-        tuned = model.at(chosen)
-        after = held_out.evaluate(tuned)
-        folder.update(answers=paired_answers(answers_before, held_out.sample_answers(tuned, after)))
-        probed = probe_checkpoint(tuned, base)
-    if state.workers:
+    if workers:
         # Free the workers' memory for the export.
-        state.workers.close(ExitStatus())
-
-    if estimate and not tokenized.prompt_format.has_images:
-        estimate.note_speed(read_state(final), entry.result["facts"]["hardware"])
-    held_out.record(folder, before, after)
-    summary = record_training(context, folder, entry, held_out, after)
-    check_result(context, folder)
-    return Trained(replace(entry, seconds=time.perf_counter() - started), summary, probed, tokenized.prompt_format)
+        workers.close(ExitStatus())
+    state.finish("train", state.trained.entry, state.trained.summary)
 
 
-def _end_round(state: RunState, held_out: HeldOut, paused: Paused, model: LoadedModel) -> NoReturn:
-    """Raise `paused`. In a round of halving, first evaluate the checkpoint that the trial is ranked by."""
-    assert state.monitor
-    if share := state.options.halving_share:
-        figures = None
-        if paused.step:
-            figures = {"step": paused.step, **held_out.metrics(held_out.evaluate(model))}
-        record_round(state.context, state.monitor.folder, share, figures)
-    raise paused
+def _export(state: RunState, monitor: Monitor) -> None:
+    entry, summary = export(state.context, state.trained.prompt_format, state.trained.probed, monitor.folder)
+    state.finish("export", entry, summary)
 
 
-def _export(state: RunState) -> StageResult:
-    assert state.monitor
-    trained = cast(Trained, state.results["train"])
-    return export(state.context, trained.prompt_format, trained.probed, state.monitor.folder)
+DATA_STAGES = {"prepare": _prepare, "bound": _bound, "tokenize": _tokenize}
+# These write to the run folder, which the monitor holds.
+MODEL_STAGES = {"train": _train, "export": _export}
+STAGES = (*DATA_STAGES, *MODEL_STAGES)
 
 
-STAGES = (
-    Stage(
-        "prepare",
-        run=lambda state: prepare(state.context.data),
-        check=lambda state: check_prepared(state.context, state.prepared, folder_for(state.context, state.options)),
-    ),
-    Stage(
-        "bound",
-        run=lambda state: bound(state.context.data, state.prepared),
-        check=lambda state: check_bounded(state.context, state.bounded),
-    ),
-    Stage(
-        "tokenize",
-        run=lambda state: tokenize(state.context.data, state.prepared, state.bounded),
-        check=lambda state: check_tokenized(state.context, state.tokenized, state.options.halving_share),
-        peek=lambda state: peek_tokens(state.context.data, state.bounded),
-        sample=lambda state, scratch: tokenize_sample(state.context.data, state.prepared, state.bounded, scratch),
-    ),
-    Stage(
-        "train",
-        run=_train_and_evaluate,
-        peek=lambda state: peek_training(state.context, folder_for(state.context, state.options)),
-    ),
-    Stage(
-        "export",
-        run=_export,
-        peek=lambda state: peek_exports(state.context, state.tokenized, train_task(state.context)),
-    ),
-)
-_DATA_STAGES = 3
-
-
-def stages_until(last: str) -> tuple[Stage, ...]:
-    return STAGES[: [stage.name for stage in STAGES].index(last) + 1]
-
-
-def folder_for(context: Context, options: RunOptions) -> Path:
-    """Return the run folder. Where rows have images, the key in its name is final only once they are tokenized."""
-    if run := confirmed_run(context):
-        return run.path
-    output = context.config.output
-    if output and not options.is_under_output:
-        return user_path(output)
-    return user_path(output or "runs") / f"{options.name}-{train_task(context).key[:8]}"
+def stages_until(last: str) -> tuple[str, ...]:
+    return STAGES[: STAGES.index(last) + 1]
 
 
 def run_stages(context: Context, options: RunOptions) -> dict[str, Any]:
@@ -249,71 +123,82 @@ def run_stages(context: Context, options: RunOptions) -> dict[str, Any]:
     started, config, share = time.perf_counter(), context.config, options.halving_share
     if config.engine.node_rank and config.trains:
         return serve_as_node(context, train_task(context))
-    check_output(context, folder_for(context, options))
-    stages = stages_until(config.until)
+    check_output(context)
     # Other nodes join now, so that they do not time out while this one tokenizes, and hear of its errors.
     with worker_group(context, train_task(context)) as workers:
-        state = RunState(context, options, workers=workers)
-        for stage in stages[:_DATA_STAGES]:
-            state = _run_stage(stage, state)
+        state = RunState(context, options, workers)
+        for name, run_stage in DATA_STAGES.items():
+            if name in stages_until(config.until):
+                run_stage(state)
 
-        path = folder_for(context, options)
-        folder = RunWriter(path, context.store.digests, context.reporter)
+        folder = RunWriter(folder_for(context), context.store.digests, context.reporter)
         # Taking the folder's lock already writes there.
         folder.refuse_others(train_task(context).key)
-        if not (share and "rounds" in folder.record and recorded_round(context, share)):
+        has_run_this_round = share and "rounds" in folder.record and recorded_round(context, share)
+        if not has_run_this_round:
             with folder.working():
-                claim_folder(context, folder, _command_for(config, options, path))
-                monitor = Monitor(context, folder, options.on_step)
-                with closing(monitor), recording_status(folder, context.reporter, started):
-                    _run_in_folder(stages[_DATA_STAGES:], replace(state, monitor=monitor))
+                _run_in_folder(state, folder, started)
     paused = {"paused": (recorded_round(context, share) or {}).get("figures")} if share else {}
-    return {**folder.record, "path": str(path.absolute()), **paused}
+    return {**folder.record, "path": str(folder.path.absolute()), **paused}
 
 
-def preview_stages(state: RunState, scratch: Path) -> tuple[RunState, dict[str, tuple[CacheState, str]]]:
-    """Walk all the stages in a dry run. Return the data stages' results, and each stage's cache state and reason."""
-    found: dict[str, tuple[CacheState, str]] = {}
-    for stage in STAGES:
-        if not stage.peek:
-            result = stage.run(state)
-            found[stage.name] = ("cached" if result.entry.status == "cached" else "new"), result.entry.reason
-        else:
-            found[stage.name] = stage.peek(state)
-            if not stage.sample:
-                continue
-            result = stage.run(state) if found[stage.name][0] == "cached" else stage.sample(state, scratch)
-        state = state.with_result(stage.name, result)
-        stage.check(state)
+def _run_in_folder(state: RunState, folder: RunWriter, started: float) -> None:
+    """Claim the run folder, record what the data stages did, then run and record the model stages."""
+    context = state.context
+    claim_folder(context, folder, _trials_command(context, folder.path) if state.options.is_trial else context.command)
+    monitor = Monitor(context, folder, state.options.on_step)
+    with closing(monitor), _recording_status(folder, context.reporter, started):
+        if "tokenize" in state.entries:
+            record_rows(context, monitor, state.bounded, state.tokenized)
+        record_stages(folder, state.entries)
+        for name, run_stage in MODEL_STAGES.items():
+            if name in stages_until(context.config.until):
+                run_stage(state, monitor)
+                record_stages(folder, state.entries)
+
+
+@contextmanager
+def _recording_status(folder: RunWriter, reporter: Reporter, started: float) -> Iterator[None]:
+    """Set run.json's status by how the block ends. A pause ends it without an error."""
+    try:
+        yield
+    except Paused as paused:
+        reporter.info(f"{'train':<9} {paused}")
+        # A run that was finished before stays so.
+        folder.update(status="done" if "training" in folder.record else "paused")
+    except BaseException as error:
+        # The disk may be what failed.
+        with suppress(OSError):
+            status: Status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+            folder.update(status=status, error=first_line(error))
+        raise
+    else:
+        folder.update(status="done", seconds=round(time.perf_counter() - started, 3))
+
+
+def _trials_command(context: Context, folder: Path) -> str:
+    """Return the command that would run a sweep's trial alone, into the same folder."""
+    words = [word for word in shlex.split(context.command) if not word.startswith(("output=", "sweep.halving="))]
+    return shlex.join([*words, f"output={folder}"] if context.config.output else words)
+
+
+def preview_stages(context: Context, scratch: Path) -> tuple[RunState, dict[str, tuple[CacheState, str]]]:
+    """Return the data stages' results in a dry run, and whether each of the five stages is cached, or else why not.
+
+    Unless the tokens are cached, only a sample of the rows is tokenized, into the folder `scratch`.
+    """
+    state = RunState(context)
+    _prepare(state)
+    _bound(state)
+    found: dict[str, tuple[CacheState, str]] = {
+        name: ("cached" if entry.status == "cached" else "new", entry.reason) for name, entry in state.entries.items()
+    }
+    found["tokenize"] = peek_tokens(context.data, state.bounded)
+    if found["tokenize"][0] == "cached":
+        _tokenize(state)
+    else:
+        state.tokenized = tokenize_sample(context.data, state.prepared, state.bounded, scratch)
+        check_tokenized(context, state.tokenized, halving_share=None)
+    found["train"] = peek_training(context)
+    found["export"] = peek_exports(context, state.tokenized)
     return state, found
-
-
-def _run_stage(stage: Stage, state: RunState) -> RunState:
-    result = stage.run(state)
-    entry = result.entry
-    how = "" if entry.status == "cached" else f" in {duration(entry.seconds)} ({entry.reason})"
-    state.context.reporter.info(f"{stage.name:<9} {entry.status}{how}: {result.summary}")
-    state = state.with_result(stage.name, result)
-    stage.check(state)
-    return state
-
-
-def _run_in_folder(stages: tuple[Stage, ...], state: RunState) -> None:
-    """Record what the data stages did, then run and record the remaining stages."""
-    monitor = state.monitor
-    assert monitor
-    if "tokenize" in state.results:
-        record_rows(state.context, monitor, state.bounded, state.tokenized)
-    for name, result in state.results.items():
-        record_stage(monitor.folder, name, result.entry)
-    for stage in stages:
-        state = _run_stage(stage, state)
-        record_stage(monitor.folder, stage.name, state.results[stage.name].entry)
-
-
-def _command_for(config: Config, options: RunOptions, folder: Path) -> str:
-    """Return the command for run.json. A trial's is the one that would run it alone, into the same folder."""
-    if not options.is_trial:
-        return options.command
-    words = [word for word in shlex.split(options.command) if not word.startswith(("output=", "sweep.halving="))]
-    return shlex.join([*words, f"output={folder}"] if config.output else words)

@@ -1,33 +1,47 @@
-"""Train: find the checkpoint to resume from, run the loop, and leave the checkpoints in the cache."""
+"""Train: evaluate the base, take the steps from the newest checkpoint, and evaluate the result.
+
+Evaluations are cached apart from training, so other evaluation data retrains nothing.
+"""
 
 import math
+import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ftpipe.backends.job import may_offload_activations
+from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.distributed.rpc import WorkerGroup
+from ftpipe.estimate.resources import warn_of_shortages
+from ftpipe.inference.evaluation import Scoring
+from ftpipe.inference.loaded_model import LoadedModel
+from ftpipe.inference.loader import ModelSpec, Training
 from ftpipe.objective_runtime import ObjectiveRuntime
+from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.store import CacheState, Entry, Task, Work
+from ftpipe.pipeline.store import CacheState, Entry, Work
 from ftpipe.pipeline.versions import changes_since, package_versions
 from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import Context
+from ftpipe.runs.expectations import check_result
 from ftpipe.runs.lineage import Continuation
 from ftpipe.runs.run import BEST, CHECKPOINT, Run
 from ftpipe.runs.writer import RunWriter
-from ftpipe.stages.evaluation import HeldOut
-from ftpipe.stages.identity import confirmed_run, keep_current_figures, training_key_parts
-from ftpipe.stages.tokenize import Tokenized, evaluation_key, rows_key
+from ftpipe.stages.banner import print_banner
+from ftpipe.stages.evaluation import HeldOut, paired_answers
+from ftpipe.stages.export import ProbedCheckpoint, base_logits, probe_checkpoint
+from ftpipe.stages.identity import folder_for, held_out_id, keep_current_figures, train_task
+from ftpipe.stages.records import record_tokenizer, record_training
+from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, read_state
 from ftpipe.training.loop import Loop
 from ftpipe.training.metrics import best_step
 from ftpipe.training.objective import ExampleSet
 from ftpipe.training.schedule import Batches, LossScale, TokenRows
 from ftpipe.training.step_plan import ExecutionOptions
-
-VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -43,24 +57,61 @@ class Pause:
 
 
 class Paused(Exception):
-    """Training has reached its pause. `checkpoint` is None if an earlier command had already trained past it."""
-
-    def __init__(self, checkpoint: Path | None) -> None:
-        step = checkpoint and read_state(checkpoint).step
-        super().__init__(f"paused after step {step:,}" if step else "is past this round already, in the cache")
-        self.checkpoint, self.step = checkpoint, step
+    """Training has reached its pause."""
 
 
-def train_task(context: Context) -> Task:
-    """Return training's cache task. A run that an earlier version began keeps the key that it had."""
-    config, (spec, inputs) = context.config, training_key_parts(context)
-    inputs = {"the training rows": rows_key(context.data), **inputs}
-    if config.train.is_steered_by_evaluation:
-        spec["train.eval_every"], inputs["the evaluation rows"] = config.train.eval_every, evaluation_key(context.data)
-        if config.eval.by_score:
-            spec |= {f"eval.{name}": value for name, value in asdict(config.eval).items() if value and name != "score"}
-    run = confirmed_run(context)
-    return Task("train", VERSION, spec, inputs, pinned_key=run.record["train_key"] if run else None)
+@dataclass(frozen=True)
+class Trained:
+    entry: Entry
+    summary: str
+    probed: ProbedCheckpoint
+    prompt_format: PromptFormat
+
+
+def train(
+    context: Context,
+    tokenized: Tokenized,
+    scoring: Scoring | None,
+    monitor: Monitor,
+    workers: WorkerGroup | None,
+    pause: Pause | None,
+    *,
+    keeps_base: bool,
+) -> Trained:
+    """Train, or reuse the cached training, and record it in the run folder. Raise Paused at the `pause`."""
+    started, config, folder = time.perf_counter(), context.config, monitor.folder
+    prompt_format = _with_checkpoints_chat_tokens(context, tokenized, folder)
+    record_tokenizer(folder, prompt_format)
+    batches = batches_of(context, tokenized.train)
+    will_train = context.store.peek(train_task(context))[0] != "cached"
+    estimate = warn_of_shortages(context, tokenized.train, batches.steps, folder.path) if will_train else None
+
+    training = Training(config.train, config.objective.build(), config.seed, keeps_base, on_load=print_banner)
+    model = LoadedModel(ModelSpec.of_run(context, prompt_format, training), workers)
+    with closing(model), closing(ObjectiveRuntime(context, model)) as runtime:
+        runtime.set_up(tokenized.train, folder, will_train=will_train)
+        held_out = HeldOut(runtime, tokenized, scoring)
+        runtime.free_memory()
+
+        before = held_out.evaluate(model)
+        answers_before = held_out.sample_answers(model, before)
+        # Cached now, while the base's weights are loaded.
+        base_logits(model)
+        held_out.record(folder, before)
+
+        entry = _Trainer(runtime, tokenized, batches, held_out, monitor, pause).get_or_train()
+
+        tuned = model.at(entry.folder / entry.result["chosen"])
+        after = held_out.evaluate(tuned)
+        folder.update(answers=paired_answers(answers_before, held_out.sample_answers(tuned, after)))
+        probed = probe_checkpoint(tuned)
+
+    if estimate and not prompt_format.has_images:
+        estimate.note_speed(read_state(entry.folder / entry.result["checkpoint"]), entry.result["facts"]["hardware"])
+    held_out.record(folder, before, after)
+    summary = record_training(context, folder, entry, held_out, after)
+    check_result(context, folder)
+    return Trained(replace(entry, seconds=time.perf_counter() - started), summary, probed, prompt_format)
 
 
 def batches_of(context: Context, rows: TokenRows) -> Batches:
@@ -69,124 +120,146 @@ def batches_of(context: Context, rows: TokenRows) -> Batches:
     return Batches(rows, config.train, config.seed, origin.unfilled_rows(config.train) if origin else 0)
 
 
-def with_checkpoints_tokens(context: Context, tokenized: Tokenized, folder: RunWriter) -> Tokenized:
+def _with_checkpoints_chat_tokens(context: Context, tokenized: Tokenized, folder: RunWriter) -> PromptFormat:
     """Keep the chat tokens that training began with, since they decide which embedding rows a checkpoint holds."""
     prompt_format = tokenized.prompt_format
     if origin := Continuation.of(context.config):
         context.reporter.info(f"  {origin.describe_schedule(context, tokenized.train)}")
         prompt_format = origin.with_its_token_rows(prompt_format, context.reporter)
     if "planned_steps" in folder.record:
-        prompt_format = replace(prompt_format, chat_token_ids=folder.record["tokens"]["chat_token_ids"])
-    return replace(tokenized, prompt_format=prompt_format)
+        return replace(prompt_format, chat_token_ids=folder.record["tokens"]["chat_token_ids"])
+    return prompt_format
 
 
-def train(
-    runtime: ObjectiveRuntime,
-    tokenized: Tokenized,
-    held_out: HeldOut,
-    monitor: Monitor,
-    pause: Pause | None,
-) -> Entry:
-    """Train, or reuse the cached training. The entry names the last and the chosen checkpoint. May raise Paused."""
-    context, config, model = runtime.context, runtime.context.config, runtime.base
-    origin = Continuation.of(config)
+class _Trainer:
+    """Builds training's cache entry, which holds the checkpoints and names the last and the chosen one."""
 
-    def evaluate_live(check: Callable[[], None]) -> tuple[dict[str, Any], str]:
-        evaluation = held_out.evaluate(model.live(check))
-        return held_out.metrics(evaluation), evaluation.score_as_text
+    def __init__(
+        self,
+        runtime: ObjectiveRuntime,
+        tokenized: Tokenized,
+        batches: Batches,
+        held_out: HeldOut,
+        monitor: Monitor,
+        pause: Pause | None,
+    ) -> None:
+        self.runtime, self.context, self.model = runtime, runtime.context, runtime.base
+        self.tokenized, self.batches, self.held_out = tokenized, batches, held_out
+        self.monitor, self.pause = monitor, pause
+        self.origin = Continuation.of(self.context.config)
+        self.last_step = pause.step_of(batches.steps) if pause else batches.steps
 
-    def build(work: Work) -> dict[str, Any]:
-        backend, batches = model.backend, batches_of(context, tokenized.train)
-        checkpoints = _checkpoints_to_resume(context, work.folder, monitor.folder.path)
+    def get_or_train(self) -> Entry:
+        entry = self.context.store.get_or_build(train_task(self.context), self._build, resumable=True)
+        if self.pause and self.pause.share:
+            # Training ended within this round of halving, by stopping early or in an earlier command.
+            final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
+            self._pause_at(None if entry.status == "cached" else read_state(final).step, chosen)
+        if self.origin and entry.status == "ran":
+            # The cache's own reason would compare it with whichever training is most alike.
+            return replace(entry, reason=f"it continues {self.origin.run.path.name}")
+        return entry
+
+    def _build(self, work: Work) -> dict[str, Any]:
+        config, loader, backend = self.context.config, self.model.loader, self.model.backend
+        checkpoints = self._checkpoints_to_resume(work.folder)
         newest = checkpoints.newest()
-        state = read_state(newest) if newest else TrainingState(0, 0, backend.execution, None, [])
-        keep_current_figures(context, state, held_out.scorer_identity)
-        is_scaled = context.device.precision == "fp16"
-        state.loss_scale = (state.loss_scale or LossScale.start(config.train)) if is_scaled else None
-        first_step, last_step = state.step, pause.step_of(batches.steps) if pause else batches.steps
+        state = self._starting_state(newest, backend.execution)
+        first_step = state.step
 
-        facts: dict[str, Any] = {"engine": config.engine.name, "planned_steps": batches.steps}
-        data = ExampleSet(tokenized.train, runtime.objective)
-        if first_step < batches.steps:
-            data = runtime.example_set(tokenized.train)
-            for handler in runtime.handlers:
+        facts: dict[str, Any] = {"engine": config.engine.name, "planned_steps": self.batches.steps}
+        data = ExampleSet(self.tokenized.train, self.runtime.objective)
+        if first_step < self.batches.steps:
+            data = self.runtime.example_set(self.tokenized.train)
+            for handler in self.runtime.handlers:
                 facts |= handler.facts
-        if first_step > (origin.state.step if origin else 0):
-            work.resumed = f"from step {first_step}"
-            context.reporter.info(f"  resuming from step {first_step}")
-            if first_step < batches.steps and (changes := changes_since(monitor.folder.record["versions"])):
-                context.reporter.warn(f"The steps so far were taken with other versions: {changes}.")
-        _warn_of_long_warmup(context, batches.steps)
+        self._announce_start(first_step, work)
 
         if newest:
-            backend.execution = _resumed_execution(context, backend.execution, state.execution)
+            backend.execution = _resumed_execution(self.context, backend.execution, state.execution)
+        loader.start_training(newest)
+        self._take_steps(data, checkpoints, state)
+        loader.finish_training(checkpoints.whole(state.step))
 
-        def run_loop() -> Path:
-            with monitor.training(state.history, batches.steps) as on_step:
-                Loop(
-                    train=config.train,
-                    seed=config.seed,
-                    batches=batches,
-                    data=data,
-                    oom_retry=model.loader.oom_retry(),
-                    checkpoints=checkpoints,
-                    state=state,
-                    reporter=context.reporter,
-                    on_step=on_step,
-                    epoch_rows=tokenized.epoch_rows,
-                    evaluate=evaluate_live if held_out.rows else None,
-                    by_score=config.eval.by_score,
-                    users_callback=monitor.users_callback,
-                    policy_at=lambda step, check: runtime.policy(model.live(check), step),
-                ).run(last_step)
-            return checkpoints.whole(state.step)
-
-        model.loader.train(newest, run_loop)
-        if last_step < batches.steps and state.step >= last_step:
-            raise Paused(checkpoints.path(last_step) if state.step == last_step else None)
+        if self.last_step < self.batches.steps and state.step >= self.last_step:
+            self._pause_at(state.step if state.step == self.last_step else None, checkpoints.path(state.step))
         best = best_step(state.history, by_score=config.eval.by_score) if config.train.result == "best" else None
         return {
             "checkpoint": checkpoints.path(state.step).name,
             "chosen": checkpoints.whole(best or state.step).name,
-            "versions": package_versions() if state.step > first_step else monitor.folder.record["versions"],
-            "facts": {**model.loader.info(), **asdict(backend.execution), **facts},
+            "versions": package_versions() if state.step > first_step else self.monitor.folder.record["versions"],
+            "facts": {**loader.info(), **asdict(backend.execution), **facts},
         }
 
-    entry = context.store.get_or_build(train_task(context), build, resumable=True)
-    if origin and entry.status == "ran":
-        # The cache's own reason would compare it with whichever training is most alike.
-        return replace(entry, reason=f"it continues {origin.run.path.name}")
-    return entry
+    def _checkpoints_to_resume(self, folder: Path) -> Checkpoints:
+        """Open the cache's checkpoints. If it has none, copy in the run folder's, or else the continued run's."""
+        context = self.context
+        checkpoints = Checkpoints(
+            folder, context.config.train.keep_checkpoints, context.store.digests, context.reporter
+        )
+        if checkpoints.newest() is None:
+            for name in (BEST, CHECKPOINT):
+                checkpoints.adopt(self.monitor.folder.path / name)
+        if checkpoints.newest() is None and self.origin:
+            self.origin.copy_checkpoints(context.config, checkpoints)
+        return checkpoints
 
+    def _starting_state(self, checkpoint: Path | None, execution: ExecutionOptions) -> TrainingState:
+        state = read_state(checkpoint) if checkpoint else TrainingState(0, 0, execution, None, [])
+        keep_current_figures(self.context, state, self.held_out.scorer_identity)
+        is_scaled = self.context.device.precision == "fp16"
+        state.loss_scale = (state.loss_scale or LossScale.start(self.context.config.train)) if is_scaled else None
+        return state
 
-def peek_training(context: Context, folder: Path) -> tuple[CacheState, str]:
-    """Return whether training is cached, would resume or would start anew, and why."""
-    state, reason = context.store.peek(train_task(context))
-    if state == "cached":
-        return state, reason
-    step = saved_step(context, folder)
-    return ("partial", f"from step {step:,}") if step else ("new", reason)
+    def _announce_start(self, step: int, work: Work) -> None:
+        """Say if training resumes after `step`, and warn of changed packages and of too long a warm-up."""
+        reporter, steps = self.context.reporter, self.batches.steps
+        if step > (self.origin.state.step if self.origin else 0):
+            work.resumed = f"from step {step}"
+            reporter.info(f"  resuming from step {step}")
+            if step < steps and (changes := changes_since(self.monitor.folder.record["versions"])):
+                reporter.warn(f"The steps so far were taken with other versions: {changes}.")
+        if (warmup := self.context.config.train.warmup_steps or 0) > steps:
+            reporter.warn(
+                f"train.warmup_steps={warmup} is more than the run's {count(steps, 'step')}, "
+                "so the learning rate never reaches train.lr."
+            )
 
+    def _take_steps(self, data: ExampleSet, checkpoints: Checkpoints, state: TrainingState) -> None:
+        config = self.context.config
+        with self.monitor.training(state.history, self.batches.steps) as on_step:
+            Loop(
+                train=config.train,
+                seed=config.seed,
+                batches=self.batches,
+                data=data,
+                oom_retry=self.model.loader.oom_retry(),
+                checkpoints=checkpoints,
+                state=state,
+                reporter=self.context.reporter,
+                on_step=on_step,
+                epoch_rows=self.tokenized.epoch_rows,
+                evaluate=self._evaluate_live if self.held_out.rows else None,
+                by_score=config.eval.by_score,
+                users_callback=self.monitor.users_callback,
+                policy_at=lambda step, check: self.runtime.policy(self.model.live(check), step),
+            ).run(self.last_step)
 
-def saved_step(context: Context, folder: Path) -> int:
-    """Return the last step of this training that has a checkpoint in the cache or the run folder, or 0."""
-    task = train_task(context)
-    saved = list((context.store.root / task.kind).glob(f"{task.key}*/step-*"))
-    if Run(folder).record.get("train_key") == task.key:
-        saved.append(folder / CHECKPOINT)
-    return max((state["step"] for each in saved if (state := read_json(each / "state.json"))), default=0)
+    def _evaluate_live(self, check: Callable[[], None]) -> tuple[dict[str, Any], str]:
+        evaluation = self.held_out.evaluate(self.model.live(check))
+        return self.held_out.metrics(evaluation), evaluation.score_as_text
 
+    def _pause_at(self, step: int | None, checkpoint: Path) -> NoReturn:
+        """Raise Paused. In a round of halving, first evaluate the `checkpoint` that the trial is ranked by.
 
-def _checkpoints_to_resume(context: Context, cache_folder: Path, run_folder: Path) -> Checkpoints:
-    """Open the cache's checkpoints. If it has none, copy in the run folder's, or else the continued run's."""
-    config = context.config
-    checkpoints = Checkpoints(cache_folder, config.train.keep_checkpoints, context.store.digests, context.reporter)
-    if checkpoints.newest() is None:
-        for name in (BEST, CHECKPOINT):
-            checkpoints.adopt(run_folder / name)
-    if checkpoints.newest() is None and (origin := Continuation.of(config)):
-        origin.copy_checkpoints(config, checkpoints)
-    return checkpoints
+        `step` is None if an earlier command had already trained past the pause.
+        """
+        if self.pause and self.pause.share:
+            figures = None
+            if step:
+                figures = {"step": step, **self.held_out.metrics(self.held_out.evaluate(self.model.at(checkpoint)))}
+            _record_round(self.context, self.monitor.folder, self.pause.share, figures)
+        raise Paused(f"paused after step {step:,}" if step else "is past this round already, in the cache")
 
 
 def _resumed_execution(context: Context, execution: ExecutionOptions, earlier: ExecutionOptions) -> ExecutionOptions:
@@ -202,9 +275,44 @@ def _resumed_execution(context: Context, execution: ExecutionOptions, earlier: E
     return execution
 
 
-def _warn_of_long_warmup(context: Context, steps: int) -> None:
-    if (warmup := context.config.train.warmup_steps or 0) > steps:
-        context.reporter.warn(
-            f"train.warmup_steps={warmup} is more than the run's {count(steps, 'step')}, "
-            "so the learning rate never reaches train.lr."
-        )
+def peek_training(context: Context) -> tuple[CacheState, str]:
+    """Return whether training is cached, would resume or would start anew, and why."""
+    state, reason = context.store.peek(train_task(context))
+    if state == "cached":
+        return state, reason
+    step = saved_step(context)
+    return ("partial", f"from step {step:,}") if step else ("new", reason)
+
+
+def saved_step(context: Context) -> int:
+    """Return the last step of this training that has a checkpoint in the cache or the run folder, or 0."""
+    task, folder = train_task(context), folder_for(context)
+    saved = list((context.store.root / task.kind).glob(f"{task.key}*/step-*"))
+    if Run(folder).record.get("train_key") == task.key:
+        saved.append(folder / CHECKPOINT)
+    return max((state["step"] for each in saved if (state := read_json(each / "state.json"))), default=0)
+
+
+def _record_round(context: Context, folder: RunWriter, share: float, figures: dict[str, Any] | None) -> None:
+    """Record a trial's step and held-out figures in a round of halving. Without new figures, keep the earlier ones."""
+    record, measured_with = folder.record, digest_of(_round_key(context, None))
+    rounds = record.get("rounds", []) if record.get("rounds_measured_with", measured_with) == measured_with else []
+    figures = figures or (recorded_round(context, share) or {}).get("figures")
+    if rounds and not figures:
+        # The cache has been deleted or upgraded since this trial passed the round.
+        step = Pause(share).step_of(record["planned_steps"])
+        figures = next((each for each in rounds if each["step"] == step), None)
+    context.store.put(_round_key(context, share), {"figures": figures})
+    if figures:
+        rounds = [*(each for each in rounds if each["step"] != figures["step"]), figures]
+        folder.update(rounds=sorted(rounds, key=lambda each: each["step"]), rounds_measured_with=measured_with)
+
+
+def recorded_round(context: Context, share: float) -> dict[str, Any] | None:
+    """Return a round's figures from the cache. Its checkpoint may be gone, and a repeated sweep must rank alike."""
+    return context.store.get(_round_key(context, share))
+
+
+def _round_key(context: Context, share: float | None) -> list[Any]:
+    scorer = {**asdict(context.config.eval), "select_by": None, "source": context.scorer and context.scorer.identity}
+    return ["round", train_task(context).key, share, held_out_id(context), scorer]
