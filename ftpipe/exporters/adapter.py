@@ -77,9 +77,8 @@ def adapter_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> L
     from ftpipe.weights.base_weights import BaseWeights
     from ftpipe.weights.streamed_model import AsTrained, StreamedModel
 
-    base = BaseWeights.of(
-        trained.base, trained.trust_remote_code, trained.prompt_format.chat_token_ids, torch.float32, reporter
-    )
+    chat_tokens = trained.prompt_format.chat_token_ids
+    base = BaseWeights.of(trained.base, trained.trust_remote_code, chat_tokens, torch.float32, reporter)
     if base.is_cut_to_text:
         raise NotRun("peft cannot load this MLX base")
     streamed = StreamedModel(base, AsTrained(base, trained.quantization))

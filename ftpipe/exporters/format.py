@@ -26,6 +26,7 @@ from ftpipe.pipeline.reporting import Reporter
 MODEL_CARD = "README.md"
 # Left from an earlier export, such a file would be loaded in place of the new model.
 MODEL_FILE = re.compile(r"(adapter_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+# The pieces of a model card's example code.
 _CHAT = """messages = [{"role": "user", "content": "Your prompt"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
 _TEXT = 'inputs = tokenizer("The start of a text", return_tensors="pt")'
@@ -49,16 +50,9 @@ class ExportRequest:
     def prompt_inputs(self) -> dict[str, Any]:
         """Return the tokenizer's digest and the prompt's defaults, for cache keys."""
         own = self.prompt_format
-        return {
-            "the tokenizer": digest_of(self.base.store.digests.of_each(files_under(own.tokenizer_folder))),
-            "the prompt's defaults": [
-                own.is_chat,
-                own.system,
-                own.template_args,
-                own.template_date,
-                own.has_tools_as_text,
-            ],
-        }
+        files = self.base.store.digests.of_each(files_under(own.tokenizer_folder))
+        defaults = [own.is_chat, own.system, own.template_args, own.template_date, own.has_tools_as_text]
+        return {"the tokenizer": digest_of(files), "the prompt's defaults": defaults}
 
     def processor_in(self, folder: Path) -> ProcessorFiles:
         """Return the image processor saved in an export's folder, so that the check covers that copy too."""
@@ -79,10 +73,9 @@ class ExportRequest:
         config = read_json(self.base.folder / "generation_config.json") or {}
         config.pop("_from_model_config", None)
         model = {**(self.base.config.get("text_config") or {}), **self.base.config}
-        own = config.get("eos_token_id", model.get("eos_token_id"))
-        stops = list(
-            dict.fromkeys([*self.prompt_format.stop_token_ids, *([own] if isinstance(own, int) else own or [])])
-        )
+        eos = config.get("eos_token_id", model.get("eos_token_id"))
+        base_stops = [eos] if isinstance(eos, int) else eos or []
+        stops = list(dict.fromkeys([*self.prompt_format.stop_token_ids, *base_stops]))
         return {**config, "eos_token_id": stops[0] if len(stops) == 1 else stops}
 
 
@@ -125,7 +118,7 @@ class Format(ABC):
     implies: tuple[str, ...] = ()
     # It holds only what was trained. Any other format is built from the merged weights.
     is_adapter = False
-    # It has the vision tower, or is used with a base that has.
+    # It can answer prompts with images, since it or the base that it is used with has the vision tower.
     takes_images = False
 
     def preflight(self, base: ModelFiles, settings: ExportSettings, trust_remote_code: bool) -> None:  # noqa: B027

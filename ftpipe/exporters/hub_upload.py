@@ -17,14 +17,14 @@ _LOG_IN = "Run 'hf auth login', or set HF_TOKEN, with a token that may write the
 def check_push_possible(settings: ExportSettings) -> None:
     from huggingface_hub import HfApi, get_token
 
-    repo = settings.hub_repo or ""
+    api, repo = HfApi(), settings.hub_repo or ""
     if "/" not in repo or not is_hub_id(repo):
         raise InputError(f"export.hub_repo={repo} must be a repository's name with its owner, such as me/my-model.")
     if not get_token():
         raise InputError(f"export.hub_repo={repo} needs a token. {_LOG_IN}")
     with _explained(repo, InputError, "cannot be used"):
-        _check_rights(repo, HfApi().whoami())
-        _check_visibility(settings)
+        _check_rights(api, repo)
+        _check_visibility(api, repo, settings.hub_public)
 
 
 def main_format(formats: list[str]) -> str:
@@ -44,7 +44,7 @@ def push(settings: ExportSettings, exports: dict[str, Path], card: str) -> str:
             files[(place / file.relative_to(path)).as_posix()] = file
     with _explained(repo, FtpipeError, "did not get the exports, which are in the run folder"):
         address = api.create_repo(repo, private=not settings.hub_public, exist_ok=True)
-        _check_visibility(settings)
+        _check_visibility(api, repo, settings.hub_public)
         earlier = api.list_repo_files(repo) if exports[main].is_dir() else []
         stale = [CommitOperationDelete(name) for name in earlier if MODEL_FILE.fullmatch(name) and name not in files]
         added = [CommitOperationAdd(name, content) for name, content in files.items()]
@@ -52,27 +52,23 @@ def push(settings: ExportSettings, exports: dict[str, Path], card: str) -> str:
     return str(address)
 
 
-def _check_rights(repo: str, user: dict[str, Any]) -> None:
+def _check_rights(api: Any, repo: str) -> None:
     """Refuse a Hub token that cannot write to `repo`. A fine-grained token's rights cannot be checked early."""
-    from huggingface_hub import HfApi
-
+    user = api.whoami()
     role = ((user.get("auth") or {}).get("accessToken") or {}).get("role")
     if role == "read":
         raise InputError(f"export.hub_repo={repo} cannot be used: the token may only read. {_LOG_IN}")
     owners = [each["name"] for each in (user, *user.get("orgs", []))]
     is_own = repo.partition("/")[0].lower() in map(str.lower, owners)
-    if role == "write" and not is_own and not HfApi().repo_exists(repo):
+    if role == "write" and not is_own and not api.repo_exists(repo):
         raise InputError(
             f"export.hub_repo={repo} cannot be created with this token. Its owner must be one of: {', '.join(owners)}."
         )
 
 
-def _check_visibility(settings: ExportSettings) -> None:
-    from huggingface_hub import HfApi
-
-    api, repo = HfApi(), settings.hub_repo or ""
-    if api.repo_exists(repo) and bool(api.repo_info(repo).private) == settings.hub_public:
-        state, fix = ("private", "Remove") if settings.hub_public else ("public", "Add")
+def _check_visibility(api: Any, repo: str, is_public: bool) -> None:
+    if api.repo_exists(repo) and bool(api.repo_info(repo).private) == is_public:
+        state, fix = ("private", "Remove") if is_public else ("public", "Add")
         raise InputError(
             f"export.hub_repo={repo} exists and is {state}, and ftpipe never changes that. "
             f"{fix} export.hub_public=true, or name another repository."

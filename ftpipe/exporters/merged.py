@@ -2,22 +2,19 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ftpipe.exporters.checks import PRECISION_LIMITS, Check, Logits, Reference
 from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format, python_usage
 from ftpipe.exporters.portable_files import portable_config, write_served_tokenizer
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import weight_files
-from ftpipe.models.quantization import FourBitFormat, unquantized
+from ftpipe.models.quantization import FourBitFormat
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import clone, read_json, write_json
 from ftpipe.pipeline.reporting import Reporter
 from ftpipe.training.checkpoints import digest_of_parts
-
-if TYPE_CHECKING:
-    from ftpipe.exporters.merged_tensors import MergedTensors
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
@@ -40,7 +37,7 @@ class MergedFormat(Format):
         write_merged(trained, path, reporter, trained.settings.precision)
 
     def check(self, trained: ExportInputs, path: Path, reference: Reference, reporter: Reporter) -> Check:
-        # A finer format does not take the run's rounding out of the logits that it is compared with.
+        # The reference logits carry the run's rounding, even if the export's precision is finer.
         limit = max(PRECISION_LIMITS[trained.precision], PRECISION_LIMITS[_stored_as(trained)])
         return reference.compare(lambda: merged_logits(trained, path, reporter), limit)
 
@@ -88,10 +85,10 @@ def merged_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> Lo
 
 def write_merged(trained: ExportInputs, folder: Path, reporter: Reporter, precision: str | None = None) -> None:
     """Write the merged model to `folder`, in `precision` or else in the precision of training."""
-    from ftpipe.exporters.merged_tensors import MergedTensors, write_shards
+    from ftpipe.exporters.merged_tensors import MergedTensors, merged_config, write_shards
 
     tensors = MergedTensors(trained, reporter, precision)
-    write_shards(tensors, tensors.blanks, folder)
+    write_shards(tensors, folder)
     write_json(folder / "config.json", portable_config(merged_config(trained, tensors)))
     write_json(folder / "generation_config.json", trained.generation_config())
     companions = {"*processor_config.json": not tensors.base.is_cut_to_text, "*.py": trained.trust_remote_code}
@@ -104,26 +101,3 @@ def write_merged(trained: ExportInputs, folder: Path, reporter: Reporter, precis
 def stored_precision(folder: Path) -> str | None:
     """Return the float format of the merged model in this folder, or None where it holds none."""
     return _PRECISIONS.get(str((read_json(folder / "config.json") or {}).get("dtype")))
-
-
-def merged_config(trained: ExportInputs, tensors: "MergedTensors") -> dict[str, Any]:
-    """Return the base's config with as few changes as possible, so that whatever read the base reads this too."""
-    model, dtype = tensors.base.model, str(tensors.dtype).removeprefix("torch.")
-    stored = model.config.to_diff_dict() if tensors.base.is_cut_to_text else trained.base.config
-    config: dict[str, Any] = unquantized(stored, dtype) | {"dtype": dtype, "architectures": [type(model).__name__]}
-    text = config.get("text_config") or config
-    # Some embeddings have rows beyond the vocabulary, for tokens that are never predicted.
-    text["vocab_size"] = min(len(each.weight) for each in (model.get_input_embeddings(), model.get_output_embeddings()))
-    if "vocab_size_per_layer_input" in text:
-        # Gemma 4's embeddings for each block grow with the vocabulary.
-        text["vocab_size_per_layer_input"] = model.config.get_text_config().vocab_size_per_layer_input
-    if text is not config:
-        # transformers 4 goes by the language model's value, and 5 by the whole model's.
-        text["tie_word_embeddings"] = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    for part in (config, text):
-        part["eos_token_id"] = trained.generation_config()["eos_token_id"]
-        if "vocab_size" in part:
-            part["vocab_size"] = text["vocab_size"]
-        if tensors.is_untied:
-            part["tie_word_embeddings"] = False
-    return config

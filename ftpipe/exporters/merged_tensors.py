@@ -1,9 +1,9 @@
-"""Merges a checkpoint into its base model one tensor at a time, and writes the result as safetensors shards."""
+"""Merges a checkpoint into its base model one tensor at a time, and makes the result's shards and config."""
 
 import math
 import re
-from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from ftpipe.exporters.format import ExportInputs
 from ftpipe.models.experts import is_stored_transposed, stack_shapes, stacked_experts
 from ftpipe.models.layers import stays_in_fp32
+from ftpipe.models.quantization import unquantized
 from ftpipe.models.safetensors_writer import write_tensors
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.files import read_json, write_json
@@ -24,7 +25,6 @@ _DOWN, _UP, _MAGNITUDES = "lora_A.weight", "lora_B.weight", "lora_magnitude_vect
 _FACTORS = [f"{factor}_{part}" for part in ("high", "low") for factor in "usv"]
 _COMPLETE = [{_WHOLE}, {_ROWS}, {_DOWN, _UP}, {_DOWN, _UP, _MAGNITUDES}, {*_FACTORS}]
 _PART_OF_A_WEIGHT = re.compile(rf"(.+)\.({'|'.join(map(re.escape, [_ROWS, _DOWN, _UP, _MAGNITUDES, *_FACTORS]))})")
-SHARD_BYTES = 5 * 10**9
 
 
 class CheckpointDeltas:
@@ -92,7 +92,7 @@ class CheckpointDeltas:
         return stacks
 
 
-class MergedTensors(Mapping[str, Tensor]):
+class MergedTensors:
     """The merged model's tensors, computed on access and named as in the base's files.
 
     Reading in order reads each of the base's tensors once.
@@ -101,9 +101,8 @@ class MergedTensors(Mapping[str, Tensor]):
 
     def __init__(self, trained: ExportInputs, reporter: Reporter, precision: str | None = None) -> None:
         self.dtype = DTYPES[precision or trained.precision]
-        self.base = BaseWeights.of(
-            trained.base, trained.trust_remote_code, trained.prompt_format.chat_token_ids, self.dtype, reporter
-        )
+        chat_tokens = trained.prompt_format.chat_token_ids
+        self.base = BaseWeights.of(trained.base, trained.trust_remote_code, chat_tokens, self.dtype, reporter)
         self._learned = CheckpointDeltas(trained, self.base)
         self._as_trained = AsTrained(self.base, trained.quantization)
         # Each tensor's shape and dtype, on the meta device.
@@ -111,9 +110,9 @@ class MergedTensors(Mapping[str, Tensor]):
         self._groups: dict[str, TensorGroup] = {}
         self._made: dict[str, Tensor] = {}
         self._untied = self._shared_but_adapted()
-        # transformers has one switch for all ties, so one that has to go takes the others with it.
+        # transformers has one switch for all ties, so untying one pair of weights unties all.
         self.is_untied = self.base.was_untied or bool(self._untied)
-        # The tied weights that the files lack and that are now written too, each with the name that they hold.
+        # The tied weights that the base's files lack and the export must hold, each with its stored twin's name.
         self._copies: dict[str, str] = {}
         for name in self.base.aliases if self._untied else ():
             if (stored := self.base.stored_alias(name)) and not self.base.is_stored(name):
@@ -129,15 +128,6 @@ class MergedTensors(Mapping[str, Tensor]):
             raise FtpipeError(
                 f"{trained.weights_file} changes {min(unmatched)}, which {trained.base.name} does not have."
             )
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.blanks)
-
-    def __len__(self) -> int:
-        return len(self.blanks)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.blanks
 
     def __getitem__(self, name: str) -> Tensor:
         if name in self._copies:
@@ -188,13 +178,34 @@ class MergedTensors(Mapping[str, Tensor]):
         return next((alias for alias in self.base.aliases.get(name, []) if alias in self._learned.changes), name)
 
 
-def write_shards(
-    tensors: Mapping[str, Tensor], blanks: dict[str, Tensor], folder: Path, shard_bytes: int = SHARD_BYTES
-) -> None:
-    """Write safetensors shards. `blanks` give each tensor's shape and dtype beforehand, for the headers."""
+def merged_config(trained: ExportInputs, tensors: MergedTensors) -> dict[str, Any]:
+    """Return the base's config with as few changes as possible, so that whatever read the base reads this too."""
+    model, dtype = tensors.base.model, str(tensors.dtype).removeprefix("torch.")
+    stored = model.config.to_diff_dict() if tensors.base.is_cut_to_text else trained.base.config
+    config: dict[str, Any] = unquantized(stored, dtype) | {"dtype": dtype, "architectures": [type(model).__name__]}
+    text = config.get("text_config") or config
+    # Some embeddings have rows beyond the vocabulary, for tokens that are never predicted.
+    text["vocab_size"] = min(len(each.weight) for each in (model.get_input_embeddings(), model.get_output_embeddings()))
+    if "vocab_size_per_layer_input" in text:
+        # Gemma 4's embeddings for each block grow with the vocabulary.
+        text["vocab_size_per_layer_input"] = model.config.get_text_config().vocab_size_per_layer_input
+    if text is not config:
+        # transformers 4 goes by the language model's value, and 5 by the whole model's.
+        text["tie_word_embeddings"] = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    for part in (config, text):
+        part["eos_token_id"] = trained.generation_config()["eos_token_id"]
+        if "vocab_size" in part:
+            part["vocab_size"] = text["vocab_size"]
+        if tensors.is_untied:
+            part["tie_word_embeddings"] = False
+    return config
+
+
+def write_shards(tensors: MergedTensors, folder: Path, shard_bytes: int = 5 * 10**9) -> None:
+    """Write the tensors as safetensors files of at most `shard_bytes`, with an index if there are several."""
     shards: list[dict[str, Tensor]] = []
     room = 0
-    for name, blank in blanks.items():
+    for name, blank in tensors.blanks.items():
         if not shards or blank.nbytes > room:
             shards.append({})
             room = shard_bytes
@@ -207,5 +218,5 @@ def write_shards(
         write_tensors(folder / file, shard, tensors.__getitem__)
         places |= dict.fromkeys(shard, file)
     if len(shards) > 1:
-        size = sum(blank.nbytes for blank in blanks.values())
+        size = sum(blank.nbytes for blank in tensors.blanks.values())
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": places})

@@ -20,6 +20,8 @@ _HERMES = '<tool_call>{"name":"'
 
 @dataclass(frozen=True)
 class Served:
+    """The export to serve, and what a server must be told about it."""
+
     # What clients call the model.
     name: str
     export: Path
@@ -42,12 +44,13 @@ class Served:
 
 
 class ServerProgram(ABC):
+    name: str
     # The export that it loads, and how to get the program.
     format: str
     install: str
 
-    @abstractmethod
-    def is_installed(self) -> bool: ...
+    def is_installed(self) -> bool:
+        return bool(shutil.which(self.name))
 
     @abstractmethod
     def command(self, served: Served) -> list[str]:
@@ -58,10 +61,7 @@ class ServerProgram(ABC):
 
 
 class Vllm(ServerProgram):
-    format, install = "merged", "pip install vllm"
-
-    def is_installed(self) -> bool:
-        return bool(shutil.which("vllm"))
+    name, format, install = "vllm", "merged", "pip install vllm"
 
     def command(self, served: Served) -> list[str]:
         parsers = {_HERMES: "hermes", "<tool_call><function=": "qwen3_coder", '{"name":"': "llama3_json"}
@@ -75,22 +75,19 @@ class Vllm(ServerProgram):
 
 
 class LlamaServer(ServerProgram):
-    format, install = "gguf", "install llama.cpp"
-
-    def is_installed(self) -> bool:
-        return bool(shutil.which("llama-server"))
+    name, format, install = "llama-server", "gguf", "install llama.cpp"
 
     def command(self, served: Served) -> list[str]:
         plain = "--jinja --offline --temp 0 --top-k 0 --top-p 1 --min-p 0 --repeat-penalty 1"
         return ["llama-server", "--model", str(served.export), "--alias", served.name, *plain.split()]
 
     def environment(self) -> dict[str, str]:
-        # Another model, or a wider address, must not come in that way.
+        # These variables could name another model, or a wider address.
         return environment_without("LLAMA_ARG_")
 
 
 class TransformersServe(ServerProgram):
-    format, install = "merged", "pip install 'ftpipe[serve]'"
+    name, format, install = "transformers", "merged", "pip install 'ftpipe[serve]'"
 
     def is_installed(self) -> bool:
         return all(map(find_spec, ("fastapi", "openai", "uvicorn")))
@@ -98,16 +95,15 @@ class TransformersServe(ServerProgram):
     def command(self, served: Served) -> list[str]:
         # A request's temperature has no effect unless sampling is on.
         sampling = {"do_sample": True, "temperature": 1e-6, "top_k": 0}
-        _link_export(
-            served, sampling, {"response_template": _hermes_template(served)} if served.call_opener == _HERMES else {}
-        )
+        tokenizer = {"response_template": _hermes_template(served)} if served.call_opener == _HERMES else {}
+        _link_export(served, sampling, tokenizer)
         start = [sys.executable, "-m", "transformers.cli.transformers", "serve", served.name]
         device = ["--device", "cpu"] if served.device == "cpu" else []
         return [*start, *device, *served.trust_flag]
 
 
 # In the order of preference.
-SERVERS: dict[str, ServerProgram] = {"vllm": Vllm(), "llama-server": LlamaServer(), "transformers": TransformersServe()}
+SERVERS = {each.name: each for each in (Vllm(), LlamaServer(), TransformersServe())}
 
 
 def _link_export(served: Served, sampling: dict[str, Any], tokenizer: dict[str, Any]) -> None:
@@ -118,7 +114,8 @@ def _link_export(served: Served, sampling: dict[str, Any], tokenizer: dict[str, 
         TOKENIZER_CONFIG: tokenizer | (read_json(served.export / TOKENIZER_CONFIG) or {}),
     }
     for path in files_under(served.export):
-        target = served.scratch / served.name / (name := path.relative_to(served.export).as_posix())
+        name = path.relative_to(served.export).as_posix()
+        target = served.scratch / served.name / name
         target.parent.mkdir(parents=True, exist_ok=True)
         if name in configs:
             write_json(target, configs[name])

@@ -74,14 +74,15 @@ def model_card(kind: str, recipe: dict[str, Any], record: dict[str, Any], step: 
     base, lineage = record["model"], record.get("lineage") or []
     method, objective = recipe["method.name"], recipe["objective.name"]
     is_adapter = format_named(kind).is_adapter
-    metadata = {"library_name": format_named(kind).library, "pipeline_tag": "text-generation"}
+    metadata: dict[str, Any] = {"library_name": format_named(kind).library, "pipeline_tag": "text-generation"}
     # An adapter fits only its own base. A whole model descends from the first run's too.
     bases = [base] if is_adapter else [base, *(run["model"] for run in reversed(lineage))]
     if on_hub := next((each["name"] for each in bases if each.get("revision")), None):
         metadata |= {"base_model": on_hub, "base_model_relation": "adapter" if is_adapter else "finetune"}
+    metadata["tags"] = ["ftpipe", method, objective]
     fingerprints = ", ".join(map(_code, record.get("data_fingerprint") or []))
     lines = [
-        f"---\n{_yaml({**metadata, 'tags': ['ftpipe', method, objective]})}---\n",
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True, width=120)}---\n",
         f"# {_code(on_hub or _name_of(base))}, fine-tuned with ftpipe\n",
         f"- Base model: {_described(base)}",
         f"- Method: {method}, on {record['device']} in {record['precision']}",
@@ -106,9 +107,9 @@ def _results(record: dict[str, Any], step: int) -> list[str]:
         lines.append(f"- Trained for {training['steps']:,} steps on {training['tokens']:,} tokens")
     if step != training.get("steps"):
         lines.append(f"- These are the weights of step {step:,}")
-    if loss.get("after") is not None and step == training.get("exported_step"):
-        lines.append(f"- Held-out loss: {loss['before']:.4f} before, {loss['after']:.4f} after")
     if step == training.get("exported_step"):
+        if loss.get("after") is not None:
+            lines.append(f"- Held-out loss: {loss['before']:.4f} before, {loss['after']:.4f} after")
         if "reward" in (rewards := record.get("eval_rewards") or {}).get("after", {}):
             before, after = (rewards[when]["reward"] for when in ("before", "after"))
             lines.append(f"- Held-out reward: {before:.4f} before, {after:.4f} after")
@@ -181,10 +182,6 @@ def _publishable(value: Any, name: str = "") -> Any:
     if isinstance(value, str) and name in _PLACES and value.startswith(("/", "~", "..")):
         return f"./{PurePath(value).name}"
     return value
-
-
-def _yaml(value: Any) -> str:
-    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True, width=120)
 
 
 def _ticks(text: str, at_least: int) -> str:

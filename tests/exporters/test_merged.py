@@ -107,7 +107,7 @@ def test_osft_factors_are_multiplied_out_into_shards(model_folder, tmp_path, rec
         saved |= {f"{layer}.u_{part}": u[:, ranks], f"{layer}.s_{part}": s[ranks], f"{layer}.v_{part}": v[ranks]}
     save_file({name: each.contiguous() for name, each in saved.items()}, tmp_path / "weights")
     tensors = MergedTensors(as_trained(model_folder, tmp_path / "weights"), recorder)
-    write_shards(tensors, tensors.blanks, tmp_path / "merged", shard_bytes=40_000)
+    write_shards(tensors, tmp_path / "merged", shard_bytes=40_000)
     assert len(list((tmp_path / "merged").glob("model-*.safetensors"))) > 3
     base = AutoModelForCausalLM.from_pretrained(model_folder)
     expected = {**base.state_dict(), f"{layer}.weight": weight, "model.norm.weight": saved["model.norm.weight"]}
@@ -146,7 +146,7 @@ def test_memory_does_not_grow_with_the_model(tmp_path, recorder):
     learned = as_trained(base, tmp_path / "weights")
     sizes = [resident()]
     tensors = Watched(learned, recorder)
-    write_shards(tensors, tensors.blanks, tmp_path / "merged")
+    write_shards(tensors, tmp_path / "merged")
     assert max(sizes) - sizes[0] < (tmp_path / "merged/model.safetensors").stat().st_size / 4
 
 

@@ -73,17 +73,8 @@ class GgufFormat(Format):
             return
         if not find_spec("gguf"):
             raise InputError("A GGUF export needs the gguf package. Install it with: pip install 'ftpipe[gguf]'")
-
-        def judge() -> dict[str, Any]:
-            try:
-                _require_tensor_map(architecture_of(load_config(base.name, base.folder, trust_remote_code)).family.name)
-                rules_of(load_tokenizer(base, trust_remote_code))
-            except Unsupported as cause:
-                raise refusal(base, cause) from None
-            return {}
-
-        # Remembered, so that a cached run does not import transformers.
-        base.store.memoize(["fits GGUF", _VERSION, base.config, base.tokenizer_digest], judge, lambda _: True)
+        question = ["fits GGUF", _VERSION, base.config, base.tokenizer_digest]
+        _check_once(base, question, lambda: _check_model(base, trust_remote_code))
 
     def preflight_template(self, request: ExportRequest) -> None:
         check_served_prompt(request, "llama.cpp", lambda served: None)
@@ -128,32 +119,38 @@ class GgufFormat(Format):
 
 
 def check_served_prompt(request: ExportRequest, program: str, check: Callable[[ServedPrompt], object]) -> None:
-    """Refuse a chat template with which `program` cannot prompt as training does. A pass is cached."""
-
-    def judge() -> dict[str, Any]:
-        try:
-            check(served_prompt_of(request))
-        except Unsupported as cause:
-            raise refusal(request.base, cause) from None
-        return {}
-
+    """Refuse a chat template with which `program` cannot prompt as training does."""
     family = family_of(request.base.config)
     question = [program, request.prompt_inputs(), bool(request.settings.converter), family and family.name]
-    request.base.store.memoize(question, judge, lambda _: True)
+    _check_once(request.base, question, lambda: check(served_prompt_of(request)))
 
 
-def refusal(base: ModelFiles, cause: Unsupported) -> InputError:
-    return InputError(
-        f"ftpipe cannot write model.name={base.name} as GGUF: {cause}. Name llama.cpp's convert_hf_to_gguf.py in "
-        "export.converter, or take gguf and ollama out of export.formats."
-    )
-
-
-def _require_tensor_map(family: str) -> None:
+def _check_model(base: ModelFiles, trust_remote_code: bool) -> None:
     import gguf
 
+    family = architecture_of(load_config(base.name, base.folder, trust_remote_code)).family.name
     if family not in gguf.MODEL_ARCH_NAMES.values():
         raise InputError(f"The installed gguf package is too old for {family}. Update it with: pip install -U gguf")
+    rules_of(load_tokenizer(base, trust_remote_code))
+
+
+def _check_once(base: ModelFiles, question: list[Any], check: Callable[[], object]) -> None:
+    """Run a check unless the cache says that it has passed, so that a cached run does not import transformers."""
+    if base.store.get(question) is None:
+        with _explaining_unsupported(base):
+            check()
+        base.store.put(question, {})
+
+
+@contextmanager
+def _explaining_unsupported(base: ModelFiles) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as cause:
+        raise InputError(
+            f"ftpipe cannot write model.name={base.name} as GGUF: {cause}. Name llama.cpp's convert_hf_to_gguf.py in "
+            "export.converter, or take gguf and ollama out of export.formats."
+        ) from None
 
 
 def _write(trained: ExportInputs, path: Path, number_format: str, scratch: Path, reporter: Reporter) -> None:
@@ -162,10 +159,8 @@ def _write(trained: ExportInputs, path: Path, number_format: str, scratch: Path,
         return
     from ftpipe.exporters.gguf.writer import write_directly
 
-    try:
+    with _explaining_unsupported(trained.base):
         write_directly(trained, path, number_format, reporter)
-    except Unsupported as cause:
-        raise refusal(trained.base, cause) from None
 
 
 def _converter(settings: ExportSettings) -> Path | None:
@@ -221,11 +216,9 @@ def probe_logits(trained: ExportInputs, path: Path) -> np.ndarray:
     served = served_prompt_of(trained)
     tokenizer, prompt_format = served.tokenizer, replace(trained.prompt_format, system=None)
     letter = tokenizer.encode("a", add_special_tokens=False)[-1]
+    texts = [tokenizer.decode(row.ids, skip_special_tokens=True) for row in prompt_format.probe]
     with llama_server(path, max(len(row.ids) for row in prompt_format.probe)) as server:
-        for text in [
-            AWKWARD_TEXT,
-            *(tokenizer.decode(row.ids, skip_special_tokens=True) for row in prompt_format.probe),
-        ]:
+        for text in [AWKWARD_TEXT, *texts]:
             _compare_tokens(server, served, prompt_format, unicodedata.normalize("NFC", text).strip() or "a")
         # llama.cpp starts each row at position 0. Rotary positions are relative, so `first_position` changes nothing.
         prompts = [row.ids[: position + 1] for row in prompt_format.probe for position in row.positions]
@@ -247,7 +240,7 @@ def _compare_tokens(server: Server, served: ServedPrompt, prompt_format: PromptF
 
 
 def _log_probabilities(server: Server, ids: list[int], letter: int) -> np.ndarray:
-    # Probabilities come only with a whole character, so one is forced. They are those from before the bias.
+    # Probabilities come only with a whole character, so a letter is forced. The bias does not affect them.
     forced = {"n_predict": 1, "temperature": 0, "logit_bias": [[letter, 1000]]}
     answer = server.post("/completion", {"prompt": ids, "n_probs": _ALL_TOKENS, **forced})
     tokens = answer["completion_probabilities"][0]["top_logprobs"]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Keys of the GGUF file, less the family's name that stands before each.
+# The GGUF file's metadata. Its keys here lack their prefix, which is the family's name.
 Values = dict[str, int | float | str | list[int] | list[bool]]
 
 
@@ -28,7 +28,7 @@ class Family:
     values: Callable[[Any], Values]
     # Lays a tensor out for llama.cpp, given its kind, such as attn_q. It may be a meta tensor.
     arranged: Callable[[Any, str, "Tensor"], "Tensor"] = lambda config, kind, tensor: tensor
-    # What divides each of the rope's frequencies, where no key can say it.
+    # Returns a divisor for each rotary frequency, for a rope scaling that the metadata cannot express.
     rope_divisors: Callable[[Any], "Tensor | None"] = lambda config: None
     # Ends of parameter names, with how the gguf package's map spells them. Several spellings share the rows evenly.
     spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -44,6 +44,7 @@ def _require(config: Any, key: str, usual: Any) -> None:
         raise Unsupported(f"its config has {key}={value}")
 
 
+_SLIDING, _FULL = "sliding_attention", "full_attention"
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 _PLAIN_ROPE_KEYS = ("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings")
 
@@ -129,7 +130,7 @@ _SPLIT_EXPERTS = {
 def _qwen_values(config: Any) -> Values:
     _require(config, "hidden_act", "silu")
     rope = _rope_values(config.rope_parameters, ("linear", "yarn"))
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or [])
+    slides = _SLIDING in (getattr(config, "layer_types", None) or [])
     return _sizes(config, config.intermediate_size) | rope | (_within_window(config) if slides else {})
 
 
@@ -183,7 +184,7 @@ def _qwen3_5_attention(config: Any) -> Values:
 
 
 def _full_attention_interval(layer_types: list[str]) -> int:
-    full = [layer for layer, kind in enumerate(layer_types, 1) if kind == "full_attention"]
+    full = [layer for layer, kind in enumerate(layer_types, 1) if kind == _FULL]
     if not full or full[0] == 1 or full != list(range(full[0], len(layer_types) + 1, full[0])):
         raise Unsupported("its layer_types are not equal runs of linear layers, each before a full one")
     return full[0]
@@ -233,14 +234,14 @@ def _gemma3_values(config: Any) -> Values:
     _require(config, "hidden_activation", "gelu_pytorch_tanh")
     _require(config, "attn_logit_softcapping", None)
     _require(config, "use_bidirectional_attention", False)
-    is_global = [kind == "full_attention" for kind in config.layer_types]
+    is_global = [kind == _FULL for kind in config.layer_types]
     if is_global != [layer % _GEMMA3_PERIOD == 0 for layer in range(1, len(is_global) + 1)]:
         raise Unsupported("its layer_types are not five sliding layers to each full one")
-    local = config.rope_parameters["sliding_attention"]
+    local = config.rope_parameters[_SLIDING]
     if (local["rope_type"], local["rope_theta"]) != _GEMMA3_LOCAL_ROPE:
         raise Unsupported(f"its sliding layers' rope is {local}")
     values = _sizes(config, config.intermediate_size)
-    values |= _rope_values(config.rope_parameters["full_attention"], ("linear",))
+    values |= _rope_values(config.rope_parameters[_FULL], ("linear",))
     if config.final_logit_softcapping:
         values["final_logit_softcapping"] = float(config.final_logit_softcapping)
     return values | {"attention.sliding_window": config.sliding_window}
@@ -260,7 +261,6 @@ def _gemma3_query_scale(config: Any) -> float:
     return float((assumed / config.query_pre_attn_scalar) ** 0.5)
 
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
 # Dividing a frequency by this leaves its pair unrotated.
 _UNROTATED = 1e30
 _GEMMA4_SPELLINGS = {

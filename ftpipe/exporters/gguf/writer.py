@@ -2,10 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +20,6 @@ from ftpipe.exporters.merged_tensors import MergedTensors
 from ftpipe.models.layers import text_modules
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.weights.base_weights import TensorGroup
 
 _LARGEST_F16 = float(np.finfo(np.float16).max)
 _VALUE_TYPES = {
@@ -35,7 +32,6 @@ _VALUE_TYPES = {
 # llama.cpp convolves in f32 only, and a rounded router would pick other experts.
 _NEVER_ROUNDED = ("ssm_conv1d", "ffn_gate_inp")
 _VALUES_AT_ONCE = 1 << 24
-EMBEDDING = "token_embd.weight"
 _SUFFIXES = (".weight", ".bias", ".scale")
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -43,26 +39,26 @@ _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 def write_directly(trained: ExportInputs, path: Path, number_format: str, reporter: Reporter) -> None:
     merged = MergedTensors(trained, reporter)
     architecture = architecture_of(merged.base.model.config)
-    family, planned = architecture.family, plan_tensors(merged, architecture)
-    shapes = {name: shape for each in planned for name, shape in each.shapes.items()}
+    family, blanks = architecture.family, _gguf_tensors(merged, architecture, as_blanks=True)
+    shapes = {name: tuple(blank.shape) for name, blank in blanks}
     kinds = {name: _tensor_type(name, shape, Kind[number_format.upper()]) for name, shape in shapes.items()}
-    rows = shapes[EMBEDDING][0]
+    rows = shapes["token_embd.weight"][0]
     with closing(gguf.GGUFWriter(path, family.name)) as writer:
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{number_format.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in {**architecture.values, "vocab_size": rows}.items():
             writer.add_key_value(f"{family.name}.{key}", value, _VALUE_TYPES[type(value)])
-        add_vocabulary(writer, served_prompt_of(trained), rows, stop_ids(trained), family)
+        _add_vocabulary(writer, served_prompt_of(trained), rows, stop_ids(trained), family)
         for name, shape in shapes.items():
             size = math.prod(gguf.quant_shape_to_byte_shape(shape, kinds[name]))
             writer.add_tensor_info(name, shape, np.dtype(np.float32), size, raw_dtype=kinds[name])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for each in planned:
-            tensors = each.make()
-            for name in each.shapes:
-                writer.write_tensor_data(_encoded(name, tensors.pop(name), kinds[name]))
+        for name, tensor in _gguf_tensors(merged, architecture, as_blanks=False):
+            writer.write_tensor_data(_encoded(name, tensor, kinds[name]))
+            # Free it before the next one is merged.
+            del tensor
 
 
 def _tensor_type(name: str, shape: tuple[int, ...], wanted: Kind) -> Kind:
@@ -86,33 +82,26 @@ def _encoded(name: str, tensor: Tensor, kind: Kind) -> np.ndarray:
     return encoded
 
 
-@dataclass(frozen=True)
-class PlannedTensors:
-    """The GGUF tensors that one parameter becomes: their shapes, and a function that computes them."""
-
-    shapes: dict[str, tuple[int, ...]]
-    make: Callable[[], dict[str, Tensor]]
-
-
-def plan_tensors(merged: MergedTensors, architecture: Architecture) -> list[PlannedTensors]:
-    base, family = merged.base, architecture.family
+def _gguf_tensors(
+    merged: MergedTensors, architecture: Architecture, *, as_blanks: bool
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the file's tensors by name. With `as_blanks` they are meta tensors, and no weight is read."""
+    base, family, config = merged.base, architecture.family, architecture.config
     key = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family.name)
-    known, modules = gguf.get_tensor_name_map(key, architecture.config.num_hidden_layers), text_modules(base.model)
-    planned = {}
-    for group in base.groups:
-        # A tied head goes by the embedding's name, which comes first. llama.cpp then uses that for both.
-        parameter = base.aliases.get(group.first_parameter, [""])[0]
+    known, modules = gguf.get_tensor_name_map(key, config.num_hidden_layers), text_modules(base.model)
+    # A tied head goes by the embedding's name, which comes first. llama.cpp then uses that for both.
+    groups = {base.aliases.get(group.first_parameter, [""])[0]: group for group in base.groups}
+    for parameter, group in groups.items():
         # Left out are towers, and what transformers never loads, such as a draft head.
         if not parameter or parameter.rpartition(".")[0] not in modules:
             continue
         names = _names(parameter, family, known)
-        blanks = _arranged(architecture, names, base.tensors[parameter])
-        shapes = {name: tuple(blank.shape) for name, blank in blanks.items()}
-        planned[parameter] = PlannedTensors(shapes, partial(_merged_tensors, merged, group, architecture, names))
-    if (divisors := family.rope_divisors(architecture.config)) is not None:
-        name = "rope_freqs.weight"
-        planned[name] = PlannedTensors({name: tuple(divisors.shape)}, lambda: {name: divisors})
-    return list(planned.values())
+        # Experts that the files hold apart are stacked here, as in loading.
+        [tensor] = [base.tensors[parameter]] if as_blanks else group.as_loaded(merged.__getitem__).values()
+        yield from _arranged(architecture, names, tensor.detach())
+        del tensor
+    if (divisors := family.rope_divisors(config)) is not None:
+        yield "rope_freqs.weight", divisors
 
 
 def _tensor_role(name: str) -> str:
@@ -130,21 +119,14 @@ def _names(parameter: str, family: Family, known: gguf.TensorNameMap) -> list[st
     return names
 
 
-def _merged_tensors(
-    merged: MergedTensors, group: TensorGroup, architecture: Architecture, names: list[str]
-) -> dict[str, Tensor]:
-    # Experts that the files hold apart are stacked here, as in loading.
-    [tensor] = group.as_loaded(merged.__getitem__).values()
-    return _arranged(architecture, names, tensor)
+def _arranged(architecture: Architecture, names: list[str], tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Split a parameter's rows evenly among its GGUF names, and lay each part out as llama.cpp reads it."""
+    parts = tensor.chunk(len(names), -2) if len(names) > 1 else [tensor]
+    for name, part in zip(names, parts, strict=True):
+        yield name, architecture.family.arranged(architecture.config, _tensor_role(name), part)
 
 
-def _arranged(architecture: Architecture, names: list[str], tensor: Tensor) -> dict[str, Tensor]:
-    parts = tensor.detach().chunk(len(names), -2) if len(names) > 1 else [tensor.detach()]
-    arranged = partial(architecture.family.arranged, architecture.config)
-    return {name: arranged(_tensor_role(name), part) for name, part in zip(names, parts, strict=True)}
-
-
-def add_vocabulary(writer: GGUFWriter, served: ServedPrompt, rows: int, stops: list[int], family: Family) -> None:
+def _add_vocabulary(writer: GGUFWriter, served: ServedPrompt, rows: int, stops: list[int], family: Family) -> None:
     """Write a token for each embedding row. A model can have more or fewer rows than its tokenizer."""
     tokenizer, rules = served.tokenizer, rules_of(served.tokenizer)
     texts = {number: text for text, number in tokenizer.get_vocab().items()}

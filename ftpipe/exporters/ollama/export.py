@@ -38,7 +38,7 @@ _ROOM_FOR_AN_ANSWER = 256
 
 class OllamaFormat(Format):
     path = "Modelfile"
-    implies, settings = ("gguf",), ("export.ollama_name",)
+    implies = ("gguf",)
 
     def preflight(self, base: ModelFiles, settings: ExportSettings, trust_remote_code: bool) -> None:
         # Writing a Modelfile needs no program. Registering it does.
@@ -67,9 +67,8 @@ class OllamaFormat(Format):
         return {**GgufFormat().spec(trained), "Ollama's presence": bool(shutil.which("ollama"))}
 
     def write(self, trained: ExportInputs, path: Path, reporter: Reporter) -> None:
-        write_text(
-            path, modelfile(GgufFormat.path, served_prompt_of(trained), trained.prompt_format.system, stop_ids(trained))
-        )
+        text = modelfile(GgufFormat.path, served_prompt_of(trained), trained.prompt_format.system, stop_ids(trained))
+        write_text(path, text)
 
     def check(self, trained: ExportInputs, path: Path, reference: Reference, reporter: Reporter) -> Check:
         return attempted(lambda: {"reason": check_modelfile(trained, path, reference.run_folder / GgufFormat.path)})
@@ -84,10 +83,9 @@ class OllamaFormat(Format):
             f"The exports in {run_folder} are complete. If Ollama is not running, start it with `ollama serve`, "
             "then run the same command again."
         )
+        command = ["ollama", "create", name, "--file", self.path]
         with reporter.progress(f"registering {name} with Ollama"):
-            run_program(
-                ["ollama", "create", name, "--file", self.path], f"ollama create {name}", advice, cwd=run_folder
-            )
+            run_program(command, f"ollama create {name}", advice, cwd=run_folder)
         reporter.info(f"Registered with Ollama. Try it with: ollama run {name}")
         return f"registered with Ollama as {name}"
 
@@ -99,11 +97,10 @@ def check_modelfile(trained: ExportInputs, path: Path, gguf: Path) -> str:
     served = served_prompt_of(trained)
     prompts = compare_prompts(served, trained.prompt_format.system, path, gguf)
     said = f"Ollama loads it, and gives {count(prompts, 'prompt')} the text and the number of tokens that training did"
+    if ignores_templates(served) and served.renderer:
+        return f"{said}; it writes tools its own way"
     if ignores_templates(served):
-        limit = (
-            "it writes tools its own way" if served.renderer else 'it makes a chat of any prompt without "raw": true'
-        )
-        return f"{said}; {limit}"
+        return f'{said}; it makes a chat of any prompt without "raw": true'
     return said if ".Tools" in path.read_text(encoding="utf-8") else f"{said}; it takes no tools with this template"
 
 
@@ -141,8 +138,9 @@ def compare_prompts(served: ServedPrompt, system: str | None, modelfile: Path, g
     """Check that Ollama renders and tokenizes some prompts as training did, and return how many."""
     # Ollama's tokenizer for Gemma 4 merges a run of spaces in any order, which no export can change.
     awkward = re.sub("  +", "\t\t", AWKWARD_TEXT) if ignores_templates(served) else AWKWARD_TEXT
+    asked = conversation(awkward)
     # What a client sends, what training would have rendered for it, and the tools.
-    cases: list[tuple[list[MessageDict], list[MessageDict], Tools]] = [(asked := conversation(awkward), asked, None)]
+    cases: list[tuple[list[MessageDict], list[MessageDict], Tools]] = [(asked, asked, None)]
     if served.renderer:
         layout, turns = layout_of(served), [QUESTION, ANSWER, QUESTION]
         default = conversation(system=system if layout.system else None)

@@ -49,9 +49,8 @@ def modelfile(gguf_name: str, served: ServedPrompt, system: str | None, stop_ids
             system = system.strip()
         # A Modelfile has no escapes, but Go's strings do.
         quoted = _quoted(system) if system else None
-        lines.append(
-            f'TEMPLATE """{_go_template(layout, tool_layout_of(served, layout), None if quoted else system)}"""'
-        )
+        template = _go_template(layout, tool_layout_of(served, layout), None if quoted else system)
+        lines.append(f'TEMPLATE """{template}"""')
         if quoted:
             lines.append(f"SYSTEM {quoted}")
         # A template can end a turn with text that is no token.
@@ -81,21 +80,21 @@ def _go_template(layout: MessageLayout, tools: ToolLayout | None, default_system
     elif place:
         opening = ["if $system", *_literal(place.before), "$system", *_literal(place.after), "else", *opening, "end"]
     if tools:
-        opening = ["if .Tools", *opening_with_tools(tools), "else", *opening, "end"]
+        opening = ["if .Tools", *_opening_with_tools(tools), "else", *opening, "end"]
     actions = [
-        f"$system := or .System {go_string(default_system)}" if default_system else "$system := .System",
+        f"$system := or .System {_go_string(default_system)}" if default_system else "$system := .System",
         *opening,
         "range $i, $message := .Messages",
         "$last := eq (len (slice $.Messages $i)) 1",
         *['if eq .Role "user"', *in_last_question, ".Content"],
         *["if $last", *_literal(layout.cue), "else", *_literal(layout.before_answer), "end"],
-        *(calls_and_results(tools) if tools else []),
+        *(_calls_and_results(tools) if tools else []),
         # An answer at the very end is left open, to be continued.
         *['else if eq .Role "assistant"', ".Content", "if not $last", *_literal(layout.after_answer), "end"],
         "end",
         "end",
     ]
-    return template_of([*(JSON_AS_TRAINED if tools else []), *actions])
+    return _template_of([*(JSON_AS_TRAINED if tools else []), *actions])
 
 
 def _quoted(text: str) -> str | None:
@@ -105,7 +104,7 @@ def _quoted(text: str) -> str | None:
     return f'"""{text}"""' if '"' in text or "\n" in text else f'"{text}"'
 
 
-def opening_with_tools(tools: ToolLayout) -> list[str]:
+def _opening_with_tools(tools: ToolLayout) -> list[str]:
     def opening(pieces: list[str]) -> list[str]:
         special = {SYSTEM: ["$system"], TOOLS: _listing(tools)}
         return [action for piece in pieces for action in special.get(piece) or _literal(piece)]
@@ -115,7 +114,7 @@ def opening_with_tools(tools: ToolLayout) -> list[str]:
     return ["if $system", *opening(tools.opening_with_system), "else", *opening(tools.opening), "end"]
 
 
-def calls_and_results(tools: ToolLayout) -> list[str]:
+def _calls_and_results(tools: ToolLayout) -> list[str]:
     """Return the Go template's branches for an assistant turn with tool calls, and for a tool's result."""
     # Ollama finds the calls in an answer by the first plain text in this branch.
     tag = tools.before_calls.partition("{")[0].strip()
@@ -149,18 +148,21 @@ def _listing(tools: ToolLayout) -> list[str]:
     ]
 
 
-def template_of(actions: list[str]) -> str:
+def _template_of(actions: list[str]) -> str:
+    """Join actions into a Go template, indented by their nesting."""
     lines, depth = [], 0
     for action in actions:
-        depth -= action.startswith(("else", "end"))
+        if action.startswith(("else", "end")):
+            depth -= 1
         lines.append("  " * depth + "{{- " + action + " }}")
-        depth += action.startswith(("if ", "else", "range ", "define ")) and not action.endswith("{{ end")
+        if action.startswith(("if ", "else", "range ", "define ")) and not action.endswith("{{ end"):
+            depth += 1
     return "\n".join(lines)
 
 
 def _literal(text: str) -> list[str]:
-    return [go_string(text)] if text else []
+    return [_go_string(text)] if text else []
 
 
-def go_string(text: str) -> str:
+def _go_string(text: str) -> str:
     return '"' + "".join(_ESCAPES.get(c, c if c.isprintable() else f"\\U{ord(c):08x}") for c in text) + '"'

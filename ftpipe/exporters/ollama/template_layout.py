@@ -5,7 +5,7 @@ Ollama cannot run Jinja, so a Go template is built from these pieces, or one of 
 
 import json
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any
 
 from ftpipe.data.chat.template import ANSWER, PROBE_TOOL, PROBE_TOOLS, QUESTION, SYSTEM, Renderer
@@ -55,7 +55,7 @@ class MessageLayout:
             last = system + place.after + last
         elif system and place:
             opening = place.before + system + place.after
-        history = (text + (self.before_answer, self.after_answer)[n % 2] for n, text in enumerate(texts[:-1]))
+        history = (text + end for text, end in zip(texts[:-1], cycle([self.before_answer, self.after_answer])))
         return opening + "".join(history) + last + self.cue
 
 
@@ -127,7 +127,7 @@ def tool_layout_of(served: ServedPrompt, layout: MessageLayout) -> ToolLayout | 
         return None
 
 
-def _probed(served: ServedPrompt, layout: MessageLayout) -> ToolLayout:
+def _probed(served: ServedPrompt, layout: MessageLayout) -> ToolLayout | None:
     def rendered(*messages: MessageDict) -> str:
         assert served.renderer is not None
         return served.as_sent(served.renderer.try_render(list(messages), PROBED_TOOLS, prompt=True))
@@ -150,31 +150,26 @@ def _probed(served: ServedPrompt, layout: MessageLayout) -> ToolLayout:
         rendered(ASKED, _CALLED, _RETURNED, ANSWERED, ASKED), QUESTION, *call, _RESULT, ANSWER, QUESTION
     )
     found = ToolLayout(
-        opening(),
-        opening(INSTRUCTED) if layout.system else None,
-        between_tools,
-        to_call.removeprefix(to_text),
-        after_text,
-        between_calls,
-        before_arguments,
-        after_calls,
-        between_results,
-        after_results,
-        cue,
+        opening=opening(),
+        opening_with_system=opening(INSTRUCTED) if layout.system else None,
+        between_tools=between_tools,
+        before_calls=to_call.removeprefix(to_text),
+        after_text=after_text,
+        between_calls=between_calls,
+        before_arguments=before_arguments,
+        after_calls=after_calls,
+        between_results=between_results,
+        after_results=after_results,
+        cue=cue,
     )
     start = "".join(found.opening).replace(TOOLS, listing)
-    for turns in (
-        [ASKED],
-        PROBED_TURNS,
-        [*PROBED_TURNS, ANSWERED, ASKED],
-        [ASKED, ANSWERED, ASKED, _CALLED, _RETURNED],
-    ):
-        if rendered(*turns) != start + _as_go_would(turns, layout, found):
-            raise ValueError
-    return found
+    chats = [ASKED], PROBED_TURNS, [*PROBED_TURNS, ANSWERED, ASKED], [ASKED, ANSWERED, ASKED, _CALLED, _RETURNED]
+    is_exact = all(rendered(*turns) == start + _as_go_would(turns, layout, found) for turns in chats)
+    return found if is_exact else None
 
 
 def _as_go_would(turns: list[MessageDict], layout: MessageLayout, tools: ToolLayout) -> str:
+    """Render the turns after the opening, as the Go template will."""
     text = ""
     for message, following in pairwise([*turns, {"role": None}]):
         text += message["content"]
@@ -207,9 +202,9 @@ def _json(value: Any) -> str:
 @dataclass(frozen=True)
 class BuiltInRenderer:
     renderer: str
-    # It also decides whether the renderer asks for a thought.
+    # The parser also decides whether the renderer asks the model to think.
     parser: str
-    # The first Ollama that writes this.
+    # The first version of Ollama that has this renderer.
     since: tuple[int, ...]
     bos: str
     # After BOS.
