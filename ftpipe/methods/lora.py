@@ -85,9 +85,9 @@ class Lora(Method):
         routed = set(experts.layers)
         ranks = {name: expert_rank if name in routed else self.rank for name in targets.layers}
         adapters = sum(rank * sum(model.linear[name]) for name, rank in ranks.items())
-        adapters += sum(
-            expert_rank * count * sum(shape) for count, *shape in map(experts.stacks.__getitem__, targets.stacks)
-        )
+        for name in targets.stacks:
+            count, outputs, inputs = experts.stacks[name]
+            adapters += expert_rank * count * (outputs + inputs)
         vision = model.vision.trained(self.vision)
         adapters += self.rank * sum(map(sum, vision.layers.values()))
         if self.has_magnitudes:
@@ -121,7 +121,7 @@ def shortest_names(layers: list[str], all_names: Iterable[str]) -> list[str]:
 
 def token_rows(tables: Iterable[ReadRows], chat_tokens: list[int], added: Iterable[int], is_foreign: bool) -> list[int]:
     """Return the tokens whose embedding rows an adapter must train. `tables` are the embeddings and an untied head."""
-    # Under a template that is not its own, the model has not seen the chat tokens in these roles.
+    # Under another model's chat template, the chat tokens have roles that this model has never seen.
     if is_foreign:
         return sorted({*chat_tokens, *added})
     return sorted({*added, *(token for table in tables for token in _untrained(table, chat_tokens))})

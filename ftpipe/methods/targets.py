@@ -14,7 +14,6 @@ _RANGE = re.compile(r"(?<![^.])(\d+)-(\d+)(?![^.])")
 _MOST_LAYERS = 10_000
 # Stacked experts fuse these two layers, which are separate in dense models and in the weight files.
 _FUSED, _HALVES = "gate_up_proj", ("gate_proj", "up_proj")
-_DENSE = Experts()
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Targets:
     stacks: list[str]
 
 
-def select(linear: Sequence[str], wanted: list[str] | None, experts: Experts = _DENSE) -> Targets:
+def select(linear: Sequence[str], wanted: list[str] | None, experts: Experts) -> Targets:
     """Return the linear layers and expert stacks that the patterns match. A router matches only its exact name."""
     # A block's layers have its number in their names.
     layers = [name for name in linear if any(part.isdigit() for part in name.split("."))]
@@ -48,7 +47,7 @@ def saved_modules(names: Sequence[str], wanted: list[str] | None) -> list[str]:
     """Return the module names that end with an entry of `wanted`. Raise InputError for an entry that matches none."""
     for ending in wanted or []:
         if not any(_ends_with(name, ending) for name in names):
-            known = sorted({last for name in names if not (last := name.rpartition(".")[2]).isdigit()})
+            known = _last_parts(names)
             inside = {ending + f".{name}".partition(f".{ending}")[2] for name in names if f".{ending}." in f".{name}"}
             advice = f" Name what it holds, such as {min(inside)}." if inside else did_you_mean(ending, known)
             raise InputError(
@@ -77,7 +76,7 @@ def _matches(pattern: str, names: Collection[str], experts: Experts) -> set[str]
     if not found or "*" in pattern or "?" in pattern:
         found = (found or set(filter(holds.fullmatch, names))).difference(experts.routers)
     if not found:
-        known = sorted({last for name in names if not (last := name.rpartition(".")[2]).isdigit()})
+        known = _last_parts(names)
         known += [EXPERTS] if experts.stacks or experts.layers else []
         raise InputError(
             f"method.targets names {pattern}, which is no linear layer of this model's blocks that can be a target."
@@ -115,7 +114,9 @@ def _halves(stack: str) -> list[str]:
 
 
 def _in_halves(matched: set[str], experts: Experts) -> set[str]:
-    return {part for name in matched for part in (name in experts.stacks and _halves(name)) or [name]}
+    """Replace each fused `gate_up_proj` stack among the names by its two halves."""
+    fused = {name for name in matched if name in experts.stacks and _halves(name)}
+    return (matched - fused).union(*map(_halves, fused))
 
 
 def _whole(parts: set[str], names: dict[str, str]) -> set[str]:
@@ -128,6 +129,12 @@ def _whole(parts: set[str], names: dict[str, str]) -> set[str]:
                 f"tensor, {stack}. Name both or neither, or leave the experts out with -{EXPERTS}."
             )
     return chosen
+
+
+def _last_parts(names: Collection[str]) -> list[str]:
+    """Return the names' distinct endings, such as `q_proj`, for an error message."""
+    endings = {name.rpartition(".")[2] for name in names}
+    return sorted(each for each in endings if not each.isdigit())
 
 
 def _ends_with(name: str, ending: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ftpipe.models.layers import is_linear, quantizable_layers, text_modules
 
-# The 4-bit format gives so many weights one scale.
+# In the 4-bit format, this many weights share one scale.
 QUANTIZATION_BLOCK = 64
 _ROUTER_NAME = re.compile(r"(^|expert_|moe_)gate$|(^|_)router$")
 _ROUTER_CLASS = re.compile(r"Router|Gating$")
@@ -32,10 +32,8 @@ class Experts:
         modules, stacks = text_modules(model), {}
         for name, module in stacked_experts(model).items():
             for own, (experts, first, second) in stack_shapes(module).items():
-                stacks[f"{name}.{own}"] = [
-                    experts,
-                    *([second, first] if is_stored_transposed(module) else [first, second]),
-                ]
+                outputs, inputs = (second, first) if is_stored_transposed(module) else (first, second)
+                stacks[f"{name}.{own}"] = [experts, outputs, inputs]
         lists = [name for name, module in modules.items() if _is_list_of_experts(name, module)]
         blocks = {name.rpartition(".")[0] for name in [*stacked_experts(model), *lists]}
         routers = [
@@ -83,7 +81,7 @@ def stacked_experts(model: Any) -> dict[str, Any]:
 def stack_shapes(module: Any) -> dict[str, tuple[int, ...]]:
     """Return the shapes of a module's own 3-D parameters, also of those that are in 4 bits or sharded."""
     shapes = {
-        name: tuple(getattr(each, "four_bit", each).shape if not hasattr(each, "ds_shape") else each.ds_shape)
+        name: tuple(each.ds_shape if hasattr(each, "ds_shape") else getattr(each, "four_bit", each).shape)
         for name, each in module.named_parameters(recurse=False)
     }
     return {name: shape for name, shape in shapes.items() if len(shape) == 3}

@@ -33,7 +33,7 @@ class RunResult:
 
     digest: str
     tokenizer_folder: Path
-    # It need not exist yet. Until it does, the model's `folder` is its own base's, which has the same architecture.
+    # Until this exists, `ModelFiles.folder` is the folder of that run's base, which has the same architecture.
     merged_folder: Path
 
 
@@ -48,7 +48,7 @@ class ModelFiles:
     tokenizer_digest: str
     store: Store
     result: RunResult | None = None
-    # Of a local folder's files.
+    # Notices if a local folder's files change during the run.
     watch: Watch = field(default_factory=Watch)
     other_tokenizer: Path | None = None
     # Whether its only weights are .bin files.
@@ -73,12 +73,8 @@ class ModelFiles:
             return self.result.digest
         if self.commit:
             return self.commit
-        paths = [
-            self.folder / "config.json",
-            *self.folder.glob("*.py"),
-            *filter(Path.is_file, weight_files(self.folder)),
-        ]
-        return fingerprint(paths, self.store)
+        weights = filter(Path.is_file, weight_files(self.folder))
+        return fingerprint([self.folder / "config.json", *self.folder.glob("*.py"), *weights], self.store)
 
     @property
     def context_length(self) -> int | None:
@@ -201,7 +197,8 @@ def _fetch_small_files(name: str, revision: str | None) -> dict[str, Any]:
     listed: list[str] = []
     # A GGUF file holds its own config and tokenizer, so such repositories lack one or both.
     if not (folder / "config.json").is_file() or not any(folder.glob("tokenizer*")):
-        _refuse_gguf(name, listed := _list_files(name, folder.name))
+        listed = _list_files(name, folder.name)
+        _refuse_gguf(name, listed)
     elif not any((folder / file).is_file() for file in _SAFE_WEIGHTS):
         # Offline, the small files may be all that is needed.
         with suppress(InputError):

@@ -101,6 +101,8 @@ def quantizable_layers(model: Any) -> set[str]:
 
 
 def adaptable_layers(model: Any) -> list[str]:
+    """List the language model's linear layers on which an adapter takes effect and can be loaded again."""
+
     def is_bypassed(name: str) -> bool:
         """Return whether a state-space mixer hands this layer's weight straight to a kernel, past any adapter."""
         parent, _, own = name.rpartition(".")
@@ -109,8 +111,9 @@ def adaptable_layers(model: Any) -> list[str]:
     linear = [name for name, module in text_modules(model).items() if is_linear(module)]
     called = delta_net_outputs(linear)
     layers = [name for name in linear if name in called or not is_bypassed(name)]
-    lost = lost_layers(model, layers)
-    return [name for name in layers if name not in lost]
+    # Left out are the layers whose adapters peft could not load under any name.
+    tensors = {f"base_model.model.{layer}.lora_A.weight": layer for layer in layers}
+    return [tensors[name] for name, saved in loadable_names(model, tensors).items() if saved is not None]
 
 
 def delta_net_outputs(layers: Iterable[str]) -> set[str]:
@@ -143,9 +146,3 @@ def loadable_names(model: Any, names: Iterable[str]) -> dict[str, str | None]:
         return next((each for each in older if loaded_as(each) == name), None)
 
     return {name: loadable(name) for name in names}
-
-
-def lost_layers(model: Any, layers: Iterable[str]) -> set[str]:
-    """Return the layers whose adapters peft could not load under any name."""
-    tensors = {f"base_model.model.{layer}.lora_A.weight": layer for layer in layers}
-    return {tensors[name] for name, saved in loadable_names(model, tensors).items() if saved is None}

@@ -54,10 +54,8 @@ def scaled_format(config: dict[str, Any]) -> ScaledFormat | None:
 def fp8_block(config: dict[str, Any]) -> list[int]:
     """Return the rows and columns of a block of weights that share a scale, where the scales are by block."""
     settings = quantization_of(config)
-    stated = [
-        settings.get("weight_block_size"),
-        *(each.get("block_structure") for each in _compressed_weights(settings)),
-    ]
+    structures = [each.get("block_structure") for each in _compressed_weights(settings)]
+    stated = [settings.get("weight_block_size"), *structures]
     return next((each for each in stated if each and isinstance(each, list)), _USUAL_FP8_BLOCK)
 
 

@@ -71,6 +71,5 @@ def write_toy_family(folder: Path, model_type: str, settings: dict[str, Any]) ->
 
     write_toy_model(folder)
     sizes = {**(read_json(folder / "config.json") or {}), "model_type": model_type, "head_dim": _HIDDEN // _HEADS}
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes, **settings, initializer_range=0.1)).save_pretrained(
-        folder
-    )
+    config = AutoConfig.for_model(**sizes, **settings, initializer_range=0.1)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 from ftpipe.data.images import thumbnails
@@ -61,13 +61,13 @@ class Monitor:
         with self._only_warning("finish the trackers"):
             self._trackers.finish()
 
-    def data_sample(self, rows: TokenRows, tokens: PromptFormat, rows_key: str) -> dict[str, Any]:
+    def data_sample(self, rows: TokenRows, prompt_format: PromptFormat, rows_key: str) -> dict[str, Any]:
         """Return the first training row for the report, as pieces of text that are marked as trained or not."""
 
         def decode() -> dict[str, Any]:
             sequences = rows.row(0)
             shown = [
-                pieces_of(each.ids.tolist(), each.loss_mask.tolist(), tokens.decode)
+                pieces_of(each.ids.tolist(), each.loss_mask.tolist(), prompt_format.decode)
                 for each in map(TokenSequence.abridged, sequences[:_SAMPLE_SEQUENCES])
             ]
             return {"shown": shown, "sequences": len(sequences), **thumbnails(sequences[-1].spans)}
@@ -114,9 +114,7 @@ def pieces_of(ids: list[int], labelled: Sequence[bool], decode: Callable[[list[i
         context = min(whole(max(start - _SEARCHED_TOKENS, 0)), start)
         return decode(ids[context:stop])[len(decode(ids[context:start])) :]
 
-    cuts = [0]
-    for _, run in groupby(labelled):
-        cuts.append(cuts[-1] + len(list(run)))
+    cuts = [0, *accumulate(len(list(run)) for _, run in groupby(labelled))]
     pieces: list[dict[str, Any]] = []
     for first, last in pairwise(cuts[: _SHOWN_RUNS + 1]):
         start, stop, trained = whole(first), whole(last), bool(labelled[first])

@@ -20,7 +20,7 @@ from ftpipe.reports.run_metrics import RunMetrics
 from ftpipe.reports.summary import aligned
 from ftpipe.runs.run import REPORT
 
-# These say where things go, or follow from other settings.
+# These settings only say where output goes, or follow from other settings.
 _NOT_SHOWN = ("output", "cache", "data_cache", "log_level", "trackers", "export.", "expect.", "sweep.")
 _AS_TYPED = {"method.name": "method", "device.kind": "device", "objective.name": "objective", "engine.name": "engine"}
 _PLACES = {
@@ -59,7 +59,7 @@ class Ranking:
 
     @property
     def caution(self) -> str | None:
-        if len({_yardstick(run) for run in self.runs if _loss(run) is not None}) > 1:
+        if len({_comparability_key(run) for run in self.runs if _loss(run) is not None}) > 1:
             return "These runs differ in their held-out tokens or their objective, so not all losses can be compared."
         if len({run.record["scoring"]["metric"] for run in self.runs if "scoring" in run.record}) > 1:
             return "These runs differ in their scorer, so not all scores can be compared."
@@ -108,7 +108,7 @@ class Ranking:
         return "\n".join([header, *lines]).replace("\xa0", " ")
 
     def write_page(self, name: str) -> Path:
-        # Past these, colours could not be told apart.
+        # More curves than this could not be told apart by colour.
         drawn = list(enumerate(self.runs[: len(COLORS)]))
         charts = [
             chart(
@@ -150,7 +150,7 @@ def _loss(run: RunMetrics) -> float | None:
     return run.result.get("eval_loss", run.result.get("eval_reward"))
 
 
-def _yardstick(run: RunMetrics) -> str:
+def _comparability_key(run: RunMetrics) -> str:
     """Return what two runs must share for their held-out losses to be comparable."""
     record = run.record
     rows = record.get("eval_data_fingerprint") or record.get("data_fingerprint")

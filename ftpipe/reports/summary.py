@@ -28,16 +28,15 @@ def summary(record: Any, config: Config, seconds: float, *, is_brief: bool = Fal
     if record["path"] is None:
         return f"Done in {duration(seconds)}. The results are on node 0."
     folder = from_cwd(Path(record["path"]))
-    lines = [""]
-    trained = "train" in record["stages"]
-    for sample in record["answers"] if trained else []:
-        lines += [_labelled(label, sample[label]) for label in ("prompt", "before", "after")] + [""]
-    done = f"Done in {duration(seconds)}."
-    if trained:
+    done, is_trained = f"Done in {duration(seconds)}.", "train" in record["stages"]
+    if is_trained:
         done += f" {config.objective.build().metrics.summary(record)}"
-    lines += filter(None, [done, _scores(record) if trained else "", verdict(record)])
     if is_brief:
         return f"{done} It is in {folder}."
+    lines = [""]
+    for sample in record["answers"] if is_trained else []:
+        lines += [_labelled(label, sample[label]) for label in ("prompt", "before", "after")] + [""]
+    lines += filter(None, [done, _scores(record) if is_trained else "", verdict(record)])
     if config.until != "export":
         return "\n".join([*lines, f"Stopped after {config.until}, in {folder}. Run it again without until= to go on."])
     models = [str(folder / format_named(name).path) for name in config.export.formats or []]
@@ -96,9 +95,8 @@ def evaluation_table(result: Result, objective: Objective) -> str:
         rows.append(line("perplexity", "perplexity", style, objective.metrics.perplexity_note))
     measured = [each for each in objective.metrics.logged if each.name in result["tuned"]]
     rows += [line(each.label, each.name, ".1%" if each.is_share else ".4f") for each in measured]
-    rows += [
-        line(name, name, ".4f") for name in result["tuned"] if name.startswith(REWARD_PREFIX) and name in result["base"]
-    ]
+    rewards = [name for name in result["tuned"] if name.startswith(REWARD_PREFIX) and name in result["base"]]
+    rows += [line(name, name, ".4f") for name in rewards]
     if result["metric"]:
         is_share, note = result["is_share"], f"of {result['scored_rows']:,}, by {result['metric']}"
         rows.append(line("right answers" if is_share else "score", "score", ".1%" if is_share else ".4g", note))
@@ -144,9 +142,8 @@ def comparison_table(results: Sequence[Result]) -> str:
 
     rows += [line(each["run"], each, "tuned") for each in results]
     bases = {(each["base"].get(main), each["base"]["score"]): each for each in reversed(results)}
-    rows += [
-        line(f"the base of {each['run']}" if len(bases) > 1 else "the base", each, "base") for each in bases.values()
-    ]
+    for each in bases.values():
+        rows.append(line(f"the base of {each['run']}" if len(bases) > 1 else "the base", each, "base"))
     first, used = results[0], 6 if any(each["metric"] for each in results) else 2
     scored_by = f", scored by {first['metric']}" if first["metric"] else ""
     return f"On {first['data']} ({count(first['rows'], 'row')}){scored_by}\n{aligned([row[:used] for row in rows])}"

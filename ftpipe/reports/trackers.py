@@ -133,7 +133,7 @@ class Sent:
     # Step 0 carries the untrained model's held-out figures.
     step: int = -1
     final: Figures = field(default_factory=dict)
-    # The `ending` that the tracker has been told in full.
+    # The run's `ending` digest at the time when the tracker had been sent everything.
     ending: str | None = None
 
     @classmethod
@@ -180,6 +180,8 @@ def _numbers(figures: dict[str, Any]) -> Figures:
 
 
 class Client(Protocol):
+    """One tracker's library, as the subprocess uses it."""
+
     # The last step that the tracker holds, or -1.
     step: int
 
@@ -340,7 +342,8 @@ class Feeder:
 
     def send(self, lines: list[Line]) -> None:
         """Send the steps that the tracker lacks. Steps that a resumed run repeats are not sent again."""
-        new = [(line["step"], step_figures(line)) for line in lines if self._sent.step < line["step"] != self._last]
+        unsent = [line for line in lines if line["step"] > self._sent.step and line["step"] != self._last]
+        new = [(line["step"], step_figures(line)) for line in unsent]
         for start in range(0, len(new), _STEPS_IN_A_BATCH):
             batch = new[start : start + _STEPS_IN_A_BATCH]
             self._client.log([(step, figures) for step, figures in batch if figures])

@@ -26,6 +26,8 @@ class Answered(NamedTuple):
 class Scorer(ABC):
     """Scores a model's answers. A subclass is a frozen dataclass whose fields are the `eval` settings it takes."""
 
+    # Its name in reports, where it follows "scored by". Override `__str__` if the name depends on a setting.
+    title: ClassVar[str]
     # The model writes nothing: its answer is the likeliest of the known labels.
     ranks_labels: ClassVar[bool] = False
     # The model is asked for a conversation's last tool call, instead of its last answer.
@@ -35,9 +37,8 @@ class Scorer(ABC):
     # It applies only to rows that have a reference answer.
     needs_reference: ClassVar[bool] = True
 
-    @abstractmethod
     def __str__(self) -> str:
-        """Return the scorer's name in reports, where it follows "scored by"."""
+        return self.title
 
     @property
     def identity(self) -> str:

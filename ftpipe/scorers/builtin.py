@@ -32,10 +32,8 @@ _WORD = re.compile(rf"[{_UNSPACED}]|(?:(?![{_UNSPACED}])(?:[^\W_]|[\u0300-\u036f
 class Exact(MatchScorer):
     """The answer equals the reference, ignoring surrounding whitespace."""
 
+    title = "exact match"
     compares_labels = True
-
-    def __str__(self) -> str:
-        return "exact match"
 
     def extract(self, reply: Reply) -> str:
         return reply.content.strip()
@@ -44,24 +42,21 @@ class Exact(MatchScorer):
 class Choice(Exact):
     """The answer is the likeliest known label, so that none is invented and an untrained model scores fairly."""
 
+    title = "the likeliest label"
     ranks_labels = True
-
-    def __str__(self) -> str:
-        return "the likeliest label"
 
 
 class Number(MatchScorer):
     """The answer ends in the same number as the reference, however it is written."""
 
-    def __str__(self) -> str:
-        return "same number"
+    title = "same number"
 
     def extract(self, reply: Reply) -> Fraction | None:
         """Return the number after the last `####` or `boxed` marker, or else the text's last number."""
         text = _LATEX_FRACTION.sub(r"\1/\2", reply.content).replace("{,}", ",")
         *before, rest = _RESULT_MARKER.split(text)
-        *_, last = None, *_NUMBER.finditer(text)
-        if not (match := (_NUMBER.search(rest) if before else None) or last):
+        marked = _NUMBER.search(rest) if before else None
+        if not (match := marked or _last_match(_NUMBER, text)):
             return None
         value = Fraction(match["value"].replace(",", "")) / int(match["divisor"] or 1)
         return -value if match["sign"] else value
@@ -81,19 +76,23 @@ class Regex(MatchScorer):
         return None not in map(Regex().extract, references)
 
     def extract(self, reply: Reply) -> str | None:
-        # The last, since working comes before the result.
-        *_, match = None, *re.finditer(self.regex or _AS_IN_GSM8K, reply.content)
+        match = _last_match(self.regex or _AS_IN_GSM8K, reply.content)
         found = match and match[min(match.re.groups, 1)]
         if found is None:
             return None
         return found.strip().replace(",", "") if _GROUPED_NUMBER.fullmatch(found.strip()) else found.strip()
 
 
+def _last_match(pattern: str | re.Pattern[str], text: str) -> re.Match[str] | None:
+    """Return a pattern's last match, since an answer's working comes before its result."""
+    matches = list(re.finditer(pattern, text))
+    return matches[-1] if matches else None
+
+
 class JsonValue(MatchScorer):
     """The answer is the same JSON value as the reference. Each field's accuracy is a sub-score."""
 
-    def __str__(self) -> str:
-        return "equal JSON"
+    title = "equal JSON"
 
     @staticmethod
     def suits(references: Sequence[Reply]) -> bool:
@@ -139,10 +138,8 @@ def _fields(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 class ToolCall(MatchScorer):
     """The answer calls the same tools with the same arguments as the reference, in any order."""
 
+    title = "same tool calls"
     prefers_calls = True
-
-    def __str__(self) -> str:
-        return "same tool calls"
 
     @staticmethod
     def suits(references: Sequence[Reply]) -> bool:
@@ -166,11 +163,10 @@ class ToolCall(MatchScorer):
 class Rouge(Scorer):
     """ROUGE-L's F-measure, from Google's rouge-score."""
 
+    title = "ROUGE-L"
+
     def __init__(self) -> None:
         require_package("rouge_score", "eval.score=rouge", "'ftpipe[rouge]'")
-
-    def __str__(self) -> str:
-        return "ROUGE-L"
 
     def scores(self, answers: Sequence[Answered]) -> Scores:
         return [*_measured("rougeL", answers)]

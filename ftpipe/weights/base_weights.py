@@ -65,16 +65,15 @@ def groups_of(model: Any, stored_names: Iterable[str]) -> list[TensorGroup]:
         name, pattern = rename_source_key(stored, renamings, converters, model.base_model_prefix, known)
         if name not in known:
             name, pattern = stored, None
-        groups.setdefault(name, TensorGroup(model, name, by_pattern[pattern] if pattern else None)).sources[stored] = (
-            pattern
-        )
-    # The way back undoes only the rules that applied.
+        group = groups.setdefault(name, TensorGroup(model, name, by_pattern[pattern] if pattern else None))
+        group.sources[stored] = pattern
+    # `as_stored` must undo only the rules that were applied.
     model._weight_conversions = [rule for rule in rules if rule.was_used()]
     return list(groups.values())
 
 
 class BaseWeights:
-    """An empty model, with the way to read each of its parameters from the base's files."""
+    """A model on the meta device, whose parameters can be read one at a time from the base's files."""
 
     def __init__(
         self,
@@ -93,8 +92,10 @@ class BaseWeights:
         if self.is_cut_to_text:
             config = config.get_text_config()
             self._stored_as = {name.removeprefix(_TEXT): name for name in self._stored_as if name.startswith(_TEXT)}
-        # Without weights, unquantized, and with room for the tokens that training added.
-        self.model = _empty_model(name, config, trust_remote_code, token_ids, dtype)
+        self.model = empty_model(name, without_quantization(config), trust_remote_code, dtype=dtype)
+        # Make room for the tokens that training added.
+        if (needed := max(token_ids, default=0) + 1) > len(self.model.get_input_embeddings().weight):
+            self.model.resize_token_embeddings(needed, mean_resizing=False)
         self.tensors: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         # Noted now, since peft later wraps these layers in others.
         self._transposed = {f"{name}.weight" for name, layer in self.model.named_modules() if is_transposed(layer)}
@@ -165,10 +166,3 @@ class BaseWeights:
             if stored is None or self.blanks(self._group_of[stored])[stored].shape[first:] != parameter.shape[first:]:
                 return str(name)
         return None
-
-
-def _empty_model(name: str, config: Any, trust_remote_code: bool, token_ids: Sequence[int], dtype: torch.dtype) -> Any:
-    model = empty_model(name, without_quantization(config), trust_remote_code, dtype=dtype)
-    if (needed := max(token_ids, default=0) + 1) > len(model.get_input_embeddings().weight):
-        model.resize_token_embeddings(needed, mean_resizing=False)
-    return model

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
@@ -15,7 +16,7 @@ from ftpipe.models.files import weight_files
 from ftpipe.models.quantization import four_bit_format, fp8_block, quantization_of, scaled_format
 from ftpipe.pipeline.errors import InputError
 
-# Those that the MLX backend tries, in its order.
+# The group sizes that the MLX backend tries, in the same order.
 _MLX_GROUP_SIZES = 64, 32
 # What FP8 checkpoints keep beside a layer for quantizing its inputs and the KV cache, which training does not do.
 _FOR_SERVING = re.compile(r"[._](activation_scale|input_scale|input_scale_ub|qscale_act)$|attn\.(k|v|kv)_scale$")
@@ -26,6 +27,8 @@ _EXPONENT_BIAS = 127
 
 
 class TensorFiles:
+    """The tensors of some safetensors files, exactly as they are stored."""
+
     def __init__(self, paths: list[Path]) -> None:
         self._paths: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -46,6 +49,8 @@ class TensorFiles:
 
 
 class StoredTensors:
+    """A model folder's tensors. Quantized ones are dequantized when they are read, and their scales are hidden."""
+
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self._files = TensorFiles(weight_files(folder))
         self._folder, self._settings = folder, quantization_of(config)
@@ -159,7 +164,6 @@ def through_nf4(weight: Tensor, double_quant: bool) -> Tensor:
 def through_affine(weight: Tensor) -> Tensor:
     """Quantize a weight to MLX's 4 bits and back. One whose width fits no group size stays as it is."""
     import mlx.core as mx
-    import numpy as np
 
     size = next((size for size in _MLX_GROUP_SIZES if weight.shape[1] % size == 0), None)
     if size is None:
@@ -173,7 +177,7 @@ def through_affine(weight: Tensor) -> Tensor:
 def _unpack_mlx(packed: Tensor, scales: Tensor, biases: Tensor, *, columns: int) -> Tensor:
     """Dequantize an MLX weight, whose rows are packed little-endian. The bit width can differ between layers."""
     bits = packed.shape[-1] * 32 // columns
-    # So many bytes hold eight values.
+    # Each `bits` bytes hold eight values.
     octets = packed.view(torch.uint8).unflatten(-1, (-1, bits))
     values = []
     for byte, shift in (divmod(place * bits, 8) for place in range(8)):

@@ -29,9 +29,9 @@ class AsTrained:
 
     def __init__(self, base: BaseWeights, quantization: Quantization | None) -> None:
         self._base, self._quantization = base, quantization
-        self._quantized = (
-            weights_to_quantize(base.model, legacy_experts=quantization.legacy_experts) if quantization else set()
-        )
+        self._quantized: set[str] = set()
+        if quantization:
+            self._quantized = weights_to_quantize(base.model, legacy_experts=quantization.legacy_experts)
 
     def __call__(self, name: str, tensor: Tensor) -> Tensor:
         if self._quantization and name in self._quantized:
