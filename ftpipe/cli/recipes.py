@@ -5,7 +5,7 @@ import json
 from ftpipe.cli.arguments import subcommand_parser
 from ftpipe.config import RECIPES
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.recipe_files import list_recipes
+from ftpipe.config.recipe_files import describe_recipe, find_recipe, recipe_names
 from ftpipe.config.schema import recipe_schema
 from ftpipe.reports.console import Display, printable
 
@@ -19,9 +19,12 @@ def main(arguments: list[str]) -> int:
         print(json.dumps(recipe_schema(), indent=1))
         return 0
     rows = [("recipe", "memory", "purpose")]
-    for name, path, about in list_recipes(HydraApp(options.config_dir).recipes.folders):
-        purpose = about.purpose if path.parent == RECIPES else f"{about.purpose} [{path}]"
-        rows.append((name, " ".join(about.memory.split()) or "?", " ".join(purpose.split())))
+    folders = HydraApp(options.config_dir).recipes.folders
+    for name in recipe_names(folders):
+        path = find_recipe(name, folders)
+        purpose, memory = describe_recipe(path)
+        purpose += "" if path.parent == RECIPES else f" [{path}]"
+        rows.append((name, " ".join(memory.split()) or "?", " ".join(purpose.split())))
     names, memories = (max(len(row[column]) for row in rows) for column in (0, 1))
     for name, memory, purpose in rows:
         print(printable(f"{name:<{names}}  {memory:>{memories}}  {purpose}"))

@@ -162,14 +162,12 @@ def _composed(request: _Request) -> Composed:
     stand_in = stand_in_for(earlier.config, f"in the recipe {earlier.name}")
     model = {each: stand_in.values.pop(each, None) for each in ("model.name", "model.revision")}
     # A run that continues a chained one has that run's base.
-    takes_its_base = LINKS[key] != "model.name" and not (
-        "model.name" in merged.values and merged.values["model.name"].depth
-    )
-    if LINKS[key] == "model.name" and merged.get("model.revision"):
-        raise refusal(
-            "model.revision", replace(HUB_MODEL, fix=f"set {key}.model.revision"), model=f"the result of {key}"
-        )
-    planned = given(model, stand_in) if LINKS[key] == "model.name" or takes_its_base else given({})
+    is_continued = LINKS[key] != "model.name"
+    takes_its_base = is_continued and not ("model.name" in merged.values and merged.values["model.name"].depth)
+    if not is_continued and merged.get("model.revision"):
+        on_the_hub = replace(HUB_MODEL, fix=f"set {key}.model.revision")
+        raise refusal("model.revision", on_the_hub, model=f"the result of {key}")
+    planned = given(model, stand_in) if takes_its_base or not is_continued else given({})
     return replace(planned, earlier=Earlier(earlier, linked.step, then), link=(key, held.value))
 
 
@@ -187,7 +185,8 @@ def _checked(request: _Request, merged: MergedLayers, name: str) -> Composed:
     faults = Faults()
     for key, value in values.items():
         with faults.noting():
-            values[key] = checked(SETTINGS[key], value, _origin(merged, key))
+            origin = next(held.origin for name, held in merged.values.items() if f"{name}.".startswith(f"{key}."))
+            values[key] = checked(SETTINGS[key], value, origin)
     faults.raise_any()
     tree = nested(values)
     sections = {name: kind(**tree.pop(name, {})) for name, kind in get_type_hints(Config).items() if name in SECTIONS}
@@ -236,11 +235,11 @@ def _merged(
     defaults, *layers = _with_presets(app, layers, [override.line for override in own_groups])
     merged = MergedLayers([defaults, *layers], result)
     # A saved run's settings already include the prompt format that it took from its parent.
-    if not base and (parents := [parent] if parent else parent_layer(merged.get("model.name"))):
+    if not base and (parent := parent or parent_layer(merged.get("model.name"))):
         # The user's own entries start a new mapping.
         mappings = {key.rpartition(".")[0] for key in merged.values} & {"data.columns", "data.filter"}
-        values = {key: value for key, value in parents[0].values.items() if key not in mappings}
-        merged = MergedLayers([defaults, replace(parents[0], values=values), *layers], result)
+        values = {key: value for key, value in parent.values.items() if key not in mappings}
+        merged = MergedLayers([defaults, parent.holding(values), *layers], result)
     return merged, name or request.linked.name
 
 
@@ -249,7 +248,7 @@ def _trial_layers(layers: list[Layer], picks: list[ParsedOverride]) -> list[Laye
     swept, picked = open_sweep(layers), []
     for each in picks:
         if each.key in swept:
-            layer = replace(swept.pop(each.key)[1], values={}, choices={}, sweep={})
+            layer = swept.pop(each.key)[1].holding({})
             refuse_interpolations(each.value, layer.origin, each.key)
             fill_layer(layer, {each.key: each.value})
             picked.append(layer)
@@ -324,9 +323,7 @@ def _with_presets(app: HydraApp, layers: list[Layer], own_groups: list[str]) -> 
             origin = f"by {group}={choice} {layer.origin}" if layer.from_url else f"by {group}={choice}"
             values = dict(flatten(app.preset(group, choice), origin))
             # `method=qlora` gives only the method's name, and the preset's other values are that method's defaults.
-            names = [
-                key for key in (f"{group}.name", f"{group}.kind") if key in SELECTORS and values.get(key) == choice
-            ]
+            names = [key for key in SELECTORS if key.startswith(f"{group}.") and values.get(key) == choice]
             defaults = values.keys() - names if names else ()
             stacked.append(Layer(origin, values, preset_of=group, from_url=layer.from_url, default_keys=defaults))
         stacked.append(layer)
@@ -369,12 +366,12 @@ def _resolve(merged: MergedLayers) -> dict[str, Any]:
         defaults = {key: declared.default for key, declared in SETTINGS.items()}
         tree = OmegaConf.create(nested({**defaults, **values}))
         selected = {key: OmegaConf.select(tree, key) for key in values}
-        return {
-            key: OmegaConf.to_container(value, resolve=True)
-            if OmegaConf.is_config(value)
-            else _with_setting_type(key, value, values[key])
-            for key, value in selected.items()
-        }
+        for key, value in selected.items():
+            if OmegaConf.is_config(value):
+                values[key] = OmegaConf.to_container(value, resolve=True)
+            elif value != values[key]:
+                values[key] = _with_setting_type(key, value)
+        return values
     except OmegaConfBaseException as error:
         raise InputError(
             f"Cannot fill in {error.full_key}: {first_line(error)}. To keep ${{ as plain text, write \\${{."
@@ -399,16 +396,10 @@ def _resolve_var_paths(merged: MergedLayers, key: str, value: Any) -> Any:
     return placed(merged.get(key), value)
 
 
-def _with_setting_type(key: str, value: Any, written: Any) -> Any:
+def _with_setting_type(key: str, value: Any) -> Any:
     """Convert an interpolated value to text or a number, whichever the setting takes, since vars have no types."""
-    if value == written:
-        return value
     if takes_text(key):
         return str(value) if type(value) in (int, float) else value
     with suppress(ValueError):
         return float(value) if isinstance(value, str) else value
     return value
-
-
-def _origin(merged: MergedLayers, key: str) -> str:
-    return next(held.origin for other, held in merged.values.items() if other == key or other.startswith(f"{key}."))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import yaml
 from hydra import version
@@ -117,9 +117,8 @@ class HydraApp:
         if (name, *picks) not in self._composed:
             with _as_input_errors():
                 composed = self.hydra.compose_config(name, list(picks), RunMode.RUN)
-            tree = OmegaConf.to_container(OmegaConf.masked_copy(composed, [str(k) for k in composed if k != "hydra"]))
-            assert isinstance(tree, dict)
-            self._composed[(name, *picks)] = tree
+            ours = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+            self._composed[(name, *picks)] = _plain(ours)
         return deepcopy(self._composed[(name, *picks)])
 
     def _picks_its_own_groups(self, name: str) -> bool:
@@ -127,9 +126,8 @@ class HydraApp:
         with _as_input_errors():
             found = self._files.load_config(name)
         if found is None:
-            raise InputError(
-                f"There is no config {name} in {self.config_dir or CONF}. Name its folder with --config-dir."
-            )
+            folder = self.config_dir or CONF
+            raise InputError(f"There is no config {name} in {folder}. Name its folder with --config-dir.")
         return any(not item.is_self() and not item.is_override() for item in found.defaults_list or [])
 
     def hydra_settings(self, lines: Sequence[str], *, resolve: bool) -> dict[Any, Any]:
@@ -140,17 +138,13 @@ class HydraApp:
             OmegaConf.set_readonly(composed.hydra, None)
             if resolve:
                 OmegaConf.resolve(composed.hydra)
-            tree = OmegaConf.to_container(self.hydra.get_sanitized_hydra_cfg(composed).hydra, enum_to_str=True)
-        assert isinstance(tree, dict)
-        return tree
+            return _plain(self.hydra.get_sanitized_hydra_cfg(composed).hydra, enum_to_str=True)
 
     def plugin_settings(self, lines: Sequence[str]) -> tuple[dict[Any, Any], dict[Any, Any]]:
         """Return the settings of a sweep's launcher and of its sweeper."""
         with _as_input_errors():
             hydra = self.hydra.compose_config(self.config_name, list(lines), RunMode.MULTIRUN).hydra
-            launcher, sweeper = (OmegaConf.to_container(each, resolve=True) for each in (hydra.launcher, hydra.sweeper))
-        assert isinstance(launcher, dict) and isinstance(sweeper, dict)
-        return launcher, sweeper
+            return _plain(hydra.launcher, resolve=True), _plain(hydra.sweeper, resolve=True)
 
     def show_info(self, topic: str, lines: Sequence[str]) -> None:
         with _as_input_errors(), _root_logger_restored():
@@ -204,9 +198,11 @@ def combinations(overrides: list[Override]) -> list[list[str]]:
 
 def _call(trial: Callable[[int, list[str]], T], _: DictConfig) -> T:
     hydra = HydraConfig.get()
-    typed = OmegaConf.to_container(hydra.overrides.task, resolve=False)
-    assert isinstance(typed, list)
-    return trial(hydra.job.num, list(map(requoted, typed)))
+    return trial(hydra.job.num, list(map(requoted, _plain(hydra.overrides)["task"])))
+
+
+def _plain(node: Any, **options: Any) -> dict[Any, Any]:
+    return cast(dict[Any, Any], OmegaConf.to_container(node, **options))
 
 
 @contextmanager

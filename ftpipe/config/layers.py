@@ -1,7 +1,7 @@
 """Merging layers of settings. A later layer overrides values, and drops earlier ones that no longer fit."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,10 @@ class Layer:
     place: Path | str | None = None
     # The values of each key that a recipe sweeps, in Hydra's grammar.
     sweep: dict[str, str] = field(default_factory=dict)
+
+    def holding(self, values: dict[str, Any]) -> "Layer":
+        """Return a layer with only these values, and this layer's origin and limits."""
+        return replace(self, values=values, choices={}, preset_of=None, sweep={})
 
 
 @dataclass(frozen=True)
@@ -141,16 +145,13 @@ class MergedLayers:
                     raise InputError(f"{key} and {rival} are both set {layer.origin}. Keep one of them.")
                 # The user never chose the default model, so dropping it needs no note.
                 self._drop(rival, f"{key} replaces it", is_told=key not in LINKS or self.values[rival].depth > 0)
-            self._set(key, Value(value, layer, depth))
+            if key in MAPPINGS:
+                self.values = {other: held for other, held in self.values.items() if not other.startswith(f"{key}.")}
+            self.values[key] = Value(value, layer, depth)
 
     def _moves_the_revision(self, layer: Layer) -> bool:
         revision = self.get("model.revision")
         return layer.is_recipe and layer.values.get("model.revision", revision) != revision
-
-    def _set(self, key: str, value: Value) -> None:
-        if key in MAPPINGS:
-            self.values = {other: held for other, held in self.values.items() if not other.startswith(f"{key}.")}
-        self.values[key] = value
 
     def _drop(self, key: str, why: str, *, is_told: bool = True) -> None:
         dropped = self.values.pop(key)

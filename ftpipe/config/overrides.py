@@ -1,7 +1,7 @@
 """Parsing `key=value` overrides with Hydra's grammar, falling back to plain text for settings that take text."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike, fspath
@@ -49,15 +49,15 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
-def literal(value: Any, *, escapes: bool = True) -> str:
-    """Write a Python value in Hydra's grammar. With `escapes`, a `${` in text is not read as an interpolation."""
-    inner = partial(literal, escapes=escapes)
+def literal(value: Any, write_text: Callable[[str], str] = lambda text: quoted(escaped(text))) -> str:
+    """Write a Python value in Hydra's grammar. By default, a `${` in text is escaped, and so is no interpolation."""
+    inner = partial(literal, write_text=write_text)
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{name}:{inner(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return f"[{','.join(map(inner, value))}]"
     if isinstance(value, str | PathLike):
-        return quoted(escaped(fspath(value)) if escapes else fspath(value))
+        return write_text(fspath(value))
     # NumPy's numbers and arrays.
     return inner(value.tolist()) if hasattr(value, "tolist") else shown(value)
 
@@ -79,8 +79,8 @@ def _parse_linked(line: str, parser: OverridesParser, sweep: bool) -> ParsedOver
 
 
 def _parse(line: str, parser: OverridesParser, sweep: bool) -> ParsedOverride:
-    head, equals, text = line.partition("=")
-    key = head.lstrip("+~")
+    _, equals, text = line.partition("=")
+    key = key_of(line)
     if not equals and not line.startswith("~"):
         raise InputError(
             f"Cannot read '{line}': settings are written key=value, such as data.path=mine.jsonl or "
@@ -96,19 +96,19 @@ def _parse(line: str, parser: OverridesParser, sweep: bool) -> ParsedOverride:
                 f"Cannot read {line}: {first_line(error)}. Inside a list or mapping, quote each value that holds "
                 """spaces, accents or punctuation: "data.path=['año 1.jsonl','b=2.jsonl']"."""
             ) from None
-        return _as_text(head, text, parser)
+        return _as_text(line, parser)
     if parsed.is_sweep_override():
         if sweep:
             return ParsedOverride(key, line, parsed)
         _refuse_foreign_name(key)
         if is_text and (key not in _TAKE_PATHS or ", " in text):
-            return _as_text(head, text, parser)
+            return _as_text(line, parser)
         raise InputError(
             f"{line} gives several values. Add -m to sweep over them, write {key}=[{text}] for a list, "
             f"""or "{key}='{text}'" for one value."""
         )
     if is_text and equals and _was_reinterpreted(key, text, parsed.value(), sweep):
-        return _as_text(head, text, parser)
+        return _as_text(line, parser)
     return ParsedOverride(key, line, parsed)
 
 
@@ -132,10 +132,11 @@ def _was_reinterpreted(key: str, text: str, value: Any, sweep: bool) -> bool:
     return not key.startswith("vars.") or text != shown(value)
 
 
-def _as_text(head: str, text: str, parser: OverridesParser) -> ParsedOverride:
+def _as_text(typed: str, parser: OverridesParser) -> ParsedOverride:
+    head, _, text = typed.partition("=")
     line = f"{head}={quoted(text)}"
     try:
-        return ParsedOverride(head.lstrip("+~"), line, parser.parse_override(line))
+        return ParsedOverride(key_of(line), line, parser.parse_override(line))
     except HydraException as error:
         raise InputError(f"Cannot read the key {head}: {first_line(error)}.") from None
 

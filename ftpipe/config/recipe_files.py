@@ -2,10 +2,9 @@
 
 import re
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
 
 import yaml
@@ -23,14 +22,8 @@ MAX_BYTES = 1 << 20
 _SECONDS, _MOST_REDIRECTS = 30.0, 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-
-
-@dataclass(frozen=True)
-class About:
-    """A recipe's `about` section, which `ftpipe recipes` lists."""
-
-    purpose: str = ""
-    memory: str = ""
+# The first sentence of an opening comment, which describes a recipe that states no purpose.
+_OPENING_SENTENCE = re.compile(r"(?:# *yaml-language-server:.*\n)?# *(?!yaml-language-server:)(.+?)(?:\. |$)", re.M)
 
 
 def recipe_folders(config_dir: Path | None) -> list[Path]:
@@ -65,14 +58,15 @@ def read_recipe(path: Path) -> bytes:
         raise InputError(f"Cannot read the recipe {path}: {first_line(error)}.") from None
 
 
-def list_recipes(folders: Sequence[Path]) -> Iterator[tuple[str, Path, About]]:
-    """Yield each recipe's name, file and description. A broken recipe is described by its error."""
-    for name in recipe_names(folders):
-        path = find_recipe(name, folders)
-        try:
-            yield name, path, about_in(read_recipe(path), path)
-        except InputError as error:
-            yield name, path, About(f"Broken. {error}")
+def describe_recipe(path: Path) -> tuple[str, str]:
+    """Return a recipe's purpose and the memory that it needs. A broken recipe is described by its error."""
+    try:
+        content = read_recipe(path)
+        about = checked_about(parse_recipe(content, path).get("about", {}), f"in recipe {path}")
+    except InputError as error:
+        return f"Broken. {error}", ""
+    comment = _OPENING_SENTENCE.match(_decoded(content))
+    return about.get("purpose") or (comment[1].rstrip(".:\r") if comment else ""), about.get("memory", "")
 
 
 def parse_recipe(content: bytes, place: object) -> dict[Any, Any]:
@@ -108,19 +102,10 @@ def is_too_deep(content: str | bytes) -> bool:
     return False
 
 
-def checked_about(about: Any, origin: str) -> About:
+def checked_about(about: Any, origin: str) -> dict[str, str]:
     if not isinstance(about, dict) or not all(name in ABOUT and isinstance(text, str) for name, text in about.items()):
         raise InputError(f"about ({origin}) can hold {' and '.join(ABOUT)}, each as text.")
-    return About(**about)
-
-
-def about_in(content: bytes, place: object) -> About:
-    """Read a recipe's description. Without a stated purpose, an opening comment's first sentence is used."""
-    about = checked_about(parse_recipe(content, place).get("about", {}), f"in recipe {place}")
-    comment = re.match(
-        r"(?:# *yaml-language-server:.*\n)?# *(?!yaml-language-server:)(.+?)(?:\. |$)", _decoded(content), re.M
-    )
-    return About(about.purpose or (comment[1].rstrip(".:\r") if comment else ""), about.memory)
+    return about
 
 
 def _decoded(content: bytes) -> str:
@@ -128,8 +113,7 @@ def _decoded(content: bytes) -> str:
     return content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
 
 
-@dataclass(frozen=True)
-class Fetched:
+class Fetched(NamedTuple):
     # Where the redirects ended, which is what the recipe's relative names refer to.
     url: str
     content: bytes
@@ -161,7 +145,12 @@ def linked_from(url: str, name: str) -> str | None:
 def fetch(url: str) -> Fetched:
     from http.client import HTTPException
     from ssl import SSLCertVerificationError
+    from urllib.request import HTTPSHandler, OpenerDirector, ProxyHandler
 
+    # urllib's usual opener also reads file: and ftp:, and hides redirects.
+    opener = OpenerDirector()
+    opener.add_handler(ProxyHandler())
+    opener.add_handler(HTTPSHandler())
     asked, deadline = without_secrets(url), time.monotonic() + _SECONDS
     try:
         for hop in range(_MOST_REDIRECTS + 1):
@@ -171,7 +160,7 @@ def fetch(url: str) -> Fetched:
                     f"The recipe {which} is not an https address without a password. "
                     "Give one, or download the file and give its path."
                 )
-            with _opener().open(url, timeout=_SECONDS) as response:
+            with opener.open(url, timeout=_SECONDS) as response:
                 if response.status in _REDIRECTS and (location := response.headers.get("Location")):
                     url = urljoin(url, location)
                     continue
@@ -186,16 +175,6 @@ def fetch(url: str) -> Fetched:
         problem = first_line(cause if isinstance(cause, Exception) else error).replace(url, asked)
         raise InputError(f"Cannot fetch the recipe {asked}: {problem}. Check the address and the connection.") from None
     raise InputError(f"The recipe {asked} redirects more than {_MOST_REDIRECTS} times. Give its final address.")
-
-
-def _opener() -> Any:
-    """Build an opener for HTTP alone. urllib's usual one also reads file: and ftp:, and hides redirects."""
-    from urllib.request import HTTPSHandler, OpenerDirector, ProxyHandler
-
-    opener = OpenerDirector()
-    opener.add_handler(ProxyHandler())
-    opener.add_handler(HTTPSHandler())
-    return opener
 
 
 def _content(response: Any, asked: str, deadline: float) -> bytes:

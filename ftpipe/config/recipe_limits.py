@@ -9,21 +9,15 @@ from typing import Any
 
 from ftpipe.config import RECIPES
 from ftpipe.config.layers import MergedLayers
-from ftpipe.config.overrides import COMMAND_LINE
+from ftpipe.config.overrides import COMMAND_LINE, literal
 from ftpipe.config.schema import SETTINGS, setting_for
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.settings import shown
 
-PATH_KEYS = (
-    "data.path",
-    "data.eval_path",
-    "model.name",
-    "model.chat_template",
-    "train.continue_from",
-    "objective.teacher",
-)
+_MODEL_PATHS = ("model.name", "model.chat_template", "train.continue_from", "objective.teacher")
+PATH_KEYS = ("data.path", "data.eval_path", *_MODEL_PATHS)
 VAR = re.compile(r"(?<!\\)(?:\\\\)*\$\{(vars\.\w+)\}")
 # An odd run of backslashes makes "${" plain text.
 FORBIDDEN_INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{(?!vars\.\w+\})")
@@ -41,15 +35,9 @@ def map_paths(value: Any, change: Callable[[str], str]) -> Any:
 
 def as_typed(key: str, value: Any) -> str:
     """Return the override `key=value`, quoted for a shell."""
-    return shlex.quote(f"{key}={_in_hydra_grammar(value) if isinstance(value, list | dict) else shown(value)}")
-
-
-def _in_hydra_grammar(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{_in_hydra_grammar(item)}" for name, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{','.join(map(_in_hydra_grammar, value))}]"
-    return f'"{value}"' if isinstance(value, str) and not value.isidentifier() else shown(value)
+    if isinstance(value, list | dict):
+        value = literal(value, lambda text: text if text.isidentifier() else f'"{text}"')
+    return shlex.quote(f"{key}={shown(value)}")
 
 
 def refuse_interpolations(value: Any, origin: str, key: str = "") -> None:

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ftpipe.config import RECIPES
 from ftpipe.config.layers import Layer, MergedLayers, Value
-from ftpipe.config.overrides import ParsedOverride, literal
+from ftpipe.config.overrides import ParsedOverride, literal, quoted
 from ftpipe.config.recipe_files import (
     SUFFIXES,
     Fetched,
@@ -48,16 +47,8 @@ Place = Path | str
 PARAMS = "hydra.sweeper.params"
 TRIALS = "hydra.sweeper.n_trials"
 # Typed once, these hold for every run of a chain.
-_OF_THE_MACHINE = (
-    "device",
-    "engine",
-    "cache",
-    "data_cache",
-    "log_level",
-    "trackers",
-    "data.workers",
-    "model.trust_remote_code",
-)
+_OF_THE_MACHINE = ("device", "engine", "cache", "data_cache", "log_level", "trackers", "data.workers")
+_OF_THE_WHOLE_CHAIN = (*_OF_THE_MACHINE, "model.trust_remote_code")
 _ROW_FORMAT = ("data.system", "data.template_args", "data.filter", "data.columns", "model.special_tokens")
 
 
@@ -73,13 +64,13 @@ class EarlierRecipe(NamedTuple):
     step: int | None
 
 
-@dataclass
 class Recipes:
     """Loads recipes by name, path or URL. Each URL is fetched once."""
 
-    folders: Sequence[Path]
-    _fetched: dict[str, Fetched] = field(default_factory=dict)
-    _loaded: int = 0
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.folders = folders
+        self._fetched: dict[str, Fetched] = {}
+        self._loaded = 0
 
     def load(self, wanted: str) -> tuple[str, list[Layer]]:
         """Return a recipe's name and its layers. The recipes that it extends come first."""
@@ -96,13 +87,8 @@ class Recipes:
             tree, where = deepcopy(wanted), f"{by.origin.partition(', under ')[0]}, under {key}"
             if (step := tree.pop("step", None)) is not None and (type(step) is not int or step < 1):
                 raise InputError(f"step ({where}) must be a whole number above 0.")
-            own = Layer(
-                where,
-                is_recipe=True,
-                folder=by.folder or (None if by.from_url else Path()),
-                from_url=by.from_url,
-                place=by.place,
-            )
+            folder = by.folder or (None if by.from_url else Path())
+            own = Layer(where, is_recipe=True, folder=folder, from_url=by.from_url, place=by.place)
             return EarlierRecipe("", self._of_tree(tree, own, ()), (*later, where), step)
         if not isinstance(wanted, str):
             raise InputError(f"{key}={shown(wanted)} ({by.origin}) must be a recipe's name or path, or its settings.")
@@ -122,13 +108,9 @@ class Recipes:
         if isinstance(place, str) and place not in self._fetched:
             self._fetched[place] = fetch(place)
         content = read_recipe(place) if isinstance(place, Path) else self._fetched[place].content
-        own = Layer(
-            f"in recipe {_label(place)}",
-            is_recipe=True,
-            folder=place.parent if isinstance(place, Path) else None,
-            from_url=from_url or isinstance(chain[0], str),
-            place=place,
-        )
+        folder = place.parent if isinstance(place, Path) else None
+        from_url = from_url or isinstance(chain[0], str)
+        own = Layer(f"in recipe {_label(place)}", is_recipe=True, folder=folder, from_url=from_url, place=place)
         return self._of_tree(parse_recipe(content, _label(place)), own, chain)
 
     def _of_tree(self, tree: dict[Any, Any], own: Layer, chain: tuple[Place, ...]) -> list[Layer]:
@@ -182,7 +164,7 @@ def fill_layer(layer: Layer, tree: dict[Any, Any]) -> None:
         if isinstance(tree.get(group), str):
             layer.choices[group] = tree.pop(group)
     faults = Faults()
-    take_sweep(layer, tree, faults)
+    _take_sweep(layer, tree, faults)
     for key, value in flatten(tree, layer.origin, faults):
         with faults.noting():
             refuse_reserved(key, value, layer.origin)
@@ -226,7 +208,7 @@ def resolve_paths(value: Any, folder: Path) -> Any:
     return map_paths(value, resolve)
 
 
-def take_sweep(layer: Layer, tree: dict[Any, Any], faults: Faults) -> None:
+def _take_sweep(layer: Layer, tree: dict[Any, Any], faults: Faults) -> None:
     """Move a recipe's `hydra` section into its layer's sweep. Any key that does not describe a sweep is refused."""
     hydra = {key: tree.pop(key) for key in list(tree) if str(key).partition(".")[0] == "hydra"}
     for key, value in flattened(hydra).items():
@@ -247,7 +229,7 @@ def _values(key: str, value: Any, origin: str) -> str:
     if value == []:
         raise InputError(f"{key} (under {PARAMS} {origin}) is an empty list. Name at least one value to try.")
     if isinstance(value, list):
-        return ",".join(str(each) if key in GROUPS else literal(each, escapes=False) for each in value)
+        return ",".join(str(each) if key in GROUPS else literal(each, quoted) for each in value)
     return value if isinstance(value, str) else literal(value)
 
 
@@ -257,7 +239,8 @@ def open_sweep(layers: Sequence[Layer]) -> dict[str, tuple[str, Layer]]:
     for layer in layers:
         for key in (*layer.values, *layer.choices):
             swept.pop(key, None)
-            swept.pop(SETTINGS[key].rules.excludes or "" if key in SETTINGS else "", None)
+            if key in SETTINGS and (rival := SETTINGS[key].rules.excludes):
+                swept.pop(rival, None)
         swept |= {key: (values, layer) for key, values in layer.sweep.items()}
     return swept
 
@@ -285,18 +268,15 @@ def linked_in(merged: MergedLayers, typed: Sequence[ParsedOverride]) -> tuple[st
 
 def earlier_overrides(typed: Sequence[ParsedOverride], link: str) -> tuple[list[str], set[str]]:
     """Return the overrides to pass to the earlier recipe, and the keys among them that apply to the whole chain."""
-    machine = [each for each in typed if f"{each.key}.".startswith(tuple(f"{key}." for key in _OF_THE_MACHINE))]
+    shared = [each for each in typed if f"{each.key}.".startswith(tuple(f"{key}." for key in _OF_THE_WHOLE_CHAIN))]
     own = [each.line.replace(f"{link}.", "", 1) for each in typed if link_of(each.key)]
-    return [*(each.line for each in machine), *own], {each.key for each in machine}
+    return [*(each.line for each in shared), *own], {each.key for each in shared}
 
 
 def var_layers(merged: MergedLayers) -> list[Layer]:
     """Return the vars as layers for an earlier recipe. Each keeps its origin, and with it its limits."""
     held = {key: each for key, each in merged.values.items() if key.startswith("vars.") and each.value != "???"}
-    return [
-        replace(each.layer, values={key: each.value}, choices={}, preset_of=None, sweep={})
-        for key, each in held.items()
-    ]
+    return [each.layer.holding({key: each.value}) for key, each in held.items()]
 
 
 def stand_in_for(earlier: Config, origin: str) -> Layer:

@@ -34,12 +34,12 @@ def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool 
     return Layer(origin, values)
 
 
-def parent_layer(model_name: Any) -> list[Layer]:
+def parent_layer(model_name: Any) -> Layer | None:
     """If model.name names a run, return a layer with the system prompt, columns and tokens that it trained with."""
     if not isinstance(model_name, str) or "${" in model_name or not (run := Run.as_model(model_name)):
-        return []
+        return None
     row_settings = run.prompt_format.row_settings if "tokens" in run.record else {}
     taken = {**row_settings, "model.special_tokens": run.value("model.special_tokens")}
     taken["data.columns"] = for_any_objective(taken.get("data.columns"))
     values = {key: escaped(value) for key, value in taken.items() if value}
-    return [Layer(f"in the run {run.path}", values, has_fixed_inputs=True)]
+    return Layer(f"in the run {run.path}", values, has_fixed_inputs=True)

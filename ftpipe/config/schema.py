@@ -1,6 +1,7 @@
 """The settings' schema: looking a key up, checking a value, and the JSON Schema of a recipe for editors."""
 
 import math
+import operator
 from collections.abc import Iterator
 from contextlib import nullcontext
 from difflib import get_close_matches
@@ -36,7 +37,13 @@ _SWEEPER: dict[str, Any] = {
     "params": {"description": "Each swept key's values: a list, or as typed after -m.", "type": "object"},
     "n_trials": {"type": "integer", "minimum": 1},
 }
-_SWEEPERS = {f"{verb}/{SWEEPER}": {"enum": list(SWEEPERS)} for verb in ("override ", "")}
+# Each rule that limits a number, with the comparison that a value must pass, and its name in JSON Schema.
+_LIMITS = {
+    "at_least": (operator.ge, "minimum"),
+    "above": (operator.gt, "exclusiveMinimum"),
+    "at_most": (operator.le, "maximum"),
+    "below": (operator.lt, "exclusiveMaximum"),
+}
 
 
 class _Mismatch(Exception):
@@ -100,9 +107,7 @@ def refuse_faults(faults: Faults, values: dict[str, Any], origin: str) -> None:
 
 
 def takes_text(key: str) -> bool:
-    if key.rpartition(".")[0] in MAPPINGS:
-        return True
-    return key in SETTINGS and str in alternatives(SETTINGS[key].type)
+    return key.rpartition(".")[0] in MAPPINGS or (key in SETTINGS and str in alternatives(SETTINGS[key].type))
 
 
 def checked(declared: Setting, value: Any, origin: str) -> Any:
@@ -113,15 +118,9 @@ def checked(declared: Setting, value: Any, origin: str) -> Any:
     except _Mismatch:
         hint = did_you_mean(str(value), literal_values(declared.type))
         raise InputError(f"{where} must be {describe(declared.type)}.{hint}") from None
-    rules = declared.rules
-    for number in value if isinstance(value, list) else [value]:
-        if type(number) in (int, float) and (
-            (rules.at_least is not None and number < rules.at_least)
-            or (rules.at_most is not None and number > rules.at_most)
-            or (rules.above is not None and number <= rules.above)
-            or (rules.below is not None and number >= rules.below)
-        ):
-            raise InputError(f"{where} must be {describe_range(declared)}.")
+    numbers = [each for each in (value if isinstance(value, list) else [value]) if type(each) in (int, float)]
+    if not all(_LIMITS[rule][0](number, limit) for number in numbers for rule, limit in _limits(declared).items()):
+        raise InputError(f"{where} must be {describe_range(declared)}.")
     if value == []:
         raise InputError(f"{where} is an empty list. Name at least one item, or leave it unset.")
     return value
@@ -143,9 +142,11 @@ def describe(annotation: Any) -> str:
 
 
 def describe_range(declared: Setting) -> str:
-    rules = declared.rules
-    limits = {"at least": rules.at_least, "above": rules.above, "at most": rules.at_most, "below": rules.below}
-    return " and ".join(f"{word} {limit}" for word, limit in limits.items() if limit is not None)
+    return " and ".join(f"{rule.replace('_', ' ')} {limit}" for rule, limit in _limits(declared).items())
+
+
+def _limits(declared: Setting) -> dict[str, float]:
+    return {rule: limit for rule in _LIMITS if (limit := getattr(declared.rules, rule)) is not None}
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
@@ -176,14 +177,12 @@ def _convert(value: Any, annotation: Any) -> Any:
 
 def recipe_schema() -> Schema:
     allowed = {key: declared for key, declared in SETTINGS.items() if declared.rules.in_recipes}
+    verbs = ("override /", "/")
+    picks = {verb + group: _preset(group) for group in (*GROUPS, "recipe") for verb in verbs}
+    picks |= {group: _preset(group) for group in GROUPS} | {verb + SWEEPER: {"enum": list(SWEEPERS)} for verb in verbs}
+    items = {"anyOf": [_TEXT, _closed(picks)]}
     properties = {
-        "defaults": {
-            "description": "Recipes to extend, and presets to pick.",
-            "type": "array",
-            "items": {
-                "anyOf": [_TEXT, _closed({name: _preset(group) for name, group in _picks().items()} | _SWEEPERS)]
-            },
-        },
+        "defaults": {"description": "Recipes to extend, and presets to pick.", "type": "array", "items": items},
         "hydra": _closed({"mode": {"enum": ["MULTIRUN"]}, "sweeper": _closed(_SWEEPER)}),
         "about": _closed({name: {"description": meaning, **_TEXT} for name, meaning in ABOUT.items()}),
     }
@@ -202,12 +201,6 @@ def recipe_schema() -> Schema:
     return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "An ftpipe recipe", **_closed(properties)}
 
 
-def _picks() -> dict[str, str]:
-    return {f"{verb}/{group}": group for group in (*GROUPS, "recipe") for verb in ("override ", "")} | {
-        group: group for group in GROUPS
-    }
-
-
 def _preset(group: str) -> Schema:
     """Return the schema of a group's choice. Any name passes, since --config-dir can add presets."""
     return {**_TEXT, "examples": sorted(path.stem for path in (CONF / group).glob("*.yaml"))}
@@ -221,22 +214,16 @@ def _closed(properties: dict[str, Schema]) -> Schema:
 def _setting(declared: Setting) -> Schema:
     options = _options(declared.type, declared)
     default = {} if declared.default in (None, "", {}) else {"default": declared.default}
-    return {
-        "description": declared.rules.meaning,
-        **default,
-        "anyOf": options if _TEXT in options else [*options, _OPEN],
-    }
+    options += [] if _TEXT in options else [_OPEN]
+    return {"description": declared.rules.meaning, **default, "anyOf": options}
 
 
 def _options(annotation: Any, declared: Setting) -> list[Schema]:
-    rules, options = declared.rules, list[Schema]()
-    limits = {"minimum": rules.at_least, "maximum": rules.at_most}
-    limits |= {"exclusiveMinimum": rules.above, "exclusiveMaximum": rules.below}
+    options: list[Schema] = []
+    limits = {_LIMITS[rule][1]: limit for rule, limit in _limits(declared).items()}
     columns = _closed(dict.fromkeys(COLUMN_ROLES, _TEXT))
     source = {**dict.fromkeys(SOURCE_KEYS, _TEXT), "weight": {"type": "number"}, "columns": columns}
-    mappings = {"data.columns": columns} | {
-        key: {"type": "object"} for key in ("vars", "data.template_args", "data.filter", *LINKS)
-    }
+    mappings = {key: {"type": "object"} for key in (*MAPPINGS, *LINKS)} | {"data.columns": columns}
     for option in alternatives(annotation):
         if get_origin(option) is Literal:
             options.append({"enum": list(get_args(option))})
@@ -248,7 +235,7 @@ def _options(annotation: Any, declared: Setting) -> list[Schema]:
         elif get_origin(option) is dict:
             options.append(mappings.get(declared.key) or {**_closed(source), "required": ["path"]})
         elif option in (int, float):
-            options.append({"type": _TYPES[option], **{name: at for name, at in limits.items() if at is not None}})
+            options.append({"type": _TYPES[option], **limits})
             options += [_EXPONENT] if option is float else []
         else:
             options.append({"type": _TYPES[option]})

@@ -122,7 +122,7 @@ def plan_sweep(app: HydraApp, lines: Sequence[str]) -> Sweep:
     if is_search:
         _check_search(sweeper, list(params), configs)
     _check_ranking(configs, is_search)
-    launcher = plan_launcher(app, for_launcher, configs)
+    launcher = _plan_launcher(app, for_launcher, configs)
     parents = {user_path(config.output or "runs") for config in configs}
     folder = parents.pop() if len(parents) == 1 else Path(os.path.commonpath([each.absolute() for each in parents]))
     return Sweep(
@@ -165,10 +165,9 @@ def _size(override: Override) -> int:
 
 
 def _check_ranking(trials: list[Config], is_search: bool) -> None:
+    is_ranked = is_search or any(config.sweep.halving for config in trials)
     for key in ("sweep.halving", "eval.select_by"):
-        if len({value_of(config, key) for config in trials}) > 1 and (
-            is_search or any(c.sweep.halving for c in trials)
-        ):
+        if is_ranked and len({value_of(config, key) for config in trials}) > 1:
             raise InputError(f"{key} says how the trials are compared, so it must be the same for all. Give one value.")
     if not trials[0].sweep.halving:
         return
@@ -176,8 +175,12 @@ def _check_ranking(trials: list[Config], is_search: bool) -> None:
         raise InputError("sweep.halving needs all trials at the start, and a search picks them one by one. Use a grid.")
     if len(trials) == 1:
         raise refusal("sweep.halving", Condition("several trials", "on one trial", "add values to try"))
+    _require_held_out_loss("sweep.halving", trials)
+
+
+def _require_held_out_loss(subject: str, trials: list[Config]) -> None:
     if any(config.data.eval_rows == 0 or not config.trains for config in trials):
-        raise InputError("sweep.halving needs each trial's held-out loss. Remove data.eval_rows=0, or until=.")
+        raise InputError(f"{subject} needs each trial's held-out loss. Remove data.eval_rows=0, or until=.")
 
 
 def _extremes(app: HydraApp, override: ParsedOverride, is_search: bool) -> Override:
@@ -197,8 +200,7 @@ def _extremes(app: HydraApp, override: ParsedOverride, is_search: bool) -> Overr
 def _check_search(sweeper: dict[Any, Any], swept: list[str], trials: list[Config]) -> None:
     if not swept:
         raise InputError("The search has nothing to vary. Add a range: 'train.lr=tag(log,interval(1e-5,1e-3))'.")
-    if any(config.data.eval_rows == 0 or not config.trains for config in trials):
-        raise InputError("A search needs each trial's held-out loss. Remove data.eval_rows=0, or until=.")
+    _require_held_out_loss("A search", trials)
     if "minimize" not in str(sweeper["direction"]) or isinstance(sweeper["direction"], list):
         raise InputError(
             "hydra.sweeper.direction must be minimize: a search looks for the lowest held-out loss, or with "
@@ -213,7 +215,7 @@ def _check_search(sweeper: dict[Any, Any], swept: list[str], trials: list[Config
         raise InputError("hydra.sweeper.n_trials and n_jobs must be at least 1.")
 
 
-def plan_launcher(app: HydraApp, lines: Sequence[str], trials: Sequence[Config]) -> Launcher:
+def _plan_launcher(app: HydraApp, lines: Sequence[str], trials: Sequence[Config]) -> Launcher:
     # The nodes read their work from this folder, so it goes beside the results, which they must reach anyway.
     folder = user_path(trials[0].output or "runs").absolute() / "jobs"
     lasting = [f"hydra.sweep.dir={quoted(str(folder))}", "hydra.sweep.subdir=."]
@@ -233,16 +235,15 @@ def plan_launcher(app: HydraApp, lines: Sequence[str], trials: Sequence[Config])
             f"hydra.launcher.timeout_min={settings['timeout_min']} leaves no time to train, since a job stops "
             f"signal_delay_s={settings['signal_delay_s']} seconds early. Raise the first or lower the second."
         )
-    if settings["_target_"].endswith("SlurmLauncher") and not (shutil.which("sbatch") and shutil.which("srun")):
+    is_slurm = settings["_target_"].endswith("SlurmLauncher")
+    if is_slurm and not (shutil.which("sbatch") and shutil.which("srun")):
         raise InputError(
             "Slurm's sbatch and srun are not on the PATH. Run this on the cluster's login node, "
             "or try it here with hydra/launcher=submitit_local."
         )
     unset = [line for line in lasting if not any(own.startswith(line.partition("=")[0]) for own in lines)]
-    is_blind = settings["_target_"].endswith("SlurmLauncher") and _lacks_accounting()
-    return Launcher(
-        unset, Path(settings["submitit_folder"].replace("%j", "JOB_ID")), _NO_ACCOUNTING if is_blind else ""
-    )
+    logs = Path(settings["submitit_folder"].replace("%j", "JOB_ID"))
+    return Launcher(unset, logs, _NO_ACCOUNTING if is_slurm and _lacks_accounting() else "")
 
 
 def _lacks_accounting() -> bool:

@@ -11,7 +11,7 @@ from ftpipe.backends.support import check_supported
 from ftpipe.config.schema import SETTINGS
 from ftpipe.data.rows.records import RowFilter
 from ftpipe.data.rows.row_types import LABELLED, PROMPT
-from ftpipe.data.settings import COLUMN_ROLES, LINUX, ROW_ROLES, SOURCE_KEYS, DataSettings
+from ftpipe.data.settings import COLUMN_ROLES, LINUX, SOURCE_KEYS, DataSettings, is_whole_row
 from ftpipe.exporters.settings import default_format
 from ftpipe.need_handlers import check_need_settings
 from ftpipe.objectives.settings import SAMPLED_ANSWERS
@@ -186,8 +186,7 @@ def _check_columns(columns: Any, key: str, row_kind: str, needs_answers: bool) -
     # A prompt needs no answer, and the columns beside a label can be detected.
     roles = set(columns) - {"label"}
     readings = [roles] if needs_answers else [roles, roles | {"answer"}, roles - {"answer"}]
-    is_whole = any({*needed} <= each <= {*needed, *more} for each in readings for needed, more in ROW_ROLES.items())
-    if not is_whole and set(columns) != {"label"}:
+    if not any(map(is_whole_row, readings)) and set(columns) != {"label"}:
         raise InputError(
             f"{key} maps {', '.join(columns) or 'nothing'}, which is not a whole row. Map prompt and answer "
             "(with system, history, reasoning or tools if you have them), or messages (with system or tools), or text; "

@@ -1,3 +1,5 @@
+"""The `data` settings, and the roles that a row's columns can play."""
+
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -179,5 +181,8 @@ class DataSettings:
 def for_any_objective(columns: dict[str, str] | None) -> dict[str, str] | None:
     """Return the columns that a later run with any objective can inherit, or None if they make no whole row."""
     own = {role: name for role, name in (columns or {}).items() if role != "label"}
-    is_whole = any({*needed} <= own.keys() <= {*needed, *optional} for needed, optional in ROW_ROLES.items())
-    return own if is_whole else None
+    return own if is_whole_row(set(own)) else None
+
+
+def is_whole_row(roles: set[str]) -> bool:
+    return any({*needed} <= roles <= {*needed, *optional} for needed, optional in ROW_ROLES.items())
