@@ -16,12 +16,11 @@ from rich.console import Console
 from rich.text import Text
 
 from ftpipe.config.compose import Composed
-from ftpipe.data.rows.drop_counts import DROPS, Flag, count_flags, notes_for, warnings_for
+from ftpipe.data.row_reports import DROPS, Flag, check_new_leftovers, count_flags, notes_for, warnings_for
 from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.data.sources.indexed_table import TableFeed
 from ftpipe.data.sources.source import Feed
 from ftpipe.data.sources.streams import PlacedRow, StreamFeed, source_rows
-from ftpipe.data.tokens.row_reports import check_new_leftovers
 from ftpipe.data.tokens.shard_writer import broken_row, encode_range, problem_at
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.reporting import Progress, Reporter, count, shortened

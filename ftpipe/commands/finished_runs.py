@@ -12,7 +12,7 @@ from ftpipe.config.compose import Composed, MissingValues, compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.layers import Layer
 from ftpipe.config.recipe_limits import as_typed
-from ftpipe.config.saved import saved_layer
+from ftpipe.config.recipes import saved_layer
 from ftpipe.config.schema import GROUPS, LINKS, SETTINGS
 from ftpipe.open_model import check_overrides
 from ftpipe.pipeline.applicability import SELECTORS

@@ -22,12 +22,12 @@ from ftpipe.config.recipes import (
     link_of,
     linked_in,
     open_sweep,
+    parent_layer,
     resolve_paths,
     stand_in_for,
     swept_keys,
     var_layers,
 )
-from ftpipe.config.saved import parent_layer
 from ftpipe.config.schema import (
     GROUPS,
     LINKS,

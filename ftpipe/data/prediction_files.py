@@ -4,17 +4,12 @@ import csv
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.rows.detection import (
-    SAMPLE_ROWS,
-    detect_prompt,
-    expected_names,
-    parse_sample,
-    prompt_columns,
-)
+from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_prompt, expected_names, parse_sample, prompt_columns
 from ftpipe.data.rows.records import Payload, Record, stringify
 from ftpipe.data.rows.shapes import Columns, Shape
 from ftpipe.data.sources.files import open_text
@@ -129,18 +124,15 @@ def _write_json_array(path: Path, _: OutputTable, rows: Iterator[Record]) -> Non
         file.writelines(chain("[", (f"{',' if at else ''}\n  {_json(row)}" for at, row in enumerate(rows)), "\n]\n"))
 
 
-def _delimited_writer(delimiter: str) -> Callable[[Path, OutputTable, Iterator[Record]], None]:
-    def write(path: Path, output: OutputTable, rows: Iterator[Record]) -> None:
-        def escaped(cells: Iterable[str]) -> list[str]:
-            *given, new = cells
-            return [*(given if output.is_from_csv else map(escape_formula, given)), escape_formula(new)]
+def _write_delimited(delimiter: str, path: Path, output: OutputTable, rows: Iterator[Record]) -> None:
+    def escaped(cells: Iterable[str]) -> list[str]:
+        *given, new = cells
+        return [*(given if output.is_from_csv else map(escape_formula, given)), escape_formula(new)]
 
-        with path.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file, delimiter=delimiter)
-            writer.writerow(escaped(output.columns))
-            writer.writerows(escaped(_cell(row.get(name)) for name in output.columns) for row in rows)
-
-    return write
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, delimiter=delimiter)
+        writer.writerow(escaped(output.columns))
+        writer.writerows(escaped(_cell(row.get(name)) for name in output.columns) for row in rows)
 
 
 def _write_workbook(path: Path, output: OutputTable, rows: Iterator[Record]) -> None:
@@ -193,12 +185,12 @@ def _batches(rows: Iterator[Record]) -> Iterator[list[Record]]:
     return iter(lambda: list(islice(rows, _BATCH_ROWS)), [])
 
 
-_WRITERS = {
+_WRITERS: dict[str, Callable[[Path, OutputTable, Iterator[Record]], None]] = {
     ".jsonl": _write_json_lines,
     ".ndjson": _write_json_lines,
     ".json": _write_json_array,
-    ".csv": _delimited_writer(","),
-    ".tsv": _delimited_writer("\t"),
+    ".csv": partial(_write_delimited, ","),
+    ".tsv": partial(_write_delimited, "\t"),
     ".xlsx": _write_workbook,
     ".parquet": _write_parquet,
 }

@@ -169,9 +169,8 @@ class PromptFormat:
         found = []
         for label in labels:
             if not (labelled := self._with_answer(Conversation([ASKED], [False]), label)):
-                raise InputError(
-                    f"The chat template cannot show the label {label!r} as an answer. Remove or rename it."
-                )
+                problem = f"The chat template cannot show the label {label!r} as an answer."
+                raise InputError(f"{problem} Remove or rename it.")
             found.append(tuple(labelled[1]))
         return tuple(found)
 

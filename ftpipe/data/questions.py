@@ -1,8 +1,10 @@
 """Evaluation rows as questions: each one's prompt, cut as in training, with the reference answer for scoring."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.rows.records import Record, RowError, RowFilter, parse_record, printable_columns
 from ftpipe.data.rows.row_types import PROMPT, Rated
 from ftpipe.data.sequences import Prompt, TokenSequence, spans_from_json
-from ftpipe.data.sources.source import Feed, RawRow
+from ftpipe.data.sources.source import Feed, RawRow, read_batches
 from ftpipe.data.tokens.encoder import Encoder
 
 MOST_LABELS, LONGEST_LABEL = 1000, 200
@@ -57,11 +59,7 @@ class Question:
 
 
 def rows_of(feed: Feed, most: int | None = None) -> Iterator[RawRow]:
-    start = 0
-    while rows := feed.read(start, min(start + _ROWS_AT_ONCE, most or start + _ROWS_AT_ONCE)):
-        yield from rows
-        if (start := start + len(rows)) == most:
-            return
+    return chain.from_iterable(read_batches(feed, 0, most or sys.maxsize, _ROWS_AT_ONCE))
 
 
 @dataclass(frozen=True)

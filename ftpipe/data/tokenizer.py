@@ -16,6 +16,8 @@ _CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 _MARGIN = 64
 # Plain ASCII with single spaces, which no healthy normalizer changes and no vocabulary lacks.
 _TEXT = "The quick brown fox jumps over 12 lazy dogs.\nIs it far? No, it is near."
+# SentencePiece and some byte-level tokenizers put a space first when they decode.
+_RETURNED_TEXTS = (_TEXT, f" {_TEXT}")
 
 CHATML = (
     "{% for message in messages %}"
@@ -57,7 +59,8 @@ def load_tokenizer(model: ModelFiles, trust_remote_code: bool) -> Any:
         tokenizer = load_saved_tokenizer(model.tokenizer_folder, trust_remote_code)
     except Exception as error:  # tokenizers raises plain Exceptions.
         model.watch.check()
-        if not trust_remote_code and "trust_remote_code" in str(error) and _declares_code(model.tokenizer_folder):
+        configs = (read_json(model.tokenizer_folder / name) or {} for name in ("tokenizer_config.json", "config.json"))
+        if not trust_remote_code and "trust_remote_code" in str(error) and any(c.get("auto_map") for c in configs):
             raise InputError(
                 f"model.name={model.name} comes with Python code of its own. If you trust it, add "
                 "model.trust_remote_code=true."
@@ -77,7 +80,7 @@ def load_tokenizer(model: ModelFiles, trust_remote_code: bool) -> Any:
         stored = read_json(model.tokenizer_folder / name) or {}
         tokenizer.chat_template = tokenizer.chat_template or stored.get("chat_template")
     model.watch.check()
-    check_round_trip(tokenizer, model.name, model.tokenizer_folder)
+    _check_round_trip(tokenizer, model)
     return tokenizer
 
 
@@ -86,10 +89,6 @@ def load_saved_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
     # Where mistral-common is installed, a tekken.json would get a class that has no offsets and no Jinja template.
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
-
-
-def _declares_code(folder: Path) -> bool:
-    return any((read_json(folder / name) or {}).get("auto_map") for name in ("tokenizer_config.json", "config.json"))
 
 
 def use_template(tokenizer: Any, template: str) -> None:
@@ -155,13 +154,13 @@ class Vocabulary:
         return sorted(self.added.keys() & set(self.encode(text).ids))
 
 
-def check_round_trip(tokenizer: Any, name: str, folder: Path) -> None:
-    """Raise unless decoding undoes encoding. `name` is model.name, and `folder` holds the tokenizer's files."""
+def _check_round_trip(tokenizer: Any, model: ModelFiles) -> None:
+    """Refuse a tokenizer whose decoding does not undo its encoding."""
     ids = tokenizer.encode(_TEXT, add_special_tokens=False)
     returned = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    if _is_the_text(returned):
+    if returned in _RETURNED_TEXTS:
         return
-    if _file_alone_is_right(folder / "tokenizer.json"):
+    if _file_alone_is_right(model.tokenizer_folder / "tokenizer.json"):
         fix = (
             f"Its tokenizer.json is right, but transformers rebuilds it as a {type(tokenizer).__name__}. Upgrade "
             'transformers, or set "tokenizer_class" to "PreTrainedTokenizerFast" in the tokenizer_config.json of a '
@@ -170,14 +169,9 @@ def check_round_trip(tokenizer: Any, name: str, folder: Path) -> None:
     else:
         fix = "Put a tokenizer.json that keeps spaces, line breaks and capitals into a copy of the model."
     raise InputError(
-        f"The tokenizer of model.name={name} does not give back the text that it is given, so the model would learn "
-        f"other text than the data's: {_TEXT!r} comes back as {returned!r}. {fix}"
+        f"The tokenizer of model.name={model.name} does not give back the text that it is given, so the model would "
+        f"learn other text than the data's: {_TEXT!r} comes back as {returned!r}. {fix}"
     )
-
-
-def _is_the_text(returned: str) -> bool:
-    # SentencePiece and some byte-level tokenizers put a space first.
-    return returned.removeprefix(" ") == _TEXT
 
 
 def _file_alone_is_right(path: Path) -> bool:
@@ -185,5 +179,5 @@ def _file_alone_is_right(path: Path) -> bool:
 
     with suppress(Exception):  # tokenizers raises plain Exceptions, also for a missing file.
         backend = Tokenizer.from_file(str(path))
-        return _is_the_text(backend.decode(backend.encode(_TEXT, add_special_tokens=False).ids))
+        return backend.decode(backend.encode(_TEXT, add_special_tokens=False).ids) in _RETURNED_TEXTS
     return False

@@ -14,7 +14,7 @@ import yaml
 from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 
-from ftpipe.data.rows.drop_counts import describe_drops
+from ftpipe.data.row_reports import describe_drops
 from ftpipe.pipeline.files import replacing
 from ftpipe.pipeline.reporting import count, duration, size
 from ftpipe.reports.run_metrics import RunMetrics

@@ -8,9 +8,9 @@ from typing import Any
 from ftpipe.data.images import rows_at_once
 from ftpipe.data.probe import probe_of
 from ftpipe.data.prompt_format import PromptFormat, common_system
+from ftpipe.data.row_reports import check_new_leftovers, nothing_usable, report, summarize
 from ftpipe.data.sources.source import Feed, FirstRows
 from ftpipe.data.tokens.encoder import Encoder, open_encoder
-from ftpipe.data.tokens.row_reports import check_new_leftovers, nothing_usable, report, summarize
 from ftpipe.data.tokens.shard_writer import ShardWriter
 from ftpipe.data.tokens.shards import ShardRows, is_intact
 from ftpipe.images import image_fingerprints, retire_edited_shards, save_image_files, successor

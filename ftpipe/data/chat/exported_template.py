@@ -17,9 +17,8 @@ def served_template(
 ) -> str | dict[str, str]:
     """Return the tokenizer's template, or each named one, with the run's system prompt and variables built in."""
     renderer = Renderer(tokenizer, today, variables)
-    statements = [
-        f"set {name} = {name} if {name} is defined else {_literal(v)}" for name, v in renderer.variables.items()
-    ]
+    defaults = renderer.variables.items()
+    statements = [f"set {name} = {name} if {name} is defined else {_literal(value)}" for name, value in defaults]
     if system or has_tools_as_text:
         dialect = ChatFormat(tokenizer, Vocabulary(tokenizer), today, variables).dialect
         statements += _default_system(dialect, system) if system and dialect.has_system else []
@@ -31,9 +30,9 @@ def served_template(
         return original
     # The last tag keeps the white space with which the template itself may begin.
     prelude = "".join(f"{{%- {statement} %}}\n" for statement in statements) + "{{- '' }}"
-    return (
-        prelude + original if isinstance(original, str) else {name: prelude + text for name, text in original.items()}
-    )
+    if isinstance(original, str):
+        return prelude + original
+    return {name: prelude + text for name, text in original.items()}
 
 
 def _default_system(dialect: Dialect, system: str) -> list[str]:

@@ -82,11 +82,10 @@ class ReplyFormat:
         opener = commonprefix([each[::-1] for each in openers[: 1 if is_pythonic else 2]])[::-1]  # noqa: RUF071
         opener = opener.rpartition(TOOL)[2].lstrip("|>").strip()
         tags = re.search(rf"(<[^<>]*>?){KEY}([^{{}}]*?>)\s*{VALUE}\s*(</[^<>]+>)", calls)
-        argument = (
-            rf"{_any_spacing(tags[1])}([^<>]+?){_any_spacing(tags[2])}\s*(.*?)\s*{_any_spacing(tags[3])}"
-            if tags
-            else ""
-        )
+        argument = ""
+        if tags:
+            before_name, before_value, after_value = map(_any_spacing, tags.groups())
+            argument = rf"{before_name}([^<>]+?){before_value}\s*(.*?)\s*{after_value}"
         return cls(True, lead, trail, *markers, opener, argument, is_pythonic)
 
     def read(self, text: str, *, is_cut_off: bool = False) -> Reply:

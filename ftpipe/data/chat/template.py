@@ -4,7 +4,6 @@ import inspect
 import json
 import re
 import string
-from copy import copy
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
@@ -92,18 +91,12 @@ class Renderer:
         reserved = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         return {each.name for each in tree.find_all(nodes.Name)} - reserved - {"messages"}
 
-    def with_documents(self, documents: list[dict[str, Any]]) -> "Renderer":
-        other = copy(self)
-        other.variables = {**self.variables, "documents": documents}
-        return other
-
     def render(self, messages: list[MessageDict], tools: Tools = None, *, prompt: bool = False) -> str:
-        template = self._with_tools if tools else self._plain
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 tools=self.no_tools if tools is None else tools,
-                chat_template=template,
+                chat_template=self._with_tools if tools else self._plain,
                 add_generation_prompt=prompt,
                 tokenize=False,
                 **self.variables,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import Any
 
 from ftpipe.data.chat.template import (
     ANSWER,
@@ -26,19 +26,12 @@ from ftpipe.data.chat.template import (
     unusable_template,
 )
 from ftpipe.data.messages import Conversation, ImagePart, Message, MessageDict, Tools, images_in
-from ftpipe.data.rows.drop_counts import Flag
+from ftpipe.data.row_reports import Flag
 from ftpipe.data.rows.records import RowError
 from ftpipe.data.tokenizer import Vocabulary, any_of
 
 _TAG = r"<[^<>\s]+>"
 _UNCERTAIN = "so its labels would be a guess"
-
-
-class Rendered(NamedTuple):
-    """The chat template's text for a prompt, and the images whose placeholders it holds, in order."""
-
-    text: str
-    images: tuple[ImagePart, ...]
 
 
 @dataclass(frozen=True)
@@ -78,13 +71,15 @@ class ChatFormat:
             self._probe_calls()
 
     def with_documents(self, documents: list[dict[str, Any]]) -> "ChatFormat":
+        """Return a copy that passes a row's documents to the template. The template is not probed again."""
         other = copy(self)
-        other.renderer = self.renderer.with_documents(documents)
+        other.renderer = copy(self.renderer)
+        other.renderer.variables = {**self.renderer.variables, "documents": documents}
         return other
 
-    def prompt(self, messages: list[Message], tools: Tools = None) -> Rendered:
-        """Render the messages, followed by the header after which the model writes its answer."""
-        return Rendered(self.renderer.render(self.dialect.as_dicts(messages), tools, prompt=True), images_in(messages))
+    def prompt(self, messages: list[Message], tools: Tools = None) -> tuple[str, tuple[ImagePart, ...]]:
+        """Render the messages and the header that opens an answer. Return that text, and its images in order."""
+        return self.renderer.render(self.dialect.as_dicts(messages), tools, prompt=True), images_in(messages)
 
     def turns(self, messages: list[Message], indices: list[int], tools: Tools = None) -> Iterator[Turn]:
         """Render the assistant's message at each index, with all that precedes it, and find its span in the text."""
@@ -156,9 +151,8 @@ class ChatFormat:
             raise RowError("its prompt for an answer is not how it begins a finished answer")
         self._prefill = prompt[start:]
         # The text between a question and the start of its answer, without the token that ends the question.
-        self.answer_header = (
-            prompt[len(_common_prefix(prompt, unprompted)) : start] or prompt[:start].rpartition(QUESTION)[2]
-        )
+        header = prompt[len(_common_prefix(prompt, unprompted)) : start]
+        self.answer_header = header or prompt[:start].rpartition(QUESTION)[2]
         self._lead = text[start:].rpartition(ANSWER)[0]
         if self._lead.strip() and prompt == unprompted and not self._always_prompts:
             raise RowError("it ignores add_generation_prompt, so the role's header cannot be told from the answer")
@@ -198,9 +192,8 @@ class ChatFormat:
         last = [match[0] for match in self._marker.finditer(text) if match.end() == len(text)]
         twice = self._try_render_with_tools([CALLED_TWICE]).rpartition(QUESTION)[2]
         # A token that follows each of two calls closes a call, not the turn.
-        if self._call_closer or (
-            last and twice.count(last[0]) <= 1 and (not twice or self._without_trailer(twice).endswith(last[0]))
-        ):
+        closes_the_turn = last and twice.count(last[0]) <= 1
+        if self._call_closer or (closes_the_turn and (not twice or self._without_trailer(twice).endswith(last[0]))):
             self.terminators += last
         else:
             self.dialect = replace(self.dialect, has_calls=False, has_results=False)

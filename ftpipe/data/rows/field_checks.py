@@ -9,27 +9,13 @@ from dataclasses import replace
 from ftpipe.data.messages import images_in
 from ftpipe.data.rows.records import Payload, Record, RowError, comparable, parse_record
 from ftpipe.data.rows.shapes import OPTIONAL_COLUMNS, Columns, Shape, columns_named_in
-from ftpipe.data.rows.unused_fields import (
-    CLASS,
-    JSON,
-    LIST,
-    LITERAL,
-    OPTION,
-    QUIET,
-    TEST_SPLIT,
-    TEXT,
-    THREAD,
-    VERDICT,
-    LeftoverKinds,
-    is_bookkeeping,
-)
+from ftpipe.data.rows.unused_fields import OPTION, Kind, LeftoverKinds, is_bookkeeping
 from ftpipe.pipeline.errors import InputError
 
 _MOST_KINDS, _MOST_NAMES, _LONGEST_CLASS = 6, 12, 40
 _PYTHON_LITERAL = re.compile(r"[\[{]+'.*[\]}]", re.DOTALL)
 _BAD_VERDICT = re.compile(r"0(\.0)?|-.*|false|no|bad|wrong|incorrect|negative|rejected|undesirable|(thumbs_)?down")
-_WRITTEN_OUT = (JSON, LIST, LITERAL)
-
+_WRITTEN_OUT = {Kind.JSON, Kind.LIST, Kind.LITERAL}
 _THOUGHT = re.compile(r"(^|_)(cot|reasoning|thinking|thoughts?|rationale)($|_)")
 
 
@@ -49,12 +35,12 @@ def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
                     seen.append(kind)
     others = [name for name in kinds if not is_bookkeeping(name)]
     if "text" in shape.columns and len(others) == 1 and _has_few_short_values(records, others[0]):
-        kinds[others[0]].append(CLASS)
+        kinds[others[0]].append(Kind.CLASS)
     for role, name in shape.columns.items():
         values = [value for record in records if isinstance(value := record.get(name), str)]
         literals = [value for value in values if _PYTHON_LITERAL.fullmatch(value) and not _is_parsed(value, role)]
         if 2 * len(literals) > len(records):
-            kinds.setdefault(name, []).append(LITERAL)
+            kinds.setdefault(name, []).append(Kind.LITERAL)
     taken = {name for record in records for name in record if record[name]} - {*kinds, *shape.columns.values()}
     optional = {role: name for role, names in OPTIONAL_COLUMNS.items() for name in names if name in taken}
     if shape.columns.get("prompt") != "instruction":
@@ -77,11 +63,8 @@ def _has_few_short_values(records: list[Record], name: str) -> bool:
 
 def unused_names(shapes: Sequence[Shape], filtered: Collection[str]) -> str:
     """Return the names of the fields that training does not use, separated by commas."""
-    names = [
-        name
-        for name, kinds in {name: kinds for shape in shapes for name, kinds in shape.leftovers.items()}.items()
-        if name not in filtered and not any(kind in _WRITTEN_OUT for kind in kinds)
-    ]
+    leftovers = {name: kinds for shape in shapes for name, kinds in shape.leftovers.items()}
+    names = [name for name, kinds in leftovers.items() if name not in filtered and _WRITTEN_OUT.isdisjoint(kinds)]
     more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + more
 
@@ -90,7 +73,7 @@ def unread_columns(shape: Shape) -> list[str]:
     """Return the names of the file's columns that its shape does not read."""
     # A name with a space is that of a field inside a column, such as "id of a message".
     names = [name for name in shape.leftovers if " " not in name and name not in shape.columns.values()]
-    return [name for name in names if not any(kind in _WRITTEN_OUT for kind in shape.leftovers[name])]
+    return [name for name in names if _WRITTEN_OUT.isdisjoint(shape.leftovers[name])]
 
 
 def known_columns(shapes: Sequence[Shape]) -> set[str]:
@@ -104,39 +87,37 @@ def check_leftovers(shape: Shape, place: str, filtered: Collection[str]) -> list
     # A user who names columns has said that the other columns are not wanted.
     leftovers = {name: kinds for name, kinds in shape.leftovers.items() if shape.detected and name not in filtered}
     as_it_is, warnings = overrides_for(shape.columns | shape.optional), []
-    if any(THREAD in kinds for kinds in leftovers.values()):
+    if any(Kind.THREAD in kinds for kinds in leftovers.values()):
         raise InputError(
             f"{place} has a role beside each text, so each row seems to be one turn. Join each conversation's turns "
             f"into one row of messages or, to learn the texts alone: {as_it_is}"
         )
     for name, kinds in leftovers.items():
         what = name if " " in name else f"the column {name}"
-        verdicts = [kind.removeprefix(VERDICT) for kind in kinds if kind.startswith(VERDICT)]
-        if CLASS in kinds:
+        verdicts = [kind.removeprefix(Kind.VERDICT) for kind in kinds if kind.startswith(Kind.VERDICT)]
+        if Kind.CLASS in kinds:
             raise InputError(
                 f"{place} could be read in several ways. Say which to use:\n"
                 f"  {overrides_for({'prompt': shape.columns['text'], 'answer': name})}   (learn to give the {name})\n"
                 f"  {as_it_is}   (learn the text alone)"
             )
         if len(verdicts) > 1 or any(map(_BAD_VERDICT.fullmatch, verdicts)):
+            advice = _verdict_advice(name, verdicts)
+            raise InputError(f"{place}: {what} {advice}\n  To train on every answer: {as_it_is}")
+        if Kind.LIST in kinds or Kind.LITERAL in kinds:
             raise InputError(
-                f"{place}: {what} {_verdict_advice(name, verdicts)}\n  To train on every answer: {as_it_is}"
-            )
-        if LIST in kinds or LITERAL in kinds:
-            raise InputError(
-                f"{place}: {what} holds {'lists' if LIST in kinds else 'Python literals'}, which would be trained "
+                f"{place}: {what} holds {'lists' if Kind.LIST in kinds else 'Python literals'}, which would be trained "
                 f"with their brackets and quotes. Save it as text or, if that is meant, name the columns: {as_it_is}"
             )
-        if JSON in kinds:
+        if Kind.JSON in kinds:
             warnings.append(f"{place}: {what} holds objects, which are trained as JSON. To confirm that: {as_it_is}")
-        elif TEST_SPLIT in kinds and QUIET in kinds:
-            warnings.append(
-                f"{place}: {what} marks test rows among the others. To leave them out: data.filter.split=train"
-            )
-        elif TEXT in kinds and " " in name:
+        elif Kind.TEST_SPLIT in kinds and Kind.QUIET in kinds:
+            advice = "To leave them out: data.filter.split=train"
+            warnings.append(f"{place}: {what} marks test rows among the others. {advice}")
+        elif Kind.TEXT in kinds and " " in name:
             using = "To use it, move it into the message's content."
             warnings.append(f"{place}: {what} holds text that is not trained on. {using} To leave it out: {as_it_is}")
-    if names := [name for name, kinds in leftovers.items() if TEXT in kinds and " " not in name]:
+    if names := [name for name, kinds in leftovers.items() if Kind.TEXT in kinds and " " not in name]:
         what = f"the column {names[0]} holds" if len(names) == 1 else f"the columns {', '.join(names)} hold"
         using = overrides_for(using_also(shape.columns | shape.optional, names))
         warnings.append(

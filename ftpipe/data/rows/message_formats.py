@@ -167,9 +167,8 @@ def _with_roles(item: Record) -> list[Record]:
     if kind == "function_call":
         return [{"role": "tool_call", "content": item}]
     if kind == "function_call_output":
-        return [
-            {"role": "tool", "content": pop_first(item, "output"), "tool_call_id": pop_first(item, "call_id"), **item}
-        ]
+        result = {"role": "tool", "content": pop_first(item, "output"), "tool_call_id": pop_first(item, "call_id")}
+        return [result | item]
     # The rest is LangChain's, whose serialized form names the class: AIMessage.
     if kind == "constructor" and isinstance(item.get("id"), list):
         kind = str(item["id"][-1]).removesuffix("Chunk").removesuffix("Message")
@@ -308,7 +307,9 @@ def reasoning_in(value: Any, leftovers: Leftovers) -> str:
     content = content_of(None if is_empty(value) else value, leftovers)
     if content.calls or content.results:
         raise _misplaced_part(content, "the reasoning")
-    return "\n".join(filter(None, [content.reasoning, answer_text(content.pieces)]))
+    if (text := plain_text(content.pieces)) is None:
+        raise RowError(IMAGE_IN_ANSWER)
+    return "\n".join(filter(None, [content.reasoning, text]))
 
 
 def answer_of(value: Any, what: str, leftovers: Leftovers, reasoning: str = "") -> Message:
@@ -332,13 +333,6 @@ def plain_text(pieces: list[str | ImagePart]) -> str | None:
     """Join a list of texts and images into one text, or return None if it has an image."""
     texts = [piece for piece in pieces if isinstance(piece, str)]
     return "".join(texts) if len(texts) == len(pieces) else None
-
-
-def answer_text(pieces: list[str | ImagePart]) -> str:
-    """Join the texts of an answer, or raise RowError if the answer has an image."""
-    if (text := plain_text(pieces)) is None:
-        raise RowError(IMAGE_IN_ANSWER)
-    return text
 
 
 def _read_parts(parts: list[Any], leftovers: Leftovers) -> Content:

@@ -5,7 +5,6 @@ import json
 import operator
 import re
 from base64 import b64encode
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -34,16 +33,8 @@ Record = dict[str, Any]
 # pandas writes NaN for an empty cell.
 _DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
 
-_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
-    ">=": operator.ge,
-    "<=": operator.le,
-    "!=": operator.ne,
-    ">": operator.gt,
-    "<": operator.lt,
-    "==": operator.eq,
-    "=": operator.eq,
-    "": operator.eq,
-}
+_ORDERINGS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_COMPARISONS = {**_ORDERINGS, "!=": operator.ne, **dict.fromkeys(("==", "=", ""), operator.eq)}
 _CONDITION = re.compile(f"({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
@@ -191,10 +182,8 @@ def _without_bytes(value: Any) -> Any:
         return {key: _without_bytes(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_without_bytes, value))
-    is_binary = isinstance(value, bytes) or (
-        isinstance(value, str) and value.startswith(("data:image/", BINARY_URL_PREFIX))
-    )
-    return None if is_binary else value
+    is_data_url = isinstance(value, str) and value.startswith(("data:image/", BINARY_URL_PREFIX))
+    return None if is_data_url or isinstance(value, bytes) else value
 
 
 def comparable(value: Any) -> float | str:
@@ -214,7 +203,7 @@ class RowFilter:
         for name, condition in (conditions or {}).items():
             match: Any = _CONDITION.fullmatch(as_text(condition).strip())
             sign, wanted = match[1], comparable(match[2])
-            if isinstance(condition, dict | list) or (sign not in ("", "=", "==", "!=") and isinstance(wanted, str)):
+            if isinstance(condition, dict | list) or (sign in _ORDERINGS and isinstance(wanted, str)):
                 raise ValueError(f"data.filter.{name}={as_text(condition)}")
             self.conditions[normalise_name(name)] = sign, wanted
 

@@ -129,10 +129,8 @@ def read_pretokenized(ids: Any, rest: Record) -> Pretokenized:
     attention, masks = column("attention_mask", ones), [column(name, ones) for name in _MASKS]
     kept = [at for at, flag in enumerate(attention) if flag]
     positions = column("position_ids", list(range(len(ids))))
-    is_packed = (
-        any(positions[at] == 0 for at in kept[1:]) or len(_numbers(pop_first(rest, "seq_lengths"), "seq_lengths")) > 1
-    )
-    if is_packed or max(attention, default=0) > 1:
+    restarts = any(positions[at] == 0 for at in kept[1:])
+    if restarts or len(_numbers(pop_first(rest, "seq_lengths"), "seq_lengths")) > 1 or max(attention, default=0) > 1:
         raise RowError("the row is several sequences packed together; give each as a row, and ftpipe packs them")
     if any(value not in (0, 1) for mask in masks for value in mask):
         raise RowError("a mask must hold only 0 and 1")

@@ -139,15 +139,13 @@ class Shape:
         reading = _RecordReader(self, record)
         content, leftovers = reading.content(), reading.leftovers
         leftovers.add(reading.rest)
-        texts = [message.text_with_tags for message in getattr(content, "messages", [])] or [
-            getattr(content, "text", "")
-        ]
+        messages = getattr(content, "messages", [])
+        texts = [message.text_with_tags for message in messages] or [getattr(content, "text", "")]
         if self.kind == PROMPT:
             # A reference may well be JSON. A list is more likely several answers, and stays a leftover.
+            answer, structures = self.columns.get("answer"), leftovers.structures
             leftovers.structures = [
-                (name, value)
-                for name, value in leftovers.structures
-                if name != self.columns.get("answer") or isinstance(value, list)
+                (name, each) for name, each in structures if name != answer or isinstance(each, list)
             ]
         learns_all = not (self.is_pair or self.kind)
         return content, list(leftovers.kinds(texts, is_raw_text="text" in self.columns, learns_all=learns_all))
@@ -204,9 +202,9 @@ class _RecordReader:
         """Return the path or URL of each image in the row's image column, or None if it has no such column."""
         if not self._shape.detected:
             return image_sources(self._value("images")) if "images" in self._columns else None
+        filled = (each for each in USUAL_COLUMNS if self._record.get(each))
         name = self._image_column or next(
-            (each for each in USUAL_COLUMNS if self._record.get(each) and awaits_images(messages, self._record[each])),
-            None,
+            (each for each in filled if awaits_images(messages, self._record[each])), None
         )
         if name is None:
             return [] if self._columns.get("images") in self._record else None

@@ -7,13 +7,6 @@ from typing import Any
 
 from ftpipe.data.rows.records import is_empty
 
-# The kinds of leftover: harmless, unused prose, a rating of the answer, and a class label beside raw text. VERDICT is
-# followed by the rating's value, since a rating that never varies is harmless.
-QUIET, TEXT, VERDICT, CLASS = "quiet", "text", "verdict ", "class"
-# Structures that would be trained as text: objects, a list of plain values, and a Python literal.
-JSON, LIST, LITERAL = "json", "list", "literal"
-# A role beside raw text, which suggests one turn in each row, and a mark that the row belongs to a test split.
-THREAD, TEST_SPLIT = "thread", "test split"
 # Each leftover's name, with the kinds that it was seen to have.
 LeftoverKinds = dict[str, list[str]]
 
@@ -38,6 +31,19 @@ _PROSE = re.compile(r"[^\W\d](?:[^\w\s]|\d)*\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u9
 _LONGEST_VERDICT = 24
 
 
+class Kind:
+    """The kinds of leftover. They are plain strings, since a file's index stores them."""
+
+    # Harmless, unused prose, and a class label beside raw text.
+    QUIET, TEXT, CLASS = "quiet", "text", "class"
+    # A rating of the answer. The rating's value follows, since a rating that never varies is harmless.
+    VERDICT = "verdict "
+    # Structures that would be trained as text: objects, a list of plain values, and a Python literal.
+    JSON, LIST, LITERAL = "json", "list", "literal"
+    # A role beside raw text, which suggests one turn in each row, and a mark that the row belongs to a test split.
+    THREAD, TEST_SPLIT = "thread", "test split"
+
+
 @dataclass
 class Leftovers:
     """Collects the unused fields of one row while it is read."""
@@ -56,23 +62,23 @@ class Leftovers:
         for name, value in self.structures:
             # A list of plain values is often several answers, and only an answer is usually meant as JSON.
             is_nested = isinstance(value, dict) or any(isinstance(item, dict | list) for item in value)
-            yield name, JSON if is_nested else LIST
+            yield name, Kind.JSON if is_nested else Kind.LIST
         for name, value in self.unused:
             key = name.partition(" ")[0]
             is_short = not isinstance(value, dict | list) and len(str(value)) <= _LONGEST_VERDICT
             if is_raw_text and key == "role":
-                yield name, THREAD
+                yield name, Kind.THREAD
             elif key == "split" and str(value).lower() in ("test", "validation", "valid", "dev", "eval"):
-                yield name, TEST_SPLIT
+                yield name, Kind.TEST_SPLIT
             elif not is_raw_text and OPTION.fullmatch(name):
-                yield name, TEXT
+                yield name, Kind.TEXT
             elif is_raw_text and _CLASSES.fullmatch(key):
-                yield name, CLASS
+                yield name, Kind.CLASS
             elif learns_all and not is_raw_text and is_short and is_verdict(key):
-                yield name, VERDICT + str(value).strip().lower()
+                yield name, Kind.VERDICT + str(value).strip().lower()
             else:
                 is_text = not is_bookkeeping(key) and any(_is_new_prose(each, used_texts) for each in _strings(value))
-                yield name, TEXT if is_text else QUIET
+                yield name, Kind.TEXT if is_text else Kind.QUIET
 
 
 def is_verdict(name: str) -> bool:
@@ -88,8 +94,8 @@ def is_bookkeeping(name: str) -> bool:
 def is_new_leftover(known: LeftoverKinds, name: str, kind: str) -> bool:
     """Return whether a row's unused field matters, and is of a kind that the file's sampled rows did not show."""
     seen = known.get(name, [])
-    varies = kind.startswith(VERDICT) and sum(each.startswith(VERDICT) for each in seen) > 1
-    return kind != QUIET and kind not in seen and not varies
+    varies = kind.startswith(Kind.VERDICT) and sum(each.startswith(Kind.VERDICT) for each in seen) > 1
+    return kind != Kind.QUIET and kind not in seen and not varies
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -115,19 +115,19 @@ class IndexedFile:
         self.file = source.files[index["file"]]
         self._source = source
         self._stem = index_folder / str(index["file"])
-        self._path = self._stem.with_suffix(".rows") if index["copied"] else Path(self.file)
+        self.path = self._stem.with_suffix(".rows") if index["copied"] else Path(self.file)
 
     def read(self, rows: Sequence[int]) -> list[Payload]:
-        with self._source.watch.reading(self._path):
-            return self._read(rows)
+        with self._source.watch.reading(self.path):
+            if self.index["format"] in TYPED_FORMATS:
+                from ftpipe.data.sources.arrow import records
 
-    def _read(self, rows: Sequence[int]) -> list[Payload]:
-        if self.index["format"] in TYPED_FORMATS:
-            from ftpipe.data.sources.arrow import records
+                return [records(self._arrow.slice(row, 1))[0] for row in rows]
+            return self._read_lines(rows)
 
-            return [records(self._arrow.slice(row, 1))[0] for row in rows]
+    def _read_lines(self, rows: Sequence[int]) -> list[Payload]:
         payloads: list[Payload] = []
-        with self._path.open("rb", buffering=4096) as file:
+        with self.path.open("rb", buffering=4096) as file:
             for start in self._array("starts")[list(rows)].tolist():
                 file.seek(start)
                 line = file.readline(MAX_ROW_BYTES + 1)
@@ -143,20 +143,20 @@ class IndexedFile:
             shares_line = self.index["format"] == "json" and row > 0 and origins[row - 1][1] == line
             return self._source.place(number, line) + (f", item {row + 1}" if shares_line else "")
         line, remaining = 1, int(self._array("starts")[row])
-        with self._path.open("rb") as content:
+        with self.path.open("rb") as content:
             while remaining and (block := content.read(min(BLOCK, remaining))):
                 line, remaining = line + block.count(b"\n"), remaining - len(block)
         return f"{self.file}, line {line}"
 
-    @property
-    def size_in_bytes(self) -> int:
-        return self._path.stat().st_size
+    @cached_property
+    def shape(self) -> Shape:
+        return Shape(**self.index["shape"])
 
     @cached_property
     def _arrow(self) -> Any:
         from ftpipe.data.sources.arrow import map_table
 
-        return map_table(self._path)
+        return map_table(self.path)
 
     def _array(self, name: str) -> NDArray[np.int64]:
         # Not cached: each memory map holds a file open, and a source can have thousands of files.
@@ -176,32 +176,24 @@ class Table:
             self._readers += [(reader, rows.start) for reader, rows in zip(readers, ranges, strict=True) if rows]
             sizes += [len(rows) for rows in ranges if rows]
         self._starts = np.cumsum([0, *sizes])
+        self.shapes = [reader.shape for reader, _ in self._readers]
+        self.shapes_by_file = [(reader.file, reader.shape) for reader, _ in self._readers]
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    @property
-    def shapes(self) -> list[Shape]:
-        return [shape for _, shape in self.shapes_by_file]
-
-    @property
-    def shapes_by_file(self) -> list[tuple[str, Shape]]:
-        return [(reader.file, Shape(**reader.index["shape"])) for reader, _ in self._readers]
-
-    @property
     def bytes_per_row(self) -> float:
         rows = sum(reader.index["rows"] for reader, _ in self._readers)
-        return sum(reader.size_in_bytes for reader, _ in self._readers) / max(rows, 1)
+        return sum(reader.path.stat().st_size for reader, _ in self._readers) / max(rows, 1)
 
     def read(self, rows: NDArray[np.int64]) -> list[RawRow]:
         owners = np.searchsorted(self._starts, rows, side="right") - 1
         found: dict[int, RawRow] = {}
         for owner in np.unique(owners):
             reader, first = self._readers[owner]
-            shape = Shape(**reader.index["shape"])
             slots = np.flatnonzero(owners == owner)
             payloads = reader.read((rows[slots] - self._starts[owner] + first).tolist())
-            folder = folder_of(reader.file)
+            shape, folder = reader.shape, folder_of(reader.file)
             found.update(zip(slots.tolist(), (RawRow(payload, shape, folder) for payload in payloads), strict=True))
         return [found[slot] for slot in range(len(rows))]
 
@@ -211,16 +203,13 @@ class Table:
         return reader.place(row - int(self._starts[owner]) + first)
 
 
-class TableFeed:
+class TableFeed(Feed):
     """A feed of a table's rows. `rows` maps a range of positions to the table's row numbers."""
 
     def __init__(self, table: Table, length: int, rows: Callable[[int, int], Indices] = np.arange) -> None:
-        self.length = length
+        self.length: int = length
+        self.bytes_per_row = table.bytes_per_row()
         self._table, self._rows = table, rows
-
-    @property
-    def bytes_per_row(self) -> float:
-        return self._table.bytes_per_row
 
     def read(self, start: int, stop: int) -> list[RawRow]:
         return self._table.read(self._rows(min(start, self.length), min(stop, self.length)))

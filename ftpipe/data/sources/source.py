@@ -112,12 +112,9 @@ class RawRow(NamedTuple):
 class Feed(Protocol):
     """Gives the tokenize stage its rows by position in the training order, from a table or from a stream."""
 
-    @property
-    def length(self) -> int | None:
-        """Return the number of rows, or None for a stream."""
-
-    @property
-    def bytes_per_row(self) -> float: ...
+    # The number of rows, or None for a stream.
+    length: int | None
+    bytes_per_row: float
 
     def read(self, start: int, stop: int) -> list[RawRow]:
         """Return the rows at positions `start` to `stop`, or fewer if the data ends before that."""
@@ -125,26 +122,25 @@ class Feed(Protocol):
     def place(self, position: int) -> str: ...
 
 
-@dataclass(frozen=True)
-class FirstRows:
+class FirstRows(Feed):
     """A feed cut off after `limit` rows."""
 
-    feed: Feed
-    limit: int
-
-    @property
-    def length(self) -> int:
-        return min(self.limit, self.feed.length or self.limit)
-
-    @property
-    def bytes_per_row(self) -> float:
-        return self.feed.bytes_per_row
+    def __init__(self, feed: Feed, limit: int) -> None:
+        self._feed, self._limit = feed, limit
+        self.length, self.bytes_per_row = min(limit, feed.length or limit), feed.bytes_per_row
 
     def read(self, start: int, stop: int) -> list[RawRow]:
-        return self.feed.read(start, min(stop, self.limit)) if start < self.limit else []
+        return self._feed.read(start, min(stop, self._limit)) if start < self._limit else []
 
     def place(self, position: int) -> str:
-        return self.feed.place(position)
+        return self._feed.place(position)
+
+
+def read_batches(feed: Feed, start: int, stop: int, size: int) -> Iterator[list[RawRow]]:
+    """Yield a feed's rows `start:stop`, or as many as it has, `size` at a time."""
+    while start < stop and (rows := feed.read(start, min(start + size, stop))):
+        yield rows
+        start += len(rows)
 
 
 def folder_of(file: str) -> str:
@@ -208,9 +204,8 @@ def _locate(key: str, item: dict[str, Any], encoding: str | None, streaming: boo
         files = _dataset_files(key, name, subset, revision, split[1], streaming, store)
     else:
         nearby = [str(other) for other in path.parent.glob("*")] if path.parent.is_dir() else []
-        raise InputError(
-            f"{key}={name}: no such file or folder (looked from {Path.cwd()}).{did_you_mean(name, nearby)}"
-        )
+        hint = did_you_mean(name, nearby)
+        raise InputError(f"{key}={name}: no such file or folder (looked from {Path.cwd()}).{hint}")
     watch = Watch([Path(file) for file in files if not is_remote(file)])
     formats = [_format(file) for file in files]
     if formats == ["text"] and path.is_file():
@@ -227,10 +222,8 @@ def _locate(key: str, item: dict[str, Any], encoding: str | None, streaming: boo
     encodings = [Encoding(**each) for each in found["files"]]
     if any(each.is_keyed for each in encodings):
         digest = digest_of([digest, [each.codec for each in encodings]])
-    row_range = split[2], split[3]
-    return Source(
-        name, files, formats, encodings, row_range, item.get("columns"), item.get("weight"), digest, watch, sheet
-    )
+    row_range, columns, weight = (split[2], split[3]), item.get("columns"), item.get("weight")
+    return Source(name, files, formats, encodings, row_range, columns, weight, digest, watch, sheet)
 
 
 def _encodings(name: str, files: list[str], formats: list[str], chosen: str | None, streaming: bool) -> list[Encoding]:
@@ -350,8 +343,7 @@ def _format_of_text(file: str, columns: dict[str, str] | None) -> str:
         # Only ASCII names are looked for, and UTF-16 spells those with zero bytes between.
         head = content.read(1 << 16).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
     line, names = head.splitlines()[0].decode(errors="replace") if head else "", expected_names(columns)
-    if line.startswith(("{", "[{")) and any(
-        normalise_name(name) in names for name in re.findall(r'"([^"]+)"\s*:', line)
-    ):
+    keys = re.findall(r'"([^"]+)"\s*:', line)
+    if line.startswith(("{", "[{")) and any(normalise_name(key) in names for key in keys):
         return "json"
     return "csv" if sum(normalise_name(cell) in names for cell in find_header(line, names).cells) > 1 else "text"

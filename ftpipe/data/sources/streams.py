@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
-from itertools import chain, count, islice
+from itertools import chain, count, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -88,24 +88,17 @@ def _training_rows(sources: Sequence[Source], held_out: int, seed: int | None, b
         return (row for row in source_rows(source, seed=seed) if row[0] not in excluded)
 
     shares = _shares(held_out, len(sources))
+    rows: Iterator[PlacedRow]
     if any(source.weight for source in sources):
         rows = _mixed(lambda number: stream(sources[number], shares[number]), [s.weight or 1 for s in sources])
     else:
-        rows = _interleaved([stream(source, share) for source, share in zip(sources, shares, strict=True)])
+        # The streams take turns, and one that has ended gives None.
+        rows = filter(None, chain.from_iterable(zip_longest(*map(stream, sources, shares))))
     return rows if seed is None else _shuffled(rows, buffer, seed)
 
 
 def _shares(total: int, parts: int) -> list[int]:
     return [len(range(part, total, parts)) for part in range(parts)]
-
-
-def _interleaved(streams: list[Iterator[PlacedRow]]) -> Iterator[PlacedRow]:
-    while streams:
-        for stream in list(streams):
-            if row := next(stream, None):
-                yield row
-            else:
-                streams.remove(stream)
 
 
 def _mixed(open_stream: Callable[[int], Iterator[PlacedRow]], weights: list[float]) -> Iterator[PlacedRow]:
@@ -140,7 +133,7 @@ def _shuffled(rows: Iterator[PlacedRow], size: int, seed: int) -> Iterator[Place
             buffer.pop()
 
 
-class StreamFeed:
+class StreamFeed(Feed):
     """A feed of streamed rows, which caches them so that another tokenizer or template needs no second download."""
 
     length = None

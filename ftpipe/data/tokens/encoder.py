@@ -18,7 +18,7 @@ from ftpipe.data.chat.template import ANSWERED
 from ftpipe.data.chat.turns import ChatFormat, Turn, check_answer, check_context, group_turns
 from ftpipe.data.images import ImageExpander, ImageSetup
 from ftpipe.data.messages import Conversation, Message, MessageDict
-from ftpipe.data.rows.drop_counts import EncodedRow, Flag
+from ftpipe.data.row_reports import EncodedRow, Flag
 from ftpipe.data.rows.records import MAX_ROW_BYTES, Record, RowError, RowFilter, parse_record, printable_columns
 from ftpipe.data.rows.row_types import Document, Pair, Pretokenized, PromptOnly, Rated
 from ftpipe.data.rows.unused_fields import is_new_leftover
@@ -54,6 +54,8 @@ class _TokenizedTurns(NamedTuple):
 
 
 class Encoder:
+    """Tokenizes and labels rows with one tokenizer, under the `data` settings."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -151,9 +153,8 @@ class Encoder:
             encoded = self._pair(content)
         elif isinstance(content, Rated):
             encoded = self.conversation(content.conversation)
-            encoded.rows = [
-                [replace(each, details={"is_good": content.is_good}) for each in own] for own in encoded.rows
-            ]
+            rating = {"is_good": content.is_good}
+            encoded.rows = [[replace(each, details=rating) for each in sequences] for sequences in encoded.rows]
         elif isinstance(content, Pretokenized):
             encoded = self.pretokenized(content)
         else:
@@ -169,12 +170,10 @@ class Encoder:
         if not any(row.loss_mask[1:]):
             return EncodedRow(flags=Flag.NO_ANSWER)
         ids, labelled = np.array(row.ids[: self.max_length], np.int32), np.array(row.loss_mask[: self.max_length])
-        if len(ids) == len(row.ids):
-            return EncodedRow([[TokenSequence(ids, labelled)]])
-        is_kept = self._settings.overflow == "truncate" and labelled[1:].any()
-        return (
-            EncodedRow([[TokenSequence(ids, labelled)]], Flag.TRUNCATED) if is_kept else EncodedRow(flags=Flag.TOO_LONG)
-        )
+        is_cut = len(ids) < len(row.ids)
+        if is_cut and not (self._settings.overflow == "truncate" and labelled[1:].any()):
+            return EncodedRow(flags=Flag.TOO_LONG)
+        return EncodedRow([[TokenSequence(ids, labelled)]], Flag.TRUNCATED if is_cut else Flag(0))
 
     def document(self, document: Document) -> EncodedRow:
         leading, eos, overflow = self.vocabulary.leading, self.vocabulary.eos, self._settings.overflow
@@ -337,9 +336,8 @@ class Encoder:
         """A pattern for the template's control tokens, which a row's text should not hold."""
         # Not every model marks its role tokens as special. <think> is at home in an answer.
         emitted = [self.vocabulary.added[number] for number in self.vocabulary.added_in(self.chat.plain_sample())]
-        return any_of(
-            {*self.vocabulary.special, *emitted} - {"<think>", "</think>"} - ({*self.own_tokens} - {*emitted})
-        )
+        allowed = {"<think>", "</think>"} | ({*self.own_tokens} - {*emitted})
+        return any_of({*self.vocabulary.special, *emitted} - allowed)
 
     def _reachable_turns(
         self, chat: ChatFormat, messages: list[Message], wanted: list[int], tools: Any

@@ -21,9 +21,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.data.images import rows_at_once
-from ftpipe.data.rows.drop_counts import Flag, count_flags, describe_drops, length_advice
+from ftpipe.data.row_reports import Flag, count_flags, describe_drops, length_advice
 from ftpipe.data.settings import DataSettings
-from ftpipe.data.sources.source import Feed, RawRow
+from ftpipe.data.sources.source import Feed, RawRow, read_batches
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.data.tokens.shards import Shard, is_intact
 from ftpipe.pipeline.digests import Digests
@@ -118,12 +118,8 @@ class ShardWriter:
         sizes = {name: getattr(self, name) for name in ("usable", "sequences", "tokens", "labelled", "longest")}
         if self.rows_with_images:
             sizes |= {"images": len(self.images), "rows_with_images": self.rows_with_images}
-        return {
-            "shards": self.shards,
-            "first_broken": self.first_broken,
-            "new_leftovers": self.new_leftovers,
-            "counts": {**counts, **sizes},
-        }
+        notable_rows = {"first_broken": self.first_broken, "new_leftovers": self.new_leftovers}
+        return {"shards": self.shards, **notable_rows, "counts": counts | sizes}
 
     def _warn_that_none_is_usable(self, reporter: Reporter) -> None:
         counts = self.result()["counts"]
@@ -173,7 +169,7 @@ def encode_range(
     """Encode the feed's rows `start:stop` into shards, in order. Memory does not grow with their number."""
     size = max(min(_SHARD_ROWS, int(_SHARD_BYTES / max(feed.bytes_per_row, 1))), 1)
     size = rows_at_once(size, [row.shape for row in feed.read(start, start + 1)])
-    batches = _batches(feed, start, stop, size)
+    batches = read_batches(feed, start, stop, size)
     processes = min(workers or _cores(), (stop - start) // size)
     # Only a fork hands a worker the loaded tokenizer, and only on Linux is it safe.
     if processes > 1 and sys.platform == "linux":
@@ -184,12 +180,6 @@ def encode_range(
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _batches(feed: Feed, start: int, stop: int, size: int) -> Iterator[list[RawRow]]:
-    while start < stop and (rows := feed.read(start, min(start + size, stop))):
-        yield rows
-        start += len(rows)
 
 
 def _encode(encoder: Encoder, rows: list[RawRow]) -> Shard:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.rows.drop_counts import EncodedRow
+from ftpipe.data.row_reports import EncodedRow
 from ftpipe.data.sequences import Row, Spans, TokenSequence, spans_from_json
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.files import replacing

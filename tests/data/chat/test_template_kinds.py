@@ -11,7 +11,7 @@ from ftpipe import InputError
 from ftpipe.cli.main import main
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.data.rows.drop_counts import Flag
+from ftpipe.data.row_reports import Flag
 from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sources.source import RawRow
 from ftpipe.data.tokenizer import ALPACA

@@ -7,8 +7,8 @@ import pytest
 import ftpipe
 from ftpipe.cli.main import main
 from ftpipe.data import images
+from ftpipe.data.row_reports import Flag
 from ftpipe.data.rows.detection import detect_shape
-from ftpipe.data.rows.drop_counts import Flag
 from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sources.source import RawRow
 from tests.data.labelling import assistant, call, encoder_for, system, tool, user
