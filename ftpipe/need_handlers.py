@@ -252,7 +252,7 @@ class TeacherHandler(Handler[Teacher]):
             return {"token": min(differing, key=lambda each: each[1])[0] if differing else min(further, default=None)}
 
         question = ["same tokens", context.model.tokenizer_digest, files.tokenizer_digest, added]
-        if (token := context.store.memoize(question, compare, lambda _: True)["token"]) is not None:
+        if (token := context.store.memoize(question, compare)["token"]) is not None:
             raise InputError(
                 f"objective.teacher={name} has another tokenizer than the student (they differ in {token!r}), so its "
                 "probabilities are for other tokens. Let it write the answers, and train on those:\n"

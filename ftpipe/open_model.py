@@ -87,7 +87,7 @@ class OpenModel:
         saved, now = compose_for_inference([], layer).config, self.context.config
         request = Context(replace(saved, cache=now.cache, data_cache=now.data_cache), Display("error")).data
         try:
-            if [source.fingerprint for source in request.sources] != self.run.record["data_fingerprint"]:
+            if request.fingerprints != self.run.record["data_fingerprint"]:
                 return []
             return training_labels(request, bound(request, prepare(request)))
         except InputError:
@@ -98,23 +98,22 @@ class OpenModel:
 class OpenRun(OpenModel):
     """An `OpenModel` that is a run, at one of its checkpoints."""
 
-    run: Run
+    run: RunWriter
     checkpoint: Path
-    folder: RunWriter
 
     def export(self, destination: Path | None = None) -> None:
         """Export this checkpoint to `destination`, or else to the run's folder for its step."""
         context, state = self.context, read_state(self.checkpoint)
         destination = destination or self.run.export_folder
-        apart = None if destination == self.folder.path else self._folder_apart(destination, state)
-        folder = apart or self.folder
+        apart = None if destination == self.run.path else self._folder_apart(destination, state)
+        folder = apart or self.run
         self._check_same_four_bits()
         check_exports(context, folder.path)
         check_template(context, self.prompt_format)
         with self.loaded(formats=[self.prompt_format]) as model:
             probed = probe_checkpoint(model)
-        with folder.working(), closing(Monitor(context, self.folder)):
-            _, summary = export(context, self.prompt_format, probed, self.folder, apart)
+        with folder.working(), closing(Monitor(context, self.run)):
+            _, summary = export(context, self.prompt_format, probed, self.run, apart)
             with folder.changing() as record:
                 if record.get("status") == "failed" and "train" in record["stages"]:
                     # Its export was all that failed.
@@ -138,7 +137,7 @@ class OpenRun(OpenModel):
 
     def _folder_apart(self, path: Path, state: TrainingState) -> RunWriter:
         """Return a folder for another step's exports, so that the run's own exports and results stay as they are."""
-        run = self.folder.record
+        run = self.run.record
         record = RunRecord(
             model=run["model"],
             data_fingerprint=run["data_fingerprint"],
@@ -240,10 +239,9 @@ def _open_checkpoint(run: Run, checkpoint: Path, config: Config, reporter: Repor
         )
     return OpenRun(
         name=str(run.path),
-        run=run,
+        run=RunWriter(run.path, context.store.digests, reporter, run.record, run.step),
         checkpoint=with_joined_weights(checkpoint, context.store),
         prompt_format=context.data.configured(run.prompt_format),
-        folder=RunWriter(run.path, context.store.digests, reporter, run.record),
         context=with_parent_merged(context),
     )
 
@@ -269,16 +267,16 @@ def _check_same_model(context: Context, run: Run) -> None:
         )
 
 
+def with_parent_merged(context: Context) -> Context:
+    """Return a context whose model has its weights on disk. If model.name is a run, that run is merged first."""
+    return _with_merged(context, context.config.model.name, context.model)
+
+
 def with_extra_models_merged(context: Context) -> Context:
     """Return a context in which a teacher, or any other model that the objective needs, has its weights on disk."""
     for name, files in extra_models(context).items():
         context = _with_merged(context, name, files)
     return context
-
-
-def with_parent_merged(context: Context) -> Context:
-    """Return a context whose model has its weights on disk. If model.name is a run, that run is merged first."""
-    return _with_merged(context, context.config.model.name, context.model)
 
 
 def _with_merged(context: Context, name: str, files: ModelFiles) -> Context:

@@ -3,8 +3,8 @@
 import json
 import re
 import time
-from argparse import ArgumentTypeError
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -77,8 +77,7 @@ def main(arguments: list[str]) -> int:
         if options.action == "ls":
             _list(root, list_cache(root, display), options.json)
         else:
-            limits = {name: getattr(options, name) for name in ("older_than", "max_size", "unfinished", "dry_run")}
-            free_cache(root, display, lambda item: print(printable(_line(item))), **limits)
+            _free(root, display, options)
     return 0
 
 
@@ -93,7 +92,7 @@ def _list(root: Path, items: list[CacheItem], as_json: bool) -> None:
     kinds = {item.kind: [other for other in items if other.kind == item.kind] for item in items}
     for kind, members in sorted(kinds.items(), key=lambda each: -total_bytes(each[1])):
         print(f"{size(total_bytes(members)):>10}  {kind} ({len(members):,})")
-    print("\nThe largest:" if items else "", *(printable(_line(item)) for item in items[:_LARGEST]), sep="\n")
+    print("\nThe largest:" if items else "", *(_line(item) for item in items[:_LARGEST]), sep="\n")
 
 
 def _line(item: CacheItem) -> str:
@@ -165,9 +164,8 @@ def remove_leftovers(root: Path) -> None:
                 mark.unlink()
 
 
-def _users_of(item: CacheItem, items: Sequence[CacheItem]) -> Iterator[CacheItem]:
-    if item.kind == "shards":
-        yield from (other for other in items if other.root == item.root and item.key in other.needs)
+def _users_of(item: CacheItem, items: Sequence[CacheItem]) -> list[CacheItem]:
+    return [other for other in items if item.key in other.needs] if item.kind == "shards" else []
 
 
 def _is_unleased(root: Path, path: Path) -> bool:
@@ -189,34 +187,25 @@ def _item(root: Path, path: Path) -> CacheItem:
             if file.is_file():
                 files.append(file.lstat())
     steps = [int(match[1]) for each in path.iterdir() if (match := re.fullmatch(r"step-(\d+)", each.name))]
-    kind = path.name if path.parent == root else path.parent.name
     times = [last_use(root, path.stem), *(stat.st_mtime for stat in files)]
     if _is_unleased(root, path):
         times += [stat.st_atime for stat in files]
     return CacheItem(
-        root,
-        path,
-        kind,
-        path.stem,
-        sum(stat.st_size for stat in files),
-        max(times) or path.stat().st_mtime,
-        manifest.get("task", {}).get("spec", {}),
-        tuple(manifest.get("needs", ())),
-        max(steps, default=None),
+        root=root,
+        path=path,
+        kind=path.name if path.parent == root else path.parent.name,
+        key=path.stem,
+        bytes=sum(stat.st_size for stat in files),
+        last_used=max(times) or path.stat().st_mtime,
+        spec=manifest.get("task", {}).get("spec", {}),
+        needs=tuple(manifest.get("needs", ())),
+        step=max(steps, default=None),
     )
 
 
-def free_cache(
-    root: Path,
-    reporter: Reporter,
-    on_removed: Callable[[CacheItem], None],
-    *,
-    older_than: float | None,
-    max_size: int | None,
-    unfinished: bool,
-    dry_run: bool,
-) -> None:
-    """Remove the entries unused for `older_than` seconds, and the least recently used ones beyond `max_size` bytes."""
+def _free(root: Path, reporter: Reporter, options: Namespace) -> None:
+    """Remove the entries that are unused for --older-than, and the least recently used ones beyond --max-size."""
+    older_than, max_size, dry_run = options.older_than, options.max_size, options.dry_run
     items = list_cache(root, reporter)
     if older_than is None and max_size is None:
         raise InputError("Say how much to free: --older-than 30d, --max-size 20GB, or --max-size 0 for all.")
@@ -228,11 +217,11 @@ def free_cache(
     def is_old(item: CacheItem) -> bool:
         return older_than is not None and now - item.last_used >= older_than
 
-    for group in removal_order(items, unfinished=unfinished):
+    for group in removal_order(items, unfinished=options.unfinished):
         group = [item for item in group if item.path in left]
         if group and (all(map(is_old, group)) or is_too_large()) and (dry_run or remove_together(group)):
             for item in group:
-                on_removed(left.pop(item.path))
+                print(_line(left.pop(item.path)))
     if not dry_run:
         remove_leftovers(root)
     kept = total_bytes(left.values())

@@ -27,7 +27,7 @@ from ftpipe.models.toy_model import write_toy_family, write_toy_model
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.reporting import count, duration
 from ftpipe.pipeline.versions import NEWEST_TESTED_TORCH, is_untested_torch, package_versions, version_of
-from ftpipe.runs.run import METRICS
+from ftpipe.reports.run_metrics import RunMetrics
 
 # By precision, the largest relative difference between a step's loss and the loss on the CPU in fp32.
 _LIMITS = {"fp32": 1e-3, "fp16": 5e-3, "bf16": 2e-2}
@@ -140,13 +140,6 @@ class CaseResult:
     hardware: str = ""
 
 
-@dataclass(frozen=True)
-class _Training:
-    record: dict[str, Any]
-    # One line for each step.
-    metrics: list[dict[str, Any]]
-
-
 def installed_packages() -> dict[str, str | None]:
     return {**package_versions(), **{name: version_of(name) for name in _PACKAGES}}
 
@@ -186,7 +179,7 @@ def _check_device(
     cases: list[Case],
     common: list[str],
     folder: Path,
-    references: dict[tuple[str, ...], "Future[_Training]"],
+    references: dict[tuple[str, ...], "Future[RunMetrics]"],
 ) -> Iterator[CaseResult]:
     """Train the cases in a child process, which is replaced if a case crashes it."""
     with ExitStack() as processes:
@@ -205,18 +198,16 @@ def _check_device(
             yield CaseResult(kind, case.name, passed, time.monotonic() - started, notes, hardware)
 
 
-def _train(overrides: list[str], folder: Path) -> _Training:
+def _train(overrides: list[str], folder: Path) -> RunMetrics:
     # Each run gets its own cache, or a run with fast paths would reuse the plain run's result.
     own = tempfile.mkdtemp(dir=folder)
     places = f"cache='{own}/cache'", f"data_cache='{folder}/data'", f"output='{own}/run'"
     # A case's own settings replace the common ones.
     latest = {each.partition("=")[0]: each.replace("FOLDER", str(folder)) for each in overrides}
-    record = run_once([*latest.values(), *places])
-    lines = Path(record["path"], METRICS).read_text(encoding="utf-8").splitlines()
-    return _Training(record, [json.loads(line) for line in lines])
+    return RunMetrics(Path(run_once([*latest.values(), *places])["path"]))
 
 
-def _judge(run: _Training, reference: _Training, limit: float) -> tuple[bool, str]:
+def _judge(run: RunMetrics, reference: RunMetrics, limit: float) -> tuple[bool, str]:
     """Compare the device's run with the reference. Return whether it passed, and the notes for the table."""
     facts, loss, norm = run.record["training"], _gap(run, reference, "loss"), _gap(run, reference, "grad_norm")
     faults = [] if loss <= limit and norm <= _TIMES_FOR_THE_NORM * limit else ["it learns otherwise than the CPU"]
@@ -231,7 +222,7 @@ def _judge(run: _Training, reference: _Training, limit: float) -> tuple[bool, st
     return not faults, "; ".join(notes)
 
 
-def _gap(run: _Training, reference: _Training, figure: str) -> float:
+def _gap(run: RunMetrics, reference: RunMetrics, figure: str) -> float:
     """Return a figure's largest relative difference in any step. A step that overflowed has no norm, and gives NaN."""
     found, wanted = (np.array([line[figure] for line in each.metrics], float) for each in (run, reference))
     # GRPO's loss is near zero.
@@ -251,14 +242,13 @@ def main(arguments: list[str]) -> int:
     _print_found("programs", {name: "" if shutil.which(name) else None for name in _PROGRAMS})
     for kind, found in devices.items():
         print(f"{kind:<9} {_describe(kind, found)}")
-    print(f"```\n\n{_row('Device', 'Case', 'CaseResult', 'Seconds', 'Against the plain model on the CPU in fp32')}")
+    print(f"```\n\n{_row('Device', 'Case', 'Result', 'Seconds', 'Against the plain model on the CPU in fp32')}")
     print(_row("-" * 6, "-" * 21, "-" * 6, "-" * 7, "-" * 42), flush=True)
     results = []
     for each in check_devices(devices):
         results.append(each)
-        print(
-            _row(each.kind, each.case, "ok" if each.passed else "FAILED", f"{each.seconds:.0f}", each.notes), flush=True
-        )
+        result = "ok" if each.passed else "FAILED"
+        print(_row(each.kind, each.case, result, f"{each.seconds:.0f}", each.notes), flush=True)
     failures = sum(not each.passed for each in results)
     hardware = {each.kind: f"{each.kind} ({each.hardware})" for each in results if each.hardware}
     verdict = f"{failures} of {count(len(results), 'case')} FAILED" if failures else f"All {len(results)} cases passed"

@@ -73,13 +73,10 @@ class Inspection:
         table = self.prepared.table
         self.feed = self._head_of_streams() if table is None else TableFeed(table, len(table))
 
-    def rows(self) -> Iterator[SourceRow]:
-        return self._rows_of(self.feed)
-
     def survey(self, progress: Progress) -> Survey:
         survey = Survey()
         all_flags, digests = array("H"), array("Q")
-        for row in self.rows():
+        for row in self.rows_of(self.feed):
             all_flags.append(row.flags)
             digests.append(_digest(row.sequences))
             if row.sequences and len(survey.samples) < _SAMPLES:
@@ -108,12 +105,12 @@ class Inspection:
         return survey
 
     def _evaluation_digests(self) -> list[int]:
-        rows = self._rows_of(self.bounded.evaluation) if self.bounded.evaluation else ()
+        rows = self.rows_of(self.bounded.evaluation) if self.bounded.evaluation else ()
         return [_digest(row.sequences) for row in rows if row.sequences]
 
-    def _rows_of(self, feed: Feed) -> Iterator[SourceRow]:
+    def rows_of(self, feed: Feed) -> Iterator[SourceRow]:
         data, position = self._request.data, 0
-        news: list[int] = []
+        with_new_fields: list[int] = []
         with closing(encode_range(self.encoder, feed, 0, feed.length or sys.maxsize, data.workers)) as shards:
             for shard in shards:
                 bounds = shard.source_bounds.tolist()
@@ -121,13 +118,13 @@ class Inspection:
                     if Flag.BROKEN in flags and data.broken_rows == "stop":
                         raise broken_row(feed.place(position), problem_at(self.encoder, feed, position))
                     if Flag.NEW_LEFTOVER in flags:
-                        news.append(position)
+                        with_new_fields.append(position)
                     position += 1
                     found = [each for row in range(first, stop) for each in shard.sequences(row)]
                     details = found[0].details if found else {}
                     yield SourceRow(position, flags, found, details)
         if feed is self.feed:
-            check_new_leftovers(news[:_MOST_NEW_LEFTOVERS], feed, data, self._request.reporter)
+            check_new_leftovers(with_new_fields[:_MOST_NEW_LEFTOVERS], feed, data, self._request.reporter)
 
     def _head_of_streams(self) -> Feed:
         """Return each stream's rows as far as training could reach, since a stream may have no end."""
@@ -173,7 +170,7 @@ def inspect(composed: Composed, reporter: Reporter, as_json: bool) -> None:
 
 def _print_json(inspection: Inspection, reporter: Reporter) -> None:
     flags = array("H")
-    for row in inspection.rows():
+    for row in inspection.rows_of(inspection.feed):
         flags.append(row.flags)
         for number, sequence in enumerate(row.sequences):
             ids, labels = sequence.ids, np.where(sequence.loss_mask, sequence.ids, _NO_LOSS)
@@ -197,29 +194,28 @@ def _samples(inspection: Inspection, survey: Survey, brackets: tuple[str, str]) 
     for row in survey.samples:
         place = printable(inspection.feed.place(row.number - 1))
         for number, sequence in enumerate(row.sequences[:_SHOWN_SEQUENCES], 1):
-            ids, labelled, media = sequence.ids, sequence.loss_mask, sequence.spans
+            labelled, spans = sequence.loss_mask.sum(), sequence.spans
             part = f", sequence {number} of {len(row.sequences)}" if len(row.sequences) > 1 else ""
             if inspection.sequence_names:
                 part = f", {inspection.sequence_names[number - 1]}"
             part += f", {_kind_of(row.details)}" if "is_good" in row.details else ""
-            trained = f", {labelled.sum():,} trained" if labelled.any() else ""
-            if media:
-                trained += (
-                    f", {sum(each.stop - each.start for each in media):,} for {count(len(media), 'image')} (abridged)"
-                )
-            yield Text(f"\nRow {row.number}{part} ({place}): {len(ids):,} tokens{trained}", "bold")
+            tokens = f"{len(sequence):,} tokens" + (f", {labelled:,} trained" if labelled else "")
+            if spans:
+                in_images = sum(each.stop - each.start for each in spans)
+                tokens += f", {in_images:,} for {count(len(spans), 'image')} (abridged)"
+            yield Text(f"\nRow {row.number}{part} ({place}): {tokens}", "bold")
             yield _highlighted(inspection.encoder.tokenizer, sequence.abridged(), brackets)
         if reference := row.details.get("reference"):
             text = inspection.encoder.tokenizer.decode(reference, skip_special_tokens=True)
             yield Text.assemble(("Reference: ", "bold"), printable(shortened(text)))
 
 
-def _highlighted(tokenizer: Any, tokens: TokenSequence, brackets: tuple[str, str]) -> Text:
+def _highlighted(tokenizer: Any, sequence: TokenSequence, brackets: tuple[str, str]) -> Text:
     """Decode a sequence, with its trained tokens marked and long stretches shortened."""
     text, start = Text(), 0
-    for labelled, run in groupby(tokens.loss_mask.tolist()):
+    for labelled, run in groupby(sequence.loss_mask.tolist()):
         stop = start + len(list(run))
-        piece = tokenizer.decode(tokens.ids[start:stop].tolist(), clean_up_tokenization_spaces=False)
+        piece = tokenizer.decode(sequence.ids[start:stop].tolist(), clean_up_tokenization_spaces=False)
         if (hidden := len(piece) - _SHOWN_CHARACTERS) > 100:
             half = _SHOWN_CHARACTERS // 2
             piece = f"{piece[:half]} [... {hidden:,} characters ...] {piece[-half:]}"

@@ -46,10 +46,13 @@ _USAGE = """ftpipe [+recipe=NAME|PATH|URL] [group=choice] [key=value ...]   run,
        ftpipe recipes                              list the recipes
        ftpipe cache ls|gc                          show or free the cache's space
        ftpipe doctor                               check this machine's devices"""
-# Each subcommand's module in this package, and its function there.
+# These have a module of their name in this package, with a function `main`.
+_MODULES = "plan", "chat", "eval", "predict", "serve", "share", "recipes", "cache", "doctor"
+# Each subcommand's module, and its function there.
 _SUBCOMMANDS = {
-    **{name: (name, "main") for name in ("plan", "chat", "eval", "predict", "serve", "recipes", "cache", "doctor")},
-    **{name: ("runs", name) for name in ("export", "share", "runs")},
+    **{name: (name, "main") for name in _MODULES},
+    "export": ("runs", "export"),
+    "runs": ("runs", "runs"),
     "continue": ("runs", "continue_"),
     "import": ("import_config", "main"),
 }
@@ -143,7 +146,7 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
     elif options.hydra_help:
         app.show_help(parser, options)
     elif options.cfg or options.info:
-        show_config(app, options)
+        _show_config(app, options)
     elif inspecting:
         from ftpipe.cli.inspect import inspect
 
@@ -208,7 +211,7 @@ def _help(parser: Parser, app: HydraApp) -> str:
     return f"{parser.format_help()}\nchoices:\n{groups}\n\n{_EXAMPLES}"
 
 
-def show_config(app: HydraApp, options: Namespace) -> None:
+def _show_config(app: HydraApp, options: Namespace) -> None:
     """Print what --cfg or --info asks for, using the config that ftpipe would run."""
     typed = parse_overrides(options.overrides, app.parser, sweep=False)
     composed = first_trial(app, [each.line for each in typed if options.cfg == "job" or not each.is_for_hydra])

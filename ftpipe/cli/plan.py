@@ -123,7 +123,7 @@ def _plan_run(
         elif images and not has_tokens:
             path = path[:-8] + "*"
     disk = _disk(estimate, rows, batches.steps, {name for name, (status, _) in found.items() if status == "cached"})
-    execution, change = estimate.memory.execution, estimate.smallest_change() if estimate.fits is False else None
+    execution, change = estimate.memory.execution, estimate.smallest_change if estimate.fits is False else None
     return {
         "name": composed.name,
         "path": path,

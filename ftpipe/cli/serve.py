@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> int:
 
 def _serve(model: OpenRun, wanted: str | None, host: str, port: int, more: Sequence[str]) -> None:
     """Serve until interrupted. `more` goes to the server's own command line."""
-    reporter, own, address = model.context.reporter, model.prompt_format, _free_address(host, port)
+    reporter, prompt_format, address = model.context.reporter, model.prompt_format, _free_address(host, port)
     if not address.startswith("127.") and address != "::1":
         reporter.warn(f"Whoever can reach {host}:{port} can use the model: the server asks for no key unless told to.")
     program, export = _exported_for_a_server(model, wanted)
@@ -45,14 +45,15 @@ def _serve(model: OpenRun, wanted: str | None, host: str, port: int, more: Seque
     url_host = f"[{server.host}]" if ":" in server.host else server.host
     log, url = model.run.path / _LOG, f"http://{url_host}:{port}/v1"
     with TemporaryDirectory() as scratch:
-        stops, header = own.token_names(own.stop_token_ids), own.chat.answer_header if own.is_chat else ""
-        device = model.context.device.kind
-        served = Served(name, export, Path(scratch), own.markup, stops, header, own.trust_remote_code, device)
+        stops = prompt_format.token_names(prompt_format.stop_token_ids)
+        header = prompt_format.chat.answer_header if prompt_format.is_chat else ""
+        trusts_code, device = prompt_format.trust_remote_code, model.context.device.kind
+        served = Served(name, export, Path(scratch), prompt_format.markup, stops, header, trusts_code, device)
         command = SERVERS[program].command(served)
         command += ["--host", address, "--port", str(port), *more]
         reporter.info(f"Starting {program} on {export}. Its log is {log}.")
         with serving(server, command, SERVERS[program].environment(), "/health", log, Path(scratch)) as process:
-            route = "" if own.is_chat else " It was trained on raw text, so use /v1/completions."
+            route = "" if prompt_format.is_chat else " It was trained on raw text, so use /v1/completions."
             reporter.info(f"Serving the model {name} at {url}.{route} Ctrl-C stops it.")
             print(url, flush=True)
             try:

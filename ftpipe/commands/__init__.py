@@ -1,1 +1,1 @@
-"""What each command does. The command line and the Python API both call these."""
+"""The commands that both the command line and Python call. The others are whole in `cli`."""

@@ -70,7 +70,7 @@ def evaluate_named(
 def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card: bool = False) -> Comparison:
     """Evaluate the base and the tuned model, and store the result in the run. `scorer` replaces eval.score."""
     settings, objective = model.context.config.eval, model.context.config.objective.build()
-    data, rows_format = _eval_data(model)
+    data, rows_format = _other_rows(model) if _names_data(model.typed) else _held_out_rows(model)
     scorer, scoring = scorer or model.context.scorer, None
     if settings.is_on:
         # The training rows are searched for labels only if the scorer cannot do without.
@@ -91,20 +91,10 @@ def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card
     step = read_state(model.checkpoint).step if model.checkpoint else 0
     scored_by = [scoring.scorer.identity if scoring else None, settings.max_new_tokens, settings.labels]
     # Unlike a cache key, this outlasts an upgrade, so that repeating an evaluation replaces it.
-    content = (
-        [source.fingerprint for source in data.request.sources + data.request.eval_sources],
-        data.rows.fingerprint(),
-    )
+    content = [data.request.fingerprints + data.request.eval_fingerprints, data.rows.fingerprint()]
     key = digest_of([content, step, scored_by, model.context.config.objective.name, asdict(objective)])[:8]
-    result: dict[str, Any] = {
-        "id": key,
-        "key": key,
-        "data": data.name,
-        "step": step,
-        "rows": len(data.rows),
-        "scored_rows": 0,
-    }
-    result |= {"base": _figures(base, objective), "tuned": _figures(tuned, objective)}
+    result: dict[str, Any] = {"id": key, "key": key, "data": data.name, "step": step, "rows": len(data.rows)}
+    result |= {"scored_rows": 0, "base": _figures(base, objective), "tuned": _figures(tuned, objective)}
     result["metric"] = str(scoring.scorer) if scoring else None
     if model.run:
         result["id"] = evaluation_id(model.run.record, result)
@@ -166,45 +156,47 @@ def _figures(evaluation: Evaluation, objective: Objective) -> dict[str, Any]:
 
 def _store(model: OpenRun, result: dict[str, Any]) -> None:
     """Add the result to run.json and the report, and update the model card if the result is or was in it."""
-    with model.folder.changing() as record:
+    with model.run.changing() as record:
         earlier = record.get("evaluations", [])
         record["evaluations"] = [*(each for each in earlier if each["id"] != result["id"]), result]
     in_card = result["in_card"] or any(each["id"] == result["id"] and each["in_card"] for each in earlier)
-    if in_card and model.run.export_folder == model.folder.path:
-        delivered = [name for name, each in model.folder.record.get("exports", {}).items() if each.get("path")]
-        Publisher(model.context, result["step"], model.folder, model.folder).write_cards(delivered)
-    Monitor(model.context, model.folder).close()
+    if in_card and model.run.export_folder == model.run.path:
+        delivered = [name for name, each in model.run.record.get("exports", {}).items() if each.get("path")]
+        Publisher(model.context, result["step"], model.run, model.run).write_cards(delivered)
+    Monitor(model.context, model.run).close()
 
 
 def _names_data(typed: Collection[str]) -> bool:
     return "data" in typed or "data.path" in typed
 
 
-def _eval_data(model: OpenModel) -> tuple[EvalData, PromptFormat]:
-    """Return the rows that data.path names, or else the held-out ones, and the format they were tokenized in."""
-    on_other_data = _names_data(model.typed)
-    request = _request_for_other_rows(model) if on_other_data else _request_for_held_out_rows(model)
+def _held_out_rows(model: OpenModel) -> tuple[EvalData, PromptFormat]:
+    """Return the rows that the run held out, and the format that they were tokenized in."""
+    request = _request_for_held_out_rows(model)
     prepared = prepare(request)
     bounded = bound(request, prepared)
     tokenized = tokenize(request, prepared, bounded)
-    if on_other_data:
-        rows, name = tokenized.train, ", ".join(source.name for source in request.sources)
-        is_part, is_sample = (
-            bool(bounded.target and bounded.target < (bounded.train.length or math.inf)),
-            request.seed is not None,
-        )
-        if is_part:
-            name = f"{'a sample' if is_sample else 'the start'} of {name}"
-        key, are_the_first = digest_of([rows_key(request), len(rows)]), is_part and not is_sample
-        data = EvalData(
-            model.context, request, prepared, model.prompt_format, bounded.train, rows, key, are_the_first, name
-        )
-        return data, tokenized.prompt_format
     if not (held_out := EvalData.held_out(model.context, request, prepared, bounded, tokenized)):
         raise InputError(f"{model.name} held no rows out. Name some to evaluate on with data.path=.")
     if model.run:
         check_held_out_unchanged(model.run.record, tokenized.image_fingerprints)
     return replace(held_out, prompt_format=model.prompt_format), tokenized.prompt_format
+
+
+def _other_rows(model: OpenModel) -> tuple[EvalData, PromptFormat]:
+    """Return the rows that data.path names, and the format that they were tokenized in."""
+    request = _request_for_other_rows(model)
+    prepared = prepare(request)
+    bounded = bound(request, prepared)
+    tokenized = tokenize(request, prepared, bounded)
+    rows, name = tokenized.train, ", ".join(source.name for source in request.sources)
+    is_part = bool(bounded.target and bounded.target < (bounded.train.length or math.inf))
+    is_start = is_part and request.seed is None
+    if is_part:
+        name = f"{'the start' if is_start else 'a sample'} of {name}"
+    key = digest_of([rows_key(request), len(rows)])
+    data = EvalData(model.context, request, prepared, model.prompt_format, bounded.train, rows, key, is_start, name)
+    return data, tokenized.prompt_format
 
 
 def _request_for_held_out_rows(model: OpenModel) -> DataRequest:

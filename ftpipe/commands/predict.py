@@ -1,40 +1,26 @@
 """Answering rows independently, in the format that the model was trained on: `ftpipe predict` and `Model.predict`."""
 
-import shlex
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any, TypeVar
 
 from ftpipe.config.python_inputs import json_lines
 from ftpipe.data.messages import Conversation
-from ftpipe.data.prediction_files import OutputTable, PromptFile, prompt_files, write_rows
 from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_prompt
-from ftpipe.data.rows.field_checks import overrides_for, unread_columns
+from ftpipe.data.rows.field_checks import unread_columns
 from ftpipe.data.rows.records import (
     BINARY_URL_PREFIX,
-    PREDICTION,
-    Record,
     RowError,
-    RowFilter,
-    normalise_keys,
-    normalise_name,
     parse_record,
-    parse_row,
 )
 from ftpipe.data.rows.row_types import Pretokenized
 from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sequences import Prompt
-from ftpipe.data.settings import FILTERED_COLUMNS
-from ftpipe.data.sources.source import folder_of
 from ftpipe.inference.loaded_model import AnswerProgress, LoadedModel
 from ftpipe.open_model import OpenModel
-from ftpipe.pipeline.applicability import refusal
-from ftpipe.pipeline.errors import InputError, did_you_mean
-from ftpipe.pipeline.files import remove_scratch, replacing
+from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.permutation import seed_from
 from ftpipe.pipeline.reporting import count
 from ftpipe.stages.evaluation import typed_labels
@@ -98,11 +84,8 @@ class Predictor:
 
     def __init__(self, model: OpenModel, loaded: LoadedModel) -> None:
         self._loaded, self.format = loaded, model.prompt_format
-        self._name, self._reporter, self._context_length = (
-            model.name,
-            loaded.spec.reporter,
-            loaded.spec.files.context_length,
-        )
+        self._name, self._reporter = model.name, model.context.reporter
+        self._context_length = loaded.spec.files.context_length
         if "data.system" in model.typed:
             self.format = replace(self.format, system=model.context.config.data.system)
         self.format.check_settings()
@@ -157,100 +140,6 @@ class Predictor:
             )
 
 
-def predict_file(model: OpenModel, options: GenerationOptions, out: Path, column: str) -> None:
-    """Write the rows of data.path to `out`, with their predictions in a further column."""
-    context, reporter = model.context, model.context.reporter
-    files = prompt_files(context.data.sources, model.prompt_format.columns)
-    if any(out.exists() and Path(each.name).exists() and out.samefile(each.name) for each in files):
-        raise InputError(f"--out {out} is the file that is read. Choose another name.")
-    for warning in dict.fromkeys(each for source in context.data.sources for each in source.encoding_warnings()):
-        reporter.warn(warning)
-    for line in dict.fromkeys(map(_describe_prompt, files)):
-        reporter.info(line)
-    with model.loaded() as loaded:
-        predictor = Predictor(model, loaded)
-        if predictor.format.system:
-            reporter.info(f"System prompt: {predictor.format.system}")
-        conditions = context.config.data.filter if any(key.startswith("data.filter") for key in model.typed) else None
-        table = _InputRows(files, RowFilter(conditions), context.config.data.broken_rows == "skip", predictor, options)
-        with reporter.progress("reading row") as bar:
-            total, columns = 0, dict[str, None]()
-            for total, (row, _) in enumerate(table.prompts(), 1):
-                columns |= dict.fromkeys(row)
-                bar.update(total)
-        _check_columns(table, set(map(normalise_name, columns)), column, total)
-        is_from_csv = all(each.format == "csv" for each in files)
-        layout = OutputTable([*columns, column], total * options.samples, table.rows, is_from_csv)
-        remove_scratch(out.parent, is_shared=True, of=out.name)
-        with replacing(out) as scratch, closing(predictor.answers(table.prompts(), total, options)) as answers:
-            write_rows(scratch, out.suffix, layout, ({**row, column: text} for row, own in answers for text in own))
-    reporter.info(f"Wrote {count(layout.rows, 'row')} to {out}, with the column {column}.")
-    if not options.labels and model.prompt_format.is_chat and (columns_to_train := _columns_to_train(files[0], column)):
-        reporter.info(f"To train on them: ftpipe {shlex.quote(f'data.path={out}')} {columns_to_train}")
-
-
-@dataclass(frozen=True)
-class _InputRows:
-    """The rows of the files to answer. Each method reads the files again, so no row stays in memory."""
-
-    files: list[PromptFile]
-    keep: RowFilter
-    skips_broken_rows: bool
-    predictor: Predictor
-    options: GenerationOptions
-
-    def rows(self) -> Iterator[Record]:
-        return (row for _, _, row in self._read())
-
-    def prompts(self) -> Iterator[tuple[Record, Prompt]]:
-        for file, place, row in self._read():
-            try:
-                prompt = file.shape.read_prompt(normalise_keys(row)) if row else None
-                yield row, self.predictor.prompt(prompt, self.options, folder_of(file.name))
-            except RowError as error:
-                self._refuse(place, error)
-                yield row, Prompt(())
-
-    def _read(self) -> Iterator[tuple[PromptFile, str, Record]]:
-        """Yield each row with its file and line. A skipped row is empty, so that the others keep their places."""
-        for file in self.files:
-            for place, payload in file.rows():
-                try:
-                    row = parse_row(payload)
-                except RowError as error:
-                    self._refuse(place, error)
-                    row = {}
-                if self.keep.keeps(normalise_keys(row)):
-                    yield file, place, row
-
-    def _refuse(self, place: str, error: RowError) -> None:
-        if not self.skips_broken_rows:
-            raise InputError(
-                f"{place}: {error}. Fix it, or add data.broken_rows=skip to leave such rows without a prediction."
-            ) from None
-
-
-def _check_columns(table: _InputRows, names: set[str], column: str, total: int) -> None:
-    if not total:
-        raise InputError("data.filter keeps no row. Widen it.")
-    for name in table.keep.conditions.keys() - names:
-        raise InputError(f"{refusal(f'data.filter.{name}', FILTERED_COLUMNS)}{did_you_mean(name, names)}")
-    if normalise_name(column) in names:
-        raise InputError(f"The data has a column {column} already. Name another with --column {PREDICTION}_2.")
-
-
-def _describe_prompt(file: PromptFile) -> str:
-    names = unread_columns(file.shape)
-    unread = f"; kept but not read: {', '.join(names)}" if names else ""
-    return f"The prompt is {' and '.join(' '.join(each.split()) for each in file.shape.columns.values())}{unread}."
-
-
-def _columns_to_train(file: PromptFile, column: str) -> str:
-    """Return the data.columns overrides that train on the output file, with the predictions as answers."""
-    columns = {"prompt" if role == "messages" else role: name for role, name in file.shape.columns.items()}
-    return overrides_for({**columns, **file.shape.optional, "answer": column}) if "prompt" in columns else ""
-
-
 def predict_list(predictor: Predictor, prompts: Any, options: GenerationOptions) -> list[str]:
     """Answer texts, lists of messages or rows from Python. A prompt's samples follow each other."""
     rows, encoded = _as_records(prompts), []
@@ -260,7 +149,7 @@ def predict_list(predictor: Predictor, prompts: Any, options: GenerationOptions)
             encoded.append(predictor.prompt(shapes[_kind_of(row)].read_prompt(row), options))
         except RowError as error:
             raise InputError(f"Prompt {number:,}: {error}.") from None
-    return [text or "" for _, own in predictor.answers(enumerate(encoded), len(encoded), options) for text in own]
+    return [text or "" for _, texts in predictor.answers(enumerate(encoded), len(encoded), options) for text in texts]
 
 
 def _shapes_by_kind(rows: list[dict[str, Any]], columns: dict[str, str] | None) -> dict[str, Shape]:

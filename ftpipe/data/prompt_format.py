@@ -215,7 +215,7 @@ class PromptFormat:
             return ReplyFormat.of(self.chat)
         tokenizer = tokenizer_fingerprint(self.tokenizer_folder, self.store)
         question = ["reply format", _VERSION, tokenizer, self.template_args, self.template_date]
-        return ReplyFormat(**self.store.memoize(question, lambda: asdict(ReplyFormat.of(self.chat)), lambda _: True))
+        return ReplyFormat(**self.store.memoize(question, lambda: asdict(ReplyFormat.of(self.chat))))
 
     @cached_property
     def _encoder(self) -> Encoder:

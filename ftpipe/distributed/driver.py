@@ -118,7 +118,7 @@ def _launched(context: Context, training: Task | None, node: dict[str, Any]) -> 
         if key not in _PER_NODE_SETTINGS and CONTENT not in declared[key].rules.shapes
     }
     if training:
-        fingerprints = [source.fingerprint for source in context.data.sources]
+        fingerprints = context.data.fingerprints
         shared |= {**training.spec, "the data": fingerprints, **training.inputs}
     claim = {"node": config.engine.node_rank, "run": shared}
     processes = ranks_per_node(config, context.device)

@@ -56,6 +56,8 @@ class Change:
 
 
 class ResourceEstimate:
+    """The memory, disk space and time that a run needs, judging by its first steps."""
+
     def __init__(
         self, context: Context, rows: TokenRows, memory: int | None = None, distinct: int | None = None
     ) -> None:
@@ -137,6 +139,7 @@ class ResourceEstimate:
         basis = f"as measured on {measured['hardware']}" if measured else "judging by a matrix product on this device"
         return {"seconds": round(flops * share_left / rate, 1), "basis": basis}
 
+    @cached_property
     def smallest_change(self) -> tuple[list[str], int] | None:
         """Return the least harmful overrides that make the run fit in memory, and its peak bytes with them."""
         changes = list(self._changes())
@@ -152,9 +155,8 @@ class ResourceEstimate:
         """Return a warning with advice if the run does not fit in memory."""
         if self.fits is not False:
             return None
-        found = self.smallest_change()
         advice = "No change of a few settings makes it fit: use a smaller model, or more memory."
-        if found:
+        if found := self.smallest_change:
             advice = f"The smallest change that fits: {' '.join(found[0])} ({size(found[1])})."
         needed, free = size(self.memory.peak), size(self.free_bytes or 0)
         return f"Training needs about {needed}, and there is room for {free}. {advice}"

@@ -32,7 +32,7 @@ class CachedExports:
 
     def is_done(self, name: str) -> bool:
         store, task = self._store, self._task(name)
-        return store.peek(task)[0] == "cached" and self._final_check(task, store.result_of(task)[1]) is not None
+        return store.peek(task)[0] == "cached" and self._final_check(task, store.recorded(task)) is not None
 
     def get_or_build(
         self, name: str, reference: Callable[[], Reference], on_rejected: Callable[[Path, Check], None]
@@ -89,7 +89,7 @@ def mergeable_parameters(base: ModelFiles, trust_remote_code: bool, reporter: Re
         return {"parameters": sum(map(math.prod, weights.stored.shapes.values()))}
 
     question = {"parameters to merge": base.weights_digest, "transformers": version_of("transformers")}
-    return int(base.store.memoize(question, measure, lambda _: True)["parameters"])
+    return int(base.store.memoize(question, measure)["parameters"])
 
 
 def check_disk_space(needs: list[tuple[Path, int]]) -> None:

@@ -5,7 +5,7 @@ A run calls it before, during and after training, and so do sweeps, `ftpipe eval
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -43,17 +43,15 @@ class Scoring:
     scorer: Scorer
     questions: list[Question]
     format: PromptFormat
-    max_new_tokens: int
+    # Its `choices` hold each label's tokens, if the model is to choose among the labels and not write freely.
+    sampling: Sampling
     # The classes, where the answers are class labels.
-    labels: list[str] = field(default_factory=list)
-    # Each label's tokens, if the model is to choose among the labels and not write freely.
-    choices: tuple[tuple[int, ...], ...] = ()
+    labels: list[str]
 
     @property
     def identity(self) -> str:
         """Return a digest of the scorer and the answers' limits. Scores with different digests do not compare."""
-        longest = max(map(len, self.choices), default=self.max_new_tokens)
-        return digest_of([self.scorer.identity, longest, self.choices])[:8]
+        return digest_of([self.scorer.identity, self.sampling.longest, self.sampling.choices])[:8]
 
 
 @dataclass(frozen=True)
@@ -119,11 +117,7 @@ def _loss_metrics(model: LoadedModel, rows: EvalRows) -> tuple[Metrics, bool]:
 
 
 def _answers(model: LoadedModel, scoring: Scoring) -> list[Answered]:
-    prompts = [each.prompt for each in scoring.questions]
-    if scoring.choices:
-        completions = model.choose(prompts, scoring.choices)
-    else:
-        completions = model.generate(prompts, Sampling(scoring.max_new_tokens))
+    completions = model.generate([each.prompt for each in scoring.questions], scoring.sampling)
     return [
         Answered(question, scoring.format.parse(tokens), tokens, sum(log_probs))
         for question, (tokens, log_probs) in zip(scoring.questions, completions, strict=True)

@@ -224,10 +224,6 @@ class LoadedModel:
         found = CachedRows(self.spec.store, task, digests, Completion, compute, size)
         return [Completion._make(np.asarray(each).tolist() for each in found[at]) for at in range(len(prompts))]
 
-    def choose(self, prompts: Prompts, labels: Iterable[Sequence[int]]) -> list[Completion]:
-        """Return the likeliest of the `labels` for each prompt. Each label's tokens end with a stop token."""
-        return self.generate(prompts, Sampling(choices=tuple(map(tuple, labels))))
-
     def stream(
         self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance = lambda _: None
     ) -> list[Completion]:

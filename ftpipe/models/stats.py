@@ -41,7 +41,7 @@ class ModelStats:
             return asdict(cls.of_model(empty_model(files.name, config, trust_remote_code), files.config))
 
         question = ["anatomy", _VERSION, files.config, metadata.version("transformers")]
-        found = files.store.memoize(question, measure, lambda _: True)
+        found = files.store.memoize(question, measure)
         return cls(**{**found, "experts": Experts(**found["experts"]), "vision": VisionSizes(**found["vision"])})
 
     @classmethod

@@ -23,6 +23,8 @@ KEY = re.compile(r"[0-9a-f]{32}")
 
 Status = Literal["ran", "cached", "resumed"]
 CacheState = Literal["cached", "partial", "new"]
+# Says whether the files that a cached result refers to are still there.
+Validator = Callable[[dict[str, Any]], bool]
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,7 @@ class Store:
         build: Callable[[Work], dict[str, Any]],
         *,
         resumable: bool = False,
-        still_valid: Callable[[dict[str, Any]], bool] = lambda result: True,
+        still_valid: Validator = lambda result: True,
         says_why: bool = True,
     ) -> Entry:
         """Return the task's entry, and build it first if it is missing or damaged.
@@ -136,7 +138,7 @@ class Store:
         `resumable` keeps the folder of a failed build. `says_why` explains a miss, which reads all entries of its kind.
         """
         started = time.perf_counter()
-        folder = self.root / task.kind / task.key
+        folder = self.folder_of(task)
         work = Work(folder.with_suffix(".partial"))
         with self.lock(task.key, f"the same {task.kind} step"):
             if folder.exists():
@@ -157,11 +159,9 @@ class Store:
         status: Status = "resumed" if work.resumed else "ran"
         return Entry(task.key, folder, result, status, work.resumed or reason, time.perf_counter() - started)
 
-    def peek(
-        self, task: Task, *, still_valid: Callable[[dict[str, Any]], bool] = lambda result: True
-    ) -> tuple[CacheState, str]:
+    def peek(self, task: Task, *, still_valid: Validator = lambda result: True) -> tuple[CacheState, str]:
         """Return whether a task is cached and, if not, why. This takes no lock and does not count as a use."""
-        folder = self.root / task.kind / task.key
+        folder = self.folder_of(task)
         if folder.exists():
             manifest = read_json(folder / MANIFEST) or {}
             self.digests.only_looking = True
@@ -175,14 +175,12 @@ class Store:
             return "partial", "an earlier run left unfinished work"
         return "new", task.why_new(self._earlier_tasks(task.kind))
 
-    def result_of(self, task: Task) -> tuple[Path, dict[str, Any]]:
-        """Return the folder and the result of a task that `peek` has found to be cached."""
-        folder = self.root / task.kind / task.key
-        return folder, (read_json(folder / MANIFEST) or {})["result"]
+    def folder_of(self, task: Task) -> Path:
+        return self.root / task.kind / task.key
 
     def recorded(self, task: Task) -> dict[str, Any]:
         """Return a finished task's result without verifying its files, or nothing if it has not finished."""
-        return dict((read_json(self.root / task.kind / task.key / MANIFEST) or {}).get("result", {}))
+        return dict((read_json(self.folder_of(task) / MANIFEST) or {}).get("result", {}))
 
     def open_folder(self, kind: str, identity: Any) -> Path:
         """Lease and return a cache folder without a manifest, whose files the caller writes and verifies itself."""
@@ -195,7 +193,7 @@ class Store:
         return locked(self.root / "locks" / f"{name}.lock", what, self._reporter)
 
     def memoize(
-        self, question: Any, ask: Callable[[], dict[str, Any]], still_valid: Callable[[dict[str, Any]], bool]
+        self, question: Any, ask: Callable[[], dict[str, Any]], still_valid: Validator = lambda answer: True
     ) -> dict[str, Any]:
         """Return the cached answer to a slow question, such as which commit a branch names, or else call `ask`."""
         answer = self.get(question)

@@ -73,7 +73,7 @@ class Monitor:
             return {"shown": shown, "sequences": len(sequences), **thumbnails(sequences[-1].spans)}
 
         with self._only_warning("decode a sample row for the report"):
-            return self._context.store.memoize(["sample", _SAMPLE_VERSION, rows_key], decode, lambda sample: True)
+            return self._context.store.memoize(["sample", _SAMPLE_VERSION, rows_key], decode)
         return {}
 
     def _refresh_report(self) -> float:

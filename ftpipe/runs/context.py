@@ -82,6 +82,14 @@ class DataRequest:
     def eval_sources(self) -> list[Source]:
         return self._with_row_kind(locate_evaluation_data(self.data, self.store))
 
+    @property
+    def fingerprints(self) -> list[str]:
+        return [source.fingerprint for source in self.sources]
+
+    @property
+    def eval_fingerprints(self) -> list[str]:
+        return [source.fingerprint for source in self.eval_sources]
+
     @cached_property
     def model(self) -> ModelFiles:
         return self.model_files or model_of(self.model_settings, self.store)

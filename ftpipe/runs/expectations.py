@@ -35,23 +35,20 @@ def check_inputs(context: Context, folder: RunWriter) -> None:
     """Record the run's inputs, and compare its data and model with the shared run's."""
     expect, sources = context.config.expect, context.data.sources + context.data.eval_sources
     folder.update(
-        eval_data_fingerprint=[source.fingerprint for source in context.data.eval_sources],
+        eval_data_fingerprint=context.data.eval_fingerprints,
         data_commits={source.name: _commit_of(source) for source in sources},
         max_length=context.max_length,
         reproduction=None,
     )
     for name, found in {"data": context.data.sources, "eval_data": context.data.eval_sources}.items():
         if (wanted := getattr(expect, name)) is not None:
-            others = [source.name for source in found if source.fingerprint not in wanted]
-            _note(
-                context,
-                folder,
-                name,
-                [source.fingerprint for source in found] == wanted,
+            others = ", ".join(source.name for source in found if source.fingerprint not in wanted)
+            problem = (
                 f"The {'' if name == 'data' else 'evaluation '}data differs from the shared run's: "
-                + (f"{', '.join(others)} has" if others else "the list of sources has")
-                + " other content, or is read with other columns, weights or ranges.",
+                f"{others or 'the list of sources'} has other content, "
+                "or is read with other columns, weights or ranges."
             )
+            _note(context, folder, name, [source.fingerprint for source in found] == wanted, problem)
     if expect.model is not None:
         problem = f"The model differs from the shared run's: {context.model.name} has other weights."
         _note(context, folder, "model", context.model.weights_digest == expect.model, problem)
@@ -95,9 +92,8 @@ def verdict(record: RunRecord) -> str | None:
         for wanted in ("matches", "differs")
     )
     if other:
-        return f"This does not reproduce the shared run. Different: {other}." + (
-            f" As expected: {same}." if same else ""
-        )
+        as_expected = f" As expected: {same}." if same else ""
+        return f"This does not reproduce the shared run. Different: {other}.{as_expected}"
     if compared.keys() & _LOSSES.keys():
         return f"This reproduces the shared run. As expected: {same}."
     return f"As in the shared run: {same}. No result was compared." if same else None

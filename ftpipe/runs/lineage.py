@@ -10,12 +10,7 @@ from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import Reporter, count
-from ftpipe.pipeline.settings import (
-    keyed_values,
-    nested,
-    settings_of,
-    value_of,
-)
+from ftpipe.pipeline.settings import keyed_values, nested, settings_of, value_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.recipe import recipe_of_run
 from ftpipe.runs.run import Run
@@ -96,7 +91,7 @@ class Continuation:
             )
         if context.model.weights_digest != record["model"]["digest"]:
             raise InputError(f"model.name={config.model.name} is not the model that {run.path} was trained from.")
-        if [source.fingerprint for source in context.data.sources] != record["data_fingerprint"]:
+        if context.data.fingerprints != record["data_fingerprint"]:
             raise InputError(
                 f"The data has changed since {run.path}, so its place in the rows is lost. Name the original with "
                 f"data.path=, or train on this data from that run's result with model.name={run.path}."
@@ -118,10 +113,9 @@ class Continuation:
         if damage := damage_to(self.checkpoint, context.store.digests):
             raise _damaged(self.checkpoint, damage)
 
-    def describe_schedule(self, context: Context, rows: ShardRows) -> str:
+    def describe_schedule(self, train: TrainSettings, rows: ShardRows, batches: Batches) -> str:
         """Describe the learning rate of the further steps. Refuse if none are left, or if the tokens have changed."""
-        train, run = context.config.train, self.run
-        batches = Batches(rows, train, context.config.seed, self.unfilled_rows(train))
+        run = self.run
         if batches.total_rows <= self.state.rows_read:
             raise self._nothing_left(train)
         if content := run.record.get("rows_with_images", {}).get("train"):
@@ -146,15 +140,15 @@ class Continuation:
             f"it starts at {rates[0]:.2e}{peak} and ends at {rates[-1]:.2e}."
         )
 
-    def with_its_token_rows(self, tokens: PromptFormat, reporter: Reporter) -> PromptFormat:
+    def with_its_token_rows(self, prompt_format: PromptFormat, reporter: Reporter) -> PromptFormat:
         """Keep the parent's chat tokens, which decide the embedding rows that its checkpoint holds."""
         own = self.run.record["tokens"]["chat_token_ids"]
-        if further := {*tokens.chat_token_ids} - {*own}:
+        if further := {*prompt_format.chat_token_ids} - {*own}:
             reporter.warn(
                 f"The further rows hold {count(len(further), 'chat token')} that {self.run.path} never met. If the "
                 "model has not learnt those, an adapter leaves them unlearnt: train afresh for the whole length."
             )
-        return replace(tokens, chat_token_ids=own)
+        return replace(prompt_format, chat_token_ids=own)
 
     def copy_checkpoints(self, config: Config, checkpoints: Checkpoints) -> None:
         """Copy in the parent's checkpoint, and its best one if that may stay the best."""

@@ -8,7 +8,7 @@ this module can also compute their keys. A run that is recognized by its key kee
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice, permutations
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 from ftpipe.models.experts import may_have_experts
 from ftpipe.models.files import ModelFiles, fingerprint, tokenizer_files
 from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import read_json
 from ftpipe.pipeline.settings import by_key, nested, settings_of, spec_of
 from ftpipe.pipeline.store import Store
@@ -106,7 +107,24 @@ def evaluation_id(record: Mapping[str, Any], result: Values) -> str:
     return str(next((each["id"] for each in record.get("evaluations", []) if is_repeated(each)), result["key"]))
 
 
-def derived_identity(record: Mapping[str, Any], values: Values, model: ModelFiles) -> tuple[Values, set[str]]:
+def saved_settings(
+    record: Mapping[str, Any], read_values: Callable[[], Values], current: Values, model: ModelFiles
+) -> tuple[Values, frozenset[str]] | None:
+    """Return the settings that shaped a run and the keys of those that were given, or None if they are lost."""
+    if identity := record.get("identity"):
+        return identity["settings"], frozenset(identity["given"])
+    try:
+        values, given = _derived_identity(record, read_values(), model)
+    except InputError:
+        return None
+    declared = settings_of(Config)
+    keyed = {key: declared[key].as_keyed(value) for key, value in values.items()}
+    saved = {key: keyed[key] for key in keyed if key in current or declared[key].shapes_training}
+    saved.pop("objective.rewards", None)
+    return saved, frozenset(given & saved.keys())
+
+
+def _derived_identity(record: Mapping[str, Any], values: Values, model: ModelFiles) -> tuple[Values, set[str]]:
     """Return a released run's resolved settings, and the keys of those that were not at that release's defaults."""
     values = _DEFAULTS | values
     objective, loss = values["objective.name"], values["objective.loss"]
@@ -130,8 +148,16 @@ def derived_identity(record: Mapping[str, Any], values: Values, model: ModelFile
     return values | resolved | {"data.max_length": record["max_length"]}, given
 
 
-def has_same_tokens(record: Mapping[str, Any], tokenized: Values) -> bool:
-    """Compare a released run's tokens with a tokenize result. Its one fingerprint also covers the held-out rows."""
+def token_fingerprints(record: Mapping[str, Any]) -> dict[str, str]:
+    """Return the fingerprints of the rows that decided a run's weights. The releases recorded none."""
+    return dict(record.get("identity", {}).get("tokens", {}))
+
+
+def has_same_tokens(record: Mapping[str, Any], tokenized: Values, trained_on: dict[str, str]) -> bool:
+    """Compare a run's tokens with a tokenize result, of which `trained_on` has the fingerprints that matter."""
+    if recorded := token_fingerprints(record):
+        return recorded == trained_on
+    # A released run's one fingerprint also covers the held-out rows.
     fingerprints = [tokenized[name]["fingerprint"] for name in ("train", "evaluation") if name in tokenized]
     if record["tokens_fingerprint"] == digest_of(fingerprints):
         return True
@@ -144,21 +170,33 @@ def has_same_tokens(record: Mapping[str, Any], tokenized: Values) -> bool:
     return all(record["data"][name] == tokenized["train"]["counts"][name] for name in ("tokens", "labelled"))
 
 
-class ReleasedKeys:
-    """Computes the cache keys that the earlier releases gave a run with this resolved config and these inputs."""
+class CommandInputs:
+    """A command's resolved config and input digests, to compare with what a run of any release has stored."""
 
     def __init__(self, config: Config, inputs: Values, eval_data: list[str], model: ModelFiles, shards: Path) -> None:
         self._config, self._inputs, self._eval_data = config, inputs, eval_data
         self._model, self._shards = model, shards
 
-    def train_keys(self, method: Values, images: Mapping[str, str]) -> Iterator[str]:
+    def are_those_of(self, record: Mapping[str, Any], settings: Values) -> bool:
+        """Return whether the run with this run.json and config.yaml had the same inputs."""
+        if "identity" in record:
+            return bool(record["identity"]["inputs"] == self._inputs)
+        keys = self.released_train_keys(settings.get("method", {}), record.get("rows_with_images", {}))
+        return record["train_key"] in keys
+
+    def had_evaluation_key(self, key: str | None, images: str | None, *, is_size_given: bool) -> bool:
+        """Return whether a release stored this key in a checkpoint for these held-out rows."""
+        # A run whose number of held-out rows was left to an earlier rule now has that number in its settings.
+        sizes = [self._config.data.eval_rows] if is_size_given else [self._config.data.eval_rows, None]
+        return key in [self._evaluation_rows(size, images) for size in sizes]
+
+    def released_train_keys(self, method: Values, images: Mapping[str, str]) -> Iterator[str]:
         """Yield the possible train keys, given a run's `method` section and its `rows_with_images`."""
         config, spec = self._config, spec_of(self._config, "train")
         for key in ("method.targets", "method.modules_to_save"):
             if key in spec:
-                spec[key] = _first_spelling(
-                    self._model.store, spec[key], method.get(key.removeprefix("method.")) or spec[key]
-                )
+                as_typed = method.get(key.removeprefix("method.")) or spec[key]
+                spec[key] = _first_spelling(self._model.store, spec[key], as_typed)
         left_out = [key for key in _UNKEYED_AT_DEFAULT if spec.get(key) == _DEFAULTS[key]]
         for key in (*left_out, "objective.rewards", "method.legacy_experts"):
             spec.pop(key, None)
@@ -167,7 +205,7 @@ class ReleasedKeys:
         inputs["the training rows"] = self._training_rows(images.get("train"))
         if config.train.is_steered_by_evaluation:
             spec["train.eval_every"] = config.train.eval_every
-            inputs["the evaluation rows"] = self.evaluation_rows(config.data.eval_rows, images.get("evaluation"))
+            inputs["the evaluation rows"] = self._evaluation_rows(config.data.eval_rows, images.get("evaluation"))
             if config.eval.by_score:
                 scorer = {name: getattr(config.eval, name) for name in ("select_by", "regex", "labels")}
                 scorer |= {"max_new_tokens": config.eval.max_new_tokens, "score": self._inputs["the scorer"]}
@@ -179,7 +217,7 @@ class ReleasedKeys:
             for mark in ({}, {"method.experts": "trained"}):
                 yield digest_of({"kind": "train", "version": 1, "spec": spec | order | mark, "inputs": inputs})[:32]
 
-    def evaluation_rows(self, eval_rows: float | None, images: str | None) -> str:
+    def _evaluation_rows(self, eval_rows: float | None, images: str | None) -> str:
         origin = "the evaluation data" if self._eval_data else "the data"
         order = [origin, self._eval_data or self._inputs["the data"], eval_rows]
         return self._rows([*order, "shuffled"] if self._config.data.eval_shuffle else order, images)

@@ -19,17 +19,17 @@ from ftpipe.scorers.rewards import names_functions
 _DATA = ("data.path", "data.eval_path")
 
 
-def recipe_of(config: Config, record: RunRecord, *, pinned: bool = True) -> dict[str, Any]:
-    """Return the settings that shape the result, by dotted key. With `pinned`, those at their defaults are included.
+def recipe_of(config: Config, record: RunRecord) -> dict[str, Any]:
+    """Return the settings that shape the result, by dotted key. Those at their defaults are included.
 
     A local file is named `./name`, as if it lay beside the recipe. `${` in text is not yet escaped.
     """
-    return _shareable(values_in_effect(config), record, pinned)
+    return _shareable(values_in_effect(config), record)
 
 
-def recipe_of_run(run: Run, *, pinned: bool = True) -> dict[str, Any]:
+def recipe_of_run(run: Run) -> dict[str, Any]:
     """Return a stored run's settings that shape its result, as `recipe_of` does for a config."""
-    return _shareable(run.values, run.record, pinned)
+    return _shareable(run.values, run.record)
 
 
 def local_files(recipe: dict[str, Any]) -> list[str]:
@@ -52,10 +52,9 @@ def relocate_files(recipe: dict[str, Any], folder: str) -> None:
         recipe[key] = list(map(moved, recipe[key])) if isinstance(recipe[key], list) else moved(recipe[key])
 
 
-def _shareable(values: dict[str, Any], record: RunRecord, pinned: bool) -> dict[str, Any]:
+def _shareable(values: dict[str, Any], record: RunRecord) -> dict[str, Any]:
     values = {**values, **_places(values, record)}
-    if pinned:
-        values["data.max_length"] = values.get("data.max_length") or record.get("max_length")
+    values["data.max_length"] = values.get("data.max_length") or record.get("max_length")
     # Paging moves the optimizer's state and leaves its arithmetic alone.
     values["train.optimizer"] = values.get("train.optimizer", "adamw").removeprefix("paged_")
     if names_a_function(values.get("eval.score")):
@@ -69,10 +68,8 @@ def _shareable(values: dict[str, Any], record: RunRecord, pinned: bool) -> dict[
     stated = ("data.system", "data.template_args", "data.columns", "data.filter") if is_chained else ()
     return {
         key: values.get(key)
-        for key, declared in settings_of(Config).items()
-        if (values.get(key) is not None or key in stated)
-        and _shapes_the_result(key, values)
-        and (pinned or values.get(key) != declared.default)
+        for key in settings_of(Config)
+        if (values.get(key) is not None or key in stated) and _shapes_the_result(key, values)
     }
 
 
@@ -123,10 +120,8 @@ def _places(values: dict[str, Any], record: RunRecord) -> dict[str, Any]:
     for key in _DATA:
         items = [pinned_item(item) for item in _items(values.get(key))]
         if isinstance(values.get(key), str) and key == "data.path":
-            places[key], places["data.revision"] = (
-                items[0]["path"],
-                items[0].get("revision", values.get("data.revision")),
-            )
+            places[key] = items[0]["path"]
+            places["data.revision"] = items[0].get("revision", values.get("data.revision"))
         elif items:
             plain = [item["path"] if len(item) == 1 else item for item in items]
             places[key] = plain[0] if isinstance(values[key], str) and len(items[0]) == 1 else plain

@@ -40,8 +40,10 @@ _EDITABLE_SUFFIXES = (".md", ".json", ".jinja", "")
 class RunWriter(Run):
     """A run that a command trains or exports into. It gets copies of the results, and never depends on the cache."""
 
-    def __init__(self, path: Path, digests: Digests, reporter: Reporter, record: RunRecord | None = None) -> None:
-        super().__init__(path, record)
+    def __init__(
+        self, path: Path, digests: Digests, reporter: Reporter, record: RunRecord | None = None, step: int | None = None
+    ) -> None:
+        super().__init__(path, record, step)
         self._digests, self._reporter = digests, reporter
 
     def working(self) -> AbstractContextManager[None]:

@@ -37,10 +37,6 @@ class Bounded:
     first_of: int | None = None
 
     @property
-    def takes_the_first(self) -> bool:
-        return self.first_of is not None
-
-    @property
     def held_out(self) -> int:
         return int(self.entry.result["held_out"])
 

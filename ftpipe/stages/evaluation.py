@@ -49,7 +49,7 @@ class EvalData:
     feed: Feed
     rows: ShardRows
     key: str
-    # They are the first rows of a longer file.
+    # Whether these are the first rows of a longer file.
     are_the_first: bool
     name: str = "the held-out rows"
 
@@ -60,7 +60,7 @@ class EvalData:
         if not (bounded.evaluation and tokenized.evaluation):
             return None
         feed, rows, key = bounded.evaluation, tokenized.evaluation, tokenized.evaluation_key
-        return cls(context, request, prepared, tokenized.prompt_format, feed, rows, key, bounded.takes_the_first)
+        return cls(context, request, prepared, tokenized.prompt_format, feed, rows, key, bounded.first_of is not None)
 
     def scoring(self, scorer: Scorer | None, known_labels: Callable[[], Sequence[str]]) -> Scoring | None:
         """Set up `scorer` on these rows. For None, pick one that suits their answers, or return None if none does."""
@@ -100,7 +100,7 @@ class EvalData:
         as_trained = sampling_limit(objective)
         limit = settings.max_new_tokens or as_trained or fair_limit(max(each.reference_tokens for each in questions))
         choices = self._label_tokens(labels) if scorer.ranks_labels else ()
-        return Scoring(scorer, usable, self._format, limit, labels, choices)
+        return Scoring(scorer, usable, self._format, Sampling(limit, choices=choices), labels)
 
     def _labels(self, answers: list[str], known_labels: Callable[[], Sequence[str]]) -> list[str]:
         """Return the labels that the model chooses from: eval.labels, or else the known ones and the rows' answers."""
@@ -143,11 +143,8 @@ class EvalData:
         return [Question.from_json(json.loads(line), self.request.images.folder) for line in lines]
 
     def _label_tokens(self, labels: list[str]) -> tuple[tuple[int, ...], ...]:
-        found = self.request.data_store.memoize(
-            ["label tokens", VERSION, self.key, labels],
-            lambda: {"tokens": self._format.label_tokens(labels)},
-            lambda _: True,
-        )
+        question = ["label tokens", VERSION, self.key, labels]
+        found = self.request.data_store.memoize(question, lambda: {"tokens": self._format.label_tokens(labels)})
         return tuple(map(tuple, found["tokens"]))
 
     @cached_property
@@ -177,7 +174,7 @@ def training_labels(request: DataRequest, bounded: Bounded) -> list[str]:
         return {"labels": sorted(counts) if 1 < len(counts) <= sum(counts.values()) / _ROWS_FOR_A_LABEL else []}
 
     question = ["labels", VERSION, rows_key(request), most]
-    return list(request.data_store.memoize(question, search, lambda _: True)["labels"])
+    return list(request.data_store.memoize(question, search)["labels"])
 
 
 def typed_labels(context: Context) -> list[str]:
@@ -221,9 +218,11 @@ class HeldOut:
 
         def build(_: Work) -> dict[str, Any]:
             prompts, limit = sample_prompts([rows.row(at) for at in range(how_many)], objective)
-            own, answers = model.spec.prompt_format, []
-            for prompt, (tokens, _log_probs) in zip(prompts, model.generate(prompts, Sampling(limit)), strict=True):
-                answers.append({**own.shown(prompt), "answer": own.decode_answer(tokens)})
+            prompt_format, answers = model.spec.prompt_format, []
+            for prompt, completion in zip(prompts, model.generate(prompts, Sampling(limit)), strict=True):
+                answers.append(
+                    {**prompt_format.shown(prompt), "answer": prompt_format.decode_answer(completion.tokens)}
+                )
             return {"answers": answers}
 
         # The texts are cached too, so that a cached run loads no tokenizer.
@@ -244,7 +243,7 @@ class HeldOut:
             if scoring:
                 record["scoring"] = describe_scores(scoring, before)
                 record["eval_score"] = {"before": before.score, "after": after.score if after else None}
-                if scoring.choices:
+                if scoring.sampling.choices:
                     record["labels"] = scoring.labels
                 if after:
                     record["scoring"] = record_scores(scoring, before, after, folder.path, "held-out")

@@ -130,8 +130,8 @@ def peek_exports(context: Context, tokenized: Tokenized) -> tuple[CacheState, st
     training = train_task(context)
     if context.store.peek(training)[0] != "cached" or tokenized.entry.status != "cached":
         return "new", "an earlier stage runs first"
-    folder, result = context.store.result_of(training)
-    prompt_format, checkpoint = tokenized.prompt_format, folder / result["chosen"]
+    prompt_format = tokenized.prompt_format
+    checkpoint = context.store.folder_of(training) / context.store.recorded(training)["chosen"]
     key = _probe_task(LoadedModel(ModelSpec.of_run(context, prompt_format)).at(checkpoint)).key
     cache = CachedExports(_inputs(context, prompt_format, checkpoint, None), key, context.reporter)
     missing = [name for name in with_implied(context.config.export.formats) if not cache.is_done(name)]

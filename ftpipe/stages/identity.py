@@ -17,7 +17,6 @@ from ftpipe.images import edited_splits, image_fingerprints
 from ftpipe.models.experts import may_have_experts
 from ftpipe.need_handlers import handlers_of
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
 from ftpipe.pipeline.settings import keyed_values, settings_of, shown, spec_of, value_of, with_values
 from ftpipe.pipeline.store import KEY, Task
@@ -96,17 +95,15 @@ def confirmed_run(context: Context) -> Run | None:
     record, tokenized = run.record, recorded_tokens(context.data)
     if edited_splits(record, image_fingerprints(tokenized)).intersection(_trained_on(context)):
         return None
-    if not tokenized:
-        return run
-    if "identity" in record and record["identity"]["tokens"]:
-        return run if record["identity"]["tokens"] == _token_fingerprints(context, tokenized) else None
-    return run if migrations.has_same_tokens(record, tokenized) else None
+    if tokenized and not migrations.has_same_tokens(record, tokenized, _token_fingerprints(context, tokenized)):
+        return None
+    return run
 
 
 def identity_of(context: Context) -> Identity:
     """Return the `identity` to write into this run's run.json."""
     run = confirmed_run(context)
-    earlier_tokens = run.record["identity"]["tokens"] if run and "identity" in run.record else {}
+    earlier_tokens = migrations.token_fingerprints(run.record) if run else {}
     settings = _training_settings(context)
     return Identity(
         settings=settings,
@@ -156,9 +153,8 @@ def _key_parts(context: Context) -> tuple[Values, Values]:
 
 def held_out_id(context: Context) -> str:
     """Identify the tokenized held-out rows by their content. Unlike a cache key, this outlasts an upgrade."""
-    sources = context.data.eval_sources or context.data.sources
     tokens = recorded_tokens(context.data).get("evaluation", {}).get("fingerprint")
-    return digest_of([[source.fingerprint for source in sources], tokens])[:32]
+    return digest_of([context.data.eval_fingerprints or context.data.fingerprints, tokens])[:32]
 
 
 def keep_current_figures(context: Context, state: TrainingState, scorer: str | None) -> None:
@@ -166,9 +162,8 @@ def keep_current_figures(context: Context, state: TrainingState, scorer: str | N
     rows = held_out_id(context)
     if state.evaluation_key not in (None, rows):
         images = image_fingerprints(recorded_tokens(context.data)).get("evaluation")
-        # A run whose number of held-out rows was left to an earlier rule now has that number in its settings.
-        sizes = [context.config.data.eval_rows, *([] if "data.eval_rows" in context.given else [None])]
-        if state.evaluation_key in [_released_keys(context).evaluation_rows(size, images) for size in sizes]:
+        is_size_given = "data.eval_rows" in context.given
+        if _command_inputs(context).had_evaluation_key(state.evaluation_key, images, is_size_given=is_size_given):
             state.evaluation_key = rows
     state.for_evaluation(rows, scorer)
 
@@ -185,19 +180,9 @@ def _begun_runs(context: Context) -> Iterator[Run]:
 
 def _saved_settings(run: Run, context: Context) -> tuple[Values, frozenset[str]]:
     """Return the settings that shaped a run, and the keys of those that its command gave."""
-    if identity := run.record.get("identity"):
-        return identity["settings"], frozenset(identity["given"])
-    current = _training_settings(context)
-    try:
-        values, given = migrations.derived_identity(run.record, run.values, context.model)
-    except InputError:
-        # Its config.yaml is lost or edited, so only its key can tell.
-        return current, context.given
-    declared = settings_of(Config)
-    keyed = {key: declared[key].as_keyed(value) for key, value in values.items()}
-    saved = {key: keyed[key] for key in keyed if key in current or declared[key].shapes_training}
-    saved.pop("objective.rewards", None)
-    return saved, frozenset(given & saved.keys())
+    saved = migrations.saved_settings(run.record, lambda: run.values, _training_settings(context), context.model)
+    # If its config.yaml is lost or edited, only its inputs can tell.
+    return saved or (_training_settings(context), context.given)
 
 
 def _changed_defaults(context: Context, current: Values, saved: Values, given: frozenset[str]) -> Values | None:
@@ -232,30 +217,27 @@ def _may_keep_its_device(context: Context, run: Run) -> bool:
 def _has_same_inputs(context: Context, run: Run) -> bool:
     record = run.record
     # These come first, so that no user code is loaded for a run that is plainly another.
-    if record["data_fingerprint"] != [source.fingerprint for source in context.data.sources]:
+    if record["data_fingerprint"] != context.data.fingerprints:
         return False
     if record["model"]["digest"] != context.model.weights_digest:
         return False
-    if "identity" in record:
-        return record["identity"]["inputs"] == _inputs(context)
-    keys = _released_keys(context).train_keys(run.shown_settings.get("method", {}), record.get("rows_with_images", {}))
-    return record["train_key"] in keys
+    return _command_inputs(context).are_those_of(record, run.shown_settings)
 
 
 def _inputs(context: Context) -> Values:
     """Return the digests of the run's data, tokenizer, template, model and code, for its `identity`."""
     data = context.data
-    inputs = {"the data": [source.fingerprint for source in data.sources], **tokenizer_inputs(data)}
+    inputs = {"the data": data.fingerprints, **tokenizer_inputs(data)}
     inputs["holds rows out"] = not data.eval_sources and context.config.data.eval_rows != 0
     if context.config.train.is_steered_by_evaluation:
-        inputs["the evaluation data"] = [source.fingerprint for source in data.eval_sources]
+        inputs["the evaluation data"] = data.eval_fingerprints
     return inputs | _key_parts(context)[1]
 
 
-def _released_keys(context: Context) -> migrations.ReleasedKeys:
-    data = context.data
-    eval_data, shards = [source.fingerprint for source in data.eval_sources], data.data_store.root / "shards"
-    return migrations.ReleasedKeys(_resolved_config(context), _inputs(context), eval_data, context.model, shards)
+def _command_inputs(context: Context) -> migrations.CommandInputs:
+    config, data = _resolved_config(context), context.data
+    shards = data.data_store.root / "shards"
+    return migrations.CommandInputs(config, _inputs(context), data.eval_fingerprints, context.model, shards)
 
 
 def _trained_on(context: Context) -> tuple[str, ...]:
@@ -269,14 +251,9 @@ def _token_fingerprints(context: Context, tokenized: Values) -> dict[str, str]:
 
 def _held_out_by_earlier_rule(context: Context, run: Run) -> Values:
     """Return the run's number of held-out rows as a setting, if it was picked automatically and would now differ."""
-    data, counts = context.data, run.record["data"]
+    data, counts = context.config.data, run.record["data"]
     # Only for a single table does the record show how many rows there were to pick from.
-    if (
-        data.data.eval_rows is not None
-        or data.eval_sources
-        or data.data.streaming
-        or not isinstance(data.data.path, str)
-    ):
+    if data.eval_rows is not None or context.data.eval_sources or data.streaming or not isinstance(data.path, str):
         return {}
     held_out = (counts["evaluation"] or {"read": 0})["read"]
     now = hold_out_size(None, [counts["available"] + held_out], is_stream=False)

@@ -66,10 +66,7 @@ class Prepared:
 
 def data_inputs(request: DataRequest) -> dict[str, Any]:
     """Return the fingerprints of the data, as inputs for a key."""
-    return {
-        "the data": [source.fingerprint for source in request.sources],
-        "the evaluation data": [source.fingerprint for source in request.eval_sources],
-    }
+    return {"the data": request.fingerprints, "the evaluation data": request.eval_fingerprints}
 
 
 def prepare(request: DataRequest) -> Prepared:
@@ -97,13 +94,11 @@ def leading_rows(request: DataRequest, source: Source) -> tuple[list[Shape], int
 
     def read() -> dict[str, Any]:
         shapes = leading_shapes(source)
-        return {
-            "shapes": [asdict(shape) for shape in {id(each): each for each in shapes}.values()],
-            "rows": len(shapes),
-        }
+        distinct = {id(each): each for each in shapes}.values()
+        return {"shapes": [asdict(shape) for shape in distinct], "rows": len(shapes)}
 
     question = ["leading rows", _DETECTION_VERSION, source.fingerprint, request.data.encoding]
-    found = request.data_store.memoize(question, read, lambda _: True)
+    found = request.data_store.memoize(question, read)
     return [Shape(**shape) for shape in found["shapes"]], found["rows"]
 
 

@@ -40,7 +40,7 @@ def claim_folder(context: Context, folder: RunWriter, command: str) -> None:
         model={"name": model.name, "revision": model.commit, "digest": model.weights_digest},
         versions=folder.record["versions"] if "planned_steps" in folder.record else package_versions(),
         started_in=str(Path.cwd()),
-        data_fingerprint=[source.fingerprint for source in context.data.sources],
+        data_fingerprint=context.data.fingerprints,
     )
     check_inputs(context, folder)
 

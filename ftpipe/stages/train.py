@@ -80,9 +80,11 @@ def train(
 ) -> Trained:
     """Train, or reuse the cached training, and record it in the run folder. Raise Paused at the `pause`."""
     started, config, folder = time.perf_counter(), context.config, monitor.folder
-    prompt_format = _with_checkpoints_chat_tokens(context, tokenized, folder)
-    record_tokenizer(folder, prompt_format)
     batches = batches_of(context, tokenized.train)
+    if origin := Continuation.of(config):
+        context.reporter.info(f"  {origin.describe_schedule(config.train, tokenized.train, batches)}")
+    prompt_format = _with_checkpoints_chat_tokens(context, tokenized.prompt_format, folder)
+    record_tokenizer(folder, prompt_format)
     will_train = context.store.peek(train_task(context))[0] != "cached"
     estimate = warn_of_shortages(context, tokenized.train, batches.steps, folder.path) if will_train else None
 
@@ -120,11 +122,9 @@ def batches_of(context: Context, rows: TokenRows) -> Batches:
     return Batches(rows, config.train, config.seed, origin.unfilled_rows(config.train) if origin else 0)
 
 
-def _with_checkpoints_chat_tokens(context: Context, tokenized: Tokenized, folder: RunWriter) -> PromptFormat:
+def _with_checkpoints_chat_tokens(context: Context, prompt_format: PromptFormat, folder: RunWriter) -> PromptFormat:
     """Keep the chat tokens that training began with, since they decide which embedding rows a checkpoint holds."""
-    prompt_format = tokenized.prompt_format
     if origin := Continuation.of(context.config):
-        context.reporter.info(f"  {origin.describe_schedule(context, tokenized.train)}")
         prompt_format = origin.with_its_token_rows(prompt_format, context.reporter)
     if "planned_steps" in folder.record:
         return replace(prompt_format, chat_token_ids=folder.record["tokens"]["chat_token_ids"])

@@ -55,6 +55,13 @@ def test_a_torch_newer_than_any_tested_is_named(monkeypatch, capsys, version, is
     assert (f"torch {version} is newer than any" in capsys.readouterr().out) == is_named
 
 
+def test_the_table_has_the_headings_that_the_docs_show(monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "check_devices", lambda found: [])
+    main(["doctor"])
+    headings = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("| Device"))
+    assert headings in (ROOT / "docs" / "devices.md").read_text(encoding="utf-8")
+
+
 def test_the_newest_tested_torch_is_the_pinned_one():
     assert f"\ntorch=={NEWEST_TESTED_TORCH}." in (ROOT / "constraints.txt").read_text()
 

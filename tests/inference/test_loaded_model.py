@@ -83,7 +83,7 @@ def test_choose_returns_the_label_with_the_highest_log_probability(frozen):
     answered = [TokenSequence(np.array(prompt + each), np.arange(4 + len(each)) > 3) for each in labels]
     found = model.log_probs(answered)
     best = max(range(3), key=lambda at: found[at].log_probs.sum())
-    assert model.choose([Prompt.of(prompt)], labels)[0].tokens == labels[best]
+    assert model.generate([Prompt.of(prompt)], Sampling(choices=tuple(map(tuple, labels))))[0].tokens == labels[best]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

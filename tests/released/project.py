@@ -136,16 +136,18 @@ def assert_recognizes_keys(keys):
     from ftpipe.config.hydra_app import HydraApp
     from ftpipe.reports.console import Display
     from ftpipe.runs.context import Context
-    from ftpipe.stages.identity import _released_keys
+    from ftpipe.stages.identity import _command_inputs
 
     assert len(keys) >= 12
     for line, released in keys.items():
         rows = [] if "data.path=" in line else ["data.path=rows.jsonl"]
         config = compose(HydraApp(), ["model.name=model", *rows, *line.split(), "until=tokenize", "cache=keyed"]).config
-        computed = _released_keys(Context(config, Display("error")))
-        assert released["train"] in computed.train_keys(vars(config.method), {}), line
+        computed = _command_inputs(Context(config, Display("error")))
+        assert released["train"] in computed.released_train_keys(vars(config.method), {}), line
         # A run's key may hold the targets in the order of an earlier run, which only a deleted cache knew.
-        assert released["train"] in computed.train_keys({"targets": (config.method.targets or [])[::-1]}, {}), line
+        assert released["train"] in computed.released_train_keys(
+            {"targets": (config.method.targets or [])[::-1]}, {}
+        ), line
 
 
 def metrics_of(run):

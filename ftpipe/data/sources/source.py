@@ -218,7 +218,7 @@ def _locate(key: str, item: dict[str, Any], encoding: str | None, streaming: boo
         with watch.reading():
             return {"files": [asdict(each) for each in _encodings(name, files, formats, encoding, streaming)]}
 
-    found = store.memoize(["encodings", digest, encoding, streaming], detect, lambda found: True)
+    found = store.memoize(["encodings", digest, encoding, streaming], detect)
     encodings = [Encoding(**each) for each in found["files"]]
     if any(each.is_keyed for each in encodings):
         digest = digest_of([digest, [each.codec for each in encodings]])

@@ -1,31 +1,20 @@
-"""The commands that work on stored runs: ranking them, sharing them as recipes, and continuing them."""
+"""Print a recipe that repeats a run or a sweep on another machine."""
 
-import os
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
+import sys
 from typing import Any
 
-from ftpipe.commands.run import run_composed
-from ftpipe.config.compose import Composed, MissingValues, compose
-from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.layers import Layer
+from ftpipe.cli.arguments import subcommand_parser
 from ftpipe.config.recipe_limits import as_typed
-from ftpipe.config.recipes import saved_layer
 from ftpipe.config.schema import GROUPS, LINKS, SETTINGS
-from ftpipe.open_model import check_overrides
 from ftpipe.pipeline.applicability import SELECTORS
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.files import user_path
-from ftpipe.pipeline.reporting import Reporter
 from ftpipe.pipeline.settings import by_key, nested
 from ftpipe.pipeline.versions import version_of
-from ftpipe.reports.ranking import Ranking
-from ftpipe.reports.run_metrics import RunMetrics
+from ftpipe.reports.console import Display
 from ftpipe.runs.expectations import expectations_of
-from ftpipe.runs.recipe import escaped, local_files, recipe_of_run, recipe_text, relocate_files
-from ftpipe.runs.run import FORMAT, RECORD, Run
+from ftpipe.runs.recipe import local_files, recipe_of_run, recipe_text, relocate_files
+from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 from ftpipe.runs.writer import sweep_in
 from ftpipe.scorers.rewards import names_functions, without_folders
@@ -33,43 +22,18 @@ from ftpipe.scorers.rewards import names_functions, without_folders
 Flat = dict[str, Any]
 
 
-def rank_runs(folder: Path, reporter: Reporter) -> Ranking:
-    if not folder.is_dir():
-        raise InputError(f"There is no folder {folder} (looked in {Path.cwd()}). Name the one that holds the runs.")
-    return Ranking(list(_runs_under(folder, reporter)), folder)
+def main(arguments: list[str]) -> int:
+    parser = subcommand_parser("share", __doc__)
+    parser.add_argument("run", metavar="RUN", help="a finished run's folder, or a sweep's")
+    recipe, files = shared_recipe(parser.parse_args(arguments).run)
+    # Bytes, so that a file is UTF-8 whatever the terminal's encoding.
+    sys.stdout.buffer.write(recipe.encode())
+    if files:
+        Display().info(f"Send {' and '.join(files)} with it.")
+    return 0
 
 
-def runs_named(names: Sequence[str], reporter: Reporter) -> list[str]:
-    """Expand names into runs. A folder that is no run stands for the finished runs under it."""
-    found = []
-    for name in names:
-        if Run.exists(name) or not user_path(name).is_dir():
-            # Any that is missing is reported before the first is evaluated.
-            Run.open(name).checkpoint()
-            found.append(name)
-        elif runs := [run for run in _runs_under(user_path(name), reporter) if "training" in run.record]:
-            found += {run.path.resolve(): str(run.path) for run in reversed(runs)}.values()
-        else:
-            raise InputError(f"{name} is not a run folder, and holds no finished run.")
-    return list(dict.fromkeys(found))
-
-
-def _runs_under(folder: Path, reporter: Reporter) -> Iterator[RunMetrics]:
-    for place, folders, files in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        # Links are followed only to runs, so that none leads in a circle.
-        linked = [path for name in folders if (path := Path(place, name)).is_symlink() and (path / RECORD).exists()]
-        # A sweep's `best` is one of the runs beside it.
-        linked = [path for path in linked if not path.resolve().is_relative_to(folder.resolve())]
-        for path in [Path(place)] if RECORD in files else linked:
-            run = RunMetrics(path)
-            if not run.record or ("train_key" in run.record and run.record.get("format") != FORMAT):
-                reporter.warn(f"{path} is left out: its {RECORD} is damaged, or from a newer ftpipe.")
-            elif "train_key" in run.record:
-                yield run
-
-
-def share(name: str) -> tuple[str, list[str]]:
+def shared_recipe(name: str) -> tuple[str, list[str]]:
     """Return the text of a recipe that repeats a run or a sweep, and the local files that must be sent with it."""
     if sweep := sweep_in(name):
         runs = [Run.open(str(user_path(name) / each)) for each in sweep["trials"]]
@@ -152,39 +116,3 @@ def _of_sweep(sweep: dict[str, Any], runs: list[Run]) -> tuple[dict[str, Any], l
     tree = {"defaults": [{"override /hydra/sweeper": "search"}]} if sweep["is_search"] else {}
     tree |= nested(common | ({"sweep.halving": sweep["halving"]} if sweep["halving"] else {}))
     return {**tree, "hydra": {"sweeper": sweeper}}, list(dict.fromkeys(name for own in files for name in own))
-
-
-def continue_run(name: str, overrides: Sequence[str], command: str) -> None:
-    """Continue training from a run's last checkpoint, in a new run folder. `command` goes into its run.json."""
-    run = Run.open(name)
-    if run.record.get("status") in ("pruned", "paused") and run.step is None:
-        _finish(run, overrides, command)
-        return
-    # A result that followed from early stopping must follow from it again.
-    usual_result = "best" if run.value("train.early_stopping") else "last"
-    left_behind = ["until", "train.result"] if run.value("train.result") == usual_result else ["until"]
-    earlier = saved_layer(run, lambda key: key not in left_behind)
-    earlier.values["train.continue_from"] = escaped(run.name)
-    composed = _composed(run, overrides, earlier)
-    run_composed(replace(composed, name=re.sub(r"-[0-9a-f]{8}$", "", run.folder_name), command=command))
-
-
-def _finish(run: Run, overrides: Sequence[str], command: str) -> None:
-    """Train a pruned or paused trial to its planned end, in its own folder."""
-    check_overrides(
-        overrides,
-        ["engine", "export", "eval.score", "objective.rewards", "until"],
-        "a pruned trial, which is finished as planned,",
-    )
-    layer = saved_layer(run, lambda key: True)
-    layer.values["output"] = escaped(str(run.path))
-    run_composed(replace(_composed(run, overrides, layer), command=command))
-
-
-def _composed(run: Run, overrides: Sequence[str], layer: Layer) -> Composed:
-    """Compose the overrides over a run's saved settings. Code that the run named must be named again."""
-    try:
-        return compose(HydraApp(), overrides, base=replace(layer, has_fixed_inputs=True))
-    except MissingValues as error:
-        own = " ".join(as_typed(key, run.value(key)) for key in error.keys)
-        raise InputError(f"{error} A run's folder cannot name code. This run had: {own}") from None
