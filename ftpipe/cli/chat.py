@@ -82,13 +82,13 @@ class Chat:
         room = self._run.context.model.context_length
         while True:
             try:
-                ids = self._encoded(question)
+                prompt = self._encoded(question)
             except RowError as error:
                 raise InputError(f"Cannot ask that: {error}. If it is the system prompt, add --system ''.") from None
-            if room is None or len(ids) + (min(self._limit, room // 2) if self._turns else 1) <= room:
-                return ids
+            if room is None or len(prompt) + (min(self._limit, room // 2) if self._turns else 1) <= room:
+                return prompt
             if not self._turns:
-                raise InputError(f"That is {len(ids):,} tokens, and the model has room for {room:,}. Shorten it.")
+                raise InputError(f"That is {len(prompt):,} tokens, and the model has room for {room:,}. Shorten it.")
             self._run.context.reporter.warn("The conversation has outgrown the model, so its first turn is forgotten.")
             self._turns = self._turns[2:]
 
@@ -107,6 +107,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture for the first question")
     options = parser.parse_intermixed_args(arguments)
     with open_run(options.run, options.overrides, _READS) as run, ExitStack() as stack:
+        reporter = run.context.reporter
         if options.system and not run.prompt_format.is_chat:
             raise InputError("--system has no effect: this run trained on raw text, which the model only continues.")
         system = run.prompt_format.system if options.system is None else options.system
@@ -114,15 +115,15 @@ def main(arguments: list[str]) -> int:
         for image in options.image:
             chat.attach(image)
         if system:
-            run.context.reporter.info(f"System prompt: {system}")
+            reporter.info(f"System prompt: {system}")
         if sys.stdin.isatty():
             images = "/image FILE adds a picture, " if run.context.data.processor else ""
-            run.context.reporter.info(f"{images}/new starts over, and Ctrl-D ends.")
+            reporter.info(f"{images}/new starts over, and Ctrl-D ends.")
         for said in _turns():
             if said == "/new":
                 chat.clear()
             elif said.startswith("/image "):
-                _attach(chat, said.removeprefix("/image "), run.context.reporter)
+                _attach(chat, said.removeprefix("/image "), reporter)
             elif options.compare and sys.stdout.isatty():
                 _side_by_side(chat, said)
             elif options.compare:

@@ -148,13 +148,7 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
     elif options.cfg or options.info:
         _show_config(app, options)
     elif inspecting:
-        from ftpipe.cli.inspect import inspect
-
-        *_, (composed, _) = resolve_chain(first_trial(app, options.overrides))
-        if owns_process:
-            _do_without_torch(composed.config)
-        with quiet_libraries(verbose=composed.config.log_level == "debug"), explain_write_failures(Path.cwd()):
-            inspect(composed, make_display(composed), options.json)
+        _inspect(app, options, owns_process)
     elif options.multirun or holds_a_sweep(app, options.overrides):
         return _sweep(options.overrides, app)
     else:
@@ -163,6 +157,16 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
             _do_without_torch(composed.config)
         run_composed(composed)
     return 0
+
+
+def _inspect(app: HydraApp, options: Namespace, owns_process: bool) -> None:
+    from ftpipe.cli.inspect import inspect
+
+    *_, (composed, _) = resolve_chain(first_trial(app, options.overrides))
+    if owns_process:
+        _do_without_torch(composed.config)
+    with quiet_libraries(verbose=composed.config.log_level == "debug"), explain_write_failures(Path.cwd()):
+        inspect(composed, make_display(composed), options.json)
 
 
 def _sweep(overrides: list[str], app: HydraApp) -> int:

@@ -16,7 +16,7 @@ from ftpipe.config.compose import Composed
 from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.sweep import first_trial
 from ftpipe.data.sequences import Row
-from ftpipe.estimate.resources import ResourceEstimate
+from ftpipe.estimate import ResourceEstimate
 from ftpipe.pipeline.reporting import Reporter, count, duration, size
 from ftpipe.reports.console import printable
 from ftpipe.runs.context import command_scope

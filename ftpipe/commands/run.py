@@ -30,6 +30,7 @@ from ftpipe.training.loop import OnStep
 
 
 def run_once(overrides: Sequence[str], app: HydraApp | None = None, on_step: OnStep | None = None) -> dict[str, Any]:
+    """Compose the overrides and run them, as the Python API does. Return the run's record."""
     return on_first_rank(lambda: run_composed(compose(app or HydraApp(), overrides), RunOptions(on_step=on_step)))
 
 
@@ -59,22 +60,23 @@ def run_composed(composed: Composed, options: RunOptions | None = None) -> dict[
     """Run a config's chain of earlier recipes and then the config itself. Return the last run's record."""
     options = options or RunOptions()
     enforce_facts(composed.config, {SWEEP: options.is_trial}, warn=Display(composed.config.log_level).warn)
-    chain, display = _chain_of(composed), Display(composed.config.log_level, label=options.label)
-    is_chain = len(chain) > 1
-    if is_chain:
-        with command_scope(composed.config, Path(composed.config.output or "runs")):
-            _check_chain(chain)
-    folder = ""
-    for number, each in enumerate(chain, 1):
-        own = each.earlier.then(folder) if each.earlier else each
-        if is_chain:
-            display.info(f"\nRun {number} of {len(chain)} in the chain: {each.name}")
-        if each is composed:
-            return _run(replace(own, name=composed.name, is_under_output=options.is_trial), options)
-        link = chain[number].earlier
-        as_base = RunOptions(label=options.label, pause=Pause(step=link.step) if link and link.step else None)
-        folder = _run(_placed_beside(own, composed), as_base)["path"]
-    raise AssertionError("A chain ends with its own run.")
+    last = _run_earlier_recipes(composed, options.label) if composed.earlier else composed
+    return _run(replace(last, name=composed.name, is_under_output=options.is_trial), options)
+
+
+def _run_earlier_recipes(last: Composed, label: str) -> Composed:
+    """Run all of a chain but its last run, and return that one with its parent's folder filled in."""
+    chain, display = _chain_of(last), Display(last.config.log_level, label=label)
+    with command_scope(last.config, Path(last.config.output or "runs")):
+        _check_chain(chain)
+    current = chain[0]
+    links = [each.earlier for each in chain if each.earlier]
+    for number, link in enumerate(links, 1):
+        display.info(f"\nRun {number} of {len(chain)} in the chain: {link.composed.name}")
+        options = RunOptions(label=label, pause=Pause(step=link.step) if link.step else None)
+        current = link.then(_run(_placed_beside(current, last), options)["path"])
+    display.info(f"\nRun {len(chain)} of {len(chain)} in the chain: {last.name}")
+    return current
 
 
 def _run(composed: Composed, options: RunOptions) -> dict[str, Any]:

@@ -92,9 +92,10 @@ class ModelSpec:
 
     def for_rows(self, longest: int, formats: Sequence[PromptFormat]) -> "ModelSpec":
         """Return the spec for scoring rows of up to `longest` tokens, which were tokenized in any of these formats."""
-        own, has_images = self.prompt_format, any(each.has_images for each in formats)
+        has_images = any(each.has_images for each in formats)
         check_device_takes(self.device, self.settings, self.engine, has_images=has_images)
-        return replace(self, prompt_format=replace(own, longest=max(own.longest, longest), has_images=has_images))
+        longest = max(longest, self.prompt_format.longest)
+        return replace(self, prompt_format=replace(self.prompt_format, longest=longest, has_images=has_images))
 
     @property
     def holds_base_in_fp32(self) -> bool:

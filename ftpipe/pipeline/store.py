@@ -37,7 +37,7 @@ class Task:
     spec: dict[str, Any]
     # Digests and upstream keys, under names that read well before "changed".
     inputs: dict[str, Any]
-    # Used in place of the computed key, for work that an earlier version began under another one.
+    # Used in place of the computed key, so that a stored run keeps the key that it began with.
     pinned_key: str | None = None
 
     @cached_property

@@ -1,1 +1,1 @@
-"""The five stages: prepare, bound, tokenize, train and export. Start at `runner.py`, which lists and runs them."""
+"""The five stages of a run. Start at `runner.py`, which runs them in order."""

@@ -74,9 +74,10 @@ def export(
     publisher.write_cards([*delivery.recheck_adapter(done=entries), *entries])
     checks = ", ".join(f"{name} ({describe(entry.result)})" for name, entry in entries.items())
     summary = "; ".join([checks, *publisher.publish(entries)])
-    newest = min(entries.values(), key=lambda entry: entry.status == "cached")
+    # The stage counts as cached only if every format was.
+    first_new = min(entries.values(), key=lambda entry: entry.status == "cached")
     key = digest_of([entry.key for entry in entries.values()])[:32]
-    return replace(newest, key=key, seconds=time.perf_counter() - started), summary
+    return replace(first_new, key=key, seconds=time.perf_counter() - started), summary
 
 
 class _Delivery:

@@ -154,5 +154,6 @@ def check_template(context: Context, prompt_format: PromptFormat) -> None:
     config = context.config
     check_formats_take(context, has_images=prompt_format.has_images)
     request = ExportRequest(base=context.model, prompt_format=prompt_format, settings=config.export)
-    for each in with_implied(config.export.formats).values() if prompt_format.is_chat else ():
-        each.preflight_template(request)
+    if prompt_format.is_chat:
+        for each in with_implied(config.export.formats).values():
+            each.preflight_template(request)

@@ -78,10 +78,16 @@ def prepare(request: DataRequest) -> Prepared:
     started = time.perf_counter()
     table = None if data.streaming else _table(request, request.sources)
     eval_table = _table(request, request.eval_sources) if request.eval_sources else None
-    heads = [] if table else [(source.name, *leading_rows(request, source)) for source in request.sources]
-    by_file = table.shapes_by_file if table else [(name, shape) for name, shapes, _ in heads for shape in shapes]
+    if table:
+        by_file, sizes = table.shapes_by_file, table.source_sizes
+    else:
+        by_file, sizes = [], []
+        for source in request.sources:
+            leading, size = _leading_rows(request, source)
+            by_file += [(source.name, shape) for shape in leading]
+            sizes.append(size)
     _check_shapes(request, by_file + (eval_table.shapes_by_file if eval_table else []))
-    shapes, sizes = [shape for _, shape in by_file], table.source_sizes if table else [size for _, _, size in heads]
+    shapes = [shape for _, shape in by_file]
     task = Task("prepare", VERSION, request.spec("prepare"), data_inputs(request))
     entry = request.data_store.get_or_build(task, lambda work: {"sizes": sizes})
     unused = unused_names(shapes, RowFilter(data.filter).conditions)
@@ -89,7 +95,7 @@ def prepare(request: DataRequest) -> Prepared:
     return Prepared(entry, table, eval_table, shapes, unused, reads_extra_columns(request.objective.build()))
 
 
-def leading_rows(request: DataRequest, source: Source) -> tuple[list[Shape], int]:
+def _leading_rows(request: DataRequest, source: Source) -> tuple[list[Shape], int]:
     """Return the shapes of a source's first rows, and how many rows those are. Nothing is indexed."""
 
     def read() -> dict[str, Any]:
@@ -115,9 +121,9 @@ def _check_shapes(request: DataRequest, by_file: list[tuple[str, Shape]]) -> Non
         facts = {WHOLE_CONVERSATIONS: not (shape.is_pair or shape.kind), ANSWERS: shape.kind != PROMPT}
         rows = "on pairs, of which only the answers count" if shape.is_pair else f"with objective={objective.name}"
         enforce_facts(data, facts, "data", rows=rows)
-        is_checked = data.check_fields and not reads_extra_columns(request.objective.build())
-        for warning in check_leftovers(shape, file, filtered) if is_checked else ():
-            request.reporter.warn(warning)
+        if data.check_fields and not reads_extra_columns(objective.build()):
+            for warning in check_leftovers(shape, file, filtered):
+                request.reporter.warn(warning)
 
 
 def _table(request: DataRequest, sources: list[Source]) -> Table:
@@ -162,7 +168,7 @@ def request_without_idle_settings(request: DataRequest, inherited: dict[str, str
 
 
 def _shapes(request: DataRequest, sources: list[Source]) -> list[Shape]:
-    return [shape for source in sources for shape in leading_rows(request, source)[0]]
+    return [shape for source in sources for shape in _leading_rows(request, source)[0]]
 
 
 def _columns_fit(request: DataRequest) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from ftpipe.backends.job import may_offload_activations
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.rpc import WorkerGroup
-from ftpipe.estimate.resources import warn_of_shortages
+from ftpipe.estimate import warn_of_shortages
 from ftpipe.inference.evaluation import Scoring
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.inference.loader import ModelSpec, Training

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from ftpipe import estimate
 from ftpipe.cli.main import main
-from ftpipe.estimate import resources as needs
 from ftpipe.stages import tokenize
 from tests.support import CHATML, STAGES, chat_rows, pair_rows, tiny_model, write_rows
 from tests.training.test_resume import at_step, crash
@@ -123,8 +123,8 @@ def test_without_weights_or_a_card_it_names_the_smallest_change_that_fits(plan, 
 
 
 def test_a_run_makes_the_same_check_first_and_only_warns(pipeline, monkeypatch, capsys):
-    monkeypatch.setattr(needs, "free_main_memory", lambda: 10**8)
-    monkeypatch.setattr(needs.shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 1000))
+    monkeypatch.setattr(estimate, "free_main_memory", lambda: 10**8)
+    monkeypatch.setattr(estimate.shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, 1000))
     assert pipeline.run(QUICK).record["status"] == "done"
     before_loading = capsys.readouterr().err.partition("  model  ")[0]
     assert "there is room for 100.0 MB" in before_loading and "1.0 kB is free" in before_loading

@@ -17,7 +17,7 @@ from ftpipe.backends.job import Setup
 from ftpipe.cli.main import main
 from ftpipe.config import CONF, RECIPES
 from ftpipe.config.schema import recipe_schema
-from ftpipe.estimate.memory import estimate_memory
+from ftpipe.estimate import estimate_memory
 from ftpipe.hardware.selection import Device
 from ftpipe.models.loading import empty_model
 from ftpipe.models.stats import ModelStats

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from ftpipe.cli.main import main
-from ftpipe.estimate.resources import ResourceEstimate
+from ftpipe.estimate import ResourceEstimate
 from ftpipe.hardware import selection
 from ftpipe.hardware.devices import Cpu, DeviceInfo
 from ftpipe.pipeline.errors import FtpipeError, InputError

@@ -1,8 +1,12 @@
-"""Estimating a run's memory, disk space and time, and finding the smallest change of settings that makes it fit."""
+"""Estimating a run's memory, disk space and time, and finding the smallest change of settings that makes it fit.
 
+benchmarks/memory.py compares the estimate of memory with measurements.
+"""
+
+import math
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -13,11 +17,11 @@ from typing import Any
 import numpy as np
 
 from ftpipe.backends.job import Setup
+from ftpipe.backends.settings import EngineSettings
 from ftpipe.backends.support import FRAMEWORKS, check_supported, check_torch
-from ftpipe.backends.token_budget import ModelShape
+from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.distributed.driver import ranks_per_node
-from ftpipe.estimate.memory import MemoryEstimate, estimate_memory, training_widths
 from ftpipe.exporters.export_cache import nearest_existing
 from ftpipe.exporters.format import with_implied
 from ftpipe.hardware.memory import free_main_memory
@@ -27,7 +31,7 @@ from ftpipe.images import ImageCost
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.files import has_weights
 from ftpipe.models.stats import ModelStats
-from ftpipe.need_handlers import handlers_of
+from ftpipe.need_handlers import Handler, StepMemory, handlers_of
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.reporting import size
 from ftpipe.runs.context import Context
@@ -35,12 +39,16 @@ from ftpipe.training.checkpoints import TrainingState
 from ftpipe.training.objective import Example, ExampleSet, largest_step, longest_sequence, sampling_limit
 from ftpipe.training.planner import plan_step
 from ftpipe.training.schedule import TokenRows
-from ftpipe.training.step_plan import ExecutionOptions, StepPlan
+from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions, StepPlan
 
 _STEPS_LOOKED_AT, _ROWS_LOOKED_AT = 16, 512
 # Advice changes at most so many settings, and never cuts rows below this length.
 _MOST_CHANGES, _SHORTEST = 4, 256
 _TIMING_SECONDS = 0.3
+# Bytes for a quantized weight: four bits, and its share of the block's scale.
+_QUANTIZED_BYTES = 0.53
+# Stands in for the free memory of a device that is not here.
+_AMPLE_BYTES = 1 << 50
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,17 @@ class Change:
     # The field of `Setup` that it changes, and the new values there.
     part: str
     values: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    # In bytes, for one rank.
+    parts: dict[str, int]
+    execution: ExecutionOptions
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
 
 
 class ResourceEstimate:
@@ -165,7 +184,7 @@ class ResourceEstimate:
         """Return the most bytes that the run writes, by part. Results count twice: in the cache and the run folder."""
         context, setup, train = self._context, self.setup, self.setup.train
         trained, frozen = self.parameter_counts
-        master, optimizer_state = training_widths(setup)
+        master, optimizer_state = _training_widths(setup)
         checkpoint = trained * (master + optimizer_state)
         if (method := setup.method.build()).checkpoints_frozen_weights:
             checkpoint += frozen * master
@@ -179,9 +198,8 @@ class ResourceEstimate:
             trained * master if each.is_adapter else each.size(parameters, export, setup.device.precision)
             for each in with_implied(export.formats if context.config.until == "export" else []).values()
         ]
-        is_here = has_weights(context.model.folder)
         return {
-            "download": 0 if is_here else self.stats.file_bytes,
+            "download": 0 if has_weights(context.model.folder) else self.stats.file_bytes,
             "checkpoints": checkpoint * kept,
             "exports": 2 * sum(exports),
             **({method.cached_kind: method.cached_bytes(self.stats)} if method.cached_kind else {}),
@@ -296,12 +314,90 @@ def _step_flops(plan: StepPlan, stats: ModelStats, method: MethodSettings, recom
 
 def _expected_rate(device: Device, settings: DeviceSettings) -> float:
     """Estimate the FLOPs a second that training will reach, by timing a few matrix products."""
-    size = 768 if device.uses_main_memory else 4096
+    side = 768 if device.uses_main_memory else 4096
     device.type.set_environment(None)
-    multiply = resolve_name(FRAMEWORKS[device.type.framework].matmul)(size, device, settings)
+    multiply = resolve_name(FRAMEWORKS[device.type.framework].matmul)(side, device, settings)
     timings: list[float] = []
     while len(timings) < 2 or sum(timings[1:]) < _TIMING_SECONDS:
         started = time.perf_counter()
         multiply()
         timings.append(time.perf_counter() - started)
-    return device.type.efficiency * 2 * size**3 / min(timings)
+    return device.type.efficiency * 2 * side**3 / min(timings)
+
+
+def estimate_memory(
+    setup: Setup,
+    stats: ModelStats,
+    steps: Sequence[Sequence[Example]],
+    ranks: int,
+    free_bytes: int | None,
+    needs: Sequence[Handler[Any]] = (),
+) -> MemoryEstimate:
+    """Estimate a rank's peak memory on some typical steps, with the token budget that a run would pick."""
+    device, shape = setup.device.type, ModelShape.of(stats.config)
+    parts = {**_persistent_parts(setup, stats, ranks), "runtime": device.runtime_bytes}
+    width = setup.compute_width
+    # Each matrix product keeps its rounded copy of a master weight for the backward, unless it is recomputed.
+    has_copies = width < 4 and setup.settings.master_weights and setup.settings.gradient_checkpointing is not True
+    copies = setup.method.build().count_parameters(stats)[0] * width if has_copies else 0
+    parts["weights"] += copies
+    for need in needs:
+        parts |= need.resident_bytes(setup, stats, ranks)
+    paths = (CHUNKED_LOSS,) if setup.has_static_shapes else FRAMEWORKS[device.framework].fast_paths
+    left = int((free_bytes or _AMPLE_BYTES) - sum(parts.values()))
+    execution = fitting_execution(setup, shape, left, paths if setup.settings.fast_paths else (), stats.can_checkpoint)
+    parts["weights"] -= copies * execution.recomputation[0]
+    execution = replace(execution, ranks=ranks)
+    tokens = max([setup.longest, *(plan_step(step, setup.objective, execution).peak_tokens for step in steps)])
+    held = shape.activation_bytes(tokens, setup.device.precision, execution)
+    if setup.device.uses_main_memory:
+        held += shape.slack_bytes(tokens, setup.device.precision, execution)
+    parts["activations"] = held + device.logits_bytes + shape.score_bytes(tokens, setup, execution)
+    if setup.method.has_adapter:
+        # The plain path, which the self-check runs, holds one layer's experts, their merged copy and its gradient.
+        layer = stats.stacked_parameters / max(len({name.rpartition(".")[0] for name in stats.experts.stacks}), 1)
+        parts["activations"] = max(parts["activations"], 3 * layer * width)
+    gathered = _gathered_weights(setup, stats) if setup.engine.shards_weights else 0
+    for need in needs:
+        step = StepMemory(parts, left, gathered, examples=math.ceil(max(map(len, steps)) / ranks))
+        parts |= need.transient_bytes(setup, stats, ranks, step)
+    is_streamed = setup.method.build().quantizes_base and stats.experts.active and not setup.method.legacy_experts
+    if setup.device.uses_main_memory and not setup.engine.shards_weights and not is_streamed:
+        # While they are converted, the files' weights are in memory beside the model's.
+        loading = stats.file_bytes - sum(parts[name] for name in ("gradients", "optimizer", "activations"))
+        parts["loading"] = max(loading, 0)
+    return MemoryEstimate({name: int(amount) for name, amount in parts.items() if amount}, execution)
+
+
+def _training_widths(setup: Setup) -> tuple[int, int]:
+    """Return the bytes of one trainable weight, and of its optimizer state."""
+    weight = 4 if setup.settings.master_weights else 2
+    return weight, 2 if setup.train.optimizer.endswith("8bit") else 2 * weight
+
+
+def _gathered_weights(setup: Setup, stats: ModelStats) -> float:
+    """Return the bytes of all the weights, as a sharding engine gathers them."""
+    whole = _persistent_parts(replace(setup, engine=EngineSettings()), stats, 1)["weights"]
+    is_cast = setup.device.precision == "bf16" and setup.settings.master_weights and not setup.method.has_adapter
+    return whole / 2 if is_cast and not setup.engine.uses_deepspeed else whole
+
+
+def _persistent_parts(setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
+    """Return a rank's bytes for the tensors that outlive a step: weights, gradients and optimizer state."""
+    method, engine = setup.method.build(), setup.engine
+    trained, frozen = method.count_parameters(stats)
+    width, (master, state_width) = setup.compute_width, _training_widths(setup)
+    packed = stats.quantizable if method.quantizes_base or stats.is_quantized else 0
+    if packed and (stats.is_quantized or setup.method.legacy_experts):
+        packed = stats.quantizable_outside_stacks
+    base = width if method.has_adapter else master
+    weights = packed * _QUANTIZED_BYTES + (frozen - packed) * base + trained * master
+    gradients, optimizer = trained * master, trained * state_width
+    if engine.shards_weights:
+        # A rank holds whole the running block, the prefetched one, and the embeddings.
+        block = weights / max(ModelShape.of(stats.config).layers, 1)
+        gathered = block * 2 + (stats.parameters - stats.quantizable) * base
+        weights = gathered + (0 if engine.offload == "parameters" else weights / ranks)
+    sharing = ranks if engine.needs_lockstep else 1
+    state = {"gradients": gradients / sharing, "optimizer": optimizer / sharing} if engine.offload == "none" else {}
+    return {"weights": weights, "gradients": 0, "optimizer": 0, **state}

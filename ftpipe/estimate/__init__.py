@@ -1,1 +1,0 @@
-"""Estimates of the memory, disk and time that training needs."""
