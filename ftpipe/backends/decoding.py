@@ -262,6 +262,7 @@ class _Batch:
     def _place(self, slot: int, answer: AnswerState, prefilled: Prefilled) -> None:
         self._slots.place(slot, prefilled)
         answer.restarts = False
+        # Replaces the slot's answer, or adds a slot at the end.
         self._active[slot : slot + 1] = [(answer, prefilled)]
 
     def _has_next(self) -> bool:

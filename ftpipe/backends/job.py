@@ -49,12 +49,9 @@ class Setup:
     def has_static_shapes(self) -> bool:
         return self.settings.static_shapes or self.device.type.needs_static_shapes
 
-    @property
-    def may_offload_activations(self) -> bool:
-        return may_offload_activations(self.settings, self.device)
-
 
 def may_offload_activations(settings: DeviceSettings, device: Device) -> bool:
+    """Return whether activations may go to main memory if they would not fit otherwise."""
     return settings.offload_activations == "auto" and "device.offload_activations" in device.type.settings
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ftpipe.backends.job import Setup
+from ftpipe.backends.job import Setup, may_offload_activations
 from ftpipe.models.experts import active_experts
 from ftpipe.training.step_plan import CHUNKED_LOSS, FUSED_LAYERS, ExecutionOptions
 
@@ -107,4 +107,5 @@ def _recomputations(setup: Setup, layers: int, can_checkpoint: bool) -> list[tup
         return [(0.0, False)]
     shares = [blocks / layers for blocks in range(layers)] if checkpointing == "auto" else []
     on_device = [] if offloading is True else [(share, False) for share in (*shares, 1.0)]
-    return [*on_device, (1.0, True)] if offloading is True or setup.may_offload_activations else on_device
+    may_offload = offloading is True or may_offload_activations(setup.settings, setup.device)
+    return [*on_device, (1.0, True)] if may_offload else on_device

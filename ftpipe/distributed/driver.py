@@ -111,6 +111,7 @@ def serve_as_node(context: Context, training: Task) -> dict[str, Any]:
 
 
 def _launched(context: Context, training: Task | None, node: dict[str, Any]) -> LaunchedWorkers:
+    """Prepare this node's workers, with a description of the run that every node must agree on."""
     config, declared = context.config, settings_of(Config)
     shared = {
         key: value

@@ -13,8 +13,9 @@ from ftpipe.pipeline.files import write_json
 NODE, SOCKET, OUTCOME, EXITS = "node.json", "driver", "outcome.json", "exits.json"
 # The signals that a terminal or a scheduler may send to every process of a run.
 SHARED_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR2") if hasattr(signal, name)]
-# A method whose name begins so is the teacher's.
+# The prefix of a method's name that sends the call to the teacher's backend.
 TEACHER = "teacher."
+# Passes a callback's argument from rank 0 to the driver.
 Relay = Callable[[Any], None]
 # Waits for the next step's plan, and returns each rank's serialized part of it, or None.
 Prefetch = Callable[[], list[bytes] | None]

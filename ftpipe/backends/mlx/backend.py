@@ -116,9 +116,8 @@ class MlxBackend:
     ) -> list[Completion]:
         answers = answers_for(prompts, sampling, seeds, self.model.context)
         advance = decoding_step(sampling, mx, mx.array, self._job.stop_token_ids, on_advance)
-        self._catching_oom(
-            lambda: complete(answers, partial(MlxSlots, self.model), sampling.at_once, advance, mx.array)
-        )
+        open_slots = partial(MlxSlots, self.model)
+        self._catching_oom(lambda: complete(answers, open_slots, sampling.at_once, advance, mx.array))
         return [each.completion for each in answers]
 
     def logits(

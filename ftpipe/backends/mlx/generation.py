@@ -86,7 +86,7 @@ class MlxSlots:
             cache.update_and_fetch(keys[None], values[None])
         # The last token goes alone, so that the output layer computes one row.
         for start in range(0, len(tokens) - 1, _PROMPT_TOKENS_AT_ONCE):
-            mx.eval(self._model.trunk(mx.array([list(tokens[:-1][start:][:_PROMPT_TOKENS_AT_ONCE])]), caches))
+            mx.eval(self._model.trunk(mx.array([list(tokens[:-1][start : start + _PROMPT_TOKENS_AT_ONCE])]), caches))
         logits = self._logits(tokens[-1:], caches)
         return logits, [(each.keys[0, :, : each.offset], each.values[0, :, : each.offset]) for each in caches]
 

@@ -41,7 +41,8 @@ class Parameters:
 
     @contextmanager
     def replaced(self, values: Arrays) -> Iterator[None]:
-        before = {name: module[key] for name in values for module, key in [self._places[name]]}
+        places = {name: self._places[name] for name in values}
+        before = {name: module[key] for name, (module, key) in places.items()}
         self.write(values)
         try:
             yield

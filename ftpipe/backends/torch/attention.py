@@ -95,9 +95,8 @@ def packed_attention(
     recomputes = torch.is_grad_enabled() and sum(layout.starts) > sum(layout.lengths)
     outputs = []
     two_way = layout.two_way or [()] * len(layout.paths)
-    for queries, path, start, runs in zip(
-        query.split(layout.own_lengths), layout.paths, layout.starts, two_way, strict=True
-    ):
+    by_segment = query.split(layout.own_lengths)
+    for queries, path, start, runs in zip(by_segment, layout.paths, layout.starts, two_way, strict=True):
         pieces = [each[at] for at in path for each in (keys, values)]
         if recomputes:
             # A slice's gradient is a copy. Otherwise the row's would be a view that keeps its prefixes' alive.
@@ -122,7 +121,8 @@ def flash_is_right(device: torch.device, dtype: torch.dtype, size: int, with_sin
         return False
     generator = torch.Generator().manual_seed(0)
     *given, grad = (torch.randn(1, heads, 24, size, generator=generator) for heads in (4, 2, 2, 4))
-    given += [torch.linspace(0, 3, 4)] if with_sinks else []
+    if with_sinks:
+        given.append(torch.linspace(0, 3, 4))
 
     def results(flash_sizes: frozenset[int]) -> Iterator[Tensor]:
         for lengths, paths, window in _FLASH_TRIALS:

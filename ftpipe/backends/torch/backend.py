@@ -16,7 +16,7 @@ import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor
 
-from ftpipe.backends.job import Job
+from ftpipe.backends.job import Job, may_offload_activations
 from ftpipe.backends.self_check import NO_MEMORY, window_to_cover
 from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.backends.torch import self_check
@@ -294,11 +294,12 @@ class TorchBackend:
             if not is_out_of_memory(error):
                 raise
         if self.execution.lockstep and not results:
-            can_offload = self._job.may_offload_activations and self.execution.recomputation == (1, False)
-            other = "offload_activations" if can_offload else "gradient_checkpointing"
-            advice = f" or device.{other}=true" if can_offload or self.execution.recomputation[0] < 1 else ""
+            job, (share, offloads) = self._job, self.execution.recomputation
+            advice = " or device.gradient_checkpointing=true" if share < 1 else ""
+            if share == 1 and not offloads and may_offload_activations(job.settings, job.device):
+                advice = " or device.offload_activations=true"
             raise FtpipeError(
-                f"Out of memory. Under engine={self._job.engine.name} a step cannot be retried: run again with "
+                f"Out of memory. Under engine={job.engine.name} a step cannot be retried: run again with "
                 f"device.max_tokens={self.execution.max_tokens // 2}{advice}, "
                 "which continues from the last checkpoint."
             )

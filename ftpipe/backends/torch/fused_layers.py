@@ -23,7 +23,7 @@ from ftpipe.models.layers import text_modules
 # Returns the positions whose outputs the loss reads, or None for all.
 Positions = Callable[[], Tensor | None]
 _SMALLEST_DIVISOR = 1e-12
-_PROJECTIONS, _ROTARY = ("q_proj", "k_proj", "v_proj"), "apply_rotary_pos_emb"
+_ROTARY = "apply_rotary_pos_emb"
 
 
 def fused_layers(
@@ -43,10 +43,9 @@ def fused_layers(
     for block in blocks_of(model)[-1:]:
         children = list(block.children())
         # A router's loss depends on every token, and so does the mask that dropout draws.
-        needs_all = (
-            "expert" in name or (isinstance(each, nn.Dropout) and each.p) for name, each in block.named_modules()
-        )
-        if mlps.keys().isdisjoint(children) or any(needs_all):
+        has_experts = any("expert" in name for name, _ in block.named_modules())
+        has_dropout = any(isinstance(each, nn.Dropout) and each.p for each in block.modules())
+        if mlps.keys().isdisjoint(children) or has_experts or has_dropout:
             continue
         outputs = [getattr(each, "o_proj", None) for each in children if each in attentions]
         for layer in [*(mlps.keys() & children), *filter(None, outputs)]:
@@ -138,15 +137,11 @@ class Norm(torch.autograd.Function):
 def self_attention(module: nn.Module, dtype: ComputeDtype, kernels: Kernels) -> dict[nn.Module, Forward]:
     """Return forwards for an attention layer that fuse its rotary embedding and its Q, K and V LoRA projections."""
     forward = partial(_with_our_rotary(type(module).forward, kernels), module)
-    layers = [getattr(module, name, None) for name in _PROJECTIONS]
+    layers: list[Any] = [getattr(module, name, None) for name in ("q_proj", "k_proj", "v_proj")]
     if not (together := adapted_together(layers, dtype, kernels)):
         return {module: forward}
     shared = _SharedInput(together)
-    own = {
-        layer: partial(shared.project, at, LoraGroup([layer], dtype, kernels))
-        for at, layer in enumerate(layers)
-        if layer
-    }
+    own = {layer: partial(shared.project, at, LoraGroup([layer], dtype, kernels)) for at, layer in enumerate(layers)}
     return {module: partial(shared.around, forward), **own}
 
 

@@ -153,7 +153,7 @@ class DecodeLayout(PackedLayout):
         scale, window, chunk, softcap, sinks = options
         (keys, values), slots = self._cache[module], len(self.starts)
         for cached, new in ((keys, key), (values, value)):
-            # A Gaudi writes in place only so. Assigning by index, or to a strided view, copies the layer's whole cache.
+            # On a Gaudi, assigning by index or to a strided view would copy the layer's whole cache.
             _, heads, capacity, size = cached.shape
             rows = self.once(DecodeLayout._new_rows, heads, capacity)
             cached.view(-1, size).index_copy_(0, rows, new.reshape(-1, size))

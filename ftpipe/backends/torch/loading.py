@@ -41,9 +41,8 @@ def load_base(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
         return _load(job, hardware)
     four_bits = method.build().quantizes_base and (method.double_quant, method.legacy_experts)
     how = _base_dtype(job), job.device.precision, hardware.device, four_bits, job.trust_remote_code, *job.chat_token_ids
-    model, added = cached_base_model(
-        (job.kept_as, job.model_folder, *how, method.has_adapter, method.vision), lambda: _load(job, hardware)
-    )
+    key = job.kept_as, job.model_folder, how, method.has_adapter, method.vision
+    model, added = cached_base_model(key, lambda: _load(job, hardware))
     # An adapter changes the modules, and leaves their weights frozen.
     return deepcopy(model, {id(each): each for each in model.parameters() if method.has_adapter}), added
 

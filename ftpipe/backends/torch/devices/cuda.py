@@ -50,9 +50,8 @@ class CudaDevice(TorchDevice):
 
     def may_have_flash_attention(self) -> bool:
         # NVIDIA's kernel needs Ampere, and builds for Windows lack it.
-        return (
-            torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(self.device)[0] >= 8
-        )
+        is_built = torch.backends.cuda.is_flash_attention_available()
+        return is_built and torch.cuda.get_device_capability(self.device)[0] >= 8
 
     def name(self) -> str:
         return torch.cuda.get_device_name(self.device)

@@ -166,7 +166,7 @@ class Generator:
             inputs = self._root.images.alone(answers[0].prompt)
         else:
             inputs = {"input_ids": torch.tensor(ids, device=self._device)}
-        # Whatever the model's own settings say.
+        # Replaces the model's own sampling settings, which would change the logits.
         self._model.generation_config = GenerationConfig(eos_token_id=stop, pad_token_id=stop)
         self._model.generate(
             **inputs,
