@@ -102,7 +102,7 @@ class ResourceEstimate:
         self._steps = [largest_step(self.setup.objective, each) for each in taken]
         self.needs = handlers_of(context)
         self._memory = memory or (free_main_memory() if device.uses_main_memory else device.type.find().memory)
-        self.images = ImageCost.of(rows, distinct, self.stats, self.setup)
+        self.images = ImageCost(rows, distinct, self.stats, self.setup)
         self.parameter_counts = config.method.build().count_parameters(self.stats)
 
     @property

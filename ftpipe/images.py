@@ -6,7 +6,6 @@ A data file's fingerprint cannot show that an image was edited, so the keys hold
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +48,7 @@ def check_image_settings(context: Context) -> None:
     """Refuse settings for images if the model reads text only, and a pixel limit that its processor cannot keep."""
     processor = context.data.processor
     if processor and processor.max_pixels:
+        # Reading the processor's settings refuses a size that it cannot give.
         _ = processor.settings
     enforce_facts(context.config, {VISION_MODEL: bool(processor)}, model=context.config.model.name)
 
@@ -73,18 +73,21 @@ def check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
 
 
 def check_sampled_images(context: Context, shapes: Sequence[Shape]) -> None:
-    """Make the checks of `check_use_of_images` before tokenizing, if the files' sampled rows already have images."""
+    """Refuse settings that cannot take images before tokenizing, if the files' sampled rows already have some."""
     if any(shape.has_images for shape in shapes):
-        check_use_of_images(context, ["train"], is_sample=True)
+        _check_use_of_images(context, ["train"])
 
 
-def check_use_of_images(context: Context, splits: Collection[str], *, is_sample: bool) -> None:
-    """Refuse settings that need images if the rows have none, and those that cannot take images if they do.
+def check_tokenized_images(context: Context, tokenized: Mapping[str, Any], *, is_sample: bool) -> None:
+    """Refuse settings that need images if the rows have none, and those that cannot take images if they do."""
+    # A sample without images says nothing about the later rows.
+    if "train" in (splits := image_fingerprints(tokenized)) or not is_sample:
+        _check_use_of_images(context, splits)
 
-    `splits` are the ones with images. If only a sample was read, and it has none, later rows still may.
-    """
+
+def _check_use_of_images(context: Context, splits: Collection[str]) -> None:
     config = context.config
-    if not (config.trains and context.data.processor) or (is_sample and "train" not in splits):
+    if not (config.trains and context.data.processor):
         return
     enforce_facts(config, {IMAGES: bool(splits), TRAINING_IMAGES: "train" in splits}, warn=context.reporter.warn)
     check_device_takes(context.device, config.device, config.engine, has_images=bool(splits))
@@ -126,15 +129,14 @@ def image_fingerprints(tokenized: Mapping[str, Any]) -> dict[str, str]:
     return {name: split["fingerprint"] for name, split in splits.items() if split["counts"].get("images")}
 
 
-def edited_splits(record: Mapping[str, Any], fingerprints: Mapping[str, str]) -> set[str]:
-    """Return the splits that had images in the run with this record, and have another fingerprint now."""
-    return {
-        split for split, earlier in record.get("rows_with_images", {}).items() if earlier != fingerprints.get(split)
-    }
+def edited_splits(record: Mapping[str, Any], tokenized: Mapping[str, Any]) -> set[str]:
+    """Return the splits that had images in the run with this record, and differ in the tokenize stage's result."""
+    earlier, now = record.get("rows_with_images", {}), image_fingerprints(tokenized)
+    return {split for split in earlier if earlier[split] != now.get(split)}
 
 
-def check_held_out_unchanged(record: Mapping[str, Any], fingerprints: Mapping[str, str]) -> None:
-    if "evaluation" in edited_splits(record, fingerprints):
+def check_held_out_unchanged(record: Mapping[str, Any], tokenized: Mapping[str, Any]) -> None:
+    if "evaluation" in edited_splits(record, tokenized):
         raise InputError(
             "A held-out image has changed since the run. Restore it, or name rows to evaluate on with data.path=."
         )
@@ -222,8 +224,8 @@ def save_image_files(request: DataRequest, result: dict[str, Any], rows: ShardRo
             clone(span.source, tokenizer_folder.parent / PROBE_IMAGES / span.digest)
 
 
-def record_images(folder: RunWriter, fingerprints: dict[str, str]) -> None:
-    if fingerprints:
+def record_images(folder: RunWriter, tokenized: Mapping[str, Any]) -> None:
+    if fingerprints := image_fingerprints(tokenized):
         folder.update(rows_with_images=fingerprints)
 
 
@@ -266,23 +268,17 @@ print(processor.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_
 """
 
 
-@dataclass(frozen=True)
 class ImageCost:
     """The distinct images of one epoch, extrapolated from the first rows, and their cost in memory, disk and FLOPs."""
 
-    stats: ModelStats
-    setup: Setup
-    count: int
-    # The tokens of all the images, and of the largest one.
-    tokens: int
-    largest: int
-
-    @classmethod
-    def of(cls, rows: TokenRows, looked_at: int | None, stats: ModelStats, setup: Setup) -> "ImageCost":
+    def __init__(self, rows: TokenRows, looked_at: int | None, stats: ModelStats, setup: Setup) -> None:
+        self.stats, self.setup, self._config = stats, setup, stats.config.get("vision_config") or {}
         first = range(min(len(rows), looked_at or _ROWS_LOOKED_AT, _ROWS_LOOKED_AT) if stats.vision.tower else 0)
         sizes = {own.digest: own.stop - own.start for at in first for each in rows.row(at) for own in each.spans}
-        scale, tokens = len(rows) / max(len(first), 1), sizes.values()
-        return cls(stats, setup, round(len(sizes) * scale), round(sum(tokens) * scale), max(tokens, default=0))
+        scale = len(rows) / max(len(first), 1)
+        self.count = round(len(sizes) * scale)
+        # The tokens of all the images, and of the largest one.
+        self.tokens, self.largest = round(sum(sizes.values()) * scale), max(sizes.values(), default=0)
 
     def memory_bytes(self, execution: ExecutionOptions) -> dict[str, int]:
         """Return the vision tower's activation bytes: one layer of one image if frozen, else a whole micro-batch's."""
@@ -313,10 +309,6 @@ class ImageCost:
         # Attention adds about a third at the usual sizes.
         forward = 2 * 4 / 3 * self.stats.vision.tower * self.tokens * self._patches_per_token
         return forward * (3 * epochs if self.setup.method.vision == "tower" else 1)
-
-    @property
-    def _config(self) -> dict[str, Any]:
-        return dict(self.stats.config["vision_config"])
 
     @property
     def _tower(self) -> ModelShape:

@@ -179,7 +179,7 @@ def _held_out_rows(model: OpenModel) -> tuple[EvalData, PromptFormat]:
     if not (held_out := EvalData.held_out(model.context, request, prepared, bounded, tokenized)):
         raise InputError(f"{model.name} held no rows out. Name some to evaluate on with data.path=.")
     if model.run:
-        check_held_out_unchanged(model.run.record, tokenized.image_fingerprints)
+        check_held_out_unchanged(model.run.record, tokenized.entry.result)
     return replace(held_out, prompt_format=model.prompt_format), tokenized.prompt_format
 
 

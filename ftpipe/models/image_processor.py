@@ -172,8 +172,9 @@ def _load(files: ProcessorFiles) -> Any:
     if name == "PixtralProcessor" and not find_spec("torchvision"):
         return PixtralWithPillow(files.folder, settings)
     families = (family for family, each in PROCESSOR_MAPPING_NAMES.items() if each == name)
-    modules = (f"transformers.models.{each}.processing_{each}" for each in families if each.isidentifier())
-    found = (getattr(import_module(each), str(name), None) for each in modules if _is_installed(each))
+    installed = (each for each in families if each.isidentifier() and find_spec(f"transformers.models.{each}"))
+    modules = (f"transformers.models.{each}.processing_{each}" for each in installed)
+    found = (getattr(import_module(each), str(name), None) for each in modules if find_spec(each))
     if (kind := next(filter(None, found), None)) is None:
         return AutoProcessor.from_pretrained(files.folder, trust_remote_code=trusted)
     # Its parts for video and audio are left out. They need torchvision or more, which would tie torch to one version.
@@ -183,10 +184,6 @@ def _load(files: ProcessorFiles) -> Any:
     }
     for_images = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     return for_images(**{**taken_by(kind.__init__, settings), **parts})
-
-
-def _is_installed(module: str) -> bool:
-    return bool(find_spec(module.rpartition(".")[0]) and find_spec(module))
 
 
 class PixtralWithPillow:

@@ -93,7 +93,7 @@ def confirmed_run(context: Context) -> Run | None:
     if (run := context.same_run) is None:
         return None
     record, tokenized = run.record, recorded_tokens(context.data)
-    if edited_splits(record, image_fingerprints(tokenized)).intersection(_trained_on(context)):
+    if edited_splits(record, tokenized).intersection(_trained_on(context)):
         return None
     if tokenized and not migrations.has_same_tokens(record, tokenized, _token_fingerprints(context, tokenized)):
         return None

@@ -13,7 +13,7 @@ from ftpipe.exporters.export_cache import check_disk_space, mergeable_parameters
 from ftpipe.exporters.format import ExportRequest, with_implied
 from ftpipe.exporters.hub_upload import check_push_possible
 from ftpipe.hardware.selection import family_that_overflows_fp16
-from ftpipe.images import check_formats_take, check_image_settings, check_sampled_images, check_use_of_images
+from ftpipe.images import check_formats_take, check_image_settings, check_sampled_images, check_tokenized_images
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.stats import ModelStats
 from ftpipe.need_handlers import extra_models, handlers_of
@@ -144,7 +144,7 @@ def check_tokenized(context: Context, tokenized: Tokenized, halving_share: float
         )
     if halving_share and not tokenized.evaluation:
         raise InputError("sweep.halving needs held-out rows, and this data has too few. Set data.eval_rows.")
-    check_use_of_images(context, tokenized.image_fingerprints, is_sample=bool(tokenized.sampled_rows))
+    check_tokenized_images(context, tokenized.entry.result, is_sample=bool(tokenized.sampled_rows))
     if config.until == "export":
         check_template(context, tokenized.prompt_format)
 

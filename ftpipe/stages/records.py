@@ -58,7 +58,7 @@ def record_rows(context: Context, monitor: Monitor, bounded: Bounded, tokenized:
     folder = monitor.folder
     sample = monitor.data_sample(tokenized.train, tokenized.prompt_format, rows_key(context.data))
     folder.update(data={**tokenized.counts, "available": bounded.train.length}, sample=sample)
-    record_images(folder, tokenized.image_fingerprints)
+    record_images(folder, tokenized.entry.result)
     fingerprint = digest_of([rows["fingerprint"] for rows in recorded_tokens(context.data).values()])
     folder.update(tokens_fingerprint=fingerprint, tokens_key=tokenized.entry.key)
     check_tokens(context, folder, fingerprint)

@@ -40,8 +40,6 @@ class Tokenized:
     evaluation_key: str
     prompt_format: PromptFormat
     counts: dict[str, Any]
-    # The fingerprint of each split, "train" or "evaluation", whose rows have images.
-    image_fingerprints: dict[str, str]
     # The number of usable rows in an epoch. A bounded run estimates it from the rows that it read.
     epoch_rows: float
     # How many source rows were read, if these are only a sample of the run's rows.
@@ -87,7 +85,6 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
         evaluation=rows.get("evaluation") or None,
         evaluation_key=evaluation_key(request),
         prompt_format=request.configured(prompt_format),
-        image_fingerprints=image_fingerprints(result),
         counts={**counts, "evaluation": result.get("evaluation", {}).get("counts")},
         epoch_rows=available * counts["usable"] / counts["read"] if available and is_bounded else len(rows["train"]),
     )

@@ -83,8 +83,7 @@ class TorchBackend:
         self._loss, self._loss_scale = torch.zeros(()), 1.0
         self.fit_execution(self._fast_paths_to_try())
         self._has_tried_images = False
-        if job.has_images:
-            self._try_images()
+        self._try_images_once(job.has_images)
         self._idle_layers = self._check_trainable() if job.trains else []
 
     def info(self) -> dict[str, Any]:
@@ -182,8 +181,7 @@ class TorchBackend:
         return self._merged(reader.found)
 
     def check_generation(self, longest: int, has_spans: bool = False) -> str:
-        if has_spans:
-            self._try_images()
+        self._try_images_once(has_spans)
         return self._catching_oom(lambda: self._generator.strategy_for(longest, has_spans))[1]
 
     def generate(
@@ -254,8 +252,8 @@ class TorchBackend:
             return self._catching_oom(lambda: self_check.untrained_layers(self.engine, self.execution, job))
         return []
 
-    def _try_images(self) -> None:
-        if not self._has_tried_images:
+    def _try_images_once(self, has_images: bool) -> None:
+        if has_images and not self._has_tried_images:
             self._has_tried_images = True
             with suppress(OutOfMemory), self_check.refusing_crashes(self._job, "an image"):
                 self_check.check_images(self._loss_model, self._run_plain, self._job)

@@ -250,9 +250,9 @@ class ImageInputs:
     def alone(self, prompt: Prompt) -> dict[str, Any]:
         """Return a prompt's inputs with image features, not pixels. The tower's weights must be gathered."""
         row = np.array([prompt.ids])
-        return {"input_ids": to_device(row, self._device), **self.padded([Content(row[0], prompt.spans)], row)}
+        return {"input_ids": to_device(row, self._device), **self.padded([prompt], row)}
 
-    def padded(self, segments: Sequence[Segment | Content], ids: Ids) -> dict[str, Any]:
+    def padded(self, segments: Sequence[Segment | Prompt], ids: Ids) -> dict[str, Any]:
         """Return the image inputs of a padded batch. The model derives positions and masks, as it would from pixels."""
         if not any(segment.spans for segment in segments):
             return {}
@@ -293,7 +293,7 @@ class ImageInputs:
     def _encoder(self) -> ImageEncoder:
         return ImageEncoder(self._model, self._job, self.pixels, self._device, self._autocast)
 
-    def _encoded(self, segments: Sequence[Segment | Content]) -> list[list[ImageFeatures]]:
+    def _encoded(self, segments: Sequence[Segment | Content | Prompt]) -> list[list[ImageFeatures]]:
         distinct = {each.digest: each for segment in segments for each in segment.spans}
         encoded = {digest: self._encoder.encode(each) for digest, each in distinct.items()}
         return [[encoded[each.digest] for each in segment.spans] for segment in segments]

@@ -7,7 +7,13 @@ from dataclasses import replace
 from itertools import chain
 
 from ftpipe.data.rows.field_checks import overrides_for, using_also, with_leftovers
-from ftpipe.data.rows.images import IMAGE_COLUMNS, holds_media, image_column, is_image, media_refusal
+from ftpipe.data.rows.images import (
+    IMAGE_COLUMNS,
+    image_column,
+    is_only_media,
+    refuse_media,
+    refuse_unread_media,
+)
 from ftpipe.data.rows.message_formats import messages_in, read_messages
 from ftpipe.data.rows.records import (
     CONTINUES,
@@ -134,9 +140,7 @@ def _detect_answered(sample: list[Record], columns: Columns | None, file: str) -
     candidates = _candidates(filled, sample) or _candidates(names, sample)
     used = set(candidates[0].values()) if len(candidates) == 1 else _KNOWN_COLUMNS
     images = image_column(sample)
-    # A file with images often has a column of their file names too.
-    used = {*used, *(name for name in IMAGE_COLUMNS if images and any(is_image(each.get(name)) for each in sample))}
-    _refuse_media(sample, [name for name in filled if name not in used], file, holds_media)
+    refuse_unread_media(sample, [name for name in filled if name not in used], file)
     if images and (not candidates or {"text", "input_ids"} & candidates[0].keys()):
         _refuse_images_without_a_prompt(images["images"], [name for name in filled if name not in IMAGE_COLUMNS], file)
     if len(candidates) != 1:
@@ -148,7 +152,7 @@ def _detect_answered(sample: list[Record], columns: Columns | None, file: str) -
         if not candidates and len(filled) == 1 and filled[0] in _PROMPTS:
             message += "\nPrompts without answers suit objective=grpo, or objective=distill objective.on_policy=true."
         raise InputError(message)
-    _refuse_media(sample, [name for name in filled if name == candidates[0].get("prompt")], file, _is_only_media)
+    refuse_media(sample, [name for name in filled if name == candidates[0].get("prompt")], file, is_only_media)
     return Shape(candidates[0] | images, detected=True)
 
 
@@ -350,13 +354,6 @@ def _refuse_columnwise(sample: list[Record], file: str) -> None:
         )
 
 
-def _refuse_media(sample: list[Record], names: list[str], file: str, is_media: Callable[[object], bool]) -> None:
-    for name in names:
-        values = [record[name] for record in sample if record.get(name) not in (None, "", [])]
-        if sum(map(is_media, values)) * 2 > len(values):
-            raise InputError(f"{file}: {media_refusal(name, next(filter(is_media, values)))}.")
-
-
 def _refuse_images_without_a_prompt(images: str, others: list[str], file: str) -> None:
     others = [name for name in others if not is_bookkeeping(name)]
     if len(others) <= 1 or {"text", "input_ids"} & {*others}:
@@ -366,8 +363,3 @@ def _refuse_images_without_a_prompt(images: str, others: list[str], file: str) -
             f"{file} has images in the column {images}, but no prompt. Say what to ask of each, such as:\n"
             f"  {overrides_for(columns)}"
         )
-
-
-def _is_only_media(value: object) -> bool:
-    """Return whether a value is just a media file's name or content, and not a prompt that mentions a file."""
-    return holds_media(value) and not (isinstance(value, str) and " " in value)

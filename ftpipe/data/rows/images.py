@@ -2,11 +2,13 @@
 
 import itertools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ftpipe.data.messages import IMAGE_TAG, ImagePart, Message, images_in
 from ftpipe.data.rows.records import BINARY_URL_PREFIX, NO_OTHER_MEDIA, Record, RowError, as_list, is_empty, stringify
+from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.reporting import count
 
 # How JPEG, PNG, GIF and WebP begin in base64.
@@ -54,6 +56,11 @@ def holds_media(value: Any) -> bool:
     return isinstance(value, bytes)
 
 
+def is_only_media(value: Any) -> bool:
+    """Return whether a value is just a media file's name or content, and not a prompt that mentions a file."""
+    return holds_media(value) and not (isinstance(value, str) and " " in value)
+
+
 def is_image(value: Any) -> bool:
     """Return whether a value in an image column looks like an image or a list of images."""
     first = value[0] if isinstance(value, list) and value else value
@@ -65,7 +72,31 @@ def is_image(value: Any) -> bool:
     return holds_media(value) and not is_other
 
 
-def media_refusal(column: str, value: Any) -> str:
+def refuse_unread_media(sample: list[Record], unread: list[str], file: str) -> None:
+    if image_column(sample):
+        # A file with images often has a column of their file names too.
+        named = [name for name in IMAGE_COLUMNS if any(is_image(record.get(name)) for record in sample)]
+        unread = [name for name in unread if name not in named]
+    refuse_media(sample, unread, file, holds_media)
+
+
+def refuse_media(sample: list[Record], names: list[str], file: str, is_media: Callable[[Any], bool]) -> None:
+    """Refuse a file in which one of these columns mostly holds images, audio or video."""
+    for name in names:
+        values = [record[name] for record in sample if record.get(name) not in (None, "", [])]
+        if sum(map(is_media, values)) * 2 > len(values):
+            raise InputError(f"{file}: {_media_refusal(name, next(filter(is_media, values)))}.")
+
+
+def refuse_media_in_row(record: Record, columns: dict[str, str], *, takes_images: bool) -> None:
+    """Refuse a row that holds images, audio or video in a column that is not read."""
+    read = {*columns.values(), _filled_image_column(record, columns) if takes_images else None}
+    for name, value in record.items():
+        if not isinstance(value, str) and name not in read and holds_media(value):
+            raise RowError(_media_refusal(name, value))
+
+
+def _media_refusal(column: str, value: Any) -> str:
     advice = NO_OTHER_MEDIA
     if is_image(value):
         advice = (
@@ -84,6 +115,27 @@ def image_column(sample: list[Record]) -> dict[str, str]:
         if 2 * sum(map(is_image, values)) > len(values):
             return {"images": name}
     return {}
+
+
+def detected_images(
+    record: Record, columns: dict[str, str], messages: list[Message], read_column: Callable[[str], Any]
+) -> list[str] | None:
+    """Find a row's image column, and return the path or URL of each image in it. None if it has no such column."""
+    awaited = (each for each in USUAL_COLUMNS if record.get(each) and _awaits_images(messages, record[each]))
+    name = _filled_image_column(record, columns) or next(awaited, None)
+    if name is None:
+        return [] if columns.get("images") in record else None
+    # If the messages name their own images, a column such as image_url only describes those images.
+    if name not in USUAL_COLUMNS and any(image.source for image in images_in(messages)):
+        return None
+    return image_sources(read_column(name))
+
+
+def _filled_image_column(record: Record, columns: dict[str, str]) -> str | None:
+    """Return the file's image column or, if this row leaves that empty, another of its columns that holds images."""
+    if record.get(column := columns.get("images", "")):
+        return column
+    return next((name for name in IN_ANY_ROW if name in record and is_image(record[name])), None)
 
 
 def image_sources(value: Any) -> list[str]:
@@ -133,7 +185,7 @@ def _pop_source(holder: dict[str, Any]) -> str:
     return _source_of(value)
 
 
-def awaits_images(messages: list[Message], value: Any) -> bool:
+def _awaits_images(messages: list[Message], value: Any) -> bool:
     """Return whether the messages have places for images, which shows that a column's `value` holds images.
 
     An <image> tag counts only beside a list or a URL, so that `docker run <image>` beside `ubuntu:24.04` stays text.

@@ -2,27 +2,16 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
-from ftpipe.data.messages import (
-    Conversation,
-    ImagePart,
-    Message,
-    MessageDict,
-    images_in,
-    without_last_answers,
-)
+from ftpipe.data.messages import Conversation, ImagePart, Message, MessageDict, without_last_answers
 from ftpipe.data.rows.images import (
     IN_ANY_ROW,
-    USUAL_COLUMNS,
     ImageSlot,
-    awaits_images,
-    holds_media,
+    detected_images,
     image_sources,
-    is_image,
-    media_refusal,
     place_images,
+    refuse_media_in_row,
 )
 from ftpipe.data.rows.message_formats import (
     REASONING_KEYS,
@@ -161,7 +150,7 @@ class _RecordReader:
 
     def content(self) -> RowContent:
         if self._shape.detected:
-            self._refuse_media()
+            refuse_media_in_row(self._record, self._columns, takes_images=not self._shape.is_text)
         if "input_ids" in self._columns:
             return read_pretokenized(self._value("input_ids"), self.rest)
         if "text" in self._columns:
@@ -202,23 +191,7 @@ class _RecordReader:
         """Return the path or URL of each image in the row's image column, or None if it has no such column."""
         if not self._shape.detected:
             return image_sources(self._value("images")) if "images" in self._columns else None
-        filled = (each for each in USUAL_COLUMNS if self._record.get(each))
-        name = self._image_column or next(
-            (each for each in filled if awaits_images(messages, self._record[each])), None
-        )
-        if name is None:
-            return [] if self._columns.get("images") in self._record else None
-        # If the messages name their own images, a column such as image_url only describes those images.
-        if name not in USUAL_COLUMNS and any(image.source for image in images_in(messages)):
-            return None
-        return image_sources(self._column(name))
-
-    @cached_property
-    def _image_column(self) -> str | None:
-        """The file's image column or, if this row leaves that empty, another of its columns that holds images."""
-        if self._record.get(column := self._columns.get("images", "")):
-            return column
-        return next((name for name in IN_ANY_ROW if name in self._record and is_image(self._record[name])), None)
+        return detected_images(self._record, self._columns, messages, self._column)
 
     def _system(self) -> list[str | ImagePart]:
         value = self._value("system")
@@ -340,12 +313,6 @@ class _RecordReader:
             raise RowError(f"the row has no column {name}; it has {', '.join(self._record) or 'none'}")
         pop_first(self.rest, key)
         return self._record[key]
-
-    def _refuse_media(self) -> None:
-        read = {*self._columns.values(), None if self._shape.is_text else self._image_column}
-        for name, value in self._record.items():
-            if not isinstance(value, str) and name not in read and holds_media(value):
-                raise RowError(media_refusal(name, value))
 
 
 def _prompt_only(conversation: Conversation) -> PromptOnly | Document:

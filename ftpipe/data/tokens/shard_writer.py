@@ -70,9 +70,9 @@ class ShardWriter:
     tokens: int = 0
     labelled: int = 0
     longest: int = 0
-    # The digests of the usable rows' images, and how many rows had any, usable or not.
+    # The digests of the usable rows' images. Their number, and that of all rows that had any, is in `image_counts`.
     images: set[str] = field(default_factory=set)
-    rows_with_images: int = 0
+    image_counts: dict[str, int] = field(default_factory=dict)
 
     @property
     def is_complete(self) -> bool:
@@ -116,10 +116,8 @@ class ShardWriter:
     def result(self) -> dict[str, Any]:
         counts = count_flags(np.concatenate([np.empty(0, np.uint16), *self.flags]))
         sizes = {name: getattr(self, name) for name in ("usable", "sequences", "tokens", "labelled", "longest")}
-        if self.rows_with_images:
-            sizes |= {"images": len(self.images), "rows_with_images": self.rows_with_images}
         notable_rows = {"first_broken": self.first_broken, "new_leftovers": self.new_leftovers}
-        return {"shards": self.shards, **notable_rows, "counts": counts | sizes}
+        return {"shards": self.shards, **notable_rows, "counts": counts | sizes | self.image_counts}
 
     def _warn_that_none_is_usable(self, reporter: Reporter) -> None:
         counts = self.result()["counts"]
@@ -151,8 +149,9 @@ class ShardWriter:
         self.new_leftovers += (self.read + np.flatnonzero(shard.flags & Flag.NEW_LEFTOVER.value)).tolist()
         del self.new_leftovers[_MOST_NEW_LEFTOVERS:]
         for note in filter(any, shard.image_notes()):
-            self.rows_with_images += 1
             self.images.update(digest for own in note.spans for *_, digest in own)
+            rows = self.image_counts.get("rows_with_images", 0) + 1
+            self.image_counts = {"images": len(self.images), "rows_with_images": rows}
         self.shards.append((name, len(shard)))
         self.flags.append(shard.flags.copy())
         self.read += len(shard.flags)

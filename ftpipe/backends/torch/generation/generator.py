@@ -160,12 +160,11 @@ class Generator:
     def _run_batch(self, answers: Sequence[AnswerState], advance: Advancing, strategy: _Strategy) -> Tensor:
         """Run transformers' `generate` on a batch, until each answer is done or must restart from its prompt."""
         stop, width = self._job.stop_token_ids[0], max(len(each.prompt) for each in answers)
-        ids = [[stop] * (width - len(each.prompt)) + list(each.prompt.ids) for each in answers]
+        ids = np.array([[stop] * (width - len(each.prompt)) + list(each.prompt.ids) for each in answers])
         mask = [[0] * (width - len(each.prompt)) + [1] * len(each.prompt) for each in answers]
-        if answers[0].prompt.spans:
-            inputs = self._root.images.alone(answers[0].prompt)
-        else:
-            inputs = {"input_ids": torch.tensor(ids, device=self._device)}
+        # A prompt with images is alone in its batch, so no padding shifts its spans.
+        inputs = self._root.images.padded([each.prompt for each in answers], ids)
+        inputs["input_ids"] = torch.tensor(ids, device=self._device)
         # Replaces the model's own sampling settings, which would change the logits.
         self._model.generation_config = GenerationConfig(eos_token_id=stop, pad_token_id=stop)
         self._model.generate(
