@@ -84,6 +84,9 @@ class Handler(Generic[SomeNeed]):
         """Run `check` for `ftpipe eval`, where an error may suggest how to evaluate without the need."""
         self.check()
 
+    def check_length(self, longest: int) -> None:
+        """Raise InputError if the need cannot be met for a training or held-out sequence of this many tokens."""
+
     def models(self) -> dict[str, ModelFiles]:
         """Return the further models that the need loads, by the names that the user typed."""
         return {}
@@ -277,8 +280,8 @@ class TeacherHandler(Handler[Teacher]):
         files = self.files
         return {"teacher": {"name": files.name, "revision": files.commit, "digest": files.weights_digest}}
 
-    def prepare(self, rows: TokenRows, base: LoadedModel) -> None:
-        longest, limit = base.spec.prompt_format.longest, self.files.context_length
+    def check_length(self, longest: int) -> None:
+        limit = self.files.context_length
         if limit and self.context.model.within_context(longest) > limit:
             raise InputError(
                 f"A sequence can have {longest:,} tokens, but the teacher has positions for {limit:,}. "
@@ -350,7 +353,6 @@ class OfflineTeacherHandler(TeacherHandler):
         return self._parameters / stats.parameters
 
     def prepare(self, rows: TokenRows, base: LoadedModel) -> None:
-        super().prepare(rows, base)
         self._prepared = self._with_predictions(rows, base)
 
     def provide(self, examples: ExampleSet, base: LoadedModel) -> ExampleSet:

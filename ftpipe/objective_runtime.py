@@ -35,6 +35,7 @@ class ObjectiveRuntime:
         """Note the objective in run.json and, if training is not cached, prepare each need for the training rows."""
         about, warning = self.objective.notes(rows)
         for handler in self.handlers:
+            handler.check_length(self.base.spec.prompt_format.longest)
             folder.update(**handler.record())
         if about:
             folder.update(objective_note=about)

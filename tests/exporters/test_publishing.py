@@ -60,7 +60,8 @@ def test_the_lineage_and_this_steps_evaluations_are_told_without_local_folders()
         },
     ]
     scores = {"base": {"loss": 2.0, "score": 0.25}, "tuned": {"loss": 1.0, "score": 0.75}, "metric": "exact match"}
-    evaluations = [{**scores, "step": step, "rows": 4, "data": f"/home/me/at{step}.jsonl"} for step in (1, 2)]
+    scores |= {"rows": 4, "in_card": True}
+    evaluations = [{**scores, "step": step, "data": f"/home/me/at{step}.jsonl"} for step in (1, 2)]
     record = {**RECORD, "model": local, "lineage": lineage, "evaluations": evaluations}
     card = ModelCard(model_card("merged", RECIPE, record, 2))
     own, first, second = card.text.split("### ")

@@ -10,7 +10,7 @@ import ftpipe
 from ftpipe.cli.main import main
 from ftpipe.inference import loader
 from ftpipe.pipeline.errors import InputError
-from tests.support import tiny_model
+from tests.support import tiny_model, write_rows
 
 
 @pytest.fixture
@@ -87,6 +87,18 @@ def test_a_row_beyond_the_teachers_positions_is_refused(train, workspace):
     tiny_model(workspace / "teacher", max_position_embeddings=20)
     with pytest.raises(InputError, match="the teacher has positions for 20"):
         train("distill")
+
+
+def test_a_held_out_row_beyond_the_teachers_positions_is_refused_when_training_is_cached(train, workspace):
+    def evaluated_on(answer):
+        path = write_rows(workspace / "held_out.jsonl", [{"question": "Well?", "answer": answer}])
+        return train("distill", "until=train", f"data.eval_path={path}")
+
+    tiny_model(workspace / "teacher", max_position_embeddings=120)
+    evaluated_on("Yes.")
+    assert evaluated_on("No.").record["stages"]["train"]["status"] == "cached"
+    with pytest.raises(InputError, match="the teacher has positions for 120"):
+        evaluated_on("zq" * 70)
 
 
 @pytest.mark.shows("objective.teacher_revision")
