@@ -16,7 +16,7 @@ _QUIET_ENVIRONMENT = {
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
 }
 _LOGGERS = ["transformers", "huggingface_hub", "datasets", "peft", "bitsandbytes", "accelerate", "torch", "DeepSpeed"]
-# It warns as it is imported, wherever a CUDA build has no Triton. The banner says that already.
+# This module warns on import if a CUDA build has no Triton, which the banner already says.
 _LOGGERS += ["torch.utils.flop_counter"]
 # bitsandbytes fetches the first when it is imported, and RWKV the second when it is built. Neither has a switch, but
 # both do without, and the `kernels` package looks for a kernel only in the folder that LOCAL_KERNELS gives for it.
@@ -37,7 +37,7 @@ def quiet_libraries(verbose: bool) -> Iterator[None]:
             return
         restore.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        # Libraries that are not imported yet read the environment. Those that are must be told.
+        # Libraries read the environment on import. Those that are imported already are set up through `logging`.
         for name in _QUIET_ENVIRONMENT.keys() - os.environ.keys():
             os.environ[name] = _QUIET_ENVIRONMENT[name]
             restore.callback(os.environ.pop, name, None)

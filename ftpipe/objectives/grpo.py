@@ -31,6 +31,7 @@ from ftpipe.training.sampling import Sampling
 from ftpipe.training.schedule import TokenRows
 
 MAX_NEW_TOKENS, TEMPERATURE = 256, 1.0
+# Added to a group's standard deviation before dividing by it.
 _EPSILON = 1e-4
 _NEARLY_ALL, _FEWEST_STEPS_JUDGED, _MOST_STEPS_JUDGED = 0.9, 5, 20
 

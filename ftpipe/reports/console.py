@@ -33,8 +33,9 @@ class Display:
         self._level = _LEVELS.index(level)
         self._longest_silence = longest_silence
         self._last_line = time.monotonic()
+        # rich's live display, while a bar is drawn in the terminal.
         self._bar: Any = None
-        self._is_drawn = False
+        self._has_notebook_bar = False
 
     def debug(self, text: str) -> None:
         self._say("debug", text)
@@ -51,7 +52,7 @@ class Display:
     @contextmanager
     def progress(self, label: str, total: int | None = None, done: int = 0) -> Iterator[Progress]:
         task = _Task(self, label, total, done)
-        if not self._shows("info") or self._bar or self._is_drawn:
+        if not self._shows("info") or self._bar or self._has_notebook_bar:
             yield task
         elif _is_in_notebook():
             with self._in_notebook(task):
@@ -61,7 +62,7 @@ class Display:
                 yield task
 
     def announce(self, task: "_Task") -> None:
-        if not (self._bar or self._is_drawn):
+        if not (self._bar or self._has_notebook_bar):
             self.info(f"  {task.line()}")
 
     def _as_lines(self, task: "_Task") -> AbstractContextManager[None]:
@@ -87,12 +88,12 @@ class Display:
             return {"text/html": f"<progress{amounts}></progress> <code>{html.escape(line)}</code>", "text/plain": line}
 
         handle = display(drawn(), raw=True, display_id=True)
-        self._is_drawn = True
+        self._has_notebook_bar = True
         try:
             with _repeating(lambda: handle.update(drawn(), raw=True), lambda: _NOTEBOOK_PAUSE_SECONDS):
                 yield
         finally:
-            self._is_drawn = False
+            self._has_notebook_bar = False
             handle.update({"text/html": "", "text/plain": ""}, raw=True)
 
     @contextmanager
@@ -123,9 +124,9 @@ class Display:
         if self._shows(level) and self._bar:
             self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
         elif self._shows(level):
-            # Losing the reader of a log is no reason to lose a run.
+            # A closed pipe must not end the run.
             with suppress(OSError):
-                # A notebook shows stderr as something that has gone wrong.
+                # A notebook shows anything on stderr as an error.
                 stream = sys.stdout if level in ("debug", "info") and _is_in_notebook() else sys.stderr
                 stream.write(printable(text) + "\n")
                 stream.flush()

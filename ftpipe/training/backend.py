@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from ftpipe.data.sequences import Spans
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.reporting import Reporter
-from ftpipe.training.checkpoints import Saver
 from ftpipe.training.needs import Predictions
 from ftpipe.training.objective import Example, Objective, SequenceLogProbs
 from ftpipe.training.planner import plan_step
@@ -89,7 +88,9 @@ class MultiRankBackend(Protocol):
         """During the next backend call, get the following step's plan from `next_plan` and send it to the ranks."""
 
 
-class Backend(Saver, Protocol):
+class Backend(Protocol):
+    """A loaded model on its devices, with its optimizer if it trains."""
+
     execution: ExecutionOptions
     can_checkpoint_gradients: bool
     # The tokens whose embedding rows an adapter trains.
@@ -143,6 +144,12 @@ class Backend(Saver, Protocol):
 
     def peak_memory(self) -> int:
         """Return the most bytes that the device has held so far."""
+
+    def save(self, folder: Path, in_background: bool = False) -> None:
+        """Write a checkpoint's tensors. With `in_background`, return as soon as they are copied."""
+
+    def saved(self, folder: Path, wait: bool) -> dict[str, str] | None:
+        """Return None while `save` is still writing, and then the digests of the files that it hashed."""
 
     def restore(self, folder: Path) -> None: ...
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from ftpipe.models.safetensors_writer import TYPES, header_of
 from ftpipe.pipeline.digests import Digests, digest_of, write_hashed
@@ -19,11 +19,12 @@ from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.files import clone, files_under, read_json, remove, replacing, write_json
 from ftpipe.pipeline.reporting import Reporter, duration
 from ftpipe.pipeline.store import Store, Task, Work
+from ftpipe.training.backend import Backend
 from ftpipe.training.schedule import LossScale
 from ftpipe.training.settings import TrainSettings
 from ftpipe.training.step_plan import ExecutionOptions
 
-# Formats 1 and 2 lack only optional files and fields of this one, so one reader takes all three.
+# Lower formats lack only optional files and fields, so one reader takes them all.
 FORMAT = 3
 STEPS_IN_A_FILE = 1000
 WEIGHTS, OPTIMIZER, STATE, HISTORY = "weights.safetensors", "optimizer.safetensors", "state.json", "metrics.jsonl"
@@ -202,18 +203,10 @@ def _write_state(folder: Path, content: dict[str, Any], files: dict[str, str]) -
     write_json(folder / STATE, {**content, "digest": digest_of(content)})
 
 
-class Saver(Protocol):
-    def save(self, folder: Path, in_background: bool = False) -> None:
-        """Write a checkpoint's tensors. With `in_background`, return as soon as they are copied."""
-
-    def saved(self, folder: Path, wait: bool) -> dict[str, str] | None:
-        """Return None while `save` is still writing, and then the digests of the files that it hashed."""
-
-
 class _Pending(NamedTuple):
     scratch: Path
     content: dict[str, Any]
-    saver: Saver
+    backend: Backend
     spare: int | None
     # Moves the scratch folder into place, or removes it after an error.
     writing: ExitStack
@@ -224,7 +217,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, keep: int, digests: Digests, reporter: Reporter) -> None:
         self._folder, self._keep, self._digests, self._reporter = folder, keep, digests, reporter
-        # The last save's checkpoint, and the digests of its files of older steps.
+        # The last saved checkpoint, and the digests of its finished metrics files, which the next one links to.
         self._last: Path | None = None
         self._older: dict[str, str] = {}
         self._pending: _Pending | None = None
@@ -237,7 +230,7 @@ class Checkpoints:
         return self._pending is not None
 
     def save(
-        self, state: TrainingState, saver: Saver, spare: int | None = None, *, in_background: bool = False
+        self, state: TrainingState, backend: Backend, spare: int | None = None, *, in_background: bool = False
     ) -> None:
         """Save a checkpoint, and prune older ones except for the step `spare`.
 
@@ -248,7 +241,7 @@ class Checkpoints:
             scratch = writing.enter_context(replacing(self.path(state.step)))
             scratch.mkdir()
             self._write_history(scratch, state.history)
-            saver.save(scratch, in_background)
+            backend.save(scratch, in_background)
             content = {
                 "step": state.step,
                 "rows_read": state.rows_read,
@@ -256,7 +249,7 @@ class Checkpoints:
                 "evaluation_key": state.evaluation_key,
                 "loss_scale": state.loss_scale and asdict(state.loss_scale),
             }
-            self._pending = _Pending(scratch, content, saver, spare, writing.pop_all())
+            self._pending = _Pending(scratch, content, backend, spare, writing.pop_all())
         self.finish(wait=not in_background)
 
     def finish(self, *, wait: bool) -> None:
@@ -265,7 +258,7 @@ class Checkpoints:
             return
         self._pending = None
         with pending.writing:
-            if (written := pending.saver.saved(pending.scratch, wait)) is None:
+            if (written := pending.backend.saved(pending.scratch, wait)) is None:
                 self._pending = pending._replace(writing=pending.writing.pop_all())
                 return
             for name, digest in written.items():

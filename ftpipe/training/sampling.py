@@ -25,7 +25,7 @@ class Sampling:
 
 
 class Completion(NamedTuple):
-    # They end with the stop token, unless the limit or the model's context came first.
+    # The last token is the stop token, unless the token limit or the model's context length came first.
     tokens: list[int]
     # Each token's log-probability at the sampling temperature, or at 1 for greedy answers and choices.
     log_probs: list[float]
