@@ -44,8 +44,8 @@ def follow() -> int:
 
 def dismiss(outcome: ExitStatus) -> None:
     """On rank 0, tell the other ranks to exit with `outcome`. They wait for this even if nothing was trained."""
-    if external_ranks() > 1 and not is_follower() and _worker().is_ready:
-        _worker().lead(Call("dismiss", (outcome,)))
+    if external_ranks() > 1 and not is_follower():
+        _worker().dismiss(outcome)
 
 
 class ExternalWorkers:

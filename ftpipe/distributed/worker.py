@@ -141,6 +141,10 @@ class Worker:
         self._has_raised = True
         raise failure.as_error()
 
+    def dismiss(self, outcome: ExitStatus) -> None:
+        if self.is_ready:
+            self.lead(Call("dismiss", (outcome,)))
+
     def follow(self) -> ExitStatus:
         """Execute the calls that rank 0 broadcasts until it dismisses this rank, and return the exit status."""
         while not isinstance(value := self.lead(Call("")).value, ExitStatus):
