@@ -60,7 +60,7 @@ def _equivalents() -> str:
         return ", ".join(f"`{name}`" for name in (listed or "").split())
 
     parts = []
-    for section, rows in other_trainers.SECTIONS.items():
+    for section, rows in other_trainers.EQUIVALENTS.items():
         cells = ([*map(names, (row.axolotl, row.llama_factory, row.trl, row.ours)), row.note] for row in rows)
         table = "".join(f"| {' | '.join(each)} |\n" for each in cells)
         parts.append(

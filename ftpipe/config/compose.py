@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, get_type_hints
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ftpipe.config import schema
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.layers import Layer, MergedLayers
 from ftpipe.config.overrides import COMMAND_LINE, ParsedOverride, parse_overrides
@@ -28,18 +29,7 @@ from ftpipe.config.recipes import (
     swept_keys,
     var_layers,
 )
-from ftpipe.config.schema import (
-    GROUPS,
-    LINKS,
-    MAPPINGS,
-    SECTIONS,
-    SETTINGS,
-    checked,
-    flatten,
-    refuse_faults,
-    setting_for,
-    takes_text,
-)
+from ftpipe.config.schema import GROUPS, LINKS, MAPPINGS, SECTIONS, SETTINGS
 from ftpipe.config.validate import validated, validated_for_inference
 from ftpipe.models.settings import HUB_MODEL
 from ftpipe.pipeline.applicability import SELECTORS, refusal
@@ -69,7 +59,7 @@ class Composed:
     vars_used: set[str]
     # The keys of the settings that the user gave. The others are at their defaults.
     given: frozenset[str]
-    # If this is set, `config` names a stand-in for the model, which is good for planning but not for training.
+    # The recipe that must run first. With one, `config` names a stand-in model, for planning but not for training.
     earlier: "Earlier | None" = None
     # The setting that names that recipe, and its value.
     link: tuple[str, Any] | None = None
@@ -81,7 +71,7 @@ class Earlier(NamedTuple):
     """The recipe that must run before this one, in a chain of recipes."""
 
     composed: Composed
-    # The step whose checkpoint is wanted, if not its result.
+    # The step whose checkpoint is wanted. None for the run's result.
     step: int | None
     # Takes the earlier run's folder, and returns the later run's config with its real model.
     then: Callable[[str], Composed]
@@ -144,30 +134,31 @@ def _composed(request: _Request) -> Composed:
     shared |= {each.removeprefix(f"{key}.") for each in request.excused if link_of(each)}
     linked = linked._replace(name=linked.name or f"before-{name.removeprefix('before-')}")
     try:
-        earlier = _composed(_Request(request.app, lines, shared, None, (), linked, later_vars))
+        earlier = _composed(_Request(request.app, lines, excused=shared, linked=linked, later_vars=later_vars))
     except MissingValues as error:
         # A var reaches every recipe of a chain, and a setting only through the link.
         raise MissingValues([each if each.startswith("vars.") else f"{key}.{each}" for each in error.keys]) from None
     request = replace(request, excused={*request.excused, *earlier.vars_used})
 
-    def given(values: dict[str, Any], inherited: Layer | None = None) -> Composed:
+    def with_model(values: dict[str, Any], inherited: Layer | None = None) -> Composed:
+        """Compose this recipe with `values`, which name its model, in place of the link."""
         own = _checked(request, *_merged(request, {**values, key: None}, inherited))
         return replace(own, vars_used={*own.vars_used, *earlier.vars_used})
 
     def then(folder: str) -> Composed:
         run = folder + (f"@{linked.step}" if linked.step else "")
         base = {"model.name": escaped(Run.open(folder).model_name)} if takes_its_base else {}
-        return given({**base, LINKS[key]: escaped(run)})
+        return with_model({**base, LINKS[key]: escaped(run)})
 
     stand_in = stand_in_for(earlier.config, f"in the recipe {earlier.name}")
     model = {each: stand_in.values.pop(each, None) for each in ("model.name", "model.revision")}
-    # A run that continues a chained one has that run's base.
     is_continued = LINKS[key] != "model.name"
+    # A run that continues the earlier one has that run's base model, unless a layer above the defaults names one.
     takes_its_base = is_continued and not ("model.name" in merged.values and merged.values["model.name"].depth)
     if not is_continued and merged.get("model.revision"):
         on_the_hub = replace(HUB_MODEL, fix=f"set {key}.model.revision")
         raise refusal("model.revision", on_the_hub, model=f"the result of {key}")
-    planned = given(model, stand_in) if takes_its_base or not is_continued else given({})
+    planned = with_model(model, stand_in) if takes_its_base or not is_continued else with_model({})
     return replace(planned, earlier=Earlier(earlier, linked.step, then), link=(key, held.value))
 
 
@@ -186,7 +177,7 @@ def _checked(request: _Request, merged: MergedLayers, name: str) -> Composed:
     for key, value in values.items():
         with faults.noting():
             origin = next(held.origin for name, held in merged.values.items() if f"{name}.".startswith(f"{key}."))
-            values[key] = checked(SETTINGS[key], value, origin)
+            values[key] = schema.checked(SETTINGS[key], value, origin)
     faults.raise_any()
     tree = nested(values)
     sections = {name: kind(**tree.pop(name, {})) for name, kind in get_type_hints(Config).items() if name in SECTIONS}
@@ -293,22 +284,22 @@ def _command_line(typed: list[ParsedOverride]) -> Layer:
                 "To choose the run folder, use output=DIR."
             )
         if override.parsed.is_delete():
-            declared = setting_for(override.key, COMMAND_LINE)
+            declared = schema.setting_for(override.key, COMMAND_LINE)
             layer.values[override.key] = declared.default if override.key in SETTINGS else None
         elif override.key in GROUPS and not isinstance(override.value, dict):
             layer.choices[override.key] = str(override.value)
         else:
-            layer.values.update(flatten({override.key: override.value}, COMMAND_LINE, faults))
-    refuse_faults(faults, layer.values, COMMAND_LINE)
+            layer.values.update(schema.flatten({override.key: override.value}, COMMAND_LINE, faults))
+    schema.refuse_faults(faults, layer.values, COMMAND_LINE)
     return layer
 
 
 def _with_presets(app: HydraApp, layers: list[Layer], own_groups: list[str]) -> list[Layer]:
     """Insert each preset just below the layer that picked it, and the default presets below all layers."""
     origin = f"in {app.config_dir}" if app.config_dir else "by default"
-    values = dict(flatten(app.presets(own_groups), origin))
+    values = dict(schema.flatten(app.presets(own_groups), origin))
     # What the user picks with --config-name, or from a group of their own as in +experiment=a, is no default.
-    plain = dict(flatten(app.presets([]), origin)) if own_groups else values
+    plain = dict(schema.flatten(app.presets([]), origin)) if own_groups else values
     unpicked = [key for key in plain if plain[key] == values.get(key) and app.config_name == "config"]
     stacked = [Layer(origin, values, default_keys=unpicked)]
     for layer in layers:
@@ -321,7 +312,7 @@ def _with_presets(app: HydraApp, layers: list[Layer], own_groups: list[str]) -> 
                     f"The choices are: {', '.join(known)}.{other.get(group, '')}"
                 )
             origin = f"by {group}={choice} {layer.origin}" if layer.from_url else f"by {group}={choice}"
-            values = dict(flatten(app.preset(group, choice), origin))
+            values = dict(schema.flatten(app.preset(group, choice), origin))
             # `method=qlora` gives only the method's name, and the preset's other values are that method's defaults.
             names = [key for key in SELECTORS if key.startswith(f"{group}.") and values.get(key) == choice]
             defaults = values.keys() - names if names else ()
@@ -346,6 +337,7 @@ def _check_vars(merged: MergedLayers, excused: Collection[str]) -> None:
 
 
 def vars_used(merged: MergedLayers) -> list[str]:
+    """Return the keys of the vars that any value interpolates."""
     text = str([held.value for held in merged.values.values()])
     return sorted(set(re.findall(r"(?<!\\)\$\{(vars\.\w+)\}", text)))
 
@@ -398,7 +390,7 @@ def _resolve_var_paths(merged: MergedLayers, key: str, value: Any) -> Any:
 
 def _with_setting_type(key: str, value: Any) -> Any:
     """Convert an interpolated value to text or a number, whichever the setting takes, since vars have no types."""
-    if takes_text(key):
+    if schema.takes_text(key):
         return str(value) if type(value) in (int, float) else value
     with suppress(ValueError):
         return float(value) if isinstance(value, str) else value

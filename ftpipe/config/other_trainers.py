@@ -40,7 +40,7 @@ _BATCH = (
 _EVERY = "It takes steps, `epoch`, or a share of an epoch."
 _E = Equivalent
 
-SECTIONS = {
+EQUIVALENTS = {
     "Model and method": [
         _E("base_model", "model_name_or_path", "model_name_or_path", "model.name"),
         _E("revision_of_model", "model_revision", "model_revision", "model.revision"),
@@ -162,7 +162,7 @@ SECTIONS = {
     ],
 }  # fmt: skip
 
-_ROWS = [row for rows in SECTIONS.values() for row in rows]
+_ROWS = [row for rows in EQUIVALENTS.values() for row in rows]
 _BY_NAME = {name: row for row in _ROWS for name in row.names}
 
 

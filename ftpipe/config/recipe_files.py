@@ -96,7 +96,10 @@ def is_too_deep(content: str | bytes) -> bool:
     """Return whether YAML is nested too deeply to load, which would take the parser minutes."""
     depth = 0
     for event in yaml.parse(content, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > DEEPEST:
             return True
     return False

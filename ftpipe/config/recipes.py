@@ -5,31 +5,11 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ftpipe.config import RECIPES
+from ftpipe.config import RECIPES, recipe_files, recipe_limits
 from ftpipe.config.layers import Layer, MergedLayers, Value
 from ftpipe.config.overrides import ParsedOverride, literal, quoted
-from ftpipe.config.recipe_files import (
-    SUFFIXES,
-    Fetched,
-    checked_about,
-    fetch,
-    find_recipe,
-    is_url,
-    linked_from,
-    name_in,
-    parse_recipe,
-    read_recipe,
-    recipe_names,
-    without_secrets,
-)
-from ftpipe.config.recipe_limits import (
-    PATH_KEYS,
-    as_typed,
-    map_paths,
-    refuse_interpolations,
-    refuse_local_files,
-    refuse_reserved,
-)
+from ftpipe.config.recipe_files import SUFFIXES, Fetched, find_recipe, is_url, without_secrets
+from ftpipe.config.recipe_limits import PATH_KEYS, as_typed
 from ftpipe.config.schema import GROUPS, LINKS, SETTINGS, SWEEPER, SWEEPERS, flatten, refuse_faults, setting_for
 from ftpipe.data.settings import for_any_objective
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
@@ -62,7 +42,7 @@ class EarlierRecipe(NamedTuple):
     layers: list[Layer]
     # The recipes that led to this one, and itself, for detecting a circle.
     later: tuple[Place, ...]
-    # The step whose checkpoint is wanted, if not the run's result.
+    # The step whose checkpoint is wanted. None for the run's result.
     step: int | None
 
 
@@ -108,16 +88,16 @@ class Recipes:
         if self._loaded > _MOST_RECIPES:
             raise InputError(f"The recipe {_label(chain[0])} extends over {_MOST_RECIPES} others. Merge some of them.")
         if isinstance(place, str) and place not in self._fetched:
-            self._fetched[place] = fetch(place)
-        content = read_recipe(place) if isinstance(place, Path) else self._fetched[place].content
+            self._fetched[place] = recipe_files.fetch(place)
+        content = recipe_files.read_recipe(place) if isinstance(place, Path) else self._fetched[place].content
         folder = place.parent if isinstance(place, Path) else None
         from_url = from_url or isinstance(chain[0], str)
         own = Layer(f"in recipe {_label(place)}", is_recipe=True, folder=folder, from_url=from_url, place=place)
-        return self._of_tree(parse_recipe(content, _label(place)), own, chain)
+        return self._of_tree(recipe_files.parse_recipe(content, _label(place)), own, chain)
 
     def _of_tree(self, tree: dict[Any, Any], own: Layer, chain: tuple[Place, ...]) -> list[Layer]:
-        checked_about(tree.pop("about", {}), own.origin)
-        refuse_interpolations(tree, own.origin)
+        recipe_files.checked_about(tree.pop("about", {}), own.origin)
+        recipe_limits.refuse_interpolations(tree, own.origin)
         layers: list[Layer] = []
         for group, choice in _defaults(tree.pop("defaults", []), own.origin):
             if group == "recipe":
@@ -139,21 +119,21 @@ class Recipes:
             is_adapting = name == child.stem and key == "defaults"
             return find_recipe(name, [RECIPES] if is_adapting else [child.parent, *self.folders], child.parent)
         if isinstance(child, str):
-            if name in recipe_names([RECIPES]):
+            if name in recipe_files.recipe_names([RECIPES]):
                 return find_recipe(name, [RECIPES])
             file = name if without_secrets(name).endswith(SUFFIXES) or is_url(name) else f"{name}.yaml"
-            if linked := linked_from(self._fetched[child].url, file):
+            if linked := recipe_files.linked_from(self._fetched[child].url, file):
                 return linked
-        both = as_typed("+recipe", [name, without_secrets(child) if isinstance(child, str) else str(child)])
-        both = both if key == "defaults" else as_typed(key, without_secrets(name))
+        both = [name, without_secrets(child) if isinstance(child, str) else str(child)]
+        typed = as_typed("+recipe", both) if key == "defaults" else as_typed(key, without_secrets(name))
         raise InputError(
             f"{key} (in recipe {_label(child)}) names {without_secrets(name)}, but a recipe may not reach other "
-            f"hosts, and one from a URL names no local file. Remove it there, and name it on the command line: {both}"
+            f"hosts, and one from a URL names no local file. Remove it there, and name it on the command line: {typed}"
         )
 
 
 def _name_of(place: Place) -> str:
-    return place.stem if isinstance(place, Path) else name_in(place) if is_url(place) else "an inline one"
+    return place.stem if isinstance(place, Path) else recipe_files.name_in(place) if is_url(place) else "an inline one"
 
 
 def _label(place: Place) -> str:
@@ -169,9 +149,9 @@ def fill_layer(layer: Layer, tree: dict[Any, Any]) -> None:
     _take_sweep(layer, tree, faults)
     for key, value in flatten(tree, layer.origin, faults):
         with faults.noting():
-            refuse_reserved(key, value, layer.origin)
+            recipe_limits.refuse_reserved(key, value, layer.origin)
             if layer.folder is None:
-                refuse_local_files(key, value, layer.origin)
+                recipe_limits.refuse_local_files(key, value, layer.origin)
             layer.values[key] = resolve_paths(value, layer.folder) if layer.folder and key in PATH_KEYS else value
     refuse_faults(faults, layer.values, layer.origin)
 
@@ -207,7 +187,7 @@ def resolve_paths(value: Any, folder: Path) -> Any:
             return path
         return str(Path(str(folder).replace("${", "\\${")) / path)
 
-    return map_paths(value, resolve)
+    return recipe_limits.map_paths(value, resolve)
 
 
 def _take_sweep(layer: Layer, tree: dict[Any, Any], faults: Faults) -> None:
@@ -221,13 +201,13 @@ def _take_sweep(layer: Layer, tree: dict[Any, Any], faults: Faults) -> None:
             elif key == TRIALS and type(value) is int:
                 layer.sweep[key] = str(value)
             elif (key, value) != ("hydra.mode", "MULTIRUN"):
-                refuse_reserved(key, value, layer.origin)
+                recipe_limits.refuse_reserved(key, value, layer.origin)
 
 
 def _values(key: str, value: Any, origin: str) -> str:
     """Return a swept key's values in Hydra's grammar, from either a YAML list or text in that grammar."""
     if key not in GROUPS and not setting_for(key, f"under {PARAMS} {origin}").rules.in_recipes:
-        refuse_reserved(key, value, origin)
+        recipe_limits.refuse_reserved(key, value, origin)
     if value == []:
         raise InputError(f"{key} (under {PARAMS} {origin}) is an empty list. Name at least one value to try.")
     if isinstance(value, list):
@@ -290,16 +270,15 @@ def stand_in_for(earlier: Config, origin: str) -> Layer:
 
 def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool = True) -> Layer:
     """Return a run's `wanted` settings. Its folder may be someone else's, so it is trusted no more than a recipe."""
-    origin = f"in the run {run.path}"
-    values = {
-        # Code that it names must be named again.
-        key: escaped(map_paths(value, run.relocated) if key in PATH_KEYS else value)
-        if SETTINGS[key].rules.allows_in_recipes(value)
-        else "???"
-        for key, value in run.values.items()
-        if wanted(key) and key not in (*LINKS, "sweep.halving", "vars") and SETTINGS[key].rules.in_recipes
-    }
-    values = {key: value for key, value in values.items() if asks_for_code or value != "???"}
+    values = {}
+    for key, value in run.values.items():
+        if not wanted(key) or key in (*LINKS, "sweep.halving", "vars") or not SETTINGS[key].rules.in_recipes:
+            continue
+        if SETTINGS[key].rules.allows_in_recipes(value):
+            values[key] = escaped(recipe_limits.map_paths(value, run.relocated) if key in PATH_KEYS else value)
+        elif asks_for_code:
+            # Code that the run names must be named again.
+            values[key] = "???"
     if (teacher := run.record.get("teacher")) and "objective.teacher" in values:
         values["objective.teacher_revision"] = escaped(teacher["revision"])
     values |= {"model.name": escaped(run.model_name), "model.revision": escaped(run.record["model"]["revision"])}
@@ -307,7 +286,7 @@ def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool 
         values["model.chat_template"] = escaped(str(run.path.resolve() / TOKENIZER / "chat_template.jinja"))
     if (cache := run.cache) and (cache / "store.json").is_file():
         values["cache"] = escaped(str(cache))
-    return Layer(origin, values)
+    return Layer(f"in the run {run.path}", values)
 
 
 def parent_layer(model_name: Any) -> Layer | None:

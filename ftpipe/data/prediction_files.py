@@ -70,7 +70,7 @@ def _prompt_file(source: Source, number: int, typed: Columns | None, trained_on:
     if not (head := list(islice(_rows(source, number), SAMPLE_ROWS))):
         return None
     name = source.files[number]
-    sample = parse_sample([payload for _, payload in head], lambda at: f"{name}, line {head[at][0]}")
+    sample = parse_sample([payload for _, payload in head], f"{name}, line {head[0][0]}")
     return PromptFile(source, number, detect_prompt(sample, typed, trained_on, name))
 
 

@@ -51,7 +51,7 @@ def probe_of(rows: ShardRows, first_with_spans: int | None = None, longest: int 
     """
     sequences = [rows.row(index)[0] for index in range(min(_PROBE_ROWS, len(rows)))]
     if first_with_spans is not None:
-        # One is enough, since an image takes long in fp32 on a CPU.
+        # One row with images is enough, since an image takes long in fp32 on a CPU.
         with_spans = next(each for each in rows.row(first_with_spans) if each.spans)
         sequences = [with_spans, *[each for each in sequences if not each.spans][:1]]
     elif longest > _CONTEXT_TOKENS + _ANSWER_TOKENS:

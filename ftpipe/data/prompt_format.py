@@ -69,10 +69,10 @@ class PromptFormat:
     probe: Sequence[ProbeRow] = ()
     has_images: bool = False
 
-    # The command decides these three. A run folder never does.
+    # The current command sets these three. They are never read from a run folder.
     trust_remote_code: bool = False
     images: ImageSetup = field(default_factory=ImageSetup)
-    # It remembers the template's markup, so that parsing cached answers needs no transformers.
+    # Caches the template's markup, so that parsing cached answers needs no transformers.
     store: Store | None = None
 
     @classmethod

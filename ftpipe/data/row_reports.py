@@ -36,7 +36,7 @@ class Flag(IntFlag):
     UNPROMPTED = auto()
     SAME_ANSWERS = auto()
     FILTERED = auto()
-    # It has a leftover that matters, and that the file's sampled rows did not have.
+    # The row has an unused field that matters, and that the file's sampled rows did not have.
     NEW_LEFTOVER = auto()
     OTHER_PROMPT = auto()
     LOST_VARIABLES = auto()

@@ -19,7 +19,7 @@ class ImageSpan:
 
     start: int
     stop: int
-    # Of the image file's content.
+    # The digest of the image file's content.
     digest: str
     # The image's file, or its content.
     source: Path | bytes | None = field(default=None, compare=False, repr=False)

@@ -44,7 +44,7 @@ BUNDLED_TEMPLATES = {"chatml": CHATML, "alpaca": ALPACA}
 def chosen_template(choice: str | None) -> str | None:
     """Return the Jinja text of the template that model.chat_template names, or None for the model's own."""
     if choice is None or choice in BUNDLED_TEMPLATES:
-        return choice and BUNDLED_TEMPLATES[choice]
+        return BUNDLED_TEMPLATES[choice] if choice else None
     try:
         return user_path(choice).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -115,6 +115,7 @@ def leading_ids(tokenizer: Any) -> list[int]:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches any of these texts, the longest first."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 

@@ -141,9 +141,9 @@ def _objective(keys: Keys, stage: str) -> None:
         keys.copy("objective.beta", 0.1)
         if loss == "simpo":
             keys.copy("objective.gamma")
-        if keys.number("pref_ftx"):
-            # ORPO's own loss holds the chosen answer's already.
-            keys.translate("pref_ftx", {"objective.sft_weight": keys.number("pref_ftx") + (loss == "orpo")})
+        if weight := keys.number("pref_ftx"):
+            # ORPO's loss already includes the SFT loss of the chosen answer, with a weight of 1.
+            keys.translate("pref_ftx", {"objective.sft_weight": weight + 1 if loss == "orpo" else weight})
     elif stage == "kto":
         training.kto(keys, "stage")
         keys.copy("objective.beta", 0.1)

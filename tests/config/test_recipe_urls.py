@@ -11,7 +11,7 @@ import trustme
 
 from ftpipe import InputError
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.other_trainers import SECTIONS
+from ftpipe.config.other_trainers import EQUIVALENTS
 from ftpipe.config.schema import GROUPS, SETTINGS
 from ftpipe.config.sweep import first_trial
 
@@ -118,7 +118,7 @@ def test_every_setting_that_takes_free_text_has_been_judged():
 
 
 def test_other_trainers_names_lead_to_settings_that_exist(refusal, write):
-    for row in (row for rows in SECTIONS.values() for row in rows):
+    for row in (row for rows in EQUIVALENTS.values() for row in rows):
         assert row.ours in (None, *SETTINGS, *GROUPS)
     for typed in ("gradient_accumulation_steps=4", "+train.gradient_accumulation_steps=4"):
         assert "train.batch_size is the rows of a whole optimizer step" in refusal(typed)

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from ftpipe.cli.main import main
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.other_trainers import SECTIONS
+from ftpipe.config.other_trainers import EQUIVALENTS
 from ftpipe.importers import conversion
 from ftpipe.importers.conversion import import_config, recipe_of, report_lines
 from ftpipe.importers.ledger import Keys, Ledger, Verdict
@@ -459,6 +459,6 @@ def test_the_importers_know_each_name_in_the_table_of_other_trainers(project, co
         translate(Keys({name: value} | base, ledger), None)
         return not any(name in entry.keys and "does not know it" in entry.reason for entry in ledger.entries)
 
-    listed = {name for rows in SECTIONS.values() for row in rows for name in getattr(row, column).split()}
+    listed = {name for rows in EQUIVALENTS.values() for row in rows for name in getattr(row, column).split()}
     known = {name for name, base, value in product(listed, bases, (True, 2)) if is_known(name, base, value)}
     assert listed - known == set(nested_only.split())

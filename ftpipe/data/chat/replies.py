@@ -40,7 +40,7 @@ class Reply:
     calls: list[dict[str, Any]] = field(default_factory=list)
     # Whether generation reached its token limit before a stop token.
     is_cut_off: bool = False
-    # All of it in the template's own markup, without the stop token.
+    # The whole reply in the template's markup, without the stop token.
     written: str = field(default="", compare=False)
 
     @property
@@ -72,12 +72,13 @@ class ReplyFormat:
     @classmethod
     def of(cls, chat: ChatFormat) -> "ReplyFormat":
         lead, _, trail = _rendered_turn(chat, ANSWERED).removesuffix(chat.terminators[0]).partition(ANSWER)
-        opener, has_thought, rest = _rendered_turn(chat, REASONED).partition(THOUGHT)
-        closer = rest.partition(ANSWER)[0].strip()
-        markers = (opener.strip(), closer) if has_thought and closer else _THINK
+        before, _, rest = _rendered_turn(chat, REASONED).partition(THOUGHT)
+        after = rest.partition(ANSWER)[0].strip()
+        thought_opener, thought_closer = (before.strip(), after) if after else _THINK
         calls = _rendered_turn(chat, CALLED_TWICE) or _rendered_turn(chat, CALLED)
         is_pythonic = f"{TOOL}({KEY}=" in calls
-        # Some templates write a name twice. The occurrence before the arguments counts.
+        # The opener is the text that each call has before its name. If a template writes a name twice, the one
+        # before the arguments counts.
         openers = [each.rpartition(TOOL)[0] for each in calls.removeprefix(lead).split(KEY)[:-1]]
         opener = commonprefix([each[::-1] for each in openers[: 1 if is_pythonic else 2]])[::-1]  # noqa: RUF071
         opener = opener.rpartition(TOOL)[2].lstrip("|>").strip()
@@ -86,7 +87,7 @@ class ReplyFormat:
         if tags:
             before_name, before_value, after_value = map(_any_spacing, tags.groups())
             argument = rf"{before_name}([^<>]+?){before_value}\s*(.*?)\s*{after_value}"
-        return cls(True, lead, trail, *markers, opener, argument, is_pythonic)
+        return cls(True, lead, trail, thought_opener, thought_closer, opener, argument, is_pythonic)
 
     def read(self, text: str, *, is_cut_off: bool = False) -> Reply:
         if not self.is_chat:

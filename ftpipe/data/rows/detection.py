@@ -1,19 +1,13 @@
 """Detecting which column plays which role from a file's first rows, and refusing to guess if that is ambiguous."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
 from ftpipe.data.rows.field_checks import overrides_for, using_also, with_leftovers
-from ftpipe.data.rows.images import (
-    IMAGE_COLUMNS,
-    image_column,
-    is_only_media,
-    refuse_media,
-    refuse_unread_media,
-)
+from ftpipe.data.rows.images import IMAGE_COLUMNS, image_column, is_only_media, refuse_media, refuse_unread_media
 from ftpipe.data.rows.message_formats import messages_in, read_messages
 from ftpipe.data.rows.records import (
     CONTINUES,
@@ -76,8 +70,8 @@ def expected_names(columns: Columns | None) -> set[str]:
     return {name for source in columns.values() for name in columns_named_in(source)} if columns else _KNOWN_COLUMNS
 
 
-def parse_sample(payloads: Sequence[Payload], place: Callable[[int], str]) -> list[Record]:
-    """Parse the readable rows of a sample. Broken rows are skipped here, unless every row is broken."""
+def parse_sample(payloads: Sequence[Payload], first_place: str) -> list[Record]:
+    """Parse the readable rows of a sample. If all are broken, the error gives the first one's location."""
     records, errors = [], []
     for payload in payloads:
         try:
@@ -85,7 +79,7 @@ def parse_sample(payloads: Sequence[Payload], place: Callable[[int], str]) -> li
         except RowError as error:
             errors.append(error)
     if not records:
-        raise InputError(f"{place(0)}: {errors[0]}. None of the file's first rows can be read.")
+        raise InputError(f"{first_place}: {errors[0]}. None of the file's first rows can be read.")
     return records
 
 

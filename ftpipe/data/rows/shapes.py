@@ -5,26 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ftpipe.data.messages import Conversation, ImagePart, Message, MessageDict, without_last_answers
-from ftpipe.data.rows.images import (
-    IN_ANY_ROW,
-    ImageSlot,
-    detected_images,
-    image_sources,
-    place_images,
-    refuse_media_in_row,
-)
-from ftpipe.data.rows.message_formats import (
-    REASONING_KEYS,
-    Content,
-    answer_of,
-    is_part_list,
-    messages_in,
-    pieces_of,
-    plain_text,
-    read_messages,
-    read_tools,
-    reasoning_in,
-)
+from ftpipe.data.rows import images, message_formats, row_types
+from ftpipe.data.rows.images import IN_ANY_ROW, ImageSlot
+from ftpipe.data.rows.message_formats import REASONING_KEYS, Content, messages_in, pieces_of, plain_text, read_messages
 from ftpipe.data.rows.records import (
     CONTINUES,
     PREDICTION,
@@ -35,20 +18,7 @@ from ftpipe.data.rows.records import (
     parse_structure,
     pop_first,
 )
-from ftpipe.data.rows.row_types import (
-    PROMPT,
-    Document,
-    Pair,
-    Pretokenized,
-    PromptOnly,
-    Rated,
-    Turns,
-    is_good,
-    make_pair,
-    parse_transcript,
-    prepend_prompt,
-    read_pretokenized,
-)
+from ftpipe.data.rows.row_types import PROMPT, Document, Pair, Pretokenized, PromptOnly, Rated, Turns
 from ftpipe.data.rows.unused_fields import LeftoverKinds, Leftovers
 
 # Maps a role to a column's name, or to a template over columns.
@@ -150,19 +120,20 @@ class _RecordReader:
 
     def content(self) -> RowContent:
         if self._shape.detected:
-            refuse_media_in_row(self._record, self._columns, takes_images=not self._shape.is_text)
+            images.refuse_media_in_row(self._record, self._columns, takes_images=not self._shape.is_text)
         if "input_ids" in self._columns:
-            return read_pretokenized(self._value("input_ids"), self.rest)
+            return row_types.read_pretokenized(self._value("input_ids"), self.rest)
         if "text" in self._columns:
             if (text := plain_text(self._pieces("text"))) is None:
                 raise RowError("raw text cannot hold an image; give the row a prompt and an answer")
             return Document(text, ends=CONTINUES not in self._record)
         if self._shape.is_pair:
-            chosen = self._pair_side("chosen")
-            return make_pair(self._conversation(chosen), self._conversation(self._pair_side("rejected", chosen)))
+            turns_of_chosen = self._pair_side("chosen")
+            chosen = self._conversation(turns_of_chosen)
+            return row_types.make_pair(chosen, self._conversation(self._pair_side("rejected", turns_of_chosen)))
         if "messages" in self._columns:
             value = self._value("messages") or []
-            turns = parse_transcript(value) if isinstance(value, str) else None
+            turns = row_types.parse_transcript(value) if isinstance(value, str) else None
             conversation = self._conversation(read_messages(turns or value, self.leftovers))
         else:
             conversation = self._conversation(self._prompt_and_answer())
@@ -175,7 +146,8 @@ class _RecordReader:
             # The rating is for the last answer. Everything before that answer is its prompt.
             last = max((at for at, each in enumerate(conversation.trained) if each), default=None)
             trained = [at == last for at in range(len(conversation.trained))]
-            return Rated(replace(conversation, trained=trained), is_good(self._value("label"), self._columns["label"]))
+            is_good = row_types.is_good(self._value("label"), self._columns["label"])
+            return Rated(replace(conversation, trained=trained), is_good)
         return conversation
 
     def _conversation(self, side: Turns) -> Conversation:
@@ -184,14 +156,15 @@ class _RecordReader:
             messages, trained = [Message.of("system", *system), *messages], [False, *trained]
         request = self._value("prompt") if "prompt" in self._columns else None
         tools = request.get("tools") if isinstance(request, dict) and "messages" in request else None
-        messages = place_images(messages, self._images(messages))
-        return Conversation(messages, trained, read_tools(tools or self._value("tools")), self._variables())
+        messages = images.place_images(messages, self._images(messages))
+        tools = message_formats.read_tools(tools or self._value("tools"))
+        return Conversation(messages, trained, tools, self._variables())
 
     def _images(self, messages: list[Message]) -> list[str] | None:
         """Return the path or URL of each image in the row's image column, or None if it has no such column."""
         if not self._shape.detected:
-            return image_sources(self._value("images")) if "images" in self._columns else None
-        return detected_images(self._record, self._columns, messages, self._column)
+            return images.image_sources(self._value("images")) if "images" in self._columns else None
+        return images.detected_images(self._record, self._columns, messages, self._column)
 
     def _system(self) -> list[str | ImagePart]:
         value = self._value("system")
@@ -224,7 +197,7 @@ class _RecordReader:
         answer = messages_in(value)
         # A dialogue in a string may be the very text that the model should write, so it stays text.
         if answer is None or (isinstance(value, str) and len(answer) > 1 and not messages_in(self._value("prompt"))):
-            reasoning = reasoning_in(self._value("reasoning"), self.leftovers)
+            reasoning = message_formats.reasoning_in(self._value("reasoning"), self.leftovers)
             answered, answer_trained = [self._answer("answer", _first_span(value), reasoning)], [True]
         else:
             answered, answer_trained = read_messages(answer, self.leftovers)
@@ -245,12 +218,12 @@ class _RecordReader:
         else:
             answer = self._answer(role, value)
             is_text = not (prompt or answer.images or answer.reasoning or answer.tool_calls)
-            turns = parse_transcript(answer.text) if is_text else None
+            turns = row_types.parse_transcript(answer.text) if is_text else None
             side = read_messages(turns, self.leftovers) if turns else ([answer], [True])
         if chosen and not prompt and [message.role for message in side[0]] == ["assistant"]:
             # ms-swift gives a whole conversation, and another last answer.
             prompt = chosen[0][:-1]
-        return prepend_prompt(prompt, side)
+        return row_types.prepend_prompt(prompt, side)
 
     def _prompt(self) -> list[Message]:
         if turns := messages_in(self._value("prompt")):
@@ -280,11 +253,11 @@ class _RecordReader:
 
     def _answer(self, role: str, value: Any, reasoning: str = "") -> Message:
         self._note_structure(role, value)
-        return answer_of(value, f"the column {self._columns[role]}", self.leftovers, reasoning)
+        return message_formats.answer_of(value, f"the column {self._columns[role]}", self.leftovers, reasoning)
 
     def _note_structure(self, role: str, value: Any) -> None:
         """Record a list or a mapping that will be trained as JSON text."""
-        if value and isinstance(value, dict | list) and not is_part_list(value):
+        if value and isinstance(value, dict | list) and not message_formats.is_part_list(value):
             self.leftovers.structures.append((self._columns.get(role, role), value))
 
     def _value(self, role: str) -> Any:
@@ -305,7 +278,7 @@ class _RecordReader:
 
     def _substitute(self, name: str) -> list[str | ImagePart]:
         if normalise_name(name) == normalise_name(self._columns.get("images", "")):
-            return [ImageSlot() for _ in image_sources(self._column(name))]
+            return [ImageSlot() for _ in images.image_sources(self._column(name))]
         return pieces_of(self._column(name), f"the column {name}", self.leftovers)
 
     def _column(self, name: str) -> Any:

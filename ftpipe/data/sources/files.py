@@ -100,7 +100,7 @@ def open_text(location: str, encoding: str) -> Iterator[IO[str]]:
 @dataclass(frozen=True)
 class Encoding:
     codec: str = "utf-8"
-    # Whether it enters the source's fingerprint, since the file may be cached under another reading.
+    # Whether the codec enters the source's fingerprint, since the file may be cached as read with another codec.
     is_keyed: bool = False
     # What to tell the user, after the file's name.
     warning: str | None = None

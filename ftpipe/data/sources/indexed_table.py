@@ -43,7 +43,7 @@ def index_source(source: Source, folder: Path) -> list[FileIndex]:
                 index |= _index_text(source, group, stem)
             if index["rows"]:
                 reader = IndexedFile(source, index, folder)
-                sample = parse_sample(reader.read(range(min(index["rows"], SAMPLE_ROWS))), reader.place)
+                sample = parse_sample(reader.read(range(min(index["rows"], SAMPLE_ROWS))), reader.place(0))
                 # A sorted file shows its other labels, ratings or columns only further on.
                 later = reader.read(range(SAMPLE_ROWS, index["rows"], max(index["rows"] // _LATER_ROWS, 1)))
                 shape = detect_shape(sample, source.columns, source.row_kind, reader.file, later)

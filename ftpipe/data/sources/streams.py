@@ -43,7 +43,7 @@ def _file_rows(source: Source, number: int) -> Iterator[PlacedRow]:
     with explain_hub_failures("data.path", source.name) if is_remote(file) else nullcontext():
         rows = _placed_payloads(source, number)
         if head := list(islice(rows, SAMPLE_ROWS)):
-            sample = parse_sample([payload for _, payload in head], lambda row: head[row][0])
+            sample = parse_sample([payload for _, payload in head], head[0][0])
             shape, folder = detect_shape(sample, source.columns, source.row_kind, file), folder_of(file)
             yield from ((place, RawRow(payload, shape, folder)) for place, payload in chain(head, rows))
 
@@ -98,6 +98,7 @@ def _training_rows(sources: Sequence[Source], held_out: int, seed: int | None, b
 
 
 def _shares(total: int, parts: int) -> list[int]:
+    """Divide `total` into parts that differ by at most 1, with the larger ones first."""
     return [len(range(part, total, parts)) for part in range(parts)]
 
 
