@@ -48,7 +48,7 @@ def matmul_rate(device: str, precision: str, size: int = 1536) -> float:
     import torch
 
     from ftpipe.backends.torch.devices import cpu
-    from ftpipe.backends.torch.tensors import DTYPES
+    from ftpipe.backends.torch.tensor_ops import DTYPES
 
     left, right = torch.randn(2, size, size, device=device).to(DTYPES[precision])
     multiply = cpu.onednn_matmul if device == "cpu" and cpu.onednn_beats_mkl(left.dtype) else torch.mm

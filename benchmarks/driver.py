@@ -17,8 +17,8 @@ from ftpipe.distributed.driver import RemoteBackend
 from ftpipe.distributed.rpc import Call, ExitStatus, Prefetch, Relay, Reply
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.loop import Lookahead
+from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.objective import ExampleSet
-from ftpipe.training.planner import plan_step
 from ftpipe.training.schedule import Batches
 from ftpipe.training.settings import TrainSettings
 from ftpipe.training.step_plan import FAST_PATHS, ExecutionOptions

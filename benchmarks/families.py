@@ -12,7 +12,7 @@ from ftpipe.backends.torch.methods.lora import peft_selection
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.library_setup import without_hub_kernels
 from ftpipe.models.loading import empty_model, load_config
-from ftpipe.models.stats import ModelStats
+from ftpipe.models.parameter_counts import ModelStats
 
 _COMMON: dict[str, Any] = {"hidden_size": 768, "vocab_size": 32768, "tie_word_embeddings": True, "head_dim": 128}
 _COMMON |= {"num_attention_heads": 6, "num_key_value_heads": 2}

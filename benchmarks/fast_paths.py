@@ -17,8 +17,8 @@ from ftpipe.runs.context import Context
 from ftpipe.stages.bound import bound
 from ftpipe.stages.prepare import prepare
 from ftpipe.stages.tokenize import tokenize
+from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.objective import ExampleSet
-from ftpipe.training.planner import plan_step
 from ftpipe.training.schedule import Batches
 from ftpipe.training.step_plan import FAST_PATHS
 

@@ -15,7 +15,7 @@ import torch
 from benchmarks.comparing import OURS, save
 from benchmarks.measuring import GSM8K, chat_row, read_gsm8k, write_rows
 from benchmarks.training import MODEL
-from ftpipe.backends.torch.tensors import DTYPES
+from ftpipe.backends.torch.tensor_ops import DTYPES
 from ftpipe.data.sequences import Prompt
 from ftpipe.training.sampling import Sampling
 

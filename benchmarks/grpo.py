@@ -65,7 +65,7 @@ def _with_trl(task: Task, options: dict[str, Any], folder: Path) -> list[dict[st
     from transformers import AutoModelForCausalLM, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from ftpipe.backends.torch.tensors import DTYPES
+    from ftpipe.backends.torch.tensor_ops import DTYPES
 
     moments, lines = [], []
 

@@ -8,8 +8,8 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from ftpipe.importers.conversion import import_config
-from ftpipe.importers.ledger import Verdict
+from ftpipe.importers.config_to_recipe import import_config
+from ftpipe.importers.key_report import Verdict
 from ftpipe.pipeline.errors import InputError
 
 

@@ -42,14 +42,14 @@ def _make(folder: Path, depth: int) -> dict[str, Any]:
 def _export(folder: Path) -> dict[str, Any]:
     import importlib
 
-    from ftpipe.data.probe import ProbeRow
+    from ftpipe.data.probe_rows import ProbeRow
     from ftpipe.data.prompt_format import PromptFormat
     from ftpipe.exporters.format import ExportInputs
     from ftpipe.exporters.merged import merged_logits, write_merged
     from ftpipe.exporters.settings import ExportSettings
     from ftpipe.models.files import find_model
     from ftpipe.models.settings import ModelSettings
-    from ftpipe.pipeline.store import Store
+    from ftpipe.pipeline.cache_store import Store
     from ftpipe.reports.console import Display
 
     def peak_mb() -> float:

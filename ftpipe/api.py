@@ -76,7 +76,7 @@ class Model:
     """A run or a plain model, as `load` returns it. Its weights stay loaded from the first answer until `close`."""
 
     def __init__(self, name: str, overrides: Settings) -> None:
-        from ftpipe.config.python_inputs import as_overrides
+        from ftpipe.config.api_arguments import as_overrides
         from ftpipe.open_model import open_model
 
         self._overrides = as_overrides(overrides)
@@ -127,8 +127,8 @@ class Model:
         `score` is a value of eval.score, or a function with the signature of TRL's reward functions.
         """
         from ftpipe.commands.eval import evaluate_named
+        from ftpipe.config.api_arguments import as_overrides, store_rows
         from ftpipe.config.overrides import literal
-        from ftpipe.config.python_inputs import as_overrides, store_rows
         from ftpipe.scorers.function import FunctionScorer
 
         # The base is evaluated too, and two copies might not fit.
@@ -158,8 +158,8 @@ class Model:
 def _app_and_overrides(
     settings: Settings, data: Any, eval_data: Any, folder: Place | None, name: str | None, *, sweeps: bool
 ) -> tuple["HydraApp", list[str]]:
+    from ftpipe.config.api_arguments import as_overrides, with_rows, without_flags
     from ftpipe.config.hydra_app import HydraApp
-    from ftpipe.config.python_inputs import as_overrides, with_rows, without_flags
 
     lines, flags = without_flags(as_overrides(settings, sweeps=sweeps))
     app = HydraApp(fspath(folder) if folder else flags.config_dir, name or flags.config_name)

@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from ftpipe.backends.compatibility import FRAMEWORKS, check_supported, check_torch
 from ftpipe.backends.job import Setup
 from ftpipe.backends.settings import EngineSettings
-from ftpipe.backends.support import FRAMEWORKS, check_supported, check_torch
 from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.distributed.driver import ranks_per_node
@@ -30,14 +30,14 @@ from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.images import ImageCost
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.files import has_weights
-from ftpipe.models.stats import ModelStats
+from ftpipe.models.parameter_counts import ModelStats
 from ftpipe.need_handlers import Handler, StepMemory, handlers_of
 from ftpipe.pipeline.errors import FtpipeError, InputError
-from ftpipe.pipeline.reporting import size
+from ftpipe.pipeline.progress import size
 from ftpipe.runs.context import Context
 from ftpipe.training.checkpoints import TrainingState
+from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.objective import Example, ExampleSet, largest_step, longest_sequence, sampling_limit
-from ftpipe.training.planner import plan_step
 from ftpipe.training.schedule import TokenRows
 from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions, StepPlan
 

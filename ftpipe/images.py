@@ -9,34 +9,34 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ftpipe.backends.compatibility import FRAMEWORKS
 from ftpipe.backends.job import Job, Setup
 from ftpipe.backends.settings import EngineSettings
-from ftpipe.backends.support import FRAMEWORKS
 from ftpipe.backends.token_budget import ModelShape
 from ftpipe.data.images import NOT_ALLOWED, UNREADABLE, content_digest, file_content, is_address, path_of
-from ftpipe.data.probe import PROBE_IMAGES, probe_of
+from ftpipe.data.probe_rows import PROBE_IMAGES, probe_of
+from ftpipe.data.rows.column_roles import Shape, columns_named_in
 from ftpipe.data.rows.field_checks import overrides_for
 from ftpipe.data.rows.images import IN_ANY_ROW, USUAL_COLUMNS
 from ftpipe.data.rows.records import RowError
-from ftpipe.data.rows.shapes import Shape, columns_named_in
 from ftpipe.data.settings import IMAGES, VISION_MODEL
-from ftpipe.data.sources.source import Feed
+from ftpipe.data.sources.data_paths import Feed
 from ftpipe.data.tokens.shards import Shard, ShardRows, is_intact
 from ftpipe.exporters.format import Format, with_implied
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import TRAINING_IMAGES
-from ftpipe.models.stats import ModelStats
-from ftpipe.pipeline.applicability import enforce_facts
+from ftpipe.models.parameter_counts import ModelStats
+from ftpipe.pipeline.atomic_files import clone, read_json, write_json
+from ftpipe.pipeline.cache_store import Store
 from ftpipe.pipeline.digests import Watch, digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import clone, read_json, write_json
-from ftpipe.pipeline.store import Store
-from ftpipe.pipeline.versions import version_of
+from ftpipe.pipeline.package_versions import version_of
+from ftpipe.pipeline.unused_settings import enforce_facts
 from ftpipe.runs.context import Context, DataRequest
-from ftpipe.runs.writer import RunWriter
-from ftpipe.training.needs import Teacher
+from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.training.objective import need_of
+from ftpipe.training.objective_needs import Teacher
 from ftpipe.training.schedule import TokenRows
 from ftpipe.training.step_plan import ExecutionOptions
 

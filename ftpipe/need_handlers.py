@@ -1,6 +1,6 @@
 """A handler for each kind of need that an objective can have. It checks, keys, estimates and provides that need.
 
-The needs are declared in `training/needs.py`. Other code loops over `handlers_of(context)`.
+The needs are declared in `training/objective_needs.py`. Other code loops over `handlers_of(context)`.
 """
 
 import time
@@ -11,11 +11,11 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Generic, NamedTuple
 
+from ftpipe.backends.compatibility import check_base
 from ftpipe.backends.job import Setup
-from ftpipe.backends.support import check_base
 from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS, ModelShape
+from ftpipe.data.eval_questions import Question
 from ftpipe.data.prompt_format import PromptFormat
-from ftpipe.data.questions import Question
 from ftpipe.data.rows.records import comparable
 from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.data.tokenizer import add_special_tokens, load_tokenizer
@@ -23,18 +23,19 @@ from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.methods.settings import FROZEN
 from ftpipe.models.files import ModelFiles
+from ftpipe.models.parameter_counts import ModelStats
 from ftpipe.models.settings import ModelSettings
-from ftpipe.models.stats import ModelStats
 from ftpipe.objectives.distill import with_teacher
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import count, duration
+from ftpipe.pipeline.progress import count, duration
 from ftpipe.runs.chaining import model_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.base import Answered
 from ftpipe.scorers.rewards import RewardScorers, check_reward_settings, names_functions
 from ftpipe.training.evaluation import token_predictions
-from ftpipe.training.needs import (
+from ftpipe.training.objective import ExampleSet, Objective, SomeNeed, need_of
+from ftpipe.training.objective_needs import (
     Graded,
     Need,
     OnlineTeacher,
@@ -44,7 +45,6 @@ from ftpipe.training.needs import (
     Sampler,
     Teacher,
 )
-from ftpipe.training.objective import ExampleSet, Objective, SomeNeed, need_of
 from ftpipe.training.sampling import Completion
 from ftpipe.training.schedule import MappedRows, TokenRows
 

@@ -8,13 +8,13 @@ from ftpipe.data.sequences import TokenSequence
 from ftpipe.inference.evaluation import EvalRows
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.need_handlers import Handler, OnlineTeacherHandler, RewardsHandler, handlers_of
-from ftpipe.pipeline.permutation import seed_from
-from ftpipe.pipeline.settings import spec_of
+from ftpipe.pipeline.seeded_shuffle import seed_from
+from ftpipe.pipeline.setting_declarations import spec_of
 from ftpipe.runs.context import Context
-from ftpipe.runs.writer import RunWriter
+from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.training.evaluation import token_predictions
-from ftpipe.training.needs import Graded, Predictions
 from ftpipe.training.objective import ExampleSet
+from ftpipe.training.objective_needs import Graded, Predictions
 from ftpipe.training.sampling import Completion, Sampling
 from ftpipe.training.schedule import TokenRows
 

@@ -22,17 +22,17 @@ from ftpipe.models.hub import is_hub_id
 from ftpipe.models.quantization import four_bit_format
 from ftpipe.models.settings import ModelSettings
 from ftpipe.need_handlers import extra_models
-from ftpipe.pipeline.applicability import enforce_command
+from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import user_path
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.progress import Reporter
+from ftpipe.pipeline.unused_settings import enforce_command
 from ftpipe.reports.console import Display
-from ftpipe.reports.monitor import Monitor
+from ftpipe.reports.live_metrics import Monitor
 from ftpipe.runs.chaining import cannot_merge, chaining_folder, is_merged, merge_config_of, model_of
 from ftpipe.runs.context import Context, command_scope
+from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.run import Run, RunRecord
 from ftpipe.runs.settings import Config
-from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import bound
 from ftpipe.stages.evaluation import training_labels
 from ftpipe.stages.export import export, probe_checkpoint

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import yaml
 
-from ftpipe.config import CONF, other_trainers
+from ftpipe.config import CONF, other_trainer_names
 from ftpipe.config.schema import SETTINGS, describe, describe_range, literal_values, recipe_schema
-from ftpipe.pipeline.applicability import SELECTORS
-from ftpipe.pipeline.settings import CONTENT, RUNTIME, Condition, Setting, shown
+from ftpipe.pipeline.setting_declarations import CONTENT, RUNTIME, Condition, Setting, shown
+from ftpipe.pipeline.unused_settings import SELECTORS
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 MARKER = "<!-- `make docs` writes everything below this line. -->\n"
@@ -60,7 +60,7 @@ def _equivalents() -> str:
         return ", ".join(f"`{name}`" for name in (listed or "").split())
 
     parts = []
-    for section, rows in other_trainers.EQUIVALENTS.items():
+    for section, rows in other_trainer_names.EQUIVALENTS.items():
         cells = ([*map(names, (row.axolotl, row.llama_factory, row.trl, row.ours)), row.note] for row in rows)
         table = "".join(f"| {' | '.join(each)} |\n" for each in cells)
         parts.append(

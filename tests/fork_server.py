@@ -33,7 +33,7 @@ _PRELOADED = (
     "peft.tuners.lora.bnb",
     "ftpipe.cli.main",
     "ftpipe.backends.torch.backend",
-    "ftpipe.reports.page",
+    "ftpipe.reports.html_report",
 )
 # Python and the preloaded libraries read these once, so a process with other values cannot be a fork.
 _READ_AT_IMPORT = ("PYTHON", "HF_HOME", "HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_MODULES_CACHE", "CUDA_")

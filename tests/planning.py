@@ -2,8 +2,8 @@
 
 from ftpipe.data.sequences import Prompt, TokenSequence
 from ftpipe.objectives.sft import Sft
+from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.objective import Example
-from ftpipe.training.planner import plan_step
 from ftpipe.training.sampling import Sampling
 
 

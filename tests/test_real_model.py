@@ -12,7 +12,7 @@ import ftpipe
 from ftpipe.cli.main import main
 from ftpipe.exporters.gguf.export import llama_server
 from ftpipe.exporters.ollama.export import private_ollama
-from ftpipe.exporters.programs import run_program
+from ftpipe.exporters.subprocesses import run_program
 from tests.exporters.gguf_support import TEXTS, needs_llama_cpp, needs_ollama
 from tests.plain import mean_loss, plain_rows
 

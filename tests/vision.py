@@ -11,15 +11,15 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, PreTrainedTokenizerFast
 
 from ftpipe.data.images import ImageSetup
-from ftpipe.data.rows.detection import detect_shape
+from ftpipe.data.rows.column_detection import detect_shape
 from ftpipe.data.rows.records import parse_record
 from ftpipe.data.settings import DataSettings
-from ftpipe.data.sources.source import RawRow
+from ftpipe.data.sources.data_paths import RawRow
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.objectives.sft import Sft
+from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.objective import Example
-from ftpipe.training.planner import plan_step
 from tests.backends.loaded import load
 from tests.support import downloaded, tiny_tokenizer, write_rows
 

@@ -9,8 +9,8 @@ from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import FROZEN, MethodSettings
 from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.objectives.sft import Sft
-from ftpipe.training.needs import ReferenceWeights
 from ftpipe.training.objective import Objective
+from ftpipe.training.objective_needs import ReferenceWeights
 from ftpipe.training.prefix_tree import Ids
 from ftpipe.training.settings import TrainSettings
 

@@ -12,8 +12,8 @@ import numpy as np
 from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.backend import DeviceProbe, Floats
+from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.objective import Array, Example, LossBatch, LossForm, Objective
-from ftpipe.training.planner import plan_step
 from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS, Ids
 from ftpipe.training.step_plan import ExecutionOptions, StepPlan
 

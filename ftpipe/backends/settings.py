@@ -5,8 +5,8 @@ from typing import Literal
 
 from ftpipe.hardware.devices import devices_taking
 from ftpipe.hardware.settings import OWN_LAUNCHER
-from ftpipe.pipeline.applicability import not_with, only_with
-from ftpipe.pipeline.settings import RUNTIME, setting
+from ftpipe.pipeline.setting_declarations import RUNTIME, setting
+from ftpipe.pipeline.unused_settings import not_with, only_with
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import NoReturn
 
-from ftpipe.config.other_trainers import advice, equivalent_of
+from ftpipe.config.other_trainer_names import advice, equivalent_of
 from ftpipe.pipeline.errors import InputError
 
 

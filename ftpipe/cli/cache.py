@@ -12,11 +12,11 @@ from typing import Any
 
 from ftpipe.cli.arguments import byte_count, subcommand_parser
 from ftpipe.hardware.devices import DEVICES
-from ftpipe.pipeline.concurrency import USED, keys_in_use, last_use
+from ftpipe.pipeline.atomic_files import move, read_json, remove, user_path
+from ftpipe.pipeline.cache_store import KEY, MANIFEST, Store, default_cache
 from ftpipe.pipeline.errors import InputError, explain_write_failures
-from ftpipe.pipeline.files import move, read_json, remove, user_path
-from ftpipe.pipeline.reporting import Reporter, count, size
-from ftpipe.pipeline.store import KEY, MANIFEST, Store, default_cache
+from ftpipe.pipeline.locks import USED, keys_in_use, last_use
+from ftpipe.pipeline.progress import Reporter, count, size
 from ftpipe.reports.console import Display, printable
 
 # Stages fill these themselves, without a manifest.

@@ -15,7 +15,7 @@ from ftpipe.data.rows.records import RowError
 from ftpipe.data.sequences import Prompt
 from ftpipe.open_model import OpenRun, open_run
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.progress import Reporter
 from ftpipe.reports.console import printable
 from ftpipe.training.sampling import Advance, Sampling
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.backends.support import FRAMEWORKS
+from ftpipe.backends.compatibility import FRAMEWORKS
 from ftpipe.cli.arguments import subcommand_parser
 from ftpipe.commands.run import run_once
 from ftpipe.exporters.checks import PASSED
@@ -25,8 +25,8 @@ from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.models.library_setup import quiet_libraries, without_hub_kernels
 from ftpipe.models.toy_model import write_toy_family, write_toy_model
 from ftpipe.pipeline.errors import first_line
-from ftpipe.pipeline.reporting import count, duration
-from ftpipe.pipeline.versions import NEWEST_TESTED_TORCH, is_untested_torch, package_versions, version_of
+from ftpipe.pipeline.package_versions import NEWEST_TESTED_TORCH, is_untested_torch, package_versions, version_of
+from ftpipe.pipeline.progress import count, duration
 from ftpipe.reports.run_metrics import RunMetrics
 
 # By precision, the largest relative difference between a step's loss and the loss on the CPU in fp32.

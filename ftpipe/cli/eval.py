@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.cli.arguments import positive, subcommand_parser
-from ftpipe.cli.runs import runs_named
+from ftpipe.cli.finished_runs import runs_named
 from ftpipe.commands.eval import Comparison, evaluate_named
 from ftpipe.config.overrides import key_of, literal
 from ftpipe.pipeline.errors import InputError

@@ -3,10 +3,10 @@
 import sys
 
 from ftpipe.cli.arguments import positive, subcommand_parser
-from ftpipe.importers.conversion import import_config, recipe_of, report_lines
-from ftpipe.importers.ledger import MISSING, Verdict
+from ftpipe.importers.config_to_recipe import import_config, recipe_of, report_lines
+from ftpipe.importers.key_report import MISSING, Verdict
+from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import user_path
 from ftpipe.reports.console import Display
 
 

@@ -16,14 +16,14 @@ from rich.console import Console
 from rich.text import Text
 
 from ftpipe.config.compose import Composed
-from ftpipe.data.row_reports import DROPS, Flag, check_new_leftovers, count_flags, notes_for, warnings_for
+from ftpipe.data.dropped_rows import DROPS, Flag, check_new_leftovers, count_flags, notes_for, warnings_for
 from ftpipe.data.sequences import Row, TokenSequence
+from ftpipe.data.sources.data_paths import Feed
 from ftpipe.data.sources.indexed_table import TableFeed
-from ftpipe.data.sources.source import Feed
 from ftpipe.data.sources.streams import PlacedRow, StreamFeed, source_rows
 from ftpipe.data.tokens.shard_writer import broken_row, encode_range, problem_at
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.reporting import Progress, Reporter, count, shortened
+from ftpipe.pipeline.progress import Progress, Reporter, count, shortened
 from ftpipe.reports.console import printable
 from ftpipe.runs.context import Context, DataRequest
 from ftpipe.stages.bound import bound, order_key

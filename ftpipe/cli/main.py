@@ -20,13 +20,13 @@ from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.overrides import parse_overrides
 from ftpipe.config.recipe_files import recipe_names
 from ftpipe.config.schema import GROUPS, LINKS
-from ftpipe.config.sweep import first_trial, holds_a_sweep
-from ftpipe.distributed.external import dismiss, external_ranks, follow, is_follower
+from ftpipe.config.sweep_plan import first_trial, holds_a_sweep
+from ftpipe.distributed.external_launch import dismiss, external_ranks, follow, is_follower
 from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.models.library_setup import quiet_libraries
 from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted, did_you_mean, explain_write_failures
-from ftpipe.pipeline.settings import nested, values_in_effect
-from ftpipe.pipeline.versions import package_versions
+from ftpipe.pipeline.package_versions import package_versions
+from ftpipe.pipeline.setting_declarations import nested, values_in_effect
 from ftpipe.reports.console import Display
 from ftpipe.runs.settings import Config
 
@@ -51,9 +51,9 @@ _MODULES = "plan", "chat", "eval", "predict", "serve", "share", "recipes", "cach
 # Each subcommand's module, and its function there.
 _SUBCOMMANDS = {
     **{name: (name, "main") for name in _MODULES},
-    "export": ("runs", "export"),
-    "runs": ("runs", "runs"),
-    "continue": ("runs", "continue_"),
+    "export": ("finished_runs", "export"),
+    "runs": ("finished_runs", "runs"),
+    "continue": ("finished_runs", "continue_"),
     "import": ("import_config", "main"),
 }
 _INSPECT_HELP = """usage: ftpipe inspect [+recipe=NAME] [key=value ...] [--json] [--config-dir DIR] [--config-name NAME]
@@ -170,7 +170,7 @@ def _inspect(app: HydraApp, options: Namespace, owns_process: bool) -> None:
 
 
 def _sweep(overrides: list[str], app: HydraApp) -> int:
-    from ftpipe.cli.runs import show_ranking
+    from ftpipe.cli.finished_runs import show_ranking
     from ftpipe.commands.sweep import run_sweep
 
     results, ranking = run_sweep(overrides, app)

@@ -14,16 +14,16 @@ from ftpipe.cli.arguments import byte_count, subcommand_parser
 from ftpipe.commands.run import checked_context, make_display, resolve_chain
 from ftpipe.config.compose import Composed
 from ftpipe.config.hydra_app import HydraApp, add_config_flags
-from ftpipe.config.sweep import first_trial
+from ftpipe.config.sweep_plan import first_trial
 from ftpipe.data.sequences import Row
 from ftpipe.estimate import ResourceEstimate
-from ftpipe.pipeline.reporting import Reporter, count, duration, size
+from ftpipe.pipeline.progress import Reporter, count, duration, size
 from ftpipe.reports.console import printable
 from ftpipe.runs.context import command_scope
 from ftpipe.runs.lineage import Continuation
 from ftpipe.stages.banner import checkpointing_in_words
-from ftpipe.stages.identity import folder_for
 from ftpipe.stages.preflight import check_exports, check_output
+from ftpipe.stages.run_identity import folder_for
 from ftpipe.stages.runner import RunState, preview_stages, stages_until
 from ftpipe.stages.train import batches_of, saved_step
 from ftpipe.training.objective import sampling_limit

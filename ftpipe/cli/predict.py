@@ -22,12 +22,12 @@ from ftpipe.data.rows.records import (
 )
 from ftpipe.data.sequences import Prompt
 from ftpipe.data.settings import FILTERED_COLUMNS
-from ftpipe.data.sources.source import folder_of
+from ftpipe.data.sources.data_paths import folder_of
 from ftpipe.open_model import OpenModel, open_model
-from ftpipe.pipeline.applicability import refusal
+from ftpipe.pipeline.atomic_files import remove_scratch, replacing, user_path
 from ftpipe.pipeline.errors import InputError, did_you_mean
-from ftpipe.pipeline.files import remove_scratch, replacing, user_path
-from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.progress import count
+from ftpipe.pipeline.unused_settings import refusal
 
 _OF_THE_DATA = (
     "path split subset revision encoding columns filter broken_rows system template_args max_pixels fetch_images"

@@ -10,9 +10,9 @@ from tempfile import TemporaryDirectory
 from ftpipe.cli.arguments import positive, run_parser
 from ftpipe.exporters.checks import FAILED
 from ftpipe.exporters.format import format_named
-from ftpipe.exporters.programs import LOOPBACK, Server, last_lines, serving
 from ftpipe.exporters.servers import SERVERS, Served
 from ftpipe.exporters.settings import ExportSettings
+from ftpipe.exporters.subprocesses import LOOPBACK, Server, last_lines, serving
 from ftpipe.open_model import OpenRun, open_run
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.runs.run import Run

@@ -4,19 +4,19 @@ import sys
 from typing import Any
 
 from ftpipe.cli.arguments import subcommand_parser
-from ftpipe.config.recipe_limits import as_typed
+from ftpipe.config.recipe_safety import as_typed
 from ftpipe.config.schema import GROUPS, LINKS, SETTINGS
-from ftpipe.pipeline.applicability import SELECTORS
+from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import user_path
-from ftpipe.pipeline.settings import by_key, nested
-from ftpipe.pipeline.versions import version_of
+from ftpipe.pipeline.package_versions import version_of
+from ftpipe.pipeline.setting_declarations import by_key, nested
+from ftpipe.pipeline.unused_settings import SELECTORS
 from ftpipe.reports.console import Display
-from ftpipe.runs.expectations import expectations_of
-from ftpipe.runs.recipe import local_files, recipe_of_run, recipe_text, relocate_files
+from ftpipe.runs.folder_writer import sweep_in
+from ftpipe.runs.reproduction_check import expectations_of
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
-from ftpipe.runs.writer import sweep_in
+from ftpipe.runs.shared_recipe import local_files, recipe_of_run, recipe_text, relocate_files
 from ftpipe.scorers.rewards import names_functions, without_folders
 
 Flat = dict[str, Any]

@@ -7,9 +7,9 @@ from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from ftpipe.config.overrides import key_of, literal
-from ftpipe.config.recipe_limits import as_typed
+from ftpipe.config.recipe_safety import as_typed
 from ftpipe.data.prompt_format import PromptFormat
-from ftpipe.data.rows.detection import SPECIAL_KINDS
+from ftpipe.data.rows.column_detection import SPECIAL_KINDS
 from ftpipe.images import check_held_out_unchanged
 from ftpipe.inference.evaluation import Evaluation, evaluate, record_scores
 from ftpipe.need_handlers import handlers_of
@@ -17,9 +17,9 @@ from ftpipe.objective_runtime import ObjectiveRuntime
 from ftpipe.open_model import OpenModel, OpenRun, open_model, open_run, with_extra_models_merged
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.progress import Reporter
+from ftpipe.reports.live_metrics import Monitor
 from ftpipe.reports.model_card import Publisher
-from ftpipe.reports.monitor import Monitor
 from ftpipe.runs.context import DataRequest
 from ftpipe.runs.migrations import evaluation_id
 from ftpipe.runs.run import Run

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, TypeVar
 
-from ftpipe.config.python_inputs import json_lines
+from ftpipe.config.api_arguments import json_lines
 from ftpipe.data.messages import Conversation
-from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_prompt
+from ftpipe.data.rows.column_detection import SAMPLE_ROWS, detect_prompt
+from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.field_checks import unread_columns
 from ftpipe.data.rows.records import (
     BINARY_URL_PREFIX,
@@ -16,13 +17,12 @@ from ftpipe.data.rows.records import (
     parse_record,
 )
 from ftpipe.data.rows.row_types import Pretokenized
-from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sequences import Prompt
 from ftpipe.inference.loaded_model import AnswerProgress, LoadedModel
 from ftpipe.open_model import OpenModel
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.permutation import seed_from
-from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.progress import count
+from ftpipe.pipeline.seeded_shuffle import seed_from
 from ftpipe.stages.evaluation import typed_labels
 from ftpipe.training.sampling import Sampling
 

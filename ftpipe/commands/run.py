@@ -8,21 +8,21 @@ from typing import Any
 
 from ftpipe.config.compose import Composed, compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.distributed.external import dismiss, follow, is_follower, join
+from ftpipe.distributed.external_launch import dismiss, follow, is_follower, join
 from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.open_model import with_extra_models_merged, with_parent_merged
-from ftpipe.pipeline.applicability import enforce_facts
+from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import user_path
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.progress import Reporter
+from ftpipe.pipeline.unused_settings import enforce_facts
 from ftpipe.reports.console import Display
 from ftpipe.reports.summary import summary
 from ftpipe.runs.context import Context, command_scope
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import SWEEP
-from ftpipe.stages.identity import as_same_run, folder_for, train_task
 from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.prepare import prepare, without_idle_settings
+from ftpipe.stages.run_identity import as_same_run, folder_for, train_task
 from ftpipe.stages.runner import RunOptions, run_stages
 from ftpipe.stages.tokenize import refresh_keys
 from ftpipe.stages.train import Pause

@@ -14,15 +14,15 @@ from pathlib import Path
 from ftpipe.backends.model_cache import clear_model_cache
 from ftpipe.commands.trial import Trial, TrialResult
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.sweep import Sweep, plan_sweep
+from ftpipe.config.sweep_plan import Sweep, plan_sweep
+from ftpipe.pipeline.atomic_files import read_json
 from ftpipe.pipeline.errors import FtpipeError, Interrupted, explain_write_failures
-from ftpipe.pipeline.files import read_json
-from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.progress import count
 from ftpipe.reports.console import Display
-from ftpipe.reports.page import write_report
+from ftpipe.reports.html_report import write_report
 from ftpipe.reports.ranking import Ranking
+from ftpipe.runs.folder_writer import record_sweep
 from ftpipe.runs.run import Run
-from ftpipe.runs.writer import record_sweep
 from ftpipe.training.loop import OnStep
 
 

@@ -13,14 +13,14 @@ from ftpipe.commands.run import on_first_rank, run_composed
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.overrides import parse_overrides
-from ftpipe.config.sweep import Sweep
-from ftpipe.distributed.external import external_ranks, is_follower
+from ftpipe.config.sweep_plan import Sweep
+from ftpipe.distributed.external_launch import external_ranks, is_follower
 from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.hardware.memory import release_memory
 from ftpipe.hardware.selection import take_slot
+from ftpipe.pipeline.atomic_files import write_json
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
-from ftpipe.pipeline.files import write_json
-from ftpipe.pipeline.settings import value_of
+from ftpipe.pipeline.setting_declarations import value_of
 from ftpipe.reports.console import Display
 from ftpipe.reports.run_metrics import RunMetrics
 from ftpipe.runs.run import Run, RunRecord

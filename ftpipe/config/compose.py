@@ -13,9 +13,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ftpipe.config import schema
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.layers import Layer, MergedLayers
+from ftpipe.config.layer_merge import Layer, MergedLayers
 from ftpipe.config.overrides import COMMAND_LINE, ParsedOverride, parse_overrides
-from ftpipe.config.recipe_limits import PATH_KEYS, VAR, check_filled_in, check_vars_of_recipes, refuse_interpolations
+from ftpipe.config.recipe_safety import PATH_KEYS, VAR, check_filled_in, check_vars_of_recipes, refuse_interpolations
 from ftpipe.config.recipes import (
     EarlierRecipe,
     earlier_overrides,
@@ -32,12 +32,12 @@ from ftpipe.config.recipes import (
 from ftpipe.config.schema import GROUPS, LINKS, MAPPINGS, SECTIONS, SETTINGS
 from ftpipe.config.validate import validated, validated_for_inference
 from ftpipe.models.settings import HUB_MODEL
-from ftpipe.pipeline.applicability import SELECTORS, refusal
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean, first_line
-from ftpipe.pipeline.settings import nested
-from ftpipe.runs.recipe import escaped
+from ftpipe.pipeline.setting_declarations import nested
+from ftpipe.pipeline.unused_settings import SELECTORS, refusal
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
+from ftpipe.runs.shared_recipe import escaped
 
 _UNLINKED = EarlierRecipe("run", [], (), None)
 

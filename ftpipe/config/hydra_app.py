@@ -32,10 +32,10 @@ from ftpipe.config.overrides import requoted
 from ftpipe.config.recipe_files import recipe_folders, recipe_names
 from ftpipe.config.recipes import Recipes
 from ftpipe.config.schema import SETTINGS
-from ftpipe.pipeline.applicability import SELECTORS
+from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import user_path
-from ftpipe.pipeline.settings import nested
+from ftpipe.pipeline.setting_declarations import nested
+from ftpipe.pipeline.unused_settings import SELECTORS
 
 T = TypeVar("T")
 _EVERY_KEY = "ftpipe_every_key"

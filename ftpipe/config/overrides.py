@@ -11,11 +11,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from ftpipe.config.other_trainers import equivalent_of
+from ftpipe.config.other_trainer_names import equivalent_of
 from ftpipe.config.schema import LINKS, setting_for, takes_text
 from ftpipe.pipeline.errors import InputError, first_line
-from ftpipe.pipeline.settings import shown
-from ftpipe.runs.recipe import escaped
+from ftpipe.pipeline.setting_declarations import shown
+from ftpipe.runs.shared_recipe import escaped
 
 COMMAND_LINE = "on the command line"
 _TAKE_PATHS = ("data.path", "data.eval_path", "recipe", *LINKS)

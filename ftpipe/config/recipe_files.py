@@ -13,8 +13,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ftpipe.config import RECIPES
 from ftpipe.config.schema import ABOUT
+from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
-from ftpipe.pipeline.files import user_path
 
 SUFFIXES = (".yaml", ".yml")
 DEEPEST = 30

@@ -5,22 +5,22 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ftpipe.config import RECIPES, recipe_files, recipe_limits
-from ftpipe.config.layers import Layer, MergedLayers, Value
+from ftpipe.config import RECIPES, recipe_files, recipe_safety
+from ftpipe.config.layer_merge import Layer, MergedLayers, Value
 from ftpipe.config.overrides import ParsedOverride, literal, quoted
 from ftpipe.config.recipe_files import SUFFIXES, Fetched, find_recipe, is_url, without_secrets
-from ftpipe.config.recipe_limits import PATH_KEYS, as_typed
+from ftpipe.config.recipe_safety import PATH_KEYS, as_typed
 from ftpipe.config.schema import GROUPS, LINKS, SETTINGS, SWEEPER, SWEEPERS, flatten, refuse_faults, setting_for
 from ftpipe.data.settings import for_any_objective
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
 from ftpipe.models.hub import is_hub_id
-from ftpipe.pipeline.applicability import refusal
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean
-from ftpipe.pipeline.settings import Condition, flattened, shown, value_of
+from ftpipe.pipeline.setting_declarations import Condition, flattened, shown, value_of
+from ftpipe.pipeline.unused_settings import refusal
 from ftpipe.runs.migrations import migrate_recipe
-from ftpipe.runs.recipe import escaped
 from ftpipe.runs.run import TOKENIZER, Run
 from ftpipe.runs.settings import Config
+from ftpipe.runs.shared_recipe import escaped
 
 # A server could make up new parents without end.
 _MOST_RECIPES, _LONGEST_CHAIN = 32, 12
@@ -97,7 +97,7 @@ class Recipes:
 
     def _of_tree(self, tree: dict[Any, Any], own: Layer, chain: tuple[Place, ...]) -> list[Layer]:
         recipe_files.checked_about(tree.pop("about", {}), own.origin)
-        recipe_limits.refuse_interpolations(tree, own.origin)
+        recipe_safety.refuse_interpolations(tree, own.origin)
         layers: list[Layer] = []
         for group, choice in _defaults(tree.pop("defaults", []), own.origin):
             if group == "recipe":
@@ -149,9 +149,9 @@ def fill_layer(layer: Layer, tree: dict[Any, Any]) -> None:
     _take_sweep(layer, tree, faults)
     for key, value in flatten(tree, layer.origin, faults):
         with faults.noting():
-            recipe_limits.refuse_reserved(key, value, layer.origin)
+            recipe_safety.refuse_reserved(key, value, layer.origin)
             if layer.folder is None:
-                recipe_limits.refuse_local_files(key, value, layer.origin)
+                recipe_safety.refuse_local_files(key, value, layer.origin)
             layer.values[key] = resolve_paths(value, layer.folder) if layer.folder and key in PATH_KEYS else value
     refuse_faults(faults, layer.values, layer.origin)
 
@@ -187,7 +187,7 @@ def resolve_paths(value: Any, folder: Path) -> Any:
             return path
         return str(Path(str(folder).replace("${", "\\${")) / path)
 
-    return recipe_limits.map_paths(value, resolve)
+    return recipe_safety.map_paths(value, resolve)
 
 
 def _take_sweep(layer: Layer, tree: dict[Any, Any], faults: Faults) -> None:
@@ -201,13 +201,13 @@ def _take_sweep(layer: Layer, tree: dict[Any, Any], faults: Faults) -> None:
             elif key == TRIALS and type(value) is int:
                 layer.sweep[key] = str(value)
             elif (key, value) != ("hydra.mode", "MULTIRUN"):
-                recipe_limits.refuse_reserved(key, value, layer.origin)
+                recipe_safety.refuse_reserved(key, value, layer.origin)
 
 
 def _values(key: str, value: Any, origin: str) -> str:
     """Return a swept key's values in Hydra's grammar, from either a YAML list or text in that grammar."""
     if key not in GROUPS and not setting_for(key, f"under {PARAMS} {origin}").rules.in_recipes:
-        recipe_limits.refuse_reserved(key, value, origin)
+        recipe_safety.refuse_reserved(key, value, origin)
     if value == []:
         raise InputError(f"{key} (under {PARAMS} {origin}) is an empty list. Name at least one value to try.")
     if isinstance(value, list):
@@ -275,7 +275,7 @@ def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool 
         if not wanted(key) or key in (*LINKS, "sweep.halving", "vars") or not SETTINGS[key].rules.in_recipes:
             continue
         if SETTINGS[key].rules.allows_in_recipes(value):
-            values[key] = escaped(recipe_limits.map_paths(value, run.relocated) if key in PATH_KEYS else value)
+            values[key] = escaped(recipe_safety.map_paths(value, run.relocated) if key in PATH_KEYS else value)
         elif asks_for_code:
             # Code that the run names must be named again.
             values[key] = "???"

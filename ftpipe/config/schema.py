@@ -9,10 +9,10 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from ftpipe.config import CONF
-from ftpipe.config.other_trainers import advice, equivalent_of, misspelt_equivalent
+from ftpipe.config.other_trainer_names import advice, equivalent_of, misspelt_equivalent
 from ftpipe.data.settings import COLUMN_ROLES, SOURCE_KEYS
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean
-from ftpipe.pipeline.settings import Setting, settings_of, shown
+from ftpipe.pipeline.setting_declarations import Setting, settings_of, shown
 from ftpipe.runs.settings import Config
 
 SETTINGS = settings_of(Config)

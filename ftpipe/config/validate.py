@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import date
 from typing import Any
 
-from ftpipe.backends.support import check_supported
+from ftpipe.backends.compatibility import check_supported
 from ftpipe.config.schema import SETTINGS
 from ftpipe.data.rows.records import RowFilter
 from ftpipe.data.rows.row_types import LABELLED, PROMPT
@@ -15,10 +15,10 @@ from ftpipe.data.settings import COLUMN_ROLES, LINUX, SOURCE_KEYS, DataSettings,
 from ftpipe.exporters.settings import default_format
 from ftpipe.need_handlers import check_need_settings
 from ftpipe.objectives.settings import SAMPLED_ANSWERS
-from ftpipe.pipeline.applicability import enforce_facts, refusal
+from ftpipe.pipeline.cache_store import default_cache
 from ftpipe.pipeline.errors import InputError, did_you_mean
-from ftpipe.pipeline.settings import Condition, value_of
-from ftpipe.pipeline.store import default_cache
+from ftpipe.pipeline.setting_declarations import Condition, value_of
+from ftpipe.pipeline.unused_settings import enforce_facts, refusal
 from ftpipe.runs.settings import EXPECTED_RESULT, Config
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.settings import AUTO, SCORE_NAMES, EvalSettings

@@ -18,13 +18,13 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from ftpipe.data.messages import ImagePart, Message, images_in
+from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.records import RowError
-from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.sequences import ImageSpan, Spans
 from ftpipe.models.image_processor import Processor, ProcessorFiles
+from ftpipe.pipeline.atomic_files import replacing
+from ftpipe.pipeline.cache_store import Store
 from ftpipe.pipeline.errors import FtpipeError, first_line
-from ftpipe.pipeline.files import replacing
-from ftpipe.pipeline.store import Store
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -9,12 +9,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_prompt, expected_names, parse_sample, prompt_columns
+from ftpipe.data.rows.column_detection import SAMPLE_ROWS, detect_prompt, expected_names, parse_sample, prompt_columns
+from ftpipe.data.rows.column_roles import Columns, Shape
 from ftpipe.data.rows.records import Payload, Record, stringify
-from ftpipe.data.rows.shapes import Columns, Shape
-from ftpipe.data.sources.files import open_text
+from ftpipe.data.sources.data_paths import Source
+from ftpipe.data.sources.file_formats import open_text
 from ftpipe.data.sources.readers import escape_formula
-from ftpipe.data.sources.source import Source
 from ftpipe.pipeline.errors import InputError
 
 _BATCH_ROWS = 1024

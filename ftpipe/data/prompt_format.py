@@ -9,26 +9,26 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.chat.replies import Reply, ReplyFormat
+from ftpipe.data.chat.assistant_turns import ChatFormat
+from ftpipe.data.chat.reply_parser import Reply, ReplyFormat
 from ftpipe.data.chat.template import ASKED
-from ftpipe.data.chat.turns import ChatFormat
 from ftpipe.data.images import ImageSetup, thumbnails
 from ftpipe.data.messages import Conversation, Message, images_in
-from ftpipe.data.probe import ProbeRow
+from ftpipe.data.probe_rows import ProbeRow
 from ftpipe.data.rows.records import MAX_ROW_BYTES, RowError, parse_record
 from ftpipe.data.rows.row_types import Pretokenized
 from ftpipe.data.sequences import Prompt
 from ftpipe.data.settings import DEFAULT_MAX_LENGTH, TEMPLATE_VARIABLES, DataSettings
-from ftpipe.data.sources.source import Feed
+from ftpipe.data.sources.data_paths import Feed
 from ftpipe.data.tokenizer import chosen_template, load_saved_tokenizer, load_tokenizer
 from ftpipe.data.tokens.encoder import Encoder, open_encoder, with_answer
 from ftpipe.models.files import ModelFiles, tokenizer_fingerprint
 from ftpipe.models.settings import CONVERSATIONS, ModelSettings
-from ftpipe.pipeline.applicability import enforce_facts
+from ftpipe.pipeline.atomic_files import read_json
+from ftpipe.pipeline.cache_store import Store, Task, Work
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import read_json
-from ftpipe.pipeline.store import Store, Task, Work
+from ftpipe.pipeline.unused_settings import enforce_facts
 
 _VERSION = 2
 _ROWS_SEARCHED_FOR_A_SYSTEM_PROMPT = 16

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.permutation import permuted, seed_from
-from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.progress import count
+from ftpipe.pipeline.seeded_shuffle import permuted, seed_from
 
 Indices = NDArray[np.int64]
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ftpipe.models.settings import CONVERSATIONS
-from ftpipe.pipeline.applicability import not_with, only_with
-from ftpipe.pipeline.settings import CONTENT, RUNTIME, Condition, setting
+from ftpipe.pipeline.setting_declarations import CONTENT, RUNTIME, Condition, setting
+from ftpipe.pipeline.unused_settings import not_with, only_with
 
 DEFAULT_MAX_LENGTH = 2048
 _CHAT_ROLES = ("system", "tools", "documents", "template_args", "images")

@@ -8,8 +8,8 @@ from typing import Any
 
 from ftpipe.data.rows.records import RowError
 from ftpipe.models.files import ModelFiles
+from ftpipe.pipeline.atomic_files import read_json, user_path
 from ftpipe.pipeline.errors import InputError, first_line
-from ftpipe.pipeline.files import read_json, user_path
 
 _CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 # Cutting a text can change its last few tokens, so this many more are read than are needed.

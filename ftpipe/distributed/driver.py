@@ -12,20 +12,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ftpipe.backends.compatibility import check_torch
 from ftpipe.backends.job import Job
-from ftpipe.backends.support import check_torch
-from ftpipe.distributed.external import ExternalWorkers, external_ranks
+from ftpipe.distributed.external_launch import ExternalWorkers, external_ranks
 from ftpipe.distributed.launcher import LaunchedWorkers
 from ftpipe.distributed.rpc import TEACHER, Call, Callback, ExitStatus, Scattered, WorkerGroup
 from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import OWN_LAUNCHER
-from ftpipe.pipeline.applicability import enforce_facts
+from ftpipe.pipeline.cache_store import Task
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.settings import CONTENT, settings_of, values_in_effect
-from ftpipe.pipeline.store import Task
-from ftpipe.pipeline.versions import require_package
+from ftpipe.pipeline.package_versions import require_package
+from ftpipe.pipeline.progress import count
+from ftpipe.pipeline.setting_declarations import CONTENT, settings_of, values_in_effect
+from ftpipe.pipeline.unused_settings import enforce_facts
 from ftpipe.runs.context import Context
 from ftpipe.runs.settings import Config
 from ftpipe.training.backend import OutOfMemory

@@ -33,8 +33,8 @@ from ftpipe.distributed.rpc import (
     Reply,
 )
 from ftpipe.hardware.selection import usable_cores
+from ftpipe.pipeline.atomic_files import read_json, write_json
 from ftpipe.pipeline.errors import FtpipeError, first_line
-from ftpipe.pipeline.files import read_json, write_json
 from ftpipe.training.signals import StopRequested, deferred_signals
 
 _POLL_SECONDS, _EXIT_SECONDS, _RENDEZVOUS_SECONDS = 0.1, 3.0, 1800

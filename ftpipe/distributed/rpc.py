@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from ftpipe.pipeline.atomic_files import write_json
 from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted, first_line
-from ftpipe.pipeline.files import write_json
 
 # Files in a node's temporary folder: its settings, the driver's socket, the outcome, and ranks' exit codes.
 NODE, SOCKET, OUTCOME, EXITS = "node.json", "driver", "outcome.json", "exits.json"

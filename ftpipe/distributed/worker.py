@@ -34,9 +34,9 @@ from ftpipe.distributed.rpc import (
 )
 from ftpipe.hardware.memory import release_memory
 from ftpipe.models.files import fetch_same_model, quick_digest
-from ftpipe.pipeline.concurrency import run_in_background
+from ftpipe.pipeline.atomic_files import read_json
 from ftpipe.pipeline.errors import FtpipeError, InputError, explain_write_failures, first_line
-from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.locks import run_in_background
 from ftpipe.training.backend import OutOfMemory
 from ftpipe.training.step_plan import ExecutionOptions
 

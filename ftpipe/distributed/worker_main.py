@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ftpipe.distributed.rpc import NODE, SOCKET, Call, ExitStatus
 from ftpipe.models.library_setup import fewer_collections, quiet_libraries
+from ftpipe.pipeline.atomic_files import read_json
 from ftpipe.pipeline.errors import first_line
-from ftpipe.pipeline.files import read_json
 
 
 def main(folder: Path) -> None:

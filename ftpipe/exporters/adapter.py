@@ -7,10 +7,10 @@ from typing import Any
 
 from ftpipe.exporters.checks import PRECISION_LIMITS, Check, Logits, NotRun, Reference
 from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format, python_usage
-from ftpipe.exporters.portable_files import write_served_tokenizer
+from ftpipe.exporters.transformers_4_compat import write_served_tokenizer
+from ftpipe.pipeline.atomic_files import clone, files_under, read_json, write_json
 from ftpipe.pipeline.errors import FtpipeError, first_line
-from ftpipe.pipeline.files import clone, files_under, read_json, write_json
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.progress import Reporter
 
 # The most that vLLM's --max-lora-rank can be.
 _HIGHEST_VLLM_RANK = 512

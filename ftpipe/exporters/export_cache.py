@@ -11,10 +11,10 @@ from ftpipe.exporters.checks import FAILED, Check, Reference, is_final
 from ftpipe.exporters.format import ExportInputs, format_named
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.loading import explain_model_failures
+from ftpipe.pipeline.cache_store import Entry, Task, Work
 from ftpipe.pipeline.errors import FtpipeError, InputError
-from ftpipe.pipeline.reporting import Reporter, size
-from ftpipe.pipeline.store import Entry, Task, Work
-from ftpipe.pipeline.versions import version_of
+from ftpipe.pipeline.package_versions import version_of
+from ftpipe.pipeline.progress import Reporter, size
 
 VERSION = 5
 

@@ -19,9 +19,9 @@ from ftpipe.exporters.settings import FORMATS, ExportSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.models.quantization import FourBitFormat, Quantization
+from ftpipe.pipeline.atomic_files import files_under, read_json
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.files import files_under, read_json
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.progress import Reporter
 
 MODEL_CARD = "README.md"
 # Left from an earlier export, such a file would be loaded in place of the new model.

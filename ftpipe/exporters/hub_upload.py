@@ -8,8 +8,8 @@ from typing import Any
 from ftpipe.exporters.format import MODEL_CARD, MODEL_FILE, format_named
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.hub import is_hub_id
+from ftpipe.pipeline.atomic_files import files_under
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
-from ftpipe.pipeline.files import files_under
 
 _LOG_IN = "Run 'hf auth login', or set HF_TOKEN, with a token that may write there."
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from ftpipe.exporters.checks import PRECISION_LIMITS, Check, Logits, Reference
 from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format, python_usage
-from ftpipe.exporters.portable_files import portable_config, write_served_tokenizer
 from ftpipe.exporters.settings import ExportSettings
+from ftpipe.exporters.transformers_4_compat import portable_config, write_served_tokenizer
 from ftpipe.models.files import weight_files
 from ftpipe.models.quantization import FourBitFormat
+from ftpipe.pipeline.atomic_files import clone, read_json, write_json
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.pipeline.files import clone, read_json, write_json
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.progress import Reporter
 from ftpipe.training.checkpoints import digest_of_parts
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}

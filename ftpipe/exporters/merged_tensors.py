@@ -13,9 +13,9 @@ from ftpipe.models.experts import is_stored_transposed, stack_shapes, stacked_ex
 from ftpipe.models.layers import stays_in_fp32
 from ftpipe.models.quantization import unquantized
 from ftpipe.models.safetensors_writer import write_tensors
+from ftpipe.pipeline.atomic_files import read_json, write_json
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.pipeline.files import read_json, write_json
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.progress import Reporter
 from ftpipe.weights.base_weights import BaseWeights, TensorGroup
 from ftpipe.weights.dequantize import TensorFiles
 from ftpipe.weights.streamed_model import DTYPES, AsTrained

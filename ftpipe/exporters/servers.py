@@ -9,10 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.chat.replies import ReplyFormat
-from ftpipe.exporters.portable_files import TOKENIZER_CONFIG
-from ftpipe.exporters.programs import environment_without
-from ftpipe.pipeline.files import files_under, link_or_clone, read_json, write_json
+from ftpipe.data.chat.reply_parser import ReplyFormat
+from ftpipe.exporters.subprocesses import environment_without
+from ftpipe.exporters.transformers_4_compat import TOKENIZER_CONFIG
+from ftpipe.pipeline.atomic_files import files_under, link_or_clone, read_json, write_json
 
 _GENERATION_CONFIG = "generation_config.json"
 _HERMES = '<tool_call>{"name":"'

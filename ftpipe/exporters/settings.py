@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ftpipe.methods.settings import METHODS
-from ftpipe.pipeline.applicability import not_with, with_value
-from ftpipe.pipeline.settings import CONTENT, RUNTIME, Condition, setting
+from ftpipe.pipeline.setting_declarations import CONTENT, RUNTIME, Condition, setting
+from ftpipe.pipeline.unused_settings import not_with, with_value
 
 # In the order of writing. The classes are named and not imported, since they import these settings.
 FORMATS = {

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.models.quantization import FourBitFormat
-from ftpipe.pipeline.applicability import only_with
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.settings import Condition
-from ftpipe.pipeline.versions import version_of
+from ftpipe.pipeline.package_versions import version_of
+from ftpipe.pipeline.progress import count
+from ftpipe.pipeline.setting_declarations import Condition
+from ftpipe.pipeline.unused_settings import only_with
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 
 from ftpipe.hardware.devices import ACCELERATORS, DEVICES, FALLBACK, DeviceInfo, DeviceType
 from ftpipe.hardware.settings import FP32, DeviceSettings
-from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.unused_settings import enforce_facts
 
 # By `model_type`, the families whose activations pass fp16's largest number. vLLM refuses fp16 for Gemma 2 and 3, GLM-4
 # and PLaMo 2, and Unsloth for Gemma 3n and 4.

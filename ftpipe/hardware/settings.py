@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ftpipe.hardware.devices import DEVICES, devices_taking
-from ftpipe.pipeline.applicability import only_with
-from ftpipe.pipeline.settings import RUNTIME, Condition, setting
+from ftpipe.pipeline.setting_declarations import RUNTIME, Condition, setting
+from ftpipe.pipeline.unused_settings import only_with
 
 FP32 = Condition("fp32 arithmetic", "in {precision}", "add device.precision=fp32")
 OWN_LAUNCHER = Condition("processes that ftpipe starts", "under your own torchrun or srun, which decides it")

@@ -4,10 +4,10 @@ import re
 from math import prod
 
 from ftpipe.data.rows.message_formats import REASONING_KEYS
-from ftpipe.importers import datasets, engines, training
+from ftpipe.importers import datasets, engines, hf_trainer
 from ftpipe.importers.datasets import DETECTED, Source
-from ftpipe.importers.ledger import MISSING, OFF, Keys, Verdict, VerdictRules, brief
-from ftpipe.importers.training import KERNELS, MORE_MEMORY, NO_PADDING, NO_REWARD_MODELS, NO_SUCH_LOSS, NO_SUCH_METHOD
+from ftpipe.importers.hf_trainer import KERNELS, MORE_MEMORY, NO_PADDING, NO_REWARD_MODELS, NO_SUCH_LOSS, NO_SUCH_METHOD
+from ftpipe.importers.key_report import MISSING, OFF, Keys, Verdict, VerdictRules, brief
 from ftpipe.importers.trl import OWN_SAMPLER, SAMPLER_RULES, grpo_batch, grpo_objective
 from ftpipe.models.hub import is_hub_id
 
@@ -21,10 +21,10 @@ _RULES: VerdictRules = {
         "unsloth_*": KERNELS,
         "tokenizer_type tokenizer_use_fast tokenizer_legacy tokenizer_use_mistral_common is_*_derived_model "
         "lora_fan_in_fan_out llama4_linearized_experts base_model_ignore_patterns torch_dtype "
-        "cls_model_config": training.OWN_FILES,
+        "cls_model_config": hf_trainer.OWN_FILES,
         "pad_to_sequence_len eval_sample_packing sample_packing_* max_packed_sequence_len pretrain_multipack_attn "
         "streaming_multipack_buffer_size total_num_tokens": "Rows are always packed, and never attend to each other.",
-        "dataset_prepared_path dataset_processes dataset_num_proc dataset_keep_in_memory": training.CACHED,
+        "dataset_prepared_path dataset_processes dataset_num_proc dataset_keep_in_memory": hf_trainer.CACHED,
         "auto_resume_from_checkpoints": "The same command resumes, and no run is overwritten.",
         "experimental_skip_move_to_device dp_shard_size dp_replicate_size expert_parallel_backend "
         "expert_parallel_num_* expert_parallel_fallback_*": engines.TUNING,
@@ -49,8 +49,8 @@ _RULES: VerdictRules = {
     },
     Verdict.CANNOT: {
         "skip_prepare_dataset": "Without processor_type, that leaves the rows to code of your own.",
-        "unfrozen_parameters": training.NO_FREEZING,
-        "lora_model_dir": training.OWN_ADAPTER,
+        "unfrozen_parameters": hf_trainer.NO_FREEZING,
+        "lora_model_dir": hf_trainer.OWN_ADAPTER,
         "qat": "ftpipe has no quantization-aware training.",
         "gptq gptq_* model_quantization_config* dsv4_* nvfp4_* use_onebitllms": (
             "ftpipe does not train in this quantized format. See docs/models.md for those that it reads."
@@ -60,7 +60,7 @@ _RULES: VerdictRules = {
         "reward_model process_reward_model num_labels center_rewards_coefficient": NO_REWARD_MODELS,
         "ebft vllm diffusion use_eaft eaft_* dpo_label_smoothing dpo_use_weighting": NO_SUCH_LOSS,
         "kd_*": "ftpipe reads no stored or served log-probabilities. objective=distill runs the teacher itself.",
-        "tokenizer_config base_model_config model_config overrides_of_model_config": training.AS_SAVED,
+        "tokenizer_config base_model_config model_config overrides_of_model_config": hf_trainer.AS_SAVED,
         "cosine_constant_lr_ratio lr_quadratic_warmup embedding_lr* lr_groups": "ftpipe has no such schedule.",
         "min_sample_len": "ftpipe drops no row for being short.",
         "expert_parallel_token_capacity": "ftpipe drops no tokens from an expert that gets many.",
@@ -100,18 +100,18 @@ def translate(keys: Keys, devices: int | None) -> None:
     _objective(keys, trl)
     _data(keys)
     _images(keys)
-    training.optimizer(keys, lr=None)
-    training.length(keys, epochs=1)
-    training.schedule(keys, "cosine", warmup=0.03)
+    hf_trainer.optimizer(keys, lr=None)
+    hf_trainer.length(keys, epochs=1)
+    hf_trainer.schedule(keys, "cosine", warmup=0.03)
     if keys.settings.get("train.schedule") == "cosine" and (ratio := keys.number("cosine_min_lr_ratio")):
-        lowest = training.rounded(ratio * keys.settings.get("train.lr", 0))
+        lowest = hf_trainer.rounded(ratio * keys.settings.get("train.lr", 0))
         keys.translate("cosine_min_lr_ratio", {"train.min_lr": lowest})
     keys.needless("cosine_min_lr_ratio", "It applies to the cosine schedule only.")
-    training.intervals(keys, ("evals_per_epoch", "saves_per_epoch"))
-    training.precision(keys, "bf16 bfloat16", "fp16 float16")
-    training.offloading(keys)
+    hf_trainer.intervals(keys, ("evals_per_epoch", "saves_per_epoch"))
+    hf_trainer.precision(keys, "bf16 bfloat16", "fp16 float16")
+    hf_trainer.offloading(keys)
     if isinstance(keys.tree.get("gradient_checkpointing"), str):
-        training.offloading(keys, "gradient_checkpointing")
+        hf_trainer.offloading(keys, "gradient_checkpointing")
     _engine_and_batch(keys, devices)
     if keys.settings.get("objective") == "grpo":
         grpo_batch(trl, keys.number("gradient_accumulation_steps", 1), devices)
@@ -119,11 +119,11 @@ def translate(keys: Keys, devices: int | None) -> None:
     trl.close({Verdict.CANNOT: {"*": NO_SUCH_LOSS}})
     engines.packing(keys, "sample_packing")
     trackers = {f"use_{name}": name for name in ("tensorboard", "mlflow")}
-    training.outputs(keys, {"use_wandb": "wandb", "wandb_project": "wandb", **trackers})
+    hf_trainer.outputs(keys, {"use_wandb": "wandb", "wandb_project": "wandb", **trackers})
     if others := [name for name in keys.names("plugins") if not name.endswith(_HARMLESS_PLUGINS)]:
         keys.cannot("plugins", f"ftpipe runs no plugins, and has nothing like {brief(others[0].rpartition('.')[2])}.")
     keys.needless("plugins", KERNELS)
-    keys.close(_RULES, training.TRAINER_RULES)
+    keys.close(_RULES, hf_trainer.TRAINER_RULES)
 
 
 def _engine_and_batch(keys: Keys, devices: int | None) -> None:
@@ -137,17 +137,17 @@ def _engine_and_batch(keys: Keys, devices: int | None) -> None:
     engines.fit_to_engine(keys, "adapter load_in_4bit", has_images="processor_type" in keys)
     if "batch_size" in keys and "gradient_accumulation_steps" not in keys:
         engines.batch(keys, devices, {"batch_size": 1}, together)
-        keys.needless("micro_batch_size", training.MICRO_BATCHES)
+        keys.needless("micro_batch_size", hf_trainer.MICRO_BATCHES)
     else:
         engines.batch(keys, devices, {"micro_batch_size": 1, "gradient_accumulation_steps": 1}, together)
         keys.needless("batch_size", "gradient_accumulation_steps overrides it.")
 
 
 def _model(keys: Keys) -> None:
-    training.model(keys)
+    hf_trainer.model(keys)
     if (keys.get("model_type", str) or "").endswith("Classification"):
         keys.cannot("model_type", NO_REWARD_MODELS)
-    keys.needless("model_type", training.OWN_FILES)
+    keys.needless("model_type", hf_trainer.OWN_FILES)
     if keys.tree.get("model_quantization_config_kwargs") == {"dequantize": True}:
         keys.needless("model_quantization_config model_quantization_config_kwargs", "The base is always dequantized.")
     if keys.tree.get("model_config") == {"output_router_logits": True}:
@@ -159,7 +159,7 @@ def _method(keys: Keys) -> None:
     kind = keys.get("adapter", str)
     bits = 4 if keys.on("load_in_4bit") or kind == "qlora" else 8 if keys.on("load_in_8bit") else 0
     if kind in (None, "lora", "qlora"):
-        training.method(keys, "adapter load_in_4bit load_in_8bit", has_adapter=bool(kind), bits=bits)
+        hf_trainer.method(keys, "adapter load_in_4bit load_in_8bit", has_adapter=bool(kind), bits=bits)
     else:
         keys.cannot("adapter", NO_SUCH_METHOD, {"method.name": MISSING})
     quantization = keys.inner("bnb_config_kwargs")
@@ -176,16 +176,16 @@ def _method(keys: Keys) -> None:
         names = [key for key in keys.tree if key.startswith(("lora_", "peft_use_")) and key != "lora_model_dir"]
         keys.needless(" ".join(names), "No adapter is trained.")
         return
-    training.adapter(keys)
+    hf_trainer.adapter(keys)
     named, stacks = keys.name("method.targets"), "lora_target_parameters"
     if keys.on("lora_target_linear"):
-        training.targets(keys, "lora_target_linear", None, stacks)
-        training.targets(keys, named, [name for name in keys.names(named) if name in training.OUTSIDE_BLOCKS])
+        hf_trainer.targets(keys, "lora_target_linear", None, stacks)
+        hf_trainer.targets(keys, named, [name for name in keys.names(named) if name in hf_trainer.OUTSIDE_BLOCKS])
         keys.needless(named, "lora_target_linear includes them.")
     elif named in keys and isinstance(keys.tree[named], str):
-        training.targets_by_pattern(keys, named, stacks)
+        hf_trainer.targets_by_pattern(keys, named, stacks)
     elif named in keys or stacks in keys:
-        training.targets(keys, named, keys.names(named), stacks)
+        hf_trainer.targets(keys, named, keys.names(named), stacks)
     else:
         keys.differs("", "The config names no layers to adapt. All linear layers of the blocks are adapted.")
     keys.needless("lora_target_linear", OFF)
@@ -202,24 +202,24 @@ def _objective(keys: Keys, trl: Keys) -> None:
     elif kind in ("dpo", "orpo", "simpo", "kto"):
         _preferences(keys, trl, kind)
     elif kind:
-        keys.cannot("rl rl_beta", training.OBJECTIVES, {"objective.name": MISSING})
+        keys.cannot("rl rl_beta", hf_trainer.OBJECTIVES, {"objective.name": MISSING})
     if "beta" in trl:
         keys.needless("rl_beta", "trl.beta overrides it.")
-    keys.needless(keys.all_names(*training.KTO_WEIGHTS), "This loss does not use it.")
+    keys.needless(keys.all_names(*hf_trainer.KTO_WEIGHTS), "This loss does not use it.")
 
 
 def _preferences(keys: Keys, trl: Keys, kind: str) -> None:
     loss = "sigmoid" if kind == "dpo" else kind
     if kind == "kto":
-        training.kto(keys, "rl")
+        hf_trainer.kto(keys, "rl")
     else:
         keys.translate("rl", {"objective": "dpo", "objective.loss": loss})
     if "beta" in trl:
         trl.copy("objective.beta", key="beta")
     else:
         keys.copy("objective.beta", 0.1, keys.first("orpo_alpha rl_beta" if kind == "orpo" else "rl_beta dpo_beta"))
-    training.preference_terms(keys, loss)
-    training.without_dropout(keys)
+    hf_trainer.preference_terms(keys, loss)
+    hf_trainer.without_dropout(keys)
     keys.needless("precompute_ref_log_probs", "The reference's scores are always computed once.")
 
 

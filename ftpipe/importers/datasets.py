@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ftpipe.data.rows.message_formats import CONTENT_KEYS, ROLE_KEYS, ROLES
-from ftpipe.importers.ledger import MISSING, Keys
+from ftpipe.importers.key_report import MISSING, Keys
 
 # One item of data.path.
 Source = dict[str, Any]

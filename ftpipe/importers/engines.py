@@ -2,9 +2,9 @@
 
 from math import prod
 
-from ftpipe.importers.ledger import OFF, Keys, Verdict, VerdictRules, read_config
+from ftpipe.importers.key_report import OFF, Keys, Verdict, VerdictRules, read_config
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.progress import count
 
 TUNING = "ftpipe sets up the engine itself."
 _LEFT_TO_THE_TRAINER = "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping"

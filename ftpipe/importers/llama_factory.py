@@ -3,21 +3,21 @@
 from pathlib import PurePosixPath
 from typing import Any
 
-from ftpipe.config.other_trainers import names_in
-from ftpipe.importers import datasets, engines, training
+from ftpipe.config.other_trainer_names import names_in
+from ftpipe.importers import datasets, engines, hf_trainer
 from ftpipe.importers.datasets import DETECTED, NO_SOUND, Source
-from ftpipe.importers.ledger import MISSING, OFF, Keys, Verdict, VerdictRules, brief, read_config
-from ftpipe.importers.training import KERNELS, NO_SUCH_LOSS, NO_SUCH_METHOD
+from ftpipe.importers.hf_trainer import KERNELS, NO_SUCH_LOSS, NO_SUCH_METHOD
+from ftpipe.importers.key_report import MISSING, OFF, Keys, Verdict, VerdictRules, brief, read_config
 from ftpipe.pipeline.errors import InputError, did_you_mean
 
 _RULES: VerdictRules = {
     Verdict.NEEDLESS: {
         "flash_attn enable_liger_kernel use_unsloth use_v1_kernels": KERNELS,
-        "disable_gradient_checkpointing use_reentrant_gc": training.RECOMPUTED,
-        "overwrite_cache preprocessing_* tokenized_path cache_dir": training.CACHED,
+        "disable_gradient_checkpointing use_reentrant_gc": hf_trainer.RECOMPUTED,
+        "overwrite_cache preprocessing_* tokenized_path cache_dir": hf_trainer.CACHED,
         "plot_loss": "Each run has its own log, metrics and report.",
         "resize_vocab": "The embeddings grow only if tokens are added.",
-        "use_fast_tokenizer upcast_layernorm upcast_lmhead_output": training.OWN_FILES,
+        "use_fast_tokenizer upcast_layernorm upcast_lmhead_output": hf_trainer.OWN_FILES,
         "video_* audio_*": "No dataset has such a column.",
     },
     Verdict.DIFFERS: {
@@ -27,10 +27,10 @@ _RULES: VerdictRules = {
         "compute_accuracy": "Answers are scored with eval.score.",
     },
     Verdict.CANNOT: {
-        "adapter_name_or_path create_new_adapter": training.OWN_ADAPTER,
-        "freeze_*": training.NO_FREEZING,
+        "adapter_name_or_path create_new_adapter": hf_trainer.OWN_ADAPTER,
+        "freeze_*": hf_trainer.NO_FREEZING,
         "oft_* use_llama_pro mixture_of_depths loraplus_* pissa_* shift_attn": NO_SUCH_METHOD,
-        "use_galore galore_* use_apollo apollo_* use_badam badam_* use_adam_mini use_muon": training.ONLY_ADAMW,
+        "use_galore galore_* use_apollo apollo_* use_badam badam_* use_adam_mini use_muon": hf_trainer.ONLY_ADAMW,
         "use_*_loss asft_* eaft_* ppo_* reward_model* dpo_label_smoothing ld_alpha pref_bco_weight": NO_SUCH_LOSS,
         "ref_model*": "The reference is always the starting model.",
         "use_kt kt_*": "ftpipe does not run experts on the CPU beside a GPU, as KTransformers does.",
@@ -38,7 +38,7 @@ _RULES: VerdictRules = {
         "moe_token_dispatcher_type recompute_* use_packed_sequences export_hf_on_finish": (
             "ftpipe does not train through Megatron."
         ),
-        "rope_scaling": training.AS_SAVED,
+        "rope_scaling": hf_trainer.AS_SAVED,
         "export_* infer_* vllm_* do_predict predict_with_generate": (
             "A recipe trains. To use a run, see ftpipe export, predict, chat and serve."
         ),
@@ -64,31 +64,31 @@ V1_NAMES = names_in("llama_factory") | {
 }
 _V1_RULES: VerdictRules = {
     Verdict.NEEDLESS: {
-        "kernel_config": training.KERNELS,
+        "kernel_config": hf_trainer.KERNELS,
         "init_config cp_mode dp_size mp_* dist_timeout": engines.TUNING,
-        "enable_activation_checkpointing": training.RECOMPUTED,
-        "batching_workers": training.NO_LOADER,
+        "enable_activation_checkpointing": hf_trainer.RECOMPUTED,
+        "batching_workers": hf_trainer.NO_LOADER,
         "sample_backend max_new_tokens": "Training does not use it.",
     },
-    Verdict.CANNOT: {"optim_config": training.ONLY_ADAMW, "lr_scheduler_config": training.SCHEDULES},
+    Verdict.CANNOT: {"optim_config": hf_trainer.ONLY_ADAMW, "lr_scheduler_config": hf_trainer.SCHEDULES},
 }
 
 
 def translate(keys: Keys, devices: int | None) -> None:
-    training.model(keys)
+    hf_trainer.model(keys)
     _method(keys)
     _objective(keys, keys.get("stage", str) or "sft")
     if keys.settings.get("objective") in ("dpo", "kto"):
-        training.without_dropout(keys)
+        hf_trainer.without_dropout(keys)
     _data(keys)
     _images(keys)
-    training.optimizer(keys, lr=5e-5)
-    training.length(keys, epochs=3)
-    training.schedule(keys, "linear")
-    training.intervals(keys)
+    hf_trainer.optimizer(keys, lr=5e-5)
+    hf_trainer.length(keys, epochs=3)
+    hf_trainer.schedule(keys, "linear")
+    hf_trainer.intervals(keys)
     keys.copy("train.router_loss")
-    training.precision(keys, "bf16 pure_bf16")
-    training.offloading(keys)
+    hf_trainer.precision(keys, "bf16 pure_bf16")
+    hf_trainer.offloading(keys)
     engines.engine(keys)
     engines.fit_to_engine(keys, "quantization_bit", has_images=_has_images(keys))
     if keys.on("pure_bf16") and keys.settings.get("train.optimizer", "adamw") == "adamw":
@@ -101,27 +101,27 @@ def translate(keys: Keys, devices: int | None) -> None:
         # Pretraining packs by default.
         keys.differs("", engines.PACKED)
     engines.packing(keys, "packing neat_packing")
-    training.outputs(keys)
-    keys.close(_RULES, training.TRAINER_RULES)
+    hf_trainer.outputs(keys)
+    keys.close(_RULES, hf_trainer.TRAINER_RULES)
 
 
 def _method(keys: Keys) -> None:
     kind, bits = keys.get("finetuning_type", str) or "lora", keys.number("quantization_bit")
     if kind in ("lora", "full"):
-        training.method(keys, "finetuning_type quantization_bit", has_adapter=kind == "lora", bits=bits)
+        hf_trainer.method(keys, "finetuning_type quantization_bit", has_adapter=kind == "lora", bits=bits)
     else:
-        reason = training.NO_FREEZING if kind == "freeze" else NO_SUCH_METHOD
+        reason = hf_trainer.NO_FREEZING if kind == "freeze" else NO_SUCH_METHOD
         keys.cannot("finetuning_type quantization_bit", reason, {"method.name": MISSING})
     quantization = "quantization_method quantization_type double_quantization"
     if keys.settings.get("method") == "qlora":
         keys.copy("method.double_quant")
         is_bitsandbytes = keys.tree.get("quantization_method") in (None, "bnb", "bitsandbytes")
         if not is_bitsandbytes or keys.tree.get("quantization_type") == "fp4":
-            keys.differs("quantization_method quantization_type", training.NF4)
-        keys.needless(quantization, training.NF4)
+            keys.differs("quantization_method quantization_type", hf_trainer.NF4)
+        keys.needless(quantization, hf_trainer.NF4)
     keys.needless(quantization, "The base is not quantized.")
     if kind == "lora":
-        training.adapter(keys, rank=8, alpha=2 * keys.number(keys.name("method.rank"), 8))
+        hf_trainer.adapter(keys, rank=8, alpha=2 * keys.number(keys.name("method.rank"), 8))
         _targets(keys, keys.name("method.targets"))
     adapter = [f"method.{name}" for name in ("rank", "alpha", "dropout", "targets", "rslora", "modules_to_save")]
     keys.needless(keys.all_names(*adapter, "dora"), "No adapter is trained.")
@@ -129,7 +129,7 @@ def _method(keys: Keys) -> None:
 
 def _targets(keys: Keys, key: str) -> None:
     named = keys.names(key)
-    training.targets(keys, key, None if named in ([], ["all"]) else named)
+    hf_trainer.targets(keys, key, None if named in ([], ["all"]) else named)
 
 
 def _objective(keys: Keys, stage: str) -> None:
@@ -145,15 +145,15 @@ def _objective(keys: Keys, stage: str) -> None:
             # ORPO's loss already includes the SFT loss of the chosen answer, with a weight of 1.
             keys.translate("pref_ftx", {"objective.sft_weight": weight + 1 if loss == "orpo" else weight})
     elif stage == "kto":
-        training.kto(keys, "stage")
+        hf_trainer.kto(keys, "stage")
         keys.copy("objective.beta", 0.1)
         if keys.number("pref_ftx"):
             keys.cannot("pref_ftx", "objective=kto adds no SFT loss.")
     else:
-        reason = training.NO_REWARD_MODELS if stage == "rm" else training.OBJECTIVES
+        reason = hf_trainer.NO_REWARD_MODELS if stage == "rm" else hf_trainer.OBJECTIVES
         keys.cannot("stage pref_loss pref_beta pref_ftx", reason, {"objective.name": MISSING})
     terms = [f"objective.{name}" for name in ("loss", "beta", "sft_weight", "gamma")]
-    keys.needless(keys.all_names(*terms, *training.KTO_WEIGHTS), "This loss does not use it.")
+    keys.needless(keys.all_names(*terms, *hf_trainer.KTO_WEIGHTS), "This loss does not use it.")
 
 
 def _data(keys: Keys) -> None:
@@ -331,41 +331,41 @@ def _trained_vision_parts(keys: Keys) -> None:
 
 
 def translate_v1(keys: Keys, devices: int | None) -> None:
-    training.model(keys)
+    hf_trainer.model(keys)
     if keys.tree.get("model_class") == "llm":
-        keys.needless("model_class", training.OWN_FILES)
+        keys.needless("model_class", hf_trainer.OWN_FILES)
     _v1_method(keys)
     _objective(keys, "dpo" if _v1_data(keys) else "sft")
     datasets.note_possible_images(keys)
-    training.optimizer(keys, lr=1e-4)
+    hf_trainer.optimizer(keys, lr=1e-4)
     # v1 uses torch's AdamW with its defaults, and no schedule.
     keys.translate("", {"train.schedule": "constant", "train.weight_decay": 0.01})
-    training.length(keys, epochs=3)
-    training.intervals(keys)
-    training.precision(keys)
+    hf_trainer.length(keys, epochs=3)
+    hf_trainer.intervals(keys)
+    hf_trainer.precision(keys)
     together = _v1_engine(keys)
     if "global_batch_size" in keys:
         keys.copy("train.batch_size", key="global_batch_size")
-        keys.needless("micro_batch_size", training.MICRO_BATCHES)
+        keys.needless("micro_batch_size", hf_trainer.MICRO_BATCHES)
         engines.default_to_ddp(keys, devices)
     else:
         engines.batch(keys, devices, {"micro_batch_size": 1}, together)
     if (keys.get("batching_strategy", str) or "").startswith("dynamic"):
         keys.differs("batching_strategy", engines.PACKED)
-    keys.needless("batching_strategy", training.NO_PADDING)
-    training.outputs(keys)
-    keys.close(_V1_RULES, _RULES, training.TRAINER_RULES)
+    keys.needless("batching_strategy", hf_trainer.NO_PADDING)
+    hf_trainer.outputs(keys)
+    keys.close(_V1_RULES, _RULES, hf_trainer.TRAINER_RULES)
 
 
 def _v1_method(keys: Keys) -> None:
     peft, quantization = keys.inner("peft_config"), keys.inner("quant_config")
     bits = quantization.number("quantization_bit")
     if peft.tree.get("name", "lora") != "lora":
-        peft.cannot("name", training.NO_SUCH_METHOD, {"method.name": MISSING})
+        peft.cannot("name", hf_trainer.NO_SUCH_METHOD, {"method.name": MISSING})
     else:
-        training.method(peft, "name", has_adapter=bool(peft.tree), bits=bits)
+        hf_trainer.method(peft, "name", has_adapter=bool(peft.tree), bits=bits)
     if peft.tree.get("name") == "lora":
-        training.adapter(peft, rank=8, alpha=16, dropout=0.05)
+        hf_trainer.adapter(peft, rank=8, alpha=16, dropout=0.05)
         _targets(peft, "target_modules")
     quantization.needless("name quantization_bit", "The method says how the base is quantized.")
     quantization.close()

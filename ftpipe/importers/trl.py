@@ -1,10 +1,10 @@
 """Translating the YAML that TRL's scripts and its command read. Axolotl passes GRPO's settings on to TRL."""
 
-from ftpipe.config.recipe_limits import as_typed
-from ftpipe.importers import datasets, engines, training
+from ftpipe.config.recipe_safety import as_typed
+from ftpipe.importers import datasets, engines, hf_trainer
 from ftpipe.importers.datasets import Source
-from ftpipe.importers.ledger import MISSING, OFF, Keys, Verdict, VerdictRules
-from ftpipe.importers.training import KERNELS, NO_REWARD_MODELS, NO_SUCH_LOSS
+from ftpipe.importers.hf_trainer import KERNELS, NO_REWARD_MODELS, NO_SUCH_LOSS
+from ftpipe.importers.key_report import MISSING, OFF, Keys, Verdict, VerdictRules
 
 # The script decides the objective, so the file shows it only by such keys.
 _OF_GRPO = "num_generations reward_funcs reward_weights reward_model_name_or_path"
@@ -12,8 +12,8 @@ _OF_GKD = "lmbda seq_kd max_new_tokens"
 _OF_DPO = "beta max_prompt_length precompute_ref_log_probs rpo_alpha simpo_gamma"
 _RULES: VerdictRules = {
     Verdict.NEEDLESS: {
-        "dtype torch_dtype lora_task_type bnb_4bit_quant_storage": training.OWN_FILES,
-        "dataset_num_proc": training.CACHED,
+        "dtype torch_dtype lora_task_type bnb_4bit_quant_storage": hf_trainer.OWN_FILES,
+        "dataset_num_proc": hf_trainer.CACHED,
         "packing_strategy eval_packing": "Rows are always packed, and never attend to each other.",
         "precompute_ref_*": "The reference's scores are always computed once.",
     },
@@ -72,21 +72,21 @@ _TWO_LOSSES = (
 
 
 def translate(keys: Keys, devices: int | None) -> None:
-    training.model(keys)
+    hf_trainer.model(keys)
     _method(keys)
     kind = _objective(keys)
     if keys.on("disable_dropout") if "disable_dropout" in keys else kind in ("dpo", "kto", "gkd"):
-        training.without_dropout(keys, "disable_dropout")
+        hf_trainer.without_dropout(keys, "disable_dropout")
     keys.needless("disable_dropout", "method.dropout says how much an adapter has.")
     _data(keys, kind)
     datasets.note_possible_images(keys)
-    training.optimizer(keys, lr=2e-5 if kind in ("sft", "gkd") else 1e-6)
+    hf_trainer.optimizer(keys, lr=2e-5 if kind in ("sft", "gkd") else 1e-6)
     keys.copy("train.router_loss")
-    training.length(keys, epochs=3)
-    training.schedule(keys, "linear")
-    training.intervals(keys)
-    training.precision(keys)
-    training.offloading(keys)
+    hf_trainer.length(keys, epochs=3)
+    hf_trainer.schedule(keys, "linear")
+    hf_trainer.intervals(keys)
+    hf_trainer.precision(keys)
+    hf_trainer.offloading(keys)
     engines.engine(keys)
     engines.fit_to_engine(keys, "load_in_4bit")
     devices = devices or int(keys.number("num_processes"))
@@ -95,33 +95,33 @@ def translate(keys: Keys, devices: int | None) -> None:
         grpo_batch(keys, keys.number("gradient_accumulation_steps", 1), devices)
     keys.needless("num_processes", "It is counted in train.batch_size. An engine uses all cards.")
     engines.packing(keys, "packing")
-    training.outputs(keys)
-    keys.close(SAMPLER_RULES if kind in ("grpo", "distill") else {}, _RULES, training.TRAINER_RULES)
+    hf_trainer.outputs(keys)
+    keys.close(SAMPLER_RULES if kind in ("grpo", "distill") else {}, _RULES, hf_trainer.TRAINER_RULES)
 
 
 def _method(keys: Keys) -> None:
     bits = 4 if keys.on("load_in_4bit") else 8 if keys.on("load_in_8bit") else 0
-    training.method(keys, "use_peft load_in_4bit load_in_8bit", has_adapter=keys.on("use_peft"), bits=bits)
+    hf_trainer.method(keys, "use_peft load_in_4bit load_in_8bit", has_adapter=keys.on("use_peft"), bits=bits)
     if keys.settings.get("method") == "qlora":
         keys.copy("method.double_quant", False)
         if keys.tree.get("bnb_4bit_quant_type") == "fp4":
-            keys.differs("bnb_4bit_quant_type", training.NF4)
-        keys.needless("bnb_4bit_quant_type", training.NF4)
+            keys.differs("bnb_4bit_quant_type", hf_trainer.NF4)
+        keys.needless("bnb_4bit_quant_type", hf_trainer.NF4)
     keys.needless("use_bnb_nested_quant bnb_4bit_quant_type", "The base is not quantized.")
     named, stacks = keys.name("method.targets"), "lora_target_parameters"
     if not keys.on("use_peft"):
         names = [key for key in keys.tree if key.startswith("lora_")]
         keys.needless(" ".join([*names, "use_dora", "use_rslora"]), "No adapter is trained.")
         return
-    training.adapter(keys, rank=16, alpha=32, dropout=0.05)
+    hf_trainer.adapter(keys, rank=16, alpha=32, dropout=0.05)
     layers = keys.names(named)
     if not layers and stacks not in keys:
         reason = "peft picks the layers by the model's family. These are its choice for Llama, Qwen and Gemma."
         keys.differs("", reason, {"method.targets": ["q_proj", "v_proj"]})
     elif isinstance(keys.tree.get(named), str) and any(sign in keys.tree[named] for sign in "(*|["):
-        training.targets_by_pattern(keys, named, stacks)
+        hf_trainer.targets_by_pattern(keys, named, stacks)
     else:
-        training.targets(keys, named, None if layers == ["all-linear"] else layers, stacks)
+        hf_trainer.targets(keys, named, None if layers == ["all-linear"] else layers, stacks)
 
 
 def _objective(keys: Keys) -> str:
@@ -136,8 +136,8 @@ def _objective(keys: Keys) -> str:
         keys.differs("", reason, {"objective": "grpo"})
         grpo_objective(keys, 512)
         return "grpo"
-    if losses == ["kto"] or (not losses and keys.has_any(keys.all_names(*training.KTO_WEIGHTS))):
-        training.kto(keys, "loss_type")
+    if losses == ["kto"] or (not losses and keys.has_any(keys.all_names(*hf_trainer.KTO_WEIGHTS))):
+        hf_trainer.kto(keys, "loss_type")
         keys.copy("objective.beta", 0.1)
         if (order := keys.get("train_sampling_strategy", str)) in (None, "sequential", "random"):
             keys.translate("train_sampling_strategy", {"train.shuffle": order == "random"})
@@ -159,7 +159,7 @@ def _objective(keys: Keys) -> str:
         reason = "The keys look like DPO's. For ORPO, add objective.loss=orpo; for KTO, import with loss_type: kto."
         keys.differs("", reason, {"objective": "dpo"})
     keys.copy("objective.beta", 0.1)
-    training.preference_terms(keys, "simpo" if losses == ["simpo"] else "sigmoid")
+    hf_trainer.preference_terms(keys, "simpo" if losses == ["simpo"] else "sigmoid")
     return "dpo"
 
 

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ftpipe.backends.job import Job
-from ftpipe.data.probe import LONGEST_PROBE
+from ftpipe.data.probe_rows import LONGEST_PROBE
 from ftpipe.hardware.memory import free_main_memory, release_memory
 from ftpipe.models.files import ModelFiles
+from ftpipe.pipeline.atomic_files import read_json
 from ftpipe.pipeline.errors import FtpipeError, first_line
-from ftpipe.pipeline.files import read_json
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.progress import Reporter
 from ftpipe.training.backend import HEAD, TOKENS_IN_A_GROUP, Backend, DeviceProbe, Floats, OutOfMemory, Trace
 from ftpipe.training.prefix_tree import Ids
 
 if TYPE_CHECKING:
-    from ftpipe.inference.host_reference import HostReference
+    from ftpipe.inference.cpu_reference import HostReference
 
 # Raised when the check judges differently, so that cached verdicts are dropped.
 VERSION = 1
@@ -143,7 +143,7 @@ def _crashes_as_not_checked() -> Iterator[None]:
 def _open_host(job: Job) -> "HostReference":
     import torch
 
-    from ftpipe.inference.host_reference import HostReference
+    from ftpipe.inference.cpu_reference import HostReference
     from ftpipe.weights.base_weights import BaseWeights
 
     config = read_json(job.model_folder / "config.json") or {}

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ftpipe.data.eval_questions import Question
 from ftpipe.data.prompt_format import PromptFormat
-from ftpipe.data.questions import Question
 from ftpipe.inference.loaded_model import LoadedModel
+from ftpipe.pipeline.atomic_files import write_text
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import write_text
-from ftpipe.pipeline.reporting import figure
+from ftpipe.pipeline.progress import figure
 from ftpipe.scorers import statistics
 from ftpipe.scorers.base import Answered, Scorer, Scores
 from ftpipe.training.evaluation import held_out_metrics, metrics_from
 from ftpipe.training.metrics import Metrics, mean_of
-from ftpipe.training.needs import Policy
 from ftpipe.training.objective import ExampleSet, LossForm
+from ftpipe.training.objective_needs import Policy
 from ftpipe.training.sampling import Sampling
 
 

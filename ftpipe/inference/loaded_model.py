@@ -22,14 +22,14 @@ from ftpipe.data.sequences import TokenSequence
 from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.images import check_device_takes
 from ftpipe.inference.loader import ModelLoader, ModelSpec
+from ftpipe.pipeline.cache_store import Entry, Store, Task, Work
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.pipeline.reporting import Progress, count
-from ftpipe.pipeline.store import Entry, Store, Task, Work
+from ftpipe.pipeline.progress import Progress, count
 from ftpipe.training.backend import Backend, OomRetry, OutOfMemory
 from ftpipe.training.evaluation import OnRows, sequence_log_probs, token_predictions
-from ftpipe.training.needs import Predictions
 from ftpipe.training.objective import Example
+from ftpipe.training.objective_needs import Predictions
 from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling
 from ftpipe.training.schedule import TokenRows
 

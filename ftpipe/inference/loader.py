@@ -8,10 +8,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from ftpipe.backends.compatibility import FRAMEWORKS
 from ftpipe.backends.job import Job, may_offload_activations
 from ftpipe.backends.self_check import SELF_CHECK_VERSION, is_cacheable
 from ftpipe.backends.settings import EngineSettings
-from ftpipe.backends.support import FRAMEWORKS
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.driver import RemoteBackend
 from ftpipe.distributed.rpc import WorkerGroup
@@ -24,9 +24,9 @@ from ftpipe.methods.settings import FROZEN, MethodSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.objectives.sft import Sft
-from ftpipe.pipeline.reporting import Reporter
-from ftpipe.pipeline.store import Store, Task
-from ftpipe.pipeline.versions import package_versions
+from ftpipe.pipeline.cache_store import Store, Task
+from ftpipe.pipeline.package_versions import package_versions
+from ftpipe.pipeline.progress import Reporter
 from ftpipe.runs.context import Context
 from ftpipe.training.backend import Backend, OomRetry
 from ftpipe.training.checkpoints import WEIGHTS

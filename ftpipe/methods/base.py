@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ftpipe.models.stats import ModelStats
+from ftpipe.models.parameter_counts import ModelStats
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import numpy as np
 from ftpipe.methods.base import Method
 from ftpipe.methods.targets import EXPERTS, Targets, saved_modules, select
 from ftpipe.models.experts import Experts
-from ftpipe.models.stats import ModelStats
-from ftpipe.pipeline.applicability import refusal
+from ftpipe.models.parameter_counts import ModelStats
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.permutation import seed_from
-from ftpipe.pipeline.settings import Condition
+from ftpipe.pipeline.seeded_shuffle import seed_from
+from ftpipe.pipeline.setting_declarations import Condition
+from ftpipe.pipeline.unused_settings import refusal
 from ftpipe.training.backend import Floats
 
 PLAIN_LAYERS = Condition("a target that is no stack of experts", "on stacked experts, which are the only targets")

@@ -8,7 +8,7 @@ from typing import ClassVar
 from ftpipe.methods.base import Method
 from ftpipe.methods.targets import select
 from ftpipe.models.experts import Experts
-from ftpipe.models.stats import ModelStats
+from ftpipe.models.parameter_counts import ModelStats
 
 
 @dataclass(frozen=True)

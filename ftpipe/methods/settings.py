@@ -10,8 +10,8 @@ from ftpipe.methods.base import Frozen, Full, Method
 from ftpipe.methods.lora import ADAPTED_EXPERTS, PLAIN_LAYERS, Dora, Lora, QLora
 from ftpipe.methods.osft import Osft
 from ftpipe.models.quantization import FourBitFormat, Quantization, four_bit_format
-from ftpipe.pipeline.applicability import only_with
-from ftpipe.pipeline.settings import Condition, build_from, setting, taking
+from ftpipe.pipeline.setting_declarations import Condition, build_from, setting, taking
+from ftpipe.pipeline.unused_settings import only_with
 
 METHODS: dict[str, type[Method]] = {
     "lora": Lora,

@@ -12,12 +12,12 @@ from typing import Any
 
 from ftpipe.models.hub import explain_hub_failures, is_hub_id
 from ftpipe.models.settings import HUB_MODEL, ModelSettings
-from ftpipe.pipeline.applicability import enforce_facts
+from ftpipe.pipeline.atomic_files import read_json, user_path
+from ftpipe.pipeline.cache_store import Store
 from ftpipe.pipeline.digests import Watch, digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import read_json, user_path
-from ftpipe.pipeline.reporting import Reporter
-from ftpipe.pipeline.store import Store
+from ftpipe.pipeline.progress import Reporter
+from ftpipe.pipeline.unused_settings import enforce_facts
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py", "additional_chat_templates/*.jinja")
 _WEIGHT_FILES = "model*.safetensors"

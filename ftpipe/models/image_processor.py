@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from ftpipe.models.files import ModelFiles
+from ftpipe.pipeline.atomic_files import clone, read_json, write_json
 from ftpipe.pipeline.errors import InputError, first_line
-from ftpipe.pipeline.files import clone, read_json, write_json
 
 _OWN_FILE, _JOINT_FILE = "preprocessor_config.json", "processor_config.json"
 _OF_THE_TEXT = ("input_ids", "attention_mask")

@@ -8,8 +8,8 @@ from typing import Any
 
 from ftpipe.models.layers import is_multimodal, token_tables
 from ftpipe.models.quantization import QUANTIZATION_KEYS, is_dequantized_on_loading
+from ftpipe.pipeline.atomic_files import read_json
 from ftpipe.pipeline.errors import InputError, first_line
-from ftpipe.pipeline.files import read_json
 
 # The last is Gaudi's wording.
 OUT_OF_MEMORY = (

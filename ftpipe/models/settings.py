@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ftpipe.pipeline.settings import CONTENT, Condition, setting
+from ftpipe.pipeline.setting_declarations import CONTENT, Condition, setting
 
 HUB_MODEL = Condition("a Hub model", "on {model}")
 CONVERSATIONS = Condition(

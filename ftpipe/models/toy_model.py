@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.pipeline.files import read_json, write_json
+from ftpipe.pipeline.atomic_files import read_json, write_json
 
 _HIDDEN, _INNER, _LAYERS, _HEADS, _KEY_HEADS = 64, 128, 2, 4, 2
 _CHAT_TEMPLATE = (

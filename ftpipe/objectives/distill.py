@@ -16,7 +16,6 @@ from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.grpo import MAX_NEW_TOKENS, TEMPERATURE
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.metrics import Metric, Metrics, MetricSet
-from ftpipe.training.needs import Need, OnlineTeacher, Policy, Predictions, Sampler, Teacher
 from ftpipe.training.objective import (
     CANDIDATES,
     Array,
@@ -28,6 +27,7 @@ from ftpipe.training.objective import (
     labelled_tokens,
     with_defaults,
 )
+from ftpipe.training.objective_needs import Need, OnlineTeacher, Policy, Predictions, Sampler, Teacher
 from ftpipe.training.sampling import Sampling
 from ftpipe.training.schedule import TokenRows
 

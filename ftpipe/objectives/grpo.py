@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from ftpipe.data.rows.row_types import PROMPT
-from ftpipe.pipeline.reporting import shortened
-from ftpipe.pipeline.settings import build_from
+from ftpipe.pipeline.progress import shortened
+from ftpipe.pipeline.setting_declarations import build_from
 from ftpipe.scorers.rewards import without_folders
 from ftpipe.training.metrics import REWARD, Metric, MetricSet, mean_of, reward_metrics
-from ftpipe.training.needs import Graded, Need, Policy, ReferenceWeights, Rewards, Sampler
 from ftpipe.training.objective import (
     Array,
     Example,
@@ -27,6 +26,7 @@ from ftpipe.training.objective import (
     StepExamples,
     with_defaults,
 )
+from ftpipe.training.objective_needs import Graded, Need, Policy, ReferenceWeights, Rewards, Sampler
 from ftpipe.training.sampling import Sampling
 from ftpipe.training.schedule import TokenRows
 

@@ -9,9 +9,8 @@ import numpy as np
 from ftpipe.data.rows.row_types import LABELLED
 from ftpipe.data.sequences import Row
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.progress import count
 from ftpipe.training.metrics import Metric, Metrics, MetricSet
-from ftpipe.training.needs import Need, Policy, ReferenceLogProbs
 from ftpipe.training.objective import (
     Array,
     Example,
@@ -22,6 +21,7 @@ from ftpipe.training.objective import (
     StepExamples,
     with_defaults,
 )
+from ftpipe.training.objective_needs import Need, Policy, ReferenceLogProbs
 from ftpipe.training.schedule import MappedRows, TokenRows
 
 BETA = 0.1

@@ -8,8 +8,8 @@ from ftpipe.objectives.dpo import BETA, SIMPO_BETA, Dpo
 from ftpipe.objectives.grpo import MAX_NEW_TOKENS, TEMPERATURE, Grpo
 from ftpipe.objectives.kto import Kto
 from ftpipe.objectives.sft import Sft
-from ftpipe.pipeline.applicability import only_with, with_value
-from ftpipe.pipeline.settings import CONTENT, Condition, build_from, setting, taking
+from ftpipe.pipeline.setting_declarations import CONTENT, Condition, build_from, setting, taking
+from ftpipe.pipeline.unused_settings import only_with, with_value
 from ftpipe.scorers.rewards import REWARD_NAMES, names_functions
 from ftpipe.training.objective import Objective
 

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ftpipe.pipeline.atomic_files import read_json, write_json
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.pipeline.files import read_json, write_json
 
 # Smaller files are hashed faster than they are looked up.
 _REMEMBER_FROM_BYTES = 1 << 18

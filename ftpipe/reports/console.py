@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
-from ftpipe.pipeline.reporting import Progress, duration
+from ftpipe.pipeline.progress import Progress, duration
 
 _LEVELS = ("debug", "info", "warning", "error")
 _LONGEST_SILENCE_SECONDS = 10.0

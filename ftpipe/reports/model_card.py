@@ -14,13 +14,13 @@ import yaml
 from ftpipe.exporters.format import format_named
 from ftpipe.exporters.hub_upload import main_format, push
 from ftpipe.images import usage_code
-from ftpipe.pipeline.reporting import figure
-from ftpipe.pipeline.settings import nested
-from ftpipe.pipeline.store import Entry
+from ftpipe.pipeline.cache_store import Entry
+from ftpipe.pipeline.progress import figure
+from ftpipe.pipeline.setting_declarations import nested
 from ftpipe.runs.context import Context
-from ftpipe.runs.recipe import recipe_of, recipe_of_run, recipe_text
+from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.run import Run
-from ftpipe.runs.writer import RunWriter
+from ftpipe.runs.shared_recipe import recipe_of, recipe_of_run, recipe_text
 
 _PLACES = ("name", "chat_template", "path", "eval_path")
 _RELATIONS = {"chained": "Its result was the next run's base", "continued": "The next run continued it"}

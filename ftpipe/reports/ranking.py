@@ -12,10 +12,10 @@ from typing import Any
 from urllib.parse import quote
 
 from ftpipe.objectives.settings import OBJECTIVES
-from ftpipe.pipeline.files import from_cwd
-from ftpipe.pipeline.reporting import duration, figure
-from ftpipe.pipeline.settings import flattened
-from ftpipe.reports.page import COLORS, Series, averaged, chart, write_page
+from ftpipe.pipeline.atomic_files import from_cwd
+from ftpipe.pipeline.progress import duration, figure
+from ftpipe.pipeline.setting_declarations import flattened
+from ftpipe.reports.html_report import COLORS, Series, averaged, chart, write_page
 from ftpipe.reports.run_metrics import RunMetrics
 from ftpipe.reports.summary import aligned
 from ftpipe.runs.run import REPORT

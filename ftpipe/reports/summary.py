@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.exporters.format import format_named, notes_on
-from ftpipe.pipeline.files import from_cwd
-from ftpipe.pipeline.reporting import count, duration, figure
-from ftpipe.runs.expectations import verdict
+from ftpipe.pipeline.atomic_files import from_cwd
+from ftpipe.pipeline.progress import count, duration, figure
+from ftpipe.runs.reproduction_check import verdict
 from ftpipe.runs.run import REPORT
 from ftpipe.runs.settings import Config
 from ftpipe.training.metrics import REWARD_PREFIX

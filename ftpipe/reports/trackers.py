@@ -24,10 +24,10 @@ import yaml
 from filelock import FileLock
 
 from ftpipe.objectives.settings import OBJECTIVES
+from ftpipe.pipeline.atomic_files import read_json, write_json
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import first_line
-from ftpipe.pipeline.files import read_json, write_json
-from ftpipe.pipeline.reporting import Reporter, duration
+from ftpipe.pipeline.progress import Reporter, duration
 from ftpipe.reports.run_metrics import Line, RunMetrics, parse_metrics
 from ftpipe.runs.run import METRICS
 from ftpipe.training.metrics import REWARD_PREFIX

@@ -14,12 +14,12 @@ from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.models.files import ModelFiles, RunResult, find_model, tokenizer_fingerprint
 from ftpipe.models.quantization import unquantized
 from ftpipe.models.settings import HUB_MODEL, ModelSettings
-from ftpipe.pipeline.applicability import enforce_facts
+from ftpipe.pipeline.atomic_files import read_json
+from ftpipe.pipeline.cache_store import Store
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import read_json
-from ftpipe.pipeline.settings import nested, settings_of
-from ftpipe.pipeline.store import Store
+from ftpipe.pipeline.setting_declarations import nested, settings_of
+from ftpipe.pipeline.unused_settings import enforce_facts
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 from ftpipe.training.checkpoints import WEIGHTS, digest_of_parts, recorded_digests

@@ -13,9 +13,9 @@ from typing import Any, ClassVar, TypeVar, cast
 
 from ftpipe.data.images import ImageSetup
 from ftpipe.data.prompt_format import PromptFormat
-from ftpipe.data.rows.detection import SPECIAL_KINDS
+from ftpipe.data.rows.column_detection import SPECIAL_KINDS
 from ftpipe.data.settings import DEFAULT_MAX_LENGTH, DataSettings
-from ftpipe.data.sources.source import Source, locate_evaluation_data, locate_training_data
+from ftpipe.data.sources.data_paths import Source, locate_evaluation_data, locate_training_data
 from ftpipe.data.tokenizer import chosen_template
 from ftpipe.hardware.selection import Device, choose_device, family_that_overflows_fp16, set_environment
 from ftpipe.methods.settings import four_bit_format_of
@@ -25,11 +25,11 @@ from ftpipe.models.library_setup import fewer_collections, quiet_libraries
 from ftpipe.models.quantization import FourBitFormat
 from ftpipe.models.settings import ModelSettings
 from ftpipe.objectives.settings import ObjectiveSettings
+from ftpipe.pipeline.atomic_files import user_path
+from ftpipe.pipeline.cache_store import Entry, Store, Task, Work
 from ftpipe.pipeline.errors import explain_write_failures
-from ftpipe.pipeline.files import user_path
-from ftpipe.pipeline.reporting import Reporter
-from ftpipe.pipeline.settings import spec_of
-from ftpipe.pipeline.store import Entry, Store, Task, Work
+from ftpipe.pipeline.progress import Reporter
+from ftpipe.pipeline.setting_declarations import spec_of
 from ftpipe.runs.chaining import model_of
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
@@ -142,7 +142,7 @@ class Context:
     is_under_output: bool = False
     # The keys of the settings that the user gave, as against those left to their defaults.
     given: frozenset[str] = frozenset()
-    # The stored run that the command means, as it was before the command. See `stages/identity.py`.
+    # The stored run that the command means, as it was before the command. See `stages/run_identity.py`.
     same_run: Run | None = None
 
     @cached_property

@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.probe import probe_of
+from ftpipe.data.probe_rows import probe_of
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import Reporter, count
-from ftpipe.pipeline.settings import keyed_values, nested, settings_of, value_of
+from ftpipe.pipeline.progress import Reporter, count
+from ftpipe.pipeline.setting_declarations import keyed_values, nested, settings_of, value_of
 from ftpipe.runs.context import Context
-from ftpipe.runs.recipe import recipe_of_run
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
+from ftpipe.runs.shared_recipe import recipe_of_run
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, damage_to, digests_as_saved, read_state
 from ftpipe.training.metrics import best_step, has_stalled
 from ftpipe.training.schedule import Batches, learning_rate

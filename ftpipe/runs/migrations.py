@@ -15,11 +15,11 @@ from typing import Any
 
 from ftpipe.models.experts import may_have_experts
 from ftpipe.models.files import ModelFiles, fingerprint, tokenizer_files
+from ftpipe.pipeline.atomic_files import read_json
+from ftpipe.pipeline.cache_store import Store
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import read_json
-from ftpipe.pipeline.settings import by_key, nested, settings_of, spec_of
-from ftpipe.pipeline.store import Store
+from ftpipe.pipeline.setting_declarations import by_key, nested, settings_of, spec_of
 from ftpipe.runs.settings import Config
 
 Values = dict[str, Any]

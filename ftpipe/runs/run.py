@@ -17,9 +17,9 @@ from ftpipe.exporters.format import ExportRecord
 from ftpipe.methods.settings import four_bit_format_of
 from ftpipe.models.hub import is_hub_id
 from ftpipe.models.quantization import FourBitFormat
+from ftpipe.pipeline.atomic_files import read_json, user_path, write_json
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
-from ftpipe.pipeline.files import read_json, user_path, write_json
-from ftpipe.pipeline.settings import by_key, nested
+from ftpipe.pipeline.setting_declarations import by_key, nested
 from ftpipe.runs.migrations import migrate_record, migrate_settings
 from ftpipe.runs.settings import Config
 
@@ -55,7 +55,7 @@ class BeforeAndAfter(TypedDict):
 
 
 class Identity(TypedDict):
-    """The settings and inputs by which a later command recognizes this run. See `stages/identity.py`."""
+    """The settings and inputs by which a later command recognizes this run. See `stages/run_identity.py`."""
 
     settings: dict[str, Any]
     given: list[str]

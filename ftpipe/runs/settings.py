@@ -10,7 +10,7 @@ from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.settings import ModelSettings
 from ftpipe.objectives.settings import ObjectiveSettings
-from ftpipe.pipeline.settings import CONTENT, RUNTIME, Condition, setting
+from ftpipe.pipeline.setting_declarations import CONTENT, RUNTIME, Condition, setting
 from ftpipe.scorers.settings import EvalSettings
 from ftpipe.training.settings import TrainSettings
 

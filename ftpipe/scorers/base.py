@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from ftpipe.data.chat.replies import Reply
-from ftpipe.data.questions import Question
+from ftpipe.data.chat.reply_parser import Reply
+from ftpipe.data.eval_questions import Question
 
 # None means that the scorer does not apply to that row.
 Scores = list[float | None]

@@ -9,8 +9,8 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
-from ftpipe.data.chat.replies import Reply
-from ftpipe.pipeline.versions import require_package
+from ftpipe.data.chat.reply_parser import Reply
+from ftpipe.pipeline.package_versions import require_package
 from ftpipe.scorers.base import Answered, MatchScorer, Scorer, Scores
 
 # A hyphen after a word or a number is no sign. Digits are limited, since Python refuses to convert thousands.

@@ -16,9 +16,9 @@ from typing import Any
 
 from ftpipe.data.messages import MessageDict
 from ftpipe.data.rows.records import normalise_name
+from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
-from ftpipe.pipeline.files import user_path
 from ftpipe.scorers.base import Answered, Scorer, Scores
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from ftpipe.data.questions import Question
+from ftpipe.data.eval_questions import Question
 from ftpipe.pipeline.errors import InputError, did_you_mean
-from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.progress import count
 from ftpipe.scorers.base import Answered, Scorer, Scores
 from ftpipe.scorers.builtin import SCORERS, Regex
 from ftpipe.scorers.function import FunctionScorer, names_a_function
-from ftpipe.training.needs import Graded, Rewards
+from ftpipe.training.objective_needs import Graded, Rewards
 
 # Ranking labels writes nothing that could be rewarded.
 REWARD_NAMES = (*(name for name, each in SCORERS.items() if not each.ranks_labels), "format", "length")

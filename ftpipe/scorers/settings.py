@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ftpipe.data.settings import EVAL_ROWS, EVALUATION
-from ftpipe.pipeline.applicability import not_with, only_with
-from ftpipe.pipeline.settings import RUNTIME, build_from, setting
+from ftpipe.pipeline.setting_declarations import RUNTIME, build_from, setting
+from ftpipe.pipeline.unused_settings import not_with, only_with
 from ftpipe.scorers.base import Scorer
 from ftpipe.scorers.builtin import SCORERS
 from ftpipe.scorers.function import FunctionScorer, names_a_function

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from ftpipe.pipeline.reporting import shortened
+from ftpipe.pipeline.progress import shortened
 from ftpipe.scorers.base import Answered, Scores
 
 # The normal distribution's 97.5% quantile.

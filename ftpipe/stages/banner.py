@@ -7,7 +7,7 @@ from ftpipe.backends.self_check import NO_SHARED_STATE
 from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.inference.loader import ModelLoader
 from ftpipe.methods.settings import MethodSettings
-from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.progress import count
 
 _IMAGES = {
     "frozen": "the vision tower and the projector are frozen, so each image is encoded once",

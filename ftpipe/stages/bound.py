@@ -8,13 +8,13 @@ import numpy as np
 
 from ftpipe.data.row_order import Order, hold_out_size, rows_for
 from ftpipe.data.settings import SEPARATE_EVAL_DATA
+from ftpipe.data.sources.data_paths import Feed
 from ftpipe.data.sources.indexed_table import TableFeed, split_table
-from ftpipe.data.sources.source import Feed
 from ftpipe.data.sources.streams import split_streams
-from ftpipe.pipeline.applicability import enforce_facts
+from ftpipe.pipeline.cache_store import Entry, Task, Work
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.store import Entry, Task, Work
+from ftpipe.pipeline.progress import count
+from ftpipe.pipeline.unused_settings import enforce_facts
 from ftpipe.runs.context import DataRequest
 from ftpipe.stages import prepare
 from ftpipe.stages.prepare import Prepared, data_inputs

@@ -7,20 +7,20 @@ from functools import cached_property
 from itertools import groupby, islice
 from typing import Any
 
+from ftpipe.data.eval_questions import LONGEST_LABEL, MOST_LABELS, Question, QuestionReader, count_labels, rows_of
 from ftpipe.data.prompt_format import PromptFormat
-from ftpipe.data.questions import LONGEST_LABEL, MOST_LABELS, Question, QuestionReader, count_labels, rows_of
 from ftpipe.data.rows.records import RowFilter, as_text
 from ftpipe.data.rows.row_types import COMPLETION, PROMPT
-from ftpipe.data.sources.source import Feed
+from ftpipe.data.sources.data_paths import Feed
 from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.inference.evaluation import Evaluation, Scoring, describe_scores, evaluate, record_scores, weights_in_words
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.objective_runtime import ObjectiveRuntime
+from ftpipe.pipeline.cache_store import Task, Work
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.store import Task, Work
+from ftpipe.pipeline.progress import count
 from ftpipe.runs.context import Context, DataRequest
-from ftpipe.runs.writer import RunWriter
+from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.scorers.base import Scorer
 from ftpipe.scorers.builtin import Choice, Exact, scorer_suiting
 from ftpipe.stages.bound import Bounded

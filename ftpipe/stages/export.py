@@ -16,13 +16,13 @@ from ftpipe.exporters.format import ExportInputs, format_named, with_implied
 from ftpipe.exporters.settings import default_format
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.inference.loader import ModelSpec
+from ftpipe.pipeline.cache_store import CacheState, Entry, Task, Work
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.pipeline.store import CacheState, Entry, Task, Work
 from ftpipe.reports.model_card import Publisher
 from ftpipe.runs.context import Context
-from ftpipe.runs.writer import RunWriter
-from ftpipe.stages.identity import train_task
+from ftpipe.runs.folder_writer import RunWriter
+from ftpipe.stages.run_identity import train_task
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.checkpoints import WEIGHTS, read_state
 

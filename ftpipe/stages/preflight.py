@@ -5,7 +5,7 @@
 
 from pathlib import Path
 
-from ftpipe.backends.support import check_base, check_packages, check_supported, check_torch
+from ftpipe.backends.compatibility import check_base, check_packages, check_supported, check_torch
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.settings import EVAL_ROWS
 from ftpipe.distributed.driver import check_engine
@@ -15,18 +15,18 @@ from ftpipe.exporters.hub_upload import check_push_possible
 from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.images import check_formats_take, check_image_settings, check_sampled_images, check_tokenized_images
 from ftpipe.models.files import ModelFiles
-from ftpipe.models.stats import ModelStats
+from ftpipe.models.parameter_counts import ModelStats
 from ftpipe.need_handlers import extra_models, handlers_of
-from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.versions import require_package
+from ftpipe.pipeline.package_versions import require_package
+from ftpipe.pipeline.unused_settings import enforce_facts
 from ftpipe.runs.context import Context
+from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.lineage import Continuation
 from ftpipe.runs.run import Run
-from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import Bounded
-from ftpipe.stages.identity import confirmed_run, folder_for, train_task
 from ftpipe.stages.prepare import Prepared
+from ftpipe.stages.run_identity import confirmed_run, folder_for, train_task
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.settings import ROUTER_LOSS
 

@@ -8,23 +8,23 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from ftpipe.data.rows.detection import MissingColumn, check_objective
+from ftpipe.data.rows.column_detection import MissingColumn, check_objective
+from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.field_checks import check_leftovers, known_columns, unused_names
 from ftpipe.data.rows.records import RowFilter
 from ftpipe.data.rows.row_types import PAIR, PROMPT
-from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.settings import ANSWERS, FILTERED_COLUMNS, MAPPED_COLUMNS, TEXT_FILES, WHOLE_CONVERSATIONS
-from ftpipe.data.sources.files import BINARY_FORMATS
+from ftpipe.data.sources.data_paths import Source
+from ftpipe.data.sources.file_formats import BINARY_FORMATS
 from ftpipe.data.sources.indexed_table import IndexedFile, Table, index_source
-from ftpipe.data.sources.source import Source
 from ftpipe.data.sources.streams import leading_shapes
 from ftpipe.images import check_image_columns
 from ftpipe.models.settings import CONVERSATIONS
 from ftpipe.need_handlers import reads_extra_columns
-from ftpipe.pipeline.applicability import changed_settings, enforce, enforce_facts
-from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.settings import settings_of
-from ftpipe.pipeline.store import Entry, Task, Work
+from ftpipe.pipeline.cache_store import Entry, Task, Work
+from ftpipe.pipeline.progress import count
+from ftpipe.pipeline.setting_declarations import settings_of
+from ftpipe.pipeline.unused_settings import changed_settings, enforce, enforce_facts
 from ftpipe.runs.context import Context, DataRequest
 from ftpipe.runs.settings import Config
 

@@ -13,20 +13,20 @@ from typing import Any
 
 from ftpipe.distributed.driver import serve_as_node, worker_group
 from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
+from ftpipe.pipeline.cache_store import CacheState, Entry
 from ftpipe.pipeline.errors import first_line
-from ftpipe.pipeline.reporting import Reporter, duration
-from ftpipe.pipeline.store import CacheState, Entry
-from ftpipe.reports.monitor import Monitor
+from ftpipe.pipeline.progress import Reporter, duration
+from ftpipe.reports.live_metrics import Monitor
 from ftpipe.runs.context import Context
+from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.run import Status
-from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.evaluation import held_out_scoring
 from ftpipe.stages.export import export, peek_exports
-from ftpipe.stages.identity import folder_for, train_task
 from ftpipe.stages.preflight import check_bounded, check_output, check_prepared, check_tokenized
 from ftpipe.stages.prepare import Prepared, prepare
-from ftpipe.stages.records import claim_folder, record_rows, record_stages
+from ftpipe.stages.run_identity import folder_for, train_task
+from ftpipe.stages.run_records import claim_folder, record_rows, record_stages
 from ftpipe.stages.tokenize import Tokenized, peek_tokens, tokenize, tokenize_sample
 from ftpipe.stages.train import Pause, Paused, Trained, peek_training, recorded_round, train
 from ftpipe.training.loop import OnStep

@@ -5,20 +5,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ftpipe.data.dropped_rows import check_new_leftovers, nothing_usable, report, summarize
 from ftpipe.data.images import rows_at_once
-from ftpipe.data.probe import probe_of
+from ftpipe.data.probe_rows import probe_of
 from ftpipe.data.prompt_format import PromptFormat, common_system
-from ftpipe.data.row_reports import check_new_leftovers, nothing_usable, report, summarize
-from ftpipe.data.sources.source import Feed, FirstRows
+from ftpipe.data.sources.data_paths import Feed, FirstRows
 from ftpipe.data.tokens.encoder import Encoder, open_encoder
 from ftpipe.data.tokens.shard_writer import ShardWriter
 from ftpipe.data.tokens.shards import ShardRows, is_intact
 from ftpipe.images import image_fingerprints, retire_edited_shards, save_image_files, successor
+from ftpipe.pipeline.atomic_files import files_under, replacing, undo_newline_translation
+from ftpipe.pipeline.cache_store import CacheState, Entry, Store, Task, Work
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.files import files_under, replacing, undo_newline_translation
-from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.store import CacheState, Entry, Store, Task, Work
-from ftpipe.pipeline.versions import version_of
+from ftpipe.pipeline.package_versions import version_of
+from ftpipe.pipeline.progress import count
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import DataRequest
 from ftpipe.stages import bound, prepare

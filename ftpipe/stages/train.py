@@ -19,22 +19,22 @@ from ftpipe.inference.evaluation import Scoring
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.inference.loader import ModelSpec, Training
 from ftpipe.objective_runtime import ObjectiveRuntime
+from ftpipe.pipeline.atomic_files import read_json
+from ftpipe.pipeline.cache_store import CacheState, Entry, Work
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.pipeline.files import read_json
-from ftpipe.pipeline.reporting import count
-from ftpipe.pipeline.store import CacheState, Entry, Work
-from ftpipe.pipeline.versions import changes_since, package_versions
-from ftpipe.reports.monitor import Monitor
+from ftpipe.pipeline.package_versions import changes_since, package_versions
+from ftpipe.pipeline.progress import count
+from ftpipe.reports.live_metrics import Monitor
 from ftpipe.runs.context import Context
-from ftpipe.runs.expectations import check_result
+from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.lineage import Continuation
+from ftpipe.runs.reproduction_check import check_result
 from ftpipe.runs.run import BEST, CHECKPOINT, Run
-from ftpipe.runs.writer import RunWriter
 from ftpipe.stages.banner import print_banner
 from ftpipe.stages.evaluation import HeldOut, paired_answers
 from ftpipe.stages.export import ProbedCheckpoint, base_logits, probe_checkpoint
-from ftpipe.stages.identity import folder_for, held_out_id, keep_current_figures, train_task
-from ftpipe.stages.records import record_tokenizer, record_training
+from ftpipe.stages.run_identity import folder_for, held_out_id, keep_current_figures, train_task
+from ftpipe.stages.run_records import record_tokenizer, record_training
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, read_state
 from ftpipe.training.loop import Loop

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ftpipe.models.safetensors_writer import TYPES, header_of
+from ftpipe.pipeline.atomic_files import clone, files_under, read_json, remove, replacing, write_json
+from ftpipe.pipeline.cache_store import Store, Task, Work
 from ftpipe.pipeline.digests import Digests, digest_of, write_hashed
 from ftpipe.pipeline.errors import FtpipeError, InputError
-from ftpipe.pipeline.files import clone, files_under, read_json, remove, replacing, write_json
-from ftpipe.pipeline.reporting import Reporter, duration
-from ftpipe.pipeline.store import Store, Task, Work
+from ftpipe.pipeline.progress import Reporter, duration
 from ftpipe.training.backend import Backend
 from ftpipe.training.schedule import LossScale
 from ftpipe.training.settings import TrainSettings

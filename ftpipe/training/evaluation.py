@@ -12,7 +12,6 @@ from ftpipe.data.sequences import Prompt, Row, TokenSequence
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.training.backend import EvalResult, OomRetry
 from ftpipe.training.metrics import Metrics, reward_metrics
-from ftpipe.training.needs import Policy, Predictions, Rewards
 from ftpipe.training.objective import (
     Example,
     ExampleSet,
@@ -23,6 +22,7 @@ from ftpipe.training.objective import (
     need_of,
     sampling_limit,
 )
+from ftpipe.training.objective_needs import Policy, Predictions, Rewards
 from ftpipe.training.sampling import Sampling
 from ftpipe.training.step_plan import OnProgress, StepPlan
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from ftpipe.training.needs import Graded
+from ftpipe.training.objective_needs import Graded
 from ftpipe.training.settings import TrainSettings
 
 Metrics = dict[str, float]

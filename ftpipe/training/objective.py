@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ftpipe.data.rows.row_types import COMPLETION, PAIR
 from ftpipe.data.sequences import Row
 from ftpipe.training.metrics import Metrics, MetricSet
-from ftpipe.training.needs import Need, Policy, Sampler
+from ftpipe.training.objective_needs import Need, Policy, Sampler
 from ftpipe.training.schedule import TokenRows
 
 # An array of NumPy, torch or MLX.

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.data.sequences import Spans, TokenSequence
-from ftpipe.pipeline.permutation import seed_from
+from ftpipe.pipeline.seeded_shuffle import seed_from
 
 Ids = NDArray[np.int64]
 # Sharing fewer tokens saves less than the extra attention call costs.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ftpipe.data.sequences import Row
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.permutation import permuted, seed_from
+from ftpipe.pipeline.seeded_shuffle import permuted, seed_from
 from ftpipe.training.settings import TrainSettings
 
 

@@ -2,8 +2,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ftpipe.data.settings import EVAL_ROWS, EVALUATION
-from ftpipe.pipeline.applicability import not_with, only_with
-from ftpipe.pipeline.settings import CONTENT, RUNTIME, Condition, setting
+from ftpipe.pipeline.setting_declarations import CONTENT, RUNTIME, Condition, setting
+from ftpipe.pipeline.unused_settings import not_with, only_with
 
 WARMUP_RATIO = 0.05
 ROUTER_LOSS = Condition(

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.data.sequences import Row
-from ftpipe.training.needs import Predictions
 from ftpipe.training.objective import CANDIDATES, Array, Example, LossBatch, Objective, SequenceLogProbs, ToArray
+from ftpipe.training.objective_needs import Predictions
 from ftpipe.training.prefix_tree import Segment
 
 # Called after each micro-batch with the share of the plan that is done. It may raise, to abandon the step.

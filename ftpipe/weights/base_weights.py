@@ -22,7 +22,7 @@ from ftpipe.models.layers import is_multimodal, is_transposed, token_tables
 from ftpipe.models.loading import empty_model, load_config, without_quantization
 from ftpipe.models.quantization import four_bit_format
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.progress import Reporter
 from ftpipe.weights.dequantize import StoredTensors
 
 _TEXT = "language_model."

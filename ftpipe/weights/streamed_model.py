@@ -11,7 +11,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from ftpipe.data.images import pixel_inputs
-from ftpipe.data.probe import ProbeRow
+from ftpipe.data.probe_rows import ProbeRow
 from ftpipe.models.experts import QUANTIZATION_BLOCK, weights_to_quantize
 from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.models.layers import fixed_rope_length, logits_at, takes

@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ftpipe.backends.torch import loss_model
+from ftpipe.backends.torch import forward_backward
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.dpo import Dpo
+from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.objective import Example
-from ftpipe.training.planner import plan_step
 from tests.backends.loaded import load
 from tests.cards.simulated.gaudi_autocast import gaudis_default_rules
 from tests.support import tiny_model
@@ -43,7 +43,7 @@ def test_late_positions_stay_right_and_the_embedding_table_is_not_copied(tmp_pat
 
     error, copies = error_and_copies()
     assert error < 0.1 and copies == 0
-    monkeypatch.setattr(loss_model, "forwards_outside_autocast", lambda *_: {})
+    monkeypatch.setattr(forward_backward, "forwards_outside_autocast", lambda *_: {})
     error, copies = error_and_copies()
     assert error > 0.3 and copies == 1
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ftpipe.backends.torch import experts
-from ftpipe.backends.torch.experts import KernelGroups, TiledGroups, kernel_is_right
-from ftpipe.backends.torch.four_bit import FourBitStack
-from ftpipe.models.stats import ModelStats
+from ftpipe.backends.torch import moe_layers
+from ftpipe.backends.torch.moe_layers import KernelGroups, TiledGroups, kernel_is_right
+from ftpipe.backends.torch.nf4_quantization import FourBitStack
+from ftpipe.models.parameter_counts import ModelStats
 from ftpipe.training.step_plan import FUSED_LAYERS
 from tests.backends.loaded import assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.families import WITH_EXPERTS, family_model
@@ -50,7 +50,7 @@ def test_experts_get_pefts_gradients_on_both_paths_and_routers_get_none(tmp_path
 )
 def test_active_experts_share_the_rank_and_keep_the_scale(tmp_path, method, rank, scale):
     experts = load(family_model(tmp_path, "qwen3_moe"), method).model.model.layers[0].mlp.experts
-    for wrapper in (experts, experts.base_layer):
+    for wrapper in (experts, moe_layers.base_layer):
         assert (wrapper.r["default"], wrapper.scaling["default"]) == (rank, pytest.approx(scale))
 
 
@@ -78,7 +78,7 @@ def test_the_grouped_kernel_and_tiles_give_the_loops_gradients(tmp_path, monkeyp
     backend = load(family_model(tmp_path / "model", "gpt_oss"), {"expert_rank": 3})
     looped = gradients_of(backend, rows())
     for groups in (KernelGroups, TiledGroups):
-        monkeypatch.setattr(experts, "Groups", groups)
+        monkeypatch.setattr(moe_layers, "Groups", groups)
         assert_same(gradients_of(backend, rows()), looped)
 
 

@@ -14,7 +14,7 @@ from ftpipe.backends.torch.devices.cpu import CpuDevice
 from ftpipe.backends.torch.fused_layers import Norm, _Rotation
 from ftpipe.backends.torch.fused_lora import AdaptedLinear, AdaptedMlp, LoraGroup
 from ftpipe.backends.torch.kernels import Kernels, norm
-from ftpipe.backends.torch.layout import PackedLayout
+from ftpipe.backends.torch.packed_layout import PackedLayout
 from ftpipe.training.step_plan import CHUNKED_LOSS, FAST_PATHS, FUSED_LAYERS, PACKING, PREFIX_SHARING, ExecutionOptions
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.planning import sft_plan

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ftpipe.backends.decoding import AnswerState, ConstrainedDecoder, TokenSampler
-from ftpipe.backends.torch.layout import DecodeLayout
+from ftpipe.backends.torch.packed_layout import DecodeLayout
 from ftpipe.data.sequences import Prompt
 from ftpipe.training.sampling import Sampling, shares_of
 from tests.backends.loaded import ARCHITECTURES, load

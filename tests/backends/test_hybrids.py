@@ -9,12 +9,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from ftpipe.backends.self_check import NO_SHARED_STATE
-from ftpipe.backends.torch.layout import PackedLayout
 from ftpipe.backends.torch.mixers import packing
 from ftpipe.backends.torch.mixers.delta_net import causal_convolution
 from ftpipe.backends.torch.mixers.delta_rule import delta_rule
+from ftpipe.backends.torch.packed_layout import PackedLayout
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.planner import plan_step
+from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.step_plan import CHUNKED_LOSS, FUSED_LAYERS, PACKING, PREFIX_SHARING
 from tests.backends.loaded import assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.backends.preferences import OBJECTIVES, pairs, papers_answer

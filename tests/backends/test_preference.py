@@ -7,7 +7,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from ftpipe.training.planner import plan_step
+from ftpipe.training.micro_batch_planner import plan_step
 from tests.backends.loaded import assert_same, load
 from tests.backends.mlx import opened
 from tests.backends.preferences import OBJECTIVES, pairs, papers_answer

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from ftpipe.backends import self_check as probe
 from ftpipe.backends.torch import attention, self_check
+from ftpipe.backends.torch.forward_backward import InFloat32
 from ftpipe.backends.torch.fused_lora import AdaptedMlp
-from ftpipe.backends.torch.loss_model import InFloat32
 from ftpipe.training.step_plan import FUSED_LAYERS, PACKING, PREFIX_SHARING
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, sequences
 from tests.support import tiny_model

@@ -16,7 +16,7 @@ from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.planner import bucket
+from ftpipe.training.micro_batch_planner import bucket
 from ftpipe.training.schedule import Batches
 from ftpipe.training.settings import TrainSettings
 from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from ftpipe.data.sequences import TokenSequence
+from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.objective import Example, Objective
-from ftpipe.training.planner import plan_step
 from tests.backends.loaded import assert_same, load, sequences
 from tests.backends.mlx import opened
 

@@ -18,8 +18,8 @@ from xml.etree import ElementTree
 
 from ftpipe.hardware.selection import choose_device
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.pipeline.reporting import duration
-from ftpipe.pipeline.versions import version_of
+from ftpipe.pipeline.package_versions import version_of
+from ftpipe.pipeline.progress import duration
 from tests.cards.simulated.catalog import CARDS, environment
 from tests.support import ROOT
 

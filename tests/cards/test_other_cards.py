@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ftpipe.backends.torch.loss_model import LossModel
+from ftpipe.backends.torch.forward_backward import LossModel
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.step_plan import FAST_PATHS
 from tests.cards.simulated.catalog import environment

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from ftpipe.cli.main import main
-from ftpipe.pipeline.reporting import duration
+from ftpipe.pipeline.progress import duration
 from ftpipe.reports import console
 from ftpipe.reports.console import Display
 from tests.support import STAGES, chat_rows, write_rows

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import ftpipe
-from ftpipe.exporters.programs import free_port
+from ftpipe.exporters.subprocesses import free_port
 from tests.commands.labelled import SYSTEM, TEAMS
 from tests.data.labelling import TOOLS, assistant, call, tool, user
 from tests.exporters.gguf_support import byte_level, save_model

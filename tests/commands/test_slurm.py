@@ -10,7 +10,7 @@ from ftpipe import FtpipeError
 from ftpipe.cli.main import main
 from ftpipe.commands.trial import Trial, run_as_job
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.sweep import plan_sweep
+from ftpipe.config.sweep_plan import plan_sweep
 from ftpipe.pipeline.errors import Interrupted
 from ftpipe.training.signals import StopRequested, deferred_signals
 

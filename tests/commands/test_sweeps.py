@@ -13,7 +13,7 @@ import torch
 
 from ftpipe.cli.main import main
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.sweep import plan_sweep
+from ftpipe.config.sweep_plan import plan_sweep
 from ftpipe.hardware import selection
 from ftpipe.hardware.devices import DeviceInfo
 from ftpipe.hardware.memory import release_memory

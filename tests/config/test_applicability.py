@@ -9,12 +9,12 @@ import pytest
 from ftpipe import InputError
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.layers import Layer
+from ftpipe.config.layer_merge import Layer
 from ftpipe.config.overrides import literal
 from ftpipe.config.schema import SETTINGS, alternatives, literal_values
 from ftpipe.hardware.devices import Cuda, DeviceInfo
-from ftpipe.pipeline.applicability import Given, enforce, enforce_command
-from ftpipe.pipeline.settings import Condition
+from ftpipe.pipeline.setting_declarations import Condition
+from ftpipe.pipeline.unused_settings import Given, enforce, enforce_command
 from tests.support import ROOT, write_rows
 
 DECLARED = [(key, each) for key, declared in SETTINGS.items() for each in declared.rules.needs]

@@ -20,7 +20,7 @@ from ftpipe.config.schema import recipe_schema
 from ftpipe.estimate import estimate_memory
 from ftpipe.hardware.selection import Device
 from ftpipe.models.loading import empty_model
-from ftpipe.models.stats import ModelStats
+from ftpipe.models.parameter_counts import ModelStats
 from tests.data.labelling import tokenizer_for, trl_template
 from tests.exporters.gguf_support import save_model
 from tests.exporters.test_scaled_bases import MXFP4, twins

@@ -8,7 +8,7 @@ import yaml
 
 from ftpipe.cli.main import main
 from ftpipe.config import CONF
-from ftpipe.pipeline.applicability import SELECTORS
+from ftpipe.pipeline.unused_settings import SELECTORS
 
 GROUP_FILES = [path for key in SELECTORS for path in sorted((CONF / key.partition(".")[0]).glob("*.yaml"))]
 

@@ -4,7 +4,7 @@ import pytest
 
 from ftpipe import InputError
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.sweep import holds_a_sweep, plan_sweep
+from ftpipe.config.sweep_plan import holds_a_sweep, plan_sweep
 
 
 def test_an_earlier_recipe_takes_the_machine_and_the_vars_and_nothing_else(composed, write):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ftpipe.pipeline.settings import spec_of, value_of
+from ftpipe.pipeline.setting_declarations import spec_of, value_of
 from tests.support import ROOT
 
 

@@ -11,9 +11,9 @@ import trustme
 
 from ftpipe import InputError
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.other_trainers import EQUIVALENTS
+from ftpipe.config.other_trainer_names import EQUIVALENTS
 from ftpipe.config.schema import GROUPS, SETTINGS
-from ftpipe.config.sweep import first_trial
+from ftpipe.config.sweep_plan import first_trial
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import pytest
 from ftpipe import InputError
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.sweep import plan_sweep
+from ftpipe.config.sweep_plan import plan_sweep
 
 
 def trials(*lines, **app_options):

@@ -9,11 +9,11 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.message_formats import read_messages
-from ftpipe.data.rows.shapes import Shape
 from ftpipe.data.rows.unused_fields import Leftovers
 from ftpipe.data.settings import DataSettings
-from ftpipe.data.sources.source import RawRow
+from ftpipe.data.sources.data_paths import RawRow
 from ftpipe.data.tokenizer import CHATML
 from ftpipe.data.tokens.encoder import Encoder
 

@@ -12,7 +12,7 @@ from ftpipe.backends.torch import process_group
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.planner import balance_ranks
+from ftpipe.training.micro_batch_planner import balance_ranks
 from ftpipe.training.step_plan import FAST_PATHS, ExecutionOptions
 from tests.planning import examples_of, sft_plan
 

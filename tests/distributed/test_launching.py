@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from ftpipe.commands.run import on_first_rank
-from ftpipe.distributed import external
-from ftpipe.distributed.external import external_ranks
+from ftpipe.distributed import external_launch
+from ftpipe.distributed.external_launch import external_ranks
 from tests.support import Run, write_rows
 
 LONG = ["train.max_steps=150", "train.batch_size=2", "train.save_every=1", "data.eval_rows=0", "until=train"]
@@ -151,6 +151,8 @@ def test_the_first_of_slurms_nodes_is_the_meeting_place(monkeypatch):
 def test_the_first_rank_meets_the_others_before_it_reads_anything(monkeypatch):
     events = []
     monkeypatch.setattr(os, "environ", {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2"})
-    monkeypatch.setattr(external, "_worker", lambda: events.append("met") or SimpleNamespace(dismiss=lambda _: None))
+    monkeypatch.setattr(
+        external_launch, "_worker", lambda: events.append("met") or SimpleNamespace(dismiss=lambda _: None)
+    )
     on_first_rank(lambda: events.append("ran"))
     assert events[:2] == ["met", "ran"]

@@ -15,7 +15,7 @@ from ftpipe.backends.torch.backend import TorchBackend
 from ftpipe.backends.torch.engines import checkpoint_io, ddp
 from ftpipe.backends.torch.methods import osft
 from ftpipe.distributed.driver import RemoteBackend
-from ftpipe.pipeline.settings import settings_of
+from ftpipe.pipeline.setting_declarations import settings_of
 from ftpipe.runs.settings import Config
 
 # Offloading is refused on a CPU, where it gains nothing. Its code runs there all the same.

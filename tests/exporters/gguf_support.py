@@ -12,14 +12,14 @@ from safetensors.torch import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast
 
-from ftpipe.data.probe import ProbeRow
+from ftpipe.data.probe_rows import ProbeRow
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.exporters.format import ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import find_model
 from ftpipe.models.loading import auto_class
 from ftpipe.models.settings import ModelSettings
-from ftpipe.pipeline.store import Store
+from ftpipe.pipeline.cache_store import Store
 from tests.support import CHATML, Recorder, chat_rows
 
 needs_llama_cpp = pytest.mark.usefixtures("llama_cpp")

@@ -7,7 +7,7 @@ from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.exporters.format import ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import ModelFiles
-from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.atomic_files import read_json
 from tests.plain import mean_loss, plain_rows
 from tests.support import chat_rows
 

@@ -16,12 +16,12 @@ from transformers import AutoModelForCausalLM
 
 from ftpipe import FtpipeError
 from ftpipe.cli.main import main
-from ftpipe.data.probe import ProbeRow
+from ftpipe.data.probe_rows import ProbeRow
 from ftpipe.exporters.adapter import AdapterFormat, adapter_logits
 from ftpipe.exporters.checks import Reference, attempted, compared, divergence
 from ftpipe.exporters.format import format_named
 from ftpipe.exporters.merged import MergedFormat, merged_logits
-from ftpipe.pipeline.files import read_json, write_json
+from ftpipe.pipeline.atomic_files import read_json, write_json
 from ftpipe.weights.base_weights import BaseWeights
 from ftpipe.weights.streamed_model import StreamedModel
 from tests.exporters.measuring import BOTH, as_trained, with_format

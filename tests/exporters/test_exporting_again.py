@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from ftpipe import FtpipeError
 from ftpipe.cli.main import main
-from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.atomic_files import read_json
 from tests.exporters.measuring import loaded, loss_of
 from tests.exporters.test_checks import after_writing, lose_the_tuning
 from tests.exporters.test_publishing import recipe_in

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ftpipe.data import probe as probe_module
+from ftpipe.data import probe_rows
 from ftpipe.exporters.merged import MergedFormat
 from ftpipe.pipeline.errors import FtpipeError
 from tests.support import chat_rows, tiny_model, write_rows
@@ -69,13 +69,13 @@ def test_an_export_that_is_wrong_only_on_long_rows_fails(pipeline, monkeypatch, 
 def test_of_a_very_long_row_the_end_is_checked_at_its_own_positions(
     pipeline, monkeypatch, tmp_path, architecture, settings
 ):
-    monkeypatch.setattr(probe_module, "LONGEST_PROBE", 64)
+    monkeypatch.setattr(probe_rows, "LONGEST_PROBE", 64)
     run = pipeline.run(f"model.name={tiny_model(tmp_path / 'model', architecture, **settings)}", *SHORT)
     assert len(run.record["tokens"]["probe"][1]["ids"]) == 64 and farthest_position(run) > 600
     assert_all_exact(run)
 
 
 def test_llama_cpp_is_asked_about_a_long_row(pipeline, llama_cpp, monkeypatch):
-    monkeypatch.setattr(probe_module, "LONGEST_PROBE", 560)
+    monkeypatch.setattr(probe_rows, "LONGEST_PROBE", 560)
     run = pipeline.run(*SHORT[:3], "export.formats=[gguf]", "export.quantization=f16")
     assert farthest_position(run) > 600 and run.record["exports"]["gguf"]["check"]["status"] == "passed"

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from ftpipe import InputError
 from ftpipe.cli.main import main
-from ftpipe.pipeline.files import files_under, read_json
+from ftpipe.pipeline.atomic_files import files_under, read_json
 from tests.exporters.measuring import BOTH, loaded
 
 QUICK = "device.fast_paths=false", "train.max_steps=2"

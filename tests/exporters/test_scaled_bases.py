@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 from ftpipe import InputError
 from ftpipe.cli.main import main
 from ftpipe.models.files import find_model
+from ftpipe.models.parameter_counts import ModelStats
 from ftpipe.models.settings import ModelSettings
-from ftpipe.models.stats import ModelStats
-from ftpipe.pipeline.store import Store
+from ftpipe.pipeline.cache_store import Store
 from ftpipe.weights.dequantize import StoredTensors
 from tests.exporters.measuring import BOTH, loaded
 from tests.families import family_model

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 from ftpipe.data.tokenizer import CHATML
 from ftpipe.exporters.gguf.export import GgufFormat, llama_server
 from ftpipe.exporters.ollama.export import OllamaFormat, check_modelfile, private_ollama
-from ftpipe.exporters.portable_files import write_served_tokenizer
 from ftpipe.exporters.settings import ExportSettings
+from ftpipe.exporters.transformers_4_compat import write_served_tokenizer
 from tests.data.labelling import (
     TOOLS,
     assistant,

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from ftpipe.data.tokenizer import CHATML, use_template
 from ftpipe.exporters.merged import write_merged
-from ftpipe.exporters.portable_files import write_tokenizer
+from ftpipe.exporters.transformers_4_compat import write_tokenizer
 from tests.exporters import in_transformers
 from tests.exporters.gguf_support import byte_level, edit_json, sentencepiece
 from tests.exporters.in_transformers import logits_of, read, tokenizer_facts

@@ -12,12 +12,12 @@ from safetensors.numpy import load_file
 from ftpipe.cli.main import main
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.other_trainers import EQUIVALENTS
-from ftpipe.importers import conversion
-from ftpipe.importers.conversion import import_config, recipe_of, report_lines
-from ftpipe.importers.ledger import Keys, Ledger, Verdict
+from ftpipe.config.other_trainer_names import EQUIVALENTS
+from ftpipe.importers import config_to_recipe
+from ftpipe.importers.config_to_recipe import import_config, recipe_of, report_lines
+from ftpipe.importers.key_report import Keys, Ledger, Verdict
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.settings import value_of
+from ftpipe.pipeline.setting_declarations import value_of
 from tests.support import chat_rows, rated_rows, tiny_model, write_rows
 from tests.vision import vision_model, write_pictures
 
@@ -452,7 +452,7 @@ def test_a_file_that_is_no_config_is_refused(workspace, capsys, content, message
     ],
 )
 def test_the_importers_know_each_name_in_the_table_of_other_trainers(project, column, trainer, bases, nested_only):
-    translate, names = conversion._TRAINERS[trainer]
+    translate, names = config_to_recipe._TRAINERS[trainer]
 
     def is_known(name, base, value):
         ledger = Ledger(Path("theirs.yaml"), trainer, names)

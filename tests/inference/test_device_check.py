@@ -10,7 +10,7 @@ import torch
 from tokenizers import Tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ftpipe.backends.torch import loss_model
+from ftpipe.backends.torch import forward_backward
 from ftpipe.backends.torch.backend import TorchBackend
 from ftpipe.inference import device_check
 from ftpipe.inference.device_check import WrongDevice, check_slice
@@ -94,7 +94,7 @@ def truncating_products():
     ],
 )
 def test_a_fault_that_both_paths_share_stops_the_run_and_is_named(pipeline, monkeypatch, fault, named):
-    monkeypatch.setattr(loss_model, "forwards_outside_autocast", lambda *_: {})
+    monkeypatch.setattr(forward_backward, "forwards_outside_autocast", lambda *_: {})
     monkeypatch.setattr(TorchBackend, "apply_gradients", lambda *_: pytest.fail("a step was taken"))
     long_rows(pipeline, 900)
     with fault(), pytest.raises(WrongDevice, match=named) as stop:
@@ -124,7 +124,7 @@ def test_what_cannot_be_checked_is_said_and_tried_again(pipeline, monkeypatch, c
 
 
 def test_a_short_row_reaches_the_positions_of_a_long_one(model_folder, monkeypatch):
-    monkeypatch.setattr(loss_model, "forwards_outside_autocast", lambda *_: {})
+    monkeypatch.setattr(forward_backward, "forwards_outside_autocast", lambda *_: {})
     monkeypatch.setattr(device_check, "LONGEST_PROBE", 32)
     backend = untrained(model_folder)
     with gaudis_default_rules():
@@ -202,7 +202,7 @@ def test_an_overflow_in_fp16_is_named(model_folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_smollm2_passes_with_honest_rounding_and_fails_under_gaudis_rules(shared_data, monkeypatch, precision):
-    monkeypatch.setattr(loss_model, "forwards_outside_autocast", lambda *_: {})
+    monkeypatch.setattr(forward_backward, "forwards_outside_autocast", lambda *_: {})
     monkeypatch.setattr(device_check, "LONGEST_PROBE", 256)
     text = json.loads((shared_data / "c4_demo.jsonl").read_text(encoding="utf-8").partition("\n")[0])["text"]
     tokens = np.array(Tokenizer.from_file(str(smollm2() / "tokenizer.json")).encode(text).ids)

@@ -14,7 +14,7 @@ from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.inference.loader import ModelSpec
 from ftpipe.models.files import find_model
 from ftpipe.models.settings import ModelSettings
-from ftpipe.pipeline.store import Store
+from ftpipe.pipeline.cache_store import Store
 from ftpipe.training.sampling import Sampling
 from ftpipe.training.step_plan import FAST_PATHS
 from tests.support import Recorder

@@ -7,7 +7,7 @@ from ftpipe import InputError
 from ftpipe.cli.main import main
 from ftpipe.models.files import find_model
 from ftpipe.models.settings import ModelSettings
-from ftpipe.pipeline.store import Store
+from ftpipe.pipeline.cache_store import Store
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from ftpipe import InputError
+from ftpipe.backends.compatibility import check_base
 from ftpipe.backends.settings import EngineSettings
-from ftpipe.backends.support import check_base
 from ftpipe.hardware.devices import DEVICES
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.files import ModelFiles

@@ -16,8 +16,8 @@ from ftpipe.cli.main import main
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.settings import ObjectiveSettings
 from ftpipe.pipeline.errors import InputError
+from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.objective import Example, largest_step
-from ftpipe.training.planner import plan_step
 from ftpipe.training.step_plan import FAST_PATHS, ExecutionOptions
 from tests.families import family_model
 from tests.objectives.watching import put_weights, trl_parts

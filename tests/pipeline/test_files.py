@@ -3,8 +3,8 @@ import errno
 import pytest
 
 from ftpipe import FtpipeError
+from ftpipe.pipeline.atomic_files import replacing
 from ftpipe.pipeline.errors import explain_write_failures
-from ftpipe.pipeline.files import replacing
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_scratch(tmp_path):

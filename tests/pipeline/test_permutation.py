@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftpipe.pipeline.permutation import permuted
+from ftpipe.pipeline.seeded_shuffle import permuted
 
 
 @settings(deadline=None, max_examples=50)

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from ftpipe import InputError
-from ftpipe.pipeline.store import Store, Task
+from ftpipe.pipeline.cache_store import Store, Task
 from tests.support import ROOT
 
 TASK = Task("train", 1, {"train.lr": 0.1}, {"the data": "abc"})

@@ -12,9 +12,9 @@ import pytest
 
 from ftpipe import FtpipeError, InputError
 from ftpipe.cli.main import main
-from ftpipe.pipeline import files
+from ftpipe.pipeline import atomic_files
+from ftpipe.pipeline.atomic_files import files_under, link_or_clone, remove, replacing, write_text
 from ftpipe.pipeline.errors import Interrupted, explain_write_failures
-from ftpipe.pipeline.files import files_under, link_or_clone, remove, replacing, write_text
 from tests.support import CHATML, chat_rows
 from tests.training.test_resume import at_step
 
@@ -32,7 +32,7 @@ def windows(workspace):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(files, "_PAUSES", (0,))
+    monkeypatch.setattr(atomic_files, "_PAUSES", (0,))
 
 
 def mapped(path):

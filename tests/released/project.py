@@ -98,7 +98,7 @@ def close_to(values):
 
 def assert_keeps(now, then):
     """A part of run.json has every value that it had. Figures that were measured again may differ in rounding."""
-    from ftpipe.pipeline.settings import flattened
+    from ftpipe.pipeline.setting_declarations import flattened
 
     now = flattened(now)
     for name, value in flattened(then).items():
@@ -136,7 +136,7 @@ def assert_recognizes_keys(keys):
     from ftpipe.config.hydra_app import HydraApp
     from ftpipe.reports.console import Display
     from ftpipe.runs.context import Context
-    from ftpipe.stages.identity import _command_inputs
+    from ftpipe.stages.run_identity import _command_inputs
 
     assert len(keys) >= 12
     for line, released in keys.items():

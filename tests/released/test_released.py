@@ -15,8 +15,8 @@ import ftpipe
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.recipes import saved_layer
-from ftpipe.pipeline.settings import setting, settings_of, spec_of
-from ftpipe.pipeline.store import FORMAT as STORE_FORMAT
+from ftpipe.pipeline.cache_store import FORMAT as STORE_FORMAT
+from ftpipe.pipeline.setting_declarations import setting, settings_of, spec_of
 from ftpipe.runs import migrations
 from ftpipe.runs.run import FORMAT as RUN_FORMAT
 from ftpipe.runs.run import Run as StoredRun

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from ftpipe.reports.page import Series, averaged, chart, thinned
+from ftpipe.reports.html_report import Series, averaged, chart, thinned
 from tests.reports.pages import curves, parse
 
 

@@ -8,10 +8,9 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from ftpipe.pipeline.reporting import duration
-from ftpipe.reports import monitor
-from ftpipe.reports import page as page_module
-from ftpipe.reports.page import write_report
+from ftpipe.pipeline.progress import duration
+from ftpipe.reports import html_report, live_metrics
+from ftpipe.reports.html_report import write_report
 from tests.reports.pages import curves, page_of, parse, part, refreshes, words
 from tests.support import write_rows
 from tests.training.test_resume import at_step, crash
@@ -91,8 +90,8 @@ def test_the_page_follows_training_then_tells_of_its_failure_and_its_resumption(
     out, seen = pipeline.folder / "out", []
     settings = "output=out", "train.max_steps=5", "train.save_every=2"
     with monkeypatch.context() as patch:
-        patch.setattr(monitor, "_LEAST_PAUSE_SECONDS", 0)
-        patch.setattr(monitor, "_SHARE_OF_TIME", float("inf"))
+        patch.setattr(live_metrics, "_LEAST_PAUSE_SECONDS", 0)
+        patch.setattr(live_metrics, "_SHARE_OF_TIME", float("inf"))
         at_step(patch, 4, lambda backend: crash(seen.append(page_of(out))))
         with pytest.raises(ZeroDivisionError):
             pipeline.run(*settings)
@@ -108,15 +107,15 @@ def test_the_page_follows_training_then_tells_of_its_failure_and_its_resumption(
 @pytest.mark.usefixtures("warm_cache")
 def test_steps_inside_the_pause_write_no_page(pipeline, monkeypatch):
     written = []
-    monkeypatch.setattr(monitor, "_LEAST_PAUSE_SECONDS", 1e6)
-    monkeypatch.setattr(page_module, "write_report", written.append)
+    monkeypatch.setattr(live_metrics, "_LEAST_PAUSE_SECONDS", 1e6)
+    monkeypatch.setattr(html_report, "write_report", written.append)
     pipeline.run("train.max_steps=8")
     # Before the first step, after the last, and when the run ends.
     assert len(written) == 3
 
 
 def test_a_page_that_cannot_be_written_is_a_warning(pipeline, monkeypatch, capsys):
-    monkeypatch.setattr(page_module, "write_report", crash)
+    monkeypatch.setattr(html_report, "write_report", crash)
     assert pipeline.run().record["status"] == "done"
     assert "report.html: ZeroDivisionError" in " ".join(capsys.readouterr().err.split())
 

@@ -1,6 +1,6 @@
 from tokenizers import Tokenizer, decoders, models
 
-from ftpipe.reports.monitor import pieces_of
+from ftpipe.reports.live_metrics import pieces_of
 from tests.support import tiny_tokenizer
 
 

@@ -13,7 +13,7 @@ import ftpipe
 from ftpipe.cli.main import main
 from ftpipe.hardware.devices import DeviceInfo
 from ftpipe.pipeline.errors import InputError
-from tests.commands.test_finished_runs import plain_answer, say
+from tests.cli.test_finished_runs import plain_answer, say
 from tests.plain import mean_loss, plain_rows
 from tests.support import chat_rows, write_rows
 

@@ -5,7 +5,7 @@ import yaml
 
 from ftpipe import InputError
 from ftpipe.pipeline.digests import Digests
-from ftpipe.runs.writer import RunWriter
+from ftpipe.runs.folder_writer import RunWriter
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ftpipe.data.chat.replies import Reply
-from ftpipe.data.questions import Question
+from ftpipe.data.chat.reply_parser import Reply
+from ftpipe.data.eval_questions import Question
 from ftpipe.data.sequences import Prompt
 from ftpipe.pipeline.errors import InputError
 from ftpipe.scorers import statistics

@@ -10,8 +10,7 @@ from ftpipe import FtpipeError, InputError
 from ftpipe.data.rows import message_formats
 from ftpipe.data.tokens import encoder as encoder_module
 from ftpipe.inference import loader
-from ftpipe.stages import prepare, tokenize, train
-from ftpipe.stages import runner as run
+from ftpipe.stages import prepare, runner, tokenize, train
 from tests.data.labelling import assistant, call, user
 from tests.support import CHATML, chat_rows, tiny_model, tiny_tokenizer, write_rows
 
@@ -35,8 +34,8 @@ def editing_before(monkeypatch, module, name, path):
     ("module", "name", "file", "more"),
     [
         (prepare, "index_source", "data.jsonl", []),
-        (run, "tokenize", "data.jsonl", []),
-        (run, "tokenize", "data.jsonl", ["data.streaming=true"]),
+        (runner, "tokenize", "data.jsonl", []),
+        (runner, "tokenize", "data.jsonl", ["data.streaming=true"]),
         (encoder_module, "load_tokenizer", "model/chat_template.jinja", ["data.system=S"]),
         (loader, "open_backend", "model/model.safetensors", []),
     ],

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from ftpipe.data.sequences import ImageSpan, TokenSequence
 from ftpipe.objectives.sft import Sft
+from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.objective import Example
-from ftpipe.training.planner import plan_step
 from ftpipe.training.step_plan import FAST_PATHS, PACKING, ExecutionOptions
 from tests.planning import sft_plan
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ftpipe import FtpipeError, InputError
-from ftpipe.backends.torch.loss_model import LossModel
+from ftpipe.backends.torch.forward_backward import LossModel
 from tests.plain import mean_loss, plain_rows
 from tests.support import chat_rows, tiny_model, write_rows
 

@@ -6,24 +6,24 @@ from dataclasses import replace
 import pytest
 
 from ftpipe import InputError
-from ftpipe.backends import support
+from ftpipe.backends import compatibility
 from ftpipe.cli.main import main
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.hardware.selection import Device, choose_device
-from tests.commands.test_plan import large  # noqa: F401
+from tests.cli.test_plan import large  # noqa: F401
 from tests.support import ROOT
 
 
 @pytest.fixture
 def install_torch(monkeypatch):
-    return lambda version: monkeypatch.setattr(support, "version_of", lambda package: version)
+    return lambda version: monkeypatch.setattr(compatibility, "version_of", lambda package: version)
 
 
 def check(*overrides):
     config = compose(HydraApp(), overrides).config
     precision = "bf16" if config.device.precision == "auto" else config.device.precision
-    support.check_torch(Device(config.device.kind, precision), config.engine, config.method)
+    compatibility.check_torch(Device(config.device.kind, precision), config.engine, config.method)
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,11 @@ import mlx.core as mx
 
 from ftpipe.backends.decoding import answers_for, complete, decoding_step
 from ftpipe.backends.job import Job
-from ftpipe.backends.mlx import device, micro_batches
+from ftpipe.backends.mlx import device, forward_backward
 from ftpipe.backends.mlx.device import DTYPES, Arrays
 from ftpipe.backends.mlx.generation import MlxSlots
+from ftpipe.backends.mlx.loading import Model
 from ftpipe.backends.mlx.methods import described_quantization
-from ftpipe.backends.mlx.model import Model
 from ftpipe.backends.mlx.optimizer import Optimizer, gradient_norm
 from ftpipe.backends.mlx.self_check import check_chunked_loss, shifted_positions, trace_slice
 from ftpipe.backends.self_check import NO_MEMORY
@@ -25,8 +25,8 @@ from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.data.sequences import Spans
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.backend import DeviceProbe, EvalResult, Floats, OutOfMemory, StepResult, Trace
-from ftpipe.training.needs import Predictions
 from ftpipe.training.objective import SequenceLogProbs
+from ftpipe.training.objective_needs import Predictions
 from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
 from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions, OnProgress, StepPlan
 
@@ -88,7 +88,7 @@ class MlxBackend:
     def compute_gradients(self, plan: StepPlan, seed: int, on_progress: OnProgress, loss_scale: float = 1.0) -> None:
         self._gradients, self._loss_scale = {}, loss_scale
         self._loss, self._gradients, self._log_probs = self._catching_oom(
-            lambda: micro_batches.loss_and_gradients(self.model, plan, seed, on_progress, loss_scale)
+            lambda: forward_backward.loss_and_gradients(self.model, plan, seed, on_progress, loss_scale)
         )
 
     def apply_gradients(self, lr: float) -> StepResult:
@@ -99,13 +99,13 @@ class MlxBackend:
         return StepResult(self._loss, norm, self._log_probs)
 
     def evaluate(self, plan: StepPlan, on_progress: OnProgress) -> EvalResult:
-        return self._catching_oom(lambda: micro_batches.evaluate(self.model, plan, on_progress))
+        return self._catching_oom(lambda: forward_backward.evaluate(self.model, plan, on_progress))
 
     def predictions(
         self, plan: StepPlan, top_k: int, of_reference: bool, on_progress: OnProgress
     ) -> dict[int, Predictions]:
         with self.model.parameters.replaced(self._starting_weights if of_reference else {}):
-            return self._catching_oom(lambda: micro_batches.predictions(self.model, plan, top_k, on_progress))
+            return self._catching_oom(lambda: forward_backward.predictions(self.model, plan, top_k, on_progress))
 
     def check_generation(self, longest: int, has_spans: bool = False) -> str:
         # Only architectures whose generation the tests compare with transformers' are accepted.

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from ftpipe.backends.mlx import device
 from ftpipe.backends.mlx.architectures import model_code
-from ftpipe.backends.mlx.model import Model
+from ftpipe.backends.mlx.loading import Model
 from ftpipe.data.sequences import Prompt
 from ftpipe.training.sampling import Prompts
 

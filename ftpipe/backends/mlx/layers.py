@@ -14,7 +14,7 @@ from mlx import nn
 from ftpipe.backends.job import Job
 from ftpipe.backends.mlx.architectures import model_code
 from ftpipe.backends.mlx.device import Arrays
-from ftpipe.pipeline.permutation import seed_from
+from ftpipe.pipeline.seeded_shuffle import seed_from
 
 
 def trainable_dtype(job: Job) -> mx.Dtype:

@@ -9,12 +9,12 @@ import mlx.core as mx
 from ftpipe.backends.job import Job
 from ftpipe.backends.mlx.device import save_arrays, to_host
 from ftpipe.backends.mlx.layers import Linear, Lora, TokenTable, trainable_dtype
-from ftpipe.backends.mlx.model import HEAD, Model
+from ftpipe.backends.mlx.loading import HEAD, Model
 from ftpipe.methods.lora import ReadRows, down_matrix, shortest_names, token_rows
 from ftpipe.methods.targets import refuse_quantized, saved_modules
 from ftpipe.models.experts import Experts
+from ftpipe.pipeline.atomic_files import write_json
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import write_json
 
 _SAVED, _MAGNITUDE, _ROWS = "modules_to_save", "lora_magnitude_vector", "token_adapter.trainable_tokens_delta"
 _BITS, _GROUP_SIZES = 4, (64, 32)

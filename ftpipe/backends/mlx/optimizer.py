@@ -9,7 +9,7 @@ from ftpipe.backends.job import Job
 from ftpipe.backends.mlx.device import Arrays, load_arrays, number, save_arrays
 from ftpipe.backends.mlx.layers import Parameters
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.pipeline.permutation import seed_from
+from ftpipe.pipeline.seeded_shuffle import seed_from
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS, SavedTensors, check_tensors
 
 _ELEMENTS_AT_ONCE = 1 << 24

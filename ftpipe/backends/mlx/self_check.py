@@ -11,9 +11,9 @@ from mlx import nn
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.mlx.device import Arrays, is_out_of_memory, number, to_host
+from ftpipe.backends.mlx.forward_backward import PaddedBatch, label_log_probabilities, loss_and_gradients
 from ftpipe.backends.mlx.layers import Lora
-from ftpipe.backends.mlx.micro_batches import PaddedBatch, label_log_probabilities, loss_and_gradients
-from ftpipe.backends.mlx.model import Model
+from ftpipe.backends.mlx.loading import Model
 from ftpipe.backends.self_check import (
     CRASHED,
     PROBE_LOSS_SCALE,

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.devices.base import TorchDevice
-from ftpipe.backends.torch.tensors import full_shape
-from ftpipe.pipeline.permutation import seed_from
+from ftpipe.backends.torch.tensor_ops import full_shape
+from ftpipe.pipeline.seeded_shuffle import seed_from
 from ftpipe.training.settings import TrainSettings
 
 _ELEMENTS_AT_ONCE = 1 << 24

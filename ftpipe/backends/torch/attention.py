@@ -16,8 +16,8 @@ from transformers import AttentionInterface
 
 from ftpipe.backends.torch.cpu_attention import TreeAttention
 from ftpipe.backends.torch.flash_attention import chunk_spans, flash_attention, suits_flash
-from ftpipe.backends.torch.layout import AttentionOptions, DecodeLayout, PackedLayout, Runs
-from ftpipe.backends.torch.tensors import all_close, concatenated, to_device
+from ftpipe.backends.torch.packed_layout import AttentionOptions, DecodeLayout, PackedLayout, Runs
+from ftpipe.backends.torch.tensor_ops import all_close, concatenated, to_device
 
 PACKED_ATTENTION = "ftpipe_packed"
 # bf16 rounds to about 0.5%, and a misplaced mask is off by over 50%.

@@ -20,26 +20,26 @@ from ftpipe.backends.job import Job, may_offload_activations
 from ftpipe.backends.self_check import NO_MEMORY, window_to_cover
 from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.backends.torch import self_check
+from ftpipe.backends.torch.device_trace import shifted_positions, trace_slice
 from ftpipe.backends.torch.devices.base import is_out_of_memory, open_device
 from ftpipe.backends.torch.engines.base import Engine
-from ftpipe.backends.torch.four_bit import four_bit_state
+from ftpipe.backends.torch.forward_backward import LossModel
 from ftpipe.backends.torch.generation.generator import Generator
 from ftpipe.backends.torch.loading import load_base
 from ftpipe.backends.torch.loss import PredictionReader
-from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.backends.torch.methods.base import TorchMethod
+from ftpipe.backends.torch.nf4_quantization import four_bit_state
 from ftpipe.backends.torch.process_group import ProcessGroup
-from ftpipe.backends.torch.tensors import DTYPES, StartingWeights, full_shape
-from ftpipe.backends.torch.tracing import shifted_positions, trace_slice
+from ftpipe.backends.torch.tensor_ops import DTYPES, StartingWeights, full_shape
 from ftpipe.data.sequences import Prompt, Spans
 from ftpipe.hardware.memory import release_memory
 from ftpipe.models.experts import Experts
 from ftpipe.models.layers import logits_at, text_modules
 from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.errors import FtpipeError, InputError
-from ftpipe.pipeline.permutation import seed_from
+from ftpipe.pipeline.seeded_shuffle import seed_from
 from ftpipe.training.backend import DeviceProbe, EvalResult, Floats, OutOfMemory, StepResult, Trace
-from ftpipe.training.needs import Predictions
+from ftpipe.training.objective_needs import Predictions
 from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling, shares_of
 from ftpipe.training.step_plan import (
     CHUNKED_LOSS,

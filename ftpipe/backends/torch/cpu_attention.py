@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ftpipe.backends.torch.devices import cpu
-from ftpipe.backends.torch.layout import PackedLayout
+from ftpipe.backends.torch.packed_layout import PackedLayout
 
 # Few enough that a block's scores stay in the processor's cache, and that most masked scores are not computed.
 # bf16 products are so fast that the overhead of each call weighs more.

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ftpipe.backends.torch.layout import AttentionOptions, PackedLayout
-from ftpipe.backends.torch.tensors import to_device
+from ftpipe.backends.torch.packed_layout import AttentionOptions, PackedLayout
+from ftpipe.backends.torch.tensor_ops import to_device
 
 # One kernel call may gather at most this multiple of the micro-batch's keys.
 _MOST_COPIES = 2

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ftpipe.backends.torch.blocks import Forward, blocks_of, with_globals
+from ftpipe.backends.torch.forward_overrides import Forward, blocks_of, with_globals
 from ftpipe.backends.torch.fused_lora import Gate, LoraGroup, adapted_linear, adapted_together, gated_mlp
 from ftpipe.backends.torch.kernels import Kernels, rotate, widened
 from ftpipe.backends.torch.mixers.packing import replaceable_attention
-from ftpipe.backends.torch.tensors import ComputeDtype
+from ftpipe.backends.torch.tensor_ops import ComputeDtype
 from ftpipe.models.layers import text_modules
 
 # Returns the positions whose outputs the loss reads, or None for all.

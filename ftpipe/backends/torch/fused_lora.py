@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ftpipe.backends.torch.kernels import Kernels
-from ftpipe.backends.torch.tensors import ComputeDtype, concatenated, dense_weight
+from ftpipe.backends.torch.tensor_ops import ComputeDtype, concatenated, dense_weight
 
 # The layers that make the gates and the values, or both at once, and the one that follows them.
 _LAYERS = (

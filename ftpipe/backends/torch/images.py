@@ -17,15 +17,15 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.torch.blocks import replaced_forwards
-from ftpipe.backends.torch.layout import Content, PackedLayout, Runs
-from ftpipe.backends.torch.tensors import to_device
+from ftpipe.backends.torch.forward_overrides import replaced_forwards
+from ftpipe.backends.torch.packed_layout import Content, PackedLayout, Runs
+from ftpipe.backends.torch.tensor_ops import to_device
 from ftpipe.data.images import as_file, content_digest, picture_of
 from ftpipe.data.sequences import ImageSpan, Prompt, TokenSequence
 from ftpipe.models.image_processor import Processor, ProcessorFiles, TooFewPixels, taken_by
 from ftpipe.models.vision_tower import projectors, trained_modules
+from ftpipe.pipeline.atomic_files import replacing
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import replacing
 from ftpipe.training.prefix_tree import Ids, Segment
 
 # Of two shapes, so that rows and columns cannot be confused unnoticed.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ftpipe.backends.torch.tensors import all_close
+from ftpipe.backends.torch.tensor_ops import all_close
 from ftpipe.pipeline.errors import first_line
 
 # bf16 rounds to about 0.5%.

@@ -12,16 +12,16 @@ from transformers import BitsAndBytesConfig
 from ftpipe.backends.job import Job
 from ftpipe.backends.model_cache import cached_base_model, clear_model_cache
 from ftpipe.backends.torch.devices.base import TorchDevice
-from ftpipe.backends.torch.four_bit import four_bit_state, load_in_4_bits, move_parameter
-from ftpipe.backends.torch.tensors import DTYPES
+from ftpipe.backends.torch.nf4_quantization import four_bit_state, load_in_4_bits, move_parameter
+from ftpipe.backends.torch.tensor_ops import DTYPES
 from ftpipe.models.experts import Experts, may_have_experts
 from ftpipe.models.files import weight_files
 from ftpipe.models.layers import is_linear, is_multimodal, other_modules, quantizable_layers, stays_in_fp32
 from ftpipe.models.loading import empty_model, grow_embeddings, load_causal_lm, load_config
 from ftpipe.models.quantization import is_dequantized_on_loading
 from ftpipe.models.vision_tower import trained_modules
+from ftpipe.pipeline.atomic_files import read_json
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import read_json
 from ftpipe.weights.dequantize import StoredTensors
 
 _SHARE_FOR_A_SPARE_BASE = 0.05

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from ftpipe.backends.torch.devices.base import Product
 from ftpipe.backends.torch.kernels import Kernels
 from ftpipe.backends.torch.process_group import ProcessGroup
-from ftpipe.backends.torch.tensors import ComputeDtype, to_device
+from ftpipe.backends.torch.tensor_ops import ComputeDtype, to_device
 from ftpipe.hardware.devices import DEVICES
 from ftpipe.models.experts import active_experts
 from ftpipe.models.layers import decoder_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.needs import Predictions
+from ftpipe.training.objective_needs import Predictions
 from ftpipe.training.prefix_tree import Segment
 from ftpipe.training.step_plan import MicroBatchLoss
 

@@ -31,14 +31,14 @@ from ftpipe.backends.self_check import (
 )
 from ftpipe.backends.torch.devices.base import is_out_of_memory
 from ftpipe.backends.torch.engines.base import Engine
-from ftpipe.backends.torch.layout import CannotPack
-from ftpipe.backends.torch.loss_model import LossModel
-from ftpipe.backends.torch.tensors import to_host
+from ftpipe.backends.torch.forward_backward import LossModel
+from ftpipe.backends.torch.packed_layout import CannotPack
+from ftpipe.backends.torch.tensor_ops import to_host
 from ftpipe.data.sequences import Prompt, Row
 from ftpipe.models.experts import may_have_experts
 from ftpipe.models.layers import fixed_rope_length
+from ftpipe.pipeline.atomic_files import read_json
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
-from ftpipe.pipeline.files import read_json
 from ftpipe.training.backend import Floats, OutOfMemory
 from ftpipe.training.step_plan import PACKING, PREFIX_SHARING, ExecutionOptions
 

@@ -5,8 +5,8 @@ The prelude uses only Jinja that both transformers and llama.cpp support. It mir
 
 from typing import Any
 
+from ftpipe.data.chat.assistant_turns import ChatFormat
 from ftpipe.data.chat.template import TOOLS_AS_TEXT, Dialect, Renderer, Variables
-from ftpipe.data.chat.turns import ChatFormat
 from ftpipe.data.tokenizer import Vocabulary
 
 _ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"})

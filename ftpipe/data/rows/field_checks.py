@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ftpipe.data.messages import images_in
+from ftpipe.data.rows.column_roles import OPTIONAL_COLUMNS, Columns, Shape, columns_named_in
 from ftpipe.data.rows.records import Payload, Record, RowError, comparable, parse_record
-from ftpipe.data.rows.shapes import OPTIONAL_COLUMNS, Columns, Shape, columns_named_in
 from ftpipe.data.rows.unused_fields import OPTION, Kind, LeftoverKinds, is_bookkeeping
 from ftpipe.pipeline.errors import InputError
 

@@ -9,7 +9,7 @@ from typing import Any
 from ftpipe.data.messages import IMAGE_TAG, ImagePart, Message, images_in
 from ftpipe.data.rows.records import BINARY_URL_PREFIX, NO_OTHER_MEDIA, Record, RowError, as_list, is_empty, stringify
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.progress import count
 
 # How JPEG, PNG, GIF and WebP begin in base64.
 _BASE64_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s]*$")

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ftpipe.data.sources.files import open_raw
+from ftpipe.data.sources.file_formats import open_raw
 from ftpipe.pipeline.errors import InputError, first_line
 
 _BATCH_ROWS = 1024

@@ -16,12 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.data.row_order import Indices, Order, held_out_rows
-from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, parse_sample
+from ftpipe.data.rows.column_detection import SAMPLE_ROWS, detect_shape, parse_sample
+from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.records import MAX_ROW_BYTES, TOO_LARGE, Payload, broken_row
-from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.sources.files import BLOCK, TYPED_FORMATS, is_compressed
+from ftpipe.data.sources.data_paths import Feed, RawRow, Source, folder_of
+from ftpipe.data.sources.file_formats import BLOCK, TYPED_FORMATS, is_compressed
 from ftpipe.data.sources.readers import head_of, is_json_lines
-from ftpipe.data.sources.source import Feed, RawRow, Source, folder_of
 
 # The index of one file, or of consecutive plain-text files, as the cache stores it: `file`, `format`, `rows`, `shape`,
 # and whether the rows were `copied`.

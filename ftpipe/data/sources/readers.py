@@ -23,9 +23,9 @@ from ftpipe.data.rows.records import (
     broken_row,
     normalise_name,
 )
-from ftpipe.data.sources.files import TYPED_FORMATS, open_raw, open_text
+from ftpipe.data.sources.file_formats import TYPED_FORMATS, open_raw, open_text
 from ftpipe.pipeline.errors import InputError, first_line
-from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.progress import count
 
 # A text file is handed on in pieces, so that a large one is shuffled, bounded and tokenized in parallel like rows.
 _PIECE_CHARACTERS = 1 << 18

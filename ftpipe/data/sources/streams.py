@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from ftpipe.data.row_order import ROWS_FOR_FULL_HOLD_OUT, Mixture
-from ftpipe.data.rows.detection import SAMPLE_ROWS, detect_shape, parse_sample
+from ftpipe.data.rows.column_detection import SAMPLE_ROWS, detect_shape, parse_sample
+from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.records import Payload, RowError, broken_row, parse_record, stringify
-from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.sources.files import is_remote
-from ftpipe.data.sources.source import Feed, RawRow, Source, folder_of
+from ftpipe.data.sources.data_paths import Feed, RawRow, Source, folder_of
+from ftpipe.data.sources.file_formats import is_remote
 from ftpipe.models.hub import explain_hub_failures
+from ftpipe.pipeline.atomic_files import read_json, write_json
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import read_json, write_json
-from ftpipe.pipeline.permutation import permuted, seed_from
+from ftpipe.pipeline.seeded_shuffle import permuted, seed_from
 
 PlacedRow = tuple[str, RawRow]
 _STORED_TOGETHER = 256

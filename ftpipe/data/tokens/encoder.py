@@ -14,22 +14,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ftpipe.data.chat.assistant_turns import ChatFormat, Turn, check_answer, check_context, group_turns
 from ftpipe.data.chat.template import ANSWERED
-from ftpipe.data.chat.turns import ChatFormat, Turn, check_answer, check_context, group_turns
+from ftpipe.data.dropped_rows import EncodedRow, Flag
 from ftpipe.data.images import ImageExpander, ImageSetup
 from ftpipe.data.messages import Conversation, Message, MessageDict
-from ftpipe.data.row_reports import EncodedRow, Flag
 from ftpipe.data.rows.records import MAX_ROW_BYTES, Record, RowError, RowFilter, parse_record, printable_columns
 from ftpipe.data.rows.row_types import Document, Pair, Pretokenized, PromptOnly, Rated
 from ftpipe.data.rows.unused_fields import is_new_leftover
 from ftpipe.data.sequences import Prompt, Row, Spans, TokenSequence, spans_within
 from ftpipe.data.settings import TEMPLATE_DATE, TEMPLATE_VARIABLES, DataSettings
-from ftpipe.data.sources.source import RawRow
+from ftpipe.data.sources.data_paths import RawRow
 from ftpipe.data.tokenizer import Vocabulary, add_special_tokens, any_of, load_tokenizer, use_template
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.settings import CONVERSATIONS, ModelSettings
-from ftpipe.pipeline.applicability import enforce_facts
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.unused_settings import enforce_facts
 
 # The two ends of a token's character offsets.
 _START, _END = itemgetter(0), itemgetter(1)

@@ -20,16 +20,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ftpipe.data.dropped_rows import Flag, count_flags, describe_drops, length_advice
 from ftpipe.data.images import rows_at_once
-from ftpipe.data.row_reports import Flag, count_flags, describe_drops, length_advice
 from ftpipe.data.settings import DataSettings
-from ftpipe.data.sources.source import Feed, RawRow, read_batches
+from ftpipe.data.sources.data_paths import Feed, RawRow, read_batches
 from ftpipe.data.tokens.encoder import Encoder
 from ftpipe.data.tokens.shards import Shard, is_intact
+from ftpipe.pipeline.atomic_files import remove, remove_scratch
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.errors import FtpipeError, InputError
-from ftpipe.pipeline.files import remove, remove_scratch
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.progress import Reporter
 
 # A stream can be endless, so one that has given nothing by now is given up.
 _HOPELESS_STREAM_ROWS = 10_000

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.row_reports import EncodedRow
+from ftpipe.data.dropped_rows import EncodedRow
 from ftpipe.data.sequences import Row, Spans, TokenSequence, spans_from_json
+from ftpipe.pipeline.atomic_files import replacing
 from ftpipe.pipeline.digests import Digests
-from ftpipe.pipeline.files import replacing
 
 _TYPES = {"I32": np.int32, "I64": np.int64, "U16": np.uint16, "U8": np.uint8, "BOOL": np.bool_}
 # Each map holds a file open, and macOS allows a process 256.

@@ -24,14 +24,22 @@ from ftpipe.exporters.format import ExportInputs, ExportRequest, Format
 from ftpipe.exporters.gguf.families import Unsupported, architecture_of, family_of
 from ftpipe.exporters.gguf.tokenization import AWKWARD_TEXT, ServedPrompt, conversation, rules_of, served_prompt_of
 from ftpipe.exporters.merged import write_merged
-from ftpipe.exporters.portable_files import TOKENIZER_CONFIG
-from ftpipe.exporters.programs import LOOPBACK, Server, environment_without, free_port, run_program, serving, threads
 from ftpipe.exporters.settings import ExportSettings
+from ftpipe.exporters.subprocesses import (
+    LOOPBACK,
+    Server,
+    environment_without,
+    free_port,
+    run_program,
+    serving,
+    threads,
+)
+from ftpipe.exporters.transformers_4_compat import TOKENIZER_CONFIG
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.loading import load_config
+from ftpipe.pipeline.atomic_files import clone, read_json, replacing, user_path, write_json
 from ftpipe.pipeline.errors import FtpipeError, InputError
-from ftpipe.pipeline.files import clone, read_json, replacing, user_path, write_json
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.progress import Reporter
 
 _VERSION = 1
 # The mean KL divergence from the trained model, in nats, past which an export fails. docs/gguf.md has the measurements.

@@ -19,7 +19,7 @@ from ftpipe.exporters.gguf.tokenization import SPACE, Rules, ServedPrompt, rules
 from ftpipe.exporters.merged_tensors import MergedTensors
 from ftpipe.models.layers import text_modules
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.pipeline.reporting import Reporter
+from ftpipe.pipeline.progress import Reporter
 
 _LARGEST_F16 = float(np.finfo(np.float16).max)
 _VALUE_TYPES = {

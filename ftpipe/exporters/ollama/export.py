@@ -24,12 +24,20 @@ from ftpipe.exporters.ollama.template_layout import (
     layout_of,
     tool_layout_of,
 )
-from ftpipe.exporters.programs import LOOPBACK, Server, environment_without, free_port, run_program, serving, threads
 from ftpipe.exporters.settings import ExportSettings
+from ftpipe.exporters.subprocesses import (
+    LOOPBACK,
+    Server,
+    environment_without,
+    free_port,
+    run_program,
+    serving,
+    threads,
+)
 from ftpipe.models.files import ModelFiles
+from ftpipe.pipeline.atomic_files import clone, link_or_clone, write_text
 from ftpipe.pipeline.errors import FtpipeError, InputError
-from ftpipe.pipeline.files import clone, link_or_clone, write_text
-from ftpipe.pipeline.reporting import Reporter, count
+from ftpipe.pipeline.progress import Reporter, count
 
 _NAME = re.compile(r"(\w[\w-]{0,79}/)?\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
 _MODEL = "checked"

@@ -59,8 +59,8 @@ def peak_bytes(backend, sequences):
 
 
 def test_chunks_of_logits_save_memory_and_change_no_gradient(tmp_path, monkeypatch):
-    monkeypatch.setattr("ftpipe.backends.mlx.micro_batches._LOGITS_AT_ONCE", 1)
-    monkeypatch.setattr("ftpipe.backends.mlx.micro_batches._FEWEST_POSITIONS", 16)
+    monkeypatch.setattr("ftpipe.backends.mlx.forward_backward._LOGITS_AT_ONCE", 1)
+    monkeypatch.setattr("ftpipe.backends.mlx.forward_backward._FEWEST_POSITIONS", 16)
     folder = tiny_model(tmp_path, vocab_size=8192, hidden_size=8, **TIED)
     sequences = rows() * 8
     (chunked, low), (plain, high) = (peak_bytes(load(folder, FULL, fast_paths=on), sequences) for on in (True, False))
@@ -76,7 +76,7 @@ def test_gradient_checkpointing_saves_memory(tmp_path):
 
 def test_the_self_check_drops_a_chunked_loss_that_is_wrong(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "ftpipe.backends.mlx.micro_batches.logits_of", lambda model, hidden: model.vocabulary.head(hidden)
+        "ftpipe.backends.mlx.forward_backward.logits_of", lambda model, hidden: model.vocabulary.head(hidden)
     )
     backend = load(tiny_model(tmp_path / "model", "granite", logits_scaling=4.0))
     before = saved(backend, tmp_path)

@@ -9,8 +9,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from ftpipe.backends.torch.attention import flash_is_right, packed_attention
-from ftpipe.backends.torch.layout import PackedLayout
-from ftpipe.backends.torch.tensors import DTYPES
+from ftpipe.backends.torch.packed_layout import PackedLayout
+from ftpipe.backends.torch.tensor_ops import DTYPES
 from tests.backends.loaded import assert_same, gradients_of, load, plain_answer, sequences
 from tests.families import family_model
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.commands.test_doctor import verdicts
+from tests.cli.test_doctor import verdicts
 
 
 @pytest.mark.thorough

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from ftpipe.backends.torch.experts import Groups, TiledGroups, has_grouped_kernel
-from ftpipe.backends.torch.tensors import DTYPES
+from ftpipe.backends.torch.moe_layers import Groups, TiledGroups, has_grouped_kernel
+from ftpipe.backends.torch.tensor_ops import DTYPES
 from tests.backends.loaded import assert_same, gradients_of, load, sequences
 from tests.families import family_model
 from tests.planning import greedy, sft_plan

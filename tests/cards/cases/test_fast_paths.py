@@ -11,7 +11,7 @@ import torch
 from ftpipe.backends.torch import kernels
 from ftpipe.backends.torch.devices.base import open_device
 from ftpipe.backends.torch.kernels import Kernels
-from ftpipe.backends.torch.tensors import DTYPES
+from ftpipe.backends.torch.tensor_ops import DTYPES
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences

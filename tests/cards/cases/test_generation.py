@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ftpipe.backends.torch.generation.slots import SlotCache
+from ftpipe.backends.torch.generation.kv_cache import SlotCache
 from tests.backends.loaded import load
 from tests.families import family_model
 from tests.generating import CHOICES, assert_likeliest, assert_plain, prompts

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from ftpipe.data.row_reports import Flag
+from ftpipe.data.dropped_rows import Flag
 from ftpipe.data.rows.row_types import Document
 from ftpipe.data.tokenizer import CHATML, use_template
 from ftpipe.pipeline.errors import InputError

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import pytest
 
-from ftpipe.data.row_reports import Flag
+from ftpipe.data.dropped_rows import Flag
 from tests.data.labelling import (
     TOOLS,
     TRL_TEMPLATES,

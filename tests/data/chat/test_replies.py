@@ -2,7 +2,7 @@
 
 import pytest
 
-from ftpipe.data.chat.replies import ReplyFormat
+from ftpipe.data.chat.reply_parser import ReplyFormat
 from ftpipe.data.messages import Conversation, Message
 from tests.data.chat.test_labels_templates import NAMES, encoder_of
 from tests.data.labelling import TOOLS, assistant, call, encode, user

@@ -11,9 +11,9 @@ from ftpipe import InputError
 from ftpipe.cli.main import main
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.data.row_reports import Flag
-from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.sources.source import RawRow
+from ftpipe.data.dropped_rows import Flag
+from ftpipe.data.rows.column_roles import Shape
+from ftpipe.data.sources.data_paths import RawRow
 from ftpipe.data.tokenizer import ALPACA
 from tests.data.labelling import TOOLS, assistant, encode, encoder_for, system, texts, trained, trl_template, user
 from tests.support import chat_rows, tiny_model, write_rows

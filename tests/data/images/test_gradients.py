@@ -13,11 +13,11 @@ from transformers import AutoProcessor, BitsAndBytesConfig
 from ftpipe.backends.torch import images
 from ftpipe.backends.torch.generation import generator
 from ftpipe.data.messages import Conversation, ImagePart, Message
-from ftpipe.data.rows.shapes import Shape
+from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.models.loading import empty_model, load_config
-from ftpipe.models.stats import ModelStats
+from ftpipe.models.parameter_counts import ModelStats
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.step_plan import FAST_PATHS, PACKING, PREFIX_SHARING, ExecutionOptions
 from tests.backends.loaded import assert_same, check

@@ -12,9 +12,9 @@ import pytest
 import torch
 from PIL import Image
 
+from ftpipe.data.dropped_rows import Flag
 from ftpipe.data.images import as_file, decoded, picture_of, size_of
-from ftpipe.data.row_reports import Flag
-from ftpipe.data.rows.detection import detect_shape
+from ftpipe.data.rows.column_detection import detect_shape
 from ftpipe.models.image_processor import Processor
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.prefix_tree import build_forest

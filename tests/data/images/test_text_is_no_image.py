@@ -7,10 +7,10 @@ import pytest
 import ftpipe
 from ftpipe.cli.main import main
 from ftpipe.data import images
-from ftpipe.data.row_reports import Flag
-from ftpipe.data.rows.detection import detect_shape
-from ftpipe.data.rows.shapes import Shape
-from ftpipe.data.sources.source import RawRow
+from ftpipe.data.dropped_rows import Flag
+from ftpipe.data.rows.column_detection import detect_shape
+from ftpipe.data.rows.column_roles import Shape
+from ftpipe.data.sources.data_paths import RawRow
 from tests.data.labelling import assistant, call, encoder_for, system, tool, user
 from tests.support import write_rows
 from tests.vision import encoded, image_encoder

@@ -2,8 +2,8 @@
 
 import pytest
 
+from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.records import RowError
-from ftpipe.data.rows.shapes import Shape
 from tests.data.reading import IN_FILE_ORDER, bounded, contents
 from tests.support import write_rows
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ftpipe.backends.torch.kernels import Kernels
-from ftpipe.backends.torch.tensors import DTYPES
+from ftpipe.backends.torch.tensor_ops import DTYPES
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.models.loading import OUT_OF_MEMORY

@@ -14,7 +14,7 @@ from ftpipe.backends.torch.kernels import Kernels, cross_entropy, matmul, widene
 from ftpipe.hardware.devices import is_amd_with_full_avx512
 from ftpipe.hardware.memory import free_main_memory, peak_main_memory
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.pipeline.reporting import count
+from ftpipe.pipeline.progress import count
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _KEEP_FREED_BLOCKS = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from ftpipe.backends.job import Job
 from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS
 from ftpipe.backends.torch.adamw import make_adamw
-from ftpipe.backends.torch.blocks import blocks_of
 from ftpipe.backends.torch.devices.base import TorchDevice
 from ftpipe.backends.torch.engines.checkpoint_io import CheckpointIO, Shard, Shards
+from ftpipe.backends.torch.forward_backward import LossModel
+from ftpipe.backends.torch.forward_overrides import blocks_of
 from ftpipe.backends.torch.loading import move_modules
-from ftpipe.backends.torch.loss_model import LossModel
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.methods.lora import plain_name
 from ftpipe.backends.torch.process_group import ProcessGroup
-from ftpipe.backends.torch.tensors import assign, full_shape, full_tensor, local_shard
+from ftpipe.backends.torch.tensor_ops import assign, full_shape, full_tensor, local_shard
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
 from ftpipe.training.step_plan import OnProgress, StepPlan

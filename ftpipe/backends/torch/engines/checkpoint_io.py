@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from ftpipe.backends.torch.process_group import ProcessGroup
-from ftpipe.backends.torch.tensors import first_row, local_shard
+from ftpipe.backends.torch.tensor_ops import first_row, local_shard
 from ftpipe.hardware.memory import free_main_memory
 from ftpipe.models.safetensors_writer import TYPES, file_content, memory_of
-from ftpipe.pipeline.concurrency import run_in_background
+from ftpipe.pipeline.atomic_files import read_json
 from ftpipe.pipeline.digests import write_hashed
-from ftpipe.pipeline.files import read_json
+from ftpipe.pipeline.locks import run_in_background
 from ftpipe.training.checkpoints import SLICES, STATE, WEIGHTS, SavedTensors, check_tensors, part_name
 
 # A smaller checkpoint is written in a moment, so it is not worth a background thread.

@@ -15,8 +15,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from ftpipe.backends.torch.adamw import make_adamw
 from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.engines.checkpoint_io import Shard
-from ftpipe.backends.torch.four_bit import four_bit_state
-from ftpipe.backends.torch.tensors import assign, full_tensor, local_shard
+from ftpipe.backends.torch.nf4_quantization import four_bit_state
+from ftpipe.backends.torch.tensor_ops import assign, full_tensor, local_shard
 from ftpipe.training.step_plan import OnProgress, StepPlan
 
 # FSDP shards floats only. It copies fp32 bit for bit, where bf16 might lose what looks like a NaN.

@@ -20,9 +20,9 @@ from torch import Tensor
 from ftpipe.backends.torch.adamw import parameter_groups
 from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.engines.checkpoint_io import Shard, Shards
-from ftpipe.backends.torch.tensors import full_shape
+from ftpipe.backends.torch.tensor_ops import full_shape
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
-from ftpipe.training.planner import idle_micro_batch
+from ftpipe.training.micro_batch_planner import idle_micro_batch
 from ftpipe.training.step_plan import OnProgress, StepPlan
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -12,15 +12,15 @@ from transformers import GenerationConfig, LogitsProcessorList
 
 from ftpipe.backends.decoding import Advancing, AnswerState, answers_for, complete, decoding_step
 from ftpipe.backends.self_check import window_to_cover
-from ftpipe.backends.torch.blocks import replaced_forwards
 from ftpipe.backends.torch.devices.base import Product, is_out_of_memory
 from ftpipe.backends.torch.engines.base import Engine
+from ftpipe.backends.torch.forward_overrides import replaced_forwards
 from ftpipe.backends.torch.generation.inference_layers import InferenceLayers
-from ftpipe.backends.torch.generation.slots import TorchSlots
-from ftpipe.backends.torch.layout import PackedLayout
+from ftpipe.backends.torch.generation.kv_cache import TorchSlots
 from ftpipe.backends.torch.mixers.packing import token_mixers
+from ftpipe.backends.torch.packed_layout import PackedLayout
 from ftpipe.backends.torch.self_check import obstacle_to_packing
-from ftpipe.backends.torch.tensors import to_device
+from ftpipe.backends.torch.tensor_ops import to_device
 from ftpipe.data.sequences import Prompt, TokenSequence
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.training.backend import Floats

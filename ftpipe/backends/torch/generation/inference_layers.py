@@ -10,11 +10,11 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ftpipe.backends.torch.blocks import Forward
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
+from ftpipe.backends.torch.forward_backward import LossModel
+from ftpipe.backends.torch.forward_overrides import Forward
 from ftpipe.backends.torch.loading import is_quantized
-from ftpipe.backends.torch.loss_model import LossModel
-from ftpipe.backends.torch.tensors import dense_weight
+from ftpipe.backends.torch.tensor_ops import dense_weight
 from ftpipe.models.layers import text_modules
 
 _SHARE_FOR_A_COPY = 0.25

@@ -18,18 +18,18 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.pytorch_utils import Conv1D
 
 from ftpipe.backends.job import Job
-from ftpipe.backends.torch.four_bit import unpacked_shapes
 from ftpipe.backends.torch.loading import is_quantized, trainable_dtype
 from ftpipe.backends.torch.methods.base import TorchMethod
-from ftpipe.backends.torch.tensors import DTYPES
+from ftpipe.backends.torch.nf4_quantization import unpacked_shapes
+from ftpipe.backends.torch.tensor_ops import DTYPES
 from ftpipe.methods.lora import Lora, ReadRows, down_matrix, shortest_names, token_rows
 from ftpipe.methods.targets import Targets, refuse_quantized, saved_modules
 from ftpipe.models.experts import Experts
 from ftpipe.models.layers import adaptable_layers, is_multimodal, loadable_names, text_modules
 from ftpipe.models.vision_tower import lora_modules
+from ftpipe.pipeline.atomic_files import write_text
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import write_text
-from ftpipe.pipeline.versions import version_of
+from ftpipe.pipeline.package_versions import version_of
 
 # In a model with stacked experts, peft reads these as the names that the experts had in transformers 4.
 _TAKEN_FOR_EXPERTS = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "gate")

@@ -14,12 +14,12 @@ from transformers.pytorch_utils import Conv1D
 from ftpipe.backends.job import Job
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.process_group import ProcessGroup
-from ftpipe.backends.torch.tensors import all_close, assign, full_tensor
+from ftpipe.backends.torch.tensor_ops import all_close, assign, full_tensor
 from ftpipe.methods.osft import Osft, frozen_rank
 from ftpipe.models.experts import Experts
 from ftpipe.models.layers import adaptable_layers
+from ftpipe.pipeline.atomic_files import replacing
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.files import replacing
 
 # U, S and V, where the weight is U·diag(S)·V.
 Factors = tuple[Tensor, ...]

@@ -20,10 +20,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from ftpipe.backends.torch.blocks import with_globals
-from ftpipe.backends.torch.layout import DecodeLayout, PackedLayout
+from ftpipe.backends.torch.forward_overrides import with_globals
 from ftpipe.backends.torch.mixers.delta_rule import delta_rule, delta_rule_step
-from ftpipe.backends.torch.tensors import all_close, to_device
+from ftpipe.backends.torch.packed_layout import DecodeLayout, PackedLayout
+from ftpipe.backends.torch.tensor_ops import all_close, to_device
 
 _COMMON = {"conv1d", "norm", "out_proj"}
 _SEPARATE, _INTERLEAVED = {"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"}, {"in_proj_qkvz", "in_proj_ba"}

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ftpipe.backends.torch.layout import PackedLayout
-from ftpipe.backends.torch.tensors import to_device
+from ftpipe.backends.torch.packed_layout import PackedLayout
+from ftpipe.backends.torch.tensor_ops import to_device
 
 _EPSILON = 1e-6
 # Stronger decays count as complete. Products of them would be denormal numbers, which are slow on a CPU.

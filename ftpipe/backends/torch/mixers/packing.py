@@ -16,10 +16,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from ftpipe.backends.self_check import NO_SHARED_STATE
-from ftpipe.backends.torch.blocks import Forward, blocks_of
-from ftpipe.backends.torch.layout import CannotPack, PackedLayout
+from ftpipe.backends.torch.forward_overrides import Forward, blocks_of
 from ftpipe.backends.torch.mixers.delta_net import delta_net, is_delta_net, kernel_for
-from ftpipe.backends.torch.tensors import to_device
+from ftpipe.backends.torch.packed_layout import CannotPack, PackedLayout
+from ftpipe.backends.torch.tensor_ops import to_device
 from ftpipe.models.layers import decoder_of
 
 # A layer that mixes tokens needs a cache for generation, so its forward takes one of these arguments.

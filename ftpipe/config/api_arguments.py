@@ -1,0 +1,155 @@
+"""Converting the Python API's arguments: settings into overrides, and rows into JSON lines."""
+
+import filecmp
+import hashlib
+import json
+import re
+from argparse import ArgumentError, ArgumentParser, Namespace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, get_origin
+
+from ftpipe.config.compose import compose_setting
+from ftpipe.config.hydra_app import HydraApp, add_config_flags
+from ftpipe.config.overrides import key_of, literal
+from ftpipe.config.schema import MAPPINGS, SECTIONS, SETTINGS, alternatives
+from ftpipe.data.images import as_file
+from ftpipe.data.rows.records import NO_OTHER_MEDIA, stringify
+from ftpipe.pipeline.atomic_files import move, user_path
+from ftpipe.pipeline.cache_store import default_cache
+from ftpipe.pipeline.errors import InputError, explain_write_failures
+
+Settings = Sequence[str] | Mapping[str, Any]
+
+
+def as_overrides(settings: Settings, *, sweeps: bool = False) -> list[str]:
+    """Return settings, given as a list or a mapping, as overrides. If `sweeps`, a list holds the values to try."""
+    if isinstance(settings, Mapping):
+        return [_line(key, value, sweeps) for key, value in _flat(settings)]
+    if isinstance(settings, str) or not isinstance(settings, Iterable) or not all(isinstance(x, str) for x in settings):
+        raise InputError(
+            'ftpipe takes a list of overrides, such as ["+recipe=quickstart", "train.lr=1e-4"], '
+            'or a mapping, such as {"recipe": "quickstart", "train.lr": 1e-4}.'
+        )
+    return list(settings)
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and value and (key in (*SECTIONS, *MAPPINGS) or key.startswith("hydra")):
+            yield from _flat(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def _line(key: str, value: Any, sweeps: bool) -> str:
+    if callable(value) or (isinstance(value, list | tuple) and any(map(callable, value))):
+        raise InputError(
+            f"{key} cannot be a function, since a run's settings are stored. Put it into a file and write "
+            '"FILE.py:NAME", or score afterwards with ftpipe.load(run).evaluate(rows, score=function).'
+        )
+    value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, range | tuple) else value
+    takes_a_list = key in SETTINGS and any(get_origin(each) is list for each in alternatives(SETTINGS[key].type))
+    is_swept = sweeps and isinstance(value, list) and (not takes_a_list or all(isinstance(x, list) for x in value))
+    if value == [] and is_swept:
+        raise InputError(f"{key} is an empty list. Name at least one value to try.")
+    return f"{'+recipe' if key == 'recipe' else key}={','.join(map(_written, value if is_swept else [value]))}"
+
+
+def _written(value: Any) -> str:
+    """Write a value in Hydra's grammar. A plain name gets no quotes, which Hydra requires of a group's choice."""
+    is_name = isinstance(value, str) and re.fullmatch(r"[a-z][a-z0-9_]*", value)
+    return value if is_name and value not in ("null", "true", "false", "inf", "nan") else literal(value)
+
+
+def json_lines(rows: Any, what: str) -> Iterator[str]:
+    """Yield one JSON line for each row of a list, a Dataset or a DataFrame. Equal rows give equal text in all."""
+    if hasattr(rows, "with_format") and hasattr(rows, "features"):
+        rows = _of_dataset(rows)
+    elif hasattr(rows, "to_dicts"):
+        # Polars.
+        rows = rows.iter_rows(named=True)
+    elif hasattr(rows, "itertuples"):
+        if rows.columns.has_duplicates:
+            raise InputError(f"Two columns of {what} have the same name. Rename one.")
+        rows = rows.astype(object).where(rows.notna(), None).rename(columns=str).to_dict("records")
+    elif isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
+        raise InputError(
+            f"{what} must be a list of dicts, a Dataset or a DataFrame, not {type(rows).__name__}. "
+            "Name a file with data.path, and of a DatasetDict pass one split."
+        )
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, Mapping | list):
+            raise InputError(f"Row {number:,} of {what} is {type(row).__name__}, and must be a dict of its columns.")
+        try:
+            yield json.dumps(row, default=_plain) + "\n"
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"Row {number:,} of {what} cannot be stored: {error}. Remove that column.") from None
+
+
+def _of_dataset(dataset: Any) -> Iterator[dict[str, Any]]:
+    """Yield a Dataset's rows as its saved files would give them: class labels by name, and no padding with nulls."""
+    from ftpipe.data.sources.arrow import records
+
+    metadata = dataset.features.arrow_schema.metadata if dataset.features else None
+    for batch in dataset.with_format("arrow").iter(1024):
+        yield from records(batch.replace_schema_metadata(metadata))
+
+
+def _plain(value: Any) -> Any:
+    """Convert a value that JSON cannot hold, such as an array, an image or a date."""
+    if hasattr(value, "tolist") or isinstance(value, Mapping):
+        return dict(value) if isinstance(value, Mapping) else value.tolist()
+    if isinstance(value, bytes):
+        return stringify(value)
+    if type(value).__module__.startswith("PIL."):
+        return stringify(as_file(value))
+    if type(value).__module__.partition(".")[0] in ("datetime", "decimal", "pandas", "uuid", "pathlib"):
+        return str(value)
+    raise TypeError(f"it holds {type(value).__name__}, and {NO_OTHER_MEDIA}")
+
+
+def without_flags(lines: list[str]) -> tuple[list[str], Namespace]:
+    """Split --config-dir and --config-name off a list of overrides."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    add_config_flags(parser)
+    try:
+        flags, rest = parser.parse_known_args(lines)
+    except ArgumentError as error:
+        raise InputError(f"{error}.") from None
+    return rest, flags
+
+
+def with_rows(app: HydraApp, overrides: Sequence[str], data: Any, eval_data: Any) -> list[str]:
+    """Store the rows that Python passes as `data` and `eval_data`, and add the overrides that name their files."""
+    lines = list(overrides)
+    for name, key, rows in (("data", "data.path", data), ("eval_data", "data.eval_path", eval_data)):
+        if rows is None:
+            continue
+        if key in map(key_of, overrides):
+            raise InputError(f"{name}= and {key} both name the rows. Keep one of them.")
+        cache = user_path(compose_setting(app, overrides, "cache") or default_cache())
+        lines.append(f"{key}={literal(store_rows(rows, name, cache))}")
+    return lines
+
+
+def store_rows(rows: Any, what: str, cache: Path) -> Path:
+    """Write rows from Python to a file that is named by its content, which the stages read like any other."""
+    # Outside the entries that `cache gc` frees, since a run needs these rows to be evaluated or continued.
+    folder, digest = cache / "rows", hashlib.sha256()
+    with explain_write_failures(cache):
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder, prefix=".") as scratch:
+            with (written := Path(scratch, "rows")).open("wb") as file:
+                for line in map(str.encode, json_lines(rows, what)):
+                    digest.update(line)
+                    file.write(line)
+            if not written.stat().st_size:
+                raise InputError(f"{what} holds no rows.")
+            target = folder / f"rows-{digest.hexdigest()[:16]}.jsonl"
+            # One that is there may be in use by another run.
+            if not target.exists() or not filecmp.cmp(written, target, shallow=False):
+                move(written, target)
+    return target

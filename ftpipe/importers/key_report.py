@@ -1,0 +1,294 @@
+"""Reading another trainer's config key by key, and recording a verdict on each key so that none is lost."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from fnmatch import fnmatchcase
+from math import isfinite
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from ftpipe.config.recipe_files import DEEPEST, MAX_BYTES, is_too_deep
+from ftpipe.config.schema import GROUPS, SETTINGS, alternatives, checked
+from ftpipe.pipeline.errors import InputError, first_line
+from ftpipe.pipeline.setting_declarations import shown
+
+T = TypeVar("T")
+# Marks a value that the user must still fill in. A recipe that holds it does not run.
+MISSING = "???"
+OFF = "Switched off."
+_KINDS = {str: "text", bool: "true or false", list: "a list", dict: "a mapping"}
+_LONGEST_SHOWN = 60
+_MOST_VALUES = 200_000
+
+
+class Verdict(Enum):
+    TRANSLATED = "Translated"
+    NEEDLESS = "Needless here"
+    DIFFERS = "Differs in meaning"
+    CANNOT = "Cannot be done"
+
+
+# Under each verdict, keys or wildcard patterns (separated by spaces) with the reason to show for them.
+VerdictRules = Mapping[Verdict, Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The verdict on some of the config's keys, with the ftpipe settings that they became."""
+
+    verdict: Verdict
+    # Empty if the entry is about a default of the trainer's.
+    keys: tuple[str, ...]
+    settings: dict[str, Any]
+    reason: str
+
+
+@dataclass
+class Ledger:
+    """The result of a translation: the recipe's settings, and the verdicts on the config's keys."""
+
+    config: Path
+    trainer: str
+    # The trainer's names for each of ftpipe's settings, from config/other_trainer_names.py. The usual one comes first.
+    names: Mapping[str, str]
+    # By ftpipe's keys. A group's name, such as "method", holds the choice.
+    settings: dict[str, Any] = field(default_factory=dict)
+    entries: list[Entry] = field(default_factory=list)
+
+    def under(self, verdict: Verdict) -> list[Entry]:
+        return [entry for entry in self.entries if entry.verdict is verdict]
+
+
+class Keys:
+    """One mapping of the trainer's config. A key stays open until it gets a verdict; reading it gives none.
+
+    A `keys` argument holds any number of key names, separated by spaces. Those that the config lacks are passed over.
+    """
+
+    def __init__(self, tree: Mapping[Any, Any], ledger: Ledger, prefix: str = "") -> None:
+        self.tree = {str(key): value for key, value in tree.items()}
+        self.ledger, self._prefix = ledger, prefix
+        # The recipe's settings that have been translated, from any mapping of the config.
+        self.settings = ledger.settings
+        self._open = dict.fromkeys(self.tree)
+
+    def __contains__(self, key: str) -> bool:
+        return self.tree.get(key) not in (None, "", [], {})
+
+    def has_any(self, keys: str) -> bool:
+        return any(key in self for key in keys.split())
+
+    def name(self, ours: str) -> str:
+        """Return the trainer's usual name for one of ftpipe's settings, or "" if it has none."""
+        return self.ledger.names[ours].partition(" ")[0]
+
+    def all_names(self, *ours: str) -> str:
+        """Return all of the trainer's names for these settings of ftpipe's, separated by spaces."""
+        return " ".join(self.ledger.names[each] for each in ours)
+
+    def first(self, names: str) -> str:
+        """Of several names for one setting, return the first that the config uses."""
+        return next((name for name in names.split() if name in self), names.split()[0])
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        """Return a key's value, or None if it is unset. A value of another type gets the verdict CANNOT."""
+        value = self.tree[key] if key in self else None
+        if value is None or isinstance(value, kind):
+            return value
+        self._refuse(key, _KINDS[kind])
+        return None
+
+    def on(self, keys: str) -> bool:
+        """Return whether any of `keys` is true."""
+        return any(self.get(key, bool) for key in keys.split())
+
+    def number(self, key: str, default: float = 0) -> float:
+        if key not in self:
+            return default
+        try:
+            # YAML reads 2e-5 as text.
+            value = float(str(self.tree[key]))
+        except ValueError:
+            value = float("nan")
+        if isfinite(value):
+            return int(value) if value.is_integer() else value
+        self._refuse(key, "a number")
+        return default
+
+    def names(self, key: str) -> list[str]:
+        """Read a list of names, which may be written as comma-separated text."""
+        value = self.tree[key] if key in self else []
+        items = value.split(",") if isinstance(value, str) else value
+        if isinstance(items, list) and all(isinstance(item, str | int | float) for item in items):
+            return [name for item in items if (name := str(item).strip())]
+        self._refuse(key, "a list of names")
+        return []
+
+    def inner(self, key: str) -> "Keys":
+        """Return a nested mapping. Its keys need verdicts of their own, so the caller must close it."""
+        tree = self.get(key, dict)
+        if tree:
+            self._open.pop(key, None)
+        return Keys(tree or {}, self.ledger, f"{self._prefix}{key}.")
+
+    def items(self, key: str) -> list["Keys"]:
+        """Return a list of nested mappings. An item that is plain text is read as a mapping with that "path"."""
+        value = self.tree[key] if key in self else []
+        listed = value if isinstance(value, list) else [value] if value else []
+        items = [{"path": each} if isinstance(each, str) else each for each in listed]
+        if not all(isinstance(item, dict) for item in items):
+            self._refuse(key, "a list of mappings")
+            return []
+        if items:
+            self._open.pop(key, None)
+        return [Keys(item, self.ledger, f"{self._prefix}{key}[{at}].") for at, item in enumerate(items)]
+
+    def translate(self, keys: str, settings: Mapping[str, Any], note: str = "") -> None:
+        """Record that `keys` became these settings. If the config has none of them, it is the trainer's default."""
+        self._enter(Verdict.TRANSLATED, keys, settings, note)
+
+    def switch(self, keys: str, settings: Mapping[str, Any], otherwise: str = OFF) -> None:
+        """Translate `keys` into these settings if any is true. If not, they are needless for the reason `otherwise`."""
+        if self.on(keys):
+            self.translate(keys, settings)
+        self.needless(keys, otherwise)
+
+    def copy(self, ours: str, default: Any = None, key: str = "") -> None:
+        """Carry a value over unchanged. Give the trainer's `default` if it differs from ftpipe's.
+
+        `key` is needed only if config/other_trainer_names.py does not have the trainer's name for the setting.
+        """
+        key = key or self.name(ours)
+        is_number = bool({int, float} & set(alternatives(SETTINGS[ours].type)))
+        # Reading comes first, since it removes a value that is no number.
+        value = self.number(key, default or 0) if is_number else self.tree[key] if key in self else default
+        if key in self or default is not None:
+            self.translate(key, {ours: value})
+
+    def needless(self, keys: str, reason: str) -> None:
+        """Mark those of `keys` that have no verdict yet as needless."""
+        if left := " ".join(key for key in keys.split() if key in self._open and key in self):
+            self._enter(Verdict.NEEDLESS, left, {}, reason)
+
+    def differs(self, keys: str, reason: str, settings: Mapping[str, Any] | None = None) -> None:
+        self._enter(Verdict.DIFFERS, keys, settings or {}, reason)
+
+    def cannot(self, keys: str, reason: str, settings: Mapping[str, Any] | None = None) -> None:
+        self._enter(Verdict.CANNOT, keys, settings or {}, reason)
+
+    def close(self, *tables: VerdictRules) -> None:
+        """Give each key that is still open the verdict of the first rule that matches it."""
+        rules = [
+            (pattern, verdict, reason)
+            for table in tables
+            for verdict, reasons in table.items()
+            for patterns, reason in reasons.items()
+            for pattern in patterns.split()
+        ]
+        unknown = (Verdict.CANNOT, "ftpipe does not know it. Check its spelling, or remove it if it does not matter.")
+        for key in list(self._open):
+            verdict, reason = next((rule[1:] for rule in rules if fnmatchcase(key, rule[0])), unknown)
+            if key not in self:
+                verdict, reason = Verdict.NEEDLESS, "Left empty."
+            # An unknown key that is false may well switch something off.
+            elif self.tree[key] in (False, "none", "no") and reason != unknown[1] and verdict is not Verdict.NEEDLESS:
+                verdict, reason = Verdict.NEEDLESS, OFF
+            self.ledger.entries.append(Entry(verdict, (self._prefix + key,), {}, reason))
+        self._open.clear()
+
+    def located(self, name: str) -> Path:
+        """Find a file that the config names, in the current folder or in any folder above the config."""
+        folders = Path(), *self.ledger.config.absolute().parents
+        # Unlike Path.exists, this is false for a name that no file can have.
+        return next((folder / name for folder in folders if os.path.exists(folder / name)), Path(name))  # noqa: PTH110
+
+    def has_file(self, name: str) -> bool:
+        return os.path.exists(self.located(name))  # noqa: PTH110
+
+    def path(self, name: str) -> str:
+        """Make a path in the config relative to the current folder. A Hub id or a missing file is left unchanged."""
+        found = self.located(name)
+        if found == Path(name):
+            return name
+        return (found.relative_to(Path.cwd()) if found.is_relative_to(Path.cwd()) else found).as_posix()
+
+    def _refuse(self, key: str, wanted: str) -> None:
+        self.cannot(key, f"It must be {wanted}, and is {brief(self.tree[key])}.")
+        self.tree[key] = None
+
+    def _enter(self, verdict: Verdict, keys: str, settings: Mapping[str, Any], reason: str) -> None:
+        """Record a verdict. It becomes CANNOT if a value is outside its setting's type or range."""
+        present = [key for key in keys.split() if key in self]
+        accepted = {}
+        for ours, value in settings.items():
+            try:
+                if value != MISSING and ours not in GROUPS:
+                    checked(SETTINGS[ours], value, "translated")
+                accepted[ours] = value
+            except InputError as error:
+                verdict, reason = Verdict.CANNOT, str(error).replace(" (translated)", "")
+        self.settings.update(accepted)
+        self.ledger.entries.append(Entry(verdict, tuple(self._prefix + key for key in present), accepted, reason))
+        for key in present:
+            self._open.pop(key, None)
+
+
+def brief(value: Any) -> str:
+    """Return a value as text that is short enough for a message."""
+    text = shown(value) if isinstance(value, str | int | float) else str(value)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}…"
+
+
+def read_config(path: Path) -> tuple[dict[str, Any], list[str]]:
+    """Return a YAML or JSON file's mapping, and the keys that it sets more than once. The last value counts."""
+    try:
+        if not path.is_file():
+            raise InputError(f"There is no file {path}.")
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over 1 MB, which is too large for a config. Is it a data file?")
+        tree, names = (_from_json if path.suffix.lower() == ".json" else _from_yaml)(path.read_bytes())
+        _check_size(tree)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line} is not plain YAML: {error.problem}.") from None
+    except (OSError, yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error).rstrip('.')}.") from None
+    if not isinstance(tree, dict) or not tree:
+        raise InputError(f"{path} holds no mapping of settings.")
+    return {str(key): value for key, value in tree.items()}, [name for name, n in Counter(names).items() if n > 1]
+
+
+def _from_json(content: bytes) -> tuple[Any, list[str]]:
+    names: list[str] = []
+
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        # json builds the outermost mapping last, so its names are the ones that stay.
+        names[:] = [name for name, _ in pairs]
+        return dict(pairs)
+
+    return json.loads(content, object_pairs_hook=mapping), names
+
+
+def _from_yaml(content: bytes) -> tuple[Any, list[str]]:
+    if is_too_deep(content):
+        raise ValueError(f"it is nested over {DEEPEST} levels deep")
+    root = yaml.compose(content, yaml.SafeLoader)
+    # Before the aliases are expanded, which can take gigabytes.
+    _check_size(root)
+    keys = [key for key, _ in root.value] if isinstance(root, yaml.MappingNode) else []
+    return yaml.safe_load(content), [key.value for key in keys if isinstance(key, yaml.ScalarNode)]
+
+
+def _check_size(root: Any) -> None:
+    waiting = [(root, 0)]
+    for seen, (value, depth) in enumerate(waiting):
+        if depth > 2 * DEEPEST or seen > _MOST_VALUES or len(waiting) > _MOST_VALUES:
+            raise ValueError("its values are too many or too deeply nested, once aliases are expanded")
+        inner = value.value if isinstance(value, yaml.Node) else [*value.values()] if isinstance(value, dict) else value
+        waiting += [(each, depth + 1) for each in inner] if isinstance(inner, list | tuple) else []

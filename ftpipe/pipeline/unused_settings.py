@@ -1,0 +1,152 @@
+"""The one policy for a setting that would have no effect: refuse it or, if it was inherited, drop it and say so.
+
+A setting lists its conditions under `needs`. A condition is about another setting, or about a fact that shows later,
+such as the data's shape. `enforce` runs when the config is composed, and again wherever such a fact becomes known.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ftpipe.pipeline.errors import Faults, InputError, did_you_mean
+from ftpipe.pipeline.setting_declarations import Condition, Setting, settings_of, shown, value_of
+
+# What is known, by a setting's key or a fact's condition. A function is called only if a setting depends on the answer.
+Facts = Mapping[Any, Any]
+# These are typed as `method=lora`, `device=cpu` and so on.
+SELECTORS = ("method.name", "device.kind", "objective.name", "engine.name")
+
+
+def only_with(key: str, *allowed: Any, **details: Any) -> Condition:
+    """Declare that a setting exists only under these values of another. Elsewhere, even its default is refused."""
+    return with_value(key, *allowed, is_strict=True, **details)
+
+
+def with_value(key: str, *allowed: Any, because: str = "", fix: str = "", **details: Any) -> Condition:
+    """Declare that changing a setting takes effect only if another has, or as a list holds, one of these values."""
+    typed = key.partition(".")[0] if key in SELECTORS else key
+    fix = fix or f"use {typed}={' or '.join(map(shown, allowed))}"
+    return Condition(key, f"with {typed}={{value}}{because}", fix, allowed=allowed, **details)
+
+
+def not_with(key: str, *barred: Any, fix: str, because: str = "", **details: Any) -> Condition:
+    """Declare that changing a setting has no effect if another has one of these values."""
+    cause = f"without {key}" if barred == (None,) else f"with {key}={{value}}{because}"
+    return Condition(key, cause, fix, barred=barred, **details)
+
+
+@dataclass(frozen=True)
+class Given:
+    """A setting that someone has set."""
+
+    key: str
+    value: Any
+    declared: Setting
+    # Completes "set ...", as in "in recipe quickstart". Empty once the layers are merged.
+    origin: str = ""
+    # Says whether the value was inherited, and so gives way to a condition on this subject.
+    yields_to: Callable[[str], bool] = lambda subject: False
+
+
+@dataclass(frozen=True)
+class Unmet:
+    """A setting, or one entry of a mapping, with the first of its conditions that fails."""
+
+    given: Given
+    condition: Condition
+    cause: str
+    entry: str = ""
+    hint: str = ""
+
+
+def enforce(
+    settings: Iterable[Given], facts: Facts, warn: Callable[[str], None] | None = None, **details: Any
+) -> dict[str, str]:
+    """Refuse the settings that have no effect. Return those to drop instead, each with a line that tells the user."""
+    dropped, faults = {}, Faults()
+    for unmet in unmet_conditions(settings, facts, **details):
+        given, condition = unmet.given, unmet.condition
+        if given.yields_to(condition.subject):
+            dropped[given.key] = drop_note(given.key, given.value, given.origin, f"it does not apply {unmet.cause}")
+        elif condition.only_warns and warn:
+            warn(f"{given.key} has no effect {unmet.cause}.")
+        else:
+            faults.found.append(_message(unmet))
+    faults.raise_any()
+    return dropped
+
+
+def enforce_facts(
+    settings: object, facts: Facts, section: str = "", warn: Callable[[str], None] | None = None, **details: Any
+) -> None:
+    """Call `enforce` on a whole config or one `section` of it, when keys are made and so nothing can be dropped."""
+    enforce(changed_settings(settings, section), facts, warn, **details)
+
+
+def enforce_command(typed: Iterable[str], reads: Collection[str], subject: str) -> None:
+    """Refuse typed keys outside the settings and sections that a command `reads`. `subject` is such as "a model"."""
+    for key in typed:
+        if not any(key == each or key.startswith(f"{each}.") for each in reads):
+            raise refusal(key, Condition("the command", f"on {subject} here", f"set only {', '.join(sorted(reads))}"))
+
+
+def changed_settings(settings: object, section: str = "") -> list[Given]:
+    """Return the settings of a config, or of one `section` of it, that are not at their defaults."""
+    schema: type = type(settings)
+    prefix = f"{section}." if section else ""
+    every = (Given(prefix + key, value_of(settings, key), declared) for key, declared in settings_of(schema).items())
+    return [given for given in every if given.value != given.declared.default]
+
+
+def unmet_conditions(settings: Iterable[Given], facts: Facts, **details: Any) -> Iterator[Unmet]:
+    """Yield the settings that have no effect. A condition whose subject is not among the `facts` is passed over."""
+    known = {name.subject if isinstance(name, Condition) else name: value for name, value in facts.items()}
+    for given in settings:
+        for condition in given.declared.rules.needs:
+            if condition.subject not in known or not _is_concerned(given, condition):
+                continue
+            found = known[condition.subject]
+            found = found() if callable(found) else found
+            cause = condition.cause.format(value=shown(found), **details)
+            if condition.is_per_entry:
+                for name in given.value:
+                    if name not in found:
+                        yield Unmet(given, condition, cause, name, did_you_mean(name, found))
+            elif not condition.holds(found):
+                yield Unmet(given, condition, cause)
+                break
+
+
+def refusal(key: str, condition: Condition, **details: Any) -> InputError:
+    """Return the error for an unmet condition, in code that has the setting's value but not its section."""
+    return InputError(_sentence(key, condition.cause.format(**details), "Remove it", condition.fix))
+
+
+def drop_note(key: str, value: Any, origin: str, reason: str) -> str:
+    # A mapping may be a whole inline recipe.
+    setting = key if isinstance(value, dict) else f"{key}={shown(value)}"
+    return f"Dropped {setting} (set {origin}): {reason}."
+
+
+def _is_concerned(given: Given, condition: Condition) -> bool:
+    """Return whether the setting's own value is one that depends on the condition."""
+    if condition.is_strict and given.origin:
+        return True
+    items: Sequence[Any] = given.value if isinstance(given.value, list) else [given.value]
+    if condition.for_values:
+        return any(item in condition.for_values for item in items)
+    return given.value not in (given.declared.default, None, "", {}, *condition.except_values)
+
+
+def _message(unmet: Unmet) -> str:
+    given, condition = unmet.given, unmet.condition
+    key, default = (f"{given.key}.{unmet.entry}", None) if unmet.entry else (given.key, given.declared.default)
+    name = f"{key}={shown(given.value)}" if condition.for_values and not given.origin else key
+    if given.origin:
+        return _sentence(f"{name} ({given.origin})", unmet.cause, "Remove it", condition.fix)
+    # It may come from a recipe, which an override can undo.
+    return _sentence(name, unmet.cause, f"Remove it ({key}={shown(default)})", condition.fix) + unmet.hint
+
+
+def _sentence(name: str, cause: str, undo: str, fix: str) -> str:
+    return f"{name} has no effect {cause}. {undo}, or {fix}." if fix else f"{name} has no effect {cause}. {undo}."

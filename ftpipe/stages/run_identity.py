@@ -1,0 +1,276 @@
+"""Which run a command means: training's cache key, the run folder, and the stored run that it may repeat.
+
+run.json's `identity` holds the resolved `settings` that shape training, the keys of those that the user has `given`,
+the digests of its `inputs` and the fingerprints of its `tokens`. None of these depends on a version. A command means
+the run in a folder if the inputs are the same, and only settings that neither command gave differ. The folder's
+values then replace those defaults, and training keeps the folder's key, under which the cache has its checkpoints.
+"""
+
+import glob
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ftpipe.data.row_order import hold_out_size
+from ftpipe.images import edited_splits, image_fingerprints
+from ftpipe.models.experts import may_have_experts
+from ftpipe.need_handlers import handlers_of
+from ftpipe.pipeline.atomic_files import user_path
+from ftpipe.pipeline.cache_store import KEY, Task
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.setting_declarations import keyed_values, settings_of, shown, spec_of, value_of, with_values
+from ftpipe.runs import migrations
+from ftpipe.runs.context import Context
+from ftpipe.runs.lineage import Continuation
+from ftpipe.runs.run import FORMAT, Identity, Run
+from ftpipe.runs.settings import Config
+from ftpipe.scorers.function import names_a_function
+from ftpipe.stages.tokenize import evaluation_key, recorded_tokens, rows_key, tokenizer_inputs
+from ftpipe.training.checkpoints import TrainingState
+
+Values = dict[str, Any]
+
+VERSION = 1
+# These only name inputs. They may differ, since the inputs' content is compared.
+_MODEL_NAMES = ("model.name", "model.revision", "model.chat_template")
+
+
+def as_same_run(context: Context) -> Context:
+    """Return the context of the stored run that this command means, if there is one."""
+    context = _with_parents_values(context)
+    if not (runs := list(_begun_runs(context))):
+        return context
+    # A missing file is reported before anything is downloaded.
+    _ = context.data.sources, context.data.eval_sources
+    current = _training_settings(context)
+    identities = [(run, *_saved_settings(run, context)) for run in runs]
+    # A run that this very command began comes before one that happens to have the same values.
+    for run, saved, given in sorted(identities, key=lambda each: len(each[2] - context.given)):
+        changed = _changed_defaults(context, current, saved, given | context.given)
+        if changed is None or not _may_keep_its_device(context, run):
+            continue
+        # Where the precision is `auto`, the context takes it from the run.
+        config = with_values(context.config, {key: changed[key] for key in changed.keys() - {"device.precision"}})
+        same = replace(context, config=config, given=context.given & given, same_run=run)
+        if not _has_same_inputs(same, run):
+            continue
+        if held_out := _held_out_by_earlier_rule(same, run):
+            same, changed = replace(same, config=with_values(config, held_out)), changed | held_out
+        kept = [f"{key}={shown(value)} (now {shown(current[key])})" for key, value in changed.items() if key in current]
+        if kept:
+            context.reporter.warn(
+                f"{run.path} was begun under other defaults, and keeps them: {', '.join(kept)}. "
+                "For a new run with today's defaults, choose another output=DIR."
+            )
+        return same
+    return context
+
+
+def train_task(context: Context) -> Task:
+    """Return training's cache task. A stored run keeps the key that it began with."""
+    config = context.config
+    spec, inputs = _key_parts(context)
+    inputs = {"the training rows": rows_key(context.data), **inputs}
+    if config.train.is_steered_by_evaluation:
+        spec["train.eval_every"], inputs["the evaluation rows"] = config.train.eval_every, evaluation_key(context.data)
+        if config.eval.by_score:
+            spec |= {f"eval.{name}": value for name, value in asdict(config.eval).items() if value and name != "score"}
+    run = confirmed_run(context)
+    return Task("train", VERSION, spec, inputs, pinned_key=run.record["train_key"] if run else None)
+
+
+def folder_for(context: Context) -> Path:
+    """Return the run folder. Where rows have images, the key in its name is final only once they are tokenized."""
+    if run := confirmed_run(context):
+        return run.path
+    output = user_path(context.config.output or "runs")
+    return output / f"{context.name}-{train_task(context).key[:8]}" if context.has_keyed_folder else output
+
+
+def confirmed_run(context: Context) -> Run | None:
+    """Return `context.same_run`, unless its rows now give other tokens, as they do once an image is edited."""
+    if (run := context.same_run) is None:
+        return None
+    record, tokenized = run.record, recorded_tokens(context.data)
+    if edited_splits(record, tokenized).intersection(_trained_on(context)):
+        return None
+    if tokenized and not migrations.has_same_tokens(record, tokenized, _token_fingerprints(context, tokenized)):
+        return None
+    return run
+
+
+def identity_of(context: Context) -> Identity:
+    """Return the `identity` to write into this run's run.json."""
+    run = confirmed_run(context)
+    earlier_tokens = migrations.token_fingerprints(run.record) if run else {}
+    settings = _training_settings(context)
+    return Identity(
+        settings=settings,
+        given=sorted(context.given & settings.keys()),
+        inputs=_inputs(context),
+        tokens=_token_fingerprints(context, recorded_tokens(context.data)) or earlier_tokens,
+    )
+
+
+def _resolved_config(context: Context) -> Config:
+    """Return the config with the values that only the device and the model decide."""
+    device, method = context.device, context.config.method
+    resolved = {"device.kind": device.kind, "device.precision": device.precision, "data.max_length": context.max_length}
+    resolved["method.legacy_experts"] = method.legacy_experts and may_have_experts(context.model.config)
+    return with_values(context.config, resolved)
+
+
+def _training_settings(context: Context) -> Values:
+    """Return the resolved value of each setting that shapes the trained weights, except those that name code."""
+    config, declared = context.config, settings_of(Config)
+    further = [*_MODEL_NAMES] if context.data.eval_sources else [*_MODEL_NAMES, "data.eval_rows"]
+    if config.train.is_steered_by_evaluation:
+        further += ["train.eval_every", "data.eval_rows", "data.eval_shuffle", "eval.select_by"]
+        if config.eval.by_score:
+            further += [key for key in declared if key.startswith("eval.")]
+    return {
+        key: value
+        for key, value in keyed_values(_resolved_config(context)).items()
+        if (declared[key].shapes_training or key in further)
+        and key != "objective.rewards"
+        and not (key == "eval.score" and names_a_function(value))
+    }
+
+
+def _key_parts(context: Context) -> tuple[Values, Values]:
+    """Return the settings in train's key, and the digests of all that training reads beside its rows."""
+    config, spec = context.config, spec_of(_resolved_config(context), "train")
+    inputs: Values = {"the model": context.model.weights_digest}
+    for handler in handlers_of(context):
+        handler.add_to_key(spec, inputs, is_evaluation=False)
+    if config.train.is_steered_by_evaluation and config.eval.by_score:
+        inputs["the scorer"] = context.scorer.identity if context.scorer else config.eval.score
+    if origin := Continuation.of(config):
+        inputs["the run that it continues"] = origin.digest
+    return spec, inputs
+
+
+def held_out_id(context: Context) -> str:
+    """Identify the tokenized held-out rows by their content. Unlike a cache key, this outlasts an upgrade."""
+    tokens = recorded_tokens(context.data).get("evaluation", {}).get("fingerprint")
+    return digest_of([context.data.eval_fingerprints or context.data.fingerprints, tokens])[:32]
+
+
+def keep_current_figures(context: Context, state: TrainingState, scorer: str | None) -> None:
+    """Remove from a checkpoint's history the figures that were measured on other rows or with another scorer."""
+    rows = held_out_id(context)
+    if state.evaluation_key not in (None, rows):
+        images = image_fingerprints(recorded_tokens(context.data)).get("evaluation")
+        is_size_given = "data.eval_rows" in context.given
+        if _command_inputs(context).had_evaluation_key(state.evaluation_key, images, is_size_given=is_size_given):
+            state.evaluation_key = rows
+    state.for_evaluation(rows, scorer)
+
+
+def _begun_runs(context: Context) -> Iterator[Run]:
+    """Yield the runs that have begun training in a folder that this command could write to, newest first."""
+    output = user_path(context.config.output or "runs")
+    folders = output.glob(f"{glob.escape(context.name)}-{'[0-9a-f]' * 8}") if context.has_keyed_folder else [output]
+    runs = [run for run in map(Run, folders) if run.record.keys() & {"planned_steps", "training"}]
+    for run in sorted(runs, key=lambda run: -run.path.stat().st_mtime):
+        if run.record.get("format") == FORMAT and KEY.fullmatch(run.record["train_key"]):
+            yield run
+
+
+def _saved_settings(run: Run, context: Context) -> tuple[Values, frozenset[str]]:
+    """Return the settings that shaped a run, and the keys of those that its command gave."""
+    saved = migrations.saved_settings(run.record, lambda: run.values, _training_settings(context), context.model)
+    # If its config.yaml is lost or edited, only its inputs can tell.
+    return saved or (_training_settings(context), context.given)
+
+
+def _changed_defaults(context: Context, current: Values, saved: Values, given: frozenset[str]) -> Values | None:
+    """Return the saved values that differ from the current ones, or None if any of them is not merely a default."""
+    declared = settings_of(Config)
+    later = {key: declared[key].earlier_value for key in current if declared[key].shapes_training}
+    changed = {}
+    for key, value in (later | saved).items():
+        # A digest tells a share of 1.0 from a count of 1.
+        if key not in declared or digest_of(value) == digest_of(current.get(key, value_of(context.config, key))):
+            continue
+        if key in _MODEL_NAMES and key in given:
+            continue
+        is_given = context.config.device.precision != "auto" if key == "device.precision" else key in given
+        # The folder may come from someone else, so it is trusted no more than a recipe.
+        if is_given or not declared[key].rules.allows_in_recipes(value):
+            return None
+        changed[key] = value
+    return changed
+
+
+def _may_keep_its_device(context: Context, run: Run) -> bool:
+    """Return whether a run can go on here in the precision that it began in."""
+    device, record = context.device, run.record
+    if record["precision"] == device.precision:
+        return record["device"] == device.kind
+    # `auto` picks bf16 wherever it is supported. And a run that has failed may have overflowed in fp16.
+    has_failed = record["status"] == "failed" and "training" not in record
+    return record["device"] == device.kind and record["precision"] != "bf16" and not has_failed
+
+
+def _has_same_inputs(context: Context, run: Run) -> bool:
+    record = run.record
+    # These come first, so that no user code is loaded for a run that is plainly another.
+    if record["data_fingerprint"] != context.data.fingerprints:
+        return False
+    if record["model"]["digest"] != context.model.weights_digest:
+        return False
+    return _command_inputs(context).are_those_of(record, run.shown_settings)
+
+
+def _inputs(context: Context) -> Values:
+    """Return the digests of the run's data, tokenizer, template, model and code, for its `identity`."""
+    data = context.data
+    inputs = {"the data": data.fingerprints, **tokenizer_inputs(data)}
+    inputs["holds rows out"] = not data.eval_sources and context.config.data.eval_rows != 0
+    if context.config.train.is_steered_by_evaluation:
+        inputs["the evaluation data"] = data.eval_fingerprints
+    return inputs | _key_parts(context)[1]
+
+
+def _command_inputs(context: Context) -> migrations.CommandInputs:
+    config, data = _resolved_config(context), context.data
+    shards = data.data_store.root / "shards"
+    return migrations.CommandInputs(config, _inputs(context), data.eval_fingerprints, context.model, shards)
+
+
+def _trained_on(context: Context) -> tuple[str, ...]:
+    """Name the sets of rows that decide the trained weights."""
+    return ("train", "evaluation") if context.config.train.is_steered_by_evaluation else ("train",)
+
+
+def _token_fingerprints(context: Context, tokenized: Values) -> dict[str, str]:
+    return {name: tokenized[name]["fingerprint"] for name in _trained_on(context) if name in tokenized}
+
+
+def _held_out_by_earlier_rule(context: Context, run: Run) -> Values:
+    """Return the run's number of held-out rows as a setting, if it was picked automatically and would now differ."""
+    data, counts = context.config.data, run.record["data"]
+    # Only for a single table does the record show how many rows there were to pick from.
+    if data.eval_rows is not None or context.data.eval_sources or data.streaming or not isinstance(data.path, str):
+        return {}
+    held_out = (counts["evaluation"] or {"read": 0})["read"]
+    now = hold_out_size(None, [counts["available"] + held_out], is_stream=False)
+    return {} if now == held_out else {"data.eval_rows": held_out}
+
+
+def _with_parents_values(context: Context) -> Context:
+    """Give a continued run its parent's value for each default that has changed, if its checkpoint depends on it."""
+    if not (origin := Continuation.of(context.config)):
+        return context
+    declared, given = settings_of(Config), context.given | _saved_settings(origin.run, context)[1]
+    values = {
+        key: value
+        for key, value in origin.changed_settings(context.config).items()
+        if key not in given and declared[key].rules.allows_in_recipes(value)
+    }
+    held_out = origin.run.value("data.eval_rows")
+    if "data.eval_rows" not in given and held_out != context.config.data.eval_rows:
+        values["data.eval_rows"] = held_out
+    return replace(context, config=with_values(context.config, values)) if values else context

@@ -1,0 +1,97 @@
+"""Writing what the stages did into the run folder: run.json's fields, the tokenizer, metrics and checkpoints."""
+
+from pathlib import Path
+
+from ftpipe.data.probe_rows import PROBE_IMAGES
+from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.images import record_images
+from ftpipe.inference.evaluation import Evaluation
+from ftpipe.pipeline.cache_store import Entry
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.package_versions import package_versions
+from ftpipe.pipeline.setting_declarations import nested, values_in_effect
+from ftpipe.reports.live_metrics import Monitor
+from ftpipe.runs.context import Context
+from ftpipe.runs.folder_writer import RunWriter
+from ftpipe.runs.lineage import lineage_of
+from ftpipe.runs.reproduction_check import check_inputs, check_tokens
+from ftpipe.runs.run import BEST, CHECKPOINT, TOKENIZER, StageRecord
+from ftpipe.stages.bound import Bounded
+from ftpipe.stages.evaluation import HeldOut
+from ftpipe.stages.run_identity import identity_of, keep_current_figures, train_task
+from ftpipe.stages.tokenize import Tokenized, recorded_tokens, rows_key
+from ftpipe.training.checkpoints import read_state
+from ftpipe.training.loop import summarize, totals_of
+from ftpipe.training.metrics import best_step
+
+
+def claim_folder(context: Context, folder: RunWriter, command: str) -> None:
+    """Take the folder for this run, and record its settings and inputs."""
+    model = context.model
+    folder.claim(train_task(context).key, nested(values_in_effect(context.config)))
+    # A trained run keeps the lineage that it was trained with.
+    lineage = folder.record.get("lineage") if "training" in folder.record else None
+    folder.update(
+        command=command,
+        identity=identity_of(context),
+        lineage=lineage or lineage_of(context),
+        device=context.device.kind,
+        precision=context.device.precision,
+        model={"name": model.name, "revision": model.commit, "digest": model.weights_digest},
+        versions=folder.record["versions"] if "planned_steps" in folder.record else package_versions(),
+        started_in=str(Path.cwd()),
+        data_fingerprint=context.data.fingerprints,
+    )
+    check_inputs(context, folder)
+
+
+def record_stages(folder: RunWriter, entries: dict[str, Entry]) -> None:
+    stages = {
+        name: StageRecord(status=each.status, key=each.key, seconds=round(each.seconds, 3), reason=each.reason or None)
+        for name, each in entries.items()
+    }
+    folder.update(stages=stages)
+
+
+def record_rows(context: Context, monitor: Monitor, bounded: Bounded, tokenized: Tokenized) -> None:
+    """Record the counts of rows and tokens, and a sample row for the report."""
+    folder = monitor.folder
+    sample = monitor.data_sample(tokenized.train, tokenized.prompt_format, rows_key(context.data))
+    folder.update(data={**tokenized.counts, "available": bounded.train.length}, sample=sample)
+    record_images(folder, tokenized.entry.result)
+    fingerprint = digest_of([rows["fingerprint"] for rows in recorded_tokens(context.data).values()])
+    folder.update(tokens_fingerprint=fingerprint, tokens_key=tokenized.entry.key)
+    check_tokens(context, folder, fingerprint)
+
+
+def record_tokenizer(folder: RunWriter, prompt_format: PromptFormat) -> None:
+    """Copy the tokenizer into the folder before training, so that an unfinished run can be opened too."""
+    folder.publish(prompt_format.tokenizer_folder, TOKENIZER)
+    for path in (prompt_format.tokenizer_folder.parent / PROBE_IMAGES).glob("*"):
+        folder.publish(path, f"{PROBE_IMAGES}/{path.name}")
+    folder.update(tokens=prompt_format.to_json())
+
+
+def record_training(context: Context, folder: RunWriter, entry: Entry, held_out: HeldOut, after: Evaluation) -> str:
+    """Write metrics.jsonl, the checkpoints and the totals. Return the train stage's summary line."""
+    settings, is_cached = context.config.train, entry.status == "cached"
+    final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
+    state, is_scored = read_state(final), bool(held_out.scorer_identity)
+    keep_current_figures(context, state, held_out.scorer_identity)
+    if after.metrics and is_cached and settings.eval_every and not best_step(state.history[:-1], by_score=is_scored):
+        what, how = ("no curve of the score", "scored") if best_step(state.history[:-1]) else ("no curve", "evaluated")
+        context.reporter.warn(
+            f"train.eval_every gives {what}, since this training is cached and was not {how} on the way. "
+            "To train it again, choose another cache= and output=."
+        )
+    exported_step = state.step if chosen == final else read_state(chosen).step
+    state.history[exported_step - 1] |= held_out.metrics(after)
+    folder.write_metrics(state.history)
+    if settings.keep_final_checkpoint:
+        folder.publish(final, CHECKPOINT)
+        if chosen != final:
+            folder.publish(chosen, BEST)
+    totals = {**entry.result["facts"], **totals_of(state), "exported_step": exported_step}
+    folder.update(training=totals, versions=entry.result.get("versions", folder.record["versions"]))
+    summary = summarize(totals, settings, context.reporter)
+    return f"{summary}; evaluated again" if is_cached and after.is_new else summary
