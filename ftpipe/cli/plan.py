@@ -127,7 +127,7 @@ def _plan_run(
     return {
         "name": composed.name,
         "path": path,
-        "stages": {name: stages[name] for name in stages_until(config.until)},
+        "stages": {stage.name: stages[stage.name] for stage in stages_until(config.until)},
         "model": f"the result of {waits_for}" if waits_for else context.model.name,
         "parameters": estimate.stats.parameters,
         "trainable_parameters": estimate.parameter_counts[0],

@@ -37,7 +37,8 @@ def preflight(context: Context) -> None:
         require_package(name, f"trackers={name}", f"'ftpipe[{name}]'")
     # A missing file is reported before anything is downloaded.
     _ = context.data.sources, context.data.eval_sources, context.scorer
-    if context.config.trains:
+    # `plan` estimates the training, whichever stage is the last.
+    if context.config.trains or context.is_dry_run:
         for handler in handlers_of(context):
             handler.check()
         check_model(context)

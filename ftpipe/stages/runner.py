@@ -5,11 +5,11 @@ The data stages write only to the cache. Once they have run, training's key is k
 
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ftpipe.distributed.driver import serve_as_node, worker_group
 from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
@@ -28,8 +28,12 @@ from ftpipe.stages.prepare import Prepared, prepare
 from ftpipe.stages.run_identity import folder_for, train_task
 from ftpipe.stages.run_records import claim_folder, record_rows, record_stages
 from ftpipe.stages.tokenize import Tokenized, peek_tokens, tokenize, tokenize_sample
-from ftpipe.stages.train import Pause, Paused, Trained, peek_training, recorded_round, train
+from ftpipe.stages.train import Pause, Paused, peek_training
+from ftpipe.stages.train_and_evaluate import Trained, recorded_round, train_and_evaluate
 from ftpipe.training.loop import OnStep
+
+# Whether a stage's result is in the cache and, if not, why.
+Preview = tuple[CacheState, str]
 
 
 @dataclass(frozen=True)
@@ -50,13 +54,17 @@ class RunOptions:
 
 @dataclass
 class RunState:
-    """A run's context and options, and the results of its stages. Each stage sets one result for the next to read."""
+    """The runner's record of a run in progress. The stages themselves are given only its frozen members."""
 
     context: Context
     options: RunOptions = field(default_factory=RunOptions)
     workers: WorkerGroup | None = None
     # The cache entry of each stage that has finished.
     entries: dict[str, Entry] = field(default_factory=dict)
+    # Holds the run folder, once that is claimed.
+    monitor: Monitor = field(init=False)
+    # Where `plan` puts the tokens of its sample.
+    scratch: Path = field(init=False)
     prepared: Prepared = field(init=False)
     bounded: Bounded = field(init=False)
     tokenized: Tokenized = field(init=False)
@@ -88,11 +96,11 @@ def _tokenize(state: RunState) -> None:
     check_tokenized(state.context, state.tokenized, state.options.halving_share)
 
 
-def _train(state: RunState, monitor: Monitor) -> None:
+def _train(state: RunState) -> None:
     context, options, workers = state.context, state.options, state.workers
     scoring = held_out_scoring(context, state.prepared, state.bounded, state.tokenized)
-    state.trained = train(
-        context, state.tokenized, scoring, monitor, workers, options.pause, keeps_base=options.is_trial
+    state.trained = train_and_evaluate(
+        context, state.tokenized, scoring, state.monitor, workers, options.pause, keeps_base=options.is_trial
     )
     if workers:
         # Free the workers' memory for the export.
@@ -100,19 +108,42 @@ def _train(state: RunState, monitor: Monitor) -> None:
     state.finish("train", state.trained.entry, state.trained.summary)
 
 
-def _export(state: RunState, monitor: Monitor) -> None:
-    entry, summary = export(state.context, state.trained.prompt_format, state.trained.probed, monitor.folder)
+def _export(state: RunState) -> None:
+    entry, summary = export(state.context, state.trained.prompt_format, state.trained.probed, state.monitor.folder)
     state.finish("export", entry, summary)
 
 
-DATA_STAGES = {"prepare": _prepare, "bound": _bound, "tokenize": _tokenize}
-# These write to the run folder, which the monitor holds.
-MODEL_STAGES = {"train": _train, "export": _export}
-STAGES = (*DATA_STAGES, *MODEL_STAGES)
+def _preview_tokenize(state: RunState) -> Preview:
+    """Read the tokens if they are cached, and else tokenize only a sample of the rows."""
+    context = state.context
+    preview = peek_tokens(context.data, state.bounded)
+    if preview[0] == "cached":
+        _tokenize(state)
+    else:
+        state.tokenized = tokenize_sample(context.data, state.prepared, state.bounded, state.scratch)
+        check_tokenized(context, state.tokenized, halving_share=None)
+    return preview
 
 
-def stages_until(last: str) -> tuple[str, ...]:
-    return STAGES[: STAGES.index(last) + 1]
+class Stage(NamedTuple):
+    name: str
+    run: Callable[[RunState], None]
+    # What `ftpipe plan` does in place of running the stage. None for a stage that is cheap enough to run.
+    preview: Callable[[RunState], Preview] | None = None
+    needs_folder: bool = False
+
+
+STAGES = (
+    Stage("prepare", _prepare),
+    Stage("bound", _bound),
+    Stage("tokenize", _tokenize, _preview_tokenize),
+    Stage("train", _train, lambda state: peek_training(state.context), needs_folder=True),
+    Stage("export", _export, lambda state: peek_exports(state.context, state.tokenized), needs_folder=True),
+)
+
+
+def stages_until(last: str) -> tuple[Stage, ...]:
+    return STAGES[: [stage.name for stage in STAGES].index(last) + 1]
 
 
 def run_stages(context: Context, options: RunOptions) -> dict[str, Any]:
@@ -127,9 +158,9 @@ def run_stages(context: Context, options: RunOptions) -> dict[str, Any]:
     # Other nodes join now, so that they do not time out while this one tokenizes, and hear of its errors.
     with worker_group(context, train_task(context)) as workers:
         state = RunState(context, options, workers)
-        for name, run_stage in DATA_STAGES.items():
-            if name in stages_until(config.until):
-                run_stage(state)
+        for stage in stages_until(config.until):
+            if not stage.needs_folder:
+                stage.run(state)
 
         folder = RunWriter(folder_for(context), context.store.digests, context.reporter)
         # Taking the folder's lock already writes there.
@@ -143,17 +174,17 @@ def run_stages(context: Context, options: RunOptions) -> dict[str, Any]:
 
 
 def _run_in_folder(state: RunState, folder: RunWriter, started: float) -> None:
-    """Claim the run folder, record what the data stages did, then run and record the model stages."""
+    """Claim the run folder, record what the data stages did, then run and record the remaining stages."""
     context = state.context
     claim_folder(context, folder, _trials_command(context, folder.path) if state.options.is_trial else context.command)
-    monitor = Monitor(context, folder, state.options.on_step)
+    monitor = state.monitor = Monitor(context, folder, state.options.on_step)
     with closing(monitor), _recording_status(folder, context.reporter, started):
         if "tokenize" in state.entries:
             record_rows(context, monitor, state.bounded, state.tokenized)
         record_stages(folder, state.entries)
-        for name, run_stage in MODEL_STAGES.items():
-            if name in stages_until(context.config.until):
-                run_stage(state, monitor)
+        for stage in stages_until(context.config.until):
+            if stage.needs_folder:
+                stage.run(state)
                 record_stages(folder, state.entries)
 
 
@@ -182,23 +213,15 @@ def _trials_command(context: Context, folder: Path) -> str:
     return shlex.join([*words, f"output={folder}"] if context.config.output else words)
 
 
-def preview_stages(context: Context, scratch: Path) -> tuple[RunState, dict[str, tuple[CacheState, str]]]:
-    """Return the data stages' results in a dry run, and whether each of the five stages is cached, or else why not.
-
-    Unless the tokens are cached, only a sample of the rows is tokenized, into the folder `scratch`.
-    """
-    state = RunState(context)
-    _prepare(state)
-    _bound(state)
-    found: dict[str, tuple[CacheState, str]] = {
-        name: ("cached" if entry.status == "cached" else "new", entry.reason) for name, entry in state.entries.items()
-    }
-    found["tokenize"] = peek_tokens(context.data, state.bounded)
-    if found["tokenize"][0] == "cached":
-        _tokenize(state)
-    else:
-        state.tokenized = tokenize_sample(context.data, state.prepared, state.bounded, scratch)
-        check_tokenized(context, state.tokenized, halving_share=None)
-    found["train"] = peek_training(context)
-    found["export"] = peek_exports(context, state.tokenized)
-    return state, found
+def preview_stages(context: Context, scratch: Path) -> tuple[RunState, dict[str, Preview]]:
+    """Walk the stages for `ftpipe plan`. Return the data stages' results, and whether each stage is cached."""
+    state, previews = RunState(context), dict[str, Preview]()
+    state.scratch = scratch
+    for stage in STAGES:
+        if stage.preview:
+            previews[stage.name] = stage.preview(state)
+        else:
+            stage.run(state)
+            entry = state.entries[stage.name]
+            previews[stage.name] = "cached" if entry.status == "cached" else "new", entry.reason
+    return state, previews

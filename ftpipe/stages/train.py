@@ -1,40 +1,23 @@
-"""Train: evaluate the base, take the steps from the newest checkpoint, and evaluate the result.
-
-Evaluations are cached apart from training, so other evaluation data retrains nothing.
-"""
+"""Train: find the checkpoint to resume from, run the training loop, and leave the checkpoints in the cache."""
 
 import math
-import time
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from ftpipe.backends.job import may_offload_activations
-from ftpipe.data.prompt_format import PromptFormat
-from ftpipe.distributed.rpc import WorkerGroup
-from ftpipe.estimate import warn_of_shortages
-from ftpipe.inference.evaluation import Scoring
-from ftpipe.inference.loaded_model import LoadedModel
-from ftpipe.inference.loader import ModelSpec, Training
 from ftpipe.objective_runtime import ObjectiveRuntime
 from ftpipe.pipeline.atomic_files import read_json
 from ftpipe.pipeline.cache_store import CacheState, Entry, Work
-from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.package_versions import changes_since, package_versions
 from ftpipe.pipeline.progress import count
 from ftpipe.reports.live_metrics import Monitor
 from ftpipe.runs.context import Context
-from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.lineage import Continuation
-from ftpipe.runs.reproduction_check import check_result
 from ftpipe.runs.run import BEST, CHECKPOINT, Run
-from ftpipe.stages.banner import print_banner
-from ftpipe.stages.evaluation import HeldOut, paired_answers
-from ftpipe.stages.export import ProbedCheckpoint, base_logits, probe_checkpoint
-from ftpipe.stages.run_identity import folder_for, held_out_id, keep_current_figures, train_task
-from ftpipe.stages.run_records import record_tokenizer, record_training
+from ftpipe.stages.evaluation import HeldOut
+from ftpipe.stages.run_identity import folder_for, keep_current_figures, train_task
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, read_state
 from ftpipe.training.loop import Loop
@@ -57,63 +40,11 @@ class Pause:
 
 
 class Paused(Exception):
-    """Training has reached its pause."""
+    """Raised when training reaches its `Pause`. `step` is None if an earlier command had already trained past it."""
 
-
-@dataclass(frozen=True)
-class Trained:
-    entry: Entry
-    summary: str
-    probed: ProbedCheckpoint
-    prompt_format: PromptFormat
-
-
-def train(
-    context: Context,
-    tokenized: Tokenized,
-    scoring: Scoring | None,
-    monitor: Monitor,
-    workers: WorkerGroup | None,
-    pause: Pause | None,
-    *,
-    keeps_base: bool,
-) -> Trained:
-    """Train, or reuse the cached training, and record it in the run folder. Raise Paused at the `pause`."""
-    started, config, folder = time.perf_counter(), context.config, monitor.folder
-    batches = batches_of(context, tokenized.train)
-    if origin := Continuation.of(config):
-        context.reporter.info(f"  {origin.describe_schedule(config.train, tokenized.train, batches)}")
-    prompt_format = _with_checkpoints_chat_tokens(context, tokenized.prompt_format, folder)
-    record_tokenizer(folder, prompt_format)
-    will_train = context.store.peek(train_task(context))[0] != "cached"
-    estimate = warn_of_shortages(context, tokenized.train, batches.steps, folder.path) if will_train else None
-
-    training = Training(config.train, config.objective.build(), config.seed, keeps_base, on_load=print_banner)
-    model = LoadedModel(ModelSpec.of_run(context, prompt_format, training), workers)
-    with closing(model), closing(ObjectiveRuntime(context, model)) as runtime:
-        runtime.set_up(tokenized.train, folder, will_train=will_train)
-        held_out = HeldOut(runtime, tokenized, scoring)
-        runtime.free_memory()
-
-        before = held_out.evaluate(model)
-        answers_before = held_out.sample_answers(model, before)
-        # Cached now, while the base's weights are loaded.
-        base_logits(model)
-        held_out.record(folder, before)
-
-        entry = _Trainer(runtime, tokenized, batches, held_out, monitor, pause).get_or_train()
-
-        tuned = model.at(entry.folder / entry.result["chosen"])
-        after = held_out.evaluate(tuned)
-        folder.update(answers=paired_answers(answers_before, held_out.sample_answers(tuned, after)))
-        probed = probe_checkpoint(tuned)
-
-    if estimate and not prompt_format.has_images:
-        estimate.note_speed(read_state(entry.folder / entry.result["checkpoint"]), entry.result["facts"]["hardware"])
-    held_out.record(folder, before, after)
-    summary = record_training(context, folder, entry, held_out, after)
-    check_result(context, folder)
-    return Trained(replace(entry, seconds=time.perf_counter() - started), summary, probed, prompt_format)
+    def __init__(self, step: int | None, checkpoint: Path) -> None:
+        super().__init__(f"paused after step {step:,}" if step else "is past this round already, in the cache")
+        self.step, self.checkpoint = step, checkpoint
 
 
 def batches_of(context: Context, rows: TokenRows) -> Batches:
@@ -122,16 +53,7 @@ def batches_of(context: Context, rows: TokenRows) -> Batches:
     return Batches(rows, config.train, config.seed, origin.unfilled_rows(config.train) if origin else 0)
 
 
-def _with_checkpoints_chat_tokens(context: Context, prompt_format: PromptFormat, folder: RunWriter) -> PromptFormat:
-    """Keep the chat tokens that training began with, since they decide which embedding rows a checkpoint holds."""
-    if origin := Continuation.of(context.config):
-        prompt_format = origin.with_its_token_rows(prompt_format, context.reporter)
-    if "planned_steps" in folder.record:
-        return replace(prompt_format, chat_token_ids=folder.record["tokens"]["chat_token_ids"])
-    return prompt_format
-
-
-class _Trainer:
+class Trainer:
     """Builds training's cache entry, which holds the checkpoints and names the last and the chosen one."""
 
     def __init__(
@@ -150,11 +72,12 @@ class _Trainer:
         self.last_step = pause.step_of(batches.steps) if pause else batches.steps
 
     def get_or_train(self) -> Entry:
+        """Return the cached training, or else train. Raise `Paused` at the pause."""
         entry = self.context.store.get_or_build(train_task(self.context), self._build, resumable=True)
         if self.pause and self.pause.share:
             # Training ended within this round of halving, by stopping early or in an earlier command.
             final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
-            self._pause_at(None if entry.status == "cached" else read_state(final).step, chosen)
+            raise Paused(None if entry.status == "cached" else read_state(final).step, chosen)
         if self.origin and entry.status == "ran":
             # The cache's own reason would compare it with whichever training is most alike.
             return replace(entry, reason=f"it continues {self.origin.run.path.name}")
@@ -182,7 +105,7 @@ class _Trainer:
         loader.finish_training(checkpoints.whole(state.step))
 
         if self.last_step < self.batches.steps and state.step >= self.last_step:
-            self._pause_at(state.step if state.step == self.last_step else None, checkpoints.path(state.step))
+            raise Paused(state.step if state.step == self.last_step else None, checkpoints.path(state.step))
         best = best_step(state.history, by_score=config.eval.by_score) if config.train.result == "best" else None
         return {
             "checkpoint": checkpoints.path(state.step).name,
@@ -249,18 +172,6 @@ class _Trainer:
         evaluation = self.held_out.evaluate(self.model.live(check))
         return self.held_out.metrics(evaluation), evaluation.score_as_text
 
-    def _pause_at(self, step: int | None, checkpoint: Path) -> NoReturn:
-        """Raise Paused. In a round of halving, first evaluate the `checkpoint` that the trial is ranked by.
-
-        `step` is None if an earlier command had already trained past the pause.
-        """
-        if self.pause and self.pause.share:
-            figures = None
-            if step:
-                figures = {"step": step, **self.held_out.metrics(self.held_out.evaluate(self.model.at(checkpoint)))}
-            _record_round(self.context, self.monitor.folder, self.pause.share, figures)
-        raise Paused(f"paused after step {step:,}" if step else "is past this round already, in the cache")
-
 
 def _resumed_execution(context: Context, execution: ExecutionOptions, earlier: ExecutionOptions) -> ExecutionOptions:
     """Reuse the earlier token budget and recomputation where they were automatic, so that rounding stays the same."""
@@ -291,28 +202,3 @@ def saved_step(context: Context) -> int:
     if Run(folder).record.get("train_key") == task.key:
         saved.append(folder / CHECKPOINT)
     return max((state["step"] for each in saved if (state := read_json(each / "state.json"))), default=0)
-
-
-def _record_round(context: Context, folder: RunWriter, share: float, figures: dict[str, Any] | None) -> None:
-    """Record a trial's step and held-out figures in a round of halving. Without new figures, keep the earlier ones."""
-    record, measured_with = folder.record, digest_of(_round_key(context, None))
-    rounds = record.get("rounds", []) if record.get("rounds_measured_with", measured_with) == measured_with else []
-    figures = figures or (recorded_round(context, share) or {}).get("figures")
-    if rounds and not figures:
-        # The cache has been deleted or upgraded since this trial passed the round.
-        step = Pause(share).step_of(record["planned_steps"])
-        figures = next((each for each in rounds if each["step"] == step), None)
-    context.store.put(_round_key(context, share), {"figures": figures})
-    if figures:
-        rounds = [*(each for each in rounds if each["step"] != figures["step"]), figures]
-        folder.update(rounds=sorted(rounds, key=lambda each: each["step"]), rounds_measured_with=measured_with)
-
-
-def recorded_round(context: Context, share: float) -> dict[str, Any] | None:
-    """Return a round's figures from the cache. Its checkpoint may be gone, and a repeated sweep must rank alike."""
-    return context.store.get(_round_key(context, share))
-
-
-def _round_key(context: Context, share: float | None) -> list[Any]:
-    scorer = {**asdict(context.config.eval), "select_by": None, "source": context.scorer and context.scorer.identity}
-    return ["round", train_task(context).key, share, held_out_id(context), scorer]

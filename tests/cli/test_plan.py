@@ -137,6 +137,11 @@ def test_what_the_run_would_refuse_it_refuses(pipeline, capsys):
         assert message in capsys.readouterr().err
 
 
+def test_it_checks_what_it_estimates_whichever_stage_is_the_last(pipeline, capsys):
+    assert main(["plan", *pipeline.overrides("until=tokenize", "objective=distill")]) == 2
+    assert "needs a teacher" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("typed", "message"),
     [

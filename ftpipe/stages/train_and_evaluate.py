@@ -1,0 +1,134 @@
+"""The train stage from start to end: load the model, evaluate the base, train, and evaluate the result.
+
+Evaluations are cached apart from training, so other evaluation data retrains nothing.
+"""
+
+import time
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.distributed.rpc import WorkerGroup
+from ftpipe.estimate import warn_of_shortages
+from ftpipe.inference.evaluation import Scoring
+from ftpipe.inference.loaded_model import LoadedModel
+from ftpipe.inference.loader import ModelSpec, Training
+from ftpipe.objective_runtime import ObjectiveRuntime
+from ftpipe.pipeline.cache_store import Entry
+from ftpipe.pipeline.digests import digest_of
+from ftpipe.reports.live_metrics import Monitor
+from ftpipe.runs.context import Context
+from ftpipe.runs.folder_writer import RunWriter
+from ftpipe.runs.lineage import Continuation
+from ftpipe.runs.reproduction_check import check_result
+from ftpipe.stages.banner import print_banner
+from ftpipe.stages.evaluation import HeldOut, paired_answers
+from ftpipe.stages.export import ProbedCheckpoint, base_logits, probe_checkpoint
+from ftpipe.stages.run_identity import held_out_id, train_task
+from ftpipe.stages.run_records import record_tokenizer, record_training
+from ftpipe.stages.tokenize import Tokenized
+from ftpipe.stages.train import Pause, Paused, Trainer, batches_of
+from ftpipe.training.checkpoints import read_state
+
+
+@dataclass(frozen=True)
+class Trained:
+    entry: Entry
+    summary: str
+    probed: ProbedCheckpoint
+    prompt_format: PromptFormat
+
+
+def train_and_evaluate(
+    context: Context,
+    tokenized: Tokenized,
+    scoring: Scoring | None,
+    monitor: Monitor,
+    workers: WorkerGroup | None,
+    pause: Pause | None,
+    *,
+    keeps_base: bool,
+) -> Trained:
+    """Train and evaluate, as far as that is not cached, and record the results. Raise `Paused` at the `pause`."""
+    started, config, folder = time.perf_counter(), context.config, monitor.folder
+    batches = batches_of(context, tokenized.train)
+    if origin := Continuation.of(config):
+        context.reporter.info(f"  {origin.describe_schedule(config.train, tokenized.train, batches)}")
+    prompt_format = _with_checkpoints_chat_tokens(context, tokenized.prompt_format, folder)
+    record_tokenizer(folder, prompt_format)
+    will_train = context.store.peek(train_task(context))[0] != "cached"
+    estimate = warn_of_shortages(context, tokenized.train, batches.steps, folder.path) if will_train else None
+
+    training = Training(config.train, config.objective.build(), config.seed, keeps_base, on_load=print_banner)
+    model = LoadedModel(ModelSpec.of_run(context, prompt_format, training), workers)
+    with closing(model), closing(ObjectiveRuntime(context, model)) as runtime:
+        runtime.set_up(tokenized.train, folder, will_train=will_train)
+        held_out = HeldOut(runtime, tokenized, scoring)
+        runtime.free_memory()
+
+        before = held_out.evaluate(model)
+        answers_before = held_out.sample_answers(model, before)
+        # Cached now, while the base's weights are loaded.
+        base_logits(model)
+        held_out.record(folder, before)
+
+        try:
+            entry = Trainer(runtime, tokenized, batches, held_out, monitor, pause).get_or_train()
+        except Paused as paused:
+            if pause and pause.share:
+                _record_round(context, folder, pause.share, _figures_at(paused, model, held_out))
+            raise
+
+        tuned = model.at(entry.folder / entry.result["chosen"])
+        after = held_out.evaluate(tuned)
+        folder.update(answers=paired_answers(answers_before, held_out.sample_answers(tuned, after)))
+        probed = probe_checkpoint(tuned)
+
+    if estimate and not prompt_format.has_images:
+        estimate.note_speed(read_state(entry.folder / entry.result["checkpoint"]), entry.result["facts"]["hardware"])
+    held_out.record(folder, before, after)
+    summary = record_training(context, folder, entry, held_out, after)
+    check_result(context, folder)
+    return Trained(replace(entry, seconds=time.perf_counter() - started), summary, probed, prompt_format)
+
+
+def _with_checkpoints_chat_tokens(context: Context, prompt_format: PromptFormat, folder: RunWriter) -> PromptFormat:
+    """Keep the chat tokens that training began with, since they decide which embedding rows a checkpoint holds."""
+    if origin := Continuation.of(context.config):
+        prompt_format = origin.with_its_token_rows(prompt_format, context.reporter)
+    if "planned_steps" in folder.record:
+        return replace(prompt_format, chat_token_ids=folder.record["tokens"]["chat_token_ids"])
+    return prompt_format
+
+
+def _figures_at(paused: Paused, model: LoadedModel, held_out: HeldOut) -> dict[str, Any] | None:
+    """Evaluate the checkpoint at which a trial has paused. A round of halving ranks the trials by these figures."""
+    if not paused.step:
+        return None
+    return {"step": paused.step, **held_out.metrics(held_out.evaluate(model.at(paused.checkpoint)))}
+
+
+def _record_round(context: Context, folder: RunWriter, share: float, figures: dict[str, Any] | None) -> None:
+    """Record a trial's step and held-out figures in a round of halving. Without new figures, keep the earlier ones."""
+    record, measured_with = folder.record, digest_of(_round_key(context, None))
+    rounds = record.get("rounds", []) if record.get("rounds_measured_with", measured_with) == measured_with else []
+    figures = figures or (recorded_round(context, share) or {}).get("figures")
+    if rounds and not figures:
+        # The cache has been deleted or upgraded since this trial passed the round.
+        step = Pause(share).step_of(record["planned_steps"])
+        figures = next((each for each in rounds if each["step"] == step), None)
+    context.store.put(_round_key(context, share), {"figures": figures})
+    if figures:
+        rounds = [*(each for each in rounds if each["step"] != figures["step"]), figures]
+        folder.update(rounds=sorted(rounds, key=lambda each: each["step"]), rounds_measured_with=measured_with)
+
+
+def recorded_round(context: Context, share: float) -> dict[str, Any] | None:
+    """Return a round's figures from the cache. Its checkpoint may be gone, and a repeated sweep must rank alike."""
+    return context.store.get(_round_key(context, share))
+
+
+def _round_key(context: Context, share: float | None) -> list[Any]:
+    scorer = {**asdict(context.config.eval), "select_by": None, "source": context.scorer and context.scorer.identity}
+    return ["round", train_task(context).key, share, held_out_id(context), scorer]
