@@ -53,7 +53,7 @@ _AMPLE_BYTES = 1 << 50
 
 @dataclass(frozen=True)
 class Change:
-    """An override that saves memory."""
+    """A settings override that saves memory, which may be suggested when a run does not fit."""
 
     typed: str
     # How much it affects training's result. The set of changes with the lowest total cost is suggested.
@@ -80,9 +80,9 @@ class ResourceEstimate:
     def __init__(
         self, context: Context, rows: TokenRows, memory: int | None = None, distinct: int | None = None
     ) -> None:
-        """Estimate from the first of `rows`, for a device with `memory` bytes, or by default for this machine's.
+        """Estimate from the first few `rows`, for a device with `memory` bytes (by default, this machine's device).
 
-        If `rows` repeats a sample, `distinct` is the size of that sample.
+        If `rows` is a small sample repeated to the full length, `distinct` is the size of that sample.
         """
         config, device = context.config, context.device
         self._context, self._local_ranks = context, ranks_per_node(config, device)
@@ -111,7 +111,7 @@ class ResourceEstimate:
 
     @property
     def free_bytes(self) -> int | None:
-        """Return each rank's free memory, or None if the device is not here."""
+        """Return each rank's free memory, or None if this machine does not have the device."""
         return self._memory and self._memory // (self._local_ranks if self.setup.device.uses_main_memory else 1)
 
     @cached_property
@@ -143,7 +143,7 @@ class ResourceEstimate:
         self._context.store.put(self._speed_key, {"rate": rate, "hardware": hardware})
 
     def time(self, tokens: float, epochs: float, share_left: float) -> dict[str, Any] | None:
-        """Estimate the `seconds` of the remaining steps, with the `basis` of the figure. None if nothing is known."""
+        """Return the estimated `seconds` left and a `basis` that explains them, or None if the speed is unknown."""
         device, objective = self.setup.device, self.setup.objective
         measured, samples = self._context.store.get(self._speed_key), sampling_limit(objective)
         if not measured and (device.type.find().obstacle or samples):
@@ -181,7 +181,7 @@ class ResourceEstimate:
         return f"Training needs about {needed}, and there is room for {free}. {advice}"
 
     def disk(self, steps: int) -> dict[str, int]:
-        """Return the most bytes that the run writes, by part. Results count twice: in the cache and the run folder."""
+        """Return the peak bytes written, by kind of file. Results count twice: in the cache and the run folder."""
         context, setup, train = self._context, self.setup, self.setup.train
         trained, frozen = self.parameter_counts
         master, optimizer_state = _training_widths(setup)
@@ -280,7 +280,10 @@ class ResourceEstimate:
 
 
 def warn_of_shortages(context: Context, rows: TokenRows, steps: int, output: Path) -> ResourceEstimate | None:
-    """Warn if memory or disk space looks too small. If the estimate fails, loading the model gives a better error."""
+    """Warn if memory or disk space looks too small.
+
+    Ignore a failed estimate: loading the model gives a better error.
+    """
     try:
         estimate = ResourceEstimate(context, rows)
         shortages = estimate.shortage(), estimate.disk_shortage(steps, output)
@@ -299,9 +302,9 @@ def _cut(example: Example, length: int) -> Example:
 
 
 def _step_flops(plan: StepPlan, stats: ModelStats, method: MethodSettings, recomputed: float) -> float:
-    """Count a step's floating-point operations: blocks, the head on labelled tokens, and attention.
+    """Count a step's floating-point operations: the blocks, attention, and the output layer on target tokens.
 
-    `recomputed` is the share of the blocks that have gradient checkpointing.
+    `recomputed` is the fraction of the blocks that use gradient checkpointing.
     """
     shape = ModelShape.of(stats.config)
     # Forward, backward for the inputs, and backward for weights that train.
@@ -376,7 +379,7 @@ def _training_widths(setup: Setup) -> tuple[int, int]:
 
 
 def _gathered_weights(setup: Setup, stats: ModelStats) -> float:
-    """Return the bytes of all the weights, as a sharding engine gathers them."""
+    """Return the bytes of the model's full weights, in the dtype in which FSDP or ZeRO gathers them."""
     whole = _persistent_parts(replace(setup, engine=EngineSettings()), stats, 1)["weights"]
     is_cast = setup.device.precision == "bf16" and setup.settings.master_weights and not setup.method.has_adapter
     return whole / 2 if is_cast and not setup.engine.uses_deepspeed else whole

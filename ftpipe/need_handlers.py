@@ -1,6 +1,7 @@
-"""A handler for each kind of need that an objective can have. It checks, keys, estimates and provides that need.
+"""Sets up the resources that an objective requires besides its data, such as a reference model, a teacher or rewards.
 
-The needs are declared in `training/objective_needs.py`. Other code loops over `handlers_of(context)`.
+Each resource is declared as a `Need` in `training/objective_needs.py`. Its `Handler` validates it, adds it to cache
+keys, estimates its cost and provides it. Other code loops over `handlers_of(context)`.
 """
 
 import time
@@ -66,7 +67,10 @@ class StepMemory(NamedTuple):
 
 
 class Handler(Generic[SomeNeed]):
-    """Checks, keys, estimates and sets up one need of a run's objective. By default, each method does nothing."""
+    """Validates, estimates and provides one `Need`: a resource, such as a teacher, that an objective requires.
+
+    By default, each method does nothing.
+    """
 
     def __init__(self, need: SomeNeed, context: Context) -> None:
         self.need, self.context = need, context
@@ -74,51 +78,51 @@ class Handler(Generic[SomeNeed]):
         self.facts: dict[str, Any] = {}
 
     def missing_code(self) -> str:
-        """Return the name of a required setting that is unset and may name code, such as `objective.rewards`."""
+        """Return the name of a required but unset setting that can refer to user code, such as `objective.rewards`."""
         return ""
 
     def check(self) -> None:
-        """Raise InputError if the need's files or code are unusable. This downloads no weights."""
+        """Raise InputError if the resource's files or code are unusable. This downloads no weights."""
 
     def check_for_eval(self) -> None:
-        """Run `check` for `ftpipe eval`, where an error may suggest how to evaluate without the need."""
+        """Run `check` for `ftpipe eval`, where an error may suggest how to evaluate without this resource."""
         self.check()
 
     def check_length(self, longest: int) -> None:
-        """Raise InputError if the need cannot be met for a training or held-out sequence of this many tokens."""
+        """Raise InputError if the resource cannot handle a training or held-out sequence of this many tokens."""
 
     def models(self) -> dict[str, ModelFiles]:
-        """Return the further models that the need loads, by the names that the user typed."""
+        """Return any extra models that this handler loads, such as a teacher, keyed by their names in the settings."""
         return {}
 
     def add_to_key(self, spec: dict[str, Any], inputs: dict[str, Any], *, is_evaluation: bool) -> None:
-        """Add the need's content to the cache key of training or of a held-out loss."""
+        """Add what identifies this resource to the cache key of training or of a held-out loss."""
 
     def resident_bytes(self, setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
-        """Estimate, by part, the memory that the need takes on each rank throughout training."""
+        """Estimate the memory that the resource takes on each rank throughout training, as bytes by component."""
         return {}
 
     def transient_bytes(self, setup: Setup, stats: ModelStats, ranks: int, step: StepMemory) -> dict[str, float]:
-        """Estimate, by part, the extra peak memory of work that the need does between or before training steps."""
+        """Estimate the extra peak memory of this handler's work before or between steps, as bytes by component."""
         return {}
 
     def disk_bytes(self, rows: TokenRows) -> dict[str, int]:
-        """Estimate, by part, what the need writes to the cache for these training rows."""
+        """Estimate what this handler writes to the cache for these training rows, as bytes by component."""
         return {}
 
     def forward_passes(self, stats: ModelStats) -> float:
-        """Estimate the need's one-time work on the training rows, in forward passes of the trained model."""
+        """Estimate this handler's one-time work on the training rows, in forward passes of the model being trained."""
         return 0
 
     def record(self) -> dict[str, Any]:
-        """Return the fields that the need adds to run.json."""
+        """Return the fields that this handler adds to run.json."""
         return {}
 
     def prepare(self, rows: TokenRows, base: LoadedModel) -> None:
-        """Check the need against the training rows, and do the work that must precede loading the model."""
+        """Check the resource against the training rows, and do the work that must precede loading the model."""
 
     def provide(self, examples: ExampleSet, base: LoadedModel) -> ExampleSet:
-        """Return training or held-out examples with what the need adds to each, such as cached log-probabilities."""
+        """Return training or held-out examples with this handler's data attached, such as cached log-probabilities."""
         return examples
 
     def free_memory(self) -> None:
@@ -142,7 +146,7 @@ class ReferenceLogProbsHandler(Handler[ReferenceLogProbs]):
 
 
 class ReferenceWeightsHandler(Handler[ReferenceWeights]):
-    """The backend keeps a copy of the trainable weights as they were loaded: see `Job.keeps_starting_weights`."""
+    """Estimates the memory of the backend's copy of the initial trainable weights (`Job.keeps_starting_weights`)."""
 
     def resident_bytes(self, setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
         trained, _ = setup.method.build().count_parameters(stats)
@@ -151,7 +155,7 @@ class ReferenceWeightsHandler(Handler[ReferenceWeights]):
 
 
 class SamplerHandler(Handler[Sampler]):
-    """The model in training writes the completions, so nothing further is loaded."""
+    """Handles sampling. The model being trained generates the completions, so no other model is loaded."""
 
     def add_to_key(self, spec: dict[str, Any], inputs: dict[str, Any], *, is_evaluation: bool) -> None:
         # Rewards are measured on greedy answers, and a loss on sampled ones.
@@ -223,7 +227,7 @@ class RewardsHandler(Handler[Rewards]):
 
 
 class TeacherHandler(Handler[Teacher]):
-    """What both kinds of teacher share. A teacher is loaded as a frozen model on the student's devices."""
+    """The base class for online and offline teachers. A teacher is a frozen model on the student's devices."""
 
     _model: LoadedModel | None = None
 
@@ -304,7 +308,7 @@ class TeacherHandler(Handler[Teacher]):
         return self._parameters * width / (ranks if setup.engine.shards_weights else 1)
 
     def _loaded(self, student: LoadedModel) -> LoadedModel:
-        """Return the teacher's model. Nothing of the student enters its cache keys, so all students share them."""
+        """Return the teacher model. Its cached results do not depend on the student, so all students share them."""
         if not self._model:
             spec = replace(
                 student.spec,
@@ -393,7 +397,7 @@ def handlers_of(context: Context) -> list[Handler[Any]]:
 
 
 def check_need_settings(config: Config) -> None:
-    """Raise InputError for settings under which the objective's needs cannot be met. This reads no files."""
+    """Raise InputError if the settings rule out a resource that the objective requires. This reads no files."""
     objective = config.objective.build()
     if rewards := need_of(objective, Rewards):
         check_reward_settings(rewards)
@@ -406,12 +410,12 @@ def check_need_settings(config: Config) -> None:
 
 
 def extra_models(context: Context) -> dict[str, ModelFiles]:
-    """Return the models that the objective needs beside the one that trains, by the names that the user typed."""
+    """Return the objective's extra models, such as a teacher, keyed by their names in the settings."""
     return {name: files for handler in handlers_of(context) for name, files in handler.models().items()}
 
 
 def reads_extra_columns(objective: Objective) -> bool:
-    """Say whether reward functions may read any column of the data. With no rewards set yet, they may."""
+    """Return whether the objective has custom reward functions, which may read any column, or no rewards set yet."""
     need = need_of(objective, Rewards)
     return need is not None and (not need.rewards or names_functions(need.rewards))
 
@@ -435,7 +439,7 @@ class _SequencesOf:
 
 @contextmanager
 def _naming_the_teachers_settings() -> Iterator[None]:
-    """Make an InputError about a model name `objective.teacher` in place of `model.name`."""
+    """Rewrite an InputError raised in the context to mention `objective.teacher` instead of `model.name`."""
     try:
         yield
     except InputError as error:

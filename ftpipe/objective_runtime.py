@@ -1,4 +1,4 @@
-"""A run's objective with its needs set up, and the `Policy` that it is given in each step."""
+"""Connects a run's objective to the resources that it requires, and provides the `Policy` that it uses in each step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,10 @@ SomeHandler = TypeVar("SomeHandler", bound=Handler[Any])
 
 
 class ObjectiveRuntime:
-    """A run's objective with its needs set up. `base` is the untrained model, which is also the reference."""
+    """A run's objective, with a `Handler` for each resource that it requires, such as a teacher or rewards.
+
+    `base` is the untrained model, which also serves as the reference model.
+    """
 
     def __init__(self, context: Context, base: LoadedModel) -> None:
         self.context, self.base, self.objective = context, base, context.config.objective.build()
@@ -32,7 +35,7 @@ class ObjectiveRuntime:
         return next(each for each in self.handlers if isinstance(each, kind))
 
     def set_up(self, rows: TokenRows, folder: RunWriter, *, will_train: bool) -> None:
-        """Note the objective in run.json and, if training is not cached, prepare each need for the training rows."""
+        """Record the objective in run.json and, if `will_train`, prepare its resources for the training rows."""
         about, warning = self.objective.notes(rows)
         for handler in self.handlers:
             handler.check_length(self.base.spec.prompt_format.longest)
@@ -49,7 +52,7 @@ class ObjectiveRuntime:
             handler.prepare(rows, self.base)
 
     def example_set(self, rows: TokenRows) -> ExampleSet:
-        """Return the rows as the objective reads them, with whatever its needs add to each."""
+        """Return the rows as the objective's examples, with data such as reference log-probabilities attached."""
         rows = self.objective.rows(rows, self.context.model.within_context(self.context.max_length))
         examples = ExampleSet(rows, self.objective)
         for handler in self.handlers:
@@ -57,7 +60,7 @@ class ObjectiveRuntime:
         return examples
 
     def eval_rows(self, rows: TokenRows, rows_key: str) -> EvalRows:
-        """Return held-out rows for `evaluate`, with the parts of their loss's cache key."""
+        """Return held-out rows for `evaluate`, with the settings and inputs under which their loss is cached."""
         examples, inputs = self.example_set(rows), {"rows": rows_key}
         settings = spec_of(self.context.config, "train")
         spec = {key: value for key, value in settings.items() if key.startswith("objective.")}
@@ -66,7 +69,7 @@ class ObjectiveRuntime:
         return EvalRows(examples, spec, inputs, self.policy)
 
     def policy(self, model: LoadedModel, step: int = 0) -> "ModelPolicy":
-        """Return a step's policy. Evaluations sample as step 0, so that all of them draw with the same seeds."""
+        """Return the `Policy` for a step. Evaluations all use step 0, so that they sample with the same seeds."""
         return ModelPolicy(self, model, step)
 
     def free_memory(self) -> None:

@@ -26,7 +26,7 @@ _USE_THE_ORIGINAL = "Name the unquantized model; method=qlora quantizes it while
 
 @dataclass(frozen=True)
 class Framework:
-    """What a tensor library (torch or MLX) supports. Code is named as `module:name`, to be imported only when used."""
+    """What a tensor library (torch or MLX) supports. Its code is given as `module:name` strings and imported lazily."""
 
     backend: str
     # Builds a function that multiplies two matrices on the device, for measuring its speed.

@@ -1,6 +1,7 @@
 """The parts of generation that torch and MLX share: sampling, constrained decoding and continuous batching.
 
-Each answer has a slot in the KV cache, which the next one takes as soon as it is free.
+The KV cache is divided into slots, one for each answer being generated. When an answer finishes, a waiting answer takes
+over its slot.
 """
 
 import math
@@ -62,11 +63,11 @@ class TokenSampler:
             answer.token, answer.is_done = token, token in self._stops or len(answer.completion.tokens) >= answer.limit
 
     def _drawn(self, weights: Array, rows: Array, answers: Sequence[AnswerState]) -> Array:
-        """Sample one token per row of `weights`: first a block of the vocabulary, then a token within it.
+        """Sample one token per row of `weights`: first a block of the vocabulary, then a token within that block.
 
-        Each draw is an exponential race (the Gumbel-max trick). Rounding changes its winner only in a near tie, but
-        would shift all of a cumulative sum. Two small races need so few random numbers that the host draws them, so
-        a seed means the same on every device.
+        Both draws use the Gumbel-max trick, whose result changes with rounding only in a near tie, whereas rounding
+        errors build up along a cumulative sum. Two small draws need so few random numbers that NumPy can generate them
+        on the CPU, so a seed gives the same random numbers on every device.
         """
         size = weights.shape[1]
         width = 1 << size.bit_length() // 2
@@ -105,8 +106,9 @@ class _Search:
 class ConstrainedDecoder:
     """Finds the likeliest of a fixed set of answers, without scoring every one.
 
-    The answers form a trie of tokens. A further token can only lower a log-probability, so a branch that has fallen
-    below the best whole answer is never followed. The result is exact, and a model that is sure reads one answer only.
+    The answers form a trie of tokens. Each added token can only lower the log-probability, so the search prunes any
+    branch that scores below the best complete answer so far. The result is exact, and a confident model decodes only
+    one answer.
     """
 
     def __init__(self, xp: Any, to_array: ToArray, choices: Sequence[Sequence[int]]) -> None:
@@ -156,7 +158,7 @@ class ConstrainedDecoder:
 
 
 class Slots(Protocol):
-    """A model with a KV cache of `count` slots, in which the prompts' common prefix is already computed."""
+    """A model with a KV cache for `count` sequences, one per slot, in which the prompts' common prefix is prefilled."""
 
     count: int
     # About how many tokens `prefill` should be given at once.
@@ -188,7 +190,7 @@ def answers_for(prompts: Prompts, sampling: Sampling, seeds: Sequence[int], cont
 def decoding_step(
     sampling: Sampling, xp: Any, to_array: ToArray, stops: Collection[int], on_advance: OnAdvance
 ) -> Advancing:
-    """Return the function that picks each answer's next token from a step's logits, and reports the progress."""
+    """Return a function that picks each answer's next token from a decoding step's logits and reports progress."""
     picker: TokenSampler | ConstrainedDecoder = TokenSampler(xp, to_array, sampling.temperature, stops)
     if sampling.choices:
         picker = ConstrainedDecoder(xp, to_array, sampling.choices)
@@ -211,7 +213,7 @@ def complete(
     to_array: ToArray,
     shortest_prefix: int = MIN_SHARED_TOKENS,
 ) -> None:
-    """Generate all the answers, `most` at a time. Long prompts go first, so that a lack of memory shows early."""
+    """Generate all the answers, up to `most` at a time. Long prompts go first, so that out-of-memory shows early."""
 
     def length_class(answer: AnswerState) -> int:
         return -max(len(answer.prompt), _SHORT_PROMPT).bit_length()
@@ -242,7 +244,7 @@ class _Batch:
             self._advance(self._slots.step([each.token for each in answers]), answers)
 
     def _refill(self) -> bool:
-        """Give finished answers' slots to waiting ones, and keep the used slots first. Return whether any is used."""
+        """Put waiting answers in the freed cache slots and close any gaps. Return whether any answer is active."""
         active = self._active
         for slot in reversed(range(len(active))):
             answer, prefilled = active[slot]

@@ -17,7 +17,7 @@ from ftpipe.training.settings import TrainSettings
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """The settings that decide how much memory a model takes. `plan` estimates from these without loading it."""
+    """The settings that decide a model's memory use, from which `ftpipe plan` estimates without loading the model."""
 
     device: Device
     settings: DeviceSettings
@@ -51,7 +51,7 @@ class Setup:
 
 
 def may_offload_activations(settings: DeviceSettings, device: Device) -> bool:
-    """Return whether activations may go to main memory if they would not fit otherwise."""
+    """Return whether activations that do not fit on the device may be offloaded to CPU memory."""
     return settings.offload_activations == "auto" and "device.offload_activations" in device.type.settings
 
 

@@ -1,6 +1,7 @@
 """The backend-independent half of the self-check, which compares each fast path with the plain model.
 
-It builds the probe (a few short rows), and decides whether two losses and sets of gradients agree.
+A fast path is an optimization such as packing or fused layers, and the plain model is the model with all of them off.
+This module builds the probe (a few short test rows), and decides whether the two losses and gradients agree.
 """
 
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from ftpipe.training.step_plan import ExecutionOptions, StepPlan
 
 
 class _Errors(NamedTuple):
-    """Relative errors, or limits on them, for the loss, the whole gradient and each parameter's gradient."""
+    """Relative errors, or their tolerances, for the loss, the whole gradient and each parameter's gradient."""
 
     loss: float
     gradient: float
@@ -95,7 +96,7 @@ def probe_rows(tokens: Ids, window: int, span_rows: Sequence[TokenSequence] = ()
 
 
 def probe_plan(probe: Row, execution: ExecutionOptions, objective: Objective) -> StepPlan:
-    """Plan the probe's micro-batches for one rank. A pairwise loss is added unless the objective is cross-entropy."""
+    """Plan the test rows' micro-batches for one rank, adding a pairwise loss unless the objective is cross-entropy."""
     execution = replace(execution, ranks=1)
     plan = plan_step([Example(probe)], Sft(), execution)
     if objective.loss_form == LossForm.CROSS_ENTROPY:
@@ -105,7 +106,7 @@ def probe_plan(probe: Row, execution: ExecutionOptions, objective: Objective) ->
 
 
 def trace_plan(probe: DeviceProbe, execution: ExecutionOptions) -> StepPlan:
-    """Plan the device check's single row as one rank's step, without gradient checkpointing."""
+    """Plan a one-rank step, without gradient checkpointing, for the test row that compares the device with the CPU."""
     row = TokenSequence(probe.ids, np.isin(np.arange(len(probe.ids)), probe.places + 1))
     return plan_step([Example([row])], Sft(), replace(execution, ranks=1).recomputing(0, False))
 
@@ -116,12 +117,12 @@ def is_cacheable(verdict: dict[str, str]) -> bool:
 
 
 def disagreement(fast: ProbeResult, plain: ProbeResult, precision: str) -> str | None:
-    """Describe how a fast path's result differs from the plain model's, or return None if within fixed limits."""
+    """Describe how a fast path's result differs from the plain model's, or return None if within tolerance."""
     return _excess(fast, plain, _LIMITS[precision], "the plain model's")
 
 
 def is_close(fast: ProbeResult, plain: ProbeResult) -> bool:
-    """Return whether two 16-bit probe results agree so closely that no fp32 reference is needed."""
+    """Return whether the fast and plain 16-bit results agree so closely that no fp32 reference is needed."""
     return fp32_disagreement(fast, plain) is None
 
 
@@ -131,10 +132,10 @@ def fp32_disagreement(fast: ProbeResult, exact: ProbeResult) -> str | None:
 
 
 def excess_error(fast: ProbeResult, plain: ProbeResult, exact: ProbeResult, precision: str) -> str | None:
-    """Describe the fast path's error against the fp32 result if it far exceeds the plain path's, or return None.
+    """Describe the fast path's error against the fp32 result if it far exceeds the plain model's, or return None.
 
-    The limit is relative because rounding error depends on the model and the rows: for SmolLM2's gradients in bf16, it
-    is from 4% to 18%.
+    The tolerance is relative because rounding error depends on the model and the rows: for SmolLM2's gradients in bf16,
+    it ranges from 4% to 18%.
     """
     own = _errors(plain, exact)
     if not np.isfinite([own.loss, own.gradient]).all():
@@ -162,7 +163,7 @@ def _errors(outcome: ProbeResult, truth: ProbeResult) -> _Errors:
 def _excess(
     fast: ProbeResult, truth: ProbeResult, limits: _Errors, whose: str = "the plain model's in fp32"
 ) -> str | None:
-    """Describe the first error that exceeds its limit, or return None. NaN exceeds every limit."""
+    """Describe the first error that exceeds its tolerance, or return None. NaN always exceeds it."""
     errors = _errors(fast, truth)
     if not errors.loss <= limits.loss:
         return f"its loss on a probe differs from {whose} by {errors.loss:.2%}"

@@ -1,4 +1,4 @@
-"""Estimates activation memory, and picks the token budget and gradient checkpointing that fit the device."""
+"""Estimates activation memory, and picks the tokens per micro-batch and the gradient checkpointing that fit."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -63,12 +63,15 @@ class ModelShape:
         return tokens * (stored + logits) + at_once * 2 * block
 
     def slack_bytes(self, tokens: int, precision: str, execution: ExecutionOptions) -> float:
-        """Return the bytes to reserve for memory fragmentation: one block's activations, if none is spare already."""
+        """Return the bytes to reserve for memory fragmentation: one block's activations, or none.
+
+        A reserve is needed only with fused layers and no gradient checkpointing. Other setups have memory to spare.
+        """
         has_spare = execution.checkpointed_blocks(self.layers) or FUSED_LAYERS not in execution.fast_paths
         return 0 if has_spare else tokens * self._block_bytes(precision, execution)
 
     def score_bytes(self, tokens: int, setup: Setup, execution: ExecutionOptions) -> float:
-        """Return the bytes of the attention score matrices that unfused attention saves, if all rows are longest."""
+        """Return the bytes of the score matrices that unfused attention saves, assuming rows of the maximum length."""
         if not setup.device.type.keeps_attention_scores:
             return 0
         # The first blocks are the checkpointed ones, so the others' scores are gone when those are recomputed.

@@ -79,7 +79,7 @@ def check_engine(config: Config, device: Device) -> None:
 
 @contextmanager
 def worker_group(context: Context, training: Task | None) -> Iterator[WorkerGroup | None]:
-    """Yield the run's distributed workers, or None without any. On one node, they start on the first call."""
+    """Yield the run's distributed workers, or None if it needs none. Single-node workers start on first use."""
     config = context.config
     if not config.engine.is_distributed or not config.trains:
         yield None
@@ -97,7 +97,7 @@ def worker_group(context: Context, training: Task | None) -> Iterator[WorkerGrou
 
 
 def serve_as_node(context: Context, training: Task) -> dict[str, Any]:
-    """Run this node's workers for node 0, which holds the data and writes the results, until it dismisses them."""
+    """Run a secondary node's workers until node 0, which holds the data and writes the results, tells them to exit."""
     engine = context.config.engine
     workers = _launched(context, training, {"model_folder": str(context.model.with_weights(context.reporter))})
     context.reporter.info(f"Node {engine.node_rank} joins {engine.rendezvous}, which shows the progress.")

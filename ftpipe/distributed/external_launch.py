@@ -43,7 +43,10 @@ def follow() -> int:
 
 
 def dismiss(outcome: ExitStatus) -> None:
-    """On rank 0, tell the other ranks to exit with `outcome`. They wait for this even if nothing was trained."""
+    """On rank 0, tell the other ranks to exit with `outcome`.
+
+    They wait for this message even if nothing was trained.
+    """
     if external_ranks() > 1 and not is_follower():
         _worker().dismiss(outcome)
 

@@ -42,7 +42,7 @@ _POLL_SECONDS, _EXIT_SECONDS, _RENDEZVOUS_SECONDS = 0.1, 3.0, 1800
 
 class LaunchedWorkers:
     def __init__(self, engine: EngineSettings, processes: int, node: dict[str, Any], *, verbose: bool) -> None:
-        """Prepare this node's workers, which start on the first call and read `node` from a JSON file."""
+        """Prepare this node's workers without starting them yet. The `node` values reach them in a JSON file."""
         self._engine, self._processes, self._node, self._verbose = engine, processes, node, verbose
         self._agent: subprocess.Popen[bytes] | None = None
         self._connection: Connection | None = None
@@ -67,7 +67,7 @@ class LaunchedWorkers:
             self._fail()
 
     def follow(self) -> ExitStatus:
-        """On a node other than node 0, start the workers, wait until they are dismissed, and return their status."""
+        """On a secondary node, start the workers, wait until node 0 tells them to exit, and return their status."""
         self._start()
         with deferred_signals() as check:
             while not self._has_ended():

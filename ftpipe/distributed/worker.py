@@ -117,7 +117,7 @@ class Worker:
                 signal.signal(number, self._on_signal)
 
     def lead(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> Reply:
-        """Execute rank 0's call together with all ranks. A failure on any rank is raised in the driver."""
+        """On rank 0, execute a call on all ranks and return the reply. Any rank's failure is raised in the driver."""
         self._heartbeat.calls += 1
         self.is_ready = False
         try:
@@ -146,7 +146,7 @@ class Worker:
             self.lead(Call("dismiss", (outcome,)))
 
     def follow(self) -> ExitStatus:
-        """Execute the calls that rank 0 broadcasts until it dismisses this rank, and return the exit status."""
+        """Execute the calls that rank 0 broadcasts until told to exit, and return the exit status."""
         while not isinstance(value := self.lead(Call("")).value, ExitStatus):
             pass
         return value

@@ -117,8 +117,8 @@ class Accelerator(DeviceType):
 def ask_torch(script: str, *visible: str | None) -> tuple[bool, str]:
     """Run a Python script in a subprocess, and return whether it succeeded and its last line of output.
 
-    A device's runtime cannot be unloaded, and importing it takes seconds. So the result is cached for each script and
-    each choice of `visible` devices.
+    A subprocess is used because a device's runtime cannot be unloaded. Importing the runtime takes seconds, so the
+    result is cached per script and per choice of `visible` devices.
     """
     environment = {**os.environ, "PT_HPU_LAZY_MODE": "0"}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
@@ -350,6 +350,6 @@ BITSANDBYTES_DEVICES = tuple(name for name, each in DEVICES.items() if each.four
 
 
 def devices_taking(key: str, **details: Any) -> Condition:
-    """Return the condition under which the setting `key` applies: that the device is one that supports it."""
+    """Return the `Condition` that allows the setting `key` only on the devices that support it."""
     kinds = [name for name, each in DEVICES.items() if key in each.settings]
     return only_with("device.kind", "auto", *kinds, fix=f"use device={' or '.join(kinds)}", **details)

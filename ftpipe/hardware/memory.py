@@ -19,7 +19,7 @@ def free_main_memory() -> int:
 
 
 def room_in_cgroups(root: Path) -> Iterator[int]:
-    """Yield the bytes left under the memory limit of each cgroup that contains this process. Page cache is free."""
+    """Yield the bytes left under the memory limit of each of this process's cgroups, counting page cache as free."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, path = line.split(":", 2)

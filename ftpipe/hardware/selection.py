@@ -47,7 +47,7 @@ class Device:
 
     @property
     def is_the_reference(self) -> bool:
-        """Return whether this is the CPU in fp32, which the device check uses as its reference."""
+        """Return whether this is the CPU in fp32, which other devices and precisions are checked against."""
         return (self.kind, self.precision) == (FALLBACK, "fp32")
 
     @property
@@ -67,7 +67,10 @@ def set_environment(settings: DeviceSettings) -> None:
 
 
 def choose_device(settings: DeviceSettings, *, must_exist: bool) -> Device:
-    """Resolve the device and precision settings. Without `must_exist`, an absent device gets its usual precision."""
+    """Resolve `auto` in the device and precision settings.
+
+    Unless `must_exist` is set, a device that this machine lacks is accepted, with that device's usual precision.
+    """
     kind, asked = _implied_kind(settings)
     kind, found, reason = _best() if kind == "auto" else (kind, DEVICES[kind].find(), "")
     if found.obstacle and must_exist:
@@ -102,7 +105,7 @@ def fastest_precision(found: DeviceInfo, settings: DeviceSettings) -> str:
 
 
 def _best() -> tuple[str, DeviceInfo, str]:
-    """Return the kind and info of the first usable accelerator, or else of the CPU, and the reason for the choice."""
+    """Return the kind, `DeviceInfo` and reason for choosing the first usable accelerator, or else the CPU."""
     obstacle = ""
     for kind, each in DEVICES.items():
         if each.is_expected():
@@ -152,6 +155,6 @@ def _free_slot(folder: Path, slots: int) -> int:
 
 
 def _share(units: list[int], slot: int, slots: int) -> list[int]:
-    """Return the cores or devices for one slot. All slots get equally many, so that trials' times are comparable."""
+    """Return the cores or devices of parallel trial number `slot`. Shares are equal, so that timings compare."""
     each = len(units) // slots
     return units[slot * each : (slot + 1) * each] if each else [units[slot % len(units)]]

@@ -1,4 +1,4 @@
-"""The device check's reference: plain transformers on the CPU in fp32, with the weights read from their files."""
+"""The reference that a device is checked against: plain transformers on the CPU in fp32, read from the weight files."""
 
 from collections.abc import Hashable
 from contextlib import ExitStack, nullcontext
@@ -24,7 +24,7 @@ _MOST_TO_ROUND = 1 << 27
 
 
 class HostReference:
-    """The base model on the CPU in fp32. Only the blocks that a probe runs are read from disk."""
+    """The base model on the CPU in fp32. Only the blocks that a `DeviceProbe` names are read from disk."""
 
     def __init__(self, base: BaseWeights, quantization: Quantization | None) -> None:
         streamed = StreamedModel(base, AsTrained(base, quantization))
@@ -37,7 +37,7 @@ class HostReference:
                 streamed.read_when_run(part, keep=part is self._head)
 
     def block_of_each_kind(self) -> dict[int, int]:
-        """Map the index of the first block of each architecture to its number of weights."""
+        """Return {block index: parameter count} for the first block of each distinct block structure."""
         types = getattr(self._model.config.get_text_config(), "layer_types", None) or [None] * len(self._blocks)
         firsts: dict[Hashable, int] = {}
         for number, (block, layer_type) in enumerate(zip(self._blocks, types, strict=False)):
@@ -55,9 +55,10 @@ class HostReference:
         return str(names[ends[name]]) if name in ends else f"{names[decoder_of(self._model)]}.{name}"
 
     def trace(self, probe: DeviceProbe, device: Trace, mantissa_bits: int | None = None) -> Trace:
-        """Run the probe forward and backward, with gradients for the same weights as in the `device`'s trace.
+        """Run the test row forward and backward, with gradients for the same weights as in `device`, the device's
+        trace.
 
-        With `mantissa_bits`, matrix products round their inputs and outputs, as a correct 16-bit device does.
+        With `mantissa_bits`, matmuls round their inputs and outputs, as a correct 16-bit device does.
         """
         tracer, ids, places = Tracer(self._model, probe), torch.from_numpy(probe.ids), torch.from_numpy(probe.places)
         for block in tracer.blocks:
@@ -89,7 +90,7 @@ class HostReference:
 
 
 def _add_adapter(down: Tensor, up: Tensor, layer: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
-    """Add an untrained LoRA adapter. It changes no output, but gives the up matrix its gradient."""
+    """Add an untrained LoRA adapter. It changes no output, but lets the gradient of LoRA's B matrix be compared."""
     # A router that is a linear layer may return more than its product.
     return output + inputs[0] @ down.T @ up.T if isinstance(output, Tensor) else output
 

@@ -1,6 +1,7 @@
-"""The device check: a few of the model's blocks are run on the device, and compared with the host's CPU in fp32.
+"""The device check: runs a few of the model's blocks on the device, and compares the results with the CPU's in fp32.
 
-The self-check compares two paths on one device, so it misses whatever they share: autocast, kernels, loading.
+The fast-path self-check compares two implementations on the same device, so it cannot catch a fault that both share, in
+autocast, kernels or loading.
 """
 
 from collections.abc import Iterator
@@ -66,12 +67,12 @@ class WrongDevice(FtpipeError):
 
 
 class _NotChecked(Exception):
-    """The check cannot run here. The text says why."""
+    """The device check cannot run here. The exception's message says why."""
 
 
 @dataclass(frozen=True)
 class _Excess:
-    """An error that is above its limit."""
+    """A tensor's error that exceeds its tolerance."""
 
     quantity: Quantity
     deviation: Deviation
@@ -81,9 +82,10 @@ class _Excess:
 def check_device(
     files: ModelFiles, reporter: Reporter, job: Job, backend: Backend, tokens: Ids, question: dict[str, Any]
 ) -> int | None:
-    """Raise WrongDevice, or return the row length up to which the device has passed. None means it was not checked.
+    """Check the device against the CPU. Return the longest row length verified, or None if it was not checked.
 
-    `question` identifies the model and the arithmetic. Only a pass is cached, and it serves any run with shorter rows.
+    Raises WrongDevice on a mismatch. `question` is the part of the cache key that identifies the model, device and
+    precision. Only a pass is cached, and it also covers runs with shorter rows.
     """
     if job.device.is_the_reference:
         return None
@@ -110,7 +112,10 @@ def check_device(
 
 
 def check_slice(job: Job, backend: Backend, tokens: Ids, longest: int) -> list[str]:
-    """Check one block of each kind, and raise WrongDevice if all probes fail. Return the blocks that were too large."""
+    """Check one block of each structure, and return the blocks that were skipped for lack of memory.
+
+    Raises WrongDevice if every attempt, each with another test row and loss scale, disagrees with the CPU.
+    """
     with _crashes_as_not_checked():
         host = _open_host(job)
         kinds = host.block_of_each_kind()
@@ -157,7 +162,7 @@ def _open_host(job: Job) -> "HostReference":
 
 
 def _blocks_that_fit(kinds: dict[int, int], largest_table: int, *, trains_weights: bool) -> list[int]:
-    """Return the blocks that fit in main memory in fp32, leaving out the last kinds where some do not."""
+    """Return the indices of as many of the `kinds` blocks, in order, as fit in CPU memory in fp32."""
     if not kinds:
         raise _NotChecked("this model has no list of blocks")
     # The output layer stays in memory, and the embeddings are read beside it for a moment.
@@ -173,7 +178,7 @@ def _blocks_that_fit(kinds: dict[int, int], largest_table: int, *, trains_weight
 
 
 def _probe_length(longest: int, weights: int) -> int:
-    """Return the probe's length in tokens. A shortened probe has a power of two, so static shapes do not pad it."""
+    """Return the test row's length. If shortened to save time, it is a power of two, which static shapes do not pad."""
     affordable = LONGEST_PROBE
     while affordable > _FEWEST_TOKENS and affordable * weights > _MOST_WORK:
         affordable //= 2
@@ -181,7 +186,7 @@ def _probe_length(longest: int, weights: int) -> int:
 
 
 def _mantissa_bits(job: Job) -> int:
-    """Return the precision, in mantissa bits, whose rounding errors this job is allowed."""
+    """Return the number of mantissa bits that sets this job's tolerance for rounding errors."""
     # Devices' quantizers round their scales differently, by about as much as bf16 does.
     is_coarse = job.device.precision == "bf16" or job.method.build().quantizes_base
     # An fp32 device is held to fp16's rounding, which is also TF32's. Less than that harms no model.
@@ -189,7 +194,7 @@ def _mantissa_bits(job: Job) -> int:
 
 
 def _first_excess(trace: Trace, host: "HostReference", probe: DeviceProbe, bits: int) -> _Excess | None:
-    """Return the first tensor of the device's trace whose error rounding does not explain."""
+    """Return the first tensor in the device's trace whose error is too large to be rounding, or None."""
     exact = host.trace(probe, trace)
     if not np.isfinite(exact.loss) or not trace.outputs.keys() & exact.outputs.keys():
         raise _NotChecked("a slice of this model gives nothing to compare")

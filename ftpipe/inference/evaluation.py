@@ -1,6 +1,6 @@
-"""`evaluate`: a model's loss on some rows, its answer to each, and each answer's score.
+"""`evaluate` measures a model's loss on some rows, generates an answer for each row, and scores the answers.
 
-A run calls it before, during and after training, and so do sweeps, `ftpipe eval` and Python.
+It is called before, during and after training, and by sweeps, `ftpipe eval` and the Python API.
 """
 
 import json
@@ -50,7 +50,10 @@ class Scoring:
 
     @property
     def identity(self) -> str:
-        """Return a digest of the scorer and the answers' limits. Scores with different digests do not compare."""
+        """Return a digest of the scorer, answer length limit and label choices.
+
+        Two scores are comparable only if their digests match.
+        """
         return digest_of([self.scorer.identity, self.sampling.longest, self.sampling.choices])[:8]
 
 
@@ -89,14 +92,14 @@ def evaluate(model: LoadedModel, rows: EvalRows | None, scoring: Scoring | None)
 
 
 def weights_in_words(model: LoadedModel) -> str:
-    """Name the weights that a printed figure is for, as in "before training" or "of the base model"."""
+    """Return a phrase that says which weights a metric describes, such as "before training" or "of the base model"."""
     if model.spec.training:
         return "after training" if model.checkpoint else "before training"
     return "of the tuned model" if model.checkpoint else "of the base model"
 
 
 def _loss_metrics(model: LoadedModel, rows: EvalRows) -> tuple[Metrics, bool]:
-    """Return the objective's metrics, and whether any had to be computed."""
+    """Return the objective's loss and metrics, and whether any were computed rather than read from the cache."""
     examples = rows.examples
 
     def measure() -> Metrics:
@@ -125,7 +128,7 @@ def _answers(model: LoadedModel, scoring: Scoring) -> list[Answered]:
 
 
 def describe_scores(scoring: Scoring, *evaluations: Evaluation) -> dict[str, Any]:
-    """Return run.json's fields that describe the score: its name, and whether it is a share of right answers."""
+    """Return the run.json fields that describe the score, such as its name and whether it is an accuracy."""
     is_share = all(statistics.is_right_or_wrong(each.scores) for each in evaluations)
     return {"metric": str(scoring.scorer), "ranks_labels": scoring.scorer.ranks_labels, "is_share": is_share}
 
@@ -133,7 +136,7 @@ def describe_scores(scoring: Scoring, *evaluations: Evaluation) -> dict[str, Any
 def record_scores(
     scoring: Scoring, base: Evaluation, tuned: Evaluation, folder: Path | None, name: str
 ) -> dict[str, Any]:
-    """Return the fields of run.json that compare both models' scores, and write every answer into the run's folder."""
+    """Return the run.json fields that compare the base and tuned models' scores. Write all answers into `folder`."""
     sides = {"base": base, "tuned": tuned}
     parts: dict[str, dict[str, float]] = {}
     for side, each in sides.items():

@@ -1,8 +1,8 @@
-"""`LoadedModel`: weights that answer and score rows, and that are loaded only when a result is not cached.
+"""`LoadedModel`, which generates answers and scores rows, and loads its weights only when a result is not cached.
 
-Answers, log-probabilities and a teacher's likeliest tokens share one cache of blocks. A block is one cache entry, with
-the arrays of some rows and those rows' digests. An index lists a task's blocks, so a row is found in whichever block
-computed it. An interruption loses one block.
+Answers, log-probabilities and a teacher's top tokens are all cached in blocks. A block is one cache entry that holds
+the result arrays and digests of a group of rows. An index lists all the blocks of a cache `Task`, so a row is found in
+whichever block computed it. An interruption loses at most one block.
 """
 
 import hashlib
@@ -47,7 +47,7 @@ _OPEN_BLOCKS = 32
 
 
 class BlockSize(NamedTuple):
-    """The limits on a block's number of rows."""
+    """The least and greatest number of rows in one block of cached results."""
 
     smallest: int
     largest: int
@@ -57,7 +57,7 @@ _SCORED_ROWS, _PREDICTED_SEQUENCES = BlockSize(256, 1 << 16), BlockSize(128, 204
 
 
 class CachedRows(Generic[Result]):
-    """One result for each of the rows' `digests`, which is read from its memory-mapped block when it is indexed."""
+    """A list of cached results, one per row digest, read on demand from memory-mapped blocks of rows."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class CachedRows(Generic[Result]):
         return self._type._make(np.array(each[start:stop]) for each in self._arrays(folder))
 
     def _fetch(self, store: Store, task: Task, compute: Compute[Result], size: BlockSize) -> None:
-        """Find the rows among the task's blocks, and compute the missing ones into new blocks."""
+        """Locate the rows in the blocks already cached for `task`, and compute the missing rows into new blocks."""
         index, wanted = ["blocks", task.key], set(self._digests)
         # With the lock, trials that run side by side compute each row once.
         with store.lock(digest_of(index)[:32], f"the same {task.kind} step"):
@@ -154,7 +154,7 @@ class AnswerProgress:
 
 
 class LoadedModel:
-    """A model with its base's weights. `at` and `live` return views with other weights, on the same loaded copy."""
+    """A model for inference, with the base weights. `at` and `live` return views of it with other weights."""
 
     def __init__(self, spec: ModelSpec, workers: WorkerGroup | None = None) -> None:
         self.spec, self.loader = spec, ModelLoader(spec, workers)
@@ -164,7 +164,7 @@ class LoadedModel:
         self.check: Callable[[], None] = lambda: None
 
     def at(self, checkpoint: Path | None) -> "LoadedModel":
-        """Return this model with a checkpoint's weights or, for None, the base's."""
+        """Return a view of this model with a checkpoint's weights, or with the base weights if `checkpoint` is None."""
         view = copy(self)
         view.checkpoint, view.is_live = checkpoint, False
         return view
@@ -192,7 +192,7 @@ class LoadedModel:
         return _BATCHES_IN_A_BLOCK * self.spec.device.type.answers_at_once
 
     def close(self) -> None:
-        """Free the weights of all views. The next result that is not cached loads them again."""
+        """Unload the model, for all its views. It is loaded again when a result is not in the cache."""
         self.loader.close()
 
     def generate(
@@ -227,7 +227,7 @@ class LoadedModel:
     def stream(
         self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance = lambda _: None
     ) -> list[Completion]:
-        """Generate without the cache, reporting each new token. Out of memory, it tries fewer answers at a time."""
+        """Generate without the cache, reporting each new token. When out of memory, retry with a smaller batch."""
         spec, loader, has_spans = self.spec, self.loader, any(each.spans for each in prompts)
         check_device_takes(spec.device, spec.settings, spec.engine, has_images=has_spans)
         backend, longest = self.backend, max(map(len, prompts))
@@ -253,9 +253,9 @@ class LoadedModel:
                 spec.reporter.warn(f"Out of memory; going on with {count(loader.answers_at_once, 'answer')} at a time.")
 
     def log_probs(self, sequences: Sequences, top_k: int = 0, temperature: float = 1.0) -> CachedRows[Predictions]:
-        """Return the log-probability of each labelled token, and of the `top_k` likeliest tokens in its place.
+        """Return the log-probability of each target token, and of the `top_k` likeliest tokens at its position.
 
-        A sequence is found in the cache by its tokens alone, whichever run, data set or row order asked for it.
+        Results are cached per sequence by its tokens, so they are reused across runs, data sets and row orders.
         """
         label = "asking the teacher about row" if self.spec.is_teacher else "scoring row"
 
@@ -287,7 +287,7 @@ class LoadedModel:
         return table, found.computed
 
     def task(self, kind: str, spec: dict[str, Any], inputs: dict[str, Any]) -> Task:
-        """Return the cache task for a result of these weights. The base's results serve every run on that base."""
+        """Return the cache `Task` for a result of these weights. All runs on one base model share its base results."""
         assert not self.is_live, "weights in training have no digest"
         model, device = self.spec, self.spec.device
         quantization = model.method.quantization(model.files.config, device)

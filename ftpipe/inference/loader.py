@@ -1,4 +1,4 @@
-"""Loading a model onto its device, checking its arithmetic there, and swapping checkpoints into it."""
+"""Loads a model onto its device, checks that it computes correctly there, and swaps checkpoints into it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -73,7 +73,7 @@ class ModelSpec:
 
     @classmethod
     def of_run(cls, context: Context, prompt_format: PromptFormat, training: Training | None = None) -> "ModelSpec":
-        """Describe the model that a command's settings name."""
+        """Build the `ModelSpec` from a command's settings."""
         config = context.config
         return cls(
             name=config.model.name,
@@ -91,7 +91,7 @@ class ModelSpec:
         )
 
     def for_rows(self, longest: int, formats: Sequence[PromptFormat]) -> "ModelSpec":
-        """Return the spec for scoring rows of up to `longest` tokens, which were tokenized in any of these formats."""
+        """Return a copy for scoring rows of up to `longest` tokens, with images if any of `formats` has them."""
         has_images = any(each.has_images for each in formats)
         check_device_takes(self.device, self.settings, self.engine, has_images=has_images)
         longest = max(longest, self.prompt_format.longest)
@@ -103,7 +103,7 @@ class ModelSpec:
 
     @property
     def method_key(self) -> dict[str, Any]:
-        """Return the settings that the method takes, for cache keys. The order of layers' names does not count."""
+        """Return the fine-tuning method's settings for cache keys, with lists sorted so that their order is ignored."""
         own = {"name": self.method.name, **asdict(self.method.build())}
         return {f"method.{name}": sorted(value) if isinstance(value, list) else value for name, value in own.items()}
 
@@ -129,9 +129,10 @@ class ModelLoader:
         self._checked_up_to: int | None = None
 
     def backend_at(self, checkpoint: Path | None, *, needs_fast_paths: bool = False) -> Backend:
-        """Return the backend holding a checkpoint's weights or, for None, the base's.
+        """Return the backend with a checkpoint's weights loaded, or the base weights if `checkpoint` is None.
 
-        Generating does not use training's fast paths, so their self-check waits until a caller `needs_fast_paths`.
+        Training's fast paths are checked only once a caller passes `needs_fast_paths`, since generation does not use
+        them.
         """
         wanted = self.weights_digest(checkpoint)
         needs_fast_paths = needs_fast_paths or self.spec.training is not None
@@ -154,7 +155,7 @@ class ModelLoader:
         return self._backend
 
     def start_training(self, checkpoint: Path | None) -> None:
-        """Load the checkpoint to train from or, for None, the base."""
+        """Load the weights to train from: a checkpoint's, or the base model's if `checkpoint` is None."""
         self.backend_at(None)
         if checkpoint:
             self.backend.restore(checkpoint)
@@ -174,14 +175,14 @@ class ModelLoader:
         return OomRetry(self.backend, spec.reporter, may_checkpoint=may_checkpoint, may_offload=may_offload)
 
     def info(self) -> dict[str, Any]:
-        """Return the loaded model's facts for the banner and run.json: dtypes, parameter counts, checks."""
+        """Return the loaded model's dtypes, parameter counts and check results, for the startup banner and run.json."""
         backend = self.backend
         rows = self.spec.prompt_format.token_names(backend.token_rows) if backend.token_rows else []
         checks = {"refused_fast_paths": self._refused_paths, "device_checked_up_to": self._checked_up_to}
         return {**backend.info(), "trained_token_rows": rows, **checks}
 
     def close(self, *, on_ranks: bool = False) -> None:
-        """Free the model. Workers keep their copy until they load another model, unless `on_ranks` is set."""
+        """Unload the model. Unless `on_ranks` is set, distributed workers keep it until they load another model."""
         if on_ranks and isinstance(self._backend, RemoteBackend):
             self._backend.close()
         if self._backend is not None:
@@ -200,7 +201,7 @@ class ModelLoader:
             self._on_load = None
 
     def _open(self, job: Job) -> Backend:
-        """Open the backend. A method's precomputed data, such as OSFT's SVD, is cached by the first opening."""
+        """Open the backend, computing and caching any data that the method precomputes, such as OSFT's SVD."""
         if not (kind := job.method.build().cached_kind):
             return open_backend(job, self.workers)
         opened: list[Backend] = []
@@ -217,7 +218,7 @@ class ModelLoader:
         return opened[0]
 
     def _check(self, backend: Backend, job: Job, *, needs_fast_paths: bool) -> None:
-        """Choose the fast paths by their self-check, then check the device. Both verdicts are cached."""
+        """Keep the fast paths that pass the self-check, then check the device against the CPU. Cache both results."""
         spec, offered, arithmetic = self.spec, self._unchecked_paths, self._arithmetic(backend)
         paths: tuple[str, ...] = ()
         if offered:
@@ -238,7 +239,7 @@ class ModelLoader:
         self._checked_up_to = check_device(spec.files, spec.reporter, job, backend, sample, question)
 
     def _arithmetic(self, backend: Backend) -> dict[str, Any]:
-        """Return the part of the cache key that the self-check and the device check share."""
+        """Return the model, device, precision and package versions, for the cache keys of both correctness checks."""
         device, settings = self.spec.device, self.spec.settings
         hardware = backend.info()["hardware"] if device.count else None
         return {

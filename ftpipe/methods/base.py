@@ -10,7 +10,7 @@ from ftpipe.models.parameter_counts import ModelStats
 
 @dataclass(frozen=True)
 class Method(ABC):
-    """A way of fine-tuning. A subclass is a frozen dataclass whose fields are the `method` settings it takes."""
+    """A fine-tuning method. Each subclass is a frozen dataclass whose fields are its `method.*` settings."""
 
     # For each framework that it runs on, the `module:Class` that makes a loaded model trainable.
     implementations: ClassVar[Mapping[str, str]]
@@ -35,7 +35,7 @@ class Method(ABC):
 
 @dataclass(frozen=True)
 class Frozen(Method):
-    """No fine-tuning: a teacher, or a model that is only asked for answers. `method=` does not offer it."""
+    """No fine-tuning, for a teacher or a model used only for inference. Users cannot select it with `method=`."""
 
     implementations: ClassVar = {
         "torch": "ftpipe.backends.torch.methods.base:TorchFrozen",

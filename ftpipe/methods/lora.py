@@ -120,7 +120,10 @@ def shortest_names(layers: list[str], all_names: Iterable[str]) -> list[str]:
 
 
 def token_rows(tables: Iterable[ReadRows], chat_tokens: list[int], added: Iterable[int], is_foreign: bool) -> list[int]:
-    """Return the tokens whose embedding rows an adapter must train. `tables` are the embeddings and an untied head."""
+    """Return the ids of the tokens whose embedding rows an adapter must train.
+
+    `tables` read the rows of the input embeddings and, if it is untied, of the output layer.
+    """
     # Under another model's chat template, the chat tokens have roles that this model has never seen.
     if is_foreign:
         return sorted({*chat_tokens, *added})

@@ -39,7 +39,7 @@ TRAINING_IMAGES = Condition(
 
 
 def _needs(name: str, *more: Condition) -> list[Condition]:
-    """Return a setting's conditions: a method whose class has a field of this name, and any `more`."""
+    """Return the conditions that allow a setting: the chosen method has a field `name`, and `more` all hold."""
     return [only_with("method.name", *taking(METHODS, name)), *more]
 
 
@@ -116,7 +116,7 @@ class MethodSettings:
         return method
 
     def quantization(self, model_config: dict[str, Any], device: Device) -> Quantization | None:
-        """Return how this method quantizes a base while loading it, unless the base is stored in 4 bits."""
+        """Return how to quantize the base model on loading, or None if it stays unquantized or is already 4-bit."""
         if four_bit_format(model_config) or not self.build().quantizes_base:
             return None
         return Quantization(device.type.four_bit_format, device.precision, self.double_quant, self.legacy_experts)
@@ -127,7 +127,7 @@ class MethodSettings:
 
     @property
     def freezes_base(self) -> bool:
-        """Return whether the base's weights stay as they are, and so are held in the arithmetic's precision."""
+        """Return whether the base model's weights are frozen, and so can be stored in the compute dtype."""
         return self.has_adapter or self == FROZEN
 
 

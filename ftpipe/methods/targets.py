@@ -44,7 +44,7 @@ def select(linear: Sequence[str], wanted: list[str] | None, experts: Experts) ->
 
 
 def saved_modules(names: Sequence[str], wanted: list[str] | None) -> list[str]:
-    """Return the module names that end with an entry of `wanted`. Raise InputError for an entry that matches none."""
+    """Return the module names that end with a suffix in `wanted`. Raise InputError if a suffix matches nothing."""
     for ending in wanted or []:
         if not any(_ends_with(name, ending) for name in names):
             known = _last_parts(names)
@@ -58,7 +58,7 @@ def saved_modules(names: Sequence[str], wanted: list[str] | None) -> list[str]:
 
 
 def refuse_quantized(saved: list[str]) -> None:
-    """Raise InputError if there are any `saved` modules: they should train in full, but have 4-bit weights."""
+    """Raise InputError if `saved`, the `method.modules_to_save` layers that have 4-bit weights, is not empty."""
     if saved:
         raise InputError(
             f"method.modules_to_save names {saved[0]}, whose 4-bit weights cannot be trained. "
@@ -87,7 +87,7 @@ def _matches(pattern: str, names: Collection[str], experts: Experts) -> set[str]
 
 
 def _why_not(pattern: str, names: Collection[str], experts: Experts) -> str:
-    """Return a hint for a pattern that names a real module which cannot be a target, such as a router."""
+    """Return a hint for a pattern that names an existing module that cannot be a target, such as a router."""
     own = pattern.rpartition(".")[2]
     if own in ("gate", "router") and experts.active:
         return " To train the routers, name them in method.modules_to_save."

@@ -1,6 +1,6 @@
-"""Distillation: the student learns a teacher's distribution over the next token, and not only the token itself.
+"""Distillation: the student learns a teacher's next-token distribution, and not just the correct token.
 
-Both distributions are cut down to the teacher's likeliest tokens, with one more bucket for all the others.
+Both models' distributions are reduced to the teacher's top-k tokens, plus one bucket for all other tokens.
 """
 
 from collections.abc import Sequence

@@ -60,9 +60,9 @@ class Kto(Objective):
         return with_defaults(self, beta=BETA)
 
     def rows(self, tokenized: TokenRows, max_length: int) -> TokenRows:
-        """Add to each row a second sequence: its prompt with the previous row's answer.
+        """Add a mismatched sequence to each row: the row's prompt with the previous row's answer.
 
-        The pairing is the same in every epoch, so the reference's log-probabilities of it can be cached.
+        The pairing is the same in every epoch, so its reference log-probabilities can be cached.
         """
         # Counting the ratings reads every row, so it waits until a row is asked for.
         weights = cache(lambda: self._class_weights(*_count_ratings(tokenized)))
@@ -119,7 +119,7 @@ class Kto(Objective):
         return (self.desirable_weight, self.undesirable_weight) != (None, None)
 
     def _class_weights(self, good: int, bad: int) -> dict[bool, float]:
-        """Return the weight of a good row (True) and of a bad one (False), given how many there are of each."""
+        """Return the loss weights of good rows (True) and bad rows (False), given the count of each."""
         if self._has_own_weights or not (good and bad):
             return {True: self.desirable_weight or 1.0, False: self.undesirable_weight or 1.0}
         return {True: (good + bad) / (2 * good), False: (good + bad) / (2 * bad)}

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: the mean cross-entropy of a step's labelled tokens."""
+"""Supervised fine-tuning: the mean cross-entropy over a step's target tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -28,7 +28,7 @@ _GROUPS, TOKENS_IN_A_GROUP = 8, 16
 
 @dataclass(frozen=True)
 class DeviceProbe:
-    """The input of the device check: one row of tokens, and the transformer blocks to run it through."""
+    """The input for checking a device against the CPU: one row of tokens, and the transformer blocks to run."""
 
     # The last token is only a label.
     ids: Ids
@@ -63,7 +63,7 @@ class Trace:
 
 
 class OutOfMemory(Exception):
-    """The device ran out of memory. Weights and optimizer are as they were."""
+    """The device ran out of memory. The weights and optimizer state are unchanged."""
 
 
 class StepResult(NamedTuple):
@@ -100,13 +100,13 @@ class Backend(Protocol):
         """Describe the loaded model for run.json: device, hardware, dtypes, quantization and parameter counts."""
 
     def fast_path_key(self) -> list[Any]:
-        """Return the backend's own part of the key under which the result of `check_fast_paths` is cached."""
+        """Return the backend-specific part of the cache key for the result of `check_fast_paths`."""
 
     def check_fast_paths(self) -> dict[str, str]:
-        """Return the fast paths that disagree with the plain model, each with the reason."""
+        """Return the fast paths (optimizations) whose results differ from the unoptimized model's, with reasons."""
 
     def trace(self, probe: DeviceProbe) -> Trace:
-        """Run a slice of the untrained model forward and backward, as training would, for the device check."""
+        """Run a few blocks of the untrained model forward and backward, as training would, to compare with the CPU."""
 
     def fit_execution(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
         """Return the token budget and gradient checkpointing that fit in memory with these fast paths."""
@@ -122,7 +122,7 @@ class Backend(Protocol):
     def predictions(
         self, plan: StepPlan, top_k: int, of_reference: bool, on_progress: OnProgress
     ) -> dict[int, Predictions]:
-        """Return each one-sequence example's per-token predictions. `of_reference` uses the untrained weights."""
+        """Return per-token predictions for single-sequence examples. `of_reference` uses the untrained weights."""
 
     def check_generation(self, longest: int, has_spans: bool = False) -> str:
         """Return why the fast generation path fails for sequences up to this length, or an empty string if it works."""
@@ -130,7 +130,7 @@ class Backend(Protocol):
     def generate(
         self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance
     ) -> list[Completion]:
-        """Return an answer for each prompt and its seed. For several samples, give a prompt several times."""
+        """Return one answer per prompt, using that prompt's seed. Repeat a prompt to get several samples."""
 
     def logits(
         self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
@@ -149,7 +149,7 @@ class Backend(Protocol):
         """Write a checkpoint's tensors. With `in_background`, return as soon as they are copied."""
 
     def saved(self, folder: Path, wait: bool) -> dict[str, str] | None:
-        """Return None while `save` is still writing, and then the digests of the files that it hashed."""
+        """Return the digests of the files that `save` hashed while writing, or None if it is still writing."""
 
     def restore(self, folder: Path) -> None: ...
 
@@ -173,7 +173,10 @@ class OomRetry:
         compute: Callable[[StepPlan], Result],
         ahead: StepPlan | None = None,
     ) -> tuple[StepPlan, Result]:
-        """Plan the examples and call `compute` on the plan. A plan made `ahead` is used if its options still apply."""
+        """Plan the examples' micro-batches and call `compute` on the plan, retrying when out of memory.
+
+        `ahead` is a plan made in advance. It is used only if the backend's `ExecutionOptions` have not changed since.
+        """
         while True:
             execution = self.backend.execution
             plan = ahead if ahead and ahead.execution == execution else plan_step(examples, objective, execution)

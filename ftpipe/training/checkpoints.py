@@ -1,7 +1,7 @@
-"""Checkpoints: their format, which belongs to no backend, and saving, pruning and resuming them during training.
+"""The backend-independent checkpoint format, and saving, pruning and resuming checkpoints during training.
 
-A checkpoint is safetensors by parameter name, and JSON. A sharded engine writes one part for each rank. A part is a
-safetensors file of flat slices, whose metadata gives each slice's full shape and its offset in the full tensor.
+A checkpoint is a folder of JSON files and of safetensors files keyed by parameter name. A sharded engine writes one
+part per rank: a safetensors file of flat slices, whose metadata gives each slice's offset and its full tensor's shape.
 """
 
 import json
@@ -53,7 +53,7 @@ class SavedTensors:
     """Reads a checkpoint's tensors, from one file or from the parts that several ranks wrote."""
 
     def __init__(self, path: Path) -> None:
-        """Read the header of the file at `path` or, if there is none, the headers of its parts."""
+        """Read the header of the file at `path` or, if that file is missing, the headers of its per-rank parts."""
         self.kinds: dict[str, tuple[str, list[int]]] = {}
         self._path, self._slices = path, dict[str, list[_Stored]]()
         for each in [path] if path.exists() else parts_of(path):
@@ -103,7 +103,7 @@ class TrainingState:
     loss_scale: LossScale | None = None
 
     def for_evaluation(self, key: str | None, scorer: str | None) -> None:
-        """Remove from the history the held-out figures of other rows, and the scores of another scorer."""
+        """Drop logged evaluation metrics that were measured on other held-out rows or with another scorer."""
         for line in self.history:
             if key != self.evaluation_key or line.get("eval_scorer", scorer) != scorer:
                 stale = "eval_" if key != self.evaluation_key else "eval_score"
@@ -127,7 +127,7 @@ def recorded_digests(folder: Path) -> dict[str, str]:
 
 
 def digests_as_saved(folder: Path) -> dict[str, str]:
-    """Return the digests of a checkpoint's files from before its parts were joined, so that joining changes no key."""
+    """Return a checkpoint's original file digests, so that merging its per-rank files changes no cache key."""
     saved = read_json(folder / STATE) or {}
     return dict(saved.get("files_as_saved") or saved.get("files", {}))
 
@@ -157,7 +157,7 @@ def damage_to(folder: Path, digests: Digests) -> str | None:
 
 
 def check_tensors(folder: Path, shapes: Mapping[str, Sequence[int]]) -> None:
-    """Refuse a checkpoint whose weights have other names or shapes than those that the model trains."""
+    """Refuse a checkpoint whose tensor names or shapes differ from the model's trainable weights."""
     saved = {name: shape for name, (_, shape) in SavedTensors(folder / WEIGHTS).kinds.items()}
     own = {name: list(shape) for name, shape in shapes.items()}
     for name in sorted(saved.keys() | own.keys()):
@@ -170,7 +170,7 @@ def check_tensors(folder: Path, shapes: Mapping[str, Sequence[int]]) -> None:
 
 
 def with_joined_weights(folder: Path, store: Store) -> Path:
-    """Return this checkpoint if its weights are in one file, and otherwise a cached copy in which they are."""
+    """Return this checkpoint or, if its weights are in per-rank files, a cached copy with them in one file."""
     if WEIGHTS in (recorded := recorded_digests(folder)):
         return folder
 
@@ -232,9 +232,9 @@ class Checkpoints:
     def save(
         self, state: TrainingState, backend: Backend, spare: int | None = None, *, in_background: bool = False
     ) -> None:
-        """Save a checkpoint, and prune older ones except for the step `spare`.
+        """Save a checkpoint and prune older ones, except the checkpoint of step `spare`.
 
-        With `in_background`, the checkpoint exists only once `finish` has moved it into place.
+        With `in_background`, the checkpoint appears only once `finish` has moved it into place.
         """
         self.finish(wait=True)
         with ExitStack() as writing:
@@ -298,7 +298,7 @@ class Checkpoints:
         return join_weights(self.path(step), self._digests)
 
     def adopt(self, folder: Path) -> Path | None:
-        """Copy in a checkpoint from a run folder if it is intact, so that losing the cache retrains nothing."""
+        """Copy an intact checkpoint from a run folder into the cache, so that training resumes after a cache loss."""
         if damage_to(folder, self._digests):
             return None
         target = self.path(read_state(folder).step)
@@ -307,7 +307,7 @@ class Checkpoints:
         return target
 
     def _write_history(self, folder: Path, history: list[dict[str, Any]]) -> None:
-        """Write the latest steps' metrics, and hard-link the older files, so that saving never gets slower."""
+        """Write the newest metrics file and hard-link the older ones, so that saving does not slow as history grows."""
         for start in range(0, len(history) or 1, STEPS_IN_A_FILE):
             is_older = start + STEPS_IN_A_FILE < len(history)
             path = folder / (f"metrics-{start:09}.jsonl" if is_older else HISTORY)
@@ -325,7 +325,10 @@ class Checkpoints:
 
 
 class SaveClock:
-    """Says when `train.save_minutes` have passed. The default is stretched if saving takes over 5% of the time."""
+    """Times `train.save_minutes` between checkpoints.
+
+    The default interval grows if saving takes over 5% of the time.
+    """
 
     def __init__(self, train: TrainSettings, reporter: Reporter, now: Callable[[], float] = time.monotonic) -> None:
         self._seconds, self._may_stretch = train.save_minutes * 60, train.save_minutes == TrainSettings.save_minutes

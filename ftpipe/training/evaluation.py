@@ -57,12 +57,12 @@ def _greedy_rewards(rows: list[Example], policy: Policy, max_new_tokens: int) ->
 
 
 def sequence_log_probs(oom_retry: OomRetry, rows: list[Example], on_rows: OnRows) -> list[list[float]]:
-    """Return the summed log-probability of each sequence's labelled tokens, as a list for each row."""
+    """Return the summed log-probability of each sequence's target tokens, as a list for each row."""
     return _in_order(_evaluated(oom_retry, rows, LogLikelihood(), on_rows))
 
 
 def metrics_from(data: ExampleSet, log_probs: Iterable[Sequence[float]]) -> Metrics:
-    """Compute the loss and metrics of a `ROW_SUMS` objective from its rows' summed log-probabilities."""
+    """Compute the loss and metrics from summed log-probabilities, for an objective with `LossForm.ROW_SUMS`."""
     objective, examples = data.objective, data.take(range(len(data)))
     batch = _batch(examples, log_probs)
     loss = float(objective.compute_loss(np, batch)) / objective.normalizer(examples)
@@ -70,7 +70,7 @@ def metrics_from(data: ExampleSet, log_probs: Iterable[Sequence[float]]) -> Metr
 
 
 def step_metrics(objective: Objective, examples: list[Example], log_probs: SequenceLogProbs) -> dict[str, float | None]:
-    """Return the objective's metrics for a step's line in metrics.jsonl. One that is not finite becomes None."""
+    """Return the objective's metrics for a step's line in metrics.jsonl. Non-finite values become None."""
     if not (objective.metrics.logged and examples):
         return {}
     with np.errstate(all="ignore"):
@@ -106,7 +106,7 @@ def token_predictions(
     top_k: int = 0,
     of_reference: bool = False,
 ) -> list[Predictions]:
-    """Return the log-probability of each sequence's labelled tokens, and the `top_k` likeliest tokens at each."""
+    """Return the log-probability of each target token, and the `top_k` likeliest tokens at its position."""
 
     def compute(plan: StepPlan, on_progress: OnProgress) -> dict[int, Predictions]:
         return oom_retry.backend.predictions(plan, top_k, of_reference, on_progress)
@@ -137,9 +137,9 @@ def _in_blocks(
 
 
 def sample_prompts(rows: list[Row], objective: Objective) -> tuple[list[Prompt], int]:
-    """Return each row's prompt, and a fair limit on the length of a new answer.
+    """Return each row's prompt, and a token limit for generated answers that suits the rows' own answers.
 
-    A prompt is all that precedes the last answer. For raw text it is the opening.
+    The prompt is everything before the row's last answer or, for raw text, the first few tokens.
     """
     if objective.row_kind == PROMPT:
         return [row[0].as_prompt() for row in rows], sampling_limit(objective)

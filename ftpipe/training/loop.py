@@ -44,7 +44,10 @@ class Lookahead:
             self._started[step] = self._pool.submit(self._prepare, step, execution)
 
     def plan_of(self, step: int) -> StepPlan | None:
-        """Wait for a step's plan, and return None if there is none. An error is left for `take` to raise."""
+        """Wait for a step's plan and return it, or None if none was made or planning failed.
+
+        `take` raises the error.
+        """
         started = self._started.get(step)
         return started.result()[1] if started and not started.exception() else None
 
@@ -66,7 +69,7 @@ class Lookahead:
 
 @dataclass(kw_only=True)
 class Loop:
-    """Takes optimizer steps, with evaluations and checkpoints when they are due. It saves before it stops."""
+    """Takes optimizer steps, evaluating and saving checkpoints when they are due, and always saving before it stops."""
 
     train: TrainSettings
     seed: int
@@ -283,7 +286,7 @@ def totals_of(state: TrainingState) -> dict[str, Any]:
 
 
 def summarize(totals: dict[str, Any], settings: TrainSettings, reporter: Reporter) -> str:
-    """Return the train stage's line, such as "20 steps, 8,192 tokens". Warn if many steps overflowed."""
+    """Return the training summary line, such as "20 steps, 8,192 tokens". Warn if many steps overflowed in fp16."""
     steps, tokens = totals["steps"], totals["tokens"]
     summary = f"{count(steps, 'step')}, {count(tokens, 'token')}"
     if totals["shared_tokens"]:

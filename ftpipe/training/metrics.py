@@ -19,7 +19,7 @@ REWARD_PREFIX = "rewards/"
 
 @dataclass(frozen=True)
 class Metric:
-    """A number that each step logs under `name`. Evaluations log it as `eval_<name>`, where they measure it."""
+    """A number that training steps log as `name`, and that evaluations, if they measure it, log as `eval_<name>`."""
 
     name: str
     # The word that stands before the number in a line of text.
@@ -70,7 +70,7 @@ class MetricSet:
         return ", ".join(parts)
 
     def to_record(self, before: Metrics, after: Metrics) -> dict[str, Any]:
-        """Return the field that the held-out metrics add to run.json, if the objective has one."""
+        """Return the run.json field for the held-out metrics before and after training, if the objective has one."""
 
         def renamed(values: Metrics) -> Metrics:
             if self.record_names is None:
@@ -80,7 +80,7 @@ class MetricSet:
         return {self.record_field: {"before": renamed(before), "after": renamed(after)}} if self.record_field else {}
 
     def from_record(self, record: Mapping[str, Any], when: str) -> Metrics:
-        """Read the held-out metrics of "before" or "after" training from run.json, with the loss if there is one."""
+        """Read the held-out metrics and loss from run.json's `record`. `when` is "before" or "after" training."""
         names = {stored: name for name, stored in (self.record_names or {}).items()}
         stored = (record.get(self.record_field) or {}).get(when) or {}
         values = {"loss": (record.get("eval_loss") or {}).get(when)}
@@ -129,7 +129,10 @@ def is_evaluated(line: dict[str, Any]) -> bool:
 
 
 def standing_of(figures: dict[str, Any], *, by_score: bool) -> tuple[float, float]:
-    """Return a sort key for held-out metrics, lowest best: the score if `by_score`, and then the loss or the reward."""
+    """Return a sort key that puts the best held-out metrics first.
+
+    It ranks by loss, or by reward if there is no loss. With `by_score`, the score comes first and the loss breaks ties.
+    """
     cost = figures.get("eval_loss", -figures.get("eval_reward", -math.inf))
     return -figures.get("eval_score", -math.inf) if by_score else cost, cost
 

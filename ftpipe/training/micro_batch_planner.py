@@ -130,7 +130,7 @@ def fits(trees: list[Segment], budget: int, *, may_span: bool) -> bool:
 
 
 def _can_span(unit: list[Segment]) -> bool:
-    """Say whether a tree's root can be a separate micro-batch, whose keys and values later micro-batches attend to."""
+    """Return whether a tree's root can run as its own micro-batch, whose keys and values later micro-batches reuse."""
     root = unit[0]
     return len(unit) == 1 and bool(root.children) and not root.owners.size and len(root.examples) != 1
 
@@ -183,9 +183,9 @@ def bucket(length: int) -> int:
 
 
 def _bucketed(rows: list[Segment], budget: int) -> list[MicroBatch]:
-    """Batch rows of similar length, a power of two at a time, so that few distinct shapes are compiled.
+    """Batch rows of similar length into power-of-two batch sizes, so that few distinct shapes are compiled.
 
-    Of all ways to cut the rows, sorted by length, this takes the one that costs least in padding and micro-batches.
+    The rows are sorted by length, then split where the cost of padding and of extra micro-batches is lowest.
     """
     units = sorted(inseparable(rows), key=lambda unit: -_width(unit))
     rows_before = [0, *accumulate(len(unit) for unit in units)]

@@ -1,4 +1,4 @@
-"""The `Objective` base class, and the examples and arrays that its loss is given. It imports no tensor library."""
+"""The `Objective` base class, and the example and batch types that its loss takes. It imports no tensor library."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -28,7 +28,7 @@ CANDIDATES = "candidates"
 
 @dataclass(frozen=True)
 class Example:
-    """The unit of a loss: one or more token sequences, such as a preference pair, with their values for the loss."""
+    """One term of a loss: one or more token sequences, such as a preference pair, and values such as an advantage."""
 
     sequences: Row
     # Numbers that belong to the whole example, such as a label or an advantage.
@@ -54,7 +54,7 @@ class StepExamples:
 
 @dataclass(frozen=True)
 class LossBatch:
-    """The arrays that a loss is computed from. Sequences stand in the order of their examples."""
+    """The arrays that a loss is computed from. Sequences are in the order of their examples."""
 
     # One entry for each sequence. The reference is zero unless the objective needs `ReferenceLogProbs`.
     sequence_log_probs: Array
@@ -108,9 +108,9 @@ class Notes(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective(ABC):
-    """What training minimizes. A subclass is a frozen dataclass whose fields are the `objective` settings it takes.
+    """What training minimizes. Each subclass is a frozen dataclass whose fields are its `objective.*` settings.
 
-    If it takes `temperature`, that divides the logits in its loss.
+    If a subclass has a `temperature` field, the logits in its loss are divided by that value.
     """
 
     loss_form: ClassVar[LossForm] = LossForm.GENERAL
@@ -133,7 +133,7 @@ class Objective(ABC):
         return self
 
     def rows(self, tokenized: TokenRows, max_length: int) -> TokenRows:
-        """Return the tokenized rows with any sequences that the objective adds. The reference scores those too."""
+        """Return the tokenized rows plus any sequences that the objective adds. The reference model scores both."""
         return tokenized
 
     def notes(self, tokenized: TokenRows) -> Notes:
@@ -144,7 +144,7 @@ class Objective(ABC):
         return StepExamples(rows)
 
     def normalizer(self, examples: Sequence[Example]) -> int:
-        """Return the divisor of the summed loss. It counts over the whole step, so micro-batching changes nothing."""
+        """Return the divisor of the summed loss, counted over the whole step so that micro-batching has no effect."""
         return len(examples)
 
     @abstractmethod
@@ -156,7 +156,7 @@ class Objective(ABC):
         return {}
 
     def warnings(self, history: Sequence[Mapping[str, Any]], *, is_last: bool) -> dict[str, str]:
-        """Return warnings about the logged steps, by name. The loop prints each name's warning once."""
+        """Return warnings about the metrics logged so far, keyed by name so that each is printed only once."""
         return {}
 
 
@@ -174,7 +174,7 @@ def labelled_tokens(examples: Sequence[Example]) -> int:
 
 
 def sequence_names(objective: Objective) -> tuple[str, ...]:
-    """Return what `inspect` and the report call a row's sequences, if they have names."""
+    """Return the display names of a row's sequences: "chosen" and "rejected" for a pair, and otherwise none."""
     return ("chosen", "rejected") if objective.row_kind == PAIR else ()
 
 
@@ -185,12 +185,12 @@ def sampling_limit(objective: Objective) -> int:
 
 
 def longest_sequence(objective: Objective, tokenized: TokenRows, max_length: int) -> int:
-    """Return the most tokens that a sequence can have once the objective has added to these rows."""
+    """Return the greatest sequence length in these rows, including any tokens that the objective adds or samples."""
     return objective.rows(tokenized, max_length).longest + sampling_limit(objective)
 
 
 def largest_step(objective: Objective, rows: list[Example]) -> list[Example]:
-    """Return the largest examples that the objective can make of a step's rows, for estimates without a model."""
+    """Return a step's worst-case examples, with sampled completions at full length, to estimate without a model."""
     if not (sampler := need_of(objective, Sampler)):
         return rows
     length = sampler.sampling.max_new_tokens

@@ -1,6 +1,7 @@
-"""What an objective can need beside its rows, and the `Policy` through which it uses those things during a step.
+"""The resources that an objective can require besides its data, such as a reference model, a teacher or rewards.
 
-A need is a small value that says what is wanted. `ftpipe/need_handlers.py` checks, keys, estimates and provides it.
+Each is declared as a `Need`, and set up by its handler in `ftpipe/need_handlers.py`. During a step, the objective uses
+them through a `Policy`.
 """
 
 from collections.abc import Sequence
@@ -16,22 +17,22 @@ from ftpipe.training.sampling import Completion, Sampling
 
 @dataclass(frozen=True)
 class Need:
-    """Something that must be provided before an objective can train or be evaluated."""
+    """A declaration of a resource, such as a teacher, that an objective requires in order to train or be evaluated."""
 
 
 @dataclass(frozen=True)
 class ReferenceLogProbs(Need):
-    """The untrained model's log-probability of each sequence. They are computed once and cached."""
+    """Requests each sequence's log-probability under the untrained model, computed once and cached."""
 
 
 @dataclass(frozen=True)
 class ReferenceWeights(Need):
-    """The untrained model's weights, kept in memory to score sampled text, which no cache can hold."""
+    """Requests that the untrained weights stay in memory, to score sampled text that cannot be scored in advance."""
 
 
 @dataclass(frozen=True)
 class Sampler(Need):
-    """Completions that the model in training writes for each prompt."""
+    """Requests `samples` completions of each prompt from the model being trained."""
 
     sampling: Sampling
     samples: int = 1
@@ -39,7 +40,7 @@ class Sampler(Need):
 
 @dataclass(frozen=True)
 class Teacher(Need):
-    """A second model's `top_k` likeliest tokens at each labelled position of the data, computed before training."""
+    """Requests a teacher model's `top_k` likeliest tokens at each target position, computed before training."""
 
     name: str | None
     revision: str | None
@@ -49,12 +50,12 @@ class Teacher(Need):
 
 @dataclass(frozen=True)
 class OnlineTeacher(Teacher):
-    """A teacher that reads the student's samples during training, and so stays loaded."""
+    """Requests a teacher that stays loaded, to score the student's samples during training."""
 
 
 @dataclass(frozen=True)
 class Rewards(Need):
-    """Scorers that grade sampled completions. The fields are the `objective` settings of the same names."""
+    """Requests reward functions for sampled completions. The fields are the `objective` settings of the same names."""
 
     rewards: list[str] | None
     reward_weights: list[float] | None
@@ -65,7 +66,7 @@ class Rewards(Need):
 
 
 class Predictions(NamedTuple):
-    """What a model predicts at each labelled token of one sequence."""
+    """What a model predicts at each target token (a token that counts in the loss) of one sequence."""
 
     # The log-probability of each label.
     log_probs: NDArray[np.float32]
@@ -87,10 +88,10 @@ class Graded(NamedTuple):
 
 
 class Policy(Protocol):
-    """The model in training, with its current weights, and the rewards and teacher that were set up for it."""
+    """An objective's access to the model being trained, and to any reward functions and teacher."""
 
     def sample(self, prompts: Sequence[TokenSequence], sampling: Sampling) -> list[Completion]:
-        """Complete each prompt. Its seed comes from the run's seed, the step and the prompt's index in this list."""
+        """Sample a completion for each prompt, seeded by the run's seed, the step and the prompt's index."""
 
     def grade(self, prompts: Sequence[TokenSequence], completions: Sequence[Completion]) -> list[Graded]:
         """Score each completion with the objective's rewards."""

@@ -1,4 +1,4 @@
-"""Arranges a step's sequences as prefix trees, so that tokens that several of them begin with are computed once."""
+"""Arranges a step's sequences as prefix trees, so that a prefix shared by several sequences is computed once."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -61,7 +61,7 @@ class Segment:
             yield from child.with_descendants()
 
     def path(self) -> list["Segment"]:
-        """Return the segments from the root down to this one, which are all that its tokens attend to."""
+        """Return the segments from the root down to this one: everything that this segment's tokens attend to."""
         return [*(self.parent.path() if self.parent else []), self]
 
 
@@ -85,8 +85,9 @@ def build_forest(
 ) -> list[Segment]:
     """Build the sequences' prefix trees.
 
-    `owners` gives each sequence's example and its index there, for losses that tell sequences apart. Without it, equal
-    predictions are merged and counted. With `prompts_only`, nothing is shared from the first label on.
+    `owners` gives each sequence's (example index, index within the example), for losses that tell sequences apart.
+    Without `owners`, identical targets in a shared prefix are merged into one target with a count. With `prompts_only`,
+    sharing stops at each sequence's first label.
     """
     rows = [_shifted(each, owners[at] if owners else None) for at, each in enumerate(sequences) if each.labelled_tokens]
     if prompts_only:
@@ -97,7 +98,7 @@ def build_forest(
 
 
 def inseparable(trees: Sequence[Segment]) -> list[list[Segment]]:
-    """Group the trees that must share a micro-batch, since they hold labels of the same example."""
+    """Group the trees that must share a micro-batch because they hold labels of the same example."""
     units: list[list[Segment]] = []
     unit_of: dict[int, list[Segment]] = {}
     for tree in trees:
@@ -126,7 +127,7 @@ class _TooDeep(Exception):
 
 
 def _shallow_trees(rows: list[_Shifted]) -> list[Segment]:
-    """Build prefix trees, halving the rows wherever a tree would get too deep, as for a very long chat."""
+    """Build prefix trees, splitting the rows into halves whenever a tree gets too deep, as for a very long chat."""
     try:
         return _grow(rows, 0, None, 0)
     except _TooDeep:
@@ -175,5 +176,5 @@ def padded_ids(segments: Sequence[Segment], width: int) -> Ids:
 
 
 def labels_of(segments: Sequence[Segment], offsets: Ids) -> Ids:
-    """Join the segments' `targets`, with positions counted in a batch where each segment starts at its offset."""
+    """Concatenate the segments' `targets`, shifting each segment's positions by its offset in the batch."""
     return np.concatenate([each.targets + np.c_[[at, 0, 0]] for each, at in zip(segments, offsets, strict=True)], 1)

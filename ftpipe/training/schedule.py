@@ -49,7 +49,10 @@ class Batches:
     """Maps each step to its rows' indices. Batches span epochs, so only a run's last batch can be short."""
 
     def __init__(self, rows: TokenRows, train: TrainSettings, seed: int, unfilled_rows: int = 0) -> None:
-        """For a continued run, `unfilled_rows` is how many rows the earlier runs' short last batches lacked."""
+        """Schedule the run's batches.
+
+        When continuing earlier runs, `unfilled_rows` is the number of rows missing from their partial last batches.
+        """
         self._unfilled_rows = unfilled_rows
         self._rows, self._batch_size = rows, train.batch_size
         self._seed = seed if train.shuffle else None

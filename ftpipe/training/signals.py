@@ -30,7 +30,7 @@ _scheduler: ContextVar[SchedulerSignals | None] = ContextVar("scheduler", defaul
 
 @contextmanager
 def scheduler_signals(*numbers: int) -> Iterator[SchedulerSignals]:
-    """Make the first of these signals raise KeyboardInterrupt. Later ones are only recorded, so cleanup can finish."""
+    """Raise KeyboardInterrupt when one of these signals first arrives. Only record repeats, so cleanup can finish."""
     signals = SchedulerSignals(numbers)
 
     def handle(number: int, _frame: object) -> None:

@@ -27,7 +27,10 @@ _SMALLEST_TILE = 1024
 
 @dataclass(frozen=True)
 class ExecutionOptions:
-    """The token budget, fast paths and recomputation. Checkpoints store them, since they affect rounding."""
+    """How a step is computed: tokens per micro-batch, fast paths and gradient checkpointing.
+
+    Checkpoints store these options, since they affect rounding.
+    """
 
     max_tokens: int
     gradient_checkpointing: bool
@@ -42,7 +45,7 @@ class ExecutionOptions:
 
     @property
     def tile_tokens(self) -> int:
-        """Return how many tokens of a longer row a fused MLP takes at once."""
+        """Return how many tokens a fused MLP processes at once when it splits a long row into tiles."""
         return max(self.max_tokens, _SMALLEST_TILE)
 
     @property
@@ -79,7 +82,7 @@ class MicroBatchLoss:
         return getattr(self.objective, "temperature", 1.0)
 
     def targets(self, labels: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Return the token ids whose log-probabilities `compute` needs: each label, and any candidates beside it."""
+        """Return the token ids whose log-probabilities `compute` needs: the labels, and any teacher's top tokens."""
         if CANDIDATES not in self.sequences[0].values:
             return labels
         return np.concatenate([labels[:, None], self._token_values(self.sequences, CANDIDATES)], 1)
@@ -170,7 +173,7 @@ class StepPlan:
         return [pickle.dumps(each, pickle.HIGHEST_PROTOCOL) for each in self.rank_plans]
 
     def token_counter(self, on_progress: OnProgress | None) -> Callable[[int], None]:
-        """Return a function that takes each finished micro-batch's tokens, and reports the share that is done."""
+        """Return a callback that takes a finished micro-batch's token count and reports the step's progress."""
         done, total = 0, sum(each.all_tokens for each in self.micro_batches)
 
         def add(tokens: int) -> None:

@@ -1,8 +1,8 @@
 """The model architectures that the MLX backend supports, with their configs read as transformers reads them.
 
-Adapters and exports are used in transformers, so its reading counts. mlx-lm ignores fields that it does not know, such
-as `rope_parameters` and most attention windows, and has other defaults. So only architectures that the tests compare
-with transformers are accepted.
+Adapters and exports are later loaded in transformers, so MLX must build the same model. But mlx-lm has different
+defaults and ignores unknown fields, such as `rope_parameters` and most attention windows. An architecture is therefore
+accepted only if the tests compare it with transformers.
 """
 
 import importlib
@@ -134,7 +134,7 @@ def fixed_up_to(architecture: Architecture) -> int | None:
 
 
 def make_rope(architecture: Architecture, layer_type: str, unscaled: Any) -> Any:
-    """Build a layer's scaled rotary embedding. Its width and pairing come from mlx-lm's `unscaled` one."""
+    """Build a layer's scaled rotary embedding, with the size and pair layout of mlx-lm's `unscaled` embedding."""
     code, rope = model_code("rope_utils"), rope_parameters(architecture, layer_type)
     kind, context = rope["type"], architecture.config.get("max_position_embeddings")
     if kind == "longrope":

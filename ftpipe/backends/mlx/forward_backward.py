@@ -19,7 +19,7 @@ _FEWEST_POSITIONS = 128
 
 
 class PaddedBatch:
-    """A micro-batch as right-padded token ids, with its labels. Causal attention needs no mask for such padding."""
+    """A micro-batch's right-padded token ids and labels. With causal attention, right padding needs no mask."""
 
     def __init__(self, current: MicroBatch) -> None:
         width = max(len(segment.tokens) for segment in current.segments)
@@ -95,7 +95,10 @@ def predictions(model: Model, plan: StepPlan, top_k: int, on_progress: OnProgres
 def loss_and_gradients(
     model: Model, plan: StepPlan, seed: int | None, on_progress: OnProgress | None, loss_scale: float
 ) -> tuple[float, Arrays, SequenceLogProbs]:
-    """Return the step's mean loss, the scaled loss's gradients and sequence log-probabilities. No seed, no dropout."""
+    """Return the step's mean loss, the gradients of the scaled loss, and each sequence's log-probability.
+
+    If `seed` is None, dropout is off.
+    """
     differentiate = mx.value_and_grad(model.parameters.as_argument(_loss))
     total, gradients, log_probs, count = 0.0, Arrays(), SequenceLogProbs(), plan.token_counter(on_progress)
     try:

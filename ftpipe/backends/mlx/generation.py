@@ -41,7 +41,7 @@ class _LayerCache:
 
 
 class MlxSlots:
-    """The MLX KV cache for batched decoding. The prompts' common prefix is computed once and copied to each slot."""
+    """The MLX KV cache for batched decoding, with a slot per sequence. The prompts' common prefix is computed once."""
 
     prefill_tokens = _PROMPT_TOKENS_AT_ONCE
 

@@ -50,7 +50,7 @@ class Parameters:
             self.write(before)
 
     def as_argument(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap `function` to take the trainable weights as a first argument, since MLX differentiates only those."""
+        """Wrap `function` to take the trainable weights as its first argument, since MLX differentiates by argument."""
 
         def with_weights(values: Arrays, *arguments: Any) -> Any:
             with self.replaced(values):
@@ -145,7 +145,7 @@ class Vocabulary(nn.Module):
 
 
 class Lora(nn.Module):
-    """A LoRA layer that computes what peft's does. With a `magnitude` vector, it is DoRA."""
+    """A LoRA layer that matches peft's output. With a `magnitude` vector, it is DoRA."""
 
     def __init__(self, name: str, base: Linear, down: mx.array, scale: float, dropout: float, mode: RunMode) -> None:
         super().__init__()

@@ -22,7 +22,10 @@ HEAD = "lm_head"
 
 
 class StoredWeights:
-    """A model's safetensors, under text-only names. Each is read lazily, so QLoRA never holds all in full precision."""
+    """The language model's tensors in its safetensors files, named without any multimodal prefix.
+
+    Tensors are read lazily, so QLoRA never holds the whole model in full precision.
+    """
 
     def __init__(self, job: Job, architecture: Architecture, dtype: mx.Dtype) -> None:
         self._architecture, self._dtype, self._arithmetic = architecture, dtype, DTYPES[job.device.precision]
@@ -75,7 +78,7 @@ def _text_name(name: str) -> str:
 
 
 class Model:
-    """mlx-lm's model (`whole`), its decoder (`trunk`), and its layers by transformers' names."""
+    """A loaded MLX model: mlx-lm's module (`whole`), its decoder (`trunk`), and its layers by transformers name."""
 
     def __init__(self, job: Job) -> None:
         config = read_json(job.model_folder / "config.json") or {}
@@ -177,7 +180,7 @@ class Model:
         return Vocabulary(embedding, head, config.get("pad_token_id"), scale)
 
     def _grow_vocabulary(self, needed: int) -> list[int]:
-        """Extend the embeddings to `needed` rows, each new one the mean of the old, and return the new token ids."""
+        """Extend the embeddings to `needed` rows, setting new rows to the mean embedding. Return the new token ids."""
         added = list(range(len(self.vocabulary.embedding.weight), needed))
         for table in self.tables().values() if added else ():
             mean = table.weight.astype(mx.float32).mean(0, keepdims=True).astype(table.weight.dtype)

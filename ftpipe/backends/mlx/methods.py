@@ -21,7 +21,7 @@ _BITS, _GROUP_SIZES = 4, (64, 32)
 
 
 class MlxFrozen:
-    """A frozen model on MLX. Only the final norm's weight gets a gradient, for the self-check to compare."""
+    """A frozen model on MLX. The final norm's weight still gets a gradient, which the fast-path self-check compares."""
 
     def __init__(self, model: Model, job: Job) -> None:
         self.token_rows: list[int] = []

@@ -28,7 +28,10 @@ class Optimizer:
         mx.eval(self._moments)
 
     def step(self, gradients: Arrays, loss_scale: float, norm: float, lr: float) -> None:
-        """Clip by the unscaled gradient `norm` and take an AdamW step. Empties `gradients`, to free their memory."""
+        """Clip the gradients, whose unscaled norm is `norm`, and take an AdamW step.
+
+        Empty `gradients` to save memory.
+        """
         limit = self._job.train.max_grad_norm
         factor = (limit / (norm + 1e-6) if limit and norm > limit else 1.0) / loss_scale
         self._steps += 1

@@ -1,6 +1,7 @@
-"""Attention for packed micro-batches: each segment of the prefix tree attends only to itself and its prefixes.
+"""Attention for packed micro-batches, in which rows are stored as a tree of shared prefixes.
 
-It dispatches to the flash kernel, to the CPU's tree attention, or to SDPA for one segment at a time.
+Each segment (a node of that tree) attends only to itself and its ancestors. The work goes to the flash kernel, to the
+CPU's tree attention, or to SDPA for one segment at a time.
 """
 
 from collections.abc import Iterator
@@ -83,7 +84,7 @@ def packed_attention(
     keys[-1:], values[-1:] = key.split(layout.own_lengths), value.split(layout.own_lengths)
 
     def attend(start: int, runs: Runs, queries: Tensor, *pieces: Tensor) -> Tensor:
-        """Attend for one segment. `pieces` alternates the keys and values of each of its prefixes, and then its own."""
+        """Compute one segment's attention. `pieces` is key, value, key, value... for its prefixes and then itself."""
         seen, outputs = (concatenated([*pieces[::2]]), concatenated([*pieces[1::2]])), []
         for first_key, first, end in chunk_spans(start, len(queries), chunk):
             own = _sliced(queries, first - start, end - start)
@@ -109,7 +110,7 @@ def packed_attention(
 
 
 def flash_head_sizes(layers: list[nn.Module], device: torch.device, dtype: torch.dtype) -> frozenset[int]:
-    """Return the layers' head sizes for which the flash kernel passes its test. Gemma 4 has two head sizes."""
+    """Return the model's attention head sizes (Gemma 4 has two) for which the flash kernel matches SDPA."""
     with_sinks = any(hasattr(layer, "sinks") for layer in layers)
     return frozenset(size for size in map(_head_size, layers) if flash_is_right(device, dtype, size, with_sinks))
 
@@ -155,7 +156,7 @@ def _chunk_size(module: Any) -> int | None:
 
 
 def _temperature_correction(layout: PackedLayout, floor: float, slope: float) -> Tensor:
-    """Return a factor for each query that makes Llama 4's attention temperature follow position, not packed index."""
+    """Return per-query factors that make Llama 4's attention temperature depend on position, not on packed index."""
     positions = layout.positions
     wanted, applied = (np.log1p((each + 1) // floor) * slope + 1 for each in (positions, np.arange(len(positions))))
     return to_device((wanted / applied).astype(np.float32), layout.device)[:, None, None]
@@ -164,7 +165,7 @@ def _temperature_correction(layout: PackedLayout, floor: float, slope: float) ->
 def _segment(
     query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, options: AttentionOptions, two_way: Runs
 ) -> Tensor:
-    """Attend with SDPA from one segment's queries to the keys and values of its prefixes and itself."""
+    """Compute SDPA attention for one prefix-tree node, whose keys and values include those of its ancestors."""
     scale, window, _, softcap, sinks = options
     window, value_size = window if window and window < len(key) else None, value.shape[-1]
     if sinks is not None:

@@ -265,7 +265,7 @@ class TorchBackend:
         return self._catching_oom(lambda: run(plan, on_progress, loss_scale))
 
     def _merged(self, own: dict[Key, Result]) -> dict[Key, Result]:
-        """Return the union of every rank's dict."""
+        """Gather a dict from every rank and return their union."""
         return {key: value for each in self._ranks.all_gather(own) for key, value in each.items()}
 
     def _run_plain(self, compute: Callable[[], Tensor]) -> Tensor:
@@ -311,7 +311,7 @@ class TorchBackend:
 
 
 def _observed_info(model: Any, device: torch.device, autocast: AbstractContextManager[Any]) -> dict[str, Any]:
-    """Inspect the loaded model for the run's banner and record: its real dtypes, quantization and adapters."""
+    """Describe the loaded model's actual dtypes, quantization and adapters, for the startup banner and run.json."""
     # peft keeps the frozen original of a module that is trained in full.
     parameters = [each for name, each in model.named_parameters() if ".original_module." not in name]
     states = [state for each in parameters if (state := four_bit_state(each))]

@@ -1,6 +1,6 @@
-"""CPU attention over a prefix tree. One matrix product covers a shared prefix's keys and all queries that see them.
+"""CPU attention over a prefix tree, with one matmul for a shared prefix's keys and all the queries that attend to it.
 
-The backward uses plain matrix products, which take under half the time of torch's kernel.
+The backward uses plain matmuls, which take under half the time of torch's kernel.
 """
 
 import math
@@ -28,7 +28,10 @@ class _Block(NamedTuple):
 
 
 class TreeAttention(torch.autograd.Function):
-    """Causal attention over a prefix tree, on (tokens, heads, head size). Keys start with earlier micro-batches'."""
+    """Causal attention over a prefix tree, on tensors shaped (tokens, heads, head size).
+
+    The keys and values begin with those of any shared prefixes that earlier micro-batches computed.
+    """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scale: float) -> Tensor:
@@ -129,7 +132,7 @@ def _with_offsets(rows: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _blocks(layout: PackedLayout) -> list[_Block]:
-    """Split attention into (queries, keys) blocks: a causal one per segment, then unmasked ones for shared prefixes."""
+    """Split attention into (queries, keys) blocks: a causal block per tree node, then unmasked blocks for prefixes."""
     ends = [sum(layout.lengths[:at]) for at in range(len(layout.lengths) + 1)]
     causal: list[_Block] = []
     readers: dict[int, list[slice]] = {}

@@ -1,4 +1,4 @@
-"""Runs a few blocks of a torch model for the device check, and records their activations and gradients."""
+"""Records the activations and gradients of a few blocks of a torch model, to check the device against the CPU."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,7 +22,7 @@ from ftpipe.training.step_plan import COMPILED_BLOCKS, ExecutionOptions
 
 @contextmanager
 def shifted_positions(model: Any, first_position: int) -> Iterator[None]:
-    """Start position ids at `first_position`, so that a short probe exercises the positions of a long sequence."""
+    """Start position ids at `first_position`, so that a short test row has the positions of a long sequence's end."""
 
     def shift(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if (positions := kwargs.get("position_ids")) is None:
@@ -53,7 +53,7 @@ class Tracer:
 
     @contextmanager
     def recording(self, *, inside_blocks: bool = True) -> Iterator[None]:
-        """Inside the context, run only the probe's blocks, and record one forward and backward pass in `trace`."""
+        """Inside the context, run only the `DeviceProbe`'s blocks, and record their forward and backward passes."""
         outer = [each for each in self._decoder.children() if each is not self._model.get_input_embeddings()]
         inner = [child for block in self.blocks for child in block.children()] if inside_blocks else []
         with ExitStack() as stack:
@@ -110,7 +110,7 @@ class Tracer:
             inputs.register_hook(partial(self._record, self.trace.input_gradients, name))
 
     def _record(self, records: dict[str, Floats], name: str, values: Any) -> None:
-        """Store a tensor's rows at the probe's positions under `name`, if the tensor has one row per token."""
+        """Store a per-token tensor's values at `DeviceProbe.places` under `name`. Ignore other tensors."""
         if name in records or not isinstance(values, Tensor) or values.dim() < 2:
             return
         values = values.detach().real if values.is_complex() else values.detach()
@@ -120,7 +120,7 @@ class Tracer:
 
 
 def trace_slice(engine: Engine, execution: ExecutionOptions, probe: DeviceProbe) -> Trace:
-    """Run the probe through a few blocks as a training step would, and return the activations and gradients."""
+    """Run a test row through a few blocks as a training step would, and return the activations and gradients."""
     plan, tracer = trace_plan(probe, execution), Tracer(engine.root.model, probe)
     with probe_mode(engine):
         engine.root.configure(plan.execution, training=True)

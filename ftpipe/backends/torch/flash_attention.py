@@ -26,7 +26,7 @@ def suits_flash(dtype: torch.dtype, size: int) -> bool:
 
 
 def chunk_spans(start: int, length: int, chunk: int | None) -> Iterator[tuple[int, int, int]]:
-    """Split a segment at chunked-attention boundaries. Yield each piece's (first key, first query, end) positions."""
+    """Split a run of tokens at chunked-attention boundaries. Yield each piece's (first key, first query, end)."""
     cuts = range(start - start % chunk + chunk, start + length, chunk) if chunk else ()
     for first, end in pairwise([start, *cuts, start + length]):
         yield first - first % chunk if chunk else 0, first, end
@@ -35,7 +35,10 @@ def chunk_spans(start: int, length: int, chunk: int | None) -> Iterator[tuple[in
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, options: AttentionOptions
 ) -> Tensor:
-    """Run flash attention on packed (tokens, heads, head size) tensors. Keys start with earlier micro-batches'."""
+    """Run flash attention on packed tensors shaped (tokens, heads, head size).
+
+    The keys and values begin with those of any shared prefixes that earlier micro-batches computed.
+    """
     scale, window, chunk, _, sinks = options
     calls = layout.once(_calls, window if window and window < layout.longest else None, chunk)
     if len(calls) == 1 and calls[0].keys is None and sinks is None:
@@ -97,7 +100,7 @@ class _Call:
 
 
 def _calls(layout: PackedLayout, window: int | None, chunk: int | None) -> list[_Call]:
-    """Plan the flash kernel calls, copying shared prefixes into each row if that needs fewer calls than sharing."""
+    """Plan the flash kernel calls. Shared prefixes are copied into each row if that takes fewer calls."""
     sequences = list(_sequences(layout, window, chunk))
     copying = _in_batches(sequences, _MOST_COPIES * sum(layout.lengths))
     prefixes = _prefixes_by_depth(sequences)
@@ -109,7 +112,7 @@ def _calls(layout: PackedLayout, window: int | None, chunk: int | None) -> list[
 
 
 def _sequences(layout: PackedLayout, window: int | None, chunk: int | None) -> Iterator[_Sequence]:
-    """Yield each segment's queries (split at attention chunks) with the key range visible in each of its prefixes."""
+    """Yield each prefix-tree node's queries, split at attention chunks, with the ranges of keys that they attend to."""
     key_offsets = np.cumsum([0, *layout.lengths]).tolist()
     for path, start, offset in zip(layout.paths, layout.starts, layout.offsets, strict=False):
         for first_key, first_query, end in chunk_spans(start, layout.lengths[path[-1]], chunk):
@@ -215,7 +218,7 @@ def _replaced(tensor: Tensor, part: Tensor, index: Tensor | None, dim: int = 0) 
 
 
 def _added(total: Tensor | None, part: Tensor, index: Tensor | None, shape: torch.Size) -> Tensor:
-    """Add one kernel call's gradient to `total` at `index`, in fp32, since a shared prefix's sums over many rows."""
+    """Add a kernel call's gradient to `total` at `index`, in fp32, since a shared prefix accumulates many rows."""
     if total is None and index is None:
         return part
     total = part.new_zeros(shape, dtype=torch.float32) if total is None else total.float()

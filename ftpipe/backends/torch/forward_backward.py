@@ -187,7 +187,7 @@ class LossModel(nn.Module):
         return total
 
     def forward(self, compute: Callable[[], Tensor]) -> Tensor:
-        """Call `compute`. All work goes through here, since sharded engines gather weights only in this forward."""
+        """Call `compute`. All work passes through this method, since FSDP and ZeRO gather weights only in a forward."""
         return compute()
 
     def loss_of(
@@ -197,7 +197,7 @@ class LossModel(nn.Module):
         return self.router_loss.added_to(loss, current.segments, packed=PACKING in self.execution.fast_paths)
 
     def packed_logits(self, tokens: Ids, layout: PackedLayout, places: Ids, product: Product | None) -> Tensor:
-        """Return the logits at `places` of packed tokens. `product`, if given, replaces the output layer's matmul."""
+        """Return the logits at the packed indices `places`. `product`, if given, replaces the output layer's matmul."""
         inputs, wanted = self._packed(tokens, layout), to_device(places, self._device)
         if product:
             logits = self._head.logits(_body(self.model)(**inputs).last_hidden_state[0, wanted], product)
@@ -260,12 +260,12 @@ class LossModel(nn.Module):
         return cast(Tensor, total * scale)
 
     def _padded(self, segments: Sequence[Segment], width: int) -> dict[str, Any]:
-        """Return the model's inputs for right-padded rows, which causal attention needs no mask for."""
+        """Return the model's inputs for right-padded rows. With causal attention, right padding needs no mask."""
         ids = padded_ids(segments, width)
         return {"input_ids": to_device(ids, self._device), "use_cache": False, **self.images.padded(segments, ids)}
 
     def _packed(self, tokens: Ids, layout: PackedLayout) -> dict[str, Any]:
-        """Return the model's inputs for packed tokens, and hand their layout to the token mixers."""
+        """Return the model's inputs for packed tokens, and pass the layout to the layers that mix tokens."""
         self.mixers.layout, layout.flash_sizes = layout, self.flash_sizes
         ids, positions = to_device(np.stack([tokens, layout.positions]), self._device)
         inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False, "ftpipe_layout": layout}
@@ -273,7 +273,7 @@ class LossModel(nn.Module):
 
 
 def _body(model: Any) -> Any:
-    """Return the model without its output layer. Llama 4's `base_model` is the whole model."""
+    """Return the model without its output layer. `base_model` is not enough: for Llama 4 it is the whole model."""
     return decoder_of(model) if model.base_model is model else model.base_model
 
 
@@ -286,8 +286,8 @@ def _spread(values: Ids, places: Ids, size: int, fill: int) -> Ids:
 def forwards_outside_autocast(model: Any, device: torch.device) -> dict[nn.Module, Forward]:
     """Return forwards that run the model's rotary embeddings and embedding tables with autocast disabled.
 
-    Gaudi's default autocast rounds the inputs of a product to bf16, which holds whole numbers only up to 256, so later
-    positions would be wrong. It also copies an embedding table to fp32 for each lookup.
+    Gaudi's default autocast rounds matmul inputs to bf16, which represents integers exactly only up to 256, so later
+    position ids would be wrong. That autocast also copies an embedding table to fp32 for each lookup.
     """
     exempt = [each for each in model.modules() if isinstance(each, nn.Embedding) or "Rotary" in type(each).__name__]
     # peft's wrapper for trained token rows does the lookup itself.
@@ -303,8 +303,8 @@ def _outside_autocast(forward: Forward, device_type: str, /, *args: Any, **kwarg
 class InFloat32(TorchDispatchMode):
     """Runs a 16-bit model in fp32 without copying it, by upcasting each operation's 16-bit inputs on the fly.
 
-    The embeddings' output is upcast first, and from there every 16-bit tensor that meets an fp32 one. This works below
-    autograd, which therefore saves the 16-bit weights for the backward pass, and not their fp32 copies.
+    The embeddings' output is upcast first. After that, any 16-bit tensor in an operation with an fp32 tensor is upcast.
+    The casts happen below autograd, so the backward pass saves the 16-bit weights and not their fp32 copies.
     """
 
     def __init__(self, *, has_backward: bool = True) -> None:

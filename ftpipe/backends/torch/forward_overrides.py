@@ -46,7 +46,7 @@ def replaced_forwards(forwards: Mapping[nn.Module, Forward | None]) -> Iterator[
 
 
 def with_globals(function: Any, replaced: dict[str, Any]) -> FunctionType:
-    """Copy a function, decorators included, so that the copy sees `replaced` in place of some global names."""
+    """Copy a function, decorators included, with the global names in `replaced` overridden for the copy only."""
     scope, closure = function.__globals__, function.__closure__
     if inner := getattr(function, "__wrapped__", None):
         inner_copy = CellType(with_globals(inner, replaced))

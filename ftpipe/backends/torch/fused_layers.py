@@ -1,6 +1,6 @@
-"""The fused-layers fast path: forwards for norms, attention, MLPs and LoRA that store less and copy less.
+"""Fused forwards for norms, attention, MLPs and LoRA, which store fewer activations and make fewer copies.
 
-Each replaces the forward of one module instance, and only where a test shows that the module computes the same.
+Each replaces the forward of one module instance, and only if a test shows that both give the same result.
 """
 
 import inspect
@@ -29,7 +29,7 @@ _ROTARY = "apply_rotary_pos_emb"
 def fused_layers(
     model: nn.Module, dtype: ComputeDtype, kernels: Kernels, tile: Callable[[], int], predicting: Positions
 ) -> dict[nn.Module, Forward]:
-    """Return a fused forward for each module of the model that has one. `tile` gives the MLP's tile size in tokens."""
+    """Map each module that can be fused to its fused forward. `tile()` is how many tokens an MLP takes at once."""
     modules, attentions = list(text_modules(model).values()), replaceable_attention(model)
     mlps = {each: partial(in_tiles, own, tile) for each in modules if (own := gated_mlp(each, dtype, kernels))}
     found: dict[nn.Module, Forward] = {
@@ -167,7 +167,7 @@ class _SharedInput:
 
 @cache
 def _with_our_rotary(forward: Forward, kernels: Kernels) -> Forward:
-    """Copy an attention forward so that it calls the fused rotary embedding, if that gives the same result."""
+    """Return a copy of an attention forward that calls the fused rotary embedding, if the result is the same."""
     plain = inspect.unwrap(forward)
     if _ROTARY not in plain.__code__.co_names or not _rotates_halves(theirs := plain.__globals__.get(_ROTARY)):
         return forward

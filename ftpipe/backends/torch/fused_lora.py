@@ -1,6 +1,6 @@
 """LoRA linear layers and gated MLPs with hand-written backward passes, which store fewer activations than peft's.
 
-The frozen weight's output is added to the adapter's inside the matrix product.
+The frozen weight's matmul accumulates directly into the adapter's output, which saves a separate addition.
 """
 
 from collections.abc import Callable, Sequence
@@ -200,7 +200,8 @@ def _adapted_mlp(
 class AdaptedMlp(torch.autograd.Function):
     """A gated MLP's three LoRA layers as one autograd function, so that the down projection's input is not stored.
 
-    The forward leaves adding the down projection's frozen weight to its caller. The backward includes that weight.
+    The forward omits the down projection's frozen weight, whose output the caller must add. The backward does include
+    the gradient through that weight.
     """
 
     @staticmethod

@@ -51,7 +51,7 @@ class ImagePreprocessor:
 
     @cached_property
     def probes(self) -> list[TokenSequence]:
-        """Return two small images of noise, each as a sequence of its placeholder tokens."""
+        """Return two small test images of random noise, each as a sequence of its placeholder tokens."""
         from PIL import Image
 
         probes = []
@@ -70,7 +70,7 @@ class ImagePreprocessor:
 
     @cached_property
     def small(self) -> Processor:
-        """Return the processor with a low pixel limit, since some would enlarge a probe image to a thousand tokens."""
+        """Return the processor with a low pixel limit, since some would enlarge a test image to a thousand tokens."""
         with suppress(InputError):
             try:
                 return self.processor.under(replace(self._files, max_pixels=_PROBE_PIXELS))
@@ -80,7 +80,10 @@ class ImagePreprocessor:
 
 
 class _FeatureCache:
-    """The frozen vision tower's outputs on disk, a file per image, for all ranks. A damaged file counts as missing."""
+    """A disk cache of the frozen vision tower's outputs, one file per image, shared by all ranks.
+
+    A damaged file is treated as missing.
+    """
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -133,7 +136,7 @@ class ImageEncoder:
             self._can_replay = self._vision == "projector" and torch.equal(self._replay(known), _stacked(outputs))
 
     def encode(self, span: ImageSpan) -> ImageFeatures:
-        """Return an image's features. It passes the tower alone, so they never depend on the rest of the batch."""
+        """Return an image's features. Each image is encoded on its own, so the batch cannot affect the result."""
         if self._vision != "frozen" and not self._can_replay:
             pixels = self._pixels.of(span)
             return ImageFeatures(_stacked(self._forward(pixels)), pixels.get(_GRID))
@@ -153,7 +156,7 @@ class ImageEncoder:
 
     @torch.no_grad()
     def _computed(self, span: ImageSpan) -> tuple[Any, Tensors]:
-        """Return the vision outputs, and the tensors to cache: the features, or the inputs of trained projectors."""
+        """Return the vision outputs and what to cache: the features or, if the projectors train, their inputs."""
         pixels = self._pixels.of(span)
         # The projectors' inputs, keyed `<projector>.<argument>`.
         given: Tensors = {}
@@ -184,7 +187,7 @@ class ImageEncoder:
 
 
 def wide_convolutions(model: nn.Module) -> AbstractContextManager[None]:
-    """Run a vision tower's convolutions in fp32. They check their bias's dtype before `InFloat32` can widen it."""
+    """Run a vision tower's convolutions in fp32. `InFloat32` cannot, as torch checks the bias's dtype too early."""
 
     def forward(layer: Any, inputs: Tensor) -> Any:
         return layer._conv_forward(inputs.float(), layer.weight.float(), layer.bias.float())
@@ -223,16 +226,16 @@ class ImageInputs:
 
     @property
     def probes(self) -> Sequence[TokenSequence]:
-        """Return the images for the self-check of the fast paths. A job whose rows are text needs none."""
+        """Return the test images for checking the fast paths, or none if the data is text only."""
         return self.pixels.probes if self._job.has_images else ()
 
     @property
     def gradient_probes(self) -> Sequence[TokenSequence]:
-        """Return the images that a backward pass needs to reach every trained weight."""
+        """Return test images if vision weights train, so that a test backward pass reaches those weights too."""
         return self.pixels.probes if self._job.method.vision != "frozen" else ()
 
     def info(self) -> dict[str, str]:
-        """Return, if the rows have images, the value of `method.vision` that matches the weights that train."""
+        """Report which vision weights actually train, as a value of `method.vision`. Empty for text-only data."""
         if not self._job.has_images:
             return {}
         projector, both = (trained_modules(self._model, each) for each in ("projector", "tower"))
@@ -248,7 +251,10 @@ class ImageInputs:
         return _on(self._device, inputs)
 
     def alone(self, prompt: Prompt) -> dict[str, Any]:
-        """Return a prompt's inputs with image features, not pixels. The tower's weights must be gathered."""
+        """Return one prompt's inputs with image features in place of pixels.
+
+        Gather any sharded vision weights first.
+        """
         row = np.array([prompt.ids])
         return {"input_ids": to_device(row, self._device), **self.padded([prompt], row)}
 
@@ -266,7 +272,10 @@ class ImageInputs:
         return inputs | self._features(encoded, ids.flatten(), marked.flatten())
 
     def packed(self, layout: PackedLayout) -> dict[str, Any]:
-        """Return the image inputs of a packed batch, and set the layout's position shifts and bidirectional runs."""
+        """Return a packed batch's image inputs.
+
+        Record in `layout` the position shifts and bidirectional image spans.
+        """
         segments = layout.contents
         if not any(segment.spans for segment in segments) and not any(layout.shifts.values()):
             return {}
@@ -283,7 +292,7 @@ class ImageInputs:
         return inputs
 
     def in_step(self, loss: Tensor, segments: Sequence[Segment]) -> Tensor:
-        """Give trained vision weights a zero gradient in a batch without images, since all ranks must reduce it."""
+        """Add a zero term to a text-only batch's loss, so that trained vision weights get a gradient on every rank."""
         is_idle = self._job.method.vision != "frozen" and not any(segment.spans for segment in segments)
         if not (is_idle and self._job.engine.needs_lockstep and torch.is_grad_enabled()):
             return loss
@@ -299,7 +308,7 @@ class ImageInputs:
         return [[encoded[each.digest] for each in segment.spans] for segment in segments]
 
     def _planes(self, layout: PackedLayout, marks: list[np.ndarray], encoded: list[list[ImageFeatures]]) -> Ids:
-        """Return the M-RoPE position ids (time, height, width) of packed segments, continuing from their parents."""
+        """Return the M-RoPE position ids (time, height, width). Each prefix-tree node continues from its parent."""
         planes = []
         for segment, marked, own, path, start in zip(
             layout.contents, marks, encoded, layout.paths, layout.starts, strict=True

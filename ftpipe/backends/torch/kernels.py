@@ -65,7 +65,7 @@ def norm_backward(grad: Tensor, unit: Tensor, weight: Tensor, scale: Tensor) -> 
 def cross_entropy(
     logits: Tensor, targets: Tensor, softcap: float | None, temperature: float, with_gradient: bool
 ) -> Tensor:
-    """Return each row's cross-entropy. If `with_gradient`, overwrite the logits with its gradient × temperature."""
+    """Return each row's cross-entropy. With `with_gradient`, overwrite `logits` with the gradient × temperature."""
     log_probabilities, capped = _log_softmax(logits, softcap, temperature)
     losses = -log_probabilities.gather(1, targets[:, None])
     if with_gradient:
@@ -90,7 +90,7 @@ def cross_entropies(
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """Return an fp32 copy for in-place arithmetic. With mixed dtypes, a CPU would copy for every operation."""
+    """Return an fp32 copy for in-place arithmetic. On a CPU, mixing dtypes would cost a copy in every operation."""
     return tensor.to(torch.float32, copy=True)
 
 
@@ -125,7 +125,7 @@ def compiled_kernels(matmul: Callable[..., Tensor]) -> Kernels:
 
 
 def tried_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> tuple[Kernels, dict[str, str]]:
-    """Test a device's kernels against plain torch. Return them with failing ones replaced, and why each failed."""
+    """Replace each device kernel that fails a test with plain torch. Return the kernels and each failure's reason."""
     reasons, trials = {}, trial_arguments()
     for name in (each.name for each in fields(Kernels) if getattr(kernels, each.name) is not each.default):
         calls = trials[name]

@@ -205,9 +205,10 @@ class PredictionReader:
 class RouterLoss:
     """The load-balancing loss of mixture-of-experts routers, computed over a whole optimizer step.
 
-    It is E·Σ f·P: for each of the E experts, the share f of tokens that are sent to it times its mean probability P,
-    pooled over all layers as in transformers. A micro-batch's own f would make the gradient depend on how the step is
-    cut. So a forward pass over the whole step counts f first, which leaves a loss that is a plain sum over tokens.
+    The loss is E·Σ f·P over the E experts, where f is the fraction of tokens routed to an expert and P is its mean
+    router probability, pooled over all layers as in transformers. Computing f per micro-batch would make the gradient
+    depend on how the step is split. So a first forward pass over the whole step (the counting pass) measures f, after
+    which the loss is a plain sum over tokens.
     """
 
     def __init__(self, model: Any) -> None:
@@ -250,7 +251,7 @@ class RouterLoss:
         self._slopes = to_device((weight * slopes).astype(np.float32), own.device)
 
     def added_to(self, loss: Tensor, segments: Sequence[Segment], *, packed: bool) -> Tensor:
-        """Return `loss` with the micro-batch's load-balancing gradient attached. The counting pass only counts."""
+        """Return `loss` with the load-balancing gradient attached. In the counting pass, only tally the routing."""
         layers, self._logits = self._logits, ()
         if not layers:
             return loss

@@ -86,7 +86,7 @@ class Groups:
         return self._looped(rows, matrices.__getitem__, None, len(matrices))
 
     def multiply_frozen(self, rows: Tensor, matrices: Matrices, total: Tensor | None, at_once: int) -> Tensor:
-        """Multiply each row by its expert's frozen weight, unpacking `at_once` experts at a time. Adds to `total`."""
+        """Multiply each row by its expert's frozen weight and add to `total`, unpacking `at_once` experts at a time."""
         return self._looped(rows, matrices, total, 1)
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:
@@ -126,8 +126,8 @@ class _Tiles(NamedTuple):
 class TiledGroups(Groups):
     """Grouped matmuls for a GPU without `grouped_mm`: rows are padded into equal tiles for one `bmm`.
 
-    A busy expert gets several tiles, so padding adds about half at most, however skewed the routing is. Frozen weights
-    are too large to copy for each tile, so they still use the loop, with many experts unpacked at once.
+    A busy expert gets several tiles, so padding adds at most about 50% more rows, however skewed the routing is. Frozen
+    weights are too large to copy for each tile, so they still loop over the experts, dequantizing many at once.
     """
 
     @cached_property

@@ -81,7 +81,7 @@ def move_parameter(parameter: Any, device: torch.device, dtype: torch.dtype | No
 
 @contextmanager
 def unpacked_shapes(model: nn.Module) -> Iterator[None]:
-    """Give 4-bit expert weights their unpacked shapes, without allocating, while peft sizes its adapters by them."""
+    """Temporarily give 4-bit expert weights their full shapes, without allocating, so peft can size its adapters."""
     stacks = {each: state for each in model.parameters() if (state := getattr(each, "four_bit", None))}
     try:
         for parameter, state in stacks.items():

@@ -1,4 +1,7 @@
-"""Layouts of packed tokens: the prefix tree's segments in a micro-batch, or one new token per slot when decoding."""
+"""Describes which tokens of a packed batch belong to which sequence, for training and for decoding.
+
+Rows are stored as a prefix tree. A segment is one node of that tree: a run of tokens that one or more rows share.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -81,7 +84,10 @@ class PackedLayout:
     def of(
         segments: Sequence[Segment], held: Sequence[HeldPrefix], device: torch.device, kept: LayerStates | None
     ) -> "PackedLayout":
-        """Lay out segments that all continue the `held` prefixes, of which each continues the one before."""
+        """Lay out a micro-batch's segments.
+
+        `held` is their chain of prefixes from earlier micro-batches, root first.
+        """
         numbers = {segment: at for at, segment in enumerate(segments, len(held))}
         paths = [[*range(len(held)), *(numbers[seen] for seen in each.path() if seen in numbers)] for each in segments]
         lengths = [prefix.length for prefix in held] + [len(each.tokens) for each in segments]
@@ -91,7 +97,7 @@ class PackedLayout:
         return layout
 
     def places_of(self, segment: int) -> Ids:
-        """Return the indices of an own segment's tokens among the packed ones."""
+        """Return the packed token indices of one of this micro-batch's segments."""
         return np.arange(self.offsets[segment], self.offsets[segment + 1])
 
     @cached_property
@@ -132,12 +138,16 @@ class PackedLayout:
 
 
 class DecodeLayout(PackedLayout):
-    """The layout of one decoding step: one new token in each slot, which attends to that slot's KV cache."""
+    """The layout of one decoding step: one new token per sequence, which attends to that sequence's KV cache slot."""
 
     def __init__(
         self, cache: LayerStates, prefix: LayerStates, lengths: list[int], width: int, known: int, device: torch.device
     ) -> None:
-        """A slot has `lengths[slot]` tokens after the `known` ones of `prefix`. Attention reads `width` of them."""
+        """Lay out a step in which all sequences share the `known` tokens cached in `prefix`.
+
+        Each sequence has `lengths[slot]` further tokens in `cache`, of which attention reads the first `width`
+        positions.
+        """
         super().__init__([1] * len(lengths), [[slot] for slot in range(len(lengths))], device, [])
         self.starts = [known + length for length in lengths]
         self._cache, self._prefix, self._width, self._known = cache, prefix, width, known

@@ -22,13 +22,13 @@ _KEY = "ftpipe/address of the last rank"
 
 
 class ProcessGroup:
-    """The ranks that train together. Until `join`, this process is the only one, and nothing is exchanged."""
+    """The ranks that train together. Before `join` is called, the group is just this process."""
 
     rank = local_rank = 0
     size = local_size = 1
 
     def join(self, meeting_file: Path | None) -> None:
-        """Meet the ranks that a launcher started, through `meeting_file` or else at MASTER_ADDR."""
+        """Rendezvous with the other ranks, through `meeting_file` or else at MASTER_ADDR."""
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.local_rank, self.local_size = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         backends = "cpu:gloo"

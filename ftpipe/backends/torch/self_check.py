@@ -51,7 +51,10 @@ _IN_FP32, _IN_16_BITS, _WITH_ROUTERS = 1e-4, 0.02, 0.3
 
 
 def obstacle_to_packing(model: Any, longest: int) -> str | None:
-    """Return why sequences of up to `longest` tokens cannot be packed, if a short probe would miss the reason."""
+    """Return why sequences of up to `longest` tokens cannot be packed, or None.
+
+    This catches a problem that the self-check's short test rows would miss.
+    """
     limit = fixed_rope_length(model.config)
     if limit is not None and longest > limit:
         return "its position encoding depends on the longest row in a micro-batch"
@@ -81,7 +84,7 @@ class _Probe:
         return self._in_float32(())
 
     def _in_float32(self, paths: tuple[str, ...]) -> ProbeResult | None:
-        """Return the probe's loss and gradients computed in fp32, or None if that fails, as when memory runs out."""
+        """Return the test rows' loss and gradients in fp32, or None if that fails, as when memory runs out."""
         try:
             with self._engine.root.in_float32():
                 return self._outcome(paths)
@@ -237,7 +240,7 @@ def check_images(model: LossModel, run_plain: Callable[[Callable[[], Tensor]], T
 
 
 def untrained_layers(engine: Engine, execution: ExecutionOptions, job: Job) -> list[str]:
-    """Run one forward and backward pass on a probe, and return the LoRA layers that get no gradient."""
+    """Run one test forward and backward pass, and return the LoRA layers that get no gradient."""
     plain = replace(execution, max_tokens=WHOLE_PROBE_BUDGET, fast_paths=())
     plan = probe_plan(probe_rows(job.sample_tokens, 0, engine.root.images.gradient_probes), plain, job.objective)
     try:

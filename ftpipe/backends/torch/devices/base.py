@@ -48,7 +48,7 @@ class TorchDevice(ABC):
         torch.manual_seed(seed)
 
     def generator(self, seed: int) -> torch.Generator | None:
-        """Return a seeded random generator on this device, or None if the device's default one was seeded instead."""
+        """Return a seeded random generator. A device that cannot create one seeds its default and returns None."""
         return torch.Generator(self.device).manual_seed(seed)
 
     def prefers_own_layout(self, dtype: torch.dtype) -> bool:

@@ -87,8 +87,8 @@ def _norm_backward(grad: Tensor, unit: Tensor, weight: Tensor, scale: Tensor) ->
 def onednn_beats_mkl(dtype: torch.dtype) -> bool:
     """Return whether fp32 matmuls should use oneDNN. Torch's default, MKL, leaves AMD Zen 5's AVX-512 unused.
 
-    The choice depends on the processor and not on timing, so that a resumed run rounds alike. Torch already sends bf16
-    to oneDNN.
+    The choice is made by processor type and not by timing, so that a resumed run has the same rounding. Torch already
+    uses oneDNN for bf16.
     """
     return dtype == torch.float32 and is_amd_with_full_avx512() and bool(torch.backends.mkldnn.is_available())
 

@@ -84,7 +84,7 @@ def _fused_attention(
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Compute attention with Gaudi's FusedSDPA directly, since the switch that makes SDPA use it varies by release."""
+    """Call Gaudi's FusedSDPA directly, since the option that makes torch's SDPA use it varies by release."""
     groups = query.shape[1] // key.shape[1]
     key, value = (each.repeat_interleave(groups, dim=1) for each in (key, value))
     # Gaudi 1.21 is reported to confuse transposed views of equal size, so the kernel is never given one.

@@ -12,7 +12,7 @@ _COLUMNS_AT_ONCE, _LOGITS_AT_ONCE = 1024, 8192
 
 @triton.jit
 def _activation(x: tl.tensor, is_silu: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return the value and its slope. GELU's tanh form is x times a sigmoid too."""
+    """Return SiLU or tanh-approximated GELU, and its derivative. Both have the form x * sigmoid(f(x))."""
     if is_silu:
         inner, inner_slope = x, x * 0 + 1
     else:

@@ -49,7 +49,7 @@ class Engine:
         return compute()
 
     def free_bytes(self) -> int:
-        """Return this rank's share of the free memory. A node's ranks divide its main memory among them."""
+        """Return this rank's free memory. Ranks that train in CPU memory get equal shares of their node's memory."""
         return self.hardware.free_bytes() // (self.ranks.local_size if self.job.device.uses_main_memory else 1)
 
     def keeping_weights_gathered(self) -> AbstractContextManager[None]:
@@ -113,7 +113,7 @@ class Engine:
         """Release the engine's hooks and buffers that garbage collection would not free."""
 
     def _place(self) -> None:
-        """Make the model ready for training on this rank: sharded, or with its gradient buffers."""
+        """Prepare the model for training on this rank. Subclasses also shard it or allocate gradient buffers."""
         self._method.prepare(self.root, self.ranks)
 
     def _optimizer(self) -> Any:
@@ -148,7 +148,7 @@ class Engine:
         return nullcontext()
 
     def _parts_on_device(self) -> Iterator[nn.Module]:
-        """Yield each block, and last the root module, after moving it to the device, to be sharded before the next."""
+        """Move each block to the device and yield it, so it can be sharded before the next. The root comes last."""
         blocks = blocks_of(self.root.model)
         if not blocks:
             raise InputError(f"engine={self.job.engine.name} finds no blocks to shard in this model. Use engine=ddp.")

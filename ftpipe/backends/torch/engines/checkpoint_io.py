@@ -52,7 +52,7 @@ Shards = dict[str, dict[str, Shard]]
 
 
 class CheckpointIO:
-    """Saves and restores a checkpoint's tensors. Rank 0 does the I/O for nodes that lack its disk."""
+    """Saves and restores a checkpoint's tensors. Rank 0 does the I/O for nodes that do not share its file system."""
 
     def __init__(self, ranks: ProcessGroup, is_sharded: bool) -> None:
         self._ranks, self._has_parts = ranks, is_sharded and ranks.size > 1
@@ -99,7 +99,7 @@ class CheckpointIO:
             self._writing.set_result(write(shards))
 
     def _ranks_without_access(self, folder: Path) -> list[int]:
-        """Return the ranks that cannot write to rank 0's folder, even if their node has a folder of that path."""
+        """Return the ranks that cannot write to rank 0's `folder`. A local folder at the same path does not count."""
         mark = folder / uuid.uuid4().hex
         if self._ranks.rank == 0:
             mark.touch()

@@ -65,10 +65,11 @@ class FourBitShards:
 
 
 class ProxyOptimizer:
-    """Runs a bitsandbytes optimizer, which cannot take FSDP parameters, on plain tensors that stand in for them.
+    """Runs a bitsandbytes optimizer, which cannot take FSDP parameters, on plain proxy tensors.
 
-    Where every rank's shard is a whole number of quantization blocks, a proxy is this rank's shard. Otherwise every
-    rank updates the whole tensor. Either way the moments are rounded as in one process, so any engine can resume.
+    If every rank's shard is a whole number of quantization blocks, the proxy is this rank's shard. Otherwise every rank
+    updates the whole tensor. Either way the moments are quantized as in a single process, so any engine can resume from
+    the checkpoint.
     """
 
     def __init__(self, engine: Engine) -> None:

@@ -33,7 +33,7 @@ _NO_MODULE = -1
 
 
 class _ScaledAdamW(torch.optim.AdamW):
-    """AdamW for DeepSpeed's flat partitions that first multiplies gradients by `factor`, or skips the step if None."""
+    """AdamW for DeepSpeed's flat partitions. It scales the gradients by `factor`, or skips the step if that is None."""
 
     factor: float | None = None
 
@@ -239,7 +239,7 @@ class Zero(Engine):
         self._deepspeed.step()
 
     def _idle_step(self) -> None:
-        """Run a dummy step that updates nothing, since DeepSpeed copies its fp32 partitions to the model only then."""
+        """Run a dummy optimizer step, since only a step makes DeepSpeed copy its fp32 partitions into the model."""
         with torch.enable_grad():
             self.run(StepPlan(self.root.execution, [idle_micro_batch()]), None)
         self._step(None)

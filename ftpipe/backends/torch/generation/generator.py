@@ -1,4 +1,4 @@
-"""Generation on one rank, by the fastest strategy whose logits agree with the plain model's on a probe."""
+"""Generation on one rank, by the fastest strategy whose logits match the unoptimized model's on test prompts."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -62,7 +62,7 @@ class Generator:
         self._layers: dict[torch.dtype, InferenceLayers] = {}
 
     def forget_weights(self) -> None:
-        """Drop the inference layers' copies of the weights, before the weights change or the memory is needed."""
+        """Drop the weight copies made for fast inference. Call this before the weights change, or to free memory."""
         self._layers.clear()
 
     def generate(
@@ -77,7 +77,7 @@ class Generator:
         return [each.completion for each in answers]
 
     def strategy_for(self, longest: int, has_spans: bool = False) -> tuple[_Strategy, str]:
-        """Return the strategy for sequences of up to `longest` tokens, and the reason if it is not the fast one."""
+        """Return the generation strategy for up to `longest` tokens, and the reason if the fastest was ruled out."""
         if (case := (window_to_cover(self._model.config, longest), has_spans)) not in self._verdicts:
             self._verdicts[case] = self._first_that_agrees(*case)
         strategy, reason = self._verdicts[case]
@@ -158,7 +158,7 @@ class Generator:
             batch = _next_batch(answers, most, may_pad=strategy.may_pad)
 
     def _run_batch(self, answers: Sequence[AnswerState], advance: Advancing, strategy: _Strategy) -> Tensor:
-        """Run transformers' `generate` on a batch, until each answer is done or must restart from its prompt."""
+        """Run transformers' `generate` until each answer is done or, in constrained decoding, backtracks."""
         stop, width = self._job.stop_token_ids[0], max(len(each.prompt) for each in answers)
         ids = np.array([[stop] * (width - len(each.prompt)) + list(each.prompt.ids) for each in answers])
         mask = [[0] * (width - len(each.prompt)) + [1] * len(each.prompt) for each in answers]
@@ -179,7 +179,7 @@ class Generator:
         return torch.zeros(())
 
     def _in_lockstep(self, *, has_work: bool) -> bool:
-        """Return whether this rank must run the model. With sharded weights, every rank must while any has work."""
+        """Return whether this rank must run the model. With sharded weights, all ranks run while any has work left."""
         return any(self._engine.ranks.all_gather(has_work)) if self._job.engine.shards_weights else has_work
 
     def _plain_logits(self, prompt: Prompt, positions: Sequence[int]) -> Floats:
@@ -191,7 +191,7 @@ class Generator:
 
     @contextmanager
     def _configured(self, strategy: _Strategy) -> Iterator[Product | None]:
-        """Configure the model for a strategy. Yield the function that replaces its output layer, or None."""
+        """Configure the model for a generation strategy. Yield a replacement for its output layer's matmul, or None."""
         root, wanted = self._root, {PACKING: strategy.has_slots, FUSED_LAYERS: strategy.has_inference_layers}
         paths = tuple(path for path in wanted if wanted[path])
         root.configure(replace(root.execution, fast_paths=paths), training=False)
@@ -209,7 +209,7 @@ class Generator:
 
 
 class _Forcing:
-    """A logits processor for transformers' `generate` that lets our picker choose, and forces its token."""
+    """A logits processor that forces transformers' `generate` to emit the tokens that ftpipe's own decoding picks."""
 
     def __init__(self, answers: Sequence[AnswerState], advance: Advancing, stop: int) -> None:
         self._answers, self._advance, self._stop = answers, advance, stop
@@ -233,7 +233,7 @@ class _Forcing:
 
 
 def _next_batch(answers: Sequence[AnswerState], most: int, *, may_pad: bool) -> list[AnswerState]:
-    """Pick the next batch for transformers' `generate`: unfinished answers with one token limit, longest first."""
+    """Pick the next batch for transformers' `generate`: unfinished answers of equal token limit, long prompts first."""
     waiting = sorted((each for each in answers if not each.is_done), key=lambda each: -len(each.prompt))
     if pictured := [each for each in waiting if each.prompt.spans]:
         # Each family has its own way of batching pixels.
@@ -243,7 +243,7 @@ def _next_batch(answers: Sequence[AnswerState], most: int, *, may_pad: bool) -> 
 
 
 class _Probe:
-    """A few fixed answers whose logits test a strategy. Their shared prefix reaches past any sliding window."""
+    """Fixed prompts and answers that test a generation strategy. Their shared prefix exceeds any sliding window."""
 
     def __init__(self, tokens: Ids, window: int, stops: Collection[int], span_rows: Sequence[TokenSequence]) -> None:
         shared = window + window // 8 + MIN_SHARED_TOKENS
@@ -267,7 +267,7 @@ class _Probe:
         return np.concatenate([logits(row, range(len(row) - _NEW_TOKENS, len(row))) for row in self._rows])
 
     def error(self, expected: Floats) -> float:
-        """Return the largest relative error of the recorded logits, apart from tokens that the model rules out."""
+        """Return the largest relative error of the recorded logits, ignoring tokens that the model masks out."""
         is_possible = expected.min(0) > -1e4
         ours, plain = np.concatenate(list(self._seen.values()))[:, is_possible], expected[:, is_possible]
         ours, plain = ours - ours.mean(1, keepdims=True), plain - plain.mean(1, keepdims=True)

@@ -1,4 +1,4 @@
-"""The torch side of continuous batching: a KV cache of slots, packed prefill, and decoding steps."""
+"""The torch side of continuous batching: a KV cache with a slot per sequence, packed prefill, and decoding steps."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -38,10 +38,10 @@ class Prefilled(NamedTuple):
 
 
 class SlotCache:
-    """The KV cache and recurrent states of all slots, written in place.
+    """The KV cache and recurrent states of all the sequences being decoded, one per slot, updated in place.
 
-    Layers' tensors of equal shape are stacked, so that filling a slot takes a copy or two, not two for each layer.
-    Keys and values are (layers, slots, heads, tokens, size), and a recurrent state is (layers, slots, ...).
+    Tensors of equal shape are stacked across layers, so that filling a slot takes one or two copies instead of two per
+    layer. Keys and values are (layers, slots, heads, tokens, size), and a recurrent state is (layers, slots, ...).
     """
 
     def __init__(self, attention_layers: set[nn.Module], prefix: LayerStates, *, has_static_shapes: bool) -> None:
@@ -62,7 +62,7 @@ class SlotCache:
         self._capacity = self._longest = 0
 
     def cut(self, kept: LayerStates, tokens: Sequence[Ids]) -> list[list[Tensor]]:
-        """Split a packed prefill's KV cache into stacks for each prompt. `tokens` has each prompt's packed indices."""
+        """Split a packed prefill's KV cache by prompt, stacked across layers. `tokens` has each prompt's indices."""
         self._groups = self._groups or self._grouped(kept)
         stacks = [torch.stack([kept[module][which] for module, which in parts]) for _, parts in self._groups]
 
@@ -135,7 +135,7 @@ def _as_index(slot: int, stack: Tensor) -> Tensor:
 
 
 class TorchSlots:
-    """The scheduler's `Slots` for a torch model. Prompts are prefilled packed, with shared prefixes computed once."""
+    """Continuous batching for a torch model. Prompts are packed for prefill, with shared prefixes computed once."""
 
     def __init__(
         self, engine: Engine, forward: PackedForward, reads_one_by_one: bool, prefix: Prompt, most: int, longest: int
@@ -197,7 +197,7 @@ class TorchSlots:
         return logits, prefilled
 
     def _open_cache(self, example: Prefilled) -> None:
-        """Allocate as many slots as fit in memory, now that a first prompt has shown their size."""
+        """Allocate as many KV cache slots as fit in memory, using the prefilled `example` to measure a slot's size."""
         room = self._free_bytes() * _SHARE_FOR_THE_CACHE // self._cache.bytes_per_slot(example, self._longest)
         self.count = max(min(self.count, int(room)), 1)
         if self._padded_slots(self.count) > max(room, 1):
@@ -208,5 +208,5 @@ class TorchSlots:
         return bucket(-(-length // _STATIC_SPACING) * _STATIC_SPACING) if self._has_static_shapes else length
 
     def _padded_slots(self, count: int) -> int:
-        """Round a number of slots up to a power of two, where shapes are static."""
+        """Round a number of KV cache slots up to a power of two if the run uses static shapes."""
         return 1 << (count - 1).bit_length() if self._has_static_shapes else count

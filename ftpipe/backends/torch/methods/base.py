@@ -39,10 +39,10 @@ class TorchMethod:
 
 
 class TorchFrozen(TorchMethod):
-    """Freezes every weight.
+    """Freezes every weight, and adds one dummy parameter: an offset on the embeddings' output that stays zero.
 
-    The self-check compares gradients, and DeepSpeed needs a parameter to optimize. Both get an offset on the
-    embeddings' output, whose gradient passes through the whole model. It stays zero.
+    DeepSpeed needs a parameter to optimize, and the fast-path self-check needs a gradient to compare. The offset's
+    gradient passes through the whole model.
     """
 
     def __init__(self, model: Any, job: Job, added_tokens: list[int]) -> None:

@@ -121,7 +121,7 @@ def _rows_to_train(model: Any, job: Job, added: list[int]) -> list[int]:
 
 
 def _modules_to_save(model: Any, wanted: list[str] | None, tied: list[str]) -> list[str]:
-    """Return the names of the modules to train in full. If either of the `tied` embedding and head is, both are."""
+    """Return the names of the modules to train in full. A tied embedding and output layer always train together."""
     if not wanted:
         return []
     modules = text_modules(model)
@@ -150,7 +150,7 @@ def _task_type(model: Any) -> str | None:
 
 
 def _magnitudes(layer: Any) -> Tensor:
-    """Return DoRA's initial magnitudes in fp32. peft's are rounded, so its untrained adapter would change outputs."""
+    """Return DoRA's initial magnitudes in fp32. With peft's rounded ones, an untrained adapter would change outputs."""
     weight = dequantize_module_weight(layer.get_base_layer()).float()
     lengths: Tensor = torch.linalg.vector_norm(weight, dim=0 if layer.fan_in_fan_out else 1)
     return lengths
@@ -200,7 +200,7 @@ def _short_stacks(stacks: list[str], parameters: list[str]) -> list[str]:
 
 
 def respell_for_peft(model: Any, path: Path) -> None:
-    """Rename the tensors in a saved adapter file that peft would not find again under the names that it wrote."""
+    """Rename those tensors in a saved adapter file that peft would otherwise silently drop when loading it."""
     with safe_open(path, "pt") as file:
         names, metadata = loadable_names(model, file.keys()), file.metadata()
     if any(new not in (old, None) for old, new in names.items()):

@@ -114,7 +114,10 @@ def _heads(module: Any, convolved: Tensor, dtype: torch.dtype) -> tuple[Tensor, 
 
 
 class _Seams:
-    """Indices for redoing the convolution at each segment's first tokens, whose packed neighbours are another row's."""
+    """Indices for recomputing the convolution at the start of each prefix-tree node.
+
+    The tokens just before a node in the packed batch may belong to another row.
+    """
 
     def __init__(self, layout: PackedLayout, width: int) -> None:
         reach = width - 1
@@ -162,7 +165,7 @@ def convolution_step(inputs: Tensor, weight: Tensor, bias: Tensor | None, histor
 
 @dataclass(frozen=True)
 class _Level:
-    """The segments at one depth of the prefix tree, which one call of the FLA kernel processes together."""
+    """The nodes at one depth of the prefix tree, which one call of the FLA kernel processes together."""
 
     tokens: Tensor
     ends: Tensor
@@ -237,7 +240,7 @@ def _takes_ends_on_host(kernel: Kernel) -> bool:
 
 
 def _levels(layout: PackedLayout) -> tuple[list[_Level], Tensor]:
-    """Group the segments by tree depth. Also return the index that restores the packed order of their tokens."""
+    """Group the prefix tree's nodes by depth. Also return the index that restores their tokens' packed order."""
     depths = np.array([len(path) for path in layout.paths])
     levels, order = [], []
     ranks: dict[int | None, int] = {None: 0}

@@ -1,8 +1,8 @@
 """The chunked gated delta rule for packed sequences, forward and backward, in plain torch.
 
-Each token decays a head's state S, writes u = beta (v - k S) to it under its key, and reads q S. Queries and keys are
-scaled to unit length first. Within a chunk the writes are the solution of one triangular system (Yang et al. 2024,
-"Gated Delta Networks"), so only the states are computed in turn.
+Each token decays a head's state S, writes u = beta (v - k S) into S under the key k, and reads q S. Queries and keys
+are normalized first. Within a chunk, the writes solve one triangular system (Yang et al. 2024, "Gated Delta Networks"),
+so only the states between chunks are computed sequentially.
 """
 
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ class ScanStep:
 
 
 class Chunks:
-    """The segments cut into chunks of `size` tokens, ordered so that each comes after the one that it continues."""
+    """The prefix tree's nodes cut into chunks of `size` tokens, each ordered after the chunk that it continues."""
 
     def __init__(self, layout: PackedLayout, heads: int, size: int) -> None:
         self.size = size

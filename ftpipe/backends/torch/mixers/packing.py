@@ -29,7 +29,7 @@ _PADDING_SHARE, _FREE_PADDING = 0.125, 64
 
 
 class PackedMixers:
-    """The forwards that replace the token mixers' own while sequences are packed."""
+    """Replacement forwards for a model's token-mixing layers, used while sequences are packed."""
 
     def __init__(self, mixers: list[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
         # Not every block passes its arguments on, so this is set before a micro-batch's forward and its backward.
@@ -64,7 +64,10 @@ def uses_attention_interface(module: nn.Module) -> bool:
 
 
 def replaceable_attention(model: Any) -> list[nn.Module]:
-    """Return the attention layers that can use packed attention: none, if any has sparse keys or a position bias."""
+    """Return the attention layers that can use packed attention.
+
+    The list is empty if any layer uses sparse attention or a position bias.
+    """
     layers = [module for module in decoder_of(model).modules() if uses_attention_interface(module)]
     return [] if any(map(_works_on_pairs, layers)) else layers
 
