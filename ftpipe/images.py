@@ -1,7 +1,7 @@
-"""What images mean for a run, beyond reading them: its checks, its keys, its files, and the estimate of their cost.
+"""Run-level support for images: checks of the settings, cache keys, saved files and cost estimates.
 
-Everything here does nothing for a text model or for rows without images, so callers need not ask first.
-A data file's fingerprint cannot show that an image was edited, so the keys hold the images' digests too.
+These functions do nothing for a text-only model or for rows without images, so callers need not check first. A data
+file's fingerprint does not change when an image is edited, so cache keys include the images' digests too.
 """
 
 import os
@@ -45,7 +45,7 @@ _RETIRED = "retired.json"
 
 
 def check_image_settings(context: Context) -> None:
-    """Refuse settings for images if the model reads text only, and a pixel limit that its processor cannot keep."""
+    """Refuse image settings for a text-only model, and a data.max_pixels that the processor cannot honour."""
     processor = context.data.processor
     if processor and processor.max_pixels:
         # Reading the processor's settings refuses a size that it cannot give.
@@ -73,13 +73,13 @@ def check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
 
 
 def check_sampled_images(context: Context, shapes: Sequence[Shape]) -> None:
-    """Refuse settings that cannot take images before tokenizing, if the files' sampled rows already have some."""
+    """Before tokenizing, refuse settings that do not support images if the files' sampled rows have images."""
     if any(shape.has_images for shape in shapes):
         _check_use_of_images(context, ["train"])
 
 
 def check_tokenized_images(context: Context, tokenized: Mapping[str, Any], *, is_sample: bool) -> None:
-    """Refuse settings that need images if the rows have none, and those that cannot take images if they do."""
+    """After tokenizing, refuse image settings if no row has images, and text-only settings if some row does."""
     # A sample without images says nothing about the later rows.
     if "train" in (splits := image_fingerprints(tokenized)) or not is_sample:
         _check_use_of_images(context, splits)
@@ -130,7 +130,7 @@ def image_fingerprints(tokenized: Mapping[str, Any]) -> dict[str, str]:
 
 
 def edited_splits(record: Mapping[str, Any], tokenized: Mapping[str, Any]) -> set[str]:
-    """Return the splits that had images in the run with this record, and differ in the tokenize stage's result."""
+    """Return the splits with images whose fingerprint in `tokenized` differs from that in a run's run.json `record`."""
     earlier, now = record.get("rows_with_images", {}), image_fingerprints(tokenized)
     return {split for split in earlier if earlier[split] != now.get(split)}
 
@@ -143,14 +143,14 @@ def check_held_out_unchanged(record: Mapping[str, Any], tokenized: Mapping[str, 
 
 
 def successor(root: Path, key: str) -> str:
-    """Return the key of the shard folder in use: `key` itself, unless its folder was retired."""
+    """Return the cache key of the current shard folder, following any redirects left by `retire_edited_shards`."""
     while later := (read_json(root / key / _RETIRED) or {}).get("replaced_by"):
         key = later
     return key
 
 
 def retire_edited_shards(request: DataRequest, original: Path, feed: Feed, target: int | None) -> None:
-    """Give a feed's shards a new key if an image of its first `target` rows has changed since they were written."""
+    """Redirect the cached token shards to a new cache key if an image in the first `target` rows has changed."""
     root, store, copies = original.parent, request.data_store, request.images.folder
     # After `cache gc`, the folder that takes a retired one's place can be one from an earlier edit.
     while copies:
@@ -192,7 +192,7 @@ def _used_shards(folder: Path, target: int | None, store: Store) -> Iterator[tup
 
 
 def _are_unchanged(files: list[tuple[Path, str]], store: Store) -> bool:
-    """Return whether the files still have these digests. They are read only if a size or a time is new."""
+    """Return whether the files still have these digests. They are reread only if a size or timestamp has changed."""
     if not files:
         return True
     # Unlike Path's, this is false for a name that is too long.
@@ -213,7 +213,10 @@ def _digest(path: Path) -> str:
 
 
 def save_image_files(request: DataRequest, result: dict[str, Any], rows: ShardRows, tokenizer_folder: Path) -> None:
-    """Save the processor with the tokenizer, and the probe's images beside it. Note the probe's row in `result`."""
+    """Save the image processor with the tokenizer, and copy the images of the rows that logits are checked on.
+
+    Also record the index of the first row with images in `result`.
+    """
     splits = image_fingerprints(result)
     if request.processor and splits:
         request.processor.save(tokenizer_folder)
@@ -230,7 +233,7 @@ def record_images(folder: RunWriter, tokenized: Mapping[str, Any]) -> None:
 
 
 def features_folder(job: Job, base: list[Any], store: Store) -> Path | None:
-    """Return the folder for the frozen vision tower's output for each image. All runs on this `base` share it."""
+    """Return the cache folder for the frozen vision tower's image features, shared by runs on the same base model."""
     # An image in a prompt alone is seldom seen again.
     if not (job.processor and job.has_images):
         return None
@@ -281,7 +284,7 @@ class ImageCost:
         self.tokens, self.largest = round(sum(sizes.values()) * scale), max(sizes.values(), default=0)
 
     def memory_bytes(self, execution: ExecutionOptions) -> dict[str, int]:
-        """Return the vision tower's activation bytes: one layer of one image if frozen, else a whole micro-batch's."""
+        """Return the vision tower's activation bytes: for one layer and image if frozen, else for a micro-batch."""
         if not self.count:
             return {}
         setup, tower, patches = self.setup, self._tower, self._patches_per_token
@@ -294,7 +297,7 @@ class ImageCost:
         return {"vision": int(tokens * each + self.largest * block)}
 
     def disk_bytes(self) -> dict[str, int]:
-        """Return the size of the cached image features, which a tower that trains does not have."""
+        """Return the size of the cached image features, which is 0 if the vision tower is trained."""
         if not self.count:
             return {}
         of_text, of_tower = ModelShape.of(self.stats.config).hidden, self._tower.hidden * self._patches_per_token
@@ -303,7 +306,7 @@ class ImageCost:
         return {"features": int(self.tokens * each * layers * self.setup.compute_width)}
 
     def flops(self, epochs: float) -> float:
-        """Count the tower's operations. A frozen tower reads each image once, whatever the epochs."""
+        """Estimate the vision tower's FLOPs. A frozen tower runs once per image, however many epochs there are."""
         if not self.count:
             return 0
         # Attention adds about a third at the usual sizes.

@@ -1,1 +1,1 @@
-"""Reading data files, and turning their rows into labelled tokens."""
+"""Reading data files, and turning their rows into token ids with a loss mask."""

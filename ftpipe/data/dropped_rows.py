@@ -1,4 +1,4 @@
-"""What happened to the rows during tokenizing: a flag for each drop or change, and the messages that report them."""
+"""Flags that record why tokenizing dropped or changed a row, and the warnings that report them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,7 @@ _HEAVY_SHARE = 0.05
 
 
 class Flag(IntFlag):
-    """Why a row was dropped, or what was changed in it. Shards store the values, so new members go at the end."""
+    """Why a row was dropped, or how it was changed. Token shards store these bits, so add new members at the end."""
 
     BROKEN = auto()
     NO_ANSWER = auto()
@@ -44,7 +44,7 @@ class Flag(IntFlag):
 
 @dataclass
 class EncodedRow:
-    """The result of tokenizing one source row. It has no `rows` if it was dropped, and `flags` say why."""
+    """The result of tokenizing one row of a data file. If the row was dropped, `rows` is empty and `flags` say why."""
 
     # A conversation gives one row, of one or more sequences. A split document gives several rows.
     rows: list[Row] = field(default_factory=list)
@@ -153,7 +153,10 @@ def report(
 
 
 def check_new_leftovers(positions: Iterable[int], feed: Feed, data: DataSettings, reporter: Reporter) -> None:
-    """Refuse or warn of unused fields in these rows that the file's sampled rows did not have. Each is named once."""
+    """Warn of, or refuse, unused fields in the rows at `positions` that column detection had not seen.
+
+    Each field is reported only once.
+    """
     told, filtered = set(), RowFilter(data.filter).conditions
     for position in positions if data.check_fields else ():
         (row,) = feed.read(position, position + 1)

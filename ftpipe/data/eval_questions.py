@@ -1,4 +1,4 @@
-"""Evaluation rows as questions: each one's prompt, cut as in training, with the reference answer for scoring."""
+"""Turns evaluation rows into `Question`s: a prompt, truncated as in training, and a reference answer for scoring."""
 
 import sys
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ class Question:
 
     @classmethod
     def of(cls, sequence: TokenSequence, prompt_format: PromptFormat) -> "Question":
-        """Return the question of a tokenized prompt-only row."""
+        """Build a `Question` from a tokenized prompt-only row."""
         given, tokens = sequence.details["prompt"], sequence.details["reference"]
         reference = prompt_format.parse(tokens) if tokens else Reply("")
         return cls(sequence.as_prompt(), given, reference, len(tokens), sequence.details["columns"])
@@ -70,7 +70,7 @@ class QuestionReader:
     prefers_calls: bool = False
 
     def questions(self, row: RawRow) -> list[Question | None]:
-        """Return a question for each tokenized row that this source row gives, or None if its answer is too long."""
+        """Return a `Question` for each tokenized row made from `row`, with None where the answer is too long."""
         if not (encoded := self.encoder.encode(row).rows):
             return []
         if row.shape.kind == PROMPT:
@@ -102,7 +102,7 @@ class QuestionReader:
 
 
 def count_labels(rows: Iterator[RawRow], keep: RowFilter) -> dict[str, int] | None:
-    """Count the rows for each distinct last answer. Return None if the answers are too many or too long for labels."""
+    """Count the rows per distinct final answer, or return None if those are too many or too long to be class labels."""
     counts: dict[str, int] = {}
     for row in rows:
         with suppress(RowError):

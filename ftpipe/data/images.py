@@ -1,6 +1,6 @@
-"""Images in rows: reading their bytes, decoding them, and expanding a template's placeholders into their tokens.
+"""Reading and decoding the images in rows, and expanding the chat template's image placeholders into image tokens.
 
-A RowError about one image reads like "is damaged". `ImageExpander` puts the image's name before it.
+A RowError about an image has no subject, as in "is damaged". `ImageExpander` prefixes the image's name.
 """
 
 import hashlib
@@ -75,7 +75,7 @@ def as_file(image: "Image") -> bytes:
 
 
 def picture_of(span: ImageSpan) -> "Image":
-    """Decode a span's image, after checking that its cached copy still has the span's digest."""
+    """Decode the image of an `ImageSpan`. Raise if the cached image file is missing or does not match its digest."""
     if isinstance(span.source, bytes):
         return decoded(span.source)
     path = span.source
@@ -92,7 +92,7 @@ def picture_of(span: ImageSpan) -> "Image":
 
 
 def rows_at_once(most: int, shapes: Iterable[Shape]) -> int:
-    """Return how many rows of these shapes to tokenize in one go. A row with an image takes much longer than text."""
+    """Return how many rows to tokenize per batch: `most`, or fewer if the files have images, which take far longer."""
     return min(most, _ROWS_AT_ONCE) if any(shape.has_images for shape in shapes) else most
 
 
@@ -212,7 +212,7 @@ class ImageSetup:
         return cls(processor, may_fetch, store.open_folder("images", "by content")) if processor else cls()
 
     def read(self, reference: str, data_folder: str) -> bytes:
-        """Return the bytes that a path, a data URL or a web address refers to. An address is fetched only once."""
+        """Return the bytes of the image at a path, a data URL or a web URL. Downloads are cached."""
         if reference.startswith("data:"):
             try:
                 return b64decode(reference.partition(",")[2] + "==")
@@ -240,7 +240,7 @@ class ImageExpander:
         self.begin_row(".")
 
     def begin_row(self, folder: str) -> None:
-        """Forget the last row's images. The next row's paths start from `folder`."""
+        """Forget the previous row's images, and resolve the next row's relative image paths against `folder`."""
         self._folder = folder
         self._loaded: dict[ImagePart, tuple[str, ImageSpan]] = {}
         # The digest of each file and address that this row has needed.
@@ -251,7 +251,7 @@ class ImageExpander:
             raise RowError("it holds an image, and this model reads text only")
 
     def expand(self, text: str, parts: Sequence[ImagePart]) -> tuple[str, list[ImageSpan]]:
-        """Return the text with its placeholders expanded, and each image's span in characters of that text."""
+        """Return the text with its image placeholders expanded, and each image's character range in the result."""
         if not parts:
             return text, []
         placeholder = self._processor.placeholder
@@ -270,7 +270,10 @@ class ImageExpander:
         return text, spans
 
     def token_spans(self, character_spans: Sequence[ImageSpan], encoded: Any) -> Spans:
-        """Convert image spans from character offsets to token positions. A truncated image gets a huge `stop`."""
+        """Convert image spans from character offsets to token positions.
+
+        An image that truncation cut short gets a `stop` far beyond the end of the sequence.
+        """
         if not character_spans:
             return ()
         ids, offsets, spans = encoded.ids, encoded.offsets, []
@@ -287,7 +290,7 @@ class ImageExpander:
         return Processor(self.setup.processor)
 
     def _load(self, reference: str) -> tuple[str, ImageSpan]:
-        """Read and check an image. Return its placeholder's expansion, and a span over that string."""
+        """Read and validate an image. Return the text that replaces its placeholder, and a span covering that text."""
         setup, outside = self.setup, {} if reference.startswith("data:") else self.outside
         outside[reference] = NOT_ALLOWED if is_address(reference) and not setup.may_fetch else UNREADABLE
         try:

@@ -1,4 +1,4 @@
-"""The files of `ftpipe predict`: reading prompts in file order, and writing the rows out again in any format."""
+"""Input and output files of `ftpipe predict`: reading prompts in order, and writing rows with their predictions."""
 
 import csv
 import json
@@ -40,7 +40,7 @@ class PromptFile:
         return self.source.formats[self.number]
 
     def rows(self) -> Iterator[tuple[str, Payload]]:
-        """Yield each row, with its column names as written, and its location for messages."""
+        """Yield each row, with the file's original column names, and its location for error messages."""
         rows = _rows(self.source, self.number)
         with self.source.watch.reading():
             for line, payload in rows if self.wanted is None else islice(rows, self.wanted.start, self.wanted.stop):
@@ -85,7 +85,7 @@ def _rows(source: Source, number: int) -> Iterator[tuple[int, Payload]]:
 
 @dataclass(frozen=True)
 class OutputTable:
-    """What a writer needs to know about the output before it gets the first row."""
+    """The output file's columns and row count, and access to the input, which a writer needs before the first row."""
 
     # The last column is the prediction, which holds text.
     columns: list[str]
@@ -102,7 +102,10 @@ def check_suffix(path: Path) -> None:
 
 
 def write_rows(path: Path, suffix: str, output: OutputTable, rows: Iterator[Record]) -> None:
-    """Write rows in the format of `suffix`. Input that the format cannot hold is refused before `rows` is read."""
+    """Write rows in the file format of `suffix`.
+
+    Input that does not fit the format is refused before `rows` is read.
+    """
     _WRITERS[suffix.lower()](path, output, rows)
 
 

@@ -1,4 +1,4 @@
-"""The probe: a few real rows on which a model's logits are compared, in the self-checks and in the exports' checks."""
+"""Selects the probe: a few training rows on which logits are compared, to check training backends and exports."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ftpipe.data.sequences import Spans, TokenSequence, spans_from_json, spans_within
 from ftpipe.data.tokens.shards import ShardRows
 
-# The folder beside the tokenizer's that holds the probe's images.
+# The folder, next to the tokenizer folder, that holds the probe rows' images.
 PROBE_IMAGES = "probe_images"
 _PROBE_ROWS, _POSITIONS_IN_A_ROW = 2, 8
 _CONTEXT_TOKENS, _ANSWER_TOKENS = 128, 32
@@ -29,7 +29,7 @@ class ProbeRow:
 
     @property
     def text_ids(self) -> list[int]:
-        """Return the tokens outside the spans."""
+        """Return the token ids without the images' tokens."""
         in_spans = {at for span in self.spans for at in range(span.start, span.stop)}
         return [token for at, token in enumerate(self.ids) if at not in in_spans]
 
@@ -45,9 +45,11 @@ class ProbeRow:
 
 
 def probe_of(rows: ShardRows, first_with_spans: int | None = None, longest: int = 0) -> list[ProbeRow]:
-    """Build the probe from the start of the first two rows' answers, where training changes a model most.
+    """Select the rows on which logits are compared: the first two, cut shortly after their answers begin.
 
-    If training reaches further than those do (`longest` tokens), the end of the longest row replaces the second.
+    Training changes a model most at the start of an answer. If training uses longer sequences than these excerpts (up
+    to `longest` tokens), the second excerpt is the end of the longest row. `first_with_spans` is the index of a row
+    with images, which is then included.
     """
     sequences = [rows.row(index)[0] for index in range(min(_PROBE_ROWS, len(rows)))]
     if first_with_spans is not None:
@@ -62,7 +64,7 @@ def probe_of(rows: ShardRows, first_with_spans: int | None = None, longest: int 
 
 
 def _predicting_positions(sequence: TokenSequence) -> NDArray[np.int64]:
-    """Return the positions that predict a trained token, after the first span if there is one."""
+    """Return the positions whose next token is in the loss, skipping any before the end of the first image."""
     places = np.flatnonzero(sequence.loss_mask[1:])
     places = places[places >= sequence.spans[0].stop] if sequence.spans else places
     # A prompt has no answer, so its last tokens stand in.

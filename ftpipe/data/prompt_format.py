@@ -1,4 +1,4 @@
-"""How a model is prompted: rows become prompts, and generated tokens become replies, just as in its training."""
+"""Turns rows into prompts, and generated tokens into replies, in the format that a model was trained on."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -41,7 +41,7 @@ _ROLE_LINE = re.compile(r"^\s*((user|assistant|model)(\n|$)|(User|Assistant):)")
 
 @dataclass(frozen=True, kw_only=True)
 class PromptFormat:
-    """A run's or a model's tokenizer, chat template and stop tokens. The heavy tokenizer is loaded on first use."""
+    """The tokenizer, chat template and stop tokens of a run or a model. The tokenizer is loaded on first use."""
 
     # With the template in use and any added tokens. For conversations, its EOS is the trained terminator.
     tokenizer_folder: Path
@@ -96,7 +96,7 @@ class PromptFormat:
 
     @classmethod
     def from_model(cls, files: ModelFiles, model: ModelSettings, data: DataSettings) -> "PromptFormat":
-        """Build the format of a plain model from its tokenizer files. Without a chat template, it continues text."""
+        """Build the format of a model that is not a run's result. Without a chat template, prompts are raw text."""
         template = chosen_template(model.chat_template)
 
         def build(work: Work) -> dict[str, Any]:
@@ -142,10 +142,11 @@ class PromptFormat:
     def encode(
         self, row: Conversation | Pretokenized, folder: str = ".", *, label: str | None = None, continues: bool = False
     ) -> Prompt:
-        """Return the prompt after which the model answers this row, or raise RowError.
+        """Tokenize a row as a prompt for generation, or raise RowError.
 
-        Image paths start from `folder`. If the row `continues` the one encoded last, no image is read a second time.
-        With a `label`, the prompt ends where training puts that answer: before any reasoning that the template opens.
+        Image paths are relative to `folder`. Pass `continues` if the row extends the previously encoded one, so that
+        its images are not read again. With a class `label`, the prompt ends where training would start that answer,
+        which is before any reasoning block that the template opens.
         """
         encoder = self._encoder
         if not continues:
@@ -165,7 +166,7 @@ class PromptFormat:
         return labelled[0] if labelled else prompt
 
     def label_tokens(self, labels: Sequence[str]) -> tuple[tuple[int, ...], ...]:
-        """Return each label's tokens as a whole assistant turn, through its stop token."""
+        """Tokenize each class label as a whole assistant turn, including the stop token."""
         found = []
         for label in labels:
             if not (labelled := self._with_answer(Conversation([ASKED], [False]), label)):
@@ -183,12 +184,12 @@ class PromptFormat:
         return str(self._decoder.decode(list(token_ids), skip_special_tokens=False))
 
     def decode_answer(self, token_ids: Sequence[int]) -> str:
-        """Decode an answer without its stop token, or with an ellipsis if it never reached one."""
+        """Decode an answer without its stop token. An answer that has no stop token gets a trailing ellipsis."""
         written, has_ended = self._without_stop(token_ids)
         return written if has_ended else written + "…"
 
     def shown(self, prompt: Prompt) -> dict[str, Any]:
-        """Return a prompt's fields for a report: the last text between special tokens, and any thumbnails."""
+        """Return what a report shows of a prompt: its last stretch of text between special tokens, and thumbnails."""
         special = [number for number, token in self._decoder.get_added_tokens_decoder().items() if token.special]
         markers = {*self.chat_token_ids, *special}
         runs = [list(run) for is_marker, run in groupby(prompt.ids, markers.__contains__) if not is_marker]
@@ -234,13 +235,13 @@ class PromptFormat:
         return self._encoder.prompt_and_answer(answered, len(history.messages))
 
     def _without_stop(self, token_ids: Sequence[int]) -> tuple[str, bool]:
-        """Return the text before the stop token, and whether there is one."""
+        """Return the text before the stop token, and whether a stop token was found."""
         has_ended = bool(token_ids) and token_ids[-1] in self.stop_token_ids
         return self.decode(token_ids[:-1] if has_ended else token_ids), has_ended
 
 
 def common_system(feed: Feed, target: int | None) -> str | None:
-    """Return the system prompt that the feed's first rows (at most `target`) all have, or None if they differ."""
+    """Return the system prompt that the first rows (at most `target` of them) share, or None if they share none."""
     prompts = set()
     limits = _ROWS_SEARCHED_FOR_A_SYSTEM_PROMPT, target, feed.length
     for row in feed.read(0, min(filter(None, limits))):

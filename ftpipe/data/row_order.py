@@ -1,4 +1,4 @@
-"""Choosing the held-out rows, and the order of the training rows. Neither depends on how many rows are read."""
+"""Choosing the held-out rows and the order of the training rows. Neither depends on how many rows a run uses."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,10 @@ _MIXTURE_PERIOD = 10_000
 
 
 def hold_out_size(asked: float | None, sizes: Sequence[int], *, is_stream: bool) -> int:
-    """Return how many rows to hold out. A stream's size is counted only up to ROWS_FOR_FULL_HOLD_OUT."""
+    """Return how many rows to hold out for evaluation: data.eval_rows (`asked`), or else a default.
+
+    `sizes` are the datasets' row counts. A streamed dataset is counted only up to ROWS_FOR_FULL_HOLD_OUT.
+    """
     if asked is None:
         # Each stream gives an equal share, so the shortest one sets the size.
         rows = min(sizes) * len(sizes) if is_stream else sum(sizes)
@@ -33,7 +36,7 @@ def hold_out_size(asked: float | None, sizes: Sequence[int], *, is_stream: bool)
 
 
 def rows_for(amount: float, total: int) -> int:
-    """Convert a number of rows, or a fraction of `total` below 1, to a number of rows."""
+    """Return `amount` as a number of rows. A value between 0 and 1 is a fraction of `total`."""
     return max(round(amount * total), 1) if 0 < amount < 1 else int(amount)
 
 
@@ -43,7 +46,7 @@ def held_out_rows(total: int, size: int) -> Indices:
 
 
 class Mixture:
-    """A repeating pattern that assigns positions to sources in proportion to their weights, evenly spread."""
+    """Interleaves several datasets evenly, in proportion to their weights, in a repeating pattern."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         counts = [max(round(weight / sum(weights) * _MIXTURE_PERIOD), 1) for weight in weights]
@@ -54,7 +57,7 @@ class Mixture:
         self._sources, self._draws = sources[order], draws[order]
 
     def at(self, positions: Indices) -> tuple[Indices, Indices]:
-        """Return each position's source, and how many rows that source gave before it."""
+        """For each position in the mix, return its dataset's index and how many earlier rows came from that dataset."""
         cycles, slots = np.divmod(positions, len(self._sources))
         sources = self._sources[slots]
         return sources, cycles * self._counts[sources] + self._draws[slots]
@@ -70,7 +73,8 @@ class Mixture:
 class Order:
     """Maps positions in the first epoch to row indices, leaving out the held-out rows.
 
-    Without weights, the sources are shuffled as one pool. With weights, the epoch lasts until every row has appeared.
+    Without mixing weights, the datasets are shuffled as one pool. With weights, the epoch lasts until every row has
+    appeared.
     """
 
     def __init__(

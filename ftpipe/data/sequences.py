@@ -1,4 +1,4 @@
-"""Token sequences with typed spans: a `Prompt` to generate from, and a `TokenSequence` to train on."""
+"""Token sequences that may contain images: a `Prompt` to generate from, and a `TokenSequence` to train on."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,18 +35,18 @@ Spans = tuple[ImageSpan, ...]
 
 
 def spans_from_json(saved: Iterable[Sequence[Any]], folder: Path | None) -> Spans:
-    """Rebuild saved spans. `folder` holds each span's content, in a file named after its digest."""
+    """Rebuild saved image spans. `folder` holds the images, each in a file named after its digest."""
     return tuple(ImageSpan(start, stop, digest, folder and folder / Path(digest).name) for start, stop, digest in saved)
 
 
 def spans_within(spans: Spans, start: int, stop: int) -> Spans:
-    """Return the spans that lie wholly in the tokens `start:stop`, with positions counted from `start`."""
+    """Return the image spans that lie wholly in the tokens `start:stop`, with positions counted from `start`."""
     return tuple(span.moved(-start) for span in spans if start <= span.start and span.stop <= stop)
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """The tokens that a model continues. Two prompts are equal only if their spans have the same content too."""
+    """The tokens that a model continues. Two prompts are equal only if their images are the same too."""
 
     ids: tuple[int, ...]
     spans: Spans = ()
@@ -64,14 +64,14 @@ class Prompt:
 
     @property
     def identity(self) -> list[tuple[tuple[int, ...], str]]:
-        """Return the token ids and the spans' digests as one value, for cache keys and for sorting prompts."""
+        """Return the token ids and the images' digests as one value, for cache keys and for sorting prompts."""
         starts = [span.start for span in self.spans]
         runs = [self.ids[start:stop] for start, stop in zip([0, *starts], [*starts, len(self)], strict=True)]
         return list(zip(runs, [*(span.digest for span in self.spans), ""], strict=True))
 
 
 def common_prefix(prompts: Sequence[Prompt]) -> Prompt:
-    """Return the longest prefix that all prompts share. It leaves each at least one token, and cuts no span."""
+    """Return the prompts' longest common prefix that splits no image and leaves every prompt at least one token."""
     length = len(commonprefix([prompt.ids[:-1] for prompt in prompts]))  # noqa: RUF071
     shared = set(prompts[0].spans).intersection(*(prompt.spans for prompt in prompts))
     limits = [span.start for prompt in prompts for span in prompt.spans if span not in shared or span.stop > length]
@@ -94,38 +94,41 @@ class TokenSequence:
 
     @property
     def labelled_tokens(self) -> int:
-        """Count the labelled tokens. The first token never counts, since nothing predicts it."""
+        """Count the tokens in the loss. The first token never counts, since nothing predicts it."""
         return int(self.loss_mask[1:].sum())
 
     @property
     def prompt_length(self) -> int:
-        """Count the tokens before the first labelled one."""
+        """Count the tokens before the first one that is in the loss."""
         return int(self.loss_mask.argmax()) if self.loss_mask.any() else len(self.ids)
 
     def as_prompt(self) -> Prompt:
         return Prompt.of(self.ids, self.spans)
 
     def split_last_answer(self) -> tuple[Prompt, list[int]]:
-        """Return the prompt before the last run of labelled tokens, and that run. Raw text is cut near its start."""
+        """Return the prompt and the answer, where the answer is the last stretch of tokens in the loss.
+
+        Raw text is in the loss throughout, so its first few tokens serve as the prompt.
+        """
         end = int(np.flatnonzero(self.loss_mask)[-1]) + 1
         unlabelled = np.flatnonzero(~self.loss_mask[:end])
         start = int(unlabelled[-1]) + 1 if len(unlabelled) else max(min(len(self) // 2, _OPENING_TOKENS), 1)
         return self.as_prompt()[:start], self.ids[start:end].tolist()
 
     def abridged(self) -> "TokenSequence":
-        """Return the sequence for display, with each span shortened to its first token."""
+        """Return the sequence for display, with each image shortened to its first token."""
         is_kept = np.ones(len(self), np.bool_)
         for span in self.spans:
             is_kept[span.start + 1 : span.stop] = False
         return TokenSequence(self.ids[is_kept], self.loss_mask[is_kept])
 
     def between(self, before: ArrayLike, after: ArrayLike) -> "TokenSequence":
-        """Return the sequence `before` + this one + `after`, with the loss on `after` only."""
+        """Return `before` + this sequence + `after`, with the loss only on `after[1:]`."""
         ids, spans = np.concatenate([before, self.ids, after]), (span.moved(np.size(before)) for span in self.spans)
         return TokenSequence(ids, np.arange(len(ids)) > len(ids) - np.size(after), spans=tuple(spans))
 
     def answered(self, answer: ArrayLike) -> "TokenSequence":
-        """Return this sequence's prompt, followed by the tokens of `answer` as its labels."""
+        """Return this sequence's prompt followed by the tokens of `answer`, with the loss on `answer` only."""
         ids = np.concatenate([self.ids[: self.prompt_length], np.asarray(answer, self.ids.dtype)])
         spans = spans_within(self.spans, 0, self.prompt_length)
         return TokenSequence(ids, np.arange(len(ids)) >= self.prompt_length, spans=spans)

@@ -179,7 +179,10 @@ class DataSettings:
 
 
 def for_any_objective(columns: dict[str, str] | None) -> dict[str, str] | None:
-    """Return the columns that a later run with any objective can inherit, or None if they make no whole row."""
+    """Return the column roles that a later run can inherit whatever its objective: all except `label`.
+
+    Return None if the remaining roles are not enough to make a training row.
+    """
     own = {role: name for role, name in (columns or {}).items() if role != "label"}
     return own if is_whole_row(set(own)) else None
 

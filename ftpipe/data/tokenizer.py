@@ -120,7 +120,7 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 class Vocabulary:
-    """A tokenizer's added and special tokens, and a raw encoder that adds none of them by itself."""
+    """A tokenizer's added and special tokens, and a way to encode text without automatic BOS or EOS."""
 
     def __init__(self, tokenizer: Any) -> None:
         from tokenizers import Tokenizer
@@ -138,7 +138,7 @@ class Vocabulary:
         self._backend = backend
 
     def encode(self, text: str, enough: int | None = None) -> Any:
-        """Return the text's token ids and offsets. A very long text is encoded only a little past `enough` tokens."""
+        """Return the text's token ids and offsets. Encoding of a long text stops soon after `enough` tokens."""
         size = len(text) if enough is None else 8 * (enough + _MARGIN)
         while True:
             piece = text[:size]

@@ -43,7 +43,7 @@ class AdapterFormat(Format):
         return reference.compare(lambda: adapter_logits(trained, path, reporter), PRECISION_LIMITS[trained.precision])
 
     def details(self, trained: ExportInputs, path: Path) -> ExportRecord:
-        """List the adapter's features that vLLM refuses, by vLLM's `lora/peft_helper.py` and `lora/utils.py`."""
+        """List the adapter's features that vLLM rejects, following its `lora/peft_helper.py` and `lora/utils.py`."""
         config = read_json(path / "adapter_config.json") or {}
         obstacles = {
             "trained token rows": config.get("trainable_token_indices"),

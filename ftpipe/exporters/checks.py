@@ -25,7 +25,7 @@ _SHORT_OF_MEMORY = "there was too little memory; the same command tries again"
 
 @dataclass(frozen=True)
 class Reference:
-    """The logits that an export must reproduce: those of a few training rows, from the training backend."""
+    """The logits that an export must reproduce, computed by the training backend on a few training rows."""
 
     tuned: Logits
     base: Logits
@@ -39,7 +39,10 @@ class Reference:
         return attempted(lambda: self._with_the_nearer(reload(), limit), limit)
 
     def _with_the_nearer(self, exported: Logits, limit: float) -> Check:
-        """Compare with the fp32 or the 16-bit logits, whichever are nearer, and note if rounding lost tuning."""
+        """Compare the export with the fp32 or the 16-bit reference logits, whichever are closer to it.
+
+        If the export passes but its rounding has weakened the fine-tuning, the result's `reason` says so.
+        """
         rounded = compared(exported, self.tuned, self.base, limit)
         if self.exact_tuned is None or self.exact_base is None:
             return rounded
@@ -72,7 +75,7 @@ def attempted(check: Callable[[], Check], limit: float | None = None) -> Check:
 
 
 def is_final(check: Check) -> bool:
-    """Return whether a check's result may be cached. A failed or out-of-memory check is run again."""
+    """Return whether a check's result may be cached. A check that failed or ran out of memory must be repeated."""
     return bool(check["status"] != FAILED and check["reason"] != _SHORT_OF_MEMORY)
 
 

@@ -37,7 +37,7 @@ class CachedExports:
     def get_or_build(
         self, name: str, reference: Callable[[], Reference], on_rejected: Callable[[Path, Check], None]
     ) -> Entry:
-        """Write and check a format, or return its cache entry. An export that fails its check is not cached."""
+        """Return a format's cached export, writing and checking it if needed. One that fails is not cached."""
         export, task, trained, reporter = format_named(name), self._task(name), self._trained, self._reporter
 
         def checked(path: Path) -> Check:
@@ -63,7 +63,7 @@ class CachedExports:
         return replace(entry, status="ran", reason="its check had lacked memory", result=check)
 
     def _final_check(self, task: Task, first: Check) -> Check | None:
-        """Return a cached export's check result, or None if the check has only run out of memory so far."""
+        """Return a cached export's check result, or None if every attempt to check it ran out of memory."""
         return first if is_final(first) else self._store.get(["the check of an export", task.key])
 
     def _task(self, name: str) -> Task:

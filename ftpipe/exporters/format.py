@@ -1,6 +1,6 @@
 """The base class of export formats, and their inputs.
 
-Cached runs import every format, so a format imports torch and transformers inside its methods.
+Even a fully cached run imports every format, so formats import torch and transformers inside their methods.
 """
 
 import re
@@ -48,7 +48,7 @@ class ExportRequest:
         return load_saved_tokenizer(self.prompt_format.tokenizer_folder, self.trust_remote_code)
 
     def prompt_inputs(self) -> dict[str, Any]:
-        """Return the tokenizer's digest and the prompt's defaults, for cache keys."""
+        """Return the tokenizer's digest and the prompt settings, such as the system prompt, for cache keys."""
         own = self.prompt_format
         files = self.base.store.digests.of_each(files_under(own.tokenizer_folder))
         defaults = [own.is_chat, own.system, own.template_args, own.template_date, own.has_tools_as_text]
@@ -69,7 +69,7 @@ class ExportRequest:
         )
 
     def generation_config(self) -> dict[str, Any]:
-        """Return the base model's generation config, with the stop tokens that training taught in front."""
+        """Return the base model's generation config, with the run's stop tokens listed first."""
         config = read_json(self.base.folder / "generation_config.json") or {}
         config.pop("_from_model_config", None)
         model = {**(self.base.config.get("text_config") or {}), **self.base.config}
@@ -122,17 +122,17 @@ class Format(ABC):
     takes_images = False
 
     def preflight(self, base: ModelFiles, settings: ExportSettings, trust_remote_code: bool) -> None:  # noqa: B027
-        """Refuse, before any training, a model or a machine that cannot give this format."""
+        """Refuse, before any training, a model or a machine for which this format cannot be exported."""
 
     def preflight_template(self, request: ExportRequest) -> None:  # noqa: B027
-        """Refuse, before any training, a chat template that this format cannot follow."""
+        """Refuse, before any training, a chat template that this format cannot reproduce."""
 
     def size(self, parameters: int, settings: ExportSettings, precision: str) -> int:
         """Return the peak disk space, in bytes, for exporting a model with this many parameters."""
         return 0
 
     def is_present(self, path: Path, settings: ExportSettings, precision: str) -> bool:
-        """Return whether `path` already holds such an export, so that it needs no more disk space."""
+        """Return whether `path` already holds an export with these settings, so that no more disk space is needed."""
         return path.exists()
 
     def spec(self, trained: ExportInputs) -> dict[str, Any]:
@@ -151,7 +151,7 @@ class Format(ABC):
         return {}
 
     def usage(self, *, is_chat: bool) -> str:
-        """Return the model card's code for getting an answer, as Markdown."""
+        """Return the model card's example code for generating an answer, as Markdown."""
         return ""
 
     def failure_advice(self, trained: ExportInputs) -> str:

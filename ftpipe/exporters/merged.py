@@ -61,7 +61,11 @@ def _stored_as(trained: ExportInputs) -> str:
 
 
 def merged_source(weights_digest: str, four_bit_format: FourBitFormat | None, precision: str, stored_as: str) -> str:
-    """Identify what a merged model holds. Chained runs' keys include this, so the usual cases add nothing to it."""
+    """Return a digest of what a merged model was made from: the trained weights and their number formats.
+
+    It is part of the cache key of any run that starts from this model. `stored_as` is included only if it differs from
+    `precision`, so that the usual case keeps its key.
+    """
     other_format = [] if stored_as == precision else [stored_as]
     return digest_of([weights_digest, precision, four_bit_format == "mlx", *other_format])
 
@@ -99,5 +103,5 @@ def write_merged(trained: ExportInputs, folder: Path, reporter: Reporter, precis
 
 
 def stored_precision(folder: Path) -> str | None:
-    """Return the float format of the merged model in this folder, or None where it holds none."""
+    """Return the precision of the merged model in this folder, or None if the folder has no such model."""
     return _PRECISIONS.get(str((read_json(folder / "config.json") or {}).get("dtype")))

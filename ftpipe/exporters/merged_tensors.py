@@ -51,7 +51,10 @@ class CheckpointDeltas:
         return bool(self.changes.get(parameter, {}).keys() & {_WHOLE, *_FACTORS})
 
     def applied(self, parameter: str, base: Tensor, is_transposed: bool, dtype: torch.dtype) -> Tensor:
-        """Return the trained weight, summed in fp32 and only then rounded. A transposed one is (inputs, outputs)."""
+        """Return `base` with the checkpoint's changes applied, computed in fp32 and then rounded to `dtype`.
+
+        `is_transposed` means that `base` is stored as (inputs, outputs).
+        """
         names = self.changes[parameter]
         parts = {part: self._file.read(name).float() for part, name in names.items()}
         if _WHOLE in parts:

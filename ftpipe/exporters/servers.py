@@ -1,4 +1,7 @@
-"""The OpenAI-compatible servers that `ftpipe serve` can start. Each is greedy unless a request says otherwise."""
+"""The OpenAI-compatible servers that `ftpipe serve` can start.
+
+Each decodes greedily unless a request says otherwise.
+"""
 
 import os
 import shutil

@@ -27,7 +27,7 @@ _TRAINS_AN_ADAPTER = with_value(
 
 
 def _format(name: str, *implying: str) -> Condition:
-    """Return the condition of a setting that belongs to one format, which the `implying` ones also write."""
+    """Return the `Condition` for a setting that applies only if export.formats has `name` or one of `implying`."""
     return Condition("export.formats", f"without {name}", f"use export.formats=[{name}]", allowed=(name, *implying))
 
 

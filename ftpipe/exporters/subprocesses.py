@@ -108,7 +108,7 @@ def free_port() -> int:
 
 
 def environment_without(prefix: str) -> dict[str, str]:
-    """Return the environment without the variables that start with `prefix`, which configure the user's server."""
+    """Return the environment minus the variables starting with `prefix`, which configure the user's own server."""
     return {name: value for name, value in os.environ.items() if not name.startswith(prefix)}
 
 

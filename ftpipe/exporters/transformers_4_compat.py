@@ -31,7 +31,7 @@ _CLASS_DEFAULTS = ("padding_side", "truncation_side", "model_input_names")
 
 
 def portable_config(value: Any) -> Any:
-    """Add transformers 4's keys to a config. It ignores version 5's keys, and would silently use its defaults."""
+    """Add transformers 4's keys to a config. Version 4 ignores the newer keys, and would silently use its defaults."""
     if isinstance(value, list):
         return [portable_config(each) for each in value]
     if not isinstance(value, dict):
@@ -105,7 +105,7 @@ def write_served_tokenizer(trained: ExportInputs, folder: Path) -> None:
 
 
 def _with_older_token_keys(saved: dict[str, Any]) -> dict[str, Any]:
-    """Rename the special tokens' keys: in version 4, `extra_special_tokens` holds only the named ones."""
+    """Rename the special-token keys for transformers 4, where `extra_special_tokens` must be a dict, not a list."""
     config = dict(saved)
     if isinstance(config.get("extra_special_tokens"), list):
         config["additional_special_tokens"] = config.pop("extra_special_tokens")

@@ -62,7 +62,7 @@ def may_have_experts(config: dict[str, Any]) -> bool:
 
 
 def active_experts(config: dict[str, Any]) -> int:
-    """Return how many experts a token goes through, by the language model's config."""
+    """Return how many experts each token is routed to, according to the language model's config."""
     parts = config, config.get("ffn_config") or {}
     found = next((part[key] for part in parts for key in _ACTIVE_KEYS if part.get(key)), 1)
     # Some give one number for each layer.
@@ -79,7 +79,7 @@ def stacked_experts(model: Any) -> dict[str, Any]:
 
 
 def stack_shapes(module: Any) -> dict[str, tuple[int, ...]]:
-    """Return the shapes of a module's own 3-D parameters, also of those that are in 4 bits or sharded."""
+    """Return the full shapes of a module's own 3-D parameters, even if they are stored in 4 bits or sharded."""
     shapes = {
         name: tuple(each.ds_shape if hasattr(each, "ds_shape") else getattr(each, "four_bit", each).shape)
         for name, each in module.named_parameters(recurse=False)
@@ -93,7 +93,7 @@ def is_stored_transposed(module: Any) -> bool:
 
 
 def weights_to_quantize(model: Any, *, legacy_experts: bool = False) -> set[str]:
-    """List the parameters that QLoRA stores in 4 bits. A rounded router would send tokens to other experts."""
+    """List the parameters that QLoRA stores in 4 bits. Routers are left out, since rounding would reroute tokens."""
     layers = quantizable_layers(model)
     if legacy_experts:
         return {f"{name}.weight" for name in layers}

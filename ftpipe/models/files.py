@@ -147,7 +147,7 @@ def find_model(settings: ModelSettings, store: Store) -> ModelFiles:
 
 
 def tokenizer_files(folder: Path, paths: list[Path] | None = None) -> tuple[list[Path], list[Path]]:
-    """Return a model's small files other than its configs, and those among them that a tokenizer may read."""
+    """Return two lists: a model's small files except its configs, and the subset that a tokenizer may read."""
     small = [path for path in paths or _small_files(folder) if path.name not in _NOT_FOR_TOKENIZING]
     # A model's custom code may read any file.
     has_code = any(path.suffix == ".py" for path in small)
@@ -170,7 +170,7 @@ def fetch_same_model(name: str, folder: Path) -> Path:
 
 
 def quick_digest(folder: Path) -> str:
-    """Hash each weight file's size and end, which tells two copies of a model apart in a moment."""
+    """Hash the size and last megabyte of each weight file, as a fast check that two copies of a model match."""
     digest = hashlib.sha256()
     for path in weight_files(folder):
         with path.open("rb") as file:
@@ -208,7 +208,10 @@ def _fetch_small_files(name: str, revision: str | None) -> dict[str, Any]:
 
 
 def commit_of_config(name: str, revision: str | None) -> str | None:
-    """Resolve a branch as transformers does. A mirror's index may name a later commit than it has the files of."""
+    """Resolve a revision to a commit by downloading config.json, as transformers does.
+
+    The Hub API is not asked, because a mirror may report a newer commit than the one whose files it has.
+    """
     from huggingface_hub import errors, hf_hub_download
 
     with explain_hub_failures("model.name", name), suppress(errors.EntryNotFoundError):

@@ -131,11 +131,11 @@ class Processor:
         return taken_by(forward, {**self.pixels(images), **dict.fromkeys(self.type_keys, token_types)})
 
     def batch_image_tokens(self, ids: np.ndarray, rows: Sequence[Any]) -> np.ndarray:
-        """Return `image_tokens` for a padded batch. Each of `rows` has the `spans` for one row of `ids`."""
+        """Return the `image_tokens` mask for a padded batch. `rows[i].spans` locates the images in `ids[i]`."""
         return np.stack([self.image_tokens(each, row.spans) for each, row in zip(ids, rows, strict=True)])
 
     def image_tokens(self, ids: np.ndarray, spans: Iterable[Any]) -> np.ndarray:
-        """Return a mask of the tokens that image features replace. Outside an image's span, that token is text."""
+        """Return a mask of the tokens that image features replace. An image token outside `spans` counts as text."""
         is_inside = np.zeros(len(ids), np.bool_)
         for span in spans:
             is_inside[span.start : span.stop] = True
@@ -187,7 +187,7 @@ def _load(files: ProcessorFiles) -> Any:
 
 
 class PixtralWithPillow:
-    """Mistral's processor without torchvision, which transformers' class needs to expand image tokens."""
+    """A stand-in for transformers' Pixtral processor that expands image tokens without needing torchvision."""
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         from transformers import AutoTokenizer

@@ -33,7 +33,10 @@ def decoder_of(model: Any) -> Any:
 
 
 def fixed_rope_length(config: Any) -> int | None:
-    """Return the length past which the rotary frequencies follow a batch's longest row, or None if they never do."""
+    """Return the length up to which the RoPE frequencies are fixed, or None if they always are.
+
+    Beyond that length, dynamic RoPE and LongRoPE make the frequencies depend on the longest row in the batch.
+    """
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     # Gemma 3 and others have parameters for each type of layer.
@@ -48,7 +51,7 @@ def takes(model: Any, argument: str) -> bool:
 
 
 def logits_at(model: Any, inputs: dict[str, Any], places: Any) -> Any:
-    """Return the logits at these token positions only. All of a long row's logits would take gigabytes."""
+    """Return the logits at these token positions only, since a long row's full logits would take gigabytes."""
     if takes(model, "logits_to_keep"):
         return model(**inputs, use_cache=False, logits_to_keep=places).logits
     return model(**inputs, use_cache=False).logits[:, places]
@@ -60,7 +63,7 @@ def other_modules(model: Any) -> dict[str, Any]:
 
 
 def token_tables(model: Any) -> list[Any]:
-    """Return the layers that have a row for each token. Beside the usual two, Gemma 4 has embeddings for each block."""
+    """Return the layers with a row per token: the embedding, the head, and Gemma 4's per-layer embeddings."""
     usual = [model.get_input_embeddings(), model.get_output_embeddings()]
     rows = len(usual[0].weight)
     return usual + [
@@ -87,7 +90,7 @@ def stays_in_fp32(model: Any, parameter: str, dtype: Any) -> bool:
 
 
 def quantizable_layers(model: Any) -> set[str]:
-    """List the layers that QLoRA quantizes. transformers spares subclasses of Linear, tied layers, and fp32 layers."""
+    """List the layers that QLoRA quantizes. transformers skips subclasses of Linear, tied layers, and fp32 layers."""
     from transformers.quantizers.base import get_keys_to_not_convert
     from transformers.quantizers.quantizers_utils import should_convert_module
 
@@ -104,7 +107,7 @@ def adaptable_layers(model: Any) -> list[str]:
     """List the language model's linear layers on which an adapter takes effect and can be loaded again."""
 
     def is_bypassed(name: str) -> bool:
-        """Return whether a state-space mixer hands this layer's weight straight to a kernel, past any adapter."""
+        """Return whether a state-space mixer passes this layer's weight straight to a kernel, bypassing adapters."""
         parent, _, own = name.rpartition(".")
         return own in ("out_proj", "dt_proj") and hasattr(model.get_submodule(parent), "A_log")
 
@@ -117,7 +120,7 @@ def adaptable_layers(model: Any) -> list[str]:
 
 
 def delta_net_outputs(layers: Iterable[str]) -> set[str]:
-    """Return the `out_proj` name of each Gated DeltaNet that has its input projection among these layers."""
+    """Return the `out_proj` names of the Gated DeltaNet blocks whose input projections are among `layers`."""
     return {
         f"{name.rpartition('.')[0]}.out_proj" for name in layers if name.endswith((".in_proj_qkv", ".in_proj_qkvz"))
     }

@@ -42,7 +42,7 @@ def without_quantization(config: Any) -> Any:
 
 
 def auto_class(config: Any) -> Any:
-    """Pick the Auto class. AutoModelForCausalLM refuses some multimodal models, and loads half of others."""
+    """Pick the Auto class. AutoModelForCausalLM rejects some multimodal models, and loads only part of others."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
@@ -85,7 +85,7 @@ def load_causal_lm(name: str, folder: Path, trust_remote_code: bool, config: Any
 
 
 def grow_embeddings(model: Any, token_ids: Sequence[int]) -> list[int]:
-    """Add rows for tokens beyond the model's vocabulary, at the mean of the others. Returns their ids."""
+    """Add embedding rows, set to the mean row, for token ids beyond the model's vocabulary. Return the new ids."""
     known, needed = len(model.get_input_embeddings().weight), max(token_ids, default=0) + 1
     if needed > (predicted := len(model.get_output_embeddings().weight)) and predicted != known:
         raise InputError(

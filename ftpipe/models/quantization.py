@@ -12,7 +12,7 @@ _USUAL_FP8_BLOCK = [128, 128]
 
 @dataclass(frozen=True)
 class Quantization:
-    """How training quantized a base as it loaded it."""
+    """The 4-bit quantization that training applied to the base model on loading it."""
 
     format: FourBitFormat
     # The weights were rounded to this first.
@@ -52,7 +52,7 @@ def scaled_format(config: dict[str, Any]) -> ScaledFormat | None:
 
 
 def fp8_block(config: dict[str, Any]) -> list[int]:
-    """Return the rows and columns of a block of weights that share a scale, where the scales are by block."""
+    """Return [rows, columns] of the weight blocks that share one scale in block-wise FP8."""
     settings = quantization_of(config)
     structures = [each.get("block_structure") for each in _compressed_weights(settings)]
     stated = [settings.get("weight_block_size"), *structures]
@@ -70,7 +70,7 @@ def is_dequantized_on_loading(config: dict[str, Any]) -> bool:
 
 
 def unquantized(config: dict[str, Any], dtype: str | None = None) -> dict[str, Any]:
-    """Return a model's config without its quantization, and with `dtype` wherever it names one."""
+    """Return a model's config without its quantization settings, and with any dtype fields set to `dtype`."""
     kept = {key: value for key, value in config.items() if key not in QUANTIZATION_KEYS}
     kept |= {key: dtype for key in ("dtype", "torch_dtype") if dtype and key in kept}
     return {key: unquantized(value, dtype) if isinstance(value, dict) else value for key, value in kept.items()}

@@ -21,13 +21,13 @@ _TYPE_NAMES = {f"torch.{in_torch}": name for name, (in_torch, _) in TYPES.items(
 
 
 def write_tensors(path: Path, blanks: Mapping[str, Any], make: Callable[[str], Any]) -> None:
-    """Write tensors one at a time, with the shapes and dtypes of `blanks`."""
+    """Write the tensors that `make` returns by name, one at a time. `blanks` gives their shapes and dtypes."""
     with path.open("wb") as file:
         file.writelines(file_content(blanks, make, {}))
 
 
 def file_content(blanks: Mapping[str, Any], make: Callable[[str], Any], metadata: dict[str, str]) -> Iterator[Any]:
-    """Yield the file's bytes. Each buffer is valid until the next is asked for."""
+    """Yield a safetensors file's bytes in chunks. Each chunk is valid only until the next is requested."""
     kinds = {name: (_TYPE_NAMES[str(each.dtype)], each.shape) for name, each in blanks.items()}
     header, names = header_of(kinds, metadata)
     yield header
@@ -38,7 +38,7 @@ def file_content(blanks: Mapping[str, Any], make: Callable[[str], Any], metadata
 
 
 def header_of(kinds: Mapping[str, tuple[str, Sequence[int]]], metadata: dict[str, str]) -> tuple[bytes, list[str]]:
-    """Return the header for tensors of these types and shapes, and the order in which they follow it."""
+    """Return the safetensors header for these dtypes and shapes, and the order in which to write the tensors."""
     # The widest types come first, so that every tensor is aligned.
     names = sorted(kinds, key=lambda name: -TYPES[kinds[name][0]][1])
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}

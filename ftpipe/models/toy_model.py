@@ -66,7 +66,7 @@ def write_toy_model(folder: Path) -> None:
 
 
 def write_toy_family(folder: Path, model_type: str, settings: dict[str, Any]) -> None:
-    """Write a model of another family, with the Llama's sizes and tokenizer."""
+    """Write a tiny random model of `model_type`, with the same sizes and tokenizer as `write_toy_model`."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     write_toy_model(folder)

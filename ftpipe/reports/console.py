@@ -66,7 +66,7 @@ class Display:
             self.info(f"  {task.line()}")
 
     def _as_lines(self, task: "_Task") -> AbstractContextManager[None]:
-        """Print the task's progress whenever the log has been silent for too long."""
+        """Print a progress line whenever the log has been silent for too long."""
 
         def seconds_left() -> float:
             return self._last_line + self._longest_silence - time.monotonic()

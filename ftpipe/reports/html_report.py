@@ -162,7 +162,7 @@ def _templates() -> Environment:
 
 
 def _held_out(run: RunMetrics) -> dict[str, str]:
-    """Return each held-out metric as "before → after", by its label."""
+    """Map each held-out metric's display name to its values, formatted as "before → after"."""
     metrics = LOSS, run.score_metric, *(each for each in run.objective.metrics.logged if each.is_printed)
     changes = {each: _change(run, f"eval_{each.name}") for each in metrics}
     return {
@@ -221,7 +221,7 @@ def _other_charts(run: RunMetrics, steps: int) -> list[Chart]:
 
 
 def _step_times(run: RunMetrics) -> dict[str, float]:
-    """Return how many steps the latest command reused, the seconds that this saved, and the seconds of new steps."""
+    """Return how many steps the latest command reused, the seconds that saved, and the seconds spent on new steps."""
     stages = run.record.get("stages", {})
     if "tokenize" not in stages or run.shown_settings.get("until") == "tokenize":
         # The folder's steps are an earlier command's.

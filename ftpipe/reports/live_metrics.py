@@ -77,7 +77,7 @@ class Monitor:
         return {}
 
     def _refresh_report(self) -> float:
-        """Write report.html, and return when it is next due. After a failure that is never, so it warns only once."""
+        """Write report.html, and return the time of the next refresh: infinity after a failure, to warn only once."""
         with self._only_warning(f"write {self.folder.path / REPORT}"):
             from ftpipe.reports.html_report import write_report
 
@@ -95,7 +95,7 @@ class Monitor:
 
 
 def pieces_of(ids: list[int], labelled: Sequence[bool], decode: Callable[[list[int]], str]) -> list[dict[str, Any]]:
-    """Decode a sequence in pieces, split where the loss mask changes. Long pieces have their middle `omitted`."""
+    """Decode a sequence in pieces, split where the loss mask changes. A long piece's middle becomes a token count."""
 
     def splits_a_character(place: int) -> bool:
         # Some decoders give up on a whole run of bytes if its other end is cut, so every length is tried.

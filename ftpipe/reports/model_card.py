@@ -32,7 +32,7 @@ _FOUR_BIT_EXPERTS = (
 
 @dataclass(frozen=True)
 class Publisher:
-    """Writes model cards for one step's exports, and publishes those exports."""
+    """Writes the model cards for the exports of one checkpoint, and publishes those exports."""
 
     context: Context
     step: int
@@ -41,7 +41,7 @@ class Publisher:
     folder: RunWriter
 
     def write_cards(self, formats: Iterable[str]) -> None:
-        """Write the model cards. They are not cached, since results can change while the weights stay."""
+        """Write the model cards. They are not cached, since results can change without the weights changing."""
         for name in formats:
             if place := format_named(name).card_path:
                 self.folder.publish_text(self._card(name), place)
@@ -70,7 +70,7 @@ class Publisher:
 
 
 def model_card(kind: str, recipe: dict[str, Any], record: dict[str, Any], step: int) -> str:
-    """Return the card for the format `kind`. `recipe` holds settings by dotted key, and `record` is run.json's."""
+    """Return the model card for export format `kind`. `recipe` holds settings by dotted key; `record` is run.json."""
     base, lineage = record["model"], record.get("lineage") or []
     method, objective = recipe["method.name"], recipe["objective.name"]
     is_adapter = format_named(kind).is_adapter

@@ -33,7 +33,7 @@ class RunMetrics(Run):
         return self.record.get("lineage") or []
 
     def held_out(self, when: str) -> Line:
-        """Return the held-out metrics of "before" or "after" training, under their names in metrics.jsonl."""
+        """Return the held-out metrics from "before" or "after" training (`when`), named as in metrics.jsonl."""
         record: dict[str, Any] = dict(self.record)
         values = self.objective.metrics.from_record(record, when) | {"score": record.get("eval_score", {}).get(when)}
         return {f"eval_{name}": value for name, value in values.items() if value is not None}

@@ -52,7 +52,7 @@ _ORPHAN_SECONDS = 90
 
 
 class Trackers:
-    """Starts and ends the subprocesses that feed a run's trackers. Whatever goes wrong with one is a warning."""
+    """Starts and stops the subprocesses that send metrics to a run's trackers. Their failures are only warnings."""
 
     def __init__(self, folder: Path, trackers: Iterable[str], reporter: Reporter, *, verbose: bool) -> None:
         self._folder, self._reporter = folder.absolute(), reporter
@@ -127,7 +127,7 @@ class Trackers:
 
 @dataclass
 class Sent:
-    """How much one tracker has been sent. It is kept in the run folder, so that a resumed run goes on from there."""
+    """Records how much has been sent to one tracker. It is saved in the run folder, so a resumed run can continue."""
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     # Step 0 carries the untrained model's held-out figures.
@@ -180,7 +180,7 @@ def _numbers(figures: dict[str, Any]) -> Figures:
 
 
 class Client(Protocol):
-    """One tracker's library, as the subprocess uses it."""
+    """The interface through which the subprocess calls one tracker's library."""
 
     # The last step that the tracker holds, or -1.
     step: int
@@ -323,7 +323,7 @@ def _flat_config(run: RunMetrics) -> dict[str, str]:
 
 
 class Feeder:
-    """Sends one tracker the steps that it lacks, and notes how far it has got."""
+    """Sends a tracker the steps that it does not have yet, and records the progress in `Sent`."""
 
     def __init__(self, tracker: str, run: RunMetrics) -> None:
         self._tracker, self._folder = tracker, run.path

@@ -51,7 +51,7 @@ class Scorer(ABC):
         return False
 
     def applies_to(self, question: Question) -> bool:
-        """Say, before any answer is written, whether this row can be scored."""
+        """Say, before any answer is generated, whether this row can be scored."""
         return bool(question.reference_tokens) or not self.needs_reference
 
     @abstractmethod

@@ -40,7 +40,10 @@ class Exact(MatchScorer):
 
 
 class Choice(Exact):
-    """The answer is the likeliest known label, so that none is invented and an untrained model scores fairly."""
+    """Exact match, where the model's answer is the class label to which it gives the highest likelihood.
+
+    This way the model cannot invent a label, and an untrained model is scored fairly.
+    """
 
     title = "the likeliest label"
     ranks_labels = True
@@ -84,7 +87,7 @@ class Regex(MatchScorer):
 
 
 def _last_match(pattern: str | re.Pattern[str], text: str) -> re.Match[str] | None:
-    """Return a pattern's last match, since an answer's working comes before its result."""
+    """Return a pattern's last match, since an answer's reasoning comes before its result."""
     matches = list(re.finditer(pattern, text))
     return matches[-1] if matches else None
 

@@ -1,4 +1,4 @@
-"""GRPO's rewards: weighted scorers, two scorers of a completion's format and length, and their settings' checks."""
+"""GRPO's rewards: weighted scorers, the format and length rewards, and the checks of their settings."""
 
 import re
 from collections import Counter
@@ -82,7 +82,7 @@ class RewardScorers:
 
     @property
     def identity(self) -> list[str]:
-        """Identify the rewards in cache keys. A function counts by its source, so moving it retrains nothing."""
+        """Identify the rewards for cache keys. A function is identified by its source code, not by its file's path."""
         return [each.identity for each in self.scorers.values()]
 
     def check(self, questions: Sequence[Question]) -> None:

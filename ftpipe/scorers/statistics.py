@@ -45,7 +45,7 @@ def _around_the_mean(values: Sequence[float]) -> list[float] | None:
 
 
 def label_table(answers: Sequence[Answered]) -> list[dict[str, Any]]:
-    """Return each label's precision, recall and F1. A label that the model has made up gets no line."""
+    """Return each class label's precision, recall and F1, leaving out labels that the model made up."""
     pairs = _label_pairs(answers)
     wanted, given = Counter(label for label, _ in pairs), Counter(label for _, label in pairs)
     right = Counter(label for label, other in pairs if label == other)

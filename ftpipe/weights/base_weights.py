@@ -124,14 +124,14 @@ class BaseWeights:
         return name in self._group_of
 
     def stored_alias(self, name: str) -> str | None:
-        """Return the name under which the files hold this weight, or a weight that is tied to it."""
+        """Return the name under which the files store this weight, which may be the name of a tied weight."""
         return next((alias for alias in self.aliases.get(name, []) if alias in self._group_of), None)
 
     def tensor(self, name: str) -> Tensor:
         return self.read(self._group_of[name])[name]
 
     def blanks(self, group: TensorGroup) -> dict[str, Tensor]:
-        """Return a group's parameters as meta tensors, without reading their data."""
+        """Return a `TensorGroup`'s parameters as meta tensors, without reading their data."""
         blanks = {name: torch.empty(self.stored.shapes[self._stored_as[name]], device="meta") for name in group.sources}
         return self._oriented(group, group.as_loaded(blanks.__getitem__))
 
@@ -139,13 +139,13 @@ class BaseWeights:
         return name in self._transposed
 
     def _oriented(self, group: TensorGroup, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Transpose dequantized weights back where needed, since quantizing stores all as (outputs, inputs)."""
+        """Restore a dequantized weight's layout, since quantized weights are always stored as (outputs, inputs)."""
         if not any(self._stored_as[name] in self.stored.packed for name in group.sources):
             return tensors
         return {name: tensor.T if self.is_transposed(name) else tensor for name, tensor in tensors.items()}
 
     def _find_aliases(self) -> None:
-        """Find the tied weights. transformers unties those that are stored apart and differ."""
+        """Find the tied weights. As in transformers, weights stored separately with different values are untied."""
         by_tensor: dict[int, list[str]] = {}
         for name, tensor in self.tensors.items():
             by_tensor.setdefault(id(tensor), []).append(name)
@@ -157,7 +157,7 @@ class BaseWeights:
             self.aliases |= {name: names if is_tied else [name] for name in names}
 
     def _first_misfit(self) -> str | None:
-        """Return a parameter that the files lack, or hold in another shape. Only the vocabulary may have grown."""
+        """Return the first parameter that the files lack or store in another shape, ignoring vocabulary size."""
         tables = token_tables(self.model)
         growing = {each for table in tables for each in table.parameters()}
         for name, parameter in self.model.named_parameters():

@@ -162,7 +162,7 @@ def through_nf4(weight: Tensor, double_quant: bool) -> Tensor:
 
 
 def through_affine(weight: Tensor) -> Tensor:
-    """Quantize a weight to MLX's 4 bits and back. One whose width fits no group size stays as it is."""
+    """Quantize a weight to MLX's 4 bits and back, or return it unchanged if no group size divides its width."""
     import mlx.core as mx
 
     size = next((size for size in _MLX_GROUP_SIZES if weight.shape[1] % size == 0), None)
@@ -190,9 +190,10 @@ def _unpack_mlx(packed: Tensor, scales: Tensor, biases: Tensor, *, columns: int)
 
 
 def blocks_of(shape: Sequence[int], grid: Sequence[int], block: Sequence[int]) -> list[int] | None:
-    """Return how many values share a scale along each axis, or None where this grid of scales cannot be the weight's.
+    """Return how many values share a scale along each axis, or None if the scales' shape `grid` does not fit `shape`.
 
-    The config's `block` comes first, since the last block may be cut short and the grid does not show that.
+    The config's `block` size is tried first, because the last block may be partial, and then the size cannot be
+    inferred from `grid`.
     """
     if len(grid) > len(shape):
         return list(shape) if math.prod(grid) == 1 else None
@@ -236,5 +237,5 @@ def _fp4_values(packed: Tensor) -> Tensor:
 
 
 def _factors(scales: Tensor) -> Tensor:
-    """Return the scales in fp32. Those in bytes are E8M0, a biased power of two."""
+    """Return the scales in fp32. Scales stored as bytes are E8M0: the biased exponent of a power of two."""
     return scales.float() if scales.is_floating_point() else (scales.float() - _EXPONENT_BIAS).exp2()

@@ -1,4 +1,4 @@
-"""Runs a model on the CPU in fp32, with one block's weights in memory at a time. Checks use it as a reference."""
+"""Runs a model on the CPU in fp32, with one block's weights in memory at a time, to get reference logits."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -25,7 +25,7 @@ _HELD_WHOLE = ("rwkv",)
 
 
 class AsTrained:
-    """Changes a base weight as training did on loading it: rounded to 4 bits, or with rows for added tokens."""
+    """Repeats what training did to a base weight on loading: rounding to 4 bits, and adding rows for new tokens."""
 
     def __init__(self, base: BaseWeights, quantization: Quantization | None) -> None:
         self._base, self._quantization = base, quantization
@@ -59,7 +59,7 @@ def _grown(table: Tensor, rows: int) -> Tensor:
 
 
 class StreamedModel:
-    """Fills `base.model` with weights as its modules run. `change` is applied to each weight that is read."""
+    """Loads weights into `base.model` as its modules run. `change` is applied to each weight that is read."""
 
     def __init__(self, base: BaseWeights, change: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor) -> None:
         self._base, self._change, self.model = base, change, base.model
@@ -156,5 +156,5 @@ def _large_parts(model: Any) -> list[str]:
 
 
 def _hollow(like: Tensor) -> Tensor:
-    """Return a tensor that takes no memory. Unlike a meta tensor, it lets code ask where the model is."""
+    """Return a placeholder tensor that takes no memory but, unlike a meta tensor, reports the CPU as its device."""
     return torch.ones((), dtype=torch.float32).expand(like.shape)

@@ -36,7 +36,7 @@ _UNCERTAIN = "so its labels would be a guess"
 
 @dataclass(frozen=True)
 class Turn:
-    """A conversation up to and including one assistant turn, which is text[start:end]."""
+    """A rendered conversation that ends with an assistant turn. That turn is `text[start:end]`."""
 
     text: str
     start: int
@@ -54,8 +54,8 @@ class Turn:
 class ChatFormat:
     """Renders prompts and locates assistant turns for one chat template.
 
-    It learns the template's headers and stop tokens from probe conversations, and refuses a template whose labels
-    cannot be derived with certainty.
+    It learns the template's role headers and stop tokens by rendering small test conversations. It refuses a template
+    for which the loss mask cannot be derived with certainty.
     """
 
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary, today: str, variables: Variables | None = None) -> None:
@@ -71,18 +71,18 @@ class ChatFormat:
             self._probe_calls()
 
     def with_documents(self, documents: list[dict[str, Any]]) -> "ChatFormat":
-        """Return a copy that passes a row's documents to the template. The template is not probed again."""
+        """Return a copy that passes a row's `documents` to the template, without analysing the template again."""
         other = copy(self)
         other.renderer = copy(self.renderer)
         other.renderer.variables = {**self.renderer.variables, "documents": documents}
         return other
 
     def prompt(self, messages: list[Message], tools: Tools = None) -> tuple[str, tuple[ImagePart, ...]]:
-        """Render the messages and the header that opens an answer. Return that text, and its images in order."""
+        """Render the messages with the generation prompt. Return the text, and the messages' images in order."""
         return self.renderer.render(self.dialect.as_dicts(messages), tools, prompt=True), images_in(messages)
 
     def turns(self, messages: list[Message], indices: list[int], tools: Tools = None) -> Iterator[Turn]:
-        """Render the assistant's message at each index, with all that precedes it, and find its span in the text."""
+        """Yield a `Turn` for the assistant message at each index, rendered together with all earlier messages."""
         dicts = self.dialect.as_dicts(messages)
         for index in indices:
             yield self._turn(dicts, index, tools, images_in(messages[:index]))
@@ -101,17 +101,17 @@ class ChatFormat:
         return Turn(text, start, end, images, has_other_prompt=bool(prompt[start:].strip()))
 
     def plain_sample(self) -> str:
-        """Return text with every token that the template emits for an ordinary conversation."""
+        """Render test conversations that show every token the template emits in ordinary chat."""
         opening = [INSTRUCTED] if self.dialect.has_system else []
         return self._try_render([*opening, ASKED, ANSWERED, ASKED, ANSWERED]) + self._try_render([ASKED], prompt=True)
 
     def rare_sample(self) -> str:
-        """Return text with every token that the template emits for reasoning and tools."""
+        """Render test conversations that show every token the template emits for reasoning and tools."""
         text = self._try_render([ASKED, REASONED])
         return text + "".join(self._try_render_with_tools(rest) for rest in ([CALLED], [CALLED, RETURNED, ANSWERED]))
 
     def _answer_start(self, prompt: str, text: str, history: list[MessageDict], tools: Tools) -> int | None:
-        """Return the offset of the last answer in `text`, or None if `text` and `prompt` differ in their history."""
+        """Return where the last answer starts in `text`, or None if `prompt` renders earlier messages differently."""
         if text.startswith(prompt):
             return len(prompt)
         # A generation prompt can go past the header and begin the answer, with <think> say.
@@ -123,9 +123,9 @@ class ChatFormat:
         return len(shared) if len(shared) > history_ends else None
 
     def _graft_turn(self, prompt: str, text: str, history: list[MessageDict], tools: Tools) -> tuple[str, int]:
-        """Append the answer to the generation prompt, and return that text and the answer's offset.
+        """Append the rendered answer to the generation prompt, and return the result and the answer's offset in it.
 
-        This is for templates that render the history differently once it has been answered.
+        This is for templates that render earlier messages differently once an answer follows them.
         """
         stand_in = self.renderer.render([*history, *self.dialect.as_dicts([ANSWERED])], tools)
         before, found, _ = stand_in.rpartition(self._lead + ANSWER)
@@ -139,7 +139,7 @@ class ChatFormat:
         return text.removesuffix(self._trailer).rstrip()
 
     def _probe_answer(self, eos: str | None) -> None:
-        """Render a probe question and answer to find the text before an answer and the stop token after it."""
+        """Render a test question and answer to find the text before an answer and the stop token after it."""
         asked = self.dialect.as_dicts([ASKED])
         prompt, text = self.renderer.render(asked, prompt=True), self._try_render([ASKED, ANSWERED])
         unprompted, closing = self.renderer.render(asked), text.rpartition(ANSWER)[2]
@@ -176,7 +176,7 @@ class ChatFormat:
         self.terminators = [terminator[0]]
 
     def _next_token(self, text: str, longer: str) -> str:
-        """Return the added token that follows `text` in `longer`, with any white space before it, or else ""."""
+        """Return the added token, with any leading white space, that follows the prefix `text` in `longer`, or ""."""
         rest = longer.removeprefix(text) if longer.startswith(text) else ""
         found = self._added.search(rest)
         return rest[: found.end()] if found and not rest[: found.start()].strip() else ""
@@ -222,7 +222,7 @@ def group_turns(turns: Sequence[Turn]) -> list[list[Turn]]:
 
 
 def check_answer(message: Message, turn: Turn) -> Flag:
-    """Check that the template printed a trained message. Flag lost reasoning, and refuse a lost answer or call."""
+    """Check that an assistant message survived rendering. Flag lost reasoning; refuse a lost answer or tool call."""
     text, flags = turn.answer_text, Flag.OTHER_PROMPT if turn.has_other_prompt else Flag(0)
     thought, _, content = message.text.rpartition("</think>")
     thoughts = (thought.rpartition("<think>")[2], message.reasoning)

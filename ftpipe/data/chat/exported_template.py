@@ -1,6 +1,6 @@
-"""The chat template of an export: training's template, after a prelude that edits the messages as training did.
+"""Builds an export's chat template: training's template, preceded by Jinja that edits the messages as training did.
 
-The prelude uses only Jinja that both transformers and llama.cpp support. It mirrors `Dialect.with_tools_as_text`.
+This prelude uses only Jinja that both transformers and llama.cpp support. It mirrors `Dialect.with_tools_as_text`.
 """
 
 from typing import Any
@@ -15,7 +15,10 @@ _ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"})
 def served_template(
     tokenizer: Any, today: str, system: str | None, variables: Variables, *, has_tools_as_text: bool
 ) -> str | dict[str, str]:
-    """Return the tokenizer's template, or each named one, with the run's system prompt and variables built in."""
+    """Return the chat template with the run's system prompt and template variables built in as defaults.
+
+    A tokenizer with several named templates gives a dict of them.
+    """
     renderer = Renderer(tokenizer, today, variables)
     defaults = renderer.variables.items()
     statements = [f"set {name} = {name} if {name} is defined else {_literal(value)}" for name, value in defaults]

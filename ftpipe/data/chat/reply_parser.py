@@ -55,7 +55,10 @@ class Reply:
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """The markup that a chat template puts around answers, reasoning and tool calls. Raw text uses the default."""
+    """The markup that a chat template puts around answers, reasoning and tool calls.
+
+    The default values are for a model without a chat template.
+    """
 
     is_chat: bool = False
     # The text that the template puts before and after a plain answer, and before and after reasoning.

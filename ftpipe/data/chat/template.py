@@ -1,4 +1,4 @@
-"""Rendering a tokenizer's chat template, and finding by trial the form in which it takes messages."""
+"""Rendering a tokenizer's chat template, and finding out by trial which message format the template expects."""
 
 import inspect
 import json
@@ -114,7 +114,10 @@ class Renderer:
 
 
 def _stopped_clock(today: date) -> str:
-    """Return a Jinja macro that fixes the date of `strftime_now`. A function cannot be passed in as a variable."""
+    """Return a Jinja macro that replaces `strftime_now` with a version that always formats `today`.
+
+    It is a macro because a Python function cannot be passed in as a template variable.
+    """
     codes = [f"%{letter}" for letter in string.ascii_letters if letter not in "EOnst"]
     values = {code: today.strftime(code) for code in codes} | {"%-d": str(today.day), "%-m": str(today.month)}
     filters = "".join(f" | replace('{code}', '{value}')" for code, value in values.items())
@@ -210,7 +213,7 @@ class Dialect:
 
 
 def probe_dialect(renderer: Renderer) -> Dialect:
-    """Find a template's dialect by rendering probe conversations and checking which of their texts appear."""
+    """Find a template's `Dialect` by rendering test conversations and checking which parts appear in the output."""
 
     def shown(dialect: Dialect, messages: list[Message], tools: Tools = None) -> str:
         return renderer.try_render(dialect.as_dicts(messages), tools, prompt=messages[-1].role != "assistant")
@@ -246,7 +249,7 @@ def probe_dialect(renderer: Renderer) -> Dialect:
 
 
 def _shows_call(text: str) -> bool:
-    """Return whether a rendered probe call has its arguments, neither encoded twice nor printed as a Python dict."""
+    """Return whether a rendered test tool call shows its arguments, neither JSON-encoded twice nor as a Python dict."""
     return VALUE in text and f'\\"{VALUE}' not in text and f"'{KEY}'" not in text
 
 

@@ -1,4 +1,4 @@
-"""Detecting which column plays which role from a file's first rows, and refusing to guess if that is ambiguous."""
+"""Detecting from a file's first rows which columns hold the prompt, the answer and so on. Ambiguity is an error."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -71,7 +71,7 @@ def expected_names(columns: Columns | None) -> set[str]:
 
 
 def parse_sample(payloads: Sequence[Payload], first_place: str) -> list[Record]:
-    """Parse the readable rows of a sample. If all are broken, the error gives the first one's location."""
+    """Parse a file's first rows, skipping broken ones. If all are broken, raise with the first row's location."""
     records, errors = [], []
     for payload in payloads:
         try:
@@ -86,7 +86,7 @@ def parse_sample(payloads: Sequence[Payload], first_place: str) -> list[Record]:
 def detect_shape(
     sample: list[Record], columns: Columns | None, kind: str | None, file: str, later: Sequence[Payload] = ()
 ) -> Shape:
-    """Detect a file's shape from its first rows. Unused fields are also collected from the `later` rows."""
+    """Detect a file's column roles from its first rows. The `later` rows are searched only for unused fields."""
     detect = {PROMPT: _detect_prompt_only, LABELLED: _detect_rated, None: _detect_answered}[kind]
     return with_leftovers(replace(detect(sample, columns, file), kind=kind), [*sample, *later])
 
@@ -112,7 +112,7 @@ def check_objective(shape: Shape, objective: str, row_kind: str, file: str) -> N
 
 
 def _named_shape(sample: list[Record], columns: Columns, file: str) -> Shape:
-    """Return the shape with these columns, or raise MissingColumn if the file lacks one of them."""
+    """Return a `Shape` with these column roles, or raise MissingColumn if the file lacks one of the columns."""
     names = _column_names(sample)
     _refuse_columnwise(sample, file)
     for role, source in columns.items():
@@ -210,7 +210,7 @@ def _label_column(sample: list[Record], file: str) -> str:
 
 
 def detect_prompt(sample: list[Record], typed: Columns | None, trained_on: Columns | None, file: str) -> Shape:
-    """Choose a file's prompt columns: the user's, else the run's if the file has them, else detected ones."""
+    """Choose a file's prompt columns: data.columns if set, else the training columns if present, else by detection."""
     if typed:
         return with_leftovers(_named_shape(sample, prompt_columns(typed), file), sample)
     if trained_on:
@@ -232,7 +232,7 @@ def detect_prompt(sample: list[Record], typed: Columns | None, trained_on: Colum
 
 
 def prompt_columns(columns: Columns) -> Columns:
-    """Reduce the columns of a whole row to the columns of its prompt."""
+    """Reduce a role-to-column mapping to the roles that make up the prompt."""
     kept = {"prompt" if role == "text" else role: name for role, name in columns.items() if role not in _ANSWER_ROLES}
     return kept | {"messages": columns["chosen"]} if "chosen" in columns and "prompt" not in kept else kept
 
@@ -274,7 +274,7 @@ def _candidates(names: list[str], sample: list[Record]) -> list[Columns]:
 
 
 def _roles_in(sample: list[Record], column: str) -> Iterator[list[str]]:
-    """Yield the roles of each row's messages in a column, or an empty list where it holds no conversation."""
+    """For each row, yield the speaker roles of the messages in `column`, or [] if the value is not a conversation."""
     for record in sample:
         try:
             turns = messages_in(record.get(column)) or parse_transcript(as_text(record.get(column))) or []
@@ -302,7 +302,7 @@ def _column_names(sample: list[Record]) -> list[str]:
 
 
 def _guess_columns(names: list[str], sample: list[Record]) -> list[Columns]:
-    """Guess roles for unknown column names, to suggest to the user. A role without a clear match gets COLUMN."""
+    """Suggest data.columns for unfamiliar column names. A role without a clear match gets the placeholder COLUMN."""
     names = [name for name in names if not is_bookkeeping(name)]
     roles: dict[str, list[str]] = {role: [] for role in _HINTS}
     for name in names:

@@ -1,4 +1,4 @@
-"""A file's shape says which column plays which role. It turns each record into a conversation, a pair or a document."""
+"""`Shape` maps a file's columns to roles, and turns each row into a conversation, preference pair or document."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -26,7 +26,7 @@ Columns = dict[str, str]
 RowContent = Conversation | Pair | Rated | PromptOnly | Document | Pretokenized
 
 _PLACEHOLDER = re.compile(r"\{([^{}\"':\s][^{}\"':\n]*)\}")
-# Columns that a detected shape picks up wherever a row has them, since the first rows may not.
+# With detected column roles, these columns are read from any row that has them, since the first rows may lack them.
 OPTIONAL_COLUMNS = {
     "system": ("system", "system_prompt", "systeminstruction", "system_instruction"),
     "tools": ("tools", "functions", "toolconfig"),
@@ -88,7 +88,7 @@ class Shape:
         return content if isinstance(content, Pretokenized) else None
 
     def as_given(self, record: Record, history: list[Message]) -> str | list[MessageDict]:
-        """Return a row's prompt as reward functions get it: a string if the row has a string, else message dicts."""
+        """Return a row's prompt for reward functions: a string if its column holds plain text, else message dicts."""
         is_text = "prompt" in self.columns and not messages_in(record.get(self.columns["prompt"]))
         shown = [message.as_dict() for message in history]
         return str(shown[-1]["content"]) if is_text else shown
@@ -111,7 +111,7 @@ class Shape:
 
 
 class _RecordReader:
-    """Reads one record under a shape. `rest` holds the columns that have not been read yet."""
+    """Reads one row according to a `Shape`. `rest` holds the columns that have not been read yet."""
 
     def __init__(self, shape: Shape, record: Record) -> None:
         self._shape, self._columns, self._record = shape, shape.columns, record
@@ -256,12 +256,12 @@ class _RecordReader:
         return message_formats.answer_of(value, f"the column {self._columns[role]}", self.leftovers, reasoning)
 
     def _note_structure(self, role: str, value: Any) -> None:
-        """Record a list or a mapping that will be trained as JSON text."""
+        """Note a list or dict value that will be trained as JSON text, so that the field checks can report it."""
         if value and isinstance(value, dict | list) and not message_formats.is_part_list(value):
             self.leftovers.structures.append((self._columns.get(role, role), value))
 
     def _value(self, role: str) -> Any:
-        """Return the value for a role: its column's value, or its template filled in from the row."""
+        """Return the row's value for a role: a column's value, or a "{column}" format string filled in."""
         if role not in self._columns:
             names = [name for name in OPTIONAL_COLUMNS[role] if self._shape.detected and self._record.get(name)]
             return self._column(names[0]) if names else None

@@ -1,4 +1,4 @@
-"""Checking that every field of a file is used, or else is named, warned about or refused, with a fix to type."""
+"""Reporting the fields of a data file that training would ignore, with the command-line setting that fixes each."""
 
 import re
 import shlex
@@ -20,7 +20,7 @@ _THOUGHT = re.compile(r"(^|_)(cot|reasoning|thinking|thoughts?|rationale)($|_)")
 
 
 def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
-    """Read sample rows, and record in the shape their unused fields, optional columns and whether they have images."""
+    """Return `shape` with what the sample rows show: unused fields, optional columns, and whether there are images."""
     kinds: LeftoverKinds = {}
     records, has_images = [], False
     for payload in sample:
@@ -51,7 +51,7 @@ def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
 
 
 def _is_parsed(literal: str, role: str) -> bool:
-    """Return whether a Python literal in a column of this role is parsed, and not trained as text."""
+    """Return whether a Python literal in a column of this role gets parsed, rather than trained on as text."""
     is_conversation = re.match(r"\[\{'(role|content|from|value)'", literal)
     return role in ("messages", "tools", "history", "images") or bool(is_conversation)
 
@@ -70,7 +70,7 @@ def unused_names(shapes: Sequence[Shape], filtered: Collection[str]) -> str:
 
 
 def unread_columns(shape: Shape) -> list[str]:
-    """Return the names of the file's columns that its shape does not read."""
+    """Return the names of the file's columns that are not read at all."""
     # A name with a space is that of a field inside a column, such as "id of a message".
     names = [name for name in shape.leftovers if " " not in name and name not in shape.columns.values()]
     return [name for name in names if _WRITTEN_OUT.isdisjoint(shape.leftovers[name])]
@@ -144,7 +144,7 @@ def overrides_for(columns: Columns) -> str:
 
 
 def using_also(columns: Columns, names: list[str]) -> Columns:
-    """Extend the roles so that the unused columns `names` are used: as reasoning, as options, or before the prompt."""
+    """Return column roles that also use the columns `names`: as reasoning, answer options or a prompt prefix."""
     if "answer" in columns and "reasoning" not in columns and (thoughts := list(filter(_THOUGHT.search, names))):
         columns, names = {**columns, "reasoning": thoughts[0]}, [name for name in names if name != thoughts[0]]
     role = next((role for role in ("text", "prompt") if role in columns), "system")

@@ -36,7 +36,7 @@ _SOURCE_KEYS = ("image_url", "image", "source", "inline_data", "inlineData", "ur
 
 @dataclass(frozen=True)
 class ImageSlot(ImagePart):
-    """A place in a message for an image from the row's image column. `place_images` fills each one."""
+    """A placeholder in a message for an image from the row's image column. `place_images` replaces it."""
 
     source: str = ""
     # Which of the column's images belongs here. None takes the next one.
@@ -109,7 +109,7 @@ def _media_refusal(column: str, value: Any) -> str:
 
 
 def image_column(sample: list[Record]) -> dict[str, str]:
-    """Return {"images": column} for the first usual image column that mostly holds images, or else {}."""
+    """Return {"images": name} for the first of IMAGE_COLUMNS whose values are mostly images, or else {}."""
     for name in IMAGE_COLUMNS:
         values = [record[name] for record in sample if not is_empty(record.get(name))]
         if 2 * sum(map(is_image, values)) > len(values):
@@ -120,7 +120,7 @@ def image_column(sample: list[Record]) -> dict[str, str]:
 def detected_images(
     record: Record, columns: dict[str, str], messages: list[Message], read_column: Callable[[str], Any]
 ) -> list[str] | None:
-    """Find a row's image column, and return the path or URL of each image in it. None if it has no such column."""
+    """Return the path or URL of each image in a row's image column, or None if the row has no such column."""
     awaited = (each for each in USUAL_COLUMNS if record.get(each) and _awaits_images(messages, record[each]))
     name = _filled_image_column(record, columns) or next(awaited, None)
     if name is None:
@@ -132,7 +132,7 @@ def detected_images(
 
 
 def _filled_image_column(record: Record, columns: dict[str, str]) -> str | None:
-    """Return the file's image column or, if this row leaves that empty, another of its columns that holds images."""
+    """Return the name of the file's image column or, if it is empty in this row, of another column with images."""
     if record.get(column := columns.get("images", "")):
         return column
     return next((name for name in IN_ANY_ROW if name in record and is_image(record[name])), None)
@@ -151,7 +151,10 @@ def image_sources(value: Any) -> list[str]:
 
 
 def pop_image(part: dict[str, Any]) -> ImagePart:
-    """Remove the image from a content part in any vendor's format and return it, or a slot if it has no source."""
+    """Remove and return a content part's image, in any vendor's format.
+
+    Without a path or URL, return an `ImageSlot`.
+    """
     if source := _pop_source(part):
         return ImagePart(source)
     return ImageSlot(index=part.pop("index") if isinstance(part.get("index"), int) else None)
@@ -186,9 +189,10 @@ def _pop_source(holder: dict[str, Any]) -> str:
 
 
 def _awaits_images(messages: list[Message], value: Any) -> bool:
-    """Return whether the messages have places for images, which shows that a column's `value` holds images.
+    """Return whether the messages have image placeholders, which implies that a column's `value` holds images.
 
-    An <image> tag counts only beside a list or a URL, so that `docker run <image>` beside `ubuntu:24.04` stays text.
+    An <image> tag counts only if `value` is a list or a URL. So the prompt `docker run <image>` stays text when the
+    column holds `ubuntu:24.04`.
     """
     takes_tags = isinstance(value, list) or str(value).startswith(("http://", "https://"))
     has_slots = any(isinstance(image, ImageSlot) for image in images_in(messages))
@@ -196,7 +200,7 @@ def _awaits_images(messages: list[Message], value: Any) -> bool:
 
 
 def place_images(messages: list[Message], sources: list[str] | None) -> list[Message]:
-    """Fill the messages' image slots with the images of the row's column. `sources` is None if it has no column."""
+    """Replace each `ImageSlot` with an image from `sources`: the row's image column, or None if there is none."""
     if sources is None and not images_in(messages):
         return messages
     if any(message.images for message in messages if message.role == "assistant"):
@@ -220,7 +224,7 @@ def place_images(messages: list[Message], sources: list[str] | None) -> list[Mes
 
 
 def _with_slots(messages: list[Message], images: int) -> list[Message]:
-    """Turn each <image> tag into a slot. If there is no tag, put a slot for each image before the first question."""
+    """Turn each <image> tag into an `ImageSlot`. Without tags, add one per image to the first user message."""
     messages = list(messages)
     for at, message in enumerate(messages):
         if message.role != "assistant":

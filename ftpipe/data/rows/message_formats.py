@@ -188,9 +188,10 @@ def _read_role(item: Record, number: int) -> str:
 
 
 def _is_trained(item: Record, role: str, number: int) -> bool:
-    """Remove a message's flags, such as `weight`, and return whether they leave the message trained.
+    """Remove a message's training flags, such as `weight`, and return whether the message is trained on.
 
-    Only assistant messages are trained. A flag that asks to train another role stays, to be reported as unused.
+    Only assistant messages are trained on. A flag that asks to train on another role is kept, so that it is reported as
+    an unused field.
     """
     is_trained = is_answer = role in ("assistant", "call")
     for name in (*_TRAINED_FLAGS, *_UNTRAINED_FLAGS):
@@ -288,14 +289,14 @@ def is_part_list(value: Any) -> bool:
 
 
 def content_of(value: Any, leftovers: Leftovers) -> Content:
-    """Read a list of content parts. Any other value becomes one text."""
+    """Convert a list of content parts to `Content`. Any other value is treated as plain text."""
     if isinstance(value, Content):
         return value
     return _read_parts(value, leftovers) if is_part_list(value) else Content([as_text(value)])
 
 
 def pieces_of(value: Any, what: str, leftovers: Leftovers) -> list[str | ImagePart]:
-    """Read a value that may hold only text and images. `what` names it in the error."""
+    """Return a value's texts and images, and refuse any other content. `what` names the value in the error."""
     content = content_of(value, leftovers)
     if content.reasoning or content.calls or content.results:
         raise _misplaced_part(content, what)
@@ -303,7 +304,7 @@ def pieces_of(value: Any, what: str, leftovers: Leftovers) -> list[str | ImagePa
 
 
 def reasoning_in(value: Any, leftovers: Leftovers) -> str:
-    """Read a field of reasoning, in which text parts are reasoning too."""
+    """Return the text of a reasoning field. Its plain text parts count as reasoning too."""
     content = content_of(None if is_empty(value) else value, leftovers)
     if content.calls or content.results:
         raise _misplaced_part(content, "the reasoning")

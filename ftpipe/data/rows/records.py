@@ -1,4 +1,4 @@
-"""Parsing a row into a record of values by column, converting those values, and filtering records by data.filter."""
+"""Parsing a row into a record (a dict by column name), converting its values, and applying data.filter."""
 
 import ast
 import json
@@ -40,7 +40,7 @@ _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
 class RowError(Exception):
-    """One row cannot be used. The caller adds the row's file and line to the message."""
+    """Raised when one row cannot be used. The caller adds the row's file and line to the message."""
 
 
 def parse_record(payload: Payload) -> dict[str, Any]:
@@ -196,7 +196,7 @@ def comparable(value: Any) -> float | str:
 
 
 class RowFilter:
-    """The conditions of data.filter. Raises ValueError for an ordering, such as >=, against a non-number."""
+    """The conditions of data.filter. Raises ValueError if a comparison such as >= is against a non-number."""
 
     def __init__(self, conditions: dict[str, Any] | None) -> None:
         self.conditions = {}

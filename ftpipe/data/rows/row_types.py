@@ -79,7 +79,7 @@ def parse_transcript(text: str) -> list[MessageDict] | None:
 
 
 def prepend_prompt(prompt: list[Message], side: Turns) -> Turns:
-    """Put a pair's prompt before its chosen or rejected messages, unless these already begin with the question."""
+    """Put a preference pair's prompt before the chosen or rejected messages, unless they already include it."""
     messages, trained = side
     if prompt and prompt[-1].role == "user" and messages and messages[0].role in ("system", "user"):
         prompt = []

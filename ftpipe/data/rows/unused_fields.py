@@ -1,4 +1,4 @@
-"""Leftovers: the fields of a row that training does not use, classified by how much it matters to ignore them."""
+"""Finds a row's "leftovers", the fields that training does not use, and classifies how harmful ignoring each is."""
 
 import re
 from collections.abc import Iterator
@@ -32,9 +32,9 @@ _LONGEST_VERDICT = 24
 
 
 class Kind:
-    """The kinds of leftover. They are plain strings, since a file's index stores them."""
+    """The categories of unused field. They are plain strings because they are saved in a data file's cached index."""
 
-    # Harmless, unused prose, and a class label beside raw text.
+    # A harmless field, prose that goes unused, and a class label beside raw text.
     QUIET, TEXT, CLASS = "quiet", "text", "class"
     # A rating of the answer. The rating's value follows, since a rating that never varies is harmless.
     VERDICT = "verdict "
@@ -58,7 +58,10 @@ class Leftovers:
         self.unused += [(name + suffix, value) for name, value in mapping.items() if not is_empty(value)]
 
     def kinds(self, used_texts: list[str], *, is_raw_text: bool, learns_all: bool) -> Iterator[tuple[str, str]]:
-        """Yield each unused field's name and kind. A rating is reported only if the objective `learns_all` answers."""
+        """Yield each unused field's name and `Kind`.
+
+        A rating of the answer matters only if the objective imitates every answer, good or bad (`learns_all`).
+        """
         for name, value in self.structures:
             # A list of plain values is often several answers, and only an answer is usually meant as JSON.
             is_nested = isinstance(value, dict) or any(isinstance(item, dict | list) for item in value)
@@ -92,7 +95,7 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def is_new_leftover(known: LeftoverKinds, name: str, kind: str) -> bool:
-    """Return whether a row's unused field matters, and is of a kind that the file's sampled rows did not show."""
+    """Return whether an unused field needs reporting: its kind is not harmless, and not yet `known` for this file."""
     seen = known.get(name, [])
     varies = kind.startswith(Kind.VERDICT) and sum(each.startswith(Kind.VERDICT) for each in seen) > 1
     return kind != Kind.QUIET and kind not in seen and not varies
@@ -107,7 +110,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _is_new_prose(text: str, used_texts: list[str]) -> bool:
-    """Return whether a text is prose that is neither part of a trained text nor a rendering of all of them."""
+    """Return whether `text` is prose that training would miss: not part of a used text, nor all of them joined."""
     if not _PROSE.search(text[:2000]) or any(text.strip() in used for used in used_texts):
         return False
     return len(used_texts) < 2 or not all(used.strip() in text for used in used_texts)

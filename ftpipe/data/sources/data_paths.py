@@ -1,4 +1,4 @@
-"""Resolving data.path to sources: each is a list of data files with their formats, encodings and fingerprint."""
+"""Resolves each item of data.path to a `Source`: its data files, with their formats, encodings and fingerprint."""
 
 import glob
 import os
@@ -64,16 +64,16 @@ class Source:
         return digest_of([self.digest, self.row_range, self.columns, self.weight, *filter(None, [self.row_kind])])
 
     def rows(self, number: int, *, as_written: bool = False) -> Iterator[tuple[int, Payload]]:
-        """Yield each row of the source's file with this index, together with the line that the row starts on."""
+        """Yield the starting line number and the content of each row in `self.files[number]`."""
         file, file_format, codec = self.files[number], self.formats[number], self.encodings[number].codec
         return read_rows(file, file_format, codec, self.sheet, expected_names(self.columns), as_written)
 
     def place(self, number: int, line: int) -> str:
-        """Return a row's location for messages, such as "data.csv, line 7". `number` is the index of its file."""
+        """Return a row's location for error messages, such as "data.csv, line 7". `number` indexes `self.files`."""
         return f"{self.files[number]}, {'row' if self.formats[number] in BINARY_FORMATS else 'line'} {line}"
 
     def ranges_in(self, sizes: list[int]) -> list[range]:
-        """Given each file's number of rows, return the rows of each file that lie in the split's range."""
+        """Given each file's row count, return the range of rows in each file that `row_range` selects."""
         total = sum(sizes)
         first, last = (
             None if end is None else round(int(end[:-1]) * total / 100) if end.endswith("%") else int(end)
@@ -118,7 +118,7 @@ class RawRow(NamedTuple):
 
 
 class Feed(Protocol):
-    """Gives the tokenize stage its rows by position in the training order, from a table or from a stream."""
+    """Gives the tokenize stage access to rows by their position in training order, from indexed files or a stream."""
 
     # The number of rows, or None for a stream.
     length: int | None
@@ -131,7 +131,7 @@ class Feed(Protocol):
 
 
 class FirstRows(Feed):
-    """A feed cut off after `limit` rows."""
+    """A `Feed` of only the first `limit` rows of another."""
 
     def __init__(self, feed: Feed, limit: int) -> None:
         self._feed, self._limit = feed, limit
@@ -145,7 +145,7 @@ class FirstRows(Feed):
 
 
 def read_batches(feed: Feed, start: int, stop: int, size: int) -> Iterator[list[RawRow]]:
-    """Yield a feed's rows `start:stop`, or as many as it has, `size` at a time."""
+    """Yield the rows `start:stop` in batches of `size`, stopping early if the data ends."""
     while start < stop and (rows := feed.read(start, min(start + size, stop))):
         yield rows
         start += len(rows)
@@ -251,7 +251,7 @@ def _visible_files(folder: Path) -> list[Path]:
 
 
 def _without_own_files(files: list[File], named: Path) -> list[File]:
-    """Leave out files inside a run folder or an ftpipe cache that lies below the folder that the user `named`."""
+    """Leave out the files in any run folder or ftpipe cache below `named`, the data folder that the user gave."""
 
     @cache
     def is_ours(folder: Path) -> bool:

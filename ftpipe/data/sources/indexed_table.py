@@ -31,7 +31,7 @@ _LATER_ROWS = 100
 
 
 def index_source(source: Source, folder: Path) -> list[FileIndex]:
-    """Index a source's files into `folder` and detect their shapes. Files without rows are left out."""
+    """Index a `Source`'s files into `folder` and detect their column roles. Files without rows are left out."""
     indexes = []
     for file_format, numbers in groupby(range(len(source.files)), key=source.formats.__getitem__):
         for group in [list(numbers)] if file_format == "text" else [[number] for number in numbers]:
@@ -164,7 +164,7 @@ class IndexedFile:
 
 
 class Table:
-    """The rows of several indexed sources, numbered as if they were one file."""
+    """The rows of several indexed `Source`s, numbered as if they were one file."""
 
     def __init__(self, indexed: Sequence[tuple[Source, Sequence[IndexedFile]]]) -> None:
         self._readers: list[tuple[IndexedFile, int]] = []
@@ -204,7 +204,7 @@ class Table:
 
 
 class TableFeed(Feed):
-    """A feed of a table's rows. `rows` maps a range of positions to the table's row numbers."""
+    """A `Feed` that reads from a `Table`. `rows` maps a range of positions to the table's row numbers."""
 
     def __init__(self, table: Table, length: int, rows: Callable[[int, int], Indices] = np.arange) -> None:
         self.length: int = length
@@ -219,7 +219,7 @@ class TableFeed(Feed):
 
 
 def split_table(table: Table, sources: Sequence[Source], held_out: int, seed: int | None) -> tuple[Feed, Feed]:
-    """Split a table into a feed of training rows, in training order, and a feed of held-out rows."""
+    """Split a table into a `Feed` of training rows, in training order, and a `Feed` of held-out rows."""
     held = held_out_rows(len(table), held_out)
     weights = [source.weight or 1 for source in sources] if any(source.weight for source in sources) else None
     order = Order(table.source_sizes, weights, held, seed)

@@ -46,9 +46,10 @@ _FORMULA = re.compile(r"'*(?![-+]?\d*\.?\d+([eE][-+]?\d+)?\Z)([\t\r]|\s*[-+=@＝
 def read_rows(
     location: str, file_format: str, encoding: str, sheet: str | None, expected: Collection[str], as_written: bool
 ) -> Iterator[tuple[int, Payload]]:
-    """Yield each row of a file with the line that it starts on, or with its number in a format without lines.
+    """Yield each row of a file with its starting line number, or its row number if the format has no lines.
 
-    A table's header is the row with the most `expected` names. Its names are normalised, unless `as_written`.
+    A table's header is taken to be the row with the most `expected` column names. Column names are normalised unless
+    `as_written` is set.
     """
     if file_format == "workbook":
         yield from _workbook_rows(location, sheet, expected, as_written)
@@ -114,7 +115,8 @@ def _json_lines(file: IO[str]) -> Iterator[tuple[int, bytes]]:
 def _json_values(file: IO[str], location: str) -> Iterator[tuple[int, bytes]]:
     """Yield the items of a JSON array, or consecutive top-level objects, without loading the whole file.
 
-    Python's own decoder parses each. ijson refuses the NaN that Python writes, and turns half a character into "?".
+    This uses Python's own decoder because ijson refuses the NaN that Python writes, and turns a lone surrogate into
+    "?".
     """
     scanner = _JsonScanner(file, location)
     wrapper = _WRAPPER.match(scanner.text)

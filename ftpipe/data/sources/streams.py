@@ -1,4 +1,4 @@
-"""Streaming: reading sources from the front, only as far as training needs, with mixing and a shuffle buffer."""
+"""Streaming: reading datasets sequentially, only as far as training needs, with mixing and a shuffle buffer."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +28,7 @@ _STORED_TOGETHER = 256
 
 
 def source_rows(source: Source, *, seed: int | None = None) -> Iterator[PlacedRow]:
-    """Yield a source's rows with their locations. A seed shuffles the order of its files, unless it has a range."""
+    """Yield a `Source`'s rows with their locations. `seed` shuffles the file order, unless a row range is set."""
     if any(end and not end.isdigit() for end in source.row_range):
         raise InputError(f"A stream's length is unknown, so the range of {source.name} must count rows from the start.")
     first, last = (int(end) if end else None for end in source.row_range)
@@ -58,7 +58,7 @@ def _placed_payloads(source: Source, number: int) -> Iterator[tuple[str, Payload
 
 
 def leading_shapes(source: Source) -> list[Shape]:
-    """Return the shape of each of a stream's first rows, reading just enough rows to size the held-out set."""
+    """Return the `Shape` of each of a stream's first rows, reading just enough rows to size the held-out set."""
     with source.watch.reading():
         shapes = [row.shape for _, row in islice(source_rows(source), ROWS_FOR_FULL_HOLD_OUT)]
     if not shapes:
@@ -69,7 +69,7 @@ def leading_shapes(source: Source) -> list[Shape]:
 def split_streams(
     sources: Sequence[Source], held_out: int, seed: int | None, buffer: int, train_folder: Path, eval_folder: Path
 ) -> tuple[Feed, Feed]:
-    """Return feeds of the streams' training rows and held-out rows. Rows that were read are cached in the folders."""
+    """Return a `Feed` of the streams' training rows and one of their held-out rows, each cached in its folder."""
     return (
         StreamFeed(partial(_training_rows, sources, held_out, seed, buffer), train_folder, sources),
         StreamFeed(partial(_held_out_rows, sources, held_out), eval_folder, sources),
@@ -77,7 +77,7 @@ def split_streams(
 
 
 def _held_out_rows(sources: Sequence[Source], held_out: int) -> Iterator[PlacedRow]:
-    """Yield the held-out rows, which are the first of each source's first file."""
+    """Yield the held-out rows: an equal share from the start of each dataset, before any shuffling."""
     for source, share in zip(sources, _shares(held_out, len(sources)), strict=True):
         yield from islice(source_rows(source), share)
 
@@ -135,7 +135,7 @@ def _shuffled(rows: Iterator[PlacedRow], size: int, seed: int) -> Iterator[Place
 
 
 class StreamFeed(Feed):
-    """A feed of streamed rows, which caches them so that another tokenizer or template needs no second download."""
+    """A `Feed` that caches streamed rows, so that changing the tokenizer or template needs no second download."""
 
     length = None
     bytes_per_row = 4096.0

@@ -1,1 +1,1 @@
-"""From rows to labelled tokens, stored in shards."""
+"""Encoding rows as token ids with a loss mask, and storing them in shards."""

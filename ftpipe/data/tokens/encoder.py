@@ -1,4 +1,4 @@
-"""The encoder: it turns a source row into labelled token sequences that fit the length limit, or into a prompt."""
+"""Turns a data row into token sequences with a loss mask that fit the length limit, or into a prompt."""
 
 import json
 import re
@@ -54,7 +54,7 @@ class _TokenizedTurns(NamedTuple):
 
 
 class Encoder:
-    """Tokenizes and labels rows with one tokenizer, under the `data` settings."""
+    """Tokenizes rows and builds their loss masks with one tokenizer, following the `data` settings."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Encoder:
         own_tokens: Sequence[str] = (),
         images: ImageSetup | None = None,
     ) -> None:
-        """`own_tokens` are the user's model.special_tokens, which may stand in a row's text without a warning."""
+        """`own_tokens` are the user's model.special_tokens, which a row's text may contain without a warning."""
         self.tokenizer, self.max_length = tokenizer, max_length
         self.vocabulary = Vocabulary(tokenizer)
         self._settings, self._filter = settings, RowFilter(settings.filter)
@@ -74,7 +74,7 @@ class Encoder:
         self._chat_under = lru_cache(64)(self._probed_chat)
 
     def for_evaluation(self) -> "Encoder":
-        """Return the encoder for held-out rows. It labels only answers, even under data.train_on=all."""
+        """Return the encoder for held-out rows. It puts the loss only on answers, even with data.train_on=all."""
         if self._settings.train_on != "all":
             return self
         settings = replace(self._settings, train_on="answers")
@@ -89,7 +89,7 @@ class Encoder:
         return Prompt.of(self.vocabulary.leading + self._text_ids(text, None))
 
     def prompt_and_answer(self, conversation: Conversation, at: int) -> tuple[Prompt, list[int]] | None:
-        """Tokenize message `at` as training does. Return its prompt and its tokens, or None if it does not fit."""
+        """Return the prompt and answer tokens of assistant message `at`, as in training, or None if too long."""
         alone = replace(conversation, messages=conversation.messages[: at + 1], trained=[False] * at + [True])
         # A caller that cares about a broken row has encoded all of it before.
         with suppress(RowError):
@@ -102,7 +102,8 @@ class Encoder:
     ) -> dict[str, Any]:
         """Find the stop tokens, and the added tokens that the chat template emits.
 
-        Tokens for reasoning and tools count only if `occurring` finds them in the rows.
+        Tokens for reasoning and tools are included only if the data uses them: `occurring` returns those among the
+        given ids that appear in the rows.
         """
         vocabulary, spelt = self.vocabulary, None
         stops: list[int | None] = []
@@ -133,7 +134,7 @@ class Encoder:
         return chat
 
     def encode(self, row: RawRow) -> EncodedRow:
-        """Encode a source row of any kind. A broken or dropped row gives no sequences, and flags that say why."""
+        """Encode a data row of any kind. A broken or dropped row gives no sequences, and flags that say why."""
         self.images.begin_row(row.folder)
         try:
             encoded = self._encoded(row)
@@ -230,7 +231,7 @@ class Encoder:
         return EncodedRow([row], flags) if row else EncodedRow(flags=Flag.TOO_LONG)
 
     def _pair(self, pair: Pair) -> EncodedRow:
-        """Encode a pair as one row of two sequences. It is dropped if either side has nothing to learn from."""
+        """Encode a preference pair as one row of two sequences. Drop it if either side has no tokens in the loss."""
         if pair.chosen.messages == pair.rejected.messages:
             return EncodedRow(flags=Flag.SAME_ANSWERS)
         first, second = sides = [self.conversation(side) for side in (pair.chosen, pair.rejected)]
@@ -245,7 +246,7 @@ class Encoder:
         return EncodedRow([row], flags)
 
     def _prompt_only(self, row: PromptOnly, given: str | list[MessageDict], record: Record) -> EncodedRow:
-        """Encode a prompt, without labels. One that is too long is dropped, since a cut one asks something else."""
+        """Encode a prompt, with no loss. An overlong one is dropped, since truncating would change the question."""
         prompt, flags = self._unlabelled(row.history)
         if len(prompt) > self.max_length:
             return EncodedRow(flags=Flag.TOO_LONG)
@@ -260,7 +261,7 @@ class Encoder:
         return EncodedRow([[replace(prompt, details=details)]], flags)
 
     def _text_ids(self, text: str, enough: int | None) -> list[int]:
-        """Encode raw text, leaving out a BOS that the text itself spells."""
+        """Encode raw text without a leading BOS, even if the text itself starts with one."""
         ids: list[int] = self.vocabulary.encode(text, enough).ids
         leading = self.vocabulary.leading
         return ids[len(leading) :] if ids[: len(leading)] == leading else ids
@@ -275,7 +276,7 @@ class Encoder:
         return TokenSequence(ids, np.zeros(len(ids), np.bool_), spans=spans), flags | notes
 
     def _tokenized(self, turns: list[Turn]) -> list[_TokenizedTurns]:
-        """Tokenize the rendered turns, and find each one's tokens by its characters."""
+        """Tokenize the rendered turns, and map each assistant turn's character range to token positions."""
         sequences = []
         for group in group_turns(turns):
             text, in_text = self.images.expand(group[-1].text, group[-1].images)
@@ -292,7 +293,7 @@ class Encoder:
         return sequences
 
     def _chat_for(self, variables: dict[str, Any]) -> tuple[ChatFormat, Flag]:
-        """Return the chat format under a row's template variables, and a flag if the template ignores any."""
+        """Return the `ChatFormat` for a row's own template variables, and a flag if the template ignores any."""
         if not variables:
             return self.chat, Flag(0)
         used = {name: value for name, value in variables.items() if self.chat.renderer.reads(name)}
@@ -309,7 +310,7 @@ class Encoder:
             raise RowError(f"its chat_template_kwargs cannot be used. {error}".rstrip(".")) from None
 
     def _as_trained(self, chat: ChatFormat, conversation: Conversation) -> tuple[Conversation, Flag]:
-        """Prepare a conversation for the template: apply data.system and data.reasoning, and unmark empty answers."""
+        """Prepare a conversation for rendering: apply data.system and data.reasoning, and mask out empty answers."""
         messages, flags = conversation.messages, Flag(0)
         self.images.check_supported(messages)
         if self._settings.reasoning == "strip":
@@ -342,7 +343,10 @@ class Encoder:
     def _reachable_turns(
         self, chat: ChatFormat, messages: list[Message], wanted: list[int], tools: Any
     ) -> Iterator[Turn]:
-        """Render the wanted turns, but stop once the history alone is too long: each turn renders all of it again."""
+        """Render the `wanted` turns, stopping once the messages before a turn already exceed the length limit.
+
+        Stopping saves time, since each turn renders all earlier messages again.
+        """
         check_from = 4 * self.max_length
         for turn in chat.turns(messages, wanted, tools):
             if turn.start > check_from:
@@ -361,7 +365,7 @@ def open_encoder(
     has_chat: bool,
     images: ImageSetup | None = None,
 ) -> tuple[Encoder, bool]:
-    """Load a model's tokenizer as an encoder. Also return whether the settings changed its template or its tokens."""
+    """Return an `Encoder` for a model's tokenizer, and whether the settings changed its chat template or vocabulary."""
     enforce_facts(data, {CONVERSATIONS: has_chat}, "data")
     enforce_facts(model, {CONVERSATIONS: has_chat}, "model")
     tokenizer = load_tokenizer(files, model.trust_remote_code)
@@ -378,7 +382,7 @@ def open_encoder(
 
 
 def with_answer(history: Conversation, answer: Message) -> Conversation:
-    """Append an assistant message to a conversation, as the only one to train on."""
+    """Append an assistant message to a conversation, and mark it as the only message to train on."""
     return replace(history, messages=[*history.messages, answer], trained=[False] * len(history.messages) + [True])
 
 
@@ -387,7 +391,10 @@ def _texts(message: Message) -> list[str]:
 
 
 def _label_prompts(row: Row) -> None:
-    """For data.train_on=all, put the loss on prompts too, except on spans and on a prefix already labelled once."""
+    """For data.train_on=all, extend the loss to the prompts, except for image tokens.
+
+    A prefix that a sequence shares with the previous sequence of the row is left out, so that it is trained only once.
+    """
     previous = np.empty(0, np.int32)
     for sequence in row:
         ids, loss_mask = sequence.ids, sequence.loss_mask

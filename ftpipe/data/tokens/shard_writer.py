@@ -1,4 +1,4 @@
-"""Writing token shards on all cores until they hold enough usable rows, after reusing an earlier run's shards."""
+"""Tokenizing on all cores until the token shards hold enough usable rows. Shards from earlier runs are reused."""
 
 import math
 import multiprocessing
@@ -52,7 +52,7 @@ def problem_at(encoder: Encoder, feed: Feed, position: int) -> str:
 
 @dataclass
 class ShardWriter:
-    """Collects and counts the shards for a feed's first `target` usable rows. Any later rows are ignored."""
+    """Collects the token shards for the first `target` usable rows of a `Feed`, and counts their contents."""
 
     feed: Feed
     target: int | None
@@ -62,7 +62,7 @@ class ShardWriter:
     shards: list[tuple[str, int]] = field(default_factory=list)
     flags: list[NDArray[np.uint16]] = field(default_factory=list)
     first_broken: dict[str, Any] | None = None
-    # The positions of the first rows with leftovers that the file's sample did not show.
+    # The positions of the first rows with unused fields that column detection had not seen.
     new_leftovers: list[int] = field(default_factory=list)
     read: int = 0
     usable: int = 0
@@ -125,7 +125,7 @@ class ShardWriter:
         reporter.warn(f"None of the first {self.read:,} rows is usable: {describe_drops(counts)}. Reading on. {advice}")
 
     def _rows_to_read(self) -> int:
-        """Estimate how many more source rows it takes to reach the target."""
+        """Estimate how many more data rows must be read to get `target` usable rows."""
         left = _MOST_AT_ONCE if self.feed.length is None else self.feed.length - self.read
         if self.target is None:
             return left
@@ -165,7 +165,7 @@ class ShardWriter:
 def encode_range(
     encoder: Encoder, feed: Feed, start: int, stop: int, workers: int | None
 ) -> Generator[Shard, None, None]:
-    """Encode the feed's rows `start:stop` into shards, in order. Memory does not grow with their number."""
+    """Encode the rows `start:stop` into shards, in order. Memory use does not grow with the number of rows."""
     size = max(min(_SHARD_ROWS, int(_SHARD_BYTES / max(feed.bytes_per_row, 1))), 1)
     size = rows_at_once(size, [row.shape for row in feed.read(start, start + 1)])
     batches = read_batches(feed, start, stop, size)

@@ -1,4 +1,4 @@
-"""Token shards: safetensors files that each hold consecutive source rows, and are read through memory maps."""
+"""Token shards: memory-mapped safetensors files that each hold the tokens of consecutive data rows."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ _OPEN_SHARDS = 64
 
 
 class ImageNote(NamedTuple):
-    """A shard's record of one source row's images."""
+    """The positions and digests of one data row's images, as a shard stores them."""
 
     # For each sequence, each span's start, stop and digest.
     spans: list[list[tuple[int, int, str]]]
@@ -81,7 +81,7 @@ class Shard:
         return cls(**arrays)
 
     def save(self, folder: Path, start: int) -> str:
-        """Write the shard, and return its file name: its range of source rows from `start`, and its digest."""
+        """Write the shard and return its file name, made of its data row range (from `start`) and its digest."""
         from safetensors.numpy import save
 
         content = save({name: array for name, array in vars(self).items() if array is not None})
@@ -107,13 +107,13 @@ class Shard:
         ]
 
     def image_notes(self) -> list[ImageNote]:
-        """Return each source row's note, or an empty list if no row of the shard has an image."""
+        """Return an `ImageNote` for each data row, or an empty list if no row of the shard has an image."""
         if self.images is None:
             return []
         return [ImageNote(*_json_at(self.images, self.image_bounds, at)) for at in range(len(self.flags))]
 
     def head(self, rows: int | None) -> "Shard":
-        """Return the shard cut to its first `rows` usable rows, and to the source rows that they come from."""
+        """Return the shard cut to its first `rows` usable rows, with the flags of only the data rows up to there."""
         if rows is None or rows > len(self):
             return self
         sources = int(np.searchsorted(self.source_bounds, rows))
@@ -156,7 +156,7 @@ class ShardRows:
     def __init__(
         self, folder: Path, shards: Sequence[tuple[str, int]], longest: int, copies: Path | None = None
     ) -> None:
-        """`shards` gives each file's name and how many of its rows are used. `copies` is the folder of images."""
+        """`shards` lists each file's name and how many of its rows to use. `copies` is the image cache folder."""
         self.shards, self.longest, self._copies = shards, longest, copies
         self._paths = [folder / name for name, _ in shards]
         self._starts = [0, *accumulate(rows for _, rows in shards)]

@@ -127,7 +127,7 @@ class GgufFormat(Format):
 
 
 def check_served_prompt(request: ExportRequest, program: str, check: Callable[[ServedPrompt], object]) -> None:
-    """Refuse a chat template with which `program` cannot prompt as training does."""
+    """Refuse a chat template if `program` (llama.cpp or Ollama) cannot reproduce training's prompts with it."""
     family = family_of(request.base.config)
     question = [program, request.prompt_inputs(), bool(request.settings.converter), family and family.name]
     _check_once(request.base, question, lambda: check(served_prompt_of(request)))
@@ -234,7 +234,7 @@ def probe_logits(trained: ExportInputs, path: Path) -> np.ndarray:
 
 
 def _compare_tokens(server: Server, served: ServedPrompt, prompt_format: PromptFormat, text: str) -> None:
-    """Check that llama.cpp gives a question, under the exported template, the tokens that training would."""
+    """Check that llama.cpp, using the exported template, tokenizes a user message exactly as training would."""
     messages, row = conversation(text), Conversation([Message.of("user", text)], [False])
     request = {"content": served.as_sent(served.text(messages)), "add_special": True, "parse_special": True}
     theirs, ours = server.post("/tokenize", request)["tokens"], list(prompt_format.encode(row).ids)

@@ -220,7 +220,7 @@ def _qwen3_5_tensor(config: Any, kind: str, tensor: "Tensor") -> "Tensor":
 
 
 def _tiled(config: Any, rows: "Tensor") -> "Tensor":
-    """Reorder the value heads. transformers keeps those of one key head together; llama.cpp cycles the key heads."""
+    """Reorder value heads from transformers' order (grouped by key head) to llama.cpp's (cycling through key heads)."""
     keys = config.linear_num_key_heads
     return rows.unflatten(0, (keys, config.linear_num_value_heads // keys, -1)).transpose(0, 1).reshape(rows.shape)
 
@@ -309,7 +309,7 @@ def _gemma4_values(config: Any) -> Values:
 
 
 def _layer_config(config: Any, kind: str) -> Any:
-    """Return the config of Gemma 4's sliding or full layers, which differ in their heads."""
+    """Return the config of Gemma 4's sliding-window or full-attention layers, whose head sizes and counts differ."""
     layers = [config.per_layer_config[layer] for layer, own in enumerate(config.layer_types) if own == kind]
     if len({(each.head_dim, each.num_key_value_heads) for each in layers}) != 1:
         raise Unsupported(f"its {kind} layers differ in their heads" if layers else f"it has no {kind} layer")

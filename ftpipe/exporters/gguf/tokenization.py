@@ -55,7 +55,7 @@ class Rules:
 
 
 def rules_of(tokenizer: Any) -> Rules:
-    """Return how a tokenizer splits text. Ask the loaded one, since its class can override tokenizer.json."""
+    """Return how a tokenizer splits text. This reads the loaded tokenizer, whose class can override tokenizer.json."""
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     model = rules["model"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
@@ -124,11 +124,11 @@ class ServedPrompt:
     family: Family | None
 
     def text(self, messages: list[MessageDict], tools: Tools = None) -> str:
-        """Render messages with the exported template. For a model of raw text, return the last message's text."""
+        """Render messages with the exported template. Without a chat template, return the last message's text."""
         return self.renderer.render(messages, tools, prompt=True) if self.renderer else str(messages[-1]["content"])
 
     def token_count(self, text: str) -> int:
-        """Count the tokens that training makes of a rendered prompt."""
+        """Count a rendered prompt's tokens as training would tokenize it."""
         leading = [] if self.renderer else leading_ids(self.tokenizer)
         return len(leading) + len(self.tokenizer.encode(text, add_special_tokens=False))
 
@@ -138,7 +138,10 @@ class ServedPrompt:
 
 
 def served_prompt_of(request: ExportRequest) -> ServedPrompt:
-    """Work out what llama.cpp must add to prompts. The result's renderer leaves out the run's system prompt."""
+    """Work out which BOS and spaces llama.cpp must add to prompts.
+
+    The returned `renderer` does not insert the run's default system prompt.
+    """
     tokenizer, own, family = request.load_tokenizer(), request.prompt_format, family_of(request.base.config)
     with_system = request.served_template(tokenizer)
     tokenizer.chat_template = request.served_template(tokenizer, with_system=False)

@@ -120,7 +120,7 @@ def _names(parameter: str, family: Family, known: gguf.TensorNameMap) -> list[st
 
 
 def _arranged(architecture: Architecture, names: list[str], tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Split a parameter's rows evenly among its GGUF names, and lay each part out as llama.cpp reads it."""
+    """Split a parameter's rows evenly among the GGUF tensors it maps to, each in the layout that llama.cpp reads."""
     parts = tensor.chunk(len(names), -2) if len(names) > 1 else [tensor]
     for name, part in zip(names, parts, strict=True):
         yield name, architecture.family.arranged(architecture.config, _tensor_role(name), part)
@@ -174,7 +174,7 @@ def _token_types(tokenizer: Any, rules: Rules, texts: dict[int, str]) -> dict[in
 
 
 def _scores(tokens: list[str], rules: Rules) -> list[float]:
-    """Score tokens by their merges: llama.cpp takes the highest score first, transformers the earliest merge."""
+    """Turn BPE merge ranks into token scores. llama.cpp merges by highest score, transformers by earliest merge."""
     ranks: dict[str, int] = {}
     for pair in rules.merges:
         ranks.setdefault("".join(pair), len(ranks))

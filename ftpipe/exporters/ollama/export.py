@@ -143,7 +143,7 @@ def installed_version() -> tuple[int, ...] | None:
 
 
 def compare_prompts(served: ServedPrompt, system: str | None, modelfile: Path, gguf: Path) -> int:
-    """Check that Ollama renders and tokenizes some prompts as training did, and return how many."""
+    """Check that Ollama renders and tokenizes test prompts as training did, and return how many were checked."""
     # Ollama's tokenizer for Gemma 4 merges a run of spaces in any order, which no export can change.
     awkward = re.sub("  +", "\t\t", AWKWARD_TEXT) if ignores_templates(served) else AWKWARD_TEXT
     asked = conversation(awkward)

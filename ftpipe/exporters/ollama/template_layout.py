@@ -169,7 +169,7 @@ def _probed(served: ServedPrompt, layout: MessageLayout) -> ToolLayout | None:
 
 
 def _as_go_would(turns: list[MessageDict], layout: MessageLayout, tools: ToolLayout) -> str:
-    """Render the turns after the opening, as the Go template will."""
+    """Render messages, including tool calls and results, as the Go template will, but without its opening text."""
     text = ""
     for message, following in pairwise([*turns, {"role": None}]):
         text += message["content"]
