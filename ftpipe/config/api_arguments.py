@@ -24,7 +24,7 @@ Settings = Sequence[str] | Mapping[str, Any]
 
 
 def as_overrides(settings: Settings, *, sweeps: bool = False) -> list[str]:
-    """Return settings, given as a list or a mapping, as overrides. If `sweeps`, a list holds the values to try."""
+    """Convert a list or mapping of settings to `key=value` overrides. With `sweeps`, list values are swept."""
     if isinstance(settings, Mapping):
         return [_line(key, value, sweeps) for key, value in _flat(settings)]
     if isinstance(settings, str) or not isinstance(settings, Iterable) or not all(isinstance(x, str) for x in settings):
@@ -59,13 +59,13 @@ def _line(key: str, value: Any, sweeps: bool) -> str:
 
 
 def _written(value: Any) -> str:
-    """Write a value in Hydra's grammar. A plain name gets no quotes, which Hydra requires of a group's choice."""
+    """Write a value in Hydra's grammar. A plain name stays unquoted, since Hydra rejects a quoted preset name."""
     is_name = isinstance(value, str) and re.fullmatch(r"[a-z][a-z0-9_]*", value)
     return value if is_name and value not in ("null", "true", "false", "inf", "nan") else literal(value)
 
 
 def json_lines(rows: Any, what: str) -> Iterator[str]:
-    """Yield one JSON line for each row of a list, a Dataset or a DataFrame. Equal rows give equal text in all."""
+    """Yield one JSON line per row of a list, Dataset or DataFrame. The text is the same for all three types."""
     if hasattr(rows, "with_format") and hasattr(rows, "features"):
         rows = _of_dataset(rows)
     elif hasattr(rows, "to_dicts"):
@@ -90,7 +90,7 @@ def json_lines(rows: Any, what: str) -> Iterator[str]:
 
 
 def _of_dataset(dataset: Any) -> Iterator[dict[str, Any]]:
-    """Yield a Dataset's rows as its saved files would give them: class labels by name, and no padding with nulls."""
+    """Yield a Dataset's rows with class labels as names and without Arrow's null padding, as if read from disk."""
     from ftpipe.data.sources.arrow import records
 
     metadata = dataset.features.arrow_schema.metadata if dataset.features else None
@@ -123,7 +123,7 @@ def without_flags(lines: list[str]) -> tuple[list[str], Namespace]:
 
 
 def with_rows(app: HydraApp, overrides: Sequence[str], data: Any, eval_data: Any) -> list[str]:
-    """Store the rows that Python passes as `data` and `eval_data`, and add the overrides that name their files."""
+    """Save in-memory `data` and `eval_data` to files, and return the overrides with those files' paths added."""
     lines = list(overrides)
     for name, key, rows in (("data", "data.path", data), ("eval_data", "data.eval_path", eval_data)):
         if rows is None:
@@ -136,7 +136,7 @@ def with_rows(app: HydraApp, overrides: Sequence[str], data: Any, eval_data: Any
 
 
 def store_rows(rows: Any, what: str, cache: Path) -> Path:
-    """Write rows from Python to a file that is named by its content, which the stages read like any other."""
+    """Write in-memory rows to a JSONL file in the cache, named by its content's hash, and return the path."""
     # Outside the entries that `cache gc` frees, since a run needs these rows to be evaluated or continued.
     folder, digest = cache / "rows", hashlib.sha256()
     with explain_write_failures(cache):

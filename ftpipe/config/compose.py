@@ -79,7 +79,7 @@ class Earlier(NamedTuple):
 
 @dataclass(frozen=True)
 class _Request:
-    """The arguments of `compose`, plus what an earlier recipe of a chain is given by the later ones."""
+    """The arguments of `compose`, plus what a recipe in a chain receives from the recipes that run after it."""
 
     app: HydraApp
     lines: Sequence[str]
@@ -106,22 +106,22 @@ def compose(
     base: Layer | None = None,
     of_recipe: Collection[str] = (),
 ) -> Composed:
-    """Build and check the config that the override `lines` describe. `base` holds a saved run's settings, if any.
+    """Build and check the config that the overrides in `lines` describe. `base` holds a saved run's settings.
 
-    Two arguments are for a sweep's trials. Keys in `excused` are dropped, not refused, if they have no effect in this
-    trial. Keys in `of_recipe` are swept by a recipe, so their values get a recipe's limits though they are in `lines`.
+    Two arguments are for a sweep's trials. A key in `excused` that has no effect in this trial is dropped instead of
+    refused. A key in `of_recipe` is in `lines` only because a recipe sweeps it, so the recipe safety rules apply to it.
     """
     return _composed(_Request(app, lines, excused, base, of_recipe))
 
 
 def compose_for_inference(lines: Sequence[str], base: Layer | None = None, *, needs_answers: bool = True) -> Composed:
-    """Compose the settings of a command that trains nothing. Training's are neither derived nor checked."""
+    """Compose the config of a command that does not train. The `train` settings are not derived or cross-checked."""
     complete = partial(validated_for_inference, needs_answers=needs_answers)
     return _composed(_Request(HydraApp(), lines, base=base, complete=complete))
 
 
 def _composed(request: _Request) -> Composed:
-    """Compose a config and, if it links to an earlier recipe, that recipe's config too."""
+    """Compose a config and, if it names a recipe that must run first, the config of that recipe too."""
     merged, name = _merged(request)
     typed = parse_overrides(request.lines, request.app.parser, sweep=False)
     if not (link := linked_in(merged, typed)):
@@ -141,7 +141,7 @@ def _composed(request: _Request) -> Composed:
     request = replace(request, excused={*request.excused, *earlier.vars_used})
 
     def with_model(values: dict[str, Any], inherited: Layer | None = None) -> Composed:
-        """Compose this recipe with `values`, which name its model, in place of the link."""
+        """Compose this recipe with its link to the earlier recipe replaced by `values`, which name a model or run."""
         own = _checked(request, *_merged(request, {**values, key: None}, inherited))
         return replace(own, vars_used={*own.vars_used, *earlier.vars_used})
 
@@ -163,7 +163,7 @@ def _composed(request: _Request) -> Composed:
 
 
 def _checked(request: _Request, merged: MergedLayers, name: str) -> Composed:
-    """Turn merged layers into a Config: drop inapplicable settings, fill in vars, and validate the values."""
+    """Turn merged layers into a Config: drop settings without effect, interpolate `${vars.*}`, and validate."""
     app, lines, excused = request.app, request.lines, request.excused
     # A saved run may hold settings that had no effect in it, and the user cannot remove those.
     saved = [key for key, held in merged.values.items() if request.base and held.origin == request.base.origin]
@@ -191,12 +191,12 @@ def _checked(request: _Request, merged: MergedLayers, name: str) -> Composed:
 
 
 def merge(app: HydraApp, lines: Sequence[str], of_recipe: Collection[str] = ()) -> MergedLayers:
-    """Merge the layers that these overrides name, without filling in vars or validating."""
+    """Merge the config layers (defaults, recipes, overrides) without interpolating or validating the values."""
     return _merged(_Request(app, lines, of_recipe=of_recipe))[0]
 
 
 def recipes_in(app: HydraApp, typed: Sequence[ParsedOverride]) -> tuple[str | None, list[Layer]]:
-    """Load the recipes that the overrides name. Return the last one's name, and all their layers."""
+    """Load the recipes that the overrides name. Return the last recipe's name, and the config layers of them all."""
     name, layers = None, []
     for override in typed:
         if override.key == "recipe":
@@ -209,9 +209,10 @@ def recipes_in(app: HydraApp, typed: Sequence[ParsedOverride]) -> tuple[str | No
 def _merged(
     request: _Request, result: dict[str, Any] | None = None, parent: Layer | None = None
 ) -> tuple[MergedLayers, str]:
-    """Merge a request's layers, and return them with the recipe's name.
+    """Merge a request's config layers, and return the result with the recipe's name.
 
-    In a chain, `result` has the settings that point to the earlier run, and `parent` that run's prompt format.
+    In a chain of recipes, `result` has the settings that point to the earlier run, and `parent` has that run's prompt
+    format.
     """
     app, base = request.app, request.base
     typed = [each for each in parse_overrides(request.lines, app.parser, sweep=False) if not link_of(each.key)]
@@ -235,7 +236,10 @@ def _merged(
 
 
 def _trial_layers(layers: list[Layer], picks: list[ParsedOverride]) -> list[Layer]:
-    """Return a trial's swept values as layers of the recipes that sweep them. Refuse a sweep that is left open."""
+    """Return a trial's swept values as config layers, each attributed to the recipe that sweeps the key.
+
+    Raise if a recipe sweeps a key for which `picks` has no value.
+    """
     swept, picked = open_sweep(layers), []
     for each in picks:
         if each.key in swept:
@@ -295,7 +299,7 @@ def _command_line(typed: list[ParsedOverride]) -> Layer:
 
 
 def _with_presets(app: HydraApp, layers: list[Layer], own_groups: list[str]) -> list[Layer]:
-    """Insert each preset just below the layer that picked it, and the default presets below all layers."""
+    """Insert each preset just before the config layer that picked it, and put the default presets first."""
     origin = f"in {app.config_dir}" if app.config_dir else "by default"
     values = dict(schema.flatten(app.presets(own_groups), origin))
     # What the user picks with --config-name, or from a group of their own as in +experiment=a, is no default.
@@ -322,7 +326,7 @@ def _with_presets(app: HydraApp, layers: list[Layer], own_groups: list[str]) -> 
 
 
 def _check_vars(merged: MergedLayers, excused: Collection[str]) -> None:
-    """Refuse a typed var that no setting uses, and any var or setting that still lacks a value."""
+    """Refuse an unused `vars.*` override, and any variable or setting that is required but has no value."""
     used = vars_used(merged)
     unused = {key: held for key, held in merged.values.items() if key.startswith("vars.") and key not in used}
     for key, held in unused.items():
@@ -337,13 +341,13 @@ def _check_vars(merged: MergedLayers, excused: Collection[str]) -> None:
 
 
 def vars_used(merged: MergedLayers) -> list[str]:
-    """Return the keys of the vars that any value interpolates."""
+    """Return the `vars.*` keys that any value interpolates."""
     text = str([held.value for held in merged.values.values()])
     return sorted(set(re.findall(r"(?<!\\)\$\{(vars\.\w+)\}", text)))
 
 
 def _resolve(merged: MergedLayers) -> dict[str, Any]:
-    """Return the settings' values, with entries gathered into their mappings and interpolations filled in."""
+    """Return the settings' interpolated values, with keys such as data.columns.prompt gathered into dicts."""
     values = {key: held.value for key, held in merged.values.items() if key in SETTINGS}
     for key, held in merged.values.items():
         owner, _, name = key.rpartition(".")
@@ -371,7 +375,7 @@ def _resolve(merged: MergedLayers) -> dict[str, Any]:
 
 
 def _resolve_var_paths(merged: MergedLayers, key: str, value: Any) -> Any:
-    """Resolve a path that begins with a var against the folder of the recipe that set the var."""
+    """Resolve a path that begins with `${vars.name}` against the folder of the recipe that set the variable."""
 
     def placed(written: Any, filled: Any) -> Any:
         if isinstance(written, list):
@@ -389,7 +393,7 @@ def _resolve_var_paths(merged: MergedLayers, key: str, value: Any) -> Any:
 
 
 def _with_setting_type(key: str, value: Any) -> Any:
-    """Convert an interpolated value to text or a number, whichever the setting takes, since vars have no types."""
+    """Convert an interpolated value to text or a number, whichever the setting takes, since `vars.*` are untyped."""
     if schema.takes_text(key):
         return str(value) if type(value) in (int, float) else value
     with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""Driving Hydra: presets, sweeps, help and completion. Hydra's own entry point would exit on every error."""
+"""Calling Hydra's internals for presets, sweeps, help and completion, since its entry point exits on any error."""
 
 import logging
 import tempfile
@@ -51,7 +51,7 @@ _bundled_compositions: dict[tuple[str, ...], dict[Any, Any]] = {}
 
 
 class _Presets(ConfigRepository):
-    """Hydra's config files. A value in a bundled preset that equals the default is removed, so it counts as unset."""
+    """Hydra's config repository, with default values removed from the bundled presets so that they count as unset."""
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         found = super().load_config(config_path)
@@ -91,7 +91,7 @@ class HydraApp:
             self.config_name = _OVER_DEFAULTS
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Build a fresh app in the process that a launcher sends a trial to."""
+        """Pickle only the constructor's arguments, so that a launcher's worker process builds a fresh app."""
         return HydraApp, (self.config_dir and str(self.config_dir), self._given_name)
 
     def choices(self, group: str) -> list[str]:
@@ -99,7 +99,7 @@ class HydraApp:
         return self._files.get_group_options(group)
 
     def presets(self, picks: Sequence[str]) -> dict[Any, Any]:
-        """Return the values that the primary config and these `group=choice` picks set, without interpolating."""
+        """Return the uninterpolated values of Hydra's primary config, with the `group=choice` overrides in `picks`."""
         return self._compose(self.config_name, *picks)
 
     def preset(self, group: str, choice: str) -> dict[Any, Any]:
@@ -122,7 +122,10 @@ class HydraApp:
         return deepcopy(self._composed[(name, *picks)])
 
     def _picks_its_own_groups(self, name: str) -> bool:
-        """Return whether a user's primary config has a defaults list. If not, it is laid over the bundled config."""
+        """Return whether the user's primary config has a defaults list.
+
+        A config without one extends the bundled one.
+        """
         with _as_input_errors():
             found = self._files.load_config(name)
         if found is None:

@@ -1,4 +1,4 @@
-"""Merging layers of settings. A later layer overrides values, and drops earlier ones that no longer fit."""
+"""Merging config layers (presets, recipes, command line). A later layer overrides or drops earlier values."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -40,7 +40,7 @@ class Layer:
     sweep: dict[str, str] = field(default_factory=dict)
 
     def holding(self, values: dict[str, Any]) -> "Layer":
-        """Return a layer with only these values, and this layer's origin and limits."""
+        """Return a copy of this layer that has only these values, and no presets or sweep."""
         return replace(self, values=values, choices={}, preset_of=None, sweep={})
 
 
@@ -78,7 +78,7 @@ class MergedLayers:
         return {unmet.given.key for unmet in unmet_conditions(self._given(()), self._known())}
 
     def drop_inapplicable(self, excused: Collection[str]) -> None:
-        """Drop the settings that a later layer left without effect, and refuse others that have none."""
+        """Drop each setting that a later layer made ineffective. Refuse any other setting that has no effect."""
         for key, note in enforce(self._given(excused), self._known()).items():
             if self.values.pop(key).value is not None:
                 self.notes.append(note)
@@ -94,7 +94,7 @@ class MergedLayers:
         ]
 
     def _known(self) -> dict[str, Any]:
-        """Return the settings whose values are final. Conditions on the others are checked after they are filled in."""
+        """Return the settings whose values are final: not missing, and not still to be interpolated or derived."""
         values = {key: self.get(key) for key in SETTINGS}
         return {
             key: value
@@ -111,7 +111,7 @@ class MergedLayers:
         )
 
     def older_than_the_data(self) -> dict[str, str]:
-        """Return the origin of each setting that came from a preset, or from a layer before the one with data.path."""
+        """Return where each setting was set, for those from a preset or from a layer before the one with data.path."""
         data = self.values.get("data.path")
         named = {key.rpartition(".")[0] for key in self.values} & {*MAPPINGS}
         return {
@@ -121,7 +121,10 @@ class MergedLayers:
         }
 
     def _apply(self, layer: Layer, depth: int) -> None:
-        """Add a layer's values. Drop earlier ones that describe a setting it changes, or that its values exclude."""
+        """Add a layer's values, and drop the earlier values that they make obsolete.
+
+        For example, a new model.name drops an earlier model.revision, and train.max_steps drops train.epochs.
+        """
         changed = {
             key
             for key, value in layer.values.items()

@@ -29,7 +29,7 @@ class Equivalent:
 
 
 def _all(names: str, ours: str | None, note: str = "") -> Equivalent:
-    """Return the row of a setting that all three trainers name alike."""
+    """Return the `Equivalent` for a setting that has the same name in all three trainers."""
     return Equivalent(names, names, names, ours, note)
 
 
@@ -167,12 +167,12 @@ _BY_NAME = {name: row for row in _ROWS for name in row.names}
 
 
 def names_in(trainer: Literal["axolotl", "llama_factory", "trl"]) -> dict[str, str]:
-    """Return a trainer's names, separated by spaces, for each of ftpipe's settings."""
+    """Map each of ftpipe's settings to a trainer's names for it, separated by spaces."""
     return {row.topic or row.ours: getattr(row, trainer) for row in reversed(_ROWS) if row.ours}
 
 
 def equivalent_of(key: str) -> Equivalent | None:
-    """Look up another trainer's name for a setting, in any section, and with dashes or underscores."""
+    """Look up a key among the other trainers' names, ignoring its section and treating dashes as underscores."""
     return _BY_NAME.get(key.rpartition(".")[2].lstrip("-").replace("-", "_"))
 
 

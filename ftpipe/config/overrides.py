@@ -50,7 +50,7 @@ def quoted(text: str) -> str:
 
 
 def literal(value: Any, write_text: Callable[[str], str] = lambda text: quoted(escaped(text))) -> str:
-    """Write a Python value in Hydra's grammar. By default, a `${` in text is escaped, and so is no interpolation."""
+    """Write a Python value in Hydra's grammar. By default, `${` in text is escaped so that it is not interpolated."""
     inner = partial(literal, write_text=write_text)
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{name}:{inner(item)}" for name, item in value.items()) + "}"
@@ -63,14 +63,14 @@ def literal(value: Any, write_text: Callable[[str], str] = lambda text: quoted(e
 
 
 def requoted(line: str) -> str:
-    """Rewrite an override that Hydra escaped with backslashes to use quotes, since ftpipe keeps typed backslashes."""
+    """Replace Hydra's backslash escapes in an override with quotes, since ftpipe reads backslashes literally."""
     if "\\" not in line or not isinstance(value := OverridesParser.create().parse_override(line).value(), str):
         return line
     return f"{line.partition('=')[0]}={quoted(value)}"
 
 
 def _parse_linked(line: str, parser: OverridesParser, sweep: bool) -> ParsedOverride:
-    """Parse an override. One such as model.recipe.data.system=... is parsed as data.system would be."""
+    """Parse an override. A key for an earlier recipe, such as model.recipe.data.system, is parsed like data.system."""
     if not (match := _THROUGH_LINKS.match(line)):
         return _parse(line, parser, sweep)
     own = _parse(match[1] + line[match.end() :], parser, sweep)

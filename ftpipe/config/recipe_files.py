@@ -36,7 +36,7 @@ def recipe_names(folders: Sequence[Path]) -> list[str]:
 
 
 def find_recipe(name: str, folders: Sequence[Path], beside: Path = Path()) -> Path:
-    """Return the file of a recipe that is named by its path, relative to `beside`, or by its name in `folders`."""
+    """Return a recipe's file. `name` is either a path relative to `beside`, or the name of a recipe in `folders`."""
     path = beside / user_path(name)
     candidates = [path] if path.suffix in SUFFIXES or "/" in name else []
     candidates += [folder / f"{name}{suffix}" for folder in folders for suffix in ("", *SUFFIXES)]
@@ -127,7 +127,7 @@ def is_url(name: str) -> bool:
 
 
 def without_secrets(url: str) -> str:
-    """Strip the user name and the query, which can hold a token."""
+    """Strip a URL's credentials, query and fragment, which can hold an access token."""
     return re.sub(r"(?<=://)[^/]*@", "", re.split("[?#]", url)[0])
 
 
@@ -137,7 +137,7 @@ def name_in(url: str) -> str:
 
 
 def linked_from(url: str, name: str) -> str | None:
-    """Resolve a `name` against the recipe at `url`. Return None if the result is on another server."""
+    """Resolve `name` as a URL relative to `url`. Return None if the result is on another server."""
     try:
         linked = urljoin(url, name)
         return linked if urlsplit(linked)[:2] == urlsplit(url)[:2] else None

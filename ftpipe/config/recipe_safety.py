@@ -1,4 +1,4 @@
-"""The limits that make a recipe safe to run: which settings, interpolations and local files it may name."""
+"""The rules that make an untrusted recipe safe to run: which settings, interpolations and files it may use."""
 
 import re
 import shlex
@@ -65,14 +65,14 @@ def refuse_reserved(key: str, value: Any, origin: str) -> None:
 
 
 def refuse_local_files(key: str, value: Any, origin: str) -> None:
-    """Refuse a local path in a recipe from a URL. A path that holds a var is checked once that is filled in."""
+    """Refuse a local path in a recipe from a URL. Paths with `${vars.*}` are left to `check_filled_in`."""
     for name in _texts(value, "path") if key in PATH_KEYS else ():
         if name != "???" and not VAR.search(name):
             _refuse_local(key, name, origin)
 
 
 def check_vars_of_recipes(merged: MergedLayers) -> None:
-    """Refuse a recipe's var that would choose a reserved setting, or that would expand to over 1 MB."""
+    """Refuse a recipe's variable that is used in a command-line-only setting, or that expands to over 1 MB."""
     for key, held in merged.values.items():
         if key in SETTINGS and not SETTINGS[key].rules.in_recipes:
             for var in _vars_behind(merged, key):
@@ -101,7 +101,7 @@ def check_vars_of_recipes(merged: MergedLayers) -> None:
 
 
 def check_filled_in(merged: MergedLayers, values: dict[str, Any]) -> None:
-    """Apply the recipes' limits again to the final values, since vars could have assembled a path or code."""
+    """Apply the recipe safety rules again after interpolation, since variables could assemble a path or code."""
     for key, value in values.items():
         runs_code = (check := SETTINGS[key].rules.runs_code) and check(value)
         if key not in (*PATH_KEYS, "model.revision", "data.revision", "objective.teacher_revision") and not runs_code:
@@ -122,7 +122,7 @@ def check_filled_in(merged: MergedLayers, values: dict[str, Any]) -> None:
 
 
 def _is_a_typed_var(merged: MergedLayers, key: str) -> bool:
-    """Return whether the setting is just one var whose value the user gave on the command line."""
+    """Return whether the setting's whole value is one `${vars.name}` that was set on the command line."""
     value = merged.get(key)
     is_one_var = isinstance(value, str) and value.startswith("${") and VAR.fullmatch(value)
     return bool(is_one_var) and all(merged.values[var].origin == COMMAND_LINE for var in _vars_behind(merged, key))
@@ -147,7 +147,7 @@ def _refuse_local(key: str, name: str, origin: str) -> None:
 
 
 def _texts(value: Any, field: str, bare: bool = True) -> Iterator[str]:
-    """Yield the strings in a value or a list: each mapping's `field` and, if `bare`, the plain strings."""
+    """Yield `item[field]` for each mapping in `value` (one item or a list) and, if `bare`, each plain string."""
     for item in value if isinstance(value, list) else [value]:
         text = item.get(field) if isinstance(item, dict) else item if bare else None
         if isinstance(text, str):
@@ -161,7 +161,7 @@ def _vars_in(value: Any) -> list[str]:
 
 
 def _vars_behind(merged: MergedLayers, key: str) -> list[str]:
-    """Return the vars that a setting uses, directly or through other vars."""
+    """Return the `vars.*` keys that a setting interpolates, directly or through other variables."""
     found = [key]
     for each in found:
         found += [var for var in dict.fromkeys(_vars_in(merged.get(each))) if var in merged.values and var not in found]

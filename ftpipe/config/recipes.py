@@ -1,4 +1,7 @@
-"""Turning recipes and saved runs into layers. A recipe may extend others, hold a sweep, or follow one in a chain."""
+"""Turning recipes and saved runs into config layers.
+
+A recipe may extend other recipes, define a sweep, or name an earlier recipe whose run it starts from (a chain).
+"""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -35,7 +38,7 @@ _ROW_FORMAT = ("data.system", "data.template_args", "data.filter", "data.columns
 
 
 class EarlierRecipe(NamedTuple):
-    """An earlier recipe of a chain, loaded."""
+    """A loaded recipe that must run before the recipe that names it."""
 
     # Empty for an inline recipe.
     name: str
@@ -55,13 +58,17 @@ class Recipes:
         self._loaded = 0
 
     def load(self, wanted: str) -> tuple[str, list[Layer]]:
-        """Return a recipe's name and its layers. The recipes that it extends come first."""
+        """Return a recipe's name and its config layers, starting with the layers of the recipes that it extends."""
         self._loaded = 0
         place = self._named_by(wanted, Layer(""), "")
         return _name_of(place), self._layers(place, ())
 
     def load_linked(self, key: str, wanted: Any, by: Layer, later: tuple[Place, ...]) -> EarlierRecipe:
-        """Load the earlier recipe that the setting `key` names or holds inline, with the limits of the layer `by`."""
+        """Load the earlier recipe that the setting `key` names or holds inline.
+
+        `by` is the config layer that set `key`. If it came from a URL, the same safety rules apply to the earlier
+        recipe.
+        """
         self._loaded = 0
         if len(later) > _LONGEST_CHAIN:
             raise InputError(f"{key} ({by.origin}) makes a circle, or a chain of over {_LONGEST_CHAIN} recipes.")
@@ -191,7 +198,7 @@ def resolve_paths(value: Any, folder: Path) -> Any:
 
 
 def _take_sweep(layer: Layer, tree: dict[Any, Any], faults: Faults) -> None:
-    """Move a recipe's `hydra` section into its layer's sweep. Any key that does not describe a sweep is refused."""
+    """Move a recipe's `hydra` section into `layer.sweep`, and refuse any key there that is not about a sweep."""
     hydra = {key: tree.pop(key) for key in list(tree) if str(key).partition(".")[0] == "hydra"}
     for key, value in flattened(hydra).items():
         with faults.noting():
@@ -216,7 +223,7 @@ def _values(key: str, value: Any, origin: str) -> str:
 
 
 def open_sweep(layers: Sequence[Layer]) -> dict[str, tuple[str, Layer]]:
-    """Return the keys that these layers sweep and no later layer sets, each with its values and its layer."""
+    """Map each key that is swept, and not fixed by a later layer, to its values and the layer that sweeps it."""
     swept: dict[str, tuple[str, Layer]] = {}
     for layer in layers:
         for key in (*layer.values, *layer.choices):
@@ -233,7 +240,7 @@ def swept_keys(swept: dict[str, Any]) -> list[str]:
 
 
 def link_of(key: str) -> str | None:
-    """Return the setting that names an earlier recipe, if the key starts with one: model.recipe.train.lr does."""
+    """Return the prefix of a key meant for an earlier recipe (model.recipe for model.recipe.train.lr), or None."""
     return next((link for link in LINKS if key.startswith(f"{link}.")), None)
 
 
@@ -256,20 +263,23 @@ def earlier_overrides(typed: Sequence[ParsedOverride], link: str) -> tuple[list[
 
 
 def var_layers(merged: MergedLayers) -> list[Layer]:
-    """Return the vars as layers for an earlier recipe. Each keeps its origin, and with it its limits."""
+    """Return one layer per `vars.*` value, to pass to an earlier recipe. Each is as trusted as the layer it is from."""
     held = {key: each for key, each in merged.values.items() if key.startswith("vars.") and each.value != "???"}
     return [each.layer.holding({key: each.value}) for key, each in held.items()]
 
 
 def stand_in_for(earlier: Config, origin: str) -> Layer:
-    """Return a layer that stands in for an earlier run that has not run yet: its base model and prompt format."""
+    """Return a placeholder layer for an earlier run that is not trained yet, with its base model and prompt format."""
     keys = ("model.name", "model.revision", "model.chat_template", *_ROW_FORMAT)
     values = {key: value_of(earlier, key) for key in keys} | {"data.columns": for_any_objective(earlier.data.columns)}
     return Layer(origin, {key: escaped(value) for key, value in values.items() if value}, has_fixed_inputs=True)
 
 
 def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool = True) -> Layer:
-    """Return a run's `wanted` settings. Its folder may be someone else's, so it is trusted no more than a recipe."""
+    """Return a config layer with a stored run's settings whose keys pass `wanted`.
+
+    The run folder may be someone else's, so it is trusted no more than a recipe.
+    """
     values = {}
     for key, value in run.values.items():
         if not wanted(key) or key in (*LINKS, "sweep.halving", "vars") or not SETTINGS[key].rules.in_recipes:
@@ -290,7 +300,7 @@ def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool 
 
 
 def parent_layer(model_name: Any) -> Layer | None:
-    """If model.name names a run, return a layer with the system prompt, columns and tokens that it trained with."""
+    """If model.name names a run, return a config layer with that run's system prompt, columns and special tokens."""
     if not isinstance(model_name, str) or "${" in model_name or not (run := Run.as_model(model_name)):
         return None
     row_settings = run.prompt_format.row_settings if "tokens" in run.record else {}

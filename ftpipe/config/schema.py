@@ -64,7 +64,7 @@ def setting_for(key: str, origin: str) -> Setting:
 
 
 def _nearest(key: str) -> str:
-    """Return a sentence that suggests the setting which an unknown key may mean."""
+    """Return a "Did you mean" hint for an unknown key."""
     known = [*SETTINGS, *GROUPS, "recipe"]
     section, _, name = key.rpartition(".")
     by_name: dict[str, list[str]] = {}
@@ -98,7 +98,7 @@ def flatten(
 
 
 def refuse_faults(faults: Faults, values: dict[str, Any], origin: str) -> None:
-    """If a layer has unknown keys, raise one error that lists them together with its invalid values."""
+    """If `faults` holds any errors, add those of the invalid `values`, and raise them all as one error."""
     for key, value in values.items() if faults.found else ():
         if key in SETTINGS and value != "???" and "${" not in str(value):
             with faults.noting():
@@ -202,7 +202,7 @@ def recipe_schema() -> Schema:
 
 
 def _preset(group: str) -> Schema:
-    """Return the schema of a group's choice. Any name passes, since --config-dir can add presets."""
+    """Return the JSON Schema of a preset's name. Any name passes, since --config-dir can add presets."""
     return {**_TEXT, "examples": sorted(path.stem for path in (CONF / group).glob("*.yaml"))}
 
 

@@ -88,7 +88,7 @@ def holds_a_sweep(app: HydraApp, lines: Sequence[str]) -> bool:
 
 
 def first_trial(app: HydraApp, lines: Sequence[str]) -> Composed:
-    """Compose the config that `plan`, `inspect` or --cfg shows. For a recipe with a sweep, it is the first trial."""
+    """Compose the config that `plan`, `inspect` or --cfg shows. If a recipe sweeps, use the sweep's first trial."""
     if not holds_a_sweep(app, lines):
         return compose(app, lines)
     sweep = plan_sweep(app, lines)
@@ -184,7 +184,7 @@ def _require_held_out_loss(subject: str, trials: list[Config]) -> None:
 
 
 def _extremes(app: HydraApp, override: ParsedOverride, is_search: bool) -> Override:
-    """Return the override with the values to validate. For a search over a range, those are its two ends."""
+    """Return the override to validate: a search's range is replaced by its two ends, and any other is unchanged."""
     parsed, values = override.parsed, override.value
     if parsed.is_interval_sweep() and not is_search:
         raise InputError(
@@ -254,7 +254,7 @@ def _lacks_accounting() -> bool:
 
 
 def _parallel_launcher(asked: int, trials: Sequence[Config]) -> Launcher:
-    """Decide how many trials run at once on this machine, given that each needs its own cores or cards."""
+    """Decide how many trials run at once on this machine, given that each needs its own cores or accelerators."""
     for config in trials:
         enforce_facts(config, {ONE_TRIAL_AT_A_TIME: False})
     if any(config.engine.nodes > 1 for config in trials):

@@ -36,7 +36,10 @@ def validated(config: Config) -> Config:
 
 
 def validated_for_inference(config: Config, *, needs_answers: bool) -> Config:
-    """Derive and check all but the `train` settings. Unless it `needs_answers`, data.columns may map a prompt alone."""
+    """Fill in dependent defaults and check all settings outside the `train` section.
+
+    If `needs_answers` is false, data.columns may name a prompt column without an answer column.
+    """
     config = _with_derived_defaults(config)
     if not config.model.name:
         raise InputError("model.name is empty. Give a Hub id or a folder.")
@@ -51,7 +54,7 @@ def validated_for_inference(config: Config, *, needs_answers: bool) -> Config:
 
 
 def _check_effects(config: Config) -> None:
-    """Check the settings' conditions again, now that vars and derived defaults are filled in."""
+    """Refuse settings that have no effect, now that interpolated values and dependent defaults are known."""
     expect = config.expect
     facts = {
         EXPECTED_RESULT: {expect.eval_loss, expect.train_loss, expect.eval_reward} != {None},
@@ -107,7 +110,7 @@ def _check_eval(settings: EvalSettings) -> None:
 
 
 def _check_shares(config: Config) -> None:
-    """Check the settings that take either a count or a share below 1."""
+    """Check the settings that take either a count or a fraction below 1."""
     for key in ("data.eval_rows", "train.eval_every", "train.save_every"):
         value = value_of(config, key)
         if isinstance(value, float) and value > 1:

@@ -23,7 +23,7 @@ _PAUSES = (0, 0.01, 0.05, 0.2, 0.5, 1, 2, 4)
 
 
 def user_path(text: str) -> Path:
-    """Return a path as a user typed it, with ~ filled in."""
+    """Convert a path from the user to a Path with ~ expanded. Raise InputError if the system cannot use it."""
     try:
         path = Path(text).expanduser()
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
@@ -41,7 +41,7 @@ def from_cwd(path: Path) -> Path:
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yield a scratch path that becomes `target`, a file or a folder, once the block has succeeded."""
+    """Yield a temporary path to write a file or folder to, and rename it to `target` if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f".{target.name}.{os.getpid()}{SCRATCH_SUFFIX}")
     remove(scratch)
@@ -57,7 +57,7 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 def _sync(path: Path) -> None:
-    """Flush a file to the disk. Windows does that only through a handle that can write."""
+    """Flush a file to the disk. It is opened for writing, since Windows requires that for fsync."""
     if not (mode := path.stat().st_mode) & stat.S_IWUSR:
         path.chmod(mode | stat.S_IWUSR)
     with path.open("r+b") as written:
@@ -98,9 +98,9 @@ def discard(path: Path) -> None:
 
 
 def remove_scratch(folder: Path, *, is_shared: bool = False, of: str = "") -> None:
-    """Remove the scratch files that killed processes left in a folder, or only those `of` one file.
+    """Remove the temporary files that killed processes left in a folder. `of` restricts this to one target file.
 
-    If the folder `is_shared`, live processes' files are spared. Otherwise the caller must hold its lock.
+    With `is_shared`, the files of live processes are kept. Without it, the caller must hold the folder's lock.
     """
     for path in list(folder.glob(f".{glob.escape(of)}.*{SCRATCH_SUFFIX}" if of else f"**/.*{SCRATCH_SUFFIX}")):
         writer = path.stem.rpartition(".")[2]

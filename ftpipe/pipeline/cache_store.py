@@ -1,4 +1,4 @@
-"""The cache: the result of each task by its key, built once, published atomically and verified before reuse."""
+"""The on-disk cache: each `Task`'s result is built once, stored atomically by key and verified before reuse."""
 
 import json
 import os
@@ -78,7 +78,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Entry:
-    """A task's finished folder and result, and whether it was built, resumed or found in the cache."""
+    """A cache entry: a finished task's folder and result, and whether it was built, resumed or already cached."""
 
     key: str
     folder: Path
@@ -89,7 +89,7 @@ class Entry:
 
 
 class _LeasingDigests(Digests):
-    """Digests that also lease the cache entry of each file that they hash, since the file is about to be read."""
+    """`Digests` that also protects a hashed file's cache entry from `cache gc`, since the file is about to be read."""
 
     def __init__(self, root: Path, lease: Lease) -> None:
         super().__init__(root / "digests")
@@ -105,7 +105,7 @@ class _LeasingDigests(Digests):
 
 
 class Store:
-    """A cache folder. The entries that it has returned, locked or verified are safe from `cache gc` while it exists."""
+    """A cache folder. While this object lives, `cache gc` spares the entries it has returned, locked or verified."""
 
     def __init__(self, root: Path, reporter: Reporter) -> None:
         self.root = root
@@ -133,9 +133,10 @@ class Store:
         still_valid: Validator = lambda result: True,
         says_why: bool = True,
     ) -> Entry:
-        """Return the task's entry, and build it first if it is missing or damaged.
+        """Return the task's cache entry, and build it first if it is missing or damaged.
 
-        `resumable` keeps the folder of a failed build. `says_why` explains a miss, which reads all entries of its kind.
+        With `resumable`, a failed build's folder is kept for the next attempt. With `says_why`, a cache miss is
+        explained, at the cost of reading the manifest of every cached task of the same kind.
         """
         started = time.perf_counter()
         folder = self.folder_of(task)
@@ -179,11 +180,11 @@ class Store:
         return self.root / task.kind / task.key
 
     def recorded(self, task: Task) -> dict[str, Any]:
-        """Return a finished task's result without verifying its files, or nothing if it has not finished."""
+        """Return a finished task's result without verifying its files, or an empty dict if it has not finished."""
         return dict((read_json(self.folder_of(task) / MANIFEST) or {}).get("result", {}))
 
     def open_folder(self, kind: str, identity: Any) -> Path:
-        """Lease and return a cache folder without a manifest, whose files the caller writes and verifies itself."""
+        """Return a cache folder that is protected from `cache gc`. The caller writes and verifies the files itself."""
         self._lease.add(key := digest_of(identity)[:32])
         return self.root / kind / key
 

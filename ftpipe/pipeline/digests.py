@@ -58,7 +58,7 @@ class Digests:
         return [digests[identity] for identity in identities]
 
     def mismatch(self, folder: Path, expected: dict[str, str]) -> str | None:
-        """Describe the first expected file that is missing from the folder or has another digest, if there is one."""
+        """Describe the first file in `expected` that is missing or has a different digest, or return None."""
         for name, digest in expected.items():
             if not (folder / name).is_file():
                 return f"{name} is missing"
@@ -71,7 +71,7 @@ class Digests:
 
 
 def write_hashed(path: Path, content: Iterable[Any]) -> str:
-    """Write these buffers through to the disk, and return the file's digest."""
+    """Write the buffers to a file, fsync it, and return the file's digest."""
     digest = hashlib.sha256()
     with path.open("wb") as file:
         for buffer in content:
@@ -107,7 +107,7 @@ class Watch:
 
     @contextmanager
     def reading(self, only: Path | None = None) -> Iterator[None]:
-        """Raise if a file changed during the block. If the block fails too, the change is the likely cause."""
+        """Raise if a file changed during the block. This error replaces any from the block, as its likely cause."""
         try:
             yield
         except Exception:

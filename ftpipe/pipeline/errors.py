@@ -1,4 +1,4 @@
-"""The errors that ftpipe shows without a traceback. Each one's text gives the cause, the place and the fix."""
+"""The errors that ftpipe shows without a traceback. Each message says what is wrong, where, and how to fix it."""
 
 import errno
 import sys

@@ -37,7 +37,10 @@ def locked(path: Path, what: str, reporter: Reporter, *, is_reentrant: bool = Fa
 
 
 class Lease:
-    """The cache keys that one command uses, listed in a locked file. It ends with this object or with the process."""
+    """Protects the cache keys that one command uses from `cache gc`, by listing them in a locked file.
+
+    The protection ends when this object is garbage-collected or the process exits.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -48,7 +51,7 @@ class Lease:
         weakref.finalize(self, _end, os.getpid(), root, self._list, self._lock, self._keys)
 
     def add(self, key: str) -> None:
-        """Protect a key's files from `cache gc`. Call this before looking for them."""
+        """Protect a cache key's files from `cache gc`. Call this before checking whether the files exist."""
         with self._adding:
             if key in self._keys:
                 return
@@ -66,7 +69,7 @@ class Lease:
 
 @contextmanager
 def keys_in_use(root: Path) -> Iterator[set[str]]:
-    """Yield the keys that running commands have leased. No key can be leased during the block, so keep it short."""
+    """Yield the cache keys in running commands' leases. Keep the block short: it blocks every `Lease.add`."""
     with _guard(root):
         keys: set[str] = set()
         for listed in (root / LEASES).glob("*.keys"):
@@ -107,7 +110,7 @@ def _end(owner: int, root: Path, listed: Path, lock: FileLock, keys: set[str]) -
 
 
 def run_in_background(work: Callable[[], Result]) -> Future[Result]:
-    """Run `work` in a daemon thread. Unlike an executor, that does not keep an interrupted process alive."""
+    """Run `work` in a daemon thread, which unlike an executor's thread does not keep an interrupted process alive."""
     future: Future[Result] = Future()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""The interface through which any layer prints messages and progress, and how numbers are formatted for it."""
+"""The interface that all packages use to print messages and progress, and helpers that format numbers."""
 
 from contextlib import AbstractContextManager
 from typing import Protocol

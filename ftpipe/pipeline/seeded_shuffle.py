@@ -1,4 +1,4 @@
-"""Seeded permutations of which any part can be computed alone, at a cost that does not grow with their size."""
+"""Seeded permutations in which any position can be computed on its own, without building the whole permutation."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""How a setting is declared: once, with its default, meaning, limits and the stages that it shapes."""
+"""Declaring a setting in one place: its default, help text, allowed values and the stages that it affects."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -43,7 +43,7 @@ class Condition:
 
 @dataclass(frozen=True)
 class Rules:
-    """A setting's meaning, limits and role, as `setting` declares them."""
+    """A setting's help text, allowed values, conditions and affected stages, as passed to `setting`."""
 
     meaning: str
     # The stages whose key holds this setting, or RUNTIME or CONTENT.
@@ -94,7 +94,7 @@ class Setting:
 
     @property
     def earlier_value(self) -> Any:
-        """Return the value to assume for a stored run that is older than this setting."""
+        """Return the value to assume for a stored run that was made before this setting existed."""
         has_neutral = self.rules.neutral is not None or NoneType in get_args(self.type)
         return self.rules.neutral if has_neutral else self.default
 
@@ -104,7 +104,7 @@ class Setting:
 
 @cache
 def settings_of(schema: type) -> dict[str, Setting]:
-    """Return every setting under a dataclass, by dotted key."""
+    """Return every setting of a dataclass and of its nested dataclasses, by dotted key."""
     return {found.key: found for found in _walk(schema, "")}
 
 
@@ -123,7 +123,7 @@ def _walk(schema: type, prefix: str) -> Iterator[Setting]:
 
 
 def taking(table: Mapping[str, Any], name: str) -> tuple[str, ...]:
-    """Return the keys of the dataclasses in `table` that have a field called `name`."""
+    """Return the names in `table` whose dataclass has a field called `name`."""
     return tuple(key for key, member in table.items() if name in {each.name for each in fields(member)})
 
 
@@ -160,7 +160,7 @@ def keyed_values(config: object) -> dict[str, Any]:
 
 
 def spec_of(config: object, stage: str) -> dict[str, Any]:
-    """Return the settings in a stage's cache key: all that shape the stage, unless they are at their neutral value."""
+    """Return the settings that go into a stage's cache key: those that affect it and differ from `Rules.neutral`."""
     schema: type = type(config)
     rules = {key: declared.rules for key, declared in settings_of(schema).items()}
     return {

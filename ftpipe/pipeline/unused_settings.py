@@ -1,7 +1,8 @@
-"""The one policy for a setting that would have no effect: refuse it or, if it was inherited, drop it and say so.
+"""The policy for a setting that would have no effect: refuse it or, if it was inherited, drop it with a note.
 
-A setting lists its conditions under `needs`. A condition is about another setting, or about a fact that shows later,
-such as the data's shape. `enforce` runs when the config is composed, and again wherever such a fact becomes known.
+A setting lists its conditions in `Rules.needs`. A condition depends either on another setting, or on a "fact":
+something that is learned later, such as whether the rows have images. `enforce` runs when the config is composed, and
+again wherever a fact becomes known.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -18,26 +19,29 @@ SELECTORS = ("method.name", "device.kind", "objective.name", "engine.name")
 
 
 def only_with(key: str, *allowed: Any, **details: Any) -> Condition:
-    """Declare that a setting exists only under these values of another. Elsewhere, even its default is refused."""
+    """Declare that a setting exists only while `key` has an `allowed` value.
+
+    Otherwise, setting it at all is refused.
+    """
     return with_value(key, *allowed, is_strict=True, **details)
 
 
 def with_value(key: str, *allowed: Any, because: str = "", fix: str = "", **details: Any) -> Condition:
-    """Declare that changing a setting takes effect only if another has, or as a list holds, one of these values."""
+    """Declare that a setting takes effect only if the setting `key` is, or is a list with, an `allowed` value."""
     typed = key.partition(".")[0] if key in SELECTORS else key
     fix = fix or f"use {typed}={' or '.join(map(shown, allowed))}"
     return Condition(key, f"with {typed}={{value}}{because}", fix, allowed=allowed, **details)
 
 
 def not_with(key: str, *barred: Any, fix: str, because: str = "", **details: Any) -> Condition:
-    """Declare that changing a setting has no effect if another has one of these values."""
+    """Declare that a setting has no effect if the setting `key` has a `barred` value."""
     cause = f"without {key}" if barred == (None,) else f"with {key}={{value}}{because}"
     return Condition(key, cause, fix, barred=barred, **details)
 
 
 @dataclass(frozen=True)
 class Given:
-    """A setting that someone has set."""
+    """A setting's value to be checked, with its declaration and where it was set."""
 
     key: str
     value: Any
@@ -50,7 +54,7 @@ class Given:
 
 @dataclass(frozen=True)
 class Unmet:
-    """A setting, or one entry of a mapping, with the first of its conditions that fails."""
+    """A setting, or one item of a mapping setting, with the first of its conditions that fails."""
 
     given: Given
     condition: Condition
@@ -62,7 +66,7 @@ class Unmet:
 def enforce(
     settings: Iterable[Given], facts: Facts, warn: Callable[[str], None] | None = None, **details: Any
 ) -> dict[str, str]:
-    """Refuse the settings that have no effect. Return those to drop instead, each with a line that tells the user."""
+    """Raise for settings that have no effect, except inherited ones: return those keys, each with a note to print."""
     dropped, faults = {}, Faults()
     for unmet in unmet_conditions(settings, facts, **details):
         given, condition = unmet.given, unmet.condition
@@ -79,12 +83,18 @@ def enforce(
 def enforce_facts(
     settings: object, facts: Facts, section: str = "", warn: Callable[[str], None] | None = None, **details: Any
 ) -> None:
-    """Call `enforce` on a whole config or one `section` of it, when keys are made and so nothing can be dropped."""
+    """Call `enforce` on the non-default settings of a config, or of one `section` of it.
+
+    Inherited settings are refused too instead of dropped, since cache keys are already based on them.
+    """
     enforce(changed_settings(settings, section), facts, warn, **details)
 
 
 def enforce_command(typed: Iterable[str], reads: Collection[str], subject: str) -> None:
-    """Refuse typed keys outside the settings and sections that a command `reads`. `subject` is such as "a model"."""
+    """Refuse command-line keys that are not among the settings and sections in `reads`.
+
+    `subject` names what the command works on, such as "a model", for the error message.
+    """
     for key in typed:
         if not any(key == each or key.startswith(f"{each}.") for each in reads):
             raise refusal(key, Condition("the command", f"on {subject} here", f"set only {', '.join(sorted(reads))}"))
@@ -99,7 +109,7 @@ def changed_settings(settings: object, section: str = "") -> list[Given]:
 
 
 def unmet_conditions(settings: Iterable[Given], facts: Facts, **details: Any) -> Iterator[Unmet]:
-    """Yield the settings that have no effect. A condition whose subject is not among the `facts` is passed over."""
+    """Yield the settings that have no effect. Conditions on anything that `facts` has no value for are skipped."""
     known = {name.subject if isinstance(name, Condition) else name: value for name, value in facts.items()}
     for given in settings:
         for condition in given.declared.rules.needs:
@@ -118,7 +128,7 @@ def unmet_conditions(settings: Iterable[Given], facts: Facts, **details: Any) ->
 
 
 def refusal(key: str, condition: Condition, **details: Any) -> InputError:
-    """Return the error for an unmet condition, in code that has the setting's value but not its section."""
+    """Return the "has no effect" error for `key`, for callers that test the condition themselves."""
     return InputError(_sentence(key, condition.cause.format(**details), "Remove it", condition.fix))
 
 
@@ -129,7 +139,7 @@ def drop_note(key: str, value: Any, origin: str, reason: str) -> str:
 
 
 def _is_concerned(given: Given, condition: Condition) -> bool:
-    """Return whether the setting's own value is one that depends on the condition."""
+    """Return whether the condition applies to the value that the setting has."""
     if condition.is_strict and given.origin:
         return True
     items: Sequence[Any] = given.value if isinstance(given.value, list) else [given.value]
