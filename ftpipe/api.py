@@ -31,9 +31,10 @@ def run(
     config_dir: Place | None = None,
     config_name: str | None = None,
 ) -> dict[str, Any]:
-    """Run, reuse or resume what the command line would, and return run.json's record with the folder as `path`.
+    """Train as the `ftpipe` command would, reusing or resuming earlier work, and return the run's record.
 
-    `on_step` gets each new step's line of metrics.jsonl. If it raises, the run stops with a checkpoint.
+    The record is the content of run.json, plus the run folder as `path`. `on_step` is called with each new step's line
+    of metrics.jsonl, as a dict. If it raises, the run saves a checkpoint and stops.
     """
     from ftpipe.commands.run import run_once
 
@@ -50,9 +51,10 @@ def sweep(
     config_dir: Place | None = None,
     config_name: str | None = None,
 ) -> list[dict[str, Any]]:
-    """Run what `ftpipe -m` would, and return the trials' records, best first. In a mapping, a list is swept over.
+    """Run a sweep as `ftpipe -m` would, and return the trials' records, best first.
 
-    Each record has the trial's own values as `swept`. Failed trials come last, with `status` and `error`.
+    If `overrides` is a mapping, its list values are swept. Each record has the trial's values of the swept settings as
+    `swept`. Failed trials come last, with `status` and `error`.
     """
     from ftpipe.commands.sweep import run_sweep
 
@@ -68,12 +70,15 @@ def sweep(
 
 
 def load(name: Place | Mapping[str, Any], overrides: Settings = ()) -> "Model":
-    """Open a run, by its folder or its record, or a plain model. The weights load when they are first needed."""
+    """Open a run (by its folder, or the record that `run` returned), a model folder or a Hub id.
+
+    The weights are loaded when they are first needed.
+    """
     return Model(fspath(name["path"] if isinstance(name, Mapping) else name), overrides)
 
 
 class Model:
-    """A run or a plain model, as `load` returns it. Its weights stay loaded from the first answer until `close`."""
+    """A run's model or a pretrained model, from `load`. Its weights stay loaded from the first answer until `close`."""
 
     def __init__(self, name: str, overrides: Settings) -> None:
         from ftpipe.config.api_arguments import as_overrides
@@ -98,9 +103,10 @@ class Model:
         seed: int = 0,
         choice: bool | Sequence[str] | None = None,
     ) -> list[str]:
-        """Answer texts, lists of messages or rows. A prompt's samples follow each other.
+        """Generate answers for texts, conversations or rows. Return one flat list, with each prompt's samples adjacent.
 
-        `choice` holds the answers to the run's labels, or to those that it lists. Unset, that is as the run was scored.
+        `choice=True` restricts the answers to the run's class labels, a list restricts them to those labels, and False
+        allows free text. By default, they are restricted if the run was scored by choosing among its labels.
         """
         from ftpipe.commands.predict import GenerationOptions, Predictor, predict_list, with_labels
         from ftpipe.runs.context import command_scope

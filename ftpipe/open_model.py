@@ -1,4 +1,4 @@
-"""Opening a finished run or a plain model by name, for the commands that use it and the runs that build on it."""
+"""Opening a finished run or a pretrained model by name, for inference, export, or as the base of a later run."""
 
 import shlex
 from collections.abc import Collection, Iterator, Sequence
@@ -71,13 +71,16 @@ class OpenModel:
 
     @contextmanager
     def loaded(self, longest: int = 0, formats: Sequence[PromptFormat] = ()) -> Iterator[LoadedModel]:
-        """Yield the model, ready to score rows of this length from these formats. Generating needs neither argument."""
+        """Load the model for the duration of the block.
+
+        To score rows, pass their greatest length as `longest` and their prompt formats. Generation needs neither.
+        """
         spec = ModelSpec.of_run(self.context, self.prompt_format).for_rows(longest, formats)
         with worker_group(self.context, None) as workers, closing(LoadedModel(spec, workers)) as model:
             yield model.at(self.checkpoint)
 
     def known_labels(self) -> list[str]:
-        """Return the labels that a run has recorded, or else its training rows' answers if those are class labels."""
+        """Return the run's class labels: as recorded, or else collected from the answers in its training data."""
         if self.prompt_format.labels or not self.run:
             return list(self.prompt_format.labels)
         # The command's own data settings are for other rows.
@@ -125,7 +128,10 @@ class OpenRun(OpenModel):
             context.reporter.info(note)
 
     def _check_same_four_bits(self) -> None:
-        """Refuse to merge a QLoRA adapter into another 4-bit format than training's. No export check would notice."""
+        """Refuse to merge a QLoRA adapter on a device whose 4-bit format differs from the one used in training.
+
+        The export checks would not detect that mismatch.
+        """
         context, trained_on = self.context, self.run.record["device"]
         merges = not all(each.is_adapter for each in with_implied(context.config.export.formats).values())
         if merges and self.run.four_bit_format != context.four_bit_format and not four_bit_format(context.model.config):
@@ -136,7 +142,7 @@ class OpenRun(OpenModel):
             )
 
     def _folder_apart(self, path: Path, state: TrainingState) -> RunWriter:
-        """Return a folder for another step's exports, so that the run's own exports and results stay as they are."""
+        """Return a writer for a separate export folder, so that the run's own exports and results stay unchanged."""
         run = self.run.record
         record = RunRecord(
             model=run["model"],
@@ -179,10 +185,10 @@ def open_run(
     needs_answers: bool = True,
     is_scoped: bool = True,
 ) -> Iterator[OpenRun]:
-    """Open a run under its saved settings and these overrides, which may set only what the command `reads`.
+    """Open a run with its saved settings and these overrides. `reads` lists the further settings that may be set.
 
-    Without `needs_answers`, the rows may be prompts alone. The block runs in `command_scope`, unless it is not
-    `is_scoped` because it lasts while the user's own code runs.
+    If `needs_answers` is false, the data may hold prompts without answers. The block runs inside `command_scope`; pass
+    `is_scoped=False` if the block stays open while the user's own code runs.
     """
     check_overrides(overrides, reads)
     run = Run.open(name)
@@ -199,7 +205,7 @@ def open_run(
 
 
 def check_overrides(overrides: Sequence[str], reads: Sequence[str], subject: str = "a finished run") -> None:
-    """Refuse overrides outside the settings and sections that the command `reads`."""
+    """Refuse overrides that the command would ignore. `reads` lists what it accepts besides `_ALWAYS_READ`."""
     enforce_command(map(key_of, overrides), (*_ALWAYS_READ, *reads), subject)
     for key in map(key_of, overrides):
         if key in ("engine.nodes", "engine.node_rank", "engine.rendezvous"):
@@ -216,7 +222,7 @@ def _means_a_run(name: str) -> bool:
 
 @contextmanager
 def _held_checkpoint(run: Run) -> Iterator[Path]:
-    """Yield the run's checkpoint. While the run is still training, yield a copy, since it may be moved or pruned."""
+    """Yield the run's checkpoint folder, or a temporary copy if training is still running and may move or delete it."""
     if (checkpoint := run.checkpoint()).parent.suffix != ".partial":
         yield checkpoint
         return

@@ -1,4 +1,4 @@
-"""Show what takes the cache's space, or free some. No finished run needs the cache."""
+"""Show what is using space in the cache, or free some of it. Finished runs do not need the cache."""
 
 import json
 import re
@@ -49,7 +49,7 @@ class CacheItem:
         return self.kind == "train" and self.path.suffix == ".partial" and self.step is not None
 
     def is_among(self, keys: set[str]) -> bool:
-        """Return whether a running command may be using this item, given the keys that are leased."""
+        """Return whether a running command may be using this item, given the cache keys that are in use."""
         return bool(keys) if _is_unleased(self.root, self.path) else self.key in keys
 
 
@@ -112,7 +112,7 @@ def _age(text: str) -> float:
 
 
 def list_cache(root: Path, reporter: Reporter) -> list[CacheItem]:
-    """List a cache's keyed folders, and those that a device's compiler fills."""
+    """List the cache's entries, and the folders in which device compilers keep their own caches."""
     if not (root / "store.json").is_file():
         raise InputError(f"{root} is not a cache of ftpipe's: it has no store.json. Name one with cache=DIR.")
     # Opening the store refuses a format that this release does not know.
@@ -128,7 +128,10 @@ def list_cache(root: Path, reporter: Reporter) -> list[CacheItem]:
 
 
 def removal_order(items: Sequence[CacheItem], *, unfinished: bool) -> list[list[CacheItem]]:
-    """Return the removable items in groups, least recently used first. Shards are grouped with their entries."""
+    """Return the removable items in groups, least recently used first.
+
+    A folder of token shards is grouped with the cache entries that need it.
+    """
     groups = [[*_users_of(item, items), item] for item in items]
     free = [
         group
@@ -139,7 +142,7 @@ def removal_order(items: Sequence[CacheItem], *, unfinished: bool) -> list[list[
 
 
 def remove_together(group: Sequence[CacheItem]) -> bool:
-    """Remove these items, unless a command has used any since they were listed. Return whether they were."""
+    """Remove these items and return True, or return False if a command has used any since they were listed."""
     root = group[0].root
     with keys_in_use(root) as keys:
         if any(item.is_among(keys) or last_use(root, item.key) > item.last_used for item in group):
@@ -153,7 +156,7 @@ def remove_together(group: Sequence[CacheItem]) -> bool:
 
 
 def remove_leftovers(root: Path) -> None:
-    """Remove the folders that a killed `cache gc` left half deleted, and the last-use marks of removed keys."""
+    """Remove the folders that a killed `cache gc` left half deleted, and the last-use files of removed entries."""
     for path in [*root.glob(f"*/.*{_DOOMED}"), *root.glob(f".*{_DOOMED}")]:
         if KEY.match(path.name[1:]) or path.parent == root:
             remove(path)
@@ -169,7 +172,7 @@ def _users_of(item: CacheItem, items: Sequence[CacheItem]) -> list[CacheItem]:
 
 
 def _is_unleased(root: Path, path: Path) -> bool:
-    """Return whether commands read this folder without leasing it, so that any running one may be using it."""
+    """Return whether commands use this folder without a `Lease`, so that any running command may be using it."""
     return path.parent in (root, root / "streams")
 
 

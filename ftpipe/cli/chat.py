@@ -23,7 +23,7 @@ _READS = ("data.max_pixels", "data.fetch_images")
 
 
 class Chat:
-    """A conversation with a run's model, in the format that it was trained on. `stack` frees the model."""
+    """A conversation with a run's model, in its training prompt format. Closing `stack` unloads the model."""
 
     def __init__(self, run: OpenRun, system: str | None, limit: int, stack: ExitStack, *, with_base: bool) -> None:
         self._run, self._limit = run, limit
@@ -48,7 +48,7 @@ class Chat:
         self._turns, self._attached = [], []
 
     def attach(self, image: str) -> None:
-        """Put an image before the next question."""
+        """Attach an image to the next question."""
         if not self._format.is_chat:
             raise InputError("This run trained on raw text, which the model only continues, so it takes no image.")
         try:
@@ -58,7 +58,7 @@ class Chat:
         self._attached.append(ImagePart(image))
 
     def answer(self, said: str, on_text: Callable[[str], None], *, by_base: bool = False) -> str:
-        """Generate an answer, calling `on_text` with the text so far. The base's answers stay out of the history."""
+        """Generate an answer, streaming it to `on_text`. With `by_base`, the base model answers and no turn is kept."""
         question = Message.of("user", *self._attached, said)
         model = self._base if by_base else self._tuned
         stops, tokens = self._format.stop_token_ids, []

@@ -57,7 +57,7 @@ _TIMES_FOR_THE_NORM = 10
 
 @dataclass(frozen=True)
 class Case:
-    """A few training steps that a device must reproduce from the CPU, to within `limit`."""
+    """A short training run whose loss on the device must match the CPU's, within the relative tolerance `limit`."""
 
     name: str
     limit: float
@@ -208,7 +208,7 @@ def _train(overrides: list[str], folder: Path) -> RunMetrics:
 
 
 def _judge(run: RunMetrics, reference: RunMetrics, limit: float) -> tuple[bool, str]:
-    """Compare the device's run with the reference. Return whether it passed, and the notes for the table."""
+    """Compare the device's run with the CPU's reference run. Return whether it passed, and notes for the table."""
     facts, loss, norm = run.record["training"], _gap(run, reference, "loss"), _gap(run, reference, "grad_norm")
     faults = [] if loss <= limit and norm <= _TIMES_FOR_THE_NORM * limit else ["it learns otherwise than the CPU"]
     faults += [f"no {path}: {reason}" for path, reason in facts["refused_fast_paths"].items()]
@@ -223,7 +223,7 @@ def _judge(run: RunMetrics, reference: RunMetrics, limit: float) -> tuple[bool, 
 
 
 def _gap(run: RunMetrics, reference: RunMetrics, figure: str) -> float:
-    """Return a figure's largest relative difference in any step. A step that overflowed has no norm, and gives NaN."""
+    """Return a metric's largest relative difference over all steps, or NaN if a step's gradient overflowed."""
     found, wanted = (np.array([line[figure] for line in each.metrics], float) for each in (run, reference))
     # GRPO's loss is near zero.
     return float((abs(found - wanted) / np.maximum(abs(wanted), 1 if figure == "loss" else 1e-6)).max())
@@ -258,7 +258,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _print_found(title: str, found: dict[str, str | None]) -> None:
-    """Print the names that have a version, and then the missing ones, whose version is None."""
+    """Print one line of the names that were found, with their versions, and another of those whose version is None."""
     present = [f"{name} {version}".strip() for name, version in found.items() if version is not None]
     print(f"{title:<9} {', '.join(present) or 'none'}")
     if missing := [name for name, version in found.items() if version is None]:

@@ -1,4 +1,4 @@
-"""Set tuned models beside their base and each other: held-out loss, perplexity, and the share of right answers."""
+"""Compare tuned models with their base models and each other, by held-out loss, perplexity and answer score."""
 
 import json
 from collections.abc import Iterator
@@ -74,7 +74,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _show_several(evaluations: dict[str, Comparison], as_json: bool, display: Display) -> None:
-    """Print the runs best first, each with its row-by-row difference from the best."""
+    """Print the runs best first, each with its score's paired difference from the best run's."""
 
     def standing(name: str) -> tuple[float, float]:
         tuned = evaluations[name].result["tuned"]

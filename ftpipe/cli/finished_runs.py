@@ -55,7 +55,7 @@ def show_ranking(ranking: Ranking, page: str, display: Display) -> None:
 
 
 def runs_named(names: Sequence[str], reporter: Reporter) -> list[str]:
-    """Expand names into runs. A folder that is no run stands for the finished runs under it."""
+    """Expand names into runs. A folder that is not itself a run expands to the finished runs under it."""
     found = []
     for name in names:
         if Run.exists(name) or not user_path(name).is_dir():
@@ -103,7 +103,7 @@ def continue_(arguments: list[str]) -> int:
 
 
 def _continuing(run: Run, overrides: Sequence[str]) -> Composed:
-    """Return the config that trains on from a run's last checkpoint, in a new run folder."""
+    """Return the config that continues training from a run's last checkpoint, in a new run folder."""
     # A result that followed from early stopping must follow from it again.
     usual_result = "best" if run.value("train.early_stopping") else "last"
     left_behind = ["until", "train.result"] if run.value("train.result") == usual_result else ["until"]
@@ -122,7 +122,7 @@ def _finishing(run: Run, overrides: Sequence[str]) -> Composed:
 
 
 def _composed(run: Run, overrides: Sequence[str], layer: Layer) -> Composed:
-    """Compose the overrides over a run's saved settings. Code that the run named must be named again."""
+    """Apply the overrides to a run's saved settings. Settings that name Python code must be given again."""
     try:
         return compose(HydraApp(), overrides, base=replace(layer, has_fixed_inputs=True))
     except MissingValues as error:

@@ -49,7 +49,7 @@ class SourceRow(NamedTuple):
 
 @dataclass
 class Survey:
-    """Statistics of all the rows, and the first few usable ones."""
+    """Statistics over all the rows, and the first few usable rows as samples."""
 
     samples: list[SourceRow] = field(default_factory=list)
     # How many sequences have each length.
@@ -127,7 +127,7 @@ class Inspection:
             check_new_leftovers(with_new_fields[:_MOST_NEW_LEFTOVERS], feed, data, self._request.reporter)
 
     def _head_of_streams(self) -> Feed:
-        """Return each stream's rows as far as training could reach, since a stream may have no end."""
+        """Return only as many rows of each streamed dataset as training could reach, since a stream may be endless."""
         request, limit = self._request, (self.bounded.target or 0) + self.bounded.held_out
 
         def rows() -> Iterator[PlacedRow]:
@@ -138,7 +138,7 @@ class Inspection:
 
 
 def _kind_of(details: Mapping[str, Any]) -> str:
-    """Name a rated row's rating, or say whether a prompt has a reference answer."""
+    """Return a row's category for the statistics: rated good or bad, or a prompt with or without a reference answer."""
     if "is_good" in details:
         return "rated good" if details["is_good"] else "rated bad"
     return "" if not details else "with a reference" if details["reference"] else "without a reference"

@@ -91,7 +91,7 @@ def entry_point() -> NoReturn:
 
 
 def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
-    """Run a command and return its exit status. `owns_process` allows changes that last until the process ends."""
+    """Run a command and return its exit status. `owns_process` permits process-wide changes that are never undone."""
     try:
         status = _dispatch(list(arguments), owns_process)
         sys.stdout.flush()
@@ -182,7 +182,7 @@ def _sweep(overrides: list[str], app: HydraApp) -> int:
 
 
 def _do_without_torch(config: Config) -> None:
-    """Hide torch from a process that only tokenizes. transformers would import it, which doubles the time."""
+    """Block torch's import in a process that only tokenizes. transformers would load it, doubling the run time."""
     if not config.model.trust_remote_code and external_ranks() == 1:
         # Python's own way to mark a module as absent.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Say what a run would do and need, without weights or an accelerator. It takes the run's own overrides."""
+"""Estimate a run's steps, memory, disk and time from its overrides, without loading weights or needing a GPU."""
 
 import json
 from collections.abc import Iterator
@@ -78,7 +78,7 @@ class _RepeatedRows:
 
 
 def plan_chain(composed: Composed, reporter: Reporter, memory: int | None) -> list[dict[str, Any]]:
-    """Plan each run of a chain, oldest first. If a run's parent is not trained yet, the parent's base stands in."""
+    """Plan each run of a recipe chain, oldest first. A parent that is not trained yet is replaced by its base model."""
     plans: list[dict[str, Any]] = []
     for run, has_its_model in resolve_chain(composed):
         with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -90,7 +90,7 @@ def plan_chain(composed: Composed, reporter: Reporter, memory: int | None) -> li
 def _plan_run(
     composed: Composed, reporter: Reporter, memory: int | None, waits_for: str | None, scratch: Path
 ) -> dict[str, Any]:
-    """Return one run's plan, as --json prints it. `waits_for` names its parent, if that is not trained yet."""
+    """Return one run's plan, as --json prints it. `waits_for` names its parent run, if that is not trained yet."""
     context = checked_context(composed, reporter, is_dry_run=True)
     config = context.config
     if not waits_for:
@@ -165,7 +165,7 @@ def _plan_run(
 
 
 def _all_rows(state: RunState) -> TokenRows:
-    """Return the training rows. A sample is repeated to the number of usable rows that it suggests."""
+    """Return the training rows. If only a sample was tokenized, repeat it to the estimated number of usable rows."""
     rows, read = state.tokenized.train, state.tokenized.sampled_rows
     if not read:
         return rows
@@ -175,7 +175,7 @@ def _all_rows(state: RunState) -> TokenRows:
 
 
 def _disk(estimate: ResourceEstimate, rows: TokenRows, steps: int, cached: set[str]) -> dict[str, int]:
-    """Return the bytes, by part, that the stages which are not `cached` will write."""
+    """Return the bytes that the run will write, by category, leaving out the stages in `cached`."""
     disk, tokens = estimate.disk(steps), int(rows.lengths().sum())
     if "tokenize" not in cached:
         disk["tokens"] = tokens * _BYTES_PER_TOKEN

@@ -1,4 +1,4 @@
-"""Answer each row of a file, and write the file again with one more column."""
+"""Generate an answer for each row of a file, and write a copy of the file with the answers in a new column."""
 
 import shlex
 from collections.abc import Iterator
@@ -128,7 +128,10 @@ class _InputRows:
                 yield row, Prompt(())
 
     def _read(self) -> Iterator[tuple[PromptFile, str, Record]]:
-        """Yield each row with its file and line. A skipped row is empty, so that the others keep their places."""
+        """Yield each row with its file and location.
+
+        A skipped broken row is yielded empty, to keep the rows aligned.
+        """
         for file in self.files:
             for place, payload in file.rows():
                 try:

@@ -64,7 +64,7 @@ def _serve(model: OpenRun, wanted: str | None, host: str, port: int, more: Seque
 
 
 def _free_address(host: str, port: int) -> str:
-    """Return the host's address if the port is free. Otherwise another program could pass for our server."""
+    """Return the host's IP address. Raise if the port is taken, since its owner could be mistaken for our server."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as probe:
@@ -75,7 +75,7 @@ def _free_address(host: str, port: int) -> str:
 
 
 def _exported_for_a_server(model: OpenRun, wanted: str | None) -> tuple[str, Path]:
-    """Return the first installed server whose format the run can be exported in, and the path of that export."""
+    """Return the first installed server that can serve the run, and the path of its export, which is made if needed."""
     names = [wanted] if wanted else list(SERVERS)
     if not (installed := [name for name in names if SERVERS[name].is_installed()]):
         raise InputError(f"No server is installed. Get one: {', or '.join(SERVERS[name].install for name in names)}.")
@@ -100,7 +100,10 @@ def _exported_for_a_server(model: OpenRun, wanted: str | None) -> tuple[str, Pat
 
 
 def _with_export(model: OpenRun, kind: str, chosen: Collection[str]) -> OpenRun:
-    """Return the run set to export this format alone. A GGUF file is in 16 bits, so that it answers as predict does."""
+    """Return the run, configured to export only the format `kind`.
+
+    GGUF defaults to 16 bits here, so that the served model answers as `ftpipe predict` does.
+    """
     config = model.context.config
     exact = {"quantization": "bf16" if model.run.record["precision"] == "bf16" else "f16"} if kind == "gguf" else {}
     settings = ExportSettings([kind], **exact | {name: getattr(config.export, name) for name in chosen})  # type: ignore[arg-type]

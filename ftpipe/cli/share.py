@@ -60,7 +60,7 @@ def shared_recipe(name: str) -> tuple[str, list[str]]:
 
 
 def _with_lineage(run: Run) -> tuple[Flat, list[str]]:
-    """Return a run's recipe with its ancestors' recipes nested in it, and the local files that they name."""
+    """Return a run's recipe with its ancestors' recipes nested in it, and the local files that the recipes use."""
     lineage = run.record.get("lineage") or []
     recipes = [*(by_key(each["recipe"], Config) for each in lineage), recipe_of_run(run)]
     contents = [*(each.get("data_fingerprint") for each in lineage), run.record["data_fingerprint"]]
@@ -89,7 +89,7 @@ def _distinct_files(recipes: list[Flat], contents: list[Any], runs: list[str]) -
 
 
 def _of_sweep(sweep: dict[str, Any], runs: list[Run]) -> tuple[dict[str, Any], list[str]]:
-    """Return a sweep's recipe, made of the swept values and the settings that all trials share, and its files."""
+    """Return a sweep's recipe (the swept values and the settings common to all trials) and its local files."""
     recipes, files = zip(*map(_with_lineage, runs), strict=True)
     params: dict[str, Any] = {}
     for key, written in sweep["params"].items():

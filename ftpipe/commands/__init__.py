@@ -1,1 +1,1 @@
-"""The commands that both the command line and Python call. The others are whole in `cli`."""
+"""The commands that both the command line and the Python API call. Command-line-only commands are in `cli`."""

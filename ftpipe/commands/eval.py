@@ -1,4 +1,4 @@
-"""A tuned model beside its base, on a run's held-out rows or on others: `ftpipe eval` and `Model.evaluate`."""
+"""Comparing a tuned model with its base model, on held-out or other rows: `ftpipe eval` and `Model.evaluate`."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -61,7 +61,7 @@ def evaluate_named(
     scorer: Scorer | None = None,
     in_card: bool = False,
 ) -> Comparison:
-    """Open a model under eval's overrides, and compare it with its base. `run` is None for a plain model."""
+    """Open a model with these overrides, and compare it with its base model. `run` is None if it is not a run."""
     lines = _completed_overrides(overrides, run, reporter)
     with open_run(name, lines, READS) if run else open_model(name, lines, READS) as model:
         return compare_with_base(model, scorer, in_card=in_card)
@@ -108,7 +108,7 @@ def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card
 
 
 def _completed_overrides(overrides: Sequence[str], run: Run | None, reporter: Reporter) -> list[str]:
-    """Check eval's overrides, and add the scorer unless they name one: the run's own, or else `auto`."""
+    """Check the overrides of `ftpipe eval`. If they choose no scorer, add the run's own scorer, or else `auto`."""
     typed = set(map(key_of, overrides))
     for key in typed & _SYNONYMS.keys():
         if _SYNONYMS[key] in typed:
@@ -135,7 +135,11 @@ def _completed_overrides(overrides: Sequence[str], run: Run | None, reporter: Re
 
 
 def _can_measure_objective(model: OpenModel, *, has_score: bool) -> bool:
-    """Check the objective's rewards or teacher. Without a run's reward functions, only a score can be measured."""
+    """Return whether the objective's loss or reward can be computed, after checking its rewards or teacher.
+
+    A run's reward functions must be named again on the command line. If they are not, return False when there is a
+    score to report instead (`has_score`), and raise otherwise.
+    """
     for handler in handlers_of(model.context):
         if model.run and (key := handler.missing_code()):
             typed = as_typed(key, model.run.value(key))
@@ -155,7 +159,7 @@ def _figures(evaluation: Evaluation, objective: Objective) -> dict[str, Any]:
 
 
 def _store(model: OpenRun, result: dict[str, Any]) -> None:
-    """Add the result to run.json and the report, and update the model card if the result is or was in it."""
+    """Add the result to run.json and the HTML report. Rewrite the model card if the result enters or leaves it."""
     with model.run.changing() as record:
         earlier = record.get("evaluations", [])
         record["evaluations"] = [*(each for each in earlier if each["id"] != result["id"]), result]
@@ -218,7 +222,7 @@ def _request_for_held_out_rows(model: OpenModel) -> DataRequest:
 
 
 def _request_for_other_rows(model: OpenModel) -> DataRequest:
-    """Read the rows as training data would be, in the run's format and with none held out."""
+    """Return a `DataRequest` that reads data.path like training data, in the run's format, holding no rows out."""
     data = model.context.config.data
     if data.eval_rows == 0 or (data.streaming and data.eval_rows is None):
         raise InputError("Say how many rows to evaluate on, with data.eval_rows=100 or so.")

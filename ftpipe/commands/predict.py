@@ -1,4 +1,4 @@
-"""Answering rows independently, in the format that the model was trained on: `ftpipe predict` and `Model.predict`."""
+"""Generating answers for rows, in the model's training prompt format: `ftpipe predict` and `Model.predict`."""
 
 from collections import Counter
 from collections.abc import Generator, Iterable, Sequence
@@ -60,7 +60,10 @@ class GenerationOptions:
 
 
 def with_labels(options: GenerationOptions, model: OpenModel, choice: bool | None) -> GenerationOptions:
-    """Add the labels to choose from. If `choice` is None, a run is held to its labels if it was scored that way."""
+    """Return the options with the class labels that answers are restricted to, if any.
+
+    If `choice` is None, answers are restricted only if the run was scored by choosing among its labels.
+    """
     was_scored_by_choice = bool(model.run and model.run.record.get("scoring", {}).get("ranks_labels"))
     chooses = was_scored_by_choice and not options.asks_for_free_text if choice is None else choice
     labels = options.labels or typed_labels(model.context) or (model.known_labels() if chooses else [])
@@ -80,7 +83,7 @@ def with_labels(options: GenerationOptions, model: OpenModel, choice: bool | Non
 
 
 class Predictor:
-    """Turns rows into prompts, and prompts into answers, a block at a time."""
+    """Encodes rows as prompts, and generates their answers in batches."""
 
     def __init__(self, model: OpenModel, loaded: LoadedModel) -> None:
         self._loaded, self.format = loaded, model.prompt_format
@@ -99,7 +102,7 @@ class Predictor:
     def answers(
         self, rows: Iterable[tuple[Row, Prompt]], total: int, options: GenerationOptions
     ) -> Generator[tuple[Row, list[str | None]], None, None]:
-        """Yield each row with its samples. A row without a prompt, or with one too long, gets None for each."""
+        """Yield each row with its list of answers, which are all None if its prompt is empty or too long."""
         if options.labels and not self.format.is_chat:
             raise InputError(f"{self._name} only continues text, so it cannot be held to labels.")
         choices, samples = self.format.label_tokens(options.labels), range(options.samples)
@@ -141,7 +144,7 @@ class Predictor:
 
 
 def predict_list(predictor: Predictor, prompts: Any, options: GenerationOptions) -> list[str]:
-    """Answer texts, lists of messages or rows from Python. A prompt's samples follow each other."""
+    """Answer in-memory texts, conversations or rows. Return one flat list, with each prompt's samples adjacent."""
     rows, encoded = _as_records(prompts), []
     shapes = _shapes_by_kind(rows, predictor.format.columns)
     for number, row in enumerate(rows, 1):
@@ -188,5 +191,5 @@ def _as_records(prompts: Any) -> list[dict[str, Any]]:
 
 
 def _kind_of(row: dict[str, Any]) -> str:
-    """Return "prompt" for a bare text, "messages" for a bare conversation, and else "row"."""
+    """Return "prompt" or "messages" if that is the row's only column, and "row" otherwise."""
     return next(iter(row)) if [*row] in (["prompt"], ["messages"]) else "row"

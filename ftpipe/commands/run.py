@@ -1,4 +1,4 @@
-"""The default command: one run, after the chain of earlier recipes that it builds on."""
+"""The default command: training one run, after first running any earlier recipes that its recipe builds on."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -49,7 +49,7 @@ def on_first_rank(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 
 def make_display(composed: Composed, label: str = "") -> Display:
-    """Return a display at the config's log level, after printing the notes from composing the config."""
+    """Return a `Display` at the config's log level, after printing the notes from composing the config."""
     display = Display(composed.config.log_level, label=label)
     for note in composed.notes:
         display.info(note)
@@ -65,7 +65,7 @@ def run_composed(composed: Composed, options: RunOptions | None = None) -> dict[
 
 
 def _run_earlier_recipes(last: Composed, label: str) -> Composed:
-    """Run all of a chain but its last run, and return that one with its parent's folder filled in."""
+    """Run every recipe of a chain except `last`, and return `last` with its parent run's folder filled in."""
     chain, display = _chain_of(last), Display(last.config.log_level, label=label)
     with command_scope(last.config, Path(last.config.output or "runs")):
         _check_chain(chain)
@@ -94,7 +94,7 @@ def _run(composed: Composed, options: RunOptions) -> dict[str, Any]:
 
 
 def checked_context(composed: Composed, reporter: Reporter, *, is_dry_run: bool = False) -> Context:
-    """Return a run's context, once it has passed the checks that need no rows."""
+    """Build a run's `Context`, and run the checks that do not need to read the data."""
     context = _context_of(composed, reporter, is_dry_run)
     check_machine(context)
     context = as_same_run(without_idle_settings(context, composed.inherited))
@@ -109,18 +109,18 @@ def _context_of(composed: Composed, reporter: Reporter, is_dry_run: bool) -> Con
 
 
 def _chain_of(composed: Composed) -> list[Composed]:
-    """Return the chain's runs, oldest first. Each later run has a placeholder for its parent as model.name."""
+    """Return the configs of a recipe chain, oldest first. Later ones have a placeholder as model.name."""
     return [*(_chain_of(composed.earlier.composed) if composed.earlier else []), composed]
 
 
 def _placed_beside(earlier: Composed, last: Composed) -> Composed:
-    """Return an earlier run of a chain, set to put its folder beside the last run's."""
+    """Return the `earlier` config, changed so that its run folder is next to the folder of the `last` run."""
     output = last.config.output and str(user_path(last.config.output).parent)
     return replace(earlier, config=replace(earlier.config, output=output), command=last.command, is_under_output=True)
 
 
 def _check_chain(chain: list[Composed]) -> None:
-    """Refuse a later run's missing file or bad rows now, and not after the earlier ones have trained."""
+    """Check the files and data of a chain's later runs up front, before time is spent training the earlier runs."""
     for composed in chain:
         if composed.config.engine.node_rank is not None:
             raise InputError("A chain cannot be started node by node. Use srun or torchrun, or run each recipe alone.")
@@ -129,7 +129,10 @@ def _check_chain(chain: list[Composed]) -> None:
 
 
 def resolve_chain(composed: Composed) -> Iterator[tuple[Composed, bool]]:
-    """Yield each run of the chain, and whether all its parents are trained, so that it has its real model."""
+    """Yield each config of a recipe chain, and whether all the runs before it are trained.
+
+    If they are not, the config names a placeholder model.
+    """
     result: Path | None = None
     for at, each in enumerate(_chain_of(composed)):
         is_real = not at or result is not None

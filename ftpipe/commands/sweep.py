@@ -77,7 +77,7 @@ def rounds(trials: int, factor: int) -> list[int]:
 
 
 def _halve(trial: Trial, factor: int, display: Display) -> list[TrialResult]:
-    """Run successive halving: each round trains a share of the steps, and one in `factor` trials goes on."""
+    """Run successive halving: each round trains a fraction of the steps, then keeps the best 1/`factor` of trials."""
     sizes, running = rounds(trial.sweep.size, factor), list(range(trial.sweep.size))
     results: dict[int, TrialResult] = {}
 
@@ -113,7 +113,7 @@ def _prune(result: TrialResult) -> TrialResult:
 
 
 def _record_sweep(sweep: Sweep, ranking: Ranking, display: Display) -> None:
-    """Write sweep.json, and link the best trial's folder."""
+    """Write sweep.json, and create a symlink to the best trial's folder."""
     record = {
         "params": sweep.params,
         "is_search": sweep.is_search,

@@ -51,12 +51,12 @@ class TrialResult:
     swept: dict[str, Any] = field(default_factory=dict)
 
     def __float__(self) -> float:
-        """Return the figure that Optuna minimizes."""
+        """Return the value that Optuna minimizes."""
         return self.standing[0]
 
     @property
     def paused(self) -> dict[str, Any] | None:
-        """Return the step and the held-out figures at which the trial paused, in a round of halving."""
+        """Return the step and held-out metrics at which successive halving paused the trial, or None."""
         return self.record.get("paused")
 
     @property
@@ -132,7 +132,7 @@ class Trial:
 
 
 def run_as_job(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Run a trial as a submitit job. The job's tasks are the ranks, and it saves a checkpoint before it is requeued."""
+    """Run a trial as a submitit job, with one rank per Slurm task. A checkpoint is saved before a requeue."""
     from submitit import JobEnvironment
     from submitit.core.utils import UncompletedJobError
 

@@ -36,7 +36,7 @@ def validated(config: Config) -> Config:
 
 
 def validated_for_inference(config: Config, *, needs_answers: bool) -> Config:
-    """Fill in dependent defaults and check all settings outside the `train` section.
+    """Fill in dependent defaults and check the config, skipping the defaults and checks that only training needs.
 
     If `needs_answers` is false, data.columns may name a prompt column without an answer column.
     """

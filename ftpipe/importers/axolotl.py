@@ -286,7 +286,7 @@ def _path(item: Keys) -> str:
 
 
 def _columns(item: Keys, kind: str) -> dict[str, str]:
-    """Return the columns that the config names. Without any, the rows' shape is detected."""
+    """Return the data.columns mapping for a dataset. If it is empty, ftpipe detects the columns from the rows."""
     if kind in _RAW:
         datasets.taken(item, "type field text_column")
         return {"text": item.get(item.first("field text_column"), str) or "text"}

@@ -27,7 +27,7 @@ _OF_LLAMA_FACTORY = {"stage", "finetuning_type", "template", "dataset", "cutoff_
 
 
 def import_config(path: Path, devices: int | None = None) -> Ledger:
-    """Translate a config that trained on this many `devices`."""
+    """Translate another trainer's config file. `devices` is the number of devices that it was written for."""
     tree, repeated = read_config(path)
     trainer = _trainer(tree, path)
     translate, names = _TRAINERS[trainer]
@@ -77,7 +77,7 @@ def _trainer(tree: dict[str, Any], path: Path) -> str:
 
 
 def _faults(settings: dict[str, Any]) -> list[str]:
-    """Compose the recipe as a run would, and return the errors. Values still to be filled in are left out."""
+    """Compose the recipe as a run would, and return the errors. Settings marked `???` are left out."""
     faults = Faults()
     with tempfile.TemporaryDirectory() as folder, faults.noting():
         file = Path(folder, "imported.yaml")

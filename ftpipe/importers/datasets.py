@@ -1,4 +1,4 @@
-"""What the trainers' settings for datasets and images have in common."""
+"""Helpers that all importers share for translating dataset and image settings."""
 
 import re
 from typing import Any
@@ -31,7 +31,7 @@ _SEES = re.compile(r"vlm?\b|vision|llava|pixtral|idefics|paligemma|gemma-?[34]|q
 
 
 def set_path(keys: Keys, names: str, sources: list[Source], ours: str = "data.path") -> None:
-    """Record that the keys in `names` became these sources, or that the user must fill the path in."""
+    """Translate the keys in `names` to data.path (or `ours`), or report that the user must fill the path in."""
     items = [each["path"] if len(each) == 1 else each for each in sources]
     if not items or any(each["path"] == MISSING for each in sources):
         cause = "a dataset could not be translated" if items else "the config names no data"
@@ -41,26 +41,26 @@ def set_path(keys: Keys, names: str, sources: list[Source], ours: str = "data.pa
 
 
 def taken(keys: Keys, names: str) -> None:
-    """Mark keys as translated whose values went into an item of data.path."""
+    """Mark the keys in `names` as translated, because their values became part of an item of data.path."""
     if keys.has_any(names):
         keys.translate(names, {}, "Part of the data's path, below.")
 
 
 def take(keys: Keys, names: dict[str, str]) -> dict[str, str]:
-    """Return values for an item of data.path, as text and renamed by `names`, and mark their keys as translated."""
+    """Mark the keys of `names` as translated, and return their values as text under ftpipe's names for them."""
     taken(keys, " ".join(names))
     return {ours: str(keys.tree[key]) for key, ours in names.items() if key in keys}
 
 
 def plain_source(item: Keys, names: dict[str, str]) -> Source:
-    """Return the item of data.path for a dataset that has a `path`, and perhaps the keys in `names`."""
+    """Return a dataset as an item of data.path: its `path`, plus any keys in `names` under ftpipe's names."""
     path = item.get("path", str)
     taken(item, "path")
     return {"path": item.path(path) if path else MISSING, **take(item, names)}
 
 
 def hold_out(keys: Keys, key: str = "") -> None:
-    """Without evaluation data, hold out as many rows as the trainer does: by default, none."""
+    """Translate the number of held-out rows (0 by default), unless the config names separate evaluation data."""
     key = key or keys.name("data.eval_rows")
     settings, size = keys.settings, keys.number(key)
     if "data.eval_path" in settings or "data.eval_split" in settings:
@@ -72,7 +72,7 @@ def hold_out(keys: Keys, key: str = "") -> None:
 
 
 def message_fields(keys: Keys, role_key: str, content_key: str) -> None:
-    """Check that ftpipe detects the names that the config gives to a message's role and content fields."""
+    """Check that the config's names for a message's role and content fields are among those that ftpipe detects."""
     for key, field, known in ((role_key, "role", ROLE_KEYS), (content_key, "content", CONTENT_KEYS)):
         if key in keys and keys.tree[key] not in known:
             reason = f"ftpipe does not find a message's {field} under that name. Rename it to {field} in the data."
@@ -81,14 +81,14 @@ def message_fields(keys: Keys, role_key: str, content_key: str) -> None:
 
 
 def role_names(keys: Keys, key: str, role: str) -> None:
-    """Check that ftpipe detects the names that the config gives to a role, such as `human` for the user."""
+    """Check that the config's aliases for a role, such as `human` for the user, are among those that ftpipe knows."""
     if any(ROLES.get(name.lower()) != role for name in keys.names(key)):
         keys.cannot(key, "ftpipe does not know that role by this name. Rename it in the data, as docs/data.md lists.")
     keys.needless(key, DETECTED)
 
 
 def check_vision_family(keys: Keys, blamed: str, names: str) -> None:
-    """Refuse a multimodal family that ftpipe cannot train, judging by the values of the keys in `names`."""
+    """Report a multimodal model that ftpipe cannot train, recognized by the values of the keys in `names`."""
     named = _model_names(keys, names)
     if _OF_SOUND.search(named):
         keys.cannot(blamed, NO_SOUND)
@@ -97,7 +97,7 @@ def check_vision_family(keys: Keys, blamed: str, names: str) -> None:
 
 
 def note_possible_images(keys: Keys) -> None:
-    """Note how images are trained if the model's name suggests vision, for a config that does not say."""
+    """If the model's name suggests a vision model, add a note that only its language model will be trained."""
     if _SEES.search(_model_names(keys, keys.name("model.name"))):
         keys.differs("", "If the rows have images, only the language model trains. For the rest, see method.vision.")
 

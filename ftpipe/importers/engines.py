@@ -1,4 +1,4 @@
-"""Translating DeepSpeed's and FSDP's settings into an engine, and per-device batch sizes into a whole step's."""
+"""Translating DeepSpeed and FSDP settings into `engine`, and per-device batch sizes into a global batch size."""
 
 from math import prod
 
@@ -25,7 +25,7 @@ PACKED = (
 
 
 def engine(keys: Keys, deepspeed: str = "deepspeed") -> None:
-    """Translate DeepSpeed's config, which stands under the key `deepspeed`, or else FSDP's."""
+    """Translate the DeepSpeed config under the key that `deepspeed` names or, if there is none, the FSDP settings."""
     if deepspeed in keys:
         _deepspeed(keys, deepspeed)
     elif keys.tree.get("fsdp") or "fsdp_config" in keys:
@@ -81,7 +81,10 @@ def _fsdp(keys: Keys) -> None:
 
 
 def fit_to_engine(keys: Keys, method: str, *, has_images: bool = False) -> None:
-    """Replace an engine or optimizer that cannot run with the other settings. `method` lists the method's keys."""
+    """Switch to FSDP or plain AdamW if the translated engine or optimizer cannot run with the other settings.
+
+    `method` lists the config's keys that chose the fine-tuning method, for the report.
+    """
     settings = keys.settings
     is_zero_3, is_zero = settings.get("engine") == "zero3", settings.get("engine") in ("zero2", "zero3")
     has_kl = settings.get("objective") == "grpo" and settings.get("objective.beta")
@@ -107,9 +110,10 @@ def _as_fsdp(keys: Keys) -> dict[str, str]:
 
 
 def batch(keys: Keys, devices: int | None, factors: dict[str, int] = _TRAINER_BATCH, together: int = 1) -> None:
-    """Translate the batch size. `factors` has the keys that multiply to one device's rows, with their defaults.
+    """Translate the per-device batch size and gradient accumulation into the global train.batch_size.
 
-    `together` is how many devices work on the same rows, as under tensor or context parallelism.
+    `factors` maps the keys whose product is one device's rows per step to their defaults. `together` is how many
+    devices work on the same rows, as under tensor or context parallelism.
     """
     numbers = [keys.number(key, default) for key, default in factors.items()]
     parts = " × ".join(map(str, numbers))

@@ -1,4 +1,4 @@
-"""The settings that all three trainers take from transformers' Trainer, peft and TRL."""
+"""Translating the settings that Axolotl, LLaMA-Factory and TRL share through transformers' Trainer, peft and TRL."""
 
 import re
 
@@ -80,7 +80,7 @@ def model(keys: Keys) -> None:
 
 
 def on_command_line(keys: Keys, names: str, ours: str, value: object, lead: str) -> None:
-    """Tell the user to type a setting that no recipe may hold. `lead` opens the sentence: "To upload"."""
+    """Report that a setting must go on the command line. `lead` starts the advice, such as "To upload"."""
     keys.differs(names, f"A recipe may not set this. {lead}, add {as_typed(ours, value)} to the command.")
 
 
@@ -234,12 +234,12 @@ def _interval(keys: Keys, ours: str, strategy: str, per_epoch: str) -> None:
 
 
 def rounded(number: float) -> float:
-    """Cut the noise that arithmetic leaves in a float's last digits."""
+    """Round to 6 significant digits, to remove floating-point noise."""
     return float(f"{number:.6g}")
 
 
 def method(keys: Keys, chosen_by: str, *, has_adapter: bool, bits: float) -> None:
-    """Translate the keys in `chosen_by` into a method. `bits` is the base's quantization, or 0 for none."""
+    """Translate the keys in `chosen_by` into a fine-tuning method. `bits` is the base model's quantization, or 0."""
     is_dora = has_adapter and keys.on(keys.name("dora"))
     plain = {"method": "dora" if is_dora else "lora" if has_adapter else "full"}
     chosen_by += f" {keys.name('dora')}" if has_adapter else ""
@@ -267,7 +267,10 @@ def adapter(keys: Keys, rank: int | None = None, alpha: float | None = None, dro
 
 
 def targets(keys: Keys, key: str, wanted: list[str] | None, stacks: str = "") -> None:
-    """Translate the `wanted` layers, or all linear ones if None. `stacks` is the key that lists experts' weights."""
+    """Translate the adapter's target modules: `wanted`, or all linear layers if that is None.
+
+    `stacks` is the config key that lists target parameters, which is how MoE experts' weights are named.
+    """
     parameters = keys.names(stacks)
     if any("experts" not in name for name in parameters):
         keys.cannot(stacks, "Of plain parameters, only the experts' can be adapted.")
@@ -286,7 +289,10 @@ def targets(keys: Keys, key: str, wanted: list[str] | None, stacks: str = "") ->
 
 
 def targets_by_pattern(keys: Keys, key: str, stacks: str = "") -> None:
-    """Translate a regular expression that only lists layers of every block. It is taken apart, and never run."""
+    """Translate a regular expression of target modules, provided that it selects the same layers in every block.
+
+    The expression is expanded as text and never executed.
+    """
     patterns = [_ANY_NUMBER.sub("#", str(keys.tree[key])).replace("\\.", ".").replace("(?:", "(").strip("^$")]
     is_short = len(patterns[0]) <= _LONGEST_PATTERN
     while is_short and len(patterns) < _MOST_CHOICES and any(map(_CHOICE.search, patterns)):

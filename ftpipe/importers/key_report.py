@@ -1,4 +1,4 @@
-"""Reading another trainer's config key by key, and recording a verdict on each key so that none is lost."""
+"""Reading another trainer's config, and recording a `Verdict` on every key so that none is silently ignored."""
 
 import json
 import os
@@ -66,9 +66,10 @@ class Ledger:
 
 
 class Keys:
-    """One mapping of the trainer's config. A key stays open until it gets a verdict; reading it gives none.
+    """Reads one mapping of the trainer's config, and tracks which of its keys still lack a `Verdict`.
 
-    A `keys` argument holds any number of key names, separated by spaces. Those that the config lacks are passed over.
+    Reading a value records no verdict. A `keys` argument is a string of key names separated by spaces. Names that the
+    config lacks are ignored.
     """
 
     def __init__(self, tree: Mapping[Any, Any], ledger: Ledger, prefix: str = "") -> None:
@@ -89,7 +90,7 @@ class Keys:
         return self.ledger.names[ours].partition(" ")[0]
 
     def all_names(self, *ours: str) -> str:
-        """Return all of the trainer's names for these settings of ftpipe's, separated by spaces."""
+        """Return all of the trainer's names for the ftpipe settings in `ours`, separated by spaces."""
         return " ".join(self.ledger.names[each] for each in ours)
 
     def first(self, names: str) -> str:
@@ -131,14 +132,14 @@ class Keys:
         return []
 
     def inner(self, key: str) -> "Keys":
-        """Return a nested mapping. Its keys need verdicts of their own, so the caller must close it."""
+        """Return the `Keys` of a nested mapping. The caller must `close` it, so that its keys get verdicts too."""
         tree = self.get(key, dict)
         if tree:
             self._open.pop(key, None)
         return Keys(tree or {}, self.ledger, f"{self._prefix}{key}.")
 
     def items(self, key: str) -> list["Keys"]:
-        """Return a list of nested mappings. An item that is plain text is read as a mapping with that "path"."""
+        """Return the `Keys` of each mapping in a list. A plain string in the list is read as {"path": string}."""
         value = self.tree[key] if key in self else []
         listed = value if isinstance(value, list) else [value] if value else []
         items = [{"path": each} if isinstance(each, str) else each for each in listed]
@@ -150,17 +151,23 @@ class Keys:
         return [Keys(item, self.ledger, f"{self._prefix}{key}[{at}].") for at, item in enumerate(items)]
 
     def translate(self, keys: str, settings: Mapping[str, Any], note: str = "") -> None:
-        """Record that `keys` became these settings. If the config has none of them, it is the trainer's default."""
+        """Record that `keys` became these settings.
+
+        If none is in the config, they are reported as a trainer default.
+        """
         self._enter(Verdict.TRANSLATED, keys, settings, note)
 
     def switch(self, keys: str, settings: Mapping[str, Any], otherwise: str = OFF) -> None:
-        """Translate `keys` into these settings if any is true. If not, they are needless for the reason `otherwise`."""
+        """Translate `keys` into these settings if any is true.
+
+        If not, mark them NEEDLESS with the reason `otherwise`.
+        """
         if self.on(keys):
             self.translate(keys, settings)
         self.needless(keys, otherwise)
 
     def copy(self, ours: str, default: Any = None, key: str = "") -> None:
-        """Carry a value over unchanged. Give the trainer's `default` if it differs from ftpipe's.
+        """Copy the config's value to the ftpipe setting `ours`. Pass the trainer's `default` if ftpipe's differs.
 
         `key` is needed only if config/other_trainer_names.py does not have the trainer's name for the setting.
         """
@@ -172,7 +179,7 @@ class Keys:
             self.translate(key, {ours: value})
 
     def needless(self, keys: str, reason: str) -> None:
-        """Mark those of `keys` that have no verdict yet as needless."""
+        """Give the verdict NEEDLESS to each of `keys` that has no verdict yet."""
         if left := " ".join(key for key in keys.split() if key in self._open and key in self):
             self._enter(Verdict.NEEDLESS, left, {}, reason)
 
@@ -183,7 +190,7 @@ class Keys:
         self._enter(Verdict.CANNOT, keys, settings or {}, reason)
 
     def close(self, *tables: VerdictRules) -> None:
-        """Give each key that is still open the verdict of the first rule that matches it."""
+        """Give each key that has no verdict yet the verdict of the first rule that matches it."""
         rules = [
             (pattern, verdict, reason)
             for table in tables

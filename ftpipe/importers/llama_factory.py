@@ -1,4 +1,4 @@
-"""Translating a LLaMA-Factory config, in its first format or in v1, which has other names and defaults."""
+"""Translating a LLaMA-Factory config, in the original format or in the v1 format with its own names and defaults."""
 
 from pathlib import PurePosixPath
 from typing import Any
@@ -294,7 +294,10 @@ def _conversations(keys: Keys) -> None:
 
 
 def _has_images(keys: Keys) -> bool:
-    """LLaMA-Factory reads images only if a dataset names their column. Call this after the data is translated."""
+    """Return whether a dataset names an image column, without which LLaMA-Factory reads no images.
+
+    Call this after the data is translated.
+    """
     sources = keys.settings.get("data.path", [])
     return any(isinstance(each, dict) and "images" in each.get("columns", {}) for each in sources)
 
@@ -373,7 +376,7 @@ def _v1_method(keys: Keys) -> None:
 
 
 def _v1_data(keys: Keys) -> bool:
-    """Translate the data, and return whether its rows are preference pairs. v1 states its objective nowhere else."""
+    """Translate the data, and return whether it holds preference pairs, which is how v1 selects its objective."""
     name, converters = keys.get("train_dataset", str) or "", []
     found: list[Source] = [{"path": keys.path(name)}] if name else []
     if name.endswith((".yaml", ".yml")):

@@ -1,4 +1,4 @@
-"""Translating the YAML that TRL's scripts and its command read. Axolotl passes GRPO's settings on to TRL."""
+"""Translating a YAML config for TRL's scripts or CLI. Axolotl's importer reuses the part for GRPO."""
 
 from ftpipe.config.recipe_safety import as_typed
 from ftpipe.importers import datasets, engines, hf_trainer
@@ -264,7 +264,7 @@ def _sampling(keys: Keys, longest: int | None) -> None:
 
 
 def _only(keys: Keys, allowed: dict[str, tuple[object, ...]], reason: str) -> None:
-    """Accept each key only at one of its `allowed` values."""
+    """Give each key in `allowed` the verdict NEEDLESS if it has one of the listed values, and CANNOT otherwise."""
     for key, values in allowed.items():
         if key in keys and keys.tree[key] not in values:
             keys.cannot(key, reason)
@@ -290,7 +290,7 @@ def _rewards(keys: Keys) -> None:
 
 
 def _function(keys: Keys, dotted: str) -> str:
-    """Return a reward's `module.name` as FILE.py:NAME."""
+    """Convert a reward function's dotted `module.name` to ftpipe's FILE.py:NAME form."""
     module, _, name = dotted.rpartition(".")
     return f"{keys.path((module or 'rewards').replace('.', '/') + '.py')}:{name}"
 

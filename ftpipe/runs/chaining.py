@@ -1,4 +1,7 @@
-"""Using a finished run as model.name. Its records identify its result, and only training needs it merged."""
+"""Using a finished run as model.name.
+
+The run's model is identified by its recorded digests, so it is merged only when the weights are needed.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -50,7 +53,10 @@ def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
 
 
 def chaining_folder(run: Run) -> Path:
-    """Return the folder whose merged/ later runs start from. A merged/ in another precision is left alone."""
+    """Return the folder that holds the merged/ model which later runs start from.
+
+    That is a separate subfolder if the run's own merged/ export is not in the training precision.
+    """
     own, apart = run.export_folder, run.export_folder / FOR_CHAINING
     # Once it is there, later runs' adapters name it as their base.
     if stored_precision(apart / MergedFormat.path):
@@ -61,7 +67,7 @@ def chaining_folder(run: Run) -> Path:
 
 
 def is_merged(run: Run, store: Store) -> bool:
-    """Return whether the run's folder holds its result as a merged model. Refuse one that has been modified."""
+    """Return whether the run's merged model is on disk. Raise if its files have been modified."""
     export, folder = _merged_export(run), _merged_folder(run)
     if export.get("source") != _source_of(run) or not all((folder / name).is_file() for name in export["files"]):
         return False
@@ -124,7 +130,7 @@ def merge_config_of(run: Run, later: Config, device: Device) -> Config:
 
 
 def _saved_config(run: Run) -> Config:
-    """Rebuild a run's config from the settings that a recipe could set, since its folder may be someone else's."""
+    """Rebuild a run's config from only the settings that recipes may set, since the run folder is untrusted."""
     tree = nested(
         {
             key: value
@@ -137,7 +143,10 @@ def _saved_config(run: Run) -> Config:
 
 
 def _device_kind(run: Run, available: Device) -> str:
-    """Return the device that trained the run, whose logits may be cached. If it is missing, return an equivalent."""
+    """Return the kind of device to merge on: the one that trained the run, or an equivalent if that is missing.
+
+    The training device is preferred because its reference logits may be cached.
+    """
     kind = run.record["device"]
     if not (obstacle := DEVICES[kind].find().obstacle):
         return kind

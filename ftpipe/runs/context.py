@@ -1,4 +1,4 @@
-"""The frozen inputs of the stages: `DataRequest` for the three data stages, and `Context` for a whole run.
+"""The immutable inputs of the stages: `DataRequest` for prepare, bound and tokenize, and `Context` for a whole run.
 
 Files, devices and user code are looked up on first use and then kept. To change a field, use `dataclasses.replace`.
 """
@@ -42,7 +42,7 @@ _LENGTH_SETTINGS = ("train.max_steps", "train.epochs", "train.batch_size", "trai
 
 @dataclass(frozen=True)
 class _DataSections:
-    """The sections of a config that the data stages' keys are made from."""
+    """The config sections that the data stages' cache keys are computed from."""
 
     model: ModelSettings
     data: DataSettings
@@ -71,7 +71,7 @@ class DataRequest:
     model_files: ModelFiles | None = None
 
     def spec(self, stage: str) -> dict[str, Any]:
-        """Return the model and data settings that enter a stage's key."""
+        """Return the model and data settings that go into a stage's cache key."""
         return spec_of(_DataSections(self.model_settings, self.data), stage)
 
     @cached_property
@@ -96,7 +96,7 @@ class DataRequest:
 
     @cached_property
     def chat_template(self) -> str | None:
-        """Read model.chat_template once, so that the text that is used is the text that is in the keys."""
+        """Return the text of model.chat_template, read only once so that it always matches the cache keys."""
         return chosen_template(self.model_settings.chat_template)
 
     @property
@@ -112,7 +112,10 @@ class DataRequest:
         return ImageSetup.of(self.processor, self.data_store, may_fetch=self.data.fetch_images)
 
     def configured(self, prompt_format: PromptFormat) -> PromptFormat:
-        """Return the prompt format with this request's settings. The request's template variables take precedence."""
+        """Return `prompt_format` with this request's settings applied.
+
+        data.template_args wins over the format's own.
+        """
         return replace(
             prompt_format,
             template_args=prompt_format.template_args | (self.data.template_args or {}),
@@ -170,7 +173,7 @@ class Context:
 
     @property
     def has_keyed_folder(self) -> bool:
-        """Return whether the run folder is named after training's key, and not by `output` alone."""
+        """Return whether the run folder's name ends in the training cache key, instead of being exactly `output`."""
         return self.is_under_output or not self.config.output
 
     @property
@@ -196,7 +199,7 @@ class Context:
         return self.device_for(self.model)
 
     def device_for(self, model: ModelFiles) -> Device:
-        """Return the device with the precision that this model computes in. A stored run keeps its own."""
+        """Return the device, with the precision to use for this model. An existing run keeps its recorded precision."""
         if self.same_run and model is self.model:
             return replace(self.hardware, precision=cast(Any, self.same_run.record["precision"]))
         is_picked = self.config.device.precision == "auto" and self.hardware.precision == "fp16"
@@ -210,11 +213,11 @@ class Context:
 
     @cached_property
     def scorer(self) -> Scorer | None:
-        """Load the scorer once, so that the code that runs is the code that is in the keys."""
+        """Return the scorer, loaded only once so that the code that runs always matches the cache keys."""
         return self.config.eval.build()
 
     def once(self, name: str, look_up: Callable[[], Found]) -> Found:
-        """Return what `look_up` gave when this context was first asked for `name`, such as a teacher's files."""
+        """Call `look_up` once per context and `name`, and return the remembered result, such as a teacher's files."""
         if name not in self._found:
             self._found[name] = look_up()
         return cast(Found, self._found[name])
@@ -225,7 +228,7 @@ class Context:
 
 
 class _DryRunStore(Store):
-    """A cache that builds the prepare and bound entries without storing them. It does store the index of the rows."""
+    """A cache for dry runs: the prepare and bound stages run without being stored. The row index is still stored."""
 
     def get_or_build(self, task: Task, build: Callable[[Work], dict[str, Any]], **options: Any) -> Entry:
         state, reason = self.peek(task)

@@ -1,4 +1,4 @@
-"""Writing to a run folder without losing the user's edits, and to a sweep's folder."""
+"""Writing to run folders without losing the user's edits, and to sweep folders."""
 
 import hashlib
 import json
@@ -38,7 +38,7 @@ _EDITABLE_SUFFIXES = (".md", ".json", ".jinja", "")
 
 
 class RunWriter(Run):
-    """A run that a command trains or exports into. It gets copies of the results, and never depends on the cache."""
+    """A run folder that is being written to. Results are copied in, so the folder never depends on the cache."""
 
     def __init__(
         self, path: Path, digests: Digests, reporter: Reporter, record: RunRecord | None = None, step: int | None = None
@@ -113,9 +113,9 @@ class RunWriter(Run):
                 record["written"] = {**record.get("written", {}), **changed}
 
     def _place_for(self, name: str, wanted: str, written: str | None) -> Path | None:
-        """Return where to write a file's new content, or None to leave the file alone. No edit of the user's is lost.
+        """Return the path to write a file's new content to, or None to skip it. The user's edits are never lost.
 
-        `wanted` is the new content's digest, and `written` that of what ftpipe last wrote there.
+        `wanted` is the digest of the new content, and `written` is the digest of what ftpipe last wrote to the file.
         """
         target, reporter = self.path / name, self._reporter
         found = self._digests.of(target) if target.is_file() else None

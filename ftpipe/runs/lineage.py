@@ -68,11 +68,11 @@ class Continuation:
         return digest_of([self.run.record["train_key"], digests_as_saved(self.checkpoint)])
 
     def unfilled_rows(self, train: TrainSettings) -> int:
-        """Return how many rows the parent's short batches lacked, which shifts the later batches."""
+        """Return how many rows the parent run's partial batches were short by, which shifts all later batches."""
         return self.state.step * train.batch_size - self.state.rows_read
 
     def changed_settings(self, config: Config) -> dict[str, Any]:
-        """Return the parent's value of each setting that its checkpoint depends on and that `config` changes."""
+        """Return the parent run's value for each setting that `config` changes but a continued run must keep."""
         changed = {}
         for key, value in keyed_values(config).items():
             declared = settings_of(Config)[key]
@@ -82,7 +82,7 @@ class Continuation:
         return changed
 
     def check(self, context: Context) -> None:
-        """Refuse settings, data or a model with which the checkpoint cannot be continued. This reads no rows."""
+        """Raise if the settings, data or model do not allow continuing from this checkpoint. This reads no rows."""
         config, run, record = context.config, self.run, self.run.record
         for key, earlier in self.changed_settings(config).items():
             raise InputError(
@@ -114,7 +114,7 @@ class Continuation:
             raise _damaged(self.checkpoint, damage)
 
     def describe_schedule(self, train: TrainSettings, rows: ShardRows, batches: Batches) -> str:
-        """Describe the learning rate of the further steps. Refuse if none are left, or if the tokens have changed."""
+        """Describe the learning rate over the remaining steps. Raise if there are none, or if tokenization changed."""
         run = self.run
         if batches.total_rows <= self.state.rows_read:
             raise self._nothing_left(train)
@@ -141,7 +141,7 @@ class Continuation:
         )
 
     def with_its_token_rows(self, prompt_format: PromptFormat, reporter: Reporter) -> PromptFormat:
-        """Keep the parent's chat tokens, which decide the embedding rows that its checkpoint holds."""
+        """Return `prompt_format` with the parent run's chat tokens, since its checkpoint has their embedding rows."""
         own = self.run.record["tokens"]["chat_token_ids"]
         if further := {*prompt_format.chat_token_ids} - {*own}:
             reporter.warn(
@@ -151,7 +151,7 @@ class Continuation:
         return replace(prompt_format, chat_token_ids=own)
 
     def copy_checkpoints(self, config: Config, checkpoints: Checkpoints) -> None:
-        """Copy in the parent's checkpoint, and its best one if that may stay the best."""
+        """Copy the parent run's checkpoint into `checkpoints`, and with train.result=best its best checkpoint too."""
         best = self._best(config)
         for checkpoint in [self.run.checkpoints()[best], self.checkpoint] if best else [self.checkpoint]:
             if not checkpoints.adopt(checkpoint):
@@ -173,7 +173,7 @@ def _damaged(checkpoint: Path, damage: str) -> InputError:
 
 
 def lineage_of(context: Context) -> list[dict[str, Any]]:
-    """List the runs that this one continues or starts from, oldest first."""
+    """List the ancestor runs that this run continues or uses as its base model, oldest first."""
     if origin := Continuation.of(context.config):
         return _through(origin.run, "continued", origin.state.step)
     if run := Run.as_model(context.config.model.name):
@@ -182,7 +182,7 @@ def lineage_of(context: Context) -> list[dict[str, Any]]:
 
 
 def _through(run: Run, relation: str, steps: int | None) -> list[dict[str, Any]]:
-    """Return a parent's lineage, with an entry for the parent itself added."""
+    """Return the lineage of a child of `run`: the ancestors of `run`, followed by `run` itself."""
     name, revision = run.record["model"]["name"], run.record["model"]["revision"]
     own = {
         "relation": relation,

@@ -1,10 +1,11 @@
-"""The only code that knows what earlier releases wrote: 6b36cf5 ("the first") and b485a62 ("the second").
+"""Reading what earlier releases wrote: commit 6b36cf5 ("the first release") and b485a62 ("the second release").
 
-Records, settings and shared recipes are converted in memory, and each conversion leaves today's format as it is.
-Checkpoints need none, since today's reader takes every earlier format.
+No other module knows their formats. Records, settings and shared recipes are converted in memory, and data in the
+current format passes through unchanged. Checkpoints need no conversion, since their reader accepts every format.
 
-Those releases recorded no `identity`. Only their train key shows which rewards, scorer and tokenizer a run had, so
-this module can also compute their keys. A run that is recognized by its key keeps that key for good.
+Those releases wrote no `identity` field in run.json. Only the training cache key shows which rewards, scorer and
+tokenizer such a run had, so this module can also compute their cache keys. A run that is recognized by its old key
+keeps that key permanently.
 """
 
 import math
@@ -65,7 +66,7 @@ def migrate_record(record: Values) -> Values:
 
 
 def migrate_settings(values: Values, record: Mapping[str, Any]) -> Values:
-    """Return the settings with which today's ftpipe does what a config.yaml did."""
+    """Convert a stored config.yaml's settings, so that they mean the same as when they were written."""
     # The first release trained on rows whatever other fields they had.
     values = {"data.check_fields": False} | with_later_settings(values)
     if values.get("device.precision") == "auto" and (record.get("device"), record.get("precision")) == ("cuda", "fp32"):
@@ -75,12 +76,12 @@ def migrate_settings(values: Values, record: Mapping[str, Any]) -> Values:
 
 
 def migrate_recipe(values: Values) -> Values:
-    """Complete a shared recipe, which pins every setting that is not null. Other recipes stay as they are."""
+    """Add newer settings to a recipe from `ftpipe share`, which must pin every setting. Leave others unchanged."""
     return with_later_settings(values) if "expect.tokens" in values else values
 
 
 def with_later_settings(values: Values) -> Values:
-    """Add to a stored run's settings those that are newer than it, at the value that leaves the run unchanged."""
+    """Add the settings that were introduced after a run was stored, at values that keep its old behavior."""
     later = {
         key: declared.earlier_value
         for key, declared in settings_of(Config).items()
@@ -93,7 +94,7 @@ def with_later_settings(values: Values) -> Values:
 
 
 def evaluation_id(record: Mapping[str, Any], result: Values) -> str:
-    """Return the id to store an evaluation under: that of the stored one that it repeats, or else its `key`."""
+    """Return the id for an evaluation `result`: the id of a stored evaluation that it repeats, or else its `key`."""
 
     def is_repeated(stored: Values) -> bool:
         if "key" in stored:
@@ -110,7 +111,7 @@ def evaluation_id(record: Mapping[str, Any], result: Values) -> str:
 def saved_settings(
     record: Mapping[str, Any], read_values: Callable[[], Values], current: Values, model: ModelFiles
 ) -> tuple[Values, frozenset[str]] | None:
-    """Return the settings that shaped a run and the keys of those that were given, or None if they are lost."""
+    """Return the settings that determined a run's result and the keys that the user set, or None if unreadable."""
     if identity := record.get("identity"):
         return identity["settings"], frozenset(identity["given"])
     try:
@@ -125,7 +126,7 @@ def saved_settings(
 
 
 def _derived_identity(record: Mapping[str, Any], values: Values, model: ModelFiles) -> tuple[Values, set[str]]:
-    """Return a released run's resolved settings, and the keys of those that were not at that release's defaults."""
+    """Return the resolved settings of a run from an earlier release, and the keys that were not at their defaults."""
     values = _DEFAULTS | values
     objective, loss = values["objective.name"], values["objective.loss"]
     adapter_rate, full_rate = _RATES.get(objective, (2e-4, 2e-5))
@@ -149,12 +150,15 @@ def _derived_identity(record: Mapping[str, Any], values: Values, model: ModelFil
 
 
 def token_fingerprints(record: Mapping[str, Any]) -> dict[str, str]:
-    """Return the fingerprints of the rows that decided a run's weights. The releases recorded none."""
+    """Return the fingerprints of the tokenized rows that determined a run's weights. Earlier releases have none."""
     return dict(record.get("identity", {}).get("tokens", {}))
 
 
 def has_same_tokens(record: Mapping[str, Any], tokenized: Values, trained_on: dict[str, str]) -> bool:
-    """Compare a run's tokens with a tokenize result, of which `trained_on` has the fingerprints that matter."""
+    """Return whether a stored run was trained on the same tokens as the tokenize stage's result `tokenized`.
+
+    `trained_on` has the fingerprints of the rows in `tokenized` that affect the weights.
+    """
     if recorded := token_fingerprints(record):
         return recorded == trained_on
     # A released run's one fingerprint also covers the held-out rows.
@@ -171,7 +175,7 @@ def has_same_tokens(record: Mapping[str, Any], tokenized: Values, trained_on: di
 
 
 class CommandInputs:
-    """A command's resolved config and input digests, to compare with what a run of any release has stored."""
+    """The current command's config and input digests, for comparing with a stored run from any release."""
 
     def __init__(self, config: Config, inputs: Values, eval_data: list[str], model: ModelFiles, shards: Path) -> None:
         self._config, self._inputs, self._eval_data = config, inputs, eval_data
@@ -185,13 +189,16 @@ class CommandInputs:
         return record["train_key"] in keys
 
     def had_evaluation_key(self, key: str | None, images: str | None, *, is_size_given: bool) -> bool:
-        """Return whether a release stored this key in a checkpoint for these held-out rows."""
+        """Return whether `key`, from a checkpoint, is the key that an earlier release gave to these held-out rows."""
         # A run whose number of held-out rows was left to an earlier rule now has that number in its settings.
         sizes = [self._config.data.eval_rows] if is_size_given else [self._config.data.eval_rows, None]
         return key in [self._evaluation_rows(size, images) for size in sizes]
 
     def released_train_keys(self, method: Values, images: Mapping[str, str]) -> Iterator[str]:
-        """Yield the possible train keys, given a run's `method` section and its `rows_with_images`."""
+        """Yield each training cache key that an earlier release could have computed for these inputs.
+
+        `method` is the stored run's `method` section, and `images` is its `rows_with_images`.
+        """
         config, spec = self._config, spec_of(self._config, "train")
         for key in ("method.targets", "method.modules_to_save"):
             if key in spec:
@@ -243,7 +250,7 @@ class CommandInputs:
         return key
 
     def _tokenizer(self) -> str:
-        """Return the tokenizer's digest, which for a local model also covered files such as notes.txt."""
+        """Return the tokenizer's digest as earlier releases computed it, with stray files such as notes.txt."""
         model, store = self._model, self._model.store
         if model.commit or model.result:
             return model.tokenizer_digest
@@ -252,5 +259,8 @@ class CommandInputs:
 
 
 def _first_spelling(store: Store, meaning: Any, spelling: Any) -> Any:
-    """Return the variant of a value that an old cache saw first, which the second release put in all its keys."""
+    """Return the form of a value (such as a list's order) that an old cache saw first, or else `spelling`.
+
+    The second release used that first form in the cache keys of all equivalent values.
+    """
     return (store.get(["first spelling", meaning]) or {"spelling": spelling})["spelling"]

@@ -1,4 +1,4 @@
-"""A shared recipe's `expect` section: writing it from a run, and comparing a new run with it."""
+"""Checking that a run reproduces a shared run, using the `expect` section that `ftpipe share` puts in a recipe."""
 
 import re
 from typing import Any
@@ -14,7 +14,7 @@ _LOSSES = {"eval_loss": "held-out loss", "eval_reward": "held-out reward", "trai
 
 
 def expectations_of(record: RunRecord) -> dict[str, Any]:
-    """Return the `expect` section for a run that is to reproduce this one."""
+    """Return the `expect` section of a shared recipe: the fingerprints and result that a reproduction must match."""
     results = [(name, round(value, 4)) for name, value in _losses(record).items() if value is not None]
     expected = {
         "data": record.get("data_fingerprint"),

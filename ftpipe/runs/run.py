@@ -1,4 +1,4 @@
-"""`Run`, the one reader of a run folder's run.json and config.yaml, and the fields of run.json."""
+"""The fields of run.json, and `Run`, through which all code reads a run folder's run.json and config.yaml."""
 
 import hashlib
 import re
@@ -142,7 +142,7 @@ class Run:
 
     @classmethod
     def open(cls, name: str) -> "Run":
-        """Open the run that a user names, as RUN or RUN@STEP. A folder inside a run folder names it too."""
+        """Open a run by a name from the user: RUN, RUN@STEP, or a subfolder of a run folder."""
         folder, step = _split(name)
         path = user_path(folder)
         # A run's summary names the exported model's folder, so users may pass that.
@@ -166,7 +166,7 @@ class Run:
 
     @classmethod
     def as_model(cls, name: str) -> "Run | None":
-        """Open the run that model.name names, or return None if it names a plain model."""
+        """Open the run that model.name refers to, or return None for an ordinary model folder or Hub id."""
         folder, step = _split(name)
         path = user_path(folder)
         if (path / "config.json").is_file() and step is None:
@@ -188,7 +188,7 @@ class Run:
 
     @property
     def result_step(self) -> int | None:
-        """Return the named step, or else the exported one. An unfinished run has none unless one was named."""
+        """Return the step from RUN@STEP if given, or else the exported step, which is None for an unfinished run."""
         return self._exported_step if self.step is None else self.step
 
     @property
@@ -202,12 +202,12 @@ class Run:
 
     @property
     def chained_from(self) -> dict[str, Any] | None:
-        """Return the lineage entry of the run whose result is this run's base model."""
+        """Return the `lineage` item for the run that this run uses as its base model, or None."""
         return next((each for each in reversed(self.record.get("lineage", [])) if each["relation"] == "chained"), None)
 
     @property
     def parent(self) -> "Run | None":
-        """Return the run whose result is this run's base model, if it is where it was or has moved beside this one."""
+        """Return the run that is this run's base model, found at its recorded path or next to this run, or None."""
         if not (entry := self.chained_from):
             return None
         folder, step = _split(self.relocated(self.record["model"]["name"]))
@@ -229,7 +229,7 @@ class Run:
 
     @cached_property
     def started_in(self) -> Path:
-        """Return the folder that the settings' relative paths refer to, also if it was moved with the run in it."""
+        """Return the working directory that the run was started in, or its new path if the project has been moved."""
         then, here = Path(self.record.get("started_in", ".")), self.path.resolve()
         output = then / (self.settings.get("output") or "runs")
         if output.is_relative_to(then) and ".." not in (parts := output.relative_to(then).parts):
@@ -256,7 +256,10 @@ class Run:
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """Return the settings that the run was trained with, by dotted key. Those without effect are absent."""
+        """Return the settings that the run was trained with, by dotted key.
+
+        Settings that had no effect are left out.
+        """
         self._refuse_edits(CONFIG)
         try:
             tree = _parse_config((self.path / CONFIG).read_text(encoding="utf-8"))
@@ -276,7 +279,7 @@ class Run:
 
     @cached_property
     def shown_settings(self) -> dict[str, Any]:
-        """Return config.yaml for display. Unlike `settings`, it may be edited, and is empty if it is unreadable."""
+        """Return config.yaml for display, or {} if it is unreadable. Unlike `settings`, this accepts edits."""
         with suppress(yaml.YAMLError, TypeError, ValueError):
             return _parse_config(self.config_text)
         return {}
@@ -342,7 +345,7 @@ class Run:
             record.update(fields)
 
     def mark_pruned(self) -> None:
-        """Record that this trial lost a round of halving, unless it has been finished since an earlier sweep."""
+        """Mark this trial as pruned by successive halving, unless it has already been trained to the end."""
         with self.changing() as record:
             if record["status"] != "done":
                 record["status"] = "pruned"

@@ -1,4 +1,4 @@
-"""A run's settings as a shareable recipe: those that shape the result, without paths or devices of this machine."""
+"""Turning a run into a shareable recipe: the settings that affect the result, without local paths or devices."""
 
 import os
 import re
@@ -20,20 +20,20 @@ _DATA = ("data.path", "data.eval_path")
 
 
 def recipe_of(config: Config, record: RunRecord) -> dict[str, Any]:
-    """Return the settings that shape the result, by dotted key. Those at their defaults are included.
+    """Return the settings that affect the run's result, by dotted key, including those at their defaults.
 
-    A local file is named `./name`, as if it lay beside the recipe. `${` in text is not yet escaped.
+    A local file is named `./name`, as if it were next to the recipe. `${` in text is not yet escaped.
     """
     return _shareable(values_in_effect(config), record)
 
 
 def recipe_of_run(run: Run) -> dict[str, Any]:
-    """Return a stored run's settings that shape its result, as `recipe_of` does for a config."""
+    """Return the same settings as `recipe_of`, but for a stored run."""
     return _shareable(run.values, run.record)
 
 
 def local_files(recipe: dict[str, Any]) -> list[str]:
-    """Return the local files that a shareable recipe names, which must lie beside it."""
+    """Return the local files that a shareable recipe names, which must be placed next to the recipe."""
     names = [item["path"] for key in _DATA for item in _items(recipe.get(key))]
     others = "model.name", "model.chat_template", "train.continue_from", "objective.teacher"
     names += [recipe.get(key, "") for key in others]
@@ -96,7 +96,7 @@ def _shapes_the_result(key: str, values: dict[str, Any]) -> bool:
 
 
 def _places(values: dict[str, Any], record: RunRecord) -> dict[str, Any]:
-    """Return the settings that name inputs: Hub repositories at their commits, local files without their folders."""
+    """Return the data and model paths in portable form: Hub repositories pinned to commits, local files as `./name`."""
     model, commits = record.get("model"), record.get("data_commits") or {}
     started_in = Path(record.get("started_in", "."))
 
@@ -150,7 +150,7 @@ def _items(paths: Any) -> list[dict[str, Any]]:
 
 
 def _short_names(paths: set[Path]) -> dict[Path, str]:
-    """Return each path's shortest unique ending. The leading `./` keeps a folder from being taken for a Hub id."""
+    """Map each path to its shortest unique suffix. A leading `./` keeps a folder from being taken for a Hub id."""
 
     def own_parts(path: Path) -> int:
         """Count the trailing parts to keep: the file's name, or a glob from its first wildcard on."""
