@@ -89,7 +89,7 @@ def probe_rows(tokens: Ids, window: int, span_rows: Sequence[TokenSequence] = ()
     if window:
         long = pool[::-1]
         probe.append(TokenSequence(long, np.arange(len(long)) >= len(long) - 16))
-    # Two questions after one span, and a row that parts from them at its span.
+    # Two rows that share an image, and a third that diverges from them at its own image.
     for row, questions in zip(span_rows, ([pool[19:31], pool[32:44]], [pool[19:31]]), strict=False):
         probe += [row.between(prefix, question) for question in questions]
     return probe

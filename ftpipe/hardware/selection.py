@@ -155,6 +155,6 @@ def _free_slot(folder: Path, slots: int) -> int:
 
 
 def _share(units: list[int], slot: int, slots: int) -> list[int]:
-    """Return the cores or devices of parallel trial number `slot`. Shares are equal, so that timings compare."""
+    """Return the cores or devices of parallel trial number `slot`. Equal shares keep trials' times comparable."""
     each = len(units) // slots
     return units[slot * each : (slot + 1) * each] if each else [units[slot % len(units)]]

@@ -121,7 +121,7 @@ def check_slice(job: Job, backend: Backend, tokens: Ids, longest: int) -> list[s
         kinds = host.block_of_each_kind()
         blocks = _blocks_that_fit(kinds, host.largest_table(), trains_weights=not job.method.freezes_base)
         length = _probe_length(longest, sum(kinds[number] for number in blocks))
-        # A slice that this family cannot run fails here, where that cannot bring the ranks down.
+        # Try the CPU first: if this model cannot run with blocks skipped, it fails here and not on the ranks.
         host.trace(DeviceProbe(np.resize(tokens, 3), 0, blocks, 1.0), Trace())
         for attempt, scale in enumerate(_LOSS_SCALES):
             ids = np.resize(np.roll(tokens, 7 * attempt), length + 1)

@@ -110,7 +110,7 @@ def _loss_metrics(model: LoadedModel, rows: EvalRows) -> tuple[Metrics, bool]:
     if model.is_live:
         return measure(), True
     if examples.objective.loss_form == LossForm.ROW_SUMS:
-        # The log-probabilities are what is cached, since they hold whatever the objective's settings are.
+        # Only the log-probabilities are cached, since they do not depend on the objective's settings.
         log_probs, computed = model.sequence_log_probs(examples.rows)
         return metrics_from(examples, log_probs), computed > 0
     # An objective may generate answers, which end at the stop tokens.

@@ -1,4 +1,4 @@
-"""The banner that a run prints once its model is loaded. It describes the loaded model, and not the settings."""
+"""The summary that a run prints once its model is loaded. It is read from the loaded model, not from the settings."""
 
 from itertools import groupby
 from typing import Any

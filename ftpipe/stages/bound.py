@@ -1,4 +1,4 @@
-"""Bound: hold evaluation rows out, fix the order of the training rows, and limit them to the ones that are needed."""
+"""The bound stage: holds out evaluation rows, orders the training rows, and keeps only as many as the run needs."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -58,7 +58,7 @@ class Bounded:
 
 
 def order_key(request: DataRequest) -> str:
-    """Return a key for the order of the training rows. It does not depend on how many are used."""
+    """Return a cache key for the order of the training rows, independent of how many rows are used."""
     hold_out = 0 if request.eval_sources else request.data.eval_rows
     return _key(request, data_inputs(request)["the data"], _order_spec(request), hold_out)
 
@@ -70,7 +70,7 @@ def _order_spec(request: DataRequest) -> dict[str, Any]:
 
 
 def evaluation_order_key(request: DataRequest) -> str:
-    """Return a key for which rows are evaluated on, and in which order."""
+    """Return a cache key for the choice and order of the evaluation rows."""
     origin = "the evaluation data" if request.eval_sources else "the data"
     shuffled = ["shuffled"] if request.data.eval_shuffle else []
     return _key(request, origin, data_inputs(request)[origin], request.data.eval_rows, *shuffled)
@@ -81,7 +81,7 @@ def _key(request: DataRequest, *parts: Any) -> str:
 
 
 def bound_spec(request: DataRequest) -> dict[str, Any]:
-    """Return the settings in this stage's key."""
+    """Return the settings that go into the bound stage's cache key."""
     length = request.length_settings or {"the number of rows": request.max_rows}
     spec = {**request.spec("prepare"), **_order_spec(request), **length, "data.eval_rows": request.data.eval_rows}
     return spec | ({"data.eval_shuffle": True} if request.data.eval_shuffle else {})

@@ -39,7 +39,7 @@ _ROWS_FOR_A_LABEL = 3
 
 @dataclass(frozen=True)
 class EvalData:
-    """Tokenized rows to evaluate on, with the source rows from which their questions are read."""
+    """Tokenized evaluation rows, with the original rows from which prompts and reference answers are read."""
 
     context: Context
     request: DataRequest
@@ -63,7 +63,10 @@ class EvalData:
         return cls(context, request, prepared, tokenized.prompt_format, feed, rows, key, bounded.first_of is not None)
 
     def scoring(self, scorer: Scorer | None, known_labels: Callable[[], Sequence[str]]) -> Scoring | None:
-        """Set up `scorer` on these rows. For None, pick one that suits their answers, or return None if none does."""
+        """Set up `scorer` on these rows.
+
+        If `scorer` is None, pick one that suits the rows' answers, or return None if the rows cannot be scored.
+        """
         settings, reporter = self.context.config.eval, self.context.reporter
         objective = self.context.config.objective.build()
         # A chosen answer is the better of two, not the only right one.
@@ -103,7 +106,7 @@ class EvalData:
         return Scoring(scorer, usable, self._format, Sampling(limit, choices=choices), labels)
 
     def _labels(self, answers: list[str], known_labels: Callable[[], Sequence[str]]) -> list[str]:
-        """Return the labels that the model chooses from: eval.labels, or else the known ones and the rows' answers."""
+        """Return the class labels to choose from: eval.labels, or else `known_labels` plus these rows' answers."""
         if typed := typed_labels(self.context):
             if others := sorted(set(answers) - set(typed)):
                 self.context.reporter.warn(f"eval.labels lacks answers that the rows have, such as {others[0]!r}.")
@@ -154,7 +157,7 @@ class EvalData:
 
 
 def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tokenized: Tokenized) -> Scoring | None:
-    """Set up eval.score on a run's held-out rows. None means that they get no score."""
+    """Set up the `eval.score` scorer on a run's held-out rows, or return None if they are not scored."""
     settings, scoring = context.config.eval, None
     if settings.is_on and (data := EvalData.held_out(context, context.data, prepared, bounded, tokenized)):
         scoring = data.scoring(context.scorer, lambda: training_labels(context.data, bounded))
@@ -166,7 +169,10 @@ def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tok
 
 
 def training_labels(request: DataRequest, bounded: Bounded) -> list[str]:
-    """Return the training data's distinct answers if they are class labels. It reads past a short run's rows."""
+    """Return the training data's distinct answers if they look like class labels, or else an empty list.
+
+    The search is not limited to the rows that a short run trains on.
+    """
     most = max(_ROWS_SEARCHED_FOR_LABELS, bounded.target or 0) if bounded.train.length else bounded.target
 
     def search() -> dict[str, Any]:
@@ -190,7 +196,7 @@ def _are_labels(answers: Sequence[str]) -> bool:
 
 
 class HeldOut:
-    """Evaluates models on a run's held-out rows, and records the results. Without such rows, they are empty."""
+    """Evaluates models on a run's held-out rows, and records the results, which are empty if no rows are held out."""
 
     def __init__(self, runtime: ObjectiveRuntime, tokenized: Tokenized, scoring: Scoring | None) -> None:
         self._runtime, self._tokenized, self._scoring = runtime, tokenized, scoring
@@ -252,7 +258,7 @@ class HeldOut:
 
 
 def paired_answers(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Return the field `answers` of run.json: each sample prompt with both models' answers."""
+    """Return run.json's `answers` field: each sample prompt with the base and the tuned model's answers."""
     return [
         {name: old[name] for name in old if name != "answer"} | {"before": old["answer"], "after": new["answer"]}
         for old, new in zip(before, after, strict=True)

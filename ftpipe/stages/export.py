@@ -1,4 +1,4 @@
-"""Export: write each format, reload it and compare it with the trained model."""
+"""The export stage: writes each format, reloads it, and compares its logits with the trained model's."""
 
 import time
 from collections.abc import Collection
@@ -31,7 +31,7 @@ _LOGITS, _EXACT_LOGITS = "logits.npy", "exact_logits.npy"
 
 @dataclass(frozen=True)
 class ProbedCheckpoint:
-    """What exports need of a loaded model: its adapter, and the logits that they are checked against."""
+    """A checkpoint's adapter, and the logits on a few sample rows that its exports are checked against."""
 
     # Identifies the weights by content: training again after the cache was damaged need not round the same way.
     key: str
@@ -44,7 +44,7 @@ class ProbedCheckpoint:
 
     @property
     def exact_logits(self) -> list[Path]:
-        """Return the tuned and the base model's files from fp32 arithmetic, if a run in 16 bits has made both."""
+        """Return the tuned and base models' fp32 logits files if a 16-bit run has saved both, or else nothing."""
         files = [each.with_name(_EXACT_LOGITS) for each in (self.tuned_logits, self.base_logits)]
         return files if all(each.exists() for each in files) else []
 
@@ -56,7 +56,10 @@ def export(
     run: RunWriter,
     apart: RunWriter | None = None,
 ) -> tuple[Entry, str]:
-    """Export a checkpoint of `run` in each format, into its folder or else `apart`. Return an entry and a summary."""
+    """Export a checkpoint of `run` in each format, and return the stage's cache entry and summary line.
+
+    The exports go into the folder `apart` if it is given, and otherwise into the run's own folder.
+    """
     started, folder = time.perf_counter(), apart or run
     delivery, entries = _Delivery(context, prompt_format, probed, folder), {}
     publisher = Publisher(context, probed.step, run, folder)
@@ -92,7 +95,7 @@ class _Delivery:
         self._adapter = default_format(has_adapter=True) if probed.adapter_folder else ""
 
     def deliver(self, name: str) -> Entry:
-        """Write and check a format, unless it is cached, and copy it into the folder."""
+        """Write and check one export format, unless it is cached, and copy the result into the folder."""
         each, probed = format_named(name), self._probed
 
         def reference() -> Reference:
@@ -107,7 +110,10 @@ class _Delivery:
         return entry
 
     def after_failure(self, failed: str, error: Exception, done: Collection[str]) -> list[str]:
-        """Record a failed export and copy the adapter instead. Return the adapter format, if the folder holds it."""
+        """Record a failed export and copy the adapter instead, so that training's result is not lost.
+
+        Returns a list with the adapter format's name if the folder now holds the adapter, and otherwise an empty list.
+        """
         if self._adapter and self._adapter not in (failed, *done):
             # The disk may be what failed.
             with suppress(OSError, FtpipeError):
@@ -117,7 +123,7 @@ class _Delivery:
         return [self._adapter] if self._adapter in self._folder.record["exports"] else []
 
     def recheck_adapter(self, done: Collection[str]) -> list[str]:
-        """Check an adapter that an earlier failed export left. It was not asked for, so it cannot fail this run."""
+        """Recheck an adapter left by an earlier failed export. It was not requested, so rejection is not an error."""
         left = self._folder.record["exports"].get(self._adapter)
         if not left or self._adapter in done or is_final(left["check"]):
             return []
@@ -154,7 +160,7 @@ def _inputs(context: Context, prompt_format: PromptFormat, checkpoint: Path, ada
 
 
 def _what_is_left(failed: str, delivered: list[str], trained: ExportInputs, folder: RunWriter) -> str:
-    """Tell the user, after a failed check, which results the folder still holds and what to try."""
+    """Return the message for a failed export check: which results the folder still holds, and what to try."""
     each, parts = format_named(failed), ["Training need not be repeated."]
     parts += [f"The {name} is in {folder.path / format_named(name).path}." for name in delivered]
     if failed not in delivered and (folder.path / each.path).exists():
@@ -163,12 +169,12 @@ def _what_is_left(failed: str, delivered: list[str], trained: ExportInputs, fold
 
 
 def base_logits(model: LoadedModel) -> Path:
-    """Return the file that holds the untrained model's logits."""
+    """Return the file of the untrained model's logits on the sample rows that exports are checked on."""
     return _probe(model.at(None)).folder / _LOGITS
 
 
 def probe_checkpoint(model: LoadedModel) -> ProbedCheckpoint:
-    """Compute the logits of the base and of the model's checkpoint, and save the checkpoint's adapter."""
+    """Compute the base and tuned logits that exports are checked against, and save the checkpoint's adapter."""
     assert model.checkpoint
     base = base_logits(model)
     entry, step = _probe(model), read_state(model.checkpoint).step
@@ -181,7 +187,7 @@ def _probe_task(model: LoadedModel) -> Task:
 
 
 def _probe(model: LoadedModel) -> Entry:
-    """Return the cache entry with the model's logits on the probe rows, and any adapter."""
+    """Return the cache entry with the model's logits on the sample rows for export checks, and any adapter."""
 
     def build(work: Work) -> dict[str, Any]:
         spec, backend = model.spec, model.backend

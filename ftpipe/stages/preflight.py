@@ -1,6 +1,6 @@
-"""A run's checks. Most come before any work, and the others right after the data stage that reveals the fault.
+"""Checks that refuse a run early: most before any work, the rest right after the data stage that reveals the fault.
 
-`ftpipe plan` makes the same ones, except for those that need the weights or the machine that will train.
+`ftpipe plan` runs the same checks, except those that need the weights or the training machine.
 """
 
 from pathlib import Path
@@ -73,7 +73,7 @@ def check_model(context: Context) -> None:
 
 
 def check_precision(context: Context, name: str, model: ModelFiles, *, trains: bool) -> None:
-    """For a model family that overflows in fp16: explain why `auto` chose fp32, or else refuse or warn of fp16."""
+    """Handle fp16 for a model that overflows in it: say why `auto` chose fp32, or else refuse or warn."""
     if context.hardware.precision != "fp16" or not (family := family_that_overflows_fp16(model.config)):
         return
     if context.device_for(model).precision != "fp16":
@@ -96,7 +96,7 @@ def check_precision(context: Context, name: str, model: ModelFiles, *, trains: b
 
 
 def check_output(context: Context) -> None:
-    """Refuse an occupied run folder, and formats that a text model cannot be exported to, before any row is read."""
+    """Refuse a folder that holds another run, and a text-only model's unsupported exports, before reading rows."""
     path = folder_for(context)
     # A vision model's key also holds the images, so whether the folder has this very run is known after tokenizing.
     if not (context.data.processor and "train_key" in Run(path).record):
@@ -106,7 +106,7 @@ def check_output(context: Context) -> None:
 
 
 def check_exports(context: Context, output: Path) -> None:
-    """Check the formats against the model, the machine and the disks. This reads the headers of the weights."""
+    """Check that the model, machine and free disk space allow the export formats. This reads the weights' headers."""
     settings, precision = context.config.export, context.device.precision
     trusted = context.config.model.trust_remote_code
     if settings.hub_repo is not None:
@@ -125,7 +125,10 @@ def check_exports(context: Context, output: Path) -> None:
 
 
 def check_prepared(context: Context, prepared: Prepared) -> None:
-    """Check a vision model's settings and exports. Images rule some formats out, whatever else is wrong with them."""
+    """Check a vision model's settings and export formats, once the prepare stage has shown if rows have images.
+
+    Images are checked first, since no other fix helps a format that cannot take them.
+    """
     check_sampled_images(context, prepared.shapes)
     if context.config.until == "export" and context.data.processor:
         check_exports(context, folder_for(context))
@@ -151,7 +154,7 @@ def check_tokenized(context: Context, tokenized: Tokenized, halving_share: float
 
 
 def check_template(context: Context, prompt_format: PromptFormat) -> None:
-    """Refuse an export format that cannot build prompts as training does, with its chat template and images."""
+    """Refuse an export format that cannot reproduce training's prompts, with their chat template and images."""
     config = context.config
     check_formats_take(context, has_images=prompt_format.has_images)
     request = ExportRequest(base=context.model, prompt_format=prompt_format, settings=config.export)

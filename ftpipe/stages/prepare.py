@@ -1,6 +1,6 @@
-"""Prepare: fingerprint the data files, index their rows and detect the rows' shape.
+"""The prepare stage: fingerprints the data files, indexes their rows and detects the row format (`Shape`).
 
-Before that, `without_idle_settings` resets the settings that a run has inherited and these rows have no use for.
+Before the stage runs, `without_idle_settings` resets inherited settings that do not apply to this data.
 """
 
 import time
@@ -29,7 +29,7 @@ from ftpipe.runs.context import Context, DataRequest
 from ftpipe.runs.settings import Config
 
 VERSION = 1
-# Raised when the rules that detect a row's shape change, since an index stores each file's shape.
+# Increase this when the detection of row formats changes, since an index stores each file's format.
 _DETECTION_VERSION = 5
 
 
@@ -65,7 +65,7 @@ class Prepared:
 
 
 def data_inputs(request: DataRequest) -> dict[str, Any]:
-    """Return the fingerprints of the data, as inputs for a key."""
+    """Return the fingerprints of the training and evaluation data, as inputs for a cache key."""
     return {"the data": request.fingerprints, "the evaluation data": request.eval_fingerprints}
 
 
@@ -96,7 +96,7 @@ def prepare(request: DataRequest) -> Prepared:
 
 
 def _leading_rows(request: DataRequest, source: Source) -> tuple[list[Shape], int]:
-    """Return the shapes of a source's first rows, and how many rows those are. Nothing is indexed."""
+    """Return the row formats found in a data source's first rows, and the number of rows read. Nothing is indexed."""
 
     def read() -> dict[str, Any]:
         shapes = leading_shapes(source)
@@ -131,7 +131,7 @@ def _table(request: DataRequest, sources: list[Source]) -> Table:
 
 
 def _index(request: DataRequest, source: Source) -> list[IndexedFile]:
-    """Index a source's rows. The index is a separate cache entry, so other mixtures and ranges reuse it."""
+    """Index a data source's rows. The index is cached separately, so other data mixtures and row ranges reuse it."""
 
     def build(work: Work) -> dict[str, Any]:
         with request.reporter.progress(f"indexing {source.name}"), source.watch.reading():
@@ -144,7 +144,11 @@ def _index(request: DataRequest, source: Source) -> list[IndexedFile]:
 
 
 def without_idle_settings(context: Context, inherited: dict[str, str]) -> Context:
-    """Reset the `inherited` settings that the data has no use for to their defaults, before any key is made."""
+    """Reset inherited settings that do not apply to this data to their defaults, before any cache key is made.
+
+    `inherited` has the settings that were set before the data was chosen, such as a recipe's column mapping when the
+    command line names another data file.
+    """
     request = request_without_idle_settings(context.data, inherited)
     if request is context.data:
         return context
@@ -152,9 +156,9 @@ def without_idle_settings(context: Context, inherited: dict[str, str]) -> Contex
 
 
 def request_without_idle_settings(request: DataRequest, inherited: dict[str, str]) -> DataRequest:
-    """Reset a request's inherited settings that its data has no use for. `inherited` maps each to where it was set."""
+    """Do `without_idle_settings` for a `DataRequest`. `inherited` maps each setting's key to where it was set."""
     finders = {MAPPED_COLUMNS: _columns_fit, FILTERED_COLUMNS: _filtered, CONVERSATIONS: _has_chat}
-    # The order matters: each fact is found after the earlier ones have reset their settings.
+    # The order matters: each finder reads the data with the settings that the earlier finders left.
     for condition, find in finders.items():
         settings = [
             replace(given, origin=inherited[given.key], yields_to=lambda subject: True)
@@ -180,7 +184,10 @@ def _columns_fit(request: DataRequest) -> bool:
 
 
 def _filtered(request: DataRequest) -> list[str]:
-    """Return all of data.filter's entries if the data has a column for any. `prepare` refuses one that half fits."""
+    """Return all of data.filter's keys if the data has a column for any of them, or else an empty list.
+
+    A filter that only partly matches the columns is thus kept, and `prepare` refuses it later.
+    """
     entries = request.data.filter or {}
     fits = RowFilter(entries).conditions.keys() & known_columns(_shapes(request, request.sources))
     return list(entries) if fits else []

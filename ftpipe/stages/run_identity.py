@@ -1,9 +1,12 @@
-"""Which run a command means: training's cache key, the run folder, and the stored run that it may repeat.
+"""Decides whether a command repeats an existing run, and derives its run folder and training cache key.
 
-run.json's `identity` holds the resolved `settings` that shape training, the keys of those that the user has `given`,
-the digests of its `inputs` and the fingerprints of its `tokens`. None of these depends on a version. A command means
-the run in a folder if the inputs are the same, and only settings that neither command gave differ. The folder's
-values then replace those defaults, and training keeps the folder's key, under which the cache has its checkpoints.
+The `identity` field of run.json holds the resolved `settings` that affect training, the keys of those that the user set
+explicitly (`given`), the digests of the run's `inputs` and the fingerprints of its `tokens`. None of these depends on a
+software version.
+
+A command repeats an existing run if the inputs match and the settings differ only in defaults, which neither command
+set. The run's saved values then replace the current defaults, and training keeps the run's cache key, so that its
+checkpoints are found.
 """
 
 import glob
@@ -37,7 +40,7 @@ _MODEL_NAMES = ("model.name", "model.revision", "model.chat_template")
 
 
 def as_same_run(context: Context) -> Context:
-    """Return the context of the stored run that this command means, if there is one."""
+    """If this command repeats an existing run, return a context with that run as `same_run` and its saved defaults."""
     context = _with_parents_values(context)
     if not (runs := list(_begun_runs(context))):
         return context
@@ -68,7 +71,7 @@ def as_same_run(context: Context) -> Context:
 
 
 def train_task(context: Context) -> Task:
-    """Return training's cache task. A stored run keeps the key that it began with."""
+    """Return the cache `Task` for training. An existing run keeps the cache key that it started with."""
     config = context.config
     spec, inputs = _key_parts(context)
     inputs = {"the training rows": rows_key(context.data), **inputs}
@@ -81,7 +84,7 @@ def train_task(context: Context) -> Task:
 
 
 def folder_for(context: Context) -> Path:
-    """Return the run folder. Where rows have images, the key in its name is final only once they are tokenized."""
+    """Return the run folder. If rows have images, the hash in the folder's name is final only after tokenizing."""
     if run := confirmed_run(context):
         return run.path
     output = user_path(context.config.output or "runs")
@@ -89,7 +92,7 @@ def folder_for(context: Context) -> Path:
 
 
 def confirmed_run(context: Context) -> Run | None:
-    """Return `context.same_run`, unless its rows now give other tokens, as they do once an image is edited."""
+    """Return `context.same_run`, or None if that run's rows now tokenize differently, as after an image is edited."""
     if (run := context.same_run) is None:
         return None
     record, tokenized = run.record, recorded_tokens(context.data)
@@ -101,7 +104,7 @@ def confirmed_run(context: Context) -> Run | None:
 
 
 def identity_of(context: Context) -> Identity:
-    """Return the `identity` to write into this run's run.json."""
+    """Return run.json's `identity` field: the settings and digests by which a later command recognizes this run."""
     run = confirmed_run(context)
     earlier_tokens = migrations.token_fingerprints(run.record) if run else {}
     settings = _training_settings(context)
@@ -114,7 +117,7 @@ def identity_of(context: Context) -> Identity:
 
 
 def _resolved_config(context: Context) -> Config:
-    """Return the config with the values that only the device and the model decide."""
+    """Return the config with the values that depend on the device and model, such as precision, filled in."""
     device, method = context.device, context.config.method
     resolved = {"device.kind": device.kind, "device.precision": device.precision, "data.max_length": context.max_length}
     resolved["method.legacy_experts"] = method.legacy_experts and may_have_experts(context.model.config)
@@ -122,7 +125,7 @@ def _resolved_config(context: Context) -> Config:
 
 
 def _training_settings(context: Context) -> Values:
-    """Return the resolved value of each setting that shapes the trained weights, except those that name code."""
+    """Return the resolved value of each setting that affects the trained weights, except paths to user code."""
     config, declared = context.config, settings_of(Config)
     further = [*_MODEL_NAMES] if context.data.eval_sources else [*_MODEL_NAMES, "data.eval_rows"]
     if config.train.is_steered_by_evaluation:
@@ -139,7 +142,7 @@ def _training_settings(context: Context) -> Values:
 
 
 def _key_parts(context: Context) -> tuple[Values, Values]:
-    """Return the settings in train's key, and the digests of all that training reads beside its rows."""
+    """Return the settings in training's cache key, and the digests of all its inputs other than the rows."""
     config, spec = context.config, spec_of(_resolved_config(context), "train")
     inputs: Values = {"the model": context.model.weights_digest}
     for handler in handlers_of(context):
@@ -152,13 +155,13 @@ def _key_parts(context: Context) -> tuple[Values, Values]:
 
 
 def held_out_id(context: Context) -> str:
-    """Identify the tokenized held-out rows by their content. Unlike a cache key, this outlasts an upgrade."""
+    """Return a content digest of the tokenized held-out rows. Unlike a cache key, it survives an ftpipe upgrade."""
     tokens = recorded_tokens(context.data).get("evaluation", {}).get("fingerprint")
     return digest_of([context.data.eval_fingerprints or context.data.fingerprints, tokens])[:32]
 
 
 def keep_current_figures(context: Context, state: TrainingState, scorer: str | None) -> None:
-    """Remove from a checkpoint's history the figures that were measured on other rows or with another scorer."""
+    """Drop a checkpoint's logged evaluation metrics that were measured on other rows or with another scorer."""
     rows = held_out_id(context)
     if state.evaluation_key not in (None, rows):
         images = image_fingerprints(recorded_tokens(context.data)).get("evaluation")
@@ -179,19 +182,19 @@ def _begun_runs(context: Context) -> Iterator[Run]:
 
 
 def _saved_settings(run: Run, context: Context) -> tuple[Values, frozenset[str]]:
-    """Return the settings that shaped a run, and the keys of those that its command gave."""
+    """Return a run's saved training settings, and the keys of those that its user set explicitly."""
     saved = migrations.saved_settings(run.record, lambda: run.values, _training_settings(context), context.model)
     # If its config.yaml is lost or edited, only its inputs can tell.
     return saved or (_training_settings(context), context.given)
 
 
 def _changed_defaults(context: Context, current: Values, saved: Values, given: frozenset[str]) -> Values | None:
-    """Return the saved values that differ from the current ones, or None if any of them is not merely a default."""
+    """Return the saved settings that differ from the current ones, or None unless all are merely changed defaults."""
     declared = settings_of(Config)
     later = {key: declared[key].earlier_value for key in current if declared[key].shapes_training}
     changed = {}
     for key, value in (later | saved).items():
-        # A digest tells a share of 1.0 from a count of 1.
+        # Digests are compared since 1.0 (a fraction) must differ from 1 (a count).
         if key not in declared or digest_of(value) == digest_of(current.get(key, value_of(context.config, key))):
             continue
         if key in _MODEL_NAMES and key in given:
@@ -205,7 +208,7 @@ def _changed_defaults(context: Context, current: Values, saved: Values, given: f
 
 
 def _may_keep_its_device(context: Context, run: Run) -> bool:
-    """Return whether a run can go on here in the precision that it began in."""
+    """Return whether a run can continue on this device in the precision that it started in."""
     device, record = context.device, run.record
     if record["precision"] == device.precision:
         return record["device"] == device.kind
@@ -225,7 +228,7 @@ def _has_same_inputs(context: Context, run: Run) -> bool:
 
 
 def _inputs(context: Context) -> Values:
-    """Return the digests of the run's data, tokenizer, template, model and code, for its `identity`."""
+    """Return the digests of the run's data, tokenizer, template, model and code, for run.json's `identity`."""
     data = context.data
     inputs = {"the data": data.fingerprints, **tokenizer_inputs(data)}
     inputs["holds rows out"] = not data.eval_sources and context.config.data.eval_rows != 0
@@ -241,7 +244,7 @@ def _command_inputs(context: Context) -> migrations.CommandInputs:
 
 
 def _trained_on(context: Context) -> tuple[str, ...]:
-    """Name the sets of rows that decide the trained weights."""
+    """Return the splits that affect the trained weights: "train", and "evaluation" if it steers training."""
     return ("train", "evaluation") if context.config.train.is_steered_by_evaluation else ("train",)
 
 
@@ -250,7 +253,7 @@ def _token_fingerprints(context: Context, tokenized: Values) -> dict[str, str]:
 
 
 def _held_out_by_earlier_rule(context: Context, run: Run) -> Values:
-    """Return the run's number of held-out rows as a setting, if it was picked automatically and would now differ."""
+    """Return a `data.eval_rows` override that keeps a run's held-out size, if the automatic size has since changed."""
     data, counts = context.config.data, run.record["data"]
     # Only for a single table does the record show how many rows there were to pick from.
     if data.eval_rows is not None or context.data.eval_sources or data.streaming or not isinstance(data.path, str):
@@ -261,7 +264,7 @@ def _held_out_by_earlier_rule(context: Context, run: Run) -> Values:
 
 
 def _with_parents_values(context: Context) -> Context:
-    """Give a continued run its parent's value for each default that has changed, if its checkpoint depends on it."""
+    """When continuing another run, use that run's value for each changed default that its checkpoint depends on."""
     if not (origin := Continuation.of(context.config)):
         return context
     declared, given = settings_of(Config), context.given | _saved_settings(origin.run, context)[1]

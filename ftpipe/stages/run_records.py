@@ -65,7 +65,7 @@ def record_rows(context: Context, monitor: Monitor, bounded: Bounded, tokenized:
 
 
 def record_tokenizer(folder: RunWriter, prompt_format: PromptFormat) -> None:
-    """Copy the tokenizer into the folder before training, so that an unfinished run can be opened too."""
+    """Copy the tokenizer into the run folder before training, so that an unfinished run can be loaded too."""
     folder.publish(prompt_format.tokenizer_folder, TOKENIZER)
     for path in (prompt_format.tokenizer_folder.parent / PROBE_IMAGES).glob("*"):
         folder.publish(path, f"{PROBE_IMAGES}/{path.name}")

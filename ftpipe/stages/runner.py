@@ -1,6 +1,7 @@
-"""The five stages in order: a run of them, and the preview that `ftpipe plan` prints.
+"""Runs the five stages (prepare, bound, tokenize, train, export) in order, or previews them for `ftpipe plan`.
 
-The data stages write only to the cache. Once they have run, training's key is known, and with it the run folder.
+The first three, the data stages, write only to the cache. After them, training's cache key is known, and so is the name
+of the run folder.
 """
 
 import shlex
@@ -48,13 +49,13 @@ class RunOptions:
 
     @property
     def halving_share(self) -> float | None:
-        """Return the share of its steps that a trial trains in this round of halving."""
+        """Return the fraction of its steps that a sweep's trial trains to in this round of successive halving."""
         return self.pause.share if self.pause else None
 
 
 @dataclass
 class RunState:
-    """The runner's record of a run in progress. The stages themselves are given only its frozen members."""
+    """A run in progress: its context, options and stage results. Stages receive only the immutable parts."""
 
     context: Context
     options: RunOptions = field(default_factory=RunOptions)
@@ -71,7 +72,7 @@ class RunState:
     trained: Trained = field(init=False)
 
     def finish(self, stage: str, entry: Entry, summary: str) -> None:
-        """Keep a stage's cache entry, and print its line."""
+        """Store a finished stage's cache entry, and print the stage's summary line."""
         self.entries[stage] = entry
         if not self.context.is_dry_run:
             how = "" if entry.status == "cached" else f" in {duration(entry.seconds)} ({entry.reason})"
@@ -147,9 +148,10 @@ def stages_until(last: str) -> tuple[Stage, ...]:
 
 
 def run_stages(context: Context, options: RunOptions) -> dict[str, Any]:
-    """Run the stages up to `until`, and return run.json's record.
+    """Run the stages up to the `until` setting, and return the contents of run.json.
 
-    The record also has the folder as `path` and, in a round of halving, the trial's held-out figures as `paused`.
+    The result also has the run folder as `path` and, in a sweep's round of successive halving, the trial's held-out
+    metrics as `paused`.
     """
     started, config, share = time.perf_counter(), context.config, options.halving_share
     if config.engine.node_rank and config.trains:
@@ -190,7 +192,7 @@ def _run_in_folder(state: RunState, folder: RunWriter, started: float) -> None:
 
 @contextmanager
 def _recording_status(folder: RunWriter, reporter: Reporter, started: float) -> Iterator[None]:
-    """Set run.json's status by how the block ends. A pause ends it without an error."""
+    """Set run.json's status according to how the `with` block ends. `Paused` is caught and is not an error."""
     try:
         yield
     except Paused as paused:

@@ -1,4 +1,4 @@
-"""Tokenize: apply the chat template to the rows that training will reach, label them, and count the dropped ones."""
+"""The tokenize stage: applies the chat template and loss mask to the rows that a run uses, and counts dropped rows."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,7 +26,7 @@ from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
 from ftpipe.training.objective import longest_sequence
 
-# Raised when a correction changes the tokens or labels of some rows.
+# Increase this when a correction changes the tokens or labels of some rows.
 VERSION = 4
 _SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 2 << 20
 
@@ -144,23 +144,23 @@ def tokenize_sample(request: DataRequest, prepared: Prepared, bounded: Bounded, 
 
 
 def recorded_tokens(request: DataRequest) -> dict[str, Any]:
-    """Return the cached result for the `train` rows and any `evaluation` rows, or nothing before this stage has run."""
+    """Return this stage's cached result for each split ("train", "evaluation"), or {} if it has not run yet."""
     result = request.data_store.recorded(tokenize_task(request))
     return {split: result[split] for split in ("train", "evaluation") if "fingerprint" in result.get(split, {})}
 
 
 def rows_key(request: DataRequest) -> str:
-    """Return a key for the tokenized training rows and their order, however many of them are used."""
+    """Return a cache key for the tokenized training rows and their order, independent of how many are used."""
     return _content_key(request, "train")
 
 
 def evaluation_key(request: DataRequest) -> str:
-    """Return a key for the tokenized evaluation rows."""
+    """Return a cache key for the tokenized evaluation rows."""
     return _content_key(request, "evaluation")
 
 
 def _content_key(request: DataRequest, split: str) -> str:
-    """Return a split's key. If its rows have images, the key holds them too, once tokenizing has found them."""
+    """Return a split's cache key. After tokenizing, it also covers the content of the rows' images, if any."""
     tokenized = request.data_store.recorded(tokenize_task(request)) if request.processor else {}
     if content := image_fingerprints(tokenized).get(split):
         return digest_of([_original_keys(request)[split], content])[:32]
@@ -168,14 +168,14 @@ def _content_key(request: DataRequest, split: str) -> str:
 
 
 def _original_keys(request: DataRequest) -> dict[str, str]:
-    """Return each split's key as the settings and the data files give it, before any image was edited."""
+    """Return each split's cache key from the settings and data files alone, ignoring edits to image files."""
     orders = {"train": bound.order_key(request), "evaluation": bound.evaluation_order_key(request)}
     spec, inputs = _spec(request), _inputs(request)
     return {split: digest_of([VERSION, order, spec, inputs])[:32] for split, order in orders.items()}
 
 
 def _shard_folders(request: DataRequest) -> dict[str, Path]:
-    """Return each split's folder of shards. After an image was edited, a new folder has replaced the original."""
+    """Return each split's current folder of token shards. Editing an image moves a split to a new folder."""
     root = request.data_store.root / "shards"
     return {split: root / successor(root, key) for split, key in _original_keys(request).items()}
 
@@ -212,26 +212,26 @@ def _has_intact_shards(request: DataRequest, result: dict[str, Any]) -> bool:
 
 
 def retire_edited_images(request: DataRequest, bounded: Bounded) -> None:
-    """Give rows a new key if one of their images has changed since they were tokenized."""
+    """Give a split a new cache key if any of its images has changed since it was tokenized."""
     keys = _original_keys(request)
     for split, (feed, target) in _feeds(bounded).items():
         retire_edited_shards(request, request.data_store.root / "shards" / keys[split], feed, target)
 
 
 def refresh_keys(request: DataRequest) -> None:
-    """Make `rows_key` reflect any edited image. For a model that reads text only, no row is read."""
+    """Update `rows_key` for any image that was edited. For a text-only model, this does nothing."""
     if request.processor:
         retire_edited_images(request, bound.bound(request, prepare.prepare(request)))
 
 
 def _feeds(bounded: Bounded) -> dict[str, tuple[Feed, int | None]]:
-    """Return each split's rows, and how many usable ones are needed."""
+    """Return each split's rows (a `Feed`), and how many usable rows are needed (None for all)."""
     evaluation = {} if bounded.evaluation is None else {"evaluation": (bounded.evaluation, bounded.eval_target)}
     return {"train": (bounded.train, bounded.target), **evaluation}
 
 
 def load_encoder(request: DataRequest, prepared: Prepared, *, keeps_copies: bool = False) -> tuple[Encoder, bool]:
-    """Return the encoder, and whether its template or special tokens differ from the model's own."""
+    """Return the `Encoder` that tokenizes rows, and whether its template or special tokens differ from the model's."""
     model, data, images = request.model_settings, request.data, replace(request.images, keeps_copies=keeps_copies)
     limit, has_chat = request.max_length, prepared.needs_template
     return open_encoder(request.model, model, request.chat_template, data, limit, has_chat, images)

@@ -29,7 +29,7 @@ from ftpipe.training.step_plan import ExecutionOptions
 
 @dataclass(frozen=True)
 class Pause:
-    """Where training stops with a checkpoint, to go on later: at a share of its steps, or at one step."""
+    """A point at which training saves a checkpoint and stops, to resume later: a fraction of the steps, or a step."""
 
     share: float | None = None
     step: int | None = None
@@ -48,13 +48,13 @@ class Paused(Exception):
 
 
 def batches_of(context: Context, rows: TokenRows) -> Batches:
-    """Return the run's batches. A continued run picks up at the row where its parent stopped."""
+    """Return the run's batches. A run that continues another starts at the row where that run stopped."""
     config, origin = context.config, Continuation.of(context.config)
     return Batches(rows, config.train, config.seed, origin.unfilled_rows(config.train) if origin else 0)
 
 
 class Trainer:
-    """Builds training's cache entry, which holds the checkpoints and names the last and the chosen one."""
+    """Runs training into a cache entry, which holds the checkpoints and names the last one and the one to export."""
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class Trainer:
         }
 
     def _checkpoints_to_resume(self, folder: Path) -> Checkpoints:
-        """Open the cache's checkpoints. If it has none, copy in the run folder's, or else the continued run's."""
+        """Open the cached checkpoints. If there are none, copy them from the run folder or the run being continued."""
         context = self.context
         checkpoints = Checkpoints(
             folder, context.config.train.keep_checkpoints, context.store.digests, context.reporter
@@ -135,7 +135,7 @@ class Trainer:
         return state
 
     def _announce_start(self, step: int, work: Work) -> None:
-        """Say if training resumes after `step`, and warn of changed packages and of too long a warm-up."""
+        """Say if training resumes after `step`. Warn of changed package versions, or a warm-up longer than the run."""
         reporter, steps = self.context.reporter, self.batches.steps
         if step > (self.origin.state.step if self.origin else 0):
             work.resumed = f"from step {step}"
@@ -174,7 +174,7 @@ class Trainer:
 
 
 def _resumed_execution(context: Context, execution: ExecutionOptions, earlier: ExecutionOptions) -> ExecutionOptions:
-    """Reuse the earlier token budget and recomputation where they were automatic, so that rounding stays the same."""
+    """On resuming, reuse the automatic token budget and gradient checkpointing, so that rounding stays the same."""
     settings = context.config.device
     if execution != replace(earlier, max_tokens=execution.max_tokens).recomputing(*execution.recomputation):
         return execution

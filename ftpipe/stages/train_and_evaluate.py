@@ -1,6 +1,6 @@
 """The train stage from start to end: load the model, evaluate the base, train, and evaluate the result.
 
-Evaluations are cached apart from training, so other evaluation data retrains nothing.
+Evaluations are cached separately from training, so changing the evaluation data does not cause retraining.
 """
 
 import time
@@ -50,7 +50,7 @@ def train_and_evaluate(
     *,
     keeps_base: bool,
 ) -> Trained:
-    """Train and evaluate, as far as that is not cached, and record the results. Raise `Paused` at the `pause`."""
+    """Train and evaluate, reusing whatever is cached, and record the results. Raise `Paused` at the `pause`."""
     started, config, folder = time.perf_counter(), context.config, monitor.folder
     batches = batches_of(context, tokenized.train)
     if origin := Continuation.of(config):
@@ -103,14 +103,14 @@ def _with_checkpoints_chat_tokens(context: Context, prompt_format: PromptFormat,
 
 
 def _figures_at(paused: Paused, model: LoadedModel, held_out: HeldOut) -> dict[str, Any] | None:
-    """Evaluate the checkpoint at which a trial has paused. A round of halving ranks the trials by these figures."""
+    """Return the held-out metrics of a paused trial's checkpoint, by which successive halving ranks the trials."""
     if not paused.step:
         return None
     return {"step": paused.step, **held_out.metrics(held_out.evaluate(model.at(paused.checkpoint)))}
 
 
 def _record_round(context: Context, folder: RunWriter, share: float, figures: dict[str, Any] | None) -> None:
-    """Record a trial's step and held-out figures in a round of halving. Without new figures, keep the earlier ones."""
+    """Record a trial's held-out metrics for a round of successive halving. If `figures` is None, keep earlier ones."""
     record, measured_with = folder.record, digest_of(_round_key(context, None))
     rounds = record.get("rounds", []) if record.get("rounds_measured_with", measured_with) == measured_with else []
     figures = figures or (recorded_round(context, share) or {}).get("figures")
@@ -125,7 +125,11 @@ def _record_round(context: Context, folder: RunWriter, share: float, figures: di
 
 
 def recorded_round(context: Context, share: float) -> dict[str, Any] | None:
-    """Return a round's figures from the cache. Its checkpoint may be gone, and a repeated sweep must rank alike."""
+    """Return a trial's cached metrics for a round of successive halving, or None.
+
+    They are cached because the round's checkpoint may be deleted, and a repeated sweep must rank the trials the same
+    way.
+    """
     return context.store.get(_round_key(context, share))
 
 

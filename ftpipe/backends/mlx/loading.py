@@ -78,7 +78,7 @@ def _text_name(name: str) -> str:
 
 
 class Model:
-    """A loaded MLX model: mlx-lm's module (`whole`), its decoder (`trunk`), and its layers by transformers name."""
+    """A loaded MLX model: mlx-lm's module (`whole`), its decoder (`trunk`), and layers named as in transformers."""
 
     def __init__(self, job: Job) -> None:
         config = read_json(job.model_folder / "config.json") or {}

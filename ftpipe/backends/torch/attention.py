@@ -171,7 +171,7 @@ def _segment(
     if sinks is not None:
         query, key, value = _with_sink(query, key, value, sinks / scale)
     queries, prefix = len(query), len(key) - len(query)
-    # A causal kernel skips what a mask only hides. Behind a short prefix, idle queries in its place cost less.
+    # The causal kernel is faster than a mask, so a short prefix is padded with dummy queries in order to use it.
     is_causal = not (window or softcap or two_way) and prefix * 8 <= max(queries - 512, 0)
     if is_causal and prefix:
         query = torch.cat([query.new_zeros(prefix, *query.shape[1:]), query])

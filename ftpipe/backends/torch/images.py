@@ -187,7 +187,10 @@ class ImageEncoder:
 
 
 def wide_convolutions(model: nn.Module) -> AbstractContextManager[None]:
-    """Run a vision tower's convolutions in fp32. `InFloat32` cannot, as torch checks the bias's dtype too early."""
+    """Run a vision tower's convolutions in fp32.
+
+    `InFloat32` is not enough for them, since torch checks the bias's dtype before it can be upcast.
+    """
 
     def forward(layer: Any, inputs: Tensor) -> Any:
         return layer._conv_forward(inputs.float(), layer.weight.float(), layer.bias.float())
