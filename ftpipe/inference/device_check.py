@@ -25,7 +25,7 @@ from ftpipe.training.prefix_tree import Ids
 if TYPE_CHECKING:
     from ftpipe.inference.cpu_reference import HostReference
 
-# Raised when the check judges differently, so that cached verdicts are dropped.
+# Increase this when the criteria of the check change, so that cached verdicts are dropped.
 VERSION = 1
 # By the bits of the mantissa: the relative errors that always pass, for an output and for a gradient.
 _BF16_BITS, _FP16_BITS = 7, 10
