@@ -12,9 +12,10 @@ from typing import Any, cast
 import numpy as np
 
 from ftpipe.backends.job import Job
+from ftpipe.data.chat.reply_parser import Reply
 from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.distributed.driver import RemoteBackend
-from ftpipe.distributed.rpc import Call, ExitStatus, Prefetch, Relay, Reply
+from ftpipe.distributed.rpc import Call, ExitStatus, Prefetch, Relay
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.loop import Lookahead
 from ftpipe.training.micro_batch_planner import plan_step

@@ -5,7 +5,7 @@ import re
 from functools import cache
 from typing import TYPE_CHECKING
 
-from ftpipe.distributed.rpc import Call, ExitStatus, Prefetch, Relay, Reply
+from ftpipe.distributed.rpc import Call, CallResult, ExitStatus, Prefetch, Relay
 from ftpipe.hardware.devices import DEVICES
 from ftpipe.hardware.selection import set_environment
 from ftpipe.hardware.settings import DeviceSettings
@@ -54,7 +54,7 @@ def dismiss(outcome: ExitStatus) -> None:
 class ExternalWorkers:
     """The `WorkerGroup` in which this process is both the driver and rank 0."""
 
-    def call(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> Reply:
+    def call(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> CallResult:
         if not _worker().is_ready:
             raise FtpipeError("The ranks have failed, or were interrupted in a call. Start the command again.")
         return _worker().lead(call, callback, prefetch)

@@ -27,10 +27,10 @@ from ftpipe.distributed.rpc import (
     SHARED_SIGNALS,
     SOCKET,
     Call,
+    CallResult,
     ExitStatus,
     Prefetch,
     Relay,
-    Reply,
 )
 from ftpipe.hardware.selection import usable_cores
 from ftpipe.pipeline.atomic_files import read_json, write_json
@@ -49,7 +49,7 @@ class LaunchedWorkers:
         self._is_idle = False
         self._seen: set[psutil.Process] = set()
 
-    def call(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> Reply:
+    def call(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> CallResult:
         connection = self._connection or self._connect()
         self._is_idle = False
         try:
@@ -58,7 +58,7 @@ class LaunchedWorkers:
                 connection.send(prefetch())
             while True:
                 self._wait_for(connection)
-                if isinstance(message := connection.recv(), Reply):
+                if isinstance(message := connection.recv(), CallResult):
                     self._is_idle = True
                     return message
                 if callback:

@@ -44,7 +44,7 @@ class ExitStatus:
 
 
 @dataclass(frozen=True)
-class Reply:
+class CallResult:
     value: Any = None
     out_of_memory: bool = False
     # Some rank has had a signal.
@@ -72,7 +72,7 @@ class Call:
 
 
 class WorkerGroup(Protocol):
-    def call(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> Reply:
+    def call(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> CallResult:
         """Call a backend method, or `meet`, `open` or `close`, on every worker, and return rank 0's reply."""
 
     def close(self, outcome: ExitStatus) -> None: ...

@@ -26,10 +26,10 @@ from ftpipe.distributed.rpc import (
     TEACHER,
     Call,
     Callback,
+    CallResult,
     ExitStatus,
     Prefetch,
     Relay,
-    Reply,
     Scattered,
 )
 from ftpipe.hardware.memory import release_memory
@@ -116,7 +116,7 @@ class Worker:
             for number in SHARED_SIGNALS:
                 signal.signal(number, self._on_signal)
 
-    def lead(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> Reply:
+    def lead(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> CallResult:
         """On rank 0, execute a call on all ranks and return the reply. Any rank's failure is raised in the driver."""
         self._heartbeat.calls += 1
         self.is_ready = False
@@ -151,7 +151,7 @@ class Worker:
             pass
         return value
 
-    def _serve(self, call: Call, callback: Relay | None, prefetch: Prefetch | None) -> Reply:
+    def _serve(self, call: Call, callback: Relay | None, prefetch: Prefetch | None) -> CallResult:
         """Broadcast a call from rank 0, scatter its per-rank arguments, and execute it on this rank."""
         parts = [each.parts for each in call.arguments if isinstance(each, Scattered) and each.parts]
         emptied = (Scattered([]) if isinstance(each, Scattered) and each.parts else each for each in call.arguments)
@@ -171,13 +171,13 @@ class Worker:
         own = self.ranks.scatter(parts or [b""] * self.ranks.size)
         return pickle.loads(own) if own else None
 
-    def _execute(self, method: str, arguments: list[Any], callback: Relay | None) -> Reply:
+    def _execute(self, method: str, arguments: list[Any], callback: Relay | None) -> CallResult:
         if method == "dismiss":
             if self._folder:
                 # Each node ends its ranks as soon as it has the outcome, which others must not take for a death.
                 self._heartbeat.end()
                 arguments[0].write(self._folder)
-            return Reply(arguments[0])
+            return CallResult(arguments[0])
         is_teacher, method = method.startswith(TEACHER), method.removeprefix(TEACHER)
         own: dict[str, Callable[..., Any]] = {"meet": self._meet, "open": self._open}
         own["close"] = partial(self._close, is_teacher)
@@ -186,10 +186,10 @@ class Worker:
             with explain_write_failures(*(each for each in arguments if isinstance(each, Path))):
                 value = (own.get(method) or getattr(self._backends[is_teacher], method))(*given)
         except OutOfMemory:
-            return Reply(out_of_memory=True)
+            return CallResult(out_of_memory=True)
         # A reply says that every rank is done.
         self.ranks.barrier()
-        return Reply(value, stop_requested=self._heartbeat.any_wants_to_stop)
+        return CallResult(value, stop_requested=self._heartbeat.any_wants_to_stop)
 
     def _meet(self) -> list[dict[str, Any]]:
         """Gather every rank's description of the run, so that the driver can check that all nodes agree."""

@@ -5,7 +5,7 @@ from math import prod
 
 from ftpipe.data.rows.message_formats import REASONING_KEYS
 from ftpipe.importers import datasets, engines, hf_trainer
-from ftpipe.importers.datasets import DETECTED, Source
+from ftpipe.importers.datasets import DETECTED, DatasetSource
 from ftpipe.importers.hf_trainer import KERNELS, MORE_MEMORY, NO_PADDING, NO_REWARD_MODELS, NO_SUCH_LOSS, NO_SUCH_METHOD
 from ftpipe.importers.key_report import MISSING, OFF, Keys, Verdict, VerdictRules, brief
 from ftpipe.importers.trl import OWN_SAMPLER, SAMPLER_RULES, grpo_batch, grpo_objective
@@ -250,8 +250,8 @@ def _dataset_type(item: Keys, default: str) -> str:
     return "mapped" if isinstance(item.tree.get("type"), dict) else item.get("type", str) or default
 
 
-def _source(item: Keys, kind: str) -> Source:
-    source: Source = {"path": _path(item)}
+def _source(item: Keys, kind: str) -> DatasetSource:
+    source: DatasetSource = {"path": _path(item)}
     datasets.taken(item, "path")
     source |= datasets.take(item, {"name": "subset", "split": "split", "revision": "revision"})
     if columns := _columns(item, kind):

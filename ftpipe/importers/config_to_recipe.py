@@ -9,7 +9,7 @@ from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.other_trainer_names import names_in
 from ftpipe.config.schema import SETTINGS
 from ftpipe.importers import axolotl, llama_factory, trl
-from ftpipe.importers.key_report import MISSING, Entry, Keys, Ledger, Verdict, brief, read_config
+from ftpipe.importers.key_report import MISSING, Keys, KeyVerdict, Ledger, Verdict, brief, read_config
 from ftpipe.pipeline.errors import Faults, InputError
 from ftpipe.pipeline.setting_declarations import nested, shown
 from ftpipe.pipeline.unused_settings import SELECTORS
@@ -33,9 +33,9 @@ def import_config(path: Path, devices: int | None = None) -> Ledger:
     translate, names = _TRAINERS[trainer]
     ledger = Ledger(path, trainer, names)
     for key in repeated:
-        ledger.entries.append(Entry(Verdict.DIFFERS, (key,), {}, "It is set twice. The last value counts."))
+        ledger.entries.append(KeyVerdict(Verdict.DIFFERS, (key,), {}, "It is set twice. The last value counts."))
     translate(Keys(tree, ledger), devices)
-    ledger.entries += [Entry(Verdict.CANNOT, (), {}, fault) for fault in _faults(ledger.settings)]
+    ledger.entries += [KeyVerdict(Verdict.CANNOT, (), {}, fault) for fault in _faults(ledger.settings)]
     return ledger
 
 

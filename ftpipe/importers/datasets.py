@@ -7,7 +7,7 @@ from ftpipe.data.rows.message_formats import CONTENT_KEYS, ROLE_KEYS, ROLES
 from ftpipe.importers.key_report import MISSING, Keys
 
 # One item of data.path.
-Source = dict[str, Any]
+DatasetSource = dict[str, Any]
 DETECTED = "It is detected in the rows."
 OWN_TOKENS = "The tokenizer keeps its own, and the token that ends a turn becomes its EOS."
 FIRST_ROWS = "The first so many rows are taken, and none is drawn at random or repeated."
@@ -30,7 +30,7 @@ _UNFIT = re.compile(r"mllama|llama.3.2.\d+b.vision|llama3_2_vision|moss.vl|gemma
 _SEES = re.compile(r"vlm?\b|vision|llava|pixtral|idefics|paligemma|gemma-?[34]|qwen3\.[5-9]", re.IGNORECASE)
 
 
-def set_path(keys: Keys, names: str, sources: list[Source], ours: str = "data.path") -> None:
+def set_path(keys: Keys, names: str, sources: list[DatasetSource], ours: str = "data.path") -> None:
     """Translate the keys in `names` to data.path (or `ours`), or report that the user must fill the path in."""
     items = [each["path"] if len(each) == 1 else each for each in sources]
     if not items or any(each["path"] == MISSING for each in sources):
@@ -52,7 +52,7 @@ def take(keys: Keys, names: dict[str, str]) -> dict[str, str]:
     return {ours: str(keys.tree[key]) for key, ours in names.items() if key in keys}
 
 
-def plain_source(item: Keys, names: dict[str, str]) -> Source:
+def plain_source(item: Keys, names: dict[str, str]) -> DatasetSource:
     """Return a dataset as an item of data.path: its `path`, plus any keys in `names` under ftpipe's names."""
     path = item.get("path", str)
     taken(item, "path")

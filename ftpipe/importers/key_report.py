@@ -39,7 +39,7 @@ VerdictRules = Mapping[Verdict, Mapping[str, str]]
 
 
 @dataclass(frozen=True)
-class Entry:
+class KeyVerdict:
     """The verdict on some of the config's keys, with the ftpipe settings that they became."""
 
     verdict: Verdict
@@ -59,9 +59,9 @@ class Ledger:
     names: Mapping[str, str]
     # By ftpipe's keys. A group's name, such as "method", holds the choice.
     settings: dict[str, Any] = field(default_factory=dict)
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[KeyVerdict] = field(default_factory=list)
 
-    def under(self, verdict: Verdict) -> list[Entry]:
+    def under(self, verdict: Verdict) -> list[KeyVerdict]:
         return [entry for entry in self.entries if entry.verdict is verdict]
 
 
@@ -206,7 +206,7 @@ class Keys:
             # An unknown key that is false may well switch something off.
             elif self.tree[key] in (False, "none", "no") and reason != unknown[1] and verdict is not Verdict.NEEDLESS:
                 verdict, reason = Verdict.NEEDLESS, OFF
-            self.ledger.entries.append(Entry(verdict, (self._prefix + key,), {}, reason))
+            self.ledger.entries.append(KeyVerdict(verdict, (self._prefix + key,), {}, reason))
         self._open.clear()
 
     def located(self, name: str) -> Path:
@@ -241,7 +241,7 @@ class Keys:
             except InputError as error:
                 verdict, reason = Verdict.CANNOT, str(error).replace(" (translated)", "")
         self.settings.update(accepted)
-        self.ledger.entries.append(Entry(verdict, tuple(self._prefix + key for key in present), accepted, reason))
+        self.ledger.entries.append(KeyVerdict(verdict, tuple(self._prefix + key for key in present), accepted, reason))
         for key in present:
             self._open.pop(key, None)
 

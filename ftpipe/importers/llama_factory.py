@@ -5,7 +5,7 @@ from typing import Any
 
 from ftpipe.config.other_trainer_names import names_in
 from ftpipe.importers import datasets, engines, hf_trainer
-from ftpipe.importers.datasets import DETECTED, NO_SOUND, Source
+from ftpipe.importers.datasets import DETECTED, NO_SOUND, DatasetSource
 from ftpipe.importers.hf_trainer import KERNELS, NO_SUCH_LOSS, NO_SUCH_METHOD
 from ftpipe.importers.key_report import MISSING, OFF, Keys, Verdict, VerdictRules, brief, read_config
 from ftpipe.pipeline.errors import InputError, did_you_mean
@@ -211,12 +211,14 @@ def _registry(keys: Keys, folder: str) -> dict[str, Any]:
     return read_config(keys.located(file))[0]
 
 
-def _source(keys: Keys, key: str, name: str, registry: dict[str, Any], folder: str, most: int, is_raw: bool) -> Source:
+def _source(
+    keys: Keys, key: str, name: str, registry: dict[str, Any], folder: str, most: int, is_raw: bool
+) -> DatasetSource:
     if not isinstance(registry.get(name), dict):
         keys.cannot(key, f"dataset_info.json has no entry {brief(name)}.{did_you_mean(name, registry)}")
         return {"path": MISSING}
     entry = Keys(registry[name], keys.ledger, f"dataset_info.{name}.")
-    source: Source = {"path": entry.get("hf_hub_url", str) or MISSING}
+    source: DatasetSource = {"path": entry.get("hf_hub_url", str) or MISSING}
     if source["path"] == MISSING and (file := entry.get("file_name", str)):
         source["path"] = keys.path(str(PurePosixPath(folder, file)))
     elif source["path"] == MISSING:
@@ -262,7 +264,7 @@ def _columns(entry: Keys, is_raw: bool) -> dict[str, str]:
     return named
 
 
-def _add_weights(keys: Keys, mixed: list[Source], strategy: str) -> None:
+def _add_weights(keys: Keys, mixed: list[DatasetSource], strategy: str) -> None:
     try:
         weights = [float(each) for each in keys.names("interleave_probs")] or [1.0] * len(mixed)
         for source, weight in zip(mixed, weights, strict=True):
@@ -378,7 +380,7 @@ def _v1_method(keys: Keys) -> None:
 def _v1_data(keys: Keys) -> bool:
     """Translate the data, and return whether it holds preference pairs, which is how v1 selects its objective."""
     name, converters = keys.get("train_dataset", str) or "", []
-    found: list[Source] = [{"path": keys.path(name)}] if name else []
+    found: list[DatasetSource] = [{"path": keys.path(name)}] if name else []
     if name.endswith((".yaml", ".yml")):
         try:
             listed = Keys(read_config(keys.located(name))[0], keys.ledger, "train_dataset.")
@@ -397,7 +399,7 @@ def _v1_data(keys: Keys) -> bool:
     return "pair" in converters
 
 
-def _v1_source(entry: Keys) -> Source:
+def _v1_source(entry: Keys) -> DatasetSource:
     source = datasets.plain_source(entry, {"split": "split"})
     if size := int(entry.number("size")):
         source["split"] = f"{source.get('split', 'train')}[:{size}]"

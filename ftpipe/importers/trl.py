@@ -2,7 +2,7 @@
 
 from ftpipe.config.recipe_safety import as_typed
 from ftpipe.importers import datasets, engines, hf_trainer
-from ftpipe.importers.datasets import Source
+from ftpipe.importers.datasets import DatasetSource
 from ftpipe.importers.hf_trainer import KERNELS, NO_REWARD_MODELS, NO_SUCH_LOSS
 from ftpipe.importers.key_report import MISSING, OFF, Keys, Verdict, VerdictRules
 
@@ -220,7 +220,7 @@ def _labels(keys: Keys) -> None:
         keys.differs(both, "Only answers are trained. TRL also trains the prompts in `messages`: data.train_on=all.")
 
 
-def _source(item: Keys) -> Source:
+def _source(item: Keys) -> DatasetSource:
     source = datasets.plain_source(item, {"name": "subset", "split": "split"})
     item.close({
         Verdict.DIFFERS: {"columns": "The columns are detected, and those that are not used are listed."},

@@ -32,7 +32,7 @@ class Task:
     """A piece of cacheable work. Its key is a hash of its kind, version, settings and inputs."""
 
     kind: str
-    # Raised whenever the same spec and inputs would give another result.
+    # Increase it whenever the same spec and inputs would give another result.
     version: int
     spec: dict[str, Any]
     # Digests and upstream keys, under names that read well before "changed".

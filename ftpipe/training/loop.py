@@ -24,7 +24,7 @@ from ftpipe.training.settings import TrainSettings
 from ftpipe.training.signals import StopRequested, deferred_signals
 from ftpipe.training.step_plan import ExecutionOptions, StepPlan
 
-Prepared = tuple[list[Example], StepPlan | None]
+PlannedStep = tuple[list[Example], StepPlan | None]
 OnStep = Callable[[dict[str, Any]], object]
 _SHOWN_STEPS = 4
 _HEAVY_SKIPPING = 0.1
@@ -36,7 +36,7 @@ class Lookahead:
     def __init__(self, batches: Batches, data: ExampleSet, last_step: int) -> None:
         self._batches, self._data, self._last_step = batches, data, last_step
         self._pool = ThreadPoolExecutor(1, "lookahead")
-        self._started: dict[int, Future[Prepared]] = {}
+        self._started: dict[int, Future[PlannedStep]] = {}
 
     def start(self, step: int, execution: ExecutionOptions | None) -> None:
         """Start reading a step's rows in the background. If `execution` is given, plan their micro-batches too."""
@@ -51,13 +51,13 @@ class Lookahead:
         started = self._started.get(step)
         return started.result()[1] if started and not started.exception() else None
 
-    def take(self, step: int) -> Prepared:
+    def take(self, step: int) -> PlannedStep:
         return self._started.pop(step).result() if step in self._started else self._prepare(step, None)
 
     def close(self) -> None:
         self._pool.shutdown()
 
-    def _prepare(self, step: int, execution: ExecutionOptions | None) -> Prepared:
+    def _prepare(self, step: int, execution: ExecutionOptions | None) -> PlannedStep:
         rows = self._data.take(self._batches.indices(step))
         if execution is None:
             return rows, None

@@ -15,7 +15,7 @@ import ftpipe
 from ftpipe import FtpipeError
 from ftpipe.backends.torch.backend import TorchBackend
 from ftpipe.backends.torch.engines import checkpoint_io
-from ftpipe.backends.torch.engines.checkpoint_io import Shard
+from ftpipe.backends.torch.engines.checkpoint_io import ParameterShard
 from ftpipe.hardware.memory import room_in_cgroups
 from ftpipe.pipeline import digests
 from ftpipe.training import backend, loop
@@ -32,7 +32,7 @@ def test_any_cut_into_parts_is_read_under_any_other(tmp_path_factory, written, w
     folder, whole = tmp_path_factory.mktemp("parts"), torch.arange(35).to(dtype).view(5, 7)
     for rank, (start, stop) in enumerate(pairwise([0, *sorted(written), 35])):
         file, own = part_name("w.safetensors", rank), whole.flatten()[start:stop]
-        found = checkpoint_io._write(folder, True, {file: {"x": Shard(own, start, whole.shape)}})
+        found = checkpoint_io._write(folder, True, {file: {"x": ParameterShard(own, start, whole.shape)}})
         assert found == {file: hashlib.sha256((folder / file).read_bytes()).hexdigest()}
         assert torch.equal(load_file(folder / file)["x"], own)
     saved = SavedTensors(folder / "w.safetensors")

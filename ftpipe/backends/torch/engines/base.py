@@ -12,7 +12,7 @@ from ftpipe.backends.job import Job
 from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS
 from ftpipe.backends.torch.adamw import make_adamw
 from ftpipe.backends.torch.devices.base import TorchDevice
-from ftpipe.backends.torch.engines.checkpoint_io import CheckpointIO, Shard, Shards
+from ftpipe.backends.torch.engines.checkpoint_io import CheckpointIO, ParameterShard, Shards
 from ftpipe.backends.torch.forward_backward import LossModel
 from ftpipe.backends.torch.forward_overrides import blocks_of
 from ftpipe.backends.torch.loading import move_modules
@@ -135,10 +135,10 @@ class Engine:
             if not kind.startswith("qmap")
         }
         weights = {**self.parameters, **self._method.frozen_state()}
-        return {WEIGHTS: {name: Shard.of(each) for name, each in weights.items()}, OPTIMIZER: state}
+        return {WEIGHTS: {name: ParameterShard.of(each) for name, each in weights.items()}, OPTIMIZER: state}
 
-    def _state_shard(self, parameter: nn.Parameter, kind: str, value: Tensor) -> Shard:
-        return Shard.of(value)
+    def _state_shard(self, parameter: nn.Parameter, kind: str, value: Tensor) -> ParameterShard:
+        return ParameterShard.of(value)
 
     def _gathered_bytes(self) -> int:
         return sum(full_shape(each).numel() * each.element_size() for each in self.root.parameters())

@@ -28,7 +28,7 @@ _SHARE_FOR_A_COPY = 0.5
 _MESSAGE_BYTES = 1 << 26
 
 
-class Shard(NamedTuple):
+class ParameterShard(NamedTuple):
     """The contiguous part of a flattened tensor that one rank holds."""
 
     # A view of the elements from `start` on. Writing to it changes the tensor.
@@ -39,7 +39,7 @@ class Shard(NamedTuple):
     is_replicated: bool = False
 
     @classmethod
-    def of(cls, tensor: Any) -> "Shard":
+    def of(cls, tensor: Any) -> "ParameterShard":
         """Return this rank's shard of an FSDP tensor, or the whole of an unsharded tensor."""
         if not hasattr(tensor, "to_local"):
             return cls(tensor.detach(), 0, tensor.shape, True)
@@ -48,7 +48,7 @@ class Shard(NamedTuple):
 
 
 # By checkpoint file, and by name.
-Shards = dict[str, dict[str, Shard]]
+Shards = dict[str, dict[str, ParameterShard]]
 
 
 class CheckpointIO:
@@ -129,13 +129,13 @@ def _write(folder: Path, are_parts: bool, shards: Shards) -> dict[str, str]:
     return {file: write_hashed(folder / file, _content(own, are_parts)) for file, own in shards.items()}
 
 
-def _content(shards: dict[str, Shard], is_part: bool) -> Iterator[Any]:
+def _content(shards: dict[str, ParameterShard], is_part: bool) -> Iterator[Any]:
     tensors = {name: each.values.reshape(-1 if is_part else each.shape) for name, each in shards.items()}
     places = {name: [list(each.shape), each.start] for name, each in shards.items()}
     return file_content(tensors, tensors.__getitem__, {SLICES: json.dumps(places)} if is_part else {})
 
 
-def _copied(shard: Shard) -> Shard:
+def _copied(shard: ParameterShard) -> ParameterShard:
     return shard._replace(values=shard.values.to("cpu", copy=True))
 
 

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 
 from ftpipe.backends.torch.adamw import make_adamw
 from ftpipe.backends.torch.engines.base import Engine
-from ftpipe.backends.torch.engines.checkpoint_io import Shard
+from ftpipe.backends.torch.engines.checkpoint_io import ParameterShard
 from ftpipe.backends.torch.nf4_quantization import four_bit_state
 from ftpipe.backends.torch.tensor_ops import assign, full_tensor, local_shard
 from ftpipe.training.step_plan import OnProgress, StepPlan
@@ -90,13 +90,13 @@ class ProxyOptimizer:
             if not self._is_split[each]:
                 assign(each, proxy.data)
 
-    def state_shard(self, parameter: nn.Parameter, kind: str, value: Tensor) -> Shard:
+    def state_shard(self, parameter: nn.Parameter, kind: str, value: Tensor) -> ParameterShard:
         if not self._is_split[parameter] or kind == "step":
-            return Shard.of(value)
-        start = Shard.of(parameter).start
+            return ParameterShard.of(value)
+        start = ParameterShard.of(parameter).start
         if kind.startswith("absmax"):
-            return Shard(value, start // _BLOCK, torch.Size([-(-parameter.numel() // _BLOCK)]))
-        return Shard(value, start, parameter.shape)
+            return ParameterShard(value, start // _BLOCK, torch.Size([-(-parameter.numel() // _BLOCK)]))
+        return ParameterShard(value, start, parameter.shape)
 
     def _pick(self, parameter: nn.Parameter) -> Callable[..., Tensor]:
         return local_shard if self._is_split[parameter] else full_tensor
@@ -165,9 +165,9 @@ class Fsdp(Engine):
     def _optimizer(self) -> Any:
         return ProxyOptimizer(self) if self.job.trains and self.job.train.optimizer != "adamw" else super()._optimizer()
 
-    def _state_shard(self, parameter: nn.Parameter, kind: str, value: Tensor) -> Shard:
+    def _state_shard(self, parameter: nn.Parameter, kind: str, value: Tensor) -> ParameterShard:
         has_proxies = isinstance(self._adamw, ProxyOptimizer)
-        return self._adamw.state_shard(parameter, kind, value) if has_proxies else Shard.of(value)
+        return self._adamw.state_shard(parameter, kind, value) if has_proxies else ParameterShard.of(value)
 
 
 def _splits_into_blocks(shape: torch.Size, ranks: int) -> bool:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ftpipe.backends.torch.adamw import parameter_groups
 from ftpipe.backends.torch.engines.base import Engine
-from ftpipe.backends.torch.engines.checkpoint_io import Shard, Shards
+from ftpipe.backends.torch.engines.checkpoint_io import ParameterShard, Shards
 from ftpipe.backends.torch.tensor_ops import full_shape
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS
 from ftpipe.training.micro_batch_planner import idle_micro_batch
@@ -190,22 +190,22 @@ class Zero(Engine):
         return [each._hp_mapping.get_lp_grad_fragment(each._index_in_param_group) for each in mapped]
 
     def _shards(self) -> Shards:
-        state = {f"{name}.step": Shard.of(self._steps()[0]) for name in self.parameters}
+        state = {f"{name}.step": ParameterShard.of(self._steps()[0]) for name in self.parameters}
         for name, each in self.parameters.items():
             state |= {f"{name}.{kind}": self._partition(each, kind) for kind in _MOMENTS}
         weights = {name: self._partition(each, None) for name, each in self.parameters.items()}
         return {WEIGHTS: weights, OPTIMIZER: state}
 
-    def _partition(self, parameter: Any, kind: str | None) -> Shard:
+    def _partition(self, parameter: Any, kind: str | None) -> ParameterShard:
         """Return a view of this rank's shard of a weight's fp32 copy, or of its Adam moment if `kind` names one."""
         shape = full_shape(parameter)
         if self.job.engine.shards_weights:
             padded = _stage_3_partition(parameter, kind)
             start = min(self.ranks.rank * len(padded), shape.numel())
-            return Shard(padded.detach()[: shape.numel() - start], start, shape)
+            return ParameterShard(padded.detach()[: shape.numel() - start], start, shape)
         if (mapping := parameter._hp_mapping) is None:
-            return Shard(torch.empty(0), 0, shape)
-        return Shard(mapping.get_hp_fragment(kind).detach(), mapping.lp_fragment_address.start, shape)
+            return ParameterShard(torch.empty(0), 0, shape)
+        return ParameterShard(mapping.get_hp_fragment(kind).detach(), mapping.lp_fragment_address.start, shape)
 
     def _config(self) -> dict[str, Any]:
         engine = self.job.engine
