@@ -212,6 +212,9 @@ def _may_keep_its_device(context: Context, run: Run) -> bool:
     device, record = context.device, run.record
     if record["precision"] == device.precision:
         return record["device"] == device.kind
+    # Only a precision that `auto` picked is a default. One that the run's command typed is not.
+    if run.shown_settings.get("device", {}).get("precision") != "auto":
+        return False
     # `auto` picks bf16 wherever it is supported. And a run that has failed may have overflowed in fp16.
     has_failed = record["status"] == "failed" and "training" not in record
     return record["device"] == device.kind and record["precision"] != "bf16" and not has_failed

@@ -102,3 +102,9 @@ def test_a_released_run_in_fp16_is_not_trained_again_and_still_opens(pipeline, g
     if precision == "fp16":
         with pytest.raises(InputError, match="fp16 cannot train"):
             pipeline.run(*settings, "seed=1")
+
+
+def test_dropping_a_typed_precision_is_another_run(pipeline):
+    typed = pipeline.run("device.precision=fp32", *QUICK[1:])
+    picked = pipeline.run(*QUICK)
+    assert (typed.record["precision"], picked.record["precision"]) == ("fp32", "fp16") and picked.path != typed.path
