@@ -58,7 +58,7 @@ _NOT_INHERITED = (
 
 @dataclass(frozen=True, kw_only=True)
 class OpenModel:
-    """A model's files, device and prompt format under one command's settings. No weights are loaded yet."""
+    """A model resolved for one command: its files, device and prompt format, with no weights loaded yet."""
 
     name: str
     context: Context
@@ -71,9 +71,9 @@ class OpenModel:
 
     @contextmanager
     def loaded(self, longest: int = 0, formats: Sequence[PromptFormat] = ()) -> Iterator[LoadedModel]:
-        """Load the model for the duration of the block.
+        """Load the model's weights for the duration of the `with` block.
 
-        To score rows, pass their greatest length as `longest` and their prompt formats. Generation needs neither.
+        `longest` (the longest row's length) and `formats` (the rows' prompt formats) are needed only to score rows.
         """
         spec = ModelSpec.of_run(self.context, self.prompt_format).for_rows(longest, formats)
         with worker_group(self.context, None) as workers, closing(LoadedModel(spec, workers)) as model:
@@ -99,13 +99,13 @@ class OpenModel:
 
 @dataclass(frozen=True, kw_only=True)
 class OpenRun(OpenModel):
-    """An `OpenModel` that is a run, at one of its checkpoints."""
+    """A training run's model at one checkpoint, with no weights loaded yet."""
 
     run: RunWriter
     checkpoint: Path
 
     def export(self, destination: Path | None = None) -> None:
-        """Export this checkpoint to `destination`, or else to the run's folder for its step."""
+        """Export this checkpoint to `destination`, by default the run's export folder for this step."""
         context, state = self.context, read_state(self.checkpoint)
         destination = destination or self.run.export_folder
         apart = None if destination == self.run.path else self._folder_apart(destination, state)
@@ -158,7 +158,7 @@ class OpenRun(OpenModel):
 def open_model(
     name: str, overrides: Sequence[str], reads: Sequence[str], *, needs_answers: bool = True, is_scoped: bool = True
 ) -> Iterator[OpenModel]:
-    """Open a run, a model's folder or a Hub id. The arguments are those of `open_run`."""
+    """Open a training run, a model folder or a Hub model for inference. See `open_run` for the arguments."""
     if _means_a_run(name):
         with open_run(name, overrides, reads, needs_answers=needs_answers, is_scoped=is_scoped) as run:
             yield run
@@ -185,10 +185,10 @@ def open_run(
     needs_answers: bool = True,
     is_scoped: bool = True,
 ) -> Iterator[OpenRun]:
-    """Open a run with its saved settings and these overrides. `reads` lists the further settings that may be set.
+    """Open a training run's checkpoint, with the run's saved settings and these overrides.
 
-    If `needs_answers` is false, the data may hold prompts without answers. The block runs inside `command_scope`; pass
-    `is_scoped=False` if the block stays open while the user's own code runs.
+    `reads` lists the command-specific settings that may be overridden. `needs_answers=False` allows data with prompts
+    only. Pass `is_scoped=False` if user code runs inside the `with` block, to keep it outside `command_scope`.
     """
     check_overrides(overrides, reads)
     run = Run.open(name)
@@ -205,7 +205,7 @@ def open_run(
 
 
 def check_overrides(overrides: Sequence[str], reads: Sequence[str], subject: str = "a finished run") -> None:
-    """Refuse overrides that the command would ignore. `reads` lists what it accepts besides `_ALWAYS_READ`."""
+    """Raise for overrides that the command would ignore. `reads` lists the command-specific settings it uses."""
     enforce_command(map(key_of, overrides), (*_ALWAYS_READ, *reads), subject)
     for key in map(key_of, overrides):
         if key in ("engine.nodes", "engine.node_rank", "engine.rendezvous"):
@@ -274,12 +274,12 @@ def _check_same_model(context: Context, run: Run) -> None:
 
 
 def with_parent_merged(context: Context) -> Context:
-    """Return a context whose model has its weights on disk. If model.name is a run, that run is merged first."""
+    """If model.name is an earlier run, merge that run's weights to disk. Return a context that uses them."""
     return _with_merged(context, context.config.model.name, context.model)
 
 
 def with_extra_models_merged(context: Context) -> Context:
-    """Return a context in which a teacher, or any other model that the objective needs, has its weights on disk."""
+    """If a teacher or other auxiliary model is an earlier run, merge its weights to disk and update the context."""
     for name, files in extra_models(context).items():
         context = _with_merged(context, name, files)
     return context

@@ -36,7 +36,7 @@ def byte_count(text: str) -> int:
 
 
 def run_parser(name: str, description: str | None, examples: str) -> Parser:
-    """Return a parser for a subcommand that takes a run and overrides, such as the `examples`."""
+    """Return a parser for a subcommand that takes a run folder and overrides. `examples` appears in its help."""
     parser = subcommand_parser(name, description)
     parser.add_argument("run", metavar="RUN", help="a run folder; RUN@STEP names one of its kept checkpoints")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help=f"such as {examples}")

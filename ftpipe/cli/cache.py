@@ -49,7 +49,7 @@ class CacheItem:
         return self.kind == "train" and self.path.suffix == ".partial" and self.step is not None
 
     def is_among(self, keys: set[str]) -> bool:
-        """Return whether a running command may be using this item, given the cache keys that are in use."""
+        """Return whether a running command may be using this cache folder, given the cache keys in use."""
         return bool(keys) if _is_unleased(self.root, self.path) else self.key in keys
 
 
@@ -112,7 +112,7 @@ def _age(text: str) -> float:
 
 
 def list_cache(root: Path, reporter: Reporter) -> list[CacheItem]:
-    """List the cache's entries, and the folders in which device compilers keep their own caches."""
+    """List the cache's entries, including the folders of compiled accelerator code."""
     if not (root / "store.json").is_file():
         raise InputError(f"{root} is not a cache of ftpipe's: it has no store.json. Name one with cache=DIR.")
     # Opening the store refuses a format that this release does not know.
@@ -128,10 +128,8 @@ def list_cache(root: Path, reporter: Reporter) -> list[CacheItem]:
 
 
 def removal_order(items: Sequence[CacheItem], *, unfinished: bool) -> list[list[CacheItem]]:
-    """Return the removable items in groups, least recently used first.
-
-    A folder of token shards is grouped with the cache entries that need it.
-    """
+    """Return the deletable cache folders, least recently used first, in groups that must be deleted together."""
+    # A folder of token shards is grouped with the cache entries that need it.
     groups = [[*_users_of(item, items), item] for item in items]
     free = [
         group
@@ -142,7 +140,7 @@ def removal_order(items: Sequence[CacheItem], *, unfinished: bool) -> list[list[
 
 
 def remove_together(group: Sequence[CacheItem]) -> bool:
-    """Remove these items and return True, or return False if a command has used any since they were listed."""
+    """Delete these cache folders and return True. If any was used since being listed, keep all and return False."""
     root = group[0].root
     with keys_in_use(root) as keys:
         if any(item.is_among(keys) or last_use(root, item.key) > item.last_used for item in group):
@@ -156,7 +154,7 @@ def remove_together(group: Sequence[CacheItem]) -> bool:
 
 
 def remove_leftovers(root: Path) -> None:
-    """Remove the folders that a killed `cache gc` left half deleted, and the last-use files of removed entries."""
+    """Clean up half-deleted folders from an interrupted `cache gc`, and last-used markers of deleted entries."""
     for path in [*root.glob(f"*/.*{_DOOMED}"), *root.glob(f".*{_DOOMED}")]:
         if KEY.match(path.name[1:]) or path.parent == root:
             remove(path)
@@ -172,7 +170,7 @@ def _users_of(item: CacheItem, items: Sequence[CacheItem]) -> list[CacheItem]:
 
 
 def _is_unleased(root: Path, path: Path) -> bool:
-    """Return whether commands use this folder without a `Lease`, so that any running command may be using it."""
+    """Return whether use of this cache folder is untracked, so that any running command may be using it."""
     return path.parent in (root, root / "streams")
 
 
@@ -207,7 +205,7 @@ def _item(root: Path, path: Path) -> CacheItem:
 
 
 def _free(root: Path, reporter: Reporter, options: Namespace) -> None:
-    """Remove the entries that are unused for --older-than, and the least recently used ones beyond --max-size."""
+    """Delete cache entries unused for longer than --older-than, then the least recently used down to --max-size."""
     older_than, max_size, dry_run = options.older_than, options.max_size, options.dry_run
     items = list_cache(root, reporter)
     if older_than is None and max_size is None:

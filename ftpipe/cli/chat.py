@@ -23,7 +23,7 @@ _READS = ("data.max_pixels", "data.fetch_images")
 
 
 class Chat:
-    """A conversation with a run's model, in its training prompt format. Closing `stack` unloads the model."""
+    """A conversation with a fine-tuned model, using the prompt format that it was trained with."""
 
     def __init__(self, run: OpenRun, system: str | None, limit: int, stack: ExitStack, *, with_base: bool) -> None:
         self._run, self._limit = run, limit
@@ -58,7 +58,7 @@ class Chat:
         self._attached.append(ImagePart(image))
 
     def answer(self, said: str, on_text: Callable[[str], None], *, by_base: bool = False) -> str:
-        """Generate an answer, streaming it to `on_text`. With `by_base`, the base model answers and no turn is kept."""
+        """Stream an answer to `on_text`. With `by_base`, the base model answers and the history is unchanged."""
         question = Message.of("user", *self._attached, said)
         model = self._base if by_base else self._tuned
         stops, tokens = self._format.stop_token_ids, []

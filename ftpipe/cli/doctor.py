@@ -70,7 +70,7 @@ class Case:
 
 
 def cases_for(kind: str, found: DeviceInfo) -> list[Case]:
-    """Return the cases that this kind of device supports."""
+    """Return the short test trainings that this kind of device supports."""
     device, usual = DEVICES[kind], fastest_precision(found, DeviceSettings())
 
     def case(name: str, *settings: str, precision: str = usual, only_here: tuple[str, ...] = ()) -> Case:
@@ -107,7 +107,7 @@ def cases_for(kind: str, found: DeviceInfo) -> list[Case]:
 
 
 def write_inputs(folder: Path) -> list[str]:
-    """Write tiny random models and made-up rows, and return the overrides that all cases share."""
+    """Write tiny random models and synthetic data, and return the overrides that all the device tests share."""
     write_toy_model(folder / "llama")
     with quiet_libraries(verbose=False), without_hub_kernels():
         import torch
@@ -152,7 +152,7 @@ def _describe(kind: str, found: DeviceInfo) -> str:
 
 
 def check_devices(found: dict[str, DeviceInfo]) -> Iterator[CaseResult]:
-    """Yield each case's result as it finishes. The CPU is checked only if there is no accelerator."""
+    """Test each accelerator (or the CPU if there is none) with short trainings, yielding results as they finish."""
     present = {kind: each for kind, each in found.items() if not each.obstacle}
     cards = {kind: each for kind, each in present.items() if each.count}
     cases = {kind: cases_for(kind, each) for kind, each in (cards or present).items()}
@@ -181,7 +181,7 @@ def _check_device(
     folder: Path,
     references: dict[tuple[str, ...], "Future[RunMetrics]"],
 ) -> Iterator[CaseResult]:
-    """Train the cases in a child process, which is replaced if a case crashes it."""
+    """Run short test trainings on a device in a child process, restarting the process after a crash."""
     with ExitStack() as processes:
         process = processes.enter_context(_new_process())
         for case in cases:
@@ -208,7 +208,7 @@ def _train(overrides: list[str], folder: Path) -> RunMetrics:
 
 
 def _judge(run: RunMetrics, reference: RunMetrics, limit: float) -> tuple[bool, str]:
-    """Compare the device's run with the CPU's reference run. Return whether it passed, and notes for the table."""
+    """Compare a device's test run with the CPU's reference run. Return whether it passed, and notes to print."""
     facts, loss, norm = run.record["training"], _gap(run, reference, "loss"), _gap(run, reference, "grad_norm")
     faults = [] if loss <= limit and norm <= _TIMES_FOR_THE_NORM * limit else ["it learns otherwise than the CPU"]
     faults += [f"no {path}: {reason}" for path, reason in facts["refused_fast_paths"].items()]
@@ -223,7 +223,7 @@ def _judge(run: RunMetrics, reference: RunMetrics, limit: float) -> tuple[bool, 
 
 
 def _gap(run: RunMetrics, reference: RunMetrics, figure: str) -> float:
-    """Return a metric's largest relative difference over all steps, or NaN if a step's gradient overflowed."""
+    """Return a metric's largest per-step relative difference between two runs, or NaN after a gradient overflow."""
     found, wanted = (np.array([line[figure] for line in each.metrics], float) for each in (run, reference))
     # GRPO's loss is near zero.
     return float((abs(found - wanted) / np.maximum(abs(wanted), 1 if figure == "loss" else 1e-6)).max())
@@ -258,7 +258,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _print_found(title: str, found: dict[str, str | None]) -> None:
-    """Print one line of the names that were found, with their versions, and another of those whose version is None."""
+    """Print the installed names with their versions, then the missing names (version None) on a second line."""
     present = [f"{name} {version}".strip() for name, version in found.items() if version is not None]
     print(f"{title:<9} {', '.join(present) or 'none'}")
     if missing := [name for name, version in found.items() if version is None]:

@@ -113,7 +113,7 @@ def _continuing(run: Run, overrides: Sequence[str]) -> Composed:
 
 
 def _finishing(run: Run, overrides: Sequence[str]) -> Composed:
-    """Return the config that trains a pruned or paused trial to its planned end, in its own folder."""
+    """Return the config that resumes a sweep trial that was stopped early, and trains it to its planned end."""
     reads = "engine", "export", "eval.score", "objective.rewards", "until"
     check_overrides(overrides, reads, "a pruned trial, which is finished as planned,")
     layer = saved_layer(run, lambda key: True)
@@ -122,7 +122,7 @@ def _finishing(run: Run, overrides: Sequence[str]) -> Composed:
 
 
 def _composed(run: Run, overrides: Sequence[str], layer: Layer) -> Composed:
-    """Apply the overrides to a run's saved settings. Settings that name Python code must be given again."""
+    """Apply overrides to a run's saved settings. Any custom code that the run used must be among the overrides."""
     try:
         return compose(HydraApp(), overrides, base=replace(layer, has_fixed_inputs=True))
     except MissingValues as error:

@@ -127,7 +127,7 @@ class Inspection:
             check_new_leftovers(with_new_fields[:_MOST_NEW_LEFTOVERS], feed, data, self._request.reporter)
 
     def _head_of_streams(self) -> Feed:
-        """Return only as many rows of each streamed dataset as training could reach, since a stream may be endless."""
+        """Limit each streamed dataset, which may be endless, to the number of rows that training would read."""
         request, limit = self._request, (self.bounded.target or 0) + self.bounded.held_out
 
         def rows() -> Iterator[PlacedRow]:

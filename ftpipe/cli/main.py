@@ -91,7 +91,7 @@ def entry_point() -> NoReturn:
 
 
 def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
-    """Run a command and return its exit status. `owns_process` permits process-wide changes that are never undone."""
+    """Run a command and return its exit status. `owns_process` allows permanent changes to global state."""
     try:
         status = _dispatch(list(arguments), owns_process)
         sys.stdout.flush()

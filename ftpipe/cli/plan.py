@@ -78,7 +78,7 @@ class _RepeatedRows:
 
 
 def plan_chain(composed: Composed, reporter: Reporter, memory: int | None) -> list[dict[str, Any]]:
-    """Plan each run of a recipe chain, oldest first. A parent that is not trained yet is replaced by its base model."""
+    """Estimate a run and any runs that must precede it, using base models in place of those not yet trained."""
     plans: list[dict[str, Any]] = []
     for run, has_its_model in resolve_chain(composed):
         with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -90,7 +90,7 @@ def plan_chain(composed: Composed, reporter: Reporter, memory: int | None) -> li
 def _plan_run(
     composed: Composed, reporter: Reporter, memory: int | None, waits_for: str | None, scratch: Path
 ) -> dict[str, Any]:
-    """Return one run's plan, as --json prints it. `waits_for` names its parent run, if that is not trained yet."""
+    """Return one run's estimates, as --json prints them. `waits_for` names a run that must be trained first."""
     context = checked_context(composed, reporter, is_dry_run=True)
     config = context.config
     if not waits_for:

@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _serve(model: OpenRun, wanted: str | None, host: str, port: int, more: Sequence[str]) -> None:
-    """Serve until interrupted. `more` goes to the server's own command line."""
+    """Serve the model until interrupted. `more` holds extra command-line arguments for the inference server."""
     reporter, prompt_format, address = model.context.reporter, model.prompt_format, _free_address(host, port)
     if not address.startswith("127.") and address != "::1":
         reporter.warn(f"Whoever can reach {host}:{port} can use the model: the server asks for no key unless told to.")
@@ -64,7 +64,7 @@ def _serve(model: OpenRun, wanted: str | None, host: str, port: int, more: Seque
 
 
 def _free_address(host: str, port: int) -> str:
-    """Return the host's IP address. Raise if the port is taken, since its owner could be mistaken for our server."""
+    """Return the host's IP address, after checking that no other process is listening on the port."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as probe:
@@ -75,7 +75,7 @@ def _free_address(host: str, port: int) -> str:
 
 
 def _exported_for_a_server(model: OpenRun, wanted: str | None) -> tuple[str, Path]:
-    """Return the first installed server that can serve the run, and the path of its export, which is made if needed."""
+    """Pick an installed inference server, export the model if needed, and return (server name, export path)."""
     names = [wanted] if wanted else list(SERVERS)
     if not (installed := [name for name in names if SERVERS[name].is_installed()]):
         raise InputError(f"No server is installed. Get one: {', or '.join(SERVERS[name].install for name in names)}.")
@@ -100,10 +100,8 @@ def _exported_for_a_server(model: OpenRun, wanted: str | None) -> tuple[str, Pat
 
 
 def _with_export(model: OpenRun, kind: str, chosen: Collection[str]) -> OpenRun:
-    """Return the run, configured to export only the format `kind`.
-
-    GGUF defaults to 16 bits here, so that the served model answers as `ftpipe predict` does.
-    """
+    """Return a copy of the opened run that is configured to export only the format `kind`."""
+    # GGUF defaults to 16 bits here, so that the served model answers as `ftpipe predict` does.
     config = model.context.config
     exact = {"quantization": "bf16" if model.run.record["precision"] == "bf16" else "f16"} if kind == "gguf" else {}
     settings = ExportSettings([kind], **exact | {name: getattr(config.export, name) for name in chosen})  # type: ignore[arg-type]

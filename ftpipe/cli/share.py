@@ -60,7 +60,7 @@ def shared_recipe(name: str) -> tuple[str, list[str]]:
 
 
 def _with_lineage(run: Run) -> tuple[Flat, list[str]]:
-    """Return a run's recipe with its ancestors' recipes nested in it, and the local files that the recipes use."""
+    """Return a recipe that reproduces a run and the runs that it started from, plus the local files needed."""
     lineage = run.record.get("lineage") or []
     recipes = [*(by_key(each["recipe"], Config) for each in lineage), recipe_of_run(run)]
     contents = [*(each.get("data_fingerprint") for each in lineage), run.record["data_fingerprint"]]
@@ -78,7 +78,7 @@ def _with_lineage(run: Run) -> tuple[Flat, list[str]]:
 
 
 def _distinct_files(recipes: list[Flat], contents: list[Any], runs: list[str]) -> list[str]:
-    """List the recipes' local files. An ancestor's data goes in a subfolder if later data has the same name."""
+    """List the local files that the recipes use, giving clashing data file names a subfolder per run."""
     files: dict[str, Any] = {}
     for recipe, content, run in reversed([*zip(recipes, contents, [*runs, ""], strict=True)]):
         own = local_files({"data.path": recipe.get("data.path")})

@@ -61,14 +61,14 @@ def evaluate_named(
     scorer: Scorer | None = None,
     in_card: bool = False,
 ) -> Comparison:
-    """Open a model with these overrides, and compare it with its base model. `run` is None if it is not a run."""
+    """Open the model or run called `name`, and evaluate it against its base model."""
     lines = _completed_overrides(overrides, run, reporter)
     with open_run(name, lines, READS) if run else open_model(name, lines, READS) as model:
         return compare_with_base(model, scorer, in_card=in_card)
 
 
 def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card: bool = False) -> Comparison:
-    """Evaluate the base and the tuned model, and store the result in the run. `scorer` replaces eval.score."""
+    """Evaluate the base and the tuned model, and save the result in the run. `scorer` overrides eval.score."""
     settings, objective = model.context.config.eval, model.context.config.objective.build()
     data, rows_format = _other_rows(model) if _names_data(model.typed) else _held_out_rows(model)
     scorer, scoring = scorer or model.context.scorer, None
@@ -108,7 +108,7 @@ def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card
 
 
 def _completed_overrides(overrides: Sequence[str], run: Run | None, reporter: Reporter) -> list[str]:
-    """Check the overrides of `ftpipe eval`. If they choose no scorer, add the run's own scorer, or else `auto`."""
+    """Validate the overrides of `ftpipe eval`, and add a default scorer: the run's own, or else `auto`."""
     typed = set(map(key_of, overrides))
     for key in typed & _SYNONYMS.keys():
         if _SYNONYMS[key] in typed:
@@ -135,11 +135,9 @@ def _completed_overrides(overrides: Sequence[str], run: Run | None, reporter: Re
 
 
 def _can_measure_objective(model: OpenModel, *, has_score: bool) -> bool:
-    """Return whether the objective's loss or reward can be computed, after checking its rewards or teacher.
-
-    A run's reward functions must be named again on the command line. If they are not, return False when there is a
-    score to report instead (`has_score`), and raise otherwise.
-    """
+    """Return whether the training loss or reward can be computed for this evaluation."""
+    # A saved run may not name code, so its reward functions must be given again on the command line.
+    # Omitting them is an error unless there is an answer score to report instead.
     for handler in handlers_of(model.context):
         if model.run and (key := handler.missing_code()):
             typed = as_typed(key, model.run.value(key))
@@ -159,7 +157,7 @@ def _figures(evaluation: Evaluation, objective: Objective) -> dict[str, Any]:
 
 
 def _store(model: OpenRun, result: dict[str, Any]) -> None:
-    """Add the result to run.json and the HTML report. Rewrite the model card if the result enters or leaves it."""
+    """Save an evaluation result in run.json and the HTML report, and update the model card if it is affected."""
     with model.run.changing() as record:
         earlier = record.get("evaluations", [])
         record["evaluations"] = [*(each for each in earlier if each["id"] != result["id"]), result]
@@ -222,7 +220,7 @@ def _request_for_held_out_rows(model: OpenModel) -> DataRequest:
 
 
 def _request_for_other_rows(model: OpenModel) -> DataRequest:
-    """Return a `DataRequest` that reads data.path like training data, in the run's format, holding no rows out."""
+    """Return the settings for loading data.path as evaluation data, in the model's prompt format."""
     data = model.context.config.data
     if data.eval_rows == 0 or (data.streaming and data.eval_rows is None):
         raise InputError("Say how many rows to evaluate on, with data.eval_rows=100 or so.")

@@ -60,10 +60,8 @@ class GenerationOptions:
 
 
 def with_labels(options: GenerationOptions, model: OpenModel, choice: bool | None) -> GenerationOptions:
-    """Return the options with the class labels that answers are restricted to, if any.
-
-    If `choice` is None, answers are restricted only if the run was scored by choosing among its labels.
-    """
+    """Return `options` with the class labels, if any, that the model's answers are restricted to."""
+    # `choice` turns the restriction on or off. None turns it on if the run was scored by ranking its labels.
     was_scored_by_choice = bool(model.run and model.run.record.get("scoring", {}).get("ranks_labels"))
     chooses = was_scored_by_choice and not options.asks_for_free_text if choice is None else choice
     labels = options.labels or typed_labels(model.context) or (model.known_labels() if chooses else [])
@@ -156,7 +154,7 @@ def predict_list(predictor: Predictor, prompts: Any, options: GenerationOptions)
 
 
 def _shapes_by_kind(rows: list[dict[str, Any]], columns: dict[str, str] | None) -> dict[str, Shape]:
-    """Detect the prompt's columns separately for texts, conversations and table rows, since a list may mix them."""
+    """Detect which columns hold the prompt, separately for each input type: text, conversation or table row."""
     samples: dict[str, list[dict[str, Any]]] = {}
     for row in rows:
         samples.setdefault(_kind_of(row), []).append(row)

@@ -30,12 +30,12 @@ from ftpipe.training.loop import OnStep
 
 
 def run_once(overrides: Sequence[str], app: HydraApp | None = None, on_step: OnStep | None = None) -> dict[str, Any]:
-    """Compose the overrides and run them, as the Python API does. Return the run's record."""
+    """Train one run from `key=value` overrides, and return its record (run.json plus the folder's path)."""
     return on_first_rank(lambda: run_composed(compose(app or HydraApp(), overrides), RunOptions(on_step=on_step)))
 
 
 def on_first_rank(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Call `run` on rank 0. Any other processes that torchrun or srun started act as its workers meanwhile."""
+    """Call `run` on rank 0, while any other ranks started by torchrun or srun serve as its workers."""
     join()
     if is_follower():
         return {"status": "failed" if follow() else "done", "path": None}
@@ -49,7 +49,7 @@ def on_first_rank(run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
 
 
 def make_display(composed: Composed, label: str = "") -> Display:
-    """Return a `Display` at the config's log level, after printing the notes from composing the config."""
+    """Create the console logger for a run, and print any notes from composing the config."""
     display = Display(composed.config.log_level, label=label)
     for note in composed.notes:
         display.info(note)
@@ -57,7 +57,7 @@ def make_display(composed: Composed, label: str = "") -> Display:
 
 
 def run_composed(composed: Composed, options: RunOptions | None = None) -> dict[str, Any]:
-    """Run a config's chain of earlier recipes and then the config itself. Return the last run's record."""
+    """Train a config, after any recipes that must be trained before it. Return the final run's record."""
     options = options or RunOptions()
     enforce_facts(composed.config, {SWEEP: options.is_trial}, warn=Display(composed.config.log_level).warn)
     last = _run_earlier_recipes(composed, options.label) if composed.earlier else composed
@@ -65,7 +65,7 @@ def run_composed(composed: Composed, options: RunOptions | None = None) -> dict[
 
 
 def _run_earlier_recipes(last: Composed, label: str) -> Composed:
-    """Run every recipe of a chain except `last`, and return `last` with its parent run's folder filled in."""
+    """Train the recipes that must precede `last`, and return `last` updated to start from the resulting run."""
     chain, display = _chain_of(last), Display(last.config.log_level, label=label)
     with command_scope(last.config, Path(last.config.output or "runs")):
         _check_chain(chain)
@@ -94,7 +94,7 @@ def _run(composed: Composed, options: RunOptions) -> dict[str, Any]:
 
 
 def checked_context(composed: Composed, reporter: Reporter, *, is_dry_run: bool = False) -> Context:
-    """Build a run's `Context`, and run the checks that do not need to read the data."""
+    """Set up a run's shared state (config, device, model files), and run the checks that need no data."""
     context = _context_of(composed, reporter, is_dry_run)
     check_machine(context)
     context = as_same_run(without_idle_settings(context, composed.inherited))
@@ -109,7 +109,7 @@ def _context_of(composed: Composed, reporter: Reporter, is_dry_run: bool) -> Con
 
 
 def _chain_of(composed: Composed) -> list[Composed]:
-    """Return the configs of a recipe chain, oldest first. Later ones have a placeholder as model.name."""
+    """Return the configs of the recipes that must be trained first, in order, followed by `composed` itself."""
     return [*(_chain_of(composed.earlier.composed) if composed.earlier else []), composed]
 
 
@@ -120,7 +120,7 @@ def _placed_beside(earlier: Composed, last: Composed) -> Composed:
 
 
 def _check_chain(chain: list[Composed]) -> None:
-    """Check the files and data of a chain's later runs up front, before time is spent training the earlier runs."""
+    """Check the files and data of each later run in a sequence of recipes, before the first run starts training."""
     for composed in chain:
         if composed.config.engine.node_rank is not None:
             raise InputError("A chain cannot be started node by node. Use srun or torchrun, or run each recipe alone.")
@@ -129,10 +129,7 @@ def _check_chain(chain: list[Composed]) -> None:
 
 
 def resolve_chain(composed: Composed) -> Iterator[tuple[Composed, bool]]:
-    """Yield each config of a recipe chain, and whether all the runs before it are trained.
-
-    If they are not, the config names a placeholder model.
-    """
+    """Yield each config in a sequence of recipes, with whether the model that it starts from exists yet."""
     result: Path | None = None
     for at, each in enumerate(_chain_of(composed)):
         is_real = not at or result is not None

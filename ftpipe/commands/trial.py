@@ -61,7 +61,7 @@ class TrialResult:
 
     @property
     def run(self) -> RunMetrics:
-        """Return the run as this trial left it. A later trial may have written to the same folder."""
+        """Return the run's results as of this trial's end, even if a later trial reused the same folder."""
         run = RunMetrics(Path(self.path or ""), cast(RunRecord, {**self.record, "swept": self.swept}))
         run.config_text = self.config_text
         return run

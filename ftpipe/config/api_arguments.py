@@ -24,7 +24,7 @@ Settings = Sequence[str] | Mapping[str, Any]
 
 
 def as_overrides(settings: Settings, *, sweeps: bool = False) -> list[str]:
-    """Convert a list or mapping of settings to `key=value` overrides. With `sweeps`, list values are swept."""
+    """Convert settings to `key=value` overrides. If `sweeps` is true, a list value becomes a sweep over its items."""
     if isinstance(settings, Mapping):
         return [_line(key, value, sweeps) for key, value in _flat(settings)]
     if isinstance(settings, str) or not isinstance(settings, Iterable) or not all(isinstance(x, str) for x in settings):
@@ -59,7 +59,7 @@ def _line(key: str, value: Any, sweeps: bool) -> str:
 
 
 def _written(value: Any) -> str:
-    """Write a value in Hydra's grammar. A plain name stays unquoted, since Hydra rejects a quoted preset name."""
+    """Format a value for a Hydra override, leaving simple names unquoted because Hydra rejects a quoted preset."""
     is_name = isinstance(value, str) and re.fullmatch(r"[a-z][a-z0-9_]*", value)
     return value if is_name and value not in ("null", "true", "false", "inf", "nan") else literal(value)
 
@@ -90,7 +90,7 @@ def json_lines(rows: Any, what: str) -> Iterator[str]:
 
 
 def _of_dataset(dataset: Any) -> Iterator[dict[str, Any]]:
-    """Yield a Dataset's rows with class labels as names and without Arrow's null padding, as if read from disk."""
+    """Yield a Hugging Face Dataset's rows, with class ids turned into names and Arrow's filler nulls removed."""
     from ftpipe.data.sources.arrow import records
 
     metadata = dataset.features.arrow_schema.metadata if dataset.features else None

@@ -68,7 +68,7 @@ class Composed:
 
 
 class Earlier(NamedTuple):
-    """The recipe that must run before this one, in a chain of recipes."""
+    """A recipe that must be trained first, because the current recipe starts from the resulting model."""
 
     composed: Composed
     # The step whose checkpoint is wanted. None for the run's result.
@@ -79,7 +79,7 @@ class Earlier(NamedTuple):
 
 @dataclass(frozen=True)
 class _Request:
-    """The arguments of `compose`, plus what a recipe in a chain receives from the recipes that run after it."""
+    """The inputs for composing one recipe's config: mainly the arguments of `compose`."""
 
     app: HydraApp
     lines: Sequence[str]
@@ -106,10 +106,11 @@ def compose(
     base: Layer | None = None,
     of_recipe: Collection[str] = (),
 ) -> Composed:
-    """Build and check the config that the overrides in `lines` describe. `base` holds a saved run's settings.
+    """Build and validate a config from the `key=value` overrides in `lines`.
 
-    Two arguments are for a sweep's trials. A key in `excused` that has no effect in this trial is dropped instead of
-    refused. A key in `of_recipe` is in `lines` only because a recipe sweeps it, so the recipe safety rules apply to it.
+    `base` holds a saved run's settings to start from. The other two arguments are for a sweep's trials: `excused` lists
+    keys to drop, instead of raising, if they have no effect in this trial. `of_recipe` lists the keys that a recipe
+    sweeps, whose values are treated as untrusted like the rest of the recipe.
     """
     return _composed(_Request(app, lines, excused, base, of_recipe))
 
@@ -121,7 +122,7 @@ def compose_for_inference(lines: Sequence[str], base: Layer | None = None, *, ne
 
 
 def _composed(request: _Request) -> Composed:
-    """Compose a config and, if it names a recipe that must run first, the config of that recipe too."""
+    """Compose a recipe's config and, recursively, the configs of any recipes that must be trained before it."""
     merged, name = _merged(request)
     typed = parse_overrides(request.lines, request.app.parser, sweep=False)
     if not (link := linked_in(merged, typed)):
@@ -141,7 +142,7 @@ def _composed(request: _Request) -> Composed:
     request = replace(request, excused={*request.excused, *earlier.vars_used})
 
     def with_model(values: dict[str, Any], inherited: Layer | None = None) -> Composed:
-        """Compose this recipe with its link to the earlier recipe replaced by `values`, which name a model or run."""
+        """Compose the config with the model or run named in `values` in place of the prerequisite recipe."""
         own = _checked(request, *_merged(request, {**values, key: None}, inherited))
         return replace(own, vars_used={*own.vars_used, *earlier.vars_used})
 
@@ -163,7 +164,7 @@ def _composed(request: _Request) -> Composed:
 
 
 def _checked(request: _Request, merged: MergedLayers, name: str) -> Composed:
-    """Turn merged layers into a Config: drop settings without effect, interpolate `${vars.*}`, and validate."""
+    """Turn merged settings into a validated config, interpolating `${vars.*}` and dropping unused settings."""
     app, lines, excused = request.app, request.lines, request.excused
     # A saved run may hold settings that had no effect in it, and the user cannot remove those.
     saved = [key for key, held in merged.values.items() if request.base and held.origin == request.base.origin]
@@ -196,7 +197,7 @@ def merge(app: HydraApp, lines: Sequence[str], of_recipe: Collection[str] = ()) 
 
 
 def recipes_in(app: HydraApp, typed: Sequence[ParsedOverride]) -> tuple[str | None, list[Layer]]:
-    """Load the recipes that the overrides name. Return the last recipe's name, and the config layers of them all."""
+    """Load each recipe named by a `+recipe=` override. Return the last recipe's name and all their settings."""
     name, layers = None, []
     for override in typed:
         if override.key == "recipe":
@@ -209,10 +210,9 @@ def recipes_in(app: HydraApp, typed: Sequence[ParsedOverride]) -> tuple[str | No
 def _merged(
     request: _Request, result: dict[str, Any] | None = None, parent: Layer | None = None
 ) -> tuple[MergedLayers, str]:
-    """Merge a request's config layers, and return the result with the recipe's name.
+    """Merge the defaults, recipes and overrides. Return the merged settings and the recipe's name.
 
-    In a chain of recipes, `result` has the settings that point to the earlier run, and `parent` has that run's prompt
-    format.
+    If the recipe starts from an earlier run, `result` points to that run and `parent` holds that run's prompt format.
     """
     app, base = request.app, request.base
     typed = [each for each in parse_overrides(request.lines, app.parser, sweep=False) if not link_of(each.key)]
@@ -236,10 +236,7 @@ def _merged(
 
 
 def _trial_layers(layers: list[Layer], picks: list[ParsedOverride]) -> list[Layer]:
-    """Return a trial's swept values as config layers, each attributed to the recipe that sweeps the key.
-
-    Raise if a recipe sweeps a key for which `picks` has no value.
-    """
+    """Turn a sweep trial's chosen values (`picks`) into config layers that count as coming from the recipe."""
     swept, picked = open_sweep(layers), []
     for each in picks:
         if each.key in swept:
@@ -273,7 +270,7 @@ def for_hydra(app: HydraApp, override: ParsedOverride) -> str:
 
 
 def _is_own_group(app: HydraApp, override: ParsedOverride) -> bool:
-    """Return whether an override picks from a group that the user's --config-dir adds, such as +experiment=a."""
+    """Return whether an override, such as +experiment=a, selects from a Hydra group in the user's --config-dir."""
     if app.config_dir is None or override.key in (*GROUPS, "recipe", *SETTINGS) or override.is_for_hydra:
         return False
     return bool(app.choices(override.key))
@@ -299,7 +296,7 @@ def _command_line(typed: list[ParsedOverride]) -> Layer:
 
 
 def _with_presets(app: HydraApp, layers: list[Layer], own_groups: list[str]) -> list[Layer]:
-    """Insert each preset just before the config layer that picked it, and put the default presets first."""
+    """Expand preset choices such as method=qlora into config layers, each just before the layer that chose it."""
     origin = f"in {app.config_dir}" if app.config_dir else "by default"
     values = dict(schema.flatten(app.presets(own_groups), origin))
     # What the user picks with --config-name, or from a group of their own as in +experiment=a, is no default.
@@ -326,7 +323,7 @@ def _with_presets(app: HydraApp, layers: list[Layer], own_groups: list[str]) -> 
 
 
 def _check_vars(merged: MergedLayers, excused: Collection[str]) -> None:
-    """Refuse an unused `vars.*` override, and any variable or setting that is required but has no value."""
+    """Raise if a `vars.*` override is never used, or if a required variable or setting has no value."""
     used = vars_used(merged)
     unused = {key: held for key, held in merged.values.items() if key.startswith("vars.") and key not in used}
     for key, held in unused.items():
@@ -341,7 +338,7 @@ def _check_vars(merged: MergedLayers, excused: Collection[str]) -> None:
 
 
 def vars_used(merged: MergedLayers) -> list[str]:
-    """Return the `vars.*` keys that any value interpolates."""
+    """Return the `vars.*` keys that are referenced as `${vars.name}` anywhere in the config."""
     text = str([held.value for held in merged.values.values()])
     return sorted(set(re.findall(r"(?<!\\)\$\{(vars\.\w+)\}", text)))
 

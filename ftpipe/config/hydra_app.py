@@ -51,7 +51,7 @@ _bundled_compositions: dict[tuple[str, ...], dict[Any, Any]] = {}
 
 
 class _Presets(ConfigRepository):
-    """Hydra's config repository, with default values removed from the bundled presets so that they count as unset."""
+    """A Hydra config repository that strips default values from ftpipe's presets, so they do not look user-set."""
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         found = super().load_config(config_path)
@@ -99,7 +99,7 @@ class HydraApp:
         return self._files.get_group_options(group)
 
     def presets(self, picks: Sequence[str]) -> dict[Any, Any]:
-        """Return the uninterpolated values of Hydra's primary config, with the `group=choice` overrides in `picks`."""
+        """Compose Hydra's primary config with the `group=choice` overrides in `picks`, without interpolating."""
         return self._compose(self.config_name, *picks)
 
     def preset(self, group: str, choice: str) -> dict[Any, Any]:
@@ -122,10 +122,7 @@ class HydraApp:
         return deepcopy(self._composed[(name, *picks)])
 
     def _picks_its_own_groups(self, name: str) -> bool:
-        """Return whether the user's primary config has a defaults list.
-
-        A config without one extends the bundled one.
-        """
+        """Return whether the user's --config-name file has its own Hydra `defaults` list."""
         with _as_input_errors():
             found = self._files.load_config(name)
         if found is None:
@@ -158,9 +155,9 @@ class HydraApp:
             self.hydra.hydra_help(self.config_name, parser, options)
 
     def sweep(self, lines: Sequence[str], trial: Callable[[int, list[str]], T]) -> list[T]:
-        """Run Hydra's sweeper and launcher, which call `trial` with each trial's number and overrides.
+        """Run a Hydra multirun, which calls `trial(number, overrides)` for each trial.
 
-        Return the trials' results. The list is empty under Optuna's sweeper, which does not hand them back.
+        Return the trials' results, or an empty list under Optuna's sweeper, which does not return them.
         """
         # Hydra insists on a folder for its own files. `lines` may name a lasting one.
         with tempfile.TemporaryDirectory() as scratch:
@@ -174,7 +171,7 @@ class HydraApp:
         return [job.return_value for batch in batches or [] for job in batch]
 
     def complete(self, arguments: Sequence[str]) -> None:
-        """Run Hydra's tab completion, over a config that holds every key and a group that holds every recipe."""
+        """Run Hydra's shell tab completion, offering every setting and every recipe name."""
         store = ConfigStore.instance()
         defaults = nested({key: declared.default for key, declared in SETTINGS.items()})
         store.store(_EVERY_KEY, {"defaults": ["_self_", self.config_name], **defaults})
@@ -194,7 +191,7 @@ def add_config_flags(parser: ArgumentParser) -> None:
 
 
 def combinations(overrides: list[Override]) -> list[list[str]]:
-    """Return the overrides of each trial of a grid."""
+    """Expand a grid sweep into one list of overrides per trial."""
     (trials,) = BasicSweeper.split_arguments(overrides, None)
     return [list(map(requoted, trial)) for trial in trials]
 

@@ -40,16 +40,17 @@ class Layer:
     sweep: dict[str, str] = field(default_factory=dict)
 
     def holding(self, values: dict[str, Any]) -> "Layer":
-        """Return a copy of this layer that has only these values, and no presets or sweep."""
+        """Return a copy of this config layer with only `values`, and without preset choices or sweep."""
         return replace(self, values=values, choices={}, preset_of=None, sweep={})
 
 
 @dataclass(frozen=True)
 class Value:
-    """A setting's value, with the layer that set it. A higher `depth` is a later layer."""
+    """A setting's value and the config layer (preset, recipe or command line) that set it."""
 
     value: Any
     layer: Layer
+    # Higher for a later layer.
     depth: int
 
     @property
@@ -58,7 +59,7 @@ class Value:
 
 
 class MergedLayers:
-    """The value of each setting after all layers, with a note on each value that was dropped."""
+    """The settings that result from merging presets, recipes and overrides, with notes on dropped values."""
 
     def __init__(self, layers: list[Layer], result: dict[str, Any] | None = None) -> None:
         self.values: dict[str, Value] = {}
@@ -74,11 +75,11 @@ class MergedLayers:
         return self.values[key].value if key in self.values else SETTINGS[key].default
 
     def inapplicable(self) -> set[str]:
-        """Return the keys that are set, but that other settings leave without effect."""
+        """Return the keys that are set but have no effect, given the other settings."""
         return {unmet.given.key for unmet in unmet_conditions(self._given(()), self._known())}
 
     def drop_inapplicable(self, excused: Collection[str]) -> None:
-        """Drop each setting that a later layer made ineffective. Refuse any other setting that has no effect."""
+        """Drop inherited settings that a later override made ineffective, and raise for other ineffective ones."""
         for key, note in enforce(self._given(excused), self._known()).items():
             if self.values.pop(key).value is not None:
                 self.notes.append(note)
@@ -111,7 +112,7 @@ class MergedLayers:
         )
 
     def older_than_the_data(self) -> dict[str, str]:
-        """Return where each setting was set, for those from a preset or from a layer before the one with data.path."""
+        """Return {key: where it was set} for settings that came from a preset or were set before data.path."""
         data = self.values.get("data.path")
         named = {key.rpartition(".")[0] for key in self.values} & {*MAPPINGS}
         return {

@@ -10,7 +10,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Equivalent:
-    """One setting, as each trainer names it."""
+    """One setting's names in ftpipe, Axolotl, LLaMA-Factory and TRL."""
 
     # Each trainer's names, separated by spaces. The usual one comes first.
     axolotl: str
@@ -29,7 +29,7 @@ class Equivalent:
 
 
 def _all(names: str, ours: str | None, note: str = "") -> Equivalent:
-    """Return the `Equivalent` for a setting that has the same name in all three trainers."""
+    """Return a table row for a setting that has the same name in Axolotl, LLaMA-Factory and TRL."""
     return Equivalent(names, names, names, ours, note)
 
 
@@ -172,7 +172,7 @@ def names_in(trainer: Literal["axolotl", "llama_factory", "trl"]) -> dict[str, s
 
 
 def equivalent_of(key: str) -> Equivalent | None:
-    """Look up a key among the other trainers' names, ignoring its section and treating dashes as underscores."""
+    """Find the ftpipe equivalent of an Axolotl, LLaMA-Factory or TRL setting name."""
     return _BY_NAME.get(key.rpartition(".")[2].lstrip("-").replace("-", "_"))
 
 

@@ -50,7 +50,7 @@ def quoted(text: str) -> str:
 
 
 def literal(value: Any, write_text: Callable[[str], str] = lambda text: quoted(escaped(text))) -> str:
-    """Write a Python value in Hydra's grammar. By default, `${` in text is escaped so that it is not interpolated."""
+    """Format a Python value for use in a Hydra override, by default escaping `${` to prevent interpolation."""
     inner = partial(literal, write_text=write_text)
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{name}:{inner(item)}" for name, item in value.items()) + "}"
@@ -63,14 +63,14 @@ def literal(value: Any, write_text: Callable[[str], str] = lambda text: quoted(e
 
 
 def requoted(line: str) -> str:
-    """Replace Hydra's backslash escapes in an override with quotes, since ftpipe reads backslashes literally."""
+    """Rewrite a Hydra override to use quotes instead of backslash escapes, which ftpipe would read literally."""
     if "\\" not in line or not isinstance(value := OverridesParser.create().parse_override(line).value(), str):
         return line
     return f"{line.partition('=')[0]}={quoted(value)}"
 
 
 def _parse_linked(line: str, parser: OverridesParser, sweep: bool) -> ParsedOverride:
-    """Parse an override. A key for an earlier recipe, such as model.recipe.data.system, is parsed like data.system."""
+    """Parse an override whose key may address a nested recipe, such as model.recipe.data.system."""
     if not (match := _THROUGH_LINKS.match(line)):
         return _parse(line, parser, sweep)
     own = _parse(match[1] + line[match.end() :], parser, sweep)
@@ -119,7 +119,7 @@ def _refuse_foreign_name(key: str) -> None:
 
 
 def _was_reinterpreted(key: str, text: str, value: Any, sweep: bool) -> bool:
-    """Return whether Hydra changed a value that the setting takes as text, as when it reads revision=007 as 7."""
+    """Return whether Hydra's parser altered a text setting's value, such as reading revision=007 as 7."""
     if isinstance(value, str):
         # Hydra drops the backslash from \( and the like. A sweep needs \, for a comma, and a path may need \=.
         is_escaped = "\\" in text and text[0] not in "'\"" and key not in _TAKE_PATHS

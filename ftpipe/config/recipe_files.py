@@ -59,7 +59,7 @@ def read_recipe(path: Path) -> bytes:
 
 
 def describe_recipe(path: Path) -> tuple[str, str]:
-    """Return a recipe's purpose and the memory that it needs. A broken recipe is described by its error."""
+    """Return a recipe's stated purpose and memory requirement, or an error message if the file is invalid."""
     try:
         content = read_recipe(path)
         about = checked_about(parse_recipe(content, path).get("about", {}), f"in recipe {path}")
@@ -132,7 +132,7 @@ def without_secrets(url: str) -> str:
 
 
 def name_in(url: str) -> str:
-    """Return the recipe's name in a URL, made safe for a folder's name."""
+    """Extract the recipe's name from its URL, sanitized for use as a folder name."""
     return re.sub(r"[^\w-]+", "_", PurePosixPath(unquote(urlsplit(url).path)).stem).strip("_-")[:60] or "recipe"
 
 
@@ -181,7 +181,7 @@ def fetch(url: str) -> Fetched:
 
 
 def _content(response: Any, asked: str, deadline: float) -> bytes:
-    """Read a response's body, and refuse one that is cut short or is a web page."""
+    """Read an HTTP response's body. Raise if it is truncated or is a web page."""
     if response.status != 200:
         raise InputError(f"Cannot fetch the recipe {asked}: the server answers {response.status}. Check the address.")
     content = b""

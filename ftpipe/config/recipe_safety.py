@@ -55,7 +55,7 @@ def refuse_interpolations(value: Any, origin: str, key: str = "") -> None:
 
 
 def refuse_reserved(key: str, value: Any, origin: str) -> None:
-    """Refuse a value that only the command line may set, such as code to run or a folder to write to."""
+    """Raise if a recipe sets something reserved for the command line, such as code to run or an output folder."""
     if key.startswith("hydra.") or not setting_for(key, origin).rules.allows_in_recipes(value):
         raise InputError(
             f"{key} ({origin}) cannot be set by a recipe, which may not run code, name programs, reach other hosts "
@@ -65,14 +65,15 @@ def refuse_reserved(key: str, value: Any, origin: str) -> None:
 
 
 def refuse_local_files(key: str, value: Any, origin: str) -> None:
-    """Refuse a local path in a recipe from a URL. Paths with `${vars.*}` are left to `check_filled_in`."""
+    """Raise if a setting in a downloaded recipe names a local file."""
+    # Paths that contain `${vars.*}` are checked after interpolation, by `check_filled_in`.
     for name in _texts(value, "path") if key in PATH_KEYS else ():
         if name != "???" and not VAR.search(name):
             _refuse_local(key, name, origin)
 
 
 def check_vars_of_recipes(merged: MergedLayers) -> None:
-    """Refuse a recipe's variable that is used in a command-line-only setting, or that expands to over 1 MB."""
+    """Raise if a recipe's `vars.*` value would control a command-line-only setting, or would expand past 1 MB."""
     for key, held in merged.values.items():
         if key in SETTINGS and not SETTINGS[key].rules.in_recipes:
             for var in _vars_behind(merged, key):
@@ -101,7 +102,7 @@ def check_vars_of_recipes(merged: MergedLayers) -> None:
 
 
 def check_filled_in(merged: MergedLayers, values: dict[str, Any]) -> None:
-    """Apply the recipe safety rules again after interpolation, since variables could assemble a path or code."""
+    """Raise if interpolating `${vars.*}` produced a path or code reference that a recipe may not set."""
     for key, value in values.items():
         runs_code = (check := SETTINGS[key].rules.runs_code) and check(value)
         if key not in (*PATH_KEYS, "model.revision", "data.revision", "objective.teacher_revision") and not runs_code:
@@ -147,7 +148,7 @@ def _refuse_local(key: str, name: str, origin: str) -> None:
 
 
 def _texts(value: Any, field: str, bare: bool = True) -> Iterator[str]:
-    """Yield `item[field]` for each mapping in `value` (one item or a list) and, if `bare`, each plain string."""
+    """Yield `item[field]` for each dict item in `value`. If `bare` is true, also yield items that are strings."""
     for item in value if isinstance(value, list) else [value]:
         text = item.get(field) if isinstance(item, dict) else item if bare else None
         if isinstance(text, str):

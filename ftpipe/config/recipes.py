@@ -1,4 +1,4 @@
-"""Turning recipes and saved runs into config layers.
+"""Loading recipes (YAML files of settings) and saved runs' settings, ready to be merged into a config.
 
 A recipe may extend other recipes, define a sweep, or name an earlier recipe whose run it starts from (a chain).
 """
@@ -38,7 +38,7 @@ _ROW_FORMAT = ("data.system", "data.template_args", "data.filter", "data.columns
 
 
 class EarlierRecipe(NamedTuple):
-    """A loaded recipe that must run before the recipe that names it."""
+    """A loaded recipe that must be trained first, because another recipe starts from the resulting model."""
 
     # Empty for an inline recipe.
     name: str
@@ -58,17 +58,14 @@ class Recipes:
         self._loaded = 0
 
     def load(self, wanted: str) -> tuple[str, list[Layer]]:
-        """Return a recipe's name and its config layers, starting with the layers of the recipes that it extends."""
+        """Return a recipe's name and a list of settings: those of each recipe that it extends, then its own."""
         self._loaded = 0
         place = self._named_by(wanted, Layer(""), "")
         return _name_of(place), self._layers(place, ())
 
     def load_linked(self, key: str, wanted: Any, by: Layer, later: tuple[Place, ...]) -> EarlierRecipe:
-        """Load the earlier recipe that the setting `key` names or holds inline.
-
-        `by` is the config layer that set `key`. If it came from a URL, the same safety rules apply to the earlier
-        recipe.
-        """
+        """Load a recipe that must be trained first, given by name or inline in a setting such as model.recipe."""
+        # `by` is the config layer that set `key`. If it was downloaded, this recipe is restricted in the same way.
         self._loaded = 0
         if len(later) > _LONGEST_CHAIN:
             raise InputError(f"{key} ({by.origin}) makes a circle, or a chain of over {_LONGEST_CHAIN} recipes.")
@@ -118,7 +115,7 @@ class Recipes:
         return [*layers, own]
 
     def _named_by(self, name: str, layer: Layer, key: str) -> Place:
-        """Return the file or URL of a recipe that `layer` names under `key`."""
+        """Resolve a reference to a recipe into a file or URL, relative to the recipe that contains the reference."""
         if (child := layer.place) is None:
             return name if is_url(name) else find_recipe(name, self.folders)
         if isinstance(child, Path) and not is_url(name):
@@ -148,7 +145,7 @@ def _label(place: Place) -> str:
 
 
 def fill_layer(layer: Layer, tree: dict[Any, Any]) -> None:
-    """Check a recipe's parsed YAML, and put its values, presets and sweep into its layer."""
+    """Validate a recipe's parsed YAML, and store the values, preset choices and sweep in `layer`."""
     for group in GROUPS:
         if isinstance(tree.get(group), str):
             layer.choices[group] = tree.pop(group)
@@ -164,7 +161,7 @@ def fill_layer(layer: Layer, tree: dict[Any, Any]) -> None:
 
 
 def _defaults(items: Any, origin: str) -> list[tuple[str, str]]:
-    """Return the (group, choice) pairs in a recipe's `defaults` list. An extended recipe has the group "recipe"."""
+    """Parse a recipe's Hydra-style `defaults` list into (group, choice) pairs."""
     if not isinstance(items, list):
         raise InputError(f"defaults ({origin}) must be a list, such as '- override /method: qlora'.")
     if "_self_" in items[:-1]:
@@ -198,7 +195,7 @@ def resolve_paths(value: Any, folder: Path) -> Any:
 
 
 def _take_sweep(layer: Layer, tree: dict[Any, Any], faults: Faults) -> None:
-    """Move a recipe's `hydra` section into `layer.sweep`, and refuse any key there that is not about a sweep."""
+    """Move a recipe's `hydra` section into `layer.sweep`. Only sweep settings are allowed in that section."""
     hydra = {key: tree.pop(key) for key in list(tree) if str(key).partition(".")[0] == "hydra"}
     for key, value in flattened(hydra).items():
         with faults.noting():
@@ -212,7 +209,7 @@ def _take_sweep(layer: Layer, tree: dict[Any, Any], faults: Faults) -> None:
 
 
 def _values(key: str, value: Any, origin: str) -> str:
-    """Return a swept key's values in Hydra's grammar, from either a YAML list or text in that grammar."""
+    """Convert the values to sweep over, given as a YAML list or as text, to Hydra's sweep syntax."""
     if key not in GROUPS and not setting_for(key, f"under {PARAMS} {origin}").rules.in_recipes:
         recipe_safety.refuse_reserved(key, value, origin)
     if value == []:
@@ -223,7 +220,7 @@ def _values(key: str, value: Any, origin: str) -> str:
 
 
 def open_sweep(layers: Sequence[Layer]) -> dict[str, tuple[str, Layer]]:
-    """Map each key that is swept, and not fixed by a later layer, to its values and the layer that sweeps it."""
+    """Return {key: (values, config layer)} for each swept key, unless a later layer sets it to a single value."""
     swept: dict[str, tuple[str, Layer]] = {}
     for layer in layers:
         for key in (*layer.values, *layer.choices):
@@ -240,12 +237,12 @@ def swept_keys(swept: dict[str, Any]) -> list[str]:
 
 
 def link_of(key: str) -> str | None:
-    """Return the prefix of a key meant for an earlier recipe (model.recipe for model.recipe.train.lr), or None."""
+    """Return a key's nested-recipe prefix (model.recipe for model.recipe.train.lr), or None if it has none."""
     return next((link for link in LINKS if key.startswith(f"{link}.")), None)
 
 
 def linked_in(merged: MergedLayers, typed: Sequence[ParsedOverride]) -> tuple[str, Value] | None:
-    """Return the key and value of the setting that names an earlier recipe, or None."""
+    """Return the key and value of the setting, such as model.recipe, that names a recipe to train first, if any."""
     links = [link for link in LINKS if merged.get(link) not in (None, "???")]
     if links[1:]:
         raise InputError(f"{' and '.join(links)} are both set. A continued run has its model already: keep the second.")
@@ -256,30 +253,29 @@ def linked_in(merged: MergedLayers, typed: Sequence[ParsedOverride]) -> tuple[st
 
 
 def earlier_overrides(typed: Sequence[ParsedOverride], link: str) -> tuple[list[str], set[str]]:
-    """Return the overrides to pass to the earlier recipe, and the keys among them that apply to the whole chain."""
+    """Return the overrides to forward to the recipe that is trained first, and the keys that both recipes share."""
     shared = [each for each in typed if f"{each.key}.".startswith(tuple(f"{key}." for key in _OF_THE_WHOLE_CHAIN))]
     own = [each.line.replace(f"{link}.", "", 1) for each in typed if link_of(each.key)]
     return [*(each.line for each in shared), *own], {each.key for each in shared}
 
 
 def var_layers(merged: MergedLayers) -> list[Layer]:
-    """Return one layer per `vars.*` value, to pass to an earlier recipe. Each is as trusted as the layer it is from."""
+    """Return the `vars.*` values to forward to the recipe that is trained first, as one config layer each."""
+    # Separate layers keep each value's source, which decides how far the value is trusted.
     held = {key: each for key, each in merged.values.items() if key.startswith("vars.") and each.value != "???"}
     return [each.layer.holding({key: each.value}) for key, each in held.items()]
 
 
 def stand_in_for(earlier: Config, origin: str) -> Layer:
-    """Return a placeholder layer for an earlier run that is not trained yet, with its base model and prompt format."""
+    """Return placeholder settings for a parent run that is not trained yet: its base model and prompt format."""
     keys = ("model.name", "model.revision", "model.chat_template", *_ROW_FORMAT)
     values = {key: value_of(earlier, key) for key in keys} | {"data.columns": for_any_objective(earlier.data.columns)}
     return Layer(origin, {key: escaped(value) for key, value in values.items() if value}, has_fixed_inputs=True)
 
 
 def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool = True) -> Layer:
-    """Return a config layer with a stored run's settings whose keys pass `wanted`.
-
-    The run folder may be someone else's, so it is trusted no more than a recipe.
-    """
+    """Return a saved run's settings as a config layer, keeping the keys for which `wanted(key)` is true."""
+    # The run folder may be someone else's, so it is trusted no more than a recipe.
     values = {}
     for key, value in run.values.items():
         if not wanted(key) or key in (*LINKS, "sweep.halving", "vars") or not SETTINGS[key].rules.in_recipes:
@@ -300,7 +296,7 @@ def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool 
 
 
 def parent_layer(model_name: Any) -> Layer | None:
-    """If model.name names a run, return a config layer with that run's system prompt, columns and special tokens."""
+    """If model.name is an earlier run, return the system prompt, columns and special tokens to inherit from it."""
     if not isinstance(model_name, str) or "${" in model_name or not (run := Run.as_model(model_name)):
         return None
     row_settings = run.prompt_format.row_settings if "tokens" in run.record else {}

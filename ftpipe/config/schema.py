@@ -51,7 +51,7 @@ class _Mismatch(Exception):
 
 
 def setting_for(key: str, origin: str) -> Setting:
-    """Return a key's declaration, or refuse the key with a hint. `origin` says where it was set."""
+    """Look up a setting's declaration. If the key is unknown, raise with a hint and where it was set (`origin`)."""
     owner = key.rpartition(".")[0]
     if key in SETTINGS or owner in MAPPINGS:
         return SETTINGS.get(key) or SETTINGS[owner]
@@ -84,7 +84,7 @@ def _nearest(key: str) -> str:
 def flatten(
     tree: dict[Any, Any], origin: str, faults: Faults | None = None, prefix: str = ""
 ) -> Iterator[tuple[str, Any]]:
-    """Yield a nested mapping's values by dotted key. An unknown key raises, or is added to `faults` if given."""
+    """Yield (dotted key, value) for nested settings. Unknown keys raise, unless `faults` is given to collect them."""
     for name, value in tree.items():
         key = f"{prefix}{name}"
         if key in SECTIONS and value is None:
@@ -98,7 +98,7 @@ def flatten(
 
 
 def refuse_faults(faults: Faults, values: dict[str, Any], origin: str) -> None:
-    """If `faults` holds any errors, add those of the invalid `values`, and raise them all as one error."""
+    """If errors were already collected in `faults`, also validate `values`, then raise all the errors together."""
     for key, value in values.items() if faults.found else ():
         if key in SETTINGS and value != "???" and "${" not in str(value):
             with faults.noting():

@@ -83,12 +83,12 @@ class Sweep:
 
 
 def holds_a_sweep(app: HydraApp, lines: Sequence[str]) -> bool:
-    """Return whether a recipe among these overrides sweeps a key that no override fixes."""
+    """Return whether the overrides select a recipe that defines a sweep, and leave at least one key swept."""
     return bool(swept_keys(_recipe_sweeps(app, parse_overrides(lines, app.parser, sweep=False))))
 
 
 def first_trial(app: HydraApp, lines: Sequence[str]) -> Composed:
-    """Compose the config that `plan`, `inspect` or --cfg shows. If a recipe sweeps, use the sweep's first trial."""
+    """Compose a single config to display: the first trial's if the recipe defines a sweep."""
     if not holds_a_sweep(app, lines):
         return compose(app, lines)
     sweep = plan_sweep(app, lines)
@@ -184,7 +184,7 @@ def _require_held_out_loss(subject: str, trials: list[Config]) -> None:
 
 
 def _extremes(app: HydraApp, override: ParsedOverride, is_search: bool) -> Override:
-    """Return the override to validate: a search's range is replaced by its two ends, and any other is unchanged."""
+    """Replace a hyperparameter search's range with its two endpoints, so that only those need validating."""
     parsed, values = override.parsed, override.value
     if parsed.is_interval_sweep() and not is_search:
         raise InputError(
@@ -254,7 +254,7 @@ def _lacks_accounting() -> bool:
 
 
 def _parallel_launcher(asked: int, trials: Sequence[Config]) -> Launcher:
-    """Decide how many trials run at once on this machine, given that each needs its own cores or accelerators."""
+    """Decide how many trials can run at once on this machine, each with its own cores or accelerators."""
     for config in trials:
         enforce_facts(config, {ONE_TRIAL_AT_A_TIME: False})
     if any(config.engine.nodes > 1 for config in trials):

@@ -36,10 +36,8 @@ def validated(config: Config) -> Config:
 
 
 def validated_for_inference(config: Config, *, needs_answers: bool) -> Config:
-    """Fill in dependent defaults and check the config, skipping the defaults and checks that only training needs.
-
-    If `needs_answers` is false, data.columns may name a prompt column without an answer column.
-    """
+    """Fill in derived defaults and validate the config, skipping whatever only training needs."""
+    # Without `needs_answers`, data.columns may name a prompt column and no answer column.
     config = _with_derived_defaults(config)
     if not config.model.name:
         raise InputError("model.name is empty. Give a Hub id or a folder.")
@@ -54,7 +52,7 @@ def validated_for_inference(config: Config, *, needs_answers: bool) -> Config:
 
 
 def _check_effects(config: Config) -> None:
-    """Refuse settings that have no effect, now that interpolated values and dependent defaults are known."""
+    """Raise if a setting in the fully resolved config would have no effect."""
     expect = config.expect
     facts = {
         EXPECTED_RESULT: {expect.eval_loss, expect.train_loss, expect.eval_reward} != {None},

@@ -286,7 +286,7 @@ def _path(item: Keys) -> str:
 
 
 def _columns(item: Keys, kind: str) -> dict[str, str]:
-    """Return the data.columns mapping for a dataset. If it is empty, ftpipe detects the columns from the rows."""
+    """Translate an Axolotl dataset's column names to data.columns. An empty result means auto-detection."""
     if kind in _RAW:
         datasets.taken(item, "type field text_column")
         return {"text": item.get(item.first("field text_column"), str) or "text"}

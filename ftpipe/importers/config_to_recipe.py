@@ -40,7 +40,7 @@ def import_config(path: Path, devices: int | None = None) -> Ledger:
 
 
 def report_lines(ledger: Ledger, verdict: Verdict) -> list[str]:
-    """Return the report's lines for one verdict. Keys with the same reason share a line."""
+    """Return the import report's lines for the config keys with one outcome, such as translated or unsupported."""
     grouped: dict[tuple[str, str], list[str]] = {}
     for entry in ledger.under(verdict):
         # A later entry may have changed a setting again.
@@ -77,7 +77,7 @@ def _trainer(tree: dict[str, Any], path: Path) -> str:
 
 
 def _faults(settings: dict[str, Any]) -> list[str]:
-    """Compose the recipe as a run would, and return the errors. Settings marked `???` are left out."""
+    """Validate the imported settings as a recipe and return the errors, ignoring `???` placeholders."""
     faults = Faults()
     with tempfile.TemporaryDirectory() as folder, faults.noting():
         file = Path(folder, "imported.yaml")
@@ -97,7 +97,7 @@ def _shown(value: Any) -> str:
 
 
 def _listed(keys: list[str]) -> str:
-    """Join dotted keys, with those of one mapping grouped: `a.{b, c}`."""
+    """Join dotted keys into one string, abbreviating a.b and a.c as `a.{b, c}`."""
     within: dict[str, list[str]] = {}
     for key in dict.fromkeys(keys):
         mapping, dot, name = key.rpartition(".")

@@ -31,7 +31,7 @@ _SEES = re.compile(r"vlm?\b|vision|llava|pixtral|idefics|paligemma|gemma-?[34]|q
 
 
 def set_path(keys: Keys, names: str, sources: list[DatasetSource], ours: str = "data.path") -> None:
-    """Translate the keys in `names` to data.path (or `ours`), or report that the user must fill the path in."""
+    """Set data.path (or the setting `ours`) to the translated datasets, or report that the user must fill it in."""
     items = [each["path"] if len(each) == 1 else each for each in sources]
     if not items or any(each["path"] == MISSING for each in sources):
         cause = "a dataset could not be translated" if items else "the config names no data"
@@ -41,19 +41,19 @@ def set_path(keys: Keys, names: str, sources: list[DatasetSource], ours: str = "
 
 
 def taken(keys: Keys, names: str) -> None:
-    """Mark the keys in `names` as translated, because their values became part of an item of data.path."""
+    """Record in the import report that the config keys in `names` were folded into data.path."""
     if keys.has_any(names):
         keys.translate(names, {}, "Part of the data's path, below.")
 
 
 def take(keys: Keys, names: dict[str, str]) -> dict[str, str]:
-    """Mark the keys of `names` as translated, and return their values as text under ftpipe's names for them."""
+    """Rename a dataset's options using the mapping `names`, record them as translated, and return them."""
     taken(keys, " ".join(names))
     return {ours: str(keys.tree[key]) for key, ours in names.items() if key in keys}
 
 
 def plain_source(item: Keys, names: dict[str, str]) -> DatasetSource:
-    """Return a dataset as an item of data.path: its `path`, plus any keys in `names` under ftpipe's names."""
+    """Convert a dataset in the imported config to a data.path entry, renaming its options by `names`."""
     path = item.get("path", str)
     taken(item, "path")
     return {"path": item.path(path) if path else MISSING, **take(item, names)}
@@ -72,7 +72,7 @@ def hold_out(keys: Keys, key: str = "") -> None:
 
 
 def message_fields(keys: Keys, role_key: str, content_key: str) -> None:
-    """Check that the config's names for a message's role and content fields are among those that ftpipe detects."""
+    """Check that ftpipe auto-detects the role and content field names that the imported config specifies."""
     for key, field, known in ((role_key, "role", ROLE_KEYS), (content_key, "content", CONTENT_KEYS)):
         if key in keys and keys.tree[key] not in known:
             reason = f"ftpipe does not find a message's {field} under that name. Rename it to {field} in the data."
@@ -81,14 +81,14 @@ def message_fields(keys: Keys, role_key: str, content_key: str) -> None:
 
 
 def role_names(keys: Keys, key: str, role: str) -> None:
-    """Check that the config's aliases for a role, such as `human` for the user, are among those that ftpipe knows."""
+    """Check that ftpipe recognizes the imported config's role aliases, such as `human` for the user."""
     if any(ROLES.get(name.lower()) != role for name in keys.names(key)):
         keys.cannot(key, "ftpipe does not know that role by this name. Rename it in the data, as docs/data.md lists.")
     keys.needless(key, DETECTED)
 
 
 def check_vision_family(keys: Keys, blamed: str, names: str) -> None:
-    """Report a multimodal model that ftpipe cannot train, recognized by the values of the keys in `names`."""
+    """Report the model as unsupported if it belongs to an audio or vision family that ftpipe cannot train."""
     named = _model_names(keys, names)
     if _OF_SOUND.search(named):
         keys.cannot(blamed, NO_SOUND)
@@ -103,7 +103,7 @@ def note_possible_images(keys: Keys) -> None:
 
 
 def limit_pixels(keys: Keys, pixels: int, names: str, how: str) -> None:
-    """Translate a limit on image size. `how` is a sentence on how the trainer resizes an image."""
+    """Translate an image size limit. `how` describes the other trainer's resizing, for the import report."""
     key = keys.name("data.max_pixels")
     # Other processors scale an image up again, so a limit here would take away tokens that the trainer keeps.
     if "qwen" in _model_names(keys, names).lower():

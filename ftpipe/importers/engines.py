@@ -25,7 +25,7 @@ PACKED = (
 
 
 def engine(keys: Keys, deepspeed: str = "deepspeed") -> None:
-    """Translate the DeepSpeed config under the key that `deepspeed` names or, if there is none, the FSDP settings."""
+    """Translate the imported config's DeepSpeed or FSDP settings. DeepSpeed wins if both are present."""
     if deepspeed in keys:
         _deepspeed(keys, deepspeed)
     elif keys.tree.get("fsdp") or "fsdp_config" in keys:
@@ -81,10 +81,8 @@ def _fsdp(keys: Keys) -> None:
 
 
 def fit_to_engine(keys: Keys, method: str, *, has_images: bool = False) -> None:
-    """Switch to FSDP or plain AdamW if the translated engine or optimizer cannot run with the other settings.
-
-    `method` lists the config's keys that chose the fine-tuning method, for the report.
-    """
+    """Fall back to FSDP or plain AdamW where ftpipe does not support the imported engine or optimizer setup."""
+    # `method` lists the config's keys that chose the fine-tuning method, for the report.
     settings = keys.settings
     is_zero_3, is_zero = settings.get("engine") == "zero3", settings.get("engine") in ("zero2", "zero3")
     has_kl = settings.get("objective") == "grpo" and settings.get("objective.beta")
@@ -112,8 +110,8 @@ def _as_fsdp(keys: Keys) -> dict[str, str]:
 def batch(keys: Keys, devices: int | None, factors: dict[str, int] = _TRAINER_BATCH, together: int = 1) -> None:
     """Translate the per-device batch size and gradient accumulation into the global train.batch_size.
 
-    `factors` maps the keys whose product is one device's rows per step to their defaults. `together` is how many
-    devices work on the same rows, as under tensor or context parallelism.
+    `factors` maps each config key to multiply (batch size, accumulation steps) to its default. `together` is the number
+    of devices that share the same rows, as under tensor or context parallelism.
     """
     numbers = [keys.number(key, default) for key, default in factors.items()]
     parts = " × ".join(map(str, numbers))
@@ -136,7 +134,7 @@ def default_to_ddp(keys: Keys, devices: int | None) -> None:
 
 
 def model_parallelism(keys: Keys, names: str) -> int:
-    """Replace tensor, context or expert parallelism by sharded weights. Return the product of the degrees."""
+    """Translate tensor, context or expert parallelism to weight sharding. Return the parallel sizes' product."""
     degrees = {name: int(keys.number(name)) for name in names.split() if keys.number(name) > 1}
     if degrees:
         is_sharded = keys.settings.get("engine") == "zero3"

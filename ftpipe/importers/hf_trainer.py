@@ -80,12 +80,12 @@ def model(keys: Keys) -> None:
 
 
 def on_command_line(keys: Keys, names: str, ours: str, value: object, lead: str) -> None:
-    """Report that a setting must go on the command line. `lead` starts the advice, such as "To upload"."""
+    """Tell the user to pass `ours=value` on the command line, because a recipe may not contain that setting."""
     keys.differs(names, f"A recipe may not set this. {lead}, add {as_typed(ours, value)} to the command.")
 
 
 def outputs(keys: Keys, trackers: dict[str, str] | None = None) -> None:
-    """Translate the output folder, uploads and trackers. `trackers` maps further keys to the tracker they enable."""
+    """Translate the output folder, Hub upload and experiment tracker settings."""
     if folder := keys.get("output_dir", str):
         on_command_line(keys, "output_dir", "output", folder, "To write there and not into runs/")
     if (repo := keys.get("hub_model_id", str)) or keys.on("push_to_hub"):
@@ -239,7 +239,7 @@ def rounded(number: float) -> float:
 
 
 def method(keys: Keys, chosen_by: str, *, has_adapter: bool, bits: float) -> None:
-    """Translate the keys in `chosen_by` into a fine-tuning method. `bits` is the base model's quantization, or 0."""
+    """Translate the adapter and quantization settings into full, lora, dora or qlora. `bits` is 0 if unquantized."""
     is_dora = has_adapter and keys.on(keys.name("dora"))
     plain = {"method": "dora" if is_dora else "lora" if has_adapter else "full"}
     chosen_by += f" {keys.name('dora')}" if has_adapter else ""
@@ -257,7 +257,7 @@ def method(keys: Keys, chosen_by: str, *, has_adapter: bool, bits: float) -> Non
 
 
 def adapter(keys: Keys, rank: int | None = None, alpha: float | None = None, dropout: float | None = None) -> None:
-    """Translate the adapter's settings. The arguments are the trainer's defaults."""
+    """Translate the LoRA settings. The arguments give the other trainer's defaults."""
     keys.copy("method.rank", rank)
     keys.copy("method.alpha", alpha)
     keys.copy("method.dropout", dropout)
@@ -267,10 +267,8 @@ def adapter(keys: Keys, rank: int | None = None, alpha: float | None = None, dro
 
 
 def targets(keys: Keys, key: str, wanted: list[str] | None, stacks: str = "") -> None:
-    """Translate the adapter's target modules: `wanted`, or all linear layers if that is None.
-
-    `stacks` is the config key that lists target parameters, which is how MoE experts' weights are named.
-    """
+    """Translate the LoRA target modules. `wanted=None` means all linear layers."""
+    # `stacks` is the config key for peft's target parameters, which is how MoE experts' weights are selected.
     parameters = keys.names(stacks)
     if any("experts" not in name for name in parameters):
         keys.cannot(stacks, "Of plain parameters, only the experts' can be adapted.")
@@ -289,10 +287,8 @@ def targets(keys: Keys, key: str, wanted: list[str] | None, stacks: str = "") ->
 
 
 def targets_by_pattern(keys: Keys, key: str, stacks: str = "") -> None:
-    """Translate a regular expression of target modules, provided that it selects the same layers in every block.
-
-    The expression is expanded as text and never executed.
-    """
+    """Translate a LoRA target-modules regex, if it selects the same layers in every transformer block."""
+    # The regex is expanded as text and never executed.
     patterns = [_ANY_NUMBER.sub("#", str(keys.tree[key])).replace("\\.", ".").replace("(?:", "(").strip("^$")]
     is_short = len(patterns[0]) <= _LONGEST_PATTERN
     while is_short and len(patterns) < _MOST_CHOICES and any(map(_CHOICE.search, patterns)):
@@ -306,7 +302,7 @@ def targets_by_pattern(keys: Keys, key: str, stacks: str = "") -> None:
 
 
 def _with_one_choice_made(pattern: str) -> list[str]:
-    """Expand a pattern's first innermost group, such as (a|b)?, into one pattern for each alternative."""
+    """Expand one innermost regex group, such as (a|b)?, returning one regex per alternative."""
     if not (match := _CHOICE.search(pattern)):
         return [pattern]
     choices = [*match[1].split("|"), ""] if match[2] else match[1].split("|")
@@ -322,7 +318,7 @@ def kto(keys: Keys, chosen_by: str) -> None:
 
 
 def preference_terms(keys: Keys, loss: str) -> None:
-    """Translate SimPO's margin and the weight of the SFT term, as TRL's trainers define them."""
+    """Translate TRL's SimPO margin and SFT loss weight."""
     if loss == "simpo":
         keys.copy("objective.gamma")
         keys.copy("objective.sft_weight", 1, "cpo_alpha")

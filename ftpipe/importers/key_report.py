@@ -1,4 +1,4 @@
-"""Reading another trainer's config, and recording a `Verdict` on every key so that none is silently ignored."""
+"""Reading another trainer's config, and recording what became of each key so that none is silently ignored."""
 
 import json
 import os
@@ -40,7 +40,7 @@ VerdictRules = Mapping[Verdict, Mapping[str, str]]
 
 @dataclass(frozen=True)
 class KeyVerdict:
-    """The verdict on some of the config's keys, with the ftpipe settings that they became."""
+    """One entry in the import report: some config keys, their outcome, and the ftpipe settings that they became."""
 
     verdict: Verdict
     # Empty if the entry is about a default of the trainer's.
@@ -51,7 +51,7 @@ class KeyVerdict:
 
 @dataclass
 class Ledger:
-    """The result of a translation: the recipe's settings, and the verdicts on the config's keys."""
+    """The result of importing a config: the ftpipe settings, and a report of what became of each original key."""
 
     config: Path
     trainer: str
@@ -66,9 +66,9 @@ class Ledger:
 
 
 class Keys:
-    """Reads one mapping of the trainer's config, and tracks which of its keys still lack a `Verdict`.
+    """Reads one section of another trainer's config, and records what became of each key for the import report.
 
-    Reading a value records no verdict. A `keys` argument is a string of key names separated by spaces. Names that the
+    Reading a value records nothing. A `keys` argument is a space-separated string of key names, and names that the
     config lacks are ignored.
     """
 
@@ -86,7 +86,7 @@ class Keys:
         return any(key in self for key in keys.split())
 
     def name(self, ours: str) -> str:
-        """Return the trainer's usual name for one of ftpipe's settings, or "" if it has none."""
+        """Return the other trainer's usual name for the ftpipe setting `ours`, or "" if there is none."""
         return self.ledger.names[ours].partition(" ")[0]
 
     def all_names(self, *ours: str) -> str:
@@ -98,7 +98,7 @@ class Keys:
         return next((name for name in names.split() if name in self), names.split()[0])
 
     def get(self, key: str, kind: type[T]) -> T | None:
-        """Return a key's value, or None if it is unset. A value of another type gets the verdict CANNOT."""
+        """Return a key's value, or None if it is unset. A value of the wrong type is reported and gives None."""
         value = self.tree[key] if key in self else None
         if value is None or isinstance(value, kind):
             return value
@@ -132,14 +132,14 @@ class Keys:
         return []
 
     def inner(self, key: str) -> "Keys":
-        """Return the `Keys` of a nested mapping. The caller must `close` it, so that its keys get verdicts too."""
+        """Return a reader for a nested section. The caller must `close` it to report its unhandled keys."""
         tree = self.get(key, dict)
         if tree:
             self._open.pop(key, None)
         return Keys(tree or {}, self.ledger, f"{self._prefix}{key}.")
 
     def items(self, key: str) -> list["Keys"]:
-        """Return the `Keys` of each mapping in a list. A plain string in the list is read as {"path": string}."""
+        """Return a reader for each dict in the list under `key`. A plain string is read as {"path": string}."""
         value = self.tree[key] if key in self else []
         listed = value if isinstance(value, list) else [value] if value else []
         items = [{"path": each} if isinstance(each, str) else each for each in listed]
@@ -151,25 +151,21 @@ class Keys:
         return [Keys(item, self.ledger, f"{self._prefix}{key}[{at}].") for at, item in enumerate(items)]
 
     def translate(self, keys: str, settings: Mapping[str, Any], note: str = "") -> None:
-        """Record that `keys` became these settings.
-
-        If none is in the config, they are reported as a trainer default.
-        """
+        """Add `settings` to the recipe, and report them as the translation of the config's `keys`."""
+        # If the config has none of `keys`, the settings are reported as the other trainer's defaults.
         self._enter(Verdict.TRANSLATED, keys, settings, note)
 
     def switch(self, keys: str, settings: Mapping[str, Any], otherwise: str = OFF) -> None:
-        """Translate `keys` into these settings if any is true.
-
-        If not, mark them NEEDLESS with the reason `otherwise`.
-        """
+        """Add `settings` to the recipe if any flag in `keys` is true, or else report the flags as unneeded."""
         if self.on(keys):
             self.translate(keys, settings)
         self.needless(keys, otherwise)
 
     def copy(self, ours: str, default: Any = None, key: str = "") -> None:
-        """Copy the config's value to the ftpipe setting `ours`. Pass the trainer's `default` if ftpipe's differs.
+        """Copy a value unchanged from the imported config to the ftpipe setting `ours`.
 
-        `key` is needed only if config/other_trainer_names.py does not have the trainer's name for the setting.
+        Pass `default` if the other trainer's default differs from ftpipe's. Pass `key` if the other trainer's name for
+        the setting is not in config/other_trainer_names.py.
         """
         key = key or self.name(ours)
         is_number = bool({int, float} & set(alternatives(SETTINGS[ours].type)))
@@ -179,7 +175,7 @@ class Keys:
             self.translate(key, {ours: value})
 
     def needless(self, keys: str, reason: str) -> None:
-        """Give the verdict NEEDLESS to each of `keys` that has no verdict yet."""
+        """Report these config keys as unneeded in ftpipe, skipping any that are already reported."""
         if left := " ".join(key for key in keys.split() if key in self._open and key in self):
             self._enter(Verdict.NEEDLESS, left, {}, reason)
 
@@ -190,7 +186,7 @@ class Keys:
         self._enter(Verdict.CANNOT, keys, settings or {}, reason)
 
     def close(self, *tables: VerdictRules) -> None:
-        """Give each key that has no verdict yet the verdict of the first rule that matches it."""
+        """Report every config key that is still unhandled, using the first matching pattern in `tables`."""
         rules = [
             (pattern, verdict, reason)
             for table in tables
@@ -230,7 +226,7 @@ class Keys:
         self.tree[key] = None
 
     def _enter(self, verdict: Verdict, keys: str, settings: Mapping[str, Any], reason: str) -> None:
-        """Record a verdict. It becomes CANNOT if a value is outside its setting's type or range."""
+        """Add `settings` to the recipe and an entry to the import report. Invalid values are reported instead."""
         present = [key for key in keys.split() if key in self]
         accepted = {}
         for ours, value in settings.items():
@@ -253,7 +249,7 @@ def brief(value: Any) -> str:
 
 
 def read_config(path: Path) -> tuple[dict[str, Any], list[str]]:
-    """Return a YAML or JSON file's mapping, and the keys that it sets more than once. The last value counts."""
+    """Parse a YAML or JSON config. Return its contents and a list of its duplicate top-level keys."""
     try:
         if not path.is_file():
             raise InputError(f"There is no file {path}.")

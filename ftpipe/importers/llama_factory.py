@@ -296,10 +296,8 @@ def _conversations(keys: Keys) -> None:
 
 
 def _has_images(keys: Keys) -> bool:
-    """Return whether a dataset names an image column, without which LLaMA-Factory reads no images.
-
-    Call this after the data is translated.
-    """
+    """Return whether any dataset translated so far has an image column."""
+    # LLaMA-Factory reads no images without one.
     sources = keys.settings.get("data.path", [])
     return any(isinstance(each, dict) and "images" in each.get("columns", {}) for each in sources)
 
@@ -378,7 +376,7 @@ def _v1_method(keys: Keys) -> None:
 
 
 def _v1_data(keys: Keys) -> bool:
-    """Translate the data, and return whether it holds preference pairs, which is how v1 selects its objective."""
+    """Translate a LLaMA-Factory v1 config's datasets, and return whether they hold preference pairs."""
     name, converters = keys.get("train_dataset", str) or "", []
     found: list[DatasetSource] = [{"path": keys.path(name)}] if name else []
     if name.endswith((".yaml", ".yml")):
@@ -411,7 +409,7 @@ def _v1_source(entry: Keys) -> DatasetSource:
 
 
 def _v1_engine(keys: Keys) -> int:
-    """Translate the engine, and return how many devices work on the same rows."""
+    """Translate a LLaMA-Factory v1 config's distributed settings, and return the context-parallel size."""
     config = keys.inner("dist_config")
     if config.tree.get("name") == "deepspeed":
         config.needless("name", "The DeepSpeed file gives the engine.")

@@ -264,7 +264,7 @@ def _sampling(keys: Keys, longest: int | None) -> None:
 
 
 def _only(keys: Keys, allowed: dict[str, tuple[object, ...]], reason: str) -> None:
-    """Give each key in `allowed` the verdict NEEDLESS if it has one of the listed values, and CANNOT otherwise."""
+    """Report each config key in `allowed` as unsupported, unless its value is one of those listed for it."""
     for key, values in allowed.items():
         if key in keys and keys.tree[key] not in values:
             keys.cannot(key, reason)

@@ -70,7 +70,7 @@ def move(source: Path, target: Path) -> None:
 
 
 def once_free(operation: Callable[[], object]) -> None:
-    """Retry a file operation for a few seconds while Windows reports the file as in use, as by a virus scanner."""
+    """Retry a file operation for a few seconds while Windows reports that another process has the file open."""
     for pause in _PAUSES:
         try:
             operation()
@@ -98,10 +98,8 @@ def discard(path: Path) -> None:
 
 
 def remove_scratch(folder: Path, *, is_shared: bool = False, of: str = "") -> None:
-    """Remove the temporary files that killed processes left in a folder. `of` restricts this to one target file.
-
-    With `is_shared`, the files of live processes are kept. Without it, the caller must hold the folder's lock.
-    """
+    """Delete the temporary files that killed processes left in a folder, or only those for the file named `of`."""
+    # With `is_shared`, live processes' files are kept. Without it, the caller must hold the folder's lock.
     for path in list(folder.glob(f".{glob.escape(of)}.*{SCRATCH_SUFFIX}" if of else f"**/.*{SCRATCH_SUFFIX}")):
         writer = path.stem.rpartition(".")[2]
         if not (is_shared and writer.isdigit() and int(writer) != os.getpid() and psutil.pid_exists(int(writer))):
@@ -151,7 +149,7 @@ def clone(source: Path, target: Path) -> None:
 
 
 def link_or_clone(source: Path, target: Path) -> None:
-    """Make a symbolic link to a file, or a copy where links are not allowed, as for most users of Windows."""
+    """Symlink a file, or copy it if symlinks are not allowed (the default on Windows)."""
     try:
         target.symlink_to(source.absolute())
     except OSError:

@@ -1,4 +1,4 @@
-"""The on-disk cache: each `Task`'s result is built once, stored atomically by key and verified before reuse."""
+"""The on-disk cache, in which each result is computed once, stored atomically and verified before reuse."""
 
 import json
 import os
@@ -29,7 +29,7 @@ Validator = Callable[[dict[str, Any]], bool]
 
 @dataclass(frozen=True)
 class Task:
-    """A piece of cacheable work. Its key is a hash of its kind, version, settings and inputs."""
+    """Describes a cacheable computation. Its cache key is a hash of its kind, version, settings and inputs."""
 
     kind: str
     # Increase it whenever the same spec and inputs would give another result.
@@ -50,7 +50,7 @@ class Task:
         return self.pinned_key or digest_of(self.record)[:32]
 
     def why_new(self, earlier: Iterable[dict[str, Any]]) -> str:
-        """Say why this task is not cached, by naming how it differs from the most similar earlier task."""
+        """Explain a cache miss by naming what changed since the most similar cached computation."""
         changes = min((self._changes_since(record) for record in earlier), key=len, default=None)
         # With many changes, the earlier task was other work, and naming them would explain nothing.
         return f"{', '.join(changes)} changed" if changes and len(changes) <= 3 else "not in the cache"
@@ -69,7 +69,7 @@ def default_cache() -> str:
 
 @dataclass
 class Work:
-    """The folder that a task is being built in."""
+    """The temporary folder in which a cache entry is being built."""
 
     folder: Path
     # A builder that resumes earlier work sets this to the reason to show, such as "from step 3".
@@ -78,7 +78,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Entry:
-    """A cache entry: a finished task's folder and result, and whether it was built, resumed or already cached."""
+    """A finished cache entry: its folder, its result, and whether it was just built, resumed or reused."""
 
     key: str
     folder: Path
@@ -89,7 +89,7 @@ class Entry:
 
 
 class _LeasingDigests(Digests):
-    """`Digests` that also protects a hashed file's cache entry from `cache gc`, since the file is about to be read."""
+    """A file hasher that also protects each cached file it hashes from `cache gc`, since a read will follow."""
 
     def __init__(self, root: Path, lease: Lease) -> None:
         super().__init__(root / "digests")
@@ -105,7 +105,7 @@ class _LeasingDigests(Digests):
 
 
 class Store:
-    """A cache folder. While this object lives, `cache gc` spares the entries it has returned, locked or verified."""
+    """The on-disk cache. While this object lives, `cache gc` keeps the entries it returned, locked or verified."""
 
     def __init__(self, root: Path, reporter: Reporter) -> None:
         self.root = root
@@ -133,10 +133,10 @@ class Store:
         still_valid: Validator = lambda result: True,
         says_why: bool = True,
     ) -> Entry:
-        """Return the task's cache entry, and build it first if it is missing or damaged.
+        """Return the cache entry for `task`, calling `build` first if the entry is missing or damaged.
 
-        With `resumable`, a failed build's folder is kept for the next attempt. With `says_why`, a cache miss is
-        explained, at the cost of reading the manifest of every cached task of the same kind.
+        `resumable` keeps a failed build's files for the next attempt. `says_why` explains a cache miss, which requires
+        reading the manifest of every entry of the same kind.
         """
         started = time.perf_counter()
         folder = self.folder_of(task)
@@ -161,7 +161,7 @@ class Store:
         return Entry(task.key, folder, result, status, work.resumed or reason, time.perf_counter() - started)
 
     def peek(self, task: Task, *, still_valid: Validator = lambda result: True) -> tuple[CacheState, str]:
-        """Return whether a task is cached and, if not, why. This takes no lock and does not count as a use."""
+        """Return whether a result is cached and, if not, why, without locking it or marking it as used."""
         folder = self.folder_of(task)
         if folder.exists():
             manifest = read_json(folder / MANIFEST) or {}
@@ -180,11 +180,11 @@ class Store:
         return self.root / task.kind / task.key
 
     def recorded(self, task: Task) -> dict[str, Any]:
-        """Return a finished task's result without verifying its files, or an empty dict if it has not finished."""
+        """Return a cached result without verifying its files, or an empty dict if there is none."""
         return dict((read_json(self.folder_of(task) / MANIFEST) or {}).get("result", {}))
 
     def open_folder(self, kind: str, identity: Any) -> Path:
-        """Return a cache folder that is protected from `cache gc`. The caller writes and verifies the files itself."""
+        """Return a cache folder keyed by `identity` and protected from `cache gc`, for the caller to manage."""
         self._lease.add(key := digest_of(identity)[:32])
         return self.root / kind / key
 
@@ -242,7 +242,7 @@ class Store:
         return self.digests.mismatch(folder, manifest["files"])
 
     def _earlier_tasks(self, kind: str) -> Iterator[dict[str, Any]]:
-        """Yield the records of the finished tasks of one kind, newest first."""
+        """Yield the settings and inputs of each finished cache entry of this kind, newest first."""
         manifests = [read_json(path) or {} for path in (self.root / kind).glob(f"*/{MANIFEST}")]
         for manifest in sorted(filter(_is_intact, manifests), key=lambda manifest: -manifest["finished"]):
             yield manifest["task"]

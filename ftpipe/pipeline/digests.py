@@ -107,7 +107,7 @@ class Watch:
 
     @contextmanager
     def reading(self, only: Path | None = None) -> Iterator[None]:
-        """Raise if a file changed during the block. This error replaces any from the block, as its likely cause."""
+        """Raise if a watched file changed during the `with` block, even if the block itself failed."""
         try:
             yield
         except Exception:

@@ -15,7 +15,7 @@ _MOST_FAULTS = 50
 
 
 class FtpipeError(Exception):
-    """A run could not go on. Shown without a traceback."""
+    """An expected failure, shown to the user as a message without a traceback."""
 
     exit_status = 1
 
@@ -26,8 +26,9 @@ class InputError(FtpipeError):
     exit_status = 2
 
 
+# Not an Exception, so that it ends a whole sweep.
 class Interrupted(KeyboardInterrupt):
-    """Training was asked to stop and has saved a checkpoint. Not an Exception, so that it ends a whole sweep."""
+    """Raised once training has stopped on request and saved a checkpoint."""
 
 
 class Faults:
@@ -75,7 +76,7 @@ def is_in_use(error: BaseException) -> bool:
 
 @contextmanager
 def explain_write_failures(*folders: Path) -> Iterator[None]:
-    """Turn a full disk, a busy file or a missing permission under these folders into an error with a fix."""
+    """Turn disk-full, file-in-use and permission errors under these folders into messages that suggest a fix."""
     try:
         yield
     except FtpipeError:

@@ -1,4 +1,4 @@
-"""File locks between processes, leases on cache entries, and background threads."""
+"""File locks between processes, protection of in-use cache entries from deletion, and background threads."""
 
 import os
 import threading
@@ -69,7 +69,7 @@ class Lease:
 
 @contextmanager
 def keys_in_use(root: Path) -> Iterator[set[str]]:
-    """Yield the cache keys in running commands' leases. Keep the block short: it blocks every `Lease.add`."""
+    """Yield the cache keys that running commands use. No command can claim a key until the `with` block ends."""
     with _guard(root):
         keys: set[str] = set()
         for listed in (root / LEASES).glob("*.keys"):
@@ -96,7 +96,7 @@ def _guard(root: Path) -> FileLock:
 
 
 def _end(owner: int, root: Path, listed: Path, lock: FileLock, keys: set[str]) -> None:
-    """Release a lease, and mark its keys as used just now."""
+    """Stop protecting a command's cache keys from `cache gc`, and update their last-used times."""
     if os.getpid() != owner or not keys:
         return
     # A run of several days uses its tokens until its end.

@@ -18,7 +18,7 @@ def package_versions() -> dict[str, str | None]:
 
 
 def changes_since(earlier: dict[str, str | None]) -> str:
-    """Name the packages whose installed version differs from the `earlier` one."""
+    """Name the packages whose installed version differs from the version recorded in `earlier`."""
     now = package_versions()
     return ", ".join(
         f"{name} {old} (now {now[name]})" for name, old in earlier.items() if old and now.get(name, old) != old

@@ -13,11 +13,9 @@ def seed_from(*parts: object) -> int:
 
 
 def permuted(positions: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
-    """Return the values at these positions of a shuffled range(size).
-
-    A Feistel network permutes the next power of four, and is applied again to whatever lands outside the range.
-    It uses no library's random generator, so the order is the same in every release.
-    """
+    """Return shuffled(range(size))[positions] for this seed, without building the whole permutation."""
+    # A Feistel network permutes the next power of four, and is reapplied to values that land outside the range.
+    # It uses no library's random generator, so the order is the same in every release.
     half_bits = max(((size - 1).bit_length() + 1) // 2, 2)
     keys = [np.uint64(seed_from(seed, round_number)) for round_number in range(_ROUNDS)]
     values = positions.astype(np.uint64)

@@ -14,7 +14,7 @@ Member = TypeVar("Member")
 
 @dataclass(frozen=True)
 class Condition:
-    """What must hold for a setting to take effect. `pipeline/unused_settings.py` builds and enforces these."""
+    """A requirement for a setting to have any effect, such as another setting having a certain value."""
 
     # Another setting's key, or a fact in the words of the config reference: "rows with images".
     subject: str
@@ -123,7 +123,7 @@ def _walk(schema: type, prefix: str) -> Iterator[Setting]:
 
 
 def taking(table: Mapping[str, Any], name: str) -> tuple[str, ...]:
-    """Return the names in `table` whose dataclass has a field called `name`."""
+    """Return the keys of `table` (name to dataclass) whose dataclass has a field called `name`."""
     return tuple(key for key, member in table.items() if name in {each.name for each in fields(member)})
 
 
@@ -144,7 +144,7 @@ def value_of(config: object, key: str) -> Any:
 
 
 def values_in_effect(config: object) -> dict[str, Any]:
-    """Return a config's values by dotted key, without the settings that other settings rule out."""
+    """Return a config's values by dotted key, omitting those that do not apply (LoRA rank in full fine-tuning)."""
     schema: type = type(config)
     return {
         key: value_of(config, key)
@@ -154,13 +154,13 @@ def values_in_effect(config: object) -> dict[str, Any]:
 
 
 def keyed_values(config: object) -> dict[str, Any]:
-    """Return `values_in_effect` with each unordered list sorted, as cache keys hold them."""
+    """Return a config's applicable values, normalized for cache keys by sorting lists whose order is irrelevant."""
     schema: type = type(config)
     return {key: settings_of(schema)[key].as_keyed(value) for key, value in values_in_effect(config).items()}
 
 
 def spec_of(config: object, stage: str) -> dict[str, Any]:
-    """Return the settings that go into a stage's cache key: those that affect it and differ from `Rules.neutral`."""
+    """Return the settings that affect a pipeline stage's output, and therefore go into the stage's cache key."""
     schema: type = type(config)
     rules = {key: declared.rules for key, declared in settings_of(schema).items()}
     return {

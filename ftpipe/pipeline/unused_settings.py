@@ -19,15 +19,12 @@ SELECTORS = ("method.name", "device.kind", "objective.name", "engine.name")
 
 
 def only_with(key: str, *allowed: Any, **details: Any) -> Condition:
-    """Declare that a setting exists only while `key` has an `allowed` value.
-
-    Otherwise, setting it at all is refused.
-    """
+    """Declare that a setting may not be set at all, even to its default, unless `key` has an `allowed` value."""
     return with_value(key, *allowed, is_strict=True, **details)
 
 
 def with_value(key: str, *allowed: Any, because: str = "", fix: str = "", **details: Any) -> Condition:
-    """Declare that a setting takes effect only if the setting `key` is, or is a list with, an `allowed` value."""
+    """Declare that a setting has an effect only if the setting `key` equals or contains an `allowed` value."""
     typed = key.partition(".")[0] if key in SELECTORS else key
     fix = fix or f"use {typed}={' or '.join(map(shown, allowed))}"
     return Condition(key, f"with {typed}={{value}}{because}", fix, allowed=allowed, **details)
@@ -54,7 +51,7 @@ class Given:
 
 @dataclass(frozen=True)
 class Unmet:
-    """A setting, or one item of a mapping setting, with the first of its conditions that fails."""
+    """A setting that has no effect, together with the requirement that it fails."""
 
     given: Given
     condition: Condition
@@ -66,7 +63,7 @@ class Unmet:
 def enforce(
     settings: Iterable[Given], facts: Facts, warn: Callable[[str], None] | None = None, **details: Any
 ) -> dict[str, str]:
-    """Raise for settings that have no effect, except inherited ones: return those keys, each with a note to print."""
+    """Raise for settings that have no effect, except inherited ones, which are returned as {key: note to print}."""
     dropped, faults = {}, Faults()
     for unmet in unmet_conditions(settings, facts, **details):
         given, condition = unmet.given, unmet.condition
@@ -83,18 +80,14 @@ def enforce(
 def enforce_facts(
     settings: object, facts: Facts, section: str = "", warn: Callable[[str], None] | None = None, **details: Any
 ) -> None:
-    """Call `enforce` on the non-default settings of a config, or of one `section` of it.
-
-    Inherited settings are refused too instead of dropped, since cache keys are already based on them.
-    """
+    """Raise if a non-default setting has no effect given `facts`, such as whether the data has images."""
+    # Inherited settings cannot be dropped at this point, since cache keys are already based on them.
     enforce(changed_settings(settings, section), facts, warn, **details)
 
 
 def enforce_command(typed: Iterable[str], reads: Collection[str], subject: str) -> None:
-    """Refuse command-line keys that are not among the settings and sections in `reads`.
-
-    `subject` names what the command works on, such as "a model", for the error message.
-    """
+    """Raise if a key typed on the command line is not among the settings and sections that the command `reads`."""
+    # `subject` names what the command works on, such as "a model".
     for key in typed:
         if not any(key == each or key.startswith(f"{each}.") for each in reads):
             raise refusal(key, Condition("the command", f"on {subject} here", f"set only {', '.join(sorted(reads))}"))
@@ -109,7 +102,7 @@ def changed_settings(settings: object, section: str = "") -> list[Given]:
 
 
 def unmet_conditions(settings: Iterable[Given], facts: Facts, **details: Any) -> Iterator[Unmet]:
-    """Yield the settings that have no effect. Conditions on anything that `facts` has no value for are skipped."""
+    """Yield each setting that has no effect, judging only by what is known so far (`facts`)."""
     known = {name.subject if isinstance(name, Condition) else name: value for name, value in facts.items()}
     for given in settings:
         for condition in given.declared.rules.needs:
@@ -139,7 +132,7 @@ def drop_note(key: str, value: Any, origin: str, reason: str) -> str:
 
 
 def _is_concerned(given: Given, condition: Condition) -> bool:
-    """Return whether the condition applies to the value that the setting has."""
+    """Return whether a setting's current value makes it subject to `condition`. A default value usually does not."""
     if condition.is_strict and given.origin:
         return True
     items: Sequence[Any] = given.value if isinstance(given.value, list) else [given.value]
