@@ -80,10 +80,7 @@ class ResourceEstimate:
     def __init__(
         self, context: Context, rows: TokenRows, memory: int | None = None, distinct: int | None = None
     ) -> None:
-        """Estimate from the first few `rows`, for a device with `memory` bytes (by default, this machine's device).
-
-        If `rows` is a small sample repeated to the full length, `distinct` is the size of that sample.
-        """
+        """Estimate from the first few `rows`, for a device with `memory` bytes (by default, this machine's device)."""
         config, device = context.config, context.device
         self._context, self._local_ranks = context, ranks_per_node(config, device)
         self.stats = ModelStats.of(context.model, config.model.trust_remote_code)
@@ -102,6 +99,7 @@ class ResourceEstimate:
         self._steps = [largest_step(self.setup.objective, each) for each in taken]
         self.needs = handlers_of(context)
         self._memory = memory or (free_main_memory() if device.uses_main_memory else device.type.find().memory)
+        # If `rows` is a small sample repeated to the full length, `distinct` is the size of that sample.
         self.images = ImageCost(rows, distinct, self.stats, self.setup)
         self.parameter_counts = config.method.build().count_parameters(self.stats)
 
@@ -129,9 +127,10 @@ class ResourceEstimate:
         return tokens / (len(self._steps) * self.setup.train.batch_size)
 
     def flops_per_token(self, execution: ExecutionOptions) -> float:
-        """Return the FLOPs per token, with tokens counted as in metrics.jsonl."""
+        """Estimate the training FLOPs per token."""
         plans = [plan_step(examples, self.setup.objective, execution) for examples in self._steps]
         total = sum(_step_flops(plan, self.stats, self.setup.method, execution.recomputation[0]) for plan in plans)
+        # Tokens are counted as in metrics.jsonl.
         return total / sum(plan.tokens for plan in plans)
 
     def note_speed(self, state: TrainingState, hardware: str) -> None:
@@ -143,7 +142,7 @@ class ResourceEstimate:
         self._context.store.put(self._speed_key, {"rate": rate, "hardware": hardware})
 
     def time(self, tokens: float, epochs: float, share_left: float) -> dict[str, Any] | None:
-        """Return the estimated `seconds` left and a `basis` that explains them, or None if the speed is unknown."""
+        """Return the estimated seconds of training left and how they were derived, or None if the speed is unknown."""
         device, objective = self.setup.device, self.setup.objective
         measured, samples = self._context.store.get(self._speed_key), sampling_limit(objective)
         if not measured and (device.type.find().obstacle or samples):
@@ -181,7 +180,7 @@ class ResourceEstimate:
         return f"Training needs about {needed}, and there is room for {free}. {advice}"
 
     def disk(self, steps: int) -> dict[str, int]:
-        """Return the peak bytes written, by kind of file. Results count twice: in the cache and the run folder."""
+        """Return the peak disk use in bytes, by kind of file: downloads, checkpoints, exports and so on."""
         context, setup, train = self._context, self.setup, self.setup.train
         trained, frozen = self.parameter_counts
         master, optimizer_state = _training_widths(setup)
@@ -201,6 +200,7 @@ class ResourceEstimate:
         return {
             "download": 0 if has_weights(context.model.folder) else self.stats.file_bytes,
             "checkpoints": checkpoint * kept,
+            # One copy is in the cache, and one in the run folder.
             "exports": 2 * sum(exports),
             **({method.cached_kind: method.cached_bytes(self.stats)} if method.cached_kind else {}),
         }
@@ -280,14 +280,12 @@ class ResourceEstimate:
 
 
 def warn_of_shortages(context: Context, rows: TokenRows, steps: int, output: Path) -> ResourceEstimate | None:
-    """Warn if memory or disk space looks too small.
-
-    Ignore a failed estimate: loading the model gives a better error.
-    """
+    """Warn if the run is unlikely to fit in memory or on disk. Return the estimate, or None if it failed."""
     try:
         estimate = ResourceEstimate(context, rows)
         shortages = estimate.shortage(), estimate.disk_shortage(steps, output)
     except (FtpipeError, ImportError, RuntimeError) as error:
+        # Loading the model will give a better error.
         context.reporter.debug(f"No estimate of the memory: {error}")
         return None
     for shortage in filter(None, shortages):
@@ -296,7 +294,7 @@ def warn_of_shortages(context: Context, rows: TokenRows, steps: int, output: Pat
 
 
 def _cut(example: Example, length: int) -> Example:
-    """Shorten an example's sequences. Only their lengths matter here."""
+    """Return a stand-in for the example with its sequences truncated to `length`, for estimating memory."""
     cut = [each.ids[:length] for each in example.sequences]
     return Example([TokenSequence(ids, np.ones(len(ids), np.bool_)) for ids in cut])
 

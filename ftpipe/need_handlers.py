@@ -1,7 +1,7 @@
-"""Sets up the resources that an objective requires besides its data, such as a reference model, a teacher or rewards.
+"""Sets up what an objective requires besides its data: a reference model, a teacher, sampling or rewards.
 
-Each resource is declared as a `Need` in `training/objective_needs.py`. Its `Handler` validates it, adds it to cache
-keys, estimates its cost and provides it. Other code loops over `handlers_of(context)`.
+Each requirement is declared in `training/objective_needs.py`, and has a `Handler` subclass here that validates it,
+estimates its cost and provides it.
 """
 
 import time
@@ -67,10 +67,7 @@ class StepMemory(NamedTuple):
 
 
 class Handler(Generic[SomeNeed]):
-    """Validates, estimates and provides one `Need`: a resource, such as a teacher, that an objective requires.
-
-    By default, each method does nothing.
-    """
+    """Base class for setting up something that an objective requires, such as a teacher model or reward functions."""
 
     def __init__(self, need: SomeNeed, context: Context) -> None:
         self.need, self.context = need, context
@@ -78,62 +75,62 @@ class Handler(Generic[SomeNeed]):
         self.facts: dict[str, Any] = {}
 
     def missing_code(self) -> str:
-        """Return the name of a required but unset setting that can refer to user code, such as `objective.rewards`."""
+        """Return the name of an unset setting that must name code to run, such as `objective.rewards`, or ""."""
         return ""
 
     def check(self) -> None:
-        """Raise InputError if the resource's files or code are unusable. This downloads no weights."""
+        """Raise InputError if the teacher model, reward code or the like is unusable. This downloads no weights."""
 
     def check_for_eval(self) -> None:
-        """Run `check` for `ftpipe eval`, where an error may suggest how to evaluate without this resource."""
+        """Like `check`, but with error messages that suit `ftpipe eval`."""
         self.check()
 
     def check_length(self, longest: int) -> None:
-        """Raise InputError if the resource cannot handle a training or held-out sequence of this many tokens."""
+        """Raise InputError if sequences of `longest` tokens are too long for an extra model, such as a teacher."""
 
     def models(self) -> dict[str, ModelFiles]:
-        """Return any extra models that this handler loads, such as a teacher, keyed by their names in the settings."""
+        """Return the files of any extra models that the objective loads, such as a teacher, by model name."""
         return {}
 
     def add_to_key(self, spec: dict[str, Any], inputs: dict[str, Any], *, is_evaluation: bool) -> None:
-        """Add what identifies this resource to the cache key of training or of a held-out loss."""
+        """Extend a cache key, so that changing the teacher, rewards or the like reruns training or evaluation."""
 
     def resident_bytes(self, setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
-        """Estimate the memory that the resource takes on each rank throughout training, as bytes by component."""
+        """Estimate the extra bytes per rank that are held throughout training, such as a teacher's weights."""
         return {}
 
     def transient_bytes(self, setup: Setup, stats: ModelStats, ranks: int, step: StepMemory) -> dict[str, float]:
-        """Estimate the extra peak memory of this handler's work before or between steps, as bytes by component."""
+        """Estimate the extra peak bytes that are needed outside the training pass, such as for sampling."""
         return {}
 
     def disk_bytes(self, rows: TokenRows) -> dict[str, int]:
-        """Estimate what this handler writes to the cache for these training rows, as bytes by component."""
+        """Estimate the disk space for data precomputed from the training rows, such as a teacher's predictions."""
         return {}
 
     def forward_passes(self, stats: ModelStats) -> float:
-        """Estimate this handler's one-time work on the training rows, in forward passes of the model being trained."""
+        """Estimate the cost of precomputing, such as reference log-probabilities, in forward passes over the data."""
         return 0
 
     def record(self) -> dict[str, Any]:
-        """Return the fields that this handler adds to run.json."""
+        """Return extra fields for run.json, such as which teacher was used."""
         return {}
 
     def prepare(self, rows: TokenRows, base: LoadedModel) -> None:
-        """Check the resource against the training rows, and do the work that must precede loading the model."""
+        """Do the checks and precomputation on the training rows that must come before the model is loaded."""
 
     def provide(self, examples: ExampleSet, base: LoadedModel) -> ExampleSet:
-        """Return training or held-out examples with this handler's data attached, such as cached log-probabilities."""
+        """Return the examples with precomputed data attached, such as the reference model's log-probabilities."""
         return examples
 
     def free_memory(self) -> None:
-        """Unload any model that only `prepare` and `provide` use, so that training has its memory."""
+        """Unload any model that was needed only before training, such as an offline teacher."""
 
     def close(self) -> None:
-        """Unload everything, once the run has ended."""
+        """Unload any extra models once the run has ended."""
 
 
 class ReferenceLogProbsHandler(Handler[ReferenceLogProbs]):
-    """Scores each row once with the untrained model, so that no second model is ever loaded."""
+    """Precomputes each row's log-probabilities with the untrained model, so no separate reference model is loaded."""
 
     def forward_passes(self, stats: ModelStats) -> float:
         return 1
@@ -146,7 +143,7 @@ class ReferenceLogProbsHandler(Handler[ReferenceLogProbs]):
 
 
 class ReferenceWeightsHandler(Handler[ReferenceWeights]):
-    """Estimates the memory of the backend's copy of the initial trainable weights (`Job.keeps_starting_weights`)."""
+    """Estimates the memory for the copy of the initial weights that serves as the reference model."""
 
     def resident_bytes(self, setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
         trained, _ = setup.method.build().count_parameters(stats)
@@ -155,7 +152,7 @@ class ReferenceWeightsHandler(Handler[ReferenceWeights]):
 
 
 class SamplerHandler(Handler[Sampler]):
-    """Handles sampling. The model being trained generates the completions, so no other model is loaded."""
+    """Estimates the memory for sampling completions during training, and adds the seed to evaluation's cache key."""
 
     def add_to_key(self, spec: dict[str, Any], inputs: dict[str, Any], *, is_evaluation: bool) -> None:
         # Rewards are measured on greedy answers, and a loss on sampled ones.
@@ -308,7 +305,7 @@ class TeacherHandler(Handler[Teacher]):
         return self._parameters * width / (ranks if setup.engine.shards_weights else 1)
 
     def _loaded(self, student: LoadedModel) -> LoadedModel:
-        """Return the teacher model. Its cached results do not depend on the student, so all students share them."""
+        """Return the frozen teacher model, set up on first use to run on the student's devices."""
         if not self._model:
             spec = replace(
                 student.spec,
@@ -325,7 +322,7 @@ class TeacherHandler(Handler[Teacher]):
 
 
 class OnlineTeacherHandler(TeacherHandler):
-    """Keeps the teacher loaded beside the student, to read the student's samples."""
+    """Keeps the teacher model loaded during training, to score the student's samples."""
 
     def resident_bytes(self, setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
         return {"teacher": self._bytes(setup, ranks)}
@@ -397,7 +394,7 @@ def handlers_of(context: Context) -> list[Handler[Any]]:
 
 
 def check_need_settings(config: Config) -> None:
-    """Raise InputError if the settings rule out a resource that the objective requires. This reads no files."""
+    """Raise InputError if the reward settings are invalid, or the engine cannot hold a required second model."""
     objective = config.objective.build()
     if rewards := need_of(objective, Rewards):
         check_reward_settings(rewards)
@@ -410,12 +407,12 @@ def check_need_settings(config: Config) -> None:
 
 
 def extra_models(context: Context) -> dict[str, ModelFiles]:
-    """Return the objective's extra models, such as a teacher, keyed by their names in the settings."""
+    """Return the files of any extra models that the objective loads, such as a teacher, by model name."""
     return {name: files for handler in handlers_of(context) for name, files in handler.models().items()}
 
 
 def reads_extra_columns(objective: Objective) -> bool:
-    """Return whether the objective has custom reward functions, which may read any column, or no rewards set yet."""
+    """Say whether the objective might read the data's extra columns, as a custom reward function can."""
     need = need_of(objective, Rewards)
     return need is not None and (not need.rewards or names_functions(need.rewards))
 

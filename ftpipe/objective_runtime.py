@@ -1,4 +1,4 @@
-"""Connects a run's objective to the resources that it requires, and provides the `Policy` that it uses in each step."""
+"""Gives a run's objective access to the model being trained, and to its reference model, teacher or rewards."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,10 +22,7 @@ SomeHandler = TypeVar("SomeHandler", bound=Handler[Any])
 
 
 class ObjectiveRuntime:
-    """A run's objective, with a `Handler` for each resource that it requires, such as a teacher or rewards.
-
-    `base` is the untrained model, which also serves as the reference model.
-    """
+    """A run's objective together with the reference model, teacher or reward functions that it requires."""
 
     def __init__(self, context: Context, base: LoadedModel) -> None:
         self.context, self.base, self.objective = context, base, context.config.objective.build()
@@ -35,7 +32,7 @@ class ObjectiveRuntime:
         return next(each for each in self.handlers if isinstance(each, kind))
 
     def set_up(self, rows: TokenRows, folder: RunWriter, *, will_train: bool) -> None:
-        """Record the objective in run.json and, if `will_train`, prepare its resources for the training rows."""
+        """Record the objective in run.json and, if `will_train`, prepare its teacher or rewards."""
         about, warning = self.objective.notes(rows)
         for handler in self.handlers:
             handler.check_length(self.base.spec.prompt_format.longest)
@@ -60,7 +57,7 @@ class ObjectiveRuntime:
         return examples
 
     def eval_rows(self, rows: TokenRows, rows_key: str) -> EvalRows:
-        """Return held-out rows for `evaluate`, with the settings and inputs under which their loss is cached."""
+        """Turn held-out rows into examples for evaluation, together with the cache key for their loss."""
         examples, inputs = self.example_set(rows), {"rows": rows_key}
         settings = spec_of(self.context.config, "train")
         spec = {key: value for key, value in settings.items() if key.startswith("objective.")}
@@ -69,7 +66,8 @@ class ObjectiveRuntime:
         return EvalRows(examples, spec, inputs, self.policy)
 
     def policy(self, model: LoadedModel, step: int = 0) -> "ModelPolicy":
-        """Return the `Policy` for a step. Evaluations all use step 0, so that they sample with the same seeds."""
+        """Return the interface through which the objective samples from `model`, with seeds derived from `step`."""
+        # Evaluations all use step 0, so that they sample with the same seeds.
         return ModelPolicy(self, model, step)
 
     def free_memory(self) -> None:
@@ -84,7 +82,7 @@ class ObjectiveRuntime:
 
 @dataclass(frozen=True)
 class ModelPolicy:
-    """A loaded model as the `Policy` of one step."""
+    """Lets an objective sample from a loaded model and score sequences with it during one step."""
 
     runtime: ObjectiveRuntime
     model: LoadedModel

@@ -79,7 +79,7 @@ def check_engine(config: Config, device: Device) -> None:
 
 @contextmanager
 def worker_group(context: Context, training: Task | None) -> Iterator[WorkerGroup | None]:
-    """Yield the run's distributed workers, or None if it needs none. Single-node workers start on first use."""
+    """Yield the run's distributed worker processes, or None if the run is not distributed or does not train."""
     config = context.config
     if not config.engine.is_distributed or not config.trains:
         yield None
@@ -111,7 +111,7 @@ def serve_as_node(context: Context, training: Task) -> dict[str, Any]:
 
 
 def _launched(context: Context, training: Task | None, node: dict[str, Any]) -> LaunchedWorkers:
-    """Prepare this node's workers, with a description of the run that every node must agree on."""
+    """Create this node's launcher, passing it the settings and data hashes that must match on every node."""
     config, declared = context.config, settings_of(Config)
     shared = {
         key: value

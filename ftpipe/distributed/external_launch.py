@@ -43,16 +43,14 @@ def follow() -> int:
 
 
 def dismiss(outcome: ExitStatus) -> None:
-    """On rank 0, tell the other ranks to exit with `outcome`.
-
-    They wait for this message even if nothing was trained.
-    """
+    """On rank 0, tell the other ranks to exit with `outcome`."""
+    # They wait for this message even if nothing was trained.
     if external_ranks() > 1 and not is_follower():
         _worker().dismiss(outcome)
 
 
 class ExternalWorkers:
-    """The `WorkerGroup` in which this process is both the driver and rank 0."""
+    """The ranks started by the user's own torchrun or srun. This process is rank 0 and runs the training loop."""
 
     def call(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> CallResult:
         if not _worker().is_ready:

@@ -42,7 +42,7 @@ _POLL_SECONDS, _EXIT_SECONDS, _RENDEZVOUS_SECONDS = 0.1, 3.0, 1800
 
 class LaunchedWorkers:
     def __init__(self, engine: EngineSettings, processes: int, node: dict[str, Any], *, verbose: bool) -> None:
-        """Prepare this node's workers without starting them yet. The `node` values reach them in a JSON file."""
+        """Configure this node's worker processes without starting them."""
         self._engine, self._processes, self._node, self._verbose = engine, processes, node, verbose
         self._agent: subprocess.Popen[bytes] | None = None
         self._connection: Connection | None = None

@@ -73,6 +73,6 @@ class Call:
 
 class WorkerGroup(Protocol):
     def call(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> CallResult:
-        """Call a backend method, or `meet`, `open` or `close`, on every worker, and return rank 0's reply."""
+        """Run a remote call on every worker, and return rank 0's reply."""
 
     def close(self, outcome: ExitStatus) -> None: ...

@@ -98,7 +98,8 @@ class Heartbeat:
 
 class Worker:
     def __init__(self, folder: Path | None) -> None:
-        """Join the process group. `folder` is the node's temporary folder, or None under the user's own launcher."""
+        """Join the torch process group, and start watching for failed ranks."""
+        # The node's temporary folder, or None under the user's own torchrun or srun.
         self._folder = folder
         node = self._node = (folder and read_json(folder / NODE)) or {}
         self.ranks = ProcessGroup()
@@ -192,7 +193,7 @@ class Worker:
         return CallResult(value, stop_requested=self._heartbeat.any_wants_to_stop)
 
     def _meet(self) -> list[dict[str, Any]]:
-        """Gather every rank's description of the run, so that the driver can check that all nodes agree."""
+        """Gather every rank's settings and data hashes, to check that all nodes were started alike."""
         return self.ranks.all_gather(self._node["claim"])
 
     def _open(self, job: Job) -> tuple[ExecutionOptions, bool, list[int]]:

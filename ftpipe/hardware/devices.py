@@ -115,11 +115,9 @@ class Accelerator(DeviceType):
 
 @cache
 def ask_torch(script: str, *visible: str | None) -> tuple[bool, str]:
-    """Run a Python script in a subprocess, and return whether it succeeded and its last line of output.
-
-    A subprocess is used because a device's runtime cannot be unloaded. Importing the runtime takes seconds, so the
-    result is cached per script and per choice of `visible` devices.
-    """
+    """Run a Python script in a subprocess, and return whether it succeeded and its last line of output."""
+    # A device's runtime cannot be unloaded, hence the subprocess. Importing it takes seconds, hence the cache.
+    # `visible` (the visible devices) only serves as part of the cache key.
     environment = {**os.environ, "PT_HPU_LAZY_MODE": "0"}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     lines = (done.stderr if done.returncode else done.stdout).strip().splitlines()
@@ -350,6 +348,6 @@ BITSANDBYTES_DEVICES = tuple(name for name, each in DEVICES.items() if each.four
 
 
 def devices_taking(key: str, **details: Any) -> Condition:
-    """Return the `Condition` that allows the setting `key` only on the devices that support it."""
+    """Return a validation rule that allows the setting `key` only on the devices that support it."""
     kinds = [name for name, each in DEVICES.items() if key in each.settings]
     return only_with("device.kind", "auto", *kinds, fix=f"use device={' or '.join(kinds)}", **details)

@@ -67,10 +67,7 @@ def set_environment(settings: DeviceSettings) -> None:
 
 
 def choose_device(settings: DeviceSettings, *, must_exist: bool) -> Device:
-    """Resolve `auto` in the device and precision settings.
-
-    Unless `must_exist` is set, a device that this machine lacks is accepted, with that device's usual precision.
-    """
+    """Resolve `auto` in the device and precision settings. With `must_exist`, refuse a device that is absent."""
     kind, asked = _implied_kind(settings)
     kind, found, reason = _best() if kind == "auto" else (kind, DEVICES[kind].find(), "")
     if found.obstacle and must_exist:
@@ -105,7 +102,7 @@ def fastest_precision(found: DeviceInfo, settings: DeviceSettings) -> str:
 
 
 def _best() -> tuple[str, DeviceInfo, str]:
-    """Return the kind, `DeviceInfo` and reason for choosing the first usable accelerator, or else the CPU."""
+    """Pick the first usable accelerator, or else the CPU. Return its kind, its details and why it was picked."""
     obstacle = ""
     for kind, each in DEVICES.items():
         if each.is_expected():
@@ -128,7 +125,7 @@ def usable_cores() -> list[int]:
 
 
 def take_slot(folder: Path, slots: int, cores: list[int], accelerators: dict[str, int]) -> str:
-    """Restrict this process to one parallel trial's share of the cores and accelerators, and describe that share."""
+    """Pin this process to its share of the cores and GPUs in a parallel sweep. Return text such as "cores 0 to 3"."""
     slot = _free_slot(folder, slots)
     own = _share(cores, slot, slots)
     if hasattr(os, "sched_setaffinity"):

@@ -24,7 +24,7 @@ _MOST_TO_ROUND = 1 << 27
 
 
 class HostReference:
-    """The base model on the CPU in fp32. Only the blocks that a `DeviceProbe` names are read from disk."""
+    """The base model on the CPU in fp32, as the ground truth for a device. Its blocks are loaded on demand."""
 
     def __init__(self, base: BaseWeights, quantization: Quantization | None) -> None:
         streamed = StreamedModel(base, AsTrained(base, quantization))
@@ -37,7 +37,7 @@ class HostReference:
                 streamed.read_when_run(part, keep=part is self._head)
 
     def block_of_each_kind(self) -> dict[int, int]:
-        """Return {block index: parameter count} for the first block of each distinct block structure."""
+        """Return {index: parameter count} for one transformer block of each architecture in the model."""
         types = getattr(self._model.config.get_text_config(), "layer_types", None) or [None] * len(self._blocks)
         firsts: dict[Hashable, int] = {}
         for number, (block, layer_type) in enumerate(zip(self._blocks, types, strict=False)):
@@ -49,17 +49,13 @@ class HostReference:
         return max((_size(part) for part in self._streamed.parts if part not in self._blocks), default=0)
 
     def full_name(self, name: str) -> str:
-        """Convert a module's name in a trace to its name in the whole model."""
+        """Expand a module's short name, relative to the decoder, to its full name in the model."""
         names = {module: name for name, module in self._model.named_modules()}
         ends = {EMBEDDINGS: self._model.get_input_embeddings(), HEAD: self._head}
         return str(names[ends[name]]) if name in ends else f"{names[decoder_of(self._model)]}.{name}"
 
     def trace(self, probe: DeviceProbe, device: Trace, mantissa_bits: int | None = None) -> Trace:
-        """Run the test row forward and backward, with gradients for the same weights as in `device`, the device's
-        trace.
-
-        With `mantissa_bits`, matmuls round their inputs and outputs, as a correct 16-bit device does.
-        """
+        """Repeat a device's test pass on the CPU, recording the same activations and gradients."""
         tracer, ids, places = Tracer(self._model, probe), torch.from_numpy(probe.ids), torch.from_numpy(probe.places)
         for block in tracer.blocks:
             self._streamed.read(block)
@@ -77,6 +73,7 @@ class HostReference:
                     stack.enter_context(module.register_forward_hook(partial(_add_adapter, down, up)))
                     weights[up_name] = up
             stack.enter_context(tracer.recording())
+            # Optionally round matmuls as a correct 16-bit device would, to measure how much error is normal.
             with _RoundedProducts(mantissa_bits) if mantissa_bits else nullcontext():
                 logits = logits_at(self._model, {"input_ids": ids[None, :-1]}, places)[0]
                 loss = nn.functional.cross_entropy(logits.float(), ids[places + 1])

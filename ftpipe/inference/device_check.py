@@ -1,7 +1,6 @@
-"""The device check: runs a few of the model's blocks on the device, and compares the results with the CPU's in fp32.
+"""Checks a device by running a few of the model's blocks on it and comparing the results with the CPU's in fp32.
 
-The fast-path self-check compares two implementations on the same device, so it cannot catch a fault that both share, in
-autocast, kernels or loading.
+This catches faults in autocast, kernels or loading, which a comparison of two implementations on one device would miss.
 """
 
 from collections.abc import Iterator
@@ -43,7 +42,7 @@ WEIGHT_GRADIENT = "gradient"
 
 
 class Quantity(NamedTuple):
-    """One tensor of one module in a trace."""
+    """Names a tensor that is compared between the device and the CPU, such as one module's output."""
 
     module: str
     # Which of its tensors is compared, such as "output" or "gradient".
@@ -52,7 +51,7 @@ class Quantity(NamedTuple):
 
 
 class Deviation(NamedTuple):
-    """A tensor's relative error against the host's fp32 result."""
+    """A tensor's relative error against the CPU's fp32 result."""
 
     # The median over the worst group of tokens. Rounding can send a few tokens to other experts; a fault hits most.
     worst: float
@@ -63,7 +62,7 @@ class Deviation(NamedTuple):
 
 
 class WrongDevice(FtpipeError):
-    """The device's answer differs from the host's by more than rounding explains."""
+    """The device's results differ from the CPU's by more than rounding explains."""
 
 
 class _NotChecked(Exception):
@@ -82,15 +81,15 @@ class _Excess:
 def check_device(
     files: ModelFiles, reporter: Reporter, job: Job, backend: Backend, tokens: Ids, question: dict[str, Any]
 ) -> int | None:
-    """Check the device against the CPU. Return the longest row length verified, or None if it was not checked.
+    """Raise WrongDevice if the device disagrees with the CPU.
 
-    Raises WrongDevice on a mismatch. `question` is the part of the cache key that identifies the model, device and
-    precision. Only a pass is cached, and it also covers runs with shorter rows.
+    Return the sequence length covered, or None if skipped.
     """
     if job.device.is_the_reference:
         return None
     # An adapter's rank, targets and dropout do not count, so a sweep over them checks once.
     method = job.method.name, job.method.double_quant, job.method.legacy_experts
+    # `question` identifies the model, device and precision. Only a pass is cached, and it covers shorter rows too.
     key = ["the device check", VERSION, question, method, job.device.type.runtime_facts()]
     longest, warn = files.within_context(job.longest), reporter.warn
     if (passed := files.store.get(key)) and passed["longest"] >= longest:
@@ -112,9 +111,9 @@ def check_device(
 
 
 def check_slice(job: Job, backend: Backend, tokens: Ids, longest: int) -> list[str]:
-    """Check one block of each structure, and return the blocks that were skipped for lack of memory.
+    """Compare one transformer block of each architecture on the device and the CPU. Raise WrongDevice if they differ.
 
-    Raises WrongDevice if every attempt, each with another test row and loss scale, disagrees with the CPU.
+    Return the names of the blocks that were skipped for lack of memory.
     """
     with _crashes_as_not_checked():
         host = _open_host(job)
@@ -162,7 +161,7 @@ def _open_host(job: Job) -> "HostReference":
 
 
 def _blocks_that_fit(kinds: dict[int, int], largest_table: int, *, trains_weights: bool) -> list[int]:
-    """Return the indices of as many of the `kinds` blocks, in order, as fit in CPU memory in fp32."""
+    """Return the indices of the blocks that fit in CPU memory in fp32, given {index: parameter count}."""
     if not kinds:
         raise _NotChecked("this model has no list of blocks")
     # The output layer stays in memory, and the embeddings are read beside it for a moment.
@@ -178,7 +177,8 @@ def _blocks_that_fit(kinds: dict[int, int], largest_table: int, *, trains_weight
 
 
 def _probe_length(longest: int, weights: int) -> int:
-    """Return the test row's length. If shortened to save time, it is a power of two, which static shapes do not pad."""
+    """Choose the length of the test sequence, shorter for large models so that the CPU finishes quickly."""
+    # Powers of two need no padding under static shapes.
     affordable = LONGEST_PROBE
     while affordable > _FEWEST_TOKENS and affordable * weights > _MOST_WORK:
         affordable //= 2
@@ -194,7 +194,7 @@ def _mantissa_bits(job: Job) -> int:
 
 
 def _first_excess(trace: Trace, host: "HostReference", probe: DeviceProbe, bits: int) -> _Excess | None:
-    """Return the first tensor in the device's trace whose error is too large to be rounding, or None."""
+    """Return the first tensor that differs between the device and the CPU by more than rounding, or None."""
     exact = host.trace(probe, trace)
     if not np.isfinite(exact.loss) or not trace.outputs.keys() & exact.outputs.keys():
         raise _NotChecked("a slice of this model gives nothing to compare")
@@ -216,7 +216,7 @@ def _first_excess(trace: Trace, host: "HostReference", probe: DeviceProbe, bits:
 
 
 def deviations(trace: Trace, exact: Trace, probe: DeviceProbe) -> Iterator[tuple[Quantity, Deviation]]:
-    """Yield the error of each tensor that both traces hold, in execution order, so a faulty module comes first."""
+    """Yield the relative error of each recorded activation and gradient against `exact`, in execution order."""
     positions = probe.places + probe.first_position
     for name, values in exact.outputs.items():
         if name in trace.outputs:

@@ -38,7 +38,7 @@ class EvalRows:
 
 @dataclass(frozen=True)
 class Scoring:
-    """A scorer, the questions that it applies to, and how the model is to answer them."""
+    """The setup of a generation-based evaluation: the questions, the sampling options and the scorer."""
 
     scorer: Scorer
     questions: list[Question]
@@ -50,10 +50,7 @@ class Scoring:
 
     @property
     def identity(self) -> str:
-        """Return a digest of the scorer, answer length limit and label choices.
-
-        Two scores are comparable only if their digests match.
-        """
+        """Return a hash of the scoring setup. Two scores are comparable only if their hashes match."""
         return digest_of([self.scorer.identity, self.sampling.longest, self.sampling.choices])[:8]
 
 
@@ -79,7 +76,7 @@ class Evaluation:
 
 
 def evaluate(model: LoadedModel, rows: EvalRows | None, scoring: Scoring | None) -> Evaluation:
-    """Measure the loss on `rows`, and score the answers to the questions of `scoring`. Either may be left out."""
+    """Measure the model's loss if `rows` is given, and generate and score its answers if `scoring` is given."""
     metrics, is_new = _loss_metrics(model, rows) if rows else ({}, False)
     if rows and is_new and not model.is_live:
         headline = rows.examples.objective.metrics.headline(metrics)

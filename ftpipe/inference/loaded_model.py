@@ -1,8 +1,7 @@
-"""`LoadedModel`, which generates answers and scores rows, and loads its weights only when a result is not cached.
+"""Cached inference: generates answers and log-probabilities, loading the model only for results not yet cached.
 
-Answers, log-probabilities and a teacher's top tokens are all cached in blocks. A block is one cache entry that holds
-the result arrays and digests of a group of rows. An index lists all the blocks of a cache `Task`, so a row is found in
-whichever block computed it. An interruption loses at most one block.
+Results are written to the cache in groups of rows, called blocks, so an interruption loses at most one block. They are
+looked up by the hash of each row, whichever block holds it.
 """
 
 import hashlib
@@ -47,7 +46,7 @@ _OPEN_BLOCKS = 32
 
 
 class BlockSize(NamedTuple):
-    """The least and greatest number of rows in one block of cached results."""
+    """The minimum and maximum number of rows whose results are written to the cache together."""
 
     smallest: int
     largest: int
@@ -57,7 +56,7 @@ _SCORED_ROWS, _PREDICTED_SEQUENCES = BlockSize(256, 1 << 16), BlockSize(128, 204
 
 
 class CachedRows(Generic[Result]):
-    """A list of cached results, one per row digest, read on demand from memory-mapped blocks of rows."""
+    """A list of per-row inference results, computed if missing and read lazily from the disk cache."""
 
     def __init__(
         self,
@@ -81,7 +80,7 @@ class CachedRows(Generic[Result]):
         return self._type._make(np.array(each[start:stop]) for each in self._arrays(folder))
 
     def _fetch(self, store: Store, task: Task, compute: Compute[Result], size: BlockSize) -> None:
-        """Locate the rows in the blocks already cached for `task`, and compute the missing rows into new blocks."""
+        """Find the rows whose results are already cached, then compute and cache the rest."""
         index, wanted = ["blocks", task.key], set(self._digests)
         # With the lock, trials that run side by side compute each row once.
         with store.lock(digest_of(index)[:32], f"the same {task.kind} step"):
@@ -141,7 +140,7 @@ class _RowLogProbs(NamedTuple):
 
 
 class AnswerProgress:
-    """A progress bar over rows. It also counts generated tokens, since a batch's long answers all end late."""
+    """A progress bar for generation, which counts tokens too so that it moves during long answers."""
 
     def __init__(self, bar: Progress, answers_per_row: int = 1) -> None:
         self._bar, self._answers_per_row, self._tokens = bar, answers_per_row, 0
@@ -154,7 +153,7 @@ class AnswerProgress:
 
 
 class LoadedModel:
-    """A model for inference, with the base weights. `at` and `live` return views of it with other weights."""
+    """A lazily loaded model whose generated answers and log-probabilities are cached."""
 
     def __init__(self, spec: ModelSpec, workers: WorkerGroup | None = None) -> None:
         self.spec, self.loader = spec, ModelLoader(spec, workers)
@@ -170,19 +169,19 @@ class LoadedModel:
         return view
 
     def live(self, check: Callable[[], None]) -> "LoadedModel":
-        """Return this model with the weights that are being trained. Its results are never cached."""
+        """Return a view of this model that uses the weights currently in training, and caches nothing."""
         view = copy(self)
         view.check, view.is_live = check, True
         return view
 
     @property
     def backend(self) -> Backend:
-        """Return the backend with these weights, loading it if need be."""
+        """Return the torch or MLX backend, loading this model's weights into it if needed."""
         return self.loader.backend if self.is_live else self.loader.backend_at(self.checkpoint)
 
     @property
     def oom_retry(self) -> OomRetry:
-        """Return the `OomRetry` that runs batches through these weights, once the fast paths are checked."""
+        """Load the model if needed, and return a batch runner that retries when out of memory."""
         if not self.is_live:
             self.loader.backend_at(self.checkpoint, needs_fast_paths=True)
         return self.loader.oom_retry()
@@ -192,7 +191,7 @@ class LoadedModel:
         return _BATCHES_IN_A_BLOCK * self.spec.device.type.answers_at_once
 
     def close(self) -> None:
-        """Unload the model, for all its views. It is loaded again when a result is not in the cache."""
+        """Unload the model's weights. They are reloaded on the next cache miss."""
         self.loader.close()
 
     def generate(
@@ -269,7 +268,7 @@ class LoadedModel:
         return CachedRows(self.spec.store, task, digests, Predictions, compute, _PREDICTED_SEQUENCES)
 
     def sequence_log_probs(self, rows: TokenRows) -> tuple[NDArray[np.float32], int]:
-        """Return the summed log-probabilities with the shape (rows, sequences), and how many rows were not cached."""
+        """Return a (rows, sequences) array of summed log-probabilities, and the number of cache misses."""
 
         def compute(positions: Sequence[int], done: int) -> list[_RowLogProbs]:
             retry, examples = self.oom_retry, [Example(rows.row(at)) for at in positions]
@@ -287,7 +286,7 @@ class LoadedModel:
         return table, found.computed
 
     def task(self, kind: str, spec: dict[str, Any], inputs: dict[str, Any]) -> Task:
-        """Return the cache `Task` for a result of these weights. All runs on one base model share its base results."""
+        """Build the cache key for an inference result, from the weights, device, precision and the given inputs."""
         assert not self.is_live, "weights in training have no digest"
         model, device = self.spec, self.spec.device
         quantization = model.method.quantization(model.files.config, device)
@@ -308,7 +307,7 @@ class LoadedModel:
 
     @contextmanager
     def progress(self, label: str, total: int, done: int = 0) -> Iterator[OnRows]:
-        """Show a progress bar, and yield a callback that takes the number of rows finished beyond `done`."""
+        """Show a progress bar that starts at `done` rows, and yield a callback that advances it."""
         with self.spec.reporter.progress(label, total, done) as bar:
 
             def on_rows(further: float) -> None:

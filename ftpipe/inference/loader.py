@@ -40,7 +40,7 @@ _IN_TRAINING = "in training"
 
 @dataclass(frozen=True)
 class Training:
-    """The part of a `ModelSpec` that only a model in training has."""
+    """The extra options for loading a model that will be trained."""
 
     settings: TrainSettings
     objective: Objective
@@ -91,7 +91,7 @@ class ModelSpec:
         )
 
     def for_rows(self, longest: int, formats: Sequence[PromptFormat]) -> "ModelSpec":
-        """Return a copy for scoring rows of up to `longest` tokens, with images if any of `formats` has them."""
+        """Return a copy that allows sequences of `longest` tokens, and images if the data has any."""
         has_images = any(each.has_images for each in formats)
         check_device_takes(self.device, self.settings, self.engine, has_images=has_images)
         longest = max(longest, self.prompt_format.longest)
@@ -109,7 +109,7 @@ class ModelSpec:
 
 
 class ModelLoader:
-    """Holds the one loaded copy of a model, and puts the base's or a checkpoint's weights into it."""
+    """Keeps one copy of a model in memory, and switches it between base and checkpoint weights."""
 
     def __init__(self, spec: ModelSpec, workers: WorkerGroup | None) -> None:
         self.spec, self.workers = spec, workers
@@ -129,12 +129,9 @@ class ModelLoader:
         self._checked_up_to: int | None = None
 
     def backend_at(self, checkpoint: Path | None, *, needs_fast_paths: bool = False) -> Backend:
-        """Return the backend with a checkpoint's weights loaded, or the base weights if `checkpoint` is None.
-
-        Training's fast paths are checked only once a caller passes `needs_fast_paths`, since generation does not use
-        them.
-        """
+        """Return the backend with a checkpoint's weights loaded, or the base weights if `checkpoint` is None."""
         wanted = self.weights_digest(checkpoint)
+        # Generation does not use the training fast paths, so checking them waits until a caller needs them.
         needs_fast_paths = needs_fast_paths or self.spec.training is not None
         # Only loading brings back the base's weights, which the checks need too.
         if self._weights and (wanted is None or (needs_fast_paths and self._unchecked_paths)):
@@ -162,7 +159,7 @@ class ModelLoader:
         self._weights = _IN_TRAINING
 
     def finish_training(self, checkpoint: Path) -> None:
-        """Note that the backend holds this checkpoint, so that it need not be restored."""
+        """Record that the weights in memory equal this checkpoint's, to avoid reloading them."""
         self._weights = self.weights_digest(checkpoint)
 
     def weights_digest(self, checkpoint: Path | None) -> str | None:
@@ -218,7 +215,7 @@ class ModelLoader:
         return opened[0]
 
     def _check(self, backend: Backend, job: Job, *, needs_fast_paths: bool) -> None:
-        """Keep the fast paths that pass the self-check, then check the device against the CPU. Cache both results."""
+        """Turn off speed optimizations that change the model's results, then check the device against the CPU."""
         spec, offered, arithmetic = self.spec, self._unchecked_paths, self._arithmetic(backend)
         paths: tuple[str, ...] = ()
         if offered:
@@ -239,7 +236,7 @@ class ModelLoader:
         self._checked_up_to = check_device(spec.files, spec.reporter, job, backend, sample, question)
 
     def _arithmetic(self, backend: Backend) -> dict[str, Any]:
-        """Return the model, device, precision and package versions, for the cache keys of both correctness checks."""
+        """Return what affects numerical results (weights, device, precision, package versions), for cache keys."""
         device, settings = self.spec.device, self.spec.settings
         hardware = backend.info()["hardware"] if device.count else None
         return {

@@ -1,4 +1,4 @@
-"""The `Method` base class, which says which parameters train, and the two plain cases: all of them, and none."""
+"""The base class of fine-tuning methods, and the two simplest: full fine-tuning and a frozen model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""LoRA, QLoRA and DoRA: which layers and embedding rows an adapter trains, and its initial weights on any backend."""
+"""LoRA, QLoRA and DoRA: choosing the layers and embedding rows to train, and initializing the adapter."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -47,7 +47,7 @@ class Lora(Method):
     has_adapter = True
 
     def adapted(self, linear: Sequence[str], experts: Experts, saved: Collection[str]) -> Targets:
-        """Return the layers and expert stacks that get an adapter. Modules in `saved` train in full and get none."""
+        """Return the linear layers and MoE expert tensors that get an adapter, leaving out `modules_to_save`."""
         experts = Experts() if self.legacy_experts else experts
         chosen = select(linear, self.targets, experts)
         layers = [name for name in chosen.layers if name not in saved]
@@ -113,20 +113,19 @@ def down_matrix(seed: int, name: str, shape: tuple[int, ...]) -> Floats:
 
 
 def shortest_names(layers: list[str], all_names: Iterable[str]) -> list[str]:
-    """Shorten the layers' names to endings such as `q_proj`, as serving engines expect, if those match no others."""
+    """Shorten layer names to suffixes such as `q_proj`, unless a suffix would also match other layers."""
     endings = {name.rpartition(".")[2] for name in layers}
     matched = {name for name in all_names if name.rpartition(".")[2] in endings}
+    # Serving engines expect the short names.
     return sorted(endings) if matched == set(layers) else layers
 
 
 def token_rows(tables: Iterable[ReadRows], chat_tokens: list[int], added: Iterable[int], is_foreign: bool) -> list[int]:
-    """Return the ids of the tokens whose embedding rows an adapter must train.
-
-    `tables` read the rows of the input embeddings and, if it is untied, of the output layer.
-    """
+    """Return the ids of the new or untrained tokens, whose embeddings must be trained along with the adapter."""
     # Under another model's chat template, the chat tokens have roles that this model has never seen.
     if is_foreign:
         return sorted({*chat_tokens, *added})
+    # `tables` read the input embeddings and, if it is untied, the output layer.
     return sorted({*added, *(token for table in tables for token in _untrained(table, chat_tokens))})
 
 

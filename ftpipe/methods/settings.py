@@ -39,7 +39,7 @@ TRAINING_IMAGES = Condition(
 
 
 def _needs(name: str, *more: Condition) -> list[Condition]:
-    """Return the conditions that allow a setting: the chosen method has a field `name`, and `more` all hold."""
+    """Return the conditions under which `method.<name>` may be set, such as a suitable method being chosen."""
     return [only_with("method.name", *taking(METHODS, name)), *more]
 
 

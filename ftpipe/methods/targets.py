@@ -24,7 +24,7 @@ class Targets:
 
 
 def select(linear: Sequence[str], wanted: list[str] | None, experts: Experts) -> Targets:
-    """Return the linear layers and expert stacks that the patterns match. A router matches only its exact name."""
+    """Return the linear layers and MoE expert tensors that match the `method.targets` patterns in `wanted`."""
     # A block's layers have its number in their names.
     layers = [name for name in linear if any(part.isdigit() for part in name.split("."))]
     layers = [name for name in layers if name not in experts.custom_routers]
@@ -58,7 +58,7 @@ def saved_modules(names: Sequence[str], wanted: list[str] | None) -> list[str]:
 
 
 def refuse_quantized(saved: list[str]) -> None:
-    """Raise InputError if `saved`, the `method.modules_to_save` layers that have 4-bit weights, is not empty."""
+    """Raise InputError if any 4-bit layers were chosen to train in full. `saved` lists those layers."""
     if saved:
         raise InputError(
             f"method.modules_to_save names {saved[0]}, whose 4-bit weights cannot be trained. "
@@ -87,7 +87,7 @@ def _matches(pattern: str, names: Collection[str], experts: Experts) -> set[str]
 
 
 def _why_not(pattern: str, names: Collection[str], experts: Experts) -> str:
-    """Return a hint for a pattern that names an existing module that cannot be a target, such as a router."""
+    """Explain why a module that the user named, such as an MoE router, cannot be in `method.targets`."""
     own = pattern.rpartition(".")[2]
     if own in ("gate", "router") and experts.active:
         return " To train the routers, name them in method.modules_to_save."
@@ -114,13 +114,13 @@ def _halves(stack: str) -> list[str]:
 
 
 def _in_halves(matched: set[str], experts: Experts) -> set[str]:
-    """Replace each fused `gate_up_proj` stack among the names by its two halves."""
+    """Replace the name of each fused `gate_up_proj` expert tensor by names for its gate and up projections."""
     fused = {name for name in matched if name in experts.stacks and _halves(name)}
     return (matched - fused).union(*map(_halves, fused))
 
 
 def _whole(parts: set[str], names: dict[str, str]) -> set[str]:
-    """Map matched names to layers and stacks. Raise InputError if only half of a fused `gate_up_proj` is matched."""
+    """Map matched names back to real weights, refusing a match of only half of a fused `gate_up_proj`."""
     chosen = {names[name] for name in parts}
     for stack in sorted(chosen - parts):
         if not parts.issuperset(_halves(stack)):

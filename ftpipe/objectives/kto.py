@@ -86,7 +86,7 @@ class Kto(Objective):
         return Notes(f"{counted}. A good one weighs {weights[True]:.3g} and a bad one {weights[False]:.3g}, {how}.")
 
     def examples(self, rows: list[Example], policy: Policy) -> StepExamples:
-        """Give each row the step's baseline: the KL divergence from the reference, estimated on mismatched answers."""
+        """Estimate the step's KL baseline on mismatched prompt-answer pairs, and attach it to every example."""
         references = np.array([each.reference_log_probs for each in rows])
         found = policy.predictions([each.sequences[1] for each in rows])
         ratios = np.array([each.log_probs.sum(dtype=np.float64) for each in found]) - references[:, 1]

@@ -32,7 +32,7 @@ _OFF_POLICY = with_value("objective.on_policy", False, because=", which reads on
 
 
 def _needs(name: str, *more: Condition) -> list[Condition]:
-    """Return the conditions that allow a setting: the chosen objective has a field `name`, and `more` all hold."""
+    """Return the conditions under which `objective.<name>` may be set, such as a suitable objective being chosen."""
     return [only_with("objective.name", *taking(OBJECTIVES, name)), *more]
 
 

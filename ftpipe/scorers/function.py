@@ -93,7 +93,7 @@ class FunctionScorer(Scorer):
 
     @property
     def _code(self) -> Any:
-        """Return the code that the user wrote, behind any decorator, partial or callable object."""
+        """Return the code object of the user's function, unwrapping any decorator, partial or callable object."""
         function = inspect.unwrap(getattr(self.function, "func", self.function))
         return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
 

@@ -23,7 +23,7 @@ _FREE_SHARE = 0.8
 
 @dataclass(frozen=True)
 class FormatReward(Scorer):
-    """Scores 1 if a finished completion matches the pattern or, with no pattern, has reasoning and then an answer."""
+    """Rewards a finished completion for matching a regex. By default it requires reasoning and then an answer."""
 
     pattern: str | None
 

@@ -1,4 +1,4 @@
-"""The `Backend` protocol that torch and MLX implement, its results, and retrying a step that runs out of memory."""
+"""The `Backend` protocol that torch and MLX implement, and the retrying of steps that run out of memory."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -28,7 +28,7 @@ _GROUPS, TOKENS_IN_A_GROUP = 8, 16
 
 @dataclass(frozen=True)
 class DeviceProbe:
-    """The input for checking a device against the CPU: one row of tokens, and the transformer blocks to run."""
+    """A test input for comparing a device with the CPU: one row of tokens, and the transformer blocks to run."""
 
     # The last token is only a label.
     ids: Ids
@@ -50,15 +50,15 @@ class DeviceProbe:
 
 @dataclass
 class Trace:
-    """The loss, activations and gradients that a model computed for a `DeviceProbe`, by module name."""
+    """The loss, activations and gradients of one test pass, recorded to compare a device with the CPU."""
 
     loss: float = 0.0
-    # These two have a row for each of the probe's places. Outputs stand in the order in which their modules finished.
+    # These two have a row for each position in `DeviceProbe.places`. Outputs are in execution order.
     outputs: dict[str, Floats] = field(default_factory=dict)
     input_gradients: dict[str, Floats] = field(default_factory=dict)
     # An even sample of each trainable weight's gradient.
     weight_gradients: dict[str, Floats] = field(default_factory=dict)
-    # Each LoRA layer's down matrix times its scale, from which the host works out the up matrix's gradient.
+    # Each LoRA layer's A matrix times its scale, from which the CPU computes the B matrix's gradient.
     adapters: dict[str, Floats] = field(default_factory=dict)
 
 
@@ -82,10 +82,10 @@ class EvalResult(NamedTuple):
 
 
 class MultiRankBackend(Protocol):
-    """A backend with several ranks, which can send them the next step's plan while the current step runs."""
+    """A distributed backend that can send its ranks the next step's micro-batches while the current step runs."""
 
     def expect(self, next_plan: Callable[[], StepPlan | None]) -> None:
-        """During the next backend call, get the following step's plan from `next_plan` and send it to the ranks."""
+        """Arrange for the next step's micro-batches to be sent to the ranks while the current step computes."""
 
 
 class Backend(Protocol):
@@ -100,16 +100,16 @@ class Backend(Protocol):
         """Describe the loaded model for run.json: device, hardware, dtypes, quantization and parameter counts."""
 
     def fast_path_key(self) -> list[Any]:
-        """Return the backend-specific part of the cache key for the result of `check_fast_paths`."""
+        """Return the backend's properties that can change the result of `check_fast_paths`, for its cache key."""
 
     def check_fast_paths(self) -> dict[str, str]:
-        """Return the fast paths (optimizations) whose results differ from the unoptimized model's, with reasons."""
+        """Test each speed optimization against the plain model, and return {name: reason} for those that fail."""
 
     def trace(self, probe: DeviceProbe) -> Trace:
         """Run a few blocks of the untrained model forward and backward, as training would, to compare with the CPU."""
 
     def fit_execution(self, fast_paths: tuple[str, ...]) -> ExecutionOptions:
-        """Return the token budget and gradient checkpointing that fit in memory with these fast paths."""
+        """Choose the tokens per micro-batch and the gradient checkpointing so that a step fits in memory."""
 
     def compute_gradients(self, plan: StepPlan, seed: int, on_progress: OnProgress, loss_scale: float = 1.0) -> None:
         """Compute the gradients of the step's mean loss times `loss_scale`. `seed` seeds dropout."""
@@ -122,10 +122,10 @@ class Backend(Protocol):
     def predictions(
         self, plan: StepPlan, top_k: int, of_reference: bool, on_progress: OnProgress
     ) -> dict[int, Predictions]:
-        """Return per-token predictions for single-sequence examples. `of_reference` uses the untrained weights."""
+        """Return each example's per-token log-probabilities, under the untrained weights if `of_reference` is set."""
 
     def check_generation(self, longest: int, has_spans: bool = False) -> str:
-        """Return why the fast generation path fails for sequences up to this length, or an empty string if it works."""
+        """Test optimized generation on up to `longest` tokens. Return why it fails, or "" if it works."""
 
     def generate(
         self, prompts: Prompts, sampling: Sampling, seeds: Sequence[int], on_advance: OnAdvance
@@ -135,12 +135,12 @@ class Backend(Protocol):
     def logits(
         self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
     ) -> Floats:
-        """Return the logits at `positions` of `ids`, computed without any fast path."""
+        """Return the logits at `positions` of `ids`, computed with all speed optimizations off."""
 
     def exact_logits(
         self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
     ) -> Floats | None:
-        """Return `logits` computed in fp32, or None if that is not possible, as for lack of memory."""
+        """Compute the same logits as `logits`, but in fp32. Return None if the device cannot do so."""
 
     def peak_memory(self) -> int:
         """Return the most bytes that the device has held so far."""
@@ -149,7 +149,7 @@ class Backend(Protocol):
         """Write a checkpoint's tensors. With `in_background`, return as soon as they are copied."""
 
     def saved(self, folder: Path, wait: bool) -> dict[str, str] | None:
-        """Return the digests of the files that `save` hashed while writing, or None if it is still writing."""
+        """Return any file hashes that `save` computed while writing the checkpoint, or None if it is still writing."""
 
     def restore(self, folder: Path) -> None: ...
 
@@ -173,12 +173,10 @@ class OomRetry:
         compute: Callable[[StepPlan], Result],
         ahead: StepPlan | None = None,
     ) -> tuple[StepPlan, Result]:
-        """Plan the examples' micro-batches and call `compute` on the plan, retrying when out of memory.
-
-        `ahead` is a plan made in advance. It is used only if the backend's `ExecutionOptions` have not changed since.
-        """
+        """Split the examples into micro-batches and call `compute` on them, retrying when out of memory."""
         while True:
             execution = self.backend.execution
+            # A prefetched plan is stale if the execution options have changed since it was made.
             plan = ahead if ahead and ahead.execution == execution else plan_step(examples, objective, execution)
             try:
                 return plan, compute(plan)

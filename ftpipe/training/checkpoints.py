@@ -53,7 +53,7 @@ class SavedTensors:
     """Reads a checkpoint's tensors, from one file or from the parts that several ranks wrote."""
 
     def __init__(self, path: Path) -> None:
-        """Read the header of the file at `path` or, if that file is missing, the headers of its per-rank parts."""
+        """Read the safetensors header at `path`, or the headers of the per-rank files if it was saved in shards."""
         self.kinds: dict[str, tuple[str, list[int]]] = {}
         self._path, self._slices = path, dict[str, list[_Stored]]()
         for each in [path] if path.exists() else parts_of(path):
@@ -68,7 +68,7 @@ class SavedTensors:
                 self._slices.setdefault(name, []).append(stored)
 
     def read_into(self, buffer: memoryview, name: str, start: int) -> None:
-        """Fill the buffer from a flattened tensor, beginning at element `start`. No other byte is read."""
+        """Fill the buffer with part of the flattened tensor `name`, beginning at element `start`."""
         first, filled = start * self._width(name), 0
         for stored in self._slices[name]:
             low, high = max(first, stored.start), min(first + len(buffer), stored.start + stored.length)
@@ -127,13 +127,14 @@ def recorded_digests(folder: Path) -> dict[str, str]:
 
 
 def digests_as_saved(folder: Path) -> dict[str, str]:
-    """Return a checkpoint's original file digests, so that merging its per-rank files changes no cache key."""
+    """Return the hashes that a checkpoint's files had when saved, before any per-rank files were merged."""
     saved = read_json(folder / STATE) or {}
+    # Cache keys use these hashes, so merging the files invalidates nothing.
     return dict(saved.get("files_as_saved") or saved.get("files", {}))
 
 
 def digest_of_parts(folder: Path) -> str | None:
-    """Return one digest of the ranks' weight files, or None if the weights were saved as one file."""
+    """Return a combined hash of a checkpoint's per-rank weight files, or None if it is not sharded."""
     files = digests_as_saved(folder)
     if not files or WEIGHTS in files:
         return None
@@ -170,7 +171,7 @@ def check_tensors(folder: Path, shapes: Mapping[str, Sequence[int]]) -> None:
 
 
 def with_joined_weights(folder: Path, store: Store) -> Path:
-    """Return this checkpoint or, if its weights are in per-rank files, a cached copy with them in one file."""
+    """Return a checkpoint whose weights are in a single file, making a cached copy if this one is sharded."""
     if WEIGHTS in (recorded := recorded_digests(folder)):
         return folder
 
@@ -183,7 +184,7 @@ def with_joined_weights(folder: Path, store: Store) -> Path:
 
 
 def join_weights(folder: Path, digests: Digests) -> Path:
-    """Join the ranks' weight files into the one file that exports read. The optimizer's parts stay apart."""
+    """Merge a checkpoint's per-rank weight files into a single file. The optimizer state stays sharded."""
     saved, parts = json.loads((folder / STATE).read_bytes()), parts_of(folder / WEIGHTS)
     if WEIGHTS not in saved["files"]:
         with replacing(folder / WEIGHTS) as scratch:
@@ -213,7 +214,7 @@ class _Pending(NamedTuple):
 
 
 class Checkpoints:
-    """The folder of one training's checkpoints, of which the newest `keep` are kept."""
+    """Manages a training run's checkpoint folder, keeping only the newest `keep` checkpoints."""
 
     def __init__(self, folder: Path, keep: int, digests: Digests, reporter: Reporter) -> None:
         self._folder, self._keep, self._digests, self._reporter = folder, keep, digests, reporter
@@ -232,10 +233,7 @@ class Checkpoints:
     def save(
         self, state: TrainingState, backend: Backend, spare: int | None = None, *, in_background: bool = False
     ) -> None:
-        """Save a checkpoint and prune older ones, except the checkpoint of step `spare`.
-
-        With `in_background`, the checkpoint appears only once `finish` has moved it into place.
-        """
+        """Save a checkpoint and delete the oldest ones, but never the checkpoint of step number `spare`."""
         self.finish(wait=True)
         with ExitStack() as writing:
             scratch = writing.enter_context(replacing(self.path(state.step)))
@@ -245,6 +243,7 @@ class Checkpoints:
             content = {
                 "step": state.step,
                 "rows_read": state.rows_read,
+                # These options affect rounding, so a resumed run needs them.
                 "execution": asdict(state.execution),
                 "evaluation_key": state.evaluation_key,
                 "loss_scale": state.loss_scale and asdict(state.loss_scale),
@@ -253,7 +252,7 @@ class Checkpoints:
         self.finish(wait=not in_background)
 
     def finish(self, *, wait: bool) -> None:
-        """Move the checkpoint that is being saved into place, if all its files are written."""
+        """Complete a pending save by moving its temporary folder into place, if all its files are written."""
         if (pending := self._pending) is None:
             return
         self._pending = None
@@ -280,7 +279,7 @@ class Checkpoints:
                 raise InterruptedError
 
     def newest(self) -> Path | None:
-        """Return the newest intact checkpoint. Damaged ones are removed, so that they never displace good ones."""
+        """Return the newest intact checkpoint, deleting any damaged ones found on the way."""
         for folder in reversed(self._all()):
             damage = damage_to(folder, self._digests)
             if damage is None:
@@ -325,12 +324,10 @@ class Checkpoints:
 
 
 class SaveClock:
-    """Times `train.save_minutes` between checkpoints.
-
-    The default interval grows if saving takes over 5% of the time.
-    """
+    """A timer that says when a checkpoint is due, every `train.save_minutes`."""
 
     def __init__(self, train: TrainSettings, reporter: Reporter, now: Callable[[], float] = time.monotonic) -> None:
+        # The default interval grows if saving takes over 5% of the time.
         self._seconds, self._may_stretch = train.save_minutes * 60, train.save_minutes == TrainSettings.save_minutes
         self._reporter, self._now, self._has_told = reporter, now, False
         # When the last save began, and how long training has waited for it.

@@ -62,7 +62,7 @@ def sequence_log_probs(oom_retry: OomRetry, rows: list[Example], on_rows: OnRows
 
 
 def metrics_from(data: ExampleSet, log_probs: Iterable[Sequence[float]]) -> Metrics:
-    """Compute the loss and metrics from summed log-probabilities, for an objective with `LossForm.ROW_SUMS`."""
+    """Compute the loss and metrics from per-sequence log-probabilities alone, without running the model."""
     objective, examples = data.objective, data.take(range(len(data)))
     batch = _batch(examples, log_probs)
     loss = float(objective.compute_loss(np, batch)) / objective.normalizer(examples)
@@ -137,10 +137,7 @@ def _in_blocks(
 
 
 def sample_prompts(rows: list[Row], objective: Objective) -> tuple[list[Prompt], int]:
-    """Return each row's prompt, and a token limit for generated answers that suits the rows' own answers.
-
-    The prompt is everything before the row's last answer or, for raw text, the first few tokens.
-    """
+    """Return each row's prompt, and a `max_new_tokens` based on the length of the rows' reference answers."""
     if objective.row_kind == PROMPT:
         return [row[0].as_prompt() for row in rows], sampling_limit(objective)
     prompts, longest = [], 0

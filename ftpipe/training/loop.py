@@ -1,4 +1,4 @@
-"""The training loop, which steps, evaluates and checkpoints, and the totals of a finished training."""
+"""The training loop, and the summary that is printed when it ends."""
 
 import math
 import time
@@ -31,7 +31,7 @@ _HEAVY_SKIPPING = 0.1
 
 
 class Lookahead:
-    """Reads and plans the next step in a thread while the current one runs."""
+    """Prefetches the next step's rows and micro-batches in a thread while the current step runs."""
 
     def __init__(self, batches: Batches, data: ExampleSet, last_step: int) -> None:
         self._batches, self._data, self._last_step = batches, data, last_step
@@ -39,16 +39,14 @@ class Lookahead:
         self._started: dict[int, Future[PlannedStep]] = {}
 
     def start(self, step: int, execution: ExecutionOptions | None) -> None:
-        """Start reading a step's rows in the background. If `execution` is given, plan their micro-batches too."""
+        """Start prefetching a step's rows, and their split into micro-batches if `execution` options are given."""
         if step <= self._last_step and step not in self._started:
             self._started[step] = self._pool.submit(self._prepare, step, execution)
 
     def plan_of(self, step: int) -> StepPlan | None:
-        """Wait for a step's plan and return it, or None if none was made or planning failed.
-
-        `take` raises the error.
-        """
+        """Wait for a step's prefetched micro-batches and return them, or None if prefetching made none or failed."""
         started = self._started.get(step)
+        # `take` raises any error.
         return started.result()[1] if started and not started.exception() else None
 
     def take(self, step: int) -> PlannedStep:
@@ -69,7 +67,7 @@ class Lookahead:
 
 @dataclass(kw_only=True)
 class Loop:
-    """Takes optimizer steps, evaluating and saving checkpoints when they are due, and always saving before it stops."""
+    """The training loop: takes optimizer steps, and evaluates and saves checkpoints when due."""
 
     train: TrainSettings
     seed: int
@@ -188,7 +186,7 @@ class Loop:
             raise InputError(f"{str(error).rstrip('.')}.\nThis was in step {step}. {self._where_saved()}") from error
 
     def _is_shown(self, step: int) -> bool:
-        """Say whether this is one of the few evenly spaced steps whose sample completions the report shows."""
+        """Say whether the report shows this step's sampled completions. It does for a few evenly spaced steps."""
         return step in {1 + (self.batches.steps - 1) * at // (_SHOWN_STEPS - 1) for at in range(_SHOWN_STEPS)}
 
     def _stop_if_overflow_persists(self, step: int, scale: LossScale) -> None:

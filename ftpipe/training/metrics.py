@@ -1,7 +1,4 @@
-"""The metrics that an objective declares, and choosing the best step by them.
-
-Progress lines, the run's summary and run.json's fields are all derived from the declaration.
-"""
+"""How an objective's metrics are named, printed and stored in run.json, and how the best step is chosen."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -19,7 +16,7 @@ REWARD_PREFIX = "rewards/"
 
 @dataclass(frozen=True)
 class Metric:
-    """A number that training steps log as `name`, and that evaluations, if they measure it, log as `eval_<name>`."""
+    """A logged number, such as accuracy. Training logs it as `name`, and evaluation as `eval_<name>`."""
 
     name: str
     # The word that stands before the number in a line of text.
@@ -30,7 +27,7 @@ class Metric:
 
     @property
     def title(self) -> str:
-        """Return the metric's name as a chart's title or a sentence's start, such as "Reward margin"."""
+        """Return the metric's capitalized display name, such as "Reward margin"."""
         if self.label.isupper():
             return self.label
         return self.name.replace("_", " ").replace(REWARD_PREFIX, "reward: ").capitalize()
@@ -58,7 +55,7 @@ class MetricSet:
     independent_of: tuple[str, ...] = ()
 
     def headline(self, values: Mapping[str, Any], prefix: str = "") -> str:
-        """Format a step's or an evaluation's metrics, as in "loss 0.6931, accuracy 50%". Keys start with `prefix`."""
+        """Format metrics as one line, such as "loss 0.6931, accuracy 50%"."""
         parts = []
         if self.primary == LOSS:
             loss = values.get(f"{prefix}loss")
@@ -70,7 +67,7 @@ class MetricSet:
         return ", ".join(parts)
 
     def to_record(self, before: Metrics, after: Metrics) -> dict[str, Any]:
-        """Return the run.json field for the held-out metrics before and after training, if the objective has one."""
+        """Return the held-out metrics from before and after training, in the form that run.json stores."""
 
         def renamed(values: Metrics) -> Metrics:
             if self.record_names is None:
@@ -114,7 +111,7 @@ def mean_of(scores: Iterable[float | None]) -> float | None:
 
 
 def reward_metrics(graded: list[Graded]) -> dict[str, Any]:
-    """Return the mean rewards and length of some completions. A reward that applies to none of them is None."""
+    """Return the mean rewards, mean length and truncation rate of some scored completions."""
     return {
         "reward": mean_of(each.total for each in graded),
         **{REWARD_PREFIX + name: mean_of(each.rewards[name] for each in graded) for name in graded[0].rewards},
@@ -129,10 +126,7 @@ def is_evaluated(line: dict[str, Any]) -> bool:
 
 
 def standing_of(figures: dict[str, Any], *, by_score: bool) -> tuple[float, float]:
-    """Return a sort key that puts the best held-out metrics first.
-
-    It ranks by loss, or by reward if there is no loss. With `by_score`, the score comes first and the loss breaks ties.
-    """
+    """Return a sort key that puts the best evaluation first: by score if `by_score`, then by loss or reward."""
     cost = figures.get("eval_loss", -figures.get("eval_reward", -math.inf))
     return -figures.get("eval_score", -math.inf) if by_score else cost, cost
 
@@ -144,7 +138,7 @@ def best_step(history: list[dict[str, Any]], *, by_score: bool = False) -> int |
 
 
 def has_stalled(history: list[dict[str, Any]], train: TrainSettings, *, by_score: bool = False) -> bool:
-    """Say whether early stopping is due. It reads only the history, so a resumed run stops at the same step."""
+    """Say whether to stop early because the held-out metrics have stopped improving."""
     lowest, waited = float("inf"), 0
     for cost, _, _ in _standings(history, by_score):
         waited += 1

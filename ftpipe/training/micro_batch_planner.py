@@ -1,7 +1,4 @@
-"""Plans a step: balances its examples across ranks, and cuts each rank's prefix trees into micro-batches.
-
-Micro-batches fit the token budget, and are packed, padded, or bucketed into static shapes.
-"""
+"""Splits a training step's examples across ranks, and into micro-batches that fit a token budget."""
 
 import math
 from bisect import bisect_right
@@ -75,8 +72,9 @@ def idle_micro_batch() -> MicroBatch:
 
 
 def _forest(examples: dict[int, Example], is_tied: bool, execution: ExecutionOptions) -> list[Segment]:
-    """Build one rank's prefix trees. With `is_tied`, all of an example's labels must stay in one micro-batch."""
+    """Arrange one rank's sequences as prefix trees, so that shared prefixes are computed once."""
     share = PREFIX_SHARING in execution.fast_paths
+    # A unit's sequences must share a micro-batch. With `is_tied`, a unit is a whole example.
     units = [[(sequence, (at, n)) for n, sequence in enumerate(each.sequences)] for at, each in examples.items()]
     if not is_tied:
         units = [[owned] for unit in units for owned in unit]
@@ -120,9 +118,10 @@ def cut_forest(forest: list[Segment], execution: ExecutionOptions) -> list[Micro
 
 
 def fits(trees: list[Segment], budget: int, *, may_span: bool) -> bool:
-    """Say whether the trees can be cut into micro-batches within the token budget. A lone example may exceed it."""
+    """Say whether these prefix trees can be split into micro-batches of at most `budget` tokens."""
     return all(
         sum(tree.size for tree in unit) <= budget
+        # A single example cannot be split, so it may exceed the budget.
         or len({example for tree in unit for example in tree.examples}) == 1
         or (may_span and _can_span(unit) and fits(unit[0].children, _budget_after(unit[0], budget), may_span=True))
         for unit in inseparable(trees)
@@ -130,7 +129,7 @@ def fits(trees: list[Segment], budget: int, *, may_span: bool) -> bool:
 
 
 def _can_span(unit: list[Segment]) -> bool:
-    """Return whether a tree's root can run as its own micro-batch, whose keys and values later micro-batches reuse."""
+    """Say whether a shared prefix can run as a micro-batch of its own, with its KV cache reused by later ones."""
     root = unit[0]
     return len(unit) == 1 and bool(root.children) and not root.owners.size and len(root.examples) != 1
 
@@ -141,7 +140,7 @@ def _budget_after(prefix: Segment, budget: int) -> int:
 
 
 def _packed(trees: list[Segment], budget: int) -> list[MicroBatch]:
-    """Pack trees into micro-batches of even size. A tree over the budget is split below its root where possible."""
+    """Pack prefix trees into micro-batches of about equal size, splitting oversized trees where possible."""
     units = [(sum(tree.size for tree in unit), unit) for unit in inseparable(trees)]
     spanning = [unit[0] for size, unit in units if size > budget and _can_span(unit)]
     whole = sorted((each for each in units if each[1][0] not in spanning), key=lambda each: -each[0])
@@ -207,7 +206,7 @@ def _bucketed(rows: list[Segment], budget: int) -> list[MicroBatch]:
 
 
 def _heights(fewest: int, waiting: int, most: int) -> list[int]:
-    """List the row counts that a micro-batch may have: the powers of two from `fewest` to `most`, or just `fewest`."""
+    """List the batch sizes to try for a static-shape micro-batch, preferring powers of two."""
     powers = [1 << exponent for exponent in range((waiting - 1).bit_length() + 1)]
     return [height for height in powers if fewest <= height <= most] or [fewest]
 

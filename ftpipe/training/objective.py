@@ -28,7 +28,7 @@ CANDIDATES = "candidates"
 
 @dataclass(frozen=True)
 class Example:
-    """One term of a loss: one or more token sequences, such as a preference pair, and values such as an advantage."""
+    """The input to one term of the loss, such as a preference pair, or a completion with its advantage."""
 
     sequences: Row
     # Numbers that belong to the whole example, such as a label or an advantage.
@@ -41,7 +41,7 @@ class Example:
 
 @dataclass(frozen=True)
 class StepExamples:
-    """The examples that an objective makes of one step's rows."""
+    """The training examples of one step, with any metrics that were measured while building them."""
 
     examples: list[Example]
     # Metrics that are known before the loss is, for the step's line in metrics.jsonl.
@@ -85,7 +85,7 @@ class LossBatch:
 
 
 class LossForm(Enum):
-    """The form of an objective's loss, which decides the shortcuts that can be taken in computing it."""
+    """What a loss depends on (plain cross-entropy, per-sequence sums, or more), which decides how it is computed."""
 
     # Backends compute the tokens' cross-entropy directly, and may split an example over micro-batches.
     CROSS_ENTROPY = auto()
@@ -100,7 +100,7 @@ class LearningRates(NamedTuple):
 
 
 class Notes(NamedTuple):
-    """What to tell the user about how an objective will train on their rows."""
+    """A message and a warning to print before training, about how the objective will treat the user's data."""
 
     about: str = ""
     warning: str = ""
@@ -133,7 +133,7 @@ class Objective(ABC):
         return self
 
     def rows(self, tokenized: TokenRows, max_length: int) -> TokenRows:
-        """Return the tokenized rows plus any sequences that the objective adds. The reference model scores both."""
+        """Return the tokenized rows with any extra sequences that the loss needs, such as KTO's mismatched answers."""
         return tokenized
 
     def notes(self, tokenized: TokenRows) -> Notes:
@@ -165,7 +165,7 @@ def need_of(objective: Objective, kind: type[SomeNeed]) -> SomeNeed | None:
 
 
 def with_defaults(objective: SomeObjective, **defaults: Any) -> SomeObjective:
-    """Return the objective with these values for the settings that are None."""
+    """Return a copy of the objective in which settings that are None take these default values."""
     return replace(objective, **{name: value for name, value in defaults.items() if getattr(objective, name) is None})
 
 
@@ -190,7 +190,7 @@ def longest_sequence(objective: Objective, tokenized: TokenRows, max_length: int
 
 
 def largest_step(objective: Objective, rows: list[Example]) -> list[Example]:
-    """Return a step's worst-case examples, with sampled completions at full length, to estimate without a model."""
+    """Return a step's examples with dummy completions of the maximum length, for worst-case estimates."""
     if not (sampler := need_of(objective, Sampler)):
         return rows
     length = sampler.sampling.max_new_tokens

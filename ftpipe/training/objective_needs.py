@@ -1,7 +1,6 @@
-"""The resources that an objective can require besides its data, such as a reference model, a teacher or rewards.
+"""Declarations of what an objective can require besides its data: a reference model, a teacher, sampling or rewards.
 
-Each is declared as a `Need`, and set up by its handler in `ftpipe/need_handlers.py`. During a step, the objective uses
-them through a `Policy`.
+`ftpipe/need_handlers.py` sets each of these up. During a step, the objective uses them through a `Policy`.
 """
 
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from ftpipe.training.sampling import Completion, Sampling
 
 @dataclass(frozen=True)
 class Need:
-    """A declaration of a resource, such as a teacher, that an objective requires in order to train or be evaluated."""
+    """Base class for something that an objective requires besides its data, such as a teacher model."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Predictions(NamedTuple):
 
 
 class Graded(NamedTuple):
-    """A completion as text, with its rewards. None means that a reward does not apply."""
+    """A sampled completion's text, with the rewards that it received."""
 
     prompt: str
     text: str
@@ -84,6 +83,7 @@ class Graded(NamedTuple):
     is_cut_off: bool
     # The weighted sum of the `rewards`, or None if none applies.
     total: float | None
+    # None means that the reward does not apply.
     rewards: dict[str, float | None]
 
 
@@ -99,7 +99,7 @@ class Policy(Protocol):
     def predictions(
         self, sequences: Sequence[TokenSequence], temperature: float = 1.0, *, of_reference: bool = False
     ) -> list[Predictions]:
-        """Return the labels' log-probabilities under the current weights, or under the untrained ones."""
+        """Return the target tokens' log-probabilities, under the untrained weights if `of_reference` is set."""
 
     def with_teacher_predictions(self, sequences: Sequence[TokenSequence]) -> list[TokenSequence]:
-        """Return the sequences with the online teacher's predictions as their `values`."""
+        """Run the teacher model on the sequences, and return them with its top-k predictions attached."""

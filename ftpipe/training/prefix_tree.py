@@ -39,16 +39,16 @@ class Segment:
 
     @cached_property
     def size(self) -> int:
-        """Count the tokens in this segment and all below it."""
+        """Count the tokens in this tree node and its descendants."""
         return len(self.tokens) + sum(child.size for child in self.children)
 
     @cached_property
     def examples(self) -> set[int]:
-        """Return the indices of the examples that have labels in this segment or its descendants."""
+        """Return the indices of the examples that have target tokens in this tree node or its descendants."""
         return set(self.owners[0].tolist()).union(*(child.examples for child in self.children))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Serialize the arrays in the narrowest integer types, which cuts the bytes sent to a rank to a third."""
+        """Pickle the arrays in the narrowest integer types, to send fewer bytes to the other ranks."""
         narrow = [each.astype(np.min_scalar_type(each.max(initial=0))) for each in (self.tokens, *self.targets)]
         return {**vars(self), "tokens": narrow[0], "targets": narrow[1:]}
 
@@ -61,7 +61,7 @@ class Segment:
             yield from child.with_descendants()
 
     def path(self) -> list["Segment"]:
-        """Return the segments from the root down to this one: everything that this segment's tokens attend to."""
+        """Return the tree nodes from the root down to this node."""
         return [*(self.parent.path() if self.parent else []), self]
 
 
@@ -83,12 +83,9 @@ def build_forest(
     owners: Sequence[tuple[int, int]] | None = None,
     prompts_only: bool = False,
 ) -> list[Segment]:
-    """Build the sequences' prefix trees.
-
-    `owners` gives each sequence's (example index, index within the example), for losses that tell sequences apart.
-    Without `owners`, identical targets in a shared prefix are merged into one target with a count. With `prompts_only`,
-    sharing stops at each sequence's first label.
-    """
+    """Arrange the sequences as prefix trees. Without `share`, each sequence becomes a tree of one node."""
+    # `owners` holds each sequence's (example index, index in the example), for losses that tell sequences apart.
+    # Without it, identical targets in a shared prefix are merged into one target with a count.
     rows = [_shifted(each, owners[at] if owners else None) for at, each in enumerate(sequences) if each.labelled_tokens]
     if prompts_only:
         for number, row in enumerate(rows):
@@ -98,7 +95,7 @@ def build_forest(
 
 
 def inseparable(trees: Sequence[Segment]) -> list[list[Segment]]:
-    """Group the trees that must share a micro-batch because they hold labels of the same example."""
+    """Group the prefix trees that must share a micro-batch, such as the two halves of a preference pair."""
     units: list[list[Segment]] = []
     unit_of: dict[int, list[Segment]] = {}
     for tree in trees:
@@ -127,7 +124,7 @@ class _TooDeep(Exception):
 
 
 def _shallow_trees(rows: list[_Shifted]) -> list[Segment]:
-    """Build prefix trees, splitting the rows into halves whenever a tree gets too deep, as for a very long chat."""
+    """Build prefix trees of limited depth, by halving the set of rows whenever a tree gets too deep."""
     try:
         return _grow(rows, 0, None, 0)
     except _TooDeep:
@@ -168,7 +165,7 @@ def _segment(rows: list[_Shifted], start: int, stop: int, parent: Segment | None
 
 
 def padded_ids(segments: Sequence[Segment], width: int) -> Ids:
-    """Return the segments' token ids as rows of `width`, padded on the right."""
+    """Return a right-padded matrix of token ids, with one row for each prefix-tree node."""
     ids = np.zeros((len(segments), width), np.int64)
     for row, segment in zip(ids, segments, strict=True):
         row[: len(segment.tokens)] = segment.tokens
@@ -176,5 +173,5 @@ def padded_ids(segments: Sequence[Segment], width: int) -> Ids:
 
 
 def labels_of(segments: Sequence[Segment], offsets: Ids) -> Ids:
-    """Concatenate the segments' `targets`, shifting each segment's positions by its offset in the batch."""
+    """Return a batch's prediction targets as three rows: position in the batch, token id and count."""
     return np.concatenate([each.targets + np.c_[[at, 0, 0]] for each, at in zip(segments, offsets, strict=True)], 1)

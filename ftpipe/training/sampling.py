@@ -32,7 +32,7 @@ class Completion(NamedTuple):
 
 
 class Advance(NamedTuple):
-    """Progress after one decoding step."""
+    """A progress report that generation sends after each decoding step."""
 
     # The number of answers finished since the call began.
     finished: int

@@ -29,7 +29,7 @@ class TokenRows(Protocol):
 
 @dataclass(frozen=True)
 class MappedRows:
-    """A view of `source` whose rows are built on demand by `make_row`, which is given the row's index."""
+    """A lazily transformed dataset, whose row `i` is `make_row(i)`."""
 
     source: TokenRows
     make_row: Callable[[int], Row]
@@ -49,10 +49,7 @@ class Batches:
     """Maps each step to its rows' indices. Batches span epochs, so only a run's last batch can be short."""
 
     def __init__(self, rows: TokenRows, train: TrainSettings, seed: int, unfilled_rows: int = 0) -> None:
-        """Schedule the run's batches.
-
-        When continuing earlier runs, `unfilled_rows` is the number of rows missing from their partial last batches.
-        """
+        # When continuing earlier runs: how many rows their partial last batches were short of.
         self._unfilled_rows = unfilled_rows
         self._rows, self._batch_size = rows, train.batch_size
         self._seed = seed if train.shuffle else None
@@ -119,7 +116,7 @@ def learning_rate(train: TrainSettings, step: int, total_steps: int) -> float:
 
 @dataclass(frozen=True)
 class LossScale:
-    """The factor on an fp16 loss. It stays as high as the gradients allow, so that small ones do not underflow."""
+    """The state of fp16 loss scaling, which keeps small gradients from underflowing."""
 
     value: float
     # Steps in a row that did not overflow since the scale last changed, and steps in a row that did.

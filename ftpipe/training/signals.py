@@ -30,7 +30,7 @@ _scheduler: ContextVar[SchedulerSignals | None] = ContextVar("scheduler", defaul
 
 @contextmanager
 def scheduler_signals(*numbers: int) -> Iterator[SchedulerSignals]:
-    """Raise KeyboardInterrupt when one of these signals first arrives. Only record repeats, so cleanup can finish."""
+    """Turn the first of these signals into KeyboardInterrupt. Later ones do not interrupt the cleanup."""
     signals = SchedulerSignals(numbers)
 
     def handle(number: int, _frame: object) -> None:

@@ -1,4 +1,4 @@
-"""A step's plan: its micro-batches, the loss of each, and the execution options that they run under."""
+"""The data types that describe how a training step is split into micro-batches and computed."""
 
 import math
 import pickle
@@ -27,10 +27,7 @@ _SMALLEST_TILE = 1024
 
 @dataclass(frozen=True)
 class ExecutionOptions:
-    """How a step is computed: tokens per micro-batch, fast paths and gradient checkpointing.
-
-    Checkpoints store these options, since they affect rounding.
-    """
+    """How a step is computed: tokens per micro-batch, speed optimizations and gradient checkpointing."""
 
     max_tokens: int
     gradient_checkpointing: bool
@@ -50,7 +47,7 @@ class ExecutionOptions:
 
     @property
     def recomputation(self) -> tuple[float, bool]:
-        """Return the share of blocks with gradient checkpointing, and whether their inputs are offloaded."""
+        """Return the fraction of layers with gradient checkpointing, and whether activations are offloaded to CPU."""
         return (self.checkpointed_share, self.offloads_activations) if self.gradient_checkpointing else (0.0, False)
 
     def recomputing(self, share: float, offloads: bool) -> "ExecutionOptions":
@@ -123,7 +120,7 @@ class MicroBatchLoss:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The prefix-tree segments of one forward and backward pass. A parent segment comes before its children."""
+    """The tokens of one forward and backward pass, as prefix-tree nodes with parents before their children."""
 
     segments: list[Segment]
     # Micro-batches that continue this one's tokens. They run between its forward and its backward.
@@ -169,7 +166,7 @@ class StepPlan:
 
     @cached_property
     def messages(self) -> list[bytes]:
-        """Return each rank's part of the plan, serialized for sending to that rank."""
+        """Serialize each rank's micro-batches, for sending to that rank."""
         return [pickle.dumps(each, pickle.HIGHEST_PROTOCOL) for each in self.rank_plans]
 
     def token_counter(self, on_progress: OnProgress | None) -> Callable[[int], None]:
