@@ -68,7 +68,7 @@ class AdapterFormat(Format):
 
 
 def adapter_logits(trained: ExportInputs, folder: Path, reporter: Reporter) -> Logits:
-    """Load the exported adapter with peft, and return its logits on the rows that exports are checked on."""
+    """Load the exported adapter with peft, and return its logits on a few sample rows for verification."""
     if missing := _missing_for_check():
         raise NotRun(f"it needs {' and '.join(missing)}")
     import torch

@@ -39,10 +39,7 @@ class Reference:
         return attempted(lambda: self._with_the_nearer(reload(), limit), limit)
 
     def _with_the_nearer(self, exported: Logits, limit: float) -> Check:
-        """Compare the export with the fp32 or the 16-bit reference logits, whichever are closer to it.
-
-        If the export passes but its rounding has weakened the fine-tuning, the result's `reason` says so.
-        """
+        """Compare the export's logits with the fp32 or the 16-bit reference logits, whichever are closer."""
         rounded = compared(exported, self.tuned, self.base, limit)
         if self.exact_tuned is None or self.exact_base is None:
             return rounded
@@ -61,7 +58,7 @@ class NotRun(Exception):
 
 
 def attempted(check: Callable[[], Check], limit: float | None = None) -> Check:
-    """Run a check and return its entry for run.json. An exception becomes the status "not run" or "failed"."""
+    """Run an export check and return its result. An exception becomes the status "not run" or "failed"."""
     blank = {"status": PASSED, "kl": None, "limit": limit, "kl_to_base": None, "kl_learned": None, "reason": None}
     try:
         return blank | check()

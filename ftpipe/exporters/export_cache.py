@@ -1,4 +1,4 @@
-"""Writes each export into the cache together with its check, and makes sure that the disk has room for it."""
+"""Builds, verifies and caches exports, and checks that the disk has room for them."""
 
 import math
 import shutil
@@ -37,7 +37,7 @@ class CachedExports:
     def get_or_build(
         self, name: str, reference: Callable[[], Reference], on_rejected: Callable[[Path, Check], None]
     ) -> Entry:
-        """Return a format's cached export, writing and checking it if needed. One that fails is not cached."""
+        """Return the cached export in this format, or else write and verify it. Failed exports are not cached."""
         export, task, trained, reporter = format_named(name), self._task(name), self._trained, self._reporter
 
         def checked(path: Path) -> Check:
@@ -63,7 +63,7 @@ class CachedExports:
         return replace(entry, status="ran", reason="its check had lacked memory", result=check)
 
     def _final_check(self, task: Task, first: Check) -> Check | None:
-        """Return a cached export's check result, or None if every attempt to check it ran out of memory."""
+        """Return a cached export's verification result, or None if verifying it has always run out of memory."""
         return first if is_final(first) else self._store.get(["the check of an export", task.key])
 
     def _task(self, name: str) -> Task:
@@ -77,7 +77,7 @@ class CachedExports:
 
 
 def mergeable_parameters(base: ModelFiles, trust_remote_code: bool, reporter: Reporter) -> int:
-    """Count the base's parameters, and refuse a base whose files cannot be merged. The answer is cached."""
+    """Return the base model's parameter count. Raise if an adapter cannot be merged into its weight files."""
 
     def measure() -> dict[str, int]:
         import torch

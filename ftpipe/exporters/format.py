@@ -55,11 +55,11 @@ class ExportRequest:
         return {"the tokenizer": digest_of(files), "the prompt's defaults": defaults}
 
     def processor_in(self, folder: Path) -> ProcessorFiles:
-        """Return the image processor saved in an export's folder, so that the check covers that copy too."""
+        """Return the image processor saved in an export's folder, so that verification tests the exported copy."""
         return ProcessorFiles(folder.name, folder, self.base.config, trust_remote_code=self.trust_remote_code)
 
     def served_template(self, tokenizer: Any, *, with_system: bool = True) -> Any:
-        """Return the chat template to export, with the run's system prompt and variables as its defaults."""
+        """Return the chat template to export, with training's system prompt and template arguments built in."""
         own = self.prompt_format
         if not own.is_chat:
             return tokenizer.chat_template
@@ -93,7 +93,7 @@ class ExportInputs(ExportRequest):
 
 
 class ExportRecord(TypedDict, total=False):
-    """A format's entry in run.json."""
+    """What run.json records about one exported format."""
 
     # None if it failed its check.
     path: str | None
@@ -136,7 +136,7 @@ class Format(ABC):
         return path.exists()
 
     def spec(self, trained: ExportInputs) -> dict[str, Any]:
-        """Return the values that enter the export's cache key, beside the weights and the tokenizer."""
+        """Return the format-specific values that go into the export's cache key."""
         return {}
 
     @abstractmethod
@@ -147,7 +147,7 @@ class Format(ABC):
         """Read the export back, and compare it with the trained model."""
 
     def details(self, trained: ExportInputs, path: Path) -> ExportRecord:
-        """Return further fields for this format's entry in run.json."""
+        """Return extra format-specific information to record in run.json."""
         return {}
 
     def usage(self, *, is_chat: bool) -> str:
@@ -185,7 +185,8 @@ def notes_on(exports: dict[str, ExportRecord], settings: ExportSettings, folder:
 
 
 def python_usage(library: str, loader: str, *, is_chat: bool) -> str:
-    """Return the model card's example code. It passes the stop tokens, which peft does not read from an adapter."""
+    """Return the model card's Python example, which loads the exported model and generates text."""
+    # The example passes the stop tokens explicitly, since peft does not read them from an adapter.
     names = {"transformers": ["AutoTokenizer", "GenerationConfig"]}
     names[library] = [loader, *names.get(library, [])]
     imports = "\n".join(f"from {each} import {', '.join(names[each])}" for each in sorted(names))

@@ -28,7 +28,7 @@ def check_push_possible(settings: ExportSettings) -> None:
 
 
 def main_format(formats: list[str]) -> str:
-    """Return the format that goes into the repository's root folder."""
+    """Choose which export format goes into the root folder of the Hub repository."""
     return max(formats, key=lambda name: format_named(name).hub_priority)
 
 

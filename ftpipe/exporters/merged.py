@@ -45,7 +45,7 @@ class MergedFormat(Format):
         return python_usage("transformers", "AutoModelForCausalLM", is_chat=is_chat)
 
     def details(self, trained: ExportInputs, path: Path) -> ExportRecord:
-        """Record the files' digests and their source checkpoint, so that a later run can safely start from them."""
+        """Return digests of the merged files and of their checkpoint, so that later runs can verify the model."""
         digests, stored_as = trained.base.store.digests, _stored_as(trained)
         weights = digest_of_parts(trained.weights_file.parent) or digests.of(trained.weights_file)
         source = merged_source(weights, trained.four_bit_format, trained.precision, stored_as)
@@ -61,11 +61,8 @@ def _stored_as(trained: ExportInputs) -> str:
 
 
 def merged_source(weights_digest: str, four_bit_format: FourBitFormat | None, precision: str, stored_as: str) -> str:
-    """Return a digest of what a merged model was made from: the trained weights and their number formats.
-
-    It is part of the cache key of any run that starts from this model. `stored_as` is included only if it differs from
-    `precision`, so that the usual case keeps its key.
-    """
+    """Return a digest that identifies a merged model by its trained weights and their precision."""
+    # This digest is in later runs' cache keys. Omitting `stored_as` in the usual case keeps those keys stable.
     other_format = [] if stored_as == precision else [stored_as]
     return digest_of([weights_digest, precision, four_bit_format == "mlx", *other_format])
 

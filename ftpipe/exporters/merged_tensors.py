@@ -28,7 +28,7 @@ _PART_OF_A_WEIGHT = re.compile(rf"(.+)\.({'|'.join(map(re.escape, [_ROWS, _DOWN,
 
 
 class CheckpointDeltas:
-    """A checkpoint's LoRA factors, token rows and whole weights, by the base parameter that each changes."""
+    """A checkpoint's changes to each base parameter: LoRA matrices, embedding rows or full replacements."""
 
     def __init__(self, trained: ExportInputs, base: BaseWeights) -> None:
         self._file = TensorFiles([trained.weights_file])
@@ -86,11 +86,12 @@ class CheckpointDeltas:
         return alpha / (math.sqrt(rank) if self._adapter.get("use_rslora") else rank)
 
     def _adapted_stacks(self) -> dict[str, str]:
-        """Map the name of each peft wrapper to the expert weights that it adapts. The last wrapper is outermost."""
+        """Map each peft wrapper's module name to the stacked MoE expert weight that it adapts."""
         endings = tuple(f".{each}" for each in self._adapter.get("target_parameters") or [])
         stacks: dict[str, str] = {}
         for name, module in self._experts.items():
             adapted = [f"{name}.{own}" for own in stack_shapes(module) if f".{name}.{own}".endswith(endings)]
+            # peft nests the wrappers, with the last one outermost.
             stacks |= {name + ".base_layer" * depth: stack for depth, stack in enumerate(reversed(adapted))}
         return stacks
 
@@ -160,7 +161,8 @@ class MergedTensors:
         return tensor
 
     def _blank(self, name: str, stored: Tensor) -> Tensor:
-        """Return a meta tensor with the merged shape and dtype. Unused tensors, such as a draft head, are kept."""
+        """Return a meta tensor with the shape and dtype that this weight will have after merging."""
+        # Tensors that the model does not use, such as a draft head, keep their stored shape.
         like = self.base.tensors.get(name)
         dtype = self.dtype if like is None else like.dtype
         if dtype.is_floating_point and stays_in_fp32(self.base.model, name, self.dtype):
@@ -168,21 +170,21 @@ class MergedTensors:
         return torch.empty((stored if like is None else like).shape, dtype=dtype, device="meta")
 
     def _shared_but_adapted(self) -> set[str]:
-        """Return the weights that several blocks share, as in Zamba, while each block has an adapter of its own."""
+        """Return the names of weights that layers share (as in Zamba) but that have per-layer LoRA adapters."""
         table, changes = self.base.model.get_input_embeddings().weight, self._learned.changes
         shared = [name for name in changes if len(self.base.aliases.get(name, [])) > 1]
         adapted = [name for name in shared if self.base.tensors[name] is not table and not self._learned.replaces(name)]
         return {alias for name in adapted for alias in self.base.aliases[name]}
 
     def _changed_as(self, name: str) -> str:
-        """Return a weight's name in the checkpoint, which holds tied weights under one of their names only."""
+        """Return the name under which the checkpoint stores this weight, which may be a tied weight's name."""
         if name in self._untied:
             return name
         return next((alias for alias in self.base.aliases.get(name, []) if alias in self._learned.changes), name)
 
 
 def merged_config(trained: ExportInputs, tensors: MergedTensors) -> dict[str, Any]:
-    """Return the base's config with as few changes as possible, so that whatever read the base reads this too."""
+    """Return the merged model's config.json, changed as little as possible from the base's for compatibility."""
     model, dtype = tensors.base.model, str(tensors.dtype).removeprefix("torch.")
     stored = model.config.to_diff_dict() if tensors.base.is_cut_to_text else trained.base.config
     config: dict[str, Any] = unquantized(stored, dtype) | {"dtype": dtype, "architectures": [type(model).__name__]}

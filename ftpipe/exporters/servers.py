@@ -23,7 +23,7 @@ _HERMES = '<tool_call>{"name":"'
 
 @dataclass(frozen=True)
 class Served:
-    """The export to serve, and what a server must be told about it."""
+    """An exported model to serve, with the details that the inference server needs, such as stop tokens."""
 
     # What clients call the model.
     name: str
@@ -57,7 +57,7 @@ class ServerProgram(ABC):
 
     @abstractmethod
     def command(self, served: Served) -> list[str]:
-        """Return the command, to which --host and --port are added."""
+        """Return the command line that starts the server, without --host and --port."""
 
     def environment(self) -> dict[str, str]:
         return {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -110,7 +110,7 @@ SERVERS = {each.name: each for each in (Vllm(), LlamaServer(), TransformersServe
 
 
 def _link_export(served: Served, sampling: dict[str, Any], tokenizer: dict[str, Any]) -> None:
-    """Link the export's files into the server's folder, without the base's sampling settings."""
+    """Link the export's files into the server's folder, replacing the base model's sampling defaults."""
     own = read_json(served.export / _GENERATION_CONFIG) or {}
     configs = {
         _GENERATION_CONFIG: {name: value for name, value in own.items() if name.endswith("_token_id")} | sampling,

@@ -27,7 +27,7 @@ _TRAINS_AN_ADAPTER = with_value(
 
 
 def _format(name: str, *implying: str) -> Condition:
-    """Return the `Condition` for a setting that applies only if export.formats has `name` or one of `implying`."""
+    """Return the rule that a setting applies only when export.formats includes one of these formats."""
     return Condition("export.formats", f"without {name}", f"use export.formats=[{name}]", allowed=(name, *implying))
 
 

@@ -80,7 +80,7 @@ def _scaling(rope: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_tokenizer(source: Path, folder: Path) -> None:
-    """Copy a tokenizer that transformers 5 saved. Only its tokenizer_config.json changes."""
+    """Copy a saved tokenizer, adjusting tokenizer_config.json so that transformers 4 can load it too."""
     for path in files_under(source):
         clone(path, folder / path.relative_to(source))
     config = _with_older_token_keys(read_json(source / TOKENIZER_CONFIG) or {})
@@ -95,7 +95,7 @@ def write_tokenizer(source: Path, folder: Path) -> None:
 
 
 def write_served_tokenizer(trained: ExportInputs, folder: Path) -> None:
-    """Write the run's tokenizer, with a chat template whose defaults give the prompts that training used."""
+    """Write the export's tokenizer, with a chat template that reproduces training's prompts by default."""
     write_tokenizer(trained.prompt_format.tokenizer_folder, folder)
     if trained.prompt_format.is_chat:
         served = trained.served_template(trained.load_tokenizer())

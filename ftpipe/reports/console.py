@@ -25,7 +25,7 @@ def printable(text: str) -> str:
 
 
 class Display:
-    """The `Reporter` that writes to the terminal, a notebook or a log."""
+    """Shows messages and progress in a terminal, a notebook or a log."""
 
     def __init__(self, level: str = "info", longest_silence: float = _LONGEST_SILENCE_SECONDS, label: str = "") -> None:
         # A label begins each line, where several trials write to one terminal.
@@ -165,7 +165,7 @@ def _is_in_notebook() -> bool:
 
 @contextmanager
 def _repeating(action: Callable[[], None], pause: Callable[[], float]) -> Iterator[None]:
-    """While the block runs, call `action` in a thread, after each `pause()` seconds."""
+    """Call `action` repeatedly in a background thread during the `with` block, `pause()` seconds apart."""
     finished = threading.Event()
 
     def repeat() -> None:

@@ -87,7 +87,7 @@ def chart(
 
 
 def thinned(points: Sequence[Point]) -> list[Point]:
-    """Downsample a curve, keeping its ends and each stretch's lowest and highest point so that no spike is lost."""
+    """Downsample a curve without losing spikes, by keeping each bucket's minimum and maximum."""
     if len(points) <= _MOST_POINTS:
         return list(points)
     stretches = _stretches(points, _MOST_POINTS // 2)
@@ -96,7 +96,7 @@ def thinned(points: Sequence[Point]) -> list[Point]:
 
 
 def averaged(points: Sequence[Point], count: int = 50) -> list[Point]:
-    """Smooth a curve to at most `count` points, each the mean of an equal stretch."""
+    """Smooth a curve to at most `count` points, by averaging equal-sized buckets."""
     return [
         (stretch[len(stretch) // 2][0], sum(value for _, value in stretch) / len(stretch))
         for stretch in _stretches(points, count)
@@ -173,7 +173,7 @@ def _held_out(run: RunMetrics) -> dict[str, str]:
 
 
 def _change(run: RunMetrics, name: str) -> list[float]:
-    """Return a held-out metric before training and at the exported or latest step, leaving out what is unknown."""
+    """Return a held-out metric's values as [before training, after training], omitting any that is unknown."""
     curve = dict(run.curve(name))
     before = curve.pop(0, None)
     after = run.held_out("after").get(name, curve[max(curve)] if curve else None)
@@ -221,7 +221,7 @@ def _other_charts(run: RunMetrics, steps: int) -> list[Chart]:
 
 
 def _step_times(run: RunMetrics) -> dict[str, float]:
-    """Return how many steps the latest command reused, the seconds that saved, and the seconds spent on new steps."""
+    """Return the number of steps reused from earlier training, the seconds saved, and the seconds spent."""
     stages = run.record.get("stages", {})
     if "tokenize" not in stages or run.shown_settings.get("until") == "tokenize":
         # The folder's steps are an earlier command's.

@@ -62,7 +62,7 @@ class Monitor:
             self._trackers.finish()
 
     def data_sample(self, rows: TokenRows, prompt_format: PromptFormat, rows_key: str) -> dict[str, Any]:
-        """Return the first training row for the report, as pieces of text that are marked as trained or not."""
+        """Decode the first training row for the report, marking which text the loss is computed on."""
 
         def decode() -> dict[str, Any]:
             sequences = rows.row(0)
@@ -77,7 +77,7 @@ class Monitor:
         return {}
 
     def _refresh_report(self) -> float:
-        """Write report.html, and return the time of the next refresh: infinity after a failure, to warn only once."""
+        """Write report.html, and return when to refresh it next (infinity if writing failed)."""
         with self._only_warning(f"write {self.folder.path / REPORT}"):
             from ftpipe.reports.html_report import write_report
 
@@ -95,7 +95,7 @@ class Monitor:
 
 
 def pieces_of(ids: list[int], labelled: Sequence[bool], decode: Callable[[list[int]], str]) -> list[dict[str, Any]]:
-    """Decode a sequence in pieces, split where the loss mask changes. A long piece's middle becomes a token count."""
+    """Decode tokens into text spans that are marked as trained or masked, abridging long spans."""
 
     def splits_a_character(place: int) -> bool:
         # Some decoders give up on a whole run of bytes if its other end is cut, so every length is tried.

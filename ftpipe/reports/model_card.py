@@ -47,7 +47,7 @@ class Publisher:
                 self.folder.publish_text(self._card(name), place)
 
     def publish(self, entries: dict[str, Entry]) -> list[str]:
-        """Register or upload the exports as the `export` settings ask, and return a line for each thing done."""
+        """Upload the exports to the Hub or register them with Ollama, if requested. Return summary lines."""
         settings, reporter = self.context.config.export, self.context.reporter
         done = [said for name in entries if (said := format_named(name).publish(settings, self.folder.path, reporter))]
         if settings.hub_repo:
@@ -70,7 +70,7 @@ class Publisher:
 
 
 def model_card(kind: str, recipe: dict[str, Any], record: dict[str, Any], step: int) -> str:
-    """Return the model card for export format `kind`. `recipe` holds settings by dotted key; `record` is run.json."""
+    """Return the model card's Markdown for one export format."""
     base, lineage = record["model"], record.get("lineage") or []
     method, objective = recipe["method.name"], recipe["objective.name"]
     is_adapter = format_named(kind).is_adapter

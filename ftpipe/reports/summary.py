@@ -24,7 +24,7 @@ _SHOWN_CHARACTERS, _SHOWN_CONFUSIONS, _LONGEST_LABEL = 300, 5, 60
 
 
 def summary(record: Any, config: Config, seconds: float, *, is_brief: bool = False) -> str:
-    """Return a run's last lines: its duration, its results, where the model is, and what to type next."""
+    """Return a run's closing summary: duration, results, the model's location and suggested next commands."""
     if record["path"] is None:
         return f"Done in {duration(seconds)}. The results are on node 0."
     folder = from_cwd(Path(record["path"]))
@@ -126,7 +126,7 @@ def label_table(result: Result) -> str:
 
 
 def comparison_table(results: Sequence[Result]) -> str:
-    """Return a table of several runs' evaluations, in the order given, followed by each distinct base model's."""
+    """Return a table that compares several runs' evaluations, with their base models in the last rows."""
     is_share = all(each.get("is_share") for each in results if each["metric"])
     main = "loss" if any("loss" in each["tuned"] for each in results) else "reward"
     rows = [["run", main, "score", "95% interval", "against the best", "95% interval"]]

@@ -86,7 +86,7 @@ class Trackers:
                 self._end(tracker)
 
     def finish(self) -> None:
-        """Start any tracker that lacks some of the run's metrics, and wait a limited time for all to finish."""
+        """Send the experiment trackers any remaining metrics, and wait a limited time for that to finish."""
         if self._unstarted:
             run = RunMetrics(self._folder)
             behind = [name for name in self._unstarted if Sent.read(run.path, name).ending != ending(run, name)]
@@ -127,7 +127,7 @@ class Trackers:
 
 @dataclass
 class Sent:
-    """Records how much has been sent to one tracker. It is saved in the run folder, so a resumed run can continue."""
+    """How much has been sent to one experiment tracker, saved so that a resumed run sends nothing twice."""
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     # Step 0 carries the untrained model's held-out figures.
@@ -145,7 +145,7 @@ class Sent:
 
 
 def ending(run: RunMetrics, tracker: str) -> str:
-    """Return a digest of the run's results and the tracker's destination. If it changes, there is more to send."""
+    """Hash the run's results and the tracker's destination, to detect whether there is anything new to send."""
     destination = [os.environ.get(name) for name in _DESTINATIONS.get(tracker, ())]
     return digest_of([run.record.get("status"), len(run.metrics), final_figures(run), destination])[:32]
 
@@ -180,7 +180,7 @@ def _numbers(figures: dict[str, Any]) -> Figures:
 
 
 class Client(Protocol):
-    """The interface through which the subprocess calls one tracker's library."""
+    """The common interface to an experiment tracker's library (TensorBoard, MLflow or W&B)."""
 
     # The last step that the tracker holds, or -1.
     step: int
@@ -323,7 +323,7 @@ def _flat_config(run: RunMetrics) -> dict[str, str]:
 
 
 class Feeder:
-    """Sends a tracker the steps that it does not have yet, and records the progress in `Sent`."""
+    """Sends an experiment tracker the steps that it does not have yet, and saves how far it got."""
 
     def __init__(self, tracker: str, run: RunMetrics) -> None:
         self._tracker, self._folder = tracker, run.path
@@ -393,7 +393,7 @@ def _await_the_end(ended: threading.Event) -> None:
 
 
 def main(tracker: str, folder: str, problem: str) -> None:
-    """Run as the subprocess, until stdin closes. An error's text is written to the file `problem`."""
+    """Run the subprocess that sends metrics to one tracker until stdin closes. Errors go to the file `problem`."""
     ended = threading.Event()
     threading.Thread(target=_await_the_end, args=[ended], daemon=True).start()
     try:

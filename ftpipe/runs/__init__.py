@@ -1,1 +1,1 @@
-"""The run folder and its record, and how runs build on each other."""
+"""A training run's output folder and its run.json, and starting one run from another."""

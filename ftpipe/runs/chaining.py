@@ -1,7 +1,4 @@
-"""Using a finished run as model.name.
-
-The run's model is identified by its recorded digests, so it is merged only when the weights are needed.
-"""
+"""Using a finished run as a new run's base model. Its adapter is merged only once the weights are needed."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +29,7 @@ FOR_CHAINING = "for-chaining"
 
 
 def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
-    """Return the files of the model that model.name names, which may be the result of a run."""
+    """Return the base model's files. model.name may be a Hub id, a model folder or an earlier run."""
     run = Run.as_model(settings.name)
     if run is None:
         return find_model(settings, store)
@@ -53,10 +50,8 @@ def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
 
 
 def chaining_folder(run: Run) -> Path:
-    """Return the folder that holds the merged/ model which later runs start from.
-
-    That is a separate subfolder if the run's own merged/ export is not in the training precision.
-    """
+    """Return the folder where this run's merged model is kept for use as a later run's base model."""
+    # A separate subfolder is used if the run's own merged/ export is not in the training precision.
     own, apart = run.export_folder, run.export_folder / FOR_CHAINING
     # Once it is there, later runs' adapters name it as their base.
     if stored_precision(apart / MergedFormat.path):
@@ -90,7 +85,7 @@ def cannot_merge(run: Run, cause: InputError) -> InputError:
 
 
 def _source_of(run: Run) -> str:
-    """Return the digest that identifies the run's merged weights, whether or not they have been written."""
+    """Return a digest that identifies the run's merged model, even before that model has been written."""
     # A merged model is enough where the checkpoint is gone.
     if run.result_step not in run.checkpoints() and "source" in (export := _merged_export(run)):
         return str(export["source"])
@@ -108,7 +103,7 @@ def _merged_export(run: Run) -> ExportRecord:
 
 
 def merge_config_of(run: Run, later: Config, device: Device) -> Config:
-    """Return the config that exports `run` as a merged model, for a `later` run on `device` that starts from it."""
+    """Return the config for exporting `run` as a merged model, which the `later` run needs as its base."""
     saved = _saved_config(run)
     model = replace(saved.model, name=run.model_name, revision=run.record["model"]["revision"])
     on_device = DeviceSettings(
@@ -130,7 +125,7 @@ def merge_config_of(run: Run, later: Config, device: Device) -> Config:
 
 
 def _saved_config(run: Run) -> Config:
-    """Rebuild a run's config from only the settings that recipes may set, since the run folder is untrusted."""
+    """Rebuild a run's config, leaving out settings that are unsafe to take from an untrusted folder."""
     tree = nested(
         {
             key: value
@@ -143,10 +138,8 @@ def _saved_config(run: Run) -> Config:
 
 
 def _device_kind(run: Run, available: Device) -> str:
-    """Return the kind of device to merge on: the one that trained the run, or an equivalent if that is missing.
-
-    The training device is preferred because its reference logits may be cached.
-    """
+    """Choose the device type to merge on, preferring the type that the run was trained on."""
+    # The reference logits for verifying the merge may already be cached for this device.
     kind = run.record["device"]
     if not (obstacle := DEVICES[kind].find().obstacle):
         return kind

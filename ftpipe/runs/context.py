@@ -1,4 +1,4 @@
-"""The immutable inputs of the stages: `DataRequest` for prepare, bound and tokenize, and `Context` for a whole run.
+"""The immutable inputs of a run: `DataRequest` for reading and tokenizing data, and `Context` for the rest.
 
 Files, devices and user code are looked up on first use and then kept. To change a field, use `dataclasses.replace`.
 """
@@ -42,7 +42,7 @@ _LENGTH_SETTINGS = ("train.max_steps", "train.epochs", "train.batch_size", "trai
 
 @dataclass(frozen=True)
 class _DataSections:
-    """The config sections that the data stages' cache keys are computed from."""
+    """The config sections that determine the cache keys for reading and tokenizing data."""
 
     model: ModelSettings
     data: DataSettings
@@ -52,7 +52,7 @@ class _DataSections:
 
 @dataclass(frozen=True, kw_only=True)
 class DataRequest:
-    """Which rows to read and how to tokenize them. `data.eval_rows` says how many to hold out."""
+    """Everything that is needed to read, split and tokenize a dataset."""
 
     data: DataSettings
     model_settings: ModelSettings
@@ -112,10 +112,7 @@ class DataRequest:
         return ImageSetup.of(self.processor, self.data_store, may_fetch=self.data.fetch_images)
 
     def configured(self, prompt_format: PromptFormat) -> PromptFormat:
-        """Return `prompt_format` with this request's settings applied.
-
-        data.template_args wins over the format's own.
-        """
+        """Return a copy of `prompt_format` with this request's chat template and image settings applied."""
         return replace(
             prompt_format,
             template_args=prompt_format.template_args | (self.data.template_args or {}),
@@ -132,7 +129,7 @@ class DataRequest:
 
 @dataclass(frozen=True)
 class Context:
-    """A run's config, with the caches, device, model files and user code that it names."""
+    """A run's config, with lazy access to its caches, device, model files and scorer."""
 
     config: Config
     reporter: Reporter
@@ -154,7 +151,7 @@ class Context:
 
     @cached_property
     def data(self) -> DataRequest:
-        """Return the request for the rows that this run trains and evaluates on."""
+        """Return the inputs for reading and tokenizing this run's training and evaluation data."""
         config, train = self.config, self.config.train
         data_store = _DryRunStore if self.is_dry_run else Store
         # Length groups are cut from all the rows, so any row can come first.
@@ -173,7 +170,7 @@ class Context:
 
     @property
     def has_keyed_folder(self) -> bool:
-        """Return whether the run folder's name ends in the training cache key, instead of being exactly `output`."""
+        """Return whether the run gets an auto-named folder (NAME-HASH), instead of writing to `output` itself."""
         return self.is_under_output or not self.config.output
 
     @property
@@ -186,7 +183,7 @@ class Context:
 
     @cached_property
     def hardware(self) -> Device:
-        """Return the device, at the precision that suits most models. Unlike `device`, this reads no model files."""
+        """Return the device with its default precision, before any adjustment for the model."""
         is_used = self.config.trains and not self.is_dry_run
         set_environment(self.config.device)
         device = choose_device(self.config.device, must_exist=is_used)
@@ -213,11 +210,11 @@ class Context:
 
     @cached_property
     def scorer(self) -> Scorer | None:
-        """Return the scorer, loaded only once so that the code that runs always matches the cache keys."""
+        """Return the scorer for held-out answers, loaded once so that its code always matches the cache keys."""
         return self.config.eval.build()
 
     def once(self, name: str, look_up: Callable[[], Found]) -> Found:
-        """Call `look_up` once per context and `name`, and return the remembered result, such as a teacher's files."""
+        """Call `look_up` the first time that `name` is asked for, and return the same result from then on."""
         if name not in self._found:
             self._found[name] = look_up()
         return cast(Found, self._found[name])
@@ -228,7 +225,7 @@ class Context:
 
 
 class _DryRunStore(Store):
-    """A cache for dry runs: the prepare and bound stages run without being stored. The row index is still stored."""
+    """A cache for dry runs, which computes the data's format and train/evaluation split without storing them."""
 
     def get_or_build(self, task: Task, build: Callable[[Work], dict[str, Any]], **options: Any) -> Entry:
         state, reason = self.peek(task)
@@ -239,7 +236,7 @@ class _DryRunStore(Store):
 
 @contextmanager
 def command_scope(config: Config, output: Path) -> Iterator[None]:
-    """Keep the libraries quiet, and explain a failed write, for as long as a command runs."""
+    """While a command runs, silence library logging and turn disk write failures into clear errors."""
     quiet = quiet_libraries(verbose=config.log_level == "debug")
     with quiet, explain_write_failures(Path(config.cache or ""), output), fewer_collections():
         yield

@@ -1,4 +1,4 @@
-"""Writing to run folders without losing the user's edits, and to sweep folders."""
+"""Writes to the output folders of runs and sweeps, without overwriting the user's edits."""
 
 import hashlib
 import json
@@ -47,7 +47,7 @@ class RunWriter(Run):
         self._digests, self._reporter = digests, reporter
 
     def working(self) -> AbstractContextManager[None]:
-        """Lock the folder against other commands that train or export into it, whichever cache they use."""
+        """Lock the run folder, so that no other command trains or exports into it at the same time."""
         return locked(self.path / LOCKS / "work", str(self.path), self._reporter, is_reentrant=True)
 
     def refuse_others(self, train_key: str) -> None:
@@ -102,7 +102,7 @@ class RunWriter(Run):
         self._write({name: (hashlib.sha256(content).hexdigest(), lambda path: path.write_bytes(content))})
 
     def _write(self, files: dict[str, tuple[str, Callable[[Path], object]]]) -> None:
-        """Write files, each given as its digest and a function that writes it, and record their digests."""
+        """Write files into the run folder and record their digests. `files` maps name to (digest, writer)."""
         written = Run(self.path).record.get("written", {})
         for name, (digest, write) in files.items():
             if place := self._place_for(name, digest, written.get(name)):
@@ -113,10 +113,8 @@ class RunWriter(Run):
                 record["written"] = {**record.get("written", {}), **changed}
 
     def _place_for(self, name: str, wanted: str, written: str | None) -> Path | None:
-        """Return the path to write a file's new content to, or None to skip it. The user's edits are never lost.
-
-        `wanted` is the digest of the new content, and `written` is the digest of what ftpipe last wrote to the file.
-        """
+        """Return where to write a file's new content without losing the user's edits, or None to skip it."""
+        # `wanted` is the digest of the new content, and `written` the digest of what ftpipe last wrote to the file.
         target, reporter = self.path / name, self._reporter
         found = self._digests.of(target) if target.is_file() else None
         if found == wanted:

@@ -44,7 +44,7 @@ _MAY_CHANGE = (
 
 @dataclass(frozen=True)
 class Continuation:
-    """The checkpoint that train.continue_from names, with its run and its training state."""
+    """The earlier run and checkpoint that training continues from (train.continue_from)."""
 
     run: Run
     checkpoint: Path
@@ -68,11 +68,11 @@ class Continuation:
         return digest_of([self.run.record["train_key"], digests_as_saved(self.checkpoint)])
 
     def unfilled_rows(self, train: TrainSettings) -> int:
-        """Return how many rows the parent run's partial batches were short by, which shifts all later batches."""
+        """Return how many fewer rows the parent run read than steps × batch size, due to partial batches."""
         return self.state.step * train.batch_size - self.state.rows_read
 
     def changed_settings(self, config: Config) -> dict[str, Any]:
-        """Return the parent run's value for each setting that `config` changes but a continued run must keep."""
+        """Return the parent run's values for the settings that must stay the same but differ in `config`."""
         changed = {}
         for key, value in keyed_values(config).items():
             declared = settings_of(Config)[key]
@@ -114,7 +114,7 @@ class Continuation:
             raise _damaged(self.checkpoint, damage)
 
     def describe_schedule(self, train: TrainSettings, rows: ShardRows, batches: Batches) -> str:
-        """Describe the learning rate over the remaining steps. Raise if there are none, or if tokenization changed."""
+        """Check that training can continue on these rows, and describe the remaining learning rate schedule."""
         run = self.run
         if batches.total_rows <= self.state.rows_read:
             raise self._nothing_left(train)
@@ -141,7 +141,7 @@ class Continuation:
         )
 
     def with_its_token_rows(self, prompt_format: PromptFormat, reporter: Reporter) -> PromptFormat:
-        """Return `prompt_format` with the parent run's chat tokens, since its checkpoint has their embedding rows."""
+        """Return `prompt_format` with the parent run's list of special tokens whose embeddings may be trained."""
         own = self.run.record["tokens"]["chat_token_ids"]
         if further := {*prompt_format.chat_token_ids} - {*own}:
             reporter.warn(
@@ -151,7 +151,7 @@ class Continuation:
         return replace(prompt_format, chat_token_ids=own)
 
     def copy_checkpoints(self, config: Config, checkpoints: Checkpoints) -> None:
-        """Copy the parent run's checkpoint into `checkpoints`, and with train.result=best its best checkpoint too."""
+        """Copy in the parent run's checkpoint to continue from, plus its best checkpoint if train.result=best."""
         best = self._best(config)
         for checkpoint in [self.run.checkpoints()[best], self.checkpoint] if best else [self.checkpoint]:
             if not checkpoints.adopt(checkpoint):

@@ -66,7 +66,7 @@ def migrate_record(record: Values) -> Values:
 
 
 def migrate_settings(values: Values, record: Mapping[str, Any]) -> Values:
-    """Convert a stored config.yaml's settings, so that they mean the same as when they were written."""
+    """Convert the settings in an earlier release's config.yaml to the current format."""
     # The first release trained on rows whatever other fields they had.
     values = {"data.check_fields": False} | with_later_settings(values)
     if values.get("device.precision") == "auto" and (record.get("device"), record.get("precision")) == ("cuda", "fp32"):
@@ -76,12 +76,12 @@ def migrate_settings(values: Values, record: Mapping[str, Any]) -> Values:
 
 
 def migrate_recipe(values: Values) -> Values:
-    """Add newer settings to a recipe from `ftpipe share`, which must pin every setting. Leave others unchanged."""
+    """Upgrade a config file that an older `ftpipe share` wrote, by adding the settings introduced since."""
     return with_later_settings(values) if "expect.tokens" in values else values
 
 
 def with_later_settings(values: Values) -> Values:
-    """Add the settings that were introduced after a run was stored, at values that keep its old behavior."""
+    """Fill in the settings that an old run lacks, with values that preserve the old behavior."""
     later = {
         key: declared.earlier_value
         for key, declared in settings_of(Config).items()
@@ -94,7 +94,7 @@ def with_later_settings(values: Values) -> Values:
 
 
 def evaluation_id(record: Mapping[str, Any], result: Values) -> str:
-    """Return the id for an evaluation `result`: the id of a stored evaluation that it repeats, or else its `key`."""
+    """Return an id for an evaluation result, reusing the id if run.json already has the same evaluation."""
 
     def is_repeated(stored: Values) -> bool:
         if "key" in stored:
@@ -111,7 +111,7 @@ def evaluation_id(record: Mapping[str, Any], result: Values) -> str:
 def saved_settings(
     record: Mapping[str, Any], read_values: Callable[[], Values], current: Values, model: ModelFiles
 ) -> tuple[Values, frozenset[str]] | None:
-    """Return the settings that determined a run's result and the keys that the user set, or None if unreadable."""
+    """Return a stored run's training settings and the names of those set explicitly, or None if unreadable."""
     if identity := record.get("identity"):
         return identity["settings"], frozenset(identity["given"])
     try:
@@ -126,7 +126,7 @@ def saved_settings(
 
 
 def _derived_identity(record: Mapping[str, Any], values: Values, model: ModelFiles) -> tuple[Values, set[str]]:
-    """Return the resolved settings of a run from an earlier release, and the keys that were not at their defaults."""
+    """Reconstruct an old run's effective settings, and the names of the non-default settings."""
     values = _DEFAULTS | values
     objective, loss = values["objective.name"], values["objective.loss"]
     adapter_rate, full_rate = _RATES.get(objective, (2e-4, 2e-5))
@@ -150,15 +150,13 @@ def _derived_identity(record: Mapping[str, Any], values: Values, model: ModelFil
 
 
 def token_fingerprints(record: Mapping[str, Any]) -> dict[str, str]:
-    """Return the fingerprints of the tokenized rows that determined a run's weights. Earlier releases have none."""
+    """Return the hashes of the tokenized data that a run was trained on, or {} for an earlier release's run."""
     return dict(record.get("identity", {}).get("tokens", {}))
 
 
 def has_same_tokens(record: Mapping[str, Any], tokenized: Values, trained_on: dict[str, str]) -> bool:
-    """Return whether a stored run was trained on the same tokens as the tokenize stage's result `tokenized`.
-
-    `trained_on` has the fingerprints of the rows in `tokenized` that affect the weights.
-    """
+    """Return whether a stored run was trained on the same tokens as the current command has produced."""
+    # `trained_on` holds the fingerprints of those splits in `tokenized` that affect the weights.
     if recorded := token_fingerprints(record):
         return recorded == trained_on
     # A released run's one fingerprint also covers the held-out rows.
@@ -182,23 +180,21 @@ class CommandInputs:
         self._model, self._shards = model, shards
 
     def are_those_of(self, record: Mapping[str, Any], settings: Values) -> bool:
-        """Return whether the run with this run.json and config.yaml had the same inputs."""
+        """Return whether a stored run had the same data, tokenizer, model and code as the current command."""
         if "identity" in record:
             return bool(record["identity"]["inputs"] == self._inputs)
         keys = self.released_train_keys(settings.get("method", {}), record.get("rows_with_images", {}))
         return record["train_key"] in keys
 
     def had_evaluation_key(self, key: str | None, images: str | None, *, is_size_given: bool) -> bool:
-        """Return whether `key`, from a checkpoint, is the key that an earlier release gave to these held-out rows."""
+        """Return whether `key` is the cache key that an earlier release computed for the current held-out rows."""
         # A run whose number of held-out rows was left to an earlier rule now has that number in its settings.
         sizes = [self._config.data.eval_rows] if is_size_given else [self._config.data.eval_rows, None]
         return key in [self._evaluation_rows(size, images) for size in sizes]
 
     def released_train_keys(self, method: Values, images: Mapping[str, str]) -> Iterator[str]:
-        """Yield each training cache key that an earlier release could have computed for these inputs.
-
-        `method` is the stored run's `method` section, and `images` is its `rows_with_images`.
-        """
+        """Yield each training cache key that an earlier release could have computed for these inputs."""
+        # `method` is the stored run's `method` section, and `images` is its `rows_with_images`.
         config, spec = self._config, spec_of(self._config, "train")
         for key in ("method.targets", "method.modules_to_save"):
             if key in spec:
@@ -250,7 +246,7 @@ class CommandInputs:
         return key
 
     def _tokenizer(self) -> str:
-        """Return the tokenizer's digest as earlier releases computed it, with stray files such as notes.txt."""
+        """Return the tokenizer digest of earlier releases, which also hashed unrelated files in the folder."""
         model, store = self._model, self._model.store
         if model.commit or model.result:
             return model.tokenizer_digest
@@ -259,8 +255,6 @@ class CommandInputs:
 
 
 def _first_spelling(store: Store, meaning: Any, spelling: Any) -> Any:
-    """Return the form of a value (such as a list's order) that an old cache saw first, or else `spelling`.
-
-    The second release used that first form in the cache keys of all equivalent values.
-    """
+    """Return a value as an old cache first recorded it (a list's order, say), to reproduce old cache keys."""
+    # The second release built the cache keys of all equivalent values from whichever form it saw first.
     return (store.get(["first spelling", meaning]) or {"spelling": spelling})["spelling"]

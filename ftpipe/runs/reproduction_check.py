@@ -1,4 +1,4 @@
-"""Checking that a run reproduces a shared run, using the `expect` section that `ftpipe share` puts in a recipe."""
+"""Checks that a rerun of a config from `ftpipe share` matches the original run's data, model and result."""
 
 import re
 from typing import Any
@@ -14,7 +14,7 @@ _LOSSES = {"eval_loss": "held-out loss", "eval_reward": "held-out reward", "trai
 
 
 def expectations_of(record: RunRecord) -> dict[str, Any]:
-    """Return the `expect` section of a shared recipe: the fingerprints and result that a reproduction must match."""
+    """Return the hashes and final result that a reproduction of this run must match (the `expect` settings)."""
     results = [(name, round(value, 4)) for name, value in _losses(record).items() if value is not None]
     expected = {
         "data": record.get("data_fingerprint"),
@@ -32,7 +32,7 @@ def default_band(name: str, result: float) -> float:
 
 
 def check_inputs(context: Context, folder: RunWriter) -> None:
-    """Record the run's inputs, and compare its data and model with the shared run's."""
+    """Record the run's inputs, and compare its data and model with those of the run being reproduced."""
     expect, sources = context.config.expect, context.data.sources + context.data.eval_sources
     folder.update(
         eval_data_fingerprint=context.data.eval_fingerprints,
@@ -55,7 +55,7 @@ def check_inputs(context: Context, folder: RunWriter) -> None:
 
 
 def check_tokens(context: Context, folder: RunWriter, found: str) -> None:
-    """Compare the fingerprint of the run's tokens with the shared run's."""
+    """Compare the hash of the tokenized data with that of the run being reproduced."""
     if wanted := context.config.expect.tokens:
         cause = (
             "as the inputs do"
@@ -67,7 +67,7 @@ def check_tokens(context: Context, folder: RunWriter, found: str) -> None:
 
 
 def check_result(context: Context, folder: RunWriter) -> None:
-    """Compare the run's loss or reward with the shared run's."""
+    """Compare the final loss or reward with that of the run being reproduced."""
     expect = context.config.expect
     for name, found in _losses(folder.record).items():
         if (wanted := getattr(expect, name)) is None:
@@ -84,7 +84,7 @@ def check_result(context: Context, folder: RunWriter) -> None:
 
 
 def verdict(record: RunRecord) -> str | None:
-    """Sum up in one line how a run compares with the shared run, or return None if nothing was compared."""
+    """Say in one line how well the run reproduced the original, or return None if nothing was compared."""
     words = {"eval_data": "evaluation data", **dict.fromkeys(_LOSSES, "result")}
     compared = record.get("reproduction") or {}
     same, other = (

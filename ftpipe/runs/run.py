@@ -1,4 +1,4 @@
-"""The fields of run.json, and `Run`, through which all code reads a run folder's run.json and config.yaml."""
+"""The schema of run.json, and the `Run` class for reading a run's output folder."""
 
 import hashlib
 import re
@@ -55,7 +55,7 @@ class BeforeAndAfter(TypedDict):
 
 
 class Identity(TypedDict):
-    """The settings and inputs by which a later command recognizes this run. See `stages/run_identity.py`."""
+    """The settings and input hashes that are used to detect whether a new command repeats this run."""
 
     settings: dict[str, Any]
     given: list[str]
@@ -64,7 +64,7 @@ class Identity(TypedDict):
 
 
 class RunRecord(TypedDict, total=False):
-    """run.json, a public format. Fields are only ever added, and each is absent until its stage has run."""
+    """The schema of run.json. It is public, so fields may be added but never removed."""
 
     format: int
     status: Status
@@ -131,10 +131,10 @@ class RunRecord(TypedDict, total=False):
 
 
 class Run:
-    """A run folder, and optionally one of its steps. Several commands may use one folder at the same time."""
+    """A training run's output folder, optionally pinned to one checkpoint step."""
 
     def __init__(self, path: Path, record: RunRecord | None = None, step: int | None = None) -> None:
-        """Read the folder's run.json, unless `record` is given. Without a readable one, the record is empty."""
+        """Load the folder's run.json unless `record` is passed. A missing or unreadable file gives {}."""
         self.path = path
         self.record = _read_record(path) if record is None else record
         # None stands for the step that the run exported.
@@ -188,7 +188,7 @@ class Run:
 
     @property
     def result_step(self) -> int | None:
-        """Return the step from RUN@STEP if given, or else the exported step, which is None for an unfinished run."""
+        """Return the step whose weights to use: the STEP of RUN@STEP, or else the exported step, if any."""
         return self._exported_step if self.step is None else self.step
 
     @property
@@ -202,12 +202,12 @@ class Run:
 
     @property
     def chained_from(self) -> dict[str, Any] | None:
-        """Return the `lineage` item for the run that this run uses as its base model, or None."""
+        """Return run.json's description of the earlier run that served as this run's base model, or None."""
         return next((each for each in reversed(self.record.get("lineage", [])) if each["relation"] == "chained"), None)
 
     @property
     def parent(self) -> "Run | None":
-        """Return the run that is this run's base model, found at its recorded path or next to this run, or None."""
+        """Find the earlier run that served as this run's base model, or return None."""
         if not (entry := self.chained_from):
             return None
         folder, step = _split(self.relocated(self.record["model"]["name"]))
@@ -269,7 +269,7 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Return `values` as nested sections."""
+        """Return the run's training settings as a nested dict."""
         return nested(self.values)
 
     @cached_property
@@ -279,7 +279,7 @@ class Run:
 
     @cached_property
     def shown_settings(self) -> dict[str, Any]:
-        """Return config.yaml for display, or {} if it is unreadable. Unlike `settings`, this accepts edits."""
+        """Return config.yaml's content for display, even if the user has edited it, or {} if it is unreadable."""
         with suppress(yaml.YAMLError, TypeError, ValueError):
             return _parse_config(self.config_text)
         return {}
@@ -302,7 +302,7 @@ class Run:
                 )
 
     def value(self, key: str) -> Any:
-        """Return a saved setting by its dotted key, or None where it had no effect."""
+        """Return a saved setting by its dotted key, or None if the setting did not apply to this run."""
         return self.values.get(key)
 
     @cached_property
@@ -310,13 +310,13 @@ class Run:
         return PromptFormat.from_run(self.tokenizer_folder, self.record, self.settings)
 
     def checkpoints(self) -> dict[int, Path]:
-        """Return the checkpoints by step: those in the run folder, and those that its cache still keeps."""
+        """Map each step to its checkpoint folder, looking in both the run folder and the cache."""
         cached = (self.cache / "train").glob(f"{self.record['train_key']}*/step-*") if self.cache else ()
         folders = [*cached, self.path / BEST, self.path / CHECKPOINT]
         return {state["step"]: each for each in folders if (state := read_json(each / "state.json"))}
 
     def checkpoint(self, step: int | None = None) -> Path:
-        """Return the folder of this step's checkpoint, by default that of `result_step`."""
+        """Return the checkpoint folder for a step, by default the step named in RUN@STEP or the exported step."""
         kept, step = self.checkpoints(), step or self.result_step
         if step in kept:
             return kept[step]
@@ -366,7 +366,7 @@ def _split(name: str) -> tuple[str, int | None]:
 
 
 def _step_in(part: Path) -> int | None:
-    """Return the step that a subfolder of a run belongs to, if it is a checkpoint or a step's exports."""
+    """Return the training step of a checkpoint folder or a per-step export folder, or None for other folders."""
     if match := _STEP_FOLDER.fullmatch(part.name):
         return int(match[1])
     return (read_json(part / "state.json") or {}).get("step")

@@ -20,7 +20,7 @@ SWEEP = Condition("a sweep", "on a single run. It is for sweeps (-m)", only_warn
 
 @dataclass(frozen=True)
 class ExpectSettings:
-    """The fingerprints and the result that `ftpipe share` writes into a recipe, for a new run to compare with."""
+    """The hashes and final result of an original run, against which a reproduction is checked."""
 
     data: list[str] | None = setting(None, "The fingerprint of each training source in the shared run.", RUNTIME)
     eval_data: list[str] | None = setting(None, "The fingerprint of each evaluation source in the shared run.", RUNTIME)

@@ -1,4 +1,4 @@
-"""Turning a run into a shareable recipe: the settings that affect the result, without local paths or devices."""
+"""Turns a run into a portable YAML config (a recipe) with which someone else can reproduce it."""
 
 import os
 import re
@@ -20,15 +20,12 @@ _DATA = ("data.path", "data.eval_path")
 
 
 def recipe_of(config: Config, record: RunRecord) -> dict[str, Any]:
-    """Return the settings that affect the run's result, by dotted key, including those at their defaults.
-
-    A local file is named `./name`, as if it were next to the recipe. `${` in text is not yet escaped.
-    """
+    """Return every setting needed to reproduce the run, by dotted key, with local paths as `./name`."""
     return _shareable(values_in_effect(config), record)
 
 
 def recipe_of_run(run: Run) -> dict[str, Any]:
-    """Return the same settings as `recipe_of`, but for a stored run."""
+    """Return every setting needed to reproduce a stored run, by dotted key, with local paths as `./name`."""
     return _shareable(run.values, run.record)
 
 
@@ -150,10 +147,10 @@ def _items(paths: Any) -> list[dict[str, Any]]:
 
 
 def _short_names(paths: set[Path]) -> dict[Path, str]:
-    """Map each path to its shortest unique suffix. A leading `./` keeps a folder from being taken for a Hub id."""
+    """Shorten each path to `./` plus its shortest unique suffix. The `./` tells it apart from a Hub id."""
 
     def own_parts(path: Path) -> int:
-        """Count the trailing parts to keep: the file's name, or a glob from its first wildcard on."""
+        """Count the trailing path components to keep: the file name, or a glob's parts from its first wildcard."""
         wild = (number for number, part in enumerate(path.parts) if set(part) & set("*?[") and not path.exists())
         return len(path.parts) - next(wild, len(path.parts) - 1)
 
@@ -171,7 +168,7 @@ def _short_names(paths: set[Path]) -> dict[Path, str]:
 
 
 def recipe_text(settings: dict[str, Any]) -> str:
-    """Format settings as YAML that a recipe reads back to exactly the same values."""
+    """Format settings as YAML that loads back to exactly the same values."""
     return yaml.dump(escaped(settings), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
 

@@ -1,4 +1,4 @@
-"""The summary that a run prints once its model is loaded. It is read from the loaded model, not from the settings."""
+"""Prints a summary of the loaded model before training, based on the model itself and not on the settings."""
 
 from itertools import groupby
 from typing import Any
@@ -17,7 +17,7 @@ _IMAGES = {
 
 
 def print_banner(loader: ModelLoader) -> None:
-    """Print the model, device, trained parameters and fast paths, and warn of layers that will not train."""
+    """Print the model, device, trainable parameters and speed optimizations. Warn of layers that won't train."""
     spec, info, execution = loader.spec, loader.info(), loader.backend.execution
     device, reporter = spec.device, spec.reporter
     trainable, total, rows = info["trainable_parameters"], info["parameters"], info["trained_token_rows"]

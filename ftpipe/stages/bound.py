@@ -1,4 +1,4 @@
-"""The bound stage: holds out evaluation rows, orders the training rows, and keeps only as many as the run needs."""
+"""The bound stage: splits off the evaluation rows, orders the training rows and limits how many are used."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -81,7 +81,7 @@ def _key(request: DataRequest, *parts: Any) -> str:
 
 
 def bound_spec(request: DataRequest) -> dict[str, Any]:
-    """Return the settings that go into the bound stage's cache key."""
+    """Return the settings that decide which rows a run uses and in what order, for the cache key."""
     length = request.length_settings or {"the number of rows": request.max_rows}
     spec = {**request.spec("prepare"), **_order_spec(request), **length, "data.eval_rows": request.data.eval_rows}
     return spec | ({"data.eval_shuffle": True} if request.data.eval_shuffle else {})

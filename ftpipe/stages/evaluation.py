@@ -63,10 +63,7 @@ class EvalData:
         return cls(context, request, prepared, tokenized.prompt_format, feed, rows, key, bounded.first_of is not None)
 
     def scoring(self, scorer: Scorer | None, known_labels: Callable[[], Sequence[str]]) -> Scoring | None:
-        """Set up `scorer` on these rows.
-
-        If `scorer` is None, pick one that suits the rows' answers, or return None if the rows cannot be scored.
-        """
+        """Set up scoring of these rows, choosing a scorer if none is passed. Return None if none applies."""
         settings, reporter = self.context.config.eval, self.context.reporter
         objective = self.context.config.objective.build()
         # A chosen answer is the better of two, not the only right one.
@@ -106,7 +103,7 @@ class EvalData:
         return Scoring(scorer, usable, self._format, Sampling(limit, choices=choices), labels)
 
     def _labels(self, answers: list[str], known_labels: Callable[[], Sequence[str]]) -> list[str]:
-        """Return the class labels to choose from: eval.labels, or else `known_labels` plus these rows' answers."""
+        """Return the candidate labels for classification: eval.labels if set, or else all known answers."""
         if typed := typed_labels(self.context):
             if others := sorted(set(answers) - set(typed)):
                 self.context.reporter.warn(f"eval.labels lacks answers that the rows have, such as {others[0]!r}.")
@@ -169,10 +166,8 @@ def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tok
 
 
 def training_labels(request: DataRequest, bounded: Bounded) -> list[str]:
-    """Return the training data's distinct answers if they look like class labels, or else an empty list.
-
-    The search is not limited to the rows that a short run trains on.
-    """
+    """Return the training data's distinct answers if they look like class labels, or else an empty list."""
+    # A short run may not train on every label, so more rows are searched than it uses.
     most = max(_ROWS_SEARCHED_FOR_LABELS, bounded.target or 0) if bounded.train.length else bounded.target
 
     def search() -> dict[str, Any]:
@@ -184,7 +179,7 @@ def training_labels(request: DataRequest, bounded: Bounded) -> list[str]:
 
 
 def typed_labels(context: Context) -> list[str]:
-    """Return eval.labels as text, without duplicates."""
+    """Return the class labels from the eval.labels setting, as strings without duplicates."""
     return list(dict.fromkeys(as_text(each).strip() for each in context.config.eval.labels or []))
 
 
@@ -196,7 +191,7 @@ def _are_labels(answers: Sequence[str]) -> bool:
 
 
 class HeldOut:
-    """Evaluates models on a run's held-out rows, and records the results, which are empty if no rows are held out."""
+    """Evaluates a model on the run's held-out rows, if there are any, and records the results."""
 
     def __init__(self, runtime: ObjectiveRuntime, tokenized: Tokenized, scoring: Scoring | None) -> None:
         self._runtime, self._tokenized, self._scoring = runtime, tokenized, scoring
@@ -211,12 +206,12 @@ class HeldOut:
         return evaluation
 
     def metrics(self, evaluation: Evaluation) -> dict[str, Any]:
-        """Return the fields for a step's line in metrics.jsonl."""
+        """Return the held-out metrics to log in metrics.jsonl for a training step."""
         line: dict[str, Any] = {f"eval_{name}": value for name, value in evaluation.metrics.items()}
         return line | ({"eval_score": evaluation.score, "eval_scorer": self.scorer_identity} if self._scoring else {})
 
     def sample_answers(self, model: LoadedModel, evaluation: Evaluation) -> list[dict[str, Any]]:
-        """Return the first rows' prompts with the model's answers, as many as train.show_answers asks for."""
+        """Return the first train.show_answers held-out prompts, each with the model's generated answer."""
         rows, objective = self._tokenized.evaluation, self._runtime.objective
         how_many = min(self._runtime.context.config.train.show_answers, len(rows or ()))
         if self._scoring or not (rows and how_many):

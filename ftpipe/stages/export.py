@@ -31,7 +31,7 @@ _LOGITS, _EXACT_LOGITS = "logits.npy", "exact_logits.npy"
 
 @dataclass(frozen=True)
 class ProbedCheckpoint:
-    """A checkpoint's adapter, and the logits on a few sample rows that its exports are checked against."""
+    """A checkpoint's adapter, with the reference logits that are used to verify exported models."""
 
     # Identifies the weights by content: training again after the cache was damaged need not round the same way.
     key: str
@@ -44,7 +44,7 @@ class ProbedCheckpoint:
 
     @property
     def exact_logits(self) -> list[Path]:
-        """Return the tuned and base models' fp32 logits files if a 16-bit run has saved both, or else nothing."""
+        """Return the files of the tuned and base models' fp32 reference logits, or [] if either is missing."""
         files = [each.with_name(_EXACT_LOGITS) for each in (self.tuned_logits, self.base_logits)]
         return files if all(each.exists() for each in files) else []
 
@@ -56,10 +56,8 @@ def export(
     run: RunWriter,
     apart: RunWriter | None = None,
 ) -> tuple[Entry, str]:
-    """Export a checkpoint of `run` in each format, and return the stage's cache entry and summary line.
-
-    The exports go into the folder `apart` if it is given, and otherwise into the run's own folder.
-    """
+    """Export a checkpoint in every requested format. Return the cache entry and a summary line."""
+    # `apart` is a separate output folder, used instead of the run's own.
     started, folder = time.perf_counter(), apart or run
     delivery, entries = _Delivery(context, prompt_format, probed, folder), {}
     publisher = Publisher(context, probed.step, run, folder)
@@ -84,7 +82,7 @@ def export(
 
 
 class _Delivery:
-    """Copies exports into a folder. The adapter is copied even if its check fails, so that no training is lost."""
+    """Builds each export in the cache, and copies it into the output folder."""
 
     def __init__(
         self, context: Context, prompt_format: PromptFormat, probed: ProbedCheckpoint, folder: RunWriter
@@ -105,15 +103,13 @@ class _Delivery:
         def copy(source: Path, check: Check) -> None:
             self._folder.publish_export(name, source, {"check": check, **each.details(self.trained, source)})
 
+        # The adapter is copied even if its own check fails, so that the result of training is never lost.
         entry = self._cache.get_or_build(name, reference, on_rejected=copy if each.is_adapter else lambda *_: None)
         copy(entry.folder / each.path, entry.result)
         return entry
 
     def after_failure(self, failed: str, error: Exception, done: Collection[str]) -> list[str]:
-        """Record a failed export and copy the adapter instead, so that training's result is not lost.
-
-        Returns a list with the adapter format's name if the folder now holds the adapter, and otherwise an empty list.
-        """
+        """Record a failed export, and fall back to exporting the adapter. Return the fallback formats saved."""
         if self._adapter and self._adapter not in (failed, *done):
             # The disk may be what failed.
             with suppress(OSError, FtpipeError):
@@ -123,7 +119,7 @@ class _Delivery:
         return [self._adapter] if self._adapter in self._folder.record["exports"] else []
 
     def recheck_adapter(self, done: Collection[str]) -> list[str]:
-        """Recheck an adapter left by an earlier failed export. It was not requested, so rejection is not an error."""
+        """Retry verifying an adapter that an earlier failed export left behind, without raising if it fails."""
         left = self._folder.record["exports"].get(self._adapter)
         if not left or self._adapter in done or is_final(left["check"]):
             return []
@@ -133,7 +129,7 @@ class _Delivery:
 
 
 def peek_exports(context: Context, tokenized: Tokenized) -> tuple[CacheState, str]:
-    """Return whether every format is in the cache and checked, and if not, which are missing."""
+    """Return whether all requested exports are already cached and verified, and the reason if not."""
     training = train_task(context)
     if context.store.peek(training)[0] != "cached" or tokenized.entry.status != "cached":
         return "new", "an earlier stage runs first"
@@ -169,12 +165,12 @@ def _what_is_left(failed: str, delivered: list[str], trained: ExportInputs, fold
 
 
 def base_logits(model: LoadedModel) -> Path:
-    """Return the file of the untrained model's logits on the sample rows that exports are checked on."""
+    """Return the file of the base model's reference logits, which are used to verify exports."""
     return _probe(model.at(None)).folder / _LOGITS
 
 
 def probe_checkpoint(model: LoadedModel) -> ProbedCheckpoint:
-    """Compute the base and tuned logits that exports are checked against, and save the checkpoint's adapter."""
+    """Save a checkpoint's adapter, and compute the base and tuned reference logits for verifying exports."""
     assert model.checkpoint
     base = base_logits(model)
     entry, step = _probe(model), read_state(model.checkpoint).step
@@ -187,7 +183,7 @@ def _probe_task(model: LoadedModel) -> Task:
 
 
 def _probe(model: LoadedModel) -> Entry:
-    """Return the cache entry with the model's logits on the sample rows for export checks, and any adapter."""
+    """Compute and cache the model's logits on a few sample rows, along with its adapter if it has one."""
 
     def build(work: Work) -> dict[str, Any]:
         spec, backend = model.spec, model.backend

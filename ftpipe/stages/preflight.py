@@ -1,7 +1,4 @@
-"""Checks that refuse a run early: most before any work, the rest right after the data stage that reveals the fault.
-
-`ftpipe plan` runs the same checks, except those that need the weights or the training machine.
-"""
+"""Checks that reject an invalid run as early as possible, before time is spent on training."""
 
 from pathlib import Path
 
@@ -73,7 +70,7 @@ def check_model(context: Context) -> None:
 
 
 def check_precision(context: Context, name: str, model: ModelFiles, *, trains: bool) -> None:
-    """Handle fp16 for a model that overflows in it: say why `auto` chose fp32, or else refuse or warn."""
+    """Guard against fp16 for models known to overflow in it: raise, warn, or report that fp32 was chosen."""
     if context.hardware.precision != "fp16" or not (family := family_that_overflows_fp16(model.config)):
         return
     if context.device_for(model).precision != "fp16":
@@ -96,7 +93,7 @@ def check_precision(context: Context, name: str, model: ModelFiles, *, trains: b
 
 
 def check_output(context: Context) -> None:
-    """Refuse a folder that holds another run, and a text-only model's unsupported exports, before reading rows."""
+    """Raise if the output folder holds another run, or if a text-only model cannot be exported as requested."""
     path = folder_for(context)
     # A vision model's key also holds the images, so whether the folder has this very run is known after tokenizing.
     if not (context.data.processor and "train_key" in Run(path).record):
@@ -125,10 +122,8 @@ def check_exports(context: Context, output: Path) -> None:
 
 
 def check_prepared(context: Context, prepared: Prepared) -> None:
-    """Check a vision model's settings and export formats, once the prepare stage has shown if rows have images.
-
-    Images are checked first, since no other fix helps a format that cannot take them.
-    """
+    """Check a vision model's settings and export formats, once it is known whether the data has images."""
+    # Images are checked first, since no other fix helps a format that cannot take them.
     check_sampled_images(context, prepared.shapes)
     if context.config.until == "export" and context.data.processor:
         check_exports(context, folder_for(context))
@@ -154,7 +149,7 @@ def check_tokenized(context: Context, tokenized: Tokenized, halving_share: float
 
 
 def check_template(context: Context, prompt_format: PromptFormat) -> None:
-    """Refuse an export format that cannot reproduce training's prompts, with their chat template and images."""
+    """Raise if an export format cannot reproduce the prompts that training uses."""
     config = context.config
     check_formats_take(context, has_images=prompt_format.has_images)
     request = ExportRequest(base=context.model, prompt_format=prompt_format, settings=config.export)

@@ -1,7 +1,4 @@
-"""The prepare stage: fingerprints the data files, indexes their rows and detects the row format (`Shape`).
-
-Before the stage runs, `without_idle_settings` resets inherited settings that do not apply to this data.
-"""
+"""The prepare stage: hashes the data files, indexes their rows and detects the dataset's format."""
 
 import time
 from dataclasses import asdict, dataclass, replace
@@ -96,7 +93,7 @@ def prepare(request: DataRequest) -> Prepared:
 
 
 def _leading_rows(request: DataRequest, source: Source) -> tuple[list[Shape], int]:
-    """Return the row formats found in a data source's first rows, and the number of rows read. Nothing is indexed."""
+    """Detect the row formats from a dataset's first rows. Return the formats and the number of rows read."""
 
     def read() -> dict[str, Any]:
         shapes = leading_shapes(source)
@@ -109,7 +106,7 @@ def _leading_rows(request: DataRequest, source: Source) -> tuple[list[Shape], in
 
 
 def _check_shapes(request: DataRequest, by_file: list[tuple[str, Shape]]) -> None:
-    """Refuse rows that the objective cannot use, and settings or fields that these rows would ignore."""
+    """Raise if the dataset's format does not suit the objective, or if a setting or column would be ignored."""
     data, objective = request.data, request.objective
     filtered = RowFilter(data.filter).conditions
     columns = known_columns([shape for _, shape in by_file])
@@ -131,7 +128,7 @@ def _table(request: DataRequest, sources: list[Source]) -> Table:
 
 
 def _index(request: DataRequest, source: Source) -> list[IndexedFile]:
-    """Index a data source's rows. The index is cached separately, so other data mixtures and row ranges reuse it."""
+    """Index the rows of one dataset. The index is cached per dataset, so different mixtures can share it."""
 
     def build(work: Work) -> dict[str, Any]:
         with request.reporter.progress(f"indexing {source.name}"), source.watch.reading():
@@ -144,11 +141,8 @@ def _index(request: DataRequest, source: Source) -> list[IndexedFile]:
 
 
 def without_idle_settings(context: Context, inherited: dict[str, str]) -> Context:
-    """Reset inherited settings that do not apply to this data to their defaults, before any cache key is made.
-
-    `inherited` has the settings that were set before the data was chosen, such as a recipe's column mapping when the
-    command line names another data file.
-    """
+    """Reset settings that were meant for another dataset, such as a config file's column mapping."""
+    # `inherited` maps each setting that was set before the dataset was chosen to where it was set.
     request = request_without_idle_settings(context.data, inherited)
     if request is context.data:
         return context
@@ -156,7 +150,7 @@ def without_idle_settings(context: Context, inherited: dict[str, str]) -> Contex
 
 
 def request_without_idle_settings(request: DataRequest, inherited: dict[str, str]) -> DataRequest:
-    """Do `without_idle_settings` for a `DataRequest`. `inherited` maps each setting's key to where it was set."""
+    """Reset the data settings that were meant for another dataset, and return the updated request."""
     finders = {MAPPED_COLUMNS: _columns_fit, FILTERED_COLUMNS: _filtered, CONVERSATIONS: _has_chat}
     # The order matters: each finder reads the data with the settings that the earlier finders left.
     for condition, find in finders.items():
@@ -184,12 +178,10 @@ def _columns_fit(request: DataRequest) -> bool:
 
 
 def _filtered(request: DataRequest) -> list[str]:
-    """Return all of data.filter's keys if the data has a column for any of them, or else an empty list.
-
-    A filter that only partly matches the columns is thus kept, and `prepare` refuses it later.
-    """
+    """Return data.filter's keys, or [] if none of them is a column of the dataset."""
     entries = request.data.filter or {}
     fits = RowFilter(entries).conditions.keys() & known_columns(_shapes(request, request.sources))
+    # A filter that matches only some columns is kept, so that `prepare` reports the error later.
     return list(entries) if fits else []
 
 

@@ -1,12 +1,8 @@
 """Decides whether a command repeats an existing run, and derives its run folder and training cache key.
 
-The `identity` field of run.json holds the resolved `settings` that affect training, the keys of those that the user set
-explicitly (`given`), the digests of the run's `inputs` and the fingerprints of its `tokens`. None of these depends on a
-software version.
-
-A command repeats an existing run if the inputs match and the settings differ only in defaults, which neither command
-set. The run's saved values then replace the current defaults, and training keeps the run's cache key, so that its
-checkpoints are found.
+A command repeats a run if the inputs (data, tokenizer, model, code) and all explicit settings match. Defaults may have
+changed since, as after an upgrade. The run then keeps its saved values and its cache key, so that its checkpoints are
+found. The comparison uses run.json's `identity` field, which depends on no software version.
 """
 
 import glob
@@ -40,7 +36,7 @@ _MODEL_NAMES = ("model.name", "model.revision", "model.chat_template")
 
 
 def as_same_run(context: Context) -> Context:
-    """If this command repeats an existing run, return a context with that run as `same_run` and its saved defaults."""
+    """If this command repeats an existing run, return a context that reuses that run and its saved settings."""
     context = _with_parents_values(context)
     if not (runs := list(_begun_runs(context))):
         return context
@@ -71,7 +67,7 @@ def as_same_run(context: Context) -> Context:
 
 
 def train_task(context: Context) -> Task:
-    """Return the cache `Task` for training. An existing run keeps the cache key that it started with."""
+    """Return training's cache key and what went into it. An existing run keeps its original key."""
     config = context.config
     spec, inputs = _key_parts(context)
     inputs = {"the training rows": rows_key(context.data), **inputs}
@@ -92,7 +88,7 @@ def folder_for(context: Context) -> Path:
 
 
 def confirmed_run(context: Context) -> Run | None:
-    """Return `context.same_run`, or None if that run's rows now tokenize differently, as after an image is edited."""
+    """Return the existing run that this command repeats, or None if there is none or its tokens have changed."""
     if (run := context.same_run) is None:
         return None
     record, tokenized = run.record, recorded_tokens(context.data)
@@ -142,7 +138,7 @@ def _training_settings(context: Context) -> Values:
 
 
 def _key_parts(context: Context) -> tuple[Values, Values]:
-    """Return the settings in training's cache key, and the digests of all its inputs other than the rows."""
+    """Return the settings and the input digests that make up training's cache key, apart from the data."""
     config, spec = context.config, spec_of(_resolved_config(context), "train")
     inputs: Values = {"the model": context.model.weights_digest}
     for handler in handlers_of(context):
@@ -172,7 +168,7 @@ def keep_current_figures(context: Context, state: TrainingState, scorer: str | N
 
 
 def _begun_runs(context: Context) -> Iterator[Run]:
-    """Yield the runs that have begun training in a folder that this command could write to, newest first."""
+    """Yield the existing runs that this command might be repeating, newest first."""
     output = user_path(context.config.output or "runs")
     folders = output.glob(f"{glob.escape(context.name)}-{'[0-9a-f]' * 8}") if context.has_keyed_folder else [output]
     runs = [run for run in map(Run, folders) if run.record.keys() & {"planned_steps", "training"}]
@@ -189,7 +185,7 @@ def _saved_settings(run: Run, context: Context) -> tuple[Values, frozenset[str]]
 
 
 def _changed_defaults(context: Context, current: Values, saved: Values, given: frozenset[str]) -> Values | None:
-    """Return the saved settings that differ from the current ones, or None unless all are merely changed defaults."""
+    """Return a stored run's values for defaults that have since changed, or None if anything else differs."""
     declared = settings_of(Config)
     later = {key: declared[key].earlier_value for key in current if declared[key].shapes_training}
     changed = {}
@@ -208,7 +204,7 @@ def _changed_defaults(context: Context, current: Values, saved: Values, given: f
 
 
 def _may_keep_its_device(context: Context, run: Run) -> bool:
-    """Return whether a run can continue on this device in the precision that it started in."""
+    """Return whether a stored run can resume on the current device in its original precision."""
     device, record = context.device, run.record
     if record["precision"] == device.precision:
         return record["device"] == device.kind
@@ -231,7 +227,7 @@ def _has_same_inputs(context: Context, run: Run) -> bool:
 
 
 def _inputs(context: Context) -> Values:
-    """Return the digests of the run's data, tokenizer, template, model and code, for run.json's `identity`."""
+    """Return the digests of the run's data, tokenizer, chat template, model and user code."""
     data = context.data
     inputs = {"the data": data.fingerprints, **tokenizer_inputs(data)}
     inputs["holds rows out"] = not data.eval_sources and context.config.data.eval_rows != 0
@@ -247,7 +243,7 @@ def _command_inputs(context: Context) -> migrations.CommandInputs:
 
 
 def _trained_on(context: Context) -> tuple[str, ...]:
-    """Return the splits that affect the trained weights: "train", and "evaluation" if it steers training."""
+    """Return the splits that affect the weights: "train", plus "evaluation" if, say, early stopping uses it."""
     return ("train", "evaluation") if context.config.train.is_steered_by_evaluation else ("train",)
 
 
@@ -256,7 +252,7 @@ def _token_fingerprints(context: Context, tokenized: Values) -> dict[str, str]:
 
 
 def _held_out_by_earlier_rule(context: Context, run: Run) -> Values:
-    """Return a `data.eval_rows` override that keeps a run's held-out size, if the automatic size has since changed."""
+    """Return an override that keeps a stored run's number of held-out rows, if the default has since changed."""
     data, counts = context.config.data, run.record["data"]
     # Only for a single table does the record show how many rows there were to pick from.
     if data.eval_rows is not None or context.data.eval_sources or data.streaming or not isinstance(data.path, str):
@@ -267,7 +263,7 @@ def _held_out_by_earlier_rule(context: Context, run: Run) -> Values:
 
 
 def _with_parents_values(context: Context) -> Context:
-    """When continuing another run, use that run's value for each changed default that its checkpoint depends on."""
+    """When continuing an earlier run, keep that run's values for training defaults that have since changed."""
     if not (origin := Continuation.of(context.config)):
         return context
     declared, given = settings_of(Config), context.given | _saved_settings(origin.run, context)[1]

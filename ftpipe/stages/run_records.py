@@ -26,7 +26,7 @@ from ftpipe.training.metrics import best_step
 
 
 def claim_folder(context: Context, folder: RunWriter, command: str) -> None:
-    """Take the folder for this run, and record its settings and inputs."""
+    """Mark the output folder as belonging to this run, and record the run's settings and inputs."""
     model = context.model
     folder.claim(train_task(context).key, nested(values_in_effect(context.config)))
     # A trained run keeps the lineage that it was trained with.

@@ -39,7 +39,7 @@ Preview = tuple[CacheState, str]
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Options that the calling command gives a run, apart from its config."""
+    """Options for a run that come from the calling command, such as a sweep, and not from the config."""
 
     is_trial: bool = False
     # A prefix for each printed line, where several trials write to one terminal.
@@ -49,13 +49,13 @@ class RunOptions:
 
     @property
     def halving_share(self) -> float | None:
-        """Return the fraction of its steps that a sweep's trial trains to in this round of successive halving."""
+        """Return the fraction of all steps at which this trial pauses for successive halving, or None."""
         return self.pause.share if self.pause else None
 
 
 @dataclass
 class RunState:
-    """A run in progress: its context, options and stage results. Stages receive only the immutable parts."""
+    """The mutable state of a run in progress: its context, options and each stage's result."""
 
     context: Context
     options: RunOptions = field(default_factory=RunOptions)
@@ -148,11 +148,7 @@ def stages_until(last: str) -> tuple[Stage, ...]:
 
 
 def run_stages(context: Context, options: RunOptions) -> dict[str, Any]:
-    """Run the stages up to the `until` setting, and return the contents of run.json.
-
-    The result also has the run folder as `path` and, in a sweep's round of successive halving, the trial's held-out
-    metrics as `paused`.
-    """
+    """Run the stages up to the `until` setting. Return run.json's content, plus the run folder as `path`."""
     started, config, share = time.perf_counter(), context.config, options.halving_share
     if config.engine.node_rank and config.trains:
         return serve_as_node(context, train_task(context))
@@ -171,12 +167,13 @@ def run_stages(context: Context, options: RunOptions) -> dict[str, Any]:
         if not has_run_this_round:
             with folder.working():
                 _run_in_folder(state, folder, started)
+    # Successive halving ranks a sweep's trials by these held-out metrics.
     paused = {"paused": (recorded_round(context, share) or {}).get("figures")} if share else {}
     return {**folder.record, "path": str(folder.path.absolute()), **paused}
 
 
 def _run_in_folder(state: RunState, folder: RunWriter, started: float) -> None:
-    """Claim the run folder, record what the data stages did, then run and record the remaining stages."""
+    """Run the stages that write to the run folder, after recording the data stages' results there."""
     context = state.context
     claim_folder(context, folder, _trials_command(context, folder.path) if state.options.is_trial else context.command)
     monitor = state.monitor = Monitor(context, folder, state.options.on_step)
@@ -192,7 +189,7 @@ def _run_in_folder(state: RunState, folder: RunWriter, started: float) -> None:
 
 @contextmanager
 def _recording_status(folder: RunWriter, reporter: Reporter, started: float) -> Iterator[None]:
-    """Set run.json's status according to how the `with` block ends. `Paused` is caught and is not an error."""
+    """Set run.json's status according to how the `with` block ends. Pausing a sweep's trial is no error."""
     try:
         yield
     except Paused as paused:
@@ -210,13 +207,13 @@ def _recording_status(folder: RunWriter, reporter: Reporter, started: float) -> 
 
 
 def _trials_command(context: Context, folder: Path) -> str:
-    """Return the command that would run a sweep's trial alone, into the same folder."""
+    """Return the command line that reruns one trial of a sweep, into the same folder."""
     words = [word for word in shlex.split(context.command) if not word.startswith(("output=", "sweep.halving="))]
     return shlex.join([*words, f"output={folder}"] if context.config.output else words)
 
 
 def preview_stages(context: Context, scratch: Path) -> tuple[RunState, dict[str, Preview]]:
-    """Walk the stages for `ftpipe plan`. Return the data stages' results, and whether each stage is cached."""
+    """Dry-run the stages for `ftpipe plan`. Return the data stages' results, and which stages are cached."""
     state, previews = RunState(context), dict[str, Preview]()
     state.scratch = scratch
     for stage in STAGES:

@@ -91,7 +91,7 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
 
 
 def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Work) -> dict[str, Any]:
-    """Extend each split's shards to the rows that are needed, and save the tokenizer beside the result."""
+    """Tokenize the rows that are not yet cached for each split, and save the tokenizer with the result."""
     store, folders = request.data_store, _shard_folders(request)
     # Shards alone do not show an interruption, since a shorter run leaves some too.
     started = work.folder / "started"
@@ -144,7 +144,7 @@ def tokenize_sample(request: DataRequest, prepared: Prepared, bounded: Bounded, 
 
 
 def recorded_tokens(request: DataRequest) -> dict[str, Any]:
-    """Return this stage's cached result for each split ("train", "evaluation"), or {} if it has not run yet."""
+    """Return the cached tokenization results by split, or {} if the data has not been tokenized yet."""
     result = request.data_store.recorded(tokenize_task(request))
     return {split: result[split] for split in ("train", "evaluation") if "fingerprint" in result.get(split, {})}
 
@@ -160,7 +160,7 @@ def evaluation_key(request: DataRequest) -> str:
 
 
 def _content_key(request: DataRequest, split: str) -> str:
-    """Return a split's cache key. After tokenizing, it also covers the content of the rows' images, if any."""
+    """Return the cache key of a tokenized split, which includes its images' content once that is known."""
     tokenized = request.data_store.recorded(tokenize_task(request)) if request.processor else {}
     if content := image_fingerprints(tokenized).get(split):
         return digest_of([_original_keys(request)[split], content])[:32]
@@ -212,26 +212,26 @@ def _has_intact_shards(request: DataRequest, result: dict[str, Any]) -> bool:
 
 
 def retire_edited_images(request: DataRequest, bounded: Bounded) -> None:
-    """Give a split a new cache key if any of its images has changed since it was tokenized."""
+    """Invalidate a split's cached tokens if any of its image files has changed since tokenization."""
     keys = _original_keys(request)
     for split, (feed, target) in _feeds(bounded).items():
         retire_edited_shards(request, request.data_store.root / "shards" / keys[split], feed, target)
 
 
 def refresh_keys(request: DataRequest) -> None:
-    """Update `rows_key` for any image that was edited. For a text-only model, this does nothing."""
+    """Update the tokenized data's cache keys if any image file has been edited."""
     if request.processor:
         retire_edited_images(request, bound.bound(request, prepare.prepare(request)))
 
 
 def _feeds(bounded: Bounded) -> dict[str, tuple[Feed, int | None]]:
-    """Return each split's rows (a `Feed`), and how many usable rows are needed (None for all)."""
+    """Map each split to its rows and the number of usable rows to tokenize (None for all)."""
     evaluation = {} if bounded.evaluation is None else {"evaluation": (bounded.evaluation, bounded.eval_target)}
     return {"train": (bounded.train, bounded.target), **evaluation}
 
 
 def load_encoder(request: DataRequest, prepared: Prepared, *, keeps_copies: bool = False) -> tuple[Encoder, bool]:
-    """Return the `Encoder` that tokenizes rows, and whether its template or special tokens differ from the model's."""
+    """Return the row encoder, and whether its chat template or special tokens differ from the base model's."""
     model, data, images = request.model_settings, request.data, replace(request.images, keeps_copies=keeps_copies)
     limit, has_chat = request.max_length, prepared.needs_template
     return open_encoder(request.model, model, request.chat_template, data, limit, has_chat, images)

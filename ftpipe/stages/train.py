@@ -29,7 +29,7 @@ from ftpipe.training.step_plan import ExecutionOptions
 
 @dataclass(frozen=True)
 class Pause:
-    """A point at which training saves a checkpoint and stops, to resume later: a fraction of the steps, or a step."""
+    """The step, or fraction of all steps, at which training saves a checkpoint and stops until it is resumed."""
 
     share: float | None = None
     step: int | None = None
@@ -40,7 +40,7 @@ class Pause:
 
 
 class Paused(Exception):
-    """Raised when training reaches its `Pause`. `step` is None if an earlier command had already trained past it."""
+    """Raised when training stops at a planned pause, as between the rounds of a sweep."""
 
     def __init__(self, step: int | None, checkpoint: Path) -> None:
         super().__init__(f"paused after step {step:,}" if step else "is past this round already, in the cache")
@@ -54,7 +54,7 @@ def batches_of(context: Context, rows: TokenRows) -> Batches:
 
 
 class Trainer:
-    """Runs training into a cache entry, which holds the checkpoints and names the last one and the one to export."""
+    """Runs or resumes the training loop, and stores the checkpoints in the cache."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Trainer:
         self.last_step = pause.step_of(batches.steps) if pause else batches.steps
 
     def get_or_train(self) -> Entry:
-        """Return the cached training, or else train. Raise `Paused` at the pause."""
+        """Return the cached training result, or else train. Raise `Paused` on reaching a planned pause."""
         entry = self.context.store.get_or_build(train_task(self.context), self._build, resumable=True)
         if self.pause and self.pause.share:
             # Training ended within this round of halving, by stopping early or in an earlier command.
@@ -115,7 +115,7 @@ class Trainer:
         }
 
     def _checkpoints_to_resume(self, folder: Path) -> Checkpoints:
-        """Open the cached checkpoints. If there are none, copy them from the run folder or the run being continued."""
+        """Return the checkpoints to resume from, copying them into the cache from a run folder if needed."""
         context = self.context
         checkpoints = Checkpoints(
             folder, context.config.train.keep_checkpoints, context.store.digests, context.reporter
@@ -174,7 +174,7 @@ class Trainer:
 
 
 def _resumed_execution(context: Context, execution: ExecutionOptions, earlier: ExecutionOptions) -> ExecutionOptions:
-    """On resuming, reuse the automatic token budget and gradient checkpointing, so that rounding stays the same."""
+    """Reuse the auto-tuned micro-batch and gradient checkpointing options on resume, for identical numerics."""
     settings = context.config.device
     if execution != replace(earlier, max_tokens=execution.max_tokens).recomputing(*execution.recomputation):
         return execution

@@ -50,7 +50,7 @@ def train_and_evaluate(
     *,
     keeps_base: bool,
 ) -> Trained:
-    """Train and evaluate, reusing whatever is cached, and record the results. Raise `Paused` at the `pause`."""
+    """Train, evaluate and record the results, reusing whatever is cached. Raise `Paused` if told to pause."""
     started, config, folder = time.perf_counter(), context.config, monitor.folder
     batches = batches_of(context, tokenized.train)
     if origin := Continuation.of(config):
@@ -94,7 +94,7 @@ def train_and_evaluate(
 
 
 def _with_checkpoints_chat_tokens(context: Context, prompt_format: PromptFormat, folder: RunWriter) -> PromptFormat:
-    """Keep the chat tokens that training began with, since they decide which embedding rows a checkpoint holds."""
+    """On resuming, restore the checkpoint's list of special tokens whose embeddings may be trained."""
     if origin := Continuation.of(context.config):
         prompt_format = origin.with_its_token_rows(prompt_format, context.reporter)
     if "planned_steps" in folder.record:
@@ -110,7 +110,7 @@ def _figures_at(paused: Paused, model: LoadedModel, held_out: HeldOut) -> dict[s
 
 
 def _record_round(context: Context, folder: RunWriter, share: float, figures: dict[str, Any] | None) -> None:
-    """Record a trial's held-out metrics for a round of successive halving. If `figures` is None, keep earlier ones."""
+    """Record a sweep trial's held-out metrics for one round of successive halving."""
     record, measured_with = folder.record, digest_of(_round_key(context, None))
     rounds = record.get("rounds", []) if record.get("rounds_measured_with", measured_with) == measured_with else []
     figures = figures or (recorded_round(context, share) or {}).get("figures")
@@ -125,11 +125,8 @@ def _record_round(context: Context, folder: RunWriter, share: float, figures: di
 
 
 def recorded_round(context: Context, share: float) -> dict[str, Any] | None:
-    """Return a trial's cached metrics for a round of successive halving, or None.
-
-    They are cached because the round's checkpoint may be deleted, and a repeated sweep must rank the trials the same
-    way.
-    """
+    """Return a sweep trial's cached metrics for one round of successive halving, or None."""
+    # The round's checkpoint may have been deleted, yet a repeated sweep must rank the trials the same way.
     return context.store.get(_round_key(context, share))
 
 

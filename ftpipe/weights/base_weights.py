@@ -55,7 +55,7 @@ class TensorGroup:
 
 
 def groups_of(model: Any, stored_names: Iterable[str]) -> list[TensorGroup]:
-    """Map stored names to parameters as `from_pretrained` does. An unused tensor gets a group of its own."""
+    """Group the tensor names in the weight files by the model parameter that `from_pretrained` loads them into."""
     rules, known = get_model_conversion_mapping(model), model.state_dict()
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -131,7 +131,7 @@ class BaseWeights:
         return self.read(self._group_of[name])[name]
 
     def blanks(self, group: TensorGroup) -> dict[str, Tensor]:
-        """Return a `TensorGroup`'s parameters as meta tensors, without reading their data."""
+        """Return meta tensors for the parameters that these stored tensors load into, without reading any data."""
         blanks = {name: torch.empty(self.stored.shapes[self._stored_as[name]], device="meta") for name in group.sources}
         return self._oriented(group, group.as_loaded(blanks.__getitem__))
 
@@ -157,7 +157,7 @@ class BaseWeights:
             self.aliases |= {name: names if is_tied else [name] for name in names}
 
     def _first_misfit(self) -> str | None:
-        """Return the first parameter that the files lack or store in another shape, ignoring vocabulary size."""
+        """Return the name of the first parameter that is missing from the weight files or has the wrong shape."""
         tables = token_tables(self.model)
         growing = {each for table in tables for each in table.parameters()}
         for name, parameter in self.model.named_parameters():

@@ -49,7 +49,7 @@ class TensorFiles:
 
 
 class StoredTensors:
-    """A model folder's tensors. Quantized ones are dequantized when they are read, and their scales are hidden."""
+    """Reads a model folder's weights by name, dequantizing any that are stored quantized."""
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self._files = TensorFiles(weight_files(folder))
@@ -190,14 +190,11 @@ def _unpack_mlx(packed: Tensor, scales: Tensor, biases: Tensor, *, columns: int)
 
 
 def blocks_of(shape: Sequence[int], grid: Sequence[int], block: Sequence[int]) -> list[int] | None:
-    """Return how many values share a scale along each axis, or None if the scales' shape `grid` does not fit `shape`.
-
-    The config's `block` size is tried first, because the last block may be partial, and then the size cannot be
-    inferred from `grid`.
-    """
+    """Return a weight's quantization block size per axis, or None if the scales' shape `grid` does not fit."""
     if len(grid) > len(shape):
         return list(shape) if math.prod(grid) == 1 else None
     grid = [*grid, *[1] * (len(shape) - len(grid))]
+    # Try the config's block size first: if the last block is partial, the size cannot be inferred from `grid`.
     stated = [*[1] * (len(shape) - len(block)), *block][-len(shape) :]
     if [math.ceil(size / each) for size, each in zip(shape, stated, strict=True)] == grid:
         return stated
@@ -207,7 +204,7 @@ def blocks_of(shape: Sequence[int], grid: Sequence[int], block: Sequence[int]) -
 
 
 def unpack_fp8(stored: Tensor, scales: Tensor, blocks: Sequence[int]) -> Tensor:
-    """Dequantize to fp32. Some FP8 checkpoints hold their experts as pairs of FP4 values, in bytes."""
+    """Dequantize a block-scaled FP8 (or packed FP4) weight to fp32."""
     values = stored.float() if stored.is_floating_point() else _fp4_values(stored)
     factors = _factors(scales).reshape([math.ceil(n / each) for n, each in zip(values.shape, blocks, strict=True)])
     for axis in range(1, values.dim()):
@@ -222,7 +219,7 @@ def unpack_fp8(stored: Tensor, scales: Tensor, blocks: Sequence[int]) -> Tensor:
 
 
 def unpack_mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
-    """Dequantize gpt-oss's (experts, outputs, blocks, bytes) to (experts, inputs, outputs). bf16 holds it exactly."""
+    """Dequantize gpt-oss's MXFP4 expert weights losslessly to bf16, in the shape (experts, inputs, outputs)."""
     experts, outputs, count, width = blocks.shape
     weight = torch.empty(experts, count * width * 2, outputs, dtype=torch.bfloat16)
     for expert, packed, exponents in zip(weight, blocks, scales, strict=True):

@@ -1,4 +1,4 @@
-"""Runs a model on the CPU in fp32, with one block's weights in memory at a time, to get reference logits."""
+"""Computes fp32 reference logits on the CPU, holding only one layer's weights in memory at a time."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -25,7 +25,7 @@ _HELD_WHOLE = ("rwkv",)
 
 
 class AsTrained:
-    """Repeats what training did to a base weight on loading: rounding to 4 bits, and adding rows for new tokens."""
+    """Transforms a base weight as training did: 4-bit rounding for QLoRA, and extra rows for new tokens."""
 
     def __init__(self, base: BaseWeights, quantization: Quantization | None) -> None:
         self._base, self._quantization = base, quantization
@@ -53,13 +53,13 @@ class AsTrained:
 
 
 def _grown(table: Tensor, rows: int) -> Tensor:
-    """Extend an embedding or a head to `rows` rows with its mean row, or a bias with zeros."""
+    """Pad an embedding or LM head to `rows` rows with its mean row. A bias is padded with zeros."""
     new = table.mean(0, dtype=torch.float32).to(table.dtype) if table.dim() > 1 else table.new_zeros(())
     return torch.cat([table, new.expand(rows - len(table), *new.shape)])
 
 
 class StreamedModel:
-    """Loads weights into `base.model` as its modules run. `change` is applied to each weight that is read."""
+    """Runs a model with little memory, by reading each layer's weights from disk only when they are needed."""
 
     def __init__(self, base: BaseWeights, change: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor) -> None:
         self._base, self._change, self.model = base, change, base.model
@@ -87,7 +87,7 @@ class StreamedModel:
         self._fill(self._parameters.get(part, []))
 
     def read_when_run(self, part: nn.Module, *, keep: bool = False, wrapper: nn.Module | None = None) -> None:
-        """Load a module's weights just before its forward, or that of its peft `wrapper`, and free them after."""
+        """Add hooks that load a module's weights before its forward pass and, unless `keep`, free them after."""
         module, parameters = part if wrapper is None else wrapper, self._parameters[part]
         module.register_forward_pre_hook(partial(self._fill, parameters))
         if not keep:

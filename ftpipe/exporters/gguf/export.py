@@ -143,7 +143,8 @@ def _check_model(base: ModelFiles, trust_remote_code: bool) -> None:
 
 
 def _check_once(base: ModelFiles, question: list[Any], check: Callable[[], object]) -> None:
-    """Run a check unless the cache says that it has passed, so that a cached run does not import transformers."""
+    """Run `check` unless the cache records that it has already passed."""
+    # Skipping the check saves a fully cached run from importing transformers.
     if base.store.get(question) is None:
         with _explaining_unsupported(base):
             check()
@@ -218,7 +219,7 @@ def llama_server(path: Path, longest_prompt: int = 0) -> Iterator[Server]:
 
 
 def probe_logits(trained: ExportInputs, path: Path) -> np.ndarray:
-    """Return llama.cpp's log-probabilities at each position that exports are checked on."""
+    """Return llama.cpp's log-probabilities on a few sample rows, for comparison with the trained model."""
     if not shutil.which("llama-server"):
         raise NotRun("llama.cpp's llama-server is not on PATH")
     served = served_prompt_of(trained)

@@ -20,7 +20,7 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Family:
-    """How one model family is written as GGUF. Each function takes the language model's config."""
+    """The rules for writing one model architecture as GGUF: its metadata and its tensor layout."""
 
     # llama.cpp's name for it.
     name: str
@@ -255,7 +255,7 @@ def _gemma3_tensor(config: Any, kind: str, tensor: "Tensor") -> "Tensor":
 
 
 def _gemma3_query_scale(config: Any) -> float:
-    """Return the factor that corrects the attention's scale, which llama.cpp infers from the model's size."""
+    """Return the factor that corrects for llama.cpp guessing Gemma 3's attention scale from the model's size."""
     is_largest = config.num_hidden_layers == _GEMMA3_27B_LAYERS
     assumed = config.hidden_size // config.num_attention_heads if is_largest else _head_size(config)
     return float((assumed / config.query_pre_attn_scalar) ** 0.5)
@@ -392,6 +392,6 @@ def architecture_of(whole: Any) -> Architecture:
 
 
 def family_of(config: dict[str, Any]) -> Family | None:
-    """Return the family that a config.json names, without importing transformers or checking its options."""
+    """Return the GGUF conversion rules for the architecture in a config.json, without importing transformers."""
     own = config.get("model_type", "")
     return _FAMILIES.get((config.get("text_config") or {}).get("model_type", own)) or _FAMILIES.get(f"{own}_text")

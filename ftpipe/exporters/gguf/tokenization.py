@@ -1,7 +1,4 @@
-"""Makes llama.cpp and Ollama see the tokens that the model was trained on.
-
-It finds the llama.cpp tokenizer that splits text as the model's does, and the BOS and spaces to add to a prompt.
-"""
+"""Makes llama.cpp and Ollama tokenize prompts exactly as training did, including BOS and leading spaces."""
 
 import json
 from dataclasses import dataclass
@@ -55,7 +52,8 @@ class Rules:
 
 
 def rules_of(tokenizer: Any) -> Rules:
-    """Return how a tokenizer splits text. This reads the loaded tokenizer, whose class can override tokenizer.json."""
+    """Describe a tokenizer in llama.cpp's terms: its pre-tokenizer, leading-space rule and BPE merges."""
+    # The loaded tokenizer is read, because its class can override tokenizer.json.
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     model = rules["model"]
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
@@ -138,12 +136,10 @@ class ServedPrompt:
 
 
 def served_prompt_of(request: ExportRequest) -> ServedPrompt:
-    """Work out which BOS and spaces llama.cpp must add to prompts.
-
-    The returned `renderer` does not insert the run's default system prompt.
-    """
+    """Work out whether llama.cpp must add a BOS token or spaces to tokenize prompts as training did."""
     tokenizer, own, family = request.load_tokenizer(), request.prompt_format, family_of(request.base.config)
     with_system = request.served_template(tokenizer)
+    # The renderer must not insert the run's default system prompt.
     tokenizer.chat_template = request.served_template(tokenizer, with_system=False)
     renderer = Renderer(tokenizer, own.template_date) if own.is_chat else None
     tokenizer.chat_template = with_system

@@ -62,7 +62,7 @@ def write_directly(trained: ExportInputs, path: Path, number_format: str, report
 
 
 def _tensor_type(name: str, shape: tuple[int, ...], wanted: Kind) -> Kind:
-    """Choose a tensor's type. llama.cpp needs norms and biases in f32, and a quantized row in whole blocks."""
+    """Choose a tensor's GGUF data type. Norms and biases stay in f32, as llama.cpp requires."""
     if len(shape) == 1 or _tensor_role(name) in _NEVER_ROUNDED:
         return Kind.F32
     block, _ = gguf.GGML_QUANT_SIZES[wanted]
@@ -70,7 +70,7 @@ def _tensor_type(name: str, shape: tuple[int, ...], wanted: Kind) -> Kind:
 
 
 def _encoded(name: str, tensor: Tensor, kind: Kind) -> np.ndarray:
-    """Quantize a tensor in slices of rows, since Gemma 4's per-layer embeddings take up to 11 GB in fp32."""
+    """Quantize a tensor a few rows at a time, since a large embedding can take 11 GB in fp32."""
     rows = tensor.reshape(-1, tensor.shape[-1])
     encoded = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
     step = max(1, _VALUES_AT_ONCE // rows.shape[1])
@@ -120,14 +120,14 @@ def _names(parameter: str, family: Family, known: gguf.TensorNameMap) -> list[st
 
 
 def _arranged(architecture: Architecture, names: list[str], tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Split a parameter's rows evenly among the GGUF tensors it maps to, each in the layout that llama.cpp reads."""
+    """Convert one model parameter to its GGUF tensors, splitting it if it is fused."""
     parts = tensor.chunk(len(names), -2) if len(names) > 1 else [tensor]
     for name, part in zip(names, parts, strict=True):
         yield name, architecture.family.arranged(architecture.config, _tensor_role(name), part)
 
 
 def _add_vocabulary(writer: GGUFWriter, served: ServedPrompt, rows: int, stops: list[int], family: Family) -> None:
-    """Write a token for each embedding row. A model can have more or fewer rows than its tokenizer."""
+    """Write the tokenizer into the GGUF file, padding or cutting the vocabulary to the embedding's size."""
     tokenizer, rules = served.tokenizer, rules_of(served.tokenizer)
     texts = {number: text for text, number in tokenizer.get_vocab().items()}
     tokens = [texts.get(number, f"[unused row {number}]") for number in range(rows)]

@@ -1,1 +1,1 @@
-"""The `ollama` format: a Modelfile, with which Ollama prompts the GGUF file as training did."""
+"""The `ollama` format: a Modelfile that makes Ollama format prompts exactly as training did."""

@@ -125,7 +125,7 @@ def _check_template(served: ServedPrompt) -> None:
 
 @contextmanager
 def private_ollama(parent: Path) -> Iterator[tuple[Server, dict[str, str]]]:
-    """Yield a server that stores models in `parent`, and the environment in which `ollama` talks to it."""
+    """Start a temporary Ollama server. Yield it with the environment variables that point the CLI at it."""
     server = Server("Ollama", free_port())
     with TemporaryDirectory(dir=parent.absolute()) as home:
         own = {"OLLAMA_HOST": f"{LOOPBACK}:{server.port}", "OLLAMA_MODELS": f"{home}/models", "OLLAMA_NO_CLOUD": "1"}

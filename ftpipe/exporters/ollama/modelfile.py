@@ -1,4 +1,4 @@
-"""Generates a Modelfile and its Go template. Text from the user or the model is escaped for both parsers."""
+"""Generates an Ollama Modelfile and its Go prompt template, escaping any text that they embed."""
 
 import re
 

@@ -49,7 +49,7 @@ class MessageLayout:
     cue: str
 
     def render(self, texts: list[str], system: str | None) -> str:
-        """Render alternating questions and answers as the Go template will."""
+        """Render alternating user and assistant messages as the generated Ollama template will."""
         place, opening, last = self.system, self.opening, texts[-1]
         if system and place and place.is_late:
             last = system + place.after + last
@@ -120,7 +120,7 @@ class ToolLayout:
 
 
 def tool_layout_of(served: ServedPrompt, layout: MessageLayout) -> ToolLayout | None:
-    """Return how the template writes tools, or None if it writes none, or not in a form that Go can copy."""
+    """Work out how the chat template formats tools, or return None if an Ollama template cannot do the same."""
     try:
         return _probed(served, layout)
     except ValueError:
@@ -169,7 +169,7 @@ def _probed(served: ServedPrompt, layout: MessageLayout) -> ToolLayout | None:
 
 
 def _as_go_would(turns: list[MessageDict], layout: MessageLayout, tools: ToolLayout) -> str:
-    """Render messages, including tool calls and results, as the Go template will, but without its opening text."""
+    """Render a conversation with tool calls as the generated Ollama template will, minus the preamble."""
     text = ""
     for message, following in pairwise([*turns, {"role": None}]):
         text += message["content"]
