@@ -1,7 +1,6 @@
-"""Run-level support for images: checks of the settings, cache keys, saved files and cost estimates.
+"""Support for training on images: checks of the settings, cache keys, saved files and cost estimates.
 
-These functions do nothing for a text-only model or for rows without images, so callers need not check first. A data
-file's fingerprint does not change when an image is edited, so cache keys include the images' digests too.
+It is safe to call these functions for a run without images.
 """
 
 import os
@@ -54,7 +53,7 @@ def check_image_settings(context: Context) -> None:
 
 
 def check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
-    """Refuse images that the model cannot read, and warn of a column that may hold unread images."""
+    """Refuse data with images if the model cannot take them, and warn of unused columns that may hold images."""
     # If a row's images are already read, a further column of paths or addresses only says where they came from.
     suspects = (*USUAL_COLUMNS, "img") if shape.has_images else IN_ANY_ROW
     as_text = {name for role, each in shape.columns.items() if role != "images" for name in columns_named_in(each)}
@@ -73,13 +72,13 @@ def check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
 
 
 def check_sampled_images(context: Context, shapes: Sequence[Shape]) -> None:
-    """Before tokenizing, refuse settings that do not support images if the files' sampled rows have images."""
+    """If the files' first rows have images, refuse text-only settings early, before tokenizing."""
     if any(shape.has_images for shape in shapes):
         _check_use_of_images(context, ["train"])
 
 
 def check_tokenized_images(context: Context, tokenized: Mapping[str, Any], *, is_sample: bool) -> None:
-    """After tokenizing, refuse image settings if no row has images, and text-only settings if some row does."""
+    """Refuse image settings if the tokenized data has no images, and text-only settings if it has some."""
     # A sample without images says nothing about the later rows.
     if "train" in (splits := image_fingerprints(tokenized)) or not is_sample:
         _check_use_of_images(context, splits)
@@ -101,7 +100,7 @@ def _check_use_of_images(context: Context, splits: Collection[str]) -> None:
 
 
 def check_device_takes(device: Device, settings: DeviceSettings, engine: EngineSettings, *, has_images: bool) -> None:
-    """Refuse images on a device or an engine that runs text only."""
+    """Refuse to train on images with a device or a distributed engine that supports only text."""
     if not has_images:
         return
     if not FRAMEWORKS[device.type.framework].takes_images or device.type.needs_static_shapes:
@@ -124,13 +123,13 @@ def check_formats_take(context: Context, *, has_images: bool) -> None:
 
 
 def image_fingerprints(tokenized: Mapping[str, Any]) -> dict[str, str]:
-    """Return the fingerprint of each split whose rows have images, from the tokenize stage's result."""
+    """Return a digest of the tokens and images of each split (train, evaluation) that has images."""
     splits = {name: tokenized[name] for name in ("train", "evaluation") if name in tokenized}
     return {name: split["fingerprint"] for name, split in splits.items() if split["counts"].get("images")}
 
 
 def edited_splits(record: Mapping[str, Any], tokenized: Mapping[str, Any]) -> set[str]:
-    """Return the splits with images whose fingerprint in `tokenized` differs from that in a run's run.json `record`."""
+    """Return which splits with images have changed since a run was trained. `record` is the run's run.json."""
     earlier, now = record.get("rows_with_images", {}), image_fingerprints(tokenized)
     return {split for split in earlier if earlier[split] != now.get(split)}
 
@@ -143,14 +142,15 @@ def check_held_out_unchanged(record: Mapping[str, Any], tokenized: Mapping[str, 
 
 
 def successor(root: Path, key: str) -> str:
-    """Return the cache key of the current shard folder, following any redirects left by `retire_edited_shards`."""
+    """Return the current cache key of tokenized rows first cached under `key`. Editing an image changes the key."""
     while later := (read_json(root / key / _RETIRED) or {}).get("replaced_by"):
         key = later
     return key
 
 
 def retire_edited_shards(request: DataRequest, original: Path, feed: Feed, target: int | None) -> None:
-    """Redirect the cached token shards to a new cache key if an image in the first `target` rows has changed."""
+    """Invalidate the cached tokenized rows if an image in the first `target` rows has been edited."""
+    # Editing an image does not change its data file's fingerprint, so the cache key alone would miss the edit.
     root, store, copies = original.parent, request.data_store, request.images.folder
     # After `cache gc`, the folder that takes a retired one's place can be one from an earlier edit.
     while copies:
@@ -192,7 +192,7 @@ def _used_shards(folder: Path, target: int | None, store: Store) -> Iterator[tup
 
 
 def _are_unchanged(files: list[tuple[Path, str]], store: Store) -> bool:
-    """Return whether the files still have these digests. They are reread only if a size or timestamp has changed."""
+    """Return whether image files still match their digests, rehashing only if a size or timestamp has changed."""
     if not files:
         return True
     # Unlike Path's, this is false for a name that is too long.
@@ -213,10 +213,7 @@ def _digest(path: Path) -> str:
 
 
 def save_image_files(request: DataRequest, result: dict[str, Any], rows: ShardRows, tokenizer_folder: Path) -> None:
-    """Save the image processor with the tokenizer, and copy the images of the rows that logits are checked on.
-
-    Also record the index of the first row with images in `result`.
-    """
+    """Save the image processor beside the tokenizer, and copy the images needed to verify exports' logits."""
     splits = image_fingerprints(result)
     if request.processor and splits:
         request.processor.save(tokenizer_folder)
@@ -242,7 +239,7 @@ def features_folder(job: Job, base: list[Any], store: Store) -> Path | None:
 
 
 def usage_code(export: Format, tokens: Mapping[str, Any]) -> str:
-    """Return the model card's example for an export, with an image if the run had any. `tokens` is from run.json."""
+    """Return the code example for an export's model card, with an image input if the run trained on images."""
     if not tokens.get("has_images"):
         return export.usage(is_chat=tokens.get("is_chat", True))
     loading = 'model = AutoModelForImageTextToText.from_pretrained(place, device_map="auto")'
@@ -272,7 +269,7 @@ print(processor.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_
 
 
 class ImageCost:
-    """The distinct images of one epoch, extrapolated from the first rows, and their cost in memory, disk and FLOPs."""
+    """Estimates the memory, disk space and FLOPs that one epoch's images take, from a sample of the rows."""
 
     def __init__(self, rows: TokenRows, looked_at: int | None, stats: ModelStats, setup: Setup) -> None:
         self.stats, self.setup, self._config = stats, setup, stats.config.get("vision_config") or {}
@@ -284,7 +281,7 @@ class ImageCost:
         self.tokens, self.largest = round(sum(sizes.values()) * scale), max(sizes.values(), default=0)
 
     def memory_bytes(self, execution: ExecutionOptions) -> dict[str, int]:
-        """Return the vision tower's activation bytes: for one layer and image if frozen, else for a micro-batch."""
+        """Estimate the peak memory of the vision tower's activations, in bytes."""
         if not self.count:
             return {}
         setup, tower, patches = self.setup, self._tower, self._patches_per_token

@@ -21,7 +21,7 @@ _HEAVY_SHARE = 0.05
 
 
 class Flag(IntFlag):
-    """Why a row was dropped, or how it was changed. Token shards store these bits, so add new members at the end."""
+    """Why tokenizing dropped or changed a row. These bits are saved to disk, so add new members at the end."""
 
     BROKEN = auto()
     NO_ANSWER = auto()
@@ -44,7 +44,7 @@ class Flag(IntFlag):
 
 @dataclass
 class EncodedRow:
-    """The result of tokenizing one row of a data file. If the row was dropped, `rows` is empty and `flags` say why."""
+    """The token sequences made from one row of a data file, or the reason why the row was dropped."""
 
     # A conversation gives one row, of one or more sequences. A split document gives several rows.
     rows: list[Row] = field(default_factory=list)
@@ -133,7 +133,7 @@ def nothing_usable(name: str, written: dict[str, Any], feed: Feed, max_length: i
 def report(
     name: str, written: dict[str, Any], feed: Feed, max_length: int, limit: int | None, reporter: Reporter
 ) -> None:
-    """Warn of dropped and truncated rows. Refuse a sequence longer than `limit`, the model's context length."""
+    """Warn of dropped and truncated rows, and refuse sequences longer than the model's context length, `limit`."""
     counts = written["counts"]
     noun = "row" if name == "train" else "evaluation row"
     if limit and counts["longest"] > limit:
@@ -153,10 +153,7 @@ def report(
 
 
 def check_new_leftovers(positions: Iterable[int], feed: Feed, data: DataSettings, reporter: Reporter) -> None:
-    """Warn of, or refuse, unused fields in the rows at `positions` that column detection had not seen.
-
-    Each field is reported only once.
-    """
+    """Report fields that training ignores and that first appear after the rows sampled for column detection."""
     told, filtered = set(), RowFilter(data.filter).conditions
     for position in positions if data.check_fields else ():
         (row,) = feed.read(position, position + 1)

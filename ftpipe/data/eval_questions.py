@@ -1,4 +1,4 @@
-"""Turns evaluation rows into `Question`s: a prompt, truncated as in training, and a reference answer for scoring."""
+"""Turns evaluation rows into prompts to generate from, each with a reference answer for scoring."""
 
 import sys
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ class Question:
         return self.given if isinstance(self.given, str) else self.given[-1]["content"]
 
     def shown(self) -> dict[str, Any]:
-        """Return the fields that show the question in a report: its text as `prompt`, and any thumbnails."""
+        """Return the question's text and image thumbnails, for display in a report."""
         return {"prompt": self.asked, **thumbnails(self.prompt.spans)}
 
     @classmethod
@@ -70,7 +70,7 @@ class QuestionReader:
     prefers_calls: bool = False
 
     def questions(self, row: RawRow) -> list[Question | None]:
-        """Return a `Question` for each tokenized row made from `row`, with None where the answer is too long."""
+        """Return the prompts and reference answers in a data row, with None in place of any that is too long."""
         if not (encoded := self.encoder.encode(row).rows):
             return []
         if row.shape.kind == PROMPT:
@@ -102,7 +102,7 @@ class QuestionReader:
 
 
 def count_labels(rows: Iterator[RawRow], keep: RowFilter) -> dict[str, int] | None:
-    """Count the rows per distinct final answer, or return None if those are too many or too long to be class labels."""
+    """Count the rows per class label (the final answer), or return None if the answers do not look like classes."""
     counts: dict[str, int] = {}
     for row in rows:
         with suppress(RowError):

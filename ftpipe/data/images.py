@@ -1,7 +1,4 @@
-"""Reading and decoding the images in rows, and expanding the chat template's image placeholders into image tokens.
-
-A RowError about an image has no subject, as in "is damaged". `ImageExpander` prefixes the image's name.
-"""
+"""Reading and decoding the images in rows, and expanding the chat template's image placeholders into image tokens."""
 
 import hashlib
 import time
@@ -75,7 +72,7 @@ def as_file(image: "Image") -> bytes:
 
 
 def picture_of(span: ImageSpan) -> "Image":
-    """Decode the image of an `ImageSpan`. Raise if the cached image file is missing or does not match its digest."""
+    """Load the image that a span of image tokens stands for. Raise if the cached file is missing or damaged."""
     if isinstance(span.source, bytes):
         return decoded(span.source)
     path = span.source
@@ -92,18 +89,18 @@ def picture_of(span: ImageSpan) -> "Image":
 
 
 def rows_at_once(most: int, shapes: Iterable[Shape]) -> int:
-    """Return how many rows to tokenize per batch: `most`, or fewer if the files have images, which take far longer."""
+    """Return how many rows to tokenize per batch: `most`, or fewer for data with images, which is slower."""
     return min(most, _ROWS_AT_ONCE) if any(shape.has_images for shape in shapes) else most
 
 
 def pixel_inputs(files: ProcessorFiles | None, forward: Any, ids: Any, rows: Sequence[Any]) -> dict[str, Any]:
-    """Return the arguments that a model's forward takes for the images in a padded batch of `rows`, if it has any."""
+    """Return the image arguments of the model's forward pass, such as `pixel_values`, for a padded batch."""
     spans = [span for row in rows for span in row.spans]
     return Processor(files).inputs(forward, list(map(picture_of, spans)), ids, rows) if files and spans else {}
 
 
 def thumbnails(spans: Spans) -> dict[str, list[str]]:
-    """Return `{"images": [...]}` with small data URLs of the last images for the report, or {} without images."""
+    """Return thumbnails of a prompt's last few images as `{"images": [data URLs]}`, or {} if there are none."""
 
     def thumbnail(each: ImageSpan) -> str:
         (picture := picture_of(each)).thumbnail(_THUMBNAIL)
@@ -197,7 +194,7 @@ def _fetched(address: str) -> bytes:
 
 @dataclass(frozen=True)
 class ImageSetup:
-    """The image processor and the cache folder for rows' images. The defaults suit a text-only model."""
+    """Settings for loading the data's images: the image processor, a cache folder and permission to download."""
 
     processor: ProcessorFiles | None = None
     may_fetch: bool = False
@@ -233,14 +230,14 @@ class ImageSetup:
 
 
 class ImageExpander:
-    """Replaces each image's placeholder with its run of tokens, as the model's processor does, one row at a time."""
+    """Expands each image placeholder in a rendered row into image tokens, as the model's processor would."""
 
     def __init__(self, setup: ImageSetup) -> None:
         self.setup = setup
         self.begin_row(".")
 
     def begin_row(self, folder: str) -> None:
-        """Forget the previous row's images, and resolve the next row's relative image paths against `folder`."""
+        """Reset the state for a new row, whose image paths are relative to `folder`."""
         self._folder = folder
         self._loaded: dict[ImagePart, tuple[str, ImageSpan]] = {}
         # The digest of each file and address that this row has needed.
@@ -270,16 +267,14 @@ class ImageExpander:
         return text, spans
 
     def token_spans(self, character_spans: Sequence[ImageSpan], encoded: Any) -> Spans:
-        """Convert image spans from character offsets to token positions.
-
-        An image that truncation cut short gets a `stop` far beyond the end of the sequence.
-        """
+        """Convert each image's character range in the text to a range of token positions."""
         if not character_spans:
             return ()
         ids, offsets, spans = encoded.ids, encoded.offsets, []
         for span in character_spans:
             first, stop = (bisect_left(offsets, at, key=itemgetter(0)) for at in (span.start, span.stop))
             own = [at for at in range(first, stop) if ids[at] == self._processor.token_id]
+            # An image that truncation cut short gets a `stop` far beyond the end of the sequence.
             is_whole = offsets[-1][1] >= span.stop
             spans.append(replace(span, start=min(own, default=first), stop=own[-1] + 1 if is_whole else 1 << 60))
         return tuple(spans)
@@ -290,7 +285,7 @@ class ImageExpander:
         return Processor(self.setup.processor)
 
     def _load(self, reference: str) -> tuple[str, ImageSpan]:
-        """Read and validate an image. Return the text that replaces its placeholder, and a span covering that text."""
+        """Read and validate the image at a path or URL. Return its image tokens as text, and their character range."""
         setup, outside = self.setup, {} if reference.startswith("data:") else self.outside
         outside[reference] = NOT_ALLOWED if is_address(reference) and not setup.may_fetch else UNREADABLE
         try:
@@ -305,6 +300,7 @@ class ImageExpander:
             except ValueError as error:
                 raise RowError(f"is refused by the model's processor ({first_line(error).rstrip('.')})") from None
         except RowError as error:
+            # Errors about an image have no subject, as in "is damaged", so that its name can be put first here.
             raise RowError(f"{_name_of(reference, self._folder)} {error}") from None
         if copy and not is_known:
             with replacing(copy) as scratch:

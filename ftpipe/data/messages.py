@@ -1,4 +1,4 @@
-"""Chat messages, whose content is a list of typed parts: text, images, reasoning and tool calls."""
+"""Chat messages, whose content is a list of parts: text, images, reasoning and tool calls."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -59,7 +59,7 @@ class Message:
 
     @classmethod
     def of(cls, role: str, *parts: Part | str, name: str | None = None, tool_call_id: str | None = None) -> "Message":
-        """Build a message. A string is always text. Adjacent texts are joined, and empty ones are left out."""
+        """Build a message from parts or strings, joining adjacent texts and leaving out empty ones."""
         joined: list[Part] = []
         for given in parts:
             part = TextPart(given) if isinstance(given, str) else given
@@ -94,7 +94,7 @@ class Message:
 
     @property
     def text_with_tags(self) -> str:
-        """The text with <image> in place of each image, for display and for reward functions. It is never parsed."""
+        """The text with <image> in place of each image, for display and for reward functions."""
         if not self.images:
             return self.text
         return "".join(part.text if isinstance(part, TextPart) else IMAGE_TAG for part in self.content)
@@ -105,7 +105,7 @@ class Message:
         return not (self.text.strip() or self.images or self.tool_calls)
 
     def with_parts(self, *parts: Part | str) -> "Message":
-        """Return a copy of the message with these parts in place of its current ones."""
+        """Return a copy of the message with all its parts replaced by `parts`."""
         return Message.of(self.role, *parts, name=self.name, tool_call_id=self.tool_call_id)
 
     def without_reasoning(self) -> "Message":
@@ -116,7 +116,7 @@ class Message:
         return self.with_parts(self.text[block.end() :] if block else self.text, *self.tool_calls)
 
     def as_dict(self) -> MessageDict:
-        """Convert the message to OpenAI's format, with `text_with_tags` as its content."""
+        """Convert the message to OpenAI's format, with an <image> tag in the text for each image."""
         message: MessageDict = {"role": self.role, "content": self.text_with_tags}
         if self.name is not None:
             message["name"] = self.name
@@ -139,7 +139,7 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)
 
     def as_prompt(self) -> "Conversation | None":
-        """Drop the assistant messages at the end. Return None if no question remains to be answered."""
+        """Return the conversation without its trailing assistant messages, or None if that leaves nothing to answer."""
         messages = without_last_answers(self.messages)
         if not any(message.text_with_tags.strip() for message in messages if message.role != "system"):
             return None

@@ -48,7 +48,7 @@ class PromptFile:
 
 
 def prompt_files(sources: Sequence[Source], trained_on: Columns | None) -> list[PromptFile]:
-    """Detect the prompt columns of each file. `trained_on` are the columns that the run was trained on."""
+    """Detect which columns hold the prompt in each input file. `trained_on` gives the columns used in training."""
     files = []
     for given in sources:
         # A table's header row is found by these names.
@@ -85,7 +85,7 @@ def _rows(source: Source, number: int) -> Iterator[tuple[int, Payload]]:
 
 @dataclass(frozen=True)
 class OutputTable:
-    """The output file's columns and row count, and access to the input, which a writer needs before the first row."""
+    """What must be known about predict's output file before writing it, such as its columns and row count."""
 
     # The last column is the prediction, which holds text.
     columns: list[str]
@@ -102,10 +102,8 @@ def check_suffix(path: Path) -> None:
 
 
 def write_rows(path: Path, suffix: str, output: OutputTable, rows: Iterator[Record]) -> None:
-    """Write rows in the file format of `suffix`.
-
-    Input that does not fit the format is refused before `rows` is read.
-    """
+    """Write the rows with their predictions to `path`, in the file format that `suffix` names."""
+    # Each writer refuses input that does not fit its format before it reads `rows`.
     _WRITERS[suffix.lower()](path, output, rows)
 
 

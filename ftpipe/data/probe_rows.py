@@ -1,4 +1,4 @@
-"""Selects the probe: a few training rows on which logits are compared, to check training backends and exports."""
+"""Selects a few short training excerpts on which logits are compared, to verify training backends and exports."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,18 +45,15 @@ class ProbeRow:
 
 
 def probe_of(rows: ShardRows, first_with_spans: int | None = None, longest: int = 0) -> list[ProbeRow]:
-    """Select the rows on which logits are compared: the first two, cut shortly after their answers begin.
-
-    Training changes a model most at the start of an answer. If training uses longer sequences than these excerpts (up
-    to `longest` tokens), the second excerpt is the end of the longest row. `first_with_spans` is the index of a row
-    with images, which is then included.
-    """
+    """Select up to two short excerpts of the training rows, on which two versions of a model can be compared."""
+    # The excerpts end shortly after the answer begins, which is where training changes a model most.
     sequences = [rows.row(index)[0] for index in range(min(_PROBE_ROWS, len(rows)))]
     if first_with_spans is not None:
         # One row with images is enough, since an image takes long in fp32 on a CPU.
         with_spans = next(each for each in rows.row(first_with_spans) if each.spans)
         sequences = [with_spans, *[each for each in sequences if not each.spans][:1]]
     elif longest > _CONTEXT_TOKENS + _ANSWER_TOKENS:
+        # Training's sequences (up to `longest` tokens) are longer than an excerpt, so check late positions too.
         farthest = max(rows.row(int(rows.lengths().argmax())), key=len)
         # Where training samples its answers, it reaches further than its rows do.
         return [_start_of_answer(sequences[0]), _end_of(farthest, max(longest - rows.longest, 0))]
@@ -64,7 +61,7 @@ def probe_of(rows: ShardRows, first_with_spans: int | None = None, longest: int 
 
 
 def _predicting_positions(sequence: TokenSequence) -> NDArray[np.int64]:
-    """Return the positions whose next token is in the loss, skipping any before the end of the first image."""
+    """Return the positions at which to compare logits: those that predict an answer token."""
     places = np.flatnonzero(sequence.loss_mask[1:])
     places = places[places >= sequence.spans[0].stop] if sequence.spans else places
     # A prompt has no answer, so its last tokens stand in.

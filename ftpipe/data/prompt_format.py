@@ -41,7 +41,7 @@ _ROLE_LINE = re.compile(r"^\s*((user|assistant|model)(\n|$)|(User|Assistant):)")
 
 @dataclass(frozen=True, kw_only=True)
 class PromptFormat:
-    """The tokenizer, chat template and stop tokens of a run or a model. The tokenizer is loaded on first use."""
+    """Encodes prompts and decodes replies with a model's tokenizer, chat template and stop tokens."""
 
     # With the template in use and any added tokens. For conversations, its EOS is the trained terminator.
     tokenizer_folder: Path
@@ -77,7 +77,7 @@ class PromptFormat:
 
     @classmethod
     def from_run(cls, tokenizer_folder: Path, record: Mapping[str, Any], settings: Mapping[str, Any]) -> "PromptFormat":
-        """Rebuild a run's format from its tokenizer folder and the contents of its run.json and config.yaml."""
+        """Load the prompt format that a run trained with, from its saved tokenizer, run.json and config.yaml."""
         saved, data = record["tokens"], settings.get("data", {})
         sources = data["path"] if isinstance(data.get("path"), list) else []
         columns = [each.get("columns") for each in (data, *sources) if isinstance(each, dict)]
@@ -96,7 +96,7 @@ class PromptFormat:
 
     @classmethod
     def from_model(cls, files: ModelFiles, model: ModelSettings, data: DataSettings) -> "PromptFormat":
-        """Build the format of a model that is not a run's result. Without a chat template, prompts are raw text."""
+        """Build the prompt format of a model that was not trained by ftpipe, from its tokenizer and the settings."""
         template = chosen_template(model.chat_template)
 
         def build(work: Work) -> dict[str, Any]:
@@ -123,13 +123,13 @@ class PromptFormat:
         )
 
     def to_json(self) -> dict[str, Any]:
-        """Return the field `tokens` of run.json."""
+        """Serialize this format, to be saved under the key `tokens` in run.json."""
         saved = {name: getattr(self, name) for name in _SAVED} | {"probe": [row.to_json() for row in self.probe]}
         return saved | {"has_images": True} if self.has_images else saved
 
     @property
     def row_settings(self) -> dict[str, Any]:
-        """Return the run's data.system, template_args, filter and columns, to read other rows in the same way."""
+        """Return the `data` settings that make new rows be read and rendered like the run's training rows."""
         own = {"system": self.system, "template_args": self.template_args, "filter": self.row_filter}
         return {f"data.{name}": value for name, value in {**own, "columns": self.columns}.items() if value}
 
@@ -142,11 +142,10 @@ class PromptFormat:
     def encode(
         self, row: Conversation | Pretokenized, folder: str = ".", *, label: str | None = None, continues: bool = False
     ) -> Prompt:
-        """Tokenize a row as a prompt for generation, or raise RowError.
+        """Tokenize a row as a prompt for generation. Image paths are relative to `folder`.
 
-        Image paths are relative to `folder`. Pass `continues` if the row extends the previously encoded one, so that
-        its images are not read again. With a class `label`, the prompt ends where training would start that answer,
-        which is before any reasoning block that the template opens.
+        Pass `continues` if the row extends the previous one, to avoid rereading its images. Pass a class `label` to end
+        the prompt where that answer would begin in training, before any reasoning block that the template opens.
         """
         encoder = self._encoder
         if not continues:
@@ -184,12 +183,12 @@ class PromptFormat:
         return str(self._decoder.decode(list(token_ids), skip_special_tokens=False))
 
     def decode_answer(self, token_ids: Sequence[int]) -> str:
-        """Decode an answer without its stop token. An answer that has no stop token gets a trailing ellipsis."""
+        """Decode generated tokens without the stop token, adding an ellipsis if the answer was cut off."""
         written, has_ended = self._without_stop(token_ids)
         return written if has_ended else written + "…"
 
     def shown(self, prompt: Prompt) -> dict[str, Any]:
-        """Return what a report shows of a prompt: its last stretch of text between special tokens, and thumbnails."""
+        """Return the text of a prompt's last message and thumbnails of its images, for display in a report."""
         special = [number for number, token in self._decoder.get_added_tokens_decoder().items() if token.special]
         markers = {*self.chat_token_ids, *special}
         runs = [list(run) for is_marker, run in groupby(prompt.ids, markers.__contains__) if not is_marker]
@@ -209,7 +208,7 @@ class PromptFormat:
 
     @cached_property
     def markup(self) -> ReplyFormat:
-        """Return how the template marks up an answer, reasoning and tool calls."""
+        """Return the delimiters that the chat template puts around answers, reasoning and tool calls."""
         if not self.is_chat:
             return ReplyFormat()
         if not self.store:
@@ -241,7 +240,7 @@ class PromptFormat:
 
 
 def common_system(feed: Feed, target: int | None) -> str | None:
-    """Return the system prompt that the first rows (at most `target` of them) share, or None if they share none."""
+    """Return the system prompt that all of the first training rows have, or None if they differ or have none."""
     prompts = set()
     limits = _ROWS_SEARCHED_FOR_A_SYSTEM_PROMPT, target, feed.length
     for row in feed.read(0, min(filter(None, limits))):

@@ -1,4 +1,4 @@
-"""Choosing the held-out rows and the order of the training rows. Neither depends on how many rows a run uses."""
+"""Choosing the held-out rows and the order of the training rows, independently of how long a run trains."""
 
 from collections.abc import Sequence
 
@@ -18,15 +18,13 @@ _MIXTURE_PERIOD = 10_000
 
 
 def hold_out_size(asked: float | None, sizes: Sequence[int], *, is_stream: bool) -> int:
-    """Return how many rows to hold out for evaluation: data.eval_rows (`asked`), or else a default.
-
-    `sizes` are the datasets' row counts. A streamed dataset is counted only up to ROWS_FOR_FULL_HOLD_OUT.
-    """
+    """Return how many rows to hold out for evaluation: `asked`, or else a default based on the datasets' `sizes`."""
     if asked is None:
         # Each stream gives an equal share, so the shortest one sets the size.
         rows = min(sizes) * len(sizes) if is_stream else sum(sizes)
         return min(rows // 10, _MAX_AUTOMATIC_HOLD_OUT) if rows >= _MIN_ROWS_FOR_HOLD_OUT else 0
     asked = rows_for(asked, sum(sizes))
+    # A stream's rows are counted only up to ROWS_FOR_FULL_HOLD_OUT, so it may have more.
     if asked >= sum(sizes) and not (is_stream and ROWS_FOR_FULL_HOLD_OUT in sizes):
         raise InputError(
             f"data.eval_rows={asked} leaves nothing to train on: the data has {count(sum(sizes), 'row')}. "
@@ -41,7 +39,7 @@ def rows_for(amount: float, total: int) -> int:
 
 
 def held_out_rows(total: int, size: int) -> Indices:
-    """Pick the held-out rows' indices. They do not depend on the seed, so runs with different seeds are comparable."""
+    """Pick the indices of the evaluation rows, the same for every seed so that runs are comparable."""
     return permuted(np.arange(size), total, seed_from("held out"))
 
 
@@ -57,7 +55,7 @@ class Mixture:
         self._sources, self._draws = sources[order], draws[order]
 
     def at(self, positions: Indices) -> tuple[Indices, Indices]:
-        """For each position in the mix, return its dataset's index and how many earlier rows came from that dataset."""
+        """For each position in the mix, return which dataset supplies the row, and how many it has supplied before."""
         cycles, slots = np.divmod(positions, len(self._sources))
         sources = self._sources[slots]
         return sources, cycles * self._counts[sources] + self._draws[slots]
@@ -71,11 +69,7 @@ class Mixture:
 
 
 class Order:
-    """Maps positions in the first epoch to row indices, leaving out the held-out rows.
-
-    Without mixing weights, the datasets are shuffled as one pool. With weights, the epoch lasts until every row has
-    appeared.
-    """
+    """The order of the training rows in the first epoch, after holding out, shuffling and mixing by weight."""
 
     def __init__(
         self, sizes: Sequence[int], weights: Sequence[float] | None, held_out: Indices, seed: int | None

@@ -15,7 +15,7 @@ _OPENING_TOKENS = 32
 
 @dataclass(frozen=True)
 class ImageSpan:
-    """The placeholder tokens `start:stop` of a sequence, whose embeddings are replaced by an image's features."""
+    """One image in a token sequence: the positions `start:stop` of its tokens, and where to load it from."""
 
     start: int
     stop: int
@@ -46,7 +46,7 @@ def spans_within(spans: Spans, start: int, stop: int) -> Spans:
 
 @dataclass(frozen=True)
 class Prompt:
-    """The tokens that a model continues. Two prompts are equal only if their images are the same too."""
+    """The token ids and images that a model generates from."""
 
     ids: tuple[int, ...]
     spans: Spans = ()
@@ -71,7 +71,7 @@ class Prompt:
 
 
 def common_prefix(prompts: Sequence[Prompt]) -> Prompt:
-    """Return the prompts' longest common prefix that splits no image and leaves every prompt at least one token."""
+    """Return the prompts' longest common prefix that does not end inside an image or cover a whole prompt."""
     length = len(commonprefix([prompt.ids[:-1] for prompt in prompts]))  # noqa: RUF071
     shared = set(prompts[0].spans).intersection(*(prompt.spans for prompt in prompts))
     limits = [span.start for prompt in prompts for span in prompt.spans if span not in shared or span.stop > length]
@@ -106,12 +106,10 @@ class TokenSequence:
         return Prompt.of(self.ids, self.spans)
 
     def split_last_answer(self) -> tuple[Prompt, list[int]]:
-        """Return the prompt and the answer, where the answer is the last stretch of tokens in the loss.
-
-        Raw text is in the loss throughout, so its first few tokens serve as the prompt.
-        """
+        """Split the sequence into a prompt and an answer, which is the last run of tokens in the loss."""
         end = int(np.flatnonzero(self.loss_mask)[-1]) + 1
         unlabelled = np.flatnonzero(~self.loss_mask[:end])
+        # Raw text is in the loss throughout, so its first few tokens serve as the prompt.
         start = int(unlabelled[-1]) + 1 if len(unlabelled) else max(min(len(self) // 2, _OPENING_TOKENS), 1)
         return self.as_prompt()[:start], self.ids[start:end].tolist()
 

@@ -1,4 +1,4 @@
-"""The `data` settings, and the roles that a row's columns can play."""
+"""The `data` settings, and the roles (prompt, answer and so on) that columns can be mapped to."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -179,10 +179,7 @@ class DataSettings:
 
 
 def for_any_objective(columns: dict[str, str] | None) -> dict[str, str] | None:
-    """Return the column roles that a later run can inherit whatever its objective: all except `label`.
-
-    Return None if the remaining roles are not enough to make a training row.
-    """
+    """Return a column mapping without its good/bad `label` column, or None if the rest is too little to train on."""
     own = {role: name for role, name in (columns or {}).items() if role != "label"}
     return own if is_whole_row(set(own)) else None
 

@@ -42,7 +42,7 @@ BUNDLED_TEMPLATES = {"chatml": CHATML, "alpaca": ALPACA}
 
 
 def chosen_template(choice: str | None) -> str | None:
-    """Return the Jinja text of the template that model.chat_template names, or None for the model's own."""
+    """Return the Jinja text of the template that model.chat_template names, or None to keep the tokenizer's."""
     if choice is None or choice in BUNDLED_TEMPLATES:
         return BUNDLED_TEMPLATES[choice] if choice else None
     try:
@@ -138,7 +138,7 @@ class Vocabulary:
         self._backend = backend
 
     def encode(self, text: str, enough: int | None = None) -> Any:
-        """Return the text's token ids and offsets. Encoding of a long text stops soon after `enough` tokens."""
+        """Return the text's token ids and offsets. To save time, a long text is cut soon after `enough` tokens."""
         size = len(text) if enough is None else 8 * (enough + _MARGIN)
         while True:
             piece = text[:size]

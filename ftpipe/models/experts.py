@@ -54,7 +54,7 @@ class Experts:
 
 
 def may_have_experts(config: dict[str, Any]) -> bool:
-    """Return whether a config.json mentions experts, which is cheaper than building the model to look."""
+    """Return whether a config.json mentions experts, as a quick test for a mixture-of-experts model."""
     return any(
         may_have_experts(value) if isinstance(value, dict) else bool(value and re.search("expert|moe", str(key)))
         for key, value in config.items()
@@ -88,7 +88,7 @@ def stack_shapes(module: Any) -> dict[str, tuple[int, ...]]:
 
 
 def is_stored_transposed(module: Any) -> bool:
-    """Return whether a module stores its expert weights as (experts, inputs, outputs), by the flag that peft reads."""
+    """Return whether a module stores its expert weights as (experts, inputs, outputs)."""
     return bool(getattr(module, "is_transposed", False))
 
 

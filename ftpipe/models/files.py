@@ -29,7 +29,7 @@ _NOT_FOR_TOKENIZING = ("config.json", "generation_config.json", "model.safetenso
 
 @dataclass(frozen=True)
 class RunResult:
-    """An earlier run's trained model, when `model.name` names that run."""
+    """The files of an earlier run's trained model, used as the base model of a new run."""
 
     digest: str
     tokenizer_folder: Path
@@ -64,7 +64,7 @@ class ModelFiles:
         return self.other_tokenizer or (self.result.tokenizer_folder if self.result else self.folder)
 
     def with_tokenizer(self, folder: Path) -> "ModelFiles":
-        """Return the same model with a saved tokenizer, such as a run's, in place of its own."""
+        """Return a copy of these model files that uses the tokenizer saved in another folder."""
         return replace(self, other_tokenizer=folder, tokenizer_digest=tokenizer_fingerprint(folder, self.store))
 
     @cached_property
@@ -147,7 +147,7 @@ def find_model(settings: ModelSettings, store: Store) -> ModelFiles:
 
 
 def tokenizer_files(folder: Path, paths: list[Path] | None = None) -> tuple[list[Path], list[Path]]:
-    """Return two lists: a model's small files except its configs, and the subset that a tokenizer may read."""
+    """Return a model's files other than weights and configs, and the subset of them that a tokenizer may read."""
     small = [path for path in paths or _small_files(folder) if path.name not in _NOT_FOR_TOKENIZING]
     # A model's custom code may read any file.
     has_code = any(path.suffix == ".py" for path in small)
@@ -160,7 +160,7 @@ def tokenizer_fingerprint(folder: Path, store: Store) -> str:
 
 
 def fetch_same_model(name: str, folder: Path) -> Path:
-    """Return this node's copy of the model that the first node has in `folder`, downloading it if needed."""
+    """In multi-node training, return this node's folder for the model, downloading the same commit if needed."""
     if has_weights(folder):
         return folder
     if not is_hub_id(name):

@@ -1,4 +1,4 @@
-"""Wraps a vision model's processor, which gives each image's tokens and pixel values, under `data.max_pixels`."""
+"""Wraps a vision model's processor to get each image's tokens and pixel values, limited by `data.max_pixels`."""
 
 import inspect
 import math
@@ -92,7 +92,7 @@ class Processor:
 
     @property
     def implementation(self) -> str:
-        """Return the image processor's class name. The Pillow and torchvision classes round differently."""
+        """Return the image processor's class name, since the Pillow and torchvision versions give different pixels."""
         return type(self._own.image_processor).__name__
 
     def under(self, files: ProcessorFiles) -> "Processor":
@@ -103,7 +103,7 @@ class Processor:
         return other
 
     def expansion(self, size: tuple[int, int]) -> str:
-        """Return the tokens, as text, that the placeholder expands to for an image of this width and height."""
+        """Return the image tokens, as text, that stand for an image of this (width, height) in a prompt."""
         if size not in self._expansions:
             ids = self.ids(size, self.placeholder)
             text = self._own.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
@@ -126,16 +126,16 @@ class Processor:
         return {key: found[key] for key in found if key not in _OF_THE_TEXT and not key.endswith("token_type_ids")}
 
     def inputs(self, forward: Any, images: list[Any], ids: np.ndarray, rows: Sequence[Any]) -> dict[str, Any]:
-        """Return the keyword arguments, other than `input_ids`, that the model's forward takes for a batch's images."""
+        """Return the image-related keyword arguments of the model's forward pass for a batch."""
         token_types = self.batch_image_tokens(ids, rows).astype(np.int64)
         return taken_by(forward, {**self.pixels(images), **dict.fromkeys(self.type_keys, token_types)})
 
     def batch_image_tokens(self, ids: np.ndarray, rows: Sequence[Any]) -> np.ndarray:
-        """Return the `image_tokens` mask for a padded batch. `rows[i].spans` locates the images in `ids[i]`."""
+        """Return a boolean mask of the image tokens in `ids`, the padded batch made from `rows`."""
         return np.stack([self.image_tokens(each, row.spans) for each, row in zip(ids, rows, strict=True)])
 
     def image_tokens(self, ids: np.ndarray, spans: Iterable[Any]) -> np.ndarray:
-        """Return a mask of the tokens that image features replace. An image token outside `spans` counts as text."""
+        """Return a boolean mask of the image tokens in `ids`, counting only those inside the ranges `spans`."""
         is_inside = np.zeros(len(ids), np.bool_)
         for span in spans:
             is_inside[span.start : span.stop] = True
@@ -221,7 +221,7 @@ class TooFewPixels(InputError):
 
 
 def limited(settings: Settings, pixels: int, name: str) -> Settings:
-    """Express `data.max_pixels` in an image processor's own settings, so that exports carry the limit too."""
+    """Return an image processor's settings, changed so that images are scaled down to at most `pixels` pixels."""
     size = settings["size"] if isinstance(settings.get("size"), dict) else {}
     if tile := (settings.get("max_image_size") or {}).get("longest_edge"):
         least, changes = tile**2, _in_tiles(settings, math.isqrt(pixels) // tile, tile)
@@ -254,13 +254,13 @@ def limited(settings: Settings, pixels: int, name: str) -> Settings:
 
 
 def _in_tiles(settings: Settings, tiles: int, tile: int) -> Settings:
-    """Limit SmolVLM to `tiles` tiles along an image's longer side. It adds one tile of the whole image."""
+    """Return the SmolVLM processor settings that allow at most `tiles` tiles along an image's longer side."""
     edge = min(settings["size"]["longest_edge"], tiles * tile)
     return {"size": {"longest_edge": edge}, **({"do_image_splitting": False} if tiles == 1 else {})}
 
 
 def _by_area(settings: Settings, size: Settings, pixels: int) -> Settings:
-    """Limit Qwen's images by area. Its `longest_edge` and `shortest_edge` count pixels, despite their names."""
+    """Return the Qwen processor settings that cap an image's area. Its `*_edge` settings are really pixel counts."""
     most = min(settings.get("max_pixels") or size.get("longest_edge", pixels), pixels)
     fewest = min(settings.get("min_pixels") or size.get("shortest_edge", 1), most)
     return {"size": {"shortest_edge": fewest, "longest_edge": most}, "min_pixels": fewest, "max_pixels": most}

@@ -33,10 +33,7 @@ def decoder_of(model: Any) -> Any:
 
 
 def fixed_rope_length(config: Any) -> int | None:
-    """Return the length up to which the RoPE frequencies are fixed, or None if they always are.
-
-    Beyond that length, dynamic RoPE and LongRoPE make the frequencies depend on the longest row in the batch.
-    """
+    """Return the sequence length beyond which dynamic RoPE or LongRoPE rescales, or None for other RoPE types."""
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     # Gemma 3 and others have parameters for each type of layer.
@@ -90,7 +87,7 @@ def stays_in_fp32(model: Any, parameter: str, dtype: Any) -> bool:
 
 
 def quantizable_layers(model: Any) -> set[str]:
-    """List the layers that QLoRA quantizes. transformers skips subclasses of Linear, tied layers, and fp32 layers."""
+    """Return the names of the linear layers that transformers quantizes to 4 bits for QLoRA."""
     from transformers.quantizers.base import get_keys_to_not_convert
     from transformers.quantizers.quantizers_utils import should_convert_module
 
@@ -104,7 +101,7 @@ def quantizable_layers(model: Any) -> set[str]:
 
 
 def adaptable_layers(model: Any) -> list[str]:
-    """List the language model's linear layers on which an adapter takes effect and can be loaded again."""
+    """List the language model's linear layers that LoRA can target."""
 
     def is_bypassed(name: str) -> bool:
         """Return whether a state-space mixer passes this layer's weight straight to a kernel, bypassing adapters."""
@@ -127,14 +124,12 @@ def delta_net_outputs(layers: Iterable[str]) -> set[str]:
 
 
 def loadable_names(model: Any, names: Iterable[str]) -> dict[str, str | None]:
-    """Map each adapter tensor to a name under which peft loads it, or to None if there is none.
-
-    On loading, peft applies transformers' renamings for old checkpoints. A few also match the current names, so that
-    `shared_experts.up_proj` becomes `shared_experts..up_proj`, and peft then drops the tensor without an error.
-    """
+    """Map each adapter tensor's name to an equivalent that peft can load, or to None if there is none."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+    # On loading, peft applies transformers' renamings for old checkpoints. A few also match current names, so that
+    # `shared_experts.up_proj` becomes `shared_experts..up_proj`, and peft then drops the tensor without an error.
     rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
 
     def loaded_as(name: str) -> str:

@@ -56,7 +56,7 @@ def quiet_libraries(verbose: bool) -> Iterator[None]:
 
 @contextmanager
 def fewer_collections() -> Iterator[None]:
-    """Collect garbage less often. Importing torch makes millions of objects, which each collection walks."""
+    """Run the garbage collector less often, since it is slow once torch's millions of objects are imported."""
     usual = gc.get_threshold()
     gc.set_threshold(max(usual[0], 100_000), *usual[1:])
     try:
@@ -71,7 +71,7 @@ def _is_error(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def without_hub_kernels() -> Iterator[None]:
-    """Keep libraries from fetching kernels from the Hub, which is native code that the user did not ask for."""
+    """Stop libraries from downloading and running compiled kernels from the Hugging Face Hub."""
     before = {name: os.environ[name] for name in _NO_HUB_KERNELS if name in os.environ}
     os.environ.update(_NO_HUB_KERNELS)
     try:

@@ -42,9 +42,10 @@ def without_quantization(config: Any) -> Any:
 
 
 def auto_class(config: Any) -> Any:
-    """Pick the Auto class. AutoModelForCausalLM rejects some multimodal models, and loads only part of others."""
+    """Return the transformers Auto class that loads the whole model, including any vision tower."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+    # AutoModelForCausalLM rejects some multimodal models, and loads only part of others.
     return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
 
 

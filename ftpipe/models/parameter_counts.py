@@ -81,7 +81,7 @@ class ModelStats:
 
     @property
     def quantizable_outside_stacks(self) -> int:
-        """Return the number of 4-bit parameters in plain linear layers, without the stacked experts."""
+        """Count the parameters that QLoRA quantizes, excluding MoE experts that are stored as 3-D tensors."""
         return max(self.quantizable - self.stacked_parameters, 0)
 
     @property

@@ -28,7 +28,7 @@ def quantization_of(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def four_bit_format(config: dict[str, Any]) -> FourBitFormat | None:
-    """Return the base's 4-bit format, or None if it has none that ftpipe can read."""
+    """Return the 4-bit format (bitsandbytes or MLX) that a model's weights are stored in, or None."""
     settings = quantization_of(config)
     if settings is config.get("quantization"):
         # Single layers may have settings of their own.
@@ -40,7 +40,7 @@ def four_bit_format(config: dict[str, Any]) -> FourBitFormat | None:
 
 
 def scaled_format(config: dict[str, Any]) -> ScaledFormat | None:
-    """Return "FP8" or "MXFP4" for a base that is stored in that format, and else None."""
+    """Return "FP8" or "MXFP4" if a model's weights are stored in that format, and otherwise None."""
     settings = quantization_of(config)
     method = settings.get("quant_method")
     if method == "compressed-tensors":
@@ -65,7 +65,7 @@ def _compressed_weights(settings: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def is_dequantized_on_loading(config: dict[str, Any]) -> bool:
-    """Return whether the base is stored in FP8 or MXFP4, which cannot be trained and so is dequantized."""
+    """Return whether a model is stored in FP8 or MXFP4, and so must be dequantized for training."""
     return scaled_format(config) is not None
 
 

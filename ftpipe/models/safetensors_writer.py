@@ -21,7 +21,7 @@ _TYPE_NAMES = {f"torch.{in_torch}": name for name, (in_torch, _) in TYPES.items(
 
 
 def write_tensors(path: Path, blanks: Mapping[str, Any], make: Callable[[str], Any]) -> None:
-    """Write the tensors that `make` returns by name, one at a time. `blanks` gives their shapes and dtypes."""
+    """Write a safetensors file, calling `make(name)` for one tensor at a time. `blanks` gives shapes and dtypes."""
     with path.open("wb") as file:
         file.writelines(file_content(blanks, make, {}))
 

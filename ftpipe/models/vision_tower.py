@@ -28,7 +28,7 @@ class VisionSizes:
         return cls(size(_tower_modules(model)), size(_within(model, projectors(model))), shapes)
 
     def trained(self, vision: str) -> "VisionSizes":
-        """Return the sizes of the parts that train under this value of `method.vision`."""
+        """Return the parameter counts of the vision parts that the `method.vision` setting leaves trainable."""
         return {"frozen": VisionSizes(), "projector": VisionSizes(projector=self.projector), "tower": self}[vision]
 
 
@@ -38,7 +38,7 @@ def projectors(model: Any) -> list[str]:
 
 
 def lora_modules(model: Any, vision: str) -> tuple[list[str], list[str]]:
-    """Return the tower's layers that LoRA adapts under this `method.vision`, and the projectors that train in full."""
+    """Return the vision layers that get LoRA adapters, and the projectors that are trained in full."""
     return _tower_layers(model) if vision == "tower" else [], [] if vision == "frozen" else projectors(model)
 
 

@@ -36,7 +36,7 @@ _UNCERTAIN = "so its labels would be a guess"
 
 @dataclass(frozen=True)
 class Turn:
-    """A rendered conversation that ends with an assistant turn. That turn is `text[start:end]`."""
+    """A rendered conversation whose last assistant message is at `text[start:end]`."""
 
     text: str
     start: int
@@ -52,10 +52,9 @@ class Turn:
 
 
 class ChatFormat:
-    """Renders prompts and locates assistant turns for one chat template.
+    """Renders conversations with one chat template, and finds the assistant's turns for the loss mask.
 
-    It learns the template's role headers and stop tokens by rendering small test conversations. It refuses a template
-    for which the loss mask cannot be derived with certainty.
+    A template is refused if those turns cannot be located with certainty.
     """
 
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary, today: str, variables: Variables | None = None) -> None:
@@ -71,18 +70,18 @@ class ChatFormat:
             self._probe_calls()
 
     def with_documents(self, documents: list[dict[str, Any]]) -> "ChatFormat":
-        """Return a copy that passes a row's `documents` to the template, without analysing the template again."""
+        """Return a copy of this format that passes `documents` to the chat template as a variable."""
         other = copy(self)
         other.renderer = copy(self.renderer)
         other.renderer.variables = {**self.renderer.variables, "documents": documents}
         return other
 
     def prompt(self, messages: list[Message], tools: Tools = None) -> tuple[str, tuple[ImagePart, ...]]:
-        """Render the messages with the generation prompt. Return the text, and the messages' images in order."""
+        """Return the messages rendered with the generation prompt, and the images that they contain."""
         return self.renderer.render(self.dialect.as_dicts(messages), tools, prompt=True), images_in(messages)
 
     def turns(self, messages: list[Message], indices: list[int], tools: Tools = None) -> Iterator[Turn]:
-        """Yield a `Turn` for the assistant message at each index, rendered together with all earlier messages."""
+        """For each assistant message in `indices`, yield the conversation rendered up to the end of that message."""
         dicts = self.dialect.as_dicts(messages)
         for index in indices:
             yield self._turn(dicts, index, tools, images_in(messages[:index]))
@@ -111,7 +110,7 @@ class ChatFormat:
         return text + "".join(self._try_render_with_tools(rest) for rest in ([CALLED], [CALLED, RETURNED, ANSWERED]))
 
     def _answer_start(self, prompt: str, text: str, history: list[MessageDict], tools: Tools) -> int | None:
-        """Return where the last answer starts in `text`, or None if `prompt` renders earlier messages differently."""
+        """Return the last answer's offset in `text`, or None if `text` and `prompt` differ in earlier messages."""
         if text.startswith(prompt):
             return len(prompt)
         # A generation prompt can go past the header and begin the answer, with <think> say.
@@ -123,10 +122,8 @@ class ChatFormat:
         return len(shared) if len(shared) > history_ends else None
 
     def _graft_turn(self, prompt: str, text: str, history: list[MessageDict], tools: Tools) -> tuple[str, int]:
-        """Append the rendered answer to the generation prompt, and return the result and the answer's offset in it.
-
-        This is for templates that render earlier messages differently once an answer follows them.
-        """
+        """Join `prompt` and the last answer of `text`. Return the joined text and the answer's offset."""
+        # Some templates render earlier messages differently once an answer follows, so `text` is not usable as is.
         stand_in = self.renderer.render([*history, *self.dialect.as_dicts([ANSWERED])], tools)
         before, found, _ = stand_in.rpartition(self._lead + ANSWER)
         if not found or not text.startswith(before):
@@ -139,7 +136,7 @@ class ChatFormat:
         return text.removesuffix(self._trailer).rstrip()
 
     def _probe_answer(self, eos: str | None) -> None:
-        """Render a test question and answer to find the text before an answer and the stop token after it."""
+        """Find the template's assistant header and stop token by rendering a test conversation."""
         asked = self.dialect.as_dicts([ASKED])
         prompt, text = self.renderer.render(asked, prompt=True), self._try_render([ASKED, ANSWERED])
         unprompted, closing = self.renderer.render(asked), text.rpartition(ANSWER)[2]
@@ -176,13 +173,13 @@ class ChatFormat:
         self.terminators = [terminator[0]]
 
     def _next_token(self, text: str, longer: str) -> str:
-        """Return the added token, with any leading white space, that follows the prefix `text` in `longer`, or ""."""
+        """Return the added token that comes right after `text` in `longer`, with any white space, or ""."""
         rest = longer.removeprefix(text) if longer.startswith(text) else ""
         found = self._added.search(rest)
         return rest[: found.end()] if found and not rest[: found.start()].strip() else ""
 
     def _probe_calls(self) -> None:
-        """Find the stop token after a tool call. If there is none, tool calls will be written as text."""
+        """Find the stop token that ends a tool call's turn. Without one, fall back to tool calls as plain text."""
         text = self._try_render_with_tools([CALLED])
         if self._closer:
             self._call_closer = self._next_token(text, self._try_render_with_tools([CALLED, RETURNED]))
@@ -208,7 +205,7 @@ class ChatFormat:
 
 
 def group_turns(turns: Sequence[Turn]) -> list[list[Turn]]:
-    """Group turns that can share one training sequence, because a later turn's text begins with the earlier's."""
+    """Group assistant turns into training sequences. Turns share one if their renderings agree on the history."""
     groups: list[list[Turn]] = []
     for turn in reversed(turns):
         through_turn = turn.text[: turn.end]
@@ -222,7 +219,7 @@ def group_turns(turns: Sequence[Turn]) -> list[list[Turn]]:
 
 
 def check_answer(message: Message, turn: Turn) -> Flag:
-    """Check that an assistant message survived rendering. Flag lost reasoning; refuse a lost answer or tool call."""
+    """Raise if the chat template left out a message's answer or tool call. Flag omissions such as reasoning."""
     text, flags = turn.answer_text, Flag.OTHER_PROMPT if turn.has_other_prompt else Flag(0)
     thought, _, content = message.text.rpartition("</think>")
     thoughts = (thought.rpartition("<think>")[2], message.reasoning)

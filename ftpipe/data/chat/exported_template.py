@@ -1,6 +1,6 @@
-"""Builds an export's chat template: training's template, preceded by Jinja that edits the messages as training did.
+"""Builds an exported model's chat template, which adds the system prompt and tools just as training did.
 
-This prelude uses only Jinja that both transformers and llama.cpp support. It mirrors `Dialect.with_tools_as_text`.
+The added Jinja must work in both transformers and llama.cpp, and must match `Dialect.with_tools_as_text`.
 """
 
 from typing import Any
@@ -15,10 +15,7 @@ _ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"})
 def served_template(
     tokenizer: Any, today: str, system: str | None, variables: Variables, *, has_tools_as_text: bool
 ) -> str | dict[str, str]:
-    """Return the chat template with the run's system prompt and template variables built in as defaults.
-
-    A tokenizer with several named templates gives a dict of them.
-    """
+    """Return the chat template to export, with training's system prompt and template variables as defaults."""
     renderer = Renderer(tokenizer, today, variables)
     defaults = renderer.variables.items()
     statements = [f"set {name} = {name} if {name} is defined else {_literal(value)}" for name, value in defaults]

@@ -45,7 +45,7 @@ class Reply:
 
     @property
     def text(self) -> str:
-        """The reply as a data file would hold it, with any reasoning in <think> tags, whatever the template uses."""
+        """The answer, preceded by any reasoning in <think> tags."""
         return f"<think>\n{self.reasoning}\n</think>\n\n{self.content}" if self.reasoning else self.content
 
     @property
@@ -55,10 +55,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """The markup that a chat template puts around answers, reasoning and tool calls.
-
-    The default values are for a model without a chat template.
-    """
+    """The markup that a chat template puts around answers, reasoning and tool calls."""
 
     is_chat: bool = False
     # The text that the template puts before and after a plain answer, and before and after reasoning.
@@ -152,7 +149,7 @@ def _python_calls(text: str) -> list[dict[str, Any]]:
 
 
 def _json_value(node: ast.expr) -> Any:
-    """Evaluate a Python literal to a JSON value. Anything else, such as `true`, is returned as its source text."""
+    """Convert a Python literal to a JSON value, or return the expression's source text if that fails."""
     with suppress(ValueError, TypeError):
         return json.loads(json.dumps(ast.literal_eval(node)))
     return ast.unparse(node)

@@ -114,13 +114,11 @@ class Renderer:
 
 
 def _stopped_clock(today: date) -> str:
-    """Return a Jinja macro that replaces `strftime_now` with a version that always formats `today`.
-
-    It is a macro because a Python function cannot be passed in as a template variable.
-    """
+    """Return a Jinja macro that overrides `strftime_now`, so that the template always sees the date `today`."""
     codes = [f"%{letter}" for letter in string.ascii_letters if letter not in "EOnst"]
     values = {code: today.strftime(code) for code in codes} | {"%-d": str(today.day), "%-m": str(today.month)}
     filters = "".join(f" | replace('{code}', '{value}')" for code, value in values.items())
+    # A Python function cannot be passed in as a template variable, hence a macro.
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n"
 
 
@@ -141,14 +139,14 @@ class Dialect:
     has_text_beside_reasoning: bool = True
 
     def rewrites(self, conversation: Conversation) -> bool:
-        """Return whether the conversation has a tool definition, call or result that the template cannot show."""
+        """Return whether the conversation uses tools in a way that the chat template cannot render."""
         return bool(conversation.tools and not self.has_tools) or any(
             (message.tool_calls and not self.has_calls) or (message.role == "tool" and not self.has_results)
             for message in conversation.messages
         )
 
     def with_tools_as_text(self, conversation: Conversation) -> Conversation:
-        """Write the tool definitions, calls and results that the template cannot show into the messages' text."""
+        """Move tool definitions, calls and results into the message text where the template does not support them."""
         messages: list[Message] = []
         trained: list[bool] = []
         after_result = False
@@ -181,7 +179,7 @@ class Dialect:
         return replace(conversation, messages=messages, trained=trained, tools=None)
 
     def as_dicts(self, messages: list[Message]) -> list[MessageDict]:
-        """Convert the messages, one for one, to the dicts that the chat template takes."""
+        """Convert each message to the dict that the chat template expects."""
         if not self.has_system and any(message.role == "system" for message in messages):
             raise RowError(
                 "the row has a system prompt, and the chat template has no place for one; move it into the first "
@@ -213,7 +211,7 @@ class Dialect:
 
 
 def probe_dialect(renderer: Renderer) -> Dialect:
-    """Find a template's `Dialect` by rendering test conversations and checking which parts appear in the output."""
+    """Find out which message features a chat template supports, and in which form, by rendering test messages."""
 
     def shown(dialect: Dialect, messages: list[Message], tools: Tools = None) -> str:
         return renderer.try_render(dialect.as_dicts(messages), tools, prompt=messages[-1].role != "assistant")
@@ -249,12 +247,12 @@ def probe_dialect(renderer: Renderer) -> Dialect:
 
 
 def _shows_call(text: str) -> bool:
-    """Return whether a rendered test tool call shows its arguments, neither JSON-encoded twice nor as a Python dict."""
+    """Return whether a test tool call's arguments were rendered properly: not double-encoded, not as a Python dict."""
     return VALUE in text and f'\\"{VALUE}' not in text and f"'{KEY}'" not in text
 
 
 def _with_ids(messages: list[Message]) -> list[Message]:
-    """Give every tool call an id that all templates accept, and give each result the id of its call."""
+    """Give each tool call and its result a matching id, in a form that all chat templates accept."""
     numbers = count(1)
     waiting: list[tuple[str | None, str]] = []
     result = []

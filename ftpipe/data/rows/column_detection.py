@@ -1,4 +1,4 @@
-"""Detecting from a file's first rows which columns hold the prompt, the answer and so on. Ambiguity is an error."""
+"""Detecting from a file's first rows which columns hold the prompt, the answer and so on."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -71,7 +71,7 @@ def expected_names(columns: Columns | None) -> set[str]:
 
 
 def parse_sample(payloads: Sequence[Payload], first_place: str) -> list[Record]:
-    """Parse a file's first rows, skipping broken ones. If all are broken, raise with the first row's location."""
+    """Parse a file's first rows, skipping broken ones. Raise if all of them are broken."""
     records, errors = [], []
     for payload in payloads:
         try:
@@ -86,8 +86,9 @@ def parse_sample(payloads: Sequence[Payload], first_place: str) -> list[Record]:
 def detect_shape(
     sample: list[Record], columns: Columns | None, kind: str | None, file: str, later: Sequence[Payload] = ()
 ) -> Shape:
-    """Detect a file's column roles from its first rows. The `later` rows are searched only for unused fields."""
+    """Detect which columns hold the prompt, the answer and so on from `sample`, a file's first rows."""
     detect = {PROMPT: _detect_prompt_only, LABELLED: _detect_rated, None: _detect_answered}[kind]
+    # The `later` rows do not affect the mapping. They can reveal unused fields that the first rows lack.
     return with_leftovers(replace(detect(sample, columns, file), kind=kind), [*sample, *later])
 
 
@@ -112,7 +113,7 @@ def check_objective(shape: Shape, objective: str, row_kind: str, file: str) -> N
 
 
 def _named_shape(sample: list[Record], columns: Columns, file: str) -> Shape:
-    """Return a `Shape` with these column roles, or raise MissingColumn if the file lacks one of the columns."""
+    """Check that the file has every column that data.columns names, and return that column mapping."""
     names = _column_names(sample)
     _refuse_columnwise(sample, file)
     for role, source in columns.items():
@@ -210,7 +211,7 @@ def _label_column(sample: list[Record], file: str) -> str:
 
 
 def detect_prompt(sample: list[Record], typed: Columns | None, trained_on: Columns | None, file: str) -> Shape:
-    """Choose a file's prompt columns: data.columns if set, else the training columns if present, else by detection."""
+    """Choose a file's prompt columns: from data.columns, else the ones used in training, else by detection."""
     if typed:
         return with_leftovers(_named_shape(sample, prompt_columns(typed), file), sample)
     if trained_on:
@@ -232,13 +233,13 @@ def detect_prompt(sample: list[Record], typed: Columns | None, trained_on: Colum
 
 
 def prompt_columns(columns: Columns) -> Columns:
-    """Reduce a role-to-column mapping to the roles that make up the prompt."""
+    """Reduce a column mapping to the columns that make up the prompt."""
     kept = {"prompt" if role == "text" else role: name for role, name in columns.items() if role not in _ANSWER_ROLES}
     return kept | {"messages": columns["chosen"]} if "chosen" in columns and "prompt" not in kept else kept
 
 
 def _candidates(names: list[str], sample: list[Record]) -> list[Columns]:
-    """Return each assignment of roles to columns that these column names allow."""
+    """Return every plausible way to read these columns, each as a mapping such as {"prompt": "question", ...}."""
     found = [{"messages": name} for name in _CONVERSATIONS if name in names]
     prompts = [name for name in _PROMPTS if name in names and not (name == "input" and "instruction" in names)]
     if sides := next(({"chosen": a, "rejected": b} for a, b in _PAIR_COLUMNS if a in names and b in names), None):
@@ -274,7 +275,7 @@ def _candidates(names: list[str], sample: list[Record]) -> list[Columns]:
 
 
 def _roles_in(sample: list[Record], column: str) -> Iterator[list[str]]:
-    """For each row, yield the speaker roles of the messages in `column`, or [] if the value is not a conversation."""
+    """Yield the speakers (user, assistant, ...) in each row's `column`, or [] where it holds no conversation."""
     for record in sample:
         try:
             turns = messages_in(record.get(column)) or parse_transcript(as_text(record.get(column))) or []
@@ -288,7 +289,7 @@ def _lacks_answer(sample: list[Record], column: str) -> bool:
 
 
 def _repeats(sample: list[Record], column: str, others: tuple[str, ...]) -> bool:
-    """Return whether `column` contains the text of all the `others` in every row, as a pre-rendered `text` does."""
+    """Return whether, in every row, the text in `column` contains the text of all the columns in `others`."""
     try:
         return all(
             as_text(record.get(other)).strip() in as_text(record.get(column)) for record in sample for other in others
@@ -302,7 +303,7 @@ def _column_names(sample: list[Record]) -> list[str]:
 
 
 def _guess_columns(names: list[str], sample: list[Record]) -> list[Columns]:
-    """Suggest data.columns for unfamiliar column names. A role without a clear match gets the placeholder COLUMN."""
+    """Guess values of data.columns to suggest in an error message, writing COLUMN where there is no good guess."""
     names = [name for name in names if not is_bookkeeping(name)]
     roles: dict[str, list[str]] = {role: [] for role in _HINTS}
     for name in names:
@@ -334,7 +335,7 @@ def _ask_for_columns(file: str, problem: str, names: list[str], options: list[Co
 
 
 def _refuse_columnwise(sample: list[Record], file: str) -> None:
-    """Refuse a table saved as one object of columns, as pandas does by default. It would train as one row."""
+    """Refuse JSON saved column by column (pandas' default), which would be read as a single row."""
 
     def is_column(value: object) -> bool:
         if isinstance(value, list):

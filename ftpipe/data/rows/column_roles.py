@@ -1,4 +1,4 @@
-"""`Shape` maps a file's columns to roles, and turns each row into a conversation, preference pair or document."""
+"""Turning a row into a conversation, preference pair or document, given what each of its columns holds."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -42,7 +42,7 @@ _BLANK_PROMPT = Message.of("user")
 
 @dataclass(frozen=True)
 class Shape:
-    """Which of a file's columns hold the prompt, the answer and the other roles."""
+    """A data file's column mapping: which columns hold the prompt, the answer, the images and so on."""
 
     columns: Columns
     # Whether ftpipe chose the columns. If the user named them, no optional column is added.
@@ -94,7 +94,7 @@ class Shape:
         return str(shown[-1]["content"]) if is_text else shown
 
     def read_with_leftovers(self, record: Record) -> tuple[RowContent, list[tuple[str, str]]]:
-        """Return the row's content, and the name and kind of each field that training does not use."""
+        """Return the training example in a row, and the name and category of each field that it does not use."""
         reading = _RecordReader(self, record)
         content, leftovers = reading.content(), reading.leftovers
         leftovers.add(reading.rest)
@@ -111,7 +111,7 @@ class Shape:
 
 
 class _RecordReader:
-    """Reads one row according to a `Shape`. `rest` holds the columns that have not been read yet."""
+    """Builds the training example from one row's columns, and tracks which fields go unused."""
 
     def __init__(self, shape: Shape, record: Record) -> None:
         self._shape, self._columns, self._record = shape, shape.columns, record
@@ -256,12 +256,12 @@ class _RecordReader:
         return message_formats.answer_of(value, f"the column {self._columns[role]}", self.leftovers, reasoning)
 
     def _note_structure(self, role: str, value: Any) -> None:
-        """Note a list or dict value that will be trained as JSON text, so that the field checks can report it."""
+        """Record that a column's list or dict will be trained on as JSON text, so that the user can be told."""
         if value and isinstance(value, dict | list) and not message_formats.is_part_list(value):
             self.leftovers.structures.append((self._columns.get(role, role), value))
 
     def _value(self, role: str) -> Any:
-        """Return the row's value for a role: a column's value, or a "{column}" format string filled in."""
+        """Return the row's value for a role such as "prompt", from one column or a "{column}" format string."""
         if role not in self._columns:
             names = [name for name in OPTIONAL_COLUMNS[role] if self._shape.detected and self._record.get(name)]
             return self._column(names[0]) if names else None
@@ -310,7 +310,7 @@ def is_span(value: Any) -> bool:
 
 
 def _first_span(value: Any) -> Any:
-    """Return the text of the first of SQuAD's alternative answers. Any other value is returned unchanged."""
+    """Return the first answer's text if `value` is in SQuAD's format, and otherwise `value` itself."""
     if not is_span(value):
         return value
     text = (value[0] if isinstance(value, list) else value)["text"]

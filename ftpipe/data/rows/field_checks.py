@@ -20,7 +20,7 @@ _THOUGHT = re.compile(r"(^|_)(cot|reasoning|thinking|thoughts?|rationale)($|_)")
 
 
 def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
-    """Return `shape` with what the sample rows show: unused fields, optional columns, and whether there are images."""
+    """Return the column mapping with notes on the `sample` rows: their unused fields, optional columns and images."""
     kinds: LeftoverKinds = {}
     records, has_images = [], False
     for payload in sample:
@@ -51,7 +51,7 @@ def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
 
 
 def _is_parsed(literal: str, role: str) -> bool:
-    """Return whether a Python literal in a column of this role gets parsed, rather than trained on as text."""
+    """Return whether a cell holding a Python literal will be parsed, as messages are, or trained on as text."""
     is_conversation = re.match(r"\[\{'(role|content|from|value)'", literal)
     return role in ("messages", "tools", "history", "images") or bool(is_conversation)
 
@@ -83,7 +83,7 @@ def known_columns(shapes: Sequence[Shape]) -> set[str]:
 
 
 def check_leftovers(shape: Shape, place: str, filtered: Collection[str]) -> list[str]:
-    """Refuse a file whose unused fields would change what is learnt, and return warnings for the less serious ones."""
+    """Refuse a file if ignoring its unused fields would harm training, and return warnings for milder cases."""
     # A user who names columns has said that the other columns are not wanted.
     leftovers = {name: kinds for name, kinds in shape.leftovers.items() if shape.detected and name not in filtered}
     as_it_is, warnings = overrides_for(shape.columns | shape.optional), []
@@ -139,12 +139,12 @@ def _verdict_advice(name: str, verdicts: list[str]) -> str:
 
 
 def overrides_for(columns: Columns) -> str:
-    """Return the data.columns overrides that select these columns, quoted for a shell."""
+    """Return the shell-quoted `data.columns` arguments that select these columns."""
     return " ".join(shlex.quote(f"data.columns.{role}={' '.join(source.split())}") for role, source in columns.items())
 
 
 def using_also(columns: Columns, names: list[str]) -> Columns:
-    """Return column roles that also use the columns `names`: as reasoning, answer options or a prompt prefix."""
+    """Extend a column mapping to use the columns `names` too, as reasoning or as part of the prompt."""
     if "answer" in columns and "reasoning" not in columns and (thoughts := list(filter(_THOUGHT.search, names))):
         columns, names = {**columns, "reasoning": thoughts[0]}, [name for name in names if name != thoughts[0]]
     role = next((role for role in ("text", "prompt") if role in columns), "system")

@@ -36,7 +36,7 @@ _SOURCE_KEYS = ("image_url", "image", "source", "inline_data", "inlineData", "ur
 
 @dataclass(frozen=True)
 class ImageSlot(ImagePart):
-    """A placeholder in a message for an image from the row's image column. `place_images` replaces it."""
+    """A placeholder in a message, to be filled with an image from the row's image column."""
 
     source: str = ""
     # Which of the column's images belongs here. None takes the next one.
@@ -109,7 +109,7 @@ def _media_refusal(column: str, value: Any) -> str:
 
 
 def image_column(sample: list[Record]) -> dict[str, str]:
-    """Return {"images": name} for the first of IMAGE_COLUMNS whose values are mostly images, or else {}."""
+    """Find the column that holds images, by its name and values. Return {"images": name}, or {} if none does."""
     for name in IMAGE_COLUMNS:
         values = [record[name] for record in sample if not is_empty(record.get(name))]
         if 2 * sum(map(is_image, values)) > len(values):
@@ -132,7 +132,7 @@ def detected_images(
 
 
 def _filled_image_column(record: Record, columns: dict[str, str]) -> str | None:
-    """Return the name of the file's image column or, if it is empty in this row, of another column with images."""
+    """Return the name of the column that holds this row's images, or None."""
     if record.get(column := columns.get("images", "")):
         return column
     return next((name for name in IN_ANY_ROW if name in record and is_image(record[name])), None)
@@ -151,10 +151,7 @@ def image_sources(value: Any) -> list[str]:
 
 
 def pop_image(part: dict[str, Any]) -> ImagePart:
-    """Remove and return a content part's image, in any vendor's format.
-
-    Without a path or URL, return an `ImageSlot`.
-    """
+    """Remove and return the image in a message's content part, or a placeholder if it has no path or URL."""
     if source := _pop_source(part):
         return ImagePart(source)
     return ImageSlot(index=part.pop("index") if isinstance(part.get("index"), int) else None)
@@ -189,18 +186,15 @@ def _pop_source(holder: dict[str, Any]) -> str:
 
 
 def _awaits_images(messages: list[Message], value: Any) -> bool:
-    """Return whether the messages have image placeholders, which implies that a column's `value` holds images.
-
-    An <image> tag counts only if `value` is a list or a URL. So the prompt `docker run <image>` stays text when the
-    column holds `ubuntu:24.04`.
-    """
+    """Return whether the messages have image placeholders that a column's `value` could fill."""
+    # The prompt `docker run <image>` must stay text when the column holds `ubuntu:24.04`.
     takes_tags = isinstance(value, list) or str(value).startswith(("http://", "https://"))
     has_slots = any(isinstance(image, ImageSlot) for image in images_in(messages))
     return has_slots or (takes_tags and any(IMAGE_TAG in message.text for message in messages))
 
 
 def place_images(messages: list[Message], sources: list[str] | None) -> list[Message]:
-    """Replace each `ImageSlot` with an image from `sources`: the row's image column, or None if there is none."""
+    """Insert `sources`, the paths or URLs from a row's image column, at the messages' image placeholders."""
     if sources is None and not images_in(messages):
         return messages
     if any(message.images for message in messages if message.role == "assistant"):
@@ -224,7 +218,7 @@ def place_images(messages: list[Message], sources: list[str] | None) -> list[Mes
 
 
 def _with_slots(messages: list[Message], images: int) -> list[Message]:
-    """Turn each <image> tag into an `ImageSlot`. Without tags, add one per image to the first user message."""
+    """Turn <image> tags into placeholders. Without tags, put `images` placeholders in the first user message."""
     messages = list(messages)
     for at, message in enumerate(messages):
         if message.role != "assistant":

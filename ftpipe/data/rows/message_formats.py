@@ -114,7 +114,7 @@ def _is_message(item: Any) -> bool:
 
 
 def read_messages(value: Any, leftovers: Leftovers) -> tuple[list[Message], list[bool]]:
-    """Convert raw messages to Messages, and say for each whether it is trained. Unused keys go to `leftovers`."""
+    """Parse a conversation in any supported format. Return its messages, and whether each is trained on."""
     messages: list[Message] = []
     trained: list[bool] = []
     for number, item in enumerate(_items_with_roles(as_list(value, "the conversation")), 1):
@@ -139,7 +139,7 @@ def read_messages(value: Any, leftovers: Leftovers) -> tuple[list[Message], list
 
 
 def _items_with_roles(items: list[Any]) -> Iterator[Record]:
-    """Yield a copy of each raw message with normalised keys and a role, adding the role where the format has none."""
+    """Yield a copy of each message dict with normalised keys, inferring the role where it is missing."""
     reasoning = None
     for number, given in enumerate(items, 1):
         if not isinstance(given, dict):
@@ -158,7 +158,7 @@ def _items_with_roles(items: list[Any]) -> Iterator[Record]:
 
 
 def _with_roles(item: Record) -> list[Record]:
-    """Convert an item without a role (a question-answer pair, or OpenAI's or LangChain's item) to raw messages."""
+    """Convert a question-answer pair, or an OpenAI or LangChain item with no role, to message dicts with roles."""
     if keys := next((keys for keys in _EXCHANGES if set(keys) <= set(item)), None):
         said = zip(("system", "user", "assistant"), ("system", *keys), strict=True)
         turns = [{"role": role, "content": item.pop(key, None)} for role, key in said]
@@ -188,11 +188,7 @@ def _read_role(item: Record, number: int) -> str:
 
 
 def _is_trained(item: Record, role: str, number: int) -> bool:
-    """Remove a message's training flags, such as `weight`, and return whether the message is trained on.
-
-    Only assistant messages are trained on. A flag that asks to train on another role is kept, so that it is reported as
-    an unused field.
-    """
+    """Pop a message's training flags, such as `weight`, and return whether the message is trained on."""
     is_trained = is_answer = role in ("assistant", "call")
     for name in (*_TRAINED_FLAGS, *_UNTRAINED_FLAGS):
         if name not in item or is_empty(item[name]):
@@ -203,13 +199,14 @@ def _is_trained(item: Record, role: str, number: int) -> bool:
         is_wanted = flag == (name in _TRAINED_FLAGS)
         is_trained &= is_wanted
         del item[name]
+        # Only assistant messages are trained on. Leave a field behind, so that the flag is reported as unused.
         if is_wanted and not is_answer:
             item[f"{name} in the {role}'s turn"] = "asks to train what only data.train_on=all trains"
     return is_trained
 
 
 def _read_message(item: Record, role: str, number: int, leftovers: Leftovers) -> list[Message]:
-    """Convert one raw message. Tool results among its parts become messages of their own, which come first."""
+    """Parse one message dict. Return a message for each tool result inside it, followed by the message itself."""
     if any(map(item.get, _MEDIA_KEYS)):
         raise RowError(f"message {number} holds audio or video; {NO_OTHER_MEDIA}")
     for key in _REFUSED_KEYS.keys() & item.keys():
@@ -258,7 +255,7 @@ def _read_content(value: Any, role: str, number: int, leftovers: Leftovers) -> C
 
 
 def _name_tool_results(messages: list[Message]) -> None:
-    """Give each tool result the name of the tool that was called. Some templates print it, and most data omits it."""
+    """Add the called tool's name to each tool result, since some chat templates print it."""
     waiting: list[ToolCall] = []
     for at, message in enumerate(messages):
         if message.role == "assistant":
@@ -272,7 +269,7 @@ def _name_tool_results(messages: list[Message]) -> None:
 
 
 def is_part_list(value: Any) -> bool:
-    """Return whether a value is a list of content parts, and not data that happens to be a list of objects."""
+    """Return whether a value is a list of message content parts, such as [{"type": "text", "text": ...}]."""
 
     def is_surely_a_part(part: dict[str, Any]) -> bool:
         if "type" not in part:
@@ -289,14 +286,14 @@ def is_part_list(value: Any) -> bool:
 
 
 def content_of(value: Any, leftovers: Leftovers) -> Content:
-    """Convert a list of content parts to `Content`. Any other value is treated as plain text."""
+    """Split a message's content into text, images, reasoning, tool calls and tool results."""
     if isinstance(value, Content):
         return value
     return _read_parts(value, leftovers) if is_part_list(value) else Content([as_text(value)])
 
 
 def pieces_of(value: Any, what: str, leftovers: Leftovers) -> list[str | ImagePart]:
-    """Return a value's texts and images, and refuse any other content. `what` names the value in the error."""
+    """Return the texts and images in a column's value. Raise if it holds reasoning, tool calls or tool results."""
     content = content_of(value, leftovers)
     if content.reasoning or content.calls or content.results:
         raise _misplaced_part(content, what)
@@ -304,7 +301,7 @@ def pieces_of(value: Any, what: str, leftovers: Leftovers) -> list[str | ImagePa
 
 
 def reasoning_in(value: Any, leftovers: Leftovers) -> str:
-    """Return the text of a reasoning field. Its plain text parts count as reasoning too."""
+    """Return the text of a reasoning field, which may be a string or a list of content parts."""
     content = content_of(None if is_empty(value) else value, leftovers)
     if content.calls or content.results:
         raise _misplaced_part(content, "the reasoning")
@@ -314,7 +311,7 @@ def reasoning_in(value: Any, leftovers: Leftovers) -> str:
 
 
 def answer_of(value: Any, what: str, leftovers: Leftovers, reasoning: str = "") -> Message:
-    """Read an answer's column as an assistant's message. `reasoning` is the text of the row's reasoning column."""
+    """Build an assistant message from the value of a row's answer column and the row's `reasoning` text."""
     content = content_of(value, leftovers)
     if content.results:
         raise _misplaced_part(content, what)
@@ -331,7 +328,7 @@ def _misplaced_part(content: Content, what: str) -> RowError:
 
 
 def plain_text(pieces: list[str | ImagePart]) -> str | None:
-    """Join a list of texts and images into one text, or return None if it has an image."""
+    """Join the strings in `pieces`, or return None if the list contains an image."""
     texts = [piece for piece in pieces if isinstance(piece, str)]
     return "".join(texts) if len(texts) == len(pieces) else None
 
@@ -368,7 +365,7 @@ def _read_parts(parts: list[Any], leftovers: Leftovers) -> Content:
 
 
 def _has_image_mime_type(body: Any) -> bool:
-    """Return False if a part's MIME type names audio or video. Gemini uses one type of part for all media."""
+    """Return whether a media part is an image, going by its MIME type. A missing type counts as an image."""
     kind = (body.get("mime_type") or body.get("mimeType")) if isinstance(body, dict) else None
     return str(kind or "image").startswith("image")
 

@@ -81,7 +81,7 @@ def _decoded(payload: bytes) -> str:
 
 
 def broken_row(reason: str) -> bytes:
-    """Return a stand-in for an unreadable row. Parsing it raises RowError(reason), so the row fails only if used."""
+    """Return a stand-in for an unreadable row, which raises RowError(reason) only when it is parsed."""
     return json.dumps({_BROKEN: reason}).encode()
 
 
@@ -144,7 +144,7 @@ def pop_first(mapping: dict[str, Any], *names: str) -> Any:
 
 
 def as_list(value: Any, what: str) -> list[Any]:
-    """Return a value as a list. A string is parsed first, as a CSV cell needs, and a dict becomes a list of one."""
+    """Return a value as a list, parsing it first if it is a string, and wrapping it if it is a dict."""
     if isinstance(value, str):
         value = parse_structure(value, what)
     if isinstance(value, dict):
@@ -168,12 +168,12 @@ def as_text(value: Any) -> str:
 
 
 def stringify(value: Any) -> str:
-    """Convert a value that JSON cannot hold to a string. Bytes become a data URL, which reads back as an image."""
+    """Convert a value that is not JSON-serializable to a string. Bytes become a data URL."""
     return BINARY_URL_PREFIX + b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def printable_columns(record: Record) -> Record:
-    """Return a record without the keys that file readers add, and with None in place of binary values."""
+    """Return a row's columns for display, without internal marker keys and with None for binary values."""
     return {name: _without_bytes(value) for name, value in record.items() if name.isprintable()}
 
 
@@ -196,7 +196,7 @@ def comparable(value: Any) -> float | str:
 
 
 class RowFilter:
-    """The conditions of data.filter. Raises ValueError if a comparison such as >= is against a non-number."""
+    """Selects rows by the conditions on column values that data.filter sets."""
 
     def __init__(self, conditions: dict[str, Any] | None) -> None:
         self.conditions = {}

@@ -1,4 +1,4 @@
-"""What a row can hold besides a plain conversation: a pair, a rated answer, a prompt, a document or token ids."""
+"""Kinds of training example: preference pairs, rated answers, prompts, documents and pretokenized rows."""
 
 import re
 from dataclasses import dataclass, replace
@@ -89,7 +89,7 @@ def prepend_prompt(prompt: list[Message], side: Turns) -> Turns:
 
 
 def make_pair(chosen: Conversation, rejected: Conversation) -> Pair:
-    """Build a preference pair. The messages that both conversations begin with are its prompt, and are not trained."""
+    """Build a preference pair. The leading messages that both sides share are the prompt, and get no loss."""
     both = zip(chosen.messages, rejected.messages, strict=False)
     shared = sum(1 for _ in takewhile(lambda messages: messages[0] == messages[1], both))
     rests = [side.messages[shared:] for side in (chosen, rejected)]
@@ -113,7 +113,7 @@ def is_good(value: Any, column: str) -> bool:
 
 
 def read_pretokenized(ids: Any, rest: Record) -> Pretokenized:
-    """Read a row's input_ids and build its loss mask. The label and mask columns are removed from `rest`."""
+    """Read a row's input_ids, and build its loss mask from the label and mask columns, popped from `rest`."""
     ids = _numbers(ids, "input_ids")
 
     def column(name: str, default: list[int]) -> list[int]:

@@ -32,7 +32,7 @@ _LONGEST_VERDICT = 24
 
 
 class Kind:
-    """The categories of unused field. They are plain strings because they are saved in a data file's cached index."""
+    """The categories of field that training does not use. They are plain strings so that they can be cached."""
 
     # A harmless field, prose that goes unused, and a class label beside raw text.
     QUIET, TEXT, CLASS = "quiet", "text", "class"
@@ -53,15 +53,12 @@ class Leftovers:
     structures: list[tuple[str, Any]] = field(default_factory=list)
 
     def add(self, mapping: dict[str, Any], owner: str = "") -> None:
-        """Record the non-empty fields of a dict as unused. `owner` names a dict inside the row, as in "a message"."""
+        """Record a dict's non-empty fields as unused. `owner` says where they are, such as "a message"."""
         suffix = f" of {owner}" if owner else ""
         self.unused += [(name + suffix, value) for name, value in mapping.items() if not is_empty(value)]
 
     def kinds(self, used_texts: list[str], *, is_raw_text: bool, learns_all: bool) -> Iterator[tuple[str, str]]:
-        """Yield each unused field's name and `Kind`.
-
-        A rating of the answer matters only if the objective imitates every answer, good or bad (`learns_all`).
-        """
+        """Yield each unused field's name and category, such as harmless, prose or a rating of the answer."""
         for name, value in self.structures:
             # A list of plain values is often several answers, and only an answer is usually meant as JSON.
             is_nested = isinstance(value, dict) or any(isinstance(item, dict | list) for item in value)
@@ -77,6 +74,7 @@ class Leftovers:
                 yield name, Kind.TEXT
             elif is_raw_text and _CLASSES.fullmatch(key):
                 yield name, Kind.CLASS
+            # A rating matters only if the objective imitates every answer, good or bad.
             elif learns_all and not is_raw_text and is_short and is_verdict(key):
                 yield name, Kind.VERDICT + str(value).strip().lower()
             else:
@@ -95,7 +93,7 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def is_new_leftover(known: LeftoverKinds, name: str, kind: str) -> bool:
-    """Return whether an unused field needs reporting: its kind is not harmless, and not yet `known` for this file."""
+    """Return whether an unused field could matter and is not already among those `known` for its file."""
     seen = known.get(name, [])
     varies = kind.startswith(Kind.VERDICT) and sum(each.startswith(Kind.VERDICT) for each in seen) > 1
     return kind != Kind.QUIET and kind not in seen and not varies
@@ -110,7 +108,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _is_new_prose(text: str, used_texts: list[str]) -> bool:
-    """Return whether `text` is prose that training would miss: not part of a used text, nor all of them joined."""
+    """Return whether `text` is prose that does not just repeat `used_texts`, the texts that are trained on."""
     if not _PROSE.search(text[:2000]) or any(text.strip() in used for used in used_texts):
         return False
     return len(used_texts) < 2 or not all(used.strip() in text for used in used_texts)

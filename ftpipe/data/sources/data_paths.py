@@ -1,4 +1,4 @@
-"""Resolves each item of data.path to a `Source`: its data files, with their formats, encodings and fingerprint."""
+"""Resolving data.path to data files, and finding their formats, encodings and fingerprints."""
 
 import glob
 import os
@@ -41,7 +41,7 @@ _NOT_DATA = re.compile(r"(readme|license|dataset_infos?|dataset_dict|state)\.\w+
 
 @dataclass(frozen=True)
 class Source:
-    """The files that one item of data.path or data.eval_path names, and how to read them."""
+    """One dataset listed in data.path or data.eval_path: its files, and how to read them."""
 
     name: str
     files: list[str]
@@ -73,7 +73,7 @@ class Source:
         return f"{self.files[number]}, {'row' if self.formats[number] in BINARY_FORMATS else 'line'} {line}"
 
     def ranges_in(self, sizes: list[int]) -> list[range]:
-        """Given each file's row count, return the range of rows in each file that `row_range` selects."""
+        """Split the dataset's selected row range into one range per file, given the files' row counts in `sizes`."""
         total = sum(sizes)
         first, last = (
             None if end is None else round(int(end[:-1]) * total / 100) if end.endswith("%") else int(end)
@@ -86,7 +86,7 @@ class Source:
         return [range(max(wanted.start - offset, 0), min(wanted.stop - offset, size)) for offset, size in files]
 
     def encoding_warnings(self) -> list[str]:
-        """Return one warning for each uncertain text encoding, with an excerpt from the first file that uses it."""
+        """Return a warning, with a sample of the decoded text, for each text encoding that may be wrong."""
         doubtful: dict[str, list[tuple[str, str]]] = {}
         for file, encoding in zip(self.files, self.encodings, strict=True):
             if encoding.warning:
@@ -118,7 +118,7 @@ class RawRow(NamedTuple):
 
 
 class Feed(Protocol):
-    """Gives the tokenize stage access to rows by their position in training order, from indexed files or a stream."""
+    """An interface for reading untokenized rows by their position in training order."""
 
     # The number of rows, or None for a stream.
     length: int | None
@@ -131,7 +131,7 @@ class Feed(Protocol):
 
 
 class FirstRows(Feed):
-    """A `Feed` of only the first `limit` rows of another."""
+    """A view of the first `limit` rows of a dataset."""
 
     def __init__(self, feed: Feed, limit: int) -> None:
         self._feed, self._limit = feed, limit
@@ -152,7 +152,7 @@ def read_batches(feed: Feed, start: int, stop: int, size: int) -> Iterator[list[
 
 
 def folder_of(file: str) -> str:
-    """Return the folder that a data file's image paths are relative to. Rows from Python use the working folder."""
+    """Return the folder that a data file's image paths are relative to (for in-memory data, the working folder)."""
     folder, name = os.path.split(file)
     return "." if _FROM_PYTHON.fullmatch(name) else folder
 
@@ -177,7 +177,7 @@ def locate_evaluation_data(data: DataSettings, store: Store) -> list[Source]:
 
 
 def _items(paths: Any, shared: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return each item of data.path as a mapping, with the `shared` settings as its defaults."""
+    """Normalise data.path to one dict per dataset, with the `shared` settings as defaults."""
     items = [paths] if isinstance(paths, str) else paths
     return [{**shared, **({"path": item} if isinstance(item, str) else item)} for item in items]
 
@@ -251,7 +251,7 @@ def _visible_files(folder: Path) -> list[Path]:
 
 
 def _without_own_files(files: list[File], named: Path) -> list[File]:
-    """Leave out the files in any run folder or ftpipe cache below `named`, the data folder that the user gave."""
+    """Leave out the files that lie in an ftpipe run folder or cache inside the data folder `named`."""
 
     @cache
     def is_ours(folder: Path) -> bool:
@@ -275,7 +275,7 @@ def _data_files(folder: Path, key: str) -> list[str]:
 
 
 def _has_splits(folder: Path) -> bool:
-    """Return whether a folder is laid out as a dataset with splits, so that its test files must not be trained on."""
+    """Return whether a folder is laid out as a dataset with splits, such as train and test."""
     card = folder / "README.md"
     if card.is_file() and re.match(rb"---\s.*?^configs:", card.read_bytes(), re.DOTALL | re.MULTILINE):
         return True
@@ -294,7 +294,7 @@ def _saved_split(folder: Path, split: str) -> list[str]:
 def _dataset_files(
     key: str, name: str, subset: str | None, revision: str | None, split: str, streaming: bool, store: Store
 ) -> list[str]:
-    """Ask `datasets` which files make up a split. ftpipe reads them itself, so that JSON never passes through Arrow."""
+    """Return the files that make up a dataset's split, as the `datasets` library resolves them."""
     layout: list[Any] = []
     if Path(name).is_dir():
         paths = _visible_files(Path(name))
@@ -346,7 +346,7 @@ def _format(file: str) -> str:
 
 
 def _format_of_text(file: str, columns: dict[str, str] | None) -> str:
-    """Tell from its first line whether a .txt file is JSON Lines, a table (as Excel's "Unicode text" is) or prose."""
+    """Tell from its first line whether a .txt file is JSON Lines, a delimited table or prose."""
     with open_bytes(file) as content:
         # Only ASCII names are looked for, and UTF-16 spells those with zero bytes between.
         head = content.read(1 << 16).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")

@@ -84,7 +84,7 @@ def byte_order_mark(file: io.BufferedReader) -> bytes:
 
 @contextmanager
 def open_text(location: str, encoding: str) -> Iterator[IO[str]]:
-    """Open a file as text with \\n line ends. Invalid UTF-8 bytes are kept, so that their row can be reported."""
+    """Open a file as text with \\n line ends, keeping invalid UTF-8 bytes so that the bad row can be reported."""
     with open_bytes(location) as file:
         # These two codecs take the byte order from the mark.
         if encoding not in ("utf-16", "utf-32"):

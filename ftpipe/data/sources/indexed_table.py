@@ -31,7 +31,7 @@ _LATER_ROWS = 100
 
 
 def index_source(source: Source, folder: Path) -> list[FileIndex]:
-    """Index a `Source`'s files into `folder` and detect their column roles. Files without rows are left out."""
+    """Build a random-access index in `folder` for each non-empty file of a dataset, and detect its columns."""
     indexes = []
     for file_format, numbers in groupby(range(len(source.files)), key=source.formats.__getitem__):
         for group in [list(numbers)] if file_format == "text" else [[number] for number in numbers]:
@@ -164,7 +164,7 @@ class IndexedFile:
 
 
 class Table:
-    """The rows of several indexed `Source`s, numbered as if they were one file."""
+    """Random access to the rows of several datasets, numbered as if they were one file."""
 
     def __init__(self, indexed: Sequence[tuple[Source, Sequence[IndexedFile]]]) -> None:
         self._readers: list[tuple[IndexedFile, int]] = []
@@ -204,7 +204,7 @@ class Table:
 
 
 class TableFeed(Feed):
-    """A `Feed` that reads from a `Table`. `rows` maps a range of positions to the table's row numbers."""
+    """Reads rows of indexed files in training order. `rows(start, stop)` gives the row numbers at those positions."""
 
     def __init__(self, table: Table, length: int, rows: Callable[[int, int], Indices] = np.arange) -> None:
         self.length: int = length
@@ -219,7 +219,7 @@ class TableFeed(Feed):
 
 
 def split_table(table: Table, sources: Sequence[Source], held_out: int, seed: int | None) -> tuple[Feed, Feed]:
-    """Split a table into a `Feed` of training rows, in training order, and a `Feed` of held-out rows."""
+    """Return two row readers for a table: one for the training rows in order, and one for the held-out rows."""
     held = held_out_rows(len(table), held_out)
     weights = [source.weight or 1 for source in sources] if any(source.weight for source in sources) else None
     order = Order(table.source_sizes, weights, held, seed)

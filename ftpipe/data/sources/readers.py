@@ -46,10 +46,9 @@ _FORMULA = re.compile(r"'*(?![-+]?\d*\.?\d+([eE][-+]?\d+)?\Z)([\t\r]|\s*[-+=@＝
 def read_rows(
     location: str, file_format: str, encoding: str, sheet: str | None, expected: Collection[str], as_written: bool
 ) -> Iterator[tuple[int, Payload]]:
-    """Yield each row of a file with its starting line number, or its row number if the format has no lines.
+    """Yield each row of a data file with its line number, or its row number if the format has no lines.
 
-    A table's header is taken to be the row with the most `expected` column names. Column names are normalised unless
-    `as_written` is set.
+    `expected` column names help to find a table's header. `as_written` keeps the column names from being normalised.
     """
     if file_format == "workbook":
         yield from _workbook_rows(location, sheet, expected, as_written)
@@ -113,11 +112,8 @@ def _json_lines(file: IO[str]) -> Iterator[tuple[int, bytes]]:
 
 
 def _json_values(file: IO[str], location: str) -> Iterator[tuple[int, bytes]]:
-    """Yield the items of a JSON array, or consecutive top-level objects, without loading the whole file.
-
-    This uses Python's own decoder because ijson refuses the NaN that Python writes, and turns a lone surrogate into
-    "?".
-    """
+    """Yield the items of a JSON array, or consecutive top-level objects, without loading the whole file."""
+    # ijson is not used: it refuses the NaN that Python writes, and turns a lone surrogate into "?".
     scanner = _JsonScanner(file, location)
     wrapper = _WRAPPER.match(scanner.text)
     if wrapper:
@@ -208,7 +204,7 @@ def find_header(head: str, expected: Collection[str]) -> Header:
 
 
 def _best_header(candidates: list[Header], expected: Collection[str]) -> Header:
-    """Choose the candidate header row with the most expected column names, then the most cells, then the first."""
+    """Choose the row that looks most like a table's header, mainly by how many `expected` column names it has."""
 
     def fitness(header: Header) -> tuple[int, int, int]:
         names = {normalise_name(cell) for cell in header.cells} - {""}

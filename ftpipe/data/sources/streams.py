@@ -28,7 +28,7 @@ _STORED_TOGETHER = 256
 
 
 def source_rows(source: Source, *, seed: int | None = None) -> Iterator[PlacedRow]:
-    """Yield a `Source`'s rows with their locations. `seed` shuffles the file order, unless a row range is set."""
+    """Yield a dataset's rows with their file and line. `seed` shuffles the files, unless a row range is selected."""
     if any(end and not end.isdigit() for end in source.row_range):
         raise InputError(f"A stream's length is unknown, so the range of {source.name} must count rows from the start.")
     first, last = (int(end) if end else None for end in source.row_range)
@@ -49,7 +49,7 @@ def _file_rows(source: Source, number: int) -> Iterator[PlacedRow]:
 
 
 def _placed_payloads(source: Source, number: int) -> Iterator[tuple[str, Payload]]:
-    """Yield a file's rows, each with a location that is unique, since held-out rows are identified by location."""
+    """Yield the unparsed rows of a dataset's file `number`, each with a unique location that identifies it."""
     previous = None
     for item, (line, payload) in enumerate(source.rows(number), 1):
         place = source.place(number, line)
@@ -58,7 +58,7 @@ def _placed_payloads(source: Source, number: int) -> Iterator[tuple[str, Payload
 
 
 def leading_shapes(source: Source) -> list[Shape]:
-    """Return the `Shape` of each of a stream's first rows, reading just enough rows to size the held-out set."""
+    """Read a stream's first rows, and return each row's column mapping."""
     with source.watch.reading():
         shapes = [row.shape for _, row in islice(source_rows(source), ROWS_FOR_FULL_HOLD_OUT)]
     if not shapes:
@@ -69,7 +69,7 @@ def leading_shapes(source: Source) -> list[Shape]:
 def split_streams(
     sources: Sequence[Source], held_out: int, seed: int | None, buffer: int, train_folder: Path, eval_folder: Path
 ) -> tuple[Feed, Feed]:
-    """Return a `Feed` of the streams' training rows and one of their held-out rows, each cached in its folder."""
+    """Return two row readers for streamed datasets: one for the training rows, and one for the held-out rows."""
     return (
         StreamFeed(partial(_training_rows, sources, held_out, seed, buffer), train_folder, sources),
         StreamFeed(partial(_held_out_rows, sources, held_out), eval_folder, sources),
@@ -103,7 +103,7 @@ def _shares(total: int, parts: int) -> list[int]:
 
 
 def _mixed(open_stream: Callable[[int], Iterator[PlacedRow]], weights: list[float]) -> Iterator[PlacedRow]:
-    """Mix streams by weight. A stream that ends starts again, until every stream has ended once."""
+    """Interleave streams by weight, repeating the shorter ones until every stream has been read through."""
     mixture = Mixture(weights)
     streams = [open_stream(number) for number in range(len(weights))]
     unfinished = set(range(len(weights)))
@@ -135,7 +135,7 @@ def _shuffled(rows: Iterator[PlacedRow], size: int, seed: int) -> Iterator[Place
 
 
 class StreamFeed(Feed):
-    """A `Feed` that caches streamed rows, so that changing the tokenizer or template needs no second download."""
+    """Reads streamed rows by position, caching them on disk so that tokenizing again needs no second download."""
 
     length = None
     bytes_per_row = 4096.0

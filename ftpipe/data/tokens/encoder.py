@@ -1,4 +1,4 @@
-"""Turns a data row into token sequences with a loss mask that fit the length limit, or into a prompt."""
+"""Tokenizing a data row into a prompt, or into training sequences with a loss mask."""
 
 import json
 import re
@@ -36,7 +36,7 @@ _START, _END = itemgetter(0), itemgetter(1)
 
 
 class _TokenizedTurns(NamedTuple):
-    """A rendered conversation in which one or more assistant turns are trained."""
+    """A tokenized conversation, with the token positions of its images and of the assistant turns to train on."""
 
     ids: list[int]
     spans: Spans
@@ -81,7 +81,7 @@ class Encoder:
         return Encoder(self.tokenizer, settings, self.max_length, self.own_tokens, self.images.setup)
 
     def prompt(self, history: Conversation) -> Prompt:
-        """Render a conversation with the generation prompt, under the same settings as a training row."""
+        """Tokenize a conversation as a prompt for generation, rendered as it would be in training."""
         return self._unlabelled(history)[0].as_prompt()
 
     def text_prompt(self, text: str) -> Prompt:
@@ -89,7 +89,7 @@ class Encoder:
         return Prompt.of(self.vocabulary.leading + self._text_ids(text, None))
 
     def prompt_and_answer(self, conversation: Conversation, at: int) -> tuple[Prompt, list[int]] | None:
-        """Return the prompt and answer tokens of assistant message `at`, as in training, or None if too long."""
+        """Tokenize the assistant message at index `at` and its prompt as in training, or return None if too long."""
         alone = replace(conversation, messages=conversation.messages[: at + 1], trained=[False] * at + [True])
         # A caller that cares about a broken row has encoded all of it before.
         with suppress(RowError):
@@ -100,10 +100,9 @@ class Encoder:
     def special_tokens(
         self, occurring: Callable[[set[int]], set[int]], *, has_conversations: bool, has_text: bool
     ) -> dict[str, Any]:
-        """Find the stop tokens, and the added tokens that the chat template emits.
+        """Find the ids of the stop tokens and of the special tokens that the chat template emits.
 
-        Tokens for reasoning and tools are included only if the data uses them: `occurring` returns those among the
-        given ids that appear in the rows.
+        `occurring` filters token ids to those in the data, so that unused reasoning and tool tokens are left out.
         """
         vocabulary, spelt = self.vocabulary, None
         stops: list[int | None] = []
@@ -134,7 +133,7 @@ class Encoder:
         return chat
 
     def encode(self, row: RawRow) -> EncodedRow:
-        """Encode a data row of any kind. A broken or dropped row gives no sequences, and flags that say why."""
+        """Tokenize a data row of any kind. For an unusable row, return no sequences and flags that say why."""
         self.images.begin_row(row.folder)
         try:
             encoded = self._encoded(row)
@@ -231,7 +230,7 @@ class Encoder:
         return EncodedRow([row], flags) if row else EncodedRow(flags=Flag.TOO_LONG)
 
     def _pair(self, pair: Pair) -> EncodedRow:
-        """Encode a preference pair as one row of two sequences. Drop it if either side has no tokens in the loss."""
+        """Tokenize a preference pair as two sequences. Drop it if the sides are equal or either is unusable."""
         if pair.chosen.messages == pair.rejected.messages:
             return EncodedRow(flags=Flag.SAME_ANSWERS)
         first, second = sides = [self.conversation(side) for side in (pair.chosen, pair.rejected)]
@@ -267,7 +266,7 @@ class Encoder:
         return ids[len(leading) :] if ids[: len(leading)] == leading else ids
 
     def _unlabelled(self, history: Conversation) -> tuple[TokenSequence, Flag]:
-        """Encode a conversation up to where the assistant's next turn begins."""
+        """Tokenize a conversation followed by the generation prompt, with no token in the loss."""
         chat, flags = self._chat_for(history.variables)
         whole, notes = self._as_trained(chat, with_answer(history, ANSWERED))
         text, in_text = self.images.expand(*chat.prompt(whole.messages[:-1], whole.tools))
@@ -293,7 +292,7 @@ class Encoder:
         return sequences
 
     def _chat_for(self, variables: dict[str, Any]) -> tuple[ChatFormat, Flag]:
-        """Return the `ChatFormat` for a row's own template variables, and a flag if the template ignores any."""
+        """Return the chat renderer for a row's own template variables, and a flag if the template ignores any."""
         if not variables:
             return self.chat, Flag(0)
         used = {name: value for name, value in variables.items() if self.chat.renderer.reads(name)}
@@ -334,7 +333,7 @@ class Encoder:
 
     @cached_property
     def _control(self) -> re.Pattern[str]:
-        """A pattern for the template's control tokens, which a row's text should not hold."""
+        """A regex for the chat template's special tokens, which should not appear in a row's own text."""
         # Not every model marks its role tokens as special. <think> is at home in an answer.
         emitted = [self.vocabulary.added[number] for number in self.vocabulary.added_in(self.chat.plain_sample())]
         allowed = {"<think>", "</think>"} | ({*self.own_tokens} - {*emitted})
@@ -343,10 +342,7 @@ class Encoder:
     def _reachable_turns(
         self, chat: ChatFormat, messages: list[Message], wanted: list[int], tools: Any
     ) -> Iterator[Turn]:
-        """Render the `wanted` turns, stopping once the messages before a turn already exceed the length limit.
-
-        Stopping saves time, since each turn renders all earlier messages again.
-        """
+        """Render the assistant turns at the indices `wanted`, stopping early once they begin past the length limit."""
         check_from = 4 * self.max_length
         for turn in chat.turns(messages, wanted, tools):
             if turn.start > check_from:
@@ -365,7 +361,7 @@ def open_encoder(
     has_chat: bool,
     images: ImageSetup | None = None,
 ) -> tuple[Encoder, bool]:
-    """Return an `Encoder` for a model's tokenizer, and whether the settings changed its chat template or vocabulary."""
+    """Load a model's tokenizer as a row encoder. Also return whether its chat template or vocabulary was changed."""
     enforce_facts(data, {CONVERSATIONS: has_chat}, "data")
     enforce_facts(model, {CONVERSATIONS: has_chat}, "model")
     tokenizer = load_tokenizer(files, model.trust_remote_code)
@@ -391,13 +387,11 @@ def _texts(message: Message) -> list[str]:
 
 
 def _label_prompts(row: Row) -> None:
-    """For data.train_on=all, extend the loss to the prompts, except for image tokens.
-
-    A prefix that a sequence shares with the previous sequence of the row is left out, so that it is trained only once.
-    """
+    """Extend the loss mask to the prompts' text tokens, for data.train_on=all."""
     previous = np.empty(0, np.int32)
     for sequence in row:
         ids, loss_mask = sequence.ids, sequence.loss_mask
+        # Skip the prefix shared with the row's previous sequence, so that it is trained on only once.
         common = min(len(ids), len(previous))
         start = next(iter(np.flatnonzero(ids[:common] != previous[:common])), common)
         loss_mask[start : np.flatnonzero(loss_mask)[-1]] = True

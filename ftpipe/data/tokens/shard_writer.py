@@ -1,4 +1,4 @@
-"""Tokenizing on all cores until the token shards hold enough usable rows. Shards from earlier runs are reused."""
+"""Tokenizing rows in parallel into shard files, reusing the shards that earlier runs wrote."""
 
 import math
 import multiprocessing
@@ -52,7 +52,7 @@ def problem_at(encoder: Encoder, feed: Feed, position: int) -> str:
 
 @dataclass
 class ShardWriter:
-    """Collects the token shards for the first `target` usable rows of a `Feed`, and counts their contents."""
+    """Tokenizes a dataset into shard files until they hold `target` usable rows, and keeps row and token counts."""
 
     feed: Feed
     target: int | None
@@ -81,7 +81,7 @@ class ShardWriter:
         return self.usable == self.target or self.read == self.feed.length
 
     def reuse(self, digests: Digests, reporter: Reporter) -> None:
-        """Take over the intact shards that the folder already holds."""
+        """Reuse the valid shard files that an earlier run left in the folder, and delete damaged ones."""
         remove_scratch(self.folder)
         for path in sorted(self.folder.glob("*.safetensors")):
             if self.is_complete:
@@ -165,7 +165,7 @@ class ShardWriter:
 def encode_range(
     encoder: Encoder, feed: Feed, start: int, stop: int, workers: int | None
 ) -> Generator[Shard, None, None]:
-    """Encode the rows `start:stop` into shards, in order. Memory use does not grow with the number of rows."""
+    """Tokenize the rows `start:stop` into shards, in order and in constant memory."""
     size = max(min(_SHARD_ROWS, int(_SHARD_BYTES / max(feed.bytes_per_row, 1))), 1)
     size = rows_at_once(size, [row.shape for row in feed.read(start, start + 1)])
     batches = read_batches(feed, start, stop, size)
@@ -220,7 +220,7 @@ def _start_worker(encoder: Encoder, parent: int) -> None:
 
 
 def _exit_with(parent: int) -> None:
-    """End this worker when its parent dies, since it would hold the parent's file locks for ever."""
+    """End this worker process when its parent dies, so that the inherited file locks are released."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)

@@ -81,7 +81,7 @@ class Shard:
         return cls(**arrays)
 
     def save(self, folder: Path, start: int) -> str:
-        """Write the shard and return its file name, made of its data row range (from `start`) and its digest."""
+        """Write the shard into `folder` and return its file name. `start` is the position of its first data row."""
         from safetensors.numpy import save
 
         content = save({name: array for name, array in vars(self).items() if array is not None})
@@ -94,7 +94,7 @@ class Shard:
         return len(self.row_bounds) - 1
 
     def sequences(self, number: int, span_contents: Path | None = None) -> Row:
-        """Return a row's sequences. Their arrays are copies, so that holding a row does not hold its file open."""
+        """Return a row's token sequences, copied so that they do not keep the memory-mapped file open."""
         bounds = self.sequence_bounds[self.row_bounds[number] : self.row_bounds[number + 1] + 1].tolist()
         details = _json_at(self.details, self.detail_bounds, number) or {}
         spans: list[Spans] = []
@@ -107,13 +107,13 @@ class Shard:
         ]
 
     def image_notes(self) -> list[ImageNote]:
-        """Return an `ImageNote` for each data row, or an empty list if no row of the shard has an image."""
+        """Return the positions and digests of each data row's images, or [] if the shard has no images."""
         if self.images is None:
             return []
         return [ImageNote(*_json_at(self.images, self.image_bounds, at)) for at in range(len(self.flags))]
 
     def head(self, rows: int | None) -> "Shard":
-        """Return the shard cut to its first `rows` usable rows, with the flags of only the data rows up to there."""
+        """Return the shard cut to its first `rows` usable rows."""
         if rows is None or rows > len(self):
             return self
         sources = int(np.searchsorted(self.source_bounds, rows))
@@ -140,7 +140,7 @@ def _json_at(texts: Any, bounds: Any, number: int) -> Any:
 
 
 def _joined(texts: list[bytes]) -> tuple[Any, Any]:
-    """Concatenate byte strings into one array, and return it with their boundaries."""
+    """Concatenate byte strings into one array, and return it with the offsets at which they begin and end."""
     if not texts:
         return None, None
     return np.frombuffer(b"".join(texts), np.uint8), np.cumsum([0, *map(len, texts)], dtype=np.int64)
@@ -151,7 +151,7 @@ def is_intact(path: Path, digests: Digests) -> bool:
 
 
 class ShardRows:
-    """Random access to the usable rows of consecutive shards."""
+    """Random access to the tokenized rows in a list of shard files."""
 
     def __init__(
         self, folder: Path, shards: Sequence[tuple[str, int]], longest: int, copies: Path | None = None
@@ -180,7 +180,7 @@ class ShardRows:
         return np.concatenate([np.diff(shard.sequence_bounds[shard.row_bounds]) for shard in self._shards()])
 
     def fingerprint(self) -> str:
-        """Return a digest of the rows' tokens, labels and images, however they are cut into shards."""
+        """Return a digest of the rows' tokens, loss masks and images that does not depend on shard boundaries."""
         digests, images = [hashlib.sha256() for _ in range(4)], list[bytes]()
         for shard in self._shards():
             parts = shard.ids, shard.labelled, np.diff(shard.sequence_bounds), np.diff(shard.row_bounds)
